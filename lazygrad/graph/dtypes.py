@@ -1,0 +1,91 @@
+"""Element types, and PyTorch's rules for combining them."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Number = builtins.bool | int | float
+
+
+class DType:
+    """An element type. There is one instance of each, so `is` compares them."""
+
+    def __init__(self, name: str, numpy: Any, rank: int) -> None:
+        self.name = name
+        self.numpy: np.dtype[Any] = np.dtype(numpy)
+        self.itemsize = self.numpy.itemsize
+        self.rank = rank  # the kind of number, in order of promotion: 0 bool, 1 integer, 2 float
+        self.is_floating_point = rank == 2
+        self.is_half = rank == 2 and self.itemsize == 2
+        self.is_signed = rank > 0 and not name.startswith("u")
+        self.is_complex = False
+
+    def __repr__(self) -> str:
+        return f"lazygrad.{self.name}"
+
+    def __reduce__(self) -> str:
+        return self.name
+
+    def convert(self, number: Number) -> Number:
+        """The number that this type holds for `number`: integers wrap and floats round."""
+        if self.rank == 0:
+            return builtins.bool(number)
+        with np.errstate(all="ignore"):
+            wide = np.asarray(number)
+            return (wide.astype(np.float32) if self.is_half else wide).astype(self.numpy).item()
+
+    @property
+    def lowest(self) -> Number:
+        return (False, 0, -np.inf)[self.rank] if self.rank != 1 else int(np.iinfo(self.numpy).min)
+
+    @property
+    def highest(self) -> Number:
+        return (True, 0, np.inf)[self.rank] if self.rank != 1 else int(np.iinfo(self.numpy).max)
+
+
+bool = DType("bool", np.bool_, 0)
+uint8 = DType("uint8", np.uint8, 1)
+int8 = DType("int8", np.int8, 1)
+int16 = DType("int16", np.int16, 1)
+int32 = DType("int32", np.int32, 1)
+int64 = DType("int64", np.int64, 1)
+float16 = DType("float16", np.float16, 2)
+bfloat16 = DType("bfloat16", ml_dtypes.bfloat16, 2)
+float32 = DType("float32", np.float32, 2)
+float64 = DType("float64", np.float64, 2)
+ALL = (bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64)
+
+# Only kernels use these: no tensor has them.
+uint32 = DType("uint32", np.uint32, 1)
+uint64 = DType("uint64", np.uint64, 1)
+
+
+class Defaults:
+    floating = float32
+
+
+def of_number(number: Number) -> DType:
+    """The type that holds a Python number exactly."""
+    return bool if isinstance(number, builtins.bool) else int64 if isinstance(number, int) else float64
+
+
+def promote_types(a: DType, b: DType) -> DType:
+    if a.rank != b.rank:
+        return a if a.rank > b.rank else b
+    if a is b or a.itemsize != b.itemsize:
+        return a if a.itemsize > b.itemsize else b
+    return float32 if a.is_floating_point else int16
+
+
+def widened(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is done."""
+    return float32 if dtype.is_half else dtype
+
+
+def holds(wide: DType, narrow: DType) -> builtins.bool:
+    """Whether every value of `narrow` survives a trip through `wide`."""
+    return narrow is bool or (wide.rank == narrow.rank and promote_types(wide, narrow) is wide)

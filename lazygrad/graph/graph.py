@@ -1,0 +1,118 @@
+"""A whole graph: walking, rewriting, printing and verifying it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+from lazygrad.graph import dtypes
+from lazygrad.graph.decompose import DECOMPOSITIONS
+from lazygrad.graph.ops import COMPARISONS, ELEMENTWISE, VIEWS, Op
+from lazygrad.graph.value import Value
+
+Rewriter = Callable[[Value], Value | tuple[Value, ...]]
+
+
+def reachable(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
+    """The nodes that the outputs need, operands first. The walk does not look behind the nodes of `stop`."""
+    stack = list(outputs)
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        if node not in stop:
+            fresh = [x for x in node.inputs if x not in seen]
+            seen.update(fresh)
+            stack += fresh
+    return sorted(seen, key=attrgetter("serial"))
+
+
+def rewrite(outputs: Sequence[Value], given: Mapping[Value, Value], rule: Rewriter | None = None) -> list[Value]:
+    """Copy a graph in program order, with `given` in place of some nodes and `rule(copy)` in place of the others.
+
+    For a node with several results the rule may return a tuple.
+    """
+    copies: dict[Value, Any] = dict(given)
+    for node in reachable(outputs, given):
+        if node in given:
+            continue
+        inputs = [copies[x] for x in node.inputs]
+        if node.op is Op.RESULT and isinstance(inputs[0], tuple):
+            copies[node] = inputs[0][node.attrs[0]]
+        else:
+            copy = node if node.op is Op.INPUT else node.with_inputs(inputs)
+            copies[node] = copy if rule is None else _applied(rule, copy)
+    return [copies[x] for x in outputs]
+
+
+def _applied(rule: Rewriter, node: Value) -> Value | tuple[Value, ...]:
+    """Run a rule, and credit the nodes that it makes to the call that the old one came from."""
+    result = rule(node)
+    stack = list(result) if isinstance(result, tuple) else [result]
+    while stack and node.origin:
+        made = stack.pop()
+        if made.serial > node.serial and not made.origin:
+            made.origin = node.origin
+            stack += made.inputs
+    return result
+
+
+def decomposed(node: Value) -> Value | tuple[Value, ...]:
+    return DECOMPOSITIONS[node.op](node) if node.op in DECOMPOSITIONS else node
+
+
+def without_rules(node: Value) -> Value:
+    return node.inputs[0] if node.op is Op.CUSTOM else node
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @cached_property
+    def nodes(self) -> list[Value]:
+        return reachable(self.outputs)
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        return Counter([*self.outputs, *(x for node in self.nodes for x in node.inputs)])
+
+    def rewritten(self, rule: Rewriter) -> Graph:
+        return Graph(self.inputs, tuple(rewrite(self.outputs, {}, rule)))
+
+    def __str__(self) -> str:
+        names = {node: f"%{position}" for position, node in enumerate(self.nodes)}
+        lines = []
+        for node in self.nodes:
+            attrs = [str(attr) for attr in node.attrs if not callable(attr)]
+            call = f"{node.op}({', '.join([*(names[x] for x in node.inputs), *attrs])})"
+            line = f"{names[node]}: {node.dtype.name}{list(node.shape)} = {call}"
+            lines.append(f"{line:<72}  # {node.origin}" if node.origin else line)
+        return "\n".join([*lines, f"return {', '.join(names[x] for x in self.outputs)}"])
+
+    def verify(self) -> None:
+        for node in self.nodes:
+            fault = _fault(node)
+            if fault:
+                raise AssertionError(f"{node} of {node.inputs} {fault}")
+
+
+def _fault(node: Value) -> str | None:
+    if any(x.serial >= node.serial for x in node.inputs):
+        return "is older than an operand"
+    if node.op in ELEMENTWISE:
+        if any(x.shape != node.shape for x in node.inputs):
+            return "mixes shapes"
+        types = {x.dtype for x in node.inputs[node.op is Op.WHERE :]}
+        expected = {dtypes.bool} if node.op in COMPARISONS else types
+        if len(types) > 1 or (node.op not in (Op.CAST, Op.BITCAST) and expected != {node.dtype}):
+            return "mixes dtypes"
+    if node.op in (*VIEWS, Op.UPDATE, Op.GATHER, Op.SCATTER, Op.REDUCE) and node.dtype is not node.inputs[0].dtype:
+        return "changes the dtype"
+    if node.op is Op.CONTRACT and node.inputs[0].dtype is not node.inputs[1].dtype:
+        return "mixes dtypes"
+    return None

@@ -1,0 +1,110 @@
+"""The primitives. Every public operation is a graph of these."""
+
+from __future__ import annotations
+
+from enum import StrEnum, auto
+
+
+class Op(StrEnum):
+    """Comments give a primitive's operands, and after the semicolon its attributes."""
+
+    INPUT = auto()  # ; position
+    CONST = auto()  # ; number. A scalar.
+    PARAM = auto()  # ; position. A scalar that is given at each launch.
+    IOTA = auto()  # 0, 1, 2, ... in one dimension
+    RANDOM = auto()  # key; word (0 or 1). Each element hashes the key and its row-major position to an int32.
+
+    # Elementwise. Operands have the shape of the result, and one dtype but for the condition of WHERE.
+    CAST = auto()
+    BITCAST = auto()
+    WHERE = auto()
+    NEG = auto()
+    ABS = auto()
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    FMA = auto()  # a * b + c, rounded once where the target can
+    DIV = auto()  # integers round toward zero, and give 0 for a divisor of 0
+    REM = auto()  # has the sign of the dividend
+    MAX = auto()  # MAX and MIN pass a NaN on
+    MIN = auto()
+    NOT = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHL = auto()  # the count of a shift must be less than the width of the type
+    SHR = auto()
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    NE = auto()
+    # These take floats only, and have the meaning of the C function of the same name.
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    RINT = auto()
+    COPYSIGN = auto()
+    SQRT = auto()
+    EXP = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    LOG2 = auto()
+    LOG10 = auto()
+    LOG1P = auto()
+    POW = auto()
+    HYPOT = auto()
+    SIN = auto()
+    COS = auto()
+    TAN = auto()
+    ASIN = auto()
+    ACOS = auto()
+    ATAN = auto()
+    ATAN2 = auto()
+    SINH = auto()
+    COSH = auto()
+    TANH = auto()
+    ASINH = auto()
+    ACOSH = auto()
+    ATANH = auto()
+    ERF = auto()
+    ERFC = auto()
+
+    # Views: each element of the result is an element of the first operand.
+    RESHAPE = auto()
+    BROADCAST = auto()
+    PERMUTE = auto()  # x; order
+    FLIP = auto()  # x; axes
+    SLICE = auto()  # x, start; axis, step
+    DIAGONAL = auto()  # of the last two axes, which have one length
+    WINDOW = auto()  # x; axis, step, dilation. The axis counts windows, and a new last axis runs along each.
+    UNWINDOW = auto()  # x; axis, step, dilation. Sends windows back: the last axis lists what lands on a place.
+
+    UPDATE = auto()  # base, value, *starts; steps. The base, with a slice replaced.
+    GATHER = auto()  # x, *coordinates. A coordinate outside its axis is clamped.
+    SCATTER = auto()  # base, value, *coordinates; combine (ADD, MUL, MAX, MIN, or None to replace)
+    REDUCE = auto()  # x; combine, axes
+
+    # The heavy operations. Their results on half-precision operands are float32, but for attention.
+    CONTRACT = auto()  # a, b; labels of a, of b and of the result, as in einsum
+    CONV = auto()  # x, weight; geometry
+    CONV_INPUT = auto()  # gradient, weight; geometry. The transposed convolution.
+    CONV_WEIGHT = auto()  # x, gradient; geometry
+    ATTENTION = auto()  # q, k, v, scale, [bias]; causal. Results: the output and each row's log-sum-exp.
+    ATTENTION_GRAD = auto()  # gradient, output, log-sum-exp, q, k, v, scale, [bias]; causal. Results: dq, dk, dv.
+    RESULT = auto()  # a node with several results; position
+
+    COPY = auto()  # x; order of the axes in memory. Always stored, so no fusion reaches across it.
+    CUSTOM = auto()  # result, *operands; rule. The result, with a gradient rule of its own.
+
+
+def _span(first: Op, last: Op) -> frozenset[Op]:
+    ops = list(Op)
+    return frozenset(ops[ops.index(first) : ops.index(last) + 1])
+
+
+ELEMENTWISE = _span(Op.CAST, Op.ERFC)
+COMPARISONS = _span(Op.LT, Op.NE)
+FLOAT_ONLY = _span(Op.FLOOR, Op.ERFC)
+TRANSCENDENTAL = _span(Op.EXP, Op.ERFC)
+VIEWS = _span(Op.RESHAPE, Op.UNWINDOW)
+HEAVY = _span(Op.CONTRACT, Op.ATTENTION_GRAD)

@@ -1,0 +1,67 @@
+"""What a device is asked to run: kernels as text, and launches of them. Nothing here knows about graphs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from lazygrad.graph.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Source:
+    """One kernel. `name` is its entry point, and is a C identifier."""
+
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An argument: `nbytes` from `offset` on in `buffers[slot]`. The offset is a multiple of `Device.alignment`."""
+
+    slot: int
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Word:
+    """An argument: the first `nbytes` (4 or 8) of the 8-byte little-endian word at `position` in `words`."""
+
+    position: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """An argument for Hopper's copy engine: a tiled map with the 128-byte swizzle, whose outside reads as zero.
+
+    Axes run from the contiguous one outward. `strides` are in bytes, and leave out the contiguous axis.
+    The offset need only be a multiple of 16.
+    """
+
+    slot: int
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+Argument = Pointer | Word | TensorMap
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`blocks` runs of a kernel, each by `threads` threads. Both are one-dimensional, and at least 1.
+
+    On the CPU a block is a call of `void kernel(ptr arguments, i64 block, ptr scratch)`. `arguments` holds one
+    8-byte word for each argument, and `scratch` is SCRATCH_BYTES that belong to the thread, aligned to 64.
+    """
+
+    program: Any  # from `Device.build`
+    blocks: int
+    threads: int
+    shared_bytes: int  # CUDA's dynamic shared memory
+    arguments: tuple[Argument, ...]

@@ -1,0 +1,47 @@
+"""The environment variables, read in one place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Settings:
+    backend: str | None = None
+    cuda_binding: str | None = None
+    cache: Path | None = None
+    dump: Path | None = None
+    debug: int = 0
+    eager: bool = False
+    threads: int | None = None
+
+    @classmethod
+    def read(cls, environment: Mapping[str, str]) -> Settings:
+        def text(name: str) -> str | None:
+            return environment.get(f"LAZYGRAD_{name}", "").strip() or None
+
+        def folder(name: str) -> Path | None:
+            value = text(name)
+            return Path(value).expanduser().absolute() if value else None
+
+        def count(name: str, least: int) -> int | None:
+            value = text(name)
+            if value is not None and not (value.isdecimal() and int(value) >= least):
+                raise RuntimeError(f"LAZYGRAD_{name}={value}, but it must be a whole number, {least} or more.")
+            return None if value is None else int(value)
+
+        return cls(
+            backend=text("BACKEND"),
+            cuda_binding=text("CUDA_BINDING"),
+            cache=folder("CACHE"),
+            dump=folder("DUMP"),
+            debug=count("DEBUG", 0) or 0,
+            eager=bool(count("EAGER", 0)),
+            threads=count("THREADS", 1),
+        )
+
+
+settings = Settings.read(os.environ)
