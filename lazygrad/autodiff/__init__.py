@@ -1,0 +1,1 @@
+"""Symbolic differentiation: a graph in, the graph of its gradients out."""

@@ -1,0 +1,77 @@
+"""Reverse-mode differentiation of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from lazygrad.autodiff import rules
+from lazygrad.graph import build, dtypes, heavy
+from lazygrad.graph.decompose import attention_grad
+from lazygrad.graph.graph import Graph, reachable, rewrite
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+
+
+def gradients(seeds: Sequence[tuple[Value, Value]], wanted: Sequence[Value]) -> list[Value]:
+    """The gradient of each wanted node, given pairs of a result and its gradient."""
+    nodes = reachable(result for result, _ in seeds)
+    active = set(wanted)
+    for node in nodes:
+        if node.dtype.is_floating_point and not active.isdisjoint(node.inputs):
+            active.add(node)
+    found: dict[Value, Value] = {}
+
+    def add(x: Value, g: Value | None) -> None:
+        if g is not None and x in active:
+            g = build.sum_to(g, x.shape).to(x.dtype)
+            found[x] = found[x] + g if x in found else g
+
+    for result, g in seeds:
+        add(result, g)
+    for node in reversed(nodes):
+        if node in found and node.inputs:
+            operands, pulled = _pull(found[node], node)
+            for x, part in zip(operands, pulled, strict=False):
+                add(x, part)
+    return [found[x] if x in found else build.zeros_like(x) for x in wanted]
+
+
+def _pull(g: Value, node: Value) -> tuple[Sequence[Value], Sequence[Value | None]]:
+    if node.op is not Op.RESULT:
+        return node.inputs, rules.RULES[node.op](g, node, *node.inputs)
+    (whole,), (position,) = node.inputs, node.attrs
+    if whole.op is Op.ATTENTION:
+        log_sum = heavy.result(whole, 1, node.shape[:-1], dtypes.widened(node.dtype))
+        return whole.inputs, rules.attention(g, whole, node, log_sum) if position == 0 else ()
+    # Higher derivatives of attention come from its decomposition.
+    stand_ins = [placeholder(x) for x in whole.inputs]
+    pulled = gradients([(attention_grad(whole.with_inputs(stand_ins))[position], g)], stand_ins)
+    given = dict(zip(stand_ins, whole.inputs, strict=True))
+    return whole.inputs, rewrite(pulled, given | {g: g})
+
+
+def placeholder(like: Value) -> Value:
+    return Value(Op.INPUT, (), (), like.shape, like.dtype)
+
+
+def gradient_graph(graph: Graph, wanted: Sequence[int], given: Sequence[int]) -> Graph:
+    """From the gradients of the `given` outputs, those of the `wanted` inputs.
+
+    The new graph's inputs are the old inputs, the old outputs, and the given gradients. It reads an output rather
+    than compute it again. It does compute again what lay between, which a plan merges with the forward pass.
+    """
+    outputs = [placeholder(x) for x in graph.outputs]
+    seeds = [(graph.outputs[i], placeholder(graph.outputs[i])) for i in given]
+    found = gradients(seeds, [graph.inputs[i] for i in wanted])
+    cut = _same_values(dict(zip(graph.outputs, outputs, strict=True)), found)
+    return Graph((*graph.inputs, *outputs, *(g for _, g in seeds)), tuple(rewrite(found, cut)))
+
+
+def _same_values(outputs: Mapping[Value, Value], found: Sequence[Value]) -> dict[Value, Value]:
+    """Map each output to its stand-in, along with the copies of it that rules made."""
+    cut = {node: stand_in for node, stand_in in outputs.items() if node.op is not Op.INPUT}
+    results = {(node.inputs, node.attrs): cut[node] for node in cut if node.op is Op.RESULT}
+    for node in reachable(found, cut) if results else ():
+        if node.op is Op.RESULT and (node.inputs, node.attrs) in results:
+            cut[node] = results[node.inputs, node.attrs]
+    return cut

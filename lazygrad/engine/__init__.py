@@ -1,0 +1,1 @@
+"""Records calls, decides when to run them, and turns them into cached plans."""

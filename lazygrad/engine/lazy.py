@@ -1,0 +1,45 @@
+"""The recorded program: one node for each public call, until a buffer takes its place."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+from weakref import ref
+
+from lazygrad.engine.signature import Signature, Spec
+from lazygrad.graph.dtypes import Number
+from lazygrad.runtime.memory import Buffer
+
+_serials = itertools.count()
+
+
+class Lazy:
+    """An immutable value: a pending call, one result of a pending call that has several, or a buffer.
+
+    A result has the call as its input, and its position as its `action`.
+    """
+
+    __slots__ = ("spec", "action", "inputs", "numbers", "buffer", "serial", "results", "passed_over", "__weakref__")
+    results: list[ref[Lazy]]  # of a call that has several
+
+    def __init__(self, spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> None:
+        self.spec = spec
+        self.action = action
+        self.inputs = inputs
+        self.numbers = numbers
+        self.buffer: Buffer | None = None
+        self.serial = next(_serials)
+        self.passed_over = False  # a plan has computed it without storing it
+
+    @classmethod
+    def holding(cls, spec: Spec, buffer: Buffer) -> Lazy:
+        value = cls(spec, None, (), ())
+        value.buffer = buffer
+        return value
+
+    @property
+    def is_call(self) -> bool:
+        return isinstance(self.action, Signature)
+
+    def settle(self, buffer: Buffer) -> None:
+        self.buffer, self.action, self.inputs, self.numbers = buffer, None, (), ()

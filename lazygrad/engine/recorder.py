@@ -1,0 +1,134 @@
+"""Records calls, and decides when they run."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from weakref import ref
+
+import numpy as np
+
+from lazygrad.engine import work
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.plan_cache import PlanCache
+from lazygrad.engine.signature import Signature, Spec
+from lazygrad.graph.dtypes import DType, Number
+from lazygrad.runtime.backends import open_device
+from lazygrad.settings import settings
+
+# Past either limit, pending work runs when the outermost module call ends. Past twice the limit it runs at once.
+MAX_PENDING_CALLS = 8192
+MAX_PINNED_BYTES = 256 << 20
+
+
+class Tape:
+    """What one thread has recorded. It refers to calls weakly, so those that the program drops never run."""
+
+    def __init__(self) -> None:
+        self.recent: list[ref[Lazy]] = []  # since the last flush
+        self.older: list[ref[Lazy]] = []
+        self.gradients: list[ref[Lazy]] = []  # of the last backward pass
+        self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
+        self.module_depth = 0
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.tape = Tape()
+
+
+thread = _Thread()
+plans = PlanCache()
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def record(signature: Signature, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> Sequence[Lazy]:
+    """The results of one call."""
+    tape = thread.tape
+    if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS or tape.new_bytes > MAX_PINNED_BYTES:
+        limit_growth()
+    call = Lazy(signature.specs[0], signature, inputs, numbers)
+    if signature.single:
+        results = [call]
+        tape.recent.append(ref(call))
+    else:
+        results = [Lazy(spec, position, (call,), ()) for position, spec in enumerate(signature.specs)]
+        call.results = list(map(ref, results))
+        tape.recent += call.results
+    if settings.eager:
+        del call
+        flush([x for x in results if not signature.is_free], riders=False)
+    return results
+
+
+def flush(values: Iterable[Lazy], riders: bool = True) -> None:
+    """Compute the values, as one plan for each device. Riders are cheap held values, which are stored too."""
+    tape = thread.tape
+    with _lock:
+        pending = [x for x in values if x.buffer is None]
+        for device in dict.fromkeys(x.spec.device for x in pending):
+            job = work.gather([x for x in pending if x.spec.device == device], tape.recent if riders else ())
+            for value, buffer in zip(job.outputs, plans.run(job, open_device(device)), strict=True):
+                value.settle(buffer)
+                tape.new_bytes += buffer.nbytes
+            for value in job.passed_over:
+                value.passed_over = True
+            del job
+        if pending and riders:
+            tape.older += _still_pending(tape.recent)
+            tape.recent = []
+
+
+def _still_pending(references: list[ref[Lazy]]) -> list[ref[Lazy]]:
+    return [r for r in references if (x := r()) is not None and x.buffer is None]
+
+
+def flush_held() -> None:
+    """Compute everything that this thread has recorded and the program still holds."""
+    tape = thread.tape
+    with _lock:
+        flush(work.survey(tape.older + tape.recent)[0], riders=False)
+    tape.older, tape.recent, tape.new_bytes = [], [], 0
+
+
+def limit_growth() -> None:
+    """Run the pending work if it has grown large. Inside a module call it waits longer, to cut each step alike."""
+    tape = thread.tape
+    slack = 2 if tape.module_depth else 1
+    if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS * slack:
+        tape.older, tape.recent = _still_pending(tape.older), _still_pending(tape.recent)
+        if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS * slack // 2:
+            flush_held()
+    if tape.new_bytes > MAX_PINNED_BYTES * slack:
+        tape.older, tape.new_bytes = _still_pending(tape.older), 0
+        if work.survey(tape.older + tape.recent)[1] > MAX_PINNED_BYTES * slack:
+            flush_held()
+
+
+def begin_backward() -> None:
+    """A loop with no read and no optimizer still runs one step behind its recording."""
+    tape = thread.tape
+    earlier, tape.gradients = tape.gradients, []
+    flush(x for x in map(ref.__call__, earlier) if x is not None)
+
+
+def end_backward(gradients: Iterable[Lazy]) -> None:
+    thread.tape.gradients = list(map(ref, gradients))
+
+
+def upload(array: np.ndarray, dtype: DType, device: str) -> Lazy:
+    """A copy of the array, converted to the dtype."""
+    array = np.asarray(array, dtype.numpy, order="C")
+    thread.tape.new_bytes += array.nbytes
+    return Lazy.holding(Spec.of(array.shape, dtype, device), open_device(device).upload(array))
+
+
+def download(value: Lazy) -> np.ndarray:
+    flush([value])
+    assert value.buffer is not None
+    array = np.empty(value.spec.shape, value.spec.dtype.numpy)
+    if array.size:
+        open_device(value.spec.device).download(value.buffer, array)
+    return array

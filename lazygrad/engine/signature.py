@@ -1,0 +1,125 @@
+"""A signature is one operation, traced for one set of operand types. Recording a call of it is one lookup."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.graph import Graph, without_rules
+from lazygrad.graph.ops import ELEMENTWISE, HEAVY, VIEWS, Op
+from lazygrad.graph.value import Value
+
+
+class Size(tuple[int, ...]):
+    """A tensor's shape."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        item = tuple.__getitem__(self, key)
+        return Size(item) if isinstance(key, slice) else item
+
+    def __repr__(self) -> str:
+        return f"lazygrad.Size({list(self)})"
+
+
+class Spec:
+    """A shape, a dtype and a device's name. Specs are interned, so that they hash by identity."""
+
+    __slots__ = ("shape", "dtype", "device", "nbytes", "__weakref__")
+    _interned: WeakValueDictionary[Any, Spec] = WeakValueDictionary()
+
+    def __init__(self, shape: Sequence[int], dtype: DType, device: str) -> None:
+        self.shape, self.dtype, self.device = Size(shape), dtype, device
+        self.nbytes = math.prod(shape) * dtype.itemsize
+
+    @classmethod
+    def of(cls, shape: Sequence[int], dtype: DType, device: str) -> Spec:
+        key = (tuple(shape), dtype, device)
+        return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
+
+
+class Skeleton:
+    """Stands for all graphs that differ only in their sizes and constants."""
+
+    _interned: WeakValueDictionary[Any, Skeleton] = WeakValueDictionary()
+
+    @classmethod
+    def of(cls, name: str, nodes: Sequence[Value], outputs: Sequence[Value]) -> Skeleton:
+        place = {node: position for position, node in enumerate(nodes)}.__getitem__
+        structure = tuple(
+            (x.op, x.dtype, x.op is Op.CONST or x.attrs, tuple(map(place, x.inputs)), tuple(map(bool, x.shape)))
+            for x in nodes
+        )
+        return cls._interned.setdefault((name, structure, tuple(map(place, outputs))), cls())
+
+
+_FREE = VIEWS | {Op.INPUT, Op.CONST}
+_POINTWISE = _FREE | ELEMENTWISE | {Op.IOTA}
+
+
+class Signature:
+    """The graph's inputs are the tensors, then the Python numbers, for which `changing` has an entry each.
+
+    A changing number is a kernel argument from the start. The others are constants until they are seen to change.
+    """
+
+    def __init__(self, name: str, graph: Graph, device: str, changing: Sequence[bool], single: bool) -> None:
+        self.name, self.graph, self.device, self.changing, self.single = name, graph, device, tuple(changing), single
+        self.specs = tuple(Spec.of(x.shape, x.dtype, device) for x in graph.outputs)
+        self.arity = len(graph.inputs) - len(self.changing)
+        self.derived: dict[Any, Any] = {}  # what higher floors work out from it once, such as its gradient
+
+    @cached_property
+    def body(self) -> Graph:
+        return self.graph.rewritten(without_rules)
+
+    @cached_property
+    def nodes(self) -> list[Value]:
+        """Every input, used or not, and then the body."""
+        return [*self.body.inputs, *(x for x in self.body.nodes if x.op is not Op.INPUT)]
+
+    @cached_property
+    def is_free(self) -> bool:
+        """Whether its result costs nothing to read without storing it."""
+        return self.single and all(x.op in _FREE or (x.op is Op.CAST and x.inputs[0].weak) for x in self.nodes)
+
+    @cached_property
+    def is_pointwise(self) -> bool:
+        """Whether its result has the same bits in whichever kernel it is computed."""
+        return self.single and all(x.op in _POINTWISE for x in self.nodes)
+
+    @cached_property
+    def is_heavy(self) -> bool:
+        return any(x.op in HEAVY for x in self.nodes)
+
+    @cached_property
+    def skeleton(self) -> Skeleton:
+        return Skeleton.of(self.name, self.nodes, self.body.outputs)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.array([extent for x in self.nodes for extent in x.shape], np.int64)
+
+    @cached_property
+    def constants(self) -> tuple[Any, ...]:
+        return tuple(x.attrs[0] for x in self.nodes if x.op is Op.CONST)
+
+    @cached_property
+    def number_format(self) -> str:
+        """For `struct`: the numbers of a call, 8 bytes each."""
+        return "".join("d" if x.dtype.is_floating_point else "q" for x in self.graph.inputs[self.arity :])
+
+    @cached_property
+    def constant_bits(self) -> bytes:
+        return b"".join(struct.pack("<d" if isinstance(x, float) else "<q", x) for x in self.constants)

@@ -1,0 +1,1 @@
+"""The tensor: its operations, views and mutation, and its gradient history."""

@@ -1,0 +1,130 @@
+"""The backward pass: walks history from the newest node to the oldest, recording one call for each."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.engine import recorder
+from lazygrad.graph.value import Value
+from lazygrad.tensors.base import Edge, mode, wrap
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.history import Node
+from lazygrad.tensors.views import assign
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+Seeds = Sequence[tuple["Tensor", "Tensor"]]
+
+
+@composite
+def _accumulate(a: Value, b: Value) -> Value:
+    return a + b
+
+
+def _key(edge: Edge) -> Any:
+    """Tensors compare elementwise, so a leaf is known by its identity."""
+    return edge if edge is None or type(edge) is tuple else id(edge)
+
+
+def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
+    """The nodes with a path to one of the targets."""
+    stack = [edge[0] for edge in roots if type(edge) is tuple]
+    seen = set(stack)
+    while stack:
+        fresh = {edge[0] for edge in stack.pop().edges if type(edge) is tuple} - seen
+        seen |= fresh
+        stack += fresh
+    useful: set[Node] = set()
+    for node in sorted(seen, key=lambda node: node.serial):
+        if any(_key(edge) in targets or (type(edge) is tuple and edge[0] in useful) for edge in node.edges):
+            useful.add(node)
+    return useful
+
+
+def _hooked(gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Tensor | None]] | None) -> Tensor:
+    for hook in list(hooks.values()) if hooks else ():
+        replacement = hook(gradient)
+        gradient = gradient if replacement is None else replacement
+    return gradient
+
+
+def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any, tuple[Any, Tensor]]:
+    """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
+    useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
+    waiting: dict[Node, list[Any]] = {}
+    queue: list[tuple[int, Node]] = []
+    found: dict[Any, tuple[Any, Tensor]] = {}
+
+    def send(edge: Any, gradient: Tensor) -> None:
+        if type(edge) is tuple:
+            node, position = edge
+            if node not in waiting:
+                waiting[node] = [None] * len(node.specs)
+                heapq.heappush(queue, (-node.serial, node))
+            earlier = waiting[node][position]
+            waiting[node][position] = gradient if earlier is None else _accumulate(earlier, gradient)
+        elif targets is None or id(edge) in targets:
+            found[id(edge)] = (edge, _accumulate(found[id(edge)][1], gradient) if id(edge) in found else gradient)
+
+    for x, gradient in seeds:
+        send(x._edge(), gradient)
+    while queue:
+        node = heapq.heappop(queue)[1]
+        gradients = waiting.pop(node)
+        for position, gradient in enumerate(gradients) if node.hooks or targets else ():
+            if gradient is not None:
+                gradients[position] = _hooked(gradient, (node.hooks or {}).get(position))
+                if targets and (node, position) in targets:
+                    found[node, position] = ((node, position), gradients[position])
+        if useful is None or node in useful:
+            for edge, pulled in zip(node.edges, node.pull(gradients), strict=True):
+                if edge is not None and pulled is not None:
+                    send(edge, pulled)
+            if not retain:
+                node.release()
+    return {key: (edge, g if type(edge) is tuple else _hooked(g, edge._hooks)) for key, (edge, g) in found.items()}
+
+
+def _own(gradient: Tensor) -> Tensor:
+    """One gradient can reach several tensors, and each needs storage of its own."""
+    return wrap(gradient._value(), gradient._edge() if mode.grad else None)  # type: ignore[arg-type]
+
+
+def add_to_grad(x: Tensor, gradient: Tensor) -> None:
+    if x._grad is None:
+        x._grad = _own(gradient)
+    elif mode.grad:
+        x._grad = _accumulate(x._grad, gradient)
+    else:
+        assign(x._grad, _accumulate(x._grad, gradient))
+
+
+def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_graph: bool) -> list[Tensor | None]:
+    """The gradient of each input, given pairs of a result and its gradient."""
+    keys = [_key(x._edge()) for x in inputs]
+    enabled, mode.grad = mode.grad, create_graph
+    try:
+        found = _propagate(seeds, set(keys), retain)
+        return [_own(found[key][1]) if key in found else None for key in keys]
+    finally:
+        mode.grad = enabled
+
+
+def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> None:
+    """Add gradients to the `grad` of the inputs, or of every leaf."""
+    recorder.begin_backward()
+    enabled, mode.grad = mode.grad, create_graph
+    try:
+        if inputs is None:
+            reached = list(_propagate(seeds, None, retain).values())
+        else:
+            gradients = differentiate(seeds, inputs, retain, create_graph)
+            reached = [(x, g) for x, g in zip(inputs, gradients, strict=True) if g is not None]
+        for x, gradient in reached:
+            add_to_grad(x, gradient)
+    finally:
+        mode.grad = enabled
+    recorder.end_backward(x._grad._value() for x, _ in reached)

@@ -1,0 +1,89 @@
+"""What a tensor is made of: a shared cell, a chain of views of that cell, and a place in gradient history."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.signature import Signature, Size, Spec
+from lazygrad.graph.dtypes import DType, Number
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.history import Node
+    from lazygrad.tensors.tensor import Tensor
+
+ViewStep: TypeAlias = tuple[Signature, tuple[Number, ...]]
+# Where a gradient goes: to one result of a node, to a leaf tensor, or nowhere.
+Edge: TypeAlias = "tuple[Node, int] | Tensor | None"
+
+
+class _Mode(threading.local):
+    grad = True
+
+
+mode = _Mode()
+
+
+class Cell:
+    """The storage that a tensor shares with its views. A write points it at a new value; readers keep the old."""
+
+    __slots__ = ("value", "version")
+
+    def __init__(self, value: Lazy) -> None:
+        self.value = value
+        self.version = 0
+
+
+class TensorBase:
+    """The state of `Tensor`. The defaults stand on the class, so that making a tensor sets two attributes."""
+
+    tensor_type: type[Tensor]
+
+    _cell: Cell
+    _spec: Spec
+    _chain: tuple[ViewStep, ...] = ()
+    _viewed: tuple[Lazy, Lazy] | None = None  # the cell's value, and this view of it
+    _base: Tensor | None = None  # the tensor whose history a write to this view changes
+    _requires_grad = False
+    _result_of: tuple[Node, int] | None = None
+    _counts_writes = True
+    _grad: Tensor | None = None
+    _hooks: dict[Any, Any] | None = None  # of a leaf, on its gradient
+
+    @property
+    def shape(self) -> Size:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._spec.shape)
+
+    def _value(self) -> Lazy:
+        if not self._chain:
+            return self._cell.value
+        if self._viewed is None or self._viewed[0] is not self._cell.value:
+            return self._replay()
+        return self._viewed[1]
+
+    def _edge(self) -> Edge:
+        if self._base is not None:
+            self._value()  # a write to the base gives its views a new history
+        return (self._result_of or self) if self._requires_grad else None  # type: ignore[return-value]
+
+    def _replay(self) -> Lazy:
+        raise NotImplementedError  # views.Aliasing has it
+
+
+def wrap(value: Lazy, edge: tuple[Node, int] | None = None) -> Tensor:
+    """A new tensor with storage of its own."""
+    tensor = object.__new__(TensorBase.tensor_type)
+    tensor._cell = Cell(value)
+    tensor._spec = value.spec
+    if edge is not None:
+        tensor._result_of, tensor._requires_grad = edge, True
+    return tensor

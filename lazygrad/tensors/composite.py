@@ -1,0 +1,138 @@
+"""Turns a formula over graph values into an operation on tensors that is traced once for each signature."""
+
+from __future__ import annotations
+
+import numbers as abstract
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+
+from lazygrad.engine.signature import Signature, Spec
+from lazygrad.graph import dtypes
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, constant
+from lazygrad.runtime.backends import default_device_name
+from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.history import apply
+
+MAX_SIGNATURES = 2048  # of one composite
+
+
+class ChangingFloat(float):
+    """A number that is expected to differ between steps, so that no kernel should have it as a constant."""
+
+
+class ChangingInt(int):
+    """As `ChangingFloat`."""
+
+
+_NUMBERS: dict[Any, dtypes.DType] = {
+    bool: dtypes.bool,
+    int: dtypes.int64,
+    float: dtypes.float64,
+    ChangingInt: dtypes.int64,
+    ChangingFloat: dtypes.float64,
+}
+
+
+class Composite:
+    """Positional arguments are operands: tensors, Python numbers or None. Keyword arguments are static.
+
+    The formula sees a tensor as a `Value`, and a number as a weak `Value`, so a new number needs no new trace.
+    Static arguments must be hashable, and should not be floats. The keyword `device` takes a device's name, for
+    a call that has no tensor; the formula does not see it. The formula returns a `Value` or a tuple of them.
+    Called with `Value`s, from another formula, a composite is just its formula.
+    """
+
+    everyone: WeakSet[Composite] = WeakSet()
+
+    def __init__(self, formula: Callable[..., Any], name: str | None = None) -> None:
+        self.formula = formula
+        self.name = name or formula.__name__.strip("_")
+        self.signatures: dict[tuple[Any, ...], Signature] = {}
+        self.everyone.add(self)
+
+    def __call__(self, *operands: Any, **static: Any) -> Any:
+        kinds: list[Any] = []
+        tensors: list[Any] = []
+        numbers: tuple[Any, ...] = ()
+        for x in operands:
+            if isinstance(x, TensorBase):
+                tensors.append(x)
+                kinds.append(x._spec)
+            elif x is None:
+                kinds.append(None)
+            elif type(x) in _NUMBERS and (type(x) is not int or -(1 << 63) <= x < 1 << 63):
+                numbers += (x,)
+                kinds.append(type(x))
+            elif any(isinstance(y, Value) for y in operands):
+                return self.formula(*(y if y is None else constant(y) for y in operands), **static)
+            else:
+                return self(*map(self._plain, operands), **static)
+        key = (*kinds, *static.items(), *map(type, static.values())) if static else tuple(kinds)
+        signature = self.signatures.get(key)
+        if signature is None:
+            if len({x._spec.device for x in tensors}) > 1:
+                return self(*self._on_one_device(operands), **static)
+            if len(self.signatures) >= MAX_SIGNATURES:
+                self.signatures.clear()
+            signature = self.signatures[key] = self._trace(kinds, static)
+        return self.finish(signature, tensors, numbers)
+
+    def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Any:
+        results = apply(signature, tensors, numbers)
+        return results[0] if signature.single else tuple(results)
+
+    def _plain(self, x: Any) -> Any:
+        if x is None or isinstance(x, TensorBase | bool | ChangingFloat | ChangingInt):
+            return x
+        if isinstance(x, abstract.Integral):
+            if not -(1 << 63) <= int(x) < 1 << 63:
+                raise OverflowError(f"{self.name}: {x} does not fit in 64 bits")
+            return int(x)
+        if isinstance(x, abstract.Real | np.bool_):
+            return bool(x) if isinstance(x, np.bool_) else float(x)
+        raise TypeError(f"{self.name}: an operand must be a tensor or a number, not {type(x).__name__}")
+
+    def _on_one_device(self, operands: Sequence[Any]) -> list[Any]:
+        """As in PyTorch, a zero-dimensional CPU tensor may meet tensors of another device."""
+        tensors = [x for x in operands if isinstance(x, TensorBase)]
+        devices = list(dict.fromkeys(x._spec.device for x in tensors if x.ndim or x._spec.device != "cpu"))
+        if len(devices) > 1:
+            raise RuntimeError(f"{self.name}: Expected all tensors to be on the same device, but found {devices}")
+        return [x.to(devices[0]) if hasattr(x, "_spec") else x for x in operands]
+
+    def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> Signature:
+        operands = [_stand_in(kind) for kind in kinds]
+        specs = [kind for kind in kinds if isinstance(kind, Spec)]
+        device = static.pop("device", None) or (specs[0].device if specs else default_device_name())
+        try:
+            results = self.formula(*operands, **static)
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            error.args = (f"{self.name}: {error}",)
+            raise
+        single = isinstance(results, Value)
+        outputs = tuple(x.to(x.dtype) for x in ([results] if single else results))
+        inputs = sorted((x for x in operands if x is not None), key=lambda x: x.weak)
+        changing = [kind in (ChangingFloat, ChangingInt) for kind in kinds if kind in _NUMBERS]
+        return Signature(self.name, Graph(tuple(inputs), outputs), device, changing, single)
+
+
+def _stand_in(kind: Any) -> Value | None:
+    if isinstance(kind, Spec):
+        return Value(Op.INPUT, (), (), tuple(kind.shape), kind.dtype)
+    return None if kind is None else Value(Op.INPUT, (), (), (), _NUMBERS[kind], weak=True)
+
+
+def composite(formula: Callable[..., Any]) -> Composite:
+    """The formula's name, less its underscores, names the operation in errors and in kernels."""
+    return Composite(formula)
+
+
+def forget_signatures() -> None:
+    """For a change in something that formulas read beside their arguments, such as the default dtype."""
+    for operation in Composite.everyone:
+        operation.signatures.clear()

@@ -1,0 +1,93 @@
+"""Errors that only the device can see, such as an index out of range. They are raised at the next read.
+
+Each thread has a status on each device: a lazy scalar that is 0, or the number of the first call that failed.
+It is an ordinary value, so an optimizer can make its update depend on it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lazygrad.engine import recorder
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, where
+from lazygrad.tensors.base import wrap
+from lazygrad.tensors.composite import ChangingInt, composite
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_Site = tuple[type[Exception], str, str, int]
+_sites: list[_Site] = []
+_numbers: dict[_Site, ChangingInt] = {}
+_lock = threading.Lock()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.status: dict[str, Tensor] = {}
+        self.unchecked: set[str] = set()
+
+
+_thread = _Thread()
+
+
+def status(device: str) -> Tensor:
+    if device not in _thread.status:
+        _thread.status[device] = wrap(recorder.upload(np.zeros(()), dtypes.int32, device))
+    return _thread.status[device]
+
+
+def _site(error: type[Exception], message: str) -> ChangingInt:
+    frame: Any = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    site = (error, message, frame.f_code.co_filename, frame.f_lineno)
+    if site not in _numbers:
+        with _lock:
+            _sites.append(site)
+            _numbers[site] = ChangingInt(len(_sites))
+    return _numbers[site]
+
+
+@composite
+def _check_range(status: Value, x: Value, site: Value, low: Value, high: Value, exempt: Value | None) -> Value:
+    x = x if x.dtype.is_floating_point else x.to(dtypes.int64)
+    outside = (x < low) | (x >= high)
+    failed = build.reduce(outside if exempt is None else outside & x.ne(exempt), Op.MAX, range(x.ndim))
+    return where(status.eq(0) & failed, site, status)
+
+
+def check_range(
+    x: Tensor, low: int, high: int, message: str, error: type[Exception] = IndexError, exempt: int | None = None
+) -> None:
+    """Raise by the next read unless `low <= x < high` or `x == exempt` everywhere. The message is a fixed text."""
+    device = x._spec.device
+    _thread.status[device] = _check_range(status(device), x, _site(error, message), low, high, exempt)
+    _thread.unchecked.add(device)
+
+
+def read(x: Tensor) -> np.ndarray:
+    """The values of a tensor. Every read goes through here."""
+    value = x._value()
+    if _thread.unchecked:
+        recorder.flush([value, *(status(device)._value() for device in _thread.unchecked)])
+        raise_pending()
+    return recorder.download(value)
+
+
+def raise_pending() -> None:
+    while _thread.unchecked:
+        device = _thread.unchecked.pop()
+        number = int(recorder.download(status(device)._value()))
+        if number:
+            del _thread.status[device]
+            error, message, file, line = _sites[number - 1]
+            raise error(f"{message}, in the call at {file}:{line}")

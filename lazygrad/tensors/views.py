@@ -1,0 +1,218 @@
+"""Views and writes: how tensors that share a cell see each other's changes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.signature import Signature
+from lazygrad.graph import build
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.graph import Graph, rewrite
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+from lazygrad.tensors.base import TensorBase, ViewStep, mode, wrap
+from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.history import Call, apply
+from lazygrad.tensors.strides import repeats_elements, view_nodes
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+P = ParamSpec("P")
+
+
+class View(Composite):
+    """A composite whose result shares its operand's storage. It takes one tensor, and applies only views to it."""
+
+    def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Tensor:
+        (source,) = tensors
+        (result,) = apply(signature, tensors, numbers)
+        result._viewed = (source._cell.value, result._cell.value)
+        result._cell, result._chain = source._cell, (*source._chain, (signature, numbers))
+        result._counts_writes = source._counts_writes
+        if mode.grad:
+            result._base = source if source._base is None else source._base
+        return result
+
+
+def view(formula: Callable[..., Value]) -> View:
+    return View(formula)
+
+
+class Aliasing(TensorBase):
+    def _replay(self) -> Lazy:
+        """Take the view again, of what the cell holds now."""
+        base = _live_base(self)
+        start, steps = (wrap(self._cell.value), self._chain) if base is None else (base, _steps(base, self))
+        enabled, mode.grad = mode.grad, True
+        try:
+            fresh = _follow(start, steps)[-1]
+        finally:
+            mode.grad = enabled
+        if base is not None:
+            self._result_of, self._requires_grad = fresh._result_of, fresh._requires_grad
+        self._viewed = (self._cell.value, fresh._cell.value)
+        return self._viewed[1]
+
+
+def _live_base(x: TensorBase) -> Tensor | None:
+    """A base that was given other storage is a base no longer."""
+    return x._base if x._base is not None and x._base._cell is x._cell else None
+
+
+def _steps(base: TensorBase, x: TensorBase) -> tuple[ViewStep, ...]:
+    return x._chain[len(base._chain) :]
+
+
+def _follow(start: Tensor, steps: Sequence[ViewStep]) -> list[Tensor]:
+    trail = [start]
+    for signature, numbers in steps:
+        trail += apply(signature, trail[-1:], numbers)
+    return trail
+
+
+def share(target: TensorBase, source: TensorBase) -> None:
+    """Give `target` the storage of `source`, and none of its history."""
+    target._cell, target._spec, target._chain = source._cell, source._spec, source._chain
+    target._viewed, target._base = source._viewed, None
+
+
+def alias(x: TensorBase) -> Tensor:
+    """A detached tensor with the same storage."""
+    result = object.__new__(TensorBase.tensor_type)
+    share(result, x)
+    return result
+
+
+_UNDO: dict[Op, Callable[[Value, Value], Value]] = {
+    Op.RESHAPE: lambda node, new: build.reshape(new, node.inputs[0].shape),
+    Op.PERMUTE: lambda node, new: build.permute(new, build.inverse(node.attrs[0])),
+    Op.SLICE: lambda node, new: build.update_axis(node.inputs[0], new, node.attrs[0], node.inputs[1], node.attrs[1]),
+}
+
+
+def _write_back(signature: Signature) -> Signature | None:
+    """From a view's operand and a new value for its result, the new operand. None if it has no plain inverse."""
+    if "write" not in signature.derived:
+        nodes, (old, *numbers), result = view_nodes(signature), signature.body.inputs, signature.body.outputs[0]
+        new = given = Value(Op.INPUT, (), (), result.shape, result.dtype)
+        signature.derived["write"] = None
+        if all(node.op in _UNDO for node in nodes):
+            for node in reversed(nodes):
+                new = _UNDO[node.op](node, new)
+            graph = Graph((old, given, *numbers), tuple(rewrite([new], {})))
+            signature.derived["write"] = Signature("write", graph, signature.device, signature.changing, True)
+    return signature.derived["write"]
+
+
+@composite
+def _places(*, shape: tuple[int, ...]) -> Value:
+    return build.reshape(build.iota(build.product(shape)), shape)
+
+
+@composite
+def _write(old: Value, places: Value, new: Value) -> Value:
+    return build.reshape(build.scatter(build.reshape(old, [old.numel]), [places], new), old.shape)
+
+
+def _written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
+    """`old`, with `new` where the steps lead."""
+    if not steps:
+        return new
+    inverses = [inverse for signature, _ in steps if (inverse := _write_back(signature))]
+    if len(inverses) < len(steps):
+        places = _places(shape=tuple(old.shape), device=old._spec.device)
+        for signature, numbers in steps:
+            (places,) = apply(_on_places(signature), [places], numbers)
+        return _write(old, places, new)
+    for inverse, before, (_, numbers) in reversed(list(zip(inverses, _follow(old, steps[:-1]), steps, strict=True))):
+        (new,) = apply(inverse, [before, new], numbers)
+    return new
+
+
+def _on_places(signature: Signature) -> Signature:
+    """The same view, of integers."""
+    if "places" not in signature.derived:
+        old, *numbers = signature.body.inputs
+        result = given = Value(Op.INPUT, (), (), old.shape, build.iota(0).dtype)
+        for node in view_nodes(signature):
+            result = Value(node.op, (result, *node.inputs[1:]), node.attrs, node.shape, given.dtype)
+        graph = Graph((given, *numbers), (result,))
+        signature.derived["places"] = Signature(signature.name, graph, signature.device, signature.changing, True)
+    return signature.derived["places"]
+
+
+@composite
+def _copy(x: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    return x.to(dtype).broadcast_to(shape)
+
+
+def check_writable(target: Tensor) -> None:
+    owner = target if (base := _live_base(target)) is None else base
+    if mode.grad and owner._requires_grad and owner._result_of is None:
+        kind = "a leaf Variable" if owner is target else "a view of a leaf Variable"
+        raise RuntimeError(f"{kind} that requires grad is being used in an in-place operation")
+
+
+def assign(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
+    """Write `source`, cast and broadcast, into the storage of `target`. Every mutation ends here."""
+    check_writable(target)
+    spec, cell, base = target._spec, target._cell, _live_base(target)
+    new: Any = source
+    tracked = mode.grad and (getattr(new, "_requires_grad", False) or target._edge() is not None)
+    if getattr(new, "_spec", None) is not spec or (tracked and not isinstance(new._edge(), tuple)):
+        if tracked and not getattr(new, "_requires_grad", False):
+            new = _overwrite(_snapshot(target), new)
+        else:
+            new = _copy(new, shape=spec.shape, dtype=spec.dtype, device=spec.device)
+    owner = target
+    if base is not None and tracked:
+        new, owner = _written(base, _steps(base, target), new), base
+    cell.value = _written(wrap(cell.value), owner._chain, new)._value() if owner._chain else new._value()
+    cell.version += target._counts_writes
+    target._viewed = None
+    if tracked:
+        owner._result_of, owner._requires_grad = new._result_of, new._requires_grad
+    return target
+
+
+@composite
+def _overwrite(old: Value, new: Value) -> Value:
+    """Keeps the old value in the history, with a gradient of zero."""
+    return new.to(old.dtype).broadcast_to(old.shape)
+
+
+def _snapshot(x: Tensor) -> Tensor:
+    """The value and history of `x` now, which a later write to `x` leaves alone."""
+    return wrap(x._value(), x._edge())  # type: ignore[arg-type]
+
+
+def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """The in-place form of an operation: compute it, and write the result into the first argument."""
+
+    @functools.wraps(function)
+    def method(self: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        check_writable(self)
+        old = _snapshot(self) if mode.grad else self
+        result = function(old, *(old if x is self else x for x in args), **kwargs)  # type: ignore[arg-type]
+        if result._spec is not self._spec:
+            _check_fits(method.__name__, self, result)
+        if self._chain and repeats_elements(self):
+            raise RuntimeError(f"{method.__name__}: several elements of an expanded tensor share one place; clone it")
+        assign(self, result)
+        if result._result_of and isinstance(node := result._result_of[0], Call) and result is not old:
+            node.follow(result._cell, self._cell)
+        return self
+
+    method.__name__ = f"{function.__name__}_"
+    return method
+
+
+def _check_fits(name: str, target: Tensor, result: Tensor) -> None:
+    if result.shape != target.shape:
+        raise RuntimeError(f"{name}: a result of shape {tuple(result.shape)} does not fit in {tuple(target.shape)}")
+    if result.dtype.rank > target.dtype.rank:
+        raise RuntimeError(f"{name}: result type {result.dtype.name} can't be cast to {target.dtype.name}")
