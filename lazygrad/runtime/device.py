@@ -9,8 +9,18 @@ from typing import Any
 import numpy as np
 
 from lazygrad.graph.target import Target
+from lazygrad.runtime.compiler import Compiler
 from lazygrad.runtime.launch import Launch, Source
-from lazygrad.runtime.memory import Buffer
+from lazygrad.runtime.memory import Buffer, Pool
+
+
+class UnavailableError(RuntimeError):
+    """A backend cannot start here. `reason` is a clause, such as "no NVIDIA driver was found"."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason, remedy)
+        self.reason = reason
+        self.remedy = remedy
 
 
 class Executable(ABC):
@@ -28,10 +38,16 @@ class Device(ABC):
     description: str  # the hardware's own name
     target: Target
     alignment: int  # of every buffer, in bytes
+    pool: Pool
+    compiler: Compiler
 
-    @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
         """Memory that goes back to the device's pool when the buffer is dropped. `nbytes` may be 0."""
+        return self.pool.allocate(nbytes)
+
+    def empty_pool(self) -> None:
+        """Give the memory that no buffer uses back to the system."""
+        self.pool.trim()
 
     @abstractmethod
     def upload(self, array: np.ndarray) -> Buffer:
@@ -41,9 +57,9 @@ class Device(ABC):
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
         """Wait for the device, and fill a C-contiguous array from the start of the buffer."""
 
-    @abstractmethod
     def build(self, sources: Sequence[Source]) -> list[Any]:
         """A program for each source: from memory, from the disk cache, or from the compiler."""
+        return self.compiler.build(sources)
 
     @abstractmethod
     def prepare(self, launches: Sequence[Launch]) -> Executable: ...
@@ -54,3 +70,19 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+
+def host_bytes(array: np.ndarray) -> np.ndarray:
+    """A C-contiguous array's own memory, as a flat array of bytes."""
+    if not array.flags.c_contiguous:
+        raise ValueError("Only a C-contiguous array can be copied to or from a device.")
+    return array.reshape(-1).view(np.uint8)
+
+
+def download_bytes(buffer: Buffer, array: np.ndarray) -> np.ndarray:
+    """The bytes of an array that is to be filled from `buffer`."""
+    if array.nbytes > buffer.nbytes:
+        raise ValueError(f"An array of {array.nbytes} bytes cannot be filled from a buffer of {buffer.nbytes}.")
+    if not array.flags.writeable:
+        raise ValueError("A read-only array cannot be filled from a buffer.")
+    return host_bytes(array)

@@ -1,0 +1,119 @@
+"""Choosing a backend and opening its devices. A backend's libraries are imported only when it is asked about."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from types import ModuleType
+
+from lazygrad.graph.target import H100, OPENCL_GPU, Target
+from lazygrad.runtime.device import Device, UnavailableError
+from lazygrad.runtime.locks import fork_safe_lock
+from lazygrad.settings import settings
+
+# Each has a module `device` with `device_count()`, which raises UnavailableError instead of returning 0,
+# and `open_device(index)`. The values say how to install what the module imports.
+_BACKENDS = {"cuda": "lazygrad[cuda]", "opencl": "lazygrad[opencl]", "llvm": "llvmlite"}
+
+_devices: dict[str, Device] = {}
+_opening = fork_safe_lock()
+
+
+@functools.cache
+def default_device_name() -> str:
+    """The device that LAZYGRAD_BACKEND names. If it is unset: CUDA, then an OpenCL GPU, then the CPU."""
+    if settings.backend is not None:
+        return _name(*_find(settings.backend, f"LAZYGRAD_BACKEND={settings.backend}"))
+    if device_count("cuda"):
+        return "cuda:0"
+    if device_count("opencl") and _module("opencl").has_gpu():
+        return "opencl:0"
+    return "cpu"
+
+
+def open_device(name: str) -> Device:
+    """The one device of a name such as "cpu", "cuda" or "opencl:1"."""
+    if name in _devices:
+        return _devices[name]
+    with _opening:
+        backend, index = _parse(name, _request(name))
+        canonical = _name(backend, index)
+        if canonical not in _devices:
+            _find(name, _request(name))
+            try:
+                _devices[canonical] = _module(backend).open_device(index)
+            except UnavailableError as error:
+                raise _refusal(_request(name), error, without=backend) from error
+        return _devices[canonical]
+
+
+def open_devices() -> list[Device]:
+    return list(_devices.values())
+
+
+def device_count(kind: str) -> int:
+    """How many devices of a kind such as "cuda" can be used, which is 0 if its backend cannot start."""
+    backend, _ = _parse(kind, _request(kind))
+    try:
+        return _module(backend).device_count()
+    except UnavailableError:
+        return 0
+
+
+def host_target() -> Target:
+    from lazygrad.runtime.llvm import host
+
+    return host.host_target()
+
+
+def target_for(backend: str) -> Target:
+    """What to generate a backend's kernels for, without opening a device: an open one, or else a typical one."""
+    kind, index = _parse(backend, f"The backend {backend!r} was asked for")
+    if kind == "llvm":
+        return host_target()
+    devices = [device for device in open_devices() if device.target.backend == kind]
+    devices.sort(key=lambda device: device.name != _name(kind, index))
+    return devices[0].target if devices else H100 if kind == "cuda" else OPENCL_GPU
+
+
+def _parse(name: str, request: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(llvm|cpu|opencl|cuda)(?::([0-9]{1,9}))?", name.lower())
+    if match is None:
+        raise _refusal(request, UnavailableError("there is no such backend", "Use llvm, cpu, opencl[:N] or cuda[:N]."))
+    return "llvm" if match[1] == "cpu" else match[1], int(match[2] or 0)
+
+
+def _find(name: str, request: str) -> tuple[str, int]:
+    """The backend and number of a device that is there."""
+    backend, index = _parse(name, request)
+    try:
+        count = _module(backend).device_count()
+        if index >= count:
+            names = ", ".join(_name(backend, i) for i in range(count))
+            raise UnavailableError("there is no device of that number", f"The {backend} backend has {names}.")
+    except UnavailableError as error:
+        raise _refusal(request, error) from None
+    return backend, index
+
+
+def _module(backend: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"lazygrad.runtime.{backend}.device")
+    except (ImportError, OSError) as error:
+        remedy = f"Install it with: pip install '{_BACKENDS[backend]}'."
+        raise UnavailableError(f"a package that it needs cannot be imported ({error})", remedy) from error
+
+
+def _name(backend: str, index: int) -> str:
+    return "cpu" if backend == "llvm" else f"{backend}:{index}"
+
+
+def _request(name: str) -> str:
+    return f"The device {name!r} was asked for"
+
+
+def _refusal(request: str, error: UnavailableError, without: str = "") -> RuntimeError:
+    usable = ", ".join(backend for backend in _BACKENDS if backend != without and device_count(backend))
+    sentences = f"{request}, but {error.reason}.", error.remedy, f"Available: {usable or 'none'}."
+    return RuntimeError(" ".join(filter(None, sentences)))

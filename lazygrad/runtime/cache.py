@@ -1,0 +1,107 @@
+"""Compiled kernels on disk. Whatever goes wrong with the folder or an entry only costs time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from lazygrad.settings import settings
+
+LIMIT_BYTES = 512 << 20
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+class DiskCache:
+    """A folder with one file an entry: a checksum, then the binary. Many processes can share it."""
+
+    def __init__(self, folder: Path, limit: int = LIMIT_BYTES) -> None:
+        self.folder = folder
+        self.limit = limit
+        self._room = 0  # how much may be written before the folder is measured again
+
+    def read(self, key: str) -> bytes | None:
+        path = self.folder / key
+        try:
+            self._make_private()
+            entry = path.read_bytes()
+        except OSError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # the least recently used entries go first
+        checksum, binary = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        return binary if checksum == _checksum(key, binary) else None
+
+    def write(self, key: str, binary: bytes) -> None:
+        self.write_file(key, _checksum(key, binary) + binary)
+
+    def write_file(self, name: str, content: bytes) -> Path | None:
+        """Put a file in the folder, whole or not at all, and return its path."""
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._make_private()
+            _write_atomically(self.folder / name, content)
+            self._room -= len(content)
+            if self._room < 0:
+                self._evict()
+        except OSError:
+            return None
+        return self.folder / name
+
+    def _make_private(self) -> None:
+        # Entries are machine code that this process will run, so nobody else may be able to write them.
+        status = self.folder.stat()
+        if status.st_uid != os.geteuid():
+            raise PermissionError(f"{self.folder} belongs to another user")
+        if status.st_mode & 0o077:
+            self.folder.chmod(status.st_mode & 0o700)
+
+    def _evict(self) -> None:
+        self._room = self.limit // 8
+        files = []
+        for entry in os.scandir(self.folder):
+            with contextlib.suppress(OSError):  # another process may be evicting too
+                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+        total = self._room
+        for _, size, path in sorted(files, reverse=True):
+            total += size
+            if total > self.limit:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+
+
+def disk_cache() -> DiskCache:
+    """The cache in the folder that the settings name."""
+    return _cache_under(settings.cache)
+
+
+def cache_key(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=1)
+def _cache_under(root: Path | None) -> DiskCache:
+    if root is None:
+        import platformdirs
+
+        root = platformdirs.user_cache_path("lazygrad")
+    # A folder of our own, so that eviction never meets the user's files.
+    return DiskCache(root / "lazygrad-kernels")
+
+
+def _checksum(key: str, binary: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + binary).digest()
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)
+    except BaseException:
+        Path(temporary).unlink(missing_ok=True)
+        raise

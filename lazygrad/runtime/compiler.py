@@ -1,0 +1,104 @@
+"""From a kernel's text to a program, by way of a table in memory, the disk cache and the backend's compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from lazygrad.runtime.cache import cache_key, disk_cache
+from lazygrad.runtime.counters import counters
+from lazygrad.runtime.launch import Source
+from lazygrad.runtime.locks import fork_safe_lock
+
+PROGRAMS_IN_MEMORY = 4096
+
+
+class CompileError(RuntimeError):
+    """A compiler refused a kernel."""
+
+
+class Compiler(ABC):
+    """A backend supplies `compile` and `load`. A program is unloaded when the last reference to it is dropped."""
+
+    parallel = False  # whether several threads gain from calling `compile` at once
+
+    def __init__(self, *identity: str) -> None:
+        """`identity` is all that a binary depends on besides its source: target, compiler version and options."""
+        self._identity = cache_key(*identity)
+        self._programs: OrderedDict[Source, Any] = OrderedDict()
+        self._lock = fork_safe_lock()
+
+    @abstractmethod
+    def compile(self, source: Source) -> bytes: ...
+
+    @abstractmethod
+    def load(self, source: Source, binary: bytes) -> Any: ...
+
+    def build(self, sources: Sequence[Source]) -> list[Any]:
+        with self._lock:
+            missing = [source for source in dict.fromkeys(sources) if source not in self._programs]
+            for source, program, from_disk in self.fetch(missing):
+                self._programs[source] = program
+                counters.kernels_compiled += 1
+                counters.kernels_loaded += from_disk
+            programs = [self._programs[source] for source in sources]
+            for source in sources:
+                self._programs.move_to_end(source)
+            while len(self._programs) > PROGRAMS_IN_MEMORY:
+                self._programs.popitem(last=False)
+            return programs
+
+    def fetch(self, sources: Sequence[Source]) -> Iterator[tuple[Source, Any, bool]]:
+        """Each source with its program, and whether that came from disk. It counts and remembers nothing."""
+        uncached = []
+        for source in sources:
+            program = self._load_from_disk(source)
+            if program is None:
+                uncached.append(source)
+            else:
+                yield source, program, True
+        for source, binary in zip(uncached, self._compile_all(uncached), strict=True):
+            program = self.load(source, binary)
+            disk_cache().write(self._key(source), binary)
+            yield source, program, False
+
+    def _key(self, source: Source) -> str:
+        return cache_key(self._identity, source.name, source.text)
+
+    def _load_from_disk(self, source: Source) -> Any:
+        binary = disk_cache().read(self._key(source))
+        if binary is None:
+            return None
+        try:
+            return self.load(source, binary)
+        except CompileError:  # a driver can change, and refuse its old binaries, without changing its version
+            return None
+
+    def _compile_all(self, sources: Sequence[Source]) -> Iterator[bytes]:
+        if self.parallel and len(sources) > 1:
+            with ThreadPoolExecutor(usable_cores()) as threads:
+                yield from threads.map(self.compile, sources)
+        else:
+            yield from map(self.compile, sources)
+
+
+def compile_error(source: Source, suffix: str, log: str) -> CompileError:
+    """The error for a kernel that was refused. Its source is saved in a file that ends in `suffix`."""
+    text = source.text.encode()
+    path = disk_cache().write_file(f"{source.name[:100]}-{cache_key(source.text)[:8]}{suffix}", text)
+    where = str(path or "no file, since no folder could be written")
+    if path is None:
+        with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:
+            file.write(text)
+            where = file.name
+    return CompileError(f"Kernel {source.name} failed to compile. Its source is in {where}\n{log.strip()}")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

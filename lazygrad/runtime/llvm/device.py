@@ -1,0 +1,101 @@
+"""The CPU as a device. All of its work is done by the time a call returns."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from lazygrad.graph.target import Target
+from lazygrad.runtime.arguments import ArgumentTable
+from lazygrad.runtime.device import Device, Executable, download_bytes, host_bytes
+from lazygrad.runtime.launch import Launch
+from lazygrad.runtime.llvm.host import host_target
+from lazygrad.runtime.llvm.jit import LLVMCompiler
+from lazygrad.runtime.llvm.threads import ThreadPool
+from lazygrad.runtime.memory import Buffer, Pool
+
+ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+
+_libc = ctypes.CDLL(None)
+_libc.posix_memalign.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.free.argtypes = [ctypes.c_void_p]
+_libc.free.restype = None
+
+
+class LLVMExecutable(Executable):
+    def __init__(self, threads: ThreadPool, launches: Sequence[Launch]) -> None:
+        self._threads = threads
+        self._programs = [launch.program for launch in launches]  # keeps their code loaded
+        self._arguments = ArgumentTable(launches)
+        base = self._arguments.values.ctypes.data
+        rows = [
+            (launch.program.address, base + 8 * start, launch.blocks)
+            for launch, start in zip(launches, self._arguments.starts, strict=True)
+        ]
+        self._launches = np.array(rows, np.uint64)
+        self._address = self._launches.ctypes.data
+
+    def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
+        with self._threads.lock:
+            self._arguments.fill(buffers, words)
+            self._threads.run(self._address, len(self._programs))
+
+
+class LLVMDevice(Device):
+    name = "cpu"
+    alignment = ALIGNMENT
+
+    def __init__(self, target: Target | None = None) -> None:
+        self.target = target or host_target()
+        self.description = self.target.cpu
+        capacity = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        self.pool = Pool(self.name, _reserve, _libc.free, capacity, idle_limit=capacity // 8)
+        self.compiler = LLVMCompiler(self.target)
+        self._threads = ThreadPool(self.compiler, self.target.cores)
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        data = host_bytes(array)
+        buffer = self.pool.allocate(data.nbytes)
+        ctypes.memmove(buffer.handle, data.ctypes.data, data.nbytes)
+        return buffer
+
+    def download(self, buffer: Buffer, array: np.ndarray) -> None:
+        data = download_bytes(buffer, array)
+        ctypes.memmove(data.ctypes.data, buffer.handle, data.nbytes)
+
+    def prepare(self, launches: Sequence[Launch]) -> Executable:
+        return LLVMExecutable(self._threads, launches)
+
+    def time(self, executable: Executable, buffers: Sequence[Buffer], words: bytes) -> float:
+        start = time.perf_counter()
+        executable.run(buffers, words)
+        return time.perf_counter() - start
+
+    def synchronize(self) -> None:
+        with self._threads.lock:  # another thread may be in the middle of a run
+            pass
+
+
+def _reserve(size: int) -> int | None:
+    huge = size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    address = ctypes.c_void_p()
+    if _libc.posix_memalign(ctypes.byref(address), HUGE_PAGE if huge else ALIGNMENT, size):
+        return None
+    if huge:
+        _libc.madvise(address, size, mmap.MADV_HUGEPAGE)  # only advice, so a refusal does not matter
+    return address.value
+
+
+def device_count() -> int:
+    return 1
+
+
+def open_device(index: int) -> Device:
+    return LLVMDevice()

@@ -1,0 +1,67 @@
+"""LLVM IR to object code, and object code to a function in this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from lazygrad.graph.target import Target
+from lazygrad.runtime.compiler import Compiler, compile_error
+from lazygrad.runtime.launch import Source
+
+# No IR passes run: kernels arrive vectorized and unrolled, and the passes cost time and leak memory.
+_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+_library_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Program:
+    address: int
+    library: Any  # the code is freed with it
+
+
+class LLVMCompiler(Compiler):
+    def __init__(self, target: Target) -> None:
+        self._jit = _jit()
+        # What is absent is named too: a virtual machine can hide extensions that its CPU's name implies.
+        names = sorted({*llvm.get_host_cpu_features(), *target.features})
+        features = ",".join(("+" if name in target.features else "-") + name for name in names)
+        self._machine = llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features, **_OPTIONS)
+        self._triple = target.triple
+        self._layout = str(self._machine.target_data)
+        version = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
+        super().__init__(version, target.triple, target.cpu, features, str(_OPTIONS))
+
+    def compile(self, source: Source) -> bytes:
+        try:
+            # A context keeps every type and constant that it has seen, so each kernel gets its own.
+            with llvm.create_context() as context, llvm.parse_assembly(source.text, context) as module:
+                module.triple = self._triple
+                module.data_layout = self._layout
+                module.verify()
+                return self._machine.emit_object(module)
+        except RuntimeError as error:
+            raise compile_error(source, ".ll", str(error)) from None
+
+    def load(self, source: Source, binary: bytes) -> Program:
+        builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process().export_symbol(source.name)
+        try:
+            library = builder.link(self._jit, f"kernel{next(_library_numbers)}")
+        except RuntimeError as error:
+            raise compile_error(source, ".ll", str(error)) from None
+        return Program(library[source.name], library)
+
+
+@functools.cache
+def _jit() -> Any:
+    """The process's one JIT, which must outlive every program."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    # JITLink keeps a library's sections together, which the small code model needs.
+    return llvm.create_lljit_compiler(use_jit_link=True)

@@ -1,0 +1,119 @@
+"""Buffers, and the pool that recycles their memory on every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from lazygrad.runtime.counters import counters
+
+SMALLEST_BLOCK = 256
+
+
+class OutOfMemoryError(RuntimeError):
+    """A device has no room for a buffer."""
+
+
+class Buffer:
+    """`nbytes` of a device's memory. `handle` is an address, or OpenCL's memory object."""
+
+    __slots__ = ("nbytes", "handle", "_size", "_pool")
+
+    def __init__(self, nbytes: int, handle: Any, size: int, pool: Pool) -> None:
+        self.nbytes = nbytes
+        self.handle = handle
+        self._size = size
+        self._pool = pool
+
+    def __del__(self) -> None:
+        # This can run in any thread, in the middle of the pool's own code, or after modules have been torn
+        # down. So it takes no lock, calls no driver and reads no global.
+        pool = self._pool
+        pool.counters.bytes_in_use -= self.nbytes
+        pool.idle_bytes += self._size
+        pool.idle[self._size].append(self.handle)
+
+    def __reduce__(self) -> str:
+        raise TypeError("A Buffer cannot be copied or pickled, since its memory has one owner.")
+
+
+class Pool:
+    """Blocks of one device, kept by size class. A list's `pop` and `append` are atomic, so it needs no lock.
+
+    `reserve` returns a new block, or None if there is no room. Before the pool grows, it frees idle blocks until
+    at most `idle_limit` bytes of them are left. A loop that has settled frees nothing, whatever its size.
+    """
+
+    def __init__(
+        self, name: str, reserve: Callable[[int], Any], free: Callable[[Any], None], capacity: int, idle_limit: int
+    ) -> None:
+        self.name = name
+        self.capacity = capacity
+        self.idle_limit = idle_limit
+        self.idle: dict[int, list[Any]] = {}
+        self.idle_bytes = 0
+        self.reserved_bytes = 0  # of all blocks, idle or not
+        self.counters = counters
+        self._reserve = reserve
+        self._free = free
+
+    def allocate(self, nbytes: int) -> Buffer:
+        size = size_class(nbytes)
+        try:
+            handle = self.idle[size].pop()
+            self.idle_bytes -= size
+        except LookupError:
+            handle = self._grow(nbytes, size)
+        counters.bytes_in_use += nbytes
+        if counters.bytes_in_use > counters.peak_bytes:
+            counters.peak_bytes = counters.bytes_in_use
+        return Buffer(nbytes, handle, size, self)
+
+    def trim(self, keep: int = 0) -> None:
+        """Free idle blocks, the oldest size classes first, until at most `keep` bytes of them are left."""
+        for size, blocks in self.idle.copy().items():
+            while self.idle_bytes > keep:
+                try:
+                    handle = blocks.pop()
+                except IndexError:
+                    break
+                self.idle_bytes -= size
+                self.reserved_bytes -= size
+                self._free(handle)
+
+    def _grow(self, nbytes: int, size: int) -> Any:
+        if nbytes > self.capacity:
+            raise self._out_of_memory(nbytes)
+        if self.idle_bytes > self.idle_limit:
+            self.trim(self.idle_limit)
+        handle = self._reserve(size)
+        if handle is None:
+            self.trim()
+            handle = self._reserve(size)
+        if handle is None:
+            raise self._out_of_memory(nbytes)
+        self.idle.setdefault(size, [])
+        self.reserved_bytes += size
+        return handle
+
+    def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{self.name} is out of memory: tried to allocate {format_bytes(nbytes)}, with "
+            f"{format_bytes(self.reserved_bytes - self.idle_bytes)} of its {format_bytes(self.capacity)} "
+            "in use by lazygrad."
+        )
+
+
+def size_class(nbytes: int) -> int:
+    """The size of the block for `nbytes`. There are eight sizes to each doubling, so at most 1/8 is wasted."""
+    if nbytes <= SMALLEST_BLOCK:
+        return SMALLEST_BLOCK
+    step = 1 << (nbytes.bit_length() - 4)
+    return (nbytes + step - 1) & -step
+
+
+def format_bytes(nbytes: int) -> str:
+    for unit, shift in ("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10):
+        if nbytes >> shift:
+            return f"{nbytes / (1 << shift):.2f} {unit}"
+    return f"{nbytes} bytes"
