@@ -1,0 +1,70 @@
+"""A lazy tensor compiler with PyTorch's API: `import lazygrad as torch`."""
+
+# ruff: noqa: F401, F403
+from math import e, inf, nan, pi
+
+from lazygrad import autograd
+from lazygrad.autograd.grad_mode import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from lazygrad.engine.signature import Size
+from lazygrad.execution import compile, kernels, realize, stats, synchronize
+from lazygrad.graph.dtypes import DType as dtype
+from lazygrad.graph.dtypes import (
+    bfloat16,
+    bool,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    uint8,
+)
+from lazygrad.tensors.conversion import clone
+from lazygrad.tensors.device import device, get_default_device, set_default_device
+from lazygrad.tensors.layouts import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    layout,
+    memory_format,
+    preserve_format,
+    strided,
+)
+from lazygrad.tensors.ops.creation import *
+from lazygrad.tensors.ops.indexing import *
+from lazygrad.tensors.ops.neural import *
+from lazygrad.tensors.ops.pointwise import *
+from lazygrad.tensors.ops.products import *
+from lazygrad.tensors.ops.random import *
+from lazygrad.tensors.ops.reductions import *
+from lazygrad.tensors.ops.shapes import *
+from lazygrad.tensors.printing import set_printoptions
+from lazygrad.tensors.storage import detach
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.typeinfo import (
+    can_cast,
+    finfo,
+    get_default_dtype,
+    iinfo,
+    is_complex,
+    is_floating_point,
+    is_tensor,
+    numel,
+    result_type,
+    set_default_dtype,
+)
+
+__version__ = "0.1.0"
+
+half, float, double = float16, float32, float64
+short, int, long = int16, int32, int64
+newaxis = None

@@ -10,6 +10,7 @@ from lazygrad.engine import recorder
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import Edge, mode, wrap
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.views import assign
 
@@ -90,7 +91,7 @@ def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any
 
 def _own(gradient: Tensor) -> Tensor:
     """One gradient can reach several tensors, and each needs storage of its own."""
-    return wrap(gradient._value(), gradient._edge() if mode.grad else None)  # type: ignore[arg-type]
+    return clone(gradient) if mode.grad else wrap(gradient._value())
 
 
 def add_to_grad(x: Tensor, gradient: Tensor) -> None:
@@ -125,6 +126,8 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
             reached = [(x, g) for x, g in zip(inputs, gradients, strict=True) if g is not None]
         for x, gradient in reached:
             add_to_grad(x, gradient)
+            for hook in list(x._after_hooks.values()) if x._after_hooks else ():
+                hook(x)
     finally:
         mode.grad = enabled
-    recorder.end_backward(x._grad._value() for x, _ in reached)
+    recorder.end_backward(x._grad._value() for x, _ in reached if x._grad is not None)

@@ -20,6 +20,7 @@ Edge: TypeAlias = "tuple[Node, int] | Tensor | None"
 
 class _Mode(threading.local):
     grad = True
+    inference = False
 
 
 mode = _Mode()
@@ -50,6 +51,8 @@ class TensorBase:
     _counts_writes = True
     _grad: Tensor | None = None
     _hooks: dict[Any, Any] | None = None  # of a leaf, on its gradient
+    _after_hooks: dict[Any, Any] | None = None  # of a leaf, called once its `grad` is updated
+    _retains_grad = False
 
     @property
     def shape(self) -> Size:
@@ -73,7 +76,9 @@ class TensorBase:
     def _edge(self) -> Edge:
         if self._base is not None:
             self._value()  # a write to the base gives its views a new history
-        return (self._result_of or self) if self._requires_grad else None  # type: ignore[return-value]
+        if not self._requires_grad:
+            return None
+        return self if self._result_of is None else self._result_of  # type: ignore[return-value]
 
     def _replay(self) -> Lazy:
         raise NotImplementedError  # views.Aliasing has it

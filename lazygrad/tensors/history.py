@@ -30,6 +30,12 @@ class Node:
         self.specs = specs  # of the results
         self.serial = next(_serials)
 
+    def name(self) -> str:
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        return f"<{self.name()}>"
+
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """From a gradient or None for each result, the same for each edge."""
         raise NotImplementedError
@@ -73,8 +79,8 @@ class Call(Node):
             i: (x._value(), x._cell, x._cell.version) for i in gradient.saved for x in (tensors[i],)
         }
 
-    def __repr__(self) -> str:
-        return f"<{self.signature.name}_grad>"
+    def name(self) -> str:
+        return f"{self.signature.name}_grad"
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         forward, seeds = self.signature, [g for g in gradients if g is not None]
@@ -129,6 +135,6 @@ def _remember(signature: Signature, tensors: Sequence[Tensor], numbers: tuple[An
     node = None
     for position, result in enumerate(results):
         if result._spec.dtype.is_floating_point:
-            edges = [(x._result_of or x) if x._requires_grad else None for x in tensors]
+            edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]
             node = node or Call(signature, edges, numbers, (*tensors, *results))
             result._result_of, result._requires_grad = (node, position), True

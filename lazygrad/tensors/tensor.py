@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any, Self
+
+from lazygrad.graph.dtypes import Defaults
 from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.conversion import Converting
+from lazygrad.tensors.device import DeviceLike
+from lazygrad.tensors.gradients import Differentiating
 from lazygrad.tensors.ops.creation import CreationMethods
+from lazygrad.tensors.ops.creation.legacy import construct
 from lazygrad.tensors.ops.indexing import IndexingMethods
 from lazygrad.tensors.ops.neural import NeuralMethods
 from lazygrad.tensors.ops.pointwise import PointwiseMethods
@@ -11,6 +18,8 @@ from lazygrad.tensors.ops.products import ProductsMethods
 from lazygrad.tensors.ops.random import RandomMethods
 from lazygrad.tensors.ops.reductions import ReductionsMethods
 from lazygrad.tensors.ops.shapes import ShapesMethods
+from lazygrad.tensors.reading import Describing, Reading
+from lazygrad.tensors.storage import Storing
 from lazygrad.tensors.views import Aliasing
 
 
@@ -23,8 +32,22 @@ class Tensor(
     RandomMethods,
     ReductionsMethods,
     ShapesMethods,
+    Describing,
+    Reading,
+    Converting,
+    Storing,
+    Differentiating,
     Aliasing,
 ):
+    """An array whose values are computed when they are needed. `Tensor(2, 3)` takes sizes, `Tensor([2, 3])` data."""
+
+    def __new__(cls, *arguments: Any, device: DeviceLike = None) -> Self:
+        given = arguments[0] if len(arguments) == 1 else None
+        dtype = given.dtype if isinstance(given, TensorBase) else Defaults.floating
+        made: Any = construct(arguments, dtype, device)
+        made.__class__ = cls
+        return made
+
     def __hash__(self) -> int:
         return id(self)
 

@@ -176,6 +176,8 @@ def assign(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
     target._viewed = None
     if tracked:
         owner._result_of, owner._requires_grad = new._result_of, new._requires_grad
+        if owner._retains_grad:
+            owner.retain_grad()
     return target
 
 
@@ -203,7 +205,7 @@ def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Conc
         if self._chain and repeats_elements(self):
             raise RuntimeError(f"{method.__name__}: several elements of an expanded tensor share one place; clone it")
         assign(self, result)
-        if result._result_of and isinstance(node := result._result_of[0], Call) and result is not old:
+        if type(result._result_of) is tuple and isinstance(node := result._result_of[0], Call) and result is not old:
             node.follow(result._cell, self._cell)
         return self
 

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
+
+from lazygrad.graph import dtypes
+from lazygrad.graph.dtypes import DType
+
+_LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: (2 - 2**-7) * 2.0**127, dtypes.float32: (2 - 2**-23) * 2.0**127}
 
 
 def axis(dim: int, ndim: int) -> int:
@@ -26,3 +32,13 @@ def axes(dim: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
 def integers(*given: Any) -> tuple[int, ...]:
     """Sizes or dimensions, given one by one or as one sequence."""
     return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given))
+
+
+def check_fits(name: str, number: Any, dtype: DType) -> None:
+    """Refuse a fill value that is beyond the dtype. Unsigned types take a negative one, and wrap it."""
+    if dtype.rank == 1:
+        fits = (dtype.lowest or -dtype.highest) <= number <= dtype.highest
+    else:
+        fits = dtype.rank == 0 or not _LARGEST.get(dtype, math.inf) < abs(float(number)) < math.inf
+    if not fits:
+        raise RuntimeError(f"{name}: {number} cannot be converted to type {dtype.name} without overflow")

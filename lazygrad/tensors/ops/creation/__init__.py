@@ -1,9 +1,56 @@
-"""The creation family."""
+"""Operations that make a tensor: from data, from a fill value, or from positions."""
 
-from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.ops.creation import filled, host, legacy
+from lazygrad.tensors.ops.creation.filled import empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
+from lazygrad.tensors.ops.creation.host import as_tensor, from_numpy, scalar_tensor, tensor
+from lazygrad.tensors.ops.creation.legacy import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
+from lazygrad.tensors.ops.creation.ranges import arange, eye, linspace, logspace
 
-__all__: list[str] = []
+__all__ = [
+    "BFloat16Tensor",
+    "BoolTensor",
+    "ByteTensor",
+    "CharTensor",
+    "DoubleTensor",
+    "FloatTensor",
+    "HalfTensor",
+    "IntTensor",
+    "LongTensor",
+    "ShortTensor",
+    "arange",
+    "as_tensor",
+    "empty",
+    "empty_like",
+    "eye",
+    "from_numpy",
+    "full",
+    "full_like",
+    "linspace",
+    "logspace",
+    "ones",
+    "ones_like",
+    "scalar_tensor",
+    "tensor",
+    "zeros",
+    "zeros_like",
+]
 
 
-class CreationMethods(TensorBase):
-    pass
+class CreationMethods:
+    new = legacy.new
+    new_tensor = host.new_tensor
+    new_empty = filled.new_empty
+    new_full = filled.new_full
+    new_ones = filled.new_ones
+    new_zeros = filled.new_zeros

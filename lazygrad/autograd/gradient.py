@@ -1,0 +1,38 @@
+"""Gradients as results, where `backward` adds them to `grad`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lazygrad.tensors.backward import differentiate
+from lazygrad.tensors.gradients import Gradients, Tensors, checked_inputs, seeds_of
+from lazygrad.tensors.ops.creation import zeros_like
+
+
+def grad(
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Gradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
+    materialize_grads: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of the outputs for each input. An input that is not used has None, or zeros if materialized."""
+    if is_grads_batched or not only_inputs:
+        name = "is_grads_batched=True" if is_grads_batched else "only_inputs=False"
+        raise NotImplementedError(f"grad: {name} is not supported")
+    if materialize_grads and allow_unused is False:
+        raise ValueError("grad: materialize_grads=True needs allow_unused to be True or None")
+    seeds, targets = seeds_of(outputs, grad_outputs), checked_inputs(inputs)
+    found = differentiate(seeds, targets, create_graph if retain_graph is None else retain_graph, create_graph)
+    for position, x in enumerate(targets):
+        if found[position] is None and materialize_grads:
+            found[position] = zeros_like(x, requires_grad=create_graph)
+        elif found[position] is None and not allow_unused:
+            raise RuntimeError(
+                f"grad: input {position} has not been used in the graph. Set allow_unused=True for None."
+            )
+    return tuple(found)

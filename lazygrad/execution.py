@@ -1,0 +1,59 @@
+"""What lazygrad adds to PyTorch's API: running pending work, and looking at what it compiles and costs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from lazygrad.engine import recorder
+from lazygrad.runtime.backends import open_devices
+from lazygrad.runtime.counters import counters
+from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.tensor import Tensor
+
+
+def _values(name: str, tensors: tuple[Tensor, ...]) -> list[Any]:
+    for x in tensors:
+        if not isinstance(x, TensorBase):
+            raise TypeError(f"{name} takes tensors, one by one, not {type(x).__name__}")
+    return [x._value() for x in tensors]
+
+
+def realize(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Compute the tensors now, as one plan, and return them. It may return before the device has finished."""
+    recorder.flush(_values("realize", tensors))
+    return tensors
+
+
+def synchronize() -> None:
+    """Wait for all launched work on every device."""
+    for device in open_devices():
+        device.synchronize()
+
+
+def kernels(*tensors: Tensor, backend: str | None = None) -> list[Any]:
+    """The kernels that realizing would launch, in order, each with a `name` and a `source`. Nothing runs."""
+    from lazygrad.engine import inspect
+
+    return inspect.kernels(_values("kernels", tensors), backend)
+
+
+def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Returns `model` itself, since every program is compiled already. It also works as a decorator."""
+    return compile if model is None else model
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    kernels_compiled: int  # distinct kernels that this process has built, or loaded from disk
+    kernels_loaded: int  # those of them that came from disk
+    kernels_launched: int
+    plans_built: int
+    bytes_in_use: int
+    peak_bytes: int
+
+
+def stats() -> Stats:
+    """The counts for this process so far."""
+    return Stats(*(getattr(counters, field.name) for field in dataclasses.fields(Stats)))

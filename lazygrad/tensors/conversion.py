@@ -1,0 +1,173 @@
+"""Copies of a tensor: as it is, in another dtype, or on another device."""
+
+# mypy: disable-error-code="misc"
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.engine import recorder
+from lazygrad.graph import dtypes
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+from lazygrad.tensors.base import TensorBase, mode, wrap
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.device import DeviceLike, device_name
+from lazygrad.tensors.faults import read
+from lazygrad.tensors.history import Node
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+TYPE_NAMES = {
+    dtypes.bool: "BoolTensor",
+    dtypes.uint8: "ByteTensor",
+    dtypes.int8: "CharTensor",
+    dtypes.int16: "ShortTensor",
+    dtypes.int32: "IntTensor",
+    dtypes.int64: "LongTensor",
+    dtypes.float16: "HalfTensor",
+    dtypes.bfloat16: "BFloat16Tensor",
+    dtypes.float32: "FloatTensor",
+    dtypes.float64: "DoubleTensor",
+}
+
+
+@composite
+def _to(x: Value, *, dtype: DType) -> Value:
+    return x.to(dtype)
+
+
+@composite
+def _clone(x: Value) -> Value:
+    """A cast that changes nothing. Unlike a view it can be stored, so a clone of a slice lets the whole go."""
+    return Value(Op.CAST, (x,), (), x.shape, x.dtype)
+
+
+def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
+    return _clone(input) if input._chain or (mode.grad and input._requires_grad) else wrap(input._cell.value)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x._spec.dtype is dtype else _to(x, dtype=dtype)
+
+
+class _Move(Node):
+    def __init__(self, source: Tensor, result: Tensor) -> None:
+        super().__init__([source._edge()], [result._spec])
+        self.origin = source._spec.device
+
+    def name(self) -> str:
+        return "to_grad"
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return [None if gradient is None else move(gradient, self.origin) for gradient in gradients]
+
+
+def move(x: Tensor, device: str) -> Tensor:
+    """`x` on the device of that name, by way of the host."""
+    if x._spec.device == device:
+        return x
+    result = wrap(recorder.upload(read(x), x.dtype, device))
+    if mode.grad and x._edge() is not None:
+        result._result_of, result._requires_grad = (_Move(x, result), 0), True
+    return result
+
+
+def convert(x: Tensor, device: str | None, dtype: DType | None, copy: bool = False) -> Tensor:
+    """None keeps the device, or the dtype. With nothing to change and no `copy`, the result is `x` itself."""
+    moved = x if device is None else move(x, device)
+    result = moved if dtype is None else cast(moved, dtype)
+    return clone(x) if copy and result is x else result
+
+
+def _destination(arguments: tuple[Any, ...], device: DeviceLike, dtype: DType | None) -> tuple[Any, ...]:
+    """The device, the dtype and the flags that were given by position, from any of the three forms of `to`."""
+    first, *rest = arguments or (device,)
+    if isinstance(first, TensorBase):
+        return first._spec.device, first.dtype, rest
+    if isinstance(first, DType):
+        return device, first, rest
+    if rest and not isinstance(rest[0], bool):
+        return first, rest[0], rest[1:]
+    return first, dtype, rest
+
+
+class Converting(TensorBase):
+    clone = clone
+
+    def to(
+        self: Tensor,
+        *arguments: Any,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+        non_blocking: builtins.bool = False,
+        copy: builtins.bool = False,
+        memory_format: Any = None,
+    ) -> Tensor:
+        """Takes a dtype, a device and perhaps a dtype, or a tensor that has both."""
+        device, dtype, flags = _destination(arguments, device, dtype)
+        if dtype is not None and not isinstance(dtype, DType):
+            raise TypeError(f"to: dtype must be a lazygrad.dtype, not {dtype!r}")
+        return convert(self, None if device is None else device_name(device), dtype, copy or any(flags[1:]))
+
+    def cpu(self: Tensor, memory_format: Any = None) -> Tensor:
+        return move(self, "cpu")
+
+    def cuda(
+        self: Tensor, device: DeviceLike = None, non_blocking: builtins.bool = False, memory_format: Any = None
+    ) -> Tensor:
+        name = device_name("cuda" if device is None else device)
+        if not name.startswith("cuda"):
+            raise RuntimeError(f"cuda: {name} is not a CUDA device")
+        return move(self, name)
+
+    def pin_memory(self: Tensor) -> Tensor:
+        return self
+
+    def type_as(self: Tensor, other: Tensor) -> Tensor:
+        return convert(self, other._spec.device, other.dtype)
+
+    def type(self: Tensor, dtype: Any = None, non_blocking: builtins.bool = False) -> Any:
+        """The name of this tensor's type or, given a dtype, a type such as `FloatTensor` or its name, a cast."""
+        if dtype is None:
+            return f"lazygrad.{'cuda.' * self.is_cuda}{TYPE_NAMES[self.dtype]}"
+        if isinstance(dtype, DType):
+            return cast(self, dtype)
+        *packages, name = (dtype if isinstance(dtype, str) else dtype.full_name).split(".")
+        for candidate, candidate_name in TYPE_NAMES.items():
+            if name == candidate_name:
+                return convert(self, device_name("cuda") if "cuda" in packages else None, candidate)
+        raise ValueError(f"invalid type: {dtype!r}")
+
+    def bool(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.bool)
+
+    def byte(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.uint8)
+
+    def char(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.int8)
+
+    def short(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.int16)
+
+    def int(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.int32)
+
+    def long(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.int64)
+
+    def half(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.float16)
+
+    def bfloat16(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.bfloat16)
+
+    def float(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.float32)
+
+    def double(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return cast(self, dtypes.float64)

@@ -1,0 +1,88 @@
+"""The name of a place where tensors live, and the choice of where new ones go."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, TypeAlias
+
+from lazygrad.runtime.backends import default_device_name, open_device
+
+TYPES = ("cpu", "cuda", "opencl")
+DeviceLike: TypeAlias = "device | str | int | None"
+
+
+class _Chosen(threading.local):
+    def __init__(self) -> None:
+        self.devices: list[device | None] = [None]  # from `set_default_device`, then from each `with` block
+
+
+_chosen = _Chosen()
+
+
+class device:
+    """A type of device and an optional index. In a `with` block it is the default for new tensors."""
+
+    __slots__ = ("type", "index")
+    type: str
+    index: int | None
+
+    def __init__(self, type: device | str | int, index: int | None = None) -> None:
+        text = f"cuda:{type}" if isinstance(type, int) else type
+        if not isinstance(text, str | device):
+            raise TypeError(f"a device is given as a string, an index or a device, not {text.__class__.__name__}")
+        text = str(text) if index is None else f"{text}:{index}"
+        self.type, colon, number = text.partition(":")
+        if self.type not in TYPES or (colon and not number.isdecimal()):
+            raise RuntimeError(f"Invalid device {text!r}: expected one of {', '.join(TYPES)}, with an optional :index")
+        self.index = int(number) if colon else None
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"device(type={self.type!r}{'' if self.index is None else f', index={self.index}'})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, device) and (self.type, self.index) == (other.type, other.index)
+
+    def __hash__(self) -> int:
+        return hash((self.type, self.index))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device, (str(self),)
+
+    def __enter__(self) -> device:
+        _chosen.devices.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _chosen.devices.pop()
+
+
+named = functools.cache(device)
+
+
+@functools.cache
+def _usable(given: device | str | int) -> str:
+    place = device(given)
+    name = "cpu" if place.type == "cpu" else f"{place.type}:{place.index or 0}"
+    if name != "cpu":
+        open_device(name)  # so that the call that names a missing device is the one that fails
+    return name
+
+
+def device_name(given: DeviceLike = None) -> str:
+    """The runtime's name for a device: "cpu", "cuda:0" or "opencl:0". None is the default device."""
+    if given is None:
+        given = _chosen.devices[-1]
+    return default_device_name() if given is None else _usable(given)
+
+
+def get_default_device() -> device:
+    return named(device_name())
+
+
+def set_default_device(device: DeviceLike) -> None:
+    """Choose where this thread's new tensors go. None gives the choice back to the backend."""
+    _chosen.devices[0] = None if device is None else named(device)

@@ -1,0 +1,184 @@
+"""A tensor's side of differentiation: `requires_grad`, `grad`, hooks and `backward`."""
+
+# mypy: disable-error-code="misc"
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from lazygrad.tensors.backward import Seeds, add_to_grad, backpropagate
+from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.conversion import convert
+from lazygrad.tensors.history import Node
+from lazygrad.tensors.hooks import RemovableHandle, add_hook
+from lazygrad.tensors.ops.creation import ones_like
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+Tensors: TypeAlias = "Tensor | Iterable[Tensor]"
+Gradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
+_RETAIN = "retain"  # the key of the hook that keeps a gradient
+
+
+def listed(tensors: Any) -> list[Any]:
+    return [tensors] if isinstance(tensors, TensorBase) else list(tensors)
+
+
+def _seed(position: int, x: Tensor, gradient: Tensor | None) -> Tensor:
+    if x._edge() is None:
+        raise RuntimeError(f"element {position} of tensors does not require grad and does not have a grad_fn")
+    if gradient is None:
+        if x.shape.numel() != 1:
+            raise RuntimeError(f"grad can be implicitly created only for scalar outputs, not for {tuple(x.shape)}")
+        return ones_like(x)
+    if not isinstance(gradient, TensorBase):
+        raise TypeError(f"a gradient must be a tensor or None, not {type(gradient).__name__}")
+    if gradient.shape != x.shape:
+        raise RuntimeError(f"Mismatch in shape: output {position} is {x.shape}, and its gradient is {gradient.shape}")
+    return convert(gradient, x._spec.device, x.dtype)
+
+
+def seeds_of(outputs: Tensors, gradients: Gradients) -> Seeds:
+    """Each output with its gradient, which for a scalar may be left to be 1."""
+    results = listed(outputs)
+    given = [None] * len(results) if gradients is None else listed(gradients)
+    if len(given) != len(results):
+        raise RuntimeError(f"got {len(results)} tensors and {len(given)} gradients")
+    return [(x, _seed(i, x, gradient)) for i, (x, gradient) in enumerate(zip(results, given, strict=True))]
+
+
+def checked_inputs(inputs: Tensors) -> list[Tensor]:
+    tensors = listed(inputs)
+    if not tensors:
+        raise RuntimeError("`inputs` cannot be empty")
+    if any(x._edge() is None for x in tensors):
+        raise RuntimeError("One of the differentiated Tensors does not require grad")
+    return tensors
+
+
+def backward(
+    tensors: Tensors,
+    grad_tensors: Gradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Tensors | None = None,
+) -> None:
+    """Add the gradient of the tensors to the `grad` of each leaf, or of each of `inputs`."""
+    targets = None if inputs is None else list({id(x): x for x in checked_inputs(inputs)}.values())
+    retain = create_graph if retain_graph is None else retain_graph
+    backpropagate(seeds_of(tensors, grad_tensors), targets, retain, create_graph)
+
+
+def _hooks_of(x: Tensor) -> dict[Any, Any]:
+    edge = x._edge()
+    if edge is None:
+        raise RuntimeError("a tensor that does not require grad has no gradient to hook or to retain")
+    if not isinstance(edge, tuple):
+        x._hooks = {} if x._hooks is None else x._hooks
+        return x._hooks
+    node, position = edge
+    node.hooks = node.hooks or {}
+    return node.hooks.setdefault(position, {})
+
+
+class Differentiating(TensorBase):
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad if self._base is None else self._edge() is not None
+
+    @requires_grad.setter
+    def requires_grad(self: Tensor, wanted: bool) -> None:
+        if not self.is_leaf:
+            raise RuntimeError("you can only change requires_grad flags of leaf variables: use detach()")
+        self.requires_grad_(wanted)
+
+    def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
+        if not isinstance(requires_grad, bool):
+            raise TypeError(f"requires_grad must be a bool, not {type(requires_grad).__name__}")
+        if not self.is_leaf:
+            if not requires_grad:
+                raise RuntimeError("you can only change requires_grad flags of leaf variables: use detach()")
+        elif not requires_grad:
+            self._requires_grad = False
+        elif self.dtype.is_floating_point:
+            self._requires_grad, self._base = True, None  # history starts here, even for a view
+        else:
+            raise RuntimeError(f"only Tensors of floating point dtype can require gradients, not {self.dtype.name}")
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._grad
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            if not isinstance(gradient, TensorBase):
+                raise TypeError(f"grad must be a tensor or None, not {type(gradient).__name__}")
+            if gradient._spec is not self._spec:
+                have, want = (f"{s.dtype.name}{list(s.shape)} on {s.device}" for s in (gradient._spec, self._spec))
+                raise RuntimeError(f"a gradient of {have} does not fit a tensor of {want}")
+        self._grad = gradient
+
+    @grad.deleter
+    def grad(self) -> None:
+        self._grad = None
+
+    @property
+    def grad_fn(self) -> Node | None:
+        edge = self._edge()
+        return edge[0] if isinstance(edge, tuple) else None
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.grad_fn is None
+
+    @property
+    def retains_grad(self) -> bool:
+        return self._retains_grad
+
+    def detach_(self: Tensor) -> Tensor:
+        if self._base is not None:
+            raise RuntimeError("Can't detach views in-place. Use detach() instead.")
+        self._result_of, self._requires_grad = None, False
+        return self
+
+    def backward(
+        self: Tensor,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Tensors | None = None,
+    ) -> None:
+        backward(self, gradient, retain_graph, create_graph, inputs=inputs)
+
+    def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        """Call `hook` with this tensor's gradient. What it returns, unless None, takes the gradient's place."""
+        hooks = _hooks_of(self)
+        handle = add_hook(hooks, hook)
+        if _RETAIN in hooks:
+            hooks[_RETAIN] = hooks.pop(_RETAIN)  # the gradient is kept as the last hook leaves it
+        return handle
+
+    def register_post_accumulate_grad_hook(self: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        """Call `hook` with this leaf once its `grad` has been updated."""
+        if not (self.requires_grad and self.is_leaf):
+            raise RuntimeError("only a leaf that requires grad accumulates a gradient")
+        self._after_hooks = {} if self._after_hooks is None else self._after_hooks
+        return add_hook(self._after_hooks, hook)
+
+    def retain_grad(self: Tensor) -> None:
+        hooks, edge, owner = _hooks_of(self), self._edge(), weakref.ref(self)
+        if not isinstance(edge, tuple):
+            return
+        place = (edge[0].serial, edge[1])
+
+        def keep(gradient: Tensor) -> None:
+            x = owner()
+            if x is not None and x._result_of and (x._result_of[0].serial, x._result_of[1]) == place:
+                add_to_grad(x, gradient)
+
+        hooks[_RETAIN], self._retains_grad = keep, True

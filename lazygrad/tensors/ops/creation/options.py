@@ -1,0 +1,72 @@
+"""The keyword arguments that every function that makes a tensor takes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from lazygrad.graph import dtypes
+from lazygrad.graph.dtypes import DType
+from lazygrad.tensors.device import DeviceLike, device_name
+from lazygrad.tensors.layouts import strided
+from lazygrad.tensors.ops.arguments import integers
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class Options(TypedDict, total=False):
+    dtype: DType | None
+    device: DeviceLike
+    requires_grad: bool
+    layout: Any
+    pin_memory: bool
+    memory_format: Any
+    out: None
+
+
+_KNOWN = frozenset(Options.__annotations__)
+_PYTHON_TYPES: dict[Any, DType] = {bool: dtypes.bool, int: dtypes.int64, float: dtypes.float64}
+
+
+class Target(NamedTuple):
+    """What the options ask for."""
+
+    dtype: DType
+    device: str
+    requires_grad: bool
+
+    def finish(self, x: Tensor) -> Tensor:
+        return x.requires_grad_() if self.requires_grad else x
+
+
+def target(name: str, options: Options, dtype: DType | None = None, device: str | None = None) -> Target:
+    """Read the options. `dtype` and `device` stand in for those left out, and then the defaults do."""
+    if not _KNOWN.issuperset(options):
+        raise TypeError(f"{name}() got an unexpected keyword argument {min(options.keys() - _KNOWN)!r}")
+    if options.get("out") is not None:
+        raise NotImplementedError(f"{name}: the argument `out` is not supported")
+    if options.get("layout") not in (None, strided):
+        raise NotImplementedError(f"{name}: the only `layout` is strided")
+    chosen = options.get("dtype") or dtype or dtypes.Defaults.floating
+    if not isinstance(chosen, DType):
+        if chosen not in _PYTHON_TYPES:
+            raise TypeError(f"{name}: dtype must be a lazygrad.dtype, not {chosen!r}")
+        chosen = _PYTHON_TYPES[chosen]
+    place = options.get("device")
+    return Target(
+        chosen, device if device and place is None else device_name(place), options.get("requires_grad", False)
+    )
+
+
+def like(name: str, x: Tensor, options: Options) -> Target:
+    return target(name, options, x.dtype, x._spec.device)
+
+
+def shape_of(name: str, sizes: tuple[Any, ...], size: Any = None) -> tuple[int, ...]:
+    """A shape that was given number by number, as one sequence, or by the keyword `size`."""
+    if bool(sizes) == (size is not None):
+        raise TypeError(f"{name}() takes one size")
+    shape = integers(*sizes) if sizes else integers(size)
+    if shape and min(shape) < 0:
+        raise RuntimeError(f"{name}: Trying to create tensor with negative dimension {min(shape)}: {list(shape)}")
+    return shape

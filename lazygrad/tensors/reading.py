@@ -1,0 +1,171 @@
+"""What a tensor tells Python: its sizes and layout, which cost nothing, and its values, which cost a read."""
+
+# mypy: disable-error-code="misc"
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from lazygrad.engine import recorder
+from lazygrad.engine.signature import Size
+from lazygrad.graph import dtypes
+from lazygrad.tensors import device as devices
+from lazygrad.tensors import printing
+from lazygrad.tensors.base import TensorBase, mode
+from lazygrad.tensors.faults import read
+from lazygrad.tensors.layouts import contiguous_format, memory_format, strided
+from lazygrad.tensors.ops.arguments import axis
+from lazygrad.tensors.strides import row_major, strides
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+def _along(values: tuple[int, ...], dim: int) -> int:
+    if not values:
+        raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
+    return values[axis(dim, len(values))]
+
+
+def _plain(x: Tensor) -> np.ndarray:
+    """The values, in a dtype that NumPy turns into Python numbers."""
+    return read(x).astype(np.float32) if x.dtype.is_half else read(x)
+
+
+def _scalar(x: Tensor, error: type[Exception]) -> Any:
+    if x.shape.numel() != 1:
+        raise error(f"a Tensor with {x.shape.numel()} elements cannot be converted to a Python scalar")
+    return _plain(x).item()
+
+
+class Describing(TensorBase):
+    layout = strided
+    is_sparse = is_meta = is_quantized = is_nested = False
+
+    @property
+    def device(self) -> devices.device:
+        return devices.named(self._spec.device)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self._spec.device.startswith("cuda")
+
+    @property
+    def is_cpu(self) -> bool:
+        return self._spec.device == "cpu"
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._spec.nbytes
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Size | int:
+        return self._spec.shape if dim is None else _along(self._spec.shape, dim)
+
+    def dim(self) -> int:
+        return len(self._spec.shape)
+
+    def numel(self) -> int:
+        return self._spec.shape.numel()
+
+    ndimension, nelement = dim, numel
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def get_device(self) -> int:
+        return -1 if self.device.index is None else self.device.index
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_signed(self) -> bool:
+        return self.dtype.is_signed
+
+    def is_complex(self) -> bool:
+        return False
+
+    def stride(self, dim: int | None = None) -> Any:
+        """The strides that the views taken of this storage would have. The compiler chooses the real layout."""
+        return strides(self) if dim is None else _along(strides(self), dim)
+
+    def is_contiguous(self, memory_format: memory_format = contiguous_format) -> bool:
+        order = memory_format.order or range(self.ndim)
+        if len(order) != self.ndim:
+            return False
+        shape, steps = [self.shape[i] for i in order], strides(self)
+        triples = zip(shape, order, row_major(shape), strict=True)
+        return 0 in shape or all(extent == 1 or steps[i] == step for extent, i, step in triples)
+
+    def __len__(self) -> int:
+        if not self._spec.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self._spec.shape[0]
+
+
+class Reading(TensorBase):
+    __array_priority__ = 1000  # so that `numpy_number * tensor` is left to the tensor
+
+    def realize(self: Tensor) -> Tensor:
+        """Compute this tensor now. It may return before the device has finished."""
+        recorder.flush([self._value()])
+        return self
+
+    def item(self: Tensor) -> Any:
+        return _scalar(self, RuntimeError)
+
+    def tolist(self: Tensor) -> Any:
+        return _plain(self).tolist()
+
+    def numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
+        """A copy of the values, from any device."""
+        if mode.grad and not force and self._edge() is not None:
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
+        if self.dtype is dtypes.bfloat16:
+            raise TypeError("NumPy has no bfloat16: use tensor.float().numpy()")
+        return read(self)
+
+    def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a tensor cannot become an array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self: Tensor) -> bool:
+        if self.shape.numel() != 1:
+            amount = "more than one value" if self.shape.numel() else "no values"
+            raise RuntimeError(f"Boolean value of Tensor with {amount} is ambiguous")
+        return bool(self.item())
+
+    def __float__(self: Tensor) -> float:
+        return float(_scalar(self, ValueError))
+
+    def __int__(self: Tensor) -> int:
+        return int(_scalar(self, ValueError))
+
+    def __index__(self: Tensor) -> int:
+        if self.dtype.is_floating_point or self.shape.numel() != 1:
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(self.item())
+
+    def __iter__(self: Tensor) -> Iterator[Tensor]:
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d tensor")
+        return iter(self.unbind(0))
+
+    def __contains__(self: Tensor, element: Any) -> bool:
+        return bool((self == element).any())
+
+    def __format__(self: Tensor, specification: str) -> str:
+        return format(self.item(), specification) if not self.ndim else object.__format__(self, specification)
+
+    def __repr__(self: Tensor) -> str:
+        return printing.describe(self, _plain(self))

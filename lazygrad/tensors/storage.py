@@ -1,0 +1,115 @@
+"""A tensor's storage without its history: aliases, plain writes, deep copies and pickles."""
+
+# mypy: disable-error-code="misc"
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from lazygrad.engine import recorder
+from lazygrad.graph.dtypes import DType, Number
+from lazygrad.tensors.base import Cell, TensorBase, wrap
+from lazygrad.tensors.conversion import move
+from lazygrad.tensors.device import device_name
+from lazygrad.tensors.faults import read
+from lazygrad.tensors.ops.arguments import check_fits
+from lazygrad.tensors.strides import repeats_elements
+from lazygrad.tensors.views import alias, assign, share
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+Kind = TypeVar("Kind", bound=TensorBase)
+_OWN_STATE = {*TensorBase.__annotations__}
+
+
+def detach(input: Tensor) -> Tensor:
+    result = alias(input)
+    if not input._counts_writes:
+        result._counts_writes = False
+    return result
+
+
+def make_subclass(cls: type[Kind], data: Tensor, require_grad: bool = False) -> Kind:
+    """A leaf of the class, with the storage of `data`."""
+    result: Any = object.__new__(cls)
+    share(result, data)
+    return result.requires_grad_(require_grad)
+
+
+def _attributes(x: TensorBase) -> dict[str, Any]:
+    """Those that the program, or a subclass, has set."""
+    return {name: value for name, value in vars(x).items() if name not in _OWN_STATE}
+
+
+def _unpickle(cls: type[Kind], raw: np.ndarray, shape: Any, dtype: DType, device: str, requires_grad: bool) -> Kind:
+    value = recorder.upload(raw.view(dtype.numpy).reshape(shape), dtype, device_name(device))
+    return make_subclass(cls, wrap(value), requires_grad)
+
+
+class Storing(TensorBase):
+    detach = detach
+    _make_subclass = staticmethod(make_subclass)
+
+    @property
+    def data(self: Tensor) -> Tensor:
+        """The same storage, with no history. Writes through it are hidden from the version counter."""
+        result = alias(self)
+        result._counts_writes = False
+        return result
+
+    @data.setter
+    def data(self: Tensor, new: Tensor) -> None:
+        if not isinstance(new, TensorBase):
+            raise TypeError(f"data must be a tensor, not {type(new).__name__}")
+        if self._requires_grad and not new.dtype.is_floating_point:
+            raise RuntimeError(f"the data of a tensor that requires grad must be floating point, not {new.dtype.name}")
+        share(self, new)
+
+    @property
+    def _version(self) -> int:
+        return self._cell.version
+
+    def as_subclass(self: Tensor, cls: type[Kind]) -> Kind:
+        result: Any = self.view(self.shape)
+        result.__class__ = cls
+        return result
+
+    def copy_(self: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Tensor:
+        if self._chain and repeats_elements(self):
+            raise RuntimeError("copy_: several elements of an expanded tensor share one place; clone it")
+        return assign(self, move(src, self._spec.device) if isinstance(src, TensorBase) else src)
+
+    def fill_(self: Tensor, value: Tensor | Number) -> Tensor:
+        if not isinstance(value, TensorBase):
+            check_fits("fill_", value, self.dtype)
+            return assign(self, value)
+        if value.ndim:
+            raise RuntimeError(f"fill_: the value must have no dimensions, but its shape is {tuple(value.shape)}")
+        return assign(self, move(value, self._spec.device))
+
+    def zero_(self: Tensor) -> Tensor:
+        return assign(self, 0)
+
+    def __copy__(self: Tensor) -> Tensor:
+        result = make_subclass(type(self), self, self.requires_grad)
+        vars(result).update(_attributes(self))
+        return result
+
+    def __deepcopy__(self: Tensor, memo: dict[Any, Any]) -> Tensor:
+        """Tensors that share storage have copies that do. Values never change, so no memory is copied."""
+        if not self.is_leaf:
+            raise RuntimeError("Only leaves of the gradient history support deepcopy: detach the tensor first")
+        result = memo[id(self)] = make_subclass(type(self), self, self._requires_grad)
+        result._cell = memo.setdefault(self._cell, Cell(self._cell.value))
+        vars(result).update(copy.deepcopy(_attributes(self), memo))
+        if type(self) is TensorBase.tensor_type:  # as in PyTorch, a copy of a parameter has no gradient
+            result._grad = copy.deepcopy(self._grad, memo)
+        return result
+
+    def __reduce_ex__(self: Tensor, protocol: Any) -> tuple[Any, ...]:
+        raw = read(self).reshape(-1).view(np.uint8)
+        state = (type(self), raw, tuple(self.shape), self.dtype, self._spec.device, self.requires_grad)
+        return _unpickle, state, _attributes(self) or None
