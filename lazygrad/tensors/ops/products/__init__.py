@@ -1,9 +1,23 @@
-"""The products family."""
+"""Products of vectors, matrices and tensors."""
 
 from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.ops.products import matrices
+from lazygrad.tensors.ops.products.matrices import addmm, addmv, baddbmm, bmm, dot, matmul, mm, mv
+from lazygrad.tensors.views import inplace
 
-__all__: list[str] = []
+__all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv"]
 
 
 class ProductsMethods(TensorBase):
-    pass
+    matmul = matrices.matmul
+    dot = matrices.dot
+    mv = matrices.mv
+    mm = matrices.mm
+    bmm = matrices.bmm
+    addmv = matrices.addmv
+    addmv_ = inplace(matrices.addmv)
+    addmm = matrices.addmm
+    addmm_ = inplace(matrices.addmm)
+    baddbmm = matrices.baddbmm
+    baddbmm_ = inplace(matrices.baddbmm)
+    __matmul__ = matrices.matmul_operator

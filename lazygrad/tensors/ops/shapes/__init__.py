@@ -1,9 +1,151 @@
-"""The shapes family."""
+"""Operations that view, join or rearrange elements, and do no arithmetic on them."""
 
 from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.ops.shapes import broadcasting, joining, matrices, permuting, rearranging, reshaping, slicing
+from lazygrad.tensors.ops.shapes.broadcasting import broadcast_shapes, broadcast_tensors, meshgrid
+from lazygrad.tensors.ops.shapes.joining import cat, column_stack, dstack, hstack, stack, vstack
+from lazygrad.tensors.ops.shapes.matrices import diag, diag_embed, diagflat, diagonal, tril, triu
+from lazygrad.tensors.ops.shapes.permuting import adjoint, movedim, permute, swapaxes, t, transpose
+from lazygrad.tensors.ops.shapes.rearranging import flip, fliplr, flipud, repeat_interleave, roll, rot90, tile
+from lazygrad.tensors.ops.shapes.reshaping import (
+    atleast_1d,
+    atleast_2d,
+    atleast_3d,
+    flatten,
+    ravel,
+    reshape,
+    squeeze,
+    unflatten,
+    unsqueeze,
+)
+from lazygrad.tensors.ops.shapes.slicing import (
+    chunk,
+    dsplit,
+    hsplit,
+    narrow,
+    select,
+    split,
+    split_with_sizes,
+    tensor_split,
+    unbind,
+    vsplit,
+)
+from lazygrad.tensors.views import inplace
 
-__all__: list[str] = []
+broadcast_to = broadcasting.expand
+concat = cat
+concatenate = cat
+moveaxis = movedim
+row_stack = vstack
+swapdims = transpose
+
+__all__ = [
+    "adjoint",
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+    "broadcast_shapes",
+    "broadcast_tensors",
+    "broadcast_to",
+    "cat",
+    "chunk",
+    "column_stack",
+    "concat",
+    "concatenate",
+    "diag",
+    "diag_embed",
+    "diagflat",
+    "diagonal",
+    "dsplit",
+    "dstack",
+    "flatten",
+    "flip",
+    "fliplr",
+    "flipud",
+    "hsplit",
+    "hstack",
+    "meshgrid",
+    "moveaxis",
+    "movedim",
+    "narrow",
+    "permute",
+    "ravel",
+    "repeat_interleave",
+    "reshape",
+    "roll",
+    "rot90",
+    "row_stack",
+    "select",
+    "split",
+    "split_with_sizes",
+    "squeeze",
+    "stack",
+    "swapaxes",
+    "swapdims",
+    "t",
+    "tensor_split",
+    "tile",
+    "transpose",
+    "tril",
+    "triu",
+    "unbind",
+    "unflatten",
+    "unsqueeze",
+    "vsplit",
+    "vstack",
+]
 
 
 class ShapesMethods(TensorBase):
-    pass
+    reshape = reshaping.reshape
+    reshape_as = reshaping.reshape_as
+    view = reshaping.view
+    view_as = reshaping.view_as
+    flatten = reshaping.flatten
+    ravel = reshaping.ravel
+    unflatten = reshaping.unflatten
+    squeeze = reshaping.squeeze
+    unsqueeze = reshaping.unsqueeze
+    stride = reshaping.stride
+    is_contiguous = reshaping.is_contiguous
+    contiguous = reshaping.contiguous
+    permute = permuting.permute
+    transpose = permuting.transpose
+    swapaxes = permuting.swapaxes
+    t = permuting.t
+    adjoint = permuting.adjoint
+    movedim = permuting.movedim
+    expand = broadcasting.expand
+    expand_as = broadcasting.expand_as
+    narrow = slicing.narrow
+    select = slicing.select
+    unbind = slicing.unbind
+    split_with_sizes = slicing.split_with_sizes
+    chunk = slicing.chunk
+    tensor_split = slicing.tensor_split
+    hsplit = slicing.hsplit
+    vsplit = slicing.vsplit
+    dsplit = slicing.dsplit
+    unfold = slicing.unfold
+    diagonal = matrices.diagonal
+    diag_embed = matrices.diag_embed
+    diag = matrices.diag
+    diagflat = matrices.diagflat
+    tril = matrices.tril
+    tril_ = inplace(matrices.tril)
+    triu = matrices.triu
+    triu_ = inplace(matrices.triu)
+    flip = rearranging.flip
+    flipud = rearranging.flipud
+    fliplr = rearranging.fliplr
+    rot90 = rearranging.rot90
+    roll = rearranging.roll
+    repeat = rearranging.repeat
+    tile = rearranging.tile
+    repeat_interleave = rearranging.repeat_interleave
+    split = slicing.split_method
+    broadcast_to = broadcasting.expand
+    moveaxis = permuting.movedim
+    swapdims = permuting.transpose
+    T = property(permuting.reverse_dims)
+    mT = property(permuting.adjoint)

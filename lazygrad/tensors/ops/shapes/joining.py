@@ -1,0 +1,90 @@
+"""Joins several tensors into one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.value import Value
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.arguments import axis
+from lazygrad.tensors.ops.shapes.reshaping import atleast_1d, atleast_2d, atleast_3d, reshape
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+def _promoted(parts: Sequence[Value | None]) -> list[Value]:
+    tensors = [x for x in parts if x is not None and not x.weak]
+    if len(tensors) < len(parts):
+        raise TypeError("expected a sequence of tensors only")
+    dtype = functools.reduce(dtypes.promote_types, (x.dtype for x in tensors))
+    return [x.to(dtype) for x in tensors]
+
+
+@composite
+def _cat(*given: Value, dim: int) -> Value:
+    if not given:
+        raise ValueError("expected a non-empty list of tensors")
+    parts = _promoted(given)
+    if not all(x.ndim for x in parts):
+        raise RuntimeError("a zero-dimensional tensor cannot be concatenated")
+    # As in PyTorch, an empty vector joins a tensor of any shape.
+    like = next((x.shape for x in parts if x.shape != (0,)), None)
+    at, like = (0, (0,)) if like is None else (axis(dim, len(like)), like)
+    parts = [build.reshape(x, build.replaced(like, at, 0)) if x.shape == (0,) else x for x in parts]
+    for position, x in enumerate(parts):
+        if x.ndim != len(like) or build.replaced(x.shape, at) != build.replaced(like, at):
+            raise RuntimeError(f"shapes {like} and {x.shape} (tensor {position}) must match except in dimension {at}")
+    return build.concat(parts, at)
+
+
+@composite
+def _stack(*given: Value, dim: int) -> Value:
+    if not given:
+        raise RuntimeError("expected a non-empty list of tensors")
+    parts = _promoted(given)
+    at = axis(dim, parts[0].ndim + 1)
+    for position, x in enumerate(parts):
+        if x.shape != parts[0].shape:
+            raise RuntimeError(f"shapes {parts[0].shape} and {x.shape} (tensor {position}) must be equal")
+    return build.concat([build.unsqueeze(x, at) for x in parts], at)
+
+
+def _listed(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"expected a list or tuple of tensors, not {type(tensors).__name__}")
+    return tensors
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
+    return _cat(*_listed(tensors), dim=dim if axis is None else axis)
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
+    return _stack(*_listed(tensors), dim=dim if axis is None else axis)
+
+
+def _some(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not _listed(tensors):
+        raise RuntimeError("expected a non-empty list of tensors")
+    return tensors
+
+
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    parts = atleast_1d(_some(tensors))
+    return cat(parts, int(parts[0].ndim > 1))
+
+
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat(atleast_2d(_some(tensors)), 0)
+
+
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat(atleast_3d(_some(tensors)), 2)
+
+
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([x if x.ndim > 1 else reshape(x, x.shape.numel(), 1) for x in _some(tensors)], 1)
