@@ -1,12 +1,41 @@
 """Operations that read or write elements at given indices, or under a mask."""
 
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.ops.indexing import advanced, masks, subscripts
+from lazygrad.tensors.ops.indexing import advanced, gathering, masks, scattering, sets, subscripts
 from lazygrad.tensors.ops.indexing.advanced import index_put
+from lazygrad.tensors.ops.indexing.gathering import gather, index_select, take, take_along_dim
 from lazygrad.tensors.ops.indexing.masks import argwhere, masked_scatter, masked_select, nonzero
+from lazygrad.tensors.ops.indexing.scattering import (
+    index_add,
+    index_copy,
+    index_fill,
+    scatter,
+    scatter_add,
+    scatter_reduce,
+)
+from lazygrad.tensors.ops.indexing.sets import isin, unique, unique_consecutive
 from lazygrad.tensors.views import inplace
 
-__all__ = ["argwhere", "index_put", "masked_scatter", "masked_select", "nonzero"]
+__all__ = [
+    "argwhere",
+    "gather",
+    "index_add",
+    "index_copy",
+    "index_fill",
+    "index_put",
+    "index_select",
+    "isin",
+    "masked_scatter",
+    "masked_select",
+    "nonzero",
+    "scatter",
+    "scatter_add",
+    "scatter_reduce",
+    "take",
+    "take_along_dim",
+    "unique",
+    "unique_consecutive",
+]
 
 
 class IndexingMethods(TensorBase):
@@ -17,5 +46,23 @@ class IndexingMethods(TensorBase):
     masked_select = masks.masked_select
     masked_scatter = masks.masked_scatter
     masked_scatter_ = inplace(masks.masked_scatter)
+    gather = gathering.gather
+    index_select = gathering.index_select
+    take = gathering.take
+    take_along_dim = gathering.take_along_dim
+    scatter = scattering.scatter
+    scatter_ = inplace(scattering.scatter)
+    scatter_add = scattering.scatter_add
+    scatter_add_ = inplace(scattering.scatter_add)
+    scatter_reduce = scattering.scatter_reduce
+    scatter_reduce_ = inplace(scattering.scatter_reduce)
+    index_add = scattering.index_add
+    index_add_ = inplace(scattering.index_add)
+    index_copy = scattering.index_copy
+    index_copy_ = inplace(scattering.index_copy)
+    index_fill = scattering.index_fill
+    index_fill_ = inplace(scattering.index_fill)
+    unique = sets.unique
+    unique_consecutive = sets.unique_consecutive
     __getitem__ = subscripts.getitem
     __setitem__ = subscripts.setitem

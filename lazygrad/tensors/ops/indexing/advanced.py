@@ -14,7 +14,7 @@ from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import TensorBase, wrap
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.indexing.masks import nonzero
+from lazygrad.tensors.ops.indexing.masks import check_same_dtype, nonzero
 from lazygrad.tensors.ops.shapes.slicing import place
 from lazygrad.tensors.views import inplace
 
@@ -59,8 +59,8 @@ def _index(x: Value, *indices: Value | None) -> Value:
 
 
 def _source(x: Value, values: Value, shape: Shape) -> Value:
-    if values.ndim and values.dtype is not x.dtype:
-        raise RuntimeError(f"the source and destination dtypes must match: {values.dtype.name} != {x.dtype.name}")
+    if values.ndim:
+        check_same_dtype(x, values)
     values, extra = values.to(x.dtype), values.ndim - len(shape)
     if extra > 0 and all(extent == 1 for extent in values.shape[:extra]):
         values = build.reshape(values, values.shape[extra:])

@@ -20,6 +20,11 @@ def flat(x: Value) -> Value:
     return build.reshape(x, [x.numel])
 
 
+def check_same_dtype(x: Value, source: Value) -> None:
+    if source.dtype is not x.dtype:
+        raise RuntimeError(f"the source and destination dtypes must match: {source.dtype.name} != {x.dtype.name}")
+
+
 @composite
 def _marks(x: Value, *, shape: Shape) -> Value:
     return flat(x.to(dtypes.bool).broadcast_to(shape))
@@ -76,8 +81,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 @composite
 def _masked_scatter(x: Value, marks: Value, ranks: Value, source: Value, *, shape: Shape) -> Value:
-    if source.dtype is not x.dtype:
-        raise RuntimeError(f"the source and destination dtypes must match: {source.dtype.name} != {x.dtype.name}")
+    check_same_dtype(x, source)
     supply = flat(source) if source.numel else build.pad(flat(source), [(0, 1)])
     return build.reshape(where(marks, build.gather(supply, [ranks - 1]), flat(x.broadcast_to(shape))), shape)
 

@@ -1,11 +1,30 @@
 """Products of vectors, matrices and tensors."""
 
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.ops.products import matrices
+from lazygrad.tensors.ops.products import general, matrices
+from lazygrad.tensors.ops.products.distances import cdist
+from lazygrad.tensors.ops.products.einstein import einsum
+from lazygrad.tensors.ops.products.general import cross, inner, kron, outer, tensordot
 from lazygrad.tensors.ops.products.matrices import addmm, addmv, baddbmm, bmm, dot, matmul, mm, mv
 from lazygrad.tensors.views import inplace
 
-__all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv"]
+__all__ = [
+    "addmm",
+    "addmv",
+    "baddbmm",
+    "bmm",
+    "cdist",
+    "cross",
+    "dot",
+    "einsum",
+    "inner",
+    "kron",
+    "matmul",
+    "mm",
+    "mv",
+    "outer",
+    "tensordot",
+]
 
 
 class ProductsMethods(TensorBase):
@@ -20,4 +39,8 @@ class ProductsMethods(TensorBase):
     addmm_ = inplace(matrices.addmm)
     baddbmm = matrices.baddbmm
     baddbmm_ = inplace(matrices.baddbmm)
+    inner = general.inner
+    outer = general.outer
+    kron = general.kron
+    cross = general.cross
     __matmul__ = matrices.matmul_operator

@@ -1,7 +1,7 @@
 """Operations that view, join or rearrange elements, and do no arithmetic on them."""
 
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.ops.shapes import broadcasting, joining, matrices, permuting, rearranging, reshaping, slicing
+from lazygrad.tensors.ops.shapes import broadcasting, matrices, permuting, rearranging, reshaping, slicing
 from lazygrad.tensors.ops.shapes.broadcasting import broadcast_shapes, broadcast_tensors, meshgrid
 from lazygrad.tensors.ops.shapes.joining import cat, column_stack, dstack, hstack, stack, vstack
 from lazygrad.tensors.ops.shapes.matrices import diag, diag_embed, diagflat, diagonal, tril, triu

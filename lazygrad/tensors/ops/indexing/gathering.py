@@ -1,0 +1,115 @@
+"""Reads at the places that an index tensor names along one dimension."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.value import Value, broadcast_shapes
+from lazygrad.tensors import faults
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.arguments import axis
+from lazygrad.tensors.ops.indexing.advanced import wrapped
+from lazygrad.tensors.ops.indexing.masks import flat
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class OutOfBoundsError(IndexError, RuntimeError):
+    """PyTorch raises one class or the other, by operation and by device, so a handler of either catches this."""
+
+
+def check_indices(name: str, x: Tensor, dim: int | None, index: Tensor, wraps: bool = False) -> None:
+    """A `dim` of None means the flattened tensor."""
+    extent = x.shape[dim] if dim is not None and x.ndim else x.shape.numel()
+    faults.check_range(index, -extent if wraps else 0, extent, f"{name}: an index is out of bounds", OutOfBoundsError)
+
+
+def check_index_dtype(index: Value) -> None:
+    if index.dtype not in (dtypes.int32, dtypes.int64) and index.numel:
+        raise RuntimeError(f"the index must be of int32 or int64, not {index.dtype.name}")
+
+
+def at_least_vector(x: Value) -> Value:
+    return x if x.ndim else flat(x)
+
+
+def element_coordinates(x: Value, index: Value, dim: int) -> list[Value]:
+    """For `gather` and `scatter`, whose index has an entry for each element that is moved."""
+    check_index_dtype(index)
+    at = axis(dim, x.ndim)
+    x, index = at_least_vector(x), at_least_vector(index)
+    if not index.numel:
+        return [index] * x.ndim
+    if index.ndim != x.ndim or any(i != at and index.shape[i] > x.shape[i] for i in range(x.ndim)):
+        raise RuntimeError(f"an index of shape {index.shape} does not fit in shape {x.shape} apart from dimension {at}")
+    return build.along(index, at)
+
+
+def slice_coordinates(x: Value, index: Value, dim: int) -> list[Value]:
+    """For `index_select` and its kin, whose index has an entry for each slice that is moved."""
+    if index.ndim > 1:
+        raise IndexError(f"the index must be a vector, but got shape {index.shape}")
+    check_index_dtype(index)
+    at = axis(dim, x.ndim)
+    shape = build.replaced(at_least_vector(x).shape, at, index.numel)
+    line = build.reshape(index, build.replaced((1,) * len(shape), at, index.numel))
+    return build.along(line.broadcast_to(shape), at)
+
+
+@composite
+def _gather(x: Value, index: Value, *, dim: int) -> Value:
+    result = build.gather(at_least_vector(x), element_coordinates(x, index, dim))
+    return result if index.ndim else build.reshape(result, ())
+
+
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    if sparse_grad:
+        raise NotImplementedError("gather: sparse_grad is not supported")
+    result = _gather(input, index, dim=dim)
+    check_indices("gather", input, dim, index)
+    return result
+
+
+@composite
+def _index_select(x: Value, index: Value, *, dim: int) -> Value:
+    result = build.gather(at_least_vector(x), slice_coordinates(x, index, dim))
+    return result if x.ndim else build.reshape(result, ())
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    result = _index_select(input, index, dim=dim)
+    check_indices("index_select", input, dim, index)
+    return result
+
+
+@composite
+def _take(x: Value, index: Value) -> Value:
+    check_index_dtype(index)
+    return build.gather(flat(x), [wrapped(index, x.numel)])
+
+
+def take(input: Tensor, index: Tensor) -> Tensor:
+    result = _take(input, index)
+    check_indices("take", input, None, index, wraps=True)
+    return result
+
+
+@composite
+def _take_along_dim(x: Value, index: Value, *, dim: int | None) -> Value:
+    check_index_dtype(index)
+    if dim is None:
+        return build.gather(flat(x), [flat(index)])
+    if x.ndim != index.ndim:
+        raise RuntimeError(f"shapes {x.shape} and {index.shape} must have the same number of dimensions")
+    at = axis(dim, x.ndim)
+    others = broadcast_shapes(build.replaced(x.shape, at, 1), build.replaced(index.shape, at, 1))
+    x, index = (y.broadcast_to(build.replaced(others, at, y.shape[at])) for y in (x, index))
+    return build.gather(x, build.along(wrapped(index, x.shape[at]), at))
+
+
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    result = _take_along_dim(input, indices, dim=dim)
+    check_indices("take_along_dim", input, dim, indices, wraps=dim is not None)
+    return result

@@ -1,0 +1,95 @@
+"""Inner, outer, Kronecker and cross products, and contraction over chosen dimensions."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.graph import build
+from lazygrad.graph.value import Value, broadcast_shapes
+from lazygrad.tensors.autocast import narrowed
+from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.arguments import axis, integers
+from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
+from lazygrad.tensors.ops.shapes.permuting import distinct_axes
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+@composite
+def _tensordot(a: Value, b: Value, *, left: tuple[int, ...], right: tuple[int, ...]) -> Value:
+    check_dtypes(a, b)
+    if len(left) != len(right):
+        raise RuntimeError(f"dims {left} and {right} must have one length")
+    partners = dict(zip(distinct_axes(right, b.ndim), distinct_axes(left, a.ndim), strict=True))
+    for j, i in partners.items():
+        if a.shape[i] != b.shape[j] and 1 not in (a.shape[i], b.shape[j]):
+            raise RuntimeError(f"shapes {a.shape} and {b.shape} do not fit: {a.shape[i]} != {b.shape[j]}")
+    first, second = list(range(a.ndim)), [partners.get(j, a.ndim + j) for j in range(b.ndim)]
+    free = [label for label in first + second if label not in partners.values()]
+    return contract(Term(a, first), Term(b, second), free).to(a.dtype)
+
+
+def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    if isinstance(dims, TensorBase):
+        dims = dims.item() if dims.shape.numel() == 1 else dims.tolist()  # type: ignore[attr-defined]
+    if not isinstance(dims, list | tuple):
+        if not 0 <= operator.index(dims) <= min(a.ndim, b.ndim):
+            raise RuntimeError(f"tensordot: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot share {dims} dims")
+        dims = (list(range(-dims, 0)), list(range(dims)))
+    left, right = map(integers, dims)
+    return _tensordot(*narrowed(a, b), left=left, right=right)
+
+
+@composite
+def _inner(a: Value, b: Value) -> Value:
+    if not a.ndim or not b.ndim:
+        return a * b
+    if a.shape[-1] != b.shape[-1]:
+        raise RuntimeError(f"shapes {a.shape} and {b.shape} do not fit: {a.shape[-1]} != {b.shape[-1]}")
+    return _tensordot(a, b, left=(-1,), right=(-1,))
+
+
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    return _inner(*narrowed(input, other))
+
+
+@composite
+def _outer(a: Value, b: Value) -> Value:
+    if a.ndim != 1 or b.ndim != 1:
+        raise RuntimeError(f"expected two vectors, but got shapes {a.shape} and {b.shape}")
+    return build.unsqueeze(a, 1) * b
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    return _outer(input, vec2)
+
+
+@composite
+def _kron(a: Value, b: Value) -> Value:
+    rank = max(a.ndim, b.ndim)
+    pairs = list(zip(*((1,) * (rank - x.ndim) + x.shape for x in (a, b)), strict=True))
+    blocks = build.reshape(a, [size for extent, _ in pairs for size in (extent, 1)])
+    within = build.reshape(b, [size for _, extent in pairs for size in (1, extent)])
+    return build.reshape(blocks * within, [first * second for first, second in pairs])
+
+
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    return _kron(input, other)
+
+
+@composite
+def _cross(a: Value, b: Value, *, dim: int | None) -> Value:
+    check_dtypes(a, b)
+    at = axis(dim if dim is not None else a.shape.index(3) if 3 in a.shape else 0, a.ndim)
+    if a.ndim != b.ndim or not a.shape[at : at + 1] == b.shape[at : at + 1] == (3,):
+        raise RuntimeError(f"shapes {a.shape} and {b.shape} must have one rank, and size 3 in dimension {at}")
+    broadcast_shapes(a.shape, b.shape)
+    p, q = ([build.narrow(x.wide(), at, i, 1) for i in range(3)] for x in (a, b))
+    return build.concat([p[i] * q[j] - p[j] * q[i] for i, j in ((1, 2), (2, 0), (0, 1))], at).to(a.dtype)
+
+
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    return _cross(input, other, dim=dim)
