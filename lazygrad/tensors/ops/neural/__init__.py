@@ -1,9 +1,50 @@
-"""The neural family."""
+"""The formulas of neural network layers. `nn.functional` has them all; these few also stand at the top level."""
 
-from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.ops.neural import activations
+from lazygrad.tensors.ops.neural.activations import celu, celu_, prelu, relu, relu_, selu, selu_
+from lazygrad.tensors.ops.neural.adaptive import adaptive_avg_pool1d
+from lazygrad.tensors.ops.neural.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from lazygrad.tensors.ops.neural.directions import cosine_similarity
+from lazygrad.tensors.ops.neural.norms import group_norm, layer_norm, rms_norm
+from lazygrad.tensors.ops.neural.pooling import avg_pool1d, max_pool1d, max_pool2d, max_pool3d
+from lazygrad.tensors.ops.neural.rearranging import pixel_shuffle, pixel_unshuffle
 
-__all__: list[str] = []
+__all__ = [
+    "adaptive_avg_pool1d",
+    "avg_pool1d",
+    "celu",
+    "celu_",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "cosine_similarity",
+    "group_norm",
+    "layer_norm",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "prelu",
+    "relu",
+    "relu_",
+    "rms_norm",
+    "selu",
+    "selu_",
+]
 
 
-class NeuralMethods(TensorBase):
-    pass
+class NeuralMethods:
+    prelu = activations.prelu
+    relu = activations.relu
+    relu_ = activations.relu_

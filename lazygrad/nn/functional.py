@@ -1,0 +1,165 @@
+"""The layers as functions, with no state of their own."""
+
+from __future__ import annotations
+
+import warnings
+
+from lazygrad.graph.dtypes import DType
+from lazygrad.tensors.ops import reductions
+from lazygrad.tensors.ops.neural.activations import (
+    celu,
+    celu_,
+    elu,
+    elu_,
+    gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    hardtanh_,
+    leaky_relu,
+    leaky_relu_,
+    logsigmoid,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    relu_,
+    selu,
+    selu_,
+    silu,
+    softplus,
+    softsign,
+)
+from lazygrad.tensors.ops.neural.adaptive import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+)
+from lazygrad.tensors.ops.neural.attention import scaled_dot_product_attention
+from lazygrad.tensors.ops.neural.class_losses import cross_entropy, multi_margin_loss, nll_loss
+from lazygrad.tensors.ops.neural.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from lazygrad.tensors.ops.neural.dense import embedding, linear, one_hot
+from lazygrad.tensors.ops.neural.directions import cosine_similarity, normalize
+from lazygrad.tensors.ops.neural.dropouts import dropout, dropout1d, dropout2d, dropout3d
+from lazygrad.tensors.ops.neural.losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    hinge_embedding_loss,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    margin_ranking_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
+from lazygrad.tensors.ops.neural.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from lazygrad.tensors.ops.neural.padding import pad
+from lazygrad.tensors.ops.neural.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from lazygrad.tensors.ops.neural.rearranging import pixel_shuffle, pixel_unshuffle, unfold
+from lazygrad.tensors.ops.neural.resampling import interpolate
+from lazygrad.tensors.ops.pointwise import sigmoid, tanh
+from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "batch_norm",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "celu",
+    "celu_",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "cosine_similarity",
+    "cross_entropy",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "elu",
+    "elu_",
+    "embedding",
+    "gelu",
+    "glu",
+    "group_norm",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "hardtanh_",
+    "hinge_embedding_loss",
+    "huber_loss",
+    "instance_norm",
+    "interpolate",
+    "kl_div",
+    "l1_loss",
+    "layer_norm",
+    "leaky_relu",
+    "leaky_relu_",
+    "linear",
+    "log_softmax",
+    "logsigmoid",
+    "margin_ranking_loss",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "mish",
+    "mse_loss",
+    "multi_margin_loss",
+    "nll_loss",
+    "normalize",
+    "one_hot",
+    "pad",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "prelu",
+    "relu",
+    "relu6",
+    "relu_",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "selu",
+    "selu_",
+    "sigmoid",
+    "silu",
+    "smooth_l1_loss",
+    "softmax",
+    "softplus",
+    "softsign",
+    "tanh",
+    "unfold",
+]
+
+
+def _implicit_dim(input: Tensor, stacklevel: int) -> int:
+    warnings.warn("an implicit dimension for softmax is deprecated: pass dim", stacklevel=stacklevel)
+    return 0 if input.ndim in (0, 1, 3) else 1
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
+    return reductions.softmax(input, _implicit_dim(input, _stacklevel) if dim is None else dim, dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
+    return reductions.log_softmax(input, _implicit_dim(input, _stacklevel) if dim is None else dim, dtype)

@@ -1,0 +1,234 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
+from lazygrad.graph.value import Operand, Value, where
+from lazygrad.tensors import autocast, views
+from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.ops.arguments import axis
+from lazygrad.tensors.ops.neural.common import check_same_dtype, floating, on_axis, widened_on_gpus
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def _activation(formula: Callable[..., Value]) -> Composite:
+    """A composite of floats that computes half precision in float32, and rounds once."""
+
+    @functools.wraps(formula)
+    def rounded(x: Value, *numbers: Value, **static: Any) -> Value:
+        return formula(floating(x), *numbers, **static).to(x.dtype)
+
+    return composite(rounded)
+
+
+def logistic(x: Value) -> Value:
+    return build.with_gradient(1 / (1 + m.exp(-x)), lambda g, y, x: [g * y * (1 - y)], x)
+
+
+def log_logistic(x: Value) -> Value:
+    y = m.minimum(x, 0) - m.log1p(m.exp(-abs(x)))
+    return build.with_gradient(y, lambda g, y, x: [g * logistic(-x)], x)
+
+
+def _clipped(x: Value, low: Operand, high: Operand) -> Value:
+    """Its gradient is zero at the bounds too."""
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+def _exponential_below_zero(x: Value, alpha: Operand, rate: Operand = 1) -> Value:
+    positive = x > 0
+    return where(positive, x, alpha * m.expm1(where(positive, 0, x) * rate))  # the unused branch must not overflow
+
+
+@composite
+def _relu(x: Value) -> Value:
+    if x.dtype is dtypes.bool:
+        raise RuntimeError("boolean inputs are not supported")
+    return build.with_gradient(where(x < 0, 0, x), lambda g, y, x: [where(y <= 0, 0, g)], x)
+
+
+@composite
+def _hardtanh(x: Value, low: Value, high: Value) -> Value:
+    if x.dtype is dtypes.bool:
+        raise RuntimeError("boolean inputs are not supported")
+    return _clipped(x, low.to(x.dtype), high.to(x.dtype))
+
+
+@_activation
+def _leaky_relu(x: Value, slope: Value) -> Value:
+    return where(x > 0, x, x * slope)
+
+
+@composite
+def _prelu(x: Value, weight: Value) -> Value:
+    check_same_dtype(input=x, weight=weight)
+    channels = x.shape[1] if x.ndim > 1 else 1
+    if weight.ndim > 1 or weight.numel not in (1, channels):
+        raise RuntimeError(f"a weight of shape {weight.shape} does not fit the {channels} channels of {x.shape}")
+    slope = on_axis(weight, 1, x.ndim) if x.ndim > 1 else build.reshape(weight, ())
+    return _leaky_relu(x, slope.wide())
+
+
+@_activation
+def _elu(x: Value, alpha: Value) -> Value:
+    return _exponential_below_zero(x, alpha)
+
+
+@_activation
+def _celu(x: Value, alpha: Value) -> Value:
+    return _exponential_below_zero(x, alpha, 1 / alpha.to(x.dtype))
+
+
+@_activation
+def _selu(x: Value) -> Value:
+    return _SELU_SCALE * _exponential_below_zero(x, _SELU_ALPHA)
+
+
+@_activation
+def _gelu(x: Value, *, approximate: str) -> Value:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + m.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    if approximate != "none":
+        raise RuntimeError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
+
+
+@_activation
+def _silu(x: Value) -> Value:
+    return x * logistic(x)
+
+
+@_activation
+def _mish(x: Value) -> Value:
+    return x * m.tanh(-log_logistic(-x))
+
+
+@_activation
+def _hardsigmoid(x: Value) -> Value:
+    return (_clipped(x, -3, 3) + 3) / 6
+
+
+@_activation
+def _hardswish(x: Value) -> Value:
+    return x * _hardsigmoid(x)
+
+
+@_activation
+def _logsigmoid(x: Value) -> Value:
+    return log_logistic(x)
+
+
+@_activation
+def _softplus(x: Value, beta: Value, threshold: Value) -> Value:
+    return where(x * beta > threshold, x, -log_logistic(-x * beta) / beta)
+
+
+@composite
+def _softsign(x: Value) -> Value:
+    y = x.wide() / (abs(x.wide()) + 1)
+    return y.to(x.dtype) if x.dtype.is_half else y
+
+
+@_activation
+def _glu(x: Value, *, dim: int) -> Value:
+    along = axis(dim, x.ndim)
+    if x.ndim == 0 or x.shape[along] % 2:
+        raise RuntimeError(f"dimension {dim} of shape {x.shape} cannot be halved")
+    half = x.shape[along] // 2
+    return build.narrow(x, along, 0, half) * logistic(build.narrow(x, along, half, half))
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    return relu_(input) if inplace else _relu(input)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(input, 0, 6, inplace)
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val {min_val} is greater than max_val {max_val}")
+    if input.dtype is dtypes.uint8 and min_val <= -1:
+        raise RuntimeError(f"hardtanh: an unsigned tensor cannot have the negative bound {min_val}")
+    return hardtanh_(input, min_val, max_val) if inplace else _hardtanh(input, min_val, max_val)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return leaky_relu_(input, negative_slope) if inplace else _leaky_relu(input, negative_slope)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    return _prelu(*autocast.narrowed(input, weight))
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return elu_(input, alpha) if inplace else _elu(input, alpha)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    if alpha == 0:
+        raise RuntimeError("celu: alpha cannot be 0")
+    return celu_(input, alpha) if inplace else _celu(input, alpha)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return selu_(input) if inplace else _selu(input)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    return _gelu(input, approximate=approximate)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _silu_(input) if inplace else _silu(input)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _mish_(input) if inplace else _mish(input)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return _hardsigmoid_(input) if inplace else _hardsigmoid(input)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _hardswish_(input) if inplace else _hardswish(input)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    return _logsigmoid(input)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return _softplus(*widened_on_gpus(input), beta, threshold)
+
+
+def softsign(input: Tensor) -> Tensor:
+    return _softsign(input)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    return _glu(input, dim=dim)
+
+
+relu_ = views.inplace(relu)
+hardtanh_ = views.inplace(hardtanh)
+leaky_relu_ = views.inplace(leaky_relu)
+elu_ = views.inplace(elu)
+celu_ = views.inplace(celu)
+selu_ = views.inplace(selu)
+_silu_ = views.inplace(silu)
+_mish_ = views.inplace(mish)
+_hardsigmoid_ = views.inplace(hardsigmoid)
+_hardswish_ = views.inplace(hardswish)

@@ -1,0 +1,89 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from lazygrad.graph import build, decompose, dtypes, heavy
+from lazygrad.graph.value import Shape, Value, broadcast_shapes, constant, where
+from lazygrad.tensors import autocast
+from lazygrad.tensors.base import mode
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.neural.common import check_same_dtype, floating
+from lazygrad.tensors.ops.neural.dropouts import check_probability, dropped
+from lazygrad.tensors.ops.random import next_key
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+def _for_each_query_head(x: Value, q: Value) -> Value:
+    """Repeat each head of the keys or values for its group of query heads."""
+    if min(x.ndim, q.ndim) < 3 or x.shape[-3] == 0 or q.shape[-3] % x.shape[-3]:
+        raise RuntimeError(f"the heads of shape {x.shape} do not divide those of the query, of shape {q.shape}")
+    axis, heads = x.ndim - 3, x.shape[-3]
+    repeated = build.unsqueeze(x, axis + 1).broadcast_to(build.replaced(x.shape, axis, heads, q.shape[-3] // heads))
+    return build.reshape(repeated, build.replaced(x.shape, axis, q.shape[-3]))
+
+
+def _aligned(q: Value, k: Value, v: Value, grouped: bool) -> list[Value]:
+    """The operands, with the same batch axes."""
+    check_same_dtype(query=q, key=k, value=v)
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise RuntimeError(f"a query of shape {q.shape}, a key of {k.shape} and a value of {v.shape} do not fit")
+    if grouped:
+        k, v = _for_each_query_head(k, q), _for_each_query_head(v, q)
+    batch = broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    return [x.broadcast_to(batch + x.shape[-2:]) for x in (q, k, v)]
+
+
+def _bias(mask: Value, q: Value, scores: Shape) -> Value:
+    if mask.dtype is dtypes.bool:
+        return where(mask, constant(0, q.dtype), -math.inf).broadcast_to(scores)
+    if mask.dtype not in (dtypes.float32, q.dtype):
+        raise RuntimeError(f"attn_mask must be bool, float32 or the query's {q.dtype.name}, not {mask.dtype.name}")
+    return mask.broadcast_to(scores)
+
+
+@composite
+def _attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    scale: Value | None,
+    key: Value | None,
+    p: Value | None,
+    *,
+    causal: bool,
+    grouped: bool,
+    learns_mask: bool,
+) -> tuple[Value, ...]:
+    q, k, v = _aligned(q, k, v, grouped)
+    bias = None if mask is None else _bias(mask, q, (*q.shape[:-1], k.shape[-2]))
+    scale = constant(max(q.shape[-1], 1) ** -0.5 if scale is None else scale, floating(q).dtype)
+    if key is None and not learns_mask:
+        return heavy.attention(q, k, v, scale, bias, causal)
+    weights, _ = decompose.attention_weights(q, k, scale, [] if bias is None else [bias], causal)
+    if key is not None and p is not None:
+        weights = dropped(weights, weights.shape, key, p)
+    return (heavy.matmul(weights.to(v.dtype), v).to(v.dtype),)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    check_probability(dropout_p, RuntimeError)
+    draw = (next_key(), dropout_p) if dropout_p else (None, None)
+    learns_mask = attn_mask is not None and attn_mask._requires_grad and mode.grad
+    operands = autocast.narrowed(query, key, value, attn_mask)
+    return _attention(*operands, scale, *draw, causal=is_causal, grouped=enable_gqa, learns_mask=learns_mask)[0]

@@ -1,0 +1,27 @@
+"""The `reduction` argument of the losses."""
+
+from __future__ import annotations
+
+from lazygrad.graph import build
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+
+
+def chosen(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """The two older arguments take precedence where either is given."""
+    if size_average is None and reduce is None:
+        return reduction
+    return "none" if reduce is False else "sum" if size_average is False else "mean"
+
+
+def total(x: Value) -> Value:
+    return build.reduce(x, Op.ADD, range(x.ndim))
+
+
+def reduced(losses: Value, reduction: str, weights: Value | None = None) -> Value:
+    """A mean divides by the sum of the weights, if there are any."""
+    if reduction == "mean":
+        return total(losses) / (losses.numel if weights is None else total(weights))
+    if reduction not in ("sum", "none"):
+        raise ValueError(f"{reduction!r} is not a valid value for reduction")
+    return total(losses) if reduction == "sum" else losses
