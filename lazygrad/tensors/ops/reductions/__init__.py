@@ -1,9 +1,80 @@
-"""The reductions family."""
+"""Reductions, scans and sorting."""
 
 from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.ops.reductions import exponential, extrema, norms, scans, sorting, sums, variance
+from lazygrad.tensors.ops.reductions.exponential import log_softmax, logsumexp, softmax
+from lazygrad.tensors.ops.reductions.extrema import amax, amin, aminmax, argmax, argmin, max, min
+from lazygrad.tensors.ops.reductions.norms import norm
+from lazygrad.tensors.ops.reductions.scans import cummax, cummin, cumprod, cumsum, diff
+from lazygrad.tensors.ops.reductions.sorting import (
+    argsort,
+    bincount,
+    bucketize,
+    kthvalue,
+    median,
+    searchsorted,
+    sort,
+    topk,
+)
+from lazygrad.tensors.ops.reductions.sums import (
+    all,
+    allclose,
+    any,
+    count_nonzero,
+    equal,
+    mean,
+    nanmean,
+    nansum,
+    prod,
+    sum,
+    trace,
+)
+from lazygrad.tensors.ops.reductions.variance import std, std_mean, var, var_mean
+from lazygrad.tensors.views import inplace
 
-__all__: list[str] = []
+__all__ = [
+    "all", "allclose", "amax", "amin", "aminmax", "any", "argmax", "argmin", "argsort", "bincount", "bucketize",
+    "count_nonzero", "cummax", "cummin", "cumprod", "cumsum", "diff", "equal", "kthvalue", "log_softmax", "logsumexp",
+    "max", "mean", "median", "min", "nanmean", "nansum", "norm", "prod", "searchsorted", "softmax", "sort", "std",
+    "std_mean", "sum", "topk", "trace", "var", "var_mean",
+]  # fmt: skip
 
 
 class ReductionsMethods(TensorBase):
-    pass
+    log_softmax = exponential.log_softmax
+    logsumexp = exponential.logsumexp
+    softmax = exponential.softmax
+    amax = extrema.amax
+    amin = extrema.amin
+    aminmax = extrema.aminmax
+    argmax = extrema.argmax
+    argmin = extrema.argmin
+    max = extrema.max
+    min = extrema.min
+    norm = norms.norm
+    cummax = scans.cummax
+    cummin = scans.cummin
+    cumprod = scans.cumprod
+    cumprod_ = inplace(scans.cumprod)
+    cumsum = scans.cumsum
+    cumsum_ = inplace(scans.cumsum)
+    diff = scans.diff
+    argsort = sorting.argsort
+    bincount = sorting.bincount
+    kthvalue = sorting.kthvalue
+    median = sorting.median
+    sort = sorting.sort
+    topk = sorting.topk
+    all = sums.all
+    allclose = sums.allclose
+    any = sums.any
+    count_nonzero = sums.count_nonzero
+    equal = sums.equal
+    mean = sums.mean
+    nanmean = sums.nanmean
+    nansum = sums.nansum
+    prod = sums.prod
+    sum = sums.sum
+    trace = sums.trace
+    std = variance.std
+    var = variance.var

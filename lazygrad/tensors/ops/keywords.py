@@ -1,0 +1,49 @@
+"""The keywords that PyTorch accepts on most functions: `out`, and NumPy's names for `dim` and `keepdim`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from lazygrad.tensors.base import TensorBase, mode
+from lazygrad.tensors.views import assign, share
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_COMMON = frozenset({"out", *_NUMPY_NAMES})
+
+
+def common_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs or _COMMON.isdisjoint(kwargs):
+            return function(*args, **kwargs)
+        out = kwargs.pop("out", None)
+        renamed = {new: kwargs.pop(old) for old, new in _NUMPY_NAMES.items() if old in kwargs}
+        result = function(*args, **kwargs, **renamed)
+        return result if out is None else write_out(out, result)
+
+    return call
+
+
+def write_out(out: Any, result: Any) -> Any:
+    """Write a result, or a tuple of them, into `out`. A tensor of no elements takes the result's shape."""
+    if isinstance(result, tuple):
+        return tuple.__new__(type(result), [write_out(*pair) for pair in zip(out, result, strict=True)])
+    if not isinstance(out, TensorBase):
+        raise TypeError(f"out must be a tensor, not {type(out).__name__}")
+    if mode.grad and (result._requires_grad or out._requires_grad):
+        raise RuntimeError("a call with out= cannot be differentiated, but one of its arguments requires grad")
+    if result.dtype.rank > out.dtype.rank:
+        raise RuntimeError(f"result type {result.dtype.name} can't be cast to out's type {out.dtype.name}")
+    if result._spec.device != out._spec.device:
+        raise RuntimeError(f"out is on {out._spec.device}, and the result is on {result._spec.device}")
+    if result.shape == out.shape:
+        return assign(out, result)  # type: ignore[arg-type]
+    if out.shape.numel():
+        raise NotImplementedError(f"out of shape {tuple(out.shape)} cannot be resized to {tuple(result.shape)}")
+    share(out, result.to(out.dtype))
+    return out

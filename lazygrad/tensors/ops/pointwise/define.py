@@ -1,0 +1,109 @@
+"""Turns an elementwise formula into a composite, and a composite into a function or a Python operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.dtypes import DType, Number
+from lazygrad.graph.value import Value, result_type
+from lazygrad.tensors import autocast
+from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.composite import Composite
+from lazygrad.tensors.ops.keywords import write_out
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+Operand: TypeAlias = "Tensor | Number"
+Formula: TypeAlias = Callable[..., Value]
+Function: TypeAlias = "Callable[..., Tensor]"
+
+
+def pointwise(
+    promotion: Callable[..., DType] = result_type, name: str | None = None, slope: Formula | None = None
+) -> Callable[[Formula], Composite]:
+    """The formula sees its operands in the promoted dtype, widened if that is half precision. It is rounded once.
+
+    `slope` gives the derivative from the result, for the operations of which PyTorch saves the result alone.
+    """
+
+    def define(formula: Formula) -> Composite:
+        def rounded(*operands: Value, **static: Any) -> Value:
+            _check_operands(operands)
+            dtype = promotion(*operands)
+            # A scalar keeps float32's precision beside a tensor in half precision.
+            wide = [(x.to(dtype) if x.shape else x).to(dtypes.widened(dtype)) for x in operands]
+            result = formula(*wide, **static).to(dtype)
+            if slope is None:
+                return result
+            return build.with_gradient(result, lambda g, y, _: [g.wide() * slope(y.wide())], *operands)
+
+        return Composite(rounded, name or formula.__name__.strip("_"))
+
+    return define
+
+
+def predicate(name: str, formula: Formula, promotion: Callable[..., DType] = result_type) -> Composite:
+    """An operation with a boolean result. Scalars are rounded too, so that `x.fill_(0.1) == 0.1` in every dtype."""
+
+    def test(*operands: Value) -> Value:
+        _check_operands(operands)
+        return formula(*(x.to(promotion(*operands)).wide() for x in operands))
+
+    return Composite(test, name)
+
+
+def _check_operands(operands: tuple[Value, ...]) -> None:
+    if any(x is None for x in operands):
+        raise TypeError("an operand must be a tensor or a number, not None")
+    if len(operands) == 1 and operands[0].weak:
+        raise TypeError("the input must be a tensor, not a number")
+
+
+def full_precision(x: Any) -> Any:
+    """The operand of an operation that autocast runs in float32 on a GPU, and leaves alone on the CPU."""
+    if autocast.state.dtypes and isinstance(x, TensorBase) and x._spec.device != "cpu":
+        return autocast.widened(x)[0]
+    return x
+
+
+def unary(op: Composite, widen: bool = False) -> Function:
+    def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        result = op(full_precision(input) if widen else input)
+        return result if out is None else write_out(out, result)
+
+    function.__name__ = function.__qualname__ = op.name
+    return function
+
+
+def binary(op: Function, name: str | None = None) -> Function:
+    def function(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+        result = op(input, other)
+        return result if out is None else write_out(out, result)
+
+    function.__name__ = function.__qualname__ = name or op.name  # type: ignore[attr-defined]
+    return function
+
+
+def operator(op: Function) -> Function:
+    """Python's protocol: an operand of a foreign type gets its own turn."""
+
+    def method(self: Tensor, other: Operand) -> Tensor:
+        try:
+            return op(self, other)
+        except TypeError:
+            return NotImplemented
+
+    return method
+
+
+def reflected(op: Function) -> Function:
+    def method(self: Tensor, other: Operand) -> Tensor:
+        try:
+            return op(other, self)
+        except TypeError:
+            return NotImplemented
+
+    return method

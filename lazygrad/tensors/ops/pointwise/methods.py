@@ -1,0 +1,210 @@
+"""The elementwise methods and operators of `Tensor`."""
+
+from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.ops.pointwise import arithmetic, elementary, logic, powers, rounding, selection
+from lazygrad.tensors.ops.pointwise.define import operator, reflected
+from lazygrad.tensors.views import inplace
+
+
+class PointwiseMethods(TensorBase):
+    absolute = abs = __abs__ = arithmetic.absolute
+    absolute_ = abs_ = inplace(arithmetic.absolute)
+    add = arithmetic.add
+    add_ = __iadd__ = inplace(arithmetic.add)
+    addcdiv = arithmetic.addcdiv
+    addcdiv_ = inplace(arithmetic.addcdiv)
+    addcmul = arithmetic.addcmul
+    addcmul_ = inplace(arithmetic.addcmul)
+    div = divide = arithmetic.div
+    div_ = divide_ = inplace(arithmetic.div)
+    floor_divide = arithmetic.floor_divide
+    floor_divide_ = __ifloordiv__ = inplace(arithmetic.floor_divide)
+    fmod = arithmetic.fmod
+    fmod_ = inplace(arithmetic.fmod)
+    lerp = arithmetic.lerp
+    lerp_ = inplace(arithmetic.lerp)
+    mul = multiply = arithmetic.mul
+    mul_ = multiply_ = __imul__ = inplace(arithmetic.mul)
+    neg = negative = __neg__ = arithmetic.neg
+    neg_ = negative_ = inplace(arithmetic.neg)
+    positive = __pos__ = arithmetic.positive
+    remainder = arithmetic.remainder
+    remainder_ = __imod__ = inplace(arithmetic.remainder)
+    sub = subtract = arithmetic.sub
+    sub_ = subtract_ = __isub__ = inplace(arithmetic.sub)
+    true_divide = arithmetic.true_divide
+    true_divide_ = __itruediv__ = inplace(arithmetic.true_divide)
+
+    acos = arccos = elementary.acos
+    acos_ = arccos_ = inplace(elementary.acos)
+    acosh = arccosh = elementary.acosh
+    acosh_ = arccosh_ = inplace(elementary.acosh)
+    asin = arcsin = elementary.asin
+    asin_ = arcsin_ = inplace(elementary.asin)
+    asinh = arcsinh = elementary.asinh
+    asinh_ = arcsinh_ = inplace(elementary.asinh)
+    atan = arctan = elementary.atan
+    atan_ = arctan_ = inplace(elementary.atan)
+    atan2 = arctan2 = elementary.atan2
+    atan2_ = arctan2_ = inplace(elementary.atan2)
+    atanh = arctanh = elementary.atanh
+    atanh_ = arctanh_ = inplace(elementary.atanh)
+    copysign = elementary.copysign
+    copysign_ = inplace(elementary.copysign)
+    cos = elementary.cos
+    cos_ = inplace(elementary.cos)
+    cosh = elementary.cosh
+    cosh_ = inplace(elementary.cosh)
+    deg2rad = elementary.deg2rad
+    deg2rad_ = inplace(elementary.deg2rad)
+    erf = elementary.erf
+    erf_ = inplace(elementary.erf)
+    erfc = elementary.erfc
+    erfc_ = inplace(elementary.erfc)
+    erfinv = elementary.erfinv
+    erfinv_ = inplace(elementary.erfinv)
+    exp = elementary.exp
+    exp_ = inplace(elementary.exp)
+    exp2 = elementary.exp2
+    exp2_ = inplace(elementary.exp2)
+    expm1 = elementary.expm1
+    expm1_ = inplace(elementary.expm1)
+    hypot = elementary.hypot
+    hypot_ = inplace(elementary.hypot)
+    log = elementary.log
+    log_ = inplace(elementary.log)
+    log10 = elementary.log10
+    log10_ = inplace(elementary.log10)
+    log1p = elementary.log1p
+    log1p_ = inplace(elementary.log1p)
+    log2 = elementary.log2
+    log2_ = inplace(elementary.log2)
+    logaddexp = elementary.logaddexp
+    logit = elementary.logit
+    logit_ = inplace(elementary.logit)
+    rad2deg = elementary.rad2deg
+    rad2deg_ = inplace(elementary.rad2deg)
+    reciprocal = elementary.reciprocal
+    reciprocal_ = inplace(elementary.reciprocal)
+    rsqrt = elementary.rsqrt
+    rsqrt_ = inplace(elementary.rsqrt)
+    sigmoid = elementary.sigmoid
+    sigmoid_ = inplace(elementary.sigmoid)
+    sin = elementary.sin
+    sin_ = inplace(elementary.sin)
+    sinh = elementary.sinh
+    sinh_ = inplace(elementary.sinh)
+    sqrt = elementary.sqrt
+    sqrt_ = inplace(elementary.sqrt)
+    tan = elementary.tan
+    tan_ = inplace(elementary.tan)
+    tanh = elementary.tanh
+    tanh_ = inplace(elementary.tanh)
+    xlogy = elementary.xlogy
+    xlogy_ = inplace(elementary.xlogy)
+
+    bitwise_and = logic.bitwise_and
+    bitwise_and_ = __iand__ = inplace(logic.bitwise_and)
+    bitwise_left_shift = logic.bitwise_left_shift
+    bitwise_left_shift_ = __ilshift__ = inplace(logic.bitwise_left_shift)
+    bitwise_not = __invert__ = logic.bitwise_not
+    bitwise_not_ = inplace(logic.bitwise_not)
+    bitwise_or = logic.bitwise_or
+    bitwise_or_ = __ior__ = inplace(logic.bitwise_or)
+    bitwise_right_shift = logic.bitwise_right_shift
+    bitwise_right_shift_ = __irshift__ = inplace(logic.bitwise_right_shift)
+    bitwise_xor = logic.bitwise_xor
+    bitwise_xor_ = __ixor__ = inplace(logic.bitwise_xor)
+    eq = logic.eq
+    eq_ = inplace(logic.eq)
+    ge = greater_equal = logic.ge
+    ge_ = greater_equal_ = inplace(logic.ge)
+    gt = greater = logic.gt
+    gt_ = greater_ = inplace(logic.gt)
+    isclose = logic.isclose
+    isfinite = logic.isfinite
+    isinf = logic.isinf
+    isnan = logic.isnan
+    isneginf = logic.isneginf
+    isposinf = logic.isposinf
+    le = less_equal = logic.le
+    le_ = less_equal_ = inplace(logic.le)
+    logical_and = logic.logical_and
+    logical_and_ = inplace(logic.logical_and)
+    logical_not = logic.logical_not
+    logical_not_ = inplace(logic.logical_not)
+    logical_or = logic.logical_or
+    logical_or_ = inplace(logic.logical_or)
+    logical_xor = logic.logical_xor
+    logical_xor_ = inplace(logic.logical_xor)
+    lt = less = logic.lt
+    lt_ = less_ = inplace(logic.lt)
+    ne = not_equal = logic.ne
+    ne_ = not_equal_ = inplace(logic.ne)
+    signbit = logic.signbit
+
+    pow = powers.pow
+    pow_ = __ipow__ = inplace(powers.pow)
+    square = powers.square
+    square_ = inplace(powers.square)
+
+    ceil = rounding.ceil
+    ceil_ = inplace(rounding.ceil)
+    floor = rounding.floor
+    floor_ = inplace(rounding.floor)
+    frac = rounding.frac
+    frac_ = inplace(rounding.frac)
+    round = rounding.round
+    round_ = inplace(rounding.round)
+    sign = sgn = rounding.sign
+    sign_ = sgn_ = inplace(rounding.sign)
+    trunc = fix = rounding.trunc
+    trunc_ = fix_ = inplace(rounding.trunc)
+
+    clamp = clip = selection.clamp
+    clamp_ = clip_ = inplace(selection.clamp)
+    clamp_max = selection.clamp_max
+    clamp_max_ = inplace(selection.clamp_max)
+    clamp_min = selection.clamp_min
+    clamp_min_ = inplace(selection.clamp_min)
+    fmax = selection.fmax
+    fmin = selection.fmin
+    masked_fill = selection.masked_fill
+    masked_fill_ = inplace(selection.masked_fill)
+    maximum = selection.maximum
+    minimum = selection.minimum
+    nan_to_num = selection.nan_to_num
+    nan_to_num_ = inplace(selection.nan_to_num)
+    where = selection.where_method
+
+    __add__ = operator(arithmetic.plus)
+    __radd__ = reflected(arithmetic.plus)
+    __sub__ = operator(arithmetic.minus)
+    __rsub__ = reflected(arithmetic.minus)
+    __mul__ = operator(arithmetic.times)
+    __rmul__ = reflected(arithmetic.times)
+    __truediv__ = operator(arithmetic.over)
+    __rtruediv__ = reflected(arithmetic.over)
+    __floordiv__ = operator(arithmetic.floor_divide)
+    __rfloordiv__ = reflected(arithmetic.floor_divide)
+    __mod__ = operator(arithmetic.remainder)
+    __rmod__ = reflected(arithmetic.remainder)
+    __pow__ = operator(powers.pow)
+    __rpow__ = reflected(powers.pow)
+    __and__ = operator(logic.both)
+    __rand__ = reflected(logic.both)
+    __or__ = operator(logic.either)
+    __ror__ = reflected(logic.either)
+    __xor__ = operator(logic.one_of)
+    __rxor__ = reflected(logic.one_of)
+    __lshift__ = operator(logic.bitwise_left_shift)
+    __rlshift__ = reflected(logic.bitwise_left_shift)
+    __rshift__ = operator(logic.bitwise_right_shift)
+    __rrshift__ = reflected(logic.bitwise_right_shift)
+    __eq__ = operator(logic.equal_to)
+    __ne__ = operator(logic.unequal_to)
+    __lt__ = operator(logic.below)
+    __le__ = operator(logic.at_most)
+    __gt__ = operator(logic.above)
+    __ge__ = operator(logic.at_least)
+    __hash__ = object.__hash__

@@ -1,0 +1,117 @@
+"""Operations whose result is, at each place, one of their operands."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+
+from lazygrad.graph import build, dtypes, value
+from lazygrad.graph import math as m
+from lazygrad.graph.value import Value
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.pointwise.define import Operand, binary, pointwise
+from lazygrad.tensors.ops.pointwise.logic import finite
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+maximum = binary(pointwise(name="maximum")(m.maximum))
+minimum = binary(pointwise(name="minimum")(m.minimum))
+fmax = binary(pointwise(name="fmax")(lambda a, b: value.where((a >= b) | m.isnan(b), a, b)))
+fmin = binary(pointwise(name="fmin")(lambda a, b: value.where((a <= b) | m.isnan(b), a, b)))
+
+
+def _routed(g: Value, *conditions: Value) -> list[Value]:
+    return [value.where(condition, g, 0) for condition in conditions]
+
+
+@pointwise()
+def _clamp_min(x: Value, low: Value) -> Value:
+    return build.with_gradient(m.maximum(x, low), lambda g, _, x, low: _routed(g, x >= low, x < low), x, low)
+
+
+@pointwise()
+def _clamp_max(x: Value, high: Value) -> Value:
+    return build.with_gradient(m.minimum(x, high), lambda g, _, x, high: _routed(g, x <= high, x > high), x, high)
+
+
+@pointwise()
+def _clamp(x: Value, low: Value, high: Value) -> Value:
+    def gradient(g: Value, _: Value, x: Value, low: Value, high: Value) -> list[Value]:
+        return _routed(g, (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low))
+
+    return build.with_gradient(m.minimum(m.maximum(x, low), high), gradient, x, low, high)
+
+
+@common_keywords
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if min is None and max is None:
+        raise RuntimeError("clamp: At least one of 'min' or 'max' must not be None")
+    if min is None:
+        return _clamp_max(input, max)
+    return _clamp_min(input, min) if max is None else _clamp(input, min, max)
+
+
+@common_keywords
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    return _clamp_min(input, min)
+
+
+@common_keywords
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    return _clamp_max(input, max)
+
+
+@composite
+def _where(condition: Value, a: Value | None, b: Value | None) -> Value:
+    if a is None or b is None:
+        raise TypeError("give both input and other, or neither")
+    if condition.dtype not in (dtypes.bool, dtypes.uint8):
+        raise RuntimeError(f"the condition must be a boolean tensor, not {condition.dtype.name}")
+    return value.where(condition, a, b)
+
+
+@common_keywords
+def where(condition: Tensor, input: Operand | None = None, other: Operand | None = None) -> Any:
+    """With the condition alone, the coordinates at which it holds."""
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
+    return _where(condition, input, other)
+
+
+def where_method(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
+    return _where(condition, self, other)
+
+
+@composite
+def _masked_fill(x: Value, mask: Value, fill: Value) -> Value:
+    if mask.dtype is not dtypes.bool:
+        raise RuntimeError(f"the mask must be a boolean tensor, not {mask.dtype.name}")
+    if fill.shape:
+        raise RuntimeError(f"the value must be a number or have no dimensions, but has shape {fill.shape}")
+    return value.where(mask, fill.to(x.dtype), x)
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return _masked_fill(input, mask, value)
+
+
+@composite
+def _nan_to_num(x: Value, nan: Value | None, posinf: Value | None, neginf: Value | None) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    result = value.where(m.isnan(x), 0 if nan is None else nan, x)
+    result = value.where(x.eq(math.inf), largest if posinf is None else posinf, result)
+    result = value.where(x.eq(-math.inf), -largest if neginf is None else neginf, result)
+    return build.with_gradient(result.to(x.dtype), lambda g, _, x: _routed(g, finite(x)), x)
+
+
+@common_keywords
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    return _nan_to_num(input, nan, posinf, neginf)

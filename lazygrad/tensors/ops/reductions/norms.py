@@ -1,0 +1,64 @@
+"""Vector norms, and the matrix norms that need no decomposition."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lazygrad.graph import build
+from lazygrad.graph import math as m
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, where
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.arguments import axes
+from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.pointwise.define import full_precision
+from lazygrad.tensors.ops.pointwise.powers import fixed_power
+from lazygrad.tensors.ops.reductions.sums import Dims, count, floats, hashable
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+def p_norm(x: Value, order: float, over: Sequence[int], keepdim: bool = False) -> Value:
+    """The gradient is 0 wherever the element or the norm is."""
+    if order in (math.inf, -math.inf):
+        return build.reduce(abs(x), Op.MAX if order > 0 else Op.MIN, over, keepdim)
+    if order in (0, 1):
+        return build.reduce(abs(x) if order else x.ne(0).to(x.dtype), Op.ADD, over, keepdim)
+
+    def gradient(g: Value, y: Value, x: Value) -> list[Value]:
+        g, y = (build.reshape(part, build.kept_shape(x.shape, over)) for part in (g, y))
+        ratio = where(y.eq(0), 0, x / y)
+        return [g * (ratio if order == 2 else where(ratio.eq(0), 0, m.sign(x) * fixed_power(abs(ratio), order - 1)))]
+
+    total = build.reduce(x * x if order == 2 else fixed_power(abs(x), order), Op.ADD, over, keepdim)
+    return build.with_gradient(fixed_power(total, 1 / order), gradient, x)
+
+
+@composite
+def _vector_norm(x: Value, *, order: float, dim: Dims, keepdim: bool, dtype: DType | None) -> Value:
+    x, over = floats(floats(x), dtype), axes(dim, x.ndim)
+    if (order < 0 or order == math.inf) and not count(x, over):
+        raise RuntimeError(f"the norm of order {order} has no identity, and shape {x.shape} has nothing to reduce")
+    return p_norm(x.wide(), order, over, keepdim).to(x.dtype)
+
+
+@common_keywords
+def vector_norm(
+    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    return _vector_norm(full_precision(x), order=float(ord), dim=hashable(dim), keepdim=keepdim, dtype=dtype)
+
+
+@common_keywords
+def norm(
+    input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, dtype: DType | None = None
+) -> Tensor:
+    if p == "nuc":
+        raise NotImplementedError("norm: p='nuc' needs a singular value decomposition")
+    if isinstance(p, str) and p != "fro":
+        raise RuntimeError(f"norm: p must be a number, 'fro' or 'nuc', not {p!r}")
+    return vector_norm(input, 2 if p is None or isinstance(p, str) else p, dim, keepdim, dtype=dtype)

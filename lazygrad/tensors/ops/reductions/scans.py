@@ -1,0 +1,111 @@
+"""Running sums, products and extrema, and differences."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, elementwise, result_type, where
+from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.ops.arguments import axis
+from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.pointwise.define import full_precision
+from lazygrad.tensors.ops.reductions.extrema import Selected, matches
+from lazygrad.tensors.ops.reductions.rows import from_rows, in_blocks, joined, take, to_rows
+from lazygrad.tensors.ops.reductions.sums import accumulated
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+BLOCK = 16
+
+
+def scan(rows: Value, combine: Op) -> Value:
+    """The running reduction along the last axis.
+
+    A short row takes one masked reduction for each element. A long one is scanned in blocks, and each block is
+    combined with the scan of the totals before it, so that depth and rounding error grow with the logarithm.
+    """
+    last, length, nothing = rows.ndim - 1, rows.shape[-1], build.identity(combine, rows.dtype)
+    if length <= BLOCK:
+        earlier = build.iota(length) <= build.unsqueeze(build.iota(length), 1)
+        return build.reduce(where(earlier, build.unsqueeze(rows, last), nothing), combine, [last + 1])
+    blocks = in_blocks(rows, BLOCK, nothing)
+    totals = scan(build.reduce(blocks, combine, [last + 1]), combine)
+    before = build.narrow(build.pad(totals, [(1, 0)], nothing), last, 0, totals.shape[-1])
+    return joined(elementwise(combine, build.unsqueeze(before, last + 1), scan(blocks, combine)), length)
+
+
+def running_sum(rows: Value) -> Value:
+    last = [rows.ndim - 1]
+    return build.with_gradient(
+        scan(rows, Op.ADD), lambda g, *_: [build.flip(running_sum(build.flip(g, last)), last)], rows
+    )
+
+
+@composite
+def _cumsum(x: Value, *, dim: int, dtype: DType | None) -> Value:
+    x = accumulated(x, dtype)
+    return from_rows(running_sum(to_rows(x.wide(), dim)), dim, x.ndim).to(x.dtype)
+
+
+@composite
+def _cumprod(x: Value, *, dim: int, dtype: DType | None) -> Value:
+    x = accumulated(x, dtype)
+    return from_rows(scan(to_rows(x.wide(), dim), Op.MUL), dim, x.ndim).to(x.dtype)
+
+
+def _running_extreme(x: Value, *, combine: Op, dim: int) -> tuple[Value, Value]:
+    """Of equal elements the latest wins."""
+    rows = to_rows(x.wide(), dim)
+    records = where(matches(rows, scan(rows, combine)), build.iota(rows.shape[-1]), 0)
+    index = from_rows(scan(records, Op.MAX), dim, x.ndim)
+    return take(x, index, dim), index
+
+
+_cummax, _cummin = Composite(_running_extreme, "cummax"), Composite(_running_extreme, "cummin")
+
+
+@common_keywords
+def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    return _cumsum(full_precision(input), dim=dim, dtype=dtype)
+
+
+@common_keywords
+def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    return _cumprod(full_precision(input), dim=dim, dtype=dtype)
+
+
+@common_keywords
+def cummax(input: Tensor, dim: int) -> Selected:
+    return Selected(*_cummax(input, combine=Op.MAX, dim=dim))
+
+
+@common_keywords
+def cummin(input: Tensor, dim: int) -> Selected:
+    return Selected(*_cummin(input, combine=Op.MIN, dim=dim))
+
+
+@composite
+def _diff(x: Value, prepend: Value | None, append: Value | None, *, n: int, dim: int) -> Value:
+    if n < 0 or not x.ndim:
+        raise RuntimeError(f"needs n >= 0 and at least one dimension, but got n={n} and shape {x.shape}")
+    along, parts = axis(dim, x.ndim), [part for part in (prepend, x, append) if part is not None]
+    for part in parts:
+        if part.ndim != x.ndim or build.replaced(part.shape, along) != build.replaced(x.shape, along):
+            raise RuntimeError(f"shapes {part.shape} and {x.shape} must match but for dimension {along}")
+    if n and len(parts) > 1:
+        x = build.concat([part.to(result_type(*parts)) for part in parts], along)
+    for _ in range(min(n, x.shape[along])):
+        earlier, later = (build.narrow(x, along, start, x.shape[along] - 1) for start in (0, 1))
+        x = later ^ earlier if x.dtype is dtypes.bool else (later.wide() - earlier.wide()).to(x.dtype)
+    return x
+
+
+@common_keywords
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    return _diff(input, prepend, append, n=n, dim=dim)
