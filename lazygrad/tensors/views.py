@@ -59,8 +59,13 @@ class Aliasing(TensorBase):
 
 
 def _live_base(x: TensorBase) -> Tensor | None:
-    """A base that was given other storage is a base no longer."""
-    return x._base if x._base is not None and x._base._cell is x._cell else None
+    """A base that was given other storage, or another view of its storage, is a base no longer."""
+    base = x._base
+    if base is not None and base._base is not None:
+        base = base._base  # it has been reshaped in place
+    if base is None or base._cell is not x._cell:
+        return None
+    return base if base._chain == x._chain[: len(base._chain)] else None
 
 
 def _steps(base: TensorBase, x: TensorBase) -> tuple[ViewStep, ...]:

@@ -11,6 +11,7 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axis
 from lazygrad.tensors.ops.indexing.advanced import wrapped
 from lazygrad.tensors.ops.indexing.masks import flat
+from lazygrad.tensors.ops.keywords import common_keywords
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -64,6 +65,7 @@ def _gather(x: Value, index: Value, *, dim: int) -> Value:
     return result if index.ndim else build.reshape(result, ())
 
 
+@common_keywords
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if sparse_grad:
         raise NotImplementedError("gather: sparse_grad is not supported")
@@ -78,6 +80,7 @@ def _index_select(x: Value, index: Value, *, dim: int) -> Value:
     return result if x.ndim else build.reshape(result, ())
 
 
+@common_keywords
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     result = _index_select(input, index, dim=dim)
     check_indices("index_select", input, dim, index)
@@ -90,6 +93,7 @@ def _take(x: Value, index: Value) -> Value:
     return build.gather(flat(x), [wrapped(index, x.numel)])
 
 
+@common_keywords
 def take(input: Tensor, index: Tensor) -> Tensor:
     result = _take(input, index)
     check_indices("take", input, None, index, wraps=True)
@@ -109,6 +113,7 @@ def _take_along_dim(x: Value, index: Value, *, dim: int | None) -> Value:
     return build.gather(x, build.along(wrapped(index, x.shape[at]), at))
 
 
+@common_keywords
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     result = _take_along_dim(input, indices, dim=dim)
     check_indices("take_along_dim", input, dim, indices, wraps=dim is not None)

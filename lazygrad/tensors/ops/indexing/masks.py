@@ -9,6 +9,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
 from lazygrad.tensors import faults
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.slicing import unbind
 from lazygrad.tensors.strides import row_major
 
@@ -58,6 +59,7 @@ def argwhere(input: Tensor) -> Tensor:
     return _nonzero(marks, ranks, shape=tuple(input.shape), count=_count(ranks))
 
 
+@common_keywords
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return unbind(argwhere(input if input.ndim else input[None]), 1) if as_tuple else argwhere(input)
 
@@ -73,6 +75,7 @@ def _masked_select(x: Value, marks: Value, ranks: Value, *, shape: Shape, count:
     return build.gather(flat(x.broadcast_to(shape)), [_places(marks, ranks, count)])
 
 
+@common_keywords
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     shape = _common_shape("masked_select", input, mask)
     marks, ranks = _ranked(mask, shape)

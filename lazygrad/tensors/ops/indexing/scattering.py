@@ -11,7 +11,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axis
-from lazygrad.tensors.ops.indexing.advanced import wrapped
+from lazygrad.tensors.ops.indexing.advanced import check_number, wrapped
 from lazygrad.tensors.ops.indexing.gathering import (
     at_least_vector,
     check_index_dtype,
@@ -20,6 +20,7 @@ from lazygrad.tensors.ops.indexing.gathering import (
     slice_coordinates,
 )
 from lazygrad.tensors.ops.indexing.masks import check_same_dtype
+from lazygrad.tensors.ops.keywords import common_keywords
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -54,16 +55,20 @@ def _scatter(x: Value, index: Value, source: Value, *, dim: int, reduce: str | N
     return _scattered(x, element_coordinates(x, index, dim), _used_part(x, index, source), _SCATTERS[reduce])
 
 
+@common_keywords
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Tensor:
     if (src is None) == (value is None):
         raise TypeError("scatter: expected one of src and value")
-    result = _scatter(input, index, value if src is None else src, dim=dim, reduce=reduce)
+    source = value if src is None else src
+    check_number("scatter", source, input)
+    result = _scatter(input, index, source, dim=dim, reduce=reduce)
     check_indices("scatter", input, dim, index)
     return result
 
 
+@common_keywords
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter(input, dim, index, src, reduce="add")
 
@@ -89,6 +94,7 @@ def _scatter_reduce(x: Value, index: Value, source: Value, *, dim: int, reduce: 
     return result.to(x.dtype)
 
 
+@common_keywords
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -112,6 +118,7 @@ def _index_add(x: Value, index: Value, source: Value, alpha: Value, *, dim: int)
     return _scattered(x, at, source * alpha.to(source.dtype), Op.ADD)
 
 
+@common_keywords
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     result = _index_add(input, index, source, alpha, dim=dim)
     check_indices("index_add", input, dim, index)
@@ -123,6 +130,7 @@ def _index_copy(x: Value, index: Value, source: Value, *, dim: int) -> Value:
     return _scattered(x, slice_coordinates(x, index, dim), _slices(x, index, source, dim), None)
 
 
+@common_keywords
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     result = _index_copy(input, index, source, dim=dim)
     check_indices("index_copy", input, dim, index)
@@ -141,6 +149,7 @@ def _index_fill(x: Value, index: Value, value: Value, *, dim: int) -> Value:
 
 
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
+    check_number("index_fill", value, input)
     result = _index_fill(input, index, value, dim=dim)
     check_indices("index_fill", input, dim, index, wraps=True)
     return result

@@ -9,6 +9,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, result_type
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.indexing.masks import flat, nonzero
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.slicing import unbind
 from lazygrad.tensors.views import alias
 
@@ -24,6 +25,7 @@ def _isin(x: Value, members: Value, *, invert: bool) -> Value:
     return found.eq(0) if invert else found.ne(0)
 
 
+@common_keywords
 def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     return _isin(elements, test_elements, invert=invert)
 

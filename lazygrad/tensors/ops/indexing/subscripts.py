@@ -13,7 +13,7 @@ from lazygrad.graph.value import Value
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.indexing import advanced
 from lazygrad.tensors.ops.shapes.slicing import place
-from lazygrad.tensors.views import assign, view
+from lazygrad.tensors.views import view
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -149,7 +149,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     if indices:
         advanced.assign_at(part, indices, value)
     elif not isinstance(value, TensorBase):
-        assign(part, value)
+        part.fill_(value)
     elif not _same_view(part, value):  # `x[key] += y` has written already
         extra = value.ndim - part.ndim
         fits = extra > 0 and all(extent == 1 for extent in value.shape[:extra])

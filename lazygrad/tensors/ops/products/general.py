@@ -11,6 +11,7 @@ from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axis, integers
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
 from lazygrad.tensors.ops.shapes.permuting import distinct_axes
 
@@ -32,6 +33,7 @@ def _tensordot(a: Value, b: Value, *, left: tuple[int, ...], right: tuple[int, .
     return contract(Term(a, first), Term(b, second), free).to(a.dtype)
 
 
+@common_keywords
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     if isinstance(dims, TensorBase):
         dims = dims.item() if dims.shape.numel() == 1 else dims.tolist()  # type: ignore[attr-defined]
@@ -52,6 +54,7 @@ def _inner(a: Value, b: Value) -> Value:
     return _tensordot(a, b, left=(-1,), right=(-1,))
 
 
+@common_keywords
 def inner(input: Tensor, other: Tensor) -> Tensor:
     return _inner(*narrowed(input, other))
 
@@ -63,6 +66,7 @@ def _outer(a: Value, b: Value) -> Value:
     return build.unsqueeze(a, 1) * b
 
 
+@common_keywords
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return _outer(input, vec2)
 
@@ -76,6 +80,7 @@ def _kron(a: Value, b: Value) -> Value:
     return build.reshape(blocks * within, [first * second for first, second in pairs])
 
 
+@common_keywords
 def kron(input: Tensor, other: Tensor) -> Tensor:
     return _kron(input, other)
 
@@ -91,5 +96,6 @@ def _cross(a: Value, b: Value, *, dim: int | None) -> Value:
     return build.concat([p[i] * q[j] - p[j] * q[i] for i, j in ((1, 2), (2, 0), (0, 1))], at).to(a.dtype)
 
 
+@common_keywords
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     return _cross(input, other, dim=dim)

@@ -8,6 +8,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def _matmul(a: Value, b: Value) -> Value:
     return _wide_matmul(a, b).to(a.dtype)
 
 
+@common_keywords
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     return _matmul(*narrowed(input, other))
 
@@ -59,18 +61,22 @@ def _plain(name: str, ranks: tuple[int, int]) -> Composite:
 _dot, _mv, _mm, _bmm = _plain("dot", (1, 1)), _plain("mv", (2, 1)), _plain("mm", (2, 2)), _plain("bmm", (3, 3))
 
 
+@common_keywords
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return _dot(input, tensor)
 
 
+@common_keywords
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     return _mv(*narrowed(input, vec))
 
 
+@common_keywords
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     return _mm(*narrowed(input, mat2))
 
 
+@common_keywords
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     return _bmm(*narrowed(input, mat2))
 
@@ -98,13 +104,16 @@ def _factor(number: float) -> float | None:
     return None if type(number) is int and number == 1 else number
 
 
+@common_keywords
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return _addmv(*narrowed(input, mat, vec), _factor(beta), _factor(alpha))
 
 
+@common_keywords
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return _addmm(*narrowed(input, mat1, mat2), _factor(beta), _factor(alpha))
 
 
+@common_keywords
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return _baddbmm(*narrowed(input, batch1, batch2), _factor(beta), _factor(alpha))

@@ -3,6 +3,7 @@
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.shapes import broadcasting, matrices, permuting, rearranging, reshaping, slicing
 from lazygrad.tensors.ops.shapes.broadcasting import broadcast_shapes, broadcast_tensors, meshgrid
+from lazygrad.tensors.ops.shapes.in_place import inplace_view
 from lazygrad.tensors.ops.shapes.joining import cat, column_stack, dstack, hstack, stack, vstack
 from lazygrad.tensors.ops.shapes.matrices import diag, diag_embed, diagflat, diagonal, tril, triu
 from lazygrad.tensors.ops.shapes.permuting import adjoint, movedim, permute, swapaxes, t, transpose
@@ -105,14 +106,17 @@ class ShapesMethods(TensorBase):
     ravel = reshaping.ravel
     unflatten = reshaping.unflatten
     squeeze = reshaping.squeeze
+    squeeze_ = inplace_view(reshaping.squeeze)
     unsqueeze = reshaping.unsqueeze
-    stride = reshaping.stride
-    is_contiguous = reshaping.is_contiguous
+    unsqueeze_ = inplace_view(reshaping.unsqueeze)
     contiguous = reshaping.contiguous
     permute = permuting.permute
     transpose = permuting.transpose
+    transpose_ = inplace_view(permuting.transpose)
     swapaxes = permuting.swapaxes
+    swapaxes_ = inplace_view(permuting.swapaxes)
     t = permuting.t
+    t_ = inplace_view(permuting.t)
     adjoint = permuting.adjoint
     movedim = permuting.movedim
     expand = broadcasting.expand
@@ -143,6 +147,7 @@ class ShapesMethods(TensorBase):
     repeat = rearranging.repeat
     tile = rearranging.tile
     repeat_interleave = rearranging.repeat_interleave
+    swapdims_ = transpose_
     split = slicing.split_method
     broadcast_to = broadcasting.expand
     moveaxis = permuting.movedim

@@ -10,6 +10,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axis
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.reshaping import atleast_1d, atleast_2d, atleast_3d, reshape
 
 if TYPE_CHECKING:
@@ -59,12 +60,14 @@ def _listed(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors
 
 
-def cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
-    return _cat(*_listed(tensors), dim=dim if axis is None else axis)
+@common_keywords
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return _cat(*_listed(tensors), dim=dim)
 
 
-def stack(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
-    return _stack(*_listed(tensors), dim=dim if axis is None else axis)
+@common_keywords
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return _stack(*_listed(tensors), dim=dim)
 
 
 def _some(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -73,18 +76,22 @@ def _some(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors
 
 
+@common_keywords
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     parts = atleast_1d(_some(tensors))
     return cat(parts, int(parts[0].ndim > 1))
 
 
+@common_keywords
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat(atleast_2d(_some(tensors)), 0)
 
 
+@common_keywords
 def dstack(tensors: Sequence[Tensor]) -> Tensor:
     return cat(atleast_3d(_some(tensors)), 2)
 
 
+@common_keywords
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     return cat([x if x.ndim > 1 else reshape(x, x.shape.numel(), 1) for x in _some(tensors)], 1)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build
 from lazygrad.graph.value import Shape, Value, where
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.permuting import distinct_axes
 from lazygrad.tensors.ops.shapes.reshaping import ravel
 from lazygrad.tensors.views import view
@@ -59,6 +60,7 @@ def _diag(x: Value, *, offset: int) -> Value:
     return (_diag_embed if x.ndim == 1 else _diagonal)(x, offset=offset, dims=(0, 1))
 
 
+@common_keywords
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return _diag(input, offset=operator.index(diagonal))
 
@@ -83,9 +85,11 @@ def _triu(x: Value, diagonal: Value) -> Value:
     return where(_matrix_offsets(x) >= diagonal, x, False)
 
 
+@common_keywords
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     return _tril(input, operator.index(diagonal))
 
 
+@common_keywords
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return _triu(input, operator.index(diagonal))

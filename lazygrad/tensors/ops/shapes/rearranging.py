@@ -13,6 +13,7 @@ from lazygrad.tensors import faults
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axis, integers
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.broadcasting import expand
 from lazygrad.tensors.ops.shapes.permuting import distinct_axes
 
@@ -152,6 +153,7 @@ def _repeat_runs(x: Value, numbers: Value, *, dim: int) -> Value:
     return build.gather(x, build.along(source.broadcast_to(shape), dim))
 
 
+@common_keywords
 def repeat_interleave(
     input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:

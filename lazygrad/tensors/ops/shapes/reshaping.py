@@ -15,6 +15,7 @@ from lazygrad.tensors import strides, views
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.ops.arguments import axes, axis, integers
+from lazygrad.tensors.ops.keywords import common_keywords
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -62,7 +63,7 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
 
 @composite
 def _view_dtype(x: Value, *, dtype: DType) -> Value:
-    return build.stop_gradient(bitcast(x, dtype))
+    return bitcast(x, dtype)
 
 
 def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
@@ -94,7 +95,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 def ravel(input: Tensor) -> Tensor:
-    return (_reshape if is_contiguous(input) else _reshaped_copy)(input, shape=(-1,))
+    return (_reshape if input.is_contiguous() else _reshaped_copy)(input, shape=(-1,))
 
 
 @views.view
@@ -115,6 +116,7 @@ def _squeeze(x: Value, *, dims: tuple[int, ...] | None) -> Value:
     return build.reshape(x, [extent for at, extent in enumerate(x.shape) if extent != 1 or at not in over])
 
 
+@common_keywords
 def squeeze(input: Tensor, dim: int | Sequence[int] | None = None, *more: int) -> Tensor:
     return _squeeze(input, dims=None if dim is None else integers(dim, *more))
 
@@ -124,6 +126,7 @@ def _unsqueeze(x: Value, *, dim: int) -> Value:
     return build.unsqueeze(x, axis(dim, x.ndim + 1))
 
 
+@common_keywords
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return _unsqueeze(input, dim=dim)
 
@@ -152,23 +155,10 @@ def atleast_3d(*tensors: Any) -> Any:
     return _at_least(3, tensors)
 
 
-def stride(input: Tensor, dim: int | None = None) -> Any:
-    """The strides of this view of a row-major tensor. They say nothing of the layout in memory."""
-    steps = strides.strides(input)
-    return steps if dim is None else steps[axis(dim, input.ndim)]
-
-
-def is_contiguous(input: Tensor, memory_format: Any = None) -> bool:
-    if not input._chain or 0 in input.shape:
-        return True
-    triples = zip(input.shape, strides.strides(input), strides.row_major(input.shape), strict=True)
-    return all(extent == 1 or have == want for extent, have, want in triples)
-
-
 @composite
 def _contiguous(x: Value) -> Value:
     return build.reshape(x, x.shape)
 
 
 def contiguous(input: Tensor, memory_format: Any = None) -> Tensor:
-    return input if is_contiguous(input) else _contiguous(input)
+    return input if input.is_contiguous() else _contiguous(input)

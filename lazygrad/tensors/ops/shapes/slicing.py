@@ -11,6 +11,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.arguments import axis, integers
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.views import view
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def _narrow(x: Value, start: Value, *, dim: int, length: int) -> Value:
     return build.narrow(x, dim, start, length)
 
 
+@common_keywords
 def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     at, extent = _locate("narrow", input, dim)
     first, length = operator.index(start), operator.index(length)
@@ -53,11 +55,13 @@ def place(index: int, dim: int, extent: int) -> int:
     return index + extent if index < 0 else index
 
 
+@common_keywords
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     at, extent = _locate("select", input, dim, IndexError)
     return _select(input, place(operator.index(index), at, extent), dim=at)
 
 
+@common_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     at, extent = _locate("unbind", input, dim, IndexError)
     return tuple([_select(input, index, dim=at) for index in range(extent)])
@@ -86,11 +90,13 @@ def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Te
     return _pieces(tensor, at, [min(size, extent - start) for start in range(0, extent, size or 1)] or [0])
 
 
+@common_keywords
 def split_method(self: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
     """The method names its argument otherwise than the function."""
     return split(self, split_size, dim)
 
 
+@common_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     at, extent = _locate("chunk", input, dim)
     if chunks <= 0:
@@ -111,6 +117,7 @@ def _cut_points(given: Any, extent: int) -> Sequence[int]:
     return [piece * size + min(piece, longer) for piece in range(1, given)]
 
 
+@common_keywords
 def tensor_split(
     input: Tensor, indices_or_sections: Any = None, dim: int = 0, *, sections: Any = None, indices: Any = None
 ) -> tuple[Tensor, ...]:
