@@ -1,0 +1,61 @@
+"""Turns mixed precision on or off for a block of code, or for a function."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+from lazygrad.graph import dtypes
+from lazygrad.graph.dtypes import DType
+from lazygrad.tensors.autocast import state
+
+_DEFAULTS = {"cpu": dtypes.bfloat16, "cuda": dtypes.float16, "opencl": dtypes.float16}
+
+
+def is_autocast_available(device_type: str) -> bool:
+    return device_type.partition(":")[0] in _DEFAULTS
+
+
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    return device_type in state.dtypes
+
+
+def get_autocast_dtype(device_type: str) -> DType:
+    return state.dtypes.get(device_type) or _DEFAULTS[device_type]
+
+
+class autocast:
+    """Inside it, products and convolutions on that type of device run in `dtype`, and accumulate in float32."""
+
+    def __init__(
+        self, device_type: str, dtype: DType | None = None, enabled: bool = True, cache_enabled: bool | None = None
+    ) -> None:
+        if not isinstance(device_type, str):
+            raise ValueError(f"autocast: device_type must be a string, not {type(device_type).__name__}")
+        if not is_autocast_available(device_type):
+            raise RuntimeError(f"autocast: unknown device type '{device_type}'. Available: {', '.join(_DEFAULTS)}.")
+        self.device = device_type.partition(":")[0]
+        self.fast_dtype = dtype or get_autocast_dtype(self.device)
+        self._enabled = enabled and self.fast_dtype.is_half
+        if enabled and not self._enabled:
+            warnings.warn(f"autocast is disabled: it takes float16 or bfloat16, not {dtype}", stacklevel=2)
+        self._outer: list[dict[str, DType]] = []
+
+    def __enter__(self) -> Self:
+        self._outer.append(state.dtypes)
+        others = {device: dtype for device, dtype in state.dtypes.items() if device != self.device}
+        state.dtypes = others | {self.device: self.fast_dtype} if self._enabled else others
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        state.dtypes = self._outer.pop()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            with autocast(self.device, self.fast_dtype, self._enabled):  # a new one, as threads may share the function
+                return function(*args, **kwargs)
+
+        return decorated

@@ -1,0 +1,194 @@
+"""Scales the loss so that float16 gradients do not underflow, and skips the steps in which they overflow."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, where
+from lazygrad.optim.fused import FusedOptimizer
+from lazygrad.optim.optimizer import Optimizer
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.utils.state import allocate, by_device, overwrite
+
+
+@composite
+def _unscale(scale: Value, *gradients: Value) -> tuple[Value, ...]:
+    """Whether any gradient is not finite, and then each divided by the scale."""
+    inverse = 1 / scale
+    # x - x is 0, but NaN where x is infinite or NaN.
+    probes = [build.reduce(g.wide() - g.wide(), Op.ADD, range(g.ndim)) for g in gradients]
+    overflow = m.isnan(functools.reduce(operator.add, probes))
+    return overflow, *((g.wide() * inverse).to(g.dtype) for g in gradients)
+
+
+@composite
+def _update_scale(
+    scale: Value, streak: Value, overflow: Value, growth: Value, backoff: Value, interval: Value
+) -> tuple[Value, Value]:
+    due, grown = streak + 1 >= interval, scale * growth
+    new_scale = where(overflow, scale * backoff, where(due & (grown < math.inf), grown, scale))
+    return new_scale, where(overflow | due, 0, streak + 1)
+
+
+def _any(flags: Iterable[Tensor], device: Any) -> Tensor:
+    return functools.reduce(operator.or_, (flag.to(device) for flag in flags))
+
+
+class GradScaler:
+    """The scale lives on the device of the first loss. With lazygrad's own optimizers, no step reads from it."""
+
+    def __init__(
+        self,
+        device: str = "cuda",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        if enabled and not backoff_factor < 1 < growth_factor:
+            raise AssertionError(
+                f"need backoff_factor < 1 < growth_factor, but got {backoff_factor} and {growth_factor}"
+            )
+        self._enabled = enabled
+        self._growth_factor, self._backoff_factor, self._growth_interval = (
+            growth_factor,
+            backoff_factor,
+            growth_interval,
+        )
+        self._initial = (init_scale, 0)
+        self._state: tuple[Tensor, Tensor] | None = None  # the scale, and the steps since it last changed
+        self._overflows: dict[int, Tensor | None] = {}  # of each optimizer whose gradients have been unscaled
+        self._stepped: set[int] = set()
+
+    def _start(self, device: str) -> tuple[Tensor, Tensor]:
+        scale, streak = self._initial
+        self._state = allocate((), scale, dtypes.float32, device), allocate((), streak, dtypes.int32, device)
+        return self._state
+
+    def _started(self, caller: str) -> tuple[Tensor, Tensor]:
+        if self._state is None:
+            raise AssertionError(f"GradScaler.{caller} was called before any loss was scaled")
+        return self._state
+
+    def scale(self, outputs: Any) -> Any:
+        """A tensor, or each tensor of an iterable, times the scale."""
+        if not self._enabled:
+            return outputs
+        if isinstance(outputs, Tensor):
+            device = outputs._spec.device
+            return outputs * (self._state or self._start(device))[0].to(device)
+        if not isinstance(outputs, Iterable) or isinstance(outputs, str):
+            raise ValueError(f"scale takes a tensor or an iterable of tensors, not {type(outputs).__name__}")
+        scaled = map(self.scale, outputs)
+        return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divide the optimizer's gradients by the scale, so that they can be clipped or inspected before `step`."""
+        if not self._enabled:
+            return
+        scale = self._started("unscale_")[0]
+        if id(optimizer) in self._overflows:
+            earlier = "step" if id(optimizer) in self._stepped else "unscale_"
+            raise RuntimeError(f"{earlier}() has already been called on this optimizer since the last update()")
+        gradients = [p._grad for group in optimizer.param_groups for p in group["params"] if p._grad is not None]
+        if any(g.dtype is dtypes.float16 for g in gradients):
+            raise ValueError("Attempting to unscale FP16 gradients: keep the parameters in float32")
+        flags = []
+        for device, batch in by_device(gradients).items():
+            flag, *unscaled = _unscale(scale.to(device), *batch)
+            overwrite(batch, unscaled)
+            flags.append(flag)
+        self._overflows[id(optimizer)] = _any(flags, scale.device) if flags else None
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """`optimizer.step()`, unless a gradient is infinite or NaN."""
+        if not self._enabled:
+            return optimizer.step(*args, **kwargs)
+        if "closure" in kwargs:
+            raise RuntimeError("GradScaler.step does not take a closure")
+        if id(optimizer) in self._stepped or id(optimizer) not in self._overflows:
+            self.unscale_(optimizer)
+        overflow = self._overflows[id(optimizer)]
+        if overflow is None:
+            raise AssertionError("GradScaler.step: none of the optimizer's parameters has a gradient")
+        self._stepped.add(id(optimizer))
+        if not isinstance(optimizer, FusedOptimizer) or type(optimizer).step is not FusedOptimizer.step:
+            return None if overflow.item() else optimizer.step(*args, **kwargs)
+        optimizer._overflow = overflow
+        try:
+            return optimizer.step(*args, **kwargs)
+        finally:
+            optimizer._overflow = None
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        """End a step: lower the scale after an overflow, and raise it after `growth_interval` steps without one."""
+        if not self._enabled:
+            return
+        scale, streak = self._started("update")
+        if new_scale is not None:
+            overwrite([scale], [new_scale.to(scale.device).reshape(()) if isinstance(new_scale, Tensor) else new_scale])
+        elif flags := [flag for flag in self._overflows.values() if flag is not None]:
+            settings = (self._growth_factor, self._backoff_factor, self._growth_interval)
+            self._state = _update_scale(scale, streak, _any(flags, scale.device), *settings)
+        else:
+            raise AssertionError("GradScaler.update was called with no step since the last update")
+        self._overflows, self._stepped = {}, set()
+
+    def _numbers(self) -> tuple[Any, ...]:
+        return self._initial if self._state is None else tuple(x.item() for x in self._state)
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def get_scale(self) -> float:
+        return self._numbers()[0] if self._enabled else 1.0
+
+    def get_growth_factor(self) -> float:
+        return self._growth_factor
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._growth_factor = new_factor
+
+    def get_backoff_factor(self) -> float:
+        return self._backoff_factor
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._backoff_factor = new_factor
+
+    def get_growth_interval(self) -> int:
+        return self._growth_interval
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._growth_interval = new_interval
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._enabled:
+            return {}
+        scale, streak = self._numbers()
+        return {
+            "scale": scale,
+            "growth_factor": self._growth_factor,
+            "backoff_factor": self._backoff_factor,
+            "growth_interval": self._growth_interval,
+            "_growth_tracker": streak,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._enabled:
+            return
+        if not state_dict:
+            raise RuntimeError("the state dict is empty: it may have been saved from a disabled GradScaler")
+        self._growth_factor, self._backoff_factor = state_dict["growth_factor"], state_dict["backoff_factor"]
+        self._growth_interval = state_dict["growth_interval"]
+        self._initial = (state_dict["scale"], state_dict["_growth_tracker"])
+        if self._state is not None:
+            self._start(self._state[0]._spec.device)

@@ -1,0 +1,17 @@
+"""The layers. `lazygrad.nn` exports them all."""
+
+# ruff: noqa: F403
+from lazygrad.nn.modules.activation import *
+from lazygrad.nn.modules.batchnorm import *
+from lazygrad.nn.modules.container import *
+from lazygrad.nn.modules.conv import *
+from lazygrad.nn.modules.distance import *
+from lazygrad.nn.modules.dropout import *
+from lazygrad.nn.modules.embedding import *
+from lazygrad.nn.modules.linear import *
+from lazygrad.nn.modules.loss import *
+from lazygrad.nn.modules.module import *
+from lazygrad.nn.modules.normalization import *
+from lazygrad.nn.modules.padding import *
+from lazygrad.nn.modules.pooling import *
+from lazygrad.nn.modules.reshaping import *

@@ -1,0 +1,22 @@
+"""Layers that compare two batches of vectors."""
+
+from __future__ import annotations
+
+from lazygrad.nn import functional as F
+from lazygrad.nn.modules.module import Module
+from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "CosineSimilarity",
+]
+
+
+class CosineSimilarity(Module):
+    _shown = ("dim", "eps")
+
+    def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.dim, self.eps = dim, eps
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return F.cosine_similarity(x1, x2, self.dim, self.eps)

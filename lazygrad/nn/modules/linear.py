@@ -1,0 +1,39 @@
+"""Layers that multiply by a weight, and the one that does nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lazygrad.nn import functional as F
+from lazygrad.nn.modules.module import Module
+from lazygrad.nn.modules.utils import new_parameter, reset_uniform
+from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["Identity", "Linear"]
+
+
+class Identity(Module):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def forward(self, input: Any) -> Any:
+        return input
+
+
+class Linear(Module):
+    _shown = ("in_features", "out_features", "bias")
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = new_parameter((out_features, in_features), device, dtype)
+        self.register_parameter("bias", new_parameter((out_features,), device, dtype) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_uniform(self.in_features, self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight, self.bias)

@@ -1,0 +1,139 @@
+"""The base class of all layers and models."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable
+from typing import Any, Self
+
+from lazygrad.engine.recorder import limit_growth, thread
+from lazygrad.graph import dtypes
+from lazygrad.nn.modules.hooks import Hooked
+from lazygrad.nn.modules.state_dict import Stateful
+from lazygrad.tensors.ops import creation
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.views import share
+from lazygrad.utils.state import clear_gradients
+
+__all__ = ["Module"]
+
+
+def _no_forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+    raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
+
+
+class Module(Hooked, Stateful):
+    """Holds parameters, buffers and other modules as attributes. Subclasses define `forward`."""
+
+    forward: Callable[..., Any] = _no_forward
+    _shown: tuple[str, ...] = ()  # the attributes that `repr` lists
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.training = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tape = thread.tape
+        tape.module_depth += 1
+        try:
+            output = self._call_with_hooks(args, kwargs) if self._has_hooks else self.forward(*args, **kwargs)
+        finally:
+            tape.module_depth -= 1
+        if not tape.module_depth:
+            limit_growth()
+        return output
+
+    def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise ValueError(f"the training mode must be a bool, not {type(mode).__name__}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for x in self.parameters():
+            x.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self.parameters(), set_to_none)
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` on every module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Accepted for PyTorch scripts: every module is compiled anyway."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Convert every tensor. Parameters keep their identity, so ties and optimizers stay valid."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        for parameter in self._parameters.values():
+            for x in () if parameter is None else (parameter, parameter._grad):
+                if x is not None and (converted := fn(x.detach()))._cell is not x._cell:
+                    share(x, converted)
+        for name, buffer in self._buffers.items():
+            if buffer is not None:
+                self._buffers[name] = fn(buffer)
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Takes the arguments of `Tensor.to`. A dtype applies to floating-point tensors only."""
+        for x in (*args, *kwargs.values()):
+            dtype = x.dtype if isinstance(x, Tensor) else x
+            if isinstance(dtype, dtypes.DType) and not dtype.is_floating_point:
+                raise TypeError(f"Module.to takes only floating-point dtypes, but got {dtype}")
+
+        def convert(x: Tensor) -> Tensor:
+            moved = x.to(*args, **kwargs)
+            return moved if x.dtype.is_floating_point or moved.dtype is x.dtype else x.to(moved.device)
+
+        return self._apply(convert)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        return self._apply(lambda x: creation.empty_like(x, device=device), recurse)
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None) -> Self:
+        return self._apply(lambda x: x.cuda(device))
+
+    def type(self, dst_type: Any) -> Self:
+        return self._apply(lambda x: x.type(dst_type))
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16)
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+    def extra_repr(self) -> str:
+        values = {name: getattr(self, name) for name in self._shown}
+        if "bias" in values:
+            values["bias"] = values["bias"] is not None and values["bias"] is not False
+        return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+    def __repr__(self) -> str:
+        lines = [*self.extra_repr().splitlines(), *(f"({name}): {x!r}" for name, x in self._modules.items())]
+        if len(lines) <= 1 and not self._modules:
+            return f"{self._get_name()}({''.join(lines)})"
+        body = textwrap.indent("\n".join(lines), "  ")
+        return f"{self._get_name()}(\n{body}\n)"

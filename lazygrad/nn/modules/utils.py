@@ -1,0 +1,38 @@
+"""What the constructors of layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from lazygrad.graph.dtypes import DType
+from lazygrad.nn import init
+from lazygrad.nn.parameter import Parameter
+from lazygrad.tensors.ops import creation
+from lazygrad.tensors.tensor import Tensor
+
+Sizes: TypeAlias = int | tuple[int, ...] | list[int]
+
+
+def repeated(size: Any, count: int) -> tuple[Any, ...]:
+    """One size for each dimension."""
+    return tuple(size) if isinstance(size, Iterable) else (size,) * count
+
+
+def new_parameter(shape: Iterable[int], device: Any, dtype: DType | None) -> Parameter:
+    return Parameter(creation.empty(tuple(shape), device=device, dtype=dtype))
+
+
+def reset_uniform(fan: int, *tensors: Tensor | None) -> None:
+    """PyTorch's default for weights and biases: uniform within 1 / sqrt(fan)."""
+    bound = fan**-0.5 if fan else 0.0
+    for x in tensors:
+        if x is not None:
+            init.uniform_(x, -bound, bound)
+
+
+def reset_affine(weight: Tensor | None, bias: Tensor | None = None) -> None:
+    if weight is not None:
+        init.ones_(weight)
+    if bias is not None:
+        init.zeros_(bias)

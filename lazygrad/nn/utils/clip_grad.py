@@ -1,0 +1,108 @@
+"""Gradient clipping. It is one recorded call over all gradients, and reads nothing from the device."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, elementwise
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops import creation
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.utils.state import by_device, overwrite
+
+Tensors = Tensor | Iterable[Tensor]
+
+
+def _combined(parts: Iterable[Value], combine: Op) -> Value:
+    totals = (build.reduce(x, combine, range(x.ndim)) for x in parts)
+    return functools.reduce(functools.partial(elementwise, combine), totals)
+
+
+@composite
+def _total_norm(*tensors: Value, order: float) -> Value:
+    sizes = [abs(x.wide()) for x in tensors]
+    if math.isinf(order):
+        norm = _combined(sizes, Op.MAX if order > 0 else Op.MIN)
+    elif order == 0:
+        norm = _combined((_combined([x], Op.MAX).ne(0).to(dtypes.float32) for x in sizes), Op.ADD)
+    elif order == 1:
+        norm = _combined(sizes, Op.ADD)
+    elif order == 2:
+        norm = m.sqrt(_combined((x * x for x in sizes), Op.ADD))
+    else:
+        norm = m.power(_combined((m.power(x, order) for x in sizes), Op.ADD), 1 / order)
+    return norm.to(functools.reduce(dtypes.promote_types, (x.dtype for x in tensors)))
+
+
+@composite
+def _shrink(limit: Value, norm: Value, *gradients: Value) -> tuple[Value, ...]:
+    factor = m.minimum(limit / (norm.wide() + 1e-6), 1)
+    return tuple((g.wide() * factor).to(g.dtype) for g in gradients)
+
+
+@composite
+def _clip_norm(limit: Value, *gradients: Value, order: float) -> tuple[Value, ...]:
+    norm = _total_norm(*gradients, order=order)
+    return norm, *_shrink(limit, norm, *gradients)
+
+
+@composite
+def _clip_value(limit: Value, *gradients: Value) -> tuple[Value, ...]:
+    return tuple(m.minimum(m.maximum(g, -limit), limit) for g in gradients)
+
+
+def _listed(tensors: Tensors) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _gradients(parameters: Tensors) -> list[Tensor]:
+    return [p._grad for p in _listed(parameters) if p._grad is not None]
+
+
+def get_total_norm(
+    tensors: Tensors, norm_type: float | str = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
+) -> Tensor:
+    """The norm of all the tensors as one vector."""
+    norms = [_total_norm(*batch, order=float(norm_type)).detach() for batch in by_device(_listed(tensors)).values()]
+    if not norms:
+        return creation.zeros(())
+    norm = _total_norm(*(x.to(norms[0].device) for x in norms), order=float(norm_type) or 1.0)
+    if error_if_nonfinite and not math.isfinite(norm.item()):
+        raise RuntimeError(f"the total norm of order {norm_type} is {norm.item()}, so it cannot be clipped")
+    return norm
+
+
+def clip_grads_with_norm_(
+    parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
+) -> None:
+    for device, batch in by_device(_gradients(parameters)).items():
+        overwrite(batch, _shrink(float(max_norm), total_norm.to(device), *batch))
+
+
+def clip_grad_norm_(
+    parameters: Tensors,
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients so that their norm is at most `max_norm`. Returns the norm that they had."""
+    parameters = _listed(parameters)
+    gradients = _gradients(parameters)
+    if error_if_nonfinite or len(by_device(gradients)) != 1:
+        norm = get_total_norm(gradients, norm_type, error_if_nonfinite)
+        clip_grads_with_norm_(parameters, max_norm, norm)
+        return norm
+    norm, *clipped = _clip_norm(float(max_norm), *gradients, order=float(norm_type))
+    overwrite(gradients, clipped)
+    return norm.detach()
+
+
+def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
+    for batch in by_device(_gradients(parameters)).values():
+        overwrite(batch, _clip_value(float(clip_value), *batch))

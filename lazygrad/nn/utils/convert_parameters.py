@@ -1,0 +1,21 @@
+"""Moves the values of many parameters into one vector, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from lazygrad.tensors.ops import shapes
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.views import share
+
+
+def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    return shapes.cat([p.reshape(-1) for p in parameters])
+
+
+def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
+    """The parameters become views of the vector."""
+    start = 0
+    for p in parameters:
+        share(p, vec.detach()[start : start + p.numel()].view(p.shape))
+        start += p.numel()

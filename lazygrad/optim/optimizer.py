@@ -1,0 +1,168 @@
+"""The base class of optimizers: parameter groups, state dicts, hooks, and the flush that ends a step."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from lazygrad.engine import recorder
+from lazygrad.graph import dtypes
+from lazygrad.tensors import faults
+from lazygrad.tensors.hooks import RemovableHandle, add_hook
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.utils.state import clear_gradients
+
+Group: TypeAlias = dict[str, Any]
+Params: TypeAlias = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+required = object()  # as a default: every group must give this setting
+
+
+def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step`, with its hooks and its flush. Its local variables are gone by then, so old buffers can be reused."""
+
+    @functools.wraps(step)
+    def whole_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if type(self).step is not whole_step:  # called through super()
+            return step(self, *args, **kwargs)
+        args = (self, *args)
+        for hook in list(self._hooks("before step").values()):
+            args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+        result = step(*args, **kwargs)
+        self._flush()
+        for hook in list(self._hooks("after step").values()):
+            hook(self, args, kwargs)
+        return result
+
+    return whole_step
+
+
+class Optimizer:
+    """Subclasses define `step`. When it returns, the parameters and the state are computed as one plan."""
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("an optimizer takes an iterable of tensors or of dicts, not one tensor")
+        self.defaults = defaults
+        self.state: defaultdict[Tensor, Any] = defaultdict(dict)
+        self.param_groups: list[Group] = []
+        given: list[Any] = list(params)
+        if not given:
+            raise ValueError("optimizer got an empty parameter list")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "step" in vars(cls):
+            cls.step = _flushing(cls.step)  # type: ignore[method-assign]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"defaults": self.defaults, "state": self.state, "param_groups": self.param_groups}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for number, group in enumerate(self.param_groups):
+            lines += [f"Parameter Group {number}", *(f"    {k}: {group[k]}" for k in sorted(group) if k != "params")]
+        return "\n".join([*lines, ")"])
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define step")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            clear_gradients(group["params"], set_to_none)
+
+    def _all_parameters(self) -> Iterator[Tensor]:
+        return (p for group in self.param_groups for p in group["params"])
+
+    def _flush(self, riders: bool = True) -> None:
+        values = [p._cell.value for p in self._all_parameters()]
+        values += [faults.status(device)._value() for device in dict.fromkeys(x.spec.device for x in values) if riders]
+        for state in self.state.values():
+            if isinstance(state, dict):
+                values += [x._cell.value for x in state.values() if isinstance(x, Tensor)]
+        recorder.flush(values, riders)
+
+    def _hooks(self, moment: str) -> dict[Any, Callable[..., Any]]:
+        # Made on demand, because optimizers that wrap another often skip `__init__`.
+        return vars(self).setdefault("_hook_tables", {}).setdefault(moment, {})
+
+    def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(optimizer, args, kwargs)` may return other arguments."""
+        return add_hook(self._hooks("before step"), hook)
+
+    def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return add_hook(self._hooks("after step"), hook)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"a parameter group must be a dict, not {type(param_group).__name__}")
+        _list_parameters(param_group)
+        for name, default in self.defaults.items():
+            if param_group.setdefault(name, default) is required:
+                raise ValueError(f"a parameter group does not give the required setting {name}")
+        members = set(map(id, param_group["params"]))
+        if len(members) < len(param_group["params"]):
+            warnings.warn("optimizer contains a parameter group with duplicate parameters", stacklevel=3)
+        if not members.isdisjoint(map(id, self._all_parameters())):
+            raise ValueError("some parameters appear in more than one parameter group")
+        self.param_groups.append(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and the groups, with each parameter replaced by its position."""
+        numbers = {id(p): number for number, p in enumerate(self._all_parameters())}
+        return {
+            "state": {numbers[id(k)] if isinstance(k, Tensor) else k: state for k, state in self.state.items()},
+            "param_groups": [
+                group | {"params": [numbers[id(p)] for p in group["params"]]} for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = copy.deepcopy(state_dict["param_groups"])
+        have, want = ([len(group["params"]) for group in groups] for groups in (saved, self.param_groups))
+        if have != want:
+            raise ValueError(f"the state dict has parameter groups of sizes {have}, and the optimizer has {want}")
+        owners = dict(
+            zip((number for group in saved for number in group["params"]), self._all_parameters(), strict=True)
+        )
+        state: defaultdict[Any, Any] = defaultdict(dict)
+        for key, entry in state_dict["state"].items():
+            state[owners.get(key, key)] = _copied_for(owners[key], entry) if key in owners else entry
+        groups = [old | new | {"params": old["params"]} for old, new in zip(self.param_groups, saved, strict=True)]
+        self.__setstate__({"state": state, "param_groups": groups})
+
+
+def _list_parameters(group: Group) -> None:
+    """Make `params` a list of leaf tensors, and move their names, if any, to `param_names`."""
+    given = group["params"]
+    if isinstance(given, set):
+        raise TypeError("parameters must be given in a fixed order, which a set does not have")
+    params: list[Any] = [given] if isinstance(given, Tensor) else list(given)
+    if params and all(isinstance(p, tuple) for p in params):
+        group["param_names"], params = map(list, zip(*params, strict=True))
+    for p in params:
+        if not isinstance(p, Tensor):
+            raise TypeError(f"optimizer can only optimize Tensors, but one of the params is {type(p).__name__}")
+        if not p.is_leaf:
+            raise ValueError("can't optimize a non-leaf Tensor")
+    group["params"] = params
+
+
+def _copied_for(parameter: Tensor, entry: Any, key: Any = None) -> Any:
+    """Saved state, on the device of its parameter and in its precision."""
+    if isinstance(entry, Tensor):
+        follows = entry.dtype.is_floating_point and parameter.dtype.is_floating_point
+        dtype = dtypes.float32 if key == "step" else parameter.dtype if follows else entry.dtype
+        return entry.detach().to(parameter.device, dtype).clone()
+    if isinstance(entry, dict):
+        return {k: _copied_for(parameter, x, k) for k, x in entry.items()}
+    return type(entry)(_copied_for(parameter, x) for x in entry) if type(entry) in (list, tuple) else entry

@@ -1,0 +1,1 @@
+"""Datasets and loaders, and small things that the training library shares."""
