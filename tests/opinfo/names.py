@@ -1,0 +1,57 @@
+"""The operations that are checked against PyTorch's samples, by their names in its OpInfo database."""
+
+ELEMENTWISE = """
+    abs acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not
+    bitwise_or bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min copysign cos cosh deg2rad div eq erf
+    erfc erfinv exp exp2 expm1 floor floor_divide fmax fmin fmod frac ge gt hypot isclose isfinite isinf isnan
+    isneginf isposinf le lerp log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor logit lt
+    masked_fill maximum minimum mul nan_to_num ne neg pow rad2deg reciprocal remainder round rsqrt sigmoid sign
+    signbit sin sinh sqrt square sub tan tanh true_divide trunc where xlogy
+"""
+REDUCTIONS = """
+    all allclose amax amin aminmax any argmax argmin argsort bincount bucketize count_nonzero cummax cummin cumprod
+    cumsum diff equal kthvalue linalg.norm linalg.vector_norm log_softmax logsumexp max mean median min nanmean
+    nansum norm prod searchsorted softmax sort std std_mean sum topk trace var var_mean
+"""
+SHAPES = """
+    atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to cat chunk clone contiguous diag diag_embed
+    diagonal expand expand_as flatten flip hstack meshgrid movedim narrow permute ravel repeat repeat_interleave
+    reshape reshape_as roll rot90 select split squeeze stack t tensor_split tile transpose tril triu unbind
+    unflatten unfold unsqueeze view view_as vstack
+"""
+INDEXING = """
+    __getitem__ argwhere gather index_add index_copy index_fill index_put index_select isin masked_scatter
+    masked_select nonzero scatter scatter_add scatter_reduce take take_along_dim unique
+"""
+PRODUCTS = """
+    addmm addmv baddbmm bmm cdist cross dot einsum inner kron matmul mm mv outer tensordot
+"""
+CREATION = """
+    arange bfloat16 bool double eye float full full_like half int linspace long new_full new_ones new_zeros ones
+    ones_like zeros zeros_like
+"""
+FUNCTIONAL = """
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool2d avg_pool1d avg_pool2d avg_pool3d batch_norm
+    binary_cross_entropy binary_cross_entropy_with_logits celu conv1d conv2d conv3d conv_transpose1d
+    conv_transpose2d cosine_similarity cross_entropy elu embedding gelu glu group_norm hardsigmoid hardswish
+    hardtanh hinge_embedding_loss huber_loss instance_norm interpolate kl_div l1_loss layer_norm leaky_relu linear
+    logsigmoid margin_ranking_loss max_pool1d max_pool2d max_pool3d mish mse_loss multi_margin_loss nll_loss
+    normalize one_hot pad pixel_shuffle pixel_unshuffle prelu relu relu6 rms_norm scaled_dot_product_attention selu
+    silu smooth_l1_loss softplus softsign unfold
+"""
+
+FAMILIES = {
+    "elementwise": ELEMENTWISE.split(),
+    "reductions": REDUCTIONS.split(),
+    "shapes": SHAPES.split(),
+    "indexing": INDEXING.split(),
+    "products": PRODUCTS.split(),
+    "creation": CREATION.split(),
+    "functional": [f"nn.functional.{name}" for name in FUNCTIONAL.split()],
+}
+
+# The names of which some samples may raise NotImplementedError, and what those samples ask for.
+PARTLY_SUPPORTED = {
+    "linalg.norm": "matrix norms that need singular values",
+    "norm": "the nuclear norm",
+}

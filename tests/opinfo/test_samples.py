@@ -1,0 +1,60 @@
+"""Replays PyTorch's own samples of each operation: a seeded subset, or all of them with LAZYGRAD_OPINFO=all."""
+
+import os
+import random
+
+import pytest
+import torch
+from conftest import BACKENDS
+from opinfo import replay
+from opinfo.names import FAMILIES, PARTLY_SUPPORTED
+
+import lazygrad
+
+EVERYTHING = os.environ.get("LAZYGRAD_OPINFO") == "all"
+FAMILY = {name: family for family, names in FAMILIES.items() for name in names}
+CPU_SAMPLES = {"float32": 2, "integer": 1, "bfloat16": 1}  # of each name
+OTHER_NAMES = {"float32": 70, "integer": 20, "bfloat16": 20}  # with one sample each, since their kernels compile slowly
+
+
+def cases():
+    for device in BACKENDS:
+        for kind, count in OTHER_NAMES.items():
+            chosen = FAMILY if EVERYTHING or device == "cpu" else random.Random(kind).sample(list(FAMILY), count)
+            for name in chosen:
+                yield pytest.param(device, name, kind, id=f"{device}-{FAMILY[name]}-{name}-{kind}")
+
+
+def dtype_of(name, kind):
+    if kind != "integer":
+        return getattr(torch, kind)
+    return torch.int32 if replay.database()[name][0].supports_dtype(torch.int32, "cpu") else torch.int64
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("device", "name", "kind"), list(cases()), indirect=["device"])
+def test_samples(device, name, kind):
+    dtype = dtype_of(name, kind)
+    samples = list(enumerate(replay.samples(name, dtype)))
+    if not EVERYTHING:
+        random.Random(name + kind).shuffle(samples)
+        del samples[CPU_SAMPLES[kind] if device == "cpu" else 1 :]
+    failures = []
+    for number, sample in samples:
+        try:
+            replay.check(name, sample, dtype, device, elementwise=FAMILY[name] == "elementwise")
+        except Exception as error:
+            if not (isinstance(error, NotImplementedError) and name in PARTLY_SUPPORTED):
+                error.add_note(f"in sample {number}: {sample.summary()}")
+                failures.append(error)
+    if failures:
+        failures[0].add_note(f"{len(failures)} of {len(samples)} samples failed")
+        raise failures[0]
+
+
+def test_each_name_has_the_forms_that_pytorch_has():
+    def forms(T):
+        methods = {f"Tensor.{name}{end}" for name in FAMILY for end in ("", "_") if hasattr(T.Tensor, name + end)}
+        return methods | {name for name in FAMILY if hasattr(T, name)}
+
+    assert sorted(forms(torch) - forms(lazygrad)) == []
