@@ -154,8 +154,10 @@ def scatter(base: Value, coordinates: Sequence[Value], value: Value, combine: Op
 
 def reduce(x: Value, combine: Op, axes: Sequence[int], keepdim: bool = False) -> Value:
     """Reduce by ADD, MUL, MAX or MIN, in the dtype of `x`. Half precision accumulates in float32."""
-    if x.dtype.is_half or x.dtype is dtypes.bool:
-        return reduce(x.to(dtypes.float32 if x.dtype.is_half else dtypes.int32), combine, axes, keepdim).to(x.dtype)
+    if x.dtype.is_half:
+        return reduce(x.wide(), combine, axes, keepdim).to(x.dtype)
+    if x.dtype is dtypes.bool:
+        return reduce(x.to(dtypes.int32), combine, axes, keepdim) > 0  # the MAX of nothing is negative
     shape = tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)
     result = Value(Op.REDUCE, (x,), (combine, tuple(sorted(axes))), shape, x.dtype)
     return reshape(result, kept_shape(x.shape, axes)) if keepdim else result
