@@ -9,7 +9,7 @@ from types import ModuleType
 
 from lazygrad.graph.target import H100, OPENCL_GPU, Target
 from lazygrad.runtime.device import Device, UnavailableError
-from lazygrad.runtime.locks import fork_safe_lock
+from lazygrad.runtime.process import fork_safe_lock
 from lazygrad.settings import settings
 
 # Each has a module `device` with `device_count()`, which raises UnavailableError instead of returning 0,

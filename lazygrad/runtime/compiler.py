@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -14,7 +13,7 @@ from typing import Any
 from lazygrad.runtime.cache import cache_key, disk_cache
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.launch import Source
-from lazygrad.runtime.locks import fork_safe_lock
+from lazygrad.runtime.process import fork_safe_lock, usable_cores
 
 PROGRAMS_IN_MEMORY = 4096
 
@@ -98,7 +97,3 @@ def compile_error(source: Source, suffix: str, log: str) -> CompileError:
             file.write(text)
             where = file.name
     return CompileError(f"Kernel {source.name} failed to compile. Its source is in {where}\n{log.strip()}")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

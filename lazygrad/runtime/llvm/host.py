@@ -9,7 +9,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from lazygrad.graph.target import Target
-from lazygrad.runtime.compiler import usable_cores
+from lazygrad.runtime.process import usable_cores
 from lazygrad.settings import settings
 
 

@@ -10,7 +10,7 @@ from importlib import resources
 from lazygrad.graph.target import SCRATCH_BYTES
 from lazygrad.runtime.compiler import Compiler
 from lazygrad.runtime.launch import Source
-from lazygrad.runtime.locks import fork_safe_lock
+from lazygrad.runtime.process import fork_safe_lock, keep_forever
 
 _RunLaunches = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
@@ -27,8 +27,7 @@ class ThreadPool:
         self._workers = self._unstarted = threads - 1
         self.lock = fork_safe_lock()
         os.register_at_fork(after_in_child=self._forget_workers)
-        # Workers run this pool's code and use its scratch, so not even the interpreter's shutdown may free it.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        keep_forever(self)  # the workers run its code and use its scratch
 
     def run(self, launches: int, count: int) -> None:
         """Run the table of launches at an address. The caller holds `lock`."""

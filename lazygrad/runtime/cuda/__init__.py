@@ -1,0 +1,1 @@
+"""The CUDA runtime, on cuda-bindings or PyCUDA."""

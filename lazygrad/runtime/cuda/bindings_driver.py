@@ -1,0 +1,133 @@
+"""The CUDA driver through NVIDIA's cuda-bindings."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from lazygrad.runtime.cuda.driver import Call, Driver, Graph
+from lazygrad.runtime.cuda.libcuda import CudaError
+
+
+class BindingsDriver(Driver):
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        _call(cu.cuInit, 0)
+        self._context = _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, index))
+        with self:
+            self.stream = _call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def _push_context(self) -> None:
+        _call(cu.cuCtxPushCurrent, self._context)
+
+    def _pop_context(self) -> None:
+        _call(cu.cuCtxPopCurrent)
+
+    def allocate(self, nbytes: int) -> int | None:
+        status, address = cu.cuMemAlloc(nbytes)
+        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            return None
+        if status:
+            raise CudaError(f"cuMemAlloc failed: {status.name}")
+        return int(address)
+
+    def free(self, address: int) -> None:
+        _call(cu.cuMemFree, address)
+
+    def allocate_pinned(self, nbytes: int) -> np.ndarray:
+        address = int(_call(cu.cuMemHostAlloc, nbytes, 0))
+        return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
+
+    def copy_in(self, address: int, data: np.ndarray) -> None:
+        _call(cu.cuMemcpyHtoDAsync, address, data.ctypes.data, data.nbytes, self.stream)
+
+    def copy_out(self, data: np.ndarray, address: int) -> None:
+        _call(cu.cuMemcpyDtoHAsync, data.ctypes.data, address, data.nbytes, self.stream)
+
+    def load_module(self, cubin: bytes) -> Any:
+        return _call(cu.cuModuleLoadData, cubin)
+
+    def unload_module(self, module: Any) -> None:
+        _call(cu.cuModuleUnload, module)
+
+    def find_function(self, module: Any, name: str) -> Any:
+        return _call(cu.cuModuleGetFunction, module, name.encode())
+
+    def allow_shared(self, function: Any, nbytes: int) -> None:
+        attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call(cu.cuFuncSetAttribute, function, attribute, nbytes)
+
+    def launcher(self, call: Call) -> Callable[[], None]:
+        launch = call.launch
+        sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
+        arguments = launch.program.function, *sizes, self.stream, call.addresses.ctypes.data, 0
+
+        def start() -> None:
+            [status] = cu.cuLaunchKernel(*arguments)
+            if status:
+                raise CudaError(f"cuLaunchKernel failed for {launch.program.source.name}: {status.name}")
+
+        return start
+
+    def graph(self, calls: Sequence[Call]) -> Graph:
+        return BindingsGraph(self, calls)
+
+    def new_event(self) -> Any:
+        return _call(cu.cuEventCreate, 0)
+
+    def record(self, event: Any) -> None:
+        _call(cu.cuEventRecord, event, self.stream)
+
+    def wait(self, event: Any) -> None:
+        _call(cu.cuEventSynchronize, event)
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return _call(cu.cuEventElapsedTime, start, end) * 1e-3
+
+    def synchronize(self) -> None:
+        _call(cu.cuStreamSynchronize, self.stream)
+
+
+class BindingsGraph(Graph):
+    def __init__(self, driver: BindingsDriver, calls: Sequence[Call]) -> None:
+        self._stream = driver.stream
+        self._parameters = [_node_parameters(call) for call in calls]
+        # Updates name their node in the original graph, so that lives as long as its instance.
+        graph = _call(cu.cuGraphCreate, 0)
+        weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphDestroy, graph))
+        self._nodes: list[Any] = []
+        for parameters in self._parameters:
+            before = self._nodes[-1:]
+            self._nodes.append(_call(cu.cuGraphAddKernelNode, graph, before or None, len(before), parameters))
+        self._instance = _call(cu.cuGraphInstantiate, graph, 0)
+        weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphExecDestroy, self._instance))
+
+    def update(self, index: int) -> None:
+        _call(cu.cuGraphExecKernelNodeSetParams, self._instance, self._nodes[index], self._parameters[index])
+
+    def launch(self) -> None:
+        _call(cu.cuGraphLaunch, self._instance, self._stream)
+
+
+def _node_parameters(call: Call) -> Any:
+    parameters = cu.CUDA_KERNEL_NODE_PARAMS()
+    parameters.func = call.launch.program.function
+    parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = call.launch.blocks, 1, 1
+    parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = call.launch.threads, 1, 1
+    parameters.sharedMemBytes = call.launch.shared_bytes
+    parameters.kernelParams = call.addresses.ctypes.data
+    return parameters
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    """Call the driver, and return its result if it has one."""
+    results = function(*arguments)
+    if results[0]:
+        raise CudaError(f"{function.__name__} failed: {results[0].name}")
+    return results[-1]

@@ -1,0 +1,135 @@
+"""NVIDIA GPUs as devices, and the choice of binding for them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lazygrad.runtime.cuda.compiler import CudaCompiler, Toolkit, find_toolkit
+from lazygrad.runtime.cuda.driver import Driver
+from lazygrad.runtime.cuda.executable import CudaExecutable
+from lazygrad.runtime.cuda.libcuda import CudaError, driver_version, guard, list_cards
+from lazygrad.runtime.cuda.staging import StagingRing
+from lazygrad.runtime.device import Device, Executable, UnavailableError, download_bytes, host_bytes
+from lazygrad.runtime.launch import Launch, Source
+from lazygrad.runtime.memory import Buffer, Pool
+from lazygrad.runtime.process import keep_forever
+from lazygrad.settings import settings
+
+# In order of preference: the module and class of each binding's driver, and the extra that installs it.
+_BINDINGS = {
+    "cuda-bindings": ("bindings_driver", "BindingsDriver", "cuda"),
+    "pycuda": ("pycuda_driver", "PyCudaDriver", "pycuda"),
+}
+
+
+class CudaDevice(Device):
+    alignment = 256
+
+    def __init__(self, index: int, driver: Driver, toolkit: Toolkit) -> None:
+        card = list_cards()[index]
+        self.name = f"cuda:{index}"
+        self.description = card.name
+        self.target = card.target
+        self.driver = driver
+        self.pool = Pool(self.name, self._reserve, self._free, card.memory, idle_limit=card.memory // 4)
+        self.compiler = CudaCompiler(driver, toolkit, card.target.capability)
+        self._staging = StagingRing(driver)
+        with driver:
+            self._start, self._end = driver.new_event(), driver.new_event()
+        keep_forever(self)  # at shutdown, or in a forked child, the driver can no longer be asked to free anything
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        data = host_bytes(array)
+        buffer = self.pool.allocate(data.nbytes)
+        with self.driver:
+            self._staging.upload(buffer.handle, data)
+        return buffer
+
+    def download(self, buffer: Buffer, array: np.ndarray) -> None:
+        data = download_bytes(buffer, array)
+        with self.driver:
+            if data.nbytes:
+                self.driver.copy_out(data, buffer.handle)
+            self.driver.synchronize()
+
+    def build(self, sources: Sequence[Source]) -> list[Any]:
+        with self.driver:
+            self.driver.release_dropped()
+        return super().build(sources)
+
+    def prepare(self, launches: Sequence[Launch]) -> Executable:
+        return CudaExecutable(self.driver, launches)
+
+    def time(self, executable: Executable, buffers: Sequence[Buffer], words: bytes) -> float:
+        assert isinstance(executable, CudaExecutable)
+        with self.driver:
+            executable.bind(buffers, words)
+            self.driver.record(self._start)
+            executable.launch()
+            self.driver.record(self._end)
+            self.driver.wait(self._end)
+            return self.driver.seconds_between(self._start, self._end)
+
+    def synchronize(self) -> None:
+        with self.driver:
+            self.driver.synchronize()
+
+    def _reserve(self, size: int) -> int | None:
+        with self.driver:
+            return self.driver.allocate(size)
+
+    def _free(self, address: int) -> None:
+        with self.driver:
+            self.driver.synchronize()  # a queued launch may still use it
+            self.driver.free(address)
+
+
+def device_count() -> int:
+    bindings = _wanted_bindings()
+    cards = list_cards()
+    find_binding(bindings)
+    _check_toolkit(find_toolkit(), max(card.target.capability for card in cards))
+    return len(cards)
+
+
+def open_device(index: int) -> Device:
+    guard.check()
+    _check_toolkit(find_toolkit(), list_cards()[index].target.capability)
+    try:
+        return CudaDevice(index, find_binding(_wanted_bindings())(index), find_toolkit())
+    except CudaError as error:
+        raise UnavailableError(f"the driver could not open it ({error})", "Check nvidia-smi.") from error
+
+
+def find_binding(names: Sequence[str]) -> Callable[[int], Driver]:
+    """The driver of the first of these bindings that is installed."""
+    problems = []
+    for name in names:
+        module, driver, _ = _BINDINGS[name]
+        try:
+            return getattr(importlib.import_module(f"{__package__}.{module}"), driver)
+        except ImportError as error:
+            problems.append(f"{name} cannot be imported ({error})")
+    extra = _BINDINGS[names[0]][2]
+    raise UnavailableError(" and ".join(problems), f"Install it with: pip install 'lazygrad[{extra}]'.")
+
+
+def _wanted_bindings() -> list[str]:
+    wanted = settings.cuda_binding
+    if wanted is not None and wanted.lower() not in _BINDINGS:
+        raise RuntimeError(f"LAZYGRAD_CUDA_BINDING={wanted}, but it must be {' or '.join(_BINDINGS)}.")
+    return list(_BINDINGS) if wanted is None else [wanted.lower()]
+
+
+def _check_toolkit(toolkit: Toolkit, capability: int) -> None:
+    major, driver_major = toolkit.version[0], driver_version()[0]
+    if driver_major < major:
+        reason = f"the NVIDIA driver supports CUDA {driver_major}, and {toolkit.name} compiles for CUDA {major}"
+        raise UnavailableError(reason, "Update the driver.")
+    if major >= 13 and capability < 75:
+        reason = f"the GPU is sm_{capability}, and {toolkit.name} {major} starts at sm_75"
+        raise UnavailableError(reason, "Use the opencl backend for this GPU.")

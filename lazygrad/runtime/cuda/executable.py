@@ -1,0 +1,83 @@
+"""Launches on CUDA: one by one at first, and as one graph once they have been seen to repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lazygrad.runtime.arguments import ArgumentTable
+from lazygrad.runtime.cuda.driver import Call, Driver, Graph
+from lazygrad.runtime.cuda.libcuda import TENSOR_MAP_BYTES, tensor_map_encoder
+from lazygrad.runtime.device import Executable
+from lazygrad.runtime.launch import Launch, TensorMap
+from lazygrad.runtime.memory import Buffer
+
+RUNS_BEFORE_GRAPH = 2  # building a graph costs several runs, and many plans run only once
+
+
+class CudaExecutable(Executable):
+    def __init__(self, driver: Driver, launches: Sequence[Launch]) -> None:
+        self._driver = driver
+        self._table = table = ArgumentTable(launches)
+        count = len(table.arguments)
+        addresses = table.values.ctypes.data + 8 * np.arange(count, dtype=np.uint64)
+        self._encoders = self._place_tensor_maps(addresses)
+        self._calls = [
+            Call(launch, addresses[start : start + len(launch.arguments)])
+            for launch, start in zip(launches, table.starts, strict=True)
+        ]
+        self._owners = [index for index, launch in enumerate(launches) for _ in launch.arguments]
+        self._seen = np.zeros(count, np.uint64)
+        self._stale = np.ones(count, bool)  # arguments whose tensor map or graph node is behind their value
+        self._runs = 0
+        self.graph: Graph | None = None
+        with driver:
+            for launch in launches:
+                if launch.shared_bytes > launch.program.shared_limit:
+                    driver.allow_shared(launch.program.function, launch.shared_bytes)
+                    launch.program.shared_limit = launch.shared_bytes
+            self._launchers = [driver.launcher(call) for call in self._calls]
+
+    def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
+        with self._driver:
+            self.bind(buffers, words)
+            self.launch()
+
+    def bind(self, buffers: Sequence[Buffer], words: bytes) -> None:
+        """Do the host's share of a run."""
+        self._table.fill(buffers, words)
+        if self._encoders or len(self._calls) > 1:
+            self._follow_changes()
+        if self._runs == RUNS_BEFORE_GRAPH and len(self._calls) > 1:
+            self.graph = self._driver.graph(self._calls)
+        self._runs += 1
+
+    def launch(self) -> None:
+        if self.graph is not None:
+            self.graph.launch()
+        else:
+            for start in self._launchers:
+                start()
+
+    def _follow_changes(self) -> None:
+        values = self._table.values
+        self._stale |= values != self._seen
+        stale = self._stale.nonzero()[0].tolist()
+        if not stale:
+            return
+        self._seen[:] = values
+        for argument in self._encoders.keys() & stale:
+            self._encoders[argument](int(values[argument]))
+        if self.graph is not None:
+            for call in {self._owners[argument] for argument in stale}:
+                self.graph.update(call)
+        self._stale[:] = False
+
+    def _place_tensor_maps(self, addresses: np.ndarray) -> dict[int, Callable[[int], None]]:
+        """Give each map its own aligned bytes, point its address there, and return its encoder by argument."""
+        maps = {i: argument for i, argument in enumerate(self._table.arguments) if isinstance(argument, TensorMap)}
+        self._maps = np.zeros((len(maps) + 1) * TENSOR_MAP_BYTES, np.uint8)
+        first = self._maps.ctypes.data + -self._maps.ctypes.data % TENSOR_MAP_BYTES
+        addresses[list(maps)] = [first + place * TENSOR_MAP_BYTES for place in range(len(maps))]
+        return {i: tensor_map_encoder(tensor, int(addresses[i])) for i, tensor in maps.items()}

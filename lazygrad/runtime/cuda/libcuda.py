@@ -1,0 +1,132 @@
+"""Direct calls of NVIDIA's driver library: finding devices before a binding is imported, and what PyCUDA lacks."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from lazygrad.graph import dtypes
+from lazygrad.graph.target import Target
+from lazygrad.runtime.device import UnavailableError
+from lazygrad.runtime.launch import TensorMap
+from lazygrad.runtime.process import ForkGuard
+
+TENSOR_MAP_BYTES = 128
+
+# Values of the enumerations in cuda.h.
+_MAX_THREADS, _WARP, _MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED_OPTIN = 1, 10, 16, 75, 76, 97
+_INTERLEAVE_NONE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZERO = 0, 3, 3, 0
+_FLOAT_TYPES = {dtypes.float16: 6, dtypes.float32: 7, dtypes.float64: 8, dtypes.bfloat16: 9}
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size
+
+guard = ForkGuard("CUDA")
+
+
+class CudaError(RuntimeError):
+    """A call of the driver failed."""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    memory: int
+    target: Target
+
+
+@functools.cache
+def list_cards() -> list[Card]:
+    count = c_int()
+    try:
+        _call("cuInit", 0)
+        guard.started = True
+        _call("cuDeviceGetCount", byref(count))
+        cards = [_describe(index) for index in range(count.value)]
+    except CudaError as error:
+        remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        raise UnavailableError(f"the NVIDIA driver did not start ({error})", remedy) from None
+    if not cards:
+        raise UnavailableError("the NVIDIA driver found no GPU", "Check CUDA_VISIBLE_DEVICES.")
+    return cards
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest version of CUDA that the driver supports."""
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def tensor_map_encoder(tensor: TensorMap, destination: int) -> Callable[[int], None]:
+    """A function that writes the map at `destination`, given the address of the tensor's first element."""
+    rank = len(tensor.shape)
+    kind = _FLOAT_TYPES.get(tensor.dtype, _UNSIGNED_TYPES[tensor.dtype.itemsize])
+    sizes = (c_uint64 * rank)(*tensor.shape), (c_uint64 * rank)(*tensor.strides)
+    box = (c_uint32 * rank)(*tensor.box), (c_uint32 * rank)(*[1] * rank)
+    layout = *sizes, *box, _INTERLEAVE_NONE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZERO
+
+    def encode(address: int) -> None:
+        try:
+            _call("cuTensorMapEncodeTiled", c_void_p(destination), kind, rank, c_void_p(address), *layout)
+        except CudaError as error:
+            raise CudaError(f"{error}, for {tensor}") from None
+
+    return encode
+
+
+def parameter_offsets(cubin: bytes, name: str, count: int) -> list[int]:
+    """Where each of a kernel's parameters lies in its packed block. A context must be current."""
+    module, function, offset, size = c_void_p(), c_void_p(), c_size_t(), c_size_t()
+    _call("cuModuleLoadData", byref(module), cubin)
+    try:
+        _call("cuModuleGetFunction", byref(function), module, name.encode())
+        offsets = []
+        for index in range(count):
+            _call("cuFuncGetParamInfo", function, c_size_t(index), byref(offset), byref(size))
+            offsets.append(offset.value)
+        return offsets
+    finally:
+        _call("cuModuleUnload", module)
+
+
+def _describe(index: int) -> Card:
+    device, memory, name = c_int(), c_size_t(), ctypes.create_string_buffer(256)
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuDeviceGetName", name, len(name), device)
+    _call("cuDeviceTotalMem_v2", byref(memory), device)
+
+    def attribute(which: int) -> int:
+        value = c_int()
+        _call("cuDeviceGetAttribute", byref(value), which, device)
+        return value.value
+
+    target = Target(
+        "cuda",
+        cores=attribute(_MULTIPROCESSORS),
+        max_threads=attribute(_MAX_THREADS),
+        shared_bytes=attribute(_MAX_SHARED_OPTIN),
+        warp=attribute(_WARP),
+        capability=10 * attribute(_MAJOR) + attribute(_MINOR),
+        atomics64=True,
+    )
+    return Card(name.value.decode(), memory.value, target)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise UnavailableError("no NVIDIA driver was found", "Install one, or choose another backend.") from None
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if not hasattr(_library(), function):
+        raise CudaError(f"The NVIDIA driver is too old to have {function}")
+    if status := getattr(_library(), function)(*arguments):
+        name = ctypes.c_char_p()
+        _library().cuGetErrorName(status, byref(name))
+        raise CudaError(f"{function} failed: {name.value.decode() if name.value else status}")

@@ -1,0 +1,43 @@
+"""CUDA C to a cubin with NVRTC, which needs neither a GPU nor its driver."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from lazygrad.runtime.compiler import compile_error
+from lazygrad.runtime.cuda.options import OPTIONS, architecture
+from lazygrad.runtime.launch import Source
+
+
+def version() -> tuple[int, int]:
+    major, minor = _call(nvrtc.nvrtcVersion)
+    return major, minor
+
+
+def compile_cubin(source: Source, capability: int) -> bytes:
+    options = [option.encode() for option in (f"--gpu-architecture={architecture(capability)}", *OPTIONS)]
+    [program] = _call(nvrtc.nvrtcCreateProgram, source.text.encode(), f"{source.name}.cu".encode(), 0, [], [])
+    try:
+        [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if int(status):
+            log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            raise compile_error(source, ".cu", log.rstrip(b"\0").decode(errors="replace") or status.name)
+        return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        _call(nvrtc.nvrtcDestroyProgram, program)
+
+
+def _read(program: Any, get_size: Any, get: Any) -> bytes:
+    [size] = _call(get_size, program)
+    result = bytearray(size)  # NVRTC writes into it, and short `bytes` objects are shared
+    _call(get, program, result)
+    return bytes(result)
+
+
+def _call(function: Any, *arguments: Any) -> list[Any]:
+    status, *results = function(*arguments)
+    if int(status):
+        raise RuntimeError(f"{function.__name__} failed: {status.name}")
+    return results

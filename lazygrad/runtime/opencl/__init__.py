@@ -1,0 +1,1 @@
+"""The OpenCL runtime, on pyopencl."""

@@ -1,0 +1,54 @@
+"""OpenCL C to the driver's binaries, and back to programs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyopencl as cl
+
+from lazygrad.runtime.compiler import Compiler, compile_error
+from lazygrad.runtime.launch import Source
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    built: Any
+
+    def new_kernel(self) -> Any:
+        """A kernel object, with arguments of its own."""
+        return cl.Kernel(self.built, self.name)
+
+
+class OpenCLCompiler(Compiler):
+    """It uses pyopencl's bare `_Program`: the public class has its own cache, and turns every log into a warning."""
+
+    def __init__(self, context: Any, device: Any) -> None:
+        self._context = context
+        self._device = device
+        self._options = "-cl-std=CL1.2 -w"
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
+        platform = device.platform
+        super().__init__(platform.name, platform.version, device.name, device.driver_version, self._options)
+
+    def compile(self, source: Source) -> bytes:
+        program = self._build(source, source.text)
+        [binary] = program.built.get_info(cl.program_info.BINARIES)
+        return bytes(binary)
+
+    def load(self, source: Source, binary: bytes) -> Program:
+        return self._build(source, [self._device], [binary])
+
+    def _build(self, source: Source, *origin: Any) -> Program:
+        built = None
+        try:
+            built = cl._cl._Program(self._context, *origin)
+            built._build(options=self._options.encode())
+            program = Program(source.name, built)
+            program.new_kernel()  # fails if the text has no kernel of that name
+        except cl.Error as error:
+            log = "" if built is None else built.get_build_info(self._device, cl.program_build_info.LOG)
+            raise compile_error(source, ".cl", f"{error}\n{log}") from None
+        return program

@@ -1,0 +1,189 @@
+"""OpenCL devices: finding them, and the memory and in-order queue of each."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator
+
+from lazygrad.graph.target import Target
+from lazygrad.runtime.device import Device, Executable, UnavailableError, download_bytes, host_bytes
+from lazygrad.runtime.launch import Launch, Source
+from lazygrad.runtime.memory import Buffer, OutOfMemoryError, Pool, format_bytes
+from lazygrad.runtime.opencl.compiler import OpenCLCompiler
+from lazygrad.runtime.opencl.executable import Block, OpenCLExecutable, guard
+from lazygrad.runtime.process import fork_safe_lock, keep_forever
+
+STAGING_BYTES = 128 << 20  # the most host memory that unfinished uploads may hold
+_NO_ROOM = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+)
+
+
+class OpenCLDevice(Device):
+    def __init__(self, name: str, device: Any) -> None:
+        self.name = name
+        self.description = device.name.strip()
+        self.target = _describe(device)
+        self.alignment = device.mem_base_addr_align // 8
+        context = cl.Context([device])
+        self._queue = cl.CommandQueue(context)
+        self._timed_queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        # A plain allocation is lazy, and would fail later, in some launch.
+        self._allocator = ImmediateAllocator(self._queue)
+        self._largest_block = device.max_mem_alloc_size
+        self._uploads: deque[tuple[Any, int]] = deque()
+        self._staged_bytes = 0
+        self._lock = fork_safe_lock()
+        capacity = device.global_mem_size
+        self.pool = Pool(name, self._reserve, self._free, capacity, idle_limit=capacity // 4)
+        self.compiler = OpenCLCompiler(context, device)
+        keep_forever(self)  # freeing a queue waits for the driver's threads, which a forked child lacks
+        atexit.register(self._finish_at_exit)
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        guard.check()
+        data = host_bytes(array)
+        buffer = self.pool.allocate(data.nbytes)
+        if data.nbytes > STAGING_BYTES:
+            cl.enqueue_copy(self._queue, buffer.handle.memory, data)
+        elif data.nbytes:
+            self._upload_without_waiting(buffer.handle.memory, data)
+        return buffer
+
+    def download(self, buffer: Buffer, array: np.ndarray) -> None:
+        guard.check()
+        data = download_bytes(buffer, array)
+        if data.nbytes:
+            cl.enqueue_copy(self._queue, data, buffer.handle.memory)
+        self.synchronize()
+
+    def build(self, sources: Sequence[Source]) -> list[Any]:
+        guard.check()
+        return super().build(sources)
+
+    def prepare(self, launches: Sequence[Launch]) -> Executable:
+        guard.check()
+        return OpenCLExecutable(self._queue, launches)
+
+    def time(self, executable: Executable, buffers: Sequence[Buffer], words: bytes) -> float:
+        assert isinstance(executable, OpenCLExecutable)
+        self.synchronize()
+        try:
+            events = executable.enqueue(self._timed_queue, buffers, words)
+        finally:
+            self._timed_queue.finish()
+        return (events[-1].profile.end - events[0].profile.start) * 1e-9 if events else 0.0
+
+    def synchronize(self) -> None:
+        guard.check()
+        self._queue.finish()
+        with self._lock:
+            self._retire_uploads(STAGING_BYTES)
+
+    def _upload_without_waiting(self, memory: Any, data: np.ndarray) -> None:
+        with self._lock:
+            self._retire_uploads(STAGING_BYTES - data.nbytes)
+            # The event owns the copy, and dropping it would wait for the transfer.
+            event = cl.enqueue_copy(self._queue, memory, data.copy(), is_blocking=False)
+            self._uploads.append((event, data.nbytes))
+            self._staged_bytes += data.nbytes
+
+    def _retire_uploads(self, keep: int) -> None:
+        """Drop the copies of finished uploads, and wait for others until at most `keep` bytes are staged."""
+        while self._uploads:
+            event, nbytes = self._uploads[0]
+            if self._staged_bytes <= keep and event.command_execution_status > cl.command_execution_status.COMPLETE:
+                break
+            self._uploads.popleft()
+            self._staged_bytes -= nbytes
+            event.wait()
+
+    def _reserve(self, size: int) -> Block | None:
+        guard.check()
+        if size > self._largest_block:
+            raise OutOfMemoryError(
+                f"{self.name} cannot allocate {format_bytes(size)}: "
+                f"its driver allows {format_bytes(self._largest_block)} in one buffer."
+            )
+        try:
+            return Block(self._allocator(size), size)
+        except cl.Error as error:
+            if error.code not in _NO_ROOM:
+                raise
+            return None
+
+    def _free(self, block: Block) -> None:
+        self.synchronize()  # the memory is not free while a queued launch still uses it
+        block.release()
+
+    def _finish_at_exit(self) -> None:
+        # A driver that is still compiling or running a kernel can crash while the process is torn down.
+        if not guard.forked:
+            self._queue.finish()
+
+
+def device_count() -> int:
+    if not _list_devices():
+        raise UnavailableError(
+            "no OpenCL device was found", "Install a GPU's OpenCL driver, or for the CPU: pip install 'pyopencl[pocl]'."
+        )
+    return len(_list_devices())
+
+
+def has_gpu() -> bool:
+    return any(map(_is_gpu, _list_devices()))
+
+
+def open_device(index: int) -> Device:
+    guard.check()
+    try:
+        return OpenCLDevice(f"opencl:{index}", _list_devices()[index])
+    except cl.Error as error:
+        raise UnavailableError(f"its driver could not open it ({error})") from error
+
+
+@functools.cache
+def _list_devices() -> list[Any]:
+    """GPUs come first. A driver that is registered twice lists its devices twice, and they count once."""
+    guard.started = True
+    devices: dict[tuple[str, str, int, str], Any] = {}
+    for platform in _or_none(cl.get_platforms):
+        for place, device in enumerate(_or_none(platform.get_devices)):
+            if device.available and device.compiler_available:
+                devices.setdefault((platform.name, platform.version, place, device.name), device)
+    guard.started = bool(devices)
+    return sorted(devices.values(), key=lambda device: not _is_gpu(device))
+
+
+def _or_none(query: Any) -> list[Any]:
+    """OpenCL reports an empty list of platforms or devices as an error."""
+    try:
+        return query()
+    except cl.Error:
+        return []
+
+
+def _is_gpu(device: Any) -> bool:
+    return bool(device.type & cl.device_type.GPU)
+
+
+def _describe(device: Any) -> Target:
+    extensions = device.extensions.split()
+    return Target(
+        "opencl",
+        cores=device.max_compute_units,
+        float64="cl_khr_fp64" in extensions,
+        max_arguments=min(Target.max_arguments, device.max_parameter_size // 8),
+        max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        shared_bytes=device.local_mem_size,
+        atomics64="cl_khr_int64_base_atomics" in extensions,
+    )

@@ -1,0 +1,51 @@
+"""`machine` is each runtime that can start here: the CPU, OpenCL, and CUDA by each binding and compiler."""
+
+import functools
+import os
+import shutil
+
+import pytest
+
+from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.cuda.compiler import load_toolkit
+from lazygrad.runtime.cuda.device import CudaDevice, find_binding
+from lazygrad.settings import settings
+
+WANTED = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
+CUDA = ["cuda/cuda-bindings/nvrtc", "cuda/pycuda/nvrtc", "cuda/pycuda/nvcc"] if "cuda" in WANTED else []
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """The folder of an empty disk cache, for this process and its children."""
+    monkeypatch.setattr(settings, "cache", tmp_path)
+    monkeypatch.setenv("LAZYGRAD_CACHE", str(tmp_path))
+    return tmp_path / "lazygrad-kernels"
+
+
+@pytest.fixture(params=[name for name in WANTED if name != "cuda"] + CUDA)
+def machine(request):
+    return open_or_skip(request.param)
+
+
+@pytest.fixture(params=CUDA)
+def cuda(request):
+    return open_or_skip(request.param)
+
+
+@functools.cache
+def open_or_skip(description):
+    name, *parts = description.split("/")
+    try:
+        device = open_device(name)
+    except RuntimeError as error:
+        pytest.skip(str(error))
+    if not parts:
+        return device
+    binding, toolkit = parts
+    pytest.importorskip("pycuda.driver" if binding == "pycuda" else "cuda.bindings", exc_type=ImportError)
+    if toolkit == "nvrtc":
+        pytest.importorskip("cuda.bindings")
+    elif not shutil.which("nvcc"):
+        pytest.skip("nvcc is not on the path")
+    return CudaDevice(0, find_binding([binding])(0), load_toolkit(toolkit))

@@ -1,0 +1,123 @@
+"""What only CUDA has: NVRTC, graphs, dynamic shared memory and tensor maps."""
+
+import shutil
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from runtime.handwritten import AFFINE, NBYTES, X, affine, launch, read, run_python, words
+
+from lazygrad.graph import dtypes
+from lazygrad.runtime.compiler import CompileError
+from lazygrad.runtime.launch import Launch, Pointer, Source, TensorMap, Word
+
+LAST_SHARED = """
+extern "C" __global__ void last_shared(long long *out, int count) {
+  extern __shared__ long long shared[];
+  for (int i = threadIdx.x; i < count; i += blockDim.x) shared[i] = i;
+  __syncthreads();
+  if (threadIdx.x == 0) *out = shared[count - 1];
+}
+"""
+
+# Copies a box of 8 rows of 32 floats, from `row` on, and undoes the swizzle.
+COPY_BOX = r"""
+struct __align__(64) Map { unsigned long long opaque[16]; };
+extern "C" __global__ void copy_box(float *out, const __grid_constant__ Map map, int row) {
+  __shared__ __align__(1024) float box[256];
+  __shared__ __align__(8) unsigned long long barrier;
+  unsigned to = (unsigned)__cvta_generic_to_shared(box), bar = (unsigned)__cvta_generic_to_shared(&barrier);
+  if (threadIdx.x == 0) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(bar) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], 1024;" :: "r"(bar) : "memory");
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];" :: "r"(to), "l"(&map), "r"(0), "r"(row), "r"(bar) : "memory");
+  }
+  __syncthreads();
+  asm volatile("{.reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra W;}"
+               :: "r"(bar) : "memory");
+  int r = threadIdx.x / 32, c = threadIdx.x % 32;
+  out[threadIdx.x] = box[r * 32 + ((c / 4) ^ r) * 4 + c % 4];
+}
+"""
+
+
+def test_nvrtc_needs_no_driver():
+    nvrtc = pytest.importorskip("lazygrad.runtime.nvrtc")
+    assert nvrtc.compile_cubin(Source("affine", AFFINE["cuda"].replace("BIAS", "0")), 75).startswith(b"\x7fELF")
+    assert b"last_shared" in nvrtc.compile_cubin(Source("last_shared", LAST_SHARED), 120)
+    assert b"sm_90a" in nvrtc.compile_cubin(Source("copy_box", COPY_BOX), 90)
+    with pytest.raises(CompileError, match=r"(?s)affine-\w+\.cu.*BIAS"):
+        nvrtc.compile_cubin(Source("affine", AFFINE["cuda"]), 90)
+
+
+def test_a_graph_updates_only_the_launches_that_changed(cuda, monkeypatch):
+    if "PyCuda" in type(cuda.driver).__name__:
+        pytest.skip("PyCUDA has no graphs")
+    [program] = cuda.build([affine(cuda)])
+    executable = cuda.prepare([launch(cuda, program, (1, 0), (0, 0)), launch(cuda, program, (2, 0), (1, 0), 2, 3)])
+    x, middle, out, other = cuda.upload(X), *(cuda.allocate(NBYTES) for _ in range(3))
+    for _ in range(3):
+        assert executable.graph is None
+        executable.run([x, middle, out], words(1, 0, 1, 0))
+    updates, update = [], executable.graph.update
+    monkeypatch.setattr(executable.graph, "update", lambda index: (updates.append(index), update(index)))
+    for result, scale, expected in (out, 1, []), (other, 1, [1]), (other, 5, [0]), (out, 1, [0, 1]):
+        updates.clear()
+        executable.run([x, middle, result], words(scale, 0, 1, 0))
+        assert sorted(updates) == expected
+        assert_array_equal(read(cuda, result), X * scale)
+
+
+def test_a_launch_can_have_all_the_shared_memory(cuda):
+    [program] = cuda.build([Source("last_shared", LAST_SHARED)])
+    sizes = cuda.target.shared_bytes, 1024
+    executables = [cuda.prepare([Launch(program, 1, 128, size, (Pointer(0, 0, 8), Word(0, 4)))]) for size in sizes]
+    out = cuda.allocate(8)
+    for size, executable in zip(sizes, executables, strict=True):
+        executable.run([out], words(size // 8))
+        assert read(cuda, out)[0] == size // 8 - 1
+
+
+def test_a_tensor_map_follows_its_buffer_and_reads_zeros_outside(cuda):
+    if cuda.target.capability < 90:
+        pytest.skip("tensor maps need sm_90")
+    [program] = cuda.build([Source("copy_box", COPY_BOX)])
+    tensor = TensorMap(1, 16, dtypes.float32, shape=(20, 10), strides=(96,), box=(32, 8))
+    executable = cuda.prepare(
+        [Launch(program, 1, 256, 0, (Pointer(0, 1024 * i, 1024), tensor, Word(i, 4))) for i in range(2)]
+    )
+    arrays = [np.arange(244, dtype=np.float32) + 1000 * i for i in range(3)]
+    buffers = [cuda.upload(array) for array in arrays]
+    out, result = cuda.allocate(2048), np.empty((16, 32), np.float32)
+    for which in 0, 1, 2, 2, 0, 1:
+        executable.run([out, buffers[which]], words(0, 8))
+        cuda.download(out, result)
+        assert_array_equal(result, np.pad(arrays[which][4:].reshape(10, 24)[:, :20], [(0, 6), (0, 12)]))
+
+
+def test_a_refused_launch_is_a_runtime_error(cuda):
+    [program] = cuda.build([Source("last_shared", LAST_SHARED)])
+    executable = cuda.prepare([Launch(program, 1, 2048, 8, (Pointer(0, 0, 8), Word(0, 4)))])
+    with pytest.raises(RuntimeError, match="cuLaunchKernel failed"):
+        executable.run([cuda.allocate(8)], words(1))
+
+
+@pytest.mark.parametrize(
+    "hidden, binding, expected", [("nothing", "pycuda", "nvrtc"), ("cuda", "", "nvcc")], ids=["asked for", "alone"]
+)
+@pytest.mark.parametrize("cuda", ["cuda/pycuda/nvrtc"], indirect=True)
+def test_pycuda_is_used(cuda, hidden, binding, expected):
+    if expected == "nvcc" and not shutil.which("nvcc"):
+        pytest.skip("nvcc is not on the path")
+    code = f"""
+        import sys
+        sys.modules["{hidden}"] = None
+        from lazygrad.runtime.backends import open_device
+        from lazygrad.runtime.cuda.compiler import find_toolkit
+        from runtime.handwritten import affine, apply
+        device = open_device("cuda")
+        print(type(device.driver).__name__, find_toolkit().name, apply(device, device.build([affine(device)])[0])[9])
+    """
+    assert run_python(code, LAZYGRAD_CUDA_BINDING=binding) == f"PyCudaDriver {expected} 9"

@@ -1,0 +1,71 @@
+import copy
+
+import pytest
+
+from lazygrad.runtime.counters import counters
+from lazygrad.runtime.memory import OutOfMemoryError, Pool, size_class
+
+
+def small_pool(capacity=4096, idle_limit=4096):
+    """A pool on imaginary memory, and the sizes of the blocks that it holds."""
+    blocks = {}
+
+    def reserve(size):
+        if sum(blocks.values()) + size > capacity:
+            return None
+        blocks[handle := object()] = size
+        return handle
+
+    return Pool("toy", reserve, blocks.pop, capacity, idle_limit), blocks
+
+
+def test_size_classes_fit_and_waste_little():
+    for nbytes in [*range(256, 5000), 2**31 - 1, 2**31 + 1, 3**25]:
+        assert nbytes <= size_class(nbytes) <= nbytes * 1.125
+
+
+def test_a_block_is_reused_only_after_its_buffer_is_dropped(machine):
+    first, second = machine.allocate(5000), machine.allocate(5000)
+    handle = first.handle
+    assert second.handle != handle
+    del first
+    assert machine.allocate(4990).handle == handle
+
+
+def test_counters_follow_live_buffers(monkeypatch):
+    pool, _ = small_pool()
+    monkeypatch.setattr(counters, "peak_bytes", 0)
+    before = counters.bytes_in_use
+    buffers = [pool.allocate(1000), pool.allocate(0), pool.allocate(30)]
+    del buffers[0]
+    assert (counters.bytes_in_use - before, counters.peak_bytes - before) == (30, 1030)
+
+
+def test_idle_blocks_make_way_for_one_that_does_not_fit():
+    pool, blocks = small_pool()
+    pool.allocate(2048)
+    pool.allocate(3072)
+    assert list(blocks.values()) == [3072]
+
+
+def test_idle_blocks_are_bounded():
+    pool, blocks = small_pool(capacity=1 << 30, idle_limit=10_000)
+    for nbytes in range(256, 8192, 256):
+        buffer = pool.allocate(nbytes)
+        assert pool.idle_bytes <= 10_000 + 8192
+        del buffer
+    assert sum(blocks.values()) == pool.reserved_bytes == pool.idle_bytes
+
+
+def test_running_out_names_the_sizes():
+    pool, _ = small_pool()
+    held = pool.allocate(3072)
+    with pytest.raises(OutOfMemoryError, match="toy .* allocate 2.00 KiB, with 3.00 KiB of its 4.00 KiB in use"):
+        pool.allocate(2048)
+    del held
+    assert pool.allocate(2048).nbytes == 2048
+
+
+def test_a_buffer_cannot_be_copied():
+    with pytest.raises(TypeError, match="one owner"):
+        copy.copy(small_pool()[0].allocate(8))
