@@ -94,6 +94,8 @@ def _beside(x: Tensor, index: Any) -> Tensor:
 
 
 def _mask(x: Tensor, mask: Any, first: int) -> Tensor:
+    if not mask.ndim and x.ndim:
+        raise NotImplementedError("index_put: a 0-dim mask among the indices is not supported; use x[mask] = value")
     if mask.shape != x.shape[first : first + mask.ndim]:
         raise IndexError(f"a mask of shape {tuple(mask.shape)} does not match shape {tuple(x.shape)} at index {first}")
     return _beside(x, mask)

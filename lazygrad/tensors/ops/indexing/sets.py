@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.graph import build, dtypes
+from lazygrad.graph import build
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, result_type
 from lazygrad.tensors.composite import composite
@@ -20,9 +20,8 @@ if TYPE_CHECKING:
 @composite
 def _isin(x: Value, members: Value, *, invert: bool) -> Value:
     dtype = result_type(x, members)
-    matches = build.unsqueeze(x.to(dtype), x.ndim).eq(flat(members.to(dtype)))
-    found = build.reduce(matches.to(dtypes.int32), Op.ADD, [x.ndim])
-    return found.eq(0) if invert else found.ne(0)
+    found = build.reduce(build.unsqueeze(x.to(dtype), x.ndim).eq(flat(members.to(dtype))), Op.MAX, [x.ndim])
+    return ~found if invert else found
 
 
 @common_keywords
@@ -34,8 +33,8 @@ def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, inve
 def _run_starts(rows: Value) -> Value:
     """Which rows differ from the row before."""
     row, column = build.positions(rows.shape, 0), build.positions(rows.shape, 1)
-    changes = rows.ne(build.gather(rows, [row - 1, column])).to(dtypes.int32)
-    return (build.reduce(changes, Op.MAX, [1]) > 0) | build.iota(rows.shape[0]).eq(0)
+    changes = rows.ne(build.gather(rows, [row - 1, column]))
+    return build.reduce(changes, Op.MAX, [1]) | build.iota(rows.shape[0]).eq(0)
 
 
 @composite

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # A pattern has one of these for each item of a key, or the (length, step) of a slice.
 _KEEP, _PICK, _NEW = "keep", "pick", "new"
 _WHOLE = slice(None)
+_ASSIGNABLE: tuple[type, ...] = (TensorBase, int, float, np.number, np.bool_)
 _BASIC = {int, slice, type(None), type(...)}
 
 
@@ -143,7 +144,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 
 def setitem(x: Tensor, key: Any, value: Any) -> None:
-    if not isinstance(value, TensorBase | int | float | np.number | np.bool_):
+    if not isinstance(value, _ASSIGNABLE):
         raise TypeError(f"only a tensor or a number can be assigned to a tensor's elements, not {type(value).__name__}")
     part, indices = _parse(x, key)
     if indices:
@@ -151,9 +152,12 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     elif not isinstance(value, TensorBase):
         part.fill_(value)
     elif not _same_view(part, value):  # `x[key] += y` has written already
-        extra = value.ndim - part.ndim
-        fits = extra > 0 and all(extent == 1 for extent in value.shape[:extra])
-        part.copy_(value[(0,) * extra] if fits else value)  # type: ignore[index]
+        part.copy_(_without_leading_ones(value, part.ndim))
+
+
+def _without_leading_ones(value: Any, ndim: int) -> Tensor:
+    extra = value.ndim - ndim
+    return value[(0,) * extra] if extra > 0 and all(extent == 1 for extent in value.shape[:extra]) else value
 
 
 def _same_view(a: TensorBase, b: TensorBase) -> bool:

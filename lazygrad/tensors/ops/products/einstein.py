@@ -111,8 +111,8 @@ def _einsum(*operands: Value, equation: str) -> Value:
     if len(operands) > 1 and parsed.summed:
         check_dtypes(*operands)
     dtype = functools.reduce(dtypes.promote_types, (x.dtype for x in operands))
-    if len(operands) == 1 and parsed.summed and not dtype.is_floating_point:
-        dtype = dtypes.int64
+    if not dtype.is_floating_point and any(sum(x in part for part in parsed.operands) == 1 for x in parsed.summed):
+        dtype = dtypes.int64  # a sum within one operand widens, as `sum` does
     terms = [_term(x.to(dtype), labels) for x, labels in zip(operands, parsed.operands, strict=True)]
     if len(terms) == 1:
         return terms[0].summed_to(parsed.result).arranged(parsed.result)

@@ -34,6 +34,8 @@ def _narrow(x: Value, start: Value, *, dim: int, length: int) -> Value:
 @common_keywords
 def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     at, extent = _locate("narrow", input, dim)
+    if isinstance(start, TensorBase) and (start.ndim or start.dtype.rank != 1):
+        raise RuntimeError(f"narrow: start must be a 0-dim integer tensor, not {start.dtype.name}{list(start.shape)}")
     first, length = operator.index(start), operator.index(length)
     if not -extent <= first <= extent:
         raise IndexError(f"narrow: start {first} is out of range for dimension {at} with size {extent}")

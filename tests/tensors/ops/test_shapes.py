@@ -1,0 +1,174 @@
+"""Shapes and views: values, which results share storage, writes through views, gradients and errors."""
+
+import pytest
+from oracle import compare, noise, raised
+
+import lazygrad
+
+
+def block(T, *shape):
+    return T.arange(float(T.Size(shape).numel())).reshape(shape).clone()
+
+
+# Each takes a tensor of shape (2, 3, 4).
+VIEWS_OR_COPIES = {
+    "reshape": lambda T, x: x.reshape(4, -1),
+    "reshape that splits a transposed axis": lambda T, x: x.mT.reshape(2, 2, 2, 3),
+    "reshape that merges transposed axes": lambda T, x: x.mT.reshape(2, 12),
+    "reshape of a slice of rows": lambda T, x: x[:, 1:].reshape(2, 8),
+    "reshape of a slice of columns": lambda T, x: x[..., 1:].reshape(2, 9),
+    "flatten of an even stride": lambda T, x: x[..., ::2].flatten(),
+    "ravel of an even stride": lambda T, x: x[..., ::2].ravel(),
+    "contiguous of a row": lambda T, x: x[1].contiguous(),
+    "contiguous of a transpose": lambda T, x: x[1].T.contiguous(),
+    "unflatten and movedim": lambda T, x: x.unflatten(-1, (2, -1)).movedim((0, 1), (-1, 0)),
+    "squeeze and unsqueeze": lambda T, x: x[:1, :, 2:3].squeeze((0, 1)).unsqueeze(-1),
+    "narrow and select": lambda T, x: x.narrow(2, -3, 2).select(0, -1),
+    "split": lambda T, x: x.split(3, dim=-1)[1],
+    "chunk and unbind": lambda T, x: x.chunk(2, 1)[0].unbind(2)[3],
+    "tensor_split": lambda T, x: x.tensor_split([1, -1], 2)[1],
+    "diagonal": lambda T, x: x.diagonal(-1, 2, 1),
+    "diag": lambda T, x: x[0].diag(1),
+    "unfold": lambda T, x: x.unfold(2, 2, 2)[:, 1],
+    "atleast_3d": lambda T, x: T.atleast_3d(x[0, 1]),
+    "einsum that transposes": lambda T, x: T.einsum("...ij->j...i", x),
+    "flip": lambda T, x: x.flip(0, -1),
+    "cat of one": lambda T, x: T.cat([x]),
+    "repeat once": lambda T, x: x.repeat(1, 1, 1),
+}
+COPIES = {
+    "cat": lambda T, x: T.cat([x, T.zeros(0), x[:, :1] * 2], dim=-2),
+    "stack": lambda T, x: T.stack([x[0], x[1] * 2], axis=-1),
+    "hstack and vstack": lambda T, x: T.vstack([T.hstack([x[0, 0], x[1, 1, 1]]), x[1].flatten()[:5]]),
+    "roll": lambda T, x: x.roll((1, -5), (1, 2)).roll(7),
+    "rot90": lambda T, x: x.rot90(-1, (2, 1)),
+    "repeat and tile": lambda T, x: x.repeat(2, 1, 2, 1).tile((2,)),
+    "repeat_interleave": lambda T, x: x.repeat_interleave(2, 1),
+    "repeat_interleave by a tensor": lambda T, x: x.repeat_interleave(T.tensor([0, 3, 1]), 1),
+    "triangles": lambda T, x: x.tril(1).triu(),
+    "diag_embed": lambda T, x: x[0].diag_embed(-1, 2, 0),
+    "overlapping windows": lambda T, x: x.unfold(-1, 3, 1),
+    "expand": lambda T, x: x[:, :1].expand(2, -1, 5, -1),
+    "meshgrid": lambda T, x: T.stack(T.meshgrid(x[0, 0], x[1, :, 0], indexing="xy")),
+}
+ERRORS = [
+    lambda T, x: x.reshape(5, -1),
+    lambda T, x: x.reshape(-1, -1),
+    lambda T, x: x[:0].reshape(0, -1),
+    lambda T, x: x.mT.view(-1),
+    lambda T, x: x.flatten(2, 1),
+    lambda T, x: x.unsqueeze(4),
+    lambda T, x: x.permute(0, 1, 1),
+    lambda T, x: x.transpose(0, 3),
+    lambda T, x: x.t(),
+    lambda T, x: x.expand(2, 6, 4),
+    lambda T, x: x.expand(-1, 2, 3, 4),
+    lambda T, x: x[:1].expand(2, 3, 4).add_(1),
+    lambda T, x: x.narrow(1, 2, 2),
+    lambda T, x: x.select(1, -4),
+    lambda T, x: x.split([1, 1], 1),
+    lambda T, x: x.chunk(0),
+    lambda T, x: x.unfold(0, 3, 1),
+    lambda T, x: x.diagonal(0, 1, -2),
+    lambda T, x: x.repeat(2, 2),
+    lambda T, x: x.roll((1, 2), 0),
+    lambda T, x: x.repeat_interleave(T.tensor([1, -1]), 0),
+    lambda T, x: x.repeat_interleave(T.tensor([1, 1]), 0, output_size=3).tolist(),
+    lambda T, x: T.cat([x, x.mT]),
+    lambda T, x: T.cat(x),
+    lambda T, x: T.stack([x, 1.0]),
+    lambda T, x: T.stack([x, x[:1]]),
+    lambda T, x: x.requires_grad_()[0].zero_(),
+    lambda T, x: x.requires_grad_().unsqueeze_(0),
+]
+
+
+@pytest.mark.parametrize("name", VIEWS_OR_COPIES)
+def test_a_result_shares_writes_where_pytorch_shares_them(name):
+    def program(T, device):
+        x = block(T, 2, 3, 4)
+        y = VIEWS_OR_COPIES[name](T, x)
+        x += 100
+        y *= -1
+        return x, y, y.is_contiguous()
+
+    compare(program)
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_values_and_gradients(name, device):
+    def program(T, device):
+        x = noise(T, device, 2, 3, 4, grad=True)
+        y = COPIES[name](T, x)
+        return y, T.autograd.grad(y, x, noise(T, device, *y.shape, seed=1))
+
+    compare(program, device)
+
+
+@pytest.mark.parametrize("case", range(len(ERRORS)))
+def test_errors_have_pytorchs_class(case):
+    def program(T, device):
+        error = raised(lambda: ERRORS[case](T, block(T, 2, 3, 4)))
+        assert error
+        return error
+
+    compare(program)
+
+
+def test_two_orders_of_gradient_pass_a_write_through_a_view_of_a_view(device):
+    def program(T, device):
+        w = noise(T, device, 4, 6, grad=True)
+        x = w * 2
+        earlier = x[1]
+        x.view(4, 2, 3).transpose(0, 2)[1:, 0].mul_(3)
+        x[:, 2:].diagonal().copy_(w[0, :4] * w[1, :4])
+        (first,) = T.autograd.grad((x * x).sum() + earlier.sum(), w, create_graph=True)
+        return x, first, T.autograd.grad((first * first).sum(), w)
+
+    compare(program, device)
+
+
+def test_a_tensor_reshaped_in_place_keeps_its_views_and_its_history():
+    def program(T, device):
+        w = noise(T, device, 2, 3, grad=True)
+        x = w * 2
+        row = x[0]
+        same = x.t_().unsqueeze_(0) is x
+        row.mul_(3)
+        x.squeeze_()[1] = 5
+        return same, x, row, T.autograd.grad((x * x).sum() + row.sum(), w)
+
+    compare(program)
+
+
+def test_a_view_outlives_new_data_for_its_base():
+    def program(T, device):
+        x = block(T, 2, 3)
+        row = x[1]
+        x.data = x.data.t()
+        x += 1
+        return x, row
+
+    compare(program)
+
+
+def test_empty_and_zero_dimensional_tensors():
+    def program(T, device):
+        e, s = T.zeros(2, 0, 3), T.tensor(4.0)
+        empty = e.view(-1, 6), e.roll(1, 1), e.chunk(3, 1), e.split(2, 1), e.repeat(2, 2, 2), T.cat([e, e], 2), e.triu()
+        return empty, s.flatten(), s.transpose(0, -1), s.squeeze(0), s.flip(0), s.roll(1), s.unfold(0, 1, 1), s.tile(2)
+
+    compare(program)
+
+
+def test_joining_promotes():
+    compare(lambda T, _: T.cat([T.tensor([True]), T.tensor([200], dtype=T.uint8), T.tensor([-3], dtype=T.int8)]))
+
+
+def test_a_view_of_another_dtype_has_the_same_bits():
+    compare(lambda T, _: T.tensor([1.0, -0.0]).view(T.int32))
+
+
+def test_an_error_names_both_shapes():
+    with pytest.raises(RuntimeError, match=r"cat: shapes \(2, 3\) and \(2, 4\)"):
+        lazygrad.cat([lazygrad.ones(2, 3), lazygrad.ones(2, 4)])
