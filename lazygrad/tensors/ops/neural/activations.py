@@ -12,8 +12,10 @@ from lazygrad.graph import math as m
 from lazygrad.graph.value import Operand, Value, where
 from lazygrad.tensors import autocast, views
 from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.ops.arguments import axis
-from lazygrad.tensors.ops.neural.common import check_same_dtype, floating, on_axis, widened_on_gpus
+from lazygrad.tensors.ops.arguments import axis, check_fits
+from lazygrad.tensors.ops.neural.common import check_same_dtype, floating, on_axis
+from lazygrad.tensors.ops.pointwise import elementary
+from lazygrad.tensors.ops.pointwise.define import full_precision
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -32,7 +34,8 @@ def _activation(formula: Callable[..., Value]) -> Composite:
 
 
 def logistic(x: Value) -> Value:
-    return build.with_gradient(1 / (1 + m.exp(-x)), lambda g, y, x: [g * y * (1 - y)], x)
+    """The derived gradient would be NaN where the exponential overflows."""
+    return build.with_gradient(elementary.logistic(x), lambda g, y, x: [g * y * (1 - y)], x)
 
 
 def log_logistic(x: Value) -> Value:
@@ -161,6 +164,9 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
         raise ValueError(f"hardtanh: min_val {min_val} is greater than max_val {max_val}")
     if input.dtype is dtypes.uint8 and min_val <= -1:
         raise RuntimeError(f"hardtanh: an unsigned tensor cannot have the negative bound {min_val}")
+    if not input.dtype.is_floating_point:
+        check_fits("hardtanh", min_val, input.dtype)
+        check_fits("hardtanh", max_val, input.dtype)
     return hardtanh_(input, min_val, max_val) if inplace else _hardtanh(input, min_val, max_val)
 
 
@@ -211,7 +217,7 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    return _softplus(*widened_on_gpus(input), beta, threshold)
+    return _softplus(full_precision(input), beta, threshold)
 
 
 def softsign(input: Tensor) -> Tensor:

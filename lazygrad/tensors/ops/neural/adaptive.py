@@ -20,6 +20,8 @@ OutputSize: TypeAlias = "int | Sequence[int | None]"  # None keeps an axis as it
 
 
 def _output_space(x: Value, rank: int, size: OutputSize) -> Shape:
+    if rank > 1 and isinstance(size, Sequence) and x.ndim <= len(size):
+        raise ValueError(f"an output_size of {size} leaves no channels in an input of shape {x.shape}")
     if x.ndim < rank or 0 in x.shape[-rank:]:
         raise RuntimeError(f"the last {rank} dimensions must not be empty, but the input has shape {x.shape}")
     sizes = size if isinstance(size, Sequence) else [size] * rank
@@ -83,8 +85,9 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
 
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     def formula(x: Value, *, size: OutputSize) -> tuple[Value, Value]:
+        space = _output_space(x, rank, size)
         check_spatial(x, rank)
-        place, lead = _places_of_maxima(floating(x), _output_space(x, rank, size)), x.ndim - rank
+        place, lead = _places_of_maxima(floating(x), space), x.ndim - rank
         flat = build.reshape(x, (*x.shape[:lead], math.prod(x.shape[lead:])))
         return build.gather(flat, [*(build.positions(place.shape, axis) for axis in range(lead)), place]), place
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value, where
+from lazygrad.graph.value import Value, result_type, where
 from lazygrad.tensors import autocast, faults
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
@@ -129,7 +129,7 @@ def _soft_cross_entropy(
     if weight is not None:
         shares = shares * on_axis(weight.wide(), softmax.axis, x.ndim)
     loss = _reduced_rows(x, softmax.expected_surprise(shares), reduction)
-    return loss.to(dtypes.promote_types(x.dtype, target.dtype)), softmax.log_sum
+    return loss.to(result_type(x, target, x if weight is None else weight)), softmax.log_sum
 
 
 def cross_entropy(

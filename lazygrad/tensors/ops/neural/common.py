@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
-from lazygrad.tensors import autocast
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 Sizes: TypeAlias = "int | Sequence[int]"  # one for all spatial axes, or one for each
 
@@ -77,8 +73,3 @@ def take(x: Value, axis: int, index: Value) -> Value:
     before = [build.positions(shape, other) for other in range(axis)]
     after = [build.positions(shape, other) for other in range(len(shape) - (x.ndim - axis - 1), len(shape))]
     return build.gather(x, [*before, index.to(dtypes.int64), *after])
-
-
-def widened_on_gpus(x: Tensor, *others: Any) -> tuple[Any, ...]:
-    """The operands of an operation that autocast runs in float32 everywhere but on the CPU."""
-    return (x, *others) if x._spec.device == "cpu" else autocast.widened(x, *others)

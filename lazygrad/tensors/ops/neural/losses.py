@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
-from lazygrad.graph.value import Value, float_type, where
+from lazygrad.graph.value import Value, float_type, result_type, where
 from lazygrad.tensors import autocast, faults
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.ops.neural.activations import log_logistic
 from lazygrad.tensors.ops.neural.common import at_least, check_same_dtype, floating
 from lazygrad.tensors.ops.neural.reduction import chosen, reduced, total
+from lazygrad.tensors.ops.pointwise.elementary import times_log
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -50,9 +51,14 @@ def _weighted_errors(errors: Value, x: Value, weight: Value | None) -> Value:
     return errors * weight
 
 
-@_loss
+@composite
 def _l1_loss(x: Value, target: Value, weight: Value | None, *, reduction: str) -> Value:
-    return reduced(_weighted_errors(abs(x - target), x, weight), reduction, weight)
+    """Alone among these losses, it keeps integers as integers."""
+    dtype = result_type(x, target, x if weight is None else weight)
+    errors = _weighted_errors(abs(x.wide() - target.wide()), x, weight)
+    if dtype.is_floating_point:
+        return reduced(errors, reduction, weight).to(dtype)
+    return errors if reduction == "none" else reduced(errors.to(dtypes.int64), reduction, weight)
 
 
 def l1_loss(
@@ -100,7 +106,7 @@ def huber_loss(
     if delta <= 0:
         raise RuntimeError(f"huber_loss: delta must be positive, but is {delta}")
     _warn_of_broadcast("huber_loss", input, target)
-    return _huber_loss(*autocast.widened(input, target, weight), delta, reduction=reduction)
+    return _huber_loss(*autocast.widened(input, target, weight), delta, reduction=chosen(None, None, reduction))
 
 
 @_loss
@@ -165,10 +171,8 @@ def _binary_cross_entropy_with_logits(
     x: Value, target: Value, weight: Value | None, positive_weight: Value | None, *, reduction: str
 ) -> Value:
     _check_same_shape(x, target, "target")
-    likelihood = log_logistic(x)
-    if positive_weight is not None:
-        likelihood = _scaled(likelihood, (positive_weight - 1) * target + 1)
-    return reduced(_scaled((1 - target) * x - likelihood, weight), reduction)
+    losses = (target - 1) * log_logistic(-x) - _scaled(target * log_logistic(x), positive_weight)
+    return reduced(_scaled(losses, weight), reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -186,10 +190,7 @@ def binary_cross_entropy_with_logits(
 
 @_loss
 def _kl_div(x: Value, target: Value, *, reduction: str, log_target: bool) -> Value:
-    if log_target:
-        losses = m.exp(target) * (target - x)
-    else:
-        losses = where(target.eq(0), 0, target * m.log(target)) - target * x
+    losses = m.exp(target) * (target - x) if log_target else times_log(target, target) - target * x
     if reduction == "batchmean":
         return total(losses) / (x.shape[0] if x.ndim else 1)
     return reduced(losses, reduction)
@@ -203,7 +204,7 @@ def kl_div(
     reduction: str = "mean",
     log_target: bool = False,
 ) -> Tensor:
-    reduction = chosen(size_average, reduce, reduction)
+    reduction = chosen(size_average, reduce, reduction, "batchmean")
     return _kl_div(*autocast.widened(input, target), reduction=reduction, log_target=log_target)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +13,9 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value
 from lazygrad.tensors.base import wrap
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.neural.common import floating, frozen, on_axis, sum_over, widened_on_gpus
+from lazygrad.tensors.ops.neural.common import floating, frozen, on_axis, sum_over
+from lazygrad.tensors.ops.pointwise.define import full_precision
+from lazygrad.tensors.ops.reductions.sums import average, count
 from lazygrad.tensors.views import alias, assign
 
 if TYPE_CHECKING:
@@ -28,24 +29,16 @@ class _Standardized(NamedTuple):
     variance: Value
 
 
-def _count(x: Value, over: Sequence[int]) -> int:
-    return math.prod(x.shape[axis] for axis in over)
-
-
-def _mean(x: Value, over: Sequence[int]) -> Value:
-    return sum_over(x, over) / _count(x, over)
-
-
 def _projected(g: Value, unit: Value, over: Sequence[int]) -> tuple[Value, Value, Value]:
     """`g` less its parts along the constant and along `unit`, with the two sums that measure those parts."""
     total, along = sum_over(g, over), sum_over(g * unit, over)
-    return g - total / _count(g, over) - unit * (along / _count(g, over)), total, along
+    return g - total / count(g, over) - unit * (along / count(g, over)), total, along
 
 
 def _standardize(x: Value, over: Sequence[int], eps: Value) -> _Standardized:
-    mean = _mean(x, over)
+    mean = average(x, over, keepdim=True)
     centered = x - mean
-    variance = _mean(centered * centered, over)
+    variance = average(centered * centered, over, keepdim=True)
     rstd = m.rsqrt(variance + eps)
 
     def gradient(g: Value, _: Value, x: Value, mean: Value, rstd: Value) -> list[Value]:
@@ -70,6 +63,8 @@ def _parameters(x: Value, shape: Shape, **given: Value | None) -> list[Value | N
 
 
 def _per_channel(x: Value, **given: Value | None) -> list[Value | None]:
+    if x.shape == (0,):  # PyTorch lets this through
+        return [None if value is None else build.reduce(value.wide(), Op.ADD, [0]) for value in given.values()]
     if x.ndim < 2:
         raise RuntimeError(f"expected an input with a batch and channels, but got shape {x.shape}")
     return [None if value is None else on_axis(value, 1, x.ndim) for value in _parameters(x, x.shape[1:2], **given)]
@@ -96,7 +91,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    return _layer_norm(*widened_on_gpus(input, weight, bias), eps, shape=frozen(normalized_shape))[0]
+    return _layer_norm(*map(full_precision, (input, weight, bias)), eps, shape=frozen(normalized_shape))[0]
 
 
 @composite
@@ -104,11 +99,13 @@ def _rms_norm(x: Value, weight: Value | None, eps: Operand | None, *, shape: Sha
     wide, over = floating(x), _last_axes(x, shape)
     if weight is not None and weight.shape != shape:
         raise RuntimeError(f"the weight's shape {weight.shape} is not normalized_shape {tuple(shape)}")
-    rstd = m.rsqrt(_mean(wide * wide, over) + (float(np.finfo(wide.dtype.numpy).eps) if eps is None else eps))
+    rstd = m.rsqrt(
+        average(wide * wide, over, keepdim=True) + (float(np.finfo(wide.dtype.numpy).eps) if eps is None else eps)
+    )
 
     def gradient(g: Value, _: Value, x: Value, rstd: Value) -> list[Value]:
         unit = x * rstd
-        return [(g - unit * _mean(g * unit, over)) * rstd]
+        return [(g - unit * average(g * unit, over, keepdim=True)) * rstd]
 
     return _affine(build.with_gradient(wide * rstd, gradient, wide, rstd), weight, None).to(x.dtype), rstd
 
@@ -124,6 +121,8 @@ def _group_norm(x: Value, weight: Value | None, bias: Value | None, eps: Value, 
     weight, bias = _per_channel(x, weight=weight, bias=bias)
     if groups < 1 or x.shape[1] % groups:
         raise RuntimeError(f"the channels of shape {x.shape} cannot be divided into {groups} groups")
+    if x.numel == groups:
+        raise ValueError(f"expected more than 1 value per group, but got shape {x.shape}")
     grouped = build.reshape(floating(x), build.replaced(x.shape, 1, groups, x.shape[1] // groups))
     unit = _standardize(grouped, range(2, grouped.ndim), eps)
     return _affine(build.reshape(unit.value, x.shape), weight, bias).to(x.dtype), unit.mean, unit.rstd
@@ -132,7 +131,7 @@ def _group_norm(x: Value, weight: Value | None, bias: Value | None, eps: Value, 
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    return _group_norm(*widened_on_gpus(input, weight, bias), eps, groups=num_groups)[0]
+    return _group_norm(*map(full_precision, (input, weight, bias)), eps, groups=num_groups)[0]
 
 
 def _channel_affine(
@@ -171,8 +170,8 @@ def _batch_norm(
     """Gives the result, the batch's two statistics, and then the new running statistics if there are any."""
     weight, bias, *_ = _per_channel(x, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
     wide, over = floating(x), [*([] if per_instance else [0]), *range(2, x.ndim)]
-    count = _count(x, over)
-    if count == 1:
+    size = count(x, over)
+    if size == 1:
         raise ValueError(f"expected more than 1 value per channel when training, but got shape {x.shape}")
     unit = _standardize(wide, over, eps)
     if x.numel == 0:
@@ -180,7 +179,7 @@ def _batch_norm(
     results = (_channel_affine(wide, unit, over, weight, bias).to(x.dtype), unit.mean, unit.rstd)
     if running_mean is None or running_var is None:
         return results
-    unbiased = unit.variance * (count / (count - 1))
+    unbiased = unit.variance * (size / (size - 1))
     return *results, _moved(running_mean, unit.mean, momentum), _moved(running_var, unbiased, momentum)
 
 

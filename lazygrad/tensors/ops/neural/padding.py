@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import integers
+from lazygrad.tensors.ops.arguments import check_fits, integers
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -80,4 +80,6 @@ def _pad(x: Value, fill: Value | None, *, widths: tuple[int, ...], mode: str) ->
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     if value and mode != "constant":
         raise RuntimeError(f"pad: mode {mode!r} takes no value")
+    if value:
+        check_fits("pad", value, input.dtype)
     return _pad(input, value, widths=integers(pad), mode=mode)

@@ -7,11 +7,13 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 
 
-def chosen(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+def chosen(size_average: bool | None, reduce: bool | None, reduction: str, *also: str) -> str:
     """The two older arguments take precedence where either is given."""
-    if size_average is None and reduce is None:
-        return reduction
-    return "none" if reduce is False else "sum" if size_average is False else "mean"
+    if size_average is not None or reduce is not None:
+        return "none" if reduce is False else "sum" if size_average is False else "mean"
+    if reduction not in ("mean", "sum", "none", *also):
+        raise ValueError(f"{reduction!r} is not a valid value for reduction")
+    return reduction
 
 
 def total(x: Value) -> Value:
@@ -22,6 +24,4 @@ def reduced(losses: Value, reduction: str, weights: Value | None = None) -> Valu
     """A mean divides by the sum of the weights, if there are any."""
     if reduction == "mean":
         return total(losses) / (losses.numel if weights is None else total(weights))
-    if reduction not in ("sum", "none"):
-        raise ValueError(f"{reduction!r} is not a valid value for reduction")
     return total(losses) if reduction == "sum" else losses

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -10,7 +10,8 @@ from lazygrad.graph.value import Operand, Value
 from lazygrad.tensors.ops.neural.common import Sizes, per_axis
 
 
-class Slide(NamedTuple):
+@dataclass(frozen=True)
+class Slide:
     """How a window moves along one axis."""
 
     extent: int  # of the axis, without padding

@@ -1,0 +1,75 @@
+"""Activation functions, beside PyTorch's."""
+
+import math
+
+import pytest
+from layer_checks import check, check_refused, check_twice, functional
+from oracle import compare, noise, raised
+
+IN_PLACE = ["relu", "relu6", "hardtanh", "leaky_relu", "elu", "celu", "selu", "silu", "mish", "hardswish"]
+NAMES = [*IN_PLACE, "hardsigmoid", "gelu", "logsigmoid", "softplus", "softsign"]
+
+
+def test_values_and_gradients_at_corners_and_far_out(device):
+    def program(T, device):
+        x = T.tensor([-300.0, -30, -3, -1, -0.25, 0, 0.5, 1, 3, 6, 30, 300], requires_grad=True)
+        results = T.stack([getattr(functional(T), name)(x) for name in NAMES])
+        return results, T.autograd.grad(results, x, noise(T, device, *results.shape))
+
+    compare(program, device)
+
+
+@pytest.mark.parametrize("name", ["elu", "celu", "silu", "mish", "hardswish", "gelu", "logsigmoid", "softplus", "glu"])
+def test_second_gradients(name):
+    check_twice(lambda T, F, x: getattr(F, name)(x * 3), (3, 4))
+
+
+def test_nan_passes_through():
+    compare(lambda T, _: T.stack([getattr(functional(T), name)(T.tensor([math.nan, 1.0])) for name in NAMES]))
+
+
+def test_settings():
+    def call(T, F, x, slopes):
+        gentle = F.gelu(x, approximate="tanh") + F.softplus(x, 2.5, 1.0) + F.celu(x, 0.3) + F.elu(x, 2.0)
+        return gentle + F.leaky_relu(x, -0.4) + F.hardtanh(x, -0.2, 0.7) + F.prelu(x, slopes)
+
+    check(call, (2, 3, 4), (3,))
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_in_place(name):
+    def call(T, F, x):
+        y = x * 2
+        assert getattr(F, name)(y, inplace=True) is y
+        return y
+
+    check(call, (9,))
+
+
+def test_relu_needs_its_result_and_not_its_input():
+    def program(T, device):
+        x = noise(T, device, 5, grad=True)
+        inner = x * 1
+        first, second = inner.relu(), inner.relu()
+        inner.zero_()
+        second.mul_(2)
+        return T.autograd.grad(first.sum(), x), raised(lambda: second.sum().backward())
+
+    compare(program)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda T, F, x: F.gelu(x, approximate="fast"),
+        lambda T, F, x: F.gelu(x.long()),
+        lambda T, F, x: F.glu(x),
+        lambda T, F, x: F.glu(x, 2),
+        lambda T, F, x: F.prelu(x, T.ones(2)),
+        lambda T, F, x: F.hardtanh(x, 1.0, 0.0),
+        lambda T, F, x: F.hardtanh(x.to(T.int8), 0, 300),
+        lambda T, F, x: F.celu(x, 0.0),
+    ],
+)
+def test_bad_arguments(call):
+    check_refused(call, (2, 3))
