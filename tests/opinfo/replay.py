@@ -9,8 +9,20 @@ from oracle import assert_same, noise
 
 import lazygrad
 
-# Samples list their arguments in the order of the method, or in one of their own.
+
+def _stable(name):
+    """lazygrad's sort is always stable, and PyTorch's on request."""
+
+    def call(T, x, dim=-1, descending=False, stable=None):
+        return getattr(T, name)(x, dim=dim, descending=descending, stable=True)
+
+    return call
+
+
+# The operations that are not called with a sample's arguments as they stand.
 _CALLS = {
+    "sort": _stable("sort"),
+    "argsort": _stable("argsort"),
     "where": lambda T, x, condition, other: T.where(condition, x, other),
     "einsum": lambda T, operands, equation: T.einsum(equation, *operands),
 }

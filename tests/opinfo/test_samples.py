@@ -36,6 +36,8 @@ def dtype_of(name, kind):
 def test_samples(device, name, kind):
     dtype = dtype_of(name, kind)
     samples = list(enumerate(replay.samples(name, dtype)))
+    if not samples:
+        pytest.skip(f"PyTorch has no {kind} samples of {name}")
     if not EVERYTHING:
         random.Random(name + kind).shuffle(samples)
         del samples[CPU_SAMPLES[kind] if device == "cpu" else 1 :]

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value, result_type
 from lazygrad.tensors import autocast
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite
+from lazygrad.tensors.ops.creation.host import tensor
 from lazygrad.tensors.ops.keywords import write_out
 
 if TYPE_CHECKING:
@@ -88,13 +91,13 @@ def binary(op: Function, name: str | None = None) -> Function:
 
 
 def operator(op: Function) -> Function:
-    """Python's protocol: an operand of a foreign type gets its own turn."""
+    """Python's protocol: an operand of a foreign type gets its own turn. A NumPy array is copied to the device."""
 
     def method(self: Tensor, other: Operand) -> Tensor:
         try:
             return op(self, other)
         except TypeError:
-            return NotImplemented
+            return op(self, tensor(other, device=self.device)) if isinstance(other, np.ndarray) else NotImplemented
 
     return method
 

@@ -201,8 +201,8 @@ class PointwiseMethods(TensorBase):
     __rlshift__ = reflected(logic.bitwise_left_shift)
     __rshift__ = operator(logic.bitwise_right_shift)
     __rrshift__ = reflected(logic.bitwise_right_shift)
-    __eq__ = operator(logic.equal_to)
-    __ne__ = operator(logic.unequal_to)
+    __eq__ = operator(logic.equal_to)  # type: ignore[assignment]
+    __ne__ = operator(logic.unequal_to)  # type: ignore[assignment]
     __lt__ = operator(logic.below)
     __le__ = operator(logic.at_most)
     __gt__ = operator(logic.above)

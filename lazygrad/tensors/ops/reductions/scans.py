@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, elementwise, result_type, where
@@ -12,6 +13,7 @@ from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.ops.arguments import axis
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
+from lazygrad.tensors.ops.pointwise.logic import finite
 from lazygrad.tensors.ops.reductions.extrema import Selected, matches
 from lazygrad.tensors.ops.reductions.rows import from_rows, in_blocks, joined, take, to_rows
 from lazygrad.tensors.ops.reductions.sums import accumulated
@@ -45,6 +47,15 @@ def running_sum(rows: Value) -> Value:
     )
 
 
+def _running_product(rows: Value) -> Value:
+    product = scan(rows, Op.MUL)
+    if not rows.dtype.is_floating_point:
+        return product
+    # A block that comes after a zero can overflow by itself, and zero times infinity is NaN.
+    worst = scan(where(finite(rows), rows.eq(0).to(dtypes.int32), 2), Op.MAX)
+    return where(worst.eq(1) & m.isnan(product), 0, product)
+
+
 @composite
 def _cumsum(x: Value, *, dim: int, dtype: DType | None) -> Value:
     x = accumulated(x, dtype)
@@ -54,7 +65,7 @@ def _cumsum(x: Value, *, dim: int, dtype: DType | None) -> Value:
 @composite
 def _cumprod(x: Value, *, dim: int, dtype: DType | None) -> Value:
     x = accumulated(x, dtype)
-    return from_rows(scan(to_rows(x.wide(), dim), Op.MUL), dim, x.ndim).to(x.dtype)
+    return from_rows(_running_product(to_rows(x.wide(), dim)), dim, x.ndim).to(x.dtype)
 
 
 def _running_extreme(x: Value, *, combine: Op, dim: int) -> tuple[Value, Value]:

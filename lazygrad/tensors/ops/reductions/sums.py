@@ -118,7 +118,7 @@ def trace(input: Tensor) -> Tensor:
 def _truth(x: Value, combine: Op, dim: Dims, keepdim: bool) -> Value:
     """Unlike in other reductions, an empty list of dimensions means none of them."""
     over = () if dim == () else axes(dim, x.ndim)
-    result = build.reduce(x.to(dtypes.bool).to(dtypes.int32), combine, over, keepdim) > 0
+    result = build.reduce(x.to(dtypes.bool), combine, over, keepdim)
     return result.to(dtypes.uint8) if x.dtype is dtypes.uint8 else result
 
 
