@@ -3,7 +3,10 @@
 # ruff: noqa: F401, F403
 from math import e, inf, nan, pi
 
-from lazygrad import autograd
+from lazygrad import amp, autograd, backends, cuda, linalg, nn, optim, utils
+from lazygrad.amp import GradScaler, autocast
+from lazygrad.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled
+from lazygrad.autograd.anomaly import is_anomaly_enabled
 from lazygrad.autograd.grad_mode import (
     enable_grad,
     inference_mode,
@@ -11,6 +14,14 @@ from lazygrad.autograd.grad_mode import (
     is_inference_mode_enabled,
     no_grad,
     set_grad_enabled,
+)
+from lazygrad.backends import (
+    are_deterministic_algorithms_enabled,
+    get_float32_matmul_precision,
+    get_num_threads,
+    set_float32_matmul_precision,
+    set_num_threads,
+    use_deterministic_algorithms,
 )
 from lazygrad.engine.signature import Size
 from lazygrad.execution import compile, kernels, realize, stats, synchronize
@@ -28,6 +39,8 @@ from lazygrad.graph.dtypes import (
     promote_types,
     uint8,
 )
+from lazygrad.runtime.memory import OutOfMemoryError
+from lazygrad.serialization import load, save
 from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.device import device, get_default_device, set_default_device
 from lazygrad.tensors.layouts import (

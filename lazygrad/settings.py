@@ -17,6 +17,7 @@ class Settings:
     debug: int = 0
     eager: bool = False
     threads: int | None = None
+    deterministic: bool = False  # set by `use_deterministic_algorithms`
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> Settings:

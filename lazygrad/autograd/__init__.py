@@ -1,7 +1,20 @@
 """Differentiation, as programs ask for it."""
 
+from lazygrad.autograd.anomaly import detect_anomaly, set_detect_anomaly
+from lazygrad.autograd.function import Function
 from lazygrad.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
-from lazygrad.autograd.gradient import grad
+from lazygrad.autograd.gradient import Variable, grad
 from lazygrad.tensors.gradients import backward
 
-__all__ = ["backward", "enable_grad", "grad", "inference_mode", "no_grad", "set_grad_enabled"]
+__all__ = [
+    "Function",
+    "Variable",
+    "backward",
+    "detect_anomaly",
+    "enable_grad",
+    "grad",
+    "inference_mode",
+    "no_grad",
+    "set_detect_anomaly",
+    "set_grad_enabled",
+]

@@ -7,6 +7,7 @@ from typing import Any
 from lazygrad.tensors.backward import differentiate
 from lazygrad.tensors.gradients import Gradients, Tensors, checked_inputs, seeds_of
 from lazygrad.tensors.ops.creation import zeros_like
+from lazygrad.tensors.tensor import Tensor
 
 
 def grad(
@@ -36,3 +37,10 @@ def grad(
                 f"grad: input {position} has not been used in the graph. Set allow_unused=True for None."
             )
     return tuple(found)
+
+
+class Variable:
+    """The name that older programs wrap around a tensor. It gives a leaf with the same storage."""
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        return data.detach().requires_grad_(requires_grad)

@@ -46,8 +46,13 @@ def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
 
 
 def _hooked(gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Tensor | None]] | None) -> Tensor:
-    for hook in list(hooks.values()) if hooks else ():
+    if not hooks:
+        return gradient
+    gradient = _own(gradient)  # a hook may write to it
+    for hook in list(hooks.values()):
         replacement = hook(gradient)
+        if replacement is not None and getattr(replacement, "_spec", None) is not gradient._spec:
+            raise RuntimeError("a hook must return None, or a tensor with its gradient's shape, dtype and device")
         gradient = gradient if replacement is None else replacement
     return gradient
 
@@ -55,6 +60,7 @@ def _hooked(gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Tensor | None]
 def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any, tuple[Any, Tensor]]:
     """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
     useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
+    observer = mode.observer
     waiting: dict[Node, list[Any]] = {}
     queue: list[tuple[int, Node]] = []
     found: dict[Any, tuple[Any, Tensor]] = {}
@@ -81,7 +87,10 @@ def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any
                 if targets and (node, position) in targets:
                     found[node, position] = ((node, position), gradients[position])
         if useful is None or node in useful:
-            for edge, pulled in zip(node.edges, node.pull(gradients), strict=True):
+            parts = node.pull(gradients)
+            if observer is not None:
+                observer.pulled(node, parts)
+            for edge, pulled in zip(node.edges, parts, strict=True):
                 if edge is not None and pulled is not None:
                     send(edge, pulled)
             if not retain:

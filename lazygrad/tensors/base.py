@@ -21,6 +21,7 @@ Edge: TypeAlias = "tuple[Node, int] | Tensor | None"
 class _Mode(threading.local):
     grad = True
     inference = False
+    observer: Any = None  # in anomaly mode, what is told of each node
 
 
 mode = _Mode()

@@ -14,7 +14,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.device import DeviceLike, device_name
+from lazygrad.tensors.device import DeviceLike, cuda_name, device_name
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.history import Node
 
@@ -119,10 +119,7 @@ class Converting(TensorBase):
     def cuda(
         self: Tensor, device: DeviceLike = None, non_blocking: builtins.bool = False, memory_format: Any = None
     ) -> Tensor:
-        name = device_name("cuda" if device is None else device)
-        if not name.startswith("cuda"):
-            raise RuntimeError(f"cuda: {name} is not a CUDA device")
-        return move(self, name)
+        return move(self, cuda_name(device))
 
     def pin_memory(self: Tensor) -> Tensor:
         return self

@@ -66,10 +66,11 @@ named = functools.cache(device)
 @functools.cache
 def _usable(given: device | str | int) -> str:
     place = device(given)
-    name = "cpu" if place.type == "cpu" else f"{place.type}:{place.index or 0}"
-    if name != "cpu":
-        open_device(name)  # so that the call that names a missing device is the one that fails
-    return name
+    if place.type == "cpu":
+        return "cpu"
+    if place.index is None and default_device_name().startswith(place.type):
+        return default_device_name()
+    return open_device(str(place)).name  # the call that names a missing device is the one that fails
 
 
 def device_name(given: DeviceLike = None) -> str:
@@ -77,6 +78,14 @@ def device_name(given: DeviceLike = None) -> str:
     if given is None:
         given = _chosen.devices[-1]
     return default_device_name() if given is None else _usable(given)
+
+
+def cuda_name(given: DeviceLike) -> str:
+    """As `device_name`, where only a CUDA device will do. None is the current one."""
+    name = device_name("cuda" if given is None else given)
+    if not name.startswith("cuda"):
+        raise RuntimeError(f"expected a CUDA device, but got {name}")
+    return name
 
 
 def get_default_device() -> device:

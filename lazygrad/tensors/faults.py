@@ -45,11 +45,16 @@ def status(device: str) -> Tensor:
     return _thread.status[device]
 
 
-def _site(error: type[Exception], message: str) -> ChangingInt:
+def user_line() -> tuple[str, int]:
+    """The file and line from which the program called lazygrad."""
     frame: Any = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
-    site = (error, message, frame.f_code.co_filename, frame.f_lineno)
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _site(error: type[Exception], message: str) -> ChangingInt:
+    site = (error, message, *user_line())
     if site not in _numbers:
         with _lock:
             _sites.append(site)

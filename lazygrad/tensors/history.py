@@ -138,3 +138,5 @@ def _remember(signature: Signature, tensors: Sequence[Tensor], numbers: tuple[An
             edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]
             node = node or Call(signature, edges, numbers, (*tensors, *results))
             result._result_of, result._requires_grad = (node, position), True
+    if mode.observer is not None and node is not None:
+        mode.observer.recorded(node, results)

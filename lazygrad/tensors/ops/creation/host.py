@@ -102,7 +102,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
     """A copy of the array, on the backend's device."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected np.ndarray (got {type(array).__name__})")
-    return from_data(array, Target(inferred_dtype(array), default_device_name(), False))
+    return from_data(array, Target(inferred_dtype(array), default_device_name()))
 
 
 def scalar_tensor(s: Any, **options: Unpack[Options]) -> Tensor:

@@ -9,6 +9,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.device import DeviceLike, device_name
 from lazygrad.tensors.layouts import strided
 from lazygrad.tensors.ops.arguments import integers
+from lazygrad.tensors.ops.keywords import write_out
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -21,7 +22,7 @@ class Options(TypedDict, total=False):
     layout: Any
     pin_memory: bool
     memory_format: Any
-    out: None
+    out: Tensor | None
 
 
 _KNOWN = frozenset(Options.__annotations__)
@@ -33,9 +34,11 @@ class Target(NamedTuple):
 
     dtype: DType
     device: str
-    requires_grad: bool
+    requires_grad: bool = False
+    out: Tensor | None = None
 
     def finish(self, x: Tensor) -> Tensor:
+        x = x if self.out is None else write_out(self.out, x)
         return x.requires_grad_() if self.requires_grad else x
 
 
@@ -43,8 +46,8 @@ def target(name: str, options: Options, dtype: DType | None = None, device: str 
     """Read the options. `dtype` and `device` stand in for those left out, and then the defaults do."""
     if not _KNOWN.issuperset(options):
         raise TypeError(f"{name}() got an unexpected keyword argument {min(options.keys() - _KNOWN)!r}")
-    if options.get("out") is not None:
-        raise NotImplementedError(f"{name}: the argument `out` is not supported")
+    if (out := options.get("out")) is not None:
+        dtype, device = out.dtype, out._spec.device
     if options.get("layout") not in (None, strided):
         raise NotImplementedError(f"{name}: the only `layout` is strided")
     chosen = options.get("dtype") or dtype or dtypes.Defaults.floating
@@ -54,7 +57,7 @@ def target(name: str, options: Options, dtype: DType | None = None, device: str 
         chosen = _PYTHON_TYPES[chosen]
     place = options.get("device")
     return Target(
-        chosen, device if device and place is None else device_name(place), options.get("requires_grad", False)
+        chosen, device if device and place is None else device_name(place), options.get("requires_grad", False), out
     )
 
 

@@ -28,7 +28,7 @@ def draw(operation: Composite, shape: Sequence[int], to: Target, generator: Gene
 
 
 def redraw(operation: Composite, x: Tensor, generator: Generator | None, *operands: Any) -> Tensor:
-    return assign(x, draw(operation, x.shape, Target(x.dtype, x._spec.device, False), generator, *operands))
+    return assign(x, draw(operation, x.shape, Target(x.dtype, x._spec.device), generator, *operands))
 
 
 @composite
@@ -110,8 +110,8 @@ def normal(
     if not isinstance(mean, TensorBase) and not isinstance(std, TensorBase):
         return draw(_normal, shape_of("normal", (), size), to, generator, mean, _deviation(std))
     if size is not None or options.keys() - {"out"}:
-        raise TypeError("normal: with a tensor for mean or std, the only other argument is `generator`")
-    return _normal_around(next_key(generator), mean, _deviation(std))
+        raise TypeError("normal: with a tensor for mean or std, the only other arguments are `generator` and `out`")
+    return to.finish(_normal_around(next_key(generator), mean, _deviation(std)))
 
 
 def uniform_(

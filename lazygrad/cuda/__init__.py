@@ -1,0 +1,101 @@
+"""What scripts ask of `cuda`: which GPUs there are, waiting for them, and their random state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from lazygrad import execution
+from lazygrad.cuda import amp as amp
+from lazygrad.engine import recorder
+from lazygrad.graph import dtypes
+from lazygrad.runtime import backends
+from lazygrad.runtime.device import Device
+from lazygrad.runtime.memory import OutOfMemoryError as OutOfMemoryError
+from lazygrad.tensors.device import DeviceLike, cuda_name, named
+from lazygrad.tensors.ops.creation.legacy import TensorType
+from lazygrad.tensors.ops.random import default_generator
+from lazygrad.tensors.tensor import Tensor
+
+BoolTensor = TensorType(dtypes.bool, "cuda")
+ByteTensor = TensorType(dtypes.uint8, "cuda")
+IntTensor = TensorType(dtypes.int32, "cuda")
+LongTensor = TensorType(dtypes.int64, "cuda")
+HalfTensor = TensorType(dtypes.float16, "cuda")
+FloatTensor = TensorType(dtypes.float32, "cuda")
+DoubleTensor = TensorType(dtypes.float64, "cuda")
+
+
+def _open(device: DeviceLike) -> Device:
+    return backends.open_device(cuda_name(device))
+
+
+def device_count() -> int:
+    return backends.device_count("cuda")
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available() and (including_emulation or get_device_capability()[0] >= 8)
+
+
+def current_device() -> int:
+    return named(cuda_name(None)).index or 0
+
+
+def set_device(device: DeviceLike) -> None:
+    if cuda_name(device) != cuda_name(None):
+        raise NotImplementedError(f"set_device: choose the `device` with LAZYGRAD_BACKEND={cuda_name(device)}")
+
+
+def get_device_name(device: DeviceLike = None) -> str:
+    return _open(device).description
+
+
+def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
+    return divmod(_open(device).target.capability, 10)
+
+
+def synchronize(device: DeviceLike = None) -> None:
+    """Launch the pending work that the program still holds, and wait for every device. So timings are honest."""
+    recorder.flush_held()
+    execution.synchronize()
+
+
+def empty_cache() -> None:
+    for device in backends.open_devices():
+        if device.target.backend == "cuda":
+            device.empty_pool()
+
+
+# All devices draw from one generator, so that a seed gives the same numbers on each.
+
+
+def manual_seed(seed: int) -> None:
+    default_generator.manual_seed(int(seed))
+
+
+manual_seed_all = manual_seed
+
+
+def initial_seed() -> int:
+    return default_generator.initial_seed()
+
+
+def get_rng_state(device: DeviceLike = "cuda") -> Tensor:
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor, device: DeviceLike = "cuda") -> None:
+    default_generator.set_state(new_state)
+
+
+def get_rng_state_all() -> list[Tensor]:
+    return [get_rng_state() for _ in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
+    for state in new_states:
+        set_rng_state(state)

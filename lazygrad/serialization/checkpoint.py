@@ -1,0 +1,129 @@
+"""Reads PyTorch's zip checkpoints. Their pickle can reach only the stand-ins listed here, so it runs no code."""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+import os
+import pickle
+import zipfile
+from collections import Counter, OrderedDict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazygrad.engine.signature import Size
+from lazygrad.graph.dtypes import DType
+from lazygrad.nn.parameter import Parameter
+from lazygrad.serialization.placement import Placement
+from lazygrad.serialization.tree import DTYPES
+from lazygrad.tensors.conversion import TYPE_NAMES
+from lazygrad.tensors.device import device
+from lazygrad.tensors.tensor import Tensor
+
+# How much compression, or overlapping strides, may enlarge what is in the file. PyTorch itself compresses nothing.
+MAX_GROWTH = 1100
+
+_GLOBALS: dict[str, Any] = {
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "builtins.set": set,
+    "builtins.bytes": lambda: b"",
+    "_codecs.encode": lambda text, encoding: text.encode("latin-1"),  # how protocol 2 writes bytes
+    "torch.Size": Size,
+    "torch.device": lambda *parts: device(*parts),
+    "torch._utils._rebuild_parameter": lambda data, requires_grad, hooks: Parameter(data, requires_grad),
+    **{f"torch.{name}": dtype for name, dtype in DTYPES.items()},
+    **{f"torch.{name.replace('Tensor', 'Storage')}": dtype for dtype, name in TYPE_NAMES.items()},
+}
+
+
+class _Storage(NamedTuple):
+    dtype: DType
+    key: str
+    location: str
+    length: int
+
+
+class _Archive:
+    def __init__(self, file: zipfile.ZipFile, nbytes: int) -> None:
+        pickles = [name for name in file.namelist() if name.endswith("/data.pkl") and name.count("/") == 1]
+        if len(pickles) != 1:
+            raise ValueError("it is a zip archive, but not a PyTorch checkpoint: it has no data.pkl")
+        if sum(entry.file_size for entry in file.infolist()) > MAX_GROWTH * nbytes:
+            raise ValueError(f"its entries claim far more than its {nbytes} bytes can hold")
+        self.file, self.folder = file, pickles[0].removesuffix("data.pkl")
+        self.read = functools.lru_cache(1)(lambda name, folder=self.folder: file.read(folder + name))
+        if self.has("constants.pkl"):
+            raise ValueError("it is a TorchScript program. Save the model's state_dict() instead")
+        if self.has("byteorder") and self.read("byteorder") != b"little":
+            raise ValueError("it was written on a big-endian machine")
+
+    def has(self, name: str) -> bool:
+        return self.folder + name in self.file.namelist()
+
+    def elements(self, storage: _Storage, offset: int, shape: tuple[int, ...], steps: tuple[int, ...]) -> np.ndarray:
+        flat = np.frombuffer(self.read(f"data/{storage.key}"), storage.dtype.numpy)
+        if 0 in shape:
+            return np.empty(shape, flat.dtype)
+        last = offset + sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))
+        if last >= flat.size or math.prod(shape) > MAX_GROWTH * flat.size:
+            raise ValueError(f"a tensor of shape {shape} does not fit in its storage of {flat.size} elements")
+        return np.lib.stride_tricks.as_strided(flat[offset:], shape, [step * flat.itemsize for step in steps])
+
+
+class _Unpickler(pickle._Unpickler):
+    """The unpickler written in Python, because only there can single opcodes be replaced."""
+
+    stack: list[Any]
+
+    def __init__(self, archive: _Archive, placement: Placement) -> None:
+        super().__init__(io.BytesIO(archive.read("data.pkl")), encoding="utf-8")
+        self.archive, self.placement = archive, placement
+
+    def find_class(self, module: str, name: str) -> Any:
+        full = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        if full == "torch._utils._rebuild_tensor_v2":
+            return self._tensor
+        if full not in _GLOBALS:
+            raise ValueError(f"it needs {full}, and lazygrad runs no code from a file. Save tensors and plain data")
+        return _GLOBALS[full]
+
+    def persistent_load(self, pid: Any) -> _Storage:
+        return _Storage(*pid[1:])
+
+    def _tensor(
+        self, storage: _Storage, offset: int, size: Any, steps: Any, requires_grad: bool, hooks: Any, flags: Any = None
+    ) -> Tensor:
+        if flags:
+            raise ValueError(f"a tensor has the flags {flags}, which lazygrad does not have")
+        if not all(type(n) is int and 0 <= n < 1 << 63 for n in (offset, *size, *steps, math.prod(size))):
+            raise ValueError(f"a tensor has the impossible shape {size}, strides {steps} or offset {offset}")
+        # An axis that was expanded is read once, and expanded again.
+        shape = tuple(extent if step else min(extent, 1) for extent, step in zip(size, steps, strict=True))
+        view = (storage, offset, shape, tuple(steps))
+        x = self.placement.shared(view, lambda: self.archive.elements(*view), storage.location)
+        return (x if shape == tuple(size) else x.expand(size)).requires_grad_(requires_grad)
+
+    def _build(self) -> None:
+        """The opcode that sets attributes. Only a `state_dict` has any, and they are versions of PyTorch's layers."""
+        self.stack.pop()
+        if type(self.stack[-1]) is not OrderedDict:
+            raise ValueError(f"it sets attributes on a {type(self.stack[-1]).__name__}")
+
+    def _refuse(self) -> None:
+        raise ValueError("its pickle has an opcode that checkpoints do not use")
+
+    dispatch = {
+        **pickle._Unpickler.dispatch,
+        pickle.BUILD[0]: _build,
+        **dict.fromkeys(pickle.BYTEARRAY8 + pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse),
+    }
+
+
+def load(path: str, placement: Placement) -> Any:
+    if not zipfile.is_zipfile(path):
+        raise ValueError("it starts as a zip archive, but its end is missing, so it is truncated")
+    with zipfile.ZipFile(path) as file:
+        return _Unpickler(_Archive(file, os.path.getsize(path)), placement).load()
