@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from lazygrad.nn.modules.activation import *
+from lazygrad.nn.modules.attention import *
 from lazygrad.nn.modules.batchnorm import *
 from lazygrad.nn.modules.container import *
 from lazygrad.nn.modules.conv import *
@@ -15,3 +16,6 @@ from lazygrad.nn.modules.normalization import *
 from lazygrad.nn.modules.padding import *
 from lazygrad.nn.modules.pooling import *
 from lazygrad.nn.modules.reshaping import *
+from lazygrad.nn.modules.rnn import *
+from lazygrad.nn.modules.rnn_cells import *
+from lazygrad.nn.modules.transformer import *

@@ -1,0 +1,145 @@
+"""What all schedulers share, and those that combine others."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+from lazygrad.optim.optimizer import Optimizer
+
+
+def per_group(name: str, value: Any, optimizer: Optimizer) -> list[Any]:
+    """A setting that is given once, or once for each parameter group."""
+    count = len(optimizer.param_groups)
+    if isinstance(value, list | tuple) and len(value) != count:
+        raise ValueError(f"expected {count} values for {name}, one for each parameter group, but got {len(value)}")
+    return list(value) if isinstance(value, list | tuple) else [value] * count
+
+
+class LRScheduler:
+    """Subclasses define `get_lr`, which gives each group's rate for step number `last_epoch`."""
+
+    _is_initial = False  # during the step that the constructor takes
+
+    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        self._attach(optimizer)
+        for number, group in enumerate(optimizer.param_groups):
+            if last_epoch == -1:
+                group.setdefault("initial_lr", group["lr"])
+            elif "initial_lr" not in group:
+                raise KeyError(f"param_groups[{number}] has no 'initial_lr' to resume from: load the optimizer first")
+        self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        self._start(last_epoch)
+
+    def _attach(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"{type(optimizer).__name__} is not an Optimizer")
+        self.optimizer = optimizer
+        self._last_lr = self._rates()
+
+    def _start(self, last_epoch: int) -> None:
+        self.last_epoch, self._step_count, self._is_initial = last_epoch, 0, True
+        self.step()
+        self._is_initial = False
+
+    def _restart(self) -> None:
+        """Begin again from the rates that are set now."""
+        self._start(-1)
+
+    def _rates(self) -> list[Any]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def _set_rates(self, rates: Sequence[Any]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
+        self._last_lr = self._rates()
+
+    def get_lr(self) -> list[Any]:
+        raise NotImplementedError(f"{type(self).__name__} does not define get_lr")
+
+    def get_last_lr(self) -> list[Any]:
+        return self._last_lr
+
+    def step(self, epoch: Any = None) -> None:
+        if epoch is not None:
+            raise NotImplementedError(f"{type(self).__name__}.step: the deprecated argument epoch is not supported")
+        self._step_count += 1
+        self.last_epoch += 1
+        self._set_rates(self.get_lr())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "optimizer"}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
+
+
+class _Combination(LRScheduler):
+    def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None) -> None:
+        if not schedulers:
+            raise ValueError(f"{type(self).__name__} needs at least one scheduler")
+        self._attach(optimizer or schedulers[0].optimizer)
+        for scheduler in schedulers:
+            if not hasattr(scheduler, "_step_count"):
+                raise ValueError(f"{type(self).__name__} cannot drive {type(scheduler).__name__}")
+            if scheduler.optimizer is not self.optimizer:
+                raise ValueError(f"the schedulers of a {type(self).__name__} must all have the same optimizer")
+        self._schedulers, self._step_count = list(schedulers), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"_schedulers": [x.state_dict() for x in self._schedulers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"_schedulers": self._schedulers})
+        for scheduler, state in zip(self._schedulers, state_dict["_schedulers"], strict=True):
+            scheduler.load_state_dict(state)
+
+
+class SequentialLR(_Combination):
+    """At each milestone the next scheduler takes over, from the initial rates."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
+    ) -> None:
+        super().__init__(schedulers, optimizer)
+        if len(milestones) != len(schedulers) - 1:
+            raise ValueError(
+                f"{len(schedulers)} schedulers need {len(schedulers) - 1} milestones, not {len(milestones)}"
+            )
+        self._milestones, self.last_epoch = list(milestones), last_epoch + 1
+        self._hand_to(schedulers[0])
+
+    def _hand_to(self, scheduler: LRScheduler) -> None:
+        self._set_rates([group["initial_lr"] for group in self.optimizer.param_groups])
+        scheduler._restart()
+        self._last_lr = self._rates()
+
+    def _restart(self) -> None:
+        self.last_epoch = 0
+        self._hand_to(self._schedulers[0])
+
+    def step(self) -> None:  # type: ignore[override]
+        self.last_epoch += 1
+        scheduler = self._schedulers[bisect_right(self._milestones, self.last_epoch)]
+        if self.last_epoch in self._milestones:
+            self._hand_to(scheduler)
+        else:
+            scheduler.step()
+            self._last_lr = self._rates()
+
+
+class ChainedScheduler(_Combination):
+    """Steps all of its schedulers, in order."""
+
+    def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None) -> None:
+        super().__init__(schedulers, optimizer)
+
+    def _restart(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler._restart()
+
+    def step(self) -> None:  # type: ignore[override]
+        for scheduler in self._schedulers:
+            scheduler.step()
+        self._last_lr = self._rates()

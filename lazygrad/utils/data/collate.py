@@ -1,0 +1,68 @@
+"""Turns samples into batches of tensors, keeping the structure of tuples, lists and dictionaries."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lazygrad.engine import recorder
+from lazygrad.tensors.base import wrap
+from lazygrad.tensors.ops import creation, shapes
+from lazygrad.tensors.tensor import Tensor
+
+
+def _is_numeric(x: Any) -> bool:
+    return isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
+
+
+def _is_sequence(x: Any) -> bool:
+    return isinstance(x, Sequence) and not isinstance(x, str | bytes)
+
+
+def _rebuilt(model: Any, items: list[Any]) -> Any:
+    """A container like the model with other items. As in PyTorch, a plain tuple becomes a list."""
+    if isinstance(model, Mapping):
+        result = copy.copy(model) if isinstance(model, MutableMapping) else {}
+        result.update(zip(model, items, strict=True))
+        return result
+    return model._make(items) if hasattr(model, "_make") else items
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """Samples that lie in host memory are copied there, so that no kernel has an operand for each."""
+    spec = tensors[0]._spec
+    if spec.device != "cpu" or any(
+        x._spec is not spec or x._requires_grad or x._value().buffer is None for x in tensors
+    ):
+        return shapes.stack(list(tensors))
+    return wrap(recorder.upload(np.stack([recorder.download(x._value()) for x in tensors]), spec.dtype, "cpu"))
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Stack samples along a new first axis. Arrays and numbers become tensors on the default device."""
+    first = batch[0]
+    if isinstance(first, Tensor):
+        return _stacked(batch)
+    if _is_numeric(first) or isinstance(first, int | float):
+        if len(sizes := set(map(np.shape, batch))) > 1:
+            raise RuntimeError(f"the samples of a batch must have one shape, but have {sorted(sizes)}")
+        return creation.tensor(np.array(batch))
+    if isinstance(first, str | bytes):
+        return batch
+    if isinstance(first, Mapping):
+        return _rebuilt(first, [default_collate([sample[key] for sample in batch]) for key in first])
+    if not _is_sequence(first):
+        raise TypeError(f"default_collate takes tensors, arrays, numbers, strings, dicts and lists, not {type(first)}")
+    if len(lengths := set(map(len, batch))) > 1:
+        raise RuntimeError(f"the samples of a batch must have one length, but have {sorted(lengths)}")
+    return _rebuilt(first, [default_collate(field) for field in zip(*batch, strict=True)])
+
+
+def default_convert(data: Any) -> Any:
+    """One sample, with tensors in place of its arrays."""
+    if isinstance(data, Mapping) or _is_sequence(data):
+        return _rebuilt(data, list(map(default_convert, data.values() if isinstance(data, Mapping) else data)))
+    return creation.tensor(np.asarray(data)) if _is_numeric(data) else data

@@ -1,0 +1,63 @@
+"""Loads one batch, in the main process or in a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lazygrad.tensors.ops import creation
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.utils.data.collate import default_collate
+from lazygrad.utils.data.dataset import IterableDataset, Subset, TensorDataset, samples_at
+from lazygrad.utils.data.sampler import batches
+
+
+class Exhausted:
+    """The class itself is what an iterable dataset gives after its last batch."""
+
+
+@dataclass
+class Fetcher:
+    dataset: Any
+    collate: Callable[[Any], Any]
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    stream: Iterator[Any] | None = None  # of an iterable dataset, during an epoch
+
+    @property
+    def gathers(self) -> bool:
+        """Whether a batch is just some rows of a few tensors, which one gather from each can take."""
+        inner = self.dataset
+        while type(inner) is Subset:
+            inner = inner.dataset
+        plain = type(inner) is TensorDataset and all(isinstance(x, Tensor) for x in inner.tensors)
+        return plain and self.batched and self.collate is default_collate
+
+    def fetch(self, index: Any) -> Any:
+        if isinstance(self.dataset, IterableDataset):
+            return self._next_of_stream()
+        if self.gathers:
+            return self._gather(index)
+        return self.collate(samples_at(self.dataset, index) if self.batched else self.dataset[index])
+
+    def _next_of_stream(self) -> Any:
+        if self.stream is None:
+            self.stream = (
+                batches(self.dataset, self.batch_size, self.drop_last) if self.batch_size else iter(self.dataset)
+            )
+        samples = next(self.stream, Exhausted)
+        return samples if samples is Exhausted else self.collate(samples)
+
+    def _gather(self, indices: Any) -> list[Tensor]:
+        dataset = self.dataset
+        while type(dataset) is Subset:
+            dataset, indices = dataset.dataset, [dataset.indices[i] for i in indices]
+        rows, size = np.array([int(i) for i in indices], np.int64), len(dataset)
+        if ((rows < -size) | (rows >= size)).any():
+            raise IndexError(f"indices from {rows.min()} to {rows.max()} are out of range for {size} samples")
+        places = {device: creation.tensor(rows % size, device=device) for device in {x.device for x in dataset.tensors}}
+        return [x.realize().index_select(0, places[x.device]) for x in dataset.tensors]

@@ -1,0 +1,194 @@
+"""Processes that load batches ahead. They work on the CPU, as a GPU's driver does not survive a fork."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import io
+import os
+import pickle
+import random
+import signal
+import traceback
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazygrad.engine import recorder
+from lazygrad.tensors import faults
+from lazygrad.tensors.device import device, device_name
+from lazygrad.tensors.ops.random import manual_seed
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.utils.data.dataset import Dataset
+from lazygrad.utils.data.fetch import Fetcher
+
+
+class WorkerInfo(NamedTuple):
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+class _Failure(NamedTuple):
+    kind: type[Exception]
+    text: str
+
+
+class _NewEpoch:
+    """The class itself is the request to start an iterable dataset again."""
+
+
+_info: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """In a worker: its number, seed and copy of the dataset. None in the main process."""
+    return _info
+
+
+def _on_host(x: Any, found: list[str], seen: frozenset[int] = frozenset()) -> Any:
+    """`x`, or a copy whose tensors are on the CPU. It looks into datasets and plain containers, and notes devices."""
+    if isinstance(x, Tensor):
+        found.append(x._spec.device)
+        return x if x._spec.device == "cpu" else x.detach().cpu().realize()
+    parts = getattr(x, "__dict__", {}) if isinstance(x, Dataset) else x
+    if type(parts) not in (dict, list, tuple) or id(x) in seen:
+        return x
+    old, seen = list(parts.values() if isinstance(parts, dict) else parts), seen | {id(x)}
+    new = [_on_host(part, found, seen) for part in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return x
+    if not isinstance(parts, dict):
+        return type(x)(new)
+    result = copy.copy(x)
+    getattr(result, "__dict__", result).update(zip(parts, new, strict=True))
+    return result
+
+
+class _Packer(pickle.Pickler):
+    """Pickles tensors so that they arrive on a given device."""
+
+    destination: str
+
+    def reducer_override(self, x: Any) -> Any:
+        return (_moved, (pickle.dumps(x), self.destination)) if isinstance(x, Tensor) else NotImplemented
+
+
+def _moved(pickled: bytes, destination: str) -> Tensor:
+    return pickle.loads(pickled).to(destination)
+
+
+def _packed(batch: Any, destination: str) -> bytes:
+    if destination == "cpu":
+        return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+    packer = _Packer(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    packer.destination = destination
+    packer.dump(batch)
+    return file.getvalue()
+
+
+def _describe(error: Exception, worker: int) -> bytes:
+    text = f"Caught {type(error).__name__} in DataLoader worker process {worker}.\n{traceback.format_exc()}"
+    try:
+        return pickle.dumps(_Failure(type(error), text))
+    except (pickle.PicklingError, AttributeError):  # a class that is local to a function
+        return pickle.dumps(_Failure(RuntimeError, text))
+
+
+def _serve(
+    ends: Any, info: WorkerInfo, fetcher: Fetcher, prepare: Callable[[int], None] | None, destination: str
+) -> None:
+    global _info
+    _info, (parent_end, pipe) = info, ends
+    parent_end.close()  # or this process would not notice when the parent is gone
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent is interrupted too, and ends its workers
+    random.seed(info.seed)
+    np.random.seed(info.seed % (1 << 32))
+    manual_seed(info.seed)
+    with device("cpu"), contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            request = pipe.recv()
+            try:
+                if request is _NewEpoch:
+                    fetcher.stream, reply = None, b""
+                else:
+                    if prepare is not None:
+                        prepare(info.id)
+                        prepare = None
+                    reply = _packed(fetcher.fetch(request), destination)
+            except Exception as error:
+                reply = _describe(error, info.id)
+            pipe.send_bytes(reply)
+
+
+def _stop(owner: int, process: Any, courier: ThreadPoolExecutor) -> None:
+    if os.getpid() == owner:  # a forked worker inherits the objects of other workers
+        courier.shutdown(wait=False, cancel_futures=True)
+        process.kill()
+        process.join()
+
+
+class Worker:
+    """A process, and a thread that takes requests to it and brings back its replies, in order."""
+
+    def __init__(self, context: Any, info: WorkerInfo, *arguments: Any) -> None:
+        self.id, ends = info.id, context.Pipe()
+        self.process = context.Process(target=_serve, args=(ends, info, *arguments), daemon=True)
+        self.process.start()
+        ends[1].close()
+        self._pipe, self._courier = ends[0], ThreadPoolExecutor(1)
+        self.stop = weakref.finalize(self, _stop, os.getpid(), self.process, self._courier)
+
+    def request(self, index: Any) -> Future[bytes]:
+        pipe, message = self._pipe, _packed(index, "cpu")
+
+        def exchange() -> bytes:  # it does not refer to the worker, which can so be dropped while it runs
+            pipe.send_bytes(message)
+            return pipe.recv_bytes()
+
+        return self._courier.submit(exchange)
+
+    def begin_epoch(self) -> None:
+        self.request(_NewEpoch)
+
+    def receive(self, reply: Future[bytes], timeout: float) -> Any:
+        try:
+            batch = pickle.loads(reply.result(timeout or None))
+        except TimeoutError:
+            self.stop()
+            raise RuntimeError(f"DataLoader timed out after {timeout} seconds") from None
+        except (EOFError, OSError):
+            self.stop()
+            raise RuntimeError(
+                f"DataLoader worker {self.id} exited unexpectedly, with code {self.process.exitcode}"
+            ) from None
+        if isinstance(batch, _Failure):
+            raise _exception(batch)
+        return batch
+
+
+def _exception(failure: _Failure) -> Exception:
+    try:
+        return failure.kind(failure.text)
+    except TypeError:  # its constructor wants other arguments
+        return RuntimeError(failure.text)
+
+
+def start_workers(
+    context: Any, count: int, seed: int, fetcher: Fetcher, prepare: Callable[[int], None] | None
+) -> list[Worker]:
+    """Their batches arrive on the device of the dataset's tensors, or else on the default device."""
+    recorder.flush_held()  # or each worker would inherit the pending work, and do it again
+    faults.raise_pending()
+    found: list[str] = []
+    fetcher = dataclasses.replace(fetcher, dataset=_on_host(fetcher.dataset, found))
+    destination = found[0] if found else device_name()
+    return [
+        Worker(context, WorkerInfo(i, count, seed + i, fetcher.dataset), fetcher, prepare, destination)
+        for i in range(count)
+    ]
