@@ -25,6 +25,7 @@ _CALLS = {
     "argsort": _stable("argsort"),
     "where": lambda T, x, condition, other: T.where(condition, x, other),
     "einsum": lambda T, operands, equation: T.einsum(equation, *operands),
+    "nn.functional.embedding": lambda T, weight, index, **options: T.nn.functional.embedding(index, weight, **options),
 }
 # PyTorch does not say which of several equal elements these pick, and narrow types have many.
 _ANY_TIED_INDEX = {"kthvalue", "median", "topk"}
