@@ -16,13 +16,13 @@ from lazygrad.tensors.device import device_name
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.ops.arguments import check_fits
 from lazygrad.tensors.strides import repeats_elements
-from lazygrad.tensors.views import alias, assign, share
+from lazygrad.tensors.views import alias, overwrite, share
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 Kind = TypeVar("Kind", bound=TensorBase)
-_OWN_STATE = {*TensorBase.__annotations__}
+_OWN_STATE = {*vars(TensorBase), *TensorBase.__annotations__}
 
 
 def detach(input: Tensor) -> Tensor:
@@ -80,18 +80,18 @@ class Storing(TensorBase):
     def copy_(self: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Tensor:
         if self._chain and repeats_elements(self):
             raise RuntimeError("copy_: several elements of an expanded tensor share one place; clone it")
-        return assign(self, move(src, self._spec.device) if isinstance(src, TensorBase) else src)
+        return overwrite(self, move(src, self._spec.device) if isinstance(src, TensorBase) else src)
 
     def fill_(self: Tensor, value: Tensor | Number) -> Tensor:
         if not isinstance(value, TensorBase):
             check_fits("fill_", value, self.dtype)
-            return assign(self, value)
+            return overwrite(self, value)
         if value.ndim:
             raise RuntimeError(f"fill_: the value must have no dimensions, but its shape is {tuple(value.shape)}")
-        return assign(self, move(value, self._spec.device))
+        return overwrite(self, move(value, self._spec.device))
 
     def zero_(self: Tensor) -> Tensor:
-        return assign(self, 0)
+        return overwrite(self, 0)
 
     def __copy__(self: Tensor) -> Tensor:
         result = make_subclass(type(self), self, self.requires_grad)

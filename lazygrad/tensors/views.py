@@ -197,6 +197,12 @@ def _snapshot(x: Tensor) -> Tensor:
     return wrap(x._value(), x._edge())  # type: ignore[arg-type]
 
 
+def overwrite(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
+    """As `assign`, for a source that was not computed from `target`, whose old history then gets zeros."""
+    check_writable(target)
+    return assign(target, _overwrite(_snapshot(target), source) if mode.grad and target._edge() is not None else source)
+
+
 def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
     """The in-place form of an operation: compute it, and write the result into the first argument."""
 

@@ -149,4 +149,5 @@ def multinomial(
     if not replacement:
         return _race(key, weights).topk(num_samples).indices
     totals = weights.to(dtypes.widened(weights.dtype)).cumsum(-1)
+    totals = totals.masked_fill(weights == 0, 0).cummax(-1).values  # rounding must give no width to a weight of zero
     return reductions.searchsorted(totals, _marks(key, totals, count=num_samples))

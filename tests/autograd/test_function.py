@@ -1,0 +1,144 @@
+"""`autograd.Function`, against PyTorch."""
+
+import gc
+import weakref
+
+import pytest
+from oracle import compare, noise, raised
+
+import lazygrad
+
+
+def function(T, forward, backward, **more):
+    methods = {"forward": forward, "backward": backward, **more}
+    return type("Custom", (T.autograd.Function,), {name: staticmethod(f) for name, f in methods.items()}).apply
+
+
+def scaled_exp(T, decorate=lambda backward: backward):
+    """It saves both an operand and its result."""
+
+    def forward(ctx, x, scale):
+        y = x * x.exp() * scale
+        ctx.scale = scale
+        ctx.save_for_backward(x, None, y)
+        return y
+
+    def backward(ctx, g):
+        x, _, y = ctx.saved_tensors
+        return g * (y + x.exp() * ctx.scale), None
+
+    return function(T, forward, decorate(backward))
+
+
+def second_order(T, x):
+    (first,) = T.autograd.grad(scaled_exp(T)(x, 3).sum(), x, create_graph=True)
+    return first, T.autograd.grad(first.sum(), x)
+
+
+def reversal(T, x):
+    y = function(T, lambda ctx, x: x, lambda ctx, g: -g)(x)
+    (y * x).sum().backward()
+    return y, x.is_leaf, x.grad
+
+
+def several_results(T, x, materialize=True):
+    seen = []
+
+    def forward(ctx, x, other):
+        constant = x + 1
+        ctx.mark_non_differentiable(constant)
+        ctx.set_materialize_grads(materialize)
+        return x * 2, x * 3, constant, x.long(), "text"
+
+    def backward(ctx, *gradients):
+        seen.extend([ctx.needs_input_grad, gradients])
+        return gradients[0].double().expand(2, 3), gradients[0]
+
+    results = function(T, forward, backward)(x, T.ones(3))
+    results[0].sum().backward()
+    return [getattr(y, "requires_grad", y) for y in results], seen, x.grad
+
+
+def missing_gradients_stay_none(T, x):
+    return several_results(T, x, materialize=False)
+
+
+def in_place(T, x):
+    def forward(ctx, x):
+        ctx.mark_dirty(x.exp_())
+        ctx.save_for_backward(x)
+        return x
+
+    apply, whole = function(T, forward, lambda ctx, g: g * ctx.saved_tensors[0] * 2), x * 1
+    part = whole[1:]
+    same = apply(part) is part
+    whole.sum().backward()
+    return same, whole, x.grad
+
+
+def separate_context(T, x):
+    def setup_context(ctx, inputs, output):
+        ctx.scale = inputs[1]
+
+    apply = function(T, lambda x, scale=4: x * scale, lambda ctx, g: (g * ctx.scale, None), setup_context=setup_context)
+    (apply(x) + apply(x, scale=2)).sum().backward()
+    return x.grad
+
+
+def recomputation(T, x):
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    def backward(ctx, g):
+        again = ctx.saved_tensors[0].detach().requires_grad_()
+        with T.enable_grad():
+            again.sin().backward(g)
+        return again.grad
+
+    function(T, forward, backward)(x * 2).sum().backward()
+    return x.grad
+
+
+def differentiated_twice(T, x):
+    y = scaled_exp(T, T.autograd.function.once_differentiable)(x, 2)
+    T.autograd.grad((y * y).sum(), x, create_graph=True)[0].sum().backward()
+
+
+PROGRAMS = [
+    second_order,
+    reversal,
+    several_results,
+    missing_gradients_stay_none,
+    in_place,
+    separate_context,
+    recomputation,
+]
+ERRORS = {
+    "too few": lambda T, x: function(T, lambda ctx, a, b: a + b, lambda ctx, g: g)(x, x).sum().backward(),
+    "wrong shape": lambda T, x: function(T, lambda ctx, a: a * 2, lambda ctx, g: g[1:])(x).sum().backward(),
+    "for a number": lambda T, x: function(T, lambda ctx, a, n: a * n, lambda ctx, g: (g, g))(x, 2).sum().backward(),
+    "modified": lambda T, x: scaled_exp(T)(x, 2).add_(1).sum().backward(),
+    "freed": lambda T, x: [loss.backward() for loss in [scaled_exp(T)(x, 2).sum()] * 2],
+    "once differentiable": differentiated_twice,
+}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_program(program):
+    compare(lambda T, device: program(T, noise(T, device, 3, grad=True)))
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_error(name):
+    compare(lambda T, device: raised(lambda: ERRORS[name](T, noise(T, device, 3, grad=True))) or pytest.fail("none"))
+
+
+def test_a_saved_result_is_freed_without_the_cycle_collector():
+    apply, x = scaled_exp(lazygrad), lazygrad.ones(2, requires_grad=True)
+    gc.disable()
+    try:
+        node = weakref.ref(apply(x, 2).grad_fn)
+        assert node() is None
+    finally:
+        gc.enable()

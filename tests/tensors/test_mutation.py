@@ -1,0 +1,108 @@
+"""Writes, aliases and views, and the gradients through them, against PyTorch."""
+
+import random
+
+import pytest
+from oracle import compare, noise, raised
+
+VIEWS = [
+    lambda x: x,
+    lambda x: x.t(),
+    lambda x: x[1],
+    lambda x: x[:, ::2],
+    lambda x: x.view(-1)[3:9],
+    lambda x: x.diagonal(),
+    lambda x: x.t()[1:].unsqueeze(0)[..., 2],
+    lambda x: x.unfold(1, 2, 2),
+]
+WRITES = [
+    lambda x, w: x.mul_(1.5),
+    lambda x, w: x.add_(w),
+    lambda x, w: x.copy_(w * 2),
+    lambda x, w: x.copy_(w),
+    lambda x, w: x.fill_(w),
+    lambda x, w: x.zero_(),
+    lambda x, w: x.copy_(x.clone().sin() * w),
+]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_writes_through_views(seed):
+    def program(T, device):
+        choices = random.Random(seed)
+        x, w = noise(T, device, 4, 4, grad=seed % 3 > 0), noise(T, device, grad=True, seed=1)
+        base = x.clone()
+        views = [view(base) for view in VIEWS]
+        for _ in range(4):
+            # PyTorch refuses a write through a view that is older than its base's history.
+            target = choices.choice(views) if x.requires_grad else choices.choice(VIEWS)(base)
+            choices.choice(WRITES)(target, w)
+            if choices.random() < 0.3:
+                choices.choice(views).tolist()
+        seen = choices.choice(views)
+        ((seen * seen).sum() + base.sum() * w).backward()
+        return base, seen, x.grad, w.grad
+
+    compare(program)
+
+
+def test_aliases_share_writes_and_clones_do_not(device):
+    def program(T, device):
+        x = noise(T, device, 4, grad=True)
+        detached, data, clone, part = x.detach(), x.data, x.detach().clone(), x.detach()[1:].clone()
+        detached.add_(1)
+        data[2] = 7
+        return x, detached, data, clone, part
+
+    compare(program, device)
+
+
+def test_setting_data_leaves_old_aliases_behind():
+    def program(T, device):
+        x, new = noise(T, device, 2, grad=True), T.ones(3).double()
+        old = x.detach()
+        x.data = new
+        new += 1
+        (x * x).sum().backward()
+        return x, old, x.grad
+
+    compare(program)
+
+
+def test_a_view_that_became_a_leaf_stays_one_after_an_update():
+    def program(T, device):
+        w = noise(T, device, 4).view(2, 2).requires_grad_()
+        for _ in range(2):
+            (w * w).sum().backward()
+            with T.no_grad():
+                w -= 0.1 * w.grad
+        return w, w.grad, w.is_leaf
+
+    compare(program)
+
+
+@pytest.mark.parametrize("through", ["itself", "view", "detach", "data"])
+def test_a_write_to_a_saved_tensor_is_noticed(through):
+    def program(T, device):
+        y = noise(T, device, 3, grad=True).exp()
+        loss = y.sum()
+        {"itself": y, "view": y[1:], "detach": y.detach(), "data": y.data}[through].add_(1)
+        return raised(loss.backward)
+
+    compare(program)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda T: T.ones(2, requires_grad=True).zero_(),
+        lambda T: T.ones(2, requires_grad=True)[:1].fill_(1),
+        lambda T: T.ones(2).copy_(T.ones(3)),
+        lambda T: T.ones(1).expand(2).copy_(T.arange(2)),
+        lambda T: T.ones(2).fill_(T.ones(2)),
+        lambda T: T.ones(2, dtype=T.int8).fill_(1000),
+        lambda T: T.ones(2, dtype=T.int8).add_(0.5),
+    ],
+)
+def test_error(mistake):
+    compare(lambda T, _: raised(lambda: mistake(T)) or pytest.fail("no error"))
