@@ -85,9 +85,9 @@ class _FunctionNode(Node):
     """It has an edge for each argument and a spec for each result, with None for those that are not tensors."""
 
     def __init__(self, function: type[Function], ctx: FunctionCtx, edges: Any, operands: Any, results: Any) -> None:
-        super().__init__(edges, [getattr(x, "_spec", None) for x in results])
+        super().__init__(edges, _specs(results))
         self.function, self.ctx, ctx._node = function, ctx, weakref.ref(self)
-        self.operands: list[Spec | None] = [getattr(x, "_spec", None) for x in operands]
+        self.operands: list[Spec | None] = _specs(operands)
 
     def name(self) -> str:
         return f"{self.function.__name__}Backward"
@@ -141,6 +141,10 @@ class _FunctionNode(Node):
         edge = x._edge()
         source = x if edge is None else edge[1] if isinstance(edge, tuple) and edge[0] is self else edge
         return _Saved(x._value(), x._cell, x._cell.version, source)
+
+
+def _specs(items: Sequence[Any]) -> list[Any]:
+    return [x._spec if isinstance(x, Tensor) else None for x in items]
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:

@@ -56,7 +56,7 @@ class _Bare(_Switch):
     """A switch that also decorates without parentheses."""
 
     def __new__(cls, function: Any = None, **_: Any) -> Any:
-        return cls()(function) if callable(function) else super().__new__(cls)  # type: ignore[call-arg]
+        return cls()(function) if callable(function) else super().__new__(cls)
 
 
 class no_grad(_Bare):

@@ -9,7 +9,7 @@ import os
 import pickle
 import zipfile
 from collections import Counter, OrderedDict
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -115,7 +115,7 @@ class _Unpickler(pickle._Unpickler):
     def _refuse(self) -> None:
         raise ValueError("its pickle has an opcode that checkpoints do not use")
 
-    dispatch = {
+    dispatch: ClassVar[dict[int, Any]] = {
         **pickle._Unpickler.dispatch,
         pickle.BUILD[0]: _build,
         **dict.fromkeys(pickle.BYTEARRAY8 + pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse),

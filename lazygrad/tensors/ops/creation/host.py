@@ -27,7 +27,7 @@ _NUMBERS = frozenset({bool, int, float})
 
 def plain_number(x: Any) -> Any:
     """A NumPy scalar, or a tensor of one element, as a Python number."""
-    return x.item() if isinstance(x, TensorBase | np.generic | np.ndarray) else x  # type: ignore[attr-defined]
+    return x.item() if isinstance(x, TensorBase | np.generic | np.ndarray) else x  # type: ignore[union-attr]
 
 
 def inferred_dtype(data: Any) -> DType:

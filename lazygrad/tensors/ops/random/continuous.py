@@ -91,7 +91,7 @@ def randn_like(input: Tensor, *, generator: Generator | None = None, **options: 
 
 def _deviation(std: Any) -> Any:
     if isinstance(std, TensorBase):
-        check_range(std >= 0, 1, 2, "normal: an element of std is negative or NaN", RuntimeError)  # type: ignore[operator]
+        check_range(std >= 0, 1, 2, "normal: an element of std is negative or NaN", RuntimeError)  # type: ignore[operator, arg-type]
     elif not std >= 0:
         raise RuntimeError(f"normal expects std >= 0.0, but found std {std}")
     return std

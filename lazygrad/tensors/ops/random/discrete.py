@@ -69,7 +69,7 @@ def randint_like(
 def random_(self: Tensor, *ends: int | None, to: int | None = None, generator: Generator | None = None) -> Tensor:
     """Takes `to`, or `from, to`. With no upper end it fills from all that the dtype holds exactly."""
     low, high = (0, 0, None, *ends)[-2:] if to is None else (ends[0] if ends else 0, to)
-    high = _EXACT.get(self.dtype, self.dtype.highest) + 1 if high is None else high
+    high = int(_EXACT.get(self.dtype, self.dtype.highest)) + 1 if high is None else high
     return redraw(_randint, self, generator, *_bounds("random_", low, high, self.dtype))
 
 
