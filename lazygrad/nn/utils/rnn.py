@@ -15,7 +15,7 @@ __all__ = ["PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packe
 
 
 class PackedSequence(NamedTuple):
-    """`data` has the first step of every sequence, longest first, then the second step of those that have one, and so on."""
+    """`data` has the first step of every sequence, longest first, then their second steps, and so on."""
 
     data: Tensor
     batch_sizes: Tensor

@@ -61,7 +61,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
 
 class OneCycleLR(LRScheduler):
-    """The rate rises to `max_lr` and falls far below where it began. Momentum, or Adam's first beta, does the reverse."""
+    """The rate rises to `max_lr` and falls far below its start. Momentum, or Adam's first beta, does the reverse."""
 
     def __init__(
         self,

@@ -1,0 +1,83 @@
+"""Autocast chooses PyTorch's dtypes, and the scaler skips its steps."""
+
+import pytest
+from oracle import compare, noise, raised
+from weights import seeded
+
+import lazygrad
+from lazygrad.engine import recorder
+
+
+def test_autocast_nests_and_decorates():
+    def program(T, device):
+        layer, x = T.nn.Linear(3, 3), T.ones(2, 3)
+        with T.autocast("cpu"):
+            seen = [layer(x).dtype, T.nn.functional.mse_loss(layer(x), x).dtype, T.is_autocast_enabled("cpu")]
+            with T.autocast("cpu", enabled=False):
+                seen.append(layer(x).dtype)
+            seen += [T.autocast("cpu", T.float16)(layer)(x).dtype, layer(x).dtype]
+        return seen, layer(x).dtype, raised(lambda: T.autocast("abacus"))
+
+    compare(program)
+
+
+def scaled_steps(T, device, make_optimizer, read=True):
+    layer, x = seeded(T, T.nn.Linear(4, 3), device), noise(T, device, 6, 4)
+    optimizer = make_optimizer(layer.parameters())
+    scaler, history = T.amp.GradScaler(device, 2.0**19, backoff_factor=0.125, growth_interval=3), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        with T.autocast(device, T.float16):
+            loss = layer(x).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        T.nn.utils.clip_grad_norm_(layer.parameters(), 0.5)
+        scaler.step(optimizer)
+        scaler.update()
+        history.append((scaler.get_scale(), layer.weight.detach().clone()) if read else None)
+    return history, scaler, optimizer.state_dict()["state"]
+
+
+def test_an_overflow_is_skipped_and_the_scale_falls(device):
+    def program(T, device):
+        history, scaler, state = scaled_steps(T, device, lambda params: T.optim.Adam(params, 0.05))
+        assert history[0][0] == 2.0**16 and 0 < state[0]["step"].item() < 8
+        return history, scaler.state_dict(), state[0]["step"]
+
+    compare(program, device, atol=2e-3)
+
+
+def test_a_skipped_first_step_does_not_dampen_the_second():
+    compare(lambda T, device: scaled_steps(T, device, lambda p: T.optim.SGD(p, 0.1, 0.9, 0.5))[0], atol=2e-3)
+
+
+def test_own_optimizers_are_skipped_too():
+    def program(T, device):
+        class Plain(T.optim.Optimizer):
+            def step(self):
+                for p in self.param_groups[0]["params"]:
+                    p.data.add_(p.grad, alpha=-0.1)
+
+        return scaled_steps(T, device, lambda params: Plain(params, {}))[0]
+
+    compare(program, atol=2e-3)
+
+
+def test_a_scaled_step_reads_nothing(monkeypatch):
+    monkeypatch.setattr(recorder, "download", lambda value: pytest.fail("a value was read"))
+    scaled_steps(lazygrad, "cpu", lazygrad.optim.AdamW, read=False)
+
+
+def test_order_of_calls_and_state():
+    def program(T, device):
+        p = T.ones(2, requires_grad=True)
+        optimizer, scaler, off = T.optim.SGD([p], 0.1), T.amp.GradScaler("cpu"), T.amp.GradScaler("cpu", enabled=False)
+        errors = [raised(scaler.update)]
+        scaler.scale([p.sum()])[0].backward()
+        errors += [raised(lambda f=f: f(optimizer)) for f in (scaler.unscale_,) * 2 + (scaler.step,) * 2]
+        scaler.update(8.0)
+        resumed = T.amp.GradScaler("cpu")
+        resumed.load_state_dict(scaler.state_dict())
+        return errors, p, resumed.scale(p), off.scale(p) is p, off.state_dict()
+
+    compare(program)

@@ -1,0 +1,178 @@
+"""Registration, state dicts, hooks and containers."""
+
+import copy
+import gc
+import pickle
+import weakref
+from collections import OrderedDict
+
+import pytest
+from oracle import compare, noise, raised
+from weights import seeded
+
+import lazygrad
+from lazygrad.engine import recorder
+
+
+def model_of(T):
+    model = T.nn.Module()
+    model.first, model.norm, model.last = T.nn.Linear(3, 3), T.nn.BatchNorm1d(3), T.nn.Linear(3, 3, bias=False)
+    model.last.weight, model.again = model.first.weight, model.first
+    model.gain = T.nn.Parameter(T.ones(2))
+    model.register_buffer("scratch", T.zeros(2), persistent=False)
+    model.count = T.nn.Buffer(T.arange(2))
+    return seeded(T, model)
+
+
+def test_members_are_listed_in_order_and_once():
+    def program(T, device):
+        model = model_of(T)
+        walks = (
+            model.named_parameters(),
+            model.named_parameters("x", remove_duplicate=False),
+            model.named_buffers(),
+            model.named_modules(),
+            model.named_children(),
+            model.named_parameters(recurse=False),
+        )
+        return [[name for name, _ in walk] for walk in walks], model.state_dict(), model.get_parameter("norm.bias")
+
+    compare(program)
+
+
+def test_assignment_and_deletion():
+    def program(T, device):
+        model = model_of(T)
+        mistakes = [
+            lambda: setattr(model, "gain", T.ones(2)),
+            lambda: setattr(model, "first", 3),
+            lambda: setattr(model, "scratch", "text"),
+            lambda: model.register_buffer("gain", T.ones(1)),
+            lambda: model.add_module("a.b", T.nn.ReLU()),
+            lambda: model.get_submodule("first.weight"),
+            lambda: model.absent,
+            lambda: model(1),
+            lambda: model.to(T.int32),
+            lambda: setattr(object.__new__(T.nn.Module), "early", T.nn.ReLU()),
+        ]
+        errors = [raised(x) for x in mistakes]
+        model.plain = 1
+        model.plain, model.scratch, model.gain = T.nn.Parameter(T.ones(1)), T.ones(5), None
+        model.count = T.nn.Identity()
+        del model.again
+        return errors, model.state_dict(), model.scratch, model.gain, hasattr(model, "again")
+
+    compare(program)
+
+
+def test_direct_edits_of_the_registries_show_as_attributes():
+    model = model_of(lazygrad)
+    model._modules["first"] = relu = lazygrad.nn.ReLU()
+    del model._parameters["gain"]
+    model._buffers.pop("scratch")
+    assert model.first is relu and not hasattr(model, "gain") and not hasattr(model, "scratch")
+    model._modules = OrderedDict(only=relu)
+    assert model.only is relu and not hasattr(model, "norm")
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copies_keep_ties_and_are_independent(duplicate):
+    def program(T, device):
+        model = model_of(T)
+        twin = duplicate(model)
+        T.nn.init.zeros_(twin.first.weight)
+        twin.norm.bias = T.nn.Parameter(T.ones(3))
+        return model.state_dict(), twin.state_dict(), twin.norm.bias, twin.last.weight is twin.first.weight
+
+    compare(program)
+
+
+def test_a_dropped_model_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        assert weakref.ref(model_of(lazygrad).first.weight)() is None
+    finally:
+        gc.enable()
+
+
+def test_loading_reports_and_adopts():
+    def program(T, device):
+        model = model_of(T)
+        state = {name: x + 1 for name, x in model.state_dict().items()}
+        odd = {k: x for k, x in state.items() if k != "gain"} | {"first.extra": T.ones(1), "other.x": T.ones(1)}
+        report = model.load_state_dict(odd, strict=False)
+        errors = [raised(lambda x=x: model.load_state_dict(x)) for x in (odd, state | {"gain": T.ones(3)}, [])]
+        model.load_state_dict(state | {"gain": T.ones(2).double()}, assign=True)
+        return report.missing_keys, sorted(report.unexpected_keys), errors, model.state_dict(), model.gain.requires_grad
+
+    compare(program)
+
+
+def test_conversion_keeps_parameters_and_integers(device):
+    def program(T, device):
+        model = model_of(T)
+        weight = model.first.weight
+        weight.sum().backward()
+        model.to(device, T.bfloat16)
+        assert weight is model.last.weight and weight.device.type == model.count.device.type == device
+        return weight, weight.grad, model.count, model.norm.running_var, weight.is_leaf
+
+    compare(program, device)
+
+
+def test_forward_hooks():
+    def program(T, device):
+        layer, x, calls = seeded(T, T.nn.Linear(3, 2)), noise(T, device, 4, 3), []
+        layer.register_forward_pre_hook(lambda _, args: args[0] * 2)
+        layer.register_forward_pre_hook(
+            lambda _, args, kwargs: ((args[0] + 1,), kwargs), prepend=True, with_kwargs=True
+        )
+        with layer.register_forward_hook(lambda _, args, output: -output):
+            hooked = layer(x)
+        layer.register_forward_hook(lambda _, args, output: calls.append(output is None), always_call=True)
+        return hooked, layer(x), raised(lambda: layer(x.t())), calls
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_backward_hooks():
+    def program(T, device):
+        model, seen = seeded(T, T.nn.Sequential(T.nn.Linear(3, 4), T.nn.Tanh(), T.nn.Linear(4, 2))), []
+        for layer in model:
+            layer.register_full_backward_hook(lambda _, inputs, outputs: seen.append((inputs, outputs)))
+        model[1].register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 3,))
+        model[2].register_full_backward_pre_hook(lambda _, outputs: (outputs[0] + 1,))
+        model(noise(T, device, 5, 3)).square().sum().backward()
+        return seen, [p.grad for p in model.parameters()]
+
+    compare(program)
+
+
+def test_containers():
+    def program(T, device):
+        nn = T.nn
+        chain = nn.Sequential(OrderedDict(a=nn.Linear(1, 2), b=nn.ReLU(), c=nn.Linear(2, 3)))
+        listed = nn.ModuleList(chain)
+        listed.insert(1, nn.Linear(4, 4))
+        del listed[0]
+        listed += [nn.PReLU()]
+        listed[-2] = nn.Linear(5, 5)
+        keyed = nn.ModuleDict({"z": chain[1:], "y": listed, "x": chain + nn.Sequential(nn.PReLU())})
+        keyed["p"] = nn.ParameterList([T.ones(2), nn.Parameter(T.ones(3))])
+        keyed["q"] = nn.ParameterDict({"b": nn.Parameter(T.ones(1)), "a": T.ones(4)})
+        shapes = {name: tuple(x.shape) for name, x in keyed.state_dict().items()}
+        return shapes, list(keyed), len(listed[:2]), raised(lambda: chain[3]), repr(chain[0])
+
+    compare(program)
+
+
+def test_depth_is_counted_and_survives_errors():
+    class Probe(lazygrad.nn.Module):
+        def forward(self, divisor):
+            return recorder.thread.tape.module_depth // divisor
+
+    model = lazygrad.nn.Sequential(Probe())
+    with pytest.raises(ZeroDivisionError):
+        model(0)
+    assert (model(1), recorder.thread.tape.module_depth) == (2, 0)

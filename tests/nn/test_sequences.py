@@ -1,0 +1,77 @@
+"""Recurrent layers, attention and the Transformer, from PyTorch's weights."""
+
+import pytest
+from oracle import compare, noise, raised
+from weights import seeded, with_gradients
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+
+
+@pytest.mark.parametrize(
+    "name, settings, shape",
+    [
+        ("RNN", {"num_layers": 2}, (3, 2, 4)),
+        ("RNN", {"nonlinearity": "relu", "bias": False}, (3, 4)),
+        ("GRU", {"bidirectional": True, "batch_first": True}, (2, 3, 4)),
+        ("LSTM", {"num_layers": 2, "bidirectional": True, "proj_size": 3}, (3, 2, 4)),
+    ],
+)
+def test_recurrent(name, settings, shape):
+    def program(T, device):
+        layer, x = seeded(T, getattr(T.nn, name)(4, 5, **settings)), noise(T, device, *shape, grad=True)
+        output, state = layer(x, layer(x)[1])
+        return with_gradients(T, layer, output, x), state, raised(lambda: layer(x[..., :3]))
+
+    compare(program)
+
+
+@pytest.mark.parametrize("name", ["RNNCell", "GRUCell", "LSTMCell"])
+def test_cell(name):
+    def program(T, device):
+        cell, x = seeded(T, getattr(T.nn, name)(4, 5)), noise(T, device, 2, 4, grad=True)
+        state = cell(x, cell(x))
+        return with_gradients(T, cell, state[0], x), state, cell(x[0]), raised(lambda: cell(x[:1], state))
+
+    compare(program)
+
+
+def test_packed_sequences():
+    def program(T, device):
+        rnn, layer = T.nn.utils.rnn, seeded(T, T.nn.LSTM(4, 3, bidirectional=True, batch_first=True))
+        sequences = [noise(T, device, n, 4, seed=n, grad=True) for n in (2, 4, 1)]
+        padded = rnn.pad_sequence(sequences, True, 7.0)
+        packed = rnn.pack_padded_sequence(padded, [2, 4, 1], True, enforce_sorted=False)
+        output, state = layer(packed, (noise(T, device, 2, 3, 3), noise(T, device, 2, 3, 3, seed=1)))
+        result, lengths = rnn.pad_packed_sequence(output, True, -1.0, 5)
+        unsorted = raised(lambda: rnn.pack_sequence(sequences))
+        return padded, packed, state, lengths, unsorted, with_gradients(T, layer, result, *sequences)
+
+    compare(program)
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+@pytest.mark.parametrize("settings", [{}, {"kdim": 3, "vdim": 3, "add_bias_kv": True, "add_zero_attn": True}])
+def test_attention(settings, need_weights):
+    def program(T, device):
+        layer = seeded(T, T.nn.MultiheadAttention(8, 2, **settings))
+        q, k = noise(T, device, 3, 2, 8, grad=True), noise(T, device, 4, 2, settings.get("kdim", 8), grad=True)
+        padding = T.tensor([[False] * 4, [False, False, True, True]])
+        output, weights = layer(q, k, k, padding, need_weights, noise(T, device, 4, 3, 4))
+        single = layer(q[:, 1], k[:, 1], k[:, 1], padding[1], need_weights, average_attn_weights=False)
+        wrong = raised(lambda: layer(q, k, k, attn_mask=T.zeros(4, 3)))
+        return with_gradients(T, layer, output, q, k), weights, single, wrong, list(layer.state_dict())
+
+    compare(program)
+
+
+@pytest.mark.parametrize("settings", [{}, {"norm_first": True, "activation": "gelu", "bias": False}])
+def test_transformer(settings):
+    def program(T, device):
+        model = seeded(T, T.nn.Transformer(8, 2, 2, 1, 12, 0.0, batch_first=True, **settings))
+        source, target = noise(T, device, 2, 4, 8, grad=True), noise(T, device, 2, 3, 8, seed=1)
+        padding = T.tensor([[False] * 4, [False, False, False, True]])
+        masks = {"tgt_mask": model.generate_square_subsequent_mask(3), "src_key_padding_mask": padding}
+        output = model(source, target, **masks, memory_key_padding_mask=padding, tgt_is_causal=bool(settings) or None)
+        return with_gradients(T, model, output, source)
+
+    compare(program, atol=1e-4)

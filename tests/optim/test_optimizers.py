@@ -1,0 +1,134 @@
+"""Optimizers take PyTorch's steps, keep its state, and make one plan of a step."""
+
+import copy
+
+import pytest
+from oracle import compare, noise, raised
+
+import lazygrad
+
+CASES = [
+    ("SGD", {"weight_decay": 0.1, "maximize": True}),
+    ("SGD", {"momentum": 0.9, "nesterov": True}),
+    ("Adam", {"weight_decay": 0.1, "amsgrad": True, "betas": (0.5, 0.6)}),
+    ("Adam", {"betas": (0.0, 0.0)}),
+    ("AdamW", {"weight_decay": 0.3, "betas": (0.9, 0.99999)}),
+    ("RMSprop", {}),
+    ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
+]
+
+
+def make(T, name, settings, dtype=None):
+    params = [noise(T, "cpu", *shape, dtype=dtype, grad=True, seed=1) for shape in ((3, 2), (), (4,))]
+    return params, getattr(T.optim, name)([{"params": params[:2]}, {"params": params[2], "lr": 0.02}], 0.1, **settings)
+
+
+def run(T, params, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        for p in params if step else params[::2]:
+            p.grad = noise(T, "cpu", *p.shape, dtype=p.dtype, seed=step)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("name, settings", CASES)
+def test_steps_state_and_resuming(name, settings):
+    def program(T, device):
+        params, optimizer = make(T, name, settings)
+        run(T, params, optimizer, range(3))
+        saved = copy.deepcopy(optimizer.state_dict())
+        others, resumed = make(T, name, settings)
+        resumed.load_state_dict(copy.deepcopy(saved))
+        run(T, others, resumed, range(3, 5))
+        return params, others, sorted(saved["state"].items()), [sorted(g.items()) for g in saved["param_groups"]]
+
+    compare(program, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name, settings, dtype",
+    [("SGD", {"momentum": 0.9, "dampening": 0.5}, "float32"), ("AdamW", {}, "float64"), ("AdamW", {}, "bfloat16")],
+)
+def test_dampening_and_dtypes(name, settings, dtype):
+    def program(T, device):
+        params, optimizer = make(T, name, settings, dtype)
+        run(T, params, optimizer, range(3))
+        return params
+
+    compare(program)
+
+
+def test_own_optimizer_closure_and_hooks():
+    def program(T, device):
+        class Halving(T.optim.SGD):
+            @T.no_grad()
+            def step(self, closure=None):
+                loss = super().step(closure)
+                for p in self.param_groups[0]["params"]:
+                    p.mul_(0.5)
+                return loss
+
+        p, calls = noise(T, device, 3, grad=True), []
+        optimizer = Halving([("p", p)], 0.1)
+        optimizer.register_step_post_hook(lambda *_: calls.append(p.tolist()))
+
+        def closure():
+            optimizer.zero_grad(set_to_none=False)
+            (loss := p.square().sum()).backward()
+            return loss
+
+        return (
+            [optimizer.step(closure) for _ in range(2)],
+            calls[0],
+            calls[-1],
+            optimizer.param_groups[0]["param_names"],
+        )
+
+    compare(program)
+
+
+def test_bad_arguments():
+    def program(T, device):
+        p, SGD = noise(T, device, 2, grad=True), T.optim.SGD
+        mistakes = [
+            lambda: SGD([]),
+            lambda: SGD(p),
+            lambda: SGD([p * 2]),
+            lambda: SGD([1.0]),
+            lambda: SGD([p], lr=-1),
+            lambda: SGD([p], nesterov=True),
+            lambda: SGD([{"params": [p]}, {"params": [p]}]),
+            lambda: T.optim.Adam([p], betas=(0.9, 1.0)),
+            lambda: SGD([p]).load_state_dict(make(T, "SGD", {})[1].state_dict()),
+        ]
+        return [raised(x) for x in mistakes]
+
+    compare(program)
+
+
+def test_nothing_is_written_after_a_bad_index():
+    table = lazygrad.nn.Embedding(4, 2, device="cpu")
+    optimizer, before = lazygrad.optim.AdamW(table.parameters()), table.weight.tolist()
+    for index in (4, 1):
+        table(lazygrad.tensor([index], device="cpu")).sum().backward()
+        optimizer.step()
+    with pytest.raises(IndexError):
+        table.weight.tolist()
+    assert table.weight.tolist() == before and optimizer.state[table.weight]["step"].item() == 0
+
+
+def test_every_step_has_the_first_ones_plan():
+    nn, x = lazygrad.nn, noise(lazygrad, "cpu", 5, 4)
+    with lazygrad.device("cpu"):
+        model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.LayerNorm(6), nn.Linear(6, 3))
+    optimizer = lazygrad.optim.AdamW(model.parameters())
+    schedule, counts = lazygrad.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10), []
+    for _ in range(6):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+        schedule.step()
+        assert all(p._value().buffer is not None for p in model.parameters())
+        counts.append((lazygrad.stats().plans_built, lazygrad.stats().bytes_in_use))
+    assert counts[0][0] == counts[-1][0] and counts[-1][1] <= counts[1][1]

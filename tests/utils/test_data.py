@@ -1,0 +1,147 @@
+"""Datasets, samplers and the loader, with and without workers."""
+
+import collections
+import multiprocessing
+import os
+import threading
+
+import numpy as np
+import pytest
+from oracle import compare, noise, raised
+
+import lazygrad
+from lazygrad.utils import data
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes)")
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class Calling(data.Dataset):
+    def __init__(self, function, length=6):
+        self.function, self.length = function, length
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+    def __len__(self):
+        return self.length
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("settings", [{"batch_size": 3}, {"batch_size": 3, "drop_last": True}, {"batch_size": None}])
+def test_collation(workers, settings):
+    def program(T, device):
+        samples = [
+            {"x": noise(T, device, 2, seed=i), "pair": Pair(i, i / 2), "rest": (np.full(2, i, np.uint8), str(i), i > 2)}
+            for i in range(7)
+        ]
+        loader = T.utils.data.DataLoader(samples, num_workers=workers, **settings)
+        return len(loader), list(loader)
+
+    compare(program)
+
+
+def test_tensor_datasets_and_their_subsets(device):
+    def program(T, device):
+        D = T.utils.data
+        whole = D.TensorDataset(noise(T, device, 6, 2), T.arange(6, device=device))
+        part = D.Subset(whole, [5, -2, 0, 1])
+        return [list(D.DataLoader(x, 2, num_workers=n)) for x, n in ((part, 2), (part + whole, 0), (part + whole, 1))]
+
+    compare(program, device)
+
+
+def test_workers_deliver_to_the_default_device(device):
+    with lazygrad.device(device):
+        batch = next(iter(data.DataLoader(range(4), 2, num_workers=1)))
+    assert (batch.device.type, batch.tolist()) == (device, [0, 1])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_iterable_datasets(workers):
+    def program(T, device):
+        class Stream(T.utils.data.IterableDataset):
+            def __iter__(self):
+                info = T.utils.data.get_worker_info()
+                return iter(range(10 * info.id, 3 + 14 * info.id) if info else range(5))
+
+        loader = T.utils.data.DataLoader(Stream(), 2, num_workers=workers, persistent_workers=bool(workers))
+        return next(iter(loader)), list(loader), list(loader)
+
+    compare(program)
+
+
+def test_shuffling_follows_the_seed_and_not_the_workers():
+    def epochs(seed, workers):
+        lazygrad.manual_seed(seed)
+        loader = data.DataLoader(range(20), 20, shuffle=True, num_workers=workers)
+        return [next(iter(loader)).tolist() for _ in range(2)]
+
+    first, second = epochs(0, 0)
+    assert first != second and sorted(first) == list(range(20))
+    assert epochs(0, 2) == [first, second] != epochs(1, 0)
+
+
+def test_workers_and_epochs_draw_different_numbers():
+    loader = data.DataLoader(Calling(lambda _: (np.random.rand(), lazygrad.rand(()).item()), 2), None, num_workers=2)
+    assert len({x for _ in range(2) for pair in loader for x in pair}) == 8
+
+
+def test_samplers_and_splits():
+    parts = data.random_split(range(11), [0.5, 0.3, 0.2], lazygrad.Generator().manual_seed(1))
+    assert list(map(len, parts)) == [6, 3, 2] and sorted(x for part in parts for x in part) == list(range(11))
+    assert sorted(data.RandomSampler(range(3), num_samples=6)) == [0, 0, 1, 1, 2, 2]
+    assert sorted(data.SubsetRandomSampler([7, 3, 5])) == [3, 5, 7]
+    assert set(data.WeightedRandomSampler([0, 1, 0, 1], 99)) == {1, 3}
+    assert sorted(data.WeightedRandomSampler([9, 1, 0], 2, replacement=False)) == [0, 1]
+
+
+def test_an_error_in_a_worker_spoils_one_batch():
+    batches = iter(data.DataLoader(Calling(lambda i: 6 // i, 4), None, num_workers=1))
+    with pytest.raises(ZeroDivisionError, match="worker process 0"):
+        next(batches)
+    assert list(batches) == [6, 3, 2]
+
+
+@pytest.mark.parametrize(
+    "sample, timeout, message",
+    [(lambda _: os._exit(3), 0, "exited unexpectedly"), (lambda _: threading.Event().wait(), 0.2, "timed out")],
+)
+def test_a_dead_or_stuck_worker_is_an_error(sample, timeout, message):
+    with pytest.raises(RuntimeError, match=message):
+        list(data.DataLoader(Calling(sample), num_workers=1, timeout=timeout))
+
+
+def test_workers_end_with_an_abandoned_epoch():
+    before = set(multiprocessing.active_children())
+    batches = iter(data.DataLoader(range(99), num_workers=2))
+    next(batches)
+    workers = set(multiprocessing.active_children()) - before
+    del batches
+    assert len(workers) == 2 and not any(x.is_alive() for x in workers)
+
+
+def test_spawned_workers():
+    loader = data.DataLoader(range(4), 2, num_workers=1, multiprocessing_context="spawn")
+    assert [x.tolist() for x in loader] == [[0, 1], [2, 3]]
+
+
+def test_bad_arguments():
+    def program(T, device):
+        D = T.utils.data
+        settings = [
+            {"batch_size": 0},
+            {"shuffle": True, "sampler": [0]},
+            {"batch_sampler": [[0]], "batch_size": 2},
+            {"num_workers": -1},
+            {"prefetch_factor": 2},
+        ]
+        batches = [[T.ones(1), T.ones(2)], [np.ones(1), np.ones(2)], [[1], [1, 2]], [None]]
+        return (
+            [raised(lambda x=x: D.DataLoader(range(3), **x)) for x in settings],
+            [raised(lambda x=x: D.default_collate(x)) for x in batches],
+            raised(lambda: D.random_split(range(3), [1, 1])),
+            raised(lambda: D.TensorDataset(T.ones(1), T.ones(2))),
+        )
+
+    compare(program)

@@ -1,0 +1,17 @@
+"""Gives a model the same weights in both frameworks."""
+
+from oracle import noise
+
+
+def seeded(T, model, device="cpu", scale=0.3):
+    with T.no_grad():
+        for seed, (name, p) in enumerate(model.named_parameters(), 100):
+            gain = p.ndim == 1 and name.endswith("weight")
+            p.copy_(noise(T, "cpu", *p.shape, seed=seed) * scale + gain)
+    return model.to(device)
+
+
+def with_gradients(T, model, output, *inputs):
+    """The output, and the gradients of a weighted sum of it."""
+    (output * noise(T, output.device, *output.shape, seed=99)).sum().backward()
+    return output, [x.grad for x in inputs], {name: p.grad for name, p in model.named_parameters()}
