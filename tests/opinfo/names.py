@@ -53,5 +53,6 @@ FAMILIES = {
 # The names of which some samples may raise NotImplementedError, and what those samples ask for.
 PARTLY_SUPPORTED = {
     "linalg.norm": "matrix norms that need singular values",
+    "nn.functional.embedding": "sparse gradients",
     "norm": "the nuclear norm",
 }
