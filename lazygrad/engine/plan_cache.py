@@ -1,31 +1,142 @@
-"""Runs work on the reference interpreter."""
+"""Finds the plan for some work, or builds one.
+
+The first lookup is by the exact calls. Behind it, a family holds the plans for all work of one structure. Whatever
+size or number has differed within a family is a run-time argument in the plans that it builds from then on.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import struct
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
+from lazygrad.engine import report
+from lazygrad.engine.assemble import assemble, declared_changing
+from lazygrad.engine.extents import Extents
+from lazygrad.engine.plan import BoundPlan, Plan
+from lazygrad.engine.signature import Signature
 from lazygrad.engine.work import Work
-from lazygrad.graph.interpret import interpret
+from lazygrad.graph.index import evaluate
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import Buffer
+from lazygrad.settings import settings
+
+MAX_ENTRIES = 512
+MAX_FAMILIES = 512
+MAX_VARIANTS = 8  # plans in a family
+MAX_EXAMPLES = 6  # of a family's sizes
+
+# A general plan that keeps meeting the same large sizes is worth compiling again for exactly those.
+SETTLED_RUNS = 4
+SETTLED_SECONDS = 0.004
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class _Recent(OrderedDict[K, V]):
+    """Forgets what was used longest ago."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self.limit = limit
+
+    def remember(self, key: K, value: V) -> V:
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > self.limit:
+            self.popitem(last=False)
+        return value
+
+
+@dataclass
+class _Variant:
+    plan: Plan
+    extents: Extents
+    fixed: np.ndarray  # which numbers and constants it has built in
+    bits: np.ndarray  # and what they are
+
+
+class _Family:
+    def __init__(self, changing: list[bool], bits: np.ndarray) -> None:
+        self.changing, self.bits = np.array(changing, bool), bits
+        self.examples: list[np.ndarray] = []
+        self.variants: list[_Variant] = []
+        self.last: object = None  # the entry that ran last
+        self.streak = 0  # and how often in a row
+
+
+class _Entry:
+    """A bound plan, and the test that a call's numbers are those that it has built in."""
+
+    def __init__(self, family: _Family, variant: _Variant, bound: BoundPlan, pack: Any, count: int) -> None:
+        self.family, self.bound, self.pack = family, bound, pack
+        mask = -variant.fixed[:count].astype(np.int64)
+        self.mask, self.expected = (int.from_bytes(x.tobytes()) for x in (mask, mask & variant.bits[:count]))
+        self.patience = max(SETTLED_RUNS, SETTLED_SECONDS / _seconds(bound)) if bound.sizes else float("inf")
+
+
+def _seconds(bound: BoundPlan) -> float:
+    """A rough guess at the time of one run."""
+    target, loops = bound.device.target, bound.plan.schedule.loops
+    flops, nbytes = (sum(evaluate(getattr(loop, name), bound.sizes) for loop in loops) for name in ("flops", "nbytes"))
+    return (flops / 5e10 + nbytes / 1e10) / target.cores + 1e-9
 
 
 class PlanCache:
+    def __init__(self) -> None:
+        self.entries: _Recent[Any, _Entry] = _Recent(MAX_ENTRIES)
+        self.families: _Recent[Any, _Family] = _Recent(MAX_FAMILIES)
+
     def run(self, work: Work, device: Device) -> list[Buffer]:
-        values: dict[Any, Any] = {}
-        for x in work.leaves:
-            values[x] = np.empty(x.spec.shape, x.spec.dtype.numpy)
-            if x.buffer is not None and x.spec.nbytes:
-                device.download(x.buffer, values[x])
-        for x in work.calls:
-            inputs = [values[y] for y in x.inputs]
-            if x.is_call:
-                x.action.body.verify()
-                results = interpret(x.action.body, [*inputs, *x.numbers])
-                assert [r.shape for r in results] == [s.shape for s in x.action.specs], x.action.name
-                values[x] = results[0] if x.action.single else results
-            else:
-                values[x] = inputs[0][x.action]
-        return [device.upload(np.array(values[x], order="C")) for x in work.outputs]
+        key = (work.key, settings.deterministic)
+        entry = self.entries.pop(key, None)
+        if entry is None or int.from_bytes(entry.pack(*work.numbers)) & entry.mask != entry.expected:
+            entry = self._resolve(work, device, exact=False)
+        family = entry.family
+        family.streak = family.streak + 1 if family.last == id(entry) else 1
+        if family.streak > entry.patience:
+            entry = self._resolve(work, device, exact=True)
+        family.last = id(self.entries.remember(key, entry))
+        return entry.bound.run([x.buffer for x in work.leaves], work.numbers)  # type: ignore[misc]
+
+    def _resolve(self, work: Work, device: Device, exact: bool) -> _Entry:
+        signatures = [x.action for x in work.calls if x.is_call]
+        pack = struct.Struct("<" + "".join([s.number_format for s in signatures])).pack
+        bits = np.frombuffer(pack(*work.numbers) + b"".join([s.constant_bits for s in signatures]), np.int64)
+        sizes = np.concatenate([s.sizes for s in signatures])
+        key = (device.name, settings.deterministic, *[x.skeleton if type(x) is Signature else x for x in work.key])
+        family = self.families.remember(key, self.families.get(key) or _Family(declared_changing(work), bits))
+        for variant in () if exact else sorted(family.variants[::-1], key=lambda x: len(x.extents.variables)):
+            values = variant.extents.match(sizes)
+            if values is not None and np.array_equal(bits[variant.fixed], variant.bits[variant.fixed]):
+                break
+        else:
+            variant = self._build(family, work, device, sizes, bits, exact)
+            values = variant.extents.match(sizes)
+            assert values is not None
+        bound = BoundPlan(variant.plan, values, [number for s in signatures for number in s.constants])
+        return _Entry(family, variant, bound, pack, len(work.numbers))
+
+    def _build(
+        self, family: _Family, work: Work, device: Device, sizes: np.ndarray, bits: np.ndarray, exact: bool
+    ) -> _Variant:
+        is_new = not any(np.array_equal(sizes, x) for x in family.examples)
+        if not family.variants:
+            reason = "these calls are new"
+        else:
+            reason = "its sizes have settled" if exact else "a size changed" if is_new else "a number changed"
+        others = [x for x in family.examples if not np.array_equal(sizes, x)]
+        family.examples = [*others[1 - MAX_EXAMPLES :], sizes]
+        family.changing |= bits != family.bits
+        extents = Extents([sizes] if exact else family.examples)
+        start = time.perf_counter()
+        plan = Plan(assemble(work, extents.sizes, family.changing.tolist()), work.donated, device)
+        report.built(plan, len(work.calls), reason, time.perf_counter() - start)
+        variant = _Variant(plan, extents, ~family.changing, bits)
+        family.variants = [*family.variants[1 - MAX_VARIANTS :], variant]
+        return variant

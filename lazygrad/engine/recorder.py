@@ -63,13 +63,22 @@ def record(signature: Signature, inputs: tuple[Lazy, ...], numbers: tuple[Number
     return results
 
 
+def by_device(values: Iterable[Lazy]) -> dict[str, list[Lazy]]:
+    """Those that are pending."""
+    pending: dict[str, list[Lazy]] = {}
+    for x in values:
+        if x.buffer is None:
+            pending.setdefault(x.spec.device, []).append(x)
+    return pending
+
+
 def flush(values: Iterable[Lazy], riders: bool = True) -> None:
     """Compute the values, as one plan for each device. Riders are cheap held values, which are stored too."""
     tape = thread.tape
     with _lock:
-        pending = [x for x in values if x.buffer is None]
-        for device in dict.fromkeys(x.spec.device for x in pending):
-            job = work.gather([x for x in pending if x.spec.device == device], tape.recent if riders else ())
+        pending = by_device(values)
+        for device, roots in pending.items():
+            job = work.gather(roots, tape.recent if riders else ())
             for value, buffer in zip(job.outputs, plans.run(job, open_device(device)), strict=True):
                 value.settle(buffer)
                 tape.new_bytes += buffer.nbytes

@@ -381,3 +381,13 @@ def unflatten(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
         coordinates[axis] = position if axis == first else position % shape[axis]
         position = position // shape[axis] if axis != first else 0
     return tuple(coordinates)
+
+
+def data_in(x: Index) -> list[Expr]:
+    """The data that an index depends on, in an order that is the same in every process."""
+    if isinstance(x, int) or all(variable.kind != "data" for variable in x.variables):
+        return []
+    if x.kind == "data":
+        return [x]
+    parts = [atom for monomial in x.terms for atom in monomial] if x.kind == "sum" else x.args
+    return list(dict.fromkeys(datum for part in parts for datum in data_in(part)))

@@ -1,0 +1,93 @@
+"""The elementwise primitives in terms of what a target has, with the same result on every target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lazygrad.codegen import vector_math
+from lazygrad.codegen.builder import Builder, Val
+from lazygrad.codegen.ir import Reg
+from lazygrad.graph.dtypes import DType, bfloat16, float16, float32, int16, int64, uint32
+from lazygrad.graph.ops import Op
+from lazygrad.graph.threefry import threefry
+
+
+def compute(b: Builder, op: str, args: Sequence[Val], dtype: DType) -> Val:
+    return b.each(lambda *lane: _compute(b, op, lane, dtype), *args)
+
+
+def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
+    x = args[0]
+    if op is Op.CAST:
+        return _cast(b, x, dtype)
+    if op in (Op.MAX, Op.MIN):
+        y = args[1]
+        if not dtype.is_floating_point or (y.constant is not None and y.constant == y.constant):
+            return b.select(x < y if op is Op.MAX else y < x, y, x)
+        return b.select((y < x if op is Op.MAX else x < y) | b.op(Op.NE, x, x), x, y)
+    if op is Op.ABS and not dtype.is_floating_point:
+        return b.select(x < 0, -x, x)
+    if op in (Op.DIV, Op.REM) and not dtype.is_floating_point:
+        return _divide(b, op, x, args[1])
+    if op in vector_math.FUNCTIONS and dtype is float32 and not b.target.is_gpu:
+        return vector_math.FUNCTIONS[op](x)
+    return b.op(op, *args, dtype=dtype)
+
+
+def _divide(b: Builder, op: str, x: Reg, y: Reg) -> Reg:
+    """A CPU traps on a divisor of 0, and on the lowest number divided by -1."""
+    if y.constant not in (None, 0, -1):
+        return b.op(op, x, y)
+    zero = b.op(Op.EQ, y, 0)
+    negates = b.op(Op.EQ, y, -1) if y.dtype.is_signed else None
+    result = b.op(op, x, b.select(zero if negates is None else zero | negates, 1, y))
+    return result if op is Op.REM else b.select(zero, 0, result if negates is None else b.select(negates, -x, result))
+
+
+def _cast(b: Builder, x: Reg, dtype: DType) -> Reg:
+    target = b.target
+    if x.dtype is dtype:
+        return x
+    if dtype.rank == 0:
+        return b.op(Op.NE, x, 0)
+    if x.dtype.is_floating_point and dtype.rank == 1 and dtype.itemsize < 4:
+        return b.cast(b.cast(x, int64), dtype)  # so that it wraps, as it does in PyTorch
+    if x.dtype is bfloat16:
+        return b.bitcast(_bits_of_half(x) << 16, float32)
+    if dtype is bfloat16 and not (target.backend == "cuda" and target.capability >= 80):
+        bits = b.bitcast(x, uint32)
+        return _half_of_bits(b.select(b.op(Op.NE, x, x), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16), dtype)
+    native = target.is_gpu or not target.features.isdisjoint({"f16c", "neon"})
+    if float16 in (x.dtype, dtype) and not native:
+        return _from_float16(b, x) if x.dtype is float16 else _to_float16(b, x)
+    return b.cast(x, dtype)
+
+
+def _bits_of_half(x: Reg) -> Reg:
+    return x.builder.cast(x.builder.bitcast(x, int16), uint32)
+
+
+def _half_of_bits(bits: Reg, dtype: DType) -> Reg:
+    return bits.builder.bitcast(bits.builder.cast(bits, int16), dtype)
+
+
+def _from_float16(b: Builder, x: Reg) -> Reg:
+    """Multiplying moves the exponent, and normalizes a subnormal number on the way."""
+    bits = _bits_of_half(x)
+    size = b.bitcast(b.bitcast((bits & 0x7FFF) << 13, float32) * 2.0**112, uint32)
+    return b.bitcast(b.select((bits & 0x7FFF) > 0x7BFF, size | 0x7F800000, size) | ((bits & 0x8000) << 16), float32)
+
+
+def _to_float16(b: Builder, x: Reg) -> Reg:
+    bits, size = b.bitcast(x, uint32), b.op(Op.ABS, x)
+    magnitude = bits & 0x7FFFFFFF
+    normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+    subnormal = b.bitcast(size + 0.5, uint32) - 0x3F000000  # the addition rounds to a multiple of 2 ** -24
+    finite = b.select(size < 2.0**-14, subnormal, b.select(size < 65536, normal, 0x7C00))
+    return _half_of_bits(b.select(b.op(Op.NE, x, x), 0x7E00, finite) | ((bits >> 16) & 0x8000), float16)
+
+
+def random_word(key: Reg, counter: Reg, word: int, wide_counter: bool) -> Reg:
+    b = key.builder
+    high = b.cast(counter >> 32, uint32) if wide_counter else b.const(0, uint32)
+    return threefry((b.cast(key, uint32), b.cast(key >> 32, uint32)), (b.cast(counter, uint32), high))[word]

@@ -1,0 +1,162 @@
+"""Writes kernel IR. It shares equal computations, and puts each in the outermost block that has its operands."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.ir import Array, Reg
+from lazygrad.graph import dtypes
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.index import Index
+from lazygrad.graph.ops import COMPARISONS, Op
+from lazygrad.graph.target import Target
+
+
+class Lanes(tuple[Reg, ...]):
+    """A vector on a GPU, where only loads and stores are wide: a scalar register for each lane."""
+
+
+Val = Any  # a Reg, or Lanes
+
+
+class Builder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.blocks: list[list[ir.Statement]] = [[]]
+        self.known: list[dict[Any, Reg]] = [{}]  # what each open block has computed
+        self.arrays: list[Array] = []
+        self._names: Counter[str] = Counter()
+
+    def fresh(self, name: str, numbered: bool = False) -> str:
+        self._names[name] += 1
+        return f"{name}{self._names[name] - 1}" if numbered or self._names[name] > 1 else name
+
+    def add(self, statement: ir.Statement) -> None:
+        self.blocks[-1].append(statement)
+
+    def register(self, dtype: DType, lanes: int = 1, name: str = "") -> Reg:
+        return Reg(self, dtype, lanes, len(self.blocks) - 1, name and self.fresh(name))
+
+    def const(self, number: Any, dtype: DType, lanes: int = 1) -> Reg:
+        key = ("const", repr(number), dtype, lanes)
+        if key not in self.known[0]:
+            exact = number if isinstance(number, tuple) else dtype.convert(number)
+            self.known[0][key] = Reg(self, dtype, lanes, constant=exact)
+        return self.known[0][key]
+
+    def once(self, key: Any, depth: int, dtype: DType, lanes: int, make: Callable[[Reg], ir.Statement]) -> Reg:
+        """The register for a pure statement, which is added to the open block at `depth` unless it is known."""
+        for known in self.known:
+            if key in known:
+                return known[key]
+        self.known[depth][key] = result = Reg(self, dtype, lanes, depth)
+        statement = make(result)
+        result.definition = statement if isinstance(statement, ir.Let) else None
+        self.blocks[depth].append(statement)
+        return result
+
+    def let(self, op: str, args: Sequence[Reg], dtype: DType, lanes: int = 1, attr: Any = None) -> Reg:
+        depth = max((x.depth for x in args), default=0)
+        return self.once((op, *args, attr, dtype, lanes), depth, dtype, lanes, lambda r: ir.Let(r, op, args, attr))
+
+    def here(self, op: str, x: Reg, attr: Any = None) -> Reg:
+        """A `Let` that depends on when it runs, and so stays where it is asked for."""
+        result = self.register(x.dtype, x.lanes)
+        self.add(ir.Let(result, op, (x,), attr))
+        return result
+
+    def each(self, function: Callable[..., Reg], *args: Any) -> Val:
+        """Apply a function of registers to values that may be `Lanes`."""
+        width = next((len(x) for x in args if isinstance(x, Lanes)), 0)
+        if not width:
+            return function(*args)
+        return Lanes(function(*(x[lane] if isinstance(x, Lanes) else x for x in args)) for lane in range(width))
+
+    def op(self, op: str, *args: Any, dtype: DType | None = None) -> Val:
+        """An elementwise operation. Scalars meet vectors, and numbers take the type of the other operands."""
+        if any(isinstance(x, Lanes) for x in args):
+            return self.each(lambda *lane: self.op(op, *lane, dtype=dtype), *args)
+        like = next((x.dtype for x in args[op is Op.WHERE :] if isinstance(x, Reg)), dtype)
+        assert like is not None
+        registers = [x if isinstance(x, Reg) else self.const(x, like) for x in args]
+        if op is Op.WHERE and isinstance(registers[0].constant, bool):
+            return registers[1 if registers[0].constant else 2]
+        lanes = max(x.lanes for x in registers)
+        result = dtypes.bool if op in COMPARISONS else dtype or like
+        return self.let(op, [self.splat(x, lanes) for x in registers], result, lanes)
+
+    def splat(self, x: Reg, lanes: int) -> Reg:
+        if x.lanes == lanes:
+            return x
+        return (
+            self.let(ir.SPLAT, (x,), x.dtype, lanes) if x.constant is None else self.const(x.constant, x.dtype, lanes)
+        )
+
+    def select(self, condition: Val | None, a: Any, b: Any) -> Val:
+        """No condition counts as true."""
+        return a if condition is None else self.op(Op.WHERE, condition, a, b)
+
+    def cast(self, x: Val, dtype: DType) -> Val:
+        if isinstance(x, Lanes):
+            return self.each(self.cast, x, dtype)
+        if x.definition and x.definition.op is Op.CAST and x.dtype is dtypes.int64:
+            source = x.definition.args[0]
+            x = source if source.dtype is dtypes.int32 else x
+        if x.dtype is dtype:
+            return x
+        if x.constant is not None and x.dtype.rank == dtype.rank == 1:
+            return self.const(x.constant, dtype, x.lanes)
+        return self.op(Op.CAST, x, dtype=dtype)
+
+    def bitcast(self, x: Val, dtype: DType) -> Val:
+        return self.op(Op.BITCAST, x, dtype=dtype)
+
+    def shuffle(self, a: Reg, b: Reg, picks: Sequence[int]) -> Reg:
+        if len(picks) == 1:
+            return self.let(ir.EXTRACT, (a,), a.dtype, 1, picks[0])
+        return self.let(ir.SHUFFLE, (a, b), a.dtype, len(picks), tuple(picks))
+
+    def variable(self, name: str, value: Reg) -> Reg:
+        result = self.register(value.dtype, value.lanes, name)
+        self.add(ir.Declare(result, value))
+        return result
+
+    def read(self, variable: Reg) -> Reg:
+        return self.here(ir.READ, variable)
+
+    def assign(self, variable: Reg, value: Reg) -> None:
+        self.add(ir.Assign(variable, self.splat(value, variable.lanes)))
+
+    def array(self, name: str, dtype: DType, space: str, length: int) -> Array:
+        ends: list[Index] = [x.start + x.length * x.dtype.itemsize for x in self.arrays if x.space == space]
+        start: Any = -(-ends[-1] // 128) * 128 if ends else 0
+        self.arrays.append(Array(self.fresh(name), dtype, space, length, start=start))
+        return self.arrays[-1]
+
+    def comment(self, text: str) -> None:
+        self.add(ir.Comment(text))
+
+    def barrier(self, scope: str = "block") -> None:
+        self.add(ir.Barrier(scope))
+
+    @contextmanager
+    def inside(self, body: list[ir.Statement]) -> Iterator[None]:
+        self.blocks.append(body)
+        self.known.append({})
+        yield
+        self.blocks.pop()
+        self.known.pop()
+
+    @contextmanager
+    def when(self, condition: Reg | None) -> Iterator[None]:
+        if condition is None:
+            yield
+            return
+        statement = ir.If(condition)
+        with self.inside(statement.body):
+            yield
+        self.add(statement)  # last, so that what was hoisted out of it comes first

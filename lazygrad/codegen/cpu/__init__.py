@@ -1,0 +1,1 @@
+"""Schedules for CPUs: blocks are tasks for a thread pool, and vectors are explicit."""

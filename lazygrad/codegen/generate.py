@@ -1,0 +1,92 @@
+"""From one fused loop to one kernel's source."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.cpu import gemm as cpu_gemm
+from lazygrad.codegen.cpu import loops as cpu
+from lazygrad.codegen.gpu import gemm as gpu_gemm
+from lazygrad.codegen.gpu import hopper
+from lazygrad.codegen.gpu import loops as gpu
+from lazygrad.codegen.render import c, dialects, llvm
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import dtypes
+from lazygrad.graph.index import Index
+from lazygrad.graph.target import SCRATCH_BYTES, Target
+from lazygrad.schedule.loop import Loop, count, extents
+from lazygrad.schedule.terms import Buffer
+
+Schedule = Callable[[Writer, Loop], None]
+_CPU: dict[str, Schedule] = {
+    "map": cpu.write_map,
+    "reduce": cpu.write_reduce,
+    "scatter": cpu.write_scatter,
+    "contract": cpu_gemm.write_gemm,
+}
+_GPU: dict[str, Schedule] = {
+    "map": gpu.write_map,
+    "reduce": gpu.write_reduce,
+    "scatter": gpu.write_scatter,
+    "contract": gpu_gemm.write_gemm,
+}
+_PRINTERS: dict[str, Callable[[ir.Kernel], str]] = {
+    "llvm": llvm.render,
+    "cuda": lambda kernel: c.render(kernel, dialects.CUDA),
+    "opencl": lambda kernel: c.render(kernel, dialects.OPENCL),
+}
+EXTENSIONS = {"llvm": "ll", "cuda": "cu", "opencl": "cl"}
+
+
+@dataclass(frozen=True)
+class Generated:
+    name: str
+    source: str
+    arguments: tuple[ir.Argument, ...]
+    blocks: Index
+    threads: int
+    shared_bytes: int  # that the launch must ask for
+
+
+def generate(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Generated:
+    """`home` gives the buffer whose memory each buffer lives in."""
+    if not target.float64 and any(term.dtype is dtypes.float64 for term in loop.terms):
+        raise RuntimeError(f"{', '.join(loop.names)}: this OpenCL device has no float64. Use float32, or the CPU.")
+    writer = Writer(target, home, loop.writes)
+    if loop.kind == "contract" and hopper.applies(loop, target):
+        hopper.write_gemm(writer, loop)
+    else:
+        (_GPU if target.is_gpu else _CPU)[loop.kind](writer, loop)
+    kernel = writer.finish(_name(loop), _heading(loop, writer))
+    ir.verify(kernel)
+    assert kernel.nbytes("scratch") <= SCRATCH_BYTES
+    source, shared = _PRINTERS[target.backend](kernel), c.dynamic_shared_bytes(kernel)
+    return Generated(kernel.name, source, tuple(kernel.parameters), kernel.blocks, kernel.threads, shared)
+
+
+def _words(loop: Loop) -> list[str]:
+    """Names may come from users' code, so only letters and digits reach the source."""
+    return [re.sub("[^A-Za-z0-9]+", "_", name).strip("_") for name in loop.names] or ["copy"]
+
+
+def _name(loop: Loop) -> str:
+    return "_".join([{"contract": "gemm"}.get(loop.kind, loop.kind), *_words(loop)[:4]])[:64]
+
+
+def _heading(loop: Loop, writer: Writer) -> list[str]:
+    if loop.kind == "contract":
+        shape = "batch {}, m {}, n {}, k {}".format(*map(count, (*loop.roles, loop.inner)))
+    else:
+        shape = f"over {extents(loop.outer)}" + f", with rows of {extents(loop.inner)}" * bool(loop.inner)
+    blocks, threads = writer.launch_size
+    launch = f"{blocks} blocks of {threads} threads" if writer.target.is_gpu else f"{blocks} tasks"
+    arrays = [(x, source) for source, x in writer.parameters.items() if isinstance(source, Buffer)]
+    listed = [f"{x.name}: {source.dtype.name}[{source.numel}]" for x, source in arrays]
+    return [
+        ", ".join(_words(loop)),
+        f"{shape}; {launch}",
+        *(", ".join(listed[n : n + 4]) for n in range(0, len(listed), 4)),
+    ]

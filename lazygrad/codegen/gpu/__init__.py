@@ -1,0 +1,1 @@
+"""Schedules for blocks of threads, which CUDA and OpenCL share."""

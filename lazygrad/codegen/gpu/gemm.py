@@ -1,0 +1,138 @@
+"""A matrix product on plain arithmetic units, for any operands: tiles in shared memory, sums in registers.
+
+While the threads multiply one pair of tiles, the next is on its way from global memory.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lazygrad.codegen.builder import Val
+from lazygrad.codegen.point import Point
+from lazygrad.codegen.product import Operand, Product, typical
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import index
+from lazygrad.graph.index import Index, ceildiv
+from lazygrad.graph.ops import Op
+from lazygrad.graph.target import Target
+from lazygrad.schedule.loop import Loop
+
+PADDING = 4  # of a row in shared memory, so that a transposing store spreads over the banks
+
+
+class Tiling(NamedTuple):
+    rows: int  # of a block's tile
+    columns: int
+    own_rows: int  # of a thread's
+    own_columns: int
+    depth: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.own_rows * (self.columns // self.own_columns)
+
+
+TILINGS = (
+    Tiling(128, 128, 8, 8, 16),
+    Tiling(128, 128, 8, 8, 8),
+    Tiling(128, 64, 8, 4, 16),
+    Tiling(64, 64, 4, 4, 16),
+    Tiling(128, 32, 4, 4, 16),
+    Tiling(32, 32, 2, 2, 32),
+    Tiling(16, 16, 2, 2, 16),
+)
+
+
+def choose_tiling(product: Product, target: Target) -> Tiling:
+    batches, m, n, k = map(typical, (product.batches, product.m, product.n, product.k))
+
+    def fits(t: Tiling) -> bool:
+        shared = 2 * t.depth * (t.rows + t.columns + 2 * PADDING) * product.dtype.itemsize
+        return t.threads <= target.max_threads and shared <= min(target.shared_bytes, 48 << 10)
+
+    def cycles(t: Tiling) -> float:
+        """A thread pays for its multiplications and its loads; a step also waits for memory once."""
+        waves = -(-batches * -(-m // t.rows) * -(-n // t.columns) // target.cores)
+        step = t.depth * t.threads / 128 * (t.own_rows * t.own_columns + 2 * (t.own_rows + t.own_columns))
+        return -(-k // t.depth) * max(waves * (step + 40), step + 500) + waves * t.rows * t.columns / 16
+
+    return min(filter(fits, TILINGS), key=cycles)
+
+
+class _Side:
+    """One operand's way from global memory, through two tiles of shared memory, to registers."""
+
+    def __init__(self, batch: Point, product: Product, operand: Operand, name: str, extent: int, own: int, depth: int):
+        self.batch, self.operand, self.dtype = batch, operand, product.dtype
+        self.extent, self.own, self.depth, self.run = extent, own, depth, min(own, 4)
+        self.shared = batch.writer.array(f"tile_{name}", self.dtype, "shared", 2 * depth * (extent + PADDING))
+        self.held = batch.writer.array(name, self.dtype, "private", own)
+
+    def slot(self, step: Index, free: Index, k: Index) -> Index:
+        return (step % 2 * self.depth + k) * (self.extent + PADDING) + free
+
+    def fetch(self, thread: Index, threads: int, start: Index, step: Index) -> list[tuple[Index, Val]]:
+        """This thread's share of a tile, and where each part goes. Lanes run the way that memory does."""
+        each = self.extent * self.depth // threads
+        across, along = self.operand.paces()
+        lanes, parts = min(each, 4), []
+        for turn in range(each // lanes):
+            item = (turn * threads + thread) * lanes + self.batch.writer.lane(lanes)
+            free, k = (
+                (item // self.depth, item % self.depth)
+                if along <= across
+                else (item % self.extent, item // self.extent)
+            )
+            value = self.operand.fetch(self.batch, start + free, step * self.depth + k, self.dtype)
+            parts.append((self.slot(step, free, k), value))
+        return parts
+
+    def position(self, place: Index, own: Index) -> Index:
+        """A thread's elements come in short runs, so that neighbouring threads read neighbouring banks."""
+        return (own // self.run * (self.extent // self.own) + place) * self.run + own % self.run
+
+    def hold(self, step: Index, k: Index, place: Index) -> None:
+        b = self.batch.writer
+        for first in range(0, self.own, self.run):
+            own = first + b.lane(self.run)
+            b.store(self.held, own, b.load(self.shared, self.slot(step, self.position(place, own), k)))
+
+
+def write_gemm(b: Writer, loop: Loop) -> None:
+    product = Product(loop)
+    t = choose_tiling(product, b.target)
+    grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
+    block, thread = b.launch(index.product(grid), t.threads)
+    which, down, across = index.unflatten(block, grid)
+    batch, top, left = Point(b).at(product.batch, which), down * t.rows, across * t.columns
+    y, x = index.unflatten(thread, (t.rows // t.own_rows, t.columns // t.own_columns))
+    first = _Side(batch, product, product.a, "a", t.rows, t.own_rows, t.depth)
+    second = _Side(batch, product, product.b, "b", t.columns, t.own_columns, t.depth)
+    sums = b.array("sums", product.dtype, "private", t.own_rows * t.own_columns)
+
+    def fetch(step: Index) -> list[tuple[_Side, Index, Val]]:
+        starts = (first, top), (second, left)
+        return [(side, *part) for side, start in starts for part in side.fetch(thread, t.threads, start, step)]
+
+    def publish(parts: list[tuple[_Side, Index, Val]]) -> None:
+        for side, slot, value in parts:
+            b.store(side.shared, slot, value)
+        b.barrier()
+
+    with b.loop("i", sums.length, unrolled=True) as i:
+        b.store(sums, i, b.const(0, product.dtype))
+    publish(fetch(0))
+    with b.loop("step", ceildiv(product.k, t.depth)) as step:
+        upcoming = fetch(step + 1) if index.high(product.k) > t.depth else []
+        with b.loop("k", t.depth, unrolled=True) as k:
+            first.hold(step, k, y)
+            second.hold(step, k, x)
+            with b.loop("i", t.own_rows, unrolled=True) as i, b.loop("j", t.own_columns, unrolled=True) as j:
+                operands = b.load(first.held, i), b.load(second.held, j), b.load(sums, i * t.own_columns + j)
+                b.store(sums, i * t.own_columns + j, b.op(Op.FMA, *operands))
+        publish(upcoming)
+    b.comment("epilogue")
+    with b.loop("i", t.own_rows, unrolled=True) as i, b.loop("j", t.own_columns // second.run, unrolled=True) as j:
+        own = j * second.run + b.lane(second.run)
+        result = b.load(sums, i * t.own_columns + own)
+        product.finish(batch, top + first.position(y, i), left + second.position(x, own), result)

@@ -1,0 +1,236 @@
+"""The kernel IR that all backends share: structured statements over typed registers and arrays.
+
+Registers are assigned once, but for those that `Declare` makes. Half-precision registers only carry bits between
+memory and casts, and no array holds bools.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.index import Expr, Index
+from lazygrad.graph.ops import Op
+from lazygrad.schedule.terms import Buffer
+
+if TYPE_CHECKING:
+    from lazygrad.codegen.builder import Builder
+
+# What `Let` computes, beside the elementwise primitives (of which MAX, MIN and integer ABS are spelled as selections).
+READ = "read"  # the present value of a declared register
+INDEX_ADD, INDEX_MUL, INDEX_DIV, INDEX_REM = "+", "*", "/", "%"  # they never overflow, and divide nothing negative
+SPLAT = "splat"
+EXTRACT = "extract"  # vector; lane
+SHUFFLE = "shuffle"  # two vectors; a position in their concatenation for each lane
+PACK = "pack"  # a scalar for each lane
+ADDRESS = "address"  # ; an array in CUDA's shared memory
+EXCHANGE = "exchange"  # the value in the thread of this warp whose number differs by an exclusive or; its mask
+
+
+def _operator(op: Op) -> Any:
+    return lambda self, *other: self.builder.op(op, self, *other)
+
+
+@dataclass(eq=False)
+class Reg:
+    """A scalar or a vector. The operators add statements to its builder, and take a number for a constant."""
+
+    builder: Builder
+    dtype: DType
+    lanes: int = 1
+    depth: int = 0  # how many blocks enclose its definition
+    name: str = ""
+    constant: Any = None  # a number, or a tuple with one for each lane
+    definition: Let | None = None
+
+    __neg__ = _operator(Op.NEG)
+    __add__ = _operator(Op.ADD)
+    __sub__ = _operator(Op.SUB)
+    __mul__ = _operator(Op.MUL)
+    __truediv__ = _operator(Op.DIV)
+    __and__ = _operator(Op.AND)
+    __or__ = _operator(Op.OR)
+    __xor__ = _operator(Op.XOR)
+    __lshift__ = _operator(Op.SHL)
+    __rshift__ = _operator(Op.SHR)
+    __lt__ = _operator(Op.LT)
+
+    def __gt__(self, other: Any) -> Any:
+        return self.builder.op(Op.LT, other, self)
+
+    def __repr__(self) -> str:
+        return self.name or f"<{self.dtype.name} x {self.lanes}>"
+
+
+@dataclass(eq=False)
+class Array:
+    """`space` is "global", "shared", "private", "scratch" (a CPU thread's own) or "map" (a tensor map)."""
+
+    name: str
+    dtype: DType
+    space: str
+    length: Index
+    written: bool = True
+    start: int = 0  # in bytes, within shared or scratch memory
+
+
+@dataclass
+class Let:
+    result: Reg
+    op: str
+    args: Sequence[Reg]
+    attr: Any = None
+
+
+@dataclass
+class Load:
+    """A scalar index reads neighbours, and a vector of them gathers. Where the mask is false the result is 0."""
+
+    result: Reg
+    array: Array
+    index: Reg
+    mask: Reg | None
+
+
+@dataclass
+class Store:
+    array: Array
+    index: Reg
+    value: Reg
+    mask: Reg | None = None  # a vector
+    atomic_add: bool = False
+
+
+@dataclass
+class Declare:
+    result: Reg
+    value: Reg
+
+
+@dataclass
+class Assign:
+    target: Reg
+    value: Reg
+
+
+@dataclass
+class For:
+    result: Reg  # runs over range(stop)
+    stop: Reg
+    unrolled: bool
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass
+class If:
+    condition: Reg
+    body: list[Statement] = field(default_factory=list)
+    otherwise: list[Statement] = field(default_factory=list)
+
+
+@dataclass
+class Barrier:
+    scope: str  # "block" or "warp"
+
+
+@dataclass
+class Instruction:
+    """One PTX instruction. Its operands are numbered: the first elements of `updated`, then the arguments."""
+
+    text: str
+    args: Sequence[Reg | Array]
+    updated: Array | None = None
+
+
+@dataclass
+class Comment:
+    text: str
+
+
+Statement = Let | Load | Store | Declare | Assign | For | If | Barrier | Instruction | Comment
+
+
+class Number(NamedTuple):
+    """A kernel argument: one of the plan's run-time numbers."""
+
+    position: int
+    dtype: DType
+
+
+class TiledView(NamedTuple):
+    """A kernel argument: a buffer as Hopper's copy engine sees it. Axes run from the contiguous one outward."""
+
+    buffer: Buffer
+    offset: Index
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]  # in elements, without the contiguous axis
+    box: tuple[int, ...]
+
+
+Argument = Buffer | Number | Expr | TiledView  # an Expr is a run-time size
+
+
+@dataclass
+class Kernel:
+    name: str
+    heading: list[str]
+    parameters: dict[Argument, Reg | Array]
+    arrays: list[Array]  # all but the parameters
+    body: list[Statement]
+    block: Reg
+    thread: Reg
+    blocks: Index
+    threads: int
+
+    def nbytes(self, space: str) -> int:
+        return max((x.start + x.length * x.dtype.itemsize for x in self.arrays if x.space == space), default=0)  # type: ignore[type-var, return-value]
+
+
+def statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        for block in blocks_of(statement):
+            yield from statements(block)
+
+
+def blocks_of(statement: Statement) -> Sequence[list[Statement]]:
+    if isinstance(statement, If):
+        return statement.body, statement.otherwise
+    return (statement.body,) if isinstance(statement, For) else ()
+
+
+def operands(statement: Statement) -> list[Reg]:
+    fields = [x for name, x in vars(statement).items() if name != "result"] + list(getattr(statement, "args", ()))
+    return [x for x in fields if isinstance(x, Reg)]
+
+
+def prune(body: list[Statement], used: set[Reg]) -> list[Statement]:
+    """Drop the computations and loads whose results nothing uses."""
+    kept = []
+    for statement in reversed(body):
+        if isinstance(statement, Let | Load) and statement.result not in used:
+            continue
+        for block in blocks_of(statement):
+            block[:] = prune(block, used)
+        used.update(operands(statement))
+        kept.append(statement)
+    return kept[::-1]
+
+
+def verify(kernel: Kernel) -> None:
+    """Every register is defined before it is used, in an enclosing block, and stores match their arrays."""
+
+    def check(body: Sequence[Statement], visible: set[Any]) -> None:
+        for statement in body:
+            if any(x.constant is None and x not in visible for x in operands(statement)):
+                raise AssertionError(f"{kernel.name}: a {type(statement).__name__} uses a register out of scope")
+            if isinstance(statement, Store) and statement.value.dtype is not statement.array.dtype:
+                raise AssertionError(f"{kernel.name}: a store of another type to {statement.array.name}")
+            for block in blocks_of(statement):
+                check(block, visible | {getattr(statement, "result", None)})
+            if isinstance(statement, Let | Load | Declare):
+                visible.add(statement.result)
+
+    check(kernel.body, {kernel.block, kernel.thread, *kernel.parameters.values()})

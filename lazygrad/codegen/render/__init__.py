@@ -1,0 +1,1 @@
+"""Prints kernel IR as LLVM IR, CUDA C or OpenCL C."""

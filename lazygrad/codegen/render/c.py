@@ -1,0 +1,264 @@
+"""Kernel IR as CUDA C or OpenCL C. A value that is used once is printed where it is used."""
+
+from __future__ import annotations
+
+import math
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.ir import Array, Reg
+from lazygrad.codegen.render.dialects import Dialect
+from lazygrad.codegen.render.text import half_bits
+from lazygrad.graph import dtypes
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.ops import Op
+
+STATIC_SHARED_BYTES = 48 << 10  # CUDA gives more only as one block whose size the launch states
+MAX_INLINED = 56  # characters
+
+_ATOM, _UNARY, _TERNARY = 9, 8, 0
+_BINARY: dict[str, tuple[str, int]] = {
+    **{op: (sign, 7) for op, sign in ((Op.MUL, "*"), (Op.DIV, "/"), (Op.REM, "%"))},
+    **{op: (op, 7) for op in (ir.INDEX_MUL, ir.INDEX_DIV, ir.INDEX_REM)},
+    **{op: (sign, 6) for op, sign in ((Op.ADD, "+"), (Op.SUB, "-"), (ir.INDEX_ADD, "+"))},
+    **{op: (sign, 4) for op, sign in ((Op.LT, "<"), (Op.LE, "<="), (Op.EQ, "=="), (Op.NE, "!="))},
+    **{op: (sign, 3) for op, sign in ((Op.AND, "&"), (Op.OR, "|"), (Op.XOR, "^"), (Op.SHL, "<<"), (Op.SHR, ">>"))},
+}
+_WRAPPING = (Op.ADD, Op.SUB, Op.MUL, Op.SHL, Op.NEG)
+_CONSTRAINTS = {dtypes.int32: "r", dtypes.int64: "l", dtypes.float32: "f"}
+
+
+class _Text(NamedTuple):
+    text: str
+    precedence: int = _ATOM
+
+    def within(self, precedence: int) -> str:
+        return self.text if self.precedence >= precedence else f"({self.text})"
+
+
+def dynamic_shared_bytes(kernel: ir.Kernel) -> int:
+    return kernel.nbytes("shared") if kernel.nbytes("shared") > STATIC_SHARED_BYTES else 0
+
+
+def render(kernel: ir.Kernel, dialect: Dialect) -> str:
+    return _Printer(kernel, dialect).kernel(kernel)
+
+
+def _movable(body: Sequence[ir.Statement], uses: Counter[Reg]) -> set[Reg]:
+    """The values whose one use follows with no side effect between."""
+    movable: set[Reg] = set()
+    waiting: set[Reg] = set()
+    for statement in body:
+        if not isinstance(statement, ir.For):  # its bound is evaluated on every turn
+            movable.update(waiting.intersection(ir.operands(statement)))
+        if isinstance(statement, ir.Let | ir.Load):
+            if uses[statement.result] == 1 and getattr(statement, "op", None) != ir.EXCHANGE:
+                waiting.add(statement.result)
+        else:
+            waiting.clear()
+        for block in ir.blocks_of(statement):
+            movable |= _movable(block, uses)
+    return movable
+
+
+class _Printer:
+    def __init__(self, kernel: ir.Kernel, dialect: Dialect) -> None:
+        self.dialect, self.lines, self.count = dialect, list[str](), 0
+        self.texts: dict[Reg, _Text] = {}
+        self.uses = Counter(x for statement in ir.statements(kernel.body) for x in ir.operands(statement))
+        self.movable = _movable(kernel.body, self.uses)
+
+    def kernel(self, kernel: ir.Kernel) -> str:
+        d, dynamic = self.dialect, dynamic_shared_bytes(kernel)
+        if dynamic:
+            self.lines.append("  extern __shared__ __align__(1024) char shared[];")
+        self.lines += [f"  {self.declare(array, dynamic > 0)}" for array in kernel.arrays]
+        for x, source in ((kernel.block, d.block), (kernel.thread, d.thread)):
+            self.lines += [f"  const int {x.name} = {source};"] * (x in self.uses)
+        self.block(kernel.body, "  ")
+        entry = d.entry.format(name=kernel.name, threads=kernel.threads, resident=", 1" * (dynamic > 0))
+        parameters = ",\n    ".join(map(self.parameter, kernel.parameters.values()))
+        code = "\n".join([f"{entry}(\n    {parameters}) {{", *self.lines, "}", ""])
+        words = set(re.findall(r"\w+", code))
+        helpers = [text for word, text in d.helpers.items() if word in words]
+        return "\n".join([*(f"// {line}" for line in kernel.heading), *helpers, "", code])
+
+    def parameter(self, x: Reg | Array) -> str:
+        d = self.dialect
+        if isinstance(x, Reg):
+            return f"const {d.types[x.dtype]} {x.name}"
+        if x.space == "map":
+            return f"const __grid_constant__ TensorMap {x.name}"
+        return f"{d.spaces['global']}{'const ' * (not x.written)}{d.types[x.dtype]} *{d.restrict} {x.name}"
+
+    def declare(self, array: Array, dynamic: bool) -> str:
+        element = self.dialect.types[array.dtype]
+        declaration = f"{element} {array.name}[{array.length}]"
+        if array.space == "private":
+            return f"{declaration};"
+        if dynamic:
+            return f"{element} *const {array.name} = ({element} *)(shared + {array.start});"
+        return self.dialect.shared.format(declaration=declaration)
+
+    def type(self, x: Reg) -> str:
+        element = self.dialect.types[x.dtype]
+        return element if x.lanes == 1 else self.dialect.vector.format(element=element, lanes=x.lanes)
+
+    def of(self, x: Reg) -> _Text:
+        if x.constant is None:
+            return self.texts.get(x) or _Text(x.name)
+        text = self.literal(x.constant, x.dtype)
+        return _Text(text, _UNARY if text[0] in "-(" else _ATOM)
+
+    def literal(self, number: Any, dtype: DType) -> str:
+        if dtype.is_half:
+            return f"(ushort){half_bits(number, dtype):#x}"
+        if dtype.is_floating_point and not math.isfinite(number):
+            word = "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+            return word if dtype is dtypes.float32 else f"(double){word}"
+        if dtype.is_floating_point:
+            return f"{np.float32(number)!s}f" if dtype is dtypes.float32 else repr(number)
+        if dtype.itemsize < 4:
+            return str(number).lower() if dtype is dtypes.bool else f"({self.dialect.types[dtype]}){number}"
+        suffix = self.dialect.long_suffix if dtype.itemsize == 8 else "u" * (not dtype.is_signed)
+        return f"({number + 1}{suffix} - 1)" if number == dtype.lowest != 0 else f"{number}{suffix}"
+
+    def block(self, body: Sequence[ir.Statement], indent: str) -> None:
+        for statement in body:
+            if isinstance(statement, ir.Let | ir.Load):
+                self.define(statement, indent)
+            elif isinstance(statement, ir.For | ir.If):
+                self.compound(statement, indent)
+            else:
+                self.lines.append(textwrap.indent(self.simple(statement), indent))
+
+    def define(self, statement: ir.Let | ir.Load, indent: str) -> None:
+        result = statement.result
+        text = self.let(statement) if isinstance(statement, ir.Let) else self.load(statement)
+        is_pack, is_lane = (getattr(statement, "op", None) == op for op in (ir.PACK, ir.EXTRACT))
+        if is_lane or (result in self.movable and (is_pack or len(text.text) <= MAX_INLINED)):
+            self.texts[result] = text
+            return
+        self.texts[result] = _Text(f"v{self.count}")
+        self.lines.append(f"{indent}const {self.type(result)} v{self.count} = {text.text};")
+        self.count += 1
+
+    def compound(self, statement: ir.For | ir.If, indent: str) -> None:
+        if isinstance(statement, ir.For):
+            i = statement.result
+            self.lines += [f"{indent}#pragma unroll"] * statement.unrolled
+            head = f"for ({self.type(i)} {i.name} = 0; {i.name} < {self.of(statement.stop).within(5)}; {i.name}++)"
+        else:
+            head = f"if ({self.of(statement.condition).text})"
+        self.lines.append(f"{indent}{head} {{")
+        self.block(statement.body, indent + "  ")
+        if isinstance(statement, ir.If) and statement.otherwise:
+            self.lines.append(f"{indent}}} else {{")
+            self.block(statement.otherwise, indent + "  ")
+        self.lines.append(f"{indent}}}")
+
+    def simple(self, statement: ir.Statement) -> str:
+        match statement:
+            case ir.Store(array, place, value, atomic_add=True):
+                return f"add_{array.dtype.name}(&{self.element(array, place, value)}, {self.of(value).text});"
+            case ir.Store(array, place, value):
+                return f"{self.element(array, place, value)} = {self.of(value).text};"
+            case ir.Declare(target, value):
+                return f"{self.type(target)} {target.name} = {self.of(value).text};"
+            case ir.Assign(target, value):
+                return f"{target.name} = {self.of(value).text};"
+            case ir.Barrier(scope):
+                return self.dialect.barriers[scope]
+            case ir.Instruction():
+                return self.instruction(statement)
+        assert isinstance(statement, ir.Comment)
+        return f"// {statement.text}"
+
+    def instruction(self, instruction: ir.Instruction) -> str:
+        held: Any = instruction.updated
+        outputs = ", ".join(f'"+f"({held.name}[{n}])' for n in range(held.length if held else 0))
+        inputs = ", ".join(
+            f'"l"(&{x.name})' if isinstance(x, Array) else f'"{_CONSTRAINTS[x.dtype]}"({self.of(x).text})'
+            for x in instruction.args
+        )
+        pieces = [f'"{piece}"' for piece in textwrap.wrap(instruction.text, 100, drop_whitespace=False)]
+        operands = textwrap.wrap(
+            f': {outputs} : {inputs} : "memory");'.replace(":  :", "::"), 100, break_long_words=False
+        )
+        lines = [*pieces, *operands]
+        return "asm volatile(" + (" " if sum(map(len, lines)) < 90 else "\n    ").join(lines)
+
+    def element(self, array: Array, place: Reg, value: Reg) -> str:
+        element = f"{array.name}[{self.of(place).text}]"
+        if value.lanes == 1:
+            return element
+        return f"*({self.dialect.spaces[array.space]}{'const ' * (not array.written)}{self.type(value)} *)&{element}"
+
+    def load(self, load: ir.Load) -> _Text:
+        result = load.result
+        element = self.element(load.array, load.index, result)
+        if load.mask is None:
+            return _Text(element, _UNARY if result.lanes > 1 else _ATOM)
+        zero = self.literal(result.dtype.convert(0), result.dtype)
+        zero = self.dialect.pack.format(vector=self.type(result), parts=zero) if result.lanes > 1 else zero
+        return _Text(f"{self.of(load.mask).within(1)} ? {element} : {zero}", _TERNARY)
+
+    def converted(self, x: _Text, dtype: DType) -> _Text:
+        return _Text(f"({self.dialect.types[dtype]}){x.within(_UNARY)}", _UNARY)
+
+    def let(self, let: ir.Let) -> _Text:
+        d, op, dtype, args = self.dialect, let.op, let.result.dtype, [self.of(x) for x in let.args]
+        listed = ", ".join(x.text for x in args)
+        if op in (*_BINARY, Op.NEG, Op.NOT) and not (op is Op.REM and dtype.is_floating_point):
+            return self.operator(let, args)
+        match op:
+            case ir.READ:
+                return args[0]
+            case Op.WHERE:
+                return _Text("{} ? {} : {}".format(*(x.within(1) for x in args)), _TERNARY)
+            case Op.CAST if dtype.is_half or let.args[0].dtype.is_half:
+                return _Text(f"to_{dtype.name}({listed})" if dtype.is_half else f"from_float16({listed})")
+            case Op.BITCAST if dtype.itemsize > 2:
+                return _Text(d.bitcast.format(type=d.types[dtype], value=listed))
+            case Op.CAST | Op.BITCAST:
+                return self.converted(args[0], dtype)
+            case ir.EXTRACT:
+                return _Text(d.lane.format(vector=args[0].within(_ATOM), lane=let.attr))
+            case ir.PACK:
+                parts = (
+                    x if dtype.itemsize > 2 or y.definition is None else self.converted(x, dtype)
+                    for x, y in zip(args, let.args, strict=True)
+                )
+                return _Text(d.pack.format(vector=self.type(let.result), parts=", ".join(x.text for x in parts)))
+            case ir.ADDRESS:
+                return _Text(f"(int)__cvta_generic_to_shared({let.attr.name})", _UNARY)
+            case ir.EXCHANGE:
+                return _Text(f"__shfl_xor_sync(0xffffffff, {listed}, {let.attr})")
+        name = {Op.ABS: "fabs", Op.REM: "fmod"}.get(Op(op), op)
+        return _Text(f"{name}{d.float_suffix * (dtype is dtypes.float32)}({listed})")
+
+    def operator(self, let: ir.Let, args: list[_Text]) -> _Text:
+        """Signed overflow is undefined in C, so arithmetic that must wrap is done unsigned."""
+        op, dtype = let.op, let.result.dtype
+        wraps = op in _WRAPPING and dtype.rank == 1 and dtype.is_signed
+        if wraps:
+            args = [self.converted(x, dtypes.uint64 if dtype.itemsize == 8 else dtypes.uint32) for x in args]
+        divisor = let.args[-1].constant
+        if op in (Op.NEG, Op.NOT):
+            text = _Text(
+                ("-" if op is Op.NEG else "!" if dtype is dtypes.bool else "~") + args[0].within(_ATOM), _UNARY
+            )
+        elif op in (ir.INDEX_DIV, ir.INDEX_REM) and divisor and divisor & (divisor - 1) == 0:
+            rest = f">> {divisor.bit_length() - 1}" if op == ir.INDEX_DIV else f"& {divisor - 1}"
+            text = _Text(f"{args[0].within(_UNARY)} {rest}", 3)
+        else:
+            sign, level = _BINARY[op]
+            left, right = (level, level + 1) if level > 4 else (5, 5) if level == 4 else (_UNARY, _UNARY)
+            text = _Text(f"{args[0].within(left)} {sign} {args[1].within(right)}", level)
+        return self.converted(text, dtype) if wraps or (dtype.rank == 1 and dtype.itemsize < 4) else text

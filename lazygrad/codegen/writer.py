@@ -1,0 +1,217 @@
+"""A builder that speaks in index expressions: loops, masks, and loads and stores that vectorize themselves.
+
+An index that contains a `lane` variable is a vector. Whether it is one wide access follows from its form.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.builder import Builder, Lanes, Val
+from lazygrad.codegen.ir import Array, Reg
+from lazygrad.graph import dtypes, index
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.index import Expr, Index
+from lazygrad.graph.ops import Op
+from lazygrad.graph.target import Target
+from lazygrad.schedule.terms import Buffer, Conditions, undecided
+
+
+def _magnitude(x: Index) -> int:
+    """A bound on every partial sum and product."""
+    return sum(abs(n) * math.prod(max(-a.low, a.high, 1) for a in m) for m, n in index.terms(x).items())
+
+
+class Writer(Builder):
+    def __init__(self, target: Target, home: Callable[[Buffer], Buffer], written: Sequence[Buffer]) -> None:
+        super().__init__(target)
+        self.home, self.written = home, set(map(home, written))
+        self.parameters: dict[ir.Argument, Any] = {}
+        self.bound: dict[Expr, Val] = {}
+        self.named: dict[Any, Expr] = {}
+        self.per_lane: dict[Expr, Sequence[Index]] = {}  # the variables that differ between lanes
+        self.block = Reg(self, dtypes.int32 if target.is_gpu else dtypes.int64, name="block")
+        self.thread = Reg(self, dtypes.int32, name="thread")
+        self.launch_size: tuple[Index, int] = (1, 1)
+
+    def launch(self, blocks: Index, threads: int = 1) -> tuple[Index, Index]:
+        """Set the launch size, and give the number of the block and of the thread."""
+        self.launch_size = blocks, threads
+        return self.name(self.block, blocks), self.name(self.thread, threads)
+
+    def buffer(self, buffer: Buffer) -> Array:
+        buffer = self.home(buffer)
+        if buffer not in self.parameters:
+            written = buffer in self.written
+            dtype = dtypes.uint8 if buffer.dtype is dtypes.bool else buffer.dtype
+            name = self.fresh("out" if written else "in", numbered=True)
+            self.parameters[buffer] = Array(name, dtype, "global", buffer.numel, written)
+        return self.parameters[buffer]
+
+    def scalar(self, source: ir.Number | Expr, dtype: DType) -> Reg:
+        if source not in self.parameters:
+            name = source.text if isinstance(source, Expr) else self.fresh("s", numbered=True)
+            self.parameters[source] = Reg(self, dtype, name=name)
+        return self.parameters[source]
+
+    def name(self, x: Val, extent: Index) -> Index:
+        """A variable that stands for a value in `range(extent)`."""
+        if extent == 1:
+            return 0
+        if (x, extent) not in self.named:
+            self.named[x, extent] = variable = index.loop(f"x{len(self.named)}", extent)
+            self.bound[variable] = x
+            if isinstance(x, Lanes):
+                self.per_lane[variable] = [self.name(part, extent) for part in x]
+            elif x.lanes > 1:
+                self.per_lane[variable] = range(x.lanes)  # only their count matters to a true vector
+        return self.named[x, extent]
+
+    def lane(self, width: int) -> Index:
+        if width == 1:
+            return 0
+        variable = index.loop("lane", width)
+        self.bound[variable], self.per_lane[variable] = (
+            self.const(tuple(range(width)), dtypes.int32, width),
+            range(width),
+        )
+        return variable
+
+    def width(self, *indices: Index) -> int:
+        return max(
+            (len(self.per_lane[v]) for x in indices for v in index.variables(x) if v in self.per_lane), default=1
+        )
+
+    def at_lane(self, x: Index, lane: int) -> Index:
+        return index.substitute(x, {v: self.per_lane[v][lane] for v in index.variables(x) if v in self.per_lane})
+
+    @contextmanager
+    def loop(self, name: str, extent: Index, stop: Index | None = None, unrolled: bool = False) -> Iterator[Index]:
+        """A loop over `range(extent)`, or over less if it has a `stop`."""
+        stop = extent if stop is None else stop
+        if stop == 1:
+            yield 0
+            return
+        dtype = self.index_type(extent)
+        statement = ir.For(self.register(dtype, name=name), self.index(stop, dtype), unrolled)
+        statement.result.depth += 1
+        with self.inside(statement.body):
+            yield self.name(statement.result, extent)
+        self.add(statement)
+
+    def index_type(self, x: Index) -> DType:
+        """32 bits where bounds prove it, unless it is a scalar on a CPU, whose addresses have 64."""
+        narrow = (self.target.is_gpu or self.width(x) > 1) and _magnitude(x) < 1 << 31
+        return dtypes.int32 if narrow else dtypes.int64
+
+    def index(self, x: Index, dtype: DType | None = None) -> Val:
+        if self.target.is_gpu and self.width(x) > 1:
+            return Lanes(self.index(self.at_lane(x, lane), dtype) for lane in range(self.width(x)))
+        own = self.index_type(x)
+        parts = [self._product(monomial, factor, own) for monomial, factor in index.terms(x).items()]
+        parts.sort(key=lambda part: (part.lanes, part.depth if part.constant is None else self._constants_at()))
+        total = reduce(lambda a, b: self.op(ir.INDEX_ADD, a, b), parts or [self.const(0, own)])
+        return self.cast(total, dtype or own)
+
+    def _constants_at(self) -> float:
+        """A GPU adds a constant for nothing as part of an address, if it comes last."""
+        return math.inf if self.target.is_gpu else 0.5
+
+    def _product(self, atoms: Sequence[Expr], factor: int, dtype: DType) -> Reg:
+        parts = sorted((self.cast(self._atom(atom), dtype) for atom in atoms), key=lambda part: part.depth)
+        parts += [self.const(factor, dtype)] * (factor != 1 or not parts)
+        return reduce(lambda a, b: self.op(ir.INDEX_MUL, a, b), parts)
+
+    def _atom(self, atom: Expr) -> Reg:
+        if atom.kind in ("size", "loop"):
+            return self.bound[atom] if atom.kind == "loop" else self.scalar(atom, self.index_type(atom))
+        x, y = atom.args
+        lift = index.ceildiv(-index.low(x), max(index.low(y), 1)) if atom.kind in ("div", "mod") else 0
+        lift = 0 if index.nonnegative(x) else lift  # a multiple of the divisor that makes division round down
+        x = x + lift * y
+        dtype = dtypes.promote_types(self.index_type(x), dtypes.int32 if self.width(x) > 1 else self.index_type(y))
+        dtype = dtypes.int64 if _magnitude(y) >= 1 << 31 else dtype
+        a, b = self.index(x, dtype), self.index(y, dtype)
+        if atom.kind in ("min", "max"):
+            return self.select(a < b if atom.kind == "min" else b < a, a, b)
+        result = self.op(ir.INDEX_DIV if atom.kind == "div" else ir.INDEX_REM, a, b)
+        return self.op(ir.INDEX_ADD, result, -lift) if lift and atom.kind == "div" else result
+
+    def simplest(self, conditions: Conditions) -> Conditions:
+        """Without those that always hold, and without the lane in those that hold for all lanes or none."""
+        coarse = ((x, x // self.width(x)) for x in undecided(conditions))
+        return undecided(y if self.width(y) == 1 else x for x, y in coarse)
+
+    def holds(self, conditions: Conditions) -> Val | None:
+        """None if they always do."""
+        tests = []
+        for x in self.simplest(conditions):
+            below = index.total(index.product(m) * -n for m, n in index.terms(x).items() if n < 0)
+            wide = _magnitude(x) >= 1 << 31
+            dtype = dtypes.int64 if wide else self.index_type(x)
+            tests.append(self.op(Op.LE, self.index(below, dtype), self.index(x + below, dtype)))
+        return reduce(lambda a, b: self.op(Op.AND, a, b), tests) if tests else None
+
+    def _is_contiguous(self, offset: Index, width: int) -> bool:
+        return width > 1 and self.width(offset - self.lane(width)) == 1
+
+    def _piece(self, array: Array, offset: Index, mask: Conditions, width: int) -> int:
+        """How many lanes a GPU can move with one instruction."""
+        if array.space == "private" or self.width(*mask) > 1 or not self._is_contiguous(offset, width):
+            return 1
+        sizes = (n for n in (16, 8, 4, 2, 1) if n <= width and n * array.dtype.itemsize <= 16)
+        return next(n for n in sizes if index.divides(n, self.at_lane(offset, 0)))
+
+    def load(self, array: Array, offset: Index, mask: Conditions = ()) -> Val:
+        """What a masked-out lane gives is unspecified."""
+        mask = () if mask and index.within(offset, array.length) else self.simplest(mask)
+        width = self.width(offset, *mask)
+        if self.target.is_gpu and width > 1:
+            piece, parts = self._piece(array, offset, mask, width), []
+            for lane in range(0, width, piece):
+                wide = self._load(array, self.at_lane(offset, lane), tuple(self.at_lane(x, lane) for x in mask), piece)
+                parts += [self.shuffle(wide, wide, [n]) for n in range(piece)] if piece > 1 else [wide]
+            return Lanes(parts)
+        return self._load(array, offset, mask, width)
+
+    def _place(self, offset: Index, width: int) -> Reg:
+        if self.target.is_gpu or self._is_contiguous(offset, width):
+            return self.index(self.at_lane(offset, 0))
+        return self.splat(self.index(offset), width)
+
+    def _load(self, array: Array, offset: Index, mask: Conditions, width: int) -> Reg:
+        place, test = self._place(offset, width), self.holds(mask)
+        if array.written:
+            result = self.register(array.dtype, width)
+            self.add(ir.Load(result, array, place, test))
+            return result
+        depth = place.depth if test is None and index.within(offset, array.length) else len(self.blocks) - 1
+        return self.once(
+            (array, place, test, width), depth, array.dtype, width, lambda r: ir.Load(r, array, place, test)
+        )
+
+    def store(self, array: Array, offset: Index, value: Val, mask: Conditions = (), atomic_add: bool = False) -> None:
+        mask, width = self.simplest(mask), self.width(offset)
+        varying = tuple(x for x in mask if self.width(x) > 1)
+        with self.when(self.holds(tuple(x for x in mask if x not in varying))):
+            if not self.target.is_gpu:
+                self.add(ir.Store(array, self._place(offset, width), self.splat(value, width), self.holds(varying)))
+                return
+            parts = value if isinstance(value, Lanes) else [value] * width
+            piece = 1 if atomic_add else self._piece(array, offset, varying, width)
+            for lane in range(0, width, piece):
+                packed = self.let(ir.PACK, parts[lane : lane + piece], array.dtype, piece) if piece > 1 else parts[lane]
+                with self.when(self.holds(tuple(self.at_lane(x, lane) for x in varying))):
+                    self.add(ir.Store(array, self.index(self.at_lane(offset, lane)), packed, None, atomic_add))
+
+    def finish(self, name: str, heading: list[str]) -> ir.Kernel:
+        used: set[Reg] = set()
+        body = ir.prune(self.blocks[0], used)
+        kept = [(source, x) for source, x in self.parameters.items() if isinstance(x, Array) or x in used]
+        parameters = dict(sorted(kept, key=lambda item: (isinstance(item[1], Reg), getattr(item[1], "written", 0))))
+        return ir.Kernel(name, heading, parameters, self.arrays, body, self.block, self.thread, *self.launch_size)

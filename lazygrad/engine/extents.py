@@ -1,0 +1,67 @@
+"""Finds run-time variables for the sizes that differ between runs of one graph.
+
+The formulas are guesses from examples, but a plan is used only where they give exactly the recorded sizes. So a
+wrong guess costs a compile, and never a wrong result.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from lazygrad.graph import index
+from lazygrad.graph.index import Expr, Index
+
+History = tuple[int, ...]  # of one size, over the examples
+
+MIN_LIMIT = 1 << 16  # a variable may grow to this, or to 16 times its largest example
+
+
+class Extents:
+    def __init__(self, examples: Sequence[np.ndarray]) -> None:
+        """Each example lists all sizes of the graph. The last is the one that tuning goes by."""
+        columns, first, self._which = np.unique(np.stack(examples, 1), axis=0, return_index=True, return_inverse=True)
+        histories = [tuple(column) for column in columns.tolist()]
+        self.variables: dict[Expr, int] = {}  # where in the list of sizes each is read from
+        known: dict[Expr, History] = {}
+        formulas: dict[History, Index] = {}
+        for history, position in sorted(zip(histories, first.tolist(), strict=True), key=lambda pair: sum(pair[0])):
+            formula = _formula(history, known)
+            if formula is None:
+                limit = max(MIN_LIMIT, 1 << (16 * max(history)).bit_length())
+                formula = variable = index.size(f"n{len(known)}", 1, limit, max(history))
+                known[variable], self.variables[variable] = history, position
+            formulas[history] = formula
+        self._formulas = [formulas[history] for history in histories]
+
+    @property
+    def sizes(self) -> list[Index]:
+        return [self._formulas[n] for n in self._which.ravel().tolist()]
+
+    def match(self, sizes: np.ndarray) -> dict[Expr, int] | None:
+        """The values of the variables that give these sizes, if there are any."""
+        values = {variable: int(sizes[position]) for variable, position in self.variables.items()}
+        if not all(variable.low <= value <= variable.high for variable, value in values.items()):
+            return None
+        predicted = np.array([index.evaluate(formula, values) for formula in self._formulas], np.int64)
+        return values if np.array_equal(predicted[self._which.ravel()], sizes) else None
+
+
+def _formula(history: History, known: dict[Expr, History]) -> Index | None:
+    """A constant, a multiple of a product of variables, or a multiple of one variable plus a constant."""
+    if len(set(history)) == 1:
+        return history[0]
+    for degree in (1, 2, 3):
+        for factors in itertools.combinations_with_replacement(list(known)[:8] if degree > 1 else known, degree):
+            products = [int(np.prod(values, dtype=object)) for values in zip(*(known[x] for x in factors), strict=True)]
+            scale = history[0] // products[0]
+            if all(size == scale * product for size, product in zip(history, products, strict=True)):
+                return index.product(factors) * scale
+    for variable, values in known.items():
+        scale = (max(history) - min(history)) // (max(values) - min(values))
+        shift = history[0] - scale * values[0]
+        if scale > 0 and shift >= 0 and all(size == scale * x + shift for size, x in zip(history, values, strict=True)):
+            return variable * scale + shift
+    return None

@@ -1,0 +1,32 @@
+"""Shows the kernels for pending work without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lazygrad.engine import recorder, work
+from lazygrad.engine.assemble import assemble
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.plan import compile_graph
+from lazygrad.runtime.backends import open_device, target_for
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+
+def kernels(values: Sequence[Lazy], backend: str | None) -> list[Kernel]:
+    """They are written for the sizes and numbers at hand, as a first plan's are."""
+    target = None if backend is None else target_for(backend)
+    found = []
+    for device, roots in recorder.by_device(values).items():
+        job = work.gather(roots, recorder.thread.tape.recent)
+        _, generated = compile_graph(assemble(job), job.donated, target or open_device(device).target)
+        found += [Kernel(kernel.name, kernel.source) for kernel in generated]
+    return found

@@ -1,0 +1,103 @@
+"""A plan is a graph compiled for a device. Bound to sizes, it runs with no further thought."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.generate import Generated, generate
+from lazygrad.engine import report
+from lazygrad.graph import dtypes
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.index import Expr, evaluate
+from lazygrad.graph.target import Target
+from lazygrad.runtime import launch
+from lazygrad.runtime.counters import counters
+from lazygrad.runtime.device import Device
+from lazygrad.runtime.memory import Buffer
+from lazygrad.schedule import terms
+from lazygrad.schedule.memory import Schedule, pack
+from lazygrad.schedule.pipeline import schedule
+from lazygrad.settings import settings
+
+_FORMATS = {dtypes.float32: "f4x", dtypes.float64: "d", dtypes.int64: "q"}
+MAX_BLOCKS = (1 << 31) - 1
+
+
+def compile_graph(graph: Graph, donated: Sequence[bool], target: Target) -> tuple[Schedule, list[Generated]]:
+    graph.verify()
+    scheduled = schedule(graph, donated, target)
+    scheduled.verify()
+    return scheduled, [generate(loop, scheduled.home, target) for loop in scheduled.loops]
+
+
+class Plan:
+    def __init__(self, graph: Graph, donated: Sequence[bool], device: Device) -> None:
+        self.device = device
+        self.schedule, self.kernels = compile_graph(graph, donated, device.target)
+        report.dump(graph, self.schedule, self.kernels, device.target)
+        self.programs = device.build([launch.Source(kernel.name, kernel.source) for kernel in self.kernels])
+        self.lifetimes = self.schedule.lifetimes()
+        counters.plans_built += 1
+
+
+class BoundPlan:
+    """Its buffers are the inputs, the outputs that need new memory, and one arena for all temporaries."""
+
+    def __init__(self, plan: Plan, sizes: Mapping[Expr, int], constants: Sequence[Number]) -> None:
+        self.plan, self.sizes, self.device = plan, sizes, plan.device
+        scheduled = plan.schedule
+        homes = [scheduled.home(x) for x in scheduled.outputs]
+        lasting = list(dict.fromkeys([*scheduled.inputs, *homes]))
+        self._slots = {buffer: slot for slot, buffer in enumerate(lasting)}
+        self._offsets, arena = pack(plan.lifetimes, sizes, plan.device.alignment)
+        self.allocations = [evaluate(x.nbytes, sizes) for x in lasting[len(scheduled.inputs) :]] + [arena] * (arena > 0)
+        self.results = [self._slots[home] for home in homes]
+
+        # Words are picked from the call's numbers, followed by the graph's constants and the sizes.
+        self._rest = [*constants, *sizes.values()]
+        self._words: dict[ir.Number, int] = {}
+        self.launches = [self._launch(*pair) for pair in zip(plan.kernels, plan.programs, strict=True)]
+        self._picks = [word.position for word in self._words]
+        self._pack = struct.Struct("<" + "".join(_FORMATS[word.dtype] for word in self._words)).pack
+        self.executable = plan.device.prepare(self.launches) if self.launches else None
+
+    def _launch(self, kernel: Generated, program: object) -> launch.Launch:
+        blocks, arguments = evaluate(kernel.blocks, self.sizes), tuple(map(self._argument, kernel.arguments))
+        if blocks > MAX_BLOCKS:
+            raise RuntimeError(f"{kernel.name} needs {blocks} blocks, and a launch takes at most {MAX_BLOCKS}")
+        return launch.Launch(program, blocks, kernel.threads, kernel.shared_bytes, arguments)
+
+    def _place(self, buffer: terms.Buffer) -> tuple[int, int]:
+        return (self._slots[buffer], 0) if buffer in self._slots else (len(self._slots), self._offsets[buffer])
+
+    def _argument(self, source: ir.Argument) -> launch.Argument:
+        if isinstance(source, terms.Buffer):
+            return launch.Pointer(*self._place(source), evaluate(source.nbytes, self.sizes))
+        if isinstance(source, ir.TiledView):
+            (slot, offset), dtype = self._place(source.buffer), source.buffer.dtype
+            shape = tuple(evaluate(x, self.sizes) for x in source.shape)
+            start, *strides = (evaluate(x, self.sizes) * dtype.itemsize for x in (source.offset, *source.strides))
+            return launch.TensorMap(slot, offset + start, dtype, shape, tuple(strides), source.box)
+        if isinstance(source, Expr):
+            source = ir.Number(list(self.sizes).index(source) - len(self.sizes), dtypes.int64)
+        return launch.Word(self._words.setdefault(source, len(self._words)), source.dtype.itemsize)
+
+    def _packed(self, numbers: list[Number]) -> bytes:
+        given = numbers + self._rest
+        picked = [given[position] for position in self._picks]
+        try:
+            return self._pack(*picked)
+        except OverflowError:  # a number too large for float32 becomes infinite
+            return self._pack(*(word.dtype.convert(x) for word, x in zip(self._words, picked, strict=True)))
+
+    def run(self, inputs: list[Buffer], numbers: list[Number]) -> list[Buffer]:
+        buffers = inputs + list(map(self.device.allocate, self.allocations))
+        if settings.debug >= 2:
+            report.run_and_time(self, buffers, self._packed(numbers))
+        elif self.executable is not None:
+            self.executable.run(buffers, self._packed(numbers))
+        counters.kernels_launched += len(self.launches)
+        return [buffers[slot] for slot in self.results]

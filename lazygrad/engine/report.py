@@ -1,0 +1,63 @@
+"""What LAZYGRAD_DUMP writes and LAZYGRAD_DEBUG prints."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lazygrad.codegen.generate import EXTENSIONS, Generated
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.index import evaluate
+from lazygrad.graph.target import Target
+from lazygrad.runtime.counters import counters
+from lazygrad.runtime.memory import Buffer
+from lazygrad.schedule.memory import Schedule
+from lazygrad.settings import settings
+
+if TYPE_CHECKING:
+    from lazygrad.engine.plan import BoundPlan, Plan
+
+
+def _say(text: str) -> None:
+    print(f"lazygrad: {text}", file=sys.stderr)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def dump(graph: Graph, schedule: Schedule, kernels: Sequence[Generated], target: Target) -> None:
+    """Files are named by their content, so that no run overwrites what another left."""
+    for source in dict.fromkeys(kernel.source for kernel in kernels) if settings.debug >= 3 else ():
+        print(source, file=sys.stderr)
+    if settings.dump is None:
+        return
+    names = [f"{kernel.name}_{_digest(kernel.source)}.{EXTENSIONS[target.backend]}" for kernel in kernels]
+    files = {name: kernel.source for name, kernel in zip(names, kernels, strict=True)}
+    listing = "\n".join([str(schedule), "", "kernels, in order:", *names, ""])
+    stem = f"plan{counters.plans_built:03}_{_digest(listing)}"
+    files |= {f"{stem}.graph.txt": f"{graph}\n", f"{stem}.schedule.txt": listing}
+    try:
+        settings.dump.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (settings.dump / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise RuntimeError(f"LAZYGRAD_DUMP={settings.dump}, but it cannot be written to: {error}") from error
+
+
+def built(plan: Plan, calls: int, reason: str, seconds: float) -> None:
+    if settings.debug >= 1:
+        sizes = f"{calls} calls into {len(plan.kernels)} kernels on {plan.device.name}"
+        _say(f"plan {counters.plans_built - 1}: {sizes}, built in {seconds * 1e3:.0f} ms because {reason}")
+
+
+def run_and_time(bound: BoundPlan, buffers: Sequence[Buffer], words: bytes) -> None:
+    """Run a plan one launch at a time."""
+    device, plan = bound.device, bound.plan
+    for launch, kernel, loop in zip(bound.launches, plan.kernels, plan.schedule.loops, strict=True):
+        seconds = max(device.time(device.prepare([launch]), buffers, words), 1e-9)
+        nbytes, flops = evaluate(loop.nbytes, bound.sizes), evaluate(loop.flops, bound.sizes)
+        rates = f"{nbytes / seconds / 1e9:8.1f} GB/s {flops / seconds / 1e12:8.3f} TFLOP/s"
+        _say(f"{kernel.name:<64} {seconds * 1e6:10.1f} us {rates}")

@@ -1,0 +1,1 @@
+"""Turns a graph into ordered groups of fused loops, with memory assigned."""

@@ -1,0 +1,144 @@
+"""The scheduler's unit of work: a loop nest and what it stores. It starts as one node and ends as one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from lazygrad.graph import index
+from lazygrad.graph.index import Expr, Index
+from lazygrad.graph.ops import Op
+from lazygrad.schedule import terms
+from lazygrad.schedule.terms import Access, Buffer, Term, load
+
+
+class Store(NamedTuple):
+    buffer: Buffer
+    offset: Index
+    value: Term
+
+
+class Roles(NamedTuple):
+    """A contraction's outer variables: those of both operands, of the first alone, and of the second alone."""
+
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]
+    columns: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """The outer variables are independent. What the inner ones mean depends on the kind:
+
+    - "map" has none.
+    - "reduce": REDUCE terms run over them. A store that has them in its offset is made for every element.
+    - "contract": its one CONTRACT term runs over them, and the stores are the epilogue.
+    - "scatter": points that differ only in them may write to one place. It writes into the memory of `base`.
+    """
+
+    kind: str
+    outer: tuple[Expr, ...]
+    inner: tuple[Expr, ...]
+    stores: tuple[Store, ...]
+    names: tuple[str, ...]  # of the user's calls
+    roles: Roles = Roles((), (), ())
+    base: Buffer | None = None
+    combine: Op | None = None  # of a scatter
+    notes: tuple[str, ...] = field(default=())  # why it was not fused with the loops that it reads
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return terms.walk([*(s.value for s in self.stores), *terms.sources_of(s.offset for s in self.stores)])
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return [term.attr for term in self.terms if term.op == terms.LOAD]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys([*(x.buffer for x in self.loads), *([self.base] if self.base else [])]))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [store.buffer for store in self.stores]
+
+    @property
+    def indices(self) -> list[Index]:
+        return [*(store.offset for store in self.stores), *(x for term in self.terms for x in term.indices)]
+
+    @cached_property
+    def places(self) -> list[tuple[Buffer, Index]]:
+        """Every store and load, those that move the most memory first."""
+        places = [(x.buffer, x.offset) for x in (*self.stores, *self.loads)]
+        return sorted(places, key=lambda place: -footprint(*place))
+
+    @property
+    def flops(self) -> Index:
+        return count(self.outer + self.inner) * (2 if self.kind == "contract" else len(self.terms) - len(self.loads))
+
+    @property
+    def nbytes(self) -> Index:
+        return index.total(buffer.nbytes for buffer in (*self.reads, *self.writes))
+
+    def rewritten(self, values: Mapping[Expr, Index], on_load: Callable[..., Term] = load) -> Loop:
+        rewriter = terms.Rewriter(values, on_load)
+        stores = [Store(s.buffer, rewriter.index(s.offset), rewriter.term(s.value)) for s in self.stores]
+        return replace(self, stores=tuple(stores))
+
+    def __str__(self) -> str:
+        def ranges(variables: Sequence[Expr]) -> str:
+            return ", ".join(f"{x} < {x.extent}" for x in variables)
+
+        lines, values = terms.describe([store.value for store in self.stores])
+        lines += [
+            f"{store.buffer}[{store.offset}] <- {value}" for store, value in zip(self.stores, values, strict=True)
+        ]
+        head = f"{self.kind} ({ranges(self.outer)}) ({ranges(self.inner)})  # {' '.join(self.names)}"
+        return "\n    ".join([head, *(f"# {note}" for note in self.notes), *lines])
+
+
+def extents(variables: Sequence[Expr]) -> list[Index]:
+    return [x.extent for x in variables]
+
+
+def count(variables: Sequence[Expr]) -> Index:
+    return index.product(extents(variables))
+
+
+def spread(variables: Sequence[Expr], position: Index) -> dict[Expr, Index]:
+    """The value of each variable at a row-major position."""
+    return dict(zip(variables, index.unflatten(position, extents(variables)), strict=True))
+
+
+def footprint(buffer: Buffer, offset: Index) -> int:
+    """About how many bytes an access touches."""
+    points = index.hint(count([x for x in index.variables(offset) if x.kind == "loop"]))
+    return min(points, index.hint(buffer.numel)) * buffer.dtype.itemsize
+
+
+def pace(offset: Index, variable: Expr) -> float:
+    """About how far a step of the variable moves the offset. Unlike a stride, every offset has one."""
+    if variable not in index.variables(offset):
+        return 0
+    start = {x: index.hint(x) if x.kind == "size" else 0 for x in index.variables(offset)}
+    steps = max(index.hint(variable.extent) - 1, 1)
+    return abs(index.evaluate(offset, start | {variable: steps}) - index.evaluate(offset, start)) / steps
+
+
+def in_memory_order(variables: Sequence[Expr], offsets: Sequence[Index]) -> tuple[Expr, ...]:
+    """Sort the variables so that the last moves least in the first offset that has them all."""
+    for offset in offsets:
+        if index.variables(offset).issuperset(variables):
+            return tuple(sorted(variables, key=lambda variable: -pace(offset, variable)))
+    return tuple(variables)
+
+
+def runs_along_rows(loop: Loop) -> bool:
+    """Whether the bulk of a reduction's memory is contiguous along its inner variables."""
+    for _, offset in loop.places:
+        paces = {x: step for x in (*loop.inner, *loop.outer) if (step := pace(offset, x))}
+        if any(x in paces for x in loop.inner):
+            return min(paces, key=paces.__getitem__) in loop.inner
+    return True

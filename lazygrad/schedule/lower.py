@@ -1,0 +1,153 @@
+"""Gives each stored node a loop, a buffer and a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lazygrad.graph import index
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.index import Expr, Index
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+from lazygrad.schedule import terms
+from lazygrad.schedule.inline import Inliner, Layout, merged, offset, start_of
+from lazygrad.schedule.loop import Loop, Roles, Store, count, footprint, in_memory_order
+from lazygrad.schedule.storage import Storage, is_unrolled
+from lazygrad.schedule.terms import Buffer, Term
+from lazygrad.schedule.views import Coordinates
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]  # row-major. Several may be one buffer, or an input.
+    loops: tuple[Loop, ...]
+
+
+def lower(graph: Graph, storage: Storage) -> Program:
+    lowering = _Lowering(graph)
+    for node in graph.nodes:
+        if node in storage.in_place:
+            lowering.write_in_place(node)
+        elif node.op is Op.CONTRACT:
+            lowering.contraction(node)
+        elif node in storage.stored and node.op is not Op.INPUT:
+            lowering.map_or_reduce(node)
+    inputs, outputs = (tuple(lowering.layouts[x].buffer for x in part) for part in (graph.inputs, graph.outputs))
+    return Program(inputs, outputs, tuple(lowering.loops))
+
+
+def _point(prefix: str, shape: Sequence[Index]) -> Coordinates:
+    return tuple(0 if extent == 1 else index.loop(f"{prefix}{axis}", extent) for axis, extent in enumerate(shape))
+
+
+def _variables(at: Sequence[Index]) -> tuple[Expr, ...]:
+    return tuple(x for x in at if isinstance(x, Expr))
+
+
+def _offsets(*values: Term) -> list[Index]:
+    """Those that move the most memory first."""
+    return [x.offset for x in sorted(terms.accesses(values), key=lambda x: -footprint(x.buffer, x.offset))]
+
+
+def _names(inliner: Inliner, node: Value) -> tuple[str, ...]:
+    return tuple(filter(None, dict.fromkeys(inliner.names + [node.origin] * (node.op is not Op.RESHAPE))))
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.outputs = set(graph.outputs)
+        self.loops: list[Loop] = []
+        self.layouts = {
+            x: Layout(Buffer(f"in{position}", x.dtype, x.numel), tuple(range(x.ndim)))
+            for position, x in enumerate(graph.inputs)
+        }
+
+    def buffer(self, node: Value) -> Buffer:
+        return Buffer(f"b{len(self.loops)}", node.dtype, node.numel)
+
+    def store(self, node: Value, order: Sequence[int], at: Coordinates, value: Term) -> tuple[Store]:
+        self.layouts[node] = Layout(self.buffer(node), tuple(order))
+        return (Store(self.layouts[node].buffer, offset(node, order, at), value),)
+
+    def order(self, node: Value, at: Coordinates, value: Term) -> tuple[int, ...]:
+        """A result is laid out as the bulk of what it reads is, so a layout such as channels-last carries on."""
+        if node in self.outputs or node.op is Op.COPY:
+            return tuple(range(node.ndim)) if node in self.outputs else node.attrs[0]
+        moving = [at.index(x) for x in in_memory_order(_variables(at), _offsets(value))]
+        return (*(axis for axis in range(node.ndim) if axis not in moving), *moving)
+
+    def map_or_reduce(self, node: Value) -> None:
+        inliner, at, inner = Inliner(self.layouts), _point("i", node.shape), tuple[Expr, ...]()
+        if node.op is Op.REDUCE and not is_unrolled(node):
+            (x,), (combine, axes) = node.inputs, node.attrs
+            across = _point("r", [x.shape[axis] for axis in axes])
+            value = Term.of(Op.REDUCE, [inliner.element(x, merged(at, across, axes))], combine, node.dtype)
+            inner = in_memory_order(_variables(across), _offsets(value))
+        else:
+            value = inliner.element(node, at)
+        order = self.order(node, at, value)
+        if value.op == terms.LOAD and value.attr[1:] == (offset(node, order, at), ()):  # noqa: SIM102
+            if value.attr.buffer.numel == node.numel:  # the same elements in the same places need no copy
+                self.layouts[node] = Layout(value.attr.buffer, order)
+                return
+        names, outer = _names(inliner, node), _variables([at[axis] for axis in order])
+        self.loops.append(Loop("reduce" if inner else "map", outer, inner, self.store(node, order, at, value), names))
+
+    def contraction(self, node: Value) -> None:
+        inliner, (*operand_labels, labels) = Inliner(self.layouts), node.attrs
+        extents = {
+            n: e for x, ns in zip(node.inputs, operand_labels, strict=True) for n, e in zip(ns, x.shape, strict=True)
+        }
+        summed = [label for label in extents if label not in labels]
+        at, across = _point("i", node.shape), _point("r", [extents[label] for label in summed])
+        of = dict(zip((*labels, *summed), at + across, strict=True))
+        sides = [tuple(of[label] for label in part) for part in operand_labels]
+        operands = list(map(inliner.element, node.inputs, sides))
+        outer = _variables(at)
+        alone = [[x for x in outer if x not in other] for other in reversed(sides)]
+        if alone[0] and alone[1] and outer.index(alone[0][-1]) > outer.index(alone[1][-1]):
+            operands, alone = operands[::-1], alone[::-1]  # columns are what the result is contiguous along
+        inner = in_memory_order(_variables(across), _offsets(*operands))
+        batch = tuple(x for x in outer if x not in alone[0] + alone[1])
+        roles = Roles(batch, tuple(alone[0]), tuple(alone[1]))
+        if node.dtype.is_floating_point and inner and _fills_tiles(roles):
+            kind, value = "contract", Term.of(Op.CONTRACT, operands, None, node.dtype)
+        else:
+            kind, value = "map", terms.operate(Op.MUL, [terms.cast(x, node.dtype) for x in operands], node.dtype)
+            if inner:
+                kind, value = "reduce", Term.of(Op.REDUCE, [value], Op.ADD, node.dtype)
+        stores = self.store(node, range(node.ndim), at, value)
+        self.loops.append(Loop(kind, outer, inner, stores, (node.origin,), roles))
+
+    def write_in_place(self, node: Value) -> None:
+        """Copy the base and write into the copy. The memory planner drops the copy if the base is dead by then."""
+        base, value, *places = node.inputs
+        inliner, order, whole, copy = (
+            Inliner(self.layouts),
+            range(node.ndim),
+            _point("i", node.shape),
+            self.buffer(node),
+        )
+        copied = Store(copy, offset(node, order, whole), inliner.element(base, whole))
+        self.loops.append(Loop("map", _variables(whole), (), (copied,), _names(inliner, base) or ("copy",)))
+
+        inliner, at = Inliner(self.layouts), _point("i", value.shape)
+        if node.op is Op.SCATTER:
+            target = tuple(terms.position(inliner.element(x, at), n) for x, n in zip(places, node.shape, strict=True))
+            outer = tuple(x for x in _variables(at) if x in target)
+        else:
+            axes = zip(places, node.shape, value.shape, node.attrs[0], at, strict=True)
+            target = tuple(start_of(inliner.element(x, ()), n, k, step) + i * step for x, n, k, step, i in axes)
+            outer = _variables(at)
+        written = inliner.element(value, at)
+        inner, names = tuple(x for x in _variables(at) if x not in outer), _names(inliner, node)
+        stores, combine = self.store(node, order, target, written), node.attrs[0] if node.op is Op.SCATTER else None
+        self.loops.append(Loop("scatter", outer, inner, stores, names, base=copy, combine=combine))
+
+
+def _fills_tiles(roles: Roles) -> bool:
+    """A product with a vector, or of very small matrices, reuses too little to be worth a tiled kernel."""
+    rows, columns = count(roles.rows), count(roles.columns)
+    return rows != 1 and columns != 1 and index.high(rows * columns) > 16

@@ -1,0 +1,82 @@
+"""Exact rewrites of the graph: none changes a bit of any result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+
+
+def simplify(graph: Graph) -> Graph:
+    """Apply the rules, and merge nodes that compute the same thing."""
+    seen: dict[Any, Value] = {}
+
+    def rule(node: Value) -> Value:
+        if node.op is Op.INPUT:
+            return node
+        if 0 in node.shape or any(0 in x.shape for x in node.inputs):
+            node = _without_empties(node)
+        elif node.op in _RULES:
+            node = _RULES[node.op](node)
+        if node.op is Op.INPUT:
+            return node
+        attrs = repr(node.attrs) if node.op is Op.CONST else node.attrs  # as a key, 0.0 would equal -0.0
+        return seen.setdefault((node.op, node.inputs, attrs, node.shape, node.dtype), node)
+
+    return graph.rewritten(rule)
+
+
+def _without_empties(node: Value) -> Value:
+    """After this no kernel has an empty loop or reads an empty buffer."""
+    if 0 not in node.shape and node.op in (Op.UPDATE, Op.SCATTER):
+        return node.inputs[0]
+    fill = build.identity(node.attrs[0], node.dtype) if node.op is Op.REDUCE else 0
+    return build.full(node.shape, fill, node.dtype)
+
+
+def _cast(node: Value) -> Value:
+    (x,) = node.inputs
+    if x.op is Op.CAST and dtypes.holds(x.dtype, x.inputs[0].dtype):
+        x = x.inputs[0]
+    return x if x.dtype is node.dtype else node.with_inputs([x])
+
+
+def _same_shape(node: Value) -> Value:
+    """For the views that change nothing if they keep the shape."""
+    x = node.inputs[0]
+    if node.op is x.op and node.op is not Op.SLICE:
+        x = x.inputs[0]
+    return x if x.shape == node.shape else node.with_inputs([x, *node.inputs[1:]])
+
+
+def _permute(node: Value) -> Value:
+    (x,), (order,) = node.inputs, node.attrs
+    if x.op is Op.PERMUTE:
+        x, order = x.inputs[0], tuple(x.attrs[0][axis] for axis in order)
+    return x if order == tuple(range(x.ndim)) else build.permute(x, order)
+
+
+def _reduce(node: Value) -> Value:
+    (x,) = node.inputs
+    return build.reshape(x, node.shape) if all(x.shape[axis] == 1 for axis in node.attrs[1]) else node
+
+
+def _update(node: Value) -> Value:
+    value, starts = node.inputs[1], node.inputs[2:]
+    from_origin = all(x.op is Op.CONST and x.attrs[0] == 0 for x in starts) and set(node.attrs[0]) <= {1}
+    return value if from_origin and value.shape == node.shape else node
+
+
+_RULES: dict[Op, Callable[[Value], Value]] = {
+    Op.CAST: _cast,
+    Op.RESHAPE: _same_shape,
+    Op.BROADCAST: _same_shape,
+    Op.SLICE: _same_shape,
+    Op.PERMUTE: _permute,
+    Op.REDUCE: _reduce,
+    Op.UPDATE: _update,
+}

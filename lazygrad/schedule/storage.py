@@ -1,0 +1,154 @@
+"""Decides which nodes get a loop and a buffer of their own. All others are computed where they are read.
+
+Storing too much costs little, since fusion drops a buffer that only its own group reads.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.index import hint, product
+from lazygrad.graph.ops import ELEMENTWISE, TRANSCENDENTAL, VIEWS, Op
+from lazygrad.graph.value import Value
+
+MAX_UNROLLED = 9  # a reduction this short is written out, as a pooling window is
+MAX_SHARED_COST = 20  # of a value that is computed again for each of its readers
+MAX_BROADCAST_COST = 4  # of a value that is computed again for each element that it is broadcast to
+MAX_PASTED = 8  # slices that are pasted together by selection, and not by writing each in its place
+MAX_STAGE_NODES = 256
+MAX_STAGE_READS = 40
+
+_COSTS = dict.fromkeys(ELEMENTWISE, 1) | dict.fromkeys(TRANSCENDENTAL, 8) | {Op.CAST: 0, Op.RANDOM: 40, Op.UPDATE: 1}
+_RELABELS = (Op.RESHAPE, Op.PERMUTE)
+
+
+@dataclass
+class Storage:
+    stored: set[Value]
+    in_place: set[Value]  # the updates and scatters that write into a copy of their base
+
+
+@dataclass
+class _Cone:
+    """What computing one element of a node takes, back to the nearest stored nodes."""
+
+    cost: int
+    reads: frozenset[Value]
+    fresh: bool = False  # it is still the single use of a contraction's result
+    pasted: int = 0
+
+
+def is_unrolled(node: Value) -> bool:
+    width = product(node.inputs[0].shape[axis] for axis in node.attrs[1])
+    return isinstance(width, int) and width <= MAX_UNROLLED
+
+
+def choose_storage(graph: Graph) -> Storage:
+    storage = Storage(set(graph.outputs), set())
+    for node in graph.nodes:
+        if node.op in (Op.INPUT, Op.COPY, Op.CONTRACT, Op.SCATTER) or (node.op is Op.REDUCE and not is_unrolled(node)):
+            storage.stored.add(node)
+        if node.op is Op.CONTRACT:  # each element of an operand is read many times
+            storage.stored.update(x if (base := _viewed(x)).numel == 1 else base for x in node.inputs)
+    _keep_needed(graph, storage.stored, _too_dear_to_repeat(graph, storage))
+    return storage
+
+
+def _viewed(node: Value) -> Value:
+    while node.op in VIEWS:
+        node = node.inputs[0]
+    return node
+
+
+def _how_read(graph: Graph) -> tuple[set[Value], set[Value], set[Value]]:
+    """Through any views: the nodes with several readers, those that are broadcast, and those that end a chain."""
+    shared = {node for node, count in graph.uses.items() if count > 1}
+    repeated: set[Value] = set()
+    ends: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.op in VIEWS or node.op is Op.GATHER:
+            source = node.inputs[0]
+            if node.op in VIEWS and node in shared:
+                shared.add(source)
+            if (node.op in VIEWS and node in repeated) or hint(node.numel) > hint(source.numel):
+                repeated.add(source)
+        widens = node.op is Op.CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+        if widens or (node in ends if node.op in _RELABELS else node.op not in ELEMENTWISE):
+            ends.update(node.inputs)
+    return shared, repeated, ends
+
+
+def _too_dear_to_repeat(graph: Graph, storage: Storage) -> set[Value]:
+    """Add the nodes that must be stored, and return those that should be if they are read in several ways."""
+    shared, repeated, ends = _how_read(graph)
+    cones: dict[Value, _Cone] = {}
+    dear: set[Value] = set()
+    for node in graph.nodes:
+        cone = _cone(node, [cones[x] for x in node.inputs])
+        if node.op is Op.SCATTER or (node.op is Op.UPDATE and not _is_pasted(node, cones)):
+            storage.in_place.add(node)
+            storage.stored.add(node)
+            if not cones[node.inputs[1]].reads.isdisjoint(cones[node.inputs[0]].reads):
+                storage.stored.add(node.inputs[1])  # or the base could not be overwritten
+        elif node.op not in VIEWS:
+            limit = MAX_BROADCAST_COST if node.shape else MAX_STAGE_NODES
+            if (cone.fresh and (node in shared or node in ends)) or (node in repeated and cone.cost > limit):
+                storage.stored.add(node)
+            elif node in shared and (cone.cost > MAX_SHARED_COST or _reads_more_than_it_holds(node, cone)):
+                dear.add(node)
+        cones[node] = _Cone(0, frozenset({node}), node.op is Op.CONTRACT) if node in storage.stored else cone
+        if node in dear:
+            cones[node] = _Cone(0, frozenset({node}))
+        elif len(cone.reads) > MAX_STAGE_READS:
+            storage.stored.add(node)
+            cones[node] = _Cone(0, frozenset({node}))
+    return dear
+
+
+def _cone(node: Value, operands: list[_Cone]) -> _Cone:
+    cost = _COSTS.get(node.op, 0) + sum(cone.cost for cone in operands)
+    if node.op is Op.REDUCE and is_unrolled(node):
+        cost = (cost + 1) * product(node.inputs[0].shape[axis] for axis in node.attrs[1])  # type: ignore[assignment]
+    reads = frozenset[Value]().union(*(cone.reads for cone in operands))
+    fresh = (node.op in ELEMENTWISE or node.op in _RELABELS) and any(cone.fresh for cone in operands)
+    return _Cone(cost, reads, fresh, operands[0].pasted + 1 if node.op is Op.UPDATE else 0)
+
+
+def _is_pasted(update: Value, cones: dict[Value, _Cone]) -> bool:
+    """Padding and short concatenations start from a constant, so there is no base worth keeping."""
+    base = update.inputs[0]
+    return 0 < cones[base].pasted < MAX_PASTED or _viewed(base).shape == ()
+
+
+def _reads_more_than_it_holds(node: Value, cone: _Cone) -> bool:
+    own = hint(node.numel)
+    return own > 1 and sum(hint(x.numel) * x.dtype.itemsize for x in cone.reads) > 1.5 * own * node.dtype.itemsize
+
+
+def _keep_needed(graph: Graph, stored: set[Value], dear: set[Value]) -> None:
+    """Store the dear nodes that would indeed be computed twice, and cut stages that grow too large.
+
+    A path is a stored reader together with the views on the way to it. Reads along one path share their work.
+    """
+    paths: dict[Value, set[tuple[Value, int]]] = defaultdict(set)
+    routes: dict[tuple[int, Value], int] = {}
+    sizes: Counter[Value] = Counter()
+    reads: dict[Value, set[Value]] = defaultdict(set)
+    for node in reversed(graph.nodes):
+        here = paths.pop(node, set())
+        full = any(sizes[root] > MAX_STAGE_NODES or len(reads[root]) > MAX_STAGE_READS for root, _ in here)
+        if (node in dear and len(here) > 1) or (full and node.op not in VIEWS and node.inputs and node.shape):
+            stored.add(node)
+        elif full and node.op in ELEMENTWISE and node.op is not Op.CAST:
+            stored.add(node)
+        if node in stored:
+            here = {(node, 0)}
+        for root, _ in here:
+            sizes[root] += node.op not in VIEWS and node.op is not Op.CONST
+            reads[root].update(y for y in map(_viewed, node.inputs) if y in stored or y.op is Op.PARAM)
+        if node.op not in ELEMENTWISE:
+            here = {(root, routes.setdefault((route, node), len(routes) + 1)) for root, route in here}
+        for x in node.inputs:
+            paths[x] |= here

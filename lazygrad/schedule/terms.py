@@ -1,0 +1,243 @@
+"""What a loop computes at one point: scalar expressions over loads from buffers. Views are gone at this level."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from lazygrad.graph import dtypes, index
+from lazygrad.graph.dtypes import DType, Number
+from lazygrad.graph.index import Expr, Index
+from lazygrad.graph.interpret import apply
+from lazygrad.graph.ops import COMPARISONS, TRANSCENDENTAL, Op
+
+LOAD = "load"  # an Access
+INDEX = "index"  # an Index, as an int64
+INSIDE = "inside"  # Conditions, as a bool
+
+Conditions = tuple[Index, ...]  # they hold where none is negative
+
+
+@dataclass(eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    numel: Index
+
+    @property
+    def nbytes(self) -> Index:
+        return self.numel * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Access(NamedTuple):
+    """Where the mask fails, memory is not touched and the value is not used."""
+
+    buffer: Buffer
+    offset: Index
+    mask: Conditions
+
+
+class Term:
+    """Interned. `op` is LOAD, INDEX, INSIDE, CONST, PARAM, RANDOM, an elementwise primitive, REDUCE or CONTRACT.
+
+    The last two run over the inner variables of the loop that they are in.
+    """
+
+    __slots__ = ("op", "args", "attr", "dtype", "sources", "__weakref__")
+    _interned: WeakValueDictionary[Any, Term] = WeakValueDictionary()
+    op: str
+    args: tuple[Term, ...]
+    attr: Any
+    dtype: DType
+    sources: tuple[Term, ...]  # the arguments, and the terms that its indices read
+
+    @classmethod
+    def of(cls, op: str, args: Sequence[Term], attr: Any, dtype: DType) -> Term:
+        key = (op, tuple(args), repr(attr) if op is Op.CONST else attr, dtype)
+        term = cls._interned.get(key)
+        if term is None:
+            term = cls._interned[key] = cls()
+            term.op, term.args, term.attr, term.dtype = op, key[1], attr, dtype
+            term.sources = (*term.args, *sources_of(term.indices))
+        return term
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        if self.op == LOAD:
+            return (self.attr.offset, *self.attr.mask)
+        return (self.attr,) if self.op == INDEX else self.attr if self.op == INSIDE else ()
+
+
+def sources_of(indices: Iterable[Index]) -> list[Term]:
+    return [datum.args[0] for x in indices for datum in index.data_in(x)]
+
+
+def constant(number: Number, dtype: DType) -> Term:
+    return Term.of(Op.CONST, (), dtype.convert(number), dtype)
+
+
+def of_index(x: Index) -> Term:
+    return constant(x, dtypes.int64) if isinstance(x, int) else Term.of(INDEX, (), x, dtypes.int64)
+
+
+def as_index(term: Term) -> Index | None:
+    return term.attr if term.dtype is dtypes.int64 and term.op in (INDEX, Op.CONST) else None
+
+
+def position(term: Term, extent: Index) -> Index:
+    """The term, clamped to `range(extent)`."""
+    known = as_index(term)
+    if known is not None:
+        return index.minimum(index.maximum(known, 0), extent - 1)
+    return 0 if extent == 1 else index.data(term, extent)
+
+
+def undecided(conditions: Iterable[Index]) -> Conditions:
+    return tuple(x for x in dict.fromkeys(conditions) if not index.nonnegative(x))
+
+
+def never(conditions: Conditions) -> bool:
+    return any(index.nonnegative(-1 - x) for x in conditions)
+
+
+def inside(conditions: Iterable[Index]) -> Term:
+    left = undecided(conditions)
+    return constant(not left, dtypes.bool) if not left or never(left) else Term.of(INSIDE, (), left, dtypes.bool)
+
+
+def load(buffer: Buffer, offset: Index, mask: Conditions = ()) -> Term:
+    mask = () if mask and index.within(offset, buffer.numel) else undecided(mask)
+    return constant(0, buffer.dtype) if never(mask) else Term.of(LOAD, (), Access(buffer, offset, mask), buffer.dtype)
+
+
+def operate(op: str, args: Sequence[Term], dtype: DType) -> Term:
+    """An elementwise primitive. Arithmetic on half precision is float32 arithmetic and a rounding."""
+    if op is Op.CAST:
+        return cast(args[0], dtype)
+    if op is Op.WHERE and (args[0].op is Op.CONST or args[1] is args[2]):
+        return args[1] if args[1] is args[2] or args[0].attr else args[2]
+    if op is not Op.BITCAST and args[-1].dtype.is_half:
+        wide = [cast(x, dtypes.widened(x.dtype)) for x in args]
+        return cast(operate(op, wide, dtypes.widened(dtype)), dtype)
+    # A device may round these its own way, and a value has the same bits whether or not its operand is known.
+    if all(x.op is Op.CONST for x in args) and op not in TRANSCENDENTAL and op not in (Op.FMA, Op.BITCAST):
+        return _folded(op, args, dtype)
+    if op in (Op.MUL, Op.DIV) and args[1].op is Op.CONST and args[1].attr == 1:
+        return args[0]
+    if op is Op.MUL and args[0].op is Op.CONST and args[0].attr == 1:
+        return args[1]
+    return _on_indices(op, args) or Term.of(op, args, None, dtype)
+
+
+def _folded(op: str, args: Sequence[Term], dtype: DType) -> Term:
+    return constant(apply(Op(op), [np.asarray(x.attr, x.dtype.numpy) for x in args], dtype).item(), dtype)
+
+
+def cast(x: Term, dtype: DType) -> Term:
+    if x.op is Op.CAST and dtypes.holds(x.dtype, x.args[0].dtype):
+        x = x.args[0]
+    if x.dtype is dtype:
+        return x
+    if x.op is Op.CONST:
+        return _folded(Op.CAST, [x], dtype)
+    if (x.dtype.is_half or dtype.is_half) and dtypes.float32 not in (x.dtype, dtype):
+        return cast(cast(x, dtypes.float32), dtype)
+    if x.op is Op.PARAM and x.dtype is dtypes.float64 and dtype is dtypes.float32:
+        return Term.of(Op.PARAM, (), x.attr, dtype)  # the host rounds it, so the device needs no float64
+    return Term.of(Op.CAST, (x,), None, dtype)
+
+
+def _on_indices(op: str, args: Sequence[Term]) -> Term | None:
+    """Keep arithmetic on positions symbolic, so that a gather by them is a view, and a mask of them has bounds."""
+    known = [as_index(x) for x in args]
+    if len(known) != 2 or known[0] is None or known[1] is None:
+        return None
+    a, b = known[0], known[1]
+    if max(-index.low(a), index.high(a), -index.low(b), index.high(b)) >= 1 << 31:
+        return None  # indices do not wrap
+    if op in COMPARISONS and op is not Op.NE:
+        return inside([b - a - 1] if op is Op.LT else [b - a] if op is Op.LE else [b - a, a - b])
+    if op in (Op.ADD, Op.SUB) or (op is Op.MUL and (isinstance(a, int) or isinstance(b, int))):
+        return of_index(a + b if op is Op.ADD else a - b if op is Op.SUB else a * b)
+    if op in (Op.DIV, Op.REM) and isinstance(b, int) and b > 0 and index.nonnegative(a):
+        return of_index(a // b if op is Op.DIV else a % b)
+    return None
+
+
+def select(condition: Term, a: Term, b: Term) -> Term:
+    return operate(Op.WHERE, (condition, a, b), a.dtype)
+
+
+def walk(roots: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
+    """Every term under the roots, sources first. It does not look behind the terms of `stop`."""
+    done: dict[Term, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        term, opened = stack.pop()
+        if term in done:
+            continue
+        if opened or term in stop:
+            done[term] = None
+        else:
+            stack.append((term, True))
+            stack += [(source, False) for source in reversed(term.sources)]
+    return list(done)
+
+
+def accesses(roots: Iterable[Term]) -> list[Access]:
+    return [term.attr for term in walk(roots) if term.op == LOAD]
+
+
+class Rewriter:
+    """Copies terms and indices with variables replaced, and with `on_load` making the loads."""
+
+    def __init__(self, values: Mapping[Expr, Index], on_load: Callable[..., Term] = load) -> None:
+        self.values, self.on_load = dict(values), on_load
+        self.copies: dict[Term, Term] = {}
+
+    def index(self, x: Index) -> Index:
+        for datum in index.data_in(x):
+            if datum not in self.values:
+                self.values[datum] = position(self.term(datum.args[0]), datum.extent)
+        return index.substitute(x, self.values)
+
+    def term(self, root: Term) -> Term:
+        for term in walk([root], self.copies):
+            if term not in self.copies:
+                self.copies[term] = self._copy(term)
+        return self.copies[root]
+
+    def _copy(self, term: Term) -> Term:
+        indices, args = tuple(map(self.index, term.indices)), [self.copies[x] for x in term.args]
+        if term.op == LOAD:
+            return self.on_load(term.attr.buffer, indices[0], indices[1:])
+        if term.op in (INDEX, INSIDE):
+            return of_index(indices[0]) if term.op == INDEX else inside(indices)
+        if term.op in (Op.CONST, Op.PARAM, Op.RANDOM, Op.REDUCE, Op.CONTRACT):
+            return Term.of(term.op, args, term.attr, term.dtype)
+        return operate(term.op, args, term.dtype)
+
+
+def describe(roots: Sequence[Term]) -> tuple[list[str], list[str]]:
+    """Lines that define the terms, and the name of each root."""
+    names: dict[Term, str] = {}
+    lines = []
+    for term in walk(roots):
+        if term.op in (Op.CONST, INDEX):
+            names[term] = str(term.attr)
+            continue
+        if term.op == LOAD:
+            text = f"{term.attr.buffer}[{term.attr.offset}]" + "".join(f" if {x} >= 0" for x in term.attr.mask)
+        else:
+            parts = [*(names[x] for x in term.args), *([] if term.attr is None else [str(term.attr)])]
+            text = f"{term.op}({', '.join(parts)})"
+        names[term] = f"t{len(lines)}"
+        lines.append(f"{names[term]}: {term.dtype.name} = {text}")
+    return lines, [names[root] for root in roots]
