@@ -121,7 +121,7 @@ class GradScaler:
         if overflow is None:
             raise AssertionError("GradScaler.step: none of the optimizer's parameters has a gradient")
         self._stepped.add(id(optimizer))
-        if not isinstance(optimizer, FusedOptimizer) or type(optimizer).step is not FusedOptimizer.step:
+        if not isinstance(optimizer, FusedOptimizer) or not optimizer._skips_on_device():
             return None if overflow.item() else optimizer.step(*args, **kwargs)
         optimizer._overflow = overflow
         try:

@@ -62,6 +62,9 @@ class FusedOptimizer(Optimizer):
                 raise ValueError(f"Invalid {name} value: {value}")
         super().__init__(params, defaults)
 
+    def _skips_on_device(self) -> bool:
+        return type(self).step is FusedOptimizer.step
+
     def _slots(self, group: Group) -> tuple[str, ...]:
         """The names of the state of each parameter."""
         raise NotImplementedError

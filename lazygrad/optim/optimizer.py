@@ -32,6 +32,8 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
         args = (self, *args)
         for hook in list(self._hooks("before step").values()):
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+        if not self._skips_on_device():
+            faults.raise_pending()
         result = step(*args, **kwargs)
         self._flush()
         for hook in list(self._hooks("after step").values()):
@@ -79,6 +81,10 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
             clear_gradients(group["params"], set_to_none)
+
+    def _skips_on_device(self) -> bool:
+        """Whether `step` itself writes nothing after a bad index or an overflow. If not, those are read before it."""
+        return False
 
     def _all_parameters(self) -> Iterator[Tensor]:
         return (p for group in self.param_groups for p in group["params"])

@@ -10,7 +10,7 @@ from lazygrad.engine import recorder
 
 def test_autocast_nests_and_decorates():
     def program(T, device):
-        layer, x = T.nn.Linear(3, 3), T.ones(2, 3)
+        layer, x = T.nn.Linear(3, 3).requires_grad_(False), T.ones(2, 3)
         with T.autocast("cpu"):
             seen = [layer(x).dtype, T.nn.functional.mse_loss(layer(x), x).dtype, T.is_autocast_enabled("cpu")]
             with T.autocast("cpu", enabled=False):

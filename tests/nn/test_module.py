@@ -90,7 +90,8 @@ def test_copies_keep_ties_and_are_independent(duplicate):
 def test_a_dropped_model_is_freed_without_the_collector():
     gc.disable()
     try:
-        assert weakref.ref(model_of(lazygrad).first.weight)() is None
+        weight = weakref.ref(model_of(lazygrad).first.weight)
+        assert weight() is None
     finally:
         gc.enable()
 

@@ -61,8 +61,10 @@ def test_constructors_have_pytorchs_arguments():
     }
     open_ended = {name for name in layers if any(x[0] == "args" for x in arguments(getattr(torch.nn, name)))}
     assert len(layers) > 90
-    for name in layers.keys() - open_ended - {"RNNCell"}:
-        assert arguments(layers[name]) == arguments(getattr(torch.nn, name)), name
+    different = {
+        name for name in layers.keys() - open_ended if arguments(layers[name]) != arguments(getattr(torch.nn, name))
+    }
+    assert different == {"Hardtanh"}  # which lacks two deprecated names
 
 
 @pytest.mark.parametrize("settings", [{}, {"momentum": None}, {"track_running_stats": False, "affine": False}])

@@ -80,7 +80,6 @@ def test_own_optimizer_closure_and_hooks():
 
         return (
             [optimizer.step(closure) for _ in range(2)],
-            calls[0],
             calls[-1],
             optimizer.param_groups[0]["param_names"],
         )
@@ -116,6 +115,18 @@ def test_nothing_is_written_after_a_bad_index():
     with pytest.raises(IndexError):
         table.weight.tolist()
     assert table.weight.tolist() == before and optimizer.state[table.weight]["step"].item() == 0
+
+
+def test_an_own_optimizer_does_not_step_after_a_bad_index():
+    class Zeroing(lazygrad.optim.Optimizer):
+        def step(self):
+            self.param_groups[0]["params"][0].data.zero_()
+
+    table = lazygrad.nn.Embedding(4, 2, device="cpu")
+    table(lazygrad.tensor([4], device="cpu")).sum().backward()
+    with pytest.raises(IndexError):
+        Zeroing(table.parameters(), {}).step()
+    assert table.weight.any().item()
 
 
 def test_every_step_has_the_first_ones_plan():

@@ -75,7 +75,7 @@ class MultiheadAttention(Module):
     def _reset_parameters(self) -> None:
         for x in (*self.parameters(recurse=False), self.out_proj.bias):
             if x is not None:
-                {1: init.zeros_, 2: init.xavier_uniform_, 3: init.xavier_normal_}[x.ndim](x)  # type: ignore[operator]
+                {1: init.zeros_, 2: init.xavier_uniform_, 3: init.xavier_normal_}[x.ndim](x)
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         joined, bias = self.in_proj_weight, self.in_proj_bias

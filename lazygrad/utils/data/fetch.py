@@ -55,7 +55,8 @@ class Fetcher:
     def _gather(self, indices: Any) -> list[Tensor]:
         dataset = self.dataset
         while type(dataset) is Subset:
-            dataset, indices = dataset.dataset, [dataset.indices[i] for i in indices]
+            indices = [dataset.indices[i] for i in indices]
+            dataset = dataset.dataset
         rows, size = np.array([int(i) for i in indices], np.int64), len(dataset)
         if ((rows < -size) | (rows >= size)).any():
             raise IndexError(f"indices from {rows.min()} to {rows.max()} are out of range for {size} samples")
