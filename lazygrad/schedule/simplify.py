@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lazygrad.graph import build, dtypes
-from lazygrad.graph.graph import Graph
+from lazygrad.graph.graph import Graph, without_rules
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 
@@ -72,6 +72,7 @@ def _update(node: Value) -> Value:
 
 
 _RULES: dict[Op, Callable[[Value], Value]] = {
+    Op.CUSTOM: without_rules,
     Op.CAST: _cast,
     Op.RESHAPE: _same_shape,
     Op.BROADCAST: _same_shape,
