@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from lazygrad.engine import recorder
+from lazygrad.engine import inspect, recorder
 from lazygrad.runtime.backends import open_devices
 from lazygrad.runtime.counters import counters
 from lazygrad.tensors.base import TensorBase
@@ -34,8 +34,6 @@ def synchronize() -> None:
 
 def kernels(*tensors: Tensor, backend: str | None = None) -> list[Any]:
     """The kernels that realizing would launch, in order, each with a `name` and a `source`. Nothing runs."""
-    from lazygrad.engine import inspect
-
     return inspect.kernels(_values("kernels", tensors), backend)
 
 

@@ -47,6 +47,13 @@ def test_work_waits_until_it_is_asked_for(run):
     assert lg.stats().peak_bytes >= lg.stats().bytes_in_use >= x.nbytes
 
 
+@pytest.mark.parametrize("backend", [None, "cuda", "opencl", "llvm"])
+def test_kernels_are_shown_without_being_run(backend):
+    x, before = lg.rand(8).exp(), lg.stats().kernels_launched
+    (kernel,) = lg.kernels(x, backend=backend)
+    assert kernel.name in kernel.source and lg.stats().kernels_launched == before
+
+
 def test_compile_keeps_the_function():
     assert lg.compile(abs, mode="max-autotune") is lg.compile(fullgraph=True)(abs) is abs
 
