@@ -375,6 +375,8 @@ def flatten(coordinates: Sequence[Index], shape: Sequence[Index]) -> Index:
 
 def unflatten(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     """The coordinates of a row-major position. One that is out of range spills into the first axis longer than 1."""
+    if 0 in shape:
+        return (0,) * len(shape)
     first = next((axis for axis, extent in enumerate(shape) if extent != 1), len(shape))
     coordinates: list[Index] = [0] * len(shape)
     for axis in range(len(shape) - 1, first - 1, -1):
