@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # A pattern has one of these for each item of a key, or the (length, step) of a slice.
 _KEEP, _PICK, _NEW = "keep", "pick", "new"
 _WHOLE = slice(None)
-_ASSIGNABLE: tuple[type, ...] = (TensorBase, int, float, np.number, np.bool_)
+_ASSIGNABLE: Any = (TensorBase, int, float, np.number, np.bool_)
 _BASIC = {int, slice, type(None), type(...)}
 
 
