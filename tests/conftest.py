@@ -4,15 +4,41 @@ import os
 
 import pytest
 
+from lazygrad.engine import plan, plan_cache, recorder
+from lazygrad.graph.target import H100
+from lazygrad.runtime.backends import device_count, open_device
+from lazygrad.runtime.launch import Source
+
 BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
+_compiled_for_cuda = set()
+
+
+class PlanThatAlsoCompilesForCuda(plan.Plan):
+    """NVRTC needs no GPU, so a machine without one still checks every kernel that the CUDA tests would run."""
+
+    def __init__(self, graph, donated, device):
+        from lazygrad.runtime.nvrtc import compile_cubin
+
+        for kernel in plan.compile_graph(graph, donated, H100)[1]:
+            if kernel.source not in _compiled_for_cuda:
+                compile_cubin(Source(kernel.name, kernel.source), H100.capability)
+                _compiled_for_cuda.add(kernel.source)
+        super().__init__(graph, donated, device)
 
 
 @pytest.fixture(params=BACKENDS)
-def device(request):
-    from lazygrad.runtime.backends import open_device
-
+def device(request, monkeypatch):
     try:
         open_device(request.param)
     except RuntimeError as error:
         pytest.skip(str(error))
+    if request.param == "cpu" and "cuda" in BACKENDS and not device_count("cuda"):
+        monkeypatch.setattr(plan_cache, "Plan", PlanThatAlsoCompilesForCuda)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans(monkeypatch):
+    """What a test compiles does not depend on the sizes, or the pending work, that earlier tests left."""
+    monkeypatch.setattr(recorder, "plans", plan_cache.PlanCache())
+    monkeypatch.setattr(recorder.thread, "tape", recorder.Tape())

@@ -129,7 +129,7 @@ class Writer(Builder):
 
     def _atom(self, atom: Expr) -> Reg:
         if atom.kind in ("size", "loop"):
-            return self.bound[atom] if atom.kind == "loop" else self.scalar(atom, self.index_type(atom))
+            return self.bound[atom] if atom.kind == "loop" else self.scalar(atom, dtypes.int64)
         x, y = atom.args
         lift = index.ceildiv(-index.low(x), max(index.low(y), 1)) if atom.kind in ("div", "mod") else 0
         lift = 0 if index.nonnegative(x) else lift  # a multiple of the divisor that makes division round down

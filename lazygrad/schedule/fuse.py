@@ -93,7 +93,7 @@ class _Fusion:
         return None
 
     def _is_copy_to_write_into(self, loop: Loop) -> bool:
-        return loop.stores[0].buffer in self.bases and len(loop.terms) == len(loop.loads) == 1
+        return loop.is_copy and loop.writes[0] in self.bases
 
     def _would_lose_its_place(self, group: _Group, loop: Loop) -> bool:
         """An update of a parameter must stay after the parameter's other readers."""

@@ -65,6 +65,10 @@ class Loop:
         return [store.buffer for store in self.stores]
 
     @property
+    def is_copy(self) -> bool:
+        return self.kind == "map" and len(self.stores) == len(self.terms) == len(self.loads) == 1
+
+    @property
     def indices(self) -> list[Index]:
         return [*(store.offset for store in self.stores), *(x for term in self.terms for x in term.indices)]
 

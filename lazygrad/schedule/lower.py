@@ -28,7 +28,9 @@ class Program:
 def lower(graph: Graph, storage: Storage) -> Program:
     lowering = _Lowering(graph)
     for node in graph.nodes:
-        if node in storage.in_place:
+        if node in storage.stored and node.op is not Op.INPUT and 0 in node.shape:
+            lowering.layouts[node] = Layout(Buffer("empty", node.dtype, 0), ())
+        elif node in storage.in_place:
             lowering.write_in_place(node)
         elif node.op is Op.CONTRACT:
             lowering.contraction(node)

@@ -6,12 +6,12 @@ import bisect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from lazygrad.graph.index import Expr, evaluate
+from lazygrad.graph.index import Expr, evaluate, variables
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store
 from lazygrad.schedule.lower import Program
-from lazygrad.schedule.terms import Buffer
+from lazygrad.schedule.terms import Buffer, Term
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Schedule:
                 if holds.get(self.home(buffer)) is not buffer and not (buffer is loop.base and buffer in copies):
                     raise AssertionError(f"{buffer} is not in memory when this reads it: {loop}")
             holds.update({self.home(buffer): buffer for buffer in loop.writes})
-        if any(holds.get(self.home(buffer)) is not buffer for buffer in self.outputs):
+        if any(holds.get(self.home(buffer)) is not buffer for buffer in self.outputs if buffer.numel != 0):
             raise AssertionError("an output is not in memory at the end")
 
     def __str__(self) -> str:
@@ -61,28 +61,45 @@ def assign_memory(program: Program, donated: Collection[Buffer]) -> Schedule:
         dying = [x for x in loop.reads if last_read[x] is loop and x not in untouchable]
         if loop.base is not None:
             homes[loop.writes[0]] = homes.get(loop.base, loop.base)
-        for store in loop.stores if loop.kind in ("map", "contract") else ():
+        for store, old in _takeovers(loop, dying):
             # Temporaries need no help: they share an arena. An output that takes over an input saves an allocation.
-            eligible = (
-                dying if store.buffer in bases else [x for x in dying if x in donated and store.buffer in outputs]
-            )
-            old = next((x for x in reversed(eligible) if _may_overwrite(loop, store, x)), None)
-            if old is not None:
+            wanted = store.buffer in bases or (store.buffer in outputs and old in donated)
+            if wanted and old in dying and store.buffer not in homes:
                 dying.remove(old)
                 homes[store.buffer] = homes.get(old, old)
-        if not (
-            len(loop.stores) == len(loop.terms) == len(loop.loads) == 1 and not loop.base and loop.writes[0] in homes
-        ):
+        if not (loop.is_copy and loop.writes[0] in homes):
             loops.append(loop)
     return Schedule(program.inputs, program.outputs, tuple(loops), homes)
 
 
-def _may_overwrite(loop: Loop, store: Store, old: Buffer) -> bool:
-    """Each element must be read only by the point that writes it."""
-    operands = terms.accesses(term for term in loop.terms if term.op is Op.CONTRACT)
-    same_size = old.dtype is store.buffer.dtype and old.numel == store.buffer.numel
-    same_place = all(x.offset == store.offset for x in loop.loads if x.buffer is old)
-    return same_size and same_place and all(x.buffer is not old for x in operands)
+def _takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffer]]:
+    """The buffers that each store could overwrite, because each element is read only by the point that writes it.
+
+    Those that reach the store most directly come first, so a parameter keeps its own memory from step to step.
+    """
+    if loop.kind == "scatter" or not dying:
+        return []
+    per_element = [store for store in loop.stores if not variables(store.offset).isdisjoint(loop.inner)]
+    repeated = [term for term in loop.terms if term.op in (Op.CONTRACT, Op.REDUCE)] + [x.value for x in per_element]
+    free = set(dying) - {x.buffer for x in terms.accesses(repeated)}
+    found = []
+    for store in loop.stores:
+        for term, distance in _distances(store.value).items():
+            old = term.attr.buffer if term.op == terms.LOAD else None
+            if old in free and (old.dtype, old.numel) == (store.buffer.dtype, store.buffer.numel):
+                in_step = all(x.offset == store.offset for x in loop.loads if x.buffer is old)
+                found += [(distance, store, old)] * in_step
+    return [(store, old) for _, store, old in sorted(found, key=lambda entry: entry[0])]
+
+
+def _distances(root: Term) -> dict[Term, int]:
+    distances, queue = {root: 0}, [root]
+    for term in queue:
+        for source in term.args:
+            if source not in distances:
+                distances[source] = distances[term] + 1
+                queue.append(source)
+    return distances
 
 
 def pack(

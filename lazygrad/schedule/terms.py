@@ -141,8 +141,9 @@ def _folded(op: str, args: Sequence[Term], dtype: DType) -> Term:
 
 
 def cast(x: Term, dtype: DType) -> Term:
-    if x.op is Op.CAST and dtypes.holds(x.dtype, x.args[0].dtype):
-        x = x.args[0]
+    """Half precision converts only to and from float32."""
+    if x.op is Op.CAST and x.args[0].dtype is dtype and dtypes.holds(x.dtype, dtype):
+        return x.args[0]
     if x.dtype is dtype:
         return x
     if x.op is Op.CONST:

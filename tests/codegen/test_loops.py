@@ -1,0 +1,75 @@
+"""Elementwise loops, reductions and scatters, on shapes that reach each schedule and each tail."""
+
+import numpy as np
+import pytest
+from oracle import compare, noise
+
+import lazygrad
+
+REDUCTIONS = [
+    ((5, 10), 1),
+    ((301, 77), 1),
+    ((40, 2048), 1),
+    ((3, 20011), 1),
+    ((2, 300007), 1),
+    ((77, 301), 0),
+    ((5003, 3), 0),
+    ((2048, 96), 0),
+    ((6, 33, 10), 1),
+    ((12, 5, 13, 9), (0, 2, 3)),
+    ((150001,), 0),
+]
+
+
+@pytest.mark.parametrize("shape, dim", REDUCTIONS, ids=str)
+def test_reductions_and_their_broadcasts(device, shape, dim):
+    def program(T, device):
+        x = noise(T, device, *shape)
+        below = x - x.amax(dim, keepdim=True)
+        results = x.mean(dim), below.exp() / below.exp().mean(dim, keepdim=True), (below == 0).sum(dim)
+        return T.realize(*results) if T is lazygrad else results
+
+    compare(program, device, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (7,), (3, 5), (4099, 33), (70001,), (37, 3, 1024)], ids=str)
+def test_elementwise_with_broadcasts_and_transposes(device, shape):
+    def program(T, device):
+        x, row = noise(T, device, *shape), noise(T, device, *shape[-1:], seed=1)
+        order = list(range(len(shape)))[::-1]
+        return (x * row + 1).permute(order) > 0.5, (x - row).half()
+
+    compare(program, device)
+
+
+def test_a_long_sum_keeps_its_digits(device):
+    tenths = lazygrad.full((4_000_000, 2), 0.1, device=device).realize()
+    np.testing.assert_allclose([tenths.sum().item() / 2, *tenths.sum(0).tolist()], 400_000, rtol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "int32", "int16"])
+def test_colliding_additions(device, dtype):
+    def program(T, device):
+        rows = T.tensor(np.random.default_rng(0).integers(0, 5, 700), device=device)
+        values = (noise(T, device, 700, 21) * 4).round().to(getattr(T, dtype))
+        return T.zeros(5, 21, dtype=values.dtype, device=device).index_add(0, rows, values)
+
+    compare(program, device)
+
+
+def test_a_deterministic_scatter_adds_in_order(device):
+    rng = np.random.default_rng(0)
+    rows, values = rng.integers(0, 3, 5000), rng.standard_normal(5000).astype(np.float32)
+    expected = np.zeros(3, np.float32)
+    np.add.at(expected, rows, values)
+    lazygrad.use_deterministic_algorithms(True)
+    try:
+        operands = lazygrad.tensor(rows, device=device), lazygrad.tensor(values, device=device)
+        assert lazygrad.zeros(3, device=device).index_add(0, *operands).tolist() == expected.tolist()
+    finally:
+        lazygrad.use_deterministic_algorithms(False)
+
+
+def test_positions_past_32_bits(device):
+    wide = lazygrad.arange(70_000, device=device).realize().expand(70_000, 70_000).reshape(-1)
+    assert wide[4_899_999_997:].tolist() == [69_997, 69_998, 69_999]

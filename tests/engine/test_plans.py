@@ -1,0 +1,158 @@
+"""A loop settles into cached plans, and a cached plan is never used for work that differs."""
+
+import gc
+import math
+
+import numpy as np
+import pytest
+from oracle import compare, noise
+
+import lazygrad as torch
+from lazygrad.engine import recorder
+
+nn, F = torch.nn, torch.nn.functional
+
+
+def counts():
+    stats = torch.stats()
+    return stats.kernels_compiled, stats.plans_built, stats.bytes_in_use
+
+
+def mlp(T, device, dropout=0.0):
+    layers = T.nn.Linear(20, 32), T.nn.ReLU(), T.nn.Dropout(dropout), T.nn.Linear(32, 4)
+    model = T.nn.Sequential(*layers).to(device)
+    with T.no_grad():
+        for seed, p in enumerate(model.parameters()):
+            p.copy_(noise(T, device, *p.shape, seed=seed) / 4)
+    return model
+
+
+@pytest.mark.parametrize("total_in_place", [True, False])
+@pytest.mark.parametrize("optimizer_name", ["SGD", "AdamW"])
+def test_a_training_loop_settles(device, optimizer_name, total_in_place):
+    gc.collect()
+    model, data = mlp(torch, device, dropout=0.1), noise(torch, device, 512, 20)
+    labels = (data[:, 0] > 0).long()
+    optimizer, total, seen = getattr(torch.optim, optimizer_name)(model.parameters(), lr=0.1), 0, []
+    for step in range(200):
+        optimizer.param_groups[0]["lr"] = 0.05 / (1 + step // 30)
+        at = step * 7 % 480
+        loss = F.cross_entropy(model(data[at : at + 32]), labels[at : at + 32])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if total_in_place:
+            total += loss.detach()
+        else:
+            total = total + loss.detach()
+        seen.append(counts())
+    assert set(seen[10:]) == {seen[10]}
+    assert 0 < total.item() / 200 < 0.8 * math.log(4)
+
+
+def test_a_loop_with_its_own_update_and_no_read_settles(device):
+    gc.collect()
+    w, x, seen = noise(torch, device, 20, 20, grad=True), noise(torch, device, 32, 20, seed=1), []
+    for _ in range(40):
+        (x @ w).square().mean().backward()
+        with torch.no_grad():
+            w -= 0.5 * w.grad
+        w.grad = None
+        seen.append(counts())
+    assert set(seen[10:]) == {seen[10]}
+    assert (x @ w).square().mean().item() < 2
+
+
+@pytest.mark.parametrize("sizes", [(32, 64, 17, 5, 100, 1, 20, 4, 257, 33), (2, 3, 4, 900, 8, 7, 1, 31, 16, 50)])
+def test_new_batch_sizes_compile_nothing(device, sizes):
+    compiled = []
+
+    def program(T, device):
+        model, losses = mlp(T, device), []
+        optimizer = T.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for size in sizes:
+            loss = T.nn.functional.cross_entropy(model(noise(T, device, size, 20)), T.arange(size, device=device) % 4)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            if T is torch:
+                compiled.append(counts()[:2])
+        return losses, list(model.parameters())
+
+    compare(program, device, rtol=1e-3, atol=1e-4)
+    assert set(compiled[2:]) == {compiled[2]}
+
+
+SIZED = {
+    "attention": lambda T, x: T.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "flattened rows": lambda T, x: x.reshape(-1, 8).softmax(0).reshape(x.shape).mean(1),
+    "shifted": lambda T, x: T.cat([x[:, 1:], x[:, -1:].flip(0)], 1) * T.arange(x.shape[1], device=x.device)[:, None],
+    "convolution": lambda T, x: T.nn.functional.conv2d(x[None, None, :, :, 0], x[:2, None, :1, :3], stride=2, padding=1),
+}
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_two_changing_sizes_give_the_right_values_and_gradients(device, name):
+    def program(T, device):
+        results = []
+        for batch, length in [(2, 6), (3, 9), (5, 4), (7, 33), (2, 19), (4, 4)]:
+            x = noise(T, device, batch, length, 8, grad=True)
+            y = SIZED[name](T, x)
+            results.append((y.detach(), *T.autograd.grad((y * y).sum(), x)))
+            if T is torch:
+                T.realize(*results[-1])
+        return results
+
+    compare(program, device, rtol=1e-3, atol=1e-4)
+
+
+def test_a_number_that_changes_takes_effect(device):
+    x = torch.tensor([1.0, -2.0], device=device)
+    for number in (0.0, -0.0, 2.5, math.inf, 1e300, 2.5):
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal((1 / (x * number)).tolist(), 1 / (np.float32([1, -2]) * np.float32(number)))
+    assert torch.stats().plans_built > 0 and [(x + n).tolist()[0] for n in (1, True, 3)] == [2, 2, 4]
+
+
+def test_equal_numbers_and_operands_are_not_merged_for_good(device):
+    x, y = torch.tensor([1.0, 2.0], device=device), torch.tensor([10.0, 20.0], device=device)
+    cases = [(x, x, 2.0, 2.0), (x, x, 3.0, 3.0), (x, y, 3.0, 3.0), (x, x, 4.0, 5.0)]
+    assert [(a * p + b * q).tolist()[0] for a, b, p, q in cases] == [4, 6, 33, 9]
+
+
+def test_sizes_that_settle_get_a_plan_of_their_own():
+    def plans_for(size, runs):
+        x, before = noise(torch, "cpu", size, 512).realize(), torch.stats().plans_built
+        for _ in range(runs):
+            (x @ x.T).realize()
+        return torch.stats().plans_built - before
+
+    assert [plans_for(8, 1), plans_for(9, 1), plans_for(10, 50), plans_for(700, 2), plans_for(800, 9)] == [1, 1, 0, 0, 1]
+
+
+def test_a_read_before_backward_runs_no_product_twice():
+    model = mlp(torch, "cpu")
+    loss = model(noise(torch, "cpu", 16, 20)).square().mean()
+    loss.item()
+    loss.backward()
+    names = [kernel.name for kernel in torch.kernels(*(p.grad for p in model.parameters()))]
+    assert sum(name.startswith("gemm") for name in names) == 3
+
+
+def test_unrelated_work_stays_lazy():
+    x = noise(torch, "cpu", 50, 50).realize()
+    wanted, other = x + 1, (x @ x).exp()
+    wanted.realize()
+    assert len(torch.kernels(other)) == 1 and torch.kernels(wanted) == []
+
+
+@pytest.mark.parametrize("limit, amount", [("MAX_PENDING_CALLS", 64), ("MAX_PINNED_BYTES", 1 << 16)])
+def test_pending_work_is_bounded(monkeypatch, limit, amount):
+    monkeypatch.setattr(recorder, limit, amount)
+    gc.collect()
+    total, start, most = torch.zeros(32, 32, device="cpu"), torch.stats().bytes_in_use, 0
+    for _ in range(400):
+        total = total + torch.tensor(np.ones((32, 32), np.float32), device="cpu")
+        most = max(most, torch.stats().bytes_in_use - start)
+    assert most < 100 * 4096 and total[3, 3].item() == 400

@@ -1,0 +1,67 @@
+"""Buffers are reused, and overwritten only when nothing can tell."""
+
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import noise
+
+import lazygrad as torch
+from lazygrad.graph import dtypes
+from lazygrad.runtime.counters import counters
+from lazygrad.schedule.memory import pack
+from lazygrad.schedule.terms import Buffer
+
+
+def extra_peak(action):
+    before = counters.peak_bytes = counters.bytes_in_use
+    action()
+    return counters.peak_bytes - before
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 5), st.integers(1, 999)), max_size=20))
+def test_live_temporaries_never_overlap(requests):
+    lifetimes = {Buffer("b", dtypes.uint8, size): (start, start + span) for start, span, size in sorted(requests)}
+    offsets, total = pack(lifetimes, {}, 64)
+    assert all(offset % 64 == 0 and offset + x.numel <= total for x, offset in offsets.items())
+    for a, b in itertools.combinations(lifetimes, 2):
+        if lifetimes[b][0] <= lifetimes[a][1]:
+            assert offsets[a] + a.numel <= offsets[b] or offsets[b] + b.numel <= offsets[a]
+
+
+def test_a_chain_of_products_needs_two_temporaries(device):
+    x = w = (noise(torch, device, 64, 64) / 8).realize()
+    for _ in range(12):
+        x = x @ w
+    assert extra_peak(x.realize) <= 3 * 64 * 64 * 4
+
+
+def test_an_update_and_a_slice_write_allocate_nothing(device):
+    x, row = torch.realize(noise(torch, device, 100, 64), noise(torch, device, 64, seed=1))
+    expected = x.cpu().numpy() * 2
+    expected[7] = row.cpu().numpy()
+    assert extra_peak(lambda: x.mul_(2).realize()) == 0
+    x[7] = row
+    assert extra_peak(x.realize) == 0
+    assert (x.cpu().numpy() == expected).all()
+
+
+def test_a_buffer_with_another_reader_is_not_overwritten(device):
+    x = torch.arange(6.0, device=device).realize()
+    pending, twin = x + 100, x.clone().realize()
+    x.neg_().realize()
+    twin[0] = 9.0
+    assert (twin.tolist(), pending.tolist()) == ([9, 1, 2, 3, 4, 5], [100, 101, 102, 103, 104, 105])
+    assert x.tolist() == [0, -1, -2, -3, -4, -5]
+
+
+def test_an_optimizer_updates_in_place(device):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64)).to(device)
+    optimizer, x, buffers = torch.optim.AdamW(model.parameters()), noise(torch, device, 8, 64), set()
+    for _ in range(4):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+        moments = [optimizer.state[p][name] for p in model.parameters() for name in ("exp_avg", "exp_avg_sq")]
+        buffers.add(tuple(id(t._value().buffer) for t in (*model.parameters(), *moments)))
+    assert len(buffers) == 1
