@@ -1,0 +1,40 @@
+"""The pages' samples run and print what they show, their links lead somewhere, and the API reference is current."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+BETWEEN = "--- next sample ---"
+
+
+@pytest.mark.parametrize("name", [name for name, text in PAGES.items() if "import lazygrad as torch\n" in text])
+def test_samples_print_what_the_page_shows(name, tmp_path):
+    """A page's samples are one program. A text block right after a sample is its output."""
+    samples, shown = zip(*SAMPLE.findall(PAGES[name]), strict=True)
+    program = f"print({BETWEEN!r})\n".join(samples)
+    environment = os.environ | {"LAZYGRAD_BACKEND": "cpu", "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", program]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    for got, want in zip(result.stdout.split(f"{BETWEEN}\n"), shown, strict=True):
+        assert got == want or not want
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_files(name):
+    folder = ROOT if name == "README.md" else ROOT / "docs"
+    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", PAGES[name])
+    assert [target for target in targets if not (folder / target).exists()] == []
+
+
+def test_api_reference_is_current():
+    render = runpy.run_path(str(ROOT / "docs/generate_api.py"))["render"]
+    assert render().splitlines() == PAGES["api.md"].splitlines(), "run `make docs`"
