@@ -12,8 +12,8 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import Index
-from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value, constant
+from lazygrad.graph.ops import ELEMENTWISE, Op
+from lazygrad.graph.value import Shape, Value, constant
 
 
 def assemble(work: Work, sizes: Sequence[Index] | None = None, changing: Sequence[bool] | None = None) -> Graph:
@@ -52,11 +52,22 @@ def assemble(work: Work, sizes: Sequence[Index] | None = None, changing: Sequenc
             elif node.op is Op.CONST:
                 copies[node] = scalar(node.attrs[0], node.dtype, constants)
             else:
-                copies[node] = Value(node.op, [copies[x] for x in node.inputs], node.attrs, shape, node.dtype)
-                copies[node].origin = signature.name
-        results = [copies[x] for x in signature.body.outputs]
+                copies[node] = _instance(node, [copies[x] for x in node.inputs], shape)
+                copies[node].origin = copies[node].origin or signature.name
+        results = [copies[x] for x in signature.template.outputs]
         values[call] = results[0] if signature.single else results
     return Graph(tuple(values[x] for x in work.leaves), tuple(values[x] for x in work.outputs))
+
+
+def _instance(node: Value, operands: list[Value], shape: Shape) -> Value:
+    def spread(x: Value) -> Value:
+        return x if x.shape == shape else Value(Op.BROADCAST, (x,), (), shape, x.dtype)
+
+    if node.op is Op.BROADCAST:
+        return spread(operands[0])
+    return Value(
+        node.op, list(map(spread, operands)) if node.op in ELEMENTWISE else operands, node.attrs, shape, node.dtype
+    )
 
 
 def declared_changing(work: Work) -> list[bool]:

@@ -64,6 +64,22 @@ class Skeleton:
         return cls._interned.setdefault((name, structure, tuple(map(place, outputs))), cls())
 
 
+def _bare(x: Value) -> Value:
+    while x.op is Op.BROADCAST:
+        x = x.inputs[0]
+    return x
+
+
+def _explicit(x: Value) -> Value:
+    return Value(Op.BROADCAST, (_bare(x),), (), x.shape, x.dtype) if x.shape else _bare(x)
+
+
+def _with_regular_broadcasts(node: Value) -> Value:
+    if node.op in (Op.INPUT, Op.BROADCAST, Op.CUSTOM):
+        return without_rules(node)
+    return node.with_inputs([_bare(x) if node.op in ELEMENTWISE else _explicit(x) for x in node.inputs])
+
+
 _FREE = VIEWS | {Op.INPUT, Op.CONST}
 _POINTWISE = _FREE | ELEMENTWISE | {Op.IOTA}
 
@@ -85,9 +101,18 @@ class Signature:
         return self.graph.rewritten(without_rules)
 
     @cached_property
+    def template(self) -> Graph:
+        """The body in a form that is the same whether or not a size happens to be 1.
+
+        Operands of elementwise primitives broadcast implicitly here, and all others explicitly.
+        """
+        graph = self.graph.rewritten(_with_regular_broadcasts)
+        return Graph(graph.inputs, tuple(map(_explicit, graph.outputs)))
+
+    @cached_property
     def nodes(self) -> list[Value]:
-        """Every input, used or not, and then the body."""
-        return [*self.body.inputs, *(x for x in self.body.nodes if x.op is not Op.INPUT)]
+        """Every input, used or not, and then the template."""
+        return [*self.template.inputs, *(x for x in self.template.nodes if x.op is not Op.INPUT)]
 
     @cached_property
     def is_free(self) -> bool:
@@ -105,7 +130,7 @@ class Signature:
 
     @cached_property
     def skeleton(self) -> Skeleton:
-        return Skeleton.of(self.name, self.nodes, self.body.outputs)
+        return Skeleton.of(self.name, self.nodes, self.template.outputs)
 
     @cached_property
     def sizes(self) -> np.ndarray:
