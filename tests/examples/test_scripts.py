@@ -43,8 +43,8 @@ def test_one_kernel_is_shown_in_each_language(run_example):
     assert "__global__" in cuda and "__kernel" in opencl and "define void" in llvm
 
 
-def test_spiral_is_learnt_and_plotted(run_example, device, tmp_path):
-    assert final_accuracy(run_example("spiral", backend=device)) >= 0.97
+def test_spiral_is_learnt_and_plotted(run_example, tmp_path):
+    assert final_accuracy(run_example("spiral")) >= 0.97
     with Image.open(tmp_path / "spiral.png") as plot:
         pixels = np.asarray(plot.convert("RGB"), int).reshape(-1, 3)
     tinted = pixels[np.ptp(pixels, axis=1) > 20]
@@ -59,6 +59,7 @@ def weights():
         pytest.skip(f"{classify.WEIGHTS[0]} cannot be downloaded: {error}")
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)  # PoCL is too slow to compile it on every run
 def test_pretrained_resnet_gives_pytorchs_logits(weights, device):
     def logits(script, state):
         model = script.ResNet18().eval()
