@@ -11,7 +11,6 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.ir import Array, Reg
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
-from lazygrad.graph.index import Index
 from lazygrad.graph.ops import COMPARISONS, Op
 from lazygrad.graph.target import Target
 
@@ -132,8 +131,7 @@ class Builder:
         self.add(ir.Assign(variable, self.splat(value, variable.lanes)))
 
     def array(self, name: str, dtype: DType, space: str, length: int) -> Array:
-        ends: list[Index] = [x.start + x.length * x.dtype.itemsize for x in self.arrays if x.space == space]
-        start: Any = -(-ends[-1] // 128) * 128 if ends else 0
+        start = -(-max((x.end for x in self.arrays if x.space == space), default=0) // 128) * 128
         self.arrays.append(Array(self.fresh(name), dtype, space, length, start=start))
         return self.arrays[-1]
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazygrad.graph.dtypes import DType
-from lazygrad.graph.index import Expr, Index
+from lazygrad.graph.index import Expr, Index, high
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.terms import Buffer
 
@@ -74,6 +74,10 @@ class Array:
     length: Index
     written: bool = True
     start: int = 0  # in bytes, within shared or scratch memory
+
+    @property
+    def end(self) -> int:
+        return self.start + high(self.length) * self.dtype.itemsize
 
 
 @dataclass
@@ -185,7 +189,7 @@ class Kernel:
     threads: int
 
     def nbytes(self, space: str) -> int:
-        return max((x.start + x.length * x.dtype.itemsize for x in self.arrays if x.space == space), default=0)  # type: ignore[type-var, return-value]
+        return max((x.end for x in self.arrays if x.space == space), default=0)
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -75,7 +75,7 @@ class Loop:
     @cached_property
     def places(self) -> list[tuple[Buffer, Index]]:
         """Every store and load, those that move the most memory first."""
-        places = [(x.buffer, x.offset) for x in (*self.stores, *self.loads)]
+        places = [x[:2] for x in self.stores] + [x[:2] for x in self.loads]
         return sorted(places, key=lambda place: -footprint(*place))
 
     @property

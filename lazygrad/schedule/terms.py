@@ -229,7 +229,7 @@ class Rewriter:
 def describe(roots: Sequence[Term]) -> tuple[list[str], list[str]]:
     """Lines that define the terms, and the name of each root."""
     names: dict[Term, str] = {}
-    lines = []
+    lines: list[str] = []
     for term in walk(roots):
         if term.op in (Op.CONST, INDEX):
             names[term] = str(term.attr)

@@ -22,7 +22,9 @@ print(x.device.type, before, stats.kernels_compiled, stats.kernels_loaded, x.sum
 
 
 def run(tmp_path, **variables):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("LAZYGRAD_") or "BINDING" in name}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("LAZYGRAD_") or "BINDING" in name
+    }
     environment |= {"LAZYGRAD_BACKEND": "LLVM", "LAZYGRAD_CACHE": str(tmp_path / "cache")}
     environment |= {f"LAZYGRAD_{name}": str(value) for name, value in variables.items()}
     root = Path(__file__).parents[2]

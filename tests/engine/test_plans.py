@@ -88,7 +88,9 @@ SIZED = {
     "attention": lambda T, x: T.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True),
     "flattened rows": lambda T, x: x.reshape(-1, 8).softmax(0).reshape(x.shape).mean(1),
     "shifted": lambda T, x: T.cat([x[:, 1:], x[:, -1:].flip(0)], 1) * T.arange(x.shape[1], device=x.device)[:, None],
-    "convolution": lambda T, x: T.nn.functional.conv2d(x[None, None, :, :, 0], x[:2, None, :1, :3], stride=2, padding=1),
+    "convolution": lambda T, x: T.nn.functional.conv2d(
+        x[None, None, :, :, 0], x[:2, None, :1, :3], stride=2, padding=1
+    ),
 }
 
 
@@ -128,7 +130,13 @@ def test_sizes_that_settle_get_a_plan_of_their_own():
             (x @ x.T).realize()
         return torch.stats().plans_built - before
 
-    assert [plans_for(8, 1), plans_for(9, 1), plans_for(10, 50), plans_for(700, 2), plans_for(800, 9)] == [1, 1, 0, 0, 1]
+    assert [plans_for(8, 1), plans_for(9, 1), plans_for(10, 50), plans_for(700, 2), plans_for(800, 9)] == [
+        1,
+        1,
+        0,
+        0,
+        1,
+    ]
 
 
 def test_a_read_before_backward_runs_no_product_twice():

@@ -26,7 +26,9 @@ def fold(tree, leaf):
 
 
 @settings(max_examples=1500, deadline=None, derandomize=True)
-@given(st.recursive(st.sampled_from(VARIABLES) | st.integers(-7, 7), grow, max_leaves=8), st.randoms(use_true_random=True))
+@given(
+    st.recursive(st.sampled_from(VARIABLES) | st.integers(-7, 7), grow, max_leaves=8), st.randoms(use_true_random=True)
+)
 def test_simplifying_keeps_the_value(tree, random):
     simplified = fold(tree, lambda x: x)
     for _ in range(12):
