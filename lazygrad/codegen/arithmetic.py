@@ -22,6 +22,8 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return _cast(b, x, dtype)
     if op in (Op.MAX, Op.MIN):
         y = args[1]
+        if dtype is float32 and b.target.backend == "cuda" and b.target.capability >= 80:
+            return b.op(op, x, y)
         if not dtype.is_floating_point or (y.constant is not None and y.constant == y.constant):
             return b.select(x < y if op is Op.MAX else y < x, y, x)
         return b.select((y < x if op is Op.MAX else x < y) | b.op(Op.NE, x, x), x, y)

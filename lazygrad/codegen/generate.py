@@ -83,8 +83,13 @@ def _heading(loop: Loop, writer: Writer) -> list[str]:
         shape = f"over {extents(loop.outer)}" + f", with rows of {extents(loop.inner)}" * bool(loop.inner)
     blocks, threads = writer.launch_size
     launch = f"{blocks} blocks of {threads} threads" if writer.target.is_gpu else f"{blocks} tasks"
-    arrays = [(x, source) for source, x in writer.parameters.items() if isinstance(source, Buffer)]
-    listed = [f"{x.name}: {source.dtype.name}[{source.numel}]" for x, source in arrays]
+    listed = [
+        f"{x.name}: {source.dtype.name}[{source.numel}]"
+        if isinstance(source, Buffer)
+        else f"{x.name}: {x.dtype.name}{list(source.shape[::-1])}"
+        for source, x in writer.parameters.items()
+        if isinstance(source, Buffer | ir.TiledView)
+    ]
     return [
         ", ".join(_words(loop)),
         f"{shape}; {launch}",

@@ -18,7 +18,7 @@ from lazygrad.schedule.terms import Buffer
 if TYPE_CHECKING:
     from lazygrad.codegen.builder import Builder
 
-# What `Let` computes, beside the elementwise primitives (of which MAX, MIN and integer ABS are spelled as selections).
+# What `Let` computes, beside the elementwise primitives that the target has.
 READ = "read"  # the present value of a declared register
 INDEX_ADD, INDEX_MUL, INDEX_DIV, INDEX_REM = "+", "*", "/", "%"  # they never overflow, and divide nothing negative
 SPLAT = "splat"

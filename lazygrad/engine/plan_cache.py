@@ -111,7 +111,7 @@ class PlanCache:
         sizes = np.concatenate([s.sizes for s in signatures])
         key = (device.name, settings.deterministic, *[x.skeleton if type(x) is Signature else x for x in work.key])
         family = self.families.remember(key, self.families.get(key) or _Family(declared_changing(work), bits))
-        for variant in () if exact else sorted(family.variants[::-1], key=lambda x: len(x.extents.variables)):
+        for variant in () if exact else sorted(family.variants, key=lambda x: len(x.extents.variables)):
             values = variant.extents.match(sizes)
             if values is not None and np.array_equal(bits[variant.fixed], variant.bits[variant.fixed]):
                 break

@@ -139,9 +139,8 @@ def _keep_needed(graph: Graph, stored: set[Value], dear: set[Value]) -> None:
     for node in reversed(graph.nodes):
         here = paths.pop(node, set())
         full = any(sizes[root] > MAX_STAGE_NODES or len(reads[root]) > MAX_STAGE_READS for root, _ in here)
-        if (node in dear and len(here) > 1) or (full and node.op not in VIEWS and node.inputs and node.shape):
-            stored.add(node)
-        elif full and node.op in ELEMENTWISE and node.op is not Op.CAST:
+        is_trivial = node.op in VIEWS or not node.inputs or (node.op is Op.CAST and not node.shape)
+        if (node in dear and len(here) > 1) or (full and not is_trivial):
             stored.add(node)
         if node in stored:
             here = {(node, 0)}

@@ -124,11 +124,14 @@ class _Gemm:
             top = (band * self.grid[-1] + row) * ROWS
             yield done * self.steps, Point(b).at(self.product.batch, batch), top, across * self.columns
 
+    def tensor_map(self, view: ir.TiledView) -> ir.Array:
+        b, view = self.b, view._replace(buffer=self.b.home(view.buffer))
+        if view not in b.parameters:
+            b.parameters[view] = ir.Array(b.fresh("map", numbered=True), view.buffer.dtype, "map", 0, written=False)
+        return b.parameters[view]
+
     def produce(self) -> None:
         b = self.b
-        for source in self.sources:
-            view = source.view._replace(buffer=b.home(source.view.buffer))
-            b.parameters.setdefault(view, ir.Array(b.fresh("map", True), view.buffer.dtype, "map", 0, written=False))
         for before, batch, top, left in self.tiles():
             with b.loop("step", self.steps) as step:
                 turn = before + step
@@ -141,18 +144,16 @@ class _Gemm:
     def copy(
         self, source: _Source, batch: Point, to: Index, full: Index, start: Index, length: int, step: Index
     ) -> None:
-        rank, tensor_map = (
-            len(source.view.shape),
-            self.b.parameters[source.view._replace(buffer=self.b.home(source.view.buffer))],
-        )
+        rank, tensor_map = len(source.view.shape), self.tensor_map(source.view)
         places = ", ".join(f"%{n + 3}" for n in range(rank))
-        text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {{{places}}}], [%2];"
+        text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        text += f" [%0], [%1, {{{places}}}], [%2];"
         with self.b.loop("box", length // BOX, unrolled=True) as box:
             corner = [start + box * BOX, step * BOX] if source.transposed else [step * BOX, start + box * BOX]
             self.ptx(text, to + box * BOX_BYTES, tensor_map, full, *corner, *map(batch.index, source.batch))
 
     def descriptor(self, source: _Source, tile: Index, slice_of_16: Index) -> ir.Reg:
-        """Groups of 8 rows lie 1024 bytes apart, in the 128-byte swizzle. A transposed tile has a box for 64 columns."""
+        """Groups of 8 rows lie 1024 bytes apart, swizzled by 128. A transposed tile has a box for 64 columns."""
         start = tile + slice_of_16 * (2048 if source.transposed else 32)
         fixed = (BOX_BYTES if source.transposed else 16) >> 4 << 16 | 1024 >> 4 << 32 | 1 << 62
         return self.b.cast((self.b.index(start, dtypes.int32) & 0x3FFFF) >> 4, dtypes.int64) | fixed

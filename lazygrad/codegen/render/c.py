@@ -240,7 +240,7 @@ class _Printer:
                 return _Text(f"(int)__cvta_generic_to_shared({let.attr.name})", _UNARY)
             case ir.EXCHANGE:
                 return _Text(f"__shfl_xor_sync(0xffffffff, {listed}, {let.attr})")
-        name = {Op.ABS: "fabs", Op.REM: "fmod"}.get(Op(op), op)
+        name = {Op.ABS: "fabs", Op.REM: "fmod", Op.MAX: "nan_max", Op.MIN: "nan_min"}.get(Op(op), op)
         return _Text(f"{name}{d.float_suffix * (dtype is dtypes.float32)}({listed})")
 
     def operator(self, let: ir.Let, args: list[_Text]) -> _Text:
@@ -249,14 +249,16 @@ class _Printer:
         wraps = op in _WRAPPING and dtype.rank == 1 and dtype.is_signed
         if wraps:
             args = [self.converted(x, dtypes.uint64 if dtype.itemsize == 8 else dtypes.uint32) for x in args]
-        divisor = let.args[-1].constant
+        number = let.args[-1].constant
         if op in (Op.NEG, Op.NOT):
             text = _Text(
                 ("-" if op is Op.NEG else "!" if dtype is dtypes.bool else "~") + args[0].within(_ATOM), _UNARY
             )
-        elif op in (ir.INDEX_DIV, ir.INDEX_REM) and divisor and divisor & (divisor - 1) == 0:
-            rest = f">> {divisor.bit_length() - 1}" if op == ir.INDEX_DIV else f"& {divisor - 1}"
+        elif op in (ir.INDEX_DIV, ir.INDEX_REM) and number and number & (number - 1) == 0:
+            rest = f">> {number.bit_length() - 1}" if op == ir.INDEX_DIV else f"& {number - 1}"
             text = _Text(f"{args[0].within(_UNARY)} {rest}", 3)
+        elif op == ir.INDEX_ADD and number and number < 0:
+            text = _Text(f"{args[0].within(6)} - {args[1].text[1:]}", 6)
         else:
             sign, level = _BINARY[op]
             left, right = (level, level + 1) if level > 4 else (5, 5) if level == 4 else (_UNARY, _UNARY)

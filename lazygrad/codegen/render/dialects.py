@@ -63,6 +63,11 @@ CUDA = Dialect(
         '{ unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }',
         "to_bfloat16": "__device__ unsigned short to_bfloat16(float x) "
         '{ unsigned short y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }',
+        **{
+            f"nan_{name}f": f"__device__ float nan_{name}f(float a, float b) "
+            f'{{ float y; asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }}'
+            for name in ("max", "min")
+        },
         "add_float32": "#define add_float32 atomicAdd",
         "add_float64": "#define add_float64 atomicAdd",
         "add_int32": "#define add_int32 atomicAdd",
