@@ -1,5 +1,6 @@
 """Every test that asks for `device` runs on each backend, and skips with a reason where that cannot start."""
 
+import dataclasses
 import os
 
 import pytest
@@ -11,6 +12,7 @@ from lazygrad.runtime.launch import Source
 
 BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
 _compiled_for_cuda = set()
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles each kernel twice
 
 
 class PlanThatAlsoCompilesForCuda(plan.Plan):
@@ -35,6 +37,13 @@ def device(request, monkeypatch):
     if request.param == "cpu" and "cuda" in BACKENDS and not device_count("cuda"):
         monkeypatch.setattr(plan_cache, "Plan", PlanThatAlsoCompilesForCuda)
     return request.param
+
+
+@pytest.fixture
+def gpu_schedules(device, monkeypatch):
+    """OpenCL on a CPU gets the tiles and barriers of a real GPU, which it otherwise goes without."""
+    opened = open_device(device)
+    monkeypatch.setattr(opened, "target", dataclasses.replace(opened.target, emulates_threads=False))
 
 
 @pytest.fixture(autouse=True)

@@ -58,6 +58,8 @@ def generate(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Ge
     writer = Writer(target, home, loop.writes)
     if loop.kind == "contract" and hopper.applies(loop, target):
         hopper.write_gemm(writer, loop)
+    elif loop.kind == "contract" and target.emulates_threads:
+        gpu_gemm.write_gemm_without_barriers(writer, loop)
     else:
         (_GPU if target.is_gpu else _CPU)[loop.kind](writer, loop)
     kernel = writer.finish(_name(loop), _heading(loop, writer))

@@ -32,7 +32,7 @@ MAX_EXAMPLES = 6  # of a family's sizes
 
 # A general plan that keeps meeting the same large sizes is worth compiling again for exactly those.
 SETTLED_RUNS = 4
-SETTLED_SECONDS = 0.004
+SETTLED_SECONDS = 0.05
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -125,6 +125,10 @@ class Signature:
         return self.single and all(x.op in _POINTWISE for x in self.nodes)
 
     @cached_property
+    def permutes(self) -> bool:
+        return any(x.op is Op.PERMUTE for x in self.nodes)
+
+    @cached_property
     def is_heavy(self) -> bool:
         return any(x.op in HEAVY for x in self.nodes)
 

@@ -27,6 +27,7 @@ class Target:
     warp: int = 0  # how many threads can exchange registers, or 0 if none can
     capability: int = 0  # NVIDIA's compute capability, such as 90
     atomics64: bool = False
+    emulates_threads: bool = False  # a CPU, which runs a block as loops: barriers and shared memory only cost time
 
     @property
     def is_gpu(self) -> bool:

@@ -30,11 +30,12 @@ mode = _Mode()
 class Cell:
     """The storage that a tensor shares with its views. A write points it at a new value; readers keep the old."""
 
-    __slots__ = ("value", "version")
+    __slots__ = ("value", "version", "maybe_permuted")
 
     def __init__(self, value: Lazy) -> None:
         self.value = value
         self.version = 0
+        self.maybe_permuted = False  # computed from a transposed view, whose strides PyTorch may pass on
 
 
 class TensorBase:

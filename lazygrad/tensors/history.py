@@ -123,6 +123,10 @@ class Call(Node):
 def apply(signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...]) -> list[Tensor]:
     values = tuple([x._value() if x._chain else x._cell.value for x in tensors])
     results = list(map(wrap, record(signature, values, numbers)))
+    for x in tensors:
+        if x._cell.maybe_permuted or (x._chain and any(step.permutes for step, _ in x._chain)):
+            results[0]._cell.maybe_permuted = True
+            break
     if mode.grad:
         for x in tensors:
             if x._requires_grad:

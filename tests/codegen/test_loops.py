@@ -22,7 +22,7 @@ REDUCTIONS = [
 
 
 @pytest.mark.parametrize("shape, dim", REDUCTIONS, ids=str)
-def test_reductions_and_their_broadcasts(device, shape, dim):
+def test_reductions_and_their_broadcasts(device, gpu_schedules, shape, dim):
     def program(T, device):
         x = noise(T, device, *shape)
         below = x - x.amax(dim, keepdim=True)

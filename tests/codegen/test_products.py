@@ -25,7 +25,7 @@ def relative_error(program, device, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("orders", ["nn", "nt", "tn", "tt"])
 @pytest.mark.parametrize("m, n, k", [(67, 45, 83), (264, 328, 520)])
-def test_each_operand_order(device, dtype, orders, m, n, k):
+def test_each_operand_order(device, gpu_schedules, dtype, orders, m, n, k):
     def program(make):
         a = make(k, m).T if orders[0] == "t" else make(m, k)
         return a @ (make(n, k, seed=1).T if orders[1] == "t" else make(k, n, seed=1))
@@ -75,7 +75,7 @@ def test_an_infinity_at_the_edge_stays_in_its_row(device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_epilogue_with_two_results_and_a_residual(device, dtype):
+def test_an_epilogue_with_two_results_and_a_residual(device, gpu_schedules, dtype):
     def program(T, device):
         shapes = (200, 64), (136, 64), (136,), (200, 136)
         x, w, b, r = (noise(T, device, *s, seed=i).to(getattr(T, dtype)) for i, s in enumerate(shapes))

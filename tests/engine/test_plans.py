@@ -130,7 +130,7 @@ def test_sizes_that_settle_get_a_plan_of_their_own():
             (x @ x.T).realize()
         return torch.stats().plans_built - before
 
-    assert [plans_for(8, 1), plans_for(9, 1), plans_for(10, 50), plans_for(700, 2), plans_for(800, 9)] == [
+    assert [plans_for(8, 1), plans_for(9, 1), plans_for(10, 50), plans_for(700, 2), plans_for(800, 12)] == [
         1,
         1,
         0,

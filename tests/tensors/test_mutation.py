@@ -106,3 +106,13 @@ def test_a_write_to_a_saved_tensor_is_noticed(through):
 )
 def test_error(mistake):
     compare(lambda T, _: raised(lambda: mistake(T)) or pytest.fail("no error"))
+
+
+def test_a_view_that_pytorchs_strides_allow_is_allowed():
+    def program(T, device):
+        y = (T.arange(12.0).reshape(3, 4).t() * 2).exp2()
+        flat = y.t().view(-1)
+        flat[1] = -1.0
+        return flat, y
+
+    compare(program)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lazygrad.codegen.builder import Val
+from lazygrad.codegen.ir import Array
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Operand, Product, typical
 from lazygrad.codegen.writer import Writer
@@ -15,7 +16,7 @@ from lazygrad.graph import index
 from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
-from lazygrad.schedule.loop import Loop
+from lazygrad.schedule.loop import Loop, count
 
 PADDING = 4  # of a row in shared memory, so that a transposing store spreads over the banks
 
@@ -98,6 +99,40 @@ class _Side:
             b.store(self.held, own, b.load(self.shared, self.slot(step, self.position(place, own), k)))
 
 
+def _zeros(b: Writer, product: Product, length: int) -> Array:
+    sums = b.array("sums", product.dtype, "private", length)
+    with b.loop("i", length, unrolled=True) as i:
+        b.store(sums, i, b.const(0, product.dtype))
+    return sums
+
+
+def _accumulate(b: Writer, sums: Array, left: Array, right: Array) -> None:
+    """Add an outer product."""
+    with b.loop("i", left.length, unrolled=True) as i, b.loop("j", right.length, unrolled=True) as j:
+        place = i * right.length + j
+        x, y, total = b.load(left, i), b.load(right, j), b.load(sums, place)
+        # PoCL calls a function for each fma, which keeps the loop from vectorizing.
+        b.store(sums, place, x * y + total if b.target.emulates_threads else b.op(Op.FMA, x, y, total))
+
+
+def write_gemm_without_barriers(b: Writer, loop: Loop) -> None:
+    """Each thread reads the operands of its tile straight from memory. Past an edge it repeats the last row."""
+    product, own = Product(loop), 8
+    grid = product.batches, ceildiv(product.m, own), ceildiv(product.n, own)
+    which, down, across = index.unflatten(b.launch(index.product(grid))[0], grid)
+    batch, sums = Point(b).at(product.batch, which), _zeros(b, product, own * own)
+    held = [b.array(name, product.dtype, "private", own) for name in "ab"]
+    with b.loop("k", product.k) as k:
+        for array, operand, first in ((held[0], product.a, down), (held[1], product.b, across)):
+            extent = count(operand.free)
+            with b.loop("i", own, unrolled=True) as i:
+                free = b.name(b.index(index.minimum(first * own + i, extent - 1)), extent)
+                b.store(array, i, operand.fetch(batch, free, k, product.dtype))
+        _accumulate(b, sums, *held)
+    with b.loop("i", own) as i, b.loop("j", own) as j:
+        product.finish(batch, down * own + i, across * own + j, b.load(sums, i * own + j))
+
+
 def write_gemm(b: Writer, loop: Loop) -> None:
     product = Product(loop)
     t = choose_tiling(product, b.target)
@@ -108,7 +143,7 @@ def write_gemm(b: Writer, loop: Loop) -> None:
     y, x = index.unflatten(thread, (t.rows // t.own_rows, t.columns // t.own_columns))
     first = _Side(batch, product, product.a, "a", t.rows, t.own_rows, t.depth)
     second = _Side(batch, product, product.b, "b", t.columns, t.own_columns, t.depth)
-    sums = b.array("sums", product.dtype, "private", t.own_rows * t.own_columns)
+    sums = _zeros(b, product, t.own_rows * t.own_columns)
 
     def fetch(step: Index) -> list[tuple[_Side, Index, Val]]:
         starts = (first, top), (second, left)
@@ -119,17 +154,13 @@ def write_gemm(b: Writer, loop: Loop) -> None:
             b.store(side.shared, slot, value)
         b.barrier()
 
-    with b.loop("i", sums.length, unrolled=True) as i:
-        b.store(sums, i, b.const(0, product.dtype))
     publish(fetch(0))
     with b.loop("step", ceildiv(product.k, t.depth)) as step:
         upcoming = fetch(step + 1) if index.high(product.k) > t.depth else []
         with b.loop("k", t.depth, unrolled=True) as k:
             first.hold(step, k, y)
             second.hold(step, k, x)
-            with b.loop("i", t.own_rows, unrolled=True) as i, b.loop("j", t.own_columns, unrolled=True) as j:
-                operands = b.load(first.held, i), b.load(second.held, j), b.load(sums, i * t.own_columns + j)
-                b.store(sums, i * t.own_columns + j, b.op(Op.FMA, *operands))
+            _accumulate(b, sums, first.held, second.held)
         publish(upcoming)
     b.comment("epilogue")
     with b.loop("i", t.own_rows, unrolled=True) as i, b.loop("j", t.own_columns // second.run, unrolled=True) as j:

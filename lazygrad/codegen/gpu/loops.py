@@ -82,6 +82,8 @@ class _Team:
 def _choose_team(b: Writer, loop: Loop) -> tuple[_Team, int]:
     """The team, and the size of the block. Neighbouring threads read neighbouring memory."""
     rows, width = typical(count(loop.outer)), typical(count(loop.inner))
+    if b.target.emulates_threads:
+        return _Team(1, 1, _lanes(loop, loop.inner) if runs_along_rows(loop) else 1), 16 if rows >= 64 else 1
     if not runs_along_rows(loop) and loop.outer:
         threads = _block_size(b)
         size = min(threads // min(32, 1 << (rows - 1).bit_length()), 1 << (width - 1).bit_length())

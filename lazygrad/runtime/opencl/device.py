@@ -186,4 +186,5 @@ def _describe(device: Any) -> Target:
         max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         shared_bytes=device.local_mem_size,
         atomics64="cl_khr_int64_base_atomics" in extensions,
+        emulates_threads=device.type == cl.device_type.CPU,
     )

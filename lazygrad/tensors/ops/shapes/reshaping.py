@@ -72,7 +72,9 @@ def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: D
         dtype = dtype or sizes[0]
         return views.alias(input) if dtype is input.dtype else _view_dtype(views.alias(input), dtype=dtype)
     shape = integers(*sizes) if size is None else integers(size)
-    if input._chain and not _can_view(input._spec.shape, strides.strides(input), shape):
+    # Any reshape can be a view here, so refuse only where PyTorch is sure to.
+    is_certain = input._chain and not input._cell.maybe_permuted
+    if is_certain and not _can_view(input._spec.shape, strides.strides(input), shape):
         raise RuntimeError(
             f"view: size {shape} is not compatible with a tensor of shape {tuple(input.shape)} and strides "
             f"{strides.strides(input)}. Use .reshape(...) instead."
