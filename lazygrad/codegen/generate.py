@@ -10,7 +10,7 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.cpu import gemm as cpu_gemm
 from lazygrad.codegen.cpu import loops as cpu
 from lazygrad.codegen.gpu import gemm as gpu_gemm
-from lazygrad.codegen.gpu import hopper
+from lazygrad.codegen.gpu import hopper, mma
 from lazygrad.codegen.gpu import loops as gpu
 from lazygrad.codegen.render import c, dialects, llvm
 from lazygrad.codegen.writer import Writer
@@ -56,17 +56,20 @@ def generate(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Ge
     if not target.float64 and any(term.dtype is dtypes.float64 for term in loop.terms):
         raise RuntimeError(f"{', '.join(loop.names)}: this OpenCL device has no float64. Use float32, or the CPU.")
     writer = Writer(target, home, loop.writes)
-    if loop.kind == "contract" and hopper.applies(loop, target):
-        hopper.write_gemm(writer, loop)
-    elif loop.kind == "contract" and target.emulates_threads:
-        gpu_gemm.write_gemm_without_barriers(writer, loop)
-    else:
-        (_GPU if target.is_gpu else _CPU)[loop.kind](writer, loop)
+    _schedule(loop, target)(writer, loop)
     kernel = writer.finish(_name(loop), _heading(loop, writer))
     ir.verify(kernel)
     assert kernel.nbytes("scratch") <= SCRATCH_BYTES
     source, shared = _PRINTERS[target.backend](kernel), c.dynamic_shared_bytes(kernel)
     return Generated(kernel.name, source, tuple(kernel.parameters), kernel.blocks, kernel.threads, shared)
+
+
+def _schedule(loop: Loop, target: Target) -> Schedule:
+    if loop.kind == "contract" and target.emulates_threads:
+        return gpu_gemm.write_gemm_without_barriers
+    if loop.kind == "contract" and mma.applies(loop, target):
+        return hopper.write_gemm if hopper.applies(loop, target) else mma.write_gemm
+    return (_GPU if target.is_gpu else _CPU)[loop.kind]
 
 
 def _words(loop: Loop) -> list[str]:

@@ -139,13 +139,21 @@ class Barrier:
     scope: str  # "block" or "warp"
 
 
+class Element(NamedTuple):
+    """Of a private array."""
+
+    array: Array
+    place: Reg
+
+
 @dataclass
 class Instruction:
-    """One PTX instruction. Its operands are numbered: the first elements of `updated`, then the arguments."""
+    """One PTX instruction. Its operands are numbered: the elements that it writes or updates, then the arguments."""
 
     text: str
     args: Sequence[Reg | Array]
-    updated: Array | None = None
+    results: Sequence[Element] = ()
+    updated: Sequence[Element] = ()
 
 
 @dataclass
@@ -207,6 +215,8 @@ def blocks_of(statement: Statement) -> Sequence[list[Statement]]:
 
 def operands(statement: Statement) -> list[Reg]:
     fields = [x for name, x in vars(statement).items() if name != "result"] + list(getattr(statement, "args", ()))
+    if isinstance(statement, Instruction):
+        fields += [x.place for x in (*statement.results, *statement.updated)]
     return [x for x in fields if isinstance(x, Reg)]
 
 

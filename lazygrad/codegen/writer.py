@@ -209,6 +209,16 @@ class Writer(Builder):
                 with self.when(self.holds(tuple(self.at_lane(x, lane) for x in varying))):
                     self.add(ir.Store(array, self.index(self.at_lane(offset, lane)), packed, None, atomic_add))
 
+    def elements(self, array: Array, first: Index, count: int) -> list[ir.Element]:
+        return [ir.Element(array, self.index(first + n)) for n in range(count)]
+
+    def shared_address(self, array: Array) -> Index:
+        return self.name(self.let(ir.ADDRESS, (), dtypes.int32, attr=array), 1 << 18)
+
+    def ptx(self, text: str, *args: Index | Reg | Array, **elements: Sequence[ir.Element]) -> None:
+        operands = [x if isinstance(x, Reg | Array) else self.index(x, dtypes.int32) for x in args]
+        self.add(ir.Instruction(text, operands, **elements))
+
     def finish(self, name: str, heading: list[str]) -> ir.Kernel:
         used: set[Reg] = set()
         body = ir.prune(self.blocks[0], used)

@@ -1,11 +1,18 @@
 """The matrix-product templates against float64, on sizes that do not fill their tiles."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.engine import inspect
+from lazygrad.graph.target import H100
+from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.launch import Source
+from lazygrad.runtime.nvrtc import compile_cubin
 
 TOLERANCES = {"float64": 1e-13, "float32": 2e-6, "float16": 4e-4, "bfloat16": 3e-3}
 
@@ -100,4 +107,38 @@ def test_half_precision_uses_hoppers_tensor_cores_where_it_is_aligned():
     if lazygrad.cuda.is_available() and lazygrad.cuda.get_device_capability() != (9, 0):
         pytest.skip("the GPU at hand is not a Hopper")
     assert "wgmma" in source(64)
-    assert "wgmma" not in source(63)
+    assert "wgmma" not in source(63) and "mma.sync" in source(63)
+
+
+@pytest.mark.parametrize("capability", [75, 80])
+@pytest.mark.parametrize("name", ["heads", "a long sum", "many tiles"])
+def test_the_paths_of_older_cards(device, monkeypatch, name, capability):
+    if device != "cuda":
+        pytest.skip("only CUDA has a path for each generation")
+    opened = open_device(device)
+    older = dataclasses.replace(opened.target, capability=min(capability, opened.target.capability))
+    monkeypatch.setattr(opened, "target", older)
+    assert relative_error(PROGRAMS[name], device, "bfloat16") < TOLERANCES["bfloat16"]
+
+
+@pytest.mark.parametrize("capability", [75, 86, 120])
+def test_products_compile_for_other_cards(monkeypatch, capability):
+    monkeypatch.setattr(inspect, "target_for", lambda _: dataclasses.replace(H100, capability=capability))
+    a = noise(lazygrad, "cpu", 64, 64, dtype="bfloat16").realize()
+    (kernel,) = lazygrad.kernels((a @ a).clamp(max=a), backend="cuda")
+    assert ("mma.sync" in kernel.source) == (capability >= 80)
+    assert compile_cubin(Source(kernel.name, kernel.source), capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_convolution_and_its_gradients(device, dtype):
+    def program(part):
+        def run(make):
+            x, w = make(4, 16, 13, 11).requires_grad_(), make(24, 16, 3, 3, seed=1).requires_grad_()
+            T = lazygrad if isinstance(x, lazygrad.Tensor) else torch
+            y = T.nn.functional.conv2d(x, w, stride=(1, 2), padding=1)
+            return (y, *T.autograd.grad(y, (x, w), make(*y.shape, seed=2)))[part].detach()
+
+        return run
+
+    assert max(relative_error(program(part), device, dtype) for part in range(3)) < TOLERANCES[dtype]

@@ -1,18 +1,16 @@
-"""A matrix product on plain arithmetic units, for any operands: tiles in shared memory, sums in registers.
-
-While the threads multiply one pair of tiles, the next is on its way from global memory.
-"""
+"""A matrix product on plain arithmetic units, for any operands: tiles in shared memory, sums in registers."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from lazygrad.codegen.builder import Val
+from lazygrad.codegen.gpu.tiles import Tiles, sum_over_tiles, zeros
 from lazygrad.codegen.ir import Array
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Operand, Product, typical
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
+from lazygrad.graph.dtypes import widened
 from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
@@ -60,33 +58,16 @@ def choose_tiling(product: Product, target: Target) -> Tiling:
     return min(filter(fits, TILINGS), key=cycles)
 
 
-class _Side:
-    """One operand's way from global memory, through two tiles of shared memory, to registers."""
-
-    def __init__(self, batch: Point, product: Product, operand: Operand, name: str, extent: int, own: int, depth: int):
-        self.batch, self.operand, self.dtype = batch, operand, product.dtype
-        self.extent, self.own, self.depth, self.run = extent, own, depth, min(own, 4)
-        self.shared = batch.writer.array(f"tile_{name}", self.dtype, "shared", 2 * depth * (extent + PADDING))
-        self.held = batch.writer.array(name, self.dtype, "private", own)
+class _Side(Tiles):
+    def __init__(self, batch: Point, operand: Operand, name: str, start: Index, size: tuple[int, int, int]) -> None:
+        (extent, self.own, depth), b = size, batch.writer
+        super().__init__(batch, operand, widened(operand.term.dtype), start, extent, depth, 4)
+        self.run = min(self.own, 4)
+        self.shared = b.array(f"tile_{name}", self.dtype, "shared", 2 * depth * (extent + PADDING))
+        self.held = b.array(name, self.dtype, "private", self.own)
 
     def slot(self, step: Index, free: Index, k: Index) -> Index:
         return (step % 2 * self.depth + k) * (self.extent + PADDING) + free
-
-    def fetch(self, thread: Index, threads: int, start: Index, step: Index) -> list[tuple[Index, Val]]:
-        """This thread's share of a tile, and where each part goes. Lanes run the way that memory does."""
-        each = self.extent * self.depth // threads
-        across, along = self.operand.paces()
-        lanes, parts = min(each, 4), []
-        for turn in range(each // lanes):
-            item = (turn * threads + thread) * lanes + self.batch.writer.lane(lanes)
-            free, k = (
-                (item // self.depth, item % self.depth)
-                if along <= across
-                else (item % self.extent, item // self.extent)
-            )
-            value = self.operand.fetch(self.batch, start + free, step * self.depth + k, self.dtype)
-            parts.append((self.slot(step, free, k), value))
-        return parts
 
     def position(self, place: Index, own: Index) -> Index:
         """A thread's elements come in short runs, so that neighbouring threads read neighbouring banks."""
@@ -97,13 +78,6 @@ class _Side:
         for first in range(0, self.own, self.run):
             own = first + b.lane(self.run)
             b.store(self.held, own, b.load(self.shared, self.slot(step, self.position(place, own), k)))
-
-
-def _zeros(b: Writer, product: Product, length: int) -> Array:
-    sums = b.array("sums", product.dtype, "private", length)
-    with b.loop("i", length, unrolled=True) as i:
-        b.store(sums, i, b.const(0, product.dtype))
-    return sums
 
 
 def _accumulate(b: Writer, sums: Array, left: Array, right: Array) -> None:
@@ -120,7 +94,7 @@ def write_gemm_without_barriers(b: Writer, loop: Loop) -> None:
     product, own = Product(loop), 8
     grid = product.batches, ceildiv(product.m, own), ceildiv(product.n, own)
     which, down, across = index.unflatten(b.launch(index.product(grid))[0], grid)
-    batch, sums = Point(b).at(product.batch, which), _zeros(b, product, own * own)
+    batch, sums = Point(b).at(product.batch, which), zeros(b, product.dtype, own * own)
     held = [b.array(name, product.dtype, "private", own) for name in "ab"]
     with b.loop("k", product.k) as k:
         for array, operand, first in ((held[0], product.a, down), (held[1], product.b, across)):
@@ -141,27 +115,14 @@ def write_gemm(b: Writer, loop: Loop) -> None:
     which, down, across = index.unflatten(block, grid)
     batch, top, left = Point(b).at(product.batch, which), down * t.rows, across * t.columns
     y, x = index.unflatten(thread, (t.rows // t.own_rows, t.columns // t.own_columns))
-    first = _Side(batch, product, product.a, "a", t.rows, t.own_rows, t.depth)
-    second = _Side(batch, product, product.b, "b", t.columns, t.own_columns, t.depth)
-    sums = _zeros(b, product, t.own_rows * t.own_columns)
-
-    def fetch(step: Index) -> list[tuple[_Side, Index, Val]]:
-        starts = (first, top), (second, left)
-        return [(side, *part) for side, start in starts for part in side.fetch(thread, t.threads, start, step)]
-
-    def publish(parts: list[tuple[_Side, Index, Val]]) -> None:
-        for side, slot, value in parts:
-            b.store(side.shared, slot, value)
-        b.barrier()
-
-    publish(fetch(0))
-    with b.loop("step", ceildiv(product.k, t.depth)) as step:
-        upcoming = fetch(step + 1) if index.high(product.k) > t.depth else []
+    first = _Side(batch, product.a, "a", top, (t.rows, t.own_rows, t.depth))
+    second = _Side(batch, product.b, "b", left, (t.columns, t.own_columns, t.depth))
+    sums = zeros(b, product.dtype, t.own_rows * t.own_columns)
+    for step in sum_over_tiles(product, thread, (first, second)):
         with b.loop("k", t.depth, unrolled=True) as k:
             first.hold(step, k, y)
             second.hold(step, k, x)
             _accumulate(b, sums, first.held, second.held)
-        publish(upcoming)
     b.comment("epilogue")
     with b.loop("i", t.own_rows, unrolled=True) as i, b.loop("j", t.own_columns // second.run, unrolled=True) as j:
         own = j * second.run + b.lane(second.run)

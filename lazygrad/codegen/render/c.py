@@ -181,8 +181,11 @@ class _Printer:
         return f"// {statement.text}"
 
     def instruction(self, instruction: ir.Instruction) -> str:
-        held: Any = instruction.updated
-        outputs = ", ".join(f'"+f"({held.name}[{n}])' for n in range(held.length if held else 0))
+        outputs = ", ".join(
+            f'"{mark}{_CONSTRAINTS[array.dtype]}"({array.name}[{self.of(place).text}])'
+            for mark, elements in (("=", instruction.results), ("+", instruction.updated))
+            for array, place in elements
+        )
         inputs = ", ".join(
             f'"l"(&{x.name})' if isinstance(x, Array) else f'"{_CONSTRAINTS[x.dtype]}"({self.of(x).text})'
             for x in instruction.args
