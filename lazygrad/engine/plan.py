@@ -18,7 +18,8 @@ from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import Buffer
 from lazygrad.schedule import terms
-from lazygrad.schedule.memory import Schedule, pack
+from lazygrad.schedule.memory import Schedule
+from lazygrad.schedule.packing import pack
 from lazygrad.schedule.pipeline import schedule
 from lazygrad.settings import settings
 
@@ -44,7 +45,7 @@ class Plan:
 
 
 class BoundPlan:
-    """Its buffers are the inputs, the outputs that need new memory, and one arena for all temporaries."""
+    """Its buffers are the inputs, the outputs that need new memory, and the blocks of the temporaries."""
 
     def __init__(self, plan: Plan, sizes: Mapping[Expr, int], constants: Sequence[Number]) -> None:
         self.plan, self.sizes, self.device = plan, sizes, plan.device
@@ -52,8 +53,8 @@ class BoundPlan:
         homes = [scheduled.home(x) for x in scheduled.outputs]
         lasting = list(dict.fromkeys([*scheduled.inputs, *homes]))
         self._slots = {buffer: slot for slot, buffer in enumerate(lasting)}
-        self._offsets, arena = pack(plan.lifetimes, sizes, plan.device.alignment)
-        self.allocations = [evaluate(x.nbytes, sizes) for x in lasting[len(scheduled.inputs) :]] + [arena] * (arena > 0)
+        blocks, self._places = pack(plan.lifetimes, sizes, plan.device.alignment)
+        self.allocations = [evaluate(x.nbytes, sizes) for x in lasting[len(scheduled.inputs) :]] + blocks
         self.results = [self._slots[home] for home in homes]
 
         # Words are picked from the call's numbers, followed by the graph's constants and the sizes.
@@ -71,7 +72,10 @@ class BoundPlan:
         return launch.Launch(program, blocks, kernel.threads, kernel.shared_bytes, arguments)
 
     def _place(self, buffer: terms.Buffer) -> tuple[int, int]:
-        return (self._slots[buffer], 0) if buffer in self._slots else (len(self._slots), self._offsets[buffer])
+        if buffer in self._slots:
+            return self._slots[buffer], 0
+        block, offset = self._places[buffer]
+        return len(self._slots) + block, offset
 
     def _argument(self, source: ir.Argument) -> launch.Argument:
         if isinstance(source, terms.Buffer):

@@ -37,7 +37,7 @@ class Device(ABC):
     name: str  # "cpu", "opencl:0", "cuda:0"
     description: str  # the hardware's own name
     target: Target
-    alignment: int  # of every buffer, in bytes
+    alignment: int | None  # of every buffer, in bytes. None if a kernel cannot be given a part of one.
     pool: Pool
     compiler: Compiler
 

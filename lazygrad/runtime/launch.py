@@ -18,7 +18,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Pointer:
-    """An argument: `nbytes` from `offset` on in `buffers[slot]`. The offset is a multiple of `Device.alignment`."""
+    """An argument: `nbytes` from `offset` on in `buffers[slot]`. `Device.alignment` limits the offset."""
 
     slot: int
     offset: int

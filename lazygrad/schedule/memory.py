@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from lazygrad.graph.index import Expr, evaluate, variables
+from lazygrad.graph.index import variables
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store
@@ -100,25 +99,3 @@ def _distances(root: Term) -> dict[Term, int]:
                 distances[source] = distances[term] + 1
                 queue.append(source)
     return distances
-
-
-def pack(
-    lifetimes: Mapping[Buffer, tuple[int, int]], sizes: Mapping[Expr, int], alignment: int
-) -> tuple[dict[Buffer, int], int]:
-    """An offset in one arena for each temporary, and the arena's size. Each takes the tightest gap that is free."""
-    offsets: dict[Buffer, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end and last use, by start
-    total = 0
-    for buffer, (first, last) in lifetimes.items():
-        size = -(-evaluate(buffer.nbytes, sizes) // alignment) * alignment
-        live = [block for block in live if block[2] >= first]
-        offsets[buffer] = start = _tightest_gap(live, size)
-        bisect.insort(live, (start, start + size, last))
-        total = max(total, start + size)
-    return offsets, total
-
-
-def _tightest_gap(live: Sequence[tuple[int, int, int]], size: int) -> int:
-    ends = [0, *(end for _, end, _ in live)]
-    gaps = [(start - end, end) for end, (start, _, _) in zip(ends, live, strict=False) if start - end >= size]
-    return min(gaps)[1] if gaps else ends[-1]

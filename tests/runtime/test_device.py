@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from runtime.handwritten import COUNT, NBYTES, X, affine, apply, launch, read, run_python, words
+from runtime.handwritten import NBYTES, X, affine, apply, launch, read, run_python, words
 
 from lazygrad.runtime.memory import OutOfMemoryError
 
@@ -63,10 +63,11 @@ def test_a_launch_of_one_block_writes_only_its_own_part(machine):
 def test_an_executable_follows_its_buffers_and_words(machine):
     """The runs are queued without a wait, so each must keep the arguments that it was given."""
     [program] = machine.build([affine(machine)])
+    offset = NBYTES if machine.alignment else 0
     executable = machine.prepare(
         [
-            launch(machine, program, (2, NBYTES), (1, 0), 0, 1),
-            launch(machine, program, (2, 0), (2, NBYTES), 0, 1),
+            launch(machine, program, (2, offset), (1, 0), 0, 1),
+            launch(machine, program, (2, 0), (2, offset), 0, 1),
             launch(machine, program, (0, 0), (2, 0), 2, 3),
         ]
     )
@@ -82,13 +83,13 @@ def test_an_executable_follows_its_buffers_and_words(machine):
 
 def test_an_executable_keeps_no_buffer_and_survives_an_emptied_pool(machine):
     [program] = machine.build([affine(machine)])
-    executable = machine.prepare([launch(machine, program, (0, NBYTES), (0, 0))] * 2)
+    executable = machine.prepare([launch(machine, program, (0, 0), (0, 0))] * 2)
     for step in range(5):
-        buffer = machine.upload(np.concatenate([X + step, X]))
+        buffer = machine.upload(X + step)
         references = sys.getrefcount(buffer)
         executable.run([buffer], words(2, 0))
         assert sys.getrefcount(buffer) == references
-        assert_array_equal(read(machine, buffer)[COUNT:], 2 * (X + step))
+        assert_array_equal(read(machine, buffer), 4 * (X + step))
         del buffer
         machine.empty_pool()
         assert machine.pool.idle_bytes == 0

@@ -27,8 +27,8 @@ def test_launches_are_clean_under_oclgrind(tmp_path):
         from runtime.handwritten import NBYTES, X, affine, launch, read, words
         device = open_device("opencl")
         [program] = device.build([affine(device)])
-        out, arena = device.upload(X), device.allocate(2 * NBYTES)
-        launches = [launch(device, program, (1, NBYTES), (0, 0)), launch(device, program, (0, 0), (1, NBYTES))]
+        out, arena = device.upload(X), device.allocate(NBYTES)
+        launches = [launch(device, program, (1, 0), (0, 0)), launch(device, program, (0, 0), (1, 0))]
         device.prepare(launches).run([out, arena], words(2, 1))
         print(device.description, read(device, out)[10])
     """

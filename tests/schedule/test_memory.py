@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import noise
@@ -9,7 +10,7 @@ from oracle import noise
 import lazygrad as torch
 from lazygrad.graph import dtypes
 from lazygrad.runtime.counters import counters
-from lazygrad.schedule.memory import pack
+from lazygrad.schedule.packing import pack
 from lazygrad.schedule.terms import Buffer
 
 
@@ -19,14 +20,16 @@ def extra_peak(action):
     return counters.peak_bytes - before
 
 
+@pytest.mark.parametrize("alignment", [64, None])
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 5), st.integers(1, 999)), max_size=20))
-def test_live_temporaries_never_overlap(requests):
+def test_live_temporaries_never_overlap(alignment, requests):
     lifetimes = {Buffer("b", dtypes.uint8, size): (start, start + span) for start, span, size in sorted(requests)}
-    offsets, total = pack(lifetimes, {}, 64)
-    assert all(offset % 64 == 0 and offset + x.numel <= total for x, offset in offsets.items())
+    blocks, places = pack(lifetimes, {}, alignment)
+    for x, (block, offset) in places.items():
+        assert (offset % alignment if alignment else offset) == 0 and offset + x.numel <= blocks[block]
     for a, b in itertools.combinations(lifetimes, 2):
-        if lifetimes[b][0] <= lifetimes[a][1]:
-            assert offsets[a] + a.numel <= offsets[b] or offsets[b] + b.numel <= offsets[a]
+        if lifetimes[b][0] <= lifetimes[a][1] and places[a][0] == places[b][0]:
+            assert places[a][1] + a.numel <= places[b][1] or places[b][1] + b.numel <= places[a][1]
 
 
 def test_a_chain_of_products_needs_two_temporaries(device):

@@ -17,7 +17,7 @@ from lazygrad.runtime.device import Device, Executable, UnavailableError, downlo
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError, Pool, format_bytes
 from lazygrad.runtime.opencl.compiler import OpenCLCompiler
-from lazygrad.runtime.opencl.executable import Block, OpenCLExecutable, guard
+from lazygrad.runtime.opencl.executable import OpenCLExecutable, guard
 from lazygrad.runtime.process import fork_safe_lock, keep_forever
 
 STAGING_BYTES = 128 << 20  # the most host memory that unfinished uploads may hold
@@ -29,11 +29,12 @@ _NO_ROOM = (
 
 
 class OpenCLDevice(Device):
+    alignment = None  # NVIDIA's driver crashes when sub-buffers are released
+
     def __init__(self, name: str, device: Any) -> None:
         self.name = name
         self.description = device.name.strip()
         self.target = _describe(device)
-        self.alignment = device.mem_base_addr_align // 8
         context = cl.Context([device])
         self._queue = cl.CommandQueue(context)
         self._timed_queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -54,16 +55,16 @@ class OpenCLDevice(Device):
         data = host_bytes(array)
         buffer = self.pool.allocate(data.nbytes)
         if data.nbytes > STAGING_BYTES:
-            cl.enqueue_copy(self._queue, buffer.handle.memory, data)
+            cl.enqueue_copy(self._queue, buffer.handle, data)
         elif data.nbytes:
-            self._upload_without_waiting(buffer.handle.memory, data)
+            self._upload_without_waiting(buffer.handle, data)
         return buffer
 
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
         guard.check()
         data = download_bytes(buffer, array)
         if data.nbytes:
-            cl.enqueue_copy(self._queue, data, buffer.handle.memory)
+            cl.enqueue_copy(self._queue, data, buffer.handle)
         self.synchronize()
 
     def build(self, sources: Sequence[Source]) -> list[Any]:
@@ -107,7 +108,7 @@ class OpenCLDevice(Device):
             self._staged_bytes -= nbytes
             event.wait()
 
-    def _reserve(self, size: int) -> Block | None:
+    def _reserve(self, size: int) -> Any:
         guard.check()
         if size > self._largest_block:
             raise OutOfMemoryError(
@@ -115,13 +116,13 @@ class OpenCLDevice(Device):
                 f"its driver allows {format_bytes(self._largest_block)} in one buffer."
             )
         try:
-            return Block(self._allocator(size), size)
+            return self._allocator(size)
         except cl.Error as error:
             if error.code not in _NO_ROOM:
                 raise
             return None
 
-    def _free(self, block: Block) -> None:
+    def _free(self, block: Any) -> None:
         self.synchronize()  # the memory is not free while a queued launch still uses it
         block.release()
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import pyopencl as cl
 
@@ -17,41 +16,18 @@ from lazygrad.runtime.process import ForkGuard, fork_safe_lock
 guard = ForkGuard("OpenCL")
 
 
-class Block:
-    """A buffer's handle. It owns the sub-buffers that were cut from it, since each keeps all of its memory alive."""
-
-    def __init__(self, memory: Any, size: int) -> None:
-        self.memory = memory
-        self.size = size
-        self.parts: WeakKeyDictionary[_Slot, dict[Pointer, Any]] = WeakKeyDictionary()
-
-    def cut(self, pointer: Pointer) -> Any:
-        nbytes = min(pointer.nbytes, self.size - pointer.offset)
-        # OpenCL has no empty buffers, but takes a null pointer.
-        return self.memory.get_sub_region(pointer.offset, nbytes) if nbytes > 0 else None
-
-    def release(self) -> None:
-        self.parts.clear()
-        self.memory.release()
-
-
 class _Slot:
-    """The arguments that point into one of an executable's buffers."""
+    """The arguments that take one of an executable's buffers."""
 
-    def __init__(self, uses: list[tuple[Any, int, Pointer]]) -> None:
+    def __init__(self, uses: list[tuple[Any, int]]) -> None:
         self.uses = uses
-        self.block: Block | None = None
-        # A buffer may not be used together with its own sub-buffers, so it is all of the uses or none.
-        self._needs_parts = any(pointer.offset for _, _, pointer in uses)
+        self.memory: Any = None
 
-    def bind(self, block: Block) -> None:
-        self.block = None
-        if self._needs_parts and self not in block.parts:
-            block.parts[self] = {pointer: block.cut(pointer) for pointer in {pointer for _, _, pointer in self.uses}}
-        parts = block.parts[self] if self._needs_parts else None
-        for kernel, index, pointer in self.uses:
-            kernel.set_arg(index, block.memory if parts is None else parts[pointer])
-        self.block = block
+    def bind(self, memory: Any) -> None:
+        self.memory = None
+        for kernel, index in self.uses:
+            kernel.set_arg(index, memory)
+        self.memory = memory
 
 
 class _Number:
@@ -74,18 +50,18 @@ class OpenCLExecutable(Executable):
         self._queue = queue
         self._lock = fork_safe_lock()
         self._calls = []
-        pointers: dict[int, list[tuple[Any, int, Pointer]]] = defaultdict(list)
+        pointers: dict[int, list[tuple[Any, int]]] = defaultdict(list)
         words: dict[Word, list[tuple[Any, int]]] = defaultdict(list)
         for launch in launches:
             kernel = launch.program.new_kernel()
             self._calls.append((kernel, (launch.blocks * launch.threads,), (launch.threads,)))
             for index, argument in enumerate(launch.arguments):
-                if isinstance(argument, Pointer):
-                    pointers[argument.slot].append((kernel, index, argument))
+                if isinstance(argument, Pointer) and argument.offset == 0:
+                    pointers[argument.slot].append((kernel, index))
                 elif isinstance(argument, Word):
                     words[argument].append((kernel, index))
                 else:
-                    raise TypeError(f"An OpenCL kernel cannot take a {type(argument).__name__}.")
+                    raise TypeError(f"An OpenCL kernel cannot take {argument}.")
         self._slots = [(slot, _Slot(uses)) for slot, uses in pointers.items()]
         self._numbers = [_Number(word, uses) for word, uses in words.items()]
 
@@ -97,7 +73,7 @@ class OpenCLExecutable(Executable):
         guard.check()
         with self._lock:
             for index, slot in self._slots:
-                if buffers[index].handle is not slot.block:
+                if buffers[index].handle is not slot.memory:
                     slot.bind(buffers[index].handle)
             for number in self._numbers:
                 if words[number.place] != number.value:
