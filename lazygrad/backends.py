@@ -1,6 +1,6 @@
 """PyTorch's switches for determinism, precision and threads, and its `backends` flags.
 
-Most flags only permit a faster or less exact kernel. They are kept, so that they read back, and change nothing.
+Flags that only tune PyTorch's own libraries are kept, so that they read back, and change nothing.
 """
 
 from __future__ import annotations
@@ -16,11 +16,15 @@ _PRECISIONS = ("highest", "high", "medium")
 _asked = SimpleNamespace(deterministic=False, by_cudnn=False, precision="highest")
 
 
+def _change(**switches: bool) -> None:
+    wanted = settings.numerics._replace(**switches)
+    if wanted != settings.numerics:
+        recorder.flush_held()  # work runs under the settings that it was recorded under
+        settings.numerics = wanted
+
+
 def _update_determinism() -> None:
-    wanted = _asked.deterministic or _asked.by_cudnn
-    if settings.deterministic and not wanted:
-        recorder.flush_held()  # what was recorded under the promise runs under it
-    settings.deterministic = wanted
+    _change(deterministic=_asked.deterministic or _asked.by_cudnn)
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
@@ -34,10 +38,12 @@ def are_deterministic_algorithms_enabled() -> bool:
 
 
 def set_float32_matmul_precision(precision: str) -> None:
+    """Below "highest", large float32 products on NVIDIA's tensor cores may round their operands to TF32."""
     if precision not in _PRECISIONS:
         warnings.warn(f"{precision!r} is not one of {', '.join(_PRECISIONS)}, so nothing changes", stacklevel=2)
         return
     _asked.precision = precision
+    _change(tf32_matmul=precision != "highest")
 
 
 def get_float32_matmul_precision() -> str:
@@ -62,8 +68,16 @@ def set_num_threads(count: int) -> None:
 
 
 class _Cudnn:
-    enabled = allow_tf32 = True
+    enabled = True
     benchmark = False
+
+    @property
+    def allow_tf32(self) -> bool:
+        return settings.numerics.tf32_convolution
+
+    @allow_tf32.setter
+    def allow_tf32(self, allowed: bool) -> None:
+        _change(tf32_convolution=bool(allowed))
 
     @property
     def deterministic(self) -> bool:
@@ -81,11 +95,18 @@ class _Cudnn:
         return None
 
 
+class _Matmul:
+    allow_fp16_reduced_precision_reduction = allow_bf16_reduced_precision_reduction = True
+
+    @property
+    def allow_tf32(self) -> bool:
+        return settings.numerics.tf32_matmul
+
+    @allow_tf32.setter
+    def allow_tf32(self, allowed: bool) -> None:
+        set_float32_matmul_precision("high" if allowed else "highest")
+
+
 cudnn = _Cudnn()
-cuda = SimpleNamespace(
-    matmul=SimpleNamespace(
-        allow_tf32=False, allow_fp16_reduced_precision_reduction=True, allow_bf16_reduced_precision_reduction=True
-    ),
-    is_built=lambda: True,
-)
+cuda = SimpleNamespace(matmul=_Matmul(), is_built=lambda: True)
 mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)

@@ -6,6 +6,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Numerics(NamedTuple):
+    """The switches of `lazygrad.backends` that change what a plan computes."""
+
+    deterministic: bool = False
+    tf32_matmul: bool = False
+    tf32_convolution: bool = True
 
 
 @dataclass
@@ -17,7 +26,7 @@ class Settings:
     debug: int = 0
     eager: bool = False
     threads: int | None = None
-    deterministic: bool = False  # set by `use_deterministic_algorithms`
+    numerics: Numerics = Numerics()
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> Settings:

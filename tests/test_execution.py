@@ -61,9 +61,9 @@ def test_compile_keeps_the_function():
 def test_either_switch_asks_for_determinism():
     lg.use_deterministic_algorithms(True)
     lg.backends.cudnn.deterministic = False
-    assert settings.deterministic and lg.are_deterministic_algorithms_enabled()
+    assert settings.numerics.deterministic and lg.are_deterministic_algorithms_enabled()
     lg.backends.cudnn.deterministic = True
     lg.use_deterministic_algorithms(False)
-    assert settings.deterministic
+    assert settings.numerics.deterministic
     lg.backends.cudnn.deterministic = False
-    assert not settings.deterministic
+    assert not settings.numerics.deterministic

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from lazygrad.autodiff import rules
-from lazygrad.graph import build, dtypes, heavy
-from lazygrad.graph.decompose import attention_grad
+from lazygrad.graph import build
 from lazygrad.graph.graph import Graph, reachable, rewrite
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
@@ -40,14 +39,7 @@ def _pull(g: Value, node: Value) -> tuple[Sequence[Value], Sequence[Value | None
     if node.op is not Op.RESULT:
         return node.inputs, rules.RULES[node.op](g, node, *node.inputs)
     (whole,), (position,) = node.inputs, node.attrs
-    if whole.op is Op.ATTENTION:
-        log_sum = heavy.result(whole, 1, node.shape[:-1], dtypes.widened(node.dtype))
-        return whole.inputs, rules.attention(g, whole, node, log_sum) if position == 0 else ()
-    # Higher derivatives of attention come from its decomposition.
-    stand_ins = [placeholder(x) for x in whole.inputs]
-    pulled = gradients([(attention_grad(whole.with_inputs(stand_ins))[position], g)], stand_ins)
-    given = dict(zip(stand_ins, whole.inputs, strict=True))
-    return whole.inputs, rewrite(pulled, given | {g: g})
+    return whole.inputs, rules.attention(g, whole, position)
 
 
 def placeholder(like: Value) -> Value:

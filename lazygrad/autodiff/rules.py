@@ -77,7 +77,7 @@ def _scatter(g: Value, y: Value, base: Value, value: Value, *at: Value) -> list[
 
 
 def _contract(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
-    left, right, result = y.attrs
+    left, right, result, _ = y.attrs
     g = g.to(a.dtype)
     return [heavy.contract(g, result, b, right, left), heavy.contract(g, result, a, left, right)]
 
@@ -93,9 +93,23 @@ def _convolution(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
     return [made[role] for role in roles[y.op][:2]]
 
 
-def attention(g: Value, node: Value, output: Value, log_sum: Value) -> list[Value]:
-    whole = Value(Op.ATTENTION_GRAD, (g, output, log_sum, *node.inputs), node.attrs, (), node.dtype)
-    return [heavy.result(whole, position, x.shape, x.dtype) for position, x in enumerate(node.inputs[:3])]
+def _scores(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
+    g = g.to(a.dtype)
+    return [heavy.matmul(g, b), heavy.matmul(g, a, "qk,qd->kd")]
+
+
+def attention(g: Value, node: Value, position: int) -> list[Value]:
+    """For the gradient of one of its results. Any shift would do as the peak, so that counts as a constant."""
+    logits, v, *factor = node.inputs
+    output, peak, log_total = heavy.attention_results(node)
+    last = logits.ndim - 1
+    weights = m.exp(logits - build.unsqueeze(peak, last) - build.unsqueeze(log_total, last))
+    if position:
+        return [weights * build.unsqueeze(g, last)] if position == 2 else []
+    pull, mean_pull = heavy.scores(g, v), build.reduce(g.wide() * output.wide(), Op.ADD, [last], keepdim=True)
+    kept_weights, kept_pull = (x * factor[0] if factor else x for x in (weights, pull))
+    by_v = heavy.matmul(kept_weights.to(v.dtype), g, "qk,qd->kd")
+    return [weights * (kept_pull - mean_pull), by_v, weights * pull]
 
 
 def _flat(g: Value, y: Value, x: Value) -> list[Value]:
@@ -160,6 +174,7 @@ RULES: dict[Op, Rule] = {
     Op.CONV: _convolution,
     Op.CONV_INPUT: _convolution,
     Op.CONV_WEIGHT: _convolution,
+    Op.SCORES: _scores,
     Op.COPY: lambda g, y, x: [g],
     Op.CUSTOM: lambda g, y, result, *operands: [None, *y.attrs[0](g, y, *operands)],
 }

@@ -93,7 +93,7 @@ class PlanCache:
         self.families: _Recent[Any, _Family] = _Recent(MAX_FAMILIES)
 
     def run(self, work: Work, device: Device) -> list[Buffer]:
-        key = (work.key, settings.deterministic)
+        key = (work.key, settings.numerics)
         entry = self.entries.pop(key, None)
         if entry is None or int.from_bytes(entry.pack(*work.numbers)) & entry.mask != entry.expected:
             entry = self._resolve(work, device, exact=False)
@@ -109,7 +109,7 @@ class PlanCache:
         pack = struct.Struct("<" + "".join([s.number_format for s in signatures])).pack
         bits = np.frombuffer(pack(*work.numbers) + b"".join([s.constant_bits for s in signatures]), np.int64)
         sizes = np.concatenate([s.sizes for s in signatures])
-        key = (device.name, settings.deterministic, *[x.skeleton if type(x) is Signature else x for x in work.key])
+        key = (device.name, settings.numerics, *[x.skeleton if type(x) is Signature else x for x in work.key])
         family = self.families.remember(key, self.families.get(key) or _Family(declared_changing(work), bits))
         for variant in () if exact else sorted(family.variants, key=lambda x: len(x.extents.variables)):
             values = variant.extents.match(sizes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from lazygrad.graph import build
 from lazygrad.graph.heavy import Geometry, contract, matmul
@@ -68,41 +68,27 @@ def conv_weight(node: Value) -> Value:
     return build.reshape(build.permute(out, [labels.index(label) for label in (*"goc", *taps)]), node.shape)
 
 
-def attention_weights(q: Value, k: Value, scale: Value, bias: Sequence[Value], causal: bool) -> tuple[Value, Value]:
-    """The softmax of the scores, and each row's log-sum-exp."""
-    scores = matmul(q, k, "qd,kd->qk") * scale
-    last = scores.ndim - 1
-    for extra in bias:
-        scores = scores + extra.to(scores.dtype)
-    if causal:
-        hidden = build.positions(scores.shape, last - 1) < build.positions(scores.shape, last)
-        scores = where(hidden, -math.inf, scores)
-    peak = build.stop_gradient(build.reduce(scores, Op.MAX, [last], keepdim=True))
-    blind = peak.eq(-math.inf)
-    weights = exp(scores - where(blind, 0, peak))
-    total = where(blind, 1, build.reduce(weights, Op.ADD, [last], keepdim=True))
-    return weights / total, build.reshape(peak + log(total), scores.shape[:-1])
+def scores(node: Value) -> Value:
+    return matmul(node.inputs[0], node.inputs[1], "qd,kd->qk")
 
 
 def attention(node: Value) -> tuple[Value, ...]:
-    q, k, v, scale, *bias = node.inputs
-    weights, log_sum = attention_weights(q, k, scale, bias, *node.attrs)
-    return matmul(weights.to(v.dtype), v).to(v.dtype), log_sum
-
-
-def attention_grad(node: Value) -> tuple[Value, ...]:
-    g, _, _, q, k, v, scale, *bias = node.inputs
-    weights, _ = attention_weights(q, k, scale, bias, *node.attrs)
-    pull = matmul(g, v, "qd,kd->qk") * weights
-    scores = ((pull - weights * build.reduce(pull, Op.ADD, [pull.ndim - 1], keepdim=True)) * scale).to(q.dtype)
-    gradients = matmul(scores, k), matmul(scores, q, "qk,qd->kd"), matmul(weights.to(v.dtype), g, "qk,qd->kd")
-    return tuple(x.to(q.dtype) for x in gradients)
+    (logits, v, *factor), (zero_if_blind,) = node.inputs, node.attrs
+    last = logits.ndim - 1
+    peak = build.reduce(logits, Op.MAX, [last], keepdim=True)
+    blind = peak.eq(-math.inf) & zero_if_blind
+    peak = where(blind, 0, peak)
+    weights = exp(logits - peak)
+    total = where(blind, 1, build.reduce(weights, Op.ADD, [last], keepdim=True))
+    weights = weights / total * factor[0] if factor else weights / total
+    output = matmul(weights.to(v.dtype), v).to(v.dtype)
+    return output, build.reshape(peak, logits.shape[:-1]), build.reshape(log(total), logits.shape[:-1])
 
 
 DECOMPOSITIONS: dict[Op, Callable[[Value], Value | tuple[Value, ...]]] = {
     Op.CONV: conv,
     Op.CONV_INPUT: conv_input,
     Op.CONV_WEIGHT: conv_weight,
+    Op.SCORES: scores,
     Op.ATTENTION: attention,
-    Op.ATTENTION_GRAD: attention_grad,
 }

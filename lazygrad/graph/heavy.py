@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Operand, Shape, Value, constant
+from lazygrad.graph.value import Shape, Value
 
 Labels = Sequence[Hashable]
 
@@ -21,12 +21,13 @@ class Geometry(NamedTuple):
     groups: int
 
 
-def contract(a: Value, a_labels: Labels, b: Value, b_labels: Labels, labels: Labels) -> Value:
+def contract(a: Value, a_labels: Labels, b: Value, b_labels: Labels, labels: Labels, tf32: bool = False) -> Value:
     """Einsum of two operands of one dtype. Each label stands in two or three of the lists, and once in each."""
     extents = dict(zip((*a_labels, *b_labels), a.shape + b.shape, strict=True))
     number = {label: position for position, label in enumerate(extents)}
     attrs = tuple(tuple(number[label] for label in part) for part in (a_labels, b_labels, labels))
-    return Value(Op.CONTRACT, (a, b), attrs, tuple(extents[label] for label in labels), dtypes.widened(a.dtype))
+    shape = tuple(extents[label] for label in labels)
+    return Value(Op.CONTRACT, (a, b), (*attrs, tf32), shape, dtypes.widened(a.dtype))
 
 
 def matmul(a: Value, b: Value, form: str = "mk,kn->mn") -> Value:
@@ -48,16 +49,24 @@ def convolution(op: Op, a: Value, b: Value, geometry: Geometry, shape: Shape) ->
     return Value(op, (a, b), (geometry,), shape, dtypes.widened(a.dtype))
 
 
-def result(node: Value, position: int, shape: Shape, dtype: dtypes.DType) -> Value:
-    return Value(Op.RESULT, (node,), (position,), shape, dtype)
+def scores(a: Value, b: Value) -> Value:
+    """`a @ b.mT` for operands with the same batch axes. The compiler tries never to store it."""
+    return Value(Op.SCORES, (a, b), (), (*a.shape[:-1], b.shape[-2]), dtypes.widened(a.dtype))
 
 
-def attention(q: Value, k: Value, v: Value, scale: Operand, bias: Value | None, causal: bool) -> tuple[Value, Value]:
-    """`softmax(q @ k.T * scale + bias) @ v`, and each row's log-sum-exp. A row that sees no key gives zeros.
+def attention(logits: Value, v: Value, factor: Value | None, zero_if_blind: bool) -> tuple[Value, Value, Value]:
+    """`(softmax(logits) * factor) @ v`, and for each row its peak and the log of its sum of `exp(logits - peak)`.
 
-    The operands have the same batch axes, and the bias has the shape of the scores and takes no gradient.
+    The logits are `scores` after any elementwise change, and the factor, such as a dropout mask, has their shape.
+    A blind row is one whose logits are all -inf. It gives NaN, unless it is to give zeros.
     """
-    wide = dtypes.widened(q.dtype)
-    inputs = (q, k, v, constant(scale, wide), *(() if bias is None else (bias,)))
-    node = Value(Op.ATTENTION, inputs, (causal,), (), q.dtype)
-    return result(node, 0, (*q.shape[:-1], v.shape[-1]), q.dtype), result(node, 1, q.shape[:-1], wide)
+    inputs = (logits, v) if factor is None else (logits, v, factor.to(logits.dtype))
+    return attention_results(Value(Op.ATTENTION, inputs, (zero_if_blind,), (), v.dtype))
+
+
+def attention_results(node: Value) -> tuple[Value, Value, Value]:
+    """Peak and log stay apart: their sum would lose the log in a row that a large number has masked."""
+    logits, v = node.inputs[:2]
+    output = Value(Op.RESULT, (node,), (0,), (*logits.shape[:-1], v.shape[-1]), v.dtype)
+    peak, log_total = (Value(Op.RESULT, (node,), (n,), logits.shape[:-1], logits.dtype) for n in (1, 2))
+    return output, peak, log_total

@@ -129,7 +129,7 @@ _RULES: dict[Op, Callable[..., Array]] = {
     Op.GATHER: lambda node, x, *coordinates: x[_clamped(x, coordinates)] if x.size else np.zeros(node.shape),
     Op.SCATTER: _scatter,
     Op.REDUCE: _reduce,
-    Op.CONTRACT: lambda node, a, b: np.einsum(_widen(a), node.attrs[0], _widen(b), *node.attrs[1:], optimize=True),
+    Op.CONTRACT: lambda node, a, b: np.einsum(_widen(a), node.attrs[0], _widen(b), *node.attrs[1:3], optimize=True),
     Op.COPY: lambda node, x: x,
     Op.CUSTOM: lambda node, x, *operands: x,
 }

@@ -84,13 +84,13 @@ class Op(StrEnum):
     SCATTER = auto()  # base, value, *coordinates; combine (ADD, MUL, MAX, MIN, or None to replace)
     REDUCE = auto()  # x; combine, axes
 
-    # The heavy operations. Their results on half-precision operands are float32, but for attention.
-    CONTRACT = auto()  # a, b; labels of a, of b and of the result, as in einsum
+    # The heavy operations. Their results on half-precision operands are float32, but for attention's output.
+    CONTRACT = auto()  # a, b; labels of a, of b and of the result, as in einsum, and whether TF32 may be used
     CONV = auto()  # x, weight; geometry
     CONV_INPUT = auto()  # gradient, weight; geometry. The transposed convolution.
     CONV_WEIGHT = auto()  # x, gradient; geometry
-    ATTENTION = auto()  # q, k, v, scale, [bias]; causal. Results: the output and each row's log-sum-exp.
-    ATTENTION_GRAD = auto()  # gradient, output, log-sum-exp, q, k, v, scale, [bias]; causal. Results: dq, dk, dv.
+    SCORES = auto()  # a, b. The product `a @ b.mT`, which may be computed again wherever it is read.
+    ATTENTION = auto()  # scores, v, [factor]; whether a blind row gives zeros. See `heavy.attention`.
     RESULT = auto()  # a node with several results; position
 
     COPY = auto()  # x; order of the axes in memory. Always stored, so no fusion reaches across it.
@@ -107,4 +107,4 @@ COMPARISONS = _span(Op.LT, Op.NE)
 FLOAT_ONLY = _span(Op.FLOOR, Op.ERFC)
 TRANSCENDENTAL = _span(Op.EXP, Op.ERFC)
 VIEWS = _span(Op.RESHAPE, Op.UNWINDOW)
-HEAVY = _span(Op.CONTRACT, Op.ATTENTION_GRAD)
+HEAVY = _span(Op.CONTRACT, Op.ATTENTION)

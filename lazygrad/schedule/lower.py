@@ -98,7 +98,7 @@ class _Lowering:
         self.loops.append(Loop("reduce" if inner else "map", outer, inner, self.store(node, order, at, value), names))
 
     def contraction(self, node: Value) -> None:
-        inliner, (*operand_labels, labels) = Inliner(self.layouts), node.attrs
+        inliner, (*operand_labels, labels, _) = Inliner(self.layouts), node.attrs
         extents = {
             n: e for x, ns in zip(node.inputs, operand_labels, strict=True) for n, e in zip(ns, x.shape, strict=True)
         }

@@ -55,7 +55,7 @@ def write_scatter(b: Writer, loop: Loop) -> None:
     (store,) = loop.stores
     itemsize = store.buffer.dtype.itemsize
     atomic = loop.combine is Op.ADD and (itemsize == 4 or (itemsize == 8 and b.target.atomics64))
-    if loop.inner and (settings.deterministic or not (atomic or loop.combine is None)):
+    if loop.inner and (settings.numerics.deterministic or not (atomic or loop.combine is None)):
         for point in _threads(b, loop.outer, 1):
             with b.loop("j", count(loop.inner)) as j:
                 point.at(loop.inner, j).scatter(loop)

@@ -125,7 +125,7 @@ def test_autocast_narrows_products():
 
 def test_a_shared_matrix_is_not_broadcast():
     signature = only_signature(matrices._matmul, lambda: lazygrad.ones(2, 3, 4) @ lazygrad.ones(4, 5))
-    assert [x.op for x in signature.nodes] == [Op.INPUT, Op.INPUT, Op.CONTRACT]
+    assert [x.op for x in signature.body.nodes] == [Op.INPUT, Op.INPUT, Op.CONTRACT]
 
 
 def test_einsum_takes_the_cheap_order():

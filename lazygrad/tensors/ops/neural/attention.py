@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from lazygrad.graph import build, decompose, dtypes, heavy
-from lazygrad.graph.value import Shape, Value, broadcast_shapes, constant, where
+from lazygrad.graph import build, dtypes, heavy
+from lazygrad.graph.value import Value, broadcast_shapes, constant, where
 from lazygrad.tensors import autocast
-from lazygrad.tensors.base import mode
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.neural.common import check_same_dtype, floating
 from lazygrad.tensors.ops.neural.dropouts import check_probability, dropped
@@ -38,12 +37,12 @@ def _aligned(q: Value, k: Value, v: Value, grouped: bool) -> list[Value]:
     return [x.broadcast_to(batch + x.shape[-2:]) for x in (q, k, v)]
 
 
-def _bias(mask: Value, q: Value, scores: Shape) -> Value:
+def _masked(logits: Value, mask: Value, dtype: dtypes.DType) -> Value:
     if mask.dtype is dtypes.bool:
-        return where(mask, constant(0, q.dtype), -math.inf).broadcast_to(scores)
-    if mask.dtype not in (dtypes.float32, q.dtype):
-        raise RuntimeError(f"attn_mask must be bool, float32 or the query's {q.dtype.name}, not {mask.dtype.name}")
-    return mask.broadcast_to(scores)
+        return where(mask.broadcast_to(logits.shape), logits, -math.inf)
+    if mask.dtype not in (dtypes.float32, dtype):
+        raise RuntimeError(f"attn_mask must be bool, float32 or the query's {dtype.name}, not {mask.dtype.name}")
+    return logits + mask.to(logits.dtype).broadcast_to(logits.shape)
 
 
 @composite
@@ -58,17 +57,16 @@ def _attention(
     *,
     causal: bool,
     grouped: bool,
-    learns_mask: bool,
 ) -> tuple[Value, ...]:
     q, k, v = _aligned(q, k, v, grouped)
-    bias = None if mask is None else _bias(mask, q, (*q.shape[:-1], k.shape[-2]))
-    scale = constant(max(q.shape[-1], 1) ** -0.5 if scale is None else scale, floating(q).dtype)
-    if key is None and not learns_mask:
-        return heavy.attention(q, k, v, scale, bias, causal)
-    weights, _ = decompose.attention_weights(q, k, scale, [] if bias is None else [bias], causal)
-    if key is not None and p is not None:
-        weights = dropped(weights, weights.shape, key, p)
-    return (heavy.matmul(weights.to(v.dtype), v).to(v.dtype),)
+    logits = heavy.scores(q, k) * constant(max(q.shape[-1], 1) ** -0.5 if scale is None else scale, floating(q).dtype)
+    shape, last = logits.shape, logits.ndim - 1
+    if mask is not None:
+        logits = _masked(logits, mask, q.dtype)
+    if causal:
+        logits = where(build.positions(shape, last - 1) < build.positions(shape, last), -math.inf, logits)
+    factor = None if key is None or p is None else dropped(build.full(shape, 1, logits.dtype), shape, key, p)
+    return heavy.attention(logits, v, factor, zero_if_blind=True)
 
 
 def scaled_dot_product_attention(
@@ -84,6 +82,5 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     check_probability(dropout_p, RuntimeError)
     draw = (next_key(), dropout_p) if dropout_p else (None, None)
-    learns_mask = attn_mask is not None and attn_mask._requires_grad and mode.grad
     operands = autocast.narrowed(query, key, value, attn_mask)
-    return _attention(*operands, scale, *draw, causal=is_causal, grouped=enable_gqa, learns_mask=learns_mask)[0]
+    return _attention(*operands, scale, *draw, causal=is_causal, grouped=enable_gqa)[0]
