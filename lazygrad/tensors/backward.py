@@ -12,6 +12,7 @@ from lazygrad.tensors.base import Edge, mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.history import Node
+from lazygrad.tensors.matching.shortcut import Shortcut
 from lazygrad.tensors.views import assign
 
 if TYPE_CHECKING:
@@ -35,7 +36,10 @@ def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
     stack = [edge[0] for edge in roots if type(edge) is tuple]
     seen = set(stack)
     while stack:
-        fresh = {edge[0] for edge in stack.pop().edges if type(edge) is tuple} - seen
+        node = stack.pop()
+        if type(node) is Shortcut:
+            node.choose_route(targets)
+        fresh = {edge[0] for edge in node.edges if type(edge) is tuple} - seen
         seen |= fresh
         stack += fresh
     useful: set[Node] = set()
@@ -86,6 +90,8 @@ def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any
                 gradients[position] = _hooked(gradient, (node.hooks or {}).get(position))
                 if targets and (node, position) in targets:
                     found[node, position] = ((node, position), gradients[position])
+        if useful is None and type(node) is Shortcut:
+            node.choose_route(())
         if useful is None or node in useful:
             parts = node.pull(gradients)
             if observer is not None:

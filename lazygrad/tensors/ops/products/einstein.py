@@ -14,7 +14,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value
 from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.matching.matcher import Product
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
 from lazygrad.tensors.views import View
 
@@ -105,7 +105,7 @@ def _multiply_cheapest(terms: list[Term], result: Sequence[Hashable]) -> list[Te
     return [Term(contract(a, b, labels).to(a.value.dtype), labels), *rest]
 
 
-@composite
+@Product
 def _einsum(*operands: Value, equation: str) -> Value:
     parsed = _parse(equation, tuple(x.ndim for x in operands))
     if len(operands) > 1 and parsed.summed:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.composite import Composite
+from lazygrad.tensors.matching.matcher import Product
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
 
@@ -31,7 +32,7 @@ def _wide_matmul(a: Value, b: Value) -> Value:
     return contract(first, second, [*range(2 - max(a.ndim, b.ndim), 0), *rows, *columns])
 
 
-@composite
+@Product
 def _matmul(a: Value, b: Value) -> Value:
     return _wide_matmul(a, b).to(a.dtype)
 
@@ -55,7 +56,7 @@ def _of_ranks(a: Value, b: Value, ranks: tuple[int, int]) -> Value:
 
 
 def _plain(name: str, ranks: tuple[int, int]) -> Composite:
-    return Composite(lambda a, b: _of_ranks(a, b, ranks).to(a.dtype), name)
+    return Product(lambda a, b: _of_ranks(a, b, ranks).to(a.dtype), name)
 
 
 _dot, _mv, _mm, _bmm = _plain("dot", (1, 1)), _plain("mv", (2, 1)), _plain("mm", (2, 2)), _plain("bmm", (3, 3))

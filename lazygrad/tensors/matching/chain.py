@@ -1,0 +1,149 @@
+"""Collects the pending calls between two products, by walking values and their gradient history side by side."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.signature import Signature
+from lazygrad.graph.ops import Op
+from lazygrad.tensors.base import Edge
+from lazygrad.tensors.history import Call
+
+MAX_CALLS = 64  # in a chain
+MAX_CALLS_ON_WEIGHTS = 8  # every product looks this far back for a softmax
+_PRODUCTS = frozenset({"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"})
+
+
+class Role(Enum):
+    POINTWISE = auto()
+    DROPOUT = auto()
+    SOFTMAX = auto()
+    PRODUCT = auto()
+    OTHER = auto()
+
+
+def role_of(signature: Signature) -> Role:
+    role = signature.derived.get("role")
+    if role is None:
+        role = signature.derived["role"] = _classified(signature)
+    return role
+
+
+def _classified(signature: Signature) -> Role:
+    if signature.is_pointwise:
+        return Role.POINTWISE
+    if signature.name in _PRODUCTS and sum(x.op is Op.CONTRACT for x in signature.nodes) == 1:
+        return Role.PRODUCT
+    return {"softmax": Role.SOFTMAX, "dropout": Role.DROPOUT}.get(signature.name, Role.OTHER)
+
+
+def follows_softmax(value: Lazy) -> bool:
+    """A quick test, which spares ordinary products the whole walk."""
+    found = [value]
+    for x in found:
+        if type(x.action) is Signature:
+            role = role_of(x.action)
+            if role is Role.SOFTMAX:
+                return True
+            if (role is Role.POINTWISE or role is Role.DROPOUT) and len(found) <= 2 * MAX_CALLS_ON_WEIGHTS:
+                found += x.inputs
+    return False
+
+
+class Step(NamedTuple):
+    signature: Signature
+    operands: tuple[int, ...]  # the position of an earlier step, or the complement of that of a leaf
+
+
+class Chain:
+    """A product, and the calls from which it gets its weights, operands first. What else they read is a leaf.
+
+    A value that is used both with and without its history, as after `detach`, is a step for each.
+    """
+
+    def __init__(self, product: Lazy, node: Call | None, weights: int) -> None:
+        self.steps: list[Step] = []
+        self.values: list[Lazy] = []  # of each step
+        self.nodes: list[Call | None] = []  # of each step that has a history
+        self.leaves: list[tuple[Lazy, Edge]] = []
+        self.scores: Lazy | None = None
+        self._matrix = product.inputs[weights].spec.shape[-2:]
+        self._places: dict[tuple[Lazy, Call | None], int] = {}
+        self._budget = MAX_CALLS
+        operands = [
+            self._visit(x, edge, in_logits=False) if position == weights else self._leaf(x, edge)
+            for position, (x, edge) in enumerate(_operands(product, node))
+        ]
+        self._step(product, node, operands)
+
+    def _visit(self, value: Lazy, edge: Edge, in_logits: bool) -> int:
+        node = edge[0] if type(edge) is tuple and type(edge[0]) is Call else None
+        if type(value.action) is not Signature or not (edge is None or (node and _describes(node, value))):
+            return self._leaf(value, edge)
+        if (value, node) in self._places:
+            return self._places[value, node]
+        role = role_of(value.action)
+        if not self._takes(value, role, in_logits):
+            return self._leaf(value, edge)
+        self._budget -= 1
+        if role is Role.PRODUCT:
+            self.scores = value
+            return self._step(value, node, [self._leaf(*operand) for operand in _operands(value, node)])
+        in_logits = in_logits or role is Role.SOFTMAX
+        return self._step(value, node, [self._visit(*operand, in_logits) for operand in _operands(value, node)])
+
+    def _takes(self, value: Lazy, role: Role, in_logits: bool) -> bool:
+        """Masks, biases and positions come along, so that the gradient computes them again and none is saved."""
+        if not self._budget:
+            return False
+        if value.spec.shape[-2:] != self._matrix:
+            return role is Role.POINTWISE and not value.spec.dtype.is_floating_point
+        if role is Role.PRODUCT:
+            return in_logits and self.scores in (None, value)
+        return not in_logits if role is Role.SOFTMAX else role is not Role.OTHER
+
+    def _leaf(self, value: Lazy, edge: Edge) -> int:
+        self.leaves.append((value, edge))
+        return -len(self.leaves)
+
+    def _step(self, value: Lazy, node: Call | None, operands: list[int]) -> int:
+        self._places[value, node] = place = len(self.steps)
+        self.steps.append(Step(value.action, tuple(operands)))
+        self.values.append(value)
+        self.nodes.append(node)
+        return place
+
+    def hides_scores(self) -> bool:
+        """Whether it has scores that no leaf is computed from.
+
+        Such a leaf, like a top-k threshold, needs them stored, and may be compared with them bit for bit.
+        """
+        if self.scores is None:
+            return False
+        first = self.scores.serial
+        later = {x for x, _ in self.leaves if x.serial >= first}
+        stack = list(later)
+        while stack:
+            fresh = {x for x in stack.pop().inputs if x.serial >= first} - later
+            later |= fresh
+            stack += fresh
+        return self.scores not in later
+
+
+def _operands(value: Lazy, node: Call | None) -> list[tuple[Lazy, Edge]]:
+    return [(x, None) for x in value.inputs] if node is None else list(zip(value.inputs, node.edges, strict=True))
+
+
+def is_intact(node: Call) -> bool:
+    """Whether what it saved has been neither freed nor written to."""
+    return node.saved is not None and all(cell.version == version for _, cell, version in node.saved.values())
+
+
+def _describes(node: Call, value: Lazy) -> bool:
+    """Whether the node gives the gradient of the call. A write under `no_grad`, for one, parts the two."""
+    if node.signature is not value.action or node.numbers != value.numbers or not is_intact(node):
+        return False
+    given = (*value.inputs, value)
+    return all(saved[0] is given[position] for position, saved in (node.saved or {}).items())

@@ -1,0 +1,102 @@
+"""The history of recovered attention. It bypasses the nodes of the plain calls, unless the program watches one."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.graph.dtypes import Number
+from lazygrad.tensors.base import Cell, Edge, mode, wrap
+from lazygrad.tensors.history import Call, Node, apply
+from lazygrad.tensors.matching.chain import Chain, Step, is_intact
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class _Bypassed:
+    """What outlives a plain call's node. To keep the node would keep the scores that it saved, and compute them."""
+
+    def __init__(self, node: Call) -> None:
+        self.node, self.serial = ref(node), node.serial
+        self.hooks = node.hooks = node.hooks or {0: {}}  # shared, so that later hooks show here
+
+    def is_watched(self, targets: Container[Any]) -> bool:
+        node = self.node()
+        return bool(self.hooks[0]) or (node is not None and ((node, 0) in targets or not is_intact(node)))
+
+    def revive(self, replacement: Call) -> Call:
+        """The node if the program still holds it, or else the replacement in its place."""
+        node = self.node()
+        if node is None:
+            node, self.node = replacement, ref(replacement)
+            node.serial, node.hooks = self.serial, self.hooks
+        return node
+
+
+_bypassed: WeakKeyDictionary[Call, _Bypassed] = WeakKeyDictionary()  # two products may share their weights
+
+
+class _PlainCall(NamedTuple):
+    step: Step
+    numbers: tuple[Number, ...]
+    history: _Bypassed | None
+    saved: dict[int, tuple[Lazy, Cell, int]]  # those leaves that its node saved, with their version counters
+
+
+def _plain_call(step: Step, value: Lazy, node: Call | None) -> _PlainCall:
+    if node is None:
+        return _PlainCall(step, value.numbers, None, {})
+    history = _bypassed.get(node) or _bypassed.setdefault(node, _Bypassed(node))
+    saved = {i: x for i, x in (node.saved or {}).items() if i < len(step.operands) and step.operands[i] < 0}
+    return _PlainCall(step, value.numbers, history, saved)
+
+
+class Shortcut(Node):
+    """A switch that sends its gradient to the attention call, or to the plain product.
+
+    Gradients add up, so those that reach the scores or the weights from elsewhere can take the plain nodes anyway.
+    """
+
+    def __init__(self, attention: Edge, chain: Chain) -> None:
+        super().__init__([attention], [chain.values[-1].spec])
+        self.leaves = chain.leaves
+        self.plain = list(map(_plain_call, chain.steps, chain.values, chain.nodes))
+
+    def name(self) -> str:
+        return "attention_grad"
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return gradients
+
+    def release(self) -> None:
+        self.leaves, self.plain = [], []
+
+    def choose_route(self, targets: Container[Any]) -> None:
+        """Go back to the plain calls if the program could tell the difference.
+
+        It could by a hook or a gradient that it asks for, now or in a later pass through a graph that this one
+        creates, and by the error that a write to a saved tensor must raise.
+        """
+        for call in self.plain:
+            is_stale = any(cell.version != version for _, cell, version in call.saved.values())
+            if mode.grad or is_stale or (call.history and call.history.is_watched(targets)):
+                return self._record_plain_calls()
+
+    def _record_plain_calls(self) -> None:
+        leaves = [wrap(value, edge) for value, edge in self.leaves]  # type: ignore[arg-type]
+        results: list[Any] = []
+        enabled = mode.grad
+        try:
+            for step, numbers, history, saved in self.plain:
+                mode.grad = history is not None
+                results += apply(step.signature, [results[i] if i >= 0 else leaves[~i] for i in step.operands], numbers)
+                if history is not None:
+                    node = results[-1]._result_of[0]
+                    node.saved.update(saved)
+                    results[-1]._result_of = (history.revive(node), 0)
+        finally:
+            mode.grad = enabled
+        self.edges, self.leaves, self.plain = [results[-1]._result_of], [], []
