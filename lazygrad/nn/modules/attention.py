@@ -121,11 +121,11 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """`is_causal` promises that `attn_mask` is the causal mask. Without `need_weights`, no scores are stored."""
+        """`is_causal` promises that `attn_mask` is the causal mask. Weights that nothing reads are never computed."""
         self._check_inputs(query, key, value)
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal is a hint about attn_mask, which must be given too")
-        is_causal = is_causal and key_padding_mask is None and not need_weights
+        is_causal = bool(is_causal) and key_padding_mask is None and not need_weights
         q, k, v = map(self._heads, self._project(query, key, value))
         bias = None if is_causal else self._bias(q, k.shape[2], attn_mask, key_padding_mask, query.ndim == 3)
         k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)

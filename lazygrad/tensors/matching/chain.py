@@ -10,6 +10,7 @@ from lazygrad.engine.signature import Signature
 from lazygrad.graph.ops import Op
 from lazygrad.tensors.base import Edge
 from lazygrad.tensors.history import Call
+from lazygrad.tensors.ops.creation import zeros
 
 MAX_CALLS = 64  # in a chain
 MAX_CALLS_ON_WEIGHTS = 8  # every product looks this far back for a softmax
@@ -78,7 +79,7 @@ class Chain:
         ]
         self._step(product, node, operands)
 
-    def _visit(self, value: Lazy, edge: Edge, in_logits: bool) -> int:
+    def _visit(self, value: Lazy, edge: Edge, in_logits: bool, feeds_softmax: bool = False) -> int:
         node = edge[0] if type(edge) is tuple and type(edge[0]) is Call else None
         if type(value.action) is not Signature or not (edge is None or (node and _describes(node, value))):
             return self._leaf(value, edge)
@@ -90,9 +91,16 @@ class Chain:
         self._budget -= 1
         if role is Role.PRODUCT:
             self.scores = value
-            return self._step(value, node, [self._leaf(*operand) for operand in _operands(value, node)])
-        in_logits = in_logits or role is Role.SOFTMAX
-        return self._step(value, node, [self._visit(*operand, in_logits) for operand in _operands(value, node)])
+            operands = [self._leaf(x, to) for x, to in _operands(value, node)]
+        elif feeds_softmax and _subtracts_peak(value, node):
+            # The softmax is the same without the peak. Other readers would differ, so they do not share this step.
+            logits, (peak, _) = _operands(value, node)
+            return self._step(value, node, [self._visit(*logits, in_logits), self._leaf(_zeros_like(peak), None)])
+        else:
+            is_softmax = role is Role.SOFTMAX
+            operands = [self._visit(x, to, in_logits or is_softmax, is_softmax) for x, to in _operands(value, node)]
+        self._places[value, node] = place = self._step(value, node, operands)
+        return place
 
     def _takes(self, value: Lazy, role: Role, in_logits: bool) -> bool:
         """Masks, biases and positions come along, so that the gradient computes them again and none is saved."""
@@ -109,11 +117,10 @@ class Chain:
         return -len(self.leaves)
 
     def _step(self, value: Lazy, node: Call | None, operands: list[int]) -> int:
-        self._places[value, node] = place = len(self.steps)
         self.steps.append(Step(value.action, tuple(operands)))
         self.values.append(value)
         self.nodes.append(node)
-        return place
+        return len(self.steps) - 1
 
     def hides_scores(self) -> bool:
         """Whether it has scores that no leaf is computed from.
@@ -134,6 +141,20 @@ class Chain:
 
 def _operands(value: Lazy, node: Call | None) -> list[tuple[Lazy, Edge]]:
     return [(x, None) for x in value.inputs] if node is None else list(zip(value.inputs, node.edges, strict=True))
+
+
+def _subtracts_peak(value: Lazy, node: Call | None) -> bool:
+    """Whether it is `x - x.amax(-1, keepdim=True).detach()`, or that with `max`."""
+    if value.action.name != "sub" or value.numbers or (node is not None and node.edges[1] is not None):
+        return False
+    x, peak = value.inputs
+    call = peak.inputs[0] if peak.action == 0 else peak
+    is_maximum = call.is_call and call.action.name in ("amax", "max")
+    return is_maximum and call.inputs == (x,) and peak.spec.shape == (*x.spec.shape[:-1], 1)
+
+
+def _zeros_like(value: Lazy) -> Lazy:
+    return zeros(value.spec.shape, dtype=value.spec.dtype, device=value.spec.device)._value()
 
 
 def is_intact(node: Call) -> bool:

@@ -96,6 +96,8 @@ ATTENTION = {
     "weights second": (lambda T, q, k, v: T.einsum("...kd,...qk", v, (q @ k.mT).softmax(-1)), QKV),
     "scores used twice": (with_scores(lambda T, s: T.where(s > 0, s, 0.2 * s).clamp(max=2)), QKV),
     "straight through": (with_scores(lambda T, s: s + (s.tanh() - s).detach()), QKV),
+    "less the amax": (with_scores(lambda T, s: s - s.amax(-1, keepdim=True).detach()), QKV),
+    "less the max": (with_scores(lambda T, s: s - s.max(-1, keepdim=True)[0].detach()), QKV),
     "two products": (with_scores(lambda T, s, a, b: s + a @ b), (*QKV, (5, 2), (2, 7))),
     "a bias with more axes": (with_scores(lambda T, s, b: s + b), ((5, 8), (7, 8), (7, 4), (2, 5, 7))),
     "divided weights": (with_weights(lambda T, p, x: (p / x.exp()).transpose(0, 1).transpose(0, 1)), (*QKV, (7,))),
@@ -109,6 +111,8 @@ LOOKALIKES = {
     "shifted weights": (with_weights(lambda T, p: p + 1), SQUARE),
     "inverted weights": (with_weights(lambda T, p: 1e-6 / (p * 1)), SQUARE),
     "top k": (with_scores(lambda T, s: s.masked_fill(s < s.topk(2).values[..., 1:], -math.inf)), SQUARE),
+    "less the peak of each column": (with_scores(lambda T, s: s - s.amax(1, keepdim=True).detach()), SQUARE),
+    "capped below the peak": (with_scores(lambda T, s: (s - s.amax(-1, keepdim=True).detach()).tanh()), SQUARE),
     "a vector of values": (plain, ((5, 8), (7, 8), (7,))),
     "a vector of queries": (plain, ((8,), (7, 8), (7, 4))),
     "wide keys": (with_scores(lambda T, s: s / 16), ((5, 257), (7, 257), (7, 4))),
@@ -150,6 +154,15 @@ def test_autocast():
             return nano_gpt(T, *operands)
 
     check(attend, tolerance=0.04)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention(need_weights):
+    with lazygrad.device("cpu"), lazygrad.autocast("cpu"):
+        layer, x = lazygrad.nn.MultiheadAttention(8, 2, 0.1, add_bias_kv=True), noise(lazygrad, "cpu", 5, 2, 8)
+        out, weights = layer(x, x, x, lazygrad.zeros(2, 5).bool(), need_weights, future(lazygrad, 5, 5))
+    out.sum().backward()
+    assert is_fused(out, layer.in_proj_weight.grad) and (weights is not None) == need_weights
 
 
 def test_scores_are_not_rounded_to_half_precision():

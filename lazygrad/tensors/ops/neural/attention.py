@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.value import Value, broadcast_shapes, constant, where
 from lazygrad.tensors import autocast
+from lazygrad.tensors.base import Cell, TensorBase
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.neural.common import check_same_dtype, floating
 from lazygrad.tensors.ops.neural.dropouts import check_probability, dropped
@@ -69,6 +70,16 @@ def _attention(
     return heavy.attention(logits, v, factor, zero_if_blind=True)
 
 
+def _check_types(query: object, key: object, value: object, mask: object, is_causal: object, scale: object) -> None:
+    for name, x in (("query", query), ("key", key), ("value", value), ("attn_mask", query if mask is None else mask)):
+        if not isinstance(x, TensorBase):
+            raise TypeError(f"attention: {name} must be a tensor, not {type(x).__name__}")
+    if not isinstance(is_causal, bool):
+        raise TypeError(f"attention: is_causal must be a bool, not {type(is_causal).__name__}")
+    if isinstance(scale, TensorBase) and scale.ndim:
+        raise TypeError(f"attention: scale must be a number, not a tensor of shape {tuple(scale.shape)}")
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -80,7 +91,11 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    _check_types(query, key, value, attn_mask, is_causal, scale)
     check_probability(dropout_p, RuntimeError)
     draw = (next_key(), dropout_p) if dropout_p else (None, None)
     operands = autocast.narrowed(query, key, value, attn_mask)
-    return _attention(*operands, scale, *draw, causal=is_causal, grouped=enable_gqa)[0]
+    output = _attention(*operands, scale, *draw, causal=is_causal, grouped=enable_gqa)[0]
+    saved, output._cell = output._cell, Cell(output._cell.value)  # a write then leaves the gradient's copy alone
+    output._cell.maybe_permuted = saved.maybe_permuted
+    return output

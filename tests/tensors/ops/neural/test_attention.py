@@ -29,6 +29,10 @@ def test_second_gradients(mask):
     check_twice(lambda T, F, *operands: F.scaled_dot_product_attention(*operands), (2, 3, 4), (5, 4), (5, 2), *mask)
 
 
+def test_the_output_may_be_written_to():
+    check(lambda T, F, *qkv: F.scaled_dot_product_attention(*qkv).mul_(2), (3, 4), (5, 4), (5, 2))
+
+
 def test_dropout_drops_weights_and_its_gradient_uses_the_same_mask():
     q, v = noise(lazygrad, "cpu", 32, 4), lazygrad.eye(32, device="cpu", requires_grad=True)
     attend = functional(lazygrad).scaled_dot_product_attention
@@ -49,6 +53,10 @@ def test_dropout_drops_weights_and_its_gradient_uses_the_same_mask():
         lambda T, F, x: F.scaled_dot_product_attention(x, x[:2], x[:2], enable_gqa=True),
         lambda T, F, x: F.scaled_dot_product_attention(x, x, x, T.ones(4, 4)),
         lambda T, F, x: F.scaled_dot_product_attention(x, x, x, T.ones(5, 5).long()),
+        lambda T, F, x: F.scaled_dot_product_attention(x, x, x, 0.5),
+        lambda T, F, x: F.scaled_dot_product_attention(None, x, x),
+        lambda T, F, x: F.scaled_dot_product_attention(x, x, x, is_causal=None),
+        lambda T, F, x: F.scaled_dot_product_attention(x, x, x, scale=T.ones(5)),
     ],
 )
 def test_bad_arguments(call):
