@@ -20,6 +20,7 @@ MODULES = [
     "lazygrad.autograd",
     "lazygrad.cuda",
     "lazygrad.cuda.amp",
+    "lazygrad.distributions",
     "lazygrad.linalg",
     "lazygrad.nn",
     "lazygrad.nn.functional",
@@ -60,7 +61,9 @@ def exports(module):
     return {
         name: x
         for name, x in found.items()
-        if getattr(x, "__module__", None) == module.__name__ or name.endswith("Error") or isinstance(x, TENSOR_TYPE)
+        if getattr(x, "__module__", "").startswith(module.__name__)
+        or name.endswith("Error")
+        or isinstance(x, TENSOR_TYPE)
     }
 
 

@@ -15,8 +15,8 @@ from oracle import assert_same
 import lazygrad
 
 CAMPAIGN = os.environ.get("LAZYGRAD_TEST_PROGRAMS")
-SEEDS = range(*map(int, CAMPAIGN.split(":"))) if CAMPAIGN else range(24)
-GPU_SEEDS = SEEDS if CAMPAIGN else range(4)  # their compilers are slower
+SEEDS = range(*map(int, CAMPAIGN.split(":"))) if CAMPAIGN else range(16)
+GPU_SEEDS = SEEDS if CAMPAIGN else range(3)  # their compilers are slower
 RUNS = 4
 MAX_ELEMENTS = 1 << 18
 

@@ -1,6 +1,7 @@
 """Differentiation, as programs ask for it."""
 
 from lazygrad.autograd.anomaly import detect_anomaly, set_detect_anomaly
+from lazygrad.autograd.checking import gradcheck
 from lazygrad.autograd.function import Function
 from lazygrad.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
 from lazygrad.autograd.gradient import Variable, grad
@@ -13,6 +14,7 @@ __all__ = [
     "detect_anomaly",
     "enable_grad",
     "grad",
+    "gradcheck",
     "inference_mode",
     "no_grad",
     "set_detect_anomaly",

@@ -1,11 +1,13 @@
-"""What scripts ask of `cuda`: which GPUs there are, waiting for them, and their random state."""
+"""What scripts ask of `cuda`: which GPUs there are, their memory, waiting for them, and their random state."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from lazygrad import execution
 from lazygrad.cuda import amp as amp
+from lazygrad.cuda.event import Event as Event
 from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
 from lazygrad.runtime import backends
@@ -56,6 +58,28 @@ def get_device_name(device: DeviceLike = None) -> str:
 
 def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
     return divmod(_open(device).target.capability, 10)
+
+
+class _Properties(NamedTuple):
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+
+
+def get_device_properties(device: DeviceLike = None) -> _Properties:
+    opened = _open(device)
+    return _Properties(opened.description, *get_device_capability(device), opened.pool.capacity, opened.target.cores)
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    """The bytes of the values that are stored. A tensor that has not been computed yet takes none."""
+    return memory_reserved(device) - _open(device).pool.idle_bytes if is_available() else 0
+
+
+def memory_reserved(device: DeviceLike = None) -> int:
+    return _open(device).pool.reserved_bytes if is_available() else 0
 
 
 def synchronize(device: DeviceLike = None) -> None:

@@ -1,10 +1,12 @@
-"""The older spellings of `amp.autocast("cuda")` and `amp.GradScaler("cuda")`."""
+"""The older spellings of `amp`'s names, with "cuda" as their device."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from lazygrad import amp
+from lazygrad.amp import custom
 from lazygrad.graph import dtypes
 
 
@@ -16,3 +18,11 @@ class autocast(amp.autocast):
 class GradScaler(amp.GradScaler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__("cuda", *args, **kwargs)
+
+
+def custom_fwd(fwd: Callable[..., Any] | None = None, *, cast_inputs: dtypes.DType | None = None) -> Callable[..., Any]:
+    return custom.custom_fwd(fwd, device_type="cuda", cast_inputs=cast_inputs)
+
+
+def custom_bwd(bwd: Callable[..., Any]) -> Callable[..., Any]:
+    return custom.custom_bwd(bwd, device_type="cuda")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
-from lazygrad.graph.dtypes import DType
+from lazygrad.graph.dtypes import DType, widened
 from lazygrad.tensors.ops import reductions
+from lazygrad.tensors.ops.creation import empty_like, zeros_like
 from lazygrad.tensors.ops.neural.activations import (
     celu,
     celu_,
@@ -13,6 +15,7 @@ from lazygrad.tensors.ops.neural.activations import (
     elu_,
     gelu,
     glu,
+    hardshrink,
     hardsigmoid,
     hardswish,
     hardtanh,
@@ -29,7 +32,11 @@ from lazygrad.tensors.ops.neural.activations import (
     selu_,
     silu,
     softplus,
+    softshrink,
     softsign,
+    tanhshrink,
+    threshold,
+    threshold_,
 )
 from lazygrad.tensors.ops.neural.adaptive import (
     adaptive_avg_pool1d,
@@ -40,6 +47,7 @@ from lazygrad.tensors.ops.neural.adaptive import (
     adaptive_max_pool3d,
 )
 from lazygrad.tensors.ops.neural.attention import scaled_dot_product_attention
+from lazygrad.tensors.ops.neural.bags import embedding_bag
 from lazygrad.tensors.ops.neural.class_losses import cross_entropy, multi_margin_loss, nll_loss
 from lazygrad.tensors.ops.neural.convolution import (
     conv1d,
@@ -49,25 +57,40 @@ from lazygrad.tensors.ops.neural.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from lazygrad.tensors.ops.neural.dense import embedding, linear, one_hot
-from lazygrad.tensors.ops.neural.directions import cosine_similarity, normalize
+from lazygrad.tensors.ops.neural.dense import bilinear, embedding, linear, one_hot
+from lazygrad.tensors.ops.neural.directions import cosine_similarity, normalize, pairwise_distance
 from lazygrad.tensors.ops.neural.dropouts import dropout, dropout1d, dropout2d, dropout3d
 from lazygrad.tensors.ops.neural.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    hinge_embedding_loss,
+    gaussian_nll_loss,
     huber_loss,
     kl_div,
     l1_loss,
-    margin_ranking_loss,
     mse_loss,
+    poisson_nll_loss,
     smooth_l1_loss,
 )
-from lazygrad.tensors.ops.neural.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from lazygrad.tensors.ops.neural.margin_losses import (
+    cosine_embedding_loss,
+    hinge_embedding_loss,
+    margin_ranking_loss,
+    triplet_margin_loss,
+)
+from lazygrad.tensors.ops.neural.norms import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    local_response_norm,
+    rms_norm,
+)
 from lazygrad.tensors.ops.neural.padding import pad
 from lazygrad.tensors.ops.neural.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
-from lazygrad.tensors.ops.neural.rearranging import pixel_shuffle, pixel_unshuffle, unfold
+from lazygrad.tensors.ops.neural.rearranging import fold, pixel_shuffle, pixel_unshuffle, unfold
 from lazygrad.tensors.ops.neural.resampling import interpolate
+from lazygrad.tensors.ops.neural.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
+from lazygrad.tensors.ops.neural.warping import affine_grid, grid_sample
 from lazygrad.tensors.ops.pointwise import sigmoid, tanh
 from lazygrad.tensors.tensor import Tensor
 
@@ -78,10 +101,12 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "bilinear",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
@@ -92,6 +117,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
     "dropout",
@@ -101,9 +127,15 @@ __all__ = [
     "elu",
     "elu_",
     "embedding",
+    "embedding_bag",
+    "fold",
+    "gaussian_nll_loss",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
+    "gumbel_softmax",
+    "hardshrink",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -118,12 +150,16 @@ __all__ = [
     "leaky_relu",
     "leaky_relu_",
     "linear",
+    "local_response_norm",
     "log_softmax",
     "logsigmoid",
     "margin_ranking_loss",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "mish",
     "mse_loss",
     "multi_margin_loss",
@@ -131,8 +167,10 @@ __all__ = [
     "normalize",
     "one_hot",
     "pad",
+    "pairwise_distance",
     "pixel_shuffle",
     "pixel_unshuffle",
+    "poisson_nll_loss",
     "prelu",
     "relu",
     "relu6",
@@ -145,10 +183,17 @@ __all__ = [
     "silu",
     "smooth_l1_loss",
     "softmax",
+    "softmin",
     "softplus",
+    "softshrink",
     "softsign",
     "tanh",
+    "tanhshrink",
+    "threshold",
+    "threshold_",
+    "triplet_margin_loss",
     "unfold",
+    "upsample",
 ]
 
 
@@ -163,3 +208,23 @@ def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
 
 def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
     return reductions.log_softmax(input, _implicit_dim(input, _stacklevel) if dim is None else dim, dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
+    return softmax(-input, dim, _stacklevel + 1, dtype)
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    """A relaxed draw. A `hard` one is one-hot, with the relaxed one's gradient. As in PyTorch, `eps` has no effect."""
+    noise = empty_like(logits, dtype=widened(logits.dtype)).exponential_().log().to(logits.dtype)
+    soft = softmax((logits - noise) / tau, dim)
+    if not hard:
+        return soft
+    return zeros_like(soft).scatter(dim, soft.argmax(dim, keepdim=True), 1.0) + (soft - soft.detach())
+
+
+def upsample(
+    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: bool | None = None
+) -> Tensor:
+    """The older name of `interpolate`."""
+    return interpolate(input, size, scale_factor, mode, align_corners)

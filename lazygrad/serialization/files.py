@@ -32,13 +32,21 @@ class UnreadableFileError(RuntimeError, pickle.UnpicklingError):
     """It has both of the classes that programs catch around PyTorch's `load`."""
 
 
-def save(obj: Any, f: File, *, _use_new_zipfile_serialization: bool = True) -> None:
+def save(
+    obj: Any,
+    f: File,
+    pickle_module: Any = None,
+    pickle_protocol: int | None = None,
+    _use_new_zipfile_serialization: bool = True,
+) -> None:
     """Store tensors, arrays, numbers and strings, nested in lists, tuples, sets and dicts.
 
     A file at a path is replaced in one step: whatever happens, it holds either the old state or the new.
     """
     if not _use_new_zipfile_serialization:
         raise NotImplementedError("save: `_use_new_zipfile_serialization=False` is not supported")
+    if pickle_module is not None or pickle_protocol is not None:
+        raise NotImplementedError("save: `pickle_module` and `pickle_protocol` do not apply to a safetensors file")
     arrays, metadata = native.flatten(obj)
     if not isinstance(f, str | os.PathLike):
         f.write(safetensors.numpy.save(arrays, metadata))
@@ -66,11 +74,20 @@ def _replace(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]
         draft.unlink(missing_ok=True)
 
 
-def load(f: File, map_location: Any = None, *, weights_only: bool | None = None, mmap: bool | None = None) -> Any:
+def load(
+    f: File,
+    map_location: Any = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+) -> Any:
     """Read a file of `save`, a plain safetensors file, or a PyTorch zip checkpoint.
 
     It never runs code from the file, whatever `weights_only` says.
     """
+    if pickle_module is not None:
+        raise NotImplementedError("load: `pickle_module` is not supported, since it could run code from the file")
     placement = Placement(map_location)
     if isinstance(f, str | os.PathLike):
         return _load(os.fspath(f), os.fspath(f), placement)

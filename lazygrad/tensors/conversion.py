@@ -17,6 +17,7 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.device import DeviceLike, cuda_name, device_name
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.history import Node
+from lazygrad.tensors.ops.arguments import as_dtype
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -88,7 +89,7 @@ def _destination(arguments: tuple[Any, ...], device: DeviceLike, dtype: DType | 
     first, *rest = arguments or (device,)
     if isinstance(first, TensorBase):
         return first._spec.device, first.dtype, rest
-    if isinstance(first, DType):
+    if isinstance(first, DType | type):
         return device, first, rest
     if rest and not isinstance(rest[0], bool):
         return first, rest[0], rest[1:]
@@ -109,8 +110,7 @@ class Converting(TensorBase):
     ) -> Tensor:
         """Takes a dtype, a device and perhaps a dtype, or a tensor that has both."""
         device, dtype, flags = _destination(arguments, device, dtype)
-        if dtype is not None and not isinstance(dtype, DType):
-            raise TypeError(f"to: dtype must be a lazygrad.dtype, not {dtype!r}")
+        dtype = None if dtype is None else as_dtype(dtype)
         return convert(self, None if device is None else device_name(device), dtype, copy or any(flags[1:]))
 
     def cpu(self: Tensor, memory_format: Any = None) -> Tensor:

@@ -38,6 +38,9 @@ LAYERS = [(name, (), LINE) for name in PLAIN] + [
     ("InstanceNorm1d", (4, 0.1, 0.3, True, True), LINE), ("InstanceNorm2d", (2,), LINE),
     ("Unflatten", (1, (2, 2)), LINE), ("PixelShuffle", (2,), IMAGE), ("PixelUnshuffle", (2,), IMAGE),
     ("Unfold", (2, 2, 1, 3), IMAGE), ("Upsample", (None, 2, "linear"), LINE), ("UpsamplingBilinear2d", (5,), IMAGE),
+    ("Softmin", (1,), LINE), ("Threshold", (0.2, 3.0), LINE), ("Hardshrink", (0.3,), LINE),
+    ("Softshrink", (0.3,), LINE), ("Tanhshrink", (), LINE), ("LocalResponseNorm", (2, 0.5, 0.6, 2.0), LINE),
+    ("Fold", ((3, 7), 2, (2, 1), (0, 1), (1, 1)), (2, 8, 8)), ("Fold", (5, 3, 1, 1, 2), (9, 9)),
     ("ConstantPad1d", (2, 3.0), LINE), ("ZeroPad2d", ((1, 0, 2, 0),), IMAGE), ("ReplicationPad2d", (1,), IMAGE),
 ]  # fmt: skip
 
@@ -117,16 +120,45 @@ def test_losses():
             nn.BCEWithLogitsLoss(weight, pos_weight=weight),
             nn.KLDivLoss(reduction="batchmean", log_target=True),
             nn.CosineSimilarity(0),
+            nn.PairwiseDistance(1, 0.1, True),
+            nn.PoissonNLLLoss(full=True, reduction="sum"),
         ]
         signs = (y - 0.5).sign()
         others = [
             nn.BCELoss(weight)(x.sigmoid(), y),
             nn.HingeEmbeddingLoss(0.5)(x, signs),
             nn.MarginRankingLoss(0.5)(x, y, signs),
+            nn.CosineEmbeddingLoss(-0.5)(x, y, signs[:, 0]),
+            nn.TripletMarginLoss(2.0, 1, 0.1, True)(x, y, signs),
+            nn.GaussianNLLLoss(full=True, eps=0.5)(x, signs, y),
         ]
         return [f(x, labels) for f in by_class], [f(x, y) for f in by_value], others, by_value[4].state_dict()
 
     compare(program)
+
+
+def test_layers_with_two_inputs():
+    def program(T, device):
+        nn, x, image = T.nn, noise(T, device, 4, 3), noise(T, device, 1, 2, 5, 5)
+        bilinear, bag = seeded(T, nn.Bilinear(3, 2, 4)), nn.EmbeddingBag.from_pretrained(x, mode="sum", padding_idx=2)
+        words, offsets = T.tensor([1, 2, 3, 0, 1]), T.tensor([0, 3, 3])
+        return (
+            (bilinear(x, x[:, :2]), bilinear.state_dict()),
+            (bag(words, offsets), bag.weight.requires_grad, raised(lambda: bag(words, offsets + 1).tolist())),
+            nn.MaxUnpool2d(2)(*nn.MaxPool2d(2, return_indices=True)(image), image.shape),
+        )
+
+    compare(program)
+
+
+def test_data_parallel_wraps_a_model_on_one_device():
+    def program(T, device):
+        model = T.nn.DataParallel(seeded(T, T.nn.Linear(3, 2)))
+        return model(noise(T, device, 4, 3)), model.state_dict()
+
+    compare(program)
+    with pytest.raises(NotImplementedError, match="device_ids"):
+        lazygrad.nn.DataParallel(lazygrad.nn.ReLU(), [0, 1])
 
 
 def test_bad_settings():

@@ -10,14 +10,14 @@ ELEMENTWISE = """
 """
 REDUCTIONS = """
     all allclose amax amin aminmax any argmax argmin argsort bincount bucketize count_nonzero cummax cummin cumprod
-    cumsum diff equal kthvalue linalg.norm linalg.vector_norm log_softmax logsumexp max mean median min nanmean
-    nansum norm prod searchsorted softmax sort std std_mean sum topk trace var var_mean
+    cumsum diff dist equal histc kthvalue linalg.norm linalg.vector_norm log_softmax logsumexp max mean median min
+    mode nanmean nansum norm prod quantile searchsorted softmax sort std std_mean sum topk trace var var_mean
 """
 SHAPES = """
-    atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to cat chunk clone contiguous diag diag_embed
-    diagonal expand expand_as flatten flip hstack meshgrid movedim narrow permute ravel repeat repeat_interleave
-    reshape reshape_as roll rot90 select split squeeze stack t tensor_split tile transpose tril triu unbind
-    unflatten unfold unsqueeze view view_as vstack
+    atleast_1d atleast_2d atleast_3d block_diag broadcast_tensors broadcast_to cartesian_prod cat chunk clone
+    contiguous diag diag_embed diagonal expand expand_as flatten flip hstack meshgrid movedim narrow permute ravel
+    repeat repeat_interleave reshape reshape_as roll rot90 select split squeeze stack t tensor_split tile transpose
+    tril triu unbind unflatten unfold unsqueeze view view_as vstack
 """
 INDEXING = """
     __getitem__ argwhere gather index_add index_copy index_fill index_put index_select isin masked_scatter
@@ -28,16 +28,18 @@ PRODUCTS = """
 """
 CREATION = """
     arange bfloat16 bool double eye float full full_like half int linspace long new_full new_ones new_zeros ones
-    ones_like zeros zeros_like
+    ones_like tril_indices triu_indices zeros zeros_like
 """
 FUNCTIONAL = """
-    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool2d avg_pool1d avg_pool2d avg_pool3d batch_norm
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool2d avg_pool1d avg_pool2d avg_pool3d batch_norm bilinear
     binary_cross_entropy binary_cross_entropy_with_logits celu conv1d conv2d conv3d conv_transpose1d
-    conv_transpose2d cosine_similarity cross_entropy elu embedding gelu glu group_norm hardsigmoid hardswish
-    hardtanh hinge_embedding_loss huber_loss instance_norm interpolate kl_div l1_loss layer_norm leaky_relu linear
-    logsigmoid margin_ranking_loss max_pool1d max_pool2d max_pool3d mish mse_loss multi_margin_loss nll_loss
-    normalize one_hot pad pixel_shuffle pixel_unshuffle prelu relu relu6 rms_norm scaled_dot_product_attention selu
-    silu smooth_l1_loss softplus softsign unfold
+    conv_transpose2d cosine_embedding_loss cosine_similarity cross_entropy elu embedding embedding_bag
+    gaussian_nll_loss gelu glu grid_sample group_norm hardshrink hardsigmoid hardswish hardtanh hinge_embedding_loss
+    huber_loss instance_norm interpolate kl_div l1_loss layer_norm leaky_relu linear local_response_norm logsigmoid
+    margin_ranking_loss max_pool1d max_pool2d max_pool3d max_unpool1d max_unpool2d max_unpool3d mish mse_loss
+    multi_margin_loss nll_loss normalize one_hot pad pairwise_distance pixel_shuffle pixel_unshuffle
+    poisson_nll_loss prelu relu relu6 rms_norm scaled_dot_product_attention selu silu smooth_l1_loss softmin
+    softplus softshrink softsign tanhshrink threshold triplet_margin_loss unfold
 """
 
 FAMILIES = {
@@ -54,5 +56,8 @@ FAMILIES = {
 PARTLY_SUPPORTED = {
     "linalg.norm": "matrix norms that need singular values",
     "nn.functional.embedding": "sparse gradients",
+    "nn.functional.embedding_bag": "sparse gradients, and gradients scaled by frequency",
+    "nn.functional.grid_sample": "bicubic sampling",
+    "nn.functional.local_response_norm": "integers",
     "norm": "the nuclear norm",
 }

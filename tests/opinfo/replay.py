@@ -26,10 +26,15 @@ _CALLS = {
     "where": lambda T, x, condition, other: T.where(condition, x, other),
     "einsum": lambda T, operands, equation: T.einsum(equation, *operands),
     "nn.functional.embedding": lambda T, weight, index, **options: T.nn.functional.embedding(index, weight, **options),
+    "nn.functional.embedding_bag": lambda T, weight, index, **options: T.nn.functional.embedding_bag(
+        index, weight, **options
+    ),
 }
 # PyTorch does not say which of several equal elements these pick, and narrow types have many.
-_ANY_TIED_INDEX = {"kthvalue", "median", "topk"}
+_ANY_TIED_INDEX = {"kthvalue", "median", "mode", "topk"}
 _TOLERANCES = {torch.bfloat16: (1.6e-2, 4e-3), torch.float16: (2e-3, 1e-3)}
+# Attention's gradient is a small difference of large products, whose rounding shows where one key has all the weight.
+_GRADIENT_SLACK = {"nn.functional.scaled_dot_product_attention": 10}
 
 
 @functools.cache
@@ -103,7 +108,7 @@ def _flat(results):
     return [y for part in results for y in _flat(part)] if isinstance(results, list | tuple) else [results]
 
 
-def _assert_close(got, want, where, elementwise):
+def _assert_close(got, want, where, elementwise, slack=1):
     """The error of a sum goes with its terms and not with itself, so the largest result sets the scale."""
     assert len(got) == len(want), f"{where}: {len(got)} results, but PyTorch gives {len(want)}"
     lazygrad.realize(*(x for x in got if isinstance(x, lazygrad.Tensor)))
@@ -111,7 +116,7 @@ def _assert_close(got, want, where, elementwise):
         rtol, atol = _TOLERANCES.get(getattr(b, "dtype", None), (1e-4, 1e-5))
         if not elementwise and isinstance(b, torch.Tensor) and b.is_floating_point() and b.numel():
             atol *= max(1.0, b.detach().nan_to_num(0, 0, 0).abs().max().item())
-        assert_same(a, b, rtol, atol, f"{where} {i}")
+        assert_same(a, b, rtol, atol * slack, f"{where} {i}")
 
 
 def check(name, sample, dtype, device, elementwise):
@@ -131,4 +136,5 @@ def check(name, sample, dtype, device, elementwise):
     tracked = [i for i, y in enumerate(want) if getattr(y, "requires_grad", False)]
     if tracked and theirs.leaves:
         gradients = ours.gradients([got[i] for i in tracked])
-        _assert_close(gradients, theirs.gradients([want[i] for i in tracked]), "gradient", elementwise)
+        expected = theirs.gradients([want[i] for i in tracked])
+        _assert_close(gradients, expected, "gradient", elementwise, _GRADIENT_SLACK.get(name, 1))

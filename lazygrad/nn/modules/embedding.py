@@ -1,4 +1,4 @@
-"""A table of vectors, looked up by index."""
+"""Tables of vectors, looked up by index."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from lazygrad.nn.modules.utils import new_parameter
 from lazygrad.nn.parameter import Parameter
 from lazygrad.tensors.tensor import Tensor
 
-__all__ = ["Embedding"]
+__all__ = ["Embedding", "EmbeddingBag"]
 
 
-class Embedding(Module):
-    _shown = ("num_embeddings", "embedding_dim", "padding_idx")
+class _Table(Module):
+    _shown: tuple[str, ...] = ("num_embeddings", "embedding_dim", "padding_idx")
 
     def __init__(
         self,
@@ -45,6 +45,19 @@ class Embedding(Module):
         if _weight is None:
             self.reset_parameters()
 
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            init.zeros_(self.weight.detach()[self.padding_idx])
+
+
+def _rows_and_width(embeddings: Tensor) -> tuple[int, int]:
+    if embeddings.ndim != 2:
+        raise AssertionError(f"embeddings must have 2 dimensions, but the shape is {tuple(embeddings.shape)}")
+    return embeddings.shape[0], embeddings.shape[1]
+
+
+class Embedding(_Table):
     @classmethod
     def from_pretrained(
         cls,
@@ -56,17 +69,57 @@ class Embedding(Module):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> Self:
-        if embeddings.ndim != 2:
-            raise AssertionError(f"embeddings must have 2 dimensions, but the shape is {tuple(embeddings.shape)}")
-        rows, width = embeddings.shape
+        rows, width = _rows_and_width(embeddings)
         return cls(rows, width, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, embeddings, freeze)
-
-    def reset_parameters(self) -> None:
-        init.normal_(self.weight)
-        if self.padding_idx is not None:
-            init.zeros_(self.weight.detach()[self.padding_idx])
 
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(
             input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        )
+
+
+class EmbeddingBag(_Table):
+    _shown = (*_Table._shown, "mode")
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        lookup = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+        super().__init__(num_embeddings, embedding_dim, *lookup, _weight, device=device, dtype=dtype)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Self:
+        lookup = (max_norm, norm_type, scale_grad_by_freq, mode, sparse)
+        rows, width = _rows_and_width(embeddings)
+        bag = cls(rows, width, *lookup, embeddings, include_last_offset, padding_idx)
+        return bag.requires_grad_(not freeze)
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        lookup = (self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse)
+        return F.embedding_bag(
+            input, self.weight, offsets, *lookup, per_sample_weights, self.include_last_offset, self.padding_idx
         )

@@ -36,3 +36,8 @@ def reset_affine(weight: Tensor | None, bias: Tensor | None = None) -> None:
         init.ones_(weight)
     if bias is not None:
         init.zeros_(bias)
+
+
+def _pair(size: Any) -> tuple[Any, ...]:
+    """Private in PyTorch too, but many layers of users import it."""
+    return repeated(size, 2)

@@ -11,6 +11,16 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 
 _LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: (2 - 2**-7) * 2.0**127, dtypes.float32: (2 - 2**-23) * 2.0**127}
+_PYTHON_TYPES: dict[Any, DType] = {bool: dtypes.bool, int: dtypes.int64, float: dtypes.float64}
+
+
+def as_dtype(given: Any) -> DType:
+    """Python's `bool`, `int` and `float` stand for dtypes too."""
+    if isinstance(given, DType):
+        return given
+    if given not in _PYTHON_TYPES:
+        raise TypeError(f"dtype must be a lazygrad.dtype, not {given!r}")
+    return _PYTHON_TYPES[given]
 
 
 def axis(dim: int, ndim: int) -> int:

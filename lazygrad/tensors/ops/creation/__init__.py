@@ -2,7 +2,7 @@
 
 from lazygrad.tensors.ops.creation import filled, host, legacy
 from lazygrad.tensors.ops.creation.filled import empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
-from lazygrad.tensors.ops.creation.host import as_tensor, from_numpy, scalar_tensor, tensor
+from lazygrad.tensors.ops.creation.host import as_tensor, from_numpy, frombuffer, scalar_tensor, tensor
 from lazygrad.tensors.ops.creation.legacy import (
     BFloat16Tensor,
     BoolTensor,
@@ -34,6 +34,7 @@ __all__ = [
     "empty_like",
     "eye",
     "from_numpy",
+    "frombuffer",
     "full",
     "full_like",
     "linspace",
@@ -48,6 +49,7 @@ __all__ = [
 
 
 class CreationMethods:
+    __array_wrap__ = host.array_wrap
     new = legacy.new
     new_tensor = host.new_tensor
     new_empty = filled.new_empty

@@ -107,3 +107,13 @@ def from_numpy(array: np.ndarray) -> Tensor:
 
 def scalar_tensor(s: Any, **options: Unpack[Options]) -> Tensor:
     return from_data(plain_number(s), target("scalar_tensor", options))
+
+
+def frombuffer(buffer: Any, *, dtype: DType, count: int = -1, offset: int = 0, requires_grad: bool = False) -> Tensor:
+    """A copy of the bytes, on the backend's device."""
+    return from_numpy(np.frombuffer(buffer, dtype.numpy, count, offset)).requires_grad_(requires_grad)
+
+
+def array_wrap(self: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:
+    """What a NumPy function makes of a tensor is a tensor. As in PyTorch, truth values become bytes."""
+    return tensor(array.astype(np.uint8) if array.dtype == np.bool_ else array, device=self.device)

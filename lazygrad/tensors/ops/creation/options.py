@@ -8,7 +8,7 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.device import DeviceLike, device_name
 from lazygrad.tensors.layouts import strided
-from lazygrad.tensors.ops.arguments import integers
+from lazygrad.tensors.ops.arguments import as_dtype, integers
 from lazygrad.tensors.ops.keywords import write_out
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ class Options(TypedDict, total=False):
 
 
 _KNOWN = frozenset(Options.__annotations__)
-_PYTHON_TYPES: dict[Any, DType] = {bool: dtypes.bool, int: dtypes.int64, float: dtypes.float64}
 
 
 class Target(NamedTuple):
@@ -50,11 +49,7 @@ def target(name: str, options: Options, dtype: DType | None = None, device: str 
         dtype, device = out.dtype, out._spec.device
     if options.get("layout") not in (None, strided):
         raise NotImplementedError(f"{name}: the only `layout` is strided")
-    chosen = options.get("dtype") or dtype or dtypes.Defaults.floating
-    if not isinstance(chosen, DType):
-        if chosen not in _PYTHON_TYPES:
-            raise TypeError(f"{name}: dtype must be a lazygrad.dtype, not {chosen!r}")
-        chosen = _PYTHON_TYPES[chosen]
+    chosen = as_dtype(options.get("dtype") or dtype or dtypes.Defaults.floating)
     place = options.get("device")
     return Target(
         chosen, device if device and place is None else device_name(place), options.get("requires_grad", False), out

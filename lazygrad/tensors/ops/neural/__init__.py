@@ -1,7 +1,18 @@
 """The formulas of neural network layers. `nn.functional` has them all; these few also stand at the top level."""
 
 from lazygrad.tensors.ops.neural import activations
-from lazygrad.tensors.ops.neural.activations import celu, celu_, prelu, relu, relu_, selu, selu_
+from lazygrad.tensors.ops.neural.activations import (
+    celu,
+    celu_,
+    hardshrink,
+    prelu,
+    relu,
+    relu_,
+    selu,
+    selu_,
+    threshold,
+    threshold_,
+)
 from lazygrad.tensors.ops.neural.adaptive import adaptive_avg_pool1d
 from lazygrad.tensors.ops.neural.convolution import (
     conv1d,
@@ -11,7 +22,9 @@ from lazygrad.tensors.ops.neural.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from lazygrad.tensors.ops.neural.directions import cosine_similarity
+from lazygrad.tensors.ops.neural.dense import bilinear
+from lazygrad.tensors.ops.neural.directions import cosine_similarity, pairwise_distance
+from lazygrad.tensors.ops.neural.dropouts import dropout_with_train as dropout
 from lazygrad.tensors.ops.neural.norms import group_norm, layer_norm, rms_norm
 from lazygrad.tensors.ops.neural.pooling import avg_pool1d, max_pool1d, max_pool2d, max_pool3d
 from lazygrad.tensors.ops.neural.rearranging import pixel_shuffle, pixel_unshuffle
@@ -19,6 +32,7 @@ from lazygrad.tensors.ops.neural.rearranging import pixel_shuffle, pixel_unshuff
 __all__ = [
     "adaptive_avg_pool1d",
     "avg_pool1d",
+    "bilinear",
     "celu",
     "celu_",
     "conv1d",
@@ -28,11 +42,14 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "cosine_similarity",
+    "dropout",
     "group_norm",
+    "hardshrink",
     "layer_norm",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "pairwise_distance",
     "pixel_shuffle",
     "pixel_unshuffle",
     "prelu",
@@ -41,10 +58,13 @@ __all__ = [
     "rms_norm",
     "selu",
     "selu_",
+    "threshold",
+    "threshold_",
 ]
 
 
 class NeuralMethods:
+    hardshrink = activations.hardshrink
     prelu = activations.prelu
     relu = activations.relu
     relu_ = activations.relu_

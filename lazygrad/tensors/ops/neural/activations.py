@@ -151,6 +151,21 @@ def _glu(x: Value, *, dim: int) -> Value:
     return build.narrow(x, along, 0, half) * logistic(build.narrow(x, along, half, half))
 
 
+@composite
+def _threshold(x: Value, threshold: Value, value: Value) -> Value:
+    return where(x <= threshold.to(x.dtype), value.to(x.dtype), x)
+
+
+@_activation
+def _hardshrink(x: Value, width: Value) -> Value:
+    return where(abs(x) <= width, 0, x)
+
+
+@_activation
+def _softshrink(x: Value, width: Value) -> Value:
+    return where(abs(x) <= width, 0, where(x > 0, x - width, x + width))
+
+
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return relu_(input) if inplace else _relu(input)
 
@@ -228,7 +243,26 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return _glu(input, dim=dim)
 
 
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return threshold_(input, threshold, value) if inplace else _threshold(input, threshold, value)
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return _hardshrink(input, lambd)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    if lambd < 0:
+        raise RuntimeError(f"softshrink: lambd must not be negative, but is {lambd}")
+    return _softshrink(input, lambd)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    return input - input.tanh()
+
+
 relu_ = views.inplace(relu)
+threshold_ = views.inplace(threshold)
 hardtanh_ = views.inplace(hardtanh)
 leaky_relu_ = views.inplace(leaky_relu)
 elu_ = views.inplace(elu)

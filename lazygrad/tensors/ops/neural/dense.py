@@ -33,6 +33,21 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _linear(*autocast.narrowed(input, weight, bias))
 
 
+@composite
+def _bilinear(a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    check_same_dtype(input1=a, input2=b, weight=weight, bias=bias)
+    if weight.ndim != 3 or a.shape[:-1] != b.shape[:-1] or a.shape[-1:] + b.shape[-1:] != weight.shape[1:]:
+        raise RuntimeError(f"inputs of shapes {a.shape} and {b.shape} do not fit a weight of shape {weight.shape}")
+    rows = range(a.ndim - 1)
+    by_first = heavy.contract(a, [*rows, "a"], weight, ["out", "a", "b"], [*rows, "out", "b"])
+    y = build.reduce(by_first * build.unsqueeze(b.wide(), b.ndim - 1), Op.ADD, [b.ndim])
+    return (y if bias is None else y + bias.wide().broadcast_to(y.shape)).to(a.dtype)
+
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _bilinear(input1, input2, weight, bias)
+
+
 def _check_lookup(index: Value, table: Value) -> None:
     if index.dtype not in (dtypes.int32, dtypes.int64):
         raise RuntimeError(f"the indices must be int64 or int32, not {index.dtype.name}")

@@ -1,4 +1,4 @@
-"""Vectors divided by their length: `normalize` and `cosine_similarity`."""
+"""The directions of vectors, and the angles and distances between them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lazygrad.graph import build
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value, broadcast_shapes, result_type
+from lazygrad.graph.value import Value, broadcast_shapes, float_type, result_type
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axes
 from lazygrad.tensors.ops.keywords import write_out
@@ -48,3 +48,14 @@ def _cosine_similarity(a: Value, b: Value, eps: Value, *, dim: int) -> Value:
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     return _cosine_similarity(full_precision(x1), full_precision(x2), eps, dim=dim)
+
+
+@composite
+def _pairwise_distance(a: Value, b: Value, eps: Value, *, p: float, keepdim: bool) -> Value:
+    dtype = float_type(a, b)
+    gap = a.to(dtype).wide() - b.to(dtype).wide() + eps
+    return p_norm(gap, p, axes(-1, gap.ndim), keepdim).to(dtype)
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    return _pairwise_distance(full_precision(x1), full_precision(x2), eps, p=float(p), keepdim=keepdim)

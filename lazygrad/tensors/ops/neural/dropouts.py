@@ -67,3 +67,9 @@ def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     if input.ndim == 0:
         raise RuntimeError("dropout3d: expected an input with channels, but got a scalar")
     return _drop(input, p, training, inplace, 3 if input.ndim == 5 else input.ndim - 1)
+
+
+def dropout_with_train(input: Tensor, p: float, train: bool) -> Tensor:
+    """As `nn.functional.dropout`, with no defaults."""
+    check_probability(p, RuntimeError)
+    return dropout(input, p, train)

@@ -2,35 +2,22 @@
 
 from __future__ import annotations
 
-import functools
+import math
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
-from lazygrad.graph.value import Value, float_type, result_type, where
+from lazygrad.graph.value import Value, broadcast_shapes, result_type, where
 from lazygrad.tensors import autocast, faults
-from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.neural.activations import log_logistic
-from lazygrad.tensors.ops.neural.common import at_least, check_same_dtype, floating
-from lazygrad.tensors.ops.neural.reduction import chosen, reduced, total
+from lazygrad.tensors.ops.neural.common import at_least, check_same_dtype
+from lazygrad.tensors.ops.neural.reduction import chosen, loss_formula, reduced, total
 from lazygrad.tensors.ops.pointwise.elementary import times_log
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
-
-
-def _loss(formula: Callable[..., Value]) -> Composite:
-    """A composite whose formula sees its tensors promoted and widened, and whose result is rounded once."""
-
-    @functools.wraps(formula)
-    def rounded(*operands: Value | None, **static: Any) -> Value:
-        dtype = float_type(*(x for x in operands if x is not None))
-        wide = [x if x is None or x.weak else x.to(dtypes.widened(dtype)) for x in operands]
-        return formula(*wide, **static).to(dtype)
-
-    return composite(rounded)
 
 
 def _warn_of_broadcast(name: str, input: Tensor, target: Tensor) -> None:
@@ -73,7 +60,7 @@ def l1_loss(
     return _l1_loss(*autocast.widened(input, target, weight), reduction=chosen(size_average, reduce, reduction))
 
 
-@_loss
+@loss_formula
 def _mse_loss(x: Value, target: Value, weight: Value | None, *, reduction: str) -> Value:
     error = x - target
     return reduced(_weighted_errors(error * error, x, weight), reduction, weight)
@@ -95,7 +82,7 @@ def _huber(error: Value, delta: Value) -> Value:
     return where(abs(error) < delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta))
 
 
-@_loss
+@loss_formula
 def _huber_loss(x: Value, target: Value, weight: Value | None, delta: Value, *, reduction: str) -> Value:
     return reduced(_weighted_errors(_huber(x - target, delta), x, weight), reduction)
 
@@ -109,7 +96,7 @@ def huber_loss(
     return _huber_loss(*autocast.widened(input, target, weight), delta, reduction=chosen(None, None, reduction))
 
 
-@_loss
+@loss_formula
 def _smooth_l1_loss(x: Value, target: Value, beta: Value, *, reduction: str) -> Value:
     return reduced(_huber(x - target, beta) / beta, reduction)
 
@@ -135,7 +122,7 @@ def _scaled(losses: Value, weight: Value | None) -> Value:
     return losses if weight is None else losses * weight.broadcast_to(losses.shape)
 
 
-@_loss
+@loss_formula
 def _binary_cross_entropy(x: Value, target: Value, weight: Value | None, *, reduction: str) -> Value:
     def gradient(g: Value, _: Value, x: Value, target: Value) -> list[Value]:
         return [g * (x - target) / at_least((1 - x) * x, 1e-12), g * (m.log1p(-x) - m.log(x))]
@@ -166,7 +153,7 @@ def binary_cross_entropy(
     return loss
 
 
-@_loss
+@loss_formula
 def _binary_cross_entropy_with_logits(
     x: Value, target: Value, weight: Value | None, positive_weight: Value | None, *, reduction: str
 ) -> Value:
@@ -188,7 +175,7 @@ def binary_cross_entropy_with_logits(
     return _binary_cross_entropy_with_logits(*operands, reduction=chosen(size_average, reduce, reduction))
 
 
-@_loss
+@loss_formula
 def _kl_div(x: Value, target: Value, *, reduction: str, log_target: bool) -> Value:
     losses = m.exp(target) * (target - x) if log_target else times_log(target, target) - target * x
     if reduction == "batchmean":
@@ -208,40 +195,47 @@ def kl_div(
     return _kl_div(*autocast.widened(input, target), reduction=reduction, log_target=log_target)
 
 
-@composite
-def _hinge_embedding_loss(x: Value, target: Value, margin: Value, *, reduction: str) -> Value:
-    wide = floating(x)
-    losses = where(target.ne(1), at_least(margin - wide, 0), 0) + where(target.ne(-1), wide, 0)
-    return reduced(losses, reduction).to(x.dtype)
+@loss_formula
+def _poisson_nll_loss(x: Value, target: Value, eps: Value, *, log_input: bool, full: bool, reduction: str) -> Value:
+    losses = m.exp(x) - target * x if log_input else x - target * m.log(x + eps)
+    if full:
+        stirling = target * m.log(target) - target + 0.5 * m.log(2 * math.pi * target)
+        losses = losses + where(target <= 1, 0, stirling)
+    return reduced(losses, reduction)
 
 
-def hinge_embedding_loss(
+def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
-    margin: float = 1.0,
+    log_input: bool = True,
+    full: bool = False,
     size_average: bool | None = None,
+    eps: float = 1e-8,
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     reduction = chosen(size_average, reduce, reduction)
-    return _hinge_embedding_loss(*autocast.widened(input, target), margin, reduction=reduction)
+    return _poisson_nll_loss(*autocast.widened(input, target), eps, log_input=log_input, full=full, reduction=reduction)
 
 
-@_loss
-def _margin_ranking_loss(first: Value, second: Value, target: Value, margin: Value, *, reduction: str) -> Value:
-    if not first.ndim == second.ndim == target.ndim:
-        raise RuntimeError(f"shapes {first.shape}, {second.shape} and {target.shape} differ in their dimensions")
-    return reduced(at_least(margin - target * (first - second), 0), reduction)
+@loss_formula
+def _gaussian_nll_loss(x: Value, target: Value, var: Value, eps: Value, *, full: bool, reduction: str) -> Value:
+    if var.shape != x.shape and var.shape == x.shape[:-1]:
+        var = build.unsqueeze(var, var.ndim)
+    if not var.weak and (var.ndim != x.ndim or broadcast_shapes(var.shape, x.shape) != x.shape):
+        raise ValueError(f"var of shape {var.shape} does not fit an input of shape {x.shape}")
+    var = var.to(x.dtype)
+    var = build.with_gradient(at_least(var, eps), lambda g, *_: [g], var)  # as in PyTorch, it ignores the bound
+    losses = 0.5 * (m.log(var) + (x - target) * (x - target) / var)
+    return reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
 
 
-def margin_ranking_loss(
-    input1: Tensor,
-    input2: Tensor,
-    target: Tensor,
-    margin: float = 0,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
-    reduction = chosen(size_average, reduce, reduction)
-    return _margin_ranking_loss(*autocast.widened(input1, input2, target), margin, reduction=reduction)
+    message = "gaussian_nll_loss: var must not be negative"
+    if not isinstance(var, int | float):
+        faults.check_range(var < 0, 0, 1, message, ValueError)
+    elif var < 0:
+        raise ValueError(message)
+    return _gaussian_nll_loss(input, target, var, eps, full=full, reduction=chosen(None, None, reduction))

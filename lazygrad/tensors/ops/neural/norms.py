@@ -237,3 +237,17 @@ def instance_norm(
         return _batch_norm_eval(input, running_mean, running_var, weight, bias, eps)
     results = _batch_norm(input, running_mean, running_var, weight, bias, momentum, eps, per_instance=True)
     return _keep_running(results, running_mean, running_var)
+
+
+@composite
+def _local_response_norm(x: Value, alpha: Value, beta: Value, k: Value, *, size: int) -> Value:
+    if x.ndim < 3 or size < 1:
+        raise ValueError(f"expected 3 or more dimensions and a positive size, but got shape {x.shape} and {size}")
+    wide = floating(x)
+    squares = build.pad(wide * wide, [(size // 2, (size - 1) // 2), *[(0, 0)] * (x.ndim - 2)])
+    mean = build.reduce(build.window(squares, 1, size, 1), Op.ADD, [x.ndim]) / size
+    return (wide / m.power(mean * alpha + k, beta)).to(x.dtype)
+
+
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    return _local_response_norm(input, alpha, beta, k, size=size)

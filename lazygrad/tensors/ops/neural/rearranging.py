@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build
 from lazygrad.graph.value import Shape, Value
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.neural.common import Sizes, check_spatial, frozen
-from lazygrad.tensors.ops.neural.windows import slides, windows
+from lazygrad.tensors.ops.neural.common import Sizes, check_spatial, frozen, per_axis
+from lazygrad.tensors.ops.neural.windows import folded, slides, windows
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -60,3 +60,22 @@ def _unfold(x: Value, *, sizes: tuple[Sizes, Sizes, Sizes, Sizes]) -> Value:
 
 def unfold(input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> Tensor:
     return _unfold(input, sizes=(frozen(kernel_size), frozen(stride), frozen(padding), frozen(dilation)))
+
+
+@composite
+def _fold(x: Value, *, space: Sizes, sizes: tuple[Sizes, Sizes, Sizes, Sizes]) -> Value:
+    check_spatial(x, 1)
+    down, across = slides(build.full(per_axis("output_size", space, 2), 0, x.dtype), 2, *sizes)
+    (*batch, rows, columns), taps, count = x.shape, down.length * across.length, down.count * across.count
+    if rows % taps or columns != count:
+        raise RuntimeError(f"shape {x.shape} must end in a multiple of the {taps} taps, and in the {count} windows")
+    patches = build.reshape(x, (*batch, rows // taps, down.length, across.length, down.count, across.count))
+    taps_last = build.permute(patches, [*range(x.ndim - 1), x.ndim + 1, x.ndim + 2, x.ndim - 1, x.ndim])
+    return folded(taps_last, [down, across])
+
+
+def fold(
+    input: Tensor, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
+) -> Tensor:
+    sizes = (frozen(kernel_size), frozen(stride), frozen(padding), frozen(dilation))
+    return _fold(input, space=frozen(output_size), sizes=sizes)

@@ -1,10 +1,27 @@
-"""The `reduction` argument of the losses."""
+"""What the losses share: their precision, and the `reduction` argument."""
 
 from __future__ import annotations
 
-from lazygrad.graph import build
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Value, float_type
+from lazygrad.tensors.composite import Composite, composite
+
+
+def loss_formula(formula: Callable[..., Value]) -> Composite:
+    """A composite whose formula sees its tensors promoted and widened, and whose result is rounded once."""
+
+    @functools.wraps(formula)
+    def rounded(*operands: Value | None, **static: Any) -> Value:
+        dtype = float_type(*(x for x in operands if x is not None))
+        wide = [x if x is None or x.weak else x.to(dtypes.widened(dtype)) for x in operands]
+        return formula(*wide, **static).to(dtype)
+
+    return composite(rounded)
 
 
 def chosen(size_average: bool | None, reduce: bool | None, reduction: str, *also: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -110,3 +111,15 @@ def reflected(op: Function) -> Function:
             return NotImplemented
 
     return method
+
+
+def factor_first(method: Function, keyword: str, tensors: int) -> Function:
+    """Also takes the order that older optimizers use, as in `p.add_(-lr, grad)`."""
+
+    @functools.wraps(method)
+    def either(self: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) == tensors + 1:
+            return method(self, *args[1:], **kwargs, **{keyword: args[0]})
+        return method(self, *args, **kwargs)
+
+    return either

@@ -2,7 +2,7 @@
 
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.pointwise import arithmetic, elementary, logic, powers, rounding, selection
-from lazygrad.tensors.ops.pointwise.define import operator, reflected
+from lazygrad.tensors.ops.pointwise.define import factor_first, operator, reflected
 from lazygrad.tensors.views import inplace
 
 
@@ -10,11 +10,12 @@ class PointwiseMethods(TensorBase):
     absolute = abs = __abs__ = arithmetic.absolute
     absolute_ = abs_ = inplace(arithmetic.absolute)
     add = arithmetic.add
-    add_ = __iadd__ = inplace(arithmetic.add)
+    __iadd__ = inplace(arithmetic.add)
+    add_ = factor_first(__iadd__, "alpha", 1)
     addcdiv = arithmetic.addcdiv
-    addcdiv_ = inplace(arithmetic.addcdiv)
+    addcdiv_ = factor_first(inplace(arithmetic.addcdiv), "value", 2)
     addcmul = arithmetic.addcmul
-    addcmul_ = inplace(arithmetic.addcmul)
+    addcmul_ = factor_first(inplace(arithmetic.addcmul), "value", 2)
     div = divide = arithmetic.div
     div_ = divide_ = inplace(arithmetic.div)
     floor_divide = arithmetic.floor_divide
@@ -31,7 +32,8 @@ class PointwiseMethods(TensorBase):
     remainder = arithmetic.remainder
     remainder_ = __imod__ = inplace(arithmetic.remainder)
     sub = subtract = arithmetic.sub
-    sub_ = subtract_ = __isub__ = inplace(arithmetic.sub)
+    __isub__ = inplace(arithmetic.sub)
+    sub_ = subtract_ = factor_first(__isub__, "alpha", 1)
     true_divide = arithmetic.true_divide
     true_divide_ = __itruediv__ = inplace(arithmetic.true_divide)
 

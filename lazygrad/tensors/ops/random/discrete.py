@@ -16,6 +16,7 @@ from lazygrad.tensors.faults import check_range
 from lazygrad.tensors.ops import reductions
 from lazygrad.tensors.ops.arguments import integers
 from lazygrad.tensors.ops.creation.options import Options, like, shape_of, target
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.random import formulas
 from lazygrad.tensors.ops.random.continuous import draw, redraw
 from lazygrad.tensors.ops.random.generator import Generator, next_key
@@ -103,6 +104,7 @@ def _probability(p: Any) -> Any:
     return p
 
 
+@common_keywords
 def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
     """1 with the probability that `input` holds, or else with `p`."""
     chance = _probability(input if p is None else p)
@@ -133,6 +135,7 @@ def _marks(key: Value, totals: Value, *, count: int) -> Value:
     return (1 - formulas.uniform((*totals.shape[:-1], count), key, totals.dtype)) * total
 
 
+@common_keywords
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:

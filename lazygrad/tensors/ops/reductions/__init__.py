@@ -1,10 +1,10 @@
 """Reductions, scans and sorting."""
 
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.ops.reductions import exponential, extrema, norms, scans, sorting, sums, variance
+from lazygrad.tensors.ops.reductions import exponential, extrema, norms, scans, sorting, statistics, sums, variance
 from lazygrad.tensors.ops.reductions.exponential import log_softmax, logsumexp, softmax
 from lazygrad.tensors.ops.reductions.extrema import amax, amin, aminmax, argmax, argmin, max, min
-from lazygrad.tensors.ops.reductions.norms import norm
+from lazygrad.tensors.ops.reductions.norms import dist, norm
 from lazygrad.tensors.ops.reductions.scans import cummax, cummin, cumprod, cumsum, diff
 from lazygrad.tensors.ops.reductions.sorting import (
     argsort,
@@ -16,6 +16,7 @@ from lazygrad.tensors.ops.reductions.sorting import (
     sort,
     topk,
 )
+from lazygrad.tensors.ops.reductions.statistics import histc, mode, quantile
 from lazygrad.tensors.ops.reductions.sums import (
     all,
     allclose,
@@ -34,9 +35,9 @@ from lazygrad.tensors.views import inplace
 
 __all__ = [
     "all", "allclose", "amax", "amin", "aminmax", "any", "argmax", "argmin", "argsort", "bincount", "bucketize",
-    "count_nonzero", "cummax", "cummin", "cumprod", "cumsum", "diff", "equal", "kthvalue", "log_softmax", "logsumexp",
-    "max", "mean", "median", "min", "nanmean", "nansum", "norm", "prod", "searchsorted", "softmax", "sort", "std",
-    "std_mean", "sum", "topk", "trace", "var", "var_mean",
+    "count_nonzero", "cummax", "cummin", "cumprod", "cumsum", "diff", "dist", "equal", "histc", "kthvalue",
+    "log_softmax", "logsumexp", "max", "mean", "median", "min", "mode", "nanmean", "nansum", "norm", "prod", "quantile",
+    "searchsorted", "softmax", "sort", "std", "std_mean", "sum", "topk", "trace", "var", "var_mean",
 ]  # fmt: skip
 
 
@@ -51,6 +52,7 @@ class ReductionsMethods(TensorBase):
     argmin = extrema.argmin
     max = extrema.max
     min = extrema.min
+    dist = norms.dist
     norm = norms.norm
     cummax = scans.cummax
     cummin = scans.cummin
@@ -65,6 +67,9 @@ class ReductionsMethods(TensorBase):
     median = sorting.median
     sort = sorting.sort
     topk = sorting.topk
+    histc = statistics.histc
+    mode = statistics.mode
+    quantile = statistics.quantile
     all = sums.all
     allclose = sums.allclose
     any = sums.any

@@ -44,7 +44,7 @@ def _topk(x: Value, *, k: int, dim: int, largest: bool) -> tuple[Value, Value]:
     return take(x, index, dim), index
 
 
-def _of_rank(x: Value, rank: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
+def of_rank(x: Value, rank: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
     """In each row, the element with `rank` elements before it in sorted order, and its index."""
     order = sorted_order(to_rows(x, dim))
     index = from_rows(take(order, rank.broadcast_to([*order.shape[:-1], 1]), -1), dim, x.ndim)
@@ -60,7 +60,7 @@ def _kthvalue(x: Value, *, k: int, dim: int, keepdim: bool) -> tuple[Value, Valu
     length = to_rows(x, dim).shape[-1]
     if not 1 <= k <= length:
         raise RuntimeError(f"k={k} is out of range for a dimension of size {length}")
-    return _of_rank(x, constant(k - 1, dtypes.int64), dim, keepdim)
+    return of_rank(x, constant(k - 1, dtypes.int64), dim, keepdim)
 
 
 @composite
@@ -70,7 +70,7 @@ def _median(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
     rows = to_rows(x, dim)
     length = rows.shape[-1]
     nans = build.reduce(m.isnan(rows).to(dtypes.int64), Op.ADD, [rows.ndim - 1], keepdim=True)
-    return _of_rank(x, where(nans > 0, length - nans, (length - 1) // 2), dim, keepdim)
+    return of_rank(x, where(nans > 0, length - nans, (length - 1) // 2), dim, keepdim)
 
 
 @composite

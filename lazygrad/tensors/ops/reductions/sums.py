@@ -13,7 +13,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import axes, integers
+from lazygrad.tensors.ops.arguments import as_dtype, axes, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.pointwise.logic import isclose
@@ -35,11 +35,11 @@ def count(x: Value, over: Sequence[int]) -> int:
 
 def accumulated(x: Value, dtype: DType | None) -> Value:
     """`x` in the dtype of its sum."""
-    return x.to(dtype or (x.dtype if x.dtype.is_floating_point else dtypes.int64))
+    return x.to(as_dtype(dtype or (x.dtype if x.dtype.is_floating_point else dtypes.int64)))
 
 
 def floats(x: Value, dtype: DType | None = None) -> Value:
-    x = x.to(dtype or x.dtype)
+    x = x.to(as_dtype(dtype or x.dtype))
     if not x.dtype.is_floating_point:
         raise RuntimeError(f"the input must be floating point, not {x.dtype.name}")
     return x

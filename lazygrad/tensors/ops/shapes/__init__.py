@@ -4,8 +4,18 @@ from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.shapes import broadcasting, matrices, permuting, rearranging, reshaping, slicing
 from lazygrad.tensors.ops.shapes.broadcasting import broadcast_shapes, broadcast_tensors, meshgrid
 from lazygrad.tensors.ops.shapes.in_place import inplace_view
-from lazygrad.tensors.ops.shapes.joining import cat, column_stack, dstack, hstack, stack, vstack
-from lazygrad.tensors.ops.shapes.matrices import diag, diag_embed, diagflat, diagonal, tril, triu
+from lazygrad.tensors.ops.shapes.joining import cartesian_prod, cat, column_stack, dstack, hstack, stack, vstack
+from lazygrad.tensors.ops.shapes.matrices import (
+    block_diag,
+    diag,
+    diag_embed,
+    diagflat,
+    diagonal,
+    tril,
+    tril_indices,
+    triu,
+    triu_indices,
+)
 from lazygrad.tensors.ops.shapes.permuting import adjoint, movedim, permute, swapaxes, t, transpose
 from lazygrad.tensors.ops.shapes.rearranging import flip, fliplr, flipud, repeat_interleave, roll, rot90, tile
 from lazygrad.tensors.ops.shapes.reshaping import (
@@ -45,9 +55,11 @@ __all__ = [
     "atleast_1d",
     "atleast_2d",
     "atleast_3d",
+    "block_diag",
     "broadcast_shapes",
     "broadcast_tensors",
     "broadcast_to",
+    "cartesian_prod",
     "cat",
     "chunk",
     "column_stack",
@@ -88,7 +100,9 @@ __all__ = [
     "tile",
     "transpose",
     "tril",
+    "tril_indices",
     "triu",
+    "triu_indices",
     "unbind",
     "unflatten",
     "unsqueeze",
@@ -135,11 +149,13 @@ class ShapesMethods(TensorBase):
     diag_embed = matrices.diag_embed
     diag = matrices.diag
     diagflat = matrices.diagflat
+    fill_diagonal_ = matrices.fill_diagonal_
     tril = matrices.tril
     tril_ = inplace(matrices.tril)
     triu = matrices.triu
     triu_ = inplace(matrices.triu)
     flip = rearranging.flip
+    __reversed__ = rearranging.reverse
     flipud = rearranging.flipud
     fliplr = rearranging.fliplr
     rot90 = rearranging.rot90

@@ -11,6 +11,7 @@ from lazygrad.graph.value import Value
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axis
 from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.shapes.broadcasting import meshgrid
 from lazygrad.tensors.ops.shapes.reshaping import atleast_1d, atleast_2d, atleast_3d, reshape
 
 if TYPE_CHECKING:
@@ -95,3 +96,9 @@ def dstack(tensors: Sequence[Tensor]) -> Tensor:
 @common_keywords
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     return cat([x if x.ndim > 1 else reshape(x, x.shape.numel(), 1) for x in _some(tensors)], 1)
+
+
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    if any(x.ndim != 1 for x in _some(tensors)):
+        raise RuntimeError(f"cartesian_prod: expected vectors, but got shapes {[tuple(x.shape) for x in tensors]}")
+    return stack([x.flatten() for x in meshgrid(*tensors, indexing="ij")], 1) if tensors[1:] else tensors[0]

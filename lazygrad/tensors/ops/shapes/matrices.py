@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Unpack
 
-from lazygrad.graph import build
-from lazygrad.graph.value import Shape, Value, where
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.value import Shape, Value, result_type, where
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.creation import empty, ones
+from lazygrad.tensors.ops.creation.options import Options, target
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.permuting import distinct_axes
 from lazygrad.tensors.ops.shapes.reshaping import ravel
@@ -93,3 +98,45 @@ def tril(input: Tensor, diagonal: int = 0) -> Tensor:
 @common_keywords
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return _triu(input, operator.index(diagonal))
+
+
+def fill_diagonal_(self: Tensor, fill_value: Number, wrap: bool = False) -> Tensor:
+    if wrap:
+        raise NotImplementedError("fill_diagonal_: wrap=True is not supported")
+    if self.ndim < 2 or (self.ndim > 2 and len(set(self.shape)) > 1):
+        raise RuntimeError(f"fill_diagonal_: expected a matrix or equal dimensions, but got {tuple(self.shape)}")
+    line = self
+    while line.ndim > 1:
+        line = diagonal(line)
+    line.fill_(fill_value)
+    return self
+
+
+@composite
+def _block_diag(*blocks: Value) -> Value:
+    if any(x.ndim > 2 for x in blocks):
+        raise RuntimeError(f"the blocks must have at most 2 dimensions, but have shapes {[x.shape for x in blocks]}")
+    blocks = tuple(build.reshape(x, (1, 1, *x.shape)[-2:]) for x in blocks)
+    rows, columns = ([0, *itertools.accumulate(x.shape[at] for x in blocks)] for at in (0, 1))
+    result = build.full((rows.pop(), columns.pop()), 0, result_type(*blocks))
+    for x, top, left in zip(blocks, rows, columns, strict=True):
+        result = build.update(result, x, (top, left))
+    return result
+
+
+def block_diag(*tensors: Tensor) -> Tensor:
+    return _block_diag(*tensors) if tensors else empty(1, 0)
+
+
+def _indices(triangle: Callable[..., Tensor], shape: tuple[int, int], offset: int, options: Options) -> Tensor:
+    to = target(f"{triangle.__name__}_indices", options, dtypes.int64)
+    mask = triangle(ones(shape, dtype=dtypes.bool, device=to.device), offset)
+    return to.finish(mask.nonzero().T.to(to.dtype).contiguous())
+
+
+def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    return _indices(tril, (row, col), offset, options)
+
+
+def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    return _indices(triu, (row, col), offset, options)

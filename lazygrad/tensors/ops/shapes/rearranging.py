@@ -166,3 +166,7 @@ def repeat_interleave(
     if tuple(repeats.shape) not in ((), (1,), (x.shape[at],)):
         raise RuntimeError(f"repeat_interleave: repeats of shape {tuple(repeats.shape)} do not fit size {x.shape[at]}")
     return _repeat_runs(x, _run_numbers(expand(repeats, x.shape[at]), output_size), dim=at)  # type: ignore[arg-type]
+
+
+def reverse(self: Tensor) -> Tensor:
+    return flip(self, [0]) if self.ndim else self

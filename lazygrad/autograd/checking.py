@@ -1,0 +1,73 @@
+"""Checks a gradient against finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lazygrad.autograd.gradient import grad
+from lazygrad.tensors.ops.creation import eye, zeros_like
+from lazygrad.tensors.ops.shapes import cat, stack
+from lazygrad.tensors.tensor import Tensor
+
+
+class GradcheckError(RuntimeError):
+    """A gradient differs from the finite differences of its function."""
+
+
+def _results(func: Callable[..., Any], inputs: Sequence[Any]) -> Tensor:
+    """All that has a gradient, as one vector."""
+    results = func(*inputs)
+    listed = results if isinstance(results, tuple | list) else [results]
+    return cat([y.flatten() for y in listed if y.requires_grad] or [y.flatten() for y in listed])
+
+
+def _units(x: Tensor) -> Tensor:
+    return eye(x.numel(), dtype=x.dtype, device=x.device).view(x.numel(), *x.shape)
+
+
+def _derived(y: Tensor, x: Tensor) -> Tensor:
+    """The Jacobian, with a column for each result."""
+    if not y.requires_grad:
+        return stack([zeros_like(x).flatten()] * len(y), 1)
+    return stack([grad(y, x, unit, retain_graph=True, materialize_grads=True)[0].flatten() for unit in _units(y)], 1)
+
+
+def _measured(func: Callable[..., Any], inputs: Sequence[Any], x: Tensor, eps: float) -> Tensor:
+    """`x` is changed in place, since it may be a parameter that `func` reaches by another way."""
+    original = x.detach().clone()
+
+    def at(step: Tensor) -> Tensor:
+        x.data.copy_(original + step)
+        return _results(func, inputs).detach().realize()
+
+    try:
+        return stack([(at(unit * eps) - at(unit * -eps)) / (2 * eps) for unit in _units(x)])
+    finally:
+        x.data.copy_(original)
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Tensor | Sequence[Any],
+    *,
+    eps: float = 1e-6,
+    atol: float = 1e-5,
+    rtol: float = 1e-3,
+    raise_exception: bool = True,
+    **options: Any,
+) -> bool:
+    """Compare the Jacobian of `func` with central differences, for each input that requires grad. Use float64."""
+    if options:
+        raise NotImplementedError(f"gradcheck: `{min(options)}` is not supported")
+    inputs = [inputs] if isinstance(inputs, Tensor) else inputs
+    checked = {position: x for position, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
+    if not checked:
+        raise ValueError("gradcheck expects at least one input tensor to require gradient")
+    for position, x in checked.items():
+        derived, measured = _derived(_results(func, inputs), x), _measured(func, inputs, x, eps)
+        if not derived.to(measured.dtype).allclose(measured, rtol, atol):
+            if not raise_exception:
+                return False
+            raise GradcheckError(f"Jacobian mismatch for input {position}:\nnumerical {measured}\nanalytical {derived}")
+    return True

@@ -1,0 +1,53 @@
+"""A choice among classes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from lazygrad.distributions.distribution import Distribution, probs_or_logits, uncertain
+from lazygrad.tensors.ops.shapes import broadcast_tensors
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.typeinfo import finfo
+
+
+class Categorical(Distribution):
+    def __init__(
+        self, probs: Tensor | None = None, logits: Tensor | None = None, validate_args: bool | None = None
+    ) -> None:
+        given = probs_or_logits(probs, logits)
+        if not given.ndim:
+            raise ValueError("Categorical: `probs` or `logits` must have at least one dimension")
+        super().__init__(given.shape[:-1], validate_args=validate_args)
+        self._num_events = given.shape[-1]
+        if probs is None:
+            self.logits = given.log_softmax(-1)
+            self._require(~self.logits.isnan(), "a logit is NaN or +inf, or a whole row is -inf")
+        else:
+            self.probs = given / given.sum(-1, keepdim=True)
+            self._require(self.probs >= 0, "a probability is negative or NaN, or a whole row is zero")
+
+    @cached_property
+    def probs(self) -> Tensor:
+        return self.logits.softmax(-1)
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return uncertain(self.probs).log()
+
+    @property
+    def mode(self) -> Tensor:
+        return self.probs.argmax(-1)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        draws = self.probs.reshape(-1, self._num_events).multinomial(math.prod(sample_shape), replacement=True)
+        return draws.T.reshape(self._extended_shape(sample_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        self._require((value == value.long()) & (value >= 0) & (value < self._num_events), "a value is not a class")
+        index, logits = broadcast_tensors(value.long().unsqueeze(-1), self.logits)
+        return logits.gather(-1, index[..., :1]).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        return -(self.logits.clamp(min=finfo(self.logits.dtype).min) * self.probs).sum(-1)

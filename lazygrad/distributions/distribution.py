@@ -1,0 +1,129 @@
+"""What all distributions share: their shapes, sampling, and the checks of their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from lazygrad.autograd import no_grad
+from lazygrad.engine.signature import Size
+from lazygrad.graph.dtypes import Defaults
+from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.ops.creation import as_tensor
+from lazygrad.tensors.ops.shapes import broadcast_tensors
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.typeinfo import finfo
+
+
+def broadcast_all(*values: Tensor | float) -> Sequence[Tensor]:
+    """Numbers take the dtype and the device of the first tensor."""
+    like = next(((x.dtype, x.device) for x in values if isinstance(x, Tensor)), (Defaults.floating, None))
+    return broadcast_tensors(*(x if isinstance(x, Tensor) else as_tensor(x, *like) for x in values))
+
+
+def probs_or_logits(probs: Tensor | float | None, logits: Tensor | float | None) -> Tensor:
+    given = [x for x in (probs, logits) if x is not None]
+    if len(given) != 1:
+        raise ValueError("Either `probs` or `logits` must be specified, but not both.")
+    return broadcast_all(*given)[0]
+
+
+def uncertain(probs: Tensor) -> Tensor:
+    """Kept from 0 and 1, so that logits are finite."""
+    eps = finfo(probs.dtype).eps
+    return probs.clamp(eps, 1 - eps)
+
+
+class Distribution:
+    """An invalid argument raises `ValueError` no later than the next read."""
+
+    has_rsample = False
+    _validate_args = True
+
+    def __init__(
+        self, batch_shape: Sequence[int] = (), event_shape: Sequence[int] = (), validate_args: bool | None = None
+    ) -> None:
+        self.batch_shape, self.event_shape = Size(batch_shape), Size(event_shape)
+        if validate_args is not None:
+            self._validate_args = validate_args
+
+    @staticmethod
+    def set_default_validate_args(value: bool) -> None:
+        Distribution._validate_args = value
+
+    def _require(self, condition: Tensor, demand: str) -> None:
+        if self._validate_args:
+            check_range(condition, 1, 2, f"{type(self).__name__}: {demand}", ValueError)
+
+    def _extended_shape(self, sample_shape: Sequence[int] = ()) -> Size:
+        return Size((*sample_shape, *self.batch_shape, *self.event_shape))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        with no_grad():
+            return self.rsample(sample_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """A sample through which gradients reach the parameters."""
+        raise NotImplementedError(f"{type(self).__name__} has no rsample")
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has no log_prob")
+
+    def entropy(self) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has no entropy")
+
+    @property
+    def mean(self) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has no mean")
+
+    @property
+    def variance(self) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has no variance")
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.variance.sqrt()
+
+
+class Independent(Distribution):
+    """Takes the last dimensions of another distribution's batch as one event."""
+
+    def __init__(
+        self, base_distribution: Any, reinterpreted_batch_ndims: int, validate_args: bool | None = None
+    ) -> None:
+        batch = base_distribution.batch_shape
+        kept = len(batch) - reinterpreted_batch_ndims
+        if kept < 0:
+            raise ValueError(
+                f"Independent: a batch of shape {tuple(batch)} has no {reinterpreted_batch_ndims} dimensions"
+            )
+        super().__init__(batch[:kept], batch[kept:] + base_distribution.event_shape, validate_args)
+        self.base_dist, self.reinterpreted_batch_ndims = base_distribution, reinterpreted_batch_ndims
+        self.has_rsample = base_distribution.has_rsample
+
+    def _summed(self, x: Tensor) -> Tensor:
+        return x.sum(tuple(range(-self.reinterpreted_batch_ndims, 0))) if self.reinterpreted_batch_ndims else x
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.base_dist.sample(sample_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.base_dist.rsample(sample_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._summed(self.base_dist.log_prob(value))
+
+    def entropy(self) -> Tensor:
+        return self._summed(self.base_dist.entropy())
+
+    @property
+    def mean(self) -> Tensor:
+        return self.base_dist.mean
+
+    @property
+    def variance(self) -> Tensor:
+        return self.base_dist.variance
+
+    @property
+    def mode(self) -> Tensor:
+        return self.base_dist.mode

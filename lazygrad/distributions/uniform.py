@@ -1,0 +1,37 @@
+"""The uniform distribution over an interval."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lazygrad.distributions.distribution import Distribution, broadcast_all
+from lazygrad.tensors.ops.random import rand
+from lazygrad.tensors.tensor import Tensor
+
+
+class Uniform(Distribution):
+    has_rsample = True
+
+    def __init__(self, low: Tensor | float, high: Tensor | float, validate_args: bool | None = None) -> None:
+        self.low, self.high = broadcast_all(low, high)
+        super().__init__(self.low.shape, validate_args=validate_args)
+        self._require(self.low < self.high, "low must be less than high")
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.low + self.high) / 2
+
+    @property
+    def variance(self) -> Tensor:
+        return (self.high - self.low) ** 2 / 12
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        share = rand(self._extended_shape(sample_shape), dtype=self.low.dtype, device=self.low.device)
+        return self.low + share * (self.high - self.low)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        self._require((self.low <= value) & (value <= self.high), "a value is not between low and high")
+        return ((self.low <= value) & (value < self.high)).type_as(self.low).log() - self.entropy()
+
+    def entropy(self) -> Tensor:
+        return (self.high - self.low).log()

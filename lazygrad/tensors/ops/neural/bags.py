@@ -1,0 +1,59 @@
+"""Embeddings that are summed, averaged or compared in groups."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lazygrad.tensors import faults
+from lazygrad.tensors.ops.creation import arange
+from lazygrad.tensors.ops.neural.dense import embedding
+from lazygrad.tensors.ops.reductions import searchsorted
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
+    """The bag of each index, and the number of bags. An index that is in none has that number."""
+    places = arange(input.numel(), device=input.device)
+    if input.ndim == 2 and offsets is None:
+        return places // max(input.shape[1], 1), len(input)
+    if input.ndim != 1 or offsets is None or offsets.ndim != 1:
+        raise ValueError(f"embedding_bag: the input must be 2D, or 1D with 1D offsets, but is {tuple(input.shape)}")
+    message = "embedding_bag: offsets must rise from 0 to at most the input's length"
+    faults.check_range(offsets[:1], 0, 1, message, RuntimeError)
+    faults.check_range(offsets.diff(append=offsets.new_full([1], len(input))) < 0, 0, 1, message, RuntimeError)
+    return searchsorted(offsets, places, right=True) - 1, len(offsets) - include_last_offset
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    if sparse or scale_grad_by_freq:
+        raise NotImplementedError(
+            f"embedding_bag: {'sparse' if sparse else 'scale_grad_by_freq'}=True is not supported"
+        )
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f"embedding_bag: mode must be 'sum', 'mean' or 'max', not {mode!r}")
+    bag, count = _bags(input, offsets, include_last_offset)
+    rows = embedding(input.flatten(), weight, padding_idx, max_norm, norm_type)
+    if per_sample_weights is not None:
+        if per_sample_weights.shape != input.shape:
+            raise ValueError(f"embedding_bag: per_sample_weights must have the input's shape {tuple(input.shape)}")
+        if mode != "sum":
+            raise NotImplementedError(f"embedding_bag: per_sample_weights is not supported with mode={mode!r}")
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    if padding_idx is not None:
+        bag = bag.masked_fill(input.flatten() == padding_idx % len(weight), count)
+    empty, index = rows.new_zeros(count + 1, rows.shape[1]), bag.unsqueeze(1).expand_as(rows)
+    return empty.scatter_reduce(0, index, rows, "amax" if mode == "max" else mode, include_self=False)[:count].clone()

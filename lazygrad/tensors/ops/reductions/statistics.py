@@ -1,0 +1,93 @@
+"""Quantiles, modes and histograms."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, constant, where
+from lazygrad.tensors import faults
+from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.arguments import axes
+from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.reductions.extrema import Selected, filled_axes, first_place
+from lazygrad.tensors.ops.reductions.ordering import count_before, sort_keys, sorted_order
+from lazygrad.tensors.ops.reductions.rows import take, to_rows
+from lazygrad.tensors.ops.reductions.sorting import of_rank
+from lazygrad.tensors.ops.reductions.sums import floats
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_ROUNDINGS = {"lower": m.floor, "higher": m.ceil, "nearest": m.rint}
+
+
+@composite
+def _quantile(x: Value, q: Value, *, dim: int | None, keepdim: bool, interpolation: str) -> Value:
+    if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
+        raise RuntimeError(f"interpolation must be linear, midpoint, lower, higher or nearest, not {interpolation!r}")
+    if not floats(x).numel or q.ndim > 1:
+        raise RuntimeError(f"needs some elements and a q of at most one dimension, but got {x.shape} and {q.shape}")
+    over, rows = axes(dim, x.ndim), build.reshape(x, [x.numel]) if dim is None else to_rows(x, dim)
+    last, top = rows.ndim - 1, rows.shape[-1] - 1
+    ordered = take(rows.wide(), sorted_order(rows), last)
+    has_nan = build.reduce(m.isnan(rows), Op.MAX, [last], keepdim=True)
+    rank = where(has_nan, top, build.reshape(q.to(ordered.dtype), [q.numel]) * top)  # a NaN is sorted last
+    if interpolation in _ROUNDINGS:
+        result = take(ordered, _ROUNDINGS[interpolation](rank), last)
+    else:
+        below, above = take(ordered, m.floor(rank), last), take(ordered, m.ceil(rank), last)
+        result = below + (above - below) * (0.5 if interpolation == "midpoint" else rank - m.floor(rank))
+    shape = build.kept_shape(x.shape, over) if keepdim else rows.shape[:-1]
+    return build.reshape(build.move_axis(result, last, 0), q.shape + shape).to(x.dtype)
+
+
+@common_keywords
+def quantile(
+    input: Tensor, q: Tensor | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    valid, message = (q >= 0) & (q <= 1), "quantile: q must be between 0 and 1"
+    if isinstance(valid, TensorBase):
+        faults.check_range(valid, 1, 2, message, RuntimeError)
+    elif not valid:
+        raise RuntimeError(f"{message}, but is {q}")
+    return _quantile(input, q, dim=dim, keepdim=keepdim, interpolation=interpolation)
+
+
+@composite
+def _mode(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    filled_axes(x, dim)
+    rows = to_rows(x, dim)
+    last, length = rows.ndim - 1, rows.shape[-1]
+    keys = take(sort_keys(rows), sorted_order(rows), last)
+    equal_so_far = build.iota(length) - count_before(keys, 0, length, length, keys, inclusive=constant(False))
+    rank = first_place(equal_so_far, build.reduce(equal_so_far, Op.MAX, [last]), [last], keepdim=True)
+    return of_rank(x, rank, dim, keepdim)
+
+
+@common_keywords
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Selected:
+    """The least of the most frequent values, and the index of its last occurrence."""
+    return Selected(*_mode(input, dim=dim, keepdim=keepdim))
+
+
+@composite
+def _histc(x: Value, low: Value, high: Value, *, bins: int) -> Value:
+    wide = floats(x).wide()
+    inside = (wide >= low) & (wide <= high)
+    place = m.minimum(where(inside, (wide - low) * bins / (high - low), 0), bins - 1)
+    return build.scatter(build.full([bins], 0, dtypes.int32), [place], inside, Op.ADD).to(x.dtype)
+
+
+@common_keywords
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Where `min` equals `max`, it reads the range of the elements from the device."""
+    low, high = map(float, input.detach().aminmax() if min == max and input.numel() else (min, max))
+    if bins < 1 or not 0 <= high - low < math.inf:
+        raise RuntimeError(f"histc: the range [{low}, {high}] cannot be divided into {bins} bins")
+    return _histc(input.detach(), low - (low == high), high + (low == high), bins=operator.index(bins))
