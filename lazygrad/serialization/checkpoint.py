@@ -7,6 +7,7 @@ import io
 import math
 import os
 import pickle
+import re
 import zipfile
 from collections import Counter, OrderedDict
 from typing import Any, ClassVar, NamedTuple
@@ -25,6 +26,24 @@ from lazygrad.tensors.tensor import Tensor
 # How much compression, or overlapping strides, may enlarge what is in the file. PyTorch itself compresses nothing.
 MAX_GROWTH = 1100
 
+
+class _NumpyType:
+    """Stands for the dtype of a NumPy scalar, such as an accuracy that a script has kept beside its weights."""
+
+    def __init__(self, code: str, *flags: bool) -> None:
+        if not re.fullmatch("[biuf][1248]", code):
+            raise ValueError(f"it holds NumPy data of the type {code!r}, which is not a plain number")
+        self.dtype = np.dtype(code)
+
+    def scalar(self, data: bytes) -> Any:
+        (number,) = np.frombuffer(data, self.dtype)
+        return number
+
+
+def _parameter(data: Tensor, requires_grad: bool, hooks: Any, attributes: Any = None) -> Parameter:
+    return Parameter(data, requires_grad)
+
+
 _GLOBALS: dict[str, Any] = {
     "collections.OrderedDict": OrderedDict,
     "collections.Counter": Counter,
@@ -33,7 +52,16 @@ _GLOBALS: dict[str, Any] = {
     "_codecs.encode": lambda text, encoding: text.encode("latin-1"),  # how protocol 2 writes bytes
     "torch.Size": Size,
     "torch.device": lambda *parts: device(*parts),
-    "torch._utils._rebuild_parameter": lambda data, requires_grad, hooks: Parameter(data, requires_grad),
+    "torch._utils._rebuild_parameter": _parameter,
+    # These three are for tensors on which a program has set attributes, which are dropped.
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, arguments, attributes: rebuild(*arguments),
+    "torch.Tensor": None,
+    "numpy.dtype": _NumpyType,
+    **{
+        f"numpy.{core}.multiarray.scalar": lambda kind, data: _NumpyType.scalar(kind, data)
+        for core in ("core", "_core")
+    },
     **{f"torch.{name}": dtype for name, dtype in DTYPES.items()},
     **{f"torch.{name.replace('Tensor', 'Storage')}": dtype for dtype, name in TYPE_NAMES.items()},
 }
@@ -86,6 +114,8 @@ class _Unpickler(pickle._Unpickler):
         full = f"{'builtins' if module == '__builtin__' else module}.{name}"
         if full == "torch._utils._rebuild_tensor_v2":
             return self._tensor
+        if full not in _GLOBALS and re.fullmatch(r"torch\.(\w+Storage|_utils\._rebuild_\w+)", full):
+            raise ValueError(f"it has a tensor of a dtype or a layout that lazygrad does not have, which needs {full}")
         if full not in _GLOBALS:
             raise ValueError(f"it needs {full}, and lazygrad runs no code from a file. Save tensors and plain data")
         return _GLOBALS[full]
@@ -107,10 +137,12 @@ class _Unpickler(pickle._Unpickler):
         return (x if shape == tuple(size) else x.expand(size)).requires_grad_(requires_grad)
 
     def _build(self) -> None:
-        """The opcode that sets attributes. Only a `state_dict` has any, and they are versions of PyTorch's layers."""
-        self.stack.pop()
-        if type(self.stack[-1]) is not OrderedDict:
-            raise ValueError(f"it sets attributes on a {type(self.stack[-1]).__name__}")
+        """The opcode that sets attributes. Those of a `state_dict` are versions of PyTorch's layers."""
+        state, owner = self.stack.pop(), self.stack[-1]
+        if type(owner) is _NumpyType:
+            owner.dtype = owner.dtype.newbyteorder(state[1])
+        elif type(owner) is not OrderedDict:
+            raise ValueError(f"it sets attributes on a {type(owner).__name__}")
 
     def _refuse(self) -> None:
         raise ValueError("its pickle has an opcode that checkpoints do not use")

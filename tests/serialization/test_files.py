@@ -256,3 +256,17 @@ def test_training_resumes_in_a_new_process(path, device):
 
     unbroken = train("", 6)
     assert train(path, 3) == pytest.approx(unbroken[3:], rel=1e-5)
+
+
+def test_numpy_scalars_and_tensors_with_attributes_in_a_checkpoint(path):
+    numbers = [np.float64(0.25), np.float32(1.5), np.int64(-3), np.True_]
+    weight, buffer = torch.nn.Parameter(torch.ones(2)), torch.nn.Buffer(torch.arange(3))
+    weight.no_decay = True
+    torch.save([numbers, weight, buffer], path)
+    loaded = lg.load(path)
+    assert repr(loaded[0]) == repr(numbers) and isinstance(loaded[1], lg.nn.Parameter)
+    assert [x.tolist() for x in loaded[1:]] == [[1, 1], [0, 1, 2]]
+    for other, reason in (np.str_("a"), "not a plain number"), (torch.ones(1).cfloat(), "a dtype or a layout"):
+        torch.save(other, path)
+        with pytest.raises(RuntimeError, match=reason):
+            lg.load(path)
