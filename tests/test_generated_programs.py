@@ -134,6 +134,7 @@ WRITES = (
     "{x}.index_fill_({d}, places([{k}], {x}.shape[{d}]), {c})",
 )
 EXPRESSIONS = (ELEMENTWISE, ELEMENTWISE, REDUCTIONS, REDUCTIONS, VIEWS, VIEWS, GATHERS, PRODUCTS, INEXACT)
+QUADRATIC = re.compile("mT|attention")  # these can pair a long axis with itself, which takes gigabytes
 
 
 class Run:
@@ -177,7 +178,8 @@ class Program:
 
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
-        choices = {"n0": SHORT, "n1": SHORT, "n2": MEDIUM, "n3": LONG if seed % 4 == 3 else MEDIUM}
+        self.is_long = seed % 4 == 3
+        choices = {"n0": SHORT, "n1": SHORT, "n2": MEDIUM, "n3": LONG if self.is_long else MEDIUM}
         choices |= dict.fromkeys(("c0", "c1"), range(5))
         self.arguments = [{name: rng.choice(values) for name, values in choices.items()}]
         while len(self.arguments) < RUNS:
@@ -238,7 +240,8 @@ class Program:
             self.define(self.filled(rng.choice(GRADIENTS)), self.variables == self.operands)
         else:
             family = rng.choice(EXPRESSIONS)
-            self.define(self.filled(rng.choice(family)), family is not INEXACT)
+            formulas = [formula for formula in family if not (self.is_long and QUADRATIC.search(formula))]
+            self.define(self.filled(rng.choice(formulas)), family is not INEXACT)
 
     def filled(self, formula):
         rng = self.random
