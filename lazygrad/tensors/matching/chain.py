@@ -64,12 +64,12 @@ class Chain:
     A value that is used both with and without its history, as after `detach`, is a step for each.
     """
 
-    def __init__(self, product: Lazy, node: Call | None, weights: int) -> None:
+    def __init__(self, product: Lazy, node: Call | None, weights: int, scores: Lazy | None = None) -> None:
         self.steps: list[Step] = []
         self.values: list[Lazy] = []  # of each step
         self.nodes: list[Call | None] = []  # of each step that has a history
         self.leaves: list[tuple[Lazy, Edge]] = []
-        self.scores: Lazy | None = None
+        self.scores = scores  # unless given, the first product under the softmax
         self._matrix = product.inputs[weights].spec.shape[-2:]
         self._places: dict[tuple[Lazy, Call | None], int] = {}
         self._budget = MAX_CALLS
@@ -127,7 +127,7 @@ class Chain:
 
         Such a leaf, like a top-k threshold, needs them stored, and may be compared with them bit for bit.
         """
-        if self.scores is None:
+        if self.scores is None or self.scores not in self.values:
             return False
         first = self.scores.serial
         later = {x for x, _ in self.leaves if x.serial >= first}
@@ -137,6 +137,17 @@ class Chain:
             later |= fresh
             stack += fresh
         return self.scores not in later
+
+
+def collect(product: Lazy, node: Call | None, weights: int) -> Chain:
+    """A bias that all heads share may be a product too, so prefer as the scores one that is not broadcast."""
+    chain = Chain(product, node, weights)
+    shape = product.inputs[weights].spec.shape
+    if chain.scores is not None and chain.scores.spec.shape.numel() < shape.numel():
+        for x, _ in chain.leaves:
+            if x.spec.shape == shape and x.is_call and role_of(x.action) is Role.PRODUCT:
+                return Chain(product, node, weights, x)
+    return chain
 
 
 def _operands(value: Lazy, node: Call | None) -> list[tuple[Lazy, Edge]]:

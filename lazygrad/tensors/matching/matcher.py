@@ -9,7 +9,7 @@ from lazygrad.engine.signature import Signature
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import Composite
 from lazygrad.tensors.history import apply
-from lazygrad.tensors.matching.chain import Chain, follows_softmax
+from lazygrad.tensors.matching.chain import Chain, collect, follows_softmax
 from lazygrad.tensors.matching.formula import Stitched, stitch
 from lazygrad.tensors.matching.shortcut import Shortcut
 
@@ -34,7 +34,7 @@ def _recover(result: Any, weights: int) -> bool:
     """Give a product the value and the history of one attention call, if that operand is attention's weights."""
     if mode.observer is not None:
         return False  # anomaly mode names the very call that made a NaN
-    chain = Chain(result._cell.value, result._result_of and result._result_of[0], weights)
+    chain = collect(result._cell.value, result._result_of and result._result_of[0], weights)
     stitched = _stitched(chain) if chain.hides_scores() else None
     if stitched is None:
         return False

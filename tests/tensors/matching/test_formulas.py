@@ -144,6 +144,12 @@ def test_integer_scores_are_left_alone():
     assert not is_fused(program(lazygrad, "cpu"))
 
 
+def test_the_larger_of_two_products_is_the_scores():
+    q, k, v, a, b = inputs(lazygrad, "cpu", (*QKV, (5, 2), (2, 7)))
+    out = (a @ b + q @ k.mT).softmax(-1) @ v
+    assert [x.shape for x in pending_nodes(out) if x.op is Op.SCORES] == [(2, 3, 5, 7)]
+
+
 def test_half_precision(device):
     check(llama, LLAMA, device=device, dtype="bfloat16", tolerance=0.04)
 
