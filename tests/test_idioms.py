@@ -30,6 +30,12 @@ def test_idiom(name):
     compare(lambda T, device: IDIOMS[name](T, noise(T, device, 3, 4)))
 
 
+@pytest.mark.parametrize("name", ["atleast_2d", "cartesian_prod", "flatten", "meshgrid", "ravel", "unique"])
+def test_an_array_is_not_taken_for_a_tensor(name):
+    with pytest.raises(TypeError, match=f"{name}: expected a tensor, not ndarray"):
+        getattr(lazygrad, name)(np.ones(2))
+
+
 @pytest.mark.parametrize("size, corners", [((2, 1, 3, 4), False), ((2, 1, 1, 4), True), ((2, 1, 2, 3, 2), True)])
 @pytest.mark.filterwarnings("ignore")
 def test_affine_grid(size, corners):

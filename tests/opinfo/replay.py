@@ -58,6 +58,20 @@ def samples(name, dtype):
     return [sample for sample in found if not sample.kwargs.get("dropout_p")]
 
 
+def bad_samples(name):
+    """Those that PyTorch refuses, but for those with complex numbers or with an `out`, which lazygrad casts to."""
+    found = [case.sample_input for op in database()[name] if op.error_inputs_func for case in op.error_inputs("cpu")]
+    return [
+        sample
+        for sample in found
+        if "out" not in sample.kwargs and not any(map(_is_complex, _flat((sample.input, *sample.args))))
+    ]
+
+
+def _is_complex(x):
+    return isinstance(x, complex) or (isinstance(x, torch.Tensor) and x.is_complex())
+
+
 def function(T, name):
     if name in _CALLS:
         return functools.partial(_CALLS[name], T)

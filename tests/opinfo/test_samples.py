@@ -54,6 +54,22 @@ def test_samples(device, name, kind):
         raise failures[0]
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bad_input_raises_pytorchs_class(family):
+    def error(T, name, sample):
+        try:
+            repr(replay.Arguments(T, "cpu", sample).call(replay.function(T, name)))
+        except Exception as raised:
+            return raised
+
+    cases = [(name, x, error(torch, name, x)) for name in FAMILIES[family] for x in replay.bad_samples(name)]
+    refused = [case for case in cases if not isinstance(case[2], TypeError | None)]  # lazygrad takes more numbers
+    assert refused
+    for name, sample, want in refused:
+        assert isinstance(error(lazygrad, name, sample), type(want)), f"{name}: {want!r} for {sample.summary()}"
+
+
 def test_each_name_has_the_forms_that_pytorch_has():
     def forms(T):
         methods = {f"Tensor.{name}{end}" for name in FAMILY for end in ("", "_") if hasattr(T.Tensor, name + end)}

@@ -20,6 +20,7 @@ PROGRAMS = {
     "new": lambda T: ((x := T.ones(1).double()).new_zeros(2, 1), x.new_ones(()), x.new_full((1,), 3)),
     "arange": lambda T: (T.arange(4), T.arange(5, -3, -3), T.arange(2.5), T.arange(end=2), T.arange(3, 3)),
     "arange of floats": lambda T: (T.arange(-1, 1, 0.1), T.arange(0, 6, 2, dtype=T.half), T.arange(1, 0, -0.25)),
+    "whole steps": lambda T: [T.arange(0, 4.5, 1.5, dtype=dtype) for dtype in (T.int32, T.int64)],
     "linspace": lambda T: [T.linspace(-1, 2, n) for n in (0, 1, 2, 7)] + [T.linspace(0, 9, 5, dtype=T.int64)],
     "logspace": lambda T: (T.logspace(-2, 2, 5), T.logspace(0, 3, 4, base=2)),
     "eye": lambda T: (T.eye(2), T.eye(2, 3, dtype=T.bool), T.eye(0)),
@@ -42,6 +43,7 @@ ERRORS = {
     "wrong way": lambda T: T.arange(3, 0),
     "endless": lambda T: T.arange(float("inf")),
     "integer gradient": lambda T: T.tensor([1], requires_grad=True),
+    "like an array": lambda T: T.zeros_like(np.ones(2)),
     "from a list": lambda T: T.from_numpy([1]),
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
+from lazygrad.tensors.base import TensorBase
 
 _LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: (2 - 2**-7) * 2.0**127, dtypes.float32: (2 - 2**-23) * 2.0**127}
 _PYTHON_TYPES: dict[Any, DType] = {bool: dtypes.bool, int: dtypes.int64, float: dtypes.float64}
@@ -21,6 +22,13 @@ def as_dtype(given: Any) -> DType:
     if given not in _PYTHON_TYPES:
         raise TypeError(f"dtype must be a lazygrad.dtype, not {given!r}")
     return _PYTHON_TYPES[given]
+
+
+def check_tensors(name: str, *given: Any) -> None:
+    """For functions that look at an operand before a composite has checked it. An array looks much like a tensor."""
+    for x in given:
+        if not isinstance(x, TensorBase):
+            raise TypeError(f"{name}: expected a tensor, not {type(x).__name__}")
 
 
 def axis(dim: int, ndim: int) -> int:

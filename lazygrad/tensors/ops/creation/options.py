@@ -8,7 +8,7 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.device import DeviceLike, device_name
 from lazygrad.tensors.layouts import strided
-from lazygrad.tensors.ops.arguments import as_dtype, integers
+from lazygrad.tensors.ops.arguments import as_dtype, check_tensors, integers
 from lazygrad.tensors.ops.keywords import write_out
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def target(name: str, options: Options, dtype: DType | None = None, device: str 
 
 
 def like(name: str, x: Tensor, options: Options) -> Target:
+    check_tensors(name, x)
     return target(name, options, x.dtype, x._spec.device)
 
 

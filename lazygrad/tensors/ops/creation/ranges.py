@@ -44,6 +44,10 @@ def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Unpack[
         raise RuntimeError(f"arange: steps of {step} do not lead from {start} to {end}")
     if to.dtype is dtypes.bool:
         raise NotImplementedError("arange: the `dtype` cannot be bool")
+    if to.dtype is dtypes.int64:  # PyTorch counts the steps in whole numbers for this dtype alone
+        numbers = start, end, step = int(start), int(end), int(step)
+        if not step:
+            raise ValueError("arange: the step must not round to zero")
     whole = all(isinstance(x, int) for x in numbers)
     count = len(range(start, end, step)) if whole else math.ceil((end - start) / step)
     if not to.dtype.is_floating_point or (isinstance(start, int) and isinstance(step, int)):
@@ -65,6 +69,8 @@ def _evenly(name: str, start: Any, end: Any, steps: int, base: float | None, opt
     to, count = target(name, options), operator.index(steps)
     if count < 0:
         raise RuntimeError(f"{name}: the number of steps must not be negative, but it is {count}")
+    if getattr(start, "ndim", 0) or getattr(end, "ndim", 0):
+        raise RuntimeError(f"{name}: start and end must be numbers, or tensors with no dimensions")
     start, end = float(start), float(end if count > 1 else start)
     if base is None and not to.dtype.is_floating_point:
         start, end = float(int(start)), float(int(end))

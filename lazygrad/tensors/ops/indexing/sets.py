@@ -8,6 +8,7 @@ from lazygrad.graph import build
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, result_type
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.arguments import check_tensors
 from lazygrad.tensors.ops.indexing.masks import flat, nonzero
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.slicing import unbind
@@ -75,6 +76,7 @@ def unique(
     dim: int | None = None,
 ) -> Any:
     """The values are always sorted, as in PyTorch."""
+    check_tensors("unique", input)
     return _distinct(input, dim, True, return_inverse, return_counts)
 
 

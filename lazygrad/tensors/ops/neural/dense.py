@@ -45,7 +45,9 @@ def _bilinear(a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
 
 
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _bilinear(input1, input2, weight, bias)
+    operands = (input1, input2, weight, bias)
+    mixed = len({x.dtype for x in operands if x is not None}) > 1  # autocast takes the widest
+    return _bilinear(*(autocast.widened(*operands) if mixed else operands))
 
 
 def _check_lookup(index: Value, table: Value) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
-from lazygrad.graph.value import Value, broadcast_shapes, result_type, where
+from lazygrad.graph.value import Value, result_type, where
 from lazygrad.tensors import autocast, faults
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.neural.activations import log_logistic
@@ -222,7 +222,8 @@ def poisson_nll_loss(
 def _gaussian_nll_loss(x: Value, target: Value, var: Value, eps: Value, *, full: bool, reduction: str) -> Value:
     if var.shape != x.shape and var.shape == x.shape[:-1]:
         var = build.unsqueeze(var, var.ndim)
-    if not var.weak and (var.ndim != x.ndim or broadcast_shapes(var.shape, x.shape) != x.shape):
+    fits = var.ndim == x.ndim and all(a in (1, b) for a, b in zip(var.shape, x.shape, strict=True))
+    if not (fits or var.weak):
         raise ValueError(f"var of shape {var.shape} does not fit an input of shape {x.shape}")
     var = var.to(x.dtype)
     var = build.with_gradient(at_least(var, eps), lambda g, *_: [g], var)  # as in PyTorch, it ignores the bound

@@ -13,7 +13,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import as_dtype, axes, integers
+from lazygrad.tensors.ops.arguments import as_dtype, axes, check_tensors, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.pointwise.logic import isclose
@@ -153,6 +153,7 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
 
 
 def equal(input: Tensor, other: Tensor) -> bool:
+    check_tensors("equal", input, other)
     return input.shape == other.shape and bool(all(input.eq(other)))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.engine.signature import Size
 from lazygrad.graph import build, value
 from lazygrad.graph.value import Shape, Value
-from lazygrad.tensors.ops.arguments import integers
+from lazygrad.tensors.ops.arguments import check_tensors, integers
 from lazygrad.tensors.views import view
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ def _meshgrid(x: Value, *, shape: Shape, dim: int) -> Value:
 
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     lines = tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors
+    check_tensors("meshgrid", *lines)
     if indexing not in (None, "ij", "xy"):
         raise RuntimeError(f'meshgrid: indexing must be "ij" or "xy", not {indexing!r}')
     if not lines or any(x.ndim > 1 for x in lines):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import axis
+from lazygrad.tensors.ops.arguments import axis, check_tensors
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.broadcasting import meshgrid
 from lazygrad.tensors.ops.shapes.reshaping import atleast_1d, atleast_2d, atleast_3d, reshape
@@ -99,6 +99,7 @@ def column_stack(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def cartesian_prod(*tensors: Tensor) -> Tensor:
+    check_tensors("cartesian_prod", *tensors)
     if any(x.ndim != 1 for x in _some(tensors)):
         raise RuntimeError(f"cartesian_prod: expected vectors, but got shapes {[tuple(x.shape) for x in tensors]}")
     return stack([x.flatten() for x in meshgrid(*tensors, indexing="ij")], 1) if tensors[1:] else tensors[0]

@@ -12,9 +12,8 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.math import bitcast
 from lazygrad.graph.value import Shape, Value
 from lazygrad.tensors import strides, views
-from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.ops.arguments import axes, axis, integers
+from lazygrad.tensors.ops.arguments import axes, axis, check_tensors, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 
 if TYPE_CHECKING:
@@ -54,6 +53,7 @@ def _reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 
 def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
+    check_tensors("reshape", input)
     return _reshaped(input, integers(*sizes) if shape is None else integers(shape))
 
 
@@ -87,6 +87,7 @@ def view_as(input: Tensor, other: Tensor) -> Tensor:
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    check_tensors("flatten", input)
     shape = tuple(input.shape)
     first, last = axis(start_dim, len(shape)), axis(end_dim, len(shape))
     if first > last:
@@ -97,6 +98,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 def ravel(input: Tensor) -> Tensor:
+    check_tensors("ravel", input)
     return (_reshape if input.is_contiguous() else _reshaped_copy)(input, shape=(-1,))
 
 
@@ -135,13 +137,14 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 def _at_least(rank: int, given: tuple[Any, ...]) -> Any:
     def raised(x: Tensor) -> Tensor:
+        check_tensors(f"atleast_{rank}d", x)
         if x.ndim >= rank:
             return x
         shape = (1,) * (min(rank, 2) - x.ndim) + tuple(x.shape)
         return _reshape(x, shape=shape + (1,) * (rank - len(shape)))
 
-    if len(given) == 1 and isinstance(given[0], TensorBase):
-        return raised(given[0])  # type: ignore[arg-type]
+    if len(given) == 1 and not isinstance(given[0], list | tuple):
+        return raised(given[0])
     return tuple(map(raised, given[0] if len(given) == 1 else given))
 
 
