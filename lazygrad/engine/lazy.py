@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 from weakref import ref
 
@@ -20,7 +21,6 @@ class Lazy:
     """
 
     __slots__ = ("spec", "action", "inputs", "numbers", "buffer", "serial", "results", "passed_over", "__weakref__")
-    results: list[ref[Lazy]]  # of a call that has several
 
     def __init__(self, spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> None:
         self.spec = spec
@@ -29,6 +29,7 @@ class Lazy:
         self.numbers = numbers
         self.buffer: Buffer | None = None
         self.serial = next(_serials)
+        self.results: Sequence[ref[Lazy]] = ()  # of a call that has several
         self.passed_over = False  # a plan has computed it without storing it
 
     @classmethod
@@ -42,4 +43,5 @@ class Lazy:
         return isinstance(self.action, Signature)
 
     def settle(self, buffer: Buffer) -> None:
-        self.buffer, self.action, self.inputs, self.numbers = buffer, None, (), ()
+        self.buffer, self.action = buffer, None
+        self.inputs = self.numbers = ()

@@ -16,7 +16,7 @@ from lazygrad.graph.target import Target
 from lazygrad.runtime import launch
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device
-from lazygrad.runtime.memory import Buffer
+from lazygrad.runtime.memory import Allocation, Buffer
 from lazygrad.schedule import terms
 from lazygrad.schedule.memory import Schedule
 from lazygrad.schedule.packing import pack
@@ -54,7 +54,9 @@ class BoundPlan:
         lasting = list(dict.fromkeys([*scheduled.inputs, *homes]))
         self._slots = {buffer: slot for slot, buffer in enumerate(lasting)}
         blocks, self._places = pack(plan.lifetimes, sizes, plan.device.alignment)
-        self.allocations = [evaluate(x.nbytes, sizes) for x in lasting[len(scheduled.inputs) :]] + blocks
+        fresh = [evaluate(x.nbytes, sizes) for x in lasting[len(scheduled.inputs) :]]
+        self.allocation = Allocation(plan.device.pool, fresh + blocks)
+        self.output_bytes = sum(evaluate(x.nbytes, sizes) for x in scheduled.outputs)
         self.results = [self._slots[home] for home in homes]
 
         # Words are picked from the call's numbers, followed by the graph's constants and the sizes.
@@ -98,10 +100,11 @@ class BoundPlan:
             return self._pack(*(word.dtype.convert(x) for word, x in zip(self._words, picked, strict=True)))
 
     def run(self, inputs: list[Buffer], numbers: list[Number]) -> list[Buffer]:
-        buffers = inputs + list(map(self.device.allocate, self.allocations))
+        buffers = inputs + self.allocation.take()
+        words = self._packed(numbers) if self._picks else b""
         if settings.debug >= 2:
-            report.run_and_time(self, buffers, self._packed(numbers))
+            report.run_and_time(self, buffers, words)
         elif self.executable is not None:
-            self.executable.run(buffers, self._packed(numbers))
+            self.executable.run(buffers, words)
         counters.kernels_launched += len(self.launches)
-        return [buffers[slot] for slot in self.results]
+        return list(map(buffers.__getitem__, self.results))

@@ -8,21 +8,18 @@ from __future__ import annotations
 
 import struct
 import time
-from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from lazygrad.engine import report
-from lazygrad.engine.assemble import assemble, declared_changing
+from lazygrad.engine.assemble import Calls, assemble, declared_changing
 from lazygrad.engine.extents import Extents
 from lazygrad.engine.plan import BoundPlan, Plan
-from lazygrad.engine.signature import Signature
-from lazygrad.engine.work import Work
+from lazygrad.engine.recent import Recent
 from lazygrad.graph.index import evaluate
 from lazygrad.runtime.device import Device
-from lazygrad.runtime.memory import Buffer
 from lazygrad.settings import settings
 
 MAX_ENTRIES = 512
@@ -33,24 +30,6 @@ MAX_EXAMPLES = 6  # of a family's sizes
 # A general plan that keeps meeting the same large sizes is worth compiling again for exactly those.
 SETTLED_RUNS = 4
 SETTLED_SECONDS = 0.05
-
-K = TypeVar("K")
-V = TypeVar("V")
-
-
-class _Recent(OrderedDict[K, V]):
-    """Forgets what was used longest ago."""
-
-    def __init__(self, limit: int) -> None:
-        super().__init__()
-        self.limit = limit
-
-    def remember(self, key: K, value: V) -> V:
-        self[key] = value
-        self.move_to_end(key)
-        if len(self) > self.limit:
-            self.popitem(last=False)
-        return value
 
 
 @dataclass
@@ -89,28 +68,29 @@ def _seconds(bound: BoundPlan) -> float:
 
 class PlanCache:
     def __init__(self) -> None:
-        self.entries: _Recent[Any, _Entry] = _Recent(MAX_ENTRIES)
-        self.families: _Recent[Any, _Family] = _Recent(MAX_FAMILIES)
+        self.entries: Recent[Any, _Entry] = Recent(MAX_ENTRIES)
+        self.families: Recent[Any, _Family] = Recent(MAX_FAMILIES)
 
-    def run(self, work: Work, device: Device) -> list[Buffer]:
-        key = (work.key, settings.numerics)
-        entry = self.entries.pop(key, None)
-        if entry is None or int.from_bytes(entry.pack(*work.numbers)) & entry.mask != entry.expected:
-            entry = self._resolve(work, device, exact=False)
+    def find(self, work: Calls, device: Device) -> BoundPlan:
+        key = (work.outline, settings.numerics)
+        entry = self.entries.get(key)
+        if entry is None or (entry.mask and int.from_bytes(entry.pack(*work.numbers)) & entry.mask != entry.expected):
+            entry = self.entries.remember(key, self._resolve(work, device, exact=False))
+        self.entries.move_to_end(key)
         family = entry.family
         family.streak = family.streak + 1 if family.last == id(entry) else 1
         if family.streak > entry.patience:
-            entry = self._resolve(work, device, exact=True)
-        family.last = id(self.entries.remember(key, entry))
-        return entry.bound.run([x.buffer for x in work.leaves], work.numbers)  # type: ignore[misc]
+            entry = self.entries[key] = self._resolve(work, device, exact=True)
+        family.last = id(entry)
+        return entry.bound
 
-    def _resolve(self, work: Work, device: Device, exact: bool) -> _Entry:
-        signatures = [x.action for x in work.calls if x.is_call]
+    def _resolve(self, work: Calls, device: Device, exact: bool) -> _Entry:
+        signatures = work.outline.signatures
         pack = struct.Struct("<" + "".join([s.number_format for s in signatures])).pack
         bits = np.frombuffer(pack(*work.numbers) + b"".join([s.constant_bits for s in signatures]), np.int64)
         sizes = np.concatenate([s.sizes for s in signatures])
-        key = (device.name, settings.numerics, *[x.skeleton if type(x) is Signature else x for x in work.key])
-        family = self.families.remember(key, self.families.get(key) or _Family(declared_changing(work), bits))
+        key = (device.name, settings.numerics, work.outline.structure())
+        family = self.families.remember(key, self.families.get(key) or _Family(declared_changing(work.outline), bits))
         for variant in () if exact else sorted(family.variants, key=lambda x: len(x.extents.variables)):
             values = variant.extents.match(sizes)
             if values is not None and np.array_equal(bits[variant.fixed], variant.bits[variant.fixed]):
@@ -123,7 +103,7 @@ class PlanCache:
         return _Entry(family, variant, bound, pack, len(work.numbers))
 
     def _build(
-        self, family: _Family, work: Work, device: Device, sizes: np.ndarray, bits: np.ndarray, exact: bool
+        self, family: _Family, work: Calls, device: Device, sizes: np.ndarray, bits: np.ndarray, exact: bool
     ) -> _Variant:
         is_new = not any(np.array_equal(sizes, x) for x in family.examples)
         if not family.variants:
@@ -135,8 +115,8 @@ class PlanCache:
         family.changing |= bits != family.bits
         extents = Extents([sizes] if exact else family.examples)
         start = time.perf_counter()
-        plan = Plan(assemble(work, extents.sizes, family.changing.tolist()), work.donated, device)
-        report.built(plan, len(work.calls), reason, time.perf_counter() - start)
+        plan = Plan(assemble(work, extents.sizes, family.changing.tolist()), work.outline.donated, device)
+        report.built(plan, len(work.outline.signatures), reason, time.perf_counter() - start)
         variant = _Variant(plan, extents, ~family.changing, bits)
         family.variants = [*family.variants[1 - MAX_VARIANTS :], variant]
         return variant

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterable, Sequence
+from itertools import count, repeat
+from operator import attrgetter
 from weakref import ref
 
 import numpy as np
@@ -39,6 +41,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+buffer_of = attrgetter("buffer")
 plans = PlanCache()
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -54,7 +57,7 @@ def record(signature: Signature, inputs: tuple[Lazy, ...], numbers: tuple[Number
         results = [call]
         tape.recent.append(ref(call))
     else:
-        results = [Lazy(spec, position, (call,), ()) for position, spec in enumerate(signature.specs)]
+        results = list(map(Lazy, signature.specs, count(), repeat((call,)), repeat(())))
         call.results = list(map(ref, results))
         tape.recent += call.results
     if settings.eager:
@@ -78,16 +81,20 @@ def flush(values: Iterable[Lazy], riders: bool = True) -> None:
     with _lock:
         pending = by_device(values)
         for device, roots in pending.items():
-            job = work.gather(roots, tape.recent if riders else ())
-            for value, buffer in zip(job.outputs, plans.run(job, open_device(device)), strict=True):
-                value.settle(buffer)
-                tape.new_bytes += buffer.nbytes
-            for value in job.passed_over:
-                value.passed_over = True
-            del job
+            run(work.gather(roots, tape.recent if riders else ()), device)
         if pending and riders:
             tape.older += _still_pending(tape.recent)
             tape.recent = []
+
+
+def run(job: work.Work, device: str) -> None:
+    """The caller holds the lock."""
+    bound = plans.find(job, open_device(device))
+    for value, buffer in zip(job.outputs, bound.run(list(map(buffer_of, job.leaves)), job.numbers), strict=True):
+        value.settle(buffer)
+    for value in job.passed_over:
+        value.passed_over = True
+    thread.tape.new_bytes += bound.output_bytes
 
 
 def _still_pending(references: list[ref[Lazy]]) -> list[ref[Lazy]]:
@@ -120,7 +127,8 @@ def begin_backward() -> None:
     """A loop with no read and no optimizer still runs one step behind its recording."""
     tape = thread.tape
     earlier, tape.gradients = tape.gradients, []
-    flush(x for x in map(ref.__call__, earlier) if x is not None)
+    if pending := [x for reference in earlier if (x := reference()) is not None and x.buffer is None]:
+        flush(pending)
 
 
 def end_backward(gradients: Iterable[Lazy]) -> None:

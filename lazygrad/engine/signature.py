@@ -93,6 +93,7 @@ class Signature:
     def __init__(self, name: str, graph: Graph, device: str, changing: Sequence[bool], single: bool) -> None:
         self.name, self.graph, self.device, self.changing, self.single = name, graph, device, tuple(changing), single
         self.specs = tuple(Spec.of(x.shape, x.dtype, device) for x in graph.outputs)
+        self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_floating_point]  # of the results
         self.arity = len(graph.inputs) - len(self.changing)
         self.derived: dict[Any, Any] = {}  # what higher floors work out from it once, such as its gradient
 

@@ -1,153 +1,169 @@
-"""Works out what one flush computes, what it stores, and which of its inputs it may overwrite.
-
-Reference counts tell whether the program still holds a value: it does if anything but the pending calls refers to
-it. A miscount from a debugger or a traceback errs on the safe side, by storing or keeping too much.
-"""
+"""Works out what one flush computes, what it stores, and which of its inputs it may overwrite."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from operator import attrgetter
-from sys import getrefcount
-from typing import Any
+import itertools
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 from weakref import ref
 
+from lazygrad.engine import census
+from lazygrad.engine.census import Census
+from lazygrad.engine.cut import cheapest_cut
 from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.outline import Outline
+from lazygrad.engine.signature import Signature
 from lazygrad.graph.dtypes import Number
 
-Uses = dict[Lazy, int]
-_by_age = attrgetter("serial")
+MAX_DECISIONS = 512
 
 
-@dataclass
+class _Decision(NamedTuple):
+    """The lists have positions in the census."""
+
+    outline: Outline
+    leaves: list[int]
+    outputs: list[int]
+    passed_over: list[int]
+    with_numbers: list[int]
+
+
+_decisions: dict[Census, _Decision] = {}
+
+
 class Work:
-    key: tuple[Any, ...]  # all that a plan depends on, but for the numbers
-    calls: list[Lazy]
-    leaves: list[Lazy]
-    outputs: list[Lazy]
-    donated: list[bool]  # for each leaf: nothing reads it after this work
-    numbers: list[Number]
-    passed_over: list[Lazy]
+    __slots__ = ("outline", "leaves", "outputs", "passed_over", "numbers")
+
+    def __init__(self, values: list[Lazy], decision: _Decision) -> None:
+        self.outline, leaves, outputs, passed_over, with_numbers = decision
+        at = values.__getitem__
+        self.leaves, self.outputs = list(map(at, leaves)), list(map(at, outputs))
+        self.passed_over = list(map(at, passed_over)) if passed_over else []
+        self.numbers: list[Number] = []
+        for position in with_numbers:
+            self.numbers += values[position].numbers
+
+    @property
+    def donated(self) -> tuple[bool, ...]:
+        return self.outline.donated
 
 
-def _walk(roots: Iterable[Lazy], uses: Uses) -> None:
-    """Add what the roots need to `uses`, which counts the references among them."""
-    stack = [x for x in dict.fromkeys(roots) if x not in uses]
-    uses.update(dict.fromkeys(stack, 0))
-    while stack:
-        node = stack.pop()
-        for x in node.inputs:
-            if x in uses:
-                uses[x] += 1
-                continue
-            uses[x] = 1
-            if x.buffer is None:
-                stack.append(x)
-                if type(node.action) is int:  # a call's results are computed together or never
-                    siblings = [y for y in map(ref.__call__, x.results) if y is not None and y not in uses]
-                    uses.update(dict.fromkeys(siblings, 0))
-                    stack += siblings
-
-
-def _held(uses: Uses) -> set[Lazy]:
-    """The values that something outside `uses` refers to. The caller keeps them in no other collection."""
-    uses[Lazy.__new__(Lazy)] = 0  # a value that nothing holds shows what the counting itself adds
-    others = [getrefcount(x) - count for x, count in uses.items()]
-    uses.popitem()
-    none = others.pop()
-    return {x for x, count in zip(uses, others, strict=True) if count > none}
-
-
-def _alive(references: Iterable[ref[Lazy]]) -> Iterable[Lazy]:
-    return (x for x in map(ref.__call__, references) if x is not None and x.buffer is None)
+def gather(roots: Sequence[Lazy], recent: Sequence[ref[Lazy]] = ()) -> Work:
+    """The work that computes the roots, which are pending and on one device. Recent values may ride along."""
+    values, found = census.take(roots, recent)
+    decision = _decisions.get(found)
+    if decision is None:
+        if len(_decisions) >= MAX_DECISIONS:
+            _decisions.clear()
+        decision = _decisions[found] = _decide(_Web(values, found))
+    return Work(values, decision)
 
 
 def survey(references: Sequence[ref[Lazy]]) -> tuple[list[Lazy], int]:
     """The pending values that the program holds, and the bytes that only pending calls keep alive."""
-    uses: Uses = {}
-    _walk(_alive(references), uses)
-    held = _held(uses)
-    pinned = sum(x.spec.nbytes for x in uses if x.buffer is not None and x not in held)
-    return [x for x in uses if x in held and x.buffer is None and not _is_free(x)], pinned
+    values, found = census.take((), references)
+    web = _Web(values, found)
+    held = web.held(web.pending)
+    pinned = sum(web.nbytes[x] for x in web.leaves if x not in held)
+    return [values[x] for x in web.pending if x in held and x not in web.free], pinned
 
 
-def _is_free(x: Lazy) -> bool:
-    return x.is_call and x.action.is_free
+class _Web:
+    """A census as a graph, in which a value is known by its position."""
+
+    def __init__(self, values: list[Lazy], found: Census) -> None:
+        self.census, self.actions = found, found.actions
+        wiring = iter(found.wiring)
+        self.inputs = [tuple(itertools.islice(wiring, len(x.inputs))) for x in values]
+        self.nbytes, self.devices = [x.spec.nbytes for x in values], [x.spec.device for x in values]
+        self.leaves = [x for x, action in enumerate(self.actions) if action is None]
+        pending = [x for x, action in enumerate(self.actions) if action is not None]
+        self.pending = sorted(pending, key=lambda x: values[x].serial)
+        self.calls = {x: action for x, action in enumerate(self.actions) if isinstance(action, Signature)}
+        self.free = {x for x, signature in self.calls.items() if signature.is_free}
+        self.results: dict[int, list[int]] = {}  # of each call that has several
+        for x in pending:
+            if x not in self.calls:
+                self.results.setdefault(self.inputs[x][0], []).append(x)
+
+    def needed(self, roots: Iterable[int]) -> list[int]:
+        """The pending values that are computed with the roots, oldest first."""
+        seen, stack = set(), list(roots)
+        while stack:
+            x = stack.pop()
+            if x not in seen:
+                seen.add(x)
+                stack += self.inputs[x]
+                stack += self.results.get(x, ())
+        return [x for x in self.pending if x in seen]
+
+    def held(self, readers: Iterable[int]) -> set[int]:
+        """The values that something other than these readers refers to."""
+        others = list(self.census.references)
+        for reader in readers:
+            for x in self.inputs[reader]:
+                others[x] -= 1
+        return {x for x, count in enumerate(others) if count > census.UNREFERENCED}
 
 
-def _riders(planned: Uses, recent: Sequence[ref[Lazy]], device: str) -> list[Lazy]:
+def _decide(web: _Web) -> _Decision:
+    roots = set(range(web.census.roots))
+    roots.update(_riders(web, set(web.needed(roots))))
+    steps = web.needed(roots)
+    held = web.held(steps)
+    stored = _choose_stored(web, steps, held, roots)
+    waiting = _still_needed(web, steps, held, stored)
+    outputs = [x for x in steps if x in stored]
+    leaves = list(dict.fromkeys(x for step in steps for x in web.inputs[step] if web.actions[x] is None))
+    places = {x: place for place, x in enumerate(steps)} | {x: ~place for place, x in enumerate(leaves)}
+    # Equal results and reshaped ones share a buffer, so the buffer's references count too.
+    buffer_references = dict(zip(web.leaves, web.census.buffer_references, strict=True))
+    outline = Outline.of(
+        tuple((web.actions[step], tuple(places[x] for x in web.inputs[step])) for step in steps),
+        tuple(places[x] for x in outputs),
+        tuple(x not in waiting and buffer_references[x] == census.UNSHARED_BUFFER for x in leaves),
+    )
+    passed_over = [x for x in steps if x in waiting and x not in stored and x not in web.free]
+    return _Decision(
+        outline, leaves, outputs, passed_over, [x for x in steps if x in web.calls and web.calls[x].changing]
+    )
+
+
+def _riders(web: _Web, planned: Collection[int]) -> list[int]:
     """Held values that are cheap to add to the work, and free at least their own size once stored.
 
     These are running totals and updated statistics, whose chains would otherwise grow with every step.
     """
-    loose = [r for r in recent if (x := r()) is not None and x not in planned and x.buffer is None]
-    if not loose:
-        return []
-    x = None  # the comprehension left a reference here
-    count = len(planned)
-    uses, planned_counts = planned, list(planned.values())
-    _walk((y for y in _alive(loose) if y.spec.device == device), uses)
-    held = _held(uses)
-    outside = [uses.popitem()[0] for _ in range(len(uses) - count)]
-    planned.update(zip(list(planned), planned_counts, strict=True))
-    frees: dict[Lazy, float] = {}
-    for y in sorted((y for y in outside if y.buffer is None), key=_by_age):
-        parts = (frees.get(z, 0 if z in held else z.spec.nbytes) for z in y.inputs)
-        frees[y] = -float("inf") if y.is_call and y.action.is_heavy else sum(parts)
-    return [y for y, freed in frees.items() if y in held and freed >= max(y.spec.nbytes, 1) and not _is_free(y)]
+    held = web.held(web.pending)
+    frees: dict[int, float] = {}
+    for x in web.pending:
+        if x not in planned and web.devices[x] == web.devices[0]:
+            parts = (frees.get(y, 0 if y in held else web.nbytes[y]) for y in web.inputs[x])
+            frees[x] = -math.inf if x in web.calls and web.calls[x].is_heavy else sum(parts)
+    return [x for x, freed in frees.items() if x in held and freed >= max(web.nbytes[x], 1) and x not in web.free]
 
 
-def gather(roots: Sequence[Lazy], recent: Sequence[ref[Lazy]] = ()) -> Work:
-    """The work that computes the roots, which are pending and on one device."""
-    uses: Uses = {}
-    _walk(roots, uses)
-    roots = [*roots, *_riders(uses, recent, roots[0].spec.device)]
-    _walk(roots, uses)
-    held = _held(uses)
-    calls = sorted([x for x in uses if x.buffer is None], key=_by_age)
-    outputs, passed_over = _choose_outputs(calls, held, set(roots))
+def _choose_stored(web: _Web, steps: list[int], held: set[int], roots: set[int]) -> set[int]:
+    """The roots, and the fewest bytes from which the held values follow by views and elementwise calls.
 
-    places: dict[Lazy, int] = {}
-    key: list[Any] = []
-    leaves: list[Lazy] = []
-    numbers: list[Number] = []
-    for position, call in enumerate(calls):
-        places[call] = position
-        key.append(call.action)
-        numbers += call.numbers
-        for x in call.inputs:
-            if x not in places:
-                places[x] = ~len(leaves)
-                leaves.append(x)
-            key.append(places[x])
-    donated = _unshared(leaves, held)
-    key += (tuple([places[x] for x in outputs]), tuple(donated))
-    return Work(tuple(key), calls, leaves, outputs, donated, numbers, passed_over)
-
-
-def _choose_outputs(calls: list[Lazy], held: set[Lazy], roots: set[Lazy]) -> tuple[list[Lazy], list[Lazy]]:
-    """Store what is held, so that it is never computed again with other rounding. Two kinds stay lazy.
-
-    Views and constants always do. Elementwise results whose operands are kept anyway do once.
+    Nothing else is computed twice, since it could round differently. An elementwise call waits only once, so that
+    chains of them do not grow.
     """
-    stored = []
-    for x in reversed(calls):
-        if x in held and x not in roots and _is_free(x):
-            held.update(x.inputs)
-        elif x in held or x in roots:
-            stored.append(x)
-    outputs: list[Lazy] = []
-    passed_over: list[Lazy] = []
-    for x in reversed(stored):
-        waits = x not in roots and not x.passed_over and x.is_call and x.action.is_pointwise
-        (passed_over if waits and held.issuperset(x.inputs) else outputs).append(x)
-    return outputs, passed_over
+    repeatable = {
+        x: web.inputs[x]
+        for x in steps
+        if x in web.free or (x in web.calls and web.calls[x].is_pointwise and not web.census.passed_over[x])
+    }
+    costs: dict[int, float] = {x: 0 if x in held else max(web.nbytes[x], 1) for x in web.leaves}
+    costs |= {x: 0 if x in roots else math.inf if x in web.free else max(web.nbytes[x], 1) for x in steps}
+    return roots | cheapest_cut(held.intersection(steps), repeatable, costs)
 
 
-def _unshared(leaves: list[Lazy], held: set[Lazy]) -> list[bool]:
-    """Equal results and reshaped ones share a buffer, so the buffer's references count too."""
-    probe = Lazy.__new__(Lazy)
-    probe.buffer = object()  # type: ignore[assignment]
-    *counts, alone = [getrefcount(x.buffer) for x in (*leaves, probe)]
-    return [count == alone and x not in held for x, count in zip(leaves, counts, strict=True)]
+def _still_needed(web: _Web, steps: list[int], held: set[int], stored: set[int]) -> set[int]:
+    """What is held, and what the held values that stay lazy are made from."""
+    needed = set(held)
+    for x in reversed(steps):
+        if x in needed and x not in stored:
+            needed.update(web.inputs[x])
+    return needed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import chain, repeat
 from typing import Any
 
 from lazygrad.graph import dtypes
@@ -12,7 +13,8 @@ from lazygrad.tensors import faults
 from lazygrad.tensors.base import mode
 from lazygrad.tensors.composite import Composite
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import allocate, by_device, overwrite
+from lazygrad.tensors.views import Update, store
+from lazygrad.utils.state import allocate, by_device
 
 State = dict[str, Value]
 
@@ -45,7 +47,7 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
             results += [where(ok, new.to(x.dtype), x) for new, x in zip([p, *state.values()], old, strict=True)]
         return tuple(results)
 
-    return Composite(formula, rule.__name__.strip("_"))
+    return Update(formula, rule.__name__.strip("_"))
 
 
 class FusedOptimizer(Optimizer):
@@ -82,35 +84,44 @@ class FusedOptimizer(Optimizer):
             loss = None if closure is None else closure()
             mode.grad = False
             batches = [
-                (group, device, params)
+                (group, device, params, self._slots(group))
                 for group in self.param_groups
-                for device, params in by_device(p for p in group["params"] if p._grad is not None).items()
+                for device, params in by_device([p for p in group["params"] if p._grad is not None]).items()
             ]
-            if sum(self._make_state(group, params) for group, _, params in batches):
+            operands = [self._operands(params, slots) for _, _, params, slots in batches]
+            if not all(map(isinstance, chain.from_iterable(operands), repeat(Tensor))):
+                for group, _, params, _ in batches:
+                    self._make_state(group, params)
                 self._flush(riders=False)  # so that this step has the same plan as the later ones
-            for batch in batches:
-                self._record_update(*batch)
+                operands = [self._operands(params, slots) for _, _, params, slots in batches]
+            for (group, device, _, slots), tensors in zip(batches, operands, strict=True):
+                self._record_update(group, device, slots, tensors)
         finally:
             mode.grad = enabled
         return loss
 
-    def _make_state(self, group: Group, params: list[Tensor]) -> bool:
-        """Whether any state was missing. Old checkpoints have None for some, and numbers for step counts."""
-        slots, made = self._slots(group), False
+    def _operands(self, params: list[Tensor], slots: tuple[str, ...]) -> list[Any]:
+        """The gradient, the parameter and the state, of each parameter in turn."""
+        operands: list[Any] = []
+        for p in params:
+            operands += (p._grad, p)
+            if slots:
+                operands += map(self.state[p].get, slots)
+        return operands
+
+    def _make_state(self, group: Group, params: list[Tensor]) -> None:
+        """Add what is missing. Old checkpoints have None for some state, and numbers for step counts."""
+        slots = self._slots(group)
         for p in params if slots else ():
             state = self.state[p]
             missing = [slot for slot in slots if not isinstance(state.get(slot), Tensor)]
             for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
                 shape, dtype = ((), dtypes.float32) if slot == "step" else (p.shape, p.dtype)
-                state[slot], made = allocate(shape, fill, dtype, p._spec.device), True
-        return made
+                state[slot] = allocate(shape, fill, dtype, p._spec.device)
 
-    def _record_update(self, group: Group, device: str, params: list[Tensor]) -> None:
-        slots, settings = self._slots(group), self._settings(group)
+    def _record_update(self, group: Group, device: str, slots: tuple[str, ...], operands: list[Any]) -> None:
+        settings = self._settings(group)
         settings.setdefault("weight_decay", group["weight_decay"] or None)
-        operands: list[Any] = []
-        for p in params:
-            operands += (p._grad, p, *map(self.state[p].__getitem__, slots)) if slots else (p._grad, p)
         overflow = None if self._overflow is None else self._overflow.to(device)
         results = self._update(
             faults.status(device),
@@ -122,4 +133,4 @@ class FusedOptimizer(Optimizer):
             maximize=group["maximize"],
         )
         del operands[:: 2 + len(slots)]
-        overwrite(operands, results)
+        store(operands, results)

@@ -7,6 +7,7 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any, TypeAlias
 
 from lazygrad.engine import recorder
@@ -90,11 +91,11 @@ class Optimizer:
         return (p for group in self.param_groups for p in group["params"])
 
     def _flush(self, riders: bool = True) -> None:
-        values = [p._cell.value for p in self._all_parameters()]
-        values += [faults.status(device)._value() for device in dict.fromkeys(x.spec.device for x in values) if riders]
-        for state in self.state.values():
-            if isinstance(state, dict):
-                values += [x._cell.value for x in state.values() if isinstance(x, Tensor)]
+        values = [p._cell.value for group in self.param_groups for p in group["params"]]
+        if riders:
+            values += [faults.status(device)._cell.value for device in {x.spec.device for x in values}]
+        states = [state.values() for state in self.state.values() if isinstance(state, dict)]
+        values += [x._cell.value for x in chain.from_iterable(states) if isinstance(x, Tensor)]
         recorder.flush(values, riders)
 
     def _hooks(self, moment: str) -> dict[Any, Callable[..., Any]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.runtime.counters import counters
@@ -31,14 +31,14 @@ class Buffer:
         pool = self._pool
         pool.counters.bytes_in_use -= self.nbytes
         pool.idle_bytes += self._size
-        pool.idle[self._size].append(self.handle)
+        pool.idle[self._size][self.handle] = True
 
     def __reduce__(self) -> str:
         raise TypeError("A Buffer cannot be copied or pickled, since its memory has one owner.")
 
 
 class Pool:
-    """Blocks of one device, kept by size class. A list's `pop` and `append` are atomic, so it needs no lock.
+    """Blocks of one device, kept by size class. Adding to a dict and popping are atomic, so it needs no lock.
 
     `reserve` returns a new block, or None if there is no room. Before the pool grows, it frees idle blocks until
     at most `idle_limit` bytes of them are left. A loop that has settled frees nothing, whatever its size.
@@ -50,7 +50,7 @@ class Pool:
         self.name = name
         self.capacity = capacity
         self.idle_limit = idle_limit
-        self.idle: dict[int, list[Any]] = {}
+        self.idle: dict[int, dict[Any, bool]] = {}  # the handles of each size, as an ordered set
         self.idle_bytes = 0
         self.reserved_bytes = 0  # of all blocks, idle or not
         self.counters = counters
@@ -60,7 +60,7 @@ class Pool:
     def allocate(self, nbytes: int) -> Buffer:
         size = size_class(nbytes)
         try:
-            handle = self.idle[size].pop()
+            handle, _ = self.idle[size].popitem()
             self.idle_bytes -= size
         except LookupError:
             handle = self._grow(nbytes, size)
@@ -74,8 +74,8 @@ class Pool:
         for size, blocks in self.idle.copy().items():
             while self.idle_bytes > keep:
                 try:
-                    handle = blocks.pop()
-                except IndexError:
+                    handle, _ = blocks.popitem()
+                except KeyError:
                     break
                 self.idle_bytes -= size
                 self.reserved_bytes -= size
@@ -92,7 +92,7 @@ class Pool:
             handle = self._reserve(size)
         if handle is None:
             raise self._out_of_memory(nbytes)
-        self.idle.setdefault(size, [])
+        self.idle.setdefault(size, {})
         self.reserved_bytes += size
         return handle
 
@@ -102,6 +102,40 @@ class Pool:
             f"{format_bytes(self.reserved_bytes - self.idle_bytes)} of its {format_bytes(self.capacity)} "
             "in use by lazygrad."
         )
+
+
+class Allocation:
+    """Buffers that are asked for together, again and again. Each gets the block that it had before, if that is idle.
+
+    So the addresses in a loop stay the same, and the arguments of its launches need no update.
+    """
+
+    def __init__(self, pool: Pool, sizes: Sequence[int]) -> None:
+        self._pool = pool
+        self._sizes = [(nbytes, size_class(nbytes)) for nbytes in sizes]
+        self._blocks = [pool.idle.setdefault(size, {}) for _, size in self._sizes]
+        self._handles: list[Any] = [None] * len(sizes)
+
+    def take(self) -> list[Buffer]:
+        pool, reclaimed, asked = self._pool, 0, 0
+        buffers: list[Any] = []
+        for (nbytes, size), blocks, handle in zip(self._sizes, self._blocks, self._handles):  # noqa: B905
+            if blocks.pop(handle, False):
+                buffers.append(Buffer(nbytes, handle, size, pool))
+                reclaimed += size
+                asked += nbytes
+            else:
+                buffers.append(None)
+        pool.idle_bytes -= reclaimed
+        counters.bytes_in_use += asked
+        if counters.bytes_in_use > counters.peak_bytes:
+            counters.peak_bytes = counters.bytes_in_use
+        if None in buffers:  # only now, or one could take the block of a later one
+            for place, buffer in enumerate(buffers):
+                if buffer is None:
+                    buffers[place] = pool.allocate(self._sizes[place][0])
+                    self._handles[place] = buffers[place].handle
+        return buffers
 
 
 def size_class(nbytes: int) -> int:

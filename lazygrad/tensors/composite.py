@@ -65,9 +65,9 @@ class Composite:
                 kinds.append(x._spec)
             elif x is None:
                 kinds.append(None)
-            elif type(x) in _NUMBERS and (type(x) is not int or -(1 << 63) <= x < 1 << 63):
+            elif (kind := type(x)) in _NUMBERS and (kind is not int or -(1 << 63) <= x < 1 << 63):
                 numbers += (x,)
-                kinds.append(type(x))
+                kinds.append(kind)
             elif any(isinstance(y, Value) for y in operands):
                 return self.formula(*(y if y is None else constant(y) for y in operands), **static)
             else:

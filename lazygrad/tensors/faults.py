@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lazygrad.engine import recorder
+from lazygrad.engine.lazy import Lazy
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.base import wrap
-from lazygrad.tensors.composite import ChangingInt, composite
+from lazygrad.tensors.composite import ChangingInt
+from lazygrad.tensors.views import Update
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -41,8 +43,12 @@ _thread = _Thread()
 
 def status(device: str) -> Tensor:
     if device not in _thread.status:
-        _thread.status[device] = wrap(recorder.upload(np.zeros(()), dtypes.int32, device))
+        _thread.status[device] = wrap(_all_clear(device))
     return _thread.status[device]
+
+
+def _all_clear(device: str) -> Lazy:
+    return recorder.upload(np.zeros(()), dtypes.int32, device)
 
 
 def user_line() -> tuple[str, int]:
@@ -62,7 +68,7 @@ def _site(error: type[Exception], message: str) -> ChangingInt:
     return _numbers[site]
 
 
-@composite
+@Update
 def _check_range(status: Value, x: Value, site: Value, low: Value, high: Value, exempt: Value | None) -> Value:
     x = x if x.dtype.is_floating_point else x.to(dtypes.int64)
     outside = (x < low) | (x >= high)
@@ -75,7 +81,8 @@ def check_range(
 ) -> None:
     """Raise by the next read unless `low <= x < high` or `x == exempt` everywhere. The message is a fixed text."""
     device = x._spec.device
-    _thread.status[device] = _check_range(status(device), x, _site(error, message), low, high, exempt)
+    flag = status(device)
+    (flag._cell.value,) = _check_range(flag, x, _site(error, message), low, high, exempt)
     _thread.unchecked.add(device)
 
 
@@ -93,6 +100,6 @@ def raise_pending() -> None:
         device = _thread.unchecked.pop()
         number = int(recorder.download(status(device)._value()))
         if number:
-            del _thread.status[device]
+            status(device)._cell.value = _all_clear(device)
             error, message, file, line = _sites[number - 1]
             raise error(f"{message}, in the call at {file}:{line}")

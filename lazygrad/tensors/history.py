@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import is_not
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from lazygrad.autodiff.reverse import gradient_graph
 from lazygrad.engine.lazy import Lazy
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 _serials = itertools.count()
+_NONES = itertools.repeat(None)
 
 
 class Node:
@@ -52,7 +54,7 @@ class _Gradient(NamedTuple):
 
 def _derive(forward: Signature, needs: tuple[bool, ...], given: tuple[int, ...] | None) -> _Gradient:
     """The gradient as a signature of its own. `given` lists the results that have gradients; None means all."""
-    seeds = [i for i, spec in enumerate(forward.specs) if spec.dtype.is_floating_point] if given is None else given
+    seeds = forward.floating if given is None else given
     wanted = tuple(i for i, need in enumerate(needs) if need)
     whole = gradient_graph(forward.graph, wanted, seeds)
     operands, results = len(forward.graph.inputs), len(forward.specs)
@@ -71,28 +73,37 @@ class Call(Node):
     def __init__(
         self, signature: Signature, edges: Sequence[Edge], numbers: tuple[Number, ...], tensors: Sequence[Tensor]
     ) -> None:
-        super().__init__(edges, signature.specs)
+        Node.__init__(self, edges, signature.specs)
         self.signature, self.numbers = signature, numbers
-        self.needs = tuple([edge is not None for edge in edges])
-        gradient = signature.derived.get((self.needs, None)) or _derive(signature, self.needs, None)
-        self.saved: dict[int, tuple[Lazy, Cell, int]] | None = {
-            i: (x._value(), x._cell, x._cell.version) for i in gradient.saved for x in (tensors[i],)
-        }
+        self.needs = needs = tuple(map(is_not, edges, _NONES))
+        saved = {}
+        for i in (signature.derived.get((needs, None)) or _derive(signature, needs, None)).saved:
+            x = tensors[i]
+            cell = x._cell
+            saved[i] = (x._value() if x._chain else cell.value, cell, cell.version)
+        self.saved: dict[int, tuple[Lazy, Cell, int]] | None = saved
 
     def name(self) -> str:
         return f"{self.signature.name}_grad"
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        forward, seeds = self.signature, [g for g in gradients if g is not None]
-        given = None if forward.single else tuple([i for i, g in enumerate(gradients) if g is not None])
-        gradient = forward.derived.get((self.needs, given)) or _derive(forward, self.needs, given)
-        results = apply(gradient.signature, [*map(self._restore, gradient.saved), *seeds], self.numbers)
+        forward, seeds, given = self.signature, cast("Sequence[Tensor]", gradients), None
+        if not forward.single:
+            given = tuple([i for i, g in enumerate(gradients) if g is not None])
+            seeds = list(map(seeds.__getitem__, given))
+        signature, wanted, saved = forward.derived.get((self.needs, given)) or _derive(forward, self.needs, given)
+        if mode.grad:
+            results = apply(signature, [*map(self._with_history, saved), *seeds], self.numbers)
+        else:
+            results = apply(signature, seeds, self.numbers, list(map(self._restore, saved)))
+        if len(wanted) == len(self.edges):
+            return results
         pulled: list[Tensor | None] = [None] * len(self.edges)
-        for i, result in zip(gradient.wanted, results, strict=True):
-            pulled[i] = result
+        for place, i in enumerate(wanted):
+            pulled[i] = results[place]
         return pulled
 
-    def _restore(self, i: int) -> Tensor:
+    def _restore(self, i: int) -> Lazy:
         if self.saved is None:
             raise RuntimeError(
                 f"Trying to backward through the graph a second time: what {self.signature.name} saved has been "
@@ -104,8 +115,10 @@ class Call(Node):
                 f"a tensor of shape {tuple(value.spec.shape)} that the gradient of {self.signature.name} needs has "
                 f"been modified by an inplace operation: it is at version {cell.version}, and was at {version}"
             )
-        if not mode.grad:
-            return wrap(value)
+        return value
+
+    def _with_history(self, i: int) -> Tensor:
+        value = self._restore(i)
         edge = self.edges[i] if i < len(self.edges) else (self, i - len(self.edges))
         return wrap(value, edge if value.spec.dtype.is_floating_point else None)  # type: ignore[arg-type]
 
@@ -120,27 +133,34 @@ class Call(Node):
                 self.saved[i] = (value, new, new.version)
 
 
-def apply(signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...]) -> list[Tensor]:
-    values = tuple([x._value() if x._chain else x._cell.value for x in tensors])
-    results = list(map(wrap, record(signature, values, numbers)))
+def apply(
+    signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], leading: Sequence[Lazy] = ()
+) -> list[Tensor]:
+    """With history off, `leading` may give the first operands as bare values."""
+    values = [*leading]
+    permuted = tracked = False
     for x in tensors:
-        if x._cell.maybe_permuted or (x._chain and any(step.permutes for step, _ in x._chain)):
-            results[0]._cell.maybe_permuted = True
-            break
-    if mode.grad:
-        for x in tensors:
-            if x._requires_grad:
-                _remember(signature, tensors, numbers, results)
-                break
+        cell = x._cell
+        if x._chain:
+            values.append(x._value())
+            permuted = permuted or any(step.permutes for step, _ in x._chain)
+        else:
+            values.append(cell.value)
+        permuted = permuted or cell.maybe_permuted
+        tracked = tracked or x._requires_grad
+    made = record(signature, tuple(values), numbers)
+    results = [wrap(made[0])] if signature.single else list(map(wrap, made))
+    if permuted:
+        results[0]._cell.maybe_permuted = True
+    if tracked and mode.grad and signature.floating:
+        _remember(signature, tensors, numbers, results)
     return results
 
 
 def _remember(signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Any, ...], results: list[Tensor]) -> None:
-    node = None
-    for position, result in enumerate(results):
-        if result._spec.dtype.is_floating_point:
-            edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]
-            node = node or Call(signature, edges, numbers, (*tensors, *results))
-            result._result_of, result._requires_grad = (node, position), True
-    if mode.observer is not None and node is not None:
+    edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]
+    node = Call(signature, edges, numbers, (*tensors, *results))
+    for position in signature.floating:
+        results[position]._result_of, results[position]._requires_grad = (node, position), True
+    if mode.observer is not None:
         mode.observer.recorded(node, results)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.recorder import record
 from lazygrad.engine.signature import Signature
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
@@ -36,6 +37,13 @@ class View(Composite):
         if mode.grad:
             result._base = source if source._base is None else source._base
         return result
+
+
+class Update(Composite):
+    """A composite that gives bare values, for `store`. It records no history."""
+
+    def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Sequence[Lazy]:
+        return record(signature, tuple([x._value() if x._chain else x._cell.value for x in tensors]), numbers)
 
 
 def view(formula: Callable[..., Value]) -> View:
@@ -184,6 +192,17 @@ def assign(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
         if owner._retains_grad:
             owner.retain_grad()
     return target
+
+
+def store(targets: Sequence[Tensor], values: Sequence[Lazy]) -> None:
+    """As `assign` with history off, for many values that have their targets' shapes and dtypes."""
+    for target, value in zip(targets, values, strict=True):
+        if target._chain:
+            assign(target, wrap(value))
+        else:
+            cell = target._cell
+            cell.value = value
+            cell.version += target._counts_writes
 
 
 @composite

@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from lazygrad.runtime.counters import counters
-from lazygrad.runtime.memory import OutOfMemoryError, Pool, size_class
+from lazygrad.runtime.memory import Allocation, OutOfMemoryError, Pool, size_class
 
 
 def small_pool(capacity=4096, idle_limit=4096):
@@ -69,3 +69,14 @@ def test_running_out_names_the_sizes():
 def test_a_buffer_cannot_be_copied():
     with pytest.raises(TypeError, match="one owner"):
         copy.copy(small_pool()[0].allocate(8))
+
+
+def test_buffers_that_are_asked_for_again_get_their_old_blocks():
+    pool, _ = small_pool()
+    allocation = Allocation(pool, [8, 16, 24])
+    first, *others = allocation.take()
+    handles = [buffer.handle for buffer in others]
+    del others
+    again = allocation.take()
+    assert again[0].handle is not first.handle and [buffer.handle for buffer in again[1:]] == handles
+    assert [buffer.nbytes for buffer in again] == [8, 16, 24] and pool.idle_bytes == 0

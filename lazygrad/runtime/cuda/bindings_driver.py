@@ -24,17 +24,19 @@ class BindingsDriver(Driver):
             self.stream = _call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def _push_context(self) -> None:
-        _call(cu.cuCtxPushCurrent, self._context)
+        if status := cu.cuCtxPushCurrent(self._context)[0]:
+            raise _failure("cuCtxPushCurrent", status)
 
     def _pop_context(self) -> None:
-        _call(cu.cuCtxPopCurrent)
+        if status := cu.cuCtxPopCurrent()[0]:
+            raise _failure("cuCtxPopCurrent", status)
 
     def allocate(self, nbytes: int) -> int | None:
         status, address = cu.cuMemAlloc(nbytes)
         if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             return None
         if status:
-            raise CudaError(f"cuMemAlloc failed: {status.name}")
+            raise _failure("cuMemAlloc", status)
         return int(address)
 
     def free(self, address: int) -> None:
@@ -129,5 +131,9 @@ def _call(function: Any, *arguments: Any) -> Any:
     """Call the driver, and return its result if it has one."""
     results = function(*arguments)
     if results[0]:
-        raise CudaError(f"{function.__name__} failed: {results[0].name}")
+        raise _failure(function.__name__, results[0])
     return results[-1]
+
+
+def _failure(function: str, status: Any) -> CudaError:
+    return CudaError(f"{function} failed: {status.name}")

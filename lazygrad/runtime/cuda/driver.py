@@ -69,7 +69,7 @@ class Driver(ABC):
             self._pop_context()
         finally:
             self._lock.release()
-        if isinstance(error, self.errors):
+        if error is not None and isinstance(error, self.errors):
             raise CudaError(str(error)) from error
 
     def release_dropped(self) -> None:

@@ -20,16 +20,13 @@ class CudaExecutable(Executable):
     def __init__(self, driver: Driver, launches: Sequence[Launch]) -> None:
         self._driver = driver
         self._table = table = ArgumentTable(launches)
-        count = len(table.arguments)
-        addresses = table.values.ctypes.data + 8 * np.arange(count, dtype=np.uint64)
+        addresses = table.address + 8 * np.arange(len(table.arguments), dtype=np.uint64)
         self._encoders = self._place_tensor_maps(addresses)
         self._calls = [
             Call(launch, addresses[start : start + len(launch.arguments)])
             for launch, start in zip(launches, table.starts, strict=True)
         ]
         self._owners = [index for index, launch in enumerate(launches) for _ in launch.arguments]
-        self._seen = np.zeros(count, np.uint64)
-        self._stale = np.ones(count, bool)  # arguments whose tensor map or graph node is behind their value
         self._runs = 0
         self.graph: Graph | None = None
         with driver:
@@ -47,7 +44,7 @@ class CudaExecutable(Executable):
     def bind(self, buffers: Sequence[Buffer], words: bytes) -> None:
         """Do the host's share of a run."""
         self._table.fill(buffers, words)
-        if self._encoders or len(self._calls) > 1:
+        if self._table.changed:
             self._follow_changes()
         if self._runs == RUNS_BEFORE_GRAPH and len(self._calls) > 1:
             self.graph = self._driver.graph(self._calls)
@@ -61,18 +58,13 @@ class CudaExecutable(Executable):
                 start()
 
     def _follow_changes(self) -> None:
-        values = self._table.values
-        self._stale |= values != self._seen
-        stale = self._stale.nonzero()[0].tolist()
-        if not stale:
-            return
-        self._seen[:] = values
-        for argument in self._encoders.keys() & stale:
-            self._encoders[argument](int(values[argument]))
+        values, changed = self._table.values, self._table.changed
+        for argument in self._encoders.keys() & changed:
+            self._encoders[argument](values[argument])
         if self.graph is not None:
-            for call in {self._owners[argument] for argument in stale}:
+            for call in set(map(self._owners.__getitem__, changed)):
                 self.graph.update(call)
-        self._stale[:] = False
+        changed.clear()
 
     def _place_tensor_maps(self, addresses: np.ndarray) -> dict[int, Callable[[int], None]]:
         """Give each map its own aligned bytes, point its address there, and return its encoder by argument."""

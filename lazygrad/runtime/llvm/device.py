@@ -34,7 +34,7 @@ class LLVMExecutable(Executable):
         self._threads = threads
         self._programs = [launch.program for launch in launches]  # keeps their code loaded
         self._arguments = ArgumentTable(launches)
-        base = self._arguments.values.ctypes.data
+        base = self._arguments.address
         rows = [
             (launch.program.address, base + 8 * start, launch.blocks)
             for launch, start in zip(launches, self._arguments.starts, strict=True)

@@ -1,0 +1,58 @@
+"""Save or recompute: the fewest bytes to keep, from which the wanted values follow by calls that may be repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+Operands = Mapping[int, Sequence[int]]  # of each value that may be computed again
+
+
+def cheapest_cut(wanted: Collection[int], operands: Operands, costs: Mapping[int, float]) -> set[int]:
+    """The values to keep, but for those that cost nothing. Of equal choices, it takes the one that repeats least."""
+    kept = {x for x in wanted if x not in operands and costs[x]}
+    needs: dict[int, list[int]] = {}
+    stack = [x for x in wanted if x in operands and costs[x]]
+    while stack:
+        x = stack.pop()
+        if x not in needs:
+            needs[x] = [y for y in dict.fromkeys(operands.get(x, ())) if costs[y] and y not in kept]
+            stack += needs[x]
+    for region in _regions(needs):
+        sources, sinks = [x for x in region if x not in operands], [x for x in region if x in wanted]
+        if not sources:
+            continue
+        if len(region) > len(sources) + 1:
+            kept.update(_minimum_cut({x: needs[x] for x in region}, sources, sinks, costs))
+        else:  # one call, which is not worth importing a library for
+            kept.update(min(sinks, sources, key=lambda side: sum(costs[x] for x in side)))
+    return kept
+
+
+def _regions(needs: Operands) -> Iterator[list[int]]:
+    """The connected parts, each of which is a problem of its own."""
+    neighbours = {x: list(inputs) for x, inputs in needs.items()}
+    for x, inputs in needs.items():
+        for y in inputs:
+            neighbours[y].append(x)
+    while neighbours:
+        region, stack = [], [next(reversed(neighbours))]
+        while stack:
+            x = stack.pop()
+            if x in neighbours:
+                region.append(x)
+                stack += neighbours.pop(x)
+        yield region
+
+
+def _minimum_cut(needs: Operands, sources: list[int], sinks: list[int], costs: Mapping[int, float]) -> list[int]:
+    """Each value is an edge, whose capacity is its cost. The other edges have no limit, so they are never cut."""
+    import networkx
+
+    network = networkx.DiGraph()
+    network.add_edges_from(("source", (x, "in")) for x in sources)
+    network.add_edges_from(((x, "out"), "sink") for x in sinks)
+    for x, inputs in needs.items():
+        network.add_edge((x, "in"), (x, "out"), capacity=costs[x])
+        network.add_edges_from(((y, "out"), (x, "in")) for y in inputs)
+    _, (before, after) = networkx.minimum_cut(network, "source", "sink")
+    return [x for x in needs if (x, "in") in before and (x, "out") in after]
