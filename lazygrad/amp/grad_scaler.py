@@ -15,6 +15,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.optim.fused import FusedOptimizer
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.jit.spies import Watched
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import allocate, by_device, overwrite
 
@@ -42,7 +43,7 @@ def _any(flags: Iterable[Tensor], device: Any) -> Tensor:
     return functools.reduce(operator.or_, (flag.to(device) for flag in flags))
 
 
-class GradScaler:
+class GradScaler(Watched):
     """The scale lives on the device of the first loss. With lazygrad's own optimizers, no step reads from it."""
 
     def __init__(
@@ -68,6 +69,9 @@ class GradScaler:
         self._state: tuple[Tensor, Tensor] | None = None  # the scale, and the steps since it last changed
         self._overflows: dict[int, Tensor | None] = {}  # of each optimizer whose gradients have been unscaled
         self._stepped: set[int] = set()
+
+    def _tables(self) -> Iterable[Any]:
+        return self._overflows, self._stepped
 
     def _start(self, device: str) -> tuple[Tensor, Tensor]:
         scale, streak = self._initial
@@ -138,10 +142,11 @@ class GradScaler:
             overwrite([scale], [new_scale.to(scale.device).reshape(()) if isinstance(new_scale, Tensor) else new_scale])
         elif flags := [flag for flag in self._overflows.values() if flag is not None]:
             settings = (self._growth_factor, self._backoff_factor, self._growth_interval)
-            self._state = _update_scale(scale, streak, _any(flags, scale.device), *settings)
+            overwrite([scale, streak], _update_scale(scale, streak, _any(flags, scale.device), *settings))
         else:
             raise AssertionError("GradScaler.update was called with no step since the last update")
-        self._overflows, self._stepped = {}, set()
+        self._overflows.clear()
+        self._stepped.clear()
 
     def _numbers(self) -> tuple[Any, ...]:
         return self._initial if self._state is None else tuple(x.item() for x in self._state)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from itertools import count, repeat
 from operator import attrgetter
+from typing import Any
 from weakref import ref
 
 import numpy as np
@@ -33,6 +34,7 @@ class Tape:
         self.gradients: list[ref[Lazy]] = []  # of the last backward pass
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.module_depth = 0
+        self.trace: Any = None  # of a jitted function. Nothing runs until it ends.
 
 
 class _Thread(threading.local):
@@ -43,8 +45,8 @@ class _Thread(threading.local):
 thread = _Thread()
 buffer_of = attrgetter("buffer")
 plans = PlanCache()
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+lock = threading.RLock()  # held while a plan is found and run
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def record(signature: Signature, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> Sequence[Lazy]:
@@ -76,9 +78,14 @@ def by_device(values: Iterable[Lazy]) -> dict[str, list[Lazy]]:
 
 
 def flush(values: Iterable[Lazy], riders: bool = True) -> None:
+    if thread.tape.trace is None:
+        compute(values, riders)
+
+
+def compute(values: Iterable[Lazy], riders: bool) -> None:
     """Compute the values, as one plan for each device. Riders are cheap held values, which are stored too."""
     tape = thread.tape
-    with _lock:
+    with lock:
         pending = by_device(values)
         for device, roots in pending.items():
             run(work.gather(roots, tape.recent if riders else ()), device)
@@ -104,7 +111,9 @@ def _still_pending(references: list[ref[Lazy]]) -> list[ref[Lazy]]:
 def flush_held() -> None:
     """Compute everything that this thread has recorded and the program still holds."""
     tape = thread.tape
-    with _lock:
+    if tape.trace is not None:
+        return
+    with lock:
         flush(work.survey(tape.older + tape.recent)[0], riders=False)
     tape.older, tape.recent, tape.new_bytes = [], [], 0
 
@@ -112,6 +121,8 @@ def flush_held() -> None:
 def limit_growth() -> None:
     """Run the pending work if it has grown large. Inside a module call it waits longer, to cut each step alike."""
     tape = thread.tape
+    if tape.trace is not None:
+        return
     slack = 2 if tape.module_depth else 1
     if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS * slack:
         tape.older, tape.recent = _still_pending(tape.older), _still_pending(tape.recent)
@@ -142,7 +153,17 @@ def upload(array: np.ndarray, dtype: DType, device: str) -> Lazy:
     return Lazy.holding(Spec.of(array.shape, dtype, device), open_device(device).upload(array))
 
 
+def check_readable() -> None:
+    if thread.tape.trace is not None:
+        raise RuntimeError(
+            "jit: a tensor's values cannot be read inside a jitted function, whose Python does not run again. That "
+            "includes item(), printing, `if tensor:`, a move to another device and a shape that depends on data. "
+            "Return the tensor and read it outside, or choose with `where`."
+        )
+
+
 def download(value: Lazy) -> np.ndarray:
+    check_readable()
     flush([value])
     assert value.buffer is not None
     array = np.empty(value.spec.shape, value.spec.dtype.numpy)

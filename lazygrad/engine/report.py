@@ -53,6 +53,11 @@ def built(plan: Plan, calls: int, reason: str, seconds: float) -> None:
         _say(f"plan {counters.plans_built - 1}: {sizes}, built in {seconds * 1e3:.0f} ms because {reason}")
 
 
+def traced(name: str, refusal: str | None) -> None:
+    if settings.debug >= 1:
+        _say(f"jit: traced {name}" + ("" if refusal is None else f", which cannot be replayed because {refusal}"))
+
+
 def run_and_time(bound: BoundPlan, buffers: Sequence[Buffer], words: bytes) -> None:
     """Run a plan one launch at a time."""
     device, plan = bound.device, bound.plan

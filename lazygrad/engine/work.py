@@ -60,6 +60,11 @@ def gather(roots: Sequence[Lazy], recent: Sequence[ref[Lazy]] = ()) -> Work:
     return Work(values, decision)
 
 
+def leaves(values: Sequence[Lazy]) -> list[Lazy]:
+    """The stored values that these are, or are computed from."""
+    return [x for x in census.take(values, ())[0] if x.buffer is not None]
+
+
 def survey(references: Sequence[ref[Lazy]]) -> tuple[list[Lazy], int]:
     """The pending values that the program holds, and the bytes that only pending calls keep alive."""
     values, found = census.take((), references)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from itertools import chain, repeat
-from typing import Any
+from itertools import repeat
+from operator import is_
+from typing import Any, NamedTuple
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.value import Value, where
 from lazygrad.optim.optimizer import Group, Optimizer, Params
+from lazygrad.optim.traced import untraced
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import mode
-from lazygrad.tensors.composite import Composite
+from lazygrad.tensors.composite import ChangingFloat, Composite
+from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.views import Update, store
 from lazygrad.utils.state import allocate, by_device
 
 State = dict[str, Value]
+_forms: dict[Any, Any] = {}  # interned, so that a guard compares them by identity
 
 
 def update_rule(rule: Callable[..., Value]) -> Composite:
@@ -48,6 +53,14 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
         return tuple(results)
 
     return Update(formula, rule.__name__.strip("_"))
+
+
+class _Recipe(NamedTuple):
+    """What the settings of a group come to."""
+
+    form: tuple[Any, ...]  # the names of the operands, the slots, `maximize`, and the types of the operands
+    operands: list[Any]
+    settings: list[Any]  # that it follows from
 
 
 class FusedOptimizer(Optimizer):
@@ -83,19 +96,9 @@ class FusedOptimizer(Optimizer):
         try:
             loss = None if closure is None else closure()
             mode.grad = False
-            batches = [
-                (group, device, params, self._slots(group))
-                for group in self.param_groups
-                for device, params in by_device([p for p in group["params"] if p._grad is not None]).items()
-            ]
-            operands = [self._operands(params, slots) for _, _, params, slots in batches]
-            if not all(map(isinstance, chain.from_iterable(operands), repeat(Tensor))):
-                for group, _, params, _ in batches:
-                    self._make_state(group, params)
-                self._flush(riders=False)  # so that this step has the same plan as the later ones
-                operands = [self._operands(params, slots) for _, _, params, slots in batches]
-            for (group, device, _, slots), tensors in zip(batches, operands, strict=True):
-                self._record_update(group, device, slots, tensors)
+            for group in self.param_groups:
+                for device, params in by_device([p for p in group["params"] if p._grad is not None]).items():
+                    self._record_update(group, device, params)
         finally:
             mode.grad = enabled
         return loss
@@ -109,28 +112,61 @@ class FusedOptimizer(Optimizer):
                 operands += map(self.state[p].get, slots)
         return operands
 
-    def _make_state(self, group: Group, params: list[Tensor]) -> None:
+    def _make_state(self) -> None:
         """Add what is missing. Old checkpoints have None for some state, and numbers for step counts."""
-        slots = self._slots(group)
-        for p in params if slots else ():
-            state = self.state[p]
-            missing = [slot for slot in slots if not isinstance(state.get(slot), Tensor)]
-            for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
-                shape, dtype = ((), dtypes.float32) if slot == "step" else (p.shape, p.dtype)
-                state[slot] = allocate(shape, fill, dtype, p._spec.device)
+        for group in map(untraced, self.param_groups):
+            slots = self._slots(group)
+            for p in (p for p in group["params"] if slots and p._grad is not None):
+                state = self.state[p]
+                missing = [slot for slot in slots if not isinstance(state.get(slot), Tensor)]
+                for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
+                    shape, dtype = ((), dtypes.float32) if slot == "step" else (p.shape, p.dtype)
+                    state[slot] = allocate(shape, fill, dtype, p._spec.device)
 
-    def _record_update(self, group: Group, device: str, slots: tuple[str, ...], operands: list[Any]) -> None:
+    def _recipe(self, group: Group) -> _Recipe:
+        """It is worked out again only when a setting has been replaced."""
+        recipe = self._recipes.get(id(group))
+        if recipe and len(group) == len(recipe.settings) and all(map(is_, group.values(), recipe.settings)):
+            return recipe
         settings = self._settings(group)
         settings.setdefault("weight_decay", group["weight_decay"] or None)
+        operands = [x if x is None or isinstance(x, Tensor | ChangingFloat) else float(x) for x in settings.values()]
+        form = (tuple(settings), self._slots(group), group["maximize"], tuple(map(type, operands)))
+        recipe = _Recipe(_forms.setdefault(form, form), operands, list(group.values()))
+        if _is_plain(group):
+            self._recipes[id(group)] = recipe
+        return recipe
+
+    @functools.cached_property
+    def _recipes(self) -> dict[int, _Recipe]:
+        return {}
+
+    def _followed_recipe(self, group: Group) -> _Recipe:
+        """Under `jit`, each replay takes the operands from the settings that the group has then."""
+        trace, original = current_trace(), untraced(group)
+        if trace is None or not _is_plain(original):
+            return self._recipe(group)
+        with trace.looking_away():
+            recipe = self._recipe(original)
+        trace.guards.require(lambda: self._recipe(original).form, recipe.form)
+        return recipe._replace(operands=trace.draw(lambda: self._recipe(original).operands))
+
+    def _record_update(self, group: Group, device: str, params: list[Tensor]) -> None:
+        (names, slots, maximize, _), settings, _ = self._followed_recipe(group)
+        operands = self._operands(params, slots)
+        if not all(map(isinstance, operands, repeat(Tensor))):
+            self._make_state()
+            self._flush(riders=False)  # so that this step has the same plan as the later ones
+            operands = self._operands(params, slots)
         overflow = None if self._overflow is None else self._overflow.to(device)
-        results = self._update(
-            faults.status(device),
-            overflow,
-            *settings.values(),
-            *operands,
-            names=tuple(settings),
-            slots=slots,
-            maximize=group["maximize"],
-        )
+        status = faults.status(device)
+        results = self._update(status, overflow, *settings, *operands, names=names, slots=slots, maximize=maximize)
         del operands[:: 2 + len(slots)]
         store(operands, results)
+
+
+def _is_plain(group: Group) -> bool:
+    """Whether its settings are values that cannot change in place."""
+    settings = [x for name, x in group.items() if name not in ("params", "param_names")]
+    parts = [part for x in settings for part in (x if type(x) is tuple else [x])]
+    return not any(isinstance(part, Tensor | list) for part in parts)

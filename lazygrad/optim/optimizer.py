@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import warnings
@@ -12,15 +13,25 @@ from typing import Any, TypeAlias
 
 from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
+from lazygrad.graph.value import Value, where
+from lazygrad.optim.traced import TracedGroup, untraced
 from lazygrad.tensors import faults
+from lazygrad.tensors.base import Cell, wrap
 from lazygrad.tensors.hooks import RemovableHandle, add_hook
+from lazygrad.tensors.jit.spies import Watched
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.views import Update
 from lazygrad.utils.state import clear_gradients
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 required = object()  # as a default: every group must give this setting
+
+
+@Update
+def _unless_faulty(status: Value, new: Value, old: Value) -> Value:
+    return where(status.eq(0), new, old)
 
 
 def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,9 +44,11 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
         args = (self, *args)
         for hook in list(self._hooks("before step").values()):
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
-        if not self._skips_on_device():
-            faults.raise_pending()
-        result = step(*args, **kwargs)
+        if self._skips_on_device():
+            result = step(*args, **kwargs)
+        else:
+            with self._stopped_by_faults():
+                result = step(*args, **kwargs)
         self._flush()
         for hook in list(self._hooks("after step").values()):
             hook(self, args, kwargs)
@@ -44,7 +57,7 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
     return whole_step
 
 
-class Optimizer:
+class Optimizer(Watched):
     """Subclasses define `step`. When it returns, the parameters and the state are computed as one plan."""
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
@@ -90,13 +103,39 @@ class Optimizer:
     def _all_parameters(self) -> Iterator[Tensor]:
         return (p for group in self.param_groups for p in group["params"])
 
+    def _cells(self) -> list[Cell]:
+        """Of the parameters and the state."""
+        states = [state.values() for state in self.state.values() if isinstance(state, dict)]
+        cells = [p._cell for group in self.param_groups for p in group["params"]]
+        return cells + [x._cell for x in chain.from_iterable(states) if isinstance(x, Tensor)]
+
+    @contextlib.contextmanager
+    def _stopped_by_faults(self) -> Iterator[None]:
+        """A jitted step cannot read whether an index was out of range, so there the device takes the update back."""
+        if recorder.thread.tape.trace is None:
+            faults.raise_pending()
+            yield
+            return
+        before = {cell: cell.value for cell in self._cells()}
+        yield
+        for cell, old in before.items():
+            if cell.value is not old:
+                (cell.value,) = _unless_faulty(faults.status(old.spec.device), wrap(cell.value), wrap(old))
+
     def _flush(self, riders: bool = True) -> None:
-        values = [p._cell.value for group in self.param_groups for p in group["params"]]
+        values = [cell.value for cell in self._cells()]
         if riders:
             values += [faults.status(device)._cell.value for device in {x.spec.device for x in values}]
-        states = [state.values() for state in self.state.values() if isinstance(state, dict)]
-        values += [x._cell.value for x in chain.from_iterable(states) if isinstance(x, Tensor)]
         recorder.flush(values, riders)
+
+    def _tables(self) -> list[Any]:
+        groups, states = vars(self).get("param_groups", []), vars(self).get("state", {})
+        states = [states, *(state for state in states.values() if isinstance(state, dict))]
+        hooks = [self._hooks("before step"), self._hooks("after step")]
+        return [groups, *(group["params"] for group in groups), *states, *hooks]
+
+    def _shown_to(self, trace: Any, name: str, attribute: Any) -> Any:
+        return [TracedGroup(trace, untraced(group)) for group in attribute] if name == "param_groups" else attribute
 
     def _hooks(self, moment: str) -> dict[Any, Callable[..., Any]]:
         # Made on demand, because optimizers that wrap another often skip `__init__`.
@@ -121,7 +160,7 @@ class Optimizer:
             warnings.warn("optimizer contains a parameter group with duplicate parameters", stacklevel=3)
         if not members.isdisjoint(map(id, self._all_parameters())):
             raise ValueError("some parameters appear in more than one parameter group")
-        self.param_groups.append(param_group)
+        vars(self)["param_groups"].append(param_group)  # a traced function is shown a copy of the list
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, with each parameter replaced by its position."""

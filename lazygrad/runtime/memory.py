@@ -53,6 +53,7 @@ class Pool:
         self.idle: dict[int, dict[Any, bool]] = {}  # the handles of each size, as an ordered set
         self.idle_bytes = 0
         self.reserved_bytes = 0  # of all blocks, idle or not
+        self.peak_bytes = 0  # of the blocks that were in use at once
         self.counters = counters
         self._reserve = reserve
         self._free = free
@@ -64,10 +65,15 @@ class Pool:
             self.idle_bytes -= size
         except LookupError:
             handle = self._grow(nbytes, size)
+        self.count_use(nbytes)
+        return Buffer(nbytes, handle, size, self)
+
+    def count_use(self, nbytes: int) -> None:
         counters.bytes_in_use += nbytes
         if counters.bytes_in_use > counters.peak_bytes:
             counters.peak_bytes = counters.bytes_in_use
-        return Buffer(nbytes, handle, size, self)
+        if self.reserved_bytes - self.idle_bytes > self.peak_bytes:
+            self.peak_bytes = self.reserved_bytes - self.idle_bytes
 
     def trim(self, keep: int = 0) -> None:
         """Free idle blocks, the oldest size classes first, until at most `keep` bytes of them are left."""
@@ -127,9 +133,7 @@ class Allocation:
             else:
                 buffers.append(None)
         pool.idle_bytes -= reclaimed
-        counters.bytes_in_use += asked
-        if counters.bytes_in_use > counters.peak_bytes:
-            counters.peak_bytes = counters.bytes_in_use
+        pool.count_use(asked)
         if None in buffers:  # only now, or one could take the block of a later one
             for place, buffer in enumerate(buffers):
                 if buffer is None:

@@ -29,6 +29,12 @@ class ChangingInt(int):
     """As `ChangingFloat`."""
 
 
+class StandIn:
+    """Takes the place of a number, and gives operations its `operand`."""
+
+    operand: ChangingFloat | ChangingInt
+
+
 _NUMBERS: dict[Any, dtypes.DType] = {
     bool: dtypes.bool,
     int: dtypes.int64,
@@ -87,6 +93,8 @@ class Composite:
         return results[0] if signature.single else tuple(results)
 
     def _plain(self, x: Any) -> Any:
+        if isinstance(x, StandIn):
+            return x.operand
         if x is None or isinstance(x, TensorBase | bool | ChangingFloat | ChangingInt):
             return x
         if isinstance(x, abstract.Integral):

@@ -6,6 +6,7 @@ It is an ordinary value, so an optimizer can make its update depend on it.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -20,6 +21,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.base import wrap
 from lazygrad.tensors.composite import ChangingInt
+from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.views import Update
 
 if TYPE_CHECKING:
@@ -43,7 +45,8 @@ _thread = _Thread()
 
 def status(device: str) -> Tensor:
     if device not in _thread.status:
-        _thread.status[device] = wrap(_all_clear(device))
+        with contextlib.nullcontext() if (trace := current_trace()) is None else trace.looking_away():
+            _thread.status[device] = wrap(_all_clear(device))
     return _thread.status[device]
 
 
@@ -84,10 +87,13 @@ def check_range(
     flag = status(device)
     (flag._cell.value,) = _check_range(flag, x, _site(error, message), low, high, exempt)
     _thread.unchecked.add(device)
+    if (trace := current_trace()) is not None:
+        trace.repeat(_thread.unchecked.add, device)
 
 
 def read(x: Tensor) -> np.ndarray:
     """The values of a tensor. Every read goes through here."""
+    recorder.check_readable()
     value = x._value()
     if _thread.unchecked:
         recorder.flush([value, *(status(device)._value() for device in _thread.unchecked)])

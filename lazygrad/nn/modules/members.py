@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 from lazygrad.nn.parameter import Buffer, Parameter
+from lazygrad.tensors.jit.spies import Watched
 from lazygrad.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -67,12 +68,13 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-class Members:
+class Members(Watched):
     """The part of `Module` that registers members and walks them."""
 
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
     _modules: dict[str, Any]
+    _counts_steps = False
 
     def __init__(self) -> None:
         self._parameters, self._buffers, self._modules = {}, {}, {}

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.optim.optimizer import Optimizer
+from lazygrad.optim.traced import repeated
+from lazygrad.tensors.jit.spies import Watched
 
 
 def per_group(name: str, value: Any, optimizer: Optimizer) -> list[Any]:
@@ -17,7 +19,7 @@ def per_group(name: str, value: Any, optimizer: Optimizer) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value] * count
 
 
-class LRScheduler:
+class LRScheduler(Watched):
     """Subclasses define `get_lr`, which gives each group's rate for step number `last_epoch`."""
 
     _is_initial = False  # during the step that the constructor takes
@@ -31,6 +33,11 @@ class LRScheduler:
                 raise KeyError(f"param_groups[{number}] has no 'initial_lr' to resume from: load the optimizer first")
         self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
         self._start(last_epoch)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "step" in vars(cls):
+            cls.step = repeated(cls.step)  # type: ignore[method-assign]
 
     def _attach(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -61,6 +68,7 @@ class LRScheduler:
     def get_last_lr(self) -> list[Any]:
         return self._last_lr
 
+    @repeated
     def step(self, epoch: Any = None) -> None:
         if epoch is not None:
             raise NotImplementedError(f"{type(self).__name__}.step: the deprecated argument epoch is not supported")

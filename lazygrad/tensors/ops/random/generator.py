@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import secrets
 import struct
@@ -15,6 +16,7 @@ from lazygrad.tensors import device as devices
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import ChangingInt
 from lazygrad.tensors.faults import read
+from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.ops.creation import tensor
 
 if TYPE_CHECKING:
@@ -32,6 +34,9 @@ def _mix(x: int) -> int:
     return x ^ x >> 31
 
 
+_mixed_seed = functools.lru_cache(maxsize=16)(_mix)
+
+
 class Generator:
     """A stream of random numbers. It gives the same draws on every device, whichever one it was made for."""
 
@@ -40,6 +45,9 @@ class Generator:
         self._seed = self._calls = 0
 
     def manual_seed(self, seed: int) -> Generator:
+        if (trace := current_trace()) is not None:
+            trace.repeat(self.manual_seed, seed)
+            return self
         seed = operator.index(seed)
         if not -(1 << 63) <= seed <= _MASK:
             raise ValueError(f"manual_seed: {seed} does not fit in 64 bits")
@@ -54,6 +62,8 @@ class Generator:
         return self._seed
 
     def get_state(self) -> Tensor:
+        if (trace := current_trace()) is not None:
+            trace.refuse("it read the state of a generator")
         return tensor(np.frombuffer(_STATE.pack(self._seed, self._calls), np.uint8), device="cpu")
 
     def set_state(self, new_state: Tensor) -> Generator:
@@ -64,6 +74,12 @@ class Generator:
         self._seed, self._calls = _STATE.unpack(read(new_state).tobytes())
         return self
 
+    def _reserve(self) -> list[ChangingInt]:
+        with _lock:
+            self._calls = calls = self._calls + 1
+        key = _mix(_mixed_seed(self._seed) + calls * 0x9E3779B97F4A7C15 & _MASK)
+        return [ChangingInt(key - (key >> 63 << 64))]
+
 
 default_generator = Generator()
 default_generator.seed()
@@ -72,10 +88,8 @@ default_generator.seed()
 def next_key(generator: Generator | None = None) -> ChangingInt:
     """Reserve the random numbers of one call."""
     source = default_generator if generator is None else generator
-    with _lock:
-        source._calls = calls = source._calls + 1
-    key = _mix(_mix(source._seed) + calls * 0x9E3779B97F4A7C15 & _MASK)
-    return ChangingInt(key - (key >> 63 << 64))
+    trace = current_trace()
+    return (source._reserve() if trace is None else trace.draw(source._reserve))[0]
 
 
 def manual_seed(seed: Any) -> Generator:

@@ -1,0 +1,154 @@
+"""Ends a trace: computes what the function recorded, and writes down how to do the same again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from lazygrad.engine import recorder, work
+from lazygrad.runtime.backends import open_device
+from lazygrad.tensors.base import Cell
+from lazygrad.tensors.jit import trees
+from lazygrad.tensors.jit.numbers import Followed
+from lazygrad.tensors.jit.replay import Conditions, Job, Numbers, Recipe, Replay, sharing
+from lazygrad.tensors.jit.trace import Border, Source, Trace, twin_of
+
+
+class Conclusion:
+    def __init__(self, trace: Trace, form: trees.Form, results: trees.Leaves) -> None:
+        self.trace = trace
+        self.sources = _in_replay_order(list(trace.sources.values()))
+        self.tensors = [source.tensor for source in self.sources]  # and then those that a replay makes
+        self.cells = [source.cell for source in self.sources]  # likewise
+        self._tensor_places = {id(x.__dict__): place for place, x in enumerate(self.tensors)}
+        self._cell_places = {cell: place for place, cell in reversed(list(enumerate(self.cells)))}
+        self._origins = {id(x): origin for origin, x in enumerate(trace.fed) if x is not None}
+        self._origins |= {id(x): origin for origin, x in enumerate(trace.numbers) if type(x) is Followed}
+        tracked = [source.index for source in self.sources if source.kind[1]]
+        feeds = [partial(_offsets, x.index) if isinstance(x, Source) else x for x in trace.feeds]
+        self.replay = Replay(self._conditions(), feeds, form, self._numbers(results.numbers), tracked)
+        self._describe_tensors(results.tensors)
+        self._cut_history([self.sources[place].history or self.tensors[place] for place in tracked])
+        self._let_go(results.tensors)
+
+    def _numbers(self, traced: Sequence[Any]) -> Numbers:
+        picks = [(place, self._origins[id(x)]) for place, x in enumerate(traced) if id(x) in self._origins]
+        return Numbers([x.value if type(x) is Followed else x for x in traced], picks)
+
+    def _conditions(self) -> Conditions:
+        sources, numbers = self.sources, list(enumerate(self.trace.numbers))
+        followed = {place: x for place, x in numbers if type(x) is Followed and not x.is_used}
+        unusual = [x.index for x in sources if x.chain or x.history is not None]
+        is_shared = len(self._cell_places) < len(sources)
+        return Conditions(
+            self.trace.guards,
+            fixed=[(place, x.value if type(x) is Followed else x) for place, x in numbers if place not in followed],
+            questions=[(place, *question) for place, x in followed.items() for question in x.questions],
+            captured=[x.tensor for x in sources if not x.is_argument and x.gradient_of is None],
+            also_captured=[(x.index, x.captured) for x in sources if x.captured is not None],
+            gradients=[(x.index, x.had_grad) for x in sources if x.had_grad is not None],
+            kinds=[x.kind if x.index in unusual else (*x.kind[:3], None) for x in sources],
+            unusual=unusual,
+            sharing=sharing(self.cells) if is_shared else None,
+        )
+
+    def _describe_tensors(self, results: list[Any]) -> None:
+        for source in self.sources:
+            if not source.is_unchanged:
+                self._add_recipe(source.index, source.tensor)
+        for source in self.sources:
+            if source.grad_is_written:
+                self._add_gradient(source.index)
+        self.replay.result_tensors = list(map(self._place, results))
+
+    def _add_gradient(self, place: int) -> None:
+        gradient = self.tensors[place]._grad
+        self.replay.gradients.append((place, None if gradient is None else self._place(gradient)))
+
+    def _place(self, x: Any) -> int:
+        if id(x.__dict__) not in self._tensor_places:
+            self._tensor_places[id(x.__dict__)] = len(self.tensors)
+            self.tensors.append(x)
+            self._add_recipe(type(x), x)
+            if x._grad is not None:
+                self._add_gradient(len(self.tensors) - 1)
+        return self._tensor_places[id(x.__dict__)]
+
+    def _add_recipe(self, target: type | int, x: Any) -> None:
+        if x._cell not in self._cell_places:
+            self._cell_places[x._cell] = len(self.cells)
+            self.cells.append(x._cell)
+        chain = [(step, self._numbers(offsets)) for step, offsets in x._chain]
+        cell, has_history = self._cell_places[x._cell], x._result_of is not None
+        self.replay.recipes.append(Recipe(target, cell, x._spec, chain, x._requires_grad, has_history))
+
+    def _cut_history(self, edges: list[Any]) -> None:
+        """History made inside ends here, and lets go of what it saved."""
+        border = (Border(edges), 0)
+        for x in self.trace.living():
+            x._base = x._viewed = None
+            x._result_of = x._result_of and border
+        for source in self.sources:
+            if source.tensor._result_of is not source.border:
+                source.tensor._result_of = source.tensor._result_of and border
+            source.restore()
+
+    def _let_go(self, results: list[Any]) -> None:
+        """Put twins in place of the new results and gradients. Then only Python's state keeps the originals alive."""
+        results.clear()
+        self.tensors[len(self.sources) :] = map(twin_of, self.tensors[len(self.sources) :])
+        for place, gradient in self.replay.gradients:
+            if gradient is not None and gradient >= len(self.sources):
+                self.tensors[place]._grad = self.tensors[gradient]
+
+    def result(self, arguments: list[Any]) -> Any:
+        tensors = arguments + self.tensors[len(arguments) :]
+        results = [tensors[place] for place in self.replay.result_tensors]
+        return trees.build(self.replay.result, results, self.replay.result_numbers.traced)
+
+    def compute(self) -> None:
+        """Each buffer gets its place in a replay. Values are known by serial, since a reference would count."""
+        trace, replay, count = self.trace, self.replay, len(self.sources)
+        places = {serial: self._cell_places[cell] for cell, (serial, _) in trace.cells.items()}
+        written = [cell for cell, (serial, _) in trace.cells.items() if cell.value.serial != serial]
+        finished = [*written, *self.cells[count:]]
+        kept = {cell.value.serial for cell in finished}
+        spent = {self._cell_places[cell] for cell in written if trace.cells[cell][0] not in kept}
+        if trace.refusal is None:
+            constants = {x.serial: x.buffer for x in work.leaves([x.value for x in finished]) if x.serial not in places}
+            replay.constants = list(constants.values())
+            places |= {serial: place for place, serial in enumerate(constants, count)}
+        first = count + len(replay.constants)
+        with recorder.lock:
+            for device, roots in recorder.by_device(cell.value for cell in finished).items():
+                job = work.gather(roots)
+                recorder.run(job, device)
+                if trace.refusal is None:
+                    leaves, numbers = [places[x.serial] for x in job.leaves], self._numbers(job.numbers)
+                    own = [place for place in leaves if place in spent]
+                    replay.jobs.append(Job(open_device(device), job.outline, numbers, leaves, own))
+                    places |= {x.serial: place for place, x in enumerate(job.outputs, first)}
+                    first += len(job.outputs)
+        if trace.refusal is None:
+            self._describe_cells(written, places)
+
+    def _describe_cells(self, written: list[Cell], places: dict[int, int]) -> None:
+        for cell in written:
+            increase = cell.version - self.trace.cells[cell][1]
+            self.replay.writes.append((self._cell_places[cell], places[cell.value.serial], cell.value.spec, increase))
+        self.replay.new_cells = [(places[x.value.serial], x.value.spec) for x in self.cells[len(self.sources) :]]
+
+
+def _offsets(place: int, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+    return [offset for _, offsets in tensors[place]._chain for offset in offsets]
+
+
+def _in_replay_order(sources: list[Source]) -> list[Source]:
+    gradients = {source.gradient_of: source for source in sources if source.gradient_of is not None}
+    ordered = [source for source in sources if source.gradient_of is None]
+    for index, source in enumerate(ordered):  # which grows
+        source.index = index
+        if source in gradients:
+            ordered.append(gradients[source])
+    return ordered

@@ -1,0 +1,91 @@
+"""Tells a trace of each tensor and each stateful object that its function touches.
+
+The spies stand on the classes only while some thread traces, so that other code pays nothing for them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.engine.recorder import thread
+from lazygrad.tensors.base import TensorBase
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.jit.trace import Trace
+
+_DEFAULTS = {name: getattr(TensorBase, name) for name in ("_chain", "_base", "_requires_grad", "_result_of", "_grad")}
+_lock = threading.Lock()
+_tracing = 0  # threads
+
+
+def current_trace() -> Trace | None:
+    """This thread's, unless it is looking away."""
+    trace = thread.tape.trace
+    return trace if trace is not None and trace.is_looking else None
+
+
+class Watched:
+    """An object whose attributes decide what a step does. Once a trace has read one, a change in any traces again."""
+
+    _counts_steps = True  # if not, the numbers that a traced function itself changes in it are frozen
+
+    def _tables(self) -> Iterable[Any]:
+        """The lists and dicts inside it whose items matter too."""
+        return ()
+
+    def _shown_to(self, trace: Trace, name: str, attribute: Any) -> Any:
+        return attribute
+
+
+def _spy_on_object(self: Watched, name: str) -> Any:
+    attribute = object.__getattribute__(self, name)
+    trace = current_trace()
+    if trace is None or not (name == "__dict__" or name in object.__getattribute__(self, "__dict__")):
+        return attribute
+    with trace.looking_away():
+        return self._shown_to(trace, name, attribute) if trace.guards.watch(self) else attribute
+
+
+class _TensorSpy:
+    """Takes the place of one attribute of every tensor. The values stay in the tensors' dictionaries."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, x: Any, owner: type) -> Any:
+        if x is None:
+            return _DEFAULTS.get(self.name)
+        if (trace := current_trace()) is not None and (source := trace.meet(x)) is not None:
+            if self.name == "_grad":
+                trace.read_gradient(source)
+            elif self.name == "_result_of" and x is not source.tensor and source.is_leaf:
+                return source.tensor  # an argument that the function also reaches by another route is one leaf
+        return x.__dict__.get(self.name, _DEFAULTS.get(self.name))
+
+    def __set__(self, x: Any, value: Any) -> None:
+        if (trace := current_trace()) is not None and (source := trace.meet(x)) is not None and self.name == "_grad":
+            source.grad_is_written = True
+        x.__dict__[self.name] = value
+
+
+@contextlib.contextmanager
+def spying() -> Iterator[None]:
+    global _tracing
+    with _lock:
+        _tracing += 1
+        if _tracing == 1:
+            Watched.__getattribute__ = _spy_on_object  # type: ignore[method-assign, assignment]
+            for name in ("_cell", *_DEFAULTS):
+                setattr(TensorBase, name, _TensorSpy(name))
+    try:
+        yield
+    finally:
+        with _lock:
+            _tracing -= 1
+            if not _tracing:
+                del Watched.__getattribute__, TensorBase._cell
+                for name, default in _DEFAULTS.items():
+                    setattr(TensorBase, name, default)

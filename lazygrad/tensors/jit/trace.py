@@ -1,0 +1,187 @@
+"""One run of a function's Python, in which nothing is computed and everything from outside is noted."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from weakref import ref
+
+from lazygrad.engine import recorder
+from lazygrad.engine.lazy import Lazy
+from lazygrad.tensors.base import Cell, Edge, TensorBase
+from lazygrad.tensors.composite import ChangingInt
+from lazygrad.tensors.history import Node
+from lazygrad.tensors.jit.guards import Guards
+from lazygrad.tensors.jit.numbers import Followed
+
+# From the tensors and the number arguments of a call, some of the numbers that its plan takes.
+Feed = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+
+
+class Border(Node):
+    """Where history crosses into or out of a jitted function. Its edges only let `autograd.grad` find it."""
+
+    def __init__(self, edges: Sequence[Edge]) -> None:
+        Node.__init__(self, edges, (None,))  # type: ignore[arg-type]
+
+    def pull(self, gradients: Sequence[Any]) -> Sequence[Any]:
+        raise RuntimeError(
+            "jit: a gradient cannot pass into or out of a jitted function. Run the forward and the backward pass "
+            "inside the same function, or detach the tensor."
+        )
+
+
+def kind_of(x: Any) -> tuple[Any, ...]:
+    """All that a trace can depend on in a tensor, but for its values and the offsets of its views."""
+    return x._cell.value.spec, x._requires_grad, tuple([step for step, _ in x._chain]), x._result_of is None
+
+
+def twin_of(x: Any) -> Any:
+    """Another object with the very same state."""
+    twin = object.__new__(type(x))
+    twin.__dict__ = x.__dict__
+    return twin
+
+
+class Source:
+    """A tensor that is older than the trace, as the function found it."""
+
+    index: int  # among the tensors of a replay
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.kind = tensor, kind_of(tensor)
+        self.cell, self.chain, self.history, self.base = tensor._cell, tensor._chain, tensor._result_of, tensor._base
+        self.is_leaf = tensor._requires_grad and self.history is None
+        self.is_argument = False
+        self.captured: Any = None  # an argument, if the function also reaches it by another route
+        self.gradient_of: Source | None = None
+        self.had_grad: bool | None = None  # if the function looked before it wrote
+        self.grad_is_written = False
+        self.border = None if self.history is None else (Border([self.history]), 0)
+        self.traced_chain = tuple((step, tuple(map(ChangingInt, offsets))) for step, offsets in self.chain)
+
+    @property
+    def is_unchanged(self) -> bool:
+        x = self.tensor
+        is_same_view = x._cell is self.cell and x._chain is self.traced_chain
+        return is_same_view and x._result_of is self.border and x._requires_grad == self.kind[1]
+
+    def restore(self) -> None:
+        x = self.tensor
+        x._viewed = None
+        if x._result_of is self.border:
+            x._result_of = self.history
+        if x._cell is self.cell and x._chain is self.traced_chain:
+            x._chain, x._base = self.chain, self.base
+
+
+class Trace:
+    def __init__(self, numbers: Sequence[Any]) -> None:
+        self.is_looking = False
+        self.guards = Guards()
+        self.refusal: str | None = None  # why it cannot be replayed
+        self.sources: dict[int, Source] = {}  # by the identity of the tensor's dictionary
+        self.made: dict[int, ref[Any]] = {}  # likewise, the tensors that the function made
+        self.cells: dict[Cell, tuple[int, int]] = {}  # of the sources: the first value's serial, and the version
+        self.moved: set[Any] = set()  # what repeated actions change, so that no guard can vouch for it afterwards
+        self.numbers = numbers
+        self.feeds: list[Feed | Source] = []  # a source stands for the offsets of its views
+        self.fed: list[Any] = [x.operand if type(x) is Followed else None for x in numbers]
+
+    @contextlib.contextmanager
+    def looking_away(self) -> Iterator[None]:
+        before, self.is_looking = self.is_looking, False
+        try:
+            yield
+        finally:
+            self.is_looking = before
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
+    def take_argument(self, argument: Any) -> Any:
+        """The function gets a twin, which tells the argument from a global that happens to be it now."""
+        source = self._add(twin_of(argument))
+        source.is_argument = True
+        return source.tensor
+
+    def meet(self, x: Any) -> Source | None:
+        """None for a tensor that the function made."""
+        key = id(x.__dict__)
+        source = self.sources.get(key)
+        if source is not None:
+            if x is not source.tensor:
+                source.captured = x
+            return source
+        if "_cell" not in x.__dict__:
+            self.made[key] = ref(x)
+        return None if key in self.made else self._add(x)
+
+    def read_gradient(self, source: Source) -> None:
+        if source.had_grad is None and not source.grad_is_written:
+            gradient = source.tensor.__dict__.get("_grad")
+            source.had_grad = gradient is not None
+            if gradient is not None and id(gradient.__dict__) in self.sources:
+                self.refuse("it reached a gradient by two routes")
+            elif gradient is not None:
+                self._add(gradient).gradient_of = source
+
+    def _add(self, x: Any) -> Source:
+        """Cut the tensor off from its past, and give its cell a value that no other cell has."""
+        with self.looking_away():
+            source = self.sources[id(x.__dict__)] = Source(x)
+            x._chain, x._result_of, x._base, x._viewed = source.traced_chain, source.border, None, None
+            if source.chain:
+                self._feed(source, [offset for _, offsets in x._chain for offset in offsets])
+            if (cell := x._cell) not in self.cells:
+                recorder.compute([cell.value], riders=False)
+                cell.value = Lazy.holding(cell.value.spec, cell.value.buffer)
+                self.cells[cell] = (cell.value.serial, cell.version)
+        return source
+
+    def repeat(self, action: Callable[..., Any], *arguments: Any) -> None:
+        """Do something to Python's state, now and at each replay."""
+        places = {id(x): place for place, x in enumerate(self.numbers) if type(x) is Followed}
+        picks = [places.get(id(x)) for x in arguments]
+
+        def again(tensors: Sequence[Any], numbers: Sequence[Any]) -> tuple[()]:
+            action(*[x if place is None else numbers[place] for x, place in zip(arguments, picks, strict=True)])
+            return ()
+
+        if any(isinstance(x, TensorBase) for x in arguments):
+            self.refuse("it handed a tensor to an optimizer's settings or to a scheduler")
+        self._run(again, [x.value if type(x) is Followed else x for x in self.numbers])
+        self._feed(again, ())
+
+    def draw(self, action: Callable[[], Sequence[Any]]) -> list[Any]:
+        """Operands that each replay asks for again. Floats, changing numbers and None may be among them."""
+
+        def again(tensors: Sequence[Any], numbers: Sequence[Any]) -> Sequence[Any]:
+            return action()
+
+        # They are known by their identity, so each must be an object of its own.
+        operands = [x if x is None else type(x)(x * 1) for x in self._run(again, ())]
+        self._feed(again, operands)
+        return operands
+
+    def _run(self, feed: Feed, numbers: Sequence[Any]) -> Sequence[Any]:
+        recent = recorder.thread.tape.recent
+        count = len(recent)
+        with self.looking_away():
+            operands = feed((), numbers)
+        if len(recent) != count:
+            self.refuse("a scheduler computed with tensors")
+        return operands
+
+    def _feed(self, feed: Feed | Source, operands: Sequence[Any]) -> None:
+        self.feeds.append(feed)
+        self.fed += operands
+
+    def living(self) -> list[Any]:
+        """The tensors that the function made, and that something still holds."""
+        return [x for reference in self.made.values() if (x := reference()) is not None]
+
+    def met(self) -> list[int]:
+        """The identities of the tensors that the function reached other than as arguments."""
+        return [id(x.captured if x.is_argument else x.tensor) for x in self.sources.values()]
