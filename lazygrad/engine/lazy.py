@@ -22,21 +22,26 @@ class Lazy:
 
     __slots__ = ("spec", "action", "inputs", "numbers", "buffer", "serial", "results", "passed_over", "__weakref__")
 
-    def __init__(self, spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        action: Any,
+        inputs: tuple[Lazy, ...],
+        numbers: tuple[Number, ...],
+        buffer: Buffer | None = None,
+    ) -> None:
         self.spec = spec
         self.action = action
         self.inputs = inputs
         self.numbers = numbers
-        self.buffer: Buffer | None = None
+        self.buffer = buffer
         self.serial = next(_serials)
         self.results: Sequence[ref[Lazy]] = ()  # of a call that has several
         self.passed_over = False  # a plan has computed it without storing it
 
     @classmethod
     def holding(cls, spec: Spec, buffer: Buffer) -> Lazy:
-        value = cls(spec, None, (), ())
-        value.buffer = buffer
-        return value
+        return cls(spec, None, (), (), buffer)
 
     @property
     def is_call(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from lazygrad.codegen import ir
 from lazygrad.codegen.generate import Generated, generate
 from lazygrad.engine import report
+from lazygrad.engine.picking import picker
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph
@@ -18,6 +19,7 @@ from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import Allocation, Buffer
 from lazygrad.schedule import terms
+from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.memory import Schedule
 from lazygrad.schedule.packing import pack
 from lazygrad.schedule.pipeline import schedule
@@ -57,21 +59,25 @@ class BoundPlan:
         fresh = [evaluate(x.nbytes, sizes) for x in lasting[len(scheduled.inputs) :]]
         self.allocation = Allocation(plan.device.pool, fresh + blocks)
         self.output_bytes = sum(evaluate(x.nbytes, sizes) for x in scheduled.outputs)
-        self.results = [self._slots[home] for home in homes]
+        self._results = picker([self._slots[home] for home in homes])
 
         # Words are picked from the call's numbers, followed by the graph's constants and the sizes.
         self._rest = [*constants, *sizes.values()]
         self._words: dict[ir.Number, int] = {}
-        self.launches = [self._launch(*pair) for pair in zip(plan.kernels, plan.programs, strict=True)]
-        self._picks = [word.position for word in self._words]
+        self.launches = [self._launch(*x) for x in zip(plan.kernels, plan.programs, scheduled.loops, strict=True)]
+        self._pick_words = picker([word.position for word in self._words])
         self._pack = struct.Struct("<" + "".join(_FORMATS[word.dtype] for word in self._words)).pack
         self.executable = plan.device.prepare(self.launches) if self.launches else None
 
-    def _launch(self, kernel: Generated, program: object) -> launch.Launch:
+    def _launch(self, kernel: Generated, program: object, loop: Loop) -> launch.Launch:
         blocks, arguments = evaluate(kernel.blocks, self.sizes), tuple(map(self._argument, kernel.arguments))
         if blocks > MAX_BLOCKS:
             raise RuntimeError(f"{kernel.name} needs {blocks} blocks, and a launch takes at most {MAX_BLOCKS}")
-        return launch.Launch(program, blocks, kernel.threads, kernel.shared_bytes, arguments)
+        home = self.plan.schedule.home
+        unwritten = set(map(home, loop.reads)).difference(map(home, loop.writes))
+        buffers = [x.buffer if isinstance(x, ir.TiledView) else x for x in kernel.arguments]
+        only_read = frozenset(n for n, x in enumerate(buffers) if isinstance(x, terms.Buffer) and x in unwritten)
+        return launch.Launch(program, blocks, kernel.threads, kernel.shared_bytes, arguments, only_read)
 
     def _place(self, buffer: terms.Buffer) -> tuple[int, int]:
         if buffer in self._slots:
@@ -92,19 +98,18 @@ class BoundPlan:
         return launch.Word(self._words.setdefault(source, len(self._words)), source.dtype.itemsize)
 
     def _packed(self, numbers: list[Number]) -> bytes:
-        given = numbers + self._rest
-        picked = [given[position] for position in self._picks]
+        picked = self._pick_words(numbers + self._rest)
         try:
             return self._pack(*picked)
         except OverflowError:  # a number too large for float32 becomes infinite
             return self._pack(*(word.dtype.convert(x) for word, x in zip(self._words, picked, strict=True)))
 
-    def run(self, inputs: list[Buffer], numbers: list[Number]) -> list[Buffer]:
-        buffers = inputs + self.allocation.take()
-        words = self._packed(numbers) if self._picks else b""
+    def run(self, inputs: Sequence[Buffer], numbers: list[Number]) -> Sequence[Buffer]:
+        buffers = [*inputs, *self.allocation.take()]
+        words = self._packed(numbers) if self._words else b""
         if settings.debug >= 2:
             report.run_and_time(self, buffers, words)
         elif self.executable is not None:
             self.executable.run(buffers, words)
         counters.kernels_launched += len(self.launches)
-        return list(map(buffers.__getitem__, self.results))
+        return self._results(buffers)

@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from itertools import count, repeat
-from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -43,7 +42,6 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-buffer_of = attrgetter("buffer")
 plans = PlanCache()
 lock = threading.RLock()  # held while a plan is found and run
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -97,7 +95,8 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
 def run(job: work.Work, device: str) -> None:
     """The caller holds the lock."""
     bound = plans.find(job, open_device(device))
-    for value, buffer in zip(job.outputs, bound.run(list(map(buffer_of, job.leaves)), job.numbers), strict=True):
+    inputs: list[Any] = [x.buffer for x in job.leaves]
+    for value, buffer in zip(job.outputs, bound.run(inputs, job.numbers), strict=True):
         value.settle(buffer)
     for value in job.passed_over:
         value.passed_over = True

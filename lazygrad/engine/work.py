@@ -13,6 +13,7 @@ from lazygrad.engine.census import Census
 from lazygrad.engine.cut import cheapest_cut
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.outline import Outline
+from lazygrad.engine.picking import Picker, picker
 from lazygrad.engine.signature import Signature
 from lazygrad.graph.dtypes import Number
 
@@ -20,13 +21,13 @@ MAX_DECISIONS = 512
 
 
 class _Decision(NamedTuple):
-    """The lists have positions in the census."""
+    """The pickers take from the values of a census."""
 
     outline: Outline
-    leaves: list[int]
-    outputs: list[int]
-    passed_over: list[int]
-    with_numbers: list[int]
+    leaves: Picker
+    outputs: Picker
+    passed_over: Picker
+    with_numbers: Picker
 
 
 _decisions: dict[Census, _Decision] = {}
@@ -37,12 +38,12 @@ class Work:
 
     def __init__(self, values: list[Lazy], decision: _Decision) -> None:
         self.outline, leaves, outputs, passed_over, with_numbers = decision
-        at = values.__getitem__
-        self.leaves, self.outputs = list(map(at, leaves)), list(map(at, outputs))
-        self.passed_over = list(map(at, passed_over)) if passed_over else []
+        self.leaves: Sequence[Lazy] = leaves(values)
+        self.outputs: Sequence[Lazy] = outputs(values)
+        self.passed_over: Sequence[Lazy] = passed_over(values)
         self.numbers: list[Number] = []
-        for position in with_numbers:
-            self.numbers += values[position].numbers
+        for call in with_numbers(values):
+            self.numbers += call.numbers
 
     @property
     def donated(self) -> tuple[bool, ...]:
@@ -130,9 +131,8 @@ def _decide(web: _Web) -> _Decision:
         tuple(x not in waiting and buffer_references[x] == census.UNSHARED_BUFFER for x in leaves),
     )
     passed_over = [x for x in steps if x in waiting and x not in stored and x not in web.free]
-    return _Decision(
-        outline, leaves, outputs, passed_over, [x for x in steps if x in web.calls and web.calls[x].changing]
-    )
+    with_numbers = [x for x in steps if x in web.calls and web.calls[x].changing]
+    return _Decision(outline, *map(picker, (leaves, outputs, passed_over, with_numbers)))
 
 
 def _riders(web: _Web, planned: Collection[int]) -> list[int]:

@@ -6,12 +6,10 @@ import struct
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate, compress, count
-from operator import attrgetter, ne
+from operator import ne
 
 from lazygrad.runtime.launch import Launch, Word
 from lazygrad.runtime.memory import Buffer
-
-_handle = attrgetter("handle")
 
 
 class ArgumentTable:
@@ -24,26 +22,37 @@ class ArgumentTable:
         self.address = self.values.buffer_info()[0]
         self.changed: set[int] = set()  # the arguments that were written, for whoever keeps copies to clear
 
-        # A value is an offset plus one of the inputs, which are the words and then the buffers' addresses.
-        words = max((a.position + 1 for a in self.arguments if isinstance(a, Word)), default=0)
-        places = [(a.position, 0) if isinstance(a, Word) else (words + a.slot, a.offset) for a in self.arguments]
-        self._words = struct.Struct(f"<{words}Q")
-        self._inputs: list[int | None] = [None] * max((source + 1 for source, _ in places), default=0)
-        self._uses: list[list[tuple[int, int]]] = [[] for _ in self._inputs]
-        for argument, (source, offset) in enumerate(places):
-            self._uses[source].append((argument, offset))
+        # For each word and each buffer: the arguments that take it, with the offset that they add.
+        words: dict[int, list[tuple[int, int]]] = {}
+        slots: dict[int, list[tuple[int, int]]] = {}
+        for argument, x in enumerate(self.arguments):
+            if isinstance(x, Word):
+                words.setdefault(x.position, []).append((argument, 0))
+            else:
+                slots.setdefault(x.slot, []).append((argument, x.offset))
+        self._words, self._addresses = _Inputs(words), _Inputs(slots)
+        self._format = struct.Struct(f"<{len(self._words.known)}Q")
 
     def fill(self, buffers: Sequence[Buffer], words: bytes) -> None:
-        if len(words) < self._words.size:
-            raise IndexError(f"The launches read {self._words.size} bytes of words, but were given {len(words)}.")
-        inputs, known = [*self._words.unpack_from(words), *map(_handle, buffers)], self._inputs
-        if inputs == known:
-            return
-        if len(inputs) < len(known):
-            raise IndexError(f"The launches use more buffers than the {len(buffers)} that they were given.")
-        for source in compress(count(), map(ne, inputs, known)):
-            known[source] = None  # in case Ctrl-C lands in the loop
-            for argument, offset in self._uses[source]:
-                self.values[argument] = inputs[source] + offset
+        if len(words) < self._format.size:
+            raise IndexError(f"The launches read {self._format.size} bytes of words, but were given {len(words)}.")
+        if words and (numbers := [*self._format.unpack_from(words)]) != self._words.known:
+            self._write(self._words, numbers)
+        if (addresses := [buffer.handle for buffer in buffers]) != self._addresses.known:
+            if len(addresses) < len(self._addresses.known):
+                raise IndexError(f"The launches use more buffers than the {len(buffers)} that they were given.")
+            self._write(self._addresses, addresses)
+
+    def _write(self, inputs: _Inputs, new: list[int]) -> None:
+        for source in compress(count(), map(ne, new, inputs.known)):
+            inputs.known[source] = None  # in case Ctrl-C lands in the loop
+            for argument, offset in inputs.uses[source]:
+                self.values[argument] = new[source] + offset
                 self.changed.add(argument)
-            known[source] = inputs[source]
+            inputs.known[source] = new[source]
+
+
+class _Inputs:
+    def __init__(self, uses: dict[int, list[tuple[int, int]]]) -> None:
+        self.uses = [uses.get(source, []) for source in range(max(uses, default=-1) + 1)]
+        self.known: list[int | None] = [None] * len(self.uses)

@@ -48,6 +48,12 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        """From its first element to the end of its last."""
+        steps = zip(self.shape[1:], self.strides, strict=True)
+        return self.shape[0] * self.dtype.itemsize + sum((extent - 1) * stride for extent, stride in steps)
+
 
 Argument = Pointer | Word | TensorMap
 
@@ -65,3 +71,4 @@ class Launch:
     threads: int
     shared_bytes: int  # CUDA's dynamic shared memory
     arguments: tuple[Argument, ...]
+    only_read: frozenset[int] = frozenset()  # the positions of the arguments that it is sure not to write through

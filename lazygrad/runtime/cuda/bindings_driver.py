@@ -77,8 +77,8 @@ class BindingsDriver(Driver):
 
         return start
 
-    def graph(self, calls: Sequence[Call]) -> Graph:
-        return BindingsGraph(self, calls)
+    def graph(self, calls: Sequence[Call], waits: Sequence[Sequence[int]]) -> Graph:
+        return BindingsGraph(self, calls, waits)
 
     def new_event(self) -> Any:
         return _call(cu.cuEventCreate, 0)
@@ -97,24 +97,26 @@ class BindingsDriver(Driver):
 
 
 class BindingsGraph(Graph):
-    def __init__(self, driver: BindingsDriver, calls: Sequence[Call]) -> None:
+    def __init__(self, driver: BindingsDriver, calls: Sequence[Call], waits: Sequence[Sequence[int]]) -> None:
         self._stream = driver.stream
         self._parameters = [_node_parameters(call) for call in calls]
         # Updates name their node in the original graph, so that lives as long as its instance.
         graph = _call(cu.cuGraphCreate, 0)
         weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphDestroy, graph))
         self._nodes: list[Any] = []
-        for parameters in self._parameters:
-            before = self._nodes[-1:]
+        for parameters, earlier in zip(self._parameters, waits, strict=True):
+            before = [self._nodes[call] for call in earlier]
             self._nodes.append(_call(cu.cuGraphAddKernelNode, graph, before or None, len(before), parameters))
         self._instance = _call(cu.cuGraphInstantiate, graph, 0)
         weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphExecDestroy, self._instance))
 
     def update(self, index: int) -> None:
-        _call(cu.cuGraphExecKernelNodeSetParams, self._instance, self._nodes[index], self._parameters[index])
+        if status := cu.cuGraphExecKernelNodeSetParams(self._instance, self._nodes[index], self._parameters[index])[0]:
+            raise _failure("cuGraphExecKernelNodeSetParams", status)
 
     def launch(self) -> None:
-        _call(cu.cuGraphLaunch, self._instance, self._stream)
+        if status := cu.cuGraphLaunch(self._instance, self._stream)[0]:
+            raise _failure("cuGraphLaunch", status)
 
 
 def _node_parameters(call: Call) -> Any:

@@ -31,7 +31,7 @@ class Call:
 
 
 class Graph(ABC):
-    """A chain of calls that starts as one launch. It holds a copy of each call's arguments."""
+    """Calls that start as one launch. It holds a copy of each call's arguments."""
 
     @abstractmethod
     def update(self, index: int) -> None:
@@ -78,8 +78,8 @@ class Driver(ABC):
             for _ in range(len(self.dropped)):
                 self.dropped.pop(0)()
 
-    def graph(self, calls: Sequence[Call]) -> Graph | None:
-        """The calls as a graph, if the binding has graphs."""
+    def graph(self, calls: Sequence[Call], waits: Sequence[Sequence[int]]) -> Graph | None:
+        """The calls as a graph, if the binding has graphs. `waits` has the earlier calls that each must follow."""
         return None
 
     @abstractmethod

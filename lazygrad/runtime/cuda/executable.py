@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lazygrad.runtime.arguments import ArgumentTable
+from lazygrad.runtime.cuda.dependencies import dependencies
 from lazygrad.runtime.cuda.driver import Call, Driver, Graph
 from lazygrad.runtime.cuda.libcuda import TENSOR_MAP_BYTES, tensor_map_encoder
 from lazygrad.runtime.device import Executable
@@ -14,6 +15,7 @@ from lazygrad.runtime.launch import Launch, TensorMap
 from lazygrad.runtime.memory import Buffer
 
 RUNS_BEFORE_GRAPH = 2  # building a graph costs several runs, and many plans run only once
+OVERLAP_KERNELS = True  # in a graph, a kernel waits only for those whose bytes it shares. If not, they form a chain.
 
 
 class CudaExecutable(Executable):
@@ -47,7 +49,7 @@ class CudaExecutable(Executable):
         if self._table.changed:
             self._follow_changes()
         if self._runs == RUNS_BEFORE_GRAPH and len(self._calls) > 1:
-            self.graph = self._driver.graph(self._calls)
+            self.graph = self._driver.graph(self._calls, self._waits())
         self._runs += 1
 
     def launch(self) -> None:
@@ -57,12 +59,17 @@ class CudaExecutable(Executable):
             for start in self._launchers:
                 start()
 
+    def _waits(self) -> list[list[int]]:
+        if OVERLAP_KERNELS:
+            return dependencies([call.launch for call in self._calls])
+        return [[], *([earlier] for earlier in range(len(self._calls) - 1))]
+
     def _follow_changes(self) -> None:
         values, changed = self._table.values, self._table.changed
-        for argument in self._encoders.keys() & changed:
+        for argument in self._encoders.keys() & changed if self._encoders else ():
             self._encoders[argument](values[argument])
         if self.graph is not None:
-            for call in set(map(self._owners.__getitem__, changed)):
+            for call in {self._owners[argument] for argument in changed}:
                 self.graph.update(call)
         changed.clear()
 

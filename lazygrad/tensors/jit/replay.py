@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from sys import getrefcount
 from typing import Any, NamedTuple
 
 from lazygrad.engine import recorder
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.outline import Outline
+from lazygrad.engine.picking import picker
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
@@ -20,16 +20,13 @@ from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.numbers import same_number
 from lazygrad.tensors.jit.trace import Border, Feed, kind_of
 
-_cell, _value, _buffer_of_cell = map(attrgetter, ("_cell", "value", "value.buffer"))
-plain_kind = attrgetter("_spec", "_requires_grad", "_chain", "_result_of")  # enough, with no view and no history
 
-
-def _references(cells: list[Cell]) -> tuple[int, ...]:
+def _references(cells: Sequence[Cell]) -> list[int]:
     """The reference counts of the cells' values, and then of their buffers."""
-    return *map(getrefcount, map(_value, cells)), *map(getrefcount, map(_buffer_of_cell, cells))
+    return [getrefcount(x.value) for x in cells] + [getrefcount(x.value.buffer) for x in cells]
 
 
-_SOLE_OWNER = _references([Cell(Lazy.holding(None, object()))])  # type: ignore[arg-type]
+_SOLE_OWNER = tuple(_references([Cell(Lazy.holding(None, object()))]))  # type: ignore[arg-type]
 
 
 def sharing(cells: list[Cell]) -> list[int]:
@@ -59,22 +56,23 @@ class Job:
         self._picks = numbers.picks
         self._leaves = leaves  # places among the buffers
         self._spent = spent  # those of them that the step replaces
-        self._references: tuple[int, ...] | None = None
+        self._pick_leaves, self._pick_spent = picker(leaves), picker(spent)
+        self._references: list[int] | None = None
 
     def choose_donations(self, cells: list[Cell]) -> None:
         """A buffer is overwritten only if nothing else, such as an earlier result or a clone, still shows it."""
-        references = _references(list(map(cells.__getitem__, self._spent)))
+        references = _references(self._pick_spent(cells))
         if references != self._references:
             counts = zip(references, references[len(self._spent) :], strict=False)
             free = {place for place, count in zip(self._spent, counts, strict=True) if count == _SOLE_OWNER}
             donated = tuple(place in free for place in self._leaves)
             self.outline, self._references = Outline.of(self.outline.steps, self.outline.outputs, donated), references
 
-    def run(self, buffers: list[Any], fed: list[Any]) -> list[Any]:
+    def run(self, buffers: list[Any], fed: list[Any]) -> Sequence[Any]:
         numbers = self.numbers
         for place, origin in self._picks:
             numbers[place] = fed[origin]
-        return recorder.plans.find(self, self.device).run(list(map(buffers.__getitem__, self._leaves)), numbers)
+        return recorder.plans.find(self, self.device).run(self._pick_leaves(buffers), numbers)
 
 
 class Recipe(NamedTuple):
@@ -120,7 +118,8 @@ class Conditions:
                 return None
             if is_present:
                 tensors.append(gradient)
-        kinds, cells = list(map(plain_kind, tensors)), list(map(_cell, tensors))
+        cells = [x._cell for x in tensors]
+        kinds = [(x._spec, x._requires_grad, x._chain, x._result_of) for x in tensors]
         for place in self.unusual:
             kinds[place] = kind_of(tensors[place])
         is_shared_alike = len(set(cells)) == len(cells) if self.sharing is None else sharing(cells) == self.sharing
@@ -150,8 +149,9 @@ class Replay:
             fed += feed(tensors, numbers)
         for owner, name, switch in self.conditions.guards.switches:
             setattr(owner, name, switch)
-        if not all(map(_buffer_of_cell, cells)):
-            recorder.flush(list(map(_value, cells)))
+        for cell in cells:
+            if cell.value.buffer is None:
+                recorder.flush([x.value for x in cells])
         for place, _ in self.gradients:
             if place < len(tensors):
                 tensors[place]._grad = None  # so that the new one can have its memory
@@ -159,14 +159,14 @@ class Replay:
         for place, spec in self.new_cells:
             cells.append(Cell(Lazy.holding(spec, buffers[place])))
         self._finish_tensors(tensors, cells, fed)
-        results = list(map(tensors.__getitem__, self.result_tensors))
+        results = [tensors[place] for place in self.result_tensors]
         return trees.build(self.result, results, self.result_numbers.traced and self.result_numbers.given(fed))
 
     def _compute(self, cells: list[Cell], fed: list[Any]) -> list[Any]:
         with recorder.lock:
             for job in self.jobs:
                 job.choose_donations(cells)
-            buffers = [*map(_buffer_of_cell, cells), *self.constants]
+            buffers = [x.value.buffer for x in cells] + self.constants
             for job in self.jobs:
                 buffers += job.run(buffers, fed)
         for place, new, spec, increase in self.writes:

@@ -143,10 +143,13 @@ class Trace:
     def repeat(self, action: Callable[..., Any], *arguments: Any) -> None:
         """Do something to Python's state, now and at each replay."""
         places = {id(x): place for place, x in enumerate(self.numbers) if type(x) is Followed}
-        picks = [places.get(id(x)) for x in arguments]
+        picks = [(position, places[id(x)]) for position, x in enumerate(arguments) if id(x) in places]
+        given = list(arguments)
 
         def again(tensors: Sequence[Any], numbers: Sequence[Any]) -> tuple[()]:
-            action(*[x if place is None else numbers[place] for x, place in zip(arguments, picks, strict=True)])
+            for position, place in picks:
+                given[position] = numbers[place]
+            action(*given)
             return ()
 
         if any(isinstance(x, TensorBase) for x in arguments):
