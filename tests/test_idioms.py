@@ -8,7 +8,6 @@ import pytest
 from oracle import compare, noise, raised
 
 import lazygrad
-from lazygrad.amp import custom
 
 IDIOMS = {
     "reversed": lambda T, x: reversed(x),
@@ -74,23 +73,26 @@ def test_cuda_reports_its_memory(device):
     cuda.synchronize()
     before, x = cuda.memory_allocated(), lazygrad.tensor(np.zeros(1 << 20, np.uint8), device=device)
     assert cuda.memory_allocated() - before == x.nbytes
+    cuda.reset_peak_memory_stats()
+    del x
+    assert cuda.max_memory_allocated() - cuda.memory_allocated() == 1 << 20
     assert cuda.memory_allocated() <= cuda.memory_reserved() < cuda.get_device_properties().total_memory
 
 
 @pytest.mark.parametrize("cast", [None, "float32"])
 def test_a_function_follows_autocast(cast):
     def program(T, device):
-        amp, seen = custom if T is lazygrad else T.amp, []
+        seen = []
 
         class Product(T.autograd.Function):
             @staticmethod
-            @amp.custom_fwd(device_type="cpu", cast_inputs=cast and getattr(T, cast))
+            @T.amp.custom_fwd(device_type="cpu", cast_inputs=cast and getattr(T, cast))
             def forward(ctx, x):
                 seen.append((x.dtype, T.is_autocast_enabled("cpu")))
                 return x * 2
 
             @staticmethod
-            @amp.custom_bwd(device_type="cpu")
+            @T.amp.custom_bwd(device_type="cpu")
             def backward(ctx, g):
                 seen.append((g.dtype, T.is_autocast_enabled("cpu")))
                 return g * 2

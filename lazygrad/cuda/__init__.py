@@ -78,6 +78,14 @@ def memory_allocated(device: DeviceLike = None) -> int:
     return memory_reserved(device) - _open(device).pool.idle_bytes if is_available() else 0
 
 
+def max_memory_allocated(device: DeviceLike = None) -> int:
+    return _open(device).pool.peak_bytes if is_available() else 0
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    _open(device).pool.peak_bytes = memory_allocated(device)
+
+
 def memory_reserved(device: DeviceLike = None) -> int:
     return _open(device).pool.reserved_bytes if is_available() else 0
 

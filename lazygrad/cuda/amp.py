@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from lazygrad import amp
-from lazygrad.amp import custom
 from lazygrad.graph import dtypes
 
 
@@ -21,8 +20,8 @@ class GradScaler(amp.GradScaler):
 
 
 def custom_fwd(fwd: Callable[..., Any] | None = None, *, cast_inputs: dtypes.DType | None = None) -> Callable[..., Any]:
-    return custom.custom_fwd(fwd, device_type="cuda", cast_inputs=cast_inputs)
+    return amp.custom_fwd(fwd, device_type="cuda", cast_inputs=cast_inputs)
 
 
 def custom_bwd(bwd: Callable[..., Any]) -> Callable[..., Any]:
-    return custom.custom_bwd(bwd, device_type="cuda")
+    return amp.custom_bwd(bwd, device_type="cuda")
