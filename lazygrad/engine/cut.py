@@ -21,10 +21,11 @@ def cheapest_cut(wanted: Collection[int], operands: Operands, costs: Mapping[int
         sources, sinks = [x for x in region if x not in operands], [x for x in region if x in wanted]
         if not sources:
             continue
-        if len(region) > len(sources) + 1:
-            kept.update(_minimum_cut({x: needs[x] for x in region}, sources, sinks, costs))
-        else:  # one call, which is not worth importing a library for
-            kept.update(min(sinks, sources, key=lambda side: sum(costs[x] for x in side)))
+        part = {x: needs[x] for x in region}
+        is_tree = len(sinks) == 1 and sum(map(len, part.values())) == len(part) - 1
+        kept.update(
+            _cut_tree(part, sinks[0], operands, costs) if is_tree else _minimum_cut(part, sources, sinks, costs)
+        )
     return kept
 
 
@@ -42,6 +43,18 @@ def _regions(needs: Operands) -> Iterator[list[int]]:
                 region.append(x)
                 stack += neighbours.pop(x)
         yield region
+
+
+def _cut_tree(needs: Operands, sink: int, operands: Operands, costs: Mapping[int, float]) -> list[int]:
+    """Most regions are trees, such as the sum that gives a gradient. They are not worth the import of networkx."""
+    order = [sink]
+    for x in order:  # which grows
+        order += needs[x]
+    best: dict[int, list[int]] = {}
+    for x in reversed(order):
+        earlier = [z for y in needs[x] for z in best.pop(y)]
+        best[x] = earlier if x in operands and sum(costs[z] for z in earlier) < costs[x] else [x]
+    return best[sink]
 
 
 def _minimum_cut(needs: Operands, sources: list[int], sinks: list[int], costs: Mapping[int, float]) -> list[int]:

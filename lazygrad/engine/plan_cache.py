@@ -6,8 +6,11 @@ size or number has differed within a family is a run-time argument in the plans 
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import struct
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +69,18 @@ def _seconds(bound: BoundPlan) -> float:
     return (flops / 5e10 + nbytes / 1e10) / target.cores + 1e-9
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A build makes many objects that live on, and Python's collector would go through them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class PlanCache:
     def __init__(self) -> None:
         self.entries: Recent[Any, _Entry] = Recent(MAX_ENTRIES)
@@ -115,7 +130,8 @@ class PlanCache:
         family.changing |= bits != family.bits
         extents = Extents([sizes] if exact else family.examples)
         start = time.perf_counter()
-        plan = Plan(assemble(work, extents.sizes, family.changing.tolist()), work.outline.donated, device)
+        with _without_collection():
+            plan = Plan(assemble(work, extents.sizes, family.changing.tolist()), work.outline.donated, device)
         report.built(plan, len(work.outline.signatures), reason, time.perf_counter() - start)
         variant = _Variant(plan, extents, ~family.changing, bits)
         family.variants = [*family.variants[1 - MAX_VARIANTS :], variant]

@@ -152,6 +152,12 @@ def upload(array: np.ndarray, dtype: DType, device: str) -> Lazy:
     return Lazy.holding(Spec.of(array.shape, dtype, device), open_device(device).upload(array))
 
 
+def zeros(spec: Spec) -> Lazy:
+    """Stored zeros, with a buffer of their own."""
+    thread.tape.new_bytes += spec.nbytes
+    return Lazy.holding(spec, open_device(spec.device).allocate_zeros(spec.nbytes))
+
+
 def check_readable() -> None:
     if thread.tape.trace is not None:
         raise RuntimeError(

@@ -8,12 +8,14 @@ from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple
 
+from lazygrad.engine.recorder import flush, zeros
+from lazygrad.engine.signature import Spec
 from lazygrad.graph import dtypes
 from lazygrad.graph.value import Value, where
 from lazygrad.optim.optimizer import Group, Optimizer, Params
 from lazygrad.optim.traced import untraced
 from lazygrad.tensors import faults
-from lazygrad.tensors.base import mode
+from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import ChangingFloat, Composite
 from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.tensor import Tensor
@@ -120,8 +122,13 @@ class FusedOptimizer(Optimizer):
                 state = self.state[p]
                 missing = [slot for slot in slots if not isinstance(state.get(slot), Tensor)]
                 for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
-                    shape, dtype = ((), dtypes.float32) if slot == "step" else (p.shape, p.dtype)
-                    state[slot] = allocate(shape, fill, dtype, p._spec.device)
+                    spec = Spec.of((), dtypes.float32, p._spec.device) if slot == "step" else p._spec
+                    state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
+
+    def _settle_parameters(self) -> None:
+        """Make the first step's plan that of the later ones. Equal values computed together would share a buffer."""
+        for cell in self._cells():
+            flush([cell.value], riders=False)
 
     def _recipe(self, group: Group) -> _Recipe:
         """It is worked out again only when a setting has been replaced."""
@@ -156,7 +163,7 @@ class FusedOptimizer(Optimizer):
         operands = self._operands(params, slots)
         if not all(map(isinstance, operands, repeat(Tensor))):
             self._make_state()
-            self._flush(riders=False)  # so that this step has the same plan as the later ones
+            self._settle_parameters()
             operands = self._operands(params, slots)
         overflow = None if self._overflow is None else self._overflow.to(device)
         status = faults.status(device)

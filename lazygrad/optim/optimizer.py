@@ -122,11 +122,10 @@ class Optimizer(Watched):
             if cell.value is not old:
                 (cell.value,) = _unless_faulty(faults.status(old.spec.device), wrap(cell.value), wrap(old))
 
-    def _flush(self, riders: bool = True) -> None:
+    def _flush(self) -> None:
         values = [cell.value for cell in self._cells()]
-        if riders:
-            values += [faults.status(device)._cell.value for device in {x.spec.device for x in values}]
-        recorder.flush(values, riders)
+        values += [faults.status(device)._cell.value for device in {x.spec.device for x in values}]
+        recorder.flush(values)
 
     def _tables(self) -> list[Any]:
         groups, states = vars(self).get("param_groups", []), vars(self).get("state", {})

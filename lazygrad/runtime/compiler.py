@@ -62,6 +62,7 @@ class Compiler(ABC):
                 uncached.append(source)
             else:
                 yield source, program, True
+        uncached.sort(key=lambda source: -len(source.text))  # so that no thread starts on a long one at the end
         for source, binary in zip(uncached, self._compile_all(uncached), strict=True):
             program = self.load(source, binary)
             disk_cache().write(self._key(source), binary)

@@ -53,6 +53,9 @@ class Device(ABC):
     def upload(self, array: np.ndarray) -> Buffer:
         """A new buffer with the bytes of a C-contiguous array, which the caller may change afterwards."""
 
+    def allocate_zeros(self, nbytes: int) -> Buffer:
+        return self.upload(np.zeros(nbytes, np.uint8))
+
     @abstractmethod
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
         """Wait for the device, and fill a C-contiguous array from the start of the buffer."""

@@ -50,6 +50,17 @@ def test_a_training_loop_settles(device, optimizer_name, total_in_place):
     assert 0 < total.item() / 200 < 0.8 * math.log(4)
 
 
+def test_the_first_step_builds_the_plan_of_the_later_ones():
+    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.LayerNorm(8)).to("cpu")
+    optimizer, x, plans = torch.optim.Adam(model.parameters()), noise(torch, "cpu", 4, 8).realize(), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        optimizer.step()
+        plans.append(counts()[1])
+    assert plans[0] == plans[2]
+
+
 def test_a_loop_with_its_own_update_and_no_read_settles(device):
     gc.collect()
     w, x, seen = noise(torch, device, 20, 20, grad=True), noise(torch, device, 32, 20, seed=1), []

@@ -35,6 +35,14 @@ def test_an_array_may_change_once_it_is_uploaded(machine, count, repeats):
         assert np.array_equal(read(machine, buffer), array - repeats + step)
 
 
+@pytest.mark.parametrize("count", [0, len(X)])
+def test_zeros_do_not_show_what_their_block_held(machine, count):
+    machine.upload(X[:count] + 1)
+    result = np.ones_like(X[:count])
+    machine.download(machine.allocate_zeros(result.nbytes), result)
+    assert not result.any()
+
+
 def test_copies_that_would_leave_their_memory_are_refused(machine):
     with pytest.raises(ValueError, match="C-contiguous"):
         machine.upload(X[::2])

@@ -52,6 +52,9 @@ class BindingsDriver(Driver):
     def copy_out(self, data: np.ndarray, address: int) -> None:
         _call(cu.cuMemcpyDtoHAsync, data.ctypes.data, address, data.nbytes, self.stream)
 
+    def clear(self, address: int, nbytes: int) -> None:
+        _call(cu.cuMemsetD8Async, address, 0, nbytes, self.stream)
+
     def load_module(self, cubin: bytes) -> Any:
         return _call(cu.cuModuleLoadData, cubin)
 

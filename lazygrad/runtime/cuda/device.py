@@ -49,6 +49,13 @@ class CudaDevice(Device):
             self._staging.upload(buffer.handle, data)
         return buffer
 
+    def allocate_zeros(self, nbytes: int) -> Buffer:
+        buffer = self.pool.allocate(nbytes)
+        if nbytes:
+            with self.driver:
+                self.driver.clear(buffer.handle, nbytes)
+        return buffer
+
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
         data = download_bytes(buffer, array)
         with self.driver:

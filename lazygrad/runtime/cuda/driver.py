@@ -108,6 +108,10 @@ class Driver(ABC):
         """Queue a copy from the device."""
 
     @abstractmethod
+    def clear(self, address: int, nbytes: int) -> None:
+        """Queue a fill with zeros."""
+
+    @abstractmethod
     def load_module(self, cubin: bytes) -> Any: ...
 
     @abstractmethod

@@ -56,6 +56,9 @@ class PyCudaDriver(Driver):
     def copy_out(self, data: np.ndarray, address: int) -> None:
         cu.memcpy_dtoh_async(data, address, self._stream)
 
+    def clear(self, address: int, nbytes: int) -> None:
+        cu.memset_d8_async(address, 0, nbytes, self._stream)
+
     def load_module(self, cubin: bytes) -> Any:
         module = cu.module_from_buffer(cubin)
         self._modules[id(module)] = module

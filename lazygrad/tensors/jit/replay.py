@@ -166,7 +166,7 @@ class Replay:
         with recorder.lock:
             for job in self.jobs:
                 job.choose_donations(cells)
-            buffers = [x.value.buffer for x in cells] + self.constants
+            buffers: list[Any] = [x.value.buffer for x in cells] + self.constants
             for job in self.jobs:
                 buffers += job.run(buffers, fed)
         for place, new, spec, increase in self.writes:
