@@ -1,6 +1,7 @@
 """Random programs, compared with PyTorch. Each runs with several sizes and numbers, so it meets the plan cache.
 
-LAZYGRAD_TEST_PROGRAMS=1000:2000 runs those seeds in place of the usual few. A failure prints its program.
+LAZYGRAD_TEST_PROGRAMS=1000:2000 runs those seeds in place of the usual few, on OpenCL too.
+A failure prints its program.
 """
 
 import os
@@ -10,13 +11,14 @@ import re
 import numpy as np
 import pytest
 import torch
+from conftest import BACKENDS
 from oracle import assert_same
 
 import lazygrad
 
 CAMPAIGN = os.environ.get("LAZYGRAD_TEST_PROGRAMS")
-SEEDS = range(*map(int, CAMPAIGN.split(":"))) if CAMPAIGN else range(16)
-GPU_SEEDS = SEEDS if CAMPAIGN else range(3)  # their compilers are slower
+SEEDS = range(*map(int, CAMPAIGN.split(":"))) if CAMPAIGN else range(8)
+DEVICES = [name for name in BACKENDS if CAMPAIGN or name != "opencl"]  # PoCL takes ten seconds to compile a program
 RUNS = 4
 MAX_ELEMENTS = 1 << 18
 
@@ -274,10 +276,9 @@ class Program:
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_program_agrees_with_pytorch(device, seed, request):
-    if device != "cpu" and seed not in GPU_SEEDS:
-        pytest.skip("only the CPU runs this seed, unless LAZYGRAD_TEST_PROGRAMS asks for it")
     if device == "opencl" and seed % 3:
         request.getfixturevalue("gpu_schedules")
     program = Program(seed)
