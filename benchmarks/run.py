@@ -1,7 +1,7 @@
 """Time the workloads: run.py DEVICE MODE[,MODE...] [WORKLOAD...]
 
 PyTorch's modes: eager, compile, graphs, tuned, and captured (a whole eager training step in
-one CUDA graph). lazygrad's is lazy. The modes of a workload run back to
+one CUDA graph). lazygrad's: lazy (undecorated) and jit. The modes of a workload run back to
 back, so their ratios hold on a noisy machine. Prints a JSON line each. `differs` is the relative
 distance of sampled results from the first mode's. `first_s` is cold only with empty caches.
 """
@@ -16,6 +16,7 @@ import time
 import numpy as np
 from workloads import SOURCE, WORKLOADS, Train
 
+OURS = ("lazy", "jit")
 COMPILE = {"compile": "default", "graphs": "reduce-overhead", "tuned": "max-autotune-no-cudagraphs"}
 
 
@@ -58,7 +59,9 @@ def stepper(T, mode, work):
     step, args = (train, ()) if isinstance(work, Train) else (kernel, work.args)
     if mode == "captured":
         return capture(T, step, work.optimizer)
-    if mode == "lazy":
+    if mode == "jit":
+        step = T.jit(step)
+    if mode in OURS:
         return lambda: T.realize(*step(*args))
     return lambda: step(*args)
 
@@ -69,9 +72,9 @@ def sample(outputs):
 
 
 def measure(name, dev, mode, seconds=0.15):
-    T = importlib.import_module("lazygrad" if mode == "lazy" else "torch")
+    T = importlib.import_module("lazygrad" if mode in OURS else "torch")
     SOURCE.seed(0)
-    if mode == "lazy":
+    if mode in OURS:
         work, sync = WORKLOADS[name](T, dev), T.synchronize
         T.realize(*getattr(work, "args", ()), *(g for g in getattr(work, "grads", ()) if g is not None))
     else:

@@ -9,6 +9,7 @@ from lazygrad.engine import plan, plan_cache, recorder
 from lazygrad.graph.target import H100
 from lazygrad.runtime.backends import device_count, open_device
 from lazygrad.runtime.launch import Source
+from lazygrad.settings import settings
 
 BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
 _compiled_for_cuda = set()
@@ -44,6 +45,23 @@ def gpu_schedules(device, monkeypatch):
     """OpenCL on a CPU gets the tiles and barriers of a real GPU, which it otherwise goes without."""
     opened = open_device(device)
     monkeypatch.setattr(opened, "target", dataclasses.replace(opened.target, emulates_threads=False))
+
+
+@pytest.fixture(params=["newest", "mma", "plain"])
+def each_path(request, device, monkeypatch):
+    """A CUDA card also takes the templates of older ones. It gives the name of the path."""
+    opened, older = open_device(device), {"mma": 80, "plain": 75}.get(request.param)
+    if older and opened.target.capability <= older:
+        pytest.skip("only a newer CUDA card has a second way to run this path")
+    if older:
+        monkeypatch.setattr(opened, "target", dataclasses.replace(opened.target, capability=older))
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def without_tf32(monkeypatch):
+    """The oracle runs on the CPU, where float32 convolutions keep all their digits."""
+    monkeypatch.setattr(settings, "numerics", settings.numerics._replace(tf32_convolution=False))
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ INF, NAN = float("inf"), float("nan")
 
 # float algebra
 
+
 def case_zero_product_keeps_nan(T):
     """Multiplying by zero, self-subtraction and self-division give NaN where IEEE arithmetic does."""
     x = T.tensor([2.5, INF, -INF, NAN, 0.0])
@@ -30,12 +31,13 @@ def case_scalar_constants_are_exact(T):
     """Python scalars keep full float32 precision and may be infinite or NaN."""
     a = np.random.default_rng(1).standard_normal(200).astype(np.float32)
     x = T.tensor(a)
-    exact = [(x * c).tolist() == (a * np.float32(c)).tolist() for c in (2 / 7, 96 ** -0.5, 1 + 2 ** -23)]
+    exact = [(x * c).tolist() == (a * np.float32(c)).tolist() for c in (2 / 7, 96**-0.5, 1 + 2**-23)]
     head = x[:6]
     return exact, head.masked_fill(head < 0, -INF) + 1, head.masked_fill(head > 0, NAN) * 2
 
 
 # integers
+
 
 def case_integer_division_signs(T):
     """Floor division and remainder round down, while trunc mode and fmod round toward zero."""
@@ -59,12 +61,18 @@ def case_values_and_sizes_past_32_bits(T):
 
 # padding and views feeding reductions
 
+
 def case_pad_then_reduce(T):
     """Padding holds its fill value regardless of the operations before or after it."""
     F = T.nn.functional
     x = T.tensor([[0.5, 2.0, 4.0], [1.0, 8.0, 0.25]])
-    return (F.pad(x.exp(), (2, 1)).sum(1), F.pad(x, (2, 1)).exp().sum(1), F.pad(1 / x, (1, 1)).sum(1),
-            F.pad(-x, (0, 1)).amax(1), F.pad(x, (0, 2), value=7.0)[:, -1])
+    return (
+        F.pad(x.exp(), (2, 1)).sum(1),
+        F.pad(x, (2, 1)).exp().sum(1),
+        F.pad(1 / x, (1, 1)).sum(1),
+        F.pad(-x, (0, 1)).amax(1),
+        F.pad(x, (0, 2), value=7.0)[:, -1],
+    )
 
 
 def case_reduce_over_permuted_view(T):
@@ -77,13 +85,15 @@ def case_reduce_over_permuted_view(T):
 
 # casts
 
+
 def case_narrowing_cast_rounds(T):
     """A cast to a narrower type rounds or overflows even when it is widened again at once."""
-    x = T.tensor([1.0 + 2 ** -12, 2051.0, 0.3, -77.7, 70000.0])
+    x = T.tensor([1.0 + 2**-12, 2051.0, 0.3, -77.7, 70000.0])
     return (x.half().float() - x) * 4096, (x.to(T.bfloat16).float() - x) * 4096, x.int().float()
 
 
 # in-place updates and aliasing
+
 
 def case_result_ignores_later_update(T):
     """A result reflects its inputs at the time of the call, whatever order results are read in."""
@@ -131,6 +141,7 @@ def case_equal_results_are_separate(T):
 
 # host data
 
+
 def case_source_array_changed_later(T):
     """Changing a source array affects neither a copy made from it nor results already requested."""
     a = np.arange(512, dtype=np.float32)
@@ -141,6 +152,7 @@ def case_source_array_changed_later(T):
 
 
 # random numbers
+
 
 def case_random_draws_are_distinct(T):
     """Identical random calls give different values, and one draw has the same value in every use."""
@@ -165,6 +177,7 @@ def case_dropout_is_fresh_each_step(T):
 
 # gradients
 
+
 def case_grad_of_tied_maximum(T):
     """Tied values share the gradient evenly in amax and in the elementwise maximum."""
     x = T.tensor([[6.0, 6.0, 1.0, 6.0], [2.0, 5.0, 5.0, 0.0]], requires_grad=True)
@@ -185,7 +198,7 @@ def case_grad_of_pooling_flat_window(T):
 def case_grad_at_zero_power_and_product(T):
     """Powers and products have finite gradients at zero where the derivative exists."""
     x = T.tensor([0.0, -1.5, 4.0], requires_grad=True)
-    grads = [T.autograd.grad((x ** p).sum(), x)[0] for p in (0, 1, 2, 3.0)]
+    grads = [T.autograd.grad((x**p).sum(), x)[0] for p in (0, 1, 2, 3.0)]
     return grads, T.autograd.grad(x.prod(), x)[0]
 
 
@@ -218,8 +231,9 @@ def case_grad_of_padding_row(T):
 def case_grad_of_broadcast_operands(T):
     """Gradients of broadcast operands are summed back to each operand's own shape."""
     rng = np.random.default_rng(4)
-    a, b, c = (T.tensor(rng.standard_normal(s).astype(np.float32), requires_grad=True)
-               for s in ((3, 1, 4), (3, 1), (1,)))
+    a, b, c = (
+        T.tensor(rng.standard_normal(s).astype(np.float32), requires_grad=True) for s in ((3, 1, 4), (3, 1), (1,))
+    )
     s = T.tensor(1.5, requires_grad=True)
     ((a * b + c) * s).sum().backward()
     return a.grad, b.grad, c.grad, s.grad
@@ -236,6 +250,7 @@ def case_grad_through_overwrite_twice(T):
 
 
 # accumulation and numerical stability
+
 
 def case_half_precision_reductions(T):
     """Half-precision sums and means accumulate in a wider type and round once."""
@@ -262,6 +277,7 @@ def case_saturated_activations(T):
 
 # empty and zero-dimensional tensors
 
+
 def case_reductions_over_nothing(T):
     """Empty reductions give their identity, the mean is NaN, and the maximum is an error."""
     e = T.zeros(3, 0)
@@ -277,11 +293,18 @@ def case_zero_dim_type_promotion(T):
     """A zero-dimensional tensor widens a result only when it is of a higher kind."""
     half, small = T.tensor([1.0, 2.0], dtype=T.float16), T.tensor([1, 2], dtype=T.int32)
     f, i = T.tensor(2.5), T.tensor(3)
-    return ((half * f).dtype == T.float16, (small + i).dtype == T.int32, (small * f).dtype == T.float32,
-            (half * f.reshape(1)).dtype == T.float32, small * f, (f * i).dim())
+    return (
+        (half * f).dtype == T.float16,
+        (small + i).dtype == T.int32,
+        (small * f).dtype == T.float32,
+        (half * f.reshape(1)).dtype == T.float32,
+        small * f,
+        (f * i).dim(),
+    )
 
 
 # masking
+
 
 def case_softmax_with_masked_entries(T):
     """Masked entries get zero weight, and a fully masked row is NaN without affecting other rows."""
@@ -292,6 +315,7 @@ def case_softmax_with_masked_entries(T):
 
 
 # errors
+
 
 def case_index_out_of_range_raises(T):
     """An index past the end raises IndexError, whether it is a number or a tensor."""
@@ -307,6 +331,7 @@ def case_index_out_of_range_raises(T):
 
 
 # values that change between steps
+
 
 def case_learning_rate_changes_each_step(T):
     """A Python scalar that changes on every step takes effect on that step."""
@@ -324,6 +349,7 @@ def case_learning_rate_changes_each_step(T):
 
 
 # large graphs
+
 
 def case_long_chain_with_backward(T):
     """A chain of thousands of operations evaluates and differentiates."""

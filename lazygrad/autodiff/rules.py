@@ -136,6 +136,8 @@ RULES: dict[Op, Rule] = {
     Op.RINT: _flat,
     Op.COPYSIGN: lambda g, y, a, b: [g * m.sign(a) * m.copysign(1, b)],
     Op.SQRT: lambda g, y, x: [g / (2 * y)],
+    Op.FAST_EXP2: lambda g, y, x: [g * y * math.log(2)],
+    Op.FAST_RECIPROCAL: lambda g, y, x: [-g * y * y],
     Op.EXP: lambda g, y, x: [g * y],
     Op.EXPM1: lambda g, y, x: [g * (y + 1)],
     Op.LOG: lambda g, y, x: [g / x],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from lazygrad.codegen import vector_math
@@ -22,7 +23,7 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return _cast(b, x, dtype)
     if op in (Op.MAX, Op.MIN):
         y = args[1]
-        if dtype is float32 and b.target.backend == "cuda" and b.target.capability >= 80:
+        if dtype is float32 and b.target.has_mma:
             return b.op(op, x, y)
         if not dtype.is_floating_point or (y.constant is not None and y.constant == y.constant):
             return b.select(x < y if op is Op.MAX else y < x, y, x)
@@ -31,6 +32,10 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return b.select(x < 0, -x, x)
     if op in (Op.DIV, Op.REM) and not dtype.is_floating_point:
         return _divide(b, op, x, args[1])
+    if op is Op.FAST_EXP2 and b.target.backend != "cuda":
+        return _compute(b, Op.EXP, [x * math.log(2)], dtype)
+    if op is Op.FAST_RECIPROCAL and b.target.backend != "cuda":
+        return b.op(Op.DIV, 1, x)
     if op in vector_math.FUNCTIONS and dtype is float32 and not b.target.is_gpu:
         return vector_math.FUNCTIONS[op](x)
     return b.op(op, *args, dtype=dtype)
@@ -56,7 +61,7 @@ def _cast(b: Builder, x: Reg, dtype: DType) -> Reg:
         return b.cast(b.cast(x, int64), dtype)  # so that it wraps, as it does in PyTorch
     if x.dtype is bfloat16:
         return b.bitcast(_bits_of_half(x) << 16, float32)
-    if dtype is bfloat16 and not (target.backend == "cuda" and target.capability >= 80):
+    if dtype is bfloat16 and not target.has_mma:
         bits = b.bitcast(x, uint32)
         return _half_of_bits(b.select(b.op(Op.NE, x, x), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16), dtype)
     native = target.is_gpu or not target.features.isdisjoint({"f16c", "neon"})

@@ -130,9 +130,9 @@ class Builder:
     def assign(self, variable: Reg, value: Reg) -> None:
         self.add(ir.Assign(variable, self.splat(value, variable.lanes)))
 
-    def array(self, name: str, dtype: DType, space: str, length: int) -> Array:
-        start = -(-max((x.end for x in self.arrays if x.space == space), default=0) // 128) * 128
-        self.arrays.append(Array(self.fresh(name), dtype, space, length, start=start))
+    def array(self, name: str, dtype: DType, space: str, length: int, alignment: int = 16) -> Array:
+        end, step = max((x.end for x in self.arrays if x.space == space), default=0), max(alignment, 64)
+        self.arrays.append(Array(self.fresh(name), dtype, space, length, True, -(-end // step) * step, alignment))
         return self.arrays[-1]
 
     def comment(self, text: str) -> None:
@@ -158,3 +158,14 @@ class Builder:
         with self.inside(statement.body):
             yield
         self.add(statement)  # last, so that what was hoisted out of it comes first
+
+    def branches(self, condition: Reg | None) -> Iterator[bool]:
+        """An `if` with an `else`. The caller writes each branch when its truth is yielded."""
+        if condition is None:
+            yield True
+            return
+        statement = ir.If(condition)
+        for truth, body in ((True, statement.body), (False, statement.otherwise)):
+            with self.inside(body):
+                yield truth
+        self.add(statement)

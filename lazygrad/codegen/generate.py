@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.cpu import gemm as cpu_gemm
 from lazygrad.codegen.cpu import loops as cpu
+from lazygrad.codegen.gpu import attention, mma, reduce
 from lazygrad.codegen.gpu import gemm as gpu_gemm
-from lazygrad.codegen.gpu import hopper, mma
 from lazygrad.codegen.gpu import loops as gpu
+from lazygrad.codegen.gpu.hopper import attention as hopper_attention
+from lazygrad.codegen.gpu.hopper import gemm as hopper_gemm
 from lazygrad.codegen.render import c, dialects, llvm
+from lazygrad.codegen.reuse import Pattern, pattern
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes
 from lazygrad.graph.index import Index
 from lazygrad.graph.target import SCRATCH_BYTES, Target
 from lazygrad.schedule.loop import Loop, count, extents
 from lazygrad.schedule.terms import Buffer
+from lazygrad.schedule.tiling import choose_tiling
+from lazygrad.settings import settings
 
 Schedule = Callable[[Writer, Loop], None]
 _CPU: dict[str, Schedule] = {
@@ -27,11 +33,26 @@ _CPU: dict[str, Schedule] = {
     "scatter": cpu.write_scatter,
     "contract": cpu_gemm.write_gemm,
 }
+_GEMMS = {"plain": gpu_gemm.write_gemm, "mma": mma.write_gemm, "wgmma": hopper_gemm.write_gemm}
+
+
+def _write_gemm(b: Writer, loop: Loop) -> None:
+    if b.target.emulates_threads:
+        return gpu_gemm.write_gemm_without_barriers(b, loop)
+    tiling = choose_tiling(loop, b.target)
+    return _GEMMS[tiling.template](b, loop, tiling)
+
+
+def _write_attention(b: Writer, loop: Loop) -> None:
+    (hopper_attention if hopper_attention.applies(loop, b.target) else attention).write_attention(b, loop)
+
+
 _GPU: dict[str, Schedule] = {
     "map": gpu.write_map,
-    "reduce": gpu.write_reduce,
+    "reduce": reduce.write_reduce,
     "scatter": gpu.write_scatter,
-    "contract": gpu_gemm.write_gemm,
+    "contract": _write_gemm,
+    "attention": _write_attention,
 }
 _PRINTERS: dict[str, Callable[[ir.Kernel], str]] = {
     "llvm": llvm.render,
@@ -39,6 +60,7 @@ _PRINTERS: dict[str, Callable[[ir.Kernel], str]] = {
     "opencl": lambda kernel: c.render(kernel, dialects.OPENCL),
 }
 EXTENSIONS = {"llvm": "ll", "cuda": "cu", "opencl": "cl"}
+MAX_REMEMBERED = 1024  # kernels
 
 
 @dataclass(frozen=True)
@@ -51,25 +73,29 @@ class Generated:
     shared_bytes: int  # that the launch must ask for
 
 
+_written: dict[Any, tuple[Pattern, Generated]] = {}  # those used longest ago first
+
+
 def generate(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Generated:
     """`home` gives the buffer whose memory each buffer lives in."""
+    wanted = pattern(loop, home)
+    key = wanted.key, target, settings.numerics
+    first, kernel = _written[key] = _written.pop(key) if key in _written else (wanted, _write(loop, home, target))
+    if len(_written) > MAX_REMEMBERED:
+        del _written[next(iter(_written))]
+    return replace(kernel, arguments=tuple(first.renamed(x, wanted) for x in kernel.arguments))
+
+
+def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Generated:
     if not target.float64 and any(term.dtype is dtypes.float64 for term in loop.terms):
         raise RuntimeError(f"{', '.join(loop.names)}: this OpenCL device has no float64. Use float32, or the CPU.")
     writer = Writer(target, home, loop.writes)
-    _schedule(loop, target)(writer, loop)
+    (_GPU if target.is_gpu else _CPU)[loop.kind](writer, loop)
     kernel = writer.finish(_name(loop), _heading(loop, writer))
     ir.verify(kernel)
     assert kernel.nbytes("scratch") <= SCRATCH_BYTES
     source, shared = _PRINTERS[target.backend](kernel), c.dynamic_shared_bytes(kernel)
     return Generated(kernel.name, source, tuple(kernel.parameters), kernel.blocks, kernel.threads, shared)
-
-
-def _schedule(loop: Loop, target: Target) -> Schedule:
-    if loop.kind == "contract" and target.emulates_threads:
-        return gpu_gemm.write_gemm_without_barriers
-    if loop.kind == "contract" and mma.applies(loop, target):
-        return hopper.write_gemm if hopper.applies(loop, target) else mma.write_gemm
-    return (_GPU if target.is_gpu else _CPU)[loop.kind]
 
 
 def _words(loop: Loop) -> list[str]:
@@ -84,8 +110,11 @@ def _name(loop: Loop) -> str:
 def _heading(loop: Loop, writer: Writer) -> list[str]:
     if loop.kind == "contract":
         shape = "batch {}, m {}, n {}, k {}".format(*map(count, (*loop.roles, loop.inner)))
+    elif loop.kind == "attention":
+        shape = "batch {}, {} rows, {} features, {} keys".format(*map(count, (*loop.roles, loop.inner)))
     else:
         shape = f"over {extents(loop.outer)}" + f", with rows of {extents(loop.inner)}" * bool(loop.inner)
+    shape += f", in {loop.parts} parts" * (loop.parts > 1)
     blocks, threads = writer.launch_size
     launch = f"{blocks} blocks of {threads} threads" if writer.target.is_gpu else f"{blocks} tasks"
     listed = [

@@ -27,6 +27,10 @@ SHUFFLE = "shuffle"  # two vectors; a position in their concatenation for each l
 PACK = "pack"  # a scalar for each lane
 ADDRESS = "address"  # ; an array in CUDA's shared memory
 EXCHANGE = "exchange"  # the value in the thread of this warp whose number differs by an exclusive or; its mask
+UNIFORM = "uniform"  # a value that all threads of a warp have alike, in a form that tells the compiler so
+FAST_TANH = "fast_tanh"  # one instruction of CUDA, good to 11 bits
+TF32 = "to_tf32"  # a float, rounded to the 10 bits that tensor cores read
+PAIR = "pair"  # two floats, rounded into the halves of an int32; their dtype
 
 
 def _operator(op: Op) -> Any:
@@ -74,6 +78,7 @@ class Array:
     length: Index
     written: bool = True
     start: int = 0  # in bytes, within shared or scratch memory
+    alignment: int = 16
 
     @property
     def end(self) -> int:
@@ -140,20 +145,32 @@ class Barrier:
 
 
 class Element(NamedTuple):
-    """Of a private array."""
+    """Its address."""
 
     array: Array
     place: Reg
 
 
+class Span(NamedTuple):
+    """Neighbouring registers of a private array."""
+
+    first: Element
+    length: int
+
+
 @dataclass
 class Instruction:
-    """One PTX instruction. Its operands are numbered: the elements that it writes or updates, then the arguments."""
+    """PTX, printed as a function. Its operands are numbered: the registers that it sets or updates, then the rest."""
 
+    name: str
     text: str
-    args: Sequence[Reg | Array]
-    results: Sequence[Element] = ()
-    updated: Sequence[Element] = ()
+    args: Sequence[Reg | Array | Element]
+    results: Span | None = None
+    updated: Span | None = None
+
+    @property
+    def arguments(self) -> list[Reg | Array | Element]:
+        return [*(span.first for span in (self.results, self.updated) if span), *self.args]
 
 
 @dataclass
@@ -195,6 +212,8 @@ class Kernel:
     thread: Reg
     blocks: Index
     threads: int
+    resident: int = 0  # blocks that must fit on a multiprocessor, if that matters
+    cluster: int = 1  # blocks that run together, and can write to each other's shared memory
 
     def nbytes(self, space: str) -> int:
         return max((x.end for x in self.arrays if x.space == space), default=0)
@@ -216,7 +235,7 @@ def blocks_of(statement: Statement) -> Sequence[list[Statement]]:
 def operands(statement: Statement) -> list[Reg]:
     fields = [x for name, x in vars(statement).items() if name != "result"] + list(getattr(statement, "args", ()))
     if isinstance(statement, Instruction):
-        fields += [x.place for x in (*statement.results, *statement.updated)]
+        fields += [x.place for x in statement.arguments if isinstance(x, Element)]
     return [x for x in fields if isinstance(x, Reg)]
 
 

@@ -35,7 +35,10 @@ class Point:
 
     def at(self, variables: Sequence[Expr], position: Index, mask: Conditions = ()) -> Point:
         """This point, with more variables placed at a row-major position."""
-        return Point(self.writer, self.values | spread(variables, position), self.mask + mask, self.given)
+        return type(self)(self.writer, self.values | spread(variables, position), self.mask + mask, self.given)
+
+    def give(self, term: Term, value: Val) -> None:
+        self.given[term] = self.found[term] = value
 
     def index(self, x: Index) -> Index:
         b, values = self.writer, dict(self.values)
@@ -111,7 +114,7 @@ def sweeps(loop: Loop) -> tuple[list[Sweep], list[Store]]:
     per_row = [store for store in loop.stores if index.variables(store.offset).isdisjoint(loop.inner)]
     passes = [
         Sweep(
-            [term for term in loop.terms if term.op is Op.REDUCE and after[term] == done + 1],
+            [term for term in loop.find(Op.REDUCE) if after[term] == done + 1],
             [store for store in loop.stores if store not in per_row and after[store.value] == done],
         )
         for done in range(max(after.values()) + 1)

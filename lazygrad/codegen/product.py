@@ -2,70 +2,47 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Val
 from lazygrad.codegen.point import Point
-from lazygrad.graph import index
 from lazygrad.graph.dtypes import DType
-from lazygrad.graph.index import Expr, Index
+from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
-from lazygrad.schedule import terms
-from lazygrad.schedule.loop import Loop, count, footprint, pace, spread
-from lazygrad.schedule.terms import Conditions, Term
+from lazygrad.schedule.loop import Loop, count
+from lazygrad.schedule.operands import Operand, product_operands
+from lazygrad.schedule.terms import Conditions
 
 
-def typical(extent: Index) -> int:
-    """A size to tune for. One that changes is taken not to stay tiny."""
-    return extent if isinstance(extent, int) else max(index.hint(extent), 64)
-
-
-@dataclass
-class Operand:
-    """One side of the product: a matrix of `free` by `summed` positions, whose elements are any term."""
-
-    term: Term
-    free: tuple[Expr, ...]
-    summed: tuple[Expr, ...]
-
-    @property
-    def access(self) -> terms.Access | None:
-        """The load, if the operand is nothing but an unconditional one."""
-        plain = self.term.op == terms.LOAD and not self.term.attr.mask and not self.term.sources
-        return self.term.attr if plain else None
-
-    def paces(self) -> tuple[float, float]:
-        """How far apart in memory neighbours lie: along the free axis, and along the summed one."""
-        loads = terms.accesses([self.term])
-        offset = max(loads, key=lambda x: footprint(x.buffer, x.offset)).offset if loads else 0
-        return pace(offset, self.free[-1]), pace(offset, self.summed[-1])
-
-    def stride(self, variables: tuple[Expr, ...]) -> Index | None:
-        """The stride of the variables taken as one axis, if they are evenly spaced."""
-        flat = index.loop("flat", count(variables))
-        return self.access and index.stride(index.substitute(self.access.offset, spread(variables, flat)), flat)
-
-    def fetch(self, batch: Point, free: Index, summed: Index, dtype: DType) -> Val:
-        """The load hook. Past the end of the summed axis it gives 0; past the end of the free one, anything."""
-        b, inside = batch.writer, (count(self.summed) - 1 - summed,)
-        point = batch.at(self.free, free, (count(self.free) - 1 - free,)).at(self.summed, summed, inside)
-        return b.select(b.holds(inside), compute(b, Op.CAST, [point.value(self.term)], dtype), 0)
+def fetch(operand: Operand, batch: Point, free: Index, summed: Index, dtype: DType) -> Val:
+    """The load hook. Past the end of the summed axis it gives 0; past the end of the free one, anything."""
+    b, inside = batch.writer, (count(operand.summed) - 1 - summed,)
+    point = batch.at(operand.free, free, (count(operand.free) - 1 - free,)).at(operand.summed, summed, inside)
+    return b.select(b.holds(inside), compute(b, Op.CAST, [point.value(operand.term)], dtype), 0)
 
 
 class Product:
-    """`a` is `m` by `k`, and `b` is `n` by `k`."""
+    """`a` is `m` by `k`, and `b` is `n` by `k`. The parts of a split sum count as batches."""
 
     def __init__(self, loop: Loop) -> None:
-        (self.term,) = (term for term in loop.terms if term.op is Op.CONTRACT)
-        self.loop, self.dtype, self.batch = loop, self.term.dtype, loop.roles.batch
-        self.a = Operand(self.term.args[0], loop.roles.rows, loop.inner)
-        self.b = Operand(self.term.args[1], loop.roles.columns, loop.inner)
-        self.batches, self.m, self.n, self.k = map(count, (*loop.roles, loop.inner))
+        (self.term,) = loop.find(Op.CONTRACT)
+        self.loop, self.dtype = loop, self.term.dtype
+        self.batch = (loop.part, *loop.roles.batch) if loop.part else loop.roles.batch
+        self.a, self.b = product_operands(loop)
+        self.batches, self.m, self.n, self.k = map(count, (self.batch, *loop.roles[1:], loop.inner))
 
-    def finish(self, batch: Point, row: Index, column: Index, result: Val, mask: Conditions | None = None) -> None:
-        """The epilogue hook: do the fused work on these elements, and store. The mask defaults to the edges."""
+    def steps(self, depth: int) -> Index:
+        """Of each part. The last may run past the end of the sum."""
+        return ceildiv(self.k, depth * self.loop.parts)
+
+    def first_step(self, batch: Point, depth: int) -> Index:
+        return batch.index(self.loop.part or 0) * self.steps(depth)
+
+    def place(self, batch: Point, row: Index, column: Index, mask: Conditions | None = None) -> Point:
+        """The mask defaults to the edges."""
         mask = (self.m - 1 - row, self.n - 1 - column) if mask is None else mask
-        point = batch.at(self.a.free, row, mask).at(self.b.free, column)
-        point.given[self.term] = result
+        return batch.at(self.a.free, row, mask).at(self.b.free, column)
+
+    def finish(self, point: Point, result: Val) -> None:
+        """The epilogue hook: do the fused work on these elements, and store."""
+        point.give(self.term, result)
         point.store(self.loop.stores)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 from lazygrad.codegen import ir
@@ -22,6 +22,7 @@ from lazygrad.graph.target import Target
 from lazygrad.schedule.terms import Buffer, Conditions, undecided
 
 
+@lru_cache(maxsize=1 << 14)
 def _magnitude(x: Index) -> int:
     """A bound on every partial sum and product."""
     return sum(abs(n) * math.prod(max(-a.low, a.high, 1) for a in m) for m, n in index.terms(x).items())
@@ -33,11 +34,13 @@ class Writer(Builder):
         self.home, self.written = home, set(map(home, written))
         self.parameters: dict[ir.Argument, Any] = {}
         self.bound: dict[Expr, Val] = {}
+        self.indices: dict[Any, tuple[Reg, list[ir.Statement]]] = {}  # with the block that computes each
         self.named: dict[Any, Expr] = {}
         self.per_lane: dict[Expr, Sequence[Index]] = {}  # the variables that differ between lanes
         self.block = Reg(self, dtypes.int32 if target.is_gpu else dtypes.int64, name="block")
         self.thread = Reg(self, dtypes.int32, name="thread")
         self.launch_size: tuple[Index, int] = (1, 1)
+        self.resident, self.cluster = 0, 1
 
     def launch(self, blocks: Index, threads: int = 1) -> tuple[Index, Index]:
         """Set the launch size, and give the number of the block and of the thread."""
@@ -72,6 +75,10 @@ class Writer(Builder):
                 self.per_lane[variable] = range(x.lanes)  # only their count matters to a true vector
         return self.named[x, extent]
 
+    def guarded(self, x: Index, extent: Index) -> Index:
+        """A name for an index that lies in `range(extent)` only in the open block, so no use of it may leave that."""
+        return x if index.within(x, extent) else self.name(self.here(ir.READ, self.index(x)), extent)
+
     def lane(self, width: int) -> Index:
         if width == 1:
             return 0
@@ -83,9 +90,8 @@ class Writer(Builder):
         return variable
 
     def width(self, *indices: Index) -> int:
-        return max(
-            (len(self.per_lane[v]) for x in indices for v in index.variables(x) if v in self.per_lane), default=1
-        )
+        varying = [v for x in indices for v in self.per_lane.keys() & index.variables(x)]
+        return max(len(self.per_lane[v]) for v in varying) if varying else 1
 
     def at_lane(self, x: Index, lane: int) -> Index:
         return index.substitute(x, {v: self.per_lane[v][lane] for v in index.variables(x) if v in self.per_lane})
@@ -112,6 +118,16 @@ class Writer(Builder):
     def index(self, x: Index, dtype: DType | None = None) -> Val:
         if self.target.is_gpu and self.width(x) > 1:
             return Lanes(self.index(self.at_lane(x, lane), dtype) for lane in range(self.width(x)))
+        known = self.indices.get((x, dtype))
+        if known is None or not self.is_open(known[1], known[0].depth):
+            result = self._sum(x, dtype)
+            known = self.indices[x, dtype] = result, self.blocks[result.depth]
+        return known[0]
+
+    def is_open(self, block: list[ir.Statement], depth: int) -> bool:
+        return depth < len(self.blocks) and self.blocks[depth] is block
+
+    def _sum(self, x: Index, dtype: DType | None) -> Reg:
         own = self.index_type(x)
         parts = [self._product(monomial, factor, own) for monomial, factor in index.terms(x).items()]
         parts.sort(key=lambda part: (part.lanes, part.depth if part.constant is None else self._constants_at()))
@@ -131,16 +147,19 @@ class Writer(Builder):
         if atom.kind in ("size", "loop"):
             return self.bound[atom] if atom.kind == "loop" else self.scalar(atom, dtypes.int64)
         x, y = atom.args
-        lift = index.ceildiv(-index.low(x), max(index.low(y), 1)) if atom.kind in ("div", "mod") else 0
-        lift = 0 if index.nonnegative(x) else lift  # a multiple of the divisor that makes division round down
-        x = x + lift * y
         dtype = dtypes.promote_types(self.index_type(x), dtypes.int32 if self.width(x) > 1 else self.index_type(y))
         dtype = dtypes.int64 if _magnitude(y) >= 1 << 31 else dtype
-        a, b = self.index(x, dtype), self.index(y, dtype)
         if atom.kind in ("min", "max"):
+            a, b = self.index(x, dtype), self.index(y, dtype)
             return self.select(a < b if atom.kind == "min" else b < a, a, b)
-        result = self.op(ir.INDEX_DIV if atom.kind == "div" else ir.INDEX_REM, a, b)
-        return self.op(ir.INDEX_ADD, result, -lift) if lift and atom.kind == "div" else result
+        op = ir.INDEX_DIV if atom.kind == "div" else ir.INDEX_REM
+        a, b = self.index(x, dtype), self.index(y, dtype)
+        if index.nonnegative(x):
+            return self.op(op, a, b)
+        # Division must round down. The complement of a negative number is not negative, and mirrors the quotient.
+        sign = self.op(Op.SHR, a, dtype.itemsize * 8 - 1)
+        mirrored = self.op(op, a ^ sign, b) ^ sign
+        return mirrored if atom.kind == "div" else self.op(ir.INDEX_ADD, mirrored, b & sign)
 
     def simplest(self, conditions: Conditions) -> Conditions:
         """Without those that always hold, and without the lane in those that hold for all lanes or none."""
@@ -149,13 +168,31 @@ class Writer(Builder):
 
     def holds(self, conditions: Conditions) -> Val | None:
         """None if they always do."""
-        tests = []
-        for x in self.simplest(conditions):
-            below = index.total(index.product(m) * -n for m, n in index.terms(x).items() if n < 0)
-            wide = _magnitude(x) >= 1 << 31
-            dtype = dtypes.int64 if wide else self.index_type(x)
-            tests.append(self.op(Op.LE, self.index(below, dtype), self.index(x + below, dtype)))
+        left, tests = list(self.simplest(conditions)), []
+        while left:
+            x = left.pop(0)
+            opposite = next((y for y in left if self._is_one_range(x, y)), None)
+            if opposite is None:
+                tests.append(self._nonnegative(x))
+            else:  # as an unsigned number, a negative one is too large
+                left.remove(opposite)
+                rising = max(x, opposite, key=lambda y: sum(n for m, n in index.terms(y).items() if m))
+                tests.append(self.op(Op.LE, *(self.cast(self.index(y), dtypes.uint32) for y in (rising, x + opposite))))
         return reduce(lambda a, b: self.op(Op.AND, a, b), tests) if tests else None
+
+    def _is_one_range(self, x: Index, y: Index) -> bool:
+        span = x + y
+        narrow = self.target.is_gpu and max(_magnitude(x), _magnitude(y)) < 1 << 30
+        return narrow and isinstance(span, int) and span >= 0
+
+    def _nonnegative(self, x: Index) -> Val:
+        below = index.total(index.product(m) * -n for m, n in index.terms(x).items() if n < 0)
+        dtype = dtypes.int64 if _magnitude(x) >= 1 << 31 else self.index_type(x)
+        return self.op(Op.LE, self.index(below, dtype), self.index(x + below, dtype))
+
+    def clamped(self, x: Index, extent: Index) -> Index:
+        """A position that is not negative, or the last one if it is past the end."""
+        return x if index.within(x, extent) else self.name(self.index(index.minimum(x, extent - 1)), extent)
 
     def _is_contiguous(self, offset: Index, width: int) -> bool:
         return width > 1 and self.width(offset - self.lane(width)) == 1
@@ -164,7 +201,7 @@ class Writer(Builder):
         """How many lanes a GPU can move with one instruction."""
         if array.space == "private" or self.width(*mask) > 1 or not self._is_contiguous(offset, width):
             return 1
-        sizes = (n for n in (16, 8, 4, 2, 1) if n <= width and n * array.dtype.itemsize <= 16)
+        sizes = (n for n in (16, 8, 4, 2, 1) if width % n == 0 and n * array.dtype.itemsize <= 16)
         return next(n for n in sizes if index.divides(n, self.at_lane(offset, 0)))
 
     def load(self, array: Array, offset: Index, mask: Conditions = ()) -> Val:
@@ -209,19 +246,20 @@ class Writer(Builder):
                 with self.when(self.holds(tuple(self.at_lane(x, lane) for x in varying))):
                     self.add(ir.Store(array, self.index(self.at_lane(offset, lane)), packed, None, atomic_add))
 
-    def elements(self, array: Array, first: Index, count: int) -> list[ir.Element]:
-        return [ir.Element(array, self.index(first + n)) for n in range(count)]
+    def span(self, array: Array, first: Index, count: int) -> ir.Span:
+        return ir.Span(ir.Element(array, self.index(first)), count)
 
     def shared_address(self, array: Array) -> Index:
-        return self.name(self.let(ir.ADDRESS, (), dtypes.int32, attr=array), 1 << 18)
+        return self.name(self.let(ir.ADDRESS, (), dtypes.int32, attr=array), 1 << 28)
 
-    def ptx(self, text: str, *args: Index | Reg | Array, **elements: Sequence[ir.Element]) -> None:
-        operands = [x if isinstance(x, Reg | Array) else self.index(x, dtypes.int32) for x in args]
-        self.add(ir.Instruction(text, operands, **elements))
+    def ptx(self, name: str, text: str, *args: Index | Reg | Array | ir.Element, **written: ir.Span) -> None:
+        operands = [x if isinstance(x, Reg | Array | ir.Element) else self.index(x, dtypes.int32) for x in args]
+        self.add(ir.Instruction(name, text, operands, **written))
 
     def finish(self, name: str, heading: list[str]) -> ir.Kernel:
         used: set[Reg] = set()
         body = ir.prune(self.blocks[0], used)
         kept = [(source, x) for source, x in self.parameters.items() if isinstance(x, Array) or x in used]
         parameters = dict(sorted(kept, key=lambda item: (isinstance(item[1], Reg), getattr(item[1], "written", 0))))
-        return ir.Kernel(name, heading, parameters, self.arrays, body, self.block, self.thread, *self.launch_size)
+        launch = self.block, self.thread, *self.launch_size, self.resident, self.cluster
+        return ir.Kernel(name, heading, parameters, self.arrays, body, *launch)

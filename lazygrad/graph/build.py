@@ -7,7 +7,7 @@ from typing import Any
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
-from lazygrad.graph.index import ceildiv, product
+from lazygrad.graph.index import Expr, ceildiv, product
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value, broadcast_shapes, constant
 
@@ -96,9 +96,13 @@ def fold(x: Value, axis: int, extent: Any, step: int, dilation: int = 1) -> Valu
     return with_gradient(result, lambda g, *_: [window(g, axis, length, step, dilation, count)], x)
 
 
-def update(base: Value, value: Value, starts: Sequence[Operand], steps: Sequence[int] | None = None) -> Value:
+def _start(x: Operand | Expr) -> Value:
+    return Value(Op.SIZE, (), (x,), (), dtypes.int64) if isinstance(x, Expr) else constant(x, dtypes.int64)
+
+
+def update(base: Value, value: Value, starts: Sequence[Operand | Expr], steps: Sequence[int] | None = None) -> Value:
     """`base` with `value` written from `starts` on. The caller makes sure that it fits."""
-    inputs = (base, value.to(base.dtype), *(constant(start, dtypes.int64) for start in starts))
+    inputs = (base, value.to(base.dtype), *map(_start, starts))
     return Value(Op.UPDATE, inputs, (tuple(steps or (1,) * base.ndim),), base.shape, base.dtype)
 
 

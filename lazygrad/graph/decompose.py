@@ -12,30 +12,30 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, where
 
 
-def _grouped(x: Value, axis: int, groups: int) -> Value:
+def grouped(x: Value, axis: int, groups: int) -> Value:
     return build.reshape(x, build.replaced(x.shape, axis, groups, x.shape[axis] // groups))
 
 
-def _channels_last(x: Value) -> Value:
+def channels_last(x: Value) -> Value:
     return build.stored(x, (0, *range(2, x.ndim), 1))
 
 
 def _patches(x: Value, kernel: Shape, counts: Shape, geometry: Geometry) -> Value:
     """The windows of a padded image, as (batch, group, channel, *position, *tap). Only the image is stored."""
-    x = _grouped(_channels_last(x), 1, geometry.groups)
+    x = grouped(channels_last(x), 1, geometry.groups)
     for axis, (length, count) in enumerate(zip(kernel, counts, strict=True)):
         x = build.window(x, axis + 3, length, geometry.stride[axis], geometry.dilation[axis], count)
     return x
 
 
-def _labels(name: str, geometry: Geometry) -> list[str]:
+def spatial_labels(name: str, geometry: Geometry) -> list[str]:
     return [f"{name}{axis}" for axis in range(len(geometry.stride))]
 
 
 def _filter(patches: Value, weight: Value, channels: str, geometry: Geometry, shape: Shape) -> Value:
     """Contract patches with a weight whose channel axes are labelled "oc" or "co"; "c" is summed over."""
-    places, taps = _labels("place", geometry), _labels("tap", geometry)
-    weight, labels = _grouped(weight, 0, geometry.groups), ["g", *channels, *taps]
+    places, taps = spatial_labels("place", geometry), spatial_labels("tap", geometry)
+    weight, labels = grouped(weight, 0, geometry.groups), ["g", *channels, *taps]
     weight = build.stored(weight, [labels.index(label) for label in ("g", *taps, "c", "o")])
     out = contract(patches, [*"ngc", *places, *taps], weight, labels, ["n", *places, *"go"])
     return build.move_axis(build.reshape(out, (shape[0], *shape[2:], shape[1])), len(shape) - 1, 1)
@@ -61,10 +61,10 @@ def conv_input(node: Value) -> Value:
 
 def conv_weight(node: Value) -> Value:
     (x, g), (geometry,) = node.inputs, node.attrs
-    places, taps = _labels("place", geometry), _labels("tap", geometry)
+    places, taps = spatial_labels("place", geometry), spatial_labels("tap", geometry)
     patches = _patches(build.pad(x, geometry.padding), node.shape[2:], g.shape[2:], geometry)
     labels = ["g", *taps, *"co"]
-    out = contract(patches, [*"ngc", *places, *taps], _grouped(g, 1, geometry.groups), [*"ngo", *places], labels)
+    out = contract(patches, [*"ngc", *places, *taps], grouped(g, 1, geometry.groups), [*"ngo", *places], labels)
     return build.reshape(build.permute(out, [labels.index(label) for label in (*"goc", *taps)]), node.shape)
 
 

@@ -43,19 +43,19 @@ class Expr:
         return self.text
 
     def __add__(self, other: Index) -> Index:
-        return total((self, other))
+        return _add(self, other)
 
     def __sub__(self, other: Index) -> Index:
-        return total((self, -other))
+        return _add(self, -other)
 
     def __rsub__(self, other: int) -> Index:
-        return total((other, -self))
+        return _add(-self, other)
 
     def __neg__(self) -> Index:
         return self * -1
 
     def __mul__(self, other: Index) -> Index:
-        return self if other == 1 else _polynomial(_multiply(terms(self), terms(other)))
+        return self if other == 1 else _times(self, other)
 
     def __floordiv__(self, other: Index) -> Index:
         return _floordiv(self, other)
@@ -132,6 +132,16 @@ def product(parts: Iterable[Index]) -> Index:
     return result
 
 
+@lru_cache(maxsize=1 << 14)
+def _add(a: Index, b: Index) -> Index:
+    return total((a, b))
+
+
+@lru_cache(maxsize=1 << 14)
+def _times(a: Index, b: Index) -> Index:
+    return _polynomial(_multiply(terms(a), terms(b)))
+
+
 def _multiply(a: Terms, b: Terms) -> Terms:
     result: Terms = {}
     for left, p in a.items():
@@ -198,6 +208,7 @@ def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+@lru_cache(maxsize=1 << 14)
 def _split(x: Index, divisor: Index) -> tuple[Index, Index]:
     """`(q, r)` with `x == q * divisor + r`, where `q` takes the terms that the divisor divides."""
     lead, factor = max(terms(divisor).items(), key=lambda term: len(term[0]))
@@ -331,6 +342,12 @@ def substitute(x: Index, values: Mapping[Expr, Index]) -> Index:
     """Replace variables, all at once, and simplify."""
     if isinstance(x, int) or x.variables.isdisjoint(values):
         return x
+    return _substitute(x, tuple([(variable, values[variable]) for variable in x.variables if variable in values]))
+
+
+@lru_cache(maxsize=1 << 14)
+def _substitute(x: Expr, pairs: tuple[tuple[Expr, Index], ...]) -> Index:
+    values = dict(pairs)
     if x.kind == "sum":
         return total(product(substitute(atom, values) for atom in m) * n for m, n in x.terms.items())
     if x.kind in _REBUILD:
@@ -350,9 +367,12 @@ def evaluate(x: Index, values: Mapping[Expr, int]) -> int:
 
 def hint(x: Index) -> int:
     """The typical value of a size."""
+    if isinstance(x, int):
+        return x
     return evaluate(x, {variable: variable.args[3] for variable in variables(x)})
 
 
+@lru_cache(maxsize=1 << 14)
 def stride(x: Index, variable: Expr) -> Index | None:
     """How much `x` grows when the variable grows by one, or None if that is not one amount."""
     parts: Terms = {}
@@ -387,9 +407,14 @@ def unflatten(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
 
 def data_in(x: Index) -> list[Expr]:
     """The data that an index depends on, in an order that is the same in every process."""
-    if isinstance(x, int) or all(variable.kind != "data" for variable in x.variables):
+    if isinstance(x, int) or "data" not in x.text:
         return []
     if x.kind == "data":
         return [x]
     parts = [atom for monomial in x.terms for atom in monomial] if x.kind == "sum" else x.args
     return list(dict.fromkeys(datum for part in parts for datum in data_in(part)))
+
+
+def typical(extent: Index) -> int:
+    """A size to tune for. One that changes is taken not to stay tiny."""
+    return extent if isinstance(extent, int) else max(hint(extent), 64)

@@ -43,6 +43,8 @@ _UFUNCS: dict[Op, Any] = {
     Op.LE: np.less_equal,
     Op.EQ: np.equal,
     Op.NE: np.not_equal,
+    Op.FAST_EXP2: np.exp2,
+    Op.FAST_RECIPROCAL: np.reciprocal,
     Op.ERF: np.vectorize(math.erf, otypes=[float]),
     Op.ERFC: np.vectorize(math.erfc, otypes=[float]),
 }

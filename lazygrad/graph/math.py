@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from lazygrad.graph.dtypes import DType
@@ -27,6 +28,8 @@ trunc = _function(Op.TRUNC)
 rint = _function(Op.RINT)
 copysign = _function(Op.COPYSIGN)
 sqrt = _function(Op.SQRT)
+fast_exp2 = _function(Op.FAST_EXP2)
+fast_reciprocal = _function(Op.FAST_RECIPROCAL)
 exp = _function(Op.EXP)
 expm1 = _function(Op.EXPM1)
 log = _function(Op.LOG)
@@ -50,6 +53,11 @@ acosh = _function(Op.ACOSH)
 atanh = _function(Op.ATANH)
 erf = _function(Op.ERF)
 erfc = _function(Op.ERFC)
+
+
+def fast_exp(x: Value) -> Value:
+    """For the terms of a softmax. Its error grows with `x`, as does that of the subtraction that made `x`."""
+    return exp(x) if x.dtype.itemsize > 4 else fast_exp2(x * math.log2(math.e))
 
 
 def rsqrt(x: Value) -> Value:

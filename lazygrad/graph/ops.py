@@ -11,6 +11,7 @@ class Op(StrEnum):
     INPUT = auto()  # ; position
     CONST = auto()  # ; number. A scalar.
     PARAM = auto()  # ; position. A scalar that is given at each launch.
+    SIZE = auto()  # ; an index expression in run-time sizes. An int64 scalar.
     IOTA = auto()  # 0, 1, 2, ... in one dimension
     RANDOM = auto()  # key; word (0 or 1). Each element hashes the key and its row-major position to an int32.
 
@@ -45,6 +46,9 @@ class Op(StrEnum):
     RINT = auto()
     COPYSIGN = auto()
     SQRT = auto()
+    # These two are within a few ULP, and may take a subnormal number for 0. A GPU does each in one instruction.
+    FAST_EXP2 = auto()
+    FAST_RECIPROCAL = auto()
     EXP = auto()
     EXPM1 = auto()
     LOG = auto()
@@ -105,6 +109,6 @@ def _span(first: Op, last: Op) -> frozenset[Op]:
 ELEMENTWISE = _span(Op.CAST, Op.ERFC)
 COMPARISONS = _span(Op.LT, Op.NE)
 FLOAT_ONLY = _span(Op.FLOOR, Op.ERFC)
-TRANSCENDENTAL = _span(Op.EXP, Op.ERFC)
+TRANSCENDENTAL = _span(Op.FAST_EXP2, Op.ERFC)
 VIEWS = _span(Op.RESHAPE, Op.UNWINDOW)
 HEAVY = _span(Op.CONTRACT, Op.ATTENTION)

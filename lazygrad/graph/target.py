@@ -34,6 +34,19 @@ class Target:
         """Whether kernels are written for blocks of threads."""
         return self.backend != "llvm"
 
+    @property
+    def runs_threads(self) -> bool:
+        """Whether a block's threads really run side by side, so that it pays for them to share work."""
+        return self.is_gpu and not self.emulates_threads
+
+    @property
+    def has_mma(self) -> bool:
+        return self.backend == "cuda" and self.capability >= 80
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.backend == "cuda" and self.capability == 90
+
 
 # Stand-ins for a GPU that is not at hand.
 H100 = Target("cuda", 132, max_threads=1024, shared_bytes=227 << 10, warp=32, capability=90, atomics64=True)

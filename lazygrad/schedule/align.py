@@ -7,11 +7,15 @@ from dataclasses import replace
 
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index
+from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
-from lazygrad.schedule.loop import Loop, count, extents, spread
+from lazygrad.schedule.heavy import MAX_HEAD
+from lazygrad.schedule.loop import Loop, count, extents, runs_along_rows, spread
 from lazygrad.schedule.terms import Buffer, Conditions, Term
 
 Mapping = dict[Expr, Index]
+
+MAX_COLUMN_SUMS = 16384  # of one block
 
 
 def _dense(offset: Index) -> list[Expr] | None:
@@ -38,19 +42,49 @@ def _mappings(guest: Loop, host: Loop) -> Iterator[Mapping]:
     own = guest.outer + guest.inner
     pairs = [(a, b) for buffer, a in guest.places for other, b in host.places if buffer is other]
     for a, b in list(dict.fromkeys(pairs))[:8] + [(guest.stores[0].offset, host.stores[0].offset)]:
-        domains = [host.outer + host.inner] * (host.kind == "reduce") + [host.outer] * (not guest.inner)
-        for domain in domains:
-            mapping = _map_onto(own, a, domain, b)
-            if mapping is not None and (not guest.inner or _keeps_rows(guest, host, mapping)):
+        per_row = not guest.inner and not host.is_partial
+        for domain in [host.outer + host.inner] * (host.kind == "reduce") + [host.outer] * per_row:
+            if (mapping := _map_onto(own, a, domain, b)) is not None:
                 yield mapping
 
 
-def _keeps_rows(guest: Loop, host: Loop, mapping: Mapping) -> bool:
-    return count(guest.outer) == count(host.outer) and all(
+def _takes(mapping: Mapping, guest: Loop, outer: Sequence[Expr], inner: Sequence[Expr]) -> bool:
+    """Whether it takes the guest's outer variables to the first list, and its inner ones to the second."""
+    return count(guest.outer) == count(outer) and all(
         index.variables(mapping[x]).isdisjoint(foreign)
-        for variables, foreign in ((guest.outer, host.inner), (guest.inner, host.outer))
+        for variables, foreign in ((guest.outer, inner), (guest.inner, outer))
         for x in variables
     )
+
+
+def sums_columns(loop: Loop) -> bool:
+    """Whether it is nothing but a partial sum down the columns of a matrix."""
+    is_sum = loop.kind == "reduce" and len(loop.stores) == 1 and loop.stores[0].value.attr is Op.ADD
+    return is_sum and loop.is_partial and not runs_along_rows(loop)
+
+
+def _has_room_for_columns(host: Loop, guest: Loop, added: int) -> bool:
+    """The threads of a row keep a sum for each of their columns in registers."""
+    width, sums = count(host.inner), len(host.find(terms.COLUMN_SUM)) + added
+    fits = isinstance(width, int) and width >= 64 and sums <= 4 and sums * width <= MAX_COLUMN_SUMS
+    return fits and host.part in (None, guest.part) and not host.is_partial and runs_along_rows(host)
+
+
+def _moved(guest: Loop, host: Loop, mapping: Mapping) -> Loop | None:
+    """The guest in the host's variables, if its sums can run beside the host's."""
+    if not guest.inner:
+        return guest.rewritten(mapping)
+    if _takes(mapping, guest, host.outer, host.inner):
+        alike = guest.is_partial == host.is_partial and (guest.part is host.part or not guest.is_partial)
+        columns = len(guest.find(terms.COLUMN_SUM))
+        fits = alike and (not columns or _has_room_for_columns(host, guest, columns))
+        return guest.rewritten(mapping) if fits else None
+    is_across = sums_columns(guest) and _takes(mapping, guest, host.inner, host.outer)
+    if is_across and _has_room_for_columns(host, guest, 1):
+        (store,) = guest.rewritten(mapping).stores
+        total = Term.of(terms.COLUMN_SUM, store.value.args, None, store.value.dtype)
+        return replace(guest, stores=(store._replace(value=total),))
+    return None
 
 
 def _joined(first: Loop, second: Loop, host: Loop) -> Loop | None:
@@ -63,15 +97,30 @@ def _joined(first: Loop, second: Loop, host: Loop) -> Loop | None:
         return written[buffer].value if buffer in written else terms.load(buffer, offset, mask)
 
     names = tuple(dict.fromkeys(first.names + second.names))
-    return replace(host, stores=first.stores + second.rewritten({}, forward).stores, names=names, notes=first.notes)
+    stores = first.stores + second.rewritten({}, forward).stores
+    return replace(host, stores=stores, names=names, notes=first.notes, part=first.part or second.part)
+
+
+def shares_scores(first: Loop, second: Loop) -> bool:
+    """Whether two of attention's gradients, those of the keys and of the values, can be summed in one kernel."""
+    alike = first.kind == second.kind == "attention" and (first.roles, first.inner) == (second.roles, second.inner)
+    if not alike or index.high(count(first.roles.columns)) > MAX_HEAD // 2:
+        return False
+    scores = [set(loop.find(Op.SCORES)) for loop in (first, second)]
+    products = [[term.op for term in loop.find(Op.CONTRACT, Op.ATTENTION)] for loop in (first, second)]
+    return products == [[Op.CONTRACT]] * 2 and (scores[0] <= scores[1] or scores[1] <= scores[0])
 
 
 def merge(first: Loop, second: Loop, must_share: bool) -> Loop | None:
     """One loop that does the work of both, if there is one. `must_share` asks that it also save a load."""
+    if second.kind == "attention":
+        return _joined(first, second, first)
     swap = first.kind == "map" and second.kind == "reduce"
     guest, host = (first, second) if swap else (second, first)
     for mapping in _mappings(guest, host):
-        moved = guest.rewritten(mapping)
+        moved = _moved(guest, host, mapping)
+        if moved is None:
+            continue
         joined = _joined(moved, second, host) if swap else _joined(first, moved, host)
         if joined is not None and not (must_share and set(moved.places).isdisjoint(host.places[:4])):
             return joined

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
 
-from lazygrad.graph.index import hint
+from lazygrad.graph.index import hint, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
-from lazygrad.schedule.align import merge
-from lazygrad.schedule.loop import Loop, count, footprint
+from lazygrad.schedule.align import merge, shares_scores, sums_columns
+from lazygrad.schedule.loop import Loop, Store, count, footprint
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.terms import Buffer
 
@@ -18,8 +21,10 @@ MAX_TERMS = 600
 MAX_EPILOGUE_TERMS = 120
 NEARBY = 6  # groups. Joining an older one for a shared read would keep a result in memory for long.
 TINY = 1024  # points. Loops this small cost a launch and nothing else, so any two of one size may share it.
+SMALL = 1 << 16  # points
+PATIENCE = 8  # loops that a sum down columns waits for one over rows to join
 
-_JOINS = {"map": ("map", "reduce"), "reduce": ("map", "reduce"), "contract": ("map",), "scatter": ()}
+_JOINS = {"map": ("map", "reduce"), "reduce": ("map", "reduce"), "contract": ("map",), "attention": ("map",)}
 
 
 @dataclass(eq=False)
@@ -28,23 +33,45 @@ class _Group:
     loop: Loop
     needs: set[_Group] = field(default_factory=set)
     ancestors: int = 0  # a bit for each group that must run first
-    is_read: bool = False
+    readers: set[_Group] = field(default_factory=set)
 
 
 def fuse(program: Program, donated: Collection[Buffer], target: Target) -> Program:
-    fusion = _Fusion(program, donated, target)
-    for loop in program.loops:
-        fusion.add(loop)
-    return replace(program, loops=_without_dead_stores(fusion.ordered(), program.outputs))
+    loops = _Fusion(program, donated, target).run(_with_column_sums_late(program.loops))
+    if sum(loop.kind == "reduce" for loop in loops) > 1:  # two groups over the same rows may have grown up apart
+        loops = _Fusion(program, donated, target, rows_only=True).run(loops)
+    return replace(program, loops=_without_dead_stores(loops, program.outputs))
+
+
+def _with_column_sums_late(loops: Iterable[Loop]) -> Iterator[Loop]:
+    """A norm's gradient lists its weights' sums before the kernel over rows that they can join."""
+    waiting: list[tuple[int, Loop]] = []  # each with how many loops had passed before it
+    passed = 0
+    for loop in loops:
+        sources = [other for _, other in waiting if not set(other.writes).isdisjoint(loop.reads)]
+        if sums_columns(loop) or any(hint(count(loop.outer)) <= hint(count(other.outer)) for other in sources):
+            waiting.append((passed, loop))
+            continue
+        passed += 1
+        while waiting and (passed - waiting[0][0] > PATIENCE or any(other in sources for _, other in waiting)):
+            yield waiting.pop(0)[1]
+        yield loop
+    yield from (loop for _, loop in waiting)
 
 
 class _Fusion:
-    def __init__(self, program: Program, donated: Collection[Buffer], target: Target) -> None:
-        self.outputs, self.donated, self.target = set(program.outputs), donated, target
+    def __init__(self, program: Program, donated: Collection[Buffer], target: Target, rows_only: bool = False) -> None:
+        self.outputs, self.donated, self.target, self.rows_only = set(program.outputs), donated, target, rows_only
         self.bases = {loop.base for loop in program.loops if loop.base}
         self.groups: list[_Group] = []
+        self.large = 0  # a bit for each group
         self.writers: dict[Buffer, _Group] = {}
         self.readers: dict[Buffer, list[_Group]] = defaultdict(list)
+
+    def run(self, loops: Iterable[Loop]) -> list[Loop]:
+        for loop in loops:
+            self.add(loop)
+        return self.ordered()
 
     def add(self, loop: Loop) -> None:
         sources = {self.writers[buffer] for buffer in loop.reads if buffer in self.writers}
@@ -58,72 +85,99 @@ class _Fusion:
             if group in sources:
                 notes.append(f"not fused with {' '.join(group.loop.names)}: {reason or 'it is read in another order'}")
         else:
-            group = _Group(len(self.groups), replace(loop, notes=tuple(notes)))
+            group = _Group(len(self.groups), loop if self.rows_only else replace(loop, notes=tuple(notes)))
             self.groups.append(group)
+            self.large |= (not _is_small(loop)) << group.position
         self._depend(group, sources - {group})
         self.writers.update(dict.fromkeys(loop.writes, group))
         for buffer in loop.reads:
             self.readers[buffer].append(group)
 
     def _candidates(self, loop: Loop, sources: set[_Group]) -> Iterator[tuple[_Group, bool]]:
-        for group in sorted(sources, key=lambda group: -group.position):
-            yield group, False
+        newest_first = sorted(sources, key=lambda group: -group.position)
+        if self.rows_only:
+            yield from ((x, False) for x in newest_first if x.loop.kind == loop.kind == "reduce")
+            return
+        yield from ((group, False) for group in newest_first)
         points = count(loop.outer + loop.inner)
         bulk = {buffer for buffer, offset in loop.places if 4 * footprint(buffer, offset) >= hint(points)}
-        for group in reversed(self.groups[-NEARBY:]):
-            if group not in sources and group.loop.kind != "contract":
-                if group.loop.kind == loop.kind == "map" and count(group.loop.outer) == points and hint(points) <= TINY:
-                    yield group, False
-                elif not bulk.isdisjoint(group.loop.reads):
-                    yield group, True
+        nearby = self.groups[-(NEARBY + 2 * PATIENCE if sums_columns(loop) else NEARBY) :]
+        for group in (x for x in reversed(nearby) if x not in sources):
+            other = group.loop
+            are_tiny = other.kind == loop.kind == "map" and count(other.outer) == points and hint(points) <= TINY
+            if are_tiny or shares_scores(other, loop):
+                yield group, False
+            elif other.kind in ("map", "reduce") and not bulk.isdisjoint(other.reads):
+                yield group, True
 
     def _refusal(self, group: _Group, loop: Loop, sources: set[_Group]) -> str | None:
         other = group.loop
-        if loop.kind not in _JOINS[other.kind]:
+        if loop.kind not in _JOINS.get(other.kind, ()) and (group in sources or not shares_scores(other, loop)):
             return f"a {loop.kind} loop cannot join a {other.kind} loop"
+        if any(x.buffer in loop.reads and _is_incomplete(other, x) for x in other.stores):
+            return "it reads sums that are complete only when that kernel ends"
         if any(source.ancestors >> group.position & 1 for source in sources):
             return "another kernel must run between them"
+        if "reduce" in (loop.kind, other.kind) and _is_small(other) and self._wait_for_others(group, sources):
+            return "a small sum, such as a count, would have to wait for a large kernel"
         if self._is_copy_to_write_into(loop) or self._is_copy_to_write_into(other):
             return "a copy that may not be needed stays apart"
         limit = MAX_EPILOGUE_TERMS if other.kind == "contract" else MAX_TERMS
         if len(other.terms) + len(loop.terms) > limit or _arguments(other, loop) > min(self.target.max_arguments, 96):
             return "the kernel would be too large"
+        if other.kind == "contract" and other.part:
+            return "its sum is split"
         if self._would_lose_its_place(group, loop):
             return "it could no longer overwrite its input"
         return None
+
+    def _wait_for_others(self, group: _Group, sources: set[_Group]) -> bool:
+        """Whether the group and a loop with these sources come after different large kernels."""
+        ancestors = reduce(or_, (x.ancestors | 1 << x.position for x in sources), 0)
+        return bool((ancestors ^ group.ancestors) & self.large)
 
     def _is_copy_to_write_into(self, loop: Loop) -> bool:
         return loop.is_copy and loop.writes[0] in self.bases
 
     def _would_lose_its_place(self, group: _Group, loop: Loop) -> bool:
         """An update of a parameter must stay after the parameter's other readers."""
-        ((buffer, offset, _),) = loop.stores
-        olds = [x.buffer for x in loop.loads if x.buffer in self.donated and x.offset == offset]
-        return buffer in self.outputs and any(r.position > group.position for old in olds for r in self.readers[old])
+        offsets = {store.offset for store in loop.stores if store.buffer in self.outputs}
+        olds = [x.buffer for x in loop.loads if x.buffer in self.donated and x.offset in offsets]
+        return any(reader.position > group.position for old in olds for reader in self.readers[old])
 
     def _depend(self, group: _Group, sources: set[_Group]) -> None:
         before = group.ancestors
         for source in sources:
             group.ancestors |= source.ancestors | 1 << source.position
-            source.is_read = True
+            source.readers.add(group)
         group.needs |= sources
-        if group.is_read and group.ancestors != before:
+        if group.readers and group.ancestors != before:
             for other in self.groups:
                 if other.ancestors >> group.position & 1:
                     other.ancestors |= group.ancestors
 
     def ordered(self) -> list[Loop]:
-        """Program order, but that a group is preceded by whatever its later members need."""
-        done: dict[_Group, Loop] = {}
-        stack = self.groups[::-1]
-        while stack:
-            missing = [group for group in stack[-1].needs if group not in done]
-            if missing:
-                stack += sorted(missing, key=lambda group: -group.position)
-            else:
-                done.setdefault(stack[-1], stack[-1].loop)
-                stack.pop()
-        return list(done.values())
+        """Program order, but that a group waits for whatever its later members need."""
+        missing = {group: len(group.needs) for group in self.groups}
+        ready, loops = [group.position for group in self.groups if not group.needs], []
+        while ready:
+            group = self.groups[heapq.heappop(ready)]
+            loops.append(group.loop)
+            for reader in group.readers:
+                missing[reader] -= 1
+                if not missing[reader]:
+                    heapq.heappush(ready, reader.position)
+        return loops
+
+
+def _is_small(loop: Loop) -> bool:
+    return hint(count(loop.outer + loop.inner)) <= SMALL
+
+
+def _is_incomplete(loop: Loop, store: Store) -> bool:
+    """Partial sums, and the statistics of attention's rows, are not at hand in the kernel that makes them."""
+    is_statistic = store.value.op is Op.ATTENTION and store.value.attr[0] > 0
+    return is_statistic or loop.part in variables(store.offset)
 
 
 def _arguments(*loops: Loop) -> int:

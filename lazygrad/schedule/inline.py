@@ -66,8 +66,8 @@ class Inliner:
             return terms.load(buffer, offset(node, order, at), mask)
         if node.op in (Op.CONST, Op.PARAM):
             return Term.of(node.op, (), node.attrs[0], node.dtype)
-        if node.op is Op.IOTA:
-            return terms.of_index(at[0])
+        if node.op in (Op.IOTA, Op.SIZE):
+            return terms.of_index(at[0] if node.op is Op.IOTA else node.attrs[0])
         if node.op in views.SOURCES:
             return (yield node.inputs[0], views.SOURCES[node.op](node, at), mask)
         return (yield from (_elementwise if node.op in ELEMENTWISE else _RULES[node.op])(node, at, mask))
@@ -145,6 +145,13 @@ def _unrolled(node: Value, at: Coordinates, mask: Conditions) -> Steps:
     return reduce(lambda a, b: terms.operate(combine, (a, b), node.dtype), parts)
 
 
+def _scores(node: Value, at: Coordinates, mask: Conditions) -> Steps:
+    (a, b), (*batch, row, column) = node.inputs, at
+    feature = terms.feature_variable(a.shape[-1])
+    operands = (yield a, (*batch, row, feature), ()), (yield b, (*batch, column, feature), ())
+    return Term.of(Op.SCORES, operands, feature, node.dtype)
+
+
 _RULES: dict[Op, Callable[[Value, Coordinates, Conditions], Steps]] = {
     Op.RANDOM: _random,
     Op.SLICE: _slice,
@@ -152,4 +159,5 @@ _RULES: dict[Op, Callable[[Value, Coordinates, Conditions], Steps]] = {
     Op.UPDATE: _update,
     Op.GATHER: _gather,
     Op.REDUCE: _unrolled,
+    Op.SCORES: _scores,
 }

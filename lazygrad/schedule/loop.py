@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from lazygrad.graph import index
@@ -33,9 +33,14 @@ class Loop:
     """The outer variables are independent. What the inner ones mean depends on the kind:
 
     - "map" has none.
-    - "reduce": REDUCE terms run over them. A store that has them in its offset is made for every element.
+    - "reduce": REDUCE terms run over them. A store that has them in its offset is made for every element,
+      or for every part if its value is a COLUMN_SUM.
     - "contract": its one CONTRACT term runs over them, and the stores are the epilogue.
+    - "attention": they are the keys. Its ATTENTION or CONTRACT terms weigh values by functions of SCORES terms.
     - "scatter": points that differ only in them may write to one place. It writes into the memory of `base`.
+
+    With a `part`, the sums that are stored at an offset with that variable are partial. The kernel may share their
+    terms out among the parts as it likes.
     """
 
     kind: str
@@ -46,6 +51,7 @@ class Loop:
     roles: Roles = Roles((), (), ())
     base: Buffer | None = None
     combine: Op | None = None  # of a scatter
+    part: Expr | None = None
     notes: tuple[str, ...] = field(default=())  # why it was not fused with the loops that it reads
 
     @cached_property
@@ -65,6 +71,18 @@ class Loop:
         return [store.buffer for store in self.stores]
 
     @property
+    def parts(self) -> int:
+        return 1 if self.part is None else index.high(self.part.extent)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a point of its outer variables is shared among the parts."""
+        return any(self.part in index.variables(x.offset) and x.value.op != terms.COLUMN_SUM for x in self.stores)
+
+    def find(self, *ops: str) -> list[Term]:
+        return [term for term in self.terms if term.op in ops]
+
+    @property
     def is_copy(self) -> bool:
         return self.kind == "map" and len(self.stores) == len(self.terms) == len(self.loads) == 1
 
@@ -80,6 +98,9 @@ class Loop:
 
     @property
     def flops(self) -> Index:
+        if self.kind == "attention":
+            products = len({term.args for term in self.find(Op.SCORES, Op.CONTRACT, Op.ATTENTION)})
+            return count(self.outer + self.inner) * 2 * products
         return count(self.outer + self.inner) * (2 if self.kind == "contract" else len(self.terms) - len(self.loads))
 
     @property
@@ -99,7 +120,8 @@ class Loop:
         lines += [
             f"{store.buffer}[{store.offset}] <- {value}" for store, value in zip(self.stores, values, strict=True)
         ]
-        head = f"{self.kind} ({ranges(self.outer)}) ({ranges(self.inner)})  # {' '.join(self.names)}"
+        shares = f" in {self.parts} parts" if self.part else ""
+        head = f"{self.kind} ({ranges(self.outer)}) ({ranges(self.inner)}){shares}  # {' '.join(self.names)}"
         return "\n    ".join([head, *(f"# {note}" for note in self.notes), *lines])
 
 
@@ -122,13 +144,17 @@ def footprint(buffer: Buffer, offset: Index) -> int:
     return min(points, index.hint(buffer.numel)) * buffer.dtype.itemsize
 
 
+@lru_cache(maxsize=1 << 14)
 def pace(offset: Index, variable: Expr) -> float:
-    """About how far a step of the variable moves the offset. Unlike a stride, every offset has one."""
+    """About how far the first steps of the variable move the offset. Unlike a stride, every offset has one."""
     if variable not in index.variables(offset):
         return 0
     start = {x: index.hint(x) if x.kind == "size" else 0 for x in index.variables(offset)}
-    steps = max(index.hint(variable.extent) - 1, 1)
-    return abs(index.evaluate(offset, start | {variable: steps}) - index.evaluate(offset, start)) / steps
+    first, last = index.evaluate(offset, start), max(index.hint(variable.extent) - 1, 1)
+    for steps in (min(1 << bit, last) for bit in range(last.bit_length() + 1)):
+        if moved := abs(index.evaluate(offset, start | {variable: steps}) - first):
+            return moved / steps
+    return 0
 
 
 def in_memory_order(variables: Sequence[Expr], offsets: Sequence[Index]) -> tuple[Expr, ...]:
@@ -137,6 +163,16 @@ def in_memory_order(variables: Sequence[Expr], offsets: Sequence[Index]) -> tupl
         if index.variables(offset).issuperset(variables):
             return tuple(sorted(variables, key=lambda variable: -pace(offset, variable)))
     return tuple(variables)
+
+
+def bulk(loop: Loop) -> list[tuple[Buffer, Index]]:
+    """The places that make up most of its traffic: those with about an element for each point."""
+    points = index.hint(count(loop.outer if loop.kind == "contract" else loop.outer + loop.inner))
+    return [
+        (buffer, offset)
+        for buffer, offset in loop.places
+        if 4 * footprint(buffer, offset) >= points * buffer.dtype.itemsize
+    ]
 
 
 def runs_along_rows(loop: Loop) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,7 +35,9 @@ def lower(graph: Graph, storage: Storage) -> Program:
             lowering.write_in_place(node)
         elif node.op is Op.CONTRACT:
             lowering.contraction(node)
-        elif node in storage.stored and node.op is not Op.INPUT:
+        elif node.op is Op.ATTENTION:
+            lowering.attention(node)
+        elif node in storage.stored and node.op not in (Op.INPUT, Op.RESULT):
             lowering.map_or_reduce(node)
     inputs, outputs = (tuple(lowering.layouts[x].buffer for x in part) for part in (graph.inputs, graph.outputs))
     return Program(inputs, outputs, tuple(lowering.loops))
@@ -59,7 +62,8 @@ def _names(inliner: Inliner, node: Value) -> tuple[str, ...]:
 
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
-        self.outputs = set(graph.outputs)
+        self.outputs, self.numbers = set(graph.outputs), itertools.count()
+        self.results = {(x.inputs[0], x.attrs[0]): x for x in graph.nodes if x.op is Op.RESULT}
         self.loops: list[Loop] = []
         self.layouts = {
             x: Layout(Buffer(f"in{position}", x.dtype, x.numel), tuple(range(x.ndim)))
@@ -67,7 +71,7 @@ class _Lowering:
         }
 
     def buffer(self, node: Value) -> Buffer:
-        return Buffer(f"b{len(self.loops)}", node.dtype, node.numel)
+        return Buffer(f"b{next(self.numbers)}", node.dtype, node.numel)
 
     def store(self, node: Value, order: Sequence[int], at: Coordinates, value: Term) -> tuple[Store]:
         self.layouts[node] = Layout(self.buffer(node), tuple(order))
@@ -98,7 +102,7 @@ class _Lowering:
         self.loops.append(Loop("reduce" if inner else "map", outer, inner, self.store(node, order, at, value), names))
 
     def contraction(self, node: Value) -> None:
-        inliner, (*operand_labels, labels, _) = Inliner(self.layouts), node.attrs
+        inliner, (*operand_labels, labels, tf32) = Inliner(self.layouts), node.attrs
         extents = {
             n: e for x, ns in zip(node.inputs, operand_labels, strict=True) for n, e in zip(ns, x.shape, strict=True)
         }
@@ -114,14 +118,31 @@ class _Lowering:
         inner = in_memory_order(_variables(across), _offsets(*operands))
         batch = tuple(x for x in outer if x not in alone[0] + alone[1])
         roles = Roles(batch, tuple(alone[0]), tuple(alone[1]))
-        if node.dtype.is_floating_point and inner and _fills_tiles(roles):
-            kind, value = "contract", Term.of(Op.CONTRACT, operands, None, node.dtype)
+        if any(term.op is Op.SCORES for term in terms.walk(operands)):
+            kind, value = "attention", Term.of(Op.CONTRACT, operands, None, node.dtype)
+        elif node.dtype.is_floating_point and inner and _fills_tiles(roles):
+            kind, value = "contract", Term.of(Op.CONTRACT, operands, "tf32" if tf32 else None, node.dtype)
         else:
             kind, value = "map", terms.operate(Op.MUL, [terms.cast(x, node.dtype) for x in operands], node.dtype)
             if inner:
                 kind, value = "reduce", Term.of(Op.REDUCE, [value], Op.ADD, node.dtype)
         stores = self.store(node, range(node.ndim), at, value)
         self.loops.append(Loop(kind, outer, inner, stores, (node.origin,), roles))
+
+    def attention(self, node: Value) -> None:
+        (logits, v, *factor), inliner = node.inputs, Inliner(self.layouts)
+        *batch, row, feature = at = _point("i", (*logits.shape[:-1], v.shape[-1]))
+        (key,) = _point("r", logits.shape[-1:])
+        operands = [inliner.element(x, (*batch, row, key)) for x in (logits, *factor)]
+        operands.insert(1, inliner.element(v, (*batch, key, feature)))
+        stores: tuple[Store, ...] = ()
+        for position, place in enumerate((at, at[:-1], at[:-1])):
+            if (result := self.results.get((node, position))) is not None:
+                value = Term.of(Op.ATTENTION, operands, (position, *node.attrs), logits.dtype)
+                order = range(result.ndim) if position or result in self.outputs else _as_queries(at, value)
+                stores += self.store(result, order, place, terms.cast(value, result.dtype))
+        roles = Roles(_variables(batch), _variables([row]), _variables([feature]))
+        self.loops.append(Loop("attention", _variables(at), _variables([key]), stores, (node.origin,), roles))
 
     def write_in_place(self, node: Value) -> None:
         """Copy the base and write into the copy. The memory planner drops the copy if the base is dead by then."""
@@ -147,6 +168,13 @@ class _Lowering:
         inner, names = tuple(x for x in _variables(at) if x not in outer), _names(inliner, node)
         stores, combine = self.store(node, order, target, written), node.attrs[0] if node.op is Op.SCATTER else None
         self.loops.append(Loop("scatter", outer, inner, stores, names, base=copy, combine=combine))
+
+
+def _as_queries(at: Coordinates, value: Term) -> tuple[int, ...]:
+    """Heads that were split off a wider tensor are usually joined again, which is free if they lie as they did."""
+    offsets = _offsets(*(term for term in terms.walk([value]) if term.op is Op.SCORES))
+    moving = [at.index(x) for x in in_memory_order(_variables(at[:-1]), offsets)]
+    return (*(axis for axis in range(len(at) - 1) if axis not in moving), *moving, len(at) - 1)
 
 
 def _fills_tiles(roles: Roles) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from lazygrad.graph.index import variables
-from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store
 from lazygrad.schedule.lower import Program
@@ -76,10 +75,10 @@ def _takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffe
 
     Those that reach the store most directly come first, so a parameter keeps its own memory from step to step.
     """
-    if loop.kind == "scatter" or not dying:
+    if loop.kind in ("scatter", "attention") or not dying:
         return []
     per_element = [store for store in loop.stores if not variables(store.offset).isdisjoint(loop.inner)]
-    repeated = [term for term in loop.terms if term.op in (Op.CONTRACT, Op.REDUCE)] + [x.value for x in per_element]
+    repeated = loop.find(*terms.SUMS) + [x.value for x in per_element]
     free = set(dying) - {x.buffer for x in terms.accesses(repeated)}
     found = []
     for store in loop.stores:

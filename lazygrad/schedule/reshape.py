@@ -14,8 +14,8 @@ SHORT = 8  # an innermost variable with fewer values cannot fill a vector
 
 
 def reshape_loop(loop: Loop) -> Loop:
-    if loop.kind == "contract" and not any(term.op is Op.CONTRACT for term in loop.terms):
-        loop = replace(loop, kind="map", inner=(), roles=Roles((), (), ()))  # the product was never selected
+    if loop.kind in ("contract", "attention") and not loop.find(Op.CONTRACT, Op.ATTENTION):
+        loop = replace(loop, kind="map", inner=(), roles=Roles((), (), ()), part=None)  # the product was never selected
     if loop.kind not in ("map", "reduce"):
         return loop
     loop = _split_digits(loop)

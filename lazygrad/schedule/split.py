@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
 
 from lazygrad.graph import index
 from lazygrad.graph.build import identity
@@ -13,31 +14,68 @@ from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store, count, extents, runs_along_rows
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.terms import Buffer, Conditions, Term
+from lazygrad.schedule.tiling import choose_parts
+
+MAX_ADDED_IN_LINE = 16  # partial results that a map adds up, where more take a reduction
 
 
 def split_reductions(program: Program, target: Target) -> Program:
+    choose, split = (_parts_for_threads, _share) if target.runs_threads else (_parts_for_cores, _split)
     loops = []
     for loop in program.loops:
-        while loop.kind in ("reduce", "contract") and (parts := _parts(loop, target)) > 1:
-            partial, loop = _split(loop, parts)
+        while loop.kind in ("reduce", "contract") and (parts := choose(loop, target)) > 1:
+            partial, loop = split(loop, parts)
             loops.append(partial)
         loops.append(loop)
     return replace(program, loops=tuple(loops))
 
 
-def _parts(loop: Loop, target: Target) -> int:
+def _parts_for_threads(loop: Loop, target: Target) -> int:
+    rows, width = hint(count(loop.outer)), hint(count(loop.inner))
+    if loop.kind == "contract":
+        return choose_parts(loop, target)
+    for_digits = width >> 20 if runs_along_rows(loop) else width >> 14  # one accumulator would lose them
+    if runs_along_rows(loop):
+        return max(
+            min(width // 4096, 8 * target.cores // rows) if width > 16384 and rows < target.cores else 1, for_digits
+        )
+    if width <= 512 or (width <= 8 * target.cores and rows * width < 1 << 20):
+        return 1
+    # Each multiprocessor gets the same number, since a block of a kernel that reduces rows may take on a part.
+    wanted = target.cores * (4 if rows <= 256 else 2) if rows <= 8192 else 8192 * target.cores // rows
+    return max(min(width // 32, wanted), for_digits)
+
+
+def _parts_for_cores(loop: Loop, target: Target) -> int:
     rows, width = hint(count(loop.outer)), hint(count(loop.inner))
     if loop.kind == "contract":
         tiles = -(-rows // (64 * 64 if target.is_gpu else 256 * 256))
         return min(width // 512, 4 * target.cores // tiles) if width > 4096 and tiles <= target.cores else 1
     if runs_along_rows(loop):
-        if target.is_gpu:
-            return min(width // 4096, 8 * target.cores // rows) if width > 16384 and rows < target.cores else 1
         # A very long row is split whatever the parallelism, since one accumulator would lose digits.
-        return width // 32768 if width > 1 << 20 or (width > 1 << 17 and rows < 4 * target.cores) else 1
-    if width <= 512:
-        return 1
-    return min(width // 128, max(512 * target.cores // rows, width // 4096)) if target.is_gpu else width // 256
+        chunk = 32 * (1024 if not target.is_gpu else 64)
+        return width // chunk if width > 32 * chunk or (width > 4 * chunk and rows < 4 * target.cores) else 1
+    return width // 256 if width > 512 else 1
+
+
+def _share(loop: Loop, parts: int) -> tuple[Loop, Loop]:
+    """The loop keeps its variables, so it fuses as it would have, and its template shares out the terms."""
+    ((buffer, offset, value),), part = loop.stores, index.loop("part", parts)
+    partials = Buffer(f"{buffer.name}p", buffer.dtype, buffer.numel * parts)
+    first = replace(loop, stores=(Store(partials, part * buffer.numel + offset, value),), part=part)
+    return first, _total(loop, partials, parts)
+
+
+def _total(loop: Loop, partials: Buffer, parts: Index) -> Loop:
+    ((buffer, offset, value),) = loop.stores
+    combine = value.attr if value.op is Op.REDUCE else Op.ADD
+    if isinstance(parts, int) and parts <= MAX_ADDED_IN_LINE:
+        loads = (terms.load(partials, part * buffer.numel + offset) for part in range(parts))
+        total = reduce(lambda a, b: terms.operate(combine, (a, b), value.dtype), loads)
+        return Loop("map", loop.outer, (), (Store(buffer, offset, total),), loop.names)
+    part = index.loop("r", parts)
+    total = Term.of(Op.REDUCE, [terms.load(partials, part * buffer.numel + offset)], combine, value.dtype)
+    return Loop("reduce", loop.outer, (part,), (Store(buffer, offset, total),), loop.names)
 
 
 def _cut(extent: Index, parts: int) -> tuple[int, Index]:
@@ -52,6 +90,7 @@ def _cut(extent: Index, parts: int) -> tuple[int, Index]:
 
 
 def _split(loop: Loop, parts: int) -> tuple[Loop, Loop]:
+    """The parts become outer variables."""
     moved, inner = [], list(loop.inner)
     while len(inner) > 1 and hint(inner[0].extent) <= parts:
         parts //= hint(inner[0].extent)
@@ -67,7 +106,7 @@ def _split(loop: Loop, parts: int) -> tuple[Loop, Loop]:
         guard = terms.undecided([whole.extent - 1 - values[whole]])
 
     ((buffer, offset, value),) = loop.stores
-    combine = value.attr or Op.ADD
+    combine = value.attr if value.op is Op.REDUCE else Op.ADD
     rewriter = terms.Rewriter(values, lambda buffer, offset, mask: terms.load(buffer, offset, mask + guard))
     operands = [
         terms.select(terms.inside(guard), rewriter.term(x), terms.constant(identity(combine, x.dtype), x.dtype))
@@ -82,6 +121,4 @@ def _split(loop: Loop, parts: int) -> tuple[Loop, Loop]:
         stores=(Store(partials, place, Term.of(value.op, operands, value.attr, value.dtype)),),
         roles=loop.roles._replace(batch=(*taken, *loop.roles.batch)),
     )
-    part = index.loop("r", count(taken))
-    total = Term.of(Op.REDUCE, [terms.load(partials, part * buffer.numel + offset)], combine, value.dtype)
-    return first, Loop("reduce", loop.outer, (part,), (Store(buffer, offset, total),), loop.names)
+    return first, _total(loop, partials, count(taken))

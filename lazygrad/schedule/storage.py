@@ -12,16 +12,20 @@ from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import hint, product
 from lazygrad.graph.ops import ELEMENTWISE, TRANSCENDENTAL, VIEWS, Op
 from lazygrad.graph.value import Value
+from lazygrad.schedule.heavy import functions_of_scores
 
 MAX_UNROLLED = 9  # a reduction this short is written out, as a pooling window is
 MAX_SHARED_COST = 20  # of a value that is computed again for each of its readers
 MAX_BROADCAST_COST = 4  # of a value that is computed again for each element that it is broadcast to
+MAX_REPEATED_COST = 24  # of all the repeats of an element, where they are few, as under overlapping windows
 MAX_PASTED = 8  # slices that are pasted together by selection, and not by writing each in its place
 MAX_STAGE_NODES = 256
 MAX_STAGE_READS = 40
 
 _COSTS = dict.fromkeys(ELEMENTWISE, 1) | dict.fromkeys(TRANSCENDENTAL, 8) | {Op.CAST: 0, Op.RANDOM: 40, Op.UPDATE: 1}
+_COSTS |= {Op.FAST_EXP2: 4, Op.FAST_RECIPROCAL: 4}
 _RELABELS = (Op.RESHAPE, Op.PERMUTE)
+_ALWAYS_STORED = (Op.INPUT, Op.COPY, Op.CONTRACT, Op.SCATTER, Op.ATTENTION, Op.RESULT)
 
 
 @dataclass
@@ -46,13 +50,16 @@ def is_unrolled(node: Value) -> bool:
 
 
 def choose_storage(graph: Graph) -> Storage:
-    storage = Storage(set(graph.outputs), set())
+    storage, scores = Storage(set(graph.outputs), set()), functions_of_scores(graph)
     for node in graph.nodes:
-        if node.op in (Op.INPUT, Op.COPY, Op.CONTRACT, Op.SCATTER) or (node.op is Op.REDUCE and not is_unrolled(node)):
+        if node.op in _ALWAYS_STORED or (node.op is Op.REDUCE and not is_unrolled(node)):
             storage.stored.add(node)
-        if node.op is Op.CONTRACT:  # each element of an operand is read many times
-            storage.stored.update(x if (base := _viewed(x)).numel == 1 else base for x in node.inputs)
-    _keep_needed(graph, storage.stored, _too_dear_to_repeat(graph, storage))
+        if node.op is Op.COPY and node.inputs[0].op in ELEMENTWISE and graph.uses[node.inputs[0]] > 1:
+            storage.stored.add(node.inputs[0])  # it usually has the right layout, and then all can read the one buffer
+        if node.op in (Op.CONTRACT, Op.SCORES, Op.ATTENTION):  # each element of an operand is read many times
+            storage.stored.update(_to_read_often(x) for x in node.inputs[:2] if x not in scores)
+    inlined = _as_large_as_scores(graph, scores)
+    _keep_needed(graph, storage.stored, _too_dear_to_repeat(graph, storage, inlined), inlined)
     return storage
 
 
@@ -62,27 +69,54 @@ def _viewed(node: Value) -> Value:
     return node
 
 
-def _how_read(graph: Graph) -> tuple[set[Value], set[Value], set[Value]]:
-    """Through any views: the nodes with several readers, those that are broadcast, and those that end a chain."""
+def _to_read_often(operand: Value) -> Value:
+    """What to store of it. Views cost nothing, and nor does the padding around an image that is stored anyway."""
+    base = _viewed(operand)
+    if base.op is Op.UPDATE and base.inputs[1].op is Op.COPY and _viewed(base.inputs[0]).op is Op.CONST:
+        return base.inputs[1]
+    return operand if base.numel == 1 else base
+
+
+def _as_large_as_scores(graph: Graph, scores: set[Value]) -> set[Value]:
+    """The scores, and the masks and dropout factors beside them. Storing one would undo the point of attention."""
+    found = set(scores)
+    for node in reversed(graph.nodes) if scores else ():
+        if node.op is Op.ATTENTION:
+            found.update(node.inputs[2:])
+        elif node in found and (node.op in ELEMENTWISE or node.op in VIEWS):
+            found.update(x for x in node.inputs if x.shape[-2:] == node.shape[-2:])
+    return found
+
+
+def _widens(node: Value) -> bool:
+    return node.op is Op.CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+
+
+def _is_free(node: Value) -> bool:
+    """Whether its operand would be the better one to store."""
+    return node.op in VIEWS or _widens(node)
+
+
+def _how_read(graph: Graph) -> tuple[set[Value], dict[Value, float], set[Value]]:
+    """Through any views: the nodes with several readers, how often elements are read, and which end a chain."""
     shared = {node for node, count in graph.uses.items() if count > 1}
-    repeated: set[Value] = set()
+    repeats: dict[Value, float] = {}
     ends: set[Value] = set()
     for node in reversed(graph.nodes):
-        if node.op in VIEWS or node.op is Op.GATHER:
+        if _is_free(node) or node.op is Op.GATHER:
             source = node.inputs[0]
-            if node.op in VIEWS and node in shared:
+            if _is_free(node) and node in shared:
                 shared.add(source)
-            if (node.op in VIEWS and node in repeated) or hint(node.numel) > hint(source.numel):
-                repeated.add(source)
-        widens = node.op is Op.CAST and node.dtype.itemsize > node.inputs[0].dtype.itemsize
-        if widens or (node in ends if node.op in _RELABELS else node.op not in ELEMENTWISE):
+            own = max(hint(node.numel) / max(hint(source.numel), 1), 1)
+            repeats[source] = max(repeats.get(source, 1), own * repeats.get(node, 1) if _is_free(node) else own)
+        if _widens(node) or (node in ends if node.op in _RELABELS else node.op not in ELEMENTWISE):
             ends.update(node.inputs)
-    return shared, repeated, ends
+    return shared, repeats, ends
 
 
-def _too_dear_to_repeat(graph: Graph, storage: Storage) -> set[Value]:
+def _too_dear_to_repeat(graph: Graph, storage: Storage, inlined: set[Value]) -> set[Value]:
     """Add the nodes that must be stored, and return those that should be if they are read in several ways."""
-    shared, repeated, ends = _how_read(graph)
+    shared, repeats, ends = _how_read(graph)
     cones: dict[Value, _Cone] = {}
     dear: set[Value] = set()
     for node in graph.nodes:
@@ -92,16 +126,17 @@ def _too_dear_to_repeat(graph: Graph, storage: Storage) -> set[Value]:
             storage.stored.add(node)
             if not cones[node.inputs[1]].reads.isdisjoint(cones[node.inputs[0]].reads):
                 storage.stored.add(node.inputs[1])  # or the base could not be overwritten
-        elif node.op not in VIEWS:
-            limit = MAX_BROADCAST_COST if node.shape else MAX_STAGE_NODES
-            if (cone.fresh and (node in shared or node in ends)) or (node in repeated and cone.cost > limit):
+        elif not _is_free(node) and node not in inlined:
+            limit, again = MAX_BROADCAST_COST if node.shape else MAX_STAGE_NODES, repeats.get(node, 1) - 1
+            is_wasteful = cone.cost > limit and cone.cost * again > MAX_REPEATED_COST
+            if (cone.fresh and (node in shared or node in ends)) or is_wasteful:
                 storage.stored.add(node)
             elif node in shared and (cone.cost > MAX_SHARED_COST or _reads_more_than_it_holds(node, cone)):
                 dear.add(node)
         cones[node] = _Cone(0, frozenset({node}), node.op is Op.CONTRACT) if node in storage.stored else cone
         if node in dear:
             cones[node] = _Cone(0, frozenset({node}))
-        elif len(cone.reads) > MAX_STAGE_READS:
+        elif len(cone.reads) > MAX_STAGE_READS and node not in inlined:
             storage.stored.add(node)
             cones[node] = _Cone(0, frozenset({node}))
     return dear
@@ -127,7 +162,7 @@ def _reads_more_than_it_holds(node: Value, cone: _Cone) -> bool:
     return own > 1 and sum(hint(x.numel) * x.dtype.itemsize for x in cone.reads) > 1.5 * own * node.dtype.itemsize
 
 
-def _keep_needed(graph: Graph, stored: set[Value], dear: set[Value]) -> None:
+def _keep_needed(graph: Graph, stored: set[Value], dear: set[Value], inlined: set[Value]) -> None:
     """Store the dear nodes that would indeed be computed twice, and cut stages that grow too large.
 
     A path is a stored reader together with the views on the way to it. Reads along one path share their work.
@@ -140,7 +175,7 @@ def _keep_needed(graph: Graph, stored: set[Value], dear: set[Value]) -> None:
         here = paths.pop(node, set())
         full = any(sizes[root] > MAX_STAGE_NODES or len(reads[root]) > MAX_STAGE_READS for root, _ in here)
         is_trivial = node.op in VIEWS or not node.inputs or (node.op is Op.CAST and not node.shape)
-        if (node in dear and len(here) > 1) or (full and not is_trivial):
+        if (node in dear and len(here) > 1) or (full and not is_trivial and node not in inlined):
             stored.add(node)
         if node in stored:
             here = {(node, 0)}

@@ -18,6 +18,8 @@ from lazygrad.graph.ops import COMPARISONS, TRANSCENDENTAL, Op
 LOAD = "load"  # an Access
 INDEX = "index"  # an Index, as an int64
 INSIDE = "inside"  # Conditions, as a bool
+COLUMN_SUM = "column_sum"
+SUMS = (Op.REDUCE, Op.CONTRACT, Op.SCORES, Op.ATTENTION, COLUMN_SUM)
 
 Conditions = tuple[Index, ...]  # they hold where none is negative
 
@@ -45,9 +47,10 @@ class Access(NamedTuple):
 
 
 class Term:
-    """Interned. `op` is LOAD, INDEX, INSIDE, CONST, PARAM, RANDOM, an elementwise primitive, REDUCE or CONTRACT.
+    """Interned. `op` is LOAD, INDEX, INSIDE, CONST, PARAM, RANDOM, an elementwise primitive, or one of `SUMS`.
 
-    The last two run over the inner variables of the loop that they are in.
+    REDUCE, CONTRACT and ATTENTION run over the inner variables of the loop that they are in, and COLUMN_SUM over its
+    outer ones. SCORES runs over a variable of its own.
     """
 
     __slots__ = ("op", "args", "attr", "dtype", "sources", "__weakref__")
@@ -123,7 +126,7 @@ def operate(op: str, args: Sequence[Term], dtype: DType) -> Term:
         return cast(args[0], dtype)
     if op is Op.WHERE and (args[0].op is Op.CONST or args[1] is args[2]):
         return args[1] if args[1] is args[2] or args[0].attr else args[2]
-    if op is not Op.BITCAST and args[-1].dtype.is_half:
+    if op not in (Op.BITCAST, Op.WHERE) and args[-1].dtype.is_half:
         wide = [cast(x, dtypes.widened(x.dtype)) for x in args]
         return cast(operate(op, wide, dtypes.widened(dtype)), dtype)
     # A device may round these its own way, and a value has the same bits whether or not its operand is known.
@@ -196,6 +199,15 @@ def accesses(roots: Iterable[Term]) -> list[Access]:
     return [term.attr for term in walk(roots) if term.op == LOAD]
 
 
+def variables(roots: Iterable[Term]) -> frozenset[Expr]:
+    return frozenset[Expr]().union(*(index.variables(x) for term in walk(roots) for x in term.indices))
+
+
+def feature_variable(extent: Index) -> Expr:
+    """What a SCORES term sums over."""
+    return index.loop("feature", extent)
+
+
 class Rewriter:
     """Copies terms and indices with variables replaced, and with `on_load` making the loads."""
 
@@ -221,7 +233,7 @@ class Rewriter:
             return self.on_load(term.attr.buffer, indices[0], indices[1:])
         if term.op in (INDEX, INSIDE):
             return of_index(indices[0]) if term.op == INDEX else inside(indices)
-        if term.op in (Op.CONST, Op.PARAM, Op.RANDOM, Op.REDUCE, Op.CONTRACT):
+        if term.op in (Op.CONST, Op.PARAM, Op.RANDOM, *SUMS):
             return Term.of(term.op, args, term.attr, term.dtype)
         return operate(term.op, args, term.dtype)
 

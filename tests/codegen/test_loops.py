@@ -73,3 +73,40 @@ def test_a_deterministic_scatter_adds_in_order(device):
 def test_positions_past_32_bits(device):
     wide = lazygrad.arange(70_000, device=device).realize().expand(70_000, 70_000).reshape(-1)
     assert wide[4_899_999_997:].tolist() == [69_997, 69_998, 69_999]
+
+
+@pytest.mark.parametrize("shape", [(1100, 96), (3, 700, 770)], ids=str)
+def test_a_norms_weight_gradients_are_summed_beside_its_rows(device, gpu_schedules, shape):
+    def program(T, device):
+        sizes = shape, shape[-1:], shape[-1:], shape
+        *operands, g = (noise(T, device, *size, seed=seed).requires_grad_(seed < 3) for seed, size in enumerate(sizes))
+        if T is lazygrad:
+            T.realize(*operands, g)
+        gradients = T.autograd.grad(T.nn.functional.layer_norm(operands[0], shape[-1:], *operands[1:]), operands, g)
+        if T is lazygrad:
+            assert sum(f"[{g.numel()}]" in kernel.source for kernel in T.kernels(*gradients, backend="cuda")) == 1
+            T.realize(*gradients)
+        return gradients
+
+    compare(program, device, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_transpose_with_neighbours_in_both_directions(device, gpu_schedules, dtype):
+    def program(T, device):
+        x, y = (noise(T, device, *size, dtype=dtype) for size in ((3, 136, 200), (3, 200, 136)))
+        if T is lazygrad:
+            T.realize(x, y)
+        results = (x.mT + y).contiguous(), x * 2
+        return T.realize(*results) if T is lazygrad else results
+
+    compare(program, device)
+
+
+@pytest.mark.parametrize("shape, axis", [((3, 20008), 1), ((30011, 40), 0), ((600, 4100), 0), ((2, 70001), 1)], ids=str)
+def test_long_rows_and_columns_on_a_gpus_schedule(device, gpu_schedules, shape, axis):
+    def program(T, device):
+        x = noise(T, device, *shape)
+        return (x.realize() if T is lazygrad else x).log_softmax(axis), x.amin(axis)
+
+    compare(program, device)

@@ -2,66 +2,95 @@
 
 import dataclasses
 
-import numpy as np
 import pytest
 import torch
+from codegen.accuracy import check_error
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.codegen import generate
 from lazygrad.engine import inspect
 from lazygrad.graph.target import H100
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.launch import Source
 from lazygrad.runtime.nvrtc import compile_cubin
+from lazygrad.schedule import split, tiling
 
-TOLERANCES = {"float64": 1e-13, "float32": 2e-6, "float16": 4e-4, "bfloat16": 3e-3}
 
+def in_order(orders, m, n, k):
+    def program(T, make):
+        a = make(k, m).T if orders[0] == "t" else make(m, k)
+        return a @ (make(n, k, seed=1).T if orders[1] == "t" else make(k, n, seed=1))
 
-def relative_error(program, device, dtype):
-    """The operands are rounded alike, and then the reference computes in float64."""
-
-    def operands(T, where, final):
-        return lambda *shape, seed=0: noise(T, where, *shape, seed=seed).to(getattr(T, dtype)).to(final)
-
-    found = program(operands(lazygrad, device, getattr(lazygrad, dtype)))
-    exact = program(operands(torch, "cpu", torch.float64)).numpy()
-    assert found.shape == exact.shape
-    return np.linalg.norm(found.cpu().double().numpy() - exact) / np.linalg.norm(exact)
+    return program
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("orders", ["nn", "nt", "tn", "tt"])
 @pytest.mark.parametrize("m, n, k", [(67, 45, 83), (264, 328, 520)])
 def test_each_operand_order(device, gpu_schedules, dtype, orders, m, n, k):
-    def program(make):
-        a = make(k, m).T if orders[0] == "t" else make(m, k)
-        return a @ (make(n, k, seed=1).T if orders[1] == "t" else make(k, n, seed=1))
+    check_error(in_order(orders, m, n, k), device, dtype)
 
-    assert relative_error(program, device, dtype) < TOLERANCES[dtype]
+
+PAIRED = [t._replace(paired=True) for t in tiling.WGMMA if t.columns % 128 == 0]
+
+
+@pytest.mark.parametrize(
+    "chosen", tiling.PLAIN + tiling.MMA + tiling.WGMMA + PAIRED, ids=lambda t: "-".join(map(str, t))
+)
+def test_each_tiling_with_a_split_sum(device, monkeypatch, chosen):
+    if not open_device(device).target.has_wgmma:
+        pytest.skip("only a Hopper has all templates")
+    monkeypatch.setattr(generate, "choose_tiling", lambda *_: chosen)
+    monkeypatch.setattr(generate, "_written", {})
+    monkeypatch.setattr(split, "choose_parts", lambda *_: 3)
+    check_error(lambda *args: tuple(in_order(x, 2040, 1096, 424)(*args) for x in ("nt", "tn")), device, "bfloat16")
+
+
+@pytest.mark.parametrize("orders", ["nn", "tt"])
+def test_tf32_is_used_under_pytorchs_flag(device, monkeypatch, orders):
+    a = noise(lazygrad, "cpu", 512, 512).realize()
+    assert "tf32" not in lazygrad.kernels(a @ a, backend="cuda")[0].source
+    for T in lazygrad, torch:
+        monkeypatch.setattr(T.backends.cuda.matmul, "allow_tf32", True)
+    assert "tf32" in lazygrad.kernels(a @ a, backend="cuda")[0].source
+    if device == "cuda" and torch.cuda.is_available():
+        check_error(in_order(orders, 520, 648, 332), device, "float32", peer="cuda")
 
 
 PROGRAMS = {
-    "batches": lambda make: make(3, 2, 40, 24) @ make(3, 2, 24, 72, seed=1),
-    "a shared operand": lambda make: make(40, 24) @ make(5, 24, 16, seed=1),
-    "heads": lambda make: make(2, 72, 3, 16).transpose(1, 2) @ make(2, 80, 3, 16, seed=1).permute(0, 2, 3, 1),
-    "slices": lambda make: make(50, 96)[3:, 32:64] @ make(64, 50, seed=1)[::2, 1:],
-    "a long sum": lambda make: make(24, 8192) @ make(8192, 40, seed=1),
-    "a long sum of prime length": lambda make: make(5003, 24).T @ make(5003, 17, seed=1),
-    "a row": lambda make: make(1, 300) @ make(300, 77, seed=1),
-    "a column": lambda make: make(77, 300) @ make(300, seed=1),
-    "an outer product": lambda make: make(77, 1) @ make(1, 30, seed=1),
-    "many tiles": lambda make: make(2200, 136) @ make(136, 2312, seed=1),
+    "batches": lambda T, make: make(3, 2, 40, 24) @ make(3, 2, 24, 72, seed=1),
+    "a shared operand": lambda T, make: make(40, 24) @ make(5, 24, 16, seed=1),
+    "heads": lambda T, make: make(2, 72, 3, 16).transpose(1, 2) @ make(2, 80, 3, 16, seed=1).permute(0, 2, 3, 1),
+    "slices": lambda T, make: make(50, 96)[3:, 32:64] @ make(64, 50, seed=1)[::2, 1:],
+    "a long sum": lambda T, make: make(24, 8192) @ make(8192, 40, seed=1),
+    "a long sum of prime length": lambda T, make: make(5003, 24).T @ make(5003, 17, seed=1),
+    "a row": lambda T, make: make(1, 300) @ make(300, 77, seed=1),
+    "a column": lambda T, make: make(77, 300) @ make(300, seed=1),
+    "an outer product": lambda T, make: make(77, 1) @ make(1, 30, seed=1),
+    "many tiles": lambda T, make: make(2200, 136) @ make(136, 2312, seed=1),
 }
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_shapes(device, name, dtype):
-    assert relative_error(PROGRAMS[name], device, dtype) < TOLERANCES[dtype]
+    check_error(PROGRAMS[name], device, dtype)
+
+
+@pytest.mark.parametrize("name", ["heads", "a long sum of prime length"])
+def test_each_path(device, each_path, name):
+    check_error(PROGRAMS[name], device, "bfloat16")
+
+
+def test_large_unaligned_operands_are_copied_for_the_copy_engine(device):
+    a = noise(lazygrad, "cpu", 801, 803, dtype="bfloat16").realize()
+    assert "wgmma" in "".join(kernel.source for kernel in lazygrad.kernels(a @ a.T, backend="cuda"))
+    check_error(in_order("tn", 801, 803, 805), device, "bfloat16")
 
 
 def test_float64(device):
-    assert relative_error(lambda make: make(70, 130) @ make(90, 130, seed=1).T, device, "float64") < 1e-13
+    compare(lambda T, device: (x := noise(T, device, 70, 130, dtype="float64")) @ x[3:].T, device, rtol=0, atol=1e-12)
 
 
 def test_integers_wrap(device):
@@ -110,17 +139,6 @@ def test_half_precision_uses_hoppers_tensor_cores_where_it_is_aligned():
     assert "wgmma" not in source(63) and "mma.sync" in source(63)
 
 
-@pytest.mark.parametrize("capability", [75, 80])
-@pytest.mark.parametrize("name", ["heads", "a long sum", "many tiles"])
-def test_the_paths_of_older_cards(device, monkeypatch, name, capability):
-    if device != "cuda":
-        pytest.skip("only CUDA has a path for each generation")
-    opened = open_device(device)
-    older = dataclasses.replace(opened.target, capability=min(capability, opened.target.capability))
-    monkeypatch.setattr(opened, "target", older)
-    assert relative_error(PROGRAMS[name], device, "bfloat16") < TOLERANCES["bfloat16"]
-
-
 @pytest.mark.parametrize("capability", [75, 86, 120])
 def test_products_compile_for_other_cards(monkeypatch, capability):
     monkeypatch.setattr(inspect, "target_for", lambda _: dataclasses.replace(H100, capability=capability))
@@ -128,17 +146,3 @@ def test_products_compile_for_other_cards(monkeypatch, capability):
     (kernel,) = lazygrad.kernels((a @ a).clamp(max=a), backend="cuda")
     assert ("mma.sync" in kernel.source) == (capability >= 80)
     assert compile_cubin(Source(kernel.name, kernel.source), capability).startswith(b"\x7fELF")
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_convolution_and_its_gradients(device, dtype):
-    def program(part):
-        def run(make):
-            x, w = make(4, 16, 13, 11).requires_grad_(), make(24, 16, 3, 3, seed=1).requires_grad_()
-            T = lazygrad if isinstance(x, lazygrad.Tensor) else torch
-            y = T.nn.functional.conv2d(x, w, stride=(1, 2), padding=1)
-            return (y, *T.autograd.grad(y, (x, w), make(*y.shape, seed=2)))[part].detach()
-
-        return run
-
-    assert max(relative_error(program(part), device, dtype) for part in range(3)) < TOLERANCES[dtype]

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from lazygrad.codegen.cpu.loops import vectors
 from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.point import Point
-from lazygrad.codegen.product import Product, typical
+from lazygrad.codegen.product import Product, fetch
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
-from lazygrad.graph.index import Index, ceildiv, minimum
+from lazygrad.graph.index import Index, ceildiv, minimum, typical
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule.loop import Loop, pace, spread
@@ -109,8 +109,8 @@ class _Gemm:
     def pack_b(self, front: Index, depth: Index) -> None:
         b, t, operand = self.b, self.tiling, self.product.b
 
-        def fetch(column: Index, k: Index) -> Reg:
-            return b.splat(operand.fetch(self.batch, self.left + column, front + k, self.product.dtype), t.lanes)
+        def get(column: Index, k: Index) -> Reg:
+            return b.splat(fetch(operand, self.batch, self.left + column, front + k, self.product.dtype), t.lanes)
 
         def put(panel: Index, vector: Index, k: Index, value: Reg) -> None:
             b.store(self.panels, panel * self.panel_length + k * t.panel + vector * t.lanes + b.lane(t.lanes), value)
@@ -120,13 +120,13 @@ class _Gemm:
             with self.each_panel() as panel, b.loop("vector", t.tile_vectors) as vector:  # noqa: SIM117
                 with b.loop("k", ceildiv(t.depth, t.lanes), ceildiv(depth, t.lanes)) as k:
                     first = panel * t.panel + vector * t.lanes
-                    square = [fetch(first + n, k * t.lanes + b.lane(t.lanes)) for n in range(t.lanes)]
+                    square = [get(first + n, k * t.lanes + b.lane(t.lanes)) for n in range(t.lanes)]
                     for n, value in enumerate(_transposed(b, square)):
                         put(panel, vector, k * t.lanes + n, value)
             return
         with b.loop("k", t.depth, depth) as k, self.each_panel() as panel:
             for vector in range(t.tile_vectors):
-                put(panel, vector, k, fetch(panel * t.panel + vector * t.lanes + b.lane(t.lanes), k))
+                put(panel, vector, k, get(panel * t.panel + vector * t.lanes + b.lane(t.lanes), k))
 
     def a_in_place(self, front: Index, depth: Index) -> Callable[[Index, Index], Reg] | None:
         """A reader of A where it lies, if its offset is a part for the row plus a part for the summed position."""
@@ -162,7 +162,7 @@ class _Gemm:
         steps = (padded, 1) if along <= across else (1, STRIP)
 
         def copy(row: Index, k: Index) -> None:
-            value = operand.fetch(self.batch, self.top + top + row, front + k, self.product.dtype)
+            value = fetch(operand, self.batch, self.top + top + row, front + k, self.product.dtype)
             b.store(strip, row * steps[0] + k * steps[1], value)
 
         b.comment("pack A")
@@ -214,4 +214,4 @@ class _Gemm:
             ):
                 row, column = (j, i) if down else (i, j)
                 result = b.load(self.sums, row * t.columns + column)
-                product.finish(self.batch, self.top + row, self.left + column, result, mask)
+                product.finish(product.place(self.batch, self.top + row, self.left + column, mask), result)

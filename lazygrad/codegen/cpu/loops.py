@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.point import Point, Sweep, sweeps
-from lazygrad.codegen.product import typical
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.build import identity
-from lazygrad.graph.index import Expr, Index, ceildiv
+from lazygrad.graph.index import Expr, Index, ceildiv, typical
 from lazygrad.schedule.loop import Loop, count, runs_along_rows
 from lazygrad.schedule.terms import Conditions
 

@@ -2,60 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from lazygrad.codegen.gpu.tiles import Tiles, sum_over_tiles, zeros
 from lazygrad.codegen.ir import Array
 from lazygrad.codegen.point import Point
-from lazygrad.codegen.product import Operand, Product, typical
+from lazygrad.codegen.product import Product, fetch
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.dtypes import widened
 from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
-from lazygrad.graph.target import Target
 from lazygrad.schedule.loop import Loop, count
-
-PADDING = 4  # of a row in shared memory, so that a transposing store spreads over the banks
-
-
-class Tiling(NamedTuple):
-    rows: int  # of a block's tile
-    columns: int
-    own_rows: int  # of a thread's
-    own_columns: int
-    depth: int
-
-    @property
-    def threads(self) -> int:
-        return self.rows // self.own_rows * (self.columns // self.own_columns)
-
-
-TILINGS = (
-    Tiling(128, 128, 8, 8, 16),
-    Tiling(128, 128, 8, 8, 8),
-    Tiling(128, 64, 8, 4, 16),
-    Tiling(64, 64, 4, 4, 16),
-    Tiling(128, 32, 4, 4, 16),
-    Tiling(32, 32, 2, 2, 32),
-    Tiling(16, 16, 2, 2, 16),
-)
-
-
-def choose_tiling(product: Product, target: Target) -> Tiling:
-    batches, m, n, k = map(typical, (product.batches, product.m, product.n, product.k))
-
-    def fits(t: Tiling) -> bool:
-        shared = 2 * t.depth * (t.rows + t.columns + 2 * PADDING) * product.dtype.itemsize
-        return t.threads <= target.max_threads and shared <= min(target.shared_bytes, 48 << 10)
-
-    def cycles(t: Tiling) -> float:
-        """A thread pays for its multiplications and its loads; a step also waits for memory once."""
-        waves = -(-batches * -(-m // t.rows) * -(-n // t.columns) // target.cores)
-        step = t.depth * t.threads / 128 * (t.own_rows * t.own_columns + 2 * (t.own_rows + t.own_columns))
-        return -(-k // t.depth) * max(waves * (step + 40), step + 500) + waves * t.rows * t.columns / 16
-
-    return min(filter(fits, TILINGS), key=cycles)
+from lazygrad.schedule.operands import Operand
+from lazygrad.schedule.tiling import PADDING, Tiling
 
 
 class _Side(Tiles):
@@ -100,21 +58,27 @@ def write_gemm_without_barriers(b: Writer, loop: Loop) -> None:
         for array, operand, first in ((held[0], product.a, down), (held[1], product.b, across)):
             extent = count(operand.free)
             with b.loop("i", own, unrolled=True) as i:
-                free = b.name(b.index(index.minimum(first * own + i, extent - 1)), extent)
-                b.store(array, i, operand.fetch(batch, free, k, product.dtype))
+                b.store(array, i, fetch(operand, batch, b.clamped(first * own + i, extent), k, product.dtype))
         _accumulate(b, sums, *held)
     with b.loop("i", own) as i, b.loop("j", own) as j:
-        product.finish(batch, down * own + i, across * own + j, b.load(sums, i * own + j))
+        product.finish(product.place(batch, down * own + i, across * own + j), b.load(sums, i * own + j))
 
 
-def write_gemm(b: Writer, loop: Loop) -> None:
+def _place(thread: Index, t: Tiling) -> tuple[Index, Index]:
+    """A warp covers 4 by 8 threads' tiles, so that its loads from shared memory are few and short."""
+    down, across = t.owners
+    high_y, high_x, y, x = index.unflatten(thread, (down // 4, across // 8, 4, 8))
+    return high_y * 4 + y, high_x * 8 + x
+
+
+def write_gemm(b: Writer, loop: Loop, t: Tiling) -> None:
     product = Product(loop)
-    t = choose_tiling(product, b.target)
+    b.resident = 2 if t.own_rows * t.own_columns * product.dtype.itemsize == 256 else 0
     grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
     block, thread = b.launch(index.product(grid), t.threads)
     which, down, across = index.unflatten(block, grid)
     batch, top, left = Point(b).at(product.batch, which), down * t.rows, across * t.columns
-    y, x = index.unflatten(thread, (t.rows // t.own_rows, t.columns // t.own_columns))
+    y, x = _place(thread, t)
     first = _Side(batch, product.a, "a", top, (t.rows, t.own_rows, t.depth))
     second = _Side(batch, product.b, "b", left, (t.columns, t.own_columns, t.depth))
     sums = zeros(b, product.dtype, t.own_rows * t.own_columns)
@@ -127,4 +91,4 @@ def write_gemm(b: Writer, loop: Loop) -> None:
     with b.loop("i", t.own_rows, unrolled=True) as i, b.loop("j", t.own_columns // second.run, unrolled=True) as j:
         own = j * second.run + b.lane(second.run)
         result = b.load(sums, i * t.own_columns + own)
-        product.finish(batch, top + first.position(y, i), left + second.position(x, own), result)
+        product.finish(product.place(batch, top + first.position(y, i), left + second.position(x, own)), result)

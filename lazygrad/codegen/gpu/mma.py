@@ -1,107 +1,85 @@
-"""A half-precision matrix product on the tensor cores of sm_80 and later (mma.sync), for any operands.
+"""A matrix product on the tensor cores of sm_80 and later (mma.sync), in half precision or TF32, for any operands.
 
-Threads fetch through the load hooks, so this also serves convolution and unaligned rows on Hopper. A tile lies in
-shared memory the way that it does in global memory, and `ldmatrix` transposes where that is needed.
+Threads fetch through the load hooks, so this also serves unaligned rows on Hopper. A tile lies in shared memory
+the way that it does in global memory, and is transposed on its way to the registers where that is needed.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from lazygrad.codegen import ir
 from lazygrad.codegen.builder import Val
+from lazygrad.codegen.gpu import warps
 from lazygrad.codegen.gpu.tiles import Tiles, sum_over_tiles, zeros
 from lazygrad.codegen.point import Point
-from lazygrad.codegen.product import Operand, Product, typical
+from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv
-from lazygrad.graph.target import Target
 from lazygrad.schedule.loop import Loop
-
-DEPTH = 32  # of a tile
-PADDING = 8  # of a row in shared memory, so that the 8 rows of a fragment fall in different banks
-
-
-class Tiling(NamedTuple):
-    rows: int  # of a block's tile
-    columns: int
-    warp_rows: int
-    warp_columns: int
-
-    @property
-    def warps(self) -> tuple[int, int]:
-        return self.rows // self.warp_rows, self.columns // self.warp_columns
-
-
-TILINGS = (Tiling(128, 128, 64, 32), Tiling(128, 64, 64, 32), Tiling(64, 64, 32, 32), Tiling(32, 32, 16, 16))
-
-
-def applies(loop: Loop, target: Target) -> bool:
-    return target.backend == "cuda" and target.capability >= 80 and Product(loop).a.term.dtype.is_half
-
-
-def choose_tiling(product: Product, target: Target) -> Tiling:
-    batches, m, n = map(typical, (product.batches, product.m, product.n))
-
-    def cost(t: Tiling) -> float:
-        """A block pays for its area and its edges, and a multiprocessor needs two blocks to hide their loads."""
-        waves = max(-(-batches * -(-m // t.rows) * -(-n // t.columns) // target.cores), 2)
-        return waves * (t.rows * t.columns + 64 * (t.rows + t.columns))
-
-    return min(TILINGS, key=cost)
+from lazygrad.schedule.operands import Operand
+from lazygrad.schedule.tiling import Tiling
 
 
 class _Side(Tiles):
-    def __init__(self, batch: Point, operand: Operand, name: str, start: Index, extent: int, own: int) -> None:
-        super().__init__(batch, operand, operand.term.dtype, start, extent, DEPTH, 8)
-        b, self.own = batch.writer, own
-        self.shape = (extent, DEPTH + PADDING) if self.along_sum else (DEPTH, extent + PADDING)
-        self.shared = b.array(f"tile_{name}", self.dtype, "shared", 2 * self.shape[0] * self.shape[1])
+    def __init__(self, batch: Point, operand: Operand, name: str, start: Index, size: tuple[int, int, int]) -> None:
+        (extent, self.own, depth), b, dtype = size, batch.writer, operand.term.dtype
+        super().__init__(batch, operand, dtype, start, extent, depth, 16 // dtype.itemsize)
+        # Rows are padded, so that those of one fragment fall in different banks.
+        self.shape = (extent, depth + self.lanes) if self.along_sum else (depth, extent + 8)
+        self.shared = b.array(f"tile_{name}", dtype, "shared", 2 * self.shape[0] * self.shape[1])
         self.address = b.shared_address(self.shared)
-        self.fragments = b.array(name, dtypes.int32, "private", own // 4)
+        self.fragments = b.array(name, dtypes.int32, "private", self.own // 4)
 
     def slot(self, step: Index, free: Index, k: Index) -> Index:
         return index.flatten((step % 2, *((free, k) if self.along_sum else (k, free))), (2, *self.shape))
 
-    def hold(self, step: Index, first: Index, k: Index, row: Index, corner: tuple[Index, Index]) -> None:
-        """Load 16 x 16 squares. Each thread names one row of the 8 x 8 quarter at `corner`, as (free, summed)."""
+    def rounded(self, value: Val) -> Val:
         b = self.batch.writer
-        text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * (not self.along_sum)}.shared.b16 {{%0, %1, %2, %3}}, [%4];"
+        return value if self.dtype.is_half else b.op(ir.TF32, value)
+
+    def hold(self, step: Index, first: Index, k: Index, member: Index, free_first: bool) -> None:
+        """Load four squares for each 16 of the free axis. `free_first` says which way the second square lies."""
+        b = self.batch.writer
+
+        def corner(i: Index, square: Index) -> tuple[Index, Index]:
+            down, along = (square % 2, square // 2) if free_first else (square // 2, square % 2)
+            return first + i * 16 + down * 8, k + along * self.lanes
+
         with b.loop("i", self.own // 16, unrolled=True) as i:
-            free, summed = first + i * 16 + corner[0] * 8, k + corner[1] * 8
-            slot = self.slot(step, free + row, summed) if self.along_sum else self.slot(step, free, summed + row)
-            b.ptx(text, self.address + slot * 2, results=b.elements(self.fragments, i * 4, 4))
+            if self.along_sum or self.dtype.is_half:
+                (free, summed), line = corner(i, member // 8), member % 8
+                slot = self.slot(step, free + line, summed) if self.along_sum else self.slot(step, free, summed + line)
+                warps.load_matrices(
+                    b, self.fragments, i * 4, self.address + slot * self.dtype.itemsize, not self.along_sum
+                )
+                return
+            for square in range(4):  # ldmatrix transposes only 16-bit elements
+                free, summed = corner(i, square)
+                value = b.load(self.shared, self.slot(step, free + member // 4, summed + member % 4))
+                b.store(self.fragments, i * 4 + square, b.bitcast(value, dtypes.int32))
 
 
-def write_gemm(b: Writer, loop: Loop) -> None:
+def write_gemm(b: Writer, loop: Loop, t: Tiling) -> None:
     product = Product(loop)
-    t = choose_tiling(product, b.target)
     grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
-    block, thread = b.launch(index.product(grid), 32 * t.warps[0] * t.warps[1])
+    block, thread = b.launch(index.product(grid), t.threads)
+    b.resident = 2 if t.threads == 256 else 0
     which, down, across = index.unflatten(block, grid)
-    y, x, high, low, row = index.unflatten(thread, (*t.warps, 2, 2, 8))
+    y, x, member = index.unflatten(thread, (*t.owners, 32))
     batch = Point(b).at(product.batch, which)
-    first = _Side(batch, product.a, "a", down * t.rows, t.rows, t.warp_rows)
-    second = _Side(batch, product.b, "b", across * t.columns, t.columns, t.warp_columns)
-    pieces = t.warp_rows // 16, t.warp_columns // 8
+    first = _Side(batch, product.a, "a", down * t.rows, (t.rows, t.own_rows, t.depth))
+    second = _Side(batch, product.b, "b", across * t.columns, (t.columns, t.own_columns, t.depth))
+    pieces, slice_depth = (t.own_rows // 16, t.own_columns // 8), 2 * first.lanes
     sums = zeros(b, product.dtype, 4 * pieces[0] * pieces[1])
     for step in sum_over_tiles(product, thread, (first, second)):
-        with b.loop("k", DEPTH // 16, unrolled=True) as k:
-            first.hold(step, y * t.warp_rows, k * 16, row, (low, high))
-            second.hold(step, x * t.warp_columns, k * 16, row, (high, low))
+        with b.loop("k", t.depth // slice_depth, unrolled=True) as k:
+            first.hold(step, y * t.own_rows, k * slice_depth, member, free_first=True)
+            second.hold(step, x * t.own_columns, k * slice_depth, member, free_first=False)
             with b.loop("i", pieces[0], unrolled=True) as i, b.loop("j", pieces[1], unrolled=True) as j:
-                operands = [b.load(first.fragments, i * 4 + n) for n in range(4)]
-                operands += [b.load(second.fragments, j * 2 + n) for n in range(2)]
-                _multiply(b, first.dtype, operands, b.elements(sums, (i * pieces[1] + j) * 4, 4))
+                operands = warps.registers(b, first.fragments, i * 4, 4), warps.registers(b, second.fragments, j * 2, 2)
+                warps.multiply(b, first.dtype, *operands, b.span(sums, (i * pieces[1] + j) * 4, 4))
     b.comment("epilogue")
-    top, left = first.start + y * t.warp_rows + thread % 32 // 4, second.start + x * t.warp_columns + thread % 4 * 2
+    top, left = first.start + y * t.own_rows + member // 4, second.start + x * t.own_columns + member % 4 * 2
     with b.loop("i", pieces[0] * 2, unrolled=True) as i, b.loop("j", pieces[1], unrolled=True) as j:
         result = b.load(sums, (i // 2 * pieces[1] + j) * 4 + i % 2 * 2 + b.lane(2))
-        product.finish(batch, top + i * 8, left + j * 8 + b.lane(2), result)
-
-
-def _multiply(b: Writer, dtype: dtypes.DType, operands: list[Val], sums: list[ir.Element]) -> None:
-    kind = "bf16" if dtype is dtypes.bfloat16 else "f16"
-    name = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-    b.ptx(f"{name} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};", *operands, updated=sums)
+        product.finish(product.place(batch, top + i * 8, left + j * 8 + b.lane(2)), result)

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from lazygrad.codegen.builder import Val
 from lazygrad.codegen.ir import Array
 from lazygrad.codegen.point import Point
-from lazygrad.codegen.product import Operand, Product
+from lazygrad.codegen.product import Product, fetch
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index
+from lazygrad.schedule.operands import Operand
 
 
 class Tiles(ABC):
@@ -25,15 +26,17 @@ class Tiles(ABC):
     ) -> None:
         self.batch, self.operand, self.dtype = batch, operand, dtype
         self.start, self.extent, self.depth, self.lanes = start, extent, depth, lanes
-        across, along = operand.paces()
-        self.along_sum = along <= across  # the way that global memory runs
+        self.along_sum = operand.along_sum
 
     @abstractmethod
     def slot(self, step: Index, free: Index, k: Index) -> Index:
         """Where an element lies in `shared`."""
 
-    def fetch(self, thread: Index, step: Index) -> Iterator[tuple[Array, Index, Val]]:
-        """This thread's share of a tile, and where each part goes."""
+    def rounded(self, value: Val) -> Val:
+        return value
+
+    def fetch(self, thread: Index, step: Index, front: Index) -> Iterator[tuple[Tiles, Index, Val]]:
+        """This thread's share of the tile that starts at `front` of the summed axis, and where each part goes."""
         b = self.batch.writer
         threads = b.launch_size[1]
         each = self.extent * self.depth // threads
@@ -44,31 +47,33 @@ class Tiles(ABC):
                 free, k = index.unflatten(item, (self.extent, self.depth))
             else:
                 k, free = index.unflatten(item, (self.depth, self.extent))
-            value = self.operand.fetch(self.batch, self.start + free, step * self.depth + k, self.dtype)
-            yield self.shared, self.slot(step, free, k), value
+            value = fetch(self.operand, self.batch, self.start + free, front + k, self.dtype)
+            yield self, self.slot(step, free, k), value
 
 
 def sum_over_tiles(product: Product, thread: Index, sides: Sequence[Tiles]) -> Iterator[Index]:
     """Writes the loop over the summed axis. The caller writes the arithmetic on a step's tiles when it is yielded."""
-    b, depth = sides[0].batch.writer, sides[0].depth
+    batch, depth = sides[0].batch, sides[0].depth
+    b, steps, first = batch.writer, product.steps(depth), product.first_step(batch, depth)
 
-    def fetch(step: Index) -> list[tuple[Array, Index, Val]]:
-        return [part for side in sides for part in side.fetch(thread, step)]
+    def request(step: Index) -> list[tuple[Tiles, Index, Val]]:
+        front = (first + b.clamped(step, steps)) * depth  # to fetch the last tile twice is cheaper than a test
+        return [part for side in sides for part in side.fetch(thread, step, front)]
 
-    def publish(parts: list[tuple[Array, Index, Val]]) -> None:
-        for part in parts:
-            b.store(*part)
+    def publish(parts: list[tuple[Tiles, Index, Val]]) -> None:
+        for side, slot, value in parts:
+            b.store(side.shared, slot, side.rounded(value))
         b.barrier()
 
-    publish(fetch(0))
-    with b.loop("step", index.ceildiv(product.k, depth)) as step:
-        upcoming = fetch(step + 1) if index.high(product.k) > depth else []
+    publish(request(0))
+    with b.loop("step", steps) as step:
+        upcoming = request(step + 1) if steps != 1 else []
         yield step
         publish(upcoming)
 
 
-def zeros(b: Writer, dtype: DType, length: int) -> Array:
-    sums = b.array("sums", dtype, "private", length)
+def zeros(b: Writer, dtype: DType, length: int, name: str = "sums") -> Array:
+    sums = b.array(name, dtype, "private", length)
     with b.loop("i", length, unrolled=True) as i:
         b.store(sums, i, b.const(0, dtype))
     return sums

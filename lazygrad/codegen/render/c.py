@@ -13,7 +13,7 @@ import numpy as np
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.ir import Array, Reg
-from lazygrad.codegen.render.dialects import Dialect
+from lazygrad.codegen.render.dialects import CUDA, Dialect
 from lazygrad.codegen.render.text import half_bits
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
@@ -58,7 +58,7 @@ def _movable(body: Sequence[ir.Statement], uses: Counter[Reg]) -> set[Reg]:
         if not isinstance(statement, ir.For):  # its bound is evaluated on every turn
             movable.update(waiting.intersection(ir.operands(statement)))
         if isinstance(statement, ir.Let | ir.Load):
-            if uses[statement.result] == 1 and getattr(statement, "op", None) != ir.EXCHANGE:
+            if uses[statement.result] == 1 and getattr(statement, "op", None) not in (ir.EXCHANGE, ir.UNIFORM):
                 waiting.add(statement.result)
         else:
             waiting.clear()
@@ -67,10 +67,28 @@ def _movable(body: Sequence[ir.Statement], uses: Counter[Reg]) -> set[Reg]:
     return movable
 
 
+def _definition(instruction: ir.Instruction) -> str:
+    """The function for an instruction, from its parameters on."""
+    parameters, outputs, inputs = [], [], []
+    for mark, span in (("=", instruction.results), ("+", instruction.updated)):
+        if span:
+            parameters.append(f"{CUDA.types[span.first.array.dtype]} *r")
+            outputs += [f'"{mark}{_CONSTRAINTS[span.first.array.dtype]}"(r[{n}])' for n in range(span.length)]
+    for name, x in zip("abcdefgh", instruction.args, strict=False):
+        parameters.append(f"{CUDA.types[x.dtype]} {name}" if isinstance(x, Reg) else f"const void *{name}")
+        inputs.append(f'"{_CONSTRAINTS[x.dtype] if isinstance(x, Reg) else "l"}"({name})')
+    text = [f'"{piece}"' for piece in textwrap.wrap(instruction.text, 110, drop_whitespace=False) or [""]]
+    operands = f': {", ".join(outputs)} : {", ".join(inputs)} : "memory");'.replace("  ", " ").replace(": :", "::")
+    lines = [*text, *textwrap.wrap(operands, 110)]
+    body = (" " if sum(map(len, lines)) < 100 else "\n    ").join(lines)
+    return f"({', '.join(parameters)}) {{\n  asm volatile({body}\n}}"
+
+
 class _Printer:
     def __init__(self, kernel: ir.Kernel, dialect: Dialect) -> None:
         self.dialect, self.lines, self.count = dialect, list[str](), 0
         self.texts: dict[Reg, _Text] = {}
+        self.functions: dict[str, list[str]] = {}
         self.uses = Counter(x for statement in ir.statements(kernel.body) for x in ir.operands(statement))
         self.movable = _movable(kernel.body, self.uses)
 
@@ -82,11 +100,15 @@ class _Printer:
         for x, source in ((kernel.block, d.block), (kernel.thread, d.thread)):
             self.lines += [f"  const int {x.name} = {source};"] * (x in self.uses)
         self.block(kernel.body, "  ")
-        entry = d.entry.format(name=kernel.name, threads=kernel.threads, resident=", 1" * (dynamic > 0))
+        resident = f", {kernel.resident}" * (kernel.resident > 0)
+        cluster = f"__cluster_dims__({kernel.cluster}, 1, 1) " * (kernel.cluster > 1)
+        entry = d.entry.format(name=kernel.name, threads=kernel.threads, resident=resident, cluster=cluster)
         parameters = ",\n    ".join(map(self.parameter, kernel.parameters.values()))
         code = "\n".join([f"{entry}(\n    {parameters}) {{", *self.lines, "}", ""])
         words = set(re.findall(r"\w+", code))
         helpers = [text for word, text in d.helpers.items() if word in words]
+        for name, definitions in self.functions.items():
+            helpers += [f"__device__ __forceinline__ void {name}{n or ''}{x}" for n, x in enumerate(definitions)]
         return "\n".join([*(f"// {line}" for line in kernel.heading), *helpers, "", code])
 
     def parameter(self, x: Reg | Array) -> str:
@@ -104,7 +126,7 @@ class _Printer:
             return f"{declaration};"
         if dynamic:
             return f"{element} *const {array.name} = ({element} *)(shared + {array.start});"
-        return self.dialect.shared.format(declaration=declaration)
+        return self.dialect.shared.format(declaration=declaration, alignment=array.alignment)
 
     def type(self, x: Reg) -> str:
         element = self.dialect.types[x.dtype]
@@ -181,21 +203,16 @@ class _Printer:
         return f"// {statement.text}"
 
     def instruction(self, instruction: ir.Instruction) -> str:
-        outputs = ", ".join(
-            f'"{mark}{_CONSTRAINTS[array.dtype]}"({array.name}[{self.of(place).text}])'
-            for mark, elements in (("=", instruction.results), ("+", instruction.updated))
-            for array, place in elements
-        )
-        inputs = ", ".join(
-            f'"l"(&{x.name})' if isinstance(x, Array) else f'"{_CONSTRAINTS[x.dtype]}"({self.of(x).text})'
-            for x in instruction.args
-        )
-        pieces = [f'"{piece}"' for piece in textwrap.wrap(instruction.text, 100, drop_whitespace=False)]
-        operands = textwrap.wrap(
-            f': {outputs} : {inputs} : "memory");'.replace(":  :", "::"), 100, break_long_words=False
-        )
-        lines = [*pieces, *operands]
-        return "asm volatile(" + (" " if sum(map(len, lines)) < 90 else "\n    ").join(lines)
+        definition = _definition(instruction)
+        namesakes = self.functions.setdefault(instruction.name, [])
+        namesakes += [definition] * (definition not in namesakes)
+        name = f"{instruction.name}{namesakes.index(definition) or ''}"
+        return f"{name}({', '.join(map(self.argument, instruction.arguments))});"
+
+    def argument(self, x: Reg | Array | ir.Element) -> str:
+        if isinstance(x, Reg):
+            return self.of(x).text
+        return f"&{x.name}" if isinstance(x, Array) else f"&{x.array.name}[{self.of(x.place).text}]"
 
     def element(self, array: Array, place: Reg, value: Reg) -> str:
         element = f"{array.name}[{self.of(place).text}]"
@@ -241,6 +258,12 @@ class _Printer:
                 return _Text(d.pack.format(vector=self.type(let.result), parts=", ".join(x.text for x in parts)))
             case ir.ADDRESS:
                 return _Text(f"(int)__cvta_generic_to_shared({let.attr.name})", _UNARY)
+            case ir.UNIFORM:
+                return _Text(f"__shfl_sync(0xffffffff, {listed}, 0)")
+            case ir.PAIR:
+                return _Text(f"pair_of_{let.attr.name}({listed})")
+            case Op.FAST_EXP2 | Op.FAST_RECIPROCAL | ir.FAST_TANH | ir.TF32:
+                return _Text(f"{op}({listed})")
             case ir.EXCHANGE:
                 return _Text(f"__shfl_xor_sync(0xffffffff, {listed}, {let.attr})")
         name = {Op.ABS: "fabs", Op.REM: "fmod", Op.MAX: "nan_max", Op.MIN: "nan_min"}.get(Op(op), op)

@@ -35,10 +35,10 @@ CUDA = Dialect(
     | {dtypes.uint8: "uchar", dtypes.int8: "signed char", dtypes.int64: "long long", dtypes.uint64: "u64"},
     long_suffix="LL",
     float_suffix="f",
-    entry='extern "C" __global__ void __launch_bounds__({threads}{resident}) {name}',
+    entry='extern "C" __global__ void {cluster}__launch_bounds__({threads}{resident}) {name}',
     spaces={"global": "", "shared": ""},
     restrict="__restrict__",
-    shared="__shared__ __align__(16) {declaration};",
+    shared="__shared__ __align__({alignment}) {declaration};",
     block="blockIdx.x",
     thread="threadIdx.x",
     barriers={"block": "__syncthreads();", "warp": "__syncwarp();"},
@@ -61,8 +61,24 @@ CUDA = Dialect(
         '{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }',
         "to_float16": "__device__ unsigned short to_float16(float x) "
         '{ unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }',
+        # The instruction for two runs several times as fast as the one for a single number.
         "to_bfloat16": "__device__ unsigned short to_bfloat16(float x) "
-        '{ unsigned short y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }',
+        '{ unsigned y; asm("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;" : "=r"(y) : "f"(x)); return y; }',
+        **{
+            f"pair_of_{name}": f"__device__ int pair_of_{name}(float low, float high) "
+            f'{{ int y; asm("cvt.rn.{kind}x2.f32 %0, %2, %1;" : "=r"(y) : "f"(low), "f"(high)); return y; }}'
+            for name, kind in (("bfloat16", "bf16"), ("float16", "f16"))
+        },
+        **{
+            name: f'__device__ float {name}(float x) {{ asm("{instruction}.f32 %0, %0;" : "+f"(x)); return x; }}'
+            for name, instruction in (
+                ("fast_exp2", "ex2.approx.ftz"),
+                ("fast_reciprocal", "rcp.approx.ftz"),
+                ("fast_tanh", "tanh.approx"),
+            )
+        },
+        "to_tf32": "__device__ float to_tf32(float x) "
+        '{ int y; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x)); return __int_as_float(y); }',
         **{
             f"nan_{name}f": f"__device__ float nan_{name}f(float a, float b) "
             f'{{ float y; asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }}'
@@ -92,7 +108,7 @@ OPENCL = Dialect(
     entry="#pragma OPENCL FP_CONTRACT OFF\n__kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void {name}",
     spaces={"global": "__global ", "shared": "__local "},
     restrict="restrict",
-    shared="__local {declaration} __attribute__((aligned(16)));",
+    shared="__local {declaration} __attribute__((aligned({alignment})));",
     block="get_group_id(0)",
     thread="get_local_id(0)",
     barriers={"block": "barrier(CLK_LOCAL_MEM_FENCE);"},

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
-from lazygrad.graph.value import Operand, Value, where
+from lazygrad.graph.value import Operand, Value, constant, where
 from lazygrad.tensors import autocast, views
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.ops.arguments import axis, check_fits
@@ -21,6 +21,18 @@ if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_LOG2_E = math.log2(math.e)
+# A polynomial for log2 of the normal distribution's tail. The tail is within 2e-5 of itself out to 5 deviations.
+_LOG2_NORMAL_TAIL = (
+    -1.4720395e-06,
+    5.3948832e-05,
+    -0.00086779555,
+    0.0082549572,
+    -0.053440137,
+    -0.45896899,
+    -1.151074,
+    -1.0,
+)
 
 
 def _activation(formula: Callable[..., Value]) -> Composite:
@@ -97,18 +109,44 @@ def _selu(x: Value) -> Value:
     return _SELU_SCALE * _exponential_below_zero(x, _SELU_ALPHA)
 
 
-@_activation
+def _fast_logistic(x: Value, argument: Value, slope: Callable[[Value], Operand]) -> Value:
+    """The logistic function of `argument * ln(2)`, whose derivative by `x` is `slope(x)`."""
+    y = m.fast_reciprocal(1 + m.fast_exp2(-argument))
+    return build.with_gradient(y, lambda g, y, x: [g * m.fma(-y, y, y) * slope(x)], x)
+
+
+def _fast_normal_cdf(x: Value) -> Value:
+    size, exponent = abs(x), constant(_LOG2_NORMAL_TAIL[0], x.dtype)
+    for coefficient in _LOG2_NORMAL_TAIL[1:]:
+        exponent = m.fma(exponent, size, coefficient)
+    tail = m.fast_exp2(exponent)
+
+    def gradient(g: Value, _: Value, x: Value) -> list[Value]:
+        return [g * m.fast_exp2(m.fma(x * x, -_LOG2_E / 2, -math.log2(2 * math.pi) / 2))]
+
+    return build.with_gradient(where(x < 0, tail, 1 - tail), gradient, x)
+
+
+@composite
 def _gelu(x: Value, *, approximate: str) -> Value:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + m.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    if approximate != "none":
+    """Half precision takes shorter formulas, whose errors stay far below its rounding."""
+    wide, scale, cubic = floating(x), math.sqrt(2 / math.pi), 0.044715
+    if approximate not in ("none", "tanh"):
         raise RuntimeError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    if x.dtype.is_half and approximate == "tanh":
+        argument = wide * m.fma(wide * wide, 2 * scale * cubic * _LOG2_E, 2 * scale * _LOG2_E)
+        return (wide * _fast_logistic(wide, argument, lambda x: m.fma(x * x, 6 * scale * cubic, 2 * scale))).to(x.dtype)
+    if x.dtype.is_half:
+        return (wide * _fast_normal_cdf(wide)).to(x.dtype)
+    if approximate == "tanh":
+        return 0.5 * x * (1 + m.tanh(scale * (x + cubic * (x * x * x))))
     return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
 
 
-@_activation
+@composite
 def _silu(x: Value) -> Value:
-    return x * logistic(x)
+    wide = floating(x)
+    return (wide * (_fast_logistic(wide, wide * _LOG2_E, lambda _: 1) if x.dtype.is_half else logistic(x))).to(x.dtype)
 
 
 @_activation

@@ -79,14 +79,14 @@ class _Softmax:
     def __init__(self, x: Value) -> None:
         self.x, self.axis = x, _class_axis(x)
         self.peak = build.reduce(floating(x), Op.MAX, [self.axis], keepdim=True)
-        self.rest = m.log(sum_over(m.exp(x.wide() - self.peak), [self.axis]))
-        self.log_sum = build.with_gradient(self.peak + self.rest, lambda g, y, x: [g * m.exp(x.wide() - y)], x)
+        self.rest = m.log(sum_over(m.fast_exp(x.wide() - self.peak), [self.axis]))
+        self.log_sum = build.with_gradient(self.peak + self.rest, lambda g, y, x: [g * m.fast_exp(x.wide() - y)], x)
 
     def surprise(self, classes: Value) -> Value:
         """Minus the log-probability of one class in each row."""
 
         def gradient(g: Value, _: Value, x: Value, log_sum: Value, classes: Value) -> list[Value]:
-            return [(m.exp(x.wide() - log_sum) - _is_target(x, classes).to(g.dtype)) * g]
+            return [(m.fast_exp(x.wide() - log_sum) - _is_target(x, classes).to(g.dtype)) * g]
 
         value = self.peak - _picked(self.x, classes) + self.rest
         return build.with_gradient(value, gradient, self.x, self.log_sum, classes)
@@ -96,7 +96,7 @@ class _Softmax:
         axis = self.axis
 
         def gradient(g: Value, _: Value, x: Value, log_sum: Value) -> list[Value]:
-            return [m.exp(x.wide() - log_sum) * sum_over(g, [axis]) - g]
+            return [m.fast_exp(x.wide() - log_sum) * sum_over(g, [axis]) - g]
 
         each = build.with_gradient(self.peak - self.x.wide() + self.rest, gradient, self.x, self.log_sum)
         return sum_over(each if shares is None else each * shares, [axis])

@@ -37,7 +37,7 @@ def softmax_formula(x: Value, *, dim: int, dtype: DType | None = None) -> Value:
         g, y = g.wide(), y.wide()
         return [y * (g - _total(g * y, over))]
 
-    e = m.exp(_shifted(x.wide(), over))
+    e = (m.fast_exp if x.dtype.is_half else m.exp)(_shifted(x.wide(), over))
     return build.with_gradient((e * (1 / _total(e, over))).to(x.dtype), gradient, x)
 
 
@@ -48,7 +48,7 @@ def log_softmax_formula(x: Value, *, dim: int, dtype: DType | None = None) -> Va
         return [g.wide() - m.exp(y.wide()) * _total(g.wide(), over)]
 
     shifted = _shifted(x.wide(), over)
-    return build.with_gradient((shifted - m.log(_total(m.exp(shifted), over))).to(x.dtype), gradient, x)
+    return build.with_gradient((shifted - m.log(_total(m.fast_exp(shifted), over))).to(x.dtype), gradient, x)
 
 
 def logsumexp_formula(x: Value, *, dim: Dims, keepdim: bool = False) -> Value:

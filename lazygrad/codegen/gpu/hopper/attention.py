@@ -1,0 +1,218 @@
+"""Attention and its gradients in half precision.
+
+A block stays on its multiprocessor and takes 128 rows at a time, 64 for each consumer. The consumers take turns:
+while one has the tensor cores, to sum a tile and score the next, the other turns its scores into weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.builder import Val
+from lazygrad.codegen.gpu import warps
+from lazygrad.codegen.gpu.flash import Attention, Rows
+from lazygrad.codegen.gpu.hopper import pipeline, tiles
+from lazygrad.codegen.gpu.hopper.pipeline import Ring
+from lazygrad.codegen.gpu.hopper.tiles import Tile
+from lazygrad.codegen.point import Point
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import dtypes, index
+from lazygrad.graph.index import Index, ceildiv
+from lazygrad.graph.target import Target
+from lazygrad.schedule.loop import Loop, count
+from lazygrad.schedule.operands import Operand, attention_operands
+from lazygrad.schedule.terms import Term
+
+ROWS = 128
+KEYS = (128, 64, 32, 16)  # of a tile
+MAX_REGISTERS = 192  # of a thread's sums and scores
+MAX_OVERLAP = 176
+MAX_STAGES = 4
+MAX_STAGED_LOADS = 4
+
+
+def applies(loop: Loop, target: Target) -> bool:
+    operands = attention_operands(loop)
+    return target.has_wgmma and all(x.term.dtype.is_half and x.matrix and x.matrix.along_sum for x in operands)
+
+
+def write_attention(b: Writer, loop: Loop) -> None:
+    _Kernel(b, Attention(loop)).write()
+
+
+class _Stage:
+    """A tile of each operand, side by side."""
+
+    def __init__(self, operands: list[Operand], lines: int) -> None:
+        self.tiles = {x: Tile(x, lines, index.high(count(x.summed))) for x in operands}
+        self.starts, self.nbytes = {}, 0
+        for operand, tile in self.tiles.items():
+            self.starts[operand] = self.nbytes
+            self.nbytes += tile.nbytes
+
+    def fill(self, ring: Ring, turn: Index, batch: Point, first: Index) -> None:
+        ring.wait_until_free(turn)
+        ring.expect(turn, self.nbytes)
+        for operand, tile in self.tiles.items():
+            tile.copy(batch, ring.stage(turn) + self.starts[operand], ring.full(turn), first, 0)
+
+    def descriptor(self, ring: Ring, turn: Index, operand: Operand, line: Index, along: Index, turned: bool) -> ir.Reg:
+        return self.tiles[operand].descriptor(ring.b, ring.stage(turn) + self.starts[operand], line, along, turned)
+
+
+class _Item(NamedTuple):
+    """One block of rows, and the tiles of keys that they see."""
+
+    number: Index  # among this block's
+    batch: Point
+    top: Index
+    first: Index
+    steps: Index
+    turn: Index  # of its first tile
+
+
+class _Kernel:
+    def __init__(self, b: Writer, attention: Attention) -> None:
+        self.b, self.attention, self.own = b, attention, _Stage(attention.own, ROWS)
+        self.key_loads = attention.key_loads[:MAX_STAGED_LOADS]
+        self.keys = next(filter(self.fits, KEYS), KEYS[-1])
+        self.streamed = _Stage(attention.streamed, self.keys)
+        own_stages = 2 if self.stages(self.keys, 2) >= 3 else 1
+        self.own_ring = Ring(b, "rows", own_stages, self.own.nbytes)
+        self.ring = Ring(b, "keys", min(self.stages(self.keys, own_stages), MAX_STAGES), self.streamed.nbytes)
+        self.staged = {
+            x: b.array("by_key", b.buffer(x.attr.buffer).dtype, "shared", self.ring.stages * self.keys)
+            for x in self.key_loads
+        }
+        # Whether the weights can stay in registers, still being read, while the next scores arrive.
+        self.overlaps = attention.registers(self.keys) + len(attention.mixes) * self.keys // 4 <= MAX_OVERLAP
+        self.down, self.tiles = ceildiv(attention.row.extent, ROWS), ceildiv(attention.key.extent, self.keys)
+        self.items = attention.batches * self.down
+        # Under a causal mask, the work evens out if a block takes a long item and a short one together.
+        self.together = 2 if attention.visibility.conditions and index.hint(self.items) > b.target.cores else 1
+        blocks = index.minimum(ceildiv(self.items, self.together), b.target.cores)
+        self.block, self.thread = b.launch(blocks, pipeline.THREADS)
+
+    def stages(self, keys: int, own_stages: int) -> int:
+        each = _Stage(self.attention.streamed, keys).nbytes + keys * sum(x.dtype.itemsize for x in self.key_loads)
+        return (self.b.target.shared_bytes - 1024 - own_stages * self.own.nbytes) // each
+
+    def fits(self, keys: int) -> bool:
+        is_needed = keys < 2 * index.high(self.attention.key.extent)
+        return is_needed and self.attention.registers(keys) <= MAX_REGISTERS and self.stages(keys, 1) >= 2
+
+    def write(self) -> None:
+        self.own_ring.open(fillers=1, readers=8)
+        self.ring.open(fillers=1 + 32 * bool(self.staged), readers=8)
+        pipeline.specialize(self.b, self.thread, 40 if self.staged else 24, self.produce, self.consume)
+
+    def each_item(self) -> Iterator[_Item]:
+        b, cores, together = self.b, self.b.target.cores, self.together
+        turns = b.variable("turn", b.const(0, dtypes.int32))
+        with b.loop("round", ceildiv(self.items, cores * together) * together) as number:
+            item = (number // together * cores + self.block) * together + number % together
+            with b.when(b.holds((self.items - 1 - item,))):
+                which, n = index.unflatten(b.guarded(item, self.items), (self.attention.batches, self.down))
+                tile = self.down - 1 - n // together + n % together * (n // 2 * 2 + 1 - self.down)
+                batch = Point(b).at(self.attention.loop.roles.batch, which)
+                top = b.name(b.index(tile), self.down) * ROWS
+                first, steps = self.attention.visibility.tiles(batch, top, ROWS, self.keys)
+                turn = b.name(b.read(turns), 1 << 30)
+                yield _Item(number, batch, top, first, steps, turn)
+                b.assign(turns, b.index(turn + steps, dtypes.int32))
+
+    def each_tile(self, item: _Item) -> Iterator[tuple[Index, Index]]:
+        """Its step, and its first key."""
+        with self.b.loop("step", self.tiles, item.steps) as step:
+            yield step, self.b.name(self.b.index(item.first + step), self.tiles) * self.keys
+
+    def produce(self, thread: Index) -> None:
+        b = self.b
+        with b.when(b.holds((-thread,))):
+            for item in self.each_item():
+                for step, left in self.each_tile(item):
+                    self.streamed.fill(self.ring, item.turn + step, item.batch, left)
+                    with b.when(b.holds((-step,))):  # second, since its stage is the last to become free
+                        self.own.fill(self.own_ring, item.number, item.batch, item.top)
+        if self.staged:
+            with b.when(b.holds((thread - 32, 63 - thread))):
+                for item in self.each_item():
+                    for step, left in self.each_tile(item):
+                        self.stage_loads(item.batch, item.turn + step, left, thread % 32)
+
+    def stage_loads(self, batch: Point, turn: Index, left: Index, member: Index) -> None:
+        """A warp of the producer fetches what all rows read, so that no consumer waits for global memory."""
+        b, key, loaded = self.b, self.attention.key, []
+        for column in (member % self.keys + n for n in range(0, self.keys, 32)):
+            point = batch.at([key], b.clamped(left + column, key.extent))
+            loaded += [(array, column, b.cast(point.value(x), array.dtype)) for x, array in self.staged.items()]
+        self.ring.wait_until_free(turn)
+        for array, column, value in loaded:
+            b.store(array, turn % self.ring.stages * self.keys + column, value, (self.keys - 1 - member,))
+        self.ring.arrive(turn)
+
+    def staged_loads(self, turn: Index, column: Index) -> dict[Term, Val]:
+        b, slot = self.b, turn % self.ring.stages * self.keys + column
+        return {x: b.cast(b.load(array, slot), x.dtype) for x, array in self.staged.items()}
+
+    def consume(self, consumer: Index, thread: Index) -> None:
+        b = self.b
+        pipeline.pass_turn(b, consumer, [consumer - 1])
+        for item in self.each_item():
+            rows = Rows(self.attention, item.batch, item.top + consumer * 64 + thread // 32 * 16, thread, self.keys)
+            self.own_ring.wait_until_full(item.number)
+            pipeline.wait_for_turn(b, consumer)
+            for step, left in self.each_tile(item):
+                self.step(item, rows, step, left, consumer)
+            pipeline.pass_turn(b, consumer)
+            tiles.wait(b, *rows.sums)
+            if self.overlaps:
+                self.ring.release(item.turn + item.steps - 1, thread % 32)
+            rows.finish()
+        pipeline.wait_for_turn(b, consumer, [-consumer])
+
+    def step(self, item: _Item, rows: Rows, step: Index, left: Index, consumer: Index) -> None:
+        b, turn, member = self.b, item.turn + step, rows.thread % 32
+        self.ring.wait_until_full(turn)
+        self.score(rows, item.number, turn, consumer)
+        pipeline.pass_turn(b, consumer)
+        rescaled = rows.sums if self.attention.softmax else []
+        tiles.wait(b, *rows.scores.values(), *rescaled)
+        if self.overlaps:
+            with b.when(b.holds((step - 1,))):
+                self.ring.release(turn - 1, member)
+        with b.when(b.holds((step + 1 - item.steps,))):
+            self.own_ring.release(item.number, member)
+        is_plain = self.attention.visibility.sees_all(item.batch, item.top + consumer * 64, 64, left, self.keys)
+        weights = rows.weigh(left, is_plain, lambda column: self.staged_loads(turn, column))
+        fragments = [warps.as_operand(b, x, self.attention.dtype, self.keys // 2) for x in weights]
+        tiles.pin(b, *fragments, *rescaled)
+        pipeline.wait_for_turn(b, consumer)
+        self.mix(rows, fragments, turn)
+        if not self.overlaps:
+            tiles.wait(b, *rows.sums)
+            self.ring.release(turn, member)
+
+    def score(self, rows: Rows, number: Index, turn: Index, consumer: Index) -> None:
+        b = self.b
+        tiles.begin(b)
+        for term, scores in rows.scores.items():
+            own, other = self.attention.scores[term]
+            for k in range(0, self.own.tiles[own].depth, 16):
+                left = self.own.descriptor(self.own_ring, number, own, consumer * 64, k, False)
+                right = self.streamed.descriptor(self.ring, turn, other, 0, k, False)
+                total = b.span(scores, 0, self.keys // 2)
+                tiles.multiply(b, own.term.dtype, total, [left], right, (False, False), keep=min(k, 1))
+        tiles.commit(b)
+
+    def mix(self, rows: Rows, fragments: list[ir.Array], turn: Index) -> None:
+        b, attention = self.b, self.attention
+        tiles.begin(b)
+        for sums, weights, values in zip(rows.sums, fragments, attention.values, strict=True):
+            for k in range(self.keys // 16):
+                right = self.streamed.descriptor(self.ring, turn, values, k * 16, 0, True)
+                total = b.span(sums, 0, attention.width // 2)
+                tiles.multiply(b, attention.dtype, total, warps.registers(b, weights, k * 4, 4), right, (True,))
+        tiles.commit(b)

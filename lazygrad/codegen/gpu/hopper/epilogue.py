@@ -1,0 +1,120 @@
+"""The end of a product's tile. A thread holds pairs of columns, and its warp trades them for 16-byte runs."""
+
+from __future__ import annotations
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.builder import Lanes, Val
+from lazygrad.codegen.point import Point
+from lazygrad.codegen.product import Product
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import dtypes, index
+from lazygrad.graph.index import Index
+from lazygrad.schedule import terms
+from lazygrad.schedule.loop import bulk, count, pace
+from lazygrad.schedule.operands import run_length
+
+BOX = 64  # columns of a warp's 16 rows that are finished together, in two halves
+STAGING = 640  # floats of a warp: half a box, padded so that its lines fall in different banks
+STAGING_BYTES = 8 * STAGING * 4
+
+
+class Epilogue:
+    def __init__(self, b: Writer, product: Product, warp: Index, member: Index) -> None:
+        self.b, self.product, self.member, self.first = b, product, member, warp * STAGING
+        self.staging = b.array("staging", dtypes.float32, "shared", 8 * STAGING)
+        loop, places = product.loop, bulk(product.loop)
+        offset = max(loop.stores, key=lambda store: store.buffer.dtype.itemsize).offset
+        self.down = pace(offset, product.a.free[-1]) < pace(offset, product.b.free[-1])
+        most = min(max(16 // max((buffer.dtype.itemsize for buffer, _ in places), default=4), 4), 8)
+        self.lanes = run_length(offset, product.a.free if self.down else product.b.free, most)
+        outside = set(terms.walk((store.value for store in loop.stores), {product.term}))
+        self.loads = [x for x in loop.find(terms.LOAD) if x in outside and not x.sources and x.attr[:2] in places]
+
+    def prefetch(self, batch: Point, top: Index, left: Index, size: tuple[int, int], thread: Index) -> None:
+        """Ask L2 for what the epilogue will read. Its few warps could not hide the way from memory."""
+        b, product = self.b, self.product
+        for buffer, offset, mask in (x.attr for x in self.loads):
+            each = 128 // buffer.dtype.itemsize
+            if mask or run_length(offset, product.b.free, 2) == 1 or size[1] % each:
+                continue
+            with b.loop("line", index.ceildiv(size[0] * size[1] // each, 128)) as line:
+                row, column = index.unflatten((line * 128 + thread) * each, size)
+                point = batch.at(product.a.free, b.clamped(top + row, product.m))
+                point = point.at(product.b.free, b.clamped(left + column, count(product.b.free)))
+                b.ptx(
+                    "prefetch", "prefetch.global.L2 [%0];", ir.Element(b.buffer(buffer), b.index(point.index(offset)))
+                )
+
+    def write(self, sums: ir.Array, batch: Point, top: Index, left: Index, columns: int) -> None:
+        """The warp has 16 rows from `top` on of each 64. The boxes take a loop, so the fused work stands once."""
+        b, boxes = self.b, index.high(sums.length) // 32
+        held = b.array("held", dtypes.float32, "private", 32)
+        b.comment("epilogue")
+        with b.loop("box", boxes) as box:
+            piece, across = index.unflatten(box, (boxes * BOX // columns, columns // BOX))
+            corner = top + piece * 64, left + across * BOX
+            halves = [self.points(batch, *corner, half) for half in range(2)]
+            self.request(halves[0] + halves[1] if sum(x.dtype.itemsize for x in self.loads) <= 4 else [])
+            self.pick(held, sums, box, range(boxes))
+            for half, points in enumerate(halves):
+                self.request(points)
+                self.stage(held, half)
+                b.barrier("warp")
+                for item, point in enumerate(points):
+                    self.product.finish(point, self.unstage(*self.run(item)))
+                if not points:
+                    with b.loop("item", 16 // self.lanes) as turn:
+                        self.product.finish(self.point(batch, *corner, half, turn), self.unstage(*self.run(turn)))
+                b.barrier("warp")
+
+    def pick(self, held: ir.Array, sums: ir.Array, box: Index, boxes: range) -> None:
+        """By branches, since registers cannot be indexed at run time."""
+        b, middle = self.b, len(boxes) // 2
+        if middle:
+            for is_early in b.branches(b.holds((boxes[middle] - 1 - box,))):
+                self.pick(held, sums, box, boxes[:middle] if is_early else boxes[middle:])
+            return
+        with b.loop("i", 32, unrolled=True) as i:
+            b.store(held, i, b.load(sums, boxes[0] * 32 + i))
+
+    def run(self, item: Index) -> tuple[Index, Index]:
+        """The line in half a box, and the place along it, at which one of this thread's runs starts."""
+        line, along = index.unflatten((item * 32 + self.member) * self.lanes, (32, 16) if self.down else (8, BOX))
+        return line, along
+
+    def point(self, batch: Point, top: Index, left: Index, half: int, item: Index) -> Point:
+        line, along = self.run(item)
+        along += self.b.lane(self.lanes)
+        row, column = (along, half * 32 + line) if self.down else (half * 8 + line, along)
+        return self.product.place(batch, top + row, left + column)
+
+    def points(self, batch: Point, top: Index, left: Index, half: int) -> list[Point]:
+        """None if they are too many to write out."""
+        return [self.point(batch, top, left, half, item) for item in range(16 // self.lanes) if self.lanes >= 4]
+
+    def request(self, points: list[Point]) -> None:
+        """Start all loads before the first is needed."""
+        for point in points:
+            for load in self.loads:
+                point.value(load)
+
+    def slot(self, line: Index, along: Index) -> Index:
+        if self.down:
+            return self.first + line * 20 + along
+        apart = along // 4 % 2 * 36 + along // 8 * 4 + along % 4  # a run of 8 is read as two of 4
+        return self.first + line * 72 + (apart if self.lanes == 8 else along)
+
+    def stage(self, held: ir.Array, half: int) -> None:
+        b, row = self.b, self.member // 4
+        with b.loop("i", 8, unrolled=True) as i:
+            column = self.member % 4 * 2 + b.lane(2)
+            if self.down:
+                slot, value = self.slot(i // 2 * 8 + column, i % 2 * 8 + row), half * 16 + i * 2
+            else:
+                slot, value = self.slot(row, i * 8 + column), i * 4 + half * 2
+            b.store(self.staging, slot, b.load(held, value + b.lane(2)))
+
+    def unstage(self, line: Index, along: Index) -> Val:
+        b, width = self.b, min(self.lanes, 4)
+        parts = [b.load(self.staging, self.slot(line, along + n + b.lane(width))) for n in range(0, self.lanes, width)]
+        return Lanes(x for part in parts for x in part) if width > 1 else parts[0]

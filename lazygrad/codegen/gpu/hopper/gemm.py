@@ -1,0 +1,137 @@
+"""A half-precision matrix product, or a convolution.
+
+A block stays on its multiprocessor and takes tile after tile. The producer feeds a ring of stages, through the copy
+engine where an operand is a plain matrix. The two consumers share each tile's rows, or take whole tiles in turn.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.gpu.hopper import pipeline, tiles
+from lazygrad.codegen.gpu.hopper.epilogue import STAGING_BYTES, Epilogue
+from lazygrad.codegen.gpu.hopper.pipeline import GROUP, Ring
+from lazygrad.codegen.gpu.hopper.tiles import Tile
+from lazygrad.codegen.point import Point
+from lazygrad.codegen.product import Product
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import dtypes, index
+from lazygrad.graph.index import Index, ceildiv
+from lazygrad.schedule.loop import Loop
+from lazygrad.schedule.tiling import Tiling
+
+MAX_STAGES = 8
+BAND = 16  # rows of tiles that run together, and so share their operands in L2
+
+
+def write_gemm(b: Writer, loop: Loop, tiling: Tiling) -> None:
+    _Gemm(b, Product(loop), tiling).write()
+
+
+class _Gemm:
+    def __init__(self, b: Writer, product: Product, t: Tiling) -> None:
+        self.b, self.product, self.tiling, self.steps = b, product, t, product.steps(t.depth)
+        self.tiles = Tile(product.a, t.rows, t.depth), Tile(product.b, t.columns, t.depth)
+        self.gathers = not (product.a.matrix and product.b.matrix)
+        self.copied_bytes = sum(tile.nbytes for tile in self.tiles if tile.operand.matrix)
+        b.cluster = 1 + t.paired
+        down = ceildiv(product.m, t.rows)
+        band = next(n for n in range(BAND, 0, -b.cluster) if index.divides(n, down))
+        self.grid = product.batches, down // band, ceildiv(product.n, t.columns), band
+        self.blocks = b.target.cores // b.cluster * b.cluster
+        self.block, self.thread = b.launch(index.minimum(index.product(self.grid), self.blocks), pipeline.THREADS)
+        self.most_rounds = ceildiv(index.product(self.grid), self.blocks)
+        self.rounds = ceildiv(index.product(self.grid) - self.block, self.blocks)
+        stage_bytes = sum(tile.nbytes for tile in self.tiles)
+        stages = min((b.target.shared_bytes - STAGING_BYTES - 1024) // stage_bytes, MAX_STAGES)
+        self.ring = Ring(b, "ring", stages, stage_bytes)
+
+    def write(self) -> None:
+        fillers = GROUP * self.gathers + (self.copied_bytes > 0)
+        self.ring.open(fillers, readers=(1 if self.tiling.alternates else 2) * self.b.cluster)
+        pipeline.specialize(self.b, self.thread, 88 if self.gathers else 40, self.produce, self.consume)
+
+    def place(self, done: Index) -> tuple[Point, Index, Index]:
+        """The batch, the top and the left of the tile that follows so many of this block's."""
+        b = self.b
+        tile = b.name(b.index(done * self.blocks + self.block), index.product(self.grid))
+        batch, band, across, row = (
+            b.name(b.index(x), extent) for x, extent in zip(index.unflatten(tile, self.grid), self.grid, strict=True)
+        )
+        top = b.name(b.index(band * self.grid[3] + row), self.grid[1] * self.grid[3]) * self.tiling.rows
+        return Point(b).at(self.product.batch, batch), top, across * self.tiling.columns
+
+    def produce(self, thread: Index) -> None:
+        b, ring, depth = self.b, self.ring, self.tiling.depth
+        with b.when(None if self.gathers else b.holds((-thread,))):
+            with b.loop("round", self.most_rounds, self.rounds) as done:
+                batch, top, left = self.place(done)
+                with b.loop("step", self.steps) as step:
+                    front = (self.product.first_step(batch, depth) + step) * depth
+                    self.fill(batch, done * self.steps + step, (top, left), front, thread)
+            if b.cluster > 1:  # the other block still has to reach this one's barriers
+                with b.loop("stage", ring.stages) as stage:
+                    ring.wait_until_free(self.rounds * self.steps + stage)
+            if self.gathers:
+                b.ptx("wait_for_copies", "cp.async.wait_all;")
+
+    def fill(self, batch: Point, turn: Index, corner: tuple[Index, Index], front: Index, thread: Index) -> None:
+        b, ring = self.b, self.ring
+        starts = ring.stage(turn), ring.stage(turn) + self.tiles[0].nbytes
+        sides = list(zip(self.tiles, starts, corner, (None, self.block % 2 if b.cluster > 1 else None), strict=True))
+        ring.wait_until_free(turn)
+        if self.copied_bytes:
+            with b.when(b.holds((-thread,)) if self.gathers else None):
+                ring.expect(turn, self.copied_bytes)
+                for tile, start, free, share in sides:
+                    if tile.operand.matrix:
+                        tile.copy(batch, start, ring.full(turn), free, front, share)
+        if self.gathers:
+            for tile, start, free, _ in sides:
+                if not tile.operand.matrix:
+                    tile.gather(batch, start, free, front, thread)
+            b.ptx("arrive_after_copies", "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", ring.full(turn))
+
+    def consume(self, consumer: Index, thread: Index) -> None:
+        b, t = self.b, self.tiling
+        sums = b.array("sums", dtypes.float32, "private", t.own_rows * t.columns // GROUP)
+        epilogue = Epilogue(b, self.product, consumer * 4 + thread // 32, thread % 32)
+        stride, first, above = (2, consumer, 0) if t.alternates else (1, 0, consumer * t.own_rows)
+        with b.loop("round", ceildiv(self.most_rounds, stride), ceildiv(self.rounds - first, stride)) as own:
+            done = own * stride + first
+            batch, top, left = self.place(done)
+            epilogue.prefetch(batch, top + above, left, (t.own_rows, t.columns), thread)
+            if t.alternates:
+                pipeline.wait_for_turn(b, consumer, [done - 1])
+            last = self.multiply(sums, done * self.steps, above, thread)
+            if t.alternates:
+                pipeline.pass_turn(b, consumer, [self.rounds - 2 - done])
+            tiles.wait(b, sums)
+            self.ring.release(last, thread)
+            epilogue.write(sums, batch, top + above + thread // 32 * 16, left, t.columns)
+
+    def multiply(self, sums: ir.Array, before: Index, above: Index, thread: Index) -> Index:
+        """Start all products of a tile. It returns the last one's turn, whose stage is still being read."""
+        b, t, ring, (first, second) = self.b, self.tiling, self.ring, self.tiles
+
+        def descriptor(tile: Tile, start: Index, free: Index, k: Index) -> ir.Reg:
+            return tile.descriptor(b, start, *((free, k) if tile.along_sum else (k, free)), not tile.along_sum)
+
+        with b.loop("step", self.steps) as step:
+            turn, held = before + step, t.columns // 2
+            ring.wait_until_full(turn)
+            if self.gathers:  # threads have written what the tensor cores will read
+                b.ptx("show_to_async_units", "fence.proxy.async.shared::cta;")
+            tiles.begin(b)
+            for k, i in itertools.product(range(t.depth // 16), range(t.own_rows // 64)):
+                left = descriptor(first, ring.stage(turn), above + i * 64, k * 16)
+                right = descriptor(second, ring.stage(turn) + first.nbytes, 0, k * 16)
+                transposed = not first.along_sum, not second.along_sum
+                total = b.span(sums, i * held, held)
+                tiles.multiply(b, first.operand.term.dtype, total, [left], right, transposed, 1 if k else step)
+            tiles.commit(b)
+            tiles.wait(b, pending=1)
+            with b.when(b.holds((step - 1,))):
+                ring.release(turn - 1, thread)
+        return before + self.steps - 1

@@ -1,0 +1,155 @@
+"""Half-precision tiles in shared memory: filling them, and multiplying them with wgmma.
+
+A tile is a row of boxes. A box has lines of 64 elements, and the 16-byte runs of a line are permuted by the line's
+number, so that the tensor cores read them without bank conflicts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.gpu.hopper.pipeline import GROUP
+from lazygrad.codegen.gpu.warps import KINDS
+from lazygrad.codegen.point import Point
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import dtypes, index
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.index import Index
+from lazygrad.graph.ops import Op
+from lazygrad.schedule.loop import count
+from lazygrad.schedule.operands import Operand
+
+LINE = 64  # elements
+LINE_BYTES = 128
+RUN = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`extent` by `depth` of an operand. Its lines run the way that the operand does in global memory."""
+
+    operand: Operand
+    extent: int
+    depth: int
+
+    @property
+    def along_sum(self) -> bool:
+        return self.operand.matrix.along_sum if self.operand.matrix else self.operand.along_sum
+
+    @property
+    def lines(self) -> int:
+        return self.extent if self.along_sum else self.depth
+
+    @property
+    def boxes(self) -> int:
+        return -(-(self.depth if self.along_sum else self.extent) // LINE)
+
+    @property
+    def nbytes(self) -> int:
+        return self.boxes * self.lines * LINE_BYTES
+
+    def copy(
+        self, batch: Point, to: Index, full: Index, free: Index, summed: Index, share: Index | None = None
+    ) -> None:
+        """By the copy engine, which reads zeros past an edge. With a `share`, it copies that half for two blocks."""
+        b, boxes, lines, first_box, first_line = batch.writer, self.boxes, self.lines, 0, 0
+        if share is not None and boxes > 1:
+            boxes, first_box = boxes // 2, share * (boxes // 2)  # type: ignore[assignment]
+        elif share is not None:
+            lines, first_line = lines // 2, share * (lines // 2)  # type: ignore[assignment]
+        tensor_map, depth = self._tensor_map(batch, lines)
+        text = f"cp.async.bulk.tensor.{2 + len(depth)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        text += ".multicast::cluster" * (share is not None) + f" [%0], [%1, {{%3, %4{', %5' * len(depth)}}}], [%2]"
+        along, across = (summed, free) if self.along_sum else (free, summed)
+        with b.loop("box", boxes, unrolled=True) as box:
+            start = to + ((first_box + box) * self.lines + first_line) * LINE_BYTES
+            corner = along + (first_box + box) * LINE, across + first_line, *depth
+            b.ptx("copy_box", text + (";" if share is None else ", 3;"), start, tensor_map, full, *corner)
+
+    def _tensor_map(self, batch: Point, lines: int) -> tuple[ir.Array, list[Index]]:
+        """A third axis with a step of one run reaches a matrix wherever in its buffer it starts."""
+        b, matrix, access = batch.writer, self.operand.matrix, self.operand.padded_access
+        assert matrix and access
+        shape = [count(self.operand.summed), count(self.operand.free)][:: 1 if matrix.along_sum else -1]
+        view = ir.TiledView(b.home(access.buffer), 0, tuple(shape), (matrix.pitch,), (LINE, lines))
+        if matrix.start != 0:
+            runs = index.ceildiv(access.buffer.numel, RUN)
+            view = view._replace(shape=(*shape, runs), strides=(matrix.pitch, RUN), box=(LINE, lines, 1))
+        if view not in b.parameters:
+            b.parameters[view] = ir.Array(b.fresh("map", numbered=True), view.buffer.dtype, "map", 0, written=False)
+        return b.parameters[view], [batch.index(matrix.start // RUN)] * (matrix.start != 0)
+
+    def gather(self, batch: Point, to: Index, free: Index, summed: Index, thread: Index) -> None:
+        """By the threads of a warpgroup, each of which asks for runs that it finds through the operand's index."""
+        b, operand, access = batch.writer, self.operand, self.operand.padded_access
+        assert access
+        run, line = thread % RUN, thread // RUN
+        slot = to + line * LINE_BYTES + b.name(b.index(run) ^ b.index(line % RUN), RUN) * 16
+        for box in range(self.boxes):
+            for below in range(0, self.lines, GROUP // RUN):
+                along, across = box * LINE + run * RUN, line + below
+                i, k = (free + across, summed + along) if self.along_sum else (free + along, summed + across)
+                unit = 1 if self.along_sum else RUN  # past the end of the free axis, anything will do
+                i = b.clamped(i // unit, count(operand.free) // unit) * unit
+                point = batch.at(operand.free, i).at(operand.summed, k)
+                inside = b.holds((*map(point.index, access.mask), count(operand.summed) - 1 - k))
+                source = ir.Element(b.buffer(access.buffer), b.index(point.index(access.offset)))
+                nbytes = 16 if inside is None else b.op(Op.WHERE, inside, 16, 0, dtype=dtypes.int32)
+                start = slot + (box * self.lines + below) * LINE_BYTES
+                b.ptx("copy_run", "cp.async.cg.shared.global [%0], [%1], 16, %2;", start, source, nbytes)
+
+    def descriptor(self, b: Writer, start: Index, line: Index, along: Index, transposed: bool) -> ir.Reg:
+        """For 16 of a product's sum, from that place on. `transposed` means that the sum runs across the lines."""
+        box_bytes = self.lines * LINE_BYTES
+        fixed = (box_bytes if transposed else 16) >> 4 << 16 | 1024 >> 4 << 32 | 1 << 62
+        first = b.cast((b.index(start, dtypes.int32) & 0x3FFFF) >> 4, dtypes.int64) | fixed
+        offset = along // LINE * box_bytes + line * LINE_BYTES + along % LINE * 2
+        return first if offset == 0 else b.op(ir.INDEX_ADD, first, b.index(offset // 16, dtypes.int64))
+
+
+def multiply(
+    b: Writer,
+    dtype: DType,
+    sums: ir.Span,
+    left: Sequence[ir.Reg],
+    right: ir.Reg,
+    transposed: Sequence[bool],
+    keep: Index = 1,
+) -> None:
+    """Start a product of 64 rows over 16 of the sum. `left` is a descriptor, or four registers of the operand.
+
+    Where `keep` is zero, the product replaces the sums.
+    """
+    count, kind = sums.length, KINDS[dtype]
+    names = [f"%{n}" for n in range(count + len(left) + 2)]
+    operand = names[count] if len(left) == 1 else f"{{{', '.join(names[count:-2])}}}"
+    text = (
+        f"{{.reg .pred keep; setp.ne.b32 keep, {names[-1]}, 0; "
+        f"wgmma.mma_async.sync.aligned.m64n{count * 2}k16.f32.{kind}.{kind} {{{', '.join(names[:count])}}}, "
+        f"{operand}, {names[-2]}, keep, 1, 1, {', '.join(str(int(x)) for x in transposed)};}}"
+    )
+    b.ptx("wgmma", text, *left, right, keep, **{"results" if keep == 0 else "updated": sums})
+
+
+def begin(b: Writer) -> None:
+    """Before a group of products."""
+    b.ptx("begin_products", "wgmma.fence.sync.aligned;")
+
+
+def commit(b: Writer) -> None:
+    b.ptx("commit_products", "wgmma.commit_group.sync.aligned;")
+
+
+def wait(b: Writer, *arrays: ir.Array, pending: int = 0) -> None:
+    """For the products whose results are in the arrays."""
+    b.ptx("wait_for_products", f"wgmma.wait_group.sync.aligned {pending};")
+    pin(b, *arrays)
+
+
+def pin(b: Writer, *arrays: ir.Array) -> None:
+    """The compiler does not know that products run in the background. This keeps it from moving uses past here."""
+    for array in arrays:
+        with b.loop("i", array.length, unrolled=True) as i:
+            b.ptx("pin", "", updated=b.span(array, i, 1))

@@ -1,0 +1,193 @@
+"""Reductions for blocks of threads. A team of threads sweeps along each row, once for each level of dependence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import reduce
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.arithmetic import compute
+from lazygrad.codegen.builder import Lanes, Val
+from lazygrad.codegen.gpu.teams import across_team, choose_team, scratch
+from lazygrad.codegen.point import Point, Sweep, sweeps
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import dtypes, index
+from lazygrad.graph.build import identity
+from lazygrad.graph.index import Index, ceildiv
+from lazygrad.graph.ops import Op
+from lazygrad.schedule import terms
+from lazygrad.schedule.loop import Loop, Store, bulk, count
+from lazygrad.schedule.terms import Term
+
+MAX_HELD = 32  # elements of a row that one thread keeps in registers between sweeps
+MAX_WRITTEN_OUT = 9  # steps
+
+
+def write_reduce(b: Writer, loop: Loop) -> None:
+    _Reduction(b, loop).write()
+
+
+class _Reduction:
+    def __init__(self, b: Writer, loop: Loop) -> None:
+        self.b, self.loop, self.team = b, loop, choose_team(b, loop)
+        self.sweeps, self.per_row = sweeps(loop)
+        self.rows, self.width = count(loop.outer) // self.team.rows, count(loop.inner)
+        self.parts = loop.parts if loop.is_partial else 1
+        self.steps = ceildiv(self.width // self.team.lanes, self.team.size * self.parts)
+        self.column_sums: dict[Store, list[Val]] = {x: [] for x in loop.stores if x.value.op == terms.COLUMN_SUM}
+        places = bulk(loop)
+        self.loads = [x for x in loop.find(terms.LOAD) if x.attr[:2] in places and not x.sources]
+        self.is_held = bool(self.column_sums) or self.fits_registers()
+        self.kept: dict[Term, ir.Array] = {}
+
+    def fits_registers(self) -> bool:
+        steps, team = self.steps, self.team
+        if not isinstance(steps, int) or steps > MAX_WRITTEN_OUT or steps * len(self.loop.terms) > 1024:
+            return False
+        return len(self.sweeps) == 1 or steps * team.lanes * team.rows <= MAX_HELD
+
+    def write(self) -> None:
+        b, team, parts = self.b, self.team, self.loop.parts
+        groups = ceildiv(self.rows, team.teams)
+        block, self.thread = b.launch(parts if self.column_sums else groups * self.parts, team.threads)
+        self.member, number = team.member(self.thread), team.number(self.thread)
+        if not self.column_sums:
+            self.part, group = index.unflatten(block, (self.parts, groups))
+            self.reduce_row(group * team.teams + number, self.part)
+            return
+        self.part = 0
+        held = len(self.column_sums) * index.high(self.steps) * team.lanes
+        b.resident = 2 if held * team.threads <= 10_000 else 0
+        for store, totals in self.column_sums.items():
+            totals += [self.variables("column", Op.ADD, store.value, team.lanes) for _ in range(index.high(self.steps))]
+        with b.loop("row", ceildiv(groups, parts), ceildiv(groups - block, parts)) as turn:
+            self.prefetch(((turn + 1) * parts + block) * team.teams + number)
+            self.reduce_row((turn * parts + block) * team.teams + number, 0)
+            if team.size > b.target.warp > 0 and sum(bool(sweep.reductions) for sweep in self.sweeps) == 1:
+                b.barrier()  # two sweeps' barriers would each have kept the other's shared memory safe
+        self.store_column_sums(block, number)
+
+    def prefetch(self, place: Index) -> None:
+        """A row into L2. The sums take too many registers for other blocks to hide the way from memory."""
+        b = self.b
+        row = Point(b).at(self.loop.outer, b.clamped(place, self.rows))
+        for buffer, offset, mask in (load.attr for load in self.loads if b.target.backend == "cuda"):
+            each = 128 // buffer.dtype.itemsize
+            for first in range(0, 0 if mask else index.high(self.width), each * self.team.size):
+                column = first + self.member * each
+                with b.when(b.holds((self.width - 1 - column,))):
+                    address = b.index(row.at(self.loop.inner, column).index(offset))
+                    b.ptx("prefetch", "prefetch.global.L2 [%0];", ir.Element(b.buffer(buffer), address))
+
+    def variables(self, name: str, op: Op, term: Term, lanes: int) -> Val:
+        start = self.b.const(identity(op, term.dtype), term.dtype)
+        return Lanes(self.b.variable(name, start) for _ in range(lanes)) if lanes > 1 else self.b.variable(name, start)
+
+    def accumulate(self, op: Op, term: Term, total: Val, value: Val, point: Point) -> None:
+        b = self.b
+        value = b.select(b.holds(point.mask), value, identity(op, term.dtype))
+        b.each(b.assign, total, compute(b, op, (b.each(b.read, total), value), term.dtype))  # type: ignore[arg-type]
+
+    def reduce_row(self, place: Index, part: Index) -> None:
+        """Threads past the last row repeat it, because every thread must reach the barriers."""
+        b, team, is_real = self.b, self.team, self.rows - 1 - place
+        row = Point(b, {self.loop.part: part} if self.loop.part else {})
+        row = row.at(self.loop.outer, b.clamped(place, self.rows) * team.rows + b.lane(team.rows))
+        if self.is_held and len(self.sweeps) > 1:  # all of the row is on its way before the first sum waits for it
+            for step in range(index.high(self.steps)):
+                for load in self.loads:
+                    self.element(row, step).value(load)
+        for sweep in self.sweeps:
+            self.sweep(row, sweep, is_real)
+        with b.when(b.holds((is_real, -self.member)) if self.per_row else None):
+            row.store(self.per_row)
+
+    def column(self, step: Index) -> Index:
+        team = self.team
+        return ((step * self.parts + self.part) * team.size + self.member) * team.lanes + self.b.lane(team.lanes)
+
+    def element(self, row: Point, step: Index) -> Point:
+        return row.at(self.loop.inner, self.column(step), (self.width - 1 - self.column(step),))
+
+    def batches(self) -> Iterator[list[Index]]:
+        """Steps whose loads are all started before any is used."""
+        if self.is_held:
+            yield list(range(index.high(self.steps)))
+            return
+        size = 1 if self.b.target.emulates_threads or len(self.loop.terms) > 64 else 4 if len(self.loads) < 2 else 2
+        with self.b.loop("j", ceildiv(self.steps, size)) as j:
+            yield [j * size + n for n in range(size)]
+
+    def sweep(self, row: Point, sweep: Sweep, is_real: Index) -> None:
+        b, team = self.b, self.team
+        totals = {x: self.variables("total", x.attr, x, team.rows) for x in sweep.reductions}
+        needed = self.needed(sweep)
+        at_hand = {x: array for x, array in self.kept.items() if x in needed}
+        to_keep = self.keep(needed, self.sweeps[self.sweeps.index(sweep) + 1 :])
+        for steps in self.batches():
+            points = [self.element(row, step) for step in steps]
+            for step, point in zip(steps, points, strict=True):
+                for load in needed:
+                    if load in at_hand:
+                        point.give(load, b.load(at_hand[load], self.column(step), point.mask))
+                    point.value(load)
+            for step, point in zip(steps, points, strict=True):
+                for load in to_keep:
+                    b.store(self.kept[load], self.column(step), point.value(load), point.mask)
+                self.visit(point, step, sweep, totals, is_real)
+        results = across_team(b, team, self.thread, [(x.attr, b.each(b.read, total)) for x, total in totals.items()])
+        for term, result in zip(totals, results, strict=True):
+            row.give(term, result)
+
+    def needed(self, sweep: Sweep) -> list[Term]:
+        roots = [*(x.args[0] for x in sweep.reductions), *(store.value for store in sweep.stores)]
+        reached = terms.walk(roots, set(self.loop.find(Op.REDUCE)))
+        return [x for x in self.loads if x in reached]
+
+    def keep(self, loads: list[Term], later: list[Sweep]) -> list[Term]:
+        """Those that later sweeps will find in shared memory. A second block must fit beside this one."""
+        if self.is_held or self.team.teams > 1 or not self.b.target.warp or not isinstance(self.width, int):
+            return []
+        chosen = []
+        for load in loads:
+            nbytes = self.width * sum(x.dtype.itemsize for x in (*self.kept, load))
+            fits = load not in self.kept and nbytes <= self.b.target.shared_bytes // 2 - 2048
+            if fits and load.dtype is not dtypes.bool and any(load in self.needed(sweep) for sweep in later):
+                self.kept[load] = self.b.array("row", load.dtype, "shared", self.width)
+                chosen.append(load)
+        return chosen
+
+    def visit(self, point: Point, step: Index, sweep: Sweep, totals: dict[Term, Val], is_real: Index) -> None:
+        b = self.b
+        for term, total in totals.items():
+            value = point.value(term.args[0])
+            if self.team.lanes > 1:
+                parts = value if isinstance(value, Lanes) else [value] * self.team.lanes
+                value = reduce(lambda x, y: compute(b, term.attr, (x, y), term.dtype), parts)  # noqa: B023
+            self.accumulate(term.attr, term, total, value, point)
+        values = [point.value(x.value.args[0] if x in self.column_sums else x.value) for x in sweep.stores]
+        point.mask += (is_real,)
+        for store, value in zip(sweep.stores, values, strict=True):
+            if store in self.column_sums:
+                self.accumulate(Op.ADD, store.value, self.column_sums[store][index.high(step)], value, point)
+            else:
+                point.write(store, value)
+
+    def store_column_sums(self, block: Index, number: Index) -> None:
+        """The first team adds the other teams' sums to its own."""
+        b, team = self.b, self.team
+        start = Point(b, {self.loop.part: block} if self.loop.part else {})
+        for store, totals in self.column_sums.items():
+            for step, total in enumerate(totals):
+                value = b.each(b.read, total)
+                if team.teams > 1:
+                    shared = scratch(b, store.value.dtype, team.threads * team.lanes)
+                    b.store(shared, self.thread * team.lanes + b.lane(team.lanes), value)
+                    b.barrier()
+                with b.when(b.holds((-number,))):
+                    for other in range(1, team.teams):
+                        slot = (other * team.size + self.member) * team.lanes + b.lane(team.lanes)
+                        value = b.op(Op.ADD, value, b.load(shared, slot))
+                    self.element(start, step).write(store, value)
+                if team.teams > 1:
+                    b.barrier()

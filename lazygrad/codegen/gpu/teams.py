@@ -1,0 +1,132 @@
+"""The threads of a block that share one row of a reduction, and how they combine their results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.arithmetic import compute
+from lazygrad.codegen.builder import Lanes, Val
+from lazygrad.codegen.gpu.loops import block_size, choose_lanes
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.index import Index, typical
+from lazygrad.graph.ops import Op
+from lazygrad.schedule import terms
+from lazygrad.schedule.loop import Loop, count, runs_along_rows
+
+
+@dataclass(frozen=True)
+class Team:
+    """Its threads lie `spacing` apart. Each takes `lanes` neighbours in a row, or one in each of `rows` rows."""
+
+    size: int
+    threads: int  # of the block
+    spacing: int = 1
+    lanes: int = 1
+    rows: int = 1
+
+    @property
+    def teams(self) -> int:
+        return self.threads // self.size
+
+    def member(self, thread: Index) -> Index:
+        return thread // self.spacing % self.size
+
+    def number(self, thread: Index) -> Index:
+        return thread // self.size if self.spacing == 1 else thread % self.spacing
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (max(n, 1) - 1).bit_length()
+
+
+def choose_team(b: Writer, loop: Loop) -> Team:
+    """Neighbouring threads read neighbouring memory."""
+    parts = loop.parts if loop.is_partial else 1
+    rows, width = typical(count(loop.outer)), -(-typical(count(loop.inner)) // parts)
+    sums_columns = bool(loop.find(terms.COLUMN_SUM))
+    along_rows = runs_along_rows(loop) or not loop.outer or sums_columns
+    if b.target.emulates_threads:
+        return Team(1, 16 if rows >= 64 else 1, lanes=choose_lanes(loop, loop.inner) if along_rows else 1)
+    if not along_rows:
+        return _down_columns(b, loop, rows, width, parts)
+    lanes, are_many = choose_lanes(loop, loop.inner), rows * parts >= 8 * b.target.cores
+    runs = -(-width // lanes)
+    if runs <= 32 or (are_many and width <= 1024 and b.target.warp and not sums_columns):
+        size = min(_power_of_two(runs), 32)  # which needs no barrier
+    else:
+        each = 8 if sums_columns and width < 2048 else 16 if are_many else 4
+        most = block_size(b, 1024 if width > 16384 and b.target.warp else 512)
+        size = min(-(-width // (32 * max(each, lanes))) * 32, most)
+    return Team(size, max(block_size(b, 384 if sums_columns else 128) // size, 1) * size, lanes=lanes)
+
+
+def _down_columns(b: Writer, loop: Loop, rows: int, width: int, parts: int) -> Team:
+    threads, is_large = block_size(b), rows * width * parts >= 1 << 20
+    lanes = choose_lanes(loop, loop.outer) if is_large and rows * parts >= 64 * b.target.cores else 1
+    teams = min(_power_of_two(rows // lanes), 32 if is_large else 8)
+    size = 1 if rows * parts >= 1024 * lanes * b.target.cores else min(threads // teams, _power_of_two(width // 2))
+    return Team(size, threads, spacing=threads // size, rows=lanes)
+
+
+def scratch(b: Writer, dtype: DType, length: int) -> ir.Array:
+    """Shared memory that each user leaves free, by ending with a barrier."""
+    known = (x for x in b.arrays if x.name.startswith("partial") and x.dtype is dtype and x.length == length)
+    return next(known, None) or b.array("partial", dtype, "shared", length)
+
+
+def across_team(b: Writer, team: Team, thread: Index, values: list[tuple[Op, Val]]) -> list[Val]:
+    """Combine each value by its operation, and give every member the results."""
+    together = min(team.size, b.target.warp) if team.spacing == 1 and b.target.warp else 1
+    for distance in (1 << bit for bit in range(together.bit_length() - 1)):
+        values = [(op, _combined(b, op, x, b.each(_exchanged, b, x, distance))) for op, x in values]
+    if team.size == together or not values:
+        return [x for _, x in values]
+    if together > 1:
+        return _across_warps(b, team, thread, values)
+    return [_through_memory(b, team, thread, op, x) for op, x in values]
+
+
+def _across_warps(b: Writer, team: Team, thread: Index, values: list[tuple[Op, Val]]) -> list[Val]:
+    """Each call has memory of its own, so one barrier does. In a loop, the caller needs one more for each turn."""
+    warp = b.target.warp
+    warps, first = team.size // warp, team.number(thread) * (team.size // warp)
+    arrays = [b.array("by_warp", x.dtype, "shared", team.threads // warp) for _, x in values]
+    with b.when(b.holds((-(thread % warp),))):
+        for array, (_, x) in zip(arrays, values, strict=True):
+            b.store(array, thread // warp, x)
+    b.barrier()
+    loaded = (b.load(array, first + b.lane(warps)) for array in arrays)
+    return [_combined(b, op, *parts) for (op, _), parts in zip(values, loaded, strict=True)]
+
+
+def _exchanged(b: Writer, x: ir.Reg, distance: int) -> ir.Reg:
+    return b.here(ir.EXCHANGE, x, distance)
+
+
+def _dtype(x: Val) -> DType:
+    return x[0].dtype if isinstance(x, Lanes) else x.dtype
+
+
+def _combined(b: Writer, op: Op, *values: Val) -> Val:
+    return reduce(lambda x, y: compute(b, op, (x, y), _dtype(x)), values)
+
+
+def _through_memory(b: Writer, team: Team, thread: Index, op: Op, value: Val) -> Val:
+    """A large team goes in two rounds, with eight of its members in the middle."""
+    member, shared = team.member(thread), scratch(b, _dtype(value), team.threads * team.rows)
+
+    def slot(distance: Index) -> Index:
+        return (thread + distance * team.spacing) * team.rows + b.lane(team.rows)
+
+    b.store(shared, slot(0), value)
+    b.barrier()
+    if team.size > 8:
+        with b.when(b.holds((7 - member,))):
+            b.store(shared, slot(0), _combined(b, op, *(b.load(shared, slot(n)) for n in range(0, team.size, 8))))
+        b.barrier()
+    value = _combined(b, op, *(b.load(shared, slot(n - member)) for n in range(min(team.size, 8))))
+    b.barrier()
+    return value

@@ -1,0 +1,43 @@
+"""A warp's instructions for the tensor cores of sm_80 and later.
+
+A product's result is a grid of 16 x 8 pieces. Of each piece, a thread holds two neighbours in row `member // 4`,
+from column `member % 4 * 2` on, and the two that lie 8 rows below them. Hopper's wgmma keeps that layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.builder import Val
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import dtypes
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.index import Index
+
+KINDS = {dtypes.bfloat16: "bf16", dtypes.float16: "f16", dtypes.float32: "tf32"}
+
+
+def load_matrices(b: Writer, fragments: ir.Array, first: Index, address: Index, transposed: bool) -> None:
+    """Four squares of 8 lines of 16 bytes, from shared memory. Each thread gives the address of one line."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{%0, %1, %2, %3}}, [%4];"
+    b.ptx("load_matrices", text, address, results=b.span(fragments, first, 4))
+
+
+def multiply(b: Writer, dtype: DType, left: Sequence[Val], right: Sequence[Val], sums: ir.Span) -> None:
+    """Add to one piece the product over 32 bytes of the summed axis."""
+    name = f"mma.sync.aligned.m16n8k{32 // dtype.itemsize}.row.col.f32.{KINDS[dtype]}.{KINDS[dtype]}.f32"
+    text = f"{name} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+    b.ptx("mma", text, *left, *right, updated=sums)
+
+
+def registers(b: Writer, array: ir.Array, first: Index, count: int) -> list[Val]:
+    return [b.load(array, first + n) for n in range(count)]
+
+
+def as_operand(b: Writer, sums: ir.Array, dtype: DType, length: int) -> ir.Array:
+    """Round a result, so that it can be the left operand of another product. Each thread has the right elements."""
+    fragments = b.array("fragments", dtypes.int32, "private", length // 2)
+    with b.loop("i", length // 2, unrolled=True) as i:
+        b.store(fragments, i, b.let(ir.PAIR, registers(b, sums, i * 2, 2), dtypes.int32, attr=dtype))
+    return fragments

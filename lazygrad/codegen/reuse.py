@@ -1,0 +1,52 @@
+"""Identical layers share kernels. A loop that differs from another only in its arguments is written once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lazygrad.codegen import ir
+from lazygrad.graph.ops import Op
+from lazygrad.schedule import terms
+from lazygrad.schedule.loop import Loop
+from lazygrad.schedule.terms import Buffer
+
+
+class Pattern(NamedTuple):
+    """A loop as all that its kernel depends on, and the arguments that were left out of that."""
+
+    key: tuple[Any, ...]
+    homes: list[Buffer]
+    numbers: list[int]  # positions among the plan's run-time numbers
+
+    def renamed(self, argument: ir.Argument, other: Pattern) -> ir.Argument:
+        """What a loop with the same key passes in place of one of this loop's arguments."""
+        if isinstance(argument, Buffer):
+            return other.homes[self.homes.index(argument)]
+        if isinstance(argument, ir.TiledView):
+            return argument._replace(buffer=other.homes[self.homes.index(argument.buffer)])
+        if isinstance(argument, ir.Number):
+            return argument._replace(position=other.numbers[self.numbers.index(argument.position)])
+        return argument
+
+
+def pattern(loop: Loop, home: Callable[[Buffer], Buffer]) -> Pattern:
+    buffers = {x: n for n, x in enumerate(dict.fromkeys(loop.reads + loop.writes))}
+    homes = list(dict.fromkeys(map(home, buffers)))
+    numbers = list(dict.fromkeys(term.attr for term in loop.find(Op.PARAM)))
+    place = {term: n for n, term in enumerate(loop.terms)}
+
+    def attribute(term: terms.Term) -> Any:
+        if term.op == terms.LOAD:
+            return buffers[term.attr.buffer], *term.attr[1:]
+        return (
+            numbers.index(term.attr) if term.op is Op.PARAM else repr(term.attr) if term.op is Op.CONST else term.attr
+        )
+
+    key = (
+        (loop.kind, loop.outer, loop.inner, loop.roles, loop.part, loop.combine, loop.names),
+        tuple((x.dtype, x.numel, homes.index(home(x)), home(x).numel) for x in buffers),
+        tuple((term.op, term.dtype, attribute(term), *map(place.get, term.args)) for term in loop.terms),
+        tuple((buffers[store.buffer], store.offset, place[store.value]) for store in loop.stores),
+    )
+    return Pattern(key, homes, numbers)

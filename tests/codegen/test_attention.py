@@ -1,0 +1,154 @@
+"""The attention templates against float64, on lengths and head sizes that do not fill their tiles."""
+
+import dataclasses
+import math
+
+import pytest
+from codegen.accuracy import check_error, with_gradients
+from oracle import compare, noise
+
+import lazygrad
+from lazygrad.engine import inspect
+from lazygrad.graph.target import H100, OPENCL_GPU
+from lazygrad.runtime.counters import counters
+from lazygrad.runtime.launch import Source
+from lazygrad.runtime.nvrtc import compile_cubin
+
+sdpa = lazygrad.nn.functional.scaled_dot_product_attention
+
+
+def attend(queries, keys, size, value_size=None, heads=(2, 2), mask=None, **options):
+    def program(T, make):
+        shapes = (heads[0], queries, size), (heads[1], keys, size), (heads[1], keys, value_size or size)
+        q, k, v = (make(2, *shape, seed=seed, grad=True) for seed, shape in enumerate(shapes))
+        output = T.nn.functional.scaled_dot_product_attention(q, k, v, mask and mask(T, make), **options)
+        return with_gradients(T, make, output, q, k, v)
+
+    return program
+
+
+def written_out(change, length=200, size=32):
+    def program(T, make):
+        q, k, v = (make(3, length, size, seed=seed, grad=True) for seed in range(3))
+        i = T.arange(length)
+        output = change(T, q @ k.mT / math.sqrt(size), i[:, None], i).softmax(-1) @ v
+        return with_gradients(T, make, output, q, k, v)
+
+    return program
+
+
+def heads_of_one_projection(T, make):
+    joined = make(2, 150, 3 * 2 * 32, grad=True)
+    q, k, v = (x.view(2, 150, 2, 32).transpose(1, 2) for x in joined.split(64, 2))
+    output = T.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return with_gradients(T, make, output.transpose(1, 2).reshape(2, 150, 64), joined)
+
+
+def learned_bias(T, make):
+    q, bias = make(2, 2, 70, 16, grad=True), make(2, 70, 70, seed=1, grad=True)
+    output = T.nn.functional.scaled_dot_product_attention(q, make(2, 2, 70, 16, seed=2), q, bias)
+    return with_gradients(T, make, output, q, bias)
+
+
+PROGRAMS = {
+    "causal": attend(300, 300, 64, is_causal=True),
+    "odd sizes": attend(37, 53, 20, 7),
+    "grouped": attend(70, 140, 32, heads=(6, 2), enable_gqa=True),
+    "padded keys": attend(50, 150, 16, mask=lambda T, make: make(2, 1, 1, 150, seed=5) > -0.5),
+    "a window": written_out(lambda T, s, i, j: s.masked_fill((j > i) | (j < i - 40), -math.inf)),
+    "one projection": heads_of_one_projection,
+}
+MORE = {
+    "long": attend(1100, 1100, 128, heads=(9, 9), is_causal=True),
+    "more keys": attend(130, 515, 128, is_causal=True),
+    "more queries": attend(515, 130, 80, 48, is_causal=True),
+    "wide": attend(150, 170, 256),
+    "few": attend(3, 5, 8),
+    "unaligned and large": attend(700, 600, 36, heads=(6, 6)),
+    "a bias": attend(90, 133, 40, mask=lambda T, make: make(2, 90, 133, seed=5)),
+    "a learned bias": learned_bias,
+    "capped": written_out(lambda T, s, i, j: (5 * T.tanh(s / 5)).masked_fill(i < j, -math.inf), 260, 128),
+    "slopes": written_out(lambda T, s, i, j: s - (i - j).abs().to(s.dtype) / 16),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_values_and_gradients(device, each_path, name):
+    check_error(PROGRAMS[name], device, "bfloat16")
+
+
+@pytest.mark.parametrize("name", MORE)
+def test_more_cases_on_a_gpu(device, each_path, name):
+    if device != "cuda":
+        pytest.skip("they take too long without one")
+    check_error(MORE[name], device, "float16")
+
+
+def test_float32(device):
+    check_error(attend(67, 100, 24, is_causal=True), device, "float32")
+
+
+def test_the_plain_template_on_any_opencl_device(device, gpu_schedules):
+    def program(T, make):
+        return T.nn.functional.scaled_dot_product_attention(
+            make(70, 6), make(21, 6, seed=1), make(21, 5), is_causal=True
+        )
+
+    check_error(program, device, "float32")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_that_see_nothing(device, dtype):
+    """They give zeros, NaN or a plain mean, by how they were masked. The mean has a gradient."""
+
+    def program(T, device):
+        q, k = (noise(T, device, 2, 9, 8, seed=seed, dtype=dtype) for seed in range(2))
+        v, hidden = noise(T, device, 2, 9, 8, seed=2, dtype=dtype, grad=True), T.arange(9)[:, None] - 2 < T.arange(9)
+        zeros = T.nn.functional.scaled_dot_product_attention(q, k, v, ~hidden)
+        nans, mean = ((q @ k.mT / 8).masked_fill(hidden, x).softmax(-1) @ v for x in (-math.inf, -1e30))
+        return zeros, nans, mean, *(T.autograd.grad(x.sum(), v)[0] for x in (zeros, mean))
+
+    compare(program, device, **({"atol": 3e-2} if dtype == "bfloat16" else {}))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_dropout_draws_the_same_mask_as_on_the_cpu(device, dtype):
+    def run(device):
+        lazygrad.manual_seed(3)
+        operands = [noise(lazygrad, device, 2, 75, 16, seed=seed, dtype=dtype, grad=True) for seed in range(3)]
+        output = sdpa(*operands, dropout_p=0.3, is_causal=True)
+        return [x.cpu().float() for x in lazygrad.realize(output, *lazygrad.autograd.grad(output.sum(), operands))]
+
+    for found, expected in zip(run(device), run("cpu"), strict=True):
+        assert (found - expected).norm() < (1e-5 if dtype == "float32" else 2e-2) * expected.norm()
+
+
+def test_new_lengths_share_kernels(device):
+    for length in 40, 77, 150, 260, 129:
+        before = counters.kernels_compiled
+        check_error(attend(length, length + 5, 16, is_causal=True), device, "bfloat16")
+    assert counters.kernels_compiled == before
+
+
+def gradient_kernels(monkeypatch, target, **options):
+    monkeypatch.setattr(inspect, "target_for", lambda _: target)
+    operands = [noise(lazygrad, "cpu", 2, 512, 64, dtype="bfloat16").realize().requires_grad_() for _ in range(3)]
+    output = sdpa(*operands, **options)
+    return lazygrad.kernels(
+        output, *lazygrad.autograd.grad(output, operands, operands[0].detach()), backend=target.backend
+    )
+
+
+@pytest.mark.parametrize("target", [H100, OPENCL_GPU], ids=lambda target: target.backend)
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"dropout_p": 0.1}], ids=str)
+def test_no_kernel_stores_the_scores(monkeypatch, target, options):
+    kernels = gradient_kernels(monkeypatch, target, **options)
+    assert len(kernels) == 4 and not any(f"[{2 * 512 * 512}]" in kernel.source for kernel in kernels)
+
+
+@pytest.mark.parametrize("capability", [75, 86, 120])
+def test_it_compiles_for_other_cards(monkeypatch, capability):
+    target = dataclasses.replace(H100, capability=capability, shared_bytes=(64 if capability < 80 else 99) << 10)
+    for kernel in gradient_kernels(monkeypatch, target, is_causal=True):
+        assert ("mma.sync" in kernel.source) == (capability >= 80 and kernel.name.startswith("attention"))
+        assert compile_cubin(Source(kernel.name, kernel.source), capability).startswith(b"\x7fELF")
