@@ -22,7 +22,8 @@ def _values(name: str, tensors: tuple[Tensor, ...]) -> list[Any]:
 
 def realize(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Compute the tensors now, as one plan, and return them. It may return before the device has finished."""
-    recorder.flush(_values("realize", tensors))
+    if pending := [x for x in _values("realize", tensors) if x.buffer is None]:
+        recorder.flush(pending)
     return tensors
 
 

@@ -111,6 +111,7 @@ def flush_held() -> None:
     """Compute everything that this thread has recorded and the program still holds."""
     tape = thread.tape
     if tape.trace is not None:
+        tape.trace.numerics.add(settings.numerics)
         return
     with lock:
         flush(work.survey(tape.older + tape.recent)[0], riders=False)

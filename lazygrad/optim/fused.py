@@ -140,6 +140,8 @@ class FusedOptimizer(Optimizer):
         operands = [x if x is None or isinstance(x, Tensor | ChangingFloat) else float(x) for x in settings.values()]
         form = (tuple(settings), self._slots(group), group["maximize"], tuple(map(type, operands)))
         recipe = _Recipe(_forms.setdefault(form, form), operands, list(group.values()))
+        if len(self._recipes) > len(self.param_groups):  # a checkpoint has replaced the groups
+            self._recipes.clear()
         if _is_plain(group):
             self._recipes[id(group)] = recipe
         return recipe

@@ -42,7 +42,8 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
         if type(self).step is not whole_step:  # called through super()
             return step(self, *args, **kwargs)
         args = (self, *args)
-        for hook in list(self._hooks("before step").values()):
+        hooks = vars(self).get("_hook_tables")
+        for hook in list(self._hooks("before step").values()) if hooks else ():
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
         if self._skips_on_device():
             result = step(*args, **kwargs)
@@ -50,7 +51,7 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
             with self._stopped_by_faults():
                 result = step(*args, **kwargs)
         self._flush()
-        for hook in list(self._hooks("after step").values()):
+        for hook in list(self._hooks("after step").values()) if hooks else ():
             hook(self, args, kwargs)
         return result
 

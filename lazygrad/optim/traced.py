@@ -25,7 +25,7 @@ class TracedGroup(MutableMapping[str, Any]):
         group, moved = self.original, self.trace.moved
         if (id(group), name) in moved or (id(group) in moved and name != "params"):
             self.trace.refuse(f"it read the setting {name} after changing it")
-        self.trace.guards.require(functools.partial(group.get, name), group.get(name))
+        self.trace.guards.require_item(group, name)
         return group[name]
 
     def __setitem__(self, name: str, value: Any) -> None:

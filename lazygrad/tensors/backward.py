@@ -69,7 +69,7 @@ def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any
     queue: list[tuple[int, Node]] = []
     found: dict[Any, tuple[Any, Tensor]] = {}
 
-    def send(edge: Any, gradient: Tensor) -> None:
+    def send(edge: Any, gradient: Any) -> None:
         if type(edge) is tuple:
             node, position = edge
             if node not in waiting:
@@ -96,9 +96,9 @@ def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any
             parts = node.pull(gradients)
             if observer is not None:
                 observer.pulled(node, parts)
-            for edge, pulled in zip(node.edges, parts, strict=True):
-                if edge is not None and pulled is not None:
-                    send(edge, pulled)
+            for position, edge in enumerate(node.edges):
+                if edge is not None and parts[position] is not None:
+                    send(edge, parts[position])
             if not retain:
                 node.release()
     return {key: (edge, g if type(edge) is tuple else _hooked(g, edge._hooks)) for key, (edge, g) in found.items()}

@@ -86,9 +86,12 @@ class TensorBase:
         raise NotImplementedError  # views.Aliasing has it
 
 
+_new = object.__new__
+
+
 def wrap(value: Lazy, edge: tuple[Node, int] | None = None) -> Tensor:
     """A new tensor with storage of its own."""
-    tensor = object.__new__(TensorBase.tensor_type)
+    tensor = _new(TensorBase.tensor_type)
     tensor._cell = Cell(value)
     tensor._spec = value.spec
     if edge is not None:

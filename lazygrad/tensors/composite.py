@@ -34,6 +34,10 @@ class StandIn:
 
     operand: ChangingFloat | ChangingInt
 
+    def use(self) -> Any:
+        """The number itself."""
+        raise NotImplementedError
+
 
 _NUMBERS: dict[Any, dtypes.DType] = {
     bool: dtypes.bool,
@@ -114,11 +118,11 @@ class Composite:
         return [x.to(devices[0]) if hasattr(x, "_spec") else x for x in operands]
 
     def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> Signature:
-        operands = [_stand_in(kind) for kind in kinds]
+        operands = [_placeholder(kind) for kind in kinds]
         specs = [kind for kind in kinds if isinstance(kind, Spec)]
         device = static.pop("device", None) or (specs[0].device if specs else default_device_name())
         try:
-            results = self.formula(*operands, **static)
+            results = self.formula(*operands, **{name: _without_stand_ins(x) for name, x in static.items()})
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             error.args = (f"{self.name}: {error}",)
             raise
@@ -129,7 +133,13 @@ class Composite:
         return Signature(self.name, Graph(tuple(inputs), outputs), device, changing, single)
 
 
-def _stand_in(kind: Any) -> Value | None:
+def _without_stand_ins(static: Any) -> Any:
+    if type(static) is tuple:
+        return tuple(map(_without_stand_ins, static))
+    return static.use() if isinstance(static, StandIn) else static
+
+
+def _placeholder(kind: Any) -> Value | None:
     if isinstance(kind, Spec):
         return Value(Op.INPUT, (), (), tuple(kind.shape), kind.dtype)
     return None if kind is None else Value(Op.INPUT, (), (), (), _NUMBERS[kind], weak=True)

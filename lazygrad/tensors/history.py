@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from operator import is_not
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from lazygrad.autodiff.reverse import gradient_graph
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 _serials = itertools.count()
-_NONES = itertools.repeat(None)
 
 
 class Node:
@@ -75,7 +73,7 @@ class Call(Node):
     ) -> None:
         Node.__init__(self, edges, signature.specs)
         self.signature, self.numbers = signature, numbers
-        self.needs = needs = tuple(map(is_not, edges, _NONES))
+        self.needs = needs = tuple([edge is not None for edge in edges])
         saved = {}
         for i in (signature.derived.get((needs, None)) or _derive(signature, needs, None)).saved:
             x = tensors[i]
@@ -90,12 +88,12 @@ class Call(Node):
         forward, seeds, given = self.signature, cast("Sequence[Tensor]", gradients), None
         if not forward.single:
             given = tuple([i for i, g in enumerate(gradients) if g is not None])
-            seeds = list(map(seeds.__getitem__, given))
+            seeds = [seeds[i] for i in given]
         signature, wanted, saved = forward.derived.get((self.needs, given)) or _derive(forward, self.needs, given)
         if mode.grad:
             results = apply(signature, [*map(self._with_history, saved), *seeds], self.numbers)
         else:
-            results = apply(signature, seeds, self.numbers, list(map(self._restore, saved)))
+            results = apply(signature, seeds, self.numbers, [self._restore(i) for i in saved])
         if len(wanted) == len(self.edges):
             return results
         pulled: list[Tensor | None] = [None] * len(self.edges)
@@ -149,7 +147,7 @@ def apply(
         permuted = permuted or cell.maybe_permuted
         tracked = tracked or x._requires_grad
     made = record(signature, tuple(values), numbers)
-    results = [wrap(made[0])] if signature.single else list(map(wrap, made))
+    results = [wrap(made[0])] if signature.single else [wrap(x) for x in made]
     if permuted:
         results[0]._cell.maybe_permuted = True
     if tracked and mode.grad and signature.floating:

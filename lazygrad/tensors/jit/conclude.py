@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from lazygrad.engine import recorder, work
+from lazygrad.engine.picking import picker
 from lazygrad.runtime.backends import open_device
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit import trees
@@ -27,7 +28,7 @@ class Conclusion:
         self._origins |= {id(x): origin for origin, x in enumerate(trace.numbers) if type(x) is Followed}
         tracked = [source.index for source in self.sources if source.kind[1]]
         feeds = [partial(_offsets, x.index) if isinstance(x, Source) else x for x in trace.feeds]
-        self.replay = Replay(self._conditions(), feeds, form, self._numbers(results.numbers), tracked)
+        self.replay = Replay(self._conditions(), feeds, form, self._numbers(results.numbers), picker(tracked))
         self._describe_tensors(results.tensors)
         self._cut_history([self.sources[place].history or self.tensors[place] for place in tracked])
         self._let_go(results.tensors)

@@ -124,6 +124,8 @@ def _run(
             result = made.take(fn(*args, **kwargs))
             for x in made.tensors:
                 trace.meet(x)
+        if len(trace.numerics) > 1:
+            raise RuntimeError("jit: a function is one plan, so TF32 and determinism cannot differ between its parts.")
         after.take(arguments)
         if list(map(id, before.tensors + before.numbers)) != list(map(id, after.tensors + after.numbers)):
             raise RuntimeError(

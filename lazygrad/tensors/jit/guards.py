@@ -43,6 +43,7 @@ class Guards:
         self.switches: list[tuple[Any, str, bool]] = []  # that the function sets, such as a module's mode
         self._readers: list[Reader] = []
         self._values: list[Any] = []
+        self._required: set[tuple[int, str]] = set()
         self._tables: list[Any] = []
         self._sizes: list[int] = []
         self._views: list[Any] = []  # of the tables' items
@@ -64,6 +65,11 @@ class Guards:
         self._readers.append(reader)
         self._values.append(value)
 
+    def require_item(self, table: dict[str, Any], name: str) -> None:
+        if (id(table), name) not in self._required:
+            self._required.add((id(table), name))
+            self.require(functools.partial(table.get, name), table.get(name))
+
     def watch(self, owner: Watched) -> bool:
         """Whether the object is older than the trace."""
         if id(owner) not in self.watched:
@@ -72,7 +78,7 @@ class Guards:
                 view = table.values() if isinstance(table, dict) else table
                 self._tables.append(table)
                 self._sizes.append(len(table))
-                self._views.append(view)
+                self._views += [view] * bool(view)
                 self._items += view
         return self.watched[id(owner)] is not None
 
@@ -102,7 +108,7 @@ class Guards:
                 if owner._counts_steps or not (isinstance(old, int | float) and isinstance(new, int | float)):
                     return name
                 continue
-            self.require(functools.partial(vars(owner).get, name), old)
+            self.require_item(vars(owner), name)
         self._tables.append(vars(owner))
         self._sizes.append(len(vars(owner)))
         return None

@@ -28,7 +28,7 @@ def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any],
 
 def _comparing(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def method(self: Followed, other: Any) -> Any:
-        if type(other) not in (int, float, bool, str):
+        if self.is_used or type(other) not in (int, float, bool, str):
             return _computing(function)(self, other)
         answer = function(self.value, other)
         self.questions.append((function, other, answer))

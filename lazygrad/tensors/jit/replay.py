@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lazygrad.engine import recorder
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.outline import Outline
-from lazygrad.engine.picking import picker
+from lazygrad.engine.picking import Picker, picker
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
@@ -134,7 +134,7 @@ class Replay:
     feeds: list[Feed]
     result: trees.Form
     result_numbers: Numbers
-    tracked: list[int]  # the tensors that require grad
+    tracked: Picker  # of the tensors that require grad
     constants: list[Any] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     writes: list[tuple[int, int, Spec, int]] = field(default_factory=list)  # cell, buffer, spec, version's increase
@@ -157,7 +157,7 @@ class Replay:
                 tensors[place]._grad = None  # so that the new one can have its memory
         buffers = self._compute(cells, fed)
         for place, spec in self.new_cells:
-            cells.append(Cell(Lazy.holding(spec, buffers[place])))
+            cells.append(Cell(Lazy(spec, None, (), (), buffers[place])))
         self._finish_tensors(tensors, cells, fed)
         results = [tensors[place] for place in self.result_tensors]
         return trees.build(self.result, results, self.result_numbers.traced and self.result_numbers.given(fed))
@@ -180,7 +180,7 @@ class Replay:
         history = None
         for target, cell, spec, chain, requires_grad, has_history in self.recipes:
             if has_history and history is None:
-                history = (Border([x._result_of or x for x in map(tensors.__getitem__, self.tracked)]), 0)
+                history = (Border([x._result_of or x for x in self.tracked(tensors)]), 0)
             if isinstance(target, int):
                 x = tensors[target]
                 x._chain, x._viewed, x._base, x._result_of, x._requires_grad = (), None, None, None, False

@@ -66,8 +66,10 @@ class _TensorSpy:
         return x.__dict__.get(self.name, _DEFAULTS.get(self.name))
 
     def __set__(self, x: Any, value: Any) -> None:
-        if (trace := current_trace()) is not None and (source := trace.meet(x)) is not None and self.name == "_grad":
-            source.grad_is_written = True
+        if (trace := current_trace()) is not None:
+            source = trace.meet(x)
+            if self.name == "_grad":
+                trace.write_gradient(source, value)
         x.__dict__[self.name] = value
 
 

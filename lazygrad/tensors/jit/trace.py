@@ -9,6 +9,7 @@ from weakref import ref
 
 from lazygrad.engine import recorder
 from lazygrad.engine.lazy import Lazy
+from lazygrad.settings import Numerics
 from lazygrad.tensors.base import Cell, Edge, TensorBase
 from lazygrad.tensors.composite import ChangingInt
 from lazygrad.tensors.history import Node
@@ -82,9 +83,10 @@ class Trace:
         self.guards = Guards()
         self.refusal: str | None = None  # why it cannot be replayed
         self.sources: dict[int, Source] = {}  # by the identity of the tensor's dictionary
-        self.made: dict[int, ref[Any]] = {}  # likewise, the tensors that the function made
+        self.made: dict[int, ref[Any]] = {}  # by their own identity, which no older tensor can have
         self.cells: dict[Cell, tuple[int, int]] = {}  # of the sources: the first value's serial, and the version
         self.moved: set[Any] = set()  # what repeated actions change, so that no guard can vouch for it afterwards
+        self.numerics: set[Numerics] = set()  # under which the function has asked for pending work to run
         self.numbers = numbers
         self.feeds: list[Feed | Source] = []  # a source stands for the offsets of its views
         self.fed: list[Any] = [x.operand if type(x) is Followed else None for x in numbers]
@@ -108,15 +110,14 @@ class Trace:
 
     def meet(self, x: Any) -> Source | None:
         """None for a tensor that the function made."""
-        key = id(x.__dict__)
-        source = self.sources.get(key)
+        source = self.sources.get(id(x.__dict__))
         if source is not None:
             if x is not source.tensor:
                 source.captured = x
             return source
         if "_cell" not in x.__dict__:
-            self.made[key] = ref(x)
-        return None if key in self.made else self._add(x)
+            self.made[id(x)] = ref(x)
+        return None if id(x) in self.made else self._add(x)
 
     def read_gradient(self, source: Source) -> None:
         if source.had_grad is None and not source.grad_is_written:
@@ -126,6 +127,12 @@ class Trace:
                 self.refuse("it reached a gradient by two routes")
             elif gradient is not None:
                 self._add(gradient).gradient_of = source
+
+    def write_gradient(self, source: Source | None, gradient: Any) -> None:
+        if source is not None:
+            source.grad_is_written = True
+        if gradient is not None:
+            self.meet(gradient)
 
     def _add(self, x: Any) -> Source:
         """Cut the tensor off from its past, and give its cell a value that no other cell has."""

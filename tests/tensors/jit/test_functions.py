@@ -293,6 +293,24 @@ def test_bad_uses_are_errors():
         torch.jit(torch.tensor)(np.zeros(2))
     with pytest.raises(RuntimeError, match="changed a list"):
         torch.jit(lambda items: items.append(items[0] + 1))([vector(1)])
+    with pytest.raises(RuntimeError, match="cannot differ between its parts"):
+        torch.jit(lambda: [torch.set_float32_matmul_precision(level) for level in ("high", "highest")])()
+
+
+def test_a_gradient_that_is_set_to_an_outside_tensor():
+    w, g = vector(1, requires_grad=True), vector(2)
+    f = torch.jit(lambda: setattr(w, "grad", g))
+    for n in range(3):
+        w.grad = None
+        g.add_(1)
+        f()
+        assert w.grad is g and g.item() == 3 + n
+
+
+def test_two_devices_in_one_function(device):
+    f = Counted(lambda x, y: (x.add_(1) * 2, y.sub_(1) * 3))
+    x, y = vector(0), vector(0, device=device)
+    assert [[z.item() for z in f(x, y)] for _ in range(3)] == [[2, -3], [4, -6], [6, -9]] and f.runs == 1
 
 
 def test_methods_nesting_and_realize_inside():
