@@ -17,7 +17,8 @@ from oracle import assert_same
 import lazygrad
 
 CAMPAIGN = os.environ.get("LAZYGRAD_TEST_PROGRAMS")
-SEEDS = range(*map(int, CAMPAIGN.split(":"))) if CAMPAIGN else range(8)
+FOUND_FAULTS = (390, 486)  # floor division of products of many run-time sizes
+SEEDS = range(*map(int, CAMPAIGN.split(":"))) if CAMPAIGN else (*range(6), *FOUND_FAULTS)
 DEVICES = [name for name in BACKENDS if CAMPAIGN or name != "opencl"]  # PoCL takes ten seconds to compile a program
 RUNS = 4
 MAX_ELEMENTS = 1 << 18
