@@ -126,6 +126,7 @@ def test_an_unsupported_argument_is_named():
         "pickle_module": lambda: lazygrad.load(io.BytesIO(), pickle_module=pickle),
         "wrap": lambda: x[0, 0].fill_diagonal_(0, wrap=True),
         "out": lambda: lazygrad.exp(x, out=lazygrad.ones(3)),
+        "out_dtype": lambda: lazygrad.bmm(x[0], x[0], out_dtype=lazygrad.float32),
         "check_forward_ad": lambda: lazygrad.autograd.gradcheck(lazygrad.exp, x, check_forward_ad=True),
         "stream": lambda: lazygrad.cuda.Event().record(object()),
     }.items():

@@ -13,7 +13,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
-_COMMON = frozenset({"out", *_NUMPY_NAMES})
+_COMMON = frozenset({"out", "out_dtype", *_NUMPY_NAMES})
 
 
 def common_keywords(function: Callable[P, R]) -> Callable[P, R]:
@@ -21,6 +21,8 @@ def common_keywords(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not kwargs or _COMMON.isdisjoint(kwargs):
             return function(*args, **kwargs)
+        if kwargs.pop("out_dtype", None) is not None:
+            raise NotImplementedError(f"{function.__name__}: `out_dtype` is not supported")
         out = kwargs.pop("out", None)
         renamed = {new: kwargs.pop(old) for old, new in _NUMPY_NAMES.items() if old in kwargs}
         result = function(*args, **kwargs, **renamed)
