@@ -27,6 +27,7 @@ class Builder:
         self.target = target
         self.blocks: list[list[ir.Statement]] = [[]]
         self.known: list[dict[Any, Reg]] = [{}]  # what each open block has computed
+        self.floor = 0  # the outermost open block that computations may move to
         self.arrays: list[Array] = []
         self._names: Counter[str] = Counter()
 
@@ -52,6 +53,7 @@ class Builder:
         for known in self.known:
             if key in known:
                 return known[key]
+        depth = max(depth, self.floor)
         self.known[depth][key] = result = Reg(self, dtype, lanes, depth)
         statement = make(result)
         result.definition = statement if isinstance(statement, ir.Let) else None

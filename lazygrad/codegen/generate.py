@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from lazygrad.codegen import ir
+from lazygrad.codegen.bundle import write_bundle
 from lazygrad.codegen.cpu import gemm as cpu_gemm
 from lazygrad.codegen.cpu import loops as cpu
 from lazygrad.codegen.gpu import attention, mma, reduce
@@ -29,6 +31,7 @@ from lazygrad.settings import settings
 Schedule = Callable[[Writer, Loop], None]
 _CPU: dict[str, Schedule] = {
     "map": cpu.write_map,
+    "bundle": partial(write_bundle, write_map=cpu.write_map),
     "reduce": cpu.write_reduce,
     "scatter": cpu.write_scatter,
     "contract": cpu_gemm.write_gemm,
@@ -49,6 +52,7 @@ def _write_attention(b: Writer, loop: Loop) -> None:
 
 _GPU: dict[str, Schedule] = {
     "map": gpu.write_map,
+    "bundle": partial(write_bundle, write_map=gpu.write_map),
     "reduce": reduce.write_reduce,
     "scatter": gpu.write_scatter,
     "contract": _write_gemm,
@@ -110,6 +114,8 @@ def _name(loop: Loop) -> str:
 def _heading(loop: Loop, writer: Writer) -> list[str]:
     if loop.kind == "contract":
         shape = "batch {}, m {}, n {}, k {}".format(*map(count, (*loop.roles, loop.inner)))
+    elif loop.members:
+        shape = f"{len(loop.members)} loops over {[count(member.outer) for member in loop.members]}"
     elif loop.kind == "attention":
         shape = "batch {}, {} rows, {} features, {} keys".format(*map(count, (*loop.roles, loop.inner)))
     else:

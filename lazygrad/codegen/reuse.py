@@ -33,7 +33,7 @@ class Pattern(NamedTuple):
 def pattern(loop: Loop, home: Callable[[Buffer], Buffer]) -> Pattern:
     buffers = {x: n for n, x in enumerate(dict.fromkeys(loop.reads + loop.writes))}
     homes = list(dict.fromkeys(map(home, buffers)))
-    numbers = list(dict.fromkeys(term.attr for term in loop.find(Op.PARAM)))
+    numbers = list(dict.fromkeys(term.attr for term in loop.parameters))
     place = {term: n for n, term in enumerate(loop.terms)}
 
     def attribute(term: terms.Term) -> Any:
@@ -45,6 +45,7 @@ def pattern(loop: Loop, home: Callable[[Buffer], Buffer]) -> Pattern:
 
     key = (
         (loop.kind, loop.outer, loop.inner, loop.roles, loop.part, loop.combine, loop.names),
+        tuple((member.outer, len(member.stores)) for member in loop.members),
         tuple((x.dtype, x.numel, homes.index(home(x)), home(x).numel) for x in buffers),
         tuple((term.op, term.dtype, attribute(term), *map(place.get, term.args)) for term in loop.terms),
         tuple((buffers[store.buffer], store.offset, place[store.value]) for store in loop.stores),

@@ -190,6 +190,11 @@ def stored(x: Value, order: Sequence[int] | None = None) -> Value:
     return Value(Op.COPY, (x,), (tuple(order or range(x.ndim)),), x.shape, x.dtype)
 
 
+def stored_anyhow(x: Value) -> Value:
+    """`x`, computed into memory in whichever order suits what it reads."""
+    return Value(Op.COPY, (x,), (None,), x.shape, x.dtype)
+
+
 Rule = Callable[..., Sequence["Value | None"]]
 
 

@@ -97,7 +97,7 @@ class Op(StrEnum):
     ATTENTION = auto()  # scores, v, [factor]; whether a blind row gives zeros. See `heavy.attention`.
     RESULT = auto()  # a node with several results; position
 
-    COPY = auto()  # x; order of the axes in memory. Always stored, so no fusion reaches across it.
+    COPY = auto()  # x; order of the axes in memory, or None for any. Always stored.
     CUSTOM = auto()  # result, *operands; rule. The result, with a gradient rule of its own.
 
 

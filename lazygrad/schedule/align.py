@@ -10,7 +10,7 @@ from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.heavy import MAX_HEAD
-from lazygrad.schedule.loop import Loop, count, extents, runs_along_rows, spread
+from lazygrad.schedule.loop import Loop, bulk, count, extents, runs_along_rows, spread
 from lazygrad.schedule.terms import Buffer, Conditions, Term
 
 Mapping = dict[Expr, Index]
@@ -122,6 +122,6 @@ def merge(first: Loop, second: Loop, must_share: bool) -> Loop | None:
         if moved is None:
             continue
         joined = _joined(moved, second, host) if swap else _joined(first, moved, host)
-        if joined is not None and not (must_share and set(moved.places).isdisjoint(host.places[:4])):
+        if joined is not None and not (must_share and set(moved.places).isdisjoint(bulk(host))):
             return joined
     return None

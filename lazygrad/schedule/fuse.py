@@ -13,7 +13,7 @@ from lazygrad.graph.index import hint, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule.align import merge, shares_scores, sums_columns
-from lazygrad.schedule.loop import Loop, Store, count, footprint
+from lazygrad.schedule.loop import Loop, Store, arguments, count, footprint, pace
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.terms import Buffer
 
@@ -79,6 +79,8 @@ class _Fusion:
         for group, must_share in self._candidates(loop, sources):
             reason = self._refusal(group, loop, sources)
             merged = None if reason else merge(group.loop, loop, must_share)
+            if merged is not None and self.target.runs_threads and _scatters_its_epilogue(merged):
+                merged, reason = None, "a tile's neighbours would lie apart in memory"
             if merged is not None:
                 group.loop = merged
                 break
@@ -123,7 +125,7 @@ class _Fusion:
         if self._is_copy_to_write_into(loop) or self._is_copy_to_write_into(other):
             return "a copy that may not be needed stays apart"
         limit = MAX_EPILOGUE_TERMS if other.kind == "contract" else MAX_TERMS
-        if len(other.terms) + len(loop.terms) > limit or _arguments(other, loop) > min(self.target.max_arguments, 96):
+        if len(other.terms) + len(loop.terms) > limit or arguments(other, loop) > min(self.target.max_arguments, 96):
             return "the kernel would be too large"
         if other.kind == "contract" and other.part:
             return "its sum is split"
@@ -170,6 +172,15 @@ class _Fusion:
         return loops
 
 
+def _scatters_its_epilogue(loop: Loop) -> bool:
+    """As the update of a convolution's weight would. One store alone costs no more than a kernel of its own."""
+    if loop.kind != "contract" or _is_small(loop):
+        return False
+    sides = loop.roles.rows[-1], loop.roles.columns[-1]
+    paces = [[pace(store.offset, x) for x in sides] for store in loop.stores]
+    return sum(min(steps) > 1 for steps in paces) > 1
+
+
 def _is_small(loop: Loop) -> bool:
     return hint(count(loop.outer + loop.inner)) <= SMALL
 
@@ -178,11 +189,6 @@ def _is_incomplete(loop: Loop, store: Store) -> bool:
     """Partial sums, and the statistics of attention's rows, are not at hand in the kernel that makes them."""
     is_statistic = store.value.op is Op.ATTENTION and store.value.attr[0] > 0
     return is_statistic or loop.part in variables(store.offset)
-
-
-def _arguments(*loops: Loop) -> int:
-    parameters = {term for loop in loops for term in loop.terms if term.op is Op.PARAM}
-    return len(parameters) + len({buffer for loop in loops for buffer in (*loop.reads, *loop.writes)})
 
 
 def _without_dead_stores(loops: list[Loop], outputs: Collection[Buffer]) -> tuple[Loop, ...]:

@@ -8,6 +8,7 @@ from lazygrad.graph.ops import ELEMENTWISE, Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
 from lazygrad.schedule.convolution import IMPLICIT_PRODUCTS
+from lazygrad.schedule.depthwise import depthwise, is_depthwise
 from lazygrad.settings import settings
 
 MAX_HEAD = 256
@@ -28,6 +29,8 @@ def _products(target: Target) -> Rewriter:
     numerics = settings.numerics
 
     def rule(node: Value) -> Value:
+        if node.op in IMPLICIT_PRODUCTS and is_depthwise(node):
+            return depthwise(node)
         if node.op in IMPLICIT_PRODUCTS:
             return IMPLICIT_PRODUCTS[node.op](node, numerics.tf32_convolution and target.has_mma)
         if node.op is Op.CONTRACT:

@@ -37,6 +37,7 @@ class Loop:
       or for every part if its value is a COLUMN_SUM.
     - "contract": its one CONTRACT term runs over them, and the stores are the epilogue.
     - "attention": they are the keys. Its ATTENTION or CONTRACT terms weigh values by functions of SCORES terms.
+    - "bundle" has no variables of its own. Its members are independent maps, and it lists all their stores.
     - "scatter": points that differ only in them may write to one place. It writes into the memory of `base`.
 
     With a `part`, the sums that are stored at an offset with that variable are partial. The kernel may share their
@@ -52,6 +53,7 @@ class Loop:
     base: Buffer | None = None
     combine: Op | None = None  # of a scatter
     part: Expr | None = None
+    members: tuple[Loop, ...] = ()
     notes: tuple[str, ...] = field(default=())  # why it was not fused with the loops that it reads
 
     @cached_property
@@ -65,6 +67,10 @@ class Loop:
     @cached_property
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys([*(x.buffer for x in self.loads), *([self.base] if self.base else [])]))
+
+    @cached_property
+    def parameters(self) -> list[Term]:
+        return self.find(Op.PARAM)
 
     @property
     def writes(self) -> list[Buffer]:
@@ -98,6 +104,8 @@ class Loop:
 
     @property
     def flops(self) -> Index:
+        if self.members:
+            return index.total(member.flops for member in self.members)
         if self.kind == "attention":
             products = len({term.args for term in self.find(Op.SCORES, Op.CONTRACT, Op.ATTENTION)})
             return count(self.outer + self.inner) * 2 * products
@@ -116,6 +124,8 @@ class Loop:
         def ranges(variables: Sequence[Expr]) -> str:
             return ", ".join(f"{x} < {x.extent}" for x in variables)
 
+        if self.members:
+            return "\n".join(["bundle of", *map(str, self.members)]).replace("\n", "\n    ")
         lines, values = terms.describe([store.value for store in self.stores])
         lines += [
             f"{store.buffer}[{store.offset}] <- {value}" for store, value in zip(self.stores, values, strict=True)
@@ -123,6 +133,11 @@ class Loop:
         shares = f" in {self.parts} parts" if self.part else ""
         head = f"{self.kind} ({ranges(self.outer)}) ({ranges(self.inner)}){shares}  # {' '.join(self.names)}"
         return "\n    ".join([head, *(f"# {note}" for note in self.notes), *lines])
+
+
+def arguments(*loops: Loop) -> int:
+    """How many buffers and run-time numbers one kernel for them all would take."""
+    return len({x for loop in loops for x in (*loop.reads, *loop.writes, *loop.parameters)})
 
 
 def extents(variables: Sequence[Expr]) -> list[Index]:

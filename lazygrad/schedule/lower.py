@@ -79,7 +79,7 @@ class _Lowering:
 
     def order(self, node: Value, at: Coordinates, value: Term) -> tuple[int, ...]:
         """A result is laid out as the bulk of what it reads is, so a layout such as channels-last carries on."""
-        if node in self.outputs or node.op is Op.COPY:
+        if node in self.outputs or (node.op is Op.COPY and node.attrs[0] is not None):
             return tuple(range(node.ndim)) if node in self.outputs else node.attrs[0]
         moving = [at.index(x) for x in in_memory_order(_variables(at), _offsets(value))]
         return (*(axis for axis in range(node.ndim) if axis not in moving), *moving)

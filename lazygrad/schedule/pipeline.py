@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.target import Target
+from lazygrad.schedule.bundle import bundle
 from lazygrad.schedule.fuse import fuse
 from lazygrad.schedule.heavy import choose_algorithms
 from lazygrad.schedule.lower import lower
@@ -27,4 +28,4 @@ def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target) -> Sch
     program = split_reductions(program, target)
     program = fuse(program, donated, target)
     program = replace(program, loops=tuple(map(reshape_loop, program.loops)))
-    return assign_memory(program, donated)
+    return bundle(assign_memory(program, donated), target)

@@ -42,7 +42,9 @@ def _parts_for_threads(loop: Loop, target: Target) -> int:
     if width <= 512 or (width <= 8 * target.cores and rows * width < 1 << 20):
         return 1
     # Each multiprocessor gets the same number, since a block of a kernel that reduces rows may take on a part.
-    wanted = target.cores * (4 if rows <= 256 else 2) if rows <= 8192 else 8192 * target.cores // rows
+    wanted = (
+        target.cores * (8 if rows <= 64 else 4 if rows <= 256 else 2) if rows <= 8192 else 8192 * target.cores // rows
+    )
     return max(min(width // 32, wanted), for_digits)
 
 

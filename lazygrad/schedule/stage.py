@@ -16,6 +16,7 @@ from lazygrad.schedule.loop import Loop, Store, count, extents, spread
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.operands import COPY_BYTES, Operand, attention_operands, product_operands
 from lazygrad.schedule.terms import Buffer, Term
+from lazygrad.schedule.tiling import suits_wgmma, uses_tf32
 
 MIN_FLOPS = 1 << 29  # below this, the copy's launch costs more than the faster product saves
 
@@ -30,10 +31,18 @@ def stage_operands(program: Program, target: Target) -> Program:
     return replace(program, loops=tuple(staging.loops))
 
 
+def _unsuited(loop: Loop) -> list[Operand]:
+    """The operands of a product that keep it from wgmma, if copies would mend that."""
+    operands = product_operands(loop)
+    unsuited = [x for x in operands if not suits_wgmma(x)]
+    on_tensor_cores = operands[0].term.dtype.is_half or uses_tf32(loop)
+    return unsuited if on_tensor_cores and all(map(_is_worth_copying, unsuited)) else []
+
+
 def _is_worth_copying(operand: Operand) -> bool:
     """An image's windows overlap, and a copy would hold each element many times."""
     elements = hint(count(operand.free + operand.summed))
-    return operand.term.dtype.is_half and elements <= sum(hint(x.buffer.numel) for x in terms.accesses([operand.term]))
+    return elements <= sum(hint(x.buffer.numel) for x in terms.accesses([operand.term]))
 
 
 class _Staging:
@@ -44,10 +53,9 @@ class _Staging:
     def staged(self, loop: Loop) -> Loop:
         rewriter = terms.Rewriter({})
         if loop.kind == "contract":
-            for x in product_operands(loop):
-                if not (x.matrix or x.is_in_runs) and _is_worth_copying(x):
-                    lines, line = (x.free, x.summed) if x.along_sum else (x.summed, x.free)
-                    rewriter.copies[x.term] = self.copy(loop, x.term, lines, line)
+            for x in _unsuited(loop):
+                lines, line = (x.free, x.summed) if x.along_sum or not x.term.dtype.is_half else (x.summed, x.free)
+                rewriter.copies[x.term] = self.copy(loop, x.term, lines, line)
         else:
             for x in attention_operands(loop):
                 if not (x.matrix and x.matrix.along_sum) and x.term.dtype.is_half:

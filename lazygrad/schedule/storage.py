@@ -18,12 +18,13 @@ MAX_UNROLLED = 9  # a reduction this short is written out, as a pooling window i
 MAX_SHARED_COST = 20  # of a value that is computed again for each of its readers
 MAX_BROADCAST_COST = 4  # of a value that is computed again for each element that it is broadcast to
 MAX_REPEATED_COST = 24  # of all the repeats of an element, where they are few, as under overlapping windows
+FEW_REPEATS = 1 << 14  # of all elements together, which cost less than a kernel to store them would
 MAX_PASTED = 8  # slices that are pasted together by selection, and not by writing each in its place
 MAX_STAGE_NODES = 256
 MAX_STAGE_READS = 40
 
 _COSTS = dict.fromkeys(ELEMENTWISE, 1) | dict.fromkeys(TRANSCENDENTAL, 8) | {Op.CAST: 0, Op.RANDOM: 40, Op.UPDATE: 1}
-_COSTS |= {Op.FAST_EXP2: 4, Op.FAST_RECIPROCAL: 4}
+_COSTS |= {Op.FAST_EXP2: 4, Op.FAST_RECIPROCAL: 4, Op.DIV: 5, Op.SQRT: 5}
 _RELABELS = (Op.RESHAPE, Op.PERMUTE)
 _ALWAYS_STORED = (Op.INPUT, Op.COPY, Op.CONTRACT, Op.SCATTER, Op.ATTENTION, Op.RESULT)
 
@@ -127,7 +128,9 @@ def _too_dear_to_repeat(graph: Graph, storage: Storage, inlined: set[Value]) -> 
             if not cones[node.inputs[1]].reads.isdisjoint(cones[node.inputs[0]].reads):
                 storage.stored.add(node.inputs[1])  # or the base could not be overwritten
         elif not _is_free(node) and node not in inlined:
-            limit, again = MAX_BROADCAST_COST if node.shape else MAX_STAGE_NODES, repeats.get(node, 1) - 1
+            again = repeats.get(node, 1) - 1
+            limit = MAX_BROADCAST_COST if hint(node.numel) * again > FEW_REPEATS else MAX_SHARED_COST
+            limit = limit if node.shape else MAX_STAGE_NODES
             is_wasteful = cone.cost > limit and cone.cost * again > MAX_REPEATED_COST
             if (cone.fresh and (node in shared or node in ends)) or is_wasteful:
                 storage.stored.add(node)

@@ -8,11 +8,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lazygrad.graph import dtypes
-from lazygrad.graph.index import typical
+from lazygrad.graph.index import typical, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
-from lazygrad.schedule.loop import Loop, count
-from lazygrad.schedule.operands import product_operands
+from lazygrad.schedule import terms
+from lazygrad.schedule.loop import Loop, bulk, count
+from lazygrad.schedule.operands import Operand, product_operands
 
 PADDING = 4  # of a row in the plain template's shared memory, so that a transposing store spreads over the banks
 MIN_TF32_FLOPS = 1 << 27  # a smaller product gains nothing for the digits that it would lose
@@ -68,6 +69,7 @@ WGMMA = _tilings(
     *((256, columns, 64, 128, columns) for columns in (128, 64)),
     *((rows, columns, 64, rows, columns) for rows, columns in ((128, 128), (128, 64), (64, 256), (64, 192), (64, 64))),
 )
+PAIRED = [Tiling("wgmma", 128, 256, 64, 64, 256, True), Tiling("wgmma", 128, 128, 64, 128, 128, True)]
 
 
 class _Problem(NamedTuple):
@@ -75,21 +77,30 @@ class _Problem(NamedTuple):
     m: int
     n: int
     k: int
-    epilogue: int  # terms
+    epilogue: float  # cycles for each element of the result
     gathered: tuple[bool, bool]  # for each operand: threads copy it, and not the copy engine
 
 
+def uses_tf32(loop: Loop) -> bool:
+    (term,) = loop.find(Op.CONTRACT)
+    return bool(term.attr) and term.args[0].dtype is dtypes.float32 and typical(loop.flops) >= MIN_TF32_FLOPS
+
+
+def suits_wgmma(operand: Operand) -> bool:
+    """It can transpose only 16-bit elements."""
+    if operand.matrix:
+        return operand.matrix.along_sum or operand.term.dtype.is_half
+    return operand.is_in_runs and (operand.along_sum or operand.term.dtype.is_half)
+
+
 def _candidates(loop: Loop, target: Target) -> list[Tiling]:
-    operands = a, b = product_operands(loop)
-    if a.term.dtype.is_half and target.has_wgmma and all(x.matrix or x.is_in_runs for x in operands):
-        pairs = [t._replace(paired=True) for t in WGMMA if t.columns % 128 == 0 and a.matrix and b.matrix]
+    a, b = product_operands(loop)
+    if target.has_mma and (a.term.dtype.is_half or uses_tf32(loop)):
+        if not (target.has_wgmma and suits_wgmma(a) and suits_wgmma(b)):
+            return MMA if a.term.dtype.is_half else TF32
         m = count(loop.roles.rows)
-        return WGMMA + [t for t in pairs if isinstance(m, int) and -(-m // t.rows) % 2 == 0]
-    if a.term.dtype.is_half and target.has_mma:
-        return MMA
-    may_round = any(term.attr for term in loop.find(Op.CONTRACT))
-    if a.term.dtype is dtypes.float32 and may_round and typical(loop.flops) >= MIN_TF32_FLOPS:
-        return TF32
+        may_pair = a.matrix and b.matrix and isinstance(m, int) and -(-m // 128) % 2 == 0
+        return [t._replace(depth=128 // a.term.dtype.itemsize) for t in WGMMA + PAIRED * bool(may_pair)]
     itemsize, room = dtypes.widened(a.term.dtype).itemsize, min(target.shared_bytes, 48 << 10)
     fitting = (t for t in PLAIN if 2 * t.depth * (t.rows + t.columns + 2 * PADDING) * itemsize <= room)
     return [t for t in fitting if t.threads <= target.max_threads]
@@ -98,14 +109,15 @@ def _candidates(loop: Loop, target: Target) -> list[Tiling]:
 def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
     tiles = parts * p.batches * -(-p.m // t.rows) * -(-p.n // t.columns)
     waves, steps, area = -(-tiles // target.cores), -(-p.k // (t.depth * parts)), t.rows * t.columns
-    epilogue = area * (p.epilogue + 8) / 128
+    epilogue = area * p.epilogue
     if t.template == "wgmma":
-        lines = t.rows * (1 + p.gathered[0] / 2) + t.columns * (1 + p.gathered[1] / 2) / (1 + t.paired)
-        busy = min(tiles / target.cores, 1)  # they share L2, and a lone block is bound by its own port
-        main = steps * (max(area / 32, lines * max(2.8 * busy, 2), 160) + lines / 8 + 8 * t.paired)
-        if t.alternates:
-            return waves * max(main, (main + 1.5 * epilogue) / 2) + 1.5 * epilogue + 1000 * t.paired
-        return waves * (main + epilogue + 300) + 1000 * t.paired
+        multiplying = t.rows / 16 * max(t.columns / 2, 40 + t.columns / 4)  # narrow products wait for shared memory
+        gathering = 3.6 * (t.rows * p.gathered[0] + t.columns * p.gathered[1])
+        busy, lines = tiles / (waves * target.cores), t.rows + t.columns / (1 + t.paired)
+        main = steps * (max(multiplying, gathering, 1.7 * lines * busy) + lines / 16 + 30)  # all share L2
+        main *= 0.7 + 0.3 * busy  # idle multiprocessors leave their power to the others
+        exposed = waves * 0.55 + 1 if t.alternates else waves
+        return waves * (main + 200) + exposed * epilogue + 1500 * t.paired
     if t.template == "mma":
         step = t.depth * (area + 64 * (t.rows + t.columns)) / 1500
     else:  # a thread pays for its multiplications and its loads
@@ -115,9 +127,11 @@ def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
 
 def _problem(loop: Loop) -> _Problem:
     a, b = product_operands(loop)
-    sizes = [typical(count(variables)) for variables in (*loop.roles, loop.inner)]
-    gathered = (not a.matrix, not b.matrix) if a.term.dtype.is_half else (True, True)
-    return _Problem(*sizes, len(loop.terms), gathered)  # type: ignore[call-arg, arg-type]
+    sizes = [typical(count(axis)) for axis in (*loop.roles, loop.inner)]
+    gathered = not a.matrix, not b.matrix
+    outside = len(loop.terms) - len(terms.walk([a.term, b.term]))
+    moved = sum(buffer.dtype.itemsize for buffer, offset in bulk(loop) if variables(offset).isdisjoint(loop.inner))
+    return _Problem(*sizes, max((outside + 4) / 128, (moved - 2) / MEMORY_BYTES), gathered)  # type: ignore[call-arg, arg-type]
 
 
 def choose_tiling(loop: Loop, target: Target) -> Tiling:

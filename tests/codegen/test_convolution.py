@@ -32,6 +32,7 @@ MORE = {
     "grouped": convolve((4, 32, 10, 10), (48, 16, 3, 2), groups=2, dilation=(2, 1)),
     "odd groups": convolve((4, 15, 10, 10), (21, 5, 3, 3), groups=3, stride=(2, 1)),
     "transposed": convolve((4, 32, 7, 7), (32, 24, 4, 4), "conv_transpose2d", stride=2, padding=1, output_padding=1),
+    "depthwise and strided": convolve((4, 24, 33, 31), (24, 1, 5, 5), stride=2, padding=2, groups=24),
     "a volume": convolve((2, 8, 6, 7, 8), (16, 8, 3, 3, 3), stride=(1, 2, 2), padding=1),
 }
 
@@ -50,6 +51,7 @@ def test_more_cases_on_a_gpu(device, each_path, name):
 
 def test_the_implicit_products_on_any_opencl_device(device, gpu_schedules):
     check_error(convolve((2, 3, 9, 8), (5, 3, 3, 2), stride=(2, 1), padding=1), device, "bfloat16")
+    check_error(convolve((2, 3, 9), (3, 1, 3), stride=2, padding=1, dilation=2, groups=3), device, "bfloat16")
 
 
 def test_kernel_sizes_that_change_between_runs(device):

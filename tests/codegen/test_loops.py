@@ -110,3 +110,13 @@ def test_long_rows_and_columns_on_a_gpus_schedule(device, gpu_schedules, shape, 
         return (x.realize() if T is lazygrad else x).log_softmax(axis), x.amin(axis)
 
     compare(program, device)
+
+
+def test_large_odd_sizes_on_a_gpus_schedule(device, gpu_schedules):
+    def program(T, device):
+        x, row = noise(T, device, 211, 333), noise(T, device, 333, seed=1)
+        if T is lazygrad:
+            T.realize(x, row)
+        return x + row, x[:, 2:] * 2, x.T.contiguous()
+
+    compare(program, device)

@@ -32,11 +32,8 @@ def test_each_operand_order(device, gpu_schedules, dtype, orders, m, n, k):
     check_error(in_order(orders, m, n, k), device, dtype)
 
 
-PAIRED = [t._replace(paired=True) for t in tiling.WGMMA if t.columns % 128 == 0]
-
-
 @pytest.mark.parametrize(
-    "chosen", tiling.PLAIN + tiling.MMA + tiling.WGMMA + PAIRED, ids=lambda t: "-".join(map(str, t))
+    "chosen", tiling.PLAIN + tiling.MMA + tiling.WGMMA + tiling.PAIRED, ids=lambda t: "-".join(map(str, t))
 )
 def test_each_tiling_with_a_split_sum(device, monkeypatch, chosen):
     if not open_device(device).target.has_wgmma:
@@ -55,7 +52,7 @@ def test_tf32_is_used_under_pytorchs_flag(device, monkeypatch, orders):
         monkeypatch.setattr(T.backends.cuda.matmul, "allow_tf32", True)
     assert "tf32" in lazygrad.kernels(a @ a, backend="cuda")[0].source
     if device == "cuda" and torch.cuda.is_available():
-        check_error(in_order(orders, 520, 648, 332), device, "float32", peer="cuda")
+        check_error(in_order(orders, 520, 648, 332 if orders == "tt" else 1332), device, "float32", peer="cuda")
 
 
 PROGRAMS = {

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import noise
+from oracle import compare, noise
 
 import lazygrad as torch
 from lazygrad.engine import recorder, work
@@ -82,3 +82,19 @@ def test_an_iterated_stencil_does_not_blow_up():
     for _ in range(30):
         x = (x[1:, 1:] + x[:-1, 1:] + x[1:, :-1] + x[:-1, :-1]) / 4
     assert sum(len(kernel.source) for kernel in torch.kernels(x, backend="cuda")) < 400_000
+
+
+def test_an_optimizer_updates_many_tensors_in_a_few_kernels(device):
+    def program(T, device):
+        shapes = [(n, 3 + n % 5) for n in range(1, 400, 37)] + [(40_000,)]
+        parameters = [noise(T, device, *shape, grad=True) for shape in shapes]
+        optimizer = T.optim.AdamW(parameters, lr=0.1)
+        for step in range(2):
+            for p in parameters:
+                p.grad = noise(T, device, *p.shape, seed=step + 1)
+            before = torch.stats().kernels_launched
+            optimizer.step()
+        assert torch.stats().kernels_launched - before <= 3
+        return parameters
+
+    compare(program, device)

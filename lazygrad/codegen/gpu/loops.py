@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen.builder import Lanes, Val
@@ -11,20 +12,24 @@ from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index, ceildiv, typical
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
-from lazygrad.schedule.loop import Loop, bulk, count
+from lazygrad.schedule.loop import Loop, bulk, count, extents
 from lazygrad.schedule.operands import run_length
 from lazygrad.settings import settings
 
-MAX_TRANSPOSING_TERMS = 48  # they are written out for each element of a square
+MAX_TRANSPOSING_TERMS = 3072  # of all elements of a square, since each is written out
 
 
 def block_size(b: Writer, wanted: int = 256) -> int:
     return min(wanted, 1 << b.target.max_threads.bit_length() - 1)
 
 
+def _widest_vector(loop: Loop) -> int:
+    return 16 // min(max([2, *(buffer.dtype.itemsize for buffer, _ in bulk(loop) or loop.places)]), 4)
+
+
 def choose_lanes(loop: Loop, variables: Sequence[Expr]) -> int:
     """Enough neighbours for a 16-byte access of the widest type, if the innermost variable divides into them."""
-    most = 16 // min(max([2, *(buffer.dtype.itemsize for buffer, _ in bulk(loop) or loop.places)]), 4)
+    most = _widest_vector(loop)
     return next(
         n for n in (8, 4, 2, 1) if n == 1 or (n <= most and variables and index.divides(n, variables[-1].extent))
     )
@@ -46,22 +51,49 @@ def _threads(b: Writer, variables: Sequence[Expr], lanes: int) -> Iterator[Point
 
 
 def write_map(b: Writer, loop: Loop) -> None:
-    busy = typical(count(loop.outer)) >= 128 * b.target.cores  # a small loop is better spread over more threads
-    if busy and b.target.runs_threads and (sides := _square(loop)):
-        _write_transposing(b, loop, sides)
-        return
-    for point in _threads(b, loop.outer, choose_lanes(loop, loop.outer) if busy else 1):
+    points, widest = count(loop.outer), _widest_vector(loop)
+    lanes = choose_lanes(loop, loop.outer)
+    if typical(points) < 128 * b.target.cores:  # a small loop is better spread over more threads
+        places = _threads(b, loop.outer, 1)
+    elif b.target.runs_threads and (sides := _square(loop)):
+        return _write_transposing(b, loop, sides)
+    elif lanes == widest or not b.target.runs_threads or len(loop.terms) > 256:
+        places = _threads(b, loop.outer, lanes)
+    elif all(offset == index.flatten(loop.outer, extents(loop.outer)) for _, offset in bulk(loop)):
+        places = _with_tail(b, loop.outer, widest)
+    else:
+        places = _threads(b, loop.outer, lanes) if lanes > 1 else _interleaved(b, loop.outer, 4)
+    for point in places:
         point.store(loop.stores)
+
+
+def _with_tail(b: Writer, variables: Sequence[Expr], lanes: int) -> Iterator[Point]:
+    """Vectors that run across the ends of rows, and a thread for each point that is left over."""
+    vectors, rest = count(variables) // lanes, count(variables) % lanes
+    for item in _items(b, vectors + rest):
+        for is_vector in b.branches(b.holds((vectors - 1 - item,))):
+            if is_vector:
+                yield Point(b).at(variables, b.guarded(item, vectors) * lanes + b.lane(lanes))
+            else:
+                yield Point(b).at(variables, b.guarded(vectors * (lanes - 1) + item, count(variables)))
+
+
+def _interleaved(b: Writer, variables: Sequence[Expr], turns: int) -> Iterator[Point]:
+    """Without vectors, a thread takes several points a block apart, so that enough loads are under way."""
+    threads = block_size(b)
+    block, thread = b.launch(ceildiv(count(variables), threads * turns), threads)
+    place = (block * turns + b.lane(turns)) * threads + thread
+    yield Point(b).at(variables, place, (count(variables) - 1 - place,))
 
 
 def _square(loop: Loop) -> dict[Expr, int] | None:
     """If the bulk of its memory runs in two directions: their variables, and how long a vector along each is."""
     sides: dict[Expr, int] = {}
     for buffer, offset in bulk(loop):
-        for x in loop.outer:
-            if (lanes := run_length(offset, [x], min(16 // buffer.dtype.itemsize, 8))) > 1:
-                sides[x] = min(lanes, sides.get(x, lanes))
-    return sides if len(sides) == 2 and len(loop.terms) <= MAX_TRANSPOSING_TERMS else None
+        for x in (x for x in loop.outer if index.stride(offset, x) == 1 and typical(x.extent) >= 8):
+            sides[x] = min(run_length(offset, [x], min(16 // buffer.dtype.itemsize, 8)), sides.get(x, 8))
+    is_short = len(loop.terms) * math.prod(sides.values()) <= MAX_TRANSPOSING_TERMS
+    return sides if len(sides) == 2 and is_short else None
 
 
 def _write_transposing(b: Writer, loop: Loop, sides: dict[Expr, int]) -> None:
@@ -90,8 +122,9 @@ def _write_transposing(b: Writer, loop: Loop, sides: dict[Expr, int]) -> None:
 def _turn(loop: Loop, down: Expr, rows: list[Point], columns: list[Point]) -> None:
     """Compute along the rows, but load and store along the columns what runs that way."""
 
-    def lane_of_each(values: list[Val], lane: int) -> Lanes:
-        return Lanes(x[lane] if isinstance(x, Lanes) else x for x in values)
+    def lane_of_each(values: list[Val], lane: int) -> Val:
+        picked = [x[lane] if isinstance(x, Lanes) else x for x in values]
+        return Lanes(picked) if len(picked) > 1 else picked[0]
 
     for load in loop.find(terms.LOAD):
         if index.stride(load.attr.offset, down) == 1 and not load.sources:

@@ -114,7 +114,8 @@ class _Reduction:
         if self.is_held:
             yield list(range(index.high(self.steps)))
             return
-        size = 1 if self.b.target.emulates_threads or len(self.loop.terms) > 64 else 4 if len(self.loads) < 2 else 2
+        size = 4 if len(self.loads) < (4 if self.team.spacing > 1 else 2) else 2
+        size = 1 if self.b.target.emulates_threads or len(self.loop.terms) > 64 else size
         with self.b.loop("j", ceildiv(self.steps, size)) as j:
             yield [j * size + n for n in range(size)]
 

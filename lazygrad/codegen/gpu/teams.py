@@ -14,7 +14,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index, typical
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
-from lazygrad.schedule.loop import Loop, count, runs_along_rows
+from lazygrad.schedule.loop import Loop, bulk, count, runs_along_rows
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def choose_team(b: Writer, loop: Loop) -> Team:
         size = min(_power_of_two(runs), 32)  # which needs no barrier
     else:
         each = 8 if sums_columns and width < 2048 else 16 if are_many else 4
-        most = block_size(b, 1024 if width > 16384 and b.target.warp else 512)
+        most = block_size(b, 1024 if width > 16384 and b.target.warp and len(bulk(loop)) <= 2 else 512)
         size = min(-(-width // (32 * max(each, lanes))) * 32, most)
     return Team(size, max(block_size(b, 384 if sums_columns else 128) // size, 1) * size, lanes=lanes)
 
@@ -66,8 +66,10 @@ def choose_team(b: Writer, loop: Loop) -> Team:
 def _down_columns(b: Writer, loop: Loop, rows: int, width: int, parts: int) -> Team:
     threads, is_large = block_size(b), rows * width * parts >= 1 << 20
     lanes = choose_lanes(loop, loop.outer) if is_large and rows * parts >= 64 * b.target.cores else 1
-    teams = min(_power_of_two(rows // lanes), 32 if is_large else 8)
-    size = 1 if rows * parts >= 1024 * lanes * b.target.cores else min(threads // teams, _power_of_two(width // 2))
+    teams = min(_power_of_two(rows // lanes), 32 if is_large else 8, threads)
+    filling = _power_of_two(640 * b.target.cores * lanes // (rows * parts))  # enough threads for the whole GPU
+    size = min(threads // teams, _power_of_two(width // 2), filling)
+    threads = min(threads, max(size * teams, 128 if rows // lanes >= 128 else 32))
     return Team(size, threads, spacing=threads // size, rows=lanes)
 
 

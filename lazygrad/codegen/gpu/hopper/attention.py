@@ -28,7 +28,6 @@ from lazygrad.schedule.terms import Term
 ROWS = 128
 KEYS = (128, 64, 32, 16)  # of a tile
 MAX_REGISTERS = 192  # of a thread's sums and scores
-MAX_OVERLAP = 176
 MAX_STAGES = 4
 MAX_STAGED_LOADS = 4
 
@@ -86,8 +85,9 @@ class _Kernel:
             x: b.array("by_key", b.buffer(x.attr.buffer).dtype, "shared", self.ring.stages * self.keys)
             for x in self.key_loads
         }
-        # Whether the weights can stay in registers, still being read, while the next scores arrive.
-        self.overlaps = attention.registers(self.keys) + len(attention.mixes) * self.keys // 4 <= MAX_OVERLAP
+        # Whether a tile's sum is still running when the next scores are asked for. In the gradients, ptxas would
+        # answer that by making every product wait.
+        self.overlaps = bool(attention.softmax) and attention.registers(self.keys) + self.keys // 4 <= MAX_REGISTERS
         self.down, self.tiles = ceildiv(attention.row.extent, ROWS), ceildiv(attention.key.extent, self.keys)
         self.items = attention.batches * self.down
         # Under a causal mask, the work evens out if a block takes a long item and a short one together.
@@ -101,7 +101,8 @@ class _Kernel:
 
     def fits(self, keys: int) -> bool:
         is_needed = keys < 2 * index.high(self.attention.key.extent)
-        return is_needed and self.attention.registers(keys) <= MAX_REGISTERS and self.stages(keys, 1) >= 2
+        registers = self.attention.registers(keys) + 8 * len(self.key_loads) * (keys > 64)
+        return is_needed and registers <= MAX_REGISTERS and self.stages(keys, 1) >= 2
 
     def write(self) -> None:
         self.own_ring.open(fillers=1, readers=8)

@@ -1,4 +1,4 @@
-"""A half-precision matrix product, or a convolution.
+"""A matrix product or a convolution, in half precision or TF32.
 
 A block stays on its multiprocessor and takes tile after tile. The producer feeds a ring of stages, through the copy
 engine where an operand is a plain matrix. The two consumers share each tile's rows, or take whole tiles in turn.
@@ -124,9 +124,9 @@ class _Gemm:
             if self.gathers:  # threads have written what the tensor cores will read
                 b.ptx("show_to_async_units", "fence.proxy.async.shared::cta;")
             tiles.begin(b)
-            for k, i in itertools.product(range(t.depth // 16), range(t.own_rows // 64)):
-                left = descriptor(first, ring.stage(turn), above + i * 64, k * 16)
-                right = descriptor(second, ring.stage(turn) + first.nbytes, 0, k * 16)
+            for k, i in itertools.product(range(0, t.depth, t.depth // 4), range(t.own_rows // 64)):
+                left = descriptor(first, ring.stage(turn), above + i * 64, k)
+                right = descriptor(second, ring.stage(turn) + first.nbytes, 0, k)
                 transposed = not first.along_sum, not second.along_sum
                 total = b.span(sums, i * held, held)
                 tiles.multiply(b, first.operand.term.dtype, total, [left], right, transposed, 1 if k else step)

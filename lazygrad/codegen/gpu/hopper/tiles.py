@@ -1,6 +1,6 @@
-"""Half-precision tiles in shared memory: filling them, and multiplying them with wgmma.
+"""Tiles in shared memory: filling them, and multiplying them with wgmma.
 
-A tile is a row of boxes. A box has lines of 64 elements, and the 16-byte runs of a line are permuted by the line's
+A tile is a row of boxes. A box has lines of 128 bytes, and the 16-byte runs of a line are permuted by the line's
 number, so that the tensor cores read them without bank conflicts.
 """
 
@@ -21,9 +21,8 @@ from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import count
 from lazygrad.schedule.operands import Operand
 
-LINE = 64  # elements
 LINE_BYTES = 128
-RUN = 8
+RUNS = 8  # of a line
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,20 @@ class Tile:
         return self.operand.matrix.along_sum if self.operand.matrix else self.operand.along_sum
 
     @property
+    def line(self) -> int:
+        return LINE_BYTES // self.operand.term.dtype.itemsize
+
+    @property
+    def run(self) -> int:
+        return self.line // RUNS
+
+    @property
     def lines(self) -> int:
         return self.extent if self.along_sum else self.depth
 
     @property
     def boxes(self) -> int:
-        return -(-(self.depth if self.along_sum else self.extent) // LINE)
+        return -(-(self.depth if self.along_sum else self.extent) // self.line)
 
     @property
     def nbytes(self) -> int:
@@ -65,7 +72,7 @@ class Tile:
         along, across = (summed, free) if self.along_sum else (free, summed)
         with b.loop("box", boxes, unrolled=True) as box:
             start = to + ((first_box + box) * self.lines + first_line) * LINE_BYTES
-            corner = along + (first_box + box) * LINE, across + first_line, *depth
+            corner = along + (first_box + box) * self.line, across + first_line, *depth
             b.ptx("copy_box", text + (";" if share is None else ", 3;"), start, tensor_map, full, *corner)
 
     def _tensor_map(self, batch: Point, lines: int) -> tuple[ir.Array, list[Index]]:
@@ -73,25 +80,25 @@ class Tile:
         b, matrix, access = batch.writer, self.operand.matrix, self.operand.padded_access
         assert matrix and access
         shape = [count(self.operand.summed), count(self.operand.free)][:: 1 if matrix.along_sum else -1]
-        view = ir.TiledView(b.home(access.buffer), 0, tuple(shape), (matrix.pitch,), (LINE, lines))
+        view = ir.TiledView(b.home(access.buffer), 0, tuple(shape), (matrix.pitch,), (self.line, lines))
         if matrix.start != 0:
-            runs = index.ceildiv(access.buffer.numel, RUN)
-            view = view._replace(shape=(*shape, runs), strides=(matrix.pitch, RUN), box=(LINE, lines, 1))
+            runs = index.ceildiv(access.buffer.numel, self.run)
+            view = view._replace(shape=(*shape, runs), strides=(matrix.pitch, self.run), box=(self.line, lines, 1))
         if view not in b.parameters:
             b.parameters[view] = ir.Array(b.fresh("map", numbered=True), view.buffer.dtype, "map", 0, written=False)
-        return b.parameters[view], [batch.index(matrix.start // RUN)] * (matrix.start != 0)
+        return b.parameters[view], [batch.index(matrix.start // self.run)] * (matrix.start != 0)
 
     def gather(self, batch: Point, to: Index, free: Index, summed: Index, thread: Index) -> None:
         """By the threads of a warpgroup, each of which asks for runs that it finds through the operand's index."""
         b, operand, access = batch.writer, self.operand, self.operand.padded_access
         assert access
-        run, line = thread % RUN, thread // RUN
-        slot = to + line * LINE_BYTES + b.name(b.index(run) ^ b.index(line % RUN), RUN) * 16
+        run, line = thread % RUNS, thread // RUNS
+        slot = to + line * LINE_BYTES + b.name(b.index(run) ^ b.index(line % RUNS), RUNS) * 16
         for box in range(self.boxes):
-            for below in range(0, self.lines, GROUP // RUN):
-                along, across = box * LINE + run * RUN, line + below
+            for below in range(0, self.lines, GROUP // RUNS):
+                along, across = box * self.line + run * self.run, line + below
                 i, k = (free + across, summed + along) if self.along_sum else (free + along, summed + across)
-                unit = 1 if self.along_sum else RUN  # past the end of the free axis, anything will do
+                unit = 1 if self.along_sum else self.run  # past the end of the free axis, anything will do
                 i = b.clamped(i // unit, count(operand.free) // unit) * unit
                 point = batch.at(operand.free, i).at(operand.summed, k)
                 inside = b.holds((*map(point.index, access.mask), count(operand.summed) - 1 - k))
@@ -101,11 +108,11 @@ class Tile:
                 b.ptx("copy_run", "cp.async.cg.shared.global [%0], [%1], 16, %2;", start, source, nbytes)
 
     def descriptor(self, b: Writer, start: Index, line: Index, along: Index, transposed: bool) -> ir.Reg:
-        """For 16 of a product's sum, from that place on. `transposed` means that the sum runs across the lines."""
+        """For 32 bytes of a product's sum, from that place on. If `transposed`, the sum runs across the lines."""
         box_bytes = self.lines * LINE_BYTES
         fixed = (box_bytes if transposed else 16) >> 4 << 16 | 1024 >> 4 << 32 | 1 << 62
         first = b.cast((b.index(start, dtypes.int32) & 0x3FFFF) >> 4, dtypes.int64) | fixed
-        offset = along // LINE * box_bytes + line * LINE_BYTES + along % LINE * 2
+        offset = along // self.line * box_bytes + line * LINE_BYTES + along % self.line * (16 // self.run)
         return first if offset == 0 else b.op(ir.INDEX_ADD, first, b.index(offset // 16, dtypes.int64))
 
 
@@ -118,17 +125,18 @@ def multiply(
     transposed: Sequence[bool],
     keep: Index = 1,
 ) -> None:
-    """Start a product of 64 rows over 16 of the sum. `left` is a descriptor, or four registers of the operand.
+    """Start a product of 64 rows over 32 bytes of the sum. `left` is a descriptor, or four registers.
 
     Where `keep` is zero, the product replaces the sums.
     """
     count, kind = sums.length, KINDS[dtype]
     names = [f"%{n}" for n in range(count + len(left) + 2)]
     operand = names[count] if len(left) == 1 else f"{{{', '.join(names[count:-2])}}}"
+    flags = "".join(f", {int(x)}" for x in transposed if dtype.is_half)
     text = (
         f"{{.reg .pred keep; setp.ne.b32 keep, {names[-1]}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{count * 2}k16.f32.{kind}.{kind} {{{', '.join(names[:count])}}}, "
-        f"{operand}, {names[-2]}, keep, 1, 1, {', '.join(str(int(x)) for x in transposed)};}}"
+        f"wgmma.mma_async.sync.aligned.m64n{count * 2}k{32 // dtype.itemsize}.f32.{kind}.{kind} {{{', '.join(names[:count])}}}, "
+        f"{operand}, {names[-2]}, keep, 1, 1{flags};}}"
     )
     b.ptx("wgmma", text, *left, right, keep, **{"results" if keep == 0 else "updated": sums})
 

@@ -1,0 +1,26 @@
+"""One kernel for several independent loops. Each gets a range of the blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph.index import Index
+from lazygrad.schedule.loop import Loop
+
+
+def write_bundle(b: Writer, loop: Loop, write_map: Callable[[Writer, Loop], None]) -> None:
+    whole, block = b.block, b.name(b.block, 1 << 31)
+    first: Index = 0
+    for member in loop.members:
+        body: list[ir.Statement] = []
+        with b.inside(body):
+            b.floor, b.launch_size = 1, (1, 1)
+            b.block = b.here(ir.READ, b.index(block - first, whole.dtype))
+            write_map(b, member)
+        b.floor, end = 0, first + b.launch_size[0]
+        with b.when(b.holds((block - first, end - 1 - block))):
+            b.blocks[-1] += body
+        first = end
+    b.block, b.launch_size = whole, (first, b.launch_size[1])
