@@ -7,8 +7,9 @@ traceback errs on the safe side, by storing or keeping too much.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, call
 from sys import getrefcount
 from typing import Any, NamedTuple
 from weakref import ref
@@ -30,7 +31,7 @@ class Census(NamedTuple):
 
 
 def take(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy], Census]:
-    """The roots, those of the others that are pending, and all that they need."""
+    """The roots, those of the others that are alive, and all that they need."""
     values, count, wiring = _walk(roots, others)
     fields = (
         count,
@@ -44,15 +45,9 @@ def take(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy]
 
 
 def _walk(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy], int, list[int]]:
-    places: dict[Lazy, int] = {}
-    for root in roots:
-        places.setdefault(root, len(places))
-    count = len(places)
-    for reference in others:
-        other = reference()
-        if other is not None and other.buffer is None and other not in places:
-            places[other] = len(places)
-    values, wiring = list(places), []
+    unique = dict.fromkeys(roots)
+    count, values, wiring = len(unique), [*unique | dict.fromkeys(filter(None, map(call, others)))], []
+    places = dict(zip(values, itertools.count()))
     for value in values:  # which grows
         for x in value.inputs:
             place = places.get(x)
@@ -71,8 +66,8 @@ def _walk(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy
 def _calibrate() -> tuple[int, int]:
     """What the counting itself adds, as seen on a value that one call reads and on a buffer that one value has."""
     nothing: Any = None
-    call = Lazy(nothing, nothing, (Lazy.holding(nothing, object()),), ())  # type: ignore[arg-type]
-    census = take([call], ())[1]
+    reader = Lazy(nothing, nothing, (Lazy.holding(nothing, object()),), ())  # type: ignore[arg-type]
+    census = take([reader], ())[1]
     return census.references[1] - 1, census.buffer_references[0]
 
 

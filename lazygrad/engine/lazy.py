@@ -47,6 +47,9 @@ class Lazy:
     def is_call(self) -> bool:
         return isinstance(self.action, Signature)
 
-    def settle(self, buffer: Buffer) -> None:
-        self.buffer, self.action = buffer, None
-        self.inputs = self.numbers = ()
+
+def settle(values: Sequence[Lazy], buffers: Sequence[Buffer]) -> None:
+    """Give values their buffers, in place of the calls that computed them."""
+    for position, value in enumerate(values):
+        value.buffer, value.action = buffers[position], None
+        value.inputs = value.numbers = ()

@@ -17,7 +17,7 @@ from lazygrad.graph.target import Target
 from lazygrad.runtime import launch
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device
-from lazygrad.runtime.memory import Allocation, Buffer
+from lazygrad.runtime.memory import Allocation, Buffer, Spare
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.memory import Schedule
@@ -104,8 +104,8 @@ class BoundPlan:
         except OverflowError:  # a number too large for float32 becomes infinite
             return self._pack(*(word.dtype.convert(x) for word, x in zip(self._words, picked, strict=True)))
 
-    def run(self, inputs: Sequence[Buffer], numbers: list[Number]) -> Sequence[Buffer]:
-        buffers = [*inputs, *self.allocation.take()]
+    def run(self, inputs: Sequence[Buffer], numbers: list[Number], spare: Spare = None) -> Sequence[Buffer]:
+        buffers = [*inputs, *self.allocation.take(spare)]
         words = self._packed(numbers) if self._words else b""
         if settings.debug >= 2:
             report.run_and_time(self, buffers, words)

@@ -6,13 +6,14 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from itertools import count, repeat
+from operator import call
 from typing import Any
 from weakref import ref
 
 import numpy as np
 
 from lazygrad.engine import work
-from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.lazy import Lazy, settle
 from lazygrad.engine.plan_cache import PlanCache
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import DType, Number
@@ -52,27 +53,27 @@ def record(signature: Signature, inputs: tuple[Lazy, ...], numbers: tuple[Number
     tape = thread.tape
     if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS or tape.new_bytes > MAX_PINNED_BYTES:
         limit_growth()
-    call = Lazy(signature.specs[0], signature, inputs, numbers)
+    node = Lazy(signature.specs[0], signature, inputs, numbers)
     if signature.single:
-        results = [call]
-        tape.recent.append(ref(call))
+        results = [node]
+        tape.recent.append(ref(node))
     else:
-        results = list(map(Lazy, signature.specs, count(), repeat((call,)), repeat(())))
-        call.results = list(map(ref, results))
-        tape.recent += call.results
+        results = [*map(Lazy, signature.specs, count(), repeat((node,)), repeat(()))]
+        node.results = [*map(ref, results)]
+        tape.recent += node.results
     if settings.eager:
-        del call
+        del node
         flush([x for x in results if not signature.is_free], riders=False)
     return results
 
 
 def by_device(values: Iterable[Lazy]) -> dict[str, list[Lazy]]:
     """Those that are pending."""
-    pending: dict[str, list[Lazy]] = {}
-    for x in values:
-        if x.buffer is None:
-            pending.setdefault(x.spec.device, []).append(x)
-    return pending
+    pending = [x for x in values if x.buffer is None]
+    devices = {x.spec.device for x in pending}
+    if len(devices) == 1:
+        return {devices.pop(): pending}
+    return {device: [x for x in pending if x.spec.device == device] for device in sorted(devices)}
 
 
 def flush(values: Iterable[Lazy], riders: bool = True) -> None:
@@ -96,15 +97,14 @@ def run(job: work.Work, device: str) -> None:
     """The caller holds the lock."""
     bound = plans.find(job, open_device(device))
     inputs: list[Any] = [x.buffer for x in job.leaves]
-    for value, buffer in zip(job.outputs, bound.run(inputs, job.numbers), strict=True):
-        value.settle(buffer)
+    settle(job.outputs, bound.run(inputs, job.numbers))
     for value in job.passed_over:
         value.passed_over = True
     thread.tape.new_bytes += bound.output_bytes
 
 
 def _still_pending(references: list[ref[Lazy]]) -> list[ref[Lazy]]:
-    return [r for r in references if (x := r()) is not None and x.buffer is None]
+    return [ref(x) for x in filter(None, map(call, references)) if x.buffer is None]
 
 
 def flush_held() -> None:

@@ -124,8 +124,7 @@ class Optimizer(Watched):
                 (cell.value,) = _unless_faulty(faults.status(old.spec.device), wrap(cell.value), wrap(old))
 
     def _flush(self) -> None:
-        values = [cell.value for cell in self._cells()]
-        values += [faults.status(device)._cell.value for device in {x.spec.device for x in values}]
+        values = [cell.value for cell in self._cells()] + faults.statuses()
         recorder.flush(values)
 
     def _tables(self) -> list[Any]:

@@ -110,6 +110,9 @@ class Pool:
         )
 
 
+Spare = dict[Any, Buffer] | None  # by handle, buffers whose contents nobody needs
+
+
 class Allocation:
     """Buffers that are asked for together, again and again. Each gets the block that it had before, if that is idle.
 
@@ -118,15 +121,18 @@ class Allocation:
 
     def __init__(self, pool: Pool, sizes: Sequence[int]) -> None:
         self._pool = pool
-        self._sizes = [(nbytes, size_class(nbytes)) for nbytes in sizes]
-        self._blocks = [pool.idle.setdefault(size, {}) for _, size in self._sizes]
-        self._handles: list[Any] = [None] * len(sizes)
+        # For each: its bytes, its size class, the idle blocks of that class, and the block that it had last.
+        self._wanted: list[tuple[int, int, dict[Any, bool], Any]] = [
+            (nbytes, size_class(nbytes), pool.idle.setdefault(size_class(nbytes), {}), None) for nbytes in sizes
+        ]
 
-    def take(self) -> list[Buffer]:
+    def take(self, spare: Spare = None) -> list[Buffer]:
         pool, reclaimed, asked = self._pool, 0, 0
         buffers: list[Any] = []
-        for (nbytes, size), blocks, handle in zip(self._sizes, self._blocks, self._handles):  # noqa: B905
-            if blocks.pop(handle, False):
+        for nbytes, size, idle, handle in self._wanted:
+            if spare and handle in spare and spare[handle].nbytes == nbytes:
+                buffers.append(spare.pop(handle))
+            elif idle.pop(handle, False):
                 buffers.append(Buffer(nbytes, handle, size, pool))
                 reclaimed += size
                 asked += nbytes
@@ -134,11 +140,11 @@ class Allocation:
                 buffers.append(None)
         pool.idle_bytes -= reclaimed
         pool.count_use(asked)
-        if None in buffers:  # only now, or one could take the block of a later one
-            for place, buffer in enumerate(buffers):
-                if buffer is None:
-                    buffers[place] = pool.allocate(self._sizes[place][0])
-                    self._handles[place] = buffers[place].handle
+        if not all(buffers):  # only now, or one could take the block of a later one
+            for place, (nbytes, size, idle, _) in enumerate(self._wanted):
+                if buffers[place] is None:
+                    buffers[place] = pool.allocate(nbytes)
+                    self._wanted[place] = (nbytes, size, idle, buffers[place].handle)
         return buffers
 
 

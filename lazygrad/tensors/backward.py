@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.engine import recorder
@@ -26,6 +27,9 @@ def _accumulate(a: Value, b: Value) -> Value:
     return a + b
 
 
+_by_age = attrgetter("serial")
+
+
 def _key(edge: Edge) -> Any:
     """Tensors compare elementwise, so a leaf is known by its identity."""
     return edge if edge is None or type(edge) is tuple else id(edge)
@@ -33,19 +37,21 @@ def _key(edge: Edge) -> Any:
 
 def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
     """The nodes with a path to one of the targets."""
-    stack = [edge[0] for edge in roots if type(edge) is tuple]
-    seen = set(stack)
-    while stack:
-        node = stack.pop()
+    nodes = {edge[0]: None for edge in roots if type(edge) is tuple}
+    stack = [*nodes]
+    for node in stack:  # which grows
         if type(node) is Shortcut:
             node.choose_route(targets)
-        fresh = {edge[0] for edge in node.edges if type(edge) is tuple} - seen
-        seen |= fresh
-        stack += fresh
+        for edge in node.edges:
+            if type(edge) is tuple and edge[0] not in nodes:
+                nodes[edge[0]] = None
+                stack.append(edge[0])
+    stack.sort(key=_by_age)
     useful: set[Node] = set()
-    for node in sorted(seen, key=lambda node: node.serial):
-        if any(_key(edge) in targets or (type(edge) is tuple and edge[0] in useful) for edge in node.edges):
-            useful.add(node)
+    for node in stack:
+        for edge in node.edges:
+            if (edge in targets or edge[0] in useful) if type(edge) is tuple else id(edge) in targets:
+                useful.add(node)
     return useful
 
 

@@ -50,6 +50,10 @@ def status(device: str) -> Tensor:
     return _thread.status[device]
 
 
+def statuses() -> list[Lazy]:
+    return [flag._cell.value for flag in _thread.status.values()]
+
+
 def _all_clear(device: str) -> Lazy:
     return recorder.upload(np.zeros(()), dtypes.int32, device)
 
@@ -57,8 +61,8 @@ def _all_clear(device: str) -> Lazy:
 def user_line() -> tuple[str, int]:
     """The file and line from which the program called lazygrad."""
     frame: Any = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
+    while frame.f_code.co_filename.startswith(_PACKAGE) and (caller := frame.f_back) is not None:
+        frame = caller
     return frame.f_code.co_filename, frame.f_lineno
 
 

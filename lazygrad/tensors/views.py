@@ -196,12 +196,12 @@ def assign(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
 
 def store(targets: Sequence[Tensor], values: Sequence[Lazy]) -> None:
     """As `assign` with history off, for many values that have their targets' shapes and dtypes."""
-    for target, value in zip(targets, values, strict=True):
+    for position, target in enumerate(targets):
         if target._chain:
-            assign(target, wrap(value))
+            assign(target, wrap(values[position]))
         else:
             cell = target._cell
-            cell.value = value
+            cell.value = values[position]
             cell.version += target._counts_writes
 
 

@@ -56,7 +56,8 @@ class Driver(ABC):
         self.dropped: list[Callable[[], object]] = []
 
     def __enter__(self) -> None:
-        guard.check()
+        if guard.forked:
+            guard.check()
         self._lock.acquire()
         try:
             self._push_context()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,8 +12,9 @@ from lazygrad.engine.picking import picker
 from lazygrad.runtime.backends import open_device
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit import trees
+from lazygrad.tensors.jit.conditions import Conditions, sharing
 from lazygrad.tensors.jit.numbers import Followed
-from lazygrad.tensors.jit.replay import Conditions, Job, Numbers, Recipe, Replay, sharing
+from lazygrad.tensors.jit.replay import Job, Numbers, Recipe, Replay, Writes
 from lazygrad.tensors.jit.trace import Border, Source, Trace, twin_of
 
 
@@ -26,11 +28,20 @@ class Conclusion:
         self._cell_places = {cell: place for place, cell in reversed(list(enumerate(self.cells)))}
         self._origins = {id(x): origin for origin, x in enumerate(trace.fed) if x is not None}
         self._origins |= {id(x): origin for origin, x in enumerate(trace.numbers) if type(x) is Followed}
-        tracked = [source.index for source in self.sources if source.kind[1]]
-        feeds = [partial(_offsets, x.index) if isinstance(x, Source) else x for x in trace.feeds]
-        self.replay = Replay(self._conditions(), feeds, form, self._numbers(results.numbers), picker(tracked))
+        tracked = [source for source in self.sources if source.kind[1]]
+        border = (Border([source.history or source.tensor for source in tracked]), 0)
+        is_fixed = all(x.is_leaf and not x.is_argument and x.gradient_of is None for x in tracked)
+        self.replay = Replay(
+            self._conditions(),
+            [partial(_offsets, x.index) if isinstance(x, Source) else x for x in trace.feeds],
+            form,
+            self._numbers(results.numbers),
+            picker([source.index for source in tracked]),
+            border if is_fixed else None,
+        )
+        self._plain_gradients: list[tuple[int, Cell]] = []
         self._describe_tensors(results.tensors)
-        self._cut_history([self.sources[place].history or self.tensors[place] for place in tracked])
+        self._cut_history(border)
         self._let_go(results.tensors)
 
     def _numbers(self, traced: Sequence[Any]) -> Numbers:
@@ -58,10 +69,22 @@ class Conclusion:
         for source in self.sources:
             if not source.is_unchanged:
                 self._add_recipe(source.index, source.tensor)
-        for source in self.sources:
-            if source.grad_is_written:
-                self._add_gradient(source.index)
         self.replay.result_tensors = list(map(self._place, results))
+        owners = [source for source in self.sources if source.grad_is_written]
+        uses = Counter(x.tensor._grad._cell for x in owners if x.tensor._grad is not None)
+        for source in owners:
+            if self._has_plain_gradient(source) and uses[source.tensor._grad._cell] == 1:
+                self._plain_gradients.append((source.index, source.tensor._grad._cell))
+                source.tensor._grad = twin_of(source.tensor._grad)
+            else:
+                self._add_gradient(source.index)
+
+    def _has_plain_gradient(self, source: Source) -> bool:
+        """One that is new, and that is no view and no result. A replay has a cheaper way to make these."""
+        x = source.tensor._grad
+        if x is None or x._cell in self._cell_places or source.had_grad or not source.is_unchanged:
+            return False
+        return x._spec is source.tensor._spec and not (x._chain or x._requires_grad or x._grad is not None)
 
     def _add_gradient(self, place: int) -> None:
         gradient = self.tensors[place]._grad
@@ -84,9 +107,8 @@ class Conclusion:
         cell, has_history = self._cell_places[x._cell], x._result_of is not None
         self.replay.recipes.append(Recipe(target, cell, x._spec, chain, x._requires_grad, has_history))
 
-    def _cut_history(self, edges: list[Any]) -> None:
+    def _cut_history(self, border: tuple[Border, int]) -> None:
         """History made inside ends here, and lets go of what it saved."""
-        border = (Border(edges), 0)
         for x in self.trace.living():
             x._base = x._viewed = None
             x._result_of = x._result_of and border
@@ -113,7 +135,7 @@ class Conclusion:
         trace, replay, count = self.trace, self.replay, len(self.sources)
         places = {serial: self._cell_places[cell] for cell, (serial, _) in trace.cells.items()}
         written = [cell for cell, (serial, _) in trace.cells.items() if cell.value.serial != serial]
-        finished = [*written, *self.cells[count:]]
+        finished = [*written, *self.cells[count:], *(cell for _, cell in self._plain_gradients)]
         kept = {cell.value.serial for cell in finished}
         spent = {self._cell_places[cell] for cell in written if trace.cells[cell][0] not in kept}
         if trace.refusal is None:
@@ -127,17 +149,16 @@ class Conclusion:
                 recorder.run(job, device)
                 if trace.refusal is None:
                     leaves, numbers = [places[x.serial] for x in job.leaves], self._numbers(job.numbers)
-                    own = [place for place in leaves if place in spent]
-                    replay.jobs.append(Job(open_device(device), job.outline, numbers, leaves, own))
+                    replay.jobs.append(Job(open_device(device), job.outline, numbers, leaves))
                     places |= {x.serial: place for place, x in enumerate(job.outputs, first)}
                     first += len(job.outputs)
         if trace.refusal is None:
-            self._describe_cells(written, places)
+            self._describe_cells(written, places, spent)
 
-    def _describe_cells(self, written: list[Cell], places: dict[int, int]) -> None:
-        for cell in written:
-            increase = cell.version - self.trace.cells[cell][1]
-            self.replay.writes.append((self._cell_places[cell], places[cell.value.serial], cell.value.spec, increase))
+    def _describe_cells(self, written: list[Cell], places: dict[int, int], spent: set[int]) -> None:
+        cells, buffers = [self._cell_places[x] for x in written], [places[x.value.serial] for x in written]
+        self.replay.writes = Writes(cells, buffers, [x.version - self.trace.cells[x][1] for x in written], spent)
+        self.replay.plain_gradients = [(owner, places[x.value.serial]) for owner, x in self._plain_gradients]
         self.replay.new_cells = [(places[x.value.serial], x.value.spec) for x in self.cells[len(self.sources) :]]
 
 

@@ -57,8 +57,11 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
         tape = recorder.thread.tape
         if tape.trace is not None or settings.eager or mode.observer is not None:
             return fn(*args, **kwargs)
-        given = trees.Leaves()
-        shape = given.take((args, kwargs)) if args or kwargs else _NO_ARGUMENTS
+        if args or kwargs:
+            given = trees.Leaves()
+            shape = given.take((args, kwargs))
+        else:
+            given, shape = _NO_LEAVES, _NO_ARGUMENTS
         key = (shape, tape, mode.grad, mode.inference, Defaults.floating, device_name(), *autocast.state.dtypes.items())
         form = forms.get(key) or forms.remember(key, _Form(given.numbers))
         for replay in form.replays:
@@ -69,7 +72,8 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
     return jitted
 
 
-_NO_ARGUMENTS = trees.Leaves().take(((), {}))
+_NO_LEAVES = trees.Leaves()
+_NO_ARGUMENTS = _NO_LEAVES.take(((), {}))
 
 
 def _trace(fn: Callable[..., Any], shape: trees.Form, given: trees.Leaves, form: _Form) -> Any:

@@ -6,7 +6,7 @@ import functools
 import types
 from collections.abc import Callable, Container, Iterator
 from itertools import chain
-from operator import call, getitem, is_
+from operator import call, getitem, is_, itemgetter
 from typing import Any, NamedTuple
 
 from lazygrad.tensors.base import TensorBase
@@ -43,7 +43,8 @@ class Guards:
         self.switches: list[tuple[Any, str, bool]] = []  # that the function sets, such as a module's mode
         self._readers: list[Reader] = []
         self._values: list[Any] = []
-        self._required: set[tuple[int, str]] = set()
+        self._named: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # tables, and items required of each
+        self._item_readers: list[Reader] = []
         self._tables: list[Any] = []
         self._sizes: list[int] = []
         self._views: list[Any] = []  # of the tables' items
@@ -54,7 +55,7 @@ class Guards:
 
     def hold(self) -> bool:
         try:
-            found = [*map(call, self._readers), *chain.from_iterable(self._views)]
+            found = [*map(call, self._readers), *chain(*self._views, *map(call, self._item_readers))]
         except (LookupError, ValueError):  # a variable has been deleted
             return False
         if list(map(len, self._tables)) != self._sizes:
@@ -66,9 +67,10 @@ class Guards:
         self._values.append(value)
 
     def require_item(self, table: dict[str, Any], name: str) -> None:
-        if (id(table), name) not in self._required:
-            self._required.add((id(table), name))
-            self.require(functools.partial(table.get, name), table.get(name))
+        if name in table:
+            self._named.setdefault(id(table), (table, {}))[1].setdefault(name, table[name])
+        else:
+            self.require(functools.partial(table.get, name), None)
 
     def watch(self, owner: Watched) -> bool:
         """Whether the object is older than the trace."""
@@ -90,6 +92,10 @@ class Guards:
                 reasons.append(f"it changed {type(owner).__name__}.{name}")
         self.watched.clear()
         self._expected = self._values + self._items
+        for table, items in self._named.values():
+            names = [*items] * (2 if len(items) == 1 else 1)  # or `itemgetter` would give no tuple
+            self._item_readers.append(functools.partial(itemgetter(*names), table))
+            self._expected += map(items.get, names)
         if not self.hold():
             reasons.append("it changed a variable, a setting or a state that it had read")
         for owner, name, switch in self.switches:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from sys import getrefcount
 from typing import Any, NamedTuple
 
 from lazygrad.engine import recorder
@@ -14,25 +13,11 @@ from lazygrad.engine.picking import Picker, picker
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
-from lazygrad.tensors.base import Cell
+from lazygrad.tensors.base import Cell, wrap
 from lazygrad.tensors.jit import trees
-from lazygrad.tensors.jit.guards import Guards
-from lazygrad.tensors.jit.numbers import same_number
-from lazygrad.tensors.jit.trace import Border, Feed, kind_of
-
-
-def _references(cells: Sequence[Cell]) -> list[int]:
-    """The reference counts of the cells' values, and then of their buffers."""
-    return [getrefcount(x.value) for x in cells] + [getrefcount(x.value.buffer) for x in cells]
-
-
-_SOLE_OWNER = tuple(_references([Cell(Lazy.holding(None, object()))]))  # type: ignore[arg-type]
-
-
-def sharing(cells: list[Cell]) -> list[int]:
-    """For each cell, the first place that has it."""
-    first: dict[Cell, int] = {}
-    return [first.setdefault(cell, place) for place, cell in enumerate(cells)]
+from lazygrad.tensors.jit.conditions import Conditions
+from lazygrad.tensors.jit.ownership import owns_plain_gradient, references_of, sole_owners
+from lazygrad.tensors.jit.trace import Border, Feed
 
 
 class Numbers(NamedTuple):
@@ -51,28 +36,24 @@ class Numbers(NamedTuple):
 class Job:
     """The work on one device. As `Calls`, it has the outline and the numbers of its latest run."""
 
-    def __init__(self, device: Device, outline: Outline, numbers: Numbers, leaves: list[int], spent: list[int]) -> None:
+    def __init__(self, device: Device, outline: Outline, numbers: Numbers, leaves: list[int]) -> None:
         self.device, self.outline, self.numbers = device, outline, list(numbers.traced)
-        self._picks = numbers.picks
-        self._leaves = leaves  # places among the buffers
-        self._spent = spent  # those of them that the step replaces
-        self._pick_leaves, self._pick_spent = picker(leaves), picker(spent)
-        self._references: list[int] | None = None
+        self.picks = numbers.picks
+        self.leaves, self.pick_leaves = leaves, picker(leaves)  # places among the buffers
 
-    def choose_donations(self, cells: list[Cell]) -> None:
-        """A buffer is overwritten only if nothing else, such as an earlier result or a clone, still shows it."""
-        references = _references(self._pick_spent(cells))
-        if references != self._references:
-            counts = zip(references, references[len(self._spent) :], strict=False)
-            free = {place for place, count in zip(self._spent, counts, strict=True) if count == _SOLE_OWNER}
-            donated = tuple(place in free for place in self._leaves)
-            self.outline, self._references = Outline.of(self.outline.steps, self.outline.outputs, donated), references
+    def donate(self, places: set[int]) -> None:
+        donated = tuple(place in places for place in self.leaves)
+        self.outline = Outline.of(self.outline.steps, self.outline.outputs, donated)
 
-    def run(self, buffers: list[Any], fed: list[Any]) -> Sequence[Any]:
-        numbers = self.numbers
-        for place, origin in self._picks:
-            numbers[place] = fed[origin]
-        return recorder.plans.find(self, self.device).run(self._pick_leaves(buffers), numbers)
+
+class Writes:
+    """The cells that get new values."""
+
+    def __init__(self, cells: list[int], buffers: list[int], increases: list[int], spent: set[int]) -> None:
+        self.pick_cells, self.pick_buffers = picker(cells), picker(buffers)
+        self.increases = increases  # of their versions
+        self.spent = [cell if cell in spent else None for cell in cells]  # those whose old values nothing takes over
+        self.references: list[int] | None = None  # of the old values, when donations were last chosen
 
 
 class Recipe(NamedTuple):
@@ -87,46 +68,6 @@ class Recipe(NamedTuple):
 
 
 @dataclass
-class Conditions:
-    """What a call must be like. Its tensors are the arguments, the captured ones, and then gradients of those."""
-
-    guards: Guards
-    fixed: list[tuple[int, Any]]  # number arguments that Python went by
-    questions: list[tuple[int, Callable[[Any, Any], Any], Any, bool]]  # and comparisons of the others
-    captured: list[Any]
-    also_captured: list[tuple[int, Any]]
-    gradients: list[tuple[int, bool]]  # tensors whose `grad` is read, and whether there is one
-    kinds: list[tuple[Any, ...]]
-    unusual: list[int]  # views, and tensors with history
-    sharing: list[int] | None  # None if no two tensors share a cell
-
-    def match(self, arguments: list[Any], numbers: list[Any]) -> tuple[list[Any], list[Cell]] | None:
-        """The tensors and their cells."""
-        for place, number in self.fixed:
-            if not same_number(numbers[place], number):
-                return None
-        for place, compare, other, answer in self.questions:
-            if compare(numbers[place], other) != answer:
-                return None
-        tensors = arguments + self.captured
-        for place, tensor in self.also_captured:
-            if tensors[place] is not tensor:
-                return None
-        for place, is_present in self.gradients:
-            gradient = tensors[place]._grad
-            if (gradient is not None) != is_present:
-                return None
-            if is_present:
-                tensors.append(gradient)
-        cells = [x._cell for x in tensors]
-        kinds = [(x._spec, x._requires_grad, x._chain, x._result_of) for x in tensors]
-        for place in self.unusual:
-            kinds[place] = kind_of(tensors[place])
-        is_shared_alike = len(set(cells)) == len(cells) if self.sharing is None else sharing(cells) == self.sharing
-        return (tensors, cells) if is_shared_alike and kinds == self.kinds and self.guards.hold() else None
-
-
-@dataclass
 class Replay:
     """Its buffers are those of the cells, the constants that the function uploaded, and then the jobs' outputs."""
 
@@ -135,61 +76,96 @@ class Replay:
     result: trees.Form
     result_numbers: Numbers
     tracked: Picker  # of the tensors that require grad
+    history: tuple[Border, int] | None  # of the results, if it is the same for every call
     constants: list[Any] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
-    writes: list[tuple[int, int, Spec, int]] = field(default_factory=list)  # cell, buffer, spec, version's increase
+    writes: Writes = field(init=False)
     new_cells: list[tuple[int, Spec]] = field(default_factory=list)
     recipes: list[Recipe] = field(default_factory=list)
     gradients: list[tuple[int, int | None]] = field(default_factory=list)  # a tensor, and its new `grad`
+    plain_gradients: list[tuple[int, int]] = field(default_factory=list)  # a tensor, and the buffer of a `grad`
     result_tensors: list[int] = field(default_factory=list)
 
     def run(self, tensors: list[Any], cells: list[Cell], numbers: list[Any]) -> Any:
-        fed = list(numbers)
+        fed = [*numbers]
         for feed in self.feeds:
             fed += feed(tensors, numbers)
         for owner, name, switch in self.conditions.guards.switches:
             setattr(owner, name, switch)
-        for cell in cells:
-            if cell.value.buffer is None:
-                recorder.flush([x.value for x in cells])
-        for place, _ in self.gradients:
-            if place < len(tensors):
-                tensors[place]._grad = None  # so that the new one can have its memory
-        buffers = self._compute(cells, fed)
+        buffers = self._compute(cells, fed, self._retire_gradients(tensors))
         for place, spec in self.new_cells:
             cells.append(Cell(Lazy(spec, None, (), (), buffers[place])))
         self._finish_tensors(tensors, cells, fed)
+        self._set_gradients(tensors, buffers)
         results = [tensors[place] for place in self.result_tensors]
         return trees.build(self.result, results, self.result_numbers.traced and self.result_numbers.given(fed))
 
-    def _compute(self, cells: list[Cell], fed: list[Any]) -> list[Any]:
+    def _retire_gradients(self, tensors: list[Any]) -> dict[Any, Any]:
+        """The buffers, by handle, of the old gradients that stay in place to become the new ones."""
+        spare = {}
+        for place, _ in self.plain_gradients:
+            x = tensors[place]
+            if owns_plain_gradient(x) and x._grad._spec is x._spec:
+                buffer = x._grad._cell.value.buffer
+                spare[buffer.handle] = buffer
+            else:
+                x._grad = None
+        return spare
+
+    def _compute(self, cells: list[Cell], fed: list[Any], spare: dict[Any, Any]) -> list[Any]:
+        writes = self.writes
+        written = writes.pick_cells(cells)
         with recorder.lock:
+            references = references_of(written)
+            buffers: list[Any] = [cell.value.buffer for cell in cells]
+            if not all(buffers):
+                del buffers
+                recorder.flush([cell.value for cell in cells])
+                return self._compute(cells, fed, spare)
+            if references != writes.references:
+                self._choose_donations(references)
+            buffers += self.constants
             for job in self.jobs:
-                job.choose_donations(cells)
-            buffers: list[Any] = [x.value.buffer for x in cells] + self.constants
-            for job in self.jobs:
-                buffers += job.run(buffers, fed)
-        for place, new, spec, increase in self.writes:
-            cell = cells[place]
+                numbers = job.numbers
+                for place, origin in job.picks:
+                    numbers[place] = fed[origin]
+                buffers += recorder.plans.find(job, job.device).run(job.pick_leaves(buffers), numbers, spare)
+        new = writes.pick_buffers(buffers)
+        for cell, increase in zip(written, writes.increases):  # noqa: B905
             cell.version += increase
-            if buffers[new] is not buffers[place]:  # or else it was overwritten, which only this cell can see
-                cell.value = Lazy.holding(spec, buffers[new])
+        if new != writes.pick_cells(buffers):  # a buffer that is the same was overwritten, and only its cell sees it
+            for cell, buffer in zip(written, new, strict=True):
+                if buffer is not cell.value.buffer:
+                    cell.value = Lazy.holding(cell.value.spec, buffer)
         return buffers
 
+    def _choose_donations(self, references: list[int]) -> None:
+        owned = zip(self.writes.spent, sole_owners(references), strict=True)
+        free = {place for place, is_owned in owned if is_owned and place is not None}
+        for job in self.jobs:
+            job.donate(free)
+        self.writes.references = references
+
     def _finish_tensors(self, tensors: list[Any], cells: list[Cell], fed: list[Any]) -> None:
-        history = None
+        history = self.history or (Border([x._result_of or x for x in self.tracked(tensors)]), 0)
         for target, cell, spec, chain, requires_grad, has_history in self.recipes:
-            if has_history and history is None:
-                history = (Border([x._result_of or x for x in self.tracked(tensors)]), 0)
-            if isinstance(target, int):
+            if type(target) is int:
                 x = tensors[target]
                 x._chain, x._viewed, x._base, x._result_of, x._requires_grad = (), None, None, None, False
             else:
-                tensors.append(x := object.__new__(target))
+                tensors.append(x := object.__new__(target))  # type: ignore[arg-type]
             x._cell, x._spec = cells[cell], spec
             if chain:
                 x._chain = tuple([(step, tuple(offsets.given(fed))) for step, offsets in chain])
             if requires_grad:
                 x._requires_grad, x._result_of = True, history if has_history else None
+
+    def _set_gradients(self, tensors: list[Any], buffers: list[Any]) -> None:
         for place, gradient in self.gradients:
             tensors[place]._grad = None if gradient is None else tensors[gradient]
+        for place, buffer in self.plain_gradients:
+            x = tensors[place]
+            if x._grad is None:
+                x._grad = wrap(Lazy.holding(x._spec, buffers[buffer]))
+            else:
+                x._grad._cell.value.buffer = buffers[buffer]

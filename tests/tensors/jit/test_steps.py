@@ -257,6 +257,38 @@ def test_dropout_trains_as_without_jit_in_settled_memory(device):
     assert_same(train(lambda step: Counted(step, most=3)), train(lambda step: step))
 
 
+KEPT = {
+    "itself": lambda g: g,
+    "an alias": lambda g: g.detach(),
+    "a view": lambda g: g[0],
+    "a clone": lambda g: g.clone(),
+    "a pending use": lambda g: g * 2,
+    "a stored reshape": lambda g: (flat := g.view(-1).clone(), flat.tolist())[0],
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_replay_spares_the_gradients_and_parameters_that_the_program_keeps(name):
+    def program(T, device):
+        model, kept = network(T, device), []
+        step = jitted(T, stepper(T, model, T.optim.SGD(model.parameters(), 0.1)), most=1)
+        for n in range(9):
+            step(*batch(T, device, n))
+            kept += [KEPT[name](model[0].weight.grad), KEPT[name](model[2].weight.detach().clone())] if n % 3 else []
+        return kept, state_of(model)
+
+    compare(program)
+
+
+def test_a_cache_is_written_in_its_own_memory():
+    cache, addresses = noise(torch, "cpu", 8, 4), []
+    f = torch.jit(lambda row: (row.mul_(2), cache.sum())[1])
+    for n in range(4):
+        f(cache[n])
+        addresses.append(cache._value().buffer.handle)
+    assert len(set(addresses)) == 1
+
+
 def test_parameters_are_updated_in_their_own_memory():
     model = network(torch, "cpu")
     step, addresses = torch.jit(stepper(torch, model, torch.optim.Adam(model.parameters()))), []

@@ -1,0 +1,46 @@
+"""Whether a replay may overwrite memory: only if nothing else, such as an earlier result or a clone, still shows it.
+
+Reference counts tell. Each function is first run on objects that nothing else holds, to see what the counting adds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from sys import getrefcount
+from types import SimpleNamespace
+from typing import Any
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.tensors.base import Cell
+
+
+def _lone_cell() -> Cell:
+    return Cell(Lazy.holding(None, object()))  # type: ignore[arg-type]
+
+
+def references_of(cells: Sequence[Cell]) -> list[int]:
+    """The reference counts of the cells' values, and then of their buffers."""
+    values = [cell.value for cell in cells]
+    return [*map(getrefcount, values + [value.buffer for value in values])]
+
+
+def sole_owners(references: list[int]) -> list[bool]:
+    """From those counts, whether each cell alone holds its value and its buffer."""
+    half = len(references) // 2
+    return [[*pair] == _LONE_CELL for pair in zip(references[:half], references[half:], strict=True)]
+
+
+def _gradient_references(x: Any) -> tuple[int, ...]:
+    gradient = x._grad
+    cell = gradient._cell
+    return getrefcount(gradient), getrefcount(cell), getrefcount(cell.value), getrefcount(cell.value.buffer)
+
+
+def owns_plain_gradient(x: Any) -> bool:
+    """Whether only `x` can see its gradient, which has no state but a stored value. Then it can become the next one."""
+    return x._grad is not None and _gradient_references(x) == _LONE_GRADIENT and x._grad.__dict__.keys() == _PLAIN
+
+
+_PLAIN = {"_cell", "_spec"}
+_LONE_CELL = references_of([_lone_cell()])
+_LONE_GRADIENT = _gradient_references(SimpleNamespace(_grad=SimpleNamespace(_cell=_lone_cell())))
