@@ -38,7 +38,7 @@ class TensorMap:
     """An argument for Hopper's copy engine: a tiled map with the 128-byte swizzle, whose outside reads as zero.
 
     Axes run from the contiguous one outward. `strides` are in bytes, and leave out the contiguous axis.
-    The offset need only be a multiple of 16.
+    The offset need only be a multiple of 16. A map of float32 is for TF32 products, and rounds as it loads.
     """
 
     slot: int

@@ -84,7 +84,7 @@ def test_a_tensor_map_follows_its_buffer_and_reads_zeros_outside(cuda):
     if cuda.target.capability < 90:
         pytest.skip("tensor maps need sm_90")
     [program] = cuda.build([Source("copy_box", COPY_BOX)])
-    tensor = TensorMap(1, 16, dtypes.float32, shape=(20, 10), strides=(96,), box=(32, 8))
+    tensor = TensorMap(1, 16, dtypes.int32, shape=(20, 10), strides=(96,), box=(32, 8))
     executable = cuda.prepare(
         [Launch(program, 1, 256, 0, (Pointer(0, 1024 * i, 1024), tensor, Word(i, 4))) for i in range(2)]
     )

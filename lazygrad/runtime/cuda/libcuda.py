@@ -20,7 +20,7 @@ TENSOR_MAP_BYTES = 128
 # Values of the enumerations in cuda.h.
 _MAX_THREADS, _WARP, _MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED_OPTIN = 1, 10, 16, 75, 76, 97
 _INTERLEAVE_NONE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZERO = 0, 3, 3, 0
-_FLOAT_TYPES = {dtypes.float16: 6, dtypes.float32: 7, dtypes.float64: 8, dtypes.bfloat16: 9}
+_FLOAT_TYPES = {dtypes.float16: 6, dtypes.float32: 11, dtypes.float64: 8, dtypes.bfloat16: 9}  # 11 is TFLOAT32
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size
 
 guard = ForkGuard("CUDA")
