@@ -13,9 +13,11 @@ from lazygrad.graph.index import hint, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule.align import merge, shares_scores, sums_columns
-from lazygrad.schedule.loop import Loop, Store, arguments, count, footprint, pace
+from lazygrad.schedule.loop import Loop, Store, arguments, count, footprint
 from lazygrad.schedule.lower import Program
+from lazygrad.schedule.reshape import split_digits
 from lazygrad.schedule.terms import Buffer
+from lazygrad.schedule.tiling import why_no_epilogue
 
 MAX_TERMS = 600
 MAX_EPILOGUE_TERMS = 120
@@ -65,7 +67,7 @@ class _Fusion:
         self.bases = {loop.base for loop in program.loops if loop.base}
         self.groups: list[_Group] = []
         self.large = 0  # a bit for each group
-        self.writers: dict[Buffer, _Group] = {}
+        self.writers: dict[Buffer, set[_Group]] = defaultdict(set)
         self.readers: dict[Buffer, list[_Group]] = defaultdict(list)
 
     def run(self, loops: Iterable[Loop]) -> list[Loop]:
@@ -74,13 +76,13 @@ class _Fusion:
         return self.ordered()
 
     def add(self, loop: Loop) -> None:
-        sources = {self.writers[buffer] for buffer in loop.reads if buffer in self.writers}
-        notes = []
+        sources = {group for buffer in loop.reads for group in self.writers.get(buffer, ())}
+        loop, notes = split_digits(loop) if loop.kind == "map" and sources else loop, []
         for group, must_share in self._candidates(loop, sources):
             reason = self._refusal(group, loop, sources)
             merged = None if reason else merge(group.loop, loop, must_share)
-            if merged is not None and self.target.runs_threads and _scatters_its_epilogue(merged):
-                merged, reason = None, "a tile's neighbours would lie apart in memory"
+            if merged is not None and (reason := why_no_epilogue(merged, self.target)):
+                merged = None
             if merged is not None:
                 group.loop = merged
                 break
@@ -91,7 +93,8 @@ class _Fusion:
             self.groups.append(group)
             self.large |= (not _is_small(loop)) << group.position
         self._depend(group, sources - {group})
-        self.writers.update(dict.fromkeys(loop.writes, group))
+        for buffer in loop.writes:
+            self.writers[buffer].add(group)
         for buffer in loop.reads:
             self.readers[buffer].append(group)
 
@@ -117,7 +120,7 @@ class _Fusion:
         if loop.kind not in _JOINS.get(other.kind, ()) and (group in sources or not shares_scores(other, loop)):
             return f"a {loop.kind} loop cannot join a {other.kind} loop"
         if any(x.buffer in loop.reads and _is_incomplete(other, x) for x in other.stores):
-            return "it reads sums that are complete only when that kernel ends"
+            return "what it reads is complete only when that kernel ends"
         if any(source.ancestors >> group.position & 1 for source in sources):
             return "another kernel must run between them"
         if "reduce" in (loop.kind, other.kind) and _is_small(other) and self._wait_for_others(group, sources):
@@ -172,23 +175,14 @@ class _Fusion:
         return loops
 
 
-def _scatters_its_epilogue(loop: Loop) -> bool:
-    """As the update of a convolution's weight would. One store alone costs no more than a kernel of its own."""
-    if loop.kind != "contract" or _is_small(loop):
-        return False
-    sides = loop.roles.rows[-1], loop.roles.columns[-1]
-    paces = [[pace(store.offset, x) for x in sides] for store in loop.stores]
-    return sum(min(steps) > 1 for steps in paces) > 1
-
-
 def _is_small(loop: Loop) -> bool:
     return hint(count(loop.outer + loop.inner)) <= SMALL
 
 
 def _is_incomplete(loop: Loop, store: Store) -> bool:
-    """Partial sums, and the statistics of attention's rows, are not at hand in the kernel that makes them."""
+    """Partial sums, pieces, and the statistics of attention's rows are not at hand in the kernel that makes them."""
     is_statistic = store.value.op is Op.ATTENTION and store.value.attr[0] > 0
-    return is_statistic or loop.part in variables(store.offset)
+    return is_statistic or store.buffer.in_pieces or loop.part in variables(store.offset)
 
 
 def _without_dead_stores(loops: list[Loop], outputs: Collection[Buffer]) -> tuple[Loop, ...]:

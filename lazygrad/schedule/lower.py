@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lazygrad.graph import index
+from lazygrad.graph.build import replaced
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
@@ -14,6 +15,7 @@ from lazygrad.graph.value import Value
 from lazygrad.schedule import terms
 from lazygrad.schedule.inline import Inliner, Layout, merged, offset, start_of
 from lazygrad.schedule.loop import Loop, Roles, Store, count, footprint, in_memory_order
+from lazygrad.schedule.pieces import Slices, pasted_slices
 from lazygrad.schedule.storage import Storage, is_unrolled
 from lazygrad.schedule.terms import Buffer, Term
 from lazygrad.schedule.views import Coordinates
@@ -37,6 +39,8 @@ def lower(graph: Graph, storage: Storage) -> Program:
             lowering.contraction(node)
         elif node.op is Op.ATTENTION:
             lowering.attention(node)
+        elif node in storage.stored and (pieces := lowering.pieces(node)):
+            lowering.concatenation(node, pieces)
         elif node in storage.stored and node.op not in (Op.INPUT, Op.RESULT):
             lowering.map_or_reduce(node)
     inputs, outputs = (tuple(lowering.layouts[x].buffer for x in part) for part in (graph.inputs, graph.outputs))
@@ -65,6 +69,7 @@ class _Lowering:
         self.outputs, self.numbers = set(graph.outputs), itertools.count()
         self.results = {(x.inputs[0], x.attrs[0]): x for x in graph.nodes if x.op is Op.RESULT}
         self.loops: list[Loop] = []
+        self.after_products: set[Buffer] = set()  # results of products, and of what is likely to be their epilogues
         self.layouts = {
             x: Layout(Buffer(f"in{position}", x.dtype, x.numel), tuple(range(x.ndim)))
             for position, x in enumerate(graph.inputs)
@@ -100,6 +105,29 @@ class _Lowering:
                 return
         names, outer = _names(inliner, node), _variables([at[axis] for axis in order])
         self.loops.append(Loop("reduce" if inner else "map", outer, inner, self.store(node, order, at, value), names))
+        if not inner and self.follows_product(value) and len(self.loops[-1].loads) <= 2:
+            self.after_products.add(self.layouts[node].buffer)
+
+    def pieces(self, node: Value) -> Slices | None:
+        """Of a concatenation, if the kernel of a product could write each in its place."""
+        found = pasted_slices(node)
+        if found is None or not found.cover(node.shape[found.axis]):
+            return None
+        values = (Inliner(self.layouts).element(x, _point("i", x.shape)) for _, x in found.slices)
+        return found if all(self.follows_product(value) for value in values) else None
+
+    def follows_product(self, value: Term) -> bool:
+        return any(x.buffer in self.after_products for x in terms.accesses([value]))
+
+    def concatenation(self, node: Value, pieces: Slices) -> None:
+        whole = _point("i", node.shape)
+        order, buffer = self.order(node, whole, Inliner(self.layouts).element(node, whole)), self.buffer(node)
+        for start, x in pieces.slices:
+            inliner, at = Inliner(self.layouts), _point("i", x.shape)
+            place = offset(node, order, replaced(at, pieces.axis, at[pieces.axis] + start))
+            store, outer = Store(buffer, place, inliner.element(x, at)), _variables([at[axis] for axis in order])
+            self.loops.append(Loop("map", outer, (), (store,), _names(inliner, node)))
+        self.layouts[node], buffer.in_pieces = Layout(buffer, order), True
 
     def contraction(self, node: Value) -> None:
         inliner, (*operand_labels, labels, tf32) = Inliner(self.layouts), node.attrs
@@ -128,6 +156,8 @@ class _Lowering:
                 kind, value = "reduce", Term.of(Op.REDUCE, [value], Op.ADD, node.dtype)
         stores = self.store(node, range(node.ndim), at, value)
         self.loops.append(Loop(kind, outer, inner, stores, (node.origin,), roles))
+        if kind in ("contract", "attention"):
+            self.after_products.add(stores[0].buffer)
 
     def attention(self, node: Value) -> None:
         (logits, v, *factor), inliner = node.inputs, Inliner(self.layouts)

@@ -81,7 +81,7 @@ def _takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffe
     repeated = loop.find(*terms.SUMS) + [x.value for x in per_element]
     free = set(dying) - {x.buffer for x in terms.accesses(repeated)}
     found = []
-    for store in loop.stores:
+    for store in (x for x in loop.stores if not x.buffer.in_pieces):
         for term, distance in _distances(store.value).items():
             old = term.attr.buffer if term.op == terms.LOAD else None
             if old in free and (old.dtype, old.numel) == (store.buffer.dtype, store.buffer.numel):

@@ -18,7 +18,7 @@ def reshape_loop(loop: Loop) -> Loop:
         loop = replace(loop, kind="map", inner=(), roles=Roles((), (), ()), part=None)  # the product was never selected
     if loop.kind not in ("map", "reduce"):
         return loop
-    loop = _split_digits(loop)
+    loop = split_digits(loop)
     offsets = [offset for _, offset in loop.places]
     loop = replace(loop, outer=in_memory_order(loop.outer, offsets), inner=in_memory_order(loop.inner, offsets))
     return _merge_neighbours(_merge_neighbours(loop, "outer"), "inner")
@@ -36,7 +36,8 @@ def _with(variables: Sequence[Expr], old: Expr, *new: Expr) -> tuple[Expr, ...]:
     return tuple(y for x in variables for y in (new if x is old else (x,)))
 
 
-def _split_digits(loop: Loop) -> Loop:
+def split_digits(loop: Loop) -> Loop:
+    """A variable that offsets divide, as a reshape of a transposed tensor does, becomes two."""
     while True:
         digits = (atom.args for _, offset in loop.places for atom in _divisions(offset))
         for x, base in digits:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.graph import Graph, without_rules
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
+from lazygrad.schedule.pieces import is_zero, pasted_slices
 
 
 def simplify(graph: Graph) -> Graph:
@@ -71,9 +73,28 @@ def _update(node: Value) -> Value:
     return value if from_origin and value.shape == node.shape else node
 
 
+def _add(node: Value) -> Value:
+    """Slices that are laid side by side on zeros and added, as the gradient of a split does, are a concatenation."""
+    found = [pasted_slices(x) for x in node.inputs]
+    if found[0] is None or found[1] is None or found[0].axis != found[1].axis:
+        return node
+    axis, slices = found[0].axis, sorted(found[0].slices + found[1].slices, key=lambda piece: piece[0])
+    if any(a + x.shape[axis] > b for (a, x), (b, _) in itertools.pairwise(slices)):
+        return node
+    result = build.zeros_like(node)
+    for start, x in slices:
+        result = build.update_axis(result, x if _has_no_negative_zero(x) else x + 0, axis, start)
+    return result
+
+
+def _has_no_negative_zero(x: Value) -> bool:
+    return not x.dtype.is_floating_point or (x.op is Op.ADD and is_zero(x.inputs[1]))
+
+
 _RULES: dict[Op, Callable[[Value], Value]] = {
     Op.CUSTOM: without_rules,
     Op.CAST: _cast,
+    Op.ADD: _add,
     Op.RESHAPE: _same_shape,
     Op.BROADCAST: _same_shape,
     Op.SLICE: _same_shape,

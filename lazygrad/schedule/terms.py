@@ -29,6 +29,7 @@ class Buffer:
     name: str
     dtype: DType
     numel: Index
+    in_pieces: bool = False  # several loops each write a part of it
 
     @property
     def nbytes(self) -> Index:

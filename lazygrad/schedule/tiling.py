@@ -12,11 +12,12 @@ from lazygrad.graph.index import typical, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule import terms
-from lazygrad.schedule.loop import Loop, bulk, count
+from lazygrad.schedule.loop import Loop, bulk, count, pace
 from lazygrad.schedule.operands import Operand, product_operands
 
 PADDING = 4  # of a row in the plain template's shared memory, so that a transposing store spreads over the banks
 MIN_TF32_FLOPS = 1 << 27  # a smaller product gains nothing for the digits that it would lose
+MIN_SEPARATE_ELEMENTS = 1 << 20  # of a result whose fused work may be worth a launch of its own
 LAUNCH_CYCLES = 4000
 MEMORY_BYTES = 14  # that a multiprocessor moves in a cycle while all are busy
 
@@ -156,3 +157,19 @@ def choose_parts(loop: Loop, target: Target) -> int:
         counts = {1} | {min(max(waves * target.cores // tiles, 1), most) for waves in (1, 2, 3, 4)}
         options += [(cycles(t, parts), parts) for parts in counts]
     return min(options)[1]
+
+
+def why_no_epilogue(loop: Loop, target: Target) -> str | None:
+    """Why a product's fused work would be faster as a kernel of its own, if it would."""
+    if loop.kind != "contract" or not target.runs_threads or typical(count(loop.outer)) < MIN_SEPARATE_ELEMENTS:
+        return None
+    sides = loop.roles.rows[-1], loop.roles.columns[-1]
+    if sum(min(pace(store.offset, x) for x in sides) > 1 for store in loop.stores) > 1:
+        return "a tile's neighbours would lie apart in memory"  # as in the update of a convolution's weight
+    places = set(bulk(loop))
+    read = [
+        x.buffer.dtype.itemsize for x in loop.loads if x[:2] in places and variables(x.offset).isdisjoint(loop.inner)
+    ]
+    if target.has_wgmma and product_operands(loop)[0].term.dtype.is_half and (sum(read) > 4 or 4 in read):
+        return "the tensor cores would wait for its loads"
+    return None

@@ -120,3 +120,13 @@ def test_large_odd_sizes_on_a_gpus_schedule(device, gpu_schedules):
         return x + row, x[:, 2:] * 2, x.T.contiguous()
 
     compare(program, device)
+
+
+def test_rows_that_are_kept_in_shared_memory(device):
+    def program(T, device):
+        x, g = noise(T, device, 3, 4, 9000, grad=True), noise(T, device, 3, 4, 9000, seed=1)
+        if T is lazygrad:
+            T.realize(x, g)
+        return T.autograd.grad(T.nn.functional.group_norm(x, 2), x, g)
+
+    compare(program, device)

@@ -143,3 +143,11 @@ def test_products_compile_for_other_cards(monkeypatch, capability):
     (kernel,) = lazygrad.kernels((a @ a).clamp(max=a), backend="cuda")
     assert ("mma.sync" in kernel.source) == (capability >= 80)
     assert compile_cubin(Source(kernel.name, kernel.source), capability).startswith(b"\x7fELF")
+
+
+def test_an_epilogue_that_reads_two_matrices_and_overwrites_one(device):
+    def program(T, make):
+        total = make(300, 520, seed=2)
+        return total.add_((make(300, 72) @ make(72, 520, seed=1)) * make(300, 520, seed=3))
+
+    check_error(program, device, "bfloat16")

@@ -45,6 +45,8 @@ PROGRAMS = {
     "stencil": ([(20, 20)], stencil, 2),
     "two layers": ([(64, 96), (40, 96), (8, 40)], lambda x, w, v: F.linear(F.linear(x, w).relu(), v).sigmoid(), 2),
     "rows, then columns": ([(32, 32)], lambda x: x - x.sum(1), 2),
+    "products side by side": ([(32, 24), (24, 40), (24, 8)], lambda x, w, v: torch.cat([x @ w, (x @ v).relu()], 1), 2),
+    "slices added on zeros": ([(8, 9)] * 2, lambda x, y: F.pad(x, (0, 10)) + F.pad(-y.relu(), (10, 0)), 1),
     "transposed self": ([(32, 32)] * 2, lambda x, w: x @ w + (x @ w).T, 2),
 }
 

@@ -10,17 +10,19 @@ from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index
 from lazygrad.schedule import terms
-from lazygrad.schedule.loop import bulk, count, pace
+from lazygrad.schedule.loop import bulk, pace
 from lazygrad.schedule.operands import run_length
 
 BOX = 64  # columns of a warp's 16 rows that are finished together, in two halves
 STAGING = 640  # floats of a warp: half a box, padded so that its lines fall in different banks
+MAX_EARLY_LOADS = 2
 STAGING_BYTES = 8 * STAGING * 4
 
 
 class Epilogue:
-    def __init__(self, b: Writer, product: Product, warp: Index, member: Index) -> None:
+    def __init__(self, b: Writer, product: Product, warp: Index, member: Index, columns: int) -> None:
         self.b, self.product, self.member, self.first = b, product, member, warp * STAGING
+        self.columns = columns
         self.staging = b.array("staging", dtypes.float32, "shared", 8 * STAGING)
         loop, places = product.loop, bulk(product.loop)
         offset = max(loop.stores, key=lambda store: store.buffer.dtype.itemsize).offset
@@ -29,32 +31,49 @@ class Epilogue:
         self.lanes = run_length(offset, product.a.free if self.down else product.b.free, most)
         outside = set(terms.walk((store.value for store in loop.stores), {product.term}))
         self.loads = [x for x in loop.find(terms.LOAD) if x in outside and not x.sources and x.attr[:2] in places]
+        wide = (x for x in self.loads if self.lanes == 8 and x.dtype.is_half and not x.attr.mask and not self.down)
+        early = [x for x in wide if run_length(x.attr.offset, product.b.free, 8) == 8][:MAX_EARLY_LOADS]
+        self.early = {x: b.array("early", dtypes.int32, "private", 16) for x in early}
 
-    def prefetch(self, batch: Point, top: Index, left: Index, size: tuple[int, int], thread: Index) -> None:
-        """Ask L2 for what the epilogue will read. Its few warps could not hide the way from memory."""
-        b, product = self.b, self.product
-        for buffer, offset, mask in (x.attr for x in self.loads):
-            each = 128 // buffer.dtype.itemsize
-            if mask or run_length(offset, product.b.free, 2) == 1 or size[1] % each:
-                continue
-            with b.loop("line", index.ceildiv(size[0] * size[1] // each, 128)) as line:
-                row, column = index.unflatten((line * 128 + thread) * each, size)
-                point = batch.at(product.a.free, b.clamped(top + row, product.m))
-                point = point.at(product.b.free, b.clamped(left + column, count(product.b.free)))
-                b.ptx(
-                    "prefetch", "prefetch.global.L2 [%0];", ir.Element(b.buffer(buffer), b.index(point.index(offset)))
-                )
+    def corner(self, top: Index, left: Index, box: Index) -> tuple[Index, Index]:
+        across = self.columns // BOX
+        return top + box // across * 64, left + box % across * BOX
 
-    def write(self, sums: ir.Array, batch: Point, top: Index, left: Index, columns: int) -> None:
+    def load_early(self, batch: Point, top: Index, left: Index, box: Index) -> None:
+        """Start a box's loads while the one before it is at work. So few warps could not hide the way from memory.
+
+        The words stay packed, since to take them apart would be to wait for them.
+        """
+        b, product, (top, left) = self.b, self.product, self.corner(top, left, box)
+        for load, words in self.early.items():
+            for item in range(4):
+                line, along = self.run(item % 2)
+                point = batch.at(product.a.free, b.clamped(top + item // 2 * 8 + line, product.m))
+                point = point.at(product.b.free, b.clamped((left + along) // 8, product.n // 8) * 8)
+                address = ir.Element(b.buffer(load.attr.buffer), b.index(point.index(load.attr.offset)))
+                text = "ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                b.ptx("load_words", text, address, results=b.span(words, item * 4, 4))
+
+    def give_early(self, points: list[Point]) -> None:
+        b = self.b
+        for load, array in self.early.items():
+            for item, point in enumerate(points):
+                words = b.load(array, item * 4 + b.lane(4))
+                halves = (b.cast(half, dtypes.int16) for word in words for half in (word, word >> 16))
+                point.give(load, Lanes(b.bitcast(half, load.dtype) for half in halves))
+
+    def write(self, sums: ir.Array, batch: Point, top: Index, left: Index) -> None:
         """The warp has 16 rows from `top` on of each 64. The boxes take a loop, so the fused work stands once."""
         b, boxes = self.b, index.high(sums.length) // 32
         held = b.array("held", dtypes.float32, "private", 32)
         b.comment("epilogue")
         with b.loop("box", boxes) as box:
-            piece, across = index.unflatten(box, (boxes * BOX // columns, columns // BOX))
-            corner = top + piece * 64, left + across * BOX
+            corner = self.corner(top, left, box)
             halves = [self.points(batch, *corner, half) for half in range(2)]
-            self.request(halves[0] + halves[1] if sum(x.dtype.itemsize for x in self.loads) <= 4 else [])
+            self.give_early(halves[0] + halves[1])
+            if self.early and boxes > 1:
+                with b.when(b.holds((boxes - 2 - box,))):
+                    self.load_early(batch, top, left, b.guarded(box + 1, boxes))
             self.pick(held, sums, box, range(boxes))
             for half, points in enumerate(halves):
                 self.request(points)

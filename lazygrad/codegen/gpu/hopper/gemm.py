@@ -96,12 +96,13 @@ class _Gemm:
     def consume(self, consumer: Index, thread: Index) -> None:
         b, t = self.b, self.tiling
         sums = b.array("sums", dtypes.float32, "private", t.own_rows * t.columns // GROUP)
-        epilogue = Epilogue(b, self.product, consumer * 4 + thread // 32, thread % 32)
+        epilogue = Epilogue(b, self.product, consumer * 4 + thread // 32, thread % 32, t.columns)
         stride, first, above = (2, consumer, 0) if t.alternates else (1, 0, consumer * t.own_rows)
         with b.loop("round", ceildiv(self.most_rounds, stride), ceildiv(self.rounds - first, stride)) as own:
             done = own * stride + first
             batch, top, left = self.place(done)
-            epilogue.prefetch(batch, top + above, left, (t.own_rows, t.columns), thread)
+            top += above + thread // 32 * 16
+            epilogue.load_early(batch, top, left, 0)
             if t.alternates:
                 pipeline.wait_for_turn(b, consumer, [done - 1])
             last = self.multiply(sums, done * self.steps, above, thread)
@@ -109,7 +110,7 @@ class _Gemm:
                 pipeline.pass_turn(b, consumer, [self.rounds - 2 - done])
             tiles.wait(b, sums)
             self.ring.release(last, thread)
-            epilogue.write(sums, batch, top + above + thread // 32 * 16, left, t.columns)
+            epilogue.write(sums, batch, top, left)
 
     def multiply(self, sums: ir.Array, before: Index, above: Index, thread: Index) -> Index:
         """Start all products of a tile. It returns the last one's turn, whose stage is still being read."""

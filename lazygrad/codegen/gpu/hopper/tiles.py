@@ -135,8 +135,8 @@ def multiply(
     flags = "".join(f", {int(x)}" for x in transposed if dtype.is_half)
     text = (
         f"{{.reg .pred keep; setp.ne.b32 keep, {names[-1]}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{count * 2}k{32 // dtype.itemsize}.f32.{kind}.{kind} {{{', '.join(names[:count])}}}, "
-        f"{operand}, {names[-2]}, keep, 1, 1{flags};}}"
+        f"wgmma.mma_async.sync.aligned.m64n{count * 2}k{32 // dtype.itemsize}.f32.{kind}.{kind} "
+        f"{{{', '.join(names[:count])}}}, {operand}, {names[-2]}, keep, 1, 1{flags};}}"
     )
     b.ptx("wgmma", text, *left, right, keep, **{"results" if keep == 0 else "updated": sums})
 
