@@ -35,6 +35,8 @@ def _seed(position: int, x: Tensor, gradient: Tensor | None) -> Tensor:
         return ones_like(x)
     if not isinstance(gradient, TensorBase):
         raise TypeError(f"a gradient must be a tensor or None, not {type(gradient).__name__}")
+    if gradient._spec is x._spec:
+        return gradient
     if gradient.shape != x.shape:
         raise RuntimeError(f"Mismatch in shape: output {position} is {x.shape}, and its gradient is {gradient.shape}")
     return convert(gradient, x._spec.device, x.dtype)

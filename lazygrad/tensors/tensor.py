@@ -48,8 +48,7 @@ class Tensor(
         made.__class__ = cls
         return made
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__
 
 
 TensorBase.tensor_type = Tensor
