@@ -22,30 +22,38 @@ class Lazy:
 
     __slots__ = ("spec", "action", "inputs", "numbers", "buffer", "serial", "results", "passed_over", "__weakref__")
 
-    def __init__(
-        self,
-        spec: Spec,
-        action: Any,
-        inputs: tuple[Lazy, ...],
-        numbers: tuple[Number, ...],
-        buffer: Buffer | None = None,
-    ) -> None:
-        self.spec = spec
-        self.action = action
-        self.inputs = inputs
-        self.numbers = numbers
-        self.buffer = buffer
-        self.serial = next(_serials)
-        self.results: Sequence[ref[Lazy]] = ()  # of a call that has several
-        self.passed_over = False  # a plan has computed it without storing it
+    spec: Spec
+    action: Any
+    inputs: tuple[Lazy, ...]
+    numbers: tuple[Number, ...]
+    buffer: Buffer | None
+    serial: int
+    results: Sequence[ref[Lazy]]  # of a call that has several
+    passed_over: bool  # a plan has computed it without storing it
 
-    @classmethod
-    def holding(cls, spec: Spec, buffer: Buffer) -> Lazy:
-        return cls(spec, None, (), (), buffer)
+    @staticmethod
+    def holding(spec: Spec, buffer: Buffer) -> Lazy:
+        value = pending(spec, None, (), ())
+        value.buffer = buffer
+        return value
 
     @property
     def is_call(self) -> bool:
         return isinstance(self.action, Signature)
+
+
+def pending(spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> Lazy:
+    """Python calls a function much faster than it calls `__init__`, and this runs for every result."""
+    value = Lazy()
+    value.spec = spec
+    value.action = action
+    value.inputs = inputs
+    value.numbers = numbers
+    value.buffer = None
+    value.serial = next(_serials)
+    value.results = ()
+    value.passed_over = False
+    return value
 
 
 def settle(values: Sequence[Lazy], buffers: Sequence[Buffer]) -> None:

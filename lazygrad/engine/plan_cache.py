@@ -59,7 +59,7 @@ class _Entry:
         self.family, self.bound, self.pack = family, bound, pack
         mask = -variant.fixed[:count].astype(np.int64)
         self.mask, self.expected = (int.from_bytes(x.tobytes()) for x in (mask, mask & variant.bits[:count]))
-        self.patience = max(SETTLED_RUNS, SETTLED_SECONDS / _seconds(bound)) if bound.sizes else float("inf")
+        self.patience = max(SETTLED_RUNS, SETTLED_SECONDS / _seconds(bound)) if bound.sizes else None
 
 
 def _seconds(bound: BoundPlan) -> float:
@@ -93,6 +93,9 @@ class PlanCache:
             entry = self.entries.remember(key, self._resolve(work, device, exact=False))
         self.entries.move_to_end(key)
         family = entry.family
+        if entry.patience is None:
+            family.last = None
+            return entry.bound
         family.streak = family.streak + 1 if family.last == id(entry) else 1
         if family.streak > entry.patience:
             entry = self.entries[key] = self._resolve(work, device, exact=True)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from itertools import count, repeat
-from operator import call
 from typing import Any
 from weakref import ref
 
 import numpy as np
 
 from lazygrad.engine import work
-from lazygrad.engine.lazy import Lazy, settle
+from lazygrad.engine.lazy import Lazy, pending, settle
 from lazygrad.engine.plan_cache import PlanCache
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import DType, Number
@@ -53,27 +51,36 @@ def record(signature: Signature, inputs: tuple[Lazy, ...], numbers: tuple[Number
     tape = thread.tape
     if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS or tape.new_bytes > MAX_PINNED_BYTES:
         limit_growth()
-    node = Lazy(signature.specs[0], signature, inputs, numbers)
     if signature.single:
-        results = [node]
-        tape.recent.append(ref(node))
+        results = [pending(signature.specs[0], signature, inputs, numbers)]
+        tape.recent.append(ref(results[0]))
     else:
-        results = [*map(Lazy, signature.specs, count(), repeat((node,)), repeat(()))]
-        node.results = [*map(ref, results)]
-        tape.recent += node.results
+        results = _record_results(pending(signature.specs[0], signature, inputs, numbers), tape)
     if settings.eager:
-        del node
         flush([x for x in results if not signature.is_free], riders=False)
+    return results
+
+
+def _record_results(call: Lazy, tape: Tape) -> list[Lazy]:
+    results, references, inputs = [], [], (call,)
+    for position, spec in enumerate(call.action.specs):
+        results.append(pending(spec, position, inputs, ()))
+        references.append(ref(results[position]))
+    call.results = references
+    tape.recent += references
     return results
 
 
 def by_device(values: Iterable[Lazy]) -> dict[str, list[Lazy]]:
     """Those that are pending."""
-    pending = [x for x in values if x.buffer is None]
-    devices = {x.spec.device for x in pending}
-    if len(devices) == 1:
-        return {devices.pop(): pending}
-    return {device: [x for x in pending if x.spec.device == device] for device in sorted(devices)}
+    groups: dict[str, list[Lazy]] = {}
+    for x in values:
+        if x.buffer is None:
+            if x.spec.device in groups:
+                groups[x.spec.device].append(x)
+            else:
+                groups[x.spec.device] = [x]
+    return groups
 
 
 def flush(values: Iterable[Lazy], riders: bool = True) -> None:
@@ -85,10 +92,10 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
     """Compute the values, as one plan for each device. Riders are cheap held values, which are stored too."""
     tape = thread.tape
     with lock:
-        pending = by_device(values)
-        for device, roots in pending.items():
+        groups = by_device(values)
+        for device, roots in groups.items():
             run(work.gather(roots, tape.recent if riders else ()), device)
-        if pending and riders:
+        if groups and riders:
             tape.older += _still_pending(tape.recent)
             tape.recent = []
 
@@ -104,7 +111,7 @@ def run(job: work.Work, device: str) -> None:
 
 
 def _still_pending(references: list[ref[Lazy]]) -> list[ref[Lazy]]:
-    return [ref(x) for x in filter(None, map(call, references)) if x.buffer is None]
+    return [r for r in references if (x := r()) is not None and x.buffer is None]
 
 
 def flush_held() -> None:
@@ -138,8 +145,8 @@ def begin_backward() -> None:
     """A loop with no read and no optimizer still runs one step behind its recording."""
     tape = thread.tape
     earlier, tape.gradients = tape.gradients, []
-    if pending := [x for reference in earlier if (x := reference()) is not None and x.buffer is None]:
-        flush(pending)
+    if waiting := [x for reference in earlier if (x := reference()) is not None and x.buffer is None]:
+        flush(waiting)
 
 
 def end_backward(gradients: Iterable[Lazy]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -79,9 +78,11 @@ class _Web:
     """A census as a graph, in which a value is known by its position."""
 
     def __init__(self, values: list[Lazy], found: Census) -> None:
-        self.census, self.actions = found, found.actions
-        wiring = iter(found.wiring)
-        self.inputs = [tuple(itertools.islice(wiring, len(x.inputs))) for x in values]
+        self.values, self.actions = values, [x.action for x in values]
+        self.roots, self.references = census.roots(found), census.references(found, len(values))
+        self.sharing_buffers = census.sharing_buffers(found, values)  # as equal results and reshaped ones do
+        places = {x: place for place, x in enumerate(values)}
+        self.inputs = [tuple(places[x] for x in value.inputs) for value in values]
         self.nbytes, self.devices = [x.spec.nbytes for x in values], [x.spec.device for x in values]
         self.leaves = [x for x, action in enumerate(self.actions) if action is None]
         pending = [x for x, action in enumerate(self.actions) if action is not None]
@@ -106,15 +107,15 @@ class _Web:
 
     def held(self, readers: Iterable[int]) -> set[int]:
         """The values that something other than these readers refers to."""
-        others = list(self.census.references)
+        others = list(self.references)
         for reader in readers:
             for x in self.inputs[reader]:
                 others[x] -= 1
-        return {x for x, count in enumerate(others) if count > census.UNREFERENCED}
+        return {x for x, count in enumerate(others) if count > 0}
 
 
 def _decide(web: _Web) -> _Decision:
-    roots = set(range(web.census.roots))
+    roots = set(web.roots)
     roots.update(_riders(web, set(web.needed(roots))))
     steps = web.needed(roots)
     held = web.held(steps)
@@ -123,12 +124,10 @@ def _decide(web: _Web) -> _Decision:
     outputs = [x for x in steps if x in stored]
     leaves = list(dict.fromkeys(x for step in steps for x in web.inputs[step] if web.actions[x] is None))
     places = {x: place for place, x in enumerate(steps)} | {x: ~place for place, x in enumerate(leaves)}
-    # Equal results and reshaped ones share a buffer, so the buffer's references count too.
-    buffer_references = dict(zip(web.leaves, web.census.buffer_references, strict=True))
     outline = Outline.of(
         tuple((web.actions[step], tuple(places[x] for x in web.inputs[step])) for step in steps),
         tuple(places[x] for x in outputs),
-        tuple(x not in waiting and buffer_references[x] == census.UNSHARED_BUFFER for x in leaves),
+        tuple(x not in waiting and x not in web.sharing_buffers for x in leaves),
     )
     passed_over = [x for x in steps if x in waiting and x not in stored and x not in web.free]
     with_numbers = [x for x in steps if x in web.calls and web.calls[x].changing]
@@ -158,7 +157,7 @@ def _choose_stored(web: _Web, steps: list[int], held: set[int], roots: set[int])
     repeatable = {
         x: web.inputs[x]
         for x in steps
-        if x in web.free or (x in web.calls and web.calls[x].is_pointwise and not web.census.passed_over[x])
+        if x in web.free or (x in web.calls and web.calls[x].is_pointwise and not web.values[x].passed_over)
     }
     costs: dict[int, float] = {x: 0 if x in held else max(web.nbytes[x], 1) for x in web.leaves}
     costs |= {x: 0 if x in roots else math.inf if x in web.free else max(web.nbytes[x], 1) for x in steps}

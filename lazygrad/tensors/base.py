@@ -92,7 +92,8 @@ _new = object.__new__
 def wrap(value: Lazy, edge: tuple[Node, int] | None = None) -> Tensor:
     """A new tensor with storage of its own."""
     tensor = _new(TensorBase.tensor_type)
-    tensor._cell = Cell(value)
+    tensor._cell = cell = _new(Cell)  # its `__init__` would double the cost of this function
+    cell.value, cell.version, cell.maybe_permuted = value, 0, False
     tensor._spec = value.spec
     if edge is not None:
         tensor._result_of, tensor._requires_grad = edge, True

@@ -71,7 +71,7 @@ class Call(Node):
     def __init__(
         self, signature: Signature, edges: Sequence[Edge], numbers: tuple[Number, ...], tensors: Sequence[Tensor]
     ) -> None:
-        Node.__init__(self, edges, signature.specs)
+        self.edges, self.specs, self.serial = edges, signature.specs, next(_serials)
         self.signature, self.numbers = signature, numbers
         self.needs = needs = tuple([edge is not None for edge in edges])
         saved = {}

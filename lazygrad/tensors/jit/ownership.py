@@ -19,15 +19,17 @@ def _lone_cell() -> Cell:
 
 
 def references_of(cells: Sequence[Cell]) -> list[int]:
-    """The reference counts of the cells' values, and then of their buffers."""
-    values = [cell.value for cell in cells]
-    return [*map(getrefcount, values + [value.buffer for value in values])]
+    """The reference counts of each cell's value and of its buffer, in turn."""
+    counts = []
+    for cell in cells:
+        counts.append(getrefcount(cell.value))
+        counts.append(getrefcount(cell.value.buffer))
+    return counts
 
 
 def sole_owners(references: list[int]) -> list[bool]:
     """From those counts, whether each cell alone holds its value and its buffer."""
-    half = len(references) // 2
-    return [[*pair] == _LONE_CELL for pair in zip(references[:half], references[half:], strict=True)]
+    return [references[start : start + 2] == _LONE_CELL for start in range(0, len(references), 2)]
 
 
 def _gradient_references(x: Any) -> tuple[int, ...]:

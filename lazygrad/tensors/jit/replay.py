@@ -94,7 +94,7 @@ class Replay:
             setattr(owner, name, switch)
         buffers = self._compute(cells, fed, self._retire_gradients(tensors))
         for place, spec in self.new_cells:
-            cells.append(Cell(Lazy(spec, None, (), (), buffers[place])))
+            cells.append(Cell(Lazy.holding(spec, buffers[place])))
         self._finish_tensors(tensors, cells, fed)
         self._set_gradients(tensors, buffers)
         results = [tensors[place] for place in self.result_tensors]
