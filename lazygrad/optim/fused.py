@@ -111,7 +111,9 @@ class FusedOptimizer(Optimizer):
         for p in params:
             operands += (p._grad, p)
             if slots:
-                operands += map(self.state[p].get, slots)
+                state = self.state[p]
+                for slot in slots:
+                    operands.append(state.get(slot))
         return operands
 
     def _make_state(self) -> None:

@@ -8,7 +8,6 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from typing import Any, TypeAlias
 
 from lazygrad.engine import recorder
@@ -106,9 +105,12 @@ class Optimizer(Watched):
 
     def _cells(self) -> list[Cell]:
         """Of the parameters and the state."""
-        states = [state.values() for state in self.state.values() if isinstance(state, dict)]
         cells = [p._cell for group in self.param_groups for p in group["params"]]
-        return cells + [x._cell for x in chain.from_iterable(states) if isinstance(x, Tensor)]
+        for state in self.state.values():
+            for x in state.values() if isinstance(state, dict) else ():
+                if isinstance(x, Tensor):
+                    cells.append(x._cell)
+        return cells
 
     @contextlib.contextmanager
     def _stopped_by_faults(self) -> Iterator[None]:

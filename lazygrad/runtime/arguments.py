@@ -5,8 +5,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate, compress, count
-from operator import ne
+from itertools import accumulate
 
 from lazygrad.runtime.launch import Launch, Word
 from lazygrad.runtime.memory import Buffer
@@ -36,7 +35,7 @@ class ArgumentTable:
     def fill(self, buffers: Sequence[Buffer], words: bytes) -> None:
         if len(words) < self._format.size:
             raise IndexError(f"The launches read {self._format.size} bytes of words, but were given {len(words)}.")
-        if words and (numbers := [*self._format.unpack_from(words)]) != self._words.known:
+        if self._format.size and (numbers := [*self._format.unpack_from(words)]) != self._words.known:
             self._write(self._words, numbers)
         if (addresses := [buffer.handle for buffer in buffers]) != self._addresses.known:
             if len(addresses) < len(self._addresses.known):
@@ -44,12 +43,13 @@ class ArgumentTable:
             self._write(self._addresses, addresses)
 
     def _write(self, inputs: _Inputs, new: list[int]) -> None:
-        for source in compress(count(), map(ne, new, inputs.known)):
-            inputs.known[source] = None  # in case Ctrl-C lands in the loop
-            for argument, offset in inputs.uses[source]:
-                self.values[argument] = new[source] + offset
-                self.changed.add(argument)
-            inputs.known[source] = new[source]
+        for source, known in enumerate(inputs.known):
+            if new[source] != known:
+                inputs.known[source] = None  # in case Ctrl-C lands in the loop
+                for argument, offset in inputs.uses[source]:
+                    self.values[argument] = new[source] + offset
+                    self.changed.add(argument)
+                inputs.known[source] = new[source]
 
 
 class _Inputs:

@@ -93,7 +93,7 @@ def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any
         gradients = waiting.pop(node)
         for position, gradient in enumerate(gradients) if node.hooks or targets else ():
             if gradient is not None:
-                gradients[position] = _hooked(gradient, (node.hooks or {}).get(position))
+                gradients[position] = _hooked(gradient, node.hooks.get(position)) if node.hooks else gradient
                 if targets and (node, position) in targets:
                     found[node, position] = ((node, position), gradients[position])
         if useful is None and type(node) is Shortcut:
@@ -107,7 +107,10 @@ def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any
                     send(edge, parts[position])
             if not retain:
                 node.release()
-    return {key: (edge, g if type(edge) is tuple else _hooked(g, edge._hooks)) for key, (edge, g) in found.items()}
+    for key, (edge, gradient) in found.items():
+        if type(edge) is not tuple and edge._hooks:
+            found[key] = (edge, _hooked(gradient, edge._hooks))
+    return found
 
 
 def _own(gradient: Tensor) -> Tensor:
@@ -151,4 +154,4 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
                 hook(x)
     finally:
         mode.grad = enabled
-    recorder.end_backward(x._grad._value() for x, _ in reached if x._grad is not None)
+    recorder.end_backward([x._grad._value() for x, _ in reached if x._grad is not None])

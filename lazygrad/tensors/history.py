@@ -93,7 +93,7 @@ class Call(Node):
         if mode.grad:
             results = apply(signature, [*map(self._with_history, saved), *seeds], self.numbers)
         else:
-            results = apply(signature, seeds, self.numbers, [self._restore(i) for i in saved])
+            results = apply(signature, seeds, self.numbers, [self._restore(i) for i in saved] if saved else ())
         if len(wanted) == len(self.edges):
             return results
         pulled: list[Tensor | None] = [None] * len(self.edges)
@@ -146,8 +146,9 @@ def apply(
             values.append(cell.value)
         permuted = permuted or cell.maybe_permuted
         tracked = tracked or x._requires_grad
-    made = record(signature, tuple(values), numbers)
-    results = [wrap(made[0])] if signature.single else [wrap(x) for x in made]
+    results = []
+    for value in record(signature, tuple(values), numbers):
+        results.append(wrap(value))
     if permuted:
         results[0]._cell.maybe_permuted = True
     if tracked and mode.grad and signature.floating:

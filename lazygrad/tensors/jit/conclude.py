@@ -51,7 +51,7 @@ class Conclusion:
     def _conditions(self) -> Conditions:
         sources, numbers = self.sources, list(enumerate(self.trace.numbers))
         followed = {place: x for place, x in numbers if type(x) is Followed and not x.is_used}
-        unusual = [x.index for x in sources if x.chain or x.history is not None]
+        unusual = {x.index: x.kind for x in sources if x.chain or x.history is not None}
         is_shared = len(self._cell_places) < len(sources)
         return Conditions(
             self.trace.guards,
@@ -60,8 +60,8 @@ class Conclusion:
             captured=[x.tensor for x in sources if not x.is_argument and x.gradient_of is None],
             also_captured=[(x.index, x.captured) for x in sources if x.captured is not None],
             gradients=[(x.index, x.had_grad) for x in sources if x.had_grad is not None],
-            kinds=[x.kind if x.index in unusual else (*x.kind[:3], None) for x in sources],
-            unusual=unusual,
+            plain=[(x.index, x.kind[0], x.kind[1]) for x in sources if x.index not in unusual],
+            unusual=list(unusual.items()),
             sharing=sharing(self.cells) if is_shared else None,
         )
 

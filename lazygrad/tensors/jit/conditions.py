@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lazygrad.engine.signature import Spec
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.numbers import same_number
@@ -28,8 +29,8 @@ class Conditions:
     captured: list[Any]
     also_captured: list[tuple[int, Any]]
     gradients: list[tuple[int, bool]]  # tensors whose `grad` is read, and whether there is one
-    kinds: list[tuple[Any, ...]]
-    unusual: list[int]  # views, and tensors with history
+    plain: list[tuple[int, Spec, bool]]  # the tensors with no view and no history, and whether they require grad
+    unusual: list[tuple[int, tuple[Any, ...]]]  # the others, with their kinds
     sharing: list[int] | None  # None if no two tensors share a cell
 
     def match(self, arguments: list[Any], numbers: list[Any]) -> tuple[list[Any], list[Cell]] | None:
@@ -51,10 +52,14 @@ class Conditions:
             if is_present:
                 tensors.append(gradient)
         cells = [x._cell for x in tensors]
-        kinds = [(x._spec, x._requires_grad, x._chain, x._result_of) for x in tensors]
-        for place in self.unusual:
-            kinds[place] = kind_of(x := tensors[place])
+        for place, spec, requires_grad in self.plain:
+            x = tensors[place]
+            if x._spec is not spec or x._requires_grad is not requires_grad or x._chain or x._result_of:
+                return None
+        for place, kind in self.unusual:
+            if kind_of(x := tensors[place]) != kind:
+                return None
             if not x._requires_grad:
                 x._viewed = None  # which would keep the cell's value from being overwritten
         is_shared_alike = len(set(cells)) == len(cells) if self.sharing is None else sharing(cells) == self.sharing
-        return (tensors, cells) if is_shared_alike and kinds == self.kinds and self.guards.hold() else None
+        return (tensors, cells) if is_shared_alike and self.guards.hold() else None

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Container, Iterator
-from itertools import chain
-from operator import call, getitem, is_, itemgetter
+from collections.abc import Callable, Container, Iterable, Iterator
+from operator import getitem
 from typing import Any, NamedTuple
 
 from lazygrad.tensors.base import TensorBase
@@ -41,47 +40,46 @@ def _attributes(owner: Watched) -> dict[str, Any]:
 class Guards:
     def __init__(self) -> None:
         self.switches: list[tuple[Any, str, bool]] = []  # that the function sets, such as a module's mode
-        self._readers: list[Reader] = []
-        self._values: list[Any] = []
-        self._named: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # tables, and items required of each
-        self._item_readers: list[Reader] = []
-        self._tables: list[Any] = []
-        self._sizes: list[int] = []
-        self._views: list[Any] = []  # of the tables' items
-        self._items: list[Any] = []
-        self._expected: list[Any] = []
+        self._sizes: list[tuple[Any, int]] = []  # of dicts and lists
+        self._items: list[tuple[Any, Any, Any]] = []  # a dict or a list, a key, and the item
+        self._required: set[tuple[int, str]] = set()
+        self._readings: list[tuple[Reader, Any]] = []
         self.moved: list[Watched] = []  # objects that each replay changes, so that the function must not read them
         self.watched: dict[int, _Attributes | None] = {}  # None for an object that the function made
 
     def hold(self) -> bool:
         try:
-            found = [*map(call, self._readers), *chain(*self._views, *map(call, self._item_readers))]
+            for table, size in self._sizes:
+                if len(table) != size:
+                    return False
+            for table, key, value in self._items:
+                if table[key] is not value and not _same(table[key], value):
+                    return False
+            for reader, value in self._readings:
+                if reader() is not value and not _same(reader(), value):
+                    return False
         except (LookupError, ValueError):  # a variable has been deleted
             return False
-        if list(map(len, self._tables)) != self._sizes:
-            return False
-        return all(map(is_, found, self._expected)) or all(map(_same, found, self._expected))
+        return True
 
     def require(self, reader: Reader, value: Any) -> None:
-        self._readers.append(reader)
-        self._values.append(value)
+        self._readings.append((reader, value))
 
     def require_item(self, table: dict[str, Any], name: str) -> None:
-        if name in table:
-            self._named.setdefault(id(table), (table, {}))[1].setdefault(name, table[name])
-        else:
+        if name not in table:
             self.require(functools.partial(table.get, name), None)
+        elif (id(table), name) not in self._required:
+            self._required.add((id(table), name))
+            self._items.append((table, name, table[name]))
 
     def watch(self, owner: Watched) -> bool:
         """Whether the object is older than the trace."""
         if id(owner) not in self.watched:
             self.watched[id(owner)] = _Attributes(owner, _attributes(owner)) if vars(owner) else None
             for table in owner._tables() if vars(owner) else ():
-                view = table.values() if isinstance(table, dict) else table
-                self._tables.append(table)
-                self._sizes.append(len(table))
-                self._views += [view] * bool(view)
-                self._items += view
+                self._sizes.append((table, len(table)))
+                if isinstance(table, dict | list):
+                    self._items += [(table, key, table[key]) for key in _keys(table)]
         return self.watched[id(owner)] is not None
 
     def close(self) -> str | None:
@@ -91,11 +89,6 @@ class Guards:
             if (name := self._close_attributes(owner, before)) is not None:
                 reasons.append(f"it changed {type(owner).__name__}.{name}")
         self.watched.clear()
-        self._expected = self._values + self._items
-        for table, items in self._named.values():
-            names = [*items] * (2 if len(items) == 1 else 1)  # or `itemgetter` would give no tuple
-            self._item_readers.append(functools.partial(itemgetter(*names), table))
-            self._expected += map(items.get, names)
         if not self.hold():
             reasons.append("it changed a variable, a setting or a state that it had read")
         for owner, name, switch in self.switches:
@@ -115,8 +108,7 @@ class Guards:
                     return name
                 continue
             self.require_item(vars(owner), name)
-        self._tables.append(vars(owner))
-        self._sizes.append(len(vars(owner)))
+        self._sizes.append((vars(owner), len(vars(owner))))
         return None
 
     def require_routes(self, routes: list[Route], used: Container[int]) -> None:
@@ -155,8 +147,11 @@ def _variables(x: Any) -> list[Reader]:
     if isinstance(x, type | types.ModuleType):
         return []
     table = x if isinstance(x, dict | list | tuple) else getattr(x, "__dict__", ())
-    keys = table if isinstance(table, dict) else range(len(table))
-    return [partial(getitem, table, key) for key in keys] if len(table) <= MAX_ITEMS else []
+    return [partial(getitem, table, key) for key in _keys(table)] if len(table) <= MAX_ITEMS else []
+
+
+def _keys(table: Any) -> Iterable[Any]:
+    return table if isinstance(table, dict) else range(len(table))
 
 
 def _names(code: types.CodeType) -> set[str]:
