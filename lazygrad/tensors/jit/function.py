@@ -79,6 +79,7 @@ _NO_ARGUMENTS = _NO_LEAVES.take(((), {}))
 def _trace(fn: Callable[..., Any], shape: trees.Form, given: trees.Leaves, form: _Form) -> Any:
     trace = Trace(_followed(given.numbers, form))
     routes = [route for start in (fn, *_checked(trees.fixed_parts(shape))) for route in routes_from(start)]
+    trace.reachable = {id(value) for route in routes for _, value in route}
     result, made = _run(fn, shape, given.tensors, trace)
     trace.guards.require_routes(routes, {*trace.guards.watched, *trace.met()})
     del routes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import types
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -138,7 +139,7 @@ def _variables(x: Any) -> list[Reader]:
     if isinstance(x, types.FunctionType):
         cells: list[Reader] = [partial(getattr, cell, "cell_contents") for cell in x.__closure__ or ()]
         is_ours = x.__globals__.get("__name__", "").startswith("lazygrad.")
-        names = () if is_ours else _names(x.__code__) & x.__globals__.keys()
+        names = () if is_ours else _globals_read(x.__code__) & x.__globals__.keys()
         return cells + [partial(getitem, x.__globals__, name) for name in names]
     if isinstance(x, types.MethodType):
         return [partial(getattr, x, name) for name in ("__self__", "__func__")]
@@ -154,5 +155,7 @@ def _keys(table: Any) -> Iterable[Any]:
     return table if isinstance(table, dict) else range(len(table))
 
 
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(x) for x in code.co_consts if isinstance(x, types.CodeType)))
+@functools.lru_cache(maxsize=1024)
+def _globals_read(code: types.CodeType) -> frozenset[str]:
+    names = frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
+    return names.union(*(_globals_read(x) for x in code.co_consts if isinstance(x, types.CodeType)))

@@ -86,6 +86,7 @@ class Trace:
         self.made: dict[int, ref[Any]] = {}  # by their own identity, which no older tensor can have
         self.cells: dict[Cell, tuple[int, int]] = {}  # of the sources: the first value's serial, and the version
         self.moved: set[Any] = set()  # what repeated actions change, so that no guard can vouch for it afterwards
+        self.reachable: set[int] = set()  # the identities of what the function's own variables lead through
         self.numerics: set[Numerics] = set()  # under which the function has asked for pending work to run
         self.numbers = numbers
         self.feeds: list[Feed | Source] = []  # a source stands for the offsets of its views

@@ -84,6 +84,17 @@ def test_settings_that_the_step_itself_changes(name):
     compare(program)
 
 
+def test_a_group_that_the_step_holds_by_itself():
+    def program(T, device):
+        model = network(T, device)
+        optimizer = T.optim.SGD(model.parameters(), lr=0.1)
+        step, (group,) = stepper(T, model, optimizer), optimizer.param_groups
+        whole = jitted(T, lambda x, y, n: (group.update(lr=n / 10), step(x, y)))
+        return [whole(*batch(T, device, i), n) for i, n in enumerate([1, 3, 1, 3, 1])], state_of(model)
+
+    compare(program)
+
+
 def rebind_data(T, model, optimizer):
     model[0].weight.data = model[0].weight.data * 0.5
 
