@@ -28,7 +28,8 @@ def is_zero(x: Value) -> bool:
 
 def pasted_slices(node: Value) -> Slices | None:
     """If the node is zeros with whole slices of one axis written over them, at places that are known now."""
-    axes, slices = set(), []
+    axes: set[int] = set()
+    slices: list[tuple[int, Value]] = []
     while node.op is Op.UPDATE and len(slices) < MAX_PIECES:
         base, value, *starts = node.inputs
         cut = [axis for axis, (a, b) in enumerate(zip(value.shape, node.shape, strict=True)) if a != b]

@@ -18,6 +18,7 @@ from lazygrad.schedule.operands import Operand, product_operands
 PADDING = 4  # of a row in the plain template's shared memory, so that a transposing store spreads over the banks
 MIN_TF32_FLOPS = 1 << 27  # a smaller product gains nothing for the digits that it would lose
 MIN_SEPARATE_ELEMENTS = 1 << 20  # of a result whose fused work may be worth a launch of its own
+MIN_SPLIT_SUM = 2048  # a shorter one is not worth losing the fused epilogue for
 LAUNCH_CYCLES = 4000
 MEMORY_BYTES = 14  # that a multiprocessor moves in a cycle while all are busy
 
@@ -60,6 +61,8 @@ PLAIN = _tilings(
     (64, 64, 16, 4, 4),
     (128, 32, 16, 4, 4),
     (32, 32, 32, 2, 2),
+    (32, 32, 64, 2, 2),
+    (16, 16, 64, 2, 2),
     (16, 16, 16, 2, 2),
 )
 MMA = _tilings("mma", (128, 128, 32, 64, 32), (128, 64, 32, 64, 32), (64, 64, 32, 32, 32), (32, 32, 32, 16, 16))
@@ -144,7 +147,7 @@ def choose_parts(loop: Loop, target: Target) -> int:
     """More than one where the tiles alone would leave multiprocessors idle. Their results take a second kernel."""
     problem = _problem(loop)
     elements = problem.batches * problem.m * problem.n
-    if problem.k < 256 or elements > 4 * 128 * 256 * target.cores:
+    if problem.k < MIN_SPLIT_SUM or elements > 4 * 128 * 256 * target.cores:
         return 1
 
     def cycles(t: Tiling, parts: int) -> float:

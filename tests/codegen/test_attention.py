@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import pytest
+import torch
 from codegen.accuracy import check_error, with_gradients
 from oracle import compare, noise
 
@@ -84,8 +85,11 @@ def test_more_cases_on_a_gpu(device, each_path, name):
     check_error(MORE[name], device, "float16")
 
 
-def test_float32(device):
-    check_error(attend(67, 100, 24, is_causal=True), device, "float32")
+@pytest.mark.parametrize("name", ["odd sizes", "causal", "a window"])
+def test_float32(device, each_path, name):
+    check_error(
+        PROGRAMS[name], device, "float32", peer="cuda" if device == "cuda" and torch.cuda.is_available() else "cpu"
+    )
 
 
 def test_the_plain_template_on_any_opencl_device(device, gpu_schedules):
@@ -146,7 +150,7 @@ def test_no_kernel_stores_the_scores(monkeypatch, target, options):
     assert len(kernels) == 4 and not any(f"[{2 * 512 * 512}]" in kernel.source for kernel in kernels)
 
 
-@pytest.mark.parametrize("capability", [75, 86, 120])
+@pytest.mark.parametrize("capability", [75, 80, 89, 100, 120])
 def test_it_compiles_for_other_cards(monkeypatch, capability):
     target = dataclasses.replace(H100, capability=capability, shared_bytes=(64 if capability < 80 else 99) << 10)
     for kernel in gradient_kernels(monkeypatch, target, is_causal=True):

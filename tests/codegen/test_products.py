@@ -136,7 +136,7 @@ def test_half_precision_uses_hoppers_tensor_cores_where_it_is_aligned():
     assert "wgmma" not in source(63) and "mma.sync" in source(63)
 
 
-@pytest.mark.parametrize("capability", [75, 86, 120])
+@pytest.mark.parametrize("capability", [75, 80, 86, 89, 100, 120])
 def test_products_compile_for_other_cards(monkeypatch, capability):
     monkeypatch.setattr(inspect, "target_for", lambda _: dataclasses.replace(H100, capability=capability))
     a = noise(lazygrad, "cpu", 64, 64, dtype="bfloat16").realize()

@@ -35,6 +35,7 @@ PROGRAMS = {
     "softmax of long rows": ([(300, 4096)], softmax_by_hand, 1),
     "softmax down columns": ([(64, 96)], lambda x: softmax_by_hand(x.T).T, 1),
     "linear": ([(64, 96), (40, 96), (40,)], lambda x, w, b: (x @ w.T + b).relu(), 1),
+    "a wide linear": ([(32, 784), (256, 784), (256,)], lambda x, w, b: (x @ w.T + b).relu(), 1),
     "linear of one row": ([(1, 96), (40, 96), (40,)], lambda x, w, b: (x @ w.T + b).relu(), 1),
     "linear of a batch": ([(4, 16, 96), (40, 96), (40,)], lambda x, w, b: F.gelu(F.linear(x, w, b)), 1),
     "residual and norm": ([(4, 16, 96)] * 2, lambda x, y: (x + y, norm_by_hand((x + y).view(64, 96))), 1),

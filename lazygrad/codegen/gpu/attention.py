@@ -8,6 +8,7 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.gpu import warps
 from lazygrad.codegen.gpu.flash import Attention, Rows
 from lazygrad.codegen.gpu.loops import block_size
+from lazygrad.codegen.gpu.tiles import zeros
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import fetch
 from lazygrad.codegen.writer import Writer
@@ -21,7 +22,18 @@ from lazygrad.schedule.operands import Operand
 
 def write_attention(b: Writer, loop: Loop) -> None:
     attention = Attention(loop)
-    (_OnTensorCores if attention.dtype.is_half and b.target.has_mma else _Plain)(b, attention).write()
+    if attention.dtype.is_half and b.target.has_mma:
+        _InHalves(b, attention).write()
+    elif b.target.has_mma and _shared_bytes(attention, 16) <= b.target.shared_bytes:
+        _InThreeParts(b, attention).write()
+    else:
+        _Plain(b, attention).write()
+
+
+def _shared_bytes(attention: Attention, keys: int) -> int:
+    """Of a template for tensor cores, with some to spare."""
+    lines = [(64, x) for x in attention.own] + [(keys, x) for x in attention.streamed]
+    return sum(n * (_depth(operand) * attention.dtype.itemsize + 16) for n, operand in lines) + 1024
 
 
 def _depth(operand: Operand) -> int:
@@ -93,24 +105,23 @@ class _OnTensorCores(_Template):
         self.dtype = attention.dtype
 
         def fits(keys: int) -> bool:
-            lines = [(self.rows, x) for x in attention.own] + [(keys, x) for x in attention.streamed]
-            nbytes = sum(2 * n * self.pitch(operand) for n, operand in lines)
-            return attention.registers(keys) <= 160 and nbytes <= b.target.shared_bytes - 1024
+            return attention.registers(keys) <= 160 and _shared_bytes(attention, keys) <= b.target.shared_bytes
 
-        self.keys = next(filter(fits, (64, 32)), 16)
+        self.keys = next(filter(fits, (64, 32) if self.dtype.is_half else (32,)), 16)
         self.left, self.right = (b.array(name, dtypes.int32, "private", 4) for name in "ab")
         for operand in attention.own:
             self.load(operand, self.top, self.rows)
 
     def hold(self, fragments: ir.Array, operand: Operand, line: Index, along: Index, order: str) -> None:
-        """A square of 16, whose second quarter lies "below" or "beside" the first, or is below and "turned"."""
-        quarter = self.thread % 32 // 8
+        """32 bytes of 16 lines. The second quarter lies "below" or "beside" the first, or is below and "turned"."""
+        quarter, itemsize = self.thread % 32 // 8, self.dtype.itemsize
         down, across = (quarter // 2, quarter % 2) if order == "beside" else (quarter % 2, quarter // 2)
-        slot = (line + down * 8 + self.thread % 8) * self.pitch(operand) + along + across * 8
-        warps.load_matrices(
-            self.b, fragments, 0, self.b.shared_address(self.tiles[operand]) + slot * 2, order == "turned"
-        )
+        slot = (line + down * 8 + self.thread % 8) * self.pitch(operand) + along
+        address = self.b.shared_address(self.tiles[operand]) + slot * itemsize + across * 16
+        warps.load_matrices(self.b, fragments, 0, address, order == "turned")
 
+
+class _InHalves(_OnTensorCores):
     def multiply(self, sums: ir.Array, left: list[ir.Reg], square: Index) -> None:
         for half in range(2):
             right = warps.registers(self.b, self.right, half * 2, 2)
@@ -129,6 +140,48 @@ class _OnTensorCores(_Template):
         with b.loop("k", self.keys // 16, unrolled=True) as k, b.loop("j", _depth(values) // 16, unrolled=True) as j:
             self.hold(self.right, values, k * 16, j * 16, "turned")
             self.multiply(sums, warps.registers(b, fragments, k * 4, 4), j)
+
+
+class _InThreeParts(_OnTensorCores):
+    """float32 as the sum of two TF32 numbers. Three products of the parts keep all but its last bit or two."""
+
+    def parts(self, numbers: list[ir.Reg]) -> tuple[list[ir.Reg], list[ir.Reg]]:
+        b = self.b
+        whole = [x if x.dtype is self.dtype else b.bitcast(x, self.dtype) for x in numbers]
+        high = [b.op(ir.TF32, x) for x in whole]
+        low = [x - y for x, y in zip(whole, high, strict=True)]
+        return [b.bitcast(x, dtypes.int32) for x in high], [b.bitcast(x, dtypes.int32) for x in low]
+
+    def multiply(self, left: tuple[list[ir.Reg], list[ir.Reg]], right: list[ir.Reg], sums: ir.Span) -> None:
+        high, low = self.parts(right)
+        for x, y in ((left[1], high), (left[0], low), (left[0], high)):
+            warps.multiply(self.b, self.dtype, x, y, sums)
+
+    def score(self, rows: Rows, scores: ir.Array, own: Operand, other: Operand) -> None:
+        b = self.b
+        with b.loop("k", _depth(own) // 8) as k:
+            self.hold(self.left, own, self.thread // 32 * 16, k * 8, "below")
+            left = self.parts(warps.registers(b, self.left, 0, 4))
+            with b.loop("j", self.keys // 16, unrolled=True) as j:
+                self.hold(self.right, other, j * 16, k * 8, "beside")
+                for half in range(2):
+                    self.multiply(
+                        left, warps.registers(b, self.right, half * 2, 2), b.span(scores, j * 8 + half * 4, 4)
+                    )
+
+    def mix(self, rows: Rows, sums: ir.Array, weights: ir.Array, values: Operand) -> None:
+        """A thread's two neighbouring keys stand in for the two, 4 apart, that the instruction expects of it."""
+        b, member, pitch = self.b, self.thread % 32, self.pitch(values)
+        lefts = [self.parts([b.load(weights, k * 4 + n) for n in (0, 2, 1, 3)]) for k in range(self.keys // 8)]
+        with b.loop("j", _depth(values) // 8, unrolled=True) as j:
+            tile = zeros(b, self.dtype, 4, "tile_sums")  # tensor cores round toward zero, which a long sum would show
+            for k, left in enumerate(lefts):
+                first = (k * 8 + member % 4 * 2) * pitch + j * 8 + member // 4
+                self.multiply(
+                    left, [b.load(self.tiles[values], first + n * pitch) for n in range(2)], b.span(tile, 0, 4)
+                )
+            slots = j * 4 + b.lane(4)
+            b.store(sums, slots, b.op(Op.ADD, b.load(sums, slots), b.load(tile, b.lane(4))))
 
 
 class _Plain(_Template):

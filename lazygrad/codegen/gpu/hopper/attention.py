@@ -190,6 +190,8 @@ class _Kernel:
         weights = rows.weigh(left, is_plain, lambda column: self.staged_loads(turn, column))
         fragments = [warps.as_operand(b, x, self.attention.dtype, self.keys // 2) for x in weights]
         tiles.pin(b, *fragments, *rescaled)
+        # This wait is over at once. Its loop keeps ptxas from asking for the turn before the weights are made.
+        self.ring.wait_until_full(turn)
         pipeline.wait_for_turn(b, consumer)
         self.mix(rows, fragments, turn)
         if not self.overlaps:
