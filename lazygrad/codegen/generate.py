@@ -10,6 +10,7 @@ from typing import Any
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.bundle import write_bundle
+from lazygrad.codegen.cpu import attention as cpu_attention
 from lazygrad.codegen.cpu import gemm as cpu_gemm
 from lazygrad.codegen.cpu import loops as cpu
 from lazygrad.codegen.gpu import attention, mma, reduce
@@ -35,6 +36,7 @@ _CPU: dict[str, Schedule] = {
     "reduce": cpu.write_reduce,
     "scatter": cpu.write_scatter,
     "contract": cpu_gemm.write_gemm,
+    "attention": cpu_attention.write_attention,
 }
 _GEMMS = {"plain": gpu_gemm.write_gemm, "mma": mma.write_gemm, "wgmma": hopper_gemm.write_gemm}
 

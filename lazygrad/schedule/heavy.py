@@ -17,12 +17,11 @@ MAX_SCORES = 2  # in one kernel. Only higher derivatives have more.
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     """The SCORES nodes that are left are read only by attention and by products, through elementwise nodes."""
-    if not target.runs_threads:
+    if target.emulates_threads:
         return graph.rewritten(decomposed)
-    graph = graph.rewritten(_products(target))
-    return (
-        _keep_scores_in_registers(graph) if any(x.op is Op.SCORES for x in graph.nodes) else graph.rewritten(decomposed)
-    )
+    if target.is_gpu:
+        graph = graph.rewritten(_products(target))
+    return _keep_scores_in_registers(graph)
 
 
 def _products(target: Target) -> Rewriter:
@@ -73,7 +72,7 @@ def _keep_scores_in_registers(graph: Graph) -> Graph:
         return node.with_inputs([twins.get(x, x) for x in node.inputs]) if node.op is not Op.INPUT else node
 
     def rule(node: Value) -> Value | tuple[Value, ...]:
-        found = frozenset[Value]().union(*(sources.get(x, ()) for x in node.inputs))
+        found = frozenset[Value]().union(*(sources[x] for x in node.inputs if x in sources))
         if node.op is Op.SCORES and not found and all(map(_is_head, node.inputs)):
             sources[node], twins[node] = frozenset({node}), decomposed(node)  # type: ignore[assignment]
         elif found and _keeps_matrices(node):

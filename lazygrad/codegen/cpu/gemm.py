@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from lazygrad.codegen.cpu import registers
 from lazygrad.codegen.cpu.loops import vectors
 from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.point import Point
@@ -67,15 +68,6 @@ def write_gemm(b: Writer, loop: Loop) -> None:
     _Gemm(b, Product(loop)).write()
 
 
-def _transposed(b: Writer, square: list[Reg]) -> list[Reg]:
-    """Interleaving the two halves of the list, log2(n) times over, transposes it."""
-    n = len(square)
-    picks = [[start + lane // 2 + lane % 2 * n for lane in range(n)] for start in (0, n // 2)]
-    for _ in range(n.bit_length() - 1):
-        square = [b.shuffle(square[i], square[i + n // 2], half) for i in range(n // 2) for half in picks]
-    return square
-
-
 class _Gemm:
     def __init__(self, b: Writer, product: Product) -> None:
         self.b, self.product = b, product
@@ -121,7 +113,7 @@ class _Gemm:
                 with b.loop("k", ceildiv(t.depth, t.lanes), ceildiv(depth, t.lanes)) as k:
                     first = panel * t.panel + vector * t.lanes
                     square = [get(first + n, k * t.lanes + b.lane(t.lanes)) for n in range(t.lanes)]
-                    for n, value in enumerate(_transposed(b, square)):
+                    for n, value in enumerate(registers.transposed(b, square)):
                         put(panel, vector, k * t.lanes + n, value)
             return
         with b.loop("k", t.depth, depth) as k, self.each_panel() as panel:

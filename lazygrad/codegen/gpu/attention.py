@@ -5,8 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 from lazygrad.codegen import ir
+from lazygrad.codegen.attention import Attention
 from lazygrad.codegen.gpu import warps
-from lazygrad.codegen.gpu.flash import Attention, Rows
+from lazygrad.codegen.gpu.flash import Rows
 from lazygrad.codegen.gpu.loops import block_size
 from lazygrad.codegen.gpu.tiles import zeros
 from lazygrad.codegen.point import Point

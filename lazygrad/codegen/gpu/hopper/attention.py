@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lazygrad.codegen import ir
+from lazygrad.codegen.attention import Attention
 from lazygrad.codegen.builder import Val
 from lazygrad.codegen.gpu import warps
-from lazygrad.codegen.gpu.flash import Attention, Rows
+from lazygrad.codegen.gpu.flash import Rows
 from lazygrad.codegen.gpu.hopper import pipeline, tiles
 from lazygrad.codegen.gpu.hopper.pipeline import Ring
 from lazygrad.codegen.gpu.hopper.tiles import Tile

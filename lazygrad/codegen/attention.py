@@ -1,0 +1,125 @@
+"""An attention loop taken apart for its templates.
+
+They give a task or a block some rows, and go through the keys a tile at a time: score, weigh, and add the weighted
+values. The forward pass keeps a running softmax. Each gradient is the same loop with other weights, and for those
+of the keys and values the rows are the keys.
+"""
+
+from __future__ import annotations
+
+import math
+
+from lazygrad.codegen import ir
+from lazygrad.codegen.arithmetic import compute
+from lazygrad.codegen.builder import Builder, Val
+from lazygrad.codegen.point import Point
+from lazygrad.codegen.visibility import Visibility
+from lazygrad.graph import index
+from lazygrad.graph.dtypes import float32
+from lazygrad.graph.ops import Op
+from lazygrad.schedule import terms
+from lazygrad.schedule.loop import Loop, Store, count
+from lazygrad.schedule.operands import score_operands, value_operand
+from lazygrad.schedule.terms import Term
+
+LOG2_E = math.log2(math.e)
+
+
+def _unrounded(weight: Term) -> Term:
+    """Templates round the weights themselves."""
+    return weight.args[0] if weight.op is Op.CAST and weight.args[0].dtype is float32 else terms.cast(weight, float32)
+
+
+def _unscaled(logits: Term) -> tuple[Term, float]:
+    """Without a last positive factor, which the softmax applies for nothing."""
+    if logits.op in (Op.MUL, Op.DIV) and logits.args[1].op is Op.CONST and 2**-20 < logits.args[1].attr < 2**20:
+        return logits.args[0], logits.args[1].attr ** (1 if logits.op is Op.MUL else -1)
+    if logits.op is Op.WHERE and (hidden := terms.constant(-math.inf, float32)) in logits.args[1:]:
+        test, *branches = logits.args
+        inner, scale = _unscaled(branches[branches[0] is hidden])
+        return terms.select(test, *(x if x is hidden else inner for x in branches)), scale
+    return logits, 1.0
+
+
+class _WeightPoint(Point):
+    """A weight that is nothing beside its row's largest may as well be zero."""
+
+    def _evaluate(self, term: Term) -> Val:
+        if term.dtype is float32 and term.op is Op.EXP:
+            return compute(
+                self.writer, Op.FAST_EXP2, [self.writer.op(Op.MUL, self.found[term.args[0]], LOG2_E)], float32
+            )
+        return super()._evaluate(term)
+
+
+class _RoughPoint(_WeightPoint):
+    """For weights that are about to be rounded to half precision."""
+
+    def _evaluate(self, term: Term) -> Val:
+        b = self.writer
+        if term.dtype is float32 and term.op is Op.TANH:
+            return b.op(ir.FAST_TANH, self.found[term.args[0]])
+        if term.dtype is float32 and term.op is Op.DIV:  # the divisor seldom differs between scores
+            return b.op(Op.MUL, self.found[term.args[0]], b.op(Op.DIV, 1, self.found[term.args[1]]))
+        return super()._evaluate(term)
+
+
+class Attention:
+    """`own` are the operands that go with the rows, and `streamed` those that go with the keys."""
+
+    def __init__(self, loop: Loop) -> None:
+        (self.row,), (self.feature,), (self.key,) = loop.roles.rows, loop.roles.columns, loop.inner
+        self.loop, self.batches, self.softmax = loop, count(loop.roles.batch), loop.find(Op.ATTENTION)
+        self.mixes = self.softmax[:1] or loop.find(Op.CONTRACT)
+        self.scores = {term: score_operands(loop, term) for term in loop.find(Op.SCORES)}
+        self.values = [value_operand(loop, mix) for mix in self.mixes]
+        self.own = list(dict.fromkeys(own for own, _ in self.scores.values()))
+        self.streamed = list(dict.fromkeys([*(other for _, other in self.scores.values()), *self.values]))
+        self.dtype, self.width = self.values[0].term.dtype, -(-index.high(self.feature.extent) // 16) * 16
+        self.weights, self.scale = [_unrounded(mix.args[0]) for mix in self.mixes], 1.0
+        self.factor = self.softmax[0].args[2:] if self.softmax else ()
+        if self.softmax:
+            self.weights[0], self.scale = _unscaled(self.weights[0])
+        self.nothing = -math.inf if self.softmax else 0.0
+        self.visibility = Visibility(self.weights, self.nothing, self.row, self.key)
+
+    @property
+    def key_loads(self) -> list[Term]:
+        """What the weights read that is the same for all rows, such as the statistics in the keys' gradient."""
+        reached = terms.walk([*self.weights, *self.factor], self.scores)
+        loads = (x for x in reached if x.op == terms.LOAD)
+        return [x for x in loads if terms.variables([x]) & {self.row, self.key} == {self.key}]
+
+    def registers(self, keys: int) -> int:
+        """That a thread needs for its sums and its scores."""
+        return (len(self.mixes) * self.width + len(self.scores) * keys) // 2
+
+    def start(self, batch: Point) -> Point:
+        """Where weights are evaluated from."""
+        is_rough = self.dtype.is_half and batch.writer.target.has_mma
+        return (_RoughPoint if is_rough else _WeightPoint)(batch.writer, batch.values)
+
+    def exp(self, b: Builder, x: Val) -> Val:
+        """Of a difference of logits."""
+        return compute(b, Op.FAST_EXP2, [b.op(Op.MUL, x, self.scale * LOG2_E)], float32)
+
+    @property
+    def per_row(self) -> list[Store]:
+        return [x for x in self.loop.stores if self.feature not in index.variables(x.offset)]
+
+    def give_statistics(self, row: Point, peak: Val, total: Val) -> Val:
+        """It returns what normalizes the row's sums."""
+        b = row.writer
+        if self.softmax[0].attr[1]:
+            is_blind = b.op(Op.EQ, total, 0)
+            peak, total = b.select(is_blind, 0, peak), b.select(is_blind, 1, total)
+        for term in (x for x in self.softmax if x.attr[0]):
+            row.give(term, peak * self.scale if term.attr[0] == 1 else compute(b, Op.LOG, [total], float32))
+        return b.op(Op.DIV, 1, total)
+
+    def finish(self, point: Point, sums: list[Val]) -> None:
+        """The epilogue hook, given these elements of each result."""
+        results = [x for x in self.softmax if x.attr[0] == 0] if self.softmax else self.mixes
+        for term, value in zip(results, sums, strict=False):
+            point.give(term, value)
+        point.store([x for x in self.loop.stores if x not in self.per_row])

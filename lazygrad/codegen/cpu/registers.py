@@ -1,0 +1,43 @@
+"""Work on squares of vector registers, which the CPU's templates share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lazygrad.codegen.ir import Reg
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import index
+from lazygrad.graph.index import Index
+from lazygrad.graph.ops import Op
+
+Tile = list[list[Reg]]  # a row of vectors for each scalar of the left operand
+
+
+def transposed(b: Writer, square: Sequence[Reg]) -> list[Reg]:
+    """Interleaving the two halves of the list, log2(n) times over, transposes it."""
+    n = len(square)
+    picks = [[start + lane // 2 + lane % 2 * n for lane in range(n)] for start in (0, n // 2)]
+    for _ in range(n.bit_length() - 1):
+        square = [b.shuffle(square[i], square[i + n // 2], half) for i in range(n // 2) for half in picks]
+    return list(square)
+
+
+def multiply(
+    b: Writer,
+    start: Tile,
+    left: Callable[[int, Index], Reg],
+    right: Callable[[int, Index], Reg],
+    depth: Index,
+    most: int,
+) -> Tile:
+    """Add outer products to a tile, for each `k` below the depth: `left(row, k)` times `right(vector, k)`."""
+    sums = [[b.variable("sum", x) for x in row] for row in start]
+    unroll = next(n for n in (4, 2, 1) if index.divides(n, depth))
+    with b.loop("k", -(-most // unroll), depth // unroll) as step:
+        for k in (step * unroll + n for n in range(unroll)):
+            vectors = [right(vector, k) for vector in range(len(sums[0]))]
+            for row, totals in enumerate(sums):
+                scalar = left(row, k)
+                for total, vector in zip(totals, vectors, strict=True):
+                    b.assign(total, b.op(Op.FMA, scalar, vector, b.read(total)))
+    return [[b.read(x) for x in row] for row in sums]
