@@ -26,6 +26,7 @@ class Settings:
     debug: int = 0
     eager: bool = False
     threads: int | None = None
+    test_cpu: str | None = None
     numerics: Numerics = Numerics()
 
     @classmethod
@@ -51,6 +52,7 @@ class Settings:
             debug=count("DEBUG", 0) or 0,
             eager=bool(count("EAGER", 0)),
             threads=count("THREADS", 1),
+            test_cpu=text("TEST_CPU"),
         )
 
 
