@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import math
 import os
 import threading
 import weakref
+from collections.abc import Iterator
+from pathlib import Path
 
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 
@@ -42,8 +46,31 @@ def keep_forever(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those in the affinity mask, up to what a container may keep busy. More threads than that would be throttled."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min([cores, *map(_quota, _control_groups(root))]))
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    """The folders of this process's groups and their ancestors. A container sees its own group as the top one."""
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):  # version 2 names none
+                group = Path(path.lstrip("/"))
+                for mount in {controllers, "cpu" if controllers else ""}:
+                    yield from (root / "sys/fs/cgroup" / mount / x for x in (group, *group.parents))
+
+
+def _quota(group: Path) -> float:
+    """In cores. A group without a limit gives "max" in version 2, and -1 in version 1."""
+    for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
+            if quota > 0 and period > 0:
+                return quota / period
+    return math.inf
 
 
 def _open_locks() -> None:

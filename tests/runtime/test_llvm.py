@@ -41,7 +41,7 @@ def test_buffers_are_aligned():
     assert [buffer.handle % 64 for buffer in buffers] == [0] * 5
 
 
-@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("threads", [1, 2, 17])
 def test_each_block_runs_once_whether_workers_spin_or_sleep(threads):
     code = """
         import time
@@ -76,3 +76,46 @@ def test_a_forked_child_starts_its_own_workers():
             os.wait()
     """
     assert run_python(code, LAZYGRAD_THREADS="3") == "3"
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are watched in /proc")
+def test_idle_workers_go_to_sleep():
+    code = """
+        import os, pathlib, time
+        from lazygrad.runtime.backends import open_device
+        from runtime.handwritten import affine, apply
+        cpu = open_device("cpu")
+        [program] = cpu.build([affine(cpu)])
+        before = set(os.listdir("/proc/self/task"))
+        for _ in range(2):
+            apply(cpu, program)
+            workers = set(os.listdir("/proc/self/task")) - before
+            states = ""
+            while not states.endswith("SSS" * 10):  # one that never sleeps runs into the test's time limit
+                time.sleep(0.01)
+                states += "".join(pathlib.Path(f"/proc/self/task/{x}/stat").read_text().split()[2] for x in workers)
+        print(len(workers))
+    """
+    assert run_python(code, LAZYGRAD_THREADS="4") == "3"
+
+
+def test_a_child_that_is_forked_in_the_middle_of_a_plan_works():
+    code = """
+        import os, threading
+        from lazygrad.runtime.backends import open_device
+        from runtime.handwritten import X, affine, apply, launch, words
+        cpu = open_device("cpu")
+        [program] = cpu.build([affine(cpu)])
+        executable, buffer = cpu.prepare([launch(cpu, program, (0, 0), (0, 0))] * 2000), cpu.upload(X)
+        statuses = []
+        def keep_busy():
+            while len(statuses) < 5:
+                executable.run([buffer], words(1, 1))
+        threading.Thread(target=keep_busy).start()
+        for _ in range(5):
+            if os.fork() == 0:
+                os._exit(int((apply(cpu, program, 3, 1) != 3 * X + 1).any()))
+            statuses.append(os.wait()[1])
+        print(statuses)
+    """
+    assert run_python(code, LAZYGRAD_THREADS="3") == "[0, 0, 0, 0, 0]"

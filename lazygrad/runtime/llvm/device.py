@@ -58,7 +58,7 @@ class LLVMDevice(Device):
         capacity = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         self.pool = Pool(self.name, _reserve, _libc.free, capacity, idle_limit=capacity // 8)
         self.compiler = LLVMCompiler(self.target)
-        self._threads = ThreadPool(self.compiler, self.target.cores)
+        self._threads = ThreadPool(self.compiler, self.target)
 
     def upload(self, array: np.ndarray) -> Buffer:
         data = host_bytes(array)

@@ -60,8 +60,8 @@ class LLVMCompiler(Compiler):
 @functools.cache
 def _jit() -> Any:
     """The process's one JIT, which must outlive every program."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     # JITLink keeps a library's sections together, which the small code model needs.
     return llvm.create_lljit_compiler(use_jit_link=True)

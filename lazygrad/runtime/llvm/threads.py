@@ -5,34 +5,55 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import string
+import struct
+import time
 from importlib import resources
 
-from lazygrad.graph.target import SCRATCH_BYTES
+from lazygrad.graph.target import SCRATCH_BYTES, Target
 from lazygrad.runtime.compiler import Compiler
 from lazygrad.runtime.launch import Source
 from lazygrad.runtime.process import fork_safe_lock, keep_forever
 
 _RunLaunches = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_THREAD_BYTES = 128  # a pair of cache lines, which Intel's CPUs fetch together
+_PAUSES = {"x86_64": "pause", "aarch64": "isb", "arm64": "isb"}
+
+
+def pool_source(target: Target) -> Source:
+    text = string.Template(resources.files(__package__).joinpath("threads.ll").read_text())
+    pause = _PAUSES.get(target.triple.partition("-")[0], "")
+    return Source("run_launches", text.substitute(pause=pause, clock=time.CLOCK_MONOTONIC))
 
 
 class ThreadPool:
-    """The caller and `threads - 1` workers. The workers start at the first run, and last as long as the process."""
+    """The caller and a worker for each other core. The workers start at the first run, and last with the process."""
 
-    def __init__(self, compiler: Compiler, threads: int) -> None:
-        text = resources.files(__package__).joinpath("threads.ll").read_text()
-        [(_, self._program, _)] = compiler.fetch([Source("run_launches", text)])
+    def __init__(self, compiler: Compiler, target: Target) -> None:
+        [(_, self._program, _)] = compiler.fetch([pool_source(target)])
         self._run_launches = _RunLaunches(self._program.address)
-        self._scratch = mmap.mmap(-1, threads * SCRATCH_BYTES, mmap.MAP_PRIVATE)
-        self._scratch_address = ctypes.addressof(ctypes.c_char.from_buffer(self._scratch))
-        self._workers = self._unstarted = threads - 1
+        self._threads = target.cores
+        self._scratch = mmap.mmap(-1, self._threads * SCRATCH_BYTES, mmap.MAP_PRIVATE)
+        self._ring = mmap.mmap(-1, self._threads * _THREAD_BYTES, mmap.MAP_PRIVATE)
+        self._caller = _address(self._ring)
         self.lock = fork_safe_lock()
-        os.register_at_fork(after_in_child=self._forget_workers)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
         keep_forever(self)  # the workers run its code and use its scratch
 
     def run(self, launches: int, count: int) -> None:
         """Run the table of launches at an address. The caller holds `lock`."""
-        workers, self._unstarted = self._unstarted, 0
-        self._run_launches(launches, count, self._scratch_address, SCRATCH_BYTES, workers)
+        fresh, self._fresh = self._fresh, False
+        self._run_launches(launches, count, self._caller, self._threads, fresh)
 
-    def _forget_workers(self) -> None:
-        self._unstarted = self._workers
+    def _reset(self) -> None:
+        """Link the threads, with no blocks dealt and no worker started."""
+        self._fresh = True
+        for i in range(self._threads):
+            neighbour = self._caller + (i + 1) % self._threads * _THREAD_BYTES
+            scratch = _address(self._scratch) + i * SCRATCH_BYTES
+            struct.pack_into("4Q", self._ring, i * _THREAD_BYTES, 0, 0, neighbour, scratch)
+
+
+def _address(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
