@@ -37,6 +37,7 @@ class ThreadPool:
         self._ring = mmap.mmap(-1, self._threads * _THREAD_BYTES, mmap.MAP_PRIVATE)
         self._caller = _address(self._ring)
         self.lock = fork_safe_lock()
+        self._fresh = True  # the workers have not started
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         keep_forever(self)  # the workers run its code and use its scratch
