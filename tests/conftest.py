@@ -52,7 +52,7 @@ def each_path(request, device, monkeypatch):
     """A CUDA card also takes the templates of older ones. It gives the name of the path."""
     opened, older = open_device(device), {"mma": 80, "plain": 75}.get(request.param)
     if older and opened.target.capability <= older:
-        pytest.skip("only a newer CUDA card has a second way to run this path")
+        pytest.skip("only a newer NVIDIA card has a second way to run this path")
     if older:
         monkeypatch.setattr(opened, "target", dataclasses.replace(opened.target, capability=older))
     return request.param

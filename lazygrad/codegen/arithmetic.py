@@ -34,7 +34,7 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return _divide(b, op, x, args[1])
     if op is Op.FAST_EXP2 and (b.target.backend == "opencl" or dtype is not float32):
         return _compute(b, Op.EXP, [x * math.log(2)], dtype)
-    if op is Op.FAST_RECIPROCAL and b.target.backend != "cuda":
+    if op is Op.FAST_RECIPROCAL and not b.target.capability:
         return b.op(Op.DIV, 1, x)
     if op in vector_math.FUNCTIONS and dtype is float32 and not b.target.is_gpu:
         return vector_math.FUNCTIONS[op](x)

@@ -13,6 +13,7 @@ from lazygrad.codegen.bundle import write_bundle
 from lazygrad.codegen.cpu import attention as cpu_attention
 from lazygrad.codegen.cpu import gemm as cpu_gemm
 from lazygrad.codegen.cpu import loops as cpu
+from lazygrad.codegen.cpu import reduce as cpu_reduce
 from lazygrad.codegen.gpu import attention, mma, reduce
 from lazygrad.codegen.gpu import gemm as gpu_gemm
 from lazygrad.codegen.gpu import loops as gpu
@@ -33,7 +34,7 @@ Schedule = Callable[[Writer, Loop], None]
 _CPU: dict[str, Schedule] = {
     "map": cpu.write_map,
     "bundle": partial(write_bundle, write_map=cpu.write_map),
-    "reduce": cpu.write_reduce,
+    "reduce": cpu_reduce.write_reduce,
     "scatter": cpu.write_scatter,
     "contract": cpu_gemm.write_gemm,
     "attention": cpu_attention.write_attention,
@@ -59,11 +60,6 @@ _GPU: dict[str, Schedule] = {
     "scatter": gpu.write_scatter,
     "contract": _write_gemm,
     "attention": _write_attention,
-}
-_PRINTERS: dict[str, Callable[[ir.Kernel], str]] = {
-    "llvm": llvm.render,
-    "cuda": lambda kernel: c.render(kernel, dialects.CUDA),
-    "opencl": lambda kernel: c.render(kernel, dialects.OPENCL),
 }
 EXTENSIONS = {"llvm": "ll", "cuda": "cu", "opencl": "cl"}
 MAX_REMEMBERED = 1024  # kernels
@@ -100,7 +96,8 @@ def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Gene
     kernel = writer.finish(_name(loop), _heading(loop, writer))
     ir.verify(kernel)
     assert kernel.nbytes("scratch") <= SCRATCH_BYTES
-    source, shared = _PRINTERS[target.backend](kernel), c.dynamic_shared_bytes(kernel)
+    source = c.render(kernel, dialects.dialect_for(target)) if target.is_gpu else llvm.render(kernel)
+    shared = c.dynamic_shared_bytes(kernel)
     return Generated(kernel.name, source, tuple(kernel.parameters), kernel.blocks, kernel.threads, shared)
 
 

@@ -29,6 +29,7 @@ ADDRESS = "address"  # ; an array in CUDA's shared memory
 EXCHANGE = "exchange"  # the value in the thread of this warp whose number differs by an exclusive or; its mask
 UNIFORM = "uniform"  # a value that all threads of a warp have alike, in a form that tells the compiler so
 FAST_TANH = "fast_tanh"  # one instruction of CUDA, good to 11 bits
+DOT = "dot"  # two vectors of pairs of bfloat16 in int32s, and the floats that their products are added to
 TF32 = "to_tf32"  # a float, rounded to the 10 bits that tensor cores read
 PAIR = "pair"  # two floats, rounded into the halves of an int32; their dtype
 

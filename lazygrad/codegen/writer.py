@@ -214,7 +214,29 @@ class Writer(Builder):
                 wide = self._load(array, self.at_lane(offset, lane), tuple(self.at_lane(x, lane) for x in mask), piece)
                 parts += [self.shuffle(wide, wide, [n]) for n in range(piece)] if piece > 1 else [wide]
             return Lanes(parts)
+        if width > 1 and self.width(*mask) == 1 and (distances := self._distances(offset, width)):
+            return self._load_pattern(array, self.at_lane(offset, 0), distances, mask)
         return self._load(array, offset, mask, width)
+
+    def _distances(self, offset: Index, width: int) -> list[int] | None:
+        """How far each lane lies from the first, if that is fixed and they are not simply neighbours."""
+        varying = self.per_lane.keys() & index.variables(offset)
+        if varying != {self.lane(width)} or self._is_contiguous(offset, width):
+            return None
+        distances = [self.at_lane(offset, lane) - self.at_lane(offset, 0) for lane in range(width)]
+        return [x for x in distances if isinstance(x, int)] if all(isinstance(x, int) for x in distances) else None
+
+    def _load_pattern(self, array: Array, first: Index, distances: list[int], mask: Conditions) -> Reg:
+        """Two vectors and a shuffle, or else a load for each lane. Either beats a gather."""
+        low, span = min(distances), max(distances) - min(distances) + 1
+        length = 1 << (span - 1).bit_length() - 1 if span > 2 else 1
+        if not 1 < length <= 2 * len(distances):
+            parts = [self._load(array, first + n, mask, 1) for n in distances]
+            return self.let(ir.PACK, parts, array.dtype, len(parts))
+        head, tail = [self._load(array, first + low + n + self.lane(length), mask, length) for n in (0, span - length)]
+        return self.shuffle(
+            head, tail, [n - low if n - low < length else n - low + 2 * length - span for n in distances]
+        )
 
     def _place(self, offset: Index, width: int) -> Reg:
         if self.target.is_gpu or self._is_contiguous(offset, width):
@@ -255,6 +277,11 @@ class Writer(Builder):
     def ptx(self, name: str, text: str, *args: Index | Reg | Array | ir.Element, **written: ir.Span) -> None:
         operands = [x if isinstance(x, Reg | Array | ir.Element) else self.index(x, dtypes.int32) for x in args]
         self.add(ir.Instruction(name, text, operands, **written))
+
+    def prefetch(self, buffer: Buffer, offset: Index) -> None:
+        """Ask for an element's cache line to be brought into L2. On a CPU, any offset is harmless."""
+        if self.target.capability or not self.target.is_gpu:
+            self.ptx("prefetch", "prefetch.global.L2 [%0];", ir.Element(self.buffer(buffer), self.index(offset)))
 
     def finish(self, name: str, heading: list[str]) -> ir.Kernel:
         used: set[Reg] = set()

@@ -25,7 +25,7 @@ class Target:
     max_threads: int = 256  # in a block
     shared_bytes: int = 32 << 10  # the most that a block can ask for
     warp: int = 0  # how many threads can exchange registers, or 0 if none can
-    capability: int = 0  # NVIDIA's compute capability, such as 90
+    capability: int = 0  # NVIDIA's compute capability, such as 90. Its OpenCL takes inline PTX too.
     atomics64: bool = False
     emulates_threads: bool = False  # a CPU, which runs a block as loops: barriers and shared memory only cost time
 
@@ -41,7 +41,7 @@ class Target:
 
     @property
     def has_mma(self) -> bool:
-        return self.backend == "cuda" and self.capability >= 80
+        return self.capability >= 80
 
     @property
     def has_wgmma(self) -> bool:

@@ -1,7 +1,7 @@
-"""Convolution and its gradients as implicit matrix products, for a GPU.
+"""Convolution and its gradients as implicit matrix products: the windows of an image are an index, never a buffer.
 
-Images are stored channels-last and without their padding, which is a mask on the loads. So one buffer serves a
-layer's product, its weight's gradient and its other readers.
+Images are stored channels-last. On a GPU their padding is a mask on the loads, so one buffer serves a layer's
+product, its weight's gradient and its other readers. A CPU reads single elements in place, and stores the padding.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ from lazygrad.graph.decompose import channels_last, grouped, spatial_labels
 from lazygrad.graph.heavy import Geometry, contract
 from lazygrad.graph.index import ceildiv
 from lazygrad.graph.ops import Op
+from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
+from lazygrad.settings import settings
 
 RUN = 8  # half-precision channels that tensor cores' copies move at once
 
@@ -29,23 +31,27 @@ class _Axis(NamedTuple):
     windows: Any
 
 
-def _in_whole_runs(x: Value, axis: int, geometry: Geometry) -> Value:
+def _in_whole_runs(x: Value, axis: int, geometry: Geometry, target: Target) -> Value:
     """With zero channels added, as for the three of a photograph."""
     channels = x.shape[axis]
-    if not x.dtype.is_half or geometry.groups > 1 or not isinstance(channels, int):
+    if not (x.dtype.is_half and target.has_mma) or geometry.groups > 1 or not isinstance(channels, int):
         return x
     return build.pad(x, [(0, -channels % RUN)] + [(0, 0)] * (x.ndim - 1 - axis))
 
 
-def _patches(x: Value, axes: Sequence[_Axis], geometry: Geometry) -> Value:
+def _patches(x: Value, axes: Sequence[_Axis], geometry: Geometry, target: Target) -> Value:
     """As (batch, group, channel, *place, *tap)."""
-    x = channels_last(_in_whole_runs(x, 1, geometry))
+    x = channels_last(_in_whole_runs(x, 1, geometry, target)) if target.runs_threads else x
     space = [(axis.windows - 1) * axis.step + (axis.taps - 1) * axis.dilation + 1 for axis in axes]
     x = build.update(build.full((*x.shape[:2], *space), 0, x.dtype), x, (0, 0, *(axis.before for axis in axes)))
-    x = grouped(x, 1, geometry.groups)
+    x = grouped(x if target.runs_threads else channels_last(x), 1, geometry.groups)
     for position, axis in enumerate(axes, 3):
         x = build.window(x, position, axis.taps, axis.step, axis.dilation, axis.windows)
     return x
+
+
+def _tf32(target: Target) -> bool:
+    return settings.numerics.tf32_convolution and target.has_mma
 
 
 def _forward_axes(kernel: Sequence[Any], space: Sequence[Any], geometry: Geometry) -> list[_Axis]:
@@ -61,21 +67,23 @@ def _as_image(x: Value, batch: Any, space: Sequence[Any], channels: Any) -> Valu
     return build.move_axis(build.reshape(x, (batch, *space, channels)), len(space) + 1, 1)
 
 
-def conv(node: Value, tf32: bool) -> Value:
+def conv(node: Value, target: Target) -> Value:
     (x, weight), (geometry,), (batch, channels, *space) = node.inputs, node.attrs, node.shape
     places, taps = spatial_labels("place", geometry), spatial_labels("tap", geometry)
-    patches, labels = _patches(x, _forward_axes(weight.shape[2:], space, geometry), geometry), [*"goc", *taps]
-    weight = _stored(grouped(_in_whole_runs(weight, 1, geometry), 0, geometry.groups), labels, [*"o", *taps, *"gc"])
-    out = contract(patches, [*"ngc", *places, *taps], weight, labels, ["n", *places, *"go"], tf32)
+    patches, labels = _patches(x, _forward_axes(weight.shape[2:], space, geometry), geometry, target), [*"goc", *taps]
+    weight = _stored(
+        grouped(_in_whole_runs(weight, 1, geometry, target), 0, geometry.groups), labels, [*"o", *taps, *"gc"]
+    )
+    out = contract(patches, [*"ngc", *places, *taps], weight, labels, ["n", *places, *"go"], _tf32(target))
     return _as_image(out, batch, space, channels)
 
 
-def conv_weight(node: Value, tf32: bool) -> Value:
+def conv_weight(node: Value, target: Target) -> Value:
     (x, g), (geometry,) = node.inputs, node.attrs
     places, taps = spatial_labels("place", geometry), spatial_labels("tap", geometry)
-    patches = _patches(x, _forward_axes(node.shape[2:], g.shape[2:], geometry), geometry)
+    patches = _patches(x, _forward_axes(node.shape[2:], g.shape[2:], geometry), geometry, target)
     g = grouped(channels_last(g), 1, geometry.groups)
-    out = contract(g, [*"ngo", *places], patches, [*"ngc", *places, *taps], [*"go", *taps, "c"], tf32)
+    out = contract(g, [*"ngo", *places], patches, [*"ngc", *places, *taps], [*"go", *taps, "c"], _tf32(target))
     out = build.narrow(build.move_axis(out, out.ndim - 1, 2), 2, 0, node.shape[1])
     return build.reshape(out, node.shape)
 
@@ -98,18 +106,25 @@ def _by_phase(weight: Value, at: int, forward: _Axis, extent: Any) -> tuple[Valu
     return mirrored, _Axis(back, taps, 1, 1, ceildiv(extent, step))
 
 
-def conv_input(node: Value, tf32: bool) -> Value:
+def conv_input(node: Value, target: Target) -> Value:
     """One product gives all phases, as more columns."""
     (g, weight), (geometry,), (batch, channels, *space) = node.inputs, node.attrs, node.shape
     places, taps, phases = (spatial_labels(name, geometry) for name in ("place", "tap", "phase"))
     forward, axes = _forward_axes(weight.shape[2:], g.shape[2:], geometry), []
-    weight = grouped(_in_whole_runs(weight, 0, geometry), 0, geometry.groups)
+    weight = grouped(_in_whole_runs(weight, 0, geometry, target), 0, geometry.groups)
+    shares_layout = not target.runs_threads and set(geometry.stride) == {
+        1
+    }  # a CPU packs the forward pass's copy as well
+    if shares_layout:
+        weight = _stored(weight, [*"goc", *taps], ["o", *taps, *"gc"])
     for position, extent in enumerate(space):
         weight, axis = _by_phase(weight, 3 + 2 * position, forward[position], extent)
         axes.append(axis)
     labels, result = [*"gco", *_interleaved(taps, phases)], ["n", *_interleaved(places, phases), *"go"]
-    weight = _stored(weight, labels, [*phases, "o", *taps, *"gc"])
-    out = contract(_patches(g, axes, geometry), [*"ngc", *places, *taps], weight, labels, result, tf32)
+    if not shares_layout:
+        order = [*phases, "o", *taps, *"gc"] if target.runs_threads else ["c", *taps, *phases, *"go"]
+        weight = _stored(weight, labels, order)
+    out = contract(_patches(g, axes, geometry, target), [*"ngc", *places, *taps], weight, labels, result, _tf32(target))
     out = _as_image(out, batch, [x.windows * step for x, step in zip(axes, geometry.stride, strict=True)], channels)
     for position, extent in enumerate(space, 2):
         out = build.narrow(out, position, 0, extent)
@@ -120,7 +135,7 @@ def _interleaved(first: Sequence[str], second: Sequence[str]) -> list[str]:
     return [label for pair in zip(first, second, strict=True) for label in pair]
 
 
-IMPLICIT_PRODUCTS: dict[Op, Callable[[Value, bool], Value]] = {
+IMPLICIT_PRODUCTS: dict[Op, Callable[[Value, Target], Value]] = {
     Op.CONV: conv,
     Op.CONV_INPUT: conv_input,
     Op.CONV_WEIGHT: conv_weight,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lazygrad.graph import dtypes
-from lazygrad.graph.graph import Graph, Rewriter, decomposed
+from lazygrad.graph.graph import Graph, decomposed
 from lazygrad.graph.ops import ELEMENTWISE, Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
@@ -17,26 +17,18 @@ MAX_SCORES = 2  # in one kernel. Only higher derivatives have more.
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     """The SCORES nodes that are left are read only by attention and by products, through elementwise nodes."""
-    if target.emulates_threads:
-        return graph.rewritten(decomposed)
-    if target.is_gpu:
-        graph = graph.rewritten(_products(target))
-    return _keep_scores_in_registers(graph)
+    graph = graph.rewritten(lambda node: _as_products(node, target))
+    if not any(node.op in (Op.SCORES, Op.ATTENTION) for node in graph.nodes):
+        return graph
+    return graph.rewritten(decomposed) if target.emulates_threads else _keep_scores_in_registers(graph)
 
 
-def _products(target: Target) -> Rewriter:
-    numerics = settings.numerics
-
-    def rule(node: Value) -> Value:
-        if node.op in IMPLICIT_PRODUCTS and is_depthwise(node):
-            return depthwise(node)
-        if node.op in IMPLICIT_PRODUCTS:
-            return IMPLICIT_PRODUCTS[node.op](node, numerics.tf32_convolution and target.has_mma)
-        if node.op is Op.CONTRACT:
-            node.attrs = (*node.attrs[:3], numerics.tf32_matmul and target.has_mma)  # a rule is given a fresh copy
-        return node
-
-    return rule
+def _as_products(node: Value, target: Target) -> Value:
+    if node.op in IMPLICIT_PRODUCTS:
+        return depthwise(node) if is_depthwise(node) else IMPLICIT_PRODUCTS[node.op](node, target)
+    if node.op is Op.CONTRACT:  # a rule is given a fresh copy
+        node.attrs = (*node.attrs[:3], settings.numerics.tf32_matmul and target.has_mma)
+    return node
 
 
 def _is_head(x: Value) -> bool:

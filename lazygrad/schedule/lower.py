@@ -14,7 +14,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.schedule import terms
 from lazygrad.schedule.inline import Inliner, Layout, merged, offset, start_of
-from lazygrad.schedule.loop import Loop, Roles, Store, count, footprint, in_memory_order
+from lazygrad.schedule.loop import Loop, Roles, Store, count, footprint, in_memory_order, pace
 from lazygrad.schedule.pieces import Slices, pasted_slices
 from lazygrad.schedule.storage import Storage, is_unrolled
 from lazygrad.schedule.terms import Buffer, Term
@@ -143,7 +143,8 @@ class _Lowering:
         alone = [[x for x in outer if x not in other] for other in reversed(sides)]
         if alone[0] and alone[1] and outer.index(alone[0][-1]) > outer.index(alone[1][-1]):
             operands, alone = operands[::-1], alone[::-1]  # columns are what the result is contiguous along
-        inner = in_memory_order(_variables(across), _offsets(*operands))
+        offsets = sorted(_offsets(*operands), key=lambda place: all(pace(place, x) != 1 for x in _variables(across)))
+        inner = in_memory_order(_variables(across), offsets)  # as an operand that is contiguous along the sum has them
         batch = tuple(x for x in outer if x not in alone[0] + alone[1])
         roles = Roles(batch, tuple(alone[0]), tuple(alone[1]))
         if any(term.op is Op.SCORES for term in terms.walk(operands)):

@@ -20,11 +20,12 @@ MAX_ADDED_IN_LINE = 16  # partial results that a map adds up, where more take a 
 
 
 def split_reductions(program: Program, target: Target) -> Program:
-    choose, split = (_parts_for_threads, _share) if target.runs_threads else (_parts_for_cores, _split)
+    choose = _parts_for_threads if target.runs_threads else _parts_for_cores
     loops = []
     for loop in program.loops:
         while loop.kind in ("reduce", "contract") and (parts := choose(loop, target)) > 1:
-            partial, loop = split(loop, parts)
+            is_shared = target.runs_threads or (not target.is_gpu and _goes_down_columns(loop))
+            partial, loop = (_share if is_shared else _split)(loop, parts)
             loops.append(partial)
         loops.append(loop)
     return replace(program, loops=tuple(loops))
@@ -57,7 +58,16 @@ def _parts_for_cores(loop: Loop, target: Target) -> int:
         # A very long row is split whatever the parallelism, since one accumulator would lose digits.
         chunk = 32 * (1024 if not target.is_gpu else 64)
         return width // chunk if width > 32 * chunk or (width > 4 * chunk and rows < 4 * target.cores) else 1
-    return width // 256 if width > 512 else 1
+    if target.is_gpu or not _goes_down_columns(loop):
+        return width // 256 if width > 512 else 1
+    return min(width // 16, max(4 * target.cores, width // 512))
+
+
+def _goes_down_columns(loop: Loop) -> bool:
+    """Whether a CPU should go through it row by row: its columns fill vectors, and are too long to walk down."""
+    if loop.kind != "reduce" or runs_along_rows(loop):
+        return False
+    return 16 <= hint(count(loop.outer)) <= 16384 and hint(count(loop.inner)) >= 128
 
 
 def _share(loop: Loop, parts: int) -> tuple[Loop, Loop]:

@@ -65,7 +65,14 @@ PLAIN = _tilings(
     (16, 16, 64, 2, 2),
     (16, 16, 16, 2, 2),
 )
-MMA = _tilings("mma", (128, 128, 32, 64, 32), (128, 64, 32, 64, 32), (64, 64, 32, 32, 32), (32, 32, 32, 16, 16))
+MMA = _tilings(
+    "mma",
+    (128, 128, 32, 64, 64),
+    (128, 128, 32, 64, 32),
+    (128, 64, 32, 64, 32),
+    (64, 64, 32, 32, 32),
+    (32, 32, 32, 16, 16),
+)
 TF32 = [t._replace(depth=16) if t.rows > 64 else t for t in MMA]
 WGMMA = _tilings(
     "wgmma",
@@ -123,7 +130,7 @@ def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
         exposed = waves * 0.55 + 1 if t.alternates else waves
         return waves * (main + 200) + exposed * epilogue + 1500 * t.paired
     if t.template == "mma":
-        step = t.depth * (area + 64 * (t.rows + t.columns)) / 1500
+        step = t.depth * (area + 64 * (t.rows + t.columns)) / 1500 * (1 + 4 / t.own_columns)
     else:  # a thread pays for its multiplications and its loads
         step = t.depth * t.threads / 128 * (t.own_rows * t.own_columns + 2 * (t.own_rows + t.own_columns))
     return steps * max(waves * (step + 40), -(-waves // 4) * (step + 900)) + waves * epilogue  # a step waits for memory
@@ -164,7 +171,7 @@ def choose_parts(loop: Loop, target: Target) -> int:
 
 def why_no_epilogue(loop: Loop, target: Target) -> str | None:
     """Why a product's fused work would be faster as a kernel of its own, if it would."""
-    if loop.kind != "contract" or not target.runs_threads or typical(count(loop.outer)) < MIN_SEPARATE_ELEMENTS:
+    if loop.kind != "contract" or typical(count(loop.outer)) < (MIN_SEPARATE_ELEMENTS if target.is_gpu else 1 << 14):
         return None
     sides = loop.roles.rows[-1], loop.roles.columns[-1]
     if sum(min(pace(store.offset, x) for x in sides) > 1 for store in loop.stores) > 1:

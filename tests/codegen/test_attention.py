@@ -11,6 +11,7 @@ from oracle import compare, noise
 import lazygrad
 from lazygrad.engine import inspect
 from lazygrad.graph.target import H100, OPENCL_GPU
+from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.launch import Source
 from lazygrad.runtime.nvrtc import compile_cubin
@@ -80,7 +81,7 @@ def test_values_and_gradients(device, each_path, name):
 
 @pytest.mark.parametrize("name", MORE)
 def test_more_cases_on_a_gpu(device, each_path, name):
-    if device != "cuda":
+    if not open_device(device).target.runs_threads:
         pytest.skip("they take too long without one")
     check_error(MORE[name], device, "float16")
 

@@ -6,6 +6,7 @@ from codegen.accuracy import check_error, with_gradients
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.runtime.backends import open_device
 
 
 def convolve(image, weight, name=None, **options):
@@ -44,7 +45,7 @@ def test_values_and_gradients(device, each_path, name):
 
 @pytest.mark.parametrize("name", MORE)
 def test_more_cases_on_a_gpu(device, each_path, name):
-    if device != "cuda":
+    if not open_device(device).target.runs_threads:
         pytest.skip("they take too long without one")
     check_error(MORE[name], device, "float16")
 

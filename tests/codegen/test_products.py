@@ -44,12 +44,23 @@ def test_each_tiling_with_a_split_sum(device, monkeypatch, chosen):
     check_error(lambda *args: tuple(in_order(x, 2040, 1096, 424)(*args) for x in ("nt", "tn")), device, "bfloat16")
 
 
+@pytest.fixture
+def set_precision():
+    """In both frameworks, until the test ends."""
+
+    def change(precision):
+        for T in lazygrad, torch:
+            T.set_float32_matmul_precision(precision)
+
+    yield change
+    change("highest")
+
+
 @pytest.mark.parametrize("orders", ["nn", "tt"])
-def test_tf32_is_used_under_pytorchs_flag(device, monkeypatch, orders):
+def test_tf32_is_used_under_pytorchs_flag(device, set_precision, orders):
     a = noise(lazygrad, "cpu", 512, 512).realize()
     assert "tf32" not in lazygrad.kernels(a @ a, backend="cuda")[0].source
-    for T in lazygrad, torch:
-        monkeypatch.setattr(T.backends.cuda.matmul, "allow_tf32", True)
+    set_precision("high")
     assert "tf32" in lazygrad.kernels(a @ a, backend="cuda")[0].source
     if device == "cuda" and torch.cuda.is_available():
         check_error(in_order(orders, 520, 648, 332 if orders == "tt" else 1332), device, "float32", peer="cuda")

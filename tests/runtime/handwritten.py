@@ -90,5 +90,5 @@ def run_python(code, wrapper=(), **environment):
     environment = {**inherited, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
     command = [*wrapper, sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(code)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout.strip()

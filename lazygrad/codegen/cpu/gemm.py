@@ -9,18 +9,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from lazygrad.codegen.cpu import registers
 from lazygrad.codegen.cpu.loops import vectors
+from lazygrad.codegen.cpu.packing import Slab
 from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.point import Point
-from lazygrad.codegen.product import Product, fetch
+from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv, minimum, typical
-from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule.loop import Loop, pace, spread
 
@@ -41,13 +40,13 @@ class Tiling:
         return self.lanes * self.tile_vectors
 
 
-def choose_tiling(product: Product, target: Target) -> Tiling:
-    batches, m, n, k = map(typical, (product.batches, product.m, product.n, product.k))
+def choose_tiling(product: Product, words: Index, target: Target) -> Tiling:
+    batches, m, n, k = map(typical, (product.batches, product.m, product.n, words))
     lanes = target.vector_bytes // product.dtype.itemsize
     vectors_wide = min(target.vector_registers // 8, 1 << (-(-n // lanes) - 1).bit_length())
     tile_rows = 6 if vectors_wide * 8 == target.vector_registers else 8 if vectors_wide == 1 else 12
     panel, slabs = lanes * vectors_wide, -(-k // 384)
-    depth = k if slabs == 1 and k == product.k else -(-k // slabs // 16) * 16
+    depth = k if slabs == 1 and k == words else -(-k // slabs // 16) * 16
     widest = min(max(target.l2_bytes // 2 // (depth * product.dtype.itemsize), panel), 384)
 
     def shares(extent: int, unit: int, most: int) -> set[int]:
@@ -71,59 +70,42 @@ def write_gemm(b: Writer, loop: Loop) -> None:
 class _Gemm:
     def __init__(self, b: Writer, product: Product) -> None:
         self.b, self.product = b, product
-        self.tiling = t = choose_tiling(product, b.target)
+        in_pairs = product.a.term.dtype is dtypes.bfloat16 and "avx512bf16" in b.target.features
+        self.word, self.words = (dtypes.int32, ceildiv(product.k, 2)) if in_pairs else (product.dtype, product.k)
+        self.tiling = t = choose_tiling(product, self.words, b.target)
         grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
         batch, down, across = index.unflatten(b.launch(index.product(grid))[0], grid)
         self.batch = Point(b).at(product.batch, batch)
         self.top, self.left = down * t.rows, across * t.columns
         self.height, self.width = minimum(product.m - self.top, t.rows), minimum(product.n - self.left, t.columns)
         self.panel_length = (t.depth + t.lanes) * t.panel  # with room for a transposed square to run over
-        self.panels = b.array("panels", product.dtype, "scratch", t.columns // t.panel * self.panel_length)
+        self.panels = b.array("panels", self.word, "scratch", t.columns // t.panel * self.panel_length)
         self.sums = b.array("sums", product.dtype, "scratch", (t.rows + 1) * t.columns)
 
     def write(self) -> None:
-        b, t, k = self.b, self.tiling, self.product.k
-        with b.loop("slab", ceildiv(k, t.depth)) as slab:
-            front, depth = slab * t.depth, minimum(k - slab * t.depth, t.depth)
-            self.pack_b(front, depth)
+        b, t, product = self.b, self.tiling, self.product
+        tiles, panels = STRIP // t.tile_rows, t.columns // t.panel
+        with b.loop("slab", ceildiv(self.words, t.depth)) as slab:
+            front, depth = slab * t.depth, minimum(self.words - slab * t.depth, t.depth)
+            first, second = (Slab(self.batch, x, self.word, front, depth, t.depth) for x in (product.a, product.b))
+            b.comment("pack B")
+            second.pack(self.panels, self.left, ceildiv(self.width, t.panel), panels, t.panel, self.panel_length)
             in_place = self.a_in_place(front, depth)
             with b.loop("strip", t.rows // STRIP, ceildiv(self.height, STRIP)) as strip:
                 top = strip * STRIP
-                read_a = in_place or self.pack_a(top, front, depth)
-                tiles = ceildiv(minimum(self.height - top, STRIP), t.tile_rows)
-                with b.loop("tile", STRIP // t.tile_rows, tiles) as tile, self.each_panel() as panel:
+                needed = ceildiv(minimum(self.height - top, STRIP), t.tile_rows)
+                read_a = in_place or self.pack_a(first, top, needed)
+                with (
+                    b.loop("tile", tiles, needed) as tile,
+                    b.loop("panel", panels, ceildiv(self.width, t.panel)) as panel,
+                ):
                     self.register_tile(read_a, top + tile * t.tile_rows, panel, slab, depth)
         self.epilogue()
-
-    def each_panel(self) -> AbstractContextManager[Index]:
-        return self.b.loop("panel", self.tiling.columns // self.tiling.panel, ceildiv(self.width, self.tiling.panel))
-
-    def pack_b(self, front: Index, depth: Index) -> None:
-        b, t, operand = self.b, self.tiling, self.product.b
-
-        def get(column: Index, k: Index) -> Reg:
-            return b.splat(fetch(operand, self.batch, self.left + column, front + k, self.product.dtype), t.lanes)
-
-        def put(panel: Index, vector: Index, k: Index, value: Reg) -> None:
-            b.store(self.panels, panel * self.panel_length + k * t.panel + vector * t.lanes + b.lane(t.lanes), value)
-
-        b.comment("pack B")
-        if operand.stride(operand.summed) == 1:
-            with self.each_panel() as panel, b.loop("vector", t.tile_vectors) as vector:  # noqa: SIM117
-                with b.loop("k", ceildiv(t.depth, t.lanes), ceildiv(depth, t.lanes)) as k:
-                    first = panel * t.panel + vector * t.lanes
-                    square = [get(first + n, k * t.lanes + b.lane(t.lanes)) for n in range(t.lanes)]
-                    for n, value in enumerate(registers.transposed(b, square)):
-                        put(panel, vector, k * t.lanes + n, value)
-            return
-        with b.loop("k", t.depth, depth) as k, self.each_panel() as panel:
-            for vector in range(t.tile_vectors):
-                put(panel, vector, k, get(panel * t.panel + vector * t.lanes + b.lane(t.lanes), k))
 
     def a_in_place(self, front: Index, depth: Index) -> Callable[[Index, Index], Reg] | None:
         """A reader of A where it lies, if its offset is a part for the row plus a part for the summed position."""
         b, product, operand, access = self.b, self.product, self.product.a, self.product.a.access
-        if access is None or access.buffer.dtype is not product.dtype or operand.paces()[1] > 256:
+        if access is None or access.buffer.dtype is not self.word or operand.paces()[1] > 32:
             return None
         summed = {
             m: n for m, n in index.terms(access.offset).items() if any(a.variables & {*operand.summed} for a in m)
@@ -146,50 +128,41 @@ class _Gemm:
 
         return read
 
-    def pack_a(self, top: Index, front: Index, depth: Index) -> Callable[[Index, Index], Reg]:
-        b, t, operand = self.b, self.tiling, self.product.a
+    def pack_a(self, slab: Slab, top: Index, tiles: Index) -> Callable[[Index, Index], Reg]:
+        b, t = self.b, self.tiling
         padded = -(-t.depth // t.lanes) * t.lanes + t.lanes
-        strip = b.array("strip", self.product.dtype, "scratch", STRIP * padded)
-        across, along = operand.paces()
-        steps = (padded, 1) if along <= across else (1, STRIP)
-
-        def copy(row: Index, k: Index) -> None:
-            value = fetch(operand, self.batch, self.top + top + row, front + k, self.product.dtype)
-            b.store(strip, row * steps[0] + k * steps[1], value)
-
+        strip = b.array("strip", self.word, "scratch", STRIP * padded)
         b.comment("pack A")
-        if along <= across:
-            with b.loop("row", STRIP) as row, b.loop("k", ceildiv(t.depth, t.lanes), ceildiv(depth, t.lanes)) as k:
-                copy(row, k * t.lanes + b.lane(t.lanes))
-        else:
-            with b.loop("k", t.depth, depth) as k, b.loop("row", STRIP // t.lanes) as row:
-                copy(row * t.lanes + b.lane(t.lanes), k)
-        return lambda row, k: b.load(strip, (row - top) * steps[0] + k * steps[1])
+        if slab.operand.along_sum:
+            slab.copy_lines(strip, self.top + top, STRIP, padded)
+            return lambda row, k: b.load(strip, (row - top) * padded + k)
+        height, pitch = t.tile_rows, t.tile_rows * padded
+        slab.pack(strip, self.top + top, tiles, STRIP // height, height, pitch)
+        return lambda row, k: b.load(strip, (row - top) // height * pitch + k * height + (row - top) % height)
 
     def register_tile(self, read_a: Callable[..., Reg], top: Index, panel: Index, slab: Index, depth: Index) -> None:
         b, t, lane = self.b, self.tiling, self.b.lane(self.tiling.lanes)
-        places = {
-            (row, vector): (top + row) * t.columns + panel * t.panel + vector * t.lanes + lane
-            for row in range(t.tile_rows)
-            for vector in range(t.tile_vectors)
-        }
-        sums = {key: b.variable("sum", b.const(0, self.product.dtype, t.lanes)) for key in places}
-        unroll = next(n for n in (4, 2, 1) if t.depth % n == 0 and index.divides(n, self.product.k))
+
+        def read_b(vector: int, k: Index) -> Reg:
+            return b.load(self.panels, panel * self.panel_length + k * t.panel + vector * t.lanes + lane)
+
         b.comment("multiply")
-        with b.loop("k", t.depth // unroll, depth // unroll) as step:
-            for k in (step * unroll + n for n in range(unroll)):
-                start = panel * self.panel_length + k * t.panel + lane
-                right = [b.load(self.panels, start + vector * t.lanes) for vector in range(t.tile_vectors)]
-                for row in range(t.tile_rows):
-                    left = read_a(top + row, k)
-                    for vector, value in enumerate(right):
-                        b.assign(sums[row, vector], b.op(Op.FMA, left, value, b.read(sums[row, vector])))
+        zeros = [[b.const(0, self.product.dtype, t.lanes)] * t.tile_vectors] * t.tile_rows
+        unroll = next(n for n in (4, 2, 1) if t.depth % n == 0 and index.divides(n, self.words))
+        tile = registers.multiply(
+            b, zeros, lambda row, k: read_a(top + row, k), read_b, depth // unroll * unroll, t.depth
+        )
+        sums = {
+            (top + row) * t.columns + panel * t.panel + vector * t.lanes + lane: b.variable("total", value)
+            for row, line in enumerate(tile)
+            for vector, value in enumerate(line)
+        }
         if slab != 0:
             with b.when(b.holds((slab - 1,))):
-                for key, place in places.items():
-                    b.assign(sums[key], b.read(sums[key]) + b.load(self.sums, place))
-        for key, place in places.items():
-            b.store(self.sums, place, b.read(sums[key]))
+                for place, total in sums.items():
+                    b.assign(total, b.read(total) + b.load(self.sums, place))
+        for place, total in sums.items():
+            b.store(self.sums, place, b.read(total))
 
     def epilogue(self) -> None:
         """Vectors run along whichever axis the main result is contiguous in."""

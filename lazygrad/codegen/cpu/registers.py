@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from lazygrad.codegen import ir
 from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
@@ -39,5 +40,11 @@ def multiply(
             for row, totals in enumerate(sums):
                 scalar = left(row, k)
                 for total, vector in zip(totals, vectors, strict=True):
-                    b.assign(total, b.op(Op.FMA, scalar, vector, b.read(total)))
+                    b.assign(total, _multiply_add(b, scalar, vector, b.read(total)))
     return [[b.read(x) for x in row] for row in sums]
+
+
+def _multiply_add(b: Writer, scalar: Reg, vector: Reg, total: Reg) -> Reg:
+    if vector.dtype.is_floating_point:
+        return b.op(Op.FMA, scalar, vector, total)
+    return b.let(ir.DOT, (b.splat(scalar, vector.lanes), vector, total), total.dtype, total.lanes)

@@ -23,10 +23,8 @@ from lazygrad.schedule.operands import Operand
 
 def write_attention(b: Writer, loop: Loop) -> None:
     attention = Attention(loop)
-    if attention.dtype.is_half and b.target.has_mma:
-        _InHalves(b, attention).write()
-    elif b.target.has_mma and _shared_bytes(attention, 16) <= b.target.shared_bytes:
-        _InThreeParts(b, attention).write()
+    if b.target.has_mma and _shared_bytes(attention, 16) <= b.target.shared_bytes:
+        (_InHalves if attention.dtype.is_half else _InThreeParts)(b, attention).write()
     else:
         _Plain(b, attention).write()
 

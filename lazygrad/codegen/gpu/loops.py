@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.point import Point
+from lazygrad.codegen.transposing import directions, turn
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index, ceildiv, typical
 from lazygrad.graph.ops import Op
-from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, bulk, count, extents
 from lazygrad.schedule.operands import run_length
 from lazygrad.settings import settings
@@ -88,10 +88,10 @@ def _interleaved(b: Writer, variables: Sequence[Expr], turns: int) -> Iterator[P
 
 def _square(loop: Loop) -> dict[Expr, int] | None:
     """If the bulk of its memory runs in two directions: their variables, and how long a vector along each is."""
-    sides: dict[Expr, int] = {}
-    for buffer, offset in bulk(loop):
-        for x in (x for x in loop.outer if index.stride(offset, x) == 1 and typical(x.extent) >= 8):
-            sides[x] = min(run_length(offset, [x], min(16 // buffer.dtype.itemsize, 8)), sides.get(x, 8))
+    sides = {
+        x: min(run_length(offset, [x], min(16 // buffer.dtype.itemsize, 8)) for buffer, offset in places)
+        for x, places in directions(loop).items()
+    }
     is_short = len(loop.terms) * math.prod(sides.values()) <= MAX_TRANSPOSING_TERMS
     return sides if len(sides) == 2 and is_short else None
 
@@ -116,25 +116,12 @@ def _write_transposing(b: Writer, loop: Loop, sides: dict[Expr, int]) -> None:
             start = Point(b).at(others, other)
             rows = [start.at([v], top + n).at([u], left + b.lane(wide)) for n in range(high)]
             columns = [start.at([u], left + n).at([v], top + b.lane(high)) for n in range(wide)]
-            _turn(loop, v, rows, columns)
+            turn(loop, v, rows, columns, _transposed)
 
 
-def _turn(loop: Loop, down: Expr, rows: list[Point], columns: list[Point]) -> None:
-    """Compute along the rows, but load and store along the columns what runs that way."""
-
-    def lane_of_each(values: list[Val], lane: int) -> Val:
-        picked = [x[lane] if isinstance(x, Lanes) else x for x in values]
-        return Lanes(picked) if len(picked) > 1 else picked[0]
-
-    for load in loop.find(terms.LOAD):
-        if index.stride(load.attr.offset, down) == 1 and not load.sources:
-            loaded = [column.value(load) for column in columns]
-            for n, row in enumerate(rows):
-                row.give(load, lane_of_each(loaded, n))
-    for store, values in [(store, [row.value(store.value) for row in rows]) for store in loop.stores]:
-        is_turned = index.stride(store.offset, down) == 1
-        for n, point in enumerate(columns if is_turned else rows):
-            point.write(store, lane_of_each(values, n) if is_turned else values[n])
+def _transposed(square: list[Val], length: int) -> list[Val]:
+    lines = [[x[lane] if isinstance(x, Lanes) else x for x in square] for lane in range(length)]
+    return [Lanes(line) if len(line) > 1 else line[0] for line in lines]
 
 
 def write_scatter(b: Writer, loop: Loop) -> None:

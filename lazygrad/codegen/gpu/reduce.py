@@ -71,13 +71,12 @@ class _Reduction:
         """A row into L2. The sums take too many registers for other blocks to hide the way from memory."""
         b = self.b
         row = Point(b).at(self.loop.outer, b.clamped(place, self.rows))
-        for buffer, offset, mask in (load.attr for load in self.loads if b.target.backend == "cuda"):
+        for buffer, offset, mask in (load.attr for load in self.loads if b.target.capability):
             each = 128 // buffer.dtype.itemsize
             for first in range(0, 0 if mask else index.high(self.width), each * self.team.size):
                 column = first + self.member * each
                 with b.when(b.holds((self.width - 1 - column,))):
-                    address = b.index(row.at(self.loop.inner, column).index(offset))
-                    b.ptx("prefetch", "prefetch.global.L2 [%0];", ir.Element(b.buffer(buffer), address))
+                    b.prefetch(buffer, row.at(self.loop.inner, column).index(offset))
 
     def variables(self, name: str, op: Op, term: Term, lanes: int) -> Val:
         start = self.b.const(identity(op, term.dtype), term.dtype)

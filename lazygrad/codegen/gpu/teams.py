@@ -10,7 +10,7 @@ from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.gpu.loops import block_size, choose_lanes
 from lazygrad.codegen.writer import Writer
-from lazygrad.graph.dtypes import DType
+from lazygrad.graph.dtypes import DType, float32, int32, int64
 from lazygrad.graph.index import Index, typical
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
@@ -105,7 +105,14 @@ def _across_warps(b: Writer, team: Team, thread: Index, values: list[tuple[Op, V
 
 
 def _exchanged(b: Writer, x: ir.Reg, distance: int) -> ir.Reg:
-    return b.here(ir.EXCHANGE, x, distance)
+    """It travels as int32s, which is all that some devices can exchange."""
+    if x.dtype.itemsize == 8:
+        bits = b.bitcast(x, int64)
+        low, high = (b.cast(_exchanged(b, b.cast(half, int32), distance), int64) for half in (bits, bits >> 32))
+        return b.bitcast(low & 0xFFFFFFFF | high << 32, x.dtype)
+    if x.dtype is float32 and b.target.backend != "cuda":
+        return b.bitcast(b.here(ir.EXCHANGE, b.bitcast(x, int32), distance), float32)
+    return b.cast(b.here(ir.EXCHANGE, x if x.dtype is float32 else b.cast(x, int32), distance), x.dtype)
 
 
 def _dtype(x: Val) -> DType:

@@ -13,7 +13,7 @@ import numpy as np
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.ir import Array, Reg
-from lazygrad.codegen.render.dialects import CUDA, Dialect
+from lazygrad.codegen.render.dialects import Dialect
 from lazygrad.codegen.render.text import half_bits
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
@@ -67,15 +67,16 @@ def _movable(body: Sequence[ir.Statement], uses: Counter[Reg]) -> set[Reg]:
     return movable
 
 
-def _definition(instruction: ir.Instruction) -> str:
+def _definition(instruction: ir.Instruction, dialect: Dialect) -> str:
     """The function for an instruction, from its parameters on."""
     parameters, outputs, inputs = [], [], []
     for mark, span in (("=", instruction.results), ("+", instruction.updated)):
         if span:
-            parameters.append(f"{CUDA.types[span.first.array.dtype]} *r")
+            parameters.append(f"{dialect.types[span.first.array.dtype]} *r")
             outputs += [f'"{mark}{_CONSTRAINTS[span.first.array.dtype]}"(r[{n}])' for n in range(span.length)]
     for name, x in zip("abcdefgh", instruction.args, strict=False):
-        parameters.append(f"{CUDA.types[x.dtype]} {name}" if isinstance(x, Reg) else f"const void *{name}")
+        kind = f"{dialect.types[x.dtype]} " if isinstance(x, Reg) else f"{dialect.spaces['global']}const void *"
+        parameters.append(kind + name)
         inputs.append(f'"{_CONSTRAINTS[x.dtype] if isinstance(x, Reg) else "l"}"({name})')
     text = [f'"{piece}"' for piece in textwrap.wrap(instruction.text, 110, drop_whitespace=False) or [""]]
     operands = f': {", ".join(outputs)} : {", ".join(inputs)} : "memory");'.replace("  ", " ").replace(": :", "::")
@@ -108,7 +109,7 @@ class _Printer:
         words = set(re.findall(r"\w+", code))
         helpers = [text for word, text in d.helpers.items() if word in words]
         for name, definitions in self.functions.items():
-            helpers += [f"__device__ __forceinline__ void {name}{n or ''}{x}" for n, x in enumerate(definitions)]
+            helpers += [f"{d.function} void {name}{n or ''}{x}" for n, x in enumerate(definitions)]
         return "\n".join([*(f"// {line}" for line in kernel.heading), *helpers, "", code])
 
     def parameter(self, x: Reg | Array) -> str:
@@ -203,7 +204,7 @@ class _Printer:
         return f"// {statement.text}"
 
     def instruction(self, instruction: ir.Instruction) -> str:
-        definition = _definition(instruction)
+        definition = _definition(instruction, self.dialect)
         namesakes = self.functions.setdefault(instruction.name, [])
         namesakes += [definition] * (definition not in namesakes)
         name = f"{instruction.name}{namesakes.index(definition) or ''}"
@@ -242,6 +243,8 @@ class _Printer:
                 return args[0]
             case Op.WHERE:
                 return _Text("{} ? {} : {}".format(*(x.within(1) for x in args)), _TERNARY)
+            case Op.CAST if dtype is dtypes.bfloat16:
+                return self.converted(_Text(f"to_bfloat16({listed})"), dtype)
             case Op.CAST if dtype.is_half or let.args[0].dtype.is_half:
                 return _Text(f"to_{dtype.name}({listed})" if dtype.is_half else f"from_float16({listed})")
             case Op.BITCAST if dtype.itemsize > 2:
@@ -257,16 +260,20 @@ class _Printer:
                 )
                 return _Text(d.pack.format(vector=self.type(let.result), parts=", ".join(x.text for x in parts)))
             case ir.ADDRESS:
-                return _Text(f"(int)__cvta_generic_to_shared({let.attr.name})", _UNARY)
+                return _Text(d.address.format(array=let.attr.name), _UNARY)
             case ir.UNIFORM:
                 return _Text(f"__shfl_sync(0xffffffff, {listed}, 0)")
             case ir.PAIR:
                 return _Text(f"pair_of_{let.attr.name}({listed})")
-            case Op.FAST_EXP2 | Op.FAST_RECIPROCAL | ir.FAST_TANH | ir.TF32:
+            case ir.TF32:
+                return _Text(d.bitcast.format(type="float", value=f"to_tf32({listed})"))
+            case Op.MAX | Op.MIN:
+                return _Text(f"nan_{op}({listed})")
+            case Op.FAST_EXP2 | Op.FAST_RECIPROCAL | ir.FAST_TANH:
                 return _Text(f"{op}({listed})")
             case ir.EXCHANGE:
-                return _Text(f"__shfl_xor_sync(0xffffffff, {listed}, {let.attr})")
-        name = {Op.ABS: "fabs", Op.REM: "fmod", Op.MAX: "nan_max", Op.MIN: "nan_min"}.get(Op(op), op)
+                return _Text(d.exchange.format(value=listed, mask=let.attr))
+        name = {Op.ABS: "fabs", Op.REM: "fmod"}.get(Op(op), op)
         return _Text(f"{name}{d.float_suffix * (dtype is dtypes.float32)}({listed})")
 
     def operator(self, let: ir.Let, args: list[_Text]) -> _Text:

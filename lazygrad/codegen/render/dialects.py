@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
+from lazygrad.graph.target import Target
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,42 @@ class Dialect:
     pack: str
     lane: str
     bitcast: str
+    function: str  # the qualifiers of a helper
+    address: str  # of an array in shared memory, for PTX
+    exchange: str
     helpers: dict[str, str]  # the definition of each word that needs one
 
 
 _COMMON = {dtypes.bool: "bool", dtypes.int16: "short", dtypes.int32: "int", dtypes.uint32: "uint"}
 _COMMON |= {dtypes.float32: "float", dtypes.float64: "double", dtypes.float16: "ushort", dtypes.bfloat16: "ushort"}
+
+
+def _one_instruction(name: str, signature: str, instruction: str) -> tuple[str, str]:
+    """A function of a and b. The signature has a letter for the result and for each argument, as `asm` has them."""
+    kinds = {"f": "float", "r": "int", "h": "unsigned short"}
+    result, arguments = signature[0], list(zip(signature[1:], "ab", strict=False))
+    parameters = ", ".join(f"{kinds[kind]} {x}" for kind, x in arguments)
+    inputs = ", ".join(f'"{kind}"({x})' for kind, x in arguments)
+    body = f'{kinds[result]} y; asm("{instruction};" : "={result}"(y) : {inputs}); return y;'
+    return name, f"{kinds[result]} {name}({parameters}) {{ {body} }}"
+
+
+_PTX = dict(
+    _one_instruction(*function)
+    for function in (
+        ("from_float16", "fh", "cvt.f32.f16 %0, %1"),
+        ("to_float16", "hf", "cvt.rn.f16.f32 %0, %1"),
+        ("to_bfloat16", "rf", "cvt.rn.bf16x2.f32 %0, 0f00000000, %1"),  # several times as fast as the one for one
+        ("to_tf32", "rf", "cvt.rna.tf32.f32 %0, %1"),
+        ("pair_of_bfloat16", "rff", "cvt.rn.bf16x2.f32 %0, %2, %1"),
+        ("pair_of_float16", "rff", "cvt.rn.f16x2.f32 %0, %2, %1"),
+        ("fast_exp2", "ff", "ex2.approx.ftz.f32 %0, %1"),
+        ("fast_reciprocal", "ff", "rcp.approx.ftz.f32 %0, %1"),
+        ("fast_tanh", "ff", "tanh.approx.f32 %0, %1"),
+        ("nan_max", "fff", "max.NaN.f32 %0, %1, %2"),
+        ("nan_min", "fff", "min.NaN.f32 %0, %1, %2"),
+    )
+)
 
 CUDA = Dialect(
     types=_COMMON
@@ -46,6 +78,9 @@ CUDA = Dialect(
     pack="{vector}{{{parts}}}",
     lane="{vector}.at[{lane}]",
     bitcast="bit_cast<{type}>({value})",
+    function="__device__ __forceinline__",
+    address="(int)__cvta_generic_to_shared({array})",
+    exchange="__shfl_xor_sync(0xffffffff, {value}, {mask})",
     helpers={
         "uchar": "typedef unsigned char uchar;",
         "ushort": "typedef unsigned short ushort;",
@@ -57,33 +92,7 @@ CUDA = Dialect(
         "TensorMap": "struct alignas(64) TensorMap { char opaque[128]; };",
         "bit_cast": "template <class To, class From> __device__ To bit_cast(From x) "
         "{ union { From from; To to; } both = {x}; return both.to; }",
-        "from_float16": "__device__ float from_float16(unsigned short x) "
-        '{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }',
-        "to_float16": "__device__ unsigned short to_float16(float x) "
-        '{ unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }',
-        # The instruction for two runs several times as fast as the one for a single number.
-        "to_bfloat16": "__device__ unsigned short to_bfloat16(float x) "
-        '{ unsigned y; asm("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;" : "=r"(y) : "f"(x)); return y; }',
-        **{
-            f"pair_of_{name}": f"__device__ int pair_of_{name}(float low, float high) "
-            f'{{ int y; asm("cvt.rn.{kind}x2.f32 %0, %2, %1;" : "=r"(y) : "f"(low), "f"(high)); return y; }}'
-            for name, kind in (("bfloat16", "bf16"), ("float16", "f16"))
-        },
-        **{
-            name: f'__device__ float {name}(float x) {{ asm("{instruction}.f32 %0, %0;" : "+f"(x)); return x; }}'
-            for name, instruction in (
-                ("fast_exp2", "ex2.approx.ftz"),
-                ("fast_reciprocal", "rcp.approx.ftz"),
-                ("fast_tanh", "tanh.approx"),
-            )
-        },
-        "to_tf32": "__device__ float to_tf32(float x) "
-        '{ int y; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x)); return __int_as_float(y); }',
-        **{
-            f"nan_{name}f": f"__device__ float nan_{name}f(float a, float b) "
-            f'{{ float y; asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }}'
-            for name in ("max", "min")
-        },
+        **{word: f"__device__ {text}" for word, text in _PTX.items()},
         "add_float32": "#define add_float32 atomicAdd",
         "add_float64": "#define add_float64 atomicAdd",
         "add_int32": "#define add_int32 atomicAdd",
@@ -116,6 +125,9 @@ OPENCL = Dialect(
     pack="({vector})({parts})",
     lane="{vector}.s{lane:x}",
     bitcast="as_{type}({value})",
+    function="static inline",
+    address="(int)(size_t){array}",
+    exchange="exchange({value}, {mask})",
     helpers={
         "double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
         "from_float16": "float from_float16(ushort x) { return vload_half(0, (half *)&x); }",
@@ -127,3 +139,21 @@ OPENCL = Dialect(
         "add_int64": _ATOMICS_64 + "#define add_int64 atom_add",
     },
 )
+
+_NVIDIA_HELPERS = {word: f"static inline {text}" for word, text in _PTX.items()} | {
+    "exchange": "static inline int exchange(int x, int mask) "
+    '{ asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(mask)); return x; }',
+    "add_float32": "static inline void add_float32(__global float *to, float x) "
+    '{ asm volatile("red.global.add.f32 [%0], %1;" :: "l"(to), "f"(x) : "memory"); }',
+}
+
+
+def dialect_for(target: Target) -> Dialect:
+    if target.backend == "cuda":
+        return CUDA
+    if target.capability:
+        return replace(OPENCL, helpers=OPENCL.helpers | _NVIDIA_HELPERS)
+    if target.warp:  # Intel's subgroups, the only ones whose size a kernel in OpenCL C 1.2 can fix
+        entry = OPENCL.entry.replace(" void", f" __attribute__((intel_reqd_sub_group_size({target.warp}))) void")
+        return replace(OPENCL, entry=entry, exchange="intel_sub_group_shuffle_xor({value}, {mask})")
+    return OPENCL

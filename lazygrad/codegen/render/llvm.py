@@ -136,6 +136,9 @@ class _Printer:
                     self.loop(statement)
                 case ir.If():
                     self.branch(statement)
+                case ir.Instruction("prefetch", _, [ir.Element(array, place)]):
+                    into_l2 = [("ptr", self.pointer(array, place)), ("i32", "0"), ("i32", "2"), ("i32", "1")]
+                    self.lines.append(f"  {self.call('void', 'llvm.prefetch.p0', into_l2)}")
                 case ir.Comment(text):
                     self.lines.append(f"  ; {text}")
 
@@ -169,6 +172,16 @@ class _Printer:
                 )
             case ir.SPLAT:
                 return self.splat(x, result.lanes)
+            case ir.DOT:
+                pairs = _vector("bfloat", 2 * result.lanes)
+                args = [(pairs, self.emit(f"bitcast {self.typed(y)} to {pairs}")) for y in let.args[:2]]
+                name, total = f"llvm.x86.avx512bf16.dpbf16ps.{32 * result.lanes}", let.args[2]
+                return self.emit(self.call(_type(result), name, [(_type(total), self.value(total)), *args]))
+            case ir.PACK:
+                vector = "poison"
+                for lane, part in enumerate(let.args):
+                    vector = self.emit(f"insertelement {_type(result)} {vector}, {self.typed(part)}, i32 {lane}")
+                return vector
             case ir.EXTRACT:
                 return self.emit(f"extractelement {self.typed(x)}, i32 {let.attr}")
             case ir.SHUFFLE:

@@ -177,8 +177,17 @@ def _is_gpu(device: Any) -> bool:
     return bool(device.type & cl.device_type.GPU)
 
 
+def _nvidia_capability(device: Any) -> int:
+    """0 for any other device, and for one too old for the PTX that kernels use."""
+    if "cl_nv_device_attribute_query" not in device.extensions.split():
+        return 0
+    capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
+    return capability if capability >= 75 else 0
+
+
 def _describe(device: Any) -> Target:
-    extensions = device.extensions.split()
+    extensions, capability = device.extensions.split(), _nvidia_capability(device)
+    has_subgroups = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= set(extensions)
     return Target(
         "opencl",
         cores=device.max_compute_units,
@@ -186,6 +195,8 @@ def _describe(device: Any) -> Target:
         max_arguments=min(Target.max_arguments, device.max_parameter_size // 8),
         max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         shared_bytes=device.local_mem_size,
+        warp=32 if capability else 16 if has_subgroups and device.platform.vendor.startswith("Intel") else 0,
+        capability=capability,
         atomics64="cl_khr_int64_base_atomics" in extensions,
         emulates_threads=device.type == cl.device_type.CPU,
     )

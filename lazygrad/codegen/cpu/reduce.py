@@ -1,0 +1,120 @@
+"""Reductions on a CPU. Vectors run along the rows if those are contiguous, and otherwise across them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from lazygrad.codegen.arithmetic import compute
+from lazygrad.codegen.cpu.loops import choose_lanes, nest, task_points, tasks
+from lazygrad.codegen.ir import Array, Reg
+from lazygrad.codegen.point import Point, Sweep, sweeps
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import index
+from lazygrad.graph.build import identity
+from lazygrad.graph.index import Expr, ceildiv
+from lazygrad.graph.ops import TRANSCENDENTAL, Op
+from lazygrad.schedule import terms
+from lazygrad.schedule.loop import Loop, Store, count, runs_along_rows
+from lazygrad.schedule.terms import Term
+
+MAX_KEPT = 1 << 17  # elements of a row whose dear terms are kept between sweeps
+MAX_KEPT_TERMS = 2
+
+
+def write_reduce(b: Writer, loop: Loop) -> None:
+    if loop.is_partial:
+        return _write_down_columns(b, loop)
+    passes, per_row = sweeps(loop)
+    registers = 4 if len(loop.terms) < 16 else 2  # independent sums hide the latency of an addition
+    column_sums = [store for store in loop.stores if store.value.op == terms.COLUMN_SUM]
+    along = runs_along_rows(loop) or not loop.outer or bool(column_sums)
+    inner, outer = (choose_lanes(b, loop.inner, registers), 1) if along else (1, choose_lanes(b, loop.outer, registers))
+    kept = _Kept(b, loop, passes if along else [])
+    rows = (
+        _share(b, loop, column_sums, loop.outer, loop.inner)
+        if column_sums
+        else tasks(b, loop.outer, outer, task_points(loop))
+    )
+    for row in rows:
+        for sweep in passes:
+            _sweep(row, loop, sweep, inner, max(inner, outer), kept)
+        row.store(per_row)
+
+
+def _share(
+    b: Writer, loop: Loop, sums: Sequence[Store], rows: Sequence[Expr], columns: Sequence[Expr]
+) -> Iterator[Point]:
+    """A task for each part. It clears its partial sums, and goes through its share of the rows."""
+    assert loop.part
+    part, each = b.launch(loop.parts)[0], ceildiv(count(rows), loop.parts)
+    start = Point(b, {loop.part: part})
+    for point in nest(start, columns, choose_lanes(b, columns, 1)):
+        for store in sums:
+            point.write(store, b.const(identity(store.value.attr or Op.ADD, store.value.dtype), store.value.dtype))
+    with b.loop("row", each, index.minimum(count(rows) - part * each, each)) as row:
+        yield start.at(rows, b.guarded(part * each + row, count(rows)))
+
+
+def _store(point: Point, stores: Sequence[Store]) -> None:
+    """A partial sum grows where it lies, in cache."""
+    for total in (store for store in stores if store.value.op in (Op.REDUCE, terms.COLUMN_SUM)):
+        term = total.value
+        if term not in point.given:
+            so_far = point.load(total.buffer, total.offset)
+            point.give(
+                term, compute(point.writer, term.attr or Op.ADD, (so_far, point.value(term.args[0])), term.dtype)
+            )
+    point.store(stores)
+
+
+def _write_down_columns(b: Writer, loop: Loop) -> None:
+    """Memory is read in order, a row at a time."""
+    sums = [store for store in loop.stores if loop.part in index.variables(store.offset)]
+    for row in _share(b, loop, sums, loop.inner, loop.outer):
+        for point in nest(row, loop.outer, choose_lanes(b, loop.outer, 2 if len(loop.terms) < 32 else 1)):
+            _store(point, loop.stores)
+
+
+class _Kept:
+    """A transcendental function that two sweeps need, such as a softmax's exponential, is computed once."""
+
+    def __init__(self, b: Writer, loop: Loop, passes: list[Sweep]) -> None:
+        self.loop, width, reductions = loop, index.high(count(loop.inner)), set(loop.find(Op.REDUCE))
+        roots = ([*(x.args[0] for x in sweep.reductions), *(x.value for x in sweep.stores)] for sweep in passes)
+        self.needs = [(sweep, set(terms.walk(x, reductions))) for sweep, x in zip(passes, roots, strict=True)]
+        dear = (x for x in loop.find(*TRANSCENDENTAL) if not terms.variables([x]).isdisjoint(loop.inner))
+        twice = [x for x in dear if sum(x in needed for _, needed in self.needs) > 1 and width <= MAX_KEPT]
+        self.arrays: dict[Term, Array] = {
+            x: b.array("row", x.dtype, "scratch", width + 64) for x in twice[-MAX_KEPT_TERMS:]
+        }
+
+    def exchange(self, point: Point, sweep: Sweep, lanes: int) -> None:
+        b = point.writer
+        for term, array in self.arrays.items():
+            users = [x for x, needed in self.needs if term in needed]
+            place = point.index(index.flatten(self.loop.inner, [x.extent for x in self.loop.inner]))
+            if sweep is users[0]:
+                b.store(array, place, b.splat(point.value(term), lanes))
+            elif any(sweep is x for x in users):
+                point.give(term, b.load(array, place))
+
+
+def _sweep(row: Point, loop: Loop, sweep: Sweep, inner_lanes: int, lanes: int, kept: _Kept) -> None:
+    b = row.writer
+    totals = {x: b.variable("total", b.const(identity(x.attr, x.dtype), x.dtype, lanes)) for x in sweep.reductions}
+    for point in nest(row, loop.inner, inner_lanes):
+        kept.exchange(point, sweep, lanes)
+        for term, total in totals.items():
+            inside = b.holds(point.mask[len(row.mask) :])
+            value = b.select(inside, point.value(term.args[0]), identity(term.attr, term.dtype))
+            b.assign(total, compute(b, term.attr, (b.read(total), value), term.dtype))
+        _store(point, sweep.stores)
+    for term, total in totals.items():
+        row.give(term, _across_lanes(b, term.attr, b.read(total)) if inner_lanes > 1 else b.read(total))
+
+
+def _across_lanes(b: Writer, combine: str, x: Reg) -> Reg:
+    while x.lanes > 1:
+        halves = [b.shuffle(x, x, range(start, start + x.lanes // 2)) for start in (0, x.lanes // 2)]
+        x = compute(b, combine, halves, x.dtype)
+    return x

@@ -1,0 +1,29 @@
+"""Small programs for a simulated GPU. This imports no PyTorch, so a process of its own starts quickly."""
+
+import numpy as np
+
+import lazygrad
+
+F = lazygrad.nn.functional
+
+
+def with_gradients(output, *operands):
+    return output, *lazygrad.autograd.grad(output, operands, output.detach())
+
+
+def templates(device, dtype):
+    """Pending results that take each of a GPU's templates, on sizes that do not fill their tiles."""
+
+    def make(*shape):
+        return lazygrad.tensor(
+            np.random.default_rng(0).standard_normal(shape), dtype=dtype, device=device
+        ).requires_grad_()
+
+    q, x, w, rows, weight = make(70, 6), make(2, 8, 5, 6), make(9, 8, 3, 2), make(1100, 64), make(64)
+    return {
+        "product": ((make(37, 21) @ make(45, 21).T).relu(), make(2100, 5).T @ make(2100, 7)),
+        "attention": with_gradients(F.scaled_dot_product_attention(q, q[:21], q[:21], is_causal=True), q),
+        "convolution": with_gradients(F.conv2d(x, w, stride=(2, 1), padding=1), x, w),
+        "rows": (make(3, 700).softmax(1), make(600, 9).amax(0), make(44, 52).T.contiguous()),
+        "norm": with_gradients(F.layer_norm(rows, (64,), weight), rows, weight),
+    }

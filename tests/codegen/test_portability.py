@@ -1,0 +1,85 @@
+"""Schedules for devices that are not at hand: their source compiles, and a simulator finds no race in them."""
+
+import dataclasses
+import shutil
+import subprocess
+
+import pytest
+from codegen.templates import templates
+from oracle import compare, noise
+from runtime.handwritten import run_python
+
+import lazygrad
+from lazygrad.codegen.cpu import registers
+from lazygrad.engine import inspect
+from lazygrad.graph import dtypes
+from lazygrad.graph.ops import Op
+from lazygrad.graph.target import OPENCL_GPU
+from lazygrad.runtime.backends import open_device
+
+GPUS = {
+    "amd": (OPENCL_GPU, ["-target", "amdgcn-amd-amdhsa", "-mcpu=gfx90a", "-nogpulib"]),
+    "nvidia": (
+        dataclasses.replace(OPENCL_GPU, warp=32, capability=80, shared_bytes=48 << 10),
+        ["-target", "nvptx64-nvidia-nvcl", "-march=sm_80", "-Dasm=__asm__"],
+    ),
+}
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
+@pytest.mark.parametrize("gpu", GPUS)
+def test_opencl_source_compiles_with_clang(monkeypatch, gpu):
+    target, options = GPUS[gpu]
+    monkeypatch.setattr(inspect, "target_for", lambda _: target)
+    results = [x for group in templates("cpu", lazygrad.bfloat16).values() for x in group]
+    sources = [kernel.source for kernel in lazygrad.kernels(*results, backend="opencl")]
+    assert any("mma.sync" in source for source in sources) == (gpu == "nvidia")
+    for source in sources:
+        command = ["clang", "-x", "cl", "-cl-std=CL1.2", *options, "-w", "-O1", "-S", "-o", "-", "-"]
+        done = subprocess.run(command, input=source, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
+@pytest.mark.parametrize("name", ["product", "attention", "convolution", "rows", "norm"])
+def test_templates_are_clean_under_oclgrind(tmp_path, name):
+    code = f"""
+        import dataclasses, lazygrad
+        from codegen.templates import templates
+        from lazygrad.runtime.backends import open_device
+        device = open_device("opencl")
+        device.target = dataclasses.replace(device.target, emulates_threads=False, cores=8)
+        found, expected = (lazygrad.realize(*templates(x, lazygrad.float32)["{name}"]) for x in ("opencl", "cpu"))
+        print(device.description, all(lazygrad.allclose(x.cpu(), y, 1e-3, 1e-3) for x, y in zip(found, expected)))
+    """
+    log = tmp_path / "log"
+    assert run_python(code, ["oclgrind", "--data-races", "--log", str(log)]) == "Oclgrind Simulator True"
+    assert log.read_text() == ""
+
+
+@pytest.mark.parametrize("orders", ["nn", "nt", "tn"])
+def test_bfloat16_is_multiplied_in_pairs(monkeypatch, orders):
+    """A CPU without the instruction takes the pairs apart again, which still checks how they were packed."""
+    cpu, calls = open_device("cpu"), []
+
+    def in_software(b, scalar, vector, total):
+        calls.append(vector.dtype)
+        for x, y in ((scalar << 16, vector << 16), (scalar & -65536, vector & -65536)):
+            total = b.op(Op.FMA, b.bitcast(x, dtypes.float32), b.bitcast(y, dtypes.float32), total)
+        return total
+
+    if emulated := "avx512bf16" not in cpu.target.features:
+        monkeypatch.setattr(
+            cpu, "target", dataclasses.replace(cpu.target, features=cpu.target.features | {"avx512bf16"})
+        )
+        monkeypatch.setattr(registers, "_multiply_add", in_software)
+
+    def program(T, device):
+        shapes = (67, 803)[:: -1 if orders[0] == "t" else 1], (803, 45)[:: -1 if orders[1] == "t" else 1]
+        a, b = (noise(T, device, *shape, seed=shape[0], dtype="bfloat16") for shape in shapes)
+        if T is lazygrad:
+            T.realize(a, b)
+        return (a.T if orders[0] == "t" else a) @ (b.T if orders[1] == "t" else b)
+
+    compare(program)
+    assert set(calls) == ({dtypes.int32} if emulated else set())
