@@ -29,7 +29,8 @@ class LLVMCompiler(Compiler):
     def __init__(self, target: Target) -> None:
         self._jit = _jit()
         # What is absent is named too: a virtual machine can hide extensions that its CPU's name implies.
-        names = sorted({*llvm.get_host_cpu_features(), *target.features})
+        known = llvm.get_host_cpu_features() if target.triple == llvm.get_process_triple() else ()
+        names = sorted({*known, *target.features})
         features = ",".join(("+" if name in target.features else "-") + name for name in names)
         self._machine = llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features, **_OPTIONS)
         self._triple = target.triple
