@@ -264,9 +264,18 @@ class Writer(Builder):
             parts = value if isinstance(value, Lanes) else [value] * width
             piece = 1 if atomic_add else self._piece(array, offset, varying, width)
             for lane in range(0, width, piece):
-                packed = self.let(ir.PACK, parts[lane : lane + piece], array.dtype, piece) if piece > 1 else parts[lane]
+                packed = self._packed(parts[lane : lane + piece])
                 with self.when(self.holds(tuple(self.at_lane(x, lane) for x in varying))):
                     self.add(ir.Store(array, self.index(self.at_lane(offset, lane)), packed, None, atomic_add))
+
+    def _packed(self, parts: Sequence[Reg]) -> Reg:
+        """The vector that they were taken from, if that is all they are."""
+        lets = [x.definition for x in parts]
+        if all(x and x.op == ir.EXTRACT and x.attr == n for n, x in enumerate(lets)):
+            whole = {x.args[0] for x in lets if x}
+            if len(whole) == 1 and (vector := whole.pop()).lanes == len(parts):
+                return vector
+        return self.let(ir.PACK, parts, parts[0].dtype, len(parts)) if len(parts) > 1 else parts[0]
 
     def span(self, array: Array, first: Index, count: int) -> ir.Span:
         return ir.Span(ir.Element(array, self.index(first)), count)

@@ -33,8 +33,6 @@ _CALLS = {
 # PyTorch does not say which of several equal elements these pick, and narrow types have many.
 _ANY_TIED_INDEX = {"kthvalue", "median", "mode", "topk"}
 _TOLERANCES = {torch.bfloat16: (1.6e-2, 4e-3), torch.float16: (2e-3, 1e-3)}
-# Attention's gradient is a small difference of large products, whose rounding shows where one key has all the weight.
-_GRADIENT_SLACK = {"nn.functional.scaled_dot_product_attention": 10}
 
 
 @functools.cache
@@ -122,7 +120,7 @@ def _flat(results):
     return [y for part in results for y in _flat(part)] if isinstance(results, list | tuple) else [results]
 
 
-def _assert_close(got, want, where, elementwise, slack=1):
+def _assert_close(got, want, where, elementwise):
     """The error of a sum goes with its terms and not with itself, so the largest result sets the scale."""
     assert len(got) == len(want), f"{where}: {len(got)} results, but PyTorch gives {len(want)}"
     lazygrad.realize(*(x for x in got if isinstance(x, lazygrad.Tensor)))
@@ -130,7 +128,7 @@ def _assert_close(got, want, where, elementwise, slack=1):
         rtol, atol = _TOLERANCES.get(getattr(b, "dtype", None), (1e-4, 1e-5))
         if not elementwise and isinstance(b, torch.Tensor) and b.is_floating_point() and b.numel():
             atol *= max(1.0, b.detach().nan_to_num(0, 0, 0).abs().max().item())
-        assert_same(a, b, rtol, atol * slack, f"{where} {i}")
+        assert_same(a, b, rtol, atol, f"{where} {i}")
 
 
 def check(name, sample, dtype, device, elementwise):
@@ -151,4 +149,4 @@ def check(name, sample, dtype, device, elementwise):
     if tracked and theirs.leaves:
         gradients = ours.gradients([got[i] for i in tracked])
         expected = theirs.gradients([want[i] for i in tracked])
-        _assert_close(gradients, expected, "gradient", elementwise, _GRADIENT_SLACK.get(name, 1))
+        _assert_close(gradients, expected, "gradient", elementwise)

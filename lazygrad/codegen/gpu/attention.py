@@ -148,13 +148,17 @@ class _InThreeParts(_OnTensorCores):
         b = self.b
         whole = [x if x.dtype is self.dtype else b.bitcast(x, self.dtype) for x in numbers]
         high = [b.op(ir.TF32, x) for x in whole]
-        low = [x - y for x, y in zip(whole, high, strict=True)]
+        low = [b.op(ir.TF32, x - y) for x, y in zip(whole, high, strict=True)]
         return [b.bitcast(x, dtypes.int32) for x in high], [b.bitcast(x, dtypes.int32) for x in low]
 
-    def multiply(self, left: tuple[list[ir.Reg], list[ir.Reg]], right: list[ir.Reg], sums: ir.Span) -> None:
-        high, low = self.parts(right)
+    def multiply(
+        self, left: tuple[list[ir.Reg], list[ir.Reg]], right: list[ir.Reg], sums: ir.Array, first: Index
+    ) -> None:
+        """Tensor cores round toward zero, which a long sum would show. So ordinary additions keep the total."""
+        b, (high, low), piece = self.b, self.parts(right), zeros(self.b, self.dtype, 4, "piece")
         for x, y in ((left[1], high), (left[0], low), (left[0], high)):
-            warps.multiply(self.b, self.dtype, x, y, sums)
+            warps.multiply(b, self.dtype, x, y, b.span(piece, 0, 4))
+        b.store(sums, first + b.lane(4), b.op(Op.ADD, b.load(sums, first + b.lane(4)), b.load(piece, b.lane(4))))
 
     def score(self, rows: Rows, scores: ir.Array, own: Operand, other: Operand) -> None:
         b = self.b
@@ -164,23 +168,16 @@ class _InThreeParts(_OnTensorCores):
             with b.loop("j", self.keys // 16, unrolled=True) as j:
                 self.hold(self.right, other, j * 16, k * 8, "beside")
                 for half in range(2):
-                    self.multiply(
-                        left, warps.registers(b, self.right, half * 2, 2), b.span(scores, j * 8 + half * 4, 4)
-                    )
+                    self.multiply(left, warps.registers(b, self.right, half * 2, 2), scores, j * 8 + half * 4)
 
     def mix(self, rows: Rows, sums: ir.Array, weights: ir.Array, values: Operand) -> None:
         """A thread's two neighbouring keys stand in for the two, 4 apart, that the instruction expects of it."""
         b, member, pitch = self.b, self.thread % 32, self.pitch(values)
         lefts = [self.parts([b.load(weights, k * 4 + n) for n in (0, 2, 1, 3)]) for k in range(self.keys // 8)]
         with b.loop("j", _depth(values) // 8, unrolled=True) as j:
-            tile = zeros(b, self.dtype, 4, "tile_sums")  # tensor cores round toward zero, which a long sum would show
             for k, left in enumerate(lefts):
                 first = (k * 8 + member % 4 * 2) * pitch + j * 8 + member // 4
-                self.multiply(
-                    left, [b.load(self.tiles[values], first + n * pitch) for n in range(2)], b.span(tile, 0, 4)
-                )
-            slots = j * 4 + b.lane(4)
-            b.store(sums, slots, b.op(Op.ADD, b.load(sums, slots), b.load(tile, b.lane(4))))
+                self.multiply(left, [b.load(self.tiles[values], first + n * pitch) for n in range(2)], sums, j * 4)
 
 
 class _Plain(_Template):

@@ -1,10 +1,12 @@
 """A matrix product on the tensor cores of sm_80 and later (mma.sync), in half precision or TF32, for any operands.
 
-Threads fetch through the load hooks, so this also serves unaligned rows on Hopper. A tile lies in shared memory
+Threads copy aligned runs, and fetch anything else through the load hooks. A tile lies in shared memory
 the way that it does in global memory, and is transposed on its way to the registers where that is needed.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.builder import Val
@@ -19,19 +21,23 @@ from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.operands import Operand
 from lazygrad.schedule.tiling import Tiling
 
+MAX_STAGES = 4  # if two blocks still fit on a multiprocessor
+
 
 class _Side(Tiles):
-    def __init__(self, batch: Point, operand: Operand, name: str, start: Index, size: tuple[int, int, int]) -> None:
-        (extent, self.own, depth), b, dtype = size, batch.writer, operand.term.dtype
+    def __init__(self, batch: Point, operand: Operand, name: str, start: Index, size: tuple[int, ...]) -> None:
+        (extent, self.own, depth, self.stages), b, dtype = size, batch.writer, operand.term.dtype
         super().__init__(batch, operand, dtype, start, extent, depth, 16 // dtype.itemsize)
         # Rows are padded, so that those of one fragment fall in different banks.
         self.shape = (extent, depth + self.lanes) if self.along_sum else (depth, extent + 8)
-        self.shared = b.array(f"tile_{name}", dtype, "shared", 2 * self.shape[0] * self.shape[1])
+        self.shared = b.array(f"tile_{name}", dtype, "shared", self.stages * self.shape[0] * self.shape[1])
         self.address = b.shared_address(self.shared)
         self.fragments = b.array(name, dtypes.int32, "private", self.own // 4)
 
     def slot(self, step: Index, free: Index, k: Index) -> Index:
-        return index.flatten((step % 2, *((free, k) if self.along_sum else (k, free))), (2, *self.shape))
+        return index.flatten(
+            (step % self.stages, *((free, k) if self.along_sum else (k, free))), (self.stages, *self.shape)
+        )
 
     def rounded(self, value: Val) -> Val:
         b = self.batch.writer
@@ -59,6 +65,29 @@ class _Side(Tiles):
                 b.store(self.fragments, i * 4 + square, b.bitcast(value, dtypes.int32))
 
 
+def _sum_over_copies(product: Product, thread: Index, sides: Sequence[_Side]) -> Iterator[Index]:
+    """As `sum_over_tiles`, with asynchronous copies that go straight to shared memory, several steps ahead."""
+    batch, depth, ahead = sides[0].batch, sides[0].depth, sides[0].stages - 1
+    b, steps, first = batch.writer, product.steps(depth), product.first_step(batch, depth)
+
+    def request(step: Index) -> None:
+        with b.when(b.holds((steps - 1 - step,))):
+            front = (first + b.guarded(step, steps)) * depth
+            for side in sides:
+                for free, k in ([b.at_lane(x, 0) for x in place] for place in side.share(thread)):
+                    address = side.address + side.slot(step, free, k) * side.dtype.itemsize
+                    warps.copy_run(batch, side.operand, side.start + free, front + k, address)
+        b.ptx("commit_copies", "cp.async.commit_group;")
+
+    with b.loop("early", ahead) as early:
+        request(early)
+    with b.loop("step", steps) as step:
+        b.ptx("wait_for_copies", f"cp.async.wait_group {ahead - 1};")
+        b.barrier()
+        request(step + ahead)
+        yield step
+
+
 def write_gemm(b: Writer, loop: Loop, t: Tiling) -> None:
     product = Product(loop)
     grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
@@ -67,11 +96,14 @@ def write_gemm(b: Writer, loop: Loop, t: Tiling) -> None:
     which, down, across = index.unflatten(block, grid)
     y, x, member = index.unflatten(thread, (*t.owners, 32))
     batch = Point(b).at(product.batch, which)
-    first = _Side(batch, product.a, "a", down * t.rows, (t.rows, t.own_rows, t.depth))
-    second = _Side(batch, product.b, "b", across * t.columns, (t.columns, t.own_columns, t.depth))
+    copies = all(x.term.dtype.is_half and x.is_in_runs for x in (product.a, product.b))
+    stage_bytes = 2 * (t.rows + t.columns) * (t.depth + 8)
+    stages = max(min(b.target.shared_bytes // 2 // stage_bytes, MAX_STAGES), 2) if copies else 2
+    first = _Side(batch, product.a, "a", down * t.rows, (t.rows, t.own_rows, t.depth, stages))
+    second = _Side(batch, product.b, "b", across * t.columns, (t.columns, t.own_columns, t.depth, stages))
     pieces, slice_depth = (t.own_rows // 16, t.own_columns // 8), 2 * first.lanes
     sums = zeros(b, product.dtype, 4 * pieces[0] * pieces[1])
-    for step in sum_over_tiles(product, thread, (first, second)):
+    for step in (_sum_over_copies if copies else sum_over_tiles)(product, thread, (first, second)):
         with b.loop("k", t.depth // slice_depth, unrolled=True) as k:
             first.hold(step, y * t.own_rows, k * slice_depth, member, free_first=True)
             second.hold(step, x * t.own_columns, k * slice_depth, member, free_first=False)

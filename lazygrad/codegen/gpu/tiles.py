@@ -35,20 +35,25 @@ class Tiles(ABC):
     def rounded(self, value: Val) -> Val:
         return value
 
-    def fetch(self, thread: Index, step: Index, front: Index) -> Iterator[tuple[Tiles, Index, Val]]:
-        """This thread's share of the tile that starts at `front` of the summed axis, and where each part goes."""
+    def share(self, thread: Index) -> Iterator[tuple[Index, Index]]:
+        """This thread's vectors in a tile: where each lies along the free axis, and along the summed one."""
         b = self.batch.writer
         threads = b.launch_size[1]
         each = self.extent * self.depth // threads
         lanes = min(each, self.lanes)
         for turn in range(each // lanes):
             item = (turn * threads + thread) * lanes + b.lane(lanes)
-            if self.along_sum:
-                free, k = index.unflatten(item, (self.extent, self.depth))
-            else:
-                k, free = index.unflatten(item, (self.depth, self.extent))
-            value = fetch(self.operand, self.batch, self.start + free, front + k, self.dtype)
-            yield self, self.slot(step, free, k), value
+            line, along = index.unflatten(item, (self.extent, self.depth)[:: 1 if self.along_sum else -1])
+            yield (line, along) if self.along_sum else (along, line)
+
+    def fetch(self, thread: Index, step: Index, front: Index) -> Iterator[tuple[Tiles, Index, Val]]:
+        """This thread's share of the tile that starts at `front` of the summed axis, and where each part goes."""
+        for free, k in self.share(thread):
+            yield (
+                self,
+                self.slot(step, free, k),
+                fetch(self.operand, self.batch, self.start + free, front + k, self.dtype),
+            )
 
 
 def sum_over_tiles(product: Product, thread: Index, sides: Sequence[Tiles]) -> Iterator[Index]:

@@ -10,12 +10,29 @@ from collections.abc import Sequence
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.builder import Val
+from lazygrad.codegen.point import Point
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index
+from lazygrad.graph.ops import Op
+from lazygrad.schedule.loop import count
+from lazygrad.schedule.operands import Operand
 
 KINDS = {dtypes.bfloat16: "bf16", dtypes.float16: "f16", dtypes.float32: "tf32"}
+
+
+def copy_run(batch: Point, operand: Operand, free: Index, summed: Index, address: Index) -> None:
+    """Start 16 bytes of an operand that `is_in_runs` on their way to shared memory, or zeros if they lie outside."""
+    b, access = batch.writer, operand.padded_access
+    assert access
+    unit = 1 if operand.along_sum else 16 // operand.term.dtype.itemsize
+    free = b.clamped(free // unit, count(operand.free) // unit) * unit  # past the end of this axis, anything will do
+    point = batch.at(operand.free, free).at(operand.summed, summed)
+    inside = b.holds((*map(point.index, access.mask), count(operand.summed) - 1 - summed))
+    source = ir.Element(b.buffer(access.buffer), b.index(point.index(access.offset)))
+    nbytes = 16 if inside is None else b.op(Op.WHERE, inside, 16, 0, dtype=dtypes.int32)
+    b.ptx("copy_run", "cp.async.cg.shared.global [%0], [%1], 16, %2;", address, source, nbytes)
 
 
 def load_matrices(b: Writer, fragments: ir.Array, first: Index, address: Index, transposed: bool) -> None:

@@ -255,7 +255,9 @@ class _Printer:
                 return _Text(d.lane.format(vector=args[0].within(_ATOM), lane=let.attr))
             case ir.PACK:
                 parts = (
-                    x if dtype.itemsize > 2 or y.definition is None else self.converted(x, dtype)
+                    x
+                    if dtype.itemsize > 2 or y.definition is None or y.definition.op is Op.CAST
+                    else self.converted(x, dtype)
                     for x, y in zip(args, let.args, strict=True)
                 )
                 return _Text(d.pack.format(vector=self.type(let.result), parts=", ".join(x.text for x in parts)))

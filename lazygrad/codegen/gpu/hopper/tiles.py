@@ -11,13 +11,12 @@ from dataclasses import dataclass
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.gpu.hopper.pipeline import GROUP
-from lazygrad.codegen.gpu.warps import KINDS
+from lazygrad.codegen.gpu.warps import KINDS, copy_run
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index
-from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import count
 from lazygrad.schedule.operands import Operand
 
@@ -90,22 +89,13 @@ class Tile:
 
     def gather(self, batch: Point, to: Index, free: Index, summed: Index, thread: Index) -> None:
         """By the threads of a warpgroup, each of which asks for runs that it finds through the operand's index."""
-        b, operand, access = batch.writer, self.operand, self.operand.padded_access
-        assert access
-        run, line = thread % RUNS, thread // RUNS
+        b, run, line = batch.writer, thread % RUNS, thread // RUNS
         slot = to + line * LINE_BYTES + b.name(b.index(run) ^ b.index(line % RUNS), RUNS) * 16
         for box in range(self.boxes):
             for below in range(0, self.lines, GROUP // RUNS):
                 along, across = box * self.line + run * self.run, line + below
                 i, k = (free + across, summed + along) if self.along_sum else (free + along, summed + across)
-                unit = 1 if self.along_sum else self.run  # past the end of the free axis, anything will do
-                i = b.clamped(i // unit, count(operand.free) // unit) * unit
-                point = batch.at(operand.free, i).at(operand.summed, k)
-                inside = b.holds((*map(point.index, access.mask), count(operand.summed) - 1 - k))
-                source = ir.Element(b.buffer(access.buffer), b.index(point.index(access.offset)))
-                nbytes = 16 if inside is None else b.op(Op.WHERE, inside, 16, 0, dtype=dtypes.int32)
-                start = slot + (box * self.lines + below) * LINE_BYTES
-                b.ptx("copy_run", "cp.async.cg.shared.global [%0], [%1], 16, %2;", start, source, nbytes)
+                copy_run(batch, self.operand, i, k, slot + (box * self.lines + below) * LINE_BYTES)
 
     def descriptor(self, b: Writer, start: Index, line: Index, along: Index, transposed: bool) -> ir.Reg:
         """For 32 bytes of a product's sum, from that place on. If `transposed`, the sum runs across the lines."""
