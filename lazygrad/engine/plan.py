@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.generate import Generated, generate
@@ -43,6 +44,9 @@ class Plan:
         report.dump(graph, self.schedule, self.kernels, device.target)
         self.programs = device.build([launch.Source(kernel.name, kernel.source) for kernel in self.kernels])
         self.lifetimes = self.schedule.lifetimes()
+        inputs = set(self.schedule.inputs)
+        harmless = (inputs.isdisjoint(map(self.schedule.home, loop.writes)) for loop in self.schedule.loops)
+        self.undoable = list(accumulate(harmless, min))
         counters.plans_built += 1
 
 
@@ -64,12 +68,13 @@ class BoundPlan:
         # Words are picked from the call's numbers, followed by the graph's constants and the sizes.
         self._rest = [*constants, *sizes.values()]
         self._words: dict[ir.Number, int] = {}
-        self.launches = [self._launch(*x) for x in zip(plan.kernels, plan.programs, scheduled.loops, strict=True)]
+        parts = zip(plan.kernels, plan.programs, scheduled.loops, plan.undoable, strict=True)
+        self.launches = [self._launch(*x) for x in parts]
         self._pick_words = picker([word.position for word in self._words])
         self._pack = struct.Struct("<" + "".join(_FORMATS[word.dtype] for word in self._words)).pack
         self.executable = plan.device.prepare(self.launches) if self.launches else None
 
-    def _launch(self, kernel: Generated, program: object, loop: Loop) -> launch.Launch:
+    def _launch(self, kernel: Generated, program: object, loop: Loop, undoable: bool) -> launch.Launch:
         blocks, arguments = evaluate(kernel.blocks, self.sizes), tuple(map(self._argument, kernel.arguments))
         if blocks > MAX_BLOCKS:
             raise RuntimeError(f"{kernel.name} needs {blocks} blocks, and a launch takes at most {MAX_BLOCKS}")
@@ -77,7 +82,7 @@ class BoundPlan:
         unwritten = set(map(home, loop.reads)).difference(map(home, loop.writes))
         buffers = [x.buffer if isinstance(x, ir.TiledView) else x for x in kernel.arguments]
         only_read = frozenset(n for n, x in enumerate(buffers) if isinstance(x, terms.Buffer) and x in unwritten)
-        return launch.Launch(program, blocks, kernel.threads, kernel.shared_bytes, arguments, only_read)
+        return launch.Launch(program, blocks, kernel.threads, kernel.shared_bytes, arguments, only_read, undoable)
 
     def _place(self, buffer: terms.Buffer) -> tuple[int, int]:
         if buffer in self._slots:

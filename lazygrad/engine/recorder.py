@@ -16,6 +16,7 @@ from lazygrad.engine.plan_cache import PlanCache
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.process import interrupt
 from lazygrad.settings import settings
 
 # Past either limit, pending work runs when the outermost module call ends. Past twice the limit it runs at once.
@@ -108,6 +109,8 @@ def run(job: work.Work, device: str) -> None:
     for value in job.passed_over:
         value.passed_over = True
     thread.tape.new_bytes += bound.output_bytes
+    if interrupt.held:
+        interrupt.deliver()
 
 
 def _still_pending(references: list[ref[Lazy]]) -> list[ref[Lazy]]:

@@ -72,3 +72,4 @@ class Launch:
     shared_bytes: int  # CUDA's dynamic shared memory
     arguments: tuple[Argument, ...]
     only_read: frozenset[int] = frozenset()  # the positions of the arguments that it is sure not to write through
+    undoable: bool = False  # the plan has overwritten none of its inputs by the end of it, and so can be abandoned

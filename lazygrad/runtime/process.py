@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import inspect
 import math
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Iterator
@@ -32,6 +34,25 @@ class ForkGuard:
 
     def _note_fork(self) -> None:
         self.forked = self.started
+
+
+class _Interrupt:
+    """A Ctrl-C that came during a CPU plan, and waits until the tensors have the plan's results.
+
+    Raised any earlier, it would leave work pending that has already overwritten its inputs.
+    """
+
+    def __init__(self) -> None:
+        self.held = False
+
+    def deliver(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self.held = False
+            if callable(handler := signal.getsignal(signal.SIGINT)):
+                handler(signal.SIGINT, inspect.currentframe())
+
+
+interrupt = _Interrupt()
 
 
 def fork_safe_lock() -> threading.RLock:

@@ -41,11 +41,12 @@ class LLVMExecutable(Executable):
         ]
         self._launches = np.array(rows, np.uint64)
         self._address = self._launches.ctypes.data
+        self._undoable = sum(launch.undoable for launch in launches)
 
     def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
         with self._threads.lock:
             self._arguments.fill(buffers, words)
-            self._threads.run(self._address, len(self._programs))
+            self._threads.run(self._address, len(self._programs), self._undoable)
 
 
 class LLVMDevice(Device):

@@ -20,6 +20,14 @@
 @mutex = internal global [128 x i8] zeroinitializer, align 128
 @wakeup = internal global [128 x i8] zeroinitializer, align 128
 
+; Only the caller uses these.
+@python = internal global ptr null, align 128  ; its thread state, while it is without the GIL
+@next_check = internal global i64 0            ; when to look for Ctrl-C again
+@interrupted = internal global i1 false
+
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare i32 @PyOS_InterruptOccurred()
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
@@ -32,8 +40,12 @@ declare i32 @clock_gettime(i32, ptr)
 
 ; Run %count launches in order, with the ring of %threads threads. One thread may call at a time.
 ; %fresh says that the workers must be started, as on the first call in a process.
-define void @run_launches(ptr %launches, i64 %count, ptr %caller, i64 %threads, i64 %fresh) nounwind {
+; It is called with the GIL. Ctrl-C stops it during the first %undoable launches, and otherwise is only taken note of.
+; The result is 0 if there was none, 1 if the launches were finished all the same, and 2 if they were stopped.
+define i64 @run_launches(ptr %launches, i64 %count, i64 %undoable, ptr %caller, i64 %threads, i64 %fresh) nounwind {
 entry:
+  store i1 false, ptr @interrupted
+  call void @release_gil()
   %scratch.at = getelementptr %Thread, ptr %caller, i64 0, i32 3
   %scratch = load ptr, ptr %scratch.at
   %first = icmp ne i64 %fresh, 0
@@ -42,7 +54,7 @@ start:
   call void @start_workers(ptr %caller)
   br label %loop
 loop:
-  %i = phi i64 [ 0, %entry ], [ 0, %start ], [ %next, %alone ], [ %next, %together ]
+  %i = phi i64 [ 0, %entry ], [ 0, %start ], [ %next, %check ]
   %more = icmp slt i64 %i, %count
   br i1 %more, label %choose, label %exit
 choose:
@@ -50,21 +62,68 @@ choose:
   %launch = getelementptr %Launch, ptr %launches, i64 %i
   %fields = load %Launch, ptr %launch
   %blocks = extractvalue %Launch %fields, 2
+  %may_stop = icmp slt i64 %i, %undoable
   %single = icmp eq i64 %blocks, 1
   br i1 %single, label %alone, label %together
 alone:
   %kernel = extractvalue %Launch %fields, 0
   %arguments = extractvalue %Launch %fields, 1
   call void %kernel(ptr %arguments, i64 0, ptr %scratch)
-  br label %loop
+  br label %check
 together:
   call void @deal(ptr %launch, i64 %blocks, ptr %caller, i64 %threads)
   call void @wake_sleepers()
-  call void @run_blocks(ptr %caller)
+  call void @run_blocks(ptr %caller, i1 %may_stop)
   call void @wait_until_finished()
-  br label %loop
+  br label %check
+check:
+  %stop = call i1 @should_stop(i1 %may_stop)
+  br i1 %stop, label %exit, label %loop
 exit:
+  %if_interrupted = phi i64 [ 1, %loop ], [ 2, %check ]
+  %interrupted = call i1 @take_gil_and_interrupt()
+  %outcome = select i1 %interrupted, i64 %if_interrupted, i64 0
+  ret i64 %outcome
+}
+
+define internal void @release_gil() nounwind {
+  %state = call ptr @PyEval_SaveThread()
+  store ptr %state, ptr @python
+  %now = call i64 @nanoseconds()
+  %later = add i64 %now, 100000000  ; rarely, since another Python thread can keep the GIL for 5 ms
+  store i64 %later, ptr @next_check
   ret void
+}
+
+; Whether Ctrl-C has come. Python forgets the signal without running its handler, and tells only the main thread.
+define internal i1 @take_gil_and_interrupt() nounwind {
+  %state = load ptr, ptr @python
+  call void @PyEval_RestoreThread(ptr %state)
+  %signal = call i32 @PyOS_InterruptOccurred()
+  %new = icmp ne i32 %signal, 0
+  %old = load i1, ptr @interrupted
+  %either = or i1 %old, %new
+  store i1 %either, ptr @interrupted
+  ret i1 %either
+}
+
+define internal i1 @should_stop(i1 %may_stop) nounwind {
+entry:
+  br i1 %may_stop, label %time, label %never
+time:
+  %now = call i64 @nanoseconds()
+  %when = load i64, ptr @next_check
+  %due = icmp sge i64 %now, %when
+  br i1 %due, label %ask, label %answer
+ask:
+  call i1 @take_gil_and_interrupt()
+  call void @release_gil()
+  br label %answer
+answer:
+  %interrupted = load i1, ptr @interrupted
+  ret i1 %interrupted
+never:
+  ret i1 false
 }
 
 define internal ptr @next_thread(ptr %thread) nounwind {
@@ -139,21 +198,25 @@ exit:
 }
 
 ; Go once around the ring, running all the blocks that can be claimed. Then report them at once.
-define internal void @run_blocks(ptr %self) nounwind {
+; After Ctrl-C the caller claims blocks without running them, which ends the launch for the workers too.
+define internal void @run_blocks(ptr %self, i1 %may_stop) nounwind {
 entry:
   %scratch.at = getelementptr %Thread, ptr %self, i64 0, i32 3
   %scratch = load ptr, ptr %scratch.at
   br label %look
 look:  ; reading first leaves the cache line of a thread with nothing left where it is
-  %owner = phi ptr [ %self, %entry ], [ %owner, %run ], [ %neighbour, %move ]
-  %done = phi i64 [ 0, %entry ], [ %one_more, %run ], [ %done, %move ]
+  %owner = phi ptr [ %self, %entry ], [ %owner, %count ], [ %neighbour, %move ]
+  %done = phi i64 [ 0, %entry ], [ %one_more, %count ], [ %done, %move ]
   %seen = load atomic i64, ptr %owner monotonic, align 8
   %any = icmp sgt i64 %seen, 0
   br i1 %any, label %claim, label %move
 claim:
   %left = atomicrmw sub ptr %owner, i64 1 acquire
   %claimed = icmp sgt i64 %left, 0
-  br i1 %claimed, label %run, label %move
+  br i1 %claimed, label %check, label %move
+check:
+  %stop = call i1 @should_stop(i1 %may_stop)
+  br i1 %stop, label %count, label %run
 run:
   %end.at = getelementptr %Thread, ptr %owner, i64 0, i32 1
   %end = load i64, ptr %end.at
@@ -163,6 +226,8 @@ run:
   %kernel = extractvalue %Launch %fields, 0
   %arguments = extractvalue %Launch %fields, 1
   call void %kernel(ptr %arguments, i64 %block, ptr %scratch)
+  br label %count
+count:
   %one_more = add i64 %done, 1
   br label %look
 move:
@@ -203,7 +268,7 @@ poll:
   %any = icmp sgt i64 %left, 0
   br i1 %any, label %work, label %idle
 work:
-  call void @run_blocks(ptr %self)
+  call void @run_blocks(ptr %self, i1 false)
   br label %begin
 idle:
   call void @back_off(i64 %polls)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import signal
 import string
 import struct
 import time
@@ -13,9 +14,10 @@ from importlib import resources
 from lazygrad.graph.target import SCRATCH_BYTES, Target
 from lazygrad.runtime.compiler import Compiler
 from lazygrad.runtime.launch import Source
-from lazygrad.runtime.process import fork_safe_lock, keep_forever
+from lazygrad.runtime.process import fork_safe_lock, interrupt, keep_forever
 
-_RunLaunches = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_RunLaunches = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)  # it releases the GIL itself
+_STOPPED = 2
 _THREAD_BYTES = 128  # a pair of cache lines, which Intel's CPUs fetch together
 _PAUSES = {"x86_64": "pause", "aarch64": "isb", "arm64": "isb"}
 
@@ -42,10 +44,17 @@ class ThreadPool:
         os.register_at_fork(after_in_child=self._reset)
         keep_forever(self)  # the workers run its code and use its scratch
 
-    def run(self, launches: int, count: int) -> None:
-        """Run the table of launches at an address. The caller holds `lock`."""
+    def run(self, launches: int, count: int, undoable: int) -> None:
+        """Run the table of launches at an address. The caller holds `lock`, and delivers a held interrupt."""
         fresh, self._fresh = self._fresh, False
-        self._run_launches(launches, count, self._caller, self._threads, fresh)
+        outcome = self._run_launches(launches, count, undoable, self._caller, self._threads, fresh)
+        if not outcome:
+            return
+        if outcome == _STOPPED:
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                raise KeyboardInterrupt
+            self.run(launches, count, 0)  # a program's own handler may read tensors, or let the program go on
+        interrupt.held = True
 
     def _reset(self) -> None:
         """Link the threads, with no blocks dealt and no worker started."""

@@ -13,6 +13,7 @@ from lazygrad.engine.picking import Picker, picker
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
+from lazygrad.runtime.process import interrupt
 from lazygrad.tensors.base import Cell, wrap
 from lazygrad.tensors.jit import trees
 from lazygrad.tensors.jit.conditions import Conditions
@@ -92,11 +93,18 @@ class Replay:
             fed += feed(tensors, numbers)
         for owner, name, switch in self.conditions.guards.switches:
             setattr(owner, name, switch)
-        buffers = self._compute(cells, fed, self._retire_gradients(tensors))
+        try:
+            buffers = self._compute(cells, fed, self._retire_gradients(tensors))
+        except KeyboardInterrupt:
+            for place, _ in self.plain_gradients:  # their buffers may be half written
+                tensors[place]._grad = None
+            raise
         for place, spec in self.new_cells:
             cells.append(Cell(Lazy.holding(spec, buffers[place])))
         self._finish_tensors(tensors, cells, fed)
         self._set_gradients(tensors, buffers)
+        if interrupt.held:
+            interrupt.deliver()
         results = [tensors[place] for place in self.result_tensors]
         return trees.build(self.result, results, self.result_numbers.traced and self.result_numbers.given(fed))
 

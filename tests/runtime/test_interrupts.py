@@ -1,0 +1,129 @@
+"""Ctrl-C during a CPU plan. A kernel of the plan sends the signal, so no test depends on when it comes."""
+
+import signal
+
+import numpy as np
+import pytest
+from runtime.handwritten import run_python
+
+import lazygrad
+from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.launch import Launch, Source
+
+# It then waits for longer than the pool does between two looks.
+CTRL_C = """
+declare i32 @raise(i32)
+declare i32 @usleep(i32)
+define void @ctrl_c(ptr %arguments, i64 %block, ptr %scratch) {
+  %armed = load ptr, ptr %arguments
+  %was = atomicrmw xchg ptr %armed, i8 0 monotonic
+  %fires = icmp ne i8 %was, 0
+  br i1 %fires, label %fire, label %exit
+fire:
+  call i32 @raise(i32 2)
+  call i32 @usleep(i32 110000)
+  br label %exit
+exit:
+  ret void
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def default_handler():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
+def ctrl_c(monkeypatch):
+    """`ctrl_c("first")` makes the next plan send SIGINT once, before its first launch, and "last" after its last."""
+    cpu = open_device("cpu")
+    prepare, armed = cpu.prepare, {"first": np.zeros(1, np.uint8), "last": np.zeros(1, np.uint8)}
+
+    def sender(when, undoable):
+        text = CTRL_C.replace("load ptr, ptr %arguments", f"inttoptr i64 {armed[when].ctypes.data} to ptr")
+        return Launch(*cpu.build([Source("ctrl_c", text)]), 1, 1, 0, (), undoable=undoable)
+
+    def with_senders(launches):
+        return prepare([sender("first", True), *launches, sender("last", launches[-1].undoable)])
+
+    monkeypatch.setattr(cpu, "prepare", with_senders)
+    return lambda when: armed[when].fill(1)
+
+
+@pytest.mark.parametrize("when", ["first", "last"])
+def test_an_update_in_place_happens_once(ctrl_c, when):
+    x = lazygrad.tensor([1.0, 2.0], device="cpu")
+    x.mul_(3)
+    ctrl_c(when)
+    with pytest.raises(KeyboardInterrupt):
+        x.realize()
+    assert len(lazygrad.kernels(x)) == (when == "first")
+    assert x.tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("when", ["first", "last"])
+def test_a_handler_of_the_programs_own_sees_the_results(ctrl_c, when):
+    x, seen = lazygrad.tensor([1.0, 2.0], device="cpu"), []
+    signal.signal(signal.SIGINT, lambda number, frame: seen.append(x.tolist()))
+    x.mul_(3)
+    ctrl_c(when)
+    assert x.tolist() == [3, 6]
+    assert seen == [[3, 6]]
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, lazygrad.jit], ids=["lazy", "jit"])
+@pytest.mark.parametrize("when", ["first", "last"])
+def test_a_training_step_happens_whole_or_not_at_all(ctrl_c, wrap, when):
+    weights = [lazygrad.zeros(size, device="cpu", requires_grad=True) for size in (3, 5)]
+    optimizer = lazygrad.optim.SGD(weights, lr=1)
+
+    @wrap
+    def step():
+        optimizer.zero_grad()
+        (weights[0].sum() + weights[1].sum()).backward()
+        optimizer.step()
+
+    for _ in range(4):
+        step()
+    ctrl_c(when)
+    with pytest.raises(KeyboardInterrupt):
+        step()
+    step()
+    steps = 5 if wrap is lazygrad.jit and when == "first" else 6  # a lazy step stays pending
+    assert lazygrad.cat(weights).tolist() == [-steps] * 8
+
+
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_one_long_kernel_is_left_unfinished(threads):
+    code = '''
+        import signal
+        import numpy as np
+        from lazygrad.runtime.backends import open_device
+        from lazygrad.runtime.launch import Launch, Pointer, Source
+        from runtime.handwritten import X, affine, apply
+        SLOW = """
+            declare i32 @raise(i32)
+            declare i32 @usleep(i32)
+            define void @slow(ptr %arguments, i64 %block, ptr %scratch) {
+              %counter = load ptr, ptr %arguments
+              %count = atomicrmw add ptr %counter, i64 1 monotonic
+              %first = icmp eq i64 %count, 0
+              %signal = select i1 %first, i32 2, i32 0
+              call i32 @raise(i32 %signal)
+              call i32 @usleep(i32 10000)
+              ret void
+            }"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        cpu, count = open_device("cpu"), np.int64([0])
+        slow, other = cpu.build([Source("slow", SLOW), affine(cpu)])
+        counter = cpu.upload(count)
+        try:
+            cpu.prepare([Launch(slow, 5000, 1, 0, (Pointer(0, 0, 8),), undoable=True)]).run([counter], b"")
+        except KeyboardInterrupt:
+            cpu.download(counter, count)
+            print(0 < count[0] < 2500, (apply(cpu, other) == X).all())
+    '''
+    assert run_python(code, LAZYGRAD_THREADS=threads) == "True True"
