@@ -37,7 +37,7 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
     if op is Op.FAST_RECIPROCAL and not b.target.capability:
         return b.op(Op.DIV, 1, x)
     if op in vector_math.FUNCTIONS and dtype is float32 and not b.target.is_gpu:
-        return vector_math.FUNCTIONS[op](x)
+        return vector_math.FUNCTIONS[op](*args)
     return b.op(op, *args, dtype=dtype)
 
 

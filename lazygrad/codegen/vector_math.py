@@ -248,6 +248,7 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     Op.LOG1P: log1p,
     Op.LOG2: log2,
     Op.LOG10: log10,
+    Op.POW: power,
     Op.SIN: sin,
     Op.COS: cos,
 }
