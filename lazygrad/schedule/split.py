@@ -56,7 +56,7 @@ def _parts_for_cores(loop: Loop, target: Target) -> int:
         return min(width // 512, 4 * target.cores // tiles) if width > 4096 and tiles <= target.cores else 1
     if runs_along_rows(loop):
         # A very long row is split whatever the parallelism, since one accumulator would lose digits.
-        chunk = 32 * (1024 if not target.is_gpu else 64)
+        chunk = 2048 if target.is_gpu else 1024 * target.vector_bytes
         return width // chunk if width > 32 * chunk or (width > 4 * chunk and rows < 4 * target.cores) else 1
     if target.is_gpu or not _goes_down_columns(loop):
         return width // 256 if width > 512 else 1

@@ -52,6 +52,7 @@ class _Reduction:
         block, self.thread = b.launch(parts if self.column_sums else groups * self.parts, team.threads)
         self.member, number = team.member(self.thread), team.number(self.thread)
         if not self.column_sums:
+            b.resident = 2 if team.threads > 512 and len(self.sweeps) > 1 else 0  # one loads while the other sums
             self.part, group = index.unflatten(block, (self.parts, groups))
             self.reduce_row(group * team.teams + number, self.part)
             return

@@ -20,6 +20,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 
 STATIC_SHARED_BYTES = 48 << 10  # CUDA gives more only as one block whose size the launch states
+REGISTERS = 1 << 16  # of one of NVIDIA's multiprocessors
 MAX_INLINED = 56  # characters
 
 _ATOM, _UNARY, _TERNARY = 9, 8, 0
@@ -104,6 +105,8 @@ class _Printer:
         resident = f", {kernel.resident}" * (kernel.resident > 0)
         cluster = f"__cluster_dims__({kernel.cluster}, 1, 1) " * (kernel.cluster > 1)
         entry = d.entry.format(name=kernel.name, threads=kernel.threads, resident=resident, cluster=cluster)
+        registers = min(REGISTERS // (max(kernel.resident, 1) * kernel.threads) // 8 * 8, 255)
+        entry = d.register_limit.format(registers) * (kernel.resident > 0) + entry
         parameters = ",\n    ".join(map(self.parameter, kernel.parameters.values()))
         code = "\n".join([f"{entry}(\n    {parameters}) {{", *self.lines, "}", ""])
         words = set(re.findall(r"\w+", code))

@@ -29,6 +29,7 @@ class Dialect:
     address: str  # of an array in shared memory, for PTX
     exchange: str
     helpers: dict[str, str]  # the definition of each word that needs one
+    register_limit: str = ""  # where the entry cannot state it
 
 
 _COMMON = {dtypes.bool: "bool", dtypes.int16: "short", dtypes.int32: "int", dtypes.uint32: "uint"}
@@ -152,7 +153,7 @@ def dialect_for(target: Target) -> Dialect:
     if target.backend == "cuda":
         return CUDA
     if target.capability:
-        return replace(OPENCL, helpers=OPENCL.helpers | _NVIDIA_HELPERS)
+        return replace(OPENCL, helpers=OPENCL.helpers | _NVIDIA_HELPERS, register_limit="// -cl-nv-maxrregcount={}\n")
     if target.warp:  # Intel's subgroups, the only ones whose size a kernel in OpenCL C 1.2 can fix
         entry = OPENCL.entry.replace(" void", f" __attribute__((intel_reqd_sub_group_size({target.warp}))) void")
         return replace(OPENCL, entry=entry, exchange="intel_sub_group_shuffle_xor({value}, {mask})")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ import pyopencl as cl
 
 from lazygrad.runtime.compiler import Compiler, compile_error
 from lazygrad.runtime.launch import Source
+
+_OWN_OPTIONS = re.compile(r"^// (-cl-nv-maxrregcount=\d+)$", re.MULTILINE)  # what OpenCL C has no attribute for
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class OpenCLCompiler(Compiler):
         built = None
         try:
             built = cl._cl._Program(self._context, *origin)
-            built._build(options=self._options.encode())
+            built._build(options=" ".join([self._options, *_OWN_OPTIONS.findall(source.text)]).encode())
             program = Program(source.name, built)
             program.new_kernel()  # fails if the text has no kernel of that name
         except cl.Error as error:

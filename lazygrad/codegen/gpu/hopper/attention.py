@@ -190,6 +190,8 @@ class _Kernel:
         is_plain = self.attention.visibility.sees_all(item.batch, item.top + consumer * 64, 64, left, self.keys)
         weights = rows.weigh(left, is_plain, lambda column: self.staged_loads(turn, column))
         fragments = [warps.as_operand(b, x, self.attention.dtype, self.keys // 2) for x in weights]
+        if self.staged:  # one thread will release the stage for its whole warp
+            b.barrier("warp")
         tiles.pin(b, *fragments, *rescaled)
         # This wait is over at once. Its loop keeps ptxas from asking for the turn before the weights are made.
         self.ring.wait_until_full(turn)
