@@ -125,10 +125,10 @@ def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
         multiplying = t.rows / 16 * max(t.columns / 2, 40 + t.columns / 4)  # narrow products wait for shared memory
         gathering = 3.6 * (t.rows * p.gathered[0] + t.columns * p.gathered[1])
         busy, lines = tiles / (waves * target.cores), t.rows + t.columns / (1 + t.paired)
-        main = steps * (max(multiplying, gathering, 1.7 * lines * busy) + lines / 16 + 30)  # all share L2
+        main = steps * (max(multiplying, gathering, 1.7 * lines * busy) + lines / 6)  # all share L2
         main *= 0.7 + 0.3 * busy  # idle multiprocessors leave their power to the others
         exposed = waves * 0.55 + 1 if t.alternates else waves
-        return waves * (main + 200) + exposed * epilogue + 1500 * t.paired
+        return waves * (main + 200) + exposed * epilogue + 600 * t.paired
     if t.template == "mma":
         step = t.depth * (area + 64 * (t.rows + t.columns)) / 1500 * (1 + 4 / t.own_columns)
     else:  # a thread pays for its multiplications and its loads
