@@ -10,7 +10,7 @@ from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.operands import Operand, product_operands
-from lazygrad.schedule.terms import Conditions
+from lazygrad.schedule.terms import ROW_SUM, Conditions
 
 
 def fetch(operand: Operand, batch: Point, free: Index, summed: Index, dtype: DType) -> Val:
@@ -27,6 +27,8 @@ class Product:
         (self.term,) = loop.find(Op.CONTRACT)
         self.loop, self.dtype = loop, self.term.dtype
         self.batch = (loop.part, *loop.roles.batch) if loop.part else loop.roles.batch
+        self.row_sums = [store for store in loop.stores if store.value.op == ROW_SUM]
+        self.stores = [store for store in loop.stores if store not in self.row_sums]
         self.a, self.b = product_operands(loop)
         self.batches, self.m, self.n, self.k = map(count, (self.batch, *loop.roles[1:], loop.inner))
 
@@ -45,4 +47,4 @@ class Product:
     def finish(self, point: Point, result: Val) -> None:
         """The epilogue hook: do the fused work on these elements, and store."""
         point.give(self.term, result)
-        point.store(self.loop.stores)
+        point.store(self.stores)

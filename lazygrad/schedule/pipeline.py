@@ -13,6 +13,7 @@ from lazygrad.schedule.heavy import choose_algorithms
 from lazygrad.schedule.lower import lower
 from lazygrad.schedule.memory import Schedule, assign_memory
 from lazygrad.schedule.reshape import reshape_loop
+from lazygrad.schedule.row_sums import sum_rows_in_products
 from lazygrad.schedule.simplify import simplify
 from lazygrad.schedule.split import split_reductions
 from lazygrad.schedule.stage import stage_operands
@@ -27,5 +28,6 @@ def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target) -> Sch
     program = stage_operands(program, target)
     program = split_reductions(program, target)
     program = fuse(program, donated, target)
+    program = sum_rows_in_products(program, target)
     program = replace(program, loops=tuple(map(reshape_loop, program.loops)))
     return bundle(assign_memory(program, donated), target)

@@ -19,7 +19,8 @@ LOAD = "load"  # an Access
 INDEX = "index"  # an Index, as an int64
 INSIDE = "inside"  # Conditions, as a bool
 COLUMN_SUM = "column_sum"
-SUMS = (Op.REDUCE, Op.CONTRACT, Op.SCORES, Op.ATTENTION, COLUMN_SUM)
+ROW_SUM = "row_sum"  # of a product's first operand, in parts; the variable that numbers those
+SUMS = (Op.REDUCE, Op.CONTRACT, Op.SCORES, Op.ATTENTION, COLUMN_SUM, ROW_SUM)
 
 Conditions = tuple[Index, ...]  # they hold where none is negative
 
@@ -50,8 +51,8 @@ class Access(NamedTuple):
 class Term:
     """Interned. `op` is LOAD, INDEX, INSIDE, CONST, PARAM, RANDOM, an elementwise primitive, or one of `SUMS`.
 
-    REDUCE, CONTRACT and ATTENTION run over the inner variables of the loop that they are in, and COLUMN_SUM over its
-    outer ones. SCORES runs over a variable of its own.
+    REDUCE, CONTRACT, ROW_SUM and ATTENTION run over the inner variables of the loop that they are in, and COLUMN_SUM
+    over its outer ones. SCORES runs over a variable of its own.
     """
 
     __slots__ = ("op", "args", "attr", "dtype", "sources", "__weakref__")

@@ -111,7 +111,8 @@ def _candidates(loop: Loop, target: Target) -> list[Tiling]:
             return MMA if a.term.dtype.is_half else TF32
         m = count(loop.roles.rows)
         may_pair = a.matrix and b.matrix and isinstance(m, int) and -(-m // 128) % 2 == 0
-        return [t._replace(depth=128 // a.term.dtype.itemsize) for t in WGMMA + PAIRED * bool(may_pair)]
+        tilings = (t for t in WGMMA + PAIRED * bool(may_pair) if t.rows <= 128 or not loop.find(terms.ROW_SUM))
+        return [t._replace(depth=128 // a.term.dtype.itemsize) for t in tilings]
     itemsize, room = dtypes.widened(a.term.dtype).itemsize, min(target.shared_bytes, 48 << 10)
     fitting = (t for t in PLAIN if 2 * t.depth * (t.rows + t.columns + 2 * PADDING) * itemsize <= room)
     return [t for t in fitting if t.threads <= target.max_threads]

@@ -162,3 +162,18 @@ def test_an_epilogue_that_reads_two_matrices_and_overwrites_one(device):
         return total.add_((make(300, 72) @ make(72, 520, seed=1)) * make(300, 520, seed=3))
 
     check_error(program, device, "bfloat16")
+
+
+@pytest.mark.parametrize("m, n, k", [(4100, 200, 328), (8200, 1536, 768), (9000, 56, 40)])
+def test_a_bias_gradient_is_summed_in_the_weights_product(device, m, n, k):
+    def program(T, make):
+        w, bias = make(n, k, seed=1, grad=True), make(n, seed=2, grad=True)
+        return T.autograd.grad(T.nn.functional.linear(make(m, k), w, bias), (w, bias), make(m, n, seed=3))
+
+    def make(*shape, seed=0, grad=False):
+        return lazygrad.empty(shape, dtype=lazygrad.bfloat16, device="cpu").realize().requires_grad_(grad)
+
+    kernels = lazygrad.kernels(*program(lazygrad, make), backend="cuda")
+    assert sum("row_sum" in kernel.source for kernel in kernels) == 1
+    if device == "cuda":
+        check_error(program, device, "bfloat16")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lazygrad.codegen import ir
-from lazygrad.codegen.builder import Val
+from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes
@@ -58,3 +58,8 @@ def as_operand(b: Writer, sums: ir.Array, dtype: DType, length: int) -> ir.Array
     with b.loop("i", length // 2, unrolled=True) as i:
         b.store(fragments, i, b.let(ir.PAIR, registers(b, sums, i * 2, 2), dtypes.int32, attr=dtype))
     return fragments
+
+
+def unpacked(b: Writer, words: Lanes, dtype: DType) -> Lanes:
+    """The half-precision numbers in some int32s."""
+    return Lanes(b.bitcast(b.cast(half, dtypes.int16), dtype) for word in words for half in (word, word >> 16))

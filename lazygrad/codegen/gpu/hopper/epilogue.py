@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.builder import Lanes, Val
+from lazygrad.codegen.gpu.warps import unpacked
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
@@ -25,11 +26,11 @@ class Epilogue:
         self.columns = columns
         self.staging = b.array("staging", dtypes.float32, "shared", 8 * STAGING)
         loop, places = product.loop, bulk(product.loop)
-        offset = max(loop.stores, key=lambda store: store.buffer.dtype.itemsize).offset
+        offset = max(product.stores, key=lambda store: store.buffer.dtype.itemsize).offset
         self.down = pace(offset, product.a.free[-1]) < pace(offset, product.b.free[-1])
         most = min(max(16 // max((buffer.dtype.itemsize for buffer, _ in places), default=4), 4), 8)
         self.lanes = run_length(offset, product.a.free if self.down else product.b.free, most)
-        outside = set(terms.walk((store.value for store in loop.stores), {product.term}))
+        outside = set(terms.walk((store.value for store in product.stores), {product.term}))
         self.loads = [x for x in loop.find(terms.LOAD) if x in outside and not x.sources and x.attr[:2] in places]
         wide = (x for x in self.loads if self.lanes == 8 and x.dtype.is_half and not x.attr.mask and not self.down)
         early = [x for x in wide if run_length(x.attr.offset, product.b.free, 8) == 8][:MAX_EARLY_LOADS]
@@ -58,9 +59,7 @@ class Epilogue:
         b = self.b
         for load, array in self.early.items():
             for item, point in enumerate(points):
-                words = b.load(array, item * 4 + b.lane(4))
-                halves = (b.cast(half, dtypes.int16) for word in words for half in (word, word >> 16))
-                point.give(load, Lanes(b.bitcast(half, load.dtype) for half in halves))
+                point.give(load, unpacked(b, b.load(array, item * 4 + b.lane(4)), load.dtype))
 
     def write(self, sums: ir.Array, batch: Point, top: Index, left: Index) -> None:
         """The warp has 16 rows from `top` on of each 64. The boxes take a loop, so the fused work stands once."""

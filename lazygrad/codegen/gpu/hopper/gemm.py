@@ -12,6 +12,7 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.gpu.hopper import pipeline, tiles
 from lazygrad.codegen.gpu.hopper.epilogue import STAGING_BYTES, Epilogue
 from lazygrad.codegen.gpu.hopper.pipeline import GROUP, Ring
+from lazygrad.codegen.gpu.hopper.row_sums import RowSums
 from lazygrad.codegen.gpu.hopper.tiles import Tile
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product
@@ -49,7 +50,8 @@ class _Gemm:
 
     def write(self) -> None:
         fillers = GROUP * self.gathers + (self.copied_bytes > 0)
-        self.ring.open(fillers, readers=(1 if self.tiling.alternates else 2) * self.b.cluster)
+        readers = (1 if self.tiling.alternates else 2) + self.tiles[0].boxes * len(self.product.row_sums)
+        self.ring.open(fillers, readers * self.b.cluster)
         pipeline.specialize(self.b, self.thread, 88 if self.gathers else 40, self.produce, self.consume)
 
     def place(self, done: Index) -> tuple[Point, Index, Index]:
@@ -75,6 +77,20 @@ class _Gemm:
                     ring.wait_until_free(self.rounds * self.steps + stage)
             if self.gathers:
                 b.ptx("wait_for_copies", "cp.async.wait_all;")
+        if self.product.row_sums:
+            threads = 32 * self.tiles[0].boxes
+            with b.when(b.holds((thread - 32, threads + 31 - thread))):
+                self.sum_rows(b.guarded(thread - 32, threads))
+
+    def sum_rows(self, thread: Index) -> None:
+        b = self.b
+        with b.loop("round", self.most_rounds, self.rounds) as done:
+            batch, top, left = self.place(done)
+            across, tiles = left // self.tiling.columns, index.high(self.grid[2])
+            sums = RowSums(self.product, self.tiles[0], batch, thread, across, tiles)
+            with b.loop("step", self.steps) as step:
+                sums.add(self.ring, done * self.steps + step, step)
+            sums.store(top)
 
     def fill(self, batch: Point, turn: Index, corner: tuple[Index, Index], front: Index, thread: Index) -> None:
         b, ring = self.b, self.ring
