@@ -15,6 +15,8 @@ from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.operands import Operand
 from lazygrad.schedule.tiling import PADDING, Tiling
 
+STRETCH = 256  # terms that are summed apart from the total, since one long sum loses digits
+
 
 class _Side(Tiles):
     def __init__(self, batch: Point, operand: Operand, name: str, start: Index, size: tuple[int, int, int]) -> None:
@@ -52,16 +54,20 @@ def write_gemm_without_barriers(b: Writer, loop: Loop) -> None:
     product, own = Product(loop), 8
     grid = product.batches, ceildiv(product.m, own), ceildiv(product.n, own)
     which, down, across = index.unflatten(b.launch(index.product(grid))[0], grid)
-    batch, sums = Point(b).at(product.batch, which), zeros(b, product.dtype, own * own)
+    batch, totals = Point(b).at(product.batch, which), zeros(b, product.dtype, own * own, "totals")
     held = [b.array(name, product.dtype, "private", own) for name in "ab"]
-    with b.loop("k", product.k) as k:
-        for array, operand, first in ((held[0], product.a, down), (held[1], product.b, across)):
-            extent = count(operand.free)
-            with b.loop("i", own, unrolled=True) as i:
-                b.store(array, i, fetch(operand, batch, b.clamped(first * own + i, extent), k, product.dtype))
-        _accumulate(b, sums, *held)
+    with b.loop("stretch", ceildiv(product.k, STRETCH)) as stretch:
+        start, sums = stretch * STRETCH, zeros(b, product.dtype, own * own)
+        with b.loop("k", STRETCH, stop=index.minimum(product.k - start, STRETCH)) as k:
+            for array, operand, first in ((held[0], product.a, down), (held[1], product.b, across)):
+                with b.loop("i", own, unrolled=True) as i:
+                    free = b.clamped(first * own + i, count(operand.free))
+                    b.store(array, i, fetch(operand, batch, free, start + k, product.dtype))
+            _accumulate(b, sums, *held)
+        with b.loop("i", own * own, unrolled=True) as i:
+            b.store(totals, i, b.load(totals, i) + b.load(sums, i))
     with b.loop("i", own) as i, b.loop("j", own) as j:
-        product.finish(product.place(batch, down * own + i, across * own + j), b.load(sums, i * own + j))
+        product.finish(product.place(batch, down * own + i, across * own + j), b.load(totals, i * own + j))
 
 
 def _place(thread: Index, t: Tiling) -> tuple[Index, Index]:
