@@ -32,7 +32,7 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return b.select(x < 0, -x, x)
     if op in (Op.DIV, Op.REM) and not dtype.is_floating_point:
         return _divide(b, op, x, args[1])
-    if op is Op.FAST_EXP2 and (b.target.backend == "opencl" or dtype is not float32):
+    if op is Op.FAST_EXP2 and ((b.target.is_gpu and not b.target.capability) or dtype is not float32):
         return _compute(b, Op.EXP, [x * math.log(2)], dtype)
     if op is Op.FAST_RECIPROCAL and not b.target.capability:
         return b.op(Op.DIV, 1, x)

@@ -19,6 +19,7 @@ from lazygrad.codegen.gpu import gemm as gpu_gemm
 from lazygrad.codegen.gpu import loops as gpu
 from lazygrad.codegen.gpu.hopper import attention as hopper_attention
 from lazygrad.codegen.gpu.hopper import gemm as hopper_gemm
+from lazygrad.codegen.gpu.overlap import start_early
 from lazygrad.codegen.render import c, dialects, llvm
 from lazygrad.codegen.reuse import Pattern, pattern
 from lazygrad.codegen.writer import Writer
@@ -73,6 +74,7 @@ class Generated:
     blocks: Index
     threads: int
     shared_bytes: int  # that the launch must ask for
+    starts_early: bool
 
 
 _written: dict[Any, tuple[Pattern, Generated]] = {}  # those used longest ago first
@@ -94,11 +96,12 @@ def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Gene
     writer = Writer(target, home, loop.writes)
     (_GPU if target.is_gpu else _CPU)[loop.kind](writer, loop)
     kernel = writer.finish(_name(loop), _heading(loop, writer))
+    kernel = start_early(kernel) if target.overlaps_kernels else kernel
     ir.verify(kernel)
     assert kernel.nbytes("scratch") <= SCRATCH_BYTES
     source = c.render(kernel, dialects.dialect_for(target)) if target.is_gpu else llvm.render(kernel)
-    shared = c.dynamic_shared_bytes(kernel)
-    return Generated(kernel.name, source, tuple(kernel.parameters), kernel.blocks, kernel.threads, shared)
+    launch = kernel.blocks, kernel.threads, c.dynamic_shared_bytes(kernel), kernel.starts_early
+    return Generated(kernel.name, source, tuple(kernel.parameters), *launch)
 
 
 def _words(loop: Loop) -> list[str]:

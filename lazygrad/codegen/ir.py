@@ -215,6 +215,7 @@ class Kernel:
     threads: int
     resident: int = 0  # blocks that must fit on a multiprocessor, if that matters
     cluster: int = 1  # blocks that run together, and can write to each other's shared memory
+    starts_early: bool = False  # it may start before the kernels that it depends on have ended, and waits for them
 
     def nbytes(self, space: str) -> int:
         return max((x.end for x in self.arrays if x.space == space), default=0)

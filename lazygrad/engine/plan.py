@@ -82,7 +82,8 @@ class BoundPlan:
         unwritten = set(map(home, loop.reads)).difference(map(home, loop.writes))
         buffers = [x.buffer if isinstance(x, ir.TiledView) else x for x in kernel.arguments]
         only_read = frozenset(n for n, x in enumerate(buffers) if isinstance(x, terms.Buffer) and x in unwritten)
-        return launch.Launch(program, blocks, kernel.threads, kernel.shared_bytes, arguments, only_read, undoable)
+        sizes = blocks, kernel.threads, kernel.shared_bytes
+        return launch.Launch(program, *sizes, arguments, only_read, undoable, kernel.starts_early)
 
     def _place(self, buffer: terms.Buffer) -> tuple[int, int]:
         if buffer in self._slots:

@@ -47,6 +47,11 @@ class Target:
     def has_wgmma(self) -> bool:
         return self.backend == "cuda" and self.capability == 90
 
+    @property
+    def overlaps_kernels(self) -> bool:
+        """Whether a kernel can start before the one that it reads from has ended."""
+        return self.backend == "cuda" and self.capability >= 90
+
 
 # Stand-ins for a GPU that is not at hand.
 H100 = Target("cuda", 132, max_threads=1024, shared_bytes=227 << 10, warp=32, capability=90, atomics64=True)

@@ -73,3 +73,4 @@ class Launch:
     arguments: tuple[Argument, ...]
     only_read: frozenset[int] = frozenset()  # the positions of the arguments that it is sure not to write through
     undoable: bool = False  # the plan has overwritten none of its inputs by the end of it, and so can be abandoned
+    starts_early: bool = False  # it may start before the launches that it depends on end, since it waits for them

@@ -8,6 +8,7 @@ from typing import Any
 from lazygrad.runtime.counters import counters
 
 SMALLEST_BLOCK = 256
+PAGE = 2 << 20  # what drivers round a large block to
 
 
 class OutOfMemoryError(RuntimeError):
@@ -57,9 +58,19 @@ class Pool:
         self.counters = counters
         self._reserve = reserve
         self._free = free
+        self._fitted: dict[int, int] = {}  # the size of the blocks of each large class
 
-    def allocate(self, nbytes: int) -> Buffer:
-        size = size_class(nbytes)
+    def block_size(self, nbytes: int) -> int:
+        """Most programs ask a large class for one size, so its blocks are cut to that until it gets a larger one."""
+        whole = size_class(nbytes)
+        if whole <= 16 * PAGE:
+            return whole
+        if nbytes > self._fitted.setdefault(whole, -(-nbytes // PAGE) * PAGE):
+            self._fitted[whole] = whole
+        return self._fitted[whole]
+
+    def allocate(self, nbytes: int, size: int | None = None) -> Buffer:
+        size = size or self.block_size(nbytes)
         try:
             handle, _ = self.idle[size].popitem()
             self.idle_bytes -= size
@@ -123,7 +134,8 @@ class Allocation:
         self._pool = pool
         # For each: its bytes, its size class, the idle blocks of that class, and the block that it had last.
         self._wanted: list[tuple[int, int, dict[Any, bool], Any]] = [
-            (nbytes, size_class(nbytes), pool.idle.setdefault(size_class(nbytes), {}), None) for nbytes in sizes
+            (nbytes, size, pool.idle.setdefault(size, {}), None)
+            for nbytes, size in zip(sizes, map(pool.block_size, sizes), strict=True)
         ]
 
     def take(self, spare: Spare = None) -> list[Buffer]:
@@ -143,7 +155,7 @@ class Allocation:
         if not all(buffers):  # only now, or one could take the block of a later one
             for place, (nbytes, size, idle, _) in enumerate(self._wanted):
                 if buffers[place] is None:
-                    buffers[place] = pool.allocate(nbytes)
+                    buffers[place] = pool.allocate(nbytes, size)
                     self._wanted[place] = (nbytes, size, idle, buffers[place].handle)
         return buffers
 

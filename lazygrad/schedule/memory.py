@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from lazygrad.graph.index import variables
+from lazygrad.graph.index import hint, variables
+from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
-from lazygrad.schedule.loop import Loop, Store
+from lazygrad.schedule.loop import Loop, Store, count, runs_along_rows
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.terms import Buffer, Term
+
+LONG_ROW = 4096  # a block's threads share such a row, so none of them runs past the last row and reads it again
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,19 @@ def assign_memory(program: Program, donated: Collection[Buffer]) -> Schedule:
         dying = [x for x in loop.reads if last_read[x] is loop and x not in untouchable]
         if loop.base is not None:
             homes[loop.writes[0]] = homes.get(loop.base, loop.base)
-        for store, old in _takeovers(loop, dying):
-            # Temporaries need no help: they share an arena. An output that takes over an input saves an allocation.
-            wanted = store.buffer in bases or (store.buffer in outputs and old in donated)
-            if wanted and old in dying and store.buffer not in homes:
+        # Most temporaries need no help: they share an arena. An output that takes over an input saves an allocation.
+        wanted = [
+            (store, old)
+            for store, old in _takeovers(loop, dying)
+            if store.buffer in bases or (store.buffer in outputs and old in donated)
+        ]
+        wanted += [
+            (store, old)
+            for store, old in _row_takeovers(loop, dying)
+            if store.buffer not in outputs and homes.get(old, old) not in donated
+        ]
+        for store, old in wanted:
+            if old in dying and store.buffer not in homes:
                 dying.remove(old)
                 homes[store.buffer] = homes.get(old, old)
         if not (loop.is_copy and loop.writes[0] in homes):
@@ -79,9 +91,22 @@ def _takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffe
         return []
     per_element = [store for store in loop.stores if not variables(store.offset).isdisjoint(loop.inner)]
     repeated = loop.find(*terms.SUMS) + [x.value for x in per_element]
-    free = set(dying) - {x.buffer for x in terms.accesses(repeated)}
+    return _in_step(loop, loop.stores, set(dying) - {x.buffer for x in terms.accesses(repeated)})
+
+
+def _row_takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffer]]:
+    """What the last sweep along a long row could overwrite. Logits and their gradient are often a step's peak."""
+    if loop.kind != "reduce" or loop.part or hint(count(loop.inner)) < LONG_ROW or not runs_along_rows(loop):
+        return []
+    per_element = [store for store in loop.stores if not variables(store.offset).isdisjoint(loop.inner)]
+    reductions = set(loop.find(Op.REDUCE))
+    last = [store for store in per_element if reductions.issubset(terms.walk([store.value]))]
+    return _in_step(loop, last, dying)
+
+
+def _in_step(loop: Loop, stores: Iterable[Store], free: Collection[Buffer]) -> list[tuple[Store, Buffer]]:
     found = []
-    for store in (x for x in loop.stores if not x.buffer.in_pieces):
+    for store in (x for x in stores if not x.buffer.in_pieces):
         for term, distance in _distances(store.value).items():
             old = term.attr.buffer if term.op == terms.LOAD else None
             if old in free and (old.dtype, old.numel) == (store.buffer.dtype, store.buffer.numel):

@@ -20,6 +20,7 @@ MAX_BROADCAST_COST = 4  # of a value that is computed again for each element tha
 MAX_REPEATED_COST = 24  # of all the repeats of an element, where they are few, as under overlapping windows
 FEW_REPEATS = 1 << 14  # of all elements together, which cost less than a kernel to store them would
 MAX_PASTED = 8  # slices that are pasted together by selection, and not by writing each in its place
+MIN_RELEASED = 1 << 22  # elements of a temporary that is worth a kernel to let go of sooner
 MAX_STAGE_NODES = 256
 MAX_STAGE_READS = 40
 
@@ -132,7 +133,7 @@ def _too_dear_to_repeat(graph: Graph, storage: Storage, inlined: set[Value]) -> 
             limit = MAX_BROADCAST_COST if hint(node.numel) * again > FEW_REPEATS else MAX_SHARED_COST
             limit = limit if node.shape else MAX_STAGE_NODES
             is_wasteful = cone.cost > limit and cone.cost * again > MAX_REPEATED_COST
-            if (cone.fresh and (node in shared or node in ends)) or is_wasteful:
+            if (cone.fresh and (node in shared or node in ends)) or is_wasteful or _picks_few(node, cone):
                 storage.stored.add(node)
             elif node in shared and (cone.cost > MAX_SHARED_COST or _reads_more_than_it_holds(node, cone)):
                 dear.add(node)
@@ -160,9 +161,16 @@ def _is_pasted(update: Value, cones: dict[Value, _Cone]) -> bool:
     return 0 < cones[base].pasted < MAX_PASTED or _viewed(base).shape == ()
 
 
+def _picks_few(node: Value, cone: _Cone) -> bool:
+    """A late reader of a few elements, such as the targets' logits, would keep the whole of their buffer alive."""
+    least = max(MIN_RELEASED, 1024 * hint(node.numel))
+    return node.op is Op.GATHER and any(x.op is not Op.INPUT and hint(x.numel) >= least for x in cone.reads)
+
+
 def _reads_more_than_it_holds(node: Value, cone: _Cone) -> bool:
+    """A float32 sum of a float32 and a half-precision matrix does not, even with a row's statistics beside them."""
     own = hint(node.numel)
-    return own > 1 and sum(hint(x.numel) * x.dtype.itemsize for x in cone.reads) > 1.5 * own * node.dtype.itemsize
+    return own > 1 and sum(hint(x.numel) * x.dtype.itemsize for x in cone.reads) > 1.6 * own * node.dtype.itemsize
 
 
 def _keep_needed(graph: Graph, stored: set[Value], dear: set[Value], inlined: set[Value]) -> None:

@@ -39,6 +39,7 @@ class _Reduction:
         self.loads = [x for x in loop.find(terms.LOAD) if x.attr[:2] in places and not x.sources]
         self.is_held = bool(self.column_sums) or self.fits_registers()
         self.kept: dict[Term, ir.Array] = {}
+        self.held: dict[tuple[Term, Index], Val] = {}  # each load of the row at hand, for each step
 
     def fits_registers(self) -> bool:
         steps, team = self.steps, self.team
@@ -95,8 +96,7 @@ class _Reduction:
         row = row.at(self.loop.outer, b.clamped(place, self.rows) * team.rows + b.lane(team.rows))
         if self.is_held and len(self.sweeps) > 1:  # all of the row is on its way before the first sum waits for it
             for step in range(index.high(self.steps)):
-                for load in self.loads:
-                    self.element(row, step).value(load)
+                self.held |= {(load, step): self.element(row, step).value(load) for load in self.loads}
         for sweep in self.sweeps:
             self.sweep(row, sweep, is_real)
         with b.when(b.holds((is_real, -self.member)) if self.per_row else None):
@@ -129,7 +129,9 @@ class _Reduction:
             points = [self.element(row, step) for step in steps]
             for step, point in zip(steps, points, strict=True):
                 for load in needed:
-                    if load in at_hand:
+                    if (load, step) in self.held:
+                        point.give(load, self.held[load, step])
+                    elif load in at_hand:
                         point.give(load, b.load(at_hand[load], self.column(step), point.mask))
                     point.value(load)
             for step, point in zip(steps, points, strict=True):

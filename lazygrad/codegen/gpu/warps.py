@@ -30,7 +30,8 @@ def copy_run(batch: Point, operand: Operand, free: Index, summed: Index, address
     free = b.clamped(free // unit, count(operand.free) // unit) * unit  # past the end of this axis, anything will do
     point = batch.at(operand.free, free).at(operand.summed, summed)
     inside = b.holds((*map(point.index, access.mask), count(operand.summed) - 1 - summed))
-    source = ir.Element(b.buffer(access.buffer), b.index(point.index(access.offset)))
+    # A copy of no bytes reads nothing, but tools that follow copies still go to its address.
+    source = ir.Element(b.buffer(access.buffer), b.select(inside, b.index(point.index(access.offset)), 0))
     nbytes = 16 if inside is None else b.op(Op.WHERE, inside, 16, 0, dtype=dtypes.int32)
     b.ptx("copy_run", "cp.async.cg.shared.global [%0], [%1], 16, %2;", address, source, nbytes)
 

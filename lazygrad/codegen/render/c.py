@@ -93,6 +93,8 @@ class _Printer:
         self.functions: dict[str, list[str]] = {}
         self.uses = Counter(x for statement in ir.statements(kernel.body) for x in ir.operands(statement))
         self.movable = _movable(kernel.body, self.uses)
+        # Told that nothing else writes through a pointer, the compiler could move its loads before the wait.
+        self.restrict = "" if kernel.starts_early else f"{dialect.restrict} "
 
     def kernel(self, kernel: ir.Kernel) -> str:
         d, dynamic = self.dialect, dynamic_shared_bytes(kernel)
@@ -121,7 +123,7 @@ class _Printer:
             return f"const {d.types[x.dtype]} {x.name}"
         if x.space == "map":
             return f"const __grid_constant__ TensorMap {x.name}"
-        return f"{d.spaces['global']}{'const ' * (not x.written)}{d.types[x.dtype]} *{d.restrict} {x.name}"
+        return f"{d.spaces['global']}{'const ' * (not x.written)}{d.types[x.dtype]} *{self.restrict}{x.name}"
 
     def declare(self, array: Array, dynamic: bool) -> str:
         element = self.dialect.types[array.dtype]

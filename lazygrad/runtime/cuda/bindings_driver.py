@@ -106,10 +106,11 @@ class BindingsGraph(Graph):
         # Updates name their node in the original graph, so that lives as long as its instance.
         graph = _call(cu.cuGraphCreate, 0)
         weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphDestroy, graph))
-        self._nodes: list[Any] = []
-        for parameters, earlier in zip(self._parameters, waits, strict=True):
-            before = [self._nodes[call] for call in earlier]
-            self._nodes.append(_call(cu.cuGraphAddKernelNode, graph, before or None, len(before), parameters))
+        self._nodes = [_call(cu.cuGraphAddKernelNode, graph, None, 0, parameters) for parameters in self._parameters]
+        for node, call, earlier in zip(self._nodes, calls, waits, strict=True):
+            if count := len(earlier):
+                edges = [_edge(call.launch.starts_early)] * count
+                _call(cu.cuGraphAddDependencies, graph, [self._nodes[n] for n in earlier], [node] * count, edges, count)
         self._instance = _call(cu.cuGraphInstantiate, graph, 0)
         weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphExecDestroy, self._instance))
 
@@ -120,6 +121,14 @@ class BindingsGraph(Graph):
     def launch(self) -> None:
         if status := cu.cuGraphLaunch(self._instance, self._stream)[0]:
             raise _failure("cuGraphLaunch", status)
+
+
+def _edge(starts_early: bool) -> Any:
+    edge = cu.CUgraphEdgeData()
+    if starts_early:
+        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    return edge
 
 
 def _node_parameters(call: Call) -> Any:

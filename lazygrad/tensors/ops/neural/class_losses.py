@@ -82,13 +82,13 @@ class _Softmax:
         self.rest = m.log(sum_over(m.fast_exp(x.wide() - self.peak), [self.axis]))
         self.log_sum = build.with_gradient(self.peak + self.rest, lambda g, y, x: [g * m.fast_exp(x.wide() - y)], x)
 
-    def surprise(self, classes: Value) -> Value:
-        """Minus the log-probability of one class in each row."""
+    def surprise(self, classes: Value, scores: Value) -> Value:
+        """Minus the log-probability of one class in each row, which has that score."""
 
         def gradient(g: Value, _: Value, x: Value, log_sum: Value, classes: Value) -> list[Value]:
             return [(m.fast_exp(x.wide() - log_sum) - _is_target(x, classes).to(g.dtype)) * g]
 
-        value = self.peak - _picked(self.x, classes) + self.rest
+        value = self.peak - scores + self.rest
         return build.with_gradient(value, gradient, self.x, self.log_sum, classes)
 
     def expected_surprise(self, shares: Value | None) -> Value:
@@ -108,8 +108,9 @@ def _cross_entropy(
 ) -> tuple[Value, Value]:
     _check_scores(x, weight)
     check_same_dtype(input=x, weight=weight)
-    classes, softmax = _classes(x, target), _Softmax(x)
-    losses = _weighted(softmax.surprise(classes), classes, weight)
+    classes = _classes(x, target)
+    scores, softmax = _picked(x, classes), _Softmax(x)  # in this order, the gradient can overwrite the logits
+    losses = _weighted(softmax.surprise(classes, scores), classes, weight)
     if smoothing is not None:
         spread = softmax.expected_surprise(None if weight is None else on_axis(weight.wide(), softmax.axis, x.ndim))
         losses = losses * (1 - smoothing) + spread * (smoothing / x.shape[softmax.axis])

@@ -1,0 +1,28 @@
+"""Lets a kernel start while those before it are ending, which hides its launch and its set-up."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lazygrad.codegen import ir
+
+
+def start_early(kernel: ir.Kernel) -> ir.Kernel:
+    """Every thread waits for the earlier kernels before it touches memory.
+
+    So a kernel never ends before those that it waits for, and its own followers need not wait for them too.
+    """
+    body = kernel.body
+    first = next((n for n, statement in enumerate(body) if any(map(_touches_memory, ir.statements([statement])))), 0)
+    allow = ir.Instruction("let_later_kernels_start", "griddepcontrol.launch_dependents;", ())
+    wait = ir.Instruction("wait_for_earlier_kernels", "griddepcontrol.wait;", ())
+    return replace(kernel, body=[allow, *body[:first], wait, *body[first:]], starts_early=True)
+
+
+def _touches_memory(statement: ir.Statement) -> bool:
+    """A prefetch does not count: it reaches only L2, which every write goes through."""
+    arrays = [statement.array] if isinstance(statement, ir.Load | ir.Store) else []
+    if isinstance(statement, ir.Instruction) and statement.name != "prefetch":
+        named = (x.array if isinstance(x, ir.Element) else x for x in statement.arguments)
+        arrays = [x for x in named if isinstance(x, ir.Array)]
+    return any(array.space in ("global", "map") for array in arrays)
