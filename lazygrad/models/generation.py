@@ -1,0 +1,153 @@
+"""Continues prompts, one token at a time."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import lazygrad as torch
+from lazygrad import Tensor
+from lazygrad.models.attention import Cache
+from lazygrad.models.base import LanguageModel
+from lazygrad.models.sampling import Sampler
+
+_CACHE_STEP = 256  # capacities are multiples of this, so that most calls share one trace
+_FINISHED = -1  # stands for the token of a row that has stopped
+
+Prompts = Iterable[Sequence[int]] | Tensor
+
+
+class _State(NamedTuple):
+    """What lives on the device from step to step."""
+
+    cache: Cache
+    left_padding: Tensor | None
+    start: Tensor  # the column of `latest`
+    latest: Tensor
+    finished: Tensor
+    is_stop: Tensor  # for each token of the vocabulary
+    sampler: Sampler
+
+
+def generate(
+    model: LanguageModel,
+    prompts: Prompts,
+    *,
+    max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: Iterable[int] | None = None,
+) -> list[list[int]]:
+    """The new tokens for each prompt, up to but without its first stop token. A temperature of 0 is greedy."""
+    rows = _checked_prompts(prompts, model)
+    sampler = Sampler.of(temperature, top_k, top_p, model.device)
+    steps = list(_steps(model, rows, _room(model, rows, max_new_tokens), sampler, _stops(model, stop_tokens)))
+    return [[token for step in steps if (token := step[row]) is not None] for row in range(len(rows))]
+
+
+def stream(
+    model: LanguageModel,
+    prompts: Prompts,
+    *,
+    max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: Iterable[int] | None = None,
+) -> Iterator[list[int | None]]:
+    """As `generate`, step by step: each item has the next token of every prompt, or None where it has stopped."""
+    rows = _checked_prompts(prompts, model)
+    sampler = Sampler.of(temperature, top_k, top_p, model.device)
+    return _steps(model, rows, _room(model, rows, max_new_tokens), sampler, _stops(model, stop_tokens))
+
+
+def _token_ids(tokens: Any, what: str) -> list[int]:
+    try:
+        return [operator.index(token) for token in (tokens.tolist() if isinstance(tokens, Tensor) else tokens)]
+    except TypeError:
+        raise TypeError(f"{what} must be a list of token ids, not {tokens!r:.60}") from None
+
+
+def _checked_prompts(prompts: Prompts, model: LanguageModel) -> list[list[int]]:
+    rows = [_token_ids(prompt, "prompts is a batch, so each of its items") for prompt in prompts]
+    if not rows:
+        raise ValueError("there are no prompts")
+    for number, row in enumerate(rows):
+        if not row:
+            raise ValueError(f"prompt {number} is empty")
+        if len(row) >= model.context_length:
+            raise ValueError(
+                f"prompt {number} has {len(row)} tokens, which leaves no room in the model's context of "
+                f"{model.context_length}"
+            )
+        if outside := [token for token in row if not 0 <= token < model.vocab_size]:
+            raise ValueError(f"prompt {number} has the token {outside[0]}, outside a vocabulary of {model.vocab_size}")
+    return rows
+
+
+def _room(model: LanguageModel, rows: list[list[int]], max_new_tokens: int) -> int:
+    if not isinstance(max_new_tokens, numbers.Integral) or max_new_tokens < 0:
+        raise ValueError(f"max_new_tokens must be 0 or a positive integer, not {max_new_tokens!r}")
+    return min(int(max_new_tokens), model.context_length - max(map(len, rows)))
+
+
+def _stops(model: LanguageModel, stop_tokens: Iterable[int] | None) -> np.ndarray:
+    stops = _token_ids(model.stop_tokens if stop_tokens is None else stop_tokens, "stop_tokens")
+    return np.isin(np.arange(model.vocab_size), stops)
+
+
+def _steps(
+    model: LanguageModel, rows: list[list[int]], count: int, sampler: Sampler, is_stop: np.ndarray
+) -> Iterator[list[int | None]]:
+    if not count:
+        return
+    step = model._jitted.setdefault(_decode, torch.jit(_decode))
+    state, chosen = _prefill(model, rows, count, sampler, is_stop)
+    for left in reversed(range(count)):
+        # The next step is launched before this one is read, so that the device does not wait for Python.
+        with torch.no_grad():
+            ready, chosen = chosen, step(model, state) if left else chosen
+        tokens = [None if token == _FINISHED else token for token in ready.tolist()]
+        if all(token is None for token in tokens):
+            return
+        yield tokens
+
+
+@torch.no_grad()
+def _prefill(
+    model: LanguageModel, rows: list[list[int]], count: int, sampler: Sampler, is_stop: np.ndarray
+) -> tuple[_State, Tensor]:
+    width = max(map(len, rows))
+    padding = [width - len(row) for row in rows]
+    capacity = min(-(-(width + count) // _CACHE_STEP) * _CACHE_STEP, model.context_length)
+    with model.device:
+        ids = torch.tensor([[0] * pad + row for pad, row in zip(padding, rows, strict=True)])
+        state = _State(
+            cache=model.new_cache(len(rows), capacity),
+            left_padding=torch.tensor(padding) if any(padding) else None,
+            start=torch.tensor(width),
+            latest=torch.tensor([[0]] * len(rows)),
+            finished=torch.tensor([False] * len(rows)),
+            is_stop=torch.tensor(is_stop),
+            sampler=sampler,
+        )
+    chosen = _choose(model(ids, left_padding=state.left_padding, cache=state.cache, last_only=True), state)
+    torch.realize(chosen, state.latest, state.finished, *(x for layer in state.cache for x in layer))
+    return state, chosen
+
+
+def _decode(model: LanguageModel, state: _State) -> Tensor:
+    logits = model(state.latest, left_padding=state.left_padding, cache=state.cache, start=state.start)
+    state.start.add_(1)
+    return _choose(logits, state)
+
+
+def _choose(logits: Tensor, state: _State) -> Tensor:
+    tokens = state.latest.copy_(state.sampler(logits[:, -1]))[:, 0]
+    state.finished.logical_or_(state.is_stop[tokens])
+    return tokens.masked_fill(state.finished, _FINISHED)
