@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from lazygrad.codegen import vector_math
 from lazygrad.codegen.builder import Builder, Val
 from lazygrad.codegen.ir import Reg
+from lazygrad.graph import hashes
 from lazygrad.graph.dtypes import DType, bfloat16, float16, float32, int16, int64, uint32
 from lazygrad.graph.ops import Op
-from lazygrad.graph.threefry import threefry
 
 
 def compute(b: Builder, op: str, args: Sequence[Val], dtype: DType) -> Val:
@@ -97,4 +97,4 @@ def _to_float16(b: Builder, x: Reg) -> Reg:
 def random_word(key: Reg, counter: Reg, word: int, wide_counter: bool) -> Reg:
     b = key.builder
     high = b.cast(counter >> 32, uint32) if wide_counter else b.const(0, uint32)
-    return threefry((b.cast(key, uint32), b.cast(key >> 32, uint32)), (b.cast(counter, uint32), high))[word]
+    return hashes.random_word((b.cast(key, uint32), b.cast(key >> 32, uint32)), (b.cast(counter, uint32), high), word)

@@ -19,7 +19,7 @@ from lazygrad.codegen.gpu import gemm as gpu_gemm
 from lazygrad.codegen.gpu import loops as gpu
 from lazygrad.codegen.gpu.hopper import attention as hopper_attention
 from lazygrad.codegen.gpu.hopper import gemm as hopper_gemm
-from lazygrad.codegen.gpu.overlap import start_early
+from lazygrad.codegen.gpu.overlap import start_early, starts_early
 from lazygrad.codegen.render import c, dialects, llvm
 from lazygrad.codegen.reuse import Pattern, pattern
 from lazygrad.codegen.writer import Writer
@@ -96,7 +96,7 @@ def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Gene
     writer = Writer(target, home, loop.writes)
     (_GPU if target.is_gpu else _CPU)[loop.kind](writer, loop)
     kernel = writer.finish(_name(loop), _heading(loop, writer))
-    kernel = start_early(kernel) if target.overlaps_kernels else kernel
+    kernel = start_early(kernel) if starts_early(loop, target) else kernel
     ir.verify(kernel)
     assert kernel.nbytes("scratch") <= SCRATCH_BYTES
     source = c.render(kernel, dialects.dialect_for(target)) if target.is_gpu else llvm.render(kernel)

@@ -10,7 +10,7 @@ import contextlib
 import gc
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from lazygrad.engine.plan import BoundPlan, Plan
 from lazygrad.engine.recent import Recent
 from lazygrad.graph.index import evaluate
 from lazygrad.runtime.device import Device
+from lazygrad.schedule.loop import Loop
 from lazygrad.settings import settings
 
 MAX_ENTRIES = 512
@@ -59,14 +60,20 @@ class _Entry:
         self.family, self.bound, self.pack = family, bound, pack
         mask = -variant.fixed[:count].astype(np.int64)
         self.mask, self.expected = (int.from_bytes(x.tobytes()) for x in (mask, mask & variant.bits[:count]))
-        self.patience = max(SETTLED_RUNS, SETTLED_SECONDS / _seconds(bound)) if bound.sizes else None
+        self.patience = _patience(bound) if bound.sizes else None
 
 
-def _seconds(bound: BoundPlan) -> float:
+def _patience(bound: BoundPlan) -> float | None:
+    """After how many runs in a row to compile for these sizes. Never, if most of the time would stay as it is."""
+    loops = bound.plan.schedule.loops
+    general = _seconds(bound, [loop for loop in loops if not isinstance(loop.flops + loop.nbytes, int)])
+    return max(SETTLED_RUNS, SETTLED_SECONDS / general) if 3 * general > _seconds(bound, loops) else None
+
+
+def _seconds(bound: BoundPlan, loops: Sequence[Loop]) -> float:
     """A rough guess at the time of one run."""
-    target, loops = bound.device.target, bound.plan.schedule.loops
     flops, nbytes = (sum(evaluate(getattr(loop, name), bound.sizes) for loop in loops) for name in ("flops", "nbytes"))
-    return (flops / 5e10 + nbytes / 1e10) / target.cores + 1e-9
+    return (flops / 5e10 + nbytes / 1e10) / bound.device.target.cores + 1e-9
 
 
 @contextlib.contextmanager

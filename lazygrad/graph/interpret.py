@@ -11,8 +11,8 @@ import numpy as np
 from lazygrad.graph import dtypes
 from lazygrad.graph.build import identity
 from lazygrad.graph.graph import Graph, decomposed
+from lazygrad.graph.hashes import random_word
 from lazygrad.graph.ops import ELEMENTWISE, Op
-from lazygrad.graph.threefry import threefry
 from lazygrad.graph.value import Value
 
 Array = Any
@@ -71,7 +71,7 @@ def _random(node: Value, key: Array) -> Array:
     def words(x: Array) -> tuple[Array, Array]:
         return x.astype(np.uint32), (x >> 32).astype(np.uint32)
 
-    return threefry(words(key.reshape(1)), words(np.arange(node.numel)))[node.attrs[0]].reshape(node.shape)
+    return random_word(words(key.reshape(1)), words(np.arange(node.numel)), node.attrs[0]).reshape(node.shape)
 
 
 def _window(node: Value, x: Array) -> Array:

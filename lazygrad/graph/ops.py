@@ -13,7 +13,7 @@ class Op(StrEnum):
     PARAM = auto()  # ; position. A scalar that is given at each launch.
     SIZE = auto()  # ; an index expression in run-time sizes. An int64 scalar.
     IOTA = auto()  # 0, 1, 2, ... in one dimension
-    RANDOM = auto()  # key; word (0 or 1). Each element hashes the key and its row-major position to an int32.
+    RANDOM = auto()  # key; word (0, 1 or QUICK). Each element hashes the key and its row-major position to an int32.
 
     # Elementwise. Operands have the shape of the result, and one dtype but for the condition of WHERE.
     CAST = auto()

@@ -18,8 +18,9 @@ from lazygrad.schedule.loop import Loop, Store, count, extents, spread
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.operands import product_operands
 from lazygrad.schedule.terms import Term
+from lazygrad.schedule.tiling import WGMMA
 
-NARROWEST_TILE = 64
+NARROWEST_TILE = min(tiling.columns for tiling in WGMMA)
 
 
 def sum_rows_in_products(program: Program, target: Target) -> Program:

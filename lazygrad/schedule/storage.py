@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from lazygrad.graph.graph import Graph
+from lazygrad.graph.hashes import QUICK
 from lazygrad.graph.index import hint, product
 from lazygrad.graph.ops import ELEMENTWISE, TRANSCENDENTAL, VIEWS, Op
 from lazygrad.graph.value import Value
@@ -147,7 +148,8 @@ def _too_dear_to_repeat(graph: Graph, storage: Storage, inlined: set[Value]) -> 
 
 
 def _cone(node: Value, operands: list[_Cone]) -> _Cone:
-    cost = _COSTS.get(node.op, 0) + sum(cone.cost for cone in operands)
+    own = 7 if node.op is Op.RANDOM and node.attrs[0] == QUICK else _COSTS.get(node.op, 0)
+    cost = own + sum(cone.cost for cone in operands)
     if node.op is Op.REDUCE and is_unrolled(node):
         cost = (cost + 1) * product(node.inputs[0].shape[axis] for axis in node.attrs[1])  # type: ignore[assignment]
     reads = frozenset[Value]().union(*(cone.reads for cone in operands))

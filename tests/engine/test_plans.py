@@ -150,6 +150,13 @@ def test_sizes_that_settle_get_a_plan_of_their_own():
     ]
 
 
+def test_sizes_that_matter_little_do_not_settle():
+    w, before = noise(torch, "cpu", 512, 512).realize(), torch.stats().plans_built
+    for size in [8, 9] + [10] * 60:
+        torch.realize(w @ w, torch.tensor([1.0] * size, device="cpu").exp())
+    assert torch.stats().plans_built - before == 2
+
+
 def test_a_read_before_backward_runs_no_product_twice():
     model = mlp(torch, "cpu")
     loss = model(noise(torch, "cpu", 16, 20)).square().mean()

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazygrad.graph import index
-from lazygrad.graph.threefry import threefry
+from lazygrad.graph.hashes import threefry
 
 N = index.size("n", 1, 9, 4)
 VARIABLES = [N, index.loop("i", N), index.loop("j", 6), index.loop("k", 4 * N), index.loop("l", N + 2)]

@@ -80,3 +80,13 @@ def test_buffers_that_are_asked_for_again_get_their_old_blocks():
     again = allocation.take()
     assert again[0].handle is not first.handle and [buffer.handle for buffer in again[1:]] == handles
     assert [buffer.nbytes for buffer in again] == [8, 16, 24] and pool.idle_bytes == 0
+
+
+def test_a_large_block_is_cut_to_fit_until_its_class_gets_a_larger_request():
+    (pool, blocks), gib, mib = small_pool(1 << 40, 1 << 40), 1 << 30, 1 << 20
+    for nbytes in gib + mib, gib + 2 * mib, gib + 1:
+        pool.allocate(nbytes)
+    assert list(blocks.values()) == [gib + 2 * mib]
+    for extra in range(3, 128):
+        pool.allocate(gib + extra * mib)
+    assert list(blocks.values()) == [gib + 2 * mib, gib + 128 * mib]

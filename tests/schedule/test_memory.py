@@ -5,11 +5,12 @@ import itertools
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import noise
+from oracle import compare, noise
 
 import lazygrad as torch
 from lazygrad.graph import dtypes
 from lazygrad.runtime.counters import counters
+from lazygrad.schedule import storage
 from lazygrad.schedule.packing import pack
 from lazygrad.schedule.terms import Buffer
 
@@ -68,3 +69,23 @@ def test_an_optimizer_updates_in_place(device):
         moments = [optimizer.state[p][name] for p in model.parameters() for name in ("exp_avg", "exp_avg_sq")]
         buffers.add(tuple(id(t._value().buffer) for t in (*model.parameters(), *moments)))
     assert len(buffers) == 1
+
+
+@pytest.mark.parametrize("classes", [4096, 5001, 50304])
+def test_the_gradient_of_logits_overwrites_them(device, gpu_schedules, monkeypatch, classes):
+    monkeypatch.setattr(storage, "MIN_RELEASED", 0)
+    rows, peaks = 131, []
+
+    def program(T, device):
+        x, w = noise(T, device, rows, 4, grad=True), noise(T, device, classes, 4, seed=1)
+        target = T.arange(rows, device=device) * 31
+        if T is torch:
+            T.realize(x, w, target)
+        loss = T.nn.functional.cross_entropy(x @ w.T, target)
+        loss.backward()
+        if T is torch:
+            peaks.append(extra_peak(lambda: T.realize(loss, x.grad)))
+        return loss, x.grad
+
+    compare(program, device, rtol=1e-4, atol=1e-6)
+    assert peaks[0] < 1.5 * rows * classes * 4

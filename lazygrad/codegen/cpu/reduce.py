@@ -14,11 +14,12 @@ from lazygrad.graph.build import identity
 from lazygrad.graph.index import Expr, ceildiv
 from lazygrad.graph.ops import TRANSCENDENTAL, Op
 from lazygrad.schedule import terms
-from lazygrad.schedule.loop import Loop, Store, count, runs_along_rows
+from lazygrad.schedule.loop import Loop, Store, bulk, count, runs_along_rows
 from lazygrad.schedule.terms import Term
 
 MAX_KEPT = 1 << 17  # elements of a row whose dear terms are kept between sweeps
 MAX_KEPT_TERMS = 2
+AHEAD = 4096  # bytes
 
 
 def write_reduce(b: Writer, loop: Loop) -> None:
@@ -81,6 +82,7 @@ class _Kept:
     def __init__(self, b: Writer, loop: Loop, passes: list[Sweep]) -> None:
         self.loop, width, reductions = loop, index.high(count(loop.inner)), set(loop.find(Op.REDUCE))
         roots = ([*(x.args[0] for x in sweep.reductions), *(x.value for x in sweep.stores)] for sweep in passes)
+        self.first_sweep = passes[0] if passes else None
         self.needs = [(sweep, set(terms.walk(x, reductions))) for sweep, x in zip(passes, roots, strict=True)]
         dear = (x for x in loop.find(*TRANSCENDENTAL) if not terms.variables([x]).isdisjoint(loop.inner))
         twice = [x for x in dear if sum(x in needed for _, needed in self.needs) > 1 and width <= MAX_KEPT]
@@ -104,6 +106,8 @@ def _sweep(row: Point, loop: Loop, sweep: Sweep, inner_lanes: int, lanes: int, k
     totals = {x: b.variable("total", b.const(identity(x.attr, x.dtype), x.dtype, lanes)) for x in sweep.reductions}
     for point in nest(row, loop.inner, inner_lanes):
         kept.exchange(point, sweep, lanes)
+        if inner_lanes > 1 and sweep is kept.first_sweep:
+            _request_ahead(point, loop, lanes)
         for term, total in totals.items():
             inside = b.holds(point.mask[len(row.mask) :])
             value = b.select(inside, point.value(term.args[0]), identity(term.attr, term.dtype))
@@ -111,6 +115,16 @@ def _sweep(row: Point, loop: Loop, sweep: Sweep, inner_lanes: int, lanes: int, k
         _store(point, sweep.stores)
     for term, total in totals.items():
         row.give(term, _across_lanes(b, term.attr, b.read(total)) if inner_lanes > 1 else b.read(total))
+
+
+def _request_ahead(point: Point, loop: Loop, lanes: int) -> None:
+    """The hardware's own prefetcher starts afresh at every page, which slows a product with a vector."""
+    b = point.writer
+    for buffer, offset, _ in (x for x in loop.loads if x[:2] in bulk(loop)):
+        size = buffer.dtype.itemsize
+        if index.stride(offset, loop.inner[-1]) == 1 and index.hint(buffer.nbytes) > 16 * AHEAD:
+            for line in range(0, lanes * size, 64):
+                b.prefetch(buffer, b.at_lane(point.index(offset), 0) + (AHEAD + line) // size)
 
 
 def _across_lanes(b: Writer, combine: str, x: Reg) -> Reg:

@@ -5,6 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lazygrad.codegen import ir
+from lazygrad.graph.index import hint
+from lazygrad.graph.target import Target
+from lazygrad.schedule.loop import Loop
+
+MAX_BYTES = 24 << 20  # a longer kernel gains nothing that can be measured, and loses its read-only loads
+
+
+def starts_early(loop: Loop, target: Target) -> bool:
+    return target.overlaps_kernels and loop.kind not in ("contract", "attention") and hint(loop.nbytes) <= MAX_BYTES
 
 
 def start_early(kernel: ir.Kernel) -> ir.Kernel:

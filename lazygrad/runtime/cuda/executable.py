@@ -15,7 +15,6 @@ from lazygrad.runtime.launch import Launch, TensorMap
 from lazygrad.runtime.memory import Buffer
 
 RUNS_BEFORE_GRAPH = 2  # building a graph costs several runs, and many plans run only once
-OVERLAP_KERNELS = True  # in a graph, a kernel waits only for those whose bytes it shares. If not, they form a chain.
 
 
 class CudaExecutable(Executable):
@@ -49,7 +48,7 @@ class CudaExecutable(Executable):
         if self._table.changed:
             self._follow_changes()
         if self._runs == RUNS_BEFORE_GRAPH and len(self._calls) > 1:
-            self.graph = self._driver.graph(self._calls, self._waits())
+            self.graph = self._driver.graph(self._calls, dependencies([call.launch for call in self._calls]))
         self._runs += 1
 
     def launch(self) -> None:
@@ -58,11 +57,6 @@ class CudaExecutable(Executable):
         else:
             for start in self._launchers:
                 start()
-
-    def _waits(self) -> list[list[int]]:
-        if OVERLAP_KERNELS:
-            return dependencies([call.launch for call in self._calls])
-        return [[], *([earlier] for earlier in range(len(self._calls) - 1))]
 
     def _follow_changes(self) -> None:
         values, changed = self._table.values, self._table.changed

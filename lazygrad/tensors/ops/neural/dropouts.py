@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lazygrad.graph import dtypes
-from lazygrad.graph.value import Shape, Value, where
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.hashes import QUICK
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Shape, Value, elementwise, where
 from lazygrad.tensors import views
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.neural.common import floating
-from lazygrad.tensors.ops.random import next_key, uniform
+from lazygrad.tensors.ops.random import next_key
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -17,8 +19,9 @@ if TYPE_CHECKING:
 
 def dropped(x: Value, shape: Shape, key: Value, p: Value) -> Value:
     """`x` times a mask of the given shape. It is a product, so that a dropped NaN stays, as in PyTorch."""
-    p = p.to(x.dtype)
-    return x * where(uniform(shape, key, dtypes.float32) >= p, 1 / (1 - p), 0)
+    p, lowest = p.to(x.dtype), -(2.0**31)
+    bound = elementwise(Op.MIN, p * 2.0**32 + lowest, -lowest - 128).to(dtypes.int32)
+    return x * where(build.random_bits(shape, key, QUICK) >= bound, where(p < 1, 1 / (1 - p), 0), 0)
 
 
 def check_probability(p: float, error: type[Exception] = ValueError) -> None:

@@ -3,7 +3,6 @@
 from lazygrad.tensors.ops.random import continuous, discrete
 from lazygrad.tensors.ops.random.continuous import normal, rand, rand_like, randn, randn_like
 from lazygrad.tensors.ops.random.discrete import bernoulli, multinomial, randint, randint_like, randperm
-from lazygrad.tensors.ops.random.formulas import uniform as uniform
 from lazygrad.tensors.ops.random.generator import (
     Generator,
     default_generator,

@@ -1,5 +1,6 @@
 """Dropout. Its draws are not PyTorch's, so these tests look at their structure."""
 
+import numpy as np
 import pytest
 from layer_checks import check_refused, functional
 
@@ -44,3 +45,14 @@ def test_whole_channels_are_dropped(name, channels, space):
 @pytest.mark.parametrize("call", [lambda T, F, x: F.dropout(x, 1.5), lambda T, F, x: F.dropout1d(x)])
 def test_bad_arguments(call):
     check_refused(call, (4,))
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 0.999])
+def test_a_mask_has_no_pattern(p):
+    """Each figure is a standard normal one if the draws are independent."""
+    lazygrad.manual_seed(0)
+    masks = [lazygrad.nn.functional.dropout(lazygrad.ones(1 << 20, device="cpu"), p).numpy() != 0 for _ in range(2)]
+    first, second = ((mask - (1 - p)) / np.sqrt(p * (1 - p)) for mask in masks)
+    lags = [1, 2, 3, 768, 1025, *(1 << n for n in range(2, 19))]
+    figures = [first.sum(), first @ second, *(first[lag:] @ first[:-lag] for lag in lags)]
+    assert np.abs(figures).max() / 1024 < 5

@@ -1,0 +1,34 @@
+"""On Hopper a short kernel may start before those that it reads from have ended."""
+
+import re
+
+from oracle import noise
+
+import lazygrad as torch
+
+
+def layers(x, w, count):
+    """Short kernels in a row, each of which reads all that the last one wrote, in memory that is soon reused."""
+    for _ in range(count):
+        y = (w @ x).tanh()
+        x = (y + y.flip(0)) / y.norm() + x.roll(1)
+    return x
+
+
+def test_memory_is_touched_only_after_the_wait():
+    x, w = torch.realize(noise(torch, "cpu", 512), noise(torch, "cpu", 512, 512, seed=1))
+    for kernel in torch.kernels(layers(x, w, 2), backend="cuda"):
+        before, after = kernel.source.split("  wait_for_earlier_kernels();")
+        assert re.search(r"(in|out)\d+\[", after) and not re.search(r"(in|out)\d+\[", before.split("__global__")[1])
+        assert "__restrict__" not in kernel.source
+
+
+def test_a_replayed_plan_gives_the_bits_of_its_first_run(device):
+    """On CUDA the first runs launch one kernel after another, and the later ones are a graph."""
+    w, *starts = torch.realize(
+        noise(torch, device, 512, 512), *(noise(torch, device, 512, seed=seed) for seed in (1, 2))
+    )
+    step = torch.jit(lambda x: layers(x, w, 30))
+    results = [step(starts[turn % 2]) for turn in range(200 if device == "cuda" else 4)]
+    assert not torch.equal(*results[:2])
+    assert all(torch.equal(x, results[turn % 2]) for turn, x in enumerate(results))
