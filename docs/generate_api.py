@@ -30,6 +30,7 @@ MODULES = [
     "lazygrad.optim",
     "lazygrad.optim.lr_scheduler",
     "lazygrad.random",
+    "lazygrad.utils.checkpoint",
     "lazygrad.utils.data",
 ]
 TENSOR_TYPE = type(lazygrad.FloatTensor)

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from lazygrad.autograd.grad_mode import no_grad
 from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.recompute import Recomputation
 from lazygrad.engine.signature import Spec
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import Cell, Edge, mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.conversion import convert
-from lazygrad.tensors.history import Node
+from lazygrad.tensors.history import Node, Saved
 from lazygrad.tensors.ops.creation import zeros
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.views import assign, check_writable
@@ -27,6 +28,11 @@ class _Saved(NamedTuple):
     cell: Cell
     version: int
     source: Any  # a leaf, an edge, or the position of a result of this node, which as an edge would be a cycle
+
+    def replaced(self, value: Lazy, cell: Cell, version: int) -> _Saved:
+        """A tensor with no history goes with its cell, or it would hold the old value."""
+        lets_go = cell is not self.cell and isinstance(self.source, Tensor) and not self.source._requires_grad
+        return _Saved(value, cell, version, None if lets_go else self.source)
 
 
 class FunctionCtx:
@@ -72,6 +78,7 @@ class FunctionCtx:
             )
         if isinstance(source, Tensor):
             return source
+        value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a recipe
         return wrap(value, (self._node(), source) if isinstance(source, int) else source)  # type: ignore[arg-type]
 
 
@@ -123,6 +130,14 @@ class _FunctionNode(Node):
     def release(self) -> None:
         if self.ctx._saved:
             self.ctx._saved = None
+
+    def saved_values(self) -> list[Saved]:
+        return [(x.value, x.cell, x.version) for x in self.ctx._saved or () if x is not None]
+
+    def replace_saved(self, saved: Sequence[Saved]) -> None:
+        entries = iter(saved)
+        if self.ctx._saved:
+            self.ctx._saved = [x and x.replaced(*next(entries)) for x in self.ctx._saved]
 
     def adopt(self, position: int, result: Any, arguments: Sequence[Any]) -> Any:
         """What `forward` returned at a position, as a result of this node."""

@@ -56,6 +56,11 @@ def pending(spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Nu
     return value
 
 
+def next_serial() -> int:
+    """Greater than the serial of every value so far, and less than that of any later one."""
+    return next(_serials)
+
+
 def settle(values: Sequence[Lazy], buffers: Sequence[Buffer]) -> None:
     """Give values their buffers, in place of the calls that computed them."""
     for position, value in enumerate(values):

@@ -13,6 +13,7 @@ import numpy as np
 from lazygrad.engine import work
 from lazygrad.engine.lazy import Lazy, pending, settle
 from lazygrad.engine.plan_cache import PlanCache
+from lazygrad.engine.recipes import Notebook
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.runtime.backends import open_device
@@ -33,6 +34,7 @@ class Tape:
         self.gradients: list[ref[Lazy]] = []  # of the last backward pass
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.module_depth = 0
+        self.notebooks: list[Notebook] = []  # of the checkpointed functions that are running
         self.trace: Any = None  # of a jitted function. Nothing runs until it ends.
 
 
@@ -94,6 +96,8 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
     tape = thread.tape
     with lock:
         groups = by_device(values)
+        for notebook in tape.notebooks if groups else ():
+            notebook.note_pending(tape.recent, tape.older)
         for device, roots in groups.items():
             run(work.gather(roots, tape.recent if riders else ()), device)
         if groups and riders:

@@ -195,6 +195,11 @@ def stored_anyhow(x: Value) -> Value:
     return Value(Op.COPY, (x,), (None,), x.shape, x.dtype)
 
 
+def barrier(x: Value, after: Value) -> Value:
+    """Neither operand is empty. The copy costs nothing, unless it is an output and needs another layout."""
+    return stored_anyhow(Value(Op.BARRIER, (x, after), (), x.shape, x.dtype))
+
+
 Rule = Callable[..., Sequence["Value | None"]]
 
 

@@ -133,6 +133,7 @@ _RULES: dict[Op, Callable[..., Array]] = {
     Op.REDUCE: _reduce,
     Op.CONTRACT: lambda node, a, b: np.einsum(_widen(a), node.attrs[0], _widen(b), *node.attrs[1:3], optimize=True),
     Op.COPY: lambda node, x: x,
+    Op.BARRIER: lambda node, x, after: x,
     Op.CUSTOM: lambda node, x, *operands: x,
 }
 

@@ -98,6 +98,7 @@ class Op(StrEnum):
     RESULT = auto()  # a node with several results; position
 
     COPY = auto()  # x; order of the axes in memory, or None for any. Always stored.
+    BARRIER = auto()  # x, after. `x` as a new value, which no kernel reads before `after` can be computed.
     CUSTOM = auto()  # result, *operands; rule. The result, with a gradient rule of its own.
 
 

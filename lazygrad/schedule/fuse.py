@@ -13,6 +13,7 @@ from lazygrad.graph.index import hint, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule.align import merge, shares_scores, sums_columns
+from lazygrad.schedule.barriers import originals, without_barriers
 from lazygrad.schedule.loop import Loop, Store, arguments, count, footprint
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.reshape import split_digits
@@ -42,7 +43,8 @@ def fuse(program: Program, donated: Collection[Buffer], target: Target) -> Progr
     loops = _Fusion(program, donated, target).run(_with_column_sums_late(program.loops))
     if sum(loop.kind == "reduce" for loop in loops) > 1:  # two groups over the same rows may have grown up apart
         loops = _Fusion(program, donated, target, rows_only=True).run(loops)
-    return replace(program, loops=_without_dead_stores(loops, program.outputs))
+    loops, outputs = without_barriers(loops, program.outputs)
+    return replace(program, outputs=outputs, loops=_without_dead_stores(loops, outputs))
 
 
 def _with_column_sums_late(loops: Iterable[Loop]) -> Iterator[Loop]:
@@ -69,6 +71,8 @@ class _Fusion:
         self.large = 0  # a bit for each group
         self.writers: dict[Buffer, set[_Group]] = defaultdict(set)
         self.readers: dict[Buffer, list[_Group]] = defaultdict(list)
+        for alias, original in originals(program.loops).items():
+            self.readers[alias] = self.readers[original]
 
     def run(self, loops: Iterable[Loop]) -> list[Loop]:
         for loop in loops:

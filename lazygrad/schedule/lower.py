@@ -13,6 +13,7 @@ from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.schedule import terms
+from lazygrad.schedule.barriers import barrier_loop
 from lazygrad.schedule.inline import Inliner, Layout, merged, offset, start_of
 from lazygrad.schedule.loop import Loop, Roles, Store, count, footprint, in_memory_order, pace
 from lazygrad.schedule.pieces import Slices, pasted_slices
@@ -39,6 +40,8 @@ def lower(graph: Graph, storage: Storage) -> Program:
             lowering.contraction(node)
         elif node.op is Op.ATTENTION:
             lowering.attention(node)
+        elif node.op is Op.BARRIER:
+            lowering.barrier(node)
         elif node in storage.stored and (pieces := lowering.pieces(node)):
             lowering.concatenation(node, pieces)
         elif node in storage.stored and node.op not in (Op.INPUT, Op.RESULT):
@@ -174,6 +177,12 @@ class _Lowering:
                 stores += self.store(result, order, place, terms.cast(value, result.dtype))
         roles = Roles(_variables(batch), _variables([row]), _variables([feature]))
         self.loops.append(Loop("attention", _variables(at), _variables([key]), stores, (node.origin,), roles))
+
+    def barrier(self, node: Value) -> None:
+        (x, after), alias = node.inputs, self.buffer(node)
+        buffer, order = self.layouts[x]
+        self.loops.append(barrier_loop(buffer, alias, Inliner(self.layouts).element(after, _point("i", after.shape))))
+        self.layouts[node] = Layout(alias, order)
 
     def write_in_place(self, node: Value) -> None:
         """Copy the base and write into the copy. The memory planner drops the copy if the base is dead by then."""

@@ -59,6 +59,8 @@ def choose_storage(graph: Graph) -> Storage:
             storage.stored.add(node)
         if node.op is Op.COPY and node.inputs[0].op in ELEMENTWISE and graph.uses[node.inputs[0]] > 1:
             storage.stored.add(node.inputs[0])  # it usually has the right layout, and then all can read the one buffer
+        if node.op is Op.BARRIER:
+            storage.stored.update((node, node.inputs[0]))
         if node.op in (Op.CONTRACT, Op.SCORES, Op.ATTENTION):  # each element of an operand is read many times
             storage.stored.update(_to_read_often(x) for x in node.inputs[:2] if x not in scores)
     inlined = _as_large_as_scores(graph, scores)

@@ -8,8 +8,10 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.engine import recorder
+from lazygrad.engine.recompute import Recomputation
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import Edge, mode, wrap
+from lazygrad.tensors.checkpointing import pull_recomputed
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.history import Node
@@ -70,7 +72,7 @@ def _hooked(gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Tensor | None]
 def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any, tuple[Any, Tensor]]:
     """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
     useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
-    observer = mode.observer
+    observer, again = mode.observer, Recomputation()
     waiting: dict[Node, list[Any]] = {}
     queue: list[tuple[int, Node]] = []
     found: dict[Any, tuple[Any, Tensor]] = {}
@@ -99,7 +101,7 @@ def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any
         if useful is None and type(node) is Shortcut:
             node.choose_route(())
         if useful is None or node in useful:
-            parts = node.pull(gradients)
+            parts = pull_recomputed(node, gradients, again) if node.has_recipes else node.pull(gradients)
             if observer is not None:
                 observer.pulled(node, parts)
             for position, edge in enumerate(node.edges):

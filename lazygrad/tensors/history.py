@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from lazygrad.autodiff.reverse import gradient_graph
 from lazygrad.engine.lazy import Lazy
@@ -19,11 +19,16 @@ if TYPE_CHECKING:
 
 _serials = itertools.count()
 
+# A value, and the cell and version by which a write to it shows. Inside a checkpoint, the value is a recipe.
+Saved: TypeAlias = tuple[Any, Cell, int]
+UNWATCHED = Cell(None)  # type: ignore[arg-type]
+
 
 class Node:
     """One step of history. Later nodes have greater serials, which gives the backward pass its order."""
 
     hooks: dict[int, dict[Any, Any]] | None = None  # on the gradient of each result
+    has_recipes = False  # in place of the values that it saved
 
     def __init__(self, edges: Sequence[Edge], specs: Sequence[Spec]) -> None:
         self.edges = edges  # one for each tensor operand
@@ -42,6 +47,12 @@ class Node:
 
     def release(self) -> None:
         """Drop what was saved for `pull`."""
+
+    def saved_values(self) -> list[Saved]:
+        return []
+
+    def replace_saved(self, saved: Sequence[Saved]) -> None:
+        """Take one entry for each of `saved_values`."""
 
 
 class _Gradient(NamedTuple):
@@ -123,6 +134,13 @@ class Call(Node):
     def release(self) -> None:
         if self.saved:
             self.saved = None
+
+    def saved_values(self) -> list[Saved]:
+        return [*self.saved.values()] if self.saved else []
+
+    def replace_saved(self, saved: Sequence[Saved]) -> None:
+        if self.saved:
+            self.saved = dict(zip(self.saved, saved, strict=True))
 
     def follow(self, old: Cell, new: Cell) -> None:
         """A result has moved into another tensor's storage, so that is where to watch for writes."""

@@ -1,5 +1,5 @@
-"""Datasets and loaders, and small things that the training library shares."""
+"""Datasets and loaders, activation checkpointing, and small things that the training library shares."""
 
-from lazygrad.utils import data, hooks
+from lazygrad.utils import checkpoint, data, hooks
 
-__all__ = ["data", "hooks"]
+__all__ = ["checkpoint", "data", "hooks"]

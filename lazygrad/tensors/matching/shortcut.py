@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.recompute import Recomputation
 from lazygrad.graph.dtypes import Number
 from lazygrad.tensors.base import Cell, Edge, mode, wrap
-from lazygrad.tensors.history import Call, Node, apply
+from lazygrad.tensors.history import UNWATCHED, Call, Node, Saved, apply
 from lazygrad.tensors.matching.chain import Chain, Step, is_intact
 
 if TYPE_CHECKING:
@@ -74,6 +75,16 @@ class Shortcut(Node):
     def release(self) -> None:
         self.leaves, self.plain = [], []
 
+    def saved_values(self) -> list[Saved]:
+        leaves = [(value, UNWATCHED, 0) for value, _ in self.leaves]
+        return leaves + [x for call in self.plain for x in call.saved.values()]
+
+    def replace_saved(self, saved: Sequence[Saved]) -> None:
+        entries = iter(saved)
+        self.leaves = [(next(entries)[0], edge) for _, edge in self.leaves]
+        for call in self.plain:
+            call.saved.update({i: next(entries) for i in call.saved})
+
     def choose_route(self, targets: Container[Any]) -> None:
         """Go back to the plain calls if the program could tell the difference.
 
@@ -86,6 +97,8 @@ class Shortcut(Node):
                 return self._record_plain_calls()
 
     def _record_plain_calls(self) -> None:
+        again = Recomputation()  # inside a checkpoint, it has recipes
+        self.replace_saved([(again.value(x), cell, version) for x, cell, version in self.saved_values()])
         leaves = [wrap(value, edge) for value, edge in self.leaves]  # type: ignore[arg-type]
         results: list[Any] = []
         enabled = mode.grad

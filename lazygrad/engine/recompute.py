@@ -1,0 +1,78 @@
+"""Records the values of recipes again, behind barriers, and each at most once in a backward pass."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.recipes import Gate, Recipe, Region, Step
+from lazygrad.engine.recorder import record
+from lazygrad.engine.signature import Signature, Spec
+from lazygrad.graph import build
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+
+
+@lru_cache(maxsize=2048)
+def _barrier(spec: Spec, after: Spec) -> Signature:
+    operands = tuple(Value(Op.INPUT, (), (), tuple(x.shape), x.dtype) for x in (spec, after))
+    return Signature("barrier", Graph(operands, (build.barrier(*operands),)), spec.device, (), True)
+
+
+def _behind_barrier(value: Lazy, after: Lazy | None) -> Lazy:
+    if not value.spec.nbytes:
+        return value
+    if after is None or after.spec.device != value.spec.device or not after.spec.nbytes:
+        after = value
+    return record(_barrier(value.spec, after.spec), (value, after), ())[0]
+
+
+class _Progress:
+    """The recomputation of one region."""
+
+    def __init__(self, after: Lazy | None) -> None:
+        self.after = after  # the gradient that first asked for one of its values
+        self.values: dict[Recipe, Any] = {}  # a list for a call that has several results
+
+
+class Recomputation:
+    """What one backward pass has recomputed. It holds only the region that the pass is in, and those around it."""
+
+    def __init__(self) -> None:
+        self._regions: dict[Region, _Progress] = {}
+
+    def value(self, recipe: Recipe | Lazy, after: Lazy | None = None) -> Lazy:
+        """No work that this records runs before `after` is computed."""
+        if isinstance(recipe, Lazy):
+            return recipe
+        progress = self._regions.get(recipe.region) or self._regions.setdefault(recipe.region, _Progress(after))
+        values = progress.values
+        for step in self._missing_steps(recipe, progress):
+            if type(step.action) is int:
+                values[step] = values[step.inputs[0]][step.action]
+            else:
+                results = record(step.action, tuple([values[x] for x in step.inputs]), step.numbers)
+                values[step] = results[0] if step.action.single else results
+        return values[recipe]
+
+    def leave_regions_after(self, region: Region) -> None:
+        """A backward pass goes back in time. What it went on holding, a flush on the way would store."""
+        for later in [x for x in self._regions if x.start > region.start]:
+            del self._regions[later]
+
+    def _missing_steps(self, recipe: Recipe, progress: _Progress) -> list[Step]:
+        """In program order. The gates that they read are passed on the way."""
+        steps: dict[Step, int] = {}
+        stack = [recipe]
+        while stack:
+            x = stack.pop()
+            if x in progress.values or x in steps:
+                continue
+            if isinstance(x, Gate):
+                progress.values[x] = _behind_barrier(self.value(x.source, progress.after), progress.after)
+            else:
+                steps[x] = x.serial
+                stack += x.inputs
+        return sorted(steps, key=steps.__getitem__)

@@ -1,0 +1,102 @@
+"""Swaps what history has saved for recipes, and recomputes it when the backward pass arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from lazygrad.engine.recipes import Notebook, Region
+from lazygrad.engine.recompute import Recomputation
+from lazygrad.engine.recorder import thread
+from lazygrad.tensors.history import UNWATCHED, Node, Saved
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class _Checkpoint(Region):
+    """One call of a checkpointed function. Only recipes refer to it, so its inputs are let go of with those."""
+
+    inputs: Sequence[Saved] = ()  # each with its spec in place of its value
+    outer: _Checkpoint | None = None
+
+    def and_outer_ones(self) -> Iterator[_Checkpoint]:
+        checkpoint: _Checkpoint | None = self
+        while checkpoint is not None:
+            yield checkpoint
+            checkpoint = checkpoint.outer
+
+    def check_inputs(self) -> None:
+        for spec, cell, version in self.inputs:
+            if cell.version != version:
+                raise RuntimeError(
+                    f"an input of shape {tuple(spec.shape)} to a checkpointed function has been modified by an "
+                    f"inplace operation: it is at version {cell.version}, and was at {version}"
+                )
+        if self.outer is not None:
+            self.outer.check_inputs()
+
+
+def pull_recomputed(node: Node, gradients: Sequence[Tensor | None], again: Recomputation) -> Sequence[Tensor | None]:
+    """The node has its values only for this moment, so that a retained graph holds none of them."""
+    recipes = node.saved_values()
+    if not recipes:
+        return node.pull(gradients)
+    checkpoint = recipes[0][0].region
+    checkpoint.check_inputs()
+    again.leave_regions_after(checkpoint)
+    after = next(x._value() for x in gradients if x is not None)
+    node.replace_saved([(again.value(recipe, after), cell, version) for recipe, cell, version in recipes])
+    try:
+        return node.pull(gradients)
+    finally:
+        node.replace_saved(recipes)
+
+
+class Checkpointing:
+    """A context manager around the function. `drop_saved` comes last inside it."""
+
+    def __enter__(self) -> Checkpointing:
+        self._checkpoint, self._first_node = _Checkpoint(), Node((), ()).serial
+        self._notebook = Notebook(self._checkpoint)
+        thread.tape.notebooks.append(self._notebook)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        thread.tape.notebooks.pop()
+
+    def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        recipe, inner = self._notebook.recipe, set[_Checkpoint]()
+        for node in self._nodes([*outputs, *inputs]):  # the function may have written to an input
+            if saved := node.saved_values():
+                if node.has_recipes:
+                    inner.update(saved[0][0].region.and_outer_ones())
+                else:
+                    saved = [(recipe(value), cell, version) for value, cell, version in saved]
+                node.replace_saved(self._without_own_cells(saved))
+                node.has_recipes = True
+        self._checkpoint.inputs = self._without_own_cells([(x._spec, x._cell, x._cell.version) for x in inputs])
+        for checkpoint in inner:
+            checkpoint.inputs = self._without_own_cells(checkpoint.inputs)
+            checkpoint.outer = checkpoint.outer or self._checkpoint
+            self._notebook.enclose(checkpoint)
+
+    def _without_own_cells(self, saved: Iterable[Saved]) -> list[Saved]:
+        """A cell would hold the value that is to go. One that has been written to stays, for its error."""
+        computes = self._notebook.computes
+        return [
+            (x, UNWATCHED, 0)
+            if cell is UNWATCHED or (cell.version == version and computes(cell.value))
+            else (x, cell, version)
+            for x, cell, version in saved
+        ]
+
+    def _nodes(self, tensors: Iterable[Tensor]) -> Iterator[Node]:
+        """The history that the function has added to these tensors."""
+        seen: set[Node] = set()
+        edges = [x._edge() for x in tensors]
+        for edge in edges:  # which grows
+            if type(edge) is tuple and (node := edge[0]).serial > self._first_node and node not in seen:
+                seen.add(node)
+                edges += node.edges
+                yield node
