@@ -19,6 +19,7 @@ class Region:
     def __init__(self) -> None:
         self.start = next_serial()
         self.gates: list[ref[Gate]] = []
+        self.results: list[ref[Lazy]] = []  # as they were first computed
 
 
 class Gate:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 from lazygrad.engine.lazy import Lazy
@@ -14,11 +15,28 @@ from lazygrad.graph.graph import Graph
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 
+MAX_SIGNATURES = 2048
 
-@lru_cache(maxsize=2048)
-def _barrier(spec: Spec, after: Spec) -> Signature:
-    operands = tuple(Value(Op.INPUT, (), (), tuple(x.shape), x.dtype) for x in (spec, after))
-    return Signature("barrier", Graph(operands, (build.barrier(*operands),)), spec.device, (), True)
+
+def _signature(formula: Callable[..., Value], *specs: Spec) -> Signature:
+    operands = tuple(Value(Op.INPUT, (), (), tuple(x.shape), x.dtype) for x in specs)
+    return Signature("barrier", Graph(operands, (formula(*operands),)), specs[0].device, (), True)
+
+
+_barrier = lru_cache(MAX_SIGNATURES)(partial(_signature, build.barrier))
+_first_operand = lru_cache(MAX_SIGNATURES)(partial(_signature, lambda first, *others: first))
+
+
+def _with_results(gradient: Lazy, region: Region) -> Lazy:
+    """The gradient, as a call that brings the region's pending results into its plan.
+
+    Otherwise a loss that only the region computes would stay pending, and hold the weights from before the update.
+    The call does not read them, so they are computed only if the program still needs them.
+    """
+    device = gradient.spec.device
+    waiting = [x for r in region.results if (x := r()) is not None and x.buffer is None and x.spec.device == device]
+    operands = (gradient, *waiting)
+    return record(_first_operand(*[x.spec for x in operands]), operands, ())[0] if waiting else gradient
 
 
 def _behind_barrier(value: Lazy, after: Lazy | None) -> Lazy:
@@ -32,8 +50,8 @@ def _behind_barrier(value: Lazy, after: Lazy | None) -> Lazy:
 class _Progress:
     """The recomputation of one region."""
 
-    def __init__(self, after: Lazy | None) -> None:
-        self.after = after  # the gradient that first asked for one of its values
+    def __init__(self, region: Region, after: Lazy | None) -> None:
+        self.after = after and _with_results(after, region)  # the first gradient that needed one of its values
         self.values: dict[Recipe, Any] = {}  # a list for a call that has several results
 
 
@@ -47,8 +65,12 @@ class Recomputation:
         """No work that this records runs before `after` is computed."""
         if isinstance(recipe, Lazy):
             return recipe
-        progress = self._regions.get(recipe.region) or self._regions.setdefault(recipe.region, _Progress(after))
+        progress = self._regions.get(recipe.region)
+        if progress is None:
+            progress = self._regions[recipe.region] = _Progress(recipe.region, after)
         values = progress.values
+        if recipe in values:
+            return values[recipe]
         for step in self._missing_steps(recipe, progress):
             if type(step.action) is int:
                 values[step] = values[step.inputs[0]][step.action]

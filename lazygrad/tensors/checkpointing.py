@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
+from weakref import ref
 
 from lazygrad.engine.recipes import Notebook, Region
 from lazygrad.engine.recompute import Recomputation
@@ -76,6 +77,7 @@ class Checkpointing:
                 node.replace_saved(self._without_own_cells(saved))
                 node.has_recipes = True
         self._checkpoint.inputs = self._without_own_cells([(x._spec, x._cell, x._cell.version) for x in inputs])
+        self._checkpoint.results = [ref(x._cell.value) for x in outputs]
         for checkpoint in inner:
             checkpoint.inputs = self._without_own_cells(checkpoint.inputs)
             checkpoint.outer = checkpoint.outer or self._checkpoint

@@ -168,7 +168,7 @@ def test_reads_uploads_and_writes_inside():
         def function(x):
             h = (x @ w).relu_()
             h = h[h.sum(1) > h.sum(1).mean().item()] * T.tensor([2.0])
-            h[:, 1] = h[:, 0].sin()
+            h[:, 1] = h[:, 0] * 3
             return h.cos()
 
         checkpoint_of(T)(function, x).sum().backward()
