@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ class Settings:
     debug: int = 0
     eager: bool = False
     threads: int | None = None
+    memory_limit: int | None = None
     test_cpu: str | None = None
     numerics: Numerics = Numerics()
 
@@ -52,8 +54,17 @@ class Settings:
             debug=count("DEBUG", 0) or 0,
             eager=bool(count("EAGER", 0)),
             threads=count("THREADS", 1),
+            memory_limit=_parse_limit(limit) if (limit := text("MEMORY_LIMIT")) else None,
             test_cpu=text("TEST_CPU"),
         )
+
+
+def _parse_limit(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([kmgt])(i?))?b?", text.lower())
+    nbytes = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
+    if not nbytes:
+        raise RuntimeError(f"LAZYGRAD_MEMORY_LIMIT={text}, but it must be a size above 0, such as 6GB or 512MiB.")
+    return nbytes
 
 
 settings = Settings.read(os.environ)

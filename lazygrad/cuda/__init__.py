@@ -8,6 +8,13 @@ from typing import NamedTuple
 from lazygrad import execution
 from lazygrad.cuda import amp as amp
 from lazygrad.cuda.event import Event as Event
+from lazygrad.cuda.memory import empty_cache as empty_cache
+from lazygrad.cuda.memory import max_memory_allocated as max_memory_allocated
+from lazygrad.cuda.memory import max_memory_reserved as max_memory_reserved
+from lazygrad.cuda.memory import memory_allocated as memory_allocated
+from lazygrad.cuda.memory import memory_reserved as memory_reserved
+from lazygrad.cuda.memory import memory_summary as memory_summary
+from lazygrad.cuda.memory import reset_peak_memory_stats as reset_peak_memory_stats
 from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
 from lazygrad.runtime import backends
@@ -73,33 +80,10 @@ def get_device_properties(device: DeviceLike = None) -> _Properties:
     return _Properties(opened.description, *get_device_capability(device), opened.pool.capacity, opened.target.cores)
 
 
-def memory_allocated(device: DeviceLike = None) -> int:
-    """The bytes of the values that are stored. A tensor that has not been computed yet takes none."""
-    return memory_reserved(device) - _open(device).pool.idle_bytes if is_available() else 0
-
-
-def max_memory_allocated(device: DeviceLike = None) -> int:
-    return _open(device).pool.peak_bytes if is_available() else 0
-
-
-def reset_peak_memory_stats(device: DeviceLike = None) -> None:
-    _open(device).pool.peak_bytes = memory_allocated(device)
-
-
-def memory_reserved(device: DeviceLike = None) -> int:
-    return _open(device).pool.reserved_bytes if is_available() else 0
-
-
 def synchronize(device: DeviceLike = None) -> None:
     """Launch the pending work that the program still holds, and wait for every device. So timings are honest."""
     recorder.flush_held()
     execution.synchronize()
-
-
-def empty_cache() -> None:
-    for device in backends.open_devices():
-        if device.target.backend == "cuda":
-            device.empty_pool()
 
 
 # All devices draw from one generator, so that a seed gives the same numbers on each.

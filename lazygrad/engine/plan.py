@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.generate import Generated, generate
-from lazygrad.engine import report
+from lazygrad.engine import pressure, report
 from lazygrad.engine.picking import picker
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import Number
@@ -18,7 +20,7 @@ from lazygrad.graph.target import Target
 from lazygrad.runtime import launch
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device
-from lazygrad.runtime.memory import Allocation, Buffer, Spare
+from lazygrad.runtime.memory import Allocation, Buffer, OutOfMemoryError, Spare
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.memory import Schedule
@@ -42,19 +44,33 @@ class Plan:
         self.device = device
         self.schedule, self.kernels = compile_graph(graph, donated, device.target)
         report.dump(graph, self.schedule, self.kernels, device.target)
-        self.programs = device.build([launch.Source(kernel.name, kernel.source) for kernel in self.kernels])
+        self._load()
+        counters.plans_built += 1
+
+    def _load(self) -> None:
+        self.programs = self.device.build([launch.Source(kernel.name, kernel.source) for kernel in self.kernels])
         self.lifetimes = self.schedule.lifetimes()
         inputs = set(self.schedule.inputs)
         harmless = (inputs.isdisjoint(map(self.schedule.home, loop.writes)) for loop in self.schedule.loops)
         self.undoable = list(accumulate(harmless, min))
-        counters.plans_built += 1
+        written = {self.schedule.home(x) for loop in self.schedule.loops for x in loop.writes}
+        self.overwritten = [slot for slot, x in enumerate(self.schedule.inputs) if x in written]
+
+    def alone(self, loop: Loop) -> Plan:
+        """A plan for one of its loops, or a member of one. All buffers of the loop are its inputs."""
+        part = copy.copy(self)
+        part.schedule = replace(self.schedule, inputs=self.schedule.homes_of(loop), outputs=(), loops=(loop,))
+        part.kernels = [generate(loop, self.schedule.home, self.device.target)]
+        part._load()
+        return part
 
 
 class BoundPlan:
     """Its buffers are the inputs, the outputs that need new memory, and the blocks of the temporaries."""
 
     def __init__(self, plan: Plan, sizes: Mapping[Expr, int], constants: Sequence[Number]) -> None:
-        self.plan, self.sizes, self.device = plan, sizes, plan.device
+        self.plan, self.sizes, self.constants, self.device = plan, sizes, constants, plan.device
+        self.stepwise: pressure.Stepwise | None = None
         scheduled = plan.schedule
         homes = [scheduled.home(x) for x in scheduled.outputs]
         lasting = list(dict.fromkeys([*scheduled.inputs, *homes]))
@@ -110,8 +126,21 @@ class BoundPlan:
         except OverflowError:  # a number too large for float32 becomes infinite
             return self._pack(*(word.dtype.convert(x) for word, x in zip(self._words, picked, strict=True)))
 
+    def alone(self, loop: Loop) -> BoundPlan:
+        return BoundPlan(self.plan.alone(loop), self.sizes, self.constants)
+
     def run(self, inputs: Sequence[Buffer], numbers: list[Number], spare: Spare = None) -> Sequence[Buffer]:
-        buffers = [*inputs, *self.allocation.take(spare)]
+        if self.device.offloader is None:
+            try:
+                buffers = [*inputs, *self.allocation.take(spare)]
+            except OutOfMemoryError:
+                if not pressure.can_make_room(self.device):
+                    raise
+            else:
+                return self.launch(buffers, numbers)
+        return pressure.run(self, inputs, numbers)
+
+    def launch(self, buffers: Sequence[Buffer], numbers: list[Number]) -> Sequence[Buffer]:
         words = self._packed(numbers) if self._words else b""
         if settings.debug >= 2:
             report.run_and_time(self, buffers, words)

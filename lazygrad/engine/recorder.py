@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import ref
 
 import numpy as np
 
-from lazygrad.engine import work
+from lazygrad.engine import pressure, revisions, work
 from lazygrad.engine.lazy import Lazy, pending, settle
 from lazygrad.engine.plan_cache import PlanCache
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.device import Device, host_bytes
+from lazygrad.runtime.memory import Buffer, OutOfMemoryError
 from lazygrad.runtime.process import interrupt
 from lazygrad.settings import settings
 
@@ -103,6 +105,19 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
 
 def run(job: work.Work, device: str) -> None:
     """The caller holds the lock."""
+    try:
+        _run(job, device)
+    except OutOfMemoryError:
+        revisions.withdraw(job.outputs, _compute_alone)
+        raise
+
+
+def _compute_alone(value: Lazy) -> None:
+    if value.buffer is None:
+        _run(work.gather([value]), value.spec.device)
+
+
+def _run(job: work.Work, device: str) -> None:
     bound = plans.find(job, open_device(device))
     inputs: list[Any] = [x.buffer for x in job.leaves]
     settle(job.outputs, bound.run(inputs, job.numbers))
@@ -159,14 +174,25 @@ def end_backward(gradients: Iterable[Lazy]) -> None:
 def upload(array: np.ndarray, dtype: DType, device: str) -> Lazy:
     """A copy of the array, converted to the dtype."""
     array = np.asarray(array, dtype.numpy, order="C")
-    thread.tape.new_bytes += array.nbytes
-    return Lazy.holding(Spec.of(array.shape, dtype, device), open_device(device).upload(array))
+    return _stored(Spec.of(array.shape, dtype, device), lambda opened: opened.upload(array))
 
 
 def zeros(spec: Spec) -> Lazy:
     """Stored zeros, with a buffer of their own."""
+    return _stored(spec, lambda opened: opened.allocate_zeros(spec.nbytes))
+
+
+def _stored(spec: Spec, make: Callable[[Device], Buffer]) -> Lazy:
+    device = open_device(spec.device)
     thread.tape.new_bytes += spec.nbytes
-    return Lazy.holding(spec, open_device(spec.device).allocate_zeros(spec.nbytes))
+    if device.offloader is None:
+        try:
+            return Lazy.holding(spec, make(device))
+        except OutOfMemoryError:
+            if not pressure.can_make_room(device, spec.nbytes):
+                raise
+    with lock:
+        return Lazy.holding(spec, pressure.allocate(device, lambda: make(device), spec.nbytes))
 
 
 def check_readable() -> None:
@@ -183,6 +209,9 @@ def download(value: Lazy) -> np.ndarray:
     flush([value])
     assert value.buffer is not None
     array = np.empty(value.spec.shape, value.spec.dtype.numpy)
-    if array.size:
-        open_device(value.spec.device).download(value.buffer, array)
+    with lock:  # or another thread could offload it meanwhile
+        if value.buffer.saved is not None:
+            host_bytes(array)[:] = value.buffer.saved[: array.nbytes]
+        elif array.size:
+            open_device(value.spec.device).download(value.buffer, array)
     return array

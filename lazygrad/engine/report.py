@@ -12,6 +12,7 @@ from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import evaluate
 from lazygrad.graph.target import Target
 from lazygrad.runtime.counters import counters
+from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import Buffer
 from lazygrad.schedule.memory import Schedule
 from lazygrad.settings import settings
@@ -51,6 +52,11 @@ def built(plan: Plan, calls: int, reason: str, seconds: float) -> None:
     if settings.debug >= 1:
         sizes = f"{calls} calls into {len(plan.kernels)} kernels on {plan.device.name}"
         _say(f"plan {counters.plans_built - 1}: {sizes}, built in {seconds * 1e3:.0f} ms because {reason}")
+
+
+def offloading(device: Device) -> None:
+    if settings.debug >= 1:
+        _say(f"{device.name} is full at {device.pool.describe_capacity()}, so tensors move to the host as needed")
 
 
 def traced(name: str, refusal: str | None) -> None:

@@ -95,6 +95,7 @@ class Signature:
         self.specs = tuple(Spec.of(x.shape, x.dtype, device) for x in graph.outputs)
         self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_floating_point]  # of the results
         self.arity = len(graph.inputs) - len(self.changing)
+        self.revises: dict[int, tuple[int, bool]] = {}  # by result: the operand that it replaces, and if it is a check
         self.derived: dict[Any, Any] = {}  # what higher floors work out from it once, such as its gradient
 
     @cached_property

@@ -16,7 +16,7 @@ from lazygrad.optim.optimizer import Group, Optimizer, Params
 from lazygrad.optim.traced import untraced
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import mode, wrap
-from lazygrad.tensors.composite import ChangingFloat, Composite
+from lazygrad.tensors.composite import ChangingFloat, Composite, Revision
 from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.views import Update, store
@@ -40,18 +40,19 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
         names: tuple[str, ...],
         slots: tuple[str, ...],
         maximize: bool,
-    ) -> tuple[Value, ...]:
+    ) -> tuple[Revision, ...]:
         settings = dict(zip(names, operands, strict=False))
         weight_decay = settings.pop("weight_decay")
         ok = status.eq(0) if overflow is None else status.eq(0) & ~overflow
-        results: list[Value] = []
+        results: list[Revision] = []
         for start in range(len(names), len(operands), 2 + len(slots)):
             gradient, *old = operands[start : start + 2 + len(slots)]
             p, *kept = (x.wide() for x in old)
             g = -gradient.wide() if maximize else gradient.wide()
             state = {slot: x + 1 if slot == "step" else x for slot, x in zip(slots, kept, strict=True)}
             p = rule(p, g if weight_decay is None else g + weight_decay * p, state, **settings)
-            results += [where(ok, new.to(x.dtype), x) for new, x in zip([p, *state.values()], old, strict=True)]
+            pairs = zip([p, *state.values()], old, strict=True)
+            results += [Revision(where(ok, new.to(x.dtype), x), x) for new, x in pairs]
         return tuple(results)
 
     return Update(formula, rule.__name__.strip("_"))

@@ -9,11 +9,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
+from weakref import ref
 
 from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
 from lazygrad.graph.value import Value, where
 from lazygrad.optim.traced import TracedGroup, untraced
+from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import Cell, wrap
 from lazygrad.tensors.hooks import RemovableHandle, add_hook
@@ -46,10 +48,12 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
         if self._skips_on_device():
             result = step(*args, **kwargs)
+            self._flush()
         else:
-            with self._stopped_by_faults():
-                result = step(*args, **kwargs)
-        self._flush()
+            with self._undone_if_out_of_memory():
+                with self._stopped_by_faults():
+                    result = step(*args, **kwargs)
+                self._flush()
         for hook in list(self._hooks("after step").values()) if hooks else ():
             hook(self, args, kwargs)
         return result
@@ -124,6 +128,22 @@ class Optimizer(Watched):
         for cell, old in before.items():
             if cell.value is not old:
                 (cell.value,) = _unless_faulty(faults.status(old.spec.device), wrap(cell.value), wrap(old))
+
+    @contextlib.contextmanager
+    def _undone_if_out_of_memory(self) -> Iterator[None]:
+        """The references are weak, or the old values could not be overwritten. An update that waits keeps them."""
+        before = [(cell, ref(cell.value)) for cell in self._cells()]
+        entries = {p: set(state) for p, state in self.state.items() if isinstance(state, dict)}
+        try:
+            yield
+        except OutOfMemoryError:
+            for cell, reference in before:
+                if cell.value.buffer is None and (old := reference()) is not None:
+                    cell.value = old
+            for p, state in self.state.items():
+                for name in state.keys() - entries.get(p, ()) if isinstance(state, dict) else ():
+                    del state[name]
+            raise
 
     def _flush(self) -> None:
         values = [cell.value for cell in self._cells()] + faults.statuses()

@@ -42,10 +42,17 @@ def open_device(name: str) -> Device:
         if canonical not in _devices:
             _find(name, _request(name))
             try:
-                _devices[canonical] = _module(backend).open_device(index)
+                _devices[canonical] = _capped(_module(backend).open_device(index))
             except UnavailableError as error:
                 raise _refusal(_request(name), error, without=backend) from error
         return _devices[canonical]
+
+
+def _capped(device: Device) -> Device:
+    """A limit that is meant for a GPU does not apply to the CPU beside it."""
+    if settings.memory_limit is not None and (device.target.is_gpu or default_device_name() == device.name):
+        device.pool.cap(settings.memory_limit)
+    return device
 
 
 def open_devices() -> list[Device]:

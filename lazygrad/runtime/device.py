@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from lazygrad.graph.target import Target
 from lazygrad.runtime.compiler import Compiler
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, Pool
+
+if TYPE_CHECKING:
+    from lazygrad.runtime.offload import Offloader
 
 
 class UnavailableError(RuntimeError):
@@ -40,6 +43,7 @@ class Device(ABC):
     alignment: int | None  # of every buffer, in bytes. None if a kernel cannot be given a part of one.
     pool: Pool
     compiler: Compiler
+    offloader: Offloader | None = None  # once it has run out of memory
 
     def allocate(self, nbytes: int) -> Buffer:
         """Memory that goes back to the device's pool when the buffer is dropped. `nbytes` may be 0."""

@@ -16,23 +16,29 @@ class OutOfMemoryError(RuntimeError):
 
 
 class Buffer:
-    """`nbytes` of a device's memory. `handle` is an address, or OpenCL's memory object."""
+    """`nbytes` of a device's memory. `handle` is an address, OpenCL's memory object, or None while it is offloaded."""
 
-    __slots__ = ("nbytes", "handle", "_size", "_pool")
+    __slots__ = ("nbytes", "handle", "saved", "_size", "_pool", "__weakref__")
 
     def __init__(self, nbytes: int, handle: Any, size: int, pool: Pool) -> None:
         self.nbytes = nbytes
         self.handle = handle
+        self.saved: Any = None  # its bytes on the host, as a NumPy array
         self._size = size
         self._pool = pool
 
     def __del__(self) -> None:
         # This can run in any thread, in the middle of the pool's own code, or after modules have been torn
         # down. So it takes no lock, calls no driver and reads no global.
-        pool = self._pool
-        pool.counters.bytes_in_use -= self.nbytes
-        pool.idle_bytes += self._size
-        pool.idle[self._size][self.handle] = True
+        if self._size:
+            pool = self._pool
+            pool.counters.bytes_in_use -= self.nbytes
+            pool.idle_bytes += self._size
+            pool.idle[self._size][self.handle] = True
+
+    def trade_blocks(self, other: Buffer) -> None:
+        """The two have one size. Either may have no block."""
+        self.handle, self._size, other.handle, other._size = other.handle, other._size, self.handle, self._size
 
     def __reduce__(self) -> str:
         raise TypeError("A Buffer cannot be copied or pickled, since its memory has one owner.")
@@ -50,15 +56,29 @@ class Pool:
     ) -> None:
         self.name = name
         self.capacity = capacity
+        self.is_capped = False  # by the user, below what the device has
         self.idle_limit = idle_limit
         self.idle: dict[int, dict[Any, bool]] = {}  # the handles of each size, as an ordered set
         self.idle_bytes = 0
         self.reserved_bytes = 0  # of all blocks, idle or not
         self.peak_bytes = 0  # of the blocks that were in use at once
+        self.peak_reserved_bytes = 0
+        self.offloaded_bytes = 0  # that have been moved to the host so far
         self.counters = counters
         self._reserve = reserve
         self._free = free
         self._fitted: dict[int, int] = {}  # the size of the blocks of each large class
+
+    def cap(self, nbytes: int) -> None:
+        if nbytes < self.capacity:
+            self.capacity, self.is_capped = nbytes, True
+
+    def describe_capacity(self) -> str:
+        return format_bytes(self.capacity) + " (LAZYGRAD_MEMORY_LIMIT)" * self.is_capped
+
+    def shortfall(self, nbytes: int) -> int:
+        """How much of what is in use is in the way of so many more bytes."""
+        return max(self.reserved_bytes - self.idle_bytes + nbytes - self.capacity, 0)
 
     def block_size(self, nbytes: int) -> int:
         """Most programs ask a large class for one size, so its blocks are cut to that until it gets a larger one."""
@@ -99,8 +119,10 @@ class Pool:
                 self._free(handle)
 
     def _grow(self, nbytes: int, size: int) -> Any:
-        if nbytes > self.capacity:
+        if nbytes > self.capacity or (self.is_capped and self.shortfall(size)):
             raise self._out_of_memory(nbytes)
+        if self.is_capped:
+            self.trim(self.capacity - size - (self.reserved_bytes - self.idle_bytes))
         if self.idle_bytes > self.idle_limit:
             self.trim(self.idle_limit)
         handle = self._reserve(size)
@@ -111,12 +133,13 @@ class Pool:
             raise self._out_of_memory(nbytes)
         self.idle.setdefault(size, {})
         self.reserved_bytes += size
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         return handle
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(
             f"{self.name} is out of memory: tried to allocate {format_bytes(nbytes)}, with "
-            f"{format_bytes(self.reserved_bytes - self.idle_bytes)} of its {format_bytes(self.capacity)} "
+            f"{format_bytes(self.reserved_bytes - self.idle_bytes)} of its {self.describe_capacity()} "
             "in use by lazygrad."
         )
 
@@ -137,6 +160,7 @@ class Allocation:
             (nbytes, size, pool.idle.setdefault(size, {}), None)
             for nbytes, size in zip(sizes, map(pool.block_size, sizes), strict=True)
         ]
+        self.nbytes = sum(size for _, size, _, _ in self._wanted)
 
     def take(self, spare: Spare = None) -> list[Buffer]:
         pool, reclaimed, asked = self._pool, 0, 0
@@ -153,11 +177,18 @@ class Allocation:
         pool.idle_bytes -= reclaimed
         pool.count_use(asked)
         if not all(buffers):  # only now, or one could take the block of a later one
+            self._complete(buffers)
+        return buffers
+
+    def _complete(self, buffers: list[Any]) -> None:
+        try:
             for place, (nbytes, size, idle, _) in enumerate(self._wanted):
                 if buffers[place] is None:
-                    buffers[place] = pool.allocate(nbytes, size)
+                    buffers[place] = self._pool.allocate(nbytes, size)
                     self._wanted[place] = (nbytes, size, idle, buffers[place].handle)
-        return buffers
+        except OutOfMemoryError:
+            buffers.clear()  # the traceback would keep them
+            raise
 
 
 def size_class(nbytes: int) -> int:

@@ -25,12 +25,15 @@ class Schedule:
     def home(self, buffer: Buffer) -> Buffer:
         return self.homes.get(buffer, buffer)
 
+    def homes_of(self, loop: Loop) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(map(self.home, loop.reads + loop.writes)))
+
     def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
         """The first and the last loop that use each temporary."""
         lasting = {self.home(buffer) for buffer in self.inputs + self.outputs}
         spans: dict[Buffer, tuple[int, int]] = {}
         for position, loop in enumerate(self.loops):
-            for buffer in map(self.home, loop.reads + loop.writes):
+            for buffer in self.homes_of(loop):
                 if buffer not in lasting:
                     spans[buffer] = (spans.get(buffer, (position,))[0], position)
         return spans
@@ -109,7 +112,7 @@ def _in_step(loop: Loop, stores: Iterable[Store], free: Collection[Buffer]) -> l
     for store in (x for x in stores if not x.buffer.in_pieces):
         for term, distance in _distances(store.value).items():
             old = term.attr.buffer if term.op == terms.LOAD else None
-            if old in free and (old.dtype, old.numel) == (store.buffer.dtype, store.buffer.numel):
+            if old and old in free and (old.dtype, old.numel) == (store.buffer.dtype, store.buffer.numel):
                 in_step = all(x.offset == store.offset for x in loop.loads if x.buffer is old)
                 found += [(distance, store, old)] * in_step
     return [(store, old) for _, store, old in sorted(found, key=lambda entry: entry[0])]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers as abstract
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -46,6 +46,14 @@ _NUMBERS: dict[Any, dtypes.DType] = {
     ChangingInt: dtypes.int64,
     ChangingFloat: dtypes.float64,
 }
+
+
+class Revision(NamedTuple):
+    """A formula's result that is the next state of an operand. It keeps the old one if its work runs out of memory."""
+
+    new: Value
+    old: Value
+    is_check: bool = False  # so it must not be lost if it can be computed by itself
 
 
 class Composite:
@@ -126,11 +134,15 @@ class Composite:
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             error.args = (f"{self.name}: {error}",)
             raise
-        single = isinstance(results, Value)
-        outputs = tuple(x.to(x.dtype) for x in ([results] if single else results))
+        single = isinstance(results, Value | Revision)
+        results = [results] if single else results
+        outputs = tuple(x.to(x.dtype) for x in (y.new if isinstance(y, Revision) else y for y in results))
         inputs = sorted((x for x in operands if x is not None), key=lambda x: x.weak)
         changing = [kind in (ChangingFloat, ChangingInt) for kind in kinds if kind in _NUMBERS]
-        return Signature(self.name, Graph(tuple(inputs), outputs), device, changing, single)
+        signature = Signature(self.name, Graph(tuple(inputs), outputs), device, changing, single)
+        places = {x: place for place, x in enumerate(inputs)}
+        signature.revises = {n: (places[x.old], x.is_check) for n, x in enumerate(results) if isinstance(x, Revision)}
+        return signature
 
 
 def _without_stand_ins(static: Any) -> Any:

@@ -20,7 +20,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.base import wrap
-from lazygrad.tensors.composite import ChangingInt
+from lazygrad.tensors.composite import ChangingInt, Revision
 from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.views import Update
 
@@ -76,11 +76,11 @@ def _site(error: type[Exception], message: str) -> ChangingInt:
 
 
 @Update
-def _check_range(status: Value, x: Value, site: Value, low: Value, high: Value, exempt: Value | None) -> Value:
+def _check_range(status: Value, x: Value, site: Value, low: Value, high: Value, exempt: Value | None) -> Revision:
     x = x if x.dtype.is_floating_point else x.to(dtypes.int64)
     outside = (x < low) | (x >= high)
     failed = build.reduce(outside if exempt is None else outside & x.ne(exempt), Op.MAX, range(x.ndim))
-    return where(status.eq(0) & failed, site, status)
+    return Revision(where(status.eq(0) & failed, site, status), status, is_check=True)
 
 
 def check_range(

@@ -11,15 +11,17 @@ from lazygrad.codegen.point import Point, Sweep, sweeps
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.build import identity
-from lazygrad.graph.index import Expr, ceildiv
+from lazygrad.graph.index import Expr, Index, ceildiv
 from lazygrad.graph.ops import TRANSCENDENTAL, Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store, bulk, count, runs_along_rows
-from lazygrad.schedule.terms import Term
+from lazygrad.schedule.terms import Buffer, Term
 
 MAX_KEPT = 1 << 17  # elements of a row whose dear terms are kept between sweeps
 MAX_KEPT_TERMS = 2
 AHEAD = 4096  # bytes
+
+Request = tuple[Buffer, Index, Index]  # what to bring into cache: an access, and how far beyond it
 
 
 def write_reduce(b: Writer, loop: Loop) -> None:
@@ -38,7 +40,7 @@ def write_reduce(b: Writer, loop: Loop) -> None:
     )
     for row in rows:
         for sweep in passes:
-            _sweep(row, loop, sweep, inner, max(inner, outer), kept)
+            _sweep(row, loop, sweep, inner, max(inner, outer), kept, _requests(b, loop, passes, sweep) * (inner > 1))
         row.store(per_row)
 
 
@@ -82,7 +84,6 @@ class _Kept:
     def __init__(self, b: Writer, loop: Loop, passes: list[Sweep]) -> None:
         self.loop, width, reductions = loop, index.high(count(loop.inner)), set(loop.find(Op.REDUCE))
         roots = ([*(x.args[0] for x in sweep.reductions), *(x.value for x in sweep.stores)] for sweep in passes)
-        self.first_sweep = passes[0] if passes else None
         self.needs = [(sweep, set(terms.walk(x, reductions))) for sweep, x in zip(passes, roots, strict=True)]
         dear = (x for x in loop.find(*TRANSCENDENTAL) if not terms.variables([x]).isdisjoint(loop.inner))
         twice = [x for x in dear if sum(x in needed for _, needed in self.needs) > 1 and width <= MAX_KEPT]
@@ -101,13 +102,16 @@ class _Kept:
                 point.give(term, b.load(array, place))
 
 
-def _sweep(row: Point, loop: Loop, sweep: Sweep, inner_lanes: int, lanes: int, kept: _Kept) -> None:
+def _sweep(
+    row: Point, loop: Loop, sweep: Sweep, inner_lanes: int, lanes: int, kept: _Kept, requests: list[Request]
+) -> None:
     b = row.writer
     totals = {x: b.variable("total", b.const(identity(x.attr, x.dtype), x.dtype, lanes)) for x in sweep.reductions}
     for point in nest(row, loop.inner, inner_lanes):
         kept.exchange(point, sweep, lanes)
-        if inner_lanes > 1 and sweep is kept.first_sweep:
-            _request_ahead(point, loop, lanes)
+        for buffer, offset, distance in requests:
+            for line in range(0, lanes * buffer.dtype.itemsize, 64):
+                b.prefetch(buffer, b.at_lane(point.index(offset), 0) + distance + line // buffer.dtype.itemsize)
         for term, total in totals.items():
             inside = b.holds(point.mask[len(row.mask) :])
             value = b.select(inside, point.value(term.args[0]), identity(term.attr, term.dtype))
@@ -117,14 +121,20 @@ def _sweep(row: Point, loop: Loop, sweep: Sweep, inner_lanes: int, lanes: int, k
         row.give(term, _across_lanes(b, term.attr, b.read(total)) if inner_lanes > 1 else b.read(total))
 
 
-def _request_ahead(point: Point, loop: Loop, lanes: int) -> None:
-    """The hardware's own prefetcher starts afresh at every page, which slows a product with a vector."""
-    b = point.writer
-    for buffer, offset, _ in (x for x in loop.loads if x[:2] in bulk(loop)):
-        size = buffer.dtype.itemsize
-        if index.stride(offset, loop.inner[-1]) == 1 and index.hint(buffer.nbytes) > 16 * AHEAD:
-            for line in range(0, lanes * size, 64):
-                b.prefetch(buffer, b.at_lane(point.index(offset), 0) + (AHEAD + line) // size)
+def _requests(b: Writer, loop: Loop, passes: list[Sweep], sweep: Sweep) -> list[Request]:
+    """The hardware's prefetcher starts afresh at every page, and rests while a sweep works in cache.
+
+    So a second sweep along a short row asks for the next row and for later sweeps' results. Where there is none, the
+    first asks for what lies ahead of it.
+    """
+    large = [x for x in bulk(loop) if index.stride(x[1], loop.inner[-1]) == 1 and index.hint(x[0].nbytes) > 16 * AHEAD]
+    loads, turn = [x for x in large if x[0] in loop.reads], passes.index(sweep)
+    if len(passes) == 1 or not loop.outer or 16 * len(large) * index.hint(count(loop.inner)) > b.target.l2_bytes:
+        return [(buffer, offset, AHEAD // buffer.dtype.itemsize) for buffer, offset in loads if turn == 0]
+    if turn != 1:
+        return []
+    stores = [(x.buffer, x.offset, 0) for later in passes[2:] for x in later.stores if x[:2] in large]
+    return [*((*x, step) for x in loads if (step := index.stride(x[1], loop.outer[-1])) is not None), *stores]
 
 
 def _across_lanes(b: Writer, combine: str, x: Reg) -> Reg:

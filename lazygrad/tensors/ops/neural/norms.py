@@ -12,7 +12,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value
 from lazygrad.tensors.base import wrap
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import Revision, composite
 from lazygrad.tensors.ops.neural.common import floating, frozen, on_axis, sum_over
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.reductions.sums import average, count
@@ -148,11 +148,12 @@ def _channel_affine(
     return build.with_gradient(_affine(unit.value, weight, bias), gradient, *operands)
 
 
-def _moved(running: Value, observed: Value, momentum: Value) -> Value:
+def _moved(running: Value, observed: Value, momentum: Value) -> Revision:
     """A running statistic after one more batch. `observed` may have a row for each instance."""
     others = [axis for axis in range(observed.ndim) if axis != 1]
     observed = build.reduce(observed, Op.ADD, others) / observed.shape[0]
-    return build.stop_gradient((running.wide() * (1 - momentum) + observed * momentum).to(running.dtype))
+    moved = running.wide() * (1 - momentum) + observed * momentum
+    return Revision(build.stop_gradient(moved.to(running.dtype)), running)
 
 
 @composite
@@ -166,7 +167,7 @@ def _batch_norm(
     eps: Value,
     *,
     per_instance: bool,
-) -> tuple[Value, ...]:
+) -> tuple[Value | Revision, ...]:
     """Gives the result, the batch's two statistics, and then the new running statistics if there are any."""
     weight, bias, *_ = _per_channel(x, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
     wide, over = floating(x), [*([] if per_instance else [0]), *range(2, x.ndim)]

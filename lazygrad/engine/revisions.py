@@ -1,0 +1,26 @@
+"""Takes back the changes of state that wait for work that has run out of memory, so that the program can go on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+from lazygrad.engine import census
+from lazygrad.engine.lazy import Lazy, settle
+from lazygrad.runtime.memory import OutOfMemoryError
+
+
+def withdraw(failed: Sequence[Lazy], compute: Callable[[Lazy], None]) -> None:
+    """Each revision among the failed work gets the value that it was to replace. A check is tried alone first."""
+    for value in sorted(census.take(failed, ())[0], key=lambda x: x.serial):
+        if value.buffer is not None or (value.is_call and not value.action.single):
+            continue
+        call, position = (value, 0) if value.is_call else (value.inputs[0], value.action)
+        if position in call.action.revises:
+            operand, is_check = call.action.revises[position]
+            old = call.inputs[operand]
+            for wanted in [value] * is_check + [old]:
+                with contextlib.suppress(OutOfMemoryError):
+                    compute(wanted)
+            if value.buffer is None and old.buffer is not None:
+                settle([value], [old.buffer])

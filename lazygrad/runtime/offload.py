@@ -1,0 +1,77 @@
+"""Makes room on a GPU by moving its least recently used buffers to the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lazygrad.runtime.device import Device
+from lazygrad.runtime.memory import Buffer, OutOfMemoryError
+
+T = TypeVar("T")
+
+
+class Offloader:
+    """A buffer that is away has no handle. One that has come back keeps its `saved` copy until it is written to.
+
+    A device gets one when it first runs out of memory, so a program that fits keeps no record of use.
+    Only one thread may call it at a time.
+    """
+
+    def __init__(self, device: Device, buffers: Iterable[Buffer]) -> None:
+        self.device, self.pool = device, device.pool
+        self._present: WeakKeyDictionary[Buffer, None] = WeakKeyDictionary()  # those used longest ago first
+        self.note_use(buffers)
+
+    def note_use(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            self._present.pop(buffer, None)
+            self._present[buffer] = None
+
+    def with_room(self, allocate: Callable[[], T], nbytes: int, needed: Collection[Buffer] = ()) -> T:
+        """Move buffers other than the needed ones away until `allocate`, which takes about `nbytes`, succeeds."""
+        while True:
+            try:
+                return allocate()
+            except OutOfMemoryError:
+                if nbytes > self.pool.capacity or not self._move_away(self.pool.shortfall(nbytes) or nbytes, needed):
+                    raise
+
+    def bring_back(self, buffers: Collection[Buffer]) -> None:
+        """Have all of them on the device at once."""
+        for buffer in buffers:
+            if buffer.handle is None:
+                self._upload(buffer, buffers)
+            self.note_use([buffer])
+
+    def _upload(self, buffer: Buffer, needed: Collection[Buffer]) -> None:
+        saved = self.save(buffer)
+        buffer.trade_blocks(self.with_room(lambda: self.device.upload(saved), buffer.nbytes, needed))
+
+    def save(self, buffer: Buffer) -> np.ndarray:
+        if buffer.saved is None:
+            copy = np.empty(buffer.nbytes, np.uint8)
+            self.device.download(buffer, copy)
+            buffer.saved = copy
+        return buffer.saved
+
+    def replace(self, buffer: Buffer, contents: np.ndarray) -> None:
+        """Leave it on the host, with these bytes."""
+        buffer.saved = contents
+        self._present.pop(buffer, None)
+        buffer.trade_blocks(Buffer(buffer.nbytes, None, 0, self.pool))
+
+    def _move_away(self, nbytes: int, needed: Collection[Buffer]) -> bool:
+        """Whether there was any to move."""
+        chosen, kept = [], set(needed)
+        for buffer in (x for x in self._present if x not in kept):
+            chosen.append(buffer)
+            if (nbytes := nbytes - buffer.nbytes) <= 0:
+                break
+        for buffer in chosen:
+            self.replace(buffer, self.save(buffer))
+        self.pool.offloaded_bytes += sum(buffer.nbytes for buffer in chosen)
+        return bool(chosen)
