@@ -7,8 +7,9 @@ Prints a JSON line for each configuration:
 - `blocks_and_loss` also takes the last layer and the loss over a few sequences at a time, each under a checkpoint.
   It is another program for the same model and loss.
 
-`activations_gb` is the peak of a step, less parameters, gradients and optimizer state. `smaller` and `slower` are
-ratios to `plain`, and `differs` is the largest relative distance of a parameter's gradient from that in `plain`.
+`activations_gb` is the peak of a step, less what outlasts it: parameters, gradients and optimizer state, as they are
+stored. `smaller` and `slower` are ratios to `plain`, and `differs` is the largest relative distance of a parameter's
+gradient from that in `plain`.
 """
 
 import inspect
@@ -17,11 +18,12 @@ import statistics
 import sys
 import time
 
+import numpy as np
 from run import stepper
 from workloads import SOURCE, WORKLOADS
 
 import lazygrad as T
-from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.counters import counters
 from lazygrad.utils.checkpoint import checkpoint
 
 F = T.nn.functional
@@ -51,47 +53,39 @@ def configurations(work, dev):
     return model, {"plain": work.loss, "blocks": mixed(lambda: head(hidden(), y)), "blocks_and_loss": mixed(in_parts)}
 
 
-def gradient_distances(model, losses):
-    parameters = list(model.parameters())
-    reference, distances = None, {}
-    for name, loss in losses.items():
-        gradients = T.realize(*T.autograd.grad(loss(), parameters))
-        reference = reference or gradients
-        pairs = zip(gradients, reference, strict=True)
-        distances[name] = T.stack([(g - r).norm() / r.norm() for g, r in pairs]).max().item()
-    return distances
-
-
-def measure(step, pool, steps=3):
-    """The peak in bytes, and the seconds of a step."""
+def measure(step, steps=3):
+    """The peak in bytes, the bytes that outlast a step, and the seconds of a step."""
     for _ in range(3):  # the first step also makes the optimizer's state
         step()
     T.synchronize()
-    pool.peak_bytes = 0
-    times = []
+    counters.peak_bytes, times = 0, []
     for _ in range(3):
         start = time.perf_counter()
         for _ in range(steps):
             step()
         T.synchronize()
         times.append((time.perf_counter() - start) / steps)
-    return pool.peak_bytes, statistics.median(times)
+    return counters.peak_bytes, counters.bytes_in_use, statistics.median(times)
+
+
+def distance(gradients, reference):
+    return max(float(np.linalg.norm(g - r) / np.linalg.norm(r)) for g, r in zip(gradients, reference, strict=True))
 
 
 def main(dev):
     SOURCE.seed(0)
     work = WORKLOADS["train_gpt"](T, dev)
+    work.optimizer.param_groups[0]["lr"] = 0.0  # the same kernels run, and all configurations meet the same weights
     model, losses = configurations(work, dev)
-    distances = gradient_distances(model, losses)
-    lasting = 4 * sum(p.numel() * p.element_size() for p in model.parameters())  # AdamW keeps two moments
     plain = None
     for name, loss in losses.items():
-        peak, seconds = measure(stepper(T, "lazy", work._replace(loss=loss)), open_device(dev).pool)
-        plain = plain or (peak - lasting, seconds)
-        row = {"name": name, "peak_gb": peak / 1e9, "activations_gb": (peak - lasting) / 1e9, "ms": seconds * 1e3}
+        peak, lasting, seconds = measure(stepper(T, "lazy", work._replace(loss=loss)))
+        gradients = [g.cpu().numpy() for g in T.realize(*(p.grad for p in model.parameters()))]
+        plain = plain or (peak - lasting, seconds, gradients)
+        row = {"peak_gb": peak / 1e9, "activations_gb": (peak - lasting) / 1e9, "ms": seconds * 1e3}
         row |= {"smaller": plain[0] / (peak - lasting), "slower": seconds / plain[1]}
-        rounded = {key: round(x, 3) if isinstance(x, float) else x for key, x in row.items()}
-        print(json.dumps(rounded | {"differs": distances[name]}), flush=True)
+        rounded = {key: round(x, 3) for key, x in row.items()}
+        print(json.dumps({"name": name, **rounded, "differs": distance(gradients, plain[2])}), flush=True)
 
 
 if __name__ == "__main__":

@@ -202,7 +202,7 @@ def test_writes_to_saved_tensors_raise_as_without_a_checkpoint():
 def test_random_numbers_are_repeated_and_later_ones_are_undisturbed():
     def program(run):
         lazygrad.manual_seed(0)
-        (x, w), generator = operands(lazygrad), lazygrad.Generator().manual_seed(1)
+        x, generator = operands(lazygrad)[0], lazygrad.Generator().manual_seed(1)
         noisy = lambda x: (lazygrad.dropout(x, 0.5, True) * lazygrad.randn(8, generator=generator)).sin()  # noqa: E731
         run(noisy, x).sum().backward()
         return lists([x.grad, lazygrad.rand(3), lazygrad.rand(3, generator=generator)])
