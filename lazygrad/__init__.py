@@ -3,7 +3,7 @@
 # ruff: noqa: F401, F403
 from math import e, inf, nan, pi
 
-from lazygrad import amp, autograd, backends, cuda, distributions, linalg, nn, optim, random, utils
+from lazygrad import amp, autograd, backends, cuda, distributed, distributions, linalg, nn, optim, random, utils
 from lazygrad.amp import GradScaler, autocast
 from lazygrad.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled
 from lazygrad.autograd.anomaly import is_anomaly_enabled

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from lazygrad.engine import inspect, recorder
+from lazygrad.engine import effects, inspect, recorder
 from lazygrad.runtime.backends import open_devices
 from lazygrad.runtime.counters import counters
 from lazygrad.tensors.base import TensorBase
@@ -29,6 +29,7 @@ def realize(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 def synchronize() -> None:
     """Wait for all launched work on every device."""
+    effects.launch_pending()
     for device in open_devices():
         device.synchronize()
 

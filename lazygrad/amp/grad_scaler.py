@@ -14,8 +14,10 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.optim.fused import FusedOptimizer
 from lazygrad.optim.optimizer import Optimizer
+from lazygrad.tensors.collectives import exchange
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.jit.spies import Watched
+from lazygrad.tensors.shards import is_shard, whole_shapes
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import allocate, by_device, overwrite
 
@@ -111,6 +113,8 @@ class GradScaler(Watched):
             flag, *unscaled = _unscale(scale.to(device), *batch)
             overwrite(batch, unscaled)
             flags.append(flag)
+        if flags and whole_shapes and any(is_shard(p) for group in optimizer.param_groups for p in group["params"]):
+            flags = exchange("all_reduce", [_any(flags, scale.device)], combine="MAX", purpose="a GradScaler")
         self._overflows[id(optimizer)] = _any(flags, scale.device) if flags else None
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -26,6 +26,7 @@ from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes
 from lazygrad.graph.index import Index
 from lazygrad.graph.target import SCRATCH_BYTES, Target
+from lazygrad.schedule.collectives import is_collective
 from lazygrad.schedule.loop import Loop, count, extents
 from lazygrad.schedule.terms import Buffer
 from lazygrad.schedule.tiling import choose_tiling
@@ -82,6 +83,8 @@ _written: dict[Any, tuple[Pattern, Generated]] = {}  # those used longest ago fi
 
 def generate(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Generated:
     """`home` gives the buffer whose memory each buffer lives in."""
+    if is_collective(loop):  # a library runs it, so it has arguments but no source
+        return Generated(loop.names[0], "", (home(loop.reads[0]), home(loop.writes[0])), 1, 1, 0, False)
     wanted = pattern(loop, home)
     key = wanted.key, target, settings.numerics
     first, kernel = _written[key] = _written.pop(key) if key in _written else (wanted, _write(loop, home, target))

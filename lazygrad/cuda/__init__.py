@@ -20,7 +20,8 @@ from lazygrad.graph import dtypes
 from lazygrad.runtime import backends
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import OutOfMemoryError as OutOfMemoryError
-from lazygrad.tensors.device import DeviceLike, cuda_name, named
+from lazygrad.tensors.composite import forget_signatures
+from lazygrad.tensors.device import DeviceLike, cuda_name, named, set_current_gpu
 from lazygrad.tensors.ops.creation.legacy import TensorType
 from lazygrad.tensors.ops.random import default_generator
 from lazygrad.tensors.tensor import Tensor
@@ -55,8 +56,10 @@ def current_device() -> int:
 
 
 def set_device(device: DeviceLike) -> None:
+    """Choose the GPU that "cuda" stands for, in all threads."""
     if cuda_name(device) != cuda_name(None):
-        raise NotImplementedError(f"set_device: choose the `device` with LAZYGRAD_BACKEND={cuda_name(device)}")
+        set_current_gpu(device)
+        forget_signatures()  # those of calls with no tensor have the default device in them
 
 
 def get_device_name(device: DeviceLike = None) -> str:

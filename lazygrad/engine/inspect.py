@@ -25,8 +25,8 @@ def kernels(values: Sequence[Lazy], backend: str | None) -> list[Kernel]:
     """They are written for the sizes and numbers at hand, as a first plan's are."""
     target = None if backend is None else target_for(backend)
     found = []
-    for device, roots in recorder.by_device(values).items():
+    for device, roots in recorder.by_device(recorder.with_turn(values)).items():
         job = work.gather(roots, recorder.thread.tape.recent)
         _, generated = compile_graph(assemble(job), job.donated, target or open_device(device).target)
-        found += [Kernel(kernel.name, kernel.source) for kernel in generated]
+        found += [Kernel(kernel.name, kernel.source) for kernel in generated if kernel.source]
     return found

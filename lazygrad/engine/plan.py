@@ -20,8 +20,10 @@ from lazygrad.graph.target import Target
 from lazygrad.runtime import launch
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device
+from lazygrad.runtime.distributed.executable import prepare
 from lazygrad.runtime.memory import Allocation, Buffer, OutOfMemoryError, Spare
 from lazygrad.schedule import terms
+from lazygrad.schedule.collectives import collective_of, is_collective
 from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.memory import Schedule
 from lazygrad.schedule.packing import pack
@@ -48,10 +50,14 @@ class Plan:
         counters.plans_built += 1
 
     def _load(self) -> None:
-        self.programs = self.device.build([launch.Source(kernel.name, kernel.source) for kernel in self.kernels])
+        built = iter(self.device.build([launch.Source(x.name, x.source) for x in self.kernels if x.source]))
+        self.programs = [collective_of(loop) if is_collective(loop) else next(built) for loop in self.schedule.loops]
+        self.kernel_count = sum(not is_collective(loop) for loop in self.schedule.loops)
         self.lifetimes = self.schedule.lifetimes()
         inputs = set(self.schedule.inputs)
-        harmless = (inputs.isdisjoint(map(self.schedule.home, loop.writes)) for loop in self.schedule.loops)
+        harmless = (
+            not is_collective(x) and inputs.isdisjoint(map(self.schedule.home, x.writes)) for x in self.schedule.loops
+        )
         self.undoable = list(accumulate(harmless, min))
         written = {self.schedule.home(x) for loop in self.schedule.loops for x in loop.writes}
         self.overwritten = [slot for slot, x in enumerate(self.schedule.inputs) if x in written]
@@ -88,7 +94,7 @@ class BoundPlan:
         self.launches = [self._launch(*x) for x in parts]
         self._pick_words = picker([word.position for word in self._words])
         self._pack = struct.Struct("<" + "".join(_FORMATS[word.dtype] for word in self._words)).pack
-        self.executable = plan.device.prepare(self.launches) if self.launches else None
+        self.executable = prepare(plan.device, self.launches) if self.launches else None
 
     def _launch(self, kernel: Generated, program: object, loop: Loop, undoable: bool) -> launch.Launch:
         blocks, arguments = evaluate(kernel.blocks, self.sizes), tuple(map(self._argument, kernel.arguments))
@@ -146,5 +152,5 @@ class BoundPlan:
             report.run_and_time(self, buffers, words)
         elif self.executable is not None:
             self.executable.run(buffers, words)
-        counters.kernels_launched += len(self.launches)
+        counters.kernels_launched += self.plan.kernel_count
         return self._results(buffers)

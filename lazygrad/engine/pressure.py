@@ -15,9 +15,11 @@ from lazygrad.engine.lazy import Lazy
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.index import evaluate
 from lazygrad.runtime.device import Device
+from lazygrad.runtime.distributed.group import job
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError, format_bytes
 from lazygrad.runtime.offload import Offloader
 from lazygrad.schedule import terms
+from lazygrad.schedule.collectives import is_collective
 from lazygrad.schedule.loop import Loop
 
 if TYPE_CHECKING:
@@ -108,7 +110,9 @@ class Stepwise:
                 for home in finished:
                     del buffers[home]
             return [buffers.get(home) or self._gather([home], buffers)[0] for home in outputs]
-        except BaseException:
+        except BaseException as error:
+            if any(map(is_collective, self.schedule.loops)):
+                job.note_failure(error)
             for buffer, contents in before.items():
                 if contents is not None:
                     offloader(self.device).replace(buffer, contents)

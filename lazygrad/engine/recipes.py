@@ -5,12 +5,33 @@ They are no part of the recorded program, so no flush counts a value as held bec
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import TypeAlias
-from weakref import ref
+from typing import NamedTuple, Protocol, TypeAlias
+from weakref import WeakKeyDictionary, ref
 
 from lazygrad.engine.lazy import Lazy, next_serial
+from lazygrad.engine.signature import Signature
+from lazygrad.graph.dtypes import Number
+
+
+class Store(Protocol):
+    """Where some values can be had again without computing them, as sharded weights can from the other ranks."""
+
+    first_node: int  # no history from before this serial needs them
+
+    def fetch(self) -> Sequence[Lazy]: ...
+
+
+class Refill(NamedTuple):
+    """One of a store's values, after some calls that each take just the value before."""
+
+    store: Store
+    position: int
+    calls: tuple[tuple[Signature, tuple[Number, ...]], ...] = ()
+
+
+refills: WeakKeyDictionary[Lazy, Refill] = WeakKeyDictionary()  # of the values that no recipe should hold
 
 
 class Region:
@@ -29,7 +50,7 @@ class Gate:
 
     def __init__(self, region: Region, source: Lazy) -> None:
         self.region, self.spec = region, source.spec
-        self.source: Lazy | Recipe = source
+        self.source: Lazy | Recipe | Refill = refills.get(source, source)
         region.gates.append(ref(self))
 
 
@@ -75,7 +96,7 @@ class Notebook:
 
     def _repeats(self, value: Lazy) -> bool:
         """A view from outside is taken again too, because what passes through a gate is stored."""
-        if value.buffer is not None:
+        if value.buffer is not None or (value if value.is_call else value.inputs[0]).action.is_effect:
             return False
         return value.serial >= self.region.start or (value.is_call and value.action.is_free)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.recipes import Gate, Recipe, Region, Step
+from lazygrad.engine.recipes import Gate, Recipe, Refill, Region, Step, Store
 from lazygrad.engine.recorder import record
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph import build
@@ -60,11 +60,14 @@ class Recomputation:
 
     def __init__(self) -> None:
         self._regions: dict[Region, _Progress] = {}
+        self._fetched: dict[Store, Sequence[Lazy]] = {}
 
-    def value(self, recipe: Recipe | Lazy, after: Lazy | None = None) -> Lazy:
+    def value(self, recipe: Recipe | Refill | Lazy, after: Lazy | None = None) -> Lazy:
         """No work that this records runs before `after` is computed."""
         if isinstance(recipe, Lazy):
             return recipe
+        if isinstance(recipe, Refill):
+            return self._refilled(recipe)
         progress = self._regions.get(recipe.region)
         if progress is None:
             progress = self._regions[recipe.region] = _Progress(recipe.region, after)
@@ -83,6 +86,18 @@ class Recomputation:
         """A backward pass goes back in time. What it went on holding, a flush on the way would store."""
         for later in [x for x in self._regions if x.start > region.start]:
             del self._regions[later]
+
+    def leave_stores_after(self, node: int) -> None:
+        for later in [x for x in self._fetched if x.first_node > node]:
+            del self._fetched[later]
+
+    def _refilled(self, refill: Refill) -> Lazy:
+        if refill.store not in self._fetched:
+            self._fetched[refill.store] = refill.store.fetch()
+        value = self._fetched[refill.store][refill.position]
+        for signature, numbers in refill.calls:
+            (value,) = record(signature, (value,), numbers)
+        return value
 
     def _missing_steps(self, recipe: Recipe, progress: _Progress) -> list[Step]:
         """In program order. The gates that they read are passed on the way."""

@@ -18,6 +18,7 @@ from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.device import Device, host_bytes
+from lazygrad.runtime.distributed import group
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError
 from lazygrad.runtime.process import interrupt
 from lazygrad.settings import settings
@@ -37,6 +38,7 @@ class Tape:
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.module_depth = 0
         self.notebooks: list[Notebook] = []  # of the checkpointed functions that are running
+        self.turn: Lazy | None = None  # what the last collective gave. See `effects.py`.
         self.trace: Any = None  # of a jitted function. Nothing runs until it ends.
 
 
@@ -88,16 +90,20 @@ def by_device(values: Iterable[Lazy]) -> dict[str, list[Lazy]]:
     return groups
 
 
+def with_turn(values: Iterable[Lazy]) -> list[Lazy]:
+    return [*values, *filter(None, [thread.tape.turn])]
+
+
 def flush(values: Iterable[Lazy], riders: bool = True) -> None:
     if thread.tape.trace is None:
         compute(values, riders)
 
 
 def compute(values: Iterable[Lazy], riders: bool) -> None:
-    """Compute the values, as one plan for each device. Riders are cheap held values, which are stored too."""
+    """Compute the values, as one plan for each device. Riders are cheap held values, and pending collectives."""
     tape = thread.tape
     with lock:
-        groups = by_device(values)
+        groups = by_device(values if tape.turn is None or not riders else with_turn(values))
         for notebook in tape.notebooks if groups else ():
             notebook.note_pending(tape.recent, tape.older)
         for device, roots in groups.items():
@@ -111,7 +117,9 @@ def run(job: work.Work, device: str) -> None:
     """The caller holds the lock."""
     try:
         _run(job, device)
-    except OutOfMemoryError:
+    except OutOfMemoryError as error:
+        if any(signature.is_effect for signature in job.outline.signatures):  # the other ranks withdraw nothing
+            group.job.note_failure(error)
         revisions.withdraw(job.outputs, _compute_alone)
         raise
 

@@ -13,6 +13,7 @@ from lazygrad.graph.index import evaluate
 from lazygrad.graph.target import Target
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device
+from lazygrad.runtime.distributed.executable import seconds_of
 from lazygrad.runtime.memory import Buffer
 from lazygrad.schedule.memory import Schedule
 from lazygrad.settings import settings
@@ -31,6 +32,7 @@ def _digest(text: str) -> str:
 
 def dump(graph: Graph, schedule: Schedule, kernels: Sequence[Generated], target: Target) -> None:
     """Files are named by their content, so that no run overwrites what another left."""
+    kernels = [kernel for kernel in kernels if kernel.source]  # collectives have none
     for source in dict.fromkeys(kernel.source for kernel in kernels) if settings.debug >= 3 else ():
         print(source, file=sys.stderr)
     if settings.dump is None:
@@ -50,7 +52,7 @@ def dump(graph: Graph, schedule: Schedule, kernels: Sequence[Generated], target:
 
 def built(plan: Plan, calls: int, reason: str, seconds: float) -> None:
     if settings.debug >= 1:
-        sizes = f"{calls} calls into {len(plan.kernels)} kernels on {plan.device.name}"
+        sizes = f"{calls} calls into {plan.kernel_count} kernels on {plan.device.name}"
         _say(f"plan {counters.plans_built - 1}: {sizes}, built in {seconds * 1e3:.0f} ms because {reason}")
 
 
@@ -68,7 +70,7 @@ def run_and_time(bound: BoundPlan, buffers: Sequence[Buffer], words: bytes) -> N
     """Run a plan one launch at a time."""
     device, plan = bound.device, bound.plan
     for launch, kernel, loop in zip(bound.launches, plan.kernels, plan.schedule.loops, strict=True):
-        seconds = max(device.time(device.prepare([launch]), buffers, words), 1e-9)
+        seconds = max(seconds_of(device, launch, buffers, words), 1e-9)
         nbytes, flops = evaluate(loop.nbytes, bound.sizes), evaluate(loop.flops, bound.sizes)
         rates = f"{nbytes / seconds / 1e9:8.1f} GB/s {flops / seconds / 1e12:8.3f} TFLOP/s"
         _say(f"{kernel.name:<64} {seconds * 1e6:10.1f} us {rates}")

@@ -127,6 +127,11 @@ class Signature:
         return self.single and all(x.op in _POINTWISE for x in self.nodes)
 
     @cached_property
+    def is_effect(self) -> bool:
+        """Whether it must run exactly once."""
+        return any(x.op is Op.COLLECTIVE for x in self.nodes)
+
+    @cached_property
     def permutes(self) -> bool:
         return any(x.op is Op.PERMUTE for x in self.nodes)
 

@@ -16,12 +16,24 @@ from lazygrad.settings import settings
 # and `open_device(index)`. The values say how to install what the module imports.
 _BACKENDS = {"cuda": "lazygrad[cuda]", "opencl": "lazygrad[opencl]", "llvm": "llvmlite"}
 
+chosen: dict[str, str] = {}  # the device that the program has chosen, by type
 _devices: dict[str, Device] = {}
 _opening = fork_safe_lock()
 
 
+def choose_gpu(name: str) -> None:
+    """Make a CUDA device the one that "cuda" stands for, and the default if that is a CUDA device."""
+    chosen["cuda"] = name
+    default_device_name.cache_clear()
+
+
 @functools.cache
 def default_device_name() -> str:
+    name = _first_choice()
+    return chosen.get(name.partition(":")[0], name)
+
+
+def _first_choice() -> str:
     """The device that LAZYGRAD_BACKEND names. If it is unset: CUDA, then an OpenCL GPU, then the CPU."""
     if settings.backend is not None:
         return _name(*_find(settings.backend, f"LAZYGRAD_BACKEND={settings.backend}"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
+import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -81,7 +82,7 @@ class Compiler(ABC):
             return None
 
     def _compile_all(self, sources: Sequence[Source]) -> Iterator[bytes]:
-        if self.parallel and len(sources) > 1:
+        if self.parallel and len(sources) > 1 and threading.main_thread().is_alive():  # at exit no pool can start
             with ThreadPoolExecutor(usable_cores()) as threads:
                 yield from threads.map(self.compile, sources)
         else:

@@ -64,6 +64,14 @@ class Device(ABC):
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
         """Wait for the device, and fill a C-contiguous array from the start of the buffer."""
 
+    @abstractmethod
+    def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
+        """Wait for the device, and give a part of a buffer: a copy from a GPU, and the memory itself on the CPU."""
+
+    @abstractmethod
+    def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        """Overwrite a part of a buffer with bytes, which the caller may change afterwards."""
+
     def build(self, sources: Sequence[Source]) -> list[Any]:
         """A program for each source: from memory, from the disk cache, or from the compiler."""
         return self.compiler.build(sources)

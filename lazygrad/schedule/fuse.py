@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule.align import merge, shares_scores, sums_columns
 from lazygrad.schedule.barriers import originals, without_barriers
+from lazygrad.schedule.collectives import is_collective, start_reductions_early
 from lazygrad.schedule.loop import Loop, Store, arguments, count, footprint
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.reshape import split_digits
@@ -40,11 +42,18 @@ class _Group:
 
 
 def fuse(program: Program, donated: Collection[Buffer], target: Target) -> Program:
-    loops = _Fusion(program, donated, target).run(_with_column_sums_late(program.loops))
-    if sum(loop.kind == "reduce" for loop in loops) > 1:  # two groups over the same rows may have grown up apart
-        loops = _Fusion(program, donated, target, rows_only=True).run(loops)
+    loops: list[Loop] = []
+    for run in (list(run) for _, run in itertools.groupby(start_reductions_early(program.loops), is_collective)):
+        loops += run if is_collective(run[0]) else _fused(run, program, donated, target)
     loops, outputs = without_barriers(loops, program.outputs)
     return replace(program, outputs=outputs, loops=_without_dead_stores(loops, outputs))
+
+
+def _fused(run: Iterable[Loop], program: Program, donated: Collection[Buffer], target: Target) -> list[Loop]:
+    loops = _Fusion(program, donated, target).run(_with_column_sums_late(run))
+    if sum(loop.kind == "reduce" for loop in loops) > 1:  # two groups over the same rows may have grown up apart
+        loops = _Fusion(program, donated, target, rows_only=True).run(loops)
+    return loops
 
 
 def _with_column_sums_late(loops: Iterable[Loop]) -> Iterator[Loop]:
@@ -192,7 +201,7 @@ def _is_incomplete(loop: Loop, store: Store) -> bool:
 def _without_dead_stores(loops: list[Loop], outputs: Collection[Buffer]) -> tuple[Loop, ...]:
     needed, kept = set(outputs), []
     for loop in reversed(loops):
-        stores = tuple(store for store in loop.stores if store.buffer in needed)
+        stores = tuple(store for store in loop.stores if store.buffer in needed or is_collective(loop))
         if stores:
             kept.append(replace(loop, stores=stores))
             needed.update(kept[-1].reads)

@@ -39,6 +39,7 @@ class Loop:
     - "attention": they are the keys. Its ATTENTION or CONTRACT terms weigh values by functions of SCORES terms.
     - "bundle" has no variables of its own. Its members are independent maps, and it lists all their stores.
     - "barrier" has no variables, and only orders the others until fusion ends. See `barriers.py`.
+    - "collective" has no variables, and is no kernel. See `collectives.py`.
     - "scatter": points that differ only in them may write to one place. It writes into the memory of `base`.
 
     With a `part`, the sums that are stored at an offset with that variable are partial. The kernel may share their

@@ -14,6 +14,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.schedule import terms
 from lazygrad.schedule.barriers import barrier_loop
+from lazygrad.schedule.collectives import collective_loop, packed
 from lazygrad.schedule.inline import Inliner, Layout, merged, offset, start_of
 from lazygrad.schedule.loop import Loop, Roles, Store, count, footprint, in_memory_order, pace
 from lazygrad.schedule.pieces import Slices, pasted_slices
@@ -42,6 +43,8 @@ def lower(graph: Graph, storage: Storage) -> Program:
             lowering.attention(node)
         elif node.op is Op.BARRIER:
             lowering.barrier(node)
+        elif node.op is Op.COLLECTIVE:
+            lowering.collective(node)
         elif node in storage.stored and (pieces := lowering.pieces(node)):
             lowering.concatenation(node, pieces)
         elif node in storage.stored and node.op not in (Op.INPUT, Op.RESULT):
@@ -183,6 +186,14 @@ class _Lowering:
         buffer, order = self.layouts[x]
         self.loops.append(barrier_loop(buffer, alias, Inliner(self.layouts).element(after, _point("i", after.shape))))
         self.layouts[node] = Layout(alias, order)
+
+    def collective(self, node: Value) -> None:
+        parts = [(self.layouts[x].buffer, x.shape) for x in node.inputs if x.ndim]
+        sent, copies = packed(parts, f"b{next(self.numbers)}")
+        self.layouts[node] = Layout(self.buffer(node), (0, 1))
+        self.loops += [*copies, collective_loop(node.attrs[0], sent, self.layouts[node].buffer)]
+        if (turn := self.results.get((node, 0))) is not None:
+            self.layouts[turn] = Layout(Buffer("turn", turn.dtype, 0), ())
 
     def write_in_place(self, node: Value) -> None:
         """Copy the base and write into the copy. The memory planner drops the copy if the base is dead by then."""

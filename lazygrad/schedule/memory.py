@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lazygrad.graph.index import hint, variables
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
+from lazygrad.schedule.collectives import in_flight, is_collective
 from lazygrad.schedule.loop import Loop, Store, count, runs_along_rows
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.terms import Buffer, Term
@@ -36,6 +37,9 @@ class Schedule:
             for buffer in self.homes_of(loop):
                 if buffer not in lasting:
                     spans[buffer] = (spans.get(buffer, (position,))[0], position)
+        for buffer, position in in_flight(self.loops, self.home):
+            if buffer in spans:
+                spans[buffer] = (spans[buffer][0], max(spans[buffer][1], position))
         return spans
 
     def verify(self) -> None:
@@ -69,7 +73,7 @@ def assign_memory(program: Program, donated: Collection[Buffer]) -> Schedule:
         wanted = [
             (store, old)
             for store, old in _takeovers(loop, dying)
-            if store.buffer in bases or (store.buffer in outputs and old in donated)
+            if store.buffer in bases or is_collective(loop) or (store.buffer in outputs and old in donated)
         ]
         wanted += [
             (store, old)

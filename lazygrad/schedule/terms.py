@@ -235,7 +235,7 @@ class Rewriter:
             return self.on_load(term.attr.buffer, indices[0], indices[1:])
         if term.op in (INDEX, INSIDE):
             return of_index(indices[0]) if term.op == INDEX else inside(indices)
-        if term.op in (Op.CONST, Op.PARAM, Op.RANDOM, *SUMS):
+        if term.op in (Op.CONST, Op.PARAM, Op.RANDOM, Op.COLLECTIVE, *SUMS):
             return Term.of(term.op, args, term.attr, term.dtype)
         return operate(term.op, args, term.dtype)
 

@@ -17,6 +17,7 @@ from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.matching.shortcut import Shortcut
 from lazygrad.tensors.views import assign
+from lazygrad.tensors.watchers import run_watched, watchers
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -143,6 +144,12 @@ def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_g
 def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> None:
     """Add gradients to the `grad` of the inputs, or of every leaf."""
     recorder.begin_backward()
+    arguments = seeds, inputs, retain, create_graph
+    reached = run_watched(_add_gradients, *arguments) if watchers else _add_gradients(*arguments)
+    recorder.end_backward([x._grad._value() for x in reached if x._grad is not None])
+
+
+def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> list[Tensor]:
     enabled, mode.grad = mode.grad, create_graph
     try:
         if inputs is None:
@@ -156,4 +163,4 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
                 hook(x)
     finally:
         mode.grad = enabled
-    recorder.end_backward([x._grad._value() for x, _ in reached if x._grad is not None])
+    return [x for x, _ in reached]

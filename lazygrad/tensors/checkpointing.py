@@ -43,9 +43,10 @@ def pull_recomputed(node: Node, gradients: Sequence[Tensor | None], again: Recom
     recipes = node.saved_values()
     if not recipes:
         return node.pull(gradients)
-    checkpoint = recipes[0][0].region
-    checkpoint.check_inputs()
-    again.leave_regions_after(checkpoint)
+    if checkpoint := getattr(recipes[0][0], "region", None):  # or else it only has weights to be refilled
+        checkpoint.check_inputs()
+        again.leave_regions_after(checkpoint)
+    again.leave_stores_after(node.serial)
     after = next(x._value() for x in gradients if x is not None)
     node.replace_saved([(again.value(recipe, after), cell, version) for recipe, cell, version in recipes])
     try:
@@ -68,7 +69,7 @@ class Checkpointing:
 
     def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         recipe, inner = self._notebook.recipe, set[_Checkpoint]()
-        for node in self._nodes([*outputs, *inputs]):  # the function may have written to an input
+        for node in nodes_since(self._first_node, [*outputs, *inputs]):  # the function may have written to an input
             if saved := node.saved_values():
                 if node.has_recipes:
                     inner.update(saved[0][0].region.and_outer_ones())
@@ -93,12 +94,13 @@ class Checkpointing:
             for x, cell, version in saved
         ]
 
-    def _nodes(self, tensors: Iterable[Tensor]) -> Iterator[Node]:
-        """The history that the function has added to these tensors."""
-        seen: set[Node] = set()
-        edges = [x._edge() for x in tensors]
-        for edge in edges:  # which grows
-            if type(edge) is tuple and (node := edge[0]).serial > self._first_node and node not in seen:
-                seen.add(node)
-                edges += node.edges
-                yield node
+
+def nodes_since(serial: int, tensors: Iterable[Tensor]) -> Iterator[Node]:
+    """The history that has been added to these tensors after the node with that serial."""
+    seen: set[Node] = set()
+    edges = [x._edge() for x in tensors]
+    for edge in edges:  # which grows
+        if type(edge) is tuple and (node := edge[0]).serial > serial and node not in seen:
+            seen.add(node)
+            edges += node.edges
+            yield node

@@ -6,7 +6,7 @@ import functools
 import threading
 from typing import Any, TypeAlias
 
-from lazygrad.runtime.backends import default_device_name, open_device
+from lazygrad.runtime.backends import choose_gpu, chosen, default_device_name, open_device
 
 TYPES = ("cpu", "cuda", "opencl")
 DeviceLike: TypeAlias = "device | str | int | None"
@@ -70,7 +70,9 @@ def _usable(given: device | str | int) -> str:
         return "cpu"
     if place.index is None and default_device_name().startswith(place.type):
         return default_device_name()
-    return open_device(str(place)).name  # the call that names a missing device is the one that fails
+    return open_device(
+        chosen.get(str(place), str(place))
+    ).name  # the call that names a missing device is the one that fails
 
 
 def device_name(given: DeviceLike = None) -> str:
@@ -86,6 +88,11 @@ def cuda_name(given: DeviceLike) -> str:
     if not name.startswith("cuda"):
         raise RuntimeError(f"expected a CUDA device, but got {name}")
     return name
+
+
+def set_current_gpu(given: DeviceLike) -> None:
+    choose_gpu(cuda_name(given))
+    _usable.cache_clear()
 
 
 def get_default_device() -> device:

@@ -1,6 +1,7 @@
 """Errors that only the device can see, such as an index out of range. They are raised at the next read.
 
 Each thread has a status on each device: a lazy scalar that is 0, or the number of the first call that failed.
+A negative one is the complement of the rank on which a call failed.
 It is an ordinary value, so an optimizer can make its update depend on it.
 """
 
@@ -90,6 +91,10 @@ def check_range(
     device = x._spec.device
     flag = status(device)
     (flag._cell.value,) = _check_range(flag, x, _site(error, message), low, high, exempt)
+    check_at_next_read(device)
+
+
+def check_at_next_read(device: str) -> None:
     _thread.unchecked.add(device)
     if (trace := current_trace()) is not None:
         trace.repeat(_thread.unchecked.add, device)
@@ -111,5 +116,7 @@ def raise_pending() -> None:
         number = int(recorder.download(status(device)._value()))
         if number:
             status(device)._cell.value = _all_clear(device)
+            if number < 0:
+                raise IndexError(f"an index or a value was out of range on rank {~number}, so all skipped the update")
             error, message, file, line = _sites[number - 1]
             raise error(f"{message}, in the call at {file}:{line}")

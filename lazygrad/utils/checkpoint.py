@@ -40,10 +40,10 @@ def checkpoint(
         raise ValueError(f"checkpoint: keyword arguments ({', '.join(kwargs)}) need use_reentrant=False")
     if not mode.grad:
         return function(*args, **kwargs)
-    inputs = _tensors_in([args, kwargs])
+    inputs = tensors_in([args, kwargs])
     with Checkpointing() as checkpointing:
         result = function(*args, **kwargs)
-        checkpointing.drop_saved(inputs, _tensors_in(result))
+        checkpointing.drop_saved(inputs, tensors_in(result))
     return result
 
 
@@ -75,7 +75,7 @@ def _in_turn(layers: Sequence[Callable[[Any], Any]], x: Any) -> Any:
     return x
 
 
-def _tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     seen: dict[int, Any] = {}  # a container may hold itself
     stack = [tree]
     while stack:

@@ -12,13 +12,13 @@ from lazygrad.tensors.tensor import Tensor
 __all__ = ["DataParallel"]
 
 
-def _moved(x: Any, device: DeviceLike) -> Any:
+def moved(x: Any, device: DeviceLike) -> Any:
     if isinstance(x, Tensor):
         return x.to(device)
     if isinstance(x, dict):
-        return {key: _moved(item, device) for key, item in x.items()}
+        return {key: moved(item, device) for key, item in x.items()}
     if isinstance(x, list | tuple):
-        return getattr(x, "_make", type(x))(_moved(item, device) for item in x)
+        return getattr(x, "_make", type(x))(moved(item, device) for item in x)
     return x
 
 
@@ -41,4 +41,4 @@ class DataParallel(Module):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         first = next(self.module.parameters(), None)
         device = None if first is None else first.device
-        return _moved(self.module(*_moved(inputs, device), **_moved(kwargs, device)), self.output_device)
+        return moved(self.module(*moved(inputs, device), **moved(kwargs, device)), self.output_device)

@@ -10,8 +10,11 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, elementwise
+from lazygrad.runtime.distributed.group import job
+from lazygrad.tensors.collectives import exchange
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops import creation
+from lazygrad.tensors.shards import is_shard, whole_shapes
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import by_device, overwrite
 
@@ -77,6 +80,15 @@ def get_total_norm(
     return norm
 
 
+def _across_ranks(parameters: list[Tensor], order: float) -> list[Tensor]:
+    """Tensors with the norm of the whole gradients: each rank's norm of its shards, and the other gradients."""
+    if not order > 0:
+        raise NotImplementedError(f"clip_grad_norm_: norm_type={order} is not supported for sharded parameters")
+    shards = [g.to(dtypes.widened(g.dtype)) for g in _gradients(filter(is_shard, parameters))]
+    norms = exchange("all_gather", [get_total_norm(shards, order)], [(job.group().size(),)], purpose="a gradient norm")
+    return norms + _gradients(p for p in parameters if not is_shard(p))
+
+
 def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
@@ -94,8 +106,10 @@ def clip_grad_norm_(
     """Scale the gradients so that their norm is at most `max_norm`. Returns the norm that they had."""
     parameters = _listed(parameters)
     gradients = _gradients(parameters)
-    if error_if_nonfinite or len(by_device(gradients)) != 1:
-        norm = get_total_norm(gradients, norm_type, error_if_nonfinite)
+    is_sharded = bool(whole_shapes) and any(map(is_shard, parameters))
+    if error_if_nonfinite or is_sharded or len(by_device(gradients)) != 1:
+        parts = _across_ranks(parameters, float(norm_type)) if is_sharded else gradients
+        norm = get_total_norm(parts, norm_type, error_if_nonfinite)
         clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
     norm, *clipped = _clip_norm(float(max_norm), *gradients, order=float(norm_type))

@@ -83,6 +83,9 @@ class BindingsDriver(Driver):
     def graph(self, calls: Sequence[Call], waits: Sequence[Sequence[int]]) -> Graph:
         return BindingsGraph(self, calls, waits)
 
+    def stream_handle(self) -> int:
+        return int(self.stream)
+
     def new_event(self) -> Any:
         return _call(cu.cuEventCreate, 0)
 

@@ -63,6 +63,17 @@ class CudaDevice(Device):
                 self.driver.copy_out(data, buffer.handle)
             self.driver.synchronize()
 
+    def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
+        data = np.empty(nbytes, np.uint8)
+        with self.driver:
+            self.driver.copy_out(data, buffer.handle + offset)
+            self.driver.synchronize()
+        return data
+
+    def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        with self.driver:
+            self._staging.upload(buffer.handle + offset, data)
+
     def build(self, sources: Sequence[Source]) -> list[Any]:
         with self.driver:
             self.driver.release_dropped()

@@ -130,6 +130,10 @@ class Driver(ABC):
         """A function that queues the call, with the values that its arguments have at that time."""
 
     @abstractmethod
+    def stream_handle(self) -> int:
+        """For libraries that queue work of their own."""
+
+    @abstractmethod
     def new_event(self) -> Any: ...
 
     @abstractmethod

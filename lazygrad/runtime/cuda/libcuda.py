@@ -41,9 +41,9 @@ class Card:
 def list_cards() -> list[Card]:
     count = c_int()
     try:
-        _call("cuInit", 0)
+        call("cuInit", 0)
         guard.started = True
-        _call("cuDeviceGetCount", byref(count))
+        call("cuDeviceGetCount", byref(count))
         cards = [_describe(index) for index in range(count.value)]
     except CudaError as error:
         remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
@@ -56,7 +56,7 @@ def list_cards() -> list[Card]:
 def driver_version() -> tuple[int, int]:
     """The newest version of CUDA that the driver supports."""
     version = c_int()
-    _call("cuDriverGetVersion", byref(version))
+    call("cuDriverGetVersion", byref(version))
     return version.value // 1000, version.value % 1000 // 10
 
 
@@ -70,7 +70,7 @@ def tensor_map_encoder(tensor: TensorMap, destination: int) -> Callable[[int], N
 
     def encode(address: int) -> None:
         try:
-            _call("cuTensorMapEncodeTiled", c_void_p(destination), kind, rank, c_void_p(address), *layout)
+            call("cuTensorMapEncodeTiled", c_void_p(destination), kind, rank, c_void_p(address), *layout)
         except CudaError as error:
             raise CudaError(f"{error}, for {tensor}") from None
 
@@ -80,27 +80,27 @@ def tensor_map_encoder(tensor: TensorMap, destination: int) -> Callable[[int], N
 def parameter_offsets(cubin: bytes, name: str, count: int) -> list[int]:
     """Where each of a kernel's parameters lies in its packed block. A context must be current."""
     module, function, offset, size = c_void_p(), c_void_p(), c_size_t(), c_size_t()
-    _call("cuModuleLoadData", byref(module), cubin)
+    call("cuModuleLoadData", byref(module), cubin)
     try:
-        _call("cuModuleGetFunction", byref(function), module, name.encode())
+        call("cuModuleGetFunction", byref(function), module, name.encode())
         offsets = []
         for index in range(count):
-            _call("cuFuncGetParamInfo", function, c_size_t(index), byref(offset), byref(size))
+            call("cuFuncGetParamInfo", function, c_size_t(index), byref(offset), byref(size))
             offsets.append(offset.value)
         return offsets
     finally:
-        _call("cuModuleUnload", module)
+        call("cuModuleUnload", module)
 
 
 def _describe(index: int) -> Card:
     device, memory, name = c_int(), c_size_t(), ctypes.create_string_buffer(256)
-    _call("cuDeviceGet", byref(device), index)
-    _call("cuDeviceGetName", name, len(name), device)
-    _call("cuDeviceTotalMem_v2", byref(memory), device)
+    call("cuDeviceGet", byref(device), index)
+    call("cuDeviceGetName", name, len(name), device)
+    call("cuDeviceTotalMem_v2", byref(memory), device)
 
     def attribute(which: int) -> int:
         value = c_int()
-        _call("cuDeviceGetAttribute", byref(value), which, device)
+        call("cuDeviceGetAttribute", byref(value), which, device)
         return value.value
 
     target = Target(
@@ -123,7 +123,7 @@ def _library() -> ctypes.CDLL:
         raise UnavailableError("no NVIDIA driver was found", "Install one, or choose another backend.") from None
 
 
-def _call(function: str, *arguments: Any) -> None:
+def call(function: str, *arguments: Any) -> None:
     if not hasattr(_library(), function):
         raise CudaError(f"The NVIDIA driver is too old to have {function}")
     if status := getattr(_library(), function)(*arguments):

@@ -92,6 +92,9 @@ class PyCudaDriver(Driver):
 
         return start
 
+    def stream_handle(self) -> int:
+        return int(self._stream.handle)
+
     def new_event(self) -> Any:
         return cu.Event()
 

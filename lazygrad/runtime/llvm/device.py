@@ -71,6 +71,14 @@ class LLVMDevice(Device):
         data = download_bytes(buffer, array)
         ctypes.memmove(data.ctypes.data, buffer.handle, data.nbytes)
 
+    def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
+        memory = ctypes.cast(buffer.handle + offset, ctypes.POINTER(ctypes.c_uint8))
+        return np.ctypeslib.as_array(memory, (nbytes,))
+
+    def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        if data.ctypes.data != buffer.handle + offset:
+            ctypes.memmove(buffer.handle + offset, data.ctypes.data, data.nbytes)
+
     def prepare(self, launches: Sequence[Launch]) -> Executable:
         return LLVMExecutable(self._threads, launches)
 

@@ -67,6 +67,14 @@ class OpenCLDevice(Device):
             cl.enqueue_copy(self._queue, data, buffer.handle)
         self.synchronize()
 
+    def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
+        data = np.empty(nbytes, np.uint8)
+        cl.enqueue_copy(self._queue, data, buffer.handle, src_offset=offset)
+        return data
+
+    def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        cl.enqueue_copy(self._queue, buffer.handle, data, dst_offset=offset)
+
     def build(self, sources: Sequence[Source]) -> list[Any]:
         guard.check()
         return super().build(sources)

@@ -139,12 +139,12 @@ class Conclusion:
         kept = {cell.value.serial for cell in finished}
         spent = {self._cell_places[cell] for cell in written if trace.cells[cell][0] not in kept}
         if trace.refusal is None:
-            constants = {x.serial: x.buffer for x in work.leaves([x.value for x in finished]) if x.serial not in places}
+            constants = {x.serial: x.buffer for x in work.leaves(_roots(finished)) if x.serial not in places}
             replay.constants = list(constants.values())
             places |= {serial: place for place, serial in enumerate(constants, count)}
         first = count + len(replay.constants)
         with recorder.lock:
-            for device, roots in recorder.by_device(cell.value for cell in finished).items():
+            for device, roots in recorder.by_device(_roots(finished)).items():
                 job = work.gather(roots)
                 recorder.run(job, device)
                 if trace.refusal is None:
@@ -160,6 +160,11 @@ class Conclusion:
         self.replay.writes = Writes(cells, buffers, [x.version - self.trace.cells[x][1] for x in written], spent)
         self.replay.plain_gradients = [(owner, places[x.value.serial]) for owner, x in self._plain_gradients]
         self.replay.new_cells = [(places[x.value.serial], x.value.spec) for x in self.cells[len(self.sources) :]]
+
+
+def _roots(cells: list[Cell]) -> list[Any]:
+    """A replay repeats every collective, whether or not its result is used."""
+    return recorder.with_turn(cell.value for cell in cells)
 
 
 def _offsets(place: int, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:

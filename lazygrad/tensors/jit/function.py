@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from lazygrad.engine import recorder, report
+from lazygrad.engine import effects, recorder, report
 from lazygrad.engine.recent import Recent
 from lazygrad.graph.dtypes import Defaults
 from lazygrad.settings import settings
@@ -57,6 +57,8 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
         tape = recorder.thread.tape
         if tape.trace is not None or settings.eager or mode.observer is not None:
             return fn(*args, **kwargs)
+        if effects.tapes:
+            effects.launch_pending()  # they come before the function's own, and are no part of its replay
         if args or kwargs:
             given = trees.Leaves()
             shape = given.take((args, kwargs))

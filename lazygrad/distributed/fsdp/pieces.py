@@ -1,0 +1,49 @@
+"""Cuts tensors into a piece for each rank, and puts them together again.
+
+A piece is a stretch of the flattened tensor, and zeros fill up the last ones, so that it has one size on all ranks.
+It keeps the number of dimensions, by which programs choose what gets weight decay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from lazygrad.graph import build
+from lazygrad.graph.value import Value
+from lazygrad.runtime.distributed.group import job
+from lazygrad.tensors.base import wrap
+from lazygrad.tensors.collectives import as_rows, exchange, messages
+from lazygrad.tensors.composite import ChangingInt
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.views import Update
+
+Shape = tuple[int, ...]
+
+
+@Update
+def _shard(x: Value, rank: Value, *, ranks: int) -> Value:
+    rows = as_rows(x, ranks)
+    return build.stored(build.reshape(build.narrow(rows, 0, rank, 1), (*(1,) * (x.ndim - 1), rows.shape[1])))
+
+
+def own_piece(x: Tensor) -> Tensor:
+    group = job.group()
+    return wrap(_shard(x, ChangingInt(group.rank()), ranks=group.size())[0])
+
+
+def gathered(pieces: Sequence[Tensor], shapes: Sequence[Shape], purpose: str) -> list[Tensor]:
+    return _exchanged("all_gather", pieces, shapes, purpose=purpose)
+
+
+def scattered(wholes: Sequence[Tensor], shapes: Sequence[Shape], purpose: str) -> list[Tensor]:
+    """This rank's pieces of the averages over all ranks."""
+    return _exchanged("reduce_scatter", wholes, shapes, combine="AVG", purpose=purpose)
+
+
+def _exchanged(kind: str, tensors: Sequence[Tensor], shapes: Sequence[Shape], **details: Any) -> list[Tensor]:
+    results: dict[int, Tensor] = {}
+    for positions in messages(tensors):
+        arrived = exchange(kind, [tensors[n] for n in positions], [shapes[n] for n in positions], **details)
+        results.update(zip(positions, arrived, strict=True))
+    return [results[n] for n in range(len(tensors))]

@@ -1,0 +1,132 @@
+"""Puts whole weights into a model's modules while they run, and the shards back afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from lazygrad.distributed.fsdp.visit import Visit
+from lazygrad.engine.signature import Spec
+from lazygrad.nn.modules.module import Module
+from lazygrad.tensors.base import mode
+from lazygrad.tensors.collectives import share_faults
+from lazygrad.tensors.shards import whole_shapes
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.watchers import identities, watch
+from lazygrad.utils.checkpoint import tensors_in
+
+
+class Sharding:
+    """The units of one model."""
+
+    def __init__(self) -> None:
+        self.units: list[Unit] = []
+        self.depth = 0  # how many of their modules are running
+        self.is_summoned = False
+
+    def enter(self) -> None:
+        self.depth += 1
+        if self.is_summoned:
+            raise RuntimeError("FullyShardedDataParallel: the model cannot run inside summon_full_params")
+        if self.depth == 1:
+            if mode.grad:
+                watch(self)
+            for unit in self.units:
+                unit.show(unit.stand_ins)
+
+    def leave(self) -> None:
+        self.depth -= 1
+        if self.depth:
+            return
+        visits = [unit.visit for unit in self.units if unit.visit is not None]
+        for unit in self.units:
+            unit.visit = None
+            unit.show(unit.shards)
+        for visit in visits:
+            visit.end(())
+
+    def _after_backward(self, reached: Collection[int]) -> None:
+        shards = [x for unit in self.units for x in unit.shards]
+        if any(identity in reached for identity in identities(shards)):
+            for device in dict.fromkeys(x._spec.device for x in shards):
+                share_faults(device)
+
+
+class Unit:
+    """Parameters that are gathered together, whenever a module runs."""
+
+    def __init__(self, sharding: Sharding, module: Module, label: str) -> None:
+        self.sharding, self.label = sharding, label
+        self.shards: list[Tensor] = []
+        self.stand_ins: list[Tensor] = []
+        self.slots: list[tuple[Module, str, int]] = []  # where each shard is a member. A tied one has several.
+        self.visit: Visit | None = None
+        self._opened: list[bool] = []  # whether each running call of the module began the visit
+        module.register_forward_pre_hook(self._before, prepend=True)
+        module.register_forward_hook(self._after, always_call=True)
+
+    def add(self, shard: Tensor) -> int:
+        self.stand_ins.append(_StandIn(self, len(self.shards)))
+        self.shards.append(shard)
+        return len(self.shards) - 1
+
+    def show(self, tensors: list[Tensor]) -> None:
+        for module, name, position in self.slots:
+            module._parameters[name] = tensors[position]
+
+    def weights(self) -> list[Tensor]:
+        if self.visit is None:
+            if not self.sharding.depth:
+                raise RuntimeError(f"a sharded parameter of {self.label} was kept from a forward pass that has ended")
+            self.visit = Visit(self.label, self.shards)
+            self.show(self.visit.weights)
+        return self.visit.weights
+
+    def _before(self, module: Module, args: Any) -> None:
+        self._opened.append(self.visit is None)
+        self.sharding.enter()
+        self.weights()
+
+    def _after(self, module: Module, args: Any, output: Any) -> None:
+        """The outermost module keeps its weights for the backward pass, which is about to start with them."""
+        if not self._opened:  # a hook before `_before` has raised
+            return
+        try:
+            if self._opened.pop() and self.visit is not None and self.sharding.depth > 1:
+                visit, self.visit = self.visit, None
+                self.show(self.stand_ins)
+                visit.end(tensors_in(output))
+        finally:
+            self.sharding.leave()
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError("a FullyShardedDataParallel model cannot be copied or pickled: take its state_dict")
+
+
+class _StandIn(Tensor):
+    """A weight whose module is not running. If the model reads it anyway, that gathers its unit."""
+
+    _unit: Unit
+    _position: int
+
+    def __new__(cls, unit: Unit, position: int) -> _StandIn:
+        made = object.__new__(cls)
+        made._unit, made._position = unit, position
+        return made
+
+    @property
+    def _spec(self) -> Spec:  # type: ignore[override]
+        shard = self._unit.shards[self._position]
+        return Spec.of(whole_shapes[id(shard)], shard._spec.dtype, shard._spec.device)
+
+    @property
+    def _requires_grad(self) -> bool:  # type: ignore[override]
+        return self._unit.shards[self._position]._requires_grad
+
+    @property
+    def _cell(self) -> Any:  # type: ignore[override]
+        return self._unit.weights()[self._position]._cell
+
+    @property
+    def _result_of(self) -> Any:  # type: ignore[override]
+        return self._unit.weights()[self._position]._result_of

@@ -1,0 +1,108 @@
+"""One use of a layer's whole weights: gathering them, letting them go, and what the backward pass does about them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from lazygrad.distributed.fsdp.pieces import gathered, scattered
+from lazygrad.engine import recorder
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.recipes import Refill, refills
+from lazygrad.tensors.base import mode
+from lazygrad.tensors.checkpointing import nodes_since
+from lazygrad.tensors.history import UNWATCHED, Node, Saved
+from lazygrad.tensors.ops.creation import zeros
+from lazygrad.tensors.shards import whole_shapes
+from lazygrad.tensors.tensor import Tensor
+
+
+class _Gathering(Node):
+    """The history of whole weights. It is older than all that uses them, so it gets their finished gradients."""
+
+    def __init__(self, label: str, shards: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
+        super().__init__([x._edge() for x in shards], [x._spec for x in wholes])
+        self.label, self.shapes = label, [tuple(x.shape) for x in shards]
+
+    def name(self) -> str:
+        return "all_gather_grad"
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """A weight that this rank has not used gets zeros, since another may have used it."""
+        if mode.grad:
+            raise NotImplementedError("FullyShardedDataParallel: create_graph=True is not supported for its parameters")
+        filled = [
+            zeros(spec.shape, dtype=spec.dtype, device=spec.device) if gradient is None else gradient
+            for gradient, spec in zip(gradients, self.specs, strict=True)
+        ]
+        return scattered(filled, self.shapes, f"the gradients of {self.label}")
+
+
+class _Shards:
+    """Where the backward pass gets the weights again."""
+
+    def __init__(self, label: str, shards: Sequence[Tensor]) -> None:
+        self.label, self.shards = label, shards
+        self.versions = [x._cell.version for x in shards]
+        self.first_node = Node((), ()).serial
+
+    def gather(self, direction: str) -> list[Tensor]:
+        shapes = [whole_shapes[id(x)] for x in self.shards]
+        return gathered(self.shards, shapes, f"the {direction} pass of {self.label}")
+
+    def fetch(self) -> list[Lazy]:
+        if self.versions != [x._cell.version for x in self.shards]:
+            raise RuntimeError(
+                f"a parameter of {self.label} that the backward pass needs has been modified by an inplace operation"
+            )
+        return [x._value() for x in self.gather("backward")]
+
+
+class Visit:
+    def __init__(self, label: str, shards: Sequence[Tensor]) -> None:
+        self._source = _Shards(label, shards)
+        self.weights = self._source.gather("forward")
+        self._values = [x._value() for x in self.weights]
+        if trained := [n for n, x in enumerate(shards) if x._requires_grad]:
+            node = _Gathering(label, [shards[n] for n in trained], [self.weights[n] for n in trained])
+            for position, n in enumerate(trained):
+                self.weights[n]._result_of, self.weights[n]._requires_grad = (node, position), True
+        refills.update({value: Refill(self._source, n) for n, value in enumerate(self._values)})
+
+    def end(self, outputs: Sequence[Tensor]) -> None:
+        """Take the weights out of the history that leads to these outputs."""
+        if any(x._cell.value is not value for x, value in zip(self.weights, self._values, strict=True)):
+            raise NotImplementedError(
+                f"FullyShardedDataParallel: the forward pass of {self._source.label} wrote to a parameter, which "
+                "would be lost"
+            )
+        if recorder.thread.tape.notebooks:  # a checkpoint around it is about to replace all that was saved
+            return
+        for node in nodes_since(self._source.first_node, outputs):
+            before = node.saved_values()
+            after = list(map(_without_weights, before))
+            if any(new is not old for new, old in zip(after, before, strict=True)):
+                node.replace_saved(after)
+                node.has_recipes = True
+
+
+def _without_weights(saved: Saved) -> Saved:
+    """Its cell would hold the weights too. One that has been written to stays, for its error."""
+    value, cell, version = saved
+    refill = _refill(value)
+    if cell.version != version or not (refill or _refill(cell.value)):
+        return saved
+    return refill or value, UNWATCHED, 0
+
+
+def _refill(value: Any) -> Refill | None:
+    """How to get the value again, if it is a weight, or a view or a cast of one."""
+    calls: list[Any] = []
+    while type(value) is Lazy:
+        if (refill := refills.get(value)) is not None:
+            return refill._replace(calls=tuple(reversed(calls)))
+        if not (value.is_call and len(value.inputs) == 1 and value.action.is_pointwise):
+            return None
+        calls.append((value.action, value.numbers))
+        value = value.inputs[0]
+    return None

@@ -1,0 +1,138 @@
+"""Starting and ending the process group, and asking about it."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from datetime import timedelta
+from enum import StrEnum
+from typing import Any
+
+from lazygrad import cuda
+from lazygrad.distributed.ending import guard_the_end
+from lazygrad.engine import effects
+from lazygrad.runtime.distributed import nccl
+from lazygrad.runtime.distributed.group import ProcessGroup, job
+from lazygrad.runtime.distributed.world import World, launch_command
+from lazygrad.tensors.collectives import refuse_arguments
+from lazygrad.tensors.device import DeviceLike, device_name
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+class Backend(StrEnum):
+    """`GLOO` is another name for `MPI`. With `NCCL`, tensors that are not on a CUDA device go through MPI."""
+
+    NCCL = "nccl"
+    MPI = "mpi"
+    GLOO = "gloo"
+
+
+class _Groups:
+    @property
+    def WORLD(self) -> ProcessGroup | None:
+        return job.current
+
+
+group = _Groups()
+
+
+def is_available() -> bool:
+    """Whether mpi4py is installed."""
+    return importlib.util.find_spec("mpi4py") is not None
+
+
+def is_initialized() -> bool:
+    return job.current is not None
+
+
+def get_rank(group: ProcessGroup | None = None) -> int:
+    return job.group(group).rank()
+
+
+def get_world_size(group: ProcessGroup | None = None) -> int:
+    return job.group(group).size()
+
+
+def get_backend(group: ProcessGroup | None = None) -> Backend:
+    return Backend(job.group(group)._backend)
+
+
+def init_process_group(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: timedelta | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+    store: Any = None,
+    group_name: str = "",
+    pg_options: Any = None,
+    device_id: DeviceLike = None,
+) -> None:
+    """Join the processes that `lazygrad launch` or `mpiexec` started. A process started alone is a group of one."""
+    if job.current is not None:
+        raise ValueError("init_process_group: there is a process group already")
+    method = None if init_method == "env://" else init_method
+    refuse_arguments(
+        "init_process_group", init_method=method, store=store, pg_options=pg_options, group_name=group_name
+    )
+    seconds, chosen = _seconds(timeout), _backend(backend)
+    world = job.world = job.world or _join()
+    if world_size not in (-1, world.size) or rank not in (-1, world.rank):
+        raise RuntimeError(
+            f"init_process_group was given rank={rank} and world_size={world_size}, but this is rank {world.rank} of "
+            f"{world.size}. Start the ranks with: {launch_command(world_size if world_size > 0 else 'N')}"
+        )
+    if device_id is not None and device_name(device_id).startswith("cuda"):
+        cuda.set_device(device_id)
+    effects.launch_pending()
+    made = ProcessGroup(world, chosen, seconds, len(job.groups))
+    made._agree(f"init_process_group with {'NCCL' if chosen == Backend.NCCL else 'MPI'}")
+    job.groups.append(made)
+    job.current = made
+
+
+def destroy_process_group(group: ProcessGroup | None = None) -> None:
+    """Launch the pending collectives, and end the group. Another can be started afterwards."""
+    ended, job.current = job.group(group), None
+    if ended._failure is not None:
+        effects.abandon_pending()
+    elif sys.exception() is None:  # an error that is on its way out must not wait for the other ranks
+        effects.launch_pending()
+
+
+def _join() -> World:
+    world = World()
+    places = {
+        "RANK": world.rank,
+        "WORLD_SIZE": world.size,
+        "LOCAL_RANK": world.local_rank,
+        "LOCAL_WORLD_SIZE": world.local_size,
+    }
+    os.environ.update({name: str(value) for name, value in places.items()})  # plain mpiexec sets none of them
+    guard_the_end(world)
+    return world
+
+
+def _seconds(timeout: timedelta | None) -> float:
+    if not isinstance(timeout, timedelta | None):
+        raise TypeError(f"init_process_group: timeout must be a datetime.timedelta, not {type(timeout).__name__}")
+    if timeout is not None and timeout <= timedelta(0):
+        raise ValueError(f"init_process_group: timeout must be positive, not {timeout.total_seconds():g} s")
+    return (timeout or DEFAULT_TIMEOUT).total_seconds()
+
+
+def _backend(given: str | None) -> Backend:
+    if given is None:
+        return _backend("nccl" if device_name().startswith("cuda") else "mpi")
+    name = str(given).lower()
+    if set(name.split(",")) in ({"cpu:gloo", "cuda:nccl"}, {"cpu:mpi", "cuda:nccl"}, {"cuda:nccl"}):
+        name = "nccl"
+    if name not in list(Backend):
+        raise ValueError(f'init_process_group: the backend must be "nccl", "mpi" or "gloo", not {given!r}')
+    if name == "nccl":
+        if not cuda.is_available():
+            raise RuntimeError('init_process_group: "nccl" needs a CUDA device, and there is none. Use "mpi".')
+        nccl.library()
+    return Backend(name)

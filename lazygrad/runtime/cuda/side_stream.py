@@ -1,0 +1,34 @@
+"""A second stream, for work that runs beside a device's kernels. It calls the driver directly, for both bindings."""
+
+from __future__ import annotations
+
+from ctypes import byref, c_int, c_void_p
+
+from lazygrad.runtime.cuda import libcuda
+
+_STREAM_NON_BLOCKING, _EVENT_WITHOUT_TIMING = 1, 2  # from cuda.h
+
+
+class SideStream:
+    """It is made and used with the device's context current, and lasts as long as the process."""
+
+    def __init__(self, main: int) -> None:
+        self._main, self.handle, self._event = c_void_p(main), c_void_p(), c_void_p()
+        lowest, highest = c_int(), c_int()
+        libcuda.call("cuCtxGetStreamPriorityRange", byref(lowest), byref(highest))
+        # Other GPUs wait for its work, so that should not queue behind the blocks of a large kernel.
+        libcuda.call("cuStreamCreateWithPriority", byref(self.handle), _STREAM_NON_BLOCKING, highest)
+        libcuda.call("cuEventCreate", byref(self._event), _EVENT_WITHOUT_TIMING)
+
+    def follow(self) -> None:
+        """Its later work waits for what the main stream has been given so far."""
+        self._order(self._main, self.handle)
+
+    def join(self) -> None:
+        """The main stream's later work waits for what this one has been given so far."""
+        self._order(self.handle, self._main)
+
+    def _order(self, first: c_void_p, second: c_void_p) -> None:
+        """One event serves every time: a wait is for the record that came before it, whatever is recorded later."""
+        libcuda.call("cuEventRecord", self._event, first)
+        libcuda.call("cuStreamWaitEvent", second, self._event, 0)

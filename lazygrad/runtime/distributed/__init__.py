@@ -1,0 +1,1 @@
+"""Runs collectives, on MPI and on NCCL. Neither library is loaded before a process group starts."""

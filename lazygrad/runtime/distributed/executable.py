@@ -1,0 +1,137 @@
+"""Runs a plan that has collectives: its kernels in stretches, with the collectives between them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from lazygrad.graph.collective import Collective
+from lazygrad.runtime.device import Device, Executable
+from lazygrad.runtime.distributed import mpi
+from lazygrad.runtime.distributed.group import job
+from lazygrad.runtime.launch import Launch, Pointer, TensorMap, Word
+from lazygrad.runtime.memory import Buffer
+
+Step = Callable[[Sequence[Buffer], bytes], None]
+
+
+def is_collective(launch: Launch) -> bool:
+    """Such a launch has two pointers: to what it sends, and to what it receives. They may be equal."""
+    return isinstance(launch.program, Collective)
+
+
+def prepare(device: Device, launches: Sequence[Launch]) -> Executable:
+    return SplitExecutable(device, launches) if any(map(is_collective, launches)) else device.prepare(launches)
+
+
+def seconds_of(device: Device, launch: Launch, buffers: Sequence[Buffer], words: bytes) -> float:
+    """Run one launch, and wait. A collective's time includes the wait for the other ranks."""
+    if not is_collective(launch):
+        return device.time(device.prepare([launch]), buffers, words)
+    start = time.perf_counter()
+    SplitExecutable(device, [launch]).run(buffers, words)
+    device.synchronize()
+    return time.perf_counter() - start
+
+
+class SplitExecutable(Executable):
+    """NCCL's collectives run beside the kernels that follow, until one of those touches their memory or the plan ends.
+
+    That is decided from the bytes of each launch, so it is right however the memory was planned.
+    """
+
+    def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
+        self._device = device
+        self._group = job.groups[next(filter(is_collective, launches)).program.group]
+        self._steps = [step for step in self._split(launches) if step is not None]
+
+    def _split(self, launches: Sequence[Launch]) -> Iterator[Step | None]:
+        kernels: list[Launch] = []
+        flying: list[Launch] = []
+        for launch in launches:
+            overlaps = is_collective(launch) and self._group._uses_nccl(launch.program, self._device)
+            if not overlaps and any(_conflict(launch, other) for other in flying):
+                yield from (self._stretch(kernels), _join)
+                kernels, flying = [], []
+            if is_collective(launch):
+                yield from (self._stretch(kernels), self._collective(launch, overlaps))
+                kernels = []
+                flying += [launch] * overlaps
+            else:
+                kernels.append(launch)
+        yield self._stretch(kernels)
+        yield _join if flying else None
+
+    def _stretch(self, kernels: Sequence[Launch]) -> Step | None:
+        """It gets only its own buffers, since a run goes through all that it is given."""
+        if not kernels:
+            return None
+        slots: dict[int, int] = {}
+
+        def renumbered(launch: Launch) -> Launch:
+            arguments = [
+                x if isinstance(x, Word) else replace(x, slot=slots.setdefault(x.slot, len(slots)))
+                for x in launch.arguments
+            ]
+            return replace(launch, arguments=tuple(arguments))
+
+        executable = self._device.prepare(list(map(renumbered, kernels)))
+        return lambda buffers, words: executable.run([buffers[slot] for slot in slots], words)
+
+    def _collective(self, launch: Launch, on_nccl: bool) -> Step:
+        what, (sent, received) = launch.program, launch.arguments
+        assert isinstance(sent, Pointer) and isinstance(received, Pointer)
+        intent = what.describe(sent.nbytes // what.dtype.itemsize) + " on NCCL" * on_nccl
+        return partial(self._exchange, what, intent, on_nccl, sent, received)
+
+    def _exchange(
+        self,
+        what: Collective,
+        intent: str,
+        on_nccl: bool,
+        sent: Pointer,
+        received: Pointer,
+        buffers: Sequence[Buffer],
+        words: bytes,
+    ) -> None:
+        self._group._agree(intent)
+        with self._group._world.exchanging():
+            if on_nccl:
+                addresses = (buffers[x.slot].handle + x.offset for x in (sent, received))
+                job.communicator(self._device).start(what, *addresses, nbytes=sent.nbytes)  # type: ignore[misc]
+            else:
+                mpi.run(self._group._world, what, self._device, buffers, sent, received)
+
+    def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
+        self._group._check()
+        try:
+            for step in self._steps:
+                step(buffers, words)
+        except BaseException as error:
+            self._group._fail(error)
+            if job.nccl is not None and not self._group._world.is_broken:
+                job.nccl.join()  # the plan's memory is about to go back to the pool
+            raise
+
+
+def _join(buffers: Sequence[Buffer], words: bytes) -> None:
+    assert job.nccl is not None
+    job.nccl.join()
+
+
+def _conflict(a: Launch, b: Launch) -> bool:
+    """Whether either writes bytes that the other reads or writes."""
+    return any(
+        x.slot == y.slot
+        and x.offset < y.offset + y.nbytes
+        and y.offset < x.offset + x.nbytes
+        and (x_writes or y_writes)
+        for x, x_writes in _accesses(a)
+        for y, y_writes in _accesses(b)
+    )
+
+
+def _accesses(launch: Launch) -> list[tuple[Pointer | TensorMap, bool]]:
+    return [(x, n not in launch.only_read) for n, x in enumerate(launch.arguments) if not isinstance(x, Word)]

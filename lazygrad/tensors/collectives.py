@@ -1,0 +1,127 @@
+"""Collectives on tensors. Each takes several tensors of one dtype and device as one message, and records no history."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.engine import effects, recorder
+from lazygrad.engine.lazy import Lazy
+from lazygrad.graph import build
+from lazygrad.graph.collective import Collective, collective
+from lazygrad.graph.value import Value, where
+from lazygrad.runtime.distributed.group import job
+from lazygrad.tensors import faults
+from lazygrad.tensors.base import wrap
+from lazygrad.tensors.views import Update
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def as_rows(x: Value, rows: int) -> Value:
+    """Zeros fill up the last rows."""
+    width = -(-x.numel // rows)
+    return build.reshape(build.pad(build.reshape(x, [x.numel]), [(0, rows * width - x.numel)]), [rows, width])
+
+
+def _as_shape(x: Value, shape: tuple[int, ...]) -> Value:
+    return build.reshape(build.narrow(build.reshape(x, [x.numel]), 0, 0, math.prod(shape)), shape)
+
+
+def _formula(turn: Value | None, *tensors: Value, what: Collective, shapes: Shapes) -> tuple[Value, ...]:
+    # A sum in half precision could overflow where the average does not.
+    before, after = (what.combine == "AVG" and what.dtype.is_half is half for half in (True, False))
+    rows = what.ranks if what.kind == "reduce_scatter" else 1
+    parts = [as_rows(x / what.ranks if before else x, rows) for x in tensors if x.numel]
+    if not parts:  # the ranks must still compare what they are doing
+        what, parts = what._replace(is_empty=True), [build.full((rows, 1), 0, what.dtype)]
+    received, turn = collective(what, parts, turn)
+    arrived = (x / what.ranks if after else x for x in received)
+    results = [
+        _as_shape(next(arrived), shape) if x.numel else build.full(shape, 0, what.dtype)
+        for x, shape in zip(tensors, shapes, strict=True)
+    ]
+    if what.kind == "all_gather":  # readers would otherwise divide to find an element, and hold the whole message
+        results = list(map(build.stored, results))
+    return *results, turn
+
+
+_KINDS = ("all_reduce", "reduce", "reduce_scatter", "all_gather", "broadcast")
+_OPERATIONS = {kind: Update(_formula, kind) for kind in _KINDS}
+
+
+def exchange(
+    kind: str, tensors: Sequence[Tensor], shapes: Iterable[Sequence[int]] | None = None, **details: Any
+) -> list[Tensor]:
+    """What arrives for each tensor, in its own shape or a given one. `details` are fields of `Collective`.
+
+    A reduce_scatter pads each tensor with zeros to a multiple of the ranks, and an all_gather drops what the shape has
+    no room for. So the two undo each other for any size.
+    """
+    group, spec = job.group(), tensors[0]._spec
+    group._check()
+    what = Collective(kind, spec.dtype, group._serial, group.size(), **details)
+    wanted = tuple(map(tuple, (x.shape for x in tensors) if shapes is None else shapes))
+
+    def record(turn: Lazy | None) -> Sequence[Lazy]:
+        return _OPERATIONS[kind](turn and wrap(turn), *tensors, what=what, shapes=wanted)
+
+    return list(map(wrap, effects.in_turn(spec.device, record)))
+
+
+def messages(tensors: Sequence[Tensor], most_bytes: float = math.inf) -> Iterator[list[int]]:
+    """The positions of the tensors that can travel together. A message ends once it has that many bytes."""
+    filling: dict[Any, tuple[list[int], int]] = {}
+    for position, x in enumerate(tensors):
+        key = x._spec.device, x._spec.dtype
+        members, nbytes = filling.get(key) or ([], 0)
+        members.append(position)
+        filling[key] = members, nbytes + x._spec.nbytes
+        if filling[key][1] >= most_bytes:
+            yield filling.pop(key)[0]
+    yield from (members for members, _ in filling.values())
+
+
+@contextlib.contextmanager
+def blocking(intent: str, first: Callable[[], None] = effects.launch_pending) -> Iterator[Any]:
+    """For a collective that runs on the host, at its call. It gives MPI's communicator, once all ranks are here."""
+    group = job.group()
+    if recorder.thread.tape.trace is not None:
+        raise RuntimeError(f"jit: {intent} blocks, so a replay could not repeat it. Call it outside the function.")
+    with recorder.lock:
+        first()
+        group._agree(intent)
+        with group._world.exchanging():
+            yield group._world.comm
+
+
+def refuse_arguments(name: str, **arguments: Any) -> None:
+    """Each must have been left out."""
+    for argument, value in arguments.items():
+        if value is not None and value is not False and not (type(value) in (str, list, tuple) and not value):
+            raise NotImplementedError(f"{name}: {argument} is not supported" + f" as {value}" * isinstance(value, Enum))
+
+
+@Update
+def _blame(status: Value, rank: Value) -> Value:
+    return where(status > 0, rank + 1, -status)
+
+
+@Update
+def _adopt(status: Value, blamed: Value) -> Value:
+    return where(status.eq(0), -blamed, status)
+
+
+def share_faults(device: str) -> None:
+    """If an index was out of range on any rank, then all skip their updates, and all raise at their next read."""
+    status = faults.status(device)
+    (own,) = _blame(status, job.group().rank())
+    (blamed,) = exchange("all_reduce", [wrap(own)], combine="MAX", purpose="the errors of a step")
+    (status._cell.value,) = _adopt(status, blamed)
+    faults.check_at_next_read(device)

@@ -1,0 +1,20 @@
+"""Which parameters are shards of larger ones. Whatever looks at all gradients must then ask the other ranks too."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+whole_shapes: dict[int, tuple[int, ...]] = {}  # by the shard's identity. It is empty unless a model is sharded.
+
+
+def note_shard(x: Tensor, whole_shape: tuple[int, ...]) -> None:
+    whole_shapes[id(x)] = whole_shape
+    weakref.finalize(x, whole_shapes.pop, id(x), None)
+
+
+def is_shard(x: object) -> bool:
+    return id(x) in whole_shapes

@@ -1,0 +1,51 @@
+"""Objects that act when a backward pass has ended, as those that exchange gradients between ranks do."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import ref
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class Watcher(Protocol):
+    def _after_backward(self, reached: Collection[int]) -> None:
+        """`reached` has the `identities` of the leaves whose gradients the pass has added to."""
+
+
+class _Thread(threading.local):
+    reached: list[Tensor] | None = None  # by the outermost pass so far
+
+
+watchers: dict[ref[Watcher], None] = {}  # in the order that they came, which is the same on all ranks
+_thread = _Thread()
+
+
+def watch(watcher: Watcher) -> None:
+    watchers.setdefault(ref(watcher, lambda dead: watchers.pop(dead, None)))
+
+
+def identities(tensors: Iterable[Tensor]) -> Iterable[int]:
+    """Under `jit` a tensor may have a twin, which shares its dictionary."""
+    return (id(x.__dict__) for x in tensors)
+
+
+def run_watched(backward: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
+    """A pass inside another, as a custom function may start, counts as a part of that one."""
+    if _thread.reached is not None:
+        _thread.reached += (reached := backward(*arguments))
+        return reached
+    inner: list[Tensor] = []
+    _thread.reached = inner
+    try:
+        reached = backward(*arguments) + inner
+    finally:
+        _thread.reached = None
+    found = set(identities(reached))
+    for reference in list(watchers):
+        if (watcher := reference()) is not None:
+            watcher._after_backward(found)
+    return reached

@@ -1,0 +1,66 @@
+"""Both wrappers follow one process that trains on the whole batch."""
+
+from common import (
+    STEPS,
+    Block,
+    Model,
+    arrays,
+    assert_close,
+    assert_equal_on_all_ranks,
+    sgd,
+    train,
+    trained_alone,
+)
+
+import lazygrad as torch
+import lazygrad.distributed as dist
+from lazygrad import nn
+from lazygrad.distributed import DistributedDataParallel, FullyShardedDataParallel
+
+
+def reads(step):
+    """The first rank often reads the loss, at either of two points, and the others never do."""
+    return None if dist.get_rank() else [None, "before backward", "after the step"][step % 3]
+
+
+def follows_one_process(model):
+    optimizer = sgd(model)
+    train(model, optimizer, range(STEPS - 6), reads=reads)
+    plans = torch.stats().plans_built
+    train(model, optimizer, range(STEPS - 6, STEPS), reads=reads)
+    assert torch.stats().plans_built == plans
+    state = arrays(model.state_dict())
+    assert_equal_on_all_ranks({name: x.tobytes() for name, x in state.items()})
+    return f"within {assert_close(state, trained_alone()):.1e}"
+
+
+def check_replicated():
+    return follows_one_process(DistributedDataParallel(Model(seed=dist.get_rank()), bucket_cap_mb=0.0005))
+
+
+def check_sharded():
+    return follows_one_process(FullyShardedDataParallel(Model(seed=dist.get_rank()), sync_module_states=True))
+
+
+def on_tensor_cores():
+    """Products that are large enough for a GPU's fastest kernels write their gradients straight into the messages."""
+
+    def gradients(wrap, rows):
+        torch.manual_seed(0)
+        model, x = wrap(nn.Sequential(Block(256, 1024), nn.Linear(256, 5), nn.Linear(5, 256))), torch.randn(4096, 256)
+        for _ in range(4):  # the later ones are CUDA graphs
+            model.zero_grad()
+            with torch.autocast(x.device.type, torch.bfloat16):
+                model(x[rows]).float().square().mean().backward()
+            torch.realize(*(p.grad for p in model.parameters()))
+        with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
+            return arrays({str(n): p.grad / p.grad.abs().max() for n, p in enumerate(model.parameters())})
+
+    share = 4096 // dist.get_world_size()
+    want, own = (
+        gradients(lambda model: model, slice(None)),
+        slice(dist.get_rank() * share, (dist.get_rank() + 1) * share),
+    )
+    return [
+        assert_close(gradients(wrap, own), want, 0.03) for wrap in (DistributedDataParallel, FullyShardedDataParallel)
+    ]
