@@ -8,8 +8,10 @@ from oracle import noise
 from runtime.handwritten import run_python
 
 import lazygrad as torch
+from lazygrad.engine import pressure
 from lazygrad.engine.plan import BoundPlan
 from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.memory import Buffer
 from lazygrad.settings import Settings
 
 nn, F = torch.nn, torch.nn.functional
@@ -32,7 +34,7 @@ def limit(device, monkeypatch):
     yield cap
     if opened.offloader is not None:  # tensors that outlive the test come back
         opened.pool.capacity = 1 << 60
-        stored = [x for x in gc.get_objects() if type(x) is torch.runtime.memory.Buffer and x._pool is opened.pool]
+        stored = [x for x in gc.get_objects() if type(x) is Buffer and x._pool is opened.pool]
         opened.offloader.bring_back(stored)
         for buffer in stored:
             buffer.saved = None
@@ -44,6 +46,17 @@ def gpu(device):
     if device == "cpu":
         pytest.skip("a CPU has nowhere to move tensors to")
     return device
+
+
+def clear_out(gpu):
+    """What earlier tests left on the device would be the first to leave it."""
+    gc.collect()
+    with pytest.raises(torch.OutOfMemoryError):
+        pressure.offloader(open_device(gpu)).with_room(refuse, 1 << 20)
+
+
+def refuse():
+    raise torch.OutOfMemoryError
 
 
 def trainer(device, optimizer_class=torch.optim.AdamW, depth=6):
@@ -80,6 +93,7 @@ def test_training_under_a_part_of_its_peak_gives_the_same_bits(gpu, limit, share
 
 
 def test_the_least_recently_used_tensor_leaves_and_comes_back(gpu, limit):
+    clear_out(gpu)
     limit(3 * 65536 + 4096)
     a, b, c = (torch.tensor(np.full(16384, n, np.float32), device=gpu) for n in range(3))
     d = torch.tensor(np.full(16384, 3, np.float32), device=gpu)
@@ -137,6 +151,7 @@ def test_a_bad_index_is_still_reported_after_memory_has_run_out(device, limit):
 
 
 def test_an_interrupted_plan_leaves_its_inputs_as_they_were(gpu, limit, monkeypatch):
+    clear_out(gpu)
     limit(3 * 65536)
     tensors = [torch.tensor(np.full(16384 - 8 * n, n, np.float32), device=gpu) for n in range(5)]
     for x in tensors:
