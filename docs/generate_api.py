@@ -5,13 +5,14 @@ import inspect
 from pathlib import Path
 
 import lazygrad
+from lazygrad import models
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """\
 # API reference
 
 `make docs` generates this page from the code. Names and arguments mean what they do in PyTorch, apart from the
-[differences](differences.md).
+[differences](differences.md). [Language models](language-models.md) describes `lazygrad.models`.
 """
 ADDITIONS = [lazygrad.realize, lazygrad.synchronize, lazygrad.kernels, lazygrad.stats]
 MODULES = [
@@ -22,6 +23,7 @@ MODULES = [
     "lazygrad.cuda.amp",
     "lazygrad.distributions",
     "lazygrad.linalg",
+    "lazygrad.models",
     "lazygrad.nn",
     "lazygrad.nn.functional",
     "lazygrad.nn.init",
@@ -71,6 +73,10 @@ def members(cls):
     return {name: getattr(cls, name) for name in dir(cls) if not name.startswith("_") and name not in INTERNAL}
 
 
+def own_members(cls):
+    return {name: x for name, x in members(cls).items() if name in vars(cls)}
+
+
 def plain(parameter):
     """The parameter without its annotation, and with a default that reads the same in every process."""
     default = parameter.default
@@ -110,6 +116,7 @@ def render():
     sections = {"Beyond PyTorch": ({x.__name__: x for x in ADDITIONS}, False)}
     sections |= {name: (exports(importlib.import_module(name)), False) for name in MODULES}
     sections |= {cls.__name__: (members(cls), True) for cls in WITH_MEMBERS}
+    sections |= {cls.__name__: (own_members(cls), True) for cls in (models.LanguageModel, models.Tokenizer)}
     links = [f"[{title}](#{title.lower().replace('.', '').replace(' ', '-')})" for title in sections]
     return "\n".join([INTRODUCTION, ",\n".join(links) + "\n", *(section(title, *x) for title, x in sections.items())])
 

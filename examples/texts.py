@@ -54,6 +54,8 @@ def _messages(record, where):
     messages = record.get("messages") if isinstance(record, dict) else None
     if not isinstance(messages, list):
         raise ValueError(f'{where}: expected {{"messages": [{{"role": ..., "content": ...}}, ...]}}')
+    if record.get("tools"):
+        raise ValueError(f'{where}: "tools" is not supported. Describe them in a system message')
     for number, message in enumerate(messages, 1):
         if not isinstance(message, dict) or not isinstance(message.get("content"), str):
             raise ValueError(f'{where}: message {number} needs a "content" that is a string')

@@ -104,9 +104,7 @@ class Trainer:
         self.report(held_out)
         with tqdm(total=self.steps, initial=self.step, unit="step") as progress:
             while self.step < self.steps:
-                loss = self.take_step()
-                if not math.isfinite(loss):
-                    raise FloatingPointError(f"the loss is {loss} at step {self.step}. Try a lower --lr")
+                loss = self.finite(self.take_step())
                 progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 progress.update()
                 if self.step % self.options.save_every == 0 or self.step == self.steps:
@@ -152,7 +150,15 @@ class Trainer:
     def report(self, held_out):
         self.model.eval()
         loss = sum(loss.item() for loss in self.summed_losses(held_out)) / _count_targets(held_out)
-        tqdm.write(f"step {self.step}: held-out loss {loss:.4f}")
+        tqdm.write(f"step {self.step}: held-out loss {self.finite(loss):.4f}")
+
+    def finite(self, loss):
+        """A model that has diverged must not replace the last checkpoint."""
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"the loss is {loss} at step {self.step}. Try a lower --lr, or another --precision"
+            )
+        return loss
 
     def parts(self):
         return {"model": self.model, "optimizer": self.optimizer, "schedule": self.schedule, "scaler": self.scaler}

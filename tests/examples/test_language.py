@@ -143,6 +143,13 @@ def test_accumulation_weighs_each_token_alike():
     assert_same(average, theirs.transformer.ln_f.bias.grad * 0.1, atol=1e-8)
 
 
+def test_a_run_that_diverges_saves_nothing(work):
+    options = ["--lr", "1e30", "--epochs", "1", "--save-every", "1", "--precision", "bfloat16", "--output", "diverged"]
+    with pytest.raises(FloatingPointError, match="at step 1. Try a lower --lr"):
+        finetune.main(["chats.jsonl", "--model", "base", *options])
+    assert not list((work / "diverged").iterdir())
+
+
 def test_bad_input_ends_in_one_line(work, run_example):
     (work / "bad.jsonl").write_text((work / "chats.jsonl").read_text() + "\n{")
     assert "bad.jsonl, line 19" in run_example("finetune", work / "bad.jsonl", status=1)

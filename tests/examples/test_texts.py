@@ -42,6 +42,7 @@ def test_conversations_as_people_save_them(text, encoding, path):
         (LINES[1][:-1].encode(), "not valid JSON"),
         (LINES[1][:30].encode(), "not valid JSON"),
         (LINES[1].encode("cp1252", "ignore"), "Save the file as UTF-8"),
+        (b'{"messages": [], "tools": [{}]}', '"tools" is not supported'),
         (b'{"prompt": "a"}', 'expected {"messages"'),
         (b'{"messages": [{"role": "user"}]}', 'message 1 needs a "content"'),
         (b'{"messages": [{"role": "human", "content": "a"}]}', "the role 'human'"),
