@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from lazygrad.codegen import vector_math
 from lazygrad.codegen.builder import Builder, Val
 from lazygrad.codegen.ir import Reg
+from lazygrad.graph import hashes
 from lazygrad.graph.dtypes import DType, bfloat16, float16, float32, int16, int64, uint32
 from lazygrad.graph.ops import Op
-from lazygrad.graph.threefry import threefry
 
 
 def compute(b: Builder, op: str, args: Sequence[Val], dtype: DType) -> Val:
@@ -32,7 +32,7 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return b.select(x < 0, -x, x)
     if op in (Op.DIV, Op.REM) and not dtype.is_floating_point:
         return _divide(b, op, x, args[1])
-    if op is Op.FAST_EXP2 and (b.target.backend == "opencl" or dtype is not float32):
+    if op is Op.FAST_EXP2 and ((b.target.is_gpu and not b.target.capability) or dtype is not float32):
         return _compute(b, Op.EXP, [x * math.log(2)], dtype)
     if op is Op.FAST_RECIPROCAL and not b.target.capability:
         return b.op(Op.DIV, 1, x)
@@ -97,4 +97,4 @@ def _to_float16(b: Builder, x: Reg) -> Reg:
 def random_word(key: Reg, counter: Reg, word: int, wide_counter: bool) -> Reg:
     b = key.builder
     high = b.cast(counter >> 32, uint32) if wide_counter else b.const(0, uint32)
-    return threefry((b.cast(key, uint32), b.cast(key >> 32, uint32)), (b.cast(counter, uint32), high))[word]
+    return hashes.random_word((b.cast(key, uint32), b.cast(key >> 32, uint32)), (b.cast(counter, uint32), high), word)
