@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import lazygrad as torch
+import lazygrad.nn.functional as F
 from lazygrad import Tensor
 from lazygrad.models.attention import Cache
 from lazygrad.models.base import LanguageModel
 from lazygrad.models.sampling import Sampler
 
-_CACHE_STEP = 256  # capacities are multiples of this, so that most calls share one trace
+_BURST = 8  # steps that a GPU is given at a time. It idles from a read until Python has launched the next.
 _FINISHED = -1  # stands for the token of a row that has stopped
 
 Prompts = Iterable[Sequence[int]] | Tensor
@@ -108,14 +109,41 @@ def _steps(
         return
     step = model._jitted.setdefault(_decode, torch.jit(_decode))
     state, chosen = _prefill(model, rows, count, sampler, is_stop)
-    for left in reversed(range(count)):
-        # The next step is launched before this one is read, so that the device does not wait for Python.
-        with torch.no_grad():
-            ready, chosen = chosen, step(model, state) if left else chosen
-        tokens = [None if token == _FINISHED else token for token in ready.tolist()]
-        if all(token is None for token in tokens):
+    burst, size = _read([chosen], []), 1 if model.device.type == "cpu" else _BURST
+    while True:
+        yield from filter(None, burst)
+        count -= len(burst)
+        if not (count and burst[-1]):
             return
-        yield tokens
+        burst = _read(*_launch(lambda: step(model, state), min(size, count), sampler))
+
+
+@torch.no_grad()
+def _launch(step: Callable[[], Tensor], count: int, sampler: Sampler) -> tuple[list[Tensor], list[Tensor]]:
+    """The tokens of so many steps, and if they are drawn, the random state after each."""
+    chosen, states = [], []
+    for _ in range(count):
+        chosen.append(step())
+        states += [] if sampler.temperature is None else [torch.get_rng_state()]
+    return chosen, states
+
+
+def _read(chosen: list[Tensor], states: list[Tensor]) -> list[list[int | None]]:
+    """An empty step ends them if all rows have stopped. The steps after it give their random numbers back."""
+    steps: list[list[int | None]] = []
+    for tokens in (x.tolist() for x in chosen):
+        if set(tokens) == {_FINISHED}:
+            if states:
+                torch.set_rng_state(states[len(steps)])
+            return [*steps, []]
+        steps.append([None if token == _FINISHED else token for token in tokens])
+    return steps
+
+
+def _capacity(length: int) -> int:
+    """There are four to each doubling: few enough to share traces, and enough for the size to be seen to change."""
+    unit = 1 << max(length.bit_length() - 3, 3)
+    return -(-length // unit) * unit
 
 
 @torch.no_grad()
@@ -124,11 +152,10 @@ def _prefill(
 ) -> tuple[_State, Tensor]:
     width = max(map(len, rows))
     padding = [width - len(row) for row in rows]
-    capacity = min(-(-(width + count) // _CACHE_STEP) * _CACHE_STEP, model.context_length)
     with model.device:
         ids = torch.tensor([[0] * pad + row for pad, row in zip(padding, rows, strict=True)])
         state = _State(
-            cache=model.new_cache(len(rows), capacity),
+            cache=model.new_cache(len(rows), width),
             left_padding=torch.tensor(padding) if any(padding) else None,
             start=torch.tensor(width),
             latest=torch.tensor([[0]] * len(rows)),
@@ -138,6 +165,11 @@ def _prefill(
         )
     chosen = _choose(model(ids, left_padding=state.left_padding, cache=state.cache, last_only=True), state)
     torch.realize(chosen, state.latest, state.finished, *(x for layer in state.cache for x in layer))
+    # The cache grows apart from the prompt's plan, whose many kernels then depend on one length and not on two.
+    room = min(_capacity(width + count), model.context_length) - width
+    for layer, pair in enumerate(state.cache):
+        keys, values = (F.pad(x, (0, 0, 0, room)).realize() for x in pair)
+        state.cache[layer] = keys, values
     return state, chosen
 
 

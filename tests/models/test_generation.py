@@ -69,7 +69,36 @@ def test_decoding_runs_no_python_compiles_nothing_and_gains_no_memory():
     assert len({(stats.kernels_compiled, stats.plans_built, stats.bytes_in_use) for _, stats in first[1:-1]}) == 1
     again, other = sample(0, 300, temperature=1.0, top_p=0.9), sample(0, 300, temperature=0.01, top_p=0.5)
     assert [token for token, _ in again] == [token for token, _ in first[:300]] != [token for token, _ in other]
-    assert len(calls) == 4 and other[-1][1].kernels_compiled == first[-1][1].kernels_compiled
+    assert len(calls) == 5 and other[-1][1].kernels_compiled == again[-1][1].kernels_compiled
+
+
+def test_new_prompt_lengths_compile_few_kernels_and_a_long_answer_none():
+    config = CONFIGS["qwen2"] | {"max_position_embeddings": 1024, "num_hidden_layers": 1}
+    model = models.from_config(config, dtype=lazygrad.bfloat16)
+    lazygrad.realize(*model.parameters())
+
+    def compiled(lengths, count):
+        before = lazygrad.stats().kernels_compiled
+        for length in lengths:
+            assert len(models.generate(model, [[5] * length], max_new_tokens=count)[0]) == count
+        return lazygrad.stats().kernels_compiled - before
+
+    compiled([5, 6, 7], 3)
+    assert compiled([1, 2, 3, 4, *range(8, 284, 6)], 3) <= 10
+    assert compiled([9], 500) == 0
+
+
+def test_steps_that_a_gpu_takes_after_the_end_use_up_no_random_numbers(load, device):
+    def answer_and_next_draw(device):
+        model, _ = load("llama", layers=1, device=device)
+        lazygrad.manual_seed(0)
+        tokens = models.generate(model, [[5]], temperature=1.0, stop_tokens=range(0, VOCABULARY, 6))[0]
+        return tokens, lazygrad.randint(1 << 30, ()).item()
+
+    if device == "cpu":
+        pytest.skip("it is the reference")
+    want = answer_and_next_draw("cpu")
+    assert len(want[0]) % 8 and answer_and_next_draw(device) == want
 
 
 def test_a_model_that_has_generated_is_freed(load):

@@ -46,6 +46,8 @@ def choose_team(b: Writer, loop: Loop) -> Team:
     """Neighbouring threads read neighbouring memory."""
     parts = loop.parts if loop.is_partial else 1
     rows, width = typical(count(loop.outer)), -(-typical(count(loop.inner)) // parts)
+    if rows < b.target.cores and not isinstance(count(loop.inner), int):
+        width = max(width, 1024)  # rows that grow, as under a cache of keys, get the threads that would be idle
     sums_columns = bool(loop.find(terms.COLUMN_SUM))
     along_rows = runs_along_rows(loop) or not loop.outer or sums_columns
     if b.target.emulates_threads:
