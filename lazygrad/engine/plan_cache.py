@@ -10,8 +10,9 @@ import contextlib
 import gc
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,8 @@ from lazygrad.engine.assemble import Calls, assemble, declared_changing
 from lazygrad.engine.extents import Extents
 from lazygrad.engine.plan import BoundPlan, Plan
 from lazygrad.engine.recent import Recent
-from lazygrad.graph.index import evaluate
+from lazygrad.graph.index import Index, evaluate, total
 from lazygrad.runtime.device import Device
-from lazygrad.schedule.loop import Loop
 from lazygrad.settings import settings
 
 MAX_ENTRIES = 512
@@ -34,6 +34,7 @@ MAX_EXAMPLES = 6  # of a family's sizes
 # A general plan that keeps meeting the same large sizes is worth compiling again for exactly those.
 SETTLED_RUNS = 4
 SETTLED_SECONDS = 0.05
+FLOPS_OF_A_CORE = 5e10
 
 
 @dataclass
@@ -42,6 +43,12 @@ class _Variant:
     extents: Extents
     fixed: np.ndarray  # which numbers and constants it has built in
     bits: np.ndarray  # and what they are
+
+    @cached_property
+    def work(self) -> tuple[Index, Index]:
+        """Of the kernels that depend on run-time sizes, and of the others. A byte counts as five operations."""
+        costs = [loop.flops + 5 * loop.nbytes for loop in self.plan.schedule.loops]
+        return total(x for x in costs if not isinstance(x, int)), total(x for x in costs if isinstance(x, int))
 
 
 class _Family:
@@ -60,20 +67,13 @@ class _Entry:
         self.family, self.bound, self.pack = family, bound, pack
         mask = -variant.fixed[:count].astype(np.int64)
         self.mask, self.expected = (int.from_bytes(x.tobytes()) for x in (mask, mask & variant.bits[:count]))
-        self.patience = _patience(bound) if bound.sizes else None
+        self.patience = _patience(variant, bound) if bound.sizes else None
 
 
-def _patience(bound: BoundPlan) -> float | None:
+def _patience(variant: _Variant, bound: BoundPlan) -> float | None:
     """After how many runs in a row to compile for these sizes. Never, if most of the time would stay as it is."""
-    loops = bound.plan.schedule.loops
-    general = _seconds(bound, [loop for loop in loops if not isinstance(loop.flops + loop.nbytes, int)])
-    return max(SETTLED_RUNS, SETTLED_SECONDS / general) if 3 * general > _seconds(bound, loops) else None
-
-
-def _seconds(bound: BoundPlan, loops: Sequence[Loop]) -> float:
-    """A rough guess at the time of one run."""
-    flops, nbytes = (sum(evaluate(getattr(loop, name), bound.sizes) for loop in loops) for name in ("flops", "nbytes"))
-    return (flops / 5e10 + nbytes / 1e10) / bound.device.target.cores + 1e-9
+    general, fixed = (evaluate(x, bound.sizes) / (FLOPS_OF_A_CORE * bound.device.target.cores) for x in variant.work)
+    return max(SETTLED_RUNS, SETTLED_SECONDS / general) if 2 * general > fixed else None
 
 
 @contextlib.contextmanager
