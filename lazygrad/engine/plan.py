@@ -24,7 +24,7 @@ from lazygrad.runtime.memory import Allocation, Buffer, OutOfMemoryError, Spare
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.memory import Schedule
-from lazygrad.schedule.packing import pack
+from lazygrad.schedule.packing import lodge, pack
 from lazygrad.schedule.pipeline import schedule
 from lazygrad.settings import settings
 
@@ -49,7 +49,7 @@ class Plan:
 
     def _load(self) -> None:
         self.programs = self.device.build([launch.Source(kernel.name, kernel.source) for kernel in self.kernels])
-        self.lifetimes = self.schedule.lifetimes()
+        self.lifetimes, self.first_uses = self.schedule.lifetimes(), self.schedule.first_uses()
         inputs = set(self.schedule.inputs)
         harmless = (inputs.isdisjoint(map(self.schedule.home, loop.writes)) for loop in self.schedule.loops)
         self.undoable = list(accumulate(harmless, min))
@@ -75,7 +75,9 @@ class BoundPlan:
         homes = [scheduled.home(x) for x in scheduled.outputs]
         lasting = list(dict.fromkeys([*scheduled.inputs, *homes]))
         self._slots = {buffer: slot for slot, buffer in enumerate(lasting)}
-        blocks, self._places = pack(plan.lifetimes, sizes, plan.device.alignment)
+        self._lodgings = lodge(plan.lifetimes, plan.first_uses, sizes, plan.device.alignment)
+        others = {x: span for x, span in plan.lifetimes.items() if x not in self._lodgings}
+        blocks, self._places = pack(others, sizes, plan.device.alignment)
         fresh = [evaluate(x.nbytes, sizes) for x in lasting[len(scheduled.inputs) :]]
         self.allocation = Allocation(plan.device.pool, fresh + blocks)
         self.output_bytes = sum(evaluate(x.nbytes, sizes) for x in scheduled.outputs)
@@ -104,6 +106,9 @@ class BoundPlan:
     def _place(self, buffer: terms.Buffer) -> tuple[int, int]:
         if buffer in self._slots:
             return self._slots[buffer], 0
+        if buffer in self._lodgings:
+            host, offset = self._lodgings[buffer]
+            return self._slots[host], offset
         block, offset = self._places[buffer]
         return len(self._slots) + block, offset
 

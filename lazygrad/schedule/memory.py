@@ -38,6 +38,16 @@ class Schedule:
                     spans[buffer] = (spans.get(buffer, (position,))[0], position)
         return spans
 
+    def first_uses(self) -> dict[Buffer, int]:
+        """The first loop that uses each output with new memory."""
+        fresh = set(map(self.home, self.outputs)).difference(self.inputs)
+        found: dict[Buffer, int] = {}
+        for position, loop in enumerate(self.loops):
+            for buffer in self.homes_of(loop):
+                if buffer in fresh:
+                    found.setdefault(buffer, position)
+        return found
+
     def verify(self) -> None:
         """Every read finds the value that it expects: written already, and not yet overwritten."""
         holds = {buffer: buffer for buffer in self.inputs}

@@ -9,8 +9,9 @@ from oracle import compare, noise
 
 import lazygrad as torch
 from lazygrad.graph import dtypes
+from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.counters import counters
-from lazygrad.schedule import storage
+from lazygrad.schedule import packing, storage
 from lazygrad.schedule.packing import pack
 from lazygrad.schedule.terms import Buffer
 
@@ -33,11 +34,33 @@ def test_live_temporaries_never_overlap(alignment, requests):
             assert places[a][1] + a.numel <= places[b][1] or places[b][1] + b.numel <= places[a][1]
 
 
+def test_a_dominant_temporary_covers_the_gaps_that_others_leave():
+    spans = {"brief": (2, (0, 1)), "lasting": (1, (1, 3)), "dominant": (8, (2, 3))}
+    assert pack({Buffer(name, dtypes.uint8, size): span for name, (size, span) in spans.items()}, {}, 1).blocks == [9]
+
+
 def test_a_chain_of_products_needs_two_temporaries(device):
     x = w = (noise(torch, device, 64, 64) / 8).realize()
     for _ in range(12):
         x = x @ w
     assert extra_peak(x.realize) <= 3 * 64 * 64 * 4
+
+
+def test_temporaries_live_in_an_output_until_it_is_written(device, monkeypatch):
+    monkeypatch.setattr(packing, "MIN_LODGER", 1)
+    peaks = []
+
+    def program(T, device):
+        x, w, wide = (noise(T, device, 64, n, seed=seed) / 8 for seed, n in enumerate((64, 64, 256)))
+        if T is torch:
+            torch.realize(x, w, wide)
+        y = ((x @ w).T @ (w @ x)).sum(0, keepdim=True).expand(64, 64) @ wide
+        if T is torch:
+            peaks.append(extra_peak(y.realize))
+        return y
+
+    compare(program, device)
+    assert peaks[0] < 64 * 256 * 4 + 64 * 64 * 4 or open_device(device).alignment is None
 
 
 def test_an_update_and_a_slice_write_allocate_nothing(device):
