@@ -199,6 +199,16 @@ def test_writes_to_saved_tensors_raise_as_without_a_checkpoint():
             y.sum().backward()
 
 
+def test_the_function_may_write_to_its_argument():
+    def program(T, device):
+        x, w = operands(T)
+        h, run = x @ w, checkpoint if T is lazygrad else plainly
+        (run(lambda h: h.mul_(2).relu_() @ w, h).sum() + h.sum()).backward()
+        return h, x.grad, w.grad
+
+    compare(program)
+
+
 def test_random_numbers_are_repeated_and_later_ones_are_undisturbed():
     def program(run):
         lazygrad.manual_seed(0)
