@@ -1,5 +1,7 @@
 """Checkpoints free the memory that they promise to, and recompute only what gradients need."""
 
+import gc
+
 import pytest
 from oracle import noise
 
@@ -10,6 +12,14 @@ from lazygrad.utils.checkpoint import checkpoint, checkpoint_sequential
 
 ROWS, NARROW, WIDE, DEPTH = 256, 8, 128, 6
 INPUT, ACTIVATION = ROWS * NARROW * 4, ROWS * WIDE * 4  # bytes
+
+
+@pytest.fixture(autouse=True)
+def without_collection():
+    """Freeing the garbage of other tests would change the counts. Nor may a checkpoint rely on the collector."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def plainly(function, *args):
