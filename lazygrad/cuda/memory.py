@@ -8,16 +8,12 @@ from lazygrad.tensors.device import DeviceLike, device_name
 
 
 def _pool(device: DeviceLike) -> Pool:
-    name = device_name(device) if device is not None and not _is_absent_cuda(device) else device_name()
-    if name == "cpu" and (device is None or _is_absent_cuda(device)):
-        if not backends.device_count("cuda"):
-            return Pool("no GPU", lambda size: None, lambda handle: None, 0, 0)
-        name = device_name("cuda")
-    return backends.open_device(name).pool
-
-
-def _is_absent_cuda(device: DeviceLike) -> bool:
-    return (isinstance(device, int) or str(device).startswith("cuda")) and not backends.device_count("cuda")
+    """Scripts log these figures whether or not they have a GPU, so without one they are 0."""
+    if device is None and device_name() == "cpu":
+        device = "cuda"
+    if (isinstance(device, int) or str(device).startswith("cuda")) and not backends.device_count("cuda"):
+        return Pool("no CUDA device", lambda size: None, lambda handle: None, 0, 0)
+    return backends.open_device(device_name(device)).pool
 
 
 def memory_allocated(device: DeviceLike = None) -> int:
