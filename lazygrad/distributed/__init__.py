@@ -12,6 +12,7 @@ from lazygrad.distributed.collectives import (
     reduce_scatter,
     reduce_scatter_tensor,
 )
+from lazygrad.distributed.ending import guard_the_start
 from lazygrad.distributed.fsdp import FullyShardedDataParallel
 from lazygrad.distributed.groups import (
     Backend,
@@ -59,3 +60,5 @@ __all__ = [
     "reduce_scatter",
     "reduce_scatter_tensor",
 ]
+
+guard_the_start()

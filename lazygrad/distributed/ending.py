@@ -5,14 +5,34 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import signal
 import sys
 import traceback
 from typing import Any
 
 from lazygrad.engine import effects
 from lazygrad.runtime.distributed.group import job
-from lazygrad.runtime.distributed.world import World
+from lazygrad.runtime.distributed.world import LAUNCHED, World
 from lazygrad.tensors import faults
+
+
+def guard_the_start() -> None:
+    """MPICH's mpiexec overlooks a rank that ends before it has joined, and the others would wait for it for ever."""
+    was_launched = os.environ.pop(LAUNCHED, None) is not None  # a process that this one starts is no rank
+    if os.environ.get("PMI_SIZE", "1") != "1":
+        atexit.register(_at_exit_without_joining, os.getpid(), was_launched)
+
+
+def _at_exit_without_joining(pid: int, was_launched: bool) -> None:
+    """Under plain mpiexec the others may never use MPI, so there an ordinary exit cannot wait for them."""
+    if os.getpid() != pid or job.world is not None:
+        return
+    if hasattr(sys, "last_value"):
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os.kill(pid, signal.SIGKILL)  # which mpiexec does notice
+    elif was_launched and "mpi4py.MPI" not in sys.modules:
+        _at_exit(World())
 
 
 def guard_the_end(world: World) -> None:

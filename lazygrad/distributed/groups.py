@@ -15,6 +15,7 @@ from lazygrad.engine import effects
 from lazygrad.runtime.distributed import nccl
 from lazygrad.runtime.distributed.group import ProcessGroup, job
 from lazygrad.runtime.distributed.world import World, launch_command
+from lazygrad.tensors import faults
 from lazygrad.tensors.collectives import refuse_arguments
 from lazygrad.tensors.device import DeviceLike, device_name
 
@@ -98,6 +99,7 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
     ended, job.current = job.group(group), None
     if ended._failure is not None:
         effects.abandon_pending()
+        faults.forget()
     elif sys.exception() is None:  # an error that is on its way out must not wait for the other ranks
         effects.launch_pending()
 

@@ -55,6 +55,12 @@ def statuses() -> list[Lazy]:
     return [flag._cell.value for flag in _thread.status.values()]
 
 
+def forget() -> None:
+    """For when the work that the statuses wait for can never run."""
+    _thread.status.clear()
+    _thread.unchecked.clear()
+
+
 def _all_clear(device: str) -> Lazy:
     return recorder.upload(np.zeros(()), dtypes.int32, device)
 

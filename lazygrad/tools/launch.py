@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from lazygrad.runtime.backends import device_count
+from lazygrad.runtime.distributed.world import LAUNCHED
 from lazygrad.runtime.process import usable_cores
 from lazygrad.settings import settings
 
@@ -60,8 +61,9 @@ def command_line(mpiexec: str, ranks: int, program: Sequence[str]) -> list[str]:
     for rank in range(ranks):
         threads = settings.threads or max(cores // ranks + (rank < cores % ranks), 1)
         places = [f"RANK={rank}", f"LOCAL_RANK={rank}", f"WORLD_SIZE={ranks}", f"LOCAL_WORLD_SIZE={ranks}"]
+        variables = [*places, f"LAZYGRAD_THREADS={threads}", f"{LAUNCHED}=1"]
         # Unbuffered, since a rank that is killed for another's error would lose what it had printed.
-        line += ["-n", "1", "env", *places, f"LAZYGRAD_THREADS={threads}", sys.executable, "-u", *program, ":"]
+        line += ["-n", "1", "env", *variables, sys.executable, "-u", *program, ":"]
     return line[:-1]
 
 

@@ -1,5 +1,6 @@
 """The tests start real jobs. Most run the checks in `ranks/`, many to a job, since starting one takes a second."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -28,16 +29,18 @@ def _run(command, timeout, cwd=None, **variables):
 
 
 @pytest.fixture(scope="session")
-def run():
-    return _run
+def run(tmp_path_factory):
+    """Where Python is told to keep no bytecode, compiling the package would be most of each process's time."""
+    bytecode = {"PYTHONDONTWRITEBYTECODE": None, "PYTHONPYCACHEPREFIX": str(tmp_path_factory.mktemp("bytecode"))}
+    return functools.partial(_run, **bytecode) if sys.dont_write_bytecode else _run
 
 
 @pytest.fixture(scope="session")
-def launch():
+def launch(run):
     pytest.importorskip("mpi4py")
 
     def launch(ranks, *program, timeout=30, **options):
-        return _run(
+        return run(
             [sys.executable, "-m", "lazygrad", "launch", "--nproc-per-node", ranks, *program], timeout, **options
         )
 

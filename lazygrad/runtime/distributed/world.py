@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+LAUNCHED = "LAZYGRAD_LAUNCHED"  # a variable by which `lazygrad launch` tells a process that it is a rank
 EXIT = "the end of its program"
 INTENT_BYTES = 192
 SPIN_SECONDS = 0.02  # a longer wait sleeps, so that it leaves the core to the rank that is late

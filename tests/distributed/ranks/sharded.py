@@ -1,0 +1,124 @@
+"""What FullyShardedDataParallel does beside following one process."""
+
+import copy
+import functools
+
+from common import Block, Model, arrays, assert_close, batch, loss_of, raises
+
+import lazygrad as torch
+import lazygrad.distributed as dist
+from lazygrad import nn
+from lazygrad.distributed.fsdp import FullStateDictConfig, ShardingStrategy, StateDictType
+from lazygrad.distributed.fsdp import FullyShardedDataParallel as FSDP
+from lazygrad.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
+from lazygrad.utils.checkpoint import checkpoint
+
+RANK, SIZE = dist.get_rank(), dist.get_world_size()
+
+
+def whole_gradients(model):
+    with FSDP.summon_full_params(model, with_grads=True):
+        return arrays({str(n): p.grad for n, p in enumerate(model.parameters()) if p.grad is not None})
+
+
+def wrapped_by_hand():
+    model = Model()
+    model.blocks = nn.ModuleList(map(FSDP, model.blocks))
+    return FSDP(model)
+
+
+def check_every_way_to_divide_a_model_gives_its_gradients_and_keys():
+    alone = Model()
+    loss_of(alone, *batch(0, whole=True), whole=True).backward()
+    by_size = functools.partial(size_based_auto_wrap_policy, min_num_params=200)
+    for model, units in [
+        (FSDP(Model()), 4),
+        (FSDP(Model(), auto_wrap_policy=ModuleWrapPolicy({Block})), 3),
+        (FSDP(Model(), auto_wrap_policy=by_size), 3),
+        (wrapped_by_hand(), 10),
+    ]:
+        assert len(model._sharding.units) == units, [unit.label for unit in model._sharding.units]
+        with model.no_sync():
+            (loss_of(model, *batch(0)) / 2).backward()
+        (loss_of(model, *batch(0)) / 2).backward()
+        assert_close(whole_gradients(model), whole_gradients(alone))
+        assert_close(arrays(model.state_dict()), arrays(alone.state_dict()), 0)
+        model.load_state_dict(alone.state_dict())
+    for order in (1, "inf"):
+        got, want = model.clip_grad_norm_(9, order), nn.utils.clip_grad_norm_(alone.parameters(), 9, order)
+        assert abs(got.item() / want.item() - 1) < 1e-5
+
+
+class Prying(nn.Module):
+    """It reads a layer's weights without calling it, calls another twice, and leaves one out."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.read, self.twice, self.never = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return {"y": self.twice(self.twice(x @ self.read.weight.T + self.read.bias).tanh())}
+
+
+def check_weights_that_are_used_in_unusual_ways():
+    x, found = torch.arange(6.0).reshape(2, 3).requires_grad_(), []
+    for model in (Prying(), FSDP(Prying())):
+        loss = model(x)["y"].square().sum()
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        (loss + slope.square().sum()).backward()
+        found.append(whole_gradients(model))
+    assert len(found[0]) == 4
+    assert_close(*found, 1e-4)
+
+
+def check_checkpointed_layers():
+    alone, x = nn.Sequential(Block(), Block()), torch.ones(2, 7).cumsum(1).requires_grad_()
+    for p in alone.parameters():
+        dist.broadcast(p, 0)
+    around, inside = FSDP(copy.deepcopy(alone)), copy.deepcopy(alone)
+    for block in inside:
+        block.forward = functools.partial(checkpoint, block.forward)
+    inside = FSDP(inside)
+    for y in (alone(x), checkpoint(around, x), inside(x)):
+        y.square().mean().backward()
+    assert_close(whole_gradients(around), whole_gradients(alone))
+    assert_close(whole_gradients(inside), whole_gradients(alone))
+
+
+def check_whole_parameters_on_request():
+    model = FSDP(Model())
+    assert model.embedding.weight.shape == (1, -(-77 // SIZE)) and model.head.weight is model.embedding.weight
+    model.apply(lambda m: nn.init.eye_(m.weight) if isinstance(m, nn.Embedding) else None)
+    with FSDP.summon_full_params(model, writeback=False), torch.no_grad():
+        model.head.weight.zero_()
+        with raises(RuntimeError, "cannot run inside summon_full_params"):
+            model(torch.tensor([1]))
+    with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, FullStateDictConfig(True, rank0_only=True)):
+        state = model.state_dict()
+    assert state == {} if RANK else state["head.weight"].tolist() == torch.eye(11, 7).tolist()
+    assert RANK or state["head.weight"] is state["embedding.weight"]
+
+
+def check_errors():
+    model, tokens = FSDP(Model()), torch.tensor([1])
+    loss = model(tokens).sum()
+    with torch.no_grad():
+        model.blocks[1].up.weight.add_(1)
+    with raises(RuntimeError, "blocks.1 in .* modified by an inplace operation"):
+        loss.backward()
+    with raises(TypeError, "positional"):
+        model(tokens, tokens)
+    assert model.gain.shape == (1,)  # the shards are back
+    with raises(RuntimeError, r"size mismatch for gain: \(2,\) in the checkpoint, \(\) in the model"):
+        model.load_state_dict(model.state_dict() | {"gain": torch.ones(2)})
+    with raises(RuntimeError, "take its state_dict"):
+        copy.deepcopy(model)
+    with raises(NotImplementedError, "wrote to a parameter"):
+        FSDP(nn.Embedding(3, 2, max_norm=0.1))(tokens)
+    with raises(NotImplementedError, "sharding_strategy is not supported as ShardingStrategy.NO_SHARD"):
+        FSDP(Model(), sharding_strategy=ShardingStrategy.NO_SHARD)
+    with raises(NotImplementedError, "cpu_offload"):
+        FSDP(Model(), cpu_offload=True)
+    with raises(ValueError, "another model has sharded gain"):
+        FSDP(model.module)
