@@ -1,9 +1,13 @@
 """NCCL: two ranks that share one GPU, and a simulation of its stream for machines without one."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import lazygrad as torch
+from lazygrad.runtime import backends
 from lazygrad.runtime.distributed import nccl
+from lazygrad.tensors import device as devices
 
 ON_CUDA = {"LAZYGRAD_BACKEND": "cuda", "NCCL_DEBUG": "WARN"}
 
@@ -33,4 +37,23 @@ def test_mpi_takes_cuda_tensors(gpu, run_checks):
 
 def test_kernels_overlap_with_collectives_and_leave_their_memory_alone(run_checks):
     collectives = ["collectives.check_every_reduction_of_every_dtype", "collectives.check_the_other_collectives"]
-    run_checks(2, *collectives, "training", "simulated_nccl", backend="simulated")
+    run_checks(2, *collectives, "replicated", "simulated_nccl", backend="simulated")
+
+
+def test_set_device_chooses_what_cuda_stands_for(monkeypatch):
+    """On a host with two GPUs, which is simulated."""
+    monkeypatch.setattr(backends, "chosen", chosen := {})
+    monkeypatch.setattr(devices, "chosen", chosen)
+    monkeypatch.setattr(backends, "_first_choice", lambda: "cuda:0")
+    monkeypatch.setattr(devices, "open_device", lambda name: SimpleNamespace(name=name))
+    caches = (backends.default_device_name, devices._usable)
+    try:
+        for cache in caches:
+            cache.cache_clear()
+        assert torch.cuda.current_device() == 0
+        torch.cuda.set_device(1)
+        assert (torch.cuda.current_device(), torch.get_default_device()) == (1, torch.device("cuda:1"))
+        assert [devices.device_name(x) for x in ("cuda", "cuda:0", "cpu")] == ["cuda:1", "cuda:0", "cpu"]
+    finally:
+        for cache in caches:
+            cache.cache_clear()

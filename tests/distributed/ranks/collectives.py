@@ -178,3 +178,15 @@ def check_bad_arguments():
             call()
     dist.all_reduce(x, group=dist.group.WORLD)
     assert x.tolist() == [SIZE] * 4
+
+
+def under_a_memory_limit():
+    """Of 1 MiB, in which the plan's buffers do not fit together."""
+    tensors = [torch.from_numpy(np.full(60_000, n + RANK, np.float32)) for n in range(6)]
+    wholes = [torch.empty(SIZE, 60_000) for _ in tensors]
+    for whole, x in zip(wholes, tensors, strict=True):
+        dist.all_reduce(x)
+        dist.all_gather_into_tensor(whole, x)
+    torch.realize(*wholes)
+    assert [np.unique(x.numpy()).tolist() for x in wholes] == [[sum(range(n, n + SIZE))] for n in range(6)]
+    assert torch.stats().peak_bytes < 2 << 20

@@ -2,9 +2,8 @@
 
 import functools
 
-from common import Block
-
 import lazygrad as torch
+import lazygrad.distributed as dist
 from lazygrad import nn
 from lazygrad.distributed import FullyShardedDataParallel
 from lazygrad.utils.checkpoint import checkpoint
@@ -15,7 +14,7 @@ class Stack(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(Block(127, 255) for _ in range(12))
+        self.layers = nn.ModuleList(nn.Linear(127, 127, bias=False) for _ in range(15))
         for layer in self.layers[1::3]:
             layer.forward = functools.partial(checkpoint, layer.forward)
 
@@ -30,10 +29,10 @@ def check_memory():
     alone = 4 * sum(4 * p.numel() for p in model.parameters())  # with the gradients and Adam's two averages
     model, x = FullyShardedDataParallel(model), torch.ones(2, 127).cumsum(1)
     optimizer = torch.optim.Adam(model.parameters())
-    for step in range(3):
+    for _ in range(2):
         optimizer.zero_grad()
         loss = model(x).square().mean()
-        if step == 2:
+        if dist.get_rank() == 0:
             loss.item()  # so that what the backward pass needs is stored
         loss.backward()
         optimizer.step()

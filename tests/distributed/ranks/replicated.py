@@ -1,6 +1,7 @@
 """What DistributedDataParallel does beside averaging one backward pass."""
 
 import copy
+import functools
 
 import numpy as np
 from common import Model, arrays, assert_close, assert_equal_on_all_ranks, batch, loss_of, raises, sgd, trained_alone
@@ -94,7 +95,7 @@ def check_an_overflow_on_one_rank_skips_the_step_on_all():
 
 
 def check_a_jitted_step():
-    for wrap in (DistributedDataParallel, dist.FullyShardedDataParallel):
+    for wrap in (functools.partial(DistributedDataParallel, bucket_cap_mb=0.0005), dist.FullyShardedDataParallel):
         model, traces = wrap(Model()), []
         optimizer = sgd(model)
 

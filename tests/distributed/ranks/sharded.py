@@ -3,7 +3,7 @@
 import copy
 import functools
 
-from common import Block, Model, arrays, assert_close, batch, loss_of, raises
+from common import Model, arrays, assert_close, raises
 
 import lazygrad as torch
 import lazygrad.distributed as dist
@@ -21,26 +21,36 @@ def whole_gradients(model):
         return arrays({str(n): p.grad for n, p in enumerate(model.parameters()) if p.grad is not None})
 
 
-def wrapped_by_hand():
-    model = Model()
-    model.blocks = nn.ModuleList(map(FSDP, model.blocks))
-    return FSDP(model)
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.arange(1.0, 6.0))
+
+    def forward(self, x):
+        return x * self.weight
+
+
+def scales(wrap=lambda layer: layer):
+    """The first and the last share their weight."""
+    first, last = Scale(), Scale()
+    last.weight = first.weight
+    return nn.Sequential(wrap(first), nn.Sequential(Scale(), Scale()), last)
 
 
 def check_every_way_to_divide_a_model_gives_its_gradients_and_keys():
-    alone = Model()
-    loss_of(alone, *batch(0, whole=True), whole=True).backward()
-    by_size = functools.partial(size_based_auto_wrap_policy, min_num_params=200)
-    for model, units in [
-        (FSDP(Model()), 4),
-        (FSDP(Model(), auto_wrap_policy=ModuleWrapPolicy({Block})), 3),
-        (FSDP(Model(), auto_wrap_policy=by_size), 3),
-        (wrapped_by_hand(), 10),
+    alone, x = scales(), torch.tensor([0.1] * 5)
+    (alone(x) * (SIZE + 1) / 2).sum().backward()
+    by_size = functools.partial(size_based_auto_wrap_policy, min_num_params=10)
+    for model, sizes in [
+        (FSDP(scales()), [0, 1, 1, 1]),
+        (FSDP(scales(), auto_wrap_policy=ModuleWrapPolicy({nn.Sequential})), [1, 2]),
+        (FSDP(scales(), auto_wrap_policy=by_size), [1, 2]),
+        (FSDP(scales(wrap=FSDP)), [1, 0, 1, 1]),
     ]:
-        assert len(model._sharding.units) == units, [unit.label for unit in model._sharding.units]
+        assert [len(unit.shards) for unit in model._sharding.units] == sizes
         with model.no_sync():
-            (loss_of(model, *batch(0)) / 2).backward()
-        (loss_of(model, *batch(0)) / 2).backward()
+            (model(x) * RANK).sum().backward()
+        model(x).sum().backward()
         assert_close(whole_gradients(model), whole_gradients(alone))
         assert_close(arrays(model.state_dict()), arrays(alone.state_dict()), 0)
         model.load_state_dict(alone.state_dict())
@@ -73,15 +83,13 @@ def check_weights_that_are_used_in_unusual_ways():
 
 
 def check_checkpointed_layers():
-    alone, x = nn.Sequential(Block(), Block()), torch.ones(2, 7).cumsum(1).requires_grad_()
-    for p in alone.parameters():
-        dist.broadcast(p, 0)
+    alone, x = scales(), torch.tensor([0.1] * 5)
     around, inside = FSDP(copy.deepcopy(alone)), copy.deepcopy(alone)
     for block in inside:
         block.forward = functools.partial(checkpoint, block.forward)
     inside = FSDP(inside)
     for y in (alone(x), checkpoint(around, x), inside(x)):
-        y.square().mean().backward()
+        y.sum().backward()
     assert_close(whole_gradients(around), whole_gradients(alone))
     assert_close(whole_gradients(inside), whole_gradients(alone))
 
