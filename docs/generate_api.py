@@ -1,5 +1,6 @@
 """Write api.md from the code. `make docs` runs this."""
 
+import enum
 import importlib
 import inspect
 from pathlib import Path
@@ -21,12 +22,16 @@ MODULES = [
     "lazygrad.autograd",
     "lazygrad.cuda",
     "lazygrad.cuda.amp",
+    "lazygrad.distributed",
+    "lazygrad.distributed.fsdp",
+    "lazygrad.distributed.fsdp.wrap",
     "lazygrad.distributions",
     "lazygrad.linalg",
     "lazygrad.models",
     "lazygrad.nn",
     "lazygrad.nn.functional",
     "lazygrad.nn.init",
+    "lazygrad.nn.parallel",
     "lazygrad.nn.utils",
     "lazygrad.nn.utils.rnn",
     "lazygrad.optim",
@@ -36,6 +41,7 @@ MODULES = [
     "lazygrad.utils.data",
 ]
 TENSOR_TYPE = type(lazygrad.FloatTensor)
+STATIC_FIRST = {"ctx", "model", "module"}  # first parameters that show a member to be a static method
 INTERNAL = {"tensor_type"}  # shared between the package's own modules
 WITH_MEMBERS = [
     lazygrad.Tensor,
@@ -46,6 +52,7 @@ WITH_MEMBERS = [
     lazygrad.optim.Optimizer,
     lazygrad.optim.lr_scheduler.LRScheduler,
 ]
+WRAPPERS = [lazygrad.distributed.DistributedDataParallel, lazygrad.distributed.FullyShardedDataParallel]
 
 
 class Text(str):
@@ -83,16 +90,18 @@ def plain(parameter):
     default = parameter.default
     if inspect.isfunction(default):
         default = Text(default.__name__)
+    elif isinstance(default, enum.Enum):
+        default = Text(f"{type(default).__name__}.{default.name}")
     elif " at 0x" in repr(default):
         default = Text("...")
     return parameter.replace(annotation=parameter.empty, default=default)
 
 
 def arguments(x, is_member):
-    if not callable(x) or (inspect.isclass(x) and issubclass(x, Exception | tuple)):
+    if not callable(x) or (inspect.isclass(x) and issubclass(x, Exception | tuple | enum.Enum)):
         return ""
     parameters = [plain(parameter) for parameter in inspect.signature(x).parameters.values()]
-    if is_member and inspect.isfunction(x) and parameters and parameters[0].name != "ctx":
+    if is_member and inspect.isfunction(x) and parameters and parameters[0].name not in STATIC_FIRST:
         parameters = parameters[parameters[0].kind != inspect.Parameter.VAR_POSITIONAL :]
     return str(inspect.Signature(parameters))
 
@@ -118,6 +127,8 @@ def render():
     sections |= {name: (exports(importlib.import_module(name)), False) for name in MODULES}
     sections |= {cls.__name__: (members(cls), True) for cls in WITH_MEMBERS}
     sections |= {cls.__name__: (own_members(cls), True) for cls in (models.LanguageModel, models.Tokenizer)}
+    for cls in WRAPPERS:  # with only what they add to `Module`
+        sections[cls.__name__] = ({name: x for name, x in members(cls).items() if name in vars(cls)}, True)
     links = [f"[{title}](#{title.lower().replace('.', '').replace(' ', '-')})" for title in sections]
     return "\n".join([INTRODUCTION, ",\n".join(links) + "\n", *(section(title, *x) for title, x in sections.items())])
 

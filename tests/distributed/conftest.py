@@ -16,7 +16,8 @@ sys.path.append(str(RANKS))
 
 def _run(command, timeout, cwd=None, **variables):
     """The finished process, with both of its streams in `stdout`. A job that hangs is ended, and fails the test."""
-    environment = os.environ | {"LAZYGRAD_BACKEND": "cpu", "PYTHONPATH": str(ROOT)} | variables
+    path = os.pathsep.join([str(ROOT), *filter(None, sys.path)])
+    environment = os.environ | {"LAZYGRAD_BACKEND": "cpu", "PYTHONPATH": path} | variables
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     command, environment = list(map(str, command)), {name: x for name, x in environment.items() if x is not None}
     with subprocess.Popen(command, env=environment, cwd=cwd, text=True, start_new_session=True, **streams) as process:

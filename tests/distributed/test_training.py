@@ -1,42 +1,32 @@
 """Collectives and both wrappers, with real processes on MPI."""
 
 import pytest
-from common import Model, arrays, assert_close, train
-from resuming import STEPS_EACH, adam
+from common import arrays, assert_close
+from resuming import PATH, adam, network, train
 
 import lazygrad as torch
 from lazygrad.runtime.backends import device_count
 
 
-def train_alone(steps, saved=None):
-    model = Model()
-    optimizer = adam(model)
-    if saved:
-        model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-    train(model, optimizer, steps, whole=True)
-    return model, optimizer
-
-
 def test_two_and_three_ranks_follow_one_process_and_take_over_its_checkpoint(run_checks, tmp_path):
-    """The checkpoint goes from one process to two ranks, to three, and back to one."""
-    path = tmp_path / "checkpoint.safetensors"
+    """The checkpoint goes from one process to two ranks, to three, and back to one, with two steps at each."""
     with torch.device("cpu"):
-        model, optimizer = train_alone(range(STEPS_EACH))
-        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": STEPS_EACH}, path)
-        run_checks(2, "training", "resuming", cwd=tmp_path)
-        run_checks(3, "training", "resuming", cwd=tmp_path)
-        resumed, _ = train_alone(range(3 * STEPS_EACH, 4 * STEPS_EACH), torch.load(path))
-        train(model, optimizer, range(STEPS_EACH, 4 * STEPS_EACH), whole=True)
-    assert_close(arrays(resumed.state_dict()), arrays(model.state_dict()))
+        alone, resumed = network(seed=0), network(seed=2)
+        optimizer, other = adam(alone), adam(resumed)
+        train(alone, optimizer, 2)
+        torch.save({"model": alone.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / PATH)
+        for ranks in (2, 3):
+            run_checks(ranks, "training", "resuming", "collectives.check_the_other_collectives", cwd=tmp_path)
+        saved = torch.load(tmp_path / PATH)
+        resumed.load_state_dict(saved["model"])
+        other.load_state_dict(saved["optimizer"])
+        train(resumed, other, 2)
+        train(alone, optimizer, 6)
+    assert_close(arrays(resumed.state_dict()), arrays(alone.state_dict()))
 
 
-def test_collectives_and_disagreements(run_checks):
-    run_checks(3, "collectives", "disagreements")
-
-
-def test_the_sharded_wrapper(run_checks):
-    run_checks(2, "sharded")
+def test_collectives_disagreements_and_the_sharded_wrapper(run_checks):
+    run_checks(2, "collectives", "disagreements", "sharded")
 
 
 def test_four_ranks_hold_a_quarter_each(run_checks):

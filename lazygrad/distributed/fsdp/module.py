@@ -30,6 +30,7 @@ from lazygrad.tensors.device import DeviceLike
 from lazygrad.tensors.replicas import check_same_model, copy_from_first_rank
 from lazygrad.tensors.shards import is_shard
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.utils.checkpoint import tensors_in
 
 NAME = "FullyShardedDataParallel"
 
@@ -98,7 +99,8 @@ class FullyShardedDataParallel(Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         first = next(self.module.parameters(), None)
-        args, kwargs = moved((args, kwargs), None if first is None else first._spec.device)
+        if first is not None and any(x._spec.device != first._spec.device for x in tensors_in([args, kwargs])):
+            args, kwargs = moved((args, kwargs), first._spec.device)  # only then, since it copies lists and dicts
         return self.module(*args, **kwargs)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2.0) -> Tensor:

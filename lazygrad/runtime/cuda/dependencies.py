@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from lazygrad.runtime.launch import Launch, Pointer, TensorMap
 
 Place = tuple[int, int]  # a slot, and an offset in its buffer
+Access = tuple[Place, Place, bool]  # a start, an end, and whether it writes
 
 
 def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
@@ -14,13 +15,13 @@ def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
 
     Memory is cut into pieces wherever an argument starts or ends. A set of launches is an integer, with a bit each.
     """
-    accesses = [list(_accesses(launch)) for launch in launches]
-    bounds = sorted({place for spans in accesses for start, end, _ in spans for place in (start, end)})
+    touched = [list(accesses(launch)) for launch in launches]
+    bounds = sorted({place for spans in touched for start, end, _ in spans for place in (start, end)})
     piece_at = {place: piece for piece, place in enumerate(bounds)}
     writer, users = [0] * len(bounds), [0] * len(bounds)  # of each piece: the last writer, and all since then
     ancestors: list[int] = []
     waits = []
-    for position, spans in enumerate(accesses):
+    for position, spans in enumerate(touched):
         bit, conflicts = 1 << position, 0
         for start, end, writes in spans:
             for piece in range(piece_at[start], piece_at[end]):
@@ -39,7 +40,7 @@ def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
     return waits
 
 
-def _accesses(launch: Launch) -> Iterator[tuple[Place, Place, bool]]:
+def accesses(launch: Launch) -> Iterator[Access]:
     for position, x in enumerate(launch.arguments):
         if isinstance(x, Pointer | TensorMap):
             yield (x.slot, x.offset), (x.slot, x.offset + x.nbytes), position not in launch.only_read

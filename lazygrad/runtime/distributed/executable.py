@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import partial
 
 from lazygrad.graph.collective import Collective
+from lazygrad.runtime.cuda.dependencies import Access, accesses
 from lazygrad.runtime.device import Device, Executable
 from lazygrad.runtime.distributed import mpi
 from lazygrad.runtime.distributed.group import job
-from lazygrad.runtime.launch import Launch, Pointer, TensorMap, Word
+from lazygrad.runtime.launch import Launch, Pointer, Word
 from lazygrad.runtime.memory import Buffer
 
 Step = Callable[[Sequence[Buffer], bytes], None]
@@ -49,16 +50,16 @@ class SplitExecutable(Executable):
 
     def _split(self, launches: Sequence[Launch]) -> Iterator[Step | None]:
         kernels: list[Launch] = []
-        flying: list[Launch] = []
+        flying: list[Access] = []
         for launch in launches:
             overlaps = is_collective(launch) and self._group._uses_nccl(launch.program, self._device)
-            if not overlaps and any(_conflict(launch, other) for other in flying):
+            if not overlaps and _conflict(launch, flying):
                 yield from (self._stretch(kernels), _join)
                 kernels, flying = [], []
             if is_collective(launch):
                 yield from (self._stretch(kernels), self._collective(launch, overlaps))
                 kernels = []
-                flying += [launch] * overlaps
+                flying += accesses(launch) if overlaps else ()
             else:
                 kernels.append(launch)
         yield self._stretch(kernels)
@@ -121,17 +122,10 @@ def _join(buffers: Sequence[Buffer], words: bytes) -> None:
     job.nccl.join()
 
 
-def _conflict(a: Launch, b: Launch) -> bool:
-    """Whether either writes bytes that the other reads or writes."""
+def _conflict(launch: Launch, flying: Sequence[Access]) -> bool:
+    """Whether either side writes bytes that the other reads or writes."""
     return any(
-        x.slot == y.slot
-        and x.offset < y.offset + y.nbytes
-        and y.offset < x.offset + x.nbytes
-        and (x_writes or y_writes)
-        for x, x_writes in _accesses(a)
-        for y, y_writes in _accesses(b)
+        start < other_end and other_start < end and (writes or other_writes)
+        for start, end, writes in accesses(launch)
+        for other_start, other_end, other_writes in flying
     )
-
-
-def _accesses(launch: Launch) -> list[tuple[Pointer | TensorMap, bool]]:
-    return [(x, n not in launch.only_read) for n, x in enumerate(launch.arguments) if not isinstance(x, Word)]

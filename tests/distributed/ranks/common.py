@@ -16,10 +16,10 @@ WORDS, WIDTH, BATCH, STEPS = 11, 7, 13, 20
 class Block(nn.Module):
     def __init__(self, width=WIDTH, hidden=17):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
     def forward(self, x):
-        return x + self.down(torch.tanh(self.up(self.norm(x))))
+        return x + self.down(torch.tanh(self.up(x)))
 
 
 class Model(nn.Module):

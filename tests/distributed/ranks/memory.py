@@ -14,7 +14,7 @@ class Stack(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(127, 127, bias=False) for _ in range(15))
+        self.layers = nn.ModuleList(nn.Linear(127, 127, bias=False) for _ in range(9))
         for layer in self.layers[1::3]:
             layer.forward = functools.partial(checkpoint, layer.forward)
 

@@ -1,31 +1,37 @@
-"""Trains from the checkpoint in the working folder, if there is one, and leaves a newer one."""
-
-from pathlib import Path
-
-from common import Model, train
+"""Trains from the checkpoint in the working folder, and leaves a newer one."""
 
 import lazygrad as torch
 import lazygrad.distributed as dist
+from lazygrad import nn
 from lazygrad.distributed import FullyShardedDataParallel as FSDP
 
-STEPS_EACH = 2
+PATH = "checkpoint.safetensors"
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(7, 5))
 
 
 def adam(model):
     """A parameter's dimensions decide its weight decay."""
     groups = [{"params": [p for p in model.parameters() if (p.ndim >= 2) == decays]} for decays in (True, False)]
-    return torch.optim.AdamW([groups[0], groups[1] | {"weight_decay": 0}], lr=0.01, weight_decay=0.1, eps=1e-4)
+    return torch.optim.AdamW([groups[0], groups[1] | {"weight_decay": 0}], lr=0.1, weight_decay=0.1)
+
+
+def train(model, optimizer, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.tensor([[0.5, 1, -2, 3, 1, 2, -1]])).square().sum().backward()
+        optimizer.step()
 
 
 def check_resuming():
-    path = Path("checkpoint.safetensors")
-    saved = torch.load(path) if path.exists() else None
-    model = FSDP(Model(seed=int(saved is not None)))
-    optimizer, start = adam(model), saved["step"] if saved else 0
-    if saved:
-        model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, saved["optimizer"]))
-    train(model, optimizer, range(start, start + STEPS_EACH))
+    saved, model = torch.load(PATH), FSDP(network(seed=1))
+    optimizer = adam(model)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, saved["optimizer"]))
+    train(model, optimizer, 2)
     state = {"model": model.state_dict(), "optimizer": FSDP.optim_state_dict(model, optimizer)}
     if dist.get_rank() == 0:
-        torch.save(state | {"step": start + STEPS_EACH}, path)
+        torch.save(state, PATH)

@@ -1,7 +1,7 @@
 """NCCL and the driver's streams, simulated on the CPU. It takes the calls as nccl.h and cuda.h declare them.
 
-A collective's result is garbage from its start until the main stream waits for it, and it checks then that no kernel
-has touched its memory meanwhile.
+From a collective's start until the main stream waits for it, kernels see garbage as its result, and may not write to
+its memory.
 """
 
 import ctypes
@@ -35,7 +35,8 @@ def enqueue(sent, received, result, comm, stream):
     """`result` makes this rank's from what all have sent. A sum is in rank order, and so the same on all."""
     assert (comm, stream) == (COMMUNICATOR, SIDE) and state.follows and state.depth
     state.follows = False
-    state.queue.append((sent, received, result))
+    received[:] = result(world.allgather(sent.copy()))  # now, since a real wait for a stream never blocks the host
+    state.queue.append((sent, received))
     return 0
 
 
@@ -124,18 +125,12 @@ def driver_call(function, *arguments):
         if state.recorded == MAIN:
             state.follows = True
         else:
-            finish()
-
-
-def finish():
-    while state.queue:
-        sent, received, result = state.queue.pop(0)
-        received[:] = result(world.allgather(sent.copy()))
+            state.queue.clear()
 
 
 def run_kernels(self, buffers, words, run=LLVMExecutable.run):
     """Beside collectives, they see garbage in all that those write, and must leave all their memory as it is."""
-    used = [x.view(np.uint8) for sent, received, _ in state.queue for x in (sent, received)]
+    used = [x.view(np.uint8) for pair in state.queue for x in pair]
     saved = [x.copy() for x in used]
     for received in used[1::2]:
         received[:] = GARBAGE

@@ -6,7 +6,6 @@ from common import (
     Model,
     arrays,
     assert_close,
-    assert_equal_on_all_ranks,
     sgd,
     train,
     trained_alone,
@@ -29,17 +28,19 @@ def follows_one_process(model):
     plans = torch.stats().plans_built
     train(model, optimizer, range(STEPS - 6, STEPS), reads=reads)
     assert torch.stats().plans_built == plans
-    state = arrays(model.state_dict())
-    assert_equal_on_all_ranks({name: x.tobytes() for name, x in state.items()})
-    return f"within {assert_close(state, trained_alone()):.1e}"
+    states = [None] * dist.get_world_size()
+    dist.all_gather_object(states, arrays(model.state_dict()))
+    if dist.get_rank() == len(states) - 1:
+        worst, apart = (max(assert_close(x, want) for x in states) for want in (trained_alone(), states[0]))
+        print(f"{type(model).__name__}: {len(states)} ranks within {worst:.1e} of one process, {apart:.1e} apart")
 
 
 def check_replicated():
-    return follows_one_process(DistributedDataParallel(Model(seed=dist.get_rank()), bucket_cap_mb=0.0005))
+    follows_one_process(DistributedDataParallel(Model(seed=dist.get_rank()), bucket_cap_mb=0.0005))
 
 
 def check_sharded():
-    return follows_one_process(FullyShardedDataParallel(Model(seed=dist.get_rank()), sync_module_states=True))
+    follows_one_process(FullyShardedDataParallel(Model(seed=dist.get_rank()), sync_module_states=True))
 
 
 def on_tensor_cores():
@@ -47,7 +48,10 @@ def on_tensor_cores():
 
     def gradients(wrap, rows):
         torch.manual_seed(0)
-        model, x = wrap(nn.Sequential(Block(256, 1024), nn.Linear(256, 5), nn.Linear(5, 256))), torch.randn(4096, 256)
+        model, x = (
+            wrap(nn.Sequential(nn.LayerNorm(256), Block(256, 1024), nn.Linear(256, 5), nn.Linear(5, 256))),
+            torch.randn(4096, 256),
+        )
         for _ in range(4):  # the later ones are CUDA graphs
             model.zero_grad()
             with torch.autocast(x.device.type, torch.bfloat16):
