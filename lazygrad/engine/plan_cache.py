@@ -6,18 +6,15 @@ size or number has differed within a family is a run-time argument in the plans 
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import struct
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from lazygrad.engine import report
+from lazygrad.engine import collector, report
 from lazygrad.engine.assemble import Calls, assemble, declared_changing
 from lazygrad.engine.extents import Extents
 from lazygrad.engine.plan import BoundPlan, Plan
@@ -76,18 +73,6 @@ def _patience(variant: _Variant, bound: BoundPlan) -> float | None:
     return max(SETTLED_RUNS, SETTLED_SECONDS / general) if 2 * general > fixed else None
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """A build makes many objects that live on, and Python's collector would go through them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class PlanCache:
     def __init__(self) -> None:
         self.entries: Recent[Any, _Entry] = Recent(MAX_ENTRIES)
@@ -140,8 +125,11 @@ class PlanCache:
         family.changing |= bits != family.bits
         extents = Extents([sizes] if exact else family.examples)
         start = time.perf_counter()
-        with _without_collection():
+        collector.pause()  # a build makes many objects that live on
+        try:
             plan = Plan(assemble(work, extents.sizes, family.changing.tolist()), work.outline.donated, device)
+        finally:
+            collector.resume()
         report.built(plan, len(work.outline.signatures), reason, time.perf_counter() - start)
         variant = _Variant(plan, extents, ~family.changing, bits)
         family.variants = [*family.variants[1 - MAX_VARIANTS :], variant]

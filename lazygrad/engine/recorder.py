@@ -10,7 +10,7 @@ from weakref import ref
 
 import numpy as np
 
-from lazygrad.engine import pressure, revisions, work
+from lazygrad.engine import collector, pressure, revisions, work
 from lazygrad.engine.lazy import Lazy, pending, settle
 from lazygrad.engine.plan_cache import PlanCache
 from lazygrad.engine.recipes import Notebook
@@ -104,13 +104,20 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
     tape = thread.tape
     with lock:
         groups = by_device(values if tape.turn is None or not riders else with_turn(values))
-        for notebook in tape.notebooks if groups else ():
+        if not groups:
+            return
+        for notebook in tape.notebooks:
             notebook.note_pending(tape.recent, tape.older)
-        for device, roots in groups.items():
-            run(work.gather(roots, tape.recent if riders else ()), device)
-        if groups and riders:
-            tape.older += _still_pending(tape.recent)
-            tape.recent = []
+        calls = 0
+        collector.pause()
+        try:
+            for device, roots in groups.items():
+                run(work.gather(roots, tape.recent if riders else ()), device)
+            if riders:
+                tape.older += _still_pending(tape.recent)
+                calls, tape.recent = len(tape.recent), []
+        finally:
+            collector.after_flush(calls)
 
 
 def run(job: work.Work, device: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.engine import recorder
+from lazygrad.engine import collector, recorder
 from lazygrad.engine.recompute import Recomputation
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import Edge, mode, wrap
@@ -145,7 +145,11 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
     """Add gradients to the `grad` of the inputs, or of every leaf."""
     recorder.begin_backward()
     arguments = seeds, inputs, retain, create_graph
-    reached = run_watched(_add_gradients, *arguments) if watchers else _add_gradients(*arguments)
+    collector.pause()
+    try:
+        reached = run_watched(_add_gradients, *arguments) if watchers else _add_gradients(*arguments)
+    finally:
+        collector.resume()
     recorder.end_backward([x._grad._value() for x in reached if x._grad is not None])
 
 

@@ -97,11 +97,11 @@ def test_an_optimizer_updates_in_place(device):
 @pytest.mark.parametrize("classes", [4096, 5001, 50304])
 def test_the_gradient_of_logits_overwrites_them(device, gpu_schedules, monkeypatch, classes):
     monkeypatch.setattr(storage, "MIN_RELEASED", 0)
-    rows, peaks = 131, []
+    rows, peaks = 133, []  # with fewer than a GPU has multiprocessors, each row would be split
 
     def program(T, device):
         x, w = noise(T, device, rows, 4, grad=True), noise(T, device, classes, 4, seed=1)
-        target = T.arange(rows, device=device) * 31
+        target = T.arange(rows, device=device) * 30
         if T is torch:
             T.realize(x, w, target)
         loss = T.nn.functional.cross_entropy(x @ w.T, target)

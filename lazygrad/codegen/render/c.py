@@ -233,7 +233,7 @@ class _Printer:
             return _Text(element, _UNARY if result.lanes > 1 else _ATOM)
         zero = self.literal(result.dtype.convert(0), result.dtype)
         zero = self.dialect.pack.format(vector=self.type(result), parts=zero) if result.lanes > 1 else zero
-        return _Text(f"{self.of(load.mask).within(1)} ? {element} : {zero}", _TERNARY)
+        return _Text(f"{self.of(load.mask).within(4)} ? {element} : {zero}", _TERNARY)
 
     def converted(self, x: _Text, dtype: DType) -> _Text:
         return _Text(f"({self.dialect.types[dtype]}){x.within(_UNARY)}", _UNARY)
@@ -247,7 +247,7 @@ class _Printer:
             case ir.READ:
                 return args[0]
             case Op.WHERE:
-                return _Text("{} ? {} : {}".format(*(x.within(1) for x in args)), _TERNARY)
+                return _Text("{} ? {} : {}".format(args[0].within(4), *(x.within(1) for x in args[1:])), _TERNARY)
             case Op.CAST if dtype is dtypes.bfloat16:
                 return self.converted(_Text(f"to_bfloat16({listed})"), dtype)
             case Op.CAST if dtype.is_half or let.args[0].dtype.is_half:

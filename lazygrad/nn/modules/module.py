@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any, Self
 
+from lazygrad.engine import collector
 from lazygrad.engine.recorder import limit_growth, thread
 from lazygrad.graph import dtypes
 from lazygrad.nn.modules.hooks import Hooked
@@ -34,11 +35,15 @@ class Module(Hooked, Stateful):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tape = thread.tape
+        if not tape.module_depth:
+            collector.pause()
         tape.module_depth += 1
         try:
             output = self._call_with_hooks(args, kwargs) if self._has_hooks else self.forward(*args, **kwargs)
         finally:
             tape.module_depth -= 1
+            if not tape.module_depth:
+                collector.resume()
         if not tape.module_depth:
             limit_growth()
         return output
