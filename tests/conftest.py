@@ -12,6 +12,9 @@ from lazygrad.runtime.launch import Source
 from lazygrad.settings import settings
 
 BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
+# Compiling for PoCL and for an absent GPU is slow, so by default only the tests of kernels and runtimes do it.
+EVERYWHERE = os.environ.get("LAZYGRAD_TEST_ALL") == "1"
+ABOUT_BACKENDS = {"codegen", "runtime", "test_semantics.py", "test_fusion.py", "test_pressure.py"}
 _compiled_for_cuda = set()
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles each kernel twice
 
@@ -32,10 +35,13 @@ class PlanThatAlsoCompilesForCuda(plan.Plan):
 @pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
     try:
-        open_device(request.param)
+        opened = open_device(request.param)
     except RuntimeError as error:
         pytest.skip(str(error))
-    if request.param == "cpu" and "cuda" in BACKENDS and not device_count("cuda"):
+    if not EVERYWHERE and ABOUT_BACKENDS.isdisjoint(request.path.parts[-2:]):
+        if opened.target.emulates_threads and "cpu" in BACKENDS:
+            pytest.skip("LAZYGRAD_TEST_ALL=1 runs it under OpenCL on a CPU too")
+    elif request.param == "cpu" and "cuda" in BACKENDS and not device_count("cuda"):
         monkeypatch.setattr(plan_cache, "Plan", PlanThatAlsoCompilesForCuda)
     return request.param
 

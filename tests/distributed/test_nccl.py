@@ -23,7 +23,7 @@ def gpu():
 
 
 def test_two_ranks_follow_one_process(gpu, run_checks):
-    checks = ["training", "disagreements.check_collectives", "training.on_tensor_cores"]
+    checks = ["following", "disagreements.check_collectives", "following.on_tensor_cores"]
     run_checks(2, *checks, backend="nccl", timeout=150, **ON_CUDA)
 
 
@@ -32,7 +32,7 @@ def test_collectives(gpu, run_checks):
 
 
 def test_mpi_takes_cuda_tensors(gpu, run_checks):
-    run_checks(2, "collectives.check_the_other_collectives", "training.check_replicated", timeout=120, **ON_CUDA)
+    run_checks(2, "collectives.check_the_other_collectives", "following.check_replicated", timeout=120, **ON_CUDA)
 
 
 def test_kernels_overlap_with_collectives_and_leave_their_memory_alone(run_checks):

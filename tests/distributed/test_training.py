@@ -16,7 +16,7 @@ def test_two_and_three_ranks_follow_one_process_and_take_over_its_checkpoint(run
         train(alone, optimizer, 2)
         torch.save({"model": alone.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / PATH)
         for ranks in (2, 3):
-            run_checks(ranks, "training", "resuming", "collectives.check_the_other_collectives", cwd=tmp_path)
+            run_checks(ranks, "following", "resuming", "collectives.check_the_other_collectives", cwd=tmp_path)
         saved = torch.load(tmp_path / PATH)
         resumed.load_state_dict(saved["model"])
         other.load_state_dict(saved["optimizer"])
