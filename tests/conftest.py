@@ -14,7 +14,7 @@ from lazygrad.settings import settings
 BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
 # Compiling for PoCL and for an absent GPU is slow, so by default only the tests of kernels and runtimes do it.
 EVERYWHERE = os.environ.get("LAZYGRAD_TEST_ALL") == "1"
-ABOUT_BACKENDS = {"codegen", "runtime", "test_semantics.py", "test_fusion.py", "test_pressure.py"}
+ABOUT_BACKENDS = {"codegen", "runtime", "test_semantics.py", "test_pressure.py"}
 _compiled_for_cuda = set()
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles each kernel twice
 
