@@ -70,9 +70,8 @@ def _usable(given: device | str | int) -> str:
         return "cpu"
     if place.index is None and default_device_name().startswith(place.type):
         return default_device_name()
-    return open_device(
-        chosen.get(str(place), str(place))
-    ).name  # the call that names a missing device is the one that fails
+    name = chosen.get(str(place), str(place))
+    return open_device(name).name  # the call that names a missing device is the one that fails
 
 
 def device_name(given: DeviceLike = None) -> str:
