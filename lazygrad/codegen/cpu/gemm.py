@@ -21,9 +21,8 @@ from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv, minimum, typical
 from lazygrad.graph.target import Target
-from lazygrad.schedule.loop import Loop, bulk, pace, spread
+from lazygrad.schedule.loop import Loop, pace, spread
 
-ROWS_AHEAD = 3  # of the epilogue
 STRIP = 48  # rows of A that are packed at a time: a multiple of every tile height and vector width
 
 
@@ -165,14 +164,6 @@ class _Gemm:
         for place, total in sums.items():
             b.store(self.sums, place, b.read(total))
 
-    def request(self, row: Index, column: Index) -> None:
-        """Bring what the epilogue touches there into cache. A block's rows are too short for the hardware to follow."""
-        b, product, loop = self.b, self.product, self.product.loop
-        point = self.batch.at(product.a.free, self.top + row).at(product.b.free, self.left + column)
-        for buffer, offset in dict.fromkeys((b.home(x), offset) for x, offset in bulk(loop)):
-            if index.variables(offset).isdisjoint(loop.inner) and not index.data_in(offset):
-                b.prefetch(buffer, point.index(offset))
-
     def epilogue(self) -> None:
         """Vectors run along whichever axis the main result is contiguous in."""
         b, t, product = self.b, self.tiling, self.product
@@ -187,7 +178,5 @@ class _Gemm:
                 b, "j", inner_most, t.lanes, inner_stop // t.lanes * t.lanes if whole else inner_stop
             ):
                 row, column = (j, i) if down else (i, j)
-                if not down:
-                    self.request(row + ROWS_AHEAD, b.at_lane(column, 0))
                 result = b.load(self.sums, row * t.columns + column)
                 product.finish(product.place(self.batch, self.top + row, self.left + column, mask), result)
