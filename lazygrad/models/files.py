@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lazygrad.runtime.extras import install_command
+
 Location = str | os.PathLike[str]
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -22,9 +24,7 @@ def require(module: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
-        raise ImportError(
-            f'{purpose} needs {package}. Install lazygrad with its llm extra: pip install ".[llm]"'
-        ) from error
+        raise ImportError(f"{purpose} needs {package}, of the llm extra: {install_command('llm')}") from error
 
 
 def fetch(source: Location, names: list[str], revision: str | None) -> Path:

@@ -9,12 +9,13 @@ from types import ModuleType
 
 from lazygrad.graph.target import H100, OPENCL_GPU, Target
 from lazygrad.runtime.device import Device, UnavailableError
+from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.process import fork_safe_lock
 from lazygrad.settings import settings
 
 # Each has a module `device` with `device_count()`, which raises UnavailableError instead of returning 0,
 # and `open_device(index)`. The values say how to install what the module imports.
-_BACKENDS = {"cuda": "lazygrad[cuda]", "opencl": "lazygrad[opencl]", "llvm": "llvmlite"}
+BACKENDS = {"cuda": install_command("cuda"), "opencl": install_command("opencl"), "llvm": "pip install llvmlite"}
 
 chosen: dict[str, str] = {}  # the device that the program has chosen, by type
 _devices: dict[str, Device] = {}
@@ -80,6 +81,11 @@ def device_count(kind: str) -> int:
         return 0
 
 
+def device_names(backend: str) -> list[str]:
+    """It raises UnavailableError if the backend cannot start."""
+    return [_name(backend, index) for index in range(_module(backend).device_count())]
+
+
 def host_target() -> Target:
     from lazygrad.runtime.llvm import host
 
@@ -107,10 +113,9 @@ def _find(name: str, request: str) -> tuple[str, int]:
     """The backend and number of a device that is there."""
     backend, index = _parse(name, request)
     try:
-        count = _module(backend).device_count()
-        if index >= count:
-            names = ", ".join(_name(backend, i) for i in range(count))
-            raise UnavailableError("there is no device of that number", f"The {backend} backend has {names}.")
+        if index >= len(names := device_names(backend)):
+            remedy = f"The {backend} backend has {', '.join(names)}."
+            raise UnavailableError("there is no device of that number", remedy)
     except UnavailableError as error:
         raise _refusal(request, error) from None
     return backend, index
@@ -120,7 +125,7 @@ def _module(backend: str) -> ModuleType:
     try:
         return importlib.import_module(f"lazygrad.runtime.{backend}.device")
     except (ImportError, OSError) as error:
-        remedy = f"Install it with: pip install '{_BACKENDS[backend]}'."
+        remedy = f"Install it with: {BACKENDS[backend]}."
         raise UnavailableError(f"a package that it needs cannot be imported ({error})", remedy) from error
 
 
@@ -133,6 +138,6 @@ def _request(name: str) -> str:
 
 
 def _refusal(request: str, error: UnavailableError, without: str = "") -> RuntimeError:
-    usable = ", ".join(backend for backend in _BACKENDS if backend != without and device_count(backend))
+    usable = ", ".join(backend for backend in BACKENDS if backend != without and device_count(backend))
     sentences = f"{request}, but {error.reason}.", error.remedy, f"Available: {usable or 'none'}."
     return RuntimeError(" ".join(filter(None, sentences)))

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from lazygrad.runtime.backends import device_count
 from lazygrad.runtime.distributed.world import LAUNCHED
+from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.process import usable_cores
 from lazygrad.settings import settings
 
@@ -82,7 +83,7 @@ def _find_mpiexec() -> str:
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))]
     found = shutil.which("mpiexec", path=os.pathsep.join([*folders, *os.get_exec_path()]))
     if found is None:
-        sys.exit("lazygrad launch: there is no mpiexec. Install it with: pip install 'lazygrad[distributed]'.")
+        sys.exit(f"lazygrad launch: there is no mpiexec. Install it with: {install_command('distributed')}.")
     return found
 
 

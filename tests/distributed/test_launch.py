@@ -88,7 +88,7 @@ def test_torchrun_is_refused_with_the_command_to_use(run):
 
 def test_mpi4py_is_imported_only_to_join(run):
     program = f"import sys, lazygrad; assert 'mpi4py' not in sys.modules; sys.modules['mpi4py'] = None; {JOIN}"
-    assert "pip install 'lazygrad[distributed]'" in run([sys.executable, "-c", program], timeout=30).stdout
+    assert "pip install 'mpi4py>=" in run([sys.executable, "-c", program], timeout=30).stdout
 
 
 def test_without_a_process_group():

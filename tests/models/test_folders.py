@@ -147,7 +147,7 @@ def test_the_extra_is_imported_on_use(folder, monkeypatch):
     for name in "huggingface_hub", "tokenizers":
         monkeypatch.setitem(sys.modules, name, None)
     assert models.from_pretrained(folder).vocab_size == 320
-    with pytest.raises(ImportError, match=r"needs huggingface_hub.*\[llm\]"):
+    with pytest.raises(ImportError, match=r"needs huggingface_hub.*llm extra: pip install"):
         models.from_pretrained("openai-community/gpt2")
-    with pytest.raises(ImportError, match=r"needs tokenizers.*\[llm\]"):
+    with pytest.raises(ImportError, match=r"needs tokenizers.*llm extra: pip install"):
         models.Tokenizer.from_pretrained(folder)

@@ -73,7 +73,7 @@ def test_a_missing_package_is_named():
         except RuntimeError as error:
             print(error)
     """
-    assert "pip install 'lazygrad[opencl]'" in run_python(code)
+    assert "pip install 'pyopencl>=" in run_python(code)
 
 
 def test_an_unknown_cuda_binding_is_an_error(monkeypatch):

@@ -14,6 +14,7 @@ from lazygrad.runtime.cuda.driver import Driver, Program
 from lazygrad.runtime.cuda.libcuda import CudaError
 from lazygrad.runtime.cuda.options import OPTIONS, architecture
 from lazygrad.runtime.device import UnavailableError
+from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.launch import Source
 
 
@@ -62,7 +63,7 @@ def find_toolkit() -> Toolkit:
             return load_toolkit("nvcc")
         except ImportError:
             pass
-    raise UnavailableError(reason, "Install NVRTC with: pip install 'lazygrad[cuda]'.")
+    raise UnavailableError(reason, f"Install NVRTC with: {install_command('cuda')}.")
 
 
 def load_toolkit(name: str) -> Toolkit:

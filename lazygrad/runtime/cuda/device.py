@@ -14,6 +14,7 @@ from lazygrad.runtime.cuda.executable import CudaExecutable
 from lazygrad.runtime.cuda.libcuda import CudaError, driver_version, guard, list_cards
 from lazygrad.runtime.cuda.staging import StagingRing
 from lazygrad.runtime.device import Device, Executable, UnavailableError, download_bytes, host_bytes
+from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, Pool
 from lazygrad.runtime.process import keep_forever
@@ -133,7 +134,7 @@ def find_binding(names: Sequence[str]) -> Callable[[int], Driver]:
         except ImportError as error:
             problems.append(f"{name} cannot be imported ({error})")
     extra = _BINDINGS[names[0]][2]
-    raise UnavailableError(" and ".join(problems), f"Install it with: pip install 'lazygrad[{extra}]'.")
+    raise UnavailableError(" and ".join(problems), f"Install it with: {install_command(extra)}.")
 
 
 def _wanted_bindings() -> list[str]:

@@ -15,6 +15,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+from lazygrad.runtime.extras import install_command
+
 LAUNCHED = "LAZYGRAD_LAUNCHED"  # a variable by which `lazygrad launch` tells a process that it is a rank
 EXIT = "the end of its program"
 INTENT_BYTES = 192
@@ -90,7 +92,7 @@ def _import_mpi() -> Any:
         reason = str(error).partition("\n")[0]
         raise RuntimeError(
             f"lazygrad.distributed needs mpi4py and an MPI library ({reason}). "
-            "Install them with: pip install 'lazygrad[distributed]'."
+            f"Install them with: {install_command('distributed')}."
         ) from error
     return MPI
 

@@ -1,0 +1,21 @@
+"""How to install what an optional feature needs.
+
+Messages name the packages themselves. An extra's name would send pip to an index for lazygrad, where it is not.
+"""
+
+from __future__ import annotations
+
+import shlex
+
+# As in pyproject.toml, which a test compares them with.
+EXTRAS = {
+    "cuda": ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<13.1"],
+    "pycuda": ["pycuda>=2025.1"],
+    "opencl": ["pyopencl>=2025.1"],
+    "distributed": ["mpi4py>=4.1", "mpich>=4.2"],
+    "llm": ["huggingface_hub", "tokenizers>=0.20", "jinja2>=3.1.6"],
+}
+
+
+def install_command(extra: str) -> str:
+    return f"pip install {shlex.join(EXTRAS[extra])}"
