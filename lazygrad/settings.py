@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,4 +68,15 @@ def _parse_limit(text: str) -> int:
     return nbytes
 
 
-settings = Settings.read(os.environ)
+def _is_the_command() -> bool:
+    """Whether this process is `lazygrad` or `python -m lazygrad`, for which Python has "-m" while it imports."""
+    program = sys.orig_argv[-len(sys.argv)].removeprefix("-m") if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+    return os.path.basename(program) == "lazygrad"
+
+
+try:
+    settings = Settings.read(os.environ)
+except RuntimeError as error:
+    if _is_the_command():  # which imports the package before any of its own code can catch this
+        sys.exit(f"lazygrad: {error}")
+    raise

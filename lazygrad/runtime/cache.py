@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from lazygrad.settings import settings
 
 LIMIT_BYTES = 512 << 20
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# An entry, the source of a kernel that failed to compile, or what a killed writer left.
+_OWN_NAME = re.compile(r"[0-9a-f]{64}|\w+-[0-9a-f]{8}\.(ll|cu|cl)|tmp\w{8}\.partial")
 
 
 class DiskCache:
@@ -50,6 +53,14 @@ class DiskCache:
         except OSError:
             return None
         return self.folder / name
+
+    def own_files(self) -> list[Path]:
+        """Those that lazygrad wrote. The folder may be a link to one that holds other things too."""
+        try:
+            with os.scandir(self.folder) as found:
+                return [Path(x) for x in found if _OWN_NAME.fullmatch(x.name) and x.is_file(follow_symlinks=False)]
+        except FileNotFoundError:
+            return []
 
     def _make_private(self) -> None:
         # Entries are machine code that this process will run, so nobody else may be able to write them.

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from typing import NoReturn
 
-from lazygrad.tools import launch
+import lazygrad
+from lazygrad.tools import cache, demo, devices, launch
 
-SUBCOMMANDS = [launch]  # each adds its parser, whose default for `run` takes the options
+SUBCOMMANDS = [demo, devices, cache, launch]  # each adds its parser, whose default for `run` takes the options
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="lazygrad", description="The tools of the lazygrad tensor compiler.")
+    parser = _Parser(prog="lazygrad", description="The tools of the lazygrad tensor compiler.")
+    parser.add_argument("--version", action="version", version=f"lazygrad {lazygrad.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in SUBCOMMANDS:
         subcommand.add_parser(subparsers)

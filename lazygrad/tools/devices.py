@@ -1,0 +1,63 @@
+"""`lazygrad devices`: what each backend finds or why it cannot start, and which device is the default."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from lazygrad.runtime import backends
+from lazygrad.runtime.device import Device, UnavailableError
+from lazygrad.runtime.memory import format_bytes
+from lazygrad.settings import settings
+from lazygrad.tools.ending import errors_in_one_line
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "list the devices, the one that is chosen, and why other backends cannot start"
+    subparsers.add_parser("devices", help=summary, description=f"{summary.capitalize()}.").set_defaults(run=run)
+
+
+@errors_in_one_line("devices")
+def run(options: argparse.Namespace) -> None:
+    for backend in backends.BACKENDS:
+        print(backend, flush=True)  # first, so that a driver that hangs or crashes is known by name
+        for line in _findings(backend):
+            print(f"  {line}")
+    print(f"\nDefault device: {_choice()}")
+
+
+def _findings(backend: str) -> Iterator[str]:
+    try:
+        names = backends.device_names(backend)
+    except UnavailableError as error:
+        yield from filter(None, [f"Not available: {error.reason}.", error.remedy])
+        return
+    except RuntimeError as error:  # one of its settings is wrong
+        yield f"Not available: {error}"
+        return
+    for name in names:
+        try:
+            yield f"{name:<9} {describe(backends.open_device(name))}"
+        except RuntimeError as error:
+            yield f"{name:<9} Not available: {error}"
+
+
+def describe(device: Device) -> str:
+    target, memory = device.target, format_bytes(device.pool.capacity)
+    if target.backend == "llvm":
+        threads = f"{target.cores} thread{'s' * (target.cores > 1)}"
+        return f"{device.description}, {threads}, {8 * target.vector_bytes}-bit vectors, {memory}"
+    if target.backend == "cuda":
+        return f"{device.description}, sm_{target.capability}, {target.cores} multiprocessors, {memory}"
+    return f"{device.description}, {'a CPU, ' * target.emulates_threads}{target.cores} compute units, {memory}"
+
+
+def _choice() -> str:
+    try:
+        name = backends.open_device(backends.default_device_name()).name
+    except RuntimeError as error:
+        return f"none. {error}"
+    if settings.backend is not None:
+        return f"{name}, as LAZYGRAD_BACKEND={settings.backend} asks."
+    return f"{name}, the first there is of CUDA, an OpenCL GPU and LLVM. LAZYGRAD_BACKEND chooses another."
