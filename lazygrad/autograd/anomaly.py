@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from lazygrad.engine.sites import user_line
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import mode
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.faults import user_line
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.tensor import Tensor
 

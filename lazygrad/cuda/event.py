@@ -2,41 +2,49 @@
 
 from __future__ import annotations
 
-import time
-
-from lazygrad import execution
-from lazygrad.engine import recorder
+from lazygrad.engine import effects, recorder
+from lazygrad.runtime import backends
+from lazygrad.runtime.device import Device, Mark
+from lazygrad.tensors.device import device_name
 
 
 class Event:
-    """Recording one launches the pending work that the program holds, and waits for it. So it is complete at once."""
+    """Recording one launches the pending work that the program holds. It waits for any device but the CUDA GPU."""
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         if interprocess:
             raise NotImplementedError("Event: interprocess=True is not supported")
         self._timed = enable_timing
-        self._seconds: float | None = None
+        self._device: Device | None = None
+        self._mark: Mark | None = None
 
     def record(self, stream: None = None) -> None:
         self.wait(stream)
         recorder.flush_held()
-        execution.synchronize()
-        self._seconds = time.perf_counter()
+        effects.launch_pending()
+        self._device = backends.open_device(device_name("cuda" if backends.device_count("cuda") else None))
+        for other in backends.open_devices():
+            if other is not self._device:
+                other.synchronize()
+        self._mark = self._device.mark()
 
     def wait(self, stream: None = None) -> None:
         if stream is not None:
             raise NotImplementedError("Event: `stream` is not supported")
 
     def synchronize(self) -> None:
-        """There is nothing left to wait for."""
+        if self._mark is not None:
+            self._mark.wait()
 
     def query(self) -> bool:
-        return True
+        return self._mark is None or self._mark.is_reached()
 
     def elapsed_time(self, end_event: Event) -> float:
-        """In milliseconds, by the host's clock."""
+        """In milliseconds. It waits for both."""
         if not (self._timed and end_event._timed):
             raise ValueError("Both events must be created with enable_timing=True")
-        if self._seconds is None or end_event._seconds is None:
+        if self._mark is None or end_event._mark is None:
             raise ValueError("Both events must be recorded before their elapsed time is known")
-        return (end_event._seconds - self._seconds) * 1000
+        if self._device is not end_event._device:
+            raise RuntimeError("Both events must be recorded on the same device")
+        return self._mark.seconds_until(end_event._mark) * 1000

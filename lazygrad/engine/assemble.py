@@ -12,7 +12,7 @@ from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import ELEMENTWISE, Op
-from lazygrad.graph.value import Shape, Value, constant
+from lazygrad.graph.value import Origin, Shape, Value, constant
 
 
 class Calls(Protocol):
@@ -56,7 +56,7 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
                 copies[node] = scalar(node.dtype, numbers if node.op is Op.INPUT else constants)
             else:
                 copies[node] = _instance(node, [copies[x] for x in node.inputs], shape)
-                copies[node].origin = copies[node].origin or signature.name
+                copies[node].origin = copies[node].origin or Origin(signature.name, step)
         results = [copies[x] for x in signature.template.outputs]
         values[step] = results[0] if signature.single else results
     return Graph(tuple(values[~n] for n in range(len(outline.donated))), tuple(values[x] for x in outline.outputs))

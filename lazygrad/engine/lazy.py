@@ -8,6 +8,7 @@ from typing import Any
 from weakref import ref
 
 from lazygrad.engine.signature import Signature, Spec
+from lazygrad.engine.sites import Site
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.memory import Buffer
 
@@ -20,7 +21,18 @@ class Lazy:
     A result has the call as its input, and its position as its `action`.
     """
 
-    __slots__ = ("spec", "action", "inputs", "numbers", "buffer", "serial", "results", "passed_over", "__weakref__")
+    __slots__ = (
+        "spec",
+        "action",
+        "inputs",
+        "numbers",
+        "buffer",
+        "serial",
+        "results",
+        "passed_over",
+        "site",
+        "__weakref__",
+    )
 
     spec: Spec
     action: Any
@@ -30,6 +42,7 @@ class Lazy:
     serial: int
     results: Sequence[ref[Lazy]]  # of a call that has several
     passed_over: bool  # a plan has computed it without storing it
+    site: Site | None  # of a call
 
     @staticmethod
     def holding(spec: Spec, buffer: Buffer) -> Lazy:
@@ -42,7 +55,9 @@ class Lazy:
         return isinstance(self.action, Signature)
 
 
-def pending(spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> Lazy:
+def pending(
+    spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...], site: Site | None = None
+) -> Lazy:
     """Python calls a function much faster than it calls `__init__`, and this runs for every result."""
     value = Lazy()
     value.spec = spec
@@ -53,6 +68,7 @@ def pending(spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Nu
     value.serial = next(_serials)
     value.results = ()
     value.passed_over = False
+    value.site = site
     return value
 
 

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import copy
 import struct
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import cast
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.generate import Generated, generate
 from lazygrad.engine import pressure, report
 from lazygrad.engine.picking import picker
+from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import Expr, evaluate
 from lazygrad.graph.target import Target
-from lazygrad.runtime import launch
+from lazygrad.runtime import activity, launch, progress
 from lazygrad.runtime.counters import counters
-from lazygrad.runtime.device import Device
+from lazygrad.runtime.device import Device, Executable
 from lazygrad.runtime.distributed.executable import prepare
 from lazygrad.runtime.memory import Allocation, Buffer, OutOfMemoryError, Spare
+from lazygrad.runtime.process import interrupt
 from lazygrad.schedule import terms
 from lazygrad.schedule.collectives import collective_of, is_collective
 from lazygrad.schedule.loop import Loop
@@ -38,7 +42,8 @@ def compile_graph(graph: Graph, donated: Sequence[bool], target: Target) -> tupl
     graph.verify()
     scheduled = schedule(graph, donated, target)
     scheduled.verify()
-    return scheduled, [generate(loop, scheduled.home, target) for loop in scheduled.loops]
+    loops = progress.counted(scheduled.loops, len(scheduled.loops), "writing")
+    return scheduled, [generate(loop, scheduled.home, target) for loop in loops]
 
 
 class Plan:
@@ -130,7 +135,7 @@ class BoundPlan:
             source = ir.Number(list(self.sizes).index(source) - len(self.sizes), dtypes.int64)
         return launch.Word(self._words.setdefault(source, len(self._words)), source.dtype.itemsize)
 
-    def _packed(self, numbers: list[Number]) -> bytes:
+    def words(self, numbers: list[Number]) -> bytes:
         picked = self._pick_words(numbers + self._rest)
         try:
             return self._pack(*picked)
@@ -140,7 +145,9 @@ class BoundPlan:
     def alone(self, loop: Loop) -> BoundPlan:
         return BoundPlan(self.plan.alone(loop), self.sizes, self.constants)
 
-    def run(self, inputs: Sequence[Buffer], numbers: list[Number], spare: Spare = None) -> Sequence[Buffer]:
+    def run(
+        self, inputs: Sequence[Buffer], numbers: list[Number], spare: Spare = None, provenance: Provenance | None = None
+    ) -> Sequence[Buffer]:
         if self.device.offloader is None:
             try:
                 buffers = [*inputs, *self.allocation.take(spare)]
@@ -148,14 +155,32 @@ class BoundPlan:
                 if not pressure.can_make_room(self.device):
                     raise
             else:
-                return self.launch(buffers, numbers)
-        return pressure.run(self, inputs, numbers)
+                return self.launch(buffers, numbers, provenance)
+        return pressure.run(self, inputs, numbers, provenance)
 
-    def launch(self, buffers: Sequence[Buffer], numbers: list[Number]) -> Sequence[Buffer]:
-        words = self._packed(numbers) if self._words else b""
-        if settings.debug >= 2:
-            report.run_and_time(self, buffers, words)
-        elif self.executable is not None:
-            self.executable.run(buffers, words)
+    def launch(
+        self, buffers: Sequence[Buffer], numbers: list[Number], provenance: Provenance | None
+    ) -> Sequence[Buffer]:
+        words = self.words(numbers) if self._words else b""
+        if self.executable is not None:
+            if watchers or settings.debug >= 2:
+                self._launch_watched(self.executable, buffers, words, provenance)
+            else:
+                self.executable.run(buffers, words)
         counters.kernels_launched += self.plan.kernel_count
         return self._results(buffers)
+
+    def _launch_watched(
+        self, executable: Executable, buffers: Sequence[Buffer], words: bytes, provenance: Provenance | None
+    ) -> None:
+        start, timing = time.perf_counter(), None
+        with interrupt.holding():
+            if settings.debug >= 2 or any(x.wants_times(self) for x in watchers):
+                timing = executable.run_timed(buffers, words)
+            else:
+                executable.run(buffers, words)
+            activity.ended("launch", f"on {self.device.name}", start, kernels=self.plan.kernel_count)
+            if timing is not None and settings.debug >= 2:
+                report.times(self, timing())
+            for watcher in tuple(watchers) if provenance else ():  # one may have begun in another thread meanwhile
+                watcher.ran(self, cast(Provenance, provenance), timing)

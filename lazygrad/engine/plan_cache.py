@@ -20,6 +20,7 @@ from lazygrad.engine.extents import Extents
 from lazygrad.engine.plan import BoundPlan, Plan
 from lazygrad.engine.recent import Recent
 from lazygrad.graph.index import Index, evaluate, total
+from lazygrad.runtime import progress
 from lazygrad.runtime.device import Device
 from lazygrad.settings import settings
 
@@ -127,10 +128,11 @@ class PlanCache:
         start = time.perf_counter()
         collector.pause()  # a build makes many objects that live on
         try:
-            plan = Plan(assemble(work, extents.sizes, family.changing.tolist()), work.outline.donated, device)
+            with progress.waiting():
+                plan = Plan(assemble(work, extents.sizes, family.changing.tolist()), work.outline.donated, device)
         finally:
             collector.resume()
-        report.built(plan, len(work.outline.signatures), reason, time.perf_counter() - start)
+        report.built(plan, len(work.outline.signatures), reason, start)
         variant = _Variant(plan, extents, ~family.changing, bits)
         family.variants = [*family.variants[1 - MAX_VARIANTS :], variant]
         return variant

@@ -12,6 +12,7 @@ import numpy as np
 
 from lazygrad.engine import report
 from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.watching import Provenance
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.index import evaluate
 from lazygrad.runtime.device import Device
@@ -47,24 +48,28 @@ def allocate(device: Device, make: Callable[[], Buffer], nbytes: int) -> Buffer:
     return buffer
 
 
-def run(bound: BoundPlan, inputs: Sequence[Buffer], numbers: list[Number]) -> Sequence[Buffer]:
+def run(
+    bound: BoundPlan, inputs: Sequence[Buffer], numbers: list[Number], provenance: Provenance | None
+) -> Sequence[Buffer]:
     """If it raises, the inputs are as they were."""
     pool = bound.device.pool
     if sum(pool.block_size(x.nbytes) for x in set(inputs)) + bound.allocation.nbytes <= pool.capacity:
         with contextlib.suppress(OutOfMemoryError):  # another program may have a part of the device
-            return _run_whole(bound, inputs, numbers)
+            return _run_whole(bound, inputs, numbers, provenance)
     bound.stepwise = bound.stepwise or Stepwise(bound)
-    return bound.stepwise.run(inputs, numbers)
+    return bound.stepwise.run(inputs, numbers, provenance)
 
 
-def _run_whole(bound: BoundPlan, inputs: Sequence[Buffer], numbers: list[Number]) -> Sequence[Buffer]:
+def _run_whole(
+    bound: BoundPlan, inputs: Sequence[Buffer], numbers: list[Number], provenance: Provenance | None
+) -> Sequence[Buffer]:
     host = offloader(bound.device)
     host.bring_back(inputs)
     fresh = host.with_room(bound.allocation.take, bound.allocation.nbytes, inputs)
     for slot in bound.plan.overwritten:
         inputs[slot].saved = None
     host.note_use(fresh)
-    return bound.launch([*inputs, *fresh], numbers)
+    return bound.launch([*inputs, *fresh], numbers, provenance)
 
 
 class Stepwise:
@@ -100,13 +105,15 @@ class Stepwise:
             f"and the device has {self.device.pool.describe_capacity()}."
         )
 
-    def run(self, inputs: Sequence[Buffer], numbers: list[Number]) -> list[Buffer]:
+    def run(self, inputs: Sequence[Buffer], numbers: list[Number], provenance: Provenance | None) -> list[Buffer]:
         buffers = dict(zip(self.schedule.inputs, inputs, strict=True))
         outputs = list(map(self.schedule.home, self.schedule.outputs))
         before: dict[Buffer, np.ndarray | None] = dict.fromkeys(inputs)  # what each held, once it is overwritten
         try:
             for step, finished in zip(self.steps, self.finished, strict=True):
-                self._launch(step, self._gather(step.plan.schedule.inputs, buffers), numbers, before)
+                step.launch(
+                    self._saved(step, self._gather(step.plan.schedule.inputs, buffers), before), numbers, provenance
+                )
                 for home in finished:
                     del buffers[home]
             return [buffers.get(home) or self._gather([home], buffers)[0] for home in outputs]
@@ -119,14 +126,13 @@ class Stepwise:
             buffers.clear()  # the traceback would keep them
             raise
 
-    def _launch(
-        self, step: BoundPlan, own: list[Buffer], numbers: list[Number], before: dict[Buffer, np.ndarray | None]
-    ) -> None:
+    def _saved(self, step: BoundPlan, own: list[Buffer], before: dict[Buffer, np.ndarray | None]) -> list[Buffer]:
+        """The step's buffers, once the host has a copy of each input that it will overwrite."""
         for written in (own[slot] for slot in step.plan.overwritten):
             if written in before and before[written] is None:
                 before[written] = offloader(self.device).save(written)
             written.saved = None
-        step.launch(own, numbers)
+        return own
 
     def _gather(self, homes: Sequence[terms.Buffer], buffers: dict[terms.Buffer, Buffer]) -> list[Buffer]:
         """Their buffers, all on the device. Those that are new are added to `buffers`."""

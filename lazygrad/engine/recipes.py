@@ -57,11 +57,11 @@ class Gate:
 class Step:
     """A call, or one result of a call, with the fields of the `Lazy` that it was."""
 
-    __slots__ = ("region", "spec", "action", "inputs", "numbers", "serial")
+    __slots__ = ("region", "spec", "action", "inputs", "numbers", "serial", "site")
 
     def __init__(self, region: Region, value: Lazy, inputs: list[Recipe]) -> None:
         self.region, self.spec, self.inputs = region, value.spec, inputs
-        self.action, self.numbers, self.serial = value.action, value.numbers, value.serial
+        self.action, self.numbers, self.serial, self.site = value.action, value.numbers, value.serial, value.site
 
 
 Recipe: TypeAlias = Gate | Step

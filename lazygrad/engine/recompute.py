@@ -78,7 +78,7 @@ class Recomputation:
             if type(step.action) is int:
                 values[step] = values[step.inputs[0]][step.action]
             else:
-                results = record(step.action, tuple([values[x] for x in step.inputs]), step.numbers)
+                results = record(step.action, tuple([values[x] for x in step.inputs]), step.numbers, step.site)
                 values[step] = results[0] if step.action.single else results
         return values[recipe]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import ref
@@ -15,7 +16,9 @@ from lazygrad.engine.lazy import Lazy, pending, settle
 from lazygrad.engine.plan_cache import PlanCache
 from lazygrad.engine.recipes import Notebook
 from lazygrad.engine.signature import Signature, Spec
+from lazygrad.engine.sites import Site
 from lazygrad.graph.dtypes import DType, Number
+from lazygrad.runtime import activity
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.device import Device, host_bytes
 from lazygrad.runtime.distributed import group
@@ -53,16 +56,18 @@ lock = threading.RLock()  # held while a plan is found and run
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def record(signature: Signature, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> Sequence[Lazy]:
+def record(
+    signature: Signature, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...], site: Site | None = None
+) -> Sequence[Lazy]:
     """The results of one call."""
     tape = thread.tape
     if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS or tape.new_bytes > MAX_PINNED_BYTES:
         limit_growth()
     if signature.single:
-        results = [pending(signature.specs[0], signature, inputs, numbers)]
+        results = [pending(signature.specs[0], signature, inputs, numbers, site)]
         tape.recent.append(ref(results[0]))
     else:
-        results = _record_results(pending(signature.specs[0], signature, inputs, numbers), tape)
+        results = _record_results(pending(signature.specs[0], signature, inputs, numbers, site), tape)
     if settings.eager:
         flush([x for x in results if not signature.is_free], riders=False)
     return results
@@ -139,7 +144,7 @@ def _compute_alone(value: Lazy) -> None:
 def _run(job: work.Work, device: str) -> None:
     bound = plans.find(job, open_device(device))
     inputs: list[Any] = [x.buffer for x in job.leaves]
-    settle(job.outputs, bound.run(inputs, job.numbers))
+    settle(job.outputs, bound.run(inputs, job.numbers, None, job.provenance))
     for value in job.passed_over:
         value.passed_over = True
     thread.tape.new_bytes += bound.output_bytes
@@ -192,8 +197,10 @@ def end_backward(gradients: Iterable[Lazy]) -> None:
 
 def upload(array: np.ndarray, dtype: DType, device: str) -> Lazy:
     """A copy of the array, converted to the dtype."""
-    array = np.asarray(array, dtype.numpy, order="C")
-    return _stored(Spec.of(array.shape, dtype, device), lambda opened: opened.upload(array))
+    start, array = time.perf_counter(), np.asarray(array, dtype.numpy, order="C")
+    value = _stored(Spec.of(array.shape, dtype, device), lambda opened: opened.upload(array))
+    activity.ended("copy", f"to {device}", start, bytes=array.nbytes)
+    return value
 
 
 def zeros(spec: Spec) -> Lazy:
@@ -227,10 +234,11 @@ def download(value: Lazy) -> np.ndarray:
     check_readable()
     flush([value])
     assert value.buffer is not None
-    array = np.empty(value.spec.shape, value.spec.dtype.numpy)
+    start, array = time.perf_counter(), np.empty(value.spec.shape, value.spec.dtype.numpy)
     with lock:  # or another thread could offload it meanwhile
         if value.buffer.saved is not None:
             host_bytes(array)[:] = value.buffer.saved[: array.nbytes]
         elif array.size:
             open_device(value.spec.device).download(value.buffer, array)
+    activity.ended("copy", f"from {value.spec.device}", start, bytes=array.nbytes)
     return array

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import sys
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from lazygrad.codegen.generate import EXTENSIONS, Generated
 from lazygrad.graph.graph import Graph
-from lazygrad.graph.index import evaluate
 from lazygrad.graph.target import Target
+from lazygrad.runtime import activity
 from lazygrad.runtime.counters import counters
-from lazygrad.runtime.device import Device
-from lazygrad.runtime.distributed.executable import seconds_of
-from lazygrad.runtime.memory import Buffer
+from lazygrad.runtime.device import Device, Span
+from lazygrad.schedule.cost import cost
 from lazygrad.schedule.memory import Schedule
 from lazygrad.settings import settings
 
@@ -50,8 +50,10 @@ def dump(graph: Graph, schedule: Schedule, kernels: Sequence[Generated], target:
         raise RuntimeError(f"LAZYGRAD_DUMP={settings.dump}, but it cannot be written to: {error}") from error
 
 
-def built(plan: Plan, calls: int, reason: str, seconds: float) -> None:
+def built(plan: Plan, calls: int, reason: str, start: float) -> None:
+    activity.ended("cache_miss", reason, start, calls=calls, kernels=plan.kernel_count, device=plan.device.name)
     if settings.debug >= 1:
+        seconds = time.perf_counter() - start
         sizes = f"{calls} calls into {plan.kernel_count} kernels on {plan.device.name}"
         _say(f"plan {counters.plans_built - 1}: {sizes}, built in {seconds * 1e3:.0f} ms because {reason}")
 
@@ -66,11 +68,8 @@ def traced(name: str, refusal: str | None) -> None:
         _say(f"jit: traced {name}" + ("" if refusal is None else f", which cannot be replayed because {refusal}"))
 
 
-def run_and_time(bound: BoundPlan, buffers: Sequence[Buffer], words: bytes) -> None:
-    """Run a plan one launch at a time."""
-    device, plan = bound.device, bound.plan
-    for launch, kernel, loop in zip(bound.launches, plan.kernels, plan.schedule.loops, strict=True):
-        seconds = max(seconds_of(device, launch, buffers, words), 1e-9)
-        nbytes, flops = evaluate(loop.nbytes, bound.sizes), evaluate(loop.flops, bound.sizes)
+def times(bound: BoundPlan, spans: Sequence[Span]) -> None:
+    for span, kernel, loop in zip(spans, bound.plan.kernels, bound.plan.schedule.loops, strict=True):
+        seconds, (nbytes, flops) = max(span.seconds, 1e-9), cost(loop, bound.sizes)
         rates = f"{nbytes / seconds / 1e9:8.1f} GB/s {flops / seconds / 1e12:8.3f} TFLOP/s"
         _say(f"{kernel.name:<64} {seconds * 1e6:10.1f} us {rates}")

@@ -14,6 +14,7 @@ from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.outline import Outline
 from lazygrad.engine.picking import Picker, picker
 from lazygrad.engine.signature import Signature
+from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.dtypes import Number
 
 MAX_DECISIONS = 512
@@ -27,37 +28,45 @@ class _Decision(NamedTuple):
     outputs: Picker
     passed_over: Picker
     with_numbers: Picker
+    steps: Picker
 
 
 _decisions: dict[Census, _Decision] = {}
 
 
 class Work:
-    __slots__ = ("outline", "leaves", "outputs", "passed_over", "numbers")
+    __slots__ = ("outline", "leaves", "outputs", "passed_over", "numbers", "provenance")
 
-    def __init__(self, values: list[Lazy], decision: _Decision) -> None:
-        self.outline, leaves, outputs, passed_over, with_numbers = decision
+    def __init__(self, values: list[Lazy], decision: _Decision, traced: bool) -> None:
+        self.outline, leaves, outputs, passed_over, with_numbers, steps = decision
         self.leaves: Sequence[Lazy] = leaves(values)
         self.outputs: Sequence[Lazy] = outputs(values)
         self.passed_over: Sequence[Lazy] = passed_over(values)
         self.numbers: list[Number] = []
         for call in with_numbers(values):
             self.numbers += call.numbers
+        self.provenance = None
+        if traced or watchers:
+            calls = steps(values)
+            self.provenance = Provenance(self.outline, [x.site for x in calls], [x.serial for x in calls])
 
     @property
     def donated(self) -> tuple[bool, ...]:
         return self.outline.donated
 
 
-def gather(roots: Sequence[Lazy], recent: Sequence[ref[Lazy]] = ()) -> Work:
-    """The work that computes the roots, which are pending and on one device. Recent values may ride along."""
+def gather(roots: Sequence[Lazy], recent: Sequence[ref[Lazy]] = (), traced: bool = False) -> Work:
+    """The work that computes the roots, which are pending and on one device. Recent values may ride along.
+
+    It has a provenance if it is `traced` or watched.
+    """
     values, found = census.take(roots, recent)
     decision = _decisions.get(found)
     if decision is None:
         if len(_decisions) >= MAX_DECISIONS:
             _decisions.clear()
         decision = _decisions[found] = _decide(_Web(values, found))
-    return Work(values, decision)
+    return Work(values, decision, traced)
 
 
 def leaves(values: Sequence[Lazy]) -> list[Lazy]:
@@ -131,7 +140,7 @@ def _decide(web: _Web) -> _Decision:
     )
     passed_over = [x for x in steps if x in waiting and x not in stored and x not in web.free]
     with_numbers = [x for x in steps if x in web.calls and web.calls[x].changing]
-    return _Decision(outline, *map(picker, (leaves, outputs, passed_over, with_numbers)))
+    return _Decision(outline, *map(picker, (leaves, outputs, passed_over, with_numbers, steps)))
 
 
 def _riders(web: _Web, planned: Collection[int]) -> list[int]:

@@ -91,7 +91,7 @@ class Graph:
             attrs = [str(attr) for attr in node.attrs if not callable(attr)]
             call = f"{node.op}({', '.join([*(names[x] for x in node.inputs), *attrs])})"
             line = f"{names[node]}: {node.dtype.name}{list(node.shape)} = {call}"
-            lines.append(f"{line:<72}  # {node.origin}" if node.origin else line)
+            lines.append(f"{line:<72}  # {node.origin.name}" if node.origin else line)
         return "\n".join([*lines, f"return {', '.join(names[x] for x in self.outputs)}"])
 
     def verify(self) -> None:

@@ -6,7 +6,7 @@ import builtins
 import itertools
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType, Number
@@ -18,6 +18,13 @@ Shape: TypeAlias = tuple[Any, ...]
 Operand: TypeAlias = "Value | Number"
 
 _serials = itertools.count()
+
+
+class Origin(NamedTuple):
+    """The public call that some work is part of."""
+
+    name: str
+    step: int | None = None  # its position among the plan's calls, or None for work that the compiler added
 
 
 class Value:
@@ -34,7 +41,7 @@ class Value:
     ) -> None:
         self.op, self.inputs, self.attrs = op, tuple(inputs), attrs
         self.shape, self.dtype, self.weak = shape, dtype, weak
-        self.origin = ""  # the public call that it is part of
+        self.origin: Origin | None = None
         self.serial = next(_serials)
 
     def with_inputs(self, inputs: Sequence[Value]) -> Value:

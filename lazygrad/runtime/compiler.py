@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from lazygrad.runtime import activity, progress
 from lazygrad.runtime.cache import cache_key, disk_cache
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.launch import Source
@@ -64,7 +66,8 @@ class Compiler(ABC):
             else:
                 yield source, program, True
         uncached.sort(key=lambda source: -len(source.text))  # so that no thread starts on a long one at the end
-        for source, binary in zip(uncached, self._compile_all(uncached), strict=True):
+        binaries = self._compile_all(uncached)
+        for source, binary in zip(progress.counted(uncached, len(uncached), "compiling"), binaries, strict=True):
             program = self.load(source, binary)
             disk_cache().write(self._key(source), binary)
             yield source, program, False
@@ -73,20 +76,28 @@ class Compiler(ABC):
         return cache_key(self._identity, source.name, source.text)
 
     def _load_from_disk(self, source: Source) -> Any:
-        binary = disk_cache().read(self._key(source))
+        start, binary = time.perf_counter(), disk_cache().read(self._key(source))
         if binary is None:
             return None
         try:
-            return self.load(source, binary)
+            program = self.load(source, binary)
         except CompileError:  # a driver can change, and refuse its old binaries, without changing its version
             return None
+        activity.ended("load", source.name, start)
+        return program
 
     def _compile_all(self, sources: Sequence[Source]) -> Iterator[bytes]:
         if self.parallel and len(sources) > 1 and threading.main_thread().is_alive():  # at exit no pool can start
             with ThreadPoolExecutor(usable_cores()) as threads:
-                yield from threads.map(self.compile, sources)
+                yield from threads.map(self._compile_one, sources)
         else:
-            yield from map(self.compile, sources)
+            yield from map(self._compile_one, sources)
+
+    def _compile_one(self, source: Source) -> bytes:
+        start = time.perf_counter()
+        binary = self.compile(source)
+        activity.ended("compile", source.name, start)
+        return binary
 
 
 def compile_error(source: Source, suffix: str, log: str) -> CompileError:

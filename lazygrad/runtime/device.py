@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -26,12 +27,46 @@ class UnavailableError(RuntimeError):
         self.remedy = remedy
 
 
+class Span(NamedTuple):
+    """When a launch ran, by `time.perf_counter`."""
+
+    start: float
+    end: float
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+
+Timing = Callable[[], list[Span]]  # waits for some launches, and gives a span for each
+
+
+class Mark:
+    """A point in a device's work. This kind is for a device that has reached it already."""
+
+    def __init__(self) -> None:
+        self._time = time.perf_counter()
+
+    def is_reached(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        """Until the device has reached it."""
+
+    def seconds_until(self, later: Mark) -> float:
+        return later._time - self._time
+
+
 class Executable(ABC):
     """A list of launches, ready to run many times on different buffers and numbers."""
 
     @abstractmethod
     def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
         """Run the launches in order. It may return before they finish, and keeps no reference to a `Buffer`."""
+
+    @abstractmethod
+    def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
+        """As `run`, with no two launches at once."""
 
 
 class Device(ABC):
@@ -79,9 +114,10 @@ class Device(ABC):
     @abstractmethod
     def prepare(self, launches: Sequence[Launch]) -> Executable: ...
 
-    @abstractmethod
-    def time(self, executable: Executable, buffers: Sequence[Buffer], words: bytes) -> float:
-        """Run once, wait, and return the seconds that the device took."""
+    def mark(self) -> Mark:
+        """The end of the work that has been asked for so far."""
+        self.synchronize()
+        return Mark()
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -45,6 +45,18 @@ class _Interrupt:
     def __init__(self) -> None:
         self.held = False
 
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """For launches that Python starts one by one."""
+        if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+            yield
+            return
+        handler = signal.signal(signal.SIGINT, lambda *_: setattr(self, "held", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+
     def deliver(self) -> None:
         if threading.current_thread() is threading.main_thread():
             self.held = False

@@ -96,9 +96,9 @@ def _joined(first: Loop, second: Loop, host: Loop) -> Loop | None:
     def forward(buffer: Buffer, offset: Index, mask: Conditions) -> Term:
         return written[buffer].value if buffer in written else terms.load(buffer, offset, mask)
 
-    names = tuple(dict.fromkeys(first.names + second.names))
+    origins, splits = tuple(dict.fromkeys(first.origins + second.origins)), first.splits + second.splits
     stores = first.stores + second.rewritten({}, forward).stores
-    return replace(host, stores=stores, names=names, notes=first.notes, part=first.part or second.part)
+    return replace(host, stores=stores, origins=origins, splits=splits, part=first.part or second.part)
 
 
 def shares_scores(first: Loop, second: Loop) -> bool:

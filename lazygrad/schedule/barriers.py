@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Origin
 from lazygrad.schedule.loop import Loop, Store
 from lazygrad.schedule.terms import Buffer, Conditions, Term, load
 
@@ -17,7 +18,7 @@ from lazygrad.schedule.terms import Buffer, Conditions, Term, load
 def barrier_loop(original: Buffer, alias: Buffer, after: Term) -> Loop:
     """It waits for whatever `after` reads."""
     value = Term.of(Op.BARRIER, (load(original, 0), after), original, original.dtype)
-    return Loop("barrier", (), (), (Store(alias, 0, value),), ("barrier",))
+    return Loop("barrier", (), (), (Store(alias, 0, value),), (Origin("barrier"),))
 
 
 def originals(loops: Iterable[Loop]) -> dict[Buffer, Buffer]:

@@ -57,5 +57,6 @@ def _bundled(members: list[Loop]) -> list[Loop]:
     if len(members) < MIN_MEMBERS:
         return members
     stores = tuple(store for loop in members for store in loop.stores)
-    names = tuple(dict.fromkeys(name for loop in members for name in loop.names))
-    return [Loop("bundle", (), (), stores, names, members=tuple(members))]
+    origins = tuple(dict.fromkeys(x for loop in members for x in loop.origins))
+    splits = tuple(x for loop in members for x in loop.splits)
+    return [Loop("bundle", (), (), stores, origins, members=tuple(members), splits=splits)]

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from lazygrad.graph import index
 from lazygrad.graph.collective import Collective
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Shape
+from lazygrad.graph.value import Origin, Shape
 from lazygrad.schedule.loop import Loop, Store
 from lazygrad.schedule.terms import Buffer, Term, load
 
 
 def collective_loop(what: Collective, sent: Buffer, received: Buffer) -> Loop:
     value = Term.of(Op.COLLECTIVE, [load(sent, 0)], what, what.dtype)
-    return Loop("collective", (), (), (Store(received, 0, value),), (what.kind,))
+    return Loop("collective", (), (), (Store(received, 0, value),), (Origin(what.kind),))
 
 
 def packed(parts: Sequence[tuple[Buffer, Shape]], name: str) -> tuple[Buffer, list[Loop]]:
@@ -34,7 +34,7 @@ def packed(parts: Sequence[tuple[Buffer, Shape]], name: str) -> tuple[Buffer, li
         row, column = (0 if n == 1 else index.loop(f"i{axis}", n) for axis, n in enumerate((rows, width)))
         store = Store(message, row * pitch + start + column, load(buffer, row * width + column))
         copies.append(
-            Loop("map", tuple(x for x in (row, column) if isinstance(x, index.Expr)), (), (store,), ("pack",))
+            Loop("map", tuple(x for x in (row, column) if isinstance(x, index.Expr)), (), (store,), (Origin("pack"),))
         )
         start += width
     return message, copies

@@ -16,7 +16,7 @@ from lazygrad.graph.target import Target
 from lazygrad.schedule.align import merge, shares_scores, sums_columns
 from lazygrad.schedule.barriers import originals, without_barriers
 from lazygrad.schedule.collectives import is_collective, start_reductions_early
-from lazygrad.schedule.loop import Loop, Store, arguments, count, footprint
+from lazygrad.schedule.loop import Loop, Split, Store, arguments, count, footprint
 from lazygrad.schedule.lower import Program
 from lazygrad.schedule.reshape import split_digits
 from lazygrad.schedule.terms import Buffer
@@ -30,6 +30,18 @@ SMALL = 1 << 16  # points
 PATIENCE = 8  # loops that a sum down columns waits for one over rows to join
 
 _JOINS = {"map": ("map", "reduce"), "reduce": ("map", "reduce"), "contract": ("map",), "attention": ("map",)}
+_READS_APART = {
+    "contract": "a product reads each element of its operands many times, so they are stored first",
+    "attention": "attention reads each element of its operands many times, so they are stored first",
+    "scatter": "a write at computed places is a kernel of its own",
+    "barrier": "a checkpoint's barrier stands between them",
+}
+_WRITES_APART = {
+    "contract": "only elementwise work can follow a product in its kernel, which has a tile at a time",
+    "attention": "only elementwise work can follow attention in its kernel",
+    "scatter": "a write at computed places is complete only when its kernel ends",
+    "barrier": _READS_APART["barrier"],
+}
 
 
 @dataclass(eq=False)
@@ -90,7 +102,7 @@ class _Fusion:
 
     def add(self, loop: Loop) -> None:
         sources = {group for buffer in loop.reads for group in self.writers.get(buffer, ())}
-        loop, notes = split_digits(loop) if loop.kind == "map" and sources else loop, []
+        loop, reasons = split_digits(loop) if loop.kind == "map" and sources else loop, {}
         for group, must_share in self._candidates(loop, sources):
             reason = self._refusal(group, loop, sources)
             merged = None if reason else merge(group.loop, loop, must_share)
@@ -99,17 +111,23 @@ class _Fusion:
             if merged is not None:
                 group.loop = merged
                 break
-            if group in sources:
-                notes.append(f"not fused with {' '.join(group.loop.names)}: {reason or 'it is read in another order'}")
+            reasons[group] = reason or "it reads those values in another order than they are computed in"
         else:
-            group = _Group(len(self.groups), loop if self.rows_only else replace(loop, notes=tuple(notes)))
+            group = _Group(len(self.groups), loop)
             self.groups.append(group)
             self.large |= (not _is_small(loop)) << group.position
+        if not self.rows_only and sources - {group}:
+            group.loop = replace(group.loop, splits=group.loop.splits + self._splits(loop, group, reasons))
         self._depend(group, sources - {group})
         for buffer in loop.writes:
             self.writers[buffer].add(group)
         for buffer in loop.reads:
             self.readers[buffer].append(group)
+
+    def _splits(self, loop: Loop, joined: _Group, reasons: dict[_Group, str]) -> tuple[Split, ...]:
+        untried = "the work that reads it was fused with a later kernel, whose results it needs too"
+        writers = ((x, group) for x in loop.reads for group in self.writers.get(x, ()) if group is not joined)
+        return tuple(Split(buffer, reasons.get(group, untried)) for buffer, group in writers)
 
     def _candidates(self, loop: Loop, sources: set[_Group]) -> Iterator[tuple[_Group, bool]]:
         newest_first = sorted(sources, key=lambda group: -group.position)
@@ -131,7 +149,7 @@ class _Fusion:
     def _refusal(self, group: _Group, loop: Loop, sources: set[_Group]) -> str | None:
         other = group.loop
         if loop.kind not in _JOINS.get(other.kind, ()) and (group in sources or not shares_scores(other, loop)):
-            return f"a {loop.kind} loop cannot join a {other.kind} loop"
+            return _READS_APART.get(loop.kind) or _WRITES_APART[other.kind]
         if any(x.buffer in loop.reads and _is_incomplete(other, x) for x in other.stores):
             return "what it reads is complete only when that kernel ends"
         if any(source.ancestors >> group.position & 1 for source in sources):

@@ -11,7 +11,7 @@ from lazygrad.graph import index
 from lazygrad.graph.build import replaced
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Origin, Value
 from lazygrad.schedule import terms, views
 from lazygrad.schedule.terms import Buffer, Conditions, Term
 from lazygrad.schedule.views import Coordinates
@@ -38,7 +38,7 @@ class Inliner:
         self.known: dict[Request, Term] = {}
 
     @property
-    def names(self) -> list[str]:
+    def origins(self) -> list[Origin | None]:
         """The user's calls whose arithmetic has been inlined."""
         nodes = {node for node, _, _ in self.known if node not in self.layouts and node.inputs}
         return [node.origin for node in sorted(nodes, key=lambda node: node.serial) if node.op not in VIEWS]

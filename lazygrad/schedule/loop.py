@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Origin
 from lazygrad.schedule import terms
 from lazygrad.schedule.terms import Access, Buffer, Term, load
 
@@ -18,6 +19,13 @@ class Store(NamedTuple):
     buffer: Buffer
     offset: Index
     value: Term
+
+
+class Split(NamedTuple):
+    """Why a loop is not fused with the one that writes a buffer that it reads."""
+
+    buffer: Buffer
+    reason: str
 
 
 class Roles(NamedTuple):
@@ -50,13 +58,17 @@ class Loop:
     outer: tuple[Expr, ...]
     inner: tuple[Expr, ...]
     stores: tuple[Store, ...]
-    names: tuple[str, ...]  # of the user's calls
+    origins: tuple[Origin, ...]
     roles: Roles = Roles((), (), ())
     base: Buffer | None = None
     combine: Op | None = None  # of a scatter
     part: Expr | None = None
     members: tuple[Loop, ...] = ()
-    notes: tuple[str, ...] = field(default=())  # why it was not fused with the loops that it reads
+    splits: tuple[Split, ...] = ()
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(x.name for x in self.origins))
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -134,7 +146,10 @@ class Loop:
         ]
         shares = f" in {self.parts} parts" if self.part else ""
         head = f"{self.kind} ({ranges(self.outer)}) ({ranges(self.inner)}){shares}  # {' '.join(self.names)}"
-        return "\n    ".join([head, *(f"# {note}" for note in self.notes), *lines])
+        notes = [
+            f"# not fused with the writer of {x.buffer}: {x.reason}" for x in self.splits if x.buffer in self.reads
+        ]
+        return "\n    ".join([head, *dict.fromkeys(notes), *lines])
 
 
 def arguments(*loops: Loop) -> int:

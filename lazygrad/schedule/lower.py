@@ -11,7 +11,7 @@ from lazygrad.graph.build import replaced
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Origin, Value
 from lazygrad.schedule import terms
 from lazygrad.schedule.barriers import barrier_loop
 from lazygrad.schedule.collectives import collective_loop, packed
@@ -66,8 +66,12 @@ def _offsets(*values: Term) -> list[Index]:
     return [x.offset for x in sorted(terms.accesses(values), key=lambda x: -footprint(x.buffer, x.offset))]
 
 
-def _names(inliner: Inliner, node: Value) -> tuple[str, ...]:
-    return tuple(filter(None, dict.fromkeys(inliner.names + [node.origin] * (node.op is not Op.RESHAPE))))
+def _origins(inliner: Inliner, node: Value) -> tuple[Origin, ...]:
+    return tuple(filter(None, dict.fromkeys(inliner.origins + [node.origin] * (node.op is not Op.RESHAPE))))
+
+
+def _own_origin(node: Value) -> tuple[Origin]:
+    return (node.origin or Origin(node.op),)
 
 
 class _Lowering:
@@ -109,8 +113,8 @@ class _Lowering:
             if value.attr.buffer.numel == node.numel:  # the same elements in the same places need no copy
                 self.layouts[node] = Layout(value.attr.buffer, order)
                 return
-        names, outer = _names(inliner, node), _variables([at[axis] for axis in order])
-        self.loops.append(Loop("reduce" if inner else "map", outer, inner, self.store(node, order, at, value), names))
+        origins, outer = _origins(inliner, node), _variables([at[axis] for axis in order])
+        self.loops.append(Loop("reduce" if inner else "map", outer, inner, self.store(node, order, at, value), origins))
         if not inner and self.follows_product(value) and len(self.loops[-1].loads) <= 2:
             self.after_products.add(self.layouts[node].buffer)
 
@@ -132,7 +136,7 @@ class _Lowering:
             inliner, at = Inliner(self.layouts), _point("i", x.shape)
             place = offset(node, order, replaced(at, pieces.axis, at[pieces.axis] + start))
             store, outer = Store(buffer, place, inliner.element(x, at)), _variables([at[axis] for axis in order])
-            self.loops.append(Loop("map", outer, (), (store,), _names(inliner, node)))
+            self.loops.append(Loop("map", outer, (), (store,), _origins(inliner, node)))
         self.layouts[node], buffer.in_pieces = Layout(buffer, order), True
 
     def contraction(self, node: Value) -> None:
@@ -162,7 +166,7 @@ class _Lowering:
             if inner:
                 kind, value = "reduce", Term.of(Op.REDUCE, [value], Op.ADD, node.dtype)
         stores = self.store(node, range(node.ndim), at, value)
-        self.loops.append(Loop(kind, outer, inner, stores, (node.origin,), roles))
+        self.loops.append(Loop(kind, outer, inner, stores, _own_origin(node), roles))
         if kind in ("contract", "attention"):
             self.after_products.add(stores[0].buffer)
 
@@ -179,7 +183,7 @@ class _Lowering:
                 order = range(result.ndim) if position or result in self.outputs else _as_queries(at, value)
                 stores += self.store(result, order, place, terms.cast(value, result.dtype))
         roles = Roles(_variables(batch), _variables([row]), _variables([feature]))
-        self.loops.append(Loop("attention", _variables(at), _variables([key]), stores, (node.origin,), roles))
+        self.loops.append(Loop("attention", _variables(at), _variables([key]), stores, _own_origin(node), roles))
 
     def barrier(self, node: Value) -> None:
         (x, after), alias = node.inputs, self.buffer(node)
@@ -205,7 +209,7 @@ class _Lowering:
             self.buffer(node),
         )
         copied = Store(copy, offset(node, order, whole), inliner.element(base, whole))
-        self.loops.append(Loop("map", _variables(whole), (), (copied,), _names(inliner, base) or ("copy",)))
+        self.loops.append(Loop("map", _variables(whole), (), (copied,), _origins(inliner, base) or (Origin("copy"),)))
 
         inliner, at = Inliner(self.layouts), _point("i", value.shape)
         if node.op is Op.SCATTER:
@@ -216,9 +220,9 @@ class _Lowering:
             target = tuple(start_of(inliner.element(x, ()), n, k, step) + i * step for x, n, k, step, i in axes)
             outer = _variables(at)
         written = inliner.element(value, at)
-        inner, names = tuple(x for x in _variables(at) if x not in outer), _names(inliner, node)
+        inner, origins = tuple(x for x in _variables(at) if x not in outer), _origins(inliner, node)
         stores, combine = self.store(node, order, target, written), node.attrs[0] if node.op is Op.SCATTER else None
-        self.loops.append(Loop("scatter", outer, inner, stores, names, base=copy, combine=combine))
+        self.loops.append(Loop("scatter", outer, inner, stores, origins, base=copy, combine=combine))
 
 
 def _as_queries(at: Coordinates, value: Term) -> tuple[int, ...]:

@@ -84,10 +84,10 @@ def _total(loop: Loop, partials: Buffer, parts: Index) -> Loop:
     if isinstance(parts, int) and parts <= MAX_ADDED_IN_LINE:
         loads = (terms.load(partials, part * buffer.numel + offset) for part in range(parts))
         total = reduce(lambda a, b: terms.operate(combine, (a, b), value.dtype), loads)
-        return Loop("map", loop.outer, (), (Store(buffer, offset, total),), loop.names)
+        return Loop("map", loop.outer, (), (Store(buffer, offset, total),), loop.origins)
     part = index.loop("r", parts)
     total = Term.of(Op.REDUCE, [terms.load(partials, part * buffer.numel + offset)], combine, value.dtype)
-    return Loop("reduce", loop.outer, (part,), (Store(buffer, offset, total),), loop.names)
+    return Loop("reduce", loop.outer, (part,), (Store(buffer, offset, total),), loop.origins)
 
 
 def _cut(extent: Index, parts: int) -> tuple[int, Index]:

@@ -11,6 +11,7 @@ from lazygrad.graph import index
 from lazygrad.graph.index import Expr, hint
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
+from lazygrad.graph.value import Origin
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store, count, extents, spread
 from lazygrad.schedule.lower import Program
@@ -81,6 +82,14 @@ class _Staging:
         flat = terms.Rewriter(spread(lines, outer[0]) | spread(line, outer[1])).term(term)
         if (flat, outer) not in self.copies:
             self.copies[flat, outer] = buffer = Buffer(f"aligned{len(self.copies)}", term.dtype, count(lines) * pitch)
-            self.loops.append(Loop("map", outer, (), (Store(buffer, outer[0] * pitch + outer[1], flat),), ("align",)))
+            self.loops.append(
+                Loop(
+                    "map",
+                    outer,
+                    (),
+                    (Store(buffer, outer[0] * pitch + outer[1], flat),),
+                    (Origin("align", loop.origins[0].step),),
+                )
+            )
         place = index.flatten(lines, extents(lines)) * pitch + index.flatten(line, extents(line))
         return terms.load(self.copies[flat, outer], place)

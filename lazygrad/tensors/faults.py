@@ -8,15 +8,14 @@ It is an ordinary value, so an optimizer can make its update depend on it.
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lazygrad.engine import recorder
 from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.sites import user_line
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
@@ -28,7 +27,6 @@ from lazygrad.tensors.views import Update
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _Site = tuple[type[Exception], str, str, int]
 _sites: list[_Site] = []
 _numbers: dict[_Site, ChangingInt] = {}
@@ -63,14 +61,6 @@ def forget() -> None:
 
 def _all_clear(device: str) -> Lazy:
     return recorder.upload(np.zeros(()), dtypes.int32, device)
-
-
-def user_line() -> tuple[str, int]:
-    """The file and line from which the program called lazygrad."""
-    frame: Any = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and (caller := frame.f_back) is not None:
-        frame = caller
-    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _site(error: type[Exception], message: str) -> ChangingInt:

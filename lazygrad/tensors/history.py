@@ -10,6 +10,7 @@ from lazygrad.autodiff.reverse import gradient_graph
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.recorder import record
 from lazygrad.engine.signature import Signature, Spec
+from lazygrad.engine.sites import Site, here
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph
 from lazygrad.tensors.base import Cell, Edge, mode, wrap
@@ -80,10 +81,15 @@ class Call(Node):
     """The history of a composite. Its gradient is one more call, derived once for each signature."""
 
     def __init__(
-        self, signature: Signature, edges: Sequence[Edge], numbers: tuple[Number, ...], tensors: Sequence[Tensor]
+        self,
+        signature: Signature,
+        edges: Sequence[Edge],
+        numbers: tuple[Number, ...],
+        tensors: Sequence[Tensor],
+        site: Site,
     ) -> None:
         self.edges, self.specs, self.serial = edges, signature.specs, next(_serials)
-        self.signature, self.numbers = signature, numbers
+        self.signature, self.numbers, self.site = signature, numbers, site
         self.needs = needs = tuple([edge is not None for edge in edges])
         saved = {}
         for i in (signature.derived.get((needs, None)) or _derive(signature, needs, None)).saved:
@@ -102,9 +108,11 @@ class Call(Node):
             seeds = [seeds[i] for i in given]
         signature, wanted, saved = forward.derived.get((self.needs, given)) or _derive(forward, self.needs, given)
         if mode.grad:
-            results = apply(signature, [*map(self._with_history, saved), *seeds], self.numbers)
+            results = apply(signature, [*map(self._with_history, saved), *seeds], self.numbers, (), self.site)
         else:
-            results = apply(signature, seeds, self.numbers, [self._restore(i) for i in saved] if saved else ())
+            results = apply(
+                signature, seeds, self.numbers, [self._restore(i) for i in saved] if saved else (), self.site
+            )
         if len(wanted) == len(self.edges):
             return results
         pulled: list[Tensor | None] = [None] * len(self.edges)
@@ -150,9 +158,14 @@ class Call(Node):
 
 
 def apply(
-    signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], leading: Sequence[Lazy] = ()
+    signature: Signature,
+    tensors: Sequence[Tensor],
+    numbers: tuple[Number, ...],
+    leading: Sequence[Lazy] = (),
+    site: Site | None = None,
 ) -> list[Tensor]:
-    """With history off, `leading` may give the first operands as bare values."""
+    """With history off, `leading` may give the first operands as bare values. A gradient has its call's site."""
+    site = site or here(3)
     values = [*leading]
     permuted = tracked = False
     for x in tensors:
@@ -165,18 +178,20 @@ def apply(
         permuted = permuted or cell.maybe_permuted
         tracked = tracked or x._requires_grad
     results = []
-    for value in record(signature, tuple(values), numbers):
+    for value in record(signature, tuple(values), numbers, site):
         results.append(wrap(value))
     if permuted:
         results[0]._cell.maybe_permuted = True
     if tracked and mode.grad and signature.floating:
-        _remember(signature, tensors, numbers, results)
+        _remember(signature, tensors, numbers, results, site)
     return results
 
 
-def _remember(signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Any, ...], results: list[Tensor]) -> None:
+def _remember(
+    signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Any, ...], results: list[Tensor], site: Site
+) -> None:
     edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]
-    node = Call(signature, edges, numbers, (*tensors, *results))
+    node = Call(signature, edges, numbers, (*tensors, *results), site)
     for position in signature.floating:
         results[position]._result_of, results[position]._requires_grad = (node, position), True
     if mode.observer is not None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.recorder import record
 from lazygrad.engine.signature import Signature
+from lazygrad.engine.sites import here
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.graph import Graph, rewrite
@@ -43,7 +44,7 @@ class Update(Composite):
     """A composite that gives bare values, for `store`. It records no history."""
 
     def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Sequence[Lazy]:
-        return record(signature, tuple([x._value() if x._chain else x._cell.value for x in tensors]), numbers)
+        return record(signature, tuple([x._value() if x._chain else x._cell.value for x in tensors]), numbers, here(3))
 
 
 def view(formula: Callable[..., Value]) -> View:

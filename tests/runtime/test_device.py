@@ -113,12 +113,15 @@ def test_an_executable_keeps_its_programs_loaded(machine, monkeypatch):
     assert_array_equal(read(machine, buffer), X + 5)
 
 
-def test_time_runs_once(machine):
+def test_a_timed_run_gives_a_span_for_each_launch(machine):
     [program] = machine.build([affine(machine)])
     buffer = machine.upload(X)
-    assert machine.time(machine.prepare([launch(machine, program, (0, 0), (0, 0))]), [buffer], words(1, 1)) > 0
-    assert machine.time(machine.prepare([]), [], b"") >= 0
-    assert_array_equal(read(machine, buffer), X + 1)
+    executable, before = machine.prepare([launch(machine, program, (0, 0), (0, 0))] * 2), machine.mark()
+    first, second = executable.run_timed([buffer], words(1, 1))()
+    assert first.start < first.end <= second.start < second.end
+    assert before.seconds_until(machine.mark()) > 0 and before.is_reached()
+    assert machine.prepare([]).run_timed([], b"")() == []
+    assert_array_equal(read(machine, buffer), X + 2)
 
 
 def test_threads_can_share_an_executable(machine):

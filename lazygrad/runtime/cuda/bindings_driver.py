@@ -95,6 +95,12 @@ class BindingsDriver(Driver):
     def wait(self, event: Any) -> None:
         _call(cu.cuEventSynchronize, event)
 
+    def has_happened(self, event: Any) -> bool:
+        [status] = cu.cuEventQuery(event)
+        if status and status != cu.CUresult.CUDA_ERROR_NOT_READY:
+            raise _failure("cuEventQuery", status)
+        return not status
+
     def seconds_between(self, start: Any, end: Any) -> float:
         return _call(cu.cuEventElapsedTime, start, end) * 1e-3
 

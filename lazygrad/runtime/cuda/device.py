@@ -13,7 +13,8 @@ from lazygrad.runtime.cuda.driver import Driver
 from lazygrad.runtime.cuda.executable import CudaExecutable
 from lazygrad.runtime.cuda.libcuda import CudaError, driver_version, guard, list_cards
 from lazygrad.runtime.cuda.staging import StagingRing
-from lazygrad.runtime.device import Device, Executable, UnavailableError, download_bytes, host_bytes
+from lazygrad.runtime.cuda.timing import Stopwatch
+from lazygrad.runtime.device import Device, Executable, Mark, UnavailableError, download_bytes, host_bytes
 from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, Pool
@@ -39,8 +40,7 @@ class CudaDevice(Device):
         self.pool = Pool(self.name, self._reserve, self._free, card.memory, idle_limit=card.memory // 4)
         self.compiler = CudaCompiler(driver, toolkit, card.target.capability)
         self._staging = StagingRing(driver)
-        with driver:
-            self._start, self._end = driver.new_event(), driver.new_event()
+        self._stopwatch = Stopwatch(driver, self.compiler)
         keep_forever(self)  # at shutdown, or in a forked child, the driver can no longer be asked to free anything
 
     def upload(self, array: np.ndarray) -> Buffer:
@@ -81,17 +81,11 @@ class CudaDevice(Device):
         return super().build(sources)
 
     def prepare(self, launches: Sequence[Launch]) -> Executable:
-        return CudaExecutable(self.driver, launches)
+        return CudaExecutable(self._stopwatch, launches)
 
-    def time(self, executable: Executable, buffers: Sequence[Buffer], words: bytes) -> float:
-        assert isinstance(executable, CudaExecutable)
+    def mark(self) -> Mark:
         with self.driver:
-            executable.bind(buffers, words)
-            self.driver.record(self._start)
-            executable.launch()
-            self.driver.record(self._end)
-            self.driver.wait(self._end)
-            return self.driver.seconds_between(self._start, self._end)
+            return self._stopwatch.mark()
 
     def synchronize(self) -> None:
         with self.driver:

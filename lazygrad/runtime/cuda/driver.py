@@ -144,6 +144,9 @@ class Driver(ABC):
         """Wait for the work that was queued before the event was last recorded, if it ever was."""
 
     @abstractmethod
+    def has_happened(self, event: Any) -> bool: ...
+
+    @abstractmethod
     def seconds_between(self, start: Any, end: Any) -> float: ...
 
     @abstractmethod

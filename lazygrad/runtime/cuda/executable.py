@@ -8,9 +8,10 @@ import numpy as np
 
 from lazygrad.runtime.arguments import ArgumentTable
 from lazygrad.runtime.cuda.dependencies import dependencies
-from lazygrad.runtime.cuda.driver import Call, Driver, Graph
+from lazygrad.runtime.cuda.driver import Call, Graph
 from lazygrad.runtime.cuda.libcuda import TENSOR_MAP_BYTES, tensor_map_encoder
-from lazygrad.runtime.device import Executable
+from lazygrad.runtime.cuda.timing import Stopwatch
+from lazygrad.runtime.device import Executable, Timing
 from lazygrad.runtime.launch import Launch, TensorMap
 from lazygrad.runtime.memory import Buffer
 
@@ -18,8 +19,9 @@ RUNS_BEFORE_GRAPH = 2  # building a graph costs several runs, and many plans run
 
 
 class CudaExecutable(Executable):
-    def __init__(self, driver: Driver, launches: Sequence[Launch]) -> None:
-        self._driver = driver
+    def __init__(self, stopwatch: Stopwatch, launches: Sequence[Launch]) -> None:
+        self._stopwatch = stopwatch
+        self._driver = driver = stopwatch.driver
         self._table = table = ArgumentTable(launches)
         addresses = table.address + 8 * np.arange(len(table.arguments), dtype=np.uint64)
         self._encoders = self._place_tensor_maps(addresses)
@@ -41,6 +43,11 @@ class CudaExecutable(Executable):
         with self._driver:
             self.bind(buffers, words)
             self.launch()
+
+    def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
+        with self._driver:
+            self.bind(buffers, words)
+            return self._stopwatch.time(self._launchers)
 
     def bind(self, buffers: Sequence[Buffer], words: bytes) -> None:
         """Do the host's share of a run."""

@@ -104,6 +104,9 @@ class PyCudaDriver(Driver):
     def wait(self, event: Any) -> None:
         event.synchronize()
 
+    def has_happened(self, event: Any) -> bool:
+        return bool(event.query())
+
     def seconds_between(self, start: Any, end: Any) -> float:
         return end.time_since(start) * 1e-3
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from functools import partial
 
 from lazygrad.graph.collective import Collective
 from lazygrad.runtime.cuda.dependencies import Access, accesses
-from lazygrad.runtime.device import Device, Executable
+from lazygrad.runtime.device import Device, Executable, Span, Timing
 from lazygrad.runtime.distributed import mpi
 from lazygrad.runtime.distributed.group import job
 from lazygrad.runtime.launch import Launch, Pointer, Word
@@ -27,16 +28,6 @@ def prepare(device: Device, launches: Sequence[Launch]) -> Executable:
     return SplitExecutable(device, launches) if any(map(is_collective, launches)) else device.prepare(launches)
 
 
-def seconds_of(device: Device, launch: Launch, buffers: Sequence[Buffer], words: bytes) -> float:
-    """Run one launch, and wait. A collective's time includes the wait for the other ranks."""
-    if not is_collective(launch):
-        return device.time(device.prepare([launch]), buffers, words)
-    start = time.perf_counter()
-    SplitExecutable(device, [launch]).run(buffers, words)
-    device.synchronize()
-    return time.perf_counter() - start
-
-
 class SplitExecutable(Executable):
     """NCCL's collectives run beside the kernels that follow, until one of those touches their memory or the plan ends.
 
@@ -44,7 +35,7 @@ class SplitExecutable(Executable):
     """
 
     def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
-        self._device = device
+        self._device, self._launches = device, launches
         self._group = job.groups[next(filter(is_collective, launches)).program.group]
         self._steps = [step for step in self._split(launches) if step is not None]
 
@@ -115,6 +106,23 @@ class SplitExecutable(Executable):
             if job.nccl is not None and not self._group._world.is_broken:
                 job.nccl.join()  # the plan's memory is about to go back to the pool
             raise
+
+    def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
+        """Nothing overlaps, and a collective's time includes the wait for the other ranks."""
+        timings: list[Timing] = []
+        for are_collectives, launches in itertools.groupby(self._launches, is_collective):
+            if are_collectives:
+                timings.append([self._time_collective(launch, buffers, words) for launch in launches].copy)
+            else:
+                timings.append(self._device.prepare(list(launches)).run_timed(buffers, words))
+        return lambda: [span for timing in timings for span in timing()]
+
+    def _time_collective(self, launch: Launch, buffers: Sequence[Buffer], words: bytes) -> Span:
+        self._device.synchronize()
+        start = time.perf_counter()
+        SplitExecutable(self._device, [launch]).run(buffers, words)
+        self._device.synchronize()
+        return Span(start, time.perf_counter())
 
 
 def _join(buffers: Sequence[Buffer], words: bytes) -> None:

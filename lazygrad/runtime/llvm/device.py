@@ -7,12 +7,13 @@ import mmap
 import os
 import time
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from lazygrad.graph.target import Target
 from lazygrad.runtime.arguments import ArgumentTable
-from lazygrad.runtime.device import Device, Executable, download_bytes, host_bytes
+from lazygrad.runtime.device import Device, Executable, Span, Timing, download_bytes, host_bytes
 from lazygrad.runtime.launch import Launch
 from lazygrad.runtime.llvm.host import host_target
 from lazygrad.runtime.llvm.jit import LLVMCompiler
@@ -48,6 +49,15 @@ class LLVMExecutable(Executable):
             self._arguments.fill(buffers, words)
             self._threads.run(self._address, len(self._programs), self._undoable)
 
+    def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
+        with self._threads.lock:
+            self._arguments.fill(buffers, words)
+            times = [time.perf_counter()]
+            for offset in range(0, self._launches.nbytes, self._launches.strides[0] or 1):
+                self._threads.run(self._address + offset, 1, 0)
+                times.append(time.perf_counter())
+        return lambda: [Span(*ends) for ends in pairwise(times)]
+
 
 class LLVMDevice(Device):
     name = "cpu"
@@ -81,11 +91,6 @@ class LLVMDevice(Device):
 
     def prepare(self, launches: Sequence[Launch]) -> Executable:
         return LLVMExecutable(self._threads, launches)
-
-    def time(self, executable: Executable, buffers: Sequence[Buffer], words: bytes) -> float:
-        start = time.perf_counter()
-        executable.run(buffers, words)
-        return time.perf_counter() - start
 
     def synchronize(self) -> None:
         with self._threads.lock:  # another thread may be in the middle of a run

@@ -81,16 +81,7 @@ class OpenCLDevice(Device):
 
     def prepare(self, launches: Sequence[Launch]) -> Executable:
         guard.check()
-        return OpenCLExecutable(self._queue, launches)
-
-    def time(self, executable: Executable, buffers: Sequence[Buffer], words: bytes) -> float:
-        assert isinstance(executable, OpenCLExecutable)
-        self.synchronize()
-        try:
-            events = executable.enqueue(self._timed_queue, buffers, words)
-        finally:
-            self._timed_queue.finish()
-        return (events[-1].profile.end - events[0].profile.start) * 1e-9 if events else 0.0
+        return OpenCLExecutable(self._queue, self._timed_queue, launches)
 
     def synchronize(self) -> None:
         guard.check()

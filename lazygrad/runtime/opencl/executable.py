@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import pyopencl as cl
 
-from lazygrad.runtime.device import Executable
+from lazygrad.runtime.device import Executable, Span, Timing
 from lazygrad.runtime.launch import Launch, Pointer, Word
 from lazygrad.runtime.memory import Buffer
 from lazygrad.runtime.process import ForkGuard, fork_safe_lock
@@ -46,8 +47,8 @@ class _Number:
 
 
 class OpenCLExecutable(Executable):
-    def __init__(self, queue: Any, launches: Sequence[Launch]) -> None:
-        self._queue = queue
+    def __init__(self, queue: Any, timed_queue: Any, launches: Sequence[Launch]) -> None:
+        self._queue, self._timed_queue = queue, timed_queue
         self._lock = fork_safe_lock()
         self._calls = []
         pointers: dict[int, list[tuple[Any, int]]] = defaultdict(list)
@@ -66,9 +67,20 @@ class OpenCLExecutable(Executable):
         self._numbers = [_Number(word, uses) for word, uses in words.items()]
 
     def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
-        self.enqueue(self._queue, buffers, words)
+        self._enqueue(self._queue, buffers, words)
 
-    def enqueue(self, queue: Any, buffers: Sequence[Buffer], words: bytes) -> list[Any]:
+    def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
+        """It waits before and after, since only a second queue keeps times, and two queues have no order."""
+        guard.check()
+        self._queue.finish()
+        try:
+            events = self._enqueue(self._timed_queue, buffers, words)
+        finally:
+            self._timed_queue.finish()
+        now, times = time.perf_counter(), [(x.profile.start, x.profile.end) for x in events]
+        return lambda: [Span(*(now - (times[-1][1] - x) * 1e-9 for x in ends)) for ends in times]
+
+    def _enqueue(self, queue: Any, buffers: Sequence[Buffer], words: bytes) -> list[Any]:
         """Start the launches on a queue, and return their events."""
         guard.check()
         with self._lock:

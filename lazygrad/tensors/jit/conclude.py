@@ -145,11 +145,11 @@ class Conclusion:
         first = count + len(replay.constants)
         with recorder.lock:
             for device, roots in recorder.by_device(_roots(finished)).items():
-                job = work.gather(roots)
+                job = work.gather(roots, traced=True)
                 recorder.run(job, device)
                 if trace.refusal is None:
                     leaves, numbers = [places[x.serial] for x in job.leaves], self._numbers(job.numbers)
-                    replay.jobs.append(Job(open_device(device), job.outline, numbers, leaves))
+                    replay.jobs.append(Job(open_device(device), job, numbers, leaves))
                     places |= {x.serial: place for place, x in enumerate(job.outputs, first)}
                     first += len(job.outputs)
         if trace.refusal is None:

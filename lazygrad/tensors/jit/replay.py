@@ -11,6 +11,7 @@ from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.outline import Outline
 from lazygrad.engine.picking import Picker, picker
 from lazygrad.engine.signature import Signature, Spec
+from lazygrad.engine.work import Work
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.process import interrupt
@@ -37,8 +38,9 @@ class Numbers(NamedTuple):
 class Job:
     """The work on one device. As `Calls`, it has the outline and the numbers of its latest run."""
 
-    def __init__(self, device: Device, outline: Outline, numbers: Numbers, leaves: list[int]) -> None:
-        self.device, self.outline, self.numbers = device, outline, list(numbers.traced)
+    def __init__(self, device: Device, work: Work, numbers: Numbers, leaves: list[int]) -> None:
+        self.device, self.outline, self.numbers = device, work.outline, list(numbers.traced)
+        self.provenance = work.provenance and work.provenance._replace(serials=())
         self.picks = numbers.picks
         self.leaves, self.pick_leaves = leaves, picker(leaves)  # places among the buffers
 
@@ -137,7 +139,9 @@ class Replay:
                 numbers = job.numbers
                 for place, origin in job.picks:
                     numbers[place] = fed[origin]
-                buffers += recorder.plans.find(job, job.device).run(job.pick_leaves(buffers), numbers, spare)
+                buffers += recorder.plans.find(job, job.device).run(
+                    job.pick_leaves(buffers), numbers, spare, job.provenance
+                )
         new = writes.pick_buffers(buffers)
         for cell, increase in zip(written, writes.increases):  # noqa: B905
             cell.version += increase

@@ -1,0 +1,36 @@
+"""The least that a kernel must move and compute, for its rates and its place on a roofline."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lazygrad.graph.index import Expr, Index, evaluate, variables
+from lazygrad.schedule.collectives import is_collective
+from lazygrad.schedule.loop import Loop, count
+from lazygrad.schedule.terms import Buffer
+
+
+class Cost(NamedTuple):
+    nbytes: int
+    flops: int
+
+
+def cost(loop: Loop, sizes: Mapping[Expr, int]) -> Cost:
+    if loop.members:
+        return Cost(*map(sum, zip(*(cost(member, sizes) for member in loop.members), strict=True)))
+    if is_collective(loop):
+        return Cost(evaluate(loop.nbytes, sizes), 0)
+    loads, stores = {x[:2] for x in loop.loads}, {x[:2] for x in loop.stores}
+    return Cost(_bytes(loop, loads, sizes) + _bytes(loop, stores, sizes), evaluate(loop.flops, sizes))
+
+
+def _bytes(loop: Loop, places: set[tuple[Buffer, Index]], sizes: Mapping[Expr, int]) -> int:
+    """Each element counts once, and only if it is touched: an embedding reads a few rows of its table."""
+    touched: Counter[Buffer] = Counter()
+    for buffer, offset in places:
+        moving = [x for x in variables(offset) if x.kind != "size"]
+        is_computed = any(x.kind != "loop" for x in moving)
+        touched[buffer] += evaluate(count(loop.outer + loop.inner if is_computed else moving), sizes)
+    return sum(min(points, evaluate(x.numel, sizes)) * x.dtype.itemsize for x, points in touched.items())
