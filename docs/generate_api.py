@@ -39,6 +39,7 @@ MODULES = [
     "lazygrad.random",
     "lazygrad.utils.checkpoint",
     "lazygrad.utils.data",
+    "lazygrad.utils.dlpack",
 ]
 TENSOR_TYPE = type(lazygrad.FloatTensor)
 STATIC_FIRST = {"ctx", "model", "module"}  # first parameters that show a member to be a static method

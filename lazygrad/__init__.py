@@ -43,6 +43,7 @@ from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.serialization import load, save
 from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.device import device, get_default_device, set_default_device
+from lazygrad.tensors.dlpack import from_dlpack
 from lazygrad.tensors.jit.function import jit
 from lazygrad.tensors.layouts import (
     channels_last,

@@ -48,6 +48,16 @@ def allocate(device: Device, make: Callable[[], Buffer], nbytes: int) -> Buffer:
     return buffer
 
 
+def allocate_for_good(device: Device, nbytes: int) -> Buffer:
+    """A buffer that no value holds, and so is never offloaded."""
+    try:
+        return device.allocate(nbytes)
+    except OutOfMemoryError:
+        if not can_make_room(device, nbytes):
+            raise
+    return offloader(device).with_room(functools.partial(device.allocate, nbytes), nbytes)
+
+
 def run(
     bound: BoundPlan, inputs: Sequence[Buffer], numbers: list[Number], provenance: Provenance | None
 ) -> Sequence[Buffer]:

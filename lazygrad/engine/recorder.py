@@ -198,17 +198,18 @@ def end_backward(gradients: Iterable[Lazy]) -> None:
 def upload(array: np.ndarray, dtype: DType, device: str) -> Lazy:
     """A copy of the array, converted to the dtype."""
     start, array = time.perf_counter(), np.asarray(array, dtype.numpy, order="C")
-    value = _stored(Spec.of(array.shape, dtype, device), lambda opened: opened.upload(array))
+    value = stored(Spec.of(array.shape, dtype, device), lambda opened: opened.upload(array))
     activity.ended("copy", f"to {device}", start, bytes=array.nbytes)
     return value
 
 
 def zeros(spec: Spec) -> Lazy:
     """Stored zeros, with a buffer of their own."""
-    return _stored(spec, lambda opened: opened.allocate_zeros(spec.nbytes))
+    return stored(spec, lambda opened: opened.allocate_zeros(spec.nbytes))
 
 
-def _stored(spec: Spec, make: Callable[[Device], Buffer]) -> Lazy:
+def stored(spec: Spec, make: Callable[[Device], Buffer]) -> Lazy:
+    """The value in the buffer that `make` gives, which is called again if room must be made first."""
     device = open_device(spec.device)
     thread.tape.new_bytes += spec.nbytes
     if device.offloader is None:

@@ -97,13 +97,17 @@ def check_at_next_read(device: str) -> None:
 
 
 def read(x: Tensor) -> np.ndarray:
-    """The values of a tensor. Every read goes through here."""
+    return recorder.download(checked(x))
+
+
+def checked(x: Tensor) -> Lazy:
+    """The value of a tensor, once no error is pending. Every read goes through here."""
     recorder.check_readable()
     value = x._value()
     if _thread.unchecked:
         recorder.flush([value, *(status(device)._value() for device in _thread.unchecked)])
         raise_pending()
-    return recorder.download(value)
+    return value
 
 
 def raise_pending() -> None:

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
@@ -55,6 +55,10 @@ class Describing(TensorBase):
     @property
     def is_cpu(self) -> bool:
         return self._spec.device == "cpu"
+
+    @property
+    def real(self) -> Self:
+        return self
 
     @property
     def itemsize(self) -> int:

@@ -8,6 +8,7 @@ from lazygrad.graph.dtypes import Defaults
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.conversion import Converting
 from lazygrad.tensors.device import DeviceLike
+from lazygrad.tensors.dlpack import Exchanging
 from lazygrad.tensors.gradients import Differentiating
 from lazygrad.tensors.ops.creation import CreationMethods
 from lazygrad.tensors.ops.creation.legacy import construct
@@ -34,6 +35,7 @@ class Tensor(
     ShapesMethods,
     Describing,
     Reading,
+    Exchanging,
     Converting,
     Storing,
     Differentiating,

@@ -75,9 +75,17 @@ class CudaDevice(Device):
         with self.driver:
             self._staging.upload(buffer.handle + offset, data)
 
+    def release_dropped(self) -> None:
+        if self.driver.dropped:
+            with self.driver:
+                self.driver.release_dropped()
+
+    def empty_pool(self) -> None:
+        self.release_dropped()
+        super().empty_pool()
+
     def build(self, sources: Sequence[Source]) -> list[Any]:
-        with self.driver:
-            self.driver.release_dropped()
+        self.release_dropped()
         return super().build(sources)
 
     def prepare(self, launches: Sequence[Launch]) -> Executable:
@@ -93,7 +101,10 @@ class CudaDevice(Device):
 
     def _reserve(self, size: int) -> int | None:
         with self.driver:
-            return self.driver.allocate(size)
+            address = self.driver.allocate(size)
+            if address is None:
+                self.driver.release_dropped()  # buffers that were lent go back to the pool, which then tries again
+            return address
 
     def _free(self, address: int) -> None:
         with self.driver:

@@ -2,7 +2,7 @@
 
 from lazygrad.tensors.ops.creation import filled, host, legacy
 from lazygrad.tensors.ops.creation.filled import empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
-from lazygrad.tensors.ops.creation.host import as_tensor, from_numpy, frombuffer, scalar_tensor, tensor
+from lazygrad.tensors.ops.creation.host import as_tensor, asarray, from_numpy, frombuffer, scalar_tensor, tensor
 from lazygrad.tensors.ops.creation.legacy import (
     BFloat16Tensor,
     BoolTensor,
@@ -30,6 +30,7 @@ __all__ = [
     "ShortTensor",
     "arange",
     "as_tensor",
+    "asarray",
     "empty",
     "empty_like",
     "eye",

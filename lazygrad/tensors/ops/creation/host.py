@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from array import array as PackedArray
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -13,9 +14,10 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.backends import default_device_name
 from lazygrad.tensors.base import TensorBase, wrap
-from lazygrad.tensors.conversion import convert
+from lazygrad.tensors.conversion import clone, convert
 from lazygrad.tensors.device import DeviceLike
-from lazygrad.tensors.ops.arguments import check_fits
+from lazygrad.tensors.dlpack import from_dlpack
+from lazygrad.tensors.ops.arguments import as_dtype, check_fits
 from lazygrad.tensors.ops.creation.options import Options, Target, like, target
 
 if TYPE_CHECKING:
@@ -28,6 +30,20 @@ _NUMBERS = frozenset({bool, int, float})
 def plain_number(x: Any) -> Any:
     """A NumPy scalar, or a tensor of one element, as a Python number."""
     return x.item() if isinstance(x, TensorBase | np.generic | np.ndarray) else x  # type: ignore[union-attr]
+
+
+def _familiar(data: Any, dtype: DType | None) -> Any:
+    """Another library's array or sequence as one that NumPy or lazygrad knows. `dtype` is the one that is asked for."""
+    if isinstance(data, np.ndarray | np.generic):
+        needs_cast = dtype is not None and data.dtype not in _OF_NUMPY and data.dtype.kind in "uf"
+        return data.astype(as_dtype(dtype).numpy) if needs_cast else data
+    if isinstance(data, TensorBase | int | float | Sequence | Mapping):
+        return data
+    if hasattr(data, "__dlpack__"):
+        return from_dlpack(data)
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+        return _familiar(np.asarray(data), dtype) if hasattr(data, "__array__") else [data[i] for i in range(len(data))]
+    return data
 
 
 def inferred_dtype(data: Any) -> DType:
@@ -84,18 +100,44 @@ def _device_of(data: Any) -> str | None:
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A new leaf with a copy of a number, a nested sequence, an array or a tensor."""
+    data = _familiar(data, options.get("dtype"))
     return from_data(data, target("tensor", options, inferred_dtype(data), _device_of(data)))
 
 
 def new_tensor(self: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    data = _familiar(data, options.get("dtype") or self.dtype)
     inferred_dtype(data)  # refuses what is not numbers
     return from_data(data, like("new_tensor", self, options))
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
     """As `tensor`, but a tensor keeps its history, and is not copied if it already fits."""
+    data = _familiar(data, dtype)
     to = target("as_tensor", {"dtype": dtype, "device": device}, inferred_dtype(data), _device_of(data))
     return convert(data, to.device, to.dtype) if isinstance(data, TensorBase) else from_data(data, to)  # type: ignore[arg-type]
+
+
+def asarray(
+    obj: Any,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    copy: bool | None = None,
+    requires_grad: bool | None = None,
+) -> Tensor:
+    """As `as_tensor`, and it also takes a DLPack capsule, or a buffer whose bytes are elements of `dtype`."""
+    source = obj
+    if type(obj).__name__ == "PyCapsule":
+        source = from_dlpack(obj)
+    elif isinstance(obj, bytes | bytearray | memoryview | PackedArray):
+        source = np.frombuffer(obj, as_dtype(dtype or dtypes.Defaults.floating).numpy)
+    result = as_tensor(source, dtype, device)
+    if copy is False and result is not obj:
+        raise ValueError("asarray: only a tensor that has the dtype and the device can be given without a copy")
+    result = clone(result) if copy and result is obj else result
+    if requires_grad is None or requires_grad == result.requires_grad:
+        return result
+    return result.requires_grad_() if requires_grad else result.detach()
 
 
 def from_numpy(array: np.ndarray) -> Tensor:

@@ -86,7 +86,7 @@ def _plain(item: Any) -> Any:
     """A basic item, a bool, or a tensor or array of at least one dimension. A 0-dim tensor is read."""
     if type(item) in _BASIC or type(item) is bool:
         return item
-    if isinstance(item, list | tuple | range):
+    if isinstance(item, list | tuple | range) or (isinstance(item, np.ndarray) and not item.size):
         item = np.array(item)
         item = item if item.dtype.kind == "b" else item.astype(np.int64)
     if isinstance(item, TensorBase | np.ndarray | np.bool_):

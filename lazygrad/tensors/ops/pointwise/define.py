@@ -91,24 +91,46 @@ def binary(op: Function, name: str | None = None) -> Function:
     return function
 
 
-def operator(op: Function) -> Function:
+def _beside_array(x: Tensor, array: np.ndarray, divides: bool) -> tuple[Tensor, Tensor]:
+    """Both as tensors, promoted by NumPy's rules, since PyTorch leaves this arithmetic to NumPy."""
+    if x.dtype is dtypes.bfloat16:  # which NumPy has no rules for
+        return x, tensor(array, device=x.device)
+    common = np.result_type(x.dtype.numpy, array.dtype)
+    other = tensor(array.astype(np.float64 if divides and common.kind in "biu" else common), device=x.device)
+    return x.to(other.dtype), other
+
+
+def operator(op: Function, divides: bool = False) -> Function:
     """Python's protocol: an operand of a foreign type gets its own turn. A NumPy array is copied to the device."""
 
     def method(self: Tensor, other: Operand) -> Tensor:
         try:
             return op(self, other)
         except TypeError:
-            return op(self, tensor(other, device=self.device)) if isinstance(other, np.ndarray) else NotImplemented
+            return op(*_beside_array(self, other, divides)) if isinstance(other, np.ndarray) else NotImplemented
 
     return method
 
 
-def reflected(op: Function) -> Function:
+def reflected(op: Function, divides: bool = False) -> Function:
+    """As in PyTorch, a NumPy array may stand on the left of a division only."""
+
     def method(self: Tensor, other: Operand) -> Tensor:
         try:
             return op(other, self)
         except TypeError:
+            if divides and isinstance(other, np.ndarray):
+                return op(*reversed(_beside_array(self, other, divides)))
             return NotImplemented
+
+    return method
+
+
+def augmented(write: Function) -> Function:
+    """An operator such as `+=`. With a NumPy array it makes a new tensor, as in PyTorch."""
+
+    def method(self: Tensor, other: Operand) -> Tensor:
+        return NotImplemented if isinstance(other, np.ndarray) else write(self, other)
 
     return method
 

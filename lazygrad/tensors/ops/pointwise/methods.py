@@ -2,7 +2,7 @@
 
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.pointwise import arithmetic, elementary, logic, powers, rounding, selection
-from lazygrad.tensors.ops.pointwise.define import factor_first, operator, reflected
+from lazygrad.tensors.ops.pointwise.define import augmented, factor_first, operator, reflected
 from lazygrad.tensors.views import inplace
 
 
@@ -10,8 +10,7 @@ class PointwiseMethods(TensorBase):
     absolute = abs = __abs__ = arithmetic.absolute
     absolute_ = abs_ = inplace(arithmetic.absolute)
     add = arithmetic.add
-    __iadd__ = inplace(arithmetic.add)
-    add_ = factor_first(__iadd__, "alpha", 1)
+    add_ = factor_first(inplace(arithmetic.add), "alpha", 1)
     addcdiv = arithmetic.addcdiv
     addcdiv_ = factor_first(inplace(arithmetic.addcdiv), "value", 2)
     addcmul = arithmetic.addcmul
@@ -19,23 +18,22 @@ class PointwiseMethods(TensorBase):
     div = divide = arithmetic.div
     div_ = divide_ = inplace(arithmetic.div)
     floor_divide = arithmetic.floor_divide
-    floor_divide_ = __ifloordiv__ = inplace(arithmetic.floor_divide)
+    floor_divide_ = inplace(arithmetic.floor_divide)
     fmod = arithmetic.fmod
     fmod_ = inplace(arithmetic.fmod)
     lerp = arithmetic.lerp
     lerp_ = inplace(arithmetic.lerp)
     mul = multiply = arithmetic.mul
-    mul_ = multiply_ = __imul__ = inplace(arithmetic.mul)
+    mul_ = multiply_ = inplace(arithmetic.mul)
     neg = negative = __neg__ = arithmetic.neg
     neg_ = negative_ = inplace(arithmetic.neg)
     positive = __pos__ = arithmetic.positive
     remainder = arithmetic.remainder
-    remainder_ = __imod__ = inplace(arithmetic.remainder)
+    remainder_ = inplace(arithmetic.remainder)
     sub = subtract = arithmetic.sub
-    __isub__ = inplace(arithmetic.sub)
-    sub_ = subtract_ = factor_first(__isub__, "alpha", 1)
+    sub_ = subtract_ = factor_first(inplace(arithmetic.sub), "alpha", 1)
     true_divide = arithmetic.true_divide
-    true_divide_ = __itruediv__ = inplace(arithmetic.true_divide)
+    true_divide_ = inplace(arithmetic.true_divide)
 
     acos = arccos = elementary.acos
     acos_ = arccos_ = inplace(elementary.acos)
@@ -106,17 +104,17 @@ class PointwiseMethods(TensorBase):
     xlogy_ = inplace(elementary.xlogy)
 
     bitwise_and = logic.bitwise_and
-    bitwise_and_ = __iand__ = inplace(logic.bitwise_and)
+    bitwise_and_ = inplace(logic.bitwise_and)
     bitwise_left_shift = logic.bitwise_left_shift
-    bitwise_left_shift_ = __ilshift__ = inplace(logic.bitwise_left_shift)
+    bitwise_left_shift_ = inplace(logic.bitwise_left_shift)
     bitwise_not = __invert__ = logic.bitwise_not
     bitwise_not_ = inplace(logic.bitwise_not)
     bitwise_or = logic.bitwise_or
-    bitwise_or_ = __ior__ = inplace(logic.bitwise_or)
+    bitwise_or_ = inplace(logic.bitwise_or)
     bitwise_right_shift = logic.bitwise_right_shift
-    bitwise_right_shift_ = __irshift__ = inplace(logic.bitwise_right_shift)
+    bitwise_right_shift_ = inplace(logic.bitwise_right_shift)
     bitwise_xor = logic.bitwise_xor
-    bitwise_xor_ = __ixor__ = inplace(logic.bitwise_xor)
+    bitwise_xor_ = inplace(logic.bitwise_xor)
     eq = logic.eq
     eq_ = inplace(logic.eq)
     ge = greater_equal = logic.ge
@@ -146,7 +144,7 @@ class PointwiseMethods(TensorBase):
     signbit = logic.signbit
 
     pow = powers.pow
-    pow_ = __ipow__ = inplace(powers.pow)
+    pow_ = inplace(powers.pow)
     square = powers.square
     square_ = inplace(powers.square)
 
@@ -185,8 +183,8 @@ class PointwiseMethods(TensorBase):
     __rsub__ = reflected(arithmetic.minus)
     __mul__ = operator(arithmetic.times)
     __rmul__ = reflected(arithmetic.times)
-    __truediv__ = operator(arithmetic.over)
-    __rtruediv__ = reflected(arithmetic.over)
+    __truediv__ = operator(arithmetic.over, divides=True)
+    __rtruediv__ = reflected(arithmetic.over, divides=True)
     __floordiv__ = operator(arithmetic.floor_divide)
     __rfloordiv__ = reflected(arithmetic.floor_divide)
     __mod__ = operator(arithmetic.remainder)
@@ -203,6 +201,18 @@ class PointwiseMethods(TensorBase):
     __rlshift__ = reflected(logic.bitwise_left_shift)
     __rshift__ = operator(logic.bitwise_right_shift)
     __rrshift__ = reflected(logic.bitwise_right_shift)
+    __iadd__ = augmented(inplace(arithmetic.add))
+    __isub__ = augmented(inplace(arithmetic.sub))
+    __ifloordiv__ = augmented(floor_divide_)
+    __imul__ = augmented(multiply_)
+    __imod__ = augmented(remainder_)
+    __itruediv__ = augmented(true_divide_)
+    __iand__ = augmented(bitwise_and_)
+    __ilshift__ = augmented(bitwise_left_shift_)
+    __ior__ = augmented(bitwise_or_)
+    __irshift__ = augmented(bitwise_right_shift_)
+    __ixor__ = augmented(bitwise_xor_)
+    __ipow__ = augmented(pow_)
     __eq__ = operator(logic.equal_to)  # type: ignore[assignment]
     __ne__ = operator(logic.unequal_to)  # type: ignore[assignment]
     __lt__ = operator(logic.below)

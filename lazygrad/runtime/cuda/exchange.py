@@ -1,0 +1,58 @@
+"""Copies between a GPU's buffers and other libraries' memory on it. It calls the driver directly, for both bindings.
+
+Each copy has finished when its function returns, so the other library may go on in any stream.
+"""
+
+from __future__ import annotations
+
+import functools
+from ctypes import c_size_t, c_uint64, c_void_p
+
+from lazygrad.runtime.cuda import libcuda
+from lazygrad.runtime.cuda.device import CudaDevice
+from lazygrad.runtime.memory import Buffer
+
+
+class Loan:
+    """Keeps a buffer out of the pool for another library, and then until that library's queued work has run."""
+
+    def __init__(self, device: CudaDevice, buffer: Buffer) -> None:
+        self.address: int = buffer.handle
+        self._dropped = device.driver.dropped
+        self._release = functools.partial(_outlast_all_streams, buffer)
+
+    def __del__(self) -> None:
+        self._dropped.append(self._release)
+
+
+def _outlast_all_streams(buffer: Buffer) -> None:
+    libcuda.call("cuCtxSynchronize")
+
+
+def wait_for_all_streams(device: CudaDevice) -> None:
+    with device.driver:
+        libcuda.call("cuCtxSynchronize")
+
+
+def lend(device: CudaDevice, source: Buffer, copy: Buffer) -> Loan:
+    """Fill `copy` from the start of `source`, which may be offloaded."""
+    if source.saved is None:
+        _copy(device, copy.handle, source.handle, copy.nbytes)
+    else:
+        device.set_bytes(copy, 0, source.saved[: copy.nbytes])
+        device.synchronize()
+    return Loan(device, copy)
+
+
+def fetch(device: CudaDevice, address: int, nbytes: int) -> Buffer:
+    buffer = device.allocate(nbytes)
+    _copy(device, buffer.handle, address, nbytes)
+    return buffer
+
+
+def _copy(device: CudaDevice, destination: int, source: int, nbytes: int) -> None:
+    if nbytes:
+        with device.driver:
+            stream = c_void_p(device.driver.stream_handle())
+            libcuda.call("cuMemcpyDtoDAsync_v2", c_uint64(destination), c_uint64(source), c_size_t(nbytes), stream)
+            device.driver.synchronize()

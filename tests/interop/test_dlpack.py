@@ -1,0 +1,265 @@
+"""DLPack with NumPy and PyTorch. Without a GPU, the CUDA paths also run on the CPU, against a simulated driver."""
+
+import contextlib
+import ctypes
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from oracle import assert_same
+from runtime.handwritten import run_python
+
+import lazygrad
+from lazygrad.engine import pressure
+from lazygrad.graph import dtypes
+from lazygrad.runtime import dlpack
+from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.cuda import libcuda
+from lazygrad.tensors import dlpack as tensor_dlpack
+from lazygrad.utils.dlpack import from_dlpack, to_dlpack
+
+VIEWS = [
+    lambda x: x,
+    lambda x: x.swapaxes(0, 2),
+    lambda x: x[1:, ::2, 1:],
+    lambda x: x[1, 2, 3:],
+    lambda x: x[1, 2, 3, ...],
+    lambda x: x[:, :0],
+]
+CUBE = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+REVERSED = [CUBE[::-1], CUBE[:, ::-2, ::-1].T, np.broadcast_to(CUBE[0, :, None, 1], (2, 3, 5))]
+
+
+@pytest.fixture
+def there(device):
+    """PyTorch's device for the data of a tensor on `device`."""
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return "cuda" if device == "cuda" else "cpu"
+
+
+@pytest.fixture
+def gpu(there):
+    if there != "cuda":
+        pytest.skip("only CUDA has streams")
+
+
+@pytest.mark.parametrize("name", [dtype.name for dtype in dtypes.ALL])
+def test_each_dtype_goes_to_pytorch_and_back(name, device, there):
+    want = torch.tensor([[0, 1, 2], [0, 100, 5]], device=there).to(getattr(torch, name))
+    x = lazygrad.from_dlpack(want.T, device=device)
+    assert x.device.type == device
+    assert_same(x, want.T)
+    for got in torch.from_dlpack(x), torch.from_dlpack(to_dlpack(x)):
+        torch.testing.assert_close(got, want.T, rtol=0, atol=0)
+
+
+def test_views_of_pytorch_stay_on_their_device(device, there):
+    cube, own = torch.tensor(CUBE, device=there), lazygrad.tensor(CUBE, device=device)
+    for view in [*VIEWS, lambda x: x[:, :1].expand(2, 5, 4)]:
+        for x in from_dlpack(view(cube)), from_dlpack(torch.utils.dlpack.to_dlpack(view(cube))):
+            assert x.device.type == there
+            assert_same(x, view(cube))
+        torch.testing.assert_close(torch.from_dlpack(view(own)), view(cube))
+
+
+def test_numpy_both_ways(device):
+    unaligned = np.frombuffer(b"." + CUBE.tobytes(), np.float32, offset=1)  # and read-only
+    for array in [*(view(CUBE) for view in VIEWS), *REVERSED, unaligned, CUBE > 3]:
+        got = np.from_dlpack(lazygrad.from_dlpack(array, device=device), device="cpu")
+        assert_array_equal(got, array, strict=True)
+        assert got.flags.writeable
+
+
+def test_a_write_on_one_side_never_shows_on_the_other(device, there):
+    source = torch.ones(1000, device=there)
+    x = from_dlpack(source, device=device)
+    source.zero_()
+    first, second = torch.from_dlpack(x), torch.from_dlpack(x)
+    first.add_(5)
+    for _ in range(3):
+        x.mul_(2).realize()
+    assert x.tolist() == [8] * 1000
+    del x
+    lazygrad.realize(*(lazygrad.full((1000,), float(i), device=device) for i in range(4)))  # these reuse its memory
+    assert (source.tolist(), first.tolist(), second.tolist()) == ([0] * 1000, [6] * 1000, [1] * 1000)
+
+
+def test_its_own_tensors_are_copied_on_their_device(device):
+    x = lazygrad.ones(2, device=device)
+    y = from_dlpack(x).add_(1)
+    assert (y.device, x.tolist(), y.tolist()) == (x.device, [1, 1], [2, 2])
+
+
+def test_versions_and_producers_from_before_them():
+    class Old:
+        __dlpack_device__ = CUBE.__dlpack_device__
+
+        def __dlpack__(self, stream=None):
+            return CUBE.__dlpack__()
+
+    x = from_dlpack(Old())
+    names = [repr(x.__dlpack__(max_version=version)).split('"')[1] for version in (None, (0, 8), (1, 3), (2, 0))]
+    assert names == ["dltensor"] * 2 + ["dltensor_versioned"] * 2
+    assert from_dlpack(x.__dlpack__(max_version=(1, 0), copy=True)).tolist() == CUBE.tolist()
+
+
+def test_refusals(device):
+    x = lazygrad.ones(2, device=device)
+    future = CUBE.__dlpack__(max_version=(1, 0))
+    dlpack._structure(future, b"dltensor_versioned").version[0] = 2
+    for error, text, action in [
+        (BufferError, "detach", lambda: x.clone().requires_grad_().__dlpack__()),
+        (BufferError, "copy=False", lambda: x.__dlpack__(copy=False)),
+        (BufferError, "copy=False", lambda: from_dlpack(CUBE, copy=False)),
+        (BufferError, "device type 8", lambda: x.__dlpack__(dl_device=(8, 0))),
+        (BufferError, "complex64", lambda: from_dlpack(CUBE.astype(np.complex64))),
+        (BufferError, "DLPack 2", lambda: from_dlpack(future)),
+        (TypeError, "stream", lambda: x.__dlpack__(stream="default")),
+        (RuntimeError, "capsule or an object", lambda: from_dlpack([1])),
+        (IndexError, "out of bounds", lambda: x[lazygrad.tensor([2], device=device)].__dlpack__()),
+        (RuntimeError, "jit", lambda: lazygrad.jit(to_dlpack)(x)),
+    ]:
+        with pytest.raises(error, match=text):
+            action()
+
+
+def test_a_capsule_is_consumed_once_and_a_refused_one_is_kept():
+    array = CUBE.copy()
+    capsule, alive = array.__dlpack__(), weakref.ref(array)
+    del array
+    assert from_dlpack(capsule).tolist() == CUBE.tolist()
+    assert alive() is None
+    with pytest.raises(RuntimeError, match="only once"):
+        from_dlpack(capsule)
+    refused = np.arange(3, dtype=np.uint16).__dlpack__()
+    with pytest.raises(BufferError, match="uint16"):
+        from_dlpack(refused)
+    assert torch.from_dlpack(refused).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("versioned", [False, True])
+def test_the_owner_lives_until_the_consumer_lets_go(versioned):
+    def capsule():
+        owner = CUBE.copy()
+        owners.append(weakref.ref(owner))
+        return dlpack.pack(dlpack.Memory(owner.ctypes.data, (1, 0), dtypes.float32, (24,), (1,)), owner, versioned)
+
+    owners = []
+    capsule()
+    with pytest.raises(ZeroDivisionError):
+        print(capsule(), torch.from_dlpack(capsule()), 1 / 0)  # both are dropped while the error is being raised
+    held = [torch.from_dlpack(capsule())]
+    assert [owner() is None for owner in owners] == [True, True, True, False]
+    thread = threading.Thread(target=held.clear)
+    thread.start()
+    thread.join()
+    assert owners[-1]() is None
+
+
+def test_consumers_may_outlive_the_interpreter(device):
+    code = f"""
+        import ctypes, numpy, lazygrad
+        from lazygrad.runtime import dlpack
+        x = lazygrad.tensor([1, 2], device="{device}")
+        unconsumed, array, late = x.__dlpack__(), numpy.from_dlpack(x, device="cpu"), x.__dlpack__()
+        managed = dlpack._structure(late, b"dltensor")
+        dlpack._set_name(late, dlpack._CAPSULES[b"dltensor"][1])
+        getattr(ctypes.CDLL(None), "__cxa_atexit")(managed.deleter, ctypes.byref(managed), None)
+        print(array)
+    """
+    assert run_python(code) == "[1 2]"
+
+
+def _keep_busy():
+    x = torch.ones(4096, 4096, device="cuda")
+    for _ in range(40):
+        x = x @ x / 4096
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_an_import_waits_for_the_producers_stream(gpu, bare):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        source = torch.zeros(1 << 20, device="cuda")
+        source.add_(0)  # loading its kernel could wait for the device
+        _keep_busy()
+        source.add_(1)
+        x = from_dlpack(torch.utils.dlpack.to_dlpack(source) if bare else source)
+        source.add_(1)
+    assert (x.numpy() == 1).all()
+
+
+def test_lent_memory_is_reused_only_after_the_consumers_work(gpu):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for step in range(3):
+            lent = torch.from_dlpack(lazygrad.full((1 << 20,), float(step), device="cuda") + 1)
+            _keep_busy()
+            result = lent * 2
+            del lent
+            to_dlpack(lazygrad.full((1 << 20,), -1.0, device="cuda"))
+            assert (result == 2 * step + 2).all()
+
+
+def test_loans_come_back_and_offloaded_tensors_are_lent(gpu, monkeypatch):
+    opened, x = open_device("cuda"), lazygrad.tensor(CUBE, device="cuda")
+    opened.release_dropped()
+    before = lazygrad.stats().bytes_in_use
+    for _ in range(20):
+        torch.from_dlpack(x)
+    lazygrad.cuda.empty_cache()
+    assert lazygrad.stats().bytes_in_use <= before
+    monkeypatch.setattr(opened, "offloader", None)
+    buffer = x._value().buffer
+    pressure.offloader(opened).replace(buffer, opened.offloader.save(buffer))
+    assert torch.from_dlpack(x).tolist() == CUBE.tolist()
+
+
+class SimulatedDriver(contextlib.nullcontext):
+    """Copies happen only when the stream is waited for."""
+
+    def __init__(self):
+        super().__init__()
+        self.dropped, self.queued, self.waits_for_all = [], [], 0
+
+    def stream_handle(self):
+        return 7
+
+    def call(self, function, *arguments):
+        if function == "cuCtxSynchronize":
+            self.waits_for_all += 1
+        else:
+            assert (function, arguments[3].value) == ("cuMemcpyDtoDAsync_v2", 7)
+            self.queued.append([x.value for x in arguments[:3]])
+
+    def synchronize(self):
+        while self.queued:
+            ctypes.memmove(*self.queued.pop(0))
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    driver, cpu = SimulatedDriver(), open_device("cpu")
+    monkeypatch.setattr(libcuda, "call", driver.call)
+    monkeypatch.setattr(cpu, "driver", driver, raising=False)
+    monkeypatch.setattr(cpu, "release_dropped", lambda: None, raising=False)
+    return driver
+
+
+def test_the_gpu_path_gathers_any_strides(simulated):
+    for array in [*(view(CUBE) for view in VIEWS), *REVERSED, (CUBE > 3).T]:
+        with dlpack.consuming(array.__dlpack__(max_version=(1, 0))) as memory:
+            x = tensor_dlpack._from_gpu(memory, "cpu", is_bare=False)
+        assert_array_equal(x.numpy(), array, strict=True)
+
+
+def test_a_loan_stays_out_of_the_pool_until_all_streams_are_idle(simulated):
+    loan = tensor_dlpack._lend(lazygrad.tensor(CUBE, device="cpu") + 1)
+    address, pool = loan.address, open_device("cpu").pool
+    assert ctypes.string_at(address, CUBE.nbytes) == (CUBE + 1).tobytes()
+    del loan
+    assert address not in pool.idle[256]
+    simulated.dropped.pop()()
+    assert (simulated.waits_for_all, address in pool.idle[256]) == (1, True)
