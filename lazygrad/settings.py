@@ -30,7 +30,13 @@ class Settings:
     threads: int | None = None
     memory_limit: int | None = None
     test_cpu: str | None = None
+    as_torch: bool = False  # under `lazygrad run`, which names its environment to the Pythons that it starts
     numerics: Numerics = Numerics()
+
+    @property
+    def package(self) -> str:
+        """The name that dtypes and their like print with. Programs parse it."""
+        return "torch" if self.as_torch else "lazygrad"
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> Settings:
@@ -57,6 +63,7 @@ class Settings:
             threads=count("THREADS", 1),
             memory_limit=_parse_limit(limit) if (limit := text("MEMORY_LIMIT")) else None,
             test_cpu=text("TEST_CPU"),
+            as_torch=text("RUN") == sys.prefix,
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.autocast import state
+from lazygrad.tensors.device import runtime_type
 
 _DEFAULTS = {"cpu": dtypes.bfloat16, "cuda": dtypes.float16, "opencl": dtypes.float16}
 
@@ -18,12 +19,18 @@ def is_autocast_available(device_type: str) -> bool:
     return device_type.partition(":")[0] in _DEFAULTS
 
 
+def _key(device_type: str) -> str:
+    """Where "cuda" stands for no GPU, it must not turn autocast on for the CPU."""
+    kind = runtime_type(device_type)
+    return device_type if kind == "cpu" else kind
+
+
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    return device_type in state.dtypes
+    return _key(device_type) in state.dtypes
 
 
 def get_autocast_dtype(device_type: str) -> DType:
-    return state.dtypes.get(device_type) or _DEFAULTS[device_type]
+    return state.dtypes.get(_key(device_type)) or _DEFAULTS[device_type]
 
 
 class autocast:
@@ -45,8 +52,9 @@ class autocast:
 
     def __enter__(self) -> Self:
         self._outer.append(state.dtypes)
-        others = {device: dtype for device, dtype in state.dtypes.items() if device != self.device}
-        state.dtypes = others | {self.device: self.fast_dtype} if self._enabled else others
+        key = _key(self.device)
+        others = {device: dtype for device, dtype in state.dtypes.items() if device != key}
+        state.dtypes = others | {key: self.fast_dtype} if self._enabled else others
         return self
 
     def __exit__(self, *_: object) -> None:

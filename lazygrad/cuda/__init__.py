@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from lazygrad import execution
@@ -21,13 +22,16 @@ from lazygrad.runtime import backends
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import OutOfMemoryError as OutOfMemoryError
 from lazygrad.tensors.composite import forget_signatures
-from lazygrad.tensors.device import DeviceLike, cuda_name, named, set_current_gpu
+from lazygrad.tensors.device import DeviceLike, cuda_count, cuda_name, named, set_current_gpu
 from lazygrad.tensors.ops.creation.legacy import TensorType
 from lazygrad.tensors.ops.random import default_generator
 from lazygrad.tensors.tensor import Tensor
 
 BoolTensor = TensorType(dtypes.bool, "cuda")
 ByteTensor = TensorType(dtypes.uint8, "cuda")
+CharTensor = TensorType(dtypes.int8, "cuda")
+ShortTensor = TensorType(dtypes.int16, "cuda")
+BFloat16Tensor = TensorType(dtypes.bfloat16, "cuda")
 IntTensor = TensorType(dtypes.int32, "cuda")
 LongTensor = TensorType(dtypes.int64, "cuda")
 HalfTensor = TensorType(dtypes.float16, "cuda")
@@ -40,7 +44,7 @@ def _open(device: DeviceLike) -> Device:
 
 
 def device_count() -> int:
-    return backends.device_count("cuda")
+    return cuda_count()
 
 
 def is_available() -> bool:
@@ -60,6 +64,30 @@ def set_device(device: DeviceLike) -> None:
     if cuda_name(device) != cuda_name(None):
         set_current_gpu(device)
         forget_signatures()  # those of calls with no tensor have the default device in them
+
+
+@contextlib.contextmanager
+def device(device: DeviceLike) -> Iterator[None]:
+    """As `set_device`, for a block. None or a negative number changes nothing."""
+    if device is None or (isinstance(device, int) and device < 0):
+        yield
+        return
+    before = current_device()
+    set_device(device)
+    try:
+        yield
+    finally:
+        set_device(before)
+
+
+def device_of(obj: Tensor) -> contextlib.AbstractContextManager[None]:
+    return device(obj.device if obj.is_cuda else None)
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    """The bytes that this process has not reserved, and all that it may use."""
+    pool = _open(device).pool
+    return pool.capacity - pool.reserved_bytes, pool.capacity
 
 
 def get_device_name(device: DeviceLike = None) -> str:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from lazygrad.runtime import backends
 from lazygrad.runtime.memory import Pool, format_bytes
-from lazygrad.tensors.device import DeviceLike, device_name
+from lazygrad.tensors.device import DeviceLike, cuda_count, device_name
 
 
 def _pool(device: DeviceLike) -> Pool:
     """Scripts log these figures whether or not they have a GPU, so without one they are 0."""
     if device is None and device_name() == "cpu":
         device = "cuda"
-    if (isinstance(device, int) or str(device).startswith("cuda")) and not backends.device_count("cuda"):
+    if (isinstance(device, int) or str(device).startswith("cuda")) and not cuda_count():
         return Pool("no CUDA device", lambda size: None, lambda handle: None, 0, 0)
     return backends.open_device(device_name(device)).pool
 

@@ -12,12 +12,14 @@ from typing import Any
 from lazygrad import cuda
 from lazygrad.distributed.ending import guard_the_end
 from lazygrad.engine import effects
+from lazygrad.runtime.backends import backend_device_name
 from lazygrad.runtime.distributed import nccl
 from lazygrad.runtime.distributed.group import ProcessGroup, job
 from lazygrad.runtime.distributed.world import World, launch_command
+from lazygrad.settings import settings
 from lazygrad.tensors import faults
 from lazygrad.tensors.collectives import refuse_arguments
-from lazygrad.tensors.device import DeviceLike, device_name
+from lazygrad.tensors.device import DeviceLike, device_name, runtime_type
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 
@@ -125,15 +127,21 @@ def _seconds(timeout: timedelta | None) -> float:
     return (timeout or DEFAULT_TIMEOUT).total_seconds()
 
 
+def _main_device() -> str:
+    return backend_device_name() if settings.as_torch else device_name()
+
+
 def _backend(given: str | None) -> Backend:
     if given is None:
-        return _backend("nccl" if device_name().startswith("cuda") else "mpi")
+        return _backend("nccl" if _main_device().startswith("cuda") else "mpi")
     name = str(given).lower()
     if set(name.split(",")) in ({"cpu:gloo", "cuda:nccl"}, {"cpu:mpi", "cuda:nccl"}, {"cuda:nccl"}):
         name = "nccl"
     if name not in list(Backend):
         raise ValueError(f'init_process_group: the backend must be "nccl", "mpi" or "gloo", not {given!r}')
     if name == "nccl":
+        if runtime_type("cuda") == "opencl":  # under `lazygrad run`, where scripts name NCCL for any GPU
+            return Backend.MPI
         if not cuda.is_available():
             raise RuntimeError('init_process_group: "nccl" needs a CUDA device, and there is none. Use "mpi".')
         nccl.library()

@@ -15,6 +15,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.graph import Graph, without_rules
 from lazygrad.graph.ops import ELEMENTWISE, HEAVY, VIEWS, Op
 from lazygrad.graph.value import Value
+from lazygrad.settings import settings
 
 
 class Size(tuple[int, ...]):
@@ -30,7 +31,7 @@ class Size(tuple[int, ...]):
         return Size(item) if isinstance(key, slice) else item
 
     def __repr__(self) -> str:
-        return f"lazygrad.Size({list(self)})"
+        return f"{settings.package}.Size({list(self)})"
 
 
 class Spec:

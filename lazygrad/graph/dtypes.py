@@ -8,6 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from lazygrad.settings import settings
+
 Number = builtins.bool | int | float
 
 
@@ -25,7 +27,7 @@ class DType:
         self.is_complex = False
 
     def __repr__(self) -> str:
-        return f"lazygrad.{self.name}"
+        return f"{settings.package}.{self.name}"
 
     def __reduce__(self) -> str:
         return self.name

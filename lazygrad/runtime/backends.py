@@ -23,13 +23,18 @@ _opening = fork_safe_lock()
 
 
 def choose_gpu(name: str) -> None:
-    """Make a CUDA device the one that "cuda" stands for, and the default if that is a CUDA device."""
-    chosen["cuda"] = name
+    """Make a device the one that its type stands for, and the default if that is of the same type."""
+    chosen[name.partition(":")[0]] = name
     default_device_name.cache_clear()
 
 
 @functools.cache
 def default_device_name() -> str:
+    return "cpu" if settings.as_torch else backend_device_name()
+
+
+def backend_device_name() -> str:
+    """The chosen backend's device."""
     name = _first_choice()
     return chosen.get(name.partition(":")[0], name)
 
@@ -63,7 +68,7 @@ def open_device(name: str) -> Device:
 
 def _capped(device: Device) -> Device:
     """A limit that is meant for a GPU does not apply to the CPU beside it."""
-    if settings.memory_limit is not None and (device.target.is_gpu or default_device_name() == device.name):
+    if settings.memory_limit is not None and (device.target.is_gpu or backend_device_name() == device.name):
         device.pool.cap(settings.memory_limit)
     return device
 

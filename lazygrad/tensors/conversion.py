@@ -12,6 +12,7 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
+from lazygrad.settings import settings
 from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.device import DeviceLike, cuda_name, device_name
@@ -130,13 +131,14 @@ class Converting(TensorBase):
     def type(self: Tensor, dtype: Any = None, non_blocking: builtins.bool = False) -> Any:
         """The name of this tensor's type or, given a dtype, a type such as `FloatTensor` or its name, a cast."""
         if dtype is None:
-            return f"lazygrad.{'cuda.' * self.is_cuda}{TYPE_NAMES[self.dtype]}"
+            return f"{settings.package}.{'cuda.' * self.is_cuda}{TYPE_NAMES[self.dtype]}"
         if isinstance(dtype, DType):
             return cast(self, dtype)
         *packages, name = (dtype if isinstance(dtype, str) else dtype.full_name).split(".")
         for candidate, candidate_name in TYPE_NAMES.items():
             if name == candidate_name:
-                return convert(self, device_name("cuda") if "cuda" in packages else None, candidate)
+                plain = "cpu" if settings.as_torch else None
+                return convert(self, device_name("cuda") if "cuda" in packages else plain, candidate)
         raise ValueError(f"invalid type: {dtype!r}")
 
     def bool(self: Tensor, *, memory_format: Any = None) -> Tensor:

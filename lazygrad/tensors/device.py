@@ -6,7 +6,15 @@ import functools
 import threading
 from typing import Any, TypeAlias
 
-from lazygrad.runtime.backends import choose_gpu, chosen, default_device_name, open_device
+from lazygrad.runtime.backends import (
+    backend_device_name,
+    choose_gpu,
+    chosen,
+    default_device_name,
+    device_count,
+    open_device,
+)
+from lazygrad.settings import settings
 
 TYPES = ("cpu", "cuda", "opencl")
 DeviceLike: TypeAlias = "device | str | int | None"
@@ -64,12 +72,35 @@ named = functools.cache(device)
 
 
 @functools.cache
+def _type_behind_cuda() -> str:
+    return backend_device_name().partition(":")[0]
+
+
+def runtime_type(kind: str) -> str:
+    """The backend that a type of device stands for. Under `lazygrad run`, "cuda" is the chosen one, even "cpu"."""
+    return _type_behind_cuda() if settings.as_torch and kind == "cuda" else kind
+
+
+@functools.cache
+def shown(name: str) -> device:
+    """The device that a program sees for one of the runtime's names."""
+    place = device(name)
+    return device("cuda", place.index) if place.type != "cpu" and place.type == runtime_type("cuda") else place
+
+
+@functools.cache
 def _usable(given: device | str | int) -> str:
     place = device(given)
     if place.type == "cpu":
         return "cpu"
-    if place.index is None and default_device_name().startswith(place.type):
-        return default_device_name()
+    if runtime_type(place.type) == "cpu":
+        raise RuntimeError(
+            f"The device {str(place)!r} was asked for, but the chosen backend is the CPU's. "
+            "LAZYGRAD_BACKEND chooses another, and `lazygrad devices` lists them."
+        )
+    place = device(runtime_type(place.type), place.index)
+    if place.index is None and backend_device_name().startswith(place.type):
+        return backend_device_name()
     name = chosen.get(str(place), str(place))
     return open_device(name).name  # the call that names a missing device is the one that fails
 
@@ -84,9 +115,14 @@ def device_name(given: DeviceLike = None) -> str:
 def cuda_name(given: DeviceLike) -> str:
     """As `device_name`, where only a CUDA device will do. None is the current one."""
     name = device_name("cuda" if given is None else given)
-    if not name.startswith("cuda"):
+    if shown(name).type != "cuda":
         raise RuntimeError(f"expected a CUDA device, but got {name}")
     return name
+
+
+def cuda_count() -> int:
+    kind = runtime_type("cuda")
+    return 0 if kind == "cpu" else device_count(kind)
 
 
 def set_current_gpu(given: DeviceLike) -> None:
@@ -95,7 +131,7 @@ def set_current_gpu(given: DeviceLike) -> None:
 
 
 def get_default_device() -> device:
-    return named(device_name())
+    return shown(device_name())
 
 
 def set_default_device(device: DeviceLike) -> None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lazygrad.settings import settings
+
 
 @dataclass(frozen=True, repr=False)
 class layout:
     name: str
 
     def __repr__(self) -> str:
-        return f"lazygrad.{self.name}"
+        return f"{settings.package}.{self.name}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,7 +21,7 @@ class memory_format:
     order: tuple[int, ...] = ()  # of the axes, from the outermost to the contiguous one
 
     def __repr__(self) -> str:
-        return f"lazygrad.{self.name}"
+        return f"{settings.package}.{self.name}"
 
 
 strided = layout("strided")

@@ -95,7 +95,7 @@ def _notes(x: Tensor) -> list[str]:
     empty = 0 in x.shape
     implied = [dtypes.Defaults.floating] if empty else [dtypes.Defaults.floating, dtypes.int64, dtypes.bool]
     notes = [
-        (x._spec.device != device_name(), f"device='{x._spec.device}'"),
+        (x._spec.device != device_name(), f"device='{x.device}'"),
         (empty and x.ndim != 1, f"size={tuple(x.shape)}"),
         (x.dtype not in implied, f"dtype={x.dtype}"),
         (x.requires_grad, "requires_grad=True" if x.grad_fn is None else f"grad_fn={x.grad_fn}"),

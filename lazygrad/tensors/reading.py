@@ -46,11 +46,11 @@ class Describing(TensorBase):
 
     @property
     def device(self) -> devices.device:
-        return devices.named(self._spec.device)
+        return devices.shown(self._spec.device)
 
     @property
     def is_cuda(self) -> bool:
-        return self._spec.device.startswith("cuda")
+        return self.device.type == "cuda"
 
     @property
     def is_cpu(self) -> bool:

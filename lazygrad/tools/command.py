@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import lazygrad
-from lazygrad.tools import cache, demo, devices, launch
+from lazygrad.tools import cache, demo, devices, launch, run
 
-SUBCOMMANDS = [demo, devices, cache, launch]  # each adds its parser, whose default for `run` takes the options
+SUBCOMMANDS = [demo, run, devices, cache, launch]  # each adds its parser, whose default for `run` takes the options
 
 
 class _Parser(argparse.ArgumentParser):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.engine.signature import Size
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
+from lazygrad.settings import settings
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.conversion import TYPE_NAMES
 from lazygrad.tensors.device import DeviceLike
@@ -36,21 +37,29 @@ def new(self: Tensor, *arguments: Any, device: DeviceLike = None) -> Tensor:
     return construct(arguments, self.dtype, self.device if device is None else device)
 
 
-class TensorType:
-    """Makes tensors of one dtype when called, and recognises them in `isinstance`."""
+class TensorType(type):
+    """Makes tensors of one dtype when called, and recognises them in `isinstance`. Annotations join it with `|`."""
 
-    def __init__(self, dtype: DType, device: str | None = None) -> None:
-        self.dtype, self.device = dtype, device
-        self.full_name = ".".join(filter(None, ["lazygrad", device, TYPE_NAMES[dtype]]))
+    def __new__(cls, dtype: DType, device: str | None = None) -> TensorType:
+        return super().__new__(cls, TYPE_NAMES[dtype], (), {"__module__": "lazygrad.cuda" if device else "lazygrad"})
 
-    def __call__(self, *arguments: Any, device: DeviceLike = None) -> Tensor:
-        return construct(arguments, self.dtype, self.device if device is None else device)
+    def __init__(cls, dtype: DType, device: str | None = None) -> None:
+        cls.dtype, cls.device, cls.is_cuda = dtype, device, device == "cuda"
 
-    def __instancecheck__(self, x: object) -> bool:
-        return isinstance(x, TensorBase) and x.dtype is self.dtype and x._spec.device.startswith(self.device or "")
+    @property
+    def full_name(cls) -> str:
+        return ".".join(filter(None, [settings.package, cls.device, cls.__name__]))
 
-    def __repr__(self) -> str:
-        return self.full_name
+    def __call__(cls, *arguments: Any, device: DeviceLike = None) -> Tensor:
+        return construct(arguments, cls.dtype, cls.device if device is None else device)
+
+    def __instancecheck__(cls, x: Any) -> bool:
+        """PyTorch's programs take a type without "cuda" to mean the CPU."""
+        is_kind = isinstance(x, TensorBase) and x.dtype is cls.dtype
+        return is_kind and (x.is_cuda == cls.is_cuda or not (cls.is_cuda or settings.as_torch))
+
+    def __repr__(cls) -> str:
+        return cls.full_name
 
 
 BoolTensor = TensorType(dtypes.bool)

@@ -1,0 +1,5 @@
+"""Answers to the name `torch`, for programs that `lazygrad run` starts.
+
+`finder` makes the modules, from the sources that `table` lists. The other files hold names that only such programs
+need. No other part of lazygrad imports them.
+"""

@@ -1,0 +1,106 @@
+"""What programs ask about devices, beyond `lazygrad.cuda`: streams, the other vendors, and `torch.accelerator`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import lazygrad
+from lazygrad import cuda
+from lazygrad.compat.compiling import _hint
+from lazygrad.runtime.backends import open_devices
+
+
+class Stream:
+    """A device runs all work in the order of the calls, which is an order that any set of streams allows."""
+
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self.device = lazygrad.device("cuda" if device is None else device)
+
+    def __enter__(self) -> Stream:
+        return self
+
+    __exit__ = wait_stream = wait_event = _hint
+
+    def synchronize(self) -> None:
+        cuda.synchronize()
+
+    def query(self) -> bool:
+        cuda.synchronize()
+        return True
+
+    def record_event(self, event: cuda.Event | None = None) -> cuda.Event:
+        event = event or cuda.Event()
+        event.record()
+        return event
+
+
+@contextlib.contextmanager
+def _unmarked(*args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
+def _current_accelerator(check_available: bool = False) -> lazygrad.device | None:
+    return lazygrad.device("cuda") if cuda.is_available() else None
+
+
+def _is_initialized() -> bool:
+    return any(device.name != "cpu" for device in open_devices())
+
+
+def _no(*args: Any, **kwargs: Any) -> bool:
+    return False
+
+
+ABSENT: dict[str, Any] = {"is_available": _no, "is_built": _no, "device_count": lambda: 0, "is_bf16_supported": _no}
+ABSENT |= dict.fromkeys(["manual_seed", "manual_seed_all", "empty_cache"], _hint)
+CPU = {"is_available": lambda: True, "device_count": lambda: 1, "synchronize": cuda.synchronize}
+CUDA = {
+    "Stream": Stream,
+    "stream": _unmarked,
+    "current_stream": Stream,
+    "default_stream": Stream,
+    "set_stream": _hint,
+    "is_current_stream_capturing": _no,
+    "is_initialized": _is_initialized,
+    "_initialized": False,
+    "init": cuda.current_device,
+    "ipc_collect": _hint,
+    "reset_max_memory_allocated": cuda.reset_peak_memory_stats,
+    "reset_max_memory_cached": cuda.reset_peak_memory_stats,
+    "memory_cached": cuda.memory_reserved,
+    "max_memory_cached": cuda.max_memory_reserved,
+}
+NVTX = {"range": _unmarked, "range_push": _hint, "range_pop": _hint, "mark": _hint}
+ACCELERATOR = {
+    "current_accelerator": _current_accelerator,
+    "current_device_index": cuda.current_device,
+    "set_device_index": cuda.set_device,
+    **{name: getattr(cuda, name) for name in ("is_available", "device_count", "synchronize", "empty_cache")},
+    **{name: getattr(cuda, name) for name in ("memory_allocated", "max_memory_allocated", "reset_peak_memory_stats")},
+}
+# Attention has one kernel here, so the switches among PyTorch's are hints.
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+CUDA_BACKEND = {
+    "sdp_kernel": _unmarked,
+    **{f"enable_{kernel}_sdp": _hint for kernel in _ATTENTION_KERNELS},
+    **{f"{kernel}_sdp_enabled": lambda: True for kernel in _ATTENTION_KERNELS},
+}
+
+
+@contextlib.contextmanager
+def _cudnn_flags(enabled: bool = False, benchmark: bool = False, **flags: Any) -> Iterator[None]:
+    cudnn = lazygrad.backends.cudnn
+    wanted = {"enabled": enabled, "benchmark": benchmark, "deterministic": False, "allow_tf32": True} | flags
+    before = {name: getattr(cudnn, name) for name in wanted}
+    try:
+        for name, value in wanted.items():
+            setattr(cudnn, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(cudnn, name, value)
+
+
+CUDNN = {"flags": _cudnn_flags}

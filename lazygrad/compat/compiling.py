@@ -1,0 +1,39 @@
+"""`torch.compiler` and `torch._dynamo`. They steer a tracer that never runs here, so they leave code as it is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lazygrad.execution import compile as compile
+
+
+def unchanged(function: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A decorator, with or without arguments."""
+    return unchanged if function is None else function
+
+
+def is_compiling() -> bool:
+    return False
+
+
+def _hint(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class _Options:
+    """It keeps what is set. A group of options, such as `config.triton`, appears when it is first read."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return vars(self).setdefault(name, 8 if name.endswith("_limit") else _Options())
+
+    def __bool__(self) -> bool:
+        return False
+
+
+disable = allow_in_graph = disallow_in_graph = assume_constant_result = nested_compile_region = unchanged
+is_dynamo_compiling = is_exporting = is_compiling
+reset = graph_break = cudagraph_mark_step_begin = _hint
+mark_dynamic = maybe_mark_dynamic = mark_static = mark_static_address = _hint
+config = _Options()

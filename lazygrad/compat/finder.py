@@ -1,0 +1,130 @@
+"""Makes `torch` and its submodules from lazygrad's, and keeps Python from finding PyTorch's own."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lazygrad.compat import table
+from lazygrad.compat.lacking import lacks, name_missing_methods
+from lazygrad.compat.version import VERSION
+from lazygrad.settings import settings
+
+ORIGIN = str(Path(__file__).with_name("__init__.py"))
+STARTUP = Path(__file__).with_name("startup")
+
+
+def install() -> None:
+    """From now on `torch` is lazygrad, here and in the Pythons of this environment that this process starts."""
+    if "torch" in sys.modules and not isinstance(sys.modules["torch"], Mirror):
+        raise RuntimeError("PyTorch has been imported already, so lazygrad cannot take its place")
+    settings.as_torch = True
+    os.environ["LAZYGRAD_RUN"] = sys.prefix
+    folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(STARTUP), *folders]))
+    sys.meta_path.insert(0, Finder())
+
+
+class Mirror(ModuleType):
+    """A module of PyTorch's. It is not lazygrad's module itself, so that `lazygrad.jit` can stay a function."""
+
+    @property
+    def _sources(self) -> list[Any]:
+        return table.sources(self.__name__)
+
+    def _fill(self) -> None:
+        """Programs look names up in `vars(module)` too. An object's attributes may change, so they are not copied."""
+        names: dict[str, Any] = {}
+        for source in reversed(self._sources):
+            names.update(vars(source) if isinstance(source, ModuleType) else source if isinstance(source, dict) else {})
+        for name, x in names.items():
+            hidden = name.startswith("__") and name != "__version__" or name == "annotations"
+            if not (hidden or isinstance(x, ModuleType) or f"{self.__name__}.{name}" in table.ADDED):
+                vars(self)[name] = x
+
+    def __getattr__(self, name: str) -> Any:
+        full = f"{self.__name__}.{name}"
+        if not name.startswith("__") or name == "__config__":
+            if table.sources(full):
+                return importlib.import_module(full)
+            for source in self._sources:
+                if not isinstance(source, dict) and hasattr(source, name):
+                    return getattr(source, name)
+        raise AttributeError(lacks(full), name=name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Mirror):  # an import binds a submodule, which a function of the same name wins over
+            vars(self).setdefault(name, value)
+            return
+        is_setting = False
+        for source in () if name.startswith("__") else self._sources:
+            # A program that replaces `F.gelu` expects `nn.GELU` to follow.
+            if not isinstance(source, dict) and hasattr(source, name):
+                setattr(source, name, value)
+                is_setting = not isinstance(source, ModuleType)
+                break
+        if not is_setting:
+            vars(self)[name] = value
+
+    def __dir__(self) -> Iterable[str]:
+        objects = [source for source in self._sources if not isinstance(source, ModuleType | dict)]
+        return {*vars(self), *(name for source in objects for name in dir(source) if not name.startswith("_"))}
+
+    def __repr__(self) -> str:
+        return f"<module {self.__name__!r} from lazygrad>"
+
+
+class Finder:
+    """A finder of modules and of distributions, and the loader of those modules."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != "torch":
+            return None
+        if not table.sources(name):
+            _refuse(name)
+            return None  # no other finder has it either, as its parent's path is empty
+        return ModuleSpec(name, self, origin=ORIGIN, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> Mirror:
+        return Mirror(spec.name)
+
+    def exec_module(self, module: Mirror) -> None:
+        module._fill()
+        module.__file__ = ORIGIN
+        if module.__name__ == "torch":
+            name_missing_methods()
+            module.__all__ = [name for name in vars(module) if not name.startswith("_")]
+        for child in table.EAGER.get(module.__name__, ()):
+            importlib.import_module(f"{module.__name__}.{child}")
+
+    def find_distributions(self, context: Any = None) -> list[importlib.metadata.Distribution]:
+        return [_Distribution()] if getattr(context, "name", None) in (None, "torch") else []
+
+
+def _refuse(name: str) -> None:
+    """Python's own errors would not say who lacks the module, and only the callers show which error is due."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    importing = itertools.takewhile(lambda frame: "importlib" in frame.f_globals.get("__name__", ""), frames)
+    callers = {frame.f_code.co_name for frame in importing}
+    if "_handle_fromlist" in callers:  # `from torch import x`, which would swallow a ModuleNotFoundError
+        raise ImportError(lacks(name), name=name.rpartition(".")[0])
+    if "_find_and_load_unlocked" in callers:  # and not `find_spec`, which must answer None
+        raise ModuleNotFoundError(lacks(name), name=name)
+
+
+class _Distribution(importlib.metadata.Distribution):
+    def read_text(self, filename: str) -> str | None:
+        metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {VERSION}\nSummary: lazygrad in PyTorch's place\n"
+        return {"METADATA": metadata, "top_level.txt": "torch\n"}.get(filename)
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path

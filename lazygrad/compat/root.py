@@ -1,0 +1,99 @@
+"""The names at the top of `torch` that only its own ecosystem calls: checks, switches and older spellings."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import lazygrad
+from lazygrad.compat.version import VERSION
+from lazygrad.tensors.tensor import Tensor
+
+__version__ = VERSION
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def _check_with(error_type: type[Exception], cond: Any, message: Callable[[], Any] | None = None) -> None:
+    if not cond:
+        raise error_type("Expected cond to be True, but got False" if message is None else str(message()))
+
+
+def _check_tensor_all_with(error_type: type[Exception], cond: Tensor, message: Callable[[], Any] | None = None) -> None:
+    _check_with(error_type, cond.all(), message)
+
+
+def _assert_async(tensor: Tensor, assert_msg: str = "Assertion is failed") -> None:
+    _check_with(RuntimeError, tensor, lambda: assert_msg)
+
+
+_check = functools.partial(_check_with, RuntimeError)
+_check_tensor_all = functools.partial(_check_tensor_all_with, RuntimeError)
+
+
+def typename(obj: Any) -> str:
+    if isinstance(obj, Tensor):
+        return obj.type()
+    named = obj if hasattr(obj, "__qualname__") else type(obj)
+    return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
+
+
+def is_storage(obj: Any) -> bool:
+    return False
+
+
+def set_default_tensor_type(t: Any) -> None:
+    like = lazygrad.empty(0, device="cpu").type(t)
+    lazygrad.set_default_dtype(like.dtype)
+    lazygrad.set_default_device(like.device)
+
+
+def get_autocast_gpu_dtype() -> lazygrad.dtype:
+    return lazygrad.get_autocast_dtype("cuda")
+
+
+def get_autocast_cpu_dtype() -> lazygrad.dtype:
+    return lazygrad.get_autocast_dtype("cpu")
+
+
+def is_autocast_cpu_enabled() -> bool:
+    return lazygrad.is_autocast_enabled("cpu")
+
+
+def is_autocast_cache_enabled() -> bool:
+    return False
+
+
+def clear_autocast_cache() -> None:
+    """No casts are kept."""
+
+
+def get_deterministic_debug_mode() -> int:
+    return 2 * lazygrad.are_deterministic_algorithms_enabled()
+
+
+def set_anomaly_enabled(mode: bool, check_nan: bool = True) -> None:
+    lazygrad.autograd.set_detect_anomaly(mode, check_nan)
+
+
+def set_flush_denormal(mode: bool) -> bool:
+    """False says, as in PyTorch, that it is not supported."""
+    return False
+
+
+def get_num_interop_threads() -> int:
+    return os.cpu_count() or 1
+
+
+def set_num_interop_threads(count: int) -> None:
+    """A hint: operations never run side by side."""
+
+
+def get_device_module(device: Any = None) -> Any:
+    on_gpu = lazygrad.cuda.is_available() if device is None else lazygrad.device(device).type != "cpu"
+    return getattr(__import__("torch"), "cuda" if on_gpu else "cpu")

@@ -1,0 +1,1 @@
+"""The folder that `lazygrad run` puts on PYTHONPATH."""

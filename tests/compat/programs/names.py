@@ -1,0 +1,79 @@
+"""Asks for `torch` in the ways that programs and packages do."""
+
+# ruff: noqa: UP045
+import importlib.metadata
+import importlib.util
+import sys
+from typing import Optional
+from unittest import TestCase
+
+import torch
+import torch.backends.cudnn as cudnn
+import torch.nn.functional as F
+import torch.nn.utils.weight_norm
+from torch import Tensor, einsum, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.sparse import Embedding
+from torch.nn.modules.utils import _pair
+from torch.optim.adamw import AdamW
+from torch.utils.data.dataloader import default_collate
+
+import lazygrad
+from lazygrad.compat import table
+
+raises = TestCase().assertRaisesRegex
+
+assert (Tensor, einsum, Embedding, AdamW) == (lazygrad.Tensor, lazygrad.einsum, nn.Embedding, lazygrad.optim.AdamW)
+assert issubclass(nn.BatchNorm2d, _BatchNorm) and _pair(3) == (3, 3) and default_collate([1, 2]).tolist() == [1, 2]
+assert vars(torch.optim)["SGD"] is lazygrad.optim.SGD and nn.utils.weight_norm is lazygrad.nn.utils.weight_norm
+assert torch.nn.functional is F is sys.modules["torch.nn.functional"]
+
+assert importlib.metadata.version("torch") == torch.__version__ != lazygrad.__version__
+assert torch.__version__ >= "2.9" and torch.__version__ > (1, 13) and torch.__version__.split(".")[:2] == ["2", "13"]
+assert importlib.util.find_spec("torch") and importlib.util.find_spec("torch.nn.init")
+assert importlib.util.find_spec("torch.ao") is None
+
+x = torch.ones(2, dtype=torch.long)
+assert (str(x.dtype), x.type(), repr(x.shape)) == ("torch.int64", "torch.LongTensor", "torch.Size([2])")
+assert isinstance(x, torch.LongTensor | None) and not isinstance(x, torch.FloatTensor | torch.cuda.LongTensor)
+assert x.device.type == "cpu" and not torch.cuda.is_available() and not torch.backends.mps.is_available()
+with torch.autocast("cuda"):
+    assert (x.float() @ x.float()).dtype is torch.float32
+
+
+@torch.jit.script
+@torch.fx.wrap
+@torch.compiler.disable(recursive=False)
+def double(x: Optional[torch.LongTensor]):
+    return x if torch.jit.is_scripting() or torch.compiler.is_compiling() else 2 * x
+
+
+assert double(x).tolist() == [2, 2] and lazygrad.jit(double)(x).tolist() == [2, 2]
+assert torch.jit.isinstance({"a": [x]}, dict[str, list[Tensor]]) and not torch.jit.isinstance([1], list[Tensor])
+
+cudnn.deterministic = True
+assert lazygrad.backends.cudnn.deterministic
+lazygrad.backends.cudnn.deterministic = False
+assert not torch.backends.cudnn.deterministic
+F.gelu = lambda x, *args, **kwargs: "replaced"
+assert nn.GELU()(x) == "replaced"
+
+for code, error, name in [
+    ("torch.quantize_per_tensor", AttributeError, "torch.quantize_per_tensor"),
+    ("nn.FractionalMaxPool3d", AttributeError, "torch.nn.FractionalMaxPool3d"),
+    ("x.to_sparse()", AttributeError, "Tensor.to_sparse"),
+    ("import torch.ao.quantization", ModuleNotFoundError, "torch.ao"),
+    ("import torch.nn.quantized", ModuleNotFoundError, "torch.nn.quantized"),
+    ("from torch.nn import absent", ImportError, "torch.nn.absent"),
+    ("torch.jit.save(double, 'file')", NotImplementedError, "torch.jit.save"),
+    ("torch.export.export(double, (x,))", NotImplementedError, "torch.export.export"),
+]:
+    with raises(error, f"lazygrad lacks {name}"):
+        exec(code)
+
+files = [f"{package}.{name}" for package, names in table.FILES.items() for name in names.split()]
+for name in [*table.ADDED, *table.UNUSABLE, *files]:
+    importlib.import_module(name)
+modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "torch"]
+assert all("lazygrad" in repr(module) for module in modules)
+print("checked")
