@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 # The demo gets the CUDA backend where there is an NVIDIA driver.
 DEMO_EXTRAS := examples $(if $(shell command -v nvidia-smi),cuda)
 
-.PHONY: demo test lint docs
+.PHONY: demo test campaign lint docs
 
 demo: $(DEMO_EXTRAS:%=$(VENV)/.has-%)
 	$(BIN)/python examples/mnist.py $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+campaign: $(VENV)/.has-test
+	PYTHONPATH=tests $(BIN)/python -m differential $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -1,0 +1,270 @@
+"""For each of PyTorch's primitive operations, how it passes on its operands' errors, and what it may add to them."""
+
+import functools
+import itertools
+import math
+
+import torch
+
+INF = math.inf
+
+
+def epsilon(dtype):
+    """Two roundings of one number lie within this share of it. Bounds are float64, so that type gets some room."""
+    return max(torch.finfo(dtype).eps, 2.0**-44)
+
+
+def widened(dtype):
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _tensors(args):
+    lists = (arg if isinstance(arg, list | tuple) else [arg] for arg in args)
+    return [x for x in itertools.chain(*lists) if isinstance(x, torch.Tensor)]
+
+
+class Call:
+    def __init__(self, bounds, name, args, kwargs):
+        if name in ("copy", "_to_copy"):
+            name, args, kwargs = "alias", args[name == "copy" :][:1], {}
+        self.bounds, self.name, self.args = bounds, name, args
+        self.kwargs = {key: value for key, value in kwargs.items() if key != "dtype"}
+        self.operands = [] if name in FILLS else _tensors(args)
+        self.errors = {id(x): error for x in self.operands if (error := bounds.error(x)) is not None}
+        self.floats = [x for x in self.operands if x.is_floating_point()]
+        self._known = {}
+
+    def bound(self, result, position):
+        """The error of one result, and whether the signs of its zeros are settled."""
+        self.result, self.position = result, position
+        if self.name in FILLS or not (self.errors or self.floats or result.is_floating_point()):
+            return None, True
+        if self.name not in RULES:
+            raise NotImplementedError(f"rules.py has no rule for {self.name}")
+        rule = RULES[self.name]
+        error = rule(self)
+        for x in (x for x in self.operands if id(x) in self.errors and not x.is_floating_point()):
+            is_local = rule in POINTWISE_RULES or self.name in ("where", "masked_fill")
+            doubt = _anything_where(self.error(x) > 0) if is_local else torch.tensor(INF)
+            error = doubt if error is None else error + doubt
+        is_signed = self.name in KEEP_SIGNS and not self.bounds.in_gradient
+        return error, is_signed and all(map(self.bounds.is_signed, self.floats))
+
+    def error(self, x):
+        return self.errors[id(x)] if id(x) in self.errors else torch.zeros(x.shape, dtype=torch.float64)
+
+    def on(self, replace, name=None, args=None):
+        """The result if each floating operand is replaced."""
+
+        def replaced(arg):
+            if isinstance(arg, list | tuple):
+                return [*map(replaced, arg)]
+            return replace(arg) if isinstance(arg, torch.Tensor) and arg.is_floating_point() else arg
+
+        if replace not in self._known:
+            self._known[replace] = getattr(torch.ops.aten, name or self.name)(
+                *replaced(args or self.args), **self.kwargs
+            )
+        results = self._known[replace]
+        return results[self.position] if isinstance(results, tuple | list) else results
+
+    def wide(self):
+        return self.on(torch.Tensor.double).double()
+
+    def largest(self, x):
+        return _magnitude(x) + self.error(x)
+
+
+def _anything_where(mask):
+    return torch.where(mask, INF, 0.0).double()
+
+
+def _magnitude(x):
+    return x.double().abs().nan_to_num(0, 0)
+
+
+def _distance(a, b):
+    return torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(INF, INF))
+
+
+def _rounded(call, error, inexact=False):
+    """Adds the rounding to the result's dtype, for elements that have an error or are inexact."""
+    dtype, wide = call.result.dtype, call.wide()
+    if not dtype.is_floating_point:
+        return _anything_where(error > 0)
+    error = error + torch.where((error > 0) | inexact, _distance(wide, call.result.double()), 0)
+    largest, limits = _magnitude(wide) + error, torch.finfo(dtype)
+    underflow = max(limits.tiny * limits.eps, torch.finfo(widened(dtype)).tiny)
+    error = torch.where((error > 0) | inexact, error + epsilon(dtype) * largest + underflow, 0)
+    return error + _anything_where((error > 0) & (largest + error > limits.max))
+
+
+def _spread(call):
+    """How far a pointwise result moves while its operands range over their bounds. The ends are the extremes."""
+    error = torch.zeros(call.result.shape, dtype=torch.float64)
+    uncertain = [x for x in call.floats if id(x) in call.errors]
+    narrowest = max((epsilon(x.dtype) for x in call.floats if x.ndim), default=0)
+    for signs in itertools.product((-1, 1), repeat=len(uncertain)) if uncertain else ():
+        # A tensor with no dimensions is first rounded to the dtype of the others.
+        moves = {id(x): sign * call.error(x) for x, sign in zip(uncertain, signs, strict=True)}
+        moves |= {
+            id(x): moves[id(x)] + moves[id(x)].sign() * narrowest * _magnitude(x) for x in uncertain if not x.ndim
+        }
+        end = call.on(lambda x, moves=moves: x.double() + moves.get(id(x), 0))
+        error = error.maximum(_distance(end.double(), call.wide()))
+    return sum((_anything_where(call.error(x) == INF) for x in uncertain), error)
+
+
+def selecting(call):
+    """It does not round."""
+    return _rounded(call, _spread(call)) if call.errors else None
+
+
+def jumping(call):
+    """It does not round, but the ends of a range say nothing about the inside."""
+    return sum(_anything_where(error > 0) for error in call.errors.values()) if call.errors else None
+
+
+def equality(call):
+    if not call.errors:
+        return None
+    reach = sum(call.errors.values())
+    return _anything_where((reach > 0) & ~((call.args[0].double() - call.args[1]).abs() > 2 * reach))
+
+
+def arithmetic(call):
+    """IEEE 754 fixes the bits, but a product may fuse with a sum, and gradients and attention may keep more digits."""
+    dtype, bounds = call.result.dtype, call.bounds
+    if not dtype.is_floating_point:
+        return _truncation(call)
+    if call.name == "add" and bounds.in_gradient:
+        return scattering(call)  # a value's gradients are added in no fixed order
+    is_half = dtype.itemsize == 2
+    if not (bounds.in_gradient or (bounds.may_attend if is_half else call.name == "mul")):
+        return selecting(call)
+    inexact = (_distance(call.wide(), call.result.double()) + _distance(call.wide(), call.wide().float())) > 0
+    return _rounded(call, _spread(call), inexact) if call.errors or inexact.any() else None
+
+
+def _truncation(call):
+    """C leaves the cast of a float undefined if the integer type cannot hold it."""
+    if call.result.dtype is torch.bool or not call.floats:
+        return jumping(call)
+    wide, limits = call.wide(), torch.iinfo(call.result.dtype)
+    return _anything_where(~((wide > limits.min - 1.0) & (wide < limits.max + 1.0)) | (_spread(call) > 0))
+
+
+def elementary(call):
+    """OpenCL, which promises the least, allows these up to 16 units in the last place."""
+    own = 16 * epsilon(widened(call.result.dtype)) * _magnitude(call.wide())
+    error = _rounded(call, _spread(call) + own, call.wide().isfinite())
+    divisor = call.args[call.name == "div"]
+    has_pole = call.name in ("div", "reciprocal", "rsqrt") or (call.name == "pow" and call.args[1] < 0)
+    if has_pole and isinstance(divisor, torch.Tensor):
+        reach = call.error(divisor)
+        error = error + _anything_where((divisor.abs() <= reach) & ((reach > 0) | (not call.bounds.is_signed(divisor))))
+    if call.name in ("sin", "cos"):
+        error = error + call.error(call.args[0])  # a turning point may lie between the ends
+    return error
+
+
+def moving(call):
+    """Each element of the result is one of an operand, or a given number."""
+    if not any(id(x) in call.errors for x in call.floats):
+        return None
+    has_number = call.name in WITH_NUMBER and isinstance(call.args[-1], int | float)
+    error = call.on(call.error, args=(*call.args[:-1], 0) if has_number else None)
+    is_cast = any(x.dtype is not call.result.dtype for x in call.floats)
+    return _rounded(call, error) if is_cast else error
+
+
+def extreme(call):
+    """A maximum moves no further than any of its candidates does. Its position may be anywhere."""
+    if not any(id(x) in call.errors for x in call.floats):
+        return None
+    if not call.result.is_floating_point():
+        return torch.tensor(INF)
+    return call.on(call.error, LARGEST[call.name]) if call.name in LARGEST else call.error(call.args[0]).max()
+
+
+def _steps_in_one(x):
+    """The power of 2 that makes all finite elements integers."""
+    x = _magnitude(x)
+    return next((steps for steps in (1, 4, 16, 256, 4096) if not (x * steps).frac().any()), INF)
+
+
+def summing(call, is_exact=True, is_widened=True):
+    """Sums of products, in any order. They are exact if the sum of the terms' magnitudes is."""
+    unit = epsilon(widened(call.result.dtype) if is_widened else call.result.dtype)
+    magnitude, wide = call.on(_magnitude), call.wide()
+    largest = call.on(call.largest).nan_to_num(INF, INF) if call.errors else magnitude
+    error = (largest - magnitude).abs()
+    if call.bounds.in_gradient and call.bounds.may_attend and call.name in ("mm", "bmm"):
+        error = error + epsilon(call.result.dtype) * largest  # attention gets a row's total from its rounded result
+    steps = math.prod(map(_steps_in_one, call.floats)) if is_exact and not call.errors else INF
+    if (rounds := largest * steps * unit > 1).any():
+        terms = call.on(_ones)
+        # Long sums are blocked and their errors partly cancel, but a scatter may add one term at a time.
+        error = error + rounds * unit * largest * (2 + (2 * terms.sqrt() if is_widened else terms))
+    error = torch.where(wide.isfinite() | (largest == INF), error.nan_to_num(INF, INF), 0)
+    error = _rounded(call, error, _distance(wide, call.result.double()) > 0)
+    error = error + _anything_where(
+        largest > torch.finfo(widened(call.result.dtype) if is_widened else call.result.dtype).max
+    )
+    if call.errors and not wide.isfinite().all():
+        error = error + _anything_where(~wide.isfinite() & ~_meets_nan(call))
+    return error
+
+
+def _ones(x):
+    return torch.ones(x.shape, dtype=torch.float64)
+
+
+def _meets_nan(call):
+    """Where some term has a NaN, and no factor that may or may not be zero."""
+
+    def is_sure(x):
+        return (~(x.abs() <= call.error(x)) | (call.error(x) == 0)).double()
+
+    return call.on(is_sure) > call.on(lambda x: is_sure(x) * ~x.isnan())
+
+
+averaging = functools.partial(summing, is_exact=False)
+scattering = functools.partial(summing, is_widened=False)
+
+
+def convolving(call):
+    """Padding may be skipped or be multiplied as zeros, which differs if the other factor is not finite."""
+    factors = call.floats if call.bounds.in_gradient else call.floats[1:2]
+    is_finite = all(x.isfinite().all() and call.error(x).isfinite().all() for x in factors)
+    return summing(call) if is_finite else torch.tensor(INF)
+
+
+FILLS = {"arange", "empty", "full", "ones", "scalar_tensor", "zero", "zeros", "_efficientzerotensor"}
+FILLS |= {"empty_like", "empty_strided", "full_like", "ones_like", "zeros_like"}
+FILLS |= {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
+WITH_NUMBER = {"constant_pad_nd", "fill", "index_fill", "masked_fill", "scatter"}
+LARGEST = {"amax": "amax", "amin": "amax", "max": "max", "min": "max", "max_pool2d_with_indices": None}
+POINTWISE_RULES = (selecting, jumping, equality, arithmetic, elementary)
+_NAMES = {
+    selecting: """abs ceil clamp clamp_max clamp_min floor ge gt isnan le lt maximum minimum nan_to_num neg relu round
+        sgn sign threshold_backward trunc""",
+    jumping: """bitwise_and bitwise_not bitwise_or bitwise_xor floor_divide fmod logical_and logical_not logical_or
+        remainder""",
+    equality: "eq ne",
+    arithmetic: "add alias mul rsub sub",
+    elementary: "cos div erf exp log log1p pow reciprocal rsqrt sigmoid sigmoid_backward sin sqrt tanh tanh_backward",
+    moving: """cat clone constant_pad_nd diagonal_backward embedding fill flip gather index index_fill index_select
+        masked_fill reflection_pad1d repeat replication_pad1d roll scatter select_backward slice_backward stack tril
+        triu where""",
+    extreme: "all amax amin any argmax argmin max max_pool2d_with_indices min sort",
+    summing: "addmm bmm cumsum dot mm mv sum",
+    averaging: "avg_pool2d mean",
+    scattering: """_index_put_impl embedding_dense_backward index_add index_put max_pool2d_with_indices_backward
+        reflection_pad1d_backward replication_pad1d_backward scatter_add unfold_backward""",
+    functools.partial(scattering, is_exact=False): "avg_pool2d_backward",
+    convolving: "convolution convolution_backward",
+}
+RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
+KEEP_SIGNS = {name for name, rule in RULES.items() if rule in (arithmetic, moving)}
+KEEP_SIGNS |= {"abs", "ceil", "floor", "neg", "round", "trunc"}

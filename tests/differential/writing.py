@@ -1,0 +1,246 @@
+"""Turns a sketch into a program. It grows by trial: a line stays if PyTorch accepts it in every run."""
+
+import itertools
+import math
+import random
+import re
+
+import torch
+
+from differential.checking import plain_pytorch
+from differential.formulas import FAMILIES, THEMES, WORDS
+from differential.program import Line, Program
+from differential.running import MAX_ELEMENTS, Runner, dtype_name
+from differential.sketches import LABELS, Step
+
+ATTEMPTS = 6  # to fill a step
+MAX_PRODUCT = 1 << 26  # multiplications
+_FRESH = re.compile("`(.*?)`")
+
+
+def write(sketch):
+    with plain_pytorch():
+        return _Writer(sketch).program()
+
+
+class _Unfit(Exception):
+    """The lines of an attempt are not to be kept."""
+
+
+def _overlaps_itself(x):
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * max(size - 1, 0)
+    return False
+
+
+class _Writer:
+    def __init__(self, sketch):
+        self.sketch, self.theme, self.random = sketch, THEMES[sketch.theme], random.Random(sketch.details)
+        self.lines, self.numbers, self.is_jitted = [], itertools.count(), False
+        self.operands, self.labels, self.unread = [], {}, []
+        self.attended = []  # PyTorch's fused attention, like ours, needs these unchanged. Its fallback does not.
+        self.most = MAX_ELEMENTS if self.theme.layer else MAX_ELEMENTS // 4
+        self.restart()
+
+    def program(self):
+        sketch, steps = self.sketch, list(self.sketch.steps)
+        self.add(Step("input", 0, 0, sketch.details))
+        if self.theme.layer:
+            steps.insert(0, Step(self.theme.layer, 1, 0, sketch.details))
+        if self.theme.layer or sketch.tracks:
+            steps.append(Step("second_gradient" if sketch.details % 4 == 3 else "gradient", 0, LABELS, sketch.details))
+        start, end = (sketch.jitted[0], len(steps) - sketch.jitted[1]) if sketch.jitted else (0, 0)
+        for place, step in enumerate(steps):
+            if self.is_jitted != (start <= place < end):
+                self.cross_border()
+            self.add(step)
+        self.is_jitted, self.random = False, random.Random(sketch.details)
+        last = self.unread + [x for x in self.operands if x not in self.unread and self.random.random() < 0.15]
+        together = self.random.choice((0, 0, 1))
+        self.lines += [Line(f"read({', '.join(names)})", ()) for names in (last[:together], last[together:]) if names]
+        held = frozenset(x for x in self.operands if self.random.random() < 0.15)
+        return Program(tuple(self.lines), tuple(sketch.runs), held)
+
+    def restart(self):
+        runs = [run for place, run in enumerate(self.sketch.runs) if run not in self.sketch.runs[:place]]
+        self.trials = [Runner(torch).names | run for run in runs]
+        for line in self.lines:
+            self.execute(line.text)
+
+    def execute(self, text):
+        code = compile(text, "<trial>", "exec")
+        for names in self.trials:
+            exec(code, names)
+
+    def values(self, name):
+        return [names[name] for names in self.trials]
+
+    def sharing(self, name):
+        """The variables with the same storage in some run, the oldest first."""
+        storages = [x.untyped_storage() for x in self.values(name)]
+        defined = dict.fromkeys(re.findall(r"\bv\d+\b", " ".join(line.text for line in self.lines)))
+        return [
+            y for y in defined if any(a.untyped_storage() is b for a, b in zip(self.values(y), storages, strict=True))
+        ]
+
+    def cross_border(self):
+        """Gradients do not pass into or out of a jitted function."""
+        inside = " ".join(line.text.partition(" = ")[0] for line in self.lines if line.is_jitted)
+        tracked = [x for x in self.operands if any(y.requires_grad for y in self.values(x))]
+        gone = [x for x in tracked if x in re.findall(r"v\d+", inside) or not all(y.is_leaf for y in self.values(x))]
+        self.operands, self.is_jitted = [x for x in self.operands if x not in gone], not self.is_jitted
+
+    def add(self, step):
+        self.random = random.Random(step.details)
+        kind = step.kind if self.operands else "input"
+        for attempt in range(ATTEMPTS):
+            x = self.labels.get(step.operand)
+            if x not in self.operands:
+                x = self.operands[-1] if self.operands else None
+            if attempt >= ATTEMPTS // 2 and self.operands:
+                x = self.random.choice(self.operands)
+            self.draft, self.defined, self.has_written, unread = [], [], False, list(self.unread)
+            try:
+                self.add_formula(kind, x) if kind in FAMILIES else getattr(self, f"add_{kind}")(x)
+            except (_Unfit, RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError, AssertionError):
+                self.unread = unread
+                if self.has_written:
+                    self.restart()
+                continue
+            self.lines += self.draft
+            self.operands += self.defined
+            self.labels[step.label] = self.defined[-1] if self.defined else x
+            return
+
+    def emit(self, text, *features):
+        self.execute(text)
+        self.draft.append(Line(text, features, self.is_jitted))
+
+    def define(self, expression, *features, count=None):
+        names = [f"v{next(self.numbers)}" for _ in range(count or 1)]
+        self.emit(f"{names[0] if count is None else '[' + ', '.join(names) + ']'} = {expression}", *features)
+        if any(x.numel() > self.most or x.ndim > 5 for name in names for x in self.values(name)):
+            raise _Unfit
+        self.draft[-1] = self.draft[-1]._replace(features=(*features, dtype_name(self.values(names[0])[0].dtype)))
+        self.defined += names
+        return names
+
+    def seed(self):
+        return self.random.randrange(100)
+
+    def fresh(self, sizes, dtype):
+        is_odd = self.sketch.is_odd and self.random.random() < 0.6
+        tracks = (self.sketch.tracks or self.theme.layer) and "float" in dtype and self.random.random() < 0.8
+        text = f"new({self.seed()}, [{sizes}], '{dtype}'{', odd=True' * is_odd}){'.requires_grad_()' * bool(tracks)}"
+        return self.define(text, *["odd values"] * is_odd)[0]
+
+    def add_input(self, x):
+        dtypes = [name for name in self.theme.dtypes if "float" in name or self.lines or not self.sketch.tracks]
+        name = self.fresh(self.random.choice(self.theme.shapes), self.random.choice(dtypes))
+        self.unread += [name] * (not self.lines)
+
+    def add_formula(self, kind, x):
+        formula, value = self.random.choice(FAMILIES[kind]), self.values(x)[0]
+        y = self.partner(x, kind) if "{y}" in formula else x
+        if kind in ("product", "attention") or "@" in formula:
+            sizes = [(a.numel(), *a.shape[-2:], *b.shape[-2:]) for a, b in zip(*map(self.values, (x, y)), strict=True)]
+            if any(numel * max(rest, default=1) > MAX_PRODUCT for numel, *rest in sizes):
+                raise _Unfit
+        if kind == "convolution" and any(0 in image.shape[-3:] for image in self.values(x)):
+            raise _Unfit  # PyTorch gives an input with no channels a result with none, whatever the weight's shape
+        axes = self.random.sample(range(value.ndim), value.ndim) or [0]
+        words = {name: self.random.choice(choices) for name, choices in WORDS.items()}
+        words |= {"x": x, "y": y, "d": axes[0], "e": axes[-1], "s": self.seed()}
+        words["axes"] = sorted(axes[: self.random.randint(1, len(axes))])
+        words["n"] = self.random.choice(("n0", "n1") if self.sketch.theme == "long" else ("n0", "n1", "n2", "n2"))
+        text = _FRESH.sub(lambda match: self.fresh(match[1], dtype_name(value.dtype)), formula.format(**words))
+        if kind == "write":
+            return self.add_write(text, x)
+        features = ["view of a view"] * (kind in ("view", "reshape") and value._is_view())
+        # PyTorch keeps an operand's layout for a computed tensor, which we call contiguous.
+        is_unsure = kind == "reshape" and not all(root.is_contiguous() for root in self.values(self.sharing(x)[0]))
+        (name,) = self.define(text + ".clone()" * is_unsure, kind, *features)
+        if "scaled_dot_product" in text:
+            self.attended += re.findall(r"\bv\d+\b", text)
+        used = [x for x in re.findall(r"\bv\d+\b", text) if kind not in ("view", "reshape")]
+        self.unread = [x for x in self.unread if x not in used] + [name]
+
+    def partner(self, x, kind):
+        """A variable that broadcasts with `x`, if the product of the two is not huge."""
+        others = self.random.sample(self.operands, len(self.operands))
+        for y in (y for y in others if y != x or self.random.random() < 0.3):
+            pairs = [(a.shape[::-1], b.shape[::-1]) for a, b in zip(self.values(x), self.values(y), strict=True)]
+            sizes = [list(itertools.zip_longest(a, b, fillvalue=1)) for a, b in pairs]
+            fits = all(a == b or 1 in (a, b) for run in sizes for a, b in run) or kind == "product"
+            if fits and all(math.prod(map(max, run)) <= self.most for run in sizes):
+                # PyTorch leaves a write undefined if it overlaps what it reads.
+                return self.define(f"{y}.clone()")[0] if kind == "write" and y in self.sharing(x) else y
+        return self.fresh(f"*{x}.shape", dtype_name(self.values(x)[0].dtype))
+
+    def add_write(self, text, x):
+        aliases = self.sharing(x)
+        if any(map(_overlaps_itself, self.values(x))) or not set(aliases).isdisjoint(self.attended):
+            raise _Unfit
+        is_parameter = any(y.requires_grad and y.is_leaf for y in self.values(aliases[0]))
+        self.has_written = True
+        self.emit("with T.no_grad(): " * is_parameter + text, "write", *["write through an alias"] * (len(aliases) > 1))
+        seen_through = self.random.choice(aliases)
+        self.unread += [seen_through] * (seen_through not in self.unread)
+
+    def tracked(self, x):
+        """`x`, or else the latest value that has a history."""
+        for name in [x, *reversed(self.operands)]:
+            if all(y.grad_fn for y in self.values(name)):
+                return name
+        raise _Unfit
+
+    def add_gradient(self, x):
+        self.differentiate(self.tracked(x), "gradient")
+
+    def add_second_gradient(self, x):
+        (y,) = self.define("{0} * {0}".format(self.tracked(x))) if self.random.random() < 0.5 else [self.tracked(x)]
+        first = self.differentiate(y, "gradient", ", create_graph=True")
+        if curved := [x for x in first if all(y.grad_fn for y in self.values(x))]:
+            self.differentiate(self.random.choice(curved), "second gradient")
+
+    def differentiate(self, y, feature, options=""):
+        candidates = [x for x in self.operands if x != y and self.is_ancestor(x, y)]
+        inputs = [x for x in candidates if self.random.random() < (0.85 if self.values(x)[0].is_leaf else 0.15)][:4]
+        if not inputs:
+            raise _Unfit
+        names = self.define(
+            f"gradients({self.seed()}, {y}, [{', '.join(inputs)}]{options})", feature, count=len(inputs)
+        )
+        self.unread = [x for x in self.unread if x != y or self.random.random() < 0.5] + names
+        return names
+
+    def is_ancestor(self, x, y):
+        x, y = self.values(x)[0], self.values(y)[0]
+        nodes, seen = [y.grad_fn], set()
+        for node in nodes:
+            if node is not None and node not in seen:
+                seen.add(node)
+                nodes += [source for source, _ in node.next_functions]
+        return x.grad_fn in seen or any(getattr(node, "variable", None) is x for node in seen)
+
+    def add_backward(self, x):
+        y = self.tracked(x)
+        leaves = [x for x in self.operands if self.values(x)[0].is_leaf and self.is_ancestor(x, y)]
+        self.has_written = True
+        self.emit(f"backward({self.seed()}, {y})", "backward")
+        self.unread += self.define(f"{self.random.choice(leaves)}.grad.clone()")
+
+    def add_read(self, x, function="read"):
+        if self.is_jitted:
+            raise _Unfit
+        names = dict.fromkeys([x, self.random.choice([x, *self.operands])])
+        self.draft.append(Line(f"{function}({', '.join(names)})", (f"{function} midway",)))
+
+    def add_realize(self, x):
+        self.add_read(x, "realize")
+
+    def add_keep(self, x):
+        self.add_read(x, "keep")
