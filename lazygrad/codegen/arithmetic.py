@@ -9,7 +9,7 @@ from lazygrad.codegen import vector_math
 from lazygrad.codegen.builder import Builder, Val
 from lazygrad.codegen.ir import Reg
 from lazygrad.graph import hashes
-from lazygrad.graph.dtypes import DType, bfloat16, float16, float32, int16, int64, uint32
+from lazygrad.graph.dtypes import DType, bfloat16, float16, float32, float64, int16, int32, int64, uint32
 from lazygrad.graph.ops import Op
 
 
@@ -59,6 +59,8 @@ def _cast(b: Builder, x: Reg, dtype: DType) -> Reg:
         return b.op(Op.NE, x, 0)
     if x.dtype.is_floating_point and dtype.rank == 1 and dtype.itemsize < 4:
         return b.cast(b.cast(x, int64), dtype)  # so that it wraps, as it does in PyTorch
+    if x.dtype in (float32, float64) and dtype in (int32, int64) and target.emulates_threads:
+        return b.select(x < -float(dtype.lowest), b.cast(x, dtype), dtype.lowest)  # as x86 does, where GPUs saturate
     if x.dtype is bfloat16:
         return b.bitcast(_bits_of_half(x) << 16, float32)
     if dtype is bfloat16 and not target.has_mma:

@@ -19,7 +19,7 @@ def _pool(device: DeviceLike) -> Pool:
 def memory_allocated(device: DeviceLike = None) -> int:
     """The bytes of the values that are stored there. A tensor that is pending or offloaded takes none."""
     pool = _pool(device)
-    return pool.reserved_bytes - pool.idle_bytes
+    return pool.used_bytes
 
 
 def max_memory_allocated(device: DeviceLike = None) -> int:

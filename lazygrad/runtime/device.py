@@ -88,20 +88,33 @@ class Device(ABC):
         """Give the memory that no buffer uses back to the system."""
         self.pool.trim()
 
-    @abstractmethod
     def upload(self, array: np.ndarray) -> Buffer:
         """A new buffer with the bytes of a C-contiguous array, which the caller may change afterwards."""
+        data = host_bytes(array)
+        buffer = self.pool.allocate(data.nbytes)
+        self.set_bytes(buffer, 0, data)
+        return buffer
 
     def allocate_zeros(self, nbytes: int) -> Buffer:
         return self.upload(np.zeros(nbytes, np.uint8))
 
-    @abstractmethod
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
         """Wait for the device, and fill a C-contiguous array from the start of the buffer."""
+        if array.nbytes > buffer.nbytes:
+            raise ValueError(f"An array of {array.nbytes} bytes cannot be filled from a buffer of {buffer.nbytes}.")
+        if not array.flags.writeable:
+            raise ValueError("A read-only array cannot be filled from a buffer.")
+        self.read_bytes(buffer, 0, host_bytes(array))
 
-    @abstractmethod
     def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
         """Wait for the device, and give a part of a buffer: a copy from a GPU, and the memory itself on the CPU."""
+        data = np.empty(nbytes, np.uint8)
+        self.read_bytes(buffer, offset, data)
+        return data
+
+    @abstractmethod
+    def read_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        """Wait for the device, and fill an array of bytes from a part of a buffer."""
 
     @abstractmethod
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
@@ -128,12 +141,3 @@ def host_bytes(array: np.ndarray) -> np.ndarray:
     if not array.flags.c_contiguous:
         raise ValueError("Only a C-contiguous array can be copied to or from a device.")
     return array.reshape(-1).view(np.uint8)
-
-
-def download_bytes(buffer: Buffer, array: np.ndarray) -> np.ndarray:
-    """The bytes of an array that is to be filled from `buffer`."""
-    if array.nbytes > buffer.nbytes:
-        raise ValueError(f"An array of {array.nbytes} bytes cannot be filled from a buffer of {buffer.nbytes}.")
-    if not array.flags.writeable:
-        raise ValueError("A read-only array cannot be filled from a buffer.")
-    return host_bytes(array)

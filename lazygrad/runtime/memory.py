@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,6 +58,7 @@ class Pool:
         self.name = name
         self.capacity = capacity
         self.is_capped = False  # by the user, below what the device has
+        self.largest_block = sys.maxsize  # that the driver allows
         self.idle_limit = idle_limit
         self.idle: dict[int, dict[Any, bool]] = {}  # the handles of each size, as an ordered set
         self.idle_bytes = 0
@@ -69,6 +71,11 @@ class Pool:
         self._free = free
         self._fitted: dict[int, int] = {}  # the size of the blocks of each large class
 
+    @property
+    def used_bytes(self) -> int:
+        """Of the blocks that are not idle."""
+        return self.reserved_bytes - self.idle_bytes
+
     def cap(self, nbytes: int) -> None:
         if nbytes < self.capacity:
             self.capacity, self.is_capped = nbytes, True
@@ -78,7 +85,7 @@ class Pool:
 
     def shortfall(self, nbytes: int) -> int:
         """How much of what is in use is in the way of so many more bytes."""
-        return max(self.reserved_bytes - self.idle_bytes + nbytes - self.capacity, 0)
+        return max(self.used_bytes + nbytes - self.capacity, 0)
 
     def block_size(self, nbytes: int) -> int:
         """Most programs ask a large class for one size, so its blocks are cut to that until it gets a larger one."""
@@ -87,7 +94,7 @@ class Pool:
             return whole
         if nbytes > self._fitted.setdefault(whole, -(-nbytes // PAGE) * PAGE):
             self._fitted[whole] = whole
-        return self._fitted[whole]
+        return min(self._fitted[whole], max(self.largest_block, nbytes))
 
     def allocate(self, nbytes: int, size: int | None = None) -> Buffer:
         size = size or self.block_size(nbytes)
@@ -103,8 +110,8 @@ class Pool:
         counters.bytes_in_use += nbytes
         if counters.bytes_in_use > counters.peak_bytes:
             counters.peak_bytes = counters.bytes_in_use
-        if self.reserved_bytes - self.idle_bytes > self.peak_bytes:
-            self.peak_bytes = self.reserved_bytes - self.idle_bytes
+        if self.used_bytes > self.peak_bytes:
+            self.peak_bytes = self.used_bytes
 
     def trim(self, keep: int = 0) -> None:
         """Free idle blocks, the oldest size classes first, until at most `keep` bytes of them are left."""
@@ -122,7 +129,7 @@ class Pool:
         if nbytes > self.capacity or (self.is_capped and self.shortfall(size)):
             raise self._out_of_memory(nbytes)
         if self.is_capped:
-            self.trim(self.capacity - size - (self.reserved_bytes - self.idle_bytes))
+            self.trim(self.capacity - size - self.used_bytes)
         if self.idle_bytes > self.idle_limit:
             self.trim(self.idle_limit)
         handle = self._reserve(size)
@@ -139,7 +146,7 @@ class Pool:
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(
             f"{self.name} is out of memory: tried to allocate {format_bytes(nbytes)}, with "
-            f"{format_bytes(self.reserved_bytes - self.idle_bytes)} of its {self.describe_capacity()} "
+            f"{format_bytes(self.used_bytes)} of its {self.describe_capacity()} "
             "in use by lazygrad."
         )
 

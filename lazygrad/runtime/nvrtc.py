@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -17,16 +18,26 @@ def version() -> tuple[int, int]:
 
 
 def compile_cubin(source: Source, capability: int) -> bytes:
-    options = [option.encode() for option in (f"--gpu-architecture={architecture(capability)}", *OPTIONS)]
+    """For a card that is newer than NVRTC it gives PTX, which the card's driver compiles as it loads it."""
+    nearest = max((x for x in _known_capabilities() if x <= capability), default=capability)
+    target = architecture(capability) if nearest == capability else f"compute_{nearest}"
+    options = [option.encode() for option in (f"--gpu-architecture={target}", *OPTIONS)]
     [program] = _call(nvrtc.nvrtcCreateProgram, source.text.encode(), f"{source.name}.cu".encode(), 0, [], [])
     try:
         [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if int(status):
             log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
             raise compile_error(source, ".cu", log.rstrip(b"\0").decode(errors="replace") or status.name)
+        if nearest != capability:
+            return _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
         return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         _call(nvrtc.nvrtcDestroyProgram, program)
+
+
+@functools.cache
+def _known_capabilities() -> list[int]:
+    return _call(nvrtc.nvrtcGetSupportedArchs)[0]
 
 
 def _read(program: Any, get_size: Any, get: Any) -> bytes:

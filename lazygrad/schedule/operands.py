@@ -102,7 +102,7 @@ class Operand:
 
 
 def _likely_most(size: Index) -> int:
-    """The bounds of a product of run-time sizes are far beyond any memory. The driver checks the real value."""
+    """The bounds of a product of run-time sizes are far beyond any memory. The runtime checks the real value."""
     return min(index.high(size), 1024 * index.hint(size))
 
 

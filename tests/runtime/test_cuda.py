@@ -1,15 +1,21 @@
 """What only CUDA has: NVRTC, graphs, dynamic shared memory and tensor maps."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from runtime.handwritten import AFFINE, NBYTES, X, affine, launch, read, run_python, words
+from runtime.handwritten import AFFINE, NBYTES, X, affine, apply, launch, read, run_python, words
 
 from lazygrad.graph import dtypes
 from lazygrad.runtime.compiler import CompileError
+from lazygrad.runtime.cuda import libcuda
+from lazygrad.runtime.cuda.compiler import CudaCompiler, load_toolkit
+from lazygrad.runtime.cuda.driver import Driver
+from lazygrad.runtime.cuda.executable import CudaExecutable
 from lazygrad.runtime.launch import Launch, Pointer, Source, TensorMap, Word
+from lazygrad.runtime.memory import OutOfMemoryError
 
 LAST_SHARED = """
 extern "C" __global__ void last_shared(long long *out, int count) {
@@ -50,6 +56,74 @@ def test_nvrtc_needs_no_driver():
     assert b"sm_90a" in nvrtc.compile_cubin(Source("copy_box", COPY_BOX), 90)
     with pytest.raises(CompileError, match=r"(?s)affine-\w+\.cu.*BIAS"):
         nvrtc.compile_cubin(Source("affine", AFFINE["cuda"]), 90)
+
+
+def test_a_card_that_is_newer_than_nvrtc_gets_ptx():
+    nvrtc = pytest.importorskip("lazygrad.runtime.nvrtc")
+    text = nvrtc.compile_cubin(Source("last_shared", LAST_SHARED), 990)
+    assert b".entry last_shared" in text and text.endswith(b"\0")
+
+
+def test_the_driver_compiles_such_ptx(cuda, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("lazygrad.runtime.nvrtc"), "_known_capabilities", lambda: [75])
+    [program] = CudaCompiler(cuda.driver, load_toolkit("nvrtc"), 76).build([affine(cuda)])
+    assert b".target sm_75" in program.cubin
+    assert_array_equal(apply(cuda, program), X)
+
+
+class CrowdedDriver(Driver):
+    """Each call that takes memory fails, unless the pool has just given some back."""
+
+    def __init__(self, room):
+        super().__init__()
+        self.room, self.emptied, self.launched = room, False, 0
+
+    def make_room(self):
+        self.emptied = self.room
+
+    def take(self, *arguments):
+        emptied, self.emptied = self.emptied, False
+        if not emptied:
+            raise libcuda.failure("a call", 2, "CUDA_ERROR_OUT_OF_MEMORY")
+
+    def launcher(self, call):
+        def start():
+            self.take()
+            self.launched += 1
+
+        return start
+
+    def graph(self, calls, waits):
+        raise libcuda.failure("cuGraphInstantiate", 2, "CUDA_ERROR_OUT_OF_MEMORY")
+
+    load_module = find_function = take
+    _push_context = _pop_context = unload_module = lambda *arguments: None
+
+
+CrowdedDriver.__abstractmethods__ = frozenset()
+
+
+def test_the_driver_gets_the_pools_idle_memory_and_a_graph_is_optional():
+    def load(driver):
+        return CudaCompiler(driver, SimpleNamespace(name="", version=()), 90).load(Source("kernel", ""), b"")
+
+    driver = CrowdedDriver(room=True)
+    executable = CudaExecutable(SimpleNamespace(driver=driver), [Launch(load(driver), 1, 1, 0, ())] * 2)
+    for _ in range(4):
+        executable.run([], b"")
+    assert driver.launched == 8
+    with pytest.raises(OutOfMemoryError, match="code of kernel"):
+        load(CrowdedDriver(room=False))
+
+
+def test_a_fault_is_said_to_last():
+    assert "until the process ends" in str(libcuda.failure("cuStreamSynchronize", 700, "CUDA_ERROR_ILLEGAL_ADDRESS"))
+    assert "until the process ends" not in str(libcuda.failure("cuLaunchKernel", 1, "CUDA_ERROR_INVALID_VALUE"))
+
+
+def test_a_tensor_map_beyond_signed_coordinates_is_refused():
+    with pytest.raises(RuntimeError, match="at most 2"):
+        libcuda.tensor_map_encoder(TensorMap(0, 0, dtypes.float16, (64, (1 << 31) + 8), (16,), (64, 8)), 0)
 
 
 def test_a_graph_updates_only_the_launches_that_changed(cuda, monkeypatch):

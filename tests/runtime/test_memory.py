@@ -90,3 +90,9 @@ def test_a_large_block_is_cut_to_fit_until_its_class_gets_a_larger_request():
     for extra in range(3, 128):
         pool.allocate(gib + extra * mib)
     assert list(blocks.values()) == [gib + 2 * mib, gib + 128 * mib]
+
+
+def test_rounding_up_stops_at_the_largest_block_that_the_driver_allows():
+    pool = Pool("toy", lambda size: size, lambda handle: None, 1 << 40, 0)
+    pool.largest_block = (4 << 30) - 4097
+    assert [pool.block_size(pool.largest_block + n) - pool.largest_block for n in (-9, 0, 9)] == [0, 0, 9]

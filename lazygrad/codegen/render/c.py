@@ -252,6 +252,8 @@ class _Printer:
                 return self.converted(_Text(f"to_bfloat16({listed})"), dtype)
             case Op.CAST if dtype.is_half or let.args[0].dtype.is_half:
                 return _Text(f"to_{dtype.name}({listed})" if dtype.is_half else f"from_float16({listed})")
+            case Op.CAST if (let.args[0].dtype, dtype) in d.truncations:
+                return _Text(f"{d.truncations[let.args[0].dtype, dtype]}({listed})")
             case Op.BITCAST if dtype.itemsize > 2:
                 return _Text(d.bitcast.format(type=d.types[dtype], value=listed))
             case Op.CAST | Op.BITCAST:

@@ -25,6 +25,7 @@ class Dialect:
     pack: str
     lane: str
     bitcast: str
+    truncations: dict[tuple[DType, DType], str]  # from floats to integers. A cast is undefined out of range.
     function: str  # the qualifiers of a helper
     address: str  # of an array in shared memory, for PTX
     exchange: str
@@ -79,6 +80,11 @@ CUDA = Dialect(
     pack="{vector}{{{parts}}}",
     lane="{vector}.at[{lane}]",
     bitcast="bit_cast<{type}>({value})",
+    truncations={
+        (real, whole): f"__{_COMMON[real]}2{name}_rz"
+        for real in (dtypes.float32, dtypes.float64)
+        for whole, name in ((dtypes.int32, "int"), (dtypes.int64, "ll"))
+    },
     function="__device__ __forceinline__",
     address="(int)__cvta_generic_to_shared({array})",
     exchange="__shfl_xor_sync(0xffffffff, {value}, {mask})",
@@ -126,6 +132,11 @@ OPENCL = Dialect(
     pack="({vector})({parts})",
     lane="{vector}.s{lane:x}",
     bitcast="as_{type}({value})",
+    truncations={
+        (real, whole): f"convert_{name}_sat"
+        for real in (dtypes.float32, dtypes.float64)
+        for whole, name in ((dtypes.int32, "int"), (dtypes.int64, "long"))
+    },
     function="static inline",
     address="(int)(size_t){array}",
     exchange="exchange({value}, {mask})",

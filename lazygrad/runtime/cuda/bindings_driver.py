@@ -12,7 +12,10 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from lazygrad.runtime.cuda.driver import Call, Driver, Graph
-from lazygrad.runtime.cuda.libcuda import CudaError
+from lazygrad.runtime.cuda.libcuda import CudaError, failure
+
+# cuda-bindings 12, which PyTorch's builds for CUDA 12 install, has the form with edge data under another name.
+_add_dependencies = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
 
 
 class BindingsDriver(Driver):
@@ -76,7 +79,7 @@ class BindingsDriver(Driver):
         def start() -> None:
             [status] = cu.cuLaunchKernel(*arguments)
             if status:
-                raise CudaError(f"cuLaunchKernel failed for {launch.program.source.name}: {status.name}")
+                raise failure("cuLaunchKernel", int(status), f"{status.name}, for {launch.program.source.name}")
 
         return start
 
@@ -119,7 +122,7 @@ class BindingsGraph(Graph):
         for node, call, earlier in zip(self._nodes, calls, waits, strict=True):
             if count := len(earlier):
                 edges = [_edge(call.launch.starts_early)] * count
-                _call(cu.cuGraphAddDependencies, graph, [self._nodes[n] for n in earlier], [node] * count, edges, count)
+                _call(_add_dependencies, graph, [self._nodes[n] for n in earlier], [node] * count, edges, count)
         self._instance = _call(cu.cuGraphInstantiate, graph, 0)
         weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphExecDestroy, self._instance))
 
@@ -159,4 +162,4 @@ def _call(function: Any, *arguments: Any) -> Any:
 
 
 def _failure(function: str, status: Any) -> CudaError:
-    return CudaError(f"{function} failed: {status.name}")
+    return failure(function, int(status), status.name)

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 
 from lazygrad.runtime.compiler import Compiler, compile_error
 from lazygrad.runtime.cuda.driver import Driver, Program
-from lazygrad.runtime.cuda.libcuda import CudaError
+from lazygrad.runtime.cuda.libcuda import CudaError, is_out_of_memory
 from lazygrad.runtime.cuda.options import OPTIONS, architecture
 from lazygrad.runtime.device import UnavailableError
 from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.launch import Source
+from lazygrad.runtime.memory import OutOfMemoryError
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,14 @@ class CudaCompiler(Compiler):
         driver = self._driver
         try:
             with driver:
-                module = driver.load_module(binary)
+                module = driver.with_room(lambda: driver.load_module(binary))
                 program = Program(source, binary, None)
                 weakref.finalize(program, driver.dropped.append, functools.partial(driver.unload_module, module))
-                program.function = driver.find_function(module, source.name)
+                program.function = driver.with_room(lambda: driver.find_function(module, source.name))
                 return program
         except CudaError as error:
+            if is_out_of_memory(error):
+                raise OutOfMemoryError(f"CUDA is out of memory: it has no room for the code of {source.name}") from None
             with driver:
                 driver.synchronize()  # after a kernel has faulted every call fails, and this one is not to blame
             raise compile_error(source, ".cu", str(error)) from None

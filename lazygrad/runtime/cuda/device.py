@@ -14,7 +14,7 @@ from lazygrad.runtime.cuda.executable import CudaExecutable
 from lazygrad.runtime.cuda.libcuda import CudaError, driver_version, guard, list_cards
 from lazygrad.runtime.cuda.staging import StagingRing
 from lazygrad.runtime.cuda.timing import Stopwatch
-from lazygrad.runtime.device import Device, Executable, Mark, UnavailableError, download_bytes, host_bytes
+from lazygrad.runtime.device import Device, Executable, Mark, UnavailableError
 from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, Pool
@@ -38,17 +38,11 @@ class CudaDevice(Device):
         self.target = card.target
         self.driver = driver
         self.pool = Pool(self.name, self._reserve, self._free, card.memory, idle_limit=card.memory // 4)
+        driver.make_room = self.empty_pool
         self.compiler = CudaCompiler(driver, toolkit, card.target.capability)
         self._staging = StagingRing(driver)
         self._stopwatch = Stopwatch(driver, self.compiler)
         keep_forever(self)  # at shutdown, or in a forked child, the driver can no longer be asked to free anything
-
-    def upload(self, array: np.ndarray) -> Buffer:
-        data = host_bytes(array)
-        buffer = self.pool.allocate(data.nbytes)
-        with self.driver:
-            self._staging.upload(buffer.handle, data)
-        return buffer
 
     def allocate_zeros(self, nbytes: int) -> Buffer:
         buffer = self.pool.allocate(nbytes)
@@ -57,19 +51,11 @@ class CudaDevice(Device):
                 self.driver.clear(buffer.handle, nbytes)
         return buffer
 
-    def download(self, buffer: Buffer, array: np.ndarray) -> None:
-        data = download_bytes(buffer, array)
+    def read_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         with self.driver:
             if data.nbytes:
-                self.driver.copy_out(data, buffer.handle)
+                self.driver.copy_out(data, buffer.handle + offset)
             self.driver.synchronize()
-
-    def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
-        data = np.empty(nbytes, np.uint8)
-        with self.driver:
-            self.driver.copy_out(data, buffer.handle + offset)
-            self.driver.synchronize()
-        return data
 
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         with self.driver:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from lazygrad.runtime.cuda.libcuda import CudaError, guard
+from lazygrad.runtime.cuda.libcuda import CudaError, guard, is_out_of_memory
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.process import fork_safe_lock
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -49,6 +51,7 @@ class Driver(ABC):
     """
 
     errors: tuple[type[Exception], ...] = ()  # the binding's exceptions, which leave as CudaError
+    make_room: Callable[[], None]  # frees the idle memory of the device's pool
 
     def __init__(self) -> None:
         self._lock = fork_safe_lock()
@@ -78,6 +81,16 @@ class Driver(ABC):
             self.synchronize()  # a dropped kernel may still be running
             for _ in range(len(self.dropped)):
                 self.dropped.pop(0)()
+
+    def with_room(self, action: Callable[[], T]) -> T:
+        """For calls that take memory of their own: for code, for graphs, or for a kernel's spilled registers."""
+        try:
+            return action()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        self.make_room()
+        return action()
 
     def graph(self, calls: Sequence[Call], waits: Sequence[Sequence[int]]) -> Graph | None:
         """The calls as a graph, if the binding has graphs. `waits` has the earlier calls that each must follow."""

@@ -9,7 +9,7 @@ import numpy as np
 from lazygrad.runtime.arguments import ArgumentTable
 from lazygrad.runtime.cuda.dependencies import dependencies
 from lazygrad.runtime.cuda.driver import Call, Graph
-from lazygrad.runtime.cuda.libcuda import TENSOR_MAP_BYTES, tensor_map_encoder
+from lazygrad.runtime.cuda.libcuda import TENSOR_MAP_BYTES, CudaError, is_out_of_memory, tensor_map_encoder
 from lazygrad.runtime.cuda.timing import Stopwatch
 from lazygrad.runtime.device import Executable, Timing
 from lazygrad.runtime.launch import Launch, TensorMap
@@ -55,15 +55,24 @@ class CudaExecutable(Executable):
         if self._table.changed:
             self._follow_changes()
         if self._runs == RUNS_BEFORE_GRAPH and len(self._calls) > 1:
-            self.graph = self._driver.graph(self._calls, dependencies([call.launch for call in self._calls]))
+            self.graph = self._build_graph()
         self._runs += 1
 
     def launch(self) -> None:
         if self.graph is not None:
-            self.graph.launch()
+            self._driver.with_room(self.graph.launch)
         else:
             for start in self._launchers:
-                start()
+                self._driver.with_room(start)
+
+    def _build_graph(self) -> Graph | None:
+        waits = dependencies([call.launch for call in self._calls])
+        try:
+            return self._driver.with_room(lambda: self._driver.graph(self._calls, waits))
+        except CudaError as error:
+            if not is_out_of_memory(error):
+                raise
+            return None  # single launches do the same work
 
     def _follow_changes(self) -> None:
         values, changed = self._table.values, self._table.changed

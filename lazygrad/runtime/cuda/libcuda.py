@@ -20,6 +20,7 @@ TENSOR_MAP_BYTES = 128
 # Values of the enumerations in cuda.h.
 _MAX_THREADS, _WARP, _MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED_OPTIN = 1, 10, 16, 75, 76, 97
 _INTERLEAVE_NONE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZERO = 0, 3, 3, 0
+_STICKY_ERRORS = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721}
 _FLOAT_TYPES = {dtypes.float16: 6, dtypes.float32: 11, dtypes.float64: 8, dtypes.bfloat16: 9}  # 11 is TFLOAT32
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size
 
@@ -28,6 +29,16 @@ guard = ForkGuard("CUDA")
 
 class CudaError(RuntimeError):
     """A call of the driver failed."""
+
+
+def failure(function: str, status: int, name: str) -> CudaError:
+    advice = ". An earlier kernel has faulted, so CUDA will fail until the process ends" * (status in _STICKY_ERRORS)
+    return CudaError(f"{function} failed: {name}{advice}")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyCUDA's errors have no code. They have the driver's description, where the others have its name."""
+    return "out of memory" in str(error).lower().replace("_", " ")
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,8 @@ def driver_version() -> tuple[int, int]:
 
 def tensor_map_encoder(tensor: TensorMap, destination: int) -> Callable[[int], None]:
     """A function that writes the map at `destination`, given the address of the tensor's first element."""
+    if max(tensor.shape) > 1 << 31:  # the driver allows twice as much, but a copy's coordinates are signed
+        raise CudaError(f"A tensor map's axes can have at most 2**31 elements, unlike those of {tensor}")
     rank = len(tensor.shape)
     kind = _FLOAT_TYPES.get(tensor.dtype, _UNSIGNED_TYPES[tensor.dtype.itemsize])
     sizes = (c_uint64 * rank)(*tensor.shape), (c_uint64 * rank)(*tensor.strides)
@@ -129,4 +142,4 @@ def call(function: str, *arguments: Any) -> None:
     if status := getattr(_library(), function)(*arguments):
         name = ctypes.c_char_p()
         _library().cuGetErrorName(status, byref(name))
-        raise CudaError(f"{function} failed: {name.value.decode() if name.value else status}")
+        raise failure(function, status, name.value.decode() if name.value else str(status))

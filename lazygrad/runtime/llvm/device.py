@@ -13,7 +13,7 @@ import numpy as np
 
 from lazygrad.graph.target import Target
 from lazygrad.runtime.arguments import ArgumentTable
-from lazygrad.runtime.device import Device, Executable, Span, Timing, download_bytes, host_bytes
+from lazygrad.runtime.device import Device, Executable, Span, Timing
 from lazygrad.runtime.launch import Launch
 from lazygrad.runtime.llvm.host import host_target
 from lazygrad.runtime.llvm.jit import LLVMCompiler
@@ -71,23 +71,16 @@ class LLVMDevice(Device):
         self.compiler = LLVMCompiler(self.target)
         self._threads = ThreadPool(self.compiler, self.target)
 
-    def upload(self, array: np.ndarray) -> Buffer:
-        data = host_bytes(array)
-        buffer = self.pool.allocate(data.nbytes)
-        ctypes.memmove(buffer.handle, data.ctypes.data, data.nbytes)
-        return buffer
-
-    def download(self, buffer: Buffer, array: np.ndarray) -> None:
-        data = download_bytes(buffer, array)
-        ctypes.memmove(data.ctypes.data, buffer.handle, data.nbytes)
+    def read_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
+        ctypes.memmove(data.ctypes.data, buffer.handle + offset, data.nbytes)
 
     def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
         memory = ctypes.cast(buffer.handle + offset, ctypes.POINTER(ctypes.c_uint8))
         return np.ctypeslib.as_array(memory, (nbytes,))
 
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
-        if data.ctypes.data != buffer.handle + offset:
-            ctypes.memmove(buffer.handle + offset, data.ctypes.data, data.nbytes)
+        if (source := data.ctypes.data) != buffer.handle + offset:
+            ctypes.memmove(buffer.handle + offset, source, data.nbytes)
 
     def prepare(self, launches: Sequence[Launch]) -> Executable:
         return LLVMExecutable(self._threads, launches)

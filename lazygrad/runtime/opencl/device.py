@@ -13,7 +13,7 @@ import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator
 
 from lazygrad.graph.target import Target
-from lazygrad.runtime.device import Device, Executable, UnavailableError, download_bytes, host_bytes
+from lazygrad.runtime.device import Device, Executable, UnavailableError
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError, Pool, format_bytes
 from lazygrad.runtime.opencl.compiler import OpenCLCompiler
@@ -21,6 +21,7 @@ from lazygrad.runtime.opencl.executable import OpenCLExecutable, guard
 from lazygrad.runtime.process import fork_safe_lock, keep_forever
 
 STAGING_BYTES = 128 << 20  # the most host memory that unfinished uploads may hold
+MIN_THREADS = 64  # in a work-group, which the smallest tile of a product needs. OpenCL promises only 1.
 _NO_ROOM = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
@@ -40,40 +41,28 @@ class OpenCLDevice(Device):
         self._timed_queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         # A plain allocation is lazy, and would fail later, in some launch.
         self._allocator = ImmediateAllocator(self._queue)
-        self._largest_block = device.max_mem_alloc_size
         self._uploads: deque[tuple[Any, int]] = deque()
         self._staged_bytes = 0
         self._lock = fork_safe_lock()
         capacity = device.global_mem_size
         self.pool = Pool(name, self._reserve, self._free, capacity, idle_limit=capacity // 4)
+        self.pool.largest_block = device.max_mem_alloc_size
         self.compiler = OpenCLCompiler(context, device)
         keep_forever(self)  # freeing a queue waits for the driver's threads, which a forked child lacks
         atexit.register(self._finish_at_exit)
 
-    def upload(self, array: np.ndarray) -> Buffer:
+    def read_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         guard.check()
-        data = host_bytes(array)
-        buffer = self.pool.allocate(data.nbytes)
-        if data.nbytes > STAGING_BYTES:
-            cl.enqueue_copy(self._queue, buffer.handle, data)
-        elif data.nbytes:
-            self._upload_without_waiting(buffer.handle, data)
-        return buffer
-
-    def download(self, buffer: Buffer, array: np.ndarray) -> None:
-        guard.check()
-        data = download_bytes(buffer, array)
         if data.nbytes:
-            cl.enqueue_copy(self._queue, data, buffer.handle)
+            cl.enqueue_copy(self._queue, data, buffer.handle, src_offset=offset)
         self.synchronize()
 
-    def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
-        data = np.empty(nbytes, np.uint8)
-        cl.enqueue_copy(self._queue, data, buffer.handle, src_offset=offset)
-        return data
-
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
-        cl.enqueue_copy(self._queue, buffer.handle, data, dst_offset=offset)
+        guard.check()
+        if data.nbytes > STAGING_BYTES:
+            cl.enqueue_copy(self._queue, buffer.handle, data, dst_offset=offset)
+        elif data.nbytes:
+            self._upload_without_waiting(buffer.handle, offset, data)
 
     def build(self, sources: Sequence[Source]) -> list[Any]:
         guard.check()
@@ -89,11 +78,11 @@ class OpenCLDevice(Device):
         with self._lock:
             self._retire_uploads(STAGING_BYTES)
 
-    def _upload_without_waiting(self, memory: Any, data: np.ndarray) -> None:
+    def _upload_without_waiting(self, memory: Any, offset: int, data: np.ndarray) -> None:
         with self._lock:
             self._retire_uploads(STAGING_BYTES - data.nbytes)
             # The event owns the copy, and dropping it would wait for the transfer.
-            event = cl.enqueue_copy(self._queue, memory, data.copy(), is_blocking=False)
+            event = cl.enqueue_copy(self._queue, memory, data.copy(), dst_offset=offset, is_blocking=False)
             self._uploads.append((event, data.nbytes))
             self._staged_bytes += data.nbytes
 
@@ -109,10 +98,10 @@ class OpenCLDevice(Device):
 
     def _reserve(self, size: int) -> Any:
         guard.check()
-        if size > self._largest_block:
+        if size > self.pool.largest_block:
             raise OutOfMemoryError(
                 f"{self.name} cannot allocate {format_bytes(size)}: "
-                f"its driver allows {format_bytes(self._largest_block)} in one buffer."
+                f"its driver allows {format_bytes(self.pool.largest_block)} in one buffer."
             )
         try:
             return self._allocator(size)
@@ -134,7 +123,8 @@ class OpenCLDevice(Device):
 def device_count() -> int:
     if not _list_devices():
         raise UnavailableError(
-            "no OpenCL device was found", "Install a GPU's OpenCL driver, or for the CPU: pip install 'pyopencl[pocl]'."
+            "no OpenCL device was found that has OpenCL C 1.2 and 64-bit integers",
+            "Install a GPU's OpenCL driver, or for the CPU: pip install 'pyopencl[pocl]'.",
         )
     return len(_list_devices())
 
@@ -158,7 +148,7 @@ def _list_devices() -> list[Any]:
     devices: dict[tuple[str, str, int, str], Any] = {}
     for platform in _or_none(cl.get_platforms):
         for place, device in enumerate(_or_none(platform.get_devices)):
-            if device.available and device.compiler_available:
+            if _is_usable(device):
                 devices.setdefault((platform.name, platform.version, place, device.name), device)
     guard.started = bool(devices)
     return sorted(devices.values(), key=lambda device: not _is_gpu(device))
@@ -170,6 +160,19 @@ def _or_none(query: Any) -> list[Any]:
         return query()
     except cl.Error:
         return []
+
+
+def _is_usable(device: Any) -> bool:
+    """A GPU that could run no kernel must not become the default device."""
+    if not (device.available and device.compiler_available and device.endian_little):
+        return False
+    has_int64 = "FULL" in device.profile or "cles_khr_int64" in device.extensions.split()
+    is_old = device.version.startswith(("OpenCL 1.0", "OpenCL 1.1"))
+    return has_int64 and not is_old and _max_threads(device) >= MIN_THREADS
+
+
+def _max_threads(device: Any) -> int:
+    return min(device.max_work_group_size, device.max_work_item_sizes[0])
 
 
 def _is_gpu(device: Any) -> bool:
@@ -192,10 +195,10 @@ def _describe(device: Any) -> Target:
         cores=device.max_compute_units,
         float64="cl_khr_fp64" in extensions,
         max_arguments=min(Target.max_arguments, device.max_parameter_size // 8),
-        max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        max_threads=_max_threads(device),
         shared_bytes=device.local_mem_size,
         warp=32 if capability else 16 if has_subgroups and device.platform.vendor.startswith("Intel") else 0,
         capability=capability,
         atomics64="cl_khr_int64_base_atomics" in extensions,
-        emulates_threads=device.type == cl.device_type.CPU,
+        emulates_threads=bool(device.type & cl.device_type.CPU) and not _is_gpu(device),
     )

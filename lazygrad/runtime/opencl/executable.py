@@ -46,6 +46,14 @@ class _Number:
         self.value = value
 
 
+def _launch(queue: Any, kernel: Any, items: tuple[int], group: tuple[int]) -> Any:
+    """A kernel may allow smaller work-groups than its device does. Only the launch tells: NVIDIA's query says 256."""
+    try:
+        return cl.enqueue_nd_range_kernel(queue, kernel, items, group)
+    except cl.Error as error:
+        raise RuntimeError(f"OpenCL refused {kernel.function_name} in work-groups of {group[0]}: {error}") from None
+
+
 class OpenCLExecutable(Executable):
     def __init__(self, queue: Any, timed_queue: Any, launches: Sequence[Launch]) -> None:
         self._queue, self._timed_queue = queue, timed_queue
@@ -90,6 +98,6 @@ class OpenCLExecutable(Executable):
             for number in self._numbers:
                 if words[number.place] != number.value:
                     number.bind(words[number.place])
-            events = [cl.enqueue_nd_range_kernel(queue, *call) for call in self._calls]
+            events = [_launch(queue, *call) for call in self._calls]
         queue.flush()
         return events
