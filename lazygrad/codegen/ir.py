@@ -234,11 +234,13 @@ def blocks_of(statement: Statement) -> Sequence[list[Statement]]:
     return (statement.body,) if isinstance(statement, For) else ()
 
 
-def operands(statement: Statement) -> list[Reg]:
-    fields = [x for name, x in vars(statement).items() if name != "result"] + list(getattr(statement, "args", ()))
+def operands(statement: Statement) -> Sequence[Reg]:
+    if type(statement) is Let:  # most are
+        return statement.args
     if isinstance(statement, Instruction):
-        fields += [x.place for x in statement.arguments if isinstance(x, Element)]
-    return [x for x in fields if isinstance(x, Reg)]
+        places = [x.place for x in statement.arguments if isinstance(x, Element)]
+        return [x for x in statement.args if isinstance(x, Reg)] + places
+    return [x for name, x in vars(statement).items() if isinstance(x, Reg) and name != "result"]
 
 
 def prune(body: list[Statement], used: set[Reg]) -> list[Statement]:

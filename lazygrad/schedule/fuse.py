@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -70,16 +70,23 @@ def _fused(run: Iterable[Loop], program: Program, donated: Collection[Buffer], t
 
 def _with_column_sums_late(loops: Iterable[Loop]) -> Iterator[Loop]:
     """A norm's gradient lists its weights' sums before the kernel over rows that they can join."""
-    waiting: list[tuple[int, Loop]] = []  # each with how many loops had passed before it
+    waiting: deque[tuple[int, Loop]] = deque()  # each with how many loops had passed before it
+    writers: dict[Buffer, list[Loop]] = defaultdict(list)  # among those
     passed = 0
     for loop in loops:
-        sources = [other for _, other in waiting if not set(other.writes).isdisjoint(loop.reads)]
+        sources = {other for buffer in loop.reads for other in writers.get(buffer, ())}
         if sums_columns(loop) or any(hint(count(loop.outer)) <= hint(count(other.outer)) for other in sources):
             waiting.append((passed, loop))
+            for buffer in loop.writes:
+                writers[buffer].append(loop)
             continue
         passed += 1
-        while waiting and (passed - waiting[0][0] > PATIENCE or any(other in sources for _, other in waiting)):
-            yield waiting.pop(0)[1]
+        while waiting and (passed - waiting[0][0] > PATIENCE or sources):
+            other = waiting.popleft()[1]
+            sources.discard(other)
+            for buffer in other.writes:
+                writers[buffer].remove(other)
+            yield other
         yield loop
     yield from (loop for _, loop in waiting)
 
@@ -187,10 +194,12 @@ class _Fusion:
             group.ancestors |= source.ancestors | 1 << source.position
             source.readers.add(group)
         group.needs |= sources
-        if group.readers and group.ancestors != before:
-            for other in self.groups:
-                if other.ancestors >> group.position & 1:
-                    other.ancestors |= group.ancestors
+        stack = [*group.readers] if group.ancestors != before else []
+        while stack:
+            other = stack.pop()
+            if group.ancestors & ~other.ancestors:
+                other.ancestors |= group.ancestors
+                stack += other.readers
 
     def ordered(self) -> list[Loop]:
         """Program order, but that a group waits for whatever its later members need."""

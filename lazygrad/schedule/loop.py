@@ -172,8 +172,12 @@ def spread(variables: Sequence[Expr], position: Index) -> dict[Expr, Index]:
 
 def footprint(buffer: Buffer, offset: Index) -> int:
     """About how many bytes an access touches."""
-    points = index.hint(count([x for x in index.variables(offset) if x.kind == "loop"]))
-    return min(points, index.hint(buffer.numel)) * buffer.dtype.itemsize
+    return min(_points(offset), index.hint(buffer.numel)) * buffer.dtype.itemsize
+
+
+@lru_cache(maxsize=1 << 14)
+def _points(offset: Index) -> int:
+    return index.hint(count([x for x in index.variables(offset) if x.kind == "loop"]))
 
 
 @lru_cache(maxsize=1 << 14)

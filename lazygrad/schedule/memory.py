@@ -55,7 +55,7 @@ class Schedule:
     def verify(self) -> None:
         """Every read finds the value that it expects: written already, and not yet overwritten."""
         holds = {buffer: buffer for buffer in self.inputs}
-        copies = {new: old for new, old in self.homes.items() if all(new not in loop.writes for loop in self.loops)}
+        copies = set(self.homes).difference(*(loop.writes for loop in self.loops))
         for loop in self.loops:
             for buffer in loop.reads:
                 if holds.get(self.home(buffer)) is not buffer and not (buffer is loop.base and buffer in copies):

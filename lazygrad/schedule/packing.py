@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import heapq
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from lazygrad.schedule.terms import Buffer
 Lifetimes = Mapping[Buffer, tuple[int, int]]  # the first and the last loop that use each, in order of the first
 
 MIN_LODGER = 4 << 20  # bytes. An output's address may change between runs, and then so do its lodgers' arguments.
+_ENDLESS = 1 << 128
 
 
 class Packing(NamedTuple):
@@ -68,33 +70,81 @@ def _fullest_loop(lifetimes: Lifetimes, nbytes: Mapping[Buffer, int]) -> int:
 
 def _in_one_arena(lifetimes: Lifetimes, nbytes: Mapping[Buffer, int], lowest: Buffer | None = None) -> Packing:
     """`lowest` gets the start of the arena, so those that are alive when it is first used lie above it."""
-    places = {}
-    live: list[tuple[int, int, int]] = []  # start, end and last use, by start
-    total = 0
+    places, arena, total = {}, _Arena(), 0
+    live: list[tuple[int, int, int]] = []  # a heap of last use, start and end
     for buffer, (first, last) in lifetimes.items():
-        live = [span for span in live if span[2] >= first]
+        while live and live[0][0] < first:
+            arena.release(*heapq.heappop(live)[1:])
         floor = nbytes[lowest] if lowest and first <= lifetimes[lowest][0] <= last else 0
-        start = 0 if buffer is lowest else _tightest_gap(live, nbytes[buffer], floor)
-        bisect.insort(live, (start, start + nbytes[buffer], last))
-        places[buffer], total = (0, start), max(total, start + nbytes[buffer])
+        start = 0
+        if size := nbytes[buffer]:
+            start = arena.take_lowest(size) if buffer is lowest else arena.take(size, floor)
+            heapq.heappush(live, (last, start, start + size))
+        places[buffer], total = (0, start), max(total, start + size)
     return Packing([total] * bool(places), places)
 
 
-def _tightest_gap(live: Sequence[tuple[int, int, int]], size: int, floor: int) -> int:
-    ends = [floor, *(max(end, floor) for _, end, _ in live)]
-    gaps = [(start - end, end) for end, (start, _, _) in zip(ends, live, strict=False) if start - end >= size]
-    return min(gaps)[1] if gaps else ends[-1]
+class _Arena:
+    """The gaps between live buffers. The last gap has no end."""
+
+    def __init__(self) -> None:
+        self.ends: dict[int, int] = {}  # by start
+        self.starts: dict[int, int] = {}  # by end
+        self.by_size: list[tuple[int, int]] = []  # sizes and starts, in order
+        self._open(0, _ENDLESS)
+
+    def take(self, size: int, floor: int) -> int:
+        """The start of the tightest gap, counting only what lies above the floor."""
+        first = bisect.bisect_left(self.by_size, (size, 0))
+        gaps = [start for _, start in self.by_size[first : None if floor else first + 1]]
+        _, gap = min((room, x) for x in gaps if (room := self.ends[x] - max(x, floor)) >= size)
+        return self._cut(gap, max(gap, floor), size)
+
+    def take_lowest(self, size: int) -> int:
+        return self._cut(0, 0, size)
+
+    def release(self, start: int, end: int) -> None:
+        if start in self.starts:
+            self._close(start := self.starts[start])
+        self._open(start, self._close(end) if end in self.ends else end)
+
+    def _cut(self, gap: int, start: int, size: int) -> int:
+        end = self._close(gap)
+        self._open(gap, start)
+        self._open(start + size, end)
+        return start
+
+    def _open(self, start: int, end: int) -> None:
+        if start < end:
+            self.ends[start], self.starts[end] = end, start
+            bisect.insort(self.by_size, (end - start, start))
+
+    def _close(self, start: int) -> int:
+        end = self.ends.pop(start)
+        del self.starts[end], self.by_size[bisect.bisect_left(self.by_size, (end - start, start))]
+        return end
 
 
 def _in_whole_blocks(lifetimes: Lifetimes, nbytes: Mapping[Buffer, int]) -> Packing:
     """A temporary takes the idle block that is nearest to its size, within a factor of 2. The block may grow."""
     blocks: list[int] = []
-    last_uses: dict[int, int] = {}
+    busy: list[tuple[int, int]] = []  # a heap of last use and block
+    idle: list[tuple[int, int]] = []  # sizes and blocks, in order
     places = {}
     for buffer, (first, last) in lifetimes.items():
+        while busy and busy[0][0] < first:
+            block = heapq.heappop(busy)[1]
+            bisect.insort(idle, (blocks[block], block))
         size = nbytes[buffer]
-        idle = (n for n, used in last_uses.items() if used < first and size // 2 <= blocks[n] <= size * 2)
-        block = min(idle, key=lambda n: abs(blocks[n] - size), default=len(blocks))
+        block = _take_nearest(idle, size, default=len(blocks))
         blocks[block : block + 1] = [max([size, *blocks[block : block + 1]])]
-        places[buffer], last_uses[block] = (block, 0), last
+        places[buffer] = (block, 0)
+        heapq.heappush(busy, (last, block))
     return Packing(blocks, places)
+
+
+def _take_nearest(idle: list[tuple[int, int]], size: int, default: int) -> int:
+    above = bisect.bisect_left(idle, (size, 0))
+    below = bisect.bisect_left(idle, (idle[above - 1][0], 0)) if above else above
+    fitting = [n for n in (below, above) if n < len(idle) and size // 2 <= idle[n][0] <= size * 2]
+    return idle.pop(min(fitting, key=lambda n: (abs(idle[n][0] - size), idle[n][1])))[1] if fitting else default

@@ -8,14 +8,18 @@ from typing import Any
 
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.graph import Graph, without_rules
-from lazygrad.graph.ops import Op
+from lazygrad.graph.index import hint
+from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.graph.value import Value
 from lazygrad.schedule.pieces import is_zero, pasted_slices
+
+MAX_VIEW_DEPTH = 64
 
 
 def simplify(graph: Graph) -> Graph:
     """Apply the rules, and merge nodes that compute the same thing."""
     seen: dict[Any, Value] = {}
+    chains: dict[Value, tuple[int, Value]] = {}  # for each view: how many views lead to it, and from where
 
     def rule(node: Value) -> Value:
         if node.op is Op.INPUT:
@@ -27,9 +31,21 @@ def simplify(graph: Graph) -> Graph:
         if node.op is Op.INPUT:
             return node
         attrs = repr(node.attrs) if node.op is Op.CONST else node.attrs  # as a key, 0.0 would equal -0.0
-        return seen.setdefault((node.op, node.inputs, attrs, node.shape, node.dtype), node)
+        key = (node.op, node.inputs, attrs, node.shape, node.dtype)
+        if key not in seen:
+            seen[key] = _cut_if_deep(node, chains) if node.op in VIEWS else node
+        return seen[key]
 
     return graph.rewritten(rule)
+
+
+def _cut_if_deep(view: Value, chains: dict[Value, tuple[int, Value]]) -> Value:
+    """Each reader of a view goes through its whole chain, so reading all along a long one would be quadratic."""
+    depth, source = chains.get(view.inputs[0], (0, view.inputs[0]))
+    if depth >= MAX_VIEW_DEPTH and 0 < hint(view.numel) <= hint(source.numel):
+        return build.stored_anyhow(view)
+    chains[view] = depth + 1, source
+    return view
 
 
 def _without_empties(node: Value) -> Value:

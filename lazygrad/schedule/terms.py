@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -70,7 +70,7 @@ class Term:
         if term is None:
             term = cls._interned[key] = cls()
             term.op, term.args, term.attr, term.dtype = op, key[1], attr, dtype
-            term.sources = (*term.args, *sources_of(term.indices))
+            term.sources = (*term.args, *sources_of(indices)) if (indices := term.indices) else term.args
         return term
 
     @property
@@ -184,16 +184,18 @@ def select(condition: Term, a: Term, b: Term) -> Term:
 def walk(roots: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
     """Every term under the roots, sources first. It does not look behind the terms of `stop`."""
     done: dict[Term, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Any, Iterator[Term]]] = [(None, iter(roots))]
     while stack:
-        term, opened = stack.pop()
-        if term in done:
-            continue
-        if opened or term in stop:
-            done[term] = None
+        for term in stack[-1][1]:
+            if term not in done:
+                if term.sources and term not in stop:
+                    stack.append((term, iter(term.sources)))
+                    break
+                done[term] = None
         else:
-            stack.append((term, True))
-            stack += [(source, False) for source in reversed(term.sources)]
+            term = stack.pop()[0]
+            if stack:
+                done[term] = None
     return list(done)
 
 
@@ -230,7 +232,9 @@ class Rewriter:
         return self.copies[root]
 
     def _copy(self, term: Term) -> Term:
-        indices, args = tuple(map(self.index, term.indices)), [self.copies[x] for x in term.args]
+        indices, args = tuple(map(self.index, term.indices)), tuple(map(self.copies.__getitem__, term.args))
+        if args and args == term.args:
+            return term
         if term.op == LOAD:
             return self.on_load(term.attr.buffer, indices[0], indices[1:])
         if term.op in (INDEX, INSIDE):
