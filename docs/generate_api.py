@@ -15,7 +15,7 @@ INTRODUCTION = """\
 `make docs` generates this page from the code. Names and arguments mean what they do in PyTorch, apart from the
 [differences](differences.md). [Language models](language-models.md) describes `lazygrad.models`.
 """
-ADDITIONS = [lazygrad.realize, lazygrad.synchronize, lazygrad.kernels, lazygrad.stats]
+ADDITIONS = [lazygrad.realize, lazygrad.synchronize, lazygrad.kernels, lazygrad.stats, lazygrad.export]
 MODULES = [
     "lazygrad",
     "lazygrad.amp",

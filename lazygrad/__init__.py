@@ -25,6 +25,7 @@ from lazygrad.backends import (
 )
 from lazygrad.engine.signature import Size
 from lazygrad.execution import compile, kernels, realize, stats, synchronize
+from lazygrad.exporting import export
 from lazygrad.graph.dtypes import DType as dtype
 from lazygrad.graph.dtypes import (
     bfloat16,

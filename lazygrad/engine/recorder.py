@@ -224,11 +224,7 @@ def stored(spec: Spec, make: Callable[[Device], Buffer]) -> Lazy:
 
 def check_readable() -> None:
     if thread.tape.trace is not None:
-        raise RuntimeError(
-            "jit: a tensor's values cannot be read inside a jitted function, whose Python does not run again. That "
-            "includes item(), printing, `if tensor:`, a move to another device and a shape that depends on data. "
-            "Return the tensor and read it outside, or choose with `where`."
-        )
+        raise RuntimeError(thread.tape.trace.why_unreadable)
 
 
 def download(value: Lazy) -> np.ndarray:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -57,6 +58,17 @@ def forget() -> None:
     """For when the work that the statuses wait for can never run."""
     _thread.status.clear()
     _thread.unchecked.clear()
+
+
+@contextlib.contextmanager
+def kept_apart() -> Iterator[None]:
+    """Checks in the block get new statuses, which no read looks at afterwards."""
+    before = _thread.status, _thread.unchecked
+    _thread.status, _thread.unchecked = {}, set()
+    try:
+        yield
+    finally:
+        _thread.status, _thread.unchecked = before
 
 
 def _all_clear(device: str) -> Lazy:

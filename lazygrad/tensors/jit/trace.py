@@ -78,6 +78,12 @@ class Source:
 
 
 class Trace:
+    why_unreadable = (
+        "jit: a tensor's values cannot be read inside a jitted function, whose Python does not run again. That "
+        "includes item(), printing, `if tensor:`, a move to another device and a shape that depends on data. "
+        "Return the tensor and read it outside, or choose with `where`."
+    )
+
     def __init__(self, numbers: Sequence[Any]) -> None:
         self.is_looking = False
         self.guards = Guards()

@@ -1,0 +1,192 @@
+"""From a function to one graph, whose inputs are the function's own and the weights."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lazygrad.engine import recorder
+from lazygrad.engine.assemble import assemble
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.outline import Outline, Step
+from lazygrad.engine.signature import Signature, Spec
+from lazygrad.exporting.ports import Port, Route, argument_names, map_tensors, name_ports
+from lazygrad.exporting.trial import KEEP_STATE_OUTSIDE, Trial
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+from lazygrad.tensors import faults
+from lazygrad.tensors.base import wrap
+from lazygrad.tensors.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Model:
+    """The graph takes the inputs and then the weights. It gives the outputs, and then a status as `faults` has it."""
+
+    graph: Graph
+    numbers: list[Number]  # for the graph's parameters
+    inputs: list[Port]
+    outputs: list[Port]
+    weights: list[Lazy]
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """Equal for models that can take each other's weights, whichever CPUs they are compiled for."""
+        places = {node: place for place, node in enumerate(self.graph.nodes)}
+        text = f"{self.graph} {len(self.inputs)} {[places.get(x) for x in self.graph.inputs]}"
+        return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8], "little")
+
+
+@dataclass
+class _Work:
+    outline: Outline
+    numbers: list[Number]
+
+
+class _Call:
+    """One run of the function, on tensors of its own that hold the examples' values."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.inputs: list[Lazy] = []
+        self.outputs: list[Lazy] = []
+        self.routes: list[Route] = []
+        args, kwargs = _map_arguments(fn, args, kwargs, self._take_input)
+        with faults.kept_apart():
+            map_tensors(fn(*args, **kwargs), self._take_output, ("out",))
+            self.statuses = faults.statuses() or [faults.status("cpu")._value()]
+        if not self.outputs:
+            raise TypeError("export: the function returns no tensor")
+
+    def _take_input(self, route: Route, example: Tensor) -> Tensor:
+        value = example._value()
+        assert value.buffer is not None
+        self.inputs.append(Lazy.holding(value.spec, value.buffer))
+        self.routes.append(route)
+        return wrap(self.inputs[-1]).requires_grad_(example.requires_grad)
+
+    def _take_output(self, route: Route, x: Tensor) -> None:
+        self.outputs.append(x._value())
+        self.routes.append(route)
+
+
+def capture(fn: Callable[..., Any], examples: Any) -> Model:
+    if recorder.thread.tape.trace is not None:
+        raise RuntimeError("export cannot be called inside a jitted or an exported function")
+    args, kwargs = _map_arguments(fn, *_arguments(examples), _stored_copy)
+    trial = Trial()
+    with trial.running():
+        call, again = _Call(fn, args, kwargs), _Call(fn, args, kwargs)
+    roots = [*call.outputs, *call.statuses]
+    if not _are_alike(call, again, trial.start):
+        raise RuntimeError(
+            "export: a second call of the function did other work than the first, so it keeps state or takes numbers "
+            f"from outside lazygrad. {KEEP_STATE_OUTSIDE} If it only fills a cache, call it once before exporting."
+        )
+    _compute_weights(roots, trial.start, set(trial.captured()))
+    faults.raise_pending()  # or a weight could come from an index that was out of range
+    return _model(call, roots)
+
+
+def _arguments(examples: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(examples, Mapping):
+        return (), examples
+    return examples if type(examples) in (tuple, list) else (examples,), {}
+
+
+def _map_arguments(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], visit: Callable[[Route, Tensor], Tensor]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    named = zip(argument_names(fn, len(args)), args, strict=True)
+    return [map_tensors(x, visit, ("in", name)) for name, x in named], map_tensors(kwargs, visit, ("in",))
+
+
+def _stored_copy(route: Route, example: Tensor) -> Tensor:
+    return wrap(example._value()).realize().requires_grad_(example.requires_grad)
+
+
+def _needed(roots: Iterable[Lazy], looks_behind: Callable[[Lazy], bool] = bool) -> list[Lazy]:
+    """The roots and all that they are computed from, oldest first."""
+    stack = list(roots)
+    seen = set(stack)
+    while stack:
+        x = stack.pop()
+        fresh = set(x.inputs if looks_behind(x) else ()).difference(seen)
+        seen |= fresh
+        stack += fresh
+    return sorted(seen, key=operator.attrgetter("serial"))
+
+
+def _compute_weights(roots: Sequence[Lazy], start: int, captured: Container[Lazy]) -> None:
+    """What was pending before the function ran is no work of the model's. Views stay, and share their weights."""
+
+    def is_traced(x: Lazy) -> bool:
+        return x.buffer is None and (x.serial > start or (x not in captured and x.is_call and x.action.is_free))
+
+    recorder.compute([x for x in _needed(roots, is_traced) if not is_traced(x)], riders=False)
+
+
+def _are_alike(first: _Call, second: _Call, start: int) -> bool:
+    """Whether they compute the same from their inputs. The second may share what the first made from constants."""
+    if first.routes != second.routes:
+        return False
+    twins = dict(zip(first.inputs, second.inputs, strict=True))
+    inputs = {*first.inputs, *second.inputs}
+    stack = list(zip(first.outputs, second.outputs, strict=True))
+    seen = set(stack)
+    while stack:
+        a, b = stack.pop()
+        if a in inputs or b in inputs:
+            if twins.get(a) is not b:
+                return False
+        elif a is not b or a.serial > start:
+            if _description(a) != _description(b):
+                return False
+            fresh = set(zip(a.inputs, b.inputs, strict=True)).difference(seen)
+            seen |= fresh
+            stack += fresh
+    return True
+
+
+def _description(x: Lazy) -> Any:
+    """All that a value depends on, but for its operands."""
+    if x.buffer is not None:
+        return x.spec, recorder.download(x).tobytes()
+    if not x.is_call:
+        return x.action
+    return x.action.skeleton, x.action.sizes.tobytes(), x.action.constant_bits, repr(x.numbers)
+
+
+def _model(call: _Call, roots: Sequence[Lazy]) -> Model:
+    values = _needed(roots)
+    steps = [x for x in values if x.buffer is None]
+    if any(x.is_call and x.action.is_effect for x in steps):
+        raise NotImplementedError("export: the function has a collective, and an exported model runs in one process")
+    leaves = list(dict.fromkeys([*call.inputs, *(x for x in values if x.buffer is not None)]))
+    graph, numbers = _assemble(leaves, steps, roots)
+    given, count = len(call.inputs), len(call.outputs)
+    weights = {x: node for x, node in zip(leaves[given:], graph.inputs[given:], strict=True) if node in graph.uses}
+    status = functools.reduce(operator.or_, graph.outputs[count:])
+    graph = Graph((*graph.inputs[:given], *weights.values()), (*graph.outputs[:count], status))
+    ports = name_ports(call.routes, [x.spec for x in (*call.inputs, *call.outputs)])
+    return Model(graph, numbers, ports[:given], ports[given:], list(weights))
+
+
+def _assemble(leaves: list[Lazy], steps: list[Lazy], roots: Sequence[Lazy]) -> tuple[Graph, list[Number]]:
+    """A plan's leaves are all operands. Here one may be unused or be a result, so each passes through a step."""
+    places = {x: place for place, x in enumerate([*leaves, *steps])}
+    calls: list[Step] = [(_identity(x.spec), (~place,)) for place, x in enumerate(leaves)]
+    calls += [(x.action, tuple(places[y] for y in x.inputs)) for x in steps]
+    numbers = [number for x in steps for number in x.numbers]
+    outline = Outline(tuple(calls), tuple(places[x] for x in roots), (False,) * len(leaves))
+    return assemble(_Work(outline, numbers)), numbers
+
+
+def _identity(spec: Spec) -> Signature:
+    x = Value(Op.INPUT, (), (), tuple(spec.shape), spec.dtype)
+    return Signature("", Graph((x,), (x,)), spec.device, (), True)

@@ -1,0 +1,121 @@
+"""Runs a function with nothing computed, and afterwards puts back the tensors and modules that it changed."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from lazygrad.engine import recorder
+from lazygrad.engine.lazy import Lazy, next_serial
+from lazygrad.tensors.base import Cell
+from lazygrad.tensors.jit.guards import Guards
+from lazygrad.tensors.jit.spies import Watched, spying
+from lazygrad.tensors.jit.trace import Trace
+from lazygrad.tensors.ops.random.generator import Generator
+
+KEEP_STATE_OUTSIDE = "Take the state as an input and return the new one."
+
+
+class _Objects(Guards):
+    """Notes the attributes of each module that is older than the trial, and the items of its lists and dicts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.met: dict[int, Watched] = {}
+        self.tables: list[tuple[Any, Any]] = []  # each with a copy
+
+    def watch(self, owner: Watched) -> bool:
+        if id(owner) not in self.met:
+            self.met[id(owner)] = owner
+            if attributes := vars(owner):  # one that is being made has none yet
+                tables = [attributes, *(x for x in attributes.values() if isinstance(x, dict | list))]
+                self.tables += [(table, copy.copy(table)) for table in tables]
+        return False
+
+    def restore(self) -> None:
+        for table, before in reversed(self.tables):
+            if _identities(table) != _identities(before):
+                table.clear()
+                (table.update if isinstance(table, dict) else table.extend)(before)
+
+
+def _identities(table: Any) -> list[int]:
+    return list(map(id, [*table, *table.values()] if isinstance(table, dict) else table))
+
+
+class Trial(Trace):
+    """The spies of `jit` tell it of each tensor and module that the function touches."""
+
+    why_unreadable = (
+        "export: a tensor's values cannot be read inside an exported function, since C runs none of its Python. That "
+        "includes item(), printing, `if tensor:`, a move to another device and a shape that depends on data. "
+        "Choose with `where`, or return the tensor."
+    )
+    guards: _Objects
+
+    def __init__(self) -> None:
+        super().__init__(())
+        self.guards = _Objects()
+        self.start = next_serial()
+        self._new: set[int] = set()  # the identities of tensors that the function made
+        self._tensors: dict[int, tuple[Any, dict[str, Any]]] = {}  # the older ones, each with its state
+        self._cells: dict[Cell, tuple[Lazy, int]] = {}  # theirs, each with its value and version
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        tape = recorder.thread.tape
+        try:
+            with spying():
+                tape.trace, self.is_looking = self, True
+                yield
+            self._refuse_writes()
+        finally:
+            tape.trace, self.is_looking = None, False
+            self._restore()
+
+    def captured(self) -> list[Lazy]:
+        """The storage of the older tensors that the function used."""
+        return [value for value, _ in self._cells.values()]
+
+    def meet(self, x: Any) -> None:
+        state = x.__dict__
+        if "_cell" not in state:
+            self._new.add(id(x))
+        elif id(x) not in self._new and id(x) not in self._tensors and self._is_older(state["_cell"]):
+            self._tensors[id(x)] = x, dict(state)
+            self._cells.setdefault(state["_cell"], (state["_cell"].value, state["_cell"].version))
+
+    def _is_older(self, cell: Cell) -> bool:
+        """The status of the checks is made while the spies look away."""
+        return cell in self._cells or cell.value.serial < self.start
+
+    def draw(self, action: Callable[[], Sequence[Any]]) -> list[Any]:
+        if not isinstance(getattr(action, "__self__", None), Generator):
+            raise RuntimeError(f"export: the function steps an optimizer. {KEEP_STATE_OUTSIDE}")
+        raise NotImplementedError(
+            "export: the function draws random numbers, which would be the same in every run. For dropout, call "
+            "eval() on the model. Otherwise take the noise as an input."
+        )
+
+    def _refuse_writes(self) -> None:
+        for x, before in self._tensors.values():
+            cell = before["_cell"]
+            is_rebound = any(x.__dict__.get(name) is not before.get(name) for name in ("_cell", "_chain", "_grad"))
+            if is_rebound or cell.value is not self._cells[cell][0]:
+                spec = before["_spec"]
+                raise RuntimeError(
+                    f"export: the function writes to a tensor from outside it ({spec.dtype.name}{list(spec.shape)}) "
+                    f"or to its grad, and an exported model keeps no state. {KEEP_STATE_OUTSIDE} For batch norm, "
+                    "call eval() on the model."
+                )
+
+    def _restore(self) -> None:
+        for cell, (value, version) in self._cells.items():
+            cell.value, cell.version = value, version
+        for x, before in self._tensors.values():
+            x.__dict__.update(before)
+            for name in x.__dict__.keys() - before.keys():
+                del x.__dict__[name]
+        self.guards.restore()
