@@ -26,7 +26,10 @@ POINTWISE = (
     "{x} * {c} + {k}",
     "-{x}",
     "{x} * ({c} - 1.5)",
-    "{x} * -({c} * 0.0)",
+    "{x} * (({c} - 2) * 0.0)",
+    "{x} + (1, 2.0, True)[{c} % 3]",
+    "{x} + 100 * {c}",
+    "{x}.clamp(max=(1, T.inf, -0.5)[{c} % 3])",
     "({x} + 2048) - 2048",
     "{x} * 127 * 259",
     "{x}.add({y}, alpha={c})",
@@ -83,6 +86,8 @@ VIEWS = (
     "{x}.unfold({d}, min({k}, {x}.shape[{d}]), {j})",
     "{x}.expand({k}, *{x}.shape)",
     "{x}.detach()",
+    "{x} if {c} % 2 else {x}.clone()",
+    "{x} if {c} > 1 else {y}",
 )
 # Whether these are views depends on the strides.
 RESHAPES = (
@@ -94,6 +99,8 @@ RESHAPES = (
 )
 COPIES = (
     "{x}.flip({axes})",
+    "{x} - {x}.flip({d})",
+    "{x} + {x}.transpose({d}, {e})",
     "{x}.roll({c}, {d})",
     "{x}.repeat_interleave({k}, {d}).clone()",
     "{x}.repeat([{k}] + [1] * ({x}.ndim - 1))",

@@ -22,8 +22,8 @@ class Runner:
     """Its public methods are the functions that a program may call."""
 
     def __init__(self, T):
-        self.T, self.run, self.results, self.kept = T, 0, [], []
-        helpers = ("new", "places", "part", "gradients", "backward", "jit", "realize", "read", "keep")
+        self.T, self.run, self.results, self.kept, self.state = T, 0, [], [], {}
+        helpers = ("new", "lasting", "places", "part", "gradients", "backward", "jit", "realize", "read", "keep")
         self.names = {"T": T, "F": T.nn.functional} | {name: getattr(self, name) for name in helpers}
 
     def execute(self, source):
@@ -33,7 +33,7 @@ class Runner:
             self.run = run
             self.names["program"](**arguments)
         self.run = "after the last"
-        self.read(*self.kept)
+        self.read(*self.kept, *self.state.values())
         self.names.clear()
         return self.results
 
@@ -50,6 +50,13 @@ class Runner:
             choices = _ODD_FLOATS if "float" in name else (np.iinfo(name).min, np.iinfo(name).max)
             values.flat[random.integers(0, values.size, 3)] = random.choice(np.array(choices, values.dtype), 3)
         return self.T.tensor(values, dtype=getattr(self.T, name))
+
+    def lasting(self, seed, shape, dtype, odd=False):
+        """As `new`, but later runs with this shape get the same storage, with what earlier ones wrote to it."""
+        key = (seed, tuple(shape), dtype)
+        if key not in self.state:
+            self.state[key] = self.new(seed, shape, dtype, odd)
+        return self.state[key].detach()
 
     def places(self, seed, shape, extent):
         return self.T.tensor(self._random(seed, shape).integers(0, extent, tuple(shape)))

@@ -19,7 +19,7 @@ _WEIGHTS |= {
     "second_gradient": 2,
     "backward": 2,
 }
-_WEIGHTS |= {"read": 2, "realize": 2, "keep": 1}
+_WEIGHTS |= {"read": 2, "realize": 2, "keep": 2}
 _THEMES = ("small",) * 24 + ("long",) * 3 + ("matrices", "images", "heads")
 
 

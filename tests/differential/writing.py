@@ -131,15 +131,18 @@ class _Writer:
     def seed(self):
         return self.random.randrange(100)
 
-    def fresh(self, sizes, dtype):
+    def fresh(self, sizes, dtype, maker="new"):
         is_odd = self.sketch.is_odd and self.random.random() < 0.6
         tracks = (self.sketch.tracks or self.theme.layer) and "float" in dtype and self.random.random() < 0.8
-        text = f"new({self.seed()}, [{sizes}], '{dtype}'{', odd=True' * is_odd}){'.requires_grad_()' * bool(tracks)}"
-        return self.define(text, *["odd values"] * is_odd)[0]
+        text = (
+            f"{maker}({self.seed()}, [{sizes}], '{dtype}'{', odd=True' * is_odd}){'.requires_grad_()' * bool(tracks)}"
+        )
+        return self.define(text, *["odd values"] * is_odd, *["state across runs"] * (maker != "new"))[0]
 
     def add_input(self, x):
         dtypes = [name for name in self.theme.dtypes if "float" in name or self.lines or not self.sketch.tracks]
-        name = self.fresh(self.random.choice(self.theme.shapes), self.random.choice(dtypes))
+        maker = "lasting" if not self.lines and self.random.random() < 0.25 else "new"
+        name = self.fresh(self.random.choice(self.theme.shapes), self.random.choice(dtypes), maker)
         self.unread += [name] * (not self.lines)
 
     def add_formula(self, kind, x):
@@ -237,7 +240,9 @@ class _Writer:
         if self.is_jitted:
             raise _Unfit
         names = dict.fromkeys([x, self.random.choice([x, *self.operands])])
-        self.draft.append(Line(f"{function}({', '.join(names)})", (f"{function} midway",)))
+        # The same calls then meet other held values, and so other buffers that they may overwrite.
+        sometimes = self.random.choice(("", "if c0 > 1: ", "if c1 % 2: "))
+        self.draft.append(Line(f"{sometimes}{function}({', '.join(names)})", (f"{function} midway",)))
 
     def add_realize(self, x):
         self.add_read(x, "realize")

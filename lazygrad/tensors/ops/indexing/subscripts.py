@@ -83,7 +83,7 @@ def _items(key: Any) -> tuple[Any, ...]:
 
 
 def _plain(item: Any) -> Any:
-    """A basic item, a bool, or a tensor or array of at least one dimension. A 0-dim tensor is read."""
+    """A basic item, a bool, a tensor that is a mask, or integers of at least one dimension. A 0-dim integer is read."""
     if type(item) in _BASIC or type(item) is bool:
         return item
     if isinstance(item, list | tuple | range) or (isinstance(item, np.ndarray) and not item.size):
@@ -91,7 +91,7 @@ def _plain(item: Any) -> Any:
         item = item if item.dtype.kind == "b" else item.astype(np.int64)
     if isinstance(item, TensorBase | np.ndarray | np.bool_):
         if advanced.is_mask(item):
-            return item if item.ndim else bool(item)
+            return item if item.ndim or isinstance(item, TensorBase) else bool(item)
         if item.ndim:
             return item
     try:
@@ -125,6 +125,9 @@ def _split(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, list[Any]]:
         elif type(item) in _BASIC:
             basic.append(item)
             indices += [] if type(item) is int else [None]
+        elif not item.ndim:
+            basic.append(None)
+            indices.append(item[None])
         else:
             basic += [_WHOLE] * _width(item)
             indices.append(item)

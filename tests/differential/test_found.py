@@ -1,0 +1,44 @@
+"""Programs that once failed."""
+
+import pytest
+
+from differential.checking import check
+
+FOUND = {
+    "a quotient of products of run-time sizes, in a gather": """
+        def program(n0, n1, c0):
+            v0 = new(0, [n1, n1, 33]) @ new(1, [33, n0])
+            v1 = v0.index_select(1, places(2, [n1], n1))
+            v1.sub_(v1.amax(0, keepdim=True))
+            part(v1, 0, c0, 2).fill_(1)
+            read(v0.cumsum(0), v0.var(2, correction=0), v1)
+
+        RUNS = [dict(n0=9, n1=2, c0=0), dict(n0=9, n1=8, c0=4), dict(n0=15, n1=8, c0=3), dict(n0=2, n1=8, c0=3)]
+    """,
+    "a quotient of products of run-time sizes, in a convolution": """
+        def program(n0, n1, n2):
+            v0 = F.conv2d(new(0, [n2, n1, n1, n0]), new(1, [n0, n1, 1, 1]))
+            read(v0, v0 - v0 * 4)
+
+        RUNS = [dict(n0=2, n1=32, n2=8), dict(n0=2, n1=1, n2=8), dict(n0=4, n1=31, n2=3)]
+    """,
+    "a write under a mask with no dimensions reads nothing": """
+        @jit
+        def step(v0, v1):
+            v0[v0 > 0] = 7
+            v1[:, v0 > 0] = 5
+
+        def program():
+            v0, v1 = new(0, []), new(1, [2, 3])
+            step(v0, v1)
+            read(v0, v1, v1[v0 > 0], v1[1, v0 > 0, [0]])
+
+        RUNS = [{}] * 4
+    """,
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_program_agrees_with_pytorch(device, name):
+    counts = check(FOUND[name], device)
+    assert counts["exactly"] + counts["within a bound"] > counts["not at all"]
