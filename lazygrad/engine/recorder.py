@@ -41,6 +41,7 @@ class Tape:
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.module_depth = 0
         self.notebooks: list[Notebook] = []  # of the checkpointed functions that are running
+        self.before_flush: list[Callable[[Tape], None]] = []  # for those who need to know how values were computed
         self.turn: Lazy | None = None  # what the last collective gave. See `effects.py`.
         self.trace: Any = None  # of a jitted function. Nothing runs until it ends.
 
@@ -113,6 +114,8 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
             return
         for notebook in tape.notebooks:
             notebook.note_pending(tape.recent, tape.older)
+        for note in tape.before_flush:
+            note(tape)
         calls = 0
         collector.pause()
         try:

@@ -6,6 +6,7 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 from lazygrad.distributed.fsdp import state
 from lazygrad.distributed.fsdp.division import Policy, divide
@@ -33,6 +34,7 @@ from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.checkpoint import tensors_in
 
 NAME = "FullyShardedDataParallel"
+_all_wrappers: WeakKeyDictionary[FullyShardedDataParallel, None] = WeakKeyDictionary()  # as an ordered set
 
 
 class FullyShardedDataParallel(Module):
@@ -86,6 +88,7 @@ class FullyShardedDataParallel(Module):
             copy_from_first_rank([x for _, x in members], f"the start of {label}", 0)
         self._sharding = _joined(_wrappers(module))
         divide(module, auto_wrap_policy, self._sharding, label)
+        _all_wrappers[self] = None
 
     @property
     def module(self) -> Module:
@@ -130,7 +133,7 @@ class FullyShardedDataParallel(Module):
         refuse_arguments(
             "summon_full_params", recurse=not recurse, rank0_only=rank0_only, offload_to_cpu=offload_to_cpu
         )
-        return summoned([x._sharding for x in _wrappers(module)], writeback, with_grads)
+        return summoned(_shardings(module), writeback, with_grads)
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         destination = OrderedDict() if destination is None else destination
@@ -206,6 +209,13 @@ class FullyShardedDataParallel(Module):
 
 def _wrappers(module: Module) -> list[FullyShardedDataParallel]:
     return [x for x in module.modules() if isinstance(x, FullyShardedDataParallel)]
+
+
+def _shardings(module: Module) -> list[Sharding]:
+    """Of the models that have sharded any of its parameters, in an order that all ranks share."""
+    own = set(module.modules())
+    found = (wrapper._sharding for wrapper in _all_wrappers)
+    return [x for x in found if any(owner in own for unit in x.units for owner, _, _ in unit.slots)]
 
 
 def _joined(inner: list[FullyShardedDataParallel]) -> Sharding:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from lazygrad.distributed.fsdp.visit import Visit
+from lazygrad.distributed.fsdp.visit import Visit, note_derived
+from lazygrad.engine import recorder
 from lazygrad.engine.signature import Spec
 from lazygrad.nn.modules.module import Module
 from lazygrad.tensors.base import mode
@@ -24,11 +25,22 @@ class Sharding:
         self.depth = 0  # how many of their modules are running
         self.is_summoned = False
 
-    def enter(self) -> None:
-        self.depth += 1
+    def check_idle(self) -> None:
+        """Before a forward pass."""
         if self.is_summoned:
             raise RuntimeError("FullyShardedDataParallel: the model cannot run inside summon_full_params")
+        for unit in self.units:
+            for module, name, position in unit.slots:
+                if module._parameters.get(name) is not unit.shards[position]:
+                    raise RuntimeError(
+                        f"FullyShardedDataParallel: the {name} of a {type(module).__name__} in {unit.label} has been "
+                        "replaced since the model was wrapped. Write to it inside summon_full_params instead."
+                    )
+
+    def enter(self) -> None:
+        self.depth += 1
         if self.depth == 1:
+            recorder.thread.tape.before_flush.append(note_derived)
             if mode.grad:
                 watch(self)
             for unit in self.units:
@@ -38,6 +50,7 @@ class Sharding:
         self.depth -= 1
         if self.depth:
             return
+        recorder.thread.tape.before_flush.remove(note_derived)
         visits = [unit.visit for unit in self.units if unit.visit is not None]
         for unit in self.units:
             unit.visit = None
@@ -83,13 +96,15 @@ class Unit:
         return self.visit.weights
 
     def _before(self, module: Module, args: Any) -> None:
+        if not self.sharding.depth:
+            self.sharding.check_idle()
         self._opened.append(self.visit is None)
         self.sharding.enter()
         self.weights()
 
     def _after(self, module: Module, args: Any, output: Any) -> None:
         """The outermost module keeps its weights for the backward pass, which is about to start with them."""
-        if not self._opened:  # a hook before `_before` has raised
+        if not self._opened:  # `_before`, or a hook before it, has raised
             return
         try:
             if self._opened.pop() and self.visit is not None and self.sharding.depth > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lazygrad.distributed.fsdp.pieces import gathered, scattered
 from lazygrad.engine import recorder
@@ -15,6 +16,8 @@ from lazygrad.tensors.history import UNWATCHED, Node, Saved
 from lazygrad.tensors.ops.creation import zeros
 from lazygrad.tensors.shards import whole_shapes
 from lazygrad.tensors.tensor import Tensor
+
+_derived: WeakKeyDictionary[Lazy, Refill] = WeakKeyDictionary()  # the views and casts of weights that a flush has met
 
 
 class _Gathering(Node):
@@ -95,13 +98,26 @@ def _without_weights(saved: Saved) -> Saved:
     return refill or value, UNWATCHED, 0
 
 
+def note_derived(tape: recorder.Tape) -> None:
+    """A stored value forgets its call. Ranks flush at different times, yet all must gather the same weights again."""
+    for reference in (*tape.older, *tape.recent):
+        if (value := reference()) is not None and _is_repeatable(value):
+            (source,) = value.inputs
+            if (source in refills or source in _derived) and (refill := _refill(value)) is not None:
+                _derived[value] = refill
+
+
+def _is_repeatable(value: Lazy) -> bool:
+    return value.is_call and len(value.inputs) == 1 and value.action.is_pointwise
+
+
 def _refill(value: Any) -> Refill | None:
     """How to get the value again, if it is a weight, or a view or a cast of one."""
     calls: list[Any] = []
     while type(value) is Lazy:
-        if (refill := refills.get(value)) is not None:
-            return refill._replace(calls=tuple(reversed(calls)))
-        if not (value.is_call and len(value.inputs) == 1 and value.action.is_pointwise):
+        if (refill := refills.get(value) or _derived.get(value)) is not None:
+            return refill._replace(calls=(*refill.calls, *reversed(calls)))
+        if not _is_repeatable(value):
             return None
         calls.append((value.action, value.numbers))
         value = value.inputs[0]

@@ -77,7 +77,7 @@ class Hooked(Members):
             output = self.forward(*args, **kwargs)
             while waiting:
                 output = self._after_forward(waiting.pop(0), args, kwargs, output)
-        except Exception:
+        except BaseException:  # Ctrl-C too, or a sharded model would keep its gathered weights for good
             for hook in waiting:
                 if hook.always_call:
                     self._after_forward(hook, args, kwargs, output)

@@ -14,6 +14,7 @@ from lazygrad.runtime.distributed.world import World
 from lazygrad.runtime.launch import Pointer
 from lazygrad.runtime.memory import Buffer
 
+MAX_COUNT = (1 << 31) - 1  # of one call. Counts and displacements are C ints in libraries from before MPI 4.
 _OF_TRUTH_VALUES = {"SUM": "MAX", "PRODUCT": "MIN"}
 _MPI_NAMES = {"AVG": "SUM", "PRODUCT": "PROD"}
 
@@ -51,24 +52,43 @@ def run(
 
 
 def _move(world: World, what: Collective, source: np.ndarray, result: np.ndarray) -> None:
-    words = np.dtype(f"u{what.dtype.itemsize}")  # older libraries count at most 2**31 of them
-    if what.kind == "all_gather":
-        return world.wait(world.comm.Iallgather(source.view(words), result.view(words)))
-    if world.rank == what.root and result is not source:
+    if what.kind == "broadcast":
+        return _broadcast(world, source, result, what.root)
+    if len(result) <= MAX_COUNT:
+        return world.wait(world.comm.Iallgather(source, result))
+    for rank, row in enumerate(result.reshape(world.size, -1)):
+        _broadcast(world, source, row, rank)
+
+
+def _broadcast(world: World, source: np.ndarray, result: np.ndarray, root: int | None) -> None:
+    if world.rank == root and result is not source:
         result[:] = source
-    world.wait(world.comm.Ibcast(result.view(words), what.root))
+    for part in _parts(result):
+        world.wait(world.comm.Ibcast(result[part], root))
 
 
 def _reduce(world: World, what: Collective, source: np.ndarray, result: np.ndarray) -> None:
     name = combination(what) or ""
     combine = getattr(world.mpi, _MPI_NAMES.get(name, name))
-    operand: Any = world.mpi.IN_PLACE if result is source else source
-    if what.kind == "all_reduce":
-        request = world.comm.Iallreduce(operand, result, combine)
-    elif what.kind == "reduce_scatter":
-        request = world.comm.Ireduce_scatter_block(source, result, combine)
-    elif world.rank == what.root:
-        request = world.comm.Ireduce(operand, result, combine, what.root)
-    else:
-        request = world.comm.Ireduce(source, None, combine, what.root)
-    world.wait(request)
+    if what.kind != "reduce_scatter":
+        return _reduce_to(world, combine, source, result, what.root)
+    if len(source) <= MAX_COUNT:
+        return world.wait(world.comm.Ireduce_scatter_block(source, result, combine))
+    for rank, row in enumerate(source.reshape(world.size, -1)):
+        _reduce_to(world, combine, row, result, rank)
+
+
+def _reduce_to(world: World, combine: Any, source: np.ndarray, result: np.ndarray, root: int | None) -> None:
+    """With no root, every rank gets the result."""
+    for part in _parts(source):
+        operand = world.mpi.IN_PLACE if result is source else source[part]
+        if root is None:
+            world.wait(world.comm.Iallreduce(operand, result[part], combine))
+        elif world.rank == root:
+            world.wait(world.comm.Ireduce(operand, result[part], combine, root))
+        else:
+            world.wait(world.comm.Ireduce(source[part], None, combine, root))
+
+
+def _parts(array: np.ndarray) -> list[slice]:
+    return [slice(start, start + MAX_COUNT) for start in range(0, len(array), MAX_COUNT)]

@@ -92,6 +92,7 @@ class Communicator:
     def __init__(self, world: World, device: Device) -> None:
         self.device, self._driver = device, device.driver  # type: ignore[attr-defined]
         self._comm, name = c_void_p(), _UniqueId()
+        device.empty_pool()  # NCCL allocates its own buffers
         with self._driver:
             if world.rank == 0:
                 _call("ncclGetUniqueId", byref(name))

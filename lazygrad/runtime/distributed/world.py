@@ -38,6 +38,7 @@ class World:
         self.local_rank, self.local_size = host.rank, host.size
         host.Free()
         self.pid = os.getpid()
+        self.takes_any_thread = self.mpi.Query_thread() >= self.mpi.THREAD_SERIALIZED  # a lock makes them take turns
         self.is_broken = False  # an exchange was left half done, so no other can follow
         self._intents = bytearray(INTENT_BYTES * self.size)
 
@@ -45,6 +46,8 @@ class World:
         """Wait until every rank has said what it does next, and raise unless all say this."""
         if os.getpid() != self.pid:
             raise DistError(f"a forked process, such as a DataLoader's worker, cannot take part in {intent}")
+        if not (self.takes_any_thread or self.mpi.Is_thread_main()):
+            raise DistError(f"this MPI library takes calls only from the thread that started it, so not {intent} here")
         own = _encoded(intent)
         with self.exchanging():
             if not _finishes(self.comm.Iallgather(own, self._intents), timeout):

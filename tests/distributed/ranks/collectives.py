@@ -2,13 +2,17 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
-from common import raises
+from common import raises, start_afresh
 
 import lazygrad as torch
 import lazygrad.distributed as dist
 from lazygrad.distributed import ReduceOp
+from lazygrad.runtime.distributed import mpi
+from lazygrad.runtime.distributed.group import job
 
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 ORACLES = {
@@ -67,6 +71,20 @@ def check_the_other_collectives():
         assert whole.tolist() == values.reshape(-1, 5).tolist()
         assert [y.tolist() for y in each] == values.tolist()
         assert x.tolist() == values[RANK].tolist()
+
+
+def check_messages_beyond_the_largest_count_go_in_parts():
+    with mock.patch.object(mpi, "MAX_COUNT", 3):
+        check_the_other_collectives()
+        check_views_parameters_and_empty_tensors()
+
+
+def check_a_library_without_threads_is_not_called_from_one():
+    with mock.patch.object(job.world, "takes_any_thread", False), ThreadPoolExecutor() as threads:
+        dist.barrier()
+        with raises(dist.DistError, "only from the thread that started it"):
+            threads.submit(dist.barrier).result()
+    start_afresh()
 
 
 def check_views_parameters_and_empty_tensors():

@@ -11,6 +11,7 @@ from lazygrad import nn
 from lazygrad.distributed.fsdp import FullStateDictConfig, ShardingStrategy, StateDictType
 from lazygrad.distributed.fsdp import FullyShardedDataParallel as FSDP
 from lazygrad.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
+from lazygrad.engine import recorder
 from lazygrad.utils.checkpoint import checkpoint
 
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
@@ -94,6 +95,34 @@ def check_checkpointed_layers():
     assert_close(whole_gradients(inside), whole_gradients(alone))
 
 
+def check_a_rank_may_compute_its_work_in_the_middle_of_a_layer():
+    """Under autocast the layer saves a cast of its weight, which only that rank then stores."""
+    found = []
+    for wrap in (lambda model: model), FSDP:
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        if RANK == 0:
+            layers[1].register_forward_hook(lambda *_: recorder.flush_held())
+        model, x = wrap(layers), torch.ones(3, 4)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            model(x).float().sum().backward()
+        found.append(whole_gradients(model))
+    assert_close(*found, 0.02)
+
+
+def check_an_interrupted_pass_leaves_no_weights_behind():
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    model, x = FSDP(Scale()), torch.ones(5)
+    hook = model.module.register_forward_pre_hook(interrupt)
+    with raises(KeyboardInterrupt, ""):
+        model(x)
+    hook.remove()
+    model.load_state_dict({"weight": x * 7})
+    assert model(x).tolist() == [7] * 5
+
+
 def check_whole_parameters_on_request():
     model = FSDP(Model())
     assert model.embedding.weight.shape == (1, -(-77 // SIZE)) and model.head.weight is model.embedding.weight
@@ -102,6 +131,8 @@ def check_whole_parameters_on_request():
         model.head.weight.zero_()
         with raises(RuntimeError, "cannot run inside summon_full_params"):
             model(torch.tensor([1]))
+    with FSDP.summon_full_params(model.blocks[1]):
+        assert model.blocks[1].up.weight.shape == (17, 7)
     with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, FullStateDictConfig(True, rank0_only=True)):
         state = model.state_dict()
     assert state == {} if RANK else state["head.weight"].tolist() == torch.eye(11, 7).tolist()
@@ -130,3 +161,7 @@ def check_errors():
         FSDP(Model(), cpu_offload=True)
     with raises(ValueError, "another model has sharded gain"):
         FSDP(model.module)
+    model.head.weight = nn.Parameter(torch.ones(11, 7))
+    for _ in range(2):
+        with raises(RuntimeError, "weight of a Linear in embedding .* replaced"):
+            model(tokens)
