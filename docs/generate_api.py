@@ -16,6 +16,7 @@ INTRODUCTION = """\
 [differences](differences.md). [Language models](language-models.md) describes `lazygrad.models`.
 """
 ADDITIONS = [lazygrad.realize, lazygrad.synchronize, lazygrad.kernels, lazygrad.stats, lazygrad.export]
+ADDITIONS += [lazygrad.explain, lazygrad.reporting, lazygrad.to_networkx]
 MODULES = [
     "lazygrad",
     "lazygrad.amp",
@@ -36,6 +37,7 @@ MODULES = [
     "lazygrad.nn.utils.rnn",
     "lazygrad.optim",
     "lazygrad.optim.lr_scheduler",
+    "lazygrad.profiler",
     "lazygrad.random",
     "lazygrad.utils.checkpoint",
     "lazygrad.utils.data",

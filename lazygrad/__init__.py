@@ -3,7 +3,20 @@
 # ruff: noqa: F401, F403
 from math import e, inf, nan, pi
 
-from lazygrad import amp, autograd, backends, cuda, distributed, distributions, linalg, nn, optim, random, utils
+from lazygrad import (
+    amp,
+    autograd,
+    backends,
+    cuda,
+    distributed,
+    distributions,
+    linalg,
+    nn,
+    optim,
+    profiler,
+    random,
+    utils,
+)
 from lazygrad.amp import GradScaler, autocast
 from lazygrad.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled
 from lazygrad.autograd.anomaly import is_anomaly_enabled
@@ -40,6 +53,7 @@ from lazygrad.graph.dtypes import (
     promote_types,
     uint8,
 )
+from lazygrad.reports import explain, reporting, to_networkx
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.serialization import load, save
 from lazygrad.tensors.conversion import clone

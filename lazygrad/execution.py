@@ -13,7 +13,7 @@ from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.tensor import Tensor
 
 
-def _values(name: str, tensors: tuple[Tensor, ...]) -> list[Any]:
+def values_of(name: str, tensors: tuple[Tensor, ...]) -> list[Any]:
     for x in tensors:
         if not isinstance(x, TensorBase):
             raise TypeError(f"{name} takes tensors, one by one, not {type(x).__name__}")
@@ -22,7 +22,7 @@ def _values(name: str, tensors: tuple[Tensor, ...]) -> list[Any]:
 
 def realize(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Compute the tensors now, as one plan, and return them. It may return before the device has finished."""
-    if pending := [x for x in _values("realize", tensors) if x.buffer is None]:
+    if pending := [x for x in values_of("realize", tensors) if x.buffer is None]:
         recorder.flush(pending)
     return tensors
 
@@ -36,7 +36,7 @@ def synchronize() -> None:
 
 def kernels(*tensors: Tensor, backend: str | None = None) -> list[Any]:
     """The kernels that realizing would launch, in order, each with a `name` and a `source`. Nothing runs."""
-    return inspect.kernels(_values("kernels", tensors), backend)
+    return inspect.kernels(values_of("kernels", tensors), backend)
 
 
 def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:

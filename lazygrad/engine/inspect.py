@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lazygrad.engine import recorder, work
@@ -21,12 +21,17 @@ class Kernel:
         return f"<kernel {self.name}>"
 
 
+def jobs(values: Sequence[Lazy]) -> Iterator[tuple[str, work.Work]]:
+    """What a flush of the values would compute on each device."""
+    for device, roots in recorder.by_device(recorder.with_turn(values)).items():
+        yield device, work.gather(roots, recorder.thread.tape.recent, traced=True)
+
+
 def kernels(values: Sequence[Lazy], backend: str | None) -> list[Kernel]:
     """They are written for the sizes and numbers at hand, as a first plan's are."""
     target = None if backend is None else target_for(backend)
     found = []
-    for device, roots in recorder.by_device(recorder.with_turn(values)).items():
-        job = work.gather(roots, recorder.thread.tape.recent)
+    for device, job in jobs(values):
         _, generated = compile_graph(assemble(job), job.donated, target or open_device(device).target)
         found += [Kernel(kernel.name, kernel.source) for kernel in generated if kernel.source]
     return found

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from lazygrad.engine.outline import Outline
-from lazygrad.engine.sites import Site
+from lazygrad.engine.signature import Signature
+from lazygrad.engine.sites import Site, line_of
+from lazygrad.graph.value import Value
 from lazygrad.runtime.device import Timing
+from lazygrad.schedule.loop import Loop
 
 if TYPE_CHECKING:
     from lazygrad.engine.plan import BoundPlan
@@ -19,6 +22,21 @@ class Provenance(NamedTuple):
     outline: Outline
     sites: Sequence[Site | None]
     serials: Sequence[int]  # empty for a replay, whose calls are not recorded again
+
+    def signature(self, step: int) -> Signature:
+        return cast(Signature, self.outline.steps[step][0])
+
+    def operands(self, step: int) -> Sequence[Value]:
+        """They have the shapes and dtypes of a call's tensors."""
+        return self.signature(step).graph.inputs[: self.signature(step).arity]
+
+    def line(self, step: int) -> tuple[str, int] | None:
+        return None if (site := self.sites[step]) is None else line_of(site)
+
+    def main_step(self, loop: Loop) -> int | None:
+        """The call that a kernel is mostly about: its product, or else its last."""
+        steps = [x.step for x in loop.origins if x.step is not None]
+        return max(steps, key=lambda step: (self.signature(step).is_heavy, step), default=None)
 
 
 class Watcher(Protocol):

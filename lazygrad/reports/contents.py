@@ -1,0 +1,141 @@
+"""All that a page says about one plan, as plain data."""
+
+from __future__ import annotations
+
+import linecache
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from lazygrad.codegen.generate import Generated
+from lazygrad.engine.plan import BoundPlan
+from lazygrad.engine.watching import Provenance
+from lazygrad.graph.index import Expr, evaluate
+from lazygrad.graph.target import Target
+from lazygrad.reports.calls import Call, calls_of
+from lazygrad.reports.trials import roofs
+from lazygrad.runtime.device import Device
+from lazygrad.schedule.collectives import is_collective
+from lazygrad.schedule.cost import cost
+from lazygrad.schedule.loop import Loop
+from lazygrad.schedule.memory import Schedule
+from lazygrad.schedule.terms import Buffer
+
+MAX_LINE = 400  # characters of a user's line
+
+
+@dataclass
+class Subject:
+    provenance: Provenance
+    schedule: Schedule
+    kernels: Sequence[Generated]
+    sizes: Mapping[Expr, int]
+    target: Target
+    device: Device | None = None
+    times: Sequence[Sequence[float]] = ()  # for some runs, the seconds of each kernel
+    untimed: str = ""  # why there are none
+    runs: int = 0
+
+    @classmethod
+    def of(
+        cls, bound: BoundPlan, provenance: Provenance, times: Sequence[Sequence[float]] = (), runs: int = 0
+    ) -> Subject:
+        plan, device = bound.plan, bound.device
+        return cls(provenance, plan.schedule, plan.kernels, bound.sizes, device.target, device, times, runs=runs)
+
+
+@dataclass
+class Contents:
+    """Sources and lines stand once in a page, and plans refer to them by position."""
+
+    sources: dict[str, int] = field(default_factory=dict)
+    lines: dict[tuple[str, int], int] = field(default_factory=dict)
+
+    def of(self, subjects: Sequence[Subject]) -> dict[str, Any]:
+        plans = list(map(self._plan, subjects))
+        lines = [[file, line, linecache.getline(file, line).strip()[:MAX_LINE]] for file, line in self.lines]
+        return {"plans": plans, "sources": list(self.sources), "lines": lines}
+
+    def _plan(self, subject: Subject) -> dict[str, Any]:
+        loops, device = subject.schedule.loops, subject.device
+        seconds = [statistics.median(times) for times in zip(*subject.times, strict=True)] or [None] * len(loops)
+        peaks = roofs(device) if device and subject.times and device.offloader is None else None
+        parts = zip(loops, subject.kernels, seconds, _splits(subject.schedule), _memory(subject), strict=True)
+        return {
+            "device": f"{device.name} ({device.description})" if device else subject.target.backend,
+            "backend": subject.target.backend,
+            "runs": subject.runs,
+            "untimed": subject.untimed,
+            "roofs": peaks and peaks._asdict(),
+            "calls": list(map(self._call, calls_of(subject.provenance, loops))),
+            "kernels": [
+                self._kernel(loop, kernel, subject) | {"seconds": time, "splits": splits, "memory": memory}
+                for loop, kernel, time, splits, memory in parts
+            ],
+        }
+
+    def _line(self, line: tuple[str, int] | None) -> int | None:
+        return None if line is None else self.lines.setdefault(line, len(self.lines))
+
+    def _call(self, call: Call) -> dict[str, Any]:
+        return {
+            "op": call.op,
+            "results": [f"{dtype.name}{list(shape)}" for shape, dtype in call.results],
+            "operands": call.operands,
+            "line": self._line(call.line),
+            "kernels": call.kernels,
+            "input": call.is_input,
+        }
+
+    def _kernel(self, loop: Loop, kernel: Generated, subject: Subject) -> dict[str, Any]:
+        blocks, step = evaluate(kernel.blocks, subject.sizes), subject.provenance.main_step(loop)
+        return {
+            "name": kernel.name,
+            "kind": loop.kind,
+            "line": None if step is None else self._line(subject.provenance.line(step)),
+            "launch": f"{blocks} blocks of {kernel.threads} threads" if subject.target.is_gpu else f"{blocks} tasks",
+            "source": self.sources.setdefault(kernel.source, len(self.sources)),
+            "loop": self.sources.setdefault(str(loop), len(self.sources)),
+            **cost(loop, subject.sizes)._asdict(),
+        }
+
+
+def _splits(schedule: Schedule) -> list[list[tuple[int, str]]]:
+    """For each kernel, those that it reads from, and why they are apart."""
+    writers: dict[Buffer, list[int]] = {}  # by home, since a copy that was not needed has no kernel
+    found = []
+    for position, loop in enumerate(schedule.loops):
+        reasons, splits = {x.buffer: x.reason for x in reversed(loop.splits)}, dict[int, str]()
+        for buffer in loop.reads:
+            for writer in writers.get(schedule.home(buffer), ()):
+                splits.setdefault(writer, reasons.get(buffer) or _unrecorded(schedule.loops[writer], loop))
+        found.append(sorted(splits.items(), reverse=True))
+        for buffer in loop.writes:
+            others = writers.get(schedule.home(buffer), []) if buffer.in_pieces else []
+            writers[schedule.home(buffer)] = [*others, position]
+    return found
+
+
+def _unrecorded(writer: Loop, reader: Loop) -> str:
+    """Fusion never meets such a pair."""
+    if is_collective(writer) or is_collective(reader):
+        return "a collective is run by a library, on stored values"
+    return "a collective or a checkpoint's barrier stands between them"
+
+
+def _memory(subject: Subject) -> list[tuple[int, int, int]]:
+    """During each kernel: the bytes of the plan's inputs, of its results so far, and of the live temporaries."""
+    schedule, count = subject.schedule, len(subject.schedule.loops)
+
+    def live(spans: Mapping[Buffer, tuple[int, int]]) -> list[int]:
+        changes = [0] * (count + 1)
+        for buffer, (first, last) in spans.items():
+            changes[first] += (nbytes := evaluate(buffer.nbytes, subject.sizes))
+            changes[last + 1] -= nbytes
+        return list(accumulate(changes[:count]))
+
+    inputs = live(dict.fromkeys(schedule.inputs, (0, count - 1)))
+    results = live({x: (first, count - 1) for x, first in schedule.first_uses().items()})
+    return list(zip(inputs, results, live(schedule.lifetimes()), strict=True))
