@@ -17,6 +17,7 @@ class Bounds(TorchDispatchMode):
         """`may_attend` says that the program has a softmax, around which products may become attention."""
         super().__init__()
         self.may_attend, self.in_gradient = may_attend, False
+        self.underflow = 0  # of the narrowest dtype that a composite has been free to round to
         self._errors = {}  # by storage, for those that have any
         self._unsigned = set()  # the storages whose zeros may have either sign
 

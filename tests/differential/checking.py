@@ -14,6 +14,7 @@ import lazygrad
 from differential.running import BoundingRunner, Runner
 from lazygrad.engine import plan_cache, recorder
 from lazygrad.runtime.backends import open_device
+from lazygrad.schedule import packing
 from lazygrad.settings import settings
 
 
@@ -42,6 +43,7 @@ def _fresh_lazygrad(device, gpu_schedules):
         mock.patch.object(recorder, "plans", plan_cache.PlanCache()),
         mock.patch.object(recorder.thread, "tape", recorder.Tape()),
         mock.patch.object(settings, "numerics", settings.numerics._replace(tf32_convolution=False)),
+        mock.patch.object(packing, "MIN_LODGER", 1024),  # or only temporaries of megabytes would live in outputs
         mock.patch.object(opened, "target", target),
         warnings.catch_warnings(action="ignore"),
         lazygrad.device(device),

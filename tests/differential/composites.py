@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from differential.rules import epsilon, widened
+from differential.rules import epsilon, least, widened
 
 
 class Composites(TorchFunctionMode):
@@ -24,6 +24,7 @@ class Composites(TorchFunctionMode):
 
     def blurred(self, x, dtype):
         """The value and its gradient, in at least float32, which may each have been rounded to the dtype."""
+        self.bounds.underflow = max(self.bounds.underflow, least(dtype))
         with _disable_current_modes():
             one = self.bounds.note(torch.ones((), dtype=torch.float64), epsilon(dtype))
         return x.to(widened(x.dtype), copy=True) * one

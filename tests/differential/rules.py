@@ -14,6 +14,11 @@ def epsilon(dtype):
     return max(torch.finfo(dtype).eps, 2.0**-44)
 
 
+def least(dtype):
+    """What an underflow may lose. Fast exponentials flush what is subnormal in float32."""
+    return max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, torch.finfo(widened(dtype)).tiny)
+
+
 def widened(dtype):
     return torch.promote_types(dtype, torch.float32)
 
@@ -31,24 +36,28 @@ class Call:
         self.kwargs = {key: value for key, value in kwargs.items() if key != "dtype"}
         self.operands = [] if name in FILLS else _tensors(args)
         self.errors = {id(x): error for x in self.operands if (error := bounds.error(x)) is not None}
-        self.floats = [x for x in self.operands if x.is_floating_point()]
+        # As opposed to positions and masks. Integers are followed only where they are plainly moved.
+        self.numbers = [x for x in self.operands if x.is_floating_point() or name in PLAIN_MOVES]
         self._known = {}
 
     def bound(self, result, position):
         """The error of one result, and whether the signs of its zeros are settled."""
         self.result, self.position = result, position
-        if self.name in FILLS or not (self.errors or self.floats or result.is_floating_point()):
+        if self.name in FILLS or not (self.errors or self.numbers or result.is_floating_point()):
             return None, True
         if self.name not in RULES:
             raise NotImplementedError(f"rules.py has no rule for {self.name}")
         rule = RULES[self.name]
         error = rule(self)
-        for x in (x for x in self.operands if id(x) in self.errors and not x.is_floating_point()):
+        for x in (x for x in self.operands if id(x) in self.errors and not self.is_number(x)):
             is_local = rule in POINTWISE_RULES or self.name in ("where", "masked_fill")
             doubt = _anything_where(self.error(x) > 0) if is_local else torch.tensor(INF)
             error = doubt if error is None else error + doubt
         is_signed = self.name in KEEP_SIGNS and not self.bounds.in_gradient
-        return error, is_signed and all(map(self.bounds.is_signed, self.floats))
+        return error, is_signed and all(map(self.bounds.is_signed, self.numbers))
+
+    def is_number(self, x):
+        return any(x is y for y in self.numbers)
 
     def error(self, x):
         return self.errors[id(x)] if id(x) in self.errors else torch.zeros(x.shape, dtype=torch.float64)
@@ -59,7 +68,7 @@ class Call:
         def replaced(arg):
             if isinstance(arg, list | tuple):
                 return [*map(replaced, arg)]
-            return replace(arg) if isinstance(arg, torch.Tensor) and arg.is_floating_point() else arg
+            return replace(arg) if isinstance(arg, torch.Tensor) and self.is_number(arg) else arg
 
         if replace not in self._known:
             self._known[replace] = getattr(torch.ops.aten, name or self.name)(
@@ -94,7 +103,7 @@ def _rounded(call, error, inexact=False):
         return _anything_where(error > 0)
     error = error + torch.where((error > 0) | inexact, _distance(wide, call.result.double()), 0)
     largest, limits = _magnitude(wide) + error, torch.finfo(dtype)
-    underflow = max(limits.tiny * limits.eps, torch.finfo(widened(dtype)).tiny)
+    underflow = max(least(dtype), call.bounds.underflow)
     error = torch.where((error > 0) | inexact, error + epsilon(dtype) * largest + underflow, 0)
     return error + _anything_where((error > 0) & (largest + error > limits.max))
 
@@ -102,8 +111,8 @@ def _rounded(call, error, inexact=False):
 def _spread(call):
     """How far a pointwise result moves while its operands range over their bounds. The ends are the extremes."""
     error = torch.zeros(call.result.shape, dtype=torch.float64)
-    uncertain = [x for x in call.floats if id(x) in call.errors]
-    narrowest = max((epsilon(x.dtype) for x in call.floats if x.ndim), default=0)
+    uncertain = [x for x in call.numbers if id(x) in call.errors]
+    narrowest = max((epsilon(x.dtype) for x in call.numbers if x.ndim), default=0)
     for signs in itertools.product((-1, 1), repeat=len(uncertain)) if uncertain else ():
         # A tensor with no dimensions is first rounded to the dtype of the others.
         moves = {id(x): sign * call.error(x) for x, sign in zip(uncertain, signs, strict=True)}
@@ -148,7 +157,7 @@ def arithmetic(call):
 
 def _truncation(call):
     """C leaves the cast of a float undefined if the integer type cannot hold it."""
-    if call.result.dtype is torch.bool or not call.floats:
+    if call.result.dtype is torch.bool or not call.numbers:
         return jumping(call)
     wide, limits = call.wide(), torch.iinfo(call.result.dtype)
     return _anything_where(~((wide > limits.min - 1.0) & (wide < limits.max + 1.0)) | (_spread(call) > 0))
@@ -170,17 +179,17 @@ def elementary(call):
 
 def moving(call):
     """Each element of the result is one of an operand, or a given number."""
-    if not any(id(x) in call.errors for x in call.floats):
+    if not any(id(x) in call.errors for x in call.numbers):
         return None
     has_number = call.name in WITH_NUMBER and isinstance(call.args[-1], int | float)
     error = call.on(call.error, args=(*call.args[:-1], 0) if has_number else None)
-    is_cast = any(x.dtype is not call.result.dtype for x in call.floats)
+    is_cast = any(x.dtype is not call.result.dtype for x in call.numbers)
     return _rounded(call, error) if is_cast else error
 
 
 def extreme(call):
     """A maximum moves no further than any of its candidates does. Its position may be anywhere."""
-    if not any(id(x) in call.errors for x in call.floats):
+    if not any(id(x) in call.errors for x in call.numbers):
         return None
     if not call.result.is_floating_point():
         return torch.tensor(INF)
@@ -201,7 +210,7 @@ def summing(call, is_exact=True, is_widened=True):
     error = (largest - magnitude).abs()
     if call.bounds.in_gradient and call.bounds.may_attend and call.name in ("mm", "bmm"):
         error = error + epsilon(call.result.dtype) * largest  # attention gets a row's total from its rounded result
-    steps = math.prod(map(_steps_in_one, call.floats)) if is_exact and not call.errors else INF
+    steps = math.prod(map(_steps_in_one, call.numbers)) if is_exact and not call.errors else INF
     if (rounds := largest * steps * unit > 1).any():
         terms = call.on(_ones)
         # Long sums are blocked and their errors partly cancel, but a scatter may add one term at a time.
@@ -235,7 +244,7 @@ scattering = functools.partial(summing, is_widened=False)
 
 def convolving(call):
     """Padding may be skipped or be multiplied as zeros, which differs if the other factor is not finite."""
-    factors = call.floats if call.bounds.in_gradient else call.floats[1:2]
+    factors = call.numbers if call.bounds.in_gradient else call.numbers[1:2]
     is_finite = all(x.isfinite().all() and call.error(x).isfinite().all() for x in factors)
     return summing(call) if is_finite else torch.tensor(INF)
 
@@ -243,6 +252,7 @@ def convolving(call):
 FILLS = {"arange", "empty", "full", "ones", "scalar_tensor", "zero", "zeros", "_efficientzerotensor"}
 FILLS |= {"empty_like", "empty_strided", "full_like", "ones_like", "zeros_like"}
 FILLS |= {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
+PLAIN_MOVES = {"cat", "clone", "constant_pad_nd", "flip", "repeat", "roll", "stack", "tril"}
 WITH_NUMBER = {"constant_pad_nd", "fill", "index_fill", "masked_fill", "scatter"}
 LARGEST = {"amax": "amax", "amin": "amax", "max": "max", "min": "max", "max_pool2d_with_indices": None}
 POINTWISE_RULES = (selecting, jumping, equality, arithmetic, elementary)

@@ -116,7 +116,7 @@ def _as_gradient(method):
 class BoundingRunner(Runner):
     """What it reads is a value, its error bound, and whether its zeros have settled signs."""
 
-    gradients, backward = _as_gradient(Runner.gradients), _as_gradient(Runner.backward)
+    backward = _as_gradient(Runner.backward)
 
     def __init__(self):
         super().__init__(torch)
@@ -125,6 +125,14 @@ class BoundingRunner(Runner):
         self.bounds = Bounds(may_attend="softmax" in source)
         with Composites(self.bounds), self.bounds:
             return super().execute(source)
+
+    @_as_gradient
+    def gradients(self, seed, y, inputs, create_graph=False):
+        """A formula's history may lack an edge that PyTorch's own has, and that carries only zeros."""
+        if not y.requires_grad:
+            return [torch.zeros_like(x) for x in inputs]
+        weights = self.new(seed, y.shape, y.dtype)
+        return [x.clone() for x in torch.autograd.grad(y, inputs, weights, True, create_graph, materialize_grads=True)]
 
     def _observe(self, x):
         with torch.utils._python_dispatch._disable_current_modes():

@@ -211,6 +211,9 @@ class _Writer:
 
     def differentiate(self, y, feature, options=""):
         candidates = [x for x in self.operands if x != y and self.is_ancestor(x, y)]
+        if any("create_graph" in line.text for line in self.lines + self.draft):
+            # It is not defined whether a gradient is a function of an operation's result, or only of its operands.
+            candidates = [x for x in candidates if self.values(x)[0].is_leaf]
         inputs = [x for x in candidates if self.random.random() < (0.85 if self.values(x)[0].is_leaf else 0.15)][:4]
         if not inputs:
             raise _Unfit

@@ -1,0 +1,44 @@
+"""The comparison is sharp: it notices the least change to an exact result, and a small one to a rounded result."""
+
+import pytest
+
+from differential.checking import check
+
+
+def program(expression, dtype="float32"):
+    """`wrong` is true in lazygrad alone."""
+    return f"""
+        wrong = T.__name__ == "lazygrad"
+
+        def program():
+            x, y, z = (new(seed, [2, 40, 32], "{dtype}").requires_grad_() for seed in range(3))
+            read({expression})
+
+        RUNS = [{{}}]
+    """
+
+
+@pytest.mark.parametrize(
+    "expression, dtype",
+    [
+        ("(x @ y.mT) * (1 + wrong * 2**-23)", "float32"),
+        ("(x @ y.mT) * (1 + wrong * 2**-52)", "float64"),
+        ("x * (0.0 if wrong else -0.0)", "float32"),
+        ("x if wrong else (x + 2048) - 2048", "float16"),
+        ("(x * T.inf).nan_to_num(0 if wrong else T.nan, T.inf, -T.inf).sum(0)", "float32"),
+        ("x.long() * 2**60 + wrong", "float32"),
+        ("x.softmax(-1) * (1 + wrong * 1e-4)", "float32"),
+        ("(x.float() if wrong else x).exp().double()", "float64"),
+        ("gradients(0, F.layer_norm(x, [32], y[0, 0], z[0, 0], eps=1.0), [x])[0] * (1 + wrong * 3e-4)", "float32"),
+        ("F.scaled_dot_product_attention(x, y, z) * (1 + wrong * 0.02)", "float16"),
+        ("gradients(0, F.scaled_dot_product_attention(x, y, z), [x])[0] * (1 + wrong * 0.1)", "float16"),
+    ],
+)
+def test_a_small_difference_is_noticed(expression, dtype):
+    with pytest.raises(AssertionError, match="elements differ"):
+        check(program(expression, dtype))
+
+
+def test_a_decision_that_rounding_could_turn_is_left_open_and_no_other():
+    counts = check(program("(x.detach().abs().exp().log() > 2).clone()[0].T"))
+    assert counts["within a bound"] == 0 and 0.2 < counts["not at all"] / counts.total() < 0.4  # 2 in 7 are ties
