@@ -108,7 +108,7 @@ def target_for(backend: str) -> Target:
 
 
 def _parse(name: str, request: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(llvm|cpu|opencl|cuda)(?::([0-9]{1,9}))?", name.lower())
+    match = re.fullmatch(f"(cpu|{'|'.join(BACKENDS)})(?::([0-9]{{1,9}}))?", name.lower())
     if match is None:
         raise _refusal(request, UnavailableError("there is no such backend", "Use llvm, cpu, opencl[:N] or cuda[:N]."))
     return "llvm" if match[1] == "cpu" else match[1], int(match[2] or 0)

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+AT_THE_TOP = ["README.md", "CONTRIBUTING.md"]
+PATHS = [*(ROOT / name for name in AT_THE_TOP), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in PATHS}
 SAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 BETWEEN = "--- next sample ---"
 
@@ -30,7 +32,7 @@ def test_samples_print_what_the_page_shows(name, tmp_path):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_to_files(name):
-    folder = ROOT if name == "README.md" else ROOT / "docs"
+    folder = ROOT if name in AT_THE_TOP else ROOT / "docs"
     targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", PAGES[name])
     assert [target for target in targets if not (folder / target).exists()] == []
 
