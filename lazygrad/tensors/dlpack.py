@@ -47,8 +47,7 @@ class Exchanging(TensorBase):
         copy: bool | None = None,
     ) -> Any:
         """A capsule of a copy, which is complete on return and so is ready for any stream."""
-        if self._edge() is not None:
-            raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
+        _check_detached(self)
         if copy is not None and not copy:
             raise BufferError(f"__dlpack__: {_ALWAYS_COPIES}")
         if stream is not None and type(stream) is not int:
@@ -69,6 +68,7 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None
         raise BufferError(f"from_dlpack: {_ALWAYS_COPIES}")
     wanted = None if device is None else device_name(device)
     if isinstance(ext_tensor, TensorBase):
+        _check_detached(ext_tensor)
         result = wrap(ext_tensor._value())  # values never change, so this is a copy
     else:
         is_bare = not hasattr(ext_tensor, "__dlpack__")
@@ -76,6 +76,11 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None
             source = _name_of(memory.device)
             result = _from_host(memory, wanted or "cpu") if source == "cpu" else _from_gpu(memory, source, is_bare)
     return result if wanted is None else move(result, wanted)
+
+
+def _check_detached(x: TensorBase) -> None:
+    if x._edge() is not None:
+        raise BufferError("DLPack cannot carry a tensor that requires grad: use tensor.detach()")
 
 
 def _name_of(device: tuple[int, int]) -> str:

@@ -113,6 +113,7 @@ def test_refusals(device):
     dlpack._structure(future, b"dltensor_versioned").version[0] = 2
     for error, text, action in [
         (BufferError, "detach", lambda: x.clone().requires_grad_().__dlpack__()),
+        (BufferError, "detach", lambda: from_dlpack(x.clone().requires_grad_())),
         (BufferError, "copy=False", lambda: x.__dlpack__(copy=False)),
         (BufferError, "copy=False", lambda: from_dlpack(CUBE, copy=False)),
         (BufferError, "device type 8", lambda: x.__dlpack__(dl_device=(8, 0))),
