@@ -17,7 +17,7 @@ from lazygrad.tensors.ops.creation import zeros
 from lazygrad.tensors.shards import whole_shapes
 from lazygrad.tensors.tensor import Tensor
 
-_derived: WeakKeyDictionary[Lazy, Refill] = WeakKeyDictionary()  # the views and casts of weights that a flush has met
+_derived: WeakKeyDictionary[Lazy, Refill] = WeakKeyDictionary()  # casts of weights, and the like, that a flush has met
 
 
 class _Gathering(Node):
@@ -104,7 +104,8 @@ def note_derived(tape: recorder.Tape) -> None:
         if (value := reference()) is not None and _is_repeatable(value):
             (source,) = value.inputs
             if (source in refills or source in _derived) and (refill := _refill(value)) is not None:
-                _derived[value] = refill
+                is_view = value.action.is_free and source in refills  # which a checkpoint would have taken again too
+                (refills if is_view else _derived)[value] = refill
 
 
 def _is_repeatable(value: Lazy) -> bool:

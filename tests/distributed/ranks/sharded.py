@@ -110,6 +110,23 @@ def check_a_rank_may_compute_its_work_in_the_middle_of_a_layer():
     assert_close(*found, 0.02)
 
 
+class Peeking(nn.Linear):
+    def forward(self, x):
+        turned = self.weight.T
+        if RANK == 0:
+            turned.tolist()
+        return checkpoint(lambda x: (x @ turned).tanh(), x)
+
+
+def check_a_rank_may_read_a_view_of_a_weight_that_a_checkpoint_takes():
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(4, 4), Peeking(4, 4, bias=False))
+    model = FSDP(copy.deepcopy(alone))
+    for x in alone, model:
+        x(torch.ones(3, 4)).sum().backward()
+    assert_close(whole_gradients(model), whole_gradients(alone))
+
+
 def check_an_interrupted_pass_leaves_no_weights_behind():
     def interrupt(*arguments):
         raise KeyboardInterrupt
