@@ -14,7 +14,7 @@ from lazygrad.runtime.distributed.world import World
 from lazygrad.runtime.launch import Pointer
 from lazygrad.runtime.memory import Buffer
 
-MAX_COUNT = (1 << 31) - 1  # of one call. Counts and displacements are C ints in libraries from before MPI 4.
+MAX_BYTES = (1 << 31) - 1  # of one call. Before MPI 4 counts are C ints, and in some libraries so are byte offsets.
 _OF_TRUTH_VALUES = {"SUM": "MAX", "PRODUCT": "MIN"}
 _MPI_NAMES = {"AVG": "SUM", "PRODUCT": "PROD"}
 
@@ -54,7 +54,7 @@ def run(
 def _move(world: World, what: Collective, source: np.ndarray, result: np.ndarray) -> None:
     if what.kind == "broadcast":
         return _broadcast(world, source, result, what.root)
-    if len(result) <= MAX_COUNT:
+    if result.nbytes <= MAX_BYTES:
         return world.wait(world.comm.Iallgather(source, result))
     for rank, row in enumerate(result.reshape(world.size, -1)):
         _broadcast(world, source, row, rank)
@@ -72,7 +72,7 @@ def _reduce(world: World, what: Collective, source: np.ndarray, result: np.ndarr
     combine = getattr(world.mpi, _MPI_NAMES.get(name, name))
     if what.kind != "reduce_scatter":
         return _reduce_to(world, combine, source, result, what.root)
-    if len(source) <= MAX_COUNT:
+    if source.nbytes <= MAX_BYTES:
         return world.wait(world.comm.Ireduce_scatter_block(source, result, combine))
     for rank, row in enumerate(source.reshape(world.size, -1)):
         _reduce_to(world, combine, row, result, rank)
@@ -91,4 +91,5 @@ def _reduce_to(world: World, combine: Any, source: np.ndarray, result: np.ndarra
 
 
 def _parts(array: np.ndarray) -> list[slice]:
-    return [slice(start, start + MAX_COUNT) for start in range(0, len(array), MAX_COUNT)]
+    count = MAX_BYTES // array.itemsize
+    return [slice(start, start + count) for start in range(0, len(array), count)]

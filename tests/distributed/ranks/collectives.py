@@ -74,7 +74,7 @@ def check_the_other_collectives():
 
 
 def check_messages_beyond_the_largest_count_go_in_parts():
-    with mock.patch.object(mpi, "MAX_COUNT", 3):
+    with mock.patch.object(mpi, "MAX_BYTES", 13):
         check_the_other_collectives()
         check_views_parameters_and_empty_tensors()
 

@@ -132,10 +132,11 @@ def check_an_interrupted_pass_leaves_no_weights_behind():
         raise KeyboardInterrupt
 
     model, x = FSDP(Scale()), torch.ones(5)
-    hook = model.module.register_forward_pre_hook(interrupt)
+    shard, hook = model.weight, model.module.register_forward_pre_hook(interrupt)
     with raises(KeyboardInterrupt, ""):
         model(x)
     hook.remove()
+    assert model.weight is shard
     model.load_state_dict({"weight": x * 7})
     assert model(x).tolist() == [7] * 5
 
