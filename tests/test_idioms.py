@@ -62,6 +62,7 @@ def test_an_event_launches_the_work_before_it(device):
     with pytest.raises(ValueError, match="must be recorded"):
         start.elapsed_time(end)
     end.record()
+    end.synchronize()
     assert not lazygrad.kernels(y) and end.query() and start.elapsed_time(end) == -end.elapsed_time(start) != 0
     with pytest.raises(ValueError, match="enable_timing"):
         start.elapsed_time(lazygrad.cuda.Event())

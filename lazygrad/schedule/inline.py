@@ -39,8 +39,9 @@ class Inliner:
 
     @property
     def origins(self) -> list[Origin | None]:
-        """The user's calls whose arithmetic has been inlined."""
-        nodes = {node for node, _, _ in self.known if node not in self.layouts and node.inputs}
+        """The user's calls whose arithmetic has been inlined. A constant may stem from any call that has the same one."""
+        computed = (node for (node, _, _), term in self.known.items() if term.op is not Op.CONST)
+        nodes = {node for node in computed if node not in self.layouts and node.inputs}
         return [node.origin for node in sorted(nodes, key=lambda node: node.serial) if node.op not in VIEWS]
 
     def element(self, node: Value, at: Coordinates) -> Term:

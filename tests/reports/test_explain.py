@@ -81,6 +81,15 @@ def test_the_graph_has_calls_lines_and_kernels():
     assert graph.edges[2, 3]["operands"] == (0, 1) and graph.number_of_edges() == 4
 
 
+def test_calls_that_share_only_constants_share_no_kernel():
+    x, w = operands("cpu")
+    y = nn.functional.layer_norm(nn.functional.layer_norm(x, [96]) @ (w.T @ w), [96])
+    first, second = (
+        call["kernels"] for _, call in lazygrad.to_networkx(y).nodes(data=True) if call["op"] == "layer_norm"
+    )
+    assert len(first) == len(second) == 1 and first != second
+
+
 @pytest.mark.parametrize("wrap", [lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=False)])
 def test_a_gradient_has_the_line_of_its_call(wrap):
     x, w = operands("cpu", requires_grad=True)

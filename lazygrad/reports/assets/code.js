@@ -1,7 +1,7 @@
 // Highlights the languages that lazygrad writes: CUDA C, OpenCL C, LLVM IR and its own loops.
 
 const TYPES = /(?:i\d+|u?(?:int|char|short|long)\d*|b?float\d*|double\d*|half|bool|void|ptr|label|unsigned)\b/;
-const C_WORDS = /(?:if|else|for|while|do|return|break|const|extern|struct|typedef|static|inline|asm|volatile|__\w+)\b/;
+const C_WORDS = /(?:if|else|for|while|do|return|break|const|extern|struct|union|class|template|typedef|static|asm|volatile|__\w+)\b/;
 const LLVM_WORDS = /(?<== )[a-z]+\b|(?:define|declare|store|br|ret|call|to)\b/;
 const LOOP_WORDS = /(?:map|reduce|contract|attention|scatter|bundle|collective)(?= )/;
 
