@@ -38,9 +38,14 @@ class StagingRing:
     def _next_segment(self) -> None:
         if self._segments:
             self._driver.record(self._segments[-1][1])
-        if len(self._segments) < SEGMENTS:
-            self._segments.append((self._driver.allocate_pinned(SEGMENT_BYTES), self._driver.new_event()))
+        else:  # two are all that a loop needs if the GPU keeps up, so its memory stays as it starts
+            self._segments += self._new_segment(), self._new_segment()
+        if len(self._segments) < SEGMENTS and not self._driver.has_happened(self._segments[0][1]):
+            self._segments.append(self._new_segment())
         else:
             self._driver.wait(self._segments[0][1])
             self._segments.rotate(-1)
         self._used = 0
+
+    def _new_segment(self) -> tuple[np.ndarray, Any]:
+        return self._driver.allocate_pinned(SEGMENT_BYTES), self._driver.new_event()
