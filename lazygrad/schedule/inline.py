@@ -39,7 +39,7 @@ class Inliner:
 
     @property
     def origins(self) -> list[Origin | None]:
-        """The user's calls whose arithmetic has been inlined. A constant may stem from any call that has the same one."""
+        """The user's calls whose arithmetic has been inlined. Constants do not count, since calls share them."""
         computed = (node for (node, _, _), term in self.known.items() if term.op is not Op.CONST)
         nodes = {node for node in computed if node not in self.layouts and node.inputs}
         return [node.origin for node in sorted(nodes, key=lambda node: node.serial) if node.op not in VIEWS]
