@@ -42,7 +42,7 @@ class Lazy:
     serial: int
     results: Sequence[ref[Lazy]]  # of a call that has several
     passed_over: bool  # a plan has computed it without storing it
-    site: Site | None  # of a call
+    site: Site | None  # only a call has this attribute
 
     @staticmethod
     def holding(spec: Spec, buffer: Buffer) -> Lazy:
@@ -55,9 +55,7 @@ class Lazy:
         return isinstance(self.action, Signature)
 
 
-def pending(
-    spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...], site: Site | None = None
-) -> Lazy:
+def pending(spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> Lazy:
     """Python calls a function much faster than it calls `__init__`, and this runs for every result."""
     value = Lazy()
     value.spec = spec
@@ -68,7 +66,6 @@ def pending(
     value.serial = next(_serials)
     value.results = ()
     value.passed_over = False
-    value.site = site
     return value
 
 

@@ -61,7 +61,8 @@ class Step:
 
     def __init__(self, region: Region, value: Lazy, inputs: list[Recipe]) -> None:
         self.region, self.spec, self.inputs = region, value.spec, inputs
-        self.action, self.numbers, self.serial, self.site = value.action, value.numbers, value.serial, value.site
+        self.action, self.numbers, self.serial = value.action, value.numbers, value.serial
+        self.site = value.site if value.is_call else None
 
 
 Recipe: TypeAlias = Gate | Step

@@ -64,12 +64,15 @@ def record(
     tape = thread.tape
     if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS or tape.new_bytes > MAX_PINNED_BYTES:
         limit_growth()
+    call = pending(signature.specs[0], signature, inputs, numbers)
+    call.site = site
     if signature.single:
-        results = [pending(signature.specs[0], signature, inputs, numbers, site)]
-        tape.recent.append(ref(results[0]))
+        results = [call]
+        tape.recent.append(ref(call))
     else:
-        results = _record_results(pending(signature.specs[0], signature, inputs, numbers, site), tape)
+        results = _record_results(call, tape)
     if settings.eager:
+        del call  # or it would count as a value that the program holds
         flush([x for x in results if not signature.is_free], riders=False)
     return results
 

@@ -12,25 +12,25 @@ Site: TypeAlias = tuple[CodeType, int]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PROGRAMS = (os.path.join(_PACKAGE, "models", ""),)  # their lines say more than the one line that calls them
-_library_files: set[str] = set()
 
 
-def here(skip: int = 1) -> Site:
-    """The innermost call from a program. The `skip` innermost functions around this call are known to be ours."""
-    frame: Any = _getframe(skip)
-    while True:
-        code = frame.f_code
-        if code.co_filename not in _library_files and not _is_library(code.co_filename):
-            return code, frame.f_lasti
-        if (frame := frame.f_back) is None:
-            return code, 0
+class _LibraryFiles(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        return self.setdefault(file, file.startswith(_PACKAGE) and not file.startswith(_PROGRAMS))
 
 
-def _is_library(file: str) -> bool:
-    if not file.startswith(_PACKAGE) or file.startswith(_PROGRAMS):
-        return False
-    _library_files.add(file)
-    return True
+_is_library = _LibraryFiles()
+
+
+def here(skip: int) -> Site | None:
+    """The innermost call from a program, if there is one. It looks from `skip` frames out, since each frame costs."""
+    try:
+        frame: Any = _getframe(skip)
+        while _is_library[frame.f_code.co_filename]:
+            frame = frame.f_back
+    except (AttributeError, ValueError):  # the stack has ended, as in a handler that runs at exit
+        return None
+    return frame.f_code, frame.f_lasti
 
 
 def line_of(site: Site) -> tuple[str, int]:

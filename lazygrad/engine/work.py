@@ -48,7 +48,8 @@ class Work:
         self.provenance = None
         if traced or watchers:
             calls = steps(values)
-            self.provenance = Provenance(self.outline, [x.site for x in calls], [x.serial for x in calls])
+            sites = [x.site if x.is_call else None for x in calls]
+            self.provenance = Provenance(self.outline, sites, [x.serial for x in calls])
 
     @property
     def donated(self) -> tuple[bool, ...]:

@@ -86,7 +86,7 @@ class Call(Node):
         edges: Sequence[Edge],
         numbers: tuple[Number, ...],
         tensors: Sequence[Tensor],
-        site: Site,
+        site: Site | None,
     ) -> None:
         self.edges, self.specs, self.serial = edges, signature.specs, next(_serials)
         self.signature, self.numbers, self.site = signature, numbers, site
@@ -165,7 +165,7 @@ def apply(
     site: Site | None = None,
 ) -> list[Tensor]:
     """With history off, `leading` may give the first operands as bare values. A gradient has its call's site."""
-    site = site or here(3)
+    site = site or here(4)
     values = [*leading]
     permuted = tracked = False
     for x in tensors:
@@ -188,7 +188,7 @@ def apply(
 
 
 def _remember(
-    signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Any, ...], results: list[Tensor], site: Site
+    signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Any, ...], results: list[Tensor], site: Site | None
 ) -> None:
     edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]
     node = Call(signature, edges, numbers, (*tensors, *results), site)
