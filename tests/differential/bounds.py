@@ -14,7 +14,7 @@ _ONLY_METADATA = {"_unsafe_view", "squeeze_", "unsqueeze_", "t_", "transpose_", 
 
 class Bounds(TorchDispatchMode):
     def __init__(self, may_attend):
-        """`may_attend` says that the program has a softmax, around which products may become attention."""
+        """`may_attend` says that the program has attention, or a softmax around which products may become it."""
         super().__init__()
         self.may_attend, self.in_gradient = may_attend, False
         self.underflow = 0  # of the narrowest dtype that a composite has been free to round to
@@ -59,6 +59,6 @@ class Bounds(TorchDispatchMode):
         results = op(*args, **kwargs)
         call = rules.Call(self, name, operands, kwargs)
         for position, result in enumerate(results if isinstance(results, tuple | list) else [results]):
-            if isinstance(result, torch.Tensor) and result.numel():
+            if isinstance(result, torch.Tensor) and result.numel() and not result.is_meta:
                 self.note(result, *call.bound(result, position))
         return results

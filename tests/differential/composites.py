@@ -53,6 +53,12 @@ class Composites(TorchFunctionMode):
         losses = -self.log_softmax(x, 1).gather(1, target.unsqueeze(1)).squeeze(1)
         return losses if reduction == "none" else getattr(losses, reduction)()
 
+    def einsum(self, *operands):
+        """PyTorch takes a sum of one term for a product, which can be a negative zero."""
+        result = torch.einsum(*operands)
+        with _disable_current_modes():
+            return self.bounds.note(result, self.bounds.error(result), is_signed=False)
+
     def gelu(self, x):
         wide = self.wide(x)
         return (wide * 0.5 * (1 + (wide * math.sqrt(0.5)).erf())).to(x.dtype)
@@ -89,12 +95,12 @@ class Composites(TorchFunctionMode):
         scores = q @ k.mT * (scale or max(q.shape[-1], 1) ** -0.5)
         if is_causal:
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-        if mask is not None:
-            scores = scores + (torch.where(mask, 0, -math.inf) if mask.dtype is torch.bool else mask)
+        if mask is not None:  # PyTorch's fallback adds a mask of bools too, and so keeps a NaN that it hides
+            scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
         is_blind = (scores == -math.inf).all(-1, keepdim=True)
         powers = self.blurred(self.shifted(scores.masked_fill(is_blind, 0), -1).exp(), dtype)
         return ((powers / powers.sum(-1, keepdim=True)).masked_fill(is_blind, 0) @ v).to(dtype)
 
 
 _REPLACED = {torch.Tensor.softmax, torch.Tensor.log_softmax, torch.Tensor.var, F.cross_entropy, F.gelu, F.silu}
-_REPLACED |= {F.layer_norm, F.batch_norm, F.scaled_dot_product_attention}
+_REPLACED |= {torch.einsum, F.layer_norm, F.batch_norm, F.scaled_dot_product_attention}

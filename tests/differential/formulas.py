@@ -166,7 +166,6 @@ ROUNDING = (
     "({x}.abs() + 1).{root}()",
     "{x}.tanh() + {y}.sigmoid()",
     "{x} / ({y}.abs() + {k})",
-    "{x} / {y}",
     "{x} * 0.1 + {y}",
     "F.silu({x}) * {y}",
     "{x}.mean({axes})",
@@ -178,6 +177,7 @@ ROUNDING = (
     "F.batch_norm({x}, None, None, `{x}.shape[1]`, `{x}.shape[1]`, training=True, eps=1.0)",
     "F.cross_entropy({x}, places({s}, {x}.sum(1).shape, {x}.shape[1]), reduction='{reduction}')",
 )
+POLES = ("{x} / {y}", "{x}.reciprocal() + {y}", "{x}.log()", "{x}.sqrt()")  # for programs with odd values
 WRITES = (
     "{x}.add_({y})",
     "{x}.copy_({y})",

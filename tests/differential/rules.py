@@ -171,7 +171,9 @@ def elementary(call):
     has_pole = call.name in ("div", "reciprocal", "rsqrt") or (call.name == "pow" and call.args[1] < 0)
     if has_pole and isinstance(divisor, torch.Tensor):
         reach = call.error(divisor)
-        error = error + _anything_where((divisor.abs() <= reach) & ((reach > 0) | (not call.bounds.is_signed(divisor))))
+        error = error + _anything_where(
+            (divisor.double().abs() <= reach) & ((reach > 0) | (not call.bounds.is_signed(divisor)))
+        )
     if call.name in ("sin", "cos"):
         error = error + call.error(call.args[0])  # a turning point may lie between the ends
     return error
@@ -204,11 +206,14 @@ def _steps_in_one(x):
 
 def summing(call, is_exact=True, is_widened=True):
     """Sums of products, in any order. They are exact if the sum of the terms' magnitudes is."""
+    if not call.result.is_floating_point():
+        return torch.tensor(INF)  # some of its integers came from rounded values
     unit = epsilon(widened(call.result.dtype) if is_widened else call.result.dtype)
     magnitude, wide = call.on(_magnitude), call.wide()
     largest = call.on(call.largest).nan_to_num(INF, INF) if call.errors else magnitude
     error = (largest - magnitude).abs()
-    if call.bounds.in_gradient and call.bounds.may_attend and call.name in ("mm", "bmm"):
+    in_attention = call.bounds.in_gradient and call.bounds.may_attend and call.name in ("mm", "bmm")
+    if in_attention:
         error = error + epsilon(call.result.dtype) * largest  # attention gets a row's total from its rounded result
     steps = math.prod(map(_steps_in_one, call.numbers)) if is_exact and not call.errors else INF
     if (rounds := largest * steps * unit > 1).any():
@@ -220,8 +225,8 @@ def summing(call, is_exact=True, is_widened=True):
     error = error + _anything_where(
         largest > torch.finfo(widened(call.result.dtype) if is_widened else call.result.dtype).max
     )
-    if call.errors and not wide.isfinite().all():
-        error = error + _anything_where(~wide.isfinite() & ~_meets_nan(call))
+    if (call.errors or in_attention) and not wide.isfinite().all():
+        error = error + _anything_where(~wide.isfinite() & ~_meets_nan(call, skips_zeros=in_attention))
     return error
 
 
@@ -229,11 +234,11 @@ def _ones(x):
     return torch.ones(x.shape, dtype=torch.float64)
 
 
-def _meets_nan(call):
-    """Where some term has a NaN, and no factor that may or may not be zero."""
+def _meets_nan(call, skips_zeros):
+    """Where some term has a NaN, and no factor that may be taken for zero. Attention skips what is masked out."""
 
     def is_sure(x):
-        return (~(x.abs() <= call.error(x)) | (call.error(x) == 0)).double()
+        return (~(x.abs() <= call.error(x)) | ((call.error(x) == 0) & (not skips_zeros))).double()
 
     return call.on(is_sure) > call.on(lambda x: is_sure(x) * ~x.isnan())
 
@@ -243,8 +248,11 @@ scattering = functools.partial(summing, is_widened=False)
 
 
 def convolving(call):
-    """Padding may be skipped or be multiplied as zeros, which differs if the other factor is not finite."""
-    factors = call.numbers if call.bounds.in_gradient else call.numbers[1:2]
+    """Padding may be skipped or be multiplied as zeros, which differs if the other factor is not finite.
+
+    A transposed convolution, which gradients are too, also pads its kernel.
+    """
+    factors = call.numbers if call.bounds.in_gradient or call.args[6] else call.numbers[1:2]
     is_finite = all(x.isfinite().all() and call.error(x).isfinite().all() for x in factors)
     return summing(call) if is_finite else torch.tensor(INF)
 

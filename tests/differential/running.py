@@ -64,10 +64,17 @@ class Runner:
     def part(self, x, axis, start, step):
         return x[(slice(None),) * axis + (slice(start, None, step),)]
 
-    def gradients(self, seed, y, inputs, create_graph=False):
-        """They are cloned because it is not defined which gradients share storage."""
-        found = self.T.autograd.grad(y, inputs, self.new(seed, y.shape, y.dtype), True, create_graph)
-        return [x.clone() for x in found]
+    def gradients(self, seed, y, inputs, create_graph=False, second=False):
+        """They are cloned because it is not defined which gradients share storage.
+
+        Nor is it whether a gradient's history has an edge that carries only zeros, which a second gradient meets.
+        """
+        if second and not y.requires_grad:
+            return [self.T.zeros_like(x) for x in inputs]
+        weights = self.new(seed, y.shape, y.dtype)
+        return [
+            x.clone() for x in self.T.autograd.grad(y, inputs, weights, True, create_graph, materialize_grads=second)
+        ]
 
     def backward(self, seed, y):
         y.backward(self.new(seed, y.shape, y.dtype), retain_graph=True)
@@ -116,23 +123,15 @@ def _as_gradient(method):
 class BoundingRunner(Runner):
     """What it reads is a value, its error bound, and whether its zeros have settled signs."""
 
-    backward = _as_gradient(Runner.backward)
+    gradients, backward = _as_gradient(Runner.gradients), _as_gradient(Runner.backward)
 
     def __init__(self):
         super().__init__(torch)
 
     def execute(self, source):
-        self.bounds = Bounds(may_attend="softmax" in source)
+        self.bounds = Bounds(may_attend="softmax" in source or "attention" in source)
         with Composites(self.bounds), self.bounds:
             return super().execute(source)
-
-    @_as_gradient
-    def gradients(self, seed, y, inputs, create_graph=False):
-        """A formula's history may lack an edge that PyTorch's own has, and that carries only zeros."""
-        if not y.requires_grad:
-            return [torch.zeros_like(x) for x in inputs]
-        weights = self.new(seed, y.shape, y.dtype)
-        return [x.clone() for x in torch.autograd.grad(y, inputs, weights, True, create_graph, materialize_grads=True)]
 
     def _observe(self, x):
         with torch.utils._python_dispatch._disable_current_modes():

@@ -35,6 +35,22 @@ FOUND = {
 
         RUNS = [{}] * 4
     """,
+    "a narrowed last element of a row leaves the next row alone": """
+        def program(n0):
+            v0, v1 = new(0, [n0, n0, n0], "bfloat16"), new(1, [5, n0], "int64")
+            read(v0 + v0.mT, T.cat([v0[0] * 2, v0[1, 3:], v0[2]]) * 3)
+            for dtype in (T.int32, T.int16, T.int8, T.bool):
+                read((v1 + v1[0]).to(dtype), (v0 + v0.mT).long().to(dtype))
+
+        RUNS = [dict(n0=17)]
+    """,
+    "the gradient of nan_to_num keeps a NaN": """
+        def program():
+            v0 = T.tensor([T.nan, T.inf, 1.0], requires_grad=True)
+            read(*gradients(0, v0.nan_to_num(1, 2, -2) * v0, [v0]))
+
+        RUNS = [{}]
+    """,
 }
 
 

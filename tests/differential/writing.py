@@ -8,7 +8,7 @@ import re
 import torch
 
 from differential.checking import plain_pytorch
-from differential.formulas import FAMILIES, THEMES, WORDS
+from differential.formulas import FAMILIES, POLES, THEMES, WORDS
 from differential.program import Line, Program
 from differential.running import MAX_ELEMENTS, Runner, dtype_name
 from differential.sketches import LABELS, Step
@@ -146,7 +146,8 @@ class _Writer:
         self.unread += [name] * (not self.lines)
 
     def add_formula(self, kind, x):
-        formula, value = self.random.choice(FAMILIES[kind]), self.values(x)[0]
+        formulas = FAMILIES[kind] + POLES * (kind == "rounding" and self.sketch.is_odd)
+        formula, value = self.random.choice(formulas), self.values(x)[0]
         y = self.partner(x, kind) if "{y}" in formula else x
         if kind in ("product", "attention") or "@" in formula:
             sizes = [(a.numel(), *a.shape[-2:], *b.shape[-2:]) for a, b in zip(*map(self.values, (x, y)), strict=True)]
@@ -174,6 +175,10 @@ class _Writer:
     def partner(self, x, kind):
         """A variable that broadcasts with `x`, if the product of the two is not huge."""
         others = self.random.sample(self.operands, len(self.operands))
+        if kind in ("product", "attention"):  # PyTorch forgets to check the dtypes of some trivial products
+            others = [
+                y for y in others if all(a.dtype is b.dtype for a, b in zip(*map(self.values, (x, y)), strict=True))
+            ]
         for y in (y for y in others if y != x or self.random.random() < 0.3):
             pairs = [(a.shape[::-1], b.shape[::-1]) for a, b in zip(self.values(x), self.values(y), strict=True)]
             sizes = [list(itertools.zip_longest(a, b, fillvalue=1)) for a, b in pairs]
@@ -204,14 +209,20 @@ class _Writer:
         self.differentiate(self.tracked(x), "gradient")
 
     def add_second_gradient(self, x):
+        if self.sketch.is_odd:  # whether an infinite term meets a zero then depends on how a gradient is written
+            return self.add_gradient(x)
         (y,) = self.define("{0} * {0}".format(self.tracked(x))) if self.random.random() < 0.5 else [self.tracked(x)]
         first = self.differentiate(y, "gradient", ", create_graph=True")
         if curved := [x for x in first if all(y.grad_fn for y in self.values(x))]:
             self.differentiate(self.random.choice(curved), "second gradient")
 
+    def has_gradient_graph(self):
+        return any("create_graph" in line.text for line in self.lines + self.draft)
+
     def differentiate(self, y, feature, options=""):
         candidates = [x for x in self.operands if x != y and self.is_ancestor(x, y)]
-        if any("create_graph" in line.text for line in self.lines + self.draft):
+        if self.has_gradient_graph():
+            options += ", second=True"
             # It is not defined whether a gradient is a function of an operation's result, or only of its operands.
             candidates = [x for x in candidates if self.values(x)[0].is_leaf]
         inputs = [x for x in candidates if self.random.random() < (0.85 if self.values(x)[0].is_leaf else 0.15)][:4]
@@ -233,6 +244,8 @@ class _Writer:
         return x.grad_fn in seen or any(getattr(node, "variable", None) is x for node in seen)
 
     def add_backward(self, x):
+        if self.has_gradient_graph():
+            raise _Unfit
         y = self.tracked(x)
         leaves = [x for x in self.operands if self.values(x)[0].is_leaf and self.is_ancestor(x, y)]
         self.has_written = True

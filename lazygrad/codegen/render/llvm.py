@@ -262,10 +262,21 @@ class _Printer:
             name, args = self.masked(
                 "scatter" if store.index.lanes > 1 else "store", store.array, store.index, value, store.mask
             )
+            if store.index.lanes == 1 and _element(value.dtype) in ("i8", "i16", "i32"):
+                args[-1] = (args[-1][0], self.opaque(*args[-1]))
             self.lines.append(f"  {self.call('void', name, [(_type(value), self.value(value)), *args])}")
         else:
             pointer = self.pointer(store.array, store.index)
             self.lines.append(f"  store {self.typed(value)}, ptr {pointer}, align {value.dtype.itemsize}")
+
+    def opaque(self, kind: str, mask: str) -> str:
+        """The same mask, which LLVM cannot tell to be a constant.
+
+        For AVX-512, LLVM 22 folds a narrowing into a masked store. If it sees that just one lane is on, it then stores
+        that lane at its old width, over the next element.
+        """
+        always = self.emit("icmp ne ptr %arguments, null")
+        return self.emit(f"select i1 {always}, {kind} {mask}, {kind} zeroinitializer")
 
     def assigned(self, statement: ir.Statement) -> dict[Reg, str]:
         """The present value of each register from outside that a compound statement assigns."""

@@ -111,7 +111,7 @@ def _nan_to_num(x: Value, nan: Value | None, posinf: Value | None, neginf: Value
     result = value.where(m.isnan(x), 0 if nan is None else nan, x)
     result = value.where(x.eq(math.inf), largest if posinf is None else posinf, result)
     result = value.where(x.eq(-math.inf), -largest if neginf is None else neginf, result)
-    return build.with_gradient(result.to(x.dtype), lambda g, _, x: _routed(g, finite(x)), x)
+    return build.with_gradient(result.to(x.dtype), lambda g, _, x: [g * finite(x).to(g.dtype)], x)
 
 
 @common_keywords
