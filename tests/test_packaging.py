@@ -65,7 +65,7 @@ def test_advice_names_the_packages_of_each_extra():
 
 def test_nothing_says_to_install_the_project_from_an_index(files):
     texts = [name for name in files if name.endswith((".py", ".md")) and not name.startswith("tests/")]
-    advice = re.compile(r"install +['\"]?lazygrad(?![-@ ]+\S*(\.whl|git\+))\b|lazygrad\[\S*\](?! *@)")
+    advice = re.compile(r"install +['\"]?lazygrad(?![-\[]| *@)|lazygrad\[[^]]*\](?! *@)")
     assert [name for name in texts if advice.search((ROOT / name).read_text(encoding="utf-8"))] == []
 
 

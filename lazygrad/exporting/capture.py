@@ -107,7 +107,8 @@ def _map_arguments(
 
 
 def _stored_copy(route: Route, example: Tensor) -> Tensor:
-    return wrap(example._value()).realize().requires_grad_(example.requires_grad)
+    """It is a leaf. So the copy of another layer's result takes no gradient, or it could not be written to."""
+    return wrap(example._value()).realize().requires_grad_(example.requires_grad and example.is_leaf)
 
 
 def _needed(roots: Iterable[Lazy], looks_behind: Callable[[Lazy], bool] = bool) -> list[Lazy]:
@@ -165,8 +166,6 @@ def _description(x: Lazy) -> Any:
 def _model(call: _Call, roots: Sequence[Lazy]) -> Model:
     values = _needed(roots)
     steps = [x for x in values if x.buffer is None]
-    if any(x.is_call and x.action.is_effect for x in steps):
-        raise NotImplementedError("export: the function has a collective, and an exported model runs in one process")
     leaves = list(dict.fromkeys([*call.inputs, *(x for x in values if x.buffer is not None)]))
     graph, numbers = _assemble(leaves, steps, roots)
     given, count = len(call.inputs), len(call.outputs)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lazygrad.engine import recorder
 from lazygrad.engine.lazy import Lazy, next_serial
-from lazygrad.tensors.base import Cell
+from lazygrad.tensors.base import Cell, mode
 from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.spies import Watched, spying
 from lazygrad.tensors.jit.trace import Trace
@@ -65,14 +65,18 @@ class Trial(Trace):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        tape = recorder.thread.tape
+        tape, turn = recorder.thread.tape, recorder.thread.tape.turn
+        observer, mode.observer = mode.observer, None  # anomaly mode reads every result
         try:
             with spying():
                 tape.trace, self.is_looking = self, True
                 yield
+            if tape.turn is not turn:
+                raise NotImplementedError("export: the function has a collective, and C runs it in one process")
             self._refuse_writes()
         finally:
-            tape.trace, self.is_looking = None, False
+            tape.trace, self.is_looking, mode.observer = None, False, observer
+            tape.turn = turn  # so its collectives never run, and no other rank need match them
             self._restore()
 
     def captured(self) -> list[Lazy]:

@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from conftest import EVERYWHERE
 from exporting.linking import CODES, STRICT, assert_same, build, exported
 
 import lazygrad as torch
 from lazygrad import nn
-from lazygrad.exporting import cpus
+from lazygrad.exporting import cpus, library
 from lazygrad.runtime.llvm.host import host_target
 
 TWO_MODELS = r"""
@@ -110,15 +111,21 @@ def test_a_file_that_cannot_be_read(linear, tmp_path):
 
 
 def test_null_and_overlapping_pointers_are_refused(linear):
-    memory, library = np.arange(6, dtype=np.float32), linear.library
+    memory, c = np.arange(6, dtype=np.float32), linear.library
     pairs = (None, memory), (memory, None), (memory, memory), (memory, memory[2:]), (memory[2:], memory)
     codes = [linear.run(*pair) for pair in pairs]
-    codes += [library.model_run(None, *(ctypes.c_void_p(x.ctypes.data) for x in (memory, memory[3:])))]
-    codes += [library.model_load(bytes(linear.weights), None), library.model_load(None, (ctypes.c_void_p * 1)())]
+    codes += [c.model_run(None, *(ctypes.c_void_p(x.ctypes.data) for x in (memory, memory[3:])))]
+    codes += [c.model_load(bytes(linear.weights), None), c.model_load(None, (ctypes.c_void_p * 1)())]
     assert set(codes) == {CODES["ERROR_ARGUMENT"]} and memory.tolist() == list(range(6))
     assert linear.run(memory, memory[3:]) == linear.run(memory[3:], memory) == CODES["OK"]
 
 
+def test_a_workspace_that_cannot_be_had(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "SCRATCH_BYTES", 1 << 58)
+    exported(torch.neg, torch.ones(3), tmp_path)(torch.ones(3), expect="ERROR_MEMORY")
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
 def test_threads_share_a_handle_and_each_run_has_threads_of_its_own(tmp_path):
     model, given = nn.Sequential(nn.Linear(200, 300), nn.Softmax(1), nn.Linear(300, 200)), torch.randn(4, 250, 200) * 9
     linked, wanted = exported(model, given[0], tmp_path, threads=3), [model(x).realize() for x in given]

@@ -11,7 +11,7 @@ from exporting.linking import Linked, assert_same, exported
 
 import lazygrad as torch
 import lazygrad.nn.functional as F
-from lazygrad import nn
+from lazygrad import models, nn
 from lazygrad.graph import dtypes
 from lazygrad.runtime.llvm.host import host_target
 
@@ -56,6 +56,8 @@ class Residual(nn.Module):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_transformer(threads, tmp_path):
     model, (example, ids) = Transformer().eval(), torch.randint(50, (2, 3, 13))
+    for parameter in model.encoder.parameters():  # or the layers, which are copies, would share their weights
+        parameter.data += 0.1 * torch.randn_like(parameter)
     linked = exported(model, example, tmp_path, threads=threads)
     assert_same(linked(ids), model(ids), 1e-4)
     assert linked.weights.stat().st_size < 1.05 * sum(x.nbytes for x in model.parameters())  # tied ones count once
@@ -176,6 +178,29 @@ def test_a_jitted_function_under_autocast(tmp_path):
     fn = torch.jit(torch.autocast(x.device.type, torch.bfloat16)(model))
     fn(x * 0)
     assert_same(exported(fn, x * 0, tmp_path)(x), fn(x), 1e-2)
+
+
+def test_an_example_with_history_in_anomaly_mode(tmp_path):
+    example, x = nn.Linear(3, 3)(torch.ones(3)), torch.randn(3)
+    with torch.autograd.detect_anomaly():
+        linked = exported(nn.Sequential(nn.ReLU(inplace=True), linear := nn.Linear(3, 2)), example, tmp_path)
+        assert torch.is_anomaly_enabled()
+    assert_same(linked(x), linear(x.relu()))
+
+
+@slow
+def test_a_language_model_with_its_cache_outside(tmp_path):
+    sizes = {"vocab_size": 40, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 12}
+    model = models.from_config({"model_type": "gpt2", **sizes}).eval().requires_grad_(False)
+
+    def step(ids, start, cache):
+        return model(ids, cache=cache, start=start), cache
+
+    linked = exported(step, (torch.tensor([[0]]), torch.tensor(0), model.new_cache(1, 12)), tmp_path)
+    text, cache = torch.tensor([[7, 3, 39, 0]]), [x for pair in model.new_cache(1, 12) for x in pair]
+    for n, wanted in enumerate(model(text).split(1, dim=1)):
+        logits, *cache = linked(text[:, n : n + 1], torch.tensor(n), *map(torch.as_tensor, cache))
+        assert_same([logits], wanted)
 
 
 def test_a_cache_and_a_note_in_a_module_are_no_state(tmp_path):

@@ -2,13 +2,30 @@
 
 import itertools
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+from conftest import EVERYWHERE
 
 import lazygrad as torch
 from lazygrad import nn
 from lazygrad.exporting import weights
+
+ONE_RANK_EXPORTS = """
+import lazygrad as torch
+import lazygrad.distributed as dist
+
+dist.init_process_group("gloo")
+if dist.get_rank() == 0:
+    try:
+        torch.export(lambda x: dist.all_reduce(x) or x, torch.ones(3), "out")
+    except NotImplementedError as error:
+        print(error)
+dist.all_reduce(x := torch.ones(2))
+print(x.tolist())
+"""
 
 
 def contents(folder):
@@ -98,6 +115,16 @@ def test_state_that_a_module_rebinds(has_first, update, tmp_path):
     with pytest.raises(RuntimeError, match="a second call of the function did other work"):
         torch.export(model, torch.ones(3), tmp_path)
     assert model.memory is first
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+def test_a_collective_is_refused_and_never_runs(tmp_path):
+    pytest.importorskip("mpi4py")
+    (tmp_path / "job.py").write_text(ONE_RANK_EXPORTS)
+    line = [sys.executable, "-m", "lazygrad", "launch", "--nproc-per-node", "2", "job.py"]
+    environment = os.environ | {"LAZYGRAD_BACKEND": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    shown = subprocess.check_output(line, cwd=tmp_path, env=environment, text=True, timeout=120)
+    assert "has a collective" in shown and shown.count("[2.0, 2.0]") == 2
 
 
 def test_a_counter_in_python(tmp_path):
