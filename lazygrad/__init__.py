@@ -10,15 +10,19 @@ from lazygrad import (
     cuda,
     distributed,
     distributions,
+    func,
     linalg,
     nn,
     optim,
     profiler,
     random,
+    special,
+    testing,
     utils,
 )
 from lazygrad.amp import GradScaler, autocast
 from lazygrad.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled
+from lazygrad.autograd import functional as _functional
 from lazygrad.autograd.anomaly import is_anomaly_enabled
 from lazygrad.autograd.grad_mode import (
     enable_grad,
@@ -39,6 +43,7 @@ from lazygrad.backends import (
 from lazygrad.engine.signature import Size
 from lazygrad.execution import compile, kernels, realize, stats, synchronize
 from lazygrad.exporting import export
+from lazygrad.func import vmap
 from lazygrad.graph.dtypes import DType as dtype
 from lazygrad.graph.dtypes import (
     bfloat16,
@@ -71,6 +76,7 @@ from lazygrad.tensors.layouts import (
 )
 from lazygrad.tensors.ops.creation import *
 from lazygrad.tensors.ops.indexing import *
+from lazygrad.tensors.ops.matrices import *
 from lazygrad.tensors.ops.neural import *
 from lazygrad.tensors.ops.pointwise import *
 from lazygrad.tensors.ops.products import *

@@ -1,17 +1,29 @@
-"""The norms of `torch.linalg`."""
+"""Norms, solvers and decompositions of matrices."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.ops.arguments import axis, integers
 from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.matrices.elimination import cholesky, cholesky_ex, det, inv, slogdet, solve, solve_triangular
+from lazygrad.tensors.ops.matrices.powers import matrix_exp, matrix_power
+from lazygrad.tensors.ops.matrices.reflections import qr
+from lazygrad.tensors.ops.matrices.rotations import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
+from lazygrad.tensors.ops.matrices.steps import LinAlgError
+from lazygrad.tensors.ops.products import matmul
 from lazygrad.tensors.ops.reductions.norms import vector_norm
 from lazygrad.tensors.ops.reductions.sums import Dims
 from lazygrad.tensors.tensor import Tensor
 
-__all__ = ["norm", "vector_norm"]
+__all__ = [
+    "LinAlgError", "cholesky", "cholesky_ex", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "matmul",
+    "matrix_exp", "matrix_norm", "matrix_power", "matrix_rank", "multi_dot", "norm", "pinv", "qr", "slogdet", "solve",
+    "solve_triangular", "svd", "svdvals", "vecdot", "vector_norm",
+]  # fmt: skip
 
 
 @common_keywords
@@ -34,7 +46,9 @@ def norm(
     if ord is None or ord == "fro":
         return vector_norm(input, 2, dims, keepdim, dtype=dtype)
     if ord in ("nuc", 2, -2):
-        raise NotImplementedError(f"linalg.norm: ord={ord!r} of a matrix needs a singular value decomposition")
+        sizes = svdvals(input.to(dtype or input.dtype).movedim(dims, (-2, -1)))
+        found = sizes.sum(-1) if ord == "nuc" or (ord == 2 and not sizes.shape[-1]) else sizes[..., -(ord == -2)]
+        return found[..., None, None].movedim((-2, -1), dims) if keepdim else found
     if isinstance(ord, str) or abs(ord) not in (1, math.inf):
         raise RuntimeError(f"linalg.norm: ord={ord!r} is not a matrix norm")
     summed, compared = (axis(d, input.ndim) for d in (dims if abs(ord) == 1 else reversed(dims)))
@@ -44,3 +58,34 @@ def norm(
     if ord > 0 and not input.shape[compared]:
         return totals.sum(dims, keepdim)
     return totals.amax(dims, keepdim) if ord > 0 else totals.amin(dims, keepdim)
+
+
+@common_keywords
+def matrix_norm(
+    input: Tensor, ord: float | str = "fro", dim: Dims = (-2, -1), keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    if input.ndim < 2 or len(integers(dim)) != 2:
+        raise RuntimeError(f"linalg.matrix_norm: expected two dimensions, but got dim={dim} of {tuple(input.shape)}")
+    return norm(input, ord, dim, keepdim, dtype=dtype)
+
+
+@common_keywords
+def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
+    return input.cross(other, dim)
+
+
+def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    return A.diagonal(offset, dim1, dim2)
+
+
+@common_keywords
+def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    return (x * y).sum(dim)
+
+
+@common_keywords
+def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
+    """It multiplies from the left."""
+    if len(tensors) < 2 or any(x.ndim != 2 for x in tensors[1:-1]) or any(x.ndim not in (1, 2) for x in tensors):
+        raise RuntimeError("multi_dot: expected two or more matrices, of which the first and last may be vectors")
+    return functools.reduce(matmul, tensors)

@@ -7,6 +7,7 @@ from typing import Any
 from lazygrad.tensors.backward import differentiate
 from lazygrad.tensors.gradients import Gradients, Tensors, checked_inputs, seeds_of
 from lazygrad.tensors.ops.creation import zeros_like
+from lazygrad.tensors.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
 
 
@@ -22,9 +23,13 @@ def grad(
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of the outputs for each input. An input that is not used has None, or zeros if materialized."""
-    if is_grads_batched or not only_inputs:
-        name = "is_grads_batched=True" if is_grads_batched else "only_inputs=False"
-        raise NotImplementedError(f"grad: {name} is not supported")
+    if not only_inputs:
+        raise NotImplementedError("grad: only_inputs=False is not supported")
+    if is_grads_batched:
+        batches: Any = [grad_outputs] if isinstance(grad_outputs, Tensor) else grad_outputs
+        options: Any = (True, create_graph, True, allow_unused, False, materialize_grads)
+        rows = [grad(outputs, inputs, seeds, *options) for seeds in zip(*batches, strict=True)]
+        return tuple(None if parts[0] is None else stack(parts) for parts in zip(*rows, strict=True))
     if materialize_grads and allow_unused is False:
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True or None")
     seeds, targets = seeds_of(outputs, grad_outputs), checked_inputs(inputs)
@@ -39,8 +44,13 @@ def grad(
     return tuple(found)
 
 
-class Variable:
+class _AnyTensor(type):
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, Tensor)
+
+
+class Variable(metaclass=_AnyTensor):
     """The name that older programs wrap around a tensor. It gives a leaf with the same storage."""
 
-    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+    def __new__(cls, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Any:
         return data.detach().requires_grad_(requires_grad)

@@ -8,7 +8,8 @@ from typing import Any
 
 import lazygrad
 from lazygrad import cuda
-from lazygrad.compat.compiling import _hint
+from lazygrad.compat.compiling import hint
+from lazygrad.compat.internals import no_effect
 from lazygrad.runtime.backends import open_devices
 
 
@@ -21,7 +22,7 @@ class Stream:
     def __enter__(self) -> Stream:
         return self
 
-    __exit__ = wait_stream = wait_event = _hint
+    __exit__ = wait_stream = wait_event = hint
 
     def synchronize(self) -> None:
         cuda.synchronize()
@@ -34,11 +35,6 @@ class Stream:
         event = event or cuda.Event()
         event.record()
         return event
-
-
-@contextlib.contextmanager
-def _unmarked(*args: Any, **kwargs: Any) -> Iterator[None]:
-    yield
 
 
 def _current_accelerator(check_available: bool = False) -> lazygrad.device | None:
@@ -54,25 +50,25 @@ def _no(*args: Any, **kwargs: Any) -> bool:
 
 
 ABSENT: dict[str, Any] = {"is_available": _no, "is_built": _no, "device_count": lambda: 0, "is_bf16_supported": _no}
-ABSENT |= dict.fromkeys(["manual_seed", "manual_seed_all", "empty_cache"], _hint)
+ABSENT |= dict.fromkeys(["manual_seed", "manual_seed_all", "empty_cache"], hint)
 CPU = {"is_available": lambda: True, "device_count": lambda: 1, "synchronize": cuda.synchronize}
 CUDA = {
     "Stream": Stream,
-    "stream": _unmarked,
+    "stream": no_effect,
     "current_stream": Stream,
     "default_stream": Stream,
-    "set_stream": _hint,
+    "set_stream": hint,
     "is_current_stream_capturing": _no,
     "is_initialized": _is_initialized,
     "_initialized": False,
     "init": cuda.current_device,
-    "ipc_collect": _hint,
+    "ipc_collect": hint,
     "reset_max_memory_allocated": cuda.reset_peak_memory_stats,
     "reset_max_memory_cached": cuda.reset_peak_memory_stats,
     "memory_cached": cuda.memory_reserved,
     "max_memory_cached": cuda.max_memory_reserved,
 }
-NVTX = {"range": _unmarked, "range_push": _hint, "range_pop": _hint, "mark": _hint}
+NVTX = {"range": no_effect, "range_push": hint, "range_pop": hint, "mark": hint}
 ACCELERATOR = {
     "current_accelerator": _current_accelerator,
     "current_device_index": cuda.current_device,
@@ -83,8 +79,8 @@ ACCELERATOR = {
 # Attention has one kernel here, so the switches among PyTorch's are hints.
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 CUDA_BACKEND = {
-    "sdp_kernel": _unmarked,
-    **{f"enable_{kernel}_sdp": _hint for kernel in _ATTENTION_KERNELS},
+    "sdp_kernel": no_effect,
+    **{f"enable_{kernel}_sdp": hint for kernel in _ATTENTION_KERNELS},
     **{f"{kernel}_sdp_enabled": lambda: True for kernel in _ATTENTION_KERNELS},
 }
 

@@ -16,7 +16,7 @@ def is_compiling() -> bool:
     return False
 
 
-def _hint(*args: Any, **kwargs: Any) -> None:
+def hint(*args: Any, **kwargs: Any) -> None:
     pass
 
 
@@ -34,6 +34,6 @@ class _Options:
 
 disable = allow_in_graph = disallow_in_graph = assume_constant_result = nested_compile_region = unchanged
 is_dynamo_compiling = is_exporting = is_compiling
-reset = graph_break = cudagraph_mark_step_begin = _hint
-mark_dynamic = maybe_mark_dynamic = mark_static = mark_static_address = _hint
+reset = graph_break = cudagraph_mark_step_begin = hint
+mark_dynamic = maybe_mark_dynamic = mark_static = mark_static_address = hint
 config = _Options()

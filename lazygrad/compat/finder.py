@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from lazygrad.compat import table
-from lazygrad.compat.lacking import lacks, name_missing_methods
+from lazygrad.compat.lacking import complete_tensor, lacks
 from lazygrad.compat.version import VERSION
 from lazygrad.settings import settings
 
@@ -101,7 +101,7 @@ class Finder:
         module._fill()
         module.__file__ = ORIGIN
         if module.__name__ == "torch":
-            name_missing_methods()
+            complete_tensor()
             module.__all__ = [name for name in vars(module) if not name.startswith("_")]
         for child in table.EAGER.get(module.__name__, ()):
             importlib.import_module(f"{module.__name__}.{child}")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import importlib
 import os
 import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlparse
 from urllib.request import urlopen
@@ -64,6 +67,16 @@ def load_state_dict_from_url(
         match = HASH_REGEX.search(path.name) if check_hash else None
         download_url_to_file(url, str(path), match[1] if match else None)
     return load(path, map_location=map_location)
+
+
+def __getattr__(name: str) -> Any:
+    """Packages import the progress bar from here, and expect one even where tqdm is not installed."""
+    if name != "tqdm":
+        raise AttributeError(name)
+    try:
+        return importlib.import_module("tqdm").tqdm
+    except ImportError:
+        return lambda **options: contextlib.nullcontext(SimpleNamespace(update=lambda count: None))
 
 
 load_url = load_state_dict_from_url

@@ -4,16 +4,65 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from lazygrad.compat import storage
 from lazygrad.tensors.tensor import Tensor
 
 _METHODS = """
-    angle as_strided_ as_strided_scatter ccol_indices cdouble cfloat chalf cholesky_inverse coalesce col_indices
+    angle apply_ as_strided_scatter cauchy_ geometric_ put_ share_memory_
+    ccol_indices cdouble cfloat chalf cholesky_inverse coalesce col_indices
     crow_indices dense_dim dequantize dim_order frexp gcd gcd_ geqrf histogram i0 i0_ igamma igamma_ igammac igammac_
     imag index_reduce index_reduce_ indices int_repr is_coalesced istft lcm lcm_ lu lu_solve map_ map2_ nanmedian
     nanquantile new_empty_strided nonzero_static orgqr ormqr polygamma polygamma_ q_scale q_zero_point qscheme
-    row_indices sparse_dim sparse_mask stft storage storage_type to_mkldnn to_padded_tensor to_sparse to_sparse_bsc
-    to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr untyped_storage values
+    row_indices sparse_dim sparse_mask stft storage_type to_mkldnn to_padded_tensor to_sparse to_sparse_bsc
+    to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr values
 """
+
+# Packages import these, or list them in tables, for paths that most programs never take. So they exist, and raise when
+# they are called. A name that programs probe for with `hasattr` is better left out.
+UNUSABLE = {
+    "torch": """
+        complex32 complex64 complex128 cfloat cdouble chalf float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
+        float8_e8m0fnu uint16 uint32 uint64 qint8 qint32 quint8 sparse_coo sparse_csr sparse_csc sparse_bsr sparse_bsc
+        jagged SymInt SymFloat SymBool ScriptObject Storage Graph Value Node
+    """,
+    "torch._C": "Graph Node Value",
+    "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
+    "torch._tensor_str": "PRINT_OPTS _tensor_str",
+    "torch.ao.quantization": "DeQuantStub QuantStub",
+    "torch.autograd.graph": "save_on_cpu saved_tensors_hooks",
+    "torch.distributed._composable.fsdp": "fully_shard",
+    "torch.distributed._functional_collectives": "wait_tensor",
+    "torch.distributed.fsdp": "CPUOffloadPolicy MixedPrecisionPolicy",
+    "torch.distributed.rpc": "RRef",
+    "torch.distributed._tensor": "DTensor",
+    "torch.distributed.device_mesh": "DeviceMesh init_device_mesh",
+    "torch.distributed.tensor": "DTensor Partial Placement Replicate Shard distribute_tensor",
+    "torch.distributed.tensor._utils": "compute_local_shape_and_global_offset",
+    "torch.distributed.tensor.placement_types": "Partial Placement Replicate Shard _StridedShard",
+    "torch.distributions": """
+        Binomial Chi2 ContinuousBernoulli FisherSnedecor Geometric HalfCauchy HalfNormal InverseGamma Kumaraswamy
+        LKJCholesky LogisticNormal LowRankMultivariateNormal Multinomial Pareto VonMises Weibull Wishart
+    """,
+    "torch.export": "Dim ExportedProgram export",
+    "torch.fft": "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn",
+    "torch.futures": "Future",
+    "torch.fx": "Graph GraphModule Interpreter Node Proxy Tracer symbolic_trace",
+    "torch.fx.graph_module": "_CodeOnlyModule _USER_PRESERVED_ATTRIBUTES_KEY _copy_attr",
+    "torch.fx.node": "Node Target",
+    "torch.fx.proxy": "Proxy",
+    "torch.jit": "RecursiveScriptModule ScriptFunction TracedModule load save",
+    "torch.library": "Library",
+    "torch.nested": "as_nested_tensor nested_tensor",
+    "torch.nn": """
+        AdaptiveLogSoftmaxWithLoss FractionalMaxPool2d FractionalMaxPool3d LazyInstanceNorm1d LazyInstanceNorm2d
+        LazyInstanceNorm3d MultiLabelMarginLoss
+    """,
+    "torch.nn.attention.flex_attention": "BlockMask create_block_mask flex_attention",
+    "torch.onnx": "export",
+    "torch.optim": "ASGD Rprop SparseAdam",
+    "torch.utils.data": "IterDataPipe",
+    "torch.utils.data.dataloader": "_BaseDataLoaderIter _MultiProcessingDataLoaderIter",
+}
 
 
 def lacks(name: str) -> str:
@@ -30,19 +79,18 @@ class _MissingMethod:
         raise AttributeError(lacks(f"Tensor.{self.name}"))
 
 
-def name_missing_methods() -> None:
+def complete_tensor() -> None:
+    for name, method in storage.METHODS.items():
+        setattr(Tensor, name, method)
     for name in _METHODS.split():
         if not hasattr(Tensor, name):
             setattr(Tensor, name, _MissingMethod(name))
 
 
 class Unusable(type):
-    """A name that packages import, annotate with or compare against, on paths that most programs never take."""
+    """It serves in annotations, comparisons and `isinstance`, and as a base class, but makes no object."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        cls.refuse()
-
-    def refuse(cls) -> NoReturn:
         raise NotImplementedError(lacks(next(repr(x) for x in cls.__mro__ if "_full_name" in vars(x))))
 
     def __getitem__(cls, _: Any) -> Unusable:
@@ -56,3 +104,18 @@ def unusable(module: str, names: str) -> dict[str, Any]:
     return {
         name: Unusable(name, (), {"_full_name": f"{module}.{name}", "__module__": module}) for name in names.split()
     }
+
+
+class Operators:
+    """`torch.ops.aten`. Tensor subclasses key tables by its operators and their overloads, and none can be called."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Operators:
+        if name.startswith("__") or name == "overloads":
+            raise AttributeError(lacks(f"{self._name}.{name}"))
+        return vars(self).setdefault(name, Operators(f"{self._name}.{name}"))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(lacks(self._name))

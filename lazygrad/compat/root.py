@@ -7,11 +7,27 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
+
 import lazygrad
+from lazygrad.compat.accelerators import Stream as Stream
+from lazygrad.compat.internals import _softmax_backward_data as _softmax_backward_data
+from lazygrad.compat.lacking import Unusable
+from lazygrad.compat.storage import TypedStorage as TypedStorage
+from lazygrad.compat.storage import UntypedStorage as UntypedStorage
 from lazygrad.compat.version import VERSION
 from lazygrad.tensors.tensor import Tensor
 
 __version__ = VERSION
+Event = lazygrad.cuda.Event
+
+# Methods that PyTorch has as functions too.
+_METHODS = """
+    abs_ acos_ asin_ atan_ ceil_ clamp_ clamp_max_ clamp_min_ clip_ cos_ cosh_ detach_ erf_ erfc_ exp_ exp2_ expm1_
+    fill_ floor_ frac_ get_device index_put_ is_conj is_inference is_signed log_ log10_ log1p_ log2_ nan_to_num_ neg_
+    reciprocal_ resolve_conj round_ rsqrt_ sigmoid_ sin_ sinh_ sqrt_ square_ tan_ tanh_ trunc_ zero_
+"""
+globals().update({name: getattr(Tensor, name) for name in _METHODS.split()})
 
 
 def _assert(condition: Any, message: str) -> None:
@@ -44,7 +60,7 @@ def typename(obj: Any) -> str:
 
 
 def is_storage(obj: Any) -> bool:
-    return False
+    return isinstance(obj, UntypedStorage)
 
 
 def set_default_tensor_type(t: Any) -> None:
@@ -97,3 +113,14 @@ def set_num_interop_threads(count: int) -> None:
 def get_device_module(device: Any = None) -> Any:
     on_gpu = lazygrad.cuda.is_available() if device is None else lazygrad.device(device).type != "cpu"
     return getattr(__import__("torch"), "cuda" if on_gpu else "cpu")
+
+
+class finfo(lazygrad.finfo):
+    """It also knows the limits of the float8 types, which packages keep as constants."""
+
+    def __init__(self, type: Any = None) -> None:
+        if isinstance(type, Unusable) and type.__name__.startswith("float8"):
+            limits = ml_dtypes.finfo(getattr(ml_dtypes, type.__name__))
+            vars(self).update({name: float(getattr(limits, name)) for name in ("min", "max", "eps", "tiny")}, bits=8)
+        else:
+            super().__init__(type)

@@ -15,9 +15,12 @@ from types import ModuleType
 from typing import Any
 
 import lazygrad
-from lazygrad.compat import accelerators, compiling
-from lazygrad.compat.lacking import unusable
+from lazygrad.compat import accelerators, compiling, internals
+from lazygrad.compat.compiling import hint
+from lazygrad.compat.internals import decorator_with_no_effect, no_effect, only
+from lazygrad.compat.lacking import UNUSABLE, Operators, unusable
 from lazygrad.compat.version import VERSION, TorchVersion
+from lazygrad.nn.modules import state_dict
 
 # These, and the modules inside them, are lazygrad's modules of the same names.
 SHARED = """
@@ -40,12 +43,12 @@ FILES = {
     "torch.cuda": "memory random streams",
     "torch.cuda.amp": "autocast_mode grad_scaler",
     "torch.distributed": "distributed_c10d",
+    "torch.distributed.nn": "functional",
     "torch.distributed.fsdp": "api fully_sharded_data_parallel",
     "torch.distributions": """
-        bernoulli beta binomial categorical cauchy chi2 dirichlet distribution exponential gamma geometric gumbel
-        half_cauchy half_normal independent laplace log_normal mixture_same_family multinomial multivariate_normal
-        negative_binomial normal one_hot_categorical poisson relaxed_bernoulli relaxed_categorical studentT
-        transformed_distribution uniform
+        beta categorical cauchy dirichlet distribution exponential gamma gumbel independent laplace log_normal
+        mixture_same_family negative_binomial one_hot_categorical poisson relaxed_bernoulli relaxed_categorical studentT
+        transformed_distribution
     """,
     "torch.nn.modules": """
         activation batchnorm channelshuffle container conv distance dropout flatten fold instancenorm linear loss module
@@ -57,26 +60,6 @@ FILES = {
     "torch.utils.data": "dataloader dataset distributed sampler",
 }
 
-# Modules that exist for the sake of names that `unusable` describes, or that have some.
-UNUSABLE = {
-    "torch": """
-        complex32 complex64 complex128 cfloat cdouble chalf float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
-        float8_e8m0fnu uint16 uint32 uint64 qint8 qint32 quint8 sparse_coo sparse_csr sparse_csc sparse_bsr sparse_bsc
-        jagged SymInt SymFloat SymBool ScriptObject Storage TypedStorage UntypedStorage
-    """,
-    "torch.distributed.tensor": "DTensor Replicate Shard Partial Placement",
-    "torch.distributed._tensor": "DTensor",
-    "torch.distributed.device_mesh": "DeviceMesh init_device_mesh",
-    "torch.distributed.nn": "all_reduce",
-    "torch.distributed.nn.functional": "all_gather all_reduce",
-    "torch.export": "export Dim ExportedProgram",
-    "torch.fft": "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn",
-    "torch.fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
-    "torch.jit": "load save RecursiveScriptModule ScriptFunction TracedModule",
-    "torch.nested": "nested_tensor as_nested_tensor",
-    "torch.onnx": "export",
-}
-
 _COMPILING = ["lazygrad.compat.compiling"]
 _SIZES = {f"_{kind}_{n}_t": int | tuple[int, ...] for kind in ("size", "ratio") for n in (*"123456", "any")}
 _SIZES |= {f"_size_{n}_opt_t": int | None | tuple[int | None, ...] for n in (*"23", "any")}
@@ -86,8 +69,27 @@ _NO_OVERRIDES = dict.fromkeys(
 
 # What PyTorch has beyond lazygrad's modules. It comes before their names.
 ADDED: dict[str, list[Any]] = {
-    "torch": ["lazygrad.compat.root", "lazygrad.compat.foreach", {"Stream": accelerators.Stream}, "lazygrad"],
-    "torch._C": [{"_log_api_usage_once": compiling._hint, "_get_tracing_state": compiling._hint}],
+    "torch": ["lazygrad.compat.root", "lazygrad.compat.foreach", "lazygrad"],
+    "torch.__config__": [{"show": lambda: f"lazygrad {lazygrad.__version__}, in place of PyTorch {VERSION}"}],
+    "torch._C": [
+        dict.fromkeys(["_log_api_usage_once", "_get_tracing_state", "_disabled_torch_function_impl"], hint),
+        dict.fromkeys(["DisableTorchFunction", "DisableTorchFunctionSubclass"], no_effect),
+        {"Generator": lazygrad.Generator, "DispatchKey": Operators("torch._C.DispatchKey"), "DispatchKeySet": hint},
+    ],
+    "torch._custom_ops": [{}],
+    "torch._dynamo.utils": [{"is_compile_supported": lambda device_type: False}],
+    "torch.autograd.profiler": ["lazygrad.profiler"],
+    "torch.library": [dict.fromkeys(["register_fake", "impl_abstract"], decorator_with_no_effect)],
+    "torch.nn.modules.transformer": [only(internals._get_activation_fn, internals._get_clones)],
+    "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
+    "torch.onnx.symbolic_opset11": [{}],
+    "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}],
+    "torch.serialization": [{"add_safe_globals": hint, "safe_globals": no_effect}],
+    "torch.utils._foreach_utils": [only(internals._group_tensors_by_device_and_dtype)],
+    "torch.utils.checkpoint": [
+        only(internals.get_device_states, internals.set_device_states),
+        only(internals.detach_variable, internals.check_backward_validity),
+    ],
     "torch._dynamo": _COMPILING,
     "torch._dynamo.config": [compiling.config],
     "torch._inductor.config": [compiling.config],
@@ -99,22 +101,31 @@ ADDED: dict[str, list[Any]] = {
     "torch.cpu": [accelerators.CPU],
     "torch.cuda": [accelerators.CUDA],
     "torch.cuda.nvtx": [accelerators.NVTX],
+    "torch.distributed.rpc": [{"is_available": lambda: False}],
+    "torch.distributed.rpc.api": [{"_require_initialized": compiling.unchanged}],
+    "torch.distributions.utils": ["lazygrad.distributions.distribution", {"lazy_property": functools.cached_property}],
     "torch.export": [],
     "torch.functional": ["lazygrad"],
     "torch.fx": [{"wrap": compiling.unchanged}],
     "torch.hub": ["lazygrad.compat.hub"],
     "torch.jit": ["lazygrad.compat.scripting"],
-    "torch.jit.annotations": [typing, {"Tensor": lazygrad.Tensor}],
+    "torch.jit.annotations": [typing, {"Tensor": lazygrad.Tensor}, {f"BroadcastingList{n}": list for n in "123"}],
     **{f"torch.{name}": [accelerators.ABSENT] for name in ("mps", "mtia", "xpu")},
     "torch.multiprocessing": ["lazygrad.compat.processes", "multiprocessing"],
     "torch.nn.common_types": [_SIZES],
     "torch.nn.functional": [_NO_OVERRIDES],
     "torch.nn.modules.instancenorm": ["lazygrad.nn.modules.batchnorm"],
+    "torch.nn.modules.module": [
+        {"_IncompatibleKeys": state_dict.IncompatibleKeys, "_EXTRA_STATE_KEY_SUFFIX": state_dict._EXTRA}
+    ],
     "torch.nn.parallel": [{"DataParallel": lazygrad.nn.DataParallel}],
-    "torch.onnx": [{"is_in_onnx_export": compiling.is_compiling}],
+    "torch.onnx": [{"is_in_onnx_export": compiling.is_compiling, "register_custom_op_symbolic": hint}],
     "torch.overrides": [_NO_OVERRIDES, {"is_tensor_like": lazygrad.is_tensor}],
     "torch.torch_version": [{"TorchVersion": TorchVersion}],
-    "torch.types": [{"Device": lazygrad.device | str | int | None, "Number": bool | int | float}],
+    "torch.types": [
+        {"Device": lazygrad.device | str | int | None, "Number": bool | int | float},
+        {"_device": lazygrad.device, "_dtype": lazygrad.dtype, "_size": lazygrad.Size | list[int] | tuple[int, ...]},
+    ],
     "torch.utils.data._utils.collate": ["lazygrad.utils.data.collate"],
     "torch.utils.model_zoo": ["lazygrad.compat.hub"],
     "torch.version": [{"__version__": str(VERSION)}, dict.fromkeys(["cuda", "hip", "xpu", "git_version"])],

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from lazygrad.autograd import no_grad
 from lazygrad.engine.signature import Size
 from lazygrad.graph.dtypes import Defaults
 from lazygrad.tensors.faults import check_range
 from lazygrad.tensors.ops.creation import as_tensor
+from lazygrad.tensors.ops.random import rand
 from lazygrad.tensors.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.typeinfo import finfo
@@ -34,11 +36,23 @@ def uncertain(probs: Tensor) -> Tensor:
     return probs.clamp(eps, 1 - eps)
 
 
+def open_uniform(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Between 0 and 1, and never either."""
+    return rand(shape, dtype=like.dtype, device=like.device).clamp_min(finfo(like.dtype).eps / 4)
+
+
+def sum_rightmost(x: Tensor, count: int) -> Tensor:
+    return x.sum(tuple(range(-count, 0))) if count else x
+
+
 class Distribution:
     """An invalid argument raises `ValueError` no later than the next read."""
 
     has_rsample = False
+    arg_constraints: Any = {}  # a constraint for each attribute that the constructor checks
+    support: Any = None
     _validate_args = True
+    _shared = ("temperature", "_factor", "_whitening")  # tensors that may lack the batch's dimensions
 
     def __init__(
         self, batch_shape: Sequence[int] = (), event_shape: Sequence[int] = (), validate_args: bool | None = None
@@ -46,6 +60,9 @@ class Distribution:
         self.batch_shape, self.event_shape = Size(batch_shape), Size(event_shape)
         if validate_args is not None:
             self._validate_args = validate_args
+        for name, constraint in self.arg_constraints.items() if self._validate_args else ():
+            if isinstance(given := vars(self).get(name), Tensor):
+                self._require(constraint.check(given), f"`{name}` is outside its range")
 
     @staticmethod
     def set_default_validate_args(value: bool) -> None:
@@ -54,6 +71,21 @@ class Distribution:
     def _require(self, condition: Tensor, demand: str) -> None:
         if self._validate_args:
             check_range(condition, 1, 2, f"{type(self).__name__}: {demand}", ValueError)
+
+    def _validate_sample(self, value: Tensor) -> None:
+        if self._validate_args and self.support is not None:
+            self._require(self.support.check(value), "a value is outside the support")
+
+    def expand(self, batch_shape: Sequence[int]) -> Self:
+        """The same distribution for a larger batch."""
+        result, kept = copy.copy(self), len(self.batch_shape)
+        result.batch_shape = Size(batch_shape)
+        for name, x in vars(self).items():
+            if isinstance(x, Distribution) and x.batch_shape[:kept] == self.batch_shape:
+                vars(result)[name] = x.expand((*batch_shape, *x.batch_shape[kept:]))
+            elif isinstance(x, Tensor) and x.shape[:kept] == self.batch_shape and name not in self._shared:
+                vars(result)[name] = x.expand((*batch_shape, *x.shape[kept:]))
+        return result
 
     def _extended_shape(self, sample_shape: Sequence[int] = ()) -> Size:
         return Size((*sample_shape, *self.batch_shape, *self.event_shape))
@@ -68,6 +100,15 @@ class Distribution:
 
     def log_prob(self, value: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} has no log_prob")
+
+    def cdf(self, value: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has no cdf")
+
+    def icdf(self, value: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has no icdf")
+
+    def perplexity(self) -> Tensor:
+        return self.entropy().exp()
 
     def entropy(self) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} has no entropy")
@@ -102,7 +143,7 @@ class Independent(Distribution):
         self.has_rsample = base_distribution.has_rsample
 
     def _summed(self, x: Tensor) -> Tensor:
-        return x.sum(tuple(range(-self.reinterpreted_batch_ndims, 0))) if self.reinterpreted_batch_ndims else x
+        return sum_rightmost(x, self.reinterpreted_batch_ndims)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.base_dist.sample(sample_shape)

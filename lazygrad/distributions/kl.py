@@ -1,15 +1,22 @@
-"""The Kullback-Leibler divergence between two distributions of one kind."""
+"""The Kullback-Leibler divergence between two distributions."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from lazygrad.distributions.bernoulli import Bernoulli
 from lazygrad.distributions.categorical import Categorical
+from lazygrad.distributions.combined import LogNormal
+from lazygrad.distributions.counts import Poisson
 from lazygrad.distributions.distribution import Distribution, Independent
+from lazygrad.distributions.gamma import Beta, Dirichlet, Gamma
+from lazygrad.distributions.location import Exponential, Laplace
+from lazygrad.distributions.multivariate_normal import MultivariateNormal
 from lazygrad.distributions.normal import Normal
+from lazygrad.distributions.one_hot import OneHotCategorical
 from lazygrad.distributions.uniform import Uniform
 from lazygrad.nn.functional import logsigmoid
 from lazygrad.tensors.tensor import Tensor
@@ -44,17 +51,54 @@ def _independent(p: Independent, q: Independent) -> Tensor:
     return p._summed(kl_divergence(p.base_dist, q.base_dist))
 
 
-_RULES: dict[type, Callable[[Any, Any], Tensor]] = {
+def _dirichlet(p: Dirichlet, q: Dirichlet) -> Tensor:
+    return q._log_normalizer() - p._log_normalizer() + ((p.concentration - q.concentration) * p._mean_log()).sum(-1)
+
+
+def _gamma(p: Gamma, q: Gamma) -> Tensor:
+    a, b, ratio = p.concentration, q.concentration, q.rate / p.rate
+    return (a - b) * a.digamma() - a.lgamma() + b.lgamma() - b * ratio.log() + a * (ratio - 1)
+
+
+def _laplace(p: Laplace, q: Laplace) -> Tensor:
+    gap = (p.loc - q.loc).abs()
+    return (p.scale * (-gap / p.scale).exp() + gap) / q.scale + (q.scale / p.scale).log() - 1
+
+
+def _multivariate_normal(p: MultivariateNormal, q: MultivariateNormal) -> Tensor:
+    return (q._whitening @ p._factor).square().sum((-2, -1)) / 2 - q.log_prob(p.loc) - p.entropy()
+
+
+Rule = Callable[[Any, Any], Tensor]
+_OF_ONE_KIND: dict[type, Rule] = {
     Bernoulli: _bernoulli,
+    Beta: lambda p, q: _dirichlet(p._dirichlet, q._dirichlet),
     Categorical: _categorical,
+    Dirichlet: _dirichlet,
+    Exponential: lambda p, q: q.rate / p.rate - (q.rate / p.rate).log() - 1,
+    Gamma: _gamma,
     Independent: _independent,
+    Laplace: _laplace,
+    LogNormal: lambda p, q: _normal(p.base_dist, q.base_dist),
+    MultivariateNormal: _multivariate_normal,
     Normal: _normal,
+    OneHotCategorical: _categorical,
+    Poisson: lambda p, q: p.rate * (p.rate / q.rate).log() - p.rate + q.rate,
     Uniform: _uniform,
 }
+_rules = {(kind, kind): rule for kind, rule in _OF_ONE_KIND.items()}
+
+
+def register_kl(type_p: type, type_q: type) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _rules[type_p, type_q] = rule
+        return rule
+
+    return register
 
 
 def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
-    for kind, rule in _RULES.items():
-        if isinstance(p, kind) and isinstance(q, kind):
-            return rule(p, q)
+    for kinds in itertools.product(type(p).__mro__, type(q).__mro__):
+        if kinds in _rules:
+            return _rules[kinds](p, q)
     raise NotImplementedError(f"kl_divergence: there is no rule for {type(p).__name__} and {type(q).__name__}")

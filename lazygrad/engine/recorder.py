@@ -17,7 +17,9 @@ from lazygrad.engine.plan_cache import PlanCache
 from lazygrad.engine.recipes import Notebook
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.engine.sites import Site
+from lazygrad.graph.build import full
 from lazygrad.graph.dtypes import DType, Number
+from lazygrad.graph.graph import Graph
 from lazygrad.runtime import activity
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.device import Device, host_bytes
@@ -27,6 +29,7 @@ from lazygrad.runtime.process import interrupt
 from lazygrad.settings import settings
 
 # Past either limit, pending work runs when the outermost module call ends. Past twice the limit it runs at once.
+META = "meta"  # a device whose values stay pending for ever, so that tensors there have only shapes
 MAX_PENDING_CALLS = 8192
 MAX_PINNED_BYTES = 256 << 20
 
@@ -96,6 +99,7 @@ def by_device(values: Iterable[Lazy]) -> dict[str, list[Lazy]]:
                 groups[x.spec.device].append(x)
             else:
                 groups[x.spec.device] = [x]
+    groups.pop(META, None)
     return groups
 
 
@@ -216,6 +220,9 @@ def zeros(spec: Spec) -> Lazy:
 
 def stored(spec: Spec, make: Callable[[Device], Buffer]) -> Lazy:
     """The value in the buffer that `make` gives, which is called again if room must be made first."""
+    if spec.device == META:
+        nothing = Graph((), (full(spec.shape, 0, spec.dtype),))
+        return pending(spec, Signature("empty", nothing, META, [], True), (), ())
     device = open_device(spec.device)
     thread.tape.new_bytes += spec.nbytes
     if device.offloader is None:
@@ -235,6 +242,8 @@ def check_readable() -> None:
 
 def download(value: Lazy) -> np.ndarray:
     check_readable()
+    if value.spec.device == META:
+        raise NotImplementedError("a tensor on the meta device has no data. Use to_empty() to move its module.")
     flush([value])
     assert value.buffer is not None
     start, array = time.perf_counter(), np.empty(value.spec.shape, value.spec.dtype.numpy)

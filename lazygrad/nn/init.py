@@ -21,6 +21,7 @@ __all__ = [
     "normal_",
     "ones_",
     "orthogonal_",
+    "sparse_",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",
@@ -113,9 +114,7 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> 
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
-    if mode.lower() not in ("fan_in", "fan_out"):
-        raise ValueError(f"mode must be 'fan_in' or 'fan_out', not '{mode}'")
-    fan = _calculate_fan_in_and_fan_out(tensor)[mode.lower() == "fan_out"]
+    fan = _calculate_correct_fan(tensor, mode)
     return calculate_gain(nonlinearity, a) / math.sqrt(max(fan, 1))
 
 
@@ -145,3 +144,24 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
         x = x.addmm(x @ x.t(), x, beta=1.5, alpha=-0.5).realize()
     overwrite([tensor], [(x if rows <= columns else x.t()).reshape(tensor.shape) * gain])
     return tensor
+
+
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Any = None) -> Tensor:
+    """Normal values, with that share of each column zero."""
+    if tensor.ndim != 2:
+        raise ValueError(f"sparse_ needs 2 dimensions, but the shape is {tuple(tensor.shape)}")
+    order = uniform_(creation.empty(tensor.shape, device=tensor.device), generator=generator).argsort(0)
+    normal_(tensor, 0, std, generator).detach().masked_fill_(order < math.ceil(sparsity * len(tensor)), 0)
+    return tensor
+
+
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    if mode.lower() not in ("fan_in", "fan_out"):
+        raise ValueError(f"mode must be 'fan_in' or 'fan_out', not '{mode}'")
+    return _calculate_fan_in_and_fan_out(tensor)[mode.lower() == "fan_out"]
+
+
+# The names from before PyTorch 0.4, which many models still use.
+constant, dirac, eye, normal, orthogonal, uniform = constant_, dirac_, eye_, normal_, orthogonal_, uniform_
+kaiming_normal, kaiming_uniform = kaiming_normal_, kaiming_uniform_
+xavier_normal, xavier_uniform = xavier_normal_, xavier_uniform_

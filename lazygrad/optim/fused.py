@@ -12,7 +12,7 @@ from lazygrad.engine.recorder import flush, zeros
 from lazygrad.engine.signature import Spec
 from lazygrad.graph import dtypes
 from lazygrad.graph.value import Value, where
-from lazygrad.optim.optimizer import Group, Optimizer, Params
+from lazygrad.optim.optimizer import SCALARS, Group, Optimizer, Params
 from lazygrad.optim.traced import untraced
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import mode, wrap
@@ -125,7 +125,7 @@ class FusedOptimizer(Optimizer):
                 state = self.state[p]
                 missing = [slot for slot in slots if not isinstance(state.get(slot), Tensor)]
                 for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
-                    spec = Spec.of((), dtypes.float32, p._spec.device) if slot == "step" else p._spec
+                    spec = Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
                     state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
 
     def _settle_parameters(self) -> None:

@@ -27,6 +27,8 @@ from lazygrad.utils.state import clear_gradients
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
+ParamsT = Params
+SCALARS = ("step", "mu_product")  # the state that is one float32, whatever its parameter is
 required = object()  # as a default: every group must give this setting
 
 
@@ -228,7 +230,7 @@ def _copied_for(parameter: Tensor, entry: Any, key: Any = None) -> Any:
     """Saved state, on the device of its parameter and in its precision."""
     if isinstance(entry, Tensor):
         follows = entry.dtype.is_floating_point and parameter.dtype.is_floating_point
-        dtype = dtypes.float32 if key == "step" else parameter.dtype if follows else entry.dtype
+        dtype = dtypes.float32 if key in SCALARS else parameter.dtype if follows else entry.dtype
         return entry.detach().to(parameter.device, dtype).clone()
     if isinstance(entry, dict):
         return {k: _copied_for(parameter, x, k) for k, x in entry.items()}

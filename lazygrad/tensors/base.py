@@ -30,7 +30,7 @@ mode = _Mode()
 class Cell:
     """The storage that a tensor shares with its views. A write points it at a new value; readers keep the old."""
 
-    __slots__ = ("value", "version", "maybe_permuted")
+    __slots__ = ("value", "version", "maybe_permuted", "__weakref__")
 
     def __init__(self, value: Lazy) -> None:
         self.value = value

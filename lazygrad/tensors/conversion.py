@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.engine import recorder
+from lazygrad.engine.signature import Spec
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
@@ -72,7 +73,8 @@ def move(x: Tensor, device: str) -> Tensor:
     """`x` on the device of that name, by way of the host."""
     if x._spec.device == device:
         return x
-    result = wrap(recorder.upload(read(x), x.dtype, device))
+    empty = device == recorder.META and recorder.zeros(Spec.of(x.shape, x.dtype, device))
+    result = wrap(empty or recorder.upload(read(x), x.dtype, device))
     if mode.grad and x._edge() is not None:
         result._result_of, result._requires_grad = (_Move(x, result), 0), True
     return result

@@ -16,7 +16,7 @@ from lazygrad.runtime.backends import (
 )
 from lazygrad.settings import settings
 
-TYPES = ("cpu", "cuda", "opencl")
+TYPES = ("cpu", "cuda", "opencl", "meta")
 DeviceLike: TypeAlias = "device | str | int | None"
 
 
@@ -91,8 +91,8 @@ def shown(name: str) -> device:
 @functools.cache
 def _usable(given: device | str | int) -> str:
     place = device(given)
-    if place.type == "cpu":
-        return "cpu"
+    if place.type in ("cpu", "meta"):
+        return place.type
     if runtime_type(place.type) == "cpu":
         raise RuntimeError(
             f"The device {str(place)!r} was asked for, but the chosen backend is the CPU's. "

@@ -97,6 +97,8 @@ def check_range(
 ) -> None:
     """Raise by the next read unless `low <= x < high` or `x == exempt` everywhere. The message is a fixed text."""
     device = x._spec.device
+    if device == recorder.META:
+        return
     flag = status(device)
     (flag._cell.value,) = _check_range(flag, x, _site(error, message), low, high, exempt)
     check_at_next_read(device)

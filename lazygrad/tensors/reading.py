@@ -42,7 +42,7 @@ def _scalar(x: Tensor, error: type[Exception]) -> Any:
 
 class Describing(TensorBase):
     layout = strided
-    is_sparse = is_meta = is_quantized = is_nested = False
+    is_sparse = is_quantized = is_nested = is_mps = is_xla = is_xpu = is_mkldnn = False
 
     @property
     def device(self) -> devices.device:
@@ -59,6 +59,10 @@ class Describing(TensorBase):
     @property
     def real(self) -> Self:
         return self
+
+    @property
+    def is_meta(self) -> bool:
+        return self._spec.device == recorder.META
 
     @property
     def itemsize(self) -> int:
@@ -97,6 +101,8 @@ class Describing(TensorBase):
 
     def is_complex(self) -> bool:
         return False
+
+    is_pinned = is_shared = is_conj = is_inference = is_complex
 
     def stride(self, dim: int | None = None) -> Any:
         """The strides that the views taken of this storage would have. The compiler chooses the real layout."""
@@ -172,4 +178,6 @@ class Reading(TensorBase):
         return format(self.item(), specification) if not self.ndim else object.__format__(self, specification)
 
     def __repr__(self: Tensor) -> str:
+        if self.is_meta:
+            return f"tensor(..., device='meta', size={tuple(self.shape)}, dtype={self.dtype})"
         return printing.describe(self, _plain(self))

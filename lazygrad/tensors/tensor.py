@@ -13,6 +13,7 @@ from lazygrad.tensors.gradients import Differentiating
 from lazygrad.tensors.ops.creation import CreationMethods
 from lazygrad.tensors.ops.creation.legacy import construct
 from lazygrad.tensors.ops.indexing import IndexingMethods
+from lazygrad.tensors.ops.matrices import MatricesMethods
 from lazygrad.tensors.ops.neural import NeuralMethods
 from lazygrad.tensors.ops.pointwise import PointwiseMethods
 from lazygrad.tensors.ops.products import ProductsMethods
@@ -27,6 +28,7 @@ from lazygrad.tensors.views import Aliasing
 class Tensor(
     CreationMethods,
     IndexingMethods,
+    MatricesMethods,
     NeuralMethods,
     PointwiseMethods,
     ProductsMethods,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.recorder import record
-from lazygrad.engine.signature import Signature
+from lazygrad.engine.signature import Signature, Spec
 from lazygrad.engine.sites import here
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
@@ -138,13 +138,22 @@ def _written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
         return new
     inverses = [inverse for signature, _ in steps if (inverse := _write_back(signature))]
     if len(inverses) < len(steps):
-        places = _places(shape=tuple(old.shape), device=old._spec.device)
-        for signature, numbers in steps:
-            (places,) = apply(_on_places(signature), [places], numbers)
-        return _write(old, places, new)
+        return _write(old, _places_of(old._spec, steps), new)
     for inverse, before, (_, numbers) in reversed(list(zip(inverses, _follow(old, steps[:-1]), steps, strict=True))):
         (new,) = apply(inverse, [before, new], numbers)
     return new
+
+
+def _places_of(whole: Spec, steps: Sequence[ViewStep]) -> Tensor:
+    places = _places(shape=tuple(whole.shape), device=whole.device)
+    for signature, numbers in steps:
+        (places,) = apply(_on_places(signature), [places], numbers)
+    return places
+
+
+def places_in_storage(x: TensorBase) -> Tensor:
+    """The row-major position of each element."""
+    return _places_of(x._cell.value.spec, x._chain)
 
 
 def _on_places(signature: Signature) -> Signature:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import builtins
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -13,7 +14,9 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
+from lazygrad.reports import reporting
 from lazygrad.settings import settings
+from lazygrad.tools.ending import errors_in_one_line
 
 
 def add_parser(subparsers: Any) -> None:
@@ -27,6 +30,7 @@ def add_parser(subparsers: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("--dump", metavar="DIR", type=Path, help="write each kernel, graph and schedule there")
+    parser.add_argument("--report", metavar="FILE", help="write an HTML page about the plans that ran")
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     # One list, since argparse would drop a "--" that follows a separate argument for the script.
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="script", help="the Python file and its arguments")
@@ -46,7 +50,8 @@ def run(options: argparse.Namespace) -> None:
     install()
     sys.argv = program
     try:
-        _execute(_module(program[0]) if options.module else _script(program[0]))
+        with _report(options.report):
+            _execute(_module(program[0]) if options.module else _script(program[0]))
     except BaseException:
         _hide_our_frames()
         raise
@@ -58,6 +63,16 @@ def _dump_to(folder: Path) -> None:
     except OSError as error:
         sys.exit(f"lazygrad run: --dump needs a folder, and {folder} cannot be one: {error.strerror}")
     settings.dump, os.environ["LAZYGRAD_DUMP"] = folder, str(folder)
+
+
+def _report(name: str | None) -> contextlib.ExitStack:
+    """Each rank of a job has a page of its own."""
+    stack = contextlib.ExitStack()
+    if name is not None:
+        path, rank = Path(name), os.environ.get("RANK", "0")
+        with errors_in_one_line("run"):
+            stack.enter_context(reporting(path if rank == "0" else path.with_stem(f"{path.stem}-{rank}")))
+    return stack
 
 
 def _search_first(folder: str) -> None:

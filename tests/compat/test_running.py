@@ -51,6 +51,7 @@ def test_a_program_ends_as_under_python(python, run, write, code, status):
         ([], "name a script"),
         (["absent.py"], "there is no file absent.py"),
         (["-m", "absent.module"], "there is no module absent.module"),
+        (["--report", "absent/page.html", "main.py"], "there is no folder"),
         (["."], "has no __main__.py"),
         (["--dump", "main.py", "main.py"], "--dump needs a folder"),
     ],
@@ -62,7 +63,8 @@ def test_bad_arguments_get_one_line(run, write, arguments, message):
 
 
 def test_names(run, tmp_path):
-    assert "checked" in run("--dump", "kernels", PROGRAMS / "names.py").stdout
+    assert "checked" in run("--dump", "kernels", "--report", "page.html", PROGRAMS / "names.py").stdout
+    assert "return x if torch.jit.is_scripting()" in (tmp_path / "page.html").read_text()
     assert list((tmp_path / "kernels").rglob("*.ll"))
 
 

@@ -1,5 +1,7 @@
 """The operations that are checked against PyTorch's samples, by their names in its OpInfo database."""
 
+from conftest import EVERYWHERE
+
 ELEMENTWISE = """
     abs acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not
     bitwise_or bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min copysign cos cosh deg2rad div eq erf
@@ -42,6 +44,17 @@ FUNCTIONAL = """
     softplus softshrink softsign tanhshrink threshold triplet_margin_loss unfold
 """
 
+RARER = """
+    addr as_strided corrcoef cov cumulative_trapezoid diagonal_scatter digamma fill float_power heaviside ldexp lgamma
+    logaddexp2 msort nextafter renorm select_scatter sinc slice_scatter special.entr special.log_ndtr
+    special.ndtr special.xlog1py sum_to_size trapezoid
+"""
+MATRICES = """
+    linalg.cholesky linalg.cross linalg.det linalg.eigvalsh linalg.inv linalg.matrix_norm
+    linalg.matrix_power linalg.matrix_rank linalg.multi_dot linalg.qr linalg.slogdet linalg.solve
+    linalg.solve_triangular linalg.svdvals linalg.vecdot logdet matrix_exp triangular_solve
+"""
+
 FAMILIES = {
     "elementwise": ELEMENTWISE.split(),
     "reductions": REDUCTIONS.split(),
@@ -51,10 +64,13 @@ FAMILIES = {
     "creation": CREATION.split(),
     "functional": [f"nn.functional.{name}" for name in FUNCTIONAL.split()],
 }
+if EVERYWHERE:
+    FAMILIES |= {"rarer": RARER.split(), "matrices": MATRICES.split()}
 
 # The names of which some samples may raise NotImplementedError, and what those samples ask for.
 PARTLY_SUPPORTED = {
-    "linalg.norm": "matrix norms that need singular values",
+    "as_strided": "an offset into the storage of a view",
+    "cov": "weights",
     "nn.functional.embedding": "sparse gradients",
     "nn.functional.embedding_bag": "sparse gradients, and gradients scaled by frequency",
     "nn.functional.grid_sample": "bicubic sampling",

@@ -2,40 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from lazygrad.graph import dtypes
-from lazygrad.graph.dtypes import DType
-from lazygrad.graph.value import Value, constant, where
-from lazygrad.nn import functional as F
 from lazygrad.nn import init
+from lazygrad.nn.heads import Attending
 from lazygrad.nn.modules.linear import Linear
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter
-from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops import shapes
-from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["MultiheadAttention"]
 
 
-@composite
-def _attention_bias(*masks: Value, dtype: DType) -> Value:
-    """The sum of masks that are floats, or bools in which True forbids attention."""
-    parts = [where(x, constant(-math.inf, dtype), 0) if x.dtype is dtypes.bool else x.to(dtype) for x in masks]
-    return sum(parts[1:], parts[0])
-
-
-def _check_mask(name: str, mask: Tensor, *allowed: tuple[int, ...]) -> None:
-    if mask.dtype is not dtypes.bool and not mask.dtype.is_floating_point:
-        raise AssertionError(f"{name} must be bool or floating point, not {mask.dtype.name}")
-    if mask.shape not in allowed:
-        error = RuntimeError if name == "attn_mask" else AssertionError
-        raise error(f"{name} has shape {tuple(mask.shape)}, but should have {' or '.join(map(str, allowed))}")
-
-
-class MultiheadAttention(Module):
+class MultiheadAttention(Attending, Module):
     def __init__(
         self,
         embed_dim: int,
@@ -58,7 +36,7 @@ class MultiheadAttention(Module):
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
         self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
-        joined = self.kdim == self.vdim == embed_dim
+        self._qkv_same_embed_dim = joined = self.kdim == self.vdim == embed_dim
         for name, shape, wanted in (
             ("in_proj_weight", (3 * embed_dim, embed_dim), joined),
             ("q_proj_weight", (embed_dim, embed_dim), not joined),
@@ -76,82 +54,3 @@ class MultiheadAttention(Module):
         for x in (*self.parameters(recurse=False), self.out_proj.bias):
             if x is not None:
                 {1: init.zeros_, 2: init.xavier_uniform_, 3: init.xavier_normal_}[x.ndim](x)
-
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        joined, bias = self.in_proj_weight, self.in_proj_bias
-        if joined is not None and query is key is value:
-            return list(F.linear(query, joined, bias).chunk(3, -1))
-        weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if joined is None else joined.chunk(3)
-        return list(map(F.linear, (query, key, value), weights, (None,) * 3 if bias is None else bias.chunk(3)))
-
-    def _heads(self, x: Tensor) -> Tensor:
-        """With the axes batch, head, place and feature."""
-        if x.ndim == 2:
-            return x.view(1, x.shape[0], self.num_heads, self.head_dim).transpose(1, 2)
-        x = x.view(*x.shape[:2], self.num_heads, self.head_dim)
-        return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
-
-    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
-        """Keys or values, with the extra places that `add_bias_kv` and `add_zero_attn` ask for."""
-        if learned is not None:
-            x = shapes.cat([x, self._heads(learned).expand(x.shape[0], -1, -1, -1).to(x.dtype)], 2)
-        return F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
-
-    def _bias(
-        self, q: Tensor, keys: int, attn_mask: Tensor | None, padding: Tensor | None, batched: bool
-    ) -> Tensor | None:
-        batch, heads, queries, _ = q.shape
-        masks = []
-        if attn_mask is not None:
-            _check_mask("attn_mask", attn_mask, (queries, keys), (batch * heads, queries, keys))
-            masks.append(attn_mask if attn_mask.ndim == 2 else attn_mask.reshape(batch, heads, queries, keys))
-        if padding is not None:
-            _check_mask("key_padding_mask", padding, (batch, keys) if batched else (keys,))
-            masks.append(padding.reshape(batch, 1, 1, keys))
-        return _attention_bias(*masks, dtype=q.dtype) if masks else None
-
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        key_padding_mask: Tensor | None = None,
-        need_weights: bool = True,
-        attn_mask: Tensor | None = None,
-        average_attn_weights: bool = True,
-        is_causal: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        """`is_causal` promises that `attn_mask` is the causal mask. Weights that nothing reads are never computed."""
-        self._check_inputs(query, key, value)
-        if is_causal and attn_mask is None:
-            raise RuntimeError("is_causal is a hint about attn_mask, which must be given too")
-        is_causal = bool(is_causal) and key_padding_mask is None and not need_weights
-        q, k, v = map(self._heads, self._project(query, key, value))
-        bias = None if is_causal else self._bias(q, k.shape[2], attn_mask, key_padding_mask, query.ndim == 3)
-        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
-        if bias is not None and bias.shape[-1] < k.shape[2]:
-            bias = F.pad(bias, (0, k.shape[2] - bias.shape[-1]))
-        dropout, weights = self.dropout if self.training else 0.0, None
-        if need_weights:
-            scores = (q * self.head_dim**-0.5) @ k.transpose(2, 3)
-            weights = F.dropout((scores if bias is None else scores + bias).softmax(-1), dropout)
-            mixed = weights @ v
-            weights = weights.mean(1) if average_attn_weights else weights
-            weights = weights if query.ndim == 3 else weights.squeeze(0)
-        else:
-            mixed = F.scaled_dot_product_attention(q, k, v, bias, dropout, is_causal)
-        mixed = mixed.transpose(1, 2) if self.batch_first else mixed.permute(2, 0, 1, 3)
-        return F.linear(mixed.reshape(query.shape), self.out_proj.weight, self.out_proj.bias), weights
-
-    def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
-        batch = 0 if self.batch_first else 1
-        if not (
-            query.ndim in (2, 3)
-            and query.ndim == key.ndim
-            and key.shape[:-1] == value.shape[:-1]
-            and query.shape[-1] == self.embed_dim
-        ):
-            given = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
-            raise AssertionError(f"query, key and value of shapes {given} do not fit embed_dim={self.embed_dim}")
-        if query.ndim == 3 and query.shape[batch] != key.shape[batch]:
-            raise RuntimeError(f"the query has a batch of {query.shape[batch]}, and the key of {key.shape[batch]}")

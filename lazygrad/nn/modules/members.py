@@ -199,9 +199,14 @@ class Members(Watched):
                 yield from child.named_modules(memo, _join(prefix, name), remove_duplicate)
 
     def _named(self, registry: str, prefix: str, recurse: bool, remove_duplicate: bool) -> Iterator[tuple[str, Any]]:
+        return self._named_members(lambda module: getattr(module, registry).items(), prefix, recurse, remove_duplicate)
+
+    def _named_members(
+        self, get_members_fn: Any, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
         seen = {id(None)}
         for path, module in self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]:
-            for name, member in getattr(module, registry).items():
+            for name, member in get_members_fn(module):
                 if id(member) not in seen:
                     if remove_duplicate:
                         seen.add(id(member))

@@ -48,6 +48,8 @@ class Module(Hooked, Stateful):
             limit_growth()
         return output
 
+    _call_impl = _wrapped_call_impl = __call__  # PyTorch's names for it, which wrappers call
+
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
             raise ValueError(f"the training mode must be a bool, not {type(mode).__name__}")
@@ -76,6 +78,9 @@ class Module(Hooked, Stateful):
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Accepted for PyTorch scripts: every module is compiled anyway."""
+
+    def share_memory(self) -> Self:
+        raise NotImplementedError("Module.share_memory is not supported: another process gets a copy of each tensor")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert every tensor. Parameters keep their identity, so ties and optimizers stay valid."""

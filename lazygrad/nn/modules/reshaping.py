@@ -10,6 +10,7 @@ from lazygrad.nn.modules.utils import Sizes
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
+    "ChannelShuffle",
     "Flatten",
     "Fold",
     "PixelShuffle",
@@ -121,3 +122,14 @@ class Fold(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.fold(input, self.output_size, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+class ChannelShuffle(Module):
+    _shown = ("groups",)
+
+    def __init__(self, groups: int) -> None:
+        super().__init__()
+        self.groups = groups
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.channel_shuffle(input, self.groups)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -51,6 +52,20 @@ class Stateful(Members):
     def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         return self._add_state_hook("after load", hook)
 
+    # The older spellings, which packages still call.
+    _register_state_dict_hook = register_state_dict_post_hook
+
+    def _register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], with_module: bool = False
+    ) -> RemovableHandle:
+        return self.register_load_state_dict_pre_hook(hook if with_module else functools.partial(_without_module, hook))
+
+    def get_extra_state(self) -> Any:
+        raise RuntimeError(f"{type(self).__name__} does not define get_extra_state")
+
+    def set_extra_state(self, state: Any) -> None:
+        raise RuntimeError(f"{type(self).__name__} does not define set_extra_state")
+
     def _persistent(self) -> dict[str, Tensor]:
         members = self._parameters | self._buffers
         return {k: x for k, x in members.items() if x is not None and k not in self._non_persistent_buffers_set}
@@ -63,13 +78,14 @@ class Stateful(Members):
         for name, child in self._modules.items():
             if child is not None:
                 child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
-        self._run_state_hooks("after save", destination, prefix, {})
+        for hook in list(self._state_hooks.get("after save", {}).values()):
+            destination = destination if (other := hook(self, destination, prefix, {})) is None else other
         return destination
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, x in self._persistent().items():
             destination[prefix + name] = x if keep_vars else x.detach()
-        if hasattr(type(self), "get_extra_state"):
+        if type(self).get_extra_state is not Stateful.get_extra_state:
             destination[prefix + _EXTRA] = self.get_extra_state()
 
     def load_state_dict(
@@ -111,7 +127,7 @@ class Stateful(Members):
         """Load this module's own members. Models override it, with PyTorch's arguments, to read old checkpoints."""
         reports = (missing_keys, unexpected_keys, error_msgs)
         self._run_state_hooks("before load", state_dict, prefix, local_metadata, strict, *reports)
-        names = [*self._persistent(), *([_EXTRA] if hasattr(type(self), "set_extra_state") else [])]
+        names = [*self._persistent(), *[_EXTRA] * (type(self).set_extra_state is not Stateful.set_extra_state)]
         for name in names:
             if prefix + name not in state_dict:
                 missing_keys.append(prefix + name)
@@ -135,6 +151,10 @@ class Stateful(Members):
         else:
             adopted = source if isinstance(source, Parameter) else Parameter(source, False)
             setattr(self, name, adopted.requires_grad_(target.requires_grad))
+
+
+def _without_module(hook: Callable[..., Any], _: Stateful, *arguments: Any) -> None:
+    hook(*arguments)
 
 
 def _misfit(source: Any, target: Tensor) -> str | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from lazygrad.graph.dtypes import DType
@@ -41,3 +42,19 @@ def reset_affine(weight: Tensor | None, bias: Tensor | None = None) -> None:
 def _pair(size: Any) -> tuple[Any, ...]:
     """Private in PyTorch too, but many layers of users import it."""
     return repeated(size, 2)
+
+
+def _ntuple(n: int, name: str = "parse") -> Callable[[Any], tuple[Any, ...]]:
+    return functools.partial(repeated, count=n)
+
+
+_single, _triple, _quadruple = _ntuple(1), _ntuple(3), _ntuple(4)
+
+
+def _reverse_repeat_tuple(t: Sequence[Any], n: int) -> tuple[Any, ...]:
+    return tuple(x for x in reversed(t) for _ in range(n))
+
+
+def consume_prefix_in_state_dict_if_present(state_dict: dict[str, Any], prefix: str) -> None:
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        state_dict[key.removeprefix(prefix)] = state_dict.pop(key)

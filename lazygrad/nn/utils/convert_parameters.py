@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
+from lazygrad.random import fork_rng
 from lazygrad.tensors.ops import shapes
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.views import share
@@ -19,3 +21,9 @@ def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
     for p in parameters:
         share(p, vec.detach()[start : start + p.numel()].view(p.shape))
         start += p.numel()
+
+
+def skip_init(module_cls: Callable[..., Any], *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    """Builds the module as usual: initial values that are overwritten before a read are never computed."""
+    with fork_rng():
+        return module_cls(*args, device=device, **kwargs)

@@ -90,6 +90,14 @@ class _SpectralNorm(_Recomputed):
     iterations: int
     eps: float
 
+    @classmethod
+    def of(cls, module: Module, name: str, iterations: int, eps: float, dim: int | None) -> _SpectralNorm:
+        if iterations < 1:
+            raise ValueError(f"n_power_iterations must be positive, but is {iterations}")
+        if dim is None:
+            dim = int(isinstance(module, ConvTranspose1d | ConvTranspose2d | ConvTranspose3d))
+        return cls(name, dim, ("_orig", "_u", "_v"), iterations, eps)
+
     def matrix(self, weight: Tensor) -> Tensor:
         return weight.movedim(self.dim, 0).reshape(weight.shape[self.dim], -1)
 
@@ -98,11 +106,14 @@ class _SpectralNorm(_Recomputed):
 
     def weight(self, module: Module, *parts: Tensor) -> Tensor:
         weight, u, v = parts
+        return self.divided(weight, u, v, module.training)
+
+    def divided(self, weight: Tensor, u: Tensor, v: Tensor, training: bool, left_first: bool = False) -> Tensor:
         matrix = self.matrix(weight)
+        turns = [(v, matrix.T, u), (u, matrix, v)][:: -1 if left_first else 1]
         with no_grad():
-            for _ in range(self.iterations if module.training else 0):
-                v.copy_(self.unit(matrix.T @ u))
-                u.copy_(self.unit(matrix @ v))
+            for target, factor, source in turns * (self.iterations if training else 0):
+                target.copy_(self.unit(factor @ source))
         return weight / u.clone().dot(matrix @ v.clone())  # a second call may change them before `backward`
 
 
@@ -110,11 +121,7 @@ def spectral_norm(
     module: M, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12, dim: int | None = None
 ) -> M:
     """Divide a weight by its largest singular value, which each call in training mode estimates better."""
-    if n_power_iterations < 1:
-        raise ValueError(f"n_power_iterations must be positive, but is {n_power_iterations}")
-    if dim is None:
-        dim = int(isinstance(module, ConvTranspose1d | ConvTranspose2d | ConvTranspose3d))
-    hook, weight = _SpectralNorm(name, dim, ("_orig", "_u", "_v"), n_power_iterations, eps), _parameter(module, name)
+    hook, weight = _SpectralNorm.of(module, name, n_power_iterations, eps, dim), _parameter(module, name)
     hook.install(module, weight, *(hook.unit(weight.new_empty(n).normal_()) for n in hook.matrix(weight).shape))
     setattr(module, name, weight.data)  # so that initializers still reach the weight
     return module

@@ -1,7 +1,7 @@
 """Schedulers, which change an optimizer's learning rates as training goes on."""
 
 from lazygrad.optim.lr_scheduler.base import ChainedScheduler, LRScheduler, SequentialLR
-from lazygrad.optim.lr_scheduler.cycles import CosineAnnealingLR, CosineAnnealingWarmRestarts, OneCycleLR
+from lazygrad.optim.lr_scheduler.cycles import CosineAnnealingLR, CosineAnnealingWarmRestarts, CyclicLR, OneCycleLR
 from lazygrad.optim.lr_scheduler.factors import (
     ConstantLR,
     ExponentialLR,
@@ -19,6 +19,7 @@ __all__ = [
     "ConstantLR",
     "CosineAnnealingLR",
     "CosineAnnealingWarmRestarts",
+    "CyclicLR",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",

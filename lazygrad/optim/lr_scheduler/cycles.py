@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.optim.lr_scheduler.base import LRScheduler, per_group
@@ -124,10 +124,67 @@ class OneCycleLR(LRScheduler):
             return group[end[kind]] + (group[start[kind]] - group[end[kind]]) * left
 
         if self.cycle_momentum:
-            group.update({"betas": (between(1), *group["betas"][1:])} if "betas" in group else {"momentum": between(1)})
+            _set_momentum(group, between(1))
         return between(0)
 
     def get_lr(self) -> list[Any]:
         if self.last_epoch > self.total_steps:
             raise ValueError(f"Tried to step {self.last_epoch} times, but total_steps is {self.total_steps}")
         return [self._advance(group) for group in self.optimizer.param_groups]
+
+
+class CyclicLR(LRScheduler):
+    """The rate goes up and down between two bounds in straight lines. Momentum does the reverse."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        base_lr: float | Sequence[float],
+        max_lr: float | Sequence[float],
+        step_size_up: int = 2000,
+        step_size_down: int | None = None,
+        mode: str = "triangular",
+        gamma: float = 1.0,
+        scale_fn: Callable[[float], float] | None = None,
+        scale_mode: str = "cycle",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.8,
+        max_momentum: float | Sequence[float] = 0.9,
+        last_epoch: int = -1,
+    ) -> None:
+        self._attach(optimizer)
+        if scale_fn is None and mode not in ("triangular", "triangular2", "exp_range"):
+            raise ValueError(f"mode must be 'triangular', 'triangular2' or 'exp_range', not {mode!r}")
+        if cycle_momentum and not {"momentum", "betas"} & set(optimizer.defaults):
+            raise ValueError(f"cycle_momentum needs momentum or betas, which {type(optimizer).__name__} does not have")
+        if last_epoch == -1:
+            self._set_rates(per_group("base_lr", base_lr, optimizer))
+        self.max_lrs, self.cycle_momentum = per_group("max_lr", max_lr, optimizer), cycle_momentum
+        self.base_momentums = per_group("base_momentum", base_momentum, optimizer)
+        self.max_momentums = per_group("max_momentum", max_momentum, optimizer)
+        self.total_size = step_size_up + (step_size_up if step_size_down is None else step_size_down)
+        self.step_ratio = step_size_up / self.total_size
+        self.mode, self.gamma, self._scale_fn, self.scale_mode = mode, gamma, scale_fn, scale_mode
+        super().__init__(optimizer, last_epoch)
+
+    def _height(self) -> float:
+        cycles, steps = divmod(self.last_epoch, self.total_size)
+        place = steps / self.total_size
+        height = place / self.step_ratio if place <= self.step_ratio else (1 - place) / (1 - self.step_ratio)
+        if self._scale_fn is not None:
+            return height * self._scale_fn(cycles + 1 if self.scale_mode == "cycle" else self.last_epoch)
+        return height * {"triangular2": 0.5**cycles, "exp_range": self.gamma**self.last_epoch}.get(self.mode, 1)
+
+    def get_lr(self) -> list[Any]:
+        height, groups = self._height(), self.optimizer.param_groups
+        for group, low, high in zip(groups, self.base_momentums, self.max_momentums, strict=True):
+            if self.cycle_momentum:
+                _set_momentum(group, high - (high - low) * height)
+        return [low + (high - low) * height for low, high in zip(self.base_lrs, self.max_lrs, strict=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: x for name, x in super().state_dict().items() if name != "_scale_fn"}
+
+
+def _set_momentum(group: Group, momentum: float) -> None:
+    group.update({"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum})

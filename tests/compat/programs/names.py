@@ -1,6 +1,7 @@
 """Asks for `torch` in the ways that programs and packages do."""
 
 # ruff: noqa: UP045
+import ctypes
 import importlib.metadata
 import importlib.util
 import sys
@@ -31,7 +32,7 @@ assert torch.nn.functional is F is sys.modules["torch.nn.functional"]
 assert importlib.metadata.version("torch") == torch.__version__ != lazygrad.__version__
 assert torch.__version__ >= "2.9" and torch.__version__ > (1, 13) and torch.__version__.split(".")[:2] == ["2", "13"]
 assert importlib.util.find_spec("torch") and importlib.util.find_spec("torch.nn.init")
-assert importlib.util.find_spec("torch.ao") is None
+assert importlib.util.find_spec("torch.masked") is None
 
 x = torch.ones(2, dtype=torch.long)
 assert (str(x.dtype), x.type(), repr(x.shape)) == ("torch.int64", "torch.LongTensor", "torch.Size([2])")
@@ -51,6 +52,14 @@ def double(x: Optional[torch.LongTensor]):
 assert double(x).tolist() == [2, 2] and lazygrad.jit(double)(x).tolist() == [2, 2]
 assert torch.jit.isinstance({"a": [x]}, dict[str, list[Tensor]]) and not torch.jit.isinstance([1], list[Tensor])
 
+matrix = torch.arange(6.0).view(2, 3).clone()
+address = matrix.data_ptr()
+assert matrix.add_(1)[1].data_ptr() == address + 12 != matrix.clone()[1].data_ptr()
+assert ctypes.c_float.from_address(address + 12).value == 4 and matrix[1].untyped_storage().nbytes() == 24
+pair = [torch.ones(1), torch.ones(1)]
+torch._foreach_addcmul_(pair, torch._foreach_add(pair, pair, alpha=2), torch._foreach_pow(2, pair), [1, -1])
+assert torch.cat(pair).tolist() == [7, -5]
+
 cudnn.deterministic = True
 assert lazygrad.backends.cudnn.deterministic
 lazygrad.backends.cudnn.deterministic = False
@@ -60,9 +69,10 @@ assert nn.GELU()(x) == "replaced"
 
 for code, error, name in [
     ("torch.quantize_per_tensor", AttributeError, "torch.quantize_per_tensor"),
-    ("nn.FractionalMaxPool3d", AttributeError, "torch.nn.FractionalMaxPool3d"),
+    ("nn.CrossMapLRN2d", AttributeError, "torch.nn.CrossMapLRN2d"),
+    ("nn.FractionalMaxPool3d(2)", NotImplementedError, "torch.nn.FractionalMaxPool3d"),
     ("x.to_sparse()", AttributeError, "Tensor.to_sparse"),
-    ("import torch.ao.quantization", ModuleNotFoundError, "torch.ao"),
+    ("import torch.package.analyze", ModuleNotFoundError, "torch.package"),
     ("import torch.nn.quantized", ModuleNotFoundError, "torch.nn.quantized"),
     ("from torch.nn import absent", ImportError, "torch.nn.absent"),
     ("torch.jit.save(double, 'file')", NotImplementedError, "torch.jit.save"),

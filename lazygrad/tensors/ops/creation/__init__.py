@@ -16,6 +16,7 @@ from lazygrad.tensors.ops.creation.legacy import (
     ShortTensor,
 )
 from lazygrad.tensors.ops.creation.ranges import arange, eye, linspace, logspace
+from lazygrad.tensors.ops.creation.windows import bartlett_window, blackman_window, hamming_window, hann_window
 
 __all__ = [
     "BFloat16Tensor",
@@ -31,6 +32,8 @@ __all__ = [
     "arange",
     "as_tensor",
     "asarray",
+    "bartlett_window",
+    "blackman_window",
     "empty",
     "empty_like",
     "eye",
@@ -38,6 +41,8 @@ __all__ = [
     "frombuffer",
     "full",
     "full_like",
+    "hamming_window",
+    "hann_window",
     "linspace",
     "logspace",
     "ones",

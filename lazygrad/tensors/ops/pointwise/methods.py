@@ -1,7 +1,7 @@
 """The elementwise methods and operators of `Tensor`."""
 
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.ops.pointwise import arithmetic, elementary, logic, powers, rounding, selection
+from lazygrad.tensors.ops.pointwise import arithmetic, elementary, logic, powers, rounding, selection, special
 from lazygrad.tensors.ops.pointwise.define import augmented, factor_first, operator, reflected
 from lazygrad.tensors.views import inplace
 
@@ -220,3 +220,19 @@ class PointwiseMethods(TensorBase):
     __gt__ = operator(logic.above)
     __ge__ = operator(logic.at_least)
     __hash__ = object.__hash__
+
+    digamma = special.digamma
+    digamma_ = inplace(special.digamma)
+    float_power = special.float_power
+    float_power_ = inplace(special.float_power)
+    heaviside = special.heaviside
+    heaviside_ = inplace(special.heaviside)
+    ldexp = special.ldexp
+    ldexp_ = inplace(special.ldexp)
+    lgamma = special.lgamma
+    lgamma_ = inplace(special.lgamma)
+    logaddexp2 = special.logaddexp2
+    nextafter = special.nextafter
+    nextafter_ = inplace(special.nextafter)
+    sinc = special.sinc
+    sinc_ = inplace(special.sinc)

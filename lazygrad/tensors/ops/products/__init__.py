@@ -4,19 +4,23 @@ from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.products import general, matrices
 from lazygrad.tensors.ops.products.distances import cdist
 from lazygrad.tensors.ops.products.einstein import einsum
-from lazygrad.tensors.ops.products.general import cross, inner, kron, outer, tensordot
+from lazygrad.tensors.ops.products.general import addr, cross, inner, kron, outer, tensordot
 from lazygrad.tensors.ops.products.matrices import addmm, addmv, baddbmm, bmm, dot, matmul, mm, mv
 from lazygrad.tensors.views import inplace
+
+ger = outer
 
 __all__ = [
     "addmm",
     "addmv",
+    "addr",
     "baddbmm",
     "bmm",
     "cdist",
     "cross",
     "dot",
     "einsum",
+    "ger",
     "inner",
     "kron",
     "matmul",
@@ -40,7 +44,9 @@ class ProductsMethods(TensorBase):
     baddbmm = matrices.baddbmm
     baddbmm_ = inplace(matrices.baddbmm)
     inner = general.inner
-    outer = general.outer
+    addr = general.addr
+    addr_ = inplace(general.addr)
+    outer = ger = general.outer
     kron = general.kron
     cross = general.cross
     __matmul__ = matrices.matmul_operator

@@ -99,3 +99,10 @@ def _cross(a: Value, b: Value, *, dim: int | None) -> Value:
 @common_keywords
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     return _cross(input, other, dim=dim)
+
+
+@common_keywords
+def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = outer(vec1, vec2)
+    start = input.expand(product.shape)
+    return (start * beta if beta else start.clone().zero_()).add(product, alpha=alpha)

@@ -13,6 +13,7 @@ from lazygrad.tensors.ops.random.generator import (
     set_rng_state,
 )
 from lazygrad.tensors.ops.random.generator import next_key as next_key
+from lazygrad.tensors.ops.random.rejection import poisson
 
 __all__ = [
     "Generator",
@@ -23,6 +24,7 @@ __all__ = [
     "manual_seed",
     "multinomial",
     "normal",
+    "poisson",
     "rand",
     "rand_like",
     "randint",

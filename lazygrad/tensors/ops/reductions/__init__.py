@@ -1,11 +1,22 @@
 """Reductions, scans and sorting."""
 
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.ops.reductions import exponential, extrema, norms, scans, sorting, statistics, sums, variance
+from lazygrad.tensors.ops.reductions import (
+    derived,
+    exponential,
+    extrema,
+    norms,
+    scans,
+    sorting,
+    statistics,
+    sums,
+    variance,
+)
+from lazygrad.tensors.ops.reductions.derived import corrcoef, cov, cumulative_trapezoid, msort, renorm, trapezoid
 from lazygrad.tensors.ops.reductions.exponential import log_softmax, logsumexp, softmax
 from lazygrad.tensors.ops.reductions.extrema import amax, amin, aminmax, argmax, argmin, max, min
 from lazygrad.tensors.ops.reductions.norms import dist, norm
-from lazygrad.tensors.ops.reductions.scans import cummax, cummin, cumprod, cumsum, diff
+from lazygrad.tensors.ops.reductions.scans import cummax, cummin, cumprod, cumsum, diff, logcumsumexp
 from lazygrad.tensors.ops.reductions.sorting import (
     argsort,
     bincount,
@@ -33,11 +44,14 @@ from lazygrad.tensors.ops.reductions.sums import (
 from lazygrad.tensors.ops.reductions.variance import std, std_mean, var, var_mean
 from lazygrad.tensors.views import inplace
 
+trapz = trapezoid
+
 __all__ = [
     "all", "allclose", "amax", "amin", "aminmax", "any", "argmax", "argmin", "argsort", "bincount", "bucketize",
-    "count_nonzero", "cummax", "cummin", "cumprod", "cumsum", "diff", "dist", "equal", "histc", "kthvalue",
-    "log_softmax", "logsumexp", "max", "mean", "median", "min", "mode", "nanmean", "nansum", "norm", "prod", "quantile",
-    "searchsorted", "softmax", "sort", "std", "std_mean", "sum", "topk", "trace", "var", "var_mean",
+    "corrcoef", "count_nonzero", "cov", "cummax", "cummin", "cumprod", "cumsum", "cumulative_trapezoid", "diff", "dist",
+    "equal", "histc", "kthvalue", "log_softmax", "logcumsumexp", "logsumexp", "max", "mean", "median", "min", "mode",
+    "msort", "nanmean", "nansum", "norm", "prod", "quantile", "renorm", "searchsorted", "softmax", "sort", "std",
+    "std_mean", "sum", "topk", "trace", "trapezoid", "trapz", "var", "var_mean",
 ]  # fmt: skip
 
 
@@ -83,3 +97,10 @@ class ReductionsMethods(TensorBase):
     trace = sums.trace
     std = variance.std
     var = variance.var
+    logcumsumexp = scans.logcumsumexp
+    corrcoef = derived.corrcoef
+    cov = derived.cov
+    msort = derived.msort
+    renorm = derived.renorm
+    sum_to_size = derived.sum_to_size
+    renorm_ = inplace(derived.renorm)

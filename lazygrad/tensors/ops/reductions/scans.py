@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from lazygrad.graph import build, dtypes
@@ -16,7 +17,7 @@ from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.pointwise.logic import finite
 from lazygrad.tensors.ops.reductions.extrema import Selected, matches
 from lazygrad.tensors.ops.reductions.rows import from_rows, in_blocks, joined, take, to_rows
-from lazygrad.tensors.ops.reductions.sums import accumulated
+from lazygrad.tensors.ops.reductions.sums import accumulated, floats
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -66,6 +67,38 @@ def _cumsum(x: Value, *, dim: int, dtype: DType | None) -> Value:
 def _cumprod(x: Value, *, dim: int, dtype: DType | None) -> Value:
     x = accumulated(x, dtype)
     return from_rows(_running_product(to_rows(x.wide(), dim)), dim, x.ndim).to(x.dtype)
+
+
+def _log_total(terms: Value) -> Value:
+    """`logsumexp` along the last axis. Where all terms are -inf, the gradient is zero and not NaN."""
+    last = [terms.ndim - 1]
+    top = build.stop_gradient(build.reduce(terms, Op.MAX, last, keepdim=True))
+    total = build.reduce(m.exp(where(finite(top), terms - top, 0)), Op.ADD, last, keepdim=True)
+    return build.reshape(m.log(total) + top, terms.shape[:-1])
+
+
+def _running_log_total(rows: Value) -> Value:
+    """It has the shape of `scan`, with a maximum of its own for each sum."""
+    last, length = rows.ndim - 1, rows.shape[-1]
+    if length <= BLOCK:
+        earlier = build.iota(length) <= build.unsqueeze(build.iota(length), 1)
+        return _log_total(where(earlier, build.unsqueeze(rows, last), -math.inf))
+    blocks = in_blocks(rows, BLOCK, -math.inf)
+    totals = _running_log_total(_log_total(blocks))
+    before = build.narrow(build.pad(totals, [(1, 0)], -math.inf), last, 0, totals.shape[-1])
+    within = build.unsqueeze(_running_log_total(blocks), last + 2)
+    pairs = where(build.iota(2).eq(0), build.reshape(before, (*before.shape, 1, 1)), within)
+    return joined(_log_total(pairs), length)
+
+
+@composite
+def _logcumsumexp(x: Value, *, dim: int) -> Value:
+    return from_rows(_running_log_total(to_rows(floats(x).wide(), dim)), dim, x.ndim).to(x.dtype)
+
+
+@common_keywords
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    return _logcumsumexp(input, dim=dim)
 
 
 def _running_extreme(x: Value, *, combine: Op, dim: int) -> tuple[Value, Value]:

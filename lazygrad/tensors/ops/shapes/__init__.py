@@ -1,7 +1,7 @@
 """Operations that view, join or rearrange elements, and do no arithmetic on them."""
 
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.ops.shapes import broadcasting, matrices, permuting, rearranging, reshaping, slicing
+from lazygrad.tensors.ops.shapes import broadcasting, matrices, permuting, rearranging, reshaping, slicing, strided
 from lazygrad.tensors.ops.shapes.broadcasting import broadcast_shapes, broadcast_tensors, meshgrid
 from lazygrad.tensors.ops.shapes.in_place import inplace_view
 from lazygrad.tensors.ops.shapes.joining import cartesian_prod, cat, column_stack, dstack, hstack, stack, vstack
@@ -41,10 +41,12 @@ from lazygrad.tensors.ops.shapes.slicing import (
     unbind,
     vsplit,
 )
+from lazygrad.tensors.ops.shapes.strided import as_strided, diagonal_scatter, fill, real, select_scatter, slice_scatter
 from lazygrad.tensors.views import inplace
 
 broadcast_to = broadcasting.expand
 concat = cat
+conj = real
 concatenate = cat
 moveaxis = movedim
 row_stack = vstack
@@ -52,6 +54,7 @@ swapdims = transpose
 
 __all__ = [
     "adjoint",
+    "as_strided",
     "atleast_1d",
     "atleast_2d",
     "atleast_3d",
@@ -65,12 +68,15 @@ __all__ = [
     "column_stack",
     "concat",
     "concatenate",
+    "conj",
     "diag",
     "diag_embed",
     "diagflat",
     "diagonal",
+    "diagonal_scatter",
     "dsplit",
     "dstack",
+    "fill",
     "flatten",
     "flip",
     "fliplr",
@@ -83,12 +89,15 @@ __all__ = [
     "narrow",
     "permute",
     "ravel",
+    "real",
     "repeat_interleave",
     "reshape",
     "roll",
     "rot90",
     "row_stack",
     "select",
+    "select_scatter",
+    "slice_scatter",
     "split",
     "split_with_sizes",
     "squeeze",
@@ -170,3 +179,15 @@ class ShapesMethods(TensorBase):
     swapdims = permuting.transpose
     T = property(permuting.reverse_dims)
     mT = property(permuting.adjoint)
+    H = property(permuting.t)
+    mH = mT
+    real = property(strided.real)
+    conj = resolve_conj = resolve_neg = to_dense = strided.real
+    as_strided = strided.as_strided
+    as_strided_ = inplace_view(strided.as_strided)
+    resize_ = strided.resize_
+    resize_as_ = strided.resize_as_
+    set_ = strided.set_
+    diagonal_scatter = strided.diagonal_scatter
+    select_scatter = strided.select_scatter
+    slice_scatter = strided.slice_scatter

@@ -7,12 +7,17 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from lazygrad.engine import recorder
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.math import bitcast
 from lazygrad.graph.value import Shape, Value
 from lazygrad.tensors import strides, views
+from lazygrad.tensors.base import wrap
 from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.faults import read
 from lazygrad.tensors.ops.arguments import axes, axis, check_tensors, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 
@@ -66,10 +71,21 @@ def _view_dtype(x: Value, *, dtype: DType) -> Value:
     return bitcast(x, dtype)
 
 
+def _regrouped(x: Tensor, dtype: DType) -> Tensor:
+    if dtype.itemsize != x.itemsize and (not x.ndim or x.shape[-1] * x.itemsize % dtype.itemsize):
+        raise RuntimeError(
+            f"view: the last dimension of {x.dtype.name}{list(x.shape)} is no whole number of {dtype.name}"
+        )
+    bits = read(x).view(dtype.numpy if dtype.rank else np.uint8)
+    return wrap(recorder.upload(bits, dtype, x._spec.device))
+
+
 def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
-    """Given a dtype of the same width, a copy with the same bits."""
+    """Given a dtype, a copy with the same bits. One of another width costs a read."""
     if dtype is not None or (sizes and type(sizes[0]) is DType):
         dtype = dtype or sizes[0]
+        if dtype.itemsize != input.itemsize or (dtype.rank == 0) != (input.dtype.rank == 0):
+            return _regrouped(input, dtype)
         return views.alias(input) if dtype is input.dtype else _view_dtype(views.alias(input), dtype=dtype)
     shape = integers(*sizes) if size is None else integers(size)
     # Any reshape can be a view here, so refuse only where PyTorch is sure to.

@@ -1,0 +1,75 @@
+"""Corners of PyTorch that popular packages reach into when they are imported, or on their usual paths."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import lazygrad
+from lazygrad.compat.compiling import unchanged
+from lazygrad.compat.lacking import lacks
+from lazygrad.nn import functional as F
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.utils.checkpoint import tensors_in
+
+
+@contextlib.contextmanager
+def no_effect(*args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
+def decorator_with_no_effect(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+    return unchanged
+
+
+def load_library(path: str) -> NoReturn:
+    """Packages take an OSError to mean that they must go on without their extension."""
+    raise OSError(lacks(f"PyTorch's C++ library, which {path} needs"))
+
+
+def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:
+    devices = sorted({x.get_device() for x in tensors_in(args) if x.is_cuda})
+    return devices, [lazygrad.get_rng_state() for _ in devices]
+
+
+def set_device_states(devices: Sequence[int], states: Iterable[Tensor], *, device_type: str | None = None) -> None:
+    lazygrad.cuda.set_rng_state_all(states)
+
+
+def detach_variable(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in inputs)
+
+
+def check_backward_validity(inputs: Iterable[Any]) -> None:
+    """PyTorch warns here of a limit that lazygrad's checkpoints do not have."""
+
+
+def _get_activation_fn(activation: str) -> Callable[[Tensor], Tensor]:
+    if activation not in ("relu", "gelu"):
+        raise RuntimeError(f"activation should be relu or gelu, not {activation}")
+    return getattr(F, activation)
+
+
+def _get_clones(module: lazygrad.nn.Module, N: int) -> lazygrad.nn.ModuleList:
+    return lazygrad.nn.ModuleList(copy.deepcopy(module) for _ in range(N))
+
+
+def _group_tensors_by_device_and_dtype(tensorlistlist: Sequence[Sequence[Any]], with_indices: bool = False) -> Any:
+    """For each device and dtype in the first list: the matching items of every list, and their positions."""
+    groups: dict[Any, list[int]] = {}
+    for position, x in enumerate(tensorlistlist[0]):
+        groups.setdefault((x.device, x.dtype), []).append(position)
+    return {
+        key: ([[items[i] for i in places] if items else [] for items in tensorlistlist], places * with_indices)
+        for key, places in groups.items()
+    }
+
+
+def _softmax_backward_data(grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
+    return (output * (grad_output - (grad_output * output).sum(dim, keepdim=True))).to(input_dtype)
+
+
+def only(*objects: Any) -> dict[str, Any]:
+    return {x.__name__: x for x in objects}

@@ -1,0 +1,173 @@
+"""The gamma distribution, and those that are drawn from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from lazygrad.distributions import constraints
+from lazygrad.distributions.distribution import Distribution, broadcast_all
+from lazygrad.tensors.base import mode
+from lazygrad.tensors.ops.random import randn_like
+from lazygrad.tensors.ops.random.rejection import standard_gamma
+from lazygrad.tensors.ops.shapes import stack
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.typeinfo import finfo
+
+_NODES = 64
+
+
+def _slope(alpha: Tensor, x: Tensor) -> Tensor:
+    """How a draw moves with its concentration when its quantile is held.
+
+    That is the integral of `(log t - digamma(alpha)) * density(t) / density(x)` from `x` to infinity, or minus that
+    from 0 to `x`. The side without the bulk is summed by the trapezoid rule, in `log |log(t / x)|`.
+    """
+    alpha, x = alpha[..., None], x[..., None]
+    centre = x.log() - alpha.digamma()
+    side = (centre > 0) * 2 - 1
+    width = (1 / ((alpha - x).abs() + x.sqrt())).where(side < 0, (40 / (x - alpha).abs().maximum(x)).log1p() / 8)
+    steps = x.new_ones(_NODES * 4).cumsum(0) / 16 - 12
+    distance = width * steps.exp()
+    u = side * distance
+    density = (alpha * u - x * u.expm1()).exp()
+    return (x * side * (centre + u) * density * distance).sum(-1) / 16
+
+
+def draw_gamma(alpha: Tensor) -> Tensor:
+    x = standard_gamma(alpha).clamp_min(finfo(alpha.dtype).tiny)
+    return x + (alpha - alpha.detach()) * _slope(alpha.detach(), x) if mode.grad and alpha.requires_grad else x
+
+
+class Gamma(Distribution):
+    has_rsample, support = True, constraints.nonnegative
+    arg_constraints = {"concentration": constraints.positive, "rate": constraints.positive}
+
+    def __init__(self, concentration: Tensor | float, rate: Tensor | float, validate_args: bool | None = None) -> None:
+        self.concentration, self.rate = broadcast_all(concentration, rate)
+        super().__init__(self.rate.shape, validate_args=validate_args)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.concentration / self.rate
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean / self.rate
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return draw_gamma(self.concentration.expand(self._extended_shape(sample_shape))) / self.rate
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        self._validate_sample(value := broadcast_all(value, self.rate)[0])
+        alpha = self.concentration
+        return alpha * self.rate.log() + (alpha - 1).xlogy(value) - self.rate * value - alpha.lgamma()
+
+    def entropy(self) -> Tensor:
+        alpha = self.concentration
+        return alpha + alpha.lgamma() + (1 - alpha) * alpha.digamma() - self.rate.log()
+
+
+class Dirichlet(Distribution):
+    has_rsample, support = True, constraints.simplex
+    arg_constraints = {"concentration": constraints.positive}
+
+    def __init__(self, concentration: Tensor, validate_args: bool | None = None) -> None:
+        if not concentration.ndim:
+            raise ValueError("Dirichlet: `concentration` must have at least one dimension")
+        self.concentration = concentration
+        super().__init__(concentration.shape[:-1], concentration.shape[-1:], validate_args)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.concentration / self.concentration.sum(-1, keepdim=True)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean * (1 - self.mean) / (self.concentration.sum(-1, keepdim=True) + 1)
+
+    def _log_normalizer(self) -> Tensor:
+        return self.concentration.lgamma().sum(-1) - self.concentration.sum(-1).lgamma()
+
+    def _mean_log(self) -> Tensor:
+        return self.concentration.digamma() - self.concentration.sum(-1, keepdim=True).digamma()
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """A small concentration gives draws that underflow, so they are compared by their logarithms."""
+        alpha = self.concentration.expand(self._extended_shape(sample_shape))
+        logs = draw_gamma(alpha + 1).log() - alpha.new_empty(alpha.shape).exponential_() / alpha
+        return logs.softmax(-1).clamp(finfo(alpha.dtype).tiny, 1 - finfo(alpha.dtype).eps / 2)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        self._validate_sample(value)
+        return (self.concentration - 1).xlogy(value).sum(-1) - self._log_normalizer()
+
+    def entropy(self) -> Tensor:
+        return self._log_normalizer() - ((self.concentration - 1) * self._mean_log()).sum(-1)
+
+
+class Beta(Distribution):
+    has_rsample, support = True, constraints.unit_interval
+
+    def __init__(
+        self, concentration1: Tensor | float, concentration0: Tensor | float, validate_args: bool | None = None
+    ) -> None:
+        self.concentration1, self.concentration0 = both = broadcast_all(concentration1, concentration0)
+        self._dirichlet = Dirichlet(stack(both, -1), validate_args)
+        super().__init__(self.concentration1.shape, validate_args=validate_args)
+
+    @property
+    def mean(self) -> Tensor:
+        return self._dirichlet.mean[..., 0]
+
+    @property
+    def variance(self) -> Tensor:
+        return self._dirichlet.variance[..., 0]
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._dirichlet.rsample(sample_shape)[..., 0]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._dirichlet.log_prob(stack([value, 1 - value], -1))
+
+    def entropy(self) -> Tensor:
+        return self._dirichlet.entropy()
+
+
+class StudentT(Distribution):
+    has_rsample, support = True, constraints.real
+    arg_constraints = {"df": constraints.positive, "loc": constraints.real, "scale": constraints.positive}
+
+    def __init__(
+        self,
+        df: Tensor | float,
+        loc: Tensor | float = 0.0,
+        scale: Tensor | float = 1.0,
+        validate_args: bool | None = None,
+    ) -> None:
+        self.df, self.loc, self.scale = broadcast_all(df, loc, scale)
+        super().__init__(self.df.shape, validate_args=validate_args)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc.masked_fill(self.df <= 1, math.nan)
+
+    @property
+    def variance(self) -> Tensor:
+        finite = self.scale**2 * self.df / (self.df - 2).where(self.df > 2, 1)
+        return finite.masked_fill(self.df <= 2, math.inf).masked_fill(self.df <= 1, math.nan)
+
+    def _log_normalizer(self) -> Tensor:
+        return self.scale.log() + (math.pi * self.df).log() / 2 + (self.df / 2).lgamma() - ((self.df + 1) / 2).lgamma()
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        half = (self.df / 2).expand(self._extended_shape(sample_shape))
+        return self.loc + self.scale * randn_like(half) * (half / draw_gamma(half)).sqrt()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        self._validate_sample(value)
+        z = (value - self.loc) / self.scale
+        return -(self.df + 1) / 2 * (z**2 / self.df).log1p() - self._log_normalizer()
+
+    def entropy(self) -> Tensor:
+        return (self.df + 1) / 2 * (((self.df + 1) / 2).digamma() - (self.df / 2).digamma()) + self._log_normalizer()

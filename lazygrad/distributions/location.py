@@ -1,0 +1,118 @@
+"""Distributions that shift or scale one standard shape, and are drawn by inverting its distribution function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from lazygrad.distributions import constraints
+from lazygrad.distributions.distribution import Distribution, broadcast_all, open_uniform
+from lazygrad.tensors.tensor import Tensor
+
+_EULER = 0.5772156649015329
+
+
+class _Located(Distribution):
+    has_rsample, support = True, constraints.real
+    arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
+    _moments: tuple[float, float, float]  # the mean, variance and entropy of the standard shape
+
+    def __init__(self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None) -> None:
+        self.loc, self.scale = broadcast_all(loc, scale)
+        super().__init__(self.loc.shape, validate_args=validate_args)
+
+    def _standard(self, value: Tensor) -> Tensor:
+        self._validate_sample(value)
+        return (value - self.loc) / self.scale
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc + self.scale * self._moments[0]
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale**2 * self._moments[1]
+
+    def entropy(self) -> Tensor:
+        return self.scale.log() + self._moments[2]
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.icdf(open_uniform(self._extended_shape(sample_shape), self.loc))
+
+
+class Laplace(_Located):
+    _moments = (0, 2, 1 + math.log(2))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return -self._standard(value).abs() - (2 * self.scale).log()
+
+    def cdf(self, value: Tensor) -> Tensor:
+        z = self._standard(value)
+        return (1 - z.sign() * (-z.abs()).expm1()) / 2
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.loc - self.scale * (value - 0.5).sign() * (2 * value.minimum(1 - value)).log()
+
+
+class Gumbel(_Located):
+    _moments = (_EULER, math.pi**2 / 6, 1 + _EULER)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        z = self._standard(value)
+        return -z - (-z).exp() - self.scale.log()
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return (-(-self._standard(value)).exp()).exp()
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.loc - self.scale * (-value.log()).log()
+
+
+class Cauchy(_Located):
+    _moments = (math.nan, math.inf, math.log(4 * math.pi))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return -(self._standard(value) ** 2).log1p() - (math.pi * self.scale).log()
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self._standard(value).atan() / math.pi + 0.5
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.loc + self.scale * (math.pi * (value - 0.5)).tan()
+
+
+class Exponential(Distribution):
+    has_rsample, support = True, constraints.nonnegative
+    arg_constraints = {"rate": constraints.positive}
+
+    def __init__(self, rate: Tensor | float, validate_args: bool | None = None) -> None:
+        (self.rate,) = broadcast_all(rate)
+        super().__init__(self.rate.shape, validate_args=validate_args)
+
+    @property
+    def mean(self) -> Tensor:
+        return 1 / self.rate
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean**2
+
+    def entropy(self) -> Tensor:
+        return 1 - self.rate.log()
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.icdf(open_uniform(self._extended_shape(sample_shape), self.rate))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        self._validate_sample(value)
+        return self.rate.log() - self.rate * value
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return -(-self.rate * value).expm1()
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return -(-value).log1p() / self.rate

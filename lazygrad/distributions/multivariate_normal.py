@@ -1,0 +1,91 @@
+"""The normal distribution of vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from lazygrad.distributions import constraints
+from lazygrad.distributions.distribution import Distribution
+from lazygrad.linalg import cholesky_ex
+from lazygrad.tensors.ops.matrices.elimination import upper_inverse
+from lazygrad.tensors.ops.random import randn
+from lazygrad.tensors.ops.shapes import broadcast_shapes
+from lazygrad.tensors.tensor import Tensor
+
+
+class MultivariateNormal(Distribution):
+    has_rsample, support = True, constraints.real_vector
+    arg_constraints = {"loc": constraints.real_vector}
+
+    def __init__(
+        self,
+        loc: Tensor,
+        covariance_matrix: Tensor | None = None,
+        precision_matrix: Tensor | None = None,
+        scale_tril: Tensor | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        given = [x for x in (covariance_matrix, precision_matrix, scale_tril) if x is not None]
+        if len(given) != 1 or not loc.ndim or given[0].shape[-2:] != (loc.shape[-1],) * 2:
+            raise ValueError(
+                "MultivariateNormal takes a vector and one matrix of its size: a covariance, precision or scale"
+            )
+        matrix, batch = given[0], broadcast_shapes(loc.shape[:-1], given[0].shape[:-2])
+        self.loc = loc.expand(*batch, -1)
+        super().__init__(batch, loc.shape[-1:], validate_args)
+        if scale_tril is None:
+            # The factor of a precision that is taken from the last row up is the transposed inverse of the scale.
+            factor, failure = cholesky_ex(matrix if precision_matrix is None else matrix.flip(-2, -1))
+            self._require(
+                (failure == 0).all() & matrix.isclose(matrix.mT, atol=1e-6), "a matrix is not positive definite"
+            )
+            matrix = factor if precision_matrix is None else upper_inverse(factor.flip(-2, -1)).mT
+        else:
+            self._require(constraints.lower_cholesky.check(matrix), "scale_tril is not a Cholesky factor")
+        self._factor = matrix  # without the batch dimensions that only `loc` has
+
+    def _for_each(self, matrix: Tensor) -> Tensor:
+        return matrix.expand(*self.batch_shape, -1, -1)
+
+    @cached_property
+    def _whitening(self) -> Tensor:
+        return upper_inverse(self._factor.tril().mT).mT
+
+    def _half_log_det(self) -> Tensor:
+        return self._factor.diagonal(0, -2, -1).log().sum(-1)
+
+    @property
+    def scale_tril(self) -> Tensor:
+        return self._for_each(self._factor)
+
+    @property
+    def covariance_matrix(self) -> Tensor:
+        return self._for_each(self._factor @ self._factor.mT)
+
+    @property
+    def precision_matrix(self) -> Tensor:
+        return self._for_each(self._whitening.mT @ self._whitening)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+    mode = mean
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale_tril.square().sum(-1)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noise = randn(*self._extended_shape(sample_shape), 1, dtype=self.loc.dtype, device=self.loc.device)
+        return self.loc + (self._factor @ noise)[..., 0]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        self._validate_sample(value)
+        squares = (self._whitening @ (value - self.loc)[..., None]).square().sum((-2, -1))
+        return -(squares + self.event_shape[0] * math.log(math.tau)) / 2 - self._half_log_det()
+
+    def entropy(self) -> Tensor:
+        return (self.event_shape[0] * (1 + math.log(math.tau)) / 2 + self._half_log_det()).expand(self.batch_shape)

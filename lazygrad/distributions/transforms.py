@@ -1,0 +1,195 @@
+"""Invertible functions of a random variable, with the logarithms of their Jacobians."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lazygrad.distributions import constraints
+from lazygrad.distributions.constraints import Constraint
+from lazygrad.distributions.distribution import sum_rightmost
+from lazygrad.nn.functional import logsigmoid, softplus
+from lazygrad.tensors.ops.shapes import broadcast_shapes
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.typeinfo import finfo
+
+__all__ = [
+    "AffineTransform", "ComposeTransform", "ExpTransform", "SigmoidTransform", "SoftplusTransform", "TanhTransform",
+    "Transform",
+]  # fmt: skip
+
+
+class Transform:
+    """Subclasses define `_call`, `_inverse` and `log_abs_det_jacobian`. With a cache, the last pair is remembered."""
+
+    bijective = False
+    domain: Constraint = constraints.real
+    codomain: Constraint = constraints.real
+
+    def __init__(self, cache_size: int = 0) -> None:
+        if cache_size not in (0, 1):
+            raise ValueError(f"cache_size must be 0 or 1, not {cache_size}")
+        self._cache_size, self._cached_x_y = cache_size, (None, None)
+
+    @property
+    def event_dim(self) -> int:
+        return self.domain.event_dim
+
+    @property
+    def inv(self) -> Transform:
+        return _Inverse(self)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._paired(x, 0, self._call)
+
+    def _paired(self, given: Tensor, side: int, function: Any) -> Any:
+        if given is self._cached_x_y[side]:
+            return self._cached_x_y[1 - side]
+        result = function(given)
+        if self._cache_size:
+            self._cached_x_y = (result, given) if side else (given, result)  # type: ignore[assignment]
+        return result
+
+    def _call(self, x: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has no _call")
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has no _inverse")
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has no log_abs_det_jacobian")
+
+    def forward_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        return shape
+
+    inverse_shape = forward_shape
+
+
+class _Inverse(Transform):
+    def __init__(self, original: Transform) -> None:
+        super().__init__()
+        self._inv, self.bijective = original, original.bijective
+        self.domain, self.codomain = original.codomain, original.domain
+
+    @property
+    def inv(self) -> Transform:
+        return self._inv
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self._inv._paired(x, 1, self._inv._inverse)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return -self._inv.log_abs_det_jacobian(y, x)
+
+    def forward_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        return self._inv.inverse_shape(shape)
+
+
+class ComposeTransform(Transform):
+    def __init__(self, parts: Sequence[Transform], cache_size: int = 0) -> None:
+        super().__init__(cache_size)
+        self.parts, self.bijective = list(parts), all(part.bijective for part in parts)
+        rank = max((part.event_dim for part in parts), default=0)
+        if parts:
+            ends = parts[0].domain, parts[-1].codomain
+            self.domain, self.codomain = (constraints.independent(end, rank - end.event_dim) for end in ends)
+
+    def _call(self, x: Tensor) -> Tensor:
+        for part in self.parts:
+            x = part(x)
+        return x
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        for part in reversed(self.parts):
+            y = part.inv(y)
+        return y
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        total = sum_rightmost(x.new_zeros(x.shape), self.event_dim)
+        for part in self.parts:
+            before, x = x, part(x)
+            total = total + sum_rightmost(part.log_abs_det_jacobian(before, x), self.event_dim - part.event_dim)
+        return total
+
+    def forward_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        for part in self.parts:
+            shape = part.forward_shape(shape)
+        return shape
+
+    inverse_shape = forward_shape
+
+
+class AffineTransform(Transform):
+    bijective = True
+
+    def __init__(self, loc: Any, scale: Any, event_dim: int = 0, cache_size: int = 0) -> None:
+        super().__init__(cache_size)
+        self.loc, self.scale = loc, scale
+        self.domain = self.codomain = constraints.independent(constraints.real, event_dim)
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x * self.scale + self.loc
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return (y - self.loc) / self.scale
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return sum_rightmost((x.new_ones(x.shape) * self.scale).abs().log(), self.event_dim)
+
+    def forward_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        return broadcast_shapes(shape, *(getattr(x, "shape", ()) for x in (self.loc, self.scale)))
+
+    inverse_shape = forward_shape
+
+
+class ExpTransform(Transform):
+    bijective, codomain = True, constraints.positive
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return y.log()
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return x
+
+
+class SigmoidTransform(Transform):
+    bijective, codomain = True, constraints.unit_interval
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x.sigmoid().clamp(finfo(x.dtype).tiny, 1 - finfo(x.dtype).eps)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return y.clamp(finfo(y.dtype).tiny, 1 - finfo(y.dtype).eps).logit()
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return logsigmoid(x) + logsigmoid(-x)
+
+
+class SoftplusTransform(Transform):
+    bijective, codomain = True, constraints.positive
+
+    def _call(self, x: Tensor) -> Tensor:
+        return softplus(x)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return y + (-(-y).expm1()).log()
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return logsigmoid(x)
+
+
+class TanhTransform(Transform):
+    bijective, codomain = True, constraints.interval(-1.0, 1.0)
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x.tanh()
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return y.atanh()
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return logsigmoid(2 * x) + logsigmoid(-2 * x) + math.log(4)

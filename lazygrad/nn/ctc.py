@@ -1,0 +1,65 @@
+"""The loss of connectionist temporal classification, by its forward recursion."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from lazygrad.graph.dtypes import int64
+from lazygrad.nn.derived import reduced
+from lazygrad.tensors.autocast import widened
+from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.ops.creation import arange, as_tensor
+from lazygrad.tensors.ops.neural.padding import pad
+from lazygrad.tensors.ops.neural.reduction import chosen
+from lazygrad.tensors.ops.shapes import stack
+from lazygrad.tensors.tensor import Tensor
+
+_NEVER = -1e30  # a logarithm of zero that keeps gradients finite
+
+
+def _labels(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
+    """A row for each sequence, with a blank around each label and after the end. Joined targets cost a read."""
+    if targets.ndim == 1:
+        places = (lengths.cumsum(0) - lengths)[:, None] + arange(int(lengths.max()), device=lengths.device)
+        check_range(lengths.sum(), len(targets), len(targets) + 1, "ctc_loss: target_lengths must add up", RuntimeError)
+        targets = targets[places.clamp_max(len(targets) - 1)]
+    check_range(lengths, 0, targets.shape[1] + 1, "ctc_loss: a target length is out of range", RuntimeError)
+    targets = targets.masked_fill(arange(targets.shape[1], device=lengths.device) >= lengths[:, None], blank)
+    return pad(pad(targets[..., None], (1, 0), value=blank).flatten(1), (0, 1), value=blank)
+
+
+def _shifted(x: Tensor, by: int, fill: float) -> Tensor:
+    return pad(x, (by, 0), value=fill)[:, :-by]
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    (scores,) = widened(log_probs if log_probs.ndim == 3 else log_probs[:, None])
+    frames, lengths = (as_tensor(x, int64, scores.device).reshape(-1) for x in (input_lengths, target_lengths))
+    if not (len(frames) == len(lengths) == scores.shape[1] and 0 <= blank < scores.shape[2]):
+        raise RuntimeError(f"ctc_loss: the lengths or blank={blank} do not fit shape {tuple(log_probs.shape)}")
+    check_range(frames, 0, len(scores) + 1, "ctc_loss: an input length is out of range", RuntimeError)
+    labels = _labels(targets.to(scores.device, int64), lengths, blank)
+    running = arange(len(scores), device=scores.device)[:, None, None] < frames[:, None]
+    scores = scores.where(running, 0)
+    emitted = scores.gather(2, labels.expand(len(scores), -1, -1)).clamp_min(_NEVER)
+    places, may_skip = arange(labels.shape[1], device=scores.device), labels != _shifted(labels, 2, blank)
+    paths = emitted.new_zeros(labels.shape).where(places == 0, _NEVER)
+    for now, is_running in zip(emitted, running, strict=True):
+        ways = [paths, _shifted(paths, 1, _NEVER), _shifted(paths, 2, _NEVER).where(may_skip, _NEVER)]
+        paths = (stack(ways).logsumexp(0) + now).where(is_running, paths)
+    ends = (places <= 2 * lengths[:, None]) & (places >= 2 * lengths[:, None] - 1)
+    # PyTorch's gradient takes the scores to be normalized, which adds their probabilities to it.
+    mass = scores.exp().sum((0, 2))
+    losses = mass - mass.detach() - paths.where(ends, _NEVER).logsumexp(1)
+    losses = losses.masked_fill(losses > -_NEVER / 2, 0 if zero_infinity else math.inf)
+    losses = losses / lengths.clamp_min(1) if reduction == "mean" else losses
+    return reduced(losses if log_probs.ndim == 3 else losses[0], chosen(None, None, reduction))

@@ -1,0 +1,127 @@
+"""The functions of `nn.functional` that are a few calls of other operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lazygrad.tensors.ops.neural import pooling
+from lazygrad.tensors.ops.neural.activations import leaky_relu, logsigmoid
+from lazygrad.tensors.ops.neural.common import named
+from lazygrad.tensors.ops.neural.directions import pairwise_distance
+from lazygrad.tensors.ops.neural.dropouts import check_probability
+from lazygrad.tensors.ops.neural.reduction import chosen
+from lazygrad.tensors.ops.neural.resampling import interpolate
+from lazygrad.tensors.ops.random import rand
+from lazygrad.tensors.ops.shapes import triu_indices
+from lazygrad.tensors.tensor import Tensor
+
+_SELU_FLOOR = -1.7580993408473766
+
+
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
+
+
+def _alpha_dropout(x: Tensor, p: float, training: bool, inplace: bool, shape: tuple[int, ...]) -> Tensor:
+    """A dropped element takes SELU's lowest value, and then the mean and variance are restored."""
+    check_probability(p)
+    if not training or p == 0:
+        return x
+    scale = 0 if p == 1 else ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
+    result = (x.masked_fill(rand(shape, device=x.device) < p, _SELU_FLOOR) - p * _SELU_FLOOR) * scale
+    return x.copy_(result) if inplace else result
+
+
+def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    return _alpha_dropout(input, p, training, inplace, input.shape)
+
+
+def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    return _alpha_dropout(input, p, training, inplace, input.shape[:2] + (1,) * (input.ndim - 2))
+
+
+def rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> Tensor:
+    if not lower <= upper:
+        raise RuntimeError(f"rrelu: lower ({lower}) must not be above upper ({upper})")
+    if not training:
+        return leaky_relu(input, (lower + upper) / 2, inplace)
+    slopes = input.new_empty(input.shape).uniform_(lower, upper).masked_fill(input > 0, 1)
+    return input.mul_(slopes) if inplace else input * slopes
+
+
+def _lp_pool(rank: int, average: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def lp_pool(
+        input: Tensor, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False
+    ) -> Tensor:
+        count = kernel_size**rank if isinstance(kernel_size, int) else math.prod(kernel_size)
+        total = average(input**norm_type, kernel_size, stride, 0, ceil_mode) * count
+        return total.masked_fill(total == 0, 0) ** (1 / norm_type)  # the fill stops an infinite gradient
+
+    return named(lp_pool, f"lp_pool{rank}d")
+
+
+lp_pool1d = _lp_pool(1, pooling.avg_pool1d)
+lp_pool2d = _lp_pool(2, pooling.avg_pool2d)
+lp_pool3d = _lp_pool(3, pooling.avg_pool3d)
+
+
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    if input.ndim < 3 or groups < 1 or input.shape[1] % groups:
+        raise RuntimeError(f"channel_shuffle: shape {tuple(input.shape)} has no channels in {groups} equal groups")
+    return input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2).flatten(1, 2).clone()
+
+
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    if input.ndim != 2 or p < 0:
+        raise RuntimeError(f"pdist: expected a matrix and p >= 0, but got shape {tuple(input.shape)} and p={p}")
+    first, second = triu_indices(len(input), len(input), 1, device=input.device)
+    return (input[first] - input[second]).norm(p, -1)
+
+
+def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    return interpolate(input, size, scale_factor, "nearest")
+
+
+def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    return interpolate(input, size, scale_factor, "bilinear", True)
+
+
+def soft_margin_loss(
+    input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+) -> Tensor:
+    return reduced(-logsigmoid(input * target), chosen(size_average, reduce, reduction))
+
+
+def multilabel_soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    losses = (target - 1) * logsigmoid(-input) - target * logsigmoid(input)
+    return reduced((losses if weight is None else losses * weight).mean(-1), chosen(size_average, reduce, reduction))
+
+
+def triplet_margin_with_distance_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    *,
+    distance_function: Callable[[Tensor, Tensor], Tensor] | None = None,
+    margin: float = 1.0,
+    swap: bool = False,
+    reduction: str = "mean",
+) -> Tensor:
+    if margin <= 0:
+        raise ValueError(f"margin must be greater than 0, not {margin}")
+    if not anchor.ndim == positive.ndim == negative.ndim:
+        raise RuntimeError("the anchor, the positive and the negative must have one number of dimensions")
+    distance = distance_function or pairwise_distance
+    apart = distance(anchor, negative).minimum(distance(positive, negative)) if swap else distance(anchor, negative)
+    return reduced((distance(anchor, positive) - apart + margin).clamp_min(0), chosen(None, None, reduction))

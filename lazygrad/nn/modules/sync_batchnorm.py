@@ -1,0 +1,69 @@
+"""Batch normalization over the batches of all ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lazygrad.autograd.grad_mode import no_grad
+from lazygrad.nn.modules.batchnorm import _BatchNorm
+from lazygrad.nn.modules.module import Module
+from lazygrad.tensors.ops.shapes import cat
+from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["SyncBatchNorm"]
+
+
+class SyncBatchNorm(_BatchNorm):
+    _ranks = (2, 3, 4, 5)
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+        self.process_group = process_group
+
+    def forward(self, input: Tensor) -> Tensor:
+        from lazygrad import distributed  # which imports this package
+        from lazygrad.distributed.nn import all_reduce
+
+        if not (self.training and distributed.is_initialized() and distributed.get_world_size(self.process_group) > 1):
+            return super().forward(input)
+        self._check_input_dim(input)
+        x = (input.float() if input.dtype.is_half else input).movedim(1, -1)
+        rows = x.flatten(0, -2)
+        totals = all_reduce(cat([rows.sum(0), x.new_full((1,), len(rows))]), group=self.process_group)
+        mean, count = totals[:-1] / totals[-1], totals[-1]
+        squares = all_reduce((rows - mean).square().sum(0), group=self.process_group)
+        if self.track_running_stats:
+            self._track(mean, squares / (count - 1))
+        y = (x - mean) * (squares / count + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
+        return (y if self.bias is None else y + self.bias).movedim(-1, 1).to(input.dtype)
+
+    @no_grad()
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        steps = self.num_batches_tracked.add_(1)
+        for kept, new in ((self.running_mean, mean), (self.running_var, variance)):
+            kept.add_((new - kept) * (1 / steps if self.momentum is None else self.momentum))
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Module, process_group: Any = None) -> Module:
+        """The module with each batch norm replaced by one that has the same tensors."""
+        result = module
+        if isinstance(module, _BatchNorm):
+            settings = (module.eps, module.momentum, module.affine, module.track_running_stats)
+            result = cls(module.num_features, *settings, process_group).train(module.training)
+            result._parameters.update(module._parameters)
+            result._buffers.update(module._buffers)
+        for name, child in module.named_children():
+            result.add_module(name, cls.convert_sync_batchnorm(child, process_group))
+        return result

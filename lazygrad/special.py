@@ -1,0 +1,52 @@
+"""Special functions, as far as they follow from exponentials, error functions and the gamma function."""
+
+from __future__ import annotations
+
+import math
+
+from lazygrad.graph import math as m
+from lazygrad.graph.value import Value, float_type, where
+from lazygrad.tensors.ops.pointwise import digamma, erf, erfc, erfinv, exp2, expm1, log1p, logit, round, sinc, xlogy
+from lazygrad.tensors.ops.pointwise import lgamma as gammaln
+from lazygrad.tensors.ops.pointwise import sigmoid as expit
+from lazygrad.tensors.ops.pointwise.define import binary, pointwise, unary
+from lazygrad.tensors.ops.reductions import log_softmax, logsumexp, softmax
+
+__all__ = [
+    "digamma", "entr", "erf", "erfc", "erfinv", "exp2", "expit", "expm1", "gammaln", "log1p", "log_ndtr", "log_softmax",
+    "logit", "logsumexp", "ndtr", "psi", "round", "sinc", "softmax", "xlog1py", "xlogy",
+]  # fmt: skip
+
+psi = digamma
+
+
+@unary
+@pointwise(float_type)
+def entr(x: Value) -> Value:
+    return where(x < 0, -math.inf, where(x.eq(0), 0, -x * m.log(x)))
+
+
+@binary
+@pointwise(float_type)
+def xlog1py(x: Value, y: Value) -> Value:
+    return x * m.log1p(where(x.eq(0) & ((y <= -1) | y.eq(math.inf)), 0, y))
+
+
+@unary
+@pointwise(float_type)
+def ndtr(x: Value) -> Value:
+    return m.erfc(-x * math.sqrt(0.5)) / 2
+
+
+@unary
+@pointwise(float_type)
+def log_ndtr(x: Value) -> Value:
+    """Far to the left, where `erfc` underflows, it takes the asymptotic series."""
+    edge = -30 if x.dtype.itemsize == 8 else -10
+    near, far = where(x < edge, 0, x), where(x < edge, x, edge)
+    series = -13 / (far * far)
+    for odd in range(11, 0, -2):
+        series = -odd / (far * far) * (1 + series)
+    tail = m.log1p(series) - far * far / 2 - m.log(-far) - math.log(math.tau) / 2
+    beyond = m.erfc(where(near < 0, -near, near) * math.sqrt(0.5)) / 2
+    return where(x < edge, tail, where(near < 0, m.log(where(near < 0, beyond, 1)), m.log1p(-beyond)))

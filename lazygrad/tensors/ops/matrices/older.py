@@ -1,0 +1,57 @@
+"""The spellings from before `linalg`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.matrices import reflections, rotations
+from lazygrad.tensors.ops.matrices.elimination import inv, solve_triangular
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class Singular(NamedTuple):
+    U: Tensor
+    S: Tensor
+    V: Tensor
+
+
+class Solution(NamedTuple):
+    solution: Tensor
+    cloned_coefficient: Tensor
+
+
+@common_keywords
+def inverse(input: Tensor) -> Tensor:
+    return inv(input)
+
+
+def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
+    return rotations.pinv(input, rcond)
+
+
+@common_keywords
+def qr(input: Tensor, some: bool = True) -> reflections.Factors:
+    return reflections.qr(input, "reduced" if some else "complete")
+
+
+@common_keywords
+def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Singular:
+    u, s, vh = rotations.svd(input, full_matrices=not (some and compute_uv))
+    return Singular(u, s, vh.mT) if compute_uv else Singular(u.new_zeros(u.shape), s, vh.new_zeros(vh.shape))
+
+
+@common_keywords
+def triangular_solve(
+    input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Solution:
+    x = solve_triangular(A.mT if transpose else A, input, upper=upper != transpose, unitriangular=unitriangular)
+    return Solution(x, A.expand(*x.shape[:-2], -1, -1).clone())
+
+
+@common_keywords
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
+    lower = input2.mT if upper else input2
+    return solve_triangular(lower.mT, solve_triangular(lower, input, upper=False), upper=True)

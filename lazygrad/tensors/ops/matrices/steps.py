@@ -1,0 +1,106 @@
+"""What the decompositions share. Each repeats one step over the whole matrix, and has a rule for its gradient."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.engine import recorder
+from lazygrad.graph import build
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+from lazygrad.tensors import autocast
+from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.composite import ChangingInt, Composite
+from lazygrad.tensors.history import Node
+from lazygrad.tensors.ops.arguments import check_tensors
+from lazygrad.tensors.ops.creation import eye
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+Rule = Callable[..., "Tensor"]
+
+
+class LinAlgError(RuntimeError):
+    """A matrix is singular, or not positive definite. It is raised no later than the next read."""
+
+
+def check_matrix(name: str, x: Tensor, square: bool = True) -> None:
+    check_tensors(name, x)
+    if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
+        raise RuntimeError(f"{name}: expected {'square ' * square}matrices, but got shape {tuple(x.shape)}")
+    if not x.dtype.is_floating_point or x.dtype.is_half:
+        raise RuntimeError(f"{name}: expected float32 or float64, not {x.dtype.name}")
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """It is a decorator too."""
+    before, autocast.state.dtypes = autocast.state.dtypes, {}
+    try:
+        yield
+    finally:
+        autocast.state.dtypes = before
+
+
+def identity(like: Tensor, rows: int, columns: int | None = None) -> Tensor:
+    """One for each matrix of `like`."""
+    one = eye(rows, rows if columns is None else columns, dtype=like.dtype, device=like.device)
+    return one.expand(*like.shape[:-2], -1, -1)
+
+
+def repeat(step: Composite, state: Sequence[Tensor], numbers: Iterable[int], *fixed: Tensor) -> list[Tensor]:
+    """Each step is a plan of its own, so that one compilation serves them all."""
+    recorder.flush([x._value() for x in (*state, *fixed)])
+    for number in numbers if state[0].numel() else ():
+        state = step(*state, *fixed, ChangingInt(number))
+        recorder.flush([x._value() for x in state])
+    return [x.detach() for x in state]
+
+
+def row_numbers(x: Value) -> Value:
+    return build.unsqueeze(build.iota(x.shape[-2]), 1)
+
+
+def row(x: Value, k: Value) -> Value:
+    return build.narrow(x, x.ndim - 2, k, 1)
+
+
+def column(x: Value, k: Value) -> Value:
+    return build.narrow(x, x.ndim - 1, k, 1)
+
+
+def transposed(x: Value) -> Value:
+    return build.move_axis(x, x.ndim - 1, x.ndim - 2)
+
+
+def down(x: Value, combine: Op = Op.ADD) -> Value:
+    """Each column reduced, as one row."""
+    return build.reduce(x, combine, [x.ndim - 2], keepdim=True)
+
+
+class _Decomposition(Node):
+    """Its rule is written on tensors that have this history, so gradients of every order are right."""
+
+    def __init__(self, source: Tensor, results: Sequence[Tensor], rule: Rule) -> None:
+        super().__init__([source._edge()], [x._spec for x in results])
+        self.values, self.rule = [x._value() for x in results], rule
+
+    def name(self) -> str:
+        return self.rule.__name__.strip("_")
+
+    @without_autocast()
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return [self.rule(*gradients, *(wrap(value, (self, i)) for i, value in enumerate(self.values)))]
+
+
+def with_rule(source: Tensor, results: Sequence[Tensor], rule: Rule) -> list[Tensor]:
+    """`rule` takes a gradient or None for each result, and then the results."""
+    node = _Decomposition(source, results, rule) if mode.grad and source._edge() is not None else None
+    return [wrap(x._value(), None if node is None else (node, i)) for i, x in enumerate(results)]
+
+
+def or_zeros(gradient: Tensor | None, result: Tensor) -> Any:
+    return result.new_zeros(result.shape) if gradient is None else gradient

@@ -1,0 +1,66 @@
+"""Draws that take several tries. Each element makes a fixed number side by side, and keeps the first that passes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, where
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.ops.pointwise.special import log_gamma
+from lazygrad.tensors.ops.random import formulas
+from lazygrad.tensors.ops.random.generator import Generator, next_key
+from lazygrad.tensors.ops.reductions.rows import take
+from lazygrad.tensors.ops.reductions.scans import scan
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_TRIES = 16  # all of which fail less than once in a billion draws
+_ARRIVALS = 48  # a Poisson count at a rate below 10 is never that large
+
+
+def _first(candidates: Value, passed: Value, otherwise: Value) -> Value:
+    last = candidates.ndim - 1
+    place = build.reduce(where(passed, build.iota(_TRIES), _TRIES), Op.MIN, [last], keepdim=True)
+    return where(place < _TRIES, take(candidates, m.minimum(place, _TRIES - 1), last), otherwise)
+
+
+@composite
+def _standard_gamma(concentration: Value, key: Value, second: Value) -> Value:
+    """Marsaglia and Tsang's method. A concentration below 1 is raised by 1, and the draw scaled back."""
+    alpha = build.unsqueeze(concentration.wide(), concentration.ndim)
+    shape, d = (*concentration.shape, _TRIES), where(alpha < 1, alpha + 1, alpha) - 1 / 3
+    x, u = formulas.normal(shape, key, alpha.dtype), formulas.uniform(shape, second, alpha.dtype)
+    step = x / m.sqrt(9 * d)
+    growth = step * (3 + step * (3 + step))  # the cube of 1 + step, less 1
+    draw = _first(d + d * growth, (step > -1) & (m.log(u) < x * x / 2 + d * (3 * m.log1p(step) - growth)), d)
+    scale = m.power(1 - formulas.uniform(alpha.shape, second, alpha.dtype, word=1), 1 / alpha)
+    return build.reshape(where(alpha < 1, draw * scale, draw), concentration.shape).to(concentration.dtype)
+
+
+def standard_gamma(concentration: Tensor, generator: Generator | None = None) -> Tensor:
+    return _standard_gamma(concentration.detach(), next_key(generator), next_key(generator))
+
+
+@composite
+def _poisson(rates: Value, key: Value, second: Value) -> Value:
+    """Small rates count arrivals. Others use Hoermann's transformed rejection, whose test needs float64."""
+    rate, last = build.unsqueeze(rates.to(dtypes.float64), rates.ndim), rates.ndim
+    times = scan(formulas.exponential((*rates.shape, _ARRIVALS), key, rates.dtype), Op.ADD)
+    few = build.reduce((times < rate).to(rate.dtype), Op.ADD, [last], keepdim=True)
+    u, v = (formulas.uniform((*rates.shape, _TRIES), second, rate.dtype, word) for word in (0, 1))
+    b = 0.931 + 2.53 * m.sqrt(rate)
+    a, edge = 0.02483 * b - 0.059, 0.5 - abs(u - 0.5)
+    k = m.floor((2 * a / edge + b) * (u - 0.5) + rate + 0.43)
+    hat = m.log(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b))
+    many = _first(k, (k >= 0) & (hat <= k * m.log(rate) - rate - log_gamma(k + 1)), m.floor(rate))
+    return build.reshape(where(rate < 10, few, many), rates.shape).to(rates.dtype)
+
+
+def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
+    check_range(input >= 0, 1, 2, "poisson: a rate is negative or NaN", RuntimeError)
+    return _poisson(input.detach(), next_key(generator), next_key(generator))

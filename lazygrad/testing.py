@@ -1,0 +1,68 @@
+"""Compares tensors in tests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lazygrad.graph import dtypes
+from lazygrad.tensors.ops.creation import as_tensor
+from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["assert_close"]
+
+_TOLERANCES = {
+    dtypes.float16: (1e-3, 1e-5),
+    dtypes.bfloat16: (1.6e-2, 1e-5),
+    dtypes.float32: (1.3e-6, 1e-5),
+    dtypes.float64: (1e-7, 1e-7),
+}
+
+
+def _pairs(actual: Any, expected: Any) -> list[tuple[Tensor, Tensor]]:
+    if isinstance(actual, Mapping) and isinstance(expected, Mapping):
+        if actual.keys() != expected.keys():
+            raise AssertionError(f"The keys do not match: {list(actual)} and {list(expected)}")
+        return _pairs(list(actual.values()), [expected[key] for key in actual])
+    if all(isinstance(x, Sequence) and not isinstance(x, str) for x in (actual, expected)):
+        if len(actual) != len(expected):
+            raise AssertionError(f"The lengths do not match: {len(actual)} and {len(expected)}")
+        return [pair for parts in zip(actual, expected, strict=True) for pair in _pairs(*parts)]
+    if actual is None and expected is None:
+        return []
+    a, b = (as_tensor(x, dtypes.float64 if isinstance(x, float) else None).detach() for x in (actual, expected))
+    return [(a, b)]
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_device: bool = True,
+    check_dtype: bool = True,
+    msg: str | Callable[[str], str] | None = None,
+) -> None:
+    """It takes tensors, arrays and numbers, and sequences and mappings of them."""
+    if (rtol is None) != (atol is None):
+        raise ValueError("assert_close: give both rtol and atol, or neither")
+    attributes = ["shape", *["device"] * check_device, *["dtype"] * check_dtype]
+    try:
+        for a, b in _pairs(actual, expected):
+            for name in attributes:
+                if getattr(a, name) != getattr(b, name):
+                    raise AssertionError(f"The {name} does not match: {getattr(a, name)} != {getattr(b, name)}")
+            usual = max(_TOLERANCES.get(x.dtype, (0, 0)) for x in (a, b))
+            _compare(a.cpu(), b.cpu(), usual if rtol is None or atol is None else (rtol, atol), equal_nan)
+    except AssertionError as error:
+        raise AssertionError(msg(str(error)) if callable(msg) else msg or str(error)) from None
+
+
+def _compare(a: Tensor, b: Tensor, tolerances: tuple[float, float], equal_nan: bool) -> None:
+    dtype = dtypes.promote_types(a.dtype, b.dtype)
+    far = ~a.to(dtype).isclose(b.to(dtype), *tolerances, equal_nan) if any(tolerances) or equal_nan else a != b
+    if count := far.sum().item():
+        largest = (a.double() - b.double()).abs()[far].max().item()
+        raise AssertionError(f"Tensors are not close: {count} of {a.numel()} elements differ, by up to {largest:g}")

@@ -1,0 +1,84 @@
+"""Adam's variants, L-BFGS, weight averaging and cyclic rates follow PyTorch's."""
+
+import pytest
+from conftest import EVERYWHERE
+from oracle import compare, noise
+
+slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adamax", {"weight_decay": 0.1}),
+        ("NAdam", {"maximize": True}),
+        ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+        ("RAdam", {"weight_decay": 0.1}),
+        ("RAdam", {"betas": (0.5, 0.9), "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ],
+)
+def test_adams_variants(name, options, device):
+    def program(T, device):
+        p = noise(T, device, 5, grad=True)
+        optimizer = getattr(T.optim, name)([p], lr=0.1, **options)
+        for step in range(12):
+            p.grad = noise(T, device, 5, seed=step)
+            optimizer.step()
+        return p, dict(sorted(optimizer.state[p].items())), dict(sorted(optimizer.defaults.items()))
+
+    compare(program, device)
+
+
+@slow
+@pytest.mark.parametrize("options", [{"lr": 0.3, "history_size": 2}, {"line_search_fn": "strong_wolfe"}])
+def test_lbfgs(options):
+    def program(T, device):
+        x, y = (T.tensor([start, 0.5], dtype=T.float64, requires_grad=True) for start in (-1.2, 1.0))
+        optimizer, losses = T.optim.LBFGS([x, y], max_iter=7, **options), []
+
+        def closure():
+            optimizer.zero_grad()
+            loss = (20 * (y - x**2) ** 2 + (1 - x) ** 2).sum()
+            loss.backward()
+            losses.append(loss.item())
+            return loss
+
+        return [optimizer.step(closure) for _ in range(3)], losses, x, y
+
+    compare(program, rtol=1e-5, atol=1e-8)
+
+
+@slow
+@pytest.mark.parametrize("exponential", [False, True])
+def test_averaged_model(exponential):
+    def program(T, device):
+        swa, model = T.optim.swa_utils, T.nn.BatchNorm1d(2)
+        averaged = swa.AveragedModel(model, multi_avg_fn=swa.get_ema_multi_avg_fn(0.7) if exponential else None)
+        for step in range(3):
+            model.weight.data += noise(T, device, 2, seed=step)
+            averaged.update_parameters(model)
+        swa.update_bn([noise(T, device, 4, 2, seed=seed) for seed in range(2)], averaged)
+        return averaged.state_dict()
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda optim, x: optim.lr_scheduler.CyclicLR(x, 0.1, 1, 2, 3, "triangular2"),
+        lambda optim, x: optim.lr_scheduler.CyclicLR(x, 0.1, 1, 2, mode="exp_range", gamma=0.9),
+        lambda optim, x: optim.lr_scheduler.CyclicLR(x, 0.1, 1, 3, scale_fn=lambda n: 1 / n, cycle_momentum=False),
+        lambda optim, x: optim.swa_utils.SWALR(x, 0.05, 4),
+        lambda optim, x: optim.swa_utils.SWALR(x, 0.05, 0, "linear"),
+    ],
+)
+def test_schedulers(build):
+    def program(T, device):
+        optimizer = T.optim.SGD([T.zeros(1)], 0.5, momentum=0.5)
+        scheduler, (group,) = build(T.optim, optimizer), optimizer.param_groups
+        return [(group["lr"], group["momentum"], scheduler.step()) for _ in range(12)]
+
+    compare(program)

@@ -1,0 +1,74 @@
+"""Decompositions, where PyTorch's samples cannot judge them: signs are free, and second derivatives matter."""
+
+import pytest
+from conftest import EVERYWHERE
+from oracle import compare, noise, raised
+
+import lazygrad
+
+pytestmark = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+
+
+def symmetric(T, x):
+    return x @ x.mT + T.eye(x.shape[-2], dtype=x.dtype)
+
+
+def svd(T, x):
+    u, s, vh = T.linalg.svd(x, full_matrices=False)
+    return (u * s.square()[..., None, :]) @ vh + u.square() @ vh.square()
+
+
+def eigh(T, x):
+    values, vectors = T.linalg.eigh(symmetric(T, x))
+    return vectors.square() * values[..., None, :]
+
+
+FUNCTIONS = {
+    "inv": ((2, 3, 3), lambda T, x: x.inverse() + x.det()[:, None, None] + x.slogdet()[1][:, None, None]),
+    "cholesky": ((4, 4), lambda T, x: x.cholesky_solve(T.linalg.cholesky(symmetric(T, x)))),
+    "qr": ((5, 3), lambda T, x: T.cat(T.linalg.qr(x))),
+    "eigh": ((2, 5, 5), eigh),
+    "tall svd": ((6, 4), svd),
+    "wide svd": ((2, 3, 5), svd),
+    "pinv": ((3, 5), lambda T, x: T.linalg.pinv(x)),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_values_and_two_derivatives(name, device):
+    def program(T, device):
+        shape, function = FUNCTIONS[name]
+        x = noise(T, device, *shape, dtype="float64", grad=True)
+        y = function(T, x)
+        (first,) = T.autograd.grad(y, x, noise(T, device, *y.shape, dtype="float64", seed=1), create_graph=True)
+        return y, first, T.autograd.grad(first.square().sum(), x)
+
+    compare(program, device, rtol=1e-7, atol=1e-8)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+def test_a_larger_matrix_of_low_rank_in_float32(scale, device):
+    def program(T, device):
+        x = noise(T, device, 70, 9) @ noise(T, device, 9, 41, seed=1) / 100
+        u, s, vh = T.linalg.svd(x * scale)
+        values, vectors = T.linalg.eigh(x.T @ x * scale)
+        rebuilt = u[:, :41] * (s / scale) @ vh, vectors * (values / scale) @ vectors.T
+        return s / scale, values / scale, rebuilt, u.T @ u, vh @ vh.T, vectors.T @ vectors, T.linalg.matrix_rank(x)
+
+    compare(program, device)
+
+
+def test_matrices_without_an_answer():
+    def program(T, device):
+        flat = T.ones(2, 2)
+        failures = [lambda f=f: f(flat).tolist() for f in (T.linalg.inv, T.linalg.cholesky)]
+        return flat.det(), flat.slogdet(), T.linalg.cholesky_ex(-flat).info, [raised(f).strip("_") for f in failures]
+
+    compare(program)
+
+
+def test_autocast_leaves_a_solution_alone():
+    a, b = (noise(lazygrad, "cpu", 3, 3, seed=seed) for seed in (0, 1))
+    with lazygrad.autocast("cpu"):
+        x = lazygrad.linalg.solve(a, b)
+    lazygrad.testing.assert_close(a @ x, b)
