@@ -93,6 +93,11 @@ def get_deterministic_debug_mode() -> int:
     return 2 * lazygrad.are_deterministic_algorithms_enabled()
 
 
+def is_deterministic_algorithms_warn_only_enabled() -> bool:
+    """Every operation has a deterministic form, so there is nothing to warn of."""
+    return False
+
+
 def set_anomaly_enabled(mode: bool, check_nan: bool = True) -> None:
     lazygrad.autograd.set_detect_anomaly(mode, check_nan)
 

@@ -136,3 +136,11 @@ def tree_all(pred: Callable[[Any], bool], tree: PyTree, is_leaf: IsLeaf = None) 
 
 def tree_any(pred: Callable[[Any], bool], tree: PyTree, is_leaf: IsLeaf = None) -> bool:
     return any(map(pred, tree_leaves(tree, is_leaf)))
+
+
+class MappingKey(NamedTuple):
+    key: Any
+
+
+def _dict_flatten_with_keys(d: dict[Any, Any]) -> tuple[list[Any], Context]:
+    return [(MappingKey(key), x) for key, x in d.items()], list(d)

@@ -56,8 +56,8 @@ def test_layer(name, arguments, shape):
 
 def test_constructors_have_pytorchs_arguments():
     def arguments(kind):
-        found = inspect.signature(kind.__init__).parameters.values()
-        return [(p.name, p.kind, getattr(p.default, "__name__", p.default)) for p in found]
+        found = inspect.signature(kind if hasattr(kind, "__signature__") else kind.__init__).parameters.values()
+        return [(p.name, p.kind, getattr(p.default, "__name__", p.default)) for p in found if p.name != "self"]
 
     layers = {
         name: x for name, x in vars(lazygrad.nn).items() if isinstance(x, type) and issubclass(x, lazygrad.nn.Module)

@@ -95,7 +95,7 @@ def test_the_meta_device():
         y.sum().backward()
         if T is lazygrad:
             T.cuda.synchronize()  # which computes all that the program holds
-        shapes = y.shape, y.is_meta, model[2].weight.grad.shape, raised(y.cpu)
+        shapes = y.shape, y.is_meta, model[2].weight.grad.shape, raised(model[0].weight.cpu)
         model[0].to_empty(device="cpu").load_state_dict({"weight": T.ones(9, 4)})
         return shapes, model[0](T.tensor([1]))
 
