@@ -23,7 +23,7 @@ class PlanThatAlsoCompilesForCuda(plan.Plan):
     """NVRTC needs no GPU, so a machine without one still checks every kernel that the CUDA tests would run."""
 
     def __init__(self, graph, donated, device):
-        from lazygrad.runtime.nvrtc import compile_cubin
+        from lazygrad.runtime.cuda.nvrtc import compile_cubin
 
         for kernel in plan.compile_graph(graph, donated, H100)[1]:
             if kernel.source not in _compiled_for_cuda:

@@ -18,8 +18,7 @@ class Target:
     features: frozenset[str] = frozenset()  # LLVM's names of the extensions that are present, such as "avx2"
     vector_bytes: int = 16
     vector_registers: int = 16
-    l1_bytes: int = 32 << 10  # data caches of one core
-    l2_bytes: int = 512 << 10
+    l2_bytes: int = 512 << 10  # of one core
 
     # CUDA and OpenCL
     max_threads: int = 256  # in a block

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.graph.dtypes import DType
 
@@ -58,6 +58,17 @@ class TensorMap:
 Argument = Pointer | Word | TensorMap
 
 
+class Access(NamedTuple):
+    """The bytes that an argument gives a launch. Each end is a slot, and an offset in its buffer."""
+
+    start: tuple[int, int]
+    end: tuple[int, int]
+    writes: bool
+
+    def conflicts_with(self, other: Access) -> bool:
+        return self.start < other.end and other.start < self.end and (self.writes or other.writes)
+
+
 @dataclass(frozen=True)
 class Launch:
     """`blocks` runs of a kernel, each by `threads` threads. Both are one-dimensional, and at least 1.
@@ -74,3 +85,10 @@ class Launch:
     only_read: frozenset[int] = frozenset()  # the positions of the arguments that it is sure not to write through
     undoable: bool = False  # the plan has overwritten none of its inputs by the end of it, and so can be abandoned
     starts_early: bool = False  # it may start before the launches that it depends on end, since it waits for them
+
+    def accesses(self) -> list[Access]:
+        return [
+            Access((x.slot, x.offset), (x.slot, x.offset + x.nbytes), position not in self.only_read)
+            for position, x in enumerate(self.arguments)
+            if not isinstance(x, Word)
+        ]

@@ -13,8 +13,8 @@ from lazygrad.engine import inspect
 from lazygrad.graph.target import H100, OPENCL_GPU
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.counters import counters
+from lazygrad.runtime.cuda.nvrtc import compile_cubin
 from lazygrad.runtime.launch import Source
-from lazygrad.runtime.nvrtc import compile_cubin
 
 sdpa = lazygrad.nn.functional.scaled_dot_product_attention
 

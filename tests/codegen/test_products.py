@@ -12,8 +12,8 @@ from lazygrad.codegen import generate
 from lazygrad.engine import inspect
 from lazygrad.graph.target import H100
 from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.cuda.nvrtc import compile_cubin
 from lazygrad.runtime.launch import Source
-from lazygrad.runtime.nvrtc import compile_cubin
 from lazygrad.schedule import split, tiling
 
 

@@ -50,7 +50,7 @@ extern "C" __global__ void copy_box(float *out, const __grid_constant__ Map map,
 
 
 def test_nvrtc_needs_no_driver():
-    nvrtc = pytest.importorskip("lazygrad.runtime.nvrtc")
+    nvrtc = pytest.importorskip("lazygrad.runtime.cuda.nvrtc")
     assert nvrtc.compile_cubin(Source("affine", AFFINE["cuda"].replace("BIAS", "0")), 75).startswith(b"\x7fELF")
     assert b"last_shared" in nvrtc.compile_cubin(Source("last_shared", LAST_SHARED), 120)
     assert b"sm_90a" in nvrtc.compile_cubin(Source("copy_box", COPY_BOX), 90)
@@ -59,13 +59,13 @@ def test_nvrtc_needs_no_driver():
 
 
 def test_a_card_that_is_newer_than_nvrtc_gets_ptx():
-    nvrtc = pytest.importorskip("lazygrad.runtime.nvrtc")
+    nvrtc = pytest.importorskip("lazygrad.runtime.cuda.nvrtc")
     text = nvrtc.compile_cubin(Source("last_shared", LAST_SHARED), 990)
     assert b".entry last_shared" in text and text.endswith(b"\0")
 
 
 def test_the_driver_compiles_such_ptx(cuda, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("lazygrad.runtime.nvrtc"), "_known_capabilities", lambda: [75])
+    monkeypatch.setattr(pytest.importorskip("lazygrad.runtime.cuda.nvrtc"), "_known_capabilities", lambda: [75])
     [program] = CudaCompiler(cuda.driver, load_toolkit("nvrtc"), 76).build([affine(cuda)])
     assert b".target sm_75" in program.cubin
     assert_array_equal(apply(cuda, program), X)

@@ -70,5 +70,5 @@ def find_toolkit() -> Toolkit:
 
 
 def load_toolkit(name: str) -> Toolkit:
-    module = importlib.import_module(f"lazygrad.runtime.{name}")
+    module = importlib.import_module(f"{__package__}.{name}")
     return Toolkit(name, module.version(), module.compile_cubin)

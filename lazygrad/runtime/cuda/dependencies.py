@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from lazygrad.runtime.launch import Launch, Pointer, TensorMap
-
-Place = tuple[int, int]  # a slot, and an offset in its buffer
-Access = tuple[Place, Place, bool]  # a start, an end, and whether it writes
+from lazygrad.runtime.launch import Launch
 
 
 def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
@@ -15,7 +12,7 @@ def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
 
     Memory is cut into pieces wherever an argument starts or ends. A set of launches is an integer, with a bit each.
     """
-    touched = [list(accesses(launch)) for launch in launches]
+    touched = [launch.accesses() for launch in launches]
     bounds = sorted({place for spans in touched for start, end, _ in spans for place in (start, end)})
     piece_at = {place: piece for piece, place in enumerate(bounds)}
     writer, users = [0] * len(bounds), [0] * len(bounds)  # of each piece: the last writer, and all since then
@@ -38,9 +35,3 @@ def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
         waits.append(direct[::-1])
         ancestors.append(implied)
     return waits
-
-
-def accesses(launch: Launch) -> Iterator[Access]:
-    for position, x in enumerate(launch.arguments):
-        if isinstance(x, Pointer | TensorMap):
-            yield (x.slot, x.offset), (x.slot, x.offset + x.nbytes), position not in launch.only_read

@@ -9,11 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 from lazygrad.graph.collective import Collective
-from lazygrad.runtime.cuda.dependencies import Access, accesses
 from lazygrad.runtime.device import Device, Executable, Span, Timing
 from lazygrad.runtime.distributed import mpi
 from lazygrad.runtime.distributed.group import job
-from lazygrad.runtime.launch import Launch, Pointer, Word
+from lazygrad.runtime.launch import Access, Launch, Pointer, Word
 from lazygrad.runtime.memory import Buffer
 
 Step = Callable[[Sequence[Buffer], bytes], None]
@@ -44,13 +43,13 @@ class SplitExecutable(Executable):
         flying: list[Access] = []
         for launch in launches:
             overlaps = is_collective(launch) and self._group._uses_nccl(launch.program, self._device)
-            if not overlaps and _conflict(launch, flying):
+            if not overlaps and any(x.conflicts_with(y) for x in launch.accesses() for y in flying):
                 yield from (self._stretch(kernels), _join)
                 kernels, flying = [], []
             if is_collective(launch):
                 yield from (self._stretch(kernels), self._collective(launch, overlaps))
                 kernels = []
-                flying += accesses(launch) if overlaps else ()
+                flying += launch.accesses() if overlaps else ()
             else:
                 kernels.append(launch)
         yield self._stretch(kernels)
@@ -128,12 +127,3 @@ class SplitExecutable(Executable):
 def _join(buffers: Sequence[Buffer], words: bytes) -> None:
     assert job.nccl is not None
     job.nccl.join()
-
-
-def _conflict(launch: Launch, flying: Sequence[Access]) -> bool:
-    """Whether either side writes bytes that the other reads or writes."""
-    return any(
-        start < other_end and other_start < end and (writes or other_writes)
-        for start, end, writes in accesses(launch)
-        for other_start, other_end, other_writes in flying
-    )

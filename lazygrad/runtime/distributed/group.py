@@ -11,6 +11,8 @@ from lazygrad.runtime.distributed.world import DistError, World
 class ProcessGroup:
     """All ranks of the job."""
 
+    # Programs get hold of one as `group.WORLD`, so what only the runtime may call has an underscore.
+
     def __init__(self, world: World, backend: str, timeout: float, serial: int) -> None:
         self._world, self._backend, self._timeout, self._serial = world, backend, timeout, serial
         self._failure: str | None = None

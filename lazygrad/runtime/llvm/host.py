@@ -29,7 +29,6 @@ def host_target() -> Target:
 
 def cpu_target(triple: str, cpu: str, features: frozenset[str]) -> Target:
     """A CPU with these instructions, and with the cores and caches of this one."""
-    caches = _data_caches()
     return Target(
         "llvm",
         cores=settings.threads or usable_cores(),
@@ -38,8 +37,7 @@ def cpu_target(triple: str, cpu: str, features: frozenset[str]) -> Target:
         features=features,
         vector_bytes=64 if "avx512f" in features else 32 if "avx" in features else 16,
         vector_registers=32 if "avx512f" in features or triple.startswith(("aarch64", "arm64")) else 16,
-        l1_bytes=caches.get(1) or Target.l1_bytes,
-        l2_bytes=caches.get(2) or Target.l2_bytes,
+        l2_bytes=_data_caches().get(2) or Target.l2_bytes,
     )
 
 
