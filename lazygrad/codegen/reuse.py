@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lazygrad.codegen import ir
+from lazygrad.graph import index
+from lazygrad.graph.index import Index
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop
@@ -36,9 +38,14 @@ def pattern(loop: Loop, home: Callable[[Buffer], Buffer]) -> Pattern:
     numbers = list(dict.fromkeys(term.attr for term in loop.parameters))
     place = {term: n for n, term in enumerate(loop.terms)}
 
+    def plain(x: Index) -> Index:
+        """With the terms that it reads known by their places, since those terms name arguments."""
+        data = index.data_in(x)
+        return index.substitute(x, {y: index.data(place[y.args[0]], y.extent) for y in data}) if data else x
+
     def attribute(term: terms.Term) -> Any:
-        if term.op == terms.LOAD:
-            return buffers[term.attr.buffer], *term.attr[1:]
+        if term.indices:
+            return buffers[term.attr.buffer] if term.op == terms.LOAD else None, *map(plain, term.indices)
         return (
             numbers.index(term.attr) if term.op is Op.PARAM else repr(term.attr) if term.op is Op.CONST else term.attr
         )
@@ -48,6 +55,6 @@ def pattern(loop: Loop, home: Callable[[Buffer], Buffer]) -> Pattern:
         tuple((member.outer, len(member.stores)) for member in loop.members),
         tuple((x.dtype, x.numel, homes.index(home(x)), home(x).numel) for x in buffers),
         tuple((term.op, term.dtype, attribute(term), *map(place.get, term.args)) for term in loop.terms),
-        tuple((buffers[store.buffer], store.offset, place[store.value]) for store in loop.stores),
+        tuple((buffers[store.buffer], plain(store.offset), place[store.value]) for store in loop.stores),
     )
     return Pattern(key, homes, numbers)

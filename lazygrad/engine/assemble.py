@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from lazygrad.engine.outline import Outline
+from lazygrad.engine.signature import MAX_VARIETY
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph
@@ -23,11 +25,11 @@ class Calls(Protocol):
 def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequence[bool] | None = None) -> Graph:
     """`sizes` has an entry for each size of each call. `changing` has one for each number, then for each constant.
 
-    By default sizes are the recorded ones, and only the numbers that were declared as changing are parameters.
+    By default sizes are the recorded ones, and the parameters are those of `changing_at_first`.
     """
     outline = work.outline
     extents = iter([n for s in outline.signatures for n in s.sizes.tolist()] if sizes is None else sizes)
-    flags = declared_changing(outline) if changing is None else changing
+    flags = changing_at_first(work) if changing is None else changing
     given = [*work.numbers, *(x for s in outline.signatures for x in s.constants)]
     numbers, constants = itertools.count(), itertools.count(len(work.numbers))
     values: dict[int, Any] = {}
@@ -73,6 +75,12 @@ def _instance(node: Value, operands: list[Value], shape: Shape) -> Value:
     )
 
 
-def declared_changing(outline: Outline) -> list[bool]:
-    signatures = outline.signatures
-    return [flag for s in signatures for flag in s.changing] + [False for s in signatures for _ in s.constants]
+def changing_at_first(work: Calls) -> list[bool]:
+    """The numbers that were declared as changing, and those that differ between many calls of one signature."""
+    signatures = work.outline.signatures
+    slots = [(s, position) for s in signatures for position in range(len(s.changing))]
+    seen = defaultdict(set)
+    for slot, number in zip(slots, work.numbers, strict=True):
+        seen[slot].add(number)
+    flags = [s.changing[position] or len(seen[s, position]) > MAX_VARIETY for s, position in slots]
+    return flags + [flag for s in signatures for flag in s.changing_constants]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from lazygrad.engine import collector, report
-from lazygrad.engine.assemble import Calls, assemble, declared_changing
+from lazygrad.engine.assemble import Calls, assemble, changing_at_first
 from lazygrad.engine.extents import Extents
 from lazygrad.engine.plan import BoundPlan, Plan
 from lazygrad.engine.recent import Recent
@@ -101,7 +101,7 @@ class PlanCache:
         bits = np.frombuffer(pack(*work.numbers) + b"".join([s.constant_bits for s in signatures]), np.int64)
         sizes = np.concatenate([s.sizes for s in signatures])
         key = (device.name, settings.numerics, work.outline.structure())
-        family = self.families.remember(key, self.families.get(key) or _Family(declared_changing(work.outline), bits))
+        family = self.families.remember(key, self.families.get(key) or _Family(changing_at_first(work), bits))
         for variant in () if exact else sorted(family.variants, key=lambda x: len(x.extents.variables)):
             values = variant.extents.match(sizes)
             if values is not None and np.array_equal(bits[variant.fixed], variant.bits[variant.fixed]):

@@ -17,6 +17,8 @@ from lazygrad.graph.ops import ELEMENTWISE, HEAVY, VIEWS, Op
 from lazygrad.graph.value import Value
 from lazygrad.settings import settings
 
+MAX_VARIETY = 64  # values of one number within a plan. With more it is an argument, so that its kernels are one.
+
 
 class Size(tuple[int, ...]):
     """A tensor's shape."""
@@ -41,6 +43,8 @@ class Spec:
     _interned: WeakValueDictionary[Any, Spec] = WeakValueDictionary()
 
     def __init__(self, shape: Sequence[int], dtype: DType, device: str) -> None:
+        if max((*shape, math.prod(shape))) >= 1 << 63:
+            raise RuntimeError(f"a tensor of shape {tuple(shape)} is too large: its size overflows 64 bits")
         self.shape, self.dtype, self.device = Size(shape), dtype, device
         self.nbytes = math.prod(shape) * dtype.itemsize
 
@@ -151,6 +155,14 @@ class Signature:
     @cached_property
     def constants(self) -> tuple[Any, ...]:
         return tuple(x.attrs[0] for x in self.nodes if x.op is Op.CONST)
+
+    @cached_property
+    def changing_constants(self) -> list[bool]:
+        """Where the parts of a long concatenation start, and the slices of its gradient."""
+        starts = {y for x in self.nodes if x.op in (Op.UPDATE, Op.SLICE) for y in x.inputs[1 + (x.op is Op.UPDATE) :]}
+        starts = {x for x in starts if x.op is Op.CONST and x.attrs[0]}
+        is_long = len({x.attrs[0] for x in starts}) > MAX_VARIETY
+        return [is_long and x in starts for x in self.nodes if x.op is Op.CONST]
 
     @cached_property
     def number_format(self) -> str:

@@ -14,6 +14,7 @@ from lazygrad.graph.value import Value
 from lazygrad.schedule.pieces import is_zero, pasted_slices
 
 MAX_VIEW_DEPTH = 64
+MAX_EXPANDED = 1 << 22  # elements of a view that is stored though it is larger than its source
 
 
 def simplify(graph: Graph) -> Graph:
@@ -42,7 +43,7 @@ def simplify(graph: Graph) -> Graph:
 def _cut_if_deep(view: Value, chains: dict[Value, tuple[int, Value]]) -> Value:
     """Each reader of a view goes through its whole chain, so reading all along a long one would be quadratic."""
     depth, source = chains.get(view.inputs[0], (0, view.inputs[0]))
-    if depth >= MAX_VIEW_DEPTH and 0 < hint(view.numel) <= hint(source.numel):
+    if depth >= MAX_VIEW_DEPTH and 0 < hint(view.numel) <= max(hint(source.numel), MAX_EXPANDED):
         return build.stored_anyhow(view)
     chains[view] = depth + 1, source
     return view
