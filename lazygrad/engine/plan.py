@@ -28,7 +28,7 @@ from lazygrad.runtime.memory import Allocation, Buffer, OutOfMemoryError, Spare
 from lazygrad.runtime.process import interrupt
 from lazygrad.schedule import terms
 from lazygrad.schedule.collectives import collective_of, is_collective
-from lazygrad.schedule.loop import Loop
+from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.memory import Schedule
 from lazygrad.schedule.packing import lodge, pack
 from lazygrad.schedule.pipeline import schedule
@@ -36,6 +36,8 @@ from lazygrad.settings import settings
 
 _FORMATS = {dtypes.float32: "f4x", dtypes.float64: "d", dtypes.int64: "q"}
 MAX_BLOCKS = (1 << 31) - 1
+# Fused work can be on values that no memory could hold. These are minutes and days of work for one core.
+MAX_POINTS_OF_A_CORE, MAX_PRODUCTS_OF_A_CORE = 1 << 38, 1 << 52
 
 
 def compile_graph(graph: Graph, donated: Sequence[bool], target: Target) -> tuple[Schedule, list[Generated]]:
@@ -105,14 +107,22 @@ class BoundPlan:
 
     def _launch(self, kernel: Generated, program: object, loop: Loop, undoable: bool) -> launch.Launch:
         blocks, arguments = evaluate(kernel.blocks, self.sizes), tuple(map(self._argument, kernel.arguments))
-        if blocks > MAX_BLOCKS:
-            raise RuntimeError(f"{kernel.name} needs {blocks} blocks, and a launch takes at most {MAX_BLOCKS}")
+        self._check_size(kernel.name, loop, blocks)
         home = self.plan.schedule.home
         unwritten = set(map(home, loop.reads)).difference(map(home, loop.writes))
         buffers = [x.buffer if isinstance(x, ir.TiledView) else x for x in kernel.arguments]
         only_read = frozenset(n for n, x in enumerate(buffers) if isinstance(x, terms.Buffer) and x in unwritten)
         sizes = blocks, kernel.threads, kernel.shared_bytes
         return launch.Launch(program, *sizes, arguments, only_read, undoable, kernel.starts_early)
+
+    def _check_size(self, name: str, loop: Loop, blocks: int) -> None:
+        points = sum(evaluate(count(x.outer + x.inner), self.sizes) for x in loop.members or [loop])
+        limit = MAX_PRODUCTS_OF_A_CORE if loop.kind in ("contract", "attention") else MAX_POINTS_OF_A_CORE
+        if blocks > MAX_BLOCKS or points > limit * self.device.target.cores:
+            raise OutOfMemoryError(
+                f"A tensor is too large for {self.device.name}: {name} would go through {points:,} elements. "
+                "Check the sizes, and what has been broadcast."
+            )
 
     def _place(self, buffer: terms.Buffer) -> tuple[int, int]:
         if buffer in self._slots:

@@ -94,7 +94,7 @@ def _cut(extent: Index, parts: int) -> tuple[int, Index]:
     """How many chunks, and their length. Chunks that fit exactly need no mask."""
     if isinstance(extent, int):
         parts = min(parts, extent)
-        exact = [n for n in range(max(parts // 2, 2), parts + 1) if extent % n == 0]
+        exact = [n for n in range(max(parts // 2, parts - (1 << 16), 2), parts + 1) if extent % n == 0]
         if exact:
             best = max(exact, key=lambda n: (extent // n % 64 == 0, n))
             return best, extent // best

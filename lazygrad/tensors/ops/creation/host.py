@@ -60,7 +60,7 @@ def inferred_dtype(data: Any) -> DType:
         raise TypeError(f"a tensor cannot be made of {type(data).__name__}")
     if not isinstance(data, Sequence):
         raise RuntimeError(f"Could not infer dtype of {type(data).__name__}")
-    kinds = set(map(type, data))
+    kinds = set(map(type, data[:1] if isinstance(data, range) else data))
     found = set(map(inferred_dtype, [kind() for kind in kinds] if kinds <= _NUMBERS else data))
     return reduce(dtypes.promote_types, found) if found else dtypes.Defaults.floating
 

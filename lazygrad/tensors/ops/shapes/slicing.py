@@ -66,7 +66,13 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 @common_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     at, extent = _locate("unbind", input, dim, IndexError)
+    _check_count("unbind", extent)
     return tuple([_select(input, index, dim=at) for index in range(extent)])
+
+
+def _check_count(name: str, pieces: int) -> None:
+    if pieces > 1 << 28:  # each takes about a kilobyte of the host's memory
+        raise RuntimeError(f"{name}: {pieces:,} tensors are too many to hold")
 
 
 def _pieces(x: Tensor, dim: int, lengths: Sequence[int]) -> tuple[Tensor, ...]:
@@ -89,6 +95,7 @@ def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Te
     size = operator.index(split_size_or_sections)
     if size < 0 or (size == 0 and extent):
         raise RuntimeError(f"split: a dimension of size {extent} cannot be cut into pieces of size {size}")
+    _check_count("split", extent // (size or 1))
     return _pieces(tensor, at, [min(size, extent - start) for start in range(0, extent, size or 1)] or [0])
 
 
@@ -115,6 +122,7 @@ def _cut_points(given: Any, extent: int) -> Sequence[int]:
         return given
     if given <= 0:
         raise RuntimeError(f"tensor_split: the number of sections must be greater than 0, but got {given}")
+    _check_count("tensor_split", given)
     size, longer = divmod(extent, operator.index(given))
     return [piece * size + min(piece, longer) for piece in range(1, given)]
 
