@@ -81,7 +81,10 @@ def parse_idx(file, item_shape):
 
 
 def read_exactly(file, size):
-    data = file.read(size)
+    """In pieces, so that memory goes by what the file holds, and not by what it claims."""
+    data = bytearray()
+    while piece := file.read(min(size - len(data), 1 << 20)):
+        data += piece
     if len(data) < size:
         raise ValueError(f"it is truncated, with {len(data):,} bytes where {size:,} should follow")
     return data

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+MAX_LAYERS, MAX_SIZE = 2048, 1 << 30
 
 # What any architecture may be given, beside null.
 _ALLOWED: dict[str, Sequence[Any]] = {
@@ -25,13 +27,14 @@ class Fields:
         self.prefix = prefix
 
     def size(self, name: str, default: int | None = None) -> int:
-        value = self._get(name, default)
+        value, most = self._get(name, default), MAX_LAYERS if name in ("n_layer", "num_hidden_layers") else MAX_SIZE
         self._expect(name, type(value) is int and value > 0, "a positive integer")
+        self._expect(name, value <= most, f"at most {most:,}")
         return value
 
     def positive(self, name: str, default: float | None = None) -> float:
         value = self._get(name, default)
-        self._expect(name, type(value) in (int, float) and 0 < value < math.inf, "a positive number")
+        self._expect(name, type(value) in (int, float) and 0 < value <= sys.float_info.max, "a positive number")
         return float(value)
 
     def probability(self, name: str, default: float) -> float:
@@ -48,7 +51,8 @@ class Fields:
         """A field that holds one token or several."""
         value = self._get(name, [])
         tokens = list(value) if isinstance(value, list | tuple) else [value]
-        self._expect(name, all(type(token) is int for token in tokens), "a token id or a list of them")
+        are_ids = all(type(token) is int and abs(token) <= MAX_SIZE for token in tokens)
+        self._expect(name, are_ids, "a token id or a list of them")
         return tokens
 
     def section(self, name: str) -> Fields:
@@ -78,4 +82,4 @@ class Fields:
 
     def _expect(self, name: str, holds: bool, kind: str) -> None:
         if not holds:
-            raise ValueError(f"config: {self.prefix}{name} must be {kind}, not {self.values[name]!r}")
+            raise ValueError(f"config: {self.prefix}{name} must be {kind}, not {self.values.get(name)!r:.100}")

@@ -6,16 +6,16 @@ import contextlib
 import importlib
 import json
 import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lazygrad.runtime.extras import install_command
+from lazygrad.serialization import drafts
 
 Location = str | os.PathLike[str]
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+MAX_DEPTH = 100  # of JSON
 
 
 def require(module: str, purpose: str) -> Any:
@@ -33,6 +33,7 @@ def fetch(source: Location, names: list[str], revision: str | None) -> Path:
     if path.is_dir():
         if revision is not None:
             raise ValueError(f"revision={revision!r} applies to a name on the hub, but {source} is a folder")
+        drafts.finish(path)
         return path
     if path.exists():
         raise NotADirectoryError(f"{source} is a file. Name the model's folder")
@@ -51,26 +52,29 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
     try:
         content = json.loads(path.read_bytes())
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if _depth(content) > MAX_DEPTH:
+        raise ValueError(f"{path} is nested too deeply")
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
+
+
+def _depth(content: Any) -> int:
+    depth, level = 0, [content]
+    while level := [y for x in level if isinstance(x, dict | list) for y in (x.values() if isinstance(x, dict) else x)]:
+        depth += 1
+    return depth
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-@contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
+def drafting(folder: Path) -> contextlib.AbstractContextManager[Path]:
     """An empty folder to write in. Its files replace those of `folder` only once all of them are on the disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as name:
-        yield Path(name)
-        drafts = list(Path(name).iterdir())
-        for draft in drafts:
-            with draft.open("r+b") as written:
-                os.fsync(written.fileno())
-        for draft in drafts:
-            draft.replace(folder / draft.name)
+    return drafts.drafting(folder)

@@ -57,7 +57,8 @@ def _refuse_unsupported(config: Fields, family: str) -> None:
     config.refuse_others(_ALLOWED)
     if family == "llama":  # Qwen's files give a window even where use_sliding_window turns it off
         config.allow("sliding_window", [])
-    for kind in config.values.get("layer_types", ()):
+    kinds = config.values.get("layer_types", [])
+    for kind in kinds if isinstance(kinds, list | tuple) else [kinds]:
         Fields({"layer_types": kind}).allow("layer_types", ["full_attention"])
 
 

@@ -49,6 +49,8 @@ class Tokenizer:
         with files.drafting(folder) as draft:
             (draft / _VOCABULARY).write_text(self._backend.to_str(), encoding="utf-8")
             files.write_json(draft / _CONFIG, config)
+            if (folder / _TEMPLATE).exists() and self.chat_template is not None:  # in case it is never removed
+                (draft / _TEMPLATE).write_text(self.chat_template, encoding="utf-8")
         for name in _TEMPLATE, _SPECIAL:  # those of an earlier tokenizer would override what was written
             (folder / name).unlink(missing_ok=True)
 
@@ -97,13 +99,16 @@ class Tokenizer:
     def _special_tokens(self) -> dict[str, Any]:
         """A file gives each as its text, or as an object with that as its content."""
         tokens = {name: x for name, x in self._config.items() if name.endswith("_token") and isinstance(x, str | dict)}
-        return {name: x if isinstance(x, str) else x.get("content", "") for name, x in tokens.items()}
+        return {name: x if isinstance(x, str) else str(x.get("content", "")) for name, x in tokens.items()}
 
 
 def _default_template(templates: Any) -> str | None:
     """A config has one template, or a list of named ones."""
     if isinstance(templates, list):
-        return next((entry["template"] for entry in templates if entry["name"] == "default"), None)
+        named = (x.get("template") for x in templates if isinstance(x, dict) and x.get("name") == "default")
+        templates = next(named, None)
+    if not isinstance(templates, str | None):
+        raise ValueError(f"{_CONFIG}: chat_template must be a text, not {templates!r:.60}")
     return templates
 
 

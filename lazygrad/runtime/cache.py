@@ -30,6 +30,8 @@ class DiskCache:
         path = self.folder / key
         try:
             self._make_private()
+            if path.lstat().st_uid != os.geteuid():  # it was put there before the folder became private
+                return None
             entry = path.read_bytes()
         except OSError:
             return None
@@ -73,15 +75,15 @@ class DiskCache:
     def _evict(self) -> None:
         self._room = self.limit // 8
         files = []
-        for entry in os.scandir(self.folder):
+        for path in self.own_files():
             with contextlib.suppress(OSError):  # another process may be evicting too
-                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+                files.append(((status := path.stat()).st_mtime_ns, status.st_size, str(path)))
         total = self._room
-        for _, size, path in sorted(files, reverse=True):
+        for _, size, name in sorted(files, reverse=True):
             total += size
             if total > self.limit:
                 with contextlib.suppress(OSError):
-                    os.unlink(path)
+                    os.unlink(name)
 
 
 def disk_cache() -> DiskCache:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 import math
 import os
 import pickle
@@ -19,12 +18,14 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.nn.parameter import Parameter
 from lazygrad.serialization.placement import Placement
 from lazygrad.serialization.tree import DTYPES
+from lazygrad.serialization.unpickling import BoundedUnpickler
 from lazygrad.tensors.conversion import TYPE_NAMES
 from lazygrad.tensors.device import device
 from lazygrad.tensors.tensor import Tensor
 
 # How much compression, or overlapping strides, may enlarge what is in the file. PyTorch itself compresses nothing.
 MAX_GROWTH = 1100
+MAX_PICKLE_GROWTH = 16  # each byte of a pickle can become an object
 
 
 class _NumpyType:
@@ -44,18 +45,31 @@ def _parameter(data: Tensor, requires_grad: bool, hooks: Any, attributes: Any = 
     return Parameter(data, requires_grad)
 
 
+def _collection(kind: type) -> Any:
+    """Given a tensor, the class itself would go through rows that the file does not hold."""
+
+    def make(items: Any = ()) -> Any:
+        if not isinstance(items, tuple | list | dict) or (
+            kind is OrderedDict and any(isinstance(x, Tensor) for x in items)
+        ):
+            raise ValueError(f"it makes a {kind.__name__} of a {type(items).__name__}")
+        return kind(items)
+
+    return make
+
+
 _GLOBALS: dict[str, Any] = {
-    "collections.OrderedDict": OrderedDict,
-    "collections.Counter": Counter,
-    "builtins.set": set,
+    "collections.OrderedDict": _collection(OrderedDict),
+    "collections.Counter": _collection(Counter),
+    "builtins.set": _collection(set),
     "builtins.bytes": lambda: b"",
     "_codecs.encode": lambda text, encoding: text.encode("latin-1"),  # how protocol 2 writes bytes
-    "torch.Size": Size,
+    "torch.Size": _collection(Size),
     "torch.device": lambda *parts: device(*parts),
     "torch._utils._rebuild_parameter": _parameter,
     # These three are for tensors on which a program has set attributes, which are dropped.
     "torch._utils._rebuild_parameter_with_state": _parameter,
-    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, arguments, attributes: rebuild(*arguments),
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, arguments, attributes: rebuild(*arguments[:8]),
     "torch.Tensor": None,
     "numpy.dtype": _NumpyType,
     **{
@@ -82,7 +96,10 @@ class _Archive:
         if sum(entry.file_size for entry in file.infolist()) > MAX_GROWTH * nbytes:
             raise ValueError(f"its entries claim far more than its {nbytes} bytes can hold")
         self.file, self.folder = file, pickles[0].removesuffix("data.pkl")
+        self.allowance = MAX_GROWTH * nbytes  # for all tensors together
         self.read = functools.lru_cache(1)(lambda name, folder=self.folder: file.read(folder + name))
+        if file.getinfo(pickles[0]).file_size > max(MAX_PICKLE_GROWTH * nbytes, 1 << 20):
+            raise ValueError(f"its pickle claims far more than its {nbytes} bytes can hold")
         if self.has("constants.pkl"):
             raise ValueError("it is a TorchScript program. Save the model's state_dict() instead")
         if self.has("byteorder") and self.read("byteorder") != b"little":
@@ -98,16 +115,15 @@ class _Archive:
         last = offset + sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))
         if last >= flat.size or math.prod(shape) > MAX_GROWTH * flat.size:
             raise ValueError(f"a tensor of shape {shape} does not fit in its storage of {flat.size} elements")
+        self.allowance -= math.prod(shape) * flat.itemsize
+        if self.allowance < 0:
+            raise ValueError("its tensors together claim far more than it holds")
         return np.lib.stride_tricks.as_strided(flat[offset:], shape, [step * flat.itemsize for step in steps])
 
 
-class _Unpickler(pickle._Unpickler):
-    """The unpickler written in Python, because only there can single opcodes be replaced."""
-
-    stack: list[Any]
-
+class _Unpickler(BoundedUnpickler):
     def __init__(self, archive: _Archive, placement: Placement) -> None:
-        super().__init__(io.BytesIO(archive.read("data.pkl")), encoding="utf-8")
+        super().__init__(archive.read("data.pkl"))
         self.archive, self.placement = archive, placement
 
     def find_class(self, module: str, name: str) -> Any:
@@ -121,14 +137,18 @@ class _Unpickler(pickle._Unpickler):
         return _GLOBALS[full]
 
     def persistent_load(self, pid: Any) -> _Storage:
+        if type(pid) is not tuple:
+            raise ValueError(f"it names a storage by a {type(pid).__name__}")
         return _Storage(*pid[1:])
 
     def _tensor(
         self, storage: _Storage, offset: int, size: Any, steps: Any, requires_grad: bool, hooks: Any, flags: Any = None
     ) -> Tensor:
+        if type(size) not in (tuple, Size) or type(steps) is not tuple or max(len(size), len(steps)) > 64:
+            raise ValueError("a tensor's shape and strides must be tuples of up to 64 numbers")
         if flags:
             raise ValueError(f"a tensor has the flags {flags}, which lazygrad does not have")
-        if not all(type(n) is int and 0 <= n < 1 << 63 for n in (offset, *size, *steps, math.prod(size))):
+        if not all(type(n) is int and 0 <= n < 1 << 63 for n in (offset, *size, *steps)) or math.prod(size) >> 63:
             raise ValueError(f"a tensor has the impossible shape {size}, strides {steps} or offset {offset}")
         # An axis that was expanded is read once, and expanded again.
         shape = tuple(extent if step else min(extent, 1) for extent, step in zip(size, steps, strict=True))
@@ -140,18 +160,12 @@ class _Unpickler(pickle._Unpickler):
         """The opcode that sets attributes. Those of a `state_dict` are versions of PyTorch's layers."""
         state, owner = self.stack.pop(), self.stack[-1]
         if type(owner) is _NumpyType:
+            self.measure([state])
             owner.dtype = owner.dtype.newbyteorder(state[1])
         elif type(owner) is not OrderedDict:
             raise ValueError(f"it sets attributes on a {type(owner).__name__}")
 
-    def _refuse(self) -> None:
-        raise ValueError("its pickle has an opcode that checkpoints do not use")
-
-    dispatch: ClassVar[dict[int, Any]] = {
-        **pickle._Unpickler.dispatch,
-        pickle.BUILD[0]: _build,
-        **dict.fromkeys(pickle.BYTEARRAY8 + pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse),
-    }
+    dispatch: ClassVar[dict[int, Any]] = {**BoundedUnpickler.dispatch, pickle.BUILD[0]: _build}
 
 
 def load(path: str, placement: Placement) -> Any:

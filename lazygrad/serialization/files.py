@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import secrets
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from lazygrad.runtime.memory import OutOfMemoryError
-from lazygrad.serialization import checkpoint, native
+from lazygrad.serialization import checkpoint, drafts, native
 from lazygrad.serialization.placement import Placement
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -59,19 +58,14 @@ def save(
 def _replace(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
     if not path.parent.is_dir():
         raise RuntimeError(f"Cannot save {path}: Parent directory {path.parent} does not exist.")
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        draft.touch(exist_ok=False)
-        permissions = (path if path.exists() else draft).stat().st_mode
-        safetensors.numpy.save_file(arrays, draft, metadata)
-        with draft.open("r+b") as written:
-            os.fsync(written.fileno())
-        draft.chmod(permissions)
-        draft.replace(path)
+        with drafts.drafting(path.parent) as folder:
+            (draft := folder / path.name).touch()
+            permissions = (path if path.exists() else draft).stat().st_mode
+            safetensors.numpy.save_file(arrays, draft, metadata)
+            draft.chmod(permissions)
     except (OSError, safetensors.SafetensorError) as error:
         raise RuntimeError(f"Cannot save {path}: {error}") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def load(
@@ -105,8 +99,10 @@ def _load(path: str, name: str, placement: Placement) -> Any:
             return checkpoint.load(path, placement)
         _check_safetensors(start, size)
         return native.load(path, placement)
-    except OutOfMemoryError:
+    except (OutOfMemoryError, MemoryError):
         raise
+    except RecursionError:
+        raise UnreadableFileError(f"Cannot load {name}: it is nested too deeply.") from None
     except Exception as error:  # a damaged file can fail in any way
         reason = error if type(error) is ValueError else f"it is damaged or truncated ({type(error).__name__}: {error})"
         raise UnreadableFileError(f"Cannot load {name}: {str(reason).rstrip('.')}.") from error

@@ -75,11 +75,18 @@ def decode(tree: Any, read: Callable[[str], np.ndarray], placement: Placement) -
     def tensor(name: str, location: str, requires_grad: bool) -> Tensor:
         return placement.shared(name, lambda: read(name), location).requires_grad_(requires_grad)
 
+    def array(name: str) -> np.ndarray:
+        if name in seen:  # only tensors are shared, and a copy for each mention could fill any memory
+            raise ValueError(f"it names the array {name!r} twice")
+        seen.add(name)
+        return read(name)
+
+    seen: set[str] = set()
     leaves: dict[str, Callable[..., Any]] = {
         "tensor": tensor,
         "parameter": lambda name, location, requires_grad: Parameter(tensor(name, location, False), requires_grad),
-        "array": read,
-        "scalar": lambda name: read(name)[()],
+        "array": array,
+        "scalar": lambda name: array(name)[()],
         "dtype": DTYPES.__getitem__,
         "device": device,
         "bytes": base64.b64decode,

@@ -1,11 +1,16 @@
 """The examples' reader of digits."""
 
+import contextlib
 import gzip
 import struct
 
 import digits
 import numpy as np
 import pytest
+from capped import capped
+from fuzzing import damaged, fuzzing
+from hypothesis import given
+from hypothesis import strategies as st
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 28, 28), np.uint8)
 LABELS = np.uint8([7, 0, 9])
@@ -57,6 +62,16 @@ def test_a_bad_file_is_refused_by_name(tmp_path, name, content, reason):
     (tmp_path / f"train-{name}-ubyte").write_bytes(content)
     with pytest.raises(digits.DataError, match=f"train-{name}-ubyte .*{reason}"):
         digits.load(tmp_path)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@fuzzing
+@given(data=st.data())
+def test_any_damage_gives_data_or_a_refusal(tmp_path, pack, data):
+    path = tmp_path / "images"
+    path.write_bytes(data.draw(damaged(pack(idx(IMAGES[:, :2, :2])))))
+    with capped(), contextlib.suppress(digits.DataError):
+        assert digits.read_idx(path, (2, 2)).shape[1:] == (2, 2)
 
 
 def test_a_missing_file_is_named(tmp_path):

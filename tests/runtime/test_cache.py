@@ -1,15 +1,21 @@
 """Building kernels: the table in memory, the disk cache, and compilers' errors."""
 
 import os
+import random
 import re
+import resource
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from capped import limited
+from conftest import EVERYWHERE
 from numpy.testing import assert_array_equal
 from runtime.handwritten import X, affine, apply, run_python, unseen
 
-from lazygrad.runtime.cache import DiskCache
+from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.cache import DiskCache, cache_key
 from lazygrad.runtime.compiler import CompileError
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.launch import Source
@@ -85,12 +91,80 @@ def test_another_users_folder_is_not_trusted(cache, monkeypatch):
     assert DiskCache(cache).read("key") is None
 
 
+def test_another_users_entry_is_not_trusted(cache):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    DiskCache(cache).write("key", b"code")
+    os.chown(cache / "key", 12345, -1)
+    assert DiskCache(cache).read("key") is None
+
+
 def test_the_least_recently_used_entries_go_first(cache):
-    disk = DiskCache(cache, limit=10_000)
-    disk.write("used", b"code")
-    for age in range(40):
-        disk.write(f"entry{age}", bytes(1000))
-        os.utime(cache / f"entry{age}", (age, age))
-        assert disk.read("used") == b"code"
+    disk, used, keys = DiskCache(cache, limit=10_000), cache_key("used"), [cache_key(str(n)) for n in range(40)]
+    disk.write(used, b"code")
+    (cache / "notes.txt").touch()
+    os.utime(cache / "notes.txt", (0, 0))
+    for age, key in enumerate(keys):
+        disk.write(key, bytes(1000))
+        os.utime(cache / key, (age, age))
+        assert disk.read(used) == b"code"
         assert sum(path.stat().st_size for path in cache.iterdir()) <= 10_000
-    assert (disk.read("entry0"), disk.read("entry39")) == (None, bytes(1000))
+    assert (disk.read(keys[0]), disk.read(keys[-1])) == (None, bytes(1000))
+    assert (cache / "notes.txt").exists()
+
+
+def test_a_full_disk_only_costs_time(cache):
+    cpu = open_device("cpu")
+    with limited(resource.RLIMIT_FSIZE, 100):
+        [program] = cpu.build([unseen(cpu, 3)])
+    assert_array_equal(apply(cpu, program), X + 3)
+    assert cache.is_dir() and not [path for path in cache.iterdir() if path.stat().st_size <= 100]
+
+
+PROGRAM = """
+    import lazygrad
+    x = lazygrad.arange(6.0, device="{device}").view(2, 3)
+    ones, total = (x @ x.T + {bias}).softmax(1).sum().round().item(), (x + {bias}).sum().item()
+    print(ones, total, lazygrad.stats().kernels_loaded)
+"""
+WITHOUT_PRIVILEGES = """
+    import ctypes, os
+    assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0  # even as root
+"""
+
+
+def test_a_read_only_folder_is_still_read(cache):
+    run_python(PROGRAM.format(device="cpu", bias=1))
+    entries = set(cache.iterdir())
+    cache.chmod(0o500)
+    for bias, total, is_loaded in (1, "21.0", True), (2, "27.0", False):
+        _, printed, loaded = run_python(WITHOUT_PRIVILEGES + PROGRAM.format(device="cpu", bias=bias)).split()
+        assert printed == total and (int(loaded) > 0 or not is_loaded)
+    assert set(cache.iterdir()) == entries
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+def test_eight_processes_share_a_cache(device, cache):
+    code = PROGRAM.format(device=device, bias=1)
+    with ThreadPoolExecutor(8) as threads:
+        assert {output.rpartition(" ")[0] for output in threads.map(run_python, [code] * 8)} == {"2.0 21.0"}
+    assert all(DiskCache(cache).read(path.name) for path in cache.iterdir())
+    assert (
+        run_python(code + "    print(lazygrad.stats().kernels_compiled - lazygrad.stats().kernels_loaded)")[-2:]
+        == "\n0"
+    )
+
+
+def test_writers_that_evict_each_other_never_give_a_wrong_entry(cache):
+    def churn(seed):
+        disk, found = DiskCache(cache, limit=20_000), 0
+        for n in random.Random(seed).choices(range(40), k=200):
+            key, binary = cache_key(str(n)), bytes([n]) * 1000
+            found += (entry := disk.read(key)) is not None
+            assert entry in (None, binary)
+            disk.write(key, binary)
+        return found
+
+    with ThreadPoolExecutor(8) as threads:
+        assert sum(threads.map(churn, range(8))) > 0
+    assert sum(path.stat().st_size for path in cache.iterdir()) < 50_000

@@ -1,0 +1,66 @@
+"""Files are written in a hidden folder beside their places, and moved there once they are whole and on the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_DRAFT, _READY = ".lazygrad-draft-", ".lazygrad-ready-"
+_ABANDONED_SECONDS = 3600
+
+
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """An empty folder to write in. Its files replace those of `folder` if the block ends well.
+
+    Several files cannot be moved in one step. So their folder is first marked as ready, and should the process be
+    killed then, `finish` moves the rest.
+    """
+    _remove_abandoned(folder.absolute(), int(time.time() // _ABANDONED_SECONDS))
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as name:
+        yield (draft := Path(name))
+        paths = list(draft.iterdir())
+        for path in paths:
+            _write_through(path)
+            if (folder / path.name).is_dir():
+                raise IsADirectoryError(f"{folder / path.name} is a folder")
+        if len(paths) == 1:
+            paths[0].replace(folder / paths[0].name)
+        else:
+            draft.rename(folder / f"{_READY}{time.time_ns()}-{draft.name.removeprefix(_DRAFT)}")
+            finish(folder)
+
+
+def finish(folder: Path) -> None:
+    """Move in the files of the drafts that are ready, oldest first. Another process may be doing the same."""
+    for ready in sorted(folder.glob(f"{_READY}*")):
+        if ready.is_symlink():  # a folder from a stranger must not make files move out of another
+            continue
+        with contextlib.suppress(FileNotFoundError):
+            for path in list(ready.iterdir()):
+                with contextlib.suppress(FileNotFoundError):
+                    path.replace(folder / path.name)
+            ready.rmdir()
+
+
+def _write_through(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@functools.lru_cache(maxsize=64)
+def _remove_abandoned(folder: Path, hour: int) -> None:
+    """Those of killed processes. It looks once an hour, since a folder may have very many files."""
+    for draft in folder.glob(f"{_DRAFT}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - max(path.stat().st_mtime for path in [draft, *draft.iterdir()]) > _ABANDONED_SECONDS:
+                shutil.rmtree(draft)
