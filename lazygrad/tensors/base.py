@@ -6,14 +6,14 @@ import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.signature import Signature, Size, Spec
-from lazygrad.graph.dtypes import DType, Number
+from lazygrad.engine.signature import Size, Spec
+from lazygrad.graph.dtypes import DType
+from lazygrad.tensors.view_chain import ViewChain
 
 if TYPE_CHECKING:
     from lazygrad.tensors.history import Node
     from lazygrad.tensors.tensor import Tensor
 
-ViewStep: TypeAlias = tuple[Signature, tuple[Number, ...]]
 # Where a gradient goes: to one result of a node, to a leaf tensor, or nowhere.
 Edge: TypeAlias = "tuple[Node, int] | Tensor | None"
 
@@ -45,7 +45,7 @@ class TensorBase:
 
     _cell: Cell
     _spec: Spec
-    _chain: tuple[ViewStep, ...] = ()
+    _chain: ViewChain = ()
     _viewed: tuple[Lazy, Lazy] | None = None  # the cell's value, and this view of it
     _base: Tensor | None = None  # the tensor whose history a write to this view changes
     _requires_grad = False

@@ -172,7 +172,7 @@ def apply(
         cell = x._cell
         if x._chain:
             values.append(x._value())
-            permuted = permuted or any(step.permutes for step, _ in x._chain)
+            permuted = permuted or x._chain.permutes
         else:
             values.append(cell.value)
         permuted = permuted or cell.maybe_permuted

@@ -74,12 +74,20 @@ _STRIDES: dict[Op, Callable[[Value, tuple[int, ...]], tuple[int, ...]]] = {
 
 def strides(x: TensorBase) -> tuple[int, ...]:
     """They say nothing of memory, which the compiler lays out as it likes."""
-    steps = row_major(x._cell.value.spec.shape)
-    for signature, _ in x._chain:
-        if ("strides", steps) not in signature.derived:
-            after = steps
-            for node in view_nodes(signature):
-                after = _STRIDES[node.op](node, after)
-            signature.derived["strides", steps] = after
-        steps = signature.derived["strides", steps]
+    unknown, known = [], x._chain
+    while known and known.strides is None:
+        unknown.append(known)
+        known = known.before
+    steps = known.strides if known and known.strides is not None else row_major(x._cell.value.spec.shape)
+    for link in reversed(unknown):
+        link.strides = steps = _after(link.step[0], steps)
     return steps
+
+
+def _after(view: Signature, steps: tuple[int, ...]) -> tuple[int, ...]:
+    if ("strides", steps) not in view.derived:
+        after = steps
+        for node in view_nodes(view):
+            after = _STRIDES[node.op](node, after)
+        view.derived["strides", steps] = after
+    return view.derived["strides", steps]

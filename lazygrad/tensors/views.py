@@ -15,10 +15,11 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.graph import Graph, rewrite
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
-from lazygrad.tensors.base import TensorBase, ViewStep, mode, wrap
+from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.history import Call, apply
 from lazygrad.tensors.strides import repeats_elements, view_nodes
+from lazygrad.tensors.view_chain import Link, ViewStep
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -33,7 +34,7 @@ class View(Composite):
         (source,) = tensors
         (result,) = apply(signature, tensors, numbers)
         result._viewed = (source._cell.value, result._cell.value)
-        result._cell, result._chain = source._cell, (*source._chain, (signature, numbers))
+        result._cell, result._chain = source._cell, Link(source._chain, (signature, numbers))
         result._counts_writes = source._counts_writes
         if mode.grad:
             result._base = source if source._base is None else source._base
@@ -55,7 +56,7 @@ class Aliasing(TensorBase):
     def _replay(self) -> Lazy:
         """Take the view again, of what the cell holds now."""
         base = _live_base(self)
-        start, steps = (wrap(self._cell.value), self._chain) if base is None else (base, _steps(base, self))
+        start, steps = (wrap(self._cell.value), [*self._chain]) if base is None else (base, _steps(base, self))
         enabled, mode.grad = mode.grad, True
         try:
             fresh = _follow(start, steps)[-1]
@@ -74,11 +75,11 @@ def _live_base(x: TensorBase) -> Tensor | None:
         base = base._base  # it has been reshaped in place
     if base is None or base._cell is not x._cell:
         return None
-    return base if base._chain == x._chain[: len(base._chain)] else None
+    return base if not base._chain or (start := [*base._chain]) == [*x._chain][: len(start)] else None
 
 
-def _steps(base: TensorBase, x: TensorBase) -> tuple[ViewStep, ...]:
-    return x._chain[len(base._chain) :]
+def _steps(base: TensorBase, x: TensorBase) -> list[ViewStep]:
+    return [*x._chain][len([*base._chain]) :]
 
 
 def _follow(start: Tensor, steps: Sequence[ViewStep]) -> list[Tensor]:
@@ -153,7 +154,7 @@ def _places_of(whole: Spec, steps: Sequence[ViewStep]) -> Tensor:
 
 def places_in_storage(x: TensorBase) -> Tensor:
     """The row-major position of each element."""
-    return _places_of(x._cell.value.spec, x._chain)
+    return _places_of(x._cell.value.spec, [*x._chain])
 
 
 def _on_places(signature: Signature) -> Signature:
@@ -194,7 +195,7 @@ def assign(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
     owner = target
     if base is not None and tracked:
         new, owner = _written(base, _steps(base, target), new), base
-    cell.value = _written(wrap(cell.value), owner._chain, new)._value() if owner._chain else new._value()
+    cell.value = _written(wrap(cell.value), [*owner._chain], new)._value() if owner._chain else new._value()
     cell.version += target._counts_writes
     target._viewed = None
     if tracked:

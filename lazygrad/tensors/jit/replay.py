@@ -20,6 +20,7 @@ from lazygrad.tensors.jit import trees
 from lazygrad.tensors.jit.conditions import Conditions
 from lazygrad.tensors.jit.ownership import owns_plain_gradient, references_of, sole_owners
 from lazygrad.tensors.jit.trace import Border, Feed
+from lazygrad.tensors.view_chain import chain_of
 
 
 class Numbers(NamedTuple):
@@ -168,7 +169,7 @@ class Replay:
                 tensors.append(x := object.__new__(target))  # type: ignore[arg-type]
             x._cell, x._spec = cells[cell], spec
             if chain:
-                x._chain = tuple([(step, tuple(offsets.given(fed))) for step, offsets in chain])
+                x._chain = chain_of([(step, tuple(offsets.given(fed))) for step, offsets in chain])
             if requires_grad:
                 x._requires_grad, x._result_of = True, history if has_history else None
 

@@ -15,6 +15,7 @@ from lazygrad.tensors.composite import ChangingInt
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.numbers import Followed
+from lazygrad.tensors.view_chain import chain_of
 
 # From the tensors and the number arguments of a call, some of the numbers that its plan takes.
 Feed = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
@@ -60,7 +61,7 @@ class Source:
         self.had_grad: bool | None = None  # if the function looked before it wrote
         self.grad_is_written = False
         self.border = None if self.history is None else (Border([self.history]), 0)
-        self.traced_chain = tuple((step, tuple(map(ChangingInt, offsets))) for step, offsets in self.chain)
+        self.traced_chain = chain_of((step, tuple(map(ChangingInt, offsets))) for step, offsets in self.chain)
 
     @property
     def is_unchanged(self) -> bool:
