@@ -130,7 +130,7 @@ class Campaign:
         total = max(self.elements.total(), 1)
         return (
             f"Programs with each feature: {', '.join(f'{name} {n}' for name, n in sorted(self.features.items()))}\n"
-            f"Elements compared: {', '.join(f'{n / total:.1%} {how}' for how, n in self.elements.items())}\n"
+            f"Elements: {', '.join(f'{n / total:.2%} {how}' for how, n in self.elements.items())}\n"
             f"{len(self.programs)} distinct programs agreed and {len(self.failures)} failed on {self.options.device}, "
             f"with seed {self.options.seed}, in {time.monotonic() - self.start:.0f} s"
         )

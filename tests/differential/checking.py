@@ -52,22 +52,25 @@ def _fresh_lazygrad(device, gpu_schedules):
 
 
 def check(source, device="cpu", gpu_schedules=False):
-    """Raises if lazygrad does, or differs. It counts the elements that were compared, by how sharply."""
+    """Raises if lazygrad does, or differs. It counts the elements that were read, by how closely they agree."""
     source = textwrap.dedent(source)
     with plain_pytorch():
         try:
             expected = Runner(torch).execute(source)
         except Exception as error:
             raise Refused(str(error)) from error
-        bounds = BoundingRunner().execute(source)
     with _fresh_lazygrad(device, gpu_schedules):
         results = Runner(lazygrad).execute(source)
-    counts = Counter()
-    for (where, got), (_, want), (_, bound) in zip(results, expected, bounds, strict=True):
+    counts, bounds = Counter(), None
+    for place, ((where, got), (_, want)) in enumerate(zip(results, expected, strict=True)):
         types = [f"{dtype}{list(values.shape)}" for dtype, values in (got, want)]
         assert types[0] == types[1], f"{where}: {types[0]}, but PyTorch gives {types[1]}"
-        with np.errstate(all="ignore"):
-            counts.update(_compare(got[1], want[1], *bound, f"{where}, {types[0]}"))
+        differs = ~_equal(got[1], want[1]) | ((want[1] == 0) & (np.signbit(got[1]) != np.signbit(want[1])))
+        counts["identical"] += int(np.sum(~differs))
+        if differs.any():
+            with plain_pytorch(), np.errstate(all="ignore"):
+                bounds = bounds or BoundingRunner().execute(source)  # which is slow, and most programs need none
+                counts.update(_judge(got[1], want[1], differs, *bounds[place][1], f"{where}, {types[0]}"))
     return counts
 
 
@@ -75,16 +78,15 @@ def _equal(a, b):
     return (a == b) | ((a != a) & (b != b))
 
 
-def _compare(got, want, center, error, is_signed, where):
+def _judge(got, want, differs, center, error, is_signed, where):
     """The bound is about `center`, the value of the run that found it, which PyTorch's own kernels may round apart."""
     allowed = np.nan_to_num(error + np.where(_equal(want, center), 0, abs(want - center)), nan=np.inf, posinf=np.inf)
-    is_same = _equal(got, want) & ~(is_signed & (want == 0) & (np.signbit(got) != np.signbit(want)))
-    is_right = is_same | (allowed == np.inf) | ((allowed > 0) & (abs(got - want) <= allowed))
-    if not is_right.all():
-        first = tuple(np.argwhere(~is_right)[0].tolist())
+    is_open = differs & (allowed == np.inf)
+    is_near = np.where(allowed > 0, abs(got - want) <= allowed, (got == want) & (not is_signed))
+    if (is_wrong := differs & ~is_open & ~is_near).any():
+        first = tuple(np.argwhere(is_wrong)[0].tolist())
         raise AssertionError(
-            f"{where}: {np.sum(~is_right)} of {want.size} elements differ. At {list(first)} it is {got[first]}, "
+            f"{where}: {np.sum(is_wrong)} of {want.size} elements differ. At {list(first)} it is {got[first]}, "
             f"but PyTorch gives {want[first]} ± {allowed[first]:.3g}"
         )
-    exact, free = int(np.sum(allowed == 0)), int(np.sum(allowed == np.inf))
-    return {"exactly": exact, "within a bound": want.size - exact - free, "not at all": free}
+    return {"within their bounds": int(np.sum(differs & ~is_open)), "left open": int(np.sum(is_open))}

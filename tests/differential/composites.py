@@ -89,7 +89,7 @@ class Composites(TorchFunctionMode):
 
     def scaled_dot_product_attention(self, q, k, v, mask=None, *, is_causal=False, scale=None, enable_gqa=False):
         dtype = q.dtype
-        q, k, v = self.wide(q), self.wide(k), self.blurred(v, dtype)
+        q, k, v = q.to(widened(dtype), copy=True), k.to(widened(dtype), copy=True), self.blurred(v, dtype)
         if enable_gqa:
             k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
         scores = q @ k.mT * (scale or max(q.shape[-1], 1) ** -0.5)

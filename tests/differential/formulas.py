@@ -17,7 +17,7 @@ SIDES = (9, 10, 11, 13, 16, 17, 20, 24)
 
 HALVES = ("float16", "bfloat16")
 DTYPES = ("float32", "float64", *HALVES, "int64", "int32", "int16", "int8", "uint8", "bool")
-MOSTLY_FLOAT32 = ("float32",) * 9 + DTYPES
+MOSTLY_FLOAT32 = ("float32",) * 6 + DTYPES
 
 POINTWISE = (
     "{x} + {y}",
@@ -133,7 +133,7 @@ PRODUCTS = (
     "F.linear({x}.mT, `{width}, {x}.shape[-2]`, `{width}`)",
     "F.gelu(F.linear({x}, `{width}, {x}.shape[-1]` * 0.125, `{width}`)) + `*{x}.shape[:-1], {width}`",
     "{x} + {x} @ `{x}.shape[-1], {x}.shape[-1]`",
-    "T.einsum('...ij,...kj->...ki', {x}, {y})",
+    "T.einsum('...ij,...kj->...ki', {x}, `*{x}.shape[:-2], {n}, {x}.shape[-1]`)",
     "({x}.bfloat16() @ `{x}.shape[-1], 8 * n0`.bfloat16()).float()",
 )
 CONVOLUTIONS = (
@@ -184,6 +184,10 @@ WRITES = (
     "{x}.mul_(-1).add_({c})",
     "{x}.relu_()",
     "{x}.zero_()",
+    "{x}.transpose_({d}, {e})",
+    "{x}.unsqueeze_({d}).mul_({y})",
+    "T.mul({x}.flip({d}), {c}, out={x})",
+    "{x}[..., ::2] += {y}[..., ::2]",
     "{x}.copy_({x}.flip({d}))",
     "{x}.copy_({x}.roll({c}, {d}) + 1)",
     "{x}.copy_({x}.transpose({d}, {e}).clone())",

@@ -226,7 +226,8 @@ def summing(call, is_exact=True, is_widened=True):
         largest > torch.finfo(widened(call.result.dtype) if is_widened else call.result.dtype).max
     )
     if (call.errors or in_attention) and not wide.isfinite().all():
-        error = error + _anything_where(~wide.isfinite() & ~_meets_nan(call, skips_zeros=in_attention))
+        # Attention's gradient may skip the terms that are masked out, whatever they hold.
+        error = error + _anything_where(~wide.isfinite() & ~(_meets_nan(call) & (not in_attention)))
     return error
 
 
@@ -234,11 +235,11 @@ def _ones(x):
     return torch.ones(x.shape, dtype=torch.float64)
 
 
-def _meets_nan(call, skips_zeros):
-    """Where some term has a NaN, and no factor that may be taken for zero. Attention skips what is masked out."""
+def _meets_nan(call):
+    """Where some term has a NaN, and no factor that may or may not be zero."""
 
     def is_sure(x):
-        return (~(x.abs() <= call.error(x)) | ((call.error(x) == 0) & (not skips_zeros))).double()
+        return (~(x.abs() <= call.error(x)) | (call.error(x) == 0)).double()
 
     return call.on(is_sure) > call.on(lambda x: is_sure(x) * ~x.isnan())
 

@@ -40,5 +40,8 @@ def test_a_small_difference_is_noticed(expression, dtype):
 
 
 def test_a_decision_that_rounding_could_turn_is_left_open_and_no_other():
-    counts = check(program("(x.detach().abs().exp().log() > 2).clone()[0].T"))
-    assert counts["within a bound"] == 0 and 0.2 < counts["not at all"] / counts.total() < 0.4  # 2 in 7 are ties
+    logarithms = "x.detach().abs().exp().log()"
+    counts = check(program(f"({logarithms} > (1.5 if wrong else 2)).clone()[0].T"))
+    assert counts["left open"] > 0
+    with pytest.raises(AssertionError, match="elements differ"):
+        check(program(f"({logarithms} > (1.5 if wrong else 2.5)).clone()[0].T"))

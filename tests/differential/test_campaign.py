@@ -22,7 +22,7 @@ def pretend(options, number, pipe):
             pipe.send(message)
         return
     for count in itertools.count():
-        pipe.send(("compared", count // 2, {"view"}, {"exactly": 3, "not at all": 1}))
+        pipe.send(("compared", count // 2, {"view"}, {"identical": 3, "left open": 1}))
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_it_reports_crashes_hangs_and_failures_and_goes_on(worker, tmp_path, cap
         "short",
     ]
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("view 5", "75.0% exactly", "5 distinct programs agreed and 3 failed"))
+    assert all(part in printed for part in ("view 5", "75.00% identical", "5 distinct programs agreed and 3 failed"))
 
 
 def test_one_that_compared_nothing_does_not_pass(capsys):

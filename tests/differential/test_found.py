@@ -51,10 +51,18 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "a key with an infinite element gives no NaN in float32 attention": """
+        def program():
+            q, k, v = new(0, [2, 9, 16]).abs() + 1, new(1, [2, 31, 16]), new(2, [2, 31, 16])
+            k[:, 3, 5] = -T.inf
+            read(F.scaled_dot_product_attention(q, k, v), (q @ k.mT).softmax(-1) @ v)
+
+        RUNS = [{}]
+    """,
 }
 
 
 @pytest.mark.parametrize("name", FOUND)
 def test_program_agrees_with_pytorch(device, name):
     counts = check(FOUND[name], device)
-    assert counts["exactly"] + counts["within a bound"] > counts["not at all"]
+    assert counts.total() > 0 == counts["left open"]

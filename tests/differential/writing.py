@@ -15,6 +15,9 @@ from differential.sketches import LABELS, Step
 
 ATTEMPTS = 6  # to fill a step
 MAX_PRODUCT = 1 << 26  # multiplications
+_FOR_FLOATS = re.compile("softmax|attention|_norm|entropy|gelu|silu|var|mean")
+# In the third run alone. The same calls then meet other held values, and so other buffers that they may overwrite.
+_ONCE = "if c2: "
 _FRESH = re.compile("`(.*?)`")
 
 
@@ -48,6 +51,8 @@ class _Writer:
     def program(self):
         sketch, steps = self.sketch, list(self.sketch.steps)
         self.add(Step("input", 0, 0, sketch.details))
+        if self.operands and self.random.random() < 0.4:
+            self.lines.append(Line(f"{_ONCE}keep({self.operands[0]})", ("keep midway",)))
         if self.theme.layer:
             steps.insert(0, Step(self.theme.layer, 1, 0, sketch.details))
         if self.theme.layer or sketch.tracks:
@@ -62,11 +67,11 @@ class _Writer:
         together = self.random.choice((0, 0, 1))
         self.lines += [Line(f"read({', '.join(names)})", ()) for names in (last[:together], last[together:]) if names]
         held = frozenset(x for x in self.operands if self.random.random() < 0.15)
-        return Program(tuple(self.lines), tuple(sketch.runs), held)
+        return Program(tuple(self.lines), tuple(run | {"c2": int(n == 2)} for n, run in enumerate(sketch.runs)), held)
 
     def restart(self):
         runs = [run for place, run in enumerate(self.sketch.runs) if run not in self.sketch.runs[:place]]
-        self.trials = [Runner(torch).names | run for run in runs]
+        self.trials = [Runner(torch).names | run | {"c2": 0} for run in runs]
         for line in self.lines:
             self.execute(line.text)
 
@@ -148,6 +153,8 @@ class _Writer:
     def add_formula(self, kind, x):
         formulas = FAMILIES[kind] + POLES * (kind == "rounding" and self.sketch.is_odd)
         formula, value = self.random.choice(formulas), self.values(x)[0]
+        if _FOR_FLOATS.search(formula) and not all(a.is_floating_point() for a in self.values(x)):
+            raise _Unfit  # PyTorch lets integers through if there are none
         y = self.partner(x, kind) if "{y}" in formula else x
         if kind in ("product", "attention") or "@" in formula:
             sizes = [(a.numel(), *a.shape[-2:], *b.shape[-2:]) for a, b in zip(*map(self.values, (x, y)), strict=True)]
@@ -256,8 +263,7 @@ class _Writer:
         if self.is_jitted:
             raise _Unfit
         names = dict.fromkeys([x, self.random.choice([x, *self.operands])])
-        # The same calls then meet other held values, and so other buffers that they may overwrite.
-        sometimes = self.random.choice(("", "if c0 > 1: ", "if c1 % 2: "))
+        sometimes = self.random.choice(("", "if c0 > 1: ", _ONCE))
         self.draft.append(Line(f"{sometimes}{function}({', '.join(names)})", (f"{function} midway",)))
 
     def add_realize(self, x):
