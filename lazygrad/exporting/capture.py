@@ -39,7 +39,7 @@ class Model:
     def fingerprint(self) -> int:
         """Equal for models that can take each other's weights, whichever CPUs they are compiled for."""
         places = {node: place for place, node in enumerate(self.graph.nodes)}
-        text = f"{self.graph} {len(self.inputs)} {[places.get(x) for x in self.graph.inputs]}"
+        text = f"{self.graph} {len(self.inputs)} {[places.get(x) for x in self.graph.inputs]} {self.numbers}"
         return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8], "little")
 
 
@@ -164,9 +164,10 @@ def _description(x: Lazy) -> Any:
 
 
 def _model(call: _Call, roots: Sequence[Lazy]) -> Model:
-    values = _needed(roots)
-    steps = [x for x in values if x.buffer is None]
-    leaves = list(dict.fromkeys([*call.inputs, *(x for x in values if x.buffer is not None)]))
+    """The weights are in the order of their first use, which training does not change."""
+    steps = [x for x in _needed(roots) if x.buffer is None]
+    used = [*call.inputs, *(x for step in steps for x in step.inputs), *roots]
+    leaves = [x for x in dict.fromkeys(used) if x.buffer is not None]
     graph, numbers = _assemble(leaves, steps, roots)
     given, count = len(call.inputs), len(call.outputs)
     weights = {x: node for x, node in zip(leaves[given:], graph.inputs[given:], strict=True) if node in graph.uses}

@@ -237,7 +237,7 @@ def test_an_earlier_bad_index_is_raised_and_not_exported(tmp_path):
 def test_retrained_weights_need_no_new_object(tmp_path):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), torch.randn(2, 4)
     linked, other = exported(model, x, tmp_path / "first"), copy.deepcopy(model)
-    for parameter in other.parameters():
+    for parameter in reversed(list(other.parameters())):  # the order of the updates does not matter
         nn.init.normal_(parameter)
     torch.export(other, x, tmp_path / "second", threads=2)
     code, linked.handle = linked.load(tmp_path / "second/model.weights")
