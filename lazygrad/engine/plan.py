@@ -49,6 +49,8 @@ def compile_graph(graph: Graph, donated: Sequence[bool], target: Target) -> tupl
 
 
 class Plan:
+    whole: Plan | None = None  # if this is one loop of it
+
     def __init__(self, graph: Graph, donated: Sequence[bool], device: Device) -> None:
         self.device = device
         self.schedule, self.kernels = compile_graph(graph, donated, device.target)
@@ -72,6 +74,7 @@ class Plan:
     def alone(self, loop: Loop) -> Plan:
         """A plan for one of its loops, or a member of one. All buffers of the loop are its inputs."""
         part = copy.copy(self)
+        part.whole = self
         part.schedule = replace(self.schedule, inputs=self.schedule.homes_of(loop), outputs=(), loops=(loop,))
         part.kernels = [generate(loop, self.schedule.home, self.device.target)]
         part._load()

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from lazygrad.engine.sites import Site
 from lazygrad.engine.watching import Provenance
 from lazygrad.graph.dtypes import DType
 from lazygrad.schedule.loop import Loop
@@ -18,7 +19,7 @@ class Call:
     op: str
     results: list[tuple[tuple[int, ...], DType]]
     operands: list[int] = field(default_factory=list)  # positions among the calls
-    line: tuple[str, int] | None = None
+    site: Site | None = None
     kernels: list[int] = field(default_factory=list)  # none for a view, and several if it was split or repeated
     is_output: bool = False
     is_input: bool = False
@@ -40,9 +41,9 @@ def calls_of(provenance: Provenance, loops: Sequence[Loop]) -> list[Call]:
             if operand not in places:
                 places[operand] = len(calls)
                 calls.append(Call("input", [(tuple(map(int, value.shape)), value.dtype)], is_input=True))
-        line, results = provenance.line(step), [(tuple(x.shape), x.dtype) for x in action.specs]
+        site, results = provenance.sites[step], [(tuple(x.shape), x.dtype) for x in action.specs]
         places[step] = len(calls)
-        calls.append(Call(action.name, results, [places[x] for x in operands], line, kernels[step]))
+        calls.append(Call(action.name, results, [places[x] for x in operands], site, kernels[step]))
     for step in provenance.outline.outputs:
         calls[places[step]].is_output = True
     return calls

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +9,13 @@ from itertools import accumulate
 from typing import Any
 
 from lazygrad.codegen.generate import Generated
-from lazygrad.engine.plan import BoundPlan
+from lazygrad.engine.plan import Plan
+from lazygrad.engine.sites import Site, line_of
 from lazygrad.engine.watching import Provenance
 from lazygrad.graph.index import Expr, evaluate
 from lazygrad.graph.target import Target
 from lazygrad.reports.calls import Call, calls_of
+from lazygrad.reports.quotes import quote
 from lazygrad.reports.trials import roofs
 from lazygrad.runtime.device import Device
 from lazygrad.schedule.collectives import is_collective
@@ -22,8 +23,6 @@ from lazygrad.schedule.cost import cost
 from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.memory import Schedule
 from lazygrad.schedule.terms import Buffer
-
-MAX_LINE = 400  # characters of a user's line
 
 
 @dataclass
@@ -35,15 +34,12 @@ class Subject:
     target: Target
     device: Device | None = None
     times: Sequence[Sequence[float]] = ()  # for some runs, the seconds of each kernel
-    untimed: str = ""  # why there are none
+    note: str = ""  # such as why there are none
     runs: int = 0
 
     @classmethod
-    def of(
-        cls, bound: BoundPlan, provenance: Provenance, times: Sequence[Sequence[float]] = (), runs: int = 0
-    ) -> Subject:
-        plan, device = bound.plan, bound.device
-        return cls(provenance, plan.schedule, plan.kernels, bound.sizes, device.target, device, times, runs=runs)
+    def of(cls, plan: Plan, sizes: Mapping[Expr, int], provenance: Provenance) -> Subject:
+        return cls(provenance, plan.schedule, plan.kernels, sizes, plan.device.target, plan.device)
 
 
 @dataclass
@@ -51,12 +47,11 @@ class Contents:
     """Sources and lines stand once in a page, and plans refer to them by position."""
 
     sources: dict[str, int] = field(default_factory=dict)
-    lines: dict[tuple[str, int], int] = field(default_factory=dict)
+    lines: dict[tuple[str, int, str], int] = field(default_factory=dict)
 
     def of(self, subjects: Sequence[Subject]) -> dict[str, Any]:
         plans = list(map(self._plan, subjects))
-        lines = [[file, line, linecache.getline(file, line).strip()[:MAX_LINE]] for file, line in self.lines]
-        return {"plans": plans, "sources": list(self.sources), "lines": lines}
+        return {"plans": plans, "sources": list(self.sources), "lines": list(self.lines)}
 
     def _plan(self, subject: Subject) -> dict[str, Any]:
         loops, device = subject.schedule.loops, subject.device
@@ -67,7 +62,7 @@ class Contents:
             "device": f"{device.name} ({device.description})" if device else subject.target.backend,
             "backend": subject.target.backend,
             "runs": subject.runs,
-            "untimed": subject.untimed,
+            "note": subject.note,
             "roofs": peaks and peaks._asdict(),
             "calls": list(map(self._call, calls_of(subject.provenance, loops))),
             "kernels": [
@@ -76,15 +71,15 @@ class Contents:
             ],
         }
 
-    def _line(self, line: tuple[str, int] | None) -> int | None:
-        return None if line is None else self.lines.setdefault(line, len(self.lines))
+    def _line(self, site: Site | None) -> int | None:
+        return None if site is None else self.lines.setdefault((*line_of(site), quote(site)), len(self.lines))
 
     def _call(self, call: Call) -> dict[str, Any]:
         return {
             "op": call.op,
             "results": [f"{dtype.name}{list(shape)}" for shape, dtype in call.results],
             "operands": call.operands,
-            "line": self._line(call.line),
+            "line": self._line(call.site),
             "kernels": call.kernels,
             "input": call.is_input,
         }
@@ -94,7 +89,7 @@ class Contents:
         return {
             "name": kernel.name,
             "kind": loop.kind,
-            "line": None if step is None else self._line(subject.provenance.line(step)),
+            "line": None if step is None else self._line(subject.provenance.sites[step]),
             "launch": f"{blocks} blocks of {kernel.threads} threads" if subject.target.is_gpu else f"{blocks} tasks",
             "source": self.sources.setdefault(kernel.source, len(self.sources)),
             "loop": self.sources.setdefault(str(loop), len(self.sources)),

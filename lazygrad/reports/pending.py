@@ -9,11 +9,12 @@ from typing import Any
 from lazygrad.engine import inspect, recorder, work
 from lazygrad.engine.assemble import assemble
 from lazygrad.engine.plan import BoundPlan, Plan, compile_graph
+from lazygrad.engine.sites import line_of
 from lazygrad.execution import values_of
 from lazygrad.reports.calls import calls_of
 from lazygrad.reports.contents import Subject
 from lazygrad.reports.page import destination, write_page
-from lazygrad.reports.trials import trial_times
+from lazygrad.reports.trials import trial_times, unmetered
 from lazygrad.runtime import progress
 from lazygrad.runtime.backends import open_device, target_for
 from lazygrad.runtime.device import Device
@@ -42,18 +43,19 @@ def _subject(job: work.Work, device: Device, backend: str | None) -> Subject:
     if target != device.target:
         scheduled, kernels = compile_graph(assemble(job), job.donated, target)
         why = f"The kernels were written for the {target.backend} backend, and not run."
-        return Subject(job.provenance, scheduled, kernels, {}, target, untimed=why)
+        return Subject(job.provenance, scheduled, kernels, {}, target, note=why)
     bound = BoundPlan(Plan(assemble(job), job.donated, device), {}, [])
-    subject = Subject.of(bound, job.provenance)
+    subject = Subject.of(bound.plan, {}, job.provenance)
     if any(map(is_collective, bound.plan.schedule.loops)):
-        subject.untimed = "The kernels were not run, because a collective must run exactly once."
+        subject.note = "The kernels were not run, because a collective must run exactly once."
     elif device.offloader is not None:
-        subject.untimed = "The kernels were not run, because the device is short of memory."
+        subject.note = "The kernels were not run, because the device is short of memory."
     else:
         try:
-            subject.times = trial_times(bound, [x.buffer for x in job.leaves if x.buffer], job.numbers)
+            with unmetered(device):
+                subject.times = trial_times(bound, [x.buffer for x in job.leaves if x.buffer], job.numbers)
         except OutOfMemoryError:
-            subject.untimed = "The kernels were not run, because a trial does not fit in memory."
+            subject.note = "The kernels were not run, because a trial does not fit in memory."
     return subject
 
 
@@ -71,7 +73,7 @@ def to_networkx(*tensors: Tensor) -> Any:
         loops = schedule(assemble(job), job.donated, open_device(device).target).loops
         kernels, first = [loop for loop in loops if not is_collective(loop)], len(graph)
         for node, call in enumerate(calls_of(job.provenance, kernels), first):
-            (shape, dtype), (file, line) = call.results[0], call.line or (None, None)
+            (shape, dtype), (file, line) = call.results[0], line_of(call.site) if call.site else (None, None)
             where = {"file": file, "line": line, "kernels": tuple(launched + x for x in call.kernels)}
             graph.add_node(node, op=call.op, shape=shape, dtype=dtype, device=device, output=call.is_output, **where)
             for source in dict.fromkeys(call.operands):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from lazygrad.engine import recorder
 from lazygrad.engine.plan import BoundPlan, Plan
 from lazygrad.graph import dtypes, heavy
 from lazygrad.graph.dtypes import DType, Number
@@ -14,11 +15,25 @@ from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import hint
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
+from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError
 
 MAX_TRIALS = 5
 ENOUGH_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def unmetered(device: Device) -> Iterator[None]:
+    """The program's figures for its peak memory leave out what the block takes."""
+    pool = device.pool
+    peaks = counters.peak_bytes, pool.peak_bytes, pool.peak_reserved_bytes
+    try:
+        yield
+    finally:
+        counters.peak_bytes, pool.peak_bytes, pool.peak_reserved_bytes = peaks
+        if pool.reserved_bytes > pool.peak_reserved_bytes:
+            pool.trim(max(pool.peak_reserved_bytes - pool.used_bytes, 0))
 
 
 def trial_times(bound: BoundPlan, inputs: Sequence[Buffer], numbers: list[Number]) -> list[list[float]]:
@@ -46,7 +61,7 @@ def roofs(device: Device) -> Roofs | None:
     """What a large addition and a large product reach. A driver does not know its device's peaks."""
     target, products = device.target, {}
     elements, side = (1 << 26, 4096) if target.runs_threads else (1 << 24, 512 if target.is_gpu else 1024)
-    with contextlib.suppress(OutOfMemoryError):
+    with recorder.lock, unmetered(device), contextlib.suppress(OutOfMemoryError):
         x = _input((elements,), dtypes.float32)
         bandwidth = 8 * elements / _best_seconds(device, Graph((x,), (x + 1,)))
         for dtype in (dtypes.float32, dtypes.bfloat16) if target.has_mma else (dtypes.float32,):

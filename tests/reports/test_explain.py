@@ -9,6 +9,8 @@ import pytest
 
 import lazygrad
 from lazygrad import nn
+from lazygrad.engine import pressure
+from lazygrad.engine.plan import BoundPlan
 from lazygrad.reports import contents, trials
 from lazygrad.utils.checkpoint import checkpoint
 
@@ -125,6 +127,48 @@ def test_reporting_has_whole_steps(device, tmp_path, wrap):
     lines = {page["lines"][call["line"]][2] for call in plan["calls"] if call["kernels"]}
     assert plan["runs"] >= 9 and all(kernel["seconds"] > 0 for kernel in plan["kernels"])
     assert lines == {"model(x).square().mean().backward()", "optimizer.step()"}
+
+
+def test_a_line_is_quoted_only_as_it_ran(tmp_path):
+    (x, _), script, names = operands("cpu"), tmp_path / "script.py", {}
+
+    def quoted(page):
+        return [text for file, _, text in data_of(page)["lines"] if file == str(script)]
+
+    source = "# coding: latin-1\ndef f(x):\n    return x.exp()  # \xe9\ndef g(x):\n    return x.sin()\n"
+    script.write_text(source, encoding="latin-1")
+    exec(compile(script.read_bytes(), script, "exec"), names)
+    with lazygrad.reporting(tmp_path / "run.html"):
+        names["f"](x).realize()
+        script.write_text("\n" + source, encoding="latin-1")
+    assert quoted(tmp_path / "run.html") == ["return x.exp()  # \xe9"]
+    script.write_text(source.replace("sin", "cos"), encoding="latin-1")
+    assert quoted(lazygrad.explain(names["g"](x), path=tmp_path / "edited.html")) == [""]
+
+
+def test_trials_leave_the_peaks_of_memory(device, tmp_path):
+    x, _ = operands(device)
+    lazygrad.cuda.reset_peak_memory_stats(device)
+    peaks = lazygrad.stats().peak_bytes, lazygrad.cuda.max_memory_allocated(device)
+    lazygrad.explain(x.repeat(9, 9).exp(), path=tmp_path / "x.html")
+    assert (lazygrad.stats().peak_bytes, lazygrad.cuda.max_memory_allocated(device)) == peaks
+
+
+def test_a_plan_that_runs_a_kernel_at_a_time_is_shown_whole(device, tmp_path, monkeypatch):
+    def stepwise(bound, inputs, numbers, spare, provenance):
+        bound.stepwise = bound.stepwise or pressure.Stepwise(bound)
+        return bound.stepwise.run(inputs, numbers, provenance)
+
+    (x, w), opened = operands(device), lazygrad.runtime.backends.open_device(device)
+    names = [kernel.name for kernel in lazygrad.kernels((x @ w.T).softmax(-1))]
+    monkeypatch.setattr(BoundPlan, "run", stepwise)
+    monkeypatch.setattr(opened, "offloader", None)
+    with lazygrad.reporting(tmp_path / "page.html"):
+        for _ in range(8):
+            (x @ w.T).softmax(-1).realize()
+    [plan] = data_of(tmp_path / "page.html")["plans"]
+    assert [kernel["name"] for kernel in plan["kernels"] if kernel["seconds"] > 0] == names
+    assert plan["runs"] == 8 and "a kernel at a time" in plan["note"]
 
 
 def test_the_roofs_are_measured(device):

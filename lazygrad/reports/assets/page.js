@@ -63,7 +63,7 @@ function showPlan(plan) {
   state.plan = plan;
   state.kernel = plan.kernels.reduce((a, b) => (b.seconds > a.seconds ? b : a));
   const runs = plan.runs ? ` It ran ${plan.runs === 1 ? "once" : counted(plan.runs, "time")}.` : "";
-  byId("summary").textContent = `${summary(plan)} on ${plan.device}.${runs} ${plan.untimed}`;
+  byId("summary").textContent = `${summary(plan)} on ${plan.device}.${runs} ${plan.note}`;
   showView(state.view?.name ?? "Graph");
 }
 
