@@ -21,6 +21,7 @@ MODULES = [
     "lazygrad",
     "lazygrad.amp",
     "lazygrad.autograd",
+    "lazygrad.autograd.profiler",
     "lazygrad.autograd.functional",
     "lazygrad.cuda",
     "lazygrad.cuda.amp",

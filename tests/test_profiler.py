@@ -101,6 +101,64 @@ def test_a_schedule_records_its_active_steps(tmp_path, wrap):
     assert len(list(tmp_path.glob("traces/*.pt.trace.json"))) == 2
 
 
+def test_a_module_runs_though_its_output_is_discarded():
+    model, (x, _) = lazygrad.nn.Linear(96, 8, device="cpu"), operands("cpu")
+    with profile() as prof:
+        with record_function("inference"):
+            model(x)
+            _ = model(x)
+        for _ in range(3):
+            output = model(x)
+            prof.step()
+    assert [x.details.get("ranges") for x in of_kind(prof, "kernel")] == [["inference"]] * 2 + [None] * 3
+    launched = lazygrad.stats().kernels_launched
+    model(output.new_ones(96))
+    assert lazygrad.stats().kernels_launched == launched
+
+
+def test_a_profiled_step_runs_the_plans_of_any_other():
+    model, (x, _) = lazygrad.nn.Linear(96, 8, device="cpu"), operands("cpu")
+    optimizer = lazygrad.optim.SGD(model.parameters(), 0.1)
+
+    def step():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    for _ in range(3):
+        step()
+    with profile() as prof:
+        step()
+        prof.step()
+    assert len(of_kind(prof, "launch")) == 1 and not of_kind(prof, "cache_miss")
+
+
+def test_memory_is_that_of_new_results_and_temporaries(device):
+    (x, w), place = operands(device), "cpu" if device == "cpu" else "device"
+    with profile(profile_memory=True) as prof, record_function("all"):
+        y = (x @ w.T).amax(1)
+        x.mul_(2)
+    usage = {x.name: getattr(x, f"{place}_memory_usage") for x in prof.events()}
+    assert usage["all"] == 4 * 64 * 40 + y.nbytes and usage["map_mul"] == 0
+    rows = prof.key_averages().table(sort_by=f"self_{place}_memory_usage", time_unit="ms").splitlines()
+    assert "matmul" in rows[2] and rows[2].endswith("10.00 KiB") and "us " not in rows[2]
+
+
+def test_the_older_interface_and_stacks(tmp_path):
+    x, w = operands("cpu")
+    with lazygrad.autograd.profiler.profile(enabled=False) as nothing:
+        assert nothing is None and not watchers
+    with lazygrad.autograd.profiler.profile(use_cuda=True, with_stack=True) as prof:
+        prof.add_metadata_json("batch", "64")
+        (x @ w.T).realize()
+    [kernel] = [x for x in prof.function_events if x.kind == "kernel"]
+    assert kernel.name in str(prof) and prof.total_average().flops == kernel.flops
+    prof.export_stacks(tmp_path / "stacks", "self_device_time_total")
+    assert (tmp_path / "stacks").read_text().endswith(f";{kernel.name} {round(kernel.device_time)}\n")
+    prof.export_chrome_trace(tmp_path / "trace.json")
+    assert json.loads((tmp_path / "trace.json").read_text())["batch"] == 64
+
+
 def test_mistakes_are_named():
     with pytest.raises(KeyError), profile() as prof:
         lazygrad.ones(3).exp()

@@ -1,5 +1,6 @@
 """Differentiation, as programs ask for it."""
 
+from lazygrad.autograd import profiler
 from lazygrad.autograd.anomaly import detect_anomaly, set_detect_anomaly
 from lazygrad.autograd.checking import gradcheck
 from lazygrad.autograd.function import Function
@@ -17,6 +18,7 @@ __all__ = [
     "gradcheck",
     "inference_mode",
     "no_grad",
+    "profiler",
     "set_detect_anomaly",
     "set_grad_enabled",
 ]

@@ -78,7 +78,6 @@ ADDED: dict[str, list[Any]] = {
     ],
     "torch._custom_ops": [{}],
     "torch._dynamo.utils": [{"is_compile_supported": lambda device_type: False}],
-    "torch.autograd.profiler": ["lazygrad.profiler"],
     "torch.library": [dict.fromkeys(["register_fake", "impl_abstract"], decorator_with_no_effect)],
     "torch.nn.modules.transformer": [only(internals._get_activation_fn, internals._get_clones)],
     "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],

@@ -18,7 +18,7 @@ class Event:
         self._device: Device | None = None
         self._mark: Mark | None = None
 
-    def record(self, stream: None = None) -> None:
+    def record(self, stream: object = None) -> None:
         self.wait(stream)
         recorder.flush_held()
         effects.launch_pending()
@@ -28,8 +28,9 @@ class Event:
                 other.synchronize()
         self._mark = self._device.mark()
 
-    def wait(self, stream: None = None) -> None:
-        if stream is not None:
+    def wait(self, stream: object = None) -> None:
+        """A device runs all work in the order of the calls, so the streams of `lazygrad run` wait already."""
+        if stream is not None and not hasattr(stream, "wait_event"):
             raise NotImplementedError("Event: `stream` is not supported")
 
     def synchronize(self) -> None:

@@ -43,6 +43,7 @@ class Tape:
         self.gradients: list[ref[Lazy]] = []  # of the last backward pass
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.module_depth = 0
+        self.after_module: list[Callable[[Any], None]] = []  # they get the output of each outermost call
         self.notebooks: list[Notebook] = []  # of the checkpointed functions that are running
         self.before_flush: list[Callable[[Tape], None]] = []  # for those who need to know how values were computed
         self.turn: Lazy | None = None  # what the last collective gave. See `effects.py`.

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from lazygrad.runtime.memory import format_bytes
 
 
 class DeviceType(enum.Enum):
@@ -33,6 +36,10 @@ class FunctionEvent:
     self_device_time_total: float = 0
     flops: int = 0
     nbytes: int = 0  # that a kernel must move, or that a copy did
+    cpu_memory_usage: int = 0  # the bytes of the results and temporaries that a kernel is the first to write
+    self_cpu_memory_usage: int = 0
+    device_memory_usage: int = 0  # likewise on a GPU
+    self_device_memory_usage: int = 0
     device: str = "cpu"
     input_shapes: list[list[int]] = field(default_factory=list)  # of a kernel's main call
     stack: list[str] = field(default_factory=list)  # the line of that call
@@ -66,8 +73,10 @@ class FunctionEvent:
 
 
 _TIMES = ("cpu_time_total", "self_cpu_time_total", "device_time_total", "self_device_time_total")
-_SUMMED = ("count", "flops", "nbytes", *_TIMES)
+_BYTES = ("cpu_memory_usage", "self_cpu_memory_usage", "device_memory_usage", "self_device_memory_usage")
+_SUMMED = ("count", "flops", "nbytes", *_TIMES, *_BYTES)
 _SORTABLE = (*_SUMMED, "cpu_time", "device_time")
+_UNITS = {"s": 1e6, "ms": 1e3, "us": 1}
 
 
 def _sum(events: list[FunctionEvent], first: FunctionEvent) -> FunctionEvent:
@@ -108,14 +117,21 @@ class EventList(list[FunctionEvent]):
         max_name_column_width: int = 55,
         max_shapes_column_width: int = 80,
         header: str | None = None,
+        top_level_events_only: bool = False,
+        time_unit: str | None = None,
     ) -> str:
         """The greatest first, by default in device time. A `row_limit` of -1 is none."""
+        if top_level_events_only:
+            raise NotImplementedError("table: top_level_events_only=True is not supported")
+        if time_unit not in (None, *_UNITS):
+            raise ValueError(f"table: the time_unit must be one of {', '.join(_UNITS)}, not {time_unit!r}")
         order = (sort_by or "device_time_total").replace("cuda", "device")
         if order not in _SORTABLE:
             raise ValueError(f"table: cannot sort by {sort_by!r}. Use one of {', '.join(_SORTABLE)}.")
         events = sorted(self, key=lambda x: (getattr(x, order), x.cpu_time_total), reverse=True)
         total = self.total_average()
-        columns = _columns(total.self_device_time_total)
+        time = functools.partial(_time, unit=time_unit)
+        columns = _columns(total, time)
         words: dict[str, Callable[[FunctionEvent], str]] = {
             "Name": lambda x: _fitted(x.name, max_name_column_width),
             "Input shapes": lambda x: _fitted(str(x.input_shapes or ""), max_shapes_column_width),
@@ -124,8 +140,8 @@ class EventList(list[FunctionEvent]):
         columns = {"Name": words["Name"], **columns, **{name: words[name] for name in self._shows}}
         shown = events if row_limit < 0 else events[:row_limit]
         lines = _aligned([list(columns), *([cell(x) for cell in columns.values()] for x in shown)], words)
-        lines += ["", f"Self CPU time total: {_time(total.self_cpu_time_total) or 0}"]
-        lines.append(f"Self device time total: {_time(total.self_device_time_total) or 0}")
+        lines += ["", f"Self CPU time total: {time(total.self_cpu_time_total) or 0}"]
+        lines.append(f"Self device time total: {time(total.self_device_time_total) or 0}")
         if not any(x.kind == "launch" for x in self) and not total.self_device_time_total:
             lines.append("No kernel ran. Work whose result the program drops is never computed.")
         return "\n".join([header, *lines] if header else lines)
@@ -134,26 +150,32 @@ class EventList(list[FunctionEvent]):
         return self.table()
 
 
-def _columns(device_total: float) -> dict[str, Callable[[FunctionEvent], str]]:
+def _columns(total: FunctionEvent, time: Callable[[float], str]) -> dict[str, Callable[[FunctionEvent], str]]:
+    whole = total.self_device_time_total
+
     def rate(amount: int, x: FunctionEvent, unit: float) -> str:
         return f"{amount / x.device_time_total / unit:,.1f}" if amount and x.device_time_total else ""
+
+    def memory(x: FunctionEvent) -> str:
+        return format_bytes(nbytes) if (nbytes := x.cpu_memory_usage + x.device_memory_usage) else ""
 
     return {
         "Kind": lambda x: x.kind,
         "Calls": lambda x: str(x.count),
-        "Self CPU": lambda x: _time(x.self_cpu_time_total),
-        "CPU total": lambda x: _time(x.cpu_time_total),
-        "Device total": lambda x: _time(x.device_time_total),
-        "Device %": lambda x: f"{x.device_time_total / device_total:.1%}" if x.device_time_total else "",
-        "Device avg": lambda x: _time(x.device_time),
+        "Self CPU": lambda x: time(x.self_cpu_time_total),
+        "CPU total": lambda x: time(x.cpu_time_total),
+        "Device total": lambda x: time(x.device_time_total),
+        "Device %": lambda x: f"{x.device_time_total / whole:.1%}" if x.device_time_total and whole else "",
+        "Device avg": lambda x: time(x.device_time),
         "GB/s": lambda x: rate(x.nbytes, x, 1e3),
         "GFLOP/s": lambda x: rate(x.flops, x, 1e3),
+        **({"Memory": memory} if memory(total) else {}),
     }
 
 
-def _time(microseconds: float) -> str:
-    scale, unit = (1e6, "s") if microseconds >= 1e6 else (1e3, "ms") if microseconds >= 1e3 else (1, "us")
-    return f"{microseconds / scale:.3f}{unit}" if microseconds else ""
+def _time(microseconds: float, unit: str | None) -> str:
+    unit = unit or next((name for name, scale in _UNITS.items() if microseconds >= scale), "us")
+    return f"{microseconds / _UNITS[unit]:.3f}{unit}" if microseconds else ""
 
 
 def _fitted(text: str, width: int | None) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import json
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -10,11 +12,12 @@ from typing import Any
 
 from lazygrad import execution
 from lazygrad.engine import recorder
+from lazygrad.profiler.discarded import run_if_discarded
 from lazygrad.profiler.events import EventList
 from lazygrad.profiler.ranges import record_function
 from lazygrad.profiler.recording import Recording
 from lazygrad.profiler.schedules import ProfilerAction
-from lazygrad.profiler.traces import write_trace
+from lazygrad.profiler.traces import write_stacks, write_trace
 
 
 class ProfilerActivity(enum.Enum):
@@ -29,7 +32,8 @@ def supported_activities() -> set[ProfilerActivity]:
 class profile:
     """Records a block, or the steps that `schedule` picks. Shapes, lines and operation counts are always recorded.
 
-    Pending work that the program holds runs before the recording begins, and again before it ends.
+    Pending work that the program holds runs before the recording begins, and at the end of each step and of the block.
+    So does a module whose output the program discards.
     """
 
     def __init__(
@@ -44,37 +48,54 @@ class profile:
         with_flops: bool = False,
         with_modules: bool = False,
         acc_events: bool = False,
+        use_cuda: bool | None = None,
     ) -> None:
         self.activities = supported_activities() if activities is None else set(activities)
         if not self.activities or not self.activities <= supported_activities():
             raise ValueError("profile: `activities` takes ProfilerActivity.CPU, ProfilerActivity.CUDA or both")
+        if use_cuda is not None:
+            self.activities = self.activities - {ProfilerActivity.CUDA} | (
+                {ProfilerActivity.CUDA} if use_cuda else set()
+            )
         self.schedule, self.on_trace_ready = schedule, on_trace_ready
         self.step_num = 0
         self._with_memory, self._accumulates = profile_memory, acc_events
         self._origin = time.perf_counter()
         self._is_started = False
         self._recording: Recording | None = None
-        self._step_range: record_function | None = None
+        self._step = contextlib.ExitStack()
+        self._metadata: dict[str, Any] = {}
         self._events: EventList | None = None
 
     @property
     def current_action(self) -> ProfilerAction:
         return ProfilerAction.RECORD if self.schedule is None else self.schedule(self.step_num)
 
+    @property
+    def _is_watching(self) -> bool:
+        """A step that warms up is cut into the same plans as one that is recorded, so that it compiles them."""
+        return self._is_started and self.current_action is not ProfilerAction.NONE
+
     def __enter__(self) -> profile:
         self.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        self._is_started = False
-        self._end_step()
-        self._end_recording(run_pending=kind is None)
+        is_watching, self._is_started = self._is_watching, False
+        try:
+            self._end_step(run_pending=is_watching and kind is None)
+        finally:
+            self._end_recording()
 
     def start(self) -> None:
         if self._is_started:
             raise RuntimeError("profile: it is running already")
         self._is_started = True
-        self._begin_step()
+        try:
+            self._begin_step()
+        except BaseException:
+            self._is_started = False
+            raise
 
     def stop(self) -> None:
         self.__exit__(None)
@@ -82,7 +103,7 @@ class profile:
     def step(self) -> None:
         """Tell it that a step of the loop has ended."""
         ends_cycle = self.current_action is ProfilerAction.RECORD_AND_SAVE
-        self._end_step()
+        self._end_step(run_pending=self._is_watching)
         if ends_cycle:
             self._end_recording()
         self.step_num += 1
@@ -91,30 +112,29 @@ class profile:
 
     def _begin_step(self) -> None:
         if self.current_action in (ProfilerAction.NONE, ProfilerAction.WARMUP):
-            return self._end_recording()
-        if self._recording is None:
+            self._end_recording()
+        elif self._recording is None:
             recorder.flush_held()
             execution.synchronize()
-            wanted = (x in self.activities for x in (ProfilerActivity.CPU, ProfilerActivity.CUDA))
-            self._recording = Recording(next(wanted), next(wanted), self._origin)
-        if self.schedule is not None:
-            self._step_range = record_function(f"ProfilerStep#{self.step_num}").__enter__()
+            on_host, on_gpus = ProfilerActivity.CPU in self.activities, ProfilerActivity.CUDA in self.activities
+            self._recording = Recording(on_host, on_gpus, self._with_memory, self._origin)
+        if self._is_watching:
+            recorder.thread.tape.after_module.append(run_if_discarded)
+            self._step.callback(recorder.thread.tape.after_module.remove, run_if_discarded)
+        if self._recording is not None and self.schedule is not None:
+            self._step.enter_context(record_function(f"ProfilerStep#{self.step_num}"))
 
-    def _end_step(self) -> None:
-        if self._step_range is not None:
-            self._step_range.__exit__()
-            self._step_range = None
+    def _end_step(self, run_pending: bool) -> None:
+        with self._step:
+            if run_pending:
+                recorder.flush_held()
 
-    def _end_recording(self, run_pending: bool = True) -> None:
+    def _end_recording(self) -> None:
         recording, self._recording = self._recording, None
         if recording is None:
             return
-        try:
-            if run_pending:
-                recorder.flush_held()
-        finally:
-            with recorder.lock:
-                self._events = EventList([*(self._events or ()) * self._accumulates, *recording.finish()])
+        with recorder.lock:
+            self._events = EventList([*(self._events or ()) * self._accumulates, *recording.finish()])
         if self.on_trace_ready is not None:
             self.on_trace_ready(self)
 
@@ -129,4 +149,15 @@ class profile:
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a trace for Perfetto. A name that ends in `.gz` gets it compressed."""
-        write_trace(self.events(), path, self._with_memory)
+        write_trace(self.events(), path, self._metadata)
+
+    def export_stacks(self, path: str | os.PathLike[str], metric: str = "self_cpu_time_total") -> None:
+        """Write the microseconds of each kernel under its line, as flame graphs take them."""
+        write_stacks(self.events(), path, metric)
+
+    def add_metadata(self, key: str, value: str) -> None:
+        """It goes to the top level of the trace."""
+        self._metadata[key] = value
+
+    def add_metadata_json(self, key: str, value: str) -> None:
+        self._metadata[key] = json.loads(value)

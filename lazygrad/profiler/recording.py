@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 from lazygrad.engine.lazy import next_serial
-from lazygrad.engine.plan import BoundPlan
+from lazygrad.engine.plan import BoundPlan, Plan
 from lazygrad.engine.watching import Provenance, watchers
+from lazygrad.graph.index import Expr, evaluate
 from lazygrad.profiler.events import EventList, FunctionEvent
 from lazygrad.runtime import activity
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Timing
 from lazygrad.schedule.cost import Cost, cost
+from lazygrad.schedule.loop import Loop
 
 MAX_UNREAD = 20_000  # launches whose times are still on a device, where each holds an event
 _PREFIXES = {"range": "", "cache_miss": "plan: "}  # of the names of activities. By default it is their kind.
@@ -38,20 +40,21 @@ class _Kernel(NamedTuple):
 
 
 class Recording:
-    def __init__(self, on_host: bool, on_gpus: bool, origin: float) -> None:
-        self._on_host, self._on_gpus, self._origin = on_host, on_gpus, origin
+    def __init__(self, on_host: bool, on_gpus: bool, with_memory: bool, origin: float) -> None:
+        self._on_host, self._on_gpus, self._with_memory, self._origin = on_host, on_gpus, with_memory, origin
         self._activities: list[activity.Activity] = []
         self._unread: list[_Run] = []
         self._unread_launches = 0
         self._kernels: list[_Kernel] = []
         self._costs: dict[BoundPlan, list[Cost]] = {}
+        self._new_bytes = functools.cache(_new_bytes)
         self._free_from: dict[str, float] = {}  # when each device's last kernel ended
         self._start = time.perf_counter()
         activity.listeners.append(self._hear)
         watchers.append(self)
 
     def _hear(self, heard: activity.Activity) -> None:
-        if heard.kind == "launch":
+        if heard.kind == "launch" and self._with_memory:
             heard = heard._replace(details=heard.details | {"bytes_in_use": counters.bytes_in_use})
         self._activities.append(heard._replace(start=max(heard.start, self._start)))
 
@@ -97,17 +100,33 @@ class Recording:
         if run.bound not in self._costs:
             self._costs[run.bound] = [cost(loop, run.bound.sizes) for loop in plan.schedule.loops]
         parts = zip(run.timing(), plan.kernels, plan.schedule.loops, self._costs[run.bound], strict=True)
+        new_bytes = self._new_bytes(plan.whole or plan, *run.bound.sizes.items()) if self._with_memory else Counter()
         for span, kernel, loop, (nbytes, flops) in parts:
             # A device's clock is tied to the host's only within microseconds, and its kernels did not overlap.
             start, length = max(self._microseconds(span.start), self._free_from.get(device, 0)), span.seconds * 1e6
             self._free_from[device], on_host = start + length, length if device == "cpu" else 0
             event = FunctionEvent(kernel.name, "kernel", start, run.thread, 1, on_host, on_host, length, length)
             event.flops, event.nbytes, event.device, serial = flops, nbytes, device, run.serial
+            if device == "cpu":
+                event.cpu_memory_usage = event.self_cpu_memory_usage = new_bytes[loop]
+            else:
+                event.device_memory_usage = event.self_device_memory_usage = new_bytes[loop]
             if (step := provenance.main_step(loop)) is not None:
                 event.input_shapes = [list(x.shape) for x in provenance.operands(step)]
                 event.stack = ["{}:{}".format(*line)] if (line := provenance.line(step)) else []
                 serial = provenance.serials[step] if provenance.serials else serial
             self._kernels.append(_Kernel(event, serial))
+
+
+def _new_bytes(plan: Plan, *sizes: tuple[Expr, int]) -> Counter[Loop]:
+    """What each loop is the first to write. A member of a bundle runs alone when memory is short."""
+    found, seen = Counter[Loop](), set(plan.schedule.inputs)
+    for loop in plan.schedule.loops:
+        for part in loop.members or [loop]:
+            fresh = set(map(plan.schedule.home, part.writes)) - seen
+            seen |= fresh
+            found.update(dict.fromkeys([loop, part], sum(evaluate(x.nbytes, dict(sizes)) for x in fresh)))
+    return found
 
 
 def _subtract_children(events: list[FunctionEvent]) -> None:
@@ -126,9 +145,10 @@ def _credit_ranges(ranges: list[tuple[FunctionEvent, range]], kernels: list[_Ker
     """A kernel counts for the ranges in which its main call was recorded."""
     kernels = sorted(kernels, key=lambda x: (x.event.thread, x.serial))
     keys = [(x.event.thread, x.serial) for x in kernels]
-    before = list(accumulate((x.event.device_time_total for x in kernels), initial=0.0))
     for event, serials in ranges:
         first, last = (bisect.bisect_left(keys, (event.thread, x)) for x in (serials.start, serials.stop))
-        event.device_time_total = before[last] - before[first]
-        for kernel in kernels[first:last]:
-            kernel.event.details.setdefault("ranges", []).append(event.name)
+        for kernel, _ in kernels[first:last]:
+            event.device_time_total += kernel.device_time_total
+            event.cpu_memory_usage += kernel.cpu_memory_usage
+            event.device_memory_usage += kernel.device_memory_usage
+            kernel.details.setdefault("ranges", []).append(event.name)

@@ -45,6 +45,8 @@ class Module(Hooked, Stateful):
             if not tape.module_depth:
                 collector.resume()
         if not tape.module_depth:
+            for note in tape.after_module:
+                note(output)
             limit_growth()
         return output
 
