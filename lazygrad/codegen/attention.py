@@ -16,6 +16,7 @@ from lazygrad.codegen.point import Point
 from lazygrad.codegen.visibility import Visibility
 from lazygrad.graph import index
 from lazygrad.graph.dtypes import float32
+from lazygrad.graph.index import round_up
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store, count
@@ -75,7 +76,7 @@ class Attention:
         self.values = [value_operand(loop, mix) for mix in self.mixes]
         self.own = list(dict.fromkeys(own for own, _ in self.scores.values()))
         self.streamed = list(dict.fromkeys([*(other for _, other in self.scores.values()), *self.values]))
-        self.dtype, self.width = self.values[0].term.dtype, -(-index.high(self.feature.extent) // 16) * 16
+        self.dtype, self.width = self.values[0].term.dtype, round_up(index.high(self.feature.extent), 16)
         self.weights, self.scale = [_unrounded(mix.args[0]) for mix in self.mixes], 1.0
         self.factor = self.softmax[0].args[2:] if self.softmax else ()
         if self.softmax:

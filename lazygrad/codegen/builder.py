@@ -11,6 +11,7 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.ir import Array, Reg
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
+from lazygrad.graph.index import round_up
 from lazygrad.graph.ops import COMPARISONS, Op
 from lazygrad.graph.target import Target
 
@@ -134,7 +135,7 @@ class Builder:
 
     def array(self, name: str, dtype: DType, space: str, length: int, alignment: int = 16) -> Array:
         end, step = max((x.end for x in self.arrays if x.space == space), default=0), max(alignment, 64)
-        self.arrays.append(Array(self.fresh(name), dtype, space, length, True, -(-end // step) * step, alignment))
+        self.arrays.append(Array(self.fresh(name), dtype, space, length, True, round_up(end, step), alignment))
         return self.arrays[-1]
 
     def comment(self, text: str) -> None:

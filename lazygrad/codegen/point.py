@@ -95,7 +95,7 @@ class Point:
         (store,) = loop.stores
         value = self.value(store.value)
         if loop.combine:
-            value = compute(self.writer, loop.combine, (self.load(*store[:2]), value), store.buffer.dtype)
+            value = compute(self.writer, loop.combine, (self.load(*store.place), value), store.buffer.dtype)
         self.write(store, value)
 
 

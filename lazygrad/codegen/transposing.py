@@ -7,18 +7,19 @@ from collections.abc import Callable
 from lazygrad.codegen.builder import Val
 from lazygrad.codegen.point import Point
 from lazygrad.graph import index
-from lazygrad.graph.index import Expr, Index, typical
+from lazygrad.graph.index import Expr, typical
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, bulk
-from lazygrad.schedule.terms import Buffer
+from lazygrad.schedule.terms import Place
 
 
-def directions(loop: Loop) -> dict[Expr, list[tuple[Buffer, Index]]]:
+def directions(loop: Loop) -> dict[Expr, list[Place]]:
     """The variables along which some of the bulk of its memory is contiguous, and those places."""
-    found: dict[Expr, list[tuple[Buffer, Index]]] = {}
-    for place in bulk(loop):
-        for x in (x for x in loop.outer if index.stride(place[1], x) == 1 and typical(x.extent) >= 8):
-            found.setdefault(x, []).append(place)
+    found: dict[Expr, list[Place]] = {}
+    for buffer, offset in bulk(loop):
+        for x in loop.outer:
+            if index.stride(offset, x) == 1 and typical(x.extent) >= 8:
+                found.setdefault(x, []).append((buffer, offset))
     return found
 
 
@@ -32,8 +33,6 @@ def turn(
                 row.give(load, value)
     for store, values in [(store, [row.value(store.value) for row in rows]) for store in loop.stores]:
         is_turned = index.stride(store.offset, down) == 1
-        lines = (
-            zip(columns, transposed(values, len(columns)), strict=True) if is_turned else zip(rows, values, strict=True)
-        )
-        for point, value in lines:
+        points, lines = (columns, transposed(values, len(columns))) if is_turned else (rows, values)
+        for point, value in zip(points, lines, strict=True):
             point.write(store, value)

@@ -229,7 +229,7 @@ class Writer(Builder):
     def _load_pattern(self, array: Array, first: Index, distances: list[int], mask: Conditions) -> Reg:
         """Two vectors and a shuffle, or else a load for each lane. Either beats a gather."""
         low, span = min(distances), max(distances) - min(distances) + 1
-        length = 1 << (span - 1).bit_length() - 1 if span > 2 else 1
+        length = index.power_of_two(span) // 2  # two such vectors cover the span
         if not 1 < length <= 2 * len(distances):
             parts = [self._load(array, first + n, mask, 1) for n in distances]
             return self.let(ir.PACK, parts, array.dtype, len(parts))

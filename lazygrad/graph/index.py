@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 from weakref import WeakValueDictionary
 
 Index: TypeAlias = "int | Expr"
@@ -296,8 +296,21 @@ def maximum(a: Index, b: Index) -> Index:
     return _atom("max", (a, b), f"max({a}, {b})", max(low(a), low(b)), max(high(a), high(b)))
 
 
+@overload
+def ceildiv(x: int, divisor: int) -> int: ...
+@overload
+def ceildiv(x: Index, divisor: Index) -> Index: ...
 def ceildiv(x: Index, divisor: Index) -> Index:
     return (x + divisor - 1) // divisor
+
+
+def round_up(x: int, unit: int) -> int:
+    return ceildiv(x, unit) * unit
+
+
+def power_of_two(x: int) -> int:
+    """The least one that is at least `x`."""
+    return 1 << (max(x, 1) - 1).bit_length()
 
 
 def divides(divisor: Index, x: Index) -> bool:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.graph.index import round_up
 from lazygrad.runtime.counters import counters
 
 SMALLEST_BLOCK = 256
@@ -92,7 +93,7 @@ class Pool:
         whole = size_class(nbytes)
         if whole <= 16 * PAGE:
             return whole
-        if nbytes > self._fitted.setdefault(whole, -(-nbytes // PAGE) * PAGE):
+        if nbytes > self._fitted.setdefault(whole, round_up(nbytes, PAGE)):
             self._fitted[whole] = whole
         return min(self._fitted[whole], max(self.largest_block, nbytes))
 

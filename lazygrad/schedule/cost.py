@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lazygrad.graph.index import Expr, Index, evaluate, variables
+from lazygrad.graph.index import Expr, evaluate, variables
 from lazygrad.schedule.collectives import is_collective
 from lazygrad.schedule.loop import Loop, count
-from lazygrad.schedule.terms import Buffer
+from lazygrad.schedule.terms import Buffer, Place
 
 
 class Cost(NamedTuple):
@@ -22,11 +22,11 @@ def cost(loop: Loop, sizes: Mapping[Expr, int]) -> Cost:
         return Cost(*map(sum, zip(*(cost(member, sizes) for member in loop.members), strict=True)))
     if is_collective(loop):
         return Cost(evaluate(loop.nbytes, sizes), 0)
-    loads, stores = {x[:2] for x in loop.loads}, {x[:2] for x in loop.stores}
+    loads, stores = {x.place for x in loop.loads}, {x.place for x in loop.stores}
     return Cost(_bytes(loop, loads, sizes) + _bytes(loop, stores, sizes), evaluate(loop.flops, sizes))
 
 
-def _bytes(loop: Loop, places: set[tuple[Buffer, Index]], sizes: Mapping[Expr, int]) -> int:
+def _bytes(loop: Loop, places: set[Place], sizes: Mapping[Expr, int]) -> int:
     """Each element counts once, and only if it is touched: an embedding reads a few rows of its table."""
     touched: Counter[Buffer] = Counter()
     for buffer, offset in places:

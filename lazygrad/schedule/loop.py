@@ -12,13 +12,17 @@ from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Origin
 from lazygrad.schedule import terms
-from lazygrad.schedule.terms import Access, Buffer, Term, load
+from lazygrad.schedule.terms import Access, Buffer, Place, Term, load
 
 
 class Store(NamedTuple):
     buffer: Buffer
     offset: Index
     value: Term
+
+    @property
+    def place(self) -> Place:
+        return self.buffer, self.offset
 
 
 class Split(NamedTuple):
@@ -111,9 +115,9 @@ class Loop:
         return [*(store.offset for store in self.stores), *(x for term in self.terms for x in term.indices)]
 
     @cached_property
-    def places(self) -> list[tuple[Buffer, Index]]:
+    def places(self) -> list[Place]:
         """Every store and load, those that move the most memory first."""
-        places = [x[:2] for x in self.stores] + [x[:2] for x in self.loads]
+        places = [x.place for x in self.stores] + [x.place for x in self.loads]
         return sorted(places, key=lambda place: -footprint(*place))
 
     @property
@@ -201,7 +205,7 @@ def in_memory_order(variables: Sequence[Expr], offsets: Sequence[Index]) -> tupl
     return tuple(variables)
 
 
-def bulk(loop: Loop) -> list[tuple[Buffer, Index]]:
+def bulk(loop: Loop) -> list[Place]:
     """The places that make up most of its traffic: those with about an element for each point."""
     points = index.hint(count(loop.outer if loop.kind == "contract" else loop.outer + loop.inner))
     return [

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from lazygrad.graph.index import Expr, evaluate
+from lazygrad.graph.index import Expr, evaluate, round_up
 from lazygrad.schedule.terms import Buffer
 
 Lifetimes = Mapping[Buffer, tuple[int, int]]  # the first and the last loop that use each, in order of the first
@@ -28,7 +28,7 @@ def pack(lifetimes: Lifetimes, sizes: Mapping[Expr, int], alignment: int | None)
     nbytes = {buffer: evaluate(buffer.nbytes, sizes) for buffer in lifetimes}
     if alignment is None:
         return _in_whole_blocks(lifetimes, nbytes)
-    nbytes = {buffer: -(-n // alignment) * alignment for buffer, n in nbytes.items()}
+    nbytes = {buffer: round_up(n, alignment) for buffer, n in nbytes.items()}
     packings = [_in_one_arena(lifetimes, nbytes)]
     # A buffer such as the logits is often too large for any gap, and would go above all the gaps that others left.
     if (largest := max(nbytes, key=nbytes.__getitem__, default=None)) and 2 * nbytes[largest] > packings[0].blocks[0]:
@@ -45,7 +45,7 @@ def lodge(
     """
     if alignment is None:
         return {}
-    nbytes = {x: -(-n // alignment) * alignment for x in lifetimes if (n := evaluate(x.nbytes, sizes)) >= MIN_LODGER}
+    nbytes = {x: round_up(n, alignment) for x in lifetimes if (n := evaluate(x.nbytes, sizes)) >= MIN_LODGER}
     if not nbytes:
         return {}
     peak = _fullest_loop(lifetimes, nbytes)

@@ -56,7 +56,7 @@ def _matrix(term: Term, rows: tuple[Expr, ...], summed: tuple[Expr, ...]) -> obj
 
 def _has_a_part_for_each_tile(product: Loop, sums: Loop) -> bool:
     columns = count(product.roles.columns)
-    return isinstance(columns, int) and product.parts * -(-columns // NARROWEST_TILE) <= sums.parts
+    return isinstance(columns, int) and product.parts * index.ceildiv(columns, NARROWEST_TILE) <= sums.parts
 
 
 def _with_sums(product: Loop, sums: Loop) -> Loop:

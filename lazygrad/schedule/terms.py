@@ -40,12 +40,19 @@ class Buffer:
         return self.name
 
 
+Place = tuple[Buffer, Index]  # a buffer, and an offset in it
+
+
 class Access(NamedTuple):
     """Where the mask fails, memory is not touched and the value is not used."""
 
     buffer: Buffer
     offset: Index
     mask: Conditions
+
+    @property
+    def place(self) -> Place:
+        return self.buffer, self.offset
 
 
 class Term:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lazygrad.graph import dtypes
-from lazygrad.graph.index import typical, variables
+from lazygrad.graph.index import ceildiv, typical, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule import terms
@@ -91,6 +91,9 @@ class _Problem(NamedTuple):
     epilogue: float  # cycles for each element of the result
     gathered: tuple[bool, bool]  # for each operand: threads copy it, and not the copy engine
 
+    def tiles(self, t: Tiling) -> int:
+        return self.batches * ceildiv(self.m, t.rows) * ceildiv(self.n, t.columns)
+
 
 def uses_tf32(loop: Loop) -> bool:
     (term,) = loop.find(Op.CONTRACT)
@@ -110,7 +113,7 @@ def _candidates(loop: Loop, target: Target) -> list[Tiling]:
         if not (target.has_wgmma and suits_wgmma(a) and suits_wgmma(b)):
             return MMA if a.term.dtype.is_half else TF32
         m = count(loop.roles.rows)
-        may_pair = a.matrix and b.matrix and isinstance(m, int) and -(-m // 128) % 2 == 0
+        may_pair = a.matrix and b.matrix and isinstance(m, int) and ceildiv(m, 128) % 2 == 0
         tilings = (t for t in WGMMA + PAIRED * bool(may_pair) if t.rows <= 128 or not loop.find(terms.ROW_SUM))
         return [t._replace(depth=128 // a.term.dtype.itemsize) for t in tilings]
     itemsize, room = dtypes.widened(a.term.dtype).itemsize, min(target.shared_bytes, 48 << 10)
@@ -119,8 +122,8 @@ def _candidates(loop: Loop, target: Target) -> list[Tiling]:
 
 
 def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
-    tiles = parts * p.batches * -(-p.m // t.rows) * -(-p.n // t.columns)
-    waves, steps, area = -(-tiles // target.cores), -(-p.k // (t.depth * parts)), t.rows * t.columns
+    tiles = parts * p.tiles(t)
+    waves, steps, area = ceildiv(tiles, target.cores), ceildiv(p.k, t.depth * parts), t.rows * t.columns
     epilogue = area * p.epilogue
     if t.template == "wgmma":
         multiplying = t.rows / 16 * max(t.columns / 2, 40 + t.columns / 4)  # narrow products wait for shared memory
@@ -134,7 +137,8 @@ def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
         step = t.depth * (area + 64 * (t.rows + t.columns)) / 1500 * (1 + 4 / t.own_columns)
     else:  # a thread pays for its multiplications and its loads
         step = t.depth * t.threads / 128 * (t.own_rows * t.own_columns + 2 * (t.own_rows + t.own_columns))
-    return steps * max(waves * (step + 40), -(-waves // 4) * (step + 900)) + waves * epilogue  # a step waits for memory
+    waiting = ceildiv(waves, 4) * (step + 900)  # each step waits for memory, which four blocks can do at once
+    return steps * max(waves * (step + 40), waiting) + waves * epilogue
 
 
 def _problem(loop: Loop) -> _Problem:
@@ -164,7 +168,7 @@ def choose_parts(loop: Loop, target: Target) -> int:
 
     options = []
     for t in _candidates(loop, target):
-        tiles, most = problem.batches * -(-problem.m // t.rows) * -(-problem.n // t.columns), problem.k // 64
+        tiles, most = problem.tiles(t), problem.k // 64
         counts = {1} | {min(max(waves * target.cores // tiles, 1), most) for waves in (1, 2, 3, 4)}
         options += [(cycles(t, parts), parts) for parts in counts]
     return min(options)[1]
@@ -178,9 +182,8 @@ def why_no_epilogue(loop: Loop, target: Target) -> str | None:
     if sum(min(pace(store.offset, x) for x in sides) > 1 for store in loop.stores) > 1:
         return "a tile's neighbours would lie apart in memory"  # as in the update of a convolution's weight
     places = set(bulk(loop))
-    read = [
-        x.buffer.dtype.itemsize for x in loop.loads if x[:2] in places and variables(x.offset).isdisjoint(loop.inner)
-    ]
+    of_epilogue = (x for x in loop.loads if x.place in places and variables(x.offset).isdisjoint(loop.inner))
+    read = [x.buffer.dtype.itemsize for x in of_epilogue]
     if target.has_wgmma and product_operands(loop)[0].term.dtype.is_half and (sum(read) > 4 or 4 in read):
         return "the tensor cores would wait for its loads"
     return None

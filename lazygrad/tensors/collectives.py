@@ -12,6 +12,7 @@ from lazygrad.engine import effects, recorder
 from lazygrad.engine.lazy import Lazy
 from lazygrad.graph import build
 from lazygrad.graph.collective import Collective, collective
+from lazygrad.graph.index import ceildiv
 from lazygrad.graph.value import Value, where
 from lazygrad.runtime.distributed.group import job
 from lazygrad.tensors import faults
@@ -26,7 +27,7 @@ Shapes = tuple[tuple[int, ...], ...]
 
 def as_rows(x: Value, rows: int) -> Value:
     """Zeros fill up the last rows."""
-    width = -(-x.numel // rows)
+    width = ceildiv(x.numel, rows)
     return build.reshape(build.pad(build.reshape(x, [x.numel]), [(0, rows * width - x.numel)]), [rows, width])
 
 

@@ -18,7 +18,7 @@ from lazygrad.codegen.product import fetch
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.dtypes import float32
-from lazygrad.graph.index import Index, ceildiv, minimum
+from lazygrad.graph.index import Index, ceildiv, minimum, round_up
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.operands import Operand
@@ -37,7 +37,7 @@ def write_attention(b: Writer, loop: Loop) -> None:
 class _Panel:
     def __init__(self, b: Writer, attention: Attention) -> None:
         self.b, self.attention, self.lanes = b, attention, b.target.vector_bytes // 4
-        needed = -(-index.high(attention.row.extent) // self.lanes)
+        needed = ceildiv(index.high(attention.row.extent), self.lanes)
         self.vectors = min(b.target.vector_registers // 8, needed)
         self.rows = self.vectors * self.lanes
         panels = ceildiv(attention.row.extent, self.rows)
@@ -52,7 +52,7 @@ class _Panel:
         self.totals = [b.variable("total", b.const(0, float32, self.lanes)) for _ in vectors]
 
     def padded(self, operand: Operand) -> int:
-        return -(-index.high(count(operand.summed)) // self.lanes) * self.lanes
+        return round_up(index.high(count(operand.summed)), self.lanes)
 
     def lines(self, name: str, lines: int) -> Array:
         """Each has an element for each row."""

@@ -19,7 +19,7 @@ from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
-from lazygrad.graph.index import Index, ceildiv, minimum, typical
+from lazygrad.graph.index import Index, ceildiv, minimum, power_of_two, round_up, typical
 from lazygrad.graph.target import Target
 from lazygrad.schedule.loop import Loop, pace, spread
 
@@ -43,21 +43,21 @@ class Tiling:
 def choose_tiling(product: Product, words: Index, target: Target) -> Tiling:
     batches, m, n, k = map(typical, (product.batches, product.m, product.n, words))
     lanes = target.vector_bytes // product.dtype.itemsize
-    vectors_wide = min(target.vector_registers // 8, 1 << (-(-n // lanes) - 1).bit_length())
+    vectors_wide = min(target.vector_registers // 8, power_of_two(ceildiv(n, lanes)))
     tile_rows = 6 if vectors_wide * 8 == target.vector_registers else 8 if vectors_wide == 1 else 12
-    panel, slabs = lanes * vectors_wide, -(-k // 384)
-    depth = k if slabs == 1 and k == words else -(-k // slabs // 16) * 16
+    panel, slabs = lanes * vectors_wide, ceildiv(k, 384)
+    depth = k if slabs == 1 and k == words else round_up(ceildiv(k, slabs), 16)
     widest = min(max(target.l2_bytes // 2 // (depth * product.dtype.itemsize), panel), 384)
 
     def shares(extent: int, unit: int, most: int) -> set[int]:
-        least = -(-extent // (most // unit * unit))
-        return {-(-extent // (parts * unit)) * unit for parts in range(least, least + 4 * target.cores)}
+        least = ceildiv(extent, most // unit * unit)
+        return {round_up(ceildiv(extent, parts), unit) for parts in range(least, least + 4 * target.cores)}
 
     def cycles(block: tuple[int, int]) -> tuple[float, tuple[int, int]]:
         rows, columns = block
-        tasks = batches * -(-m // rows) * -(-n // columns)
+        tasks = batches * ceildiv(m, rows) * ceildiv(n, columns)
         each = k * (min(rows, m) * columns / (2 * lanes) + 0.7 * columns + 0.4 * min(rows, m)) + 3000
-        return each * (-(-tasks // target.cores) + 0.2), block
+        return each * (ceildiv(tasks, target.cores) + 0.2), block
 
     rows, columns = min(itertools.product(shares(m, STRIP, 12 * STRIP), shares(n, panel, widest)), key=cycles)
     return Tiling(lanes, tile_rows, vectors_wide, rows, columns, depth)
@@ -130,7 +130,7 @@ class _Gemm:
 
     def pack_a(self, slab: Slab, top: Index, tiles: Index) -> Callable[[Index, Index], Reg]:
         b, t = self.b, self.tiling
-        padded = -(-t.depth // t.lanes) * t.lanes + t.lanes
+        padded = round_up(t.depth, t.lanes) + t.lanes
         strip = b.array("strip", self.word, "scratch", STRIP * padded)
         b.comment("pack A")
         if slab.operand.along_sum:

@@ -9,7 +9,7 @@ from lazygrad.codegen.point import Point
 from lazygrad.codegen.transposing import directions, turn
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
-from lazygrad.graph.index import Expr, Index, ceildiv, typical
+from lazygrad.graph.index import Expr, Index, ceildiv, power_of_two, typical
 from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.terms import Conditions
 
@@ -58,7 +58,7 @@ def tasks(b: Writer, variables: Sequence[Expr], lanes: int, points: int) -> Iter
     chunk = max(points // typical(count(below)) // unit, 1)
     units = ceildiv(cut.extent, unit)
     if isinstance(units, int):
-        chunk = -(-units // -(-units // chunk))  # equal shares
+        chunk = ceildiv(units, ceildiv(units, chunk))  # equal shares
     chunks = ceildiv(units, chunk)
     block, _ = b.launch(count(above) * chunks)
     point, first = Point(b).at(above, block // chunks), block % chunks * chunk
@@ -79,7 +79,7 @@ def choose_lanes(b: Writer, variables: Sequence[Expr], most: int) -> int:
     lanes, extent = b.target.vector_bytes // 4, index.high(variables[-1].extent) if variables else 1
     while most > 1 and (index.divides(2 * lanes, variables[-1].extent) or typical(variables[-1].extent) > 32 * lanes):
         lanes, most = 2 * lanes, most // 2
-    return min(lanes, 1 << (extent - 1).bit_length())
+    return min(lanes, power_of_two(extent))
 
 
 def task_points(loop: Loop) -> int:

@@ -11,7 +11,7 @@ from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import fetch
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.dtypes import DType
-from lazygrad.graph.index import Index, ceildiv
+from lazygrad.graph.index import Index, ceildiv, power_of_two, round_up
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import count
 from lazygrad.schedule.operands import Operand
@@ -56,8 +56,8 @@ class Slab:
                     for n, value in enumerate(registers.transposed(b, square)):
                         b.store(array, group * pitch + (k * lanes + n) * size + vector * lanes + b.lane(lanes), value)
             return
-        width, extent = min(lanes, 1 << (size - 1).bit_length()), count(self.operand.free)
-        reach = (most - 1) * size + -(-size // width) * width
+        width, extent = min(lanes, power_of_two(size)), count(self.operand.free)
+        reach = (most - 1) * size + round_up(size, width)
         for is_inside in (True, False) if size % width and index.high(extent) >= reach else (False,):
             room = extent - reach - first
             with b.when(b.holds((room,) if is_inside else (-1 - room,)) if size % width else None):

@@ -127,14 +127,19 @@ def _requests(b: Writer, loop: Loop, passes: list[Sweep], sweep: Sweep) -> list[
     So a second sweep along a short row asks for the next row and for later sweeps' results. Where there is none, the
     first asks for what lies ahead of it.
     """
-    large = [x for x in bulk(loop) if index.stride(x[1], loop.inner[-1]) == 1 and index.hint(x[0].nbytes) > 16 * AHEAD]
-    loads, turn = [x for x in large if x[0] in loop.reads], passes.index(sweep)
+    large = [
+        (buffer, offset)
+        for buffer, offset in bulk(loop)
+        if index.stride(offset, loop.inner[-1]) == 1 and index.hint(buffer.nbytes) > 16 * AHEAD
+    ]
+    loads, turn = [(buffer, offset) for buffer, offset in large if buffer in loop.reads], passes.index(sweep)
     if len(passes) == 1 or not loop.outer or 16 * len(large) * index.hint(count(loop.inner)) > b.target.l2_bytes:
         return [(buffer, offset, AHEAD // buffer.dtype.itemsize) for buffer, offset in loads if turn == 0]
     if turn != 1:
         return []
-    stores = [(x.buffer, x.offset, 0) for later in passes[2:] for x in later.stores if x[:2] in large]
-    return [*((*x, step) for x in loads if (step := index.stride(x[1], loop.outer[-1])) is not None), *stores]
+    next_row = [(x, offset, step) for x, offset in loads if (step := index.stride(offset, loop.outer[-1])) is not None]
+    results = [(x.buffer, x.offset, 0) for later in passes[2:] for x in later.stores if x.place in large]
+    return [*next_row, *results]
 
 
 def _across_lanes(b: Writer, combine: str, x: Reg) -> Reg:

@@ -8,7 +8,7 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
-from lazygrad.graph.index import Index
+from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
 
 Tile = list[list[Reg]]  # a row of vectors for each scalar of the left operand
@@ -34,7 +34,7 @@ def multiply(
     """Add outer products to a tile, for each `k` below the depth: `left(row, k)` times `right(vector, k)`."""
     sums = [[b.variable("sum", x) for x in row] for row in start]
     unroll = next(n for n in (4, 2, 1) if index.divides(n, depth))
-    with b.loop("k", -(-most // unroll), depth // unroll) as step:
+    with b.loop("k", ceildiv(most, unroll), depth // unroll) as step:
         for k in (step * unroll + n for n in range(unroll)):
             vectors = [right(vector, k) for vector in range(len(sums[0]))]
             for row, totals in enumerate(sums):

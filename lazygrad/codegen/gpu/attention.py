@@ -15,7 +15,7 @@ from lazygrad.codegen.product import fetch
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.dtypes import DType
-from lazygrad.graph.index import Index, ceildiv
+from lazygrad.graph.index import Index, ceildiv, round_up
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.operands import Operand
@@ -36,7 +36,7 @@ def _shared_bytes(attention: Attention, keys: int) -> int:
 
 
 def _depth(operand: Operand) -> int:
-    return -(-index.high(count(operand.summed)) // 16) * 16
+    return round_up(index.high(count(operand.summed)), 16)
 
 
 class _Template(ABC):
@@ -69,7 +69,7 @@ class _Template(ABC):
         if operand not in self.tiles:
             self.tiles[operand] = b.array("tile", self.dtype, "shared", lines * self.pitch(operand))
         runs = lines * depth // lanes
-        with b.loop("i", -(-runs // self.threads), unrolled=runs <= 8 * self.threads) as i:
+        with b.loop("i", ceildiv(runs, self.threads), unrolled=runs <= 8 * self.threads) as i:
             run = i * self.threads + self.thread
             line, along = index.unflatten(run * lanes + b.lane(lanes), (lines, depth))
             with b.when(b.holds((runs - 1 - run,))):

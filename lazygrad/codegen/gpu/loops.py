@@ -10,7 +10,7 @@ from lazygrad.codegen.point import Point
 from lazygrad.codegen.transposing import directions, turn
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
-from lazygrad.graph.index import Expr, Index, ceildiv, typical
+from lazygrad.graph.index import Expr, Index, ceildiv, power_of_two, typical
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, bulk, count, extents
 from lazygrad.schedule.operands import run_length
@@ -20,7 +20,8 @@ MAX_TRANSPOSING_TERMS = 3072  # of all elements of a square, since each is writt
 
 
 def block_size(b: Writer, wanted: int = 256) -> int:
-    return min(wanted, 1 << b.target.max_threads.bit_length() - 1)
+    """Where the target allows fewer threads, the largest power of two that it does."""
+    return min(wanted, 1 << (b.target.max_threads.bit_length() - 1))
 
 
 def _widest_vector(loop: Loop) -> int:
@@ -99,7 +100,7 @@ def _square(loop: Loop) -> dict[Expr, int] | None:
 def _write_transposing(b: Writer, loop: Loop, sides: dict[Expr, int]) -> None:
     """A thread turns a square in its registers, and a warp covers whole sectors in both directions."""
     (u, wide), (v, high) = sides.items()
-    across = min(1 << (typical(u.extent // wide) - 1).bit_length(), 8)
+    across = min(power_of_two(typical(u.extent // wide)), 8)
     others = [x for x in loop.outer if x not in sides]
     grid = (
         count(others),

@@ -36,7 +36,7 @@ class _Reduction:
         self.steps = ceildiv(self.width // self.team.lanes, self.team.size * self.parts)
         self.column_sums: dict[Store, list[Val]] = {x: [] for x in loop.stores if x.value.op == terms.COLUMN_SUM}
         places = bulk(loop)
-        self.loads = [x for x in loop.find(terms.LOAD) if x.attr[:2] in places and not x.sources]
+        self.loads = [x for x in loop.find(terms.LOAD) if x.attr.place in places and not x.sources]
         self.is_held = bool(self.column_sums) or self.fits_registers()
         self.kept: dict[Term, ir.Array] = {}
         self.held: dict[tuple[Term, Index], Val] = {}  # each load of the row at hand, for each step

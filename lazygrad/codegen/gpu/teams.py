@@ -11,7 +11,7 @@ from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.gpu.loops import block_size, choose_lanes
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph.dtypes import DType, float32, int32, int64
-from lazygrad.graph.index import Index, typical
+from lazygrad.graph.index import Index, ceildiv, power_of_two, round_up, typical
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, bulk, count, runs_along_rows
@@ -38,14 +38,10 @@ class Team:
         return thread // self.size if self.spacing == 1 else thread % self.spacing
 
 
-def _power_of_two(n: int) -> int:
-    return 1 << (max(n, 1) - 1).bit_length()
-
-
 def choose_team(b: Writer, loop: Loop) -> Team:
     """Neighbouring threads read neighbouring memory."""
     parts = loop.parts if loop.is_partial else 1
-    rows, width = typical(count(loop.outer)), -(-typical(count(loop.inner)) // parts)
+    rows, width = typical(count(loop.outer)), ceildiv(typical(count(loop.inner)), parts)
     if rows < b.target.cores and not isinstance(count(loop.inner), int):
         width = max(width, 1024)  # rows that grow, as under a cache of keys, get the threads that would be idle
     sums_columns = bool(loop.find(terms.COLUMN_SUM))
@@ -55,22 +51,22 @@ def choose_team(b: Writer, loop: Loop) -> Team:
     if not along_rows:
         return _down_columns(b, loop, rows, width, parts)
     lanes, are_many = choose_lanes(loop, loop.inner), rows * parts >= 8 * b.target.cores
-    runs = -(-width // lanes)
+    runs = ceildiv(width, lanes)
     if runs <= 32 or (are_many and width <= 1024 and b.target.warp and not sums_columns):
-        size = min(_power_of_two(runs), 32)  # which needs no barrier
+        size = min(power_of_two(runs), 32)  # which needs no barrier
     else:
         each = 8 if sums_columns and width < 2048 else 16 if are_many else 4
         most = block_size(b, 1024 if width > 16384 and b.target.warp and len(bulk(loop)) <= 2 else 512)
-        size = min(-(-width // (32 * max(each, lanes))) * 32, most)
+        size = min(round_up(ceildiv(width, max(each, lanes)), 32), most)
     return Team(size, max(block_size(b, 384 if sums_columns else 128) // size, 1) * size, lanes=lanes)
 
 
 def _down_columns(b: Writer, loop: Loop, rows: int, width: int, parts: int) -> Team:
     threads, is_large = block_size(b), rows * width * parts >= 1 << 20
     lanes = choose_lanes(loop, loop.outer) if is_large and rows * parts >= 64 * b.target.cores else 1
-    teams = min(_power_of_two(rows // lanes), 32 if is_large else 8, threads)
-    filling = _power_of_two(640 * b.target.cores * lanes // (rows * parts))  # enough threads for the whole GPU
-    size = min(threads // teams, _power_of_two(width // 2), filling)
+    teams = min(power_of_two(rows // lanes), 32 if is_large else 8, threads)
+    filling = power_of_two(640 * b.target.cores * lanes // (rows * parts))  # enough threads for the whole GPU
+    size = min(threads // teams, power_of_two(width // 2), filling)
     threads = min(threads, max(size * teams, 128 if rows // lanes >= 128 else 32))
     return Team(size, threads, spacing=threads // size, rows=lanes)
 

@@ -31,7 +31,7 @@ class Epilogue:
         most = min(max(16 // max((buffer.dtype.itemsize for buffer, _ in places), default=4), 4), 8)
         self.lanes = run_length(offset, product.a.free if self.down else product.b.free, most)
         outside = set(terms.walk((store.value for store in product.stores), {product.term}))
-        self.loads = [x for x in loop.find(terms.LOAD) if x in outside and not x.sources and x.attr[:2] in places]
+        self.loads = [x for x in loop.find(terms.LOAD) if x in outside and not x.sources and x.attr.place in places]
         wide = (x for x in self.loads if self.lanes == 8 and x.dtype.is_half and not x.attr.mask and not self.down)
         early = [x for x in wide if run_length(x.attr.offset, product.b.free, 8) == 8][:MAX_EARLY_LOADS]
         self.early = {x: b.array("early", dtypes.int32, "private", 16) for x in early}

@@ -50,7 +50,7 @@ class Tile:
 
     @property
     def boxes(self) -> int:
-        return -(-(self.depth if self.along_sum else self.extent) // self.line)
+        return index.ceildiv(self.depth if self.along_sum else self.extent, self.line)
 
     @property
     def nbytes(self) -> int:
