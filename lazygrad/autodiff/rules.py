@@ -84,11 +84,15 @@ def _contract(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
 
 def _convolution(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
     """The three convolutions are the partial derivatives of one trilinear form of image, weight and output."""
-    roles = {Op.CONV: "xwy", Op.CONV_INPUT: "ywx", Op.CONV_WEIGHT: "xyw"}
+    roles = {  # of each one's two operands, and of its result
+        Op.CONV: ("image", "weight", "output"),
+        Op.CONV_INPUT: ("output", "weight", "image"),
+        Op.CONV_WEIGHT: ("image", "output", "weight"),
+    }
     given = dict(zip(roles[y.op], (a, b, g.to(a.dtype)), strict=True))
     made = {
         result: heavy.convolution(op, given[first], given[second], y.attrs[0], given[result].shape)
-        for op, (first, second, result) in ((op, tuple(names)) for op, names in roles.items())
+        for op, (first, second, result) in roles.items()
     }
     return [made[role] for role in roles[y.op][:2]]
 

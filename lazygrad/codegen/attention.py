@@ -37,7 +37,7 @@ def _unscaled(logits: Term) -> tuple[Term, float]:
         return logits.args[0], logits.args[1].attr ** (1 if logits.op is Op.MUL else -1)
     if logits.op is Op.WHERE and (hidden := terms.constant(-math.inf, float32)) in logits.args[1:]:
         test, *branches = logits.args
-        inner, scale = _unscaled(branches[branches[0] is hidden])
+        inner, scale = _unscaled(branches[1] if branches[0] is hidden else branches[0])
         return terms.select(test, *(x if x is hidden else inner for x in branches)), scale
     return logits, 1.0
 
@@ -47,9 +47,8 @@ class _WeightPoint(Point):
 
     def _evaluate(self, term: Term) -> Val:
         if term.dtype is float32 and term.op is Op.EXP:
-            return compute(
-                self.writer, Op.FAST_EXP2, [self.writer.op(Op.MUL, self.found[term.args[0]], LOG2_E)], float32
-            )
+            b = self.writer
+            return compute(b, Op.FAST_EXP2, [b.op(Op.MUL, self.found[term.args[0]], LOG2_E)], float32)
         return super()._evaluate(term)
 
 

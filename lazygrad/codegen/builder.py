@@ -82,7 +82,8 @@ class Builder:
         """An elementwise operation. Scalars meet vectors, and numbers take the type of the other operands."""
         if any(isinstance(x, Lanes) for x in args):
             return self.each(lambda *lane: self.op(op, *lane, dtype=dtype), *args)
-        like = next((x.dtype for x in args[op is Op.WHERE :] if isinstance(x, Reg)), dtype)
+        values = args[1:] if op is Op.WHERE else args
+        like = next((x.dtype for x in values if isinstance(x, Reg)), dtype)
         assert like is not None
         registers = [x if isinstance(x, Reg) else self.const(x, like) for x in args]
         if op is Op.WHERE and isinstance(registers[0].constant, bool):
@@ -94,9 +95,9 @@ class Builder:
     def splat(self, x: Reg, lanes: int) -> Reg:
         if x.lanes == lanes:
             return x
-        return (
-            self.let(ir.SPLAT, (x,), x.dtype, lanes) if x.constant is None else self.const(x.constant, x.dtype, lanes)
-        )
+        if x.constant is not None:
+            return self.const(x.constant, x.dtype, lanes)
+        return self.let(ir.SPLAT, (x,), x.dtype, lanes)
 
     def select(self, condition: Val | None, a: Any, b: Any) -> Val:
         """No condition counts as true."""

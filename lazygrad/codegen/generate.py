@@ -12,11 +12,13 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.bundle import write_bundle
 from lazygrad.codegen.cpu import attention as cpu_attention
 from lazygrad.codegen.cpu import gemm as cpu_gemm
-from lazygrad.codegen.cpu import loops as cpu
+from lazygrad.codegen.cpu import loops as cpu_loops
 from lazygrad.codegen.cpu import reduce as cpu_reduce
-from lazygrad.codegen.gpu import attention, mma, reduce
+from lazygrad.codegen.gpu import attention as gpu_attention
 from lazygrad.codegen.gpu import gemm as gpu_gemm
-from lazygrad.codegen.gpu import loops as gpu
+from lazygrad.codegen.gpu import loops as gpu_loops
+from lazygrad.codegen.gpu import mma
+from lazygrad.codegen.gpu import reduce as gpu_reduce
 from lazygrad.codegen.gpu.hopper import attention as hopper_attention
 from lazygrad.codegen.gpu.hopper import gemm as hopper_gemm
 from lazygrad.codegen.gpu.overlap import start_early, starts_early
@@ -32,12 +34,12 @@ from lazygrad.schedule.terms import Buffer
 from lazygrad.schedule.tiling import choose_tiling
 from lazygrad.settings import settings
 
-Schedule = Callable[[Writer, Loop], None]
-_CPU: dict[str, Schedule] = {
-    "map": cpu.write_map,
-    "bundle": partial(write_bundle, write_map=cpu.write_map),
+Template = Callable[[Writer, Loop], None]
+_CPU: dict[str, Template] = {
+    "map": cpu_loops.write_map,
+    "bundle": partial(write_bundle, write_map=cpu_loops.write_map),
     "reduce": cpu_reduce.write_reduce,
-    "scatter": cpu.write_scatter,
+    "scatter": cpu_loops.write_scatter,
     "contract": cpu_gemm.write_gemm,
     "attention": cpu_attention.write_attention,
 }
@@ -52,14 +54,16 @@ def _write_gemm(b: Writer, loop: Loop) -> None:
 
 
 def _write_attention(b: Writer, loop: Loop) -> None:
-    (hopper_attention if hopper_attention.applies(loop, b.target) else attention).write_attention(b, loop)
+    if hopper_attention.applies(loop, b.target):
+        return hopper_attention.write_attention(b, loop)
+    return gpu_attention.write_attention(b, loop)
 
 
-_GPU: dict[str, Schedule] = {
-    "map": gpu.write_map,
-    "bundle": partial(write_bundle, write_map=gpu.write_map),
-    "reduce": reduce.write_reduce,
-    "scatter": gpu.write_scatter,
+_GPU: dict[str, Template] = {
+    "map": gpu_loops.write_map,
+    "bundle": partial(write_bundle, write_map=gpu_loops.write_map),
+    "reduce": gpu_reduce.write_reduce,
+    "scatter": gpu_loops.write_scatter,
     "contract": _write_gemm,
     "attention": _write_attention,
 }
@@ -128,15 +132,11 @@ def _heading(loop: Loop, writer: Writer) -> list[str]:
     shape += f", in {loop.parts} parts" * (loop.parts > 1)
     blocks, threads = writer.launch_size
     launch = f"{blocks} blocks of {threads} threads" if writer.target.is_gpu else f"{blocks} tasks"
-    listed = [
-        f"{x.name}: {source.dtype.name}[{source.numel}]"
-        if isinstance(source, Buffer)
-        else f"{x.name}: {x.dtype.name}{list(source.shape[::-1])}"
-        for source, x in writer.parameters.items()
-        if isinstance(source, Buffer | ir.TiledView)
-    ]
-    return [
-        ", ".join(_words(loop)),
-        f"{shape}; {launch}",
-        *(", ".join(listed[n : n + 4]) for n in range(0, len(listed), 4)),
-    ]
+    arrays = []
+    for source, x in writer.parameters.items():
+        if isinstance(source, Buffer):
+            arrays.append(f"{x.name}: {source.dtype.name}[{source.numel}]")
+        elif isinstance(source, ir.TiledView):
+            arrays.append(f"{x.name}: {x.dtype.name}{list(source.shape[::-1])}")
+    in_fours = [", ".join(arrays[n : n + 4]) for n in range(0, len(arrays), 4)]
+    return [", ".join(_words(loop)), f"{shape}; {launch}", *in_fours]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.arithmetic import compute, random_word
@@ -97,26 +96,3 @@ class Point:
         if loop.combine:
             value = compute(self.writer, loop.combine, (self.load(*store.place), value), store.buffer.dtype)
         self.write(store, value)
-
-
-class Sweep(NamedTuple):
-    """One pass along a row: the reductions that it accumulates, and the elements that it can store."""
-
-    reductions: list[Term]
-    stores: list[Store]
-
-
-def sweeps(loop: Loop) -> tuple[list[Sweep], list[Store]]:
-    """The passes of a reducing loop, and the stores that it makes once for each row."""
-    after: dict[Term, int] = {}  # how many passes must be complete
-    for term in loop.terms:
-        after[term] = max((after[x] for x in term.sources), default=0) + (term.op is Op.REDUCE)
-    per_row = [store for store in loop.stores if index.variables(store.offset).isdisjoint(loop.inner)]
-    passes = [
-        Sweep(
-            [term for term in loop.find(Op.REDUCE) if after[term] == done + 1],
-            [store for store in loop.stores if store not in per_row and after[store.value] == done],
-        )
-        for done in range(max(after.values()) + 1)
-    ]
-    return [sweep for sweep in passes if any(sweep)], per_row

@@ -35,9 +35,9 @@ def _constants(order: Sequence[Term], test: Term, truth: bool) -> dict[Term, Any
         elif None not in args:
             operands = [np.asarray(value, x.dtype.numpy) for value, x in zip(args, term.args, strict=True)]
             known[term] = apply(Op(term.op), operands, term.dtype).item()
-        elif (
-            term.op in _ABSORBING and _ABSORBING[Op(term.op)] in args and (term.op is not Op.OR or not term.dtype.rank)
-        ):
+        elif term.op is Op.OR and term.dtype.rank:  # among integers, a 1 decides only its own bit
+            continue
+        elif term.op in _ABSORBING and _ABSORBING[Op(term.op)] in args:
             known[term] = _ABSORBING[Op(term.op)]
         elif term.op in _ABSORBING_FIRST and args[0] == _ABSORBING_FIRST[Op(term.op)]:
             known[term] = args[0]
@@ -54,7 +54,8 @@ class Visibility:
         self.outcomes: dict[Term, bool] = {}
         order = terms.walk(weights)
         for test in (x for x in order if x.op == terms.INSIDE and all(map(self._is_linear, x.attr))):
-            for truth in (False, True)[: 1 + (len(test.attr) == 1)]:
+            # That one of several conditions fails cannot be said as conditions.
+            for truth in (False, True) if len(test.attr) == 1 else (False,):
                 known = _constants(order, test, truth)
                 if test not in self.outcomes and all(known.get(x) == nothing for x in weights):
                     self.conditions += [-1 - test.attr[0]] if truth else test.attr

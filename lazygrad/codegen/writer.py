@@ -83,10 +83,8 @@ class Writer(Builder):
         if width == 1:
             return 0
         variable = index.loop("lane", width)
-        self.bound[variable], self.per_lane[variable] = (
-            self.const(tuple(range(width)), dtypes.int32, width),
-            range(width),
-        )
+        self.bound[variable] = self.const(tuple(range(width)), dtypes.int32, width)
+        self.per_lane[variable] = range(width)
         return variable
 
     def width(self, *indices: Index) -> int:
@@ -234,9 +232,8 @@ class Writer(Builder):
             parts = [self._load(array, first + n, mask, 1) for n in distances]
             return self.let(ir.PACK, parts, array.dtype, len(parts))
         head, tail = [self._load(array, first + low + n + self.lane(length), mask, length) for n in (0, span - length)]
-        return self.shuffle(
-            head, tail, [n - low if n - low < length else n - low + 2 * length - span for n in distances]
-        )
+        overlap = 2 * length - span  # so many elements are in both
+        return self.shuffle(head, tail, [n - low if n - low < length else n - low + overlap for n in distances])
 
     def _place(self, offset: Index, width: int) -> Reg:
         if self.target.is_gpu or self._is_contiguous(offset, width):

@@ -42,11 +42,15 @@ class DType:
 
     @property
     def lowest(self) -> Number:
-        return (False, 0, -np.inf)[self.rank] if self.rank != 1 else int(np.iinfo(self.numpy).min)
+        if self.rank == 1:
+            return int(np.iinfo(self.numpy).min)
+        return -np.inf if self.is_floating_point else False
 
     @property
     def highest(self) -> Number:
-        return (True, 0, np.inf)[self.rank] if self.rank != 1 else int(np.iinfo(self.numpy).max)
+        if self.rank == 1:
+            return int(np.iinfo(self.numpy).max)
+        return np.inf if self.is_floating_point else True
 
 
 bool = DType("bool", np.bool_, 0)

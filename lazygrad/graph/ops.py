@@ -8,7 +8,7 @@ from enum import StrEnum, auto
 class Op(StrEnum):
     """Comments give a primitive's operands, and after the semicolon its attributes."""
 
-    INPUT = auto()  # ; position
+    INPUT = auto()  # stands for one of the graph's inputs
     CONST = auto()  # ; number. A scalar.
     PARAM = auto()  # ; position. A scalar that is given at each launch.
     SIZE = auto()  # ; an index expression in run-time sizes. An int64 scalar.

@@ -194,7 +194,13 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
-_ON_BITS = (Op.NOT, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
+_LOGICAL = (Op.NOT, Op.AND, Op.OR, Op.XOR)
+
+
+def _is_defined(op: Op, dtype: DType) -> bool:
+    if dtype is dtypes.bool:
+        return op in COMPARISONS or op in _LOGICAL
+    return not (dtype.is_floating_point and op in (*_LOGICAL, Op.SHL, Op.SHR))
 
 
 def elementwise(op: Op, *operands: Operand, dtype: DType | None = None) -> Value:
@@ -205,9 +211,7 @@ def elementwise(op: Op, *operands: Operand, dtype: DType | None = None) -> Value
         dtype = dtypes.float64
     if dtype is dtypes.bool:
         op = _ON_BOOLS.get(op, op)
-    if (dtype.is_floating_point and op in _ON_BITS) or (
-        dtype is dtypes.bool and op not in COMPARISONS and op not in _ON_BITS[:4]
-    ):
+    if not _is_defined(op, dtype):
         raise RuntimeError(f"{op} is not defined on {dtype.name}")
     values = [constant(x, dtype) for x in operands]
     shape = broadcast_shapes(*(x.shape for x in values))

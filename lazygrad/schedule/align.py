@@ -39,11 +39,15 @@ def _map_onto(own: Sequence[Expr], offset: Index, other: Sequence[Expr], target:
 
 
 def _mappings(guest: Loop, host: Loop) -> Iterator[Mapping]:
-    own = guest.outer + guest.inner
+    """Those worth trying: each lines up an access of both to one buffer, and the last lines up their results."""
+    own, domains = guest.outer + guest.inner, []
+    if host.kind == "reduce":
+        domains.append(host.outer + host.inner)
+    if not guest.inner and not host.is_partial:  # once for each of the host's rows
+        domains.append(host.outer)
     pairs = [(a, b) for buffer, a in guest.places for other, b in host.places if buffer is other]
     for a, b in list(dict.fromkeys(pairs))[:8] + [(guest.stores[0].offset, host.stores[0].offset)]:
-        per_row = not guest.inner and not host.is_partial
-        for domain in [host.outer + host.inner] * (host.kind == "reduce") + [host.outer] * per_row:
+        for domain in domains:
             if (mapping := _map_onto(own, a, domain, b)) is not None:
                 yield mapping
 

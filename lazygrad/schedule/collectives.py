@@ -33,9 +33,8 @@ def packed(parts: Sequence[tuple[Buffer, Shape]], name: str) -> tuple[Buffer, li
     for buffer, (_, width) in parts:
         row, column = (0 if n == 1 else index.loop(f"i{axis}", n) for axis, n in enumerate((rows, width)))
         store = Store(message, row * pitch + start + column, load(buffer, row * width + column))
-        copies.append(
-            Loop("map", tuple(x for x in (row, column) if isinstance(x, index.Expr)), (), (store,), (Origin("pack"),))
-        )
+        outer = tuple(x for x in (row, column) if isinstance(x, index.Expr))
+        copies.append(Loop("map", outer, (), (store,), (Origin("pack"),)))
         start += width
     return message, copies
 

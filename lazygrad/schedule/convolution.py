@@ -2,6 +2,8 @@
 
 Images are stored channels-last. On a GPU their padding is a mask on the loads, so one buffer serves a layer's
 product, its weight's gradient and its other readers. A CPU reads single elements in place, and stores the padding.
+
+Among the labels of axes, "n" is the batch and "g" the group. "c" is a channel of the windows, and "o" the other one.
 """
 
 from __future__ import annotations
@@ -70,10 +72,9 @@ def _as_image(x: Value, batch: Any, space: Sequence[Any], channels: Any) -> Valu
 def conv(node: Value, target: Target) -> Value:
     (x, weight), (geometry,), (batch, channels, *space) = node.inputs, node.attrs, node.shape
     places, taps = spatial_labels("place", geometry), spatial_labels("tap", geometry)
-    patches, labels = _patches(x, _forward_axes(weight.shape[2:], space, geometry), geometry, target), [*"goc", *taps]
-    weight = _stored(
-        grouped(_in_whole_runs(weight, 1, geometry, target), 0, geometry.groups), labels, [*"o", *taps, *"gc"]
-    )
+    patches = _patches(x, _forward_axes(weight.shape[2:], space, geometry), geometry, target)
+    weight, labels = grouped(_in_whole_runs(weight, 1, geometry, target), 0, geometry.groups), [*"goc", *taps]
+    weight = _stored(weight, labels, ["o", *taps, *"gc"])
     out = contract(patches, [*"ngc", *places, *taps], weight, labels, ["n", *places, *"go"], _tf32(target))
     return _as_image(out, batch, space, channels)
 
@@ -112,9 +113,8 @@ def conv_input(node: Value, target: Target) -> Value:
     places, taps, phases = (spatial_labels(name, geometry) for name in ("place", "tap", "phase"))
     forward, axes = _forward_axes(weight.shape[2:], g.shape[2:], geometry), []
     weight = grouped(_in_whole_runs(weight, 0, geometry, target), 0, geometry.groups)
-    shares_layout = not target.runs_threads and set(geometry.stride) == {
-        1
-    }  # a CPU packs the forward pass's copy as well
+    # A CPU packs the weight anyway, so the forward pass's copy serves as well as one of its own.
+    shares_layout = not target.runs_threads and set(geometry.stride) == {1}
     if shares_layout:
         weight = _stored(weight, [*"goc", *taps], ["o", *taps, *"gc"])
     for position, extent in enumerate(space):

@@ -24,11 +24,13 @@ from lazygrad.schedule.tiling import why_no_epilogue
 
 MAX_TERMS = 600
 MAX_EPILOGUE_TERMS = 120
+MAX_ARGUMENTS = 96
 NEARBY = 6  # groups. Joining an older one for a shared read would keep a result in memory for long.
 TINY = 1024  # points. Loops this small cost a launch and nothing else, so any two of one size may share it.
 SMALL = 1 << 16  # points
 PATIENCE = 8  # loops that a sum down columns waits for one over rows to join
 
+# For each kind of group, the kinds of loop that can join it.
 _JOINS = {"map": ("map", "reduce"), "reduce": ("map", "reduce"), "contract": ("map",), "attention": ("map",)}
 _READS_APART = {
     "contract": "a product reads each element of its operands many times, so they are stored first",
@@ -55,8 +57,9 @@ class _Group:
 
 def fuse(program: Program, donated: Collection[Buffer], target: Target) -> Program:
     loops: list[Loop] = []
-    for run in (list(run) for _, run in itertools.groupby(start_reductions_early(program.loops), is_collective)):
-        loops += run if is_collective(run[0]) else _fused(run, program, donated, target)
+    for are_collectives, group in itertools.groupby(start_reductions_early(program.loops), is_collective):
+        run = list(group)
+        loops += run if are_collectives else _fused(run, program, donated, target)
     loops, outputs = without_barriers(loops, program.outputs)
     return replace(program, outputs=outputs, loops=_without_dead_stores(loops, outputs))
 
@@ -96,7 +99,7 @@ class _Fusion:
         self.outputs, self.donated, self.target, self.rows_only = set(program.outputs), donated, target, rows_only
         self.bases = {loop.base for loop in program.loops if loop.base}
         self.groups: list[_Group] = []
-        self.large = 0  # a bit for each group
+        self.large = 0  # a bit for each group that is not small
         self.writers: dict[Buffer, set[_Group]] = defaultdict(set)
         self.readers: dict[Buffer, list[_Group]] = defaultdict(list)
         for alias, original in originals(program.loops).items():
@@ -109,7 +112,9 @@ class _Fusion:
 
     def add(self, loop: Loop) -> None:
         sources = {group for buffer in loop.reads for group in self.writers.get(buffer, ())}
-        loop, reasons = split_digits(loop) if loop.kind == "map" and sources else loop, {}
+        if loop.kind == "map" and sources:
+            loop = split_digits(loop)  # offsets that divide could not be lined up with those of a source
+        reasons: dict[_Group, str] = {}
         for group, must_share in self._candidates(loop, sources):
             reason = self._refusal(group, loop, sources)
             merged = None if reason else merge(group.loop, loop, must_share)
@@ -137,6 +142,7 @@ class _Fusion:
         return tuple(Split(buffer, reasons.get(group, untried)) for buffer, group in writers)
 
     def _candidates(self, loop: Loop, sources: set[_Group]) -> Iterator[tuple[_Group, bool]]:
+        """The groups to try, each with whether joining it is only worth it to share a load."""
         newest_first = sorted(sources, key=lambda group: -group.position)
         if self.rows_only:
             yield from ((x, False) for x in newest_first if x.loop.kind == loop.kind == "reduce")
@@ -166,7 +172,8 @@ class _Fusion:
         if self._is_copy_to_write_into(loop) or self._is_copy_to_write_into(other):
             return "a copy that may not be needed stays apart"
         limit = MAX_EPILOGUE_TERMS if other.kind == "contract" else MAX_TERMS
-        if len(other.terms) + len(loop.terms) > limit or arguments(other, loop) > min(self.target.max_arguments, 96):
+        most_arguments = min(self.target.max_arguments, MAX_ARGUMENTS)
+        if len(other.terms) + len(loop.terms) > limit or arguments(other, loop) > most_arguments:
             return "the kernel would be too large"
         if other.kind == "contract" and other.part:
             return "its sum is split"

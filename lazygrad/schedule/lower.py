@@ -67,7 +67,8 @@ def _offsets(*values: Term) -> list[Index]:
 
 
 def _origins(inliner: Inliner, node: Value) -> tuple[Origin, ...]:
-    return tuple(filter(None, dict.fromkeys(inliner.origins + [node.origin] * (node.op is not Op.RESHAPE))))
+    origins = inliner.origins if node.op is Op.RESHAPE else [*inliner.origins, node.origin]
+    return tuple(filter(None, dict.fromkeys(origins)))
 
 
 def _own_origin(node: Value) -> tuple[Origin]:
@@ -94,8 +95,10 @@ class _Lowering:
 
     def order(self, node: Value, at: Coordinates, value: Term) -> tuple[int, ...]:
         """A result is laid out as the bulk of what it reads is, so a layout such as channels-last carries on."""
-        if node in self.outputs or (node.op is Op.COPY and node.attrs[0] is not None):
-            return tuple(range(node.ndim)) if node in self.outputs else node.attrs[0]
+        if node in self.outputs:
+            return tuple(range(node.ndim))
+        if node.op is Op.COPY and node.attrs[0] is not None:
+            return node.attrs[0]
         moving = [at.index(x) for x in in_memory_order(_variables(at), _offsets(value))]
         return (*(axis for axis in range(node.ndim) if axis not in moving), *moving)
 
@@ -109,10 +112,10 @@ class _Lowering:
         else:
             value = inliner.element(node, at)
         order = self.order(node, at, value)
-        if value.op == terms.LOAD and value.attr[1:] == (offset(node, order, at), ()):  # noqa: SIM102
-            if value.attr.buffer.numel == node.numel:  # the same elements in the same places need no copy
-                self.layouts[node] = Layout(value.attr.buffer, order)
-                return
+        read = value.attr if value.op == terms.LOAD else None
+        if read and not read.mask and (read.offset, read.buffer.numel) == (offset(node, order, at), node.numel):
+            self.layouts[node] = Layout(read.buffer, order)  # the same elements in the same places need no copy
+            return
         origins, outer = _origins(inliner, node), _variables([at[axis] for axis in order])
         self.loops.append(Loop("reduce" if inner else "map", outer, inner, self.store(node, order, at, value), origins))
         if not inner and self.follows_product(value) and len(self.loops[-1].loads) <= 2:
@@ -141,16 +144,15 @@ class _Lowering:
 
     def contraction(self, node: Value) -> None:
         inliner, (*operand_labels, labels, tf32) = Inliner(self.layouts), node.attrs
-        extents = {
-            n: e for x, ns in zip(node.inputs, operand_labels, strict=True) for n, e in zip(ns, x.shape, strict=True)
-        }
+        a, b = node.inputs
+        extents = dict(zip(operand_labels[0] + operand_labels[1], a.shape + b.shape, strict=True))
         summed = [label for label in extents if label not in labels]
         at, across = _point("i", node.shape), _point("r", [extents[label] for label in summed])
         of = dict(zip((*labels, *summed), at + across, strict=True))
         sides = [tuple(of[label] for label in part) for part in operand_labels]
         operands = list(map(inliner.element, node.inputs, sides))
         outer = _variables(at)
-        alone = [[x for x in outer if x not in other] for other in reversed(sides)]
+        alone = [[x for x in outer if x not in other] for other in reversed(sides)]  # the rows, and the columns
         if alone[0] and alone[1] and outer.index(alone[0][-1]) > outer.index(alone[1][-1]):
             operands, alone = operands[::-1], alone[::-1]  # columns are what the result is contiguous along
         offsets = sorted(_offsets(*operands), key=lambda place: all(pace(place, x) != 1 for x in _variables(across)))
@@ -177,7 +179,7 @@ class _Lowering:
         operands = [inliner.element(x, (*batch, row, key)) for x in (logits, *factor)]
         operands.insert(1, inliner.element(v, (*batch, key, feature)))
         stores: tuple[Store, ...] = ()
-        for position, place in enumerate((at, at[:-1], at[:-1])):
+        for position, place in enumerate((at, at[:-1], at[:-1])):  # the output, and two statistics of each row
             if (result := self.results.get((node, position))) is not None:
                 value = Term.of(Op.ATTENTION, operands, (position, *node.attrs), logits.dtype)
                 order = range(result.ndim) if position or result in self.outputs else _as_queries(at, value)
@@ -202,12 +204,8 @@ class _Lowering:
     def write_in_place(self, node: Value) -> None:
         """Copy the base and write into the copy. The memory planner drops the copy if the base is dead by then."""
         base, value, *places = node.inputs
-        inliner, order, whole, copy = (
-            Inliner(self.layouts),
-            range(node.ndim),
-            _point("i", node.shape),
-            self.buffer(node),
-        )
+        order, copy = range(node.ndim), self.buffer(node)
+        inliner, whole = Inliner(self.layouts), _point("i", node.shape)
         copied = Store(copy, offset(node, order, whole), inliner.element(base, whole))
         self.loops.append(Loop("map", _variables(whole), (), (copied,), _origins(inliner, base) or (Origin("copy"),)))
 

@@ -106,8 +106,7 @@ def _takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffe
     """
     if loop.kind in ("scatter", "attention") or not dying:
         return []
-    per_element = [store for store in loop.stores if not variables(store.offset).isdisjoint(loop.inner)]
-    repeated = loop.find(*terms.SUMS) + [x.value for x in per_element]
+    repeated = loop.find(*terms.SUMS) + [x.value for x in _per_element(loop)]
     return _in_step(loop, loop.stores, set(dying) - {x.buffer for x in terms.accesses(repeated)})
 
 
@@ -115,20 +114,25 @@ def _row_takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, B
     """What the last sweep along a long row could overwrite. Logits and their gradient are often a step's peak."""
     if loop.kind != "reduce" or loop.part or hint(count(loop.inner)) < LONG_ROW or not runs_along_rows(loop):
         return []
-    per_element = [store for store in loop.stores if not variables(store.offset).isdisjoint(loop.inner)]
     reductions = set(loop.find(Op.REDUCE))
-    last = [store for store in per_element if reductions.issubset(terms.walk([store.value]))]
+    last = [store for store in _per_element(loop) if reductions.issubset(terms.walk([store.value]))]
     return _in_step(loop, last, dying)
 
 
+def _per_element(loop: Loop) -> list[Store]:
+    return [store for store in loop.stores if not variables(store.offset).isdisjoint(loop.inner)]
+
+
 def _in_step(loop: Loop, stores: Iterable[Store], free: Collection[Buffer]) -> list[tuple[Store, Buffer]]:
+    """Each store with the free buffers of its size and type that the loop reads only where that store writes."""
     found = []
     for store in (x for x in stores if not x.buffer.in_pieces):
         for term, distance in _distances(store.value).items():
             old = term.attr.buffer if term.op == terms.LOAD else None
-            if old and old in free and (old.dtype, old.numel) == (store.buffer.dtype, store.buffer.numel):
-                in_step = all(x.offset == store.offset for x in loop.loads if x.buffer is old)
-                found += [(distance, store, old)] * in_step
+            if old is None or old not in free or (old.dtype, old.numel) != (store.buffer.dtype, store.buffer.numel):
+                continue
+            if all(x.offset == store.offset for x in loop.loads if x.buffer is old):
+                found.append((distance, store, old))
     return [(store, old) for _, store, old in sorted(found, key=lambda entry: entry[0])]
 
 

@@ -81,7 +81,7 @@ def _in_one_arena(lifetimes: Lifetimes, nbytes: Mapping[Buffer, int], lowest: Bu
             start = arena.take_lowest(size) if buffer is lowest else arena.take(size, floor)
             heapq.heappush(live, (last, start, start + size))
         places[buffer], total = (0, start), max(total, start + size)
-    return Packing([total] * bool(places), places)
+    return Packing([total] if places else [], places)
 
 
 class _Arena:
@@ -137,7 +137,9 @@ def _in_whole_blocks(lifetimes: Lifetimes, nbytes: Mapping[Buffer, int]) -> Pack
             bisect.insort(idle, (blocks[block], block))
         size = nbytes[buffer]
         block = _take_nearest(idle, size, default=len(blocks))
-        blocks[block : block + 1] = [max([size, *blocks[block : block + 1]])]
+        if block == len(blocks):
+            blocks.append(0)
+        blocks[block] = max(blocks[block], size)
         places[buffer] = (block, 0)
         heapq.heappush(busy, (last, block))
     return Packing(blocks, places)

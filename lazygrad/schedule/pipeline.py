@@ -22,7 +22,8 @@ from lazygrad.schedule.storage import choose_storage
 
 def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target) -> Schedule:
     """`may_overwrite` tells, for each input, that nothing will read it after this graph."""
-    graph = simplify(choose_algorithms(graph, target))
+    graph = choose_algorithms(graph, target)
+    graph = simplify(graph)
     program = lower(graph, choose_storage(graph))
     donated = {buffer for buffer, free in zip(program.inputs, may_overwrite, strict=True) if free}
     program = stage_operands(program, target)

@@ -73,23 +73,15 @@ class _Staging:
                 rewriter.copies[mix.args[1]] = terms.Rewriter({shared: feature}).term(copy)
 
     def copy(self, loop: Loop, term: Term, lines: tuple[Expr, ...], line: tuple[Expr, ...]) -> Term:
+        """A load from an aligned copy of the term. `lines` count its rows, and `line` runs along each."""
         lines = (*(x for x in loop.roles.batch if x in terms.variables([term])), *lines)
         unit = COPY_BYTES // term.dtype.itemsize
-        pitch, outer = (
-            index.ceildiv(count(line), unit) * unit,
-            (index.loop("i0", count(lines)), index.loop("i1", count(line))),
-        )
+        pitch = index.ceildiv(count(line), unit) * unit
+        outer = index.loop("i0", count(lines)), index.loop("i1", count(line))
         flat = terms.Rewriter(spread(lines, outer[0]) | spread(line, outer[1])).term(term)
         if (flat, outer) not in self.copies:
             self.copies[flat, outer] = buffer = Buffer(f"aligned{len(self.copies)}", term.dtype, count(lines) * pitch)
-            self.loops.append(
-                Loop(
-                    "map",
-                    outer,
-                    (),
-                    (Store(buffer, outer[0] * pitch + outer[1], flat),),
-                    (Origin("align", loop.origins[0].step),),
-                )
-            )
+            store, origin = Store(buffer, outer[0] * pitch + outer[1], flat), Origin("align", loop.origins[0].step)
+            self.loops.append(Loop("map", outer, (), (store,), (origin,)))
         place = index.flatten(lines, extents(lines)) * pitch + index.flatten(line, extents(line))
         return terms.load(self.copies[flat, outer], place)

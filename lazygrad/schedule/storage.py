@@ -27,6 +27,7 @@ MAX_STAGE_READS = 40
 
 _COSTS = dict.fromkeys(ELEMENTWISE, 1) | dict.fromkeys(TRANSCENDENTAL, 8) | {Op.CAST: 0, Op.RANDOM: 40, Op.UPDATE: 1}
 _COSTS |= {Op.FAST_EXP2: 4, Op.FAST_RECIPROCAL: 4, Op.DIV: 5, Op.SQRT: 5}
+_QUICK_HASH_COST = 7
 _RELABELS = (Op.RESHAPE, Op.PERMUTE)
 _ALWAYS_STORED = (Op.INPUT, Op.COPY, Op.CONTRACT, Op.SCATTER, Op.ATTENTION, Op.RESULT, Op.COLLECTIVE)
 
@@ -44,7 +45,7 @@ class _Cone:
     cost: int
     reads: frozenset[Value]
     fresh: bool = False  # it is still the single use of a contraction's result
-    pasted: int = 0
+    pasted: int = 0  # how many updates in a row it ends
 
 
 def is_unrolled(node: Value) -> bool:
@@ -64,7 +65,8 @@ def choose_storage(graph: Graph) -> Storage:
         if node.op in (Op.CONTRACT, Op.SCORES, Op.ATTENTION):  # each element of an operand is read many times
             storage.stored.update(_to_read_often(x) for x in node.inputs[:2] if x not in scores)
     inlined = _as_large_as_scores(graph, scores)
-    _keep_needed(graph, storage.stored, _too_dear_to_repeat(graph, storage, inlined), inlined)
+    dear = _too_dear_to_repeat(graph, storage, inlined)
+    _store_where_needed(graph, storage.stored, dear, inlined)
     return storage
 
 
@@ -150,7 +152,7 @@ def _too_dear_to_repeat(graph: Graph, storage: Storage, inlined: set[Value]) -> 
 
 
 def _cone(node: Value, operands: list[_Cone]) -> _Cone:
-    own = 7 if node.op is Op.RANDOM and node.attrs[0] == QUICK else _COSTS.get(node.op, 0)
+    own = _QUICK_HASH_COST if node.op is Op.RANDOM and node.attrs[0] == QUICK else _COSTS.get(node.op, 0)
     cost = own + sum(cone.cost for cone in operands)
     if node.op is Op.REDUCE and is_unrolled(node):
         cost = (cost + 1) * product(node.inputs[0].shape[axis] for axis in node.attrs[1])  # type: ignore[assignment]
@@ -177,7 +179,7 @@ def _reads_more_than_it_holds(node: Value, cone: _Cone) -> bool:
     return own > 1 and sum(hint(x.numel) * x.dtype.itemsize for x in cone.reads) > 1.6 * own * node.dtype.itemsize
 
 
-def _keep_needed(graph: Graph, stored: set[Value], dear: set[Value], inlined: set[Value]) -> None:
+def _store_where_needed(graph: Graph, stored: set[Value], dear: set[Value], inlined: set[Value]) -> None:
     """Store the dear nodes that would indeed be computed twice, and cut stages that grow too large.
 
     A path is a stored reader together with the views on the way to it. Reads along one path share their work.

@@ -18,7 +18,7 @@ from lazygrad.graph.ops import COMPARISONS, TRANSCENDENTAL, Op
 LOAD = "load"  # an Access
 INDEX = "index"  # an Index, as an int64
 INSIDE = "inside"  # Conditions, as a bool
-COLUMN_SUM = "column_sum"
+COLUMN_SUM = "column_sum"  # a partial sum down the columns, in a loop over rows
 ROW_SUM = "row_sum"  # of a product's first operand, in parts; the variable that numbers those
 SUMS = (Op.REDUCE, Op.CONTRACT, Op.SCORES, Op.ATTENTION, COLUMN_SUM, ROW_SUM)
 

@@ -143,11 +143,11 @@ def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
 
 def _problem(loop: Loop) -> _Problem:
     a, b = product_operands(loop)
-    sizes = [typical(count(axis)) for axis in (*loop.roles, loop.inner)]
+    batches, m, n, k = (typical(count(axis)) for axis in (*loop.roles, loop.inner))
     gathered = not a.matrix, not b.matrix
     outside = len(loop.terms) - len(terms.walk([a.term, b.term]))
     moved = sum(buffer.dtype.itemsize for buffer, offset in bulk(loop) if variables(offset).isdisjoint(loop.inner))
-    return _Problem(*sizes, max((outside + 4) / 128, (moved - 2) / MEMORY_BYTES), gathered)  # type: ignore[call-arg, arg-type]
+    return _Problem(batches, m, n, k, max((outside + 4) / 128, (moved - 2) / MEMORY_BYTES), gathered)
 
 
 def choose_tiling(loop: Loop, target: Target) -> Tiling:

@@ -97,11 +97,8 @@ class _Panel:
         tile = b.array("tile", float32, "scratch", KEYS * width)
         with b.loop("key", KEYS, keys) as key, b.loop("k", width // self.lanes) as k:
             along = k * self.lanes + b.lane(self.lanes)
-            b.store(
-                tile,
-                key * width + along,
-                fetch(operand, self.batch, b.guarded(left + key, count(operand.free)), along, float32),
-            )
+            value = fetch(operand, self.batch, b.guarded(left + key, count(operand.free)), along, float32)
+            b.store(tile, key * width + along, value)
         return lambda key, k: b.load(tile, key * width + k)
 
     def score(self, scores: Array, own: Operand, read: Reader, keys: Index) -> None:
@@ -142,10 +139,8 @@ class _Panel:
             for weights, value in zip(self.weights, values, strict=True):
                 b.store(weights, slot, value)
             if attention.softmax:  # a NaN reaches the result through its own weight
-                b.assign(
-                    self.peaks[vector],
-                    b.select(b.read(self.peaks[vector]) < values[0], values[0], b.read(self.peaks[vector])),
-                )
+                peak = self.peaks[vector]
+                b.assign(peak, b.select(b.read(peak) < values[0], values[0], b.read(peak)))
         if not attention.softmax:
             return []
         shifts = [b.select(b.op(Op.EQ, b.read(x), -math.inf), 0, b.read(x)) for x in self.peaks]
@@ -197,9 +192,7 @@ class _Panel:
                 for n, value in enumerate(registers.transposed(b, square)):
                     b.store(array, n * lanes + b.lane(lanes), value)
             with b.loop("i", lanes, minimum(extent - self.top - part * lanes, lanes)) as i:
-                along, point = (
-                    k * lanes + b.lane(lanes),
-                    self.batch.at([attention.row], b.guarded(self.top + part * lanes + i, extent)),
-                )
+                along = k * lanes + b.lane(lanes)
+                point = self.batch.at([attention.row], b.guarded(self.top + part * lanes + i, extent))
                 point = point.at([attention.feature], along, (features - 1 - along,))
                 attention.finish(point, [b.load(array, i * lanes + b.lane(lanes)) for array in turned])

@@ -171,12 +171,11 @@ class _Gemm:
         down = pace(offset, product.a.free[-1]) < pace(offset, product.b.free[-1])
         sides = [(t.rows, self.height), (t.columns, self.width)]
         (most, stop), (inner_most, inner_stop) = sides[::-1] if down else sides
-        whole = index.divides(t.lanes, product.m if down else product.n)
+        if index.divides(t.lanes, product.m if down else product.n):
+            inner_stop = inner_stop // t.lanes * t.lanes  # the same number, in a form that shows that there is no tail
         b.comment("epilogue")
         with b.loop("i", most, stop) as i:
-            for j, mask in vectors(
-                b, "j", inner_most, t.lanes, inner_stop // t.lanes * t.lanes if whole else inner_stop
-            ):
+            for j, mask in vectors(b, "j", inner_most, t.lanes, inner_stop):
                 row, column = (j, i) if down else (i, j)
                 result = b.load(self.sums, row * t.columns + column)
                 product.finish(product.place(self.batch, self.top + row, self.left + column, mask), result)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from lazygrad.codegen.builder import Val
 from lazygrad.codegen.cpu import registers
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.transposing import directions, turn
@@ -24,9 +25,8 @@ def vectors(
     """Writes a vector loop over `range(stop)`, and a masked tail. The caller writes each body when it is yielded."""
     stop = extent if stop is None else stop
     if index.high(stop) >= lanes:
-        with b.loop(
-            name, extent // lanes if index.low(extent) >= lanes else ceildiv(extent, lanes), stop // lanes
-        ) as i:
+        most = extent // lanes if index.low(extent) >= lanes else ceildiv(extent, lanes)
+        with b.loop(name, most, stop // lanes) as i:
             yield i * lanes + b.lane(lanes), ()
     if not index.divides(lanes, stop):
         with b.when(b.holds((stop % lanes - 1,))):
@@ -95,25 +95,22 @@ def _write_transposing(b: Writer, loop: Loop, across: Expr, down: Expr) -> None:
 
     def squares(name: str, variable: Expr, first: Index, most: int) -> Iterator[tuple[Index, Conditions]]:
         stop = index.minimum(variable.extent - first, most)
-        for place, mask in vectors(
-            b, name, most, lanes, stop // lanes * lanes if index.divides(lanes, variable.extent) else stop
-        ):
+        if index.divides(lanes, variable.extent):
+            stop = stop // lanes * lanes  # the same number, in a form that shows that there is no tail
+        for place, mask in vectors(b, name, most, lanes, stop):
             yield first + place, mask
 
     def lines(fixed: Expr, place: Index, mask: Conditions, other: Point) -> list[Point]:
         return [other.at([fixed], b.at_lane(place, n), tuple(b.at_lane(x, n) for x in mask)) for n in range(lanes)]
 
+    def transposed(square: list[Val], length: int) -> list[Val]:
+        return registers.transposed(b, [b.splat(x, lanes) for x in square])
+
     for column, column_mask in squares("j", across, left, 4 * BLOCK):
         for row, row_mask in squares("i", down, top, BLOCK):
             rows = lines(down, row, row_mask, start.at([across], column, column_mask))
             columns = lines(across, column, column_mask, start.at([down], row, row_mask))
-            turn(
-                loop,
-                down,
-                rows,
-                columns,
-                lambda square, _: registers.transposed(b, [b.splat(x, lanes) for x in square]),
-            )
+            turn(loop, down, rows, columns, transposed)
 
 
 def write_map(b: Writer, loop: Loop) -> None:
@@ -127,12 +124,11 @@ def write_map(b: Writer, loop: Loop) -> None:
 def write_scatter(b: Writer, loop: Loop) -> None:
     """Writes that may collide are made by one thread, in order."""
     along = [x for x in loop.outer if index.stride(loop.stores[0].offset, x) == 1][:1]
+    others, lanes = [x for x in loop.outer if x not in along], choose_lanes(b, along, 1)
     if not loop.inner:
-        points = tasks(
-            b, [x for x in loop.outer if x not in along] + along, choose_lanes(b, along, 1), task_points(loop)
-        )
+        points = tasks(b, others + along, lanes, task_points(loop))
     else:
-        starts = tasks(b, [x for x in loop.outer if x not in along], 1, task_points(loop) // typical(count(along)))
-        points = (point for task in starts for point in nest(task, [*loop.inner, *along], choose_lanes(b, along, 1)))
+        starts = tasks(b, others, 1, task_points(loop) // typical(count(along)))
+        points = (point for task in starts for point in nest(task, [*loop.inner, *along], lanes))
     for point in points:
         point.scatter(loop)

@@ -73,8 +73,9 @@ class Slab:
     def _copy_group(self, array: Array, first: Index, slot: Index, k: Index, size: int, width: int) -> None:
         """What runs over the end of the group is overwritten by the next `k`."""
         b = self.batch.writer
-        for start in range(0, size if size % width == 0 else 0, 16):
-            self.request(first + start, k + AHEAD)
+        if size % width == 0:
+            for start in range(0, size, 16):
+                self.request(first + start, k + AHEAD)
         for start in range(0, size, width):
             b.store(array, slot + start + b.lane(width), self.fetch(first + start + b.lane(width), k))
 
@@ -82,14 +83,15 @@ class Slab:
         b = self.batch.writer
         lanes = b.target.vector_bytes // self.word.itemsize
         with b.loop("line", lines) as line, b.loop("k", ceildiv(self.most, lanes), ceildiv(self.depth, lanes)) as k:
-            b.store(
-                array, line * pitch + k * lanes + b.lane(lanes), self.fetch(first + line, k * lanes + b.lane(lanes))
-            )
+            along = k * lanes + b.lane(lanes)
+            b.store(array, line * pitch + along, self.fetch(first + line, along))
 
     def request(self, free: Index, k: Index) -> None:
         """Bring a word into cache. Short runs lie too far apart for the hardware to foresee them."""
         b, operand, access = self.batch.writer, self.operand, self.operand.access
-        for half in range(0 if access is None or operand.along_sum else 1 if self.word.is_floating_point else 2):
-            summed = self.front + k if self.word.is_floating_point else 2 * (self.front + k) + half
+        if access is None or operand.along_sum:
+            return
+        k += self.front
+        for summed in [k] if self.word.is_floating_point else [2 * k, 2 * k + 1]:
             point = self.batch.at(operand.summed, summed).at(operand.free, free)
-            b.prefetch(access.buffer, point.index(access.offset))  # type: ignore[union-attr]
+            b.prefetch(access.buffer, point.index(access.offset))

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.cpu.loops import choose_lanes, nest, task_points, tasks
 from lazygrad.codegen.ir import Array, Reg
-from lazygrad.codegen.point import Point, Sweep, sweeps
+from lazygrad.codegen.point import Point
+from lazygrad.codegen.sweeps import Sweep, sweeps
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.build import identity
@@ -33,14 +34,14 @@ def write_reduce(b: Writer, loop: Loop) -> None:
     along = runs_along_rows(loop) or not loop.outer or bool(column_sums)
     inner, outer = (choose_lanes(b, loop.inner, registers), 1) if along else (1, choose_lanes(b, loop.outer, registers))
     kept = _Kept(b, loop, passes if along else [])
-    rows = (
-        _share(b, loop, column_sums, loop.outer, loop.inner)
-        if column_sums
-        else tasks(b, loop.outer, outer, task_points(loop))
-    )
+    if column_sums:
+        rows = _share(b, loop, column_sums, loop.outer, loop.inner)
+    else:
+        rows = tasks(b, loop.outer, outer, task_points(loop))
     for row in rows:
         for sweep in passes:
-            _sweep(row, loop, sweep, inner, max(inner, outer), kept, _requests(b, loop, passes, sweep) * (inner > 1))
+            requests = _requests(b, loop, passes, sweep) if inner > 1 else []
+            _sweep(row, loop, sweep, inner, max(inner, outer), kept, requests)
         row.store(per_row)
 
 
@@ -64,9 +65,8 @@ def _store(point: Point, stores: Sequence[Store]) -> None:
         term = total.value
         if term not in point.given:
             so_far = point.load(total.buffer, total.offset)
-            point.give(
-                term, compute(point.writer, term.attr or Op.ADD, (so_far, point.value(term.args[0])), term.dtype)
-            )
+            grown = compute(point.writer, term.attr or Op.ADD, (so_far, point.value(term.args[0])), term.dtype)
+            point.give(term, grown)
     point.store(stores)
 
 

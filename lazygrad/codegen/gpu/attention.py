@@ -210,9 +210,8 @@ class _Plain(_Template):
                 key = j // 2 * 8 + self.thread % 4 * 2 + j % 2
                 line = b.load(self.tiles[other], key * self.pitch(other) + along)
                 for half, x in enumerate(held):
-                    self.add_products(
-                        scores, j // 2 * 4 + half * 2 + j % 2, [*x] if isinstance(x, tuple) else [x] * 4, line
-                    )
+                    lanes = [*x] if isinstance(x, tuple) else [x] * 4
+                    self.add_products(scores, j // 2 * 4 + half * 2 + j % 2, lanes, line)
 
     def mix(self, rows: Rows, sums: ir.Array, weights: ir.Array, values: Operand) -> None:
         b, lines = self.b, [(x - self.top) * (self.keys + 1) for x in rows.places]

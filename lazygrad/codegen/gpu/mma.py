@@ -35,9 +35,8 @@ class _Side(Tiles):
         self.fragments = b.array(name, dtypes.int32, "private", self.own // 4)
 
     def slot(self, step: Index, free: Index, k: Index) -> Index:
-        return index.flatten(
-            (step % self.stages, *((free, k) if self.along_sum else (k, free))), (self.stages, *self.shape)
-        )
+        line, along = (free, k) if self.along_sum else (k, free)
+        return index.flatten((step % self.stages, line, along), (self.stages, *self.shape))
 
     def rounded(self, value: Val) -> Val:
         b = self.batch.writer
@@ -55,9 +54,8 @@ class _Side(Tiles):
             if self.along_sum or self.dtype.is_half:
                 (free, summed), line = corner(i, member // 8), member % 8
                 slot = self.slot(step, free + line, summed) if self.along_sum else self.slot(step, free, summed + line)
-                warps.load_matrices(
-                    b, self.fragments, i * 4, self.address + slot * self.dtype.itemsize, not self.along_sum
-                )
+                address = self.address + slot * self.dtype.itemsize
+                warps.load_matrices(b, self.fragments, i * 4, address, not self.along_sum)
                 return
             for square in range(4):  # ldmatrix transposes only 16-bit elements
                 free, summed = corner(i, square)

@@ -9,7 +9,8 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.gpu.teams import across_team, choose_team, scratch
-from lazygrad.codegen.point import Point, Sweep, sweeps
+from lazygrad.codegen.point import Point
+from lazygrad.codegen.sweeps import Sweep, sweeps
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.build import identity
@@ -73,9 +74,9 @@ class _Reduction:
         """A row into L2. The sums take too many registers for other blocks to hide the way from memory."""
         b = self.b
         row = Point(b).at(self.loop.outer, b.clamped(place, self.rows))
-        for buffer, offset, mask in (load.attr for load in self.loads if b.target.capability):
+        for buffer, offset, _ in (load.attr for load in self.loads if b.target.capability and not load.attr.mask):
             each = 128 // buffer.dtype.itemsize
-            for first in range(0, 0 if mask else index.high(self.width), each * self.team.size):
+            for first in range(0, index.high(self.width), each * self.team.size):
                 column = first + self.member * each
                 with b.when(b.holds((self.width - 1 - column,))):
                     b.prefetch(buffer, row.at(self.loop.inner, column).index(offset))

@@ -41,19 +41,17 @@ class Tiles(ABC):
         threads = b.launch_size[1]
         each = self.extent * self.depth // threads
         lanes = min(each, self.lanes)
+        shape = (self.extent, self.depth) if self.along_sum else (self.depth, self.extent)
         for turn in range(each // lanes):
             item = (turn * threads + thread) * lanes + b.lane(lanes)
-            line, along = index.unflatten(item, (self.extent, self.depth)[:: 1 if self.along_sum else -1])
+            line, along = index.unflatten(item, shape)
             yield (line, along) if self.along_sum else (along, line)
 
     def fetch(self, thread: Index, step: Index, front: Index) -> Iterator[tuple[Tiles, Index, Val]]:
         """This thread's share of the tile that starts at `front` of the summed axis, and where each part goes."""
         for free, k in self.share(thread):
-            yield (
-                self,
-                self.slot(step, free, k),
-                fetch(self.operand, self.batch, self.start + free, front + k, self.dtype),
-            )
+            slot = self.slot(step, free, k)
+            yield self, slot, fetch(self.operand, self.batch, self.start + free, front + k, self.dtype)
 
 
 def sum_over_tiles(product: Product, thread: Index, sides: Sequence[Tiles]) -> Iterator[Index]:

@@ -23,7 +23,7 @@ STATIC_SHARED_BYTES = 48 << 10  # CUDA gives more only as one block whose size t
 REGISTERS = 1 << 16  # of one of NVIDIA's multiprocessors
 MAX_INLINED = 56  # characters
 
-_ATOM, _UNARY, _TERNARY = 9, 8, 0
+_ATOM, _UNARY, _TERNARY = 9, 8, 0  # precedences. Those of the binary operators lie between.
 _BINARY: dict[str, tuple[str, int]] = {
     **{op: (sign, 7) for op, sign in ((Op.MUL, "*"), (Op.DIV, "/"), (Op.REM, "%"))},
     **{op: (op, 7) for op in (ir.INDEX_MUL, ir.INDEX_DIV, ir.INDEX_REM)},
@@ -293,9 +293,8 @@ class _Printer:
             args = [self.converted(x, dtypes.uint64 if dtype.itemsize == 8 else dtypes.uint32) for x in args]
         number = let.args[-1].constant
         if op in (Op.NEG, Op.NOT):
-            text = _Text(
-                ("-" if op is Op.NEG else "!" if dtype is dtypes.bool else "~") + args[0].within(_ATOM), _UNARY
-            )
+            sign = "-" if op is Op.NEG else "!" if dtype is dtypes.bool else "~"
+            text = _Text(sign + args[0].within(_ATOM), _UNARY)
         elif op in (ir.INDEX_DIV, ir.INDEX_REM) and number and number & (number - 1) == 0:
             rest = f">> {number.bit_length() - 1}" if op == ir.INDEX_DIV else f"& {number - 1}"
             text = _Text(f"{args[0].within(_UNARY)} {rest}", 3)

@@ -167,9 +167,8 @@ class _Printer:
             case Op.NOT:
                 return self.emit(f"xor {self.typed(x)}, {self.value(x.builder.const(-1, x.dtype, x.lanes))}")
             case Op.FMA:
-                return self.emit(
-                    f"add {self.typed(let.args[2])}, {self.emit(f'mul {self.typed(x)}, {self.value(let.args[1])}')}"
-                )
+                product = self.emit(f"mul {self.typed(x)}, {self.value(let.args[1])}")
+                return self.emit(f"add {self.typed(let.args[2])}, {product}")
             case ir.SPLAT:
                 return self.splat(x, result.lanes)
             case ir.DOT:
@@ -211,9 +210,11 @@ class _Printer:
     def cast(self, x: Reg, result: Reg) -> str:
         old, new, half = x.dtype, result.dtype, _vector("half", x.lanes)
         if old is dtypes.float16:
-            return self.emit(f"fpext {half} {self.emit(f'bitcast {self.typed(x)} to {half}')} to {_type(result)}")
+            narrow = self.emit(f"bitcast {self.typed(x)} to {half}")
+            return self.emit(f"fpext {half} {narrow} to {_type(result)}")
         if new is dtypes.float16:
-            return self.emit(f"bitcast {half} {self.emit(f'fptrunc {self.typed(x)} to {half}')} to {_type(result)}")
+            narrow = self.emit(f"fptrunc {self.typed(x)} to {half}")
+            return self.emit(f"bitcast {half} {narrow} to {_type(result)}")
         if _type(x) == _type(result):
             return self.value(x)
         grows = new.itemsize >= old.itemsize
@@ -259,9 +260,8 @@ class _Printer:
     def store(self, store: ir.Store) -> None:
         value = store.value
         if store.index.lanes > 1 or store.mask is not None:
-            name, args = self.masked(
-                "scatter" if store.index.lanes > 1 else "store", store.array, store.index, value, store.mask
-            )
+            kind = "scatter" if store.index.lanes > 1 else "store"
+            name, args = self.masked(kind, store.array, store.index, value, store.mask)
             if store.index.lanes == 1 and _element(value.dtype) in ("i8", "i16", "i32"):
                 args[-1] = (args[-1][0], self.opaque(*args[-1]))
             self.lines.append(f"  {self.call('void', name, [(_type(value), self.value(value)), *args])}")
@@ -303,9 +303,8 @@ class _Printer:
     def loop(self, loop: ir.For) -> None:
         counter, before, entry = loop.result, self.assigned(loop), self.label
         label = self.fresh(f"for.{counter.name}")
-        self.lines.append(
-            f"  br i1 {self.emit(f'icmp sgt {self.typed(loop.stop)}, 0')}, label %{label}, label %{label}.end"
-        )
+        runs = self.emit(f"icmp sgt {self.typed(loop.stop)}, 0")
+        self.lines.append(f"  br i1 {runs}, label %{label}, label %{label}.end")
         self.start(label)
         top, carried = len(self.lines), {x: f"%{self.fresh(x.name)}" for x in (counter, *before)}
         self.names.update(carried)

@@ -117,6 +117,7 @@ class _Kernel:
             item = (number // together * cores + self.block) * together + number % together
             with b.when(b.holds((self.items - 1 - item,))):
                 which, n = index.unflatten(b.guarded(item, self.items), (self.attention.batches, self.down))
+                # From the last rows to the first, or in pairs: the last, the first, the last but one, and so on.
                 tile = self.down - 1 - n // together + n % together * (n // 2 * 2 + 1 - self.down)
                 batch = Point(b).at(self.attention.loop.roles.batch, which)
                 top = b.name(b.index(tile), self.down) * ROWS

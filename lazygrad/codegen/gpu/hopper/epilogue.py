@@ -107,8 +107,10 @@ class Epilogue:
         return self.product.place(batch, top + row, left + column)
 
     def points(self, batch: Point, top: Index, left: Index, half: int) -> list[Point]:
-        """None if they are too many to write out."""
-        return [self.point(batch, top, left, half, item) for item in range(16 // self.lanes) if self.lanes >= 4]
+        """Those of half a box, or none if they are too many to write out."""
+        if self.lanes < 4:
+            return []
+        return [self.point(batch, top, left, half, item) for item in range(16 // self.lanes)]
 
     def request(self, points: list[Point]) -> None:
         """Start all loads before the first is needed."""

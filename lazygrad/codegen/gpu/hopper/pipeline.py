@@ -27,7 +27,7 @@ class Ring:
         self._barriers = b.shared_address(b.array(f"{self.name}_barriers", dtypes.int64, "shared", 2 * self.stages))
         with b.when(b.index(b.name(b.thread, THREADS)) < 1), b.loop("stage", self.stages, unrolled=True) as stage:
             b.ptx("init_barrier", "mbarrier.init.shared::cta.b64 [%0], %1;", self.full(stage), fillers)
-            b.ptx("init_barrier", "mbarrier.init.shared::cta.b64 [%0], %1;", self.full(stage) + 8, readers)
+            b.ptx("init_barrier", "mbarrier.init.shared::cta.b64 [%0], %1;", self.free(stage), readers)
 
     def stage(self, turn: Index) -> Index:
         return self.start + turn % self.stages * self.stage_bytes
@@ -35,12 +35,15 @@ class Ring:
     def full(self, turn: Index) -> Index:
         return self._barriers + turn % self.stages * 16
 
+    def free(self, turn: Index) -> Index:
+        return self.full(turn) + 8
+
     def _wait(self, barrier: Index, phase: Index) -> None:
         text = "{.reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT;}"
         self.b.ptx("wait", text, barrier, phase % 2)
 
     def wait_until_free(self, turn: Index) -> None:
-        self._wait(self.full(turn) + 8, turn // self.stages + 1)
+        self._wait(self.free(turn), turn // self.stages + 1)
 
     def wait_until_full(self, turn: Index) -> None:
         self._wait(self.full(turn), turn // self.stages)
@@ -57,12 +60,11 @@ class Ring:
         b = self.b
         with b.when(b.holds((b.cluster - 1 - member,))):
             if b.cluster == 1:
-                b.ptx("arrive", "mbarrier.arrive.shared::cta.b64 _, [%0];", self.full(turn) + 8)
+                b.ptx("arrive", "mbarrier.arrive.shared::cta.b64 _, [%0];", self.free(turn))
             else:
-                mapped = "{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; "
-                b.ptx(
-                    "arrive_in", mapped + "mbarrier.arrive.shared::cluster.b64 _, [at];}", self.full(turn) + 8, member
-                )
+                text = "{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; "
+                text += "mbarrier.arrive.shared::cluster.b64 _, [at];}"
+                b.ptx("arrive_in", text, self.free(turn), member)
 
 
 def specialize(

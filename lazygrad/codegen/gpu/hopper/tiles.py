@@ -60,11 +60,13 @@ class Tile:
         self, batch: Point, to: Index, full: Index, free: Index, summed: Index, share: Index | None = None
     ) -> None:
         """By the copy engine, which reads zeros past an edge. With a `share`, it copies that half for two blocks."""
-        b, boxes, lines, first_box, first_line = batch.writer, self.boxes, self.lines, 0, 0
+        b, boxes, lines = batch.writer, self.boxes, self.lines
+        first_box: Index = 0
+        first_line: Index = 0
         if share is not None and boxes > 1:
-            boxes, first_box = boxes // 2, share * (boxes // 2)  # type: ignore[assignment]
+            boxes, first_box = boxes // 2, share * (boxes // 2)
         elif share is not None:
-            lines, first_line = lines // 2, share * (lines // 2)  # type: ignore[assignment]
+            lines, first_line = lines // 2, share * (lines // 2)
         tensor_map, depth = self._tensor_map(batch, lines)
         text = f"cp.async.bulk.tensor.{2 + len(depth)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         text += ".multicast::cluster" * (share is not None) + f" [%0], [%1, {{%3, %4{', %5' * len(depth)}}}], [%2]"
@@ -100,7 +102,10 @@ class Tile:
     def descriptor(self, b: Writer, start: Index, line: Index, along: Index, transposed: bool) -> ir.Reg:
         """For 32 bytes of a product's sum, from that place on. If `transposed`, the sum runs across the lines."""
         box_bytes = self.lines * LINE_BYTES
-        fixed = (box_bytes if transposed else 16) >> 4 << 16 | 1024 >> 4 << 32 | 1 << 62
+        # PTX's matrix descriptor counts in 16 bytes. It has the address, from bit 16 the leading offset, from bit 32
+        # the distance between groups of 8 lines, and from bit 62 the swizzle, of which 1 is that of 128 bytes.
+        leading = box_bytes if transposed else 16
+        fixed = (leading // 16) << 16 | (8 * LINE_BYTES // 16) << 32 | 1 << 62
         first = b.cast((b.index(start, dtypes.int32) & 0x3FFFF) >> 4, dtypes.int64) | fixed
         offset = along // self.line * box_bytes + line * LINE_BYTES + along % self.line * (16 // self.run)
         return first if offset == 0 else b.op(ir.INDEX_ADD, first, b.index(offset // 16, dtypes.int64))
