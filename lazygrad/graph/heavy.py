@@ -10,6 +10,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value
 
 Labels = Sequence[Hashable]
+MAX_HEAD = 256  # features. No kernel of attention keeps a wider row in registers.
 
 
 class Geometry(NamedTuple):
@@ -52,6 +53,13 @@ def convolution(op: Op, a: Value, b: Value, geometry: Geometry, shape: Shape) ->
 def scores(a: Value, b: Value) -> Value:
     """`a @ b.mT` for operands with the same batch axes. The compiler tries never to store it."""
     return Value(Op.SCORES, (a, b), (), (*a.shape[:-1], b.shape[-2]), dtypes.widened(a.dtype))
+
+
+def keeps_matrices(node: Value) -> bool:
+    """Whether it is a view that leaves the last two axes alone, as one between the scores and attention must."""
+    if node.op is Op.PERMUTE:
+        return node.attrs[0][-2:] == (node.ndim - 2, node.ndim - 1)
+    return node.op in (Op.RESHAPE, Op.BROADCAST) and node.shape[-2:] == node.inputs[0].shape[-2:]
 
 
 def attention(logits: Value, v: Value, factor: Value | None, zero_if_blind: bool) -> tuple[Value, Value, Value]:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lazygrad.graph import index
+from lazygrad.graph.heavy import MAX_HEAD
 from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
-from lazygrad.schedule.heavy import MAX_HEAD
 from lazygrad.schedule.loop import Loop, bulk, count, extents, runs_along_rows, spread
 from lazygrad.schedule.terms import Buffer, Conditions, Term
 

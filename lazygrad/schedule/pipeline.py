@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.target import Target
+from lazygrad.schedule.algorithms import choose_algorithms
 from lazygrad.schedule.bundle import bundle
 from lazygrad.schedule.fuse import fuse
-from lazygrad.schedule.heavy import choose_algorithms
 from lazygrad.schedule.lower import lower
 from lazygrad.schedule.memory import Schedule, assign_memory
 from lazygrad.schedule.reshape import reshape_loop

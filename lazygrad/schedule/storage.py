@@ -13,7 +13,7 @@ from lazygrad.graph.hashes import QUICK
 from lazygrad.graph.index import hint, product
 from lazygrad.graph.ops import ELEMENTWISE, TRANSCENDENTAL, VIEWS, Op
 from lazygrad.graph.value import Value
-from lazygrad.schedule.heavy import functions_of_scores
+from lazygrad.schedule.algorithms import functions_of_scores
 
 MAX_UNROLLED = 9  # a reduction this short is written out, as a pooling window is
 MAX_SHARED_COST = 20  # of a value that is computed again for each of its readers

@@ -13,8 +13,6 @@ from lazygrad.graph.value import Value
 from lazygrad.tensors.matching.chain import Role, Step, role_of
 from lazygrad.tensors.ops.products.contraction import Term
 
-MAX_HEAD_SIZE = 256  # no kernel keeps a wider row in registers
-
 
 class Stitched(NamedTuple):
     attention: Signature  # of the chain's leaves, and the numbers of all its steps
@@ -99,7 +97,7 @@ class _Stitcher:
         """A `where` is no factor: it would hide the NaN of a fully masked row, which a factor of 0 keeps."""
         source, *others = sorted(node.inputs, key=lambda x: x not in self.weights)
         logits, factor = self.weights[source]
-        if _keeps_matrices(node):
+        if heavy.keeps_matrices(node):
             return _Weights(_viewed(node, logits), None if factor is None else _viewed(node, factor))
         _require(dtypes.widened(node.dtype) is logits.dtype)
         if node.op is Op.CAST:
@@ -120,7 +118,7 @@ class _Stitcher:
         (logits, factor), (row, key), result = self.weights[p.value], p.labels[-2:], node.attrs[2]
         features = [label for label in result if label not in p.labels]
         _require(features and row not in v.labels and _summed(p, result) == [key])
-        _require(logits.numel and 0 < v.extents[features[-1]] <= MAX_HEAD_SIZE)
+        _require(logits.numel and 0 < v.extents[features[-1]] <= heavy.MAX_HEAD)
         _require(logits.dtype is dtypes.widened(v.value.dtype))
         batch = {label: n for label, n in zip(result, node.shape, strict=True) if label not in (row, features[-1])}
         logits = _matrices(Term(logits, p.labels), batch, row, key)
@@ -137,7 +135,7 @@ def _scores(node: Value) -> Value:
     q, k = sorted(map(Term, node.inputs, node.attrs[:2]), key=lambda term: row not in term.labels)
     depth = _summed(q, result)
     _require(node.dtype.is_floating_point and row not in k.labels and key not in q.labels)
-    _require(len(depth) == 1 and 0 < q.extents[depth[0]] <= MAX_HEAD_SIZE)
+    _require(len(depth) == 1 and 0 < q.extents[depth[0]] <= heavy.MAX_HEAD)
     batch = dict(zip(result[:-2], node.shape, strict=False))
     return heavy.scores(_matrices(q, batch, row, depth[0]), _matrices(k, batch, key, depth[0]))
 
@@ -154,20 +152,14 @@ def _matrices(term: Term, batch: dict[Hashable, int], rows: Hashable, columns: H
     return term.arranged(labels).broadcast_to([*batch.values(), term.extents[rows], term.extents[columns]])
 
 
-def _keeps_matrices(node: Value) -> bool:
-    """Whether it is a view that leaves the last two axes alone."""
-    if node.op is Op.PERMUTE:
-        return node.attrs[0][-2:] == (node.ndim - 2, node.ndim - 1)
-    return node.op in (Op.RESHAPE, Op.BROADCAST) and node.shape[-2:] == node.inputs[0].shape[-2:]
-
-
 def _viewed(view: Value, x: Value) -> Value:
     return Value(view.op, (x,), view.attrs, view.shape, x.dtype)
 
 
 def _unrounded(node: Value) -> Value:
     """A node that is computed from the scores, with float32 in place of half precision."""
-    _require((node.op in ELEMENTWISE and node.op is not Op.BITCAST) or node.op is Op.CUSTOM or _keeps_matrices(node))
+    is_arithmetic = node.op in ELEMENTWISE and node.op is not Op.BITCAST
+    _require(is_arithmetic or node.op is Op.CUSTOM or heavy.keeps_matrices(node))
     dtype = dtypes.widened(node.dtype)
     if node.op is Op.CAST:
         return node.inputs[0].to(dtype)

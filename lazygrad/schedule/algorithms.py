@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.graph import Graph, decomposed
+from lazygrad.graph.heavy import MAX_HEAD, keeps_matrices
 from lazygrad.graph.ops import ELEMENTWISE, Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
@@ -11,7 +12,6 @@ from lazygrad.schedule.convolution import IMPLICIT_PRODUCTS
 from lazygrad.schedule.depthwise import depthwise, is_depthwise
 from lazygrad.settings import settings
 
-MAX_HEAD = 256
 MAX_SCORES = 2  # in one kernel. Only higher derivatives have more.
 
 
@@ -38,14 +38,6 @@ def _is_head(x: Value) -> bool:
     return fits and length != 1 and 0 not in x.shape and x.dtype.is_floating_point and x.dtype is not dtypes.float64
 
 
-def _keeps_matrices(node: Value) -> bool:
-    """Whether each element comes from the same row and column of its operands."""
-    if node.op is Op.PERMUTE:
-        return node.attrs[0][-2:] == (node.ndim - 2, node.ndim - 1)
-    is_view = node.op in (Op.RESHAPE, Op.BROADCAST)
-    return node.op in ELEMENTWISE or (is_view and node.shape[-2:] == node.inputs[0].shape[-2:])
-
-
 def _mixes_rows(node: Value) -> bool:
     """Whether it is attention, `a @ b` or `a.mT @ b`, with a head as its second operand."""
     if node.op is Op.CONTRACT:
@@ -67,7 +59,7 @@ def _keep_scores_in_registers(graph: Graph) -> Graph:
         found = frozenset[Value]().union(*(sources[x] for x in node.inputs if x in sources))
         if node.op is Op.SCORES and not found and all(map(_is_head, node.inputs)):
             sources[node], twins[node] = frozenset({node}), decomposed(node)  # type: ignore[assignment]
-        elif found and _keeps_matrices(node):
+        elif found and (node.op in ELEMENTWISE or keeps_matrices(node)):
             sources[node], twins[node] = found, twin(node)
         elif not (found and _mixes_rows(node) and _fits_one_kernel(node, sources, found)):
             return decomposed(twin(node) if found else node)
