@@ -67,3 +67,9 @@ def test_either_switch_asks_for_determinism():
     assert settings.numerics.deterministic
     lg.backends.cudnn.deterministic = False
     assert not settings.numerics.deterministic
+
+
+def test_a_kernel_is_named_by_its_kind_and_its_calls_without_saying_either_twice():
+    q = lg.rand(2, 8, 4).realize()
+    results = q.exp(), lg.nn.functional.scaled_dot_product_attention(q, q, q)
+    assert [kernel.name for x in results for kernel in lg.kernels(x, backend="cuda")] == ["map_exp", "attention"]

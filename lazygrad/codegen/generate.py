@@ -117,7 +117,9 @@ def _words(loop: Loop) -> list[str]:
 
 
 def _name(loop: Loop) -> str:
-    return "_".join([{"contract": "gemm"}.get(loop.kind, loop.kind), *_words(loop)[:4]])[:64]
+    """Its kind and its first few calls. The kind is not said twice, as it would be for attention or a scatter."""
+    kind, calls = "gemm" if loop.kind == "contract" else loop.kind, "_".join(_words(loop)[:4])
+    return (calls if calls.partition("_")[0] == kind else f"{kind}_{calls}")[:64]
 
 
 def _heading(loop: Loop, writer: Writer) -> list[str]:
