@@ -32,12 +32,12 @@ class Tokenizer:
         if not (folder / _VOCABULARY).is_file():
             raise FileNotFoundError(f"{name_or_folder} has no {_VOCABULARY}")
         try:
-            backend = tokenizers.Tokenizer.from_file(str(folder / _VOCABULARY))
+            backend = tokenizers.Tokenizer.from_str((folder / _VOCABULARY).read_text(encoding="utf-8-sig"))
         except Exception as error:  # the library raises nothing more specific
             raise ValueError(f"{folder / _VOCABULARY} cannot be read: {error}") from None
         tokenizer = cls(backend, files.read_json(folder / _SPECIAL) | files.read_json(folder / _CONFIG))
         if (folder / _TEMPLATE).is_file():
-            tokenizer.chat_template = (folder / _TEMPLATE).read_text(encoding="utf-8-sig")
+            tokenizer.chat_template = _read_template(folder / _TEMPLATE)
         return tokenizer
 
     def save_pretrained(self, folder: files.Location) -> None:
@@ -49,7 +49,7 @@ class Tokenizer:
         with files.drafting(folder) as draft:
             (draft / _VOCABULARY).write_text(self._backend.to_str(), encoding="utf-8")
             files.write_json(draft / _CONFIG, config)
-            if (folder / _TEMPLATE).exists() and self.chat_template is not None:  # in case it is never removed
+            if (folder / _TEMPLATE).exists() and self.chat_template:  # in case it is never removed
                 (draft / _TEMPLATE).write_text(self.chat_template, encoding="utf-8")
         for name in _TEMPLATE, _SPECIAL:  # those of an earlier tokenizer would override what was written
             (folder / name).unlink(missing_ok=True)
@@ -100,6 +100,16 @@ class Tokenizer:
         """A file gives each as its text, or as an object with that as its content."""
         tokens = {name: x for name, x in self._config.items() if name.endswith("_token") and isinstance(x, str | dict)}
         return {name: x if isinstance(x, str) else str(x.get("content", "")) for name, x in tokens.items()}
+
+
+def _read_template(path: Path) -> str:
+    try:
+        template = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+    if not template.strip():
+        raise ValueError(f"{path} is empty, so every prompt would be")
+    return template
 
 
 def _default_template(templates: Any) -> str | None:

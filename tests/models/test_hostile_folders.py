@@ -1,7 +1,9 @@
 """Whatever a folder's files hold, loading gives a model or a clear error, quickly and in little memory."""
 
+import codecs
 import contextlib
 import json
+import shutil
 
 import pytest
 import tokenizers
@@ -79,3 +81,17 @@ def test_absurd_configs_are_refused(folder, change, reason):
         pytest.raises(ValueError, match=reason),
     ):
         load(folder)
+
+
+def test_a_byte_order_mark_changes_nothing(folder):
+    for path in folder.glob("*.json"):
+        with holding(path, codecs.BOM_UTF8 + path.read_bytes()):
+            load(folder)
+
+
+@pytest.mark.parametrize(("content", "reason"), [(b"\n", "is empty"), (b"caf\xe9", "is not UTF-8")])
+def test_an_unusable_template_is_named(folder, tmp_path, content, reason):
+    shutil.copy(folder / "tokenizer.json", tmp_path)
+    (tmp_path / "chat_template.jinja").write_bytes(content)
+    with pytest.raises(ValueError, match=f"chat_template.jinja {reason}"):
+        models.Tokenizer.from_pretrained(tmp_path)
