@@ -70,6 +70,9 @@ class Plan:
         self.undoable = list(accumulate(harmless, min))
         written = {self.schedule.home(x) for loop in self.schedule.loops for x in loop.writes}
         self.overwritten = [slot for slot, x in enumerate(self.schedule.inputs) if x in written]
+        # The CPU's threads hold it back themselves, and a wait for other ranks must stay open to it.
+        is_local = self.kernel_count == len(self.schedule.loops)
+        self.holds_ctrl_c = bool(self.overwritten) and self.device.target.is_gpu and is_local
 
     def alone(self, loop: Loop) -> Plan:
         """A plan for one of its loops, or a member of one. All buffers of the loop are its inputs."""

@@ -155,7 +155,13 @@ def _compute_alone(value: Lazy) -> None:
 def _run(job: work.Work, device: str) -> None:
     bound = plans.find(job, open_device(device))
     inputs: list[Any] = [x.buffer for x in job.leaves]
-    settle(job.outputs, bound.run(inputs, job.numbers, None, job.provenance))
+    try:
+        if bound.plan.holds_ctrl_c:
+            interrupt.hold()
+        settle(job.outputs, bound.run(inputs, job.numbers, None, job.provenance))
+    finally:
+        if interrupt.handler is not None:
+            interrupt.release()
     for value in job.passed_over:
         value.passed_over = True
     thread.tape.new_bytes += bound.output_bytes

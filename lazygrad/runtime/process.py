@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import inspect
@@ -12,6 +13,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 
@@ -37,13 +39,29 @@ class ForkGuard:
 
 
 class _Interrupt:
-    """A Ctrl-C that came during a CPU plan, and waits until the tensors have the plan's results.
+    """A Ctrl-C that came during a plan, and waits until the tensors have the plan's results.
 
     Raised any earlier, it would leave work pending that has already overwritten its inputs.
     """
 
     def __init__(self) -> None:
         self.held = False
+        self.handler: Any = None  # the program's, between `hold` and `release`
+
+    def hold(self) -> None:
+        """It runs in every training step, so it goes without the wrappers of `signal`, which take ten times as long."""
+        is_main = threading.get_ident() == threading.main_thread().ident
+        if is_main and self.handler is None and callable(handler := _signal.getsignal(_signal.SIGINT)):
+            self.handler = handler
+            _signal.signal(_signal.SIGINT, self._note)
+
+    def release(self) -> None:
+        if threading.get_ident() == threading.main_thread().ident:
+            handler, self.handler = self.handler, None
+            _signal.signal(_signal.SIGINT, handler)
+
+    def _note(self, number: int, frame: object) -> None:
+        self.held = True
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -51,7 +69,7 @@ class _Interrupt:
         if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
             yield
             return
-        handler = signal.signal(signal.SIGINT, lambda *_: setattr(self, "held", True))
+        handler = signal.signal(signal.SIGINT, self._note)
         try:
             yield
         finally:

@@ -8,6 +8,7 @@ It is an ordinary value, so an optimizer can make its update depend on it.
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -69,6 +70,15 @@ def kept_apart() -> Iterator[None]:
         yield
     finally:
         _thread.status, _thread.unchecked = before
+
+
+def _forget_gpus() -> None:
+    """A forked child cannot read their statuses, which would spoil its reads on the CPU too."""
+    _thread.status = {device: flag for device, flag in _thread.status.items() if device == "cpu"}
+    _thread.unchecked.intersection_update(["cpu"])
+
+
+os.register_at_fork(after_in_child=_forget_gpus)
 
 
 def _all_clear(device: str) -> Lazy:

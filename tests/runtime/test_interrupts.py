@@ -1,6 +1,8 @@
-"""Ctrl-C during a CPU plan. A kernel of the plan sends the signal, so no test depends on when it comes."""
+"""Ctrl-C during a plan. A kernel or a hook on calls sends the signal, so no test depends on when it comes."""
 
+import itertools
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -127,3 +129,49 @@ def test_one_long_kernel_is_left_unfinished(threads):
             print(0 < count[0] < 2500, (apply(cpu, other) == X).all())
     '''
     assert run_python(code, LAZYGRAD_THREADS=threads) == "True True"
+
+
+def is_interrupted(action, moment):
+    """Send SIGINT at one of the calls and returns that it makes, if it has so many."""
+    moments = itertools.count()
+
+    def watch(frame, event, argument):
+        if next(moments) == moment:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(watch)
+        action()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return next(moments) > moment  # Python drops an exception in a finalizer
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("wrap", [lambda step: step, lazygrad.jit], ids=["lazy", "jit"])
+def test_ctrl_c_at_any_moment_of_a_step(device, wrap):
+    weights = [lazygrad.zeros(shape, device=device, requires_grad=True) for shape in (3, (5, 7))]
+    optimizer = lazygrad.optim.SGD(weights, lr=1)
+
+    @wrap
+    def step():
+        optimizer.zero_grad()
+        (weights[0].sum() + weights[1].sum()).backward()
+        optimizer.step()
+
+    def steps_taken():
+        (value,) = {-number for x in weights for number in x.numpy(force=True).flat}
+        return value
+
+    for moment in itertools.count():
+        step(), step()
+        before = steps_taken()
+        if not is_interrupted(step, moment):
+            break
+        assert steps_taken() - before in ((0, 1, 2) if device == "cpu" else (0, 1))  # see docs/limits.md
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and lazygrad.is_grad_enabled()
+    assert moment > 100

@@ -98,14 +98,17 @@ class Replay:
             setattr(owner, name, switch)
         try:
             buffers = self._compute(cells, fed, self._retire_gradients(tensors))
+            for place, spec in self.new_cells:
+                cells.append(Cell(Lazy.holding(spec, buffers[place])))
+            self._finish_tensors(tensors, cells, fed)
+            self._set_gradients(tensors, buffers)
         except KeyboardInterrupt:
             for place, _ in self.plain_gradients:  # their buffers may be half written
                 tensors[place]._grad = None
             raise
-        for place, spec in self.new_cells:
-            cells.append(Cell(Lazy.holding(spec, buffers[place])))
-        self._finish_tensors(tensors, cells, fed)
-        self._set_gradients(tensors, buffers)
+        finally:
+            if interrupt.handler is not None:
+                interrupt.release()
         if interrupt.held:
             interrupt.deliver()
         results = [tensors[place] for place in self.result_tensors]
@@ -140,9 +143,10 @@ class Replay:
                 numbers = job.numbers
                 for place, origin in job.picks:
                     numbers[place] = fed[origin]
-                buffers += recorder.plans.find(job, job.device).run(
-                    job.pick_leaves(buffers), numbers, spare, job.provenance
-                )
+                bound = recorder.plans.find(job, job.device)
+                if bound.plan.holds_ctrl_c:
+                    interrupt.hold()
+                buffers += bound.run(job.pick_leaves(buffers), numbers, spare, job.provenance)
         new = writes.pick_buffers(buffers)
         for cell, increase in zip(written, writes.increases):  # noqa: B905
             cell.version += increase

@@ -1,0 +1,104 @@
+"""Threads that train models of their own, forked workers, and a compiler that fails."""
+
+import multiprocessing
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import lazygrad as lg
+from lazygrad import nn
+from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.compiler import CompileError
+
+
+def training(device, seed, wrap=lambda step: step):
+    """A function that trains for some steps and gives the losses. Its data and weights depend on the seed alone."""
+    lg.manual_seed(seed)
+    with lg.device(device):
+        model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+        inputs, labels = lg.randn(12, 6), lg.randint(3, (12,))
+    lg.realize(inputs, labels, *model.parameters())
+    optimizer, generator = lg.optim.Adam(model.parameters(), lr=0.01 * (1 + seed)), lg.Generator().manual_seed(seed)
+
+    @wrap
+    def step():
+        optimizer.zero_grad()
+        noise = lg.rand(12, 6, generator=generator, device=device)
+        loss = nn.functional.cross_entropy(model(inputs + noise), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return lambda steps: [step().item() for _ in range(steps)]
+
+
+@pytest.fixture
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def test_threads_train_as_they_would_alone(device, frequent_switches):
+    def runs():
+        return [training(device, seed, lg.jit if seed % 2 else lambda step: step) for seed in range(4)]
+
+    def train(run):
+        start.wait()
+        return run(30)
+
+    start = threading.Barrier(4)
+    with ThreadPoolExecutor(4) as threads:  # first, so that they also trace and compile side by side
+        together = list(threads.map(train, runs()))
+    np.testing.assert_allclose(together, [run(30) for run in runs()], rtol=1e-5)
+    assert all(losses[-1] < losses[0] for losses in together)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_trains_or_says_why_not(device):
+    def work():
+        for action in lambda: run(3), lambda: lg.ones(2, device=device).tolist(), lambda: training("cpu", 0)(2):
+            try:
+                results.put(action())
+            except RuntimeError as error:
+                results.put(str(error))
+
+    run, context = training(device, 0), multiprocessing.get_context("fork")
+    first, results = run(2), context.Queue()
+    worker = context.Process(target=work, daemon=True)
+    worker.start()
+    inherited, new, on_cpu = (results.get(timeout=300) for _ in range(3))
+    worker.join()
+    later = run(3)
+    if device == "cpu":
+        assert (inherited, new) == (later, [1, 1])
+    else:
+        assert "was forked after" in inherited and "was forked after" in new
+    assert on_cpu == pytest.approx(first, rel=1e-4) and worker.exitcode == 0
+
+
+@pytest.mark.parametrize("error", [CompileError, KeyboardInterrupt])
+@pytest.mark.parametrize("wrap", [lambda step: step, lg.jit], ids=["lazy", "jit"])
+def test_a_failed_compile_leaves_tensors_usable(device, monkeypatch, wrap, error):
+    def fail(sources):
+        raise error
+
+    x, weight = lg.tensor([1.0, 2.0], device=device), lg.tensor([3.0, 4.0], device=device, requires_grad=True)
+    optimizer = lg.optim.SGD([weight], lr=1)
+
+    @wrap
+    def step():
+        optimizer.zero_grad()
+        (weight * x).sum().backward()
+        optimizer.step()
+
+    with monkeypatch.context() as patches, pytest.raises(error):
+        patches.setattr(open_device(device), "build", fail)
+        step()
+    assert weight.tolist() == [2, 2]  # the step stayed pending
+    step()
+    assert weight.tolist() == [1, 0]
