@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from itertools import repeat
 from operator import is_
@@ -15,7 +16,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.optim.optimizer import SCALARS, Group, Optimizer, Params
 from lazygrad.optim.traced import untraced
 from lazygrad.tensors import faults
-from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.base import Cell, mode, wrap
 from lazygrad.tensors.composite import ChangingFloat, Composite, Revision
 from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.tensor import Tensor
@@ -101,7 +102,8 @@ class FusedOptimizer(Optimizer):
             mode.grad = False
             for group in self.param_groups:
                 for device, params in by_device([p for p in group["params"] if p._grad is not None]).items():
-                    self._record_update(group, device, params)
+                    for turn in _in_turns(params):
+                        self._record_update(group, device, turn)
         finally:
             mode.grad = enabled
         return loss
@@ -175,6 +177,21 @@ class FusedOptimizer(Optimizer):
         results = self._update(status, overflow, *settings, *operands, names=names, slots=slots, maximize=maximize)
         del operands[:: 2 + len(slots)]
         store(operands, results)
+
+
+def _in_turns(params: list[Tensor]) -> list[list[Tensor]]:
+    """Parameters that share storage, as `Parameter(w.t())` does with `w`, are updated one after another.
+
+    In one call each would start from the old values, and the last write would undo the others.
+    """
+    if len({p._cell for p in params}) == len(params):
+        return [params]
+    turns: dict[int, list[Tensor]] = {}
+    earlier: Counter[Cell] = Counter()
+    for p in params:
+        turns.setdefault(earlier[p._cell], []).append(p)
+        earlier[p._cell] += 1
+    return list(turns.values())
 
 
 def _is_plain(group: Group) -> bool:

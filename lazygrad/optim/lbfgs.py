@@ -103,7 +103,9 @@ class LBFGS(Optimizer):
 
     def _place(self, origin: list[Tensor], direction: Tensor, t: float) -> None:
         parts = (direction * ChangingFloat(t)).split([x.numel() for x in origin])
-        overwrite(self._all_parameters(), [x + part.view_as(x) for x, part in zip(origin, parts, strict=True)])
+        overwrite(self._all_parameters(), origin)
+        for p, part in zip(self._all_parameters(), parts, strict=True):
+            p.add_(part.view_as(p))  # in place, so that parameters with one storage add up their moves
         self._flush()
 
     def _direction(self, state: dict[str, Any], gradient: Tensor) -> Tensor:

@@ -143,3 +143,35 @@ def test_every_step_has_the_first_ones_plan():
         assert all(p._value().buffer is not None for p in model.parameters())
         counts.append((lazygrad.stats().plans_built, lazygrad.stats().bytes_in_use))
     assert counts[0][0] == counts[-1][0] and counts[-1][1] <= counts[1][1]
+
+
+@pytest.mark.parametrize(
+    "name, tie, jitted",
+    [
+        ("SGD", lambda w: w.t(), False),
+        ("SGD", lambda w: w.data[1], True),
+        ("AdamW", lambda w: w.data, False),
+        ("LBFGS", lambda w: w.data, False),
+    ],
+)
+def test_parameters_that_share_storage_all_get_their_updates(name, tie, jitted):
+    def program(T, device):
+        first, apart = (T.nn.Parameter(noise(T, "cpu", 2, 3, seed=seed)) for seed in (1, 2))
+        second = T.nn.Parameter(tie(first))
+        optimizer = getattr(T.optim, name)([first, apart, second], lr=0.1, **{"max_iter": 1} if name == "LBFGS" else {})
+
+        def closure():
+            optimizer.zero_grad()
+            loss = (first * first + apart * apart).sum() + second.exp().sum()
+            loss.backward()
+            return loss
+
+        def step():
+            optimizer.step(closure)
+
+        step = T.jit(step) if jitted and T is lazygrad else step
+        for _ in range(4):
+            step()
+        return first, apart, second
+
+    compare(program, rtol=1e-5, atol=1e-6)
