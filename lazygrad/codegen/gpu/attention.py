@@ -20,6 +20,8 @@ from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.operands import Operand
 
+_VERY_LOW = -(2.0**127)
+
 
 def write_attention(b: Writer, loop: Loop) -> None:
     attention = Attention(loop)
@@ -156,8 +158,12 @@ class _InThreeParts(_OnTensorCores):
     ) -> None:
         """Tensor cores round toward zero, which a long sum would show. So ordinary additions keep the total."""
         b, (high, low), piece = self.b, self.parts(right), zeros(self.b, self.dtype, 4, "piece")
-        for x, y in ((left[1], high), (left[0], low), (left[0], high)):
+        for x, y in ((left[1], high), (left[0], low)):
             warps.multiply(b, self.dtype, x, y, b.span(piece, 0, 4))
+        # An infinity's low part is NaN. Any finite number will do in its place, since the high parts then decide.
+        small = b.load(piece, b.lane(4))
+        b.store(piece, b.lane(4), b.select(b.op(Op.LT, _VERY_LOW, small), small, _VERY_LOW))
+        warps.multiply(b, self.dtype, left[0], high, b.span(piece, 0, 4))
         b.store(sums, first + b.lane(4), b.op(Op.ADD, b.load(sums, first + b.lane(4)), b.load(piece, b.lane(4))))
 
     def score(self, rows: Rows, scores: ir.Array, own: Operand, other: Operand) -> None:
