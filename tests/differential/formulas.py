@@ -167,6 +167,8 @@ ROUNDING = (
     "{x}.tanh() + {y}.sigmoid()",
     "{x} / ({y}.abs() + {k})",
     "{x} * 0.1 + {y}",
+    "{x} ** {c}",
+    "{x} / ({c} + 1)",
     "F.silu({x}) * {y}",
     "{x}.mean({axes})",
     "{x}.var({d}, correction=0)",
