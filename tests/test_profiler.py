@@ -144,6 +144,13 @@ def test_memory_is_that_of_new_results_and_temporaries(device):
     assert "matmul" in rows[2] and rows[2].endswith("10.00 KiB") and "us " not in rows[2]
 
 
+def test_work_on_a_sum_counts_once_for_each_row():
+    x, _ = operands("cpu")
+    with profile() as prof:
+        ((x * x).sum(1) * 3 + 1).realize()
+    assert prof.events().total_average().flops == 2 * 64 * 96 + 2 * 64
+
+
 def test_the_older_interface_and_stacks(tmp_path):
     x, w = operands("cpu")
     with lazygrad.autograd.profiler.profile(enabled=False) as nothing:
@@ -152,6 +159,8 @@ def test_the_older_interface_and_stacks(tmp_path):
         prof.add_metadata_json("batch", "64")
         (x @ w.T).realize()
     [kernel] = [x for x in prof.function_events if x.kind == "kernel"]
+    assert kernel.device_type is lazygrad.autograd.DeviceType.CPU
+    assert kernel.time_range.elapsed_us() == pytest.approx(kernel.device_time)
     assert kernel.name in str(prof) and prof.total_average().flops == kernel.flops
     prof.export_stacks(tmp_path / "stacks", "self_device_time_total")
     assert (tmp_path / "stacks").read_text().endswith(f";{kernel.name} {round(kernel.device_time)}\n")

@@ -7,7 +7,7 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.runtime.memory import format_bytes
 
@@ -15,6 +15,14 @@ from lazygrad.runtime.memory import format_bytes
 class DeviceType(enum.Enum):
     CPU = 0
     CUDA = 1  # or any other GPU
+
+
+class Interval(NamedTuple):
+    start: float
+    end: float
+
+    def elapsed_us(self) -> float:
+        return self.end - self.start
 
 
 @dataclass
@@ -48,6 +56,10 @@ class FunctionEvent:
     @property
     def key(self) -> str:
         return self.name
+
+    @property
+    def time_range(self) -> Interval:
+        return Interval(self.start, self.start + (self.device_time if self.kind == "kernel" else self.cpu_time))
 
     @property
     def device_type(self) -> DeviceType:

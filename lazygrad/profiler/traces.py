@@ -35,7 +35,7 @@ def _entries(events: Sequence[FunctionEvent]) -> Iterator[dict[str, Any]]:
         details = {"line": "".join(x.stack), "shapes": str(x.input_shapes or ""), "bytes": x.nbytes, "flops": x.flops}
         is_kernel = x.kind == "kernel"
         # Whole nanoseconds at both ends, or rounding could make neighbours overlap, and Perfetto would drop one.
-        start, end = (round(t * 1e3) for t in (x.start, x.start + (x.device_time if is_kernel else x.cpu_time)))
+        start, end = (round(t * 1e3) for t in x.time_range)
         yield {
             "ph": "X",
             "name": x.name,

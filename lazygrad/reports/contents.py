@@ -90,7 +90,7 @@ class Contents:
             "name": kernel.name,
             "kind": loop.kind,
             "line": None if step is None else self._line(subject.provenance.sites[step]),
-            "launch": f"{blocks} blocks of {kernel.threads} threads" if subject.target.is_gpu else f"{blocks} tasks",
+            "launch": [blocks, kernel.threads if subject.target.is_gpu else None],
             "source": self.sources.setdefault(kernel.source, len(self.sources)),
             "loop": self.sources.setdefault(str(loop), len(self.sources)),
             **cost(loop, subject.sizes)._asdict(),

@@ -17,9 +17,9 @@ from lazygrad.schedule.loop import Loop, Store
 from lazygrad.schedule.terms import Buffer, Term, load
 
 
-def collective_loop(what: Collective, sent: Buffer, received: Buffer) -> Loop:
+def collective_loop(what: Collective, sent: Buffer, received: Buffer, step: int | None) -> Loop:
     value = Term.of(Op.COLLECTIVE, [load(sent, 0)], what, what.dtype)
-    return Loop("collective", (), (), (Store(received, 0, value),), (Origin(what.kind),))
+    return Loop("collective", (), (), (Store(received, 0, value),), (Origin(what.kind, step),))
 
 
 def packed(parts: Sequence[tuple[Buffer, Shape]], name: str) -> tuple[Buffer, list[Loop]]:

@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lazygrad.graph.index import Expr, evaluate, variables
+from lazygrad.graph.ops import Op
 from lazygrad.schedule.collectives import is_collective
 from lazygrad.schedule.loop import Loop, count
-from lazygrad.schedule.terms import Buffer, Place
+from lazygrad.schedule.terms import COLUMN_SUM, INDEX, INSIDE, LOAD, Buffer, Place, Term
+
+_NO_ARITHMETIC = (LOAD, INDEX, INSIDE, Op.CONST, Op.PARAM)
 
 
 class Cost(NamedTuple):
@@ -23,7 +26,21 @@ def cost(loop: Loop, sizes: Mapping[Expr, int]) -> Cost:
     if is_collective(loop):
         return Cost(evaluate(loop.nbytes, sizes), 0)
     loads, stores = {x.place for x in loop.loads}, {x.place for x in loop.stores}
-    return Cost(_bytes(loop, loads, sizes) + _bytes(loop, stores, sizes), evaluate(loop.flops, sizes))
+    return Cost(_bytes(loop, loads, sizes) + _bytes(loop, stores, sizes), _flops(loop, sizes))
+
+
+def _flops(loop: Loop, sizes: Mapping[Expr, int]) -> int:
+    """A term counts once for each point of the variables that it depends on, so what follows a sum is cheap."""
+    if loop.kind in ("contract", "attention"):
+        return evaluate(loop.flops, sizes)
+    total, depends = 0, dict[Term, set[Expr]]()
+    for term in loop.terms:
+        summed = loop.inner if term.op is Op.REDUCE else loop.outer if term.op == COLUMN_SUM else ()
+        own = set(summed).union(*map(variables, term.indices), *(depends[x] for x in term.sources))
+        if term.op not in _NO_ARITHMETIC:
+            total += evaluate(count([x for x in loop.outer + loop.inner if x in own]), sizes)
+        depends[term] = own.difference(summed)
+    return total + evaluate(count(loop.outer + loop.inner), sizes) * (loop.combine is not None)
 
 
 def _bytes(loop: Loop, places: set[Place], sizes: Mapping[Expr, int]) -> int:

@@ -197,7 +197,8 @@ class _Lowering:
         parts = [(self.layouts[x].buffer, x.shape) for x in node.inputs if x.ndim]
         sent, copies = packed(parts, f"b{next(self.numbers)}")
         self.layouts[node] = Layout(self.buffer(node), (0, 1))
-        self.loops += [*copies, collective_loop(node.attrs[0], sent, self.layouts[node].buffer)]
+        step = node.origin.step if node.origin else None
+        self.loops += [*copies, collective_loop(node.attrs[0], sent, self.layouts[node].buffer, step)]
         if (turn := self.results.get((node, 0))) is not None:
             self.layouts[turn] = Layout(Buffer("turn", turn.dtype, 0), ())
 

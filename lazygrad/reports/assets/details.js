@@ -41,7 +41,9 @@ const linesView = (plan) =>
   );
 
 function figures(plan, kernel) {
-  const work = `${amount(kernel.nbytes, "B")} and ${amount(kernel.flops, "FLOP")} in ${kernel.launch}.`;
+  const [blocks, threads] = kernel.launch;
+  const launch = threads ? `${counted(blocks, "block")} of ${counted(threads, "thread")}` : counted(blocks, "task");
+  const work = `${amount(kernel.nbytes, "B")} and ${amount(kernel.flops, "FLOP")} in ${launch}.`;
   if (!kernel.seconds) return [work];
   const rates = [rate([kernel], "nbytes", "B/s"), rate([kernel], "flops", "FLOP/s")].filter(Boolean);
   const share = `, ${percent(kernel.seconds / plan.seconds)} of the plan, at ${rates.join(" and ")}. `;

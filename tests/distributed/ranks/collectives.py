@@ -208,3 +208,11 @@ def under_a_memory_limit():
     torch.realize(*wholes)
     assert [np.unique(x.numpy()).tolist() for x in wholes] == [[sum(range(n, n + SIZE))] for n in range(6)]
     assert torch.stats().peak_bytes < 2 << 20
+
+
+def check_a_profile_has_the_line_and_the_range_of_a_collective():
+    x = torch.ones(4)
+    with torch.profiler.profile() as recorded, torch.profiler.record_function("sum"):
+        dist.all_reduce(x)
+    [event] = [x for x in recorded.events() if x.name == "all_reduce"]
+    assert event.stack[0].startswith(__file__) and event.details["ranges"] == ["sum"] and x.tolist() == [SIZE] * 4
