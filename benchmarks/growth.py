@@ -13,6 +13,7 @@ from collections import Counter
 
 import lazygrad as torch
 from lazygrad.engine import plan, plan_cache, recorder, work
+from lazygrad.engine.bound_plan import BoundPlan
 from lazygrad.runtime.compiler import Compiler
 
 PHASES = "record", "backward", "gather", "assemble", "schedule", "print", "generate", "compile", "bind", "run", "free"
@@ -122,8 +123,8 @@ def watched_engine():
     clock.watch(plan, "compile_graph", "schedule")
     clock.watch(plan, "generate", "generate")
     clock.watch(Compiler, "build", "compile")
-    clock.watch(plan.BoundPlan, "__init__", "bind")
-    clock.watch(plan.BoundPlan, "run", "run")
+    clock.watch(BoundPlan, "__init__", "bind")
+    clock.watch(BoundPlan, "run", "run")
     return clock
 
 

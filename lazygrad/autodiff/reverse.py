@@ -8,7 +8,7 @@ from lazygrad.autodiff import rules
 from lazygrad.graph import build
 from lazygrad.graph.graph import Graph, reachable, rewrite
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Value, placeholder
 
 
 def gradients(seeds: Sequence[tuple[Value, Value]], wanted: Sequence[Value]) -> list[Value]:
@@ -42,18 +42,14 @@ def _pull(g: Value, node: Value) -> tuple[Sequence[Value], Sequence[Value | None
     return whole.inputs, rules.attention(g, whole, position)
 
 
-def placeholder(like: Value) -> Value:
-    return Value(Op.INPUT, (), (), like.shape, like.dtype)
-
-
 def gradient_graph(graph: Graph, wanted: Sequence[int], given: Sequence[int]) -> Graph:
     """From the gradients of the `given` outputs, those of the `wanted` inputs.
 
     The new graph's inputs are the old inputs, the old outputs, and the given gradients. It reads an output rather
     than compute it again. It does compute again what lay between, which a plan merges with the forward pass.
     """
-    outputs = [placeholder(x) for x in graph.outputs]
-    seeds = [(graph.outputs[i], placeholder(graph.outputs[i])) for i in given]
+    outputs = [placeholder(x.shape, x.dtype) for x in graph.outputs]
+    seeds = [(x, placeholder(x.shape, x.dtype)) for x in (graph.outputs[i] for i in given)]
     found = gradients(seeds, [graph.inputs[i] for i in wanted])
     cut = _same_values(dict(zip(graph.outputs, outputs, strict=True)), found)
     return Graph((*graph.inputs, *outputs, *(g for _, g in seeds)), tuple(rewrite(found, cut)))

@@ -14,7 +14,7 @@ from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import ELEMENTWISE, Op
-from lazygrad.graph.value import Origin, Shape, Value, constant
+from lazygrad.graph.value import Origin, Shape, Value, constant, placeholder
 
 
 class Calls(Protocol):
@@ -38,9 +38,8 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
         position = next(positions)
         if not flags[position]:
             return constant(given[position], dtype)
-        return Value(Op.PARAM, (), (position,), (), dtypes.float64 if dtype.is_floating_point else dtypes.int64).to(
-            dtype
-        )
+        passed_as = dtypes.float64 if dtype.is_floating_point else dtypes.int64
+        return Value(Op.PARAM, (), (position,), (), passed_as).to(dtype)
 
     for step, (signature, operands) in enumerate(outline.steps):
         if isinstance(signature, int):
@@ -52,7 +51,7 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
             if position < signature.arity:
                 operand = operands[position]
                 if operand not in values:
-                    values[operand] = Value(Op.INPUT, (), (), shape, node.dtype)
+                    values[operand] = placeholder(shape, node.dtype)
                 copies[node] = values[operand]
             elif node.op is Op.INPUT or node.op is Op.CONST:
                 copies[node] = scalar(node.dtype, numbers if node.op is Op.INPUT else constants)
@@ -70,9 +69,9 @@ def _instance(node: Value, operands: list[Value], shape: Shape) -> Value:
 
     if node.op is Op.BROADCAST:
         return spread(operands[0])
-    return Value(
-        node.op, list(map(spread, operands)) if node.op in ELEMENTWISE else operands, node.attrs, shape, node.dtype
-    )
+    if node.op in ELEMENTWISE:
+        operands = list(map(spread, operands))
+    return Value(node.op, operands, node.attrs, shape, node.dtype)
 
 
 def changing_at_first(work: Calls) -> list[bool]:

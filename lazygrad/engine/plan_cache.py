@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.engine import collector, report
+from lazygrad.engine import collector, diagnostics
 from lazygrad.engine.assemble import Calls, assemble, changing_at_first
+from lazygrad.engine.bound_plan import BoundPlan
 from lazygrad.engine.extents import Extents
-from lazygrad.engine.plan import BoundPlan, Plan
+from lazygrad.engine.plan import Plan
 from lazygrad.engine.recent import Recent
 from lazygrad.graph.index import Index, evaluate, total
 from lazygrad.runtime import progress
@@ -132,7 +133,7 @@ class PlanCache:
                 plan = Plan(assemble(work, extents.sizes, family.changing.tolist()), work.outline.donated, device)
         finally:
             collector.resume()
-        report.built(plan, len(work.outline.signatures), reason, start)
+        diagnostics.built(plan, len(work.outline.signatures), reason, start)
         variant = _Variant(plan, extents, ~family.changing, bits)
         family.variants = [*family.variants[1 - MAX_VARIANTS :], variant]
         return variant

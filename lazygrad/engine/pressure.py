@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lazygrad.engine import report
+from lazygrad.engine import diagnostics
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.watching import Provenance
 from lazygrad.graph.dtypes import Number
@@ -24,7 +24,7 @@ from lazygrad.schedule.collectives import is_collective
 from lazygrad.schedule.loop import Loop
 
 if TYPE_CHECKING:
-    from lazygrad.engine.plan import BoundPlan
+    from lazygrad.engine.bound_plan import BoundPlan
 
 
 def offloader(device: Device) -> Offloader:
@@ -33,7 +33,7 @@ def offloader(device: Device) -> Offloader:
         values = [x for x in gc.get_objects() if type(x) is Lazy and getattr(x, "buffer", None)]
         own = sorted((x for x in values if x.spec and x.spec.device == device.name), key=lambda x: x.serial)
         device.offloader = Offloader(device, (x.buffer for x in own if x.buffer))
-        report.offloading(device)
+        diagnostics.offloading(device)
     return device.offloader
 
 

@@ -12,14 +12,13 @@ from lazygrad.engine.recorder import record
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph import build
 from lazygrad.graph.graph import Graph
-from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Value, placeholder
 
 MAX_SIGNATURES = 2048
 
 
 def _signature(formula: Callable[..., Value], *specs: Spec) -> Signature:
-    operands = tuple(Value(Op.INPUT, (), (), tuple(x.shape), x.dtype) for x in specs)
+    operands = tuple(placeholder(x.shape, x.dtype) for x in specs)
     return Signature("barrier", Graph(operands, (formula(*operands),)), specs[0].device, (), True)
 
 

@@ -1,4 +1,8 @@
-"""Takes back the changes of state that wait for work that has run out of memory, so that the program can go on."""
+"""Takes back the changes of state that wait for work that has run out of memory, so that the program can go on.
+
+The formula names the old value, as an operand, so this costs a step nothing and works in whichever flush fails. A
+program's own optimizer writes with ordinary calls, which name none, so there `Optimizer` notes the old values.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ def withdraw(failed: Sequence[Lazy], compute: Callable[[Lazy], None]) -> None:
         if position in call.action.revises:
             operand, is_check = call.action.revises[position]
             old = call.inputs[operand]
-            for wanted in [value] * is_check + [old]:
+            for wanted in (value, old) if is_check else (old,):
                 with contextlib.suppress(OutOfMemoryError):
                     compute(wanted)
             if value.buffer is None and old.buffer is not None:

@@ -13,7 +13,7 @@ from lazygrad.runtime.device import Timing
 from lazygrad.schedule.loop import Loop
 
 if TYPE_CHECKING:
-    from lazygrad.engine.plan import BoundPlan
+    from lazygrad.engine.bound_plan import BoundPlan
 
 
 class Provenance(NamedTuple):

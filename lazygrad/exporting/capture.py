@@ -18,8 +18,7 @@ from lazygrad.exporting.ports import Port, Route, argument_names, map_tensors, n
 from lazygrad.exporting.trial import KEEP_STATE_OUTSIDE, Trial
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph
-from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import placeholder
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import wrap
 from lazygrad.tensors.tensor import Tensor
@@ -188,5 +187,5 @@ def _assemble(leaves: list[Lazy], steps: list[Lazy], roots: Sequence[Lazy]) -> t
 
 
 def _identity(spec: Spec) -> Signature:
-    x = Value(Op.INPUT, (), (), tuple(spec.shape), spec.dtype)
+    x = placeholder(spec.shape, spec.dtype)
     return Signature("", Graph((x,), (x,)), spec.device, (), True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lazygrad.codegen import ir
-from lazygrad.engine import report
+from lazygrad.engine import diagnostics
 from lazygrad.engine.plan import compile_graph
 from lazygrad.exporting import weights
 from lazygrad.exporting.capture import Model
@@ -45,7 +45,7 @@ class Program:
 
 def lay_out(model: Model, target: Target) -> Program:
     schedule, kernels = compile_graph(model.graph, [False] * len(model.graph.inputs), target)
-    report.dump(model.graph, schedule, kernels, target)
+    diagnostics.dump(model.graph, schedule, kernels, target)
     count = len(model.inputs)
     tensors = [Argument(FIRST_TENSOR + n, 0) for n in range(count + len(model.outputs))]
     stored = [Argument(WEIGHTS, offset) for offset in weights.offsets(model)[:-1]]

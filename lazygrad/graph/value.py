@@ -148,6 +148,11 @@ class Value:
         return elementwise(Op.NE, self, other)
 
 
+def placeholder(shape: Sequence[Any], dtype: DType) -> Value:
+    """A new input of a graph."""
+    return Value(Op.INPUT, (), (), tuple(shape), dtype)
+
+
 def constant(x: Operand, dtype: DType | None = None) -> Value:
     """`x` as a node of the dtype. A number given no dtype is weak."""
     if isinstance(x, Value):

@@ -10,8 +10,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lazygrad.engine.bound_plan import BoundPlan
 from lazygrad.engine.lazy import next_serial
-from lazygrad.engine.plan import BoundPlan, Plan
+from lazygrad.engine.plan import Plan
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.index import Expr, evaluate
 from lazygrad.profiler.events import EventList, FunctionEvent

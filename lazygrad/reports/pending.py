@@ -8,7 +8,8 @@ from typing import Any
 
 from lazygrad.engine import inspect, recorder, work
 from lazygrad.engine.assemble import assemble
-from lazygrad.engine.plan import BoundPlan, Plan, compile_graph
+from lazygrad.engine.bound_plan import BoundPlan
+from lazygrad.engine.plan import Plan, compile_graph
 from lazygrad.engine.sites import line_of
 from lazygrad.execution import values_of
 from lazygrad.reports.calls import calls_of

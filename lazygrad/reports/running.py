@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterator, Mapping
 
 from lazygrad.engine import recorder
-from lazygrad.engine.plan import BoundPlan, Plan
+from lazygrad.engine.bound_plan import BoundPlan
+from lazygrad.engine.plan import Plan
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.index import Expr
 from lazygrad.reports.contents import Subject

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lazygrad.engine import recorder
-from lazygrad.engine.plan import BoundPlan, Plan
+from lazygrad.engine.bound_plan import BoundPlan
+from lazygrad.engine.plan import Plan
 from lazygrad.graph import dtypes, heavy
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph

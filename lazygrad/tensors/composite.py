@@ -13,7 +13,7 @@ from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph import dtypes
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value, constant
+from lazygrad.graph.value import Value, constant, placeholder
 from lazygrad.runtime.backends import default_device_name
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.history import apply
@@ -126,7 +126,7 @@ class Composite:
         return [x.to(devices[0]) if hasattr(x, "_spec") else x for x in operands]
 
     def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> Signature:
-        operands = [_placeholder(kind) for kind in kinds]
+        operands = [_operand(kind) for kind in kinds]
         specs = [kind for kind in kinds if isinstance(kind, Spec)]
         device = static.pop("device", None) or (specs[0].device if specs else default_device_name())
         try:
@@ -151,9 +151,9 @@ def _without_stand_ins(static: Any) -> Any:
     return static.use() if isinstance(static, StandIn) else static
 
 
-def _placeholder(kind: Any) -> Value | None:
+def _operand(kind: Any) -> Value | None:
     if isinstance(kind, Spec):
-        return Value(Op.INPUT, (), (), tuple(kind.shape), kind.dtype)
+        return placeholder(kind.shape, kind.dtype)
     return None if kind is None else Value(Op.INPUT, (), (), (), _NUMBERS[kind], weak=True)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from lazygrad.graph import dtypes, value
 from lazygrad.graph.dtypes import DType, Number
-from lazygrad.graph.ops import Op
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import forget_signatures
 
@@ -59,9 +58,7 @@ def set_default_dtype(d: DType) -> None:
 
 
 def result_type(tensor: Tensor | Number, other: Tensor | Number) -> DType:
-    pair = (
-        value.Value(Op.INPUT, (), (), x.shape, x.dtype) if isinstance(x, TensorBase) else x for x in (tensor, other)
-    )
+    pair = (value.placeholder(x.shape, x.dtype) if isinstance(x, TensorBase) else x for x in (tensor, other))
     return value.result_type(*pair)
 
 

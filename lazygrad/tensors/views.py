@@ -11,10 +11,10 @@ from lazygrad.engine.recorder import record
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.engine.sites import here
 from lazygrad.graph import build
-from lazygrad.graph.dtypes import DType
+from lazygrad.graph.dtypes import DType, int64
 from lazygrad.graph.graph import Graph, rewrite
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Value, placeholder
 from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.history import Call, apply
@@ -113,7 +113,7 @@ def _write_back(signature: Signature) -> Signature | None:
     """From a view's operand and a new value for its result, the new operand. None if it has no plain inverse."""
     if "write" not in signature.derived:
         nodes, (old, *numbers), result = view_nodes(signature), signature.body.inputs, signature.body.outputs[0]
-        new = given = Value(Op.INPUT, (), (), result.shape, result.dtype)
+        new = given = placeholder(result.shape, result.dtype)
         signature.derived["write"] = None
         if all(node.op in _UNDO for node in nodes):
             for node in reversed(nodes):
@@ -161,7 +161,7 @@ def _on_places(signature: Signature) -> Signature:
     """The same view, of integers."""
     if "places" not in signature.derived:
         old, *numbers = signature.body.inputs
-        result = given = Value(Op.INPUT, (), (), old.shape, build.iota(0).dtype)
+        result = given = placeholder(old.shape, int64)
         for node in view_nodes(signature):
             result = Value(node.op, (result, *node.inputs[1:]), node.attrs, node.shape, given.dtype)
         graph = Graph((given, *numbers), (result,))

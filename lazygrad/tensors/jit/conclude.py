@@ -14,7 +14,7 @@ from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit import trees
 from lazygrad.tensors.jit.conditions import Conditions, sharing
 from lazygrad.tensors.jit.numbers import Followed
-from lazygrad.tensors.jit.replay import Job, Numbers, Recipe, Replay, Writes
+from lazygrad.tensors.jit.replay import Job, Numbers, Outcome, Replay, Writes
 from lazygrad.tensors.jit.trace import Border, Source, Trace, twin_of
 
 
@@ -68,7 +68,7 @@ class Conclusion:
     def _describe_tensors(self, results: list[Any]) -> None:
         for source in self.sources:
             if not source.is_unchanged:
-                self._add_recipe(source.index, source.tensor)
+                self._add_outcome(source.index, source.tensor)
         self.replay.result_tensors = list(map(self._place, results))
         owners = [source for source in self.sources if source.grad_is_written]
         uses = Counter(x.tensor._grad._cell for x in owners if x.tensor._grad is not None)
@@ -94,18 +94,18 @@ class Conclusion:
         if id(x.__dict__) not in self._tensor_places:
             self._tensor_places[id(x.__dict__)] = len(self.tensors)
             self.tensors.append(x)
-            self._add_recipe(type(x), x)
+            self._add_outcome(type(x), x)
             if x._grad is not None:
                 self._add_gradient(len(self.tensors) - 1)
         return self._tensor_places[id(x.__dict__)]
 
-    def _add_recipe(self, target: type | int, x: Any) -> None:
+    def _add_outcome(self, target: type | int, x: Any) -> None:
         if x._cell not in self._cell_places:
             self._cell_places[x._cell] = len(self.cells)
             self.cells.append(x._cell)
         chain = [(step, self._numbers(offsets)) for step, offsets in x._chain]
         cell, has_history = self._cell_places[x._cell], x._result_of is not None
-        self.replay.recipes.append(Recipe(target, cell, x._spec, chain, x._requires_grad, has_history))
+        self.replay.outcomes.append(Outcome(target, cell, x._spec, chain, x._requires_grad, has_history))
 
     def _cut_history(self, border: tuple[Border, int]) -> None:
         """History made inside ends here, and lets go of what it saved."""

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from lazygrad.engine import effects, recorder, report
+from lazygrad.engine import diagnostics, effects, recorder
 from lazygrad.engine.recent import Recent
 from lazygrad.graph.dtypes import Defaults
 from lazygrad.settings import settings
@@ -97,7 +97,7 @@ def _trace(fn: Callable[..., Any], shape: trees.Form, given: trees.Leaves, form:
     form.used |= {place for place, x in enumerate(trace.numbers) if type(x) is Followed and x.is_used}
     if trace.refusal is None:
         form.replays, form.left_tensors = [conclusion.replay, *form.replays[: MAX_REPLAYS - 1]], False
-    report.traced(getattr(fn, "__name__", type(fn).__name__), trace.refusal)
+    diagnostics.traced(getattr(fn, "__name__", type(fn).__name__), trace.refusal)
     recorder.limit_growth()
     return conclusion.result(given.tensors)
 

@@ -60,7 +60,7 @@ class Writes:
         self.references: list[int] | None = None  # of the old values, when donations were last chosen
 
 
-class Recipe(NamedTuple):
+class Outcome(NamedTuple):
     """How a tensor ends up: a new one of a class, or the one at a place among the tensors."""
 
     target: type | int
@@ -85,7 +85,7 @@ class Replay:
     jobs: list[Job] = field(default_factory=list)
     writes: Writes = field(init=False)
     new_cells: list[tuple[int, Spec]] = field(default_factory=list)
-    recipes: list[Recipe] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
     gradients: list[tuple[int, int | None]] = field(default_factory=list)  # a tensor, and its new `grad`
     plain_gradients: list[tuple[int, int]] = field(default_factory=list)  # a tensor, and the buffer of a `grad`
     result_tensors: list[int] = field(default_factory=list)
@@ -165,7 +165,7 @@ class Replay:
 
     def _finish_tensors(self, tensors: list[Any], cells: list[Cell], fed: list[Any]) -> None:
         history = self.history or (Border([x._result_of or x for x in self.tracked(tensors)]), 0)
-        for target, cell, spec, chain, requires_grad, has_history in self.recipes:
+        for target, cell, spec, chain, requires_grad, has_history in self.outcomes:
             if type(target) is int:
                 x = tensors[target]
                 x._chain, x._viewed, x._base, x._result_of, x._requires_grad = (), None, None, None, False

@@ -9,7 +9,7 @@ from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.graph import Graph, rewrite
 from lazygrad.graph.ops import ELEMENTWISE, Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Value, placeholder
 from lazygrad.tensors.matching.chain import Role, Step, role_of
 from lazygrad.tensors.ops.products.contraction import Term
 
@@ -37,7 +37,7 @@ def _require(condition: object) -> None:
 
 def stitch(steps: Sequence[Step], leaves: Sequence[Spec]) -> Stitched | None:
     """None if the calls are not attention after all, or the primitive would not help."""
-    tensors = [Value(Op.INPUT, (), (), tuple(spec.shape), spec.dtype) for spec in leaves]
+    tensors = [placeholder(spec.shape, spec.dtype) for spec in leaves]
     numbers: list[Value] = []
     results: list[Value] = []
 
@@ -61,7 +61,7 @@ def stitch(steps: Sequence[Step], leaves: Sequence[Spec]) -> Stitched | None:
 
 
 def _permutation(like: Value, order: Sequence[int], device: str) -> Signature:
-    x = Value(Op.INPUT, (), (), like.shape, like.dtype)
+    x = placeholder(like.shape, like.dtype)
     return Signature("permute", Graph((x,), (build.permute(x, order),)), device, (), True)
 
 
@@ -80,7 +80,7 @@ class _Stitcher:
         _require(all(x.attrs[1] == (result.ndim - 1,) for x in signature.nodes if x.op is Op.REDUCE))
         (logits,) = rewrite(result.inputs[1:], operands, self._copy)  # the operand of its gradient rule
         _require(logits in self.scored)
-        stand_in = Value(Op.INPUT, (), (), result.shape, result.dtype)
+        stand_in = placeholder(result.shape, result.dtype)
         self.weights[stand_in] = _Weights(logits, None)
         return stand_in
 

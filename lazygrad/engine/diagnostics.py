@@ -19,7 +19,8 @@ from lazygrad.schedule.memory import Schedule
 from lazygrad.settings import settings
 
 if TYPE_CHECKING:
-    from lazygrad.engine.plan import BoundPlan, Plan
+    from lazygrad.engine.bound_plan import BoundPlan
+    from lazygrad.engine.plan import Plan
 
 
 def _say(text: str) -> None:
