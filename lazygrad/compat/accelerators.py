@@ -45,6 +45,10 @@ def _is_initialized() -> bool:
     return any(device.name != "cpu" for device in open_devices())
 
 
+def cpu_autocast(enabled: bool = True, dtype: Any = lazygrad.bfloat16, cache_enabled: bool = True) -> lazygrad.autocast:
+    return lazygrad.autocast("cpu", dtype, enabled)
+
+
 def _no(*args: Any, **kwargs: Any) -> bool:
     return False
 
@@ -55,6 +59,7 @@ CPU = {"is_available": lambda: True, "device_count": lambda: 1, "synchronize": c
 CUDA = {
     "Stream": Stream,
     "stream": no_effect,
+    "StreamContext": contextlib.nullcontext,
     "current_stream": Stream,
     "default_stream": Stream,
     "set_stream": hint,

@@ -14,12 +14,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import lazygrad
 from lazygrad.compat import table
 from lazygrad.compat.lacking import complete_tensor, lacks
 from lazygrad.compat.version import VERSION
 from lazygrad.settings import settings
 
 ORIGIN = str(Path(__file__).with_name("__init__.py"))
+_OURS_ALONE = ("explain", "kernels", "realize", "reporting", "stats", "synchronize", "to_networkx")
 STARTUP = Path(__file__).with_name("startup")
 
 
@@ -102,12 +104,18 @@ class Finder:
         module.__file__ = ORIGIN
         if module.__name__ == "torch":
             complete_tensor()
-            module.__all__ = [name for name in vars(module) if not name.startswith("_")]
+            module.__all__ = [name for name in vars(module) if _is_exported(name)]
         for child in table.EAGER.get(module.__name__, ()):
             importlib.import_module(f"{module.__name__}.{child}")
 
     def find_distributions(self, context: Any = None) -> list[importlib.metadata.Distribution]:
         return [_Distribution()] if getattr(context, "name", None) in (None, "torch") else []
+
+
+def _is_exported(name: str) -> bool:
+    """`from torch import *` must not bring what the sources import for themselves, or hide a program's own names."""
+    shared = hasattr(lazygrad, name) and not isinstance(getattr(lazygrad, name), ModuleType)
+    return shared and not name.startswith("_") and name not in _OURS_ALONE
 
 
 def _refuse(name: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -73,3 +74,11 @@ def _softmax_backward_data(grad_output: Tensor, output: Tensor, dim: int, input_
 
 def only(*objects: Any) -> dict[str, Any]:
     return {x.__name__: x for x in objects}
+
+
+# They only describe how a DTensor is divided, and packages make them when they are imported.
+Placement = dataclasses.make_dataclass("Placement", [], frozen=True)
+_FIELDS: dict[str, list[Any]] = {"Replicate": [], "Shard": ["dim"], "Partial": [("reduce_op", str, "sum")]}
+PLACEMENTS = only(Placement) | {
+    name: dataclasses.make_dataclass(name, fields, bases=(Placement,), frozen=True) for name, fields in _FIELDS.items()
+}

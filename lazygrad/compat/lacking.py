@@ -30,21 +30,24 @@ UNUSABLE = {
     "torch._tensor_str": "PRINT_OPTS _tensor_str",
     "torch.ao.quantization": "DeQuantStub QuantStub",
     "torch.autograd.graph": "save_on_cpu saved_tensors_hooks",
+    "torch.cuda": "CUDAGraph MemPool graph graph_pool_handle",
     "torch.distributed._composable.fsdp": "fully_shard",
-    "torch.distributed._functional_collectives": "wait_tensor",
+    "torch.distributed._functional_collectives": "all_to_all_single_autograd wait_tensor",
+    "torch.distributed.algorithms.join": "Join",
+    "torch.distributed": "all_to_all_single get_process_group_ranks",
     "torch.distributed.fsdp": "CPUOffloadPolicy MixedPrecisionPolicy",
     "torch.distributed.rpc": "RRef",
     "torch.distributed._tensor": "DTensor",
     "torch.distributed.device_mesh": "DeviceMesh init_device_mesh",
-    "torch.distributed.tensor": "DTensor Partial Placement Replicate Shard distribute_tensor",
+    "torch.distributed.tensor": "DTensor distribute_tensor",
     "torch.distributed.tensor._utils": "compute_local_shape_and_global_offset",
-    "torch.distributed.tensor.placement_types": "Partial Placement Replicate Shard _StridedShard",
+    "torch.distributed.tensor.placement_types": "_StridedShard",
     "torch.distributions": """
         Binomial Chi2 ContinuousBernoulli FisherSnedecor Geometric HalfCauchy HalfNormal InverseGamma Kumaraswamy
         LKJCholesky LogisticNormal LowRankMultivariateNormal Multinomial Pareto VonMises Weibull Wishart
     """,
     "torch.export": "Dim ExportedProgram export",
-    "torch.fft": "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn",
+    "torch.fft": "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn fftshift ifftshift",
     "torch.futures": "Future",
     "torch.fx": "Graph GraphModule Interpreter Node Proxy Tracer symbolic_trace",
     "torch.fx.graph_module": "_CodeOnlyModule _USER_PRESERVED_ATTRIBUTES_KEY _copy_attr",
@@ -57,9 +60,10 @@ UNUSABLE = {
         AdaptiveLogSoftmaxWithLoss FractionalMaxPool2d FractionalMaxPool3d LazyInstanceNorm1d LazyInstanceNorm2d
         LazyInstanceNorm3d MultiLabelMarginLoss
     """,
-    "torch.nn.attention.flex_attention": "BlockMask create_block_mask flex_attention",
+    "torch.nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
     "torch.onnx": "export",
     "torch.optim": "ASGD Rprop SparseAdam",
+    "torch.overrides": "TorchFunctionMode",
     "torch.utils.data": "IterDataPipe",
     "torch.utils.data.dataloader": "_BaseDataLoaderIter _MultiProcessingDataLoaderIter",
 }

@@ -1,4 +1,4 @@
-"""The names at the top of `torch` that only its own ecosystem calls: checks, switches and older spellings."""
+"""The names at the top of `torch` that only its own ecosystem calls: checks and switches."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ import lazygrad
 from lazygrad.compat.accelerators import Stream as Stream
 from lazygrad.compat.internals import _softmax_backward_data as _softmax_backward_data
 from lazygrad.compat.lacking import Unusable
+from lazygrad.compat.pickling import load as load
+from lazygrad.compat.pickling import save as save
 from lazygrad.compat.storage import TypedStorage as TypedStorage
 from lazygrad.compat.storage import UntypedStorage as UntypedStorage
 from lazygrad.compat.version import VERSION
@@ -20,14 +22,6 @@ from lazygrad.tensors.tensor import Tensor
 
 __version__ = VERSION
 Event = lazygrad.cuda.Event
-
-# Methods that PyTorch has as functions too.
-_METHODS = """
-    abs_ acos_ asin_ atan_ ceil_ clamp_ clamp_max_ clamp_min_ clip_ cos_ cosh_ detach_ erf_ erfc_ exp_ exp2_ expm1_
-    fill_ floor_ frac_ get_device index_put_ is_conj is_inference is_signed log_ log10_ log1p_ log2_ nan_to_num_ neg_
-    reciprocal_ resolve_conj round_ rsqrt_ sigmoid_ sin_ sinh_ sqrt_ square_ tan_ tanh_ trunc_ zero_
-"""
-globals().update({name: getattr(Tensor, name) for name in _METHODS.split()})
 
 
 def _assert(condition: Any, message: str) -> None:

@@ -5,6 +5,7 @@ The compiler owns the real memory, so an address is that of a copy on the host. 
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -23,11 +24,12 @@ class UntypedStorage:
         self._cell, self.device = tensor._cell, tensor.device
 
     @staticmethod
-    def from_file(filename: str, shared: bool = False, nbytes: int = 0) -> memoryview:
-        """safetensors slices it, and gives the slices to `asarray`."""
+    def from_file(filename: str, shared: bool = False, nbytes: int = 0) -> Any:
+        """As much as safetensors needs, which gives slices of `untyped()` to `asarray`."""
         if shared:
             raise NotImplementedError("UntypedStorage.from_file: shared=True is not supported")
-        return np.memmap(filename, np.uint8, "r")[:nbytes].data
+        contents = np.memmap(filename, np.uint8, "r")[:nbytes].data
+        return SimpleNamespace(untyped=lambda: contents)
 
     def nbytes(self) -> int:
         return self._cell.value.spec.nbytes

@@ -15,11 +15,12 @@ from types import ModuleType
 from typing import Any
 
 import lazygrad
-from lazygrad.compat import accelerators, compiling, internals
+from lazygrad.compat import accelerators, compiling, internals, library, pickling
 from lazygrad.compat.compiling import hint
 from lazygrad.compat.internals import decorator_with_no_effect, no_effect, only
 from lazygrad.compat.lacking import UNUSABLE, Operators, unusable
 from lazygrad.compat.version import VERSION, TorchVersion
+from lazygrad.distributions.distribution import sum_rightmost
 from lazygrad.nn.modules import state_dict
 
 # These, and the modules inside them, are lazygrad's modules of the same names.
@@ -69,21 +70,25 @@ _NO_OVERRIDES = dict.fromkeys(
 
 # What PyTorch has beyond lazygrad's modules. It comes before their names.
 ADDED: dict[str, list[Any]] = {
-    "torch": ["lazygrad.compat.root", "lazygrad.compat.foreach", "lazygrad"],
+    "torch": ["lazygrad.compat.root", "lazygrad.compat.foreach", "lazygrad.compat.spellings", "lazygrad"],
     "torch.__config__": [{"show": lambda: f"lazygrad {lazygrad.__version__}, in place of PyTorch {VERSION}"}],
     "torch._C": [
         dict.fromkeys(["_log_api_usage_once", "_get_tracing_state", "_disabled_torch_function_impl"], hint),
         dict.fromkeys(["DisableTorchFunction", "DisableTorchFunctionSubclass"], no_effect),
-        {"Generator": lazygrad.Generator, "DispatchKey": Operators("torch._C.DispatchKey"), "DispatchKeySet": hint},
+        {
+            "Generator": lazygrad.Generator,
+            "DispatchKey": Operators("torch._C.DispatchKey"),
+            "DispatchKeySet": lambda key: {key},
+        },
     ],
     "torch._custom_ops": [{}],
     "torch._dynamo.utils": [{"is_compile_supported": lambda device_type: False}],
-    "torch.library": [dict.fromkeys(["register_fake", "impl_abstract"], decorator_with_no_effect)],
+    "torch.library": [library],
     "torch.nn.modules.transformer": [only(internals._get_activation_fn, internals._get_clones)],
     "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
     "torch.onnx.symbolic_opset11": [{}],
-    "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}],
-    "torch.serialization": [{"add_safe_globals": hint, "safe_globals": no_effect}],
+    "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
+    "torch.serialization": [{"add_safe_globals": hint, "safe_globals": no_effect}, only(pickling.load, pickling.save)],
     "torch.utils._foreach_utils": [only(internals._group_tensors_by_device_and_dtype)],
     "torch.utils.checkpoint": [
         only(internals.get_device_states, internals.set_device_states),
@@ -93,16 +98,23 @@ ADDED: dict[str, list[Any]] = {
     "torch._dynamo.config": [compiling.config],
     "torch._inductor.config": [compiling.config],
     "torch.accelerator": [accelerators.ACCELERATOR],
+    "torch.backends.cpu": [{"get_cpu_capability": lambda: "DEFAULT"}],
     "torch.backends.cuda": [accelerators.CUDA_BACKEND, lazygrad.backends.cuda],
     "torch.backends.cudnn": [accelerators.CUDNN, lazygrad.backends.cudnn],
     **{f"torch.backends.{name}": [accelerators.ABSENT] for name in ("mps", "mkl", "mkldnn", "openmp", "opt_einsum")},
     "torch.compiler": _COMPILING,
     "torch.cpu": [accelerators.CPU],
+    "torch.cpu.amp": [{"autocast": accelerators.cpu_autocast}],
     "torch.cuda": [accelerators.CUDA],
     "torch.cuda.nvtx": [accelerators.NVTX],
+    "torch.distributed.tensor": [internals.PLACEMENTS],
+    "torch.distributed.tensor.placement_types": [internals.PLACEMENTS],
     "torch.distributed.rpc": [{"is_available": lambda: False}],
     "torch.distributed.rpc.api": [{"_require_initialized": compiling.unchanged}],
-    "torch.distributions.utils": ["lazygrad.distributions.distribution", {"lazy_property": functools.cached_property}],
+    "torch.distributions.utils": [
+        "lazygrad.distributions.distribution",
+        {"lazy_property": functools.cached_property, "_sum_rightmost": sum_rightmost},
+    ],
     "torch.export": [],
     "torch.functional": ["lazygrad"],
     "torch.fx": [{"wrap": compiling.unchanged}],
@@ -111,6 +123,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.jit.annotations": [typing, {"Tensor": lazygrad.Tensor}, {f"BroadcastingList{n}": list for n in "123"}],
     **{f"torch.{name}": [accelerators.ABSENT] for name in ("mps", "mtia", "xpu")},
     "torch.multiprocessing": ["lazygrad.compat.processes", "multiprocessing"],
+    "torch.nn.attention.flex_attention": [{"_DEFAULT_SPARSE_BLOCK_SIZE": 128}],
     "torch.nn.common_types": [_SIZES],
     "torch.nn.functional": [_NO_OVERRIDES],
     "torch.nn.modules.instancenorm": ["lazygrad.nn.modules.batchnorm"],

@@ -38,7 +38,7 @@ class Transform:
 
     @property
     def inv(self) -> Transform:
-        return _Inverse(self)
+        return _InverseTransform(self)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._paired(x, 0, self._call)
@@ -66,7 +66,7 @@ class Transform:
     inverse_shape = forward_shape
 
 
-class _Inverse(Transform):
+class _InverseTransform(Transform):
     def __init__(self, original: Transform) -> None:
         super().__init__()
         self._inv, self.bijective = original, original.bijective

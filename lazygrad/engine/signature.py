@@ -32,6 +32,13 @@ class Size(tuple[int, ...]):
         item = tuple.__getitem__(self, key)
         return Size(item) if isinstance(key, slice) else item
 
+    def __add__(self, other: Any) -> Any:
+        """It stays a shape, which `Tensor(...)` does not take for data."""
+        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
     def __repr__(self) -> str:
         return f"{settings.package}.Size({list(self)})"
 

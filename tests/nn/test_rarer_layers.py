@@ -146,3 +146,21 @@ def test_fusing_a_batch_norm():
         return T.nn.utils.fuse_conv_bn_eval(*layers).state_dict()
 
     compare(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_subclasses_and_older_programs_reach_for():
+    def program(T, device):
+        own = T.nn.modules.conv._ConvNd(2, 4, (3, 1), (1, 1), (1, 2), (1, 1), True, (0, 0), 2, False, "zeros")
+        rnn, x = T.nn.utils.rnn, T.zeros(2, 3)
+        unpacked = rnn.unpack_sequence(rnn.pack_sequence([x[0], x[1, :2]]))
+        shapes = [T.Tensor(shape).shape for shape in (x.shape + (4,), (4,) + x.shape)]
+        return (
+            own.weight.shape,
+            own._reversed_padding_repeated_twice,
+            list(own.state_dict(None, "a.")),
+            unpacked,
+            shapes,
+        )
+
+    compare(program)

@@ -66,6 +66,19 @@ def test_averaged_model(exponential):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
+    ("name", "setting"),
+    [("StepLR", 2), ("MultiStepLR", [1, 4]), ("ExponentialLR", 0.9), ("CosineAnnealingLR", 9), ("LambdaLR", abs)],
+)
+def test_going_straight_to_an_epoch(name, setting):
+    def program(T, device):
+        scheduler = getattr(T.optim.lr_scheduler, name)(T.optim.SGD([T.zeros(1)], 0.5), setting)
+        return [scheduler.step(epoch) or scheduler.get_last_lr() for epoch in (4, None, 1.5, 0)]
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
     "build",
     [
         lambda optim, x: optim.lr_scheduler.CyclicLR(x, 0.1, 1, 2, 3, "triangular2"),

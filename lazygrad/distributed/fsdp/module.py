@@ -135,7 +135,7 @@ class FullyShardedDataParallel(Module):
         )
         return summoned(_shardings(module), writeback, with_grads)
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         destination = OrderedDict() if destination is None else destination
         self._run_state_hooks("before save", prefix, keep_vars)
         own = self.module.state_dict(prefix=prefix, keep_vars=True)

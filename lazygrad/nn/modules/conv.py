@@ -18,30 +18,36 @@ class _ConvNd(Module):
     _shown = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "bias")
     _dims: int
     _function: Callable[..., Tensor]
-    transposed = False
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         kernel_size: Sizes,
-        stride: Sizes = 1,
-        padding: Sizes | str = 0,
-        dilation: Sizes = 1,
-        groups: int = 1,
-        bias: bool = True,
-        padding_mode: str = "zeros",
+        stride: Sizes,
+        padding: Sizes | str,
+        dilation: Sizes,
+        transposed: bool,
+        output_padding: Sizes,
+        groups: int,
+        bias: bool,
+        padding_mode: str,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        """It has PyTorch's arguments, since users' layers derive from it too."""
         super().__init__()
+        self.transposed = transposed
+        if not hasattr(self, "_dims"):
+            self._dims = len(kernel_size)  # type: ignore[arg-type]
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size, self.stride, self.dilation = (
             repeated(x, self._dims) for x in (kernel_size, stride, dilation)
         )
         self.padding: Any = padding if isinstance(padding, str) else repeated(padding, self._dims)
-        self.padding_mode, self.output_padding = padding_mode, repeated(0, self._dims)
+        self.padding_mode, self.output_padding = padding_mode, repeated(output_padding, self._dims)
         self._check_settings()
+        self._reversed_padding_repeated_twice = self._widths()  # subclasses read it and set it
         outer, inner = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
         self.weight = new_parameter((outer, inner // groups, *self.kernel_size), device, dtype)
         self.register_parameter("bias", new_parameter((out_channels,), device, dtype) if bias else None)
@@ -65,18 +71,35 @@ class _ConvNd(Module):
         """How far a window reaches past its first element."""
         return [d * (k - 1) for d, k in zip(self.dilation, self.kernel_size, strict=True)]
 
-
-class _Conv(_ConvNd):
     def _widths(self) -> list[int]:
         """The padding as `pad` takes it."""
         if self.padding == "same":
             return [n for span in reversed(self._spans()) for n in (span // 2, span - span // 2)]
         return [0, 0] * self._dims if self.padding == "valid" else [n for p in self.padding[::-1] for n in (p, p)]
 
+
+class _Conv(_ConvNd):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        window = kernel_size, stride, padding, dilation
+        super().__init__(in_channels, out_channels, *window, False, 0, groups, bias, padding_mode, device, dtype)
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
-            input, padding = F.pad(input, self._widths(), self.padding_mode), 0
+            input, padding = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
         return self._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -96,8 +119,6 @@ class Conv3d(_Conv):
 
 
 class _ConvTransposeNd(_ConvNd):
-    transposed = True
-
     def __init__(
         self,
         in_channels: int,
@@ -113,10 +134,15 @@ class _ConvTransposeNd(_ConvNd):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        window = kernel_size, stride, padding, dilation
         super().__init__(
-            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype
+            in_channels, out_channels, *window, True, output_padding, groups, bias, padding_mode, device, dtype
         )
-        self.output_padding = repeated(output_padding, self._dims)
+
+    def _output_padding(
+        self, input: Tensor, output_size: Sequence[int] | None, *own_settings: Any, **named: Any
+    ) -> tuple[int, ...]:
+        return self.output_padding if output_size is None else self._padding_for(input, output_size)
 
     def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> tuple[int, ...]:
         if len(output_size) not in (self._dims, input.ndim):
@@ -129,7 +155,7 @@ class _ConvTransposeNd(_ConvNd):
         return extra
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        extra = self.output_padding if output_size is None else self._padding_for(input, output_size)
+        extra = self._output_padding(input, output_size)
         return self._function(
             input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
         )

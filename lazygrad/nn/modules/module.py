@@ -27,6 +27,7 @@ class Module(Hooked, Stateful):
     """Holds parameters, buffers and other modules as attributes. Subclasses define `forward`."""
 
     forward: Callable[..., Any] = _no_forward
+    _version = 1  # of its checkpoints
     _shown: tuple[str, ...] = ()  # the attributes that `repr` lists
 
     def __init__(self) -> None:

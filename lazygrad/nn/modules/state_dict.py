@@ -70,7 +70,7 @@ class Stateful(Members):
         members = self._parameters | self._buffers
         return {k: x for k, x in members.items() if x is not None and k not in self._non_persistent_buffers_set}
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         """The tensors share their storage with the module's."""
         destination = OrderedDict() if destination is None else destination
         self._run_state_hooks("before save", prefix, keep_vars)

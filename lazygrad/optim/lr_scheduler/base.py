@@ -70,11 +70,14 @@ class LRScheduler(Watched):
 
     @repeated
     def step(self, epoch: Any = None) -> None:
-        if epoch is not None:
-            raise NotImplementedError(f"{type(self).__name__}.step: the deprecated argument epoch is not supported")
+        """Given an `epoch`, as older programs do, it goes straight to that one."""
         self._step_count += 1
-        self.last_epoch += 1
-        self._set_rates(self.get_lr())
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
+
+    def _get_closed_form_lr(self) -> list[Any]:
+        """The rates at `last_epoch`, whatever they were before."""
+        return self.get_lr()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "optimizer"}

@@ -29,6 +29,9 @@ class CosineAnnealingLR(LRScheduler):
             return [rate + (base - low) * now for rate, base in zip(rates, self.base_lrs, strict=True)]
         return [low + (rate - low) * now / before for rate in rates]
 
+    def _get_closed_form_lr(self) -> list[Any]:
+        return [self.eta_min + (base - self.eta_min) * _fall(self.last_epoch / self.T_max) for base in self.base_lrs]
+
 
 class CosineAnnealingWarmRestarts(LRScheduler):
     def __init__(

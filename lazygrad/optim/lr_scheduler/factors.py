@@ -16,6 +16,13 @@ class _Multiplying(LRScheduler):
         """The ratio of this step's rate to the one before."""
         raise NotImplementedError
 
+    def _total_factor(self, epoch: Any) -> float:
+        """The ratio of a step's rate to the base rate."""
+        raise NotImplementedError(f"{type(self).__name__}.step: the deprecated argument epoch is not supported")
+
+    def _get_closed_form_lr(self) -> list[Any]:
+        return [base * self._total_factor(self.last_epoch) for base in self.base_lrs]
+
     def get_lr(self) -> list[Any]:
         factor = self._factor(self.last_epoch)
         return [rate * factor for rate in self._rates()]
@@ -29,6 +36,9 @@ class StepLR(_Multiplying):
     def _factor(self, epoch: int) -> float:
         return self.gamma if epoch and epoch % self.step_size == 0 else 1
 
+    def _total_factor(self, epoch: Any) -> float:
+        return self.gamma ** (epoch // self.step_size)
+
 
 class MultiStepLR(_Multiplying):
     def __init__(
@@ -40,6 +50,9 @@ class MultiStepLR(_Multiplying):
     def _factor(self, epoch: int) -> float:
         return self.gamma ** self.milestones.get(epoch, 0)
 
+    def _total_factor(self, epoch: Any) -> float:
+        return self.gamma ** sum(count for milestone, count in self.milestones.items() if milestone <= epoch)
+
 
 class ExponentialLR(_Multiplying):
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
@@ -48,6 +61,9 @@ class ExponentialLR(_Multiplying):
 
     def _factor(self, epoch: int) -> float:
         return 1 if self._is_initial else self.gamma
+
+    def _total_factor(self, epoch: Any) -> float:
+        return self.gamma**epoch
 
 
 class ConstantLR(_Multiplying):

@@ -60,6 +60,30 @@ pair = [torch.ones(1), torch.ones(1)]
 torch._foreach_addcmul_(pair, torch._foreach_add(pair, pair, alpha=2), torch._foreach_pow(2, pair), [1, -1])
 assert torch.cat(pair).tolist() == [7, -5]
 
+assert torch.range(1, 2, 0.5).tolist() == [1, 1.5, 2] and torch.sqrt_(torch.ones(1) * 4).item() == 2
+exec("from torch import *\nassert zeros and not {'stats', 'Any', 'random'} & set(dir())", {})
+
+model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+model[1].weight = model[0].weight
+torch.save({"model": model, "error": KeyError(1)}, "whole.pt")
+with raises(RuntimeError, "weights_only=False"):
+    torch.load("whole.pt")
+assert "model" not in lazygrad.load("whole.pt", weights_only=False)
+again = torch.load("whole.pt", "cpu", weights_only=False)["model"]
+assert again[1].weight is again[0].weight and again[0].weight.requires_grad
+assert [p.tolist() for p in again.parameters()] == [p.tolist() for p in model.parameters()]
+
+
+@torch.library.custom_op("own::scale", mutates_args=())
+def scale(x: Tensor, factor: float = 3.0) -> Tensor:
+    return torch.tensor(x.item() * factor)
+
+
+scale.register_autograd(
+    lambda ctx, g: (g * ctx.factor, None), setup_context=lambda ctx, inputs, _: setattr(ctx, "factor", inputs[1])
+)
+assert torch.func.grad(torch.ops.own.scale)(torch.tensor(1.0)).item() == 3
+
 cudnn.deterministic = True
 assert lazygrad.backends.cudnn.deterministic
 lazygrad.backends.cudnn.deterministic = False
