@@ -62,11 +62,8 @@ class GradScaler(Watched):
                 f"need backoff_factor < 1 < growth_factor, but got {backoff_factor} and {growth_factor}"
             )
         self._enabled = enabled
-        self._growth_factor, self._backoff_factor, self._growth_interval = (
-            growth_factor,
-            backoff_factor,
-            growth_interval,
-        )
+        self._growth_factor, self._backoff_factor = growth_factor, backoff_factor
+        self._growth_interval = growth_interval
         self._initial = (init_scale, 0)
         self._state: tuple[Tensor, Tensor] | None = None  # the scale, and the steps since it last changed
         self._overflows: dict[int, Tensor | None] = {}  # of each optimizer whose gradients have been unscaled

@@ -46,9 +46,9 @@ def pattern(loop: Loop, home: Callable[[Buffer], Buffer]) -> Pattern:
     def attribute(term: terms.Term) -> Any:
         if term.indices:
             return buffers[term.attr.buffer] if term.op == terms.LOAD else None, *map(plain, term.indices)
-        return (
-            numbers.index(term.attr) if term.op is Op.PARAM else repr(term.attr) if term.op is Op.CONST else term.attr
-        )
+        if term.op is Op.PARAM:
+            return numbers.index(term.attr)
+        return repr(term.attr) if term.op is Op.CONST else term.attr  # as a key, 0.0 would equal -0.0
 
     key = (
         (loop.kind, loop.outer, loop.inner, loop.roles, loop.part, loop.combine, loop.names),

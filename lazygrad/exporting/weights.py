@@ -10,6 +10,7 @@ import numpy as np
 
 from lazygrad.engine import recorder
 from lazygrad.exporting.capture import Model
+from lazygrad.graph.index import round_up
 from lazygrad.runtime.device import host_bytes
 from lazygrad.runtime.llvm.device import ALIGNMENT
 
@@ -20,7 +21,7 @@ _CHUNK_BYTES = 8 << 20
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(nbytes, ALIGNMENT)
 
 
 def offsets(model: Model) -> list[int]:

@@ -12,6 +12,7 @@ import numpy as np
 import lazygrad as torch
 import lazygrad.nn.functional as F
 from lazygrad import Tensor
+from lazygrad.graph.index import round_up
 from lazygrad.models.attention import Cache
 from lazygrad.models.base import LanguageModel
 from lazygrad.models.sampling import Sampler
@@ -143,7 +144,7 @@ def _read(chosen: list[Tensor], states: list[Tensor]) -> list[list[int | None]]:
 def _capacity(length: int) -> int:
     """There are four to each doubling: few enough to share traces, and enough for the size to be seen to change."""
     unit = 1 << max(length.bit_length() - 3, 3)
-    return -(-length // unit) * unit
+    return round_up(length, unit)
 
 
 @torch.no_grad()

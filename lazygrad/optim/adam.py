@@ -36,8 +36,13 @@ def _adam(
     return (p if shrink is None else p * shrink) - change
 
 
-def _log(beta: float) -> float:
+def log_of(beta: float) -> float:
     return math.log(beta) if beta else -1000.0  # whose exponential is 0 in every dtype
+
+
+def check_betas(betas: tuple[float, float]) -> None:
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"Invalid betas {betas}: there must be two, each at least 0 and below 1")
 
 
 class Adam(FusedOptimizer):
@@ -59,8 +64,7 @@ class Adam(FusedOptimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"Invalid betas {betas}: there must be two, each at least 0 and below 1")
+        check_betas(betas)
         super().__init__(
             params,
             lr=lr,
@@ -87,10 +91,10 @@ class Adam(FusedOptimizer):
             "shrink": changing(1 - lr * decay) if decoupled else None,
             "weight_decay": decay if decay and not decoupled else None,
             "rate1": changing(1 - beta1),
-            "log_beta1": changing(_log(beta1)),
+            "log_beta1": changing(log_of(beta1)),
             "beta2": beta2,
             "rate2": 1 - beta2,
-            "log_beta2": _log(beta2),
+            "log_beta2": log_of(beta2),
             "eps": group["eps"],
         }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, where
-from lazygrad.optim.adam import _log
+from lazygrad.optim.adam import check_betas, log_of
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
 from lazygrad.utils.state import changing
@@ -59,12 +59,11 @@ def _langevin(x: Value) -> Value:
 
 class _Variant(FusedOptimizer):
     def __init__(self, params: Params, **defaults: Any) -> None:
-        if len(betas := defaults["betas"]) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"Invalid betas {betas}: there must be two, each at least 0 and below 1")
+        check_betas(defaults["betas"])
         super().__init__(params, **defaults)
 
     def _settings(self, group: Group) -> dict[str, Any]:
-        log1, log2 = (_log(float(beta)) for beta in group["betas"])
+        log1, log2 = (log_of(float(beta)) for beta in group["betas"])
         settings = {"lr": changing(group["lr"]), "log1": changing(log1), "log2": log2, "eps": group["eps"]}
         if group.get("decoupled_weight_decay"):
             return settings | {"shrink": changing(1 - group["lr"] * group["weight_decay"]), "weight_decay": None}

@@ -37,22 +37,20 @@ def _parts_for_threads(loop: Loop, target: Target) -> int:
         return choose_parts(loop, target)
     for_digits = width >> 20 if runs_along_rows(loop) else width >> 14  # one accumulator would lose them
     if runs_along_rows(loop):
-        return max(
-            min(width // 4096, 8 * target.cores // rows) if width > 16384 and rows < target.cores else 1, for_digits
-        )
+        for_cores = min(width // 4096, 8 * target.cores // rows) if width > 16384 and rows < target.cores else 1
+        return max(for_cores, for_digits)
     if width <= 512 or (width <= 8 * target.cores and rows * width < 1 << 20):
         return 1
     # Each multiprocessor gets the same number, since a block of a kernel that reduces rows may take on a part.
-    wanted = (
-        target.cores * (8 if rows <= 64 else 4 if rows <= 256 else 2) if rows <= 8192 else 8192 * target.cores // rows
-    )
+    each = 8 if rows <= 64 else 4 if rows <= 256 else 2
+    wanted = each * target.cores if rows <= 8192 else 8192 * target.cores // rows
     return max(min(width // 32, wanted), for_digits)
 
 
 def _parts_for_cores(loop: Loop, target: Target) -> int:
     rows, width = hint(count(loop.outer)), hint(count(loop.inner))
     if loop.kind == "contract":
-        tiles = -(-rows // (64 * 64 if target.is_gpu else 256 * 256))
+        tiles = index.ceildiv(rows, 64 * 64 if target.is_gpu else 256 * 256)
         return min(width // 512, 4 * target.cores // tiles) if width > 4096 and tiles <= target.cores else 1
     if runs_along_rows(loop):
         # A very long row is split whatever the parallelism, since one accumulator would lose digits.

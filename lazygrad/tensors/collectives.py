@@ -36,8 +36,9 @@ def _as_shape(x: Value, shape: tuple[int, ...]) -> Value:
 
 
 def _formula(turn: Value | None, *tensors: Value, what: Collective, shapes: Shapes) -> tuple[Value, ...]:
-    # A sum in half precision could overflow where the average does not.
-    before, after = (what.combine == "AVG" and what.dtype.is_half is half for half in (True, False))
+    # When to divide. A sum in half precision could overflow where the average does not.
+    before = what.combine == "AVG" and what.dtype.is_half
+    after = what.combine == "AVG" and not before
     rows = what.ranks if what.kind == "reduce_scatter" else 1
     parts = [as_rows(x / what.ranks if before else x, rows) for x in tensors if x.numel]
     if not parts:  # the ranks must still compare what they are doing

@@ -29,9 +29,9 @@ from lazygrad.tensors.views import Update
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-_Site = tuple[type[Exception], str, str, int]
-_sites: list[_Site] = []
-_numbers: dict[_Site, ChangingInt] = {}
+_Check = tuple[type[Exception], str, str, int]  # what to raise, and the file and line of the call
+_checks: list[_Check] = []
+_numbers: dict[_Check, ChangingInt] = {}
 _lock = threading.Lock()
 
 
@@ -85,21 +85,21 @@ def _all_clear(device: str) -> Lazy:
     return recorder.upload(np.zeros(()), dtypes.int32, device)
 
 
-def _site(error: type[Exception], message: str) -> ChangingInt:
-    site = (error, message, *user_line())
-    if site not in _numbers:
+def _number_of(error: type[Exception], message: str) -> ChangingInt:
+    check = (error, message, *user_line())
+    if check not in _numbers:
         with _lock:
-            _sites.append(site)
-            _numbers[site] = ChangingInt(len(_sites))
-    return _numbers[site]
+            _checks.append(check)
+            _numbers[check] = ChangingInt(len(_checks))
+    return _numbers[check]
 
 
 @Update
-def _check_range(status: Value, x: Value, site: Value, low: Value, high: Value, exempt: Value | None) -> Revision:
+def _check_range(status: Value, x: Value, number: Value, low: Value, high: Value, exempt: Value | None) -> Revision:
     x = x if x.dtype.is_floating_point else x.to(dtypes.int64)
     outside = (x < low) | (x >= high)
     failed = build.reduce(outside if exempt is None else outside & x.ne(exempt), Op.MAX, range(x.ndim))
-    return Revision(where(status.eq(0) & failed, site, status), status, is_check=True)
+    return Revision(where(status.eq(0) & failed, number, status), status, is_check=True)
 
 
 def check_range(
@@ -110,7 +110,7 @@ def check_range(
     if device == recorder.META:
         return
     flag = status(device)
-    (flag._cell.value,) = _check_range(flag, x, _site(error, message), low, high, exempt)
+    (flag._cell.value,) = _check_range(flag, x, _number_of(error, message), low, high, exempt)
     check_at_next_read(device)
 
 
@@ -142,5 +142,5 @@ def raise_pending() -> None:
             status(device)._cell.value = _all_clear(device)
             if number < 0:
                 raise IndexError(f"an index or a value was out of range on rank {~number}, so all skipped the update")
-            error, message, file, line = _sites[number - 1]
+            error, message, file, line = _checks[number - 1]
             raise error(f"{message}, in the call at {file}:{line}")

@@ -69,7 +69,8 @@ def _layers(module: Module) -> Iterator[Module]:
         if isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS):
             yield child
         else:
-            yield from [child] * bool(child._parameters)
+            if child._parameters:
+                yield child
             yield from _layers(child)
 
 

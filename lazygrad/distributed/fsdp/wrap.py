@@ -26,11 +26,8 @@ def size_based_auto_wrap_policy(
     exclude_wrap_modules: Collection[type[Module]] | None = None,
 ) -> bool:
     """Chooses the modules with at least `min_num_params` elements beside those of the chosen ones inside them."""
-    not_chosen: list[type[Module]] = [
-        ModuleList,
-        ModuleDict,
-        *(exclude_wrap_modules or ()),
-    ]  # nothing calls a list or a dict
+    # Nothing calls a list or a dict.
+    not_chosen: list[type[Module]] = [ModuleList, ModuleDict, *(exclude_wrap_modules or ())]
     passed_over: Iterable[type[Module]] = (force_leaf_modules or ()) if recurse else not_chosen
     return nonwrapped_numel >= min_num_params and not isinstance(module, tuple(passed_over))
 

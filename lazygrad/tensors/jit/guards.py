@@ -123,7 +123,8 @@ def routes_from(start: Any, route: Route = (), seen: set[int] | None = None) -> 
     """The ways to tensors and watched objects through closures, globals, containers and plain objects."""
     seen = set() if seen is None else seen
     if isinstance(start, TensorBase | Watched):
-        yield from [route] * bool(route)
+        if route:
+            yield route
     elif len(route) < MAX_DEPTH and id(start) not in seen:
         seen.add(id(start))
         for reader in _variables(start):

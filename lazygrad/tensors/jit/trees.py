@@ -43,13 +43,16 @@ class Leaves:
             return NUMBER, len(self.numbers) - 1, tree.__class__
         if kind is dict or kind is OrderedDict:
             return MAPPING, kind, tuple(tree), *map(self.take, tree.values())
-        if dataclasses.is_dataclass(kind) and not (
-            isinstance(tree, Watched) or kind.__module__.startswith("lazygrad.")
-        ):
+        if dataclasses.is_dataclass(kind) and not _stays_whole(tree):
             names = tuple(field.name for field in dataclasses.fields(tree))
             if set(names).issuperset(getattr(tree, "__dict__", ())):
                 return RECORD, kind, names, *(self.take(getattr(tree, name)) for name in names)
         return FIXED, kind, tree if kind.__hash__ else _ByIdentity(tree)
+
+
+def _stays_whole(record: Any) -> bool:
+    """A copy would not do for a module, or for one of lazygrad's own constants, such as a memory format."""
+    return isinstance(record, Watched) or type(record).__module__.startswith("lazygrad.")
 
 
 class _ByIdentity:

@@ -43,10 +43,8 @@ class DataLoader(Generic[T]):
         in_order: bool = True,
     ) -> None:
         self._streams = isinstance(dataset, IterableDataset)
-        ordered, for_workers = (
-            shuffle or sampler is not None,
-            prefetch_factor or persistent_workers or multiprocessing_context,
-        )
+        ordered = shuffle or sampler is not None
+        for_workers = prefetch_factor or persistent_workers or multiprocessing_context
         for wrong, problem in (
             (num_workers < 0 or timeout < 0, "num_workers and timeout cannot be negative"),
             (prefetch_factor is not None and prefetch_factor < 1, "prefetch_factor must be positive"),
@@ -88,11 +86,9 @@ class DataLoader(Generic[T]):
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     def __len__(self) -> int:
-        return (
-            count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)
-            if self._streams
-            else len(self._indices)
-        )
+        if self._streams:
+            return count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)
+        return len(self._indices)
 
     def __iter__(self) -> Iterator[Any]:
         fetcher = Fetcher(

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from lazygrad.graph.index import ceildiv
 from lazygrad.tensors.ops.random import Generator, next_key
 from lazygrad.tensors.tensor import Tensor
 
@@ -35,7 +36,7 @@ def batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[A
 
 
 def count_batches(items: int, size: int, drop_last: bool) -> int:
-    return items // size if drop_last else -(-items // size)
+    return items // size if drop_last else ceildiv(items, size)
 
 
 class Sampler(Generic[T]):
