@@ -9,6 +9,7 @@ from common import Model, arrays, assert_close, assert_equal_on_all_ranks, batch
 import lazygrad as torch
 import lazygrad.distributed as dist
 from lazygrad import nn
+from lazygrad.distributed.nn import all_gather
 from lazygrad.nn.parallel import DistributedDataParallel
 from lazygrad.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -134,3 +135,18 @@ def check_bad_arguments():
     ]:
         with raises(kind, pattern):
             DistributedDataParallel(module, **options)
+
+
+def check_sync_batch_norm_sees_the_whole_batch():
+    sizes = [rank + 1 for rank in range(SIZE)]
+    whole = torch.tensor(np.random.default_rng(0).standard_normal((sum(sizes), 3, 2), np.float32), requires_grad=True)
+    part = whole.detach().split(sizes)[RANK].requires_grad_()
+    plain, synced = nn.BatchNorm1d(3), nn.SyncBatchNorm.convert_sync_batchnorm(nn.BatchNorm1d(3))
+    plain(whole).exp().sum().backward()
+    synced(part).exp().sum().backward()
+    assert_close(arrays(synced.state_dict()), arrays(plain.state_dict()))
+    assert_close({"x": part.grad.numpy()}, {"x": whole.grad.split(sizes)[RANK].numpy()})
+
+    x = torch.ones(1, requires_grad=True)
+    sum(each * (rank + 1) for rank, each in enumerate(all_gather(x))).backward()
+    assert x.grad.item() == SIZE * (RANK + 1)
