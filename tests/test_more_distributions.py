@@ -93,6 +93,17 @@ def test_the_gradient_of_a_gamma_draw_holds_its_quantile(alpha):
     assert given.grad.numpy() == pytest.approx((above - below) / (2 * step), rel=1e-3)
 
 
+def test_a_subclass_with_shapes_of_its_own():
+    def program(T, device):
+        class Own(T.distributions.Distribution):
+            arg_constraints, batch_shape = {}, property(lambda self: "computed")
+
+        own = Own(event_shape=(2,))
+        return own.batch_shape, own._event_shape
+
+    compare(program)
+
+
 def test_bad_arguments_and_values():
     def program(T, device):
         D = T.distributions

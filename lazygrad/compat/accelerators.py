@@ -37,6 +37,13 @@ class Stream:
         return event
 
 
+class Toolkit:
+    @property
+    def cuda(self) -> str | None:
+        """Programs that find a GPU parse this. It is the version of the build of PyTorch that lazygrad follows."""
+        return "13.0" if cuda.is_available() else None
+
+
 def _current_accelerator(check_available: bool = False) -> lazygrad.device | None:
     return lazygrad.device("cuda") if cuda.is_available() else None
 

@@ -12,6 +12,8 @@ import lazygrad
 from lazygrad.compat.compiling import unchanged
 from lazygrad.compat.lacking import lacks
 from lazygrad.nn import functional as F
+from lazygrad.tensors.conversion import _destination
+from lazygrad.tensors.device import device_name, shown
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.checkpoint import tensors_in
 
@@ -51,6 +53,16 @@ def _get_activation_fn(activation: str) -> Callable[[Tensor], Tensor]:
     if activation not in ("relu", "gelu"):
         raise RuntimeError(f"activation should be relu or gelu, not {activation}")
     return getattr(F, activation)
+
+
+def _parse_to(*args: Any, non_blocking: bool = False, memory_format: Any = None, **named: Any) -> tuple[Any, ...]:
+    device, dtype, flags = _destination(args, named.get("device"), named.get("dtype"))
+    place = None if device is None else shown(device_name(device))
+    return place, dtype, non_blocking or any(flags[:1]), memory_format
+
+
+def _addindent(text: str, spaces: int) -> str:
+    return text.replace("\n", "\n" + " " * spaces)
 
 
 def _get_clones(module: lazygrad.nn.Module, N: int) -> lazygrad.nn.ModuleList:

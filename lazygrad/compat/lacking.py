@@ -23,22 +23,26 @@ UNUSABLE = {
     "torch": """
         complex32 complex64 complex128 cfloat cdouble chalf float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
         float8_e8m0fnu uint16 uint32 uint64 qint8 qint32 quint8 sparse_coo sparse_csr sparse_csc sparse_bsr sparse_bsc
-        jagged SymInt SymFloat SymBool ScriptObject Storage Graph Value Node
+        jagged SymInt SymFloat SymBool ScriptObject PyTorchFileReader Storage
+        Graph Value Node
     """,
-    "torch._C": "Graph Node Value",
+    "torch._C": "Graph Node Value _TensorMeta",
+    "torch._dynamo": "OptimizedModule",
     "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
+    "torch._dynamo.eval_frame": "OptimizedModule",
     "torch._tensor_str": "PRINT_OPTS _tensor_str",
     "torch.ao.quantization": "DeQuantStub QuantStub",
     "torch.autograd.graph": "save_on_cpu saved_tensors_hooks",
+    "torch.autograd.profiler": "emit_nvtx",
     "torch.cuda": "CUDAGraph MemPool graph graph_pool_handle",
+    "torch.distributed": "all_to_all_single get_process_group_ranks",
     "torch.distributed._composable.fsdp": "fully_shard",
     "torch.distributed._functional_collectives": "all_to_all_single_autograd wait_tensor",
+    "torch.distributed._tensor": "DTensor",
     "torch.distributed.algorithms.join": "Join",
-    "torch.distributed": "all_to_all_single get_process_group_ranks",
+    "torch.distributed.device_mesh": "DeviceMesh init_device_mesh",
     "torch.distributed.fsdp": "CPUOffloadPolicy MixedPrecisionPolicy",
     "torch.distributed.rpc": "RRef",
-    "torch.distributed._tensor": "DTensor",
-    "torch.distributed.device_mesh": "DeviceMesh init_device_mesh",
     "torch.distributed.tensor": "DTensor distribute_tensor",
     "torch.distributed.tensor._utils": "compute_local_shape_and_global_offset",
     "torch.distributed.tensor.placement_types": "_StridedShard",
@@ -55,17 +59,24 @@ UNUSABLE = {
     "torch.fx.proxy": "Proxy",
     "torch.jit": "RecursiveScriptModule ScriptFunction TracedModule load save",
     "torch.library": "Library",
+    "torch.linalg": "inv_ex",
     "torch.nested": "as_nested_tensor nested_tensor",
     "torch.nn": """
         AdaptiveLogSoftmaxWithLoss FractionalMaxPool2d FractionalMaxPool3d LazyInstanceNorm1d LazyInstanceNorm2d
         LazyInstanceNorm3d MultiLabelMarginLoss
     """,
     "torch.nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
+    "torch.nn.utils.prune": """
+        BasePruningMethod L1Unstructured LnStructured RandomStructured RandomUnstructured l1_unstructured ln_structured
+        random_structured random_unstructured
+    """,
     "torch.onnx": "export",
     "torch.optim": "ASGD Rprop SparseAdam",
     "torch.overrides": "TorchFunctionMode",
+    "torch.utils.cpp_extension": "load load_inline",
     "torch.utils.data": "IterDataPipe",
     "torch.utils.data.dataloader": "_BaseDataLoaderIter _MultiProcessingDataLoaderIter",
+    "torch.utils.flop_counter": "FlopCounterMode",
 }
 
 

@@ -15,12 +15,14 @@ from lazygrad.compat.internals import _softmax_backward_data as _softmax_backwar
 from lazygrad.compat.lacking import Unusable
 from lazygrad.compat.pickling import load as load
 from lazygrad.compat.pickling import save as save
+from lazygrad.compat.scripting import ScriptModule as ScriptModule
 from lazygrad.compat.storage import TypedStorage as TypedStorage
 from lazygrad.compat.storage import UntypedStorage as UntypedStorage
 from lazygrad.compat.version import VERSION
 from lazygrad.tensors.tensor import Tensor
 
 __version__ = VERSION
+lazygrad.distributed.ReduceOp.RedOpType = lazygrad.distributed.ReduceOp  # type: ignore[attr-defined]
 Event = lazygrad.cuda.Event
 
 

@@ -20,6 +20,7 @@ from lazygrad.compat.compiling import hint
 from lazygrad.compat.internals import decorator_with_no_effect, no_effect, only
 from lazygrad.compat.lacking import UNUSABLE, Operators, unusable
 from lazygrad.compat.version import VERSION, TorchVersion
+from lazygrad.distributed.groups import DEFAULT_TIMEOUT
 from lazygrad.distributions.distribution import sum_rightmost
 from lazygrad.nn.modules import state_dict
 
@@ -81,22 +82,14 @@ ADDED: dict[str, list[Any]] = {
             "DispatchKeySet": lambda key: {key},
         },
     ],
+    "torch._C._nn": [only(internals._parse_to)],
     "torch._custom_ops": [{}],
-    "torch._dynamo.utils": [{"is_compile_supported": lambda device_type: False}],
-    "torch.library": [library],
-    "torch.nn.modules.transformer": [only(internals._get_activation_fn, internals._get_clones)],
-    "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
-    "torch.onnx.symbolic_opset11": [{}],
-    "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
-    "torch.serialization": [{"add_safe_globals": hint, "safe_globals": no_effect}, only(pickling.load, pickling.save)],
-    "torch.utils._foreach_utils": [only(internals._group_tensors_by_device_and_dtype)],
-    "torch.utils.checkpoint": [
-        only(internals.get_device_states, internals.set_device_states),
-        only(internals.detach_variable, internals.check_backward_validity),
-    ],
     "torch._dynamo": _COMPILING,
     "torch._dynamo.config": [compiling.config],
+    "torch._dynamo.utils": [{"is_compile_supported": lambda device_type: False}],
     "torch._inductor.config": [compiling.config],
+    "torch._jit_internal": ["lazygrad.compat.scripting", typing],
+    "torch._VF": ["lazygrad"],
     "torch.accelerator": [accelerators.ACCELERATOR],
     "torch.backends.cpu": [{"get_cpu_capability": lambda: "DEFAULT"}],
     "torch.backends.cuda": [accelerators.CUDA_BACKEND, lazygrad.backends.cuda],
@@ -107,10 +100,12 @@ ADDED: dict[str, list[Any]] = {
     "torch.cpu.amp": [{"autocast": accelerators.cpu_autocast}],
     "torch.cuda": [accelerators.CUDA],
     "torch.cuda.nvtx": [accelerators.NVTX],
-    "torch.distributed.tensor": [internals.PLACEMENTS],
-    "torch.distributed.tensor.placement_types": [internals.PLACEMENTS],
+    "torch.distributed": [{"is_torchelastic_launched": lambda: False}],
+    "torch.distributed.constants": [{"default_pg_timeout": DEFAULT_TIMEOUT}],
     "torch.distributed.rpc": [{"is_available": lambda: False}],
     "torch.distributed.rpc.api": [{"_require_initialized": compiling.unchanged}],
+    "torch.distributed.tensor": [internals.PLACEMENTS],
+    "torch.distributed.tensor.placement_types": [internals.PLACEMENTS],
     "torch.distributions.utils": [
         "lazygrad.distributions.distribution",
         {"lazy_property": functools.cached_property, "_sum_rightmost": sum_rightmost},
@@ -121,26 +116,44 @@ ADDED: dict[str, list[Any]] = {
     "torch.hub": ["lazygrad.compat.hub"],
     "torch.jit": ["lazygrad.compat.scripting"],
     "torch.jit.annotations": [typing, {"Tensor": lazygrad.Tensor}, {f"BroadcastingList{n}": list for n in "123"}],
+    "torch.library": [library],
     **{f"torch.{name}": [accelerators.ABSENT] for name in ("mps", "mtia", "xpu")},
     "torch.multiprocessing": ["lazygrad.compat.processes", "multiprocessing"],
     "torch.nn.attention.flex_attention": [{"_DEFAULT_SPARSE_BLOCK_SIZE": 128}],
     "torch.nn.common_types": [_SIZES],
     "torch.nn.functional": [_NO_OVERRIDES],
     "torch.nn.modules.instancenorm": ["lazygrad.nn.modules.batchnorm"],
+    "torch.nn.modules.linear": [{"NonDynamicallyQuantizableLinear": lazygrad.nn.Linear}],
     "torch.nn.modules.module": [
-        {"_IncompatibleKeys": state_dict.IncompatibleKeys, "_EXTRA_STATE_KEY_SUFFIX": state_dict._EXTRA}
+        only(internals._addindent),
+        {"_IncompatibleKeys": state_dict.IncompatibleKeys, "_EXTRA_STATE_KEY_SUFFIX": state_dict._EXTRA},
     ],
+    "torch.nn.modules.transformer": [only(internals._get_activation_fn, internals._get_clones)],
     "torch.nn.parallel": [{"DataParallel": lazygrad.nn.DataParallel}],
     "torch.onnx": [{"is_in_onnx_export": compiling.is_compiling, "register_custom_op_symbolic": hint}],
+    "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
+    "torch.onnx.symbolic_opset11": [{}],
+    "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
     "torch.overrides": [_NO_OVERRIDES, {"is_tensor_like": lazygrad.is_tensor}],
+    "torch.profiler": [{"kineto_available": lambda: True}],
+    "torch.serialization": [{"add_safe_globals": hint, "safe_globals": no_effect}, only(pickling.load, pickling.save)],
     "torch.torch_version": [{"TorchVersion": TorchVersion}],
     "torch.types": [
         {"Device": lazygrad.device | str | int | None, "Number": bool | int | float},
         {"_device": lazygrad.device, "_dtype": lazygrad.dtype, "_size": lazygrad.Size | list[int] | tuple[int, ...]},
     ],
+    "torch.utils._foreach_utils": [only(internals._group_tensors_by_device_and_dtype)],
+    "torch.utils.checkpoint": [
+        only(internals.get_device_states, internals.set_device_states),
+        only(internals.detach_variable, internals.check_backward_validity),
+    ],
     "torch.utils.data._utils.collate": ["lazygrad.utils.data.collate"],
     "torch.utils.model_zoo": ["lazygrad.compat.hub"],
-    "torch.version": [{"__version__": str(VERSION)}, dict.fromkeys(["cuda", "hip", "xpu", "git_version"])],
+    "torch.version": [
+        {"__version__": str(VERSION)},
+        dict.fromkeys(["hip", "xpu", "git_version"]),
+        accelerators.Toolkit(),
+    ],
 }
 
 

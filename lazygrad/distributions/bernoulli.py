@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
-from lazygrad.distributions.distribution import Distribution, probs_or_logits, uncertain
+from lazygrad.distributions.distribution import Distribution, logits_to_probs, probs_or_logits, probs_to_logits
 from lazygrad.nn.functional import binary_cross_entropy_with_logits
 from lazygrad.tensors.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
@@ -29,11 +29,11 @@ class Bernoulli(Distribution):
 
     @cached_property
     def probs(self) -> Tensor:
-        return self.logits.sigmoid()
+        return logits_to_probs(self.logits, is_binary=True)
 
     @cached_property
     def logits(self) -> Tensor:
-        return uncertain(self.probs).logit()
+        return probs_to_logits(self.probs, is_binary=True)
 
     @property
     def mean(self) -> Tensor:

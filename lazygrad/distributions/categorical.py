@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
-from lazygrad.distributions.distribution import Distribution, probs_or_logits, uncertain
+from lazygrad.distributions.distribution import Distribution, logits_to_probs, probs_or_logits, probs_to_logits
 from lazygrad.tensors.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.typeinfo import finfo
@@ -30,11 +30,11 @@ class Categorical(Distribution):
 
     @cached_property
     def probs(self) -> Tensor:
-        return self.logits.softmax(-1)
+        return logits_to_probs(self.logits)
 
     @cached_property
     def logits(self) -> Tensor:
-        return uncertain(self.probs).log()
+        return probs_to_logits(self.probs)
 
     @property
     def mode(self) -> Tensor:

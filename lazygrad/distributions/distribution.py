@@ -36,6 +36,14 @@ def uncertain(probs: Tensor) -> Tensor:
     return probs.clamp(eps, 1 - eps)
 
 
+def logits_to_probs(logits: Tensor, is_binary: bool = False) -> Tensor:
+    return logits.sigmoid() if is_binary else logits.softmax(-1)
+
+
+def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
+    return uncertain(probs).logit() if is_binary else uncertain(probs).log()
+
+
 def open_uniform(shape: Sequence[int], like: Tensor) -> Tensor:
     """Between 0 and 1, and never either."""
     return rand(shape, dtype=like.dtype, device=like.device).clamp_min(finfo(like.dtype).eps / 4)
@@ -48,6 +56,8 @@ def sum_rightmost(x: Tensor, count: int) -> Tensor:
 class Distribution:
     """An invalid argument raises `ValueError` no later than the next read."""
 
+    batch_shape: Size
+    event_shape: Size
     has_rsample = False
     arg_constraints: Any = {}  # a constraint for each attribute that the constructor checks
     support: Any = None
@@ -57,12 +67,16 @@ class Distribution:
     def __init__(
         self, batch_shape: Sequence[int] = (), event_shape: Sequence[int] = (), validate_args: bool | None = None
     ) -> None:
-        self.batch_shape, self.event_shape = Size(batch_shape), Size(event_shape)
+        self._note(batch_shape=batch_shape, event_shape=event_shape)
         if validate_args is not None:
             self._validate_args = validate_args
         for name, constraint in self.arg_constraints.items() if self._validate_args else ():
             if isinstance(given := vars(self).get(name), Tensor):
                 self._require(constraint.check(given), f"`{name}` is outside its range")
+
+    def _note(self, **shapes: Sequence[int]) -> None:
+        """Users' subclasses make the names properties, or read them with an underscore, as PyTorch allows."""
+        vars(self).update({prefix + name: Size(shape) for name, shape in shapes.items() for prefix in ("", "_")})
 
     @staticmethod
     def set_default_validate_args(value: bool) -> None:
@@ -79,7 +93,7 @@ class Distribution:
     def expand(self, batch_shape: Sequence[int]) -> Self:
         """The same distribution for a larger batch."""
         result, kept = copy.copy(self), len(self.batch_shape)
-        result.batch_shape = Size(batch_shape)
+        result._note(batch_shape=batch_shape)
         for name, x in vars(self).items():
             if isinstance(x, Distribution) and x.batch_shape[:kept] == self.batch_shape:
                 vars(result)[name] = x.expand((*batch_shape, *x.batch_shape[kept:]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution, broadcast_all
 from lazygrad.tensors.ops.random import randn
 from lazygrad.tensors.tensor import Tensor
@@ -13,7 +14,7 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Normal(Distribution):
-    has_rsample = True
+    has_rsample, support = True, constraints.real
 
     def __init__(self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None) -> None:
         self.loc, self.scale = broadcast_all(loc, scale)

@@ -144,3 +144,10 @@ class MappingKey(NamedTuple):
 
 def _dict_flatten_with_keys(d: dict[Any, Any]) -> tuple[list[Any], Context]:
     return [(MappingKey(key), x) for key, x in d.items()], list(d)
+
+
+LeafSpec = TreeSpec  # whose defaults describe a leaf
+
+
+def _get_node_type(tree: PyTree) -> type:
+    return type(tree)

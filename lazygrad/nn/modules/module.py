@@ -115,7 +115,7 @@ class Module(Hooked, Stateful):
         return self._apply(lambda x: creation.empty_like(x, device=device), recurse)
 
     def cpu(self) -> Self:
-        return self.to("cpu")
+        return self._apply(Tensor.cpu)
 
     def cuda(self, device: Any = None) -> Self:
         return self._apply(lambda x: x.cuda(device))

@@ -32,4 +32,5 @@ assert torch.cuda.get_device_properties(0).total_memory == torch.cuda.mem_get_in
 
 torch.save([x, y], file := io.BytesIO())
 assert [z.device for z in torch.load(io.BytesIO(file.getvalue()))] == [x.device, y.device]
+assert torch.version.cuda and torch._C._nn._parse_to(y)[:2] == (y.device, y.dtype)
 print("checked")
