@@ -10,6 +10,7 @@ from oracle import compare, noise, raised
 slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
 
 
+@slow
 def test_gradients_for_each_example():
     def program(T, device):
         model, weights = T.nn.Linear(3, 1), {"weight": noise(T, device, 1, 3), "bias": T.ones(1)}

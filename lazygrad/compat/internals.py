@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import lazygrad
-from lazygrad.compat.compiling import unchanged
+from lazygrad.compat.compiling import hint, unchanged
 from lazygrad.compat.lacking import lacks
 from lazygrad.nn import functional as F
 from lazygrad.tensors.conversion import _destination
@@ -82,6 +82,24 @@ def _group_tensors_by_device_and_dtype(tensorlistlist: Sequence[Sequence[Any]], 
 
 def _softmax_backward_data(grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
     return (output * (grad_output - (grad_output * output).sum(dim, keepdim=True))).to(input_dtype)
+
+
+class FlopCounterMode:
+    """Model summaries make one and read it, whether or not they count anything. It cannot count."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __enter__(self) -> NoReturn:
+        raise NotImplementedError(lacks("torch.utils.flop_counter.FlopCounterMode"))
+
+    __exit__ = hint
+
+    def get_total_flops(self) -> int:
+        return 0
+
+    def get_flop_counts(self) -> dict[str, Any]:
+        return {}
 
 
 def only(*objects: Any) -> dict[str, Any]:

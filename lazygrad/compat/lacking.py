@@ -76,7 +76,6 @@ UNUSABLE = {
     "torch.utils.cpp_extension": "load load_inline",
     "torch.utils.data": "IterDataPipe",
     "torch.utils.data.dataloader": "_BaseDataLoaderIter _MultiProcessingDataLoaderIter",
-    "torch.utils.flop_counter": "FlopCounterMode",
 }
 
 

@@ -148,6 +148,7 @@ ADDED: dict[str, list[Any]] = {
         only(internals.detach_variable, internals.check_backward_validity),
     ],
     "torch.utils.data._utils.collate": ["lazygrad.utils.data.collate"],
+    "torch.utils.flop_counter": [only(internals.FlopCounterMode)],
     "torch.utils.model_zoo": ["lazygrad.compat.hub"],
     "torch.version": [
         {"__version__": str(VERSION)},

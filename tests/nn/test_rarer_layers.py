@@ -116,7 +116,7 @@ def test_random_layers():
 
 @slow
 @pytest.mark.parametrize("joined", [False, True])
-def test_ctc_loss(joined, device):
+def test_ctc_loss(joined):
     def program(T, device):
         scores = noise(T, device, 6, 4, 4).log_softmax(-1).requires_grad_()
         targets = T.tensor([1, 1, 2, 3, 2, 2, 2] if joined else [[1, 1, 2], [3, 9, 9], [9, 9, 9], [2, 2, 2]])
@@ -125,7 +125,7 @@ def test_ctc_loss(joined, device):
         each = T.nn.functional.ctc_loss(scores, targets, lengths[0], lengths[1].tolist(), reduction="none")
         return loss, each, T.autograd.grad(loss, scores)
 
-    compare(program, device)
+    compare(program)
 
 
 @slow

@@ -18,7 +18,7 @@ slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
         ("RAdam", {"betas": (0.5, 0.9), "weight_decay": 0.1, "decoupled_weight_decay": True}),
     ],
 )
-def test_adams_variants(name, options, device):
+def test_adams_variants(name, options):
     def program(T, device):
         p = noise(T, device, 5, grad=True)
         optimizer = getattr(T.optim, name)([p], lr=0.1, **options)
@@ -27,7 +27,7 @@ def test_adams_variants(name, options, device):
             optimizer.step()
         return p, dict(sorted(optimizer.state[p].items())), dict(sorted(optimizer.defaults.items()))
 
-    compare(program, device)
+    compare(program)
 
 
 @slow

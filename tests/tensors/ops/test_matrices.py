@@ -35,7 +35,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_values_and_two_derivatives(name, device):
+def test_values_and_two_derivatives(name):
     def program(T, device):
         shape, function = FUNCTIONS[name]
         x = noise(T, device, *shape, dtype="float64", grad=True)
@@ -43,11 +43,19 @@ def test_values_and_two_derivatives(name, device):
         (first,) = T.autograd.grad(y, x, noise(T, device, *y.shape, dtype="float64", seed=1), create_graph=True)
         return y, first, T.autograd.grad(first.square().sum(), x)
 
-    compare(program, device, rtol=1e-7, atol=1e-8)
+    compare(program, rtol=1e-7, atol=1e-8)
+
+
+def test_each_step_on_each_backend(device):
+    def program(T, device):
+        x = symmetric(T, noise(T, device, 2, 3, 3))
+        return x.inverse(), T.linalg.cholesky(x), T.linalg.eigvalsh(x), T.linalg.svdvals(x)
+
+    compare(program, device)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
-def test_a_larger_matrix_of_low_rank_in_float32(scale, device):
+def test_a_larger_matrix_of_low_rank_in_float32(scale):
     def program(T, device):
         x = noise(T, device, 70, 9) @ noise(T, device, 9, 41, seed=1) / 100
         u, s, vh = T.linalg.svd(x * scale)
@@ -55,7 +63,7 @@ def test_a_larger_matrix_of_low_rank_in_float32(scale, device):
         rebuilt = u[:, :41] * (s / scale) @ vh, vectors * (values / scale) @ vectors.T
         return s / scale, values / scale, rebuilt, u.T @ u, vh @ vh.T, vectors.T @ vectors, T.linalg.matrix_rank(x)
 
-    compare(program, device)
+    compare(program)
 
 
 def test_matrices_without_an_answer():

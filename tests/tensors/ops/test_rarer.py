@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs
 
 
 @pytest.mark.parametrize("length", [1, 16, 300])
-def test_logcumsumexp(length, device):
+def test_logcumsumexp(length):
     def program(T, device):
         x = noise(T, device, length, 3, dtype="float64", grad=True)
         masked = (x * 400).masked_fill((T.arange(length) // 20 == 1)[:, None], -math.inf)
@@ -20,7 +20,7 @@ def test_logcumsumexp(length, device):
         edges = T.tensor([[-math.inf, -math.inf, 1, math.inf, 2], [0, 1, math.nan, 3, 4]]).logcumsumexp(1)
         return y, T.autograd.grad(y.sum(), x), edges
 
-    compare(program, device)
+    compare(program)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
