@@ -36,6 +36,9 @@ def work(options, number, pipe):
         def starting(self, source):
             pipe.send(("starting", search.script(source, self.device, self.gpu_schedules, "It crashed or hung.")))
 
+        def writing(self):
+            pipe.send(("starting", "# It was writing a program."))
+
         def compared(self, program, counts):
             pipe.send(("compared", hashlib.sha256(program.source.encode()).digest(), program.features, counts))
 

@@ -70,7 +70,7 @@ class Runner:
         Nor is it whether a gradient's history has an edge that carries only zeros, which a second gradient meets.
         """
         if second and not y.requires_grad:
-            return [self.T.zeros_like(x) for x in inputs]
+            return [self.T.zeros_like(x).clone() for x in inputs]
         weights = self.new(seed, y.shape, y.dtype)
         return [
             x.clone() for x in self.T.autograd.grad(y, inputs, weights, True, create_graph, materialize_grads=second)

@@ -37,6 +37,9 @@ class Search:
         self.device, self.gpu_schedules, self.shrink_seconds = device, gpu_schedules, shrink_seconds
         self.failure, self.deadline, self.tried = None, None, {}
 
+    def writing(self):
+        """A sketch is about to become a program."""
+
     def starting(self, source):
         """A program is about to run."""
 
@@ -72,6 +75,7 @@ class Search:
         def agrees(sketch):
             if self.is_late():
                 raise _OutOfTime
+            self.writing()
             if self.fails(write(sketch)):
                 raise _Differs
 

@@ -59,6 +59,16 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "the gradient of a remainder does not need the dividend": """
+        def program():
+            v0, v1 = new(0, [9]).requires_grad_(), (new(1, [9]) * 2 + 1).requires_grad_()
+            read(*gradients(2, (v0 * 5) % v1, [v0, v1]))
+            v2 = v0 % -3
+            v0.detach().add_(1)
+            read(*gradients(3, v2, [v0]))
+
+        RUNS = [{}]
+    """,
 }
 
 

@@ -30,6 +30,9 @@ class _Unfit(Exception):
     """The lines of an attempt are not to be kept."""
 
 
+_REFUSALS = (_Unfit, RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError, AssertionError, AttributeError)
+
+
 def _overlaps_itself(x):
     reach = 0
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
@@ -110,7 +113,7 @@ class _Writer:
             self.draft, self.defined, self.has_written, unread = [], [], False, list(self.unread)
             try:
                 self.add_formula(kind, x) if kind in FAMILIES else getattr(self, f"add_{kind}")(x)
-            except (_Unfit, RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError, AssertionError):
+            except _REFUSALS:
                 self.unread = unread
                 if self.has_written:
                     self.restart()
@@ -156,12 +159,8 @@ class _Writer:
         if _FOR_FLOATS.search(formula) and not all(a.is_floating_point() for a in self.values(x)):
             raise _Unfit  # PyTorch lets integers through if there are none
         y = self.partner(x, kind) if "{y}" in formula else x
-        if kind in ("product", "attention") or "@" in formula:
-            sizes = [(a.numel(), *a.shape[-2:], *b.shape[-2:]) for a, b in zip(*map(self.values, (x, y)), strict=True)]
-            if any(numel * max(rest, default=1) > MAX_PRODUCT for numel, *rest in sizes):
-                raise _Unfit
-        if kind == "convolution" and any(0 in image.shape[-3:] for image in self.values(x)):
-            raise _Unfit  # PyTorch gives an input with no channels a result with none, whatever the weight's shape
+        if kind in ("product", "attention") and "{y}" in formula:
+            self.check_cost(x, y)
         axes = self.random.sample(range(value.ndim), value.ndim) or [0]
         words = {name: self.random.choice(choices) for name, choices in WORDS.items()}
         words |= {"x": x, "y": y, "d": axes[0], "e": axes[-1], "s": self.seed()}
@@ -174,10 +173,27 @@ class _Writer:
         # PyTorch keeps an operand's layout for a computed tensor, which we call contiguous.
         is_unsure = kind == "reshape" and not all(root.is_contiguous() for root in self.values(self.sharing(x)[0]))
         (name,) = self.define(text + ".clone()" * is_unsure, kind, *features)
+        if kind in ("product", "attention", "convolution"):
+            self.check_not_degenerate(x, name, kind)
         if "scaled_dot_product" in text:
             self.attended += re.findall(r"\bv\d+\b", text)
         used = [x for x in re.findall(r"\bv\d+\b", text) if kind not in ("view", "reshape")]
         self.unread = [x for x in self.unread if x not in used] + [name]
+
+    def check_cost(self, x, y):
+        """A product can pair a long axis with itself, which takes gigabytes."""
+        for a, b in zip(self.values(x), self.values(y), strict=True):
+            rows, longest = math.prod(a.shape[:-1]), max((1, *a.shape[-2:], *b.shape[-2:]))
+            if rows * longest > 4 * MAX_ELEMENTS or a.numel() * longest > MAX_PRODUCT:
+                raise _Unfit
+
+    def check_not_degenerate(self, x, result, kind):
+        """PyTorch skips its checks where there are no elements, and drops the channels of an image that has none."""
+        pairs = list(zip(self.values(x), self.values(result), strict=True))
+        if not any(a.numel() and b.numel() for a, b in pairs):
+            raise _Unfit
+        if kind == "convolution" and any(0 in a.shape[-3:] + b.shape[-3:] for a, b in pairs):
+            raise _Unfit
 
     def partner(self, x, kind):
         """A variable that broadcasts with `x`, if the product of the two is not huge."""
@@ -200,8 +216,12 @@ class _Writer:
         if any(map(_overlaps_itself, self.values(x))) or not set(aliases).isdisjoint(self.attended):
             raise _Unfit
         is_parameter = any(y.requires_grad and y.is_leaf for y in self.values(aliases[0]))
+        if is_parameter and re.search("transpose_|unsqueeze_", text):
+            raise _Unfit  # PyTorch goes on giving it gradients of its old shape
         self.has_written = True
         self.emit("with T.no_grad(): " * is_parameter + text, "write", *["write through an alias"] * (len(aliases) > 1))
+        for y in itertools.chain(*map(self.values, aliases)):
+            _ = y.grad_fn  # PyTorch raises here if the write has spoiled a result of `chunk`
         seen_through = self.random.choice(aliases)
         self.unread += [seen_through] * (seen_through not in self.unread)
 

@@ -91,8 +91,12 @@ def _trunc_divide(a: Value, b: Value) -> Value:
 
 @pointwise()
 def _remainder(a: Value, b: Value) -> Value:
+    def gradient(g: Value, _: Value, a: Value, b: Value) -> list[Value]:
+        """That of `a` reads no operand, so the program may have changed them since."""
+        return [g, g * (_signs_differ(m.fmod(a, b), b).to(g.dtype) - m.trunc(a / b))]
+
     rest = m.fmod(a, b)
-    return where(_signs_differ(rest, b), rest + b, rest)
+    return build.with_gradient(where(_signs_differ(rest, b), rest + b, rest), gradient, a, b)
 
 
 def _refusing_zero(op: Composite) -> Function:
