@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.ops.arguments import axis, integers
@@ -13,14 +14,14 @@ from lazygrad.tensors.ops.matrices.elimination import cholesky, cholesky_ex, det
 from lazygrad.tensors.ops.matrices.powers import matrix_exp, matrix_power
 from lazygrad.tensors.ops.matrices.reflections import qr
 from lazygrad.tensors.ops.matrices.rotations import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
-from lazygrad.tensors.ops.matrices.steps import LinAlgError
+from lazygrad.tensors.ops.matrices.steps import LinAlgError, without_autocast
 from lazygrad.tensors.ops.products import matmul
 from lazygrad.tensors.ops.reductions.norms import vector_norm
 from lazygrad.tensors.ops.reductions.sums import Dims
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
-    "LinAlgError", "cholesky", "cholesky_ex", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "matmul",
+    "LinAlgError", "cholesky", "cholesky_ex", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "lstsq", "matmul",
     "matrix_exp", "matrix_norm", "matrix_power", "matrix_rank", "multi_dot", "norm", "pinv", "qr", "slogdet", "solve",
     "solve_triangular", "svd", "svdvals", "vecdot", "vector_norm",
 ]  # fmt: skip
@@ -47,7 +48,8 @@ def norm(
         return vector_norm(input, 2, dims, keepdim, dtype=dtype)
     if ord in ("nuc", 2, -2):
         sizes = svdvals(input.to(dtype or input.dtype).movedim(dims, (-2, -1)))
-        found = sizes.sum(-1) if ord == "nuc" or (ord == 2 and not sizes.shape[-1]) else sizes[..., -(ord == -2)]
+        is_sum = ord == "nuc" or (ord == 2 and not sizes.shape[-1])
+        found = sizes.sum(-1) if is_sum else sizes.amax(-1) if ord == 2 else sizes.amin(-1)
         return found[..., None, None].movedim((-2, -1), dims) if keepdim else found
     if isinstance(ord, str) or abs(ord) not in (1, math.inf):
         raise RuntimeError(f"linalg.norm: ord={ord!r} is not a matrix norm")
@@ -89,3 +91,25 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     if len(tensors) < 2 or any(x.ndim != 2 for x in tensors[1:-1]) or any(x.ndim not in (1, 2) for x in tensors):
         raise RuntimeError("multi_dot: expected two or more matrices, of which the first and last may be vectors")
     return functools.reduce(matmul, tensors)
+
+
+class _Fit(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
+
+
+@without_autocast()
+def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> _Fit:
+    """The solution of least norm. The driver only decides which of the other results are empty."""
+    if driver not in (None, "gels", "gelsy", "gelsd", "gelss"):
+        raise RuntimeError(f"linalg.lstsq: driver must be gels, gelsy, gelsd or gelss, not {driver!r}")
+    driver, nothing = driver or ("gelsy" if A.is_cpu else "gels"), A.new_empty(0)
+    is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
+    columns = B[..., None] if is_vector else B
+    solution, rank = pinv(A, rcond) @ columns, nothing.long() if driver == "gels" else matrix_rank(A, rtol=rcond)
+    has_residuals = driver != "gelsy" and A.shape[-2] > A.shape[-1] and bool((rank == A.shape[-1]).all())
+    residuals = (A @ solution - columns).square().sum(-2) if has_residuals else nothing
+    sizes = svdvals(A.detach()) if driver in ("gelsd", "gelss") else nothing
+    return _Fit(solution[..., 0] if is_vector else solution, residuals, rank, sizes)

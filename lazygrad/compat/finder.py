@@ -81,6 +81,10 @@ class Mirror(ModuleType):
         objects = [source for source in self._sources if not isinstance(source, ModuleType | dict)]
         return {*vars(self), *(name for source in objects for name in dir(source) if not name.startswith("_"))}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle, which sends a function with the modules that it uses, knows only plain modules."""
+        return importlib.import_module, (self.__name__,)
+
     def __repr__(self) -> str:
         return f"<module {self.__name__!r} from lazygrad>"
 

@@ -30,6 +30,8 @@ def choose_gpu(name: str) -> None:
 
 @functools.cache
 def default_device_name() -> str:
+    if settings.as_torch and settings.backend is not None:
+        backend_device_name()  # one that was asked for must start, even for a program that never names it
     return "cpu" if settings.as_torch else backend_device_name()
 
 

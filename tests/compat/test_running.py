@@ -88,6 +88,12 @@ def test_cuda_names_the_chosen_backend(run, device):
 
 
 @slow
+def test_a_backend_that_cannot_start_is_an_error(run, write):
+    script = write("main.py", "import torch; torch.ones(1)")
+    assert "LAZYGRAD_BACKEND=absent" in run(script, status=1, LAZYGRAD_BACKEND="absent").stderr
+
+
+@slow
 def test_children_get_lazygrad(run, write, environment, tmp_path):
     write("own/sitecustomize.py", "import os; os.environ['CUSTOMIZED'] = str(os.getpid())")
     path = os.pathsep.join([environment["PYTHONPATH"], str(tmp_path / "own")])

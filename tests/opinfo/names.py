@@ -45,7 +45,7 @@ FUNCTIONAL = """
 """
 
 RARER = """
-    addr as_strided corrcoef cov cumulative_trapezoid diagonal_scatter digamma fill float_power heaviside ldexp lgamma
+    addr corrcoef cov cumulative_trapezoid diagonal_scatter digamma fill float_power heaviside ldexp lgamma
     logaddexp2 msort nextafter renorm select_scatter sinc slice_scatter special.entr special.log_ndtr
     special.ndtr special.xlog1py sum_to_size trapezoid
 """
@@ -69,7 +69,6 @@ if EVERYWHERE:
 
 # The names of which some samples may raise NotImplementedError, and what those samples ask for.
 PARTLY_SUPPORTED = {
-    "as_strided": "an offset into the storage of a view",
     "cov": "weights",
     "nn.functional.embedding": "sparse gradients",
     "nn.functional.embedding_bag": "sparse gradients, and gradients scaled by frequency",

@@ -4,6 +4,7 @@
 import ctypes
 import importlib.metadata
 import importlib.util
+import pickle
 import sys
 from typing import Optional
 from unittest import TestCase
@@ -27,6 +28,7 @@ raises = TestCase().assertRaisesRegex
 assert (Tensor, einsum, Embedding, AdamW) == (lazygrad.Tensor, lazygrad.einsum, nn.Embedding, lazygrad.optim.AdamW)
 assert issubclass(nn.BatchNorm2d, _BatchNorm) and _pair(3) == (3, 3) and default_collate([1, 2]).tolist() == [1, 2]
 assert vars(torch.optim)["SGD"] is lazygrad.optim.SGD and nn.utils.weight_norm is lazygrad.nn.utils.weight_norm
+assert pickle.loads(pickle.dumps([F, torch.FloatTensor])) == [F, torch.FloatTensor]
 assert torch.nn.functional is F is sys.modules["torch.nn.functional"]
 
 assert importlib.metadata.version("torch") == torch.__version__ != lazygrad.__version__

@@ -66,6 +66,15 @@ def test_a_larger_matrix_of_low_rank_in_float32(scale):
     compare(program)
 
 
+@pytest.mark.parametrize("driver", [None, "gels", "gelsd"])
+def test_least_squares(driver):
+    def program(T, device):
+        a, b = noise(T, device, 2, 5, 3), noise(T, device, 2, 5, 4, seed=1)
+        return T.linalg.lstsq(a, b, driver=driver), T.linalg.lstsq(a.mT, b[:, :3, 0], driver=driver)
+
+    compare(program)
+
+
 def test_matrices_without_an_answer():
     def program(T, device):
         flat = T.ones(2, 2)

@@ -61,6 +61,14 @@ def test_windows(name):
     compare(lambda T, _: [getattr(T, f"{name}_window")(n, periodic) for n in (0, 1, 6) for periodic in (True, False)])
 
 
+def test_combinations_and_coordinates():
+    def program(T, device):
+        chosen = [T.combinations(T.arange(3.0), r, repeats) for r in (0, 2, 4) for repeats in (False, True)]
+        return chosen, T.unravel_index(T.tensor([[5, 23]]), (2, 3, 4))
+
+    compare(program)
+
+
 def test_assert_close():
     def program(T, device):
         x, check = T.ones(3), T.testing.assert_close

@@ -4,7 +4,16 @@ from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.shapes import broadcasting, matrices, permuting, rearranging, reshaping, slicing, strided
 from lazygrad.tensors.ops.shapes.broadcasting import broadcast_shapes, broadcast_tensors, meshgrid
 from lazygrad.tensors.ops.shapes.in_place import inplace_view
-from lazygrad.tensors.ops.shapes.joining import cartesian_prod, cat, column_stack, dstack, hstack, stack, vstack
+from lazygrad.tensors.ops.shapes.joining import (
+    cartesian_prod,
+    cat,
+    column_stack,
+    combinations,
+    dstack,
+    hstack,
+    stack,
+    vstack,
+)
 from lazygrad.tensors.ops.shapes.matrices import (
     block_diag,
     diag,
@@ -41,7 +50,15 @@ from lazygrad.tensors.ops.shapes.slicing import (
     unbind,
     vsplit,
 )
-from lazygrad.tensors.ops.shapes.strided import as_strided, diagonal_scatter, fill, real, select_scatter, slice_scatter
+from lazygrad.tensors.ops.shapes.strided import (
+    as_strided,
+    diagonal_scatter,
+    fill,
+    real,
+    select_scatter,
+    slice_scatter,
+    unravel_index,
+)
 from lazygrad.tensors.views import inplace
 
 broadcast_to = broadcasting.expand
@@ -66,6 +83,7 @@ __all__ = [
     "cat",
     "chunk",
     "column_stack",
+    "combinations",
     "concat",
     "concatenate",
     "conj",
@@ -114,6 +132,7 @@ __all__ = [
     "triu_indices",
     "unbind",
     "unflatten",
+    "unravel_index",
     "unsqueeze",
     "vsplit",
     "vstack",

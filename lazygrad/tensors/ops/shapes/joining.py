@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -103,3 +104,11 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
     if any(x.ndim != 1 for x in _some(tensors)):
         raise RuntimeError(f"cartesian_prod: expected vectors, but got shapes {[tuple(x.shape) for x in tensors]}")
     return stack([x.flatten() for x in meshgrid(*tensors, indexing="ij")], 1) if tensors[1:] else tensors[0]
+
+
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    if input.ndim != 1 or r < 0:
+        raise RuntimeError(f"combinations: expected a vector and r >= 0, but got shape {tuple(input.shape)} and r={r}")
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    places = input.new_tensor(list(choose(range(len(input)), r)), dtype=dtypes.int64)
+    return input[places.view(-1)].view(len(places), r) if r else input.new_empty(0)

@@ -114,3 +114,10 @@ def fill(input: Tensor, value: Tensor | float) -> Tensor:
 def real(input: Tensor) -> Tensor:
     """No tensor is complex, so each is its own real part and conjugate."""
     return input
+
+
+def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, ...]:
+    sizes = integers(shape)
+    if indices.dtype.rank != 1:
+        raise TypeError(f"unravel_index: the indices must be integers, not {indices.dtype.name}")
+    return tuple(indices.long() // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes))
