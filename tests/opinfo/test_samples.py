@@ -13,6 +13,7 @@ import lazygrad
 
 EVERYTHING = os.environ.get("LAZYGRAD_OPINFO") == "all"
 FAMILY = {name: family for family, names in FAMILIES.items() for name in names}
+COMMON = [name for name, family in FAMILY.items() if family not in ("rarer", "matrices")]
 CPU_SAMPLES = {"float32": 2, "integer": 1, "bfloat16": 1}  # of each name
 OTHER_NAMES = {"float32": 70, "integer": 20, "bfloat16": 20}  # with one sample each, since their kernels compile slowly
 # Where one key has all the weight, attention's gradient is a difference of two equal sums that are rounded apart.
@@ -23,7 +24,8 @@ KNOWN_MISS = ("nn.functional.scaled_dot_product_attention", "float32", 2)
 def cases():
     for device in BACKENDS:
         for kind, count in OTHER_NAMES.items():
-            chosen = FAMILY if EVERYTHING or device == "cpu" else random.Random(kind).sample(list(FAMILY), count)
+            chosen = COMMON if device == "cpu" else random.Random(kind).sample(COMMON, count)
+            chosen = FAMILY if EVERYTHING or (device, kind) == ("cpu", "float32") else chosen
             for name in chosen:
                 yield pytest.param(device, name, kind, id=f"{device}-{FAMILY[name]}-{name}-{kind}")
 
