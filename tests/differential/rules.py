@@ -146,8 +146,8 @@ def arithmetic(call):
     dtype, bounds = call.result.dtype, call.bounds
     if not dtype.is_floating_point:
         return _truncation(call)
-    if call.name == "add" and bounds.in_gradient:
-        return scattering(call)  # a value's gradients are added in no fixed order
+    if call.name == "add" and (bounds.in_gradient or call.kwargs.get("alpha", 1) != 1):
+        return scattering(call)  # gradients are added in no fixed order, and a scaled term may be rounded or not
     is_half = dtype.itemsize == 2
     if not (bounds.in_gradient or (bounds.may_attend if is_half else call.name == "mul")):
         return selecting(call)
