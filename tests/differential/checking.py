@@ -26,12 +26,9 @@ class Refused(Exception):
 def plain_pytorch():
     """Its plain kernels have second gradients, and use no fast algorithms that round in other ways."""
     math_only = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
-    with warnings.catch_warnings(action="ignore"), math_only, torch.backends.nnpack.flags(False):
-        was_enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
-        try:
-            yield
-        finally:
-            torch.backends.mkldnn.enabled = was_enabled
+    no_nnpack, no_mkldnn = torch.backends.nnpack.flags(False), torch.backends.mkldnn.flags(enabled=False)
+    with warnings.catch_warnings(action="ignore"), math_only, no_nnpack, no_mkldnn:
+        yield
 
 
 @contextlib.contextmanager
