@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from conftest import EVERYWHERE
 from runtime.handwritten import run_python
 
 import lazygrad
@@ -167,7 +168,7 @@ def test_ctrl_c_at_any_moment_of_a_step(device, wrap):
         (value,) = {-number for x in weights for number in x.numpy(force=True).flat}
         return value
 
-    for moment in itertools.count():
+    for moment in itertools.count(0, 1 if EVERYWHERE else 7):
         step(), step()
         before = steps_taken()
         if not is_interrupted(step, moment):
