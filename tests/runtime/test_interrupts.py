@@ -137,7 +137,8 @@ def is_interrupted(action, moment):
     moments = itertools.count()
 
     def watch(frame, event, argument):
-        if next(moments) == moment:
+        # No signal arrives just before a call into C, and Python 3.12.3 corrupts its arguments if one does.
+        if event != "c_call" and next(moments) == moment:
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 

@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def command(*arguments, stdout=subprocess.PIPE, **variables):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])} | variables
     line = [sys.executable, "-m", "lazygrad", *arguments]
     return subprocess.run(line, env=environment, stdout=stdout, stderr=subprocess.PIPE, text=True)
 
