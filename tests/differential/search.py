@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import hypothesis
 
+import lazygrad
 from differential.checking import Refused, check
 from differential.program import Program
 from differential.sketches import sketches
@@ -115,15 +116,27 @@ class Search:
             return None
         except Exception as error:
             traceback.clear_frames(error.__traceback__)
+            self._require_working_device()
             return error
         if self.failure is None:
             self.compared(program, counts)
         return None
 
+    def _require_working_device(self):
+        """After a kernel has faulted every program fails, so shrinking would lose the one that did it."""
+        try:
+            lazygrad.tensor([1.0], device=self.device).tolist()
+        except RuntimeError as error:
+            raise DeviceLost(str(error)) from error
+
     def script(self):
         program, error = self.failure
         problem = "".join(traceback.format_exception(error, limit=-3))
         return script(program.source, self.device, self.gpu_schedules, problem)
+
+
+class DeviceLost(BaseException):
+    """It passes through Hypothesis and ends a campaign's worker, whose last program is then reported whole."""
 
 
 class _Differs(Exception):

@@ -3,7 +3,8 @@
 import pytest
 from conftest import BACKENDS, EVERYWHERE
 
-from differential.search import Search
+import lazygrad
+from differential.search import DeviceLost, Search
 from lazygrad.engine import census, outline, work
 from lazygrad.schedule import align
 
@@ -14,6 +15,18 @@ def test_programs_agree_with_pytorch(device, seed):
     search = Search(device)
     assert search.run([seed]) is None, search.script()
     assert len(search.tried) > 5
+
+
+def test_a_program_that_breaks_the_device_is_the_last_to_run(monkeypatch):
+    def fault(*args, **kwargs):
+        raise RuntimeError("an earlier kernel has faulted")
+
+    search, started = Search(), []
+    search.starting = started.append
+    monkeypatch.setattr(lazygrad, "tensor", fault)
+    with pytest.raises(DeviceLost):
+        search.run([0])
+    assert len(started) == 1
 
 
 def fuse_whatever_the_order_of_reading(monkeypatch):

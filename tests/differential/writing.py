@@ -167,6 +167,8 @@ class _Writer:
         words["axes"] = sorted(axes[: self.random.randint(1, len(axes))])
         words["n"] = self.random.choice(("n0", "n1") if self.sketch.theme == "long" else ("n0", "n1", "n2", "n2"))
         text = _FRESH.sub(lambda match: self.fresh(match[1], dtype_name(value.dtype)), formula.format(**words))
+        if "@" in formula and value.dtype is torch.bool:
+            raise _Unfit  # PyTorch has no product of bools either, but lets an empty one through
         if kind == "write":
             return self.add_write(text, x)
         features = ["view of a view"] * (kind in ("view", "reshape") and value._is_view())
