@@ -104,8 +104,13 @@ class Writer(Builder):
         dtype = self.index_type(extent)
         statement = ir.For(self.register(dtype, name=name), self.index(stop, dtype), unrolled)
         statement.result.depth += 1
+        floor = self.floor
         with self.inside(statement.body):
+            # With one turn at most the counter is a constant, and holds nothing back that is valid only in that turn.
+            if index.high(extent) == 1 and not index.nonnegative(stop - 1):
+                self.floor = len(self.blocks) - 1
             yield self.name(statement.result, extent)
+        self.floor = floor
         self.add(statement)
 
     def index_type(self, x: Index) -> DType:

@@ -69,6 +69,15 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "a consumer with no tile on Hopper loads nothing for its epilogue": """
+        def program():
+            v0, v1 = (new(n, [2, 2, 128, 128], 'float16').requires_grad_() for n in (0, 1))
+            v2 = (v0 @ v1.mT * 0.03125).tril(4).softmax(-1) @ v1
+            [_, v3] = gradients(66, v2.movedim(1, 3), [v0, v1], create_graph=True)
+            read(*gradients(94, v3, [v0, v1], second=True))
+
+        RUNS = [{}]
+    """,
 }
 
 
