@@ -139,13 +139,13 @@ class BoundPlan:
         self, executable: Executable, buffers: Sequence[Buffer], words: bytes, provenance: Provenance | None
     ) -> None:
         start, timing = time.perf_counter(), None
-        with interrupt.holding():
-            if settings.debug >= 2 or any(x.wants_times(self) for x in watchers):
-                timing = executable.run_timed(buffers, words)
-            else:
-                executable.run(buffers, words)
-            activity.ended("launch", f"on {self.device.name}", start, kernels=self.plan.kernel_count)
-            if timing is not None and settings.debug >= 2:
-                diagnostics.times(self, timing())
-            for watcher in tuple(watchers) if provenance else ():  # one may have begun in another thread meanwhile
-                watcher.ran(self, cast(Provenance, provenance), timing)
+        interrupt.hold()  # timed launches start one by one. Whoever takes the results releases it.
+        if settings.debug >= 2 or any(x.wants_times(self) for x in watchers):
+            timing = executable.run_timed(buffers, words)
+        else:
+            executable.run(buffers, words)
+        activity.ended("launch", f"on {self.device.name}", start, kernels=self.plan.kernel_count)
+        if timing is not None and settings.debug >= 2:
+            diagnostics.times(self, timing())
+        for watcher in tuple(watchers) if provenance else ():  # one may have begun in another thread meanwhile
+            watcher.ran(self, cast(Provenance, provenance), timing)

@@ -48,9 +48,9 @@ class Plan:
         self.undoable = list(accumulate(harmless, min))  # for each loop: it and all before it are harmless
         written = {home(x) for loop in loops for x in loop.writes}
         self.overwritten = [slot for slot, x in enumerate(self.schedule.inputs) if x in written]
-        # The CPU's threads hold Ctrl-C back themselves, and a wait for other ranks must stay open to it.
+        # A wait for other ranks must stay open to Ctrl-C.
         is_local = self.kernel_count == len(loops)
-        self.holds_ctrl_c = bool(self.overwritten) and self.device.target.is_gpu and is_local
+        self.holds_ctrl_c = bool(self.overwritten) and is_local
 
     def alone(self, loop: Loop) -> Plan:
         """A plan for one of its loops, or a member of one. All buffers of the loop are its inputs."""

@@ -60,20 +60,12 @@ class _Interrupt:
             handler, self.handler = self.handler, None
             _signal.signal(_signal.SIGINT, handler)
 
+    def would_raise(self) -> bool:
+        """Whether the program leaves Ctrl-C to Python."""
+        return (self.handler or signal.getsignal(signal.SIGINT)) is signal.default_int_handler
+
     def _note(self, number: int, frame: object) -> None:
         self.held = True
-
-    @contextlib.contextmanager
-    def holding(self) -> Iterator[None]:
-        """For launches that Python starts one by one."""
-        if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
-            yield
-            return
-        handler = signal.signal(signal.SIGINT, self._note)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
 
     def deliver(self) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -34,6 +34,16 @@ def test_a_program_sees_what_python_shows_it(python, run, write, program):
     assert got.stderr.splitlines() == [line for line in want.stderr.splitlines() if "<frozen runpy>" not in line]
 
 
+def test_a_pickled_checkpoint_of_format_1_still_loads(run, write):
+    """It names classes and functions by their modules, so those must stay importable from there."""
+    program = """
+        import sys, torch
+        saved = torch.load(sys.argv[1], weights_only=False)
+        print(saved["args"].rate, saved["model"](torch.ones(1, 2)).tolist())
+    """
+    assert run(write("main.py", program), Path(__file__).with_name("pickled_1.pt")).stdout == "0.5 [[7.0]]\n"
+
+
 @slow
 @pytest.mark.parametrize(
     ("code", "status"),

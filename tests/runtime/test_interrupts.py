@@ -174,6 +174,6 @@ def test_ctrl_c_at_any_moment_of_a_step(device, wrap):
         before = steps_taken()
         if not is_interrupted(step, moment):
             break
-        assert steps_taken() - before in ((0, 1, 2) if device == "cpu" else (0, 1))  # see docs/limits.md
+        assert steps_taken() - before in (0, 1)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and lazygrad.is_grad_enabled()
     assert moment > 100

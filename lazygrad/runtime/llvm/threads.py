@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import signal
 import string
 import struct
 import time
@@ -51,7 +50,8 @@ class ThreadPool:
         if not outcome:
             return
         if outcome == _STOPPED:
-            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            if interrupt.would_raise():
+                interrupt.held = False
                 raise KeyboardInterrupt
             self.run(launches, count, 0)  # a program's own handler may read tensors, or let the program go on
         interrupt.held = True
