@@ -28,8 +28,9 @@ from lazygrad.runtime.memory import Buffer, OutOfMemoryError
 from lazygrad.runtime.process import interrupt
 from lazygrad.settings import settings
 
-# Past either limit, pending work runs when the outermost module call ends. Past twice the limit it runs at once.
 META = "meta"  # a device whose values stay pending for ever, so that tensors there have only shapes
+
+# Past either limit, pending work runs when the outermost module call ends. Past twice the limit it runs at once.
 MAX_PENDING_CALLS = 8192
 MAX_PINNED_BYTES = 256 << 20
 
@@ -229,7 +230,7 @@ def stored(spec: Spec, make: Callable[[Device], Buffer]) -> Lazy:
     """The value in the buffer that `make` gives, which is called again if room must be made first."""
     if spec.device == META:
         nothing = Graph((), (full(spec.shape, 0, spec.dtype),))
-        return pending(spec, Signature("empty", nothing, META, [], True), (), ())
+        return record(Signature("empty", nothing, META, [], True), (), ())[0]
     device = open_device(spec.device)
     thread.tape.new_bytes += spec.nbytes
     if device.offloader is None:
