@@ -133,3 +133,14 @@ def test_an_unsupported_argument_is_named():
     }.items():
         with pytest.raises(NotImplementedError, match=name):
             call()
+
+
+def test_a_tensor_stands_for_a_size_with_the_value_that_it_has_then():
+    def program(T, device):
+        x, n, results = T.tensor([[0, 2, 1], [1, 0, 2]]), T.tensor(3), []
+        for _ in range(2):
+            results += [T.nn.functional.one_hot(x, n), T.nn.functional.pad(x, (n, 1)), x.triu(n - 3)]
+            n += 1
+        return results
+
+    compare(program)

@@ -95,6 +95,8 @@ class Composite:
         if signature is None:
             if len({x._spec.device for x in tensors}) > 1:
                 return self(*self._on_one_device(operands), **static)
+            if any(map(_has_tensor, static.values())):
+                return self(*operands, **{name: self._read(name, x) for name, x in static.items()})
             if len(self.signatures) >= MAX_SIGNATURES:
                 self.signatures.clear()
             signature = self.signatures[key] = self._trace(kinds, static)
@@ -116,6 +118,14 @@ class Composite:
         if isinstance(x, abstract.Real | np.bool_):
             return bool(x) if isinstance(x, np.bool_) else float(x)
         raise TypeError(f"{self.name}: an operand must be a tensor or a number, not {type(x).__name__}")
+
+    def _read(self, name: str, static: Any) -> Any:
+        """As in PyTorch, a tensor of one element may stand for a size or an axis."""
+        if isinstance(static, TensorBase):
+            if static.shape.numel() != 1:
+                raise TypeError(f"{self.name}: {name} takes numbers, not a tensor of shape {tuple(static.shape)}")
+            return static.item()  # type: ignore[attr-defined]
+        return tuple(self._read(name, x) for x in static) if _has_tensor(static) else static
 
     def _on_one_device(self, operands: Sequence[Any]) -> list[Any]:
         """As in PyTorch, a zero-dimensional CPU tensor may meet tensors of another device."""
@@ -143,6 +153,10 @@ class Composite:
         places = {x: place for place, x in enumerate(inputs)}
         signature.revises = {n: (places[x.old], x.is_check) for n, x in enumerate(results) if isinstance(x, Revision)}
         return signature
+
+
+def _has_tensor(static: Any) -> bool:
+    return any(map(_has_tensor, static)) if isinstance(static, tuple) else isinstance(static, TensorBase)
 
 
 def _without_stand_ins(static: Any) -> Any:
