@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import pkgutil
+import re
 import typing
 from types import ModuleType
 from typing import Any
@@ -136,7 +137,10 @@ ADDED: dict[str, list[Any]] = {
     "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
     "torch.overrides": [_NO_OVERRIDES, {"is_tensor_like": lazygrad.is_tensor}],
     "torch.profiler": [{"kineto_available": lambda: True}],
-    "torch.serialization": [{"add_safe_globals": hint, "safe_globals": no_effect}, only(pickling.load, pickling.save)],
+    "torch.serialization": [
+        {"add_safe_globals": hint, "safe_globals": no_effect, "DEFAULT_PROTOCOL": 2},
+        only(pickling.load, pickling.save),
+    ],
     "torch.torch_version": [{"TorchVersion": TorchVersion}],
     "torch.types": [
         {"Device": lazygrad.device | str | int | None, "Number": bool | int | float},
@@ -147,7 +151,10 @@ ADDED: dict[str, list[Any]] = {
         only(internals.get_device_states, internals.set_device_states),
         only(internals.detach_variable, internals.check_backward_validity),
     ],
-    "torch.utils.data._utils.collate": ["lazygrad.utils.data.collate"],
+    "torch.utils.data._utils.collate": [
+        "lazygrad.utils.data.collate",
+        {"np_str_obj_array_pattern": re.compile("[SaUO]")},
+    ],
     "torch.utils.flop_counter": [only(internals.FlopCounterMode)],
     "torch.utils.model_zoo": ["lazygrad.compat.hub"],
     "torch.version": [
