@@ -37,6 +37,20 @@ def test_by_value_and_with_nan():
     compare(program)
 
 
+@pytest.mark.parametrize("sharing", ["listed twice", "one tensor", "overlapping views"])
+def test_gradients_that_share_storage(sharing):
+    def program(T, device):
+        a, b, whole = *(T.nn.Parameter(T.zeros(3)) for _ in range(2)), noise(T, device, 4)
+        a.grad = whole[:3]
+        b.grad = whole[1:] if sharing == "overlapping views" else a.grad
+        given = [a, a if sharing == "listed twice" else b]
+        norm, scaled = T.nn.utils.clip_grad_norm_(given, 0.5), whole.clone()
+        T.nn.utils.clip_grad_value_(given, 0.01)
+        return norm, scaled, whole
+
+    compare(program)
+
+
 def test_clipping_runs_nothing():
     given, before = parameters(lazygrad, "cpu"), lazygrad.stats().kernels_launched
     lazygrad.nn.utils.clip_grad_norm_(given, 1.0)

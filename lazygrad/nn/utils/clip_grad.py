@@ -67,6 +67,11 @@ def _gradients(parameters: Tensors) -> list[Tensor]:
     return [p._grad for p in _listed(parameters) if p._grad is not None]
 
 
+def _share_storage(gradients: list[Tensor]) -> bool:
+    """Then they are scaled in turn, so that one which is listed twice is scaled twice, as in PyTorch."""
+    return len({id(g._cell) for g in gradients}) < len(gradients)
+
+
 def get_total_norm(
     tensors: Tensors, norm_type: float | str = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
 ) -> Tensor:
@@ -93,7 +98,8 @@ def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     for device, batch in by_device(_gradients(parameters)).items():
-        overwrite(batch, _shrink(float(max_norm), total_norm.to(device), *batch))
+        for together in [[g] for g in batch] if _share_storage(batch) else [batch]:
+            overwrite(together, _shrink(float(max_norm), total_norm.to(device), *together))
 
 
 def clip_grad_norm_(
@@ -107,7 +113,7 @@ def clip_grad_norm_(
     parameters = _listed(parameters)
     gradients = _gradients(parameters)
     is_sharded = bool(whole_shapes) and any(map(is_shard, parameters))
-    if error_if_nonfinite or is_sharded or len(by_device(gradients)) != 1:
+    if error_if_nonfinite or is_sharded or len(by_device(gradients)) != 1 or _share_storage(gradients):
         parts = _across_ranks(parameters, float(norm_type)) if is_sharded else gradients
         norm = get_total_norm(parts, norm_type, error_if_nonfinite)
         clip_grads_with_norm_(parameters, max_norm, norm)
