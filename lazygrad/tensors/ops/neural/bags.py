@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from lazygrad.tensors import faults
 from lazygrad.tensors.ops.creation import arange
 from lazygrad.tensors.ops.neural.dense import embedding
+from lazygrad.tensors.ops.neural.padding import pad
 from lazygrad.tensors.ops.reductions import searchsorted
 
 if TYPE_CHECKING:
@@ -24,6 +25,19 @@ def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> t
     faults.check_range(offsets[:1], 0, 1, message, RuntimeError)
     faults.check_range(offsets.diff(append=offsets.new_full([1], len(input))) < 0, 0, 1, message, RuntimeError)
     return searchsorted(offsets, places, right=True) - 1, len(offsets) - include_last_offset
+
+
+def _by_bag(rows: Tensor, index: Tensor, count: int, how: str, empty: int = 0) -> Tensor:
+    """A row for each bag, and a last one for the rows that are in none."""
+    return rows.new_full((count + 1, rows.shape[1]), empty).scatter_reduce(0, index, rows, how, include_self=False)
+
+
+def _first_maxima(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """The first of equal elements gets the whole gradient, which a scatter would share among them."""
+    values, none = rows.detach(), len(rows)
+    wins = (values == _by_bag(values, index, count, "amax").gather(0, index)) | values.isnan()
+    places = arange(none, device=rows.device).unsqueeze(1).where(wins, none)
+    return pad(rows, (0, 0, 0, 1)).gather(0, _by_bag(places, index, count, "amin", none))
 
 
 def embedding_bag(
@@ -55,5 +69,6 @@ def embedding_bag(
         rows = rows * per_sample_weights.reshape(-1, 1)
     if padding_idx is not None:
         bag = bag.masked_fill(input.flatten() == padding_idx % len(weight), count)
-    empty, index = rows.new_zeros(count + 1, rows.shape[1]), bag.unsqueeze(1).expand_as(rows)
-    return empty.scatter_reduce(0, index, rows, "amax" if mode == "max" else mode, include_self=False)[:count].clone()
+    index = bag.unsqueeze(1).expand_as(rows)
+    bags = _first_maxima(rows, index, count) if mode == "max" else _by_bag(rows, index, count, mode)
+    return bags[:count].clone()

@@ -50,3 +50,13 @@ def test_one_hot():
 )
 def test_bad_arguments(call):
     check_refused(call, (5, 3))
+
+
+def test_the_first_of_a_bags_equal_maxima_gets_the_gradient():
+    def program(T, device):
+        table = T.tensor([[0.0, 1], [0, 1], [-1, 1], [0, 2]], requires_grad=True)
+        words, offsets = T.tensor([2, 1, 0, 3, 3, 1, 2]), T.tensor([0, 3, 3, 6])
+        bags = functional(T).embedding_bag(words, table, offsets, mode="max", padding_idx=2)
+        return bags, T.autograd.grad(bags, table, noise(T, device, 4, 2))
+
+    compare(program)
