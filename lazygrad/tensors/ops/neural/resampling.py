@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # of the modes that blend neighbours
 _ANY_RANK = ("nearest", "nearest-exact", "area")
+_SMALL_IMAGE = 128  # the height plus the width of the result
 
 
 class _Axis(NamedTuple):
@@ -47,6 +48,13 @@ def _nearest(x: Value, axis: _Axis, exact: bool) -> Value:
     place = build.iota(axis.new).to(dtypes.float32)
     source = m.floor((place + 0.5 if exact else place) * axis.pitch(dtypes.float32))
     return take(x, axis.number, source)
+
+
+def _without_idle_factors(axes: tuple[_Axis, ...]) -> tuple[_Axis, ...]:
+    """PyTorch's kernel for small images disregards the factor of an axis whose size stays the same or doubles."""
+    if len(axes) != 2 or axes[0].new + axes[1].new > _SMALL_IMAGE:
+        return axes
+    return tuple(axis._replace(factor=None) if axis.new in (axis.old, 2 * axis.old) else axis for axis in axes)
 
 
 def _triangle(distance: Value) -> Value:
@@ -93,7 +101,7 @@ def _interpolate(x: Value, *, axes: tuple[_Axis, ...], mode: str, corners: bool,
     if any(min(axis.old, axis.new) < 1 for axis in axes):
         raise RuntimeError(f"shape {x.shape} cannot be resized to {[axis.new for axis in axes]}")
     if mode.startswith("nearest"):
-        for axis in axes:
+        for axis in _without_idle_factors(axes) if mode == "nearest" else axes:
             x = _nearest(x, axis, exact=mode == "nearest-exact")
         return x
     y = floating(x)

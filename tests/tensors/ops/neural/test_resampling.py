@@ -77,3 +77,8 @@ def test_rearranging(call):
 )
 def test_bad_arguments(call):
     check_refused(call, (2, 3, 4))
+
+
+@pytest.mark.parametrize("height, order", [(8, 1), (9, 0)])
+def test_nearest_with_factors_that_round_to_the_same_size_and_to_twice_it(height, order):
+    check(lambda T, F, x: F.interpolate(x, scale_factor=(1.1, 2.01)), (1, 1, height, 60), order=order)
