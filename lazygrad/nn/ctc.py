@@ -5,17 +5,23 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from lazygrad.graph import build
+from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import int64
+from lazygrad.graph.value import Value, where
 from lazygrad.nn.derived import reduced
 from lazygrad.tensors.autocast import widened
+from lazygrad.tensors.composite import composite
 from lazygrad.tensors.faults import check_range
 from lazygrad.tensors.ops.creation import arange, as_tensor
+from lazygrad.tensors.ops.neural.common import on_axis
 from lazygrad.tensors.ops.neural.padding import pad
 from lazygrad.tensors.ops.neural.reduction import chosen
 from lazygrad.tensors.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
 
 _NEVER = -1e30  # a logarithm of zero that keeps gradients finite
+_IMPOSSIBLE = -_NEVER / 2  # a loss above it has such a logarithm on every path
 
 
 def _labels(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
@@ -31,6 +37,20 @@ def _labels(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
 
 def _shifted(x: Tensor, by: int, fill: float) -> Tensor:
     return pad(x, (by, 0), value=fill)[:, :-by]
+
+
+@composite
+def _finished(losses: Value, scores: Value, *, zero_infinity: bool) -> Value:
+    """The loss is infinite, or zero, for a sequence that no path spells."""
+
+    def gradient(g: Value, _: Value, losses: Value, scores: Value) -> list[Value]:
+        # PyTorch's takes the scores to be normalized, which adds their probabilities to it.
+        possible = on_axis(g, 1, 3) * m.exp(scores)
+        by_score = where(on_axis(losses, 1, 3) > _IMPOSSIBLE, 0 if zero_infinity else math.nan, possible)
+        return [where(losses > _IMPOSSIBLE, 0, g), by_score]
+
+    shown = where(losses > _IMPOSSIBLE, 0 if zero_infinity else math.inf, losses)
+    return build.with_gradient(shown, gradient, losses, scores)
 
 
 def ctc_loss(
@@ -57,9 +77,6 @@ def ctc_loss(
         ways = [paths, _shifted(paths, 1, _NEVER), _shifted(paths, 2, _NEVER).where(may_skip, _NEVER)]
         paths = (stack(ways).logsumexp(0) + now).where(is_running, paths)
     ends = (places <= 2 * lengths[:, None]) & (places >= 2 * lengths[:, None] - 1)
-    # PyTorch's gradient takes the scores to be normalized, which adds their probabilities to it.
-    mass = scores.exp().sum((0, 2))
-    losses = mass - mass.detach() - paths.where(ends, _NEVER).logsumexp(1)
-    losses = losses.masked_fill(losses > -_NEVER / 2, 0 if zero_infinity else math.inf)
+    losses = _finished(-paths.where(ends, _NEVER).logsumexp(1), scores, zero_infinity=bool(zero_infinity))
     losses = losses / lengths.clamp_min(1) if reduction == "mean" else losses
     return reduced(losses if log_probs.ndim == 3 else losses[0], chosen(None, None, reduction))

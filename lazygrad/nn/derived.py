@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from lazygrad.tensors import autocast
 from lazygrad.tensors.ops.neural import pooling
 from lazygrad.tensors.ops.neural.activations import leaky_relu, logsigmoid
-from lazygrad.tensors.ops.neural.common import named
+from lazygrad.tensors.ops.neural.common import named, per_axis
 from lazygrad.tensors.ops.neural.directions import pairwise_distance
 from lazygrad.tensors.ops.neural.dropouts import check_probability
 from lazygrad.tensors.ops.neural.reduction import chosen
@@ -53,20 +54,23 @@ def rrelu(
     return input.mul_(slopes) if inplace else input * slopes
 
 
-def _lp_pool(rank: int, average: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _lp_pool(rank: int, average: Callable[..., Tensor], maximum: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def lp_pool(
         input: Tensor, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False
     ) -> Tensor:
-        count = kernel_size**rank if isinstance(kernel_size, int) else math.prod(kernel_size)
+        if math.isinf(norm_type):
+            sign = math.copysign(1, norm_type)
+            return maximum(input.abs() * sign, kernel_size, stride, ceil_mode=ceil_mode) * sign
+        count = math.prod(per_axis("kernel_size", kernel_size, rank))
         total = average(input**norm_type, kernel_size, stride, 0, ceil_mode) * count
         return total.masked_fill(total == 0, 0) ** (1 / norm_type)  # the fill stops an infinite gradient
 
     return named(lp_pool, f"lp_pool{rank}d")
 
 
-lp_pool1d = _lp_pool(1, pooling.avg_pool1d)
-lp_pool2d = _lp_pool(2, pooling.avg_pool2d)
-lp_pool3d = _lp_pool(3, pooling.avg_pool3d)
+lp_pool1d = _lp_pool(1, pooling.avg_pool1d, pooling.max_pool1d)
+lp_pool2d = _lp_pool(2, pooling.avg_pool2d, pooling.max_pool2d)
+lp_pool3d = _lp_pool(3, pooling.avg_pool3d, pooling.max_pool3d)
 
 
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
@@ -93,7 +97,8 @@ def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None)
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:
-    return reduced(-logsigmoid(input * target), chosen(size_average, reduce, reduction))
+    input, target = autocast.widened(input, target)
+    return reduced(-logsigmoid(input * target), chosen(size_average, reduce, reduction)).to(input.dtype)
 
 
 def multilabel_soft_margin_loss(
@@ -104,7 +109,7 @@ def multilabel_soft_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    losses = (target - 1) * logsigmoid(-input) - target * logsigmoid(input)
+    losses = -((1 - target) * logsigmoid(-input) + target * logsigmoid(input))  # `target - 1` wraps in uint8
     return reduced((losses if weight is None else losses * weight).mean(-1), chosen(size_average, reduce, reduction))
 
 

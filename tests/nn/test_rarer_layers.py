@@ -1,6 +1,7 @@
 """Parametrizations, lazy layers, and layers that few models have."""
 
 import copy
+import math
 
 import pytest
 from conftest import EVERYWHERE
@@ -77,11 +78,14 @@ def test_lazy_layers():
 
 LAYERS = {
     "LPPool2d": lambda nn, x, y: nn.LPPool2d(2, (2, 1))(x),
+    "LPPool1d of infinite orders": lambda nn, x, y: nn.LPPool1d(math.inf, 2)(x) + nn.LPPool1d(-math.inf, 3)(x),
     "ChannelShuffle": lambda nn, x, y: nn.ChannelShuffle(2)(x) * y,
     "Softmax2d": lambda nn, x, y: nn.Softmax2d()(x),
     "RReLU": lambda nn, x, y: nn.RReLU().eval()(x),
     "SoftMarginLoss": lambda nn, x, y: nn.SoftMarginLoss()(x, y.sign()),
     "MultiLabelSoftMarginLoss": lambda nn, x, y: nn.MultiLabelSoftMarginLoss(y[0, 0])(x[0], y[0].sigmoid()),
+    "labels of uint8": lambda nn, x, y: nn.MultiLabelSoftMarginLoss()(x[0], (y[0] > 0).byte()),
+    "Hardshrink at a rounded width": lambda nn, x, y: nn.Hardshrink(0.1)((x.sign() / 10).bfloat16()),
     "TripletMarginWithDistanceLoss": lambda nn, x, y: nn.TripletMarginWithDistanceLoss(swap=True)(x, y, x * y),
     "pdist": lambda nn, x, y: nn.functional.pdist(x[0]),
     "upsample_bilinear": lambda nn, x, y: nn.functional.upsample_bilinear(x[None], scale_factor=2),
@@ -124,6 +128,26 @@ def test_ctc_loss(joined):
         loss = T.nn.CTCLoss(zero_infinity=True)(scores, targets, T.tensor(lengths[0]), lengths[1])
         each = T.nn.functional.ctc_loss(scores, targets, lengths[0], lengths[1].tolist(), reduction="none")
         return loss, each, T.autograd.grad(loss, scores)
+
+    compare(program)
+
+
+@slow
+def test_ctc_loss_of_large_scores_and_of_a_target_that_cannot_fit():
+    def program(T, device):
+        scores, rest = noise(T, device, 3, 2, 3, grad=True), (T.tensor([[1, 2], [1, 1]]), [3, 2], [2, 2])
+        each = T.nn.functional.ctc_loss(scores, *rest, reduction="none")
+        return each, T.autograd.grad(each.sum(), scores), T.nn.CTCLoss(zero_infinity=True)(scores + 100, *rest)
+
+    compare(program)
+
+
+def test_soft_margin_loss_keeps_the_inputs_dtype_and_autocast_widens_it():
+    def program(T, device):
+        x, loss = noise(T, device, 3), T.nn.SoftMarginLoss()
+        with T.autocast("cpu", T.bfloat16):
+            widened = loss(x.bfloat16(), x.sign().bfloat16())
+        return widened, loss(x, x.sign().double())
 
     compare(program)
 

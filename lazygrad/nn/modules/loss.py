@@ -6,6 +6,7 @@ from typing import Any
 
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.module import Module
+from lazygrad.tensors.ops.neural.reduction import older_spelling
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
@@ -35,9 +36,7 @@ __all__ = [
 class _Loss(Module):
     def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
         super().__init__()
-        if size_average is not None or reduce is not None:  # the older spelling of `reduction`
-            reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-        self.reduction = reduction
+        self.reduction = older_spelling(size_average, reduce) or reduction
 
 
 class _WeightedLoss(_Loss):

@@ -194,9 +194,9 @@ def _threshold(x: Value, threshold: Value, value: Value) -> Value:
     return where(x <= threshold.to(x.dtype), value.to(x.dtype), x)
 
 
-@_activation
+@composite
 def _hardshrink(x: Value, width: Value) -> Value:
-    return where(abs(x) <= width, 0, x)
+    return where(abs(floating(x)) <= width.to(x.dtype).wide(), 0, x)  # PyTorch rounds the width too
 
 
 @_activation

@@ -79,7 +79,9 @@ def mse_loss(
 
 
 def _huber(error: Value, delta: Value) -> Value:
-    return where(abs(error) < delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta))
+    is_far = abs(error) >= delta
+    near = where(is_far, 0, error)  # or an infinite error would have a gradient of NaN
+    return where(is_far, delta * (abs(error) - 0.5 * delta), 0.5 * near * near)
 
 
 @loss_formula

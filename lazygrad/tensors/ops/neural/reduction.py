@@ -24,10 +24,17 @@ def loss_formula(formula: Callable[..., Value]) -> Composite:
     return composite(rounded)
 
 
+def older_spelling(size_average: bool | None, reduce: bool | None) -> str | None:
+    """The reduction that the two older arguments ask for, if either is given. It takes precedence."""
+    if size_average is None and reduce is None:
+        return None
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
+
+
 def chosen(size_average: bool | None, reduce: bool | None, reduction: str, *also: str) -> str:
-    """The two older arguments take precedence where either is given."""
-    if size_average is not None or reduce is not None:
-        return "none" if reduce is False else "sum" if size_average is False else "mean"
+    reduction = older_spelling(size_average, reduce) or reduction
     if reduction not in ("mean", "sum", "none", *also):
         raise ValueError(f"{reduction!r} is not a valid value for reduction")
     return reduction

@@ -92,3 +92,18 @@ def test_broadcasting_a_target_warns():
             return functional(T).mse_loss(T.ones(3, 1), T.arange(3.0))
 
     compare(program)
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+def test_the_older_reduction_arguments_may_be_integers():
+    check(lambda T, F, x, y: (F.mse_loss(x, y, size_average=0), T.nn.L1Loss(reduce=0)(x, y)), (3,), (3,), order=0)
+
+
+@pytest.mark.parametrize("name", ["huber_loss", "smooth_l1_loss"])
+def test_an_infinite_error_has_a_finite_gradient(name):
+    def program(T, device):
+        x = T.tensor([-math.inf, -1, 0.5, math.inf, math.nan], requires_grad=True)
+        losses = getattr(functional(T), name)(x, T.zeros(5), reduction="none")
+        return losses, T.autograd.grad(losses.sum(), x)
+
+    compare(program)
