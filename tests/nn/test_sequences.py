@@ -75,3 +75,13 @@ def test_transformer(settings):
         return with_gradients(T, model, output, source)
 
     compare(program, atol=1e-4)
+
+
+def test_a_packed_sequence_made_by_hand_and_sequences_of_mixed_dtypes():
+    def program(T, device):
+        rnn = T.nn.utils.rnn
+        packed = rnn.PackedSequence(T.arange(6.0), T.tensor([3, 2, 1]), T.tensor([1, 2, 0]))
+        mixed = rnn.pad_sequence([T.tensor([1, 2]), T.tensor([1.5])])
+        return packed.unsorted_indices, rnn.pad_packed_sequence(packed), mixed
+
+    compare(program)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,13 +22,26 @@ __all__ = [
 ]
 
 
-class PackedSequence(NamedTuple):
-    """`data` has the first step of every sequence, longest first, then their second steps, and so on."""
-
+class _PackedFields(NamedTuple):
     data: Tensor
     batch_sizes: Tensor
-    sorted_indices: Tensor | None = None
-    unsorted_indices: Tensor | None = None
+    sorted_indices: Tensor | None
+    unsorted_indices: Tensor | None
+
+
+class PackedSequence(_PackedFields):
+    """`data` has the first step of every sequence, longest first, then their second steps, and so on."""
+
+    def __new__(
+        cls,
+        data: Tensor,
+        batch_sizes: Tensor,
+        sorted_indices: Tensor | None = None,
+        unsorted_indices: Tensor | None = None,
+    ) -> Self:
+        if unsorted_indices is None and sorted_indices is not None:
+            unsorted_indices = sorted_indices.argsort()
+        return super().__new__(cls, data, batch_sizes, sorted_indices, unsorted_indices)
 
     def to(self, *args: Any, **kwargs: Any) -> PackedSequence:
         data = self.data.to(*args, **kwargs)
@@ -94,7 +107,7 @@ def pad_sequence(
         raise RuntimeError(f"padding_side must be 'left' or 'right', not '{padding_side}'")
     longest = max(map(len, sequences), default=0)
     gaps = [(longest - len(x), 0) if padding_side == "left" else (0, longest - len(x)) for x in sequences]
-    padded = [_padded(x, *gap, padding_value) for x, gap in zip(sequences, gaps, strict=True)]
+    padded = [_padded(x.to(sequences[0].dtype), *gap, padding_value) for x, gap in zip(sequences, gaps, strict=True)]
     return shapes.stack(padded, 0 if batch_first else 1)
 
 
