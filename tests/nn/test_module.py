@@ -177,3 +177,32 @@ def test_depth_is_counted_and_survives_errors():
     with pytest.raises(ZeroDivisionError):
         model(0)
     assert (model(1), recorder.thread.tape.module_depth) == (2, 0)
+
+
+def test_forward_hooks_that_the_call_itself_adds_and_removes():
+    def program(T, device):
+        layer = T.nn.Identity()
+        doubling = layer.register_forward_hook(lambda module, args, output: 2 * output)
+
+        def swap(module, args):
+            doubling.remove()
+            module.register_forward_hook(lambda module, args, output: output + 1)
+
+        layer.register_forward_pre_hook(swap)
+        return layer(10), layer(10)
+
+    compare(program)
+
+
+def test_a_functional_call_hands_back_a_buffer_that_it_assigns():
+    def program(T, device):
+        class Counter(T.nn.Module):
+            def forward(self):
+                self.count = self.count + 1
+
+        counter, given = Counter(), {"count": T.ones(())}
+        counter.register_buffer("count", T.zeros(()))
+        T.func.functional_call(counter, given, ())
+        return given, counter.count
+
+    compare(program)

@@ -69,16 +69,17 @@ class Hooked(Members):
         raise NotImplementedError("register_backward_hook is not supported: use register_full_backward_hook")
 
     def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        waiting, output = list(self._forward_hooks.values()), None
+        waiting, output = None, None  # the hooks are listed late, since the call may add or remove some
         try:
             args, kwargs = self._before_forward(args, kwargs)
             watch = _BackwardWatch(self) if mode.grad and (self._backward_hooks or self._backward_pre_hooks) else None
             args = watch.inputs(args) if watch else args
             output = self.forward(*args, **kwargs)
+            waiting = list(self._forward_hooks.values())
             while waiting:
                 output = self._after_forward(waiting.pop(0), args, kwargs, output)
         except BaseException:  # Ctrl-C too, or a sharded model would keep its gathered weights for good
-            for hook in waiting:
+            for hook in list(self._forward_hooks.values()) if waiting is None else waiting:
                 if hook.always_call:
                     self._after_forward(hook, args, kwargs, output)
             raise

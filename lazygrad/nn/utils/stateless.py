@@ -51,6 +51,9 @@ def functional_call(
             table[name] = x
         return module(*(() if args is None else args if isinstance(args, tuple) else (args,)), **kwargs or {})
     finally:
+        for path, (table, name, x) in zip(given, places, strict=True):
+            if isinstance(parts, dict) and path in parts and table.get(name, x) is not x:
+                parts[path] = table[name]  # the call has assigned it anew
         for table, name, was_there, old in before:
             table[name] = old
             if not was_there:
