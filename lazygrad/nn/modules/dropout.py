@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.module import Module
+from lazygrad.tensors.ops.neural.dropouts import check_probability
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
@@ -14,8 +15,7 @@ class _DropoutNd(Module):
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
-        if not 0 <= p <= 1:
-            raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+        check_probability(p)
         self.p, self.inplace = p, inplace
 
 

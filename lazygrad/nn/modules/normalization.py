@@ -35,11 +35,8 @@ class LayerNorm(_Affine):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.normalized_shape, self.eps, self.elementwise_affine = (
-            repeated(normalized_shape, 1),
-            eps,
-            elementwise_affine,
-        )
+        self.normalized_shape = repeated(normalized_shape, 1)
+        self.eps, self.elementwise_affine = eps, elementwise_affine
         self._add_parameters(
             self.normalized_shape, device, dtype, weight=elementwise_affine, bias=elementwise_affine and bias
         )
@@ -60,11 +57,8 @@ class RMSNorm(_Affine):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.normalized_shape, self.eps, self.elementwise_affine = (
-            repeated(normalized_shape, 1),
-            eps,
-            elementwise_affine,
-        )
+        self.normalized_shape = repeated(normalized_shape, 1)
+        self.eps, self.elementwise_affine = eps, elementwise_affine
         self._add_parameters(self.normalized_shape, device, dtype, weight=elementwise_affine)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from lazygrad.nn.utils.rnn import PackedSequence, filled_places, packed_like, pa
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.ops import creation, pointwise, shapes
+from lazygrad.tensors.ops.neural.dropouts import check_probability
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["GRU", "LSTM", "RNN", "RNNBase"]
@@ -53,8 +54,7 @@ class RNNBase(Recurrent):
         super().__init__(mode, input_size, hidden_size, bias)
         if hidden_size <= 0 or num_layers <= 0:
             raise ValueError(f"hidden_size and num_layers must be positive, not {hidden_size} and {num_layers}")
-        if not 0 <= dropout <= 1:
-            raise ValueError(f"dropout probability has to be between 0 and 1, but got {dropout}")
+        check_probability(dropout)
         if not 0 <= proj_size < (hidden_size if mode == "LSTM" else 1):
             raise ValueError(f"proj_size={proj_size}: only an LSTM takes one, and it must be below hidden_size")
         self.num_layers, self.batch_first, self.dropout = num_layers, batch_first, float(dropout)

@@ -12,6 +12,7 @@ from lazygrad.nn import functional as F
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter, reset_uniform
 from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.ops.neural.activations import logistic
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
@@ -20,10 +21,6 @@ __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 def _gates(x: Value, count: int) -> list[Value]:
     width = x.shape[-1] // count
     return [build.narrow(x, x.ndim - 1, i * width, width) for i in range(count)]
-
-
-def _sigmoid(x: Value) -> Value:
-    return build.with_gradient(1 / (1 + m.exp(-x)), lambda g, y, x: [g * y * (1 - y)], x)
 
 
 # A step takes the projections of the input and of the hidden state, and then the state. It returns the new state.
@@ -41,16 +38,16 @@ def _rnn_relu(given: Value, recalled: Value, h: Value) -> tuple[Value]:
 @composite
 def _lstm(given: Value, recalled: Value, h: Value, c: Value) -> tuple[Value, Value]:
     admit, keep, candidate, emit = _gates(given.wide() + recalled.wide(), 4)
-    cell = _sigmoid(keep) * c.wide() + _sigmoid(admit) * m.tanh(candidate)
+    cell = logistic(keep) * c.wide() + logistic(admit) * m.tanh(candidate)
     dtype = result_type(given, c)
-    return (_sigmoid(emit) * m.tanh(cell)).to(dtype), cell.to(dtype)
+    return (logistic(emit) * m.tanh(cell)).to(dtype), cell.to(dtype)
 
 
 @composite
 def _gru(given: Value, recalled: Value, h: Value) -> tuple[Value]:
     (reset, keep, new), (old_reset, old_keep, old) = _gates(given.wide(), 3), _gates(recalled.wide(), 3)
-    candidate = m.tanh(new + _sigmoid(reset + old_reset) * old)
-    return ((candidate + _sigmoid(keep + old_keep) * (h.wide() - candidate)).to(result_type(given, h)),)
+    candidate = m.tanh(new + logistic(reset + old_reset) * old)
+    return ((candidate + logistic(keep + old_keep) * (h.wide() - candidate)).to(result_type(given, h)),)
 
 
 # For each mode: its step, its number of gates, and the number of tensors in its state.

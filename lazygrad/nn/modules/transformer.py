@@ -31,9 +31,8 @@ Activation = str | Callable[[Tensor], Tensor]
 
 
 def _attend(attention: Module, x: Tensor, source: Tensor, mask: Mask, padding: Mask, causal: bool) -> Tensor:
-    return attention(x, source, source, attn_mask=mask, key_padding_mask=padding, need_weights=False, is_causal=causal)[
-        0
-    ]
+    masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": causal}
+    return attention(x, source, source, need_weights=False, **masks)[0]
 
 
 class _Layer(Module):
