@@ -22,7 +22,7 @@ from lazygrad.compat.internals import decorator_with_no_effect, no_effect, only
 from lazygrad.compat.lacking import UNUSABLE, Operators, unusable
 from lazygrad.compat.version import VERSION, TorchVersion
 from lazygrad.distributed.groups import DEFAULT_TIMEOUT
-from lazygrad.distributions.distribution import sum_rightmost
+from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.nn.modules import state_dict
 
 # These, and the modules inside them, are lazygrad's modules of the same names.
@@ -107,10 +107,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.distributed.rpc.api": [{"_require_initialized": compiling.unchanged}],
     "torch.distributed.tensor": [internals.PLACEMENTS],
     "torch.distributed.tensor.placement_types": [internals.PLACEMENTS],
-    "torch.distributions.utils": [
-        "lazygrad.distributions.distribution",
-        {"lazy_property": functools.cached_property, "_sum_rightmost": sum_rightmost},
-    ],
+    "torch.distributions.utils": ["lazygrad.distributions.parameters", {"_sum_rightmost": sum_rightmost}],
     "torch.export": [],
     "torch.functional": ["lazygrad"],
     "torch.fx": [{"wrap": compiling.unchanged}],

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
-from lazygrad.distributions.distribution import Distribution, logits_to_probs, probs_or_logits, probs_to_logits
+from lazygrad.distributions import constraints
+from lazygrad.distributions.distribution import Distribution
+from lazygrad.distributions.parameters import lazy_property, logits_to_probs, probs_or_logits, probs_to_logits
 from lazygrad.tensors.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.typeinfo import finfo
@@ -28,13 +29,17 @@ class Categorical(Distribution):
             self.probs = given / given.sum(-1, keepdim=True)
             self._require(self.probs >= 0, "a probability is negative or NaN, or a whole row is zero")
 
-    @cached_property
+    @lazy_property
     def probs(self) -> Tensor:
         return logits_to_probs(self.logits)
 
-    @cached_property
+    @lazy_property
     def logits(self) -> Tensor:
         return probs_to_logits(self.probs)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.integer_interval(0, self._num_events - 1)
 
     @property
     def mode(self) -> Tensor:
@@ -45,7 +50,7 @@ class Categorical(Distribution):
         return draws.T.reshape(self._extended_shape(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._require((value == value.long()) & (value >= 0) & (value < self._num_events), "a value is not a class")
+        self._validate_sample(value)
         index, logits = broadcast_tensors(value.long().unsqueeze(-1), self.logits)
         return logits.gather(-1, index[..., :1]).squeeze(-1)
 

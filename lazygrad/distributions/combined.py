@@ -8,8 +8,9 @@ from typing import Any
 from lazygrad.autograd import no_grad
 from lazygrad.distributions import constraints
 from lazygrad.distributions.categorical import Categorical
-from lazygrad.distributions.distribution import Distribution, Independent, sum_rightmost
+from lazygrad.distributions.distribution import Distribution, Independent
 from lazygrad.distributions.normal import Normal
+from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.distributions.transforms import ComposeTransform, ExpTransform, Transform
 from lazygrad.tensors.tensor import Tensor
 
@@ -21,12 +22,13 @@ class TransformedDistribution(Distribution):
         self.transforms = [transforms] if isinstance(transforms, Transform) else list(transforms)
         whole, base = ComposeTransform(self.transforms), base_distribution
         shape = tuple(whole.forward_shape(base._extended_shape()))
-        if shape != base._extended_shape():
-            base = base.expand(shape[: len(shape) - len(base.event_shape)])
+        if (needed := tuple(whole.inverse_shape(shape))) != base._extended_shape():
+            base = base.expand(needed[: len(needed) - len(base.event_shape)])
         joined = whole.event_dim - len(base.event_shape)
         self.base_dist: Any = Independent(base, joined) if joined > 0 else base
         self.has_rsample = base.has_rsample
-        super().__init__(self.base_dist.batch_shape, self.base_dist.event_shape, validate_args)
+        kept = len(shape) - len(self.base_dist.event_shape) - whole._rank_change
+        super().__init__(shape[:kept], shape[kept:], validate_args)
 
     @property
     def support(self) -> constraints.Constraint:
@@ -42,9 +44,11 @@ class TransformedDistribution(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         self._validate_sample(value)
         volume: Any = 0
+        rank = len(self.event_shape)
         for part in reversed(self.transforms):
             after, value = value, part.inv(value)
-            volume += sum_rightmost(part.log_abs_det_jacobian(value, after), len(self.event_shape) - part.event_dim)
+            rank -= part._rank_change
+            volume = volume + sum_rightmost(part.log_abs_det_jacobian(value, after), rank - part.event_dim)
         return self.base_dist.log_prob(value) - volume
 
 

@@ -72,6 +72,11 @@ class independent(Constraint):
         return passed.flatten(-count).all(-1) if count else passed
 
 
+class _Real(Constraint):
+    def check(self, value: Tensor) -> Tensor:
+        return value == value
+
+
 class _Simplex(Constraint):
     event_dim = 1
 
@@ -105,7 +110,7 @@ def dependent_property(fn: Any = None, **description: Any) -> Any:
     return property if fn is None else property(fn)
 
 
-real = interval(-math.inf, math.inf)
+real = _Real()
 real_vector = independent(real, 1)
 positive = greater_than(0.0)
 nonnegative = greater_than_eq(0.0)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from lazygrad.distributions import constraints
 from lazygrad.distributions.bernoulli import Bernoulli
-from lazygrad.distributions.distribution import Distribution, broadcast_all, probs_or_logits
+from lazygrad.distributions.distribution import Distribution
+from lazygrad.distributions.parameters import broadcast_all, probs_or_logits
 from lazygrad.nn.functional import logsigmoid
 from lazygrad.tensors.ops.random import poisson
 from lazygrad.tensors.ops.random.rejection import standard_gamma
@@ -48,7 +49,8 @@ class NegativeBinomial(Distribution):
         logits: Tensor | float | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        count, given = broadcast_all(total_count, probs_or_logits(probs, logits))
+        beside = [total_count] if isinstance(total_count, Tensor) and total_count.is_floating_point() else []
+        count, given = broadcast_all(total_count, probs_or_logits(probs, logits, *beside))
         trial = Bernoulli(None if probs is None else given, given if probs is None else None, validate_args)
         self.total_count, self.probs, self.logits = count.type_as(given), trial.probs, trial.logits
         super().__init__(given.shape, validate_args=validate_args)

@@ -7,50 +7,11 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from lazygrad.autograd import no_grad
+from lazygrad.distributions import constraints
+from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.engine.signature import Size
-from lazygrad.graph.dtypes import Defaults
 from lazygrad.tensors.faults import check_range
-from lazygrad.tensors.ops.creation import as_tensor
-from lazygrad.tensors.ops.random import rand
-from lazygrad.tensors.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.typeinfo import finfo
-
-
-def broadcast_all(*values: Tensor | float) -> Sequence[Tensor]:
-    """Numbers take the dtype and the device of the first tensor."""
-    like = next(((x.dtype, x.device) for x in values if isinstance(x, Tensor)), (Defaults.floating, None))
-    return broadcast_tensors(*(x if isinstance(x, Tensor) else as_tensor(x, *like) for x in values))
-
-
-def probs_or_logits(probs: Tensor | float | None, logits: Tensor | float | None) -> Tensor:
-    given = [x for x in (probs, logits) if x is not None]
-    if len(given) != 1:
-        raise ValueError("Either `probs` or `logits` must be specified, but not both.")
-    return broadcast_all(*given)[0]
-
-
-def uncertain(probs: Tensor) -> Tensor:
-    """Kept from 0 and 1, so that logits are finite."""
-    eps = finfo(probs.dtype).eps
-    return probs.clamp(eps, 1 - eps)
-
-
-def logits_to_probs(logits: Tensor, is_binary: bool = False) -> Tensor:
-    return logits.sigmoid() if is_binary else logits.softmax(-1)
-
-
-def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
-    return uncertain(probs).logit() if is_binary else uncertain(probs).log()
-
-
-def open_uniform(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Between 0 and 1, and never either."""
-    return rand(shape, dtype=like.dtype, device=like.device).clamp_min(finfo(like.dtype).eps / 4)
-
-
-def sum_rightmost(x: Tensor, count: int) -> Tensor:
-    return x.sum(tuple(range(-count, 0))) if count else x
 
 
 class Distribution:
@@ -67,14 +28,14 @@ class Distribution:
     def __init__(
         self, batch_shape: Sequence[int] = (), event_shape: Sequence[int] = (), validate_args: bool | None = None
     ) -> None:
-        self._note(batch_shape=batch_shape, event_shape=event_shape)
+        self._set_shapes(batch_shape=batch_shape, event_shape=event_shape)
         if validate_args is not None:
             self._validate_args = validate_args
         for name, constraint in self.arg_constraints.items() if self._validate_args else ():
-            if isinstance(given := vars(self).get(name), Tensor):
+            if isinstance(given := vars(self).get(name), Tensor):  # a lazy one follows from another
                 self._require(constraint.check(given), f"`{name}` is outside its range")
 
-    def _note(self, **shapes: Sequence[int]) -> None:
+    def _set_shapes(self, **shapes: Sequence[int]) -> None:
         """Users' subclasses make the names properties, or read them with an underscore, as PyTorch allows."""
         vars(self).update({prefix + name: Size(shape) for name, shape in shapes.items() for prefix in ("", "_")})
 
@@ -93,7 +54,7 @@ class Distribution:
     def expand(self, batch_shape: Sequence[int]) -> Self:
         """The same distribution for a larger batch."""
         result, kept = copy.copy(self), len(self.batch_shape)
-        result._note(batch_shape=batch_shape)
+        result._set_shapes(batch_shape=batch_shape)
         for name, x in vars(self).items():
             if isinstance(x, Distribution) and x.batch_shape[:kept] == self.batch_shape:
                 vars(result)[name] = x.expand((*batch_shape, *x.batch_shape[kept:]))
@@ -155,6 +116,11 @@ class Independent(Distribution):
         super().__init__(batch[:kept], batch[kept:] + base_distribution.event_shape, validate_args)
         self.base_dist, self.reinterpreted_batch_ndims = base_distribution, reinterpreted_batch_ndims
         self.has_rsample = base_distribution.has_rsample
+
+    @property
+    def support(self) -> constraints.Constraint | None:
+        each = self.base_dist.support
+        return None if each is None else constraints.independent(each, self.reinterpreted_batch_ndims)
 
     def _summed(self, x: Tensor) -> Tensor:
         return sum_rightmost(x, self.reinterpreted_batch_ndims)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from lazygrad.distributions import constraints
-from lazygrad.distributions.distribution import Distribution, broadcast_all
+from lazygrad.distributions.distribution import Distribution
+from lazygrad.distributions.parameters import broadcast_all
 from lazygrad.tensors.base import mode
 from lazygrad.tensors.ops.random import randn_like
 from lazygrad.tensors.ops.random.rejection import standard_gamma
@@ -14,7 +15,7 @@ from lazygrad.tensors.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.typeinfo import finfo
 
-_NODES = 64
+_NODES, _NODES_PER_UNIT, _FIRST_NODE = 256, 16, -12
 
 
 def _slope(alpha: Tensor, x: Tensor) -> Tensor:
@@ -26,15 +27,17 @@ def _slope(alpha: Tensor, x: Tensor) -> Tensor:
     alpha, x = alpha[..., None], x[..., None]
     centre = x.log() - alpha.digamma()
     side = (centre > 0) * 2 - 1
-    width = (1 / ((alpha - x).abs() + x.sqrt())).where(side < 0, (40 / (x - alpha).abs().maximum(x)).log1p() / 8)
-    steps = x.new_ones(_NODES * 4).cumsum(0) / 16 - 12
+    # Above a small draw the density stays level and then drops sharply, where `t` is about 40. Otherwise it is a bell.
+    drop = (40 / (x - alpha).abs().maximum(x)).log1p() / 8
+    width = drop.where((side > 0) & (x < 25), 1 / ((alpha - x).abs() + x.sqrt()))
+    steps = x.new_ones(_NODES).cumsum(0) / _NODES_PER_UNIT + _FIRST_NODE
     distance = width * steps.exp()
     u = side * distance
     density = (alpha * u - x * u.expm1()).exp()
-    return (x * side * (centre + u) * density * distance).sum(-1) / 16
+    return (x * side * (centre + u) * density * distance).sum(-1) / _NODES_PER_UNIT
 
 
-def draw_gamma(alpha: Tensor) -> Tensor:
+def _draw_gamma(alpha: Tensor) -> Tensor:
     x = standard_gamma(alpha).clamp_min(finfo(alpha.dtype).tiny)
     return x + (alpha - alpha.detach()) * _slope(alpha.detach(), x) if mode.grad and alpha.requires_grad else x
 
@@ -56,7 +59,8 @@ class Gamma(Distribution):
         return self.mean / self.rate
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return draw_gamma(self.concentration.expand(self._extended_shape(sample_shape))) / self.rate
+        x = _draw_gamma(self.concentration.expand(self._extended_shape(sample_shape))) / self.rate
+        return x.clamp_min(finfo(x.dtype).tiny)  # zero has no finite density
 
     def log_prob(self, value: Tensor) -> Tensor:
         self._validate_sample(value := broadcast_all(value, self.rate)[0])
@@ -95,7 +99,7 @@ class Dirichlet(Distribution):
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A small concentration gives draws that underflow, so they are compared by their logarithms."""
         alpha = self.concentration.expand(self._extended_shape(sample_shape))
-        logs = draw_gamma(alpha + 1).log() - alpha.new_empty(alpha.shape).exponential_() / alpha
+        logs = _draw_gamma(alpha + 1).log() - alpha.new_empty(alpha.shape).exponential_() / alpha
         return logs.softmax(-1).clamp(finfo(alpha.dtype).tiny, 1 - finfo(alpha.dtype).eps / 2)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -162,7 +166,7 @@ class StudentT(Distribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         half = (self.df / 2).expand(self._extended_shape(sample_shape))
-        return self.loc + self.scale * randn_like(half) * (half / draw_gamma(half)).sqrt()
+        return self.loc + self.scale * randn_like(half) * (half / _draw_gamma(half)).sqrt()
 
     def log_prob(self, value: Tensor) -> Tensor:
         self._validate_sample(value)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from lazygrad.distributions import constraints
-from lazygrad.distributions.distribution import Distribution, broadcast_all, open_uniform
+from lazygrad.distributions.distribution import Distribution
+from lazygrad.distributions.parameters import broadcast_all, open_uniform
 from lazygrad.tensors.tensor import Tensor
 
 _EULER = 0.5772156649015329

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
+from lazygrad.distributions.parameters import lazy_property
 from lazygrad.linalg import cholesky_ex
 from lazygrad.tensors.ops.matrices.elimination import upper_inverse
 from lazygrad.tensors.ops.random import randn
@@ -49,7 +49,7 @@ class MultivariateNormal(Distribution):
     def _for_each(self, matrix: Tensor) -> Tensor:
         return matrix.expand(*self.batch_shape, -1, -1)
 
-    @cached_property
+    @lazy_property
     def _whitening(self) -> Tensor:
         return upper_inverse(self._factor.tril().mT).mT
 

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from lazygrad.distributions import constraints
-from lazygrad.distributions.distribution import Distribution, broadcast_all
+from lazygrad.distributions.distribution import Distribution
+from lazygrad.distributions.parameters import broadcast_all
 from lazygrad.tensors.ops.random import randn
 from lazygrad.tensors.tensor import Tensor
 
@@ -15,11 +16,11 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 class Normal(Distribution):
     has_rsample, support = True, constraints.real
+    arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
 
     def __init__(self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None) -> None:
         self.loc, self.scale = broadcast_all(loc, scale)
         super().__init__(self.loc.shape, validate_args=validate_args)
-        self._require(~self.loc.isnan() & (self.scale > 0), "loc must not be NaN, and scale must be positive")
 
     @property
     def mean(self) -> Tensor:
@@ -40,7 +41,7 @@ class Normal(Distribution):
         return self.loc + noise * self.scale
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._require(~value.isnan(), "a value is NaN")
+        self._validate_sample(value)
         return -((value - self.loc) ** 2) / (2 * self.variance) - self.scale.log() - _LOG_ROOT_TWO_PI
 
     def cdf(self, value: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 from lazygrad.distributions import constraints
 from lazygrad.distributions.bernoulli import Bernoulli
 from lazygrad.distributions.categorical import Categorical
-from lazygrad.distributions.distribution import Distribution, open_uniform
+from lazygrad.distributions.distribution import Distribution
+from lazygrad.distributions.parameters import open_uniform
 from lazygrad.distributions.transforms import SigmoidTransform
 from lazygrad.nn.functional import logsigmoid, one_hot
 from lazygrad.tensors.tensor import Tensor

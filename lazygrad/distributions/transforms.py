@@ -8,7 +8,7 @@ from typing import Any
 
 from lazygrad.distributions import constraints
 from lazygrad.distributions.constraints import Constraint
-from lazygrad.distributions.distribution import sum_rightmost
+from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.nn.functional import logsigmoid, softplus
 from lazygrad.tensors.ops.shapes import broadcast_shapes
 from lazygrad.tensors.tensor import Tensor
@@ -39,6 +39,11 @@ class Transform:
     @property
     def inv(self) -> Transform:
         return _InverseTransform(self)
+
+    @property
+    def _rank_change(self) -> int:
+        """How many more dimensions an event has afterwards."""
+        return self.codomain.event_dim - self.domain.event_dim
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._paired(x, 0, self._call)
@@ -85,15 +90,21 @@ class _InverseTransform(Transform):
     def forward_shape(self, shape: Sequence[int]) -> Sequence[int]:
         return self._inv.inverse_shape(shape)
 
+    def inverse_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        return self._inv.forward_shape(shape)
+
 
 class ComposeTransform(Transform):
     def __init__(self, parts: Sequence[Transform], cache_size: int = 0) -> None:
         super().__init__(cache_size)
         self.parts, self.bijective = list(parts), all(part.bijective for part in parts)
-        rank = max((part.event_dim for part in parts), default=0)
+        rank = change = 0
+        for part in parts:
+            rank, change = max(rank, part.event_dim - change), change + part._rank_change
         if parts:
-            ends = parts[0].domain, parts[-1].codomain
-            self.domain, self.codomain = (constraints.independent(end, rank - end.event_dim) for end in ends)
+            first, last = parts[0].domain, parts[-1].codomain
+            self.domain = constraints.independent(first, rank - first.event_dim)
+            self.codomain = constraints.independent(last, rank + change - last.event_dim)
 
     def _call(self, x: Tensor) -> Tensor:
         for part in self.parts:
@@ -106,10 +117,11 @@ class ComposeTransform(Transform):
         return y
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        total = sum_rightmost(x.new_zeros(x.shape), self.event_dim)
+        total, rank = sum_rightmost(x.new_zeros(x.shape), self.event_dim), self.event_dim
         for part in self.parts:
             before, x = x, part(x)
-            total = total + sum_rightmost(part.log_abs_det_jacobian(before, x), self.event_dim - part.event_dim)
+            total = total + sum_rightmost(part.log_abs_det_jacobian(before, x), rank - part.event_dim)
+            rank += part._rank_change
         return total
 
     def forward_shape(self, shape: Sequence[int]) -> Sequence[int]:
@@ -117,7 +129,10 @@ class ComposeTransform(Transform):
             shape = part.forward_shape(shape)
         return shape
 
-    inverse_shape = forward_shape
+    def inverse_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        for part in reversed(self.parts):
+            shape = part.inverse_shape(shape)
+        return shape
 
 
 class AffineTransform(Transform):

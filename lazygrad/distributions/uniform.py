@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lazygrad.distributions.distribution import Distribution, broadcast_all
+from lazygrad.distributions import constraints
+from lazygrad.distributions.distribution import Distribution
+from lazygrad.distributions.parameters import broadcast_all
 from lazygrad.tensors.ops.random import rand
 from lazygrad.tensors.tensor import Tensor
 
@@ -16,6 +18,10 @@ class Uniform(Distribution):
         self.low, self.high = broadcast_all(low, high)
         super().__init__(self.low.shape, validate_args=validate_args)
         self._require(self.low < self.high, "low must be less than high")
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.interval(self.low, self.high)
 
     @property
     def mean(self) -> Tensor:
@@ -30,7 +36,7 @@ class Uniform(Distribution):
         return self.low + share * (self.high - self.low)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._require((self.low <= value) & (value <= self.high), "a value is not between low and high")
+        self._validate_sample(value)
         return ((self.low <= value) & (value < self.high)).type_as(self.low).log() - self.entropy()
 
     def entropy(self) -> Tensor:

@@ -65,3 +65,31 @@ def test_bad_arguments():
         return [raised(lambda action=action: action().tolist()) for action in actions]
 
     compare(program)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda D, x: D.Categorical(logits=x),
+        lambda D, x: D.Bernoulli(logits=x),
+        lambda D, x: D.RelaxedBernoulli(x.new_ones(()), x.sigmoid()),
+    ],
+)
+def test_a_draw_without_gradients_takes_none_from_later_results(build):
+    def program(T, device):
+        x = noise(T, device, 2, 3, grad=True)
+        p = build(T.distributions, x)
+        with T.no_grad():
+            p.sample()
+        return T.autograd.grad((p.probs * p.logits).sum(), x)
+
+    compare(program)
+
+
+def test_supports():
+    def program(T, device):
+        D, x = T.distributions, T.tensor([[-1.0, 0.5], [1.0, 0.0], [2.0, float("nan")]])
+        kinds = [D.Bernoulli(0.5), D.Categorical(T.ones(3)), D.Uniform(0, 1), D.Independent(D.Normal(x[0], 1), 1)]
+        return [p.support.check(x) for p in kinds]
+
+    compare(program)

@@ -80,7 +80,7 @@ def test_draws_and_their_gradients(name):
     compare(program, rtol=0, atol=0.025)
 
 
-@pytest.mark.parametrize("alpha", [0.02, 0.5, 1, 7, 3000])
+@pytest.mark.parametrize("alpha", [0.02, 0.5, 1, 7, 30, 3000, 1e6])
 def test_the_gradient_of_a_gamma_draw_holds_its_quantile(alpha):
     stats = pytest.importorskip("scipy.stats")
     lazygrad.manual_seed(0)
@@ -91,6 +91,45 @@ def test_the_gradient_of_a_gamma_draw_holds_its_quantile(alpha):
     above, below = (stats.gamma.ppf(quantiles, alpha + change) for change in (step, -step))
     assert stats.kstest(quantiles, "uniform").pvalue > 0.01
     assert given.grad.numpy() == pytest.approx((above - below) / (2 * step), rel=1e-3)
+
+
+def test_a_gamma_draw_is_never_zero():
+    assert lazygrad.distributions.Gamma(1e-3, 1e9).sample((100,)).min() > 0
+
+
+def test_a_number_takes_the_dtype_of_the_count():
+    compare(lambda T, device: T.distributions.NegativeBinomial(T.ones(2, dtype=T.float64), 0.3).mean)
+
+
+def test_transforms_that_change_shapes():
+    def program(T, device):
+        D = T.distributions
+
+        class Folding(D.Transform):
+            domain, codomain = D.constraints.real_vector, D.constraints.independent(D.constraints.real, 2)
+
+            def _call(self, x):
+                return 2 * x.unflatten(-1, (2, 2))
+
+            def _inverse(self, y):
+                return y.flatten(-2) / 2
+
+            def log_abs_det_jacobian(self, x, y):
+                return x.new_full(x.shape[:-1], 16).log()
+
+            def forward_shape(self, shape):
+                return (*shape[:-1], 2, 2)
+
+            def inverse_shape(self, shape):
+                return (*shape[:-2], 4)
+
+        x, y = noise(T, device, 3, 4), noise(T, device, 3, 2, 2).exp()
+        parts = [D.AffineTransform(x, 3.0), Folding(), D.ExpTransform()]
+        p, whole = D.TransformedDistribution(D.Normal(x[0], 1), parts), D.ComposeTransform(parts)
+        wider = D.TransformedDistribution(D.Normal(0, 1), parts[::2]).log_prob(T.tensor(2.0))
+        return p.batch_shape, p.event_shape, p.log_prob(y), whole.log_abs_det_jacobian(x, whole(x)), wider
+
+    compare(program)
 
 
 def test_a_subclass_with_shapes_of_its_own():
