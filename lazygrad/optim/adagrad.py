@@ -51,7 +51,8 @@ class Adagrad(FusedOptimizer):
         return ("step", "sum")
 
     def _initial(self, slot: str, state: dict[str, Any], group: Group) -> float:
-        return group["initial_accumulator_value"] if slot == "sum" else 0.0
+        """As in PyTorch, a group cannot have a value of its own."""
+        return self.defaults["initial_accumulator_value"] if slot == "sum" else 0.0
 
     def _settings(self, group: Group) -> dict[str, Any]:
         return {"lr": changing(group["lr"]), "lr_decay": group["lr_decay"], "eps": group["eps"]}

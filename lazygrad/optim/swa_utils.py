@@ -44,7 +44,13 @@ def get_swa_multi_avg_fn() -> Average:
 
 
 def get_ema_multi_avg_fn(decay: float = 0.999) -> Average:
-    return _for_lists(get_ema_avg_fn(decay))
+    plain = get_ema_avg_fn(decay)
+
+    def average(mean: Tensor, new: Tensor, count: Any) -> Tensor:
+        """`lerp` rounds once. In half precision, `decay * mean` would round away most of a small change."""
+        return mean.lerp(new, 1 - decay) if mean.is_floating_point() else plain(mean, new, count)
+
+    return _for_lists(average)
 
 
 class AveragedModel(Module):
@@ -72,10 +78,14 @@ class AveragedModel(Module):
         news = [
             x.detach().to(mean.device) for x, mean in zip([*model.parameters(), *model.buffers()], means, strict=True)
         ]
+        # Those before the split are averaged, and the rest are copied.
         split = 0 if self.n_averaged == 0 else len(means) if self.use_buffers else len(list(model.parameters()))
-        if split:
-            average = self.multi_avg_fn or _for_lists(self.avg_fn or get_swa_avg_fn())
-            average(means[:split], news[:split], self.n_averaged.to(means[0].device))
+        average = self.multi_avg_fn or _for_lists(self.avg_fn or get_swa_avg_fn())
+        kinds: dict[Any, list[int]] = {}  # a function for lists may take its first tensor to stand for all
+        for i, mean in enumerate(means[:split]):
+            kinds.setdefault((mean.device, mean.dtype), []).append(i)
+        for (device, _), places in kinds.items():
+            average([means[i] for i in places], [news[i] for i in places], self.n_averaged.to(device))
         overwrite(means[split:], news[split:])
         realize(self.n_averaged.add_(1), *means)
 
@@ -84,12 +94,14 @@ class AveragedModel(Module):
 def update_bn(loader: Iterable[Any], model: Module, device: Any = None) -> None:
     """Give each batch norm the mean of its statistics over the loader's batches."""
     momenta = {layer: layer.momentum for layer in model.modules() if isinstance(layer, _BatchNorm)}
+    if not momenta:
+        return
     training = model.training
     try:
         for layer in momenta:
             layer.reset_running_stats()
             layer.momentum = None
-        for batch in loader if momenta else ():
+        for batch in loader:
             x = batch[0] if isinstance(batch, list | tuple) else batch
             model.train()(x if device is None else x.to(device))
     finally:

@@ -64,6 +64,45 @@ def test_averaged_model(exponential):
     compare(program)
 
 
+def test_a_moving_average_in_half_precision():
+    def program(T, device):
+        mean, new = T.linspace(1, 2, 6).bfloat16(), T.linspace(1.1, 2.9, 6).bfloat16()
+        T.optim.swa_utils.get_ema_multi_avg_fn(0.99)([mean], [new], 1)
+        return mean.tolist()
+
+    compare(program, rtol=0, atol=0)
+
+
+def test_a_function_for_lists_gets_one_dtype_at_a_time():
+    def program(T, device):
+        model, lengths = T.nn.BatchNorm1d(2), []
+        averaged = T.optim.swa_utils.AveragedModel(model, None, None, lambda x, *_: lengths.append(len(x)), True)
+        for _ in range(2):
+            averaged.update_parameters(model)
+        return sorted(lengths)
+
+    compare(program)
+
+
+def test_update_bn_leaves_a_model_without_batch_norms_alone():
+    def program(T, device):
+        model = T.nn.Sequential(T.nn.Dropout().eval())
+        T.optim.swa_utils.update_bn([], model)
+        return model.training, model[0].training
+
+    compare(program)
+
+
+def test_adagrad_starts_every_group_alike():
+    def program(T, device):
+        p = T.ones(2, requires_grad=True)
+        p.grad = T.ones(2)
+        T.optim.Adagrad([{"params": [p], "initial_accumulator_value": 3.0}], 1, initial_accumulator_value=1.0).step()
+        return p
+
+    compare(program)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("name", "setting"),
