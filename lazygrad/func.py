@@ -10,6 +10,7 @@ from lazygrad import autograd
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.utils.stateless import functional_call
 from lazygrad.tensors.base import mode
+from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.ops.creation import zeros_like
 from lazygrad.tensors.ops.random import default_generator
 from lazygrad.tensors.ops.shapes import stack
@@ -75,6 +76,8 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
 def _vjp_at(func: Function, argnums: Positions, has_aux: bool, args: Sequence[Any], kwargs: Any) -> tuple[Any, ...]:
     """As `vjp`, for the arguments at some positions. The third item is a list of the auxiliary result, if any."""
     positions = [range(len(args))[i] for i in ([argnums] if isinstance(argnums, int) else argnums)]
+    if len(set(positions)) < len(positions):
+        raise RuntimeError(f"argnums must name each argument once, but is {argnums}")
 
     def partly(*chosen: Any) -> Any:
         given = dict(zip(positions, chosen, strict=True))
@@ -131,7 +134,7 @@ def jacrev(func: Function, argnums: Positions = 0, *, has_aux: bool = False, chu
 
 
 def jacfwd(func: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
-    """As `jacrev`, which gives the same numbers."""
+    """As `jacrev`."""
     return jacrev(func, argnums, has_aux=has_aux)
 
 
@@ -143,6 +146,24 @@ def _dimensions(dims: Any, tree: Any) -> list[int | None]:
     """One for each leaf of the tree, of which `dims` may be a prefix."""
     given, prefix = tree_flatten(tuple(dims) if isinstance(dims, list) and isinstance(tree, tuple) else dims)
     return [dim for dim, part in zip(given, prefix.flatten_up_to(tree), strict=True) for _ in tree_leaves(part)]
+
+
+def _rewinder() -> Callable[[], None]:
+    """A function that takes the default generator back to where it is now. Under `jit`, each replay does the same."""
+    trace, calls = current_trace(), 0
+
+    def note() -> None:
+        nonlocal calls
+        calls = default_generator._calls
+
+    def rewind() -> None:
+        default_generator._calls = calls
+
+    if trace is None:
+        note()
+        return rewind
+    trace.repeat(note)
+    return functools.partial(trace.repeat, rewind)
 
 
 def vmap(
@@ -161,9 +182,9 @@ def vmap(
             raise ValueError(f"vmap: the mapped tensors must have one size above 0, but have {sorted(counts)}")
         columns = [[x] * max(counts) if dim is None else x.unbind(dim) for x, dim in pairs]
         draws, results = default_generator._calls, []
+        rewind = _rewinder() if randomness == "same" else lambda: None
         for items in zip(*columns, strict=True):
-            if randomness == "same":
-                default_generator._calls = draws
+            rewind()
             results.append(func(*structure.unflatten(items), **kwargs))
             if randomness == "error" and default_generator._calls != draws:
                 raise RuntimeError("vmap: the function draws random numbers, so pass randomness='different' or 'same'")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lazygrad.graph import dtypes
 from lazygrad.tensors.ops.creation import as_tensor
 from lazygrad.tensors.tensor import Tensor
@@ -30,8 +32,12 @@ def _pairs(actual: Any, expected: Any) -> list[tuple[Tensor, Tensor]]:
         return [pair for parts in zip(actual, expected, strict=True) for pair in _pairs(*parts)]
     if actual is None and expected is None:
         return []
-    a, b = (as_tensor(x, dtypes.float64 if isinstance(x, float) else None).detach() for x in (actual, expected))
-    return [(a, b)]
+    return [(_as_tensor(actual), _as_tensor(expected))]
+
+
+def _as_tensor(x: Any) -> Tensor:
+    x = x.item() if isinstance(x, np.generic) else x
+    return as_tensor(x, dtypes.float64 if isinstance(x, float) else None).detach()
 
 
 def assert_close(
@@ -62,7 +68,8 @@ def assert_close(
 
 def _compare(a: Tensor, b: Tensor, tolerances: tuple[float, float], equal_nan: bool) -> None:
     dtype = dtypes.promote_types(a.dtype, b.dtype)
-    far = ~a.to(dtype).isclose(b.to(dtype), *tolerances, equal_nan) if any(tolerances) or equal_nan else a != b
+    is_exact = not (any(tolerances) or dtype.is_floating_point)  # `isclose` would round large integers
+    far = a != b if is_exact else ~a.to(dtype).isclose(b.to(dtype), *tolerances, equal_nan)
     if count := far.sum().item():
         largest = (a.double() - b.double()).abs()[far].max().item()
         raise AssertionError(f"Tensors are not close: {count} of {a.numel()} elements differ, by up to {largest:g}")

@@ -7,6 +7,8 @@ import pytest
 from conftest import EVERYWHERE
 from oracle import compare, noise, raised
 
+import lazygrad
+
 slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
 
 
@@ -70,6 +72,16 @@ def test_vmap_and_random_numbers():
         return equal, raised(draw), raised(lambda: T.vmap(T.add)(T.ones(2), T.ones(3)))
 
     compare(program)
+
+
+def test_vmap_draws_the_same_numbers_in_each_replay():
+    draw = lazygrad.jit(lazygrad.vmap(lambda x: x + lazygrad.rand(()), randomness="same"))
+    pairs = [draw(lazygrad.zeros(2)).tolist() for _ in range(4)]
+    assert all(a == b for a, b in pairs) and len({a for a, _ in pairs}) == 4
+
+
+def test_an_argument_that_is_named_twice():
+    compare(lambda T, device: raised(lambda: T.func.grad(T.square, argnums=(0, -1))(T.ones(()))))
 
 
 def test_trees():
