@@ -9,14 +9,13 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlparse
 from urllib.request import urlopen
 
-from lazygrad.serialization import load
+from lazygrad.serialization import drafts, load
 
 HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")
 _folders: list[str] = []
@@ -38,9 +37,8 @@ def set_dir(d: str | os.PathLike[str]) -> None:
 def download_url_to_file(url: str, dst: str, hash_prefix: str | None = None, progress: bool = True) -> None:
     """The file appears only when it is whole, and has the SHA-256 that was asked for."""
     target = Path(dst).expanduser()
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        partial = Path(folder, "partial")
-        with urlopen(url) as response, partial.open("w+b") as file:
+    with drafts.drafting(target.parent) as folder:
+        with urlopen(url) as response, (folder / target.name).open("w+b") as file:
             shutil.copyfileobj(response, file)
             if getattr(response, "length", None):
                 raise RuntimeError(f"{url} ended {response.length} bytes early")
@@ -48,7 +46,6 @@ def download_url_to_file(url: str, dst: str, hash_prefix: str | None = None, pro
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if hash_prefix is not None and not digest.startswith(hash_prefix):
             raise RuntimeError(f"invalid hash value: {url} has {digest}, and {hash_prefix} was expected")
-        partial.replace(target)
 
 
 def load_state_dict_from_url(

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lazygrad.serialization import drafts
+
 MAX_THREADS = 1024
 
 
@@ -26,7 +28,7 @@ def export(
     fixed in the code, and their values are not.
     """
     # These load LLVM, which importing lazygrad does not.
-    from lazygrad.exporting import capture, cpus, drafts, header, layout, library, weights
+    from lazygrad.exporting import capture, cpus, header, layout, library, weights
 
     if not callable(fn):
         raise TypeError(f"export takes a function or a module, not {type(fn).__name__}")
@@ -37,7 +39,11 @@ def export(
     destination, machine = Path(folder), cpus.choose(cpu, threads)
     model = capture.capture(fn, example_inputs)
     program = layout.lay_out(model, machine.target)
-    with drafts.replacing(destination) as draft:
-        (draft / f"{name}.o").write_bytes(library.compile_object(name, model, program, machine))
-        (draft / f"{name}.h").write_text(header.render(name, model, program, machine), encoding="ascii")
-        weights.write(draft / f"{name}.weights", model)
+    try:
+        destination.mkdir(parents=True, exist_ok=True)
+        with drafts.drafting(destination) as draft:
+            (draft / f"{name}.o").write_bytes(library.compile_object(name, model, program, machine))
+            (draft / f"{name}.h").write_text(header.render(name, model, program, machine), encoding="ascii")
+            weights.write(draft / f"{name}.weights", model)
+    except OSError as error:
+        raise RuntimeError(f"export: cannot write to {destination}: {error}") from error

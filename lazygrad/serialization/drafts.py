@@ -12,16 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _DRAFT, _READY = ".lazygrad-draft-", ".lazygrad-ready-"
+_REPLACED = ".lazygrad-replaced"  # in a draft: copies of the files that it replaces
 _ABANDONED_SECONDS = 3600
 
 
 @contextlib.contextmanager
 def drafting(folder: Path) -> Iterator[Path]:
-    """An empty folder to write in. Its files replace those of `folder` if the block ends well.
-
-    Several files cannot be moved in one step. So their folder is first marked as ready, and should the process be
-    killed then, `finish` moves the rest.
-    """
+    """An empty folder to write in. Its files replace those of `folder` if the block ends well: all, or none."""
     _remove_abandoned(folder.absolute(), int(time.time() // _ABANDONED_SECONDS))
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as name:
         yield (draft := Path(name))
@@ -33,8 +30,33 @@ def drafting(folder: Path) -> Iterator[Path]:
         if len(paths) == 1:
             paths[0].replace(folder / paths[0].name)
         else:
-            draft.rename(folder / f"{_READY}{time.time_ns()}-{draft.name.removeprefix(_DRAFT)}")
-            finish(folder)
+            _move_together(draft, folder)
+
+
+def _move_together(draft: Path, folder: Path) -> None:
+    """Several files cannot be moved in one step, so the draft is first marked as ready.
+
+    Should the process be killed then, `finish` moves the rest. After an error, those that were moved are taken back.
+    The last never needs that, which spares a copy of the weights: their names come last.
+    """
+    finish(folder)
+    *others, last = sorted(os.listdir(draft))
+    (draft / _REPLACED).mkdir()
+    for name in others:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy2(folder / name, draft / _REPLACED / name, follow_symlinks=False)
+    ready = draft.rename(folder / f"{_READY}{time.time_ns()}-{draft.name.removeprefix(_DRAFT)}")
+    try:
+        finish(folder)
+    except BaseException:
+        if (ready / last).exists():
+            ready.rename(draft)
+            for name in set(others).difference(os.listdir(draft)):
+                if os.path.lexists(old := draft / _REPLACED / name):
+                    old.replace(folder / name)
+                else:
+                    (folder / name).unlink()
+        raise
 
 
 def finish(folder: Path) -> None:
@@ -43,10 +65,10 @@ def finish(folder: Path) -> None:
         if ready.is_symlink():  # a folder from a stranger must not make files move out of another
             continue
         with contextlib.suppress(FileNotFoundError):
-            for path in list(ready.iterdir()):
+            for name in sorted({*os.listdir(ready)} - {_REPLACED}):
                 with contextlib.suppress(FileNotFoundError):
-                    path.replace(folder / path.name)
-            ready.rmdir()
+                    (ready / name).replace(folder / name)
+        shutil.rmtree(ready, ignore_errors=True)
 
 
 def _write_through(path: Path) -> None:

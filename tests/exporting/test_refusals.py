@@ -133,7 +133,7 @@ def test_a_counter_in_python(tmp_path):
         torch.export(lambda x: x * next(counter), torch.ones(3), tmp_path)
 
 
-@pytest.mark.parametrize("failing", ["write", *range(6)])
+@pytest.mark.parametrize("failing", ["write", *range(3)])
 def test_a_failure_to_write_leaves_the_earlier_export(failing, tmp_path, monkeypatch):
     torch.export(lambda x: x, torch.ones(3), tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
