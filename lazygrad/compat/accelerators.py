@@ -8,8 +8,7 @@ from typing import Any
 
 import lazygrad
 from lazygrad import cuda
-from lazygrad.compat.compiling import hint
-from lazygrad.compat.internals import no_effect
+from lazygrad.compat.inert import hint, no, no_effect
 from lazygrad.runtime.backends import open_devices
 
 
@@ -56,11 +55,7 @@ def cpu_autocast(enabled: bool = True, dtype: Any = lazygrad.bfloat16, cache_ena
     return lazygrad.autocast("cpu", dtype, enabled)
 
 
-def _no(*args: Any, **kwargs: Any) -> bool:
-    return False
-
-
-ABSENT: dict[str, Any] = {"is_available": _no, "is_built": _no, "device_count": lambda: 0, "is_bf16_supported": _no}
+ABSENT: dict[str, Any] = {"is_available": no, "is_built": no, "device_count": lambda: 0, "is_bf16_supported": no}
 ABSENT |= dict.fromkeys(["manual_seed", "manual_seed_all", "empty_cache"], hint)
 CPU = {"is_available": lambda: True, "device_count": lambda: 1, "synchronize": cuda.synchronize}
 CUDA = {
@@ -70,7 +65,7 @@ CUDA = {
     "current_stream": Stream,
     "default_stream": Stream,
     "set_stream": hint,
-    "is_current_stream_capturing": _no,
+    "is_current_stream_capturing": no,
     "is_initialized": _is_initialized,
     "_initialized": False,
     "init": cuda.current_device,

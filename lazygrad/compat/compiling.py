@@ -4,20 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from lazygrad.compat.inert import hint, no, unchanged
 from lazygrad.execution import compile as compile
-
-
-def unchanged(function: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """A decorator, with or without arguments."""
-    return unchanged if function is None else function
-
-
-def is_compiling() -> bool:
-    return False
-
-
-def hint(*args: Any, **kwargs: Any) -> None:
-    pass
 
 
 class _Options:
@@ -33,7 +21,7 @@ class _Options:
 
 
 disable = allow_in_graph = disallow_in_graph = assume_constant_result = nested_compile_region = unchanged
-is_dynamo_compiling = is_exporting = is_compiling
+is_compiling = is_dynamo_compiling = is_exporting = no
 reset = graph_break = cudagraph_mark_step_begin = hint
 mark_dynamic = maybe_mark_dynamic = mark_static = mark_static_address = hint
 config = _Options()

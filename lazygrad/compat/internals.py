@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import lazygrad
-from lazygrad.compat.compiling import hint, unchanged
+from lazygrad.compat.inert import hint
 from lazygrad.compat.lacking import lacks
 from lazygrad.nn import functional as F
 from lazygrad.tensors.conversion import _destination
 from lazygrad.tensors.device import device_name, shown
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.checkpoint import tensors_in
-
-
-@contextlib.contextmanager
-def no_effect(*args: Any, **kwargs: Any) -> Iterator[None]:
-    yield
-
-
-def decorator_with_no_effect(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-    return unchanged
 
 
 def load_library(path: str) -> NoReturn:

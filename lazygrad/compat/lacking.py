@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from lazygrad.compat import storage
 from lazygrad.tensors.tensor import Tensor
 
 _METHODS = """
@@ -93,9 +92,7 @@ class _MissingMethod:
         raise AttributeError(lacks(f"Tensor.{self.name}"))
 
 
-def complete_tensor() -> None:
-    for name, method in storage.METHODS.items():
-        setattr(Tensor, name, method)
+def explain_missing_methods() -> None:
     for name in _METHODS.split():
         if not hasattr(Tensor, name):
             setattr(Tensor, name, _MissingMethod(name))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lazygrad.autograd import Function
-from lazygrad.compat.compiling import unchanged
+from lazygrad.compat.inert import unchanged
 
 namespaces = SimpleNamespace()  # which `torch.ops` shows
 

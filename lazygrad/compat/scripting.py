@@ -4,23 +4,38 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from lazygrad.compat.compiling import unchanged
+from lazygrad.compat.inert import no, no_effect, unchanged
 from lazygrad.nn import Module
 
 script_method = script_if_tracing = _script_if_tracing = export = unused = interface = unchanged
 _overload = _overload_method = freeze = optimize_for_inference = unchanged
+is_scripting = is_tracing = no
+optimized_execution = no_effect
+
+
+class Attribute(NamedTuple):
+    """It stands for its value once its module is scripted."""
+
+    value: Any
+    type: Any
 
 
 class ScriptModule(Module):
     """The base class that older scripted models have."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value.value if builtins.isinstance(value, Attribute) else value)
+
 
 def script(obj: Any, *args: Any, **kwargs: Any) -> Any:
+    for module in obj.modules() if builtins.isinstance(obj, Module) else ():
+        for name, x in list(vars(module).items()):
+            if builtins.isinstance(x, Attribute):
+                setattr(module, name, x.value)
     return obj
 
 
@@ -32,20 +47,8 @@ def ignore(drop: Any = False, **kwargs: Any) -> Any:
     return unchanged if builtins.isinstance(drop, bool) else drop
 
 
-def is_scripting() -> bool:
-    return False
-
-
-is_tracing = is_scripting
-
-
 def annotate(the_type: Any, the_value: Any) -> Any:
     return the_value
-
-
-class Attribute(NamedTuple):
-    value: Any
-    type: Any
 
 
 def isinstance(obj: Any, target_type: Any) -> bool:
@@ -81,11 +84,6 @@ def fork(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Future:
 
 
 wait = Future.wait
-
-
-@contextlib.contextmanager
-def optimized_execution(should_optimize: bool) -> Iterator[None]:
-    yield
 
 
 class TracerWarning(Warning):

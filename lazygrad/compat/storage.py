@@ -60,17 +60,20 @@ def storage_offset(self: Tensor) -> int:
 
 
 def data_ptr(self: Tensor) -> int:
-    return (
-        UntypedStorage(self).data_ptr() + storage_offset(self) * self.itemsize
-        if self.numel() and not self.is_meta
-        else 0
-    )
+    if self.is_meta or not self.numel():
+        return 0
+    return UntypedStorage(self).data_ptr() + storage_offset(self) * self.itemsize
 
 
-METHODS = {
+_METHODS = {
     "data_ptr": data_ptr,
     "storage_offset": storage_offset,
     "storage": lambda self: TypedStorage(self),
     "untyped_storage": lambda self: UntypedStorage(self),
     "record_stream": lambda self, stream: None,  # a hint: all work is on one
 }
+
+
+def add_methods() -> None:
+    for name, method in _METHODS.items():
+        setattr(Tensor, name, method)

@@ -17,8 +17,8 @@ from typing import Any
 
 import lazygrad
 from lazygrad.compat import accelerators, compiling, internals, library, pickling
-from lazygrad.compat.compiling import hint
-from lazygrad.compat.internals import decorator_with_no_effect, no_effect, only
+from lazygrad.compat.inert import decorator_with_no_effect, hint, no, no_effect, unchanged
+from lazygrad.compat.internals import only
 from lazygrad.compat.lacking import UNUSABLE, Operators, unusable
 from lazygrad.compat.version import VERSION, TorchVersion
 from lazygrad.distributed.groups import DEFAULT_TIMEOUT
@@ -66,9 +66,7 @@ FILES = {
 _COMPILING = ["lazygrad.compat.compiling"]
 _SIZES = {f"_{kind}_{n}_t": int | tuple[int, ...] for kind in ("size", "ratio") for n in (*"123456", "any")}
 _SIZES |= {f"_size_{n}_opt_t": int | None | tuple[int | None, ...] for n in (*"23", "any")}
-_NO_OVERRIDES = dict.fromkeys(
-    ["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"], lambda *_: False
-)
+_NO_OVERRIDES = dict.fromkeys(["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"], no)
 
 # What PyTorch has beyond lazygrad's modules. It comes before their names.
 ADDED: dict[str, list[Any]] = {
@@ -87,7 +85,7 @@ ADDED: dict[str, list[Any]] = {
     "torch._custom_ops": [{}],
     "torch._dynamo": _COMPILING,
     "torch._dynamo.config": [compiling.config],
-    "torch._dynamo.utils": [{"is_compile_supported": lambda device_type: False}],
+    "torch._dynamo.utils": [{"is_compile_supported": no}],
     "torch._inductor.config": [compiling.config],
     "torch._jit_internal": ["lazygrad.compat.scripting", typing],
     "torch._VF": ["lazygrad"],
@@ -101,16 +99,16 @@ ADDED: dict[str, list[Any]] = {
     "torch.cpu.amp": [{"autocast": accelerators.cpu_autocast}],
     "torch.cuda": [accelerators.CUDA],
     "torch.cuda.nvtx": [accelerators.NVTX],
-    "torch.distributed": [{"is_torchelastic_launched": lambda: False}],
+    "torch.distributed": [{"is_torchelastic_launched": no}],
     "torch.distributed.constants": [{"default_pg_timeout": DEFAULT_TIMEOUT}],
-    "torch.distributed.rpc": [{"is_available": lambda: False}],
-    "torch.distributed.rpc.api": [{"_require_initialized": compiling.unchanged}],
+    "torch.distributed.rpc": [{"is_available": no}],
+    "torch.distributed.rpc.api": [{"_require_initialized": unchanged}],
     "torch.distributed.tensor": [internals.PLACEMENTS],
     "torch.distributed.tensor.placement_types": [internals.PLACEMENTS],
     "torch.distributions.utils": ["lazygrad.distributions.parameters", {"_sum_rightmost": sum_rightmost}],
     "torch.export": [],
     "torch.functional": ["lazygrad"],
-    "torch.fx": [{"wrap": compiling.unchanged}],
+    "torch.fx": [{"wrap": unchanged}],
     "torch.hub": ["lazygrad.compat.hub"],
     "torch.jit": ["lazygrad.compat.scripting"],
     "torch.jit.annotations": [typing, {"Tensor": lazygrad.Tensor}, {f"BroadcastingList{n}": list for n in "123"}],
@@ -127,8 +125,7 @@ ADDED: dict[str, list[Any]] = {
         {"_IncompatibleKeys": state_dict.IncompatibleKeys, "_EXTRA_STATE_KEY_SUFFIX": state_dict._EXTRA},
     ],
     "torch.nn.modules.transformer": [only(internals._get_activation_fn, internals._get_clones)],
-    "torch.nn.parallel": [{"DataParallel": lazygrad.nn.DataParallel}],
-    "torch.onnx": [{"is_in_onnx_export": compiling.is_compiling, "register_custom_op_symbolic": hint}],
+    "torch.onnx": [{"is_in_onnx_export": no, "register_custom_op_symbolic": hint}],
     "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
     "torch.onnx.symbolic_opset11": [{}],
     "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],

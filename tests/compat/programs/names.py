@@ -53,6 +53,9 @@ def double(x: Optional[torch.LongTensor]):
 
 assert double(x).tolist() == [2, 2] and lazygrad.jit(double)(x).tolist() == [2, 2]
 assert torch.jit.isinstance({"a": [x]}, dict[str, list[Tensor]]) and not torch.jit.isinstance([1], list[Tensor])
+for holder in nn.Module(), torch.jit.ScriptModule():
+    holder.flag = torch.jit.Attribute(False, bool)
+    assert torch.jit.script(holder).flag is False
 
 matrix = torch.arange(6.0).view(2, 3).clone()
 address = matrix.data_ptr()
