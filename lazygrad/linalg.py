@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lazygrad.graph.dtypes import DType
-from lazygrad.tensors.ops.arguments import axis, integers
+from lazygrad.tensors.ops.arguments import Dims, axis, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices.elimination import cholesky, cholesky_ex, det, inv, slogdet, solve, solve_triangular
 from lazygrad.tensors.ops.matrices.powers import matrix_exp, matrix_power
@@ -17,7 +17,6 @@ from lazygrad.tensors.ops.matrices.rotations import eigh, eigvalsh, matrix_rank,
 from lazygrad.tensors.ops.matrices.steps import LinAlgError, without_autocast
 from lazygrad.tensors.ops.products import matmul
 from lazygrad.tensors.ops.reductions.norms import vector_norm
-from lazygrad.tensors.ops.reductions.sums import Dims
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.base import TensorBase
+
+Dims: TypeAlias = int | Sequence[int] | None
 
 _LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: (2 - 2**-7) * 2.0**127, dtypes.float32: (2 - 2**-23) * 2.0**127}
 _PYTHON_TYPES: dict[Any, DType] = {bool: dtypes.bool, int: dtypes.int64, float: dtypes.float64}
@@ -39,12 +41,24 @@ def axis(dim: int, ndim: int) -> int:
     return dim % rank
 
 
-def axes(dim: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+def axes(dim: Dims, ndim: int) -> tuple[int, ...]:
     """The dimensions of a reduction, in order. None and an empty sequence mean all of them."""
     given = [axis(d, ndim) for d in (() if dim is None else integers(dim))]
     if len(set(given)) < len(given):
         raise RuntimeError(f"dim {dim} names a dimension more than once")
     return tuple(sorted(d for d in given if d < ndim)) if given else tuple(range(ndim))
+
+
+def distinct_axes(dims: Sequence[int], ndim: int) -> list[int]:
+    """The dimensions as counts from the front, in the order given."""
+    result = [axis(dim, ndim) for dim in dims]
+    if len(set(result)) < len(result):
+        raise RuntimeError(f"dims {tuple(dims)} name a dimension more than once")
+    return result
+
+
+def hashable(dim: Dims) -> Dims:
+    return dim if dim is None or type(dim) is int else integers(dim)
 
 
 def integers(*given: Any) -> tuple[int, ...]:
@@ -60,3 +74,9 @@ def check_fits(name: str, number: Any, dtype: DType) -> None:
         fits = dtype.rank == 0 or not _LARGEST.get(dtype, math.inf) < abs(float(number)) < math.inf
     if not fits:
         raise RuntimeError(f"{name}: {number} cannot be converted to type {dtype.name} without overflow")
+
+
+def check_fill(name: str, value: Any, x: TensorBase) -> None:
+    """A number must fit in `x`. A tensor is cast."""
+    if not isinstance(value, TensorBase):
+        check_fits(name, value, x.dtype)

@@ -14,7 +14,7 @@ from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import TensorBase, wrap
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import check_fits
+from lazygrad.tensors.ops.arguments import check_fill
 from lazygrad.tensors.ops.indexing.masks import check_same_dtype, nonzero
 from lazygrad.tensors.ops.shapes.slicing import place
 from lazygrad.tensors.views import inplace
@@ -31,11 +31,6 @@ def wrapped(index: Value, extent: int) -> Value:
     """Negative indices count from the end."""
     index = index.to(dtypes.int64)
     return where(index < 0, index + extent, index)
-
-
-def check_number(name: str, value: Any, x: Tensor) -> None:
-    if not isinstance(value, TensorBase):
-        check_fits(name, value, x.dtype)
 
 
 def _coordinates(x: Value, indices: Sequence[Value | None]) -> tuple[list[Value], Shape]:
@@ -136,7 +131,7 @@ def index_put(input: Tensor, indices: Sequence[Any], values: Any, accumulate: bo
     given = [at for at, index in enumerate(indices) if index is not None]
     if not given:
         raise RuntimeError("index_put: expected at least one index")
-    check_number("index_put", values, input)
+    check_fill("index_put", values, input)
     single = not isinstance(values, TensorBase) or values.shape.numel() == 1
     if single and not accumulate and len(given) == 1 and is_mask(indices[given[0]]):
         return _fill_masked(input, values, _mask(input, indices[given[0]], given[0]), first=given[0])

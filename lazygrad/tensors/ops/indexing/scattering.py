@@ -10,8 +10,8 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import axis
-from lazygrad.tensors.ops.indexing.advanced import check_number, wrapped
+from lazygrad.tensors.ops.arguments import axis, check_fill
+from lazygrad.tensors.ops.indexing.advanced import wrapped
 from lazygrad.tensors.ops.indexing.gathering import (
     at_least_vector,
     check_index_dtype,
@@ -62,7 +62,7 @@ def scatter(
     if (src is None) == (value is None):
         raise TypeError("scatter: expected one of src and value")
     source = value if src is None else src
-    check_number("scatter", source, input)
+    check_fill("scatter", source, input)
     result = _scatter(input, index, source, dim=dim, reduce=reduce)
     check_indices("scatter", input, dim, index)
     return result
@@ -149,7 +149,7 @@ def _index_fill(x: Value, index: Value, value: Value, *, dim: int) -> Value:
 
 
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
-    check_number("index_fill", value, input)
+    check_fill("index_fill", value, input)
     result = _index_fill(input, index, value, dim=dim)
     check_indices("index_fill", input, dim, index, wraps=True)
     return result

@@ -79,7 +79,7 @@ from lazygrad.tensors.ops.pointwise.logic import (
     signbit,
 )
 from lazygrad.tensors.ops.pointwise.methods import PointwiseMethods as PointwiseMethods
-from lazygrad.tensors.ops.pointwise.powers import pow, square
+from lazygrad.tensors.ops.pointwise.powers import float_power, ldexp, pow, square
 from lazygrad.tensors.ops.pointwise.rounding import ceil, floor, frac, round, sign, trunc
 from lazygrad.tensors.ops.pointwise.selection import (
     clamp,
@@ -93,16 +93,7 @@ from lazygrad.tensors.ops.pointwise.selection import (
     nan_to_num,
     where,
 )
-from lazygrad.tensors.ops.pointwise.special import (
-    digamma,
-    float_power,
-    heaviside,
-    ldexp,
-    lgamma,
-    logaddexp2,
-    nextafter,
-    sinc,
-)
+from lazygrad.tensors.ops.pointwise.special import digamma, heaviside, lgamma, logaddexp2, nextafter, sinc
 
 abs = absolute
 arccos = acos

@@ -143,6 +143,10 @@ class PointwiseMethods(TensorBase):
     ne_ = not_equal_ = inplace(logic.ne)
     signbit = logic.signbit
 
+    float_power = powers.float_power
+    float_power_ = inplace(powers.float_power)
+    ldexp = powers.ldexp
+    ldexp_ = inplace(powers.ldexp)
     pow = powers.pow
     pow_ = inplace(powers.pow)
     square = powers.square
@@ -223,12 +227,8 @@ class PointwiseMethods(TensorBase):
 
     digamma = special.digamma
     digamma_ = inplace(special.digamma)
-    float_power = special.float_power
-    float_power_ = inplace(special.float_power)
     heaviside = special.heaviside
     heaviside_ = inplace(special.heaviside)
-    ldexp = special.ldexp
-    ldexp_ = inplace(special.ldexp)
     lgamma = special.lgamma
     lgamma_ = inplace(special.lgamma)
     logaddexp2 = special.logaddexp2

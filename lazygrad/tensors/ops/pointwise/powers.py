@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import Number
-from lazygrad.graph.value import Value, result_type, where
+from lazygrad.graph.value import Value, float_type, result_type, where
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite
-from lazygrad.tensors.ops.keywords import write_out
-from lazygrad.tensors.ops.pointwise.define import Formula, Operand, full_precision, pointwise
+from lazygrad.tensors.ops.keywords import common_keywords, write_out
+from lazygrad.tensors.ops.pointwise.define import Formula, Operand, binary, full_precision, pointwise
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -74,3 +74,15 @@ def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tens
 
 def square(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     return pow(input, 2, out=out)
+
+
+@common_keywords
+def float_power(input: Operand, exponent: Operand) -> Tensor:
+    base, power = (x.double() if hasattr(x, "double") else x for x in (input, exponent))
+    return base**power  # type: ignore[return-value]
+
+
+@binary
+@pointwise(float_type)
+def ldexp(x: Value, exponent: Value) -> Value:
+    return x * m.power(2, exponent)

@@ -10,9 +10,8 @@ import ml_dtypes
 from lazygrad.graph import build, dtypes, value
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value
-from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import check_fits
+from lazygrad.tensors.ops.arguments import check_fill
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.define import Operand, binary, pointwise
 from lazygrad.tensors.ops.pointwise.logic import finite
@@ -98,8 +97,7 @@ def _masked_fill(x: Value, mask: Value, fill: Value) -> Value:
 
 
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    if not isinstance(value, TensorBase):
-        check_fits("masked_fill", value, input.dtype)
+    check_fill("masked_fill", value, input)
     return _masked_fill(input, mask, value)
 
 

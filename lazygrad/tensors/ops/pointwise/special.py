@@ -10,7 +10,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, float_type, where
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.pointwise.define import Operand, binary, pointwise, unary
+from lazygrad.tensors.ops.pointwise.define import binary, pointwise, unary
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -89,12 +89,6 @@ def logaddexp2(a: Value, b: Value) -> Value:
     return build.with_gradient(m.maximum(a, b) + m.log1p(m.power(2, -gap)) / math.log(2), gradient, a, b)
 
 
-@binary
-@pointwise(float_type)
-def ldexp(x: Value, exponent: Value) -> Value:
-    return x * m.power(2, exponent)
-
-
 @pointwise()
 def _heaviside(x: Value, at_zero: Value) -> Value:
     return where(x.eq(0), at_zero, x > 0)
@@ -118,9 +112,3 @@ def nextafter(x: Value, toward: Value) -> Value:
     moved = m.bitcast((m.bitcast(start, integer) + where(a.eq(0) | (a < b).eq(a > 0), 1, -1)).to(integer), dtype)
     result = where(m.isnan(a) | m.isnan(b), math.nan, where(a.eq(b), toward, moved))
     return build.with_gradient(result, lambda g, _, x, toward: [where(x.wide().ne(toward.wide()), g, 0)], x, toward)
-
-
-@common_keywords
-def float_power(input: Operand, exponent: Operand) -> Tensor:
-    base, power = (x.double() if hasattr(x, "double") else x for x in (input, exponent))
-    return base**power  # type: ignore[return-value]

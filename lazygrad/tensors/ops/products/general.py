@@ -10,10 +10,9 @@ from lazygrad.graph.value import Value, broadcast_shapes
 from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import axis, integers
+from lazygrad.tensors.ops.arguments import axis, distinct_axes, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
-from lazygrad.tensors.ops.shapes.permuting import distinct_axes
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

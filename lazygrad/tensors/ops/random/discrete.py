@@ -24,7 +24,10 @@ from lazygrad.tensors.ops.random.generator import Generator, next_key
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-_EXACT = {dtypes.bfloat16: 1 << 8, dtypes.float16: 1 << 11, dtypes.float32: 1 << 24, dtypes.float64: 1 << 53}
+
+def _last_exact(dtype: DType) -> int:
+    """The dtype holds every whole number up to this one."""
+    return 1 << formulas.DIGITS[dtype] if dtype.is_floating_point else int(dtype.highest)
 
 
 @composite
@@ -70,13 +73,13 @@ def randint_like(
 def random_(self: Tensor, *ends: int | None, to: int | None = None, generator: Generator | None = None) -> Tensor:
     """Takes `to`, or `from, to`. With no upper end it fills from all that the dtype holds exactly."""
     low, high = (0, 0, None, *ends)[-2:] if to is None else (ends[0] if ends else 0, to)
-    high = int(_EXACT.get(self.dtype, self.dtype.highest)) + 1 if high is None else high
+    high = _last_exact(self.dtype) + 1 if high is None else high
     return redraw(_randint, self, generator, *_bounds("random_", low, high, self.dtype))
 
 
 @composite
 def _randperm(key: Value, *, shape: tuple[int], dtype: DType) -> Value:
-    if shape[0] - 1 > _EXACT.get(dtype, dtype.highest):
+    if shape[0] - 1 > _last_exact(dtype):
         raise RuntimeError(f"{dtype.name} cannot hold every number below {shape[0]}")
     return formulas.permutation(shape[0], key).to(dtype)
 

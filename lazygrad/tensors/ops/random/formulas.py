@@ -11,7 +11,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, elementwise, where
 
 LARGEST = (1 << 63) - 1
-_DIGITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
+DIGITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
 _SHUFFLE_ROUNDS = 48
 
 
@@ -31,14 +31,14 @@ def uniform(shape: Shape, key: Value, dtype: DType, word: int = 0) -> Value:
     if not dtype.is_floating_point:
         raise NotImplementedError(f"the dtype must be floating point, not {dtype.name}")
     bits = natural(shape, _other(key) if word else key) if dtype.itemsize == 8 else build.random_bits(shape, key, word)
-    steps = 1 << _DIGITS[dtype]
+    steps = 1 << DIGITS[dtype]
     return ((bits & steps - 1).to(dtypes.widened(dtype)) * (1 / steps)).to(dtype)
 
 
 def exponential(shape: Shape, key: Value, dtype: DType) -> Value:
     """With rate 1, in the widened dtype. Never 0 and never infinite."""
     wide = dtypes.widened(dtype)
-    return -m.log1p(-elementwise(Op.MAX, uniform(shape, key, wide), 0.5 ** (_DIGITS[wide] + 1)))
+    return -m.log1p(-elementwise(Op.MAX, uniform(shape, key, wide), 0.5 ** (DIGITS[wide] + 1)))
 
 
 def normal(shape: Shape, key: Value, dtype: DType) -> Value:

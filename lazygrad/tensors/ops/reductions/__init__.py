@@ -12,10 +12,10 @@ from lazygrad.tensors.ops.reductions import (
     sums,
     variance,
 )
-from lazygrad.tensors.ops.reductions.derived import corrcoef, cov, cumulative_trapezoid, msort, renorm, trapezoid
+from lazygrad.tensors.ops.reductions.derived import corrcoef, cov, cumulative_trapezoid, trapezoid
 from lazygrad.tensors.ops.reductions.exponential import log_softmax, logsumexp, softmax
 from lazygrad.tensors.ops.reductions.extrema import amax, amin, aminmax, argmax, argmin, max, min
-from lazygrad.tensors.ops.reductions.norms import dist, norm
+from lazygrad.tensors.ops.reductions.norms import dist, norm, renorm
 from lazygrad.tensors.ops.reductions.scans import cummax, cummin, cumprod, cumsum, diff, logcumsumexp
 from lazygrad.tensors.ops.reductions.sorting import (
     argsort,
@@ -23,6 +23,7 @@ from lazygrad.tensors.ops.reductions.sorting import (
     bucketize,
     kthvalue,
     median,
+    msort,
     searchsorted,
     sort,
     topk,
@@ -100,7 +101,7 @@ class ReductionsMethods(TensorBase):
     logcumsumexp = scans.logcumsumexp
     corrcoef = derived.corrcoef
     cov = derived.cov
-    msort = derived.msort
-    renorm = derived.renorm
+    msort = sorting.msort
+    renorm = norms.renorm
     sum_to_size = derived.sum_to_size
-    renorm_ = inplace(derived.renorm)
+    renorm_ = inplace(norms.renorm)

@@ -1,12 +1,10 @@
-"""Integrals and covariances, and limits on norms. Each is a few of the other operations."""
+"""Integrals, covariances and the sum that undoes a broadcast. Each is a few of the other operations."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.tensors.ops.arguments import axis
-from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.reductions.norms import vector_norm
+from lazygrad.tensors.ops.arguments import axis, integers
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -58,21 +56,8 @@ def corrcoef(input: Tensor) -> Tensor:
     return (covariance / deviation[:, None] / deviation).clamp(-1, 1)
 
 
-@common_keywords
-def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
-    if not (p > 0 and maxnorm >= 0 and input.ndim > 1):
-        raise RuntimeError(f"renorm needs p > 0, maxnorm >= 0 and 2 dimensions, not {p}, {maxnorm} and {input.ndim}")
-    norms = vector_norm(input, p, [d for d in range(input.ndim) if d != axis(dim, input.ndim)], keepdim=True)
-    return input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)
-
-
-@common_keywords
-def msort(input: Tensor) -> Tensor:
-    return input.sort(0).values
-
-
 def sum_to_size(self: Tensor, *size: Any) -> Tensor:
-    shape = tuple(size[0]) if len(size) == 1 and isinstance(size[0], tuple | list) else size
+    shape = integers(*size)
     lead = self.ndim - len(shape)
     if lead < 0 or any(want not in (1, have) for want, have in zip(shape, self.shape[lead:], strict=True)):
         raise RuntimeError(f"sum_to_size: size {shape} is not expandable to size {tuple(self.shape)}")

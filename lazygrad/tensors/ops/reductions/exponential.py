@@ -13,10 +13,10 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, float_type, where
 from lazygrad.tensors.composite import Composite
-from lazygrad.tensors.ops.arguments import axes
+from lazygrad.tensors.ops.arguments import Dims, axes, hashable
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
-from lazygrad.tensors.ops.reductions.sums import Dims, floats, hashable
+from lazygrad.tensors.ops.reductions.sums import floats
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

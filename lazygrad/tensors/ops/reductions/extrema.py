@@ -12,10 +12,10 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.ops.arguments import axes
+from lazygrad.tensors.ops.arguments import Dims, axes, hashable
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.selection import maximum, minimum
-from lazygrad.tensors.ops.reductions.sums import Dims, count, hashable
+from lazygrad.tensors.ops.reductions.sums import count
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

@@ -12,11 +12,11 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import axes
+from lazygrad.tensors.ops.arguments import Dims, axes, axis, hashable
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.pointwise.powers import fixed_power
-from lazygrad.tensors.ops.reductions.sums import Dims, count, floats, hashable
+from lazygrad.tensors.ops.reductions.sums import count, floats
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -66,3 +66,11 @@ def norm(
 
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return vector_norm(input - other, p)
+
+
+@common_keywords
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    if not (p > 0 and maxnorm >= 0 and input.ndim > 1):
+        raise RuntimeError(f"renorm needs p > 0, maxnorm >= 0 and 2 dimensions, not {p}, {maxnorm} and {input.ndim}")
+    norms = vector_norm(input, p, [d for d in range(input.ndim) if d != axis(dim, input.ndim)], keepdim=True)
+    return input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)

@@ -87,6 +87,11 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool
 
 
 @common_keywords
+def msort(input: Tensor) -> Tensor:
+    return sort(input, 0).values
+
+
+@common_keywords
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
     return _argsort(input, dim=dim, descending=descending)
 

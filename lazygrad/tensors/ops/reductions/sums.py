@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -13,19 +13,13 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import as_dtype, axes, check_tensors, integers
+from lazygrad.tensors.ops.arguments import Dims, as_dtype, axes, check_tensors, hashable
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.pointwise.logic import isclose
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
-
-Dims: TypeAlias = int | Sequence[int] | None
-
-
-def hashable(dim: Dims) -> Dims:
-    return dim if dim is None or type(dim) is int else integers(dim)
 
 
 def count(x: Value, over: Sequence[int]) -> int:

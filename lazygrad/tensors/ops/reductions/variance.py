@@ -10,9 +10,9 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import Composite
-from lazygrad.tensors.ops.arguments import axes
+from lazygrad.tensors.ops.arguments import Dims, axes, hashable
 from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.reductions.sums import Dims, average, count, floats, hashable
+from lazygrad.tensors.ops.reductions.sums import average, count, floats
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

@@ -1,7 +1,16 @@
 """Operations that view, join or rearrange elements, and do no arithmetic on them."""
 
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.ops.shapes import broadcasting, matrices, permuting, rearranging, reshaping, slicing, strided
+from lazygrad.tensors.ops.shapes import (
+    broadcasting,
+    matrices,
+    permuting,
+    rearranging,
+    replacing,
+    reshaping,
+    slicing,
+    strided,
+)
 from lazygrad.tensors.ops.shapes.broadcasting import broadcast_shapes, broadcast_tensors, meshgrid
 from lazygrad.tensors.ops.shapes.in_place import inplace_view
 from lazygrad.tensors.ops.shapes.joining import (
@@ -25,8 +34,9 @@ from lazygrad.tensors.ops.shapes.matrices import (
     triu,
     triu_indices,
 )
-from lazygrad.tensors.ops.shapes.permuting import adjoint, movedim, permute, swapaxes, t, transpose
+from lazygrad.tensors.ops.shapes.permuting import adjoint, movedim, permute, real, swapaxes, t, transpose
 from lazygrad.tensors.ops.shapes.rearranging import flip, fliplr, flipud, repeat_interleave, roll, rot90, tile
+from lazygrad.tensors.ops.shapes.replacing import diagonal_scatter, fill, select_scatter, slice_scatter
 from lazygrad.tensors.ops.shapes.reshaping import (
     atleast_1d,
     atleast_2d,
@@ -50,15 +60,7 @@ from lazygrad.tensors.ops.shapes.slicing import (
     unbind,
     vsplit,
 )
-from lazygrad.tensors.ops.shapes.strided import (
-    as_strided,
-    diagonal_scatter,
-    fill,
-    real,
-    select_scatter,
-    slice_scatter,
-    unravel_index,
-)
+from lazygrad.tensors.ops.shapes.strided import as_strided, unravel_index
 from lazygrad.tensors.views import inplace
 
 broadcast_to = broadcasting.expand
@@ -200,13 +202,13 @@ class ShapesMethods(TensorBase):
     mT = property(permuting.adjoint)
     H = property(permuting.t)
     mH = mT
-    real = property(strided.real)
-    conj = resolve_conj = resolve_neg = to_dense = strided.real
+    real = property(permuting.real)
+    conj = resolve_conj = resolve_neg = to_dense = permuting.real
     as_strided = strided.as_strided
     as_strided_ = inplace_view(strided.as_strided)
     resize_ = strided.resize_
     resize_as_ = strided.resize_as_
     set_ = strided.set_
-    diagonal_scatter = strided.diagonal_scatter
-    select_scatter = strided.select_scatter
-    slice_scatter = strided.slice_scatter
+    diagonal_scatter = replacing.diagonal_scatter
+    select_scatter = replacing.select_scatter
+    slice_scatter = replacing.slice_scatter

@@ -11,10 +11,10 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.value import Shape, Value, result_type, where
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.ops.arguments import distinct_axes
 from lazygrad.tensors.ops.creation import empty, ones
 from lazygrad.tensors.ops.creation.options import Options, target
 from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.shapes.permuting import distinct_axes
 from lazygrad.tensors.ops.shapes.reshaping import ravel
 from lazygrad.tensors.views import view
 

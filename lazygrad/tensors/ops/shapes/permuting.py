@@ -1,4 +1,4 @@
-"""Views that put the dimensions in another order."""
+"""Views that put the dimensions in another order, and conjugates, which change nothing."""
 
 from __future__ import annotations
 
@@ -7,19 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
-from lazygrad.tensors.ops.arguments import axis, integers
+from lazygrad.tensors.ops.arguments import axis, distinct_axes, integers
 from lazygrad.tensors.views import view
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
-
-
-def distinct_axes(dims: Sequence[int], ndim: int) -> list[int]:
-    """The dimensions as counts from the front, in the order given."""
-    result = [axis(dim, ndim) for dim in dims]
-    if len(set(result)) < len(result):
-        raise RuntimeError(f"dims {tuple(dims)} name a dimension more than once")
-    return result
 
 
 @view
@@ -79,3 +71,8 @@ def _movedim(x: Value, *, source: tuple[int, ...], destination: tuple[int, ...])
 
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     return _movedim(input, source=integers(source), destination=integers(destination))
+
+
+def real(input: Tensor) -> Tensor:
+    """No tensor is complex, so each is its own real part and conjugate."""
+    return input

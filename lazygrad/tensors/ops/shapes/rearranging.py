@@ -12,10 +12,9 @@ from lazygrad.graph.value import Shape, Value, where
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import axis, integers
+from lazygrad.tensors.ops.arguments import axis, distinct_axes, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.broadcasting import expand
-from lazygrad.tensors.ops.shapes.permuting import distinct_axes
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

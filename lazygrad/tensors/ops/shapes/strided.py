@@ -1,15 +1,15 @@
-"""Views that are given by strides, changes of a tensor's size, and copies with a view of them replaced."""
+"""Views that are given by strides, changes of a tensor's size or storage, and positions as coordinates."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import mode
-from lazygrad.tensors.ops.arguments import axis, integers
+from lazygrad.tensors.ops.arguments import integers
 from lazygrad.tensors.ops.shapes.joining import cat
 from lazygrad.tensors.views import share, view
 
@@ -82,38 +82,6 @@ def set_(self: Tensor, source: Tensor | None = None, *layout: Any, **named: Any)
         raise RuntimeError(f"set_: expected {self.dtype} on {self.device}, not {source.dtype} on {source.device}")
     share(self, source)
     return self
-
-
-def _replaced(name: str, input: Tensor, src: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
-    part = part_of(result := input.clone())
-    if part.shape != src.shape:
-        raise RuntimeError(f"{name}: src has shape {tuple(src.shape)}, and its place has {tuple(part.shape)}")
-    part.copy_(src)
-    return result
-
-
-def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
-    return _replaced("select_scatter", input, src, lambda x: x.select(dim, index))
-
-
-def slice_scatter(
-    input: Tensor, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Tensor:
-    place = (*[slice(None)] * axis(dim, input.ndim), slice(start, end, step))
-    return _replaced("slice_scatter", input, src, lambda x: x[place])
-
-
-def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    return _replaced("diagonal_scatter", input, src, lambda x: x.diagonal(offset, dim1, dim2))
-
-
-def fill(input: Tensor, value: Tensor | float) -> Tensor:
-    return input.clone().fill_(value)
-
-
-def real(input: Tensor) -> Tensor:
-    """No tensor is complex, so each is its own real part and conjugate."""
-    return input
 
 
 def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, ...]:
