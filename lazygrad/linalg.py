@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lazygrad.graph.dtypes import DType
+from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.ops.arguments import Dims, axis, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices.elimination import cholesky, cholesky_ex, det, inv, slogdet, solve, solve_triangular
@@ -81,6 +82,9 @@ def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> T
 
 @common_keywords
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    x, y = narrowed(x, y)
+    if x.dtype.is_half and x.dtype is y.dtype:  # a product can overflow where the sum does not
+        return (x.float() * y.float()).sum(dim).to(x.dtype)
     return (x * y).sum(dim)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, float_type, where
 from lazygrad.tensors.ops.pointwise import digamma, erf, erfc, erfinv, exp2, expm1, log1p, logit, round, sinc, xlogy
@@ -23,11 +24,12 @@ psi = digamma
 @unary
 @pointwise(float_type)
 def entr(x: Value) -> Value:
-    return where(x < 0, -math.inf, where(x.eq(0), 0, -x * m.log(x)))
+    result = where(x < 0, -math.inf, where(x.eq(0), 0, -x * m.log(x)))
+    return build.with_gradient(result, lambda g, _, x: [-g * (1 + m.log(x))], x)
 
 
 @binary
-@pointwise(float_type)
+@pointwise(float_type, round_scalars=True)
 def xlog1py(x: Value, y: Value) -> Value:
     return x * m.log1p(where(x.eq(0) & ((y <= -1) | y.eq(math.inf)), 0, y))
 

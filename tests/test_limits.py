@@ -53,5 +53,11 @@ def test_too_many_pieces_are_refused(cut):
         cut(lg.zeros(2**45))
 
 
+@pytest.mark.parametrize("order", [lg.sort, lg.argsort, lg.median, lg.mode, lg.unique, lambda x: x.topk(1)])
+def test_a_row_that_is_too_long_to_sort_is_refused_by_the_call(order):
+    with capped(), pytest.raises(lg.OutOfMemoryError, match="too large to sort"):
+        order(lg.ones(1).expand(2**45))
+
+
 def test_a_part_of_such_a_tensor_can_be_read(device):
     assert (lg.ones(1, device=device).expand(2**50) + 1)[-2:].tolist() == [2, 2]

@@ -16,7 +16,7 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _COMMON = frozenset({"out", "out_dtype", *_NUMPY_NAMES})
 
 
-def common_keywords(function: Callable[P, R]) -> Callable[P, R]:
+def common_keywords(function: Callable[P, R], out_sets_dtype: bool = False) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not kwargs or _COMMON.isdisjoint(kwargs):
@@ -24,11 +24,18 @@ def common_keywords(function: Callable[P, R]) -> Callable[P, R]:
         if kwargs.pop("out_dtype", None) is not None:
             raise NotImplementedError(f"{function.__name__}: `out_dtype` is not supported")
         out = kwargs.pop("out", None)
+        if out_sets_dtype and isinstance(out, TensorBase) and kwargs.get("dtype") is None:
+            kwargs["dtype"] = out.dtype
         renamed = {new: kwargs.pop(old) for old, new in _NUMPY_NAMES.items() if old in kwargs}
         result = function(*args, **kwargs, **renamed)
         return result if out is None else write_out(out, result)
 
     return call
+
+
+def accumulating_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """For a sum or a product, which is computed in the dtype of `out`, and not only cast to it."""
+    return common_keywords(function, out_sets_dtype=True)
 
 
 def write_out(out: Any, result: Any) -> Any:

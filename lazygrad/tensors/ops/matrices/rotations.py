@@ -176,7 +176,8 @@ def _cutoff(a: Tensor, sizes: Tensor, atol: Any, rtol: Any) -> Tensor:
 @common_keywords
 def matrix_rank(A: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
     sizes = eigvalsh(A.detach()).abs() if hermitian else svdvals(A.detach())
-    return (sizes > _cutoff(A, sizes, atol if tol is None else tol, rtol)).sum(-1)
+    atol, rtol = (atol, rtol) if tol is None else (tol, rtol if rtol is not None else 0)
+    return (sizes > _cutoff(A, sizes, atol, rtol)).sum(-1)
 
 
 @common_keywords

@@ -89,7 +89,7 @@ def _trunc_divide(a: Value, b: Value) -> Value:
     return build.stop_gradient(m.trunc(a / b)) if a.dtype.is_floating_point else m.quotient(a, b)
 
 
-@pointwise()
+@pointwise(round_scalars=True)
 def _remainder(a: Value, b: Value) -> Value:
     def gradient(g: Value, _: Value, a: Value, b: Value) -> list[Value]:
         """That of `a` reads no operand, so the program may have changed them since."""
@@ -104,7 +104,7 @@ def _refusing_zero(op: Composite) -> Function:
 
     def divide(a: Operand, b: Operand) -> Tensor:
         result = op(a, b)
-        if type(b) is int and b == 0 and not result.dtype.is_floating_point:
+        if type(b) is int and not result.dtype.is_floating_point and b % (1 << 8 * result.dtype.itemsize) == 0:
             raise RuntimeError(f"{op.name}: ZeroDivisionError: integer division by zero")
         return result
 
@@ -113,7 +113,7 @@ def _refusing_zero(op: Composite) -> Function:
 
 floor_divide = _refusing_zero(_floor_divide)
 remainder = _refusing_zero(_remainder)
-fmod = _refusing_zero(pointwise(name="fmod")(m.fmod))
+fmod = _refusing_zero(pointwise(name="fmod", round_scalars=True)(m.fmod))
 _DIVISIONS: dict[str | None, Function] = {None: over, "floor": floor_divide, "trunc": _refusing_zero(_trunc_divide)}
 
 
@@ -139,11 +139,13 @@ def _addcdiv(x: Value, a: Value, b: Value, value: Value) -> Value:
     return x + value * a / b
 
 
-@pointwise(lambda start, end, weight: _floats_only(start, end))
-def _lerp(start: Value, end: Value, weight: Value) -> Value:
+def interpolated(start: Value, end: Value, weight: Value) -> Value:
     """Measured from the nearer end, so that weights of 0 and 1 are exact."""
     result = where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
     return build.with_gradient(result, lambda g, _, a, b, w: [g * (1 - w), g * w, g * (b - a)], start, end, weight)
+
+
+_lerp = pointwise(lambda start, end, weight: _floats_only(start, end), "lerp")(interpolated)
 
 
 @common_keywords

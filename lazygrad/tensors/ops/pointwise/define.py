@@ -12,8 +12,10 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value, result_type
 from lazygrad.tensors import autocast
-from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.composite import Composite
+from lazygrad.tensors.conversion import clone
+from lazygrad.tensors.ops.arguments import check_fits
 from lazygrad.tensors.ops.creation.host import tensor
 from lazygrad.tensors.ops.keywords import write_out
 
@@ -26,19 +28,24 @@ Function: TypeAlias = "Callable[..., Tensor]"
 
 
 def pointwise(
-    promotion: Callable[..., DType] = result_type, name: str | None = None, slope: Formula | None = None
+    promotion: Callable[..., DType] = result_type,
+    name: str | None = None,
+    slope: Formula | None = None,
+    *,
+    round_scalars: bool = False,
 ) -> Callable[[Formula], Composite]:
     """The formula sees its operands in the promoted dtype, widened if that is half precision. It is rounded once.
 
     `slope` gives the derivative from the result, for the operations of which PyTorch saves the result alone.
+    A scalar keeps float32's precision beside a tensor in half precision, unless `round_scalars` is set. That is for
+    the operations in which PyTorch's rounding of it shows: it decides a tie, or its error is magnified.
     """
 
     def define(formula: Formula) -> Composite:
         def rounded(*operands: Value, **static: Any) -> Value:
             _check_operands(operands)
             dtype = promotion(*operands)
-            # A scalar keeps float32's precision beside a tensor in half precision.
-            wide = [(x.to(dtype) if x.shape else x).to(dtypes.widened(dtype)) for x in operands]
+            wide = [(x.to(dtype) if x.shape or round_scalars else x).to(dtypes.widened(dtype)) for x in operands]
             result = formula(*wide, **static).to(dtype)
             if slope is None:
                 return result
@@ -66,11 +73,25 @@ def _check_operands(operands: tuple[Value, ...]) -> None:
         raise TypeError("the input must be a tensor, not a number")
 
 
+def unless_overflowed(name: str, result: Tensor, *operands: Any) -> Tensor:
+    """`result`, unless it holds integers and a Python number among its operands is beyond them, and so has wrapped."""
+    if result._spec.dtype.rank == 1:
+        for x in operands:
+            if type(x) is int:
+                check_fits(name, x, result.dtype)
+    return result
+
+
 def full_precision(x: Any) -> Any:
     """The operand of an operation that autocast runs in float32 on a GPU, and leaves alone on the CPU."""
     if autocast.state.dtypes and isinstance(x, TensorBase) and x._spec.device != "cpu":
         return autocast.widened(x)[0]
     return x
+
+
+def shielded(x: Any) -> Any:
+    """A clone of a tensor that our gradient reads and PyTorch's does not, so that the program may still write to it."""
+    return clone(x) if mode.grad and isinstance(x, TensorBase) else x  # type: ignore[arg-type]
 
 
 def unary(op: Composite, widen: bool = False) -> Function:

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, float_type, where
-from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.pointwise.define import Formula, Function, binary, pointwise, unary
+from lazygrad.tensors.ops.keywords import common_keywords, write_out
+from lazygrad.tensors.ops.pointwise.define import (
+    Formula,
+    Function,
+    Operand,
+    binary,
+    full_precision,
+    pointwise,
+    shielded,
+    unary,
+)
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -64,11 +73,21 @@ acosh = _floating("acosh", m.acosh)
 atanh = _floating("atanh", m.atanh)
 erf = _floating("erf", m.erf)
 erfc = _floating("erfc", m.erfc)
-erfinv = _floating("erfinv", _erfinv, slope=_erf_reciprocal_slope, widen=True)
 deg2rad = _floating("deg2rad", lambda x: x * (math.pi / 180))
 rad2deg = _floating("rad2deg", lambda x: x * (180 / math.pi))
 hypot = binary(pointwise(float_type, "hypot")(m.hypot))
-copysign = binary(pointwise(float_type, "copysign")(m.copysign))
+_rounded_erfinv = pointwise(float_type, "erfinv", _erf_reciprocal_slope)(_erfinv)
+_copysign = pointwise(float_type, "copysign")(m.copysign)
+
+
+def erfinv(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    result = shielded(_rounded_erfinv(full_precision(input)))
+    return result if out is None else write_out(out, result)
+
+
+def copysign(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+    result = _copysign(input, shielded(other))
+    return result if out is None else write_out(out, result)
 
 
 @binary
@@ -99,7 +118,7 @@ def times_log(x: Value, y: Value) -> Value:
     return build.with_gradient(where(x.eq(0) & y.eq(y), 0, x * m.log(y)), gradient, x, y)
 
 
-xlogy = binary(pointwise(float_type, "xlogy")(times_log))
+xlogy = binary(pointwise(float_type, "xlogy", round_scalars=True)(times_log))
 
 
 @pointwise(lambda x, eps: float_type(x))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import Number
@@ -11,11 +13,19 @@ from lazygrad.graph.value import Value, float_type, result_type, where
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite
 from lazygrad.tensors.ops.keywords import common_keywords, write_out
-from lazygrad.tensors.ops.pointwise.define import Formula, Operand, binary, full_precision, pointwise
+from lazygrad.tensors.ops.pointwise.define import (
+    Formula,
+    Operand,
+    full_precision,
+    pointwise,
+    shielded,
+    unless_overflowed,
+)
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+_WHOLE = (int, np.integer)
 _SMALL: dict[Number, Formula] = {
     0: lambda x: build.full(x.shape, 1, x.dtype),
     1: lambda x: x,
@@ -51,7 +61,7 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return where((exponent < 0) & abs(base).ne(1), 0, result)
 
 
-@pointwise()
+@pointwise(round_scalars=True)
 def _pow(base: Value, exponent: Value) -> Value:
     if base.dtype is dtypes.bool:
         raise RuntimeError("powers are not defined on bool")
@@ -62,13 +72,13 @@ _small_pow = Composite(_small_power, "pow")
 
 
 def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tensor:
-    input = full_precision(input)
-    if type(exponent) is int and exponent < 0 and isinstance(input, TensorBase) and not input.dtype.is_floating_point:
+    input, is_negative = full_precision(input), isinstance(exponent, _WHOLE) and exponent < 0
+    if is_negative and isinstance(input, TensorBase) and not input.dtype.is_floating_point:
         raise RuntimeError("pow: Integers to negative integer powers are not allowed")
     if type(exponent) in (int, float, bool) and exponent in _SMALL:
         result = _small_pow(input, exponent=exponent)
     else:
-        result = _pow(input, full_precision(exponent))
+        result = unless_overflowed("pow", _pow(input, full_precision(exponent)), exponent)
     return result if out is None else write_out(out, result)
 
 
@@ -82,7 +92,17 @@ def float_power(input: Operand, exponent: Operand) -> Tensor:
     return base**power  # type: ignore[return-value]
 
 
-@binary
 @pointwise(float_type)
-def ldexp(x: Value, exponent: Value) -> Value:
-    return x * m.power(2, exponent)
+def _ldexp(x: Value, exponent: Value, *, whole: bool) -> Value:
+    """A whole exponent is applied in thirds, since its power can be out of range where the product is not."""
+    if not whole:
+        return x * m.power(2, exponent)
+    reach = 3000 if x.dtype is dtypes.float64 else 360  # enough to take any number to zero or to infinity
+    exponent = m.minimum(m.maximum(exponent, -reach), reach)
+    third = m.trunc(exponent / 3)
+    return x * m.power(2, third) * m.power(2, third) * m.power(2, exponent - 2 * third)
+
+
+def ldexp(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+    result = _ldexp(shielded(input), other, whole=isinstance(other, TensorBase) and not other.dtype.is_floating_point)
+    return result if out is None else write_out(out, result)

@@ -13,33 +13,43 @@ from lazygrad.graph.value import Value
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import check_fill
 from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.pointwise.define import Operand, binary, pointwise
+from lazygrad.tensors.ops.pointwise.define import Operand, binary, pointwise, unless_overflowed
 from lazygrad.tensors.ops.pointwise.logic import finite
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-maximum = binary(pointwise(name="maximum")(m.maximum))
-minimum = binary(pointwise(name="minimum")(m.minimum))
-fmax = binary(pointwise(name="fmax")(lambda a, b: value.where((a >= b) | m.isnan(b), a, b)))
-fmin = binary(pointwise(name="fmin")(lambda a, b: value.where((a <= b) | m.isnan(b), a, b)))
+maximum = binary(pointwise(name="maximum", round_scalars=True)(m.maximum))
+minimum = binary(pointwise(name="minimum", round_scalars=True)(m.minimum))
+
+
+@binary
+@pointwise(round_scalars=True)
+def fmax(a: Value, b: Value) -> Value:
+    return value.where((a >= b) | m.isnan(b), a, b)
+
+
+@binary
+@pointwise(round_scalars=True)
+def fmin(a: Value, b: Value) -> Value:
+    return value.where((a <= b) | m.isnan(b), a, b)
 
 
 def _routed(g: Value, *conditions: Value) -> list[Value]:
     return [value.where(condition, g, 0) for condition in conditions]
 
 
-@pointwise()
+@pointwise(round_scalars=True)
 def _clamp_min(x: Value, low: Value) -> Value:
     return build.with_gradient(m.maximum(x, low), lambda g, _, x, low: _routed(g, x >= low, x < low), x, low)
 
 
-@pointwise()
+@pointwise(round_scalars=True)
 def _clamp_max(x: Value, high: Value) -> Value:
     return build.with_gradient(m.minimum(x, high), lambda g, _, x, high: _routed(g, x <= high, x > high), x, high)
 
 
-@pointwise()
+@pointwise(round_scalars=True)
 def _clamp(x: Value, low: Value, high: Value) -> Value:
     def gradient(g: Value, _: Value, x: Value, low: Value, high: Value) -> list[Value]:
         return _routed(g, (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low))
@@ -52,18 +62,20 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     if min is None and max is None:
         raise RuntimeError("clamp: At least one of 'min' or 'max' must not be None")
     if min is None:
-        return _clamp_max(input, max)
-    return _clamp_min(input, min) if max is None else _clamp(input, min, max)
+        result = _clamp_max(input, max)
+    else:
+        result = _clamp_min(input, min) if max is None else _clamp(input, min, max)
+    return unless_overflowed("clamp", result, min, max)
 
 
 @common_keywords
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
-    return _clamp_min(input, min)
+    return unless_overflowed("clamp_min", _clamp_min(input, min), min)
 
 
 @common_keywords
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
-    return _clamp_max(input, max)
+    return unless_overflowed("clamp_max", _clamp_max(input, max), max)
 
 
 @composite
@@ -80,11 +92,11 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
     """With the condition alone, the coordinates at which it holds."""
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
-    return _where(condition, input, other)
+    return unless_overflowed("where", _where(condition, input, other), input, other)
 
 
 def where_method(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
-    return _where(condition, self, other)
+    return unless_overflowed("where", _where(condition, self, other), other)
 
 
 @composite

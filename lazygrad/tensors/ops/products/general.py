@@ -12,6 +12,7 @@ from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axis, distinct_axes, integers
 from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.pointwise.define import shielded
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def _kron(a: Value, b: Value) -> Value:
 
 @common_keywords
 def kron(input: Tensor, other: Tensor) -> Tensor:
-    return _kron(input, other)
+    return _kron(shielded(input), shielded(other))
 
 
 @composite
@@ -102,6 +103,8 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
 
 @common_keywords
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if input.dtype.is_half and input.dtype is vec1.dtype is vec2.dtype:  # the product can overflow by itself
+        return addr(input.float(), vec1.float(), vec2.float(), beta=beta, alpha=alpha).to(input.dtype)
     product = outer(vec1, vec2)
     start = input.expand(product.shape)
     return (start * beta if beta else start.clone().zero_()).add(product, alpha=alpha)

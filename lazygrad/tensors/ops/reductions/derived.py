@@ -14,6 +14,7 @@ def _trapezoids(y: Tensor, x: Tensor | None, dx: float | None, dim: int) -> tupl
     """The area over each interval, and the dimension that counts them."""
     if x is not None and dx is not None:
         raise TypeError("trapezoid takes x or dx, not both")
+    y = y if y.dtype.is_floating_point else y.long()  # the sum of two neighbours must not wrap
     along = axis(dim, y.ndim) - y.ndim
     count = max(y.shape[along] - 1, 0)
     heights = (y.narrow(along, 0, count) + y.narrow(along, y.shape[along] - count, count)) / 2

@@ -68,9 +68,16 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return vector_norm(input - other, p)
 
 
+@composite
+def _renorm(x: Value, limit: Value, *, order: float, dim: int) -> Value:
+    wide, kept = floats(x).wide(), axis(dim, x.ndim)
+    norms = p_norm(wide, order, [at for at in range(x.ndim) if at != kept], keepdim=True)
+    exceeds = norms > limit
+    return (wide * (where(exceeds, limit, 1) / where(exceeds, norms + 1e-7, 1))).to(x.dtype)
+
+
 @common_keywords
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     if not (p > 0 and maxnorm >= 0 and input.ndim > 1):
         raise RuntimeError(f"renorm needs p > 0, maxnorm >= 0 and 2 dimensions, not {p}, {maxnorm} and {input.ndim}")
-    norms = vector_norm(input, p, [d for d in range(input.ndim) if d != axis(dim, input.ndim)], keepdim=True)
-    return input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)
+    return _renorm(full_precision(input), maxnorm, order=float(p), dim=dim)

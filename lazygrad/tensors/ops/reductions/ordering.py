@@ -6,9 +6,11 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Value, where
+from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.tensors.ops.reductions.rows import in_blocks, joined
 
 RUN = 64  # the longest row that is sorted by comparing all pairs; a power of two
+LONGEST = 1 << 38  # the indices of this row take 2 TiB, and its merges take seconds to compile
 
 
 def sort_keys(x: Value) -> Value:
@@ -58,6 +60,8 @@ def _moved(x: Value, places: Value) -> Value:
 def sorted_order(rows: Value, descending: bool = False) -> Value:
     """The indices that sort each row. Equal elements keep their order."""
     keys, length = ~sort_keys(rows) if descending else sort_keys(rows), rows.shape[-1]
+    if length > LONGEST:
+        raise OutOfMemoryError(f"a row of {length:,} elements is too large to sort. Check what has been broadcast.")
     order = build.iota(length)
     if length <= RUN:
         return _moved(order, _ranks(keys))

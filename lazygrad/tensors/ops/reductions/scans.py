@@ -12,7 +12,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, elementwise, result_type, where
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.ops.arguments import axis
-from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.keywords import accumulating_keywords, common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.pointwise.logic import finite
 from lazygrad.tensors.ops.reductions.extrema import Selected, matches
@@ -112,12 +112,12 @@ def _running_extreme(x: Value, *, combine: Op, dim: int) -> tuple[Value, Value]:
 _cummax, _cummin = Composite(_running_extreme, "cummax"), Composite(_running_extreme, "cummin")
 
 
-@common_keywords
+@accumulating_keywords
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     return _cumsum(full_precision(input), dim=dim, dtype=dtype)
 
 
-@common_keywords
+@accumulating_keywords
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     return _cumprod(full_precision(input), dim=dim, dtype=dtype)
 

@@ -15,6 +15,9 @@ from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axes
 from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.pointwise.arithmetic import interpolated
+from lazygrad.tensors.ops.pointwise.define import shielded
+from lazygrad.tensors.ops.pointwise.logic import finite
 from lazygrad.tensors.ops.reductions.extrema import Selected, filled_axes, first_place
 from lazygrad.tensors.ops.reductions.ordering import count_before, sort_keys, sorted_order
 from lazygrad.tensors.ops.reductions.rows import take, to_rows
@@ -42,7 +45,9 @@ def _quantile(x: Value, q: Value, *, dim: int | None, keepdim: bool, interpolati
         result = take(ordered, _ROUNDINGS[interpolation](rank), last)
     else:
         below, above = take(ordered, m.floor(rank), last), take(ordered, m.ceil(rank), last)
-        result = below + (above - below) * (0.5 if interpolation == "midpoint" else rank - m.floor(rank))
+        result = interpolated(
+            below, above, constant(0.5, rank.dtype) if interpolation == "midpoint" else rank - m.floor(rank)
+        )
     shape = build.kept_shape(x.shape, over) if keepdim else rows.shape[:-1]
     return build.reshape(build.move_axis(result, last, 0), q.shape + shape).to(x.dtype)
 
@@ -56,7 +61,7 @@ def quantile(
         faults.check_range(valid, 1, 2, message, RuntimeError)
     elif not valid:
         raise RuntimeError(f"{message}, but is {q}")
-    return _quantile(input, q, dim=dim, keepdim=keepdim, interpolation=interpolation)
+    return _quantile(shielded(input), shielded(q), dim=dim, keepdim=keepdim, interpolation=interpolation)
 
 
 @composite
@@ -79,8 +84,10 @@ def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Selected:
 @composite
 def _histc(x: Value, low: Value, high: Value, *, bins: int) -> Value:
     wide = floats(x).wide()
-    inside = (wide >= low) & (wide <= high)
-    place = m.minimum(where(inside, (wide - low) * bins / (high - low), 0), bins - 1)
+    first, last = low.to(x.dtype).wide(), high.to(x.dtype).wide()  # rounded as the elements at the ends were
+    inside = (wide >= first) & (wide <= last) & finite(wide)
+    scaled = where(first.eq(last), bins // 2, (wide - low) * bins / (high - low))
+    place = m.minimum(m.maximum(where(inside, scaled, 0), 0), bins - 1)
     return build.scatter(build.full([bins], 0, dtypes.int32), [place], inside, Op.ADD).to(x.dtype)
 
 

@@ -14,7 +14,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import Dims, as_dtype, axes, check_tensors, hashable
-from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.keywords import accumulating_keywords, common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.pointwise.logic import isclose
 
@@ -60,8 +60,8 @@ def _prod(x: Value, *, dim: Dims, keepdim: bool, dtype: DType | None) -> Value:
 
 @composite
 def _mean(x: Value, *, dim: Dims, keepdim: bool, dtype: DType | None) -> Value:
-    x = floats(x, dtype)
-    return average(x.wide(), axes(dim, x.ndim), keepdim).to(x.dtype)
+    dtype = floats(x, dtype).dtype
+    return average(x.to(dtypes.widened(dtype)), axes(dim, x.ndim), keepdim).to(dtype)
 
 
 @composite
@@ -71,27 +71,27 @@ def _nanmean(x: Value, *, dim: Dims, keepdim: bool, dtype: DType | None) -> Valu
     return (total / build.reduce(x.eq(x).to(dtypes.int64), Op.ADD, over, keepdim)).to(x.dtype)
 
 
-@common_keywords
+@accumulating_keywords
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     return _sum(full_precision(input), dim=hashable(dim), keepdim=keepdim, dtype=dtype)
 
 
-@common_keywords
+@accumulating_keywords
 def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     return _nansum(input, dim=hashable(dim), keepdim=keepdim, dtype=dtype)
 
 
-@common_keywords
+@accumulating_keywords
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     return _prod(*autocast.widened(input), dim=hashable(dim), keepdim=keepdim, dtype=dtype)
 
 
-@common_keywords
+@accumulating_keywords
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     return _mean(input, dim=hashable(dim), keepdim=keepdim, dtype=dtype)
 
 
-@common_keywords
+@accumulating_keywords
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     return _nanmean(input, dim=hashable(dim), keepdim=keepdim, dtype=dtype)
 

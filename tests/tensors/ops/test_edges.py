@@ -1,0 +1,108 @@
+"""Operations at the ends of a dtype's range and precision, and writes to tensors that their gradients do not need."""
+
+import math
+
+import pytest
+from oracle import compare, raised
+
+import lazygrad
+
+
+def with_gradient(T, function, x):
+    y = function(x.requires_grad_())
+    return y, T.autograd.grad(y.sum(), x)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_element_ties_with_the_scalar_that_it_was_rounded_from(dtype):
+    def program(T, device):
+        x, limit = T.tensor([0.3, -0.3, 0.1, -0.1], dtype=getattr(T, dtype)), T.tensor(0.3)
+        choices = [lambda x: x.clamp(-0.3, 0.3), lambda x: x.clamp_min(0.1), limit.maximum, lambda x: x.fmin(limit)]
+        return [with_gradient(T, choose, x) for choose in choices], x.histc(2, -0.3, 0.3).sum()
+
+    compare(program)
+
+
+def test_remainders_and_powers_round_their_scalar():
+    def program(T, device):
+        x = T.tensor([100, 0.3, 7], dtype=T.bfloat16)
+        return x % 0.3, x.fmod(0.3), 1.01**x, x.xlogy(1.002), T.special.xlog1py(x, -0.99)
+
+    compare(program)
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda T, x: x.clamp(0, 256),
+        lambda T, x: x.int().clamp_min(-(2**40)),
+        lambda T, x: x.char().clamp_max_(200),
+        lambda T, x: T.where(x > 1, x, 300),
+        lambda T, x: x**256,
+        lambda T, x: x % 256,
+    ],
+)
+def test_a_number_that_would_wrap_is_refused(action):
+    compare(lambda T, _: raised(lambda: action(T, T.tensor([1, 100], dtype=T.uint8))))
+
+
+@pytest.mark.parametrize("name", ["sum", "nansum", "mean", "prod", "cumsum", "cumprod"])
+def test_totals_are_computed_in_the_dtype_of_out(name):
+    compare(lambda T, _: getattr(T, name)(T.tensor([[60000], [59008], [1]]).half(), 0, out=T.empty(0)))
+
+
+def test_steps_do_not_overflow_where_the_result_fits():
+    def program(T, device):
+        x, rows = T.tensor([300, 300]).half(), T.tensor([[0, 0], [60000, 60000], [3, 4]]).half()
+        return (
+            T.linalg.vecdot(x, T.tensor([300, -299]).half()),
+            x.addr(x, x, alpha=0.01),
+            with_gradient(T, lambda x: x.renorm(2, 0, 1), rows),
+            T.tensor([60000.0, 70000, 0]).mean(dtype=T.float16),
+            T.trapezoid(T.tensor([1, 200, 200, 1], dtype=T.uint8)),
+        )
+
+    compare(program)
+
+
+@pytest.mark.parametrize(("dtype", "far"), [("float32", 200), ("float64", 1100)])
+def test_ldexp_reaches_beyond_the_largest_power(dtype, far, device):
+    def program(T, device):
+        x = T.tensor([2.0 ** (-far // 2), 3 * 2.0 ** (far // 2), 0, 3, 3, 3], dtype=getattr(T, dtype))
+        return x.ldexp(T.tensor([far, -far, 10**6, 10**6, -(10**6), -7]))
+
+    compare(program, device, rtol=1e-6, atol=0)
+
+
+def test_infinities_and_zeros():
+    def program(T, device):
+        return (
+            T.tensor([-math.inf, 1]).quantile(0.75),
+            with_gradient(T, T.special.entr, T.tensor([0, 1, math.inf])),
+            with_gradient(T, lambda x: x.renorm(2, 0, math.inf), T.tensor([[0.0, 0], [3, 4]])),
+            T.linalg.matrix_rank(T.tensor([[1, 0], [0, 1e-9]]), 0.0),
+            T.tensor([1e10, 1e10]).histc(3),
+        )
+
+    compare(program)
+
+
+WRITES = {
+    "erfinv": lambda x, other: x.erfinv().mul_(2),
+    "copysign": lambda x, other: (x.copysign(other), other.neg_())[0],
+    "ldexp": lambda x, other: (other.ldexp(x), other.neg_())[0],
+    "quantile": lambda x, other: (x.quantile(0.3), x.neg_())[0],
+}
+
+
+@pytest.mark.parametrize("step", WRITES.values(), ids=WRITES)
+def test_a_write_that_pytorch_allows_before_backward(step):
+    compare(lambda T, _: with_gradient(T, lambda x: step(x * 1, T.tensor([2.0, -1])), T.tensor([0.1, 0.6])))
+
+
+def test_the_gradient_of_kron_uses_the_factors_that_it_saw():
+    x, other = lazygrad.ones(2, requires_grad=True), lazygrad.tensor([2.0, 3])
+    product = x.kron(other)
+    other.zero_()
+    product.sum().backward()
+    assert x.grad.tolist() == [5, 5]
