@@ -106,3 +106,7 @@ def test_the_gradient_of_kron_uses_the_factors_that_it_saw():
     other.zero_()
     product.sum().backward()
     assert x.grad.tolist() == [5, 5]
+
+
+def test_a_sum_to_no_dimensions_widens_even_one_integer():
+    compare(lambda T, _: T.tensor(3, dtype=T.int32).sum_to_size(()))

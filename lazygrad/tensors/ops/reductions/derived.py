@@ -63,4 +63,4 @@ def sum_to_size(self: Tensor, *size: Any) -> Tensor:
     if lead < 0 or any(want not in (1, have) for want, have in zip(shape, self.shape[lead:], strict=True)):
         raise RuntimeError(f"sum_to_size: size {shape} is not expandable to size {tuple(self.shape)}")
     over = [d for d in range(self.ndim) if d < lead or shape[d - lead] != self.shape[d]]
-    return self.sum(over, keepdim=True).reshape(shape) if over else self
+    return self.sum(over, keepdim=True).reshape(shape) if over or not shape else self
