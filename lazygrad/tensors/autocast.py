@@ -1,14 +1,19 @@
-"""The state of mixed precision, and the two casts that operations ask of it."""
+"""The state of mixed precision, and the casts that operations ask of it."""
 
 from __future__ import annotations
 
+import functools
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value
 from lazygrad.tensors.composite import composite
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _State(threading.local):
@@ -42,3 +47,25 @@ def narrowed(*operands: Any) -> tuple[Any, ...]:
 def widened(*operands: Any) -> tuple[Any, ...]:
     """The operands of an operation that autocast runs in float32."""
     return _cast_all(operands, dtypes.float32) if state.dtypes else operands
+
+
+def promoted(*operands: Any, on_cpu: bool = False) -> tuple[Any, ...]:
+    """The operands of an operation that autocast runs in the widest of their dtypes. Few are such on the CPU."""
+    if not state.dtypes:
+        return operands
+    specs = [x._spec for x in operands if hasattr(x, "_spec") and (on_cpu or x._spec.device != "cpu")]
+    mixed = len({spec.dtype for spec in specs if spec.dtype.is_floating_point}) > 1
+    return widened(*operands) if mixed else operands
+
+
+def promoting(function: Callable[P, R], on_cpu: bool = False) -> Callable[P, R]:
+    """The function with `promoted` operands, for one whose in-place form autocast leaves alone."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> R:
+        if state.dtypes and kwargs.get("out") is None:
+            cast = promoted(*args, *kwargs.values(), on_cpu=on_cpu)
+            args, kwargs = cast[: len(args)], dict(zip(kwargs, cast[len(args) :], strict=True))
+        return function(*args, **kwargs)
+
+    return call

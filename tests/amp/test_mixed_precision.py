@@ -81,3 +81,30 @@ def test_order_of_calls_and_state():
         return errors, p, resumed.scale(p), off.scale(p) is p, off.state_dict()
 
     compare(program)
+
+
+def test_index_copy_promotes_on_the_cpu_unless_in_place():
+    def program(T, device):
+        x, at, source = T.ones(2, dtype=T.bfloat16), T.tensor([0]), T.tensor([0.1])
+        with T.autocast("cpu"):
+            refused = [raised(lambda: x.index_copy_(0, at, source)), raised(lambda: x.scatter_add(0, at, source))]
+            return x.index_copy(0, at, source=source), refused
+
+    compare(program)
+
+
+def test_a_gpu_promotes_mixed_operands(device):
+    if device == "cpu":
+        pytest.skip("the CPU has other rules")
+
+    def results(x, y):
+        at = lazygrad.arange(3, device=device)
+        products = [x.dot(y), x.cross(y, 0), lazygrad.tensordot(x, y, 1)]
+        return [*products, x.scatter_add(0, at, src=y), x.index_put((at,), y)]
+
+    half, full = lazygrad.tensor([1, 2, 3], device=device).half(), lazygrad.tensor([0.1, 0.2, 0.7], device=device)
+    with lazygrad.autocast(device.partition(":")[0]):
+        found = results(half, full)
+        assert {y.dtype for y in results(half, half)} == {lazygrad.float16}
+    for got, wanted in zip(found, results(half.float(), full), strict=True):
+        assert got.dtype is lazygrad.float32 and lazygrad.allclose(got, wanted)

@@ -1,16 +1,14 @@
 """Operations that read or write elements at given indices, or under a mask."""
 
+from lazygrad.tensors.autocast import promoting
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.indexing import advanced, gathering, masks, scattering, sets, subscripts
-from lazygrad.tensors.ops.indexing.advanced import index_put
 from lazygrad.tensors.ops.indexing.gathering import gather, index_select, take, take_along_dim
 from lazygrad.tensors.ops.indexing.masks import argwhere, masked_scatter, masked_select, nonzero
 from lazygrad.tensors.ops.indexing.scattering import (
     index_add,
-    index_copy,
     index_fill,
     scatter,
-    scatter_add,
     scatter_reduce,
 )
 from lazygrad.tensors.ops.indexing.sets import isin, unique, unique_consecutive
@@ -37,9 +35,13 @@ __all__ = [
     "unique_consecutive",
 ]
 
+index_copy = promoting(scattering.index_copy, on_cpu=True)
+index_put = promoting(advanced.index_put)
+scatter_add = promoting(scattering.scatter_add)
+
 
 class IndexingMethods(TensorBase):
-    index_put = advanced.index_put
+    index_put = index_put
     index_put_ = inplace(advanced.index_put)
     argwhere = masks.argwhere
     nonzero = masks.nonzero
@@ -52,13 +54,13 @@ class IndexingMethods(TensorBase):
     take_along_dim = gathering.take_along_dim
     scatter = scattering.scatter
     scatter_ = inplace(scattering.scatter)
-    scatter_add = scattering.scatter_add
+    scatter_add = scatter_add
     scatter_add_ = inplace(scattering.scatter_add)
     scatter_reduce = scattering.scatter_reduce
     scatter_reduce_ = inplace(scattering.scatter_reduce)
     index_add = scattering.index_add
     index_add_ = inplace(scattering.index_add)
-    index_copy = scattering.index_copy
+    index_copy = index_copy
     index_copy_ = inplace(scattering.index_copy)
     index_fill = scattering.index_fill
     index_fill_ = inplace(scattering.index_fill)

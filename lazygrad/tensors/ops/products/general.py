@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.graph import build
 from lazygrad.graph.value import Value, broadcast_shapes
-from lazygrad.tensors.autocast import narrowed
+from lazygrad.tensors.autocast import narrowed, promoted, state
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axis, distinct_axes, integers
@@ -42,7 +42,8 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
             raise RuntimeError(f"tensordot: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot share {dims} dims")
         dims = (list(range(-dims, 0)), list(range(dims)))
     left, right = map(integers, dims)
-    return _tensordot(*narrowed(a, b), left=left, right=right)
+    cast = narrowed if state.dtypes and a.device.type == "cpu" else promoted
+    return _tensordot(*cast(a, b), left=left, right=right)
 
 
 @composite
@@ -98,7 +99,7 @@ def _cross(a: Value, b: Value, *, dim: int | None) -> Value:
 
 @common_keywords
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
-    return _cross(input, other, dim=dim)
+    return _cross(*promoted(input, other), dim=dim)
 
 
 @common_keywords

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.graph.value import Value, where
-from lazygrad.tensors.autocast import narrowed
+from lazygrad.tensors.autocast import narrowed, promoted
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite
 from lazygrad.tensors.matching.matcher import Product
@@ -64,7 +64,7 @@ _dot, _mv, _mm, _bmm = _plain("dot", (1, 1)), _plain("mv", (2, 1)), _plain("mm",
 
 @common_keywords
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
-    return _dot(input, tensor)
+    return _dot(*promoted(input, tensor))
 
 
 @common_keywords
