@@ -46,9 +46,11 @@ def norm(
         raise RuntimeError(f"linalg.norm: ord={ord!r} is not defined over {len(dims)} dimensions")
     if ord is None or ord == "fro":
         return vector_norm(input, 2, dims, keepdim, dtype=dtype)
-    if ord in ("nuc", 2, -2):
+    if ord == "nuc":
+        return input.norm(ord, dims, keepdim, dtype)
+    if ord in (2, -2):
         sizes = svdvals(input.to(dtype or input.dtype).movedim(dims, (-2, -1)))
-        is_sum = ord == "nuc" or (ord == 2 and not sizes.shape[-1])
+        is_sum = ord == 2 and not sizes.shape[-1]
         found = sizes.sum(-1) if is_sum else sizes.amax(-1) if ord == 2 else sizes.amin(-1)
         return found[..., None, None].movedim((-2, -1), dims) if keepdim else found
     if isinstance(ord, str) or abs(ord) not in (1, math.inf):

@@ -55,11 +55,6 @@ class ReLU(_InPlace):
         return F.relu(input, self.inplace)
 
 
-class ReLU6(_InPlace):
-    def forward(self, input: Tensor) -> Tensor:
-        return F.relu6(input, self.inplace)
-
-
 class SELU(_InPlace):
     def forward(self, input: Tensor) -> Tensor:
         return F.selu(input, self.inplace)
@@ -139,7 +134,7 @@ class CELU(Module):
 
 
 class Hardtanh(Module):
-    _shown = ("min_val", "max_val", "inplace")
+    _shown: tuple[str, ...] = ("min_val", "max_val", "inplace")
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__()
@@ -147,6 +142,13 @@ class Hardtanh(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
+
+
+class ReLU6(Hardtanh):
+    _shown = ("inplace",)
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__(0, 6, inplace)
 
 
 class GLU(Module):

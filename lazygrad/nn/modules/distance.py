@@ -27,5 +27,14 @@ class PairwiseDistance(Module):
         super().__init__()
         self.p, self.eps, self.keepdim = p, eps, keepdim
 
+    @property
+    def norm(self) -> float:
+        """PyTorch's name for `p`."""
+        return self.p
+
+    @norm.setter
+    def norm(self, p: float) -> None:
+        self.p = p
+
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
         return F.pairwise_distance(x1, x2, self.p, self.eps, self.keepdim)

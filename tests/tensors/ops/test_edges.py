@@ -110,3 +110,47 @@ def test_the_gradient_of_kron_uses_the_factors_that_it_saw():
 
 def test_a_sum_to_no_dimensions_widens_even_one_integer():
     compare(lambda T, _: T.tensor(3, dtype=T.int32).sum_to_size(()))
+
+
+def test_large_integers_among_floats_keep_their_low_bits():
+    data = [[2**60 + 1, 1.0], [-2.5, 2**63 - 1]]
+    compare(lambda T, _: str(T.tensor(data, dtype=T.int64).tolist()))
+    with pytest.raises(RuntimeError, match="overflow"):
+        lazygrad.tensor([2**63, 1.0], dtype=lazygrad.int64)
+
+
+@pytest.mark.parametrize("order", [2, -3, 0])
+def test_the_norm_of_one_element_does_not_overflow(order):
+    def program(T, device):
+        return with_gradient(T, lambda x: T.linalg.vector_norm(x, order, 1) + x[:, 0] * 0, T.tensor([[-2.0], [0]]))
+
+    compare(program)
+    compare(lambda T, _: T.linalg.vector_norm(T.tensor([[1e30], [-1e30]]), order, 1))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_threshold_does_not_round_its_bound_to_half_precision(dtype):
+    def program(T, device):
+        x = T.tensor([0.1, 0.3, 0.7], dtype=getattr(T, dtype))
+        return with_gradient(T, lambda x: T.nn.functional.threshold(x, 0.3, 9.0), x)
+
+    compare(program)
+
+
+def test_norm_takes_the_nuclear_norm():
+    def program(T, device):
+        x = T.tensor([[[1.0, 2], [3, -4]], [[0, 1], [5, 2]]])
+        whole = with_gradient(T, lambda x: T.norm(x, "nuc"), x[0].clone())
+        return whole, x.norm("nuc", (2, 0), True), raised(lambda: x.norm("nuc"))
+
+    compare(program, atol=1e-4)
+
+
+def test_relu6_and_pairwise_distance_have_pytorchs_attributes():
+    def program(T, device):
+        clip, distance, x = T.nn.ReLU6(), T.nn.PairwiseDistance(3), T.tensor([-1.0, 2, 7])
+        seen = [isinstance(clip, T.nn.Hardtanh), clip.max_val == 6, clip(x), distance.norm]
+        clip.max_val, distance.norm = 1, 1
+        return seen, clip(x), distance(x, -x)
+
+    compare(program)

@@ -78,10 +78,12 @@ def _array(data: Any, dtype: DType) -> np.ndarray:
     if isinstance(data, np.ndarray):
         return data
     try:
-        array = np.asarray(_without_tensors(data))
+        array = np.asarray(data := _without_tensors(data))
     except ValueError as error:
         raise ValueError(f"tensor: the nested sequences must have equal lengths and hold numbers: {error}") from None
     if dtype.rank == 1 and array.size:
+        if array.dtype == np.float64 and np.abs(array).max() >= 2**53:  # NumPy has rounded the integers among floats
+            array = np.asarray(data, object)
         check_fits("tensor", plain_number(array.min()), dtype)
         check_fits("tensor", plain_number(array.max()), dtype)
     return array

@@ -191,7 +191,7 @@ def _glu(x: Value, *, dim: int) -> Value:
 
 @composite
 def _threshold(x: Value, threshold: Value, value: Value) -> Value:
-    return where(x <= threshold.to(x.dtype), value.to(x.dtype), x)
+    return where(x.wide() <= threshold.to(dtypes.widened(x.dtype)), value.to(x.dtype), x)
 
 
 @composite

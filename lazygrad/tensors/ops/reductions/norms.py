@@ -12,7 +12,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import Dims, axes, axis, hashable
+from lazygrad.tensors.ops.arguments import Dims, axes, axis, hashable, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.pointwise.powers import fixed_power
@@ -43,6 +43,8 @@ def _vector_norm(x: Value, *, order: float, dim: Dims, keepdim: bool, dtype: DTy
     x, over = floats(floats(x), dtype), axes(dim, x.ndim)
     if (order < 0 or order == math.inf) and not count(x, over):
         raise RuntimeError(f"the norm of order {order} has no identity, and shape {x.shape} has nothing to reduce")
+    if order and count(x, over) == 1:
+        order = 1  # which gives the same, with no power to overflow
     return p_norm(x.wide(), order, over, keepdim).to(x.dtype)
 
 
@@ -53,12 +55,20 @@ def vector_norm(
     return _vector_norm(full_precision(x), order=float(ord), dim=hashable(dim), keepdim=keepdim, dtype=dtype)
 
 
+def _nuclear_norm(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    dims = tuple(range(x.ndim)) if dim is None else integers(dim)
+    if len(dims) != 2:
+        raise RuntimeError(f"norm: p='nuc' is not defined over {len(dims)} dimensions")
+    total = x.movedim(dims, (-2, -1)).svd().S.sum(-1)
+    return total[..., None, None].movedim((-2, -1), dims) if keepdim else total
+
+
 @common_keywords
 def norm(
     input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, dtype: DType | None = None
 ) -> Tensor:
     if p == "nuc":
-        raise NotImplementedError("norm: p='nuc' needs a singular value decomposition")
+        return _nuclear_norm(input.to(dtype or input.dtype), dim, keepdim)
     if isinstance(p, str) and p != "fro":
         raise RuntimeError(f"norm: p must be a number, 'fro' or 'nuc', not {p!r}")
     return vector_norm(input, 2 if p is None or isinstance(p, str) else p, dim, keepdim, dtype=dtype)
