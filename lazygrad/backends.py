@@ -5,8 +5,9 @@ Flags that only tune PyTorch's own libraries are kept, so that they read back, a
 
 from __future__ import annotations
 
+import sys
 import warnings
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 from lazygrad.engine import recorder
 from lazygrad.runtime import backends as runtime
@@ -42,12 +43,14 @@ def set_float32_matmul_precision(precision: str) -> None:
     if precision not in _PRECISIONS:
         warnings.warn(f"{precision!r} is not one of {', '.join(_PRECISIONS)}, so nothing changes", stacklevel=2)
         return
+    cuda.matmul.fp32_precision = "ieee" if precision == "highest" else "tf32"
     _asked.precision = precision
-    _change(tf32_matmul=precision != "highest")
 
 
 def get_float32_matmul_precision() -> str:
-    return _asked.precision
+    if not settings.numerics.tf32_matmul:
+        return "highest"
+    return "medium" if _asked.precision == "medium" else "high"
 
 
 def get_num_threads() -> int:
@@ -67,9 +70,37 @@ def set_num_threads(count: int) -> None:
         warnings.warn(f"{get_num_threads()} CPU threads have started already, and their number is fixed", stacklevel=2)
 
 
-class _Cudnn:
+class _Precision:
+    """A level of `fp32_precision`. While it is "none", or has never been set, the level above decides."""
+
+    def __init__(self, above: _Precision | None = None, default: str = "none", switch: str = "") -> None:
+        self._own, self._default = "none", default
+        self._levels: list[_Precision] = [self, *above._levels] if above else [self]
+        self._choices = ("ieee", "tf32") if above else ("ieee", "tf32", "bf16")  # the last is for PyTorch's CPU library
+        self._governed: dict[str, _Precision] = {}  # the levels at or below this one that decide a switch
+        for level in self._levels if switch else ():
+            level._governed[switch] = self
+
+    @property
+    def fp32_precision(self) -> str:
+        found = next((level._own for level in self._levels if level._own != "none"), self._default)
+        return found if found in self._choices else "none"
+
+    @fp32_precision.setter
+    def fp32_precision(self, precision: str) -> None:
+        if precision not in ("none", *self._choices):
+            raise RuntimeError(f"fp32_precision must be 'ieee', 'tf32' or 'none', not {precision!r}")
+        self._own, self._default = precision, "none"
+        _change(**{switch: level.fp32_precision == "tf32" for switch, level in self._governed.items()})
+
+
+class _Cudnn(_Precision):
     enabled = True
     benchmark = False
+
+    def __init__(self, above: _Precision) -> None:
+        super().__init__(above)
+        self.conv, self.rnn = _Precision(self, "tf32", "tf32_convolution"), _Precision(self, "tf32")
 
     @property
     def allow_tf32(self) -> bool:
@@ -77,7 +108,7 @@ class _Cudnn:
 
     @allow_tf32.setter
     def allow_tf32(self, allowed: bool) -> None:
-        _change(tf32_convolution=bool(allowed))
+        self.conv.fp32_precision = self.rnn.fp32_precision = "tf32" if allowed else "ieee"
 
     @property
     def deterministic(self) -> bool:
@@ -95,7 +126,7 @@ class _Cudnn:
         return None
 
 
-class _Matmul:
+class _Matmul(_Precision):
     allow_fp16_reduced_precision_reduction = allow_bf16_reduced_precision_reduction = True
 
     @property
@@ -107,6 +138,20 @@ class _Matmul:
         set_float32_matmul_precision("high" if allowed else "highest")
 
 
-cudnn = _Cudnn()
-cuda = SimpleNamespace(matmul=_Matmul(), is_built=lambda: True)
+class _Module(ModuleType):
+    """A module needs a class of its own to see an assignment."""
+
+    @property
+    def fp32_precision(self) -> str:
+        return _everywhere.fp32_precision
+
+    @fp32_precision.setter
+    def fp32_precision(self, precision: str) -> None:
+        _everywhere.fp32_precision = precision
+
+
+sys.modules[__name__].__class__ = _Module
+_everywhere = _Precision()
+cudnn = _Cudnn(_everywhere)  # in PyTorch its level is that of all CUDA operations
+cuda = SimpleNamespace(matmul=_Matmul(cudnn, switch="tf32_matmul"), is_built=lambda: True)
 mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)
