@@ -10,6 +10,7 @@ from lazygrad.autograd.grad_mode import enable_grad, no_grad
 from lazygrad.optim.optimizer import Optimizer, Params
 from lazygrad.tensors.composite import ChangingFloat
 from lazygrad.tensors.ops.shapes import cat
+from lazygrad.tensors.shards import is_shard
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import overwrite
 
@@ -93,6 +94,8 @@ class LBFGS(Optimizer):
         super().__init__(params, {"lr": lr, **limits, **tolerances, "line_search_fn": line_search_fn})
         if len(self.param_groups) != 1:
             raise ValueError("LBFGS takes one group of parameters")
+        if any(map(is_shard, self._all_parameters())):
+            raise NotImplementedError("LBFGS needs whole parameters, but FullyShardedDataParallel has sharded these")
 
     def _evaluate(self, closure: Callable[[], Any], state: dict[str, Any]) -> tuple[Any, Tensor]:
         with enable_grad():

@@ -175,6 +175,8 @@ def check_errors():
         FSDP(nn.Embedding(3, 2, max_norm=0.1))(tokens)
     with raises(NotImplementedError, "sharding_strategy is not supported as ShardingStrategy.NO_SHARD"):
         FSDP(Model(), sharding_strategy=ShardingStrategy.NO_SHARD)
+    with raises(NotImplementedError, "LBFGS needs whole parameters"):
+        torch.optim.LBFGS(model.parameters())
     with raises(NotImplementedError, "cpu_offload"):
         FSDP(Model(), cpu_offload=True)
     with raises(ValueError, "another model has sharded gain"):
