@@ -13,6 +13,7 @@ from lazygrad.graph import dtypes
 from lazygrad.nn.modules.data_parallel import DataParallel, moved
 from lazygrad.nn.modules.module import Module
 from lazygrad.runtime.distributed.group import ProcessGroup, job
+from lazygrad.tensors.after_backward import identities, watch
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.collectives import exchange, messages, refuse_arguments, share_faults
 from lazygrad.tensors.device import DeviceLike, device_name
@@ -20,7 +21,6 @@ from lazygrad.tensors.ops.creation import zeros_like
 from lazygrad.tensors.replicas import check_same_model, copy_from_first_rank
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.views import store
-from lazygrad.tensors.watchers import identities, watch
 
 __all__ = ["DataParallel", "DistributedDataParallel"]
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.engine import collector, recorder
 from lazygrad.engine.recompute import Recomputation
 from lazygrad.graph.value import Value
+from lazygrad.tensors.after_backward import run_watched, watchers
 from lazygrad.tensors.base import Edge, mode, wrap
 from lazygrad.tensors.checkpointing import pull_recomputed
 from lazygrad.tensors.composite import composite
@@ -17,7 +18,6 @@ from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.matching.shortcut import Shortcut
 from lazygrad.tensors.views import assign
-from lazygrad.tensors.watchers import run_watched, watchers
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

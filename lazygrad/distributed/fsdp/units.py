@@ -9,11 +9,11 @@ from lazygrad.distributed.fsdp.visit import Visit, note_derived
 from lazygrad.engine import recorder
 from lazygrad.engine.signature import Spec
 from lazygrad.nn.modules.module import Module
+from lazygrad.tensors.after_backward import identities, watch
 from lazygrad.tensors.base import mode
 from lazygrad.tensors.collectives import share_faults
 from lazygrad.tensors.shards import whole_shapes
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.watchers import identities, watch
 from lazygrad.utils.checkpoint import tensors_in
 
 
