@@ -205,3 +205,7 @@ def test_out():
 def test_mistakes_raise_as_in_pytorch(mistake):
     assert raised(lambda: mistake(lazygrad))
     compare(lambda T, _: raised(lambda: mistake(T)))
+
+
+def test_integers_that_round_to_one_float_are_not_close_without_a_tolerance():
+    compare(lambda T, _: [T.isclose(T.tensor([2**60, 3]), T.tensor([2**60 + 1, 3]), rtol, 0) for rtol in (0, 1e-5)])

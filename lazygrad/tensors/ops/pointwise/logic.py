@@ -50,7 +50,8 @@ def _isclose(a: Value, b: Value, rtol: Value, atol: Value, *, equal_nan: bool) -
     same = a.eq(b) | (m.isnan(a) & m.isnan(b)) if equal_nan else a.eq(b)
     a, b = a.to(float_type(a)).wide(), b.to(float_type(b)).wide()
     error = abs(a - b)
-    return same | (finite(error) & (error <= atol + abs(rtol * b)))
+    has_tolerance = (rtol + atol).ne(0)  # unequal integers can round to one float
+    return same | (finite(error) & has_tolerance & (error <= atol + abs(rtol * b)))
 
 
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
