@@ -7,6 +7,7 @@ import math
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, float_type, where
+from lazygrad.tensors.composite import allowing_writes
 from lazygrad.tensors.ops.pointwise import digamma, erf, erfc, erfinv, exp2, expm1, log1p, logit, round, sinc, xlogy
 from lazygrad.tensors.ops.pointwise import lgamma as gammaln
 from lazygrad.tensors.ops.pointwise import sigmoid as expit
@@ -35,6 +36,7 @@ def xlog1py(x: Value, y: Value) -> Value:
 
 
 @unary
+@allowing_writes
 @pointwise(float_type)
 def ndtr(x: Value) -> Value:
     return m.erfc(-x * math.sqrt(0.5)) / 2

@@ -108,6 +108,7 @@ class Signature:
         self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_floating_point]  # of the results
         self.arity = len(graph.inputs) - len(self.changing)
         self.revises: dict[int, tuple[int, bool]] = {}  # by result: the operand that it replaces, and if it is a check
+        self.writable_rank = math.inf  # what its gradient reads may change first, if it has so many dimensions
         self.derived: dict[Any, Any] = {}  # what higher floors work out from it once, such as its gradient
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers as abstract
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -66,6 +67,7 @@ class Composite:
     """
 
     everyone: WeakSet[Composite] = WeakSet()
+    writable_rank = math.inf
 
     def __init__(self, formula: Callable[..., Any], name: str | None = None) -> None:
         self.formula = formula
@@ -152,6 +154,7 @@ class Composite:
         signature = Signature(self.name, Graph(tuple(inputs), outputs), device, changing, single)
         places = {x: place for place, x in enumerate(inputs)}
         signature.revises = {n: (places[x.old], x.is_check) for n, x in enumerate(results) if isinstance(x, Revision)}
+        signature.writable_rank = self.writable_rank
         return signature
 
 
@@ -174,6 +177,21 @@ def _operand(kind: Any) -> Value | None:
 def composite(formula: Callable[..., Any]) -> Composite:
     """The formula's name, less its underscores, names the operation in errors and in kernels."""
     return Composite(formula)
+
+
+def allowing_writes(operation: Composite) -> Composite:
+    """For one whose gradient reads a tensor that PyTorch's does not, so that a program may change it before `backward`.
+
+    That is safe for any operation, since a write makes a new value. The others raise only because PyTorch does.
+    """
+    operation.writable_rank = 0
+    return operation
+
+
+def allowing_writes_to_batches(operation: Composite) -> Composite:
+    """As `allowing_writes`, for operands of more than two dimensions, which PyTorch may copy to fold their batch."""
+    operation.writable_rank = 3
+    return operation
 
 
 def forget_signatures() -> None:

@@ -127,7 +127,7 @@ class Call(Node):
                 "freed. Pass retain_graph=True to the first backward."
             )
         value, cell, version = self.saved[i]
-        if cell.version != version:
+        if cell.version != version and len(value.spec.shape) < self.signature.writable_rank:
             raise RuntimeError(
                 f"a tensor of shape {tuple(value.spec.shape)} that the gradient of {self.signature.name} needs has "
                 f"been modified by an inplace operation: it is at version {cell.version}, and was at {version}"

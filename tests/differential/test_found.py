@@ -78,6 +78,23 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "an einsum of bools that sums over nothing longer than 1": """
+        def program():
+            read(T.einsum('...ij,...kj->...ki', new(0, [3, 3, 1], 'bool'), new(1, [3, 2, 1], 'bool')))
+
+        RUNS = [{}]
+    """,
+    "the scores may be changed after cross entropy, and so may a batch that a product folds": """
+        def program():
+            v0, v1 = new(0, [2, 3, 4]).requires_grad_(), new(1, [5, 3]).requires_grad_()
+            v2 = v0 * 2
+            v3 = F.linear(v2.mT, v1)
+            v4 = F.cross_entropy(v3, places(2, [2, 5], 4))
+            v2.zero_(), v3.zero_()
+            read(*gradients(3, v4, [v0, v1]))
+
+        RUNS = [{}]
+    """,
 }
 
 

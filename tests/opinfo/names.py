@@ -67,6 +67,13 @@ FAMILIES = {
 if EVERYWHERE:
     FAMILIES |= {"rarer": RARER.split(), "matrices": MATRICES.split()}
 
+# PyTorch's gradients of some samples read a copy of an operand, so it allows a write that lazygrad refuses.
+STRICTER_ABOUT_WRITES = {
+    *(f"nn.functional.{name}" for name in ["conv1d", "conv2d", "conv3d", "instance_norm"]),
+    "nn.functional.scaled_dot_product_attention",
+    *(f"linalg.{name}" for name in ["qr", "solve", "solve_triangular"]),
+}
+
 # The names of which some samples may raise NotImplementedError, and what those samples ask for.
 PARTLY_SUPPORTED = {
     "cov": "weights",
@@ -74,5 +81,4 @@ PARTLY_SUPPORTED = {
     "nn.functional.embedding_bag": "sparse gradients, and gradients scaled by frequency",
     "nn.functional.grid_sample": "bicubic sampling",
     "nn.functional.local_response_norm": "integers",
-    "norm": "the nuclear norm",
 }

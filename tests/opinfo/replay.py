@@ -131,6 +131,23 @@ def _assert_close(got, want, where, elementwise):
         assert_same(a, b, rtol, atol, f"{where} {i}")
 
 
+def refuses_after_a_write(T, name, sample, place):
+    """Whether the gradient raises once the operand or result at that place has been changed. It computes no values."""
+    arguments = Arguments(T, "cpu", sample)
+    operands = [x for x in _flat([*arguments.args, *arguments.kwargs.values()]) if isinstance(x, T.Tensor)]
+    with lazygrad.device("cpu"):
+        results = [y for y in _flat(arguments.call(function(T, name))) if isinstance(y, T.Tensor)]
+    tracked = [y for y in results if y.requires_grad]
+    if not (tracked and arguments.leaves) or place >= len(operands + results):
+        return None
+    try:
+        (operands + results)[place].detach().zero_()
+        T.autograd.grad(tracked, arguments.leaves, [T.ones_like(y) for y in tracked], allow_unused=True)
+    except RuntimeError:
+        return True
+    return False
+
+
 def check(name, sample, dtype, device, elementwise):
     theirs, ours = Arguments(torch, "cpu", sample), Arguments(lazygrad, device, sample)
     kept = slice(1 if name in _ANY_TIED_INDEX and dtype is not torch.float32 else None)

@@ -1,13 +1,15 @@
 """Replays PyTorch's own samples of each operation: a seeded subset, or all of them with LAZYGRAD_OPINFO=all."""
 
+import contextlib
+import itertools
 import os
 import random
 
 import pytest
 import torch
-from conftest import BACKENDS
+from conftest import BACKENDS, EVERYWHERE
 from opinfo import replay
-from opinfo.names import FAMILIES, PARTLY_SUPPORTED
+from opinfo.names import FAMILIES, PARTLY_SUPPORTED, STRICTER_ABOUT_WRITES
 
 import lazygrad
 
@@ -77,6 +79,24 @@ def test_bad_input_raises_pytorchs_class(family):
     assert refused
     for name, sample, want in refused:
         assert isinstance(error(lazygrad, name, sample), type(want)), f"{name}: {want!r} for {sample.summary()}"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", FAMILIES if EVERYWHERE else ["products"])
+def test_a_write_before_backward_is_allowed_where_pytorch_allows_it(family):
+    allowed, refused = 0, set()
+    for name in sorted(set(FAMILIES[family]) - STRICTER_ABOUT_WRITES):
+        samples = replay.samples(name, torch.float32)
+        for sample in samples if EVERYTHING else random.Random(name).sample(samples, min(len(samples), 4)):
+            for place in itertools.count():
+                if (verdict := replay.refuses_after_a_write(torch, name, sample, place)) is None:
+                    break
+                with contextlib.suppress(NotImplementedError):
+                    if not verdict and replay.refuses_after_a_write(lazygrad, name, sample, place):
+                        refused.add((name, place))
+                allowed += not verdict
+    assert allowed
+    assert sorted(refused) == []
 
 
 def test_each_name_has_the_forms_that_pytorch_has():

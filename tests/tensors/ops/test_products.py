@@ -87,6 +87,16 @@ def test_einsum(equation):
     compare(with_gradients(lambda T, *operands: T.einsum(equation, *operands), EQUATIONS[equation]))
 
 
+@pytest.mark.parametrize("dtypes", [("bool", "bool"), ("int8", "int8"), ("float32", "float64")])
+@pytest.mark.parametrize("lengths", [(1, 1), (2, 1), (0, 0), (2, 2)])
+def test_the_dtype_of_einsum_depends_on_the_lengths_that_it_sums(dtypes, lengths):
+    def program(T, device):
+        operands = [T.ones(3, n, dtype=getattr(T, dtype)) for n, dtype in zip(lengths, dtypes, strict=True)]
+        return raised(lambda: T.einsum("ij,kj->ik", *operands)) or T.einsum("ij,kj->ik", *operands)
+
+    compare(program)
+
+
 @pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, math.inf])
 def test_cdist_has_a_finite_gradient_where_rows_are_equal(p):
     compare(with_gradients(lambda T, x: T.cdist(x, x[0, :2], p), [(2, 3, 4)]))

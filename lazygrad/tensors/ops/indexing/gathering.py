@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value, broadcast_shapes
 from lazygrad.tensors import faults
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.arguments import axis
 from lazygrad.tensors.ops.indexing.advanced import wrapped
 from lazygrad.tensors.ops.indexing.masks import flat
@@ -100,6 +100,7 @@ def take(input: Tensor, index: Tensor) -> Tensor:
     return result
 
 
+@allowing_writes
 @composite
 def _take_along_dim(x: Value, index: Value, *, dim: int | None) -> Value:
     check_index_dtype(index)

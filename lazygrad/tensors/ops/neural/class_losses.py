@@ -10,7 +10,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, result_type, where
 from lazygrad.tensors import autocast, faults
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.neural.common import check_same_dtype, floating, on_axis, sum_over, take
 from lazygrad.tensors.ops.neural.reduction import chosen, reduced
 
@@ -73,39 +73,46 @@ def _check_targets(name: str, x: Tensor, target: Tensor, ignored: int | None, er
     faults.check_range(target, 0, classes, f"{name}: a target is out of bounds", error, ignored)
 
 
+def _probabilities(x: Value, peak: Value, rest: Value) -> Value:
+    return m.fast_exp(x.wide() - peak - rest)
+
+
 class _Softmax:
-    """The log-softmax of scores. Values keep the peak and the sum apart; gradients read only their `log_sum`."""
+    """The log-softmax of scores is `x - peak - rest`. The two stay apart, since beside a huge peak the rest is lost.
+
+    Any shift would do as the peak, so it counts as a constant.
+    """
 
     def __init__(self, x: Value) -> None:
         self.x, self.axis = x, _class_axis(x)
-        self.peak = build.reduce(floating(x), Op.MAX, [self.axis], keepdim=True)
-        self.rest = m.log(sum_over(m.fast_exp(x.wide() - self.peak), [self.axis]))
-        self.log_sum = build.with_gradient(self.peak + self.rest, lambda g, y, x: [g * m.fast_exp(x.wide() - y)], x)
+        self.peak = build.stop_gradient(build.reduce(floating(x), Op.MAX, [self.axis], keepdim=True))
+        rest = m.log(sum_over(m.fast_exp(x.wide() - self.peak), [self.axis]))
+        self.rest = build.with_gradient(rest, lambda g, y, x, peak: [g * _probabilities(x, peak, y)], x, self.peak)
 
     def surprise(self, classes: Value, scores: Value) -> Value:
         """Minus the log-probability of one class in each row, which has that score."""
 
-        def gradient(g: Value, _: Value, x: Value, log_sum: Value, classes: Value) -> list[Value]:
-            return [(m.fast_exp(x.wide() - log_sum) - _is_target(x, classes).to(g.dtype)) * g]
+        def gradient(g: Value, _: Value, x: Value, peak: Value, rest: Value, classes: Value) -> list[Value]:
+            return [(_probabilities(x, peak, rest) - _is_target(x, classes).to(g.dtype)) * g]
 
-        value = self.peak - scores + self.rest
-        return build.with_gradient(value, gradient, self.x, self.log_sum, classes)
+        return build.with_gradient(self.peak - scores + self.rest, gradient, self.x, self.peak, self.rest, classes)
 
     def expected_surprise(self, shares: Value | None) -> Value:
         """The sum of that over all classes, each times its share."""
         axis = self.axis
 
-        def gradient(g: Value, _: Value, x: Value, log_sum: Value) -> list[Value]:
-            return [m.fast_exp(x.wide() - log_sum) * sum_over(g, [axis]) - g]
+        def gradient(g: Value, _: Value, x: Value, peak: Value, rest: Value) -> list[Value]:
+            return [_probabilities(x, peak, rest) * sum_over(g, [axis]) - g]
 
-        each = build.with_gradient(self.peak - self.x.wide() + self.rest, gradient, self.x, self.log_sum)
+        each = build.with_gradient(self.peak - self.x.wide() + self.rest, gradient, self.x, self.peak, self.rest)
         return sum_over(each if shares is None else each * shares, [axis])
 
 
+@allowing_writes
 @composite
 def _cross_entropy(
     x: Value, target: Value, weight: Value | None, ignored: Value, smoothing: Value | None, *, reduction: str
-) -> tuple[Value, Value]:
+) -> tuple[Value, Value, Value]:
     _check_scores(x, weight)
     check_same_dtype(input=x, weight=weight)
     classes = _classes(x, target)
@@ -114,13 +121,14 @@ def _cross_entropy(
     if smoothing is not None:
         spread = softmax.expected_surprise(None if weight is None else on_axis(weight.wide(), softmax.axis, x.ndim))
         losses = losses * (1 - smoothing) + spread * (smoothing / x.shape[softmax.axis])
-    return _reduced_targets(x, losses, classes, weight, ignored, reduction), softmax.log_sum
+    return _reduced_targets(x, losses, classes, weight, ignored, reduction), softmax.peak, softmax.rest
 
 
+@allowing_writes
 @composite
 def _soft_cross_entropy(
     x: Value, target: Value, weight: Value | None, smoothing: Value | None, *, reduction: str
-) -> tuple[Value, Value]:
+) -> tuple[Value, Value, Value]:
     _check_scores(x, weight)
     if not target.dtype.is_floating_point:
         raise RuntimeError(f"a target of class probabilities must be floating-point, not {target.dtype.name}")
@@ -130,7 +138,7 @@ def _soft_cross_entropy(
     if weight is not None:
         shares = shares * on_axis(weight.wide(), softmax.axis, x.ndim)
     loss = _reduced_rows(x, softmax.expected_surprise(shares), reduction)
-    return loss.to(result_type(x, target, x if weight is None else weight)), softmax.log_sum
+    return loss.to(result_type(x, target, x if weight is None else weight)), softmax.peak, softmax.rest
 
 
 def cross_entropy(
@@ -151,7 +159,7 @@ def cross_entropy(
         if ignore_index >= 0:
             raise RuntimeError("cross_entropy: ignore_index does not apply to a target of class probabilities")
         return _soft_cross_entropy(input, target, weight, smoothing, reduction=reduction)[0]
-    loss, _ = _cross_entropy(input, target, weight, ignore_index, smoothing, reduction=reduction)
+    loss = _cross_entropy(input, target, weight, ignore_index, smoothing, reduction=reduction)[0]
     _check_targets("cross_entropy", input, target, ignore_index, IndexError)
     return loss
 

@@ -9,7 +9,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast, faults
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes_to_batches, composite
 from lazygrad.tensors.ops.neural.common import check_same_dtype, sum_over, take
 from lazygrad.tensors.views import alias, assign
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 
+@allowing_writes_to_batches
 @composite
 def _linear(x: Value, weight: Value, bias: Value | None) -> Value:
     check_same_dtype(input=x, weight=weight, bias=bias)

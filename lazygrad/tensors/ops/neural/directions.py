@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, broadcast_shapes, float_type, result_type
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.arguments import axes
 from lazygrad.tensors.ops.keywords import write_out
 from lazygrad.tensors.ops.neural.common import at_least, floating, frozen
@@ -32,6 +32,7 @@ def normalize(
     return result if out is None else write_out(out, result)
 
 
+@allowing_writes
 @composite
 def _cosine_similarity(a: Value, b: Value, eps: Value, *, dim: int) -> Value:
     dtype, shape = result_type(a, b), broadcast_shapes(a.shape, b.shape)
@@ -50,6 +51,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     return _cosine_similarity(full_precision(x1), full_precision(x2), eps, dim=dim)
 
 
+@allowing_writes
 @composite
 def _pairwise_distance(a: Value, b: Value, eps: Value, *, p: float, keepdim: bool) -> Value:
     dtype = float_type(a, b)

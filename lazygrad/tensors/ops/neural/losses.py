@@ -10,7 +10,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, result_type, where
 from lazygrad.tensors import autocast, faults
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.neural.activations import log_logistic
 from lazygrad.tensors.ops.neural.common import at_least, check_same_dtype
 from lazygrad.tensors.ops.neural.reduction import chosen, loss_formula, reduced, total
@@ -38,6 +38,7 @@ def _weighted_errors(errors: Value, x: Value, weight: Value | None) -> Value:
     return errors * weight
 
 
+@allowing_writes
 @composite
 def _l1_loss(x: Value, target: Value, weight: Value | None, *, reduction: str) -> Value:
     """Alone among these losses, it keeps integers as integers."""
@@ -177,6 +178,7 @@ def binary_cross_entropy_with_logits(
     return _binary_cross_entropy_with_logits(*operands, reduction=chosen(size_average, reduce, reduction))
 
 
+@allowing_writes
 @loss_formula
 def _kl_div(x: Value, target: Value, *, reduction: str, log_target: bool) -> Value:
     losses = m.exp(target) * (target - x) if log_target else times_log(target, target) - target * x
@@ -197,6 +199,7 @@ def kl_div(
     return _kl_div(*autocast.widened(input, target), reduction=reduction, log_target=log_target)
 
 
+@allowing_writes
 @loss_formula
 def _poisson_nll_loss(x: Value, target: Value, eps: Value, *, log_input: bool, full: bool, reduction: str) -> Value:
     losses = m.exp(x) - target * x if log_input else x - target * m.log(x + eps)
@@ -220,6 +223,7 @@ def poisson_nll_loss(
     return _poisson_nll_loss(*autocast.widened(input, target), eps, log_input=log_input, full=full, reduction=reduction)
 
 
+@allowing_writes
 @loss_formula
 def _gaussian_nll_loss(x: Value, target: Value, var: Value, eps: Value, *, full: bool, reduction: str) -> Value:
     if var.shape != x.shape and var.shape == x.shape[:-1]:

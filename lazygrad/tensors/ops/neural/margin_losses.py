@@ -9,7 +9,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.arguments import axes
 from lazygrad.tensors.ops.neural.common import at_least, floating
 from lazygrad.tensors.ops.neural.reduction import chosen, loss_formula, reduced
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 
+@allowing_writes
 @composite
 def _hinge_embedding_loss(x: Value, target: Value, margin: Value, *, reduction: str) -> Value:
     wide = floating(x)
@@ -38,6 +39,7 @@ def hinge_embedding_loss(
     return _hinge_embedding_loss(*autocast.widened(input, target), margin, reduction=reduction)
 
 
+@allowing_writes
 @loss_formula
 def _margin_ranking_loss(first: Value, second: Value, target: Value, margin: Value, *, reduction: str) -> Value:
     if not first.ndim == second.ndim == target.ndim:
@@ -58,6 +60,7 @@ def margin_ranking_loss(
     return _margin_ranking_loss(*autocast.widened(input1, input2, target), margin, reduction=reduction)
 
 
+@allowing_writes
 @loss_formula
 def _cosine_embedding_loss(a: Value, b: Value, target: Value, margin: Value, *, reduction: str) -> Value:
     if target.ndim > 1 or not a.ndim == b.ndim == target.ndim + 1:
@@ -80,6 +83,7 @@ def cosine_embedding_loss(
     return _cosine_embedding_loss(*autocast.widened(input1, input2, target), margin, reduction=reduction)
 
 
+@allowing_writes
 @loss_formula
 def _triplet_margin_loss(
     anchor: Value, positive: Value, negative: Value, margin: Value, eps: Value, *, p: float, swap: bool, reduction: str

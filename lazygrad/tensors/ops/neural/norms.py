@@ -12,7 +12,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value
 from lazygrad.tensors.base import wrap
-from lazygrad.tensors.composite import Revision, composite
+from lazygrad.tensors.composite import Revision, allowing_writes, composite
 from lazygrad.tensors.ops.neural.common import floating, frozen, on_axis, sum_over
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.reductions.sums import average, count
@@ -184,6 +184,7 @@ def _batch_norm(
     return *results, _moved(running_mean, unit.mean, momentum), _moved(running_var, unbiased, momentum)
 
 
+@allowing_writes
 @composite
 def _batch_norm_eval(
     x: Value, mean: Value | None, variance: Value | None, weight: Value | None, bias: Value | None, eps: Value
@@ -240,6 +241,7 @@ def instance_norm(
     return _keep_running(results, running_mean, running_var)
 
 
+@allowing_writes
 @composite
 def _local_response_norm(x: Value, alpha: Value, beta: Value, k: Value, *, size: int) -> Value:
     if x.ndim < 3 or size < 1:

@@ -12,9 +12,8 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value, result_type
 from lazygrad.tensors import autocast
-from lazygrad.tensors.base import TensorBase, mode
+from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite
-from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.ops.arguments import check_fits
 from lazygrad.tensors.ops.creation.host import tensor
 from lazygrad.tensors.ops.keywords import write_out
@@ -87,11 +86,6 @@ def full_precision(x: Any) -> Any:
     if autocast.state.dtypes and isinstance(x, TensorBase) and x._spec.device != "cpu":
         return autocast.widened(x)[0]
     return x
-
-
-def shielded(x: Any) -> Any:
-    """A clone of a tensor that our gradient reads and PyTorch's does not, so that the program may still write to it."""
-    return clone(x) if mode.grad and isinstance(x, TensorBase) else x  # type: ignore[arg-type]
 
 
 def unary(op: Composite, widen: bool = False) -> Function:

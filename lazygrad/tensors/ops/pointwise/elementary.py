@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, float_type, where
-from lazygrad.tensors.ops.keywords import common_keywords, write_out
+from lazygrad.tensors.composite import allowing_writes
+from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.define import (
     Formula,
     Function,
-    Operand,
     binary,
-    full_precision,
     pointwise,
-    shielded,
     unary,
 )
 
@@ -76,18 +74,8 @@ erfc = _floating("erfc", m.erfc)
 deg2rad = _floating("deg2rad", lambda x: x * (math.pi / 180))
 rad2deg = _floating("rad2deg", lambda x: x * (180 / math.pi))
 hypot = binary(pointwise(float_type, "hypot")(m.hypot))
-_rounded_erfinv = pointwise(float_type, "erfinv", _erf_reciprocal_slope)(_erfinv)
-_copysign = pointwise(float_type, "copysign")(m.copysign)
-
-
-def erfinv(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    result = shielded(_rounded_erfinv(full_precision(input)))
-    return result if out is None else write_out(out, result)
-
-
-def copysign(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
-    result = _copysign(input, shielded(other))
-    return result if out is None else write_out(out, result)
+erfinv = unary(allowing_writes(pointwise(float_type, "erfinv", _erf_reciprocal_slope)(_erfinv)), widen=True)
+copysign = binary(allowing_writes(pointwise(float_type, "copysign")(m.copysign)))
 
 
 @binary

@@ -11,14 +11,13 @@ from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.value import Value, float_type, result_type, where
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.composite import Composite
+from lazygrad.tensors.composite import Composite, allowing_writes
 from lazygrad.tensors.ops.keywords import common_keywords, write_out
 from lazygrad.tensors.ops.pointwise.define import (
     Formula,
     Operand,
     full_precision,
     pointwise,
-    shielded,
     unless_overflowed,
 )
 
@@ -92,6 +91,7 @@ def float_power(input: Operand, exponent: Operand) -> Tensor:
     return base**power  # type: ignore[return-value]
 
 
+@allowing_writes
 @pointwise(float_type)
 def _ldexp(x: Value, exponent: Value, *, whole: bool) -> Value:
     """A whole exponent is applied in thirds, since its power can be out of range where the product is not."""
@@ -104,5 +104,5 @@ def _ldexp(x: Value, exponent: Value, *, whole: bool) -> Value:
 
 
 def ldexp(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
-    result = _ldexp(shielded(input), other, whole=isinstance(other, TensorBase) and not other.dtype.is_floating_point)
+    result = _ldexp(input, other, whole=isinstance(other, TensorBase) and not other.dtype.is_floating_point)
     return result if out is None else write_out(out, result)

@@ -10,7 +10,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, broadcast_shapes, where
 from lazygrad.tensors.autocast import widened
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ def _norm(gaps: Value, p: float) -> Value:
     return _power(_total(gaps * gaps if p == 2 else _power(abs(gaps), p)), 1 / p)
 
 
+@allowing_writes
 @composite
 def _cdist(a: Value, b: Value, *, p: float, mode: str) -> Value:
     check_dtypes(a, b)

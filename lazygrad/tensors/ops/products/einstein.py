@@ -11,9 +11,11 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazygrad.graph import build, dtypes
+from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value
 from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.composite import allowing_writes
 from lazygrad.tensors.matching.matcher import Product
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
 from lazygrad.tensors.views import View
@@ -105,20 +107,30 @@ def _multiply_cheapest(terms: list[Term], result: Sequence[Hashable]) -> list[Te
     return [Term(contract(a, b, labels).to(a.value.dtype), labels), *rest]
 
 
+def _result_dtype(terms: Sequence[Term], summed: set[Hashable]) -> DType:
+    """As in PyTorch, only a label that is longer than 1 in two operands makes a matrix product, with its rules."""
+    lengths = [[term.extents[label] for term in terms if term.extents.get(label, 1) != 1] for label in summed]
+    if any(len(found) > 1 and 0 not in found for found in lengths):
+        check_dtypes(*(term.value for term in terms))
+    dtype = functools.reduce(dtypes.promote_types, (term.value.dtype for term in terms))
+    sums_one_operand = len(terms) == 1 or any(len(found) == 1 for found in lengths)
+    return dtypes.int64 if sums_one_operand and not dtype.is_floating_point else dtype  # it widens, as `sum` does
+
+
+@allowing_writes
 @Product
 def _einsum(*operands: Value, equation: str) -> Value:
     parsed = _parse(equation, tuple(x.ndim for x in operands))
-    if len(operands) > 1 and parsed.summed:
-        check_dtypes(*operands)
-    dtype = functools.reduce(dtypes.promote_types, (x.dtype for x in operands))
-    if not dtype.is_floating_point and any(sum(x in part for part in parsed.operands) == 1 for x in parsed.summed):
-        dtype = dtypes.int64  # a sum within one operand widens, as `sum` does
-    terms = [_term(x.to(dtype), labels) for x, labels in zip(operands, parsed.operands, strict=True)]
+    terms = list(map(_term, operands, parsed.operands))
+    if len(terms) == 1 and not parsed.summed:
+        return terms[0].arranged(parsed.result)
+    dtype = _result_dtype(terms, parsed.summed)
+    terms = [Term(x.to(dtypes.uint8 if dtype is dtypes.bool else dtype), labels) for x, labels in terms]
     if len(terms) == 1:
         return terms[0].summed_to(parsed.result).arranged(parsed.result)
     while len(terms) > 1:
         terms = _multiply_cheapest(terms, parsed.result)
-    return terms[0].value
+    return terms[0].value.to(dtype)
 
 
 _einsum_view = View(_einsum.formula)

@@ -9,16 +9,16 @@ from lazygrad.graph import build
 from lazygrad.graph.value import Value, broadcast_shapes
 from lazygrad.tensors.autocast import narrowed, promoted, state
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.arguments import axis, distinct_axes, integers
 from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.pointwise.define import shielded
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 
+@allowing_writes
 @composite
 def _tensordot(a: Value, b: Value, *, left: tuple[int, ...], right: tuple[int, ...]) -> Value:
     check_dtypes(a, b)
@@ -46,6 +46,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     return _tensordot(*cast(a, b), left=left, right=right)
 
 
+@allowing_writes
 @composite
 def _inner(a: Value, b: Value) -> Value:
     if not a.ndim or not b.ndim:
@@ -72,6 +73,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return _outer(input, vec2)
 
 
+@allowing_writes
 @composite
 def _kron(a: Value, b: Value) -> Value:
     rank = max(a.ndim, b.ndim)
@@ -83,7 +85,7 @@ def _kron(a: Value, b: Value) -> Value:
 
 @common_keywords
 def kron(input: Tensor, other: Tensor) -> Tensor:
-    return _kron(shielded(input), shielded(other))
+    return _kron(input, other)
 
 
 @composite

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.autocast import narrowed, promoted
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.composite import Composite
+from lazygrad.tensors.composite import Composite, allowing_writes_to_batches
 from lazygrad.tensors.matching.matcher import Product
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
@@ -32,6 +32,7 @@ def _wide_matmul(a: Value, b: Value) -> Value:
     return contract(first, second, [*range(2 - max(a.ndim, b.ndim), 0), *rows, *columns])
 
 
+@allowing_writes_to_batches
 @Product
 def _matmul(a: Value, b: Value) -> Value:
     return _wide_matmul(a, b).to(a.dtype)

@@ -12,11 +12,10 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, constant, where
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.arguments import axes
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.arithmetic import interpolated
-from lazygrad.tensors.ops.pointwise.define import shielded
 from lazygrad.tensors.ops.pointwise.logic import finite
 from lazygrad.tensors.ops.reductions.extrema import Selected, filled_axes, first_place
 from lazygrad.tensors.ops.reductions.ordering import count_before, sort_keys, sorted_order
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
 _ROUNDINGS = {"lower": m.floor, "higher": m.ceil, "nearest": m.rint}
 
 
+@allowing_writes
 @composite
 def _quantile(x: Value, q: Value, *, dim: int | None, keepdim: bool, interpolation: str) -> Value:
     if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
@@ -61,7 +61,7 @@ def quantile(
         faults.check_range(valid, 1, 2, message, RuntimeError)
     elif not valid:
         raise RuntimeError(f"{message}, but is {q}")
-    return _quantile(shielded(input), shielded(q), dim=dim, keepdim=keepdim, interpolation=interpolation)
+    return _quantile(input, q, dim=dim, keepdim=keepdim, interpolation=interpolation)
 
 
 @composite

@@ -56,6 +56,16 @@ def test_cross_entropy_of_extreme_scores(target):
     compare(program)
 
 
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_the_gradient_of_cross_entropy_keeps_its_digits_beside_huge_scores(smoothing, device):
+    def program(T, device):
+        x = T.tensor([[-1e9] * 3, [1e6, 1e6 + 1, 1e6 - 2]], requires_grad=True)
+        loss = functional(T).cross_entropy(x, T.tensor([0, 1]), label_smoothing=smoothing)
+        return loss, T.autograd.grad(loss, x)
+
+    compare(program, device)
+
+
 def test_binary_cross_entropy_of_certainties():
     def program(T, device):
         x = T.tensor([0.0, 0.0, 1.0, 1.0], requires_grad=True)
