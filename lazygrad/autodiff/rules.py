@@ -53,10 +53,7 @@ def _diagonal(g: Value, y: Value, x: Value) -> list[Value]:
 
 def _update(g: Value, y: Value, base: Value, value: Value, *starts: Value) -> list[Value]:
     (steps,) = y.attrs
-    part = g
-    for axis, (start, step) in enumerate(zip(starts, steps, strict=True)):
-        part = build.narrow(part, axis, start, value.shape[axis], step)
-    return [build.update(g, build.zeros_like(value), starts, steps), part]
+    return [build.update(g, build.zeros_like(value), starts, steps), build.updated_part(g, value.shape, starts, steps)]
 
 
 def _scatter(g: Value, y: Value, base: Value, value: Value, *at: Value) -> list[Value]:

@@ -106,6 +106,13 @@ def update(base: Value, value: Value, starts: Sequence[Operand | Expr], steps: S
     return Value(Op.UPDATE, inputs, (tuple(steps or (1,) * base.ndim),), base.shape, base.dtype)
 
 
+def updated_part(x: Value, shape: Shape, starts: Sequence[Value], steps: Sequence[int]) -> Value:
+    """What an `update` with a value of that shape writes over."""
+    for axis, (start, step) in enumerate(zip(starts, steps, strict=True)):
+        x = narrow(x, axis, start, shape[axis], step)
+    return x
+
+
 def update_axis(base: Value, value: Value, axis: int, start: Operand, step: int = 1) -> Value:
     return update(base, value, replaced((0,) * base.ndim, axis, start), replaced((1,) * base.ndim, axis, step))
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.target import Target
+from lazygrad.schedule.accumulate import accumulate_in_place
 from lazygrad.schedule.algorithms import choose_algorithms
 from lazygrad.schedule.bundle import bundle
 from lazygrad.schedule.fuse import fuse
@@ -23,6 +24,7 @@ from lazygrad.schedule.storage import choose_storage
 def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target) -> Schedule:
     """`may_overwrite` tells, for each input, that nothing will read it after this graph."""
     graph = choose_algorithms(graph, target)
+    graph = accumulate_in_place(graph)
     graph = simplify(graph)
     program = lower(graph, choose_storage(graph))
     donated = {buffer for buffer, free in zip(program.inputs, may_overwrite, strict=True) if free}
