@@ -105,8 +105,7 @@ def measure(name, dev, mode, seconds=0.15):
     }
 
 
-if __name__ == "__main__":
-    device, modes, *names = sys.argv[1:]
+def main(device, modes, *names):
     keep_freed_memory()
     for name in names or WORKLOADS:
         reference = None
@@ -119,3 +118,7 @@ if __name__ == "__main__":
             except Exception as error:
                 row = {"error": repr(error)[:200]}
             print(json.dumps(dict(name=name, mode=mode, **row)), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
