@@ -1,6 +1,7 @@
 """Compares many programs, in several processes. It outlives a process that crashes or hangs."""
 
 import argparse
+import gc
 import hashlib
 import itertools
 import multiprocessing
@@ -31,6 +32,8 @@ def parse(arguments=None):
 def work(options, number, pipe):
     """A worker's life. Only it imports the frameworks, after its threads have been limited."""
     from differential import search
+
+    gc.freeze()  # or each full collection would walk all of PyTorch
 
     class Reporting(search.Search):
         def starting(self, source):
