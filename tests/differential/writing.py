@@ -242,7 +242,10 @@ class _Writer:
             return self.add_gradient(x)
         (y,) = self.define("{0} * {0}".format(self.tracked(x))) if self.random.random() < 0.5 else [self.tracked(x)]
         first = self.differentiate(y, "gradient", ", create_graph=True")
-        if curved := [x for x in first if all(y.grad_fn for y in self.values(x))]:
+        curved = [x for x in first if all(y.grad_fn for y in self.values(x))]
+        for x in (x for x in first if x not in curved):
+            self.emit(f"{x} = {x}.detach()")  # it is not defined whether a gradient that is flat has a history
+        if curved:
             self.differentiate(self.random.choice(curved), "second gradient")
 
     def has_gradient_graph(self):
