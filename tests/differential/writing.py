@@ -161,6 +161,8 @@ class _Writer:
         y = self.partner(x, kind) if "{y}" in formula else x
         if kind in ("product", "attention") and "{y}" in formula:
             self.check_cost(x, y)
+        if "scaled_dot_product" in formula:
+            self.check_batch(x, y)
         axes = self.random.sample(range(value.ndim), value.ndim) or [0]
         words = {name: self.random.choice(choices) for name, choices in WORDS.items()}
         words |= {"x": x, "y": y, "d": axes[0], "e": axes[-1], "s": self.seed()}
@@ -187,6 +189,12 @@ class _Writer:
         for a, b in zip(self.values(x), self.values(y), strict=True):
             rows, longest = math.prod(a.shape[:-1]), max((1, *a.shape[-2:], *b.shape[-2:]))
             if rows * longest > 4 * MAX_ELEMENTS or a.numel() * longest > MAX_PRODUCT:
+                raise _Unfit
+
+    def check_batch(self, query, key):
+        """Where an operand of attention is empty, PyTorch forgets to broadcast the query's batch."""
+        for q, k in zip(self.values(query), self.values(key), strict=True):
+            if not (q.numel() and k.numel()) and torch.broadcast_shapes(q.shape[:-2], k.shape[:-2]) != q.shape[:-2]:
                 raise _Unfit
 
     def check_not_degenerate(self, x, result, kind):

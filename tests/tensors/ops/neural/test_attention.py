@@ -29,6 +29,11 @@ def test_second_gradients(mask):
     check_twice(lambda T, F, *operands: F.scaled_dot_product_attention(*operands), (2, 3, 4), (5, 4), (5, 2), *mask)
 
 
+def test_an_empty_batch_is_broadcast():
+    query, keys = lazygrad.ones(2, 4), lazygrad.ones(0, 3, 5, 4)
+    assert lazygrad.nn.functional.scaled_dot_product_attention(query, keys, keys).shape == (0, 3, 2, 4)
+
+
 def test_the_output_may_be_written_to():
     check(lambda T, F, *qkv: F.scaled_dot_product_attention(*qkv).mul_(2), (3, 4), (5, 4), (5, 2))
 
