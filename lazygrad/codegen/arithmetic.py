@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from lazygrad.codegen import vector_math
+from lazygrad.codegen import ir, vector_math
 from lazygrad.codegen.builder import Builder, Val
 from lazygrad.codegen.ir import Reg
 from lazygrad.graph import hashes
@@ -14,7 +14,23 @@ from lazygrad.graph.ops import Op
 
 
 def compute(b: Builder, op: str, args: Sequence[Val], dtype: DType) -> Val:
-    return b.each(lambda *lane: _compute(b, op, lane, dtype), *args)
+    def one(*lane: Reg) -> Reg:
+        result = _compute(b, op, lane, dtype)
+        return b.op(ir.OPAQUE, result) if b.target.capability and _may_negate(op, lane, dtype) else result
+
+    return b.each(one, *args)
+
+
+def _may_negate(op: str, args: Sequence[Reg], dtype: DType) -> bool:
+    """NVIDIA's assembler (CUDA 13.0) drops an integer's negation when it fuses two `max` or `min` instructions.
+
+    It also compares a negated int16 without wrapping it. Both are for at most 32 bits, which an int64 may be cut to.
+    """
+    if dtype.rank != 1 or not dtype.is_signed or all(x.constant is not None for x in args):
+        return False
+    if op in (Op.SUB, Op.MUL, Op.DIV):
+        return dtype.itemsize < 8 or any(x.constant in (0, -1) for x in args)
+    return op in (Op.NEG, Op.NOT)
 
 
 def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:

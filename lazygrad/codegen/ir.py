@@ -28,6 +28,7 @@ PACK = "pack"  # a scalar for each lane
 ADDRESS = "address"  # ; an array in CUDA's shared memory
 EXCHANGE = "exchange"  # the value in the thread of this warp whose number differs by an exclusive or; its mask
 UNIFORM = "uniform"  # a value that all threads of a warp have alike, in a form that tells the compiler so
+OPAQUE = "opaque"  # an integer, in a form that a GPU's compiler cannot fold into its readers
 FAST_TANH = "fast_tanh"  # one instruction of CUDA, good to 11 bits
 DOT = "dot"  # two vectors of pairs of bfloat16 in int32s, and the floats that their products are added to
 TF32 = "to_tf32"  # a float, rounded to the 10 bits that tensor cores read

@@ -20,6 +20,7 @@ class Dialect:
     shared: str
     block: str
     thread: str
+    unknown_zero: str  # grids have one dimension, which the compiler cannot know
     barriers: dict[str, str]
     vector: str
     pack: str
@@ -75,6 +76,7 @@ CUDA = Dialect(
     shared="__shared__ __align__({alignment}) {declaration};",
     block="blockIdx.x",
     thread="threadIdx.x",
+    unknown_zero="blockIdx.z",
     barriers={"block": "__syncthreads();", "warp": "__syncwarp();"},
     vector="vec<{element}, {lanes}>",
     pack="{vector}{{{parts}}}",
@@ -127,6 +129,7 @@ OPENCL = Dialect(
     shared="__local {declaration} __attribute__((aligned({alignment})));",
     block="get_group_id(0)",
     thread="get_local_id(0)",
+    unknown_zero="(uint)get_group_id(2)",
     barriers={"block": "barrier(CLK_LOCAL_MEM_FENCE);"},
     vector="{element}{lanes}",
     pack="({vector})({parts})",
