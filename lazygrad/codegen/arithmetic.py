@@ -12,6 +12,8 @@ from lazygrad.graph import hashes
 from lazygrad.graph.dtypes import DType, bfloat16, float16, float32, float64, int16, int32, int64, uint32
 from lazygrad.graph.ops import Op
 
+_NEGATING = (Op.NEG, Op.NOT, Op.ABS, Op.SUB, Op.MUL, Op.DIV, Op.SHR)  # a shift can turn a bit into 0 or -1
+
 
 def compute(b: Builder, op: str, args: Sequence[Val], dtype: DType) -> Val:
     def one(*lane: Reg) -> Reg:
@@ -22,15 +24,16 @@ def compute(b: Builder, op: str, args: Sequence[Val], dtype: DType) -> Val:
 
 
 def _may_negate(op: str, args: Sequence[Reg], dtype: DType) -> bool:
-    """NVIDIA's assembler (CUDA 13.0) drops an integer's negation when it fuses two `max` or `min` instructions.
+    """Whether a result of up to 32 bits may be simplified to a negation, which NVIDIA's assembler must not see.
 
-    It also compares a negated int16 without wrapping it. Both are for at most 32 bits, which an int64 may be cut to.
+    That of CUDA 13.0 drops one when it fuses two `max` or `min` instructions. It also fails to wrap the negation or
+    the absolute value of an int16, and wider arithmetic may be narrowed to those.
     """
-    if dtype.rank != 1 or not dtype.is_signed or all(x.constant is not None for x in args):
+    if dtype.rank != 1 or not dtype.is_signed or dtype is int64 or all(x.constant is not None for x in args):
         return False
-    if op in (Op.SUB, Op.MUL, Op.DIV):
-        return dtype.itemsize < 8 or any(x.constant in (0, -1) for x in args)
-    return op in (Op.NEG, Op.NOT)
+    if dtype is int16 or any(x.constant == -1 for x in args):
+        return True
+    return args[0].dtype is int64 if op is Op.CAST else op in _NEGATING
 
 
 def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:

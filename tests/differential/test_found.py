@@ -98,10 +98,17 @@ FOUND = {
     "a maximum of negated integers keeps each negation on Hopper": """
         def program(dtype):
             v0 = new(84, [64, 8], dtype, odd=True)
-            for v1 in (-v0, 0 - v0, v0 * -1, ~v0 + 1, (5 - v0) - 5, (-v0.long()).to(v0.dtype)):
+            for v1 in (-v0, 0 - v0, v0 * -1, ~v0 + 1, (5 - v0) - 5, -v0 // 1, (-v0.long()).to(v0.dtype)):
                 read(v1.argmax(1), v1.amin(1), v1[:, 0] == v0[:, 1], T.where(v1[:, 1] < v1[:, 2], v1[:, 2], 0))
 
         RUNS = [dict(dtype=name) for name in ('int16', 'int32')]
+    """,
+    "the absolute value of the lowest int16 wraps on Hopper": """
+        def program():
+            v0 = (new(1, [8, 3], 'int16') << 14).abs()
+            read(v0.int(), v0 >> 2, v0.sign(), v0.argmin(1))
+
+        RUNS = [{}]
     """,
 }
 

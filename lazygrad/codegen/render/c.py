@@ -273,7 +273,7 @@ class _Printer:
             case ir.UNIFORM:
                 return _Text(f"__shfl_sync(0xffffffff, {listed}, 0)")
             case ir.OPAQUE:
-                return self.converted(_Text(f"{args[0].within(_UNARY)} ^ {d.unknown_zero}", 3), dtype)
+                return self.converted(_Text(f"{args[0].within(_UNARY)} | {d.unknown_zero}", 3), dtype)
             case ir.PAIR:
                 return _Text(f"pair_of_{let.attr.name}({listed})")
             case ir.TF32:
