@@ -67,7 +67,7 @@ class Composite:
     """
 
     everyone: WeakSet[Composite] = WeakSet()
-    writable_rank = math.inf
+    writable_rank: Callable[[Sequence[Value]], float] = staticmethod(lambda operands: math.inf)
 
     def __init__(self, formula: Callable[..., Any], name: str | None = None) -> None:
         self.formula = formula
@@ -154,7 +154,7 @@ class Composite:
         signature = Signature(self.name, Graph(tuple(inputs), outputs), device, changing, single)
         places = {x: place for place, x in enumerate(inputs)}
         signature.revises = {n: (places[x.old], x.is_check) for n, x in enumerate(results) if isinstance(x, Revision)}
-        signature.writable_rank = self.writable_rank
+        signature.writable_rank = self.writable_rank(inputs)
         return signature
 
 
@@ -184,14 +184,19 @@ def allowing_writes(operation: Composite) -> Composite:
 
     That is safe for any operation, since a write makes a new value. The others raise only because PyTorch does.
     """
-    operation.writable_rank = 0
+    operation.writable_rank = lambda operands: 0
     return operation
 
 
 def allowing_writes_to_batches(operation: Composite) -> Composite:
     """As `allowing_writes`, for operands of more than two dimensions, which PyTorch may copy to fold their batch."""
-    operation.writable_rank = 3
+    operation.writable_rank = _rank_of_copied_batches
     return operation
+
+
+def _rank_of_copied_batches(operands: Sequence[Value]) -> float:
+    """Equally many matrices along one axis need no folding, whatever their layout."""
+    return math.inf if all(x.ndim == 3 and x.shape[0] == operands[0].shape[0] for x in operands) else 3
 
 
 def forget_signatures() -> None:
