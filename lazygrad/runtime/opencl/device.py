@@ -17,8 +17,8 @@ from lazygrad.runtime.device import Device, Executable, UnavailableError
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError, Pool, format_bytes
 from lazygrad.runtime.opencl.compiler import OpenCLCompiler
-from lazygrad.runtime.opencl.executable import OpenCLExecutable, guard
-from lazygrad.runtime.process import fork_safe_lock, keep_forever
+from lazygrad.runtime.opencl.executable import OpenCLExecutable, guard, queue_lock
+from lazygrad.runtime.process import keep_forever
 
 STAGING_BYTES = 128 << 20  # the most host memory that unfinished uploads may hold
 MIN_THREADS = 64  # in a work-group, which the smallest tile of a product needs. OpenCL promises only 1.
@@ -43,7 +43,6 @@ class OpenCLDevice(Device):
         self._allocator = ImmediateAllocator(self._queue)
         self._uploads: deque[tuple[Any, int]] = deque()
         self._staged_bytes = 0
-        self._lock = fork_safe_lock()
         capacity = device.global_mem_size
         self.pool = Pool(name, self._reserve, self._free, capacity, idle_limit=capacity // 4)
         self.pool.largest_block = device.max_mem_alloc_size
@@ -53,16 +52,18 @@ class OpenCLDevice(Device):
 
     def read_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         guard.check()
-        if data.nbytes:
-            cl.enqueue_copy(self._queue, data, buffer.handle, src_offset=offset)
-        self.synchronize()
+        with queue_lock:
+            if data.nbytes:
+                cl.enqueue_copy(self._queue, data, buffer.handle, src_offset=offset)
+            self.synchronize()
 
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         guard.check()
-        if data.nbytes > STAGING_BYTES:
-            cl.enqueue_copy(self._queue, buffer.handle, data, dst_offset=offset)
-        elif data.nbytes:
-            self._upload_without_waiting(buffer.handle, offset, data)
+        with queue_lock:
+            if data.nbytes > STAGING_BYTES:
+                cl.enqueue_copy(self._queue, buffer.handle, data, dst_offset=offset)
+            elif data.nbytes:
+                self._upload_without_waiting(buffer.handle, offset, data)
 
     def build(self, sources: Sequence[Source]) -> list[Any]:
         guard.check()
@@ -74,17 +75,16 @@ class OpenCLDevice(Device):
 
     def synchronize(self) -> None:
         guard.check()
-        self._queue.finish()
-        with self._lock:
+        with queue_lock:
+            self._queue.finish()
             self._retire_uploads(STAGING_BYTES)
 
     def _upload_without_waiting(self, memory: Any, offset: int, data: np.ndarray) -> None:
-        with self._lock:
-            self._retire_uploads(STAGING_BYTES - data.nbytes)
-            # The event owns the copy, and dropping it would wait for the transfer.
-            event = cl.enqueue_copy(self._queue, memory, data.copy(), dst_offset=offset, is_blocking=False)
-            self._uploads.append((event, data.nbytes))
-            self._staged_bytes += data.nbytes
+        self._retire_uploads(STAGING_BYTES - data.nbytes)
+        # The event owns the copy, and dropping it would wait for the transfer.
+        event = cl.enqueue_copy(self._queue, memory, data.copy(), dst_offset=offset, is_blocking=False)
+        self._uploads.append((event, data.nbytes))
+        self._staged_bytes += data.nbytes
 
     def _retire_uploads(self, keep: int) -> None:
         """Drop the copies of finished uploads, and wait for others until at most `keep` bytes are staged."""
@@ -104,7 +104,8 @@ class OpenCLDevice(Device):
                 f"its driver allows {format_bytes(self.pool.largest_block)} in one buffer."
             )
         try:
-            return self._allocator(size)
+            with queue_lock:
+                return self._allocator(size)
         except cl.Error as error:
             if error.code not in _NO_ROOM:
                 raise
@@ -117,7 +118,7 @@ class OpenCLDevice(Device):
     def _finish_at_exit(self) -> None:
         # A driver that is still compiling or running a kernel can crash while the process is torn down.
         if not guard.forked:
-            self._queue.finish()
+            self.synchronize()
 
 
 def device_count() -> int:

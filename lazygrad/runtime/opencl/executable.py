@@ -15,6 +15,8 @@ from lazygrad.runtime.memory import Buffer
 from lazygrad.runtime.process import ForkGuard, fork_safe_lock
 
 guard = ForkGuard("OpenCL")
+# OpenCL lets threads share a queue, but NVIDIA's driver has crashed while several waited on one. So they take turns.
+queue_lock = fork_safe_lock()
 
 
 class _Slot:
@@ -57,7 +59,6 @@ def _launch(queue: Any, kernel: Any, items: tuple[int], group: tuple[int]) -> An
 class OpenCLExecutable(Executable):
     def __init__(self, queue: Any, timed_queue: Any, launches: Sequence[Launch]) -> None:
         self._queue, self._timed_queue = queue, timed_queue
-        self._lock = fork_safe_lock()
         self._calls = []
         pointers: dict[int, list[tuple[Any, int]]] = defaultdict(list)
         words: dict[Word, list[tuple[Any, int]]] = defaultdict(list)
@@ -80,18 +81,19 @@ class OpenCLExecutable(Executable):
     def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
         """It waits before and after, since only a second queue keeps times, and two queues have no order."""
         guard.check()
-        self._queue.finish()
-        try:
-            events = self._enqueue(self._timed_queue, buffers, words)
-        finally:
-            self._timed_queue.finish()
+        with queue_lock:
+            self._queue.finish()
+            try:
+                events = self._enqueue(self._timed_queue, buffers, words)
+            finally:
+                self._timed_queue.finish()
         now, times = time.perf_counter(), [(x.profile.start, x.profile.end) for x in events]
         return lambda: [Span(*(now - (times[-1][1] - x) * 1e-9 for x in ends)) for ends in times]
 
     def _enqueue(self, queue: Any, buffers: Sequence[Buffer], words: bytes) -> list[Any]:
         """Start the launches on a queue, and return their events."""
         guard.check()
-        with self._lock:
+        with queue_lock:
             for index, slot in self._slots:
                 if buffers[index].handle is not slot.memory:
                     slot.bind(buffers[index].handle)
@@ -99,5 +101,5 @@ class OpenCLExecutable(Executable):
                 if words[number.place] != number.value:
                     number.bind(words[number.place])
             events = [_launch(queue, *call) for call in self._calls]
-        queue.flush()
+            queue.flush()
         return events
