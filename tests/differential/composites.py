@@ -67,9 +67,25 @@ class Composites(TorchFunctionMode):
         wide = self.wide(x)
         return (wide * wide.sigmoid()).to(x.dtype)
 
+    def statistic(self, x, dtype):
+        """A second gradient has a term that comes through it, which is rounded to the dtype before it meets the rest.
+
+        That bounds both terms' errors, since the other is at most this one and their sum together.
+        """
+        is_differentiated = False
+
+        def blur(gradient):
+            nonlocal is_differentiated
+            is_second, is_differentiated = is_differentiated, is_differentiated or torch.is_grad_enabled()
+            return self.blurred(self.blurred(gradient, dtype), dtype) if is_second else gradient
+
+        if x.requires_grad:
+            x.register_hook(blur)
+        return x
+
     def centered(self, x, axes):
         wide = self.wide(x)
-        return wide - wide.mean(axes, keepdim=True)
+        return wide - self.statistic(wide.mean(axes, keepdim=True), x.dtype)
 
     def var(self, x, dim, correction):
         centered = self.centered(x, dim)
@@ -77,7 +93,7 @@ class Composites(TorchFunctionMode):
 
     def normalized(self, x, axes, weight, bias, eps):
         centered = self.centered(x, axes)
-        scaled = centered * ((centered * centered).mean(axes, keepdim=True) + eps).rsqrt()
+        scaled = centered * self.statistic(((centered * centered).mean(axes, keepdim=True) + eps).rsqrt(), x.dtype)
         return (scaled * self.wide(weight) + self.wide(bias)).to(x.dtype)
 
     def layer_norm(self, x, shape, weight, bias, eps):

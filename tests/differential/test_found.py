@@ -103,6 +103,15 @@ FOUND = {
 
         RUNS = [dict(dtype=name) for name in ('int16', 'int32')]
     """,
+    "a norm's second gradient rounds the term of its statistics apart": """
+        def program():
+            v0, v1 = (new(seed, [63], 'bfloat16').requires_grad_() for seed in (20, 7))
+            v2 = F.layer_norm(v0, [63], new(36, [63], 'bfloat16'), v1, eps=1.0)
+            v3, _ = gradients(34, v2, [v0, v1], create_graph=True)
+            read(*gradients(1, v3, [v0, v1], second=True))
+
+        RUNS = [{}]
+    """,
     "the absolute value of the lowest int16 wraps on Hopper": """
         def program():
             v0 = (new(1, [8, 3], 'int16') << 14).abs()
