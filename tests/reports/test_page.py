@@ -4,10 +4,11 @@ import runpy
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import lazygrad
 from lazygrad.tensors.composite import Composite
+
+sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--$data"
 PROGRAM = f"""\
