@@ -124,19 +124,21 @@ def test_a_timed_run_gives_a_span_for_each_launch(machine):
     assert_array_equal(read(machine, buffer), X + 2)
 
 
-def test_threads_can_share_an_executable(machine):
+@pytest.mark.parametrize("runs, rounds", [(100, 1), (3, 200)], ids=["launching together", "waiting together"])
+def test_threads_can_share_an_executable(machine, runs, rounds):
     [program] = machine.build([affine(machine)])
     executable = machine.prepare([launch(machine, program, (0, 0), (0, 0))] * 3)
 
     def work(shift):
         buffer = machine.upload(X)
-        for _ in range(100):
+        for _ in range(runs):
             executable.run([buffer], words(1, shift))
         return read(machine, buffer)
 
-    with ThreadPoolExecutor(4) as threads:
-        for shift, result in enumerate(threads.map(work, range(8))):
-            assert_array_equal(result, X + 300 * shift)
+    for _ in range(rounds if machine.target.capability else 1):  # the crash is in NVIDIA's driver, and rare
+        with ThreadPoolExecutor(4) as threads:
+            for shift, result in enumerate(threads.map(work, range(8))):
+                assert_array_equal(result, X + 3 * runs * shift)
 
 
 def test_a_device_is_usable_after_it_runs_out_of_memory(machine):
