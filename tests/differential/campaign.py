@@ -4,6 +4,7 @@ import argparse
 import gc
 import hashlib
 import itertools
+import math
 import multiprocessing
 import os
 import secrets
@@ -13,6 +14,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 SEEDS_OF_A_PROCESS = 150  # since loaded kernels add up
+REPORTS = 20  # of progress, in a campaign
 
 
 def parse(arguments=None):
@@ -114,6 +116,8 @@ class Campaign:
             self.programs.add(contents[0])
             self.features.update(contents[1])
             self.elements.update(contents[2])
+            if len(self.programs) % math.ceil(self.options.count / REPORTS) == 0:
+                print(f"{len(self.programs)} programs agreed in {time.monotonic() - self.start:.0f} s", flush=True)
 
     def replace(self, worker, problem):
         worker.stop()

@@ -41,6 +41,7 @@ def test_it_reports_crashes_hangs_and_failures_and_goes_on(worker, tmp_path, cap
         "short",
     ]
     printed = capsys.readouterr().out
+    assert "3 programs agreed in" in printed
     assert all(part in printed for part in ("view 5", "75.00% identical", "5 distinct programs agreed and 3 failed"))
 
 
