@@ -48,14 +48,18 @@ class Bounds(TorchDispatchMode):
             )
         return x
 
+    def copy(self, x):
+        return self.note(x.clone(), self.error(x), self.is_signed(x))
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
         if op.is_view or name in _ONLY_METADATA:
             return op(*args, **kwargs)
         operands = args
         if name.endswith("_"):
-            name, old = name[:-1], args[0]
-            operands = (self.note(old.clone(), self.error(old), self.is_signed(old)), *args[1:])
+            name, operands = name[:-1], (self.copy(args[0]), *args[1:])
+        elif "out" in kwargs:  # which may be an operand too
+            operands = [self.copy(x) if isinstance(x, torch.Tensor) else x for x in args]
         results = op(*args, **kwargs)
         call = rules.Call(self, name, operands, kwargs)
         for position, result in enumerate(results if isinstance(results, tuple | list) else [results]):

@@ -33,7 +33,7 @@ class Call:
         if name in ("copy", "_to_copy"):
             name, args, kwargs = "alias", args[name == "copy" :][:1], {}
         self.bounds, self.name, self.args = bounds, name, args
-        self.kwargs = {key: value for key, value in kwargs.items() if key != "dtype"}
+        self.kwargs = {key: value for key, value in kwargs.items() if key not in ("dtype", "out")}
         self.operands = [] if name in FILLS else _tensors(args)
         self.errors = {id(x): error for x in self.operands if (error := bounds.error(x)) is not None}
         # As opposed to positions and masks. Integers are followed only where they are plainly moved.

@@ -4,6 +4,8 @@ import pytest
 
 from differential.checking import check
 
+NORM_GRADIENT = "gradients(0, F.layer_norm(x, [32], y[0, 0], z[0, 0], eps=1.0), [x], create_graph=True)[0]"
+
 
 def program(expression, dtype="float32"):
     """`wrong` is true in lazygrad alone."""
@@ -30,6 +32,8 @@ def program(expression, dtype="float32"):
         ("x.softmax(-1) * (1 + wrong * 1e-4)", "float32"),
         ("(x.float() if wrong else x).exp().double()", "float64"),
         ("gradients(0, F.layer_norm(x, [32], y[0, 0], z[0, 0], eps=1.0), [x])[0] * (1 + wrong * 3e-4)", "float32"),
+        ("T.mul(x.detach().exp(), 3, out=y.detach()) * (1 + wrong * 1e-4)", "float32"),
+        (f"gradients(1, {NORM_GRADIENT}, [x])[0] * (1 + wrong * 0.02)", "float16"),
         ("F.scaled_dot_product_attention(x, y, z) * (1 + wrong * 0.02)", "float16"),
         ("gradients(0, F.scaled_dot_product_attention(x, y, z), [x])[0] * (1 + wrong * 0.1)", "float16"),
     ],
@@ -45,3 +49,8 @@ def test_a_decision_that_rounding_could_turn_is_left_open_and_no_other():
     assert counts["left open"] > 0
     with pytest.raises(AssertionError, match="elements differ"):
         check(program(f"({logarithms} > (1.5 if wrong else 2.5)).clone()[0].T"))
+
+
+def test_a_bound_follows_a_value_into_out():
+    counts = check(program("T.mul(x.detach().abs().exp().log(), 3, out=y.detach()) > (5.5 if wrong else 6)"))
+    assert counts["left open"] > 0
