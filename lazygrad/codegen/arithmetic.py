@@ -10,7 +10,7 @@ from lazygrad.codegen.builder import Builder, Val
 from lazygrad.codegen.ir import Reg
 from lazygrad.graph import hashes
 from lazygrad.graph.dtypes import DType, bfloat16, float16, float32, float64, int16, int32, int64, uint32
-from lazygrad.graph.ops import Op
+from lazygrad.graph.ops import FLOAT_ONLY, Op
 
 _NEGATING = (Op.NEG, Op.NOT, Op.ABS, Op.SUB, Op.MUL, Op.DIV, Op.SHR)  # a shift can turn a bit into 0 or -1
 
@@ -57,6 +57,9 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return b.op(Op.DIV, 1, x)
     if op in vector_math.FUNCTIONS and dtype is float32 and not b.target.is_gpu:
         return vector_math.FUNCTIONS[op](*args)
+    if op in FLOAT_ONLY and len(args) == 1 and b.target.emulates_threads:
+        # PoCL's functions cast to integers, which makes their result undefined for a NaN that its compiler can see.
+        return b.select(b.op(Op.NE, x, x), x, b.op(op, x))
     return b.op(op, *args, dtype=dtype)
 
 

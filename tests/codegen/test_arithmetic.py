@@ -46,6 +46,18 @@ def test_integers_wrap_and_divide_at_their_limits(device, name):
     compare(program, device)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
+def test_functions_of_a_special_value_that_the_compiler_can_see(device, dtype, number):
+    names = "exp expm1 log log10 log1p sqrt sin tan asin atan sinh cosh tanh asinh erf erfc floor ceil trunc round"
+
+    def program(T, device):
+        x = T.full((3,), number, dtype=getattr(T, dtype), device=device)
+        return T.stack([getattr(T, name)(x) for name in names.split()])
+
+    compare(program, device)
+
+
 def test_the_lowest_integer_over_minus_one_does_not_trap(device):
     x, y = lazygrad.tensor([-(2**63), 6], device=device), lazygrad.tensor([-1, -1], device=device)
     assert lazygrad.div(x, y, rounding_mode="trunc").tolist() == [-(2**63), -6]
