@@ -112,6 +112,21 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "a row whose only key is masked gives NaN on PoCL": """
+        def program():
+            v0, v1, v2 = new(1, [2, 1, 2]), new(2, [2, 1, 2]), new(3, [2, 1, 2])
+            read((v0 @ v1.mT).masked_fill(T.arange(1) - T.arange(1)[:, None] > -1, -T.inf).softmax(-1) @ v2)
+
+        RUNS = [{}]
+    """,
+    "the second gradient of a mean of nothing is zero": """
+        def program():
+            v0, v1 = new(94, [3, 0]).requires_grad_(), new(23, [3]).requires_grad_()
+            [v2] = gradients(45, v0.mean(1) * v1, [v0], create_graph=True)
+            read(v0.mean(1), *gradients(42, v2, [v1], second=True))
+
+        RUNS = [{}]
+    """,
     "the absolute value of the lowest int16 wraps on Hopper": """
         def program():
             v0 = (new(1, [8, 3], 'int16') << 14).abs()

@@ -40,7 +40,9 @@ def floats(x: Value, dtype: DType | None = None) -> Value:
 
 
 def average(x: Value, over: Sequence[int], keepdim: bool = False) -> Value:
-    return build.reduce(x, Op.ADD, over, keepdim) / count(x, over)
+    """The mean of nothing is NaN. A division by zero would make its second gradient NaN too."""
+    total = build.reduce(x, Op.ADD, over, keepdim)
+    return total / count(x, over) if count(x, over) else total + math.nan
 
 
 @composite
