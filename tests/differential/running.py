@@ -106,7 +106,14 @@ class Runner:
 
     def _observe(self, x):
         name = dtype_name(x.dtype)
-        return name, np.array(x.tolist(), "float64" if "float" in name else "int64").reshape(tuple(x.shape))
+        values = self._values(x, name)
+        return name, np.array(values, "float64" if "float" in name else "int64").reshape(tuple(x.shape))
+
+    def _values(self, x, name):
+        """Lists are slow, but they are the way to read a bfloat16 without a further kernel."""
+        if name == "bfloat16":
+            return x.tolist() if self.T is lazygrad else x.float().numpy(force=True)
+        return x.numpy(force=True)
 
 
 def _as_gradient(method):
