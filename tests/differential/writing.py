@@ -162,7 +162,7 @@ class _Writer:
         if kind in ("product", "attention") and "{y}" in formula:
             self.check_cost(x, y)
         if "scaled_dot_product" in formula:
-            self.check_batch(x, y)
+            self.check_batch(x, y, "enable_gqa" in formula)
         axes = self.random.sample(range(value.ndim), value.ndim) or [0]
         words = {name: self.random.choice(choices) for name, choices in WORDS.items()}
         words |= {"x": x, "y": y, "d": axes[0], "e": axes[-1], "s": self.seed()}
@@ -191,9 +191,11 @@ class _Writer:
             if rows * longest > 4 * MAX_ELEMENTS or a.numel() * longest > MAX_PRODUCT:
                 raise _Unfit
 
-    def check_batch(self, query, key):
-        """Where an operand of attention is empty, PyTorch forgets to broadcast the query's batch."""
+    def check_batch(self, query, key, needs_heads):
+        """Where an operand of attention is empty, PyTorch neither broadcasts the query's batch nor looks for heads."""
         for q, k in zip(self.values(query), self.values(key), strict=True):
+            if needs_heads and q.ndim < 3:
+                raise _Unfit
             if not (q.numel() and k.numel()) and torch.broadcast_shapes(q.shape[:-2], k.shape[:-2]) != q.shape[:-2]:
                 raise _Unfit
 

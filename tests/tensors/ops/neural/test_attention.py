@@ -66,3 +66,9 @@ def test_dropout_drops_weights_and_its_gradient_uses_the_same_mask():
 )
 def test_bad_arguments(call):
     check_refused(call, (3, 5, 4))
+
+
+def test_a_query_without_heads_is_refused_even_if_there_are_no_keys():
+    query, nothing = lazygrad.ones(2, 2), lazygrad.ones(1, 0, 2)
+    with pytest.raises(RuntimeError, match="heads"):
+        lazygrad.nn.functional.scaled_dot_product_attention(query, nothing, nothing, enable_gqa=True)
