@@ -35,16 +35,16 @@ def _parts_for_threads(loop: Loop, target: Target) -> int:
     rows, width = hint(count(loop.outer)), hint(count(loop.inner))
     if loop.kind == "contract":
         return choose_parts(loop, target)
-    for_digits = width >> 20 if runs_along_rows(loop) else width >> 14  # one accumulator would lose them
+    for_length = width >> 20 if runs_along_rows(loop) else width >> 14  # so that no block runs for long
     if runs_along_rows(loop):
         for_cores = min(width // 4096, 8 * target.cores // rows) if width > 16384 and rows < target.cores else 1
-        return max(for_cores, for_digits)
+        return max(for_cores, for_length)
     if width <= 512 or (width <= 8 * target.cores and rows * width < 1 << 20):
         return 1
     # Each multiprocessor gets the same number, since a block of a kernel that reduces rows may take on a part.
     each = 8 if rows <= 64 else 4 if rows <= 256 else 2
     wanted = each * target.cores if rows <= 8192 else 8192 * target.cores // rows
-    return max(min(width // 32, wanted), for_digits)
+    return max(min(width // 32, wanted), for_length)
 
 
 def _parts_for_cores(loop: Loop, target: Target) -> int:
@@ -53,7 +53,7 @@ def _parts_for_cores(loop: Loop, target: Target) -> int:
         tiles = index.ceildiv(rows, 64 * 64 if target.is_gpu else 256 * 256)
         return min(width // 512, 4 * target.cores // tiles) if width > 4096 and tiles <= target.cores else 1
     if runs_along_rows(loop):
-        # A very long row is split whatever the parallelism, since one accumulator would lose digits.
+        # A very long row is split whatever the parallelism, so that its tasks stay short.
         chunk = 2048 if target.is_gpu else 1024 * target.vector_bytes
         return width // chunk if width > 32 * chunk or (width > 4 * chunk and rows < 4 * target.cores) else 1
     if target.is_gpu or not _goes_down_columns(loop):

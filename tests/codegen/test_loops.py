@@ -42,9 +42,36 @@ def test_elementwise_with_broadcasts_and_transposes(device, shape):
     compare(program, device)
 
 
-def test_a_long_sum_keeps_its_digits(device):
-    tenths = lazygrad.full((4_000_000, 2), 0.1, device=device).realize()
-    np.testing.assert_allclose([tenths.sum().item() / 2, *tenths.sum(0).tolist()], 400_000, rtol=2e-5)
+LONG_SUMS = {
+    "everything": ((4_000_000, 2), lambda x: x.sum()),
+    "columns": ((4_000_000, 2), lambda x: x.sum(0)),
+    "rows": ((8, 500_000), lambda x: x.sum(1)),
+    "short runs": ((100_000, 3), lambda x: x[:, :2].sum()),
+    "channels": ((200_000, 8, 2), lambda x: x.sum((0, 2))),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", LONG_SUMS)
+def test_a_long_sum_keeps_its_digits(device, gpu_schedules, name, dtype):
+    shape, total = LONG_SUMS[name]
+    tenths = np.full(shape, 0.1, dtype)
+    expected = total(np.ones(shape, np.int8)) * np.longdouble(tenths.flat[0])
+    got = total(lazygrad.tensor(tenths, device=device)).cpu().numpy()
+    assert np.abs(got / expected - 1).max() < 25 * np.finfo(dtype).eps
+
+
+def test_a_sum_that_was_planned_for_short_rows_keeps_the_digits_of_long_ones(device, gpu_schedules):
+    for width in (3, 5, 60_000):
+        totals = lazygrad.tensor(np.full((width, 6), 0.1, np.float32), device=device).sum(0)
+        np.testing.assert_allclose(totals.tolist(), width / 10, rtol=3e-6)
+
+
+def test_a_long_sum_keeps_infinities(device, gpu_schedules):
+    x = np.ones((4, 100_000, 3), np.float32)
+    x[0, 5, 0], x[1, 5, 0], x[2, 5, 0], x[2, -5, 0], x[3] = np.inf, -np.inf, np.inf, -np.inf, 3e33
+    totals = lazygrad.tensor(x, device=device)[..., :2].sum((1, 2))
+    np.testing.assert_equal(totals.tolist(), [np.inf, -np.inf, np.nan, np.inf])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "int32", "int16"])

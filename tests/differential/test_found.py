@@ -127,6 +127,13 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "a norm over a long row of short runs keeps its digits": """
+        def program(n):
+            v0 = new(68, [n]).index_put((places(57, [n], n),), lasting(29, [n], 'float32'), accumulate=True)
+            read(F.layer_norm(v0.repeat_interleave(2, 0), [2 * n], new(50, [2 * n]), new(35, [2 * n]), eps=1.0))
+
+        RUNS = [dict(n=17000)] * 4
+    """,
     "the absolute value of the lowest int16 wraps on Hopper": """
         def program():
             v0 = (new(1, [8, 3], 'int16') << 14).abs()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen.arithmetic import compute
+from lazygrad.codegen.carries import Carries
 from lazygrad.codegen.cpu.loops import choose_lanes, nest, task_points, tasks
 from lazygrad.codegen.ir import Array, Reg
 from lazygrad.codegen.point import Point
@@ -107,6 +108,7 @@ def _sweep(
 ) -> None:
     b = row.writer
     totals = {x: b.variable("total", b.const(identity(x.attr, x.dtype), x.dtype, lanes)) for x in sweep.reductions}
+    carries = Carries(b, totals, count(loop.inner[:-1]) * ceildiv(count(loop.inner[-1:]), inner_lanes))
     for point in nest(row, loop.inner, inner_lanes):
         kept.exchange(point, sweep, lanes)
         for buffer, offset, distance in requests:
@@ -117,8 +119,10 @@ def _sweep(
             value = b.select(inside, point.value(term.args[0]), identity(term.attr, term.dtype))
             b.assign(total, compute(b, term.attr, (b.read(total), value), term.dtype))
         _store(point, sweep.stores)
-    for term, total in totals.items():
-        row.give(term, _across_lanes(b, term.attr, b.read(total)) if inner_lanes > 1 else b.read(total))
+        carries.count()
+    for term in totals:
+        total = carries.result(term)
+        row.give(term, _across_lanes(b, term.attr, total) if inner_lanes > 1 else total)
 
 
 def _requests(b: Writer, loop: Loop, passes: list[Sweep], sweep: Sweep) -> list[Request]:

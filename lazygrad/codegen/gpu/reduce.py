@@ -8,6 +8,7 @@ from functools import reduce
 from lazygrad.codegen import ir
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Lanes, Val
+from lazygrad.codegen.carries import Carries
 from lazygrad.codegen.gpu.teams import across_team, choose_team, scratch
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.sweeps import Sweep, sweeps
@@ -123,7 +124,7 @@ class _Reduction:
     def sweep(self, row: Point, sweep: Sweep, is_real: Index) -> None:
         b, team = self.b, self.team
         totals = {x: self.variables("total", x.attr, x, team.rows) for x in sweep.reductions}
-        needed = self.needed(sweep)
+        carries, needed = Carries(b, totals, self.steps), self.needed(sweep)
         at_hand = {x: array for x, array in self.kept.items() if x in needed}
         to_keep = self.keep(needed, self.sweeps[self.sweeps.index(sweep) + 1 :])
         for steps in self.batches():
@@ -139,7 +140,8 @@ class _Reduction:
                 for load in to_keep:
                     b.store(self.kept[load], self.column(step), point.value(load), point.mask)
                 self.visit(point, step, sweep, totals, is_real)
-        results = across_team(b, team, self.thread, [(x.attr, b.each(b.read, total)) for x, total in totals.items()])
+            carries.count(len(steps))
+        results = across_team(b, team, self.thread, [(x.attr, carries.result(x)) for x in totals])
         for term, result in zip(totals, results, strict=True):
             row.give(term, result)
 
