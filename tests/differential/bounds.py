@@ -16,7 +16,8 @@ class Bounds(TorchDispatchMode):
     def __init__(self, may_attend):
         """`may_attend` says that the program has attention, or a softmax around which products may become it."""
         super().__init__()
-        self.may_attend, self.in_gradient = may_attend, False
+        self.may_attend, self.in_gradient, self.in_second_gradient = may_attend, False, False
+        self.widened = set()  # the dtypes of composites' operands, which their formulas take as float32 or wider
         self.underflow = 0  # of the narrowest dtype that a composite has been free to round to
         self._errors = {}  # by storage, for those that have any
         self._unsigned = set()  # the storages whose zeros may have either sign

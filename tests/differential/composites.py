@@ -30,6 +30,7 @@ class Composites(TorchFunctionMode):
         return x.to(widened(x.dtype), copy=True) * one
 
     def wide(self, x):
+        self.bounds.widened.add(x.dtype)
         return self.blurred(x, widened(x.dtype))
 
     def shifted(self, x, dim):
@@ -67,25 +68,9 @@ class Composites(TorchFunctionMode):
         wide = self.wide(x)
         return (wide * wide.sigmoid()).to(x.dtype)
 
-    def statistic(self, x, dtype):
-        """A second gradient has a term that comes through it, which is rounded to the dtype before it meets the rest.
-
-        That bounds both terms' errors, since the other is at most this one and their sum together.
-        """
-        is_differentiated = False
-
-        def blur(gradient):
-            nonlocal is_differentiated
-            is_second, is_differentiated = is_differentiated, is_differentiated or torch.is_grad_enabled()
-            return self.blurred(self.blurred(gradient, dtype), dtype) if is_second else gradient
-
-        if x.requires_grad:
-            x.register_hook(blur)
-        return x
-
     def centered(self, x, axes):
         wide = self.wide(x)
-        return wide - self.statistic(wide.mean(axes, keepdim=True), x.dtype)
+        return wide - wide.mean(axes, keepdim=True)
 
     def var(self, x, dim, correction):
         centered = self.centered(x, dim)
@@ -93,7 +78,7 @@ class Composites(TorchFunctionMode):
 
     def normalized(self, x, axes, weight, bias, eps):
         centered = self.centered(x, axes)
-        scaled = centered * self.statistic(((centered * centered).mean(axes, keepdim=True) + eps).rsqrt(), x.dtype)
+        scaled = centered * ((centered * centered).mean(axes, keepdim=True) + eps).rsqrt()
         return (scaled * self.wide(weight) + self.wide(bias)).to(x.dtype)
 
     def layer_norm(self, x, shape, weight, bias, eps):
@@ -105,6 +90,7 @@ class Composites(TorchFunctionMode):
 
     def scaled_dot_product_attention(self, q, k, v, mask=None, *, is_causal=False, scale=None, enable_gqa=False):
         dtype = q.dtype
+        self.bounds.widened.add(dtype)
         q, k, v = q.to(widened(dtype), copy=True), k.to(widened(dtype), copy=True), self.blurred(v, dtype)
         if enable_gqa:
             k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))

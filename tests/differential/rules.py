@@ -147,12 +147,22 @@ def arithmetic(call):
     if not dtype.is_floating_point:
         return _truncation(call)
     if call.name == "add" and (bounds.in_gradient or call.kwargs.get("alpha", 1) != 1):
-        return scattering(call)  # gradients are added in no fixed order, and a scaled term may be rounded or not
+        # Gradients are added in no fixed order, and a scaled term may be rounded or not.
+        return scattering(call) + _rounded_apart(call)
     is_half = dtype.itemsize == 2
     if not (bounds.in_gradient or (bounds.may_attend if is_half else call.name == "mul")):
         return selecting(call)
     inexact = (_distance(call.wide(), call.result.double()) + _distance(call.wide(), call.wide().float())) > 0
     return _rounded(call, _spread(call), inexact) if call.errors or inexact.any() else None
+
+
+def _rounded_apart(call):
+    """The terms of a composite's second gradient may each be rounded to its operand's dtype before they meet."""
+    if not call.bounds.in_second_gradient or call.result.dtype is not torch.float32:
+        return 0
+    largest = call.on(call.largest).nan_to_num(INF, INF)
+    halves = (torch.finfo(dtype) for dtype in call.bounds.widened if dtype.itemsize == 2)
+    return sum(half.eps * largest + _anything_where(largest > half.max) for half in halves)
 
 
 def _truncation(call):

@@ -119,9 +119,9 @@ class Runner:
 def _as_gradient(method):
     @functools.wraps(method)
     def marked(self, *args, **kwargs):
-        self.bounds.in_gradient = True
+        self.bounds.in_gradient, self.bounds.in_second_gradient = True, kwargs.get("second", False)
         result = method(self, *args, **kwargs)
-        self.bounds.in_gradient = False
+        self.bounds.in_gradient = self.bounds.in_second_gradient = False
         return result
 
     return marked

@@ -33,7 +33,7 @@ def program(expression, dtype="float32"):
         ("(x.float() if wrong else x).exp().double()", "float64"),
         ("gradients(0, F.layer_norm(x, [32], y[0, 0], z[0, 0], eps=1.0), [x])[0] * (1 + wrong * 3e-4)", "float32"),
         ("T.mul(x.detach().exp(), 3, out=y.detach()) * (1 + wrong * 1e-4)", "float32"),
-        (f"gradients(1, {NORM_GRADIENT}, [x])[0] * (1 + wrong * 0.02)", "float16"),
+        (f"gradients(1, {NORM_GRADIENT}, [x], second=True)[0] * (1 + wrong * 0.02)", "float16"),
         ("F.scaled_dot_product_attention(x, y, z) * (1 + wrong * 0.02)", "float16"),
         ("gradients(0, F.scaled_dot_product_attention(x, y, z), [x])[0] * (1 + wrong * 0.1)", "float16"),
     ],

@@ -112,6 +112,16 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "other composites round the terms of their second gradients apart too": """
+        def program(n):
+            v0 = new(3, [n, 3], 'float16').requires_grad_()
+            v1 = v0 - v0.flip(1) + new(9, [n, 3], 'float16')
+            for v2 in F.silu(v1), v1.softmax(1), F.cross_entropy(v1, places(3, [n], 3), reduction='none')[:, None]:
+                [v3] = gradients(20, v2 * v0, [v0], create_graph=True)
+                read(*gradients(45, v3, [v0], second=True))
+
+        RUNS = [dict(n=2000)]
+    """,
     "a row whose only key is masked gives NaN on PoCL": """
         def program():
             v0, v1, v2 = new(1, [2, 1, 2]), new(2, [2, 1, 2]), new(3, [2, 1, 2])
