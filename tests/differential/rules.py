@@ -102,10 +102,15 @@ def _rounded(call, error, inexact=False):
     if not dtype.is_floating_point:
         return _anything_where(error > 0)
     error = error + torch.where((error > 0) | inexact, _distance(wide, call.result.double()), 0)
-    largest, limits = _magnitude(wide) + error, torch.finfo(dtype)
-    underflow = max(least(dtype), call.bounds.underflow)
+    largest, underflow = _magnitude(wide) + error, max(least(dtype), call.bounds.underflow)
     error = torch.where((error > 0) | inexact, error + epsilon(dtype) * largest + underflow, 0)
-    return error + _anything_where((error > 0) & (largest + error > limits.max))
+    return error + _anything_where((error > 0) & (largest + error > _ceiling(call.bounds, dtype)))
+
+
+def _ceiling(bounds, dtype):
+    """Attention's gradients, and a composite's second one, may pass through the dtype of its operands."""
+    narrows = bounds.in_second_gradient or (bounds.in_gradient and bounds.may_attend)
+    return min(torch.finfo(x).max for x in [dtype, *(bounds.widened if narrows else ())])
 
 
 def _spread(call):
@@ -161,8 +166,7 @@ def _rounded_apart(call):
     if not call.bounds.in_second_gradient or call.result.dtype is not torch.float32:
         return 0
     largest = call.on(call.largest).nan_to_num(INF, INF)
-    halves = (torch.finfo(dtype) for dtype in call.bounds.widened if dtype.itemsize == 2)
-    return sum(half.eps * largest + _anything_where(largest > half.max) for half in halves)
+    return sum(epsilon(dtype) * largest for dtype in call.bounds.widened if dtype.itemsize == 2)
 
 
 def _truncation(call):
@@ -235,6 +239,9 @@ def summing(call, is_exact=True, is_widened=True):
     error = error + _anything_where(
         largest > torch.finfo(widened(call.result.dtype) if is_widened else call.result.dtype).max
     )
+    if in_attention and call.bounds.in_second_gradient and torch.float16 in call.bounds.widened:
+        # Terms that have cancelled by now may meet only later, and overflow first. Their size shows in the error.
+        error = error + _anything_where(error > epsilon(torch.float16) * torch.finfo(torch.float16).max)
     if (call.errors or in_attention) and not wide.isfinite().all():
         # Attention's gradient may skip the terms that are masked out, whatever they hold.
         error = error + _anything_where(~wide.isfinite() & ~(_meets_nan(call) & (not in_attention)))

@@ -54,3 +54,17 @@ def test_a_decision_that_rounding_could_turn_is_left_open_and_no_other():
 def test_a_bound_follows_a_value_into_out():
     counts = check(program("T.mul(x.detach().abs().exp().log(), 3, out=y.detach()) > (5.5 if wrong else 6)"))
     assert counts["left open"] > 0
+
+
+def test_an_overflow_inside_the_gradient_of_attention_is_left_open():
+    source = """
+        def program():
+            q, k, v = (new(seed, [1, 1, 130, 64], 'float16').requires_grad_() for seed in (11, 71, 32))
+            y = F.scaled_dot_product_attention(q, k, v)
+            y = y + y.sum(2, keepdim=True)
+            [first] = gradients(10, y * y, [q], create_graph=True)
+            read(*gradients(92, first, [q, k, v], second=True))
+
+        RUNS = [{}] * 2
+    """
+    assert check(source)["left open"] > 0
