@@ -144,6 +144,14 @@ FOUND = {
 
         RUNS = [dict(n=17000)] * 4
     """,
+    "a reduction of constant zeros, stored alone and in a row, aborts LLVM": """
+        def program():
+            for v0 in new(21, [0, 32]).sum(0), new(22, [32], 'int32') * 0:
+                v1 = (v0 > 1).any(0, keepdim=True).float() + 1
+                read(v1.index_select(0, places(0, [32], 1)), v1)
+
+        RUNS = [{}]
+    """,
     "the absolute value of the lowest int16 wraps on Hopper": """
         def program():
             v0 = (new(1, [8, 3], 'int16') << 14).abs()

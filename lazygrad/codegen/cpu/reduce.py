@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.carries import Carries
 from lazygrad.codegen.cpu.loops import choose_lanes, nest, task_points, tasks
-from lazygrad.codegen.ir import Array, Reg
+from lazygrad.codegen.ir import OPAQUE, Array, Reg
 from lazygrad.codegen.point import Point
 from lazygrad.codegen.sweeps import Sweep, sweeps
 from lazygrad.codegen.writer import Writer
@@ -147,7 +147,8 @@ def _requests(b: Writer, loop: Loop, passes: list[Sweep], sweep: Sweep) -> list[
 
 
 def _across_lanes(b: Writer, combine: str, x: Reg) -> Reg:
+    """LLVM 22 is late to see that the halves of a zero are zeros, and can abort on the constants that follow."""
     while x.lanes > 1:
         halves = [b.shuffle(x, x, range(start, start + x.lanes // 2)) for start in (0, x.lanes // 2)]
         x = compute(b, combine, halves, x.dtype)
-    return x
+    return b.op(OPAQUE, x)

@@ -171,6 +171,8 @@ class _Printer:
                 return self.emit(f"add {self.typed(let.args[2])}, {product}")
             case ir.SPLAT:
                 return self.splat(x, result.lanes)
+            case ir.OPAQUE:
+                return self.emit(f'call {_type(x)} asm "", "=r,0"({self.typed(x)})')
             case ir.DOT:
                 pairs = _vector("bfloat", 2 * result.lanes)
                 args = [(pairs, self.emit(f"bitcast {self.typed(y)} to {pairs}")) for y in let.args[:2]]
