@@ -25,12 +25,12 @@ class Composites(TorchFunctionMode):
     def blurred(self, x, dtype):
         """The value and its gradient, in at least float32, which may each have been rounded to the dtype."""
         self.bounds.underflow = max(self.bounds.underflow, least(dtype))
+        self.bounds.widened.add(x.dtype)
         with _disable_current_modes():
             one = self.bounds.note(torch.ones((), dtype=torch.float64), epsilon(dtype))
         return x.to(widened(x.dtype), copy=True) * one
 
     def wide(self, x):
-        self.bounds.widened.add(x.dtype)
         return self.blurred(x, widened(x.dtype))
 
     def shifted(self, x, dim):
@@ -90,7 +90,6 @@ class Composites(TorchFunctionMode):
 
     def scaled_dot_product_attention(self, q, k, v, mask=None, *, is_causal=False, scale=None, enable_gqa=False):
         dtype = q.dtype
-        self.bounds.widened.add(dtype)
         q, k, v = q.to(widened(dtype), copy=True), k.to(widened(dtype), copy=True), self.blurred(v, dtype)
         if enable_gqa:
             k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
