@@ -12,6 +12,7 @@ from lazygrad.tensors.ops.pointwise import digamma, erf, erfc, erfinv, exp2, exp
 from lazygrad.tensors.ops.pointwise import lgamma as gammaln
 from lazygrad.tensors.ops.pointwise import sigmoid as expit
 from lazygrad.tensors.ops.pointwise.define import binary, pointwise, unary
+from lazygrad.tensors.ops.pointwise.elementary import times_log
 from lazygrad.tensors.ops.reductions import log_softmax, logsumexp, softmax
 
 __all__ = [
@@ -32,7 +33,7 @@ def entr(x: Value) -> Value:
 @binary
 @pointwise(float_type, round_scalars=True)
 def xlog1py(x: Value, y: Value) -> Value:
-    return x * m.log1p(where(x.eq(0) & ((y <= -1) | y.eq(math.inf)), 0, y))
+    return times_log(x, y, plus_one=True)
 
 
 @unary

@@ -15,8 +15,10 @@ from lazygrad.graph.value import Value, where
 
 
 def _power(g: Value, y: Value, base: Value, exponent: Value) -> list[Value]:
-    by_base = where(exponent.eq(0), 0, exponent * m.power(base, exponent - 1))
-    return [g * by_base, g * where(base.eq(0) & (exponent >= 0), 0, y * m.log(base))]
+    """With an exponent of 0 the base gets 0, whatever `g` is. The unused slope stays finite for second gradients."""
+    is_flat = exponent.eq(0)
+    slope = exponent * m.power(base, where(is_flat, 0, exponent - 1))
+    return [where(is_flat, 0, g * slope), g * where(base.eq(0) & (exponent >= 0), 0, y * m.log(base))]
 
 
 def _extremum(g: Value, first_loses: Value, second_loses: Value, tied: Value) -> list[Value]:

@@ -159,6 +159,17 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "an exponent that turns 0 under jit gives a gradient of exactly 0": """
+        @jit
+        def step(v0, c0):
+            [v1] = gradients(49, v0**c0 * v0.detach().log(), [v0])
+            return [v1]
+
+        def program(c0):
+            read(*step(new(65, [2, 2, 2]).requires_grad_(), c0))
+
+        RUNS = [dict(c0=1), dict(c0=0)]
+    """,
 }
 
 

@@ -1,5 +1,6 @@
 """Operations at the ends of a dtype's range and precision, and writes to tensors that their gradients do not need."""
 
+import itertools
 import math
 
 import pytest
@@ -85,6 +86,28 @@ def test_infinities_and_zeros():
         )
 
     compare(program)
+
+
+FLAT_SOMEWHERE = {
+    "pow": lambda T, x, y: x ** y.detach(),
+    "hardswish": lambda T, x, y: T.nn.functional.hardswish(x + y),
+    "xlogy": lambda T, x, y: x.xlogy(y),
+    "xlog1py": lambda T, x, y: T.special.xlog1py(x, y),
+    "2-norm": lambda T, x, y: T.stack([x, y]).norm(2, 0),
+    "3-norm": lambda T, x, y: T.stack([x, y]).norm(3, 0),
+}
+
+
+@pytest.mark.parametrize("function", FLAT_SOMEWHERE.values(), ids=FLAT_SOMEWHERE)
+def test_a_flat_stretch_stops_the_nans_that_pytorch_stops(function, device):
+    points = list(itertools.product([-7.0, 0, 0.5, 4], [-7.0, 0, 2], [-1.5, 0, math.nan]))
+
+    def program(T, device):
+        x, y, g = (T.tensor(column, dtype=T.float32) for column in zip(*points, strict=True))
+        result = function(T, x.requires_grad_(), y.requires_grad_())
+        return result, T.autograd.grad(result, (x, y), g, materialize_grads=True)
+
+    compare(program, device)
 
 
 WRITES = {

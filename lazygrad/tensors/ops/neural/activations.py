@@ -161,7 +161,10 @@ def _hardsigmoid(x: Value) -> Value:
 
 @_activation
 def _hardswish(x: Value) -> Value:
-    return x * _hardsigmoid(x)
+    def gradient(g: Value, _: Value, x: Value) -> list[Value]:
+        return [where(x <= -3, 0, where(x >= 3, g, g * (x / 3 + 0.5)))]
+
+    return build.with_gradient(x * _hardsigmoid(x), gradient, x)
 
 
 @_activation

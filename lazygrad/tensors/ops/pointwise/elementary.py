@@ -97,13 +97,15 @@ def logaddexp(a: Value, b: Value) -> Value:
     return build.with_gradient(result, lambda g, _, a, b: [g * logistic(a - b), g * logistic(b - a)], a, b)
 
 
-def times_log(x: Value, y: Value) -> Value:
-    """`x * log(y)`, and 0 where `x` is 0."""
+def times_log(x: Value, y: Value, *, plus_one: bool = False) -> Value:
+    """`x * log(y)` or `x * log1p(y)`, and 0 where `x` is 0."""
 
     def gradient(g: Value, _: Value, x: Value, y: Value) -> list[Value]:
-        return [where(x.eq(0) & (y <= 0), 0, times_log(g, y)), g * x / y]
+        argument = y + 1 if plus_one else y
+        return [where(x.eq(0) & (argument <= 0), 0, times_log(g, y, plus_one=plus_one)), g * x / argument]
 
-    return build.with_gradient(where(x.eq(0) & y.eq(y), 0, x * m.log(y)), gradient, x, y)
+    logarithm = m.log1p(y) if plus_one else m.log(y)
+    return build.with_gradient(where(x.eq(0) & y.eq(y), 0, x * logarithm), gradient, x, y)
 
 
 xlogy = binary(pointwise(float_type, "xlogy", round_scalars=True)(times_log))

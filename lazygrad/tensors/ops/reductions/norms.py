@@ -32,7 +32,10 @@ def p_norm(x: Value, order: float, over: Sequence[int], keepdim: bool = False) -
     def gradient(g: Value, y: Value, x: Value) -> list[Value]:
         g, y = (build.reshape(part, build.kept_shape(x.shape, over)) for part in (g, y))
         ratio = where(y.eq(0), 0, x / y)
-        return [g * (ratio if order == 2 else where(ratio.eq(0), 0, m.sign(x) * fixed_power(abs(ratio), order - 1)))]
+        if order == 2:
+            return [g * ratio]
+        g = where(y.eq(0), 0, g) if order > 1 else g  # as in PyTorch, these orders stop a NaN too
+        return [g * where(ratio.eq(0), 0, m.sign(x) * fixed_power(abs(ratio), order - 1))]
 
     total = build.reduce(x * x if order == 2 else fixed_power(abs(x), order), Op.ADD, over, keepdim)
     return build.with_gradient(fixed_power(total, 1 / order), gradient, x)
