@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
@@ -59,7 +61,8 @@ class Aliasing(TensorBase):
         start, steps = (wrap(self._cell.value), [*self._chain]) if base is None else (base, _steps(base, self))
         enabled, mode.grad = mode.grad, True
         try:
-            fresh = _follow(start, steps)[-1]
+            # With no steps, the base has since been reshaped in place to be just this view.
+            fresh = _follow(start, steps)[-1] if steps else _copy(start, shape=self.shape, dtype=self.dtype)
         finally:
             mode.grad = enabled
         if base is not None:
@@ -72,14 +75,28 @@ def _live_base(x: TensorBase) -> Tensor | None:
     """A base that was given other storage, or another view of its storage, is a base no longer."""
     base = x._base
     if base is not None and base._base is not None:
-        base = base._base  # it has been reshaped in place
+        base = base._base  # `as_strided_` has made a view of it
     if base is None or base._cell is not x._cell:
         return None
-    return base if not base._chain or (start := [*base._chain]) == [*x._chain][: len(start)] else None
+    return base if not base._chain or leads_to(base, x) else None
+
+
+def leads_to(start: TensorBase, end: TensorBase) -> bool:
+    """Whether one tensor can be taken as a view of another with the same cell."""
+    return all(_reverse(signature) for signature, _ in _fork(start, end)[0])
+
+
+def _fork(a: TensorBase, b: TensorBase) -> tuple[list[ViewStep], list[ViewStep]]:
+    """The steps of each tensor after those that they share."""
+    first, second = [*a._chain], [*b._chain]
+    shared = len([*itertools.takewhile(bool, map(operator.eq, first, second))])
+    return first[shared:], second[shared:]
 
 
 def _steps(base: TensorBase, x: TensorBase) -> list[ViewStep]:
-    return [*x._chain][len([*base._chain]) :]
+    """From a live base to its view. They first undo what has reshaped the base in place since the view was taken."""
+    since, own = _fork(base, x)
+    return [(back, numbers) for signature, numbers in reversed(since) if (back := _reverse(signature))] + own
 
 
 def _follow(start: Tensor, steps: Sequence[ViewStep]) -> list[Tensor]:
@@ -121,6 +138,16 @@ def _write_back(signature: Signature) -> Signature | None:
             graph = Graph((old, given, *numbers), tuple(rewrite([new], {})))
             signature.derived["write"] = Signature("write", graph, signature.device, signature.changing, True)
     return signature.derived["write"]
+
+
+def _reverse(signature: Signature) -> Signature | None:
+    """The view that leads back from a view's result to its operand. None if it drops or repeats elements."""
+    if "reverse" not in signature.derived:
+        signature.derived["reverse"] = None
+        if all(node.op is not Op.SLICE for node in view_nodes(signature)) and (write := _write_back(signature)):
+            graph = Graph(write.graph.inputs[1:], write.graph.outputs)  # nothing of the old operand is left
+            signature.derived["reverse"] = Signature(signature.name, graph, signature.device, signature.changing, True)
+    return signature.derived["reverse"]
 
 
 @composite
@@ -203,6 +230,14 @@ def assign(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
         if owner._retains_grad:
             owner.retain_grad()
     return target
+
+
+def renew_history(x: Tensor) -> None:
+    """As after a write, the views of its storage take their history from their base again."""
+    spec = x._cell.value.spec
+    x._cell.value = _copy(wrap(x._cell.value), shape=spec.shape, dtype=spec.dtype)._value()
+    if x._retains_grad:
+        x.retain_grad()
 
 
 def store(targets: Sequence[Tensor], values: Sequence[Lazy]) -> None:

@@ -170,6 +170,14 @@ FOUND = {
 
         RUNS = [dict(c0=1), dict(c0=0)]
     """,
+    "a view's gradient reaches a base that was transposed in place after it": """
+        def program():
+            v0 = new(29, [2, 3]).requires_grad_() * 2
+            v1 = v0.expand(2, *v0.shape)
+            read(*gradients(35, v1, [v0.transpose_(1, 0)]))
+
+        RUNS = [{}]
+    """,
 }
 
 

@@ -128,6 +128,48 @@ def test_two_orders_of_gradient_pass_a_write_through_a_view_of_a_view(device):
     compare(program, device)
 
 
+RESHAPES_IN_PLACE = {
+    "transpose_": lambda x: x.transpose_(0, 2),
+    "an idle transpose_": lambda x: x.transpose_(1, 1),
+    "squeeze_ and t_": lambda x: x.squeeze_().t_(),
+    "unsqueeze_": lambda x: x.unsqueeze_(0),
+}
+WRITES = {"none": lambda *_: None, "base": lambda x, early: x.mul_(2), "view": lambda x, early: early.mul_(2)}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("reshape", RESHAPES_IN_PLACE.values(), ids=RESHAPES_IN_PLACE)
+def test_gradients_of_views_pass_through_a_base_that_was_reshaped_in_place(reshape, write):
+    def program(T, device):
+        w = noise(T, device, 2, 1, 3, grad=True)
+        x = w * 2
+        early, twin = x[..., 1:], x.transpose(0, 2)
+        late = reshape(x)[..., :1]
+        write(x, early)
+        loss = (early * early).sum() + late.sin().sum() + x.sum() + twin.cos().sum()
+        return twin, T.autograd.grad(loss, (w, x, twin))
+
+    compare(program)
+
+
+def test_a_view_reshaped_in_place_takes_its_history_from_the_base():
+    def program(T, device):
+        x = noise(T, device, 2, 3, grad=True) * 2
+        part = x[:, 1:]
+        inner = part[0].unsqueeze_(0)
+        return T.autograd.grad(part.sin().sum() + inner.cos().sum(), (x, part, inner))
+
+    compare(program)
+
+
+def test_a_retained_gradient_has_the_shape_that_its_tensor_was_given_in_place():
+    x = lazygrad.ones(2, 3, requires_grad=True) * 2
+    x.retain_grad()
+    weights = lazygrad.arange(6.0).view(3, 2)
+    (x.t_() * weights).sum().backward()
+    assert x.grad.tolist() == weights.tolist()
+
+
 def test_a_tensor_reshaped_in_place_keeps_its_views_and_its_history():
     def program(T, device):
         w = noise(T, device, 2, 3, grad=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
 from lazygrad.tensors.base import mode
-from lazygrad.tensors.views import alias, check_writable, share
+from lazygrad.tensors.views import alias, check_writable, leads_to, renew_history, share
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -16,7 +16,7 @@ P = ParamSpec("P")
 
 
 def inplace_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
-    """The tensor becomes a view of a stand-in for its former self."""
+    """A base stays the base of its views, unless it loses elements. It is then a view of its former self."""
 
     @functools.wraps(function)
     def method(self: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
@@ -26,6 +26,10 @@ def inplace_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable
         result = function(former, *args, **kwargs)
         share(self, result)
         _take_history(self, result if mode.grad else former)
+        if self._base is former and leads_to(self, former):
+            self._base = None
+        if mode.grad and self._requires_grad:
+            renew_history(self)
         self._cell.version += self._counts_writes
         return self
 
