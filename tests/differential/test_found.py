@@ -178,6 +178,13 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "an infinite gradient of cross entropy is NaN at the target": """
+        def program():
+            v0 = new(51, [2, 3]).requires_grad_()
+            read(*gradients(33, F.cross_entropy(v0, places(96, [2], 3), reduction='none') * T.inf, [v0]))
+
+        RUNS = [{}]
+    """,
 }
 
 

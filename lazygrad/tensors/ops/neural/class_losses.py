@@ -93,7 +93,8 @@ class _Softmax:
         """Minus the log-probability of one class in each row, which has that score."""
 
         def gradient(g: Value, _: Value, x: Value, peak: Value, rest: Value, classes: Value) -> list[Value]:
-            return [(_probabilities(x, peak, rest) - _is_target(x, classes).to(g.dtype)) * g]
+            # With `g` factored out, an infinite one would not give the NaN that it gives in PyTorch.
+            return [_probabilities(x, peak, rest) * g - where(_is_target(x, classes), g, 0)]
 
         return build.with_gradient(self.peak - scores + self.rest, gradient, self.x, self.peak, self.rest, classes)
 
