@@ -185,6 +185,13 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "an empty tensor may be rolled or scanned along a dimension that it lacks": """
+        def program(n0):
+            v0 = new(66, [1, n0, 4]).squeeze(0) if n0 == 0 else new(66, [1, n0, 4])
+            read(v0.roll(1, 2), *v0.cummax(2), *v0.cummin(2))
+
+        RUNS = [dict(n0=0), dict(n0=2)]
+    """,
 }
 
 

@@ -103,6 +103,7 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
 
 def _running_extreme(x: Value, *, combine: Op, dim: int) -> tuple[Value, Value]:
     """Of equal elements the latest wins."""
+    dim = dim if x.numel else 0  # as in PyTorch, the dimension of an empty tensor is not checked
     rows = to_rows(x.wide(), dim)
     records = where(matches(rows, scan(rows, combine)), build.iota(rows.shape[-1]), 0)
     index = from_rows(scan(records, Op.MAX), dim, x.ndim)

@@ -84,9 +84,11 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
     steps, over = integers(shifts), () if dims is None else integers(dims)
     if len(steps) != max(len(over), 1):
         raise RuntimeError(f"roll: shifts {steps} and dims {over} must have one length")
+    if not input.shape.numel():
+        return _roll(input, 0, dims=())  # as in PyTorch, the dimensions of an empty tensor are not checked
     over = tuple(axis(dim, input.ndim) for dim in over)
     extents = [input.shape[at] for at in over] or [input.shape.numel()]
-    return _roll(input, *(step % max(extent, 1) for step, extent in zip(steps, extents, strict=True)), dims=over)
+    return _roll(input, *(step % extent for step, extent in zip(steps, extents, strict=True)), dims=over)
 
 
 @composite
