@@ -192,6 +192,13 @@ FOUND = {
 
         RUNS = [dict(n0=0), dict(n0=2)]
     """,
+    "the last NaN of a pooling window gets its gradient": """
+        def program():
+            v0 = (new(12, [1, 4, 6], 'bfloat16') * T.inf).requires_grad_()
+            read(*gradients(32, F.max_pool2d(v0, 2, 2, 1), [v0]))
+
+        RUNS = [{}]
+    """,
 }
 
 

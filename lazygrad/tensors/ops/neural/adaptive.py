@@ -11,7 +11,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, where
 from lazygrad.tensors.composite import Composite
-from lazygrad.tensors.ops.neural.common import check_spatial, floating, frozen, named, per_axis, take
+from lazygrad.tensors.ops.neural.common import check_spatial, floating, frozen, named, per_axis, take, winner_of
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -55,7 +55,7 @@ def averaged(x: Value, space: Shape) -> Value:
 
 
 def _places_of_maxima(x: Value, space: Shape) -> Value:
-    """The row-major place of each window's first maximum. A short window repeats its last element."""
+    """The row-major place of each window's maximum. A short window repeats its last element."""
     lead = x.ndim - len(space)
     place = build.full((), 0, dtypes.int64)
     for extent, count in zip(x.shape[lead:], space, strict=True):
@@ -64,8 +64,7 @@ def _places_of_maxima(x: Value, space: Shape) -> Value:
     size = math.prod(x.shape[lead:])
     patches = take(build.reshape(x, (*x.shape[:lead], size)), lead, place)
     taps = range(lead + 1, patches.ndim, 2)
-    wins = patches.eq(build.reduce(patches, Op.MAX, taps, keepdim=True)) | m.isnan(patches)
-    return build.reduce(where(wins, place, size), Op.MIN, taps)
+    return winner_of(patches, build.reduce(patches, Op.MAX, taps), place, size, taps)
 
 
 def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:

@@ -11,7 +11,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value, where
 from lazygrad.tensors.composite import Composite
-from lazygrad.tensors.ops.neural.common import Sizes, check_spatial, frozen, named
+from lazygrad.tensors.ops.neural.common import Sizes, check_spatial, frozen, named, winner_of
 from lazygrad.tensors.ops.neural.windows import Slide, first_tap_inside, folded, place_of_tap, slides, windows
 
 if TYPE_CHECKING:
@@ -36,13 +36,12 @@ def _tap_numbers(kernel: Shape) -> Value:
 
 
 def _max_and_winner(x: Value, slides: list[Slide]) -> tuple[Value, Value]:
-    """Each window's maximum, and the number of the first tap that has it."""
+    """Each window's maximum, and the number of the tap that has it."""
     kernel = tuple(slide.length for slide in slides)
     size, taps = math.prod(kernel), range(x.ndim, x.ndim + len(kernel))
     patches = windows(x, slides, x.dtype.lowest)
     peak = build.reduce(patches, Op.MAX, taps)
-    wins = patches.eq(build.reshape(peak, build.kept_shape(patches.shape, taps))) | m.isnan(patches)
-    winner = build.reduce(where(wins, _tap_numbers(kernel), size), Op.MIN, taps)
+    winner = winner_of(patches, peak, _tap_numbers(kernel), size, taps)
     if any(slide.before for slide in slides):
         winner = m.maximum(winner, first_tap_inside(slides))  # padding ties with a window that is all -inf
     winner = winner.to(next(t for t in (dtypes.uint8, dtypes.int16, dtypes.int32) if size <= t.highest))

@@ -39,6 +39,18 @@ def test_nan_wins():
     compare(program)
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_the_last_of_several_nans_gets_the_index_and_the_gradient(device, rank):
+    def program(T, device):
+        F, x = functional(T), noise(T, device, 2, 3, *[7] * rank)
+        x = x.masked_fill(x > 0.3, math.nan).requires_grad_()
+        fixed = getattr(F, f"max_pool{rank}d")(x, 3, 2, 1, return_indices=True)
+        adaptive = getattr(F, f"adaptive_max_pool{rank}d")(x, 3, return_indices=True)
+        return [(y, places, T.autograd.grad(y.sum(), x)) for y, places in (fixed, adaptive)]
+
+    compare(program, device)
+
+
 def test_a_window_with_more_taps_than_a_byte_counts():
     check(lambda T, F, x: F.max_pool1d(x + T.arange(600.0), 300, return_indices=True), (1, 600))
 
