@@ -199,6 +199,19 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "under jit, a write to a view gives its base a history": """
+        @jit
+        def step(v0, v1):
+            v2 = new(21, [*v1.shape]).requires_grad_()
+            v1.unsqueeze_(0).mul_(v2)
+            return gradients(44, v2 * 2 + v1, [v0, v2])
+
+        def program():
+            v0 = new(16, [2, 2, 2])
+            read(*step(v0, v0.reshape(-1)))
+
+        RUNS = [{}, {}]
+    """,
 }
 
 

@@ -15,7 +15,7 @@ from lazygrad.tensors.jit import trees
 from lazygrad.tensors.jit.conditions import Conditions, sharing
 from lazygrad.tensors.jit.numbers import Followed
 from lazygrad.tensors.jit.replay import Job, Numbers, Outcome, Replay, Writes
-from lazygrad.tensors.jit.trace import Border, Source, Trace, twin_of
+from lazygrad.tensors.jit.trace import Border, Source, Trace, base_of, twin_of
 
 
 class Conclusion:
@@ -30,7 +30,7 @@ class Conclusion:
         self._origins |= {id(x): origin for origin, x in enumerate(trace.numbers) if type(x) is Followed}
         tracked = [source for source in self.sources if source.kind[1]]
         border = (Border([source.history or source.tensor for source in tracked]), 0)
-        is_fixed = all(x.is_leaf and not x.is_argument and x.gradient_of is None for x in tracked)
+        is_fixed = all(x.is_leaf and x.is_captured for x in tracked)
         self.replay = Replay(
             self._conditions(),
             [partial(_offsets, x.index) if isinstance(x, Source) else x for x in trace.feeds],
@@ -52,17 +52,23 @@ class Conclusion:
         sources, numbers = self.sources, list(enumerate(self.trace.numbers))
         followed = {place: x for place, x in numbers if type(x) is Followed and not x.is_used}
         unusual = {x.index: x.kind for x in sources if x.chain or x.history is not None}
-        is_shared = len(self._cell_places) < len(sources)
+        views = [x for x in sources if x.chain and x.gradient_of is None]
+        uses = Counter(self.cells)
+        aliases = [x.index for x in sources if uses[x.cell] > 1]
         return Conditions(
             self.trace.guards,
             fixed=[(place, x.value if type(x) is Followed else x) for place, x in numbers if place not in followed],
             questions=[(place, *question) for place, x in followed.items() for question in x.questions],
-            captured=[x.tensor for x in sources if not x.is_argument and x.gradient_of is None],
+            captured=[x.tensor for x in sources if x.is_captured],
+            under=[x.index for x in sources if x.brought_base],
+            bases=[(x.index, x.view_of.index if x.view_of else None) for x in views],
             also_captured=[(x.index, x.captured) for x in sources if x.captured is not None],
             gradients=[(x.index, x.had_grad) for x in sources if x.had_grad is not None],
             plain=[(x.index, x.kind[0], x.kind[1]) for x in sources if x.index not in unusual],
             unusual=list(unusual.items()),
-            sharing=sharing(self.cells) if is_shared else None,
+            aliases=aliases,
+            sharing=sharing([self.cells[place] for place in aliases]),
+            cell_count=len(uses),
         )
 
     def _describe_tensors(self, results: list[Any]) -> None:
@@ -106,16 +112,17 @@ class Conclusion:
         chain = [(step, self._numbers(offsets)) for step, offsets in x._chain]
         cell, has_history = self._cell_places[x._cell], x._result_of is not None
         self.replay.outcomes.append(Outcome(target, cell, x._spec, chain, x._requires_grad, has_history))
+        if (base := base_of(x)) is not None:
+            self.replay.bases.append((self._tensor_places[id(x.__dict__)], self._place(base)))
 
     def _cut_history(self, border: tuple[Border, int]) -> None:
         """History made inside ends here, and lets go of what it saved."""
         for x in self.trace.living():
-            x._base = x._viewed = None
             x._result_of = x._result_of and border
         for source in self.sources:
             if source.tensor._result_of is not source.border:
                 source.tensor._result_of = source.tensor._result_of and border
-            source.restore()
+        self.trace.restore_sources()
 
     def _let_go(self, results: list[Any]) -> None:
         """Put twins in place of the new results and gradients. Then only Python's state keeps the originals alive."""
@@ -124,9 +131,12 @@ class Conclusion:
         for place, gradient in self.replay.gradients:
             if gradient is not None and gradient >= len(self.sources):
                 self.tensors[place]._grad = self.tensors[gradient]
+        for place, base in self.replay.bases:
+            if base >= len(self.sources):
+                self.tensors[place]._base = self.tensors[base]
 
-    def result(self, arguments: list[Any]) -> Any:
-        tensors = arguments + self.tensors[len(arguments) :]
+    def result(self) -> Any:
+        tensors = [source.original for source in self.sources] + self.tensors[len(self.sources) :]
         results = [tensors[place] for place in self.replay.result_tensors]
         return trees.build(self.replay.result, results, self.replay.result_numbers.traced)
 
@@ -173,8 +183,13 @@ def _offsets(place: int, tensors: Sequence[Any], numbers: Sequence[Any]) -> list
 
 def _in_replay_order(sources: list[Source]) -> list[Source]:
     gradients = {source.gradient_of: source for source in sources if source.gradient_of is not None}
-    ordered = [source for source in sources if source.gradient_of is None]
-    for index, source in enumerate(ordered):  # which grows
+    bases = {source: source.view_of for source in sources if source.brought_base and source.view_of is not None}
+    later = {*bases.values(), *gradients.values()}
+    ordered = [source for source in sources if source not in later]
+    for source in ordered:  # which grows
+        if source in bases:
+            ordered.append(bases[source])
+    for index, source in enumerate(ordered):  # likewise
         source.index = index
         if source in gradients:
             ordered.append(gradients[source])

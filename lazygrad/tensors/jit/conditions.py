@@ -10,7 +10,7 @@ from lazygrad.engine.signature import Spec
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.numbers import same_number
-from lazygrad.tensors.jit.trace import kind_of
+from lazygrad.tensors.jit.trace import base_of, kind_of
 
 
 def sharing(cells: list[Cell]) -> list[int]:
@@ -21,17 +21,21 @@ def sharing(cells: list[Cell]) -> list[int]:
 
 @dataclass
 class Conditions:
-    """What a call must be like. Its tensors are the arguments, the captured ones, and then gradients of those."""
+    """What a call must be like. Its tensors are the arguments, the captured ones, their bases, and gradients."""
 
     guards: Guards
     fixed: list[tuple[int, Any]]  # number arguments that Python went by
     questions: list[tuple[int, Callable[[Any, Any], Any], Any, bool]]  # and comparisons of the others
     captured: list[Any]
+    under: list[int]  # the views whose bases come next
+    bases: list[tuple[int, int | None]]  # each view, and its base
     also_captured: list[tuple[int, Any]]
     gradients: list[tuple[int, bool]]  # tensors whose `grad` is read, and whether there is one
     plain: list[tuple[int, Spec, bool]]  # the tensors with no view and no history, and whether they require grad
     unusual: list[tuple[int, tuple[Any, ...]]]  # the others, with their kinds
-    sharing: list[int] | None  # None if no two tensors share a cell
+    aliases: list[int]  # the tensors that share a cell with another
+    sharing: list[int]  # of their cells
+    cell_count: int
 
     def match(self, arguments: list[Any], numbers: list[Any]) -> tuple[list[Any], list[Cell]] | None:
         """The tensors and their cells."""
@@ -42,6 +46,10 @@ class Conditions:
             if compare(numbers[place], other) != answer:
                 return None
         tensors = arguments + self.captured
+        for place in self.under:
+            if (base := base_of(tensors[place])) is None:
+                return None
+            tensors.append(base)
         for place, tensor in self.also_captured:
             if tensors[place] is not tensor:
                 return None
@@ -61,5 +69,16 @@ class Conditions:
                 return None
             if not x._requires_grad:
                 x._viewed = None  # which would keep the cell's value from being overwritten
-        is_shared_alike = len(set(cells)) == len(cells) if self.sharing is None else sharing(cells) == self.sharing
-        return (tensors, cells) if is_shared_alike and self.guards.hold() else None
+        if len(set(cells)) != self.cell_count or ((self.aliases or self.bases) and not self._alias_alike(tensors)):
+            return None
+        return (tensors, cells) if self.guards.hold() else None
+
+    def _alias_alike(self, tensors: list[Any]) -> bool:
+        """Tensors are told apart by their dictionaries, which twins share."""
+        for view, place in self.bases:
+            base = base_of(tensors[view])
+            if (None if base is None else base.__dict__) is not (None if place is None else tensors[place].__dict__):
+                return False
+        aliases = [tensors[place] for place in self.aliases]
+        is_each_apart = len({id(x.__dict__) for x in aliases}) == len(aliases)
+        return is_each_apart and sharing([x._cell for x in aliases]) == self.sharing

@@ -99,7 +99,7 @@ def _trace(fn: Callable[..., Any], shape: trees.Form, given: trees.Leaves, form:
         form.replays, form.left_tensors = [conclusion.replay, *form.replays[: MAX_REPLAYS - 1]], False
     diagnostics.traced(getattr(fn, "__name__", type(fn).__name__), trace.refusal)
     recorder.limit_growth()
-    return conclusion.result(given.tensors)
+    return conclusion.result()
 
 
 def _followed(numbers: list[Any], form: _Form) -> list[Any]:
@@ -123,7 +123,7 @@ def _run(
 ) -> tuple[trees.Form, trees.Leaves]:
     """The form of the function's result, and its leaves."""
     tape, before, after, made = recorder.thread.tape, trees.Leaves(), trees.Leaves(), trees.Leaves()
-    args, kwargs = arguments = trees.build(shape, list(map(trace.take_argument, tensors)), trace.numbers)
+    args, kwargs = arguments = trees.build(shape, trace.take_arguments(tensors), trace.numbers)
     before.take(arguments)
     try:
         with spying():
@@ -140,8 +140,7 @@ def _run(
                 "Return the new values, or write to the tensors in place."
             )
     except BaseException:
-        for source in trace.sources.values():
-            source.restore()
+        trace.restore_sources()
         raise
     finally:
         tape.trace, trace.is_looking = None, False

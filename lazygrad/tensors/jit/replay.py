@@ -86,6 +86,7 @@ class Replay:
     writes: Writes = field(init=False)
     new_cells: list[tuple[int, Spec]] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)
+    bases: list[tuple[int, int]] = field(default_factory=list)  # a view among the outcomes, and its base
     gradients: list[tuple[int, int | None]] = field(default_factory=list)  # a tensor, and its new `grad`
     plain_gradients: list[tuple[int, int]] = field(default_factory=list)  # a tensor, and the buffer of a `grad`
     result_tensors: list[int] = field(default_factory=list)
@@ -176,6 +177,8 @@ class Replay:
                 x._chain = chain_of([(step, tuple(offsets.given(fed))) for step, offsets in chain])
             if requires_grad:
                 x._requires_grad, x._result_of = True, history if has_history else None
+        for place, base in self.bases:
+            tensors[place]._base = tensors[base]
 
     def _set_gradients(self, tensors: list[Any], buffers: list[Any]) -> None:
         for place, gradient in self.gradients:

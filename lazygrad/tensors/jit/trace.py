@@ -39,6 +39,12 @@ def kind_of(x: Any) -> tuple[Any, ...]:
     return x._cell.value.spec, x._requires_grad, tuple([step for step, _ in x._chain]), x._result_of is None
 
 
+def base_of(x: Any) -> Any:
+    """None too if the base has since been given other storage."""
+    base = x._base
+    return base if base is not None and base._cell is x._cell else None
+
+
 def twin_of(x: Any) -> Any:
     """Another object with the very same state."""
     twin = object.__new__(type(x))
@@ -51,31 +57,44 @@ class Source:
 
     index: int  # among the tensors of a replay
 
-    def __init__(self, tensor: Any) -> None:
-        self.tensor, self.kind = tensor, kind_of(tensor)
-        self.cell, self.chain, self.history, self.base = tensor._cell, tensor._chain, tensor._result_of, tensor._base
+    def __init__(self, original: Any, tensor: Any) -> None:
+        self.original, self.tensor, self.kind = original, tensor, kind_of(tensor)
+        self.cell, self.chain, self.history, self.base = tensor._cell, tensor._chain, tensor._result_of, base_of(tensor)
         self.is_leaf = tensor._requires_grad and self.history is None
-        self.is_argument = False
-        self.captured: Any = None  # an argument, if the function also reaches it by another route
+        self.captured: Any = None  # an argument or a base, if the function also reaches it by another route
+        self.view_of: Source | None = None
+        self.brought_base = False  # which was no source before
         self.gradient_of: Source | None = None
         self.had_grad: bool | None = None  # if the function looked before it wrote
         self.grad_is_written = False
-        self.border = None if self.history is None else (Border([self.history]), 0)
+        of_base = None if self.base is None else self.base._result_of  # which a write may have made the newer one
+        self.border = None if self.history is None else (Border([self.history, of_base]), 0)
         self.traced_chain = chain_of((step, tuple(map(ChangingInt, offsets))) for step, offsets in self.chain)
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether every replay has this very tensor."""
+        return self.tensor is self.original and self.gradient_of is None
+
+    @property
+    def is_same_view(self) -> bool:
+        return self.tensor._cell is self.cell and self.tensor._chain is self.traced_chain
 
     @property
     def is_unchanged(self) -> bool:
         x = self.tensor
-        is_same_view = x._cell is self.cell and x._chain is self.traced_chain
-        return is_same_view and x._result_of is self.border and x._requires_grad == self.kind[1]
+        if self.view_of is not None:  # its history follows from its base's
+            return self.is_same_view and x._base is self.view_of.tensor
+        return self.is_same_view and x._result_of is self.border and x._requires_grad == self.kind[1]
 
     def restore(self) -> None:
         x = self.tensor
-        x._viewed = None
-        if x._result_of is self.border:
+        if self.is_unchanged:
+            x._result_of, x._requires_grad, x._base = self.history, self.kind[1], self.base
+        elif x._result_of is self.border:
             x._result_of = self.history
-        if x._cell is self.cell and x._chain is self.traced_chain:
-            x._chain, x._base = self.chain, self.base
+        if self.is_same_view:
+            x._chain = self.chain
 
 
 class Trace:
@@ -110,11 +129,10 @@ class Trace:
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
 
-    def take_argument(self, argument: Any) -> Any:
-        """The function gets a twin, which tells the argument from a global that happens to be it now."""
-        source = self._add(twin_of(argument))
-        source.is_argument = True
-        return source.tensor
+    def take_arguments(self, arguments: Sequence[Any]) -> list[Any]:
+        """The function gets twins, which tell an argument from a global that happens to be it now."""
+        sources = [self._add(x, twin_of(x)) for x in arguments]
+        return [self._join_base(source).tensor for source in sources]
 
     def meet(self, x: Any) -> Source | None:
         """None for a tensor that the function made."""
@@ -125,7 +143,7 @@ class Trace:
             return source
         if "_cell" not in x.__dict__:
             self.made[id(x)] = ref(x)
-        return None if id(x) in self.made else self._add(x)
+        return None if id(x) in self.made else self._join_base(self._add(x, x))
 
     def read_gradient(self, source: Source) -> None:
         if source.had_grad is None and not source.grad_is_written:
@@ -134,7 +152,7 @@ class Trace:
             if gradient is not None and id(gradient.__dict__) in self.sources:
                 self.refuse("it reached a gradient by two routes")
             elif gradient is not None:
-                self._add(gradient).gradient_of = source
+                self._add(gradient, gradient).gradient_of = source
 
     def write_gradient(self, source: Source | None, gradient: Any) -> None:
         if source is not None:
@@ -142,10 +160,10 @@ class Trace:
         if gradient is not None:
             self.meet(gradient)
 
-    def _add(self, x: Any) -> Source:
+    def _add(self, original: Any, x: Any) -> Source:
         """Cut the tensor off from its past, and give its cell a value that no other cell has."""
         with self.looking_away():
-            source = self.sources[id(x.__dict__)] = Source(x)
+            source = self.sources[id(x.__dict__)] = Source(original, x)
             x._chain, x._result_of, x._base, x._viewed = source.traced_chain, source.border, None, None
             if source.chain:
                 self._feed(source, [offset for _, offsets in x._chain for offset in offsets])
@@ -154,6 +172,19 @@ class Trace:
                 cell.value = Lazy.holding(cell.value.spec, cell.value.buffer)
                 self.cells[cell] = (cell.value.serial, cell.version)
         return source
+
+    def _join_base(self, view: Source) -> Source:
+        """A write to a view changes the history of its base and of the base's other views, so the base is a source."""
+        if view.base is not None:
+            with self.looking_away():
+                view.view_of = self.sources.get(id(view.base.__dict__))
+                if view.view_of is None:
+                    view.view_of = self._join_base(self._add(view.base, twin_of(view.base)))
+                    view.brought_base = True
+                if view.border is not None and view.cell.value.serial == self.cells[view.cell][0]:
+                    view.tensor._value()  # until a write, it keeps its own history, which may have hooks
+                view.tensor._base = view.view_of.tensor
+        return view
 
     def repeat(self, action: Callable[..., Any], *arguments: Any) -> None:
         """Do something to Python's state, now and at each replay."""
@@ -200,6 +231,17 @@ class Trace:
         """The tensors that the function made, and that something still holds."""
         return [x for reference in self.made.values() if (x := reference()) is not None]
 
+    def original_of(self, x: Any) -> Any:
+        """The tensor itself, unless it is the twin of a source."""
+        source = None if x is None else self.sources.get(id(x.__dict__))
+        return x if source is None else source.original
+
+    def restore_sources(self) -> None:
+        for source in self.sources.values():
+            source.restore()
+        for x in [*self.living(), *(source.tensor for source in self.sources.values())]:
+            x._base, x._viewed = self.original_of(base_of(x)), None
+
     def met(self) -> list[int]:
-        """The identities of the tensors that the function reached other than as arguments."""
-        return [id(x.captured if x.is_argument else x.tensor) for x in self.sources.values()]
+        """The identities of the tensors that the function reached other than as arguments or as bases."""
+        return [id(x.tensor if x.tensor is x.original else x.captured) for x in self.sources.values()]
