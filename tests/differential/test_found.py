@@ -212,6 +212,16 @@ FOUND = {
 
         RUNS = [{}, {}]
     """,
+    "attention over the windows of another's result, with shared keys": """
+        def program():
+            v0, v1 = new(45, [2, 2, 4, 8]).requires_grad_(), new(75, [2, 2, 4, 8])
+            v2 = F.scaled_dot_product_attention(v0, v1, v1 - 1, scale=0.02).unfold(3, 3, 2)
+            v3, v4 = new(19, [2, 2, 1, 5, 3]), new(56, [2, 2, 1, 5, 3]).requires_grad_()
+            v5 = F.scaled_dot_product_attention(v2, v3, v4, is_causal=True, enable_gqa=True)
+            read(v5, *gradients(13, v5, [v0, v4]))
+
+        RUNS = [{}]
+    """,
 }
 
 

@@ -169,6 +169,8 @@ class _Writer:
         words["axes"] = sorted(axes[: self.random.randint(1, len(axes))])
         words["n"] = self.random.choice(("n0", "n1") if self.sketch.theme == "long" else ("n0", "n1", "n2", "n2"))
         text = _FRESH.sub(lambda match: self.fresh(match[1], dtype_name(value.dtype)), formula.format(**words))
+        if "scaled_dot_product" in formula and "{y}" not in formula:
+            self.check_scores(x, self.defined[0])
         if "@" in formula and value.dtype is torch.bool:
             raise _Unfit  # PyTorch has no product of bools either, but lets an empty one through
         if kind == "write":
@@ -189,6 +191,12 @@ class _Writer:
         for a, b in zip(self.values(x), self.values(y), strict=True):
             rows, longest = math.prod(a.shape[:-1]), max((1, *a.shape[-2:], *b.shape[-2:]))
             if rows * longest > 4 * MAX_ELEMENTS or a.numel() * longest > MAX_PRODUCT:
+                raise _Unfit
+
+    def check_scores(self, query, key):
+        """A query can have many rows and few elements. The bounds on millions of scores take minutes."""
+        for q, k in zip(self.values(query), self.values(key), strict=True):
+            if math.prod(q.shape[:-1]) * k.shape[-2] > 4 * MAX_ELEMENTS:
                 raise _Unfit
 
     def check_batch(self, query, key, needs_heads):
