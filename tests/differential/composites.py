@@ -22,9 +22,12 @@ class Composites(TorchFunctionMode):
         formula = getattr(self, function.__name__) if function in _REPLACED else function
         return formula(*args, **(kwargs or {}))
 
+    def allow_underflow(self, dtype):
+        self.bounds.underflow = max(self.bounds.underflow, least(dtype))
+
     def blurred(self, x, dtype):
         """The value and its gradient, in at least float32, which may each have been rounded to the dtype."""
-        self.bounds.underflow = max(self.bounds.underflow, least(dtype))
+        self.allow_underflow(dtype)
         self.bounds.widened.add(x.dtype)
         with _disable_current_modes():
             one = self.bounds.note(torch.ones((), dtype=torch.float64), epsilon(dtype))
@@ -41,6 +44,7 @@ class Composites(TorchFunctionMode):
         return x - top
 
     def softmax(self, x, dim):
+        self.allow_underflow(x.dtype)  # in the powers too, since the gradient takes them from the rounded result
         powers = self.blurred(self.shifted(x, dim).exp(), x.dtype)
         return (powers / powers.sum(dim, keepdim=True)).to(x.dtype, copy=True)
 

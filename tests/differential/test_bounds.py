@@ -68,3 +68,15 @@ def test_an_overflow_inside_the_gradient_of_attention_is_left_open():
         RUNS = [{}] * 2
     """
     assert check(source)["left open"] > 0
+
+
+def test_the_gradient_of_softmax_may_magnify_the_rounding_of_a_subnormal_probability():
+    """The last one is 4.52 of float16's least steps, which PyTorch rounds to 4 along this axis."""
+    source = """
+        def program():
+            x = T.tensor([[14.0] * 2, [12.0] * 2, [-1.0] * 2], dtype=T.float16, requires_grad=True)
+            read(*gradients(0, x.softmax(0)[2] * 100, [x]))
+
+        RUNS = [{}]
+    """
+    assert check(source)["left open"] == 0
