@@ -231,9 +231,7 @@ def summing(call, is_exact=True, is_widened=True):
         error = error + epsilon(call.result.dtype) * largest  # attention gets a row's total from its rounded result
     steps = math.prod(map(_steps_in_one, call.numbers)) if is_exact and not call.errors else INF
     if (rounds := largest * steps * unit > 1).any():
-        terms = call.on(_ones)
-        # Long sums are blocked and their errors partly cancel, but a scatter may add one term at a time.
-        error = error + rounds * unit * largest * (2 + (2 * terms.sqrt() if is_widened else terms))
+        error = error + rounds * unit * largest * (2 + _roundings(call, is_widened, steps))
     error = torch.where(wide.isfinite() | (largest == INF), error.nan_to_num(INF, INF), 0)
     error = _rounded(call, error, _distance(wide, call.result.double()) > 0)
     error = error + _anything_where(
@@ -246,6 +244,18 @@ def summing(call, is_exact=True, is_widened=True):
         # Attention's gradient may skip the terms that are masked out, whatever they hold.
         error = error + _anything_where(~wide.isfinite() & ~(_meets_nan(call) & (not in_attention)))
     return error
+
+
+def _roundings(call, is_widened, steps):
+    """Long sums are blocked and their errors partly cancel, but a scatter may add one term at a time.
+
+    So may a product. If its terms have few digits, their roundings are ties, which can all go one way.
+    """
+    terms = call.on(_ones)
+    if not is_widened:
+        return terms
+    may_tie = len(call.numbers) > 1 and steps < INF
+    return (2 * terms.sqrt()).maximum(may_tie * terms / 2)
 
 
 def _ones(x):

@@ -222,6 +222,14 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "a product whose running total passes 2**24, where each odd term is a tie": """
+        def program():
+            v0 = new(19, [16, 3, 7, 7], odd=True).expand(3, 16, 3, 7, 7)
+            v1 = v0.gather(3, places(25, v0.shape, 7)).flatten(0, 3)
+            read(v1.mT @ v1)
+
+        RUNS = [{}]
+    """,
 }
 
 
