@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -38,8 +38,8 @@ def _key(edge: Edge) -> Any:
     return edge if edge is None or type(edge) is tuple else id(edge)
 
 
-def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
-    """The nodes with a path to one of the targets."""
+def nodes_behind(roots: Iterable[Edge], targets: Container[Any] = ()) -> list[Node]:
+    """The nodes that a pass from the roots to the targets could visit."""
     nodes = {edge[0]: None for edge in roots if type(edge) is tuple}
     stack = [*nodes]
     for node in stack:  # which grows
@@ -49,13 +49,26 @@ def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
             if type(edge) is tuple and edge[0] not in nodes:
                 nodes[edge[0]] = None
                 stack.append(edge[0])
-    stack.sort(key=_by_age)
+    return stack
+
+
+def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
+    """The nodes with a path to one of the targets."""
     useful: set[Node] = set()
-    for node in stack:
+    for node in sorted(nodes_behind(roots, targets), key=_by_age):
         for edge in node.edges:
             if (edge in targets or edge[0] in useful) if type(edge) is tuple else id(edge) in targets:
                 useful.add(node)
     return useful
+
+
+def leads_to(roots: Sequence[Edge], edges: Iterable[Edge]) -> bool:
+    targets = set(map(_key, edges))
+    enabled, mode.grad = mode.grad, False  # or recovered attention would prepare for a second gradient
+    try:
+        return not targets.isdisjoint(map(_key, roots)) or bool(_leading_to(roots, targets))
+    finally:
+        mode.grad = enabled
 
 
 def _hooked(gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Tensor | None]] | None) -> Tensor:
@@ -135,6 +148,8 @@ def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_g
     keys = [_key(x._edge()) for x in inputs]
     enabled, mode.grad = mode.grad, create_graph
     try:
+        if (trace := recorder.thread.tape.trace) is not None:
+            trace.begin_gradient([x._edge() for x, _ in seeds], inputs)
         found = _propagate(seeds, set(keys), retain)
         return [_own(found[key][1]) if key in found else None for key in keys]
     finally:

@@ -12,10 +12,11 @@ from lazygrad.engine.picking import picker
 from lazygrad.runtime.backends import open_device
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit import trees
+from lazygrad.tensors.jit.border import Border
 from lazygrad.tensors.jit.conditions import Conditions, sharing
 from lazygrad.tensors.jit.numbers import Followed
 from lazygrad.tensors.jit.replay import Job, Numbers, Outcome, Replay, Writes
-from lazygrad.tensors.jit.trace import Border, Source, Trace, base_of, twin_of
+from lazygrad.tensors.jit.trace import Source, Trace, base_of, twin_of
 
 
 class Conclusion:
@@ -29,7 +30,7 @@ class Conclusion:
         self._origins = {id(x): origin for origin, x in enumerate(trace.fed) if x is not None}
         self._origins |= {id(x): origin for origin, x in enumerate(trace.numbers) if type(x) is Followed}
         tracked = [source for source in self.sources if source.kind[1]]
-        border = (Border([source.history or source.tensor for source in tracked]), 0)
+        border = (Border([source.history or source.original for source in tracked]), 0)
         is_fixed = all(x.is_leaf and x.is_captured for x in tracked)
         self.replay = Replay(
             self._conditions(),
@@ -69,6 +70,8 @@ class Conclusion:
             aliases=aliases,
             sharing=sharing([self.cells[place] for place in aliases]),
             cell_count=len(uses),
+            unhooked=[x.index for x in self.trace.asked],
+            unrelated=[(x.index, [y.index for y in others]) for x, others in self.trace.unrelated.items()],
         )
 
     def _describe_tensors(self, results: list[Any]) -> None:

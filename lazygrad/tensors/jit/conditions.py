@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazygrad.engine.signature import Spec
+from lazygrad.tensors.backward import leads_to
 from lazygrad.tensors.base import Cell
+from lazygrad.tensors.jit.border import hooks_on, past_of
 from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.numbers import same_number
 from lazygrad.tensors.jit.trace import base_of, kind_of
@@ -36,6 +38,8 @@ class Conditions:
     aliases: list[int]  # the tensors that share a cell with another
     sharing: list[int]  # of their cells
     cell_count: int
+    unhooked: list[int]  # tensors with history whose gradients are asked for
+    unrelated: list[tuple[int, list[int]]]  # a tensor with history, and those that it must not be computed from
 
     def match(self, arguments: list[Any], numbers: list[Any]) -> tuple[list[Any], list[Cell]] | None:
         """The tensors and their cells."""
@@ -71,7 +75,17 @@ class Conditions:
                 x._viewed = None  # which would keep the cell's value from being overwritten
         if len(set(cells)) != self.cell_count or ((self.aliases or self.bases) and not self._alias_alike(tensors)):
             return None
+        if (self.unhooked or self.unrelated) and self._needs_history(tensors):
+            return None
         return (tensors, cells) if self.guards.hold() else None
+
+    def _needs_history(self, tensors: list[Any]) -> bool:
+        """Whether a gradient that the function asks for depends on how its tensors were made."""
+        for place, others in self.unrelated:
+            x = tensors[place]
+            if leads_to(past_of(x, base_of(x)), [tensors[i]._result_of or tensors[i] for i in others]):
+                return True
+        return any(hooks_on(tensors[place]._result_of) for place in self.unhooked)
 
     def _alias_alike(self, tensors: list[Any]) -> bool:
         """Tensors are told apart by their dictionaries, which twins share."""

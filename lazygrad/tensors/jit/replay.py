@@ -17,9 +17,10 @@ from lazygrad.runtime.device import Device
 from lazygrad.runtime.process import interrupt
 from lazygrad.tensors.base import Cell, wrap
 from lazygrad.tensors.jit import trees
+from lazygrad.tensors.jit.border import Border
 from lazygrad.tensors.jit.conditions import Conditions
 from lazygrad.tensors.jit.ownership import owns_plain_gradient, references_of, sole_owners
-from lazygrad.tensors.jit.trace import Border, Feed
+from lazygrad.tensors.jit.trace import Feed
 from lazygrad.tensors.view_chain import chain_of
 
 

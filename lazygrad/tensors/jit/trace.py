@@ -10,28 +10,16 @@ from weakref import ref
 from lazygrad.engine import recorder
 from lazygrad.engine.lazy import Lazy
 from lazygrad.settings import Numerics
+from lazygrad.tensors.backward import leads_to, nodes_behind
 from lazygrad.tensors.base import Cell, Edge, TensorBase
 from lazygrad.tensors.composite import ChangingInt
-from lazygrad.tensors.history import Node
+from lazygrad.tensors.jit.border import CANNOT_CROSS, Border, hooks_on, past_of
 from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.numbers import Followed
 from lazygrad.tensors.view_chain import chain_of
 
 # From the tensors and the number arguments of a call, some of the numbers that its plan takes.
 Feed = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
-
-
-class Border(Node):
-    """Where history crosses into or out of a jitted function. Its edges only let `autograd.grad` find it."""
-
-    def __init__(self, edges: Sequence[Edge]) -> None:
-        Node.__init__(self, edges, (None,))  # type: ignore[arg-type]
-
-    def pull(self, gradients: Sequence[Any]) -> Sequence[Any]:
-        raise RuntimeError(
-            "jit: a gradient cannot pass into or out of a jitted function. Run the forward and the backward pass "
-            "inside the same function, or detach the tensor."
-        )
 
 
 def kind_of(x: Any) -> tuple[Any, ...]:
@@ -67,8 +55,9 @@ class Source:
         self.gradient_of: Source | None = None
         self.had_grad: bool | None = None  # if the function looked before it wrote
         self.grad_is_written = False
-        of_base = None if self.base is None else self.base._result_of  # which a write may have made the newer one
-        self.border = None if self.history is None else (Border([self.history, of_base]), 0)
+        self.border = None if self.history is None else (Border(past_of(tensor, self.base)), 0)
+        if self.border is not None and (hooks := hooks_on(self.history)):
+            self.border[0].hooks = {0: dict(hooks)}
         self.traced_chain = chain_of((step, tuple(map(ChangingInt, offsets))) for step, offsets in self.chain)
 
     @property
@@ -114,6 +103,8 @@ class Trace:
         self.moved: set[Any] = set()  # what repeated actions change, so that no guard can vouch for it afterwards
         self.reachable: set[int] = set()  # the identities of what the function's own variables lead through
         self.numerics: set[Numerics] = set()  # under which the function has asked for pending work to run
+        self.asked: set[Source] = set()  # the sources with history among the `inputs` of a gradient
+        self.unrelated: dict[Source, set[Source]] = {}  # a source that a gradient reached, and its other inputs
         self.numbers = numbers
         self.feeds: list[Feed | Source] = []  # a source stands for the offsets of its views
         self.fed: list[Any] = [x.operand if type(x) is Followed else None for x in numbers]
@@ -159,6 +150,28 @@ class Trace:
             source.grad_is_written = True
         if gradient is not None:
             self.meet(gradient)
+
+    def begin_gradient(self, roots: Sequence[Edge], inputs: Sequence[Any]) -> None:
+        """A pass skips what does not lead to its inputs, and the borders hide that one source leads to another."""
+        with self.looking_away():
+            found = [self.sources.get(id(x.__dict__)) for x in inputs]
+            asked = {x for x in found if x is not None and x.tensor._result_of is x.border}
+            behind = set(nodes_behind(roots))
+            for source in self.sources.values():
+                if source.border is not None and source.border[0] in behind:
+                    self._stop_at(source, source.border[0], asked)
+
+    def _stop_at(self, source: Source, border: Border, asked: set[Source]) -> None:
+        if others := asked - {source}:
+            if leads_to(border.edges, [x.history or x.original for x in others]):
+                raise RuntimeError(CANNOT_CROSS)
+            self.unrelated.setdefault(source, set()).update(others)
+        if source in asked:
+            self.asked.add(source)
+            if hooks_on(source.history):
+                self.refuse("it asked for the gradient of an earlier result that has hooks")
+                if source.tensor._retains_grad:
+                    source.tensor.retain_grad()  # the hook that it has is for the history outside
 
     def _add(self, original: Any, x: Any) -> Source:
         """Cut the tensor off from its past, and give its cell a value that no other cell has."""

@@ -237,18 +237,6 @@ def test_a_leaf_that_is_both_an_argument_and_captured():
     compare(program)
 
 
-def test_a_gradient_cannot_cross_the_border():
-    w, double = vector(1, 2, requires_grad=True), torch.jit(lambda x: x * 2)
-    for _ in range(2):
-        assert double(w).requires_grad
-        with pytest.raises(RuntimeError, match="into or out of a jitted"):
-            torch.autograd.grad((double(w) + w).sum(), w)
-    hidden = w * 3
-    with pytest.raises(RuntimeError, match="into or out of a jitted"):
-        torch.jit(lambda x: x.sum().backward())(hidden)
-    assert torch.autograd.grad(hidden.sum(), w)[0].tolist() == [3, 3]
-
-
 def test_modes_are_followed():
     w = noise(torch, "cpu", 2, 2, grad=True)
     f = Counted(lambda: w @ w)
