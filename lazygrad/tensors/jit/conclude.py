@@ -12,8 +12,8 @@ from lazygrad.engine.picking import picker
 from lazygrad.runtime.backends import open_device
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit import trees
-from lazygrad.tensors.jit.border import Border
 from lazygrad.tensors.jit.conditions import Conditions, sharing
+from lazygrad.tensors.jit.exits import Exits
 from lazygrad.tensors.jit.numbers import Followed
 from lazygrad.tensors.jit.replay import Job, Numbers, Outcome, Replay, Writes
 from lazygrad.tensors.jit.trace import Source, Trace, base_of, twin_of
@@ -30,7 +30,7 @@ class Conclusion:
         self._origins = {id(x): origin for origin, x in enumerate(trace.fed) if x is not None}
         self._origins |= {id(x): origin for origin, x in enumerate(trace.numbers) if type(x) is Followed}
         tracked = [source for source in self.sources if source.kind[1]]
-        border = (Border([source.history or source.original for source in tracked]), 0)
+        past = [source.history or source.original for source in tracked]
         is_fixed = all(x.is_leaf and x.is_captured for x in tracked)
         self.replay = Replay(
             self._conditions(),
@@ -38,12 +38,11 @@ class Conclusion:
             form,
             self._numbers(results.numbers),
             picker([source.index for source in tracked]),
-            border if is_fixed else None,
+            past if is_fixed else None,
         )
         self._plain_gradients: list[tuple[int, Cell]] = []
         self._describe_tensors(results.tensors)
-        self._cut_history(border)
-        self._let_go(results.tensors)
+        self._cut_history(past, results.tensors)
 
     def _numbers(self, traced: Sequence[Any]) -> Numbers:
         picks = [(place, self._origins[id(x)]) for place, x in enumerate(traced) if id(x) in self._origins]
@@ -113,19 +112,18 @@ class Conclusion:
             self._cell_places[x._cell] = len(self.cells)
             self.cells.append(x._cell)
         chain = [(step, self._numbers(offsets)) for step, offsets in x._chain]
-        cell, has_history = self._cell_places[x._cell], x._result_of is not None
-        self.replay.outcomes.append(Outcome(target, cell, x._spec, chain, x._requires_grad, has_history))
+        self.replay.outcomes.append(Outcome(target, self._cell_places[x._cell], x._spec, chain, x._requires_grad))
         if (base := base_of(x)) is not None:
             self.replay.bases.append((self._tensor_places[id(x.__dict__)], self._place(base)))
 
-    def _cut_history(self, border: tuple[Border, int]) -> None:
+    def _cut_history(self, past: list[Any], results: list[Any]) -> None:
         """History made inside ends here, and lets go of what it saved."""
-        for x in self.trace.living():
-            x._result_of = x._result_of and border
-        for source in self.sources:
-            if source.tensor._result_of is not source.border:
-                source.tensor._result_of = source.tensor._result_of and border
+        others = [x for x in self.trace.living() if id(x.__dict__) not in self._tensor_places]
+        exits = self.replay.exits = Exits(self.sources, self.tensors + others)
         self.trace.restore_sources()
+        self._let_go(results)
+        exits.attach(self._outer_tensors() + others, past)
+        exits.keep_first(len(self.tensors))
 
     def _let_go(self, results: list[Any]) -> None:
         """Put twins in place of the new results and gradients. Then only Python's state keeps the originals alive."""
@@ -138,8 +136,11 @@ class Conclusion:
             if base >= len(self.sources):
                 self.tensors[place]._base = self.tensors[base]
 
+    def _outer_tensors(self) -> list[Any]:
+        return [source.original for source in self.sources] + self.tensors[len(self.sources) :]
+
     def result(self) -> Any:
-        tensors = [source.original for source in self.sources] + self.tensors[len(self.sources) :]
+        tensors = self._outer_tensors()
         results = [tensors[place] for place in self.replay.result_tensors]
         return trees.build(self.replay.result, results, self.replay.result_numbers.traced)
 
@@ -147,7 +148,7 @@ class Conclusion:
         """Each buffer gets its place in a replay. Values are known by serial, since a reference would count."""
         trace, replay, count = self.trace, self.replay, len(self.sources)
         places = {serial: self._cell_places[cell] for cell, (serial, _) in trace.cells.items()}
-        written = [cell for cell, (serial, _) in trace.cells.items() if cell.value.serial != serial]
+        written = trace.written
         finished = [*written, *self.cells[count:], *(cell for _, cell in self._plain_gradients)]
         kept = {cell.value.serial for cell in finished}
         spent = {self._cell_places[cell] for cell in written if trace.cells[cell][0] not in kept}

@@ -15,10 +15,10 @@ from lazygrad.engine.work import Work
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.process import interrupt
-from lazygrad.tensors.base import Cell, wrap
+from lazygrad.tensors.base import Cell, Edge, wrap
 from lazygrad.tensors.jit import trees
-from lazygrad.tensors.jit.border import Border
 from lazygrad.tensors.jit.conditions import Conditions
+from lazygrad.tensors.jit.exits import Exits
 from lazygrad.tensors.jit.ownership import owns_plain_gradient, references_of, sole_owners
 from lazygrad.tensors.jit.trace import Feed
 from lazygrad.tensors.view_chain import chain_of
@@ -69,7 +69,6 @@ class Outcome(NamedTuple):
     spec: Spec
     chain: list[tuple[Signature, Numbers]]
     requires_grad: bool
-    has_history: bool
 
 
 @dataclass
@@ -81,7 +80,8 @@ class Replay:
     result: trees.Form
     result_numbers: Numbers
     tracked: Picker  # of the tensors that require grad
-    history: tuple[Border, int] | None  # of the results, if it is the same for every call
+    past: list[Edge] | None  # their edges, if those are the same for every call
+    exits: Exits = field(init=False)
     constants: list[Any] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     writes: Writes = field(init=False)
@@ -166,8 +166,8 @@ class Replay:
         self.writes.references = references
 
     def _finish_tensors(self, tensors: list[Any], cells: list[Cell], fed: list[Any]) -> None:
-        history = self.history or (Border([x._result_of or x for x in self.tracked(tensors)]), 0)
-        for target, cell, spec, chain, requires_grad, has_history in self.outcomes:
+        past = self.past or [x._result_of or x for x in self.tracked(tensors)]
+        for target, cell, spec, chain, requires_grad in self.outcomes:
             if type(target) is int:
                 x = tensors[target]
                 x._chain, x._viewed, x._base, x._result_of, x._requires_grad = (), None, None, None, False
@@ -177,9 +177,11 @@ class Replay:
             if chain:
                 x._chain = chain_of([(step, tuple(offsets.given(fed))) for step, offsets in chain])
             if requires_grad:
-                x._requires_grad, x._result_of = True, history if has_history else None
+                x._requires_grad = True
         for place, base in self.bases:
             tensors[place]._base = tensors[base]
+        if self.exits.borders:
+            self.exits.attach(tensors, past)
 
     def _set_gradients(self, tensors: list[Any], buffers: list[Any]) -> None:
         for place, gradient in self.gradients:

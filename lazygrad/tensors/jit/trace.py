@@ -45,10 +45,13 @@ class Source:
 
     index: int  # among the tensors of a replay
 
-    def __init__(self, original: Any, tensor: Any) -> None:
+    def __init__(self, original: Any, tensor: Any, stored: Lazy) -> None:
         self.original, self.tensor, self.kind = original, tensor, kind_of(tensor)
         self.cell, self.chain, self.history, self.base = tensor._cell, tensor._chain, tensor._result_of, base_of(tensor)
         self.is_leaf = tensor._requires_grad and self.history is None
+        # A view whose storage has been written since it was last read is about to get a new history.
+        self.viewed = tensor._viewed if tensor._viewed and tensor._viewed[0] is stored else None
+        self.hooks = hooks_on(self.history) if self.base is None or self.viewed else None
         self.captured: Any = None  # an argument or a base, if the function also reaches it by another route
         self.view_of: Source | None = None
         self.brought_base = False  # which was no source before
@@ -56,8 +59,8 @@ class Source:
         self.had_grad: bool | None = None  # if the function looked before it wrote
         self.grad_is_written = False
         self.border = None if self.history is None else (Border(past_of(tensor, self.base)), 0)
-        if self.border is not None and (hooks := hooks_on(self.history)):
-            self.border[0].hooks = {0: dict(hooks)}
+        if self.border is not None and self.hooks:
+            self.border[0].hooks = {0: dict(self.hooks)}
         self.traced_chain = chain_of((step, tuple(map(ChangingInt, offsets))) for step, offsets in self.chain)
 
     @property
@@ -76,8 +79,10 @@ class Source:
             return self.is_same_view and x._base is self.view_of.tensor
         return self.is_same_view and x._result_of is self.border and x._requires_grad == self.kind[1]
 
-    def restore(self) -> None:
+    def restore(self, is_written: bool) -> None:
         x = self.tensor
+        x._viewed = self.viewed if self.is_unchanged and not is_written else None
+        self.viewed = None  # which would keep the cell's old value from being overwritten
         if self.is_unchanged:
             x._result_of, x._requires_grad, x._base = self.history, self.kind[1], self.base
         elif x._result_of is self.border:
@@ -100,6 +105,8 @@ class Trace:
         self.sources: dict[int, Source] = {}  # by the identity of the tensor's dictionary
         self.made: dict[int, ref[Any]] = {}  # by their own identity, which no older tensor can have
         self.cells: dict[Cell, tuple[int, int]] = {}  # of the sources: the first value's serial, and the version
+        self.earlier: dict[Cell, Lazy] = {}  # their values before the trace
+        self.written: list[Cell] = []  # known once the sources are restored
         self.moved: set[Any] = set()  # what repeated actions change, so that no guard can vouch for it afterwards
         self.reachable: set[int] = set()  # the identities of what the function's own variables lead through
         self.numerics: set[Numerics] = set()  # under which the function has asked for pending work to run
@@ -168,7 +175,7 @@ class Trace:
             self.unrelated.setdefault(source, set()).update(others)
         if source in asked:
             self.asked.add(source)
-            if hooks_on(source.history):
+            if source.hooks:
                 self.refuse("it asked for the gradient of an earlier result that has hooks")
                 if source.tensor._retains_grad:
                     source.tensor.retain_grad()  # the hook that it has is for the history outside
@@ -176,7 +183,7 @@ class Trace:
     def _add(self, original: Any, x: Any) -> Source:
         """Cut the tensor off from its past, and give its cell a value that no other cell has."""
         with self.looking_away():
-            source = self.sources[id(x.__dict__)] = Source(original, x)
+            source = self.sources[id(x.__dict__)] = Source(original, x, self.earlier.setdefault(x._cell, x._cell.value))
             x._chain, x._result_of, x._base, x._viewed = source.traced_chain, source.border, None, None
             if source.chain:
                 self._feed(source, [offset for _, offsets in x._chain for offset in offsets])
@@ -250,10 +257,19 @@ class Trace:
         return x if source is None else source.original
 
     def restore_sources(self) -> None:
+        """A cell that was only read gets its very value back, or its views would take that for a write."""
+        for cell, (serial, _) in self.cells.items():
+            if cell.value.serial == serial:
+                cell.value = self.earlier[cell]
+            else:
+                self.written.append(cell)
         for source in self.sources.values():
-            source.restore()
+            source.restore(source.cell.value is not self.earlier[source.cell])
+        self.earlier.clear()
+        for x in self.living():
+            x._viewed = None
         for x in [*self.living(), *(source.tensor for source in self.sources.values())]:
-            x._base, x._viewed = self.original_of(base_of(x)), None
+            x._base = self.original_of(base_of(x))
 
     def met(self) -> list[int]:
         """The identities of the tensors that the function reached other than as arguments or as bases."""
