@@ -1,6 +1,9 @@
 """Programs that once failed."""
 
+import shutil
+
 import pytest
+from runtime.handwritten import run_python
 
 from differential.checking import check
 
@@ -231,9 +234,62 @@ FOUND = {
         RUNS = [{}]
     """,
 }
+# PoCL 3.0 miscompiles these under a GPU's schedules, so Oclgrind checks those.
+WITH_BARRIERS = {
+    "a float16 sum over a run-time size": """
+        def program(n0, n2):
+            v0 = new(74, [n2, n0, 4], 'float16')
+            v1 = new(92, [*v0.shape], 'float16')
+            v2 = v0 + v1
+            del v0, v1
+            v3 = v2.sum([0, 1, 2])
+            read(v3)
+
+        RUNS = [
+            dict(n0=2, n2=63),
+            dict(n0=2, n2=2),
+        ]
+    """,
+    "a float16 maximum over a run-time size": """
+        @jit
+        def step(v1):
+            v2 = v1.unfold(1, min(2, v1.shape[1]), 3)
+            del v1
+            v3 = new(97, [v2.shape[-1], v2.shape[-1]], 'float16').requires_grad_()
+            v4 = v2 + v2 @ v3
+            del v2, v3
+            v5 = v4.amax([1, 3])
+            del v4
+            return [v5]
+
+        def program(c1, n0, n1):
+            v0 = new(47, [n0, 3, n1, n1], 'float16')
+            v1 = v0[..., : c1 + 1]
+            [v5] = step(v1)
+            read(v0, v1, v5)
+
+        RUNS = [
+            dict(c1=4, n0=1, n1=7),
+            dict(c1=3, n0=8, n1=7),
+        ]
+    """,
+}
+FOUND |= WITH_BARRIERS
 
 
 @pytest.mark.parametrize("name", FOUND)
 def test_program_agrees_with_pytorch(device, name):
     counts = check(FOUND[name], device)
     assert counts.total() > 0 == counts["left open"]
+
+
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
+def test_programs_with_barriers_agree_under_oclgrind(tmp_path):
+    code = """
+        from differential.test_found import WITH_BARRIERS, check
+        from lazygrad.runtime.backends import open_device
+        print(open_device("opencl").description, [check(x, "opencl", True).total() > 0 for x in WITH_BARRIERS.values()])
+    """
+    log = tmp_path / "log"
+    assert run_python(code, ["oclgrind", "--data-races", "--log", str(log)]) == "Oclgrind Simulator [True, True]"
+    assert log.read_text() == ""
