@@ -1,6 +1,8 @@
 """How the host's work grows with a program's length: growth.py [PROGRAM ...] [--modes ...] [--calls 10000 100000]
 
-It prints microseconds of CPU time for each call of the forward pass, so the rows of one program should look alike.
+It prints microseconds of CPU time, and kilobytes of peak memory, for each call of the forward pass. So the rows of one
+program should look alike.
+
 In the mode `cut` the engine runs pending work when it likes. In `whole` and `jit` the program is one graph.
 """
 
@@ -8,6 +10,7 @@ import argparse
 import contextlib
 import gc
 import multiprocessing
+import resource
 import time
 from collections import Counter
 
@@ -128,10 +131,14 @@ def watched_engine():
     return clock
 
 
+def peak_kilobytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def measure(name, mode, calls):
     """It changes the engine, so it needs a process of its own."""
     x = (torch.eye(WIDTH) / 2).realize().requires_grad_()
-    clock = watched_engine()
+    clock, before = watched_engine(), peak_kilobytes()
     if mode == "whole":
         recorder.MAX_PENDING_CALLS = recorder.MAX_PINNED_BYTES = 1 << 62
 
@@ -151,7 +158,8 @@ def measure(name, mode, calls):
         recorder.plans = plan_cache.PlanCache()
         gc.collect()
     micros = [clock.seconds[phase] / calls * 1e6 for phase in PHASES]
-    print(f"{name:7}{mode:6}{calls:8,}", *(f"{x:8.0f}" for x in [*micros, sum(micros)]), flush=True)
+    row = [*micros, sum(micros), (peak_kilobytes() - before) / calls]
+    print(f"{name:7}{mode:6}{calls:8,}", *(f"{x:8.0f}" for x in row), flush=True)
 
 
 def main():
@@ -160,7 +168,7 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--calls", nargs="+", type=int, default=[10_000, 100_000])
     options = parser.parse_args()
-    print(f"{'calls':>21}", *(f"{phase:>8}" for phase in [*PHASES, "total"]), flush=True)
+    print(f"{'calls':>21}", *(f"{phase:>8}" for phase in [*PHASES, "total", "KiB"]), flush=True)
     failures = 0
     for case in [(name, mode, n) for name in options.programs for mode in options.modes for n in options.calls]:
         child = multiprocessing.get_context("fork").Process(target=measure, args=case)

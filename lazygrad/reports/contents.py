@@ -117,7 +117,7 @@ def _unrecorded(writer: Loop, reader: Loop) -> str:
     """Fusion never meets such a pair."""
     if is_collective(writer) or is_collective(reader):
         return "a collective is run by a library, on stored values"
-    return "a collective or a checkpoint's barrier stands between them"
+    return "a collective or a checkpoint's barrier stands between them, or a very long program was divided there"
 
 
 def _memory(subject: Subject) -> list[tuple[int, int, int]]:

@@ -25,6 +25,7 @@ from lazygrad.schedule.tiling import why_no_epilogue
 MAX_TERMS = 600
 MAX_EPILOGUE_TERMS = 120
 MAX_ARGUMENTS = 96
+STRETCH = 1 << 15  # loops that are fused together. Each group has a bit for every other, so memory grows as the square.
 NEARBY = 6  # groups. Joining an older one for a shared read would keep a result in memory for long.
 TINY = 1024  # points. Loops this small cost a launch and nothing else, so any two of one size may share it.
 SMALL = 1 << 16  # points
@@ -59,7 +60,8 @@ def fuse(program: Program, donated: Collection[Buffer], target: Target) -> Progr
     loops: list[Loop] = []
     for are_collectives, group in itertools.groupby(start_reductions_early(program.loops), is_collective):
         run = list(group)
-        loops += run if are_collectives else _fused(run, program, donated, target)
+        for stretch in (run[start : start + STRETCH] for start in range(0, len(run), STRETCH)):
+            loops += stretch if are_collectives else _fused(stretch, program, donated, target)
     loops, outputs = without_barriers(loops, program.outputs)
     return replace(program, outputs=outputs, loops=_without_dead_stores(loops, outputs))
 

@@ -10,6 +10,7 @@ from conftest import EVERYWHERE
 from oracle import compare, noise
 
 import lazygrad as lg
+from lazygrad.schedule import fuse
 
 PROGRAMS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "growth.py"))["PROGRAMS"]
 SLOW = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
@@ -60,6 +61,33 @@ def test_reads_and_writes_all_along_a_chain_of_views(device):
         return total, whole
 
     compare(program, device)
+
+
+@pytest.mark.parametrize("stretch", [1, 3, 7])
+def test_a_program_is_fused_a_stretch_at_a_time(stretch, device, monkeypatch):
+    """That bounds the memory of fusion. A stretch may end inside a softmax, or between an update and its gradient."""
+    run, lengths = fuse._Fusion.run, []
+
+    def counted(self, loops):
+        loops = list(loops)
+        lengths.append(len(loops))
+        return run(self, loops)
+
+    monkeypatch.setattr(fuse, "STRETCH", stretch)
+    monkeypatch.setattr(fuse._Fusion, "run", counted)
+
+    def program(T, device):
+        x, w = noise(T, device, 6, 8), noise(T, device, 8, 8, seed=1, grad=True)
+        optimizer = T.optim.SGD([w], lr=0.1, momentum=0.9)
+        for _ in range(2):
+            optimizer.zero_grad()
+            y = T.nn.functional.layer_norm(written(T, x @ w), (8,)).softmax(1)
+            (joined(T, y) @ x).square().sum().backward()
+            optimizer.step()
+        return y, w
+
+    compare(program, device, rtol=1e-4, atol=1e-4)
+    assert max(lengths) == stretch
 
 
 def test_deep_graphs_are_recorded_printed_and_freed_without_recursion():

@@ -144,6 +144,17 @@ def test_a_graph_updates_only_the_launches_that_changed(cuda, monkeypatch):
         assert_array_equal(read(cuda, result), X * scale)
 
 
+def test_too_many_launches_for_a_graph_go_one_by_one(cuda, monkeypatch):
+    monkeypatch.setattr("lazygrad.runtime.cuda.executable.MAX_GRAPH_LAUNCHES", 1)
+    [program] = cuda.build([affine(cuda)])
+    executable = cuda.prepare([launch(cuda, program, (1, 0), (0, 0)), launch(cuda, program, (2, 0), (1, 0), 2, 3)])
+    x, middle, out = cuda.upload(X), cuda.allocate(NBYTES), cuda.allocate(NBYTES)
+    for scale in range(1, 6):
+        executable.run([x, middle, out], words(scale, 0, 1, 0))
+        assert_array_equal(read(cuda, out), X * scale)
+    assert executable.graph is None
+
+
 def test_a_launch_can_have_all_the_shared_memory(cuda):
     [program] = cuda.build([Source("last_shared", LAST_SHARED)])
     sizes = cuda.target.shared_bytes, 1024

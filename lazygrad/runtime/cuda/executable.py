@@ -16,6 +16,7 @@ from lazygrad.runtime.launch import Launch, TensorMap
 from lazygrad.runtime.memory import Buffer
 
 RUNS_BEFORE_GRAPH = 2  # building a graph costs several runs, and many plans run only once
+MAX_GRAPH_LAUNCHES = 1 << 15  # the memory for finding their dependencies grows as the square
 
 
 class CudaExecutable(Executable):
@@ -54,7 +55,7 @@ class CudaExecutable(Executable):
         self._table.fill(buffers, words)
         if self._table.changed:
             self._follow_changes()
-        if self._runs == RUNS_BEFORE_GRAPH and len(self._calls) > 1:
+        if self._runs == RUNS_BEFORE_GRAPH and 1 < len(self._calls) <= MAX_GRAPH_LAUNCHES:
             self.graph = self._build_graph()
         self._runs += 1
 
