@@ -102,6 +102,8 @@ def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Gene
         raise RuntimeError(f"{', '.join(loop.names)}: this OpenCL device has no float64. Use float32, or the CPU.")
     writer = Writer(target, home, loop.writes)
     (_GPU if target.is_gpu else _CPU)[loop.kind](writer, loop)
+    if target.emulates_threads and any(isinstance(x, ir.For) for x in ir.statements(writer.blocks[0])):
+        writer.add_idle_thread()  # PoCL 7.1 puts barriers in a loop that every thread enters, and then miscompiles it
     kernel = writer.finish(_name(loop), _heading(loop, writer))
     kernel = start_early(kernel) if starts_early(loop, target) else kernel
     ir.verify(kernel)

@@ -47,6 +47,15 @@ class Writer(Builder):
         self.launch_size = blocks, threads
         return self.name(self.block, blocks), self.name(self.thread, threads)
 
+    def add_idle_thread(self) -> None:
+        """Give each block one more thread, which skips all that has been written. That must have no barrier."""
+        (blocks, threads), body = self.launch_size, self.blocks[0].copy()
+        self.blocks[0].clear()
+        self.known[0].clear()  # the test must not reuse a value that the body computes
+        self.launch_size = blocks, threads + 1
+        with self.when(self.op(Op.LT, self.thread, threads)):
+            self.blocks[-1] += body
+
     def buffer(self, buffer: Buffer) -> Array:
         buffer = self.home(buffer)
         if buffer not in self.parameters:

@@ -1,6 +1,7 @@
 """Schedules for devices that are not at hand: their source compiles, and a simulator finds no race in them."""
 
 import dataclasses
+import re
 import shutil
 import subprocess
 
@@ -38,6 +39,20 @@ def test_opencl_source_compiles_with_clang(monkeypatch, gpu):
         command = ["clang", "-x", "cl", "-cl-std=CL1.2", *options, "-w", "-O1", "-S", "-o", "-", "-"]
         done = subprocess.run(command, input=source, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("max_threads", [64, 4096])
+def test_no_loop_is_entered_by_every_thread_under_opencl_on_a_cpu(monkeypatch, max_threads):
+    """PoCL 7.1 would put barriers in it, and miscompile them. One of the kernel's own could not be skipped."""
+    target = dataclasses.replace(OPENCL_GPU, emulates_threads=True, cores=2, max_threads=max_threads)
+    monkeypatch.setattr(inspect, "target_for", lambda _: target)
+    results = [x for group in templates("cpu", lazygrad.float32).values() for x in group]
+    sources = [kernel.source for kernel in lazygrad.kernels(*results, backend="opencl")]
+    with_loops = [source for source in sources if "for (" in source]
+    assert with_loops and not any("barrier(" in source for source in sources)
+    for source in with_loops:
+        threads = int(re.search(r"reqd_work_group_size\((\d+)", source)[1])
+        assert threads <= max_threads and f"\n  if (thread < {threads - 1}) {{" in source.partition("for (")[0]
 
 
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")

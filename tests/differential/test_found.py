@@ -233,8 +233,28 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "a sum added in place, which PoCL 7.1 added twice when it specialized work-groups": """
+        def program(n0):
+            v0 = new(1, [2, 1, 16], 'bfloat16')
+            v1 = new(2, [2, 1, n0], 'bfloat16')
+            v2 = new(3, [2, n0, 16], 'bfloat16')
+            v0 += v1 @ v2
+            read(v0)
+
+        RUNS = [dict(n0=7), dict(n0=128), dict(n0=300)]
+    """,
+    "the logarithms of rows that follow a row of NaN, which PoCL 7.1 skipped": """
+        def program(n0):
+            v0 = new(1, [64, n0], 'float32')
+            v0[16] = T.nan
+            read(v0)
+            v1 = (v0 - v0.amax(1, keepdim=True)).exp().sum(1).log()
+            read(v1, v0.log_softmax(1))
+
+        RUNS = [dict(n0=7), dict(n0=128), dict(n0=300)]
+    """,
 }
-# PoCL 3.0 miscompiles these under a GPU's schedules, so Oclgrind checks those.
+# PoCL 3.0 or 7.1 miscompiles these under a GPU's schedules, so Oclgrind checks those.
 WITH_BARRIERS = {
     "a float16 sum over a run-time size": """
         def program(n0, n2):
@@ -273,6 +293,37 @@ WITH_BARRIERS = {
             dict(c1=3, n0=8, n1=7),
         ]
     """,
+    "two sums that take turns in shared memory": """
+        def program(n0, n2):
+            v0 = new(57, [n2, n0, 4], 'float32').requires_grad_()
+            v1 = new(2, [*v0.shape], 'float32').requires_grad_()
+            v2 = v0.mT @ v1
+            v3 = -v2
+            v4 = v3 + v3.sum(0, keepdim=True)
+            [v5, v6] = gradients(35, v4, [v1, v3])
+            del v3
+            [v7] = gradients(80, v4, [v1])
+            del v1
+            read(v5, v6, v7)
+
+        RUNS = [
+            dict(n0=2, n2=2),
+        ]
+    """,
+    "attention, whose sums take turns in shared memory": """
+        def program(c1, n0, n1):
+            v0 = new(33, [n0, n0, n0], 'float32')
+            v1 = new(39, [*v0.shape[:-2], n1, v0.shape[-1]], 'float32')
+            v2 = new(12, [*v0.shape[:-2], n1, v0.shape[-1]], 'float32')
+            hidden = (T.arange(n1) - T.arange(v0.shape[-2])[:, None]) > c1 - 1
+            v3 = (v0 @ v1.mT * 0.125).masked_fill(hidden, -T.inf).softmax(-1) @ v2
+            del v0, v1, v2
+            read(v3)
+
+        RUNS = [
+            dict(c1=1, n0=2, n1=2),
+        ]
+    """,
 }
 FOUND |= WITH_BARRIERS
 
@@ -288,8 +339,8 @@ def test_programs_with_barriers_agree_under_oclgrind(tmp_path):
     code = """
         from differential.test_found import WITH_BARRIERS, check
         from lazygrad.runtime.backends import open_device
-        print(open_device("opencl").description, [check(x, "opencl", True).total() > 0 for x in WITH_BARRIERS.values()])
+        print(open_device("opencl").description, {check(x, "opencl", True).total() > 0 for x in WITH_BARRIERS.values()})
     """
     log = tmp_path / "log"
-    assert run_python(code, ["oclgrind", "--data-races", "--log", str(log)]) == "Oclgrind Simulator [True, True]"
+    assert run_python(code, ["oclgrind", "--data-races", "--log", str(log)]) == "Oclgrind Simulator {True}"
     assert log.read_text() == ""

@@ -21,7 +21,8 @@ MAX_TRANSPOSING_TERMS = 3072  # of all elements of a square, since each is writt
 
 def block_size(b: Writer, wanted: int = 256) -> int:
     """Where the target allows fewer threads, the largest power of two that it does."""
-    return min(wanted, 1 << (b.target.max_threads.bit_length() - 1))
+    most = b.target.max_threads - b.target.emulates_threads  # which leaves room for an idle thread
+    return min(wanted, 1 << (most.bit_length() - 1))
 
 
 def _widest_vector(loop: Loop) -> int:
