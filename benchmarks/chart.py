@@ -19,7 +19,9 @@ def draw(axes, title, rows):
     bars = axes.barh(list(rows), [ratio - 1 for ratio in rows.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in rows.values()], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.55, 14), title=title, xlabel="speed beside PyTorch's best mode")
+    # Past the shortest and the longest bar there is room for its label.
+    limits = (min(1, *rows.values()) / 1.7, max(1, *rows.values()) * 1.7)
+    axes.set(xscale="log", xlim=limits, title=title, xlabel="speed beside PyTorch's best mode")
     axes.set_xticks([1, 2, 4, 8], ["1×", "2×", "4×", "8×"])
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
