@@ -19,9 +19,8 @@ def draw(axes, title, rows):
     bars = axes.barh(list(rows), [ratio - 1 for ratio in rows.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in rows.values()], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    # Past the shortest and the longest bar there is room for its label.
-    limits = (min(1, *rows.values()) / 1.7, max(1, *rows.values()) * 1.7)
-    axes.set(xscale="log", xlim=limits, title=title, xlabel="speed beside PyTorch's best mode")
+    axes.margins(x=0.2)  # Room for the bars' labels.
+    axes.set(xscale="log", title=title, xlabel="speed beside PyTorch's best mode")
     axes.set_xticks([1, 2, 4, 8], ["1×", "2×", "4×", "8×"])
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
@@ -30,7 +29,7 @@ def draw(axes, title, rows):
 if __name__ == "__main__":
     page = (DOCS / "performance.md").read_text(encoding="utf-8")
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "lazygrad"})
-    figure, panels = plt.subplots(1, 2, figsize=(10, 5), sharey=True, layout="constrained")
+    figure, panels = plt.subplots(1, 2, figsize=(10, 5), sharex=True, sharey=True, layout="constrained")
     for axes, heading in zip(panels, ("H100", "CPU"), strict=True):
         draw(axes, heading, ratios(page, heading))
     panels[0].invert_yaxis()
