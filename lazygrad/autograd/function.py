@@ -20,7 +20,7 @@ from lazygrad.tensors.conversion import convert
 from lazygrad.tensors.history import Node, Saved
 from lazygrad.tensors.ops.creation import zeros
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import assign, check_writable
+from lazygrad.tensors.writes import assign, check_writable
 
 
 class _Saved(NamedTuple):

@@ -42,7 +42,7 @@ class TransformedDistribution(Distribution):
         return ComposeTransform(self.transforms)(self.base_dist.rsample(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         volume: Any = 0
         rank = len(self.event_shape)
         for part in reversed(self.transforms):

@@ -32,7 +32,7 @@ class Poisson(Distribution):
         return poisson(self.rate.expand(self._extended_shape(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         return value.xlogy(self.rate) - self.rate - (value + 1).lgamma()
 
 
@@ -67,7 +67,7 @@ class NegativeBinomial(Distribution):
         return poisson(standard_gamma(self.total_count.expand(self._extended_shape(sample_shape))) * self.logits.exp())
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         count = self.total_count
         ways = ((count + value).lgamma() - (value + 1).lgamma() - count.lgamma()).masked_fill(count + value == 0, 0)
         return ways + count * logsigmoid(-self.logits) + value * logsigmoid(self.logits)

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, Self
 
 from lazygrad.autograd import no_grad
 from lazygrad.distributions import constraints
 from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.engine.signature import Size
-from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.faults import check, depend
 from lazygrad.tensors.tensor import Tensor
+
+_RESULTS = {"sample", "rsample", "log_prob", "cdf", "icdf", "entropy", "mean", "mode", "variance", "stddev"}
+
+
+def _depending_on_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The arguments cannot carry their checks themselves, since they share storage with the program's tensors."""
+
+    @functools.wraps(method)
+    def checked(self: Distribution, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        return depend(result, *self._doubts) if isinstance(result, Tensor) else result
+
+    return checked
 
 
 class Distribution:
-    """An invalid argument raises `ValueError` no later than the next read."""
+    """An invalid argument raises `ValueError`: at once if the host knows it, and else when a result is read."""
 
     batch_shape: Size
     event_shape: Size
@@ -24,6 +39,16 @@ class Distribution:
     support: Any = None
     _validate_args = True
     _shared = ("temperature", "_factor", "_whitening")  # tensors that may lack the batch's dimensions
+    _doubts: tuple[Any, ...] = ()  # the checks of the arguments that only the device can decide
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in _RESULTS.intersection(vars(cls)):
+            member = vars(cls)[name]
+            if type(member) is property and member.fget is not None:
+                setattr(cls, name, member.getter(_depending_on_arguments(member.fget)))
+            elif isinstance(member, FunctionType):
+                setattr(cls, name, _depending_on_arguments(member))
 
     def __init__(
         self, batch_shape: Sequence[int] = (), event_shape: Sequence[int] = (), validate_args: bool | None = None
@@ -45,11 +70,13 @@ class Distribution:
 
     def _require(self, condition: Tensor, demand: str) -> None:
         if self._validate_args:
-            check_range(condition, 1, 2, f"{type(self).__name__}: {demand}", ValueError)
+            self._doubts = (*self._doubts, check(condition, f"{type(self).__name__}: {demand}", ValueError))
 
-    def _validate_sample(self, value: Tensor) -> None:
-        if self._validate_args and self.support is not None:
-            self._require(self.support.check(value), "a value is outside the support")
+    def _validate_sample(self, value: Tensor) -> Tensor:
+        if not self._validate_args or self.support is None:
+            return value
+        message = f"{type(self).__name__}: a value is outside the support"
+        return depend(value, check(self.support.check(value), message, ValueError))
 
     def expand(self, batch_shape: Sequence[int]) -> Self:
         """The same distribution for a larger batch."""

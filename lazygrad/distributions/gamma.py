@@ -63,7 +63,7 @@ class Gamma(Distribution):
         return x.clamp_min(finfo(x.dtype).tiny)  # zero has no finite density
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value := broadcast_all(value, self.rate)[0])
+        value = self._validate_sample(broadcast_all(value, self.rate)[0])
         alpha = self.concentration
         return alpha * self.rate.log() + (alpha - 1).xlogy(value) - self.rate * value - alpha.lgamma()
 
@@ -103,7 +103,7 @@ class Dirichlet(Distribution):
         return logs.softmax(-1).clamp(finfo(alpha.dtype).tiny, 1 - finfo(alpha.dtype).eps / 2)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         return (self.concentration - 1).xlogy(value).sum(-1) - self._log_normalizer()
 
     def entropy(self) -> Tensor:
@@ -169,7 +169,7 @@ class StudentT(Distribution):
         return self.loc + self.scale * randn_like(half) * (half / _draw_gamma(half)).sqrt()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         z = (value - self.loc) / self.scale
         return -(self.df + 1) / 2 * (z**2 / self.df).log1p() - self._log_normalizer()
 

@@ -19,6 +19,7 @@ from lazygrad.distributions.normal import Normal
 from lazygrad.distributions.one_hot import OneHotCategorical
 from lazygrad.distributions.uniform import Uniform
 from lazygrad.nn.functional import logsigmoid
+from lazygrad.tensors.faults import depend
 from lazygrad.tensors.tensor import Tensor
 
 
@@ -100,5 +101,5 @@ def register_kl(type_p: type, type_q: type) -> Callable[[Rule], Rule]:
 def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
     for kinds in itertools.product(type(p).__mro__, type(q).__mro__):
         if kinds in _rules:
-            return _rules[kinds](p, q)
+            return depend(_rules[kinds](p, q), *p._doubts, *q._doubts)
     raise NotImplementedError(f"kl_divergence: there is no rule for {type(p).__name__} and {type(q).__name__}")

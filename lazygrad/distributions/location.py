@@ -23,7 +23,7 @@ class _Located(Distribution):
         super().__init__(self.loc.shape, validate_args=validate_args)
 
     def _standard(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         return (value - self.loc) / self.scale
 
     @property
@@ -109,7 +109,7 @@ class Exponential(Distribution):
         return self.icdf(open_uniform(self._extended_shape(sample_shape), self.rate))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         return self.rate.log() - self.rate * value
 
     def cdf(self, value: Tensor) -> Tensor:

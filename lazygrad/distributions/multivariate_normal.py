@@ -83,7 +83,7 @@ class MultivariateNormal(Distribution):
         return self.loc + (self._factor @ noise)[..., 0]
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         squares = (self._whitening @ (value - self.loc)[..., None]).square().sum((-2, -1))
         return -(squares + self.event_shape[0] * math.log(math.tau)) / 2 - self._half_log_det()
 

@@ -58,7 +58,7 @@ class OneHotCategorical(_OfChoice):
         return self._vectors(self._categorical.sample(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         return self._categorical.log_prob(value.argmax(-1))
 
     def entropy(self) -> Tensor:
@@ -90,7 +90,7 @@ class RelaxedOneHotCategorical(_OfChoice):
         return ((self.logits - noise) / self.temperature).softmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         count, logs = self.event_shape[0], value.log()
         constant = math.lgamma(count) + (count - 1) * (logs.new_ones(()) * self.temperature).log()
         return ((self.logits - self.temperature * logs).log_softmax(-1) - logs).sum(-1) + constant
@@ -114,7 +114,7 @@ class RelaxedBernoulli(_OfChoice):
         return SigmoidTransform()((self.logits + noise) / self.temperature)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         x = SigmoidTransform().inv(value)
         gap, scale = self.logits - self.temperature * x, (x.new_ones(()) * self.temperature).log()
         return scale + logsigmoid(gap) + logsigmoid(-gap) - logsigmoid(x) - logsigmoid(-x)

@@ -36,7 +36,7 @@ class Uniform(Distribution):
         return self.low + share * (self.high - self.low)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._validate_sample(value)
+        value = self._validate_sample(value)
         return ((self.low <= value) & (value < self.high)).type_as(self.low).log() - self.entropy()
 
     def entropy(self) -> Tensor:

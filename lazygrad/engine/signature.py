@@ -109,6 +109,8 @@ class Signature:
         self.arity = len(graph.inputs) - len(self.changing)
         self.revises: dict[int, tuple[int, bool]] = {}  # by result: the operand that it replaces, and if it is a check
         self.writable_rank = math.inf  # what its gradient reads may change first, if it has so many dimensions
+        self.layout: Any = None  # the rule for the strides of its results
+        self.has_layout = False  # PyTorch may give its results other strides than row-major, whatever its operands have
         self.derived: dict[Any, Any] = {}  # what higher floors work out from it once, such as its gradient
 
     @cached_property

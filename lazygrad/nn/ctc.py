@@ -12,7 +12,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.nn.derived import reduced
 from lazygrad.tensors.autocast import widened
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.faults import check_range, depend
 from lazygrad.tensors.ops.creation import arange, as_tensor
 from lazygrad.tensors.ops.neural.common import on_axis
 from lazygrad.tensors.ops.neural.padding import pad
@@ -28,9 +28,11 @@ def _labels(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
     """A row for each sequence, with a blank around each label and after the end. Joined targets cost a read."""
     if targets.ndim == 1:
         places = (lengths.cumsum(0) - lengths)[:, None] + arange(int(lengths.max()), device=lengths.device)
-        check_range(lengths.sum(), len(targets), len(targets) + 1, "ctc_loss: target_lengths must add up", RuntimeError)
-        targets = targets[places.clamp_max(len(targets) - 1)]
-    check_range(lengths, 0, targets.shape[1] + 1, "ctc_loss: a target length is out of range", RuntimeError)
+        total, message = len(targets), "ctc_loss: target_lengths must add up"
+        doubt = check_range(lengths.sum(), total, total + 1, message, RuntimeError)
+        targets = depend(targets[places.clamp_max(total - 1)], doubt)
+    doubt = check_range(lengths, 0, targets.shape[1] + 1, "ctc_loss: a target length is out of range", RuntimeError)
+    lengths = depend(lengths, doubt)
     targets = targets.masked_fill(arange(targets.shape[1], device=lengths.device) >= lengths[:, None], blank)
     return pad(pad(targets[..., None], (1, 0), value=blank).flatten(1), (0, 1), value=blank)
 
@@ -66,7 +68,8 @@ def ctc_loss(
     frames, lengths = (as_tensor(x, int64, scores.device).reshape(-1) for x in (input_lengths, target_lengths))
     if not (len(frames) == len(lengths) == scores.shape[1] and 0 <= blank < scores.shape[2]):
         raise RuntimeError(f"ctc_loss: the lengths or blank={blank} do not fit shape {tuple(log_probs.shape)}")
-    check_range(frames, 0, len(scores) + 1, "ctc_loss: an input length is out of range", RuntimeError)
+    doubt = check_range(frames, 0, len(scores) + 1, "ctc_loss: an input length is out of range", RuntimeError)
+    frames = depend(frames, doubt)
     labels = _labels(targets.to(scores.device, int64), lengths, blank)
     running = arange(len(scores), device=scores.device)[:, None, None] < frames[:, None]
     scores = scores.where(running, 0)

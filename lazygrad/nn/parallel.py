@@ -20,7 +20,7 @@ from lazygrad.tensors.device import DeviceLike, device_name
 from lazygrad.tensors.ops.creation import zeros_like
 from lazygrad.tensors.replicas import check_same_model, copy_from_first_rank
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import store
+from lazygrad.tensors.writes import store
 
 __all__ = ["DataParallel", "DistributedDataParallel"]
 

@@ -20,7 +20,7 @@ from lazygrad.tensors.base import Cell, mode, wrap
 from lazygrad.tensors.composite import ChangingFloat, Composite, Revision
 from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import Update, store
+from lazygrad.tensors.writes import Update, store
 from lazygrad.utils.state import allocate, by_device
 
 State = dict[str, Value]

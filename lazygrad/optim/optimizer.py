@@ -21,7 +21,7 @@ from lazygrad.tensors.base import Cell, wrap
 from lazygrad.tensors.hooks import RemovableHandle, add_hook
 from lazygrad.tensors.jit.spies import Watched
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import Update
+from lazygrad.tensors.writes import Update
 from lazygrad.utils.state import clear_gradients
 
 Group: TypeAlias = dict[str, Any]

@@ -30,12 +30,23 @@ mode = _Mode()
 class Cell:
     """The storage that a tensor shares with its views. A write points it at a new value; readers keep the old."""
 
-    __slots__ = ("value", "version", "maybe_permuted", "__weakref__")
+    __slots__ = ("value", "version", "strides", "shared", "is_state", "owner", "__weakref__")
+
+    owner: Any  # only a subclass sets it
 
     def __init__(self, value: Lazy) -> None:
         self.value = value
         self.version = 0
-        self.maybe_permuted = False  # computed from a transposed view, whose strides PyTorch may pass on
+        self.strides: tuple[int, ...] | None = None  # that PyTorch would give the value, unless they are row-major
+        self.shared: Any = None  # the memory that it shares with other libraries or processes
+        self.is_state = False  # of a parameter or a buffer
+
+    @property
+    def spec(self) -> Spec:
+        return self.value.spec
+
+    def check_resizable(self) -> None:
+        """Raises if others can see the memory."""
 
 
 class TensorBase:
@@ -93,7 +104,8 @@ def wrap(value: Lazy, edge: tuple[Node, int] | None = None) -> Tensor:
     """A new tensor with storage of its own."""
     tensor = _new(TensorBase.tensor_type)
     tensor._cell = cell = _new(Cell)  # its `__init__` would double the cost of this function
-    cell.value, cell.version, cell.maybe_permuted = value, 0, False
+    cell.value, cell.version, cell.is_state = value, 0, False
+    cell.strides = cell.shared = None
     tensor._spec = value.spec
     if edge is not None:
         tensor._result_of, tensor._requires_grad = edge, True

@@ -17,7 +17,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.runtime.distributed.group import job
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import wrap
-from lazygrad.tensors.views import Update
+from lazygrad.tensors.writes import Update
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

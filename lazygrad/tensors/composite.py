@@ -16,6 +16,7 @@ from lazygrad.graph.graph import Graph
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, constant, placeholder
 from lazygrad.runtime.backends import default_device_name
+from lazygrad.tensors import strides
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.history import apply
 
@@ -155,6 +156,7 @@ class Composite:
         places = {x: place for place, x in enumerate(inputs)}
         signature.revises = {n: (places[x.old], x.is_check) for n, x in enumerate(results) if isinstance(x, Revision)}
         signature.writable_rank = self.writable_rank(inputs)
+        strides.attach_layout(signature, kinds, static)
         return signature
 
 

@@ -11,7 +11,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.tensors.base import wrap
 from lazygrad.tensors.composite import ChangingInt, Revision
 from lazygrad.tensors.jit.spies import current_trace
-from lazygrad.tensors.views import Update
+from lazygrad.tensors.writes import Update
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -104,14 +104,32 @@ def _check_range(status: Value, x: Value, number: Value, low: Value, high: Value
 
 def check_range(
     x: Tensor, low: int, high: int, message: str, error: type[Exception] = IndexError, exempt: int | None = None
-) -> None:
-    """Raise by the next read unless `low <= x < high` or `x == exempt` everywhere. The message is a fixed text."""
+) -> Any:
+    """The check that `low <= x < high` or `x == exempt` everywhere, for `depend`. The message is a fixed text."""
     device = x._spec.device
     if device == recorder.META:
         return
     flag = status(device)
     (flag._cell.value,) = _check_range(flag, x, _number_of(error, message), low, high, exempt)
     check_at_next_read(device)
+
+
+def check(condition: Tensor, message: str, error: type[Exception] = RuntimeError) -> Any:
+    """The check that a condition holds everywhere, for `depend`."""
+    return check_range(condition, 1, 2, message, error)
+
+
+def check_now(condition: Tensor, message: str, error: type[Exception] = RuntimeError) -> Any:
+    """As `check`, but it waits and raises, unless `jit` is tracing. For errors that programs catch."""
+    doubt = check(condition, message, error)
+    if current_trace() is None:
+        raise_pending()
+    return doubt
+
+
+def depend(result: Tensor, *doubts: Any) -> Tensor:
+    """The result, which raises when it is read if one of the checks fails."""
+    return result
 
 
 def check_at_next_read(device: str) -> None:

@@ -13,6 +13,7 @@ from lazygrad.engine.signature import Signature, Spec
 from lazygrad.engine.sites import Site, here
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph
+from lazygrad.tensors import strides
 from lazygrad.tensors.base import Cell, Edge, mode, wrap
 
 if TYPE_CHECKING:
@@ -167,21 +168,21 @@ def apply(
     """With history off, `leading` may give the first operands as bare values. A gradient has its call's site."""
     site = site or here(4)
     values = [*leading]
-    permuted = tracked = False
+    strided, tracked = signature.has_layout, False
     for x in tensors:
         cell = x._cell
         if x._chain:
             values.append(x._value())
-            permuted = permuted or x._chain.permutes
+            strided = True
         else:
             values.append(cell.value)
-        permuted = permuted or cell.maybe_permuted
+            strided = strided or cell.strides is not None
         tracked = tracked or x._requires_grad
     results = []
     for value in record(signature, tuple(values), numbers, site):
         results.append(wrap(value))
-    if permuted:
-        results[0]._cell.maybe_permuted = True
+    if strided and signature.layout is not None:
+        strides.lay_out(signature, tensors, results)
     if tracked and mode.grad and signature.floating:
         _remember(signature, tensors, numbers, results, site)
     return results

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lazygrad.runtime.distributed.world import DistError
 from lazygrad.tensors.collectives import blocking, exchange, messages
-from lazygrad.tensors.views import store
+from lazygrad.tensors.writes import store
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

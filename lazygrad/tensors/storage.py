@@ -16,7 +16,8 @@ from lazygrad.tensors.device import device_name
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.ops.arguments import check_fits
 from lazygrad.tensors.strides import repeats_elements
-from lazygrad.tensors.views import alias, overwrite, share
+from lazygrad.tensors.views import alias, share
+from lazygrad.tensors.writes import overwrite
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

@@ -91,3 +91,11 @@ def _after(view: Signature, steps: tuple[int, ...]) -> tuple[int, ...]:
             after = _STRIDES[node.op](node, after)
         view.derived["strides", steps] = after
     return view.derived["strides", steps]
+
+
+def attach_layout(signature: Signature, kinds: Sequence[object], static: dict[str, object]) -> None:
+    """Give a new signature its rule for strides."""
+
+
+def lay_out(signature: Signature, tensors: Sequence[TensorBase], results: Sequence[TensorBase]) -> None:
+    """Give the results of a call the strides that PyTorch would."""

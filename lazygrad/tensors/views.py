@@ -1,17 +1,14 @@
-"""Views and writes: how tensors that share a cell see each other's changes."""
+"""Views: how tensors that share a cell see each other's changes."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any
 
 from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.recorder import record
 from lazygrad.engine.signature import Signature, Spec
-from lazygrad.engine.sites import here
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType, int64
 from lazygrad.graph.graph import Graph, rewrite
@@ -19,14 +16,12 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, placeholder
 from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.history import Call, apply
-from lazygrad.tensors.strides import repeats_elements, view_nodes
+from lazygrad.tensors.history import apply
+from lazygrad.tensors.strides import view_nodes
 from lazygrad.tensors.view_chain import Link, ViewStep
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
-
-P = ParamSpec("P")
 
 
 class View(Composite):
@@ -43,13 +38,6 @@ class View(Composite):
         return result
 
 
-class Update(Composite):
-    """A composite that gives bare values, for `store`. It records no history."""
-
-    def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Sequence[Lazy]:
-        return record(signature, tuple([x._value() if x._chain else x._cell.value for x in tensors]), numbers, here(3))
-
-
 def view(formula: Callable[..., Value]) -> View:
     return View(formula)
 
@@ -57,12 +45,12 @@ def view(formula: Callable[..., Value]) -> View:
 class Aliasing(TensorBase):
     def _replay(self) -> Lazy:
         """Take the view again, of what the cell holds now."""
-        base = _live_base(self)
-        start, steps = (wrap(self._cell.value), [*self._chain]) if base is None else (base, _steps(base, self))
+        base = live_base(self)
+        start, steps = (wrap(self._cell.value), [*self._chain]) if base is None else (base, steps_between(base, self))
         enabled, mode.grad = mode.grad, True
         try:
             # With no steps, the base has since been reshaped in place to be just this view.
-            fresh = _follow(start, steps)[-1] if steps else _copy(start, shape=self.shape, dtype=self.dtype)
+            fresh = _follow(start, steps)[-1] if steps else fitted(start, shape=self.shape, dtype=self.dtype)
         finally:
             mode.grad = enabled
         if base is not None:
@@ -71,7 +59,7 @@ class Aliasing(TensorBase):
         return self._viewed[1]
 
 
-def _live_base(x: TensorBase) -> Tensor | None:
+def live_base(x: TensorBase) -> Tensor | None:
     """A base that was given other storage, or another view of its storage, is a base no longer."""
     base = x._base
     if base is not None and base._base is not None:
@@ -93,7 +81,7 @@ def _fork(a: TensorBase, b: TensorBase) -> tuple[list[ViewStep], list[ViewStep]]
     return first[shared:], second[shared:]
 
 
-def _steps(base: TensorBase, x: TensorBase) -> list[ViewStep]:
+def steps_between(base: TensorBase, x: TensorBase) -> list[ViewStep]:
     """From a live base to its view. They first undo what has reshaped the base in place since the view was taken."""
     since, own = _fork(base, x)
     return [(back, numbers) for signature, numbers in reversed(since) if (back := _reverse(signature))] + own
@@ -160,7 +148,7 @@ def _write(old: Value, places: Value, new: Value) -> Value:
     return build.reshape(build.scatter(build.reshape(old, [old.numel]), [places], new), old.shape)
 
 
-def _written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
+def written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
     """`old`, with `new` where the steps lead."""
     if not steps:
         return new
@@ -170,6 +158,16 @@ def _written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
     for inverse, before, (_, numbers) in reversed(list(zip(inverses, _follow(old, steps[:-1]), steps, strict=True))):
         (new,) = apply(inverse, [before, new], numbers)
     return new
+
+
+def written_base(base: Tensor, view: Tensor, new: Tensor) -> Tensor:
+    """A live base, with `new` in the place of its view."""
+    return written(base, steps_between(base, view), new)
+
+
+def written_storage(view: Tensor, new: Tensor) -> Tensor:
+    """The value of a view's cell, with `new` in the place of the view."""
+    return written(wrap(view._cell.value), [*view._chain], new)
 
 
 def _places_of(whole: Spec, steps: Sequence[ViewStep]) -> Tensor:
@@ -196,101 +194,8 @@ def _on_places(signature: Signature) -> Signature:
     return signature.derived["places"]
 
 
-@composite
 def _copy(x: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
     return x.to(dtype).broadcast_to(shape)
 
 
-def check_writable(target: Tensor) -> None:
-    owner = target if (base := _live_base(target)) is None else base
-    if mode.grad and owner._requires_grad and owner._result_of is None:
-        kind = "a leaf Variable" if owner is target else "a view of a leaf Variable"
-        raise RuntimeError(f"{kind} that requires grad is being used in an in-place operation")
-
-
-def assign(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
-    """Write `source`, cast and broadcast, into the storage of `target`. Every mutation ends here."""
-    check_writable(target)
-    spec, cell, base = target._spec, target._cell, _live_base(target)
-    new: Any = source
-    tracked = mode.grad and (getattr(new, "_requires_grad", False) or target._edge() is not None)
-    if getattr(new, "_spec", None) is not spec or (tracked and not isinstance(new._edge(), tuple)):
-        if tracked and not getattr(new, "_requires_grad", False):
-            new = _overwrite(_snapshot(target), new)
-        else:
-            new = _copy(new, shape=spec.shape, dtype=spec.dtype, device=spec.device)
-    owner = target
-    if base is not None and tracked:
-        new, owner = _written(base, _steps(base, target), new), base
-    cell.value = _written(wrap(cell.value), [*owner._chain], new)._value() if owner._chain else new._value()
-    cell.version += target._counts_writes
-    target._viewed = None
-    if tracked:
-        owner._result_of, owner._requires_grad = new._result_of, new._requires_grad
-        if owner._retains_grad:
-            owner.retain_grad()
-    return target
-
-
-def renew_history(x: Tensor) -> None:
-    """As after a write, the views of its storage take their history from their base again."""
-    spec = x._cell.value.spec
-    x._cell.value = _copy(wrap(x._cell.value), shape=spec.shape, dtype=spec.dtype)._value()
-    if x._retains_grad:
-        x.retain_grad()
-
-
-def store(targets: Sequence[Tensor], values: Sequence[Lazy]) -> None:
-    """As `assign` with history off, for many values that have their targets' shapes and dtypes."""
-    for position, target in enumerate(targets):
-        if target._chain:
-            assign(target, wrap(values[position]))
-        else:
-            cell = target._cell
-            cell.value = values[position]
-            cell.version += target._counts_writes
-
-
-@composite
-def _overwrite(old: Value, new: Value) -> Value:
-    """Keeps the old value in the history, with a gradient of zero."""
-    return new.to(old.dtype).broadcast_to(old.shape)
-
-
-def _snapshot(x: Tensor) -> Tensor:
-    """The value and history of `x` now, which a later write to `x` leaves alone."""
-    return wrap(x._value(), x._edge())  # type: ignore[arg-type]
-
-
-def overwrite(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
-    """As `assign`, for a source that was not computed from `target`, whose old history then gets zeros."""
-    check_writable(target)
-    return assign(target, _overwrite(_snapshot(target), source) if mode.grad and target._edge() is not None else source)
-
-
-def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
-    """The in-place form of an operation: compute it, and write the result into the first argument."""
-
-    @functools.wraps(function)
-    def method(self: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
-        check_writable(self)
-        old = _snapshot(self) if mode.grad else self
-        result = function(old, *(old if x is self else x for x in args), **kwargs)  # type: ignore[arg-type]
-        if result._spec is not self._spec:
-            _check_fits(method.__name__, self, result)
-        if self._chain and repeats_elements(self):
-            raise RuntimeError(f"{method.__name__}: several elements of an expanded tensor share one place; clone it")
-        assign(self, result)
-        if type(result._result_of) is tuple and isinstance(node := result._result_of[0], Call) and result is not old:
-            node.follow(result._cell, self._cell)
-        return self
-
-    method.__name__ = f"{function.__name__}_"
-    return method
-
-
-def _check_fits(name: str, target: Tensor, result: Tensor) -> None:
-    if result.shape != target.shape:
-        raise RuntimeError(f"{name}: a result of shape {tuple(result.shape)} does not fit in {tuple(target.shape)}")
-    if result.dtype.rank > target.dtype.rank:
-        raise RuntimeError(f"{name}: result type {result.dtype.name} can't be cast to {target.dtype.name}")
+fitted = composite(_copy)

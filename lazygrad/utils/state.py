@@ -12,7 +12,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.composite import ChangingFloat
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import assign
+from lazygrad.tensors.writes import assign
 
 
 def allocate(shape: Sequence[int], fill: float, dtype: DType, device: str) -> Tensor:

@@ -16,7 +16,7 @@ from lazygrad.tensors.base import wrap
 from lazygrad.tensors.collectives import as_rows, exchange, messages
 from lazygrad.tensors.composite import ChangingInt
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import Update
+from lazygrad.tensors.writes import Update
 
 Shape = tuple[int, ...]
 

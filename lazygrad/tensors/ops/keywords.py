@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from lazygrad.tensors.base import TensorBase, mode
-from lazygrad.tensors.views import assign, share
+from lazygrad.tensors.views import share
+from lazygrad.tensors.writes import assign
 
 P = ParamSpec("P")
 R = TypeVar("R")

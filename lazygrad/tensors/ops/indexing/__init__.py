@@ -12,7 +12,7 @@ from lazygrad.tensors.ops.indexing.scattering import (
     scatter_reduce,
 )
 from lazygrad.tensors.ops.indexing.sets import isin, unique, unique_consecutive
-from lazygrad.tensors.views import inplace
+from lazygrad.tensors.writes import inplace
 
 __all__ = [
     "argwhere",

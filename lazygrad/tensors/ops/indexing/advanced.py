@@ -17,7 +17,7 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import check_fill
 from lazygrad.tensors.ops.indexing.masks import check_same_dtype, nonzero
 from lazygrad.tensors.ops.shapes.slicing import place
-from lazygrad.tensors.views import inplace
+from lazygrad.tensors.writes import inplace
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -103,8 +103,9 @@ def _checked(x: Tensor, index: Any, at: int) -> Tensor:
         raise IndexError(f"tensors used as indices must hold integers or bools, not {index.dtype.name}")
     extent, result = x.shape[at], _beside(x, index)
     if isinstance(index, TensorBase):
-        faults.check_range(result, -extent, extent, f"an index is out of bounds for dimension {at}")
-    elif index.size:
+        message = f"an index is out of bounds for dimension {at}"
+        return faults.depend(result, faults.check_range(result, -extent, extent, message))
+    if index.size:
         for extreme in (index.min(), index.max()):
             place(int(extreme), at, extent)
     return result

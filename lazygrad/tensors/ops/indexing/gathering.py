@@ -21,10 +21,13 @@ class OutOfBoundsError(IndexError, RuntimeError):
     """PyTorch raises one class or the other, by operation and by device, so a handler of either catches this."""
 
 
-def check_indices(name: str, x: Tensor, dim: int | None, index: Tensor, wraps: bool = False) -> None:
+def with_indices_checked(
+    result: Tensor, name: str, x: Tensor, dim: int | None, index: Tensor, wraps: bool = False
+) -> Tensor:
     """A `dim` of None means the flattened tensor."""
     extent = x.shape[dim] if dim is not None and x.ndim else x.shape.numel()
-    faults.check_range(index, -extent if wraps else 0, extent, f"{name}: an index is out of bounds", OutOfBoundsError)
+    message = f"{name}: an index is out of bounds"
+    return faults.depend(result, faults.check_range(index, -extent if wraps else 0, extent, message, OutOfBoundsError))
 
 
 def check_index_dtype(index: Value) -> None:
@@ -70,8 +73,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     if sparse_grad:
         raise NotImplementedError("gather: sparse_grad is not supported")
     result = _gather(input, index, dim=dim)
-    check_indices("gather", input, dim, index)
-    return result
+    return with_indices_checked(result, "gather", input, dim, index)
 
 
 @composite
@@ -83,8 +85,7 @@ def _index_select(x: Value, index: Value, *, dim: int) -> Value:
 @common_keywords
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     result = _index_select(input, index, dim=dim)
-    check_indices("index_select", input, dim, index)
-    return result
+    return with_indices_checked(result, "index_select", input, dim, index)
 
 
 @composite
@@ -96,8 +97,7 @@ def _take(x: Value, index: Value) -> Value:
 @common_keywords
 def take(input: Tensor, index: Tensor) -> Tensor:
     result = _take(input, index)
-    check_indices("take", input, None, index, wraps=True)
-    return result
+    return with_indices_checked(result, "take", input, None, index, wraps=True)
 
 
 @allowing_writes
@@ -117,5 +117,4 @@ def _take_along_dim(x: Value, index: Value, *, dim: int | None) -> Value:
 @common_keywords
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     result = _take_along_dim(input, indices, dim=dim)
-    check_indices("take_along_dim", input, dim, indices, wraps=dim is not None)
-    return result
+    return with_indices_checked(result, "take_along_dim", input, dim, indices, wraps=dim is not None)

@@ -94,5 +94,4 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     marks, ranks = _ranked(mask, shape)
     result = _masked_scatter(input, marks, ranks, source, shape=shape)
     message = "masked_scatter: the source has fewer elements than the mask selects"
-    faults.check_range(ranks[-1:], 0, source.shape.numel() + 1, message, RuntimeError)
-    return result
+    return faults.depend(result, faults.check_range(ranks[-1:], 0, source.shape.numel() + 1, message, RuntimeError))

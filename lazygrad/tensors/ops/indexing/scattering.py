@@ -15,9 +15,9 @@ from lazygrad.tensors.ops.indexing.advanced import wrapped
 from lazygrad.tensors.ops.indexing.gathering import (
     at_least_vector,
     check_index_dtype,
-    check_indices,
     element_coordinates,
     slice_coordinates,
+    with_indices_checked,
 )
 from lazygrad.tensors.ops.indexing.masks import check_same_dtype
 from lazygrad.tensors.ops.keywords import common_keywords
@@ -64,8 +64,7 @@ def scatter(
     source = value if src is None else src
     check_fill("scatter", source, input)
     result = _scatter(input, index, source, dim=dim, reduce=reduce)
-    check_indices("scatter", input, dim, index)
-    return result
+    return with_indices_checked(result, "scatter", input, dim, index)
 
 
 @common_keywords
@@ -99,8 +98,7 @@ def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     result = _scatter_reduce(input, index, src, dim=dim, reduce=reduce, include_self=include_self)
-    check_indices("scatter_reduce", input, dim, index)
-    return result
+    return with_indices_checked(result, "scatter_reduce", input, dim, index)
 
 
 def _slices(x: Value, index: Value, source: Value, dim: int) -> Value:
@@ -121,8 +119,7 @@ def _index_add(x: Value, index: Value, source: Value, alpha: Value, *, dim: int)
 @common_keywords
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     result = _index_add(input, index, source, alpha, dim=dim)
-    check_indices("index_add", input, dim, index)
-    return result
+    return with_indices_checked(result, "index_add", input, dim, index)
 
 
 @composite
@@ -133,8 +130,7 @@ def _index_copy(x: Value, index: Value, source: Value, *, dim: int) -> Value:
 @common_keywords
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     result = _index_copy(input, index, source, dim=dim)
-    check_indices("index_copy", input, dim, index)
-    return result
+    return with_indices_checked(result, "index_copy", input, dim, index)
 
 
 @composite
@@ -151,5 +147,4 @@ def _index_fill(x: Value, index: Value, value: Value, *, dim: int) -> Value:
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
     check_fill("index_fill", value, input)
     result = _index_fill(input, index, value, dim=dim)
-    check_indices("index_fill", input, dim, index, wraps=True)
-    return result
+    return with_indices_checked(result, "index_fill", input, dim, index, wraps=True)

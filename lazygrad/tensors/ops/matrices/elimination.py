@@ -10,7 +10,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.faults import check_now, depend
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
 from lazygrad.tensors.ops.matrices.steps import LinAlgError, check_matrix, column, down, row, without_autocast
@@ -65,8 +65,7 @@ def _eliminated(name: str, a: Tensor) -> list[Tensor]:
 
 def _inverse(name: str, a: Tensor) -> Tensor:
     inverse, *_, sign = _eliminated(name, a)
-    check_range(sign != 0, 1, 2, f"{name}: the matrix is singular", LinAlgError)
-    return inverse
+    return depend(inverse, check_now(sign != 0, f"{name}: the matrix is singular", LinAlgError))
 
 
 @common_keywords
@@ -144,7 +143,7 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
     good = (lower.diagonal(0, -2, -1) > 0).sum(-1)  # all after a failure are NaN
     info = (good + 1).masked_fill(good == A.shape[-1], 0).int()
     if check_errors:
-        check_range(info, 0, 1, "linalg.cholesky: the matrix is not positive-definite", LinAlgError)
+        lower = depend(lower, check_now(info == 0, "linalg.cholesky: the matrix is not positive-definite", LinAlgError))
     (factor,) = steps.with_rule(source, [lower.tril()], _cholesky_grad)
     return CheckedFactor(factor.mT if upper else factor, info)
 

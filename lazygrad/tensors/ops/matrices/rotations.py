@@ -9,7 +9,7 @@ from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.faults import check_now
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
 from lazygrad.tensors.ops.matrices.reflections import householder
@@ -88,7 +88,7 @@ def _rotate_columns(x: Value, vectors: Value, moved: Value, k: Value) -> tuple[V
 def _converged(name: str, step: Composite, a: Tensor) -> list[Tensor]:
     """The rotated matrix at a scale of 1, the product of the rotations, and the scale. It reads after each sweep."""
     count = a.shape[-1]
-    check_range(a.isfinite(), 1, 2, f"{name}: the matrix has an infinity or a NaN", steps.LinAlgError)
+    check_now(a.isfinite(), f"{name}: the matrix has an infinity or a NaN", steps.LinAlgError)
     scale = a.abs().amax((-2, -1)).clamp_min(finfo(a.dtype).tiny) if a.numel() else a.new_ones(a.shape[:-2])
     state = [a / scale[..., None, None], steps.identity(a, count)]
     for _ in range(_SWEEPS if a.numel() else 0):

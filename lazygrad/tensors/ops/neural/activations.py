@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Operand, Value, constant, where
-from lazygrad.tensors import autocast, views
+from lazygrad.tensors import autocast, writes
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.ops.arguments import axis, check_fits
 from lazygrad.tensors.ops.neural.common import check_same_dtype, floating, on_axis
@@ -302,14 +302,14 @@ def tanhshrink(input: Tensor) -> Tensor:
     return input - input.tanh()
 
 
-relu_ = views.inplace(relu)
-threshold_ = views.inplace(threshold)
-hardtanh_ = views.inplace(hardtanh)
-leaky_relu_ = views.inplace(leaky_relu)
-elu_ = views.inplace(elu)
-celu_ = views.inplace(celu)
-selu_ = views.inplace(selu)
-_silu_ = views.inplace(silu)
-_mish_ = views.inplace(mish)
-_hardsigmoid_ = views.inplace(hardsigmoid)
-_hardswish_ = views.inplace(hardswish)
+relu_ = writes.inplace(relu)
+threshold_ = writes.inplace(threshold)
+hardtanh_ = writes.inplace(hardtanh)
+leaky_relu_ = writes.inplace(leaky_relu)
+elu_ = writes.inplace(elu)
+celu_ = writes.inplace(celu)
+selu_ = writes.inplace(selu)
+_silu_ = writes.inplace(silu)
+_mish_ = writes.inplace(mish)
+_hardsigmoid_ = writes.inplace(hardsigmoid)
+_hardswish_ = writes.inplace(hardswish)

@@ -97,5 +97,5 @@ def scaled_dot_product_attention(
     operands = autocast.narrowed(query, key, value, attn_mask)
     output = _attention(*operands, scale, *draw, causal=is_causal, grouped=enable_gqa)[0]
     saved, output._cell = output._cell, Cell(output._cell.value)  # a write then leaves the gradient's copy alone
-    output._cell.maybe_permuted = saved.maybe_permuted
+    output._cell.strides = saved.strides
     return output

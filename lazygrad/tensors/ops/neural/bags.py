@@ -22,8 +22,9 @@ def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> t
     if input.ndim != 1 or offsets is None or offsets.ndim != 1:
         raise ValueError(f"embedding_bag: the input must be 2D, or 1D with 1D offsets, but is {tuple(input.shape)}")
     message = "embedding_bag: offsets must rise from 0 to at most the input's length"
-    faults.check_range(offsets[:1], 0, 1, message, RuntimeError)
-    faults.check_range(offsets.diff(append=offsets.new_full([1], len(input))) < 0, 0, 1, message, RuntimeError)
+    start = faults.check_range(offsets[:1], 0, 1, message, RuntimeError)
+    order = faults.check(offsets.diff(append=offsets.new_full([1], len(input))) >= 0, message)
+    offsets = faults.depend(offsets, start, order)
     return searchsorted(offsets, places, right=True) - 1, len(offsets) - include_last_offset
 
 

@@ -68,9 +68,12 @@ def _reduced_targets(
     return _reduced_rows(x, where(counts, losses, 0), reduction, weights).to(x.dtype)
 
 
-def _check_targets(name: str, x: Tensor, target: Tensor, ignored: int | None, error: type[Exception]) -> None:
+def _with_targets_checked(
+    loss: Tensor, name: str, x: Tensor, target: Tensor, ignored: int | None, error: type[Exception]
+) -> Tensor:
     classes = x.shape[_class_axis(x)] if x.ndim else 1
-    faults.check_range(target, 0, classes, f"{name}: a target is out of bounds", error, ignored)
+    doubt = faults.check_range(target, 0, classes, f"{name}: a target is out of bounds", error, ignored)
+    return faults.depend(loss, doubt)
 
 
 def _probabilities(x: Value, peak: Value, rest: Value) -> Value:
@@ -161,8 +164,7 @@ def cross_entropy(
             raise RuntimeError("cross_entropy: ignore_index does not apply to a target of class probabilities")
         return _soft_cross_entropy(input, target, weight, smoothing, reduction=reduction)[0]
     loss = _cross_entropy(input, target, weight, ignore_index, smoothing, reduction=reduction)[0]
-    _check_targets("cross_entropy", input, target, ignore_index, IndexError)
-    return loss
+    return _with_targets_checked(loss, "cross_entropy", input, target, ignore_index, IndexError)
 
 
 @composite
@@ -185,8 +187,7 @@ def nll_loss(
 ) -> Tensor:
     operands = autocast.widened(input, target, weight)
     loss = _nll_loss(*operands, ignore_index, reduction=chosen(size_average, reduce, reduction))
-    _check_targets("nll_loss", input, target, ignore_index, IndexError)
-    return loss
+    return _with_targets_checked(loss, "nll_loss", input, target, ignore_index, IndexError)
 
 
 @composite
@@ -220,5 +221,4 @@ def multi_margin_loss(
 ) -> Tensor:
     operands = autocast.widened(input, target, weight)
     loss = _multi_margin_loss(*operands, margin, p=p, reduction=chosen(size_average, reduce, reduction))
-    _check_targets("multi_margin_loss", input, target, None, RuntimeError)
-    return loss
+    return _with_targets_checked(loss, "multi_margin_loss", input, target, None, RuntimeError)

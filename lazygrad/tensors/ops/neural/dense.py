@@ -11,7 +11,8 @@ from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast, faults
 from lazygrad.tensors.composite import allowing_writes_to_batches, composite
 from lazygrad.tensors.ops.neural.common import check_same_dtype, sum_over, take
-from lazygrad.tensors.views import alias, assign
+from lazygrad.tensors.views import alias
+from lazygrad.tensors.writes import assign
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -101,14 +102,14 @@ def embedding(
         if not -count <= padding_idx < count:
             raise AssertionError(f"embedding: padding_idx {padding_idx} is not among the {count} rows")
         padding_idx %= count
+    doubt = faults.check_range(input, 0, count, "embedding: index out of range")
     if max_norm is not None:
         if not 0 < norm_type < float("inf"):
             raise NotImplementedError(f"embedding: norm_type={norm_type} is not supported")
         table = alias(weight)
-        assign(table, _embedding_renorm(input, table, max_norm, norm_type))
+        assign(table, faults.depend(_embedding_renorm(input, table, max_norm, norm_type), doubt))
     rows = _embedding(input, weight, padding_idx, by_frequency=scale_grad_by_freq)
-    faults.check_range(input, 0, count, "embedding: index out of range")
-    return rows
+    return faults.depend(rows, doubt)
 
 
 @composite
@@ -128,5 +129,6 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         num_classes = int(faults.read(_largest(tensor))) + 1
     if num_classes < 1:
         raise RuntimeError("one_hot: the number of classes must be positive, and an empty tensor does not tell it")
-    faults.check_range(tensor, 0, num_classes, "one_hot: a class is negative or not below num_classes", RuntimeError)
-    return _one_hot(tensor, classes=num_classes)
+    message = "one_hot: a class is negative or not below num_classes"
+    doubt = faults.check_range(tensor, 0, num_classes, message, RuntimeError)
+    return faults.depend(_one_hot(tensor, classes=num_classes), doubt)

@@ -8,7 +8,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.hashes import QUICK
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, elementwise, where
-from lazygrad.tensors import views
+from lazygrad.tensors import writes
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.neural.common import floating
 from lazygrad.tensors.ops.random import next_key
@@ -39,7 +39,7 @@ def _drawn(x: Tensor, p: float, shared: int) -> Tensor:
     return _dropout(x, next_key(), p, shared=shared)
 
 
-_drawn_ = views.inplace(_drawn)
+_drawn_ = writes.inplace(_drawn)
 
 
 def _drop(x: Tensor, p: float, training: bool, inplace: bool, shared: int) -> Tensor:

@@ -152,8 +152,7 @@ def binary_cross_entropy(
     input, target, weight = autocast.widened(input, target, weight)
     loss = _binary_cross_entropy(input, target, weight, reduction=chosen(size_average, reduce, reduction))
     message = "binary_cross_entropy: all elements of the input and the target must be between 0 and 1"
-    faults.check_range(_improbable(input, target), 0, 1, message, RuntimeError)
-    return loss
+    return faults.depend(loss, faults.check_range(_improbable(input, target), 0, 1, message, RuntimeError))
 
 
 @loss_formula
@@ -242,7 +241,7 @@ def gaussian_nll_loss(
 ) -> Tensor:
     message = "gaussian_nll_loss: var must not be negative"
     if not isinstance(var, int | float):
-        faults.check_range(var < 0, 0, 1, message, ValueError)
+        var = faults.depend(var, faults.check_range(var < 0, 0, 1, message, ValueError))
     elif var < 0:
         raise ValueError(message)
     return _gaussian_nll_loss(input, target, var, eps, full=full, reduction=chosen(None, None, reduction))

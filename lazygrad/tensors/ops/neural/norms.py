@@ -16,7 +16,8 @@ from lazygrad.tensors.composite import Revision, allowing_writes, composite
 from lazygrad.tensors.ops.neural.common import floating, frozen, on_axis, sum_over
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.reductions.sums import average, count
-from lazygrad.tensors.views import alias, assign
+from lazygrad.tensors.views import alias
+from lazygrad.tensors.writes import assign
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

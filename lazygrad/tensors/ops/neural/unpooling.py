@@ -48,8 +48,8 @@ def _of_rank(rank: int) -> Callable[..., Tensor]:
             if len(space) != rank or any(abs(a - b) >= step for a, b, step in zip(space, usual, steps, strict=True)):
                 raise ValueError(f"max_unpool: output_size {output_size} is not within a stride of {usual}")
         result = _max_unpool(input, indices, space=space)
-        faults.check_range(indices, 0, math.prod(space), "max_unpool: an index is outside the result", RuntimeError)
-        return result
+        message = "max_unpool: an index is outside the result"
+        return faults.depend(result, faults.check_range(indices, 0, math.prod(space), message, RuntimeError))
 
     return named(max_unpool, f"max_unpool{rank}d")
 

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value, float_type, result_type, where
+from lazygrad.settings import settings
+from lazygrad.tensors import faults
+from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite
 from lazygrad.tensors.ops.keywords import common_keywords, write_out
 from lazygrad.tensors.ops.pointwise.define import Function, Operand, binary, pointwise, unary
@@ -100,12 +105,17 @@ def _remainder(a: Value, b: Value) -> Value:
 
 
 def _refusing_zero(op: Composite) -> Function:
-    """Only a Python divisor is checked: a zero in a tensor of integers gives an unspecified result, as on a GPU."""
+    """A divisor of zero is an error for integers. PyTorch's GPUs leave a tensor unchecked, so `lazygrad run` does."""
+    message = f"{op.name}: ZeroDivisionError: integer division by zero"
 
     def divide(a: Operand, b: Operand) -> Tensor:
         result = op(a, b)
-        if type(b) is int and not result.dtype.is_floating_point and b % (1 << 8 * result.dtype.itemsize) == 0:
-            raise RuntimeError(f"{op.name}: ZeroDivisionError: integer division by zero")
+        if result.dtype.is_floating_point or 0 in result.shape:
+            return result
+        if isinstance(b, int | np.integer) and int(b) % (1 << 8 * result.dtype.itemsize) == 0:
+            raise RuntimeError(message)
+        if isinstance(b, TensorBase) and (result.is_cpu or not settings.as_torch):
+            return faults.depend(result, faults.check(b.to(result.dtype) != 0, message))  # type: ignore[attr-defined]
         return result
 
     return binary(divide, op.name)

@@ -3,7 +3,7 @@
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.ops.pointwise import arithmetic, elementary, logic, powers, rounding, selection, special
 from lazygrad.tensors.ops.pointwise.define import augmented, factor_first, operator, reflected
-from lazygrad.tensors.views import inplace
+from lazygrad.tensors.writes import inplace
 
 
 class PointwiseMethods(TensorBase):

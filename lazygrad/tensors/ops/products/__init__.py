@@ -6,7 +6,7 @@ from lazygrad.tensors.ops.products.distances import cdist
 from lazygrad.tensors.ops.products.einstein import einsum
 from lazygrad.tensors.ops.products.general import addr, cross, inner, kron, outer, tensordot
 from lazygrad.tensors.ops.products.matrices import addmm, addmv, baddbmm, bmm, dot, matmul, mm, mv
-from lazygrad.tensors.views import inplace
+from lazygrad.tensors.writes import inplace
 
 ger = outer
 

@@ -12,11 +12,11 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value, broadcast_shapes, result_type, where
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.faults import check, depend
 from lazygrad.tensors.ops.creation.options import Options, Target, like, shape_of, target
 from lazygrad.tensors.ops.random import formulas
 from lazygrad.tensors.ops.random.generator import Generator, next_key
-from lazygrad.tensors.views import assign
+from lazygrad.tensors.writes import assign
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -91,8 +91,8 @@ def randn_like(input: Tensor, *, generator: Generator | None = None, **options: 
 
 def _deviation(std: Any) -> Any:
     if isinstance(std, TensorBase):
-        check_range(std >= 0, 1, 2, "normal: an element of std is negative or NaN", RuntimeError)  # type: ignore[operator, arg-type]
-    elif not std >= 0:
+        return depend(std, check(std >= 0, "normal: an element of std is negative or NaN"))  # type: ignore[operator, arg-type]
+    if not std >= 0:
         raise RuntimeError(f"normal expects std >= 0.0, but found std {std}")
     return std
 

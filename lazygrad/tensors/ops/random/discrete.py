@@ -12,7 +12,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, elementwise, where
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.faults import check, depend
 from lazygrad.tensors.ops import reductions
 from lazygrad.tensors.ops.arguments import integers
 from lazygrad.tensors.ops.creation.options import Options, like, shape_of, target
@@ -101,8 +101,8 @@ def _is_probability(p: Value) -> Value:
 
 def _probability(p: Any) -> Any:
     if isinstance(p, TensorBase):
-        check_range(_is_probability(p), 1, 2, "bernoulli: a probability is outside [0, 1]", RuntimeError)
-    elif not 0 <= p <= 1:
+        return depend(p, check(_is_probability(p), "bernoulli: a probability is outside [0, 1]"))  # type: ignore[arg-type]
+    if not 0 <= p <= 1:
         raise RuntimeError(f"bernoulli expects p to be in [0, 1], but got p={p}")
     return p
 
@@ -149,7 +149,7 @@ def multinomial(
         raise RuntimeError(f"multinomial: cannot draw {num_samples} of {input.shape[-1]} with {replacement=}")
     weights, key = input.detach(), next_key(generator)
     message = "multinomial: the weights hold a NaN, an infinity or a negative number, or are all zero"
-    check_range(_is_distribution(weights), 1, 2, message, RuntimeError)
+    weights = depend(weights, check(_is_distribution(weights), message))
     if num_samples == 1:
         return _race(key, weights).argmax(-1, keepdim=True)
     if not replacement:

@@ -9,7 +9,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.faults import check_range
+from lazygrad.tensors.faults import check, depend
 from lazygrad.tensors.ops.pointwise.special import log_gamma
 from lazygrad.tensors.ops.random import formulas
 from lazygrad.tensors.ops.random.generator import Generator, next_key
@@ -62,5 +62,5 @@ def _poisson(rates: Value, key: Value, second: Value) -> Value:
 
 
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
-    check_range(input >= 0, 1, 2, "poisson: a rate is negative or NaN", RuntimeError)
-    return _poisson(input.detach(), next_key(generator), next_key(generator))
+    doubt = check(input >= 0, "poisson: a rate is negative or NaN")
+    return depend(_poisson(input.detach(), next_key(generator), next_key(generator)), doubt)

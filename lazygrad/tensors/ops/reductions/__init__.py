@@ -43,7 +43,7 @@ from lazygrad.tensors.ops.reductions.sums import (
     trace,
 )
 from lazygrad.tensors.ops.reductions.variance import std, std_mean, var, var_mean
-from lazygrad.tensors.views import inplace
+from lazygrad.tensors.writes import inplace
 
 trapz = trapezoid
 

@@ -139,7 +139,8 @@ def searchsorted(
         raise RuntimeError(f"searchsorted: side must be 'left' or 'right', and agree with right={right}, not {side!r}")
     result = _searchsorted(sorted_sequence, input, sorter, right=right or side == "right", out_int32=out_int32)
     if sorter is not None:
-        faults.check_range(sorter, 0, sorter.shape[-1], "searchsorted: sorter index out of range", RuntimeError)
+        doubt = faults.check_range(sorter, 0, sorter.shape[-1], "searchsorted: sorter index out of range", RuntimeError)
+        return faults.depend(result, doubt)
     return result
 
 

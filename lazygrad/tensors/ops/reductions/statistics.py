@@ -58,7 +58,7 @@ def quantile(
 ) -> Tensor:
     valid, message = (q >= 0) & (q <= 1), "quantile: q must be between 0 and 1"
     if isinstance(valid, TensorBase):
-        faults.check_range(valid, 1, 2, message, RuntimeError)
+        input = faults.depend(input, faults.check(valid, message))
     elif not valid:
         raise RuntimeError(f"{message}, but is {q}")
     return _quantile(input, q, dim=dim, keepdim=keepdim, interpolation=interpolation)

@@ -61,7 +61,7 @@ from lazygrad.tensors.ops.shapes.slicing import (
     vsplit,
 )
 from lazygrad.tensors.ops.shapes.strided import as_strided, unravel_index
-from lazygrad.tensors.views import inplace
+from lazygrad.tensors.writes import inplace
 
 broadcast_to = broadcasting.expand
 concat = cat

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
 from lazygrad.tensors.base import mode
-from lazygrad.tensors.views import alias, check_writable, leads_to, renew_history, share
+from lazygrad.tensors.views import alias, leads_to, share
+from lazygrad.tensors.writes import check_writable, renew_history
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

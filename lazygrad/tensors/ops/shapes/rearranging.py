@@ -138,12 +138,13 @@ def _run_numbers(repeats: Tensor, total: int | None) -> Tensor:
     """Each position in `repeats`, as often as it says."""
     if repeats.ndim != 1 or repeats.dtype not in (dtypes.int32, dtypes.int64):
         raise RuntimeError(f"repeat_interleave: repeats must be a vector of integers, not {tuple(repeats.shape)}")
-    faults.check_range(repeats, 0, 1 << 62, "repeat_interleave: repeats must not be negative", RuntimeError)
+    doubt = faults.check_range(repeats, 0, 1 << 62, "repeat_interleave: repeats must not be negative", RuntimeError)
+    repeats = faults.depend(repeats, doubt)
     if total is None:
         total = int(faults.read(repeats.sum()))
     else:
         message = "repeat_interleave: output_size is not the sum of repeats"
-        faults.check_range(repeats.sum(), total, total + 1, message, RuntimeError)
+        repeats = faults.depend(repeats, faults.check_range(repeats.sum(), total, total + 1, message, RuntimeError))
     return _run_ends(repeats.cumsum(0), total=total).cumsum(0, dtype=repeats.dtype)
 
 

@@ -89,7 +89,7 @@ def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: D
         return views.alias(input) if dtype is input.dtype else _view_dtype(views.alias(input), dtype=dtype)
     shape = integers(*sizes) if size is None else integers(size)
     # Any reshape can be a view here, so refuse only where PyTorch is sure to.
-    is_certain = input._chain and not input._cell.maybe_permuted
+    is_certain = input._chain
     if is_certain and not _can_view(input._spec.shape, strides.strides(input), shape):
         raise RuntimeError(
             f"view: size {shape} is not compatible with a tensor of shape {tuple(input.shape)} and strides "
