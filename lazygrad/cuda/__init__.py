@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from lazygrad import execution
@@ -16,6 +16,16 @@ from lazygrad.cuda.memory import memory_allocated as memory_allocated
 from lazygrad.cuda.memory import memory_reserved as memory_reserved
 from lazygrad.cuda.memory import memory_summary as memory_summary
 from lazygrad.cuda.memory import reset_peak_memory_stats as reset_peak_memory_stats
+from lazygrad.cuda.random import default_generators as default_generators
+from lazygrad.cuda.random import get_rng_state as get_rng_state
+from lazygrad.cuda.random import get_rng_state_all as get_rng_state_all
+from lazygrad.cuda.random import initial_seed as initial_seed
+from lazygrad.cuda.random import manual_seed as manual_seed
+from lazygrad.cuda.random import manual_seed_all as manual_seed_all
+from lazygrad.cuda.random import seed as seed
+from lazygrad.cuda.random import seed_all as seed_all
+from lazygrad.cuda.random import set_rng_state as set_rng_state
+from lazygrad.cuda.random import set_rng_state_all as set_rng_state_all
 from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
 from lazygrad.runtime import backends
@@ -24,7 +34,6 @@ from lazygrad.runtime.memory import OutOfMemoryError as OutOfMemoryError
 from lazygrad.tensors.composite import forget_signatures
 from lazygrad.tensors.device import DeviceLike, cuda_count, cuda_name, named, set_current_gpu
 from lazygrad.tensors.ops.creation.legacy import TensorType
-from lazygrad.tensors.ops.random import default_generator
 from lazygrad.tensors.tensor import Tensor
 
 BoolTensor = TensorType(dtypes.bool, "cuda")
@@ -115,34 +124,3 @@ def synchronize(device: DeviceLike = None) -> None:
     """Launch the pending work that the program still holds, and wait for every device. So timings are honest."""
     recorder.flush_held()
     execution.synchronize()
-
-
-# All devices draw from one generator, so that a seed gives the same numbers on each.
-
-
-def manual_seed(seed: int) -> None:
-    default_generator.manual_seed(int(seed))
-
-
-manual_seed_all = manual_seed
-
-
-def initial_seed() -> int:
-    return default_generator.initial_seed()
-
-
-def get_rng_state(device: DeviceLike = "cuda") -> Tensor:
-    return default_generator.get_state()
-
-
-def set_rng_state(new_state: Tensor, device: DeviceLike = "cuda") -> None:
-    default_generator.set_state(new_state)
-
-
-def get_rng_state_all() -> list[Tensor]:
-    return [get_rng_state() for _ in range(device_count())]
-
-
-def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
-    for state in new_states:
-        set_rng_state(state)

@@ -2,9 +2,7 @@
 
 from lazygrad.tensors.ops.random import continuous, discrete
 from lazygrad.tensors.ops.random.continuous import normal, rand, rand_like, randn, randn_like
-from lazygrad.tensors.ops.random.discrete import bernoulli, multinomial, randint, randint_like, randperm
-from lazygrad.tensors.ops.random.generator import (
-    Generator,
+from lazygrad.tensors.ops.random.defaults import (
     default_generator,
     get_rng_state,
     initial_seed,
@@ -12,7 +10,9 @@ from lazygrad.tensors.ops.random.generator import (
     seed,
     set_rng_state,
 )
-from lazygrad.tensors.ops.random.generator import next_key as next_key
+from lazygrad.tensors.ops.random.defaults import next_key as next_key
+from lazygrad.tensors.ops.random.discrete import bernoulli, multinomial, randint, randint_like, randperm
+from lazygrad.tensors.ops.random.generator import Generator
 from lazygrad.tensors.ops.random.rejection import poisson
 
 __all__ = [

@@ -15,16 +15,20 @@ from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.faults import check, depend
 from lazygrad.tensors.ops.creation.options import Options, Target, like, shape_of, target
 from lazygrad.tensors.ops.random import formulas
-from lazygrad.tensors.ops.random.generator import Generator, next_key
+from lazygrad.tensors.ops.random.defaults import next_key
+from lazygrad.tensors.ops.random.generator import Generator
 from lazygrad.tensors.writes import assign
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+_TAIL_TRIES = 12  # from 2 deviations on, all of them fail less than once in a billion draws
+
 
 def draw(operation: Composite, shape: Sequence[int], to: Target, generator: Generator | None, *operands: Any) -> Tensor:
     """A new tensor from a composite that takes a key, the operands, a shape and a dtype."""
-    return to.finish(operation(next_key(generator), *operands, shape=tuple(shape), dtype=to.dtype, device=to.device))
+    key = next_key(generator, to.device)
+    return to.finish(operation(key, *operands, shape=tuple(shape), dtype=to.dtype, device=to.device))
 
 
 def redraw(operation: Composite, x: Tensor, generator: Generator | None, *operands: Any) -> Tensor:
@@ -69,6 +73,26 @@ def _exponential(key: Value, rate: Value, *, shape: tuple[int, ...], dtype: DTyp
     return (formulas.exponential(shape, key, dtype) / rate).to(dtype)
 
 
+@composite
+def _normal_tail(key: Value, start: Value, room: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    """Marsaglia's method: a draw `x` of Rayleigh's tail is kept with the chance `start / x`, or else the next is."""
+    excess = None
+    for attempt in range(_TAIL_TRIES):
+        u, v = (formulas.uniform(shape, key ^ attempt << 40, dtype, word) for word in (0, 1))
+        rise = -2 * m.log1p(-u * room) / start  # of x² over start², per start
+        drawn = rise / (1 + m.sqrt(1 + rise / start))
+        excess = drawn if excess is None else where(v * (start + drawn) < start, drawn, excess)
+    assert excess is not None
+    return excess
+
+
+def normal_tail(like: Tensor, start: float, width: float, generator: Generator | None) -> Tensor:
+    """How far standard normal numbers lie beyond `start`, of those that do by at most `width`. `start` is 2 or more."""
+    room = -math.expm1(-width * (start + width / 2))  # the share of Rayleigh's tail that lies within the width
+    to = Target(dtypes.widened(like.dtype), like._spec.device)
+    return draw(_normal_tail, like.shape, to, generator, float(start), room)
+
+
 def rand(
     *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -111,7 +135,9 @@ def normal(
         return draw(_normal, shape_of("normal", (), size), to, generator, mean, _deviation(std))
     if size is not None or options.keys() - {"out"}:
         raise TypeError("normal: with a tensor for mean or std, the only other arguments are `generator` and `out`")
-    return to.finish(_normal_around(next_key(generator), mean, _deviation(std)))
+    places = [x._spec.device for x in (mean, std) if isinstance(x, TensorBase)]
+    key = next_key(generator, max(places, key="cpu".__ne__))  # a scalar on the CPU may meet a tensor on a GPU
+    return to.finish(_normal_around(key, mean, _deviation(std)))
 
 
 def uniform_(

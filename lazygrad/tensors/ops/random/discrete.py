@@ -19,7 +19,8 @@ from lazygrad.tensors.ops.creation.options import Options, like, shape_of, targe
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.random import formulas
 from lazygrad.tensors.ops.random.continuous import draw, redraw
-from lazygrad.tensors.ops.random.generator import Generator, next_key
+from lazygrad.tensors.ops.random.defaults import next_key
+from lazygrad.tensors.ops.random.generator import Generator
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -147,7 +148,7 @@ def multinomial(
         raise RuntimeError(f"multinomial: the weights must be floats in 1 or 2 dimensions, not {found}")
     if num_samples < 1 or (not replacement and num_samples > input.shape[-1]):
         raise RuntimeError(f"multinomial: cannot draw {num_samples} of {input.shape[-1]} with {replacement=}")
-    weights, key = input.detach(), next_key(generator)
+    weights, key = input.detach(), next_key(generator, input._spec.device)
     message = "multinomial: the weights hold a NaN, an infinity or a negative number, or are all zero"
     weights = depend(weights, check(_is_distribution(weights), message))
     if num_samples == 1:

@@ -1,30 +1,31 @@
-"""The state of random numbers: a seed, and a count of the calls made. Each call gets a key of its own."""
+"""A stream of random numbers: a seed, and a count of the calls made. Each call gets a key of its own."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 import secrets
-import struct
-import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lazygrad.graph import dtypes
+from lazygrad.runtime.process import fork_safe_lock
 from lazygrad.tensors import device as devices
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import ChangingInt
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.ops.creation import tensor
+from lazygrad.tensors.ops.random.state import GPU_START, Position, State, pack_long, pack_short, unpack
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 _MASK = (1 << 64) - 1
-_STATE = struct.Struct("<QQ")  # the seed, and the count
-_lock = threading.Lock()
+_FIRST_SEED = 67280421310721  # as in PyTorch
+lock = fork_safe_lock()  # of all generators
 
 
 def _mix(x: int) -> int:
@@ -37,76 +38,99 @@ def _mix(x: int) -> int:
 _mixed_seed = functools.lru_cache(maxsize=16)(_mix)
 
 
+def seed_bits(seed: int) -> int:
+    seed = operator.index(seed)
+    if not -(1 << 63) <= seed <= _MASK:
+        raise ValueError(f"manual_seed: {seed} does not fit in 64 bits")
+    return seed & _MASK
+
+
+def system_seed() -> int:
+    _refuse_replay("it took a seed from the operating system")
+    return secrets.randbits(63)
+
+
+def _refuse_replay(reason: str) -> None:
+    if (trace := current_trace()) is not None:
+        trace.refuse(reason)
+
+
 class Generator:
-    """A stream of random numbers. It gives the same draws on every device, whichever one it was made for."""
+    """A stream of random numbers. It can be used on any device, and gives the same draws on each."""
 
     def __init__(self, device: devices.device | str | int = "cpu") -> None:
         self.device = devices.device(device)
-        self._seed = self._calls = 0
+        self._start = 0 if self.device.type == "cpu" else GPU_START
+        self._seed, self._calls = _FIRST_SEED, self._start
+        if (trace := current_trace()) is not None:
+            trace.repeat(self._move, self._position())  # each call of the function makes a new one
 
     def manual_seed(self, seed: int) -> Generator:
         if (trace := current_trace()) is not None:
             trace.repeat(self.manual_seed, seed)
             return self
-        seed = operator.index(seed)
-        if not -(1 << 63) <= seed <= _MASK:
-            raise ValueError(f"manual_seed: {seed} does not fit in 64 bits")
-        self._seed, self._calls = seed & _MASK, 0
+        with lock:
+            self._load(State(Position(seed_bits(seed), self._start)))
         return self
 
     def seed(self) -> int:
         """Take a seed from the operating system, and return it."""
-        return self.manual_seed(secrets.randbits(63)).initial_seed()
+        return self.manual_seed(system_seed()).initial_seed()
 
     def initial_seed(self) -> int:
-        return self._seed
+        _refuse_replay("it read the seed of a generator")
+        return self._position().seed
 
     def get_state(self) -> Tensor:
-        if (trace := current_trace()) is not None:
-            trace.refuse("it read the state of a generator")
-        return tensor(np.frombuffer(_STATE.pack(self._seed, self._calls), np.uint8), device="cpu")
+        _refuse_replay("it read the state of a generator")
+        with lock:
+            data = pack_long(self._save()) if self.device.type == "cpu" else pack_short(self._position())
+        return tensor(np.frombuffer(data, np.uint8), device="cpu")
 
     def set_state(self, new_state: Tensor) -> Generator:
         if not isinstance(new_state, TensorBase) or new_state.dtype is not dtypes.uint8:
             raise TypeError("the state of a generator is a tensor of uint8")
-        if new_state.shape != (_STATE.size,):
-            raise RuntimeError(f"the state of a generator has {_STATE.size} bytes, not {new_state.shape.numel()}")
-        self._seed, self._calls = _STATE.unpack(read(new_state).tobytes())
+        state = unpack(read(new_state).tobytes())
+        with lock:
+            self._load(state)
         return self
 
+    def clone_state(self) -> Generator:
+        """A new generator that goes on from where this one is."""
+        return copy.copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _refuse_replay("it read the state of a generator")
+        return Generator, (self.device,), tuple(self._position())
+
+    def __setstate__(self, position: tuple[int, int]) -> None:
+        self._move(Position(*position))
+
+    def _position(self) -> Position:
+        with lock:
+            return Position(self._seed, self._calls)
+
+    def _move(self, position: Position) -> None:
+        with lock:
+            self._seed, self._calls = position
+
+    def _save(self) -> State:
+        return State(self._position())
+
+    def _load(self, state: State) -> None:
+        self._move(state.position)
+
     def _reserve(self) -> list[ChangingInt]:
-        with _lock:
+        with lock:
             self._calls = calls = self._calls + 1
-        key = _mix(_mixed_seed(self._seed) + calls * 0x9E3779B97F4A7C15 & _MASK)
+            seed = self._seed
+        key = _mix(_mixed_seed(seed) + calls * 0x9E3779B97F4A7C15 & _MASK)
         return [ChangingInt(key - (key >> 63 << 64))]
 
 
-default_generator = Generator()
-default_generator.seed()
+def __getattr__(name: str) -> Any:  # until rejection.py imports it from defaults.py
+    if name != "next_key":
+        raise AttributeError(name)
+    from lazygrad.tensors.ops.random.defaults import next_key
 
-
-def next_key(generator: Generator | None = None) -> ChangingInt:
-    """Reserve the random numbers of one call."""
-    source = default_generator if generator is None else generator
-    trace = current_trace()
-    return (source._reserve() if trace is None else trace.draw(source._reserve))[0]
-
-
-def manual_seed(seed: Any) -> Generator:
-    return default_generator.manual_seed(int(seed))
-
-
-def seed() -> int:
-    return default_generator.seed()
-
-
-def initial_seed() -> int:
-    return default_generator.initial_seed()
-
-
-def get_rng_state() -> Tensor:
-    return default_generator.get_state()
-
-
-def set_rng_state(new_state: Tensor) -> None:
-    default_generator.set_state(new_state)
+    return next_key
