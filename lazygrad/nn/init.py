@@ -8,6 +8,7 @@ from typing import Any
 from lazygrad.graph import dtypes
 from lazygrad.tensors.composite import ChangingFloat
 from lazygrad.tensors.ops import creation
+from lazygrad.tensors.ops.random.continuous import normal_tail
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import overwrite
 
@@ -61,7 +62,12 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Any 
 def trunc_normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0, generator: Any = None
 ) -> Tensor:
-    """Normal values between `a` and `b`, by the inverse of the distribution function."""
+    """Normal values between `a` and `b`, by the inverse of the distribution function, or in a tail by rejection."""
+    near, side = (a, 1) if a > mean else (b, -1)
+    if (start := side * (near - mean) / std) >= 2 and a <= b:  # further out, erf rounds to 1
+        excess = normal_tail(tensor, start, (b - a) / std, generator)
+        overwrite([tensor], [(excess * (side * std) + near).clamp(a, b)])
+        return tensor
     scale, edge = std * math.sqrt(2), 1 - 2**-24  # erfinv is infinite at 1, which would clamp to a far bound
     low, high = (min(max(math.erf((x - mean) / scale), -edge), edge) for x in (a, b))
     drawn = uniform_(creation.empty_like(tensor, dtype=dtypes.widened(tensor.dtype)), low, high, generator)

@@ -93,7 +93,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     _check_types(query, key, value, attn_mask, is_causal, scale)
     check_probability(dropout_p, RuntimeError)
-    draw = (next_key(), dropout_p) if dropout_p else (None, None)
+    draw = (next_key(None, query._spec.device), dropout_p) if dropout_p else (None, None)
     operands = autocast.narrowed(query, key, value, attn_mask)
     output = _attention(*operands, scale, *draw, causal=is_causal, grouped=enable_gqa)[0]
     saved, output._cell = output._cell, Cell(output._cell.value)  # a write then leaves the gradient's copy alone
