@@ -16,11 +16,13 @@ from lazygrad.graph.index import round_up
 from lazygrad.models.attention import Cache
 from lazygrad.models.base import LanguageModel
 from lazygrad.models.sampling import Sampler
+from lazygrad.tensors.ops.random.defaults import generator_of, rewinder
 
 _BURST = 8  # steps that a GPU is given at a time. It idles from a read until Python has launched the next.
 _FINISHED = -1  # stands for the token of a row that has stopped
 
 Prompts = Iterable[Sequence[int]] | Tensor
+_Rewind = Callable[[], None]
 
 
 class _State(NamedTuple):
@@ -120,22 +122,22 @@ def _steps(
 
 
 @torch.no_grad()
-def _launch(step: Callable[[], Tensor], count: int, sampler: Sampler) -> tuple[list[Tensor], list[Tensor]]:
-    """The tokens of so many steps, and if they are drawn, the random state after each."""
-    chosen, states = [], []
+def _launch(step: Callable[[], Tensor], count: int, sampler: Sampler) -> tuple[list[Tensor], list[_Rewind]]:
+    """The tokens of so many steps, and if they are drawn, the way back to the random state after each."""
+    chosen, rewinds = [], []
     for _ in range(count):
         chosen.append(step())
-        states += [] if sampler.temperature is None else [torch.get_rng_state()]
-    return chosen, states
+        rewinds += [] if sampler.temperature is None else [rewinder([generator_of(chosen[-1]._spec.device)])]
+    return chosen, rewinds
 
 
-def _read(chosen: list[Tensor], states: list[Tensor]) -> list[list[int | None]]:
+def _read(chosen: list[Tensor], rewinds: list[_Rewind]) -> list[list[int | None]]:
     """An empty step ends them if all rows have stopped. The steps after it give their random numbers back."""
     steps: list[list[int | None]] = []
     for tokens in (x.tolist() for x in chosen):
         if set(tokens) == {_FINISHED}:
-            if states:
-                torch.set_rng_state(states[len(steps)])
+            if rewinds:
+                rewinds[len(steps)]()
             return [*steps, []]
         steps.append([None if token == _FINISHED else token for token in tokens])
     return steps

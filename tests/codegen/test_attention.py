@@ -7,6 +7,7 @@ import pytest
 import torch
 from codegen.accuracy import check_error, with_gradients
 from oracle import compare, noise
+from seeds import seed_as_the_cpu
 
 import lazygrad
 from lazygrad.engine import inspect
@@ -119,7 +120,7 @@ def test_rows_that_see_nothing(device, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_dropout_draws_the_same_mask_as_on_the_cpu(device, dtype):
     def run(device):
-        lazygrad.manual_seed(3)
+        seed_as_the_cpu(device, 3)
         operands = [noise(lazygrad, device, 2, 75, 16, seed=seed, dtype=dtype, grad=True) for seed in range(3)]
         output = sdpa(*operands, dropout_p=0.3, is_causal=True)
         return [x.cpu().float() for x in lazygrad.realize(output, *lazygrad.autograd.grad(output.sum(), operands))]

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from language import CONFIGS, CONTEXT, VOCABULARY, greedy, reference
+from seeds import seed_as_the_cpu
 
 import lazygrad
 from lazygrad import models
@@ -91,9 +92,9 @@ def test_new_prompt_lengths_compile_few_kernels_and_a_long_answer_none():
 def test_steps_that_a_gpu_takes_after_the_end_use_up_no_random_numbers(load, device):
     def answer_and_next_draw(device):
         model, _ = load("llama", layers=1, device=device)
-        lazygrad.manual_seed(0)
+        seed_as_the_cpu(device, 0)
         tokens = models.generate(model, [[5]], temperature=1.0, stop_tokens=range(0, VOCABULARY, 6))[0]
-        return tokens, lazygrad.randint(1 << 30, ()).item()
+        return tokens, lazygrad.randint(1 << 30, (), device=device).item()
 
     if device == "cpu":
         pytest.skip("it is the reference")

@@ -12,7 +12,8 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.faults import check, depend
 from lazygrad.tensors.ops.pointwise.special import log_gamma
 from lazygrad.tensors.ops.random import formulas
-from lazygrad.tensors.ops.random.generator import Generator, next_key
+from lazygrad.tensors.ops.random.defaults import next_key
+from lazygrad.tensors.ops.random.generator import Generator
 from lazygrad.tensors.ops.reductions.rows import take
 from lazygrad.tensors.ops.reductions.scans import scan
 
@@ -43,7 +44,8 @@ def _standard_gamma(concentration: Value, key: Value, second: Value) -> Value:
 
 
 def standard_gamma(concentration: Tensor, generator: Generator | None = None) -> Tensor:
-    return _standard_gamma(concentration.detach(), next_key(generator), next_key(generator))
+    device = concentration._spec.device
+    return _standard_gamma(concentration.detach(), next_key(generator, device), next_key(generator, device))
 
 
 @composite
@@ -63,4 +65,5 @@ def _poisson(rates: Value, key: Value, second: Value) -> Value:
 
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     doubt = check(input >= 0, "poisson: a rate is negative or NaN")
-    return depend(_poisson(input.detach(), next_key(generator), next_key(generator)), doubt)
+    keys = [next_key(generator, input._spec.device) for _ in range(2)]
+    return depend(_poisson(input.detach(), *keys), doubt)
