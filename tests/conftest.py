@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 import pytest
+import saved_kernels
 
 from lazygrad.engine import plan, plan_cache, recorder
 from lazygrad.graph.target import H100
@@ -15,12 +16,34 @@ BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
 # Compiling for PoCL and for an absent GPU is slow, so by default only the tests of kernels and runtimes do it.
 EVERYWHERE = os.environ.get("LAZYGRAD_TEST_ALL") == "1"
 ABOUT_BACKENDS = {"codegen", "runtime", "test_semantics.py", "test_pressure.py"}
+KERNELS = os.environ.get("LAZYGRAD_TEST_KERNELS")  # a folder that gets the CUDA kernels, for `make test-cuda12`
+PASCAL = dataclasses.replace(H100, cores=28, shared_bytes=48 << 10, capability=61)
 _compiled_for_cuda = set()
+_passed_on = set()
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles each kernel twice
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-device", action="append", default=[], help="fail unless a test passes on this backend")
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call" and report.passed:
+        _passed_on.update(value for name, value in report.user_properties if name == "device")
+
+
+def pytest_sessionfinish(session):
+    """Skipping is no failure, so a backend that cannot start would otherwise go unnoticed."""
+    missed = sorted(set(session.config.getoption("require_device")) - _passed_on)
+    if missed and not hasattr(session.config, "workerinput"):
+        print(f"\nNo test passed on {' or '.join(missed)}. `lazygrad devices` says why a backend cannot start.")
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 
 class PlanThatAlsoCompilesForCuda(plan.Plan):
     """NVRTC needs no GPU, so a machine without one still checks every kernel that the CUDA tests would run."""
+
+    also_for_pascal = False  # which only NVRTC 12 can compile
 
     def __init__(self, graph, donated, device):
         from lazygrad.runtime.cuda.nvrtc import compile_cubin
@@ -29,6 +52,11 @@ class PlanThatAlsoCompilesForCuda(plan.Plan):
             if kernel.source not in _compiled_for_cuda:
                 compile_cubin(Source(kernel.name, kernel.source), H100.capability)
                 _compiled_for_cuda.add(kernel.source)
+                if KERNELS:
+                    saved_kernels.save(KERNELS, kernel.source, H100.capability)
+        if self.also_for_pascal:
+            for kernel in plan.compile_graph(graph, donated, PASCAL)[1]:
+                saved_kernels.save(KERNELS, kernel.source, PASCAL.capability)
         super().__init__(graph, donated, device)
 
 
@@ -38,11 +66,14 @@ def device(request, monkeypatch):
         opened = open_device(request.param)
     except RuntimeError as error:
         pytest.skip(str(error))
-    if not EVERYWHERE and ABOUT_BACKENDS.isdisjoint(request.path.parts[-2:]):
+    request.node.user_properties.append(("device", request.param))
+    is_about_backends = not ABOUT_BACKENDS.isdisjoint(request.path.parts[-2:])
+    if not EVERYWHERE and not is_about_backends:
         if opened.target.emulates_threads and "cpu" in BACKENDS:
             pytest.skip("LAZYGRAD_TEST_ALL=1 runs it under OpenCL on a CPU too")
     elif request.param == "cpu" and "cuda" in BACKENDS and not device_count("cuda"):
         monkeypatch.setattr(plan_cache, "Plan", PlanThatAlsoCompilesForCuda)
+        monkeypatch.setattr(PlanThatAlsoCompilesForCuda, "also_for_pascal", bool(KERNELS) and is_about_backends)
     return request.param
 
 

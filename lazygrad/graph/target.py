@@ -27,6 +27,7 @@ class Target:
     capability: int = 0  # NVIDIA's compute capability, such as 90. Its OpenCL takes inline PTX too.
     atomics64: bool = False
     emulates_threads: bool = False  # a CPU, which runs a block as loops: barriers and shared memory only cost time
+    rounds_division: bool = True  # and square roots. Otherwise OpenCL allows those of float32 an error of 3 ULP.
 
     @property
     def is_gpu(self) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+import warnings
+from collections.abc import Callable
 from types import ModuleType
 
 from lazygrad.graph.target import H100, OPENCL_GPU, Target
@@ -19,6 +21,7 @@ BACKENDS = {"cuda": install_command("cuda"), "opencl": install_command("opencl")
 
 chosen: dict[str, str] = {}  # the device that the program has chosen, by type
 _devices: dict[str, Device] = {}
+_reported: set[str] = set()  # the reasons that have been warned of
 _opening = fork_safe_lock()
 
 
@@ -47,7 +50,7 @@ def _first_choice() -> str:
         return _name(*_find(settings.backend, f"LAZYGRAD_BACKEND={settings.backend}"))
     if device_count("cuda"):
         return "cuda:0"
-    if device_count("opencl") and _module("opencl").has_gpu():
+    if _count_or_warn(lambda: _module("opencl").gpu_count()):
         return "opencl:0"
     return "cpu"
 
@@ -82,10 +85,38 @@ def open_devices() -> list[Device]:
 def device_count(kind: str) -> int:
     """How many devices of a kind such as "cuda" can be used, which is 0 if its backend cannot start."""
     backend, _ = _parse(kind, _request(kind))
+    return _count_or_warn(lambda: _module(backend).device_count())
+
+
+def _count_or_warn(count: Callable[[], int]) -> int:
+    """A program that goes on without the machine's GPU is told why, once, unless LAZYGRAD_BACKEND chose for it."""
     try:
-        return _module(backend).device_count()
-    except UnavailableError:
+        return count()
+    except UnavailableError as error:
+        if error.gpu_found and settings.backend is None and error.reason not in _reported:
+            _reported.add(error.reason)
+            found = f"lazygrad found a GPU that it cannot use: {error.reason}."
+            warnings.warn(f"{found} {error.remedy} To choose another backend, set LAZYGRAD_BACKEND.", stacklevel=3)
         return 0
+
+
+def can_start(backend: str) -> bool:
+    try:
+        return bool(device_names(backend))
+    except UnavailableError:
+        return False
+
+
+def problems(backend: str) -> list[UnavailableError]:
+    """Why a backend cannot start, or why it leaves out some of the devices that it finds."""
+    try:
+        module = _module(backend)
+        if backend == "opencl" and module.problems():
+            return module.problems()
+        module.device_count()
+    except UnavailableError as error:
+        return [error]
+    return []
 
 
 def device_names(backend: str) -> list[str]:
@@ -145,6 +176,6 @@ def _request(name: str) -> str:
 
 
 def _refusal(request: str, error: UnavailableError, without: str = "") -> RuntimeError:
-    usable = ", ".join(backend for backend in BACKENDS if backend != without and device_count(backend))
+    usable = ", ".join(backend for backend in BACKENDS if backend != without and can_start(backend))
     sentences = f"{request}, but {error.reason}.", error.remedy, f"Available: {usable or 'none'}."
     return RuntimeError(" ".join(filter(None, sentences)))

@@ -19,12 +19,16 @@ if TYPE_CHECKING:
 
 
 class UnavailableError(RuntimeError):
-    """A backend cannot start here. `reason` is a clause, such as "no NVIDIA driver was found"."""
+    """A backend cannot start here. `reason` is a clause, such as "no NVIDIA driver was found".
 
-    def __init__(self, reason: str, remedy: str = "") -> None:
+    `gpu_found` says that the machine has a GPU all the same, which its user will expect a program to run on.
+    """
+
+    def __init__(self, reason: str, remedy: str = "", *, gpu_found: bool = False) -> None:
         super().__init__(reason, remedy)
         self.reason = reason
         self.remedy = remedy
+        self.gpu_found = gpu_found
 
 
 class Span(NamedTuple):

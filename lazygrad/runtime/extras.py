@@ -10,6 +10,7 @@ import shlex
 # As in pyproject.toml, which a test compares them with.
 EXTRAS = {
     "cuda": ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<13.1"],
+    "cuda12": ["cuda-bindings>=12.9,<13", "nvidia-cuda-nvrtc-cu12>=12.9,<13"],
     "pycuda": ["pycuda>=2025.1"],
     "opencl": ["pyopencl>=2025.1"],
     "distributed": ["mpi4py>=4.1", "mpich>=4.2"],

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from lazygrad.runtime import backends
-from lazygrad.runtime.device import Device, UnavailableError
+from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import format_bytes
 from lazygrad.settings import settings
 from lazygrad.tools.ending import errors_in_one_line
@@ -29,18 +30,17 @@ def run(options: argparse.Namespace) -> None:
 
 def _findings(backend: str) -> Iterator[str]:
     try:
-        names = backends.device_names(backend)
-    except UnavailableError as error:
-        yield from filter(None, [f"Not available: {error.reason}.", error.remedy])
-        return
+        problems = backends.problems(backend)
     except RuntimeError as error:  # one of its settings is wrong
         yield f"Not available: {error}"
         return
-    for name in names:
+    for name in backends.device_names(backend) if backends.can_start(backend) else []:
         try:
             yield f"{name:<9} {describe(backends.open_device(name))}"
         except RuntimeError as error:
             yield f"{name:<9} Not available: {error}"
+    for problem in problems:
+        yield from filter(None, [f"Not available: {problem.reason}.", problem.remedy])
 
 
 def describe(device: Device) -> str:
@@ -55,7 +55,8 @@ def describe(device: Device) -> str:
 
 def _choice() -> str:
     try:
-        name = backends.open_device(backends.default_device_name()).name
+        with warnings.catch_warnings(action="ignore"):  # the list has said why a GPU is passed over
+            name = backends.open_device(backends.default_device_name()).name
     except RuntimeError as error:
         return f"none. {error}"
     if settings.backend is not None:

@@ -13,6 +13,7 @@ from lazygrad.graph.target import H100, OPENCL_GPU
 from lazygrad.runtime.backends import open_device
 
 TARGETS = {
+    "sm_61": dataclasses.replace(H100, capability=61, shared_bytes=48 << 10),
     "sm_75": dataclasses.replace(H100, capability=75, shared_bytes=64 << 10),
     "sm_120": dataclasses.replace(H100, capability=120, shared_bytes=99 << 10),
     "the least OpenCL": dataclasses.replace(OPENCL_GPU, max_threads=64, float64=False),

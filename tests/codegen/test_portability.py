@@ -6,7 +6,9 @@ import shutil
 import subprocess
 
 import pytest
+import saved_kernels
 from codegen.templates import templates
+from conftest import KERNELS
 from oracle import compare, noise
 from runtime.handwritten import run_python
 
@@ -15,8 +17,9 @@ from lazygrad.codegen.cpu import registers
 from lazygrad.engine import inspect
 from lazygrad.graph import dtypes
 from lazygrad.graph.ops import Op
-from lazygrad.graph.target import OPENCL_GPU
+from lazygrad.graph.target import H100, OPENCL_GPU
 from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.launch import Source
 
 GPUS = {
     "amd": (OPENCL_GPU, ["-target", "amdgcn-amd-amdhsa", "-mcpu=gfx90a", "-nogpulib"]),
@@ -39,6 +42,21 @@ def test_opencl_source_compiles_with_clang(monkeypatch, gpu):
         command = ["clang", "-x", "cl", "-cl-std=CL1.2", *options, "-w", "-O1", "-S", "-o", "-", "-"]
         done = subprocess.run(command, input=source, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("capability, shared_kib", [(61, 48), (70, 96), (75, 64), (86, 99), (100, 227), (120, 99)])
+def test_cuda_source_compiles_for_each_generation(monkeypatch, capability, shared_kib):
+    nvrtc = pytest.importorskip("lazygrad.runtime.cuda.nvrtc")
+    target = dataclasses.replace(H100, capability=capability, shared_bytes=shared_kib << 10)
+    monkeypatch.setattr(inspect, "target_for", lambda _: target)
+    dtype = lazygrad.float16 if capability % 10 == 0 else lazygrad.bfloat16
+    kernels = lazygrad.kernels(*(x for group in templates("cpu", dtype).values() for x in group), backend="cuda")
+    assert any("mma.sync" in kernel.source for kernel in kernels) == (capability >= 80)
+    for kernel in kernels:
+        if KERNELS:
+            saved_kernels.save(KERNELS, kernel.source, capability)
+        if capability in nvrtc._known_capabilities():
+            assert nvrtc.compile_cubin(Source(kernel.name, kernel.source), capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("max_threads", [64, 4096])

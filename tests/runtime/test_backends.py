@@ -41,10 +41,9 @@ def test_every_spelling_gives_the_same_device(device, monkeypatch):
 
 def test_an_opencl_cpu_is_not_chosen_by_default(no_cuda, monkeypatch):
     opencl = pytest.importorskip("lazygrad.runtime.opencl.device")
-    monkeypatch.setattr(opencl, "device_count", lambda: 1)
-    monkeypatch.setattr(opencl, "has_gpu", lambda: False)
+    monkeypatch.setattr(opencl, "gpu_count", lambda: 0)
     assert default_for(None, monkeypatch) == "cpu"
-    monkeypatch.setattr(opencl, "has_gpu", lambda: True)
+    monkeypatch.setattr(opencl, "gpu_count", lambda: 1)
     assert default_for(None, monkeypatch) == "opencl:0"
 
 

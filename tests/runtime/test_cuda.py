@@ -75,7 +75,7 @@ class CrowdedDriver(Driver):
     """Each call that takes memory fails, unless the pool has just given some back."""
 
     def __init__(self, room):
-        super().__init__()
+        super().__init__(0)
         self.room, self.emptied, self.launched = room, False, 0
 
     def make_room(self):

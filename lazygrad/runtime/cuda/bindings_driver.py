@@ -12,15 +12,18 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from lazygrad.runtime.cuda.driver import Call, Driver, Graph
-from lazygrad.runtime.cuda.libcuda import CudaError, failure
+from lazygrad.runtime.cuda.libcuda import CudaError, driver_version, failure
 
 # cuda-bindings 12, which PyTorch's builds for CUDA 12 install, has the form with edge data under another name.
 _add_dependencies = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
+_EDGE_DATA_SINCE = 12, 3  # the first driver whose graphs let a kernel start before the one that it follows has ended
 
 
 class BindingsDriver(Driver):
+    release = "cuda-bindings", cu.CUDA_VERSION // 1000
+
     def __init__(self, index: int) -> None:
-        super().__init__()
+        super().__init__(index)
         _call(cu.cuInit, 0)
         self._context = _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, index))
         with self:
@@ -118,11 +121,16 @@ class BindingsGraph(Graph):
         # Updates name their node in the original graph, so that lives as long as its instance.
         graph = _call(cu.cuGraphCreate, 0)
         weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphDestroy, graph))
-        self._nodes = [_call(cu.cuGraphAddKernelNode, graph, None, 0, parameters) for parameters in self._parameters]
-        for node, call, earlier in zip(self._nodes, calls, waits, strict=True):
-            if count := len(earlier):
-                edges = [_edge(call.launch.starts_early)] * count
-                _call(_add_dependencies, graph, [self._nodes[n] for n in earlier], [node] * count, edges, count)
+        has_edge_data = driver_version() >= _EDGE_DATA_SINCE
+        self._nodes: list[Any] = []
+        for call, parameters, earlier in zip(calls, self._parameters, waits, strict=True):
+            before, count = [self._nodes[n] for n in earlier], len(earlier)
+            if count and call.launch.starts_early and has_edge_data:
+                node = _call(cu.cuGraphAddKernelNode, graph, None, 0, parameters)
+                _call(_add_dependencies, graph, before, [node] * count, [_early_edge()] * count, count)
+            else:
+                node = _call(cu.cuGraphAddKernelNode, graph, before or None, count, parameters)
+            self._nodes.append(node)
         self._instance = _call(cu.cuGraphInstantiate, graph, 0)
         weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphExecDestroy, self._instance))
 
@@ -135,11 +143,10 @@ class BindingsGraph(Graph):
             raise _failure("cuGraphLaunch", status)
 
 
-def _edge(starts_early: bool) -> Any:
+def _early_edge() -> Any:
     edge = cu.CUgraphEdgeData()
-    if starts_early:
-        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     return edge
 
 

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lazygrad.runtime.compiler import Compiler, compile_error
+from lazygrad.runtime.cuda import versions
 from lazygrad.runtime.cuda.driver import Driver, Program
 from lazygrad.runtime.cuda.libcuda import CudaError, is_out_of_memory
 from lazygrad.runtime.cuda.options import OPTIONS, architecture
 from lazygrad.runtime.device import UnavailableError
-from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.launch import Source
 from lazygrad.runtime.memory import OutOfMemoryError
 
@@ -59,14 +59,14 @@ class CudaCompiler(Compiler):
 def find_toolkit() -> Toolkit:
     try:
         return load_toolkit("nvrtc")
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         reason = f"neither NVRTC ({error}) nor PyCUDA with nvcc is there to compile kernels"
     if shutil.which("nvcc"):
         try:
             return load_toolkit("nvcc")
         except ImportError:
             pass
-    raise UnavailableError(reason, f"Install NVRTC with: {install_command('cuda')}.")
+    raise UnavailableError(reason, versions.remedy(), gpu_found=True)
 
 
 def load_toolkit(name: str) -> Toolkit:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from lazygrad.runtime.cuda import versions
 from lazygrad.runtime.cuda.compiler import CudaCompiler, Toolkit, find_toolkit
 from lazygrad.runtime.cuda.driver import Driver
 from lazygrad.runtime.cuda.executable import CudaExecutable
-from lazygrad.runtime.cuda.libcuda import CudaError, driver_version, guard, list_cards
+from lazygrad.runtime.cuda.libcuda import CudaError, guard, list_cards
 from lazygrad.runtime.cuda.staging import StagingRing
 from lazygrad.runtime.cuda.timing import Stopwatch
 from lazygrad.runtime.device import Device, Executable, Mark, UnavailableError
@@ -21,11 +22,8 @@ from lazygrad.runtime.memory import Buffer, Pool
 from lazygrad.runtime.process import keep_forever
 from lazygrad.settings import settings
 
-# In order of preference: the module and class of each binding's driver, and the extra that installs it.
-_BINDINGS = {
-    "cuda-bindings": ("bindings_driver", "BindingsDriver", "cuda"),
-    "pycuda": ("pycuda_driver", "PyCudaDriver", "pycuda"),
-}
+# In order of preference: the module and class of each binding's driver.
+_BINDINGS = {"cuda-bindings": ("bindings_driver", "BindingsDriver"), "pycuda": ("pycuda_driver", "PyCudaDriver")}
 
 
 class CudaDevice(Device):
@@ -101,31 +99,30 @@ class CudaDevice(Device):
 def device_count() -> int:
     bindings = _wanted_bindings()
     cards = list_cards()
-    find_binding(bindings)
-    _check_toolkit(find_toolkit(), max(card.target.capability for card in cards))
+    _checked(bindings, max(card.target.capability for card in cards))
     return len(cards)
 
 
 def open_device(index: int) -> Device:
     guard.check()
-    _check_toolkit(find_toolkit(), list_cards()[index].target.capability)
+    binding, toolkit = _checked(_wanted_bindings(), list_cards()[index].target.capability)
     try:
-        return CudaDevice(index, find_binding(_wanted_bindings())(index), find_toolkit())
+        return CudaDevice(index, binding(index), toolkit)
     except CudaError as error:
         raise UnavailableError(f"the driver could not open it ({error})", "Check nvidia-smi.") from error
 
 
-def find_binding(names: Sequence[str]) -> Callable[[int], Driver]:
+def find_binding(names: Sequence[str]) -> type[Driver]:
     """The driver of the first of these bindings that is installed."""
     problems = []
     for name in names:
-        module, driver, _ = _BINDINGS[name]
+        module, driver = _BINDINGS[name]
         try:
             return getattr(importlib.import_module(f"{__package__}.{module}"), driver)
         except ImportError as error:
             problems.append(f"{name} cannot be imported ({error})")
-    extra = _BINDINGS[names[0]][2]
-    raise UnavailableError(" and ".join(problems), f"Install it with: {install_command(extra)}.")
+    remedy = f"Install it with: {install_command('pycuda')}." if names[0] == "pycuda" else versions.remedy()
+    raise UnavailableError(" and ".join(problems), remedy, gpu_found=True)
 
 
 def _wanted_bindings() -> list[str]:
@@ -135,11 +132,10 @@ def _wanted_bindings() -> list[str]:
     return list(_BINDINGS) if wanted is None else [wanted.lower()]
 
 
-def _check_toolkit(toolkit: Toolkit, capability: int) -> None:
-    major, driver_major = toolkit.version[0], driver_version()[0]
-    if driver_major < major:
-        reason = f"the NVIDIA driver supports CUDA {driver_major}, and {toolkit.name} compiles for CUDA {major}"
-        raise UnavailableError(reason, "Update the driver.")
-    if major >= 13 and capability < 75:
-        reason = f"the GPU is sm_{capability}, and {toolkit.name} {major} starts at sm_75"
-        raise UnavailableError(reason, "Use the opencl backend for this GPU.")
+def _checked(bindings: Sequence[str], capability: int) -> tuple[type[Driver], Toolkit]:
+    """The binding and the compiler, if they suit the driver and such a card."""
+    binding = find_binding(bindings)
+    versions.check(*binding.release)
+    toolkit = find_toolkit()
+    versions.check(toolkit.name, toolkit.version[0], capability)
+    return binding, toolkit

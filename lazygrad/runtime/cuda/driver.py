@@ -50,10 +50,12 @@ class Driver(ABC):
     another library's.
     """
 
+    release: tuple[str, int]  # the binding's name, and the major version of CUDA that it was built for
     errors: tuple[type[Exception], ...] = ()  # the binding's exceptions, which leave as CudaError
     make_room: Callable[[], None]  # frees the idle memory of the device's pool
 
-    def __init__(self) -> None:
+    def __init__(self, index: int) -> None:
+        self.index = index  # of the card
         self._lock = fork_safe_lock()
         # How to release what has been dropped. A finalizer can run anywhere, so it only adds to this list.
         self.dropped: list[Callable[[], object]] = []

@@ -18,7 +18,7 @@ from lazygrad.runtime.process import ForkGuard
 TENSOR_MAP_BYTES = 128
 
 # Values of the enumerations in cuda.h.
-_MAX_THREADS, _WARP, _MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED_OPTIN = 1, 10, 16, 75, 76, 97
+_MAX_THREADS, _MAX_SHARED, _WARP, _MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED_OPTIN = 1, 8, 10, 16, 75, 76, 97
 _INTERLEAVE_NONE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZERO = 0, 3, 3, 0
 _STICKY_ERRORS = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721}
 _FLOAT_TYPES = {dtypes.float16: 6, dtypes.float32: 11, dtypes.float64: 8, dtypes.bfloat16: 9}  # 11 is TFLOAT32
@@ -58,7 +58,8 @@ def list_cards() -> list[Card]:
         cards = [_describe(index) for index in range(count.value)]
     except CudaError as error:
         remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-        raise UnavailableError(f"the NVIDIA driver did not start ({error})", remedy) from None
+        has_none = str(error).endswith(("NO_DEVICE", "STUB_LIBRARY"))
+        raise UnavailableError(f"the NVIDIA driver did not start ({error})", remedy, gpu_found=not has_none) from None
     if not cards:
         raise UnavailableError("the NVIDIA driver found no GPU", "Check CUDA_VISIBLE_DEVICES.")
     return cards
@@ -120,7 +121,7 @@ def _describe(index: int) -> Card:
         "cuda",
         cores=attribute(_MULTIPROCESSORS),
         max_threads=attribute(_MAX_THREADS),
-        shared_bytes=attribute(_MAX_SHARED_OPTIN),
+        shared_bytes=max(attribute(_MAX_SHARED), attribute(_MAX_SHARED_OPTIN)),  # opting in began with sm_70
         warp=attribute(_WARP),
         capability=10 * attribute(_MAJOR) + attribute(_MINOR),
         atomics64=True,

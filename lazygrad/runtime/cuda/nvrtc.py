@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
+from pathlib import Path
 from typing import Any
 
+from cuda.bindings import __version__ as bindings_version
 from cuda.bindings import nvrtc
 
 from lazygrad.runtime.compiler import compile_error
 from lazygrad.runtime.cuda.options import OPTIONS, architecture
 from lazygrad.runtime.launch import Source
+
+
+def _prefer_nvrtc_12() -> None:
+    """cuda-bindings 12 takes NVRTC 13 if that is installed too, as after a change of extras, unless one is loaded."""
+    for folder in sys.path:
+        if (library := Path(folder, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).exists():
+            ctypes.CDLL(str(library))
+            return
+
+
+if bindings_version.startswith("12."):
+    _prefer_nvrtc_12()
 
 
 def version() -> tuple[int, int]:

@@ -19,10 +19,11 @@ _STREAM_NON_BLOCKING = 1
 class PyCudaDriver(Driver):
     """PyCUDA's objects free themselves in whichever thread drops them, so they are held here until released."""
 
+    release = "PyCUDA", cu.get_version()[0]
     errors = (cu.Error,)
 
     def __init__(self, index: int) -> None:
-        super().__init__()
+        super().__init__(index)
         self._allocations: dict[int, Any] = {}
         self._modules: dict[int, Any] = {}
         cu.init()

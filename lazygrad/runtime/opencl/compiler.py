@@ -24,6 +24,15 @@ class Program:
         return cl.Kernel(self.built, self.name)
 
 
+def identity(device: Any) -> tuple[str, ...]:
+    """What tells one device and driver from another. PoCL names the kind of CPU only in the device's version."""
+    return device.platform.name, device.platform.version, device.name, device.version, device.driver_version
+
+
+def rounds_division(device: Any) -> bool:
+    return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+
+
 class OpenCLCompiler(Compiler):
     """It uses pyopencl's bare `_Program`: the public class has its own cache, and turns every log into a warning."""
 
@@ -31,10 +40,9 @@ class OpenCLCompiler(Compiler):
         self._context = context
         self._device = device
         self._options = "-cl-std=CL1.2 -w"
-        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        if rounds_division(device):
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
-        platform = device.platform
-        super().__init__(platform.name, platform.version, device.name, device.driver_version, self._options)
+        super().__init__(*identity(device), self._options)
 
     def compile(self, source: Source) -> bytes:
         program = self._build(source, source.text)

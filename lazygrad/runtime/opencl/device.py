@@ -1,9 +1,8 @@
-"""OpenCL devices: finding them, and the memory and in-order queue of each."""
+"""OpenCL devices: the memory and in-order queue of each."""
 
 from __future__ import annotations
 
 import atexit
-import functools
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +15,12 @@ from lazygrad.graph.target import Target
 from lazygrad.runtime.device import Device, Executable, UnavailableError
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError, Pool, format_bytes
-from lazygrad.runtime.opencl.compiler import OpenCLCompiler
+from lazygrad.runtime.opencl.compiler import OpenCLCompiler, rounds_division
+from lazygrad.runtime.opencl.discovery import is_gpu, max_threads, survey
 from lazygrad.runtime.opencl.executable import OpenCLExecutable, guard, queue_lock
 from lazygrad.runtime.process import keep_forever
 
 STAGING_BYTES = 128 << 20  # the most host memory that unfinished uploads may hold
-MIN_THREADS = 64  # in a work-group, which the smallest tile of a product needs. OpenCL promises only 1.
 _NO_ROOM = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
@@ -122,62 +121,35 @@ class OpenCLDevice(Device):
 
 
 def device_count() -> int:
-    if not _list_devices():
-        raise UnavailableError(
-            "no OpenCL device was found that has OpenCL C 1.2 and 64-bit integers",
-            "Install a GPU's OpenCL driver, or for the CPU: pip install 'pyopencl[pocl]'.",
-        )
-    return len(_list_devices())
+    if not _usable():
+        remedy = "Install a GPU's OpenCL driver, or for the CPU: pip install 'pyopencl[pocl]'."
+        raise next(iter(problems()), UnavailableError("no OpenCL device was found", remedy))
+    return len(_usable())
 
 
-def has_gpu() -> bool:
-    return any(map(_is_gpu, _list_devices()))
+def problems() -> list[UnavailableError]:
+    """Why each device that has no number cannot be used."""
+    return survey(gpus=True).problems + survey(gpus=False).problems
+
+
+def gpu_count() -> int:
+    """As `device_count`, of the GPUs alone."""
+    usable, problems = survey(gpus=True)
+    if not usable:
+        raise next(iter(problems), UnavailableError("no OpenCL GPU was found"))
+    return len(usable)
 
 
 def open_device(index: int) -> Device:
     guard.check()
     try:
-        return OpenCLDevice(f"opencl:{index}", _list_devices()[index])
+        return OpenCLDevice(f"opencl:{index}", _usable()[index])
     except cl.Error as error:
         raise UnavailableError(f"its driver could not open it ({error})") from error
 
 
-@functools.cache
-def _list_devices() -> list[Any]:
-    """GPUs come first. A driver that is registered twice lists its devices twice, and they count once."""
-    guard.started = True
-    devices: dict[tuple[str, str, int, str], Any] = {}
-    for platform in _or_none(cl.get_platforms):
-        for place, device in enumerate(_or_none(platform.get_devices)):
-            if _is_usable(device):
-                devices.setdefault((platform.name, platform.version, place, device.name), device)
-    guard.started = bool(devices)
-    return sorted(devices.values(), key=lambda device: not _is_gpu(device))
-
-
-def _or_none(query: Any) -> list[Any]:
-    """OpenCL reports an empty list of platforms or devices as an error."""
-    try:
-        return query()
-    except cl.Error:
-        return []
-
-
-def _is_usable(device: Any) -> bool:
-    """A GPU that could run no kernel must not become the default device."""
-    if not (device.available and device.compiler_available and device.endian_little):
-        return False
-    has_int64 = "FULL" in device.profile or "cles_khr_int64" in device.extensions.split()
-    is_old = device.version.startswith(("OpenCL 1.0", "OpenCL 1.1"))
-    return has_int64 and not is_old and _max_threads(device) >= MIN_THREADS
-
-
-def _max_threads(device: Any) -> int:
-    return min(device.max_work_group_size, device.max_work_item_sizes[0])
-
-
-def _is_gpu(device: Any) -> bool:
-    return bool(device.type & cl.device_type.GPU)
+def _usable() -> list[Any]:
+    return survey(gpus=True).usable + survey(gpus=False).usable
 
 
 def _nvidia_capability(device: Any) -> int:
@@ -196,10 +168,11 @@ def _describe(device: Any) -> Target:
         cores=device.max_compute_units,
         float64="cl_khr_fp64" in extensions,
         max_arguments=min(Target.max_arguments, device.max_parameter_size // 8),
-        max_threads=_max_threads(device),
+        max_threads=max_threads(device),
         shared_bytes=device.local_mem_size,
         warp=32 if capability else 16 if has_subgroups and device.platform.vendor.startswith("Intel") else 0,
         capability=capability,
         atomics64="cl_khr_int64_base_atomics" in extensions,
-        emulates_threads=bool(device.type & cl.device_type.CPU) and not _is_gpu(device),
+        emulates_threads=bool(device.type & cl.device_type.CPU) and not is_gpu(device),
+        rounds_division=rounds_division(device),
     )
