@@ -24,11 +24,12 @@ def load_library(path: str) -> NoReturn:
 
 def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:
     devices = sorted({x.get_device() for x in tensors_in(args) if x.is_cuda})
-    return devices, [lazygrad.get_rng_state() for _ in devices]
+    return devices, [lazygrad.cuda.get_rng_state(index) for index in devices]
 
 
 def set_device_states(devices: Sequence[int], states: Iterable[Tensor], *, device_type: str | None = None) -> None:
-    lazygrad.cuda.set_rng_state_all(states)
+    for index, state in zip(devices, states, strict=True):
+        lazygrad.cuda.set_rng_state(state, index)
 
 
 def detach_variable(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
