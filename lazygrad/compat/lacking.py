@@ -25,7 +25,7 @@ UNUSABLE = {
         jagged SymInt SymFloat SymBool ScriptObject PyTorchFileReader Storage
         Graph Value Node
     """,
-    "torch._C": "Graph Node Value _TensorMeta",
+    "torch._C": "Graph Node Value",
     "torch._dynamo": "OptimizedModule",
     "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
     "torch._dynamo.eval_frame": "OptimizedModule",
@@ -71,7 +71,7 @@ UNUSABLE = {
     """,
     "torch.onnx": "export",
     "torch.optim": "ASGD Rprop SparseAdam",
-    "torch.overrides": "TorchFunctionMode",
+    "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils.cpp_extension": "load load_inline",
     "torch.utils.data": "IterDataPipe",
     "torch.utils.data.dataloader": "_BaseDataLoaderIter _MultiProcessingDataLoaderIter",

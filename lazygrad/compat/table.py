@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 import lazygrad
+from lazygrad import overrides
 from lazygrad.compat import accelerators, compiling, internals, library, pickling
 from lazygrad.compat.inert import decorator_with_no_effect, hint, no, no_effect, unchanged
 from lazygrad.compat.internals import only
@@ -27,8 +28,8 @@ from lazygrad.nn.modules import state_dict
 
 # These, and the modules inside them, are lazygrad's modules of the same names.
 SHARED = """
-    amp autograd backends cuda distributed distributions func linalg nn optim profiler random serialization special
-    testing utils
+    _C amp autograd backends cuda distributed distributions func linalg nn optim overrides profiler random serialization
+    special testing utils
 """.split()  # noqa: SIM905
 
 # Submodules that PyTorch imports with their parent, so that `import *` and `vars` show them.
@@ -66,15 +67,14 @@ FILES = {
 _COMPILING = ["lazygrad.compat.compiling"]
 _SIZES = {f"_{kind}_{n}_t": int | tuple[int, ...] for kind in ("size", "ratio") for n in (*"123456", "any")}
 _SIZES |= {f"_size_{n}_opt_t": int | None | tuple[int | None, ...] for n in (*"23", "any")}
-_NO_OVERRIDES = dict.fromkeys(["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"], no)
+_OVERRIDING = {name: getattr(overrides, name) for name in overrides.__all__ if name.startswith("ha")}
 
 # What PyTorch has beyond lazygrad's modules. It comes before their names.
 ADDED: dict[str, list[Any]] = {
     "torch": ["lazygrad.compat.root", "lazygrad.compat.foreach", "lazygrad.compat.spellings", "lazygrad"],
     "torch.__config__": [{"show": lambda: f"lazygrad {lazygrad.__version__}, in place of PyTorch {VERSION}"}],
     "torch._C": [
-        dict.fromkeys(["_log_api_usage_once", "_get_tracing_state", "_disabled_torch_function_impl"], hint),
-        dict.fromkeys(["DisableTorchFunction", "DisableTorchFunctionSubclass"], no_effect),
+        dict.fromkeys(["_log_api_usage_once", "_get_tracing_state"], hint),
         {
             "Generator": lazygrad.Generator,
             "DispatchKey": Operators("torch._C.DispatchKey"),
@@ -117,7 +117,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.multiprocessing": ["lazygrad.compat.processes", "multiprocessing"],
     "torch.nn.attention.flex_attention": [{"_DEFAULT_SPARSE_BLOCK_SIZE": 128}],
     "torch.nn.common_types": [_SIZES],
-    "torch.nn.functional": [_NO_OVERRIDES],
+    "torch.nn.functional": [_OVERRIDING],
     "torch.nn.modules.instancenorm": ["lazygrad.nn.modules.batchnorm"],
     "torch.nn.modules.linear": [{"NonDynamicallyQuantizableLinear": lazygrad.nn.Linear}],
     "torch.nn.modules.module": [
@@ -129,7 +129,6 @@ ADDED: dict[str, list[Any]] = {
     "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
     "torch.onnx.symbolic_opset11": [{}],
     "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
-    "torch.overrides": [_NO_OVERRIDES, {"is_tensor_like": lazygrad.is_tensor}],
     "torch.profiler": [{"kineto_available": lambda: True}],
     "torch.serialization": [
         {"add_safe_globals": hint, "safe_globals": no_effect, "DEFAULT_PROTOCOL": 2},

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Self
 
 from lazygrad.tensors.ops import creation
+from lazygrad.tensors.overriding.protocol import PLAIN_TYPES, disabled_handler, has_handler
 from lazygrad.tensors.storage import make_subclass
 from lazygrad.tensors.tensor import Tensor
 
@@ -12,35 +13,74 @@ __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter
 
 
 def _sharing(cls: Any, data: Tensor | None, requires_grad: bool) -> Any:
+    return make_subclass(cls, _checked(cls, data), requires_grad)
+
+
+def _checked(cls: type, data: Tensor | None) -> Tensor:
     if data is not None and not isinstance(data, Tensor):
         raise TypeError(f"{cls.__name__} takes a tensor, not {type(data).__name__}")
-    return make_subclass(cls, creation.empty(0) if data is None else data, requires_grad)
+    return creation.empty(0) if data is None else data
 
 
-class Parameter(Tensor):
-    """A leaf tensor that shares the storage of `data`, and that `Module.parameters` lists."""
+class _Marking(type):
+    """A tensor of another class counts as an instance if it has the attribute that the class names as its `_mark`."""
+
+    def __instancecheck__(cls, x: Any) -> bool:
+        if super().__instancecheck__(x):
+            return True
+        return isinstance(x, Tensor) and "_mark" in vars(cls) and getattr(x, vars(cls)["_mark"], False)
+
+
+class Parameter(Tensor, metaclass=_Marking):
+    """A leaf tensor that shares the storage of `data`, and that `Module.parameters` lists.
+
+    Operations on it give plain tensors. If `data` is of a subclass with a `__torch_function__`, it keeps that class.
+    """
+
+    __torch_function__ = disabled_handler
+    _mark = "_is_param"
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
-        return _sharing(cls, data, requires_grad)
+        data = _checked(cls, data)
+        if not has_handler(type(data)):
+            return make_subclass(cls, data, requires_grad)
+        marked: Any = data.detach().requires_grad_(requires_grad)
+        if type(marked) is not type(data):
+            raise RuntimeError(
+                f"a Parameter can be made of a {type(data).__name__} only if its detach() keeps the class, "
+                f"but it gave a {type(marked).__name__}"
+            )
+        marked._is_param = True
+        return marked
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
 
 
-class Buffer(Tensor):
-    """State of a module that is not trained. Assigning one is the same as calling `Module.register_buffer`."""
+PLAIN_TYPES.add(Parameter)
 
+
+class Buffer(Tensor, metaclass=_Marking):
+    """State of a module that is not trained. Assigning one is the same as calling `Module.register_buffer`.
+
+    It is a detached tensor of the class of `data`.
+    """
+
+    __torch_function__ = disabled_handler
+    _mark = "_is_buffer"
     persistent: bool
 
     def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Self:
-        buffer = _sharing(cls, data, data is not None and data.requires_grad)
-        buffer.persistent = persistent
-        return buffer
+        data = _checked(cls, data)
+        marked: Any = data.detach().requires_grad_(data.requires_grad)
+        marked.persistent, marked._is_buffer = persistent, True
+        return marked
 
 
 class _Uninitialized(Tensor):
     """It has no elements until `materialize` gives it a shape, and the class that it stands for."""
 
+    __torch_function__ = disabled_handler
     cls_to_become: type
 
     def materialize(self, shape: Any, device: Any = None, dtype: Any = None) -> None:

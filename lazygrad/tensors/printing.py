@@ -10,11 +10,10 @@ import numpy as np
 
 from lazygrad.graph import dtypes
 from lazygrad.tensors.device import device_name
+from lazygrad.tensors.overriding.protocol import has_handler
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
-
-_OPENING = "tensor("
 
 
 @dataclass
@@ -104,12 +103,13 @@ def _notes(x: Tensor) -> list[str]:
 
 
 def describe(x: Tensor, values: np.ndarray) -> str:
-    text = _OPENING + (_Table(values).block(values, len(_OPENING)) if values.size else "[]")
+    opening = f"{type(x).__name__}(" if has_handler(type(x)) else "tensor("
+    text = opening + (_Table(values).block(values, len(opening)) if values.size else "[]")
     used = len(text.rpartition("\n")[2]) + 2
     for note in _notes(x):
         used += len(note) + 2
         if used > _options.linewidth:
-            text, used = f"{text},\n{' ' * len(_OPENING)}{note}", len(_OPENING) + len(note)
+            text, used = f"{text},\n{' ' * len(opening)}{note}", len(opening) + len(note)
         else:
             text += f", {note}"
     return text + ")"
