@@ -1,4 +1,4 @@
-"""Copies of a tensor: as it is, in another dtype, or on another device."""
+"""Copies of a tensor: as it is, with other strides, in another dtype, or on another device."""
 
 # mypy: disable-error-code="misc"
 from __future__ import annotations
@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.engine import recorder
 from lazygrad.engine.signature import Spec
-from lazygrad.graph import dtypes
+from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.settings import settings
+from lazygrad.tensors import layouts
 from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.device import DeviceLike, cuda_name, device_name
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.history import Node
+from lazygrad.tensors.layouts import preserve_format
 from lazygrad.tensors.ops.arguments import as_dtype
+from lazygrad.tensors.strides import geometry_of, is_contiguous, laid_out, preserved_strides
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -49,8 +52,37 @@ def _clone(x: Value) -> Value:
     return Value(Op.CAST, (x,), (), x.shape, x.dtype)
 
 
+@composite
+def _contiguous(x: Value) -> Value:
+    """A view that changes nothing, so that a change of strides costs no kernel."""
+    return build.reshape(x, x.shape)
+
+
+def _formatted(copy: Tensor, wanted: Any) -> Tensor:
+    """For a new tensor that has preserved its source's strides."""
+    if wanted is None or layouts.checked_format(wanted, preserve_format) == preserve_format:
+        return copy
+    return laid_out(copy, layouts.strides_in(wanted, copy.shape))
+
+
+def _same_value(x: Tensor) -> Tensor:
+    """A copy of a tensor that has neither views nor history to record."""
+    result = wrap(x._value())
+    result._cell.strides = x._cell.strides
+    return result
+
+
 def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
-    return _clone(input) if input._chain or (mode.grad and input._requires_grad) else wrap(input._cell.value)
+    is_call = input._chain or (mode.grad and input._requires_grad)
+    return _formatted(_clone(input) if is_call else _same_value(input), memory_format)
+
+
+def contiguous(input: Tensor, memory_format: Any = None) -> Tensor:
+    if memory_format is None:
+        return input if is_contiguous(input) else _contiguous(input)
+    if input.is_contiguous(memory_format):
+        return input
+    return laid_out(_contiguous(input), layouts.strides_in(memory_format, input.shape))
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -74,17 +106,29 @@ def move(x: Tensor, device: str) -> Tensor:
     if x._spec.device == device:
         return x
     empty = device == recorder.META and recorder.zeros(Spec.of(x.shape, x.dtype, device))
-    result = wrap(empty or recorder.upload(read(x), x.dtype, device))
+    result = laid_out(wrap(empty or recorder.upload(read(x), x.dtype, device)), preserved_strides(x))
     if mode.grad and x._edge() is not None:
         result._result_of, result._requires_grad = (_Move(x, result), 0), True
     return result
 
 
-def convert(x: Tensor, device: str | None, dtype: DType | None, copy: bool = False) -> Tensor:
-    """None keeps the device, or the dtype. With nothing to change and no `copy`, the result is `x` itself."""
+def convert(
+    x: Tensor, device: str | None, dtype: DType | None, copy: bool = False, memory_format: Any = None
+) -> Tensor:
+    """None keeps the device, the dtype or the strides. With nothing to change and no `copy`, the result is `x`."""
     moved = x if device is None else move(x, device)
     result = moved if dtype is None else cast(moved, dtype)
-    return clone(x) if copy and result is x else result
+    if result is not x:
+        return _formatted(result, memory_format)
+    if copy:
+        return clone(x, memory_format=memory_format)
+    if memory_format is None or memory_format in (preserve_format, layouts.nearest_format(geometry_of(x))):
+        return x
+    return _formatted(_contiguous(x), memory_format)
+
+
+def _cast_to(x: Tensor, dtype: DType, memory_format: Any) -> Tensor:
+    return cast(x, dtype) if memory_format is None else convert(x, None, dtype, False, memory_format)
 
 
 def _destination(arguments: tuple[Any, ...], device: DeviceLike, dtype: DType | None) -> tuple[Any, ...]:
@@ -101,6 +145,7 @@ def _destination(arguments: tuple[Any, ...], device: DeviceLike, dtype: DType | 
 
 class Converting(TensorBase):
     clone = clone
+    contiguous = contiguous
 
     def to(
         self: Tensor,
@@ -114,15 +159,16 @@ class Converting(TensorBase):
         """Takes a dtype, a device and perhaps a dtype, or a tensor that has both."""
         device, dtype, flags = _destination(arguments, device, dtype)
         dtype = None if dtype is None else as_dtype(dtype)
-        return convert(self, None if device is None else device_name(device), dtype, copy or any(flags[1:]))
+        place = None if device is None else device_name(device)
+        return convert(self, place, dtype, copy or any(flags[1:]), memory_format)
 
     def cpu(self: Tensor, memory_format: Any = None) -> Tensor:
-        return move(self, "cpu")
+        return convert(self, "cpu", None, False, memory_format)
 
     def cuda(
         self: Tensor, device: DeviceLike = None, non_blocking: builtins.bool = False, memory_format: Any = None
     ) -> Tensor:
-        return move(self, cuda_name(device))
+        return convert(self, cuda_name(device), None, False, memory_format)
 
     def pin_memory(self: Tensor) -> Tensor:
         return self
@@ -144,31 +190,31 @@ class Converting(TensorBase):
         raise ValueError(f"invalid type: {dtype!r}")
 
     def bool(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.bool)
+        return _cast_to(self, dtypes.bool, memory_format)
 
     def byte(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.uint8)
+        return _cast_to(self, dtypes.uint8, memory_format)
 
     def char(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.int8)
+        return _cast_to(self, dtypes.int8, memory_format)
 
     def short(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.int16)
+        return _cast_to(self, dtypes.int16, memory_format)
 
     def int(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.int32)
+        return _cast_to(self, dtypes.int32, memory_format)
 
     def long(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.int64)
+        return _cast_to(self, dtypes.int64, memory_format)
 
     def half(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.float16)
+        return _cast_to(self, dtypes.float16, memory_format)
 
     def bfloat16(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.bfloat16)
+        return _cast_to(self, dtypes.bfloat16, memory_format)
 
     def float(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.float32)
+        return _cast_to(self, dtypes.float32, memory_format)
 
     def double(self: Tensor, *, memory_format: Any = None) -> Tensor:
-        return cast(self, dtypes.float64)
+        return _cast_to(self, dtypes.float64, memory_format)

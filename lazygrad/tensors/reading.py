@@ -1,32 +1,21 @@
-"""What a tensor tells Python: its sizes and layout, which cost nothing, and its values, which cost a read."""
+"""A tensor's values as Python objects, which cost a read."""
 
 # mypy: disable-error-code="misc"
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lazygrad.engine import recorder
-from lazygrad.engine.signature import Size
 from lazygrad.graph import dtypes
-from lazygrad.tensors import device as devices
 from lazygrad.tensors import printing
 from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.faults import read
-from lazygrad.tensors.layouts import contiguous_format, memory_format, strided
-from lazygrad.tensors.ops.arguments import axis
-from lazygrad.tensors.strides import row_major, strides
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
-
-
-def _along(values: tuple[int, ...], dim: int) -> int:
-    if not values:
-        raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
-    return values[axis(dim, len(values))]
 
 
 def _plain(x: Tensor) -> np.ndarray:
@@ -38,88 +27,6 @@ def _scalar(x: Tensor, error: type[Exception]) -> Any:
     if x.shape.numel() != 1:
         raise error(f"a Tensor with {x.shape.numel()} elements cannot be converted to a Python scalar")
     return _plain(x).item()
-
-
-class Describing(TensorBase):
-    layout = strided
-    is_sparse = is_quantized = is_nested = is_mps = is_xla = is_xpu = is_mkldnn = False
-
-    @property
-    def device(self) -> devices.device:
-        return devices.shown(self._spec.device)
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.device.type == "cuda"
-
-    @property
-    def is_cpu(self) -> bool:
-        return self._spec.device == "cpu"
-
-    @property
-    def real(self) -> Self:
-        return self
-
-    @property
-    def is_meta(self) -> bool:
-        return self._spec.device == recorder.META
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self._spec.nbytes
-
-    @overload
-    def size(self, dim: None = None) -> Size: ...
-    @overload
-    def size(self, dim: int) -> int: ...
-    def size(self, dim: int | None = None) -> Size | int:
-        return self._spec.shape if dim is None else _along(self._spec.shape, dim)
-
-    def dim(self) -> int:
-        return len(self._spec.shape)
-
-    def numel(self) -> int:
-        return self._spec.shape.numel()
-
-    ndimension, nelement = dim, numel
-
-    def element_size(self) -> int:
-        return self.dtype.itemsize
-
-    def get_device(self) -> int:
-        return -1 if self.device.index is None else self.device.index
-
-    def is_floating_point(self) -> bool:
-        return self.dtype.is_floating_point
-
-    def is_signed(self) -> bool:
-        return self.dtype.is_signed
-
-    def is_complex(self) -> bool:
-        return False
-
-    is_pinned = is_shared = is_conj = is_inference = is_complex
-
-    def stride(self, dim: int | None = None) -> Any:
-        """The strides that the views taken of this storage would have. The compiler chooses the real layout."""
-        return strides(self) if dim is None else _along(strides(self), dim)
-
-    def is_contiguous(self, memory_format: memory_format = contiguous_format) -> bool:
-        order = memory_format.order or range(self.ndim)
-        if len(order) != self.ndim:
-            return False
-        shape, steps = [self.shape[i] for i in order], strides(self)
-        triples = zip(shape, order, row_major(shape), strict=True)
-        return 0 in shape or all(extent == 1 or steps[i] == step for extent, i, step in triples)
-
-    def __len__(self) -> int:
-        if not self._spec.shape:
-            raise TypeError("len() of a 0-d tensor")
-        return self._spec.shape[0]
 
 
 class Reading(TensorBase):

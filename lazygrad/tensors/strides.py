@@ -1,101 +1,129 @@
-"""The strides that PyTorch would give a view. They decide whether a reshape is a view or a copy."""
+"""The strides and storage offset that PyTorch would give a tensor. They decide what is a view and what is a copy.
+
+They say nothing of memory, which the compiler lays out as it likes. A cell has the dense strides of its value, and
+each view in a tensor's chain leads on from there.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
-from lazygrad.engine.signature import Signature
-from lazygrad.graph import build
-from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value
-from lazygrad.tensors.base import TensorBase
+from lazygrad.engine.signature import Signature, Spec
+from lazygrad.tensors.base import Cell, TensorBase
+from lazygrad.tensors.geometry import Geometry, Strides, row_major
+from lazygrad.tensors.result_strides import NUMBER, REORDERING, Result, Rule, rule_for
+from lazygrad.tensors.view_strides import MAX_KNOWN, placement
 
-
-def view_nodes(signature: Signature) -> list[Value]:
-    """The primitives of a view, from the operand to the result."""
-    nodes, node = [], signature.body.outputs[0]
-    while node.op is not Op.INPUT:
-        nodes.append(node)
-        node = node.inputs[0]
-    return nodes[::-1]
+Kind = TypeVar("Kind", bound=TensorBase)
 
 
-def repeats_elements(x: TensorBase) -> bool:
-    return any(step == 0 and extent > 1 for step, extent in zip(strides(x), x.shape, strict=True))
+class Forwarding(Cell):
+    """A cell that stands for the start of a larger one. Its `owner` is that part, as a view."""
+
+    __slots__ = ()
 
 
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    steps = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        steps[axis - 1] = steps[axis] * max(shape[axis], 1)
-    return tuple(steps)
+def storage_cell(x: TensorBase) -> Cell:
+    """The cell that has the whole storage. Two tensors share memory only if they have the same one."""
+    cell = x._cell
+    while isinstance(cell, Forwarding):
+        cell = cell.owner._cell
+    return cell
 
 
-def reshaped_strides(shape: Sequence[int], steps: Sequence[int], new: Sequence[int]) -> tuple[int, ...] | None:
-    """The strides of a reshaped view, or None where PyTorch would have to copy."""
-    if 0 in shape:
-        return row_major(new)
-    runs: list[list[int]] = []  # (length, stride) of each stretch that is evenly spaced, innermost first
-    for extent, step in zip(reversed(shape), reversed(steps), strict=True):
-        if runs and step == runs[-1][0] * runs[-1][1]:
-            runs[-1][0] *= extent
-        elif extent != 1:
-            runs.append([extent, step])
-    result, (left, step) = [], runs.pop(0) if runs else (1, 1)
-    for extent in reversed(new):
-        if left == 1 and extent != 1 and runs:
-            left, step = runs.pop(0)
-        if extent == 0 or left % extent:
-            return None
-        result.append(step)
-        left, step = left // extent, step * extent
-    return tuple(reversed(result))
+def _of_cell(cell: Cell) -> Strides:
+    return cell.strides or row_major(cell.spec.shape)
 
 
-def _broadcast_strides(node: Value, steps: tuple[int, ...]) -> tuple[int, ...]:
-    lead = node.ndim - len(steps)
-    kept = zip(steps, node.inputs[0].shape, node.shape[lead:], strict=True)
-    return (0,) * lead + tuple(step if have == want else 0 for step, have, want in kept)
-
-
-def _stepped(node: Value, steps: tuple[int, ...]) -> tuple[int, ...]:
-    return build.replaced(steps, node.attrs[0], steps[node.attrs[0]] * node.attrs[1])
-
-
-_STRIDES: dict[Op, Callable[[Value, tuple[int, ...]], tuple[int, ...]]] = {
-    Op.RESHAPE: lambda node, steps: reshaped_strides(node.inputs[0].shape, steps, node.shape) or row_major(node.shape),
-    Op.BROADCAST: _broadcast_strides,
-    Op.PERMUTE: lambda node, steps: tuple(steps[axis] for axis in node.attrs[0]),
-    Op.SLICE: _stepped,
-    Op.DIAGONAL: lambda node, steps: (*steps[:-2], steps[-2] + steps[-1]),
-    Op.WINDOW: lambda node, steps: (*_stepped(node, steps), steps[node.attrs[0]] * node.attrs[2]),
-}
-
-
-def strides(x: TensorBase) -> tuple[int, ...]:
-    """They say nothing of memory, which the compiler lays out as it likes."""
+def strides(x: TensorBase) -> Strides:
     unknown, known = [], x._chain
     while known and known.strides is None:
         unknown.append(known)
         known = known.before
-    steps = known.strides if known and known.strides is not None else row_major(x._cell.value.spec.shape)
+    steps = known.strides if known and known.strides is not None else _of_cell(x._cell)
     for link in reversed(unknown):
-        link.strides = steps = _after(link.step[0], steps)
+        link.strides = steps = placement(link.step[0], steps).strides
     return steps
 
 
-def _after(view: Signature, steps: tuple[int, ...]) -> tuple[int, ...]:
-    if ("strides", steps) not in view.derived:
-        after = steps
-        for node in view_nodes(view):
-            after = _STRIDES[node.op](node, after)
-        view.derived["strides", steps] = after
-    return view.derived["strides", steps]
+def storage_offset(x: TensorBase) -> int:
+    """In elements of the tensor's own dtype."""
+    steps, total = _of_cell(x._cell), 0
+    for view, numbers in x._chain:
+        steps, offset, per_number = placement(view, steps)
+        total += offset + sum(int(number) * width for number, width in zip(numbers, per_number, strict=False))
+    return total // x._spec.dtype.itemsize
 
 
-def attach_layout(signature: Signature, kinds: Sequence[object], static: dict[str, object]) -> None:
-    """Give a new signature its rule for strides."""
+def geometry_of(x: TensorBase) -> Geometry:
+    return Geometry(tuple(x._spec.shape), strides(x))
+
+
+def is_contiguous(x: TensorBase) -> bool:
+    return not (x._chain or x._cell.strides) or _is_contiguous(x._spec.shape, strides(x))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_contiguous(shape: tuple[int, ...], steps: Strides) -> bool:
+    return Geometry(shape, steps).is_contiguous
+
+
+def repeats_elements(x: TensorBase) -> bool:
+    return 0 in strides(x) and geometry_of(x).is_expanded
+
+
+def preserved_strides(x: TensorBase) -> Strides | None:
+    """Those of a copy under `preserve_format`. None is row-major."""
+    return geometry_of(x).preserved if x._chain else x._cell.strides
+
+
+def laid_out(x: Kind, steps: Strides | None) -> Kind:
+    """`x`, which is new and has no views, with these dense strides. None is row-major. Its values stay as they are."""
+    x._cell.strides = None if steps is None or steps == row_major(x._spec.shape) else steps
+    return x
+
+
+class ResultLayout:
+    """A signature's rule, and what it gave for each set of operand strides."""
+
+    __slots__ = ("rule", "kinds", "static", "known")
+
+    def __init__(self, rule: Rule, kinds: Sequence[Any], static: Mapping[str, Any]) -> None:
+        self.rule, self.kinds, self.static = rule, kinds, static
+        self.known: dict[tuple[Strides | None, ...], list[tuple[int, Strides]]] = {}
+
+    def work_out(self, signature: Signature, given: tuple[Strides | None, ...]) -> list[tuple[int, Strides]]:
+        """The place and strides of each result that is not row-major."""
+        remaining = iter(given)
+        operands = tuple(
+            Geometry(tuple(kind.shape), next(remaining) or row_major(kind.shape))
+            if isinstance(kind, Spec)
+            else (None if kind is None else NUMBER)
+            for kind in self.kinds
+        )
+        found = []
+        for place, spec in enumerate(signature.specs):
+            steps = self.rule(Result(tuple(spec.shape), operands, self.static))
+            if steps is not None and steps != row_major(spec.shape):
+                found.append((place, steps))
+        if len(self.known) >= MAX_KNOWN:
+            self.known.clear()
+        self.known[given] = found
+        return found
+
+
+def attach_layout(signature: Signature, kinds: Sequence[Any], static: Mapping[str, Any]) -> None:
+    """Give a composite's new signature its rule. `kinds` has a `Spec` for a tensor, a type for a number, or None."""
+    if (rule := rule_for(signature)) is not None:
+        signature.layout, signature.has_layout = ResultLayout(rule, kinds, static), signature.name in REORDERING
 
 
 def lay_out(signature: Signature, tensors: Sequence[TensorBase], results: Sequence[TensorBase]) -> None:
     """Give the results of a call the strides that PyTorch would."""
+    layout = signature.layout
+    given = tuple([(x._chain.strides or strides(x)) if x._chain else x._cell.strides for x in tensors])
+    found = layout.known.get(given)
+    for place, steps in layout.work_out(signature, given) if found is None else found:
+        results[place]._cell.strides = steps

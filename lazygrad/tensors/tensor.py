@@ -7,6 +7,7 @@ from typing import Any, Self
 from lazygrad.graph.dtypes import Defaults
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.conversion import Converting
+from lazygrad.tensors.describing import Describing
 from lazygrad.tensors.device import DeviceLike
 from lazygrad.tensors.dlpack import Exchanging
 from lazygrad.tensors.gradients import Differentiating
@@ -20,7 +21,7 @@ from lazygrad.tensors.ops.products import ProductsMethods
 from lazygrad.tensors.ops.random import RandomMethods
 from lazygrad.tensors.ops.reductions import ReductionsMethods
 from lazygrad.tensors.ops.shapes import ShapesMethods
-from lazygrad.tensors.reading import Describing, Reading
+from lazygrad.tensors.reading import Reading
 from lazygrad.tensors.storage import Storing
 from lazygrad.tensors.views import Aliasing
 

@@ -8,17 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.signature import Signature, Spec
+from lazygrad.engine.signature import Signature
 from lazygrad.graph import build
-from lazygrad.graph.dtypes import DType, int64
-from lazygrad.graph.graph import Graph, rewrite
+from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value, placeholder
-from lazygrad.tensors.base import TensorBase, mode, wrap
+from lazygrad.graph.value import Value
+from lazygrad.tensors import storage_formulas
+from lazygrad.tensors.base import Cell, TensorBase, mode, wrap
 from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.history import apply
-from lazygrad.tensors.strides import view_nodes
+from lazygrad.tensors.strides import geometry_of, storage_cell, storage_offset
 from lazygrad.tensors.view_chain import Link, ViewStep
+from lazygrad.tensors.write_back import follow, places, reverse, written
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -29,69 +31,55 @@ class View(Composite):
 
     def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Tensor:
         (source,) = tensors
-        (result,) = apply(signature, tensors, numbers)
-        result._viewed = (source._cell.value, result._cell.value)
-        result._cell, result._chain = source._cell, Link(source._chain, (signature, numbers))
+        cell = source._cell
+        if cell.shared is None:
+            seen = cell.value  # first, so that a write by another thread makes the view stale
+            (result,) = apply(signature, tensors, numbers)
+            result._viewed = (seen, result._cell.value)
+        else:
+            (result,) = apply(signature, [cell.stand_in(source)], numbers)
+            result._viewed = (cell.stamp, None)  # type: ignore[assignment]
+        result._cell, result._chain = cell, Link(source._chain, (signature, numbers))
         result._counts_writes = source._counts_writes
         if mode.grad:
             result._base = source if source._base is None else source._base
         return result
+
+    def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> Signature:
+        signature = super()._trace(kinds, static)
+        signature.layout, signature.has_layout, signature.derived["static"] = None, False, static
+        return signature
 
 
 def view(formula: Callable[..., Value]) -> View:
     return View(formula)
 
 
+_as_strided = View(storage_formulas.as_strided)
+_view_dtype = View(storage_formulas.view_dtype)
+
+
+def _copy(x: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    return x.to(dtype).broadcast_to(shape)
+
+
+fitted = composite(_copy)
+
+
 class Aliasing(TensorBase):
     def _replay(self) -> Lazy:
         """Take the view again, of what the cell holds now."""
-        base = live_base(self)
-        start, steps = (wrap(self._cell.value), [*self._chain]) if base is None else (base, steps_between(base, self))
+        base, seen = live_base(self), self._cell.value
         enabled, mode.grad = mode.grad, True
         try:
-            # With no steps, the base has since been reshaped in place to be just this view.
-            fresh = _follow(start, steps)[-1] if steps else fitted(start, shape=self.shape, dtype=self.dtype)
+            fresh = follow(wrap(seen), [*self._chain])[-1] if base is None else _taken_from(base, self)
         finally:
             mode.grad = enabled
         if base is not None:
             self._result_of, self._requires_grad = fresh._result_of, fresh._requires_grad
-        self._viewed = (self._cell.value, fresh._cell.value)
-        return self._viewed[1]
-
-
-def live_base(x: TensorBase) -> Tensor | None:
-    """A base that was given other storage, or another view of its storage, is a base no longer."""
-    base = x._base
-    if base is not None and base._base is not None:
-        base = base._base  # `as_strided_` has made a view of it
-    if base is None or base._cell is not x._cell:
-        return None
-    return base if not base._chain or leads_to(base, x) else None
-
-
-def leads_to(start: TensorBase, end: TensorBase) -> bool:
-    """Whether one tensor can be taken as a view of another with the same cell."""
-    return all(_reverse(signature) for signature, _ in _fork(start, end)[0])
-
-
-def _fork(a: TensorBase, b: TensorBase) -> tuple[list[ViewStep], list[ViewStep]]:
-    """The steps of each tensor after those that they share."""
-    first, second = [*a._chain], [*b._chain]
-    shared = len([*itertools.takewhile(bool, map(operator.eq, first, second))])
-    return first[shared:], second[shared:]
-
-
-def steps_between(base: TensorBase, x: TensorBase) -> list[ViewStep]:
-    """From a live base to its view. They first undo what has reshaped the base in place since the view was taken."""
-    since, own = _fork(base, x)
-    return [(back, numbers) for signature, numbers in reversed(since) if (back := _reverse(signature))] + own
-
-
-def _follow(start: Tensor, steps: Sequence[ViewStep]) -> list[Tensor]:
-    trail = [start]
-    for signature, numbers in steps:
-        trail += apply(signature, trail[-1:], numbers)
-    return trail
+        value = fresh._value()
+        self._viewed = (seen, value)
+        return value
 
 
 def share(target: TensorBase, source: TensorBase) -> None:
@@ -107,62 +95,89 @@ def alias(x: TensorBase) -> Tensor:
     return result
 
 
-_UNDO: dict[Op, Callable[[Value, Value], Value]] = {
-    Op.RESHAPE: lambda node, new: build.reshape(new, node.inputs[0].shape),
-    Op.PERMUTE: lambda node, new: build.permute(new, build.inverse(node.attrs[0])),
-    Op.SLICE: lambda node, new: build.update_axis(node.inputs[0], new, node.attrs[0], node.inputs[1], node.attrs[1]),
-}
+def strided_view(x: Tensor, part: Geometry, start: int) -> Tensor:
+    """A view inside `x`, which is dense. `start` counts from the first element of `x`."""
+    return _as_strided(x, start, order=geometry_of(x).order, shape=part.shape, strides=part.strides)
 
 
-def _write_back(signature: Signature) -> Signature | None:
-    """From a view's operand and a new value for its result, the new operand. None if it has no plain inverse."""
-    if "write" not in signature.derived:
-        nodes, (old, *numbers), result = view_nodes(signature), signature.body.inputs, signature.body.outputs[0]
-        new = given = placeholder(result.shape, result.dtype)
-        signature.derived["write"] = None
-        if all(node.op in _UNDO for node in nodes):
-            for node in reversed(nodes):
-                new = _UNDO[node.op](node, new)
-            graph = Graph((old, given, *numbers), tuple(rewrite([new], {})))
-            signature.derived["write"] = Signature("write", graph, signature.device, signature.changing, True)
-    return signature.derived["write"]
+def dtype_view(x: Tensor, dtype: DType) -> Tensor:
+    """The same bytes, with no history. `x` has the dtype of its cell, and no two of its elements share a place."""
+    return alias(x if dtype is x.dtype else _view_dtype(alias(x), dtype=dtype))
 
 
-def _reverse(signature: Signature) -> Signature | None:
-    """The view that leads back from a view's result to its operand. None if it drops or repeats elements."""
-    if "reverse" not in signature.derived:
-        signature.derived["reverse"] = None
-        if all(node.op is not Op.SLICE for node in view_nodes(signature)) and (write := _write_back(signature)):
-            graph = Graph(write.graph.inputs[1:], write.graph.outputs)  # nothing of the old operand is left
-            signature.derived["reverse"] = Signature(signature.name, graph, signature.device, signature.changing, True)
-    return signature.derived["reverse"]
+def whole(cell: Cell) -> Tensor:
+    """A cell's value as a tensor that shares it."""
+    result = object.__new__(TensorBase.tensor_type)
+    result._cell, result._spec = cell, cell.spec
+    return result
 
 
-@composite
-def _places(*, shape: tuple[int, ...]) -> Value:
-    return build.reshape(build.iota(build.product(shape)), shape)
+def flat_storage(x: TensorBase, dtype: DType | None = None) -> Tensor:
+    """The whole storage of `x` as a vector in PyTorch's order of memory, in the dtype of `x` by default.
+
+    It shares that storage, and has no history.
+    """
+    owner, dtype = whole(storage_cell(x)), dtype or x.dtype
+    spare = owner._spec.nbytes % dtype.itemsize // owner.dtype.itemsize
+    return dtype_view(strided_view(owner, Geometry((owner.shape.numel() - spare,), (1,)), 0), dtype)
 
 
-@composite
-def _write(old: Value, places: Value, new: Value) -> Value:
-    return build.reshape(build.scatter(build.reshape(old, [old.numel]), [places], new), old.shape)
+def live_base(x: TensorBase) -> Tensor | None:
+    """A base that was given other storage, or another view of its storage, is a base no longer."""
+    base = x._base
+    if base is not None and base._base is not None:
+        base = base._base  # `as_strided_` has made a view of it
+    if base is None or base._cell is not x._cell:
+        return None
+    if not base._chain or leads_to(base, x):
+        return base
+    return base if any(signature.name == _as_strided.name for signature, _ in _fork(base, x)[1]) else None
 
 
-def written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
-    """`old`, with `new` where the steps lead."""
-    if not steps:
-        return new
-    inverses = [inverse for signature, _ in steps if (inverse := _write_back(signature))]
-    if len(inverses) < len(steps):
-        return _write(old, _places_of(old._spec, steps), new)
-    for inverse, before, (_, numbers) in reversed(list(zip(inverses, _follow(old, steps[:-1]), steps, strict=True))):
-        (new,) = apply(inverse, [before, new], numbers)
-    return new
+def leads_to(start: TensorBase, end: TensorBase) -> bool:
+    """Whether one tensor can be taken as a view of another with the same cell."""
+    return all(reverse(signature) for signature, _ in _fork(start, end)[0])
+
+
+def _fork(a: TensorBase, b: TensorBase) -> tuple[list[ViewStep], list[ViewStep]]:
+    """The steps of each tensor after those that they share."""
+    first, second = [*a._chain], [*b._chain]
+    shared = len([*itertools.takewhile(bool, map(operator.eq, first, second))])
+    return first[shared:], second[shared:]
+
+
+def _steps(base: TensorBase, x: TensorBase) -> list[ViewStep] | None:
+    """From a live base to its view. They first undo what has reshaped the base in place since the view was taken.
+
+    None if the way leads through parts of the storage that are not the base's.
+    """
+    if not base._chain:
+        return [*x._chain]
+    since, own = _fork(base, x)
+    back = [(step, numbers) for signature, numbers in reversed(since) if (step := reverse(signature))]
+    return back + own if len(back) == len(since) else None
+
+
+def _taken_from(base: Tensor, x: TensorBase) -> Tensor:
+    steps = _steps(base, x)
+    if steps is None:
+        return through_storage(base, x)
+    # With no steps, the base has since been reshaped in place to be just this view.
+    return follow(base, steps)[-1] if steps else fitted(base, shape=x.shape, dtype=x.dtype)
 
 
 def written_base(base: Tensor, view: Tensor, new: Tensor) -> Tensor:
     """A live base, with `new` in the place of its view."""
-    return written(base, steps_between(base, view), new)
+    steps = _steps(base, view)
+    if steps is None:
+        part, start = geometry_of(view), storage_offset(view) - storage_offset(base)
+        if not (geometry_of(base).is_dense and 0 <= start <= base.shape.numel() - part.reach):
+            raise NotImplementedError(
+                "a write that records history is not supported through a result of `as_strided` that reaches outside "
+                "its base, or whose base has gaps"
+            )
+        steps = [_last_step(strided_view(alias(base), part, start))]
+    return written(base, steps, new)
 
 
 def written_storage(view: Tensor, new: Tensor) -> Tensor:
@@ -170,32 +185,29 @@ def written_storage(view: Tensor, new: Tensor) -> Tensor:
     return written(wrap(view._cell.value), [*view._chain], new)
 
 
-def _places_of(whole: Spec, steps: Sequence[ViewStep]) -> Tensor:
-    places = _places(shape=tuple(whole.shape), device=whole.device)
-    for signature, numbers in steps:
-        (places,) = apply(_on_places(signature), [places], numbers)
-    return places
-
-
 def places_in_storage(x: TensorBase) -> Tensor:
-    """The row-major position of each element."""
-    return _places_of(x._cell.value.spec, [*x._chain])
+    """The position of each element."""
+    line = flat_storage(x)
+    return places(line, [_last_step(strided_view(line, geometry_of(x), storage_offset(x)))])
 
 
-def _on_places(signature: Signature) -> Signature:
-    """The same view, of integers."""
-    if "places" not in signature.derived:
-        old, *numbers = signature.body.inputs
-        result = given = placeholder(old.shape, int64)
-        for node in view_nodes(signature):
-            result = Value(node.op, (result, *node.inputs[1:]), node.attrs, node.shape, given.dtype)
-        graph = Graph((given, *numbers), (result,))
-        signature.derived["places"] = Signature(signature.name, graph, signature.device, signature.changing, True)
-    return signature.derived["places"]
+def _last_step(x: Tensor) -> ViewStep:
+    assert x._chain
+    return x._chain.step
 
 
-def _copy(x: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
-    return x.to(dtype).broadcast_to(shape)
+def through_storage(source: Tensor, x: TensorBase) -> Tensor:
+    """The values of `x`, with a history that leads to the elements of `source` that lie in the same places."""
+    line, part = flat_storage(source), geometry_of(source)
+    into = [_last_step(strided_view(line, part, storage_offset(source)))]
+    if part.may_overlap:
+        source = _sharing_gradient(source, places(line, into), count=line.shape[0])
+    out = _last_step(strided_view(line, geometry_of(x), storage_offset(x)))
+    return follow(written(line, into, source), [out])[-1]
 
 
-fitted = composite(_copy)
+@composite
+def _sharing_gradient(x: Value, places: Value, *, count: int) -> Value:
+    """`x`. Elements that have one place share its gradient equally."""
+    uses = build.scatter(build.full([count], 0, places.dtype), [places], build.full((), 1, places.dtype), Op.ADD)
+    return build.with_gradient(x, lambda g, y, x, uses: [g / uses.to(g.dtype)], x, build.gather(uses, [places]))

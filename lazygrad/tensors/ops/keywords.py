@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from lazygrad.tensors.base import TensorBase, mode
-from lazygrad.tensors.views import share
+from lazygrad.tensors.geometry import Geometry
+from lazygrad.tensors.growth import restride
+from lazygrad.tensors.strides import geometry_of, repeats_elements
 from lazygrad.tensors.writes import assign
 
 P = ParamSpec("P")
@@ -40,7 +43,7 @@ def accumulating_keywords(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def write_out(out: Any, result: Any) -> Any:
-    """Write a result, or a tuple of them, into `out`. A tensor of no elements takes the result's shape."""
+    """Write a result, or a tuple of them, into `out`. A tensor of another shape is resized."""
     if isinstance(result, tuple):
         return tuple.__new__(type(result), [write_out(*pair) for pair in zip(out, result, strict=True)])
     if not isinstance(out, TensorBase):
@@ -51,9 +54,14 @@ def write_out(out: Any, result: Any) -> Any:
         raise RuntimeError(f"result type {result.dtype.name} can't be cast to out's type {out.dtype.name}")
     if result._spec.device != out._spec.device:
         raise RuntimeError(f"out is on {out._spec.device}, and the result is on {result._spec.device}")
-    if result.shape == out.shape:
-        return assign(out, result)  # type: ignore[arg-type]
-    if out.shape.numel():
-        raise NotImplementedError(f"out of shape {tuple(out.shape)} cannot be resized to {tuple(result.shape)}")
-    share(out, result.to(out.dtype))
-    return out
+    if result.shape != out.shape:
+        if out.shape.numel():
+            warnings.warn(
+                f"An output with one or more elements was resized since it had shape {list(out.shape)}, which does not "
+                f"match the required output shape {list(result.shape)}. Call out.resize_(0) first to reuse it.",
+                stacklevel=3,
+            )
+        restride(out, Geometry(tuple(result.shape), geometry_of(result).preserved))  # type: ignore[arg-type]
+    if out._chain and repeats_elements(out):
+        raise RuntimeError("out: several elements of an expanded tensor share one place; clone it")
+    return assign(out, result)  # type: ignore[arg-type]

@@ -1,7 +1,18 @@
 """Operations that make a tensor: from data, from a fill value, or from positions."""
 
 from lazygrad.tensors.ops.creation import filled, host, legacy
-from lazygrad.tensors.ops.creation.filled import empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
+from lazygrad.tensors.ops.creation.filled import (
+    empty,
+    empty_like,
+    empty_permuted,
+    empty_strided,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
 from lazygrad.tensors.ops.creation.host import as_tensor, asarray, from_numpy, frombuffer, scalar_tensor, tensor
 from lazygrad.tensors.ops.creation.legacy import (
     BFloat16Tensor,
@@ -36,6 +47,8 @@ __all__ = [
     "blackman_window",
     "empty",
     "empty_like",
+    "empty_permuted",
+    "empty_strided",
     "eye",
     "from_numpy",
     "frombuffer",
@@ -59,6 +72,7 @@ class CreationMethods:
     new = legacy.new
     new_tensor = host.new_tensor
     new_empty = filled.new_empty
+    new_empty_strided = filled.new_empty_strided
     new_full = filled.new_full
     new_ones = filled.new_ones
     new_zeros = filled.new_zeros

@@ -9,9 +9,12 @@ from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import check_fits
+from lazygrad.tensors.geometry import Geometry, dense
+from lazygrad.tensors.ops.arguments import check_fits, integers
 from lazygrad.tensors.ops.creation.host import inferred_dtype, plain_number
 from lazygrad.tensors.ops.creation.options import Options, Target, like, shape_of, target
+from lazygrad.tensors.strides import laid_out
+from lazygrad.tensors.views import alias, strided_view
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -72,6 +75,30 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 def new_ones(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     return _of_constant(shape_of("new_ones", sizes, size), 1, like("new_ones", self, options))
+
+
+def _strided_zeros(name: str, size: Sequence[int], stride: Sequence[int], to: Target) -> Tensor:
+    part = Geometry(shape_of(name, (size,)), integers(stride))
+    if len(part.strides) != len(part.shape) or min(part.strides, default=0) < 0:
+        raise RuntimeError(f"{name}: stride {part.strides} must have a number from 0 up for each size of {part.shape}")
+    storage = _constant(fill=0, shape=part.shape if part.is_dense else (part.reach,), dtype=to.dtype, device=to.device)
+    return to.finish(laid_out(storage, part.strides) if part.is_dense else alias(strided_view(storage, part, 0)))
+
+
+def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
+    return _strided_zeros("empty_strided", size, stride, target("empty_strided", options))
+
+
+def new_empty_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
+    return _strided_zeros("new_empty_strided", size, stride, like("new_empty_strided", self, options))
+
+
+def empty_permuted(size: Sequence[int], physical_layout: Sequence[int], **options: Unpack[Options]) -> Tensor:
+    """`physical_layout` lists the dimensions from the outermost in memory to the innermost."""
+    shape, order = shape_of("empty_permuted", (size,)), integers(physical_layout)
+    if sorted(order) != [*range(len(shape))]:
+        raise RuntimeError(f"empty_permuted: {order} is not an order of the dimensions of {shape}")
+    return _strided_zeros("empty_permuted", shape, dense(shape, order), target("empty_permuted", options))
 
 
 empty, empty_like, new_empty = zeros, zeros_like, new_zeros

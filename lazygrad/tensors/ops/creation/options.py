@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
+from lazygrad.tensors import layouts
 from lazygrad.tensors.device import DeviceLike, device_name
-from lazygrad.tensors.layouts import strided
+from lazygrad.tensors.geometry import Strides
 from lazygrad.tensors.ops.arguments import as_dtype, check_tensors, integers
 from lazygrad.tensors.ops.keywords import write_out
+from lazygrad.tensors.strides import laid_out, preserved_strides
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -35,8 +37,12 @@ class Target(NamedTuple):
     device: str
     requires_grad: bool = False
     out: Tensor | None = None
+    memory_format: layouts.memory_format | None = None
+    strides: Strides | None = None  # of the tensor that it is to be like
 
     def finish(self, x: Tensor) -> Tensor:
+        if self.strides or self.memory_format:
+            laid_out(x, layouts.strides_in(self.memory_format, x.shape) if self.memory_format else self.strides)
         x = x if self.out is None else write_out(self.out, x)
         return x.requires_grad_() if self.requires_grad else x
 
@@ -47,18 +53,23 @@ def target(name: str, options: Options, dtype: DType | None = None, device: str 
         raise TypeError(f"{name}() got an unexpected keyword argument {min(options.keys() - _KNOWN)!r}")
     if (out := options.get("out")) is not None:
         dtype, device = out.dtype, out._spec.device
-    if options.get("layout") not in (None, strided):
+    if options.get("layout") not in (None, layouts.strided):
         raise NotImplementedError(f"{name}: the only `layout` is strided")
     chosen = as_dtype(options.get("dtype") or dtype or dtypes.Defaults.floating)
     place = options.get("device")
-    return Target(
-        chosen, device if device and place is None else device_name(place), options.get("requires_grad", False), out
-    )
+    place = device if device and place is None else device_name(place)
+    if (wanted := options.get("memory_format")) is not None:
+        layouts.checked_format(wanted, layouts.contiguous_format)
+    return Target(chosen, place, options.get("requires_grad", False), out, wanted)
 
 
 def like(name: str, x: Tensor, options: Options) -> Target:
+    """The dtype and device of `x` are the defaults. For a name such as `zeros_like`, so are its strides."""
     check_tensors(name, x)
-    return target(name, options, x.dtype, x._spec.device)
+    to = target(name, options, x.dtype, x._spec.device)
+    if name.endswith("_like") and (to.memory_format == layouts.preserve_format or to.memory_format is None):
+        return to._replace(memory_format=None, strides=preserved_strides(x))
+    return to
 
 
 def shape_of(name: str, sizes: tuple[Any, ...], size: Any = None) -> tuple[int, ...]:

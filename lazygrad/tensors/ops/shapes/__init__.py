@@ -153,7 +153,6 @@ class ShapesMethods(TensorBase):
     squeeze_ = inplace_view(reshaping.squeeze)
     unsqueeze = reshaping.unsqueeze
     unsqueeze_ = inplace_view(reshaping.unsqueeze)
-    contiguous = reshaping.contiguous
     permute = permuting.permute
     transpose = permuting.transpose
     transpose_ = inplace_view(permuting.transpose)
@@ -209,6 +208,7 @@ class ShapesMethods(TensorBase):
     resize_ = strided.resize_
     resize_as_ = strided.resize_as_
     set_ = strided.set_
+    is_set_to = strided.is_set_to
     diagonal_scatter = replacing.diagonal_scatter
     select_scatter = replacing.select_scatter
     slice_scatter = replacing.slice_scatter

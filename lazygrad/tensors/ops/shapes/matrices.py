@@ -38,6 +38,7 @@ def _diagonal(x: Value, *, offset: int, dims: tuple[int, int]) -> Value:
     x = build.permute(x, _matrix_last(dims, x.ndim))
     top, left = min(max(-offset, 0), x.shape[-2]), min(max(offset, 0), x.shape[-1])
     length = min(x.shape[-2] - top, x.shape[-1] - left)
+    top, left = (top, left) if length else (0, 0)
     return build.diagonal(build.narrow(build.narrow(x, x.ndim - 2, top, length), x.ndim - 1, left, length))
 
 

@@ -7,19 +7,15 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from lazygrad.engine import recorder
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
-from lazygrad.graph.math import bitcast
 from lazygrad.graph.value import Shape, Value
 from lazygrad.tensors import strides, views
-from lazygrad.tensors.base import wrap
-from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.faults import read
+from lazygrad.tensors.composite import Composite
+from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.ops.arguments import axes, axis, check_tensors, integers
 from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.ops.shapes.strided import view_dtype
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -48,11 +44,11 @@ _reshaped_copy = Composite(_reshape.formula)
 
 @functools.lru_cache(maxsize=4096)
 def _can_view(old: Shape, steps: Shape, new: Shape) -> bool:
-    return strides.reshaped_strides(old, steps, _resolved(new, math.prod(old))) is not None
+    return Geometry(old, steps).reshaped(_resolved(new, math.prod(old))) is not None
 
 
 def _reshaped(x: Tensor, shape: Shape) -> Tensor:
-    if not x._chain or _can_view(x._spec.shape, strides.strides(x), shape):
+    if not (x._chain or x._cell.strides) or _can_view(x._spec.shape, strides.strides(x), shape):
         return _reshape(x, shape=shape)
     return _reshaped_copy(x, shape=shape)
 
@@ -66,34 +62,15 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
     return _reshaped(input, tuple(other.shape))
 
 
-@composite
-def _view_dtype(x: Value, *, dtype: DType) -> Value:
-    return bitcast(x, dtype)
-
-
-def _regrouped(x: Tensor, dtype: DType) -> Tensor:
-    if dtype.itemsize != x.itemsize and (not x.ndim or x.shape[-1] * x.itemsize % dtype.itemsize):
-        raise RuntimeError(
-            f"view: the last dimension of {x.dtype.name}{list(x.shape)} is no whole number of {dtype.name}"
-        )
-    bits = read(x).view(dtype.numpy if dtype.rank else np.uint8)
-    return wrap(recorder.upload(bits, dtype, x._spec.device))
-
-
 def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
-    """Given a dtype, a copy with the same bits. One of another width costs a read."""
+    """Takes a shape, or a dtype as which to see the same bytes."""
     if dtype is not None or (sizes and type(sizes[0]) is DType):
-        dtype = dtype or sizes[0]
-        if dtype.itemsize != input.itemsize or (dtype.rank == 0) != (input.dtype.rank == 0):
-            return _regrouped(input, dtype)
-        return views.alias(input) if dtype is input.dtype else _view_dtype(views.alias(input), dtype=dtype)
+        return view_dtype(input, dtype or sizes[0])
     shape = integers(*sizes) if size is None else integers(size)
-    # Any reshape can be a view here, so refuse only where PyTorch is sure to.
-    is_certain = input._chain
-    if is_certain and not _can_view(input._spec.shape, strides.strides(input), shape):
+    if (input._chain or input._cell.strides) and not _can_view(input._spec.shape, strides.strides(input), shape):
         raise RuntimeError(
-            f"view: size {shape} is not compatible with a tensor of shape {tuple(input.shape)} and strides "
-            f"{strides.strides(input)}. Use .reshape(...) instead."
+            "view size is not compatible with input tensor's size and stride: there is no view of shape "
+            f"{shape} for shape {tuple(input.shape)} and strides {strides.strides(input)}. Use .reshape(...) instead."
         )
     return _reshape(input, shape=shape)
 
@@ -174,12 +151,3 @@ def atleast_2d(*tensors: Any) -> Any:
 
 def atleast_3d(*tensors: Any) -> Any:
     return _at_least(3, tensors)
-
-
-@composite
-def _contiguous(x: Value) -> Value:
-    return build.reshape(x, x.shape)
-
-
-def contiguous(input: Tensor, memory_format: Any = None) -> Tensor:
-    return input if input.is_contiguous() else _contiguous(input)

@@ -1,87 +1,134 @@
-"""Views that are given by strides, changes of a tensor's size or storage, and positions as coordinates."""
+"""Views that are given by strides or by a dtype, changes of a tensor's storage, and positions as coordinates."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.graph import build
-from lazygrad.graph.value import Value
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.ops.arguments import integers
-from lazygrad.tensors.ops.shapes.joining import cat
-from lazygrad.tensors.views import share, view
+from lazygrad.graph.dtypes import DType
+from lazygrad.tensors import layouts, strides, views
+from lazygrad.tensors.base import TensorBase, mode
+from lazygrad.tensors.geometry import Geometry, row_major
+from lazygrad.tensors.growth import over_storage, restride
+from lazygrad.tensors.ops.arguments import check_tensors, integers
+from lazygrad.tensors.strides import geometry_of, storage_cell
+from lazygrad.tensors.views import flat_storage, share, strided_view
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 
-@view
-def _as_strided(line: Value, *, shape: tuple[int, ...], steps: tuple[int, ...], start: int) -> Value:
-    """Each dimension is a window that slides along what is left of the line."""
-    if 0 in shape:
-        return build.reshape(build.narrow(line, 0, 0, 0), shape)
-    x = build.narrow(line, 0, start, _reach(shape, steps))
-    for extent, step in zip(shape, steps, strict=True):
-        x = build.window(x, 0, extent, 1, step) if step and extent > 1 else build.unsqueeze(x, x.ndim)
-    return build.reshape(x, x.shape[1:]).broadcast_to(shape)
-
-
-def _reach(shape: Sequence[int], steps: Sequence[int]) -> int:
-    return 1 + sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))
+def _described(name: str, size: Sequence[int], stride: Sequence[int], offset: int) -> Geometry:
+    shape, steps = integers(size), integers(stride)
+    if len(shape) != len(steps):
+        raise RuntimeError(f"{name}: size {shape} and stride {steps} must have one length")
+    if min([*shape, *steps, offset]) < 0:
+        raise RuntimeError(f"{name}: size {shape}, stride {steps} and storage offset {offset} must not be negative")
+    return Geometry(shape, steps)
 
 
 def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
-    """The strides are those that `stride()` reports. The result must lie inside `input`."""
-    shape, steps, start = integers(size), integers(stride), storage_offset or 0
-    if len(shape) != len(steps) or min([*shape, *steps, start]) < 0:
-        raise RuntimeError(f"as_strided: size {shape}, stride {steps} and offset {start} do not describe a tensor")
-    ordered = input.permute(sorted(range(input.ndim), key=input.stride, reverse=True))
-    if 0 not in shape and start + _reach(shape, steps) > input.numel() and not input._chain:
+    """A view of the storage of `input`. Gradients reach the elements of `input` alone."""
+    check_tensors("as_strided", input)
+    given = None if storage_offset is None else operator.index(storage_offset)
+    part = _described("as_strided", size, stride, given or 0)
+    start = 0 if given is None else given - strides.storage_offset(input)
+    if geometry_of(input).is_dense and 0 <= start <= input.shape.numel() - part.reach:
+        return strided_view(input, part, start)
+    line, offset = flat_storage(input), strides.storage_offset(input) + start
+    if part.reach and offset + part.reach > line.shape[0]:
         raise RuntimeError(
-            f"as_strided: size {shape} and stride {steps} are out of bounds for {input.numel()} elements"
+            f"as_strided: size {part.shape}, stride {part.strides} and storage offset {offset} are out of bounds for "
+            f"a storage of {line.shape[0]} elements"
         )
-    if storage_offset is not None and input.numel() != input._cell.value.spec.shape.numel():
-        raise NotImplementedError("as_strided: `storage_offset` is not supported for a part of another tensor")
-    if math.prod(shape) == 1 and not start and input.numel():
-        return input[(0,) * input.ndim].reshape(shape)
-    if not ordered.is_contiguous() or (0 not in shape and start + _reach(shape, steps) > input.numel()):
-        raise NotImplementedError("as_strided: an `input` with gaps, or a result that reaches outside it")
-    return _as_strided(ordered.view(-1), shape=shape, steps=steps, start=start)
+    result = views.alias(strided_view(line, part, offset))
+    result._counts_writes = input._counts_writes
+    if mode.grad:
+        result._base = input if input._base is None else input._base
+        if input._edge() is not None:
+            result._result_of, result._requires_grad = views.through_storage(input, result)._result_of, True
+    return result
 
 
-def resize_(self: Tensor, *size: Any, memory_format: Any = None) -> Tensor:
-    """A tensor that grows gets storage of its own, with zeros after its elements."""
-    shape = integers(*size)
-    if shape == self.shape:
+def view_dtype(x: Tensor, dtype: DType) -> Tensor:
+    old, new, part = x.dtype.itemsize, dtype.itemsize, geometry_of(x)
+    if old != new:
+        part = _regrouped(x, part, dtype)
+    if x.dtype is x._cell.spec.dtype and not part.may_overlap:
+        result = views.dtype_view(x, dtype)
+    else:  # a chain changes its dtype once at most, and before it repeats elements
+        result = views.alias(strided_view(flat_storage(x, dtype), part, strides.storage_offset(x) * old // new))
+    result._counts_writes = x._counts_writes
+    return result
+
+
+def _regrouped(x: Tensor, part: Geometry, dtype: DType) -> Geometry:
+    """The shape and strides of `x` in a dtype of another width."""
+    old, new = x.dtype.itemsize, dtype.itemsize
+    what = f"view: {x.dtype.name} of shape {part.shape} and strides {part.strides} cannot be seen as {dtype.name}"
+    if not x.ndim or part.strides[-1] != 1:
+        raise RuntimeError(f"{what}: it needs a last dimension with a stride of 1")
+    counts = (part.shape[-1], *part.strides[:-1], strides.storage_offset(x) if new > old else 0)
+    if any(count * old % new for count in counts):
+        raise RuntimeError(f"{what}: its last size, other strides and storage offset must be divisible by {new // old}")
+    steps = (*(step * old // new for step in part.strides[:-1]), 1)
+    return Geometry((*part.shape[:-1], part.shape[-1] * old // new), steps)
+
+
+def resize_(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, memory_format: Any = None) -> Tensor:
+    """Takes the storage's elements in order from the tensor's first. A storage that is too short grows, with zeros."""
+    shape = integers(*sizes) if size is None else integers(size)
+    if shape == self.shape and memory_format is None:
         return self
-    if self.requires_grad:
+    if self.requires_grad and shape != self.shape:
         raise RuntimeError("cannot resize variables that require grad")
     if min(shape, default=0) < 0:
         raise RuntimeError(f"resize_: Trying to create tensor with negative dimension {min(shape)}")
-    if not self.is_contiguous():
-        raise NotImplementedError("resize_: a tensor that is not contiguous")
-    line, more = self.detach().view(-1), math.prod(shape) - self.numel()
-    share(self, (cat([line, line.new_zeros(more)]) if more > 0 else line[: math.prod(shape)]).view(shape))
-    return self
+    steps = layouts.strides_in(layouts.checked_format(memory_format, layouts.contiguous_format), shape)
+    return restride(self, Geometry(shape, steps))
 
 
 def resize_as_(self: Tensor, the_template: Tensor, *, memory_format: Any = None) -> Tensor:
-    return resize_(self, the_template.shape)
+    check_tensors("resize_as_", the_template)
+    if memory_format == layouts.preserve_format:
+        memory_format = layouts.nearest_format(geometry_of(the_template))
+    return resize_(self, the_template.shape, memory_format=memory_format)
 
 
-def set_(self: Tensor, source: Tensor | None = None, *layout: Any, **named: Any) -> Tensor:
-    """Take the storage of another tensor, or an empty one."""
-    if layout or named:
-        raise NotImplementedError("set_: `storage_offset`, `size` and `stride` are not supported")
+def set_(
+    self: Tensor,
+    source: Any = None,
+    storage_offset: int | None = None,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] | None = None,
+) -> Tensor:
+    """Take the storage of a tensor, a storage, or an empty one. The offset counts from the start of a tensor."""
     source = self.new_empty(0) if source is None else source
-    if mode.grad and (self.requires_grad or source.requires_grad):
+    is_tensor = isinstance(source, TensorBase)
+    if not hasattr(source, "_cell") or (size is None) != (storage_offset is None) or (stride and size is None):
+        raise TypeError("set_ takes a tensor or a storage, and then either nothing or a storage offset and a size")
+    if mode.grad and (self.requires_grad or (is_tensor and source.requires_grad)):
         raise RuntimeError("set_ cannot be differentiated: call it under no_grad")
-    if (source.dtype, source.device) != (self.dtype, self.device):
-        raise RuntimeError(f"set_: expected {self.dtype} on {self.device}, not {source.dtype} on {source.device}")
-    share(self, source)
+    dtype = getattr(source, "dtype", self.dtype)
+    if (dtype, source.device) != (self.dtype, self.device):
+        raise RuntimeError(f"set_: expected {self.dtype} on {self.device}, not {dtype} on {source.device}")
+    if size is None:
+        share(self, source if is_tensor else flat_storage(source, self.dtype))
+        return self
+    if is_tensor and not source.is_contiguous():
+        raise RuntimeError("set_: a tensor that is to be used as storage must be contiguous")
+    offset = operator.index(storage_offset or 0)
+    part = _described("set_", size, stride or row_major(integers(size)), offset)
+    share(self, over_storage(source, self.dtype, part, offset + (strides.storage_offset(source) if is_tensor else 0)))
     return self
+
+
+def is_set_to(self: Tensor, tensor: Tensor) -> bool:
+    """Whether both are the same elements of one storage, in the same order."""
+    first, second = ((storage_cell(x), strides.storage_offset(x), geometry_of(x)) for x in (self, tensor))
+    return first == second
 
 
 def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, ...]:

@@ -1,0 +1,84 @@
+"""Storage that grows, as under `resize_`, while older tensors go on sharing it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.signature import Spec
+from lazygrad.graph import build
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.value import Value
+from lazygrad.tensors.base import Cell, TensorBase, wrap
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.geometry import Geometry
+from lazygrad.tensors.strides import Forwarding, geometry_of, laid_out, storage_cell, storage_offset
+from lazygrad.tensors.views import alias, flat_storage, share, strided_view, whole, written_storage
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class Outgrown(Forwarding):
+    """A cell whose storage has grown. Its tensors still start from a value of the old shape, which is now a view."""
+
+    __slots__ = ()
+
+    @property
+    def spec(self) -> Spec:
+        return self.owner._spec
+
+    @property  # type: ignore[override]
+    def value(self) -> Lazy:
+        return self.owner._value()
+
+    @value.setter
+    def value(self, new: Lazy) -> None:
+        self.owner._cell.value = written_storage(self.owner, wrap(new))._value()
+
+    @property  # type: ignore[override]
+    def version(self) -> int:
+        return self.owner._cell.version
+
+    @version.setter
+    def version(self, new: int) -> None:
+        self.owner._cell.version = new
+
+
+@composite
+def _resize(line: Value, *, shape: tuple[int, ...], order: tuple[int, ...]) -> Value:
+    longer = build.pad(line, [(0, build.product(shape) - line.numel)])
+    return build.permute(build.reshape(longer, [shape[axis] for axis in order]), build.inverse(order))
+
+
+def over_storage(x: TensorBase, dtype: DType, part: Geometry, offset: int) -> Tensor:
+    """A tensor with no history, anywhere in the storage of `x`. If that is too short it grows, with zeros."""
+    cell, needed = storage_cell(x), (offset + part.reach) * dtype.itemsize if part.reach else 0
+    fills = not offset and dtype is cell.spec.dtype and part.is_dense
+    if needed > cell.spec.nbytes:
+        length = -(-needed // cell.spec.dtype.itemsize)
+        cell = _grow(cell, part if fills else Geometry((length,), (1,)))
+    if fills and geometry_of(whole(cell)) == part:
+        return whole(cell)
+    return alias(strided_view(flat_storage(x, dtype), part, offset))
+
+
+def restride(x: Tensor, part: Geometry) -> Tensor:
+    """Give `x` another shape and other strides, from the same place in the same storage."""
+    if part != geometry_of(x):
+        base = x._base
+        share(x, over_storage(x, x.dtype, part, storage_offset(x)))
+        x._base = base
+        x._cell.version += x._counts_writes
+    return x
+
+
+def _grow(old: Cell, part: Geometry) -> Cell:
+    old.check_resizable()
+    before = whole(old)
+    after = laid_out(_resize(flat_storage(before), shape=part.shape, order=part.order), part.strides)
+    after._cell.version, after._cell.is_state = old.version, old.is_state
+    old.owner = alias(strided_view(after, geometry_of(before), 0))
+    del old.value
+    old.__class__ = Outgrown
+    return after._cell
