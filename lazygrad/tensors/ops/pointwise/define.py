@@ -17,6 +17,7 @@ from lazygrad.tensors.composite import Composite
 from lazygrad.tensors.ops.arguments import check_fits
 from lazygrad.tensors.ops.creation.host import tensor
 from lazygrad.tensors.ops.keywords import write_out
+from lazygrad.tensors.overriding.entries import foreign_operand
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -122,7 +123,9 @@ def operator(op: Function, divides: bool = False) -> Function:
         try:
             return op(self, other)
         except TypeError:
-            return op(*_beside_array(self, other, divides)) if isinstance(other, np.ndarray) else NotImplemented
+            if isinstance(other, np.ndarray):
+                return op(*_beside_array(self, other, divides))
+            return foreign_operand(method, self, other)
 
     return method
 
@@ -136,7 +139,7 @@ def reflected(op: Function, divides: bool = False) -> Function:
         except TypeError:
             if divides and isinstance(other, np.ndarray):
                 return op(*reversed(_beside_array(self, other, divides)))
-            return NotImplemented
+            return foreign_operand(method, self, other)
 
     return method
 
