@@ -79,6 +79,12 @@ def preserved_strides(x: TensorBase) -> Strides | None:
     return geometry_of(x).preserved if x._chain else x._cell.strides
 
 
+def gradient_strides(x: TensorBase) -> Strides | None:
+    """Those of its `grad`: its own if they are dense. None is row-major."""
+    part = geometry_of(x)
+    return part.strides if part.is_dense and part.strides != row_major(part.shape) else None
+
+
 def laid_out(x: Kind, steps: Strides | None) -> Kind:
     """`x`, which is new and has no views, with these dense strides. None is row-major. Its values stay as they are."""
     x._cell.strides = None if steps is None or steps == row_major(x._spec.shape) else steps
