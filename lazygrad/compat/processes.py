@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.tensors import faults
+
 
 class ProcessException(Exception):
     def __init__(self, msg: str, error_index: int = 0, pid: int | None = None) -> None:
@@ -27,6 +29,7 @@ class ProcessExitedException(ProcessException):
 def _call(function: Callable[..., Any], index: int, args: Sequence[Any], errors: Any) -> None:
     try:
         function(index, *args)
+        faults.raise_unseen()
     except Exception:
         errors.put(traceback.format_exc()[-20_000:])  # so that it fits the pipe, which is read after the exit
         sys.exit(1)

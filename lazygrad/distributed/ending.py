@@ -69,7 +69,7 @@ def _finish(world: World) -> None:
         return
     if job.groups and job.groups[-1]._failure is None:
         effects.launch_pending()
-        faults.raise_pending()  # or a job whose updates were skipped would end as a success
+        faults.raise_unseen()  # or a job whose updates were skipped would end as a success
     world.leave()
     if job.nccl is not None:
         job.nccl.close()

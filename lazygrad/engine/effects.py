@@ -24,6 +24,7 @@ def in_turn(device: str, record: Callable[[Lazy | None], Sequence[Lazy]]) -> Seq
             launch_pending()  # a plan has the work of one thread on one device
             tapes[:] = [tape]
         *results, tape.turn = record(tape.turn if tape.turn is not None and tape.turn.buffer is None else None)
+        tape.turn.checks = None  # or an error would spread to every later collective
     return results
 
 

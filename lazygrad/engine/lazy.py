@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import ref
 
+from lazygrad.engine.checks import Checks
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.engine.sites import Site
 from lazygrad.graph.dtypes import Number
@@ -31,6 +32,9 @@ class Lazy:
         "results",
         "passed_over",
         "site",
+        "checks",
+        "host",
+        "extremes",
         "__weakref__",
     )
 
@@ -43,6 +47,9 @@ class Lazy:
     results: Sequence[ref[Lazy]]  # of a call that has several
     passed_over: bool  # a plan has computed it without storing it
     site: Site | None  # only a call has this attribute
+    checks: Checks  # the deferred checks that it depends on
+    host: Any  # a copy of a small array that was sent to a GPU
+    extremes: Any  # of its elements, once a check has asked for them
 
     @staticmethod
     def holding(spec: Spec, buffer: Buffer) -> Lazy:
@@ -62,7 +69,7 @@ def pending(spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Nu
     value.action = action
     value.inputs = inputs
     value.numbers = numbers
-    value.buffer = None
+    value.buffer = value.checks = value.host = value.extremes = None
     value.serial = next(_serials)
     value.results = ()
     value.passed_over = False

@@ -11,7 +11,7 @@ from weakref import ref
 
 import numpy as np
 
-from lazygrad.engine import collector, pressure, revisions, work
+from lazygrad.engine import checks, collector, known, pressure, revisions, work
 from lazygrad.engine.lazy import Lazy, pending, settle
 from lazygrad.engine.plan_cache import PlanCache
 from lazygrad.engine.recipes import Notebook
@@ -71,6 +71,8 @@ def record(
         limit_growth()
     call = pending(signature.specs[0], signature, inputs, numbers)
     call.site = site
+    if checks.active:
+        call.checks = checks.inherited(inputs)
     if signature.single:
         results = [call]
         tape.recent.append(ref(call))
@@ -86,6 +88,7 @@ def _record_results(call: Lazy, tape: Tape) -> list[Lazy]:
     results, references, inputs = [], [], (call,)
     for position, spec in enumerate(call.action.specs):
         results.append(pending(spec, position, inputs, ()))
+        results[position].checks = call.checks
         references.append(ref(results[position]))
     call.results = references
     tape.recent += references
@@ -217,6 +220,8 @@ def upload(array: np.ndarray, dtype: DType, device: str) -> Lazy:
     """A copy of the array, converted to the dtype."""
     start, array = time.perf_counter(), np.asarray(array, dtype.numpy, order="C")
     value = stored(Spec.of(array.shape, dtype, device), lambda opened: opened.upload(array))
+    if device not in ("cpu", META) and known.is_worth_keeping(array, dtype):
+        value.host = array.copy()
     activity.ended("copy", f"to {device}", start, bytes=array.nbytes)
     return value
 
@@ -253,6 +258,11 @@ def download(value: Lazy) -> np.ndarray:
     if value.spec.device == META:
         raise NotImplementedError("a tensor on the meta device has no data. Use to_empty() to move its module.")
     flush([value])
+    return fetch(value)
+
+
+def fetch(value: Lazy) -> np.ndarray:
+    """A copy of a stored value."""
     assert value.buffer is not None
     start, array = time.perf_counter(), np.empty(value.spec.shape, value.spec.dtype.numpy)
     with lock:  # or another thread could offload it meanwhile

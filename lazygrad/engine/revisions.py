@@ -15,16 +15,14 @@ from lazygrad.runtime.memory import OutOfMemoryError
 
 
 def withdraw(failed: Sequence[Lazy], compute: Callable[[Lazy], None]) -> None:
-    """Each revision among the failed work gets the value that it was to replace. A check is tried alone first."""
+    """Each revision among the failed work gets the value that it was to replace."""
     for value in sorted(census.take(failed, ())[0], key=lambda x: x.serial):
         if value.buffer is not None or (value.is_call and not value.action.single):
             continue
         call, position = (value, 0) if value.is_call else (value.inputs[0], value.action)
         if position in call.action.revises:
-            operand, is_check = call.action.revises[position]
-            old = call.inputs[operand]
-            for wanted in (value, old) if is_check else (old,):
-                with contextlib.suppress(OutOfMemoryError):
-                    compute(wanted)
+            old = call.inputs[call.action.revises[position]]
+            with contextlib.suppress(OutOfMemoryError):
+                compute(old)
             if value.buffer is None and old.buffer is not None:
                 settle([value], [old.buffer])

@@ -107,7 +107,7 @@ class Signature:
         self.specs = tuple(Spec.of(x.shape, x.dtype, device) for x in graph.outputs)
         self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_floating_point]  # of the results
         self.arity = len(graph.inputs) - len(self.changing)
-        self.revises: dict[int, tuple[int, bool]] = {}  # by result: the operand that it replaces, and if it is a check
+        self.revises: dict[int, int] = {}  # by result, the operand that it replaces
         self.writable_rank = math.inf  # what its gradient reads may change first, if it has so many dimensions
         self.layout: Any = None  # the rule for the strides of its results
         self.has_layout = False  # PyTorch may give its results other strides than row-major, whatever its operands have
@@ -135,6 +135,10 @@ class Signature:
     def is_free(self) -> bool:
         """Whether its result costs nothing to read without storing it."""
         return self.single and all(x.op in _FREE or (x.op is Op.CAST and x.inputs[0].weak) for x in self.nodes)
+
+    @cached_property
+    def is_identity(self) -> bool:
+        return self.single and self.arity > 0 and self.body.outputs[0] is self.body.inputs[0]
 
     @cached_property
     def is_pointwise(self) -> bool:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lazygrad.engine import recorder
+from lazygrad.engine import checks, recorder
 from lazygrad.engine.assemble import assemble
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.outline import Outline, Step
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.exporting.ports import Port, Route, argument_names, map_tensors, name_ports
 from lazygrad.exporting.trial import KEEP_STATE_OUTSIDE, Trial
-from lazygrad.graph.dtypes import Number
+from lazygrad.graph.dtypes import Number, int32
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.value import placeholder
 from lazygrad.tensors import faults
@@ -26,7 +26,7 @@ from lazygrad.tensors.tensor import Tensor
 
 @dataclass(frozen=True)
 class Model:
-    """The graph takes the inputs and then the weights. It gives the outputs, and then a status as `faults` has it."""
+    """The graph takes the inputs and then the weights. It gives the outputs, and then 0 unless a check fails."""
 
     graph: Graph
     numbers: list[Number]  # for the graph's parameters
@@ -56,9 +56,13 @@ class _Call:
         self.outputs: list[Lazy] = []
         self.routes: list[Route] = []
         args, kwargs = _map_arguments(fn, args, kwargs, self._take_input)
-        with faults.kept_apart():
+        try:
             map_tensors(fn(*args, **kwargs), self._take_output, ("out",))
-            self.statuses = faults.statuses() or [faults.status("cpu")._value()]
+        finally:
+            made = faults.made_by(recorder.thread.tape.trace)
+            self.statuses = [x.flag for x in made if x.flag is not None] or [recorder.zeros(Spec.of((), int32, "cpu"))]
+            for check in made:
+                check.decide(0)  # the exported model decides them
         if not self.outputs:
             raise TypeError("export: the function returns no tensor")
 
@@ -88,7 +92,7 @@ def capture(fn: Callable[..., Any], examples: Any) -> Model:
             f"from outside lazygrad. {KEEP_STATE_OUTSIDE} If it only fills a cache, call it once before exporting."
         )
     _compute_weights(roots, trial.start, set(trial.captured()))
-    faults.raise_pending()  # or a weight could come from an index that was out of range
+    faults.verify(checks.inherited(roots))  # or a weight could come from an index that was out of range
     return _model(call, roots)
 
 

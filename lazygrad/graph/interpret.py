@@ -139,7 +139,11 @@ _RULES: dict[Op, Callable[..., Array]] = {
 
 
 def interpret(graph: Graph, arguments: Sequence[Array], parameters: Sequence[dtypes.Number] = ()) -> list[Array]:
-    graph = graph.rewritten(decomposed)
+    return evaluate(graph.rewritten(decomposed), arguments, parameters)
+
+
+def evaluate(graph: Graph, arguments: Sequence[Any], parameters: Sequence[dtypes.Number] = ()) -> list[Array]:
+    """As `interpret`, for a graph with nothing to decompose."""
     values = {node: np.asarray(x) for node, x in zip(graph.inputs, arguments, strict=True)}
     with np.errstate(all="ignore"):
         for node in graph.nodes:

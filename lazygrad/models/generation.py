@@ -16,6 +16,7 @@ from lazygrad.graph.index import round_up
 from lazygrad.models.attention import Cache
 from lazygrad.models.base import LanguageModel
 from lazygrad.models.sampling import Sampler
+from lazygrad.tensors import faults
 from lazygrad.tensors.ops.random.defaults import generator_of, rewinder
 
 _BURST = 8  # steps that a GPU is given at a time. It idles from a read until Python has launched the next.
@@ -177,7 +178,8 @@ def _prefill(
 
 
 def _decode(model: LanguageModel, state: _State) -> Tensor:
-    logits = model(state.latest, left_padding=state.left_padding, cache=state.cache, start=state.start)
+    with faults.trusting():  # the tokens are the model's own choices, and the cache has room for every step
+        logits = model(state.latest, left_padding=state.left_padding, cache=state.cache, start=state.start)
     state.start.add_(1)
     return _choose(logits, state)
 

@@ -108,7 +108,7 @@ class DistributedDataParallel(Module):
             x._grad = zeros_like(x)
         self._average([x._grad for x in parameters if x._grad is not None])
         for device in dict.fromkeys(x._spec.device for x in parameters):
-            share_faults(device)
+            share_faults(device, [x._grad for x in parameters if x._grad is not None])
         if self.find_unused_parameters or self.static_graph:
             self._drop_unused(parameters, has_gradient)
 

@@ -6,9 +6,11 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 from itertools import repeat
-from operator import is_
+from operator import is_, or_
 from typing import Any, NamedTuple
 
+from lazygrad.engine import checks
+from lazygrad.engine.checks import Checks
 from lazygrad.engine.recorder import flush, zeros
 from lazygrad.engine.signature import Spec
 from lazygrad.graph import dtypes
@@ -27,6 +29,10 @@ State = dict[str, Value]
 _forms: dict[Any, Any] = {}  # interned, so that a guard compares them by identity
 
 
+def _unless(stops: list[Value], new: Value, old: Value) -> Value:
+    return where(functools.reduce(or_, stops), old, new) if stops else new.broadcast_to(old.shape)
+
+
 def update_rule(rule: Callable[..., Value]) -> Composite:
     """From `rule(parameter, gradient, state, **settings)` for one parameter, the update of many.
 
@@ -35,7 +41,7 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
     """
 
     def formula(
-        status: Value,
+        failed: Value | None,
         overflow: Value | None,
         *operands: Any,
         names: tuple[str, ...],
@@ -44,7 +50,7 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
     ) -> tuple[Revision, ...]:
         settings = dict(zip(names, operands, strict=False))
         weight_decay = settings.pop("weight_decay")
-        ok = status.eq(0) if overflow is None else status.eq(0) & ~overflow
+        stops = [x.ne(0) for x in (failed, overflow) if x is not None]
         results: list[Revision] = []
         for start in range(len(names), len(operands), 2 + len(slots)):
             gradient, *old = operands[start : start + 2 + len(slots)]
@@ -53,7 +59,7 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
             state = {slot: x + 1 if slot == "step" else x for slot, x in zip(slots, kept, strict=True)}
             p = rule(p, g if weight_decay is None else g + weight_decay * p, state, **settings)
             pairs = zip([p, *state.values()], old, strict=True)
-            results += [Revision(where(ok, new.to(x.dtype), x), x) for new, x in pairs]
+            results += [Revision(_unless(stops, new.to(x.dtype), x), x) for new, x in pairs]
         return tuple(results)
 
     return Update(formula, rule.__name__.strip("_"))
@@ -100,10 +106,11 @@ class FusedOptimizer(Optimizer):
         try:
             loss = None if closure is None else closure()
             mode.grad = False
+            found = self._checks_of_gradients()
             for group in self.param_groups:
                 for device, params in by_device([p for p in group["params"] if p._grad is not None]).items():
                     for turn in _in_turns(params):
-                        self._record_update(group, device, turn)
+                        self._record_update(group, device, turn, found)
         finally:
             mode.grad = enabled
         return loss
@@ -129,6 +136,7 @@ class FusedOptimizer(Optimizer):
                 for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
                     spec = Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
                     state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
+                    state[slot]._cell.is_state = True
 
     def _settle_parameters(self) -> None:
         """Make the first step's plan that of the later ones. Equal values computed together would share a buffer."""
@@ -165,7 +173,7 @@ class FusedOptimizer(Optimizer):
         trace.guards.require(lambda: self._recipe(original).form, recipe.form)
         return recipe._replace(operands=trace.draw(lambda: self._recipe(original).operands))
 
-    def _record_update(self, group: Group, device: str, params: list[Tensor]) -> None:
+    def _record_update(self, group: Group, device: str, params: list[Tensor], found: Checks) -> None:
         (names, slots, maximize, _), settings, _ = self._followed_recipe(group)
         operands = self._operands(params, slots)
         if not all(map(isinstance, operands, repeat(Tensor))):
@@ -173,9 +181,15 @@ class FusedOptimizer(Optimizer):
             self._settle_parameters()
             operands = self._operands(params, slots)
         overflow = None if self._overflow is None else self._overflow.to(device)
-        status = faults.status(device)
-        results = self._update(status, overflow, *settings, *operands, names=names, slots=slots, maximize=maximize)
+        if checks.active:
+            faults.verify(checks.inherited([x._value() for x in settings if isinstance(x, Tensor)]))
+        failed = faults.flag_of(found) if found else None
+        failed = None if failed is None else failed.to(device)
+        results = self._update(failed, overflow, *settings, *operands, names=names, slots=slots, maximize=maximize)
         del operands[:: 2 + len(slots)]
+        if failed is not None:
+            for x, result in zip(operands, results, strict=True):
+                result.checks = None if x._cell.shared else x._cell.value.checks
         store(operands, results)
 
 

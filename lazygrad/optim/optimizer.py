@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 from weakref import ref
 
-from lazygrad.engine import recorder
+from lazygrad.engine import checks, recorder
+from lazygrad.engine.checks import Checks
 from lazygrad.graph import dtypes
-from lazygrad.graph.value import Value, where
 from lazygrad.optim.traced import TracedGroup, untraced
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.tensors import faults
-from lazygrad.tensors.base import Cell, wrap
+from lazygrad.tensors.base import Cell
 from lazygrad.tensors.hooks import RemovableHandle, add_hook
 from lazygrad.tensors.jit.spies import Watched
+from lazygrad.tensors.refusals import refusable
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.writes import Update
 from lazygrad.utils.state import clear_gradients
 
 Group: TypeAlias = dict[str, Any]
@@ -30,11 +30,6 @@ Params: TypeAlias = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Ten
 ParamsT = Params
 SCALARS = ("step", "mu_product")  # the state that is one float32, whatever its parameter is
 required = object()  # as a default: every group must give this setting
-
-
-@Update
-def _unless_faulty(status: Value, new: Value, old: Value) -> Value:
-    return where(status.eq(0), new, old)
 
 
 def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,18 +113,27 @@ class Optimizer(Watched):
                     cells.append(x._cell)
         return cells
 
+    def _checks_of_gradients(self) -> Checks:
+        """If any of them fails, the whole step is skipped, as it is when the failing call raises."""
+        if not checks.active:
+            return None
+        return checks.inherited([p._grad._cell.value for p in self._all_parameters() if p._grad is not None])
+
     @contextlib.contextmanager
     def _stopped_by_faults(self) -> Iterator[None]:
-        """A jitted step cannot read whether an index was out of range, so there the device takes the update back."""
+        """Waits for the checks of the gradients. A jitted step cannot, so there the device takes the update back."""
+        for cell in self._cells():
+            cell.is_state = True
         if recorder.thread.tape.trace is None:
-            faults.raise_pending()
+            faults.verify(self._checks_of_gradients())
             yield
             return
         before = {cell: cell.value for cell in self._cells()}
         yield
+        found = self._checks_of_gradients()
         for cell, old in before.items():
             if cell.value is not old:
-                (cell.value,) = _unless_faulty(faults.status(old.spec.device), wrap(cell.value), wrap(old))
+                cell.value = refusable(cell.value, old, True, found)
 
     @contextlib.contextmanager
     def _undone_if_out_of_memory(self) -> Iterator[None]:
@@ -148,8 +152,7 @@ class Optimizer(Watched):
             raise
 
     def _flush(self) -> None:
-        values = [cell.value for cell in self._cells()] + faults.statuses()
-        recorder.flush(values)
+        recorder.flush([cell.value for cell in self._cells() if cell.shared is None])
 
     def _tables(self) -> list[Any]:
         groups, states = vars(self).get("param_groups", []), vars(self).get("state", {})

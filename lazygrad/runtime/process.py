@@ -89,6 +89,12 @@ def keep_forever(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
+def fail_at_exit() -> None:
+    """Make the exit status 1, from a handler that runs at exit. Python still closes its files first."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Those in the affinity mask, up to what a container may keep busy. More threads than that would be throttled."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -22,9 +22,12 @@ class _Mode(threading.local):
     grad = True
     inference = False
     observer: Any = None  # in anomaly mode, what is told of each node
+    levels: tuple[Any, ...] = ()  # the transforms that are running, such as `vmap`, outermost first
 
 
 mode = _Mode()
+inferring: set[int] = set()  # the threads that are in inference mode, which spares the others a look at `mode`
+INFERENCE = -(1 << 62)  # the first version of a cell that inference mode made
 
 
 class Cell:
@@ -104,7 +107,8 @@ def wrap(value: Lazy, edge: tuple[Node, int] | None = None) -> Tensor:
     """A new tensor with storage of its own."""
     tensor = _new(TensorBase.tensor_type)
     tensor._cell = cell = _new(Cell)  # its `__init__` would double the cost of this function
-    cell.value, cell.version, cell.is_state = value, 0, False
+    cell.value, cell.is_state = value, False
+    cell.version = INFERENCE if inferring and mode.inference else 0
     cell.strides = cell.shared = None
     tensor._spec = value.spec
     if edge is not None:

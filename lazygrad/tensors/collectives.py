@@ -8,15 +8,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.engine import effects, recorder
+import numpy as np
+
+from lazygrad.engine import checks, effects, recorder
+from lazygrad.engine.checks import Complaint
 from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.sites import user_line
 from lazygrad.graph import build
 from lazygrad.graph.collective import Collective, collective
+from lazygrad.graph.dtypes import int32
 from lazygrad.graph.index import ceildiv
 from lazygrad.graph.value import Value, where
 from lazygrad.runtime.distributed.group import job
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import wrap
+from lazygrad.tensors.composite import composite
 from lazygrad.tensors.writes import Update
 
 if TYPE_CHECKING:
@@ -110,20 +116,20 @@ def refuse_arguments(name: str, **arguments: Any) -> None:
             raise NotImplementedError(f"{name}: {argument} is not supported" + f" as {value}" * isinstance(value, Enum))
 
 
-@Update
-def _blame(status: Value, rank: Value) -> Value:
-    return where(status > 0, rank + 1, -status)
+@composite
+def _blame(flag: Value | None, rank: Value) -> Value:
+    return build.full((), 0, int32) if flag is None else where(flag.eq(0), 0, rank + 1).to(int32)
 
 
-@Update
-def _adopt(status: Value, blamed: Value) -> Value:
-    return where(status.eq(0), -blamed, status)
-
-
-def share_faults(device: str) -> None:
-    """If an index was out of range on any rank, then all skip their updates, and all raise at their next read."""
-    status = faults.status(device)
-    (own,) = _blame(status, job.group().rank())
-    (blamed,) = exchange("all_reduce", [wrap(own)], combine="MAX", purpose="the errors of a step")
-    (status._cell.value,) = _adopt(status, blamed)
-    faults.check_at_next_read(device)
+def share_faults(device: str, gradients: Sequence[Tensor]) -> None:
+    """Tie gradients that all ranks have added to, to the checks of every rank. So all skip an update, or none."""
+    cells = [x._cell for x in gradients if x._spec.device == device]
+    found = checks.oldest_first(checks.inherited([cell.value for cell in cells]))
+    has_failed = any(x.failure for x in found)  # it must not raise here, where the other ranks wait
+    flag = wrap(recorder.upload(np.ones(()), int32, device)) if has_failed else faults.flag_of(frozenset(found))
+    own = _blame(flag, job.group().rank(), device=device)
+    (blamed,) = exchange("all_reduce", [own], combine="MAX", purpose="the errors of a step")
+    complaint = Complaint(IndexError, "an index or a value was out of range", *user_line(), is_remote=True)
+    shared = frozenset([faults.defer(blamed._value(), complaint)])
+    for cell in cells:
+        cell.value.checks = checks.union(cell.value.checks, shared)

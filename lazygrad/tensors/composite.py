@@ -55,7 +55,6 @@ class Revision(NamedTuple):
 
     new: Value
     old: Value
-    is_check: bool = False  # so it must not be lost if it can be computed by itself
 
 
 class Composite:
@@ -154,7 +153,7 @@ class Composite:
         changing = [kind in (ChangingFloat, ChangingInt) for kind in kinds if kind in _NUMBERS]
         signature = Signature(self.name, Graph(tuple(inputs), outputs), device, changing, single)
         places = {x: place for place, x in enumerate(inputs)}
-        signature.revises = {n: (places[x.old], x.is_check) for n, x in enumerate(results) if isinstance(x, Revision)}
+        signature.revises = {n: places[x.old] for n, x in enumerate(results) if isinstance(x, Revision)}
         signature.writable_rank = self.writable_rank(inputs)
         strides.attach_layout(signature, kinds, static)
         return signature

@@ -1,141 +1,218 @@
-"""Errors that only the device can see, such as an index out of range. They are raised at the next read.
+"""Errors in values, such as an index out of range.
 
-Each thread has a status on each device: a lazy scalar that is 0, or the number of the first call that failed.
-A negative one is the complement of the rank on which a call failed.
-It is an ordinary value, so an optimizer can make its update depend on it.
+The call raises those that the host can see. Any other is a deferred check (`engine/checks.py`), which raises when a
+result that depends on it is read, or else at exit:
+
+    doubt = check_range(index, 0, len(table), "embedding: index out of range")
+    return depend(rows, doubt)
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
-import os
+import functools
+import sys
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 import numpy as np
 
-from lazygrad.engine import recorder
+from lazygrad.engine import checks, known, recorder
+from lazygrad.engine.checks import Check, Checks, Complaint
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.sites import user_line
 from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value, where
-from lazygrad.tensors.base import wrap
-from lazygrad.tensors.composite import ChangingInt, Revision
-from lazygrad.tensors.jit.spies import current_trace
-from lazygrad.tensors.writes import Update
+from lazygrad.graph.value import Value
+from lazygrad.runtime.memory import OutOfMemoryError
+from lazygrad.runtime.process import fail_at_exit
+from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.transforms.physical import physical, suspended
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-_Check = tuple[type[Exception], str, str, int]  # what to raise, and the file and line of the call
-_checks: list[_Check] = []
-_numbers: dict[_Check, ChangingInt] = {}
-_lock = threading.Lock()
+SWEEP = 32  # flags that a GPU combines for one read
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.status: dict[str, Tensor] = {}
-        self.unchecked: set[str] = set()
+    is_trusting = False
+    last_check: tuple[Any, Check] | None = None  # with what it was of, since each layer of a cache repeats one
+    last_flag: tuple[list[Check], ref[Lazy]] | None = None  # likewise for the flag of several checks
 
 
 _thread = _Thread()
+_next_sweep = 0  # the number of undecided checks at which to look for finished ones
 
 
-def status(device: str) -> Tensor:
-    if device not in _thread.status:
-        with contextlib.nullcontext() if (trace := current_trace()) is None else trace.looking_away():
-            _thread.status[device] = wrap(_all_clear(device))
-    return _thread.status[device]
-
-
-def statuses() -> list[Lazy]:
-    return [flag._cell.value for flag in _thread.status.values()]
-
-
-def forget() -> None:
-    """For when the work that the statuses wait for can never run."""
-    _thread.status.clear()
-    _thread.unchecked.clear()
-
-
-@contextlib.contextmanager
-def kept_apart() -> Iterator[None]:
-    """Checks in the block get new statuses, which no read looks at afterwards."""
-    before = _thread.status, _thread.unchecked
-    _thread.status, _thread.unchecked = {}, set()
-    try:
-        yield
-    finally:
-        _thread.status, _thread.unchecked = before
-
-
-def _forget_gpus() -> None:
-    """A forked child cannot read their statuses, which would spoil its reads on the CPU too."""
-    _thread.status = {device: flag for device, flag in _thread.status.items() if device == "cpu"}
-    _thread.unchecked.intersection_update(["cpu"])
-
-
-os.register_at_fork(after_in_child=_forget_gpus)
-
-
-def _all_clear(device: str) -> Lazy:
-    return recorder.upload(np.zeros(()), dtypes.int32, device)
-
-
-def _number_of(error: type[Exception], message: str) -> ChangingInt:
-    check = (error, message, *user_line())
-    if check not in _numbers:
-        with _lock:
-            _checks.append(check)
-            _numbers[check] = ChangingInt(len(_checks))
-    return _numbers[check]
-
-
-@Update
-def _check_range(status: Value, x: Value, number: Value, low: Value, high: Value, exempt: Value | None) -> Revision:
+@composite
+def _outside(x: Value, low: Value, high: Value, exempt: Value | None) -> Value:
     x = x if x.dtype.is_floating_point else x.to(dtypes.int64)
     outside = (x < low) | (x >= high)
-    failed = build.reduce(outside if exempt is None else outside & x.ne(exempt), Op.MAX, range(x.ndim))
-    return Revision(where(status.eq(0) & failed, number, status), status, is_check=True)
+    outside = outside if exempt is None else outside & x.ne(exempt)
+    return build.reduce(outside, Op.MAX, range(x.ndim)).to(dtypes.int32)
+
+
+@composite
+def _any(*flags: Value) -> Value:
+    return functools.reduce(m.maximum, flags)
+
+
+@composite
+def _depend(x: Value, *flags: Value) -> Value:
+    """The flags are operands only so that they are computed with `x`, and pass their checks on."""
+    return x
 
 
 def check_range(
     x: Tensor, low: int, high: int, message: str, error: type[Exception] = IndexError, exempt: int | None = None
-) -> Any:
-    """The check that `low <= x < high` or `x == exempt` everywhere, for `depend`. The message is a fixed text."""
-    device = x._spec.device
-    if device == recorder.META:
-        return
-    flag = status(device)
-    (flag._cell.value,) = _check_range(flag, x, _number_of(error, message), low, high, exempt)
-    check_at_next_read(device)
+) -> Tensor | None:
+    """Check that `low <= x < high` or `x == exempt` everywhere. If that must wait, it gives a flag for `depend`."""
+    if x._spec.device == recorder.META or _thread.is_trusting:
+        return None
+    if mode.levels:
+        with suspended():
+            return check_range(physical(x), low, high, message, error, exempt)
+    value, trace = x._value(), recorder.thread.tape.trace
+    verdict = None if trace is not None else _verdict_of_host(value, low, high, exempt)
+    if verdict:
+        return None
+    complaint = Complaint(error, message, *user_line())
+    subject = (value.serial, low, high, exempt, complaint)
+    if _thread.last_check and _thread.last_check[0] == subject and (same := _thread.last_check[1].flag):
+        return wrap(same)
+    flag = _outside(wrap(value), low, high, exempt)
+    _thread.last_check = (subject, defer(flag._value(), complaint))
+    if verdict is None:
+        return flag
+    verify(flag._value().checks)  # the device has the last word, since bounds are loose and floats round
+    return None
 
 
-def check(condition: Tensor, message: str, error: type[Exception] = RuntimeError) -> Any:
-    """The check that a condition holds everywhere, for `depend`."""
+def check(condition: Tensor, message: str, error: type[Exception] = RuntimeError) -> Tensor | None:
+    """As `check_range`, for a condition that must hold everywhere."""
     return check_range(condition, 1, 2, message, error)
 
 
-def check_now(condition: Tensor, message: str, error: type[Exception] = RuntimeError) -> Any:
-    """As `check`, but it waits and raises, unless `jit` is tracing. For errors that programs catch."""
-    doubt = check(condition, message, error)
-    if current_trace() is None:
-        raise_pending()
-    return doubt
+def check_now(condition: Tensor, message: str, error: type[Exception] = RuntimeError) -> Tensor | None:
+    """As `check`, for an error that programs catch to take another path. It waits and raises, except in a trace."""
+    flag = check(condition, message, error)
+    if flag is None or recorder.thread.tape.trace is not None:
+        return flag
+    recorder.flush([flag._value()])  # with what the call holds, which would else be computed again
+    verify(flag._value().checks)
+    return None
 
 
-def depend(result: Tensor, *doubts: Any) -> Tensor:
-    """The result, which raises when it is read if one of the checks fails."""
+def depend(result: Tensor, *flags: Tensor | None) -> Tensor:
+    """The result, as one that raises when it is read if a check behind one of the flags fails."""
+    given = [flag for flag in flags if flag is not None and checks.pruned(flag._value().checks)]
+    return _depend(result, *given) if given else result
+
+
+def inheriting(result: Tensor, source: Tensor) -> Tensor:
+    """The result, as one that depends on the checks of a tensor that it was not computed from."""
+    if not checks.active or not (found := checks.pruned(physical(source)._value().checks)):
+        return result
+    result = _depend(result)
+    value = physical(result)._value()
+    value.checks = checks.union(value.checks, found)
     return result
 
 
-def check_at_next_read(device: str) -> None:
-    _thread.unchecked.add(device)
-    if (trace := current_trace()) is not None:
-        trace.repeat(_thread.unchecked.add, device)
+@contextlib.contextmanager
+def trusting() -> Iterator[None]:
+    """Skips checks, for code that has made sure of its indices."""
+    before, _thread.is_trusting = _thread.is_trusting, True
+    try:
+        yield
+    finally:
+        _thread.is_trusting = before
+
+
+def _verdict_of_host(value: Lazy, low: int, high: int, exempt: int | None) -> bool | None:
+    """True if all is in range, False if it may not be, and None if the host cannot tell."""
+    with recorder.lock:  # or a flush in another thread could overwrite what the walk has reached
+        bounds = None if value.spec.dtype.is_floating_point else known.bounds(value, exempt)
+        if bounds is not None and low <= bounds[0] and bounds[1] < high:
+            return True
+        if (array := known.evaluated(value)) is not None:
+            bounds = known.extremes_of(array, exempt)[:2]
+    return bounds and low <= bounds[0] and bounds[1] < high
+
+
+def defer(flag: Lazy, complaint: Complaint) -> Check:
+    """A new check. What is computed from the flag depends on it."""
+    trace = recorder.thread.tape.trace
+    if trace is None and len(checks.undecided) >= _next_sweep:
+        _sweep()
+    made = Check(flag, complaint, trace)
+    flag.checks = checks.union(flag.checks, frozenset([made]))
+    return made
+
+
+def _sweep() -> None:
+    """Decide the checks whose flags have been computed, so that a loop that reads nothing does not collect them."""
+    global _next_sweep
+    by_device: dict[str, list[tuple[Check, Lazy]]] = {}
+    for x in list(checks.undecided):
+        if (flag := x.flag) is not None and flag.buffer is not None:
+            by_device.setdefault(flag.spec.device, []).append((x, flag))
+    _decide([x for x, _ in by_device.pop("cpu", ())])
+    for finished in by_device.values():
+        for start in range(0, len(finished) - SWEEP + 1, SWEEP):
+            batch = finished[start : start + SWEEP]
+            combined = _any(*(wrap(flag) for _, flag in batch))._value()
+            recorder.compute([combined], riders=False)
+            if recorder.fetch(combined):
+                _decide([x for x, _ in batch])
+            for x, _ in batch:
+                if x.flag is not None:
+                    x.decide(0)
+    _next_sweep = 2 * len(checks.undecided)
+
+
+def _decide(waiting: Sequence[Check]) -> None:
+    """They are oldest first."""
+    flags = [(x, flag) for x in waiting if (flag := x.flag) is not None]
+    recorder.compute([flag for _, flag in flags], riders=False)
+    for x, flag in flags:
+        x.decide(int(recorder.fetch(flag)))
+
+
+def verify(found: Checks) -> None:
+    """Wait for the checks, and raise the error of the first that has failed."""
+    waiting = checks.oldest_first(found)
+    _decide(waiting)
+    _raise_first(waiting)
+
+
+def _raise_first(candidates: Sequence[Check]) -> None:
+    failed = [x for x in candidates if x.failure]
+    for x in failed:
+        x.note_seen()
+    if failed:
+        raise failed[0].complaint.exception(failed[0].failure)
+
+
+def flag_of(found: Checks) -> Tensor | None:
+    """A flag that is set if one of the checks fails, or None if none can. It raises if one is known to have failed."""
+    waiting = checks.oldest_first(found)
+    flags = [flag for x in waiting if (flag := x.flag) is not None]
+    _raise_first(waiting)
+    if not flags:
+        return None
+    if _thread.last_flag and _thread.last_flag[0] == waiting and (same := _thread.last_flag[1]()):
+        return wrap(same)
+    combined = functools.reduce(_any, map(wrap, flags))
+    _thread.last_flag = (waiting, ref(combined._value()))
+    return combined
 
 
 def read(x: Tensor) -> np.ndarray:
@@ -143,22 +220,51 @@ def read(x: Tensor) -> np.ndarray:
 
 
 def checked(x: Tensor) -> Lazy:
-    """The value of a tensor, once no error is pending. Every read goes through here."""
+    """The value of a tensor, once its checks have passed. Every read goes through here."""
     recorder.check_readable()
-    value = x._value()
-    if _thread.unchecked:
-        recorder.flush([value, *(status(device)._value() for device in _thread.unchecked)])
-        raise_pending()
+    return verified(x._value())
+
+
+def verified(value: Lazy) -> Lazy:
+    if value.checks is not None:
+        flags = [flag for x in checks.oldest_first(value.checks) if (flag := x.flag) is not None]
+        recorder.compute([value, *flags], riders=recorder.thread.tape.trace is None)
+        verify(value.checks)
+        value.checks = None
     return value
 
 
-def raise_pending() -> None:
-    while _thread.unchecked:
-        device = _thread.unchecked.pop()
-        number = int(recorder.download(status(device)._value()))
-        if number:
-            status(device)._cell.value = _all_clear(device)
-            if number < 0:
-                raise IndexError(f"an index or a value was out of range on rank {~number}, so all skipped the update")
-            error, message, file, line = _checks[number - 1]
-            raise error(f"{message}, in the call at {file}:{line}")
+def made_by(trace: Any) -> list[Check]:
+    """The checks of a jitted or exported function. It gives them once."""
+    made = [x for x in list(checks.undecided) if x.trace is trace]
+    for x in made:
+        x.trace = None
+    return made
+
+
+def forget() -> None:
+    """Drop the checks whose flags wait for work that can never run."""
+    for x in list(checks.undecided):
+        if x.flag is not None and x.flag.buffer is None:
+            x.decide(0)
+
+
+def raise_unseen() -> None:
+    """Raise the first error that no read has raised."""
+    for x in list(checks.undecided):
+        with contextlib.suppress(OutOfMemoryError):  # then neither can a result that depends on it be computed
+            _decide([x])
+    _raise_first(sorted(checks.unseen, key=lambda x: x.serial))
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    if (checks.undecided or checks.unseen) and not hasattr(sys, "last_value"):  # else it has failed already
+        try:
+            raise_unseen()
+        except Exception as error:
+            print(
+                "lazygrad: this error was never read, and the writes that depend on it were refused:", file=sys.stderr
+            )
+            traceback.print_exception(error, limit=0)
+            fail_at_exit()

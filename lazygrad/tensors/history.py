@@ -167,6 +167,8 @@ def apply(
 ) -> list[Tensor]:
     """With history off, `leading` may give the first operands as bare values. A gradient has its call's site."""
     site = site or here(4)
+    if mode.levels:
+        return mode.levels[-1].apply(signature, [*map(wrap, leading), *tensors], numbers, site)
     values = [*leading]
     strided, tracked = signature.has_layout, False
     for x in tensors:
@@ -184,11 +186,11 @@ def apply(
     if strided and signature.layout is not None:
         strides.lay_out(signature, tensors, results)
     if tracked and mode.grad and signature.floating:
-        _remember(signature, tensors, numbers, results, site)
+        remember(signature, tensors, numbers, results, site)
     return results
 
 
-def _remember(
+def remember(
     signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Any, ...], results: list[Tensor], site: Site | None
 ) -> None:
     edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]

@@ -10,14 +10,14 @@ import numpy as np
 
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType, Number
-from lazygrad.tensors.base import Cell, TensorBase, wrap
+from lazygrad.tensors.base import Cell, TensorBase, mode, wrap
 from lazygrad.tensors.conversion import move
 from lazygrad.tensors.device import device_name
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.ops.arguments import check_fits
 from lazygrad.tensors.strides import repeats_elements
 from lazygrad.tensors.views import alias, share
-from lazygrad.tensors.writes import overwrite
+from lazygrad.tensors.writes import keep_as_state, overwrite
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -28,9 +28,11 @@ _OWN_STATE = {*vars(TensorBase), *TensorBase.__annotations__}
 
 def detach(input: Tensor) -> Tensor:
     result = alias(input)
+    if input._requires_grad and input._result_of is None:
+        input._cell.is_state = True  # a write through the result still goes to a parameter
     if not input._counts_writes:
         result._counts_writes = False
-    return result
+    return mode.levels[-1].detach(result) if mode.levels else result
 
 
 def make_subclass(cls: type[Kind], data: Tensor, require_grad: bool = False) -> Kind:
@@ -57,7 +59,7 @@ class Storing(TensorBase):
     @property
     def data(self: Tensor) -> Tensor:
         """The same storage, with no history. Writes through it are hidden from the version counter."""
-        result = alias(self)
+        result = detach(self)
         result._counts_writes = False
         return result
 
@@ -67,10 +69,14 @@ class Storing(TensorBase):
             raise TypeError(f"data must be a tensor, not {type(new).__name__}")
         if self._requires_grad and not new.dtype.is_floating_point:
             raise RuntimeError(f"the data of a tensor that requires grad must be floating point, not {new.dtype.name}")
+        if self._cell.is_state or self._requires_grad:
+            keep_as_state(new)
         share(self, new)
 
     @property
     def _version(self) -> int:
+        if self._cell.version < 0:
+            raise RuntimeError("Inference tensors do not track version counter.")
         return self._cell.version
 
     def as_subclass(self: Tensor, cls: type[Kind]) -> Kind:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
+from lazygrad.engine import checks, recorder
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.recorder import record
 from lazygrad.engine.signature import Signature
 from lazygrad.engine.sites import here
 from lazygrad.graph.value import Value
+from lazygrad.runtime.process import fork_safe_lock
+from lazygrad.tensors import faults
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.history import Call
+from lazygrad.tensors.refusals import refusable
 from lazygrad.tensors.strides import repeats_elements
+from lazygrad.tensors.transforms.physical import physical
 from lazygrad.tensors.views import fitted, live_base, written_base, written_storage
 
 if TYPE_CHECKING:
@@ -22,11 +28,17 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 
+# A write to a part replaces the cell's whole value, so writes take turns. It is taken before the recorder's lock.
+lock = fork_safe_lock()
+_shared_of = attrgetter("_cell.shared")
+
 
 class Update(Composite):
     """A composite that gives bare values, for `store`. It records no history."""
 
     def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Sequence[Lazy]:
+        if mode.levels:
+            return mode.levels[-1].update(signature, tensors, numbers)
         return record(signature, tuple([x._value() if x._chain else x._cell.value for x in tensors]), numbers, here(3))
 
 
@@ -37,28 +49,51 @@ def check_writable(target: Tensor) -> None:
         raise RuntimeError(f"{kind} that requires grad is being used in an in-place operation")
 
 
-def assign(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
-    """Write `source`, cast and broadcast, into the storage of `target`. Every mutation ends here."""
+def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | None = None) -> Tensor:
+    """Write `source`, cast and broadcast, into the storage of `target`. `old` is what it was computed from, if any."""
     check_writable(target)
-    spec, cell, base = target._spec, target._cell, live_base(target)
-    new: Any = source
-    tracked = mode.grad and (getattr(new, "_requires_grad", False) or target._edge() is not None)
-    if getattr(new, "_spec", None) is not spec or (tracked and not isinstance(new._edge(), tuple)):
-        if tracked and not getattr(new, "_requires_grad", False):
-            new = _overwrite(_snapshot(target), new)
-        else:
-            new = fitted(new, shape=spec.shape, dtype=spec.dtype, device=spec.device)
-    owner = target
-    if base is not None and tracked:
-        new, owner = written_base(base, target, new), base
-    cell.value = written_storage(owner, new)._value() if owner._chain else new._value()
-    cell.version += target._counts_writes
-    target._viewed = None
-    if tracked:
-        owner._result_of, owner._requires_grad = new._result_of, new._requires_grad
-        if owner._retains_grad:
-            owner.retain_grad()
+    with lock:
+        spec, cell, base = target._spec, target._cell, live_base(target)
+        new: Any = source
+        tracked = mode.grad and (getattr(new, "_requires_grad", False) or target._edge() is not None)
+        if getattr(new, "_spec", None) is not spec or (tracked and not isinstance(new._edge(), tuple)):
+            if tracked and not getattr(new, "_requires_grad", False):
+                new = _overwrite(_snapshot(target), new)
+            else:
+                new = fitted(new, shape=spec.shape, dtype=spec.dtype, device=spec.device)
+        owner = target
+        if base is not None and tracked:
+            new, owner = written_base(base, target, new), base
+        if cell.shared is None or mode.levels or not cell.put(owner, new, None if tracked else old):
+            if checks.active and not tracked:
+                new = _refusable(target, new)
+            value = written_storage(owner, new)._value() if owner._chain else new._value()
+            cell.value = mode.levels[-1].written(cell, value) if mode.levels else value
+        cell.version += target._counts_writes
+        target._viewed = None
+        if tracked:
+            owner._result_of, owner._requires_grad = new._result_of, new._requires_grad
+            if owner._retains_grad:
+                owner.retain_grad()
     return target
+
+
+def _refusable(target: Tensor, new: Tensor) -> Tensor:
+    if mode.levels:  # a batch or a tangent has no one old value to keep, so the write waits for its checks
+        if target._cell.is_state and recorder.thread.tape.trace is None:
+            faults.verify(physical(new)._value().checks)
+        return new
+    value = new._value()
+    if value.checks is None:
+        return new
+    return wrap(refusable(value, target._value(), target._cell.is_state or target._requires_grad))
+
+
+def keep_as_state(x: Tensor) -> None:
+    """Mark a tensor as a parameter or a buffer, which never holds a result that has failed a check."""
+    if checks.active and x._cell.shared is None and recorder.thread.tape.trace is None:
+        faults.verify(physical(x)._value().checks)
+    x._cell.is_state = True
 
 
 def renew_history(x: Tensor) -> None:
@@ -71,13 +106,17 @@ def renew_history(x: Tensor) -> None:
 
 def store(targets: Sequence[Tensor], values: Sequence[Lazy]) -> None:
     """As `assign` with history off, for many values that have their targets' shapes and dtypes."""
-    for position, target in enumerate(targets):
-        if target._chain:
-            assign(target, wrap(values[position]))
-        else:
-            cell = target._cell
-            cell.value = values[position]
-            cell.version += target._counts_writes
+    is_plain = not mode.levels
+    with lock:
+        if any(map(_shared_of, targets)):
+            recorder.flush(values)  # as one plan, where each write would run its own
+        for position, target in enumerate(targets):
+            cell, value = target._cell, values[position]
+            if is_plain and not target._chain and cell.shared is None:
+                cell.value = value
+                cell.version += target._counts_writes
+            else:
+                assign(target, wrap(value))
 
 
 @composite
@@ -103,13 +142,16 @@ def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Conc
     @functools.wraps(function)
     def method(self: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
         check_writable(self)
-        old = _snapshot(self) if mode.grad else self
-        result = function(old, *(old if x is self else x for x in args), **kwargs)  # type: ignore[arg-type]
-        if result._spec is not self._spec:
-            _check_fits(method.__name__, self, result)
-        if self._chain and repeats_elements(self):
-            raise RuntimeError(f"{method.__name__}: several elements of an expanded tensor share one place; clone it")
-        assign(self, result)
+        with lock:  # `x[indices] = y` computes all of `x`, and must not undo another thread's write to other elements
+            old = _snapshot(self) if mode.grad or self._cell.shared is not None else self
+            result = function(old, *(old if x is self else x for x in args), **kwargs)  # type: ignore[arg-type]
+            if result._spec is not self._spec:
+                _check_fits(method.__name__, self, result)
+            if self._chain and repeats_elements(self):
+                raise RuntimeError(
+                    f"{method.__name__}: several elements of an expanded tensor share one place; clone it"
+                )
+            assign(self, result, old)
         if type(result._result_of) is tuple and isinstance(node := result._result_of[0], Call) and result is not old:
             node.follow(result._cell, self._cell)
         return self

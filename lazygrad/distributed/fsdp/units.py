@@ -62,7 +62,7 @@ class Sharding:
         shards = [x for unit in self.units for x in unit.shards]
         if any(identity in reached for identity in identities(shards)):
             for device in dict.fromkeys(x._spec.device for x in shards):
-                share_faults(device)
+                share_faults(device, [x._grad for x in shards if x._grad is not None])
 
 
 class Unit:

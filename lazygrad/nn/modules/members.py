@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from lazygrad.nn.parameter import Buffer, Parameter
 from lazygrad.tensors.jit.spies import Watched
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.writes import keep_as_state
 
 if TYPE_CHECKING:
     from lazygrad.nn.modules.module import Module
@@ -27,6 +28,8 @@ class Registry(dict[str, Any]):
         self.update(members)
 
     def __setitem__(self, name: str, member: Any) -> None:
+        if isinstance(member, Tensor):
+            keep_as_state(member)
         super().__setitem__(name, member)
         if (owner := self._owner()) is not None and not hasattr(type(owner), name):
             vars(owner)[name] = member

@@ -93,6 +93,7 @@ class Module(Hooked, Stateful):
             for x in () if parameter is None else (parameter, parameter._grad):
                 if x is not None and (converted := fn(x.detach()))._cell is not x._cell:
                     share(x, converted)
+                    x._cell.is_state = x is parameter
         for name, buffer in self._buffers.items():
             if buffer is not None:
                 self._buffers[name] = fn(buffer)

@@ -8,10 +8,13 @@ from functools import partial
 from typing import Any
 
 from lazygrad.engine import recorder, work
+from lazygrad.engine.checks import Check
 from lazygrad.engine.picking import picker
 from lazygrad.runtime.backends import open_device
+from lazygrad.tensors import faults
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit import trees
+from lazygrad.tensors.jit.checks import ReplayedChecks
 from lazygrad.tensors.jit.conditions import Conditions, sharing
 from lazygrad.tensors.jit.exits import Exits
 from lazygrad.tensors.jit.numbers import Followed
@@ -150,15 +153,16 @@ class Conclusion:
         places = {serial: self._cell_places[cell] for cell, (serial, _) in trace.cells.items()}
         written = trace.written
         finished = [*written, *self.cells[count:], *(cell for _, cell in self._plain_gradients)]
+        made = faults.made_by(trace)
         kept = {cell.value.serial for cell in finished}
         spent = {self._cell_places[cell] for cell in written if trace.cells[cell][0] not in kept}
         if trace.refusal is None:
-            constants = {x.serial: x.buffer for x in work.leaves(_roots(finished)) if x.serial not in places}
+            constants = {x.serial: x.buffer for x in work.leaves(_roots(finished, made)) if x.serial not in places}
             replay.constants = list(constants.values())
             places |= {serial: place for place, serial in enumerate(constants, count)}
         first = count + len(replay.constants)
         with recorder.lock:
-            for device, roots in recorder.by_device(_roots(finished)).items():
+            for device, roots in recorder.by_device(_roots(finished, made)).items():
                 job = work.gather(roots, traced=True)
                 recorder.run(job, device)
                 if trace.refusal is None:
@@ -168,6 +172,8 @@ class Conclusion:
                     first += len(job.outputs)
         if trace.refusal is None:
             self._describe_cells(written, places, spent)
+            replay.checks = ReplayedChecks(made, places, [cell.value for cell in finished])
+            replay.writes_state = any(cell.is_state for cell in written)
 
     def _describe_cells(self, written: list[Cell], places: dict[int, int], spent: set[int]) -> None:
         cells, buffers = [self._cell_places[x] for x in written], [places[x.value.serial] for x in written]
@@ -176,9 +182,9 @@ class Conclusion:
         self.replay.new_cells = [(places[x.value.serial], x.value.spec) for x in self.cells[len(self.sources) :]]
 
 
-def _roots(cells: list[Cell]) -> list[Any]:
-    """A replay repeats every collective, whether or not its result is used."""
-    return recorder.with_turn(cell.value for cell in cells)
+def _roots(cells: list[Cell], made: list[Check]) -> list[Any]:
+    """A replay repeats every collective and every check, whether or not its result is used."""
+    return recorder.with_turn([*(cell.value for cell in cells), *(x.flag for x in made if x.flag is not None)])
 
 
 def _offsets(place: int, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lazygrad.engine import recorder
+from lazygrad.engine import checks, recorder
+from lazygrad.engine.checks import Checks
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.outline import Outline
 from lazygrad.engine.picking import Picker, picker
@@ -15,8 +16,10 @@ from lazygrad.engine.work import Work
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.process import interrupt
+from lazygrad.tensors import faults
 from lazygrad.tensors.base import Cell, Edge, wrap
 from lazygrad.tensors.jit import trees
+from lazygrad.tensors.jit.checks import ReplayedChecks
 from lazygrad.tensors.jit.conditions import Conditions
 from lazygrad.tensors.jit.exits import Exits
 from lazygrad.tensors.jit.ownership import owns_plain_gradient, references_of, sole_owners
@@ -82,6 +85,8 @@ class Replay:
     tracked: Picker  # of the tensors that require grad
     past: list[Edge] | None  # their edges, if those are the same for every call
     exits: Exits = field(init=False)
+    checks: ReplayedChecks = field(init=False)
+    writes_state: bool = False  # such as a parameter
     constants: list[Any] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     writes: Writes = field(init=False)
@@ -93,7 +98,8 @@ class Replay:
     result_tensors: list[int] = field(default_factory=list)
 
     def run(self, tensors: list[Any], cells: list[Cell], numbers: list[Any]) -> Any:
-        fed = [*numbers]
+        given = self._checks_given(cells) if checks.active else None
+        fed, count = [*numbers], len(cells)
         for feed in self.feeds:
             fed += feed(tensors, numbers)
         for owner, name, switch in self.conditions.guards.switches:
@@ -104,6 +110,8 @@ class Replay:
                 cells.append(Cell(Lazy.holding(spec, buffers[place])))
             self._finish_tensors(tensors, cells, fed)
             self._set_gradients(tensors, buffers)
+            if self.checks or checks.active:
+                self._pass_checks_on(tensors, cells, count, buffers, given)
         except KeyboardInterrupt:
             for place, _ in self.plain_gradients:  # their buffers may be half written
                 tensors[place]._grad = None
@@ -115,6 +123,23 @@ class Replay:
             interrupt.deliver()
         results = [tensors[place] for place in self.result_tensors]
         return trees.build(self.result, results, self.result_numbers.traced and self.result_numbers.given(fed))
+
+    def _checks_given(self, cells: list[Cell]) -> Checks:
+        """Those of the operands. The plan has no flag for them, so it must wait for them before it writes state."""
+        given = checks.pruned(checks.inherited([cell.value for cell in cells if cell.shared is None]))
+        if given and self.writes_state:
+            faults.verify(given)
+            return None
+        return given
+
+    def _pass_checks_on(
+        self, tensors: list[Any], cells: list[Cell], first_new: int, buffers: list[Any], given: Checks
+    ) -> None:
+        gradients = [tensors[place]._grad._cell for place, _ in self.plain_gradients]
+        finished = [*self.writes.pick_cells(cells), *cells[first_new:], *gradients]
+        for cell, own in zip(finished, self.checks.again(buffers), strict=True):
+            if cell.shared is None:
+                cell.value.checks = checks.union(own, given)
 
     def _retire_gradients(self, tensors: list[Any]) -> dict[Any, Any]:
         """The buffers, by handle, of the old gradients that stay in place to become the new ones."""
@@ -152,6 +177,7 @@ class Replay:
         new = writes.pick_buffers(buffers)
         for cell, increase in zip(written, writes.increases):  # noqa: B905
             cell.version += increase
+            cell.value.host = cell.value.extremes = None  # its buffer may have been overwritten
         if new != writes.pick_cells(buffers):  # a buffer that is the same was overwritten, and only its cell sees it
             for cell, buffer in zip(written, new, strict=True):
                 if buffer is not cell.value.buffer:
@@ -191,4 +217,5 @@ class Replay:
             if x._grad is None:
                 x._grad = wrap(Lazy.holding(x._spec, buffers[buffer]))
             else:
-                x._grad._cell.value.buffer = buffers[buffer]
+                value = x._grad._cell.value
+                value.buffer, value.host = buffers[buffer], None

@@ -10,6 +10,7 @@ from weakref import ref
 from lazygrad.engine import recorder
 from lazygrad.engine.lazy import Lazy
 from lazygrad.settings import Numerics
+from lazygrad.tensors import faults
 from lazygrad.tensors.backward import leads_to, nodes_behind
 from lazygrad.tensors.base import Cell, Edge, TensorBase
 from lazygrad.tensors.composite import ChangingInt
@@ -188,7 +189,7 @@ class Trace:
             if source.chain:
                 self._feed(source, [offset for _, offsets in x._chain for offset in offsets])
             if (cell := x._cell) not in self.cells:
-                recorder.compute([cell.value], riders=False)
+                recorder.compute([faults.verified(cell.value)], riders=False)
                 cell.value = Lazy.holding(cell.value.spec, cell.value.buffer)
                 self.cells[cell] = (cell.value.serial, cell.version)
         return source

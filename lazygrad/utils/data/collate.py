@@ -10,6 +10,7 @@ import numpy as np
 
 from lazygrad.engine import recorder
 from lazygrad.tensors.base import wrap
+from lazygrad.tensors.faults import read
 from lazygrad.tensors.ops import creation, shapes
 from lazygrad.tensors.tensor import Tensor
 
@@ -38,7 +39,7 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
         x._spec is not spec or x._requires_grad or x._value().buffer is None for x in tensors
     ):
         return shapes.stack(list(tensors))
-    return wrap(recorder.upload(np.stack([recorder.download(x._value()) for x in tensors]), spec.dtype, "cpu"))
+    return wrap(recorder.upload(np.stack([read(x) for x in tensors]), spec.dtype, "cpu"))
 
 
 def default_collate(batch: Sequence[Any]) -> Any:

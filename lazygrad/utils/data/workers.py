@@ -121,6 +121,7 @@ def _serve(
                         prepare(info.id)
                         prepare = None
                     reply = _packed(fetcher.fetch(request), destination)
+                    faults.raise_unseen()  # a worker is killed, and so reports nothing at its exit
             except Exception as error:
                 reply = _describe(error, info.id)
             pipe.send_bytes(reply)
@@ -184,7 +185,6 @@ def start_workers(
 ) -> list[Worker]:
     """Their batches arrive on the device of the dataset's tensors, or else on the default device."""
     recorder.flush_held()  # or each worker would inherit the pending work, and do it again
-    faults.raise_pending()
     found: list[str] = []
     fetcher = dataclasses.replace(fetcher, dataset=_on_host(fetcher.dataset, found))
     destination = found[0] if found else device_name()

@@ -91,7 +91,7 @@ def _array(data: Any, dtype: DType) -> np.ndarray:
 
 def from_data(data: Any, to: Target) -> Tensor:
     if isinstance(data, TensorBase):
-        return to.finish(convert(wrap(data._value()), to.device, to.dtype))
+        return to.finish(convert(wrap(data.detach()._value()), to.device, to.dtype))
     with np.errstate(all="ignore"):  # a float that is too large becomes infinite, without a warning
         return to.finish(wrap(recorder.upload(_array(data, to.dtype), to.dtype, to.device)))
 

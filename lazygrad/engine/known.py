@@ -1,0 +1,143 @@
+"""What the host can tell about a value without the device, so that a bad index raises at its call.
+
+The host knows all that is stored on the CPU, the small arrays that it has sent to a GPU, and what follows from those in
+a few steps. No result of a program comes from here.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.signature import Signature
+from lazygrad.graph import dtypes
+from lazygrad.graph.interpret import evaluate
+from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
+from lazygrad.graph.value import Value
+
+# Of the host's copy of what it sends to a GPU: a batch of indices, or a distribution's arguments.
+MAX_INTEGER_BYTES, MAX_FLOAT_BYTES = 16 << 20, 4 << 10
+MAX_NODES, MAX_ELEMENTS = 48, 1 << 16  # that the host evaluates for one check
+MAX_MOVES = 4096  # calls that it follows back to the sources of an index
+
+_EVALUATED = ELEMENTWISE | VIEWS | {Op.INPUT, Op.CONST, Op.IOTA, Op.REDUCE, Op.UPDATE, Op.GATHER}
+
+
+class Extremes(NamedTuple):
+    """The least and the greatest element, leaving out one exempt number."""
+
+    low: float
+    high: float
+    exempt: int | None
+
+
+def is_worth_keeping(array: np.ndarray, dtype: dtypes.DType) -> bool:
+    return array.nbytes <= (MAX_FLOAT_BYTES if dtype.is_floating_point else MAX_INTEGER_BYTES)
+
+
+def contents(value: Lazy) -> np.ndarray | None:
+    """The elements of a stored value. On the CPU it is the buffer's own memory, so the caller holds the value."""
+    if value.buffer is None or value.spec.device != "cpu":
+        return value.host
+    memory = (ctypes.c_char * value.spec.nbytes).from_address(value.buffer.handle)
+    return np.ndarray(value.spec.shape, value.spec.dtype.numpy, memory)
+
+
+def extremes_of(array: np.ndarray, exempt: int | None) -> Extremes:
+    if not array.size:
+        return Extremes(math.inf, -math.inf, exempt)
+    low, high = array.min().item(), array.max().item()
+    if exempt in (low, high):
+        low, high, _ = extremes_of(array[array != exempt], None)
+    return Extremes(low, high, exempt)
+
+
+def bounds(value: Lazy, exempt: int | None) -> tuple[float, float] | None:
+    """Limits of integers that were only moved, as by slicing or stacking, from values that the host knows."""
+    low, high, seen, sources = math.inf, -math.inf, {value}, [value]
+    for x in sources:  # which grows
+        if x.buffer is not None:
+            if x.extremes is None or x.extremes.exempt != exempt:
+                if (array := contents(x)) is None:
+                    return None
+                x.extremes = extremes_of(array, exempt)
+            low, high = min(low, x.extremes.low), max(high, x.extremes.high)
+            continue
+        if not x.is_call or len(sources) > MAX_MOVES or (moved := _moved(x.action)) is None:
+            return None
+        low, high = min([low, *moved.constants]), max([high, *moved.constants])
+        fresh = {x.inputs[place] for place in moved.operands} - seen
+        seen |= fresh
+        sources += fresh
+    return low, high
+
+
+class _Moved(NamedTuple):
+    """Where the elements of a result come from."""
+
+    operands: list[int]
+    constants: list[int]
+
+
+def _moved(signature: Signature) -> _Moved | None:
+    if "moved" not in signature.derived:
+        signature.derived["moved"] = _sources(signature) if signature.single else None
+    return signature.derived["moved"]
+
+
+def _sources(signature: Signature) -> _Moved | None:
+    moved, places = _Moved([], []), {x: place for place, x in enumerate(signature.body.inputs[: signature.arity])}
+    nodes = [signature.body.outputs[0]]
+    for node in nodes:  # which grows
+        if node.dtype.is_floating_point:
+            return None
+        if node in places:
+            moved.operands.append(places[node])
+        elif node.op is Op.CONST:
+            moved.constants.append(node.attrs[0])
+        elif node.op is Op.UPDATE:
+            nodes += node.inputs[:2]
+        elif node.op in VIEWS or node.op is Op.GATHER or _widens(node):
+            nodes.append(node.inputs[0])
+        else:
+            return None
+    return moved
+
+
+def _widens(node: Value) -> bool:
+    return node.op is Op.CAST and dtypes.promote_types(node.inputs[0].dtype, node.dtype) is node.dtype
+
+
+def evaluated(value: Lazy) -> np.ndarray | None:
+    """The elements of a small value that is a few cheap calls away from what the host knows."""
+    budget, arrays, calls = MAX_NODES, {}, {value: None}
+    stack = [value]
+    while stack:
+        x = stack.pop()
+        if x.buffer is not None:
+            if (array := contents(x)) is None:
+                return None
+            arrays[x] = array
+            continue
+        budget -= _cost(x.action, value.spec.dtype is dtypes.bool) if x.is_call else MAX_NODES + 1
+        if budget < 0:
+            return None
+        stack += [y for y in x.inputs if y not in calls]
+        calls |= dict.fromkeys(x.inputs)
+    for x in sorted(calls.keys() - arrays.keys(), key=lambda call: call.serial):
+        (arrays[x],) = evaluate(x.action.body, [*(arrays[y] for y in x.inputs), *x.numbers])
+    return arrays[value]
+
+
+def _cost(signature: Signature, is_condition: bool) -> int:
+    """An index may not come from floats, which the device could round otherwise."""
+    if ("evaluation", is_condition) not in signature.derived:
+        nodes = [x for x in signature.body.nodes if x.op is not Op.INPUT]
+        is_cheap = signature.single and all(x.op in _EVALUATED and x.numel <= MAX_ELEMENTS for x in nodes)
+        is_exact = is_condition or not any(x.dtype.is_floating_point for x in signature.body.nodes)
+        signature.derived["evaluation", is_condition] = max(len(nodes), 1) if is_cheap and is_exact else MAX_NODES + 1
+    return signature.derived["evaluation", is_condition]

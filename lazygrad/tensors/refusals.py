@@ -1,0 +1,70 @@
+"""Writes that depend on a deferred check. If the check fails, the device keeps the old values."""
+
+from __future__ import annotations
+
+from lazygrad.engine import checks
+from lazygrad.engine.checks import Checks
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.recorder import lock, record
+from lazygrad.engine.signature import Signature
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, placeholder, where
+from lazygrad.tensors import faults
+from lazygrad.tensors.base import wrap
+from lazygrad.tensors.composite import composite
+
+
+@composite
+def _unless_failed(flag: Value, new: Value, old: Value) -> Value:
+    return where(flag.eq(0), new, old)
+
+
+def refusable(new: Lazy, old: Lazy, is_state: bool, also: Checks = None) -> Lazy:
+    """What to write in place of `old`. State stays readable, and another tensor raises until the error is seen."""
+    doubts = checks.union(checks.pruned(new.checks and new.checks - (old.checks or frozenset())), also)
+    if (flag := faults.flag_of(doubts)) is None:
+        return new
+    result = _in_few_places(new, old, flag._value()) or _unless_failed(flag, wrap(new), wrap(old))._value()
+    marks = None if is_state else frozenset(x.refusal for x in checks.oldest_first(doubts))
+    result.checks = checks.union(old.checks, marks or None)
+    return result
+
+
+def _in_few_places(new: Lazy, old: Lazy, flag: Lazy) -> Lazy | None:
+    """A scatter into `old` again, with the choice made for each element that it writes, so that it stays in place."""
+    with lock:  # a flush in another thread drops the operands
+        while new.is_call and new.action.is_identity:
+            new = new.inputs[0]
+        signature, operands, numbers = new.action, new.inputs, new.numbers
+    if not (isinstance(signature, Signature) and operands and operands[0] is old):
+        return None
+    if "refusable" not in signature.derived:
+        signature.derived["refusable"] = _refusable_scatter(signature)
+    guarded = signature.derived["refusable"]
+    return guarded and record(guarded, (*operands, flag), numbers, new.site)[0]
+
+
+def _without_reshapes(x: Value) -> Value:
+    while x.op is Op.RESHAPE:
+        x = x.inputs[0]
+    return x
+
+
+def _refusable_scatter(signature: Signature) -> Signature | None:
+    """The same call with a flag after its tensors. None unless it is one scatter into its first operand."""
+    body, flag = signature.body, placeholder((), dtypes.int32)
+    scatter = _without_reshapes(body.outputs[0])
+    if scatter.op is not Op.SCATTER or _without_reshapes(scatter.inputs[0]) is not body.inputs[0]:
+        return None
+    (base, values, *coordinates), (combine,) = scatter.inputs, scatter.attrs
+    idle = (
+        build.gather(base, coordinates)
+        if combine is None
+        else build.full((), build.identity(combine, base.dtype), base.dtype)
+    )
+    guarded = scatter.with_inputs([base, where(flag.eq(0), values, idle), *coordinates])
+    inputs = (*body.inputs[: signature.arity], flag, *body.inputs[signature.arity :])
+    graph = Graph(inputs, (build.reshape(guarded, body.outputs[0].shape),))
+    return Signature(signature.name, graph, signature.device, signature.changing, True)

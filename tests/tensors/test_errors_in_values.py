@@ -1,0 +1,243 @@
+"""Errors in values: raised by the call where the host knows them, and else by what depends on them."""
+
+import gc
+import io
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from oracle import assert_same, compare, raised
+
+import lazygrad as torch
+import lazygrad.nn.functional as F
+from lazygrad.engine import checks
+from lazygrad.tensors import faults
+
+
+def computed(T, values):
+    """Integers that come from a product, so that only the device knows them."""
+    return (T.tensor(values).float()[:, None] @ T.ones(1, 1))[:, 0].long()
+
+
+@pytest.fixture(autouse=True)
+def on_device(device):
+    with torch.device(device):
+        yield
+
+
+KNOWN = {
+    "list": lambda T: T.tensor([1, 7]),
+    "array": lambda T: T.from_numpy(np.array([1, 7])),
+    "column": lambda T: T.tensor([[1, 0], [7, 0]])[:, 0].contiguous(),
+    "stack": lambda T: T.stack([T.tensor(i % 2) for i in range(70)] + [T.tensor(7)]),
+    "cast": lambda T: T.tensor([1, 7], dtype=T.int32).long(),
+    "range": lambda T: T.arange(3) + 1,
+    "lookup": lambda T: T.tensor([7, 1])[T.tensor([0])],
+}
+
+
+@pytest.mark.parametrize("make", KNOWN.values(), ids=KNOWN)
+def test_an_index_that_the_host_knows_raises_at_the_call(make, device):
+    def program(T, _):
+        index, table, F = make(T), T.ones(3, 3), T.nn.functional
+        calls = [lambda: table[index], lambda: F.embedding(index, table), lambda: F.one_hot(index, 3)]
+        return [raised(call) for call in [*calls, lambda: F.cross_entropy(T.ones(len(index), 3), index)]]
+
+    compare(program, device)
+
+
+def test_good_indices_that_the_host_knows_cost_no_kernel():
+    table, data = torch.realize(torch.ones(3, 3), torch.tensor([[1, 900], [2, -100], [0, 1]]))
+    before = torch.stats().kernels_launched
+    results = table[data[:, 0]], F.cross_entropy(table[:2], data[1:, 1])
+    assert torch.stats().kernels_launched == before
+    assert not checks.undecided and [x._value().checks for x in results] == [None, None]
+
+
+def test_arguments_that_the_host_knows_raise_at_the_call(device):
+    def program(T, _):
+        calls = [
+            lambda: T.distributions.Normal(0.0, -1.0),
+            lambda: T.distributions.Categorical(T.tensor([-1.0, 3.0])),
+            lambda: T.distributions.Exponential(1.0).log_prob(T.tensor(-1.0)),
+            lambda: T.bernoulli(T.tensor([1.5])),
+            lambda: T.tensor([7, 7]) // T.tensor([0, 2]),
+            lambda: T.tensor([7, 7]) % T.tensor([0, 2]),
+            lambda: T.fmod(T.tensor([7]), T.tensor(0)),
+            lambda: 7 // T.tensor([0]),
+            lambda: T.tensor([7]).div_(T.tensor([0]), rounding_mode="trunc"),
+        ]
+        for function in T.linalg.cholesky, T.linalg.inv:
+            with pytest.raises(T.linalg.LinAlgError):
+                function(T.ones(2, 2) @ T.ones(2, 2) / 2)
+        return [raised(call) for call in calls]
+
+    compare(program, device)
+
+
+def test_only_results_that_depend_on_an_error_raise_and_they_always_do():
+    table = torch.arange(3.0) * 10
+    bad, good = table[computed(torch, [7])], table[computed(torch, [1])]
+    later = bad + good
+    assert (good.item(), table.sum().item()) == (10, 30)
+    reads = [later.item, later.tolist, later.numpy, lambda: repr(later), lambda: torch.save(later, io.BytesIO())]
+    for read in [*reads, bad.item, (later * 2).realize().item]:
+        with pytest.raises(IndexError, match=r"out of bounds.*test_errors_in_values.py:\d+"):
+            read()
+    faults.raise_unseen()
+
+
+def test_an_error_is_raised_in_whichever_thread_reads():
+    with ThreadPoolExecutor(1) as pool:
+        rows = pool.submit(F.embedding, computed(torch, [1, 7]), torch.ones(3, 2)).result()
+        assert isinstance(pool.submit(rows.tolist).exception(), IndexError)
+    with pytest.raises(IndexError):
+        rows.tolist()
+
+
+def test_a_distribution_passes_its_checks_to_its_results():
+    normal = torch.distributions.Normal(torch.zeros(1), computed(torch, [-1]).float())
+    for result in normal.sample(), normal.log_prob(torch.ones(1)), normal.entropy(), normal.mean:
+        with pytest.raises(ValueError, match="scale"):
+            result.tolist()
+
+
+WRITES = {
+    "setitem": lambda T, x, i: x.__setitem__(i, 5.0),
+    "accumulate": lambda T, x, i: x.index_put_((i,), T.ones(2), accumulate=True),
+    "index_copy": lambda T, x, i: x.index_copy_(0, i, T.ones(2)),
+    "scatter": lambda T, x, i: x.scatter_(0, i, 5.0),
+    "index_fill": lambda T, x, i: x.index_fill_(0, i, 5.0),
+    "source": lambda T, x, i: x[1:].add_(T.ones(3)[i]),
+    "good index, bad source": lambda T, x, i: x.index_copy_(0, T.tensor([0, 2]), T.ones(3)[i]),
+}
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_refused_write_raises_once_and_does_not_land(write, jitted):
+    import torch as pytorch
+
+    call = (torch.jit if jitted else lambda f: f)(lambda x, i: write(torch, x, i))
+    for index in [0, 1], [0, 1], [7, 0], [0, 1]:
+        x, want = torch.arange(3.0).realize(), pytorch.arange(3.0)
+        call(x, computed(torch, index))
+        if raised(lambda: write(pytorch, want, pytorch.tensor(index))):  # noqa: B023
+            with pytest.raises(IndexError):
+                x.tolist()
+        assert_same(x, want)
+
+
+def _by_hand(T, parameters):
+    def step():
+        with T.no_grad():
+            for p in parameters:
+                p -= 0.1 * p.grad
+
+    return step
+
+
+def _through_data(T, parameters):
+    def step():
+        for p in parameters:
+            p.data.add_(p.grad, alpha=-0.1)
+
+    return step
+
+
+def _rebinding(T, parameters):
+    def step():
+        for p in parameters:
+            p.data = p.data - 0.1 * p.grad
+
+    return step
+
+
+def _own_optimizer(T, parameters):
+    class Momentum(T.optim.Optimizer):
+        @T.no_grad()
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.sub_(self.state[p].setdefault("speed", T.zeros_like(p)).mul_(0.5).add_(p.grad), alpha=0.1)
+
+    return Momentum(parameters, {}).step
+
+
+STEPS = [lambda T, parameters: T.optim.Adam(parameters, 0.1).step, _by_hand, _through_data, _rebinding, _own_optimizer]
+
+
+@pytest.mark.parametrize("index", [computed, lambda T, values: T.tensor(values)], ids=["computed", "known"])
+@pytest.mark.parametrize(("stepper", "jitted"), [*((x, False) for x in STEPS), *((x, True) for x in STEPS[::4])])
+def test_a_bad_batch_is_skipped_and_takes_no_good_step_with_it(stepper, jitted, index, device):
+    def program(T, _):
+        table = T.nn.Embedding.from_pretrained(T.arange(6.0).view(3, 2).sin(), freeze=False)
+        model = T.nn.Sequential(table, T.nn.BatchNorm1d(2, affine=False))
+        unrelated = T.ones(1, requires_grad=True)
+        update = stepper(T, [table.weight, unrelated])
+
+        def step(ids):
+            table.weight.grad = unrelated.grad = None
+            loss = model(ids)[0].sum() + unrelated.sum()
+            loss.backward()
+            update()
+            return loss.detach()
+
+        step = T.jit(step) if jitted and T is torch else step
+        for number, first in enumerate([0, 1, 0, 9, 1, 0, 1]):
+            try:
+                loss = step(index(T, [first, 2, 1 - number % 2]))
+            except IndexError:
+                assert first == 9
+        return loss, table.weight, unrelated, model[1].running_mean
+
+    compare(program, device, rtol=1e-3, atol=1e-3)
+    raised(faults.raise_unseen)
+
+
+def test_training_does_not_stand_still_behind_an_error():
+    """A velocity that is computed anew from a bad gradient is bad for ever, so its updates must raise in the end."""
+    w, speed = torch.ones(3, requires_grad=True), torch.zeros(3)
+    with pytest.raises(IndexError):
+        for step in range(200):
+            speed = speed / 2 + torch.autograd.grad(w[computed(torch, [1 if step else 9])].sum(), w)[0]
+            with torch.no_grad():
+                w -= speed
+            w.realize()
+    assert w.tolist() == [1, 1, 1]
+
+
+def test_a_buffer_is_not_replaced_by_a_failed_result():
+    module = torch.nn.Module()
+    module.register_buffer("total", torch.zeros(1))
+    with pytest.raises(IndexError):
+        module.total = module.total + torch.ones(3)[computed(torch, [7])]
+    assert module.total.item() == 0
+
+
+def test_checks_do_not_pile_up_in_a_loop_that_reads_nothing():
+    table, total = torch.ones(3), torch.zeros(1)
+    for _ in range(300):
+        total = (total + table[computed(torch, [1])]).realize()
+    gc.collect()
+    assert len(checks.undecided) <= 3 * faults.SWEEP and len(total._value().checks) <= 3 * faults.SWEEP
+    assert total.item() == 300
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_an_error_that_nothing_has_read_is_raised_at_exit(is_read, device, tmp_path):
+    program = f"""
+import lazygrad as torch
+log = open("log", "w")
+log.write("kept")
+bad = torch.ones(3, device="{device}")[torch.eye(9, device="{device}").mm(torch.eye(9, device="{device}"))[8].argmax(0, True)]
+worse = torch.ones(1, device="{device}")[bad.long() + 5]
+try:
+    {is_read} and bad.item()
+except IndexError:
+    pass
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("<string>:5")) == ((0, 0) if is_read else (1, 1)), done.stderr
+    assert (tmp_path / "log").read_text() == "kept"
