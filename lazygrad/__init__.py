@@ -4,6 +4,7 @@
 from math import e, inf, nan, pi
 
 from lazygrad import (
+    _C,
     amp,
     autograd,
     backends,
@@ -14,6 +15,7 @@ from lazygrad import (
     linalg,
     nn,
     optim,
+    overrides,
     profiler,
     random,
     special,
@@ -83,6 +85,7 @@ from lazygrad.tensors.ops.products import *
 from lazygrad.tensors.ops.random import *
 from lazygrad.tensors.ops.reductions import *
 from lazygrad.tensors.ops.shapes import *
+from lazygrad.tensors.overriding.entries import publish_package as _publish_package
 from lazygrad.tensors.printing import set_printoptions
 from lazygrad.tensors.storage import detach
 from lazygrad.tensors.tensor import Tensor
@@ -104,3 +107,5 @@ __version__ = "0.1.0"
 half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64
 newaxis = None
+
+_publish_package(globals())

@@ -21,6 +21,8 @@ from lazygrad.tensors.ops.products import ProductsMethods
 from lazygrad.tensors.ops.random import RandomMethods
 from lazygrad.tensors.ops.reductions import ReductionsMethods
 from lazygrad.tensors.ops.shapes import ShapesMethods
+from lazygrad.tensors.overriding.entries import publish_members
+from lazygrad.tensors.overriding.protocol import default_handler, note_class
 from lazygrad.tensors.reading import Reading
 from lazygrad.tensors.storage import Storing
 from lazygrad.tensors.views import Aliasing
@@ -53,7 +55,13 @@ class Tensor(
         made.__class__ = cls
         return made
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        note_class(cls)
+
+    __torch_function__: Any = classmethod(default_handler)
     __hash__ = object.__hash__
 
 
 TensorBase.tensor_type = Tensor
+publish_members(Tensor)

@@ -231,13 +231,14 @@ def test_an_error_that_nothing_has_read_is_raised_at_exit(is_read, device, tmp_p
 import lazygrad as torch
 log = open("log", "w")
 log.write("kept")
-bad = torch.ones(3, device="{device}")[torch.eye(9, device="{device}").mm(torch.eye(9, device="{device}"))[8].argmax(0, True)]
-worse = torch.ones(1, device="{device}")[bad.long() + 5]
+torch.set_default_device("{device}")
+bad = torch.ones(3)[torch.eye(9).mm(torch.eye(9))[8].argmax(0, True)]
+worse = torch.ones(1)[bad.long() + 5]
 try:
     {is_read} and bad.item()
 except IndexError:
     pass
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count("<string>:5")) == ((0, 0) if is_read else (1, 1)), done.stderr
+    assert (done.returncode, done.stderr.count("<string>:6")) == ((0, 0) if is_read else (1, 1)), done.stderr
     assert (tmp_path / "log").read_text() == "kept"
