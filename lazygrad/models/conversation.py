@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lazygrad.models.base import LanguageModel
@@ -10,9 +10,23 @@ from lazygrad.models.generation import stream
 from lazygrad.models.tokenizer import Conversation, Tokenizer
 
 
-def chat(model: LanguageModel, tokenizer: Tokenizer, messages: Conversation, **options: Any) -> Iterator[str]:
+def chat(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    messages: Conversation,
+    *,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    continue_final_message: bool | str = False,
+    **options: Any,
+) -> Iterator[str]:
     """The model's answer, in pieces of text as they are generated. `options` are those of `generate`."""
-    prompt = tokenizer.encode(tokenizer.render_chat(messages, add_generation_prompt=True), add_special_tokens=False)
+    text = tokenizer.render_chat(
+        messages,
+        tools=tools,
+        add_generation_prompt=not continue_final_message,
+        continue_final_message=continue_final_message,
+    )
+    prompt = tokenizer.encode(text, add_special_tokens=False)
     if options.get("stop_tokens") is None:
         options["stop_tokens"] = model.stop_tokens + tokenizer.stop_tokens
     tokens = (token for (token,) in stream(model, [prompt], **options) if token is not None)

@@ -152,8 +152,9 @@ class Llama(LanguageModel):
         fields, family = Fields(config), config["model_type"]
         _refuse_unsupported(fields, family)
         design = _design(fields, family, dtype)
-        super().__init__(config, design.vocab_size, design.context)
+        rotary = Rotary(fields, design.head_size, design.context)
+        super().__init__(config, design.vocab_size, rotary.context)
         self._architecture = ARCHITECTURES[family]
         self._cache_shape = design.layers, design.kv_heads, design.head_size
-        self.model = Decoder(design, Rotary(fields, design.head_size, design.context))
+        self.model = Decoder(design, rotary)
         self._add_output_layer(design.width, fields.flag("tie_word_embeddings", False), dtype)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import lazygrad as torch
 from lazygrad import Tensor
-from lazygrad.models.config import Fields
+from lazygrad.models.config import MAX_SIZE, Fields
 
 _FIELDS = {
     "default": [],
@@ -46,7 +46,10 @@ class Rotary:
         self.head_size = head_size
         self.theta = rope.positive("rope_theta", config.positive("rope_theta", 10000.0))
         self.factors = [rope.positive(name) for name in _FIELDS[self.kind]]
-        self.original_context = rope.size("original_max_position_embeddings", context)
+        original = "original_max_position_embeddings"
+        self.original_context = config.size(original, rope.size(original, context))  # the top level prevails
+        # With linear scaling, max_position_embeddings is the length from before the stretching.
+        self.context = int(min(context * max(self.factors[0], 1), MAX_SIZE)) if self.kind == "linear" else context
 
     def __call__(self, positions: Tensor) -> Rotation:
         angles = positions.float()[:, :, None, None, None] * self._frequencies(positions.device)

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lazygrad.models import files, templates
+from lazygrad.models import files, special_tokens, templates
 
 _VOCABULARY, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-_SPECIAL = "special_tokens_map.json"
+_MORE_TEMPLATES = "additional_chat_templates"  # a folder, with a file for each
+_TOKENIZING = ("tokenize", "return_tensors", "return_dict", "return_assistant_tokens_mask", "padding", "truncation")
+_SAYING = {"content", "tool_calls", *templates.REASONING}  # the fields in which a message can say something
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -22,42 +24,56 @@ class Tokenizer:
         backend.no_truncation()  # a file may ask for either, and a prompt must not be changed in silence
         backend.no_padding()
         self._backend, self._config = backend, dict(config or {})
-        self.chat_template: str | None = _default_template(self._config.get("chat_template"))
+        special_tokens.add_to(backend, self._config)
+        backend.encode_special_tokens = bool(self._config.get("split_special_tokens"))
+        self._templates = _by_name(self._config.pop("chat_template", None))
+
+    @property
+    def chat_template(self) -> str | None:
+        """The default template. Setting it to a text, or to a dict of texts by name, replaces all the templates."""
+        return self._templates.get("default")
+
+    @chat_template.setter
+    def chat_template(self, template: str | dict[str, str] | None) -> None:
+        self._templates = _by_name(template)
 
     @classmethod
     def from_pretrained(cls, name_or_folder: files.Location, *, revision: str | None = None) -> Tokenizer:
         """Load the tokenizer of a model in a folder or on the Hugging Face hub."""
         tokenizers = files.require("tokenizers", "A tokenizer")
-        folder = files.fetch(name_or_folder, [_VOCABULARY, _CONFIG, _SPECIAL, _TEMPLATE], revision)
+        names = [_VOCABULARY, _CONFIG, _TEMPLATE, f"{_MORE_TEMPLATES}/*.jinja", files.CONFIG]
+        folder = files.fetch(name_or_folder, [*names, special_tokens.SPECIAL_MAP, special_tokens.ADDED], revision)
         if not (folder / _VOCABULARY).is_file():
             raise FileNotFoundError(f"{name_or_folder} has no {_VOCABULARY}")
         try:
             backend = tokenizers.Tokenizer.from_str((folder / _VOCABULARY).read_text(encoding="utf-8-sig"))
         except Exception as error:  # the library raises nothing more specific
             raise ValueError(f"{folder / _VOCABULARY} cannot be read: {error}") from None
-        tokenizer = cls(backend, files.read_json(folder / _SPECIAL) | files.read_json(folder / _CONFIG))
-        if (folder / _TEMPLATE).is_file():
-            tokenizer.chat_template = _read_template(folder / _TEMPLATE)
+        tokenizer = cls(backend, special_tokens.completed(files.read_json(folder / _CONFIG), folder, backend))
+        if paths := _template_files(folder):
+            tokenizer._templates = {name: _read_template(path) for name, path in paths.items()}
         return tokenizer
 
     def save_pretrained(self, folder: files.Location) -> None:
         """Write the tokenizer, for `from_pretrained` and for transformers."""
         folder = Path(folder).expanduser()
         config = {"tokenizer_class": "PreTrainedTokenizerFast"} | self._config
-        if self.chat_template != _default_template(config.get("chat_template")):
-            config["chat_template"] = self.chat_template
+        if self._templates:
+            named = [{"name": name, "template": text} for name, text in self._templates.items()]
+            config["chat_template"] = self.chat_template if list(self._templates) == ["default"] else named
         with files.drafting(folder) as draft:
             (draft / _VOCABULARY).write_text(self._backend.to_str(), encoding="utf-8")
             files.write_json(draft / _CONFIG, config)
             if (folder / _TEMPLATE).exists() and self.chat_template:  # in case it is never removed
                 (draft / _TEMPLATE).write_text(self.chat_template, encoding="utf-8")
-        for name in _TEMPLATE, _SPECIAL:  # those of an earlier tokenizer would override what was written
-            (folder / name).unlink(missing_ok=True)
+        older = folder / special_tokens.SPECIAL_MAP, folder / special_tokens.ADDED
+        for path in *_template_files(folder).values(), *older:  # an earlier tokenizer's would override what was written
+            path.unlink(missing_ok=True)
 
     @property
     def stop_tokens(self) -> list[int]:
         """The id of its `eos_token`, if it has one."""
-        token = self._backend.token_to_id(self._special_tokens().get("eos_token", ""))
+        token = self._backend.token_to_id(special_tokens.by_role(self._config).get("eos_token", ""))
         return [] if token is None else [token]
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -85,21 +101,59 @@ class Tokenizer:
         if len(text) > len(known):
             yield text[len(known) :]
 
-    def render_chat(self, messages: Conversation, *, add_generation_prompt: bool = False, **variables: Any) -> str:
-        """A conversation as the chat template writes it. The template also gets `variables`, such as `tools`."""
-        if self.chat_template is None:
-            raise ValueError(
-                "this model has no chat template, so it only continues text. "
-                "Choose one that was tuned for chat, or set the tokenizer's chat_template"
-            )
-        _check_conversation(messages)
-        given = {"messages": messages, "add_generation_prompt": add_generation_prompt, **variables}
-        return templates.render(self.chat_template, {"tools": None, "documents": None} | self._special_tokens() | given)
+    def render_chat(
+        self,
+        messages: Conversation,
+        *,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool | str = False,
+        chat_template: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **variables: Any,
+    ) -> str:
+        """A conversation as the chat template writes it. The template also gets `tools` and `variables`.
 
-    def _special_tokens(self) -> dict[str, Any]:
-        """A file gives each as its text, or as an object with that as its content."""
-        tokens = {name: x for name, x in self._config.items() if name.endswith("_token") and isinstance(x, str | dict)}
-        return {name: x if isinstance(x, str) else str(x.get("content", "")) for name, x in tokens.items()}
+        `continue_final_message` ends the text inside the last message: in its content, or in the field that it names.
+        `chat_template` is a template, or the name of one of the tokenizer's. With `tools`, that is "tool_use".
+        """
+        template = self._choose_template(chat_template, tools is not None)
+        _check_conversation(messages)
+        if asked := [name for name in _TOKENIZING if variables.get(name)]:
+            raise TypeError(f"render_chat gives text, so it takes no {asked[0]}. Pass its result to encode")
+        if not all(isinstance(tool, Mapping) for tool in tools or ()):
+            raise TypeError("each of the tools must be a dict with a JSON schema. Functions are not converted")
+        if continue_final_message and add_generation_prompt:
+            raise ValueError(
+                "continue_final_message stays in the last message, and add_generation_prompt starts a new one"
+            )
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt, **variables}
+        given = {"documents": None} | special_tokens.by_role(self._config) | given
+        if not continue_final_message:
+            return templates.render(template, given)
+        field = continue_final_message if isinstance(continue_final_message, str) else "content"
+        return templates.render_unfinished(template, given, field)
+
+    def _choose_template(self, wanted: str | None, has_tools: bool) -> str:
+        if wanted is not None:
+            return self._templates.get(wanted, wanted)
+        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        if name in self._templates:
+            return self._templates[name]
+        if self._templates:
+            raise ValueError(
+                f"this model has no default chat template. Pass one of {list(self._templates)} as chat_template"
+            )
+        raise ValueError(
+            "this model has no chat template, so it only continues text. "
+            "Choose one that was tuned for chat, or set the tokenizer's chat_template"
+        )
+
+
+def _template_files(folder: Path) -> dict[str, Path]:
+    paths = {"default": folder / _TEMPLATE}
+    if not (folder / _MORE_TEMPLATES).is_symlink():  # saving removes these files, which must not be another folder's
+        paths |= {path.stem: path for path in sorted(folder.glob(f"{_MORE_TEMPLATES}/*.jinja"))}
+    return {name: path for name, path in paths.items() if path.is_file()}
 
 
 def _read_template(path: Path) -> str:
@@ -112,19 +166,20 @@ def _read_template(path: Path) -> str:
     return template
 
 
-def _default_template(templates: Any) -> str | None:
+def _by_name(given: Any) -> dict[str, str]:
     """A config has one template, or a list of named ones."""
-    if isinstance(templates, list):
-        named = (x.get("template") for x in templates if isinstance(x, dict) and x.get("name") == "default")
-        templates = next(named, None)
-    if not isinstance(templates, str | None):
-        raise ValueError(f"{_CONFIG}: chat_template must be a text, not {templates!r:.60}")
-    return templates
+    if isinstance(given, list) and all(isinstance(x, dict) for x in given):
+        given = {str(x.get("name")): x.get("template") for x in given}
+    named = {} if given is None else given if isinstance(given, dict) else {"default": given}
+    for template in named.values():
+        if not isinstance(template, str):
+            raise ValueError(f"{_CONFIG}: chat_template must be a text, not {template!r:.60}")
+    return dict(named)
 
 
 def _check_conversation(messages: Conversation) -> None:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise ValueError(f"a conversation is a list of one or more messages, not {messages!r:.60}")
     for number, message in enumerate(messages):
-        if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
+        if not (isinstance(message, Mapping) and "role" in message and message.keys() & _SAYING):
             raise ValueError(f"message {number} must be a dict with a role and a content, not {message!r:.60}")

@@ -52,6 +52,8 @@ def test_a_model_goes_from_transformers_and_back(family, changes, tmp_path):
         {"rope_parameters": None, "rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 4.0}},
         {"rope_parameters": None, "rope_theta": 50, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
         {"rope_parameters": {"rope_theta": 50, "rope_type": "llama3", **LLAMA3}},
+        {"rope_parameters": {"rope_type": "llama3", **LLAMA3}, "original_max_position_embeddings": 8},
+        {"rope_parameters": {"rope_theta": 50, "rope_type": "linear", "factor": 1.5}, "max_position_embeddings": 8},
     ],
 )
 def test_rotary_variants_in_both_spellings(rope, tmp_path):

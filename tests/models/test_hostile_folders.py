@@ -20,6 +20,7 @@ LLAMA |= {"rope_scaling": {"rope_type": "linear", "factor": 2}, "pad_token_id": 
 GPT2 = {"model_type": "gpt2", "vocab_size": 4, "n_embd": 4, "n_layer": 1, "n_head": 2, "n_positions": 4, "n_inner": 4}
 GPT2 |= {"activation_function": "gelu", "attn_pdrop": 0.1, "tie_word_embeddings": True}
 TOKENS = {"eos_token": {"content": "a"}, "chat_template": [{"name": "default", "template": "{{ eos_token }}"}]}
+TOKENS |= {"added_tokens_decoder": {"2": {"content": "c", "special": True}}, "additional_special_tokens": ["d"]}
 INDEX = "model.safetensors.index.json"
 
 

@@ -1,5 +1,7 @@
 """Text, streaming and chat templates."""
 
+import json
+
 import pytest
 import tokenizers
 import transformers
@@ -61,11 +63,98 @@ def test_a_tokenizer_goes_from_transformers_and_back(theirs, tmp_path):
     assert back.apply_chat_template(MESSAGES, return_dict=False) == theirs.encode(TEXT + theirs.eos_token)
 
 
-def test_the_default_of_several_templates_is_used(tmp_path):
-    with_word_marks().save_pretrained(tmp_path)
-    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "{{ eos_token }}"}]
-    edit_json(tmp_path / "tokenizer_config.json", chat_template=named)
-    assert Tokenizer.from_pretrained(tmp_path).render_chat(MESSAGES) == "<s>"
+def both(folder, **config):
+    """Ours and that of transformers, for a small tokenizer with these changes to its config."""
+    with_word_marks().save_pretrained(folder)
+    edit_json(folder / "tokenizer_config.json", **{"eos_token": "<s>"} | config)
+    return load_both(folder)
+
+
+def load_both(folder):
+    return Tokenizer.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def assert_same_chat(ours, theirs, messages=MESSAGES, **options):
+    assert ours.render_chat(messages, **options) == theirs.apply_chat_template(messages, tokenize=False, **options)
+
+
+def test_one_of_several_templates_is_chosen_wherever_they_are_kept(tmp_path):
+    named = {"tool_use": "{{ tools | tojson }}", "default": "{{ eos_token }}", "rag": "{{ documents[0].text }}"}
+    listed = both(tmp_path, chat_template=[{"name": name, "template": text} for name, text in named.items()])
+    listed[1].save_pretrained(tmp_path / "files")
+    assert (tmp_path / "files/additional_chat_templates/rag.jinja").exists()
+    in_files = load_both(tmp_path / "files")
+    in_files[0].save_pretrained(tmp_path / "files")
+    choices = [{}, {"tools": []}, {"tools": [{"name": "add"}]}, {"chat_template": "{{ 1 }}"}]
+    for pair in listed, in_files, load_both(tmp_path / "files"):
+        for options in *choices, {"chat_template": "rag", "documents": [{"text": "bees"}]}:
+            assert_same_chat(*pair, **options)
+    listed[0].chat_template = "mine"
+    assert listed[0].render_chat(MESSAGES, tools=[]) == "mine"
+
+
+@pytest.mark.parametrize("shown", ["m.content", "m.content | trim", "m.content[0].text"])
+def test_the_final_message_can_be_continued(tmp_path, shown):
+    template = "{% for m in messages %}[{{ m.thinking }}]{{ " + shown + " }}{{ eos_token }} {% endfor %}"
+    pair = both(tmp_path, chat_template=template)
+    for text in "It is", "It is ", "", "s":
+        content = [{"text": text}, {"type": "image"}] if "text" in shown else text
+        messages = [{"role": "assistant", "content": content, "reasoning_content": "Hm "}] * 2
+        for option in False, True, "reasoning_content":
+            assert_same_chat(*pair, messages, continue_final_message=option)
+
+
+@pytest.mark.parametrize(
+    "options, error, message",
+    [
+        ({"continue_final_message": True, "add_generation_prompt": True}, ValueError, "starts a new one"),
+        ({"continue_final_message": True, "chat_template": "nothing"}, ValueError, "drops or changes its content"),
+        ({"continue_final_message": "thinking"}, ValueError, "thinking has no text"),
+        ({"tools": [len]}, TypeError, "JSON schema"),
+        ({"tokenize": True}, TypeError, "takes no tokenize"),
+    ],
+)
+def test_options_that_cannot_be_followed_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        with_word_marks().render_chat(MESSAGES, **{"chat_template": "{{ messages }}"} | options)
+
+
+@pytest.mark.parametrize(
+    "config, older_files",
+    [
+        (
+            {
+                "added_tokens_decoder": {
+                    "261": {"content": "<y>", "lstrip": True},
+                    "260": {"content": "<x>", "special": True},
+                }
+            },
+            {},
+        ),
+        ({"added_tokens_decoder": {"0": {"content": "<s>", "special": True, "lstrip": True}}}, {}),
+        ({"added_tokens_decoder": {"260": {"content": "<x>", "special": False}}, "eos_token": "<x>"}, {}),
+        ({"pad_token": "<x>", "bos_token": "<y>", "image_token": "b"}, {}),
+        ({"additional_special_tokens": ["<y>", "<x>"]}, {}),
+        ({"extra_special_tokens": {"image_token": "<y>"}}, {}),
+        ({"split_special_tokens": True}, {}),
+        ({}, {"added_tokens.json": {"<y>": 261, "<x>": 260}, "special_tokens_map.json": {"eos_token": "<y>"}}),
+    ],
+)
+def test_tokens_that_only_the_other_files_list_are_added(tmp_path, config, older_files):
+    both(tmp_path, chat_template="{{ bos_token }},{{ eos_token }},{{ image_token }}", **config)
+    for name, content in older_files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    (ours, theirs), text = load_both(tmp_path), "a<x> ab  <y> a <s>"
+    ours.save_pretrained(tmp_path)
+    for tokenizer in ours, Tokenizer.from_pretrained(tmp_path):
+        ids = tokenizer.encode(text)
+        assert ids == theirs.encode(text) and tokenizer.stop_tokens == [theirs.eos_token_id]
+        assert tokenizer.decode(ids, skip_special_tokens=True) == theirs.decode(ids, skip_special_tokens=True)
+        assert_same_chat(tokenizer, theirs)
+
+
+def test_a_tokenizers_class_supplies_the_tokens_that_its_files_leave_out():
+    assert_same_chat(*load_both(downloaded(GPT2)), chat_template="{{ bos_token }} {{ eos_token }}")
 
 
 @pytest.mark.parametrize("make", [with_word_marks, lambda: Tokenizer.from_pretrained(downloaded(GPT2))])
