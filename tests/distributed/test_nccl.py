@@ -1,5 +1,6 @@
 """NCCL: two ranks that share one GPU, and a simulation of its stream for machines without one."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -38,6 +39,19 @@ def test_mpi_takes_cuda_tensors(gpu, run_checks):
 def test_kernels_overlap_with_collectives_and_leave_their_memory_alone(run_checks):
     collectives = ["collectives.check_every_reduction_of_every_dtype", "collectives.check_the_other_collectives"]
     run_checks(2, *collectives, "replicated", "simulated_nccl", backend="simulated")
+
+
+@pytest.mark.parametrize(
+    "how, message",
+    [
+        ("NCCL reports it", "a collective on NCCL failed: internal error. the connection was closed"),
+        ("NCCL hangs", "waited 3 s for NCCL to finish"),
+        ("MPI hangs", "waited 3 s for MPI to finish a transfer"),
+    ],
+)
+def test_a_network_fault_ends_the_job(launch, how, message):
+    result = launch(2, Path(__file__).with_name("ranks") / "network_fault.py", how, timeout=60)
+    assert result.returncode and message in result.stdout and "the result is [" not in result.stdout
 
 
 def test_set_device_chooses_what_cuda_stands_for(monkeypatch):

@@ -8,12 +8,16 @@ from lazygrad.runtime.cuda import libcuda
 
 _STREAM_NON_BLOCKING, _EVENT_WITHOUT_TIMING = 1, 2  # from cuda.h
 
+Event = c_void_p
+
 
 class SideStream:
     """It is made and used with the device's context current, and lasts as long as the process."""
 
     def __init__(self, main: int) -> None:
         self._main, self.handle, self._event = c_void_p(main), c_void_p(), c_void_p()
+        self._context, self._idle_events = c_void_p(), list[Event]()
+        libcuda.call("cuCtxGetCurrent", byref(self._context))
         lowest, highest = c_int(), c_int()
         libcuda.call("cuCtxGetStreamPriorityRange", byref(lowest), byref(highest))
         # Other GPUs wait for its work, so that should not queue behind the blocks of a large kernel.
@@ -27,6 +31,29 @@ class SideStream:
     def join(self) -> None:
         """The main stream's later work waits for what this one has been given so far."""
         self._order(self.handle, self._main)
+
+    def mark(self) -> Event:
+        """The end of its work so far."""
+        event = self._idle_events.pop() if self._idle_events else Event()
+        if not event:
+            libcuda.call("cuEventCreate", byref(event), _EVENT_WITHOUT_TIMING)
+        libcuda.call("cuEventRecord", event, self.handle)
+        return event
+
+    def adopt_thread(self) -> None:
+        """Let the calling thread use `has_reached` from now on, without the driver's lock."""
+        libcuda.call("cuCtxSetCurrent", self._context)
+
+    def has_reached(self, event: Event) -> bool:
+        """Once it has, the event is used for another mark."""
+        try:
+            libcuda.call("cuEventQuery", event)
+        except libcuda.CudaError as error:
+            if str(error).endswith("NOT_READY"):
+                return False
+            raise
+        self._idle_events.append(event)
+        return True
 
     def _order(self, first: c_void_p, second: c_void_p) -> None:
         """One event serves every time: a wait is for the record that came before it, whatever is recorded later."""

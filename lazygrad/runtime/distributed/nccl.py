@@ -14,12 +14,13 @@ from lazygrad.graph.collective import Collective
 from lazygrad.runtime.cuda.side_stream import SideStream
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.distributed.mpi import combination
+from lazygrad.runtime.distributed.watchdog import Watchdog
 from lazygrad.runtime.distributed.world import DistError, World
 
 LIBRARY = "libnccl.so.2"
 
 # Values of the enumerations in nccl.h.
-_BYTE = 1
+_BYTE, _IN_PROGRESS = 1, 7
 _TYPES = {
     dtypes.int8: 0,
     dtypes.uint8: 1,
@@ -44,6 +45,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "ncclGetUniqueId": [POINTER(_UniqueId)],
     "ncclCommInitRank": [POINTER(c_void_p), c_int, _UniqueId, c_int],
     "ncclCommDestroy": [c_void_p],
+    "ncclCommGetAsyncError": [c_void_p, POINTER(c_int)],
     "ncclAllReduce": [*_MESSAGE, c_int, *_QUEUE],
     "ncclReduce": [*_MESSAGE, c_int, c_int, *_QUEUE],
     "ncclReduceScatter": [*_MESSAGE, c_int, *_QUEUE],
@@ -75,15 +77,19 @@ def library() -> ctypes.CDLL:
         loaded.ncclGetErrorString.restype = loaded.ncclGetLastError.restype = c_char_p
         return loaded
     raise RuntimeError(
-        f"the nccl backend needs NCCL 2.13 or later ({problem}). Install it with: pip install nvidia-nccl-cu13, "
-        'or use the backend "mpi".'
+        f"the nccl backend needs NCCL 2.13 or later ({problem}). Install it with: pip install nvidia-nccl-cu13 "
+        '(nvidia-nccl-cu12 for CUDA 12), or use the backend "mpi".'
     )
 
 
 def _call(function: str, *arguments: Any) -> None:
     if status := getattr(library(), function)(*arguments):
-        texts = (library().ncclGetErrorString(status), library().ncclGetLastError(None))
-        raise DistError(f"{function} failed: {'. '.join(x.decode(errors='replace') for x in texts if x)}")
+        raise _failure(function, status)
+
+
+def _failure(what: str, status: int) -> DistError:
+    texts = (library().ncclGetErrorString(status), library().ncclGetLastError(None))
+    return DistError(f"{what} failed: {'. '.join(x.decode(errors='replace') for x in texts if x)}")
 
 
 class Communicator:
@@ -91,19 +97,30 @@ class Communicator:
 
     def __init__(self, world: World, device: Device) -> None:
         self.device, self._driver = device, device.driver  # type: ignore[attr-defined]
-        self._comm, name = c_void_p(), _UniqueId()
+        self._comm, comm, name = c_void_p(), c_void_p(), _UniqueId()  # the watchdog must not see one that is half made
         device.empty_pool()  # NCCL allocates its own buffers
         with self._driver:
             if world.rank == 0:
                 _call("ncclGetUniqueId", byref(name))
             world.wait(world.comm.Ibcast(memoryview(name).cast("B"), 0))
-            _call("ncclCommInitRank", byref(self._comm), world.size, name, world.rank)
             self._stream = SideStream(self._driver.stream_handle())
+            self._watchdog = Watchdog(world, self._stream, self._check)
+            with self._watchdog.watching("connecting the ranks"):
+                _call("ncclCommInitRank", byref(comm), world.size, name, world.rank)
+            self._comm = comm
+
+    def _check(self) -> None:
+        """Raise an error that NCCL's own threads have met, such as a lost connection."""
+        status = c_int()
+        if self._comm:
+            _call("ncclCommGetAsyncError", self._comm, byref(status))
+        if status.value not in (0, _IN_PROGRESS):
+            raise _failure("a collective on NCCL", status.value)
 
     def start(self, what: Collective, sent: int, received: int, nbytes: int) -> None:
         """Queue a collective on two addresses, after the kernels so far. `nbytes` is the size of what is sent."""
         queue = self._comm, self._stream.handle
-        with self._driver:
+        with self._driver, self._watchdog.watching(what.kind):
             self._stream.follow()
             if what.kind == "all_gather":
                 return _call("ncclAllGather", sent, received, nbytes, _BYTE, *queue)
@@ -125,4 +142,5 @@ class Communicator:
     def close(self) -> None:
         with self._driver:
             self._driver.synchronize()
+            self._watchdog.stop()
             _call("ncclCommDestroy", self._comm)

@@ -40,6 +40,8 @@ class World:
         self.pid = os.getpid()
         self.takes_any_thread = self.mpi.Query_thread() >= self.mpi.THREAD_SERIALIZED  # a lock makes them take turns
         self.is_broken = False  # an exchange was left half done, so no other can follow
+        self.timeout = math.inf  # in seconds, of the exchange that was last agreed on
+        self._abandoned: list[Any] = []  # requests that timed out. MPI may still write to the memory that they hold.
         self._intents = bytearray(INTENT_BYTES * self.size)
 
     def agree(self, intent: str, timeout: float) -> None:
@@ -48,7 +50,7 @@ class World:
             raise DistError(f"a forked process, such as a DataLoader's worker, cannot take part in {intent}")
         if not (self.takes_any_thread or self.mpi.Is_thread_main()):
             raise DistError(f"this MPI library takes calls only from the thread that started it, so not {intent} here")
-        own = _encoded(intent)
+        own, self.timeout = _encoded(intent), timeout
         with self.exchanging():
             if not _finishes(self.comm.Iallgather(own, self._intents), timeout):
                 raise DistError(f"rank {self.rank} waited {timeout:g} s for the other ranks to reach {intent}")
@@ -57,7 +59,11 @@ class World:
 
     def wait(self, request: Any) -> None:
         """MPI makes progress only inside its calls. Its own wait would not yield a core that ranks share."""
+        deadline = time.monotonic() + self.timeout
         while not request.Test():
+            if time.monotonic() > deadline:
+                self._abandoned.append(request)
+                raise DistError(f"rank {self.rank} waited {self.timeout:g} s for MPI to finish a transfer")
             os.sched_yield()
 
     @contextlib.contextmanager
@@ -72,13 +78,16 @@ class World:
         """It waits without a limit, since one rank may go on working alone for long."""
         self.agree(EXIT, math.inf)
 
-    def abort(self) -> NoReturn:
-        """End every process of the job. The cause has been printed."""
+    def abort(self, through_mpi: bool = True) -> NoReturn:
+        """End every process of the job. The cause has been printed.
+
+        A thread that may not call MPI ends only this process, on which mpiexec ends the others.
+        """
         with contextlib.suppress(OSError, ValueError):  # the program may have closed them
             sys.stdout.flush()
             print(f"lazygrad: rank {self.rank} of {self.size} failed, so the job ends.", file=sys.stderr, flush=True)
         time.sleep(LAST_WORDS_SECONDS)
-        if not self.mpi.Is_finalized():
+        if through_mpi and not self.mpi.Is_finalized():
             self.mpi.COMM_WORLD.Abort(1)
         os._exit(1)
 

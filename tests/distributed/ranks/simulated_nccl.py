@@ -5,6 +5,8 @@ its memory.
 """
 
 import ctypes
+import threading
+import time
 from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
 
@@ -23,7 +25,7 @@ COMBINATIONS = [np.add, np.multiply, np.maximum, np.minimum]
 MAIN, SIDE, COMMUNICATOR, GARBAGE = (1 << 40) + 1, (1 << 40) + 2, (1 << 40) + 3, 0xAB
 UNIQUE_ID = bytes(range(128))  # it starts with a zero, where a C string would end
 world = MPI.COMM_WORLD
-state = SimpleNamespace(queue=[], recorded=None, follows=False, depth=0, overlapped=0)
+state = SimpleNamespace(queue=[], recorded=None, follows=False, depth=0, overlapped=0, async_error=0, is_stuck=False)
 
 
 def memory(address, count, kind):
@@ -81,6 +83,12 @@ def comm_init_rank(comm, size, name, rank):
     return 0
 
 
+def get_async_error(comm, status):
+    assert comm == COMMUNICATOR
+    status[0] = state.async_error
+    return 0
+
+
 def failing_on_errors(function):
     """ctypes would print an exception, and return any number."""
 
@@ -100,6 +108,7 @@ def library():
         "ncclGetUniqueId": (get_unique_id, c_void_p),
         "ncclCommInitRank": (comm_init_rank, POINTER(c_void_p), c_int, nccl._UniqueId, c_int),
         "ncclCommDestroy": (lambda comm: int(comm != COMMUNICATOR or bool(state.queue)), c_void_p),
+        "ncclCommGetAsyncError": (get_async_error, c_void_p, POINTER(c_int)),
         "ncclAllReduce": (all_reduce, *message, c_int, *queue),
         "ncclReduce": (reduce, *message, c_int, c_int, *queue),
         "ncclReduceScatter": (reduce_scatter, *message, c_int, *queue),
@@ -115,7 +124,9 @@ def library():
 
 
 def driver_call(function, *arguments):
-    assert state.depth
+    assert state.depth or threading.current_thread() is not threading.main_thread()
+    if function == "cuEventQuery" and state.is_stuck:
+        raise libcuda.failure(function, 600, "CUDA_ERROR_NOT_READY")
     if function == "cuStreamCreateWithPriority":
         arguments[0]._obj.value = SIDE
     elif function == "cuEventRecord":
@@ -125,6 +136,7 @@ def driver_call(function, *arguments):
         if state.recorded == MAIN:
             state.follows = True
         else:
+            time.sleep(1000 * state.is_stuck)  # as the read that follows would
             state.queue.clear()
 
 
