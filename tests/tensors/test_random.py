@@ -1,4 +1,4 @@
-"""Random numbers follow their distributions, and their seed on every device."""
+"""Random numbers follow their distributions, on every device."""
 
 import itertools
 import math
@@ -95,12 +95,26 @@ def test_permutations_are_equally_likely():
     assert abs(np.corrcoef(long[1:], long[:-1])[0, 1]) < 5 / math.sqrt(N)
 
 
-def test_a_seed_gives_the_same_draws_on_every_device(device):
-    lg.manual_seed(7)
-    with lg.device(device):
-        drawn = [x.tolist() for x in (lg.rand(2), lg.randn(2), lg.randint(100, (3,)), lg.randperm(5))]
+def test_a_generator_gives_the_same_draws_on_every_device(device):
+    options = {"generator": lg.manual_seed(7), "device": device}
+    draws = lg.rand(2, **options), lg.randn(2, **options), lg.randint(100, (3,), **options), lg.randperm(5, **options)
+    drawn = [x.tolist() for x in draws]
     for got, want in zip(drawn, PINNED, strict=True):
         assert got == pytest.approx(want, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "mean, std, a, b",
+    [(0, 1, 2, 2.5), (0, 1, 4.5, 9), (0, 1, 8, math.inf), (0, 1, -30, -29.9), (5, 0.1, -2, 2), (0, 1, 1, 7)],
+)
+def test_a_truncated_normal_in_a_tail(mean, std, a, b, device):
+    def beyond(x):
+        return math.erfc(abs(x - mean) / std / math.sqrt(2))
+
+    drawn = lg.nn.init.trunc_normal_(lg.empty(N, device=device), mean, std, a, b).tolist()
+    assert a <= min(drawn) and max(drawn) <= b + 1e-6
+    places = np.sort([(beyond(a) - beyond(x)) / (beyond(a) - beyond(b)) for x in drawn])
+    assert np.abs(places - np.arange(N) / N).max() < 2 / math.sqrt(N)
 
 
 def test_state_can_be_restored():

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.runtime.backends import backend_device_name, chosen, default_device_name
 from lazygrad.settings import settings
 from lazygrad.tensors import device as devices
+from lazygrad.tensors.base import mode
 from lazygrad.tensors.composite import ChangingInt
 from lazygrad.tensors.device import DeviceLike
 from lazygrad.tensors.jit.spies import current_trace
@@ -117,7 +118,10 @@ def next_key(generator: Generator | None = None, device: str = "cpu") -> Changin
     """Reserve the random numbers of one call on a device. One on "meta" uses up none of another device's."""
     source = generator_of(device) if generator is None or device == "meta" else generator
     trace = current_trace()
-    return (source._reserve() if trace is None else trace.draw(source._reserve))[0]
+    key: ChangingInt = (source._reserve() if trace is None else trace.draw(source._reserve))[0]
+    for level in mode.levels:  # `vmap` decides whether its items share the draw
+        level.drew(key)
+    return key
 
 
 def _repeated(action: Callable[..., None], *arguments: Any) -> None:

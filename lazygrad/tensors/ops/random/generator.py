@@ -60,10 +60,13 @@ class Generator:
 
     def __init__(self, device: devices.device | str | int = "cpu") -> None:
         self.device = devices.device(device)
-        self._start = 0 if self.device.type == "cpu" else GPU_START
         self._seed, self._calls = _FIRST_SEED, self._start
         if (trace := current_trace()) is not None:
             trace.repeat(self._move, self._position())  # each call of the function makes a new one
+
+    @property
+    def _start(self) -> int:
+        return 0 if self.device.type == "cpu" else GPU_START
 
     def manual_seed(self, seed: int) -> Generator:
         if (trace := current_trace()) is not None:
@@ -101,10 +104,8 @@ class Generator:
 
     def __reduce__(self) -> tuple[Any, ...]:
         _refuse_replay("it read the state of a generator")
-        return Generator, (self.device,), tuple(self._position())
-
-    def __setstate__(self, position: tuple[int, int]) -> None:
-        self._move(Position(*position))
+        seed, calls = self._position()
+        return Generator, (self.device,), {"device": self.device, "_seed": seed, "_calls": calls}
 
     def _position(self) -> Position:
         with lock:
@@ -126,11 +127,3 @@ class Generator:
             seed = self._seed
         key = _mix(_mixed_seed(seed) + calls * 0x9E3779B97F4A7C15 & _MASK)
         return [ChangingInt(key - (key >> 63 << 64))]
-
-
-def __getattr__(name: str) -> Any:  # until rejection.py imports it from defaults.py
-    if name != "next_key":
-        raise AttributeError(name)
-    from lazygrad.tensors.ops.random.defaults import next_key
-
-    return next_key
