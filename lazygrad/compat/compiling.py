@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from lazygrad.compat.inert import hint, no, unchanged
-from lazygrad.execution import compile as compile
+from lazygrad.compiling import OptimizedModule as OptimizedModule
+from lazygrad.compiling import compile as compile
 
 
 class _Options:
@@ -20,7 +21,12 @@ class _Options:
         return False
 
 
-disable = allow_in_graph = disallow_in_graph = assume_constant_result = nested_compile_region = unchanged
+def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None) -> Any:
+    """As in PyTorch, a module is wrapped as `compile` wraps it."""
+    return compile(fn)
+
+
+allow_in_graph = disallow_in_graph = assume_constant_result = nested_compile_region = unchanged
 is_compiling = is_dynamo_compiling = is_exporting = no
 reset = graph_break = cudagraph_mark_step_begin = hint
 mark_dynamic = maybe_mark_dynamic = mark_static = mark_static_address = hint

@@ -26,9 +26,7 @@ UNUSABLE = {
         Graph Value Node
     """,
     "torch._C": "Graph Node Value",
-    "torch._dynamo": "OptimizedModule",
     "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
-    "torch._dynamo.eval_frame": "OptimizedModule",
     "torch._tensor_str": "PRINT_OPTS _tensor_str",
     "torch.ao.quantization": "DeQuantStub QuantStub",
     "torch.autograd.graph": "save_on_cpu saved_tensors_hooks",
@@ -56,7 +54,7 @@ UNUSABLE = {
     "torch.fx.graph_module": "_CodeOnlyModule _USER_PRESERVED_ATTRIBUTES_KEY _copy_attr",
     "torch.fx.node": "Node Target",
     "torch.fx.proxy": "Proxy",
-    "torch.jit": "RecursiveScriptModule ScriptFunction TracedModule load save",
+    "torch.jit": "load save",
     "torch.library": "Library",
     "torch.linalg": "inv_ex",
     "torch.nested": "as_nested_tensor nested_tensor",

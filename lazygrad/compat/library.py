@@ -1,53 +1,235 @@
-"""`torch.library`'s operators that are written in Python. What only serves a tracer is accepted and never called."""
+"""`torch.library`: operators that are written in Python, and are opaque to autograd."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import lazygrad
 from lazygrad.autograd import Function
-from lazygrad.compat.inert import unchanged
+from lazygrad.tensors.overriding import protocol
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 namespaces = SimpleNamespace()  # which `torch.ops` shows
+DeviceTypes = str | Sequence[str] | None
 
 
 class CustomOpDef:
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function)
-        self._function, self._differentiable, self.default = function, function, self
-        namespace, _, operator = name.partition("::")
+    """An operator with a kernel for each type of device. Its only gradient is the one that is registered."""
+
+    def __init__(self, name: str, function: Any, mutates_args: Iterable[str] | str, device_types: DeviceTypes) -> None:
+        namespace, separator, operator = name.partition("::")
+        if not (namespace and separator and operator):
+            raise ValueError(f"an operator's name must have the form namespace::name, but it is {name!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._name, self._signature, self.default = name, inspect.signature(function), self
+        self._mutated = set(self._signature.parameters if mutates_args == "unknown" else mutates_args)
+        if unknown := self._mutated - set(self._signature.parameters):
+            raise ValueError(f"{name}: mutates_args names {sorted(unknown)}, which are not among its arguments")
+        self._kernels: dict[str | None, Callable[..., Any]] = {}  # None stands for any other type of device
+        self._disabled: set[str] = set()
+        self._casts: dict[str, lazygrad.dtype] = {}
+        self._backward: Callable[..., Any] | None = None
+        self._setup_context: Callable[..., Any] | None = None
+        self.register_kernel(device_types, function)
         setattr(vars(namespaces).setdefault(namespace, SimpleNamespace()), operator, self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(self._function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return self._differentiable(*bound.args, **bound.kwargs)
+    def __repr__(self) -> str:
+        return f"<CustomOpDef({self._name})>"
 
-    def register_fake(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if protocol.state.tracer is not None:
+            return protocol.state.tracer.record(self, args, kwargs)
+        if (operands := protocol.overriders((*args, *kwargs.values()))) or protocol.active_modes():
+            return protocol.handle(self, operands, args, kwargs)
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise RuntimeError(f"{self._name}: {error}") from None
+        bound.apply_defaults()
+        for name, parameter in self._signature.parameters.items():
+            if parameter.annotation in (float, "float"):
+                bound.arguments[name] = float(bound.arguments[name])
+        device = _device_type(bound.arguments)
+        if device not in self._casts or not lazygrad.is_autocast_enabled(device):
+            return _Call(self, device, bound.args, bound.kwargs).run()
+        with lazygrad.autocast(device, enabled=False):
+            cast = tree_map_only(Tensor, functools.partial(_cast, device, self._casts[device]), bound.args)
+            return _Call(self, device, cast, bound.kwargs).run()
+
+    def _kernel_for(self, device: str) -> Callable[..., Any]:
+        if device in self._kernels and device not in self._disabled:
+            return self._kernels[device]
+        if device == "meta":
+            raise RuntimeError(f"{self._name} cannot run on the meta device: give it a formula with register_fake")
+        if None not in self._kernels:
+            raise NotImplementedError(f"{self._name} has no kernel for {device}: give it one with register_kernel")
+        return self._kernels[None]
+
+    def register_kernel(self, device_types: DeviceTypes, fn: Any = None, /) -> Any:
+        if fn is None:
+            return functools.partial(self.register_kernel, device_types)
+        for device in [device_types] if isinstance(device_types, str | None) else device_types:
+            self._kernels[device] = fn
         return fn
 
-    def register_autograd(self, backward: Callable[..., Any], *, setup_context: Any = None) -> None:
-        members = {"forward": self._function, "backward": backward, "setup_context": setup_context or (lambda *_: None)}
-        operation: Any = type("CustomOp", (Function,), {name: staticmethod(x) for name, x in members.items()})
-        self._differentiable = operation.apply
+    @contextlib.contextmanager
+    def set_kernel_enabled(self, device_type: str, enabled: bool = True) -> Iterator[None]:
+        before = self._disabled
+        self._disabled = before - {device_type} if enabled else before | {device_type}
+        try:
+            yield
+        finally:
+            self._disabled = before
+
+    def register_fake(self, fn: Callable[..., Any], /) -> Callable[..., Any]:
+        return self.register_kernel("meta", fn)
+
+    def register_autograd(self, backward: Callable[..., Any], /, *, setup_context: Any = None) -> None:
+        if self._mutated:
+            raise RuntimeError(f"{self._name} changes its arguments, so it cannot have a gradient formula")
+        self._backward, self._setup_context = backward, setup_context
+
+    def register_autocast(self, device_type: str, cast_inputs: lazygrad.dtype) -> None:
+        self._casts[device_type] = cast_inputs
+
+
+def _device_type(arguments: dict[str, Any]) -> str:
+    """A tensor on another device decides before one on the CPU."""
+    types = [x.device.type for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+    if not types and arguments.get("device") is not None:
+        return lazygrad.device(arguments["device"]).type
+    return next((kind for kind in types if kind != "cpu"), "cpu")
+
+
+def _cast(device: str, dtype: lazygrad.dtype, x: Tensor) -> Tensor:
+    return x.to(dtype) if x.is_floating_point() and x.dtype is not lazygrad.float64 and x.device.type == device else x
+
+
+class _Call:
+    """One call of an operator. Autograd sees its arguments and results with their lists flattened."""
+
+    def __init__(self, operator: CustomOpDef, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operator, self.kernel, self.kwargs = operator, operator._kernel_for(device), kwargs
+        self.flat, self.inputs = tree_flatten(args, _is_one_argument)
+        self.is_recorded = lazygrad.is_grad_enabled()
+
+    def run(self) -> Any:
+        flat = vars(self).pop("flat")  # the history keeps this object, and must not keep the operands
+        results = _Opaque.apply(self, *flat)
+        return self.outputs.unflatten(results)
+
+    def forward(self, flat: Sequence[Any]) -> tuple[Any, ...]:
+        results, self.outputs = tree_flatten(self.kernel(*self.inputs.unflatten(flat), **self.kwargs))
+        cells = [x._cell for x in flat if isinstance(x, Tensor)]
+        for x in results:
+            if isinstance(x, Tensor):
+                if x._cell in cells:
+                    name = self.operator._name
+                    raise RuntimeError(f"{name}: a result shares memory with an argument or another result: clone it")
+                cells.append(x._cell)
+        return tuple(results)
+
+    def set_up(self, ctx: Any, flat: Sequence[Any], results: Sequence[Any]) -> None:
+        if self.operator._setup_context is not None and self.is_recorded and any(ctx.needs_input_grad):
+            inputs, output = self.inputs.unflatten(flat), self.outputs.unflatten(results)
+            with self._as_given(ctx):
+                if self.kwargs:
+                    self.operator._setup_context(ctx=ctx, inputs=inputs, keyword_only_inputs=self.kwargs, output=output)
+                else:
+                    self.operator._setup_context(ctx, inputs, output)
+
+    def backward(self, ctx: Any, gradients: Sequence[Any]) -> list[Any]:
+        if self.operator._backward is None:
+            raise RuntimeError(f"{self.operator._name} has no gradient formula: give it one with register_autograd")
+        given = self.outputs.unflatten(gradients)
+        with self._as_given(ctx):
+            pulled = self.operator._backward(ctx, *given if isinstance(given, tuple) else (given,))
+        return tree_leaves(pulled)
+
+    @contextlib.contextmanager
+    def _as_given(self, ctx: Any) -> Iterator[None]:
+        """The program sees `needs_input_grad` in the form of its own arguments."""
+        flat = ctx.needs_input_grad
+        ctx.needs_input_grad = self.inputs.unflatten(flat[1:])
+        try:
+            yield
+        finally:
+            ctx.needs_input_grad = flat
+
+
+def _is_one_argument(x: Any) -> bool:
+    """A list of numbers has one gradient, which is None."""
+    return isinstance(x, list | tuple) and not any(isinstance(leaf, Tensor) for leaf in tree_leaves(x))
+
+
+class _Opaque(Function):
+    @staticmethod
+    def forward(call: _Call, *flat: Any) -> Any:
+        return call.forward(flat)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx._call = inputs[0]
+        ctx._call.set_up(ctx, inputs[1:], output)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return None, *ctx._call.backward(ctx, gradients)
 
 
 def custom_op(
-    name: str, fn: Any = None, /, *, mutates_args: Any, device_types: Any = None, schema: Any = None, tags: Any = None
+    name: str,
+    fn: Any = None,
+    /,
+    *,
+    mutates_args: Iterable[str] | str,
+    device_types: DeviceTypes = None,
+    schema: str | None = None,
+    tags: Any = None,
 ) -> Any:
-    return functools.partial(CustomOpDef, name) if fn is None else CustomOpDef(name, fn)
+    """`schema` and `tags` describe the operator to PyTorch's compilers."""
+    define = functools.partial(CustomOpDef, name, mutates_args=mutates_args, device_types=device_types)
+    return define if fn is None else define(fn)
 
 
-def register_autograd(op: Any, backward: Callable[..., Any], /, *, setup_context: Any = None) -> None:
-    operator: Any = functools.reduce(getattr, op.split("::"), namespaces) if isinstance(op, str) else op
-    operator.register_autograd(backward, setup_context=setup_context)
+def _find(op: CustomOpDef | str) -> CustomOpDef | None:
+    if not isinstance(op, str):
+        return op if isinstance(op, CustomOpDef) else None
+    namespace, _, name = op.partition("::")
+    return getattr(getattr(namespaces, namespace, None), name, None)
 
 
-def register_fake(op: Any, func: Any = None, /, **options: Any) -> Any:
-    return unchanged(func)
+def _defined(op: CustomOpDef | str) -> CustomOpDef:
+    if (found := _find(op)) is None:
+        raise NotImplementedError(f"lazygrad can register only for operators that custom_op made, and {op} is none")
+    return found
+
+
+def register_autograd(
+    op: CustomOpDef | str, backward: Callable[..., Any], /, *, setup_context: Any = None, lib: Any = None
+) -> None:
+    _defined(op).register_autograd(backward, setup_context=setup_context)
+
+
+def register_kernel(op: CustomOpDef | str, device_types: DeviceTypes, func: Any = None, /, *, lib: Any = None) -> Any:
+    return _defined(op).register_kernel(device_types, func)
+
+
+def register_autocast(op: CustomOpDef | str, device_type: str, cast_inputs: Any, /, *, lib: Any = None) -> None:
+    _defined(op).register_autocast(device_type, cast_inputs)
+
+
+def register_fake(op: CustomOpDef | str, func: Any = None, /, **options: Any) -> Any:
+    """Packages also register these for their compiled operators, which cannot be called here."""
+    if func is None:
+        return functools.partial(register_fake, op)
+    return func if (found := _find(op)) is None else found.register_fake(func)
 
 
 impl_abstract = register_fake

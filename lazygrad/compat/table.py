@@ -85,6 +85,7 @@ ADDED: dict[str, list[Any]] = {
     "torch._custom_ops": [{}],
     "torch._dynamo": _COMPILING,
     "torch._dynamo.config": [compiling.config],
+    "torch._dynamo.eval_frame": _COMPILING,
     "torch._dynamo.utils": [{"is_compile_supported": no}],
     "torch._inductor.config": [compiling.config],
     "torch._jit_internal": ["lazygrad.compat.scripting", typing],

@@ -38,7 +38,7 @@ class Parameter(Tensor, metaclass=_Marking):
     """
 
     __torch_function__ = disabled_handler
-    _mark = "_is_param"
+    _mark, _is_param = "_is_param", True
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
         data = _checked(cls, data)

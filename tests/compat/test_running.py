@@ -74,7 +74,7 @@ def test_bad_arguments_get_one_line(run, write, arguments, message):
 
 def test_names(run, tmp_path):
     assert "checked" in run("--dump", "kernels", "--report", "page.html", PROGRAMS / "names.py").stdout
-    assert "return x if torch.jit.is_scripting()" in (tmp_path / "page.html").read_text()
+    assert "return x if torch.jit.is_tracing()" in (tmp_path / "page.html").read_text()
     assert list((tmp_path / "kernels").rglob("*.ll"))
 
 

@@ -95,6 +95,13 @@ class Hidden(Route):
             return self.run(*args, **kwargs)
 
 
+class Unreported(Route):
+    """Only a tracer hears of it. Handlers get the calls that it makes."""
+
+    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.run(*args, **kwargs)
+
+
 class Layer(Route):
     """A method of a module, whose parameters count as operands."""
 

@@ -48,7 +48,7 @@ with torch.autocast("cuda"):
 @torch.fx.wrap
 @torch.compiler.disable(recursive=False)
 def double(x: Optional[torch.LongTensor]):
-    return x if torch.jit.is_scripting() or torch.compiler.is_compiling() else 2 * x
+    return x if torch.jit.is_tracing() or torch.compiler.is_compiling() else 2 * x
 
 
 assert double(x).tolist() == [2, 2] and lazygrad.jit(double)(x).tolist() == [2, 2]

@@ -6,45 +6,40 @@ from __future__ import annotations
 import builtins
 import typing
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
-from lazygrad.compat.inert import no, no_effect, unchanged
+from lazygrad.compat.inert import no_effect, unchanged
+from lazygrad.compat.scripting.functions import (
+    Error,
+    ScriptFunction,
+    ignore,
+    is_scripting,
+    script_if_tracing,
+    script_method,
+    unused,
+)
+from lazygrad.compat.scripting.modules import (
+    Attribute,
+    RecursiveScriptModule,
+    ScriptModule,
+    TracedModule,
+    freeze,
+    optimize_for_inference,
+    scripted,
+)
+from lazygrad.compat.scripting.tracing import TracerWarning, TracingCheckError, is_tracing, trace, trace_module
 from lazygrad.nn import Module
 
-script_method = script_if_tracing = _script_if_tracing = export = unused = interface = unchanged
-_overload = _overload_method = freeze = optimize_for_inference = unchanged
-is_scripting = is_tracing = no
+export = interface = _overload = _overload_method = unchanged
 optimized_execution = no_effect
-
-
-class Attribute(NamedTuple):
-    """It stands for its value once its module is scripted."""
-
-    value: Any
-    type: Any
-
-
-class ScriptModule(Module):
-    """The base class that older scripted models have."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value.value if builtins.isinstance(value, Attribute) else value)
+_script_if_tracing, TopLevelTracedModule = script_if_tracing, TracedModule
 
 
 def script(obj: Any, *args: Any, **kwargs: Any) -> Any:
-    for module in obj.modules() if builtins.isinstance(obj, Module) else ():
-        for name, x in list(vars(module).items()):
-            if builtins.isinstance(x, Attribute):
-                setattr(module, name, x.value)
-    return obj
-
-
-def trace(func: Any, *args: Any, **kwargs: Any) -> Any:
-    return func
-
-
-def ignore(drop: Any = False, **kwargs: Any) -> Any:
-    return unchanged if builtins.isinstance(drop, bool) else drop
+    """The other arguments only help TorchScript to infer types."""
+    if builtins.isinstance(obj, Module):
+        return scripted(obj)
+    return ScriptFunction(obj) if callable(obj) and not builtins.isinstance(obj, type | ScriptFunction) else obj
 
 
 def annotate(the_type: Any, the_value: Any) -> Any:
@@ -84,7 +79,3 @@ def fork(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Future:
 
 
 wait = Future.wait
-
-
-class TracerWarning(Warning):
-    """Programs filter it."""

@@ -1,0 +1,119 @@
+"""Scripted functions. They run as Python, with TorchScript's rules for what goes in and comes out."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lazygrad.compat.scripting.containers import mapped
+from lazygrad.engine.signature import Size
+from lazygrad.tensors.overriding import protocol
+
+
+class _State(threading.local):
+    is_scripting = False
+
+
+_state = _State()
+
+
+class Error(Exception):
+    """Scripted code has called a function that is marked `unused`."""
+
+
+def is_scripting() -> bool:
+    return _state.is_scripting
+
+
+@contextlib.contextmanager
+def _scripting(wanted: bool) -> Iterator[None]:
+    before, _state.is_scripting = _state.is_scripting, wanted
+    try:
+        yield
+    finally:
+        _state.is_scripting = before
+
+
+def run_scripted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A call from Python copies lists and dicts, and converts a whole number that is given for a float."""
+    if _state.is_scripting:
+        return function(*args, **kwargs)
+    args, kwargs = mapped(lambda x: x, (args, kwargs))
+    annotations = getattr(function, "__annotations__", {})
+    if floats := [name for name, kind in annotations.items() if kind in (float, "float")]:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.arguments.update({name: float(bound.arguments[name]) for name in floats if name in bound.arguments})
+        args, kwargs = bound.args, bound.kwargs
+    with _scripting(True):
+        result = function(*args, **kwargs)
+    return list(result) if isinstance(result, Size) else result
+
+
+class ScriptFunction:
+    """What `script` and `trace` make of a function. A trace records its call whole, so its branches stay open."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if protocol.state.tracer is not None:
+            return protocol.state.tracer.record(self, args, kwargs)
+        return run_scripted(self._function, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        """It is copied and pickled as a function is, by its name."""
+        return self.__qualname__  # type: ignore[attr-defined]
+
+
+def _decorated(target: Any, around: Callable[..., Any]) -> Any:
+    """A function, a method of any kind or a property, whose calls go through `around(function, args, kwargs)`."""
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(_decorated(target.__func__, around))
+    if isinstance(target, property):
+        return target.getter(_decorated(target.fget, around))
+    if not inspect.isfunction(target):
+        return target
+
+    @functools.wraps(target)
+    def decorated(*args: Any, **kwargs: Any) -> Any:
+        return around(target, args, kwargs)
+
+    return decorated
+
+
+def _as_python(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with _scripting(False):
+        return function(*args, **kwargs)
+
+
+def _unless_scripting(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if _state.is_scripting:
+        raise Error(f"{function.__qualname__} is marked as unused, so scripted code cannot call it")
+    return function(*args, **kwargs)
+
+
+def unused(fn: Any) -> Any:
+    return _decorated(fn, _unless_scripting)
+
+
+def ignore(drop: Any = False, **kwargs: Any) -> Any:
+    """A decorator for what runs as plain Python even when scripted code calls it. With `drop` it is `unused`."""
+    if not isinstance(drop, bool):
+        return _decorated(drop, _as_python)
+    return unused if drop or kwargs.get("drop_on_export") else ignore
+
+
+def script_method(fn: Any) -> Any:
+    return _decorated(fn, lambda function, args, kwargs: ScriptFunction(function)(*args, **kwargs))
+
+
+def script_if_tracing(fn: Any) -> Any:
+    def around(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return (function if protocol.state.tracer is None else ScriptFunction(function))(*args, **kwargs)
+
+    return _decorated(fn, around)
