@@ -19,6 +19,7 @@ from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.device import DeviceLike, cuda_name, device_name
 from lazygrad.tensors.faults import read
+from lazygrad.tensors.geometry import dense
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.layouts import preserve_format
 from lazygrad.tensors.ops.arguments import as_dtype
@@ -73,7 +74,7 @@ def _same_value(x: Tensor) -> Tensor:
 
 
 def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
-    is_call = input._chain or (mode.grad and input._requires_grad)
+    is_call = input._chain or mode.levels or (mode.grad and input._requires_grad)
     return _formatted(_clone(input) if is_call else _same_value(input), memory_format)
 
 
@@ -83,6 +84,16 @@ def contiguous(input: Tensor, memory_format: Any = None) -> Tensor:
     if input.is_contiguous(memory_format):
         return input
     return laid_out(_contiguous(input), layouts.strides_in(memory_format, input.shape))
+
+
+def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+    """A copy that is dense with its axes in that order, from the outermost. It costs no kernel."""
+    return laid_out(_contiguous(x), dense(x.shape, order))
+
+
+def in_columns(x: Tensor) -> Tensor:
+    """A copy in which each matrix lies column by column, as LAPACK's results do."""
+    return in_order(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2] if x.ndim > 1 else range(x.ndim))
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -103,8 +114,12 @@ class _Move(Node):
 
 def move(x: Tensor, device: str) -> Tensor:
     """`x` on the device of that name, by way of the host."""
+    if (shared := x._cell.shared) is not None and (same := shared.moved(x, device)) is not None:
+        return same
     if x._spec.device == device:
         return x
+    if mode.levels:
+        return laid_out(mode.levels[-1].move(x, device), preserved_strides(x))
     empty = device == recorder.META and recorder.zeros(Spec.of(x.shape, x.dtype, device))
     result = laid_out(wrap(empty or recorder.upload(read(x), x.dtype, device)), preserved_strides(x))
     if mode.grad and x._edge() is not None:
@@ -120,11 +135,17 @@ def convert(
     result = moved if dtype is None else cast(moved, dtype)
     if result is not x:
         return _formatted(result, memory_format)
-    if copy:
+    if copy or (device is not None and device != "cpu" and _is_on_host(x)):
         return clone(x, memory_format=memory_format)
     if memory_format is None or memory_format in (preserve_format, layouts.nearest_format(geometry_of(x))):
         return x
     return _formatted(_contiguous(x), memory_format)
+
+
+def _is_on_host(x: Tensor) -> bool:
+    """Whether it shares memory of the host, which PyTorch would have to copy to a GPU."""
+    shared = x._cell.shared
+    return shared is not None and shared.is_on_host
 
 
 def _cast_to(x: Tensor, dtype: DType, memory_format: Any) -> Tensor:

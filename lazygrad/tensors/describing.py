@@ -81,7 +81,10 @@ class Describing(TensorBase):
     def is_complex(self) -> bool:
         return False
 
-    is_pinned = is_shared = is_conj = is_inference = is_complex
+    is_pinned = is_conj = is_complex
+
+    def is_inference(self) -> bool:
+        return self._cell.version < 0
 
     def stride(self, dim: int | None = None) -> Any:
         """The strides that PyTorch would report. The compiler chooses the real layout."""

@@ -26,12 +26,6 @@ def row_major(shape: tuple[int, ...]) -> Strides:
     return dense(shape, range(len(shape)))
 
 
-def column_major(shape: tuple[int, ...]) -> Strides:
-    """Of a batch of matrices, each stored column by column."""
-    rank = len(shape)
-    return dense(shape, [*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else row_major(shape)
-
-
 def packed(shape: Sequence[int], order: Iterable[int]) -> Strides:
     """As `dense`, but the axes outside an empty one have a stride of 0."""
     axes = [*order]

@@ -11,10 +11,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from lazygrad.engine.signature import Signature, Spec
-from lazygrad.tensors.base import Cell, TensorBase
+from lazygrad.tensors.base import Cell, TensorBase, mode
 from lazygrad.tensors.geometry import Geometry, Strides, row_major
-from lazygrad.tensors.result_strides import NUMBER, REORDERING, Result, Rule, rule_for
-from lazygrad.tensors.view_strides import MAX_KNOWN, placement
+from lazygrad.tensors.stride_rules.common import NUMBER, Result, Rule
+from lazygrad.tensors.stride_rules.results import DEPENDING_ON_HISTORY, REORDERING, rule_for
+from lazygrad.tensors.stride_rules.views import MAX_KNOWN, placement
 
 Kind = TypeVar("Kind", bound=TensorBase)
 
@@ -94,42 +95,45 @@ def laid_out(x: Kind, steps: Strides | None) -> Kind:
 class ResultLayout:
     """A signature's rule, and what it gave for each set of operand strides."""
 
-    __slots__ = ("rule", "kinds", "static", "known")
+    __slots__ = ("rule", "kinds", "static", "minds_history", "known")
 
-    def __init__(self, rule: Rule, kinds: Sequence[Any], static: Mapping[str, Any]) -> None:
-        self.rule, self.kinds, self.static = rule, kinds, static
-        self.known: dict[tuple[Strides | None, ...], list[tuple[int, Strides]]] = {}
+    def __init__(self, rule: Rule, kinds: Sequence[Any], static: Mapping[str, Any], minds_history: bool) -> None:
+        self.rule, self.kinds, self.static, self.minds_history = rule, kinds, static, minds_history
+        self.known: dict[tuple[Any, ...], list[tuple[int, Strides]]] = {}
 
-    def work_out(self, signature: Signature, given: tuple[Strides | None, ...]) -> list[tuple[int, Strides]]:
+    def work_out(self, signature: Signature, key: tuple[Any, ...]) -> list[tuple[int, Strides]]:
         """The place and strides of each result that is not row-major."""
-        remaining = iter(given)
+        given = iter(key)
         operands = tuple(
-            Geometry(tuple(kind.shape), next(remaining) or row_major(kind.shape))
+            Geometry(tuple(kind.shape), next(given) or row_major(kind.shape))
             if isinstance(kind, Spec)
             else (None if kind is None else NUMBER)
             for kind in self.kinds
         )
-        found = []
+        found, is_tracked = [], next(given, False)
         for place, spec in enumerate(signature.specs):
-            steps = self.rule(Result(tuple(spec.shape), operands, self.static))
+            steps = self.rule(Result(spec, operands, self.static, is_tracked)) if spec.shape else None
             if steps is not None and steps != row_major(spec.shape):
                 found.append((place, steps))
         if len(self.known) >= MAX_KNOWN:
             self.known.clear()
-        self.known[given] = found
+        self.known[key] = found
         return found
 
 
 def attach_layout(signature: Signature, kinds: Sequence[Any], static: Mapping[str, Any]) -> None:
     """Give a composite's new signature its rule. `kinds` has a `Spec` for a tensor, a type for a number, or None."""
     if (rule := rule_for(signature)) is not None:
-        signature.layout, signature.has_layout = ResultLayout(rule, kinds, static), signature.name in REORDERING
+        signature.layout = ResultLayout(rule, kinds, static, signature.name in DEPENDING_ON_HISTORY)
+        signature.has_layout = signature.name in REORDERING
 
 
 def lay_out(signature: Signature, tensors: Sequence[TensorBase], results: Sequence[TensorBase]) -> None:
     """Give the results of a call the strides that PyTorch would."""
     layout = signature.layout
-    given = tuple([(x._chain.strides or strides(x)) if x._chain else x._cell.strides for x in tensors])
-    found = layout.known.get(given)
-    for place, steps in layout.work_out(signature, given) if found is None else found:
+    key: tuple[Any, ...] = tuple([(x._chain.strides or strides(x)) if x._chain else x._cell.strides for x in tensors])
+    if layout.minds_history:
+        key += (mode.grad and tensors[0]._requires_grad,)
+    found = layout.known.get(key)
+    for place, steps in layout.work_out(signature, key) if found is None else found:
         results[place]._cell.strides = steps

@@ -32,13 +32,13 @@ class View(Composite):
     def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Tensor:
         (source,) = tensors
         cell = source._cell
-        if cell.shared is None:
+        if (shared := cell.shared) is None:
             seen = cell.value  # first, so that a write by another thread makes the view stale
             (result,) = apply(signature, tensors, numbers)
             result._viewed = (seen, result._cell.value)
         else:
-            (result,) = apply(signature, [cell.stand_in(source)], numbers)
-            result._viewed = (cell.stamp, None)  # type: ignore[assignment]
+            (result,) = apply(signature, [shared.stand_in(source)], numbers)
+            result._viewed = (shared.stamp, None)  # type: ignore[assignment]
         result._cell, result._chain = cell, Link(source._chain, (signature, numbers))
         result._counts_writes = source._counts_writes
         if mode.grad:

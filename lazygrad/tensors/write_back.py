@@ -14,8 +14,8 @@ from lazygrad.graph.value import Value, placeholder
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.history import apply
 from lazygrad.tensors.storage_formulas import INTEGERS, view_dtype
+from lazygrad.tensors.stride_rules.views import view_nodes
 from lazygrad.tensors.view_chain import ViewStep
-from lazygrad.tensors.view_strides import view_nodes
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numbers
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from lazygrad.engine.signature import Size
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
@@ -13,7 +15,7 @@ from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.conversion import TYPE_NAMES
 from lazygrad.tensors.device import DeviceLike
 from lazygrad.tensors.ops.creation.filled import zeros
-from lazygrad.tensors.ops.creation.host import tensor
+from lazygrad.tensors.ops.creation.host import as_tensor, tensor
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -26,6 +28,8 @@ def construct(arguments: tuple[Any, ...], dtype: DType, device: DeviceLike) -> T
     (data,) = arguments
     if isinstance(data, float):
         raise TypeError("new(): data must be a sequence (got float)")
+    if isinstance(data, np.ndarray):
+        return as_tensor(data, dtype, device)
     if not isinstance(data, TensorBase):
         return tensor(data, dtype=dtype, device=device)
     if data.dtype is not dtype:

@@ -21,6 +21,7 @@ from lazygrad.tensors.ops.shapes.joining import (
     dstack,
     hstack,
     stack,
+    unravel_index,
     vstack,
 )
 from lazygrad.tensors.ops.shapes.matrices import (
@@ -60,7 +61,7 @@ from lazygrad.tensors.ops.shapes.slicing import (
     unbind,
     vsplit,
 )
-from lazygrad.tensors.ops.shapes.strided import as_strided, unravel_index
+from lazygrad.tensors.ops.shapes.strided import as_strided
 from lazygrad.tensors.writes import inplace
 
 broadcast_to = broadcasting.expand

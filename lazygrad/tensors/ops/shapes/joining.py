@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops.arguments import axis, check_tensors
+from lazygrad.tensors.geometry import row_major
+from lazygrad.tensors.ops.arguments import axis, check_tensors, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.broadcasting import meshgrid
 from lazygrad.tensors.ops.shapes.reshaping import atleast_1d, atleast_2d, atleast_3d, reshape
@@ -112,3 +113,13 @@ def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> T
     choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
     places = input.new_tensor(list(choose(range(len(input)), r)), dtype=dtypes.int64)
     return input[places.view(-1)].view(len(places), r) if r else input.new_empty(0)
+
+
+def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, ...]:
+    sizes = integers(shape)
+    if indices.dtype.rank != 1:
+        raise TypeError(f"unravel_index: the indices must be integers, not {indices.dtype.name}")
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"unravel_index: the shape {sizes} has a negative size")
+    steps, extents = (indices.new_tensor(x, dtype=dtypes.int64) for x in (row_major(sizes), sizes))
+    return (indices.unsqueeze(-1) // steps % extents).unbind(-1)

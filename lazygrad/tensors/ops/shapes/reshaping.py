@@ -131,10 +131,9 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 def _at_least(rank: int, given: tuple[Any, ...]) -> Any:
     def raised(x: Tensor) -> Tensor:
         check_tensors(f"atleast_{rank}d", x)
-        if x.ndim >= rank:
-            return x
-        shape = (1,) * (min(rank, 2) - x.ndim) + tuple(x.shape)
-        return _reshape(x, shape=shape + (1,) * (rank - len(shape)))
+        while x.ndim < rank:
+            x = _unsqueeze(x, dim=2 if x.ndim == 2 else 0)
+        return x
 
     if len(given) == 1 and not isinstance(given[0], list | tuple):
         return raised(given[0])

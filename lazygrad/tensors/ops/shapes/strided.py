@@ -1,8 +1,7 @@
-"""Views that are given by strides or by a dtype, changes of a tensor's storage, and positions as coordinates."""
+"""Views that are given by strides or by a dtype, and changes of a tensor's storage."""
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -56,6 +55,8 @@ def view_dtype(x: Tensor, dtype: DType) -> Tensor:
     old, new, part = x.dtype.itemsize, dtype.itemsize, geometry_of(x)
     if old != new:
         part = _regrouped(x, part, dtype)
+    if (shared := x._cell.shared) is not None and shared.is_on_host and part.reach:
+        return shared.as_dtype(x, dtype, part)
     if x.dtype is x._cell.spec.dtype and not part.may_overlap:
         result = views.dtype_view(x, dtype)
     else:  # a chain changes its dtype once at most, and before it repeats elements
@@ -129,10 +130,3 @@ def is_set_to(self: Tensor, tensor: Tensor) -> bool:
     """Whether both are the same elements of one storage, in the same order."""
     first, second = ((storage_cell(x), strides.storage_offset(x), geometry_of(x)) for x in (self, tensor))
     return first == second
-
-
-def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, ...]:
-    sizes = integers(shape)
-    if indices.dtype.rank != 1:
-        raise TypeError(f"unravel_index: the indices must be integers, not {indices.dtype.name}")
-    return tuple(indices.long() // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes))

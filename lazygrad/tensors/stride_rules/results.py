@@ -1,0 +1,130 @@
+"""The strides that PyTorch gives the result of each operation, from those of its operands.
+
+An operation that is not in the table follows the elementwise rule if it is made of elementwise primitives alone.
+Any other gives row-major results. `tests/opinfo/test_strides.py` compares the table with PyTorch on the CPU.
+"""
+
+from __future__ import annotations
+
+from lazygrad.engine.signature import Signature
+from lazygrad.graph.build import replaced
+from lazygrad.graph.ops import ELEMENTWISE, Op
+from lazygrad.tensors import geometry
+from lazygrad.tensors.geometry import Geometry, Strides
+from lazygrad.tensors.stride_rules import layers
+from lazygrad.tensors.stride_rules.common import (
+    NUMBER,
+    Result,
+    Rule,
+    channels_last_if,
+    combined,
+    each,
+    format_of_input,
+    fresh,
+    like_input,
+)
+from lazygrad.tensors.stride_rules.einsum import einsum
+
+
+def _elementwise(y: Result) -> Strides:
+    return geometry.elementwise(y.shape, y.tensors)
+
+
+def _arithmetic(y: Result) -> Strides:
+    """PyTorch turns the numbers of these operations into tensors, which shows in the axes of one element."""
+    return geometry.elementwise(y.shape, [x for x in y.operands if x is not None])
+
+
+def _joined(parts: list[Geometry], shape: tuple[int, ...]) -> Geometry:
+    return channels_last_if(all(x.looks_channels_last for x in parts), shape)
+
+
+def _stack(y: Result) -> Strides:
+    """A view of the concatenation, where there is one."""
+    at, part = y.static["dim"] % len(y.shape), y.input.shape
+    if at < len(part):
+        steps = _joined(y.tensors, replaced(part, at, part[at] * len(y.tensors))).reshaped(y.shape)
+        if steps is not None:
+            return steps
+    return _joined([x.unsqueezed(at) for x in y.tensors], y.shape).strides
+
+
+def _roll(y: Result) -> Strides | None:
+    if y.is_cuda or 0 in y.shape:
+        return like_input(y)
+    return format_of_input(y) if y.static["dims"] else None
+
+
+def _rot90(y: Result) -> Strides | None:
+    if not y.static["turns"]:
+        return None
+    first, second = (dim % len(y.shape) for dim in y.static["dims"])
+    swap = {first: second, second: first} if y.static["turns"] % 2 else {}
+    return tuple(y.input.preserved[swap.get(axis, axis)] for axis in range(len(y.shape)))
+
+
+def _index(y: Result) -> Strides:
+    """Elementwise over the indices, and over the input with their axes in place of those that they index."""
+    x, given = y.input, {axis: index for axis, index in enumerate(y.operands[1:]) if index is not None}
+    rest = x.picked(axis for axis in range(len(x.shape)) if axis not in given)
+    before = min(given) if max(given) - min(given) < len(given) else 0
+    width, after = len(y.shape) - len(rest.shape), len(rest.shape) - before
+    common = y.shape[before : before + width]
+    source = Geometry(y.shape, (*rest.strides[:before], *(0,) * width, *rest.strides[before:]))
+    shape = (*(1,) * before, *common, *(1,) * after)
+    spread = [Geometry(common, index.broadcast(common)).reshaped(shape) for index in given.values()]
+    return geometry.elementwise(y.shape, [source, *(Geometry(shape, steps) for steps in spread if steps)])
+
+
+def _diff(y: Result) -> Strides | None:
+    if not y.static["n"]:
+        return like_input(y)
+    x = y.input if len(y.tensors) == 1 else _joined(y.tensors, y.shape)
+    return combined(Geometry(y.shape, x.strides)).strides
+
+
+def _kron(y: Result) -> Strides | None:
+    factors = []
+    for place, x in enumerate(y.tensors):
+        sizes = (1,) * (len(y.shape) - len(x.shape)) + x.shape
+        shape = tuple(n for size in sizes for n in ((1, size) if place else (size, 1)))
+        factors.append(Geometry(shape, x.reshaped(shape) or geometry.row_major(shape)))
+    return combined(*factors).reshaped(y.shape)
+
+
+def _quantile(y: Result) -> Strides | None:
+    has_several = len(y.tensors) > 1 and y.tensors[1].shape
+    return geometry.dense(y.shape, [*range(1, len(y.shape)), 0]) if has_several else None
+
+
+RULES: dict[str, Rule | None] = {
+    **layers.RULES,
+    **each("add sub mul div floor_divide remainder fmod eq ne lt le gt ge copysign xlogy xlog1py where", _arithmetic),
+    **each("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift", _arithmetic),
+    **each("to cast clone flip sort argsort index_put index_fill fill_masked", like_input),
+    **each("masked_fill accumulate contiguous copy overwrite view_dtype", None),
+    "cat": lambda y: _joined(y.tensors, y.shape).strides,
+    "stack": _stack,
+    "roll": _roll,
+    "rot90": _rot90,
+    "index": _index,
+    "nonzero": lambda y: (1, max(y.shape[0], 1)),
+    "diff": _diff,
+    "einsum": einsum,
+    "pow": lambda y: None if y.operands[0] is NUMBER else _elementwise(y),
+    "kron": _kron,
+    "ldexp": lambda y: combined(y.input, fresh(y.tensors[-1].shape)).strides,
+    "quantile": _quantile,
+}
+
+# The rules that can give other strides than row-major to the result of row-major operands.
+REORDERING = frozenset({"einsum", "nonzero", "quantile", "rot90"})
+DEPENDING_ON_HISTORY = frozenset({"max_pool1d"})
+
+_ELEMENTWISE = ELEMENTWISE | {Op.INPUT, Op.CONST, Op.BROADCAST}
+
+
+def rule_for(signature: Signature) -> Rule | None:
+    if signature.name in RULES:
+        return RULES[signature.name]
+    return _elementwise if signature.arity and all(x.op in _ELEMENTWISE for x in signature.nodes) else None
