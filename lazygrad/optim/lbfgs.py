@@ -124,7 +124,7 @@ class LBFGS(Optimizer):
         for change, move, weight in reversed(turns):
             shares.append(move.dot(q) * weight)
             q = (q - shares[-1] * change).realize()
-        q = q * state.get("H_diag", 1)
+        q = q * state.setdefault("H_diag", 1)
         for change, move, weight in turns:
             q = (q + (shares.pop() - change.dot(q) * weight) * move).realize()
         return q

@@ -128,9 +128,27 @@ class SWALR(LRScheduler):
         self.anneal_epochs, self._anneal_strategy = anneal_epochs, anneal_strategy
         super().__init__(optimizer, last_epoch)
 
+    # A pickled schedule refers to these two by their names in PyTorch.
+    @staticmethod
+    def _linear_anneal(done: float) -> float:
+        return done
+
+    @staticmethod
+    def _cosine_anneal(done: float) -> float:
+        return (1 - math.cos(math.pi * done)) / 2
+
+    @property
+    def anneal_func(self) -> Callable[[float], float]:
+        return self._cosine_anneal if self._anneal_strategy == "cos" else self._linear_anneal
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"anneal_func": self.anneal_func}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: x for name, x in super().state_dict().items() if name != "anneal_func"}
+
     def _left(self, step: int) -> float:
-        done = min(max(step / self.anneal_epochs, 0), 1) if self.anneal_epochs else 1
-        return (1 + math.cos(math.pi * done)) / 2 if self._anneal_strategy == "cos" else 1 - done
+        return 1 - self.anneal_func(min(max(step / self.anneal_epochs, 0), 1) if self.anneal_epochs else 1)
 
     def get_lr(self) -> list[Any]:
         before, now = self._left(self._step_count - 2), self._left(self._step_count - 1)

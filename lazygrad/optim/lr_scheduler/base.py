@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.optim.optimizer import Optimizer
@@ -23,6 +23,7 @@ class LRScheduler(Watched):
     """Subclasses define `get_lr`, which gives each group's rate for step number `last_epoch`."""
 
     _is_initial = False  # during the step that the constructor takes
+    _get_lr_called_within_step = False
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer)
@@ -54,6 +55,10 @@ class LRScheduler(Watched):
         """Begin again from the rates that are set now."""
         self._start(-1)
 
+    def _rewind(self) -> None:
+        """Take back the count of the constructor's step, for a scheduler whose turn has not come."""
+        self.last_epoch -= 1
+
     def _rates(self) -> list[Any]:
         return [group["lr"] for group in self.optimizer.param_groups]
 
@@ -73,7 +78,15 @@ class LRScheduler(Watched):
         """Given an `epoch`, as older programs do, it goes straight to that one."""
         self._step_count += 1
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
+        self._update_rates(self.get_lr if epoch is None else self._get_closed_form_lr)
+
+    def _update_rates(self, get_rates: Callable[[], list[Any]]) -> None:
+        """Schedulers that programs write read the flag, to warn of a `get_lr` that is called from outside."""
+        self._get_lr_called_within_step = True
+        try:
+            self._set_rates(get_rates())
+        finally:
+            self._get_lr_called_within_step = False
 
     def _get_closed_form_lr(self) -> list[Any]:
         """The rates at `last_epoch`, whatever they were before."""
@@ -98,6 +111,10 @@ class _Combination(LRScheduler):
                 raise ValueError(f"the schedulers of a {type(self).__name__} must all have the same optimizer")
         self._schedulers, self._step_count = list(schedulers), 0
 
+    def _rewind(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler._rewind()
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"_schedulers": [x.state_dict() for x in self._schedulers]}
 
@@ -119,6 +136,8 @@ class SequentialLR(_Combination):
                 f"{len(schedulers)} schedulers need {len(schedulers) - 1} milestones, not {len(milestones)}"
             )
         self._milestones, self.last_epoch = list(milestones), last_epoch + 1
+        for scheduler in schedulers[1:]:
+            scheduler._rewind()
         self._hand_to(schedulers[0])
 
     def _hand_to(self, scheduler: LRScheduler) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from lazygrad.optim.lr_scheduler.base import LRScheduler, per_group
@@ -60,7 +63,18 @@ class CosineAnnealingWarmRestarts(LRScheduler):
             self.T_cur, self.T_i, self.last_epoch = epoch, self.T_0, math.floor(epoch)
         while self.T_cur >= self.T_i:
             self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
-        self._set_rates(self.get_lr())
+        self._update_rates(self.get_lr)
+
+
+_Turn = tuple[float, str, str]  # a step's number, and the keys under which a group has its rate and momentum there
+
+
+def _phases(turns: Sequence[_Turn]) -> list[dict[str, Any]]:
+    """The stretches between turns, as PyTorch's state dict has them."""
+    return [
+        {"end_step": end[0], "start_lr": start[1], "end_lr": end[1], "start_momentum": start[2], "end_momentum": end[2]}
+        for start, end in itertools.pairwise(turns)
+    ]
 
 
 class OneCycleLR(LRScheduler):
@@ -99,13 +113,13 @@ class OneCycleLR(LRScheduler):
             anneal_strategy,
         )
         rise = pct_start * self.total_steps - 1
-        # Each turn is a step's number, and the keys under which a group has its rate and momentum there.
-        self._turns: list[tuple[float, str, str]] = [
+        turns: list[_Turn] = [
             (0, "initial_lr", "max_momentum"),
             (rise, "max_lr", "base_momentum"),
             *([(2 * rise, "initial_lr", "max_momentum")] if three_phase else []),
             (self.total_steps - 1, "min_lr", "max_momentum"),
         ]
+        self._schedule_phases, self.use_beta1 = _phases(turns), "betas" in optimizer.defaults
         given = {"max_lr": max_lr} | (
             {"max_momentum": max_momentum, "base_momentum": base_momentum} if cycle_momentum else {}
         )
@@ -118,17 +132,28 @@ class OneCycleLR(LRScheduler):
 
     def _advance(self, group: Group) -> Any:
         """Set the group's momentum, and return its rate."""
-        phase = sum(self.last_epoch > step for step, *_ in self._turns[1:-1])
-        (first, *start), (last, *end) = self._turns[phase : phase + 2]
-        progress = (self.last_epoch - first) / (last - first)
+        *earlier, _ = ends = [phase["end_step"] for phase in self._schedule_phases]
+        number = sum(self.last_epoch > end for end in earlier)
+        phase, first = self._schedule_phases[number], [0, *ends][number]
+        progress = (self.last_epoch - first) / (phase["end_step"] - first)
         left = _fall(progress) if self._anneal_func_type == "cos" else 1 - progress
 
-        def between(kind: int) -> Any:
-            return group[end[kind]] + (group[start[kind]] - group[end[kind]]) * left
+        def between(setting: str) -> Any:
+            start, end = group[phase[f"start_{setting}"]], group[phase[f"end_{setting}"]]
+            return end + (start - end) * left
 
         if self.cycle_momentum:
-            _set_momentum(group, between(1))
-        return between(0)
+            _set_momentum(group, between("momentum"))
+        return between("lr")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Files of format 1 list the turns between the phases."""
+        state = dict(state_dict)
+        if "_turns" in state:
+            state["_schedule_phases"] = _phases(state.pop("_turns"))
+        super().load_state_dict(state)
+
+    __setstate__ = load_state_dict
 
     def get_lr(self) -> list[Any]:
         if self.last_epoch > self.total_steps:
@@ -167,26 +192,60 @@ class CyclicLR(LRScheduler):
         self.max_momentums = per_group("max_momentum", max_momentum, optimizer)
         self.total_size = step_size_up + (step_size_up if step_size_down is None else step_size_down)
         self.step_ratio = step_size_up / self.total_size
-        self.mode, self.gamma, self._scale_fn, self.scale_mode = mode, gamma, scale_fn, scale_mode
+        self.mode, self.gamma, self._scale_fn_custom, self.scale_mode = mode, gamma, scale_fn, scale_mode
+        self._choose_scale()
+        self.use_beta1 = "betas" in optimizer.defaults
+        for number, group in enumerate(optimizer.param_groups if cycle_momentum and last_epoch == -1 else ()):
+            group.update(max_momentum=self.max_momentums[number], base_momentum=self.base_momentums[number])
         super().__init__(optimizer, last_epoch)
+
+    # A pickled schedule refers to these three by their names in PyTorch.
+    @staticmethod
+    def _triangular_scale_fn(cycle: float) -> float:
+        return 1.0
+
+    @staticmethod
+    def _triangular2_scale_fn(cycle: float) -> float:
+        return 0.5 ** (cycle - 1)
+
+    @staticmethod
+    def _exp_range_scale_fn(gamma: float, step: float) -> float:
+        return gamma**step
+
+    def _choose_scale(self) -> None:
+        if self._scale_fn_custom is None:
+            scale, by_step = getattr(self, f"_{self.mode}_scale_fn"), self.mode == "exp_range"
+            self._scale_fn_ref = functools.partial(scale, self.gamma) if by_step else scale
+            self.scale_mode = "iterations" if by_step else "cycle"
+
+    def scale_fn(self, x: float) -> float:
+        """The height of a cycle, or of a step, as a share of the distance between the bounds."""
+        return (self._scale_fn_custom or self._scale_fn_ref)(x)
 
     def _height(self) -> float:
         cycles, steps = divmod(self.last_epoch, self.total_size)
         place = steps / self.total_size
         height = place / self.step_ratio if place <= self.step_ratio else (1 - place) / (1 - self.step_ratio)
-        if self._scale_fn is not None:
-            return height * self._scale_fn(cycles + 1 if self.scale_mode == "cycle" else self.last_epoch)
-        return height * {"triangular2": 0.5**cycles, "exp_range": self.gamma**self.last_epoch}.get(self.mode, 1)
+        return height * self.scale_fn(cycles + 1 if self.scale_mode == "cycle" else self.last_epoch)
 
     def get_lr(self) -> list[Any]:
         height, groups = self._height(), self.optimizer.param_groups
-        for group, low, high in zip(groups, self.base_momentums, self.max_momentums, strict=True):
-            if self.cycle_momentum:
+        if self.cycle_momentum:
+            for group, low, high in zip(groups, self.base_momentums, self.max_momentums, strict=True):
                 _set_momentum(group, high - (high - low) * height)
         return [low + (high - low) * height for low, high in zip(self.base_lrs, self.max_lrs, strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: x for name, x in super().state_dict().items() if name != "_scale_fn"}
+        """A function is not saved, but the attributes of a callable object are."""
+        scale = self._scale_fn_custom
+        saved = None if scale is None or isinstance(scale, FunctionType) else dict(getattr(scale, "__dict__", {}))
+        return {k: x for k, x in super().state_dict().items() if k != "_scale_fn_ref"} | {"_scale_fn_custom": saved}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"_scale_fn_custom": self._scale_fn_custom})
+        if attributes := state_dict.get("_scale_fn_custom"):
+            vars(self._scale_fn_custom).update(attributes)
+        self._choose_scale()
 
 
 def _set_momentum(group: Group, momentum: float) -> None:

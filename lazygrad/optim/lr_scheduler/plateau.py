@@ -32,7 +32,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.factor, self.patience, self.cooldown, self.eps = factor, patience, cooldown, eps
         self.min_lrs = per_group("min_lr", min_lr, optimizer)
         self.default_min_lr = None if isinstance(min_lr, Sequence) else min_lr
-        self.best = math.inf if mode == "min" else -math.inf
+        self.best = self.mode_worse = math.inf if mode == "min" else -math.inf
         self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
 
     def _improves(self, metric: float) -> bool:
