@@ -1,7 +1,5 @@
 """The small things that PyTorch scripts do, beside the operations that OpInfo's samples cover."""
 
-import io
-import pickle
 
 import numpy as np
 import pytest
@@ -123,8 +121,6 @@ def test_gradcheck_finds_a_wrong_gradient():
 def test_an_unsupported_argument_is_named():
     x = lazygrad.ones(1, 1, 2, 2)
     for name, call in {
-        "pickle_protocol": lambda: lazygrad.save(x, io.BytesIO(), pickle_protocol=4),
-        "pickle_module": lambda: lazygrad.load(io.BytesIO(), pickle_module=pickle),
         "wrap": lambda: x[0, 0].fill_diagonal_(0, wrap=True),
         "out": lambda: lazygrad.exp(x, out=lazygrad.ones(3)),
         "out_dtype": lambda: lazygrad.bmm(x[0], x[0], out_dtype=lazygrad.float32),

@@ -55,7 +55,7 @@ def load_state_dict_from_url(
     progress: bool = True,
     check_hash: bool = False,
     file_name: str | None = None,
-    weights_only: bool = False,
+    weights_only: bool | None = None,
 ) -> Any:
     path = Path(model_dir or Path(get_dir(), "checkpoints"), file_name or os.path.basename(urlparse(url).path))
     if not path.exists():
@@ -63,7 +63,7 @@ def load_state_dict_from_url(
         print(f"Downloading {url} to {path}", file=sys.stderr)
         match = HASH_REGEX.search(path.name) if check_hash else None
         download_url_to_file(url, str(path), match[1] if match else None)
-    return load(path, map_location=map_location)
+    return load(path, map_location=map_location, weights_only=weights_only)
 
 
 def __getattr__(name: str) -> Any:

@@ -2,67 +2,97 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 import pickle
 import shutil
+import tarfile
 import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-import safetensors.numpy
+import safetensors
 
 from lazygrad.runtime.memory import OutOfMemoryError
-from lazygrad.serialization import checkpoint, drafts, native
+from lazygrad.serialization import archive, drafts, legacy, native, rebuilding
+from lazygrad.serialization.allowlist import Allowlist
+from lazygrad.serialization.pickling import pickled
 from lazygrad.serialization.placement import Placement
+from lazygrad.serialization.restricted import RestrictedUnpickler, find_safe, modern_name
+from lazygrad.serialization.scanning import Slice, scan
+from lazygrad.serialization.storages import Reader, Unpickle
+from lazygrad.serialization.unpickling import Unpickler
 
 File = str | os.PathLike[str] | IO[bytes]
 
+DEFAULT_PROTOCOL = 2
 _FOREIGN = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
-    b"\x80": "it is a bare pickle, or a checkpoint from before PyTorch 1.6. Save it again with a newer PyTorch",
+    b"\x80": "it is a bare pickle, not a checkpoint, or it is truncated. If you trust it, read it with pickle.load",
     b"\x1f\x8b": "it is compressed with gzip. Unpack it first",
     b"\x93NUMPY": "it is a NumPy file. Read it with numpy.load",
     b"<": "it looks like a web page, so a download may have failed",
 }
+_DAMAGE = (pickle.UnpicklingError, EOFError, zipfile.BadZipFile, tarfile.TarError, safetensors.SafetensorError)
 
 
 class UnreadableFileError(RuntimeError, pickle.UnpicklingError):
     """It has both of the classes that programs catch around PyTorch's `load`."""
 
 
+class EndOfFileError(UnreadableFileError, EOFError):
+    """Nothing is left to read, which ends a loop over the checkpoints in one stream."""
+
+
 def save(
     obj: Any,
     f: File,
-    pickle_module: Any = None,
-    pickle_protocol: int | None = None,
+    pickle_module: Any = pickle,
+    pickle_protocol: int = DEFAULT_PROTOCOL,
     _use_new_zipfile_serialization: bool = True,
 ) -> None:
-    """Store tensors, arrays, numbers and strings, nested in lists, tuples, sets and dicts.
+    """Store an object in PyTorch's format, or as safetensors if the name ends in `.safetensors`.
 
     A file at a path is replaced in one step: whatever happens, it holds either the old state or the new.
     """
-    if not _use_new_zipfile_serialization:
-        raise NotImplementedError("save: `_use_new_zipfile_serialization=False` is not supported")
-    if pickle_module is not None or pickle_protocol is not None:
-        raise NotImplementedError("save: `pickle_module` and `pickle_protocol` do not apply to a safetensors file")
-    arrays, metadata = native.flatten(obj)
-    if not isinstance(f, str | os.PathLike):
-        f.write(safetensors.numpy.save(arrays, metadata))
-    elif os.path.exists(f) and not os.path.isfile(f):  # a pipe or a device must not be replaced
-        Path(f).write_bytes(safetensors.numpy.save(arrays, metadata))
+    if not (isinstance(f, str | os.PathLike) or hasattr(f, "write")):
+        raise AttributeError(f"save: expected a path or a file as the second argument, not {type(f).__name__}")
+    if isinstance(f, str | os.PathLike) and os.fspath(f).endswith(".safetensors"):
+        _write_to(Path(f), native.writer(obj))
+        return
+    content = pickled(obj, pickle_module, pickle_protocol, () if _use_new_zipfile_serialization else (None,))
+
+    def write(file: IO[bytes]) -> None:
+        if _use_new_zipfile_serialization:
+            archive.write(file, content)
+        else:
+            legacy.write(file, content, pickle_protocol)
+
+    def write_path(path: Path) -> None:
+        with path.open("wb") as file:
+            write(file)
+
+    if isinstance(f, str | os.PathLike):
+        _write_to(Path(f), write_path)
     else:
-        _replace(Path(f).resolve(), arrays, metadata)
+        write(f)
 
 
-def _replace(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
-    if not path.parent.is_dir():
-        raise RuntimeError(f"Cannot save {path}: Parent directory {path.parent} does not exist.")
+def _write_to(path: Path, write: Callable[[Path], None]) -> None:
     try:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            write(path)
+            return
+        path = path.resolve()
+        if not path.parent.is_dir():
+            raise RuntimeError(f"Cannot save {path}: Parent directory {path.parent} does not exist.")
         with drafts.drafting(path.parent) as folder:
             (draft := folder / path.name).touch()
             permissions = (path if path.exists() else draft).stat().st_mode
-            safetensors.numpy.save_file(arrays, draft, metadata)
+            write(draft)
             draft.chmod(permissions)
     except (OSError, safetensors.SafetensorError) as error:
         raise RuntimeError(f"Cannot save {path}: {error}") from error
@@ -75,43 +105,111 @@ def load(
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,
+    **pickle_load_args: Any,
 ) -> Any:
-    """Read a file of `save`, a plain safetensors file, or a PyTorch zip checkpoint.
+    """Read a checkpoint of PyTorch's or lazygrad's, or a safetensors file.
 
-    It never runs code from the file, whatever `weights_only` says.
+    Only `weights_only=False` lets the file run code, which objects other than tensors and plain data need.
     """
-    if pickle_module is not None:
-        raise NotImplementedError("load: `pickle_module` is not supported, since it could run code from the file")
+    if weights_only and pickle_module is not None:
+        raise RuntimeError("load: weights_only=True cannot be kept with a pickle_module")
+    is_forced = os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+    trusted = weights_only is not None and not weights_only and not is_forced
     placement = Placement(map_location)
-    if isinstance(f, str | os.PathLike):
-        return _load(os.fspath(f), os.fspath(f), placement)
-    with tempfile.NamedTemporaryFile() as copy:  # safetensors gives the metadata of paths only
-        shutil.copyfileobj(f, copy)
-        copy.flush()
-        return _load(copy.name, getattr(f, "name", "the stream"), placement)
 
+    def unpickle(data: bytes, persistent_load: Callable[[Any], Any]) -> Any:
+        if trusted:
+            return Unpickler(data, persistent_load, pickle_module, **pickle_load_args).load()
+        return RestrictedUnpickler(data, persistent_load, **pickle_load_args).load()
 
-def _load(path: str, name: str, placement: Placement) -> Any:
-    with open(path, "rb") as file:
-        start, size = file.read(32), os.fstat(file.fileno()).st_size
+    outer = rebuilding.placement.set(placement)
     try:
-        if start.startswith(b"PK\x03\x04"):
-            return checkpoint.load(path, placement)
-        _check_safetensors(start, size)
-        return native.load(path, placement)
-    except (OutOfMemoryError, MemoryError):
+        with _opened(f) as part, _explained(f, trusted):
+            if part.position >= part.end:
+                raise EndOfFileError(f"Cannot load {_name_of(f)}: it is empty.")
+            return _load(f, part, Reader(placement, part.end - part.position, trusted), unpickle)
+    finally:
+        rebuilding.placement.reset(outer)
+
+
+def _load(f: File, part: Slice, reader: Reader, unpickle: Unpickle) -> Any:
+    start, size = _start_of(part), part.end - part.position
+    if start.startswith(archive.MAGIC):
+        part.position = part.end
+        return archive.Archive(part.file, size).load(reader, unpickle)
+    if legacy.MAGIC in start[:32]:
+        return legacy.load(part, reader, unpickle)
+    if start[257:262] == b"ustar" and start[8:9] != b"{":
+        part.file.seek(part.position)
+        return legacy.load_tar(part.file, part.end, reader, unpickle)
+    _check_safetensors(start, size)
+    if isinstance(f, str | os.PathLike) and os.path.isfile(f):
+        return native.load(os.fspath(f), reader, unpickle)
+    with tempfile.NamedTemporaryFile() as copy:  # safetensors gives the metadata of paths only
+        shutil.copyfileobj(part, copy)
+        copy.flush()
+        return native.load(copy.name, reader, unpickle)
+
+
+def get_unsafe_globals_in_checkpoint(f: File) -> list[str]:
+    """The names in a checkpoint that `load` would refuse by default, found without unpickling it."""
+    with _opened(f) as part:
+        start = _start_of(part)
+        if not (start.startswith(archive.MAGIC) or legacy.MAGIC in start[:32]):
+            raise ValueError(f"{_name_of(f)} is not a checkpoint in PyTorch's format")
+        with _explained(f, trusted=False):
+            if start.startswith(archive.MAGIC):
+                used = scan(io.BytesIO(archive.Archive(part.file, part.end).read("data.pkl"))).globals
+            else:
+                used = legacy.scan_globals(part)
+    allowlist = Allowlist()
+    return sorted({".".join(name) for x in used if find_safe(*(name := modern_name(*x)), allowlist) is None})
+
+
+@contextlib.contextmanager
+def _opened(f: File) -> Iterator[Slice]:
+    """The rest of the file. A stream is left where the reader stopped."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(f, io.TextIOBase) or not (isinstance(f, str | os.PathLike) or hasattr(f, "read")):
+            raise TypeError(f"load: expected a path or a file in binary mode, not {type(f).__name__}")
+        file = stack.enter_context(open(f, "rb")) if isinstance(f, str | os.PathLike) else f
+        if not (hasattr(file, "seekable") and file.seekable()):
+            shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
+            file.seek(0)
+        start = file.tell()
+        file.seek(0, os.SEEK_END)
+        yield (part := Slice(file, start, file.tell()))
+        file.seek(part.position)
+
+
+def _start_of(part: Slice) -> bytes:
+    return Slice(part.file, part.position, part.end).read(512)
+
+
+def _name_of(f: File) -> str:
+    return os.fspath(f) if isinstance(f, str | os.PathLike) else getattr(f, "name", "the stream")
+
+
+@contextlib.contextmanager
+def _explained(f: File, trusted: bool) -> Iterator[None]:
+    """An error in code that a trusted file runs, such as a failed import, reaches the program as it is."""
+    try:
+        yield
+    except (OutOfMemoryError, MemoryError, EndOfFileError):
         raise
     except RecursionError:
-        raise UnreadableFileError(f"Cannot load {name}: it is nested too deeply.") from None
+        raise UnreadableFileError(f"Cannot load {_name_of(f)}: it is nested too deeply.") from None
     except Exception as error:  # a damaged file can fail in any way
+        if trusted and type(error) is not ValueError and not isinstance(error, _DAMAGE):
+            raise
         reason = error if type(error) is ValueError else f"it is damaged or truncated ({type(error).__name__}: {error})"
-        raise UnreadableFileError(f"Cannot load {name}: {str(reason).rstrip('.')}.") from error
+        raise UnreadableFileError(f"Cannot load {_name_of(f)}: {str(reason).rstrip('.')}.") from error
 
 
 def _check_safetensors(start: bytes, size: int) -> None:
     """Such a file starts with the length of a JSON header, in eight bytes."""
     if size <= 8:
-        raise ValueError(f"it is truncated, to {size} bytes" if size else "it is empty")
+        raise ValueError(f"it is truncated, to {size} bytes")
     if start[8:9] != b"{":
         known = [reason for magic, reason in _FOREIGN.items() if start.startswith(magic)]
         raise ValueError(known[0] if known else "it is neither a safetensors file nor a PyTorch checkpoint")

@@ -1,15 +1,34 @@
-"""Turns the arrays of a file into tensors, on the devices that `map_location` and the file ask for."""
+"""Chooses the device of each tensor in a file, from `map_location` and from where it was saved."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from lazygrad.engine.recorder import META
+from lazygrad.runtime.backends import default_device_name
+from lazygrad.settings import settings
 from lazygrad.tensors.device import device, device_name
 from lazygrad.tensors.ops.creation import tensor
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.views import flat_storage
+
+
+def home_device() -> str:
+    """The device of a program that names none. As in PyTorch, `with device("meta")` does not empty a file."""
+    return default_device_name() if settings.as_torch or device_name() == META else device_name()
+
+
+def default_restore_location(storage: Tensor, location: str) -> Tensor:
+    """Move what a `map_location` function was given to a device."""
+    return storage.to(location)
+
+
+def check_bools(data: np.ndarray) -> None:
+    if data.size and data.view(np.uint8).max() > 1:
+        raise ValueError("a tensor of bools holds a byte that is neither 0 nor 1")
 
 
 class Placement:
@@ -20,27 +39,26 @@ class Placement:
             raise TypeError(f"map_location must be a device, a dict or a function, not {type(map_location).__name__}")
         self.map_location = device_name(map_location) if isinstance(map_location, str | device) else map_location
         self.home = "cpu"
-        self._made: dict[Hashable, Tensor] = {}
-
-    def shared(self, key: Hashable, read: Callable[[], np.ndarray], location: str) -> Tensor:
-        """The tensors of one key share their storage, as tied weights do."""
-        if key not in self._made:
-            self._made[key] = self.place(read(), location)
-        return self._made[key].detach()
 
     def place(self, array: np.ndarray, location: str) -> Tensor:
-        if array.dtype == np.bool_ and array.size and array.view(np.uint8).max() > 1:
-            raise ValueError("a tensor of bools holds a byte that is neither 0 nor 1")
+        if array.dtype == np.bool_:
+            check_bools(array)
+        return self.make(lambda name: tensor(array, device=name), location)
+
+    def make(self, make: Callable[[str], Tensor], location: str) -> Tensor:
+        """The tensor that `make` gives for the chosen device."""
         wanted = self.map_location
-        if callable(wanted) and (placed := wanted(tensor(array, device="cpu"), location)) is not None:
-            return placed
+        if callable(wanted):
+            x = make("cpu")
+            placed = wanted(flat_storage(x), location)
+            return x.to(self._restored(location) if placed is None else placed.device)
         if isinstance(wanted, dict):
             wanted = wanted.get(location)
-        return tensor(array, device=wanted if isinstance(wanted, str | device) else self._restored(location))
+        return make(self._restored(location) if wanted is None else device_name(wanted))
 
     def _restored(self, location: str) -> str:
         try:
-            return device_name(None if location == self.home else location)
+            return home_device() if location == self.home else device_name(location)
         except RuntimeError as error:
             raise ValueError(
                 f"it has tensors on {location}; pass map_location to load them elsewhere. {error}"

@@ -1,65 +1,93 @@
-"""An unpickler for strangers' data, whose work stays in proportion to the pickle's length.
-
-A pickle can refer to one object many times, so a few bytes describe a tuple with 2⁶⁰ items, or one so deep that
-hashing it overflows the C stack. Whatever is about to be hashed or handed to a function is measured first.
-"""
+"""Reads the pickle of a checkpoint that the program trusts, with lazygrad's objects for PyTorch's names."""
 
 from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+import re
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
 
-MAX_DEPTH = 100
-_UNUSED = "BYTEARRAY8", "EXT1", "EXT2", "EXT4", "INST", "OBJ", "NEWOBJ", "NEWOBJ_EX", "PERSID", "DICT"
+from lazygrad.serialization import names, objects, rebuilding
+from lazygrad.settings import settings
+from lazygrad.tensors.device import TYPES, device
+from lazygrad.tensors.hooks import RemovableHandle
+from lazygrad.tensors.ops.creation.legacy import TensorType
+from lazygrad.tensors.ops.random.generator import Generator
+from lazygrad.tensors.tensor import Tensor
 
-
-def _measuring(opcode: bytes, count: int | None, step: int = 1, owner: Any = None) -> dict[int, Callable[..., None]]:
-    """The opcode takes `count` items from the stack, or all since the mark. Every `step`-th is measured."""
-    load: Any = pickle._Unpickler.dispatch[opcode[0]]
-
-    def measure_and_load(self: BoundedUnpickler) -> None:
-        if owner and not isinstance(self.stack[-count - 1] if count else self.metastack[-1][-1], owner):
-            raise ValueError(f"its pickle adds items to something that is no {owner.__name__}")
-        if opcode == pickle.REDUCE and type(self.stack[-1]) is not tuple:
-            raise ValueError("its pickle calls a function with no tuple of arguments")
-        self.measure(self.stack[-count if count else 0 :: step])
-        load(self)
-
-    return {opcode[0]: measure_and_load}
+_LOAD: Any = pickle._Unpickler.dispatch
+_DTYPE_OR_LAYOUT = r"torch\.(\w+Storage|_utils\._rebuild_\w+|(complex|float|q?u?int|bits)\d\w*|per_\w+|sparse\.\w+)"
 
 
-class BoundedUnpickler(pickle._Unpickler):
+def refuse_missing(name: str) -> NoReturn:
+    if re.fullmatch(_DTYPE_OR_LAYOUT, name):
+        raise ValueError(f"it has a tensor of a dtype or a layout that lazygrad does not have, which needs {name}")
+    raise ValueError(f"it needs {name}, which lazygrad lacks")
+
+
+def any_device(kind: Any, index: Any = None) -> device:
+    """A file may name a device that lazygrad lacks, such as "mps". It raises only when it is used."""
+    if not isinstance(kind, str) or kind.partition(":")[0] in TYPES:
+        return device(kind, index)
+    if not re.fullmatch("[a-z]+", kind) or not (index is None or type(index) is int):
+        raise ValueError("it names an impossible device")
+    foreign = object.__new__(device)
+    foreign.type, foreign.index = kind, index
+    return foreign
+
+
+class Unpickler(pickle._Unpickler):
     """It builds on the unpickler written in Python, because only there can single opcodes be replaced."""
 
     stack: list[Any]
     metastack: list[list[Any]]
 
-    def __init__(self, data: bytes) -> None:
-        super().__init__(io.BytesIO(data), encoding="utf-8")
-        self.allowance = 100_000 + 4 * len(data)
+    def __init__(self, data: bytes, persistent_load: Callable[[Any], Any], pickle_module: Any, **options: Any) -> None:
+        options = {"encoding": "utf-8", **options}
+        super().__init__(io.BytesIO(data), **options)
+        self.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+        self._finder = None if pickle_module is None else pickle_module.Unpickler(io.BytesIO(), **options)
 
-    def measure(self, items: Iterable[Any], depth: int = 0) -> None:
-        if depth > MAX_DEPTH:
-            raise RecursionError
-        for x in items:
-            self.allowance -= 1 + (len(x) >> 4 if isinstance(x, str | bytes) else 0)
-            if self.allowance < 0:
-                raise ValueError("its pickle describes far more than it holds")
-            if isinstance(x, tuple | list | set | frozenset | dict):
-                self.measure([*x, *x.values()] if isinstance(x, dict) else x, depth + 1)
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] != "torch":
+            return (self._finder or super()).find_class(module, name)
+        if (found := names.find(module, name)) is not None:
+            return found
+        if settings.as_torch and not re.fullmatch(_DTYPE_OR_LAYOUT, f"{module}.{name}"):
+            return super().find_class(module, name)  # `torch` is lazygrad's here
+        return refuse_missing(f"{module}.{name}")
 
-    def _refuse(self) -> None:
-        raise ValueError("its pickle has an opcode that checkpoints do not use")
+    def call(self, function: Any, arguments: Any) -> Any:
+        return (any_device if function is device else function)(*arguments)
+
+    def create(self, kind: Any, arguments: Any) -> Any:
+        return kind(*arguments) if isinstance(kind, TensorType) else kind.__new__(kind, *arguments)
+
+    def set_state(self, owner: Any, state: Any) -> None:
+        if isinstance(owner, Tensor) and type(state) is tuple and len(state) > 2 and not hasattr(owner, "__setstate__"):
+            return rebuilding.set_old_state(owner, state)
+        if isinstance(owner, Generator):
+            return objects.restore_generator(owner, state)
+        self.stack.append(objects.handle_state(state) if isinstance(owner, RemovableHandle) else state)
+        _LOAD[pickle.BUILD[0]](self)
+        return objects.adopt(owner)
+
+    def _reduce(self) -> None:
+        arguments = self.stack.pop()
+        self.stack[-1] = self.call(self.stack[-1], arguments)
+
+    def _newobj(self) -> None:
+        arguments = self.stack.pop()
+        self.stack[-1] = self.create(self.stack[-1], arguments)
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        self.set_state(self.stack[-1], state)
 
     dispatch: ClassVar[dict[int, Any]] = {
-        **pickle._Unpickler.dispatch,
-        **dict.fromkeys((getattr(pickle, name)[0] for name in _UNUSED), _refuse),
-        **_measuring(pickle.REDUCE, 1),
-        **_measuring(pickle.BINPERSID, 1),
-        **_measuring(pickle.SETITEM, 2, step=2, owner=dict),
-        **_measuring(pickle.SETITEMS, None, step=2, owner=dict),
-        **_measuring(pickle.ADDITEMS, None, owner=set),
-        **_measuring(pickle.FROZENSET, None),
+        **_LOAD,
+        pickle.REDUCE[0]: _reduce,
+        pickle.NEWOBJ[0]: _newobj,
+        pickle.BUILD[0]: _build,
     }

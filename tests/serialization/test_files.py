@@ -8,40 +8,15 @@ import struct
 import subprocess
 import sys
 import zipfile
-from collections import Counter, OrderedDict
-from pathlib import Path
+from collections import OrderedDict
 
 import numpy as np
 import pytest
-import safetensors.numpy
-import safetensors.torch
 import torch
-from oracle import assert_same, noise
+from checkpoints import Calls, check_state, state
 
 import lazygrad as lg
-from lazygrad.graph.dtypes import ALL
-
-FORMAT_1 = Path(__file__).with_name("format_1.safetensors")
-
-
-def state(T):
-    """Everything that both frameworks can save."""
-    x = noise(T, "cpu", 3, 4)
-    return {
-        "dtypes": OrderedDict((dtype.name, (x.abs() * 9).to(getattr(T, dtype.name))) for dtype in ALL),
-        "views": [x.t(), x[1:, ::2], x[2, 1], x[0].expand(2, 4), x[:0]],
-        "parameter": T.nn.Parameter(x.clone()),
-        "plain": (None, True, 2**70, -0.5, float("nan"), float("inf"), "naïve", b"\x00\xff", b"", {1, 2}, []),
-        "keys": {0: "int", "0": "text", (1, "a"): "tuple", None: "none", 0.5: "float"},
-        "others": [x.shape, T.bfloat16, Counter([3, 3])],
-    }
-
-
-def check_state(loaded):
-    assert_same(loaded, state(torch), rtol=0, atol=0)
-    kinds = [type(x) for x in (loaded["dtypes"], loaded["parameter"], loaded["plain"], *loaded["others"])]
-    assert kinds == [OrderedDict, lg.nn.Parameter, tuple, lg.Size, lg.dtype, Counter]
-    assert loaded["parameter"].requires_grad
+from lazygrad.serialization import storages
 
 
 @pytest.fixture
@@ -50,8 +25,9 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("T", [lg, torch])
-def test_state_is_loaded_as_it_was_saved(T, path):
-    T.save(state(T), path)
+@pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4}], ids=str)
+def test_state_is_loaded_as_it_was_saved(T, options, path):
+    T.save(state(T), path, **options)
     check_state(lg.load(path))
 
 
@@ -63,10 +39,6 @@ def test_streams(T):
     check_state(lg.load(stream))
 
 
-def test_a_file_of_format_1_still_loads():
-    check_state(lg.load(FORMAT_1))
-
-
 @pytest.mark.parametrize("T", [lg, torch])
 def test_tied_weights_stay_tied_and_are_stored_once(T, path):
     x = T.ones(1000)
@@ -74,21 +46,6 @@ def test_tied_weights_stay_tied_and_are_stored_once(T, path):
     loaded = lg.load(path)
     loaded["a"].zero_()
     assert not loaded["b"].any() and path.stat().st_size < 8000
-
-
-def test_arrays_and_names_that_collide(path):
-    lg.save({"a.b": lg.ones(1), "a": {"b": np.arange(4, dtype=np.uint32)[::2]}, "__metadata__": np.float32(2)}, path)
-    loaded = lg.load(path)
-    assert (loaded["a.b"].tolist(), loaded["a"]["b"].tolist()) == ([1.0], [0, 2])
-    assert repr(loaded["__metadata__"]) == "np.float32(2.0)"
-
-
-def test_state_dicts_pass_to_and_from_other_tools(path):
-    theirs, ours = (T.nn.BatchNorm1d(3).bfloat16().state_dict() for T in (torch, lg))
-    lg.save(ours, path)
-    assert_same(dict(sorted(ours.items())), dict(sorted(safetensors.torch.load_file(path).items())))
-    safetensors.torch.save_file(theirs, path)
-    assert_same(lg.load(path), dict(sorted(theirs.items())))
 
 
 @pytest.mark.parametrize("T", [lg, torch])
@@ -102,16 +59,18 @@ def test_tensors_go_to_the_default_device_or_where_they_are_mapped(T, path, devi
 
 
 def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
-    def fill_the_disk(arrays, name, metadata):
-        Path(name).write_bytes(b"half")
+    def fill_the_disk(storage):
+        yield b"half"
         raise OSError("No space left on device")
 
     lg.save("old", path)
-    with pytest.raises(TypeError, match="Linear at 'model'.*state_dict"):
-        lg.save({"model": lg.nn.Linear(1, 1)}, path)
-    monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
+    with pytest.raises((pickle.PicklingError, AttributeError), match="lambda"):
+        lg.save({"f": lambda: 0}, path)
+    with pytest.raises(IndexError):
+        lg.save([lg.ones(2), lg.ones(2)[lg.ones(1).long() * 5]], path)
+    monkeypatch.setattr(storages.SavedStorage, "chunks", fill_the_disk)
     with pytest.raises(RuntimeError, match="model.pt.*No space"):
-        lg.save("new", path)
+        lg.save(lg.ones(2), path)
     assert lg.load(path) == "old" and list(path.parent.iterdir()) == [path]
 
 
@@ -137,8 +96,9 @@ def refused(path, reason):
 
 
 @pytest.mark.parametrize("T", [lg, torch])
-def test_truncated_files_are_refused(T, path):
-    T.save(state(T), path)
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_truncated_files_are_refused(T, is_zip, path):
+    T.save(state(T), path, _use_new_zipfile_serialization=is_zip)
     whole = path.read_bytes()
     for length in 3, 8, 40, len(whole) // 2, len(whole) - 1:
         path.write_bytes(whole[:length])
@@ -182,20 +142,19 @@ def test_foreign_files_are_refused(content, reason, path):
     refused(path, reason)
 
 
-class Calls:
-    def __init__(self, *recipe):
-        self.recipe = recipe
-
-    def __reduce__(self):
-        return self.recipe
-
-
-def test_a_checkpoint_runs_no_code(path):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_checkpoint_runs_code_only_if_it_is_trusted(is_zip, path, monkeypatch):
     folder = path.with_name("made")
-    torch.save(Calls(os.mkdir, (str(folder),)), path)
-    with pytest.raises(pickle.UnpicklingError, match="mkdir"):
+    torch.save(Calls(os.mkdir, (str(folder),)), path, _use_new_zipfile_serialization=is_zip)
+    for options in {}, {"weights_only": True}, {"pickle_module": pickle}:
+        with pytest.raises(pickle.UnpicklingError, match="mkdir"), lg.serialization.safe_globals([os.mkdir]):
+            lg.load(path, **options)
+    with monkeypatch.context() as patch, pytest.raises(pickle.UnpicklingError, match="mkdir"):
+        patch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
         lg.load(path, weights_only=False)
     assert not folder.exists()
+    lg.load(path, weights_only=False)
+    assert folder.exists()
 
 
 @pytest.mark.filterwarnings("ignore:TypedStorage")
@@ -258,15 +217,22 @@ def test_training_resumes_in_a_new_process(path, device):
     assert train(path, 3) == pytest.approx(unbroken[3:], rel=1e-5)
 
 
-def test_numpy_scalars_and_tensors_with_attributes_in_a_checkpoint(path):
-    numbers = [np.float64(0.25), np.float32(1.5), np.int64(-3), np.True_]
-    weight, buffer = torch.nn.Parameter(torch.ones(2)), torch.nn.Buffer(torch.arange(3))
-    weight.no_decay = True
-    torch.save([numbers, weight, buffer], path)
-    loaded = lg.load(path)
-    assert repr(loaded[0]) == repr(numbers) and isinstance(loaded[1], lg.nn.Parameter)
-    assert [x.tolist() for x in loaded[1:]] == [[1, 1], [0, 1, 2]]
-    for other, reason in (np.str_("a"), "not a plain number"), (torch.ones(1).cfloat(), "a dtype or a layout"):
+@pytest.mark.parametrize("T", [lg, torch])
+def test_numpy_numbers_and_arrays_load_by_default(T, path):
+    table = np.arange(6, dtype=np.uint16).reshape(2, 3)
+    data = [np.float64(0.25), np.int64(-3), np.True_, table, table.T, table[:0], table.astype(">f4"), np.array(2.0)]
+    T.save(data, path)
+    assert repr(lg.load(path)) == repr(torch.load(path, weights_only=False))
+    for other in np.str_("a"), np.array([{}]):
+        T.save(other, path)
+        refused(path, "not a plain number")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dtypes_and_layouts_that_lazygrad_lacks_are_named(path):
+    x = torch.ones(2)
+    for other, name in (x.cfloat(), "ComplexFloat"), (x.to_sparse(), "sparse"), (x.to(torch.uint16), "uint16"):
         torch.save(other, path)
-        with pytest.raises(RuntimeError, match=reason):
-            lg.load(path)
+        for trusted in False, True:
+            with pytest.raises(RuntimeError, match=f"a dtype or a layout.*{name}"):
+                lg.load(path, weights_only=not trusted)

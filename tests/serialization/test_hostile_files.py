@@ -5,12 +5,15 @@ import io
 import json
 import pickle
 import struct
+import tempfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from capped import capped
+from checkpoints import tar_checkpoint
 from fuzzing import damaged, fuzzing, with_an_odd_value
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,12 +23,20 @@ import lazygrad as lg
 
 def sample(T):
     x = T.arange(6.0).view(2, 3)
-    return {"x": x, "view": x.T, "p": T.nn.Parameter(x), (1, 2): [{3}, b"a", x.shape, np.float32(1)]}
+    p, others = T.nn.Parameter(x), [{3}, b"a", x.shape, np.float32(1), np.ones(2), x.device, x.dtype]
+    p.no_decay = True
+    return {"x": x, "view": x.T[1:], "p": p, (1, 2): others, "state": T.nn.PReLU().state_dict()}
 
 
-def saved(T, state):
-    T.save(state, stream := io.BytesIO())
+def saved(T, state, **options):
+    T.save(state, stream := io.BytesIO(), **options)
     return stream.getvalue()
+
+
+def as_safetensors(state):
+    with tempfile.TemporaryDirectory() as folder:
+        lg.save(state, path := Path(folder, "state.safetensors"))
+        return path.read_bytes()
 
 
 def entries(checkpoint):
@@ -64,23 +75,29 @@ def load(content):
 @st.composite
 def damaged_files(draw, kind):
     with lg.device("cpu"):
-        T = torch if kind in ("zip", "pickle") else lg
-        content = saved(T, sample(T))
+        if kind == "tar":
+            content = tar_checkpoint()
+        elif kind in ("zip", "pickle", "legacy"):
+            content = saved(torch, sample(torch), _use_new_zipfile_serialization=kind != "legacy")
+        else:
+            content = as_safetensors(sample(lg))
     if kind == "pickle":  # with the archive's checksums right
         files = entries(content)
         return zipped(files | {"data.pkl": draw(damaged(files["data.pkl"]))})
-    if kind in ("zip", "bytes"):
+    if kind in ("zip", "bytes", "legacy", "tar"):
         return draw(damaged(content))
     header, data = split(content)
-    if kind == "tree":
-        tree = json.loads(header["__metadata__"]["lazygrad.tree"])
-        return with_tree(content, json.dumps(draw(with_an_odd_value(tree))))
+    if (key := f"lazygrad.{kind}") in (metadata := header["__metadata__"]):
+        metadata[key] = json.dumps(draw(with_an_odd_value(json.loads(metadata[key]))))
+        return joined(header, data)
     if kind == "plain":
         del header["__metadata__"]
     return joined(draw(with_an_odd_value(header)), data)
 
 
-@pytest.mark.parametrize("kind", ["bytes", "header", "plain", "tree", "zip", "pickle"])
+@pytest.mark.parametrize(
+    "kind", ["bytes", "header", "plain", "tree", "views", "attributes", "zip", "pickle", "legacy", "tar"]
+)
 @fuzzing
 @given(data=st.data())
 def test_any_damage_gives_a_result_or_a_refusal(kind, data):
@@ -105,6 +122,15 @@ EXPANDED = ROWS["data.pkl"][2:-1]  # the opcodes that make that tensor
         (b"cbuiltins\nset\n" + EXPANDED + b"\x85R", "set of a Tensor"),
         (b"cbuiltins\nset\n" + EXPANDED + b"R", "no tuple of arguments"),
         (EXPANDED + b"NNs", "no dict"),
+        (b"cbuiltins\nbytearray\nJ\xff\xff\xff\x7f\x85R", "bytearray of a int"),
+        (b"cbuiltins\nbytes\nJ\xff\xff\xff\x7f\x85\x81", "bytes of a int"),
+        (b"ctorch\nFloatTensor\nJ\xff\xff\xff\x7f\x85R", "FloatTensor of a int"),
+        (b"cnumpy\nndarray\nJ\xff\xff\xff\x7f\x85R", "calls a type"),
+        (b"ccollections\nOrderedDict\n]" + EXPANDED + b"a\x85R", "OrderedDict of a list"),
+        (b"ccollections\nOrderedDict\n)R}Vappend\ncbuiltins\nbytearray\nsbJ\xff\xff\xff\x7fa", "no list"),
+        (b"ctorch._tensor\n_rebuild_from_type_v2\n(cbuiltins\nset\nctorch\nTensor\n)NtR", "not for tensors"),
+        (b"ctorch._utils\n_rebuild_parameter_with_state\n(" + EXPANDED + b"\x89N}V_cell\nNstR", "uses itself"),
+        (b"ctorch\nload\n", "no code is run"),
         (b"\x8e" + struct.pack("<Q", 2**60), "damaged"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -141,4 +167,4 @@ def test_a_checkpoint_of_many_small_things_still_loads():
 )
 def test_a_tree_cannot_describe_more_than_it_holds(tree, reason):
     with pytest.raises(RuntimeError, match=reason):
-        load(with_tree(saved(lg, [np.ones(9)]), tree))
+        load(with_tree(as_safetensors([np.ones(9)]), tree))

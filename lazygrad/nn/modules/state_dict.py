@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -26,12 +27,35 @@ class IncompatibleKeys(NamedTuple):
         return f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
 
 
+class _Entries(OrderedDict[str, Any]):
+    """The part of a state dict that is being loaded into one module, with the metadata of the whole."""
+
+    def __init__(self, entries: Any = (), metadata: Any = None) -> None:
+        super().__init__(entries)
+        self._metadata = metadata or {}
+
+
+def new_state_dict() -> OrderedDict[str, Any]:
+    state: Any = OrderedDict()
+    state._metadata = OrderedDict()
+    return state
+
+
 class Stateful(Members):
     """The part of `Module` that deals in state dicts. A subclass may define `get_extra_state` and `set_extra_state`."""
+
+    _version: int
 
     def __init__(self) -> None:
         super().__init__()
         self._state_hooks: dict[str, dict[Any, Callable[..., Any]]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_state_hooks" not in state:  # PyTorch's form, which may also come through plain `pickle`
+            from lazygrad.serialization.objects import adopt  # it imports every layer
+
+            adopt(self)
 
     def _add_state_hook(self, moment: str, hook: Callable[..., Any]) -> RemovableHandle:
         return add_hook(self._state_hooks.setdefault(moment, {}), hook)
@@ -71,15 +95,18 @@ class Stateful(Members):
         return {k: x for k, x in members.items() if x is not None and k not in self._non_persistent_buffers_set}
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
-        """The tensors share their storage with the module's."""
-        destination = OrderedDict() if destination is None else destination
+        """The tensors share their storage with the module's. The result's `_metadata` has each module's `_version`."""
+        destination = new_state_dict() if destination is None else destination
+        metadata = {"version": self._version}
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]] = metadata
         self._run_state_hooks("before save", prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
         for name, child in self._modules.items():
             if child is not None:
                 child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         for hook in list(self._state_hooks.get("after save", {}).values()):
-            destination = destination if (other := hook(self, destination, prefix, {})) is None else other
+            destination = destination if (other := hook(self, destination, prefix, metadata)) is None else other
         return destination
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -96,7 +123,7 @@ class Stateful(Members):
             raise TypeError(f"a state dict must be a mapping, not {type(state_dict).__name__}")
         keys = IncompatibleKeys([], [])
         errors: list[str] = []
-        self._load_tree(dict(state_dict), "", assign, keys, errors)
+        self._load_tree(_Entries(state_dict, getattr(state_dict, "_metadata", None)), "", assign, keys, errors)
         for kind, names in zip(("Missing", "Unexpected"), keys, strict=True):
             if strict and names:
                 errors.append(f"{kind} key(s) in state_dict: {', '.join(map(repr, names))}.")
@@ -107,11 +134,14 @@ class Stateful(Members):
     def _load_tree(
         self, state: dict[str, Any], prefix: str, assign: bool, keys: IncompatibleKeys, errors: list[str]
     ) -> None:
-        self._load_from_state_dict(state, prefix, {"assign_to_params_buffers": assign}, True, *keys, errors)
+        metadata = getattr(state, "_metadata", {})
+        own = {**metadata.get(prefix[:-1], {}), **({"assign_to_params_buffers": True} if assign else {})}
+        self._load_from_state_dict(state, prefix, own, True, *keys, errors)
         for name, child in self._modules.items():
             if child is not None:
                 inner = f"{prefix}{name}."
-                child._load_tree({k: x for k, x in state.items() if k.startswith(inner)}, inner, assign, keys, errors)
+                entries = _Entries([(key, x) for key, x in state.items() if key.startswith(inner)], metadata)
+                child._load_tree(entries, inner, assign, keys, errors)
         self._run_state_hooks("after load", keys)
 
     def _load_from_state_dict(
@@ -130,21 +160,23 @@ class Stateful(Members):
         names = [*self._persistent(), *[_EXTRA] * (type(self).set_extra_state is not Stateful.set_extra_state)]
         for name in names:
             if prefix + name not in state_dict:
-                missing_keys.append(prefix + name)
+                missing_keys.extend([prefix + name] * strict)
             elif name == _EXTRA:
                 self.set_extra_state(state_dict[prefix + name])
             elif problem := _misfit(state_dict[prefix + name], getattr(self, name)):
                 error_msgs.append(problem.format(prefix + name))
             else:
                 self._load_member(name, state_dict[prefix + name], local_metadata.get("assign_to_params_buffers"))
-        for key in state_dict:
+        for key in state_dict if strict else ():
             head, dot, _ = key[len(prefix) :].partition(".")
-            if key.startswith(prefix) and (self._modules.get(head) is None if dot else head not in names):
+            if key.startswith(prefix) and (head not in self._modules if dot else head not in names):
                 unexpected_keys.append(key)
 
     def _load_member(self, name: str, source: Tensor, adopt: bool | None) -> None:
         target = getattr(self, name)
         if not adopt:
+            if target.is_meta and not source.is_meta:
+                warnings.warn(f"'{name}' is on the meta device, so nothing is loaded. Pass assign=True.", stacklevel=2)
             overwrite([target], [source.detach().to(target.device).reshape(target.shape)])
         elif not isinstance(target, Parameter):
             setattr(self, name, source)

@@ -1,0 +1,132 @@
+"""Writes the pickle of a checkpoint with PyTorch's names, and collects the storages that it refers to."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lazygrad.engine import recorder
+from lazygrad.engine.signature import Size
+from lazygrad.nn.parameter import Parameter, is_lazy
+from lazygrad.serialization import names, objects, rebuilding
+from lazygrad.serialization.storages import STORAGE_TYPES, SavedStorage
+from lazygrad.serialization.windows import Window
+from lazygrad.tensors import layouts
+from lazygrad.tensors.base import Cell
+from lazygrad.tensors.device import device
+from lazygrad.tensors.ops.random.generator import Generator
+from lazygrad.tensors.ops.reductions.extrema import Extremes, Selected
+from lazygrad.tensors.storage import _OWN_STATE
+from lazygrad.tensors.strides import storage_cell
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.views import alias
+
+Recipe = tuple[Any, ...]  # what `__reduce__` gives
+
+_RECIPES: dict[type, Callable[[Any], Recipe]] = {
+    Size: lambda x: (Size, (tuple(x),)),
+    device: lambda x: (device, (x.type,) if x.index is None else (x.type, x.index)),
+    layouts.layout: lambda x: (rebuilding._get_layout, (f"torch.{x.name}",)),
+    Selected: lambda x: (rebuilding.NAMED_RESULTS["max"], (tuple(x), {})),
+    Extremes: lambda x: (rebuilding.NAMED_RESULTS["aminmax"], (tuple(x), {})),
+}
+
+
+class Pickled(NamedTuple):
+    data: bytes
+    storages: list[SavedStorage]
+
+
+def location_tag(x: Tensor) -> str:
+    """The device that a file names. PyTorch could restore nothing to OpenCL."""
+    return str(x.device) if x.device.type == "cuda" else "cpu"
+
+
+class _Pickler(pickle._Pickler):
+    """It builds on the pickler written in Python, because the one in C imports each module that it names."""
+
+    write: Callable[[bytes], Any]
+    proto: int
+
+    def __init__(self, file: io.BytesIO, protocol: int, id_suffix: tuple[Any, ...]) -> None:
+        super().__init__(file, protocol)
+        self.storages: dict[Cell, SavedStorage] = {}
+        self._tables: objects.Tables = {}
+        self._id_suffix = id_suffix
+
+    def persistent_id(self, x: Any) -> Any:
+        if type(x) is not SavedStorage:
+            return None
+        return "storage", STORAGE_TYPES[x.dtype], x.key, location_tag(x.tensor), x.length, *self._id_suffix
+
+    def reducer_override(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return self._tensor(x) if type(x).__reduce_ex__ is Tensor.__reduce_ex__ else NotImplemented
+        if name := names.name_of(x):
+            return name[1]
+        if type(x) in _RECIPES:
+            return _RECIPES[type(x)](x)
+        if isinstance(x, Generator):
+            return Generator, (x.device,), (x.initial_seed(), None, x.get_state())
+        if isinstance(x, objects.EXPORTED) and len(recipe := x.__reduce_ex__(self.proto)) > 2:
+            return *recipe[:2], objects.exported(x, recipe[2], self._tables), *recipe[3:]
+        return NotImplemented
+
+    def save_global(self, x: Any, name: str | None = None) -> None:
+        if (known := names.name_of(x)) is None:
+            return super().save_global(x, name)  # type: ignore[misc]
+        self.write(pickle.GLOBAL + "\n".join([*known, ""]).encode())
+        return self.memoize(x)  # type: ignore[attr-defined]
+
+    def _tensor(self, x: Tensor) -> Recipe:
+        """As in PyTorch, a subclass of `Parameter` is saved as a plain one, which needs no safe global."""
+        if is_lazy(x):
+            return type(x), (x._requires_grad,)
+        plain, state, requires_grad = alias(x), _state_of(x), x._edge() is not None
+        if issubclass(type(x), Parameter):
+            if not state:
+                return rebuilding._rebuild_parameter, (plain, requires_grad, OrderedDict())
+            return rebuilding._rebuild_parameter_with_state, (plain, requires_grad, OrderedDict(), state)
+        window = Window.of(plain)
+        recipe: Recipe
+        if plain.is_meta:
+            recipe = rebuilding._rebuild_meta_tensor_no_storage, (plain.dtype, *window[1:], requires_grad)
+        else:
+            recipe = rebuilding._rebuild_tensor_v2, (self._storage(plain), *window, requires_grad, OrderedDict())
+        if type(x) is Tensor and not state:
+            return recipe
+        return rebuilding._rebuild_from_type_v2, (recipe[0], type(x), recipe[1], state)
+
+    def _storage(self, x: Tensor) -> SavedStorage:
+        if (cell := storage_cell(x)) not in self.storages:
+            self.storages[cell] = SavedStorage(x, str(len(self.storages)))
+        if (storage := self.storages[cell]).dtype is not x.dtype:
+            raise RuntimeError(f"save: cannot save one storage as both {storage.dtype} and {x.dtype}. Clone one view")
+        return storage
+
+
+def _state_of(x: Tensor) -> Any:
+    """Its attributes, with those in slots, or what its class gives in their place."""
+    return _without_own_state(x.__getstate__())
+
+
+def _without_own_state(state: Any) -> Any:
+    if type(state) is tuple and len(state) == 2:
+        return _without_own_state(state[0]), state[1]
+    return {name: x for name, x in state.items() if name not in _OWN_STATE} if type(state) is dict else state
+
+
+def pickled(obj: Any, pickle_module: Any, protocol: int, id_suffix: tuple[Any, ...] = ()) -> Pickled:
+    """The pickle, and its storages with their values computed. The suffix ends each storage's persistent id."""
+    kind: Any = _Pickler
+    if pickle_module not in (None, pickle):
+        if not issubclass(pickle_module.Pickler, pickle._Pickler):
+            raise NotImplementedError(f"save: {pickle_module.__name__} is not supported as pickle_module, but dill is")
+        kind = type("Pickler", (_Pickler, pickle_module.Pickler), {})
+    pickler = kind(stream := io.BytesIO(), protocol, id_suffix)
+    pickler.dump(obj)
+    recorder.flush([cell.value for cell in pickler.storages if cell.shared is None])
+    return Pickled(stream.getvalue(), list(pickler.storages.values()))
