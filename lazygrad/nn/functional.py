@@ -109,6 +109,7 @@ from lazygrad.tensors.ops.neural.resampling import interpolate
 from lazygrad.tensors.ops.neural.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 from lazygrad.tensors.ops.neural.warping import affine_grid, grid_sample
 from lazygrad.tensors.ops.pointwise import sigmoid, tanh
+from lazygrad.tensors.overriding.entries import publish_functions
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
@@ -260,3 +261,6 @@ def upsample(
 ) -> Tensor:
     """The older name of `interpolate`."""
     return interpolate(input, size, scale_factor, mode, align_corners)
+
+
+publish_functions(globals(), "nn.functional", __all__)

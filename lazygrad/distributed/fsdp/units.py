@@ -12,6 +12,7 @@ from lazygrad.nn.modules.module import Module
 from lazygrad.tensors.after_backward import identities, watch
 from lazygrad.tensors.base import mode
 from lazygrad.tensors.collectives import share_faults
+from lazygrad.tensors.overriding.protocol import disabled_handler
 from lazygrad.tensors.shards import whole_shapes
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.checkpoint import tensors_in
@@ -120,6 +121,8 @@ class Unit:
 
 class _StandIn(Tensor):
     """A weight whose module is not running. If the model reads it anyway, that gathers its unit."""
+
+    __torch_function__ = disabled_handler
 
     _unit: Unit
     _position: int
