@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.ops.arguments import Dims, axis, integers
 from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.matrices.elimination import cholesky, cholesky_ex, det, inv, slogdet, solve, solve_triangular
+from lazygrad.tensors.ops.matrices.elimination import cholesky, cholesky_ex, det, inv, slogdet, solve
+from lazygrad.tensors.ops.matrices.least_squares import lstsq
 from lazygrad.tensors.ops.matrices.powers import matrix_exp, matrix_power
 from lazygrad.tensors.ops.matrices.reflections import qr
 from lazygrad.tensors.ops.matrices.rotations import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
-from lazygrad.tensors.ops.matrices.steps import LinAlgError, without_autocast
+from lazygrad.tensors.ops.matrices.steps import LinAlgError
+from lazygrad.tensors.ops.matrices.triangular import solve_triangular
 from lazygrad.tensors.ops.products import matmul
 from lazygrad.tensors.ops.reductions.norms import vector_norm
 from lazygrad.tensors.tensor import Tensor
@@ -96,25 +97,3 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     if len(tensors) < 2 or any(x.ndim != 2 for x in tensors[1:-1]) or any(x.ndim not in (1, 2) for x in tensors):
         raise RuntimeError("multi_dot: expected two or more matrices, of which the first and last may be vectors")
     return functools.reduce(matmul, tensors)
-
-
-class _Fit(NamedTuple):
-    solution: Tensor
-    residuals: Tensor
-    rank: Tensor
-    singular_values: Tensor
-
-
-@without_autocast()
-def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> _Fit:
-    """The solution of least norm. The driver only decides which of the other results are empty."""
-    if driver not in (None, "gels", "gelsy", "gelsd", "gelss"):
-        raise RuntimeError(f"linalg.lstsq: driver must be gels, gelsy, gelsd or gelss, not {driver!r}")
-    driver, nothing = driver or ("gelsy" if A.is_cpu else "gels"), A.new_empty(0)
-    is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
-    columns = B[..., None] if is_vector else B
-    solution, rank = pinv(A, rcond) @ columns, nothing.long() if driver == "gels" else matrix_rank(A, rtol=rcond)
-    has_residuals = driver != "gelsy" and A.shape[-2] > A.shape[-1] and bool((rank == A.shape[-1]).all())
-    residuals = (A @ solution - columns).square().sum(-2) if has_residuals else nothing
-    sizes = svdvals(A.detach()) if driver in ("gelsd", "gelss") else nothing
-    return _Fit(solution[..., 0] if is_vector else solution, residuals, rank, sizes)

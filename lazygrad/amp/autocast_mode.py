@@ -30,7 +30,7 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 
 
 def get_autocast_dtype(device_type: str) -> DType:
-    return state.dtypes.get(_key(device_type)) or _DEFAULTS[device_type]
+    return state.chosen.get(_key(device_type)) or _DEFAULTS[device_type]
 
 
 class autocast:
@@ -48,17 +48,18 @@ class autocast:
         self._enabled = enabled and self.fast_dtype.is_half
         if enabled and not self._enabled:
             warnings.warn(f"autocast is disabled: it takes float16 or bfloat16, not {dtype}", stacklevel=2)
-        self._outer: list[dict[str, DType]] = []
+        self._outer: list[tuple[dict[str, DType], dict[str, DType]]] = []
 
     def __enter__(self) -> Self:
-        self._outer.append(state.dtypes)
+        self._outer.append((state.dtypes, state.chosen))
         key = _key(self.device)
         others = {device: dtype for device, dtype in state.dtypes.items() if device != key}
         state.dtypes = others | {key: self.fast_dtype} if self._enabled else others
+        state.chosen = state.chosen | {key: self.fast_dtype}
         return self
 
     def __exit__(self, *_: object) -> None:
-        state.dtypes = self._outer.pop()
+        state.dtypes, state.chosen = self._outer.pop()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

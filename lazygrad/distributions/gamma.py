@@ -39,7 +39,8 @@ def _slope(alpha: Tensor, x: Tensor) -> Tensor:
 
 def _draw_gamma(alpha: Tensor) -> Tensor:
     x = standard_gamma(alpha).clamp_min(finfo(alpha.dtype).tiny)
-    return x + (alpha - alpha.detach()) * _slope(alpha.detach(), x) if mode.grad and alpha.requires_grad else x
+    is_tracked = mode.levels or (mode.grad and alpha.requires_grad)
+    return x + (alpha - alpha.detach()) * _slope(alpha.detach(), x) if is_tracked else x
 
 
 class Gamma(Distribution):

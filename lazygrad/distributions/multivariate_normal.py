@@ -9,7 +9,7 @@ from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import lazy_property
 from lazygrad.linalg import cholesky_ex
-from lazygrad.tensors.ops.matrices.elimination import upper_inverse
+from lazygrad.tensors.ops.matrices.triangular import upper_inverse
 from lazygrad.tensors.ops.random import randn
 from lazygrad.tensors.ops.shapes import broadcast_shapes
 from lazygrad.tensors.tensor import Tensor

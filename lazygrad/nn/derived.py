@@ -14,6 +14,7 @@ from lazygrad.tensors.ops.neural.directions import pairwise_distance
 from lazygrad.tensors.ops.neural.dropouts import check_probability
 from lazygrad.tensors.ops.neural.reduction import chosen
 from lazygrad.tensors.ops.neural.resampling import interpolate
+from lazygrad.tensors.ops.products.distances import row_norms
 from lazygrad.tensors.ops.random import rand
 from lazygrad.tensors.ops.shapes import triu_indices
 from lazygrad.tensors.tensor import Tensor
@@ -83,7 +84,8 @@ def pdist(input: Tensor, p: float = 2) -> Tensor:
     if input.ndim != 2 or p < 0:
         raise RuntimeError(f"pdist: expected a matrix and p >= 0, but got shape {tuple(input.shape)} and p={p}")
     first, second = triu_indices(len(input), len(input), 1, device=input.device)
-    return (input[first] - input[second]).norm(p, -1)
+    (input,) = autocast.widened(input, on="gpu")
+    return row_norms(input[first] - input[second], p=float(p))
 
 
 def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
@@ -14,11 +14,13 @@ from lazygrad.tensors.composite import composite
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Place = Literal["cpu", "gpu"] | None  # where a cast applies, if PyTorch's lists for the two differ
 
 
 class _State(threading.local):
     def __init__(self) -> None:
         self.dtypes: dict[str, DType] = {}  # for each type of device on which autocast is enabled
+        self.chosen: dict[str, DType] = {}  # by the innermost block for each type, even one that disables it
 
 
 state = _State()
@@ -29,24 +31,24 @@ def _cast(x: Value, *, dtype: DType) -> Value:
     return x.to(dtype)
 
 
-def _cast_all(operands: tuple[Any, ...], to: DType | None) -> tuple[Any, ...]:
+def _cast_all(operands: tuple[Any, ...], to: DType | None, on: Place) -> tuple[Any, ...]:
     def cast(x: Any) -> Any:
         half = state.dtypes.get(x._spec.device.partition(":")[0]) if hasattr(x, "_spec") else None
         if half is None or not x.dtype.is_floating_point or x.dtype in (dtypes.float64, to or half):
             return x
-        return _cast(x, dtype=to or half)
+        return _cast(x, dtype=to or half) if on is None or (on == "cpu") == (x._spec.device == "cpu") else x
 
     return tuple(map(cast, operands))
 
 
-def narrowed(*operands: Any) -> tuple[Any, ...]:
+def narrowed(*operands: Any, on: Place = None) -> tuple[Any, ...]:
     """The operands of an operation that autocast runs in half precision."""
-    return _cast_all(operands, None) if state.dtypes else operands
+    return _cast_all(operands, None, on) if state.dtypes else operands
 
 
-def widened(*operands: Any) -> tuple[Any, ...]:
+def widened(*operands: Any, on: Place = None) -> tuple[Any, ...]:
     """The operands of an operation that autocast runs in float32."""
-    return _cast_all(operands, dtypes.float32) if state.dtypes else operands
+    return _cast_all(operands, dtypes.float32, on) if state.dtypes else operands
 
 
 def promoted(*operands: Any, on_cpu: bool = False) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.ops import creation, pointwise, shapes
 from lazygrad.tensors.ops.neural.dropouts import check_probability
+from lazygrad.tensors.overriding.entries import one_operation
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["GRU", "LSTM", "RNN", "RNNBase"]
@@ -27,6 +28,8 @@ class _Unstack(Node):
 
 
 def _time_steps(x: Tensor) -> Sequence[Tensor]:
+    if mode.levels:
+        return x.unbind(0)
     steps = x.detach().unbind(0)
     if not (mode.grad and x.requires_grad):
         return steps
@@ -73,6 +76,7 @@ class RNNBase(Recurrent):
     def flatten_parameters(self) -> None:
         """Accepted for PyTorch scripts: the compiler chooses layouts."""
 
+    @one_operation
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         x, filled = input, None
         if isinstance(input, PackedSequence):

@@ -11,8 +11,10 @@ from lazygrad.graph.value import Value, result_type, where
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter, reset_uniform
+from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.ops.neural.activations import logistic
+from lazygrad.tensors.overriding.entries import one_operation
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
@@ -92,11 +94,11 @@ class Recurrent(Module):
         """The state as a list. `shapes` are those of h and of c, which only an LSTM has."""
         shapes = shapes[: MODES[self.mode][2]]
         if hx is None:
-            return [input.new_zeros(shape) for shape in shapes]
+            return list(narrowed(*(input.new_zeros(shape) for shape in shapes), on="gpu"))
         state = [hx] if isinstance(hx, Tensor) else list(hx)
         if [x.shape for x in state] != list(shapes):
             raise RuntimeError(f"Expected a hidden state of sizes {shapes}, but got {[tuple(x.shape) for x in state]}")
-        return state
+        return list(narrowed(*state, on="gpu"))
 
 
 class RNNCellBase(Recurrent):
@@ -107,6 +109,7 @@ class RNNCellBase(Recurrent):
         self._add_weights("", input_size, hidden_size, device, dtype)
         self.reset_parameters()
 
+    @one_operation
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         self._check_input(input, (1, 2))
         state = self._state(hx, input, [(*input.shape[:-1], self.hidden_size)] * 2)

@@ -9,11 +9,14 @@ from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
+from lazygrad.tensors.base import mode
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.faults import check_now, depend
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
-from lazygrad.tensors.ops.matrices.steps import LinAlgError, check_matrix, column, down, row, without_autocast
+from lazygrad.tensors.ops.matrices.rotations import svd
+from lazygrad.tensors.ops.matrices.steps import LinAlgError, check_matrix, column, down, full_precision, row
+from lazygrad.tensors.ops.matrices.triangular import upper_inverse
 from lazygrad.tensors.ops.reductions.rows import take
 from lazygrad.tensors.ops.shapes import cat
 
@@ -40,15 +43,34 @@ def _eliminate(wide: Value, pivots: Value, k: Value) -> tuple[Value, Value]:
     chosen = take(wide, place.broadcast_to(row(wide, k).shape), -2)
     pivot, swapped = column(chosen, k), where(rows.eq(place), row(wide, k), wide)
     scaled = where(pivot.eq(0), 0, chosen / pivot)
-    cleared = where(rows.eq(k), scaled, swapped - column(swapped, k) * scaled)
+    # A row that repeats the chosen one must become exactly zero, or rounding would hide that the matrix is singular.
+    removed = where(column(swapped, k).eq(pivot) & pivot.ne(0), chosen, column(swapped, k) * scaled)
+    cleared = where(rows.eq(k), scaled, swapped - removed)
     return cleared, where(rows.eq(k), where(place.eq(k), pivot, -pivot), pivots)
 
 
-def _elimination_grad(g_inverse: Any, g_det: Any, g_log: Any, _: Any, *results: Tensor) -> Tensor:
-    inverse, det = results[:2]
+def _adjugate(a: Tensor) -> Tensor:
+    """The determinant's gradient by the singular values, which needs no inverse."""
+    u, s, vh = svd(a)
+    others = s[..., None, :].where(~steps.identity(a, a.shape[-1]).bool(), 1).prod(-1)
+    return u * (others * det((u @ vh).detach())[..., None])[..., None, :] @ vh
+
+
+def _det_slope(a: Tensor, inverse: Tensor, det: Tensor) -> Tensor:
+    """As in PyTorch, a singular matrix has its true gradient only where that is itself being recorded."""
+    if a.shape[-1] == 1:
+        return a.new_ones(a.shape)
+    if mode.grad and not steps.holds_everywhere(det != 0):
+        return _adjugate(a)
+    return (det[..., None, None] * inverse.mT).masked_fill(det[..., None, None] == 0, 0)
+
+
+def _elimination_grad(g_inverse: Any, g_det: Any, g_log: Any, _: Any, g_a: Any, *results: Tensor) -> Tensor:
+    inverse, det, *_, a = results
     terms = [] if g_inverse is None else [-inverse.mT @ g_inverse @ inverse.mT]
-    terms += [g[..., None, None] * inverse.mT for g in (g_log, None if g_det is None else g_det * det) if g is not None]
-    return sum(terms, inverse.new_zeros(inverse.shape))
+    terms += [] if g_det is None else [g_det[..., None, None] * _det_slope(a, inverse, det)]
+    terms += [] if g_log is None else [g_log[..., None, None] * inverse.mT]
+    return sum(terms, steps.or_zeros(g_a, a))
 
 
 def _eliminated(name: str, a: Tensor) -> list[Tensor]:
@@ -60,7 +82,7 @@ def _eliminated(name: str, a: Tensor) -> list[Tensor]:
     sign = pivots.sign().masked_fill(pivots.isnan(), math.nan).prod(-2)
     inverse = wide[..., n:].masked_fill(sign[..., None] == 0, math.nan)
     results = [inverse, pivots.prod(-2)[..., 0], pivots.abs().log().sum((-2, -1)), sign[..., 0]]
-    return steps.with_rule(a, results, _elimination_grad)
+    return steps.with_rule(a, [*results, a.detach()], _elimination_grad)[:-1]
 
 
 def _inverse(name: str, a: Tensor) -> Tensor:
@@ -69,6 +91,7 @@ def _inverse(name: str, a: Tensor) -> Tensor:
 
 
 @common_keywords
+@full_precision
 def inv(A: Tensor) -> Tensor:
     return _inverse("linalg.inv", A)
 
@@ -89,7 +112,6 @@ def logdet(input: Tensor) -> Tensor:
     return logarithm + sign.log()
 
 
-@without_autocast()
 def _refined(a: Tensor, inverse: Tensor, b: Tensor, left: bool) -> Tensor:
     """A product with the inverse leaves a larger residual than elimination would, until it is corrected once."""
     if not left:
@@ -99,28 +121,15 @@ def _refined(a: Tensor, inverse: Tensor, b: Tensor, left: bool) -> Tensor:
 
 
 @common_keywords
+@full_precision
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    A, B = A.clone(), B.clone()  # as in PyTorch, the program may change them before `backward`
     inverse = _inverse("linalg.solve", A)
     if B.ndim == 1 or B.shape == A.shape[:-1]:
         if not left:
             raise RuntimeError("linalg.solve: left=False takes matrices, not vectors")
         return _refined(A, inverse, B[..., None], left)[..., 0]
     return _refined(A, inverse, B, left)
-
-
-def upper_inverse(upper: Tensor) -> Tensor:
-    """No rows are swapped, so this is substitution, and the zeros stay exact."""
-    return _eliminated("linalg.solve_triangular", upper)[0]
-
-
-@common_keywords
-def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
-    check_matrix("linalg.solve_triangular", A)
-    check_matrix("linalg.solve_triangular", B, square=False)
-    triangle = (A if upper else A.mT).triu(int(unitriangular))
-    triangle = triangle + steps.identity(A, A.shape[-1]) if unitriangular else triangle
-    inverse = upper_inverse(triangle)
-    return _refined(triangle, inverse, B, left) if upper else _refined(triangle.mT, inverse.mT, B, left)
 
 
 @composite
@@ -135,6 +144,8 @@ def _cholesky_grad(g: Tensor, factor: Tensor) -> Tensor:
     return inverse @ (inner + inner.tril(-1).mT) @ inverse.mT / 2
 
 
+@common_keywords
+@full_precision
 def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> CheckedFactor:
     """`info` is 0, or the order of the first minor that is not positive definite."""
     check_matrix("linalg.cholesky", A)

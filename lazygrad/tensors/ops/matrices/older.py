@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import reflections, rotations
-from lazygrad.tensors.ops.matrices.elimination import inv, solve_triangular
+from lazygrad.tensors.ops.matrices.elimination import inv
+from lazygrad.tensors.ops.matrices.steps import full_precision
+from lazygrad.tensors.ops.matrices.triangular import check_system, solve_triangular, substitute
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -28,6 +30,7 @@ def inverse(input: Tensor) -> Tensor:
     return inv(input)
 
 
+@full_precision
 def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
     return rotations.pinv(input, rcond)
 
@@ -44,6 +47,7 @@ def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Singular:
 
 
 @common_keywords
+@full_precision
 def triangular_solve(
     input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> Solution:
@@ -52,6 +56,8 @@ def triangular_solve(
 
 
 @common_keywords
+@full_precision
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
+    check_system("cholesky_solve", input2, input)
     lower = input2.mT if upper else input2
-    return solve_triangular(lower.mT, solve_triangular(lower, input, upper=False), upper=True)
+    return substitute(lower.mT, substitute(lower, input, upper=False), upper=True)

@@ -11,8 +11,8 @@ from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
-from lazygrad.tensors.ops.matrices.elimination import upper_inverse
 from lazygrad.tensors.ops.matrices.steps import column, down, row
+from lazygrad.tensors.ops.matrices.triangular import upper_inverse
 from lazygrad.tensors.ops.shapes import cat
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def _qr_grad(g_q: Any, g_r: Any, q: Tensor, r: Tensor) -> Tensor:
 
 
 @common_keywords
-@steps.without_autocast()
+@steps.full_precision
 def qr(A: Tensor, mode: str = "reduced") -> Factors:
     steps.check_matrix("linalg.qr", A, square=False)
     if mode not in ("reduced", "complete", "r"):
@@ -66,5 +66,5 @@ def qr(A: Tensor, mode: str = "reduced") -> Factors:
     height, count = A.shape[-2], min(A.shape[-2:])
     tall = A[..., :count]
     q, r = steps.with_rule(tall, householder(tall, height if mode == "complete" else count), _qr_grad)
-    r = cat([r, q.mT @ A[..., count:]], -1) if count < A.shape[-1] else r
+    r = cat([r, q.mT @ A[..., count:].clone()], -1) if count < A.shape[-1] else r
     return Factors(A.new_empty(0) if mode == "r" else q, r)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, where
+from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.faults import check_now
+from lazygrad.tensors.faults import check_now, depend
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
 from lazygrad.tensors.ops.matrices.reflections import householder
@@ -88,14 +89,16 @@ def _rotate_columns(x: Value, vectors: Value, moved: Value, k: Value) -> tuple[V
 def _converged(name: str, step: Composite, a: Tensor) -> list[Tensor]:
     """The rotated matrix at a scale of 1, the product of the rotations, and the scale. It reads after each sweep."""
     count = a.shape[-1]
-    check_now(a.isfinite(), f"{name}: the matrix has an infinity or a NaN", steps.LinAlgError)
+    doubt = check_now(
+        ~a.isnan(), f"{name}: the algorithm failed to converge, as the matrix has a NaN", steps.LinAlgError
+    )
     scale = a.abs().amax((-2, -1)).clamp_min(finfo(a.dtype).tiny) if a.numel() else a.new_ones(a.shape[:-2])
     state = [a / scale[..., None, None], steps.identity(a, count)]
     for _ in range(_SWEEPS if a.numel() else 0):
         *state, moved = steps.repeat(step, [*state, a.new_zeros(*a.shape[:-2], 1, count).bool()], range(_rounds(count)))
-        if not moved.any():
+        if steps.holds_everywhere(~moved):
             break
-    return [*state, scale[..., None]]
+    return [depend(x, doubt) for x in (*state, scale[..., None])]
 
 
 def _in_order(x: Tensor, order: Tensor) -> Tensor:
@@ -117,6 +120,7 @@ def _eigh_grad(g_values: Any, g_vectors: Any, values: Tensor, vectors: Tensor) -
 
 
 @common_keywords
+@steps.full_precision
 def eigh(A: Tensor, UPLO: str = "L") -> Eigen:
     steps.check_matrix("linalg.eigh", A)
     if UPLO.upper() not in ("L", "U"):
@@ -144,6 +148,7 @@ def _svd_grad(g_u: Any, g_s: Any, g_v: Any, u: Tensor, s: Tensor, v: Tensor) -> 
 
 
 @common_keywords
+@steps.full_precision
 def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Singular:
     steps.check_matrix("linalg.svd", A, square=False)
     *_, height, count = A.shape
@@ -174,6 +179,7 @@ def _cutoff(a: Tensor, sizes: Tensor, atol: Any, rtol: Any) -> Tensor:
 
 
 @common_keywords
+@steps.full_precision
 def matrix_rank(A: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
     sizes = eigvalsh(A.detach()).abs() if hermitian else svdvals(A.detach())
     atol, rtol = (atol, rtol) if tol is None else (tol, rtol if rtol is not None else 0)
@@ -181,7 +187,6 @@ def matrix_rank(A: Tensor, tol: Any = None, hermitian: bool = False, *, atol: An
 
 
 @common_keywords
-@steps.without_autocast()
 def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
     if hermitian:
         s, u = eigh(A.detach())
@@ -189,8 +194,9 @@ def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = N
     else:
         u, s, vh = svd(A.detach(), full_matrices=False)
     kept = s.abs() > _cutoff(A, s.abs(), atol, rtol if rcond is None else rcond)
-    inverse = vh.mT * s.reciprocal().where(kept, 0)[..., None, :] @ u.mT
-    return steps.with_rule(A, [inverse, A.detach()], _pinv_grad)[0]
+    with steps.without_autocast():
+        inverse = vh.mT * s.reciprocal().where(kept, 0)[..., None, :] @ u.mT
+    return narrowed(steps.with_rule(A, [inverse.to(A.dtype), A.detach()], _pinv_grad)[0])[0]
 
 
 def _pinv_grad(g: Any, g_a: Any, p: Tensor, a: Tensor) -> Tensor:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from lazygrad.engine import recorder
 from lazygrad.graph import build
@@ -16,15 +17,18 @@ from lazygrad.tensors.composite import ChangingInt, Composite
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.ops.arguments import check_tensors
 from lazygrad.tensors.ops.creation import eye
+from lazygrad.tensors.transforms.physical import physical, suspended
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Rule = Callable[..., "Tensor"]
 
 
 class LinAlgError(RuntimeError):
-    """A matrix is singular, or not positive definite. It is raised no later than the next read."""
+    """A matrix is singular, or not positive definite. The call raises it."""
 
 
 def check_matrix(name: str, x: Tensor, square: bool = True) -> None:
@@ -37,12 +41,33 @@ def check_matrix(name: str, x: Tensor, square: bool = True) -> None:
 
 @contextlib.contextmanager
 def without_autocast() -> Iterator[None]:
-    """It is a decorator too."""
+    """Disables autocast, as a context manager or a decorator."""
     before, autocast.state.dtypes = autocast.state.dtypes, {}
     try:
         yield
     finally:
         autocast.state.dtypes = before
+
+
+def full_precision(function: Callable[P, R]) -> Callable[P, R]:
+    """Under autocast, the function runs without it, and gets its operands in float32 on the CPU."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> R:
+        if not autocast.state.dtypes:
+            return function(*args, **kwargs)
+        cast = autocast.widened(*args, *kwargs.values(), on="cpu")
+        args, kwargs = cast[: len(args)], dict(zip(kwargs, cast[len(args) :], strict=True))
+        with without_autocast():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def holds_everywhere(condition: Tensor) -> bool:
+    """Reads whether it is true of every element, and under `vmap` of every item."""
+    with suspended():
+        return bool(physical(condition).all())
 
 
 def identity(like: Tensor, rows: int, columns: int | None = None) -> Tensor:
@@ -53,10 +78,10 @@ def identity(like: Tensor, rows: int, columns: int | None = None) -> Tensor:
 
 def repeat(step: Composite, state: Sequence[Tensor], numbers: Iterable[int], *fixed: Tensor) -> list[Tensor]:
     """Each step is a plan of its own, so that one compilation serves them all."""
-    recorder.flush([x._value() for x in (*state, *fixed)])
+    recorder.flush([physical(x)._value() for x in (*state, *fixed)])
     for number in numbers if state[0].numel() else ():
         state = step(*state, *fixed, ChangingInt(number))
-        recorder.flush([x._value() for x in state])
+        recorder.flush([physical(x)._value() for x in state])
     return [x.detach() for x in state]
 
 
@@ -98,6 +123,8 @@ class _Decomposition(Node):
 
 def with_rule(source: Tensor, results: Sequence[Tensor], rule: Rule) -> list[Tensor]:
     """`rule` takes a gradient or None for each result, and then the results."""
+    if mode.levels:
+        return mode.levels[-1].with_rule(source, results, rule)
     node = _Decomposition(source, results, rule) if mode.grad and source._edge() is not None else None
     return [wrap(x._value(), None if node is None else (node, i)) for i, x in enumerate(results)]
 

@@ -10,6 +10,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, where
+from lazygrad.tensors import autocast
 from lazygrad.tensors.composite import Composite
 from lazygrad.tensors.ops.neural.common import check_spatial, floating, frozen, named, per_axis, take, winner_of
 
@@ -77,6 +78,8 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
     operation = Composite(formula, f"adaptive_avg_pool{rank}d")
 
     def adaptive_avg_pool(input: Tensor, output_size: OutputSize) -> Tensor:
+        if rank == 3:
+            (input,) = autocast.widened(input, on="cpu")
         return operation(input, size=frozen(output_size))
 
     return named(adaptive_avg_pool, operation.name)
@@ -95,6 +98,8 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     def adaptive_max_pool(
         input: Tensor, output_size: OutputSize, return_indices: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
+        if rank == 3:
+            (input,) = autocast.widened(input, on="cpu")
         results = operation(input, size=frozen(output_size))
         return results if return_indices else results[0]
 

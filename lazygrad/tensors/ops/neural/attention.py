@@ -6,10 +6,11 @@ import math
 from typing import TYPE_CHECKING
 
 from lazygrad.graph import build, dtypes, heavy
+from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, broadcast_shapes, constant, where
 from lazygrad.tensors import autocast
 from lazygrad.tensors.base import Cell, TensorBase
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.neural.common import check_same_dtype, floating
 from lazygrad.tensors.ops.neural.dropouts import check_probability, dropped
 from lazygrad.tensors.ops.random import next_key
@@ -34,6 +35,8 @@ def _aligned(q: Value, k: Value, v: Value, grouped: bool) -> list[Value]:
         raise RuntimeError(f"a query of shape {q.shape}, a key of {k.shape} and a value of {v.shape} do not fit")
     if grouped:
         k, v = _for_each_query_head(k, q), _for_each_query_head(v, q)
+    if 0 in (q.shape[-2], *v.shape):  # PyTorch then gives zeros in the query's batch
+        k, v = (build.reduce(x.wide(), Op.ADD, range(x.ndim - 2)).to(x.dtype) if x.ndim > 2 else x for x in (k, v))
     batch = broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     return [x.broadcast_to(batch + x.shape[-2:]) for x in (q, k, v)]
 
@@ -46,6 +49,7 @@ def _masked(logits: Value, mask: Value, dtype: dtypes.DType) -> Value:
     return logits + mask.to(logits.dtype).broadcast_to(logits.shape)
 
 
+@allowing_writes
 @composite
 def _attention(
     q: Value,

@@ -9,7 +9,7 @@ from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value
 from lazygrad.tensors import autocast
-from lazygrad.tensors.composite import Composite
+from lazygrad.tensors.composite import Composite, allowing_writes
 from lazygrad.tensors.ops.neural.common import Sizes, check_same_dtype, check_spatial, frozen, named, on_axis, per_axis
 
 if TYPE_CHECKING:
@@ -76,9 +76,11 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         _check_channels(images, weight, weight.shape[1] * groups, groups)
         stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
         geometry = heavy.Geometry(stride, _padding(padding, _reaches(weight, dilation), stride), dilation, groups)
-        return _finished(heavy.conv(images, weight, geometry), bias, x)
+        y = _finished(heavy.conv(images, weight, geometry), bias, x)
+        return y if images.shape[1] else build.narrow(y, y.ndim - rank - 1, 0, 0)  # as in PyTorch, none give none
 
     operation = Composite(formula, f"conv{rank}d")
+    same_size = allowing_writes(Composite(formula, operation.name))  # PyTorch's gradient may read a padded copy
 
     def conv(
         input: Tensor,
@@ -90,7 +92,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         groups: int = 1,
     ) -> Tensor:
         operands = autocast.narrowed(input, weight, bias)
-        return operation(
+        return (same_size if padding == "same" else operation)(
             *operands, stride=frozen(stride), padding=frozen(padding), dilation=frozen(dilation), groups=groups
         )
 

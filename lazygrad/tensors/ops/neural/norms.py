@@ -12,7 +12,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value
 from lazygrad.tensors.base import wrap
-from lazygrad.tensors.composite import Revision, allowing_writes, composite
+from lazygrad.tensors.composite import Composite, Revision, allowing_writes, composite
 from lazygrad.tensors.ops.neural.common import floating, frozen, on_axis, sum_over
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.reductions.sums import average, count
@@ -114,7 +114,7 @@ def _rms_norm(x: Value, weight: Value | None, eps: Operand | None, *, shape: Sha
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    return _rms_norm(input, weight, eps, shape=frozen(normalized_shape))[0]
+    return _rms_norm(full_precision(input), full_precision(weight), eps, shape=frozen(normalized_shape))[0]
 
 
 @composite
@@ -185,6 +185,9 @@ def _batch_norm(
     return *results, _moved(running_mean, unit.mean, momentum), _moved(running_var, unbiased, momentum)
 
 
+_instance_norm = allowing_writes(Composite(_batch_norm.formula, "instance_norm"))
+
+
 @allowing_writes
 @composite
 def _batch_norm_eval(
@@ -238,7 +241,7 @@ def instance_norm(
 ) -> Tensor:
     if not use_input_stats:
         return _batch_norm_eval(input, running_mean, running_var, weight, bias, eps)
-    results = _batch_norm(input, running_mean, running_var, weight, bias, momentum, eps, per_instance=True)
+    results = _instance_norm(input, running_mean, running_var, weight, bias, momentum, eps, per_instance=True)
     return _keep_running(results, running_mean, running_var)
 
 

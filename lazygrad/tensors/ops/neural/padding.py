@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
+from lazygrad.tensors import autocast
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import check_fits, integers
 
@@ -82,4 +83,6 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise RuntimeError(f"pad: mode {mode!r} takes no value")
     if value:
         check_fits("pad", value, input.dtype)
+    if mode == "replicate" or (mode == "reflect" and len(pad) < 6):
+        (input,) = autocast.widened(input, on="cpu")
     return _pad(input, value, widths=integers(pad), mode=mode)

@@ -10,6 +10,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value, where
+from lazygrad.tensors import autocast
 from lazygrad.tensors.composite import Composite
 from lazygrad.tensors.ops.neural.common import Sizes, check_spatial, frozen, named, winner_of
 from lazygrad.tensors.ops.neural.windows import Slide, first_tap_inside, folded, place_of_tap, slides, windows
@@ -72,6 +73,8 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         return_indices: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         sizes = (frozen(kernel_size), frozen(stride), frozen(padding), frozen(dilation))
+        if rank == 3 and not return_indices:
+            (input,) = autocast.widened(input, on="cpu")
         results = operation(input, sizes=sizes, ceil_mode=ceil_mode, indices=return_indices)
         return results[:2] if return_indices else results[0]
 
@@ -112,6 +115,8 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         if not input.dtype.is_floating_point and input.dtype is not dtypes.int64:
             raise NotImplementedError(f"{operation.name}: {input.dtype.name} inputs are not supported")
         sizes = (frozen(kernel_size), frozen(stride), frozen(padding), 1)
+        if rank == 3:
+            (input,) = autocast.widened(input, on="cpu")
         return operation(input, divisor_override, sizes=sizes, ceil_mode=ceil_mode, padded=count_include_pad)
 
     return named(avg_pool, operation.name)

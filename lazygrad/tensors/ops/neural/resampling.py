@@ -12,6 +12,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
+from lazygrad.tensors import autocast
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.neural.adaptive import averaged
 from lazygrad.tensors.ops.neural.common import floating, sum_over, take
@@ -50,11 +51,16 @@ def _nearest(x: Value, axis: _Axis, exact: bool) -> Value:
     return take(x, axis.number, source)
 
 
+def _has_idle_factor(axis: _Axis) -> bool:
+    """Whether the size stays the same or doubles, although the factor is neither 1 nor 2."""
+    return axis.new in (axis.old, 2 * axis.old) and axis.factor not in (None, axis.new // axis.old)
+
+
 def _without_idle_factors(axes: tuple[_Axis, ...]) -> tuple[_Axis, ...]:
-    """PyTorch's kernel for small images disregards the factor of an axis whose size stays the same or doubles."""
+    """PyTorch's kernel for small images disregards them."""
     if len(axes) != 2 or axes[0].new + axes[1].new > _SMALL_IMAGE:
         return axes
-    return tuple(axis._replace(factor=None) if axis.new in (axis.old, 2 * axis.old) else axis for axis in axes)
+    return tuple(axis._replace(factor=None) if _has_idle_factor(axis) else axis for axis in axes)
 
 
 def _triangle(distance: Value) -> Value:
@@ -102,7 +108,12 @@ def _interpolate(x: Value, *, axes: tuple[_Axis, ...], mode: str, corners: bool,
         raise RuntimeError(f"shape {x.shape} cannot be resized to {[axis.new for axis in axes]}")
     if mode.startswith("nearest"):
         for axis in _without_idle_factors(axes) if mode == "nearest" else axes:
-            x = _nearest(x, axis, exact=mode == "nearest-exact")
+            resized = _nearest(x, axis, exact=mode == "nearest-exact")
+            if mode == "nearest" and _has_idle_factor(axis):  # PyTorch's gradient disregards it at every size
+                resized = build.with_gradient(
+                    resized, lambda g, *_: [g], _nearest(x, axis._replace(factor=None), False)
+                )
+            x = resized
         return x
     y = floating(x)
     if mode == "area":
@@ -153,4 +164,6 @@ def interpolate(
     else:
         sizes = _each("size", size, len(space), operator.index)
     axes = tuple(map(_Axis, range(2, input.ndim), space, sizes, factors))
+    if mode != "area" or len(space) == 3:
+        (input,) = autocast.widened(input, on="cpu" if mode == "area" else "gpu")
     return _interpolate(input, axes=axes, mode=mode, corners=bool(align_corners), antialias=antialias)

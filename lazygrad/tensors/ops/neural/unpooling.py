@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Shape, Value
-from lazygrad.tensors import faults
+from lazygrad.tensors import autocast, faults
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import integers
 from lazygrad.tensors.ops.neural.common import Sizes, check_spatial, named, per_axis
@@ -47,7 +47,7 @@ def _of_rank(rank: int) -> Callable[..., Tensor]:
             space = integers(output_size)[2 if len(output_size) == rank + 2 else 0 :]
             if len(space) != rank or any(abs(a - b) >= step for a, b, step in zip(space, usual, steps, strict=True)):
                 raise ValueError(f"max_unpool: output_size {output_size} is not within a stride of {usual}")
-        result = _max_unpool(input, indices, space=space)
+        result = _max_unpool(*autocast.widened(input, on="cpu"), indices, space=space)
         message = "max_unpool: an index is outside the result"
         return faults.depend(result, faults.check_range(indices, 0, math.prod(space), message, RuntimeError))
 

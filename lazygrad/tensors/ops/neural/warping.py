@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -32,7 +33,9 @@ def _in_pixels(place: Value, extent: int, padding: str, corners: bool) -> Value:
     place = (place + 1) * (span / 2) + low
     if padding == "reflection":
         place = _reflected(place, low, span)
-    return place if padding == "zeros" else where(place <= 0, 0, where(place >= extent - 1, extent - 1, place))
+    if padding == "zeros":
+        return place
+    return where(place > 0, where(place >= extent - 1, extent - 1, place), 0)  # a NaN stands for the first pixel
 
 
 def _taps(place: Value, mode: str) -> list[tuple[Value, Value | int]]:
@@ -61,6 +64,8 @@ def _grid_sample(x: Value, grid: Value, *, mode: str, padding: str, corners: boo
     taps = []
     for axis, extent in enumerate(x.shape[2:]):
         place = build.move_axis(build.narrow(floating(grid), rank + 1, rank - 1 - axis, 1), rank + 1, 1)
+        if rank == 3 and padding == "zeros":  # PyTorch reads zero there in a volume, but NaN in an image
+            place = where(abs(place) < math.inf, place, -4)
         taps.append(_taps(_in_pixels(place, extent, padding, corners), mode))
     terms = []
     for corner in itertools.product(*taps):
@@ -78,7 +83,8 @@ def grid_sample(
         raise ValueError(f"grid_sample: mode must be 'bilinear' or 'nearest', not {mode!r}")
     if padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"grid_sample: padding_mode must be 'zeros', 'border' or 'reflection', not {padding_mode!r}")
-    return _grid_sample(*autocast.widened(input, grid), mode=mode, padding=padding_mode, corners=bool(align_corners))
+    operands = autocast.promoted(*autocast.widened(input, grid, on="cpu"))
+    return _grid_sample(*operands, mode=mode, padding=padding_mode, corners=bool(align_corners))
 
 
 @composite

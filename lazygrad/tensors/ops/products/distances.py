@@ -77,3 +77,11 @@ def _cdist(a: Value, b: Value, *, p: float, mode: str) -> Value:
 
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
     return _cdist(*widened(x1, x2), p=float(p), mode=compute_mode)
+
+
+@composite
+def row_norms(gaps: Value, *, p: float) -> Value:
+    """The distances that these differences stand for."""
+    if not gaps.dtype.is_floating_point:
+        raise RuntimeError(f"expected floats, but got {gaps.dtype.name}")
+    return _norm(gaps.wide(), p).to(gaps.dtype)

@@ -58,7 +58,7 @@ def _inner(a: Value, b: Value) -> Value:
 
 @common_keywords
 def inner(input: Tensor, other: Tensor) -> Tensor:
-    return _inner(*narrowed(input, other))
+    return _inner(*narrowed(input, other)) if input.ndim and other.ndim else _inner(input, other)
 
 
 @composite
@@ -106,8 +106,13 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
 
 @common_keywords
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    input, vec1, vec2 = narrowed(input, vec1, vec2, on="gpu")
     if input.dtype.is_half and input.dtype is vec1.dtype is vec2.dtype:  # the product can overflow by itself
-        return addr(input.float(), vec1.float(), vec2.float(), beta=beta, alpha=alpha).to(input.dtype)
+        return _addr(input.float(), vec1.float(), vec2.float(), beta, alpha).to(input.dtype)
+    return _addr(input, vec1, vec2, beta, alpha)
+
+
+def _addr(input: Tensor, vec1: Tensor, vec2: Tensor, beta: float, alpha: float) -> Tensor:
     product = outer(vec1, vec2)
     start = input.expand(product.shape)
     return (start * beta if beta else start.clone().zero_()).add(product, alpha=alpha)

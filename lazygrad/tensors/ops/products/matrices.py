@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.graph.value import Value, where
+from lazygrad.graph.value import Value, constant, where
 from lazygrad.tensors.autocast import narrowed, promoted
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite, allowing_writes_to_batches
 from lazygrad.tensors.matching.matcher import Product
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contract
+from lazygrad.tensors.overriding.entries import foreign_operand
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -44,7 +45,9 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def matmul_operator(self: Tensor, other: Any) -> Tensor:
-    return _matmul(*narrowed(self, other)) if isinstance(other, TensorBase) else NotImplemented
+    if isinstance(other, TensorBase):
+        return _matmul(*narrowed(self, other))
+    return foreign_operand(matmul_operator, self, other)
 
 
 def _of_ranks(a: Value, b: Value, ranks: tuple[int, int]) -> Value:
@@ -70,7 +73,7 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
 
 @common_keywords
 def mv(input: Tensor, vec: Tensor) -> Tensor:
-    return _mv(*narrowed(input, vec))
+    return _mv(*narrowed(input, vec, on="gpu"))
 
 
 @common_keywords
@@ -83,13 +86,20 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     return _bmm(*narrowed(input, mat2))
 
 
+def _blas_takes(a: Value, b: Value) -> bool:
+    """Whether PyTorch leaves this product to a library. Its own loops take halves and small batched matrices."""
+    return not a.dtype.is_half and (a.ndim < 3 or a.shape[1] * a.shape[2] * b.shape[2] >= 400)
+
+
 def _accumulating(name: str, ranks: tuple[int, int]) -> Composite:
-    def formula(x: Value, a: Value, b: Value, beta: Value | None, alpha: Value | None) -> Value:
+    def formula(x: Value, a: Value, b: Value, beta: Value | None, alpha: Value | None, idle: bool = False) -> Value:
         check_dtypes(x, a, b)
         product = _of_ranks(a, b, ranks)
         start = x.wide().broadcast_to(product.shape)
         if alpha is not None:
             product = product * alpha.to(product.dtype)
+        if idle and _blas_takes(a, b):  # which skips the product, and so its NaNs
+            product = where(constant(True), 0, product)
         if beta is not None:
             start = where(beta.eq(0), 0, start * beta.to(start.dtype))  # a beta of 0 hides NaNs
         return (product + start).to(x.dtype)
@@ -101,6 +111,12 @@ _addmv, _addmm = _accumulating("addmv", (2, 1)), _accumulating("addmm", (2, 2))
 _baddbmm = _accumulating("baddbmm", (3, 3))
 
 
+def _accumulated(operation: Composite, operands: tuple[Tensor, ...], beta: float, alpha: float) -> Tensor:
+    if not isinstance(alpha, TensorBase) and alpha == 0:
+        return operation(*operands, _factor(beta), alpha, idle=True)
+    return operation(*operands, _factor(beta), _factor(alpha))
+
+
 def _factor(number: float) -> float | None:
     """The default needs no multiplication."""
     return None if type(number) is int and number == 1 else number
@@ -108,14 +124,14 @@ def _factor(number: float) -> float | None:
 
 @common_keywords
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _addmv(*narrowed(input, mat, vec), _factor(beta), _factor(alpha))
+    return _accumulated(_addmv, narrowed(input, mat, vec, on="gpu"), beta, alpha)
 
 
 @common_keywords
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _addmm(*narrowed(input, mat1, mat2), _factor(beta), _factor(alpha))
+    return _accumulated(_addmm, narrowed(input, mat1, mat2), beta, alpha)
 
 
 @common_keywords
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _baddbmm(*narrowed(input, batch1, batch2), _factor(beta), _factor(alpha))
+    return _accumulated(_baddbmm, narrowed(input, batch1, batch2), beta, alpha)

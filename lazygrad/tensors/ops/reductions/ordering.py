@@ -5,7 +5,7 @@ from __future__ import annotations
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Operand, Value, where
+from lazygrad.graph.value import Operand, Value, constant, where
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.tensors.ops.reductions.rows import in_blocks, joined
 
@@ -31,6 +31,18 @@ def count_before(keys: Value, start: Operand, length: Operand, longest: int, x: 
         key = build.gather(keys, [*batch, more + start - 1])
         found = where((more <= length) & _precedes(key, x, inclusive), more, found)
     return found
+
+
+def bisect(rows: Value, x: Value, right: bool) -> Value:
+    """Where `x` belongs in sorted rows. As in PyTorch, the search goes to the right of each NaN that it meets."""
+    batch, wanted = [build.positions(x.shape, axis) for axis in range(rows.ndim - 1)], sort_keys(x)
+    low, high = build.full(x.shape, 0, dtypes.int64), build.full(x.shape, rows.shape[-1], dtypes.int64)
+    for _ in range(rows.shape[-1].bit_length()):
+        middle = m.quotient(low + high, 2)
+        met = build.gather(rows, [*batch, middle])
+        goes_right = (low < high) & (_precedes(sort_keys(met), wanted, constant(right)) | m.isnan(met))
+        low, high = where(goes_right, middle + 1, low), where(goes_right, high, middle)
+    return low
 
 
 def _precedes(a: Value, b: Value, wins_ties: Value) -> Value:

@@ -16,7 +16,7 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axes
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.reductions.extrema import Selected, aminmax, filled_axes, shared_among_ties
-from lazygrad.tensors.ops.reductions.ordering import count_before, sort_keys, sorted_order
+from lazygrad.tensors.ops.reductions.ordering import bisect, sorted_order
 from lazygrad.tensors.ops.reductions.rows import from_rows, take, to_rows
 
 if TYPE_CHECKING:
@@ -120,9 +120,8 @@ def _searchsorted(rows: Value, x: Value, sorter: Value | None, *, right: bool, o
         if sorter.shape != rows.shape or sorter.dtype is not dtypes.int64:
             raise RuntimeError(f"sorter must be int64 of shape {rows.shape}, not {sorter.dtype.name} of {sorter.shape}")
         rows = take(rows, sorter, -1)
-    dtype, length = result_type(rows, x), rows.shape[-1]
-    found = count_before(sort_keys(rows.to(dtype)), 0, length, length, sort_keys(x.to(dtype)), constant(right))
-    return found.to(dtypes.int32 if out_int32 else dtypes.int64)
+    dtype = result_type(rows, x)
+    return bisect(rows.to(dtype), x.to(dtype), right).to(dtypes.int32 if out_int32 else dtypes.int64)
 
 
 @common_keywords

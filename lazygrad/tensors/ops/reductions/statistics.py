@@ -10,7 +10,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, constant, where
-from lazygrad.tensors import faults
+from lazygrad.tensors import autocast, faults
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.arguments import axes
@@ -61,7 +61,7 @@ def quantile(
         input = faults.depend(input, faults.check(valid, message))
     elif not valid:
         raise RuntimeError(f"{message}, but is {q}")
-    return _quantile(input, q, dim=dim, keepdim=keepdim, interpolation=interpolation)
+    return _quantile(*autocast.widened(input, on="cpu"), q, dim=dim, keepdim=keepdim, interpolation=interpolation)
 
 
 @composite

@@ -108,7 +108,7 @@ def _trace(x: Value) -> Value:
 
 
 def trace(input: Tensor) -> Tensor:
-    return _trace(input)
+    return _trace(*autocast.widened(input, on="cpu"))
 
 
 def _truth(x: Value, combine: Op, dim: Dims, keepdim: bool) -> Value:

@@ -29,9 +29,9 @@ def test_second_gradients(mask):
     check_twice(lambda T, F, *operands: F.scaled_dot_product_attention(*operands), (2, 3, 4), (5, 4), (5, 2), *mask)
 
 
-def test_an_empty_batch_is_broadcast():
-    query, keys = lazygrad.ones(2, 4), lazygrad.ones(0, 3, 5, 4)
-    assert lazygrad.nn.functional.scaled_dot_product_attention(query, keys, keys).shape == (0, 3, 2, 4)
+@pytest.mark.parametrize("values", [(5, 4), (0, 3, 5, 4)])
+def test_an_empty_batch_is_broadcast_unless_the_values_are_empty(values):
+    check(lambda T, F, *qkv: F.scaled_dot_product_attention(*qkv), (2, 4), (0, 3, 5, 4), values, order=0)
 
 
 def test_the_output_may_be_written_to():
