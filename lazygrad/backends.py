@@ -138,6 +138,18 @@ class _Matmul(_Precision):
         set_float32_matmul_precision("high" if allowed else "highest")
 
 
+class _MultiHeadAttention:
+    """The switch of the Transformer layers' fast path for inference, which changes some results."""
+
+    _is_enabled = True
+
+    def get_fastpath_enabled(self) -> bool:
+        return self._is_enabled
+
+    def set_fastpath_enabled(self, value: bool) -> None:
+        self._is_enabled = value
+
+
 class _Module(ModuleType):
     """A module needs a class of its own to see an assignment."""
 
@@ -154,4 +166,5 @@ sys.modules[__name__].__class__ = _Module
 _everywhere = _Precision()
 cudnn = _Cudnn(_everywhere)  # in PyTorch its level is that of all CUDA operations
 cuda = SimpleNamespace(matmul=_Matmul(cudnn, switch="tf32_matmul"), is_built=lambda: True)
+mha = _MultiHeadAttention()
 mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)

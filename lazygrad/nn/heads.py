@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value, constant, where
+from lazygrad.nn import fast_path
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops import shapes
 from lazygrad.tensors.ops.neural import dropouts
@@ -19,7 +20,7 @@ from lazygrad.tensors.tensor import Tensor
 
 
 @composite
-def _attention_bias(*masks: Value, dtype: DType) -> Value:
+def attention_bias(*masks: Value, dtype: DType) -> Value:
     """The sum of masks that are floats, or bools in which True forbids attention."""
     parts = [where(x, constant(-math.inf, dtype), 0) if x.dtype is dtypes.bool else x.to(dtype) for x in masks]
     return sum(parts[1:], parts[0])
@@ -71,7 +72,7 @@ class Attending:
         if padding is not None:
             _check_mask("key_padding_mask", padding, (batch, keys) if batched else (keys,))
             masks.append(padding.reshape(batch, 1, 1, keys))
-        return _attention_bias(*masks, dtype=q.dtype) if masks else None
+        return attention_bias(*masks, dtype=q.dtype) if masks else None
 
     def forward(
         self,
@@ -85,16 +86,37 @@ class Attending:
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """`is_causal` promises that `attn_mask` is the causal mask. Weights that nothing reads are never computed."""
-        self._check_inputs(query, key, value)
-        if is_causal and attn_mask is None:
+        masks = attn_mask, key_padding_mask
+        is_fast = not self.training and query is key is value and self._takes_fast_path(query, *masks)
+        if is_causal and attn_mask is None and not is_fast:
             raise RuntimeError("is_causal is a hint about attn_mask, which must be given too")
-        is_causal = bool(is_causal) and key_padding_mask is None and not need_weights
+        return self._attend(query, key, value, *masks, is_causal, is_fast, need_weights, average_attn_weights)
+
+    def _takes_fast_path(self, x: Tensor, *masks: Tensor | None) -> bool:
+        weights = self.in_proj_weight, self.in_proj_bias, self.out_proj.weight, self.out_proj.bias
+        is_plain = self.bias_k is None and not self.add_zero_attn and fast_path.suits(self)
+        return is_plain and all(m is None or m.dtype is dtypes.bool for m in masks) and fast_path.is_open(x, weights)
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None,
+        padding: Tensor | None,
+        is_causal: bool,
+        is_fast: bool,
+        need_weights: bool = False,
+        average_attn_weights: bool = True,
+    ) -> tuple[Tensor, Tensor | None]:
+        self._check_inputs(query, key, value)
+        is_causal = bool(is_causal) and attn_mask is not None and padding is None and not need_weights
         q, k, v = map(self._heads, self._project(query, key, value))
-        bias = None if is_causal else self._bias(q, k.shape[2], attn_mask, key_padding_mask, query.ndim == 3)
+        bias = None if is_causal else self._bias(q, k.shape[2], attn_mask, padding, query.ndim == 3)
         k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
         if bias is not None and bias.shape[-1] < k.shape[2]:
             bias = pad(bias, (0, k.shape[2] - bias.shape[-1]))
-        dropout, weights = self.dropout if self.training else 0.0, None
+        dropout, weights = self.dropout if self.training and not is_fast else 0.0, None
         if need_weights:
             scores = (q * self.head_dim**-0.5) @ k.transpose(2, 3)
             weights = dropouts.dropout((scores if bias is None else scores + bias).softmax(-1), dropout)
@@ -103,6 +125,8 @@ class Attending:
             weights = weights if query.ndim == 3 else weights.squeeze(0)
         else:
             mixed = scaled_dot_product_attention(q, k, v, bias, dropout, is_causal)
+            if is_fast and bias is not None:
+                mixed = mixed.masked_fill((bias == -math.inf).all(-1, keepdim=True), math.nan)
         mixed = mixed.transpose(1, 2) if self.batch_first else mixed.permute(2, 0, 1, 3)
         return linear(mixed.reshape(query.shape), self.out_proj.weight, self.out_proj.bias), weights
 

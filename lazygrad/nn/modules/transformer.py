@@ -7,14 +7,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from lazygrad.graph import dtypes
+from lazygrad.nn import fast_path, init
 from lazygrad.nn import functional as F
-from lazygrad.nn import init
+from lazygrad.nn.heads import attention_bias
+from lazygrad.nn.modules.activation import GELU, ReLU
 from lazygrad.nn.modules.attention import MultiheadAttention
 from lazygrad.nn.modules.container import ModuleList
 from lazygrad.nn.modules.dropout import Dropout
 from lazygrad.nn.modules.linear import Linear
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.normalization import LayerNorm
+from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.ops import creation
 from lazygrad.tensors.tensor import Tensor
 
@@ -35,8 +39,13 @@ def _attend(attention: Module, x: Tensor, source: Tensor, mask: Mask, padding: M
     return attention(x, source, source, need_weights=False, **masks)[0]
 
 
+def _additive(mask: Mask, x: Tensor) -> Mask:
+    return attention_bias(mask, dtype=x.dtype) if mask is not None and mask.dtype is dtypes.bool else mask
+
+
 class _Layer(Module):
     _attentions: tuple[str, ...]
+    activation_relu_or_gelu = 0  # 1 for ReLU and 2 for GELU, which are what the fast path has
 
     def __init__(
         self,
@@ -68,8 +77,13 @@ class _Layer(Module):
             self.add_module(f"dropout{number}", Dropout(dropout))
         self.norm_first = norm_first
         self.activation = getattr(F, activation) if isinstance(activation, str) else activation
+        for code, (function, layer) in enumerate([(F.relu, ReLU), (F.gelu, GELU)], 1):
+            if self.activation is function or isinstance(self.activation, layer):
+                self.activation_relu_or_gelu = code
 
-    def _residual(self, x: Tensor, norm: Module, block: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def _residual(
+        self, x: Tensor, norm: Callable[[Tensor], Tensor], block: Callable[..., Tensor], *arguments: Any
+    ) -> Tensor:
         return x + block(norm(x), *arguments) if self.norm_first else norm(x + block(x, *arguments))
 
     # The blocks have PyTorch's names, because subclasses override them.
@@ -87,8 +101,36 @@ class TransformerEncoderLayer(_Layer):
     def forward(
         self, src: Tensor, src_mask: Mask = None, src_key_padding_mask: Mask = None, is_causal: bool = False
     ) -> Tensor:
+        if not self.training and self._allows_fast_path(src) and not self._is_watched():
+            return self._infer(src, fast_path.as_bool(src_mask), fast_path.as_bool(src_key_padding_mask), is_causal)
         x = self._residual(src, self.norm1, self._sa_block, src_mask, src_key_padding_mask, is_causal)
         return self._residual(x, self.norm2, self._ff_block)
+
+    def _allows_fast_path(self, x: Tensor) -> bool:
+        if not (self.activation_relu_or_gelu and fast_path.suits(attention := self.self_attn)):
+            return False
+        parts = attention.out_proj, self.norm1, self.norm2, self.linear1, self.linear2
+        weights = [getattr(part, name, None) for part in parts for name in ("weight", "bias")]
+        is_whole = all(w is not None for w in weights) and self.norm1.eps == self.norm2.eps
+        return is_whole and fast_path.is_open(x, [attention.in_proj_weight, attention.in_proj_bias, *weights])
+
+    def _is_watched(self) -> bool:
+        return any(part._forward_hooks or part._forward_pre_hooks for part in self.modules())
+
+    def _infer(self, x: Tensor, mask: Mask, padding: Mask, is_causal: bool) -> Tensor:
+        """The layer on the fast path, which calls none of its parts."""
+
+        def norm(part: Any) -> Callable[[Tensor], Tensor]:
+            return lambda x: F.layer_norm(x, x.shape[-1:], part.weight, part.bias, part.eps)
+
+        def feed_forward(x: Tensor) -> Tensor:
+            x = F.linear(x, self.linear1.weight, self.linear1.bias)
+            x = F.gelu(x) if self.activation_relu_or_gelu == 2 else F.relu(x)
+            return F.linear(x, self.linear2.weight, self.linear2.bias)
+
+        attend = self.self_attn._attend
+        x = self._residual(x, norm(self.norm1), lambda x: attend(x, x, x, mask, padding, is_causal, is_fast=True)[0])
+        return narrowed(self._residual(x, norm(self.norm2), feed_forward))[0]
 
 
 class TransformerDecoderLayer(_Layer):
@@ -126,10 +168,34 @@ class _Stack(Module):
     def _run(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         for layer in self.layers:
             x = layer(x, *args, **kwargs)
+        return x
+
+    def _normalized(self, x: Tensor) -> Tensor:
         return x if self.norm is None else self.norm(x)
+
+    def _has_own_attention(self) -> bool:
+        """Whether the program's own code reads the masks, and may count on the form that PyTorch gives them."""
+        first = next(iter(self.layers), None)
+        return not (
+            isinstance(first, _Layer)
+            and type(first).forward in (TransformerEncoderLayer.forward, TransformerDecoderLayer.forward)
+            and type(first)._sa_block is _Layer._sa_block
+            and type(first.self_attn).forward is MultiheadAttention.forward
+        )
+
+    def _is_causal(self, mask: Mask, hint: bool | None) -> bool:
+        """Without a hint it reads the mask, unless the answer could change nothing."""
+        if hint is not None or mask is None or not self._has_own_attention():
+            return bool(hint)
+        if mask.ndim != 2:
+            return False
+        causal = creation.full(mask.shape, -math.inf, device=mask.device).triu(1).to(mask.dtype)
+        return mask.shape[0] == mask.shape[1] and bool((mask == causal).all())
 
 
 class TransformerEncoder(_Stack):
+    use_nested_tensor, mask_check = False, True  # for a module that was pickled without them
+
     def __init__(
         self,
         encoder_layer: Module,
@@ -138,13 +204,29 @@ class TransformerEncoder(_Stack):
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
     ) -> None:
-        """The last two arguments are hints for a fast path of PyTorch's."""
+        """With `enable_nested_tensor`, the fast path gives zeros at padded positions, before `norm`."""
         super().__init__(encoder_layer, num_layers, norm)
+        self.enable_nested_tensor, self.mask_check = enable_nested_tensor, mask_check
+        is_suitable = isinstance(encoder_layer, TransformerEncoderLayer) and not encoder_layer.norm_first
+        self.use_nested_tensor = enable_nested_tensor and is_suitable
 
     def forward(
         self, src: Tensor, mask: Mask = None, src_key_padding_mask: Mask = None, is_causal: bool | None = None
     ) -> Tensor:
-        return self._run(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
+        padding, dropped = src_key_padding_mask, None
+        if padding is not None and mask is None and self._drops_padding(src, padding):
+            padding, dropped = fast_path.dropped_places(padding, self.mask_check)
+            src = src.masked_fill(dropped[..., None], 0)  # or a NaN there would reach the other places
+        if (mask is not None or padding is not None) and self._has_own_attention():
+            mask, padding = (_additive(x, src) for x in (mask, padding))
+        x = self._run(src, src_mask=mask, src_key_padding_mask=padding, is_causal=self._is_causal(mask, is_causal))
+        return self._normalized(x if dropped is None else x.masked_fill(dropped[..., None], 0))
+
+    def _drops_padding(self, x: Tensor, padding: Tensor) -> bool:
+        first = next(iter(self.layers), None) if self.use_nested_tensor else None
+        if not isinstance(first, TransformerEncoderLayer) or first.training or padding.shape != x.shape[:2]:
+            return False
+        return (padding.dtype is dtypes.bool or padding.is_floating_point()) and first._allows_fast_path(x)
 
 
 class TransformerDecoder(_Stack):
@@ -162,16 +244,17 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        return self._run(
+        x = self._run(
             tgt,
             memory,
             tgt_mask=tgt_mask,
             memory_mask=memory_mask,
             tgt_key_padding_mask=tgt_key_padding_mask,
             memory_key_padding_mask=memory_key_padding_mask,
-            tgt_is_causal=bool(tgt_is_causal),
+            tgt_is_causal=self._is_causal(tgt_mask, tgt_is_causal),
             memory_is_causal=memory_is_causal,
         )
+        return self._normalized(x)
 
 
 class Transformer(Module):
