@@ -28,7 +28,7 @@ MEBIBYTE = 1 << 20
 
 
 class DistributedDataParallel(Module):
-    """Starts every rank from rank 0's parameters and buffers, and averages the gradients of each backward pass."""
+    """Starts every rank from rank 0's parameters and buffers, and averages gradients once for each forward pass."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class DistributedDataParallel(Module):
         self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
         self.bucket_bytes_cap = int((25 if bucket_cap_mb is None else bucket_cap_mb) * MEBIBYTE)
         self.require_backward_grad_sync = self.require_forward_param_sync = True
-        self._averages = False  # what the last forward pass with history has asked of the backward passes
+        self._averages = False  # whether a forward pass is waiting for a backward pass to average
         self._label = f"DistributedDataParallel {group._count_model()}"
         if init_sync:
             members = [*module.named_parameters(), *(module.named_buffers() if broadcast_buffers else ())]
@@ -78,8 +78,8 @@ class DistributedDataParallel(Module):
         if self.broadcast_buffers and self.require_forward_param_sync:
             copy_from_first_rank(list(self.module.buffers()), f"the buffers of {self._label}", self.bucket_bytes_cap)
         self.require_forward_param_sync = mode.grad and self.require_backward_grad_sync
-        if mode.grad:
-            self._averages = self.require_backward_grad_sync
+        if self.require_forward_param_sync:
+            self._averages = True
             watch(self)
         if self.device_ids:
             inputs, kwargs = moved((inputs, kwargs), self.device_ids[0])
@@ -99,7 +99,7 @@ class DistributedDataParallel(Module):
         trained = {name: x for name, x in self.module.named_parameters() if x._requires_grad} if self._averages else {}
         if not any(identity in reached for identity in identities(trained.values())):
             return
-        parameters = list(trained.values())[::-1]
+        self._averages, parameters = False, list(trained.values())[::-1]
         missing = [x for x in parameters if x._grad is None]
         if missing and not (self.find_unused_parameters or self.static_graph):
             raise RuntimeError(_unused_message([name for name, x in trained.items() if x._grad is None]))

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from lazygrad.tensors.base import mode
-from lazygrad.tensors.checkpointing import Checkpointing
+from lazygrad.tensors.checkpointing import Checkpointing, nodes_since
+from lazygrad.tensors.history import Node
+from lazygrad.tensors.ops.creation import zeros
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
 
 R = TypeVar("R")
+_NO_GRADIENTS = (
+    "checkpoint: None of the inputs have requires_grad=True, so as in PyTorch nothing in the function gets a gradient. "
+    "Pass use_reentrant=False to train its parameters."
+)
 
 
 def checkpoint(
@@ -30,6 +37,8 @@ def checkpoint(
     """Call `function(*args, **kwargs)`, and keep its inputs for the backward pass but not its activations.
 
     The calls that it records are repeated, with their random numbers and dtypes. Its Python runs only once.
+    Unless `use_reentrant` is False, there are gradients only if one of `args` itself requires one, and only for a
+    result that is a tensor, or an item of a tuple.
     """
     for name, is_given in (("context_fn", context_fn is not None), ("debug", debug), ("early_stop", not early_stop)):
         if is_given:
@@ -40,10 +49,54 @@ def checkpoint(
         raise ValueError(f"checkpoint: keyword arguments ({', '.join(kwargs)}) need use_reentrant=False")
     if not mode.grad:
         return function(*args, **kwargs)
-    inputs = tensors_in([args, kwargs])
+    is_reentrant = (use_reentrant or use_reentrant is None) and not mode.levels
+    if is_reentrant and not any(isinstance(x, Tensor) and x.requires_grad for x in args):
+        warnings.warn(_NO_GRADIENTS, stacklevel=2)
+        mode.grad = False
+        try:
+            return function(*args)
+        finally:
+            mode.grad = True
+    inputs, start = tensors_in([args, kwargs]), Node((), ()).serial
     with Checkpointing() as checkpointing:
         result = function(*args, **kwargs)
         checkpointing.drop_saved(inputs, tensors_in(result))
+    return _with_reentrant_history(result, inputs, start) if is_reentrant else result
+
+
+class _Together(Node):
+    """The identity on several results. Once any of them has a gradient, the others have zeros."""
+
+    def name(self) -> str:
+        return "checkpoint_grad"
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return [
+            zeros(spec.shape, dtype=spec.dtype, device=spec.device) if gradient is None else gradient
+            for gradient, spec in zip(gradients, self.specs, strict=True)
+        ]
+
+
+def _together(outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    tracked = {n: x for n, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad}
+    node, results = _Together([x._edge() for x in tracked.values()], [x._spec for x in tracked.values()]), [*outputs]
+    for position, (n, x) in enumerate(tracked.items()):
+        results[n] = x.detach()
+        results[n]._result_of, results[n]._requires_grad = (node, position), True
+    return tuple(results)
+
+
+def _with_reentrant_history(result: Any, inputs: Sequence[Tensor], start: int) -> Any:
+    """PyTorch's reentrant checkpoint is one `Function`, so tensors inside other containers lose their history."""
+    if isinstance(result, Tensor):
+        return result
+    outputs = result if isinstance(result, tuple) else (result,)
+    nested = tensors_in([x for x in outputs if not isinstance(x, Tensor)])
+    if isinstance(result, tuple) and len(result) > 1:
+        result = _together(result)
+    for x in nested:
+        if any(nodes_since(start, [x])) and not any(x is given for given in inputs):
+            x._result_of, x._requires_grad, x._base = None, False, None
     return result
 
 
@@ -59,13 +112,19 @@ def checkpoint_sequential(
     """Apply the functions in turn, in `segments` runs. Each run but the last is checkpointed."""
     if kwargs:
         raise ValueError(f"checkpoint_sequential: unexpected keyword arguments: {', '.join(kwargs)}")
-    layers = list(functions)
+    from lazygrad.nn import Sequential  # which imports this package
+
+    layers = list(functions.children() if isinstance(functions, Sequential) else functions)
+    if isinstance(functions, Sequential) and len(layers) < len(functions):
+        warnings.warn("checkpoint_sequential: as in PyTorch, a repeated module runs once. Pass a list.", stacklevel=2)
     if not 1 <= segments <= len(layers):
         raise ValueError(f"checkpoint_sequential: {len(layers)} functions cannot be divided into {segments} segments")
     length = len(layers) // segments
     last = length * (segments - 1)  # the backward pass starts there, so its activations are needed at once
     for start in range(0, last, length):
-        input = checkpoint(functools.partial(_in_turn, layers[start : start + length]), input)
+        input = checkpoint(
+            functools.partial(_in_turn, layers[start : start + length]), input, use_reentrant=use_reentrant
+        )
     return _in_turn(layers[last:], input)
 
 

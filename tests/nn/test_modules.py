@@ -8,6 +8,7 @@ from oracle import compare, noise, raised
 from weights import seeded, with_gradients
 
 import lazygrad
+from lazygrad.nn.modules import data_parallel
 
 LINE, IMAGE, VOLUME = (2, 4, 7), (2, 4, 6, 6), (1, 4, 4, 4, 4)
 PLAIN = [
@@ -151,14 +152,21 @@ def test_layers_with_two_inputs():
     compare(program)
 
 
-def test_data_parallel_wraps_a_model_on_one_device():
+def test_data_parallel_with_no_gpu_only_calls_the_model(monkeypatch):
+    monkeypatch.setattr(data_parallel, "cuda_count", lambda: 0)
+
     def program(T, device):
-        model = T.nn.DataParallel(seeded(T, T.nn.Linear(3, 2)))
+        model = T.nn.DataParallel(seeded(T, T.nn.Linear(3, 2)), None if T.cuda.is_available() else [0, 1])
         return model(noise(T, device, 4, 3)), model.state_dict()
 
     compare(program)
+
+
+@pytest.mark.parametrize("device_ids", [None, [0, 1]])
+def test_data_parallel_refuses_to_divide_a_batch(monkeypatch, device_ids):
+    monkeypatch.setattr(data_parallel, "cuda_count", lambda: 2)
     with pytest.raises(NotImplementedError, match="device_ids"):
-        lazygrad.nn.DataParallel(lazygrad.nn.ReLU(), [0, 1])
+        lazygrad.nn.DataParallel(lazygrad.nn.ReLU(), device_ids)
 
 
 def test_bad_settings():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import warnings
 
 import pytest
 from oracle import compare, noise, raised
@@ -42,11 +43,10 @@ def test_gradients(device, reentrant):
     compare(program, device, atol=1e-3)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_weight_gets_its_gradient_when_no_input_requires_one(reentrant):
+def test_a_weight_gets_its_gradient_when_no_input_requires_one():
     def program(T, device):
         x, w = operands(T)
-        checkpoint_of(T, reentrant and T is lazygrad)(lambda x: block(x, w), x.detach()).sum().backward()
+        checkpoint_of(T)(lambda x: block(x, w), x.detach()).sum().backward()
         return w.grad
 
     compare(program)
@@ -258,7 +258,7 @@ def test_sequential(segments):
 def test_under_no_grad_it_is_a_plain_call():
     x, w = operands(lazygrad)
     with lazygrad.no_grad():
-        y = checkpoint(block, x, w)
+        y = checkpoint(block, x, w, use_reentrant=False)
         assert not y.requires_grad and y.tolist() == block(x, w).tolist()
 
 
@@ -279,7 +279,7 @@ def test_jit_replays_with_new_masks():
 
         return [step(x.detach(), 1.0 + n).item() for n in range(5)], len(calls)
 
-    (got, traces), (want, _) = losses(lazygrad.jit, checkpoint), losses(lambda f: f, plainly)
+    (got, traces), (want, _) = losses(lazygrad.jit, checkpoint_of(lazygrad)), losses(lambda f: f, plainly)
     assert got == pytest.approx(want, rel=1e-4) and traces <= 2
 
 
@@ -324,3 +324,43 @@ def test_bad_arguments_to_sequential_are_named():
         checkpoint_sequential(layers, 2, x)
     with pytest.raises(ValueError, match="alpha"):
         checkpoint_sequential(layers, 1, x, alpha=2)
+
+
+@pytest.mark.filterwarnings("ignore:.*use_reentrant")
+@pytest.mark.parametrize("reentrant", [None, True, False])
+def test_a_reentrant_checkpoint_has_gradients_only_if_an_argument_requires_one(reentrant):
+    def program(T, device):
+        x, w = operands(T)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            plain = checkpoint_of(T, reentrant)(lambda x: x @ w.T, x.detach())
+            listed = checkpoint_of(T, reentrant)(lambda xs: xs[0] @ w.T, [x])
+        return plain, plain.requires_grad, listed.requires_grad, sum("None of" in str(w.message) for w in caught)
+
+    compare(program)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_reentrant_checkpoint_tracks_the_items_of_a_tuple_together_and_nothing_deeper(reentrant):
+    def program(T, device):
+        (x, w), unused = operands(T), T.ones(1, requires_grad=True)
+
+        def function(x):
+            y = x @ w.T
+            return y, x * unused, [y, y * 2, x], {"aux": y.sum()}
+
+        y, _, listed, named = checkpoint_of(T, reentrant)(function, x)
+        (y.square().sum() + named["aux"]).backward()
+        return [z.requires_grad for z in listed[1:]], x.grad, w.grad, unused.grad
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore:checkpoint_sequential")
+def test_a_module_that_stands_twice_in_a_sequential_runs_once():
+    def program(T, device):
+        twice, run = T.nn.Tanh(), T.utils.checkpoint.checkpoint_sequential
+        layers = [twice, T.nn.Softplus(), twice]
+        return [run(given, 2, operands(T)[0], use_reentrant=False) for given in (T.nn.Sequential(*layers), layers)]
+
+    compare(program)

@@ -113,7 +113,9 @@ def test_reading_the_loss_stores_only_the_inputs_of_blocks(block):
 
 def test_an_outer_checkpoint_drops_the_inputs_of_inner_ones():
     model = Model()
-    kept, loss = kept_by(lambda: checkpoint(checkpoint, model.loss).realize())
+    kept, loss = kept_by(
+        lambda: checkpoint(lambda: checkpoint(model.loss, use_reentrant=False), use_reentrant=False).realize()
+    )
     assert kept < INPUT
     assert extra_peak(lambda: (loss.backward(), model.optimizer.step())) < 3.5 * ACTIVATION
 
@@ -138,7 +140,7 @@ def test_flushes_during_the_backward_pass_keep_one_block():
 
 def test_the_loss_of_a_checkpoint_runs_with_the_step_and_holds_nothing():
     model = Model(run=plainly)
-    model.loss = lambda whole=model.loss: checkpoint(whole)
+    model.loss = lambda whole=model.loss: checkpoint(whole, use_reentrant=False)
     model.step()
     kept, loss = kept_by(model.step)
     assert kept < INPUT and not torch.kernels(loss)
@@ -156,5 +158,5 @@ def test_the_last_product_of_a_block_is_not_recomputed():
 def test_sequential_keeps_the_last_segment_and_the_inputs_of_the_others():
     model = Model()
     layers = [lambda x: feed_forward(x, *model.weights[:2])] * 7
-    kept, _ = kept_by(lambda: checkpoint_sequential(layers, 3, model.x).sum().realize())
+    kept, _ = kept_by(lambda: checkpoint_sequential(layers, 3, model.x, False).sum().realize())
     assert kept // ACTIVATION == 3

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.nn.modules.module import Module
-from lazygrad.tensors.device import DeviceLike
+from lazygrad.tensors.device import DeviceLike, cuda_count
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["DataParallel"]
@@ -23,7 +23,7 @@ def moved(x: Any, device: DeviceLike) -> Any:
 
 
 class DataParallel(Module):
-    """Runs `module` on one device, which is where its parameters are. The inputs are moved there."""
+    """Runs `module` on one GPU, and moves it and its inputs there. With no GPU it only calls the module."""
 
     def __init__(
         self,
@@ -33,12 +33,18 @@ class DataParallel(Module):
         dim: int = 0,
     ) -> None:
         super().__init__()
-        if device_ids is not None and len(device_ids) > 1:
-            raise NotImplementedError(f"DataParallel: device_ids={list(device_ids)} names more than one device")
-        self.module = module.to(device_ids[0]) if device_ids else module
-        self.device_ids, self.output_device, self.dim = list(device_ids or ()), output_device, dim
+        gpus = cuda_count()
+        self.device_ids = list(range(gpus) if device_ids is None or not gpus else device_ids)
+        if len(self.device_ids) > 1:
+            raise NotImplementedError(
+                f"DataParallel: dividing a batch among the GPUs {self.device_ids} is not supported. Pass "
+                "device_ids=[0], or use DistributedDataParallel."
+            )
+        self.module = module.to(self.device_ids[0]) if self.device_ids else module
+        self.output_device, self.dim = output_device, dim
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """As in PyTorch, the output of a single device stays there, whatever `output_device` is."""
         first = next(self.module.parameters(), None)
-        device = None if first is None else first.device
-        return moved(self.module(*moved(inputs, device), **moved(kwargs, device)), self.output_device)
+        device = self.device_ids[0] if self.device_ids else None if first is None else first.device
+        return self.module(*moved(inputs, device), **moved(kwargs, device))

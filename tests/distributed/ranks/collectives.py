@@ -150,7 +150,7 @@ def check_a_checkpoint_does_not_repeat_them():
         return (x * scale).square()
 
     x = torch.tensor([1.0], requires_grad=True)
-    (torch.utils.checkpoint.checkpoint(layer, x) if RANK else layer(x)).backward()
+    (torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False) if RANK else layer(x)).backward()
     assert x.grad.item() == 8 * SIZE**2
 
 

@@ -20,7 +20,7 @@ class Stack(nn.Module):
 
     def forward(self, x):
         for number, layer in enumerate(self.layers):
-            x = checkpoint(layer, x) if number % 3 == 2 else layer(x)
+            x = checkpoint(layer, x, use_reentrant=False) if number % 3 == 2 else layer(x)
         return x
 
 

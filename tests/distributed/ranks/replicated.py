@@ -40,6 +40,17 @@ def check_no_sync_accumulates_locally():
     assert list(model.state_dict()) == ["module.a", "module.b", "module.c", "module.calls"]
 
 
+def check_a_forward_pass_asks_for_one_average():
+    model = DistributedDataParallel(Branches())
+    first, second = model(float(RANK)), model(float(RANK))
+    with model.no_sync():
+        model(1.0)  # which does not take back what the others asked for
+    first.backward()
+    assert model.module.a.grad.tolist() == [MEAN_RANK] * 2
+    second.backward()
+    assert model.module.a.grad.tolist() == [MEAN_RANK + RANK] * 2
+
+
 def check_buffers_follow_the_first_rank():
     for broadcast, want in ((True, 2 + 1 + RANK), (False, 10 * RANK + 3 * (1 + RANK))):
         model = DistributedDataParallel(Branches(), broadcast_buffers=broadcast)

@@ -89,7 +89,7 @@ def check_checkpointed_layers():
     for block in inside:
         block.forward = functools.partial(checkpoint, block.forward)
     inside = FSDP(inside)
-    for y in (alone(x), checkpoint(around, x), inside(x)):
+    for y in (alone(x), checkpoint(around, x, use_reentrant=False), inside(x)):
         y.sum().backward()
     assert_close(whole_gradients(around), whole_gradients(alone))
     assert_close(whole_gradients(inside), whole_gradients(alone))
@@ -115,7 +115,7 @@ class Peeking(nn.Linear):
         turned = self.weight.T
         if RANK == 0:
             turned.tolist()
-        return checkpoint(lambda x: (x @ turned).tanh(), x)
+        return checkpoint(lambda x: (x @ turned).tanh(), x, use_reentrant=False)
 
 
 def check_a_rank_may_read_a_view_of_a_weight_that_a_checkpoint_takes():
