@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from lazygrad.codegen import ir, vector_math
+from lazygrad.codegen.accuracy import within_promises
 from lazygrad.codegen.builder import Builder, Val
 from lazygrad.codegen.ir import Reg
 from lazygrad.graph import hashes
@@ -54,13 +55,15 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
     if op is Op.FAST_EXP2 and ((b.target.is_gpu and not b.target.capability) or dtype is not float32):
         return _compute(b, Op.EXP, [x * math.log(2)], dtype)
     if op is Op.FAST_RECIPROCAL and not b.target.capability:
-        return b.op(Op.DIV, 1, x)
+        return _compute(b, Op.DIV, [b.const(1, dtype, x.lanes), x], dtype)
     if op in vector_math.FUNCTIONS and dtype is float32 and not b.target.is_gpu:
         return vector_math.FUNCTIONS[op](*args)
+    y = b.op(op, *args, dtype=dtype)
+    y = within_promises(b, op, args, y) if b.target.is_gpu else y
     if op in FLOAT_ONLY and len(args) == 1 and b.target.emulates_threads:
         # PoCL's functions cast to integers, which makes their result undefined for a NaN that its compiler can see.
-        return b.select(b.op(Op.NE, x, x), x, b.op(op, x))
-    return b.op(op, *args, dtype=dtype)
+        return b.select(b.op(Op.NE, x, x), x, y)
+    return y
 
 
 def _divide(b: Builder, op: str, x: Reg, y: Reg) -> Reg:

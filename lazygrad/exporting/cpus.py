@@ -8,13 +8,12 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from lazygrad.graph.target import Target
-from lazygrad.runtime.llvm.host import OLDER_CPUS, cpu_target, host_target
+from lazygrad.runtime.llvm.host import NEON, OLDER_CPUS, cpu_target, host_target
 
 _AVX512 = OLDER_CPUS["avx2"][1] | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 # From the oldest on, each with LLVM's name for it and its extensions. A host's other extensions are of no use to
 # the kernels, and would only keep the object from other machines.
 _X86 = OLDER_CPUS | {"avx512": ("x86-64-v4", _AVX512), "avx512bf16": ("x86-64-v4", _AVX512 | {"avx512bf16"})}
-_NEON = frozenset({"neon", "fp-armv8"})
 # By a leaf and a subleaf of the CPUID instruction, and a register of its answer: the bit for each extension.
 _CPUID = {
     (1, 0, 2): {"sse3": 0, "ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "popcnt": 23, "avx": 28, "f16c": 29},
@@ -47,7 +46,7 @@ def choose(name: str, threads: int) -> Machine:
     is_x86, is_arm = host.triple.startswith("x86_64"), host.triple.startswith(("aarch64", "arm64"))
     # LLVM can assemble CPUID only on x86 itself.
     targets = {key: cpu_target(host.triple, *x) for key, x in _X86.items() if is_x86}
-    targets["neon"] = cpu_target(host.triple if is_arm else "aarch64-unknown-linux-gnu", "generic", _NEON)
+    targets["neon"] = cpu_target(host.triple if is_arm else "aarch64-unknown-linux-gnu", "generic", NEON)
     fitting = [key for key, x in targets.items() if x.features <= host.features]
     if name == "host" and fitting:
         name = fitting[-1]

@@ -13,6 +13,7 @@ from lazygrad.schedule.bundle import bundle
 from lazygrad.schedule.fuse import fuse
 from lazygrad.schedule.lower import lower
 from lazygrad.schedule.memory import Schedule, assign_memory
+from lazygrad.schedule.numbers import narrow_numbers
 from lazygrad.schedule.reshape import reshape_loop
 from lazygrad.schedule.row_sums import sum_rows_in_products
 from lazygrad.schedule.simplify import simplify
@@ -25,6 +26,7 @@ def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target) -> Sch
     """`may_overwrite` tells, for each input, that nothing will read it after this graph."""
     graph = choose_algorithms(graph, target)
     graph = accumulate_in_place(graph)
+    graph = narrow_numbers(graph, target)
     graph = simplify(graph)
     program = lower(graph, choose_storage(graph))
     donated = {buffer for buffer, free in zip(program.inputs, may_overwrite, strict=True) if free}

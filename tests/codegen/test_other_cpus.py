@@ -9,6 +9,7 @@ from runtime.handwritten import run_python
 
 import lazygrad
 from lazygrad.engine import inspect
+from lazygrad.exporting import cpus
 from lazygrad.runtime.launch import Source
 from lazygrad.runtime.llvm.host import OLDER_CPUS, cpu_target, host_target
 from lazygrad.runtime.llvm.jit import LLVMCompiler
@@ -94,3 +95,19 @@ def test_a_cpu_that_cannot_be_imitated_is_refused(monkeypatch, name, complaint):
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: {"sse2": True, "fma": False})
     with pytest.raises(RuntimeError, match=complaint):
         host_target.__wrapped__()
+
+
+def test_apple_silicon_has_neon_though_llvm_reports_nothing(monkeypatch, tmp_path):
+    module = lazygrad.nn.Linear(8, 8, device="cpu").half()
+    example = lazygrad.ones(2, 8, device="cpu").half()
+    lazygrad.realize(example, *module.parameters())
+    with monkeypatch.context() as apple:
+        apple.setattr(llvm, "get_process_triple", lambda: "arm64-apple-darwin24.0.0")
+        apple.setattr(llvm, "get_host_cpu_name", lambda: "apple-m2")
+        apple.setattr(llvm, "get_host_cpu_features", dict)
+        apple.setattr(settings, "test_cpu", None)
+        target = host_target.__wrapped__()
+    assert "neon" in target.features
+    monkeypatch.setattr(cpus, "host_target", lambda: target)
+    lazygrad.export(module, example, tmp_path)
+    assert (tmp_path / "model.o").read_bytes()[:8] == struct.pack("<2I", 0xFEEDFACF, 0x0100000C)  # Mach-O, for ARM64

@@ -14,17 +14,21 @@ from lazygrad.settings import settings
 
 _SSE2 = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"})
 _AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt"}
+NEON = frozenset({"neon", "fp-armv8"})
+# What every CPU of an architecture has. On Apple Silicon, LLVM reports no extensions at all.
+_BASELINES = {"x86_64": _SSE2, "aarch64": NEON, "arm64": NEON}
 # What LAZYGRAD_TEST_CPU can name: LLVM's name for such a CPU, and its extensions.
 OLDER_CPUS = {"sse2": ("x86-64", _SSE2), "avx2": ("x86-64-v3", _AVX2)}
 
 
 @functools.cache
 def host_target() -> Target:
-    cpu = llvm.get_host_cpu_name()
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    features |= _BASELINES.get(triple.partition("-")[0], frozenset())
     if settings.test_cpu:
         cpu, features = _older_cpu(settings.test_cpu, features)
-    return cpu_target(llvm.get_process_triple(), cpu, features)
+    return cpu_target(triple, cpu, features)
 
 
 def cpu_target(triple: str, cpu: str, features: frozenset[str]) -> Target:

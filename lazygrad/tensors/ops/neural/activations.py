@@ -61,8 +61,8 @@ def _clipped(x: Value, low: Operand, high: Operand) -> Value:
 
 
 def _exponential_below_zero(x: Value, alpha: Operand, rate: Operand = 1) -> Value:
-    positive = x > 0
-    return where(positive, x, alpha * m.expm1(where(positive, 0, x) * rate))  # the unused branch must not overflow
+    below = x <= 0
+    return where(below, alpha * m.expm1(where(below, x, 0) * rate), x)  # the unused branch must not overflow
 
 
 @composite
@@ -112,7 +112,12 @@ def _selu(x: Value) -> Value:
 def _fast_logistic(x: Value, argument: Value, slope: Callable[[Value], Operand]) -> Value:
     """The logistic function of `argument * ln(2)`, whose derivative by `x` is `slope(x)`."""
     y = m.fast_reciprocal(1 + m.fast_exp2(-argument))
-    return build.with_gradient(y, lambda g, y, x: [g * m.fma(-y, y, y) * slope(x)], x)
+
+    def gradient(g: Value, y: Value, x: Value) -> list[Value]:
+        """The reciprocal of 1 may be off by a unit in the last place, which a large slope would magnify."""
+        return [g * where(y > 1 - 2**-22, 0, m.fma(-y, y, y)) * slope(x)]
+
+    return build.with_gradient(y, gradient, x)
 
 
 def _fast_normal_cdf(x: Value) -> Value:
@@ -156,13 +161,13 @@ def _mish(x: Value) -> Value:
 
 @_activation
 def _hardsigmoid(x: Value) -> Value:
-    return (_clipped(x, -3, 3) + 3) / 6
+    return build.with_gradient((_clipped(x, -3, 3) + 3) / 6, lambda g, _, x: [where(abs(x) < 3, g / 6, 0)], x)
 
 
 @_activation
 def _hardswish(x: Value) -> Value:
     def gradient(g: Value, _: Value, x: Value) -> list[Value]:
-        return [where(x <= -3, 0, where(x >= 3, g, g * (x / 3 + 0.5)))]
+        return [where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g))]
 
     return build.with_gradient(x * _hardsigmoid(x), gradient, x)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
-from lazygrad.graph import build, dtypes
+from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
@@ -48,18 +49,29 @@ def standard_gamma(concentration: Tensor, generator: Generator | None = None) ->
     return _standard_gamma(concentration.detach(), next_key(generator, device), next_key(generator, device))
 
 
+def _log_chance(k: Value, excess: Value, rate: Value) -> Value:
+    """Of the Poisson count `k`, which is `rate + excess`. In the plain formula, huge terms would cancel."""
+    t = excess / rate
+    series = build.zeros_like(t)
+    for n in reversed(range(14 if t.dtype.itemsize == 8 else 6)):
+        series = 1 / ((n + 1) * (n + 2)) - t * series
+    deviance = where(abs(t) < 0.1, excess * t * series, k * m.log1p(t) - excess)
+    stirling = m.log(math.tau * k) / 2 + (1 / 12 - (1 / 360 - 1 / (1260 * k * k)) / (k * k)) / k
+    return where(k < 16, k * m.log(rate) - rate - log_gamma(k + 1), -deviance - stirling)
+
+
 @composite
 def _poisson(rates: Value, key: Value, second: Value) -> Value:
-    """Small rates count arrivals. Others use Hoermann's transformed rejection, whose test needs float64."""
-    rate, last = build.unsqueeze(rates.to(dtypes.float64), rates.ndim), rates.ndim
+    """Small rates count arrivals. Others use Hoermann's transformed rejection."""
+    rate, last = build.unsqueeze(rates.wide(), rates.ndim), rates.ndim
     times = scan(formulas.exponential((*rates.shape, _ARRIVALS), key, rates.dtype), Op.ADD)
     few = build.reduce((times < rate).to(rate.dtype), Op.ADD, [last], keepdim=True)
     u, v = (formulas.uniform((*rates.shape, _TRIES), second, rate.dtype, word) for word in (0, 1))
-    b = 0.931 + 2.53 * m.sqrt(rate)
-    a, edge = 0.02483 * b - 0.059, 0.5 - abs(u - 0.5)
-    k = m.floor((2 * a / edge + b) * (u - 0.5) + rate + 0.43)
-    hat = m.log(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b))
-    many = _first(k, (k >= 0) & (hat <= k * m.log(rate) - rate - log_gamma(k + 1)), m.floor(rate))
+    b, whole = 0.931 + 2.53 * m.sqrt(rate), m.floor(rate)
+    a, edge, fraction = 0.02483 * b - 0.059, 0.5 - abs(u - 0.5), rate - whole
+    offset = m.floor((2 * a / edge + b) * (u - 0.5) + fraction + 0.43)
+    k, hat = whole + offset, m.log((1 - v) * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b))
+    many = _first(k, (k >= 0) & (hat <= _log_chance(k, offset - fraction, rate)), whole)
     return build.reshape(where(rate < 10, few, many), rates.shape).to(rates.dtype)
 
 

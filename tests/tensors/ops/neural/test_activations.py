@@ -73,3 +73,15 @@ def test_relu_needs_its_result_and_not_its_input():
 )
 def test_bad_arguments(call):
     check_refused(call, (2, 3))
+
+
+@pytest.mark.parametrize("name", ["elu", "celu", "selu", "hardswish", "hardsigmoid"])
+def test_gradients_at_nan_and_infinity(device, name):
+    """Too few elements for PyTorch's vector code, which at NaN disagrees with its scalar code and its GPUs."""
+
+    def program(T, device):
+        x = T.tensor([float("nan"), float("inf"), -float("inf")], device=device, requires_grad=True)
+        y = getattr(T.nn.functional, name)(x)
+        return y.detach(), *T.autograd.grad(y.sum(), x)
+
+    compare(program, device)
