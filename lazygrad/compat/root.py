@@ -13,8 +13,6 @@ import lazygrad
 from lazygrad.compat.accelerators import Stream as Stream
 from lazygrad.compat.internals import _softmax_backward_data as _softmax_backward_data
 from lazygrad.compat.lacking import Unusable
-from lazygrad.compat.pickling import load as load
-from lazygrad.compat.pickling import save as save
 from lazygrad.compat.scripting import ScriptModule as ScriptModule
 from lazygrad.compat.storage import TypedStorage as TypedStorage
 from lazygrad.compat.storage import UntypedStorage as UntypedStorage

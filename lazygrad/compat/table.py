@@ -17,14 +17,15 @@ from typing import Any
 
 import lazygrad
 from lazygrad import overrides
-from lazygrad.compat import accelerators, compiling, internals, library, pickling
-from lazygrad.compat.inert import decorator_with_no_effect, hint, no, no_effect, unchanged
+from lazygrad.compat import accelerators, compiling, internals, library
+from lazygrad.compat.inert import decorator_with_no_effect, hint, no, unchanged
 from lazygrad.compat.internals import only
 from lazygrad.compat.lacking import UNUSABLE, Operators, unusable
 from lazygrad.compat.version import VERSION, TorchVersion
 from lazygrad.distributed.groups import DEFAULT_TIMEOUT
 from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.nn.modules import state_dict
+from lazygrad.serialization import rebuilding
 
 # These, and the modules inside them, are lazygrad's modules of the same names.
 SHARED = """
@@ -89,6 +90,7 @@ ADDED: dict[str, list[Any]] = {
     "torch._dynamo.utils": [{"is_compile_supported": no}],
     "torch._inductor.config": [compiling.config],
     "torch._jit_internal": ["lazygrad.compat.scripting", typing],
+    "torch._utils": [{name: x for (_, name), x in rebuilding.FUNCTIONS.items() if name.startswith("_rebuild")}],
     "torch._VF": ["lazygrad"],
     "torch.accelerator": [accelerators.ACCELERATOR],
     "torch.backends.cpu": [{"get_cpu_capability": lambda: "DEFAULT"}],
@@ -131,10 +133,6 @@ ADDED: dict[str, list[Any]] = {
     "torch.onnx.symbolic_opset11": [{}],
     "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
     "torch.profiler": [{"kineto_available": lambda: True}],
-    "torch.serialization": [
-        {"add_safe_globals": hint, "safe_globals": no_effect, "DEFAULT_PROTOCOL": 2},
-        only(pickling.load, pickling.save),
-    ],
     "torch.torch_version": [{"TorchVersion": TorchVersion}],
     "torch.types": [
         {"Device": lazygrad.device | str | int | None, "Number": bool | int | float},

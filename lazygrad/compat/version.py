@@ -1,44 +1,5 @@
 """The release of PyTorch that lazygrad follows, as programs ask for it."""
 
-from __future__ import annotations
-
-import re
-from typing import Any
-
-
-def _release(version: Any) -> tuple[int, ...] | None:
-    text = ".".join(map(str, version)) if isinstance(version, tuple) else str(version)
-    match = re.match(r"\d+(\.\d+)*", text)
-    return match and (*map(int, match[0].split(".")), 0, 0)[:3]
-
-
-class TorchVersion(str):
-    """A string that compares by release, with strings, tuples and `packaging`'s versions."""
-
-    def _order(self, other: Any) -> int:
-        ours, theirs = _release(self), _release(other)
-        a, b = (ours, theirs) if ours and theirs else (str(self), str(other))
-        return (a > b) - (a < b)  # type: ignore[operator]
-
-    def __lt__(self, other: Any) -> bool:
-        return self._order(other) < 0
-
-    def __le__(self, other: Any) -> bool:
-        return self._order(other) <= 0
-
-    def __gt__(self, other: Any) -> bool:
-        return self._order(other) > 0
-
-    def __ge__(self, other: Any) -> bool:
-        return self._order(other) >= 0
-
-    def __eq__(self, other: Any) -> bool:
-        return self._order(other) == 0
-
-    def __ne__(self, other: Any) -> bool:
-        return self._order(other) != 0
-
-    __hash__ = str.__hash__
-
+from lazygrad.utils.version import TorchVersion as TorchVersion
 
 VERSION = TorchVersion("2.13.0+lazygrad")

@@ -73,7 +73,6 @@ model[1].weight = model[0].weight
 torch.save({"model": model, "error": KeyError(1)}, "whole.pt")
 with raises(RuntimeError, "weights_only=False"):
     torch.load("whole.pt")
-assert "model" not in lazygrad.load("whole.pt", weights_only=False)
 again = torch.load("whole.pt", "cpu", weights_only=False)["model"]
 assert again[1].weight is again[0].weight and again[0].weight.requires_grad
 assert [p.tolist() for p in again.parameters()] == [p.tolist() for p in model.parameters()]
