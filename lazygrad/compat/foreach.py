@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.linalg import vector_norm
+from lazygrad.tensors.overriding.entries import publish_functions
 from lazygrad.tensors.tensor import Tensor
 
 _METHODS = """
@@ -54,3 +55,5 @@ _foreach_minimum, _foreach_minimum_ = _each(Tensor.clamp_max), _each(Tensor.clam
 _foreach_copy_, _foreach_zero_ = _each(Tensor.copy_, in_place=True), _each(Tensor.zero_, in_place=True)
 _foreach_max = _each(Tensor.max)
 _foreach_norm = _each(lambda x, ord=2, dtype=None: vector_norm(x, ord, dtype=dtype))
+
+publish_functions(globals(), "", [name for name in globals() if name.startswith("_foreach_")], "torch")

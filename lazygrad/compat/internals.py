@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from lazygrad.compat.lacking import lacks
 from lazygrad.nn import functional as F
 from lazygrad.tensors.conversion import _destination
 from lazygrad.tensors.device import device_name, shown
+from lazygrad.tensors.overriding import protocol
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.checkpoint import tensors_in
 
@@ -20,6 +22,14 @@ from lazygrad.utils.checkpoint import tensors_in
 def load_library(path: str) -> NoReturn:
     """Packages take an OSError to mean that they must go on without their extension."""
     raise OSError(lacks(f"PyTorch's C++ library, which {path} needs"))
+
+
+def _get_tracing_state() -> Any:
+    return protocol.state.tracer
+
+
+def is_torchelastic_launched() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:

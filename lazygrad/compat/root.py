@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -101,17 +102,23 @@ def set_flush_denormal(mode: bool) -> bool:
     return False
 
 
+_interop = SimpleNamespace(threads=os.cpu_count() or 1)
+
+
 def get_num_interop_threads() -> int:
-    return os.cpu_count() or 1
+    return _interop.threads
 
 
 def set_num_interop_threads(count: int) -> None:
     """A hint: operations never run side by side."""
+    _interop.threads = count
 
 
 def get_device_module(device: Any = None) -> Any:
-    on_gpu = lazygrad.cuda.is_available() if device is None else lazygrad.device(device).type != "cpu"
-    return getattr(__import__("torch"), "cuda" if on_gpu else "cpu")
+    kind = ("cuda" if lazygrad.cuda.is_available() else "cpu") if device is None else lazygrad.device(device).type
+    if kind not in ("cpu", "cuda"):
+        raise RuntimeError(f"the device type {kind!r} has no module")
+    return getattr(__import__("torch"), kind)
 
 
 class finfo(lazygrad.finfo):

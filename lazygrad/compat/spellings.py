@@ -10,6 +10,7 @@ from lazygrad.linalg import cholesky as _cholesky
 from lazygrad.nn import functional as F
 from lazygrad.nn.functional import channel_shuffle, pdist
 from lazygrad.tensors.ops.products import dot as vdot
+from lazygrad.tensors.overriding.entries import publish_functions
 from lazygrad.tensors.tensor import Tensor
 
 # Methods that PyTorch has as functions too.
@@ -53,3 +54,8 @@ def range(start: float, end: float, step: float = 1, *, dtype: Any = None, **opt
     return lazygrad.arange(start, beyond, step, dtype=lazygrad.float64, **options).to(
         dtype or lazygrad.get_default_dtype()
     )
+
+
+publish_functions(
+    globals(), "", [*_METHODS.split(), "batch_norm", "cholesky", "constant_pad_nd", "embedding", "vdot"], "torch"
+)

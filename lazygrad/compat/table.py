@@ -75,7 +75,8 @@ ADDED: dict[str, list[Any]] = {
     "torch": ["lazygrad.compat.root", "lazygrad.compat.foreach", "lazygrad.compat.spellings", "lazygrad"],
     "torch.__config__": [{"show": lambda: f"lazygrad {lazygrad.__version__}, in place of PyTorch {VERSION}"}],
     "torch._C": [
-        dict.fromkeys(["_log_api_usage_once", "_get_tracing_state"], hint),
+        only(internals._get_tracing_state),
+        {"_log_api_usage_once": hint},
         {
             "Generator": lazygrad.Generator,
             "DispatchKey": Operators("torch._C.DispatchKey"),
@@ -102,7 +103,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.cpu.amp": [{"autocast": accelerators.cpu_autocast}],
     "torch.cuda": [accelerators.CUDA],
     "torch.cuda.nvtx": [accelerators.NVTX],
-    "torch.distributed": [{"is_torchelastic_launched": no}],
+    "torch.distributed": [only(internals.is_torchelastic_launched)],
     "torch.distributed.constants": [{"default_pg_timeout": DEFAULT_TIMEOUT}],
     "torch.distributed.rpc": [{"is_available": no}],
     "torch.distributed.rpc.api": [{"_require_initialized": unchanged}],
@@ -118,6 +119,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.library": [library],
     **{f"torch.{name}": [accelerators.ABSENT] for name in ("mps", "mtia", "xpu")},
     "torch.multiprocessing": ["lazygrad.compat.processes", "multiprocessing"],
+    "torch.nn.attention": [only(accelerators.sdpa_kernel)],
     "torch.nn.attention.flex_attention": [{"_DEFAULT_SPARSE_BLOCK_SIZE": 128}],
     "torch.nn.common_types": [_SIZES],
     "torch.nn.functional": [_OVERRIDING],

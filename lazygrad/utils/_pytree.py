@@ -88,11 +88,15 @@ class TreeSpec:
         return [x for spec, child in zip(self.children_specs, children, strict=True) for x in spec.flatten_up_to(child)]
 
 
+class LeafSpec(TreeSpec):
+    """The structure of what is no container."""
+
+
 def _take_apart(tree: PyTree, leaves: list[Any], is_leaf: IsLeaf) -> TreeSpec:
     node = _definition(type(tree))
     if node is None or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
-        return TreeSpec()
+        return LeafSpec()
     children, context = node.flatten_fn(tree)
     return TreeSpec(type(tree), context, tuple(_take_apart(child, leaves, is_leaf) for child in children))
 
@@ -144,9 +148,6 @@ class MappingKey(NamedTuple):
 
 def _dict_flatten_with_keys(d: dict[Any, Any]) -> tuple[list[Any], Context]:
     return [(MappingKey(key), x) for key, x in d.items()], list(d)
-
-
-LeafSpec = TreeSpec  # whose defaults describe a leaf
 
 
 def _get_node_type(tree: PyTree) -> type:

@@ -54,13 +54,13 @@ def foreign_operand(operator: Any, x: TensorBase, other: Any) -> Any:
     return NotImplemented
 
 
-def entry_for(function: Any, name: str, *, guard: bool = False) -> Any:
+def entry_for(function: Any, name: str, *, guard: bool = False, package: str = "lazygrad") -> Any:
     """A public function that does what `function` does. `name` is its path from the package, as in `linalg.inv`."""
     route = route_for(name)(name, _routes[function].run if function in _routes else redirection.copy_of(function))
     entry = _guarded(route) if guard and not isinstance(route, Opaque | Hidden) else redirection.copy_of(route.run)
     module, _, entry.__name__ = name.rpartition(".")
     is_method = module.startswith("Tensor")
-    entry.__module__ = f"lazygrad.{module}" if module and not is_method else "lazygrad"
+    entry.__module__ = f"{package}.{module}" if module and not is_method else package
     entry.__qualname__ = name if is_method else entry.__name__
     entry.__doc__, entry.__annotations__ = function.__doc__, function.__annotations__
     entry.__dict__ = {"__wrapped__": route.run} | vars(function)
@@ -86,7 +86,7 @@ def one_operation(forward: F) -> F:
     return forward
 
 
-def publish_functions(namespace: dict[str, Any], module: str, names: Iterable[str]) -> None:
+def publish_functions(namespace: dict[str, Any], module: str, names: Iterable[str], package: str = "lazygrad") -> None:
     """Replace functions by their entries. `module` is the namespace's path from the package, and empty at its top."""
     for name in list(names):
         function, path = namespace[name], f"{module}.{name}".lstrip(".")
@@ -95,7 +95,7 @@ def publish_functions(namespace: dict[str, Any], module: str, names: Iterable[st
         if not module and (function, name) in _shared:
             namespace[name] = _shared[function, name]
             continue
-        entry = namespace[name] = entry_for(function, path, guard=True)
+        entry = namespace[name] = entry_for(function, path, guard=True, package=package)
         if path in conventions.BUILT_IN_FUNCTIONALS:
             _shared[function, name] = entry
         if path in conventions.AS_METHOD:
