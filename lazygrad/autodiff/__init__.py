@@ -1,1 +1,1 @@
-"""Symbolic differentiation: a graph in, the graph of its gradients out."""
+"""Transforms of a graph by rule tables: into the graph of its gradients, of its tangents, or of a batch of it."""

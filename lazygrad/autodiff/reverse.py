@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from lazygrad.autodiff import rules
 from lazygrad.graph import build
@@ -11,9 +11,11 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, placeholder
 
 
-def gradients(seeds: Sequence[tuple[Value, Value]], wanted: Sequence[Value]) -> list[Value]:
-    """The gradient of each wanted node, given pairs of a result and its gradient."""
-    nodes = reachable(result for result, _ in seeds)
+def gradients(
+    seeds: Sequence[tuple[Value, Value]], wanted: Sequence[Value], constants: Container[Value] = ()
+) -> list[Value]:
+    """The gradient of each wanted node, given pairs of a result and its gradient. It looks behind no constant."""
+    nodes = reachable((result for result, _ in seeds), constants)
     active = set(wanted)
     for node in nodes:
         if node.dtype.is_floating_point and not active.isdisjoint(node.inputs):

@@ -81,13 +81,16 @@ def _contract(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
     return [heavy.contract(g, result, b, right, left), heavy.contract(g, result, a, left, right)]
 
 
+CONVOLUTION_ROLES = {  # of each one's two operands, and of its result
+    Op.CONV: ("image", "weight", "output"),
+    Op.CONV_INPUT: ("output", "weight", "image"),
+    Op.CONV_WEIGHT: ("image", "output", "weight"),
+}
+
+
 def _convolution(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
     """The three convolutions are the partial derivatives of one trilinear form of image, weight and output."""
-    roles = {  # of each one's two operands, and of its result
-        Op.CONV: ("image", "weight", "output"),
-        Op.CONV_INPUT: ("output", "weight", "image"),
-        Op.CONV_WEIGHT: ("image", "output", "weight"),
-    }
+    roles = CONVOLUTION_ROLES
     given = dict(zip(roles[y.op], (a, b, g.to(a.dtype)), strict=True))
     made = {
         result: heavy.convolution(op, given[first], given[second], y.attrs[0], given[result].shape)
@@ -101,12 +104,16 @@ def _scores(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
     return [heavy.matmul(g, b), heavy.matmul(g, a, "qk,qd->kd")]
 
 
+def attention_weights(node: Value) -> Value:
+    """The softmax of its logits, from what it has found out about each row."""
+    logits, (_, peak, log_total) = node.inputs[0], heavy.attention_results(node)
+    return m.exp(logits - build.unsqueeze(peak, logits.ndim - 1) - build.unsqueeze(log_total, logits.ndim - 1))
+
+
 def attention(g: Value, node: Value, position: int) -> list[Value]:
     """For the gradient of one of its results. Any shift would do as the peak, so that counts as a constant."""
     logits, v, *factor = node.inputs
-    output, peak, log_total = heavy.attention_results(node)
-    last = logits.ndim - 1
-    weights = m.exp(logits - build.unsqueeze(peak, last) - build.unsqueeze(log_total, last))
+    output, weights, last = heavy.attention_results(node)[0], attention_weights(node), logits.ndim - 1
     if position:
         return [weights * build.unsqueeze(g, last)] if position == 2 else []
     pull, mean_pull = heavy.scores(g, v), build.reduce(g.wide() * output.wide(), Op.ADD, [last], keepdim=True)

@@ -1,6 +1,6 @@
 """Differentiation, as programs ask for it."""
 
-from lazygrad.autograd import profiler
+from lazygrad.autograd import forward_ad, profiler
 from lazygrad.autograd.anomaly import detect_anomaly, set_detect_anomaly
 from lazygrad.autograd.checking import gradcheck
 from lazygrad.autograd.function import Function
@@ -16,6 +16,7 @@ __all__ = [
     "backward",
     "detect_anomaly",
     "enable_grad",
+    "forward_ad",
     "grad",
     "gradcheck",
     "inference_mode",

@@ -1,180 +1,29 @@
-"""Operations whose gradient the program writes itself."""
+"""Operations whose derivatives the program writes itself."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+from lazygrad.autograd.calls import FunctionCall
+from lazygrad.autograd.context import FunctionCtx, as_tuple
 from lazygrad.autograd.grad_mode import no_grad
-from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.recompute import Recomputation
-from lazygrad.engine.signature import Spec
-from lazygrad.graph import build
-from lazygrad.graph.value import Value
-from lazygrad.tensors.base import Cell, Edge, mode, wrap
-from lazygrad.tensors.composite import composite
-from lazygrad.tensors.conversion import convert
-from lazygrad.tensors.history import Node, Saved
-from lazygrad.tensors.ops.creation import zeros
+from lazygrad.tensors.base import mode
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.writes import assign, check_writable
 
-
-class _Saved(NamedTuple):
-    value: Lazy
-    cell: Cell
-    version: int
-    source: Any  # a leaf, an edge, or the position of a result of this node, which as an edge would be a cycle
-
-    def replaced(self, value: Lazy, cell: Cell, version: int) -> _Saved:
-        """A tensor with no history goes with its cell, or it would hold the old value."""
-        lets_go = cell is not self.cell and isinstance(self.source, Tensor) and not self.source._requires_grad
-        return _Saved(value, cell, version, None if lets_go else self.source)
-
-
-class FunctionCtx:
-    """What `forward` leaves for `backward`. The program may set attributes of its own on it."""
-
-    _node: weakref.ref[Node]
-
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
-        self._to_save: tuple[Tensor | None, ...] = ()
-        self._dirty: tuple[Tensor, ...] = ()
-        self._constant: tuple[Tensor, ...] = ()
-        self._saved: list[_Saved | None] | None = []
-        self._materialize = True
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        for x in tensors:
-            if x is not None and not isinstance(x, Tensor):
-                raise TypeError(f"save_for_backward can only save tensors, not {type(x).__name__}")
-        self._to_save = tensors
-
-    def mark_dirty(self, *tensors: Tensor) -> None:
-        self._dirty = tensors
-
-    def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self._constant = tensors
-
-    def set_materialize_grads(self, value: bool) -> None:
-        self._materialize = value
-
-    @property
-    def saved_tensors(self) -> tuple[Any, ...]:
-        if self._saved is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")
-        return tuple(None if saved is None else self._restore(saved) for saved in self._saved)
-
-    def _restore(self, saved: _Saved) -> Tensor:
-        value, cell, version, source = saved
-        if cell.version != version:
-            raise RuntimeError(
-                f"a saved tensor of shape {tuple(value.spec.shape)} has been modified by an inplace operation: "
-                f"it is at version {cell.version}, and was at {version}"
-            )
-        if isinstance(source, Tensor):
-            return source
-        value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a recipe
-        return wrap(value, (self._node(), source) if isinstance(source, int) else source)  # type: ignore[arg-type]
-
-
-@composite
-def _gradient(g: Value, *, shape: tuple[int, ...]) -> Value:
-    build.full(shape, 0, g.dtype).broadcast_to(g.shape)  # refuses a shape that no broadcast explains
-    return build.sum_to(g, shape)
-
-
-class _FunctionNode(Node):
-    """It has an edge for each argument and a spec for each result, with None for those that are not tensors."""
-
-    def __init__(self, function: type[Function], ctx: FunctionCtx, edges: Any, operands: Any, results: Any) -> None:
-        super().__init__(edges, _specs(results))
-        self.function, self.ctx, ctx._node = function, ctx, weakref.ref(self)
-        self.operands: list[Spec | None] = _specs(operands)
-
-    def name(self) -> str:
-        return f"{self.function.__name__}Backward"
-
-    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        given = [self._own(gradient, spec) for gradient, spec in zip(gradients, self.specs, strict=True)]
-        pulled, count = _as_tuple(self.function.backward(self.ctx, *given)), len(self.edges)
-        if len(pulled) < count or any(extra is not None for extra in pulled[count:]):
-            raise RuntimeError(f"{self.name()} returned {len(pulled)} gradients for {count} arguments")
-        return [self._fitted(position, gradient) for position, gradient in enumerate(pulled[:count])]
-
-    def _own(self, gradient: Tensor | None, spec: Spec | None) -> Tensor | None:
-        """Other nodes may hold the same gradient, and `backward` may write to it."""
-        if gradient is None and spec is not None and self.ctx._materialize:
-            return zeros(spec.shape, dtype=spec.dtype, device=spec.device)
-        return None if gradient is None else gradient.clone()
-
-    def _fitted(self, position: int, gradient: Any) -> Tensor | None:
-        spec = self.operands[position]
-        if gradient is not None and not isinstance(gradient, Tensor):
-            raise TypeError(f"{self.name()} returned {type(gradient).__name__}, but a gradient is a tensor or None")
-        if gradient is not None and spec is None:
-            raise RuntimeError(f"{self.name()} returned a gradient for argument {position}, which is not a tensor")
-        if gradient is None or spec is None or self.edges[position] is None:
-            return None
-        try:
-            summed = gradient if gradient.shape == spec.shape else _gradient(gradient, shape=spec.shape)
-        except RuntimeError:
-            shapes = f"{tuple(gradient.shape)} for argument {position} of shape {tuple(spec.shape)}"
-            raise RuntimeError(f"{self.name()} returned an invalid gradient: {shapes}") from None
-        return convert(summed, spec.device, spec.dtype)
-
-    def release(self) -> None:
-        if self.ctx._saved:
-            self.ctx._saved = None
-
-    def saved_values(self) -> list[Saved]:
-        return [(x.value, x.cell, x.version) for x in self.ctx._saved or () if x is not None]
-
-    def replace_saved(self, saved: Sequence[Saved]) -> None:
-        entries = iter(saved)
-        if self.ctx._saved:
-            self.ctx._saved = [x and x.replaced(*next(entries)) for x in self.ctx._saved]
-
-    def adopt(self, position: int, result: Any, arguments: Sequence[Any]) -> Any:
-        """What `forward` returned at a position, as a result of this node."""
-        if not isinstance(result, Tensor):
-            return result
-        constant = not result.dtype.is_floating_point or _among(result, self.ctx._constant)
-        edge = None if constant else (self, position)
-        if _among(result, self.ctx._dirty):
-            return assign(result, wrap(result._value(), edge))
-        if result._requires_grad or any(result._cell is getattr(x, "_cell", None) for x in arguments):
-            return wrap(result._value(), edge)  # it has a history already, or a write to it would bypass one
-        result._result_of, result._requires_grad, result._base = edge, not constant, None
-        return result
-
-    def keep(self, x: Tensor) -> _Saved:
-        edge = x._edge()
-        source = x if edge is None else edge[1] if isinstance(edge, tuple) and edge[0] is self else edge
-        return _Saved(x._value(), x._cell, x._cell.version, source)
-
-
-def _specs(items: Sequence[Any]) -> list[Any]:
-    return [x._spec if isinstance(x, Tensor) else None for x in items]
-
-
-def _as_tuple(results: Any) -> tuple[Any, ...]:
-    return results if isinstance(results, tuple) else (results,)
-
-
-def _among(x: Tensor, tensors: Sequence[Any]) -> bool:
-    return any(x is other for other in tensors)
+__all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
 
 class Function:
     """Subclass it with static methods `forward(ctx, ...)` and `backward(ctx, ...)`, and call `apply`.
 
-    With a `setup_context(ctx, inputs, output)` of its own, `forward` takes no `ctx`.
+    With a `setup_context(ctx, inputs, output)` of its own, `forward` takes no `ctx`. Forward mode needs `jvp`, and
+    `func.vmap` needs `setup_context` and either `vmap` or `generate_vmap_rule = True`.
     """
+
+    generate_vmap_rule = False
 
     @staticmethod
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -184,9 +33,26 @@ class Function:
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
         raise NotImplementedError("this autograd.Function takes its ctx in forward")
 
+    @classmethod
+    def backward(cls, ctx: Any, *grad_outputs: Any) -> Any:
+        if cls.vjp is Function.vjp:
+            raise NotImplementedError("an autograd.Function must define backward to be differentiated")
+        return cls.vjp(ctx, *grad_outputs)
+
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+    def vjp(ctx: Any, *grad_outputs: Any) -> Any:
+        """Another name under which to define `backward`."""
         raise NotImplementedError("an autograd.Function must define backward to be differentiated")
+
+    @staticmethod
+    def jvp(ctx: Any, *grad_inputs: Any) -> Any:
+        """From a tangent for each argument, one for each output."""
+        raise NotImplementedError("an autograd.Function must define jvp to be differentiated in forward mode")
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> Any:
+        """From arguments that have a batch along `in_dims`, the output and its `out_dims`."""
+        raise RuntimeError("an autograd.Function under vmap must define vmap, or set generate_vmap_rule = True")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(f"call {type(self).__name__}.apply(...), not an instance")
@@ -196,16 +62,9 @@ class Function:
         separate = cls.setup_context is not Function.setup_context
         if separate or kwargs:
             args = _positional(cls.forward, args, kwargs, separate)
-        edges: list[Edge] = [x._edge() if isinstance(x, Tensor) else None for x in args]
-        ctx = FunctionCtx(tuple(edge is not None for edge in edges))
-        with no_grad():
-            output = cls.forward(*args) if separate else cls.forward(ctx, *args)
-            if separate:
-                cls.setup_context(ctx, args, output)
-        if not (mode.grad and any(ctx.needs_input_grad)):
-            return output
-        results = _record(_FunctionNode(cls, ctx, edges, args, _as_tuple(output)), args, _as_tuple(output))
-        return results if isinstance(output, tuple) else results[0]
+        if mode.levels and cls.generate_vmap_rule and cls.vmap is not Function.vmap:
+            raise RuntimeError(f"{cls.__name__} defines vmap and sets generate_vmap_rule = True. Choose one.")
+        return FunctionCall(cls, separate)(args)
 
 
 def _positional(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, separate: bool) -> tuple[Any, ...]:
@@ -218,42 +77,40 @@ def _positional(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any,
     return bound.args[len(context) :]
 
 
-def _record(node: _FunctionNode, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    ctx = node.ctx
-    for x in ctx._dirty:
-        check_writable(x)
-        if not _among(x, outputs):
-            raise RuntimeError(f"{node.function.__name__}: a tensor that is marked dirty must also be returned")
-    results = tuple(node.adopt(position, x, arguments) for position, x in enumerate(outputs))
-    ctx._saved = [None if x is None else node.keep(x) for x in ctx._to_save]
-    ctx._to_save = ctx._dirty = ctx._constant = ()
-    if mode.observer is not None:
-        mode.observer.recorded(node, results)
-    return results
-
-
 class _Refusal(Function):
+    """Its first argument, with a history that leads to the others and raises."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor) -> Tensor:
+    def forward(gradient: Tensor, *sources: Any) -> Tensor:
         return gradient
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
         raise RuntimeError("trying to differentiate twice a function that was marked with @once_differentiable")
 
+    @staticmethod
+    def jvp(ctx: Any, *grad_inputs: Any) -> Any:
+        return grad_inputs[0]
+
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
     """For a `backward` that records no history. Differentiating what it returns is an error."""
 
-    def guard(gradient: Any) -> Any:
+    def guard(gradient: Any, given: tuple[Any, ...]) -> Any:
         if not (mode.grad and isinstance(gradient, Tensor)):
             return gradient
-        return _Refusal.apply(gradient.detach().requires_grad_())
+        return _Refusal.apply(gradient, *given) if mode.levels else _Refusal.apply(gradient.detach().requires_grad_())
 
     @functools.wraps(backward)
-    def guarded(*args: Any) -> tuple[Any, ...]:
+    def guarded(ctx: Any, *given: Any) -> tuple[Any, ...]:
         with no_grad():
-            gradients = backward(*args)
-        return tuple(map(guard, _as_tuple(gradients)))
+            gradients = backward(ctx, *given)
+        return tuple(guard(gradient, given) for gradient in as_tuple(gradients))
 
     return guarded

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
-from lazygrad.tensors.base import mode
+from lazygrad.tensors.base import inferring, mode
+
+
+def _set_inference(enabled: bool) -> None:
+    mode.inference = enabled
+    (inferring.add if enabled else inferring.discard)(threading.get_ident())
 
 
 class _Switch:
@@ -20,11 +26,13 @@ class _Switch:
     def __enter__(self) -> None:
         self._before.append((mode.grad, mode.inference))
         if self._inference is not None:
-            mode.inference = self._inference
+            _set_inference(self._inference)
         mode.grad = self._grad and not mode.inference
 
     def __exit__(self, *exception: object) -> None:
-        mode.grad, mode.inference = self._before.pop()
+        mode.grad, inference = self._before.pop()
+        if self._inference is not None:
+            _set_inference(inference)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -70,7 +78,7 @@ class enable_grad(_Bare):
 
 
 class inference_mode(_Bare):
-    """As `no_grad`, and `enable_grad` inside it has no effect. Its tensors are ordinary ones."""
+    """As `no_grad`, and `enable_grad` inside it has no effect. It also stops tangents."""
 
     def __init__(self, mode: bool = True) -> None:
         super().__init__(not mode, mode)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from lazygrad.tensors.backward import differentiate
-from lazygrad.tensors.gradients import Gradients, Tensors, checked_inputs, seeds_of
+from lazygrad.tensors.gradients import Gradients, Tensors, checked_inputs, listed, seeds_of
 from lazygrad.tensors.ops.creation import zeros_like
-from lazygrad.tensors.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.transforms.batch import Batch
 
 
 def grad(
@@ -26,10 +27,8 @@ def grad(
     if not only_inputs:
         raise NotImplementedError("grad: only_inputs=False is not supported")
     if is_grads_batched:
-        batches: Any = [grad_outputs] if isinstance(grad_outputs, Tensor) else grad_outputs
-        options: Any = (True, create_graph, True, allow_unused, False, materialize_grads)
-        rows = [grad(outputs, inputs, seeds, *options) for seeds in zip(*batches, strict=True)]
-        return tuple(None if parts[0] is None else stack(parts) for parts in zip(*rows, strict=True))
+        options: Any = (retain_graph, create_graph, True, allow_unused, False, materialize_grads)
+        return _for_each_item(lambda seeds: grad(outputs, inputs, seeds, *options), grad_outputs)
     if materialize_grads and allow_unused is False:
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True or None")
     seeds, targets = seeds_of(outputs, grad_outputs), checked_inputs(inputs)
@@ -42,6 +41,19 @@ def grad(
                 f"grad: input {position} has not been used in the graph. Set allow_unused=True for None."
             )
     return tuple(found)
+
+
+def _for_each_item(differentiated: Callable[[Any], tuple[Any, ...]], batches: Gradients) -> tuple[Any, ...]:
+    """One pass for a batch of gradients, which lies along the first dimension of each."""
+    given = [] if batches is None else listed(batches)
+    sizes = {x.shape[:1] for x in given if x is not None}
+    if len(sizes) != 1 or () in sizes:
+        raise RuntimeError("grad: with is_grads_batched=True, grad_outputs must have one size in their first dimension")
+    level = Batch(sizes.pop()[0])
+    seeds = [None if x is None else level.raised(x) for x in given]
+    with level.opened():
+        found = differentiated(seeds)
+    return tuple(None if x is None else level.all_items(x) for x in found)
 
 
 class _AnyTensor(type):

@@ -17,7 +17,8 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.matching.shortcut import Shortcut
-from lazygrad.tensors.writes import assign
+from lazygrad.tensors.strides import gradient_strides
+from lazygrad.tensors.writes import assign, lock
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -83,7 +84,9 @@ def _hooked(gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Tensor | None]
     return gradient
 
 
-def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any, tuple[Any, Tensor]]:
+def _propagate(
+    seeds: Seeds, targets: set[Any] | None, retain: bool, accumulates: bool
+) -> dict[Any, tuple[Any, Tensor]]:
     """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
     useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
     observer, again = mode.observer, Recomputation()
@@ -111,7 +114,9 @@ def _propagate(seeds: Seeds, targets: set[Any] | None, retain: bool) -> dict[Any
             if gradient is not None:
                 gradients[position] = _hooked(gradient, node.hooks.get(position)) if node.hooks else gradient
                 if targets and (node, position) in targets:
-                    found[node, position] = ((node, position), gradients[position])
+                    # PyTorch's `autograd.grad` takes it before the hooks, if the pass goes on through the node.
+                    is_early = not accumulates and useful is not None and node in useful
+                    found[node, position] = ((node, position), gradient if is_early else gradients[position])
         if useful is None and type(node) is Shortcut:
             node.choose_route(())
         if useful is None or node in useful:
@@ -135,22 +140,25 @@ def _own(gradient: Tensor) -> Tensor:
 
 
 def add_to_grad(x: Tensor, gradient: Tensor) -> None:
-    if x._grad is None:
-        x._grad = _own(gradient)
-    elif mode.grad:
-        x._grad = _accumulate(x._grad, gradient)
-    else:
-        assign(x._grad, _accumulate(x._grad, gradient))
+    with lock:  # threads may add to one gradient
+        if x._grad is not None and not mode.grad:
+            assign(x._grad, _accumulate(x._grad, gradient))
+            return
+        total = _own(gradient) if x._grad is None else _accumulate(x._grad, gradient)
+        total._cell.strides = gradient_strides(x) if x._chain else x._cell.strides
+        x._grad = total
 
 
-def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_graph: bool) -> list[Tensor | None]:
+def differentiate(
+    seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_graph: bool, accumulates: bool = False
+) -> list[Tensor | None]:
     """The gradient of each input, given pairs of a result and its gradient."""
     keys = [_key(x._edge()) for x in inputs]
     enabled, mode.grad = mode.grad, create_graph
     try:
         if (trace := recorder.thread.tape.trace) is not None:
             trace.begin_gradient([x._edge() for x, _ in seeds], inputs)
-        found = _propagate(seeds, set(keys), retain)
+        found = _propagate(seeds, set(keys), retain, accumulates)
         return [_own(found[key][1]) if key in found else None for key in keys]
     finally:
         mode.grad = enabled
@@ -172,10 +180,11 @@ def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, 
     enabled, mode.grad = mode.grad, create_graph
     try:
         if inputs is None:
-            reached = list(_propagate(seeds, None, retain).values())
+            reached = list(_propagate(seeds, None, retain, True).values())
         else:
-            gradients = differentiate(seeds, inputs, retain, create_graph)
-            reached = [(x, g) for x, g in zip(inputs, gradients, strict=True) if g is not None]
+            gradients = differentiate(seeds, inputs, retain, create_graph, accumulates=True)
+            pairs = zip(inputs, gradients, strict=True)
+            reached = [(x, g) for x, g in pairs if g is not None and not x._retains_grad]  # whose hook has added it
         for x, gradient in reached:
             add_to_grad(x, gradient)
             for hook in list(x._after_hooks.values()) if x._after_hooks else ():

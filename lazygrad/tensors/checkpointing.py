@@ -9,7 +9,9 @@ from weakref import ref
 from lazygrad.engine.recipes import Notebook, Region
 from lazygrad.engine.recompute import Recomputation
 from lazygrad.engine.recorder import thread
+from lazygrad.tensors.base import mode
 from lazygrad.tensors.history import UNWATCHED, Node, Saved
+from lazygrad.tensors.transforms.physical import physical
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -47,7 +49,7 @@ def pull_recomputed(node: Node, gradients: Sequence[Tensor | None], again: Recom
         checkpoint.check_inputs()
         again.leave_regions_after(checkpoint)
     again.leave_stores_after(node.serial)
-    after = next(x._value() for x in gradients if x is not None)
+    after = next(physical(x)._value() for x in gradients if x is not None)
     node.replace_saved([(again.value(recipe, after), cell, version) for recipe, cell, version in recipes])
     try:
         return node.pull(gradients)
@@ -68,6 +70,9 @@ class Checkpointing:
         thread.tape.notebooks.pop()
 
     def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        if any(level.keeps_derivatives for level in mode.levels):
+            return  # they hang on the values, and recomputed ones would have none
+        inputs, outputs = [*map(physical, inputs)], [*map(physical, outputs)]
         recipe, inner = self._notebook.recipe, set[_Checkpoint]()
         for node in nodes_since(self._first_node, [*outputs, *inputs]):  # the function may have written to an input
             if saved := node.saved_values():

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lazygrad.tensors.backward import Seeds, add_to_grad, backpropagate
-from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.conversion import convert
+from lazygrad.tensors.faults import inheriting
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.hooks import RemovableHandle, add_hook
 from lazygrad.tensors.ops.creation import ones_like
+from lazygrad.tensors.transforms.physical import is_batched
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -48,7 +50,7 @@ def seeds_of(outputs: Tensors, gradients: Gradients) -> Seeds:
     given = [None] * len(results) if gradients is None else listed(gradients)
     if len(given) != len(results):
         raise RuntimeError(f"got {len(results)} tensors and {len(given)} gradients")
-    return [(x, _seed(i, x, gradient)) for i, (x, gradient) in enumerate(zip(results, given, strict=True))]
+    return [(x, inheriting(_seed(i, x, g), x)) for i, (x, g) in enumerate(zip(results, given, strict=True))]
 
 
 def checked_inputs(inputs: Tensors) -> list[Tensor]:
@@ -105,6 +107,8 @@ class Differentiating(TensorBase):
                 raise RuntimeError("you can only change requires_grad flags of leaf variables: use detach()")
         elif not requires_grad:
             self._requires_grad = False
+        elif mode.levels and not self._requires_grad and is_batched(self):
+            raise RuntimeError("requires_grad_() cannot be called on a batched tensor inside vmap. Use func.grad.")
         elif self.dtype.is_floating_point:
             self._requires_grad, self._base = True, None  # history starts here, even for a view
         else:

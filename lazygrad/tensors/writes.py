@@ -52,7 +52,10 @@ def check_writable(target: Tensor) -> None:
 def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | None = None) -> Tensor:
     """Write `source`, cast and broadcast, into the storage of `target`. `old` is what it was computed from, if any."""
     check_writable(target)
+    result = target
     with lock:
+        if mode.levels:
+            target, source = mode.levels[-1].prepare_write(target, source)
         spec, cell, base = target._spec, target._cell, live_base(target)
         new: Any = source
         tracked = mode.grad and (getattr(new, "_requires_grad", False) or target._edge() is not None)
@@ -67,15 +70,14 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
         if cell.shared is None or mode.levels or not cell.put(owner, new, None if tracked else old):
             if checks.active and not tracked:
                 new = _refusable(target, new)
-            value = written_storage(owner, new)._value() if owner._chain else new._value()
-            cell.value = mode.levels[-1].written(cell, value) if mode.levels else value
+            cell.value = written_storage(owner, new)._value() if owner._chain else new._value()
         cell.version += target._counts_writes
         target._viewed = None
         if tracked:
             owner._result_of, owner._requires_grad = new._result_of, new._requires_grad
             if owner._retains_grad:
                 owner.retain_grad()
-    return target
+    return result
 
 
 def _refusable(target: Tensor, new: Tensor) -> Tensor:

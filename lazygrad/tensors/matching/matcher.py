@@ -24,6 +24,8 @@ class Product(Composite):
 
     def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Tensor:
         (result,) = apply(signature, tensors, numbers)
+        if mode.levels:  # attention would bypass the derivatives and batches that they keep for the plain calls
+            return result
         for position, operand in enumerate(result._cell.value.inputs):
             if operand.buffer is None and follows_softmax(operand) and _recover(result, position):
                 break

@@ -53,11 +53,20 @@ def physical(x: Tensor) -> Tensor:
 @contextlib.contextmanager
 def running(levels: tuple[Any, ...]) -> Iterator[None]:
     """Calls in the block pass through these levels only."""
-    before, mode.levels = mode.levels, levels
+    before = vars(mode).get("levels")
+    mode.levels = levels
     try:
         yield
     finally:
-        mode.levels = before
+        restore(before)
+
+
+def restore(levels: tuple[Any, ...] | None) -> None:
+    """With None, this thread has no levels of its own, and sees those that are open for all threads."""
+    if levels is None:
+        del mode.levels
+    else:
+        mode.levels = levels
 
 
 def suspended() -> contextlib.AbstractContextManager[None]:

@@ -1,0 +1,202 @@
+"""One call of an `autograd.Function`, and what it does under each kind of transform."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lazygrad.autograd.context import FunctionCtx, FunctionNode, among, as_tuple, summed_to
+from lazygrad.autograd.grad_mode import no_grad
+from lazygrad.tensors.base import Edge, mode
+from lazygrad.tensors.conversion import convert
+from lazygrad.tensors.ops.creation import zeros_like
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.transforms.batch import Batch
+from lazygrad.tensors.transforms.opaque import Dims, Opaque, Outputs
+from lazygrad.tensors.transforms.steps import renewed
+from lazygrad.tensors.writes import assign
+
+
+class VmapInfo(NamedTuple):
+    batch_size: int
+    randomness: str
+
+
+class FunctionCall(Opaque):
+    """`function` has the methods of a `Function`. If it is `separate`, its `setup_context` fills the context."""
+
+    is_tuple = False  # whether the function returned one
+
+    def __init__(self, function: Any, separate: bool) -> None:
+        self.function, self.separate, self.is_transformed = function, separate, bool(mode.levels)
+        self._contexts: list[FunctionCtx] = []
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        try:
+            return self._shaped(self.run(arguments))
+        finally:
+            for ctx in self._contexts:  # an output that its own context held would be a cycle
+                ctx._for_forward = ctx._dirty = ctx._constant = ()
+
+    def _shaped(self, outputs: Outputs) -> Any:
+        return outputs if self.is_tuple else outputs[0]
+
+    def _listed(self, output: Any) -> Outputs:
+        self.is_tuple = isinstance(output, tuple)
+        return as_tuple(output)
+
+    def _context(self, edges: Sequence[Edge]) -> FunctionCtx:
+        self._contexts.append(ctx := FunctionCtx(tuple(edge is not None for edge in edges)))
+        return ctx
+
+    def _set_up(self, edges: Sequence[Edge], arguments: Sequence[Any], outputs: Outputs) -> FunctionCtx:
+        """A context of its own, for a level at which `forward` has not run."""
+        self._check_separate()
+        ctx = self._context(edges)
+        with no_grad():
+            self.function.setup_context(ctx, tuple(arguments), self._shaped(outputs))
+        ctx._dirty = ()  # the level makes the write
+        return ctx
+
+    def _check_separate(self) -> None:
+        if not self.separate:
+            raise RuntimeError(
+                f"{self.function.__name__}: an autograd.Function under vmap, or under func.grad inside another "
+                "transform, must have a setup_context staticmethod, and take no ctx in forward"
+            )
+
+    def record(self, arguments: Sequence[Any]) -> Outputs:
+        function, edges = self.function, _edges(arguments)
+        ctx = self._context(edges)
+        with no_grad():
+            output = function.forward(*arguments) if self.separate else function.forward(ctx, *arguments)
+            if self.separate:
+                function.setup_context(ctx, tuple(arguments), output)
+            outputs = _renewed(ctx, arguments, self._listed(output)) if self.is_transformed else self._listed(output)
+        if not (mode.grad and any(ctx.needs_input_grad)):
+            return outputs
+        return FunctionNode(function, ctx, edges, arguments, outputs).record(arguments, outputs)
+
+    def attach(self, edges: Sequence[Edge], arguments: Sequence[Any], outputs: Outputs) -> Outputs:
+        if all(edge is None for edge in edges):
+            return outputs
+        node = FunctionNode(self.function, self._set_up(edges, arguments, outputs), edges, arguments, outputs)
+        return node.record((), outputs)
+
+    def push(self, arguments: Sequence[Any], outputs: Outputs, tangents: Sequence[Tensor | None]) -> Sequence[Any]:
+        is_below = self.separate and bool(mode.levels)
+        ctx = self._set_up(_edges(arguments), arguments, outputs) if is_below else self._contexts[0]
+        given = [_own_tangent(x, tangent, ctx._materialize) for x, tangent in zip(arguments, tangents, strict=True)]
+        with ctx._showing(ctx._for_forward):
+            pushed = as_tuple(self.function.jvp(ctx, *given))
+        if len(pushed) != len(outputs):
+            raise RuntimeError(
+                f"{self.function.__name__}.jvp returned {len(pushed)} tangents for {len(outputs)} outputs"
+            )
+        return [self._fitted(y, tangent, ctx) for y, tangent in zip(outputs, pushed, strict=True)]
+
+    def _fitted(self, y: Any, tangent: Any, ctx: FunctionCtx) -> Tensor | None:
+        if tangent is None or not (isinstance(y, Tensor) and y.dtype.is_floating_point) or among(y, ctx._constant):
+            return None
+        if not isinstance(tangent, Tensor):
+            raise TypeError(f"{self.function.__name__}.jvp returned {type(tangent).__name__}, not a tensor or None")
+        if tangent.shape != y.shape:
+            shapes = f"{tuple(tangent.shape)} for an output of shape {tuple(y.shape)}"
+            raise RuntimeError(f"{self.function.__name__}.jvp returned a tangent of shape {shapes}")
+        return convert(renewed(tangent), y._spec.device, y.dtype)
+
+    def map(self, level: Batch, arguments: Sequence[Any], dims: Dims) -> tuple[Outputs, Dims]:
+        self._check_separate()
+        if self.function.generate_vmap_rule:
+            outputs = self._listed(FunctionCall(_ForBatch(self.function, level, dims), True)(arguments))
+            return outputs, [0 if isinstance(y, Tensor) else None for y in outputs]
+        result = self.function.vmap(VmapInfo(level.size, level.randomness), tuple(dims), *arguments)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise RuntimeError(f"{self.function.__name__}.vmap must return a tuple (output, out_dims)")
+        outputs, places = self._listed(result[0]), result[1]
+        places = places if isinstance(places, tuple) else (places,) * len(outputs)
+        if len(places) != len(outputs):
+            raise RuntimeError(f"{self.function.__name__}.vmap must give one out_dim for each of its outputs")
+        return outputs, [dim if isinstance(y, Tensor) else None for y, dim in zip(outputs, places, strict=True)]
+
+
+def _edges(arguments: Sequence[Any]) -> list[Edge]:
+    return [x._edge() if isinstance(x, Tensor) else None for x in arguments]
+
+
+def _own_tangent(x: Any, tangent: Tensor | None, materialize: bool) -> Tensor | None:
+    """`jvp` may write to it."""
+    if tangent is not None:
+        return renewed(tangent)
+    return zeros_like(x) if materialize and isinstance(x, Tensor) else None
+
+
+def _renewed(ctx: FunctionCtx, arguments: Sequence[Any], outputs: Outputs) -> Outputs:
+    """The outputs with new values, here and in the context, since a level is about to hang its part on those."""
+    for x in ctx._dirty:
+        assign(x, renewed(x))
+    results = tuple(renewed(y) if isinstance(y, Tensor) and not among(y, ctx._dirty) else y for y in outputs)
+    new = {id(y): result for y, result in zip(outputs, results, strict=True)}
+    ctx._constant = tuple(new.get(id(x), x) for x in ctx._constant)
+    new = {key: result for key, result in new.items() if key not in map(id, arguments)}
+    ctx._to_save, ctx._for_forward = (tuple(new.get(id(x), x) for x in xs) for xs in (ctx._to_save, ctx._for_forward))
+    return results
+
+
+class _ForBatch:
+    """A function for a whole batch, whose methods run those of another under `vmap`. All its outputs are batched."""
+
+    generate_vmap_rule = True
+
+    def __init__(self, function: Any, level: Batch, dims: Dims) -> None:
+        self._function, self._level, self._dims, self.__name__ = function, level, dims, function.__name__
+
+    def _raised(self, items: Sequence[Any], dims: Dims | None = None) -> list[Any]:
+        pairs = zip(items, [0] * len(items) if dims is None else dims, strict=True)
+        return [self._level.raised(x) if isinstance(x, Tensor) and dim is not None else x for x, dim in pairs]
+
+    def _lowered(self, items: Sequence[Any]) -> Outputs:
+        return tuple(self._level.all_items(x) if isinstance(x, Tensor) else x for x in items)
+
+    def forward(self, *arguments: Any) -> Any:
+        level = self._level
+        with level.opened():
+            items = [x if dim is None else level.enter(x) for x, dim in zip(arguments, self._dims, strict=True)]
+            output = self._function.forward(*items)
+            given = {id(item): x for item, x, dim in zip(items, arguments, self._dims, strict=True) if dim is not None}
+            values = [renewed(y) if isinstance(y, Tensor) else y for y in as_tuple(output)]
+        outputs = tuple(
+            given.get(id(y), whole) for y, whole in zip(as_tuple(output), self._lowered(values), strict=True)
+        )
+        return outputs if isinstance(output, tuple) else outputs[0]
+
+    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        level, ctx.inner = self._level, FunctionCtx(ctx.needs_input_grad)
+        inner, outputs = ctx.inner, tuple(self._raised(as_tuple(output)))
+        with level.opened():
+            given = tuple(self._raised(inputs, self._dims))
+            self._function.setup_context(inner, given, outputs if isinstance(output, tuple) else outputs[0])
+            for name in ("_to_save", "_for_forward", "_dirty", "_constant"):
+                tensors = getattr(inner, name)
+                setattr(ctx, name, tuple(None if x is None else level.items(x) for x in tensors))
+                setattr(ctx, f"dims{name}", [0 if x is not None and level.owns(x._value()) else None for x in tensors])
+                setattr(inner, name, ())
+        ctx.set_materialize_grads(inner._materialize)
+        ctx.item_shapes = [x.shape if isinstance(x, Tensor) else None for x in given]
+
+    def backward(self, ctx: Any, *gradients: Any) -> Any:
+        """The node sums the gradient of an argument that is not batched."""
+        saved = self._raised(ctx.saved_tensors, ctx.dims_to_save)
+        with self._level.opened(), ctx.inner._showing(saved):
+            pulled = [*as_tuple(self._function.backward(ctx.inner, *self._raised(gradients)))]
+            for i, (gradient, shape) in enumerate(zip(pulled, ctx.item_shapes, strict=False)):
+                if isinstance(gradient, Tensor) and shape is not None:
+                    pulled[i] = summed_to(gradient, shape=shape)
+        return self._lowered(pulled)
+
+    def jvp(self, ctx: Any, *tangents: Any) -> Any:
+        saved = self._raised(ctx.saved_tensors, ctx.dims_for_forward)
+        with self._level.opened(), ctx.inner._showing(saved):
+            pushed = as_tuple(self._function.jvp(ctx.inner, *self._raised(tangents, self._dims)))
+            pushed = tuple(renewed(x) if isinstance(x, Tensor) else x for x in pushed)
+        return self._lowered(pushed)

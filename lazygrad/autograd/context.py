@@ -1,0 +1,204 @@
+"""The history of an `autograd.Function`: the context that its methods share, and the node that calls `backward`."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.recompute import Recomputation
+from lazygrad.engine.signature import Spec
+from lazygrad.graph import build
+from lazygrad.graph.value import Value
+from lazygrad.tensors.base import Cell, mode, wrap
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.conversion import convert
+from lazygrad.tensors.history import Node, Saved
+from lazygrad.tensors.ops.creation import zeros
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.transforms.physical import Batched
+from lazygrad.tensors.writes import assign, check_writable
+
+
+class _Saved(NamedTuple):
+    value: Lazy
+    cell: Cell
+    version: int
+    source: Any  # a leaf, an edge, or the position of a result of this node, which as an edge would be a cycle
+
+    def replaced(self, value: Lazy, cell: Cell, version: int) -> _Saved:
+        """A tensor with no history goes with its cell, or it would hold the old value."""
+        lets_go = cell is not self.cell and isinstance(self.source, Tensor) and not self.source._requires_grad
+        return _Saved(value, cell, version, None if lets_go else self.source)
+
+
+class FunctionCtx:
+    """What `forward` leaves for `backward`. The program may set attributes of its own on it."""
+
+    _node: weakref.ref[Node]
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self._to_save: tuple[Tensor | None, ...] = ()
+        self._for_forward: tuple[Tensor | None, ...] = ()
+        self._shown: tuple[Tensor | None, ...] | None = None  # as `saved_tensors`, in place of what `backward` gets
+        self._dirty: tuple[Tensor, ...] = ()
+        self._constant: tuple[Tensor, ...] = ()
+        self._saved: list[_Saved | None] | None = []
+        self._materialize = True
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self._to_save = _checked("save_for_backward", tensors)
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for `jvp`, which finds them in `saved_tensors`."""
+        self._for_forward = _checked("save_for_forward", tensors)
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self._dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._constant = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self._materialize = value
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        if self._shown is not None:
+            return self._shown
+        if self._saved is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")
+        return tuple(None if saved is None else self._restore(saved) for saved in self._saved)
+
+    @contextlib.contextmanager
+    def _showing(self, tensors: Iterable[Tensor | None]) -> Iterator[None]:
+        self._shown = tuple(tensors)
+        try:
+            yield
+        finally:
+            self._shown = None
+
+    def _restore(self, saved: _Saved) -> Tensor:
+        value, cell, version, source = saved
+        if cell.version != version:
+            raise RuntimeError(
+                f"a saved tensor of shape {tuple(value.spec.shape)} has been modified by an inplace operation: "
+                f"it is at version {cell.version}, and was at {version}"
+            )
+        if isinstance(source, Tensor):
+            return source
+        if not isinstance(value, Batched):
+            value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a recipe
+        return wrap(value, (self._node(), source) if isinstance(source, int) else source)  # type: ignore[arg-type]
+
+
+def _checked(name: str, tensors: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    for x in tensors:
+        if x is not None and not isinstance(x, Tensor):
+            raise TypeError(f"{name} can only save tensors, not {type(x).__name__}")
+    return tensors
+
+
+@composite
+def summed_to(g: Value, *, shape: tuple[int, ...]) -> Value:
+    build.full(shape, 0, g.dtype).broadcast_to(g.shape)  # refuses a shape that no broadcast explains
+    return build.sum_to(g, shape)
+
+
+class FunctionNode(Node):
+    """It has an edge for each argument and a spec for each result, with None for those that are not tensors."""
+
+    def __init__(self, function: Any, ctx: FunctionCtx, edges: Any, operands: Any, results: Any) -> None:
+        super().__init__(edges, _specs(results))
+        self.function, self.ctx, ctx._node = function, ctx, weakref.ref(self)
+        self.operands: list[Spec | None] = _specs(operands)
+
+    def name(self) -> str:
+        return f"{self.function.__name__}Backward"
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        given = [self._own(gradient, spec) for gradient, spec in zip(gradients, self.specs, strict=True)]
+        pulled, count = as_tuple(self.function.backward(self.ctx, *given)), len(self.edges)
+        if len(pulled) < count or any(extra is not None for extra in pulled[count:]):
+            raise RuntimeError(f"{self.name()} returned {len(pulled)} gradients for {count} arguments")
+        return [self._fitted(position, gradient) for position, gradient in enumerate(pulled[:count])]
+
+    def _own(self, gradient: Tensor | None, spec: Spec | None) -> Tensor | None:
+        """Other nodes may hold the same gradient, and `backward` may write to it."""
+        if gradient is None and spec is not None and self.ctx._materialize:
+            return zeros(spec.shape, dtype=spec.dtype, device=spec.device)
+        return None if gradient is None else gradient.clone()
+
+    def _fitted(self, position: int, gradient: Any) -> Tensor | None:
+        spec = self.operands[position]
+        if gradient is not None and not isinstance(gradient, Tensor):
+            raise TypeError(f"{self.name()} returned {type(gradient).__name__}, but a gradient is a tensor or None")
+        if gradient is not None and spec is None:
+            raise RuntimeError(f"{self.name()} returned a gradient for argument {position}, which is not a tensor")
+        if gradient is None or spec is None or self.edges[position] is None:
+            return None
+        try:
+            summed = gradient if gradient.shape == spec.shape else summed_to(gradient, shape=spec.shape)
+        except RuntimeError:
+            shapes = f"{tuple(gradient.shape)} for argument {position} of shape {tuple(spec.shape)}"
+            raise RuntimeError(f"{self.name()} returned an invalid gradient: {shapes}") from None
+        return convert(summed, spec.device, spec.dtype)
+
+    def release(self) -> None:
+        if self.ctx._saved:
+            self.ctx._saved = None
+
+    def saved_values(self) -> list[Saved]:
+        return [(x.value, x.cell, x.version) for x in self.ctx._saved or () if x is not None]
+
+    def replace_saved(self, saved: Sequence[Saved]) -> None:
+        entries = iter(saved)
+        if self.ctx._saved:
+            self.ctx._saved = [x and x.replaced(*next(entries)) for x in self.ctx._saved]
+
+    def record(self, arguments: Sequence[Any], outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """What `forward` returned, as the results of this node."""
+        ctx = self.ctx
+        for x in ctx._dirty:
+            check_writable(x)
+            if not among(x, outputs):
+                raise RuntimeError(f"{self.function.__name__}: a tensor that is marked dirty must also be returned")
+        results = tuple(self.adopt(position, x, arguments) for position, x in enumerate(outputs))
+        ctx._saved = [None if x is None else self.keep(x) for x in ctx._to_save]
+        ctx._to_save = ()
+        if mode.observer is not None:
+            mode.observer.recorded(self, results)
+        return results
+
+    def adopt(self, position: int, result: Any, arguments: Sequence[Any]) -> Any:
+        """What `forward` returned at a position, as a result of this node."""
+        if not isinstance(result, Tensor):
+            return result
+        constant = not result.dtype.is_floating_point or among(result, self.ctx._constant)
+        edge = None if constant else (self, position)
+        if among(result, self.ctx._dirty):
+            return assign(result, wrap(result._value(), edge))
+        if result._requires_grad or any(result._cell is getattr(x, "_cell", None) for x in arguments):
+            return wrap(result._value(), edge)  # it has a history already, or a write to it would bypass one
+        result._result_of, result._requires_grad, result._base = edge, not constant, None
+        return result
+
+    def keep(self, x: Tensor) -> _Saved:
+        edge = x._edge()
+        source = x if edge is None else edge[1] if isinstance(edge, tuple) and edge[0] is self else edge
+        return _Saved(x._value(), x._cell, x._cell.version, source)
+
+
+def _specs(items: Sequence[Any]) -> list[Any]:
+    return [x._spec if isinstance(x, Tensor) else None for x in items]
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def among(x: Tensor, tensors: Sequence[Any]) -> bool:
+    return any(x is other for other in tensors)

@@ -1,0 +1,135 @@
+"""The level of `vmap`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lazygrad.autodiff import batching
+from lazygrad.engine.signature import Signature
+from lazygrad.engine.sites import Site
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.ops import VIEWS, Op
+from lazygrad.graph.value import placeholder
+from lazygrad.tensors import strides
+from lazygrad.tensors.base import Cell, mode, wrap
+from lazygrad.tensors.history import apply
+from lazygrad.tensors.transforms.level import Level
+from lazygrad.tensors.transforms.opaque import Opaque, Outputs
+from lazygrad.tensors.transforms.physical import Batched
+from lazygrad.tensors.transforms.proxy import Proxy
+from lazygrad.tensors.transforms.steps import recording, same_view, snapshot
+from lazygrad.tensors.writes import assign
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+MAX_BATCHES = 64  # that are remembered for one signature
+
+
+class _Derived(NamedTuple):
+    signature: Signature
+    is_batched: tuple[bool, ...]  # for each result
+
+
+def _derive(single: Signature, operands: tuple[bool, ...], batch: batching.Batch) -> _Derived:
+    """The signature for a batch. `operands` says which of the tensors are batched."""
+    known = single.derived.setdefault("batched", {})
+    if (derived := known.get((operands, batch))) is None:
+        graph = single.graph
+        chosen = [x for x, is_batched in zip(graph.inputs, operands, strict=False) if is_batched]
+        given = {x: placeholder((batch.size, *x.shape), x.dtype) for x in chosen}
+        outputs = batching.batched(graph.outputs, given, batch)
+        many = Graph(tuple(given.get(x, x) for x in graph.inputs), tuple(outputs))
+        signature = Signature(f"batched_{single.name}", many, single.device, single.changing, single.single)
+        signature.floating, signature.writable_rank = single.floating, single.writable_rank
+        derived = _Derived(signature, tuple(y.ndim > x.ndim for x, y in zip(graph.outputs, outputs, strict=True)))
+        if len(known) >= MAX_BATCHES:
+            known.clear()
+        known[operands, batch] = derived
+    return derived
+
+
+class Batch(Level):
+    keeps_derivatives = False
+
+    def __init__(self, size: int, randomness: str = "error") -> None:
+        self.size, self.randomness = size, randomness
+        self._keys: set[int] = set()  # of the draws that differ between items. Derivatives draw with them again.
+
+    def owns(self, value: Any) -> bool:
+        return type(value) is Batched and value.level is self
+
+    def items(self, x: Tensor) -> Tensor:
+        """The tensor with all items of a batched one, or else that one."""
+        value: Any = x._value()
+        return value.items if self.owns(value) else x
+
+    def all_items(self, x: Tensor) -> Tensor:
+        """As `items`, but one that is not batched is repeated."""
+        return self.lowered(x) if self.owns(x._value()) else x.expand(self.size, *x.shape)
+
+    def lowered(self, x: Tensor) -> Tensor:
+        return snapshot(self.items(x))
+
+    def raised(self, x: Tensor) -> Tensor:
+        return wrap(Batched(self, x))  # type: ignore[arg-type]
+
+    def drew(self, key: int) -> None:
+        if self.randomness == "error":
+            raise RuntimeError(
+                "vmap: a random operation was called in randomness error mode. Pass randomness='different' or 'same', "
+                "or draw outside the function."
+            )
+        if self.randomness == "different":
+            self._keys.add(key)
+
+    def call(
+        self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        operands = [*map(self.items, tensors)]
+        are_batched = tuple([items is not x for items, x in zip(operands, tensors, strict=True)])
+        draws_differ = not self._keys.isdisjoint(numbers)
+        if not (draws_differ or True in are_batched):
+            return apply(signature, tensors, numbers, (), site)
+        derived = _derive(signature, are_batched, batching.Batch(self.size, draws_differ))
+        results = apply(derived.signature, operands, numbers, (), site)
+        results = [self.raised(y) if batched else y for y, batched in zip(results, derived.is_batched, strict=True)]
+        if signature.layout is not None:
+            strides.lay_out(signature, tensors, results)
+        return results
+
+    def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
+        with self.below():
+            dims = [None if x is y else 0 for x, y in zip(given, lowered, strict=True)]
+            outputs, dims = operation.map(self, lowered, dims)
+            pairs = zip(outputs, dims, strict=True)
+            return outputs, tuple(y if dim is None else self.raised(snapshot(y.movedim(dim, 0))) for y, dim in pairs)
+
+    def enter(self, source: Tensor) -> Tensor:
+        """One item of a tensor whose first axis is the batch. This is the innermost level."""
+
+        def write(old: Batched, new: Batched) -> None:
+            assign(source, new.items)
+
+        cell = Proxy(source, lambda: Batched(self, snapshot(source)), write, mode.levels[:-1])
+        return cell.tensor(strides.strides(source)[1:])
+
+    def leave(self, x: Tensor, storages: dict[Cell, Tensor]) -> Tensor:
+        """All items of a batched tensor whose view is not stale. Those with one cell share one of the `storages`."""
+        cell, items = x._cell, self.items(x)
+        if cell not in storages:
+            storages[cell] = cell.source if isinstance(cell, Proxy) else self._storage(cell)
+        result = storages[cell]
+        with recording(mode.grad and items._edge() is not None):
+            for signature, numbers in x._chain:
+                if not all(node.op in VIEWS or not node.ndim or node.op is Op.INPUT for node in signature.nodes):
+                    return snapshot(items)  # a view as another dtype
+                batched = _derive(signature, (True,), batching.Batch(self.size, False)).signature
+                result = same_view.finish(batched, [result], numbers)
+        return result
+
+    def _storage(self, cell: Cell) -> Tensor:
+        result = self.lowered(wrap(cell.value))
+        return strides.laid_out(result, cell.strides and (cell.spec.shape.numel(), *cell.strides))

@@ -1,0 +1,161 @@
+"""The level of forward-mode differentiation."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from lazygrad.autodiff.forward import tangents
+from lazygrad.engine.signature import Signature
+from lazygrad.engine.sites import Site
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.graph import Graph, reachable
+from lazygrad.graph.value import placeholder
+from lazygrad.tensors import strides
+from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.conversion import convert
+from lazygrad.tensors.history import apply
+from lazygrad.tensors.transforms import steps
+from lazygrad.tensors.transforms.level import Level
+from lazygrad.tensors.transforms.opaque import Opaque, Outputs
+from lazygrad.tensors.transforms.proxy import Proxy
+from lazygrad.tensors.transforms.steps import recording, renewed, snapshot
+from lazygrad.tensors.writes import assign
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class _Derived(NamedTuple):
+    signature: Signature
+    read: tuple[int, ...]  # what it takes of the operands, and then of their tangents
+    results: tuple[int, ...]  # those whose tangents it gives
+
+
+def _derive(primal: Signature, operands: tuple[bool, ...]) -> _Derived | None:
+    """The tangent as a signature of its own, unless no result has one. `operands` says which tensors have tangents.
+
+    It reads no result, which its entry in the table would then keep alive. A plan merges the work that it repeats.
+    """
+    key = ("tangent", operands)
+    if key not in primal.derived:
+        tensors, numbers = primal.graph.inputs[: primal.arity], primal.graph.inputs[primal.arity :]
+        seeds = [placeholder(x.shape, x.dtype) for x in tensors]
+        given = {x: seed for x, seed, has_tangent in zip(tensors, seeds, operands, strict=True) if has_tangent}
+        found = tangents([primal.graph.outputs[i] for i in primal.floating], given)
+        outputs = {i: tangent for i, tangent in zip(primal.floating, found, strict=True) if tangent is not None}
+        derived = None
+        if outputs:
+            used = set(reachable(outputs.values()))
+            read = {i: x for i, x in enumerate((*tensors, *seeds)) if x in used}
+            graph = Graph((*read.values(), *numbers), tuple(outputs.values()))
+            signature = Signature(f"{primal.name}_tangent", graph, primal.device, primal.changing, len(outputs) == 1)
+            signature.writable_rank = 0
+            derived = _Derived(signature, tuple(read), tuple(outputs))
+        primal.derived[key] = derived
+    return primal.derived[key]
+
+
+class Forward(Level):
+    has_tangents = True
+
+    def __init__(self) -> None:
+        self._tangents: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()  # by value
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        try:
+            with super().opened():
+                yield
+        finally:
+            self._tangents.clear()
+
+    @contextlib.contextmanager
+    def opened_for_all_threads(self) -> Iterator[None]:
+        """As in PyTorch, a dual tensor keeps its tangent in a thread that runs no transform of its own."""
+        is_outermost = not mode.levels
+        with self.opened():
+            if is_outermost:
+                type(mode).levels = (self,)
+            try:
+                yield
+            finally:
+                if is_outermost:
+                    type(mode).levels = ()
+
+    def owns(self, value: Any) -> bool:
+        return value in self._tangents
+
+    def tangent(self, x: Tensor) -> Tensor | None:
+        return self._tangents.get(x._value())
+
+    def lowered(self, x: Tensor) -> Tensor:
+        return snapshot(x)
+
+    def parts(self, x: Tensor) -> list[Tensor]:
+        return [x] if (tangent := self.tangent(x)) is None else [x, tangent]
+
+    def call(
+        self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        if signature.name == steps.primal.name:
+            return [renewed(*tensors)]
+        results = apply(signature, tensors, numbers, (), site)
+        given: list[Any] = [*map(self.tangent, tensors)]
+        operands = tuple([tangent is not None for tangent in given])
+        if True in operands and not mode.inference and (derived := _derive(signature, operands)):
+            candidates = [*tensors, *given]
+            pushed = apply(derived.signature, [candidates[i] for i in derived.read], numbers, (), site)
+            for i, tangent in zip(derived.results, pushed, strict=True):
+                self._tangents[results[i]._value()] = tangent
+        return results
+
+    def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
+        seeds = [None if x is y else self.tangent(x) for x, y in zip(given, lowered, strict=True)]
+        with self.below():
+            plain = operation.run(lowered)
+            pushed = [None] * len(plain) if mode.inference else operation.push(lowered, plain, seeds)
+        outputs = [*plain]
+        for i, tangent in enumerate(pushed):
+            if tangent is not None:
+                if plain[i]._cell.shared is not None:
+                    outputs[i] = snapshot(plain[i])
+                self._tangents[outputs[i]._value()] = tangent
+        return plain, tuple(outputs)
+
+    def dual(self, primal: Tensor, tangent: Tensor) -> Tensor:
+        """A tensor that shares the storage of `primal` and has that tangent. This is the innermost level."""
+        for x in (primal, tangent):
+            if not x.dtype.is_floating_point:
+                raise ValueError(f"a dual tensor and its tangent must be floating point, not {x.dtype.name}")
+        if self.owns(primal._value()) or self.owns(tangent._value()):
+            raise RuntimeError("make_dual: the tensor and its tangent must not have a tangent at this level already")
+        if tangent.shape != primal.shape:
+            raise RuntimeError(
+                f"a tangent of shape {tuple(tangent.shape)} does not fit a tensor of shape {tuple(primal.shape)}"
+            )
+        with self.below():
+            tangent, history = convert(tangent, primal._spec.device, primal.dtype), renewed(primal)._edge()
+        is_recording = mode.grad
+
+        def read() -> Any:
+            with recording(is_recording):
+                value = renewed(primal)._value()
+            if self.is_open:
+                self._tangents[value] = tangent
+            return value
+
+        def write(old: Any, new: Any) -> None:
+            with recording(False):
+                assign(primal, renewed(wrap(new)))
+                if self.is_open:
+                    if self._tangents.get(old) is tangent:
+                        self._tangents[old] = snapshot(tangent)
+                    assign(tangent, self._tangents.get(new, 0))
+
+        cell = Proxy(primal, read, write, mode.levels[:-1])
+        result = cell.tensor(strides.strides(primal))
+        result._result_of, result._requires_grad = history, history is not None  # type: ignore[assignment]
+        return result

@@ -1,0 +1,124 @@
+"""A level is one running transform. `mode.levels` is the stack of them, and every call passes down through it.
+
+A level takes its own part off the operands, makes one or more calls with the levels below it, and puts its part on the
+results. That part hangs on the *value* in a tensor's cell, so views, writes and saved tensors need no rules:
+
+| Level     | What it adds to a value                 | The calls below                          |
+|-----------|-----------------------------------------|------------------------------------------|
+| `Batch`   | a tensor of all items, in its place     | the batched signature                    |
+| `Forward` | a tangent, in a table                   | the call, and then its tangent signature |
+| `Reverse` | the history from outside, in a table    | the call                                 |
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.signature import Signature
+from lazygrad.engine.sites import Site
+from lazygrad.graph.dtypes import Number
+from lazygrad.tensors.base import TensorBase, mode
+from lazygrad.tensors.history import apply
+from lazygrad.tensors.transforms import opaque, writing
+from lazygrad.tensors.transforms.opaque import Opaque, Outputs
+from lazygrad.tensors.transforms.physical import restore, running
+from lazygrad.tensors.transforms.steps import recording
+from lazygrad.tensors.writes import assign
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class Level:
+    is_open = False
+    has_tangents = False
+    keeps_derivatives = True
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        before, self.is_open = self.is_open, True
+        try:
+            with running((*mode.levels, self)):
+                yield
+        finally:
+            self.is_open = before
+
+    # What each kind of level defines. It is off the stack while `call` runs.
+
+    def owns(self, value: Any) -> bool:
+        """Whether the value has a part of this level."""
+        raise NotImplementedError
+
+    def lowered(self, x: Tensor) -> Tensor:
+        """A new tensor for the levels below, from one whose value this level owns."""
+        raise NotImplementedError
+
+    def raised(self, x: Tensor) -> Tensor:
+        """A tensor with the values of one that `lowered` gave."""
+        return x
+
+    def parts(self, x: Tensor) -> list[Tensor]:
+        """All that the levels below have of `x`."""
+        return [self.lowered(x) if self.owns(x._value()) else x]
+
+    def call(
+        self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        raise NotImplementedError
+
+    def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
+        """The outputs as the levels below gave them, and as this level does. It owns some of the arguments."""
+        raise NotImplementedError
+
+    def below(self) -> contextlib.AbstractContextManager[None]:
+        """For the innermost level: calls in the block go straight to the next one."""
+        return running(mode.levels[:-1])
+
+    def drew(self, key: int) -> None:
+        """Told of the key of each call that draws random numbers."""
+
+    # The rest of `tensors/` calls these on the innermost level.
+
+    def apply(
+        self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        for x in tensors:
+            if x._chain:
+                x._value()  # a stale view is taken again, which needs every level
+        before = vars(mode).get("levels")
+        mode.levels = mode.levels[:-1]  # as `below` does, in a third of the time
+        try:
+            return self.call(signature, tensors, numbers, site)
+        finally:
+            restore(before)
+
+    def apply_opaque(self, operation: Opaque, arguments: Sequence[Any]) -> Outputs:
+        owned = [i for i, x in enumerate(arguments) if isinstance(x, TensorBase) and self.owns(x._value())]
+        if not owned:
+            with self.below():
+                return operation.run(arguments)
+        lowered = [self.lowered(x) if i in owned else x for i, x in enumerate(arguments)]
+        versions = [lowered[i]._cell.version for i in owned]
+        plain, outputs = self.call_opaque(operation, arguments, lowered)
+        for i, version in zip(owned, versions, strict=True):
+            if lowered[i]._cell.version != version:  # the operation has written to it
+                places = [place for place, y in enumerate(plain) if y is lowered[i]]
+                if places:
+                    assign(arguments[i], outputs[places[0]])
+                else:
+                    assign(arguments[i].detach(), self.raised(lowered[i]).detach())
+                outputs = tuple(arguments[i] if place in places else y for place, y in enumerate(outputs))
+        return outputs
+
+    def update(self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...]) -> list[Lazy]:
+        with recording(False):
+            return [x._value() for x in apply(signature, tensors, numbers)]
+
+    batched_like = staticmethod(writing.batched_like)
+    detach = staticmethod(writing.detached)
+    prepare_write = staticmethod(writing.prepared)
+    move = staticmethod(opaque.moved)
+    with_rule = staticmethod(opaque.ruled)

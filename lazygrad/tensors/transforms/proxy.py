@@ -1,0 +1,55 @@
+"""The inputs of a transform, which share the storage of the tensors that they were made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.tensors.base import Cell, TensorBase
+from lazygrad.tensors.geometry import Geometry
+from lazygrad.tensors.strides import laid_out
+from lazygrad.tensors.transforms.physical import running
+from lazygrad.tensors.transforms.steps import recording, same_view
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class Proxy(Cell):
+    """A cell whose value is made from that of `source`, and which passes writes on to it.
+
+    `read` makes the value, and `write` takes an old and a new one. Both run with the levels of the source.
+    """
+
+    __slots__ = ("source", "_read", "_write", "_levels", "_seen", "_made")
+
+    def __init__(
+        self, source: Tensor, read: Callable[[], Any], write: Callable[[Any, Any], None], levels: tuple[Any, ...]
+    ) -> None:
+        self.source, self._read, self._write, self._levels = source, read, write, levels
+        self.version, self.strides, self.shared, self.is_state = source._cell.version, None, None, False
+        self._seen = self._made = None
+
+    @property  # type: ignore[override]
+    def value(self) -> Any:
+        if self.source._chain or self.source._cell.value is not self._seen:
+            with running(self._levels):
+                if (seen := self.source._value()) is not self._seen:
+                    self._seen, self._made = seen, self._read()
+        return self._made
+
+    @value.setter
+    def value(self, new: Any) -> None:
+        with running(self._levels):
+            self._write(self._made, new)
+            self._seen, self._made = self.source._value(), new
+
+    def tensor(self, strides: tuple[int, ...]) -> Tensor:
+        """A tensor over this cell."""
+        x = object.__new__(TensorBase.tensor_type)
+        x._cell, x._spec = self, self.spec
+        laid_out(x, strides)
+        if Geometry(tuple(x.shape), strides).is_dense:
+            return x
+        with recording(False):
+            return same_view(x)  # a copy takes a cell's strides as they are, but closes the gaps of a view's

@@ -1,0 +1,92 @@
+"""The level of a gradient that is taken inside another transform.
+
+A tensor has one history. Where this level owns its value, that is the history of this gradient, and the level keeps the
+one from outside. So an item of a batch can have a gradient of its own for a weight that all items share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from lazygrad.engine.signature import Signature
+from lazygrad.engine.sites import Site
+from lazygrad.graph.dtypes import Number
+from lazygrad.tensors import strides
+from lazygrad.tensors.base import Edge, TensorBase, mode, wrap
+from lazygrad.tensors.history import apply, remember
+from lazygrad.tensors.transforms.level import Level
+from lazygrad.tensors.transforms.opaque import Opaque, Outputs
+from lazygrad.tensors.transforms.physical import running
+from lazygrad.tensors.transforms.steps import recording, renewed
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class Reverse(Level):
+    def __init__(self) -> None:
+        self.records_outside = mode.grad
+        self._outside: WeakKeyDictionary[Any, Edge] = WeakKeyDictionary()  # by value
+
+    def owns(self, value: Any) -> bool:
+        return value in self._outside
+
+    def lowered(self, x: Tensor) -> Tensor:
+        value = x._value()
+        result = wrap(value, self._outside[value])  # type: ignore[arg-type]
+        return strides.laid_out(result, strides.preserved_strides(x))
+
+    def lifted(self, x: Tensor) -> Tensor:
+        """A tensor from outside, as a constant of this gradient. The level is off the stack."""
+        return strides.laid_out(self._adopted(renewed(x)), strides.preserved_strides(x))
+
+    def _adopted(self, x: Tensor) -> Tensor:
+        """For a tensor whose value is new."""
+        value = x._value()
+        self._outside[value] = x._edge()
+        return strides.laid_out(wrap(value), x._cell.strides)
+
+    def _constant(self, x: Any) -> Any:
+        """An operand that may be saved with no history of its own, and still lead to its history outside."""
+        return self.lifted(x) if isinstance(x, TensorBase) and x._requires_grad and not self.owns(x._value()) else x
+
+    @contextlib.contextmanager
+    def below(self) -> Iterator[None]:
+        with running(mode.levels[:-1]), recording(mode.grad and self.records_outside):
+            yield
+
+    def call(
+        self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        owned = [x._value() in self._outside for x in tensors]
+        is_tracked = mode.grad and True in owned and bool(signature.floating)
+        enabled, mode.grad = mode.grad, mode.grad and self.records_outside
+        try:
+            lowered = [self.lowered(x) if is_owned else x for x, is_owned in zip(tensors, owned, strict=True)]
+            results = apply(signature, lowered, numbers, (), site)
+            if not is_tracked:
+                return results
+            operands = [*map(self._constant, tensors)]
+        finally:
+            mode.grad = enabled
+        for i in signature.floating:
+            results[i] = self._adopted(results[i])
+        if any(x._requires_grad for x in operands):
+            remember(signature, operands, numbers, results, site)
+        return results
+
+    def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
+        is_tracked = mode.grad
+        with self.below():
+            plain = operation.run(lowered)
+            if not is_tracked:
+                return plain, plain
+            operands = [*map(self._constant, given)]
+            outputs = [self.lifted(y) if isinstance(y, TensorBase) and y.dtype.is_floating_point else y for y in plain]
+        edges = [x._edge() if isinstance(x, TensorBase) else None for x in operands]
+        written = {id(x): y for x, y in zip(plain, outputs, strict=True)}
+        operands = [written.get(id(low), x) for low, x in zip(lowered, operands, strict=True)]
+        return plain, operation.attach(edges, operands, tuple(outputs))

@@ -1,0 +1,64 @@
+"""Small calls and questions that all levels use."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.engine.signature import Signature
+from lazygrad.graph.value import Value
+from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.views import View, view
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+@contextlib.contextmanager
+def recording(enabled: bool) -> Iterator[None]:
+    """Turns gradient history on or off."""
+    before, mode.grad = mode.grad, enabled
+    try:
+        yield
+    finally:
+        mode.grad = before
+
+
+def _identity(x: Value) -> Value:
+    return x
+
+
+renewed = composite(_identity)  # the same elements and derivatives as a new value, which no table has an entry for
+same_view = view(_identity)
+primal = View(_identity, "primal")  # the innermost forward level gives it no tangent
+
+
+class _Detach(View):
+    """No level gives its result a derivative."""
+
+    def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> Signature:
+        signature = super()._trace(kinds, static)
+        signature.floating = []
+        return signature
+
+
+detach = _Detach(_identity, "detach")
+
+
+def snapshot(x: Tensor) -> Tensor:
+    """The value and history of `x` now, in a cell of their own."""
+    return wrap(x._value(), x._edge())  # type: ignore[arg-type]
+
+
+def has_history(x: Tensor, levels: Sequence[Any]) -> bool:
+    """Whether it, or anything that the levels keep for it, requires a gradient."""
+    return x._edge() is not None or (bool(levels) and any(has_history(y, levels[:-1]) for y in levels[-1].parts(x)))
+
+
+def has_tangent(x: Tensor, levels: Sequence[Any]) -> bool:
+    if not levels:
+        return False
+    *below, level = levels
+    return (level.has_tangents and level.owns(x._value())) or any(has_tangent(y, below) for y in level.parts(x))

@@ -1,0 +1,181 @@
+"""`func.jvp` and dual tensors, against PyTorch's."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from oracle import compare, noise, raised
+
+import lazygrad
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_transforms_differentiate_whatever_the_caller_turned_off(mode):
+    def program(T, device):
+        func, w = T.func, T.full((2,), 3.0, requires_grad=True)
+
+        def f(x):
+            return x * x * w
+
+        with getattr(T, mode)():
+            x = T.tensor([1.0, 2.0])
+            found = [func.grad(lambda x: f(x).sum())(x), func.vjp(f, x)[1](x)[0], func.jvp(f, (x,), (x,))[1]]
+            found += [func.jacfwd(f)(x), func.jacrev(f)(x), func.hessian(lambda x: f(x).sum())(x)]
+            found.append(T.vmap(func.grad(lambda x: f(x).sum()))(x[None]))
+        return found, [y.requires_grad for y in found]
+
+    compare(program)
+
+
+def test_what_stops_a_tangent():
+    def program(T, device):
+        x = noise(T, device, 3)
+        functions = [
+            T.no_grad()(lambda x: x * 3),
+            T.inference_mode()(lambda x: x * 3),
+            lambda x: x * x.detach(),
+            lambda x: x * x.clone().detach()[:],
+            lambda x: x.floor() + (x > 0),
+        ]
+        return [T.func.jvp(f, (x,), (x + 1,)) for f in functions]
+
+    compare(program)
+
+
+def test_writes_and_views(device):
+    def program(T, device):
+        def f(x):
+            y = T.zeros(2, 3)
+            column, copy = y[:, 1], T.zeros(3).copy_(x)
+            y[0] = x.sin()
+            y[1].add_(x).mul_(y[0].clone())
+            with T.no_grad():
+                y[0, :2].mul_(3)
+            y.detach()[1, 0] = 9
+            y[:, T.tensor([2, 2])] = x[0]
+            x[1:].mul_(2)
+            return y, column, copy, x * x
+
+        x, t = noise(T, device, 3), noise(T, device, 3, seed=1)
+        return T.func.jvp(f, (x,), (t,)), x, t
+
+    compare(program, device)
+
+
+def test_levels_are_not_confused(device):
+    def program(T, device):
+        def slope(f):
+            return lambda x: T.func.jvp(f, (x,), (T.ones_like(x),))[1]
+
+        def outer(x):
+            return x * slope(lambda y: x * y * y + x.sin())(x)
+
+        x = noise(T, device, 3)
+        mixed = T.func.grad(lambda x: slope(T.func.grad(lambda y: (x * y.exp()).sum()))(x).sum())
+        return slope(outer)(x), slope(slope(slope(T.tanh)))(x), mixed(x), T.vmap(mixed)(x), slope(T.vmap(outer))(x)
+
+    compare(program, device)
+
+
+def test_backward_through_a_tangent(device):
+    def program(T, device):
+        w, x, t = (noise(T, device, 3, 3, grad=True, seed=seed) for seed in range(3))
+
+        def norm(x):
+            """PyTorch's own takes its statistics for constants here, which finite differences refute."""
+            by_hand = (x - x.mean(1, True)) * (x.var(1, False, True) + 1e-5).rsqrt()
+            return T.nn.functional.layer_norm(x, (3,)) if T is lazygrad else by_hand
+
+        y, pushed = T.func.jvp(lambda x: norm(x @ w).logsumexp(0), (x,), (t,))
+        (y.square() + pushed.square()).sum().backward()
+        plain = T.func.jvp(T.func.grad(lambda x: x.exp().sum()), (x.detach(),), (t.detach(),))
+        return w.grad, x.grad, t.grad, [y.requires_grad for y in plain]
+
+    compare(program, device, atol=1e-4)
+
+
+def test_tangents_are_as_stable_as_gradients(device):
+    def program(T, device):
+        F, x = T.nn.functional, T.tensor([-1e4, -100.0, 0.0, 100.0, 1e4])
+        functions = [T.sigmoid, F.softplus, F.logsigmoid, F.silu, lambda x: x.logsumexp(0), lambda x: x.log_softmax(0)]
+        functions += [lambda x: T.logaddexp(x, -x), lambda x: (x * 0).norm(), lambda x: T.where(x > 0, x.sqrt(), 0)]
+        return [T.func.jvp(f, (x,), (T.arange(5.0),))[1] for f in functions]
+
+    compare(program, device)
+
+
+def test_attention(device):
+    def program(T, device):
+        primals, tangents = (tuple(noise(T, device, 2, 5, 4, seed=3 * i + j) for j in range(3)) for i in range(2))
+
+        def fused(q, k, v):
+            return T.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+        def by_hand(q, k, v):
+            return (q @ k.mT).softmax(-1) @ v
+
+        curved = T.func.grad(lambda *operands: fused(*operands).square().sum(), (0, 1, 2))
+        return [T.func.jvp(f, primals, tangents) for f in (fused, by_hand, curved)]
+
+    compare(program, device, atol=1e-4)
+
+
+def test_dual_tensors(device):
+    def program(T, device):
+        ad, w, t = T.autograd.forward_ad, noise(T, device, 3, grad=True), noise(T, device, 3, seed=1)
+        with ad.dual_level():
+            dual = ad.make_dual(w, t)
+            y = (dual.sin() * dual).sum()
+            primal, tangent = ad.unpack_dual(y)
+            (gradient,) = T.autograd.grad(y, dual, retain_graph=True)
+            found = [primal, tangent, ad.unpack_dual(gradient), ad.unpack_dual(primal * 2), y.item()]
+            found += [ad.unpack_dual(dual).tangent is t, ad.unpack_dual(dual.data), ad.unpack_dual(dual.double())]
+            errors = [raised(lambda: ad.make_dual(dual, t)), raised(ad.enter_dual_level)]
+            errors += [raised(lambda: ad.make_dual(w, t[:2])), raised(lambda: ad.make_dual(w.long(), t))]
+        (y + tangent).backward()
+        return found, errors, w.grad, ad.unpack_dual(y).tangent, raised(lambda: ad.make_dual(w, t))
+
+    compare(program, device)
+
+
+def test_a_dual_tensor_in_another_thread():
+    def program(T, device):
+        ad = T.autograd.forward_ad
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(T.vmap(T.sin), T.ones(2)).result()
+            with ad.dual_level():
+                found = ad.unpack_dual(pool.submit(T.square, ad.make_dual(T.ones(2), T.ones(2))).result())
+            return found, pool.submit(raised, lambda: ad.make_dual(T.ones(2), T.ones(2))).result()
+
+    compare(program)
+
+
+def test_a_tangent_goes_with_its_tensor():
+    ad = lazygrad.autograd.forward_ad
+    gc.disable()
+    try:
+        with ad.dual_level():
+            y = ad.make_dual(lazygrad.ones(2), lazygrad.ones(2)).exp()
+            tangent = weakref.ref(ad.unpack_dual(y).tangent)
+            del y
+            assert tangent() is None
+    finally:
+        gc.enable()
+
+
+def test_recurrent_layers(device):
+    def program(T, device):
+        layer, x = T.nn.GRU(2, 3), noise(T, device, 4, 2)
+        weights = {name: noise(T, device, *w.shape, seed=i) for i, (name, w) in enumerate(layer.named_parameters())}
+        return T.func.jacfwd(lambda x: T.func.functional_call(layer, weights, x)[0])(x)
+
+    compare(program, device)
+
+
+def test_a_tangent_that_could_be_lost_raises():
+    def f(x):
+        return x.sin().detach().add_(x)
+
+    with pytest.raises(NotImplementedError, match="detached"):
+        lazygrad.func.jvp(f, (lazygrad.ones(2),), (lazygrad.ones(2),))

@@ -1,0 +1,173 @@
+"""An `autograd.Function` under the transforms, against PyTorch's."""
+
+import numpy as np
+import pytest
+from oracle import compare, noise, raised
+
+
+def _cube(T, rule):
+    """Its derivatives are not those of its formula, so a result shows which were used."""
+
+    class Cube(T.autograd.Function):
+        generate_vmap_rule = rule == "generated"
+
+        @staticmethod
+        def forward(x, w, scale):
+            return x**3 * w * scale, x > 0
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            x, w, ctx.scale = inputs
+            ctx.save_for_backward(x, w, output[0])
+            ctx.save_for_forward(x, w, output[0])
+            ctx.mark_non_differentiable(output[1])
+
+        @staticmethod
+        def backward(ctx, g, _):
+            x, w, y = ctx.saved_tensors
+            return g * x * w + g * y, g * x * ctx.scale, None
+
+        @staticmethod
+        def jvp(ctx, dx, dw, _):
+            x, w, _ = ctx.saved_tensors
+            return dx * x.sin() - dw * w, None
+
+        if rule == "own":
+
+            @staticmethod
+            def vmap(info, in_dims, x, w, scale):
+                pairs = zip((x, w), in_dims, strict=False)
+                x, w = (t[:, None].expand(-1, info.batch_size) if d is None else t.movedim(d, 1) for t, d in pairs)
+                return Cube.apply(x, w, scale), (1, 1)
+
+    return lambda x, w: Cube.apply(x, w, 2)[0]
+
+
+@pytest.mark.parametrize("rule", ["generated", "own"])
+def test_every_composition(rule):
+    def program(T, device):
+        f, func = _cube(T, rule), T.func
+        xs, w = noise(T, device, 2, 3, grad=True), noise(T, device, 3, seed=1, grad=True)
+
+        def total(x, w):
+            return f(x, w).sin().sum()
+
+        mapped, each = T.vmap(f, (0, None)), T.vmap(func.grad(total, (0, 1)), (0, None))(xs, w)
+        return (
+            mapped(xs, w),
+            T.autograd.grad(mapped(xs, w).square().sum(), (xs, w)),
+            each,
+            T.autograd.grad(each[0].sum(), (xs, w)),
+            func.jvp(f, (xs[0], w), (xs[1], w)),
+            func.jvp(mapped, (xs, w), (xs, w)),
+            func.jacfwd(f)(xs[0], w),
+            func.jacrev(f, 1)(xs[0], w),
+            func.hessian(total)(xs[0], w),
+            func.jacrev(func.jacfwd(f))(xs[0], w),
+        )
+
+    compare(program, atol=1e-4)
+
+
+def test_jvp_is_used_where_backward_says_something_else():
+    def program(T, device):
+        class Reversal(T.autograd.Function):
+            @staticmethod
+            def forward(x):
+                return x.clone()
+
+            @staticmethod
+            def setup_context(ctx, inputs, output):
+                pass
+
+            @staticmethod
+            def backward(ctx, g):
+                with T.no_grad():
+                    return -g
+
+            @staticmethod
+            def jvp(ctx, t):
+                return 2 * t
+
+        return T.func.jvp(lambda x: (Reversal.apply(x), x + 0), (T.zeros(2),), (T.ones(2),))
+
+    compare(program)
+
+
+def test_numpy_inside_a_function():
+    def program(T, device):
+        class Sine(T.autograd.Function):
+            @staticmethod
+            def forward(x):
+                return T.from_numpy(np.sin(x.detach().cpu().numpy()))
+
+            @staticmethod
+            def setup_context(ctx, inputs, output):
+                ctx.save_for_backward(*inputs)
+                ctx.save_for_forward(*inputs)
+
+            @staticmethod
+            def backward(ctx, g):
+                return g * ctx.saved_tensors[0].cos()
+
+            jvp = backward
+
+            @staticmethod
+            def vmap(info, in_dims, x):
+                return Sine.apply(x), in_dims[0]
+
+        x = noise(T, device, 3)
+        return T.vmap(T.func.grad(Sine.apply))(x), T.func.jacfwd(Sine.apply)(x), T.vmap(Sine.apply)(x)
+
+    compare(program)
+
+
+def test_a_function_with_ctx_in_forward_on_dual_tensors():
+    def program(T, device):
+        class Exp(T.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.mark_dirty(x.exp_())
+                ctx.save_for_backward(x)
+                ctx.result = x
+                return x
+
+            @staticmethod
+            def backward(ctx, g):
+                return g * ctx.saved_tensors[0]
+
+            @staticmethod
+            def jvp(ctx, t):
+                return t.mul_(ctx.result)
+
+        ad, w = T.autograd.forward_ad, noise(T, device, 3, grad=True)
+        with ad.dual_level():
+            x = ad.make_dual(w, T.ones(3)) * 2
+            y = Exp.apply(x)
+            found = y is x, [*ad.unpack_dual(x)], [*ad.unpack_dual(T.autograd.grad(y.sum(), w)[0])]
+        return found, raised(lambda: T.vmap(Exp.apply)(T.ones(2)))
+
+    compare(program)
+
+
+def test_a_missing_rule_raises():
+    def program(T, device):
+        class Double(T.autograd.Function):
+            @staticmethod
+            def forward(x):
+                return x * 2
+
+            @staticmethod
+            def setup_context(ctx, inputs, output):
+                pass
+
+            @staticmethod
+            @T.autograd.function.once_differentiable
+            def backward(ctx, g):
+                return g * 2
+
+        x = T.ones(2)
+        errors = raised(lambda: T.func.jvp(Double.apply, (x,), (x,))), raised(lambda: T.vmap(Double.apply)(x))
+        return errors, T.func.jacrev(Double.apply)(x)
+
+    compare(program)
