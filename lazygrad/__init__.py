@@ -42,8 +42,9 @@ from lazygrad.backends import (
     set_num_threads,
     use_deterministic_algorithms,
 )
+from lazygrad.compiling import compile
 from lazygrad.engine.signature import Size
-from lazygrad.execution import compile, kernels, realize, stats, synchronize
+from lazygrad.execution import kernels, realize, stats, synchronize
 from lazygrad.exporting import export
 from lazygrad.func import vmap
 from lazygrad.graph.dtypes import DType as dtype

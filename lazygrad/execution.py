@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from lazygrad.engine import effects, inspect, recorder
@@ -37,11 +36,6 @@ def synchronize() -> None:
 def kernels(*tensors: Tensor, backend: str | None = None) -> list[Any]:
     """The kernels that realizing would launch, in order, each with a `name` and a `source`. Nothing runs."""
     return inspect.kernels(values_of("kernels", tensors), backend)
-
-
-def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """Returns `model` itself, since every program is compiled already. It also works as a decorator."""
-    return compile if model is None else model
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The small things that PyTorch scripts do, beside the operations that OpInfo's samples cover."""
 
-
 import numpy as np
 import pytest
 from oracle import compare, noise, raised

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import lazygrad
-from lazygrad.compat import storage, table
+from lazygrad.compat import table
 from lazygrad.compat.lacking import explain_missing_methods, lacks
 from lazygrad.compat.version import VERSION
 from lazygrad.settings import settings
@@ -107,7 +107,6 @@ class Finder:
         module._fill()
         module.__file__ = ORIGIN
         if module.__name__ == "torch":
-            storage.add_methods()
             explain_missing_methods()
             module.__all__ = [name for name in vars(module) if _is_exported(name)]
         for child in table.EAGER.get(module.__name__, ()):

@@ -1,4 +1,4 @@
-"""`torch.multiprocessing`: the standard module, and `spawn`. Tensors cross between processes as copies."""
+"""`torch.multiprocessing`: the standard module, and `spawn`."""
 
 from __future__ import annotations
 
@@ -87,4 +87,4 @@ start_processes = spawn
 
 
 def set_sharing_strategy(new_strategy: str) -> None:
-    """A hint: no memory is shared."""
+    """A hint: shared memory always travels as a file descriptor."""

@@ -15,9 +15,9 @@ from lazygrad.compat.accelerators import Stream as Stream
 from lazygrad.compat.internals import _softmax_backward_data as _softmax_backward_data
 from lazygrad.compat.lacking import Unusable
 from lazygrad.compat.scripting import ScriptModule as ScriptModule
-from lazygrad.compat.storage import TypedStorage as TypedStorage
-from lazygrad.compat.storage import UntypedStorage as UntypedStorage
 from lazygrad.compat.version import VERSION
+from lazygrad.tensors.sharing.storages import TypedStorage as TypedStorage
+from lazygrad.tensors.sharing.storages import UntypedStorage as UntypedStorage
 from lazygrad.tensors.tensor import Tensor
 
 __version__ = VERSION

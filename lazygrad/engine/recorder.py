@@ -253,18 +253,21 @@ def check_readable() -> None:
         raise RuntimeError(thread.tape.trace.why_unreadable)
 
 
-def download(value: Lazy) -> np.ndarray:
+def download(value: Lazy, into: np.ndarray | None = None) -> np.ndarray:
     check_readable()
     if value.spec.device == META:
         raise NotImplementedError("a tensor on the meta device has no data. Use to_empty() to move its module.")
     flush([value])
-    return fetch(value)
+    if into is None or into.flags.c_contiguous:
+        return fetch(value, into)
+    into[...] = fetch(value)
+    return into
 
 
-def fetch(value: Lazy) -> np.ndarray:
+def fetch(value: Lazy, into: np.ndarray | None = None) -> np.ndarray:
     """A copy of a stored value."""
     assert value.buffer is not None
-    start, array = time.perf_counter(), np.empty(value.spec.shape, value.spec.dtype.numpy)
+    start, array = time.perf_counter(), np.empty(value.spec.shape, value.spec.dtype.numpy) if into is None else into
     with lock:  # or another thread could offload it meanwhile
         if value.buffer.saved is not None:
             host_bytes(array)[:] = value.buffer.saved[: array.nbytes]

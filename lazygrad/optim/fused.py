@@ -21,6 +21,7 @@ from lazygrad.tensors import faults
 from lazygrad.tensors.base import Cell, mode, wrap
 from lazygrad.tensors.composite import ChangingFloat, Composite, Revision
 from lazygrad.tensors.jit.spies import current_trace
+from lazygrad.tensors.strides import laid_out, preserved_strides
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.writes import Update, store
 from lazygrad.utils.state import allocate, by_device
@@ -136,7 +137,7 @@ class FusedOptimizer(Optimizer):
                 for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
                     spec = Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
                     state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
-                    state[slot]._cell.is_state = True
+                    laid_out(state[slot], None if slot in SCALARS else preserved_strides(p))._cell.is_state = True
 
     def _settle_parameters(self) -> None:
         """Make the first step's plan that of the later ones. Equal values computed together would share a buffer."""

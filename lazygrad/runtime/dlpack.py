@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
-from collections.abc import Iterator
+import weakref
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.process import keep_forever
 
 VERSION = (1, 0)
-_IS_COPIED = 2  # a bit of a versioned structure's flags
+_READ_ONLY, _IS_COPIED = 1, 2  # bits of a versioned structure's flags
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}  # by type code
 _CODES = {dtype: code for dtype in dtypes.ALL for code, kind in _KINDS.items() if dtype.name.startswith(kind)}
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
@@ -39,6 +38,7 @@ class Memory(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
+    is_writable: bool = True
 
 
 class _Tensor(ctypes.Structure):
@@ -89,8 +89,8 @@ class _Carrier(np.ndarray):
     cargo: Any
 
 
-def pack(memory: Memory, owner: object, versioned: bool) -> Any:
-    """A capsule of memory that is the consumer's alone. `owner` lives until the consumer lets go, if there is one.
+def pack(memory: Memory, owner: object, versioned: bool, is_copy: bool) -> Any:
+    """A capsule of the memory. `owner` lives until the consumer lets go, if there is one.
 
     A deleter may be called from any thread, while an exception is being raised, or after Python has shut down, which
     only native code survives. So NumPy makes the capsule, for an array that holds the owner, and it is redirected.
@@ -105,25 +105,30 @@ def pack(memory: Memory, owner: object, versioned: bool) -> Any:
     address = None if 0 in memory.shape else memory.address
     managed.tensor = _Tensor(address, memory.device, len(memory.shape), *element, *sizes, 0)
     if versioned:
-        managed.flags = _IS_COPIED
+        managed.flags = _IS_COPIED * is_copy | _READ_ONLY * (not memory.is_writable)
     return capsule
 
 
-@contextlib.contextmanager
-def consuming(capsule: object) -> Iterator[Memory]:
-    """The memory goes back to its producer at the end of the block. If that fails, the capsule stays usable."""
-    name = _name(capsule)
-    managed = _structure(capsule, name)
-    if isinstance(managed, _Versioned) and managed.version[0] != VERSION[0]:
-        raise BufferError(f"from_dlpack: the capsule is of DLPack {managed.version[0]}, and lazygrad reads DLPack 1")
-    _set_name(capsule, _CAPSULES[name][1])
-    try:
-        yield _memory(managed.tensor)
-    except BaseException:
-        _set_name(capsule, name)
-        raise
-    if managed.deleter:
-        managed.deleter(ctypes.addressof(managed))
+class Borrowed:
+    """A producer's memory, which goes back to it when this is dropped."""
+
+    def __init__(self, capsule: object) -> None:
+        """If it raises, the capsule stays usable."""
+        name = _name(capsule)
+        managed = _structure(capsule, name)
+        if isinstance(managed, _Versioned) and managed.version[0] != VERSION[0]:
+            raise BufferError(
+                f"from_dlpack: the capsule is of DLPack {managed.version[0]}, and lazygrad reads DLPack 1"
+            )
+        self.memory = _memory(managed.tensor)._replace(is_writable=not getattr(managed, "flags", 0) & _READ_ONLY)
+        self.address = self.memory.address
+        self._capsule, self._name = capsule, name
+
+    def consume(self) -> None:
+        managed = _structure(self._capsule, self._name)
+        _set_name(self._capsule, _CAPSULES[self._name][1])
+        if managed.deleter:
+            weakref.finalize(self, managed.deleter, ctypes.addressof(managed)).atexit = False
 
 
 def _name(capsule: object) -> bytes:

@@ -41,7 +41,7 @@ class Cell:
         self.value = value
         self.version = 0
         self.strides: tuple[int, ...] | None = None  # that PyTorch would give the value, unless they are row-major
-        self.shared: Any = None  # the memory that it shares with other libraries or processes
+        self.shared: Any = None  # a `Sharing`, while other libraries or processes can reach its memory
         self.is_state = False  # of a parameter or a buffer
 
     @property
@@ -83,15 +83,19 @@ class TensorBase:
         return len(self._spec.shape)
 
     def _value(self) -> Lazy:
+        cell, viewed = self._cell, self._viewed
         if not self._chain:
-            return self._cell.value
-        if self._viewed is None or self._viewed[0] is not self._cell.value:
-            return self._replay()
-        return self._viewed[1]
+            return cell.value
+        if (shared := cell.shared) is not None:
+            return shared.take(self)
+        return self._replay() if viewed is None or viewed[0] is not cell.value else viewed[1]
 
     def _edge(self) -> Edge:
-        if self._base is not None:
-            self._value()  # a write to the base gives its views a new history
+        if self._base is not None:  # a write to the base gives its views a new history
+            if (shared := self._cell.shared) is None:
+                self._value()
+            else:
+                shared.renew_history(self)
         if not self._requires_grad:
             return None
         return self if self._result_of is None else self._result_of  # type: ignore[return-value]

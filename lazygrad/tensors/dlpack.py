@@ -1,42 +1,42 @@
-"""Tensors to and from other libraries by DLPack. Both ways copy, since plans overwrite buffers and reuse them."""
+"""Tensors to and from other libraries by DLPack. Both ways share memory, unless a copy is asked for."""
 
 # mypy: disable-error-code="misc"
 from __future__ import annotations
 
-import ctypes
-import functools
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from lazygrad.engine import pressure, recorder
+from lazygrad.engine import recorder
 from lazygrad.engine.signature import Spec
-from lazygrad.graph import build
-from lazygrad.graph.dtypes import int64
-from lazygrad.graph.value import Value
 from lazygrad.runtime import dlpack
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.dlpack import DLDeviceType, Memory
+from lazygrad.runtime.host_memory import HostMemory, bytes_at
+from lazygrad.settings import settings
 from lazygrad.tensors.base import TensorBase, wrap
-from lazygrad.tensors.composite import ChangingInt, composite
-from lazygrad.tensors.conversion import move
+from lazygrad.tensors.conversion import convert
 from lazygrad.tensors.device import DeviceLike, device_name
-from lazygrad.tensors.faults import checked, read
+from lazygrad.tensors.geometry import Geometry, row_major
 from lazygrad.tensors.ops.arguments import check_tensors
-from lazygrad.tensors.strides import row_major
+from lazygrad.tensors.sharing.host import HostSharing, array_of
+from lazygrad.tensors.strides import storage_cell, storage_offset, strides
+from lazygrad.tensors.views import alias
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 _HOST = DLDeviceType.kDLCPU, 0
-_ALWAYS_COPIES = "lazygrad shares no memory with other libraries, so it cannot honour copy=False"
 
 
 class Exchanging(TensorBase):
     def __dlpack_device__(self) -> tuple[DLDeviceType, int]:
-        """An OpenCL tensor leaves as a copy on the host, since no consumer shares its context."""
-        kind, _, index = self._spec.device.partition(":")
-        return (DLDeviceType.kDLCUDA, int(index)) if kind == "cuda" else _HOST
+        """An OpenCL tensor is shared through the host, and so is one that shares memory there already."""
+        cell, (kind, _, index) = storage_cell(self), self._spec.device.partition(":")
+        is_on_host = cell.shared is not None and cell.shared.is_on_host and not cell.shared.is_exclusive(cell)
+        return (
+            (DLDeviceType.kDLCUDA, int(index))
+            if kind == "cuda" and not (is_on_host and not settings.as_torch)
+            else _HOST
+        )
 
     def __dlpack__(
         self: Tensor,
@@ -46,36 +46,37 @@ class Exchanging(TensorBase):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """A capsule of a copy, which is complete on return and so is ready for any stream."""
+        """A capsule of the tensor's memory, which is complete on return and so is ready for any stream."""
         _check_detached(self)
-        if copy is not None and not copy:
-            raise BufferError(f"__dlpack__: {_ALWAYS_COPIES}")
         if stream is not None and type(stream) is not int:
             raise TypeError(f"__dlpack__: stream must be an int or None, not {type(stream).__name__}")
-        device = self._spec.device if dl_device is None else _name_of(dl_device)
-        return _export(self, device, versioned=max_version is not None and max_version[0] >= 1)
+        own = _name_of(Exchanging.__dlpack_device__(self))
+        wanted = own if dl_device is None else _name_of(dl_device)
+        if wanted != own and copy is not None and not copy:
+            raise BufferError(f"__dlpack__: memory of {own} cannot go to {wanted} with copy=False")
+        is_copy = bool(copy) or wanted != own
+        source = convert(self, wanted, None, copy=True) if is_copy else self
+        return _export(source, max_version is not None and max_version[0] >= 1, is_copy)
 
 
 def to_dlpack(tensor: Tensor) -> Any:
-    """A DLPack capsule with a copy of the tensor's values."""
+    """A DLPack capsule of the tensor's memory."""
     check_tensors("to_dlpack", tensor)
-    return _export(tensor, tensor._spec.device, versioned=False)
+    return _export(tensor, versioned=False, is_copy=False)
 
 
 def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
-    """A copy of another library's array, or of what a DLPack capsule holds. By default it stays on its device."""
-    if copy is not None and not copy:
-        raise BufferError(f"from_dlpack: {_ALWAYS_COPIES}")
-    wanted = None if device is None else device_name(device)
+    """A tensor over another library's array, or over what a DLPack capsule holds. By default it stays on its device."""
     if isinstance(ext_tensor, TensorBase):
         _check_detached(ext_tensor)
-        result = wrap(ext_tensor._value())  # values never change, so this is a copy
+        result, is_shared = alias(ext_tensor), True
     else:
-        is_bare = not hasattr(ext_tensor, "__dlpack__")
-        with dlpack.consuming(ext_tensor if is_bare else _ask(ext_tensor)) as memory:
-            source = _name_of(memory.device)
-            result = _from_host(memory, wanted or "cpu") if source == "cpu" else _from_gpu(memory, source, is_bare)
-    return result if wanted is None else move(result, wanted)
+        result = _import(dlpack.Borrowed(_ask(ext_tensor) if hasattr(ext_tensor, "__dlpack__") else ext_tensor))
+        is_shared = result._cell.shared is not None or not result.shape.numel()
+    wanted = result._spec.device if device is None else device_name(device)
+    if copy is not None and not copy and not (is_shared and wanted == result._spec.device):
+        raise BufferError("from_dlpack: another device or a negative stride takes a copy, but copy=False")
+    return convert(result, wanted, None, copy=bool(copy))
 
 
 def _check_detached(x: TensorBase) -> None:
@@ -92,28 +93,18 @@ def _name_of(device: tuple[int, int]) -> str:
     raise BufferError(f"lazygrad exchanges the memory of the CPU and of CUDA, not of DLPack's device type {int(kind)}")
 
 
-def _export(x: Tensor, device: str, versioned: bool) -> Any:
-    owner: Any
-    if device.startswith("cuda"):
-        x = move(x, device)
-        owner, place = _lend(x), x.__dlpack_device__()
-        address = owner.address
-    else:
-        owner, place = read(x), _HOST
-        address = owner.ctypes.data
-    return dlpack.pack(Memory(address, place, x.dtype, x.shape, row_major(x.shape)), owner, versioned)
+def _export(x: Tensor, versioned: bool, is_copy: bool) -> Any:
+    place, size = Exchanging.__dlpack_device__(x), x.dtype.itemsize
+    if place == _HOST:
+        array = array_of(x)
+        steps = tuple(step // size for step in array.strides)
+        memory = Memory(array.ctypes.data, place, x.dtype, x.shape, steps, array.flags.writeable)
+        return dlpack.pack(memory, array, versioned, is_copy)
+    from lazygrad.tensors.sharing.gpu import lend
 
-
-def _lend(x: Tensor) -> Any:
-    from lazygrad.runtime.cuda import exchange
-
-    value = checked(x)
-    recorder.flush([value])
-    device: Any = open_device(value.spec.device)
-    assert value.buffer is not None
-    device.release_dropped()  # such as the last step's loans
-    with recorder.lock:  # or another thread could offload it meanwhile
-        return exchange.lend(device, value.buffer, pressure.allocate_for_good(device, value.spec.nbytes))
+    owner = lend(x).memory
+    memory = Memory(owner.address + storage_offset(x) * size, place, x.dtype, x.shape, strides(x))
+    return dlpack.pack(memory, owner, versioned, is_copy)
 
 
 def _ask(producer: Any) -> Any:
@@ -127,39 +118,25 @@ def _ask(producer: Any) -> Any:
         return producer.__dlpack__(**stream)
 
 
-def _span(memory: Memory) -> tuple[tuple[int, ...], int, int]:
-    """The strides, how many elements lie before the first, and how many from the lowest address to the highest."""
-    strides = memory.strides or row_major(memory.shape)
+def _import(borrowed: dlpack.Borrowed) -> Tensor:
+    """A tensor cannot have negative strides, so it gets a copy of such an array."""
+    memory, device = borrowed.memory, _name_of(borrowed.memory.device)
+    borrowed.consume()
     if 0 in memory.shape:
-        return row_major(memory.shape), 0, 0
-    reaches = [(extent - 1) * stride for extent, stride in zip(memory.shape, strides, strict=True)]
-    return strides, -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + 1
+        return wrap(recorder.zeros(Spec.of(memory.shape, memory.dtype, device)))
+    steps = memory.strides or row_major(memory.shape)
+    part = Geometry(memory.shape, tuple(map(abs, steps)))
+    backward = [axis for axis, step in enumerate(steps) if step < 0 and part.shape[axis] > 1]
+    borrowed.address -= sum((part.shape[axis] - 1) * part.strides[axis] for axis in backward) * memory.dtype.itemsize
+    result = _over(borrowed, part, device)
+    return result.flip(backward) if backward else result
 
 
-def _from_host(memory: Memory, device: str) -> Tensor:
-    (strides, before, count), size = _span(memory), memory.dtype.itemsize
-    raw = (ctypes.c_char * (count * size)).from_address(memory.address - before * size) if count else b""
-    array = np.ndarray(memory.shape, memory.dtype.numpy, raw, before * size, [size * step for step in strides])
-    return wrap(recorder.upload(array, memory.dtype, device))
+def _over(borrowed: dlpack.Borrowed, part: Geometry, device: str) -> Tensor:
+    dtype = borrowed.memory.dtype
+    if device == "cpu":
+        data = bytes_at(borrowed.address, part.reach * dtype.itemsize, borrowed, borrowed.memory.is_writable)
+        return HostSharing.tensor(HostMemory(data), dtype, part, device)
+    from lazygrad.tensors.sharing.gpu import GpuSharing
 
-
-def _from_gpu(memory: Memory, name: str, is_bare: bool) -> Tensor:
-    """A kernel cannot read the producer's memory, which may be unaligned. So all of the span is copied first."""
-    from lazygrad.runtime.cuda import exchange
-
-    if is_bare:  # a capsule does not say which stream fills it
-        exchange.wait_for_all_streams(open_device(name))  # type: ignore[arg-type]
-    (strides, before, count), size = _span(memory), memory.dtype.itemsize
-    axes = zip(memory.shape, strides, row_major(memory.shape), strict=True)
-    is_dense = all(extent == 1 or stride == dense for extent, stride, dense in axes)
-    fetch: Any = functools.partial(exchange.fetch, address=memory.address - before * size, nbytes=count * size)
-    span = wrap(recorder.stored(Spec.of(memory.shape if is_dense else (count,), memory.dtype, name), fetch))
-    return span if is_dense else _strided(span, *map(ChangingInt, (before, *strides)), shape=memory.shape).realize()
-
-
-@composite
-def _strided(span: Value, first: Value, *strides: Value, shape: tuple[int, ...]) -> Value:
-    places = build.full(shape, first, int64)
-    for axis, stride in enumerate(strides):
-        places = places + build.positions(shape, axis) * stride
-    return build.gather(span, [places])
+    return GpuSharing.tensor(borrowed, dtype, part, device)

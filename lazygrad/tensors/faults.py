@@ -216,6 +216,11 @@ def flag_of(found: Checks) -> Tensor | None:
 
 
 def read(x: Tensor) -> np.ndarray:
+    """A copy of the values."""
+    if (shared := x._cell.shared) is not None:
+        recorder.check_readable()
+        if (array := shared.read(x)) is not None:
+            return array
     return recorder.download(checked(x))
 
 

@@ -88,7 +88,9 @@ class Call(Node):
         numbers: tuple[Number, ...],
         tensors: Sequence[Tensor],
         site: Site | None,
+        values: Sequence[Lazy] = (),
     ) -> None:
+        """`tensors` are the operands and the results. `values` spares a second snapshot of a shared operand."""
         self.edges, self.specs, self.serial = edges, signature.specs, next(_serials)
         self.signature, self.numbers, self.site = signature, numbers, site
         self.needs = needs = tuple([edge is not None for edge in edges])
@@ -96,7 +98,7 @@ class Call(Node):
         for i in (signature.derived.get((needs, None)) or _derive(signature, needs, None)).saved:
             x = tensors[i]
             cell = x._cell
-            saved[i] = (x._value() if x._chain else cell.value, cell, cell.version)
+            saved[i] = (values[i] if i < len(values) else x._value(), cell, cell.version)
         self.saved: dict[int, tuple[Lazy, Cell, int]] | None = saved
 
     def name(self) -> str:
@@ -186,15 +188,20 @@ def apply(
     if strided and signature.layout is not None:
         strides.lay_out(signature, tensors, results)
     if tracked and mode.grad and signature.floating:
-        remember(signature, tensors, numbers, results, site)
+        remember(signature, tensors, numbers, results, site, values)
     return results
 
 
 def remember(
-    signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Any, ...], results: list[Tensor], site: Site | None
+    signature: Signature,
+    tensors: Sequence[Tensor],
+    numbers: tuple[Any, ...],
+    results: list[Tensor],
+    site: Site | None,
+    values: Sequence[Lazy] = (),
 ) -> None:
     edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]
-    node = Call(signature, edges, numbers, (*tensors, *results), site)
+    node = Call(signature, edges, numbers, (*tensors, *results), site, values)
     for position in signature.floating:
         results[position]._result_of, results[position]._requires_grad = (node, position), True
     if mode.observer is not None:

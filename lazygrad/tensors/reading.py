@@ -10,9 +10,12 @@ import numpy as np
 
 from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
+from lazygrad.settings import settings
 from lazygrad.tensors import printing
 from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.faults import read
+from lazygrad.tensors.sharing.host import array_of
+from lazygrad.tensors.transforms.physical import physical
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -29,12 +32,20 @@ def _scalar(x: Tensor, error: type[Exception]) -> Any:
     return _plain(x).item()
 
 
+def _check_exportable(x: Tensor, force: bool = False) -> None:
+    if mode.grad and not force and x._edge() is not None:
+        raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
+    if x.dtype is dtypes.bfloat16:
+        raise TypeError("NumPy has no bfloat16: use tensor.float().numpy()")
+
+
 class Reading(TensorBase):
     __array_priority__ = 1000  # so that `numpy_number * tensor` is left to the tensor
 
     def realize(self: Tensor) -> Tensor:
         """Compute this tensor now. It may return before the device has finished."""
-        recorder.flush([self._value()])
+        if self._cell.shared is None:
+            recorder.flush([physical(self)._value()])
         return self
 
     def item(self: Tensor) -> Any:
@@ -44,17 +55,15 @@ class Reading(TensorBase):
         return _plain(self).tolist()
 
     def numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
-        """A copy of the values, from any device."""
-        if mode.grad and not force and self._edge() is not None:
-            raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
-        if self.dtype is dtypes.bfloat16:
-            raise TypeError("NumPy has no bfloat16: use tensor.float().numpy()")
-        return read(self)
+        """An array that shares the tensor's memory, from any device. Where PyTorch needs `force`, it is a copy."""
+        _check_exportable(self, force)
+        return read(self) if settings.as_torch and not self.is_cpu else array_of(self)
 
     def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("a tensor cannot become an array without a copy")
-        return np.asarray(self.numpy(), dtype)
+        if copy:
+            _check_exportable(self)
+            return np.asarray(read(self), dtype)
+        return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __bool__(self: Tensor) -> bool:
         if self.shape.numel() != 1:

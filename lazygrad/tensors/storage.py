@@ -10,12 +10,12 @@ import numpy as np
 
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType, Number
-from lazygrad.tensors.base import Cell, TensorBase, mode, wrap
-from lazygrad.tensors.conversion import move
+from lazygrad.tensors.base import TensorBase, mode, wrap
+from lazygrad.tensors.conversion import clone, move
 from lazygrad.tensors.device import device_name
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.ops.arguments import check_fits
-from lazygrad.tensors.strides import repeats_elements
+from lazygrad.tensors.strides import laid_out, preserved_strides, repeats_elements
 from lazygrad.tensors.views import alias, share
 from lazygrad.tensors.writes import keep_as_state, overwrite
 
@@ -47,9 +47,11 @@ def _attributes(x: TensorBase) -> dict[str, Any]:
     return {name: value for name, value in vars(x).items() if name not in _OWN_STATE}
 
 
-def _unpickle(cls: type[Kind], raw: np.ndarray, shape: Any, dtype: DType, device: str, requires_grad: bool) -> Kind:
+def _unpickle(
+    cls: type[Kind], raw: np.ndarray, shape: Any, dtype: DType, device: str, requires_grad: bool, strides: Any = None
+) -> Kind:
     value = recorder.upload(raw.view(dtype.numpy).reshape(shape), dtype, device_name(device))
-    return make_subclass(cls, wrap(value), requires_grad)
+    return make_subclass(cls, laid_out(wrap(value), strides), requires_grad)
 
 
 class Storing(TensorBase):
@@ -109,8 +111,15 @@ class Storing(TensorBase):
         """Tensors that share storage have copies that do. Values never change, so no memory is copied."""
         if not self.is_leaf:
             raise RuntimeError("Only leaves of the gradient history support deepcopy: detach the tensor first")
-        result = memo[id(self)] = make_subclass(type(self), self, self._requires_grad)
-        result._cell = memo.setdefault(self._cell, Cell(self._cell.value))
+        is_parameter = getattr(self, "_is_param", False)
+        result = memo[id(self)] = make_subclass(
+            type(self), clone(alias(self)) if is_parameter else self, self._requires_grad
+        )
+        if not is_parameter:  # as in PyTorch, the copy of one shares with no other
+            cell = self._cell
+            if cell not in memo:
+                memo[cell] = laid_out(wrap(cell.value), cell.strides)._cell
+            result._cell, result._viewed = memo[cell], None
         vars(result).update(copy.deepcopy(_attributes(self), memo))
         if type(self) is TensorBase.tensor_type:  # as in PyTorch, a copy of a parameter has no gradient
             result._grad = copy.deepcopy(self._grad, memo)
@@ -119,4 +128,5 @@ class Storing(TensorBase):
     def __reduce_ex__(self: Tensor, protocol: Any) -> tuple[Any, ...]:
         raw = read(self).reshape(-1).view(np.uint8)
         state = (type(self), raw, tuple(self.shape), self.dtype, self._spec.device, self.requires_grad)
+        state += (preserved_strides(self),)
         return _unpickle, state, _attributes(self) or None

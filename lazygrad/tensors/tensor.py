@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from multiprocessing import reduction
 from typing import Any, Self
 
 from lazygrad.graph.dtypes import Defaults
@@ -24,11 +25,13 @@ from lazygrad.tensors.ops.shapes import ShapesMethods
 from lazygrad.tensors.overriding.entries import publish_members
 from lazygrad.tensors.overriding.protocol import default_handler, note_class
 from lazygrad.tensors.reading import Reading
+from lazygrad.tensors.sharing.storages import Addressing, reduce_for_process
 from lazygrad.tensors.storage import Storing
 from lazygrad.tensors.views import Aliasing
 
 
 class Tensor(
+    Addressing,
     CreationMethods,
     IndexingMethods,
     MatricesMethods,
@@ -58,10 +61,12 @@ class Tensor(
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         note_class(cls)
+        reduction.register(cls, reduce_for_process)
 
     __torch_function__: Any = classmethod(default_handler)
     __hash__ = object.__hash__
 
 
 TensorBase.tensor_type = Tensor
+reduction.register(Tensor, reduce_for_process)
 publish_members(Tensor)

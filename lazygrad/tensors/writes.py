@@ -67,7 +67,7 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
         owner = target
         if base is not None and tracked:
             new, owner = written_base(base, target, new), base
-        if cell.shared is None or mode.levels or not cell.put(owner, new, None if tracked else old):
+        if (shared := cell.shared) is None or mode.levels or not shared.put(owner, new, None if tracked else old):
             if checks.active and not tracked:
                 new = _refusable(target, new)
             cell.value = written_storage(owner, new)._value() if owner._chain else new._value()

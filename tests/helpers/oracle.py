@@ -15,6 +15,12 @@ def noise(T, device, *shape, dtype=None, grad=False, seed=0):
     return x.to(getattr(T, dtype) if isinstance(dtype, str) else dtype or T.float32).requires_grad_(grad)
 
 
+def computed(T, values, device=None):
+    """Integers that come from a product, so that only the device knows them."""
+    column = T.tensor(values, dtype=T.float32, device=device)[:, None]
+    return (column @ column.new_ones(1, 1))[:, 0].long()
+
+
 def _dtype_name(dtype):
     return str(dtype).rpartition(".")[2]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from oracle import assert_same
+from oracle import assert_same, computed
 from runtime.handwritten import run_python
 
 import lazygrad
@@ -19,6 +19,7 @@ from lazygrad.runtime import dlpack
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.cuda import libcuda
 from lazygrad.tensors import dlpack as tensor_dlpack
+from lazygrad.tensors.sharing import gpu as gpu_sharing
 from lazygrad.utils.dlpack import from_dlpack, to_dlpack
 
 VIEWS = [
@@ -71,27 +72,34 @@ def test_numpy_both_ways(device):
     for array in [*(view(CUBE) for view in VIEWS), *REVERSED, unaligned, CUBE > 3]:
         got = np.from_dlpack(lazygrad.from_dlpack(array, device=device), device="cpu")
         assert_array_equal(got, array, strict=True)
-        assert got.flags.writeable
+        assert got.flags.writeable or not array.flags.writeable
 
 
-def test_a_write_on_one_side_never_shows_on_the_other(device, there):
-    source = torch.ones(1000, device=there)
-    x = from_dlpack(source, device=device)
-    source.zero_()
-    first, second = torch.from_dlpack(x), torch.from_dlpack(x)
-    first.add_(5)
+def test_a_write_on_one_side_shows_on_the_other(device, there):
+    source = torch.ones(3, 2, device=there).t()
+    taken, own = from_dlpack(source, copy=False), lazygrad.ones(3, 2, device=device).t() * 1
+    given, copied, pending = (
+        torch.from_dlpack(own[1]),
+        torch.from_dlpack(own.__dlpack__(copy=True)),
+        own + taken.to(device),
+    )
+    source[0] = 3
+    given.add_(5)
     for _ in range(3):
-        x.mul_(2).realize()
-    assert x.tolist() == [8] * 1000
-    del x
-    lazygrad.realize(*(lazygrad.full((1000,), float(i), device=device) for i in range(4)))  # these reuse its memory
-    assert (source.tolist(), first.tolist(), second.tolist()) == ([0] * 1000, [6] * 1000, [1] * 1000)
+        own.mul_(2)
+        taken[:, 1].add_(1)
+    assert (source.tolist(), given.tolist()) == ([[3, 6, 3], [1, 4, 1]], [48] * 3)
+    assert (taken.tolist(), own.tolist()) == (source.tolist(), [[8] * 3, [48] * 3])
+    assert (copied.tolist(), pending.tolist(), given.stride()) == ([[1] * 3] * 2, [[2] * 3] * 2, (2,))
+    del own
+    lazygrad.realize(*(lazygrad.full((6,), float(i), device=device) for i in range(4)))  # these reuse free memory
+    assert given.tolist() == [48] * 3
 
 
-def test_its_own_tensors_are_copied_on_their_device(device):
+def test_its_own_tensors_are_shared_on_their_device(device):
     x = lazygrad.ones(2, device=device)
-    y = from_dlpack(x).add_(1)
-    assert (y.device, x.tolist(), y.tolist()) == (x.device, [1, 1], [2, 2])
+    y, z = from_dlpack(x).add_(1), from_dlpack(x, copy=True).add_(1)
+    assert (y.device, x.tolist(), y.tolist(), z.tolist()) == (x.device, [2, 2], [2, 2], [3, 3])
 
 
 def test_versions_and_producers_from_before_them():
@@ -114,14 +122,13 @@ def test_refusals(device):
     for error, text, action in [
         (BufferError, "detach", lambda: x.clone().requires_grad_().__dlpack__()),
         (BufferError, "detach", lambda: from_dlpack(x.clone().requires_grad_())),
-        (BufferError, "copy=False", lambda: x.__dlpack__(copy=False)),
-        (BufferError, "copy=False", lambda: from_dlpack(CUBE, copy=False)),
+        (BufferError, "copy=False", lambda: from_dlpack(CUBE[::-1], copy=False)),
         (BufferError, "device type 8", lambda: x.__dlpack__(dl_device=(8, 0))),
         (BufferError, "complex64", lambda: from_dlpack(CUBE.astype(np.complex64))),
         (BufferError, "DLPack 2", lambda: from_dlpack(future)),
         (TypeError, "stream", lambda: x.__dlpack__(stream="default")),
         (RuntimeError, "capsule or an object", lambda: from_dlpack([1])),
-        (IndexError, "out of bounds", lambda: x[lazygrad.tensor([2], device=device)].__dlpack__()),
+        (IndexError, "out of bounds", lambda: x[computed(lazygrad, [2], device)].__dlpack__()),
         (RuntimeError, "jit", lambda: lazygrad.jit(to_dlpack)(x)),
     ]:
         with pytest.raises(error, match=text):
@@ -147,7 +154,9 @@ def test_the_owner_lives_until_the_consumer_lets_go(versioned):
     def capsule():
         owner = CUBE.copy()
         owners.append(weakref.ref(owner))
-        return dlpack.pack(dlpack.Memory(owner.ctypes.data, (1, 0), dtypes.float32, (24,), (1,)), owner, versioned)
+        return dlpack.pack(
+            dlpack.Memory(owner.ctypes.data, (1, 0), dtypes.float32, (24,), (1,)), owner, versioned, False
+        )
 
     owners = []
     capsule()
@@ -189,8 +198,10 @@ def test_an_import_waits_for_the_producers_stream(gpu, bare):
         _keep_busy()
         source.add_(1)
         x = from_dlpack(torch.utils.dlpack.to_dlpack(source) if bare else source)
+        first = x * 1
+        _keep_busy()
         source.add_(1)
-    assert (x.numpy() == 1).all()
+    assert (first.numpy() == 1).all() and (x.numpy() == 2).all()
 
 
 def test_lent_memory_is_reused_only_after_the_consumers_work(gpu):
@@ -210,6 +221,7 @@ def test_loans_come_back_and_offloaded_tensors_are_lent(gpu, monkeypatch):
     before = lazygrad.stats().bytes_in_use
     for _ in range(20):
         torch.from_dlpack(x)
+        (x * 1).realize()
     lazygrad.cuda.empty_cache()
     assert lazygrad.stats().bytes_in_use <= before
     monkeypatch.setattr(opened, "offloader", None)
@@ -249,18 +261,30 @@ def simulated(monkeypatch):
     return driver
 
 
-def test_the_gpu_path_gathers_any_strides(simulated):
+def test_the_gpu_path_reads_and_writes_any_strides(simulated, monkeypatch):
+    monkeypatch.setattr(
+        tensor_dlpack,
+        "_over",
+        lambda memory, part, _: gpu_sharing.GpuSharing.tensor(memory, memory.memory.dtype, part, "cpu"),
+    )
     for array in [*(view(CUBE) for view in VIEWS), *REVERSED, (CUBE > 3).T]:
-        with dlpack.consuming(array.__dlpack__(max_version=(1, 0))) as memory:
-            x = tensor_dlpack._from_gpu(memory, "cpu", is_bare=False)
-        assert_array_equal(x.numpy(), array, strict=True)
+        assert_array_equal(from_dlpack(array).numpy(), array, strict=True)
+    for view in VIEWS:
+        got, want = CUBE.copy(), CUBE.copy()
+        from_dlpack(view(got))[None].mul_(2)
+        view(want)[...] *= 2
+        assert_array_equal(got, want)
 
 
 def test_a_loan_stays_out_of_the_pool_until_all_streams_are_idle(simulated):
-    loan = tensor_dlpack._lend(lazygrad.tensor(CUBE, device="cpu") + 1)
+    x = lazygrad.tensor(CUBE, device="cpu") + 1
+    loan = gpu_sharing.lend(x).memory
     address, pool = loan.address, open_device("cpu").pool
-    assert ctypes.string_at(address, CUBE.nbytes) == (CUBE + 1).tobytes()
+    x += 1
+    assert ctypes.string_at(address, CUBE.nbytes) == (CUBE + 2).tobytes()
     del loan
+    assert x.sum().item() == (CUBE + 2).sum() and x._cell.shared is None
+    waits = simulated.waits_for_all
     assert address not in pool.idle[256]
     simulated.dropped.pop()()
-    assert (simulated.waits_for_all, address in pool.idle[256]) == (1, True)
+    assert (simulated.waits_for_all, address in pool.idle[256]) == (waits + 1, True)

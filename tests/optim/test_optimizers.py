@@ -1,9 +1,10 @@
 """Optimizers take PyTorch's steps, keep its state, and make one plan of a step."""
 
+import contextlib
 import copy
 
 import pytest
-from oracle import compare, noise, raised
+from oracle import compare, computed, noise, raised
 
 import lazygrad
 
@@ -109,11 +110,12 @@ def test_bad_arguments():
 def test_nothing_is_written_after_a_bad_index():
     table = lazygrad.nn.Embedding(4, 2, device="cpu")
     optimizer, before = lazygrad.optim.AdamW(table.parameters()), table.weight.tolist()
-    for index in (4, 1):
-        table(lazygrad.tensor([index], device="cpu")).sum().backward()
-        optimizer.step()
+    for index in (4, 1):  # the second gradient is added to the first
+        table(computed(lazygrad, [index], "cpu")).sum().backward()
+        with contextlib.suppress(IndexError):
+            optimizer.step()
     with pytest.raises(IndexError):
-        table.weight.tolist()
+        table.weight.grad.tolist()
     assert table.weight.tolist() == before and optimizer.state[table.weight]["step"].item() == 0
 
 
@@ -123,7 +125,7 @@ def test_an_own_optimizer_does_not_step_after_a_bad_index():
             self.param_groups[0]["params"][0].data.zero_()
 
     table = lazygrad.nn.Embedding(4, 2, device="cpu")
-    table(lazygrad.tensor([4], device="cpu")).sum().backward()
+    table(computed(lazygrad, [4], "cpu")).sum().backward()
     with pytest.raises(IndexError):
         Zeroing(table.parameters(), {}).step()
     assert table.weight.any().item()

@@ -8,17 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from oracle import assert_same, compare, raised
+from oracle import assert_same, compare, computed, raised
 
 import lazygrad as torch
 import lazygrad.nn.functional as F
 from lazygrad.engine import checks
 from lazygrad.tensors import faults
-
-
-def computed(T, values):
-    """Integers that come from a product, so that only the device knows them."""
-    return (T.tensor(values).float()[:, None] @ T.ones(1, 1))[:, 0].long()
 
 
 @pytest.fixture(autouse=True)

@@ -83,7 +83,7 @@ class Module(Hooked, Stateful):
         """Accepted for PyTorch scripts: every module is compiled anyway."""
 
     def share_memory(self) -> Self:
-        raise NotImplementedError("Module.share_memory is not supported: another process gets a copy of each tensor")
+        return self._apply(Tensor.share_memory_)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert every tensor. Parameters keep their identity, so ties and optimizers stay valid."""
@@ -107,8 +107,11 @@ class Module(Hooked, Stateful):
                 raise TypeError(f"Module.to takes only floating-point dtypes, but got {dtype}")
 
         def convert(x: Tensor) -> Tensor:
-            moved = x.to(*args, **kwargs)
-            return moved if x.dtype.is_floating_point or moved.dtype is x.dtype else x.to(moved.device)
+            options = kwargs if x.ndim in (4, 5) else {**kwargs, "memory_format": None}
+            moved = x.to(*args, **options)
+            if x.dtype.is_floating_point or moved.dtype is x.dtype:
+                return moved
+            return x.to(moved.device, memory_format=options.get("memory_format"))
 
         return self._apply(convert)
 

@@ -1,6 +1,6 @@
 """Copies between a GPU's buffers and other libraries' memory on it. It calls the driver directly, for both bindings.
 
-Each copy has finished when its function returns, so the other library may go on in any stream.
+Each copy waits for all streams, and has finished when its function returns, so the other library may use any stream.
 """
 
 from __future__ import annotations
@@ -34,17 +34,16 @@ def wait_for_all_streams(device: CudaDevice) -> None:
         libcuda.call("cuCtxSynchronize")
 
 
-def lend(device: CudaDevice, source: Buffer, copy: Buffer) -> Loan:
-    """Fill `copy` from the start of `source`, which may be offloaded."""
-    if source.saved is None:
-        _copy(device, copy.handle, source.handle, copy.nbytes)
-    else:
-        device.set_bytes(copy, 0, source.saved[: copy.nbytes])
-        device.synchronize()
-    return Loan(device, copy)
+def send(device: CudaDevice, source: Buffer, address: int, nbytes: int) -> None:
+    """Overwrite another library's memory from the start of `source`, which may be offloaded."""
+    wait_for_all_streams(device)
+    if source.saved is not None:
+        source = device.upload(source.saved[:nbytes])
+    _copy(device, address, source.handle, nbytes)
 
 
 def fetch(device: CudaDevice, address: int, nbytes: int) -> Buffer:
+    wait_for_all_streams(device)
     buffer = device.allocate(nbytes)
     _copy(device, buffer.handle, address, nbytes)
     return buffer

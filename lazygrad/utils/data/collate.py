@@ -36,7 +36,7 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     """Samples that lie in host memory are copied there, so that no kernel has an operand for each."""
     spec = tensors[0]._spec
     if spec.device != "cpu" or any(
-        x._spec is not spec or x._requires_grad or x._value().buffer is None for x in tensors
+        x._spec is not spec or x._requires_grad or not (x._cell.shared or x._value().buffer) for x in tensors
     ):
         return shapes.stack(list(tensors))
     return wrap(recorder.upload(np.stack([read(x) for x in tensors]), spec.dtype, "cpu"))
@@ -66,4 +66,4 @@ def default_convert(data: Any) -> Any:
     """One sample, with tensors in place of its arrays."""
     if isinstance(data, Mapping) or _is_sequence(data):
         return _rebuilt(data, list(map(default_convert, data.values() if isinstance(data, Mapping) else data)))
-    return creation.tensor(np.asarray(data)) if _is_numeric(data) else data
+    return creation.as_tensor(np.asarray(data)) if _is_numeric(data) else data

@@ -219,15 +219,14 @@ def test_an_optimizer_of_the_user(counts):
 
 
 @pytest.mark.parametrize("is_own", [False, True])
-def test_a_bad_index_is_raised_by_the_next_read_and_updates_nothing(device, is_own):
+def test_a_bad_index_is_raised_by_its_loss_and_updates_nothing(device, is_own):
     model = network(torch, device)
     optimizer = own_optimizer(torch, model.parameters(), 0) if is_own else torch.optim.SGD(model.parameters(), 0.1)
     step, (x, y) = Counted(stepper(torch, model, optimizer), most=2), batch(torch, device, 0)
     losses = [step(x, y).item() for _ in range(3)]
     before = model[0].weight.tolist()
-    step(x, y + 1)
     with pytest.raises(IndexError, match=r"out of bounds.*test_steps\.py"):
-        step(x, y).item()
+        step(x, y + 1).item()
     assert model[0].weight.tolist() == before and step(x, y).item() < losses[-1]
     assert model[0].weight.tolist() != before
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import compare, noise, raised
+from oracle import compare, computed, noise, raised
 
 import lazygrad
 from lazygrad.tensors import faults
@@ -152,8 +152,8 @@ def test_errors_have_pytorchs_class(case):
 
 @pytest.mark.parametrize("error", [IndexError, RuntimeError])
 @pytest.mark.parametrize("index", [-1, 3, 1 << 40])
-def test_an_index_out_of_range_is_raised_by_the_next_read_with_its_line(index, error, device):
-    x = lazygrad.zeros(3, device=device).scatter(0, lazygrad.tensor([index], device=device), 1.0)
+def test_an_index_out_of_range_is_raised_by_a_read_with_its_line(index, error, device):
+    x = lazygrad.zeros(3, device=device).scatter(0, computed(lazygrad, [index], device), 1.0)
     with pytest.raises(error, match=r"scatter: an index is out of bounds.*test_indexing\.py:\d+"):
         x.tolist()
 

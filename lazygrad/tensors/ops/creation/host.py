@@ -1,10 +1,11 @@
-"""Tensors from numbers, lists and arrays. The data is always copied."""
+"""Tensors from numbers, lists and arrays. `tensor` copies, and the others share the memory of an array or a buffer."""
 
 from __future__ import annotations
 
 from array import array as PackedArray
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from mmap import mmap
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -13,12 +14,17 @@ from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.backends import default_device_name
+from lazygrad.runtime.host_memory import HostMemory
+from lazygrad.settings import settings
 from lazygrad.tensors.base import TensorBase, wrap
 from lazygrad.tensors.conversion import clone, convert
 from lazygrad.tensors.device import DeviceLike
 from lazygrad.tensors.dlpack import from_dlpack
+from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.ops.arguments import as_dtype, check_fits
 from lazygrad.tensors.ops.creation.options import Options, Target, like, target
+from lazygrad.tensors.sharing.host import HostSharing, geometry_of_array, over_array
+from lazygrad.tensors.strides import laid_out
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -91,9 +97,11 @@ def _array(data: Any, dtype: DType) -> np.ndarray:
 
 def from_data(data: Any, to: Target) -> Tensor:
     if isinstance(data, TensorBase):
-        return to.finish(convert(wrap(data.detach()._value()), to.device, to.dtype))
+        return to.finish(convert(data.detach(), to.device, to.dtype, copy=True))
+    part = geometry_of_array(data) if isinstance(data, np.ndarray) and not data.flags.c_contiguous else None
     with np.errstate(all="ignore"):  # a float that is too large becomes infinite, without a warning
-        return to.finish(wrap(recorder.upload(_array(data, to.dtype), to.dtype, to.device)))
+        result = wrap(recorder.upload(_array(data, to.dtype), to.dtype, to.device))
+    return to.finish(laid_out(result, part and part.preserved))
 
 
 def _device_of(data: Any) -> str | None:
@@ -113,10 +121,23 @@ def new_tensor(self: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
-    """As `tensor`, but a tensor keeps its history, and is not copied if it already fits."""
+    """As `tensor`, but a tensor keeps its history, and neither it nor an array is copied if it already fits."""
     data = _familiar(data, dtype)
     to = target("as_tensor", {"dtype": dtype, "device": device}, inferred_dtype(data), _device_of(data))
-    return convert(data, to.device, to.dtype) if isinstance(data, TensorBase) else from_data(data, to)  # type: ignore[arg-type]
+    if isinstance(data, TensorBase):
+        return convert(data, to.device, to.dtype)  # type: ignore[arg-type]
+    shared = _sharing(data, to.dtype, to.device, device)
+    return from_data(data, to) if shared is None else shared
+
+
+def _sharing(data: Any, dtype: DType, device: str, asked: DeviceLike) -> Tensor | None:
+    """A tensor over an array's memory, where PyTorch has one. The default device stands for its CPU."""
+    is_host = device == "cpu" or (asked is None and not settings.as_torch)
+    return (
+        over_array(data, dtype, device)
+        if is_host and isinstance(data, np.ndarray) and data.dtype == dtype.numpy
+        else None
+    )
 
 
 def asarray(
@@ -131,22 +152,27 @@ def asarray(
     source = obj
     if type(obj).__name__ == "PyCapsule":
         source = from_dlpack(obj)
-    elif isinstance(obj, bytes | bytearray | memoryview | PackedArray):
-        source = np.frombuffer(obj, as_dtype(dtype or dtypes.Defaults.floating).numpy)
-    result = as_tensor(source, dtype, device)
-    if copy is False and result is not obj:
-        raise ValueError("asarray: only a tensor that has the dtype and the device can be given without a copy")
-    result = clone(result) if copy and result is obj else result
+    elif isinstance(obj, bytes | bytearray | memoryview | PackedArray | mmap):
+        to = target("asarray", {"dtype": dtype, "device": device})
+        source = _over_buffer(obj, to.dtype, to.device if device is None and not settings.as_torch else "cpu")
+    is_number = isinstance(obj, np.ndarray) and not obj.ndim  # which PyTorch copies
+    result = tensor(obj, dtype=dtype, device=device) if is_number else as_tensor(source, dtype, device)
+    is_same = result is source or result._cell.shared is not None
+    if copy is False and not is_same and result.shape.numel():
+        raise ValueError("asarray: the dtype or the device differs, or the data is no array, so it takes a copy")
+    result = clone(result) if copy and is_same else result
     if requires_grad is None or requires_grad == result.requires_grad:
         return result
     return result.requires_grad_() if requires_grad else result.detach()
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """A copy of the array, on the backend's device."""
+    """A tensor on the backend's device that shares the array's memory."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected np.ndarray (got {type(array).__name__})")
-    return from_data(array, Target(inferred_dtype(array), default_device_name()))
+    to = Target(inferred_dtype(array), default_device_name())
+    shared = over_array(array, to.dtype, to.device)
+    return from_data(array, to) if shared is None else shared
 
 
 def scalar_tensor(s: Any, **options: Unpack[Options]) -> Tensor:
@@ -154,8 +180,16 @@ def scalar_tensor(s: Any, **options: Unpack[Options]) -> Tensor:
 
 
 def frombuffer(buffer: Any, *, dtype: DType, count: int = -1, offset: int = 0, requires_grad: bool = False) -> Tensor:
-    """A copy of the bytes, on the backend's device."""
-    return from_numpy(np.frombuffer(buffer, dtype.numpy, count, offset)).requires_grad_(requires_grad)
+    """A tensor on the backend's device that shares the buffer's memory."""
+    return _over_buffer(buffer, dtype, default_device_name(), count, offset).requires_grad_(requires_grad)
+
+
+def _over_buffer(buffer: Any, dtype: DType, device: str, count: int = -1, offset: int = 0) -> Tensor:
+    array = np.frombuffer(buffer, dtype.numpy, count, offset)
+    if not array.size or device == recorder.META:
+        return from_data(array, Target(dtype, device))
+    memory = HostMemory(array.view(np.uint8), has_own_view=type(buffer) is bytearray)
+    return HostSharing.tensor(memory, dtype, Geometry(array.shape, (1,)), device)
 
 
 def array_wrap(self: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:

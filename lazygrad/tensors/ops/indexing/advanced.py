@@ -17,6 +17,7 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import check_fill
 from lazygrad.tensors.ops.indexing.masks import check_same_dtype, nonzero
 from lazygrad.tensors.ops.shapes.slicing import place
+from lazygrad.tensors.sharing.host import gathered
 from lazygrad.tensors.writes import inplace
 
 if TYPE_CHECKING:
@@ -125,7 +126,9 @@ def _integer_indices(x: Tensor, indices: Sequence[Any]) -> list[Tensor | None]:
 
 
 def index(x: Tensor, indices: Sequence[Any]) -> Tensor:
-    return _index(x, *_integer_indices(x, indices))
+    given = _integer_indices(x, indices)
+    batch = None if x._cell.shared is None else gathered(x, given)
+    return _index(x, *given) if batch is None else batch
 
 
 def index_put(input: Tensor, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Tensor:

@@ -8,10 +8,11 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value, broadcast_shapes
 from lazygrad.tensors import faults
 from lazygrad.tensors.composite import allowing_writes, composite
-from lazygrad.tensors.ops.arguments import axis
+from lazygrad.tensors.ops.arguments import axis, check_tensors
 from lazygrad.tensors.ops.indexing.advanced import wrapped
 from lazygrad.tensors.ops.indexing.masks import flat
 from lazygrad.tensors.ops.keywords import common_keywords
+from lazygrad.tensors.sharing.host import gathered
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -82,8 +83,17 @@ def _index_select(x: Value, index: Value, *, dim: int) -> Value:
     return result if x.ndim else build.reshape(result, ())
 
 
+def _is_batch_of_array(x: Tensor, index: Tensor) -> bool:
+    check_tensors("index_select", x, index)
+    return x._cell.shared is not None and x.ndim > 0 and index.ndim == 1 and index.dtype in (dtypes.int32, dtypes.int64)
+
+
 @common_keywords
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    if _is_batch_of_array(input, index):
+        given = with_indices_checked(index, "index_select", input, axis(dim, input.ndim), index)
+        if (batch := gathered(input, [*[None] * axis(dim, input.ndim), given])) is not None:
+            return batch
     result = _index_select(input, index, dim=dim)
     return with_indices_checked(result, "index_select", input, dim, index)
 

@@ -9,9 +9,9 @@ from lazygrad.graph import math as m
 from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
 from lazygrad.tensors import faults
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.geometry import row_major
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.slicing import unbind
-from lazygrad.tensors.strides import row_major
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

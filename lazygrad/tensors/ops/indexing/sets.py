@@ -58,7 +58,7 @@ def _distinct(input: Tensor, dim: int | None, sort: bool, inverse: bool, counts:
     order = _lexical_order(rows) if sort else None
     marks = _run_starts(rows if order is None else rows[order])
     (starts,) = nonzero(marks, as_tuple=True)
-    results = [x.index_select(dim or 0, starts if order is None else order[starts])]
+    results = [x.movedim(dim or 0, 0).index_select(0, starts if order is None else order[starts]).movedim(0, dim or 0)]
     if inverse:
         runs = marks.cumsum(0) - 1
         runs = runs if order is None else runs.scatter(0, order, runs)

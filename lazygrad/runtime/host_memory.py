@@ -1,0 +1,156 @@
+"""Memory on the host that tensors share with arrays, buffers, native code or other processes."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Sequence
+from multiprocessing import reduction
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+class _Region:
+    """Bytes at an address, for NumPy. They stay valid for as long as the owner lives."""
+
+    def __init__(self, address: int, nbytes: int, owner: object, is_writable: bool) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (nbytes,),
+            "data": (address, not is_writable),
+        }
+
+
+def bytes_at(address: int, nbytes: int, owner: object, is_writable: bool = True) -> np.ndarray:
+    return np.asarray(_Region(address, nbytes, owner, is_writable))
+
+
+def same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two arrays of one shape and dtype have the same bits."""
+    if a.flags.c_contiguous and b.flags.c_contiguous:
+        return not _libc.memcmp(a.ctypes.data, b.ctypes.data, a.nbytes)
+    return not differing(a, b).any()
+
+
+def differing(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Where the bits differ."""
+    bits = f"u{a.itemsize}"
+    return a.view(bits) != b.view(bits)
+
+
+class HostMemory:
+    """A stretch of bytes. Reference counts tell whether anything else can still reach them."""
+
+    def __init__(self, data: np.ndarray, has_own_view: bool = False) -> None:
+        self.bytes = data
+        self.has_own_view = has_own_view  # of a buffer: nobody else has a slice of the `memoryview` behind the array
+        self.has_given_address = False
+
+    @staticmethod
+    def allocate(nbytes: int) -> HostMemory:
+        return HostMemory(np.empty(nbytes, np.uint8))
+
+    @staticmethod
+    def spanned_by(array: np.ndarray, reach: int) -> HostMemory:
+        """From an array's first element to its last, which `reach` counts. No stride is negative."""
+        array = np.asarray(array)
+        in_order = array if array.flags.c_contiguous else array.transpose(np.argsort(array.strides)[::-1])
+        if in_order.flags.c_contiguous:
+            return HostMemory(in_order.reshape(-1).view(np.uint8))
+        return HostMemory(bytes_at(array.ctypes.data, reach * array.itemsize, array, array.flags.writeable))
+
+    def window(self, shape: Sequence[int], dtype: np.dtype, strides: Sequence[int], offset: int = 0) -> np.ndarray:
+        """An array over a part. Strides and the offset count elements."""
+        size = dtype.itemsize
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, self.bytes, offset * size, [step * size for step in strides])  # type: ignore[arg-type]
+
+    def is_exclusive(self) -> bool:
+        return all(count == _ALONE for count in self._references())
+
+    def _references(self) -> list[int]:
+        """Of each object on the way to the memory's owner. It is [0] if other users cannot be counted."""
+        counts = []
+        link: Any = self.bytes
+        while link is not None and type(link) is not bytes:  # nobody can change those
+            counts.append(getrefcount(link))
+            if isinstance(link, np.ndarray) and (link.base is not None or link.flags.owndata):
+                link = link.base
+            elif type(link) is memoryview and (self.has_own_view or type(link.obj) is bytes):
+                link = link.obj
+            elif type(link) is bytearray:
+                link = None
+            else:
+                return [0]
+        return counts
+
+
+(_ALONE,) = HostMemory.allocate(1)._references()
+
+
+class Segment(HostMemory):
+    """Memory that several processes map. It is a file with no name, so it ends with the last process that has it."""
+
+    _mapped: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
+
+    def __init__(self, descriptor: int, nbytes: int) -> None:
+        # Python's `mmap` would keep a second descriptor, and a model has hundreds of tensors.
+        address = _libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+        if address == -1:
+            os.close(descriptor)
+            raise OSError(ctypes.get_errno(), f"{nbytes} bytes of shared memory could not be mapped")
+        owner = _Mapping()
+        weakref.finalize(owner, _unmap, address, nbytes, descriptor).atexit = False
+        super().__init__(bytes_at(address, nbytes, owner))
+        self.descriptor = descriptor
+        self.cell: weakref.ref[Any] | None = None  # over it in this process
+        self._mapped[_identity(descriptor)] = self
+
+    @staticmethod
+    def allocate(nbytes: int) -> Segment:
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("lazygrad")
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        os.ftruncate(descriptor, nbytes)
+        return Segment(descriptor, nbytes)
+
+
+class _Mapping:
+    """Lives for as long as an array shows a segment."""
+
+
+def _unmap(address: int, nbytes: int, descriptor: int) -> None:
+    _libc.munmap(address, nbytes)
+    os.close(descriptor)
+
+
+def _identity(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino
+
+
+def _received(handle: Any, nbytes: int) -> Segment:
+    descriptor = handle.detach()
+    if (known := Segment._mapped.get(_identity(descriptor))) is None:
+        return Segment(descriptor, nbytes)
+    os.close(descriptor)
+    return known
+
+
+reduction.register(Segment, lambda segment: (_received, (reduction.DupFd(segment.descriptor), segment.bytes.nbytes)))

@@ -1,0 +1,158 @@
+"""Cells whose values lie in memory that others can reach.
+
+While they can, that memory is the truth. A call that reads such a tensor takes a snapshot of the part that it views,
+and a write lands before its call returns. Views take nothing. Once nobody else can reach the memory, the cell becomes
+an ordinary one.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lazygrad.engine.lazy import Lazy, pending
+from lazygrad.engine.signature import Spec
+from lazygrad.graph.dtypes import DType
+from lazygrad.tensors.base import Cell, TensorBase, wrap
+from lazygrad.tensors.geometry import Geometry, Strides, row_major
+from lazygrad.tensors.views import alias, live_base, strided_view, whole
+from lazygrad.tensors.write_back import follow
+from lazygrad.tensors.writes import lock
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+SMALL_BYTES = 1 << 16  # a storage that is cheaper to take whole, once, than part by part
+
+_own_value: Any = vars(Cell)["value"]  # the slot, which `SharedCell` hides
+
+
+class SharedCell(Cell):
+    __slots__ = ()
+
+    @property
+    def spec(self) -> Spec:
+        return self.shared.spec
+
+    @property  # type: ignore[override]
+    def value(self) -> Lazy:
+        with lock:
+            shared = self.shared
+            return self.value if shared is None or shared.end_if_exclusive(self) else shared.load(self)
+
+    @value.setter
+    def value(self, new: Lazy) -> None:
+        with lock:
+            shared = self.shared
+            if shared is None or shared.end_if_exclusive(self):
+                self.value = new
+            else:
+                shared.save(self, new)
+                shared.note_write()
+
+    def check_resizable(self) -> None:
+        if not self.shared.is_exclusive(self) and not self.shared.may_move():
+            raise RuntimeError("Trying to resize storage that is not resizable: an array or a process shares it")
+        self.shared.end(self)
+
+
+class Sharing(ABC):
+    """What a shared cell knows of its memory. It does not refer to the cell, so that there is no cycle."""
+
+    is_on_host = False
+
+    def __init__(self, spec: Spec, memory: Any) -> None:
+        self.spec, self.memory = spec, memory
+        self.stamp = object()  # stands for the cell's value in a view, which renews its history after a write
+        self.origin: Lazy | None = None  # the value from before the sharing, which older views have for that
+        self.has_tracked_views = False  # their histories would be renewed if the sharing ended
+
+    @abstractmethod
+    def load(self, cell: Cell) -> Lazy:
+        """A snapshot of the whole."""
+
+    @abstractmethod
+    def save(self, cell: Cell, new: Lazy) -> None:
+        """Write the whole."""
+
+    @abstractmethod
+    def is_exclusive(self, cell: Cell) -> bool:
+        """Whether nothing but the cell can reach the memory."""
+
+    def read(self, x: Tensor) -> np.ndarray | None:
+        """A copy of a tensor's values, if it takes no device."""
+        return None
+
+    def snapshot(self, x: Tensor) -> Lazy:
+        """Of a view."""
+        return follow(wrap(self.load(x._cell)), [*x._chain])[-1]._value()
+
+    def put(self, x: Tensor, new: Tensor, old: Tensor | None) -> bool:
+        """Write to a tensor's own elements, or return False to have the cell's whole value replaced."""
+        return False
+
+    def moved(self, x: Tensor, device: str) -> Tensor | None:
+        """The same memory as a tensor of another device, or None if that takes a copy."""
+        return None
+
+    def may_move(self) -> bool:
+        return False
+
+    def begin(self, cell: Cell) -> None:
+        """For an ordinary cell, whose values are in the memory by now."""
+        self.origin = cell.value
+        cell.__class__, cell.shared = SharedCell, self
+        _own_value.__set__(cell, None)
+
+    @classmethod
+    def tensor(cls, memory: Any, dtype: DType, part: Geometry, device: str) -> Tensor:
+        """A tensor whose first element is at the start of the memory."""
+        storage = part if part.is_dense else Geometry((part.reach,), (1,))
+        result = whole(cls(Spec.of(storage.shape, dtype, device), memory).new_cell(storage.strides))
+        return result if storage is part else alias(strided_view(result, part, 0))
+
+    def new_cell(self, strides: Strides) -> Cell:
+        cell = Cell(None)  # type: ignore[arg-type]
+        cell.strides = None if strides == row_major(self.spec.shape) else strides
+        cell.__class__, cell.shared = SharedCell, self
+        return cell
+
+    def end(self, cell: Cell) -> None:
+        with lock:
+            if cell.shared is self:
+                _own_value.__set__(cell, self.load(cell))
+                cell.__class__, cell.shared = Cell, None
+
+    def end_if_exclusive(self, cell: Cell, nbytes: int | None = None) -> bool:
+        """For a use of so many bytes. A large data set stays where it is while only batches of it are used."""
+        is_worthwhile = nbytes is None or self.spec.nbytes <= max(2 * nbytes, SMALL_BYTES)
+        if is_worthwhile and not self.has_tracked_views and self.is_exclusive(cell):
+            self.end(cell)
+        return cell.shared is not self
+
+    def note_write(self) -> None:
+        self.stamp, self.origin = object(), None
+
+    def take(self, x: Tensor) -> Lazy:
+        """The value of a view."""
+        with lock:
+            if self.end_if_exclusive(x._cell, x._spec.nbytes):
+                return x._value()
+            self.renew_history(x)
+            return self.snapshot(x)
+
+    def renew_history(self, x: Tensor) -> None:
+        seen = x._viewed and x._viewed[0]
+        if seen is None or (seen is not self.stamp and seen is not self.origin):
+            if (base := live_base(x)) is not None and (base._requires_grad or x._requires_grad):
+                self.has_tracked_views = True
+                x._replay()
+            x._viewed = (self.stamp, None)  # type: ignore[assignment]
+
+    def stand_in(self, x: TensorBase) -> Tensor:
+        """A tensor with the type and the history of `x`, to take a view of. Its value is never computed."""
+        edge = x._edge()
+        self.has_tracked_views |= edge is not None
+        return wrap(pending(x._spec, None, (), ()), edge)  # type: ignore[arg-type]

@@ -1,0 +1,200 @@
+"""Tensors over memory on the host. They may be of any device, so a program gets one result wherever it runs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lazygrad.engine import known, recorder
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.signature import Spec
+from lazygrad.graph.dtypes import DType
+from lazygrad.runtime.host_memory import HostMemory, Segment, differing, same_bytes
+from lazygrad.tensors import faults
+from lazygrad.tensors.base import Cell, mode, wrap
+from lazygrad.tensors.geometry import Geometry, row_major
+from lazygrad.tensors.sharing.cells import SharedCell, Sharing
+from lazygrad.tensors.strides import storage_cell, storage_offset, strides
+from lazygrad.tensors.writes import lock
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+# Of the cells whose address has been asked for, which must then stay the same.
+_addressed: WeakKeyDictionary[Cell, HostMemory] = WeakKeyDictionary()
+
+
+class HostSharing(Sharing):
+    is_on_host = True
+    memory: HostMemory
+
+    def __init__(self, spec: Spec, memory: HostMemory) -> None:
+        super().__init__(spec, memory)
+        self.last: Lazy | None = None  # the latest snapshot of the whole, which serves again if nothing has changed
+
+    def window(self, x: Tensor) -> np.ndarray:
+        """The array over a tensor's elements."""
+        return self.memory.window(x.shape, x.dtype.numpy, strides(x), storage_offset(x))
+
+    def _whole(self, cell: Cell) -> np.ndarray:
+        return self.memory.window(self.spec.shape, self.spec.dtype.numpy, cell.strides or row_major(self.spec.shape))
+
+    def load(self, cell: Cell) -> Lazy:
+        array, last = self._whole(cell), self.last
+        if last is None or (before := known.contents(last)) is None or not same_bytes(array, before):
+            self.last = last = before = None  # its memory can take the new one
+            self.last = last = recorder.upload(array, self.spec.dtype, self.spec.device)
+        return last
+
+    def read(self, x: Tensor) -> np.ndarray:
+        return self.window(x).copy()
+
+    def snapshot(self, x: Tensor) -> Lazy:
+        return recorder.upload(self.window(x), x.dtype, self.spec.device)
+
+    def save(self, cell: Cell, new: Lazy) -> None:
+        values = faults.read(wrap(new))
+        if self._is_writable(cell):
+            self._whole(cell)[...], self.last = values, new
+        else:
+            cell.value = new
+
+    def put(self, x: Tensor, new: Tensor, old: Tensor | None) -> bool:
+        if self.end_if_exclusive(x._cell, x._spec.nbytes) or not self._is_writable(x._cell):
+            return False
+        values = faults.read(new)
+        if old is not None and isinstance(self.memory, Segment):  # another process may have written other elements
+            np.copyto(self.window(x), values, where=differing(values, faults.read(old)))
+        else:
+            self.window(x)[...] = values
+        self.last = None if x._chain else new._value()
+        self.note_write()
+        return True
+
+    def _is_writable(self, cell: Cell) -> bool:
+        """A write to read-only memory, which PyTorch leaves undefined, gives the tensor memory of its own."""
+        if not self.memory.bytes.flags.writeable:
+            self.end(cell)
+        return cell.shared is self
+
+    def is_exclusive(self, cell: Cell) -> bool:
+        """An address may be kept where no count shows it. But savers ask every parameter for one, and let it go."""
+        return (cell.is_state or not self.memory.has_given_address) and self.memory.is_exclusive()
+
+    def may_move(self) -> bool:
+        return self.memory.is_exclusive()
+
+    def moved(self, x: Tensor, device: str) -> Tensor | None:
+        if device != "cpu" or self.spec.device == "cpu" or x._edge() is not None or self.is_exclusive(x._cell):
+            return None
+        return over_array(self.window(x), x.dtype, device)
+
+    def as_dtype(self, x: Tensor, dtype: DType, part: Geometry) -> Tensor:
+        """The same memory in another dtype, as a cell of its own, which ends as a plain tensor of that dtype."""
+        start = storage_offset(x) * x.dtype.itemsize
+        data = self.memory.bytes[start : start + part.reach * dtype.itemsize]
+        return HostSharing.tensor(HostMemory(data, self.memory.has_own_view), dtype, part, self.spec.device)
+
+
+def geometry_of_array(array: np.ndarray) -> Geometry | None:
+    """None for strides that a tensor cannot have."""
+    size = array.itemsize
+    if any(step % size or (step < 0 and extent > 1) for extent, step in zip(array.shape, array.strides, strict=True)):
+        return None
+    return Geometry(array.shape, tuple([abs(step) // size for step in array.strides]))
+
+
+def over_array(array: np.ndarray, dtype: DType, device: str) -> Tensor | None:
+    """A tensor that shares an array's memory, or None if none can."""
+    part = geometry_of_array(array)
+    if part is None or not array.size or device == recorder.META:
+        return None
+    return HostSharing.tensor(HostMemory.spanned_by(array, part.reach), dtype, part, device)
+
+
+def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
+    """Put the storage of `x` into memory of that kind, unless it is there. None if it cannot be shared."""
+    recorder.check_readable()
+    with lock:
+        cell = storage_cell(x)
+        before = cell.shared
+        if isinstance(before, HostSharing) and isinstance(before.memory, kind):
+            return before
+        if mode.levels or type(cell) not in (Cell, SharedCell) or not cell.spec.nbytes:
+            return None
+        if before is not None:
+            if not before.is_on_host and not before.is_exclusive(cell):
+                return None
+            before.end(cell)
+        value = faults.verified(cell.value)
+        memory = _addressed.get(cell)
+        if not isinstance(memory, kind) or memory.bytes.nbytes != value.spec.nbytes:
+            memory = kind.allocate(value.spec.nbytes)
+        shared = HostSharing(value.spec, memory)
+        recorder.download(value, shared._whole(cell))
+        shared.last = value
+        shared.begin(cell)
+        return shared
+
+
+def array_of(x: Tensor) -> np.ndarray:
+    """An array that shares the tensor's memory."""
+    shared = share(x) if x.shape.numel() else None
+    return faults.read(x) if shared is None else shared.window(x)
+
+
+class Address(int):
+    """An address, which keeps its memory shared for as long as it lives. So does one that is a number of bytes on."""
+
+    array: np.ndarray
+
+    def __add__(self, offset: int) -> Address:
+        if not isinstance(offset, int):
+            return NotImplemented
+        result = Address(int(self) + offset)
+        result.array = self.array
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+def address_of_storage(x: Tensor) -> int:
+    if x._spec.device == recorder.META or not storage_cell(x).spec.nbytes:
+        return 0
+    with lock:
+        cell = storage_cell(x)
+        if (shared := share(x)) is None:
+            if cell.shared is None or mode.levels:
+                raise RuntimeError("data_ptr: a tensor under vmap or a gradient transform has no storage")
+            return cell.shared.memory.address
+        shared.memory.has_given_address, _addressed[cell] = True, shared.memory
+        address = Address(shared.memory.bytes.ctypes.data)
+        address.array = shared.memory.bytes[:]
+        return address
+
+
+def gathered(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    """`x[indices]` as a copy of those elements alone, or None if `x` is better taken whole. None skips an axis."""
+    shared = x._cell.shared
+    if not isinstance(shared, HostSharing) or mode.levels or recorder.thread.tape.trace is not None:
+        return None
+    kept = [extent for extent, index in itertools.zip_longest(x.shape, indices) if index is None]
+    picked = math.prod(kept) * max(index.shape.numel() for index in indices if index is not None)
+    if (mode.grad and x._edge() is not None) or shared.end_if_exclusive(x._cell, picked * x.dtype.itemsize):
+        return None
+    key = tuple(slice(None) if index is None else _on_host(index) for index in indices)
+    return wrap(recorder.upload(shared.window(x)[key], x.dtype, x._spec.device))
+
+
+def _on_host(index: Tensor) -> np.ndarray:
+    """Without a wait for the device, if the host knows it."""
+    value = index._value()
+    with recorder.lock:
+        if not value.checks and (array := known.evaluated(value)) is not None:
+            return array.copy()
+    return faults.read(wrap(value))

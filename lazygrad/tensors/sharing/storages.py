@@ -1,0 +1,137 @@
+"""A tensor's storage as an object: its address, its size, and memory that is shared between processes."""
+
+# mypy: disable-error-code="misc"
+from __future__ import annotations
+
+import mmap
+import weakref
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self
+
+from lazygrad.engine import recorder
+from lazygrad.engine.signature import Spec
+from lazygrad.graph.dtypes import DType
+from lazygrad.runtime.host_memory import Segment
+from lazygrad.settings import settings
+from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.device import device_name
+from lazygrad.tensors.geometry import Geometry
+from lazygrad.tensors.growth import over_storage
+from lazygrad.tensors.sharing.host import HostSharing, address_of_storage, share
+from lazygrad.tensors.storage import _attributes, make_subclass
+from lazygrad.tensors.strides import geometry_of, storage_cell, storage_offset
+from lazygrad.tensors.views import whole
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class UntypedStorage:
+    """The bytes that a tensor shares with its views."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        if not isinstance(tensor, TensorBase):
+            raise NotImplementedError("a storage cannot be made by itself: take that of a tensor, such as `empty`'s")
+        self._cell, self._chain, self.device = storage_cell(tensor), (), tensor.device
+
+    @staticmethod
+    def from_file(filename: str, shared: bool = False, nbytes: int = 0) -> Any:
+        """As much as safetensors needs, which gives slices of `untyped()` to `asarray`."""
+        if shared:
+            raise NotImplementedError("UntypedStorage.from_file: shared=True is not supported")
+        with open(filename, "rb") as file:
+            contents = mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ)
+        return SimpleNamespace(untyped=lambda: contents)
+
+    def _whole(self) -> Tensor:
+        return whole(storage_cell(self))  # type: ignore[arg-type]
+
+    def nbytes(self) -> int:
+        return self._whole().nbytes
+
+    def element_size(self) -> int:
+        return 1
+
+    def size(self) -> int:
+        return self.nbytes() // self.element_size()
+
+    __len__, __sizeof__ = size, nbytes
+
+    def data_ptr(self) -> int:
+        return address_of_storage(self._whole())
+
+    def is_shared(self) -> bool:
+        return self._whole().is_shared()
+
+    def share_memory_(self) -> Self:
+        self._whole().share_memory_()
+        return self
+
+    def untyped(self) -> UntypedStorage:
+        return UntypedStorage(self._whole())
+
+
+class TypedStorage(UntypedStorage):
+    """A storage that counts in the elements of its tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor)
+        self.dtype = tensor.dtype
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+
+class Addressing(TensorBase):
+    def untyped_storage(self: Tensor) -> UntypedStorage:
+        return UntypedStorage(self)
+
+    def storage(self: Tensor) -> TypedStorage:
+        return TypedStorage(self)
+
+    def data_ptr(self: Tensor) -> int:
+        """The address of the first element, in memory on the host that the tensor shares from then on."""
+        address = address_of_storage(self) if self.shape.numel() else 0
+        return address and address + storage_offset(self) * self.dtype.itemsize
+
+    def share_memory_(self: Tensor) -> Tensor:
+        """Move the storage into memory that child processes share."""
+        if not _is_gpu_of_pytorch(self) and self._spec.device != recorder.META:
+            share(self, Segment)
+        return self
+
+    def is_shared(self: Tensor) -> bool:
+        shared = storage_cell(self).shared
+        return _is_gpu_of_pytorch(self) or (isinstance(shared, HostSharing) and isinstance(shared.memory, Segment))
+
+    def record_stream(self, stream: Any) -> None:
+        """A hint: all work is on one stream."""
+
+
+def _is_gpu_of_pytorch(x: Tensor) -> bool:
+    return settings.as_torch and x.is_cuda
+
+
+def reduce_for_process(x: Tensor) -> Any:
+    """How `multiprocessing` pickles a tensor: both processes then share its storage."""
+    if x._spec.device == recorder.META or (shared := share(x, Segment)) is None:
+        return x.__reduce_ex__(2)
+    cell, memory = storage_cell(x), shared.memory
+    assert isinstance(memory, Segment)
+    memory.cell = weakref.ref(cell)
+    storage = (memory, geometry_of(whole(cell)), cell.spec.dtype, cell.spec.device)
+    part = (x.dtype, geometry_of(x), storage_offset(x))
+    return _received, (type(x), storage, part, x.requires_grad), _attributes(x) or None
+
+
+def _received(
+    cls: type[Tensor],
+    storage: tuple[Segment, Geometry, DType, str],
+    part: tuple[DType, Geometry, int],
+    requires_grad: bool,
+) -> Tensor:
+    memory, geometry, dtype, device = storage
+    if (cell := memory.cell and memory.cell()) is None:
+        cell = HostSharing(Spec.of(geometry.shape, dtype, device_name(device)), memory).new_cell(geometry.strides)
+        memory.cell = weakref.ref(cell)
+    return make_subclass(cls, over_storage(whole(cell), *part), requires_grad)
