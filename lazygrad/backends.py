@@ -14,7 +14,7 @@ from lazygrad.runtime import backends as runtime
 from lazygrad.settings import settings
 
 _PRECISIONS = ("highest", "high", "medium")
-_asked = SimpleNamespace(deterministic=False, by_cudnn=False, precision="highest")
+_asked = SimpleNamespace(deterministic=False, warn_only=False, by_cudnn=False, precision="highest")
 
 
 def _change(**switches: bool) -> None:
@@ -30,12 +30,16 @@ def _update_determinism() -> None:
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
     """Make the same program give the same bits on the same device."""
-    _asked.deterministic = bool(mode)
+    _asked.deterministic, _asked.warn_only = bool(mode), bool(warn_only)
     _update_determinism()
 
 
 def are_deterministic_algorithms_enabled() -> bool:
     return _asked.deterministic
+
+
+def is_deterministic_algorithms_warn_only_enabled() -> bool:
+    return _asked.warn_only
 
 
 def set_float32_matmul_precision(precision: str) -> None:

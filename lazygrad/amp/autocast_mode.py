@@ -33,8 +33,20 @@ def get_autocast_dtype(device_type: str) -> DType:
     return state.chosen.get(_key(device_type)) or _DEFAULTS[device_type]
 
 
+def is_autocast_cache_enabled() -> bool:
+    return state.caches
+
+
+def clear_autocast_cache() -> None:
+    """Let later casts in this block see what has been written to the parameters."""
+    state.first_values.clear()
+
+
 class autocast:
-    """Inside it, products and convolutions on that type of device run in `dtype`, and accumulate in float32."""
+    """Inside it, products and convolutions on that type of device run in `dtype`, and accumulate in float32.
+
+    Unless `cache_enabled` is False, they see a parameter as it was at its first cast in the outermost block.
+    """
 
     def __init__(
         self, device_type: str, dtype: DType | None = None, enabled: bool = True, cache_enabled: bool | None = None
@@ -48,23 +60,27 @@ class autocast:
         self._enabled = enabled and self.fast_dtype.is_half
         if enabled and not self._enabled:
             warnings.warn(f"autocast is disabled: it takes float16 or bfloat16, not {dtype}", stacklevel=2)
-        self._outer: list[tuple[dict[str, DType], dict[str, DType]]] = []
+        self._cache_enabled = state.caches if cache_enabled is None else cache_enabled
+        self._outer: list[tuple[dict[str, DType], dict[str, DType], bool]] = []
 
     def __enter__(self) -> Self:
-        self._outer.append((state.dtypes, state.chosen))
+        self._outer.append((state.dtypes, state.chosen, state.caches))
         key = _key(self.device)
         others = {device: dtype for device, dtype in state.dtypes.items() if device != key}
         state.dtypes = others | {key: self.fast_dtype} if self._enabled else others
-        state.chosen = state.chosen | {key: self.fast_dtype}
+        state.chosen, state.caches = state.chosen | {key: self.fast_dtype}, self._cache_enabled
         return self
 
     def __exit__(self, *_: object) -> None:
-        state.dtypes, state.chosen = self._outer.pop()
+        state.dtypes, state.chosen, state.caches = self._outer.pop()
+        if not state.chosen:
+            clear_autocast_cache()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def decorated(*args: Any, **kwargs: Any) -> Any:
-            with autocast(self.device, self.fast_dtype, self._enabled):  # a new one, as threads may share the function
+            # A new one, as threads may share the function.
+            with autocast(self.device, self.fast_dtype, self._enabled, self._cache_enabled):
                 return function(*args, **kwargs)
 
         return decorated

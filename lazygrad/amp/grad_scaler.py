@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,8 +15,10 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.optim.fused import FusedOptimizer
 from lazygrad.optim.optimizer import Optimizer
+from lazygrad.runtime.backends import default_device_name
 from lazygrad.tensors.collectives import exchange
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.device import cuda_count
 from lazygrad.tensors.jit.spies import Watched
 from lazygrad.tensors.shards import is_shard, whole_shapes
 from lazygrad.tensors.tensor import Tensor
@@ -57,6 +60,9 @@ class GradScaler(Watched):
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
+        if enabled and device == "cuda" and not cuda_count() and default_device_name() == "cpu":
+            warnings.warn('GradScaler is disabled, since there is no GPU. Pass "cpu" to use it there.', stacklevel=2)
+            enabled = False
         if enabled and not backoff_factor < 1 < growth_factor:
             raise AssertionError(
                 f"need backoff_factor < 1 < growth_factor, but got {backoff_factor} and {growth_factor}"

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lazygrad.tensors import autocast
+from lazygrad.tensors.layouts import nearest_format
 from lazygrad.tensors.ops.neural import pooling
 from lazygrad.tensors.ops.neural.activations import leaky_relu, logsigmoid
 from lazygrad.tensors.ops.neural.common import named, per_axis
@@ -17,6 +18,7 @@ from lazygrad.tensors.ops.neural.resampling import interpolate
 from lazygrad.tensors.ops.products.distances import row_norms
 from lazygrad.tensors.ops.random import rand
 from lazygrad.tensors.ops.shapes import triu_indices
+from lazygrad.tensors.strides import geometry_of
 from lazygrad.tensors.tensor import Tensor
 
 _SELU_FLOOR = -1.7580993408473766
@@ -32,7 +34,8 @@ def _alpha_dropout(x: Tensor, p: float, training: bool, inplace: bool, shape: tu
     if not training or p == 0:
         return x
     scale = 0 if p == 1 else ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
-    result = (x.masked_fill(rand(shape, device=x.device) < p, _SELU_FLOOR) - p * _SELU_FLOOR) * scale
+    kept = (rand(shape, device=x.device) >= p).to(x.dtype)
+    result = (x * kept + (1 - p - kept) * _SELU_FLOOR) * scale
     return x.copy_(result) if inplace else result
 
 
@@ -52,7 +55,7 @@ def rrelu(
     if not training:
         return leaky_relu(input, (lower + upper) / 2, inplace)
     slopes = input.new_empty(input.shape).uniform_(lower, upper).masked_fill(input > 0, 1)
-    return input.mul_(slopes) if inplace else input * slopes
+    return input.mul_(slopes) if inplace else (input * slopes).contiguous()
 
 
 def _lp_pool(rank: int, average: Callable[..., Tensor], maximum: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -77,7 +80,10 @@ lp_pool3d = _lp_pool(3, pooling.avg_pool3d, pooling.max_pool3d)
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     if input.ndim < 3 or groups < 1 or input.shape[1] % groups:
         raise RuntimeError(f"channel_shuffle: shape {tuple(input.shape)} has no channels in {groups} equal groups")
-    return input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2).flatten(1, 2).clone()
+    layout = nearest_format(geometry_of(input))
+    return (
+        input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2).flatten(1, 2).clone(memory_format=layout)
+    )
 
 
 def pdist(input: Tensor, p: float = 2) -> Tensor:
@@ -112,7 +118,8 @@ def multilabel_soft_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     losses = -((1 - target) * logsigmoid(-input) + target * logsigmoid(input))  # `target - 1` wraps in uint8
-    return reduced((losses if weight is None else losses * weight).mean(-1), chosen(size_average, reduce, reduction))
+    (losses,) = autocast.widened(losses if weight is None else losses * weight, on="gpu")
+    return reduced(losses.mean(-1), chosen(size_average, reduce, reduction))
 
 
 def triplet_margin_with_distance_loss(

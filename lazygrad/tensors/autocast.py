@@ -7,9 +7,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from lazygrad.engine.lazy import Lazy
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value
+from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import composite
 
 P = ParamSpec("P")
@@ -21,6 +23,8 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.dtypes: dict[str, DType] = {}  # for each type of device on which autocast is enabled
         self.chosen: dict[str, DType] = {}  # by the innermost block for each type, even one that disables it
+        self.caches = True  # whether a parameter keeps the value of its first cast until the outermost block ends
+        self.first_values: dict[int, tuple[Any, Lazy]] = {}  # by identity: the parameter, and that value
 
 
 state = _State()
@@ -31,12 +35,23 @@ def _cast(x: Value, *, dtype: DType) -> Value:
     return x.to(dtype)
 
 
+def _as_first_cast(x: Any) -> Any:
+    """A parameter as it was at its first cast. PyTorch reuses that cast, so a later write goes unseen."""
+    if not state.caches or x._result_of is not None or x._base is not None or mode.inference or mode.levels:
+        return x
+    value = x._value()
+    first = state.first_values.setdefault(id(x), (x, value))[1]
+    return x if first is value else wrap(first, x._edge())
+
+
 def _cast_all(operands: tuple[Any, ...], to: DType | None, on: Place) -> tuple[Any, ...]:
     def cast(x: Any) -> Any:
         half = state.dtypes.get(x._spec.device.partition(":")[0]) if hasattr(x, "_spec") else None
         if half is None or not x.dtype.is_floating_point or x.dtype in (dtypes.float64, to or half):
             return x
-        return _cast(x, dtype=to or half) if on is None or (on == "cpu") == (x._spec.device == "cpu") else x
+        if on is not None and (on == "cpu") != (x._spec.device == "cpu"):
+            return x
+        return _cast(_as_first_cast(x) if x._requires_grad and x.dtype is dtypes.float32 else x, dtype=to or half)
 
     return tuple(map(cast, operands))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 from lazygrad.runtime.backends import (
     backend_device_name,
@@ -26,6 +27,7 @@ class _Chosen(threading.local):
 
 
 _chosen = _Chosen()
+_gpus_of_threads: WeakKeyDictionary[threading.Thread, str] = WeakKeyDictionary()  # as each has last asked for
 
 
 class device:
@@ -125,9 +127,20 @@ def cuda_count() -> int:
     return 0 if kind == "cpu" else device_count(kind)
 
 
-def set_current_gpu(given: DeviceLike) -> None:
-    choose_gpu(cuda_name(given))
-    _usable.cache_clear()
+def set_current_gpu(given: DeviceLike) -> bool:
+    """Choose the GPU of the whole process, and tell whether it is another than before."""
+    name, own = cuda_name(given), threading.current_thread()
+    for thread, wanted in list(_gpus_of_threads.items()):
+        if wanted != name and thread is not own and thread.is_alive():
+            raise NotImplementedError(
+                f"set_device: threads cannot have different current GPUs, and {thread.name} has chosen {wanted}. "
+                f"Pass device={name!r} to each call instead."
+            )
+    _gpus_of_threads[own], is_new = name, name != cuda_name(None)
+    if is_new:
+        choose_gpu(name)
+        _usable.cache_clear()
+    return is_new
 
 
 def get_default_device() -> device:

@@ -108,3 +108,29 @@ def test_a_gpu_promotes_mixed_operands(device):
         assert {y.dtype for y in results(half, half)} == {lazygrad.float16}
     for got, wanted in zip(found, results(half.float(), full), strict=True):
         assert got.dtype is lazygrad.float32 and lazygrad.allclose(got, wanted)
+
+
+@pytest.mark.parametrize("cache_enabled", [True, False])
+def test_a_step_inside_a_block_goes_unseen_until_it_ends(cache_enabled):
+    def program(T, device):
+        layer, outputs = seeded(T, T.nn.Linear(2, 2)), []
+        optimizer = T.optim.SGD(layer.parameters(), 0.25)
+        for _ in range(2):
+            with T.autocast("cpu", cache_enabled=cache_enabled):
+                for _ in range(2):
+                    outputs.append(layer(T.ones(1, 2)))
+                    outputs[-1].sum().backward()
+                    optimizer.step()
+        return outputs, layer.weight
+
+    compare(program)
+
+
+@pytest.mark.skipif(lazygrad.get_default_device().type != "cpu" or lazygrad.cuda.is_available(), reason="has a GPU")
+def test_a_scaler_for_a_missing_gpu_disables_itself():
+    def program(T, device):
+        with pytest.warns(UserWarning, match="(?i)disabl"):
+            scaler = T.amp.GradScaler()
+        return scaler.is_enabled(), scaler.scale(T.ones(1)), scaler.get_scale()
+
+    compare(program)

@@ -1,5 +1,6 @@
 """NCCL: two ranks that share one GPU, and a simulation of its stream for machines without one."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -58,6 +59,7 @@ def test_set_device_chooses_what_cuda_stands_for(monkeypatch):
     """On a host with two GPUs, which is simulated."""
     monkeypatch.setattr(backends, "chosen", chosen := {})
     monkeypatch.setattr(devices, "chosen", chosen)
+    monkeypatch.setattr(devices, "_gpus_of_threads", {})
     monkeypatch.setattr(backends, "_first_choice", lambda: "cuda:0")
     monkeypatch.setattr(devices, "open_device", lambda name: SimpleNamespace(name=name))
     caches = (backends.default_device_name, devices._usable)
@@ -68,6 +70,9 @@ def test_set_device_chooses_what_cuda_stands_for(monkeypatch):
         torch.cuda.set_device(1)
         assert (torch.cuda.current_device(), torch.get_default_device()) == (1, torch.device("cuda:1"))
         assert [devices.device_name(x) for x in ("cuda", "cuda:0", "cpu")] == ["cuda:1", "cuda:0", "cpu"]
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(torch.cuda.set_device, 1).exception() is None
+            assert "different current GPUs" in str(pool.submit(torch.cuda.set_device, 0).exception())
     finally:
         for cache in caches:
             cache.cache_clear()

@@ -6,7 +6,7 @@ from typing import Any
 
 from lazygrad.nn import init
 from lazygrad.nn.heads import Attending
-from lazygrad.nn.modules.linear import Linear
+from lazygrad.nn.modules.linear import NonDynamicallyQuantizableLinear
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter
 
@@ -47,7 +47,7 @@ class MultiheadAttention(Attending, Module):
             ("bias_v", (1, 1, embed_dim), add_bias_kv),
         ):
             self.register_parameter(name, new_parameter(shape, device, dtype) if wanted else None)
-        self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
+        self.out_proj = NonDynamicallyQuantizableLinear(embed_dim, embed_dim, bias, device, dtype)
         self._reset_parameters()
 
     def _reset_parameters(self) -> None:

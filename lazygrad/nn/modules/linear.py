@@ -39,6 +39,10 @@ class Linear(Module):
         return F.linear(input, self.weight, self.bias)
 
 
+class NonDynamicallyQuantizableLinear(Linear):
+    """The class of attention's `out_proj`, by which programs tell it from the layers that are called."""
+
+
 class Bilinear(Module):
     _shown = ("in1_features", "in2_features", "out_features", "bias")
 

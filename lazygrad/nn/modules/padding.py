@@ -41,7 +41,7 @@ class _PadNd(Module):
 
 
 class _ConstantPadNd(_PadNd):
-    _shown = ("padding", "value")
+    _shown: tuple[str, ...] = ("padding", "value")
 
     def __init__(self, padding: Sizes, value: float) -> None:
         super().__init__(padding)
@@ -60,16 +60,23 @@ class ConstantPad3d(_ConstantPadNd):
     _dims = 3
 
 
-class ZeroPad1d(_PadNd):
-    _dims = 1
+class _ZeroPadNd(_ConstantPadNd):
+    _shown = ("padding",)
+
+    def __init__(self, padding: Sizes) -> None:
+        super().__init__(padding, 0.0)
 
 
-class ZeroPad2d(_PadNd):
-    _dims = 2
+class ZeroPad1d(_ZeroPadNd, ConstantPad1d):
+    pass
 
 
-class ZeroPad3d(_PadNd):
-    _dims = 3
+class ZeroPad2d(_ZeroPadNd, ConstantPad2d):
+    pass
+
+
+class ZeroPad3d(_ZeroPadNd, ConstantPad3d):
+    pass
 
 
 class ReflectionPad1d(_PadNd):

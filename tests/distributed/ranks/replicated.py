@@ -94,7 +94,7 @@ def check_an_overflow_on_one_rank_skips_the_step_on_all():
         layer = nn.Linear(SIZE, 1, bias=False)
         nn.init.ones_(layer.weight)
         model = wrap(layer)
-        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.GradScaler(init_scale=4)
+        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.GradScaler("cpu", 4)
         for first in (1e5 if RANK else 1.0, 1.0):  # in float16 the gradient of the first weight overflows
             optimizer.zero_grad()
             with torch.autocast(layer.weight.device.type, torch.float16):

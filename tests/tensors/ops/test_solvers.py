@@ -107,6 +107,18 @@ def test_all_results_of_least_squares_and_their_gradients(driver, shape):
     compare(program)
 
 
+def test_results_have_pytorchs_strides():
+    def program(T, device):
+        L, a, b = T.linalg, T.eye(3).repeat(2, 1, 1) + 1, T.ones(2, 3, 2)
+        solved = [L.solve(a, b), L.solve(a, b.mT, left=False), L.solve(a, b[..., 0]), b.cholesky_solve(a)]
+        solved += [L.solve_triangular(a, b, upper=True), L.lstsq(a, b).solution, L.pinv(a), L.inv(a)]
+        powers = [L.matrix_power(a.mT, n) for n in (-2, -1, 0, 1, 2)]
+        factors = [L.cholesky(a), L.cholesky(a, upper=True), *L.qr(b), *L.eigh(a), *L.svd(b), *L.svd(b.mT)]
+        return [x.stride() for x in (*solved, *powers, *factors)]
+
+    compare(program)
+
+
 def test_operands_may_change_before_backward():
     def program(T, device):
         gradients = []

@@ -11,6 +11,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.base import mode
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.conversion import in_columns
 from lazygrad.tensors.faults import check_now, depend
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
@@ -93,7 +94,7 @@ def _inverse(name: str, a: Tensor) -> Tensor:
 @common_keywords
 @full_precision
 def inv(A: Tensor) -> Tensor:
-    return _inverse("linalg.inv", A)
+    return in_columns(_inverse("linalg.inv", A))
 
 
 @common_keywords
@@ -128,8 +129,9 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     if B.ndim == 1 or B.shape == A.shape[:-1]:
         if not left:
             raise RuntimeError("linalg.solve: left=False takes matrices, not vectors")
-        return _refined(A, inverse, B[..., None], left)[..., 0]
-    return _refined(A, inverse, B, left)
+        return in_columns(_refined(A, inverse, B[..., None], left)[..., 0])
+    x = _refined(A, inverse, B, left)
+    return in_columns(x) if left else x.contiguous()
 
 
 @composite
@@ -156,7 +158,7 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
     if check_errors:
         lower = depend(lower, check_now(info == 0, "linalg.cholesky: the matrix is not positive-definite", LinAlgError))
     (factor,) = steps.with_rule(source, [lower.tril()], _cholesky_grad)
-    return CheckedFactor(factor.mT if upper else factor, info)
+    return CheckedFactor(in_columns(factor.mT if upper else factor), info)
 
 
 @common_keywords

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from lazygrad.tensors.conversion import in_columns
 from lazygrad.tensors.faults import check_now, depend
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
@@ -62,4 +63,4 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
         sizes = sizes if chosen == "gelsy" else svdvals(input.detach())
     has_residuals = chosen != "gelsy" and height > width and steps.holds_everywhere(rank == width)
     residuals = (input @ solution - columns).square().sum(-2) if has_residuals else solution.flatten()[:0].clone()
-    return Fit(solution[..., 0] if is_vector else solution, residuals, rank, sizes)
+    return Fit(solution[..., 0] if is_vector else in_columns(solution), residuals, rank, sizes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from lazygrad.tensors.conversion import in_columns
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import reflections, rotations
 from lazygrad.tensors.ops.matrices.elimination import inv
@@ -52,7 +53,7 @@ def triangular_solve(
     input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> Solution:
     x = solve_triangular(A.mT if transpose else A, input, upper=upper != transpose, unitriangular=unitriangular)
-    return Solution(x, A.expand(*x.shape[:-2], -1, -1).clone())
+    return Solution(x, in_columns(A.expand(*x.shape[:-2], -1, -1)))
 
 
 @common_keywords
@@ -60,4 +61,4 @@ def triangular_solve(
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     check_system("cholesky_solve", input2, input)
     lower = input2.mT if upper else input2
-    return substitute(lower.mT, substitute(lower, input, upper=False), upper=True)
+    return in_columns(substitute(lower.mT, substitute(lower, input, upper=False), upper=True))

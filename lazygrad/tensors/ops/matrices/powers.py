@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from lazygrad.tensors.layouts import contiguous_format
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
 from lazygrad.tensors.ops.matrices.elimination import inv
@@ -18,9 +19,10 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
     if input.ndim < 2 or input.shape[-1] != input.shape[-2]:
         raise RuntimeError(f"matrix_power: expected square matrices, but got shape {tuple(input.shape)}")
     if n < 0:
-        return matrix_power(inv(input), -n)
+        return inv(input) if n == -1 else matrix_power(inv(input), -n)
     if n < 2:
-        return input.clone() if n else input.clone().copy_(steps.identity(input, input.shape[-1]))
+        copy = input.clone(memory_format=contiguous_format)
+        return copy if n else copy.copy_(steps.identity(input, input.shape[-1]))
     half = matrix_power(input, n // 2)
     return half @ half @ input if n % 2 else half @ half
 
@@ -41,4 +43,4 @@ def matrix_exp(input: Tensor) -> Tensor:
         result = one + small @ result / order
     for done in range(math.ceil(halvings.max())):
         result = (result @ result.where(halvings > done, one)).realize()
-    return result
+    return result.contiguous()

@@ -9,6 +9,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.conversion import in_columns
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
 from lazygrad.tensors.ops.matrices.steps import column, down, row
@@ -67,4 +68,4 @@ def qr(A: Tensor, mode: str = "reduced") -> Factors:
     tall = A[..., :count]
     q, r = steps.with_rule(tall, householder(tall, height if mode == "complete" else count), _qr_grad)
     r = cat([r, q.mT @ A[..., count:].clone()], -1) if count < A.shape[-1] else r
-    return Factors(A.new_empty(0) if mode == "r" else q, r)
+    return Factors(A.new_empty(0) if mode == "r" else in_columns(q), in_columns(r))

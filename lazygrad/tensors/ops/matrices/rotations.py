@@ -10,6 +10,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.conversion import in_columns
 from lazygrad.tensors.faults import check_now, depend
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
@@ -128,7 +129,8 @@ def eigh(A: Tensor, UPLO: str = "L") -> Eigen:
     lower = (A if UPLO.upper() == "L" else A.mT).detach().tril()
     diagonal, vectors, scale = _converged("linalg.eigh", _rotate_both_sides, lower + lower.tril(-1).mT)
     values, order = diagonal.diagonal(0, -2, -1).sort()
-    return Eigen(*steps.with_rule(A, [values * scale, _in_order(vectors, order)], _eigh_grad))
+    values, vectors = steps.with_rule(A, [values * scale, _in_order(vectors, order)], _eigh_grad)
+    return Eigen(values, in_columns(vectors))
 
 
 @common_keywords
@@ -154,14 +156,14 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
     *_, height, count = A.shape
     if height < count:
         u, s, vh = svd(A.mT, full_matrices)
-        return Singular(vh.mT, s, u.mT)
+        return Singular(in_columns(vh.mT), s, in_columns(u.mT))
     columns, v, scale = _converged("linalg.svd", _rotate_columns, A.detach())
     s, order = columns.square().sum(-2).sqrt().sort(descending=True)
     # The columns are orthogonal, but those of a zero singular value have no direction until this gives them one.
     q, r = householder(_in_order(columns, order), height if full_matrices else count)
     u = q[..., :count].where(r.diagonal(0, -2, -1)[..., None, :] >= 0, -q[..., :count])
     u, s, v = steps.with_rule(A, [u, s * scale, _in_order(v, order)], _svd_grad)
-    return Singular(cat([u, q[..., count:]], -1), s, v.mT)
+    return Singular(in_columns(cat([u, q[..., count:]], -1)), s, in_columns(v.mT))
 
 
 @common_keywords

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.graph.value import Value, broadcast_shapes, where
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.conversion import in_columns
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
 from lazygrad.tensors.ops.matrices.steps import check_matrix, column, row
@@ -65,4 +66,4 @@ def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, un
     check_system("linalg.solve_triangular", A, B, left)
     triangle = A.triu(int(unitriangular)) if upper else A.tril(-int(unitriangular))
     triangle = triangle + steps.identity(A, A.shape[-1]) if unitriangular else triangle
-    return substitute(triangle, B, upper) if left else substitute(triangle.mT, B.mT, not upper).mT
+    return in_columns(substitute(triangle, B, upper) if left else substitute(triangle.mT, B.mT, not upper).mT)

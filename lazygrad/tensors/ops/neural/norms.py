@@ -240,7 +240,7 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     if not use_input_stats:
-        return _batch_norm_eval(input, running_mean, running_var, weight, bias, eps)
+        return _batch_norm_eval(input, running_mean, running_var, weight, bias, eps).contiguous()
     results = _instance_norm(input, running_mean, running_var, weight, bias, momentum, eps, per_instance=True)
     return _keep_running(results, running_mean, running_var)
 
@@ -257,4 +257,4 @@ def _local_response_norm(x: Value, alpha: Value, beta: Value, k: Value, *, size:
 
 
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
-    return _local_response_norm(input, alpha, beta, k, size=size)
+    return _local_response_norm(full_precision(input), alpha, beta, k, size=size)

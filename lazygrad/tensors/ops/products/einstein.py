@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value
-from lazygrad.tensors.autocast import narrowed
+from lazygrad.tensors.autocast import narrowed, state
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import allowing_writes
 from lazygrad.tensors.matching.matcher import Product
@@ -142,6 +142,12 @@ def _spelled(sublist: Sequence[Any]) -> str:
     return "".join("..." if label is ... else _LETTERS[label] for label in sublist)
 
 
+def _multiplies_matrices(equation: str, operands: Sequence[Tensor]) -> bool:
+    """Whether it sums over a label of several operands. On the CPU, autocast leaves other equations alone."""
+    parsed = _parse(equation, tuple(x.ndim for x in operands))
+    return any(sum(label in labels for labels in parsed.operands) > 1 for label in parsed.summed)
+
+
 def einsum(*args: Any) -> Tensor:
     """Takes an equation and then the operands, or each operand followed by a list of its subscripts."""
     if len(args) < 2:
@@ -152,7 +158,9 @@ def einsum(*args: Any) -> Tensor:
         operands = args[:-1:2]
     elif isinstance(operands[0], list | tuple):
         (operands,) = operands
+    if state.dtypes:
+        operands = narrowed(*operands, on=None if _multiplies_matrices(equation, operands) else "gpu")
     if len(operands) == 1:
         is_view = not _parse(equation, (operands[0].ndim,)).summed
         return (_einsum_view if is_view else _einsum)(*operands, equation=equation)
-    return _einsum(*narrowed(*operands), equation=equation)
+    return _einsum(*operands, equation=equation)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.graph import build
 from lazygrad.graph.value import Value, broadcast_shapes
-from lazygrad.tensors.autocast import narrowed, promoted, state
+from lazygrad.tensors.autocast import narrowed, promoted
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.arguments import axis, distinct_axes, integers
@@ -16,6 +16,11 @@ from lazygrad.tensors.ops.products.contraction import Term, check_dtypes, contra
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+
+def _autocast(a: Tensor, b: Tensor, summed: int) -> tuple[Tensor, ...]:
+    """On the CPU it narrows a matrix product, but not the dot product that leaves no dimension."""
+    return promoted(*narrowed(a, b, on="cpu")) if a.ndim + b.ndim > 2 * summed else promoted(a, b)
 
 
 @allowing_writes
@@ -42,8 +47,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
             raise RuntimeError(f"tensordot: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot share {dims} dims")
         dims = (list(range(-dims, 0)), list(range(dims)))
     left, right = map(integers, dims)
-    cast = narrowed if state.dtypes and a.device.type == "cpu" else promoted
-    return _tensordot(*cast(a, b), left=left, right=right)
+    return _tensordot(*_autocast(a, b, len(left)), left=left, right=right)
 
 
 @allowing_writes
@@ -58,7 +62,7 @@ def _inner(a: Value, b: Value) -> Value:
 
 @common_keywords
 def inner(input: Tensor, other: Tensor) -> Tensor:
-    return _inner(*narrowed(input, other)) if input.ndim and other.ndim else _inner(input, other)
+    return _inner(*_autocast(input, other, 1)) if input.ndim and other.ndim else _inner(input, other)
 
 
 @composite
