@@ -34,7 +34,7 @@ def construct(arguments: tuple[Any, ...], dtype: DType, device: DeviceLike) -> T
         return tensor(data, dtype=dtype, device=device)
     if data.dtype is not dtype:
         raise TypeError(f"new(): expected a tensor of {dtype.name}, not {data.dtype.name}")
-    return data.view(data.shape)  # type: ignore[attr-defined]
+    return data[...]  # type: ignore[index]
 
 
 def new(self: Tensor, *arguments: Any, device: DeviceLike = None) -> Tensor:

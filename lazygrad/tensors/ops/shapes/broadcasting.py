@@ -41,7 +41,7 @@ def broadcast_shapes(*shapes: int | Sequence[int]) -> Size:
 
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     shape = value.broadcast_shapes(*(tuple(x.shape) for x in tensors))
-    return tuple(_expand(x, shape=shape) for x in tensors)
+    return tuple(x if x.shape == shape else _expand(x, shape=shape) for x in tensors)
 
 
 @view
