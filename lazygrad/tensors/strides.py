@@ -75,6 +75,15 @@ def repeats_elements(x: TensorBase) -> bool:
     return 0 in strides(x) and geometry_of(x).is_expanded
 
 
+def may_overlap(x: TensorBase) -> bool:
+    return _may_overlap(x._spec.shape, strides(x))
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_overlap(shape: tuple[int, ...], steps: Strides) -> bool:
+    return Geometry(shape, steps).may_overlap
+
+
 def preserved_strides(x: TensorBase) -> Strides | None:
     """Those of a copy under `preserve_format`. None is row-major."""
     return geometry_of(x).preserved if x._chain else x._cell.strides
@@ -110,9 +119,9 @@ class ResultLayout:
             else (None if kind is None else NUMBER)
             for kind in self.kinds
         )
-        found, is_tracked = [], next(given, False)
+        found, tracked = [], tuple(given)
         for place, spec in enumerate(signature.specs):
-            steps = self.rule(Result(spec, operands, self.static, is_tracked)) if spec.shape else None
+            steps = self.rule(Result(spec, operands, self.static, tracked)) if spec.shape else None
             if steps is not None and steps != row_major(spec.shape):
                 found.append((place, steps))
         if len(self.known) >= MAX_KNOWN:
@@ -133,7 +142,7 @@ def lay_out(signature: Signature, tensors: Sequence[TensorBase], results: Sequen
     layout = signature.layout
     key: tuple[Any, ...] = tuple([(x._chain.strides or strides(x)) if x._chain else x._cell.strides for x in tensors])
     if layout.minds_history:
-        key += (mode.grad and tensors[0]._requires_grad,)
+        key += tuple([mode.grad and x._requires_grad for x in tensors])
     found = layout.known.get(key)
     for place, steps in layout.work_out(signature, key) if found is None else found:
         results[place]._cell.strides = steps

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.engine.lazy import Lazy
@@ -131,7 +131,17 @@ def live_base(x: TensorBase) -> Tensor | None:
         return None
     if not base._chain or leads_to(base, x):
         return base
-    return base if any(signature.name == _as_strided.name for signature, _ in _fork(base, x)[1]) else None
+    return base if _is_by_strides(_fork(base, x)[1]) else None
+
+
+def _is_by_strides(steps: Iterable[ViewStep]) -> bool:
+    return any(signature.name == _as_strided.name for signature, _ in steps)
+
+
+def prepare_write(x: TensorBase) -> None:
+    """The history of `as_strided` leads to its input alone. That of a write leads to all that it covers of the base."""
+    if _is_by_strides(x._chain):
+        x._viewed = None
 
 
 def leads_to(start: TensorBase, end: TensorBase) -> bool:

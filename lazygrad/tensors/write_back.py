@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from lazygrad.engine.signature import Signature
-from lazygrad.graph import build
+from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType, int64
 from lazygrad.graph.graph import Graph, rewrite
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, placeholder
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.faults import check_range, depend
 from lazygrad.tensors.history import apply
 from lazygrad.tensors.storage_formulas import INTEGERS, view_dtype
 from lazygrad.tensors.stride_rules.views import view_nodes
@@ -113,4 +114,8 @@ def _written_as_bits(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Ten
     before, integer = steps[:at], INTEGERS[new.dtype.itemsize]
     bits = _as_dtype(follow(old, before)[-1], dtype=integer)
     bits = written(bits, _retyped(steps[at + 1 :], integer), _as_dtype(new, dtype=integer))
-    return written(old, before, _as_dtype(bits, dtype=old.dtype))
+    result = _as_dtype(bits, dtype=old.dtype)
+    if old.dtype is dtypes.bool:
+        message = "storage that was made as bool cannot hold bytes other than 0 and 1; make it as uint8"
+        result = depend(result, check_range(_as_dtype(bits, dtype=dtypes.uint8), 0, 2, message, NotImplementedError))
+    return written(old, before, result)

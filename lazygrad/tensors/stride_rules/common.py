@@ -19,7 +19,7 @@ class Result(NamedTuple):
     spec: Spec
     operands: tuple[Geometry | None, ...]  # `NUMBER` for a Python number
     static: Mapping[str, Any]
-    is_tracked: bool  # the call records history. Only the rules in `DEPENDING_ON_HISTORY` are told.
+    tracked: tuple[bool, ...]  # which tensors take a gradient. Only the rules in `DEPENDING_ON_HISTORY` are told.
 
     @property
     def shape(self) -> tuple[int, ...]:

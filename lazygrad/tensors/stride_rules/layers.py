@@ -55,13 +55,23 @@ def _pool1d(y: Result) -> Strides:
 
 
 def _max_pool1d(y: Result) -> Strides | None:
-    return _pool1d(y) if y.is_cuda or y.is_tracked or y.static["indices"] else None
+    return _pool1d(y) if y.is_cuda or y.tracked[0] or y.static["indices"] else None
 
 
 def _max_pool3d(y: Result) -> Strides | None:
     if len(y.shape) == 5:
         return format_of_input(y)
     return _as_image(not y.input.is_contiguous and y.input.unsqueezed(0).follows(CHANNELS_LAST[5]), y.shape, [0])
+
+
+def _mean_of_volumes(y: Result) -> Strides | None:
+    return format_of_input(y) if y.shape[-3:] == (1, 1, 1) else None
+
+
+def _interpolate(y: Result) -> Strides | None:
+    if y.static["mode"] == "area" and len(y.shape) != 4:
+        return _pool1d(y) if len(y.shape) == 3 else _mean_of_volumes(y)
+    return format_of_input(y)
 
 
 def _batch_norm(y: Result) -> Strides | None:
@@ -76,8 +86,8 @@ def _pad(y: Result) -> Strides | None:
     mode, widths = y.static["mode"], y.static["widths"]
     if mode == "constant":
         return Geometry(y.shape, y.input.strides).preserved if max(widths, default=0) <= 0 else format_of_input(y)
-    is_batch = len(y.shape) == len(widths) // 2 + 2
-    return format_of_input(y) if is_batch and mode != "circular" and not y.is_cuda else None
+    has_format = mode == "replicate" or len(y.shape) == len(widths) // 2 + 2
+    return format_of_input(y) if has_format and mode != "circular" and not y.is_cuda else None
 
 
 def _dropout(y: Result) -> Strides:
@@ -103,7 +113,8 @@ def _attention(y: Result) -> Strides | None:
     if y.is_cuda:
         return like_input(y) or dense(y.shape, (0, 2, 1, 3))
     has_heads = y.static["grouped"] or q.shape[1] == k.shape[1] == v.shape[1]
-    return like_input(y) if has_heads and not dropout and (mask is None or len(mask.shape) in (2, 4)) else None
+    has_plain_mask = mask is None or (len(mask.shape) in (2, 4) and not y.tracked[3])
+    return like_input(y) if has_heads and has_plain_mask and dropout is None else None
 
 
 def _loss(formula: Callable[..., Geometry]) -> Rule:
@@ -124,15 +135,17 @@ def _glu(y: Result) -> Strides:
 RULES: dict[str, Rule | None] = {
     **{f"conv{kind}{rank}d": _convolution(rank) for kind in ("", "_transpose") for rank in (1, 2, 3)},
     **each("avg_pool1d adaptive_avg_pool1d adaptive_max_pool1d", _pool1d),
-    **each("avg_pool2d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d", format_of_input),
-    **each("interpolate pixel_shuffle pixel_unshuffle", format_of_input),
+    **each("avg_pool2d max_pool2d adaptive_max_pool2d", format_of_input),
+    **each("pixel_shuffle pixel_unshuffle", format_of_input),
     **each("batch_norm batch_norm_eval", _batch_norm),
     **each("hardtanh binary_cross_entropy huber_loss", like_input),
-    "adaptive_avg_pool3d": lambda y: format_of_input(y) if y.shape[-3:] == (1, 1, 1) else None,
+    "adaptive_avg_pool2d": lambda y: format_of_input(y) if len(y.shape) == 4 else None,
+    "adaptive_avg_pool3d": _mean_of_volumes,
+    "interpolate": _interpolate,
     "max_pool1d": _max_pool1d,
     "max_pool3d": _max_pool3d,
     "max_unpool": lambda y: format_of_input(y) if len(y.static["space"]) == 2 else None,
-    "group_norm": lambda y: None if y.is_cuda else format_of_input(y),
+    **each("group_norm rms_norm", lambda y: None if y.is_cuda else format_of_input(y)),
     "local_response_norm": lambda y: combined(y.input, fresh(y.shape)).strides,
     "normalize": _normalize,
     "pad": _pad,

@@ -120,7 +120,7 @@ RULES: dict[str, Rule | None] = {
 
 # The rules that can give other strides than row-major to the result of row-major operands.
 REORDERING = frozenset({"einsum", "nonzero", "quantile", "rot90"})
-DEPENDING_ON_HISTORY = frozenset({"max_pool1d"})
+DEPENDING_ON_HISTORY = frozenset({"attention", "max_pool1d"})
 
 _ELEMENTWISE = ELEMENTWISE | {Op.INPUT, Op.CONST, Op.BROADCAST}
 

@@ -88,7 +88,9 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
         return _roll(input, 0, dims=())  # as in PyTorch, the dimensions of an empty tensor are not checked
     over = tuple(axis(dim, input.ndim) for dim in over)
     extents = [input.shape[at] for at in over] or [input.shape.numel()]
-    return _roll(input, *(step % extent for step, extent in zip(steps, extents, strict=True)), dims=over)
+    moves = [step % extent for step, extent in zip(steps, extents, strict=True)]
+    rolled = _roll(input, *moves, dims=over)
+    return rolled if all(moves) or input.is_cuda else rolled.contiguous()  # PyTorch joins an empty part, so row-major
 
 
 @composite
