@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors import layouts
+from lazygrad.tensors.base import mode
 from lazygrad.tensors.device import DeviceLike, device_name
 from lazygrad.tensors.geometry import Strides
 from lazygrad.tensors.ops.arguments import as_dtype, check_tensors, integers
@@ -39,8 +40,11 @@ class Target(NamedTuple):
     out: Tensor | None = None
     memory_format: layouts.memory_format | None = None
     strides: Strides | None = None  # of the tensor that it is to be like
+    model: Tensor | None = None  # under `vmap`, it is batched as this is
 
     def finish(self, x: Tensor) -> Tensor:
+        if self.model is not None:
+            x = laid_out(mode.levels[-1].batched_like(self.model, x), preserved_strides(x))
         if self.strides or self.memory_format:
             laid_out(x, layouts.strides_in(self.memory_format, x.shape) if self.memory_format else self.strides)
         x = x if self.out is None else write_out(self.out, x)
@@ -67,6 +71,8 @@ def like(name: str, x: Tensor, options: Options) -> Target:
     """The dtype and device of `x` are the defaults. For a name such as `zeros_like`, so are its strides."""
     check_tensors(name, x)
     to = target(name, options, x.dtype, x._spec.device)
+    if mode.levels and name != "new_tensor":
+        to = to._replace(model=x)
     if name.endswith("_like") and (to.memory_format == layouts.preserve_format or to.memory_format is None):
         return to._replace(memory_format=None, strides=preserved_strides(x))
     return to
