@@ -1,6 +1,7 @@
 """Every test that asks for `device` runs on each backend, and skips with a reason where that cannot start."""
 
 import dataclasses
+import functools
 import os
 
 import pytest
@@ -77,11 +78,20 @@ def device(request, monkeypatch):
     return request.param
 
 
+@functools.cache
+def _compiler_under_cbs(opened):
+    """The variable becomes part of the key of each binary."""
+    return type(opened.compiler)(opened.compiler._context, opened.compiler._device)
+
+
 @pytest.fixture
 def gpu_schedules(device, monkeypatch):
     """OpenCL on a CPU gets the tiles and barriers of a real GPU, which it otherwise goes without."""
     opened = open_device(device)
     monkeypatch.setattr(opened, "target", dataclasses.replace(opened.target, emulates_threads=False))
+    if opened.description.startswith("cpu-"):  # a newer PoCL, whose default way with barriers reads stale shared memory
+        monkeypatch.setenv("POCL_WORK_GROUP_METHOD", "cbs")
+        monkeypatch.setattr(opened, "compiler", _compiler_under_cbs(opened))
 
 
 @pytest.fixture(params=["newest", "mma", "plain"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import pyopencl as cl
 from lazygrad.runtime.compiler import Compiler, compile_error
 from lazygrad.runtime.launch import Source
 
+_POCL_VARIABLES = ("POCL_EXTRA_BUILD_FLAGS", "POCL_WORK_GROUP_METHOD", "POCL_LLVM_CPU_NAME", "POCL_KERNELLIB_NAME")
 _OWN_OPTIONS = re.compile(r"^// (-cl-nv-maxrregcount=\d+)$", re.MULTILINE)  # what OpenCL C has no attribute for
 
 
@@ -25,8 +27,10 @@ class Program:
 
 
 def identity(device: Any) -> tuple[str, ...]:
-    """What tells one device and driver from another. PoCL names the kind of CPU only in the device's version."""
-    return device.platform.name, device.platform.version, device.name, device.version, device.driver_version
+    """What a binary depends on. PoCL names the kind of CPU only in the device's version, and reads variables."""
+    platform = device.platform
+    variables = [f"{name}={os.environ[name]}" for name in _POCL_VARIABLES if name in os.environ]
+    return platform.name, platform.version, device.name, device.version, device.driver_version, *variables
 
 
 def rounds_division(device: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -86,8 +85,7 @@ def _missing_feature(device: Any) -> UnavailableError | None:
 
 def _build_failure(device: Any) -> UnavailableError | None:
     """Tries a kernel. The disk cache remembers a success. A failure is quick, and its cause may have been removed."""
-    pocl_settings = sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith("POCL_"))
-    key = cache_key(*identity(device), *pocl_settings, _PROBE.text)
+    key = cache_key(*identity(device), _PROBE.text)
     if disk_cache().read(key) is not None:
         return None
     guard.check()
