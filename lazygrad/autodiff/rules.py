@@ -144,7 +144,7 @@ RULES: dict[Op, Rule] = {
     Op.CEIL: _flat,
     Op.TRUNC: _flat,
     Op.RINT: _flat,
-    Op.COPYSIGN: lambda g, y, a, b: [g * m.sign(a) * m.copysign(1, b)],
+    Op.COPYSIGN: lambda g, y, a, b: [g * m.sign(a) * m.copysign(1, b), None],
     Op.SQRT: lambda g, y, x: [g / (2 * y)],
     Op.FAST_EXP2: lambda g, y, x: [g * y * math.log(2)],
     Op.FAST_RECIPROCAL: lambda g, y, x: [-g * y * y],

@@ -118,6 +118,7 @@ class Level:
             return [x._value() for x in apply(signature, tensors, numbers)]
 
     batched_like = staticmethod(writing.batched_like)
+    is_differentiated = staticmethod(writing.is_differentiated)
     detach = staticmethod(writing.detached)
     prepare_write = staticmethod(writing.prepared)
     move = staticmethod(opaque.moved)

@@ -36,6 +36,11 @@ def detached(x: Tensor) -> Tensor:
         return steps.detach(x)
 
 
+def is_differentiated(x: Tensor) -> bool:
+    """Whether a level keeps a derivative for its storage, which a new value with the same elements would not have."""
+    return _is_differentiated(x._cell.value, mode.levels)
+
+
 def _is_differentiated(value: Any, levels: tuple[Any, ...]) -> bool:
     if type(value) is Batched and value.items._edge() is not None:
         return True
