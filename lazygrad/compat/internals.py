@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ import lazygrad
 from lazygrad.compat.inert import hint
 from lazygrad.compat.lacking import lacks
 from lazygrad.nn import functional as F
+from lazygrad.tensors.base import mode
 from lazygrad.tensors.conversion import _destination
 from lazygrad.tensors.device import device_name, shown
 from lazygrad.tensors.overriding import protocol
@@ -26,6 +28,10 @@ def load_library(path: str) -> NoReturn:
 
 def _get_tracing_state() -> Any:
     return protocol.state.tracer
+
+
+def _are_functorch_transforms_active() -> bool:
+    return bool(mode.levels)
 
 
 def is_torchelastic_launched() -> bool:
@@ -47,7 +53,8 @@ def detach_variable(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def check_backward_validity(inputs: Iterable[Any]) -> None:
-    """PyTorch warns here of a limit that lazygrad's checkpoints do not have."""
+    if not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        warnings.warn("no input requires grad, so the gradients will be None", stacklevel=2)
 
 
 def _get_activation_fn(activation: str) -> Callable[[Tensor], Tensor]:

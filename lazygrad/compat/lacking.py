@@ -13,7 +13,7 @@ _METHODS = """
     imag index_reduce index_reduce_ indices int_repr is_coalesced istft lcm lcm_ lu lu_solve map_ map2_ nanmedian
     nanquantile new_empty_strided nonzero_static orgqr ormqr polygamma polygamma_ q_scale q_zero_point qscheme
     row_indices sparse_dim sparse_mask stft storage_type to_mkldnn to_padded_tensor to_sparse to_sparse_bsc
-    to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr values
+    to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr values _make_wrapper_subclass
 """
 
 # Packages import these, or list them in tables, for paths that most programs never take. So they exist, and raise when

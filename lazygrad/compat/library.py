@@ -36,6 +36,7 @@ class CustomOpDef:
         self._casts: dict[str, lazygrad.dtype] = {}
         self._backward: Callable[..., Any] | None = None
         self._setup_context: Callable[..., Any] | None = None
+        self._vmap: Callable[..., Any] | None = None
         self.register_kernel(device_types, function)
         setattr(vars(namespaces).setdefault(namespace, SimpleNamespace()), operator, self)
 
@@ -55,6 +56,9 @@ class CustomOpDef:
         for name, parameter in self._signature.parameters.items():
             if parameter.annotation in (float, "float"):
                 bound.arguments[name] = float(bound.arguments[name])
+        for x in tree_leaves([bound.arguments[name] for name in self._mutated]):
+            if isinstance(x, Tensor):
+                x._cell.version += x._counts_writes  # the kernel may write through NumPy, which counts nothing
         device = _device_type(bound.arguments)
         if device not in self._casts or not lazygrad.is_autocast_enabled(device):
             return _Call(self, device, bound.args, bound.kwargs).run()
@@ -94,6 +98,12 @@ class CustomOpDef:
         if self._mutated:
             raise RuntimeError(f"{self._name} changes its arguments, so it cannot have a gradient formula")
         self._backward, self._setup_context = backward, setup_context
+
+    def register_vmap(self, func: Any = None) -> Any:
+        if func is None:
+            return self.register_vmap
+        self._vmap = func
+        return func
 
     def register_autocast(self, device_type: str, cast_inputs: lazygrad.dtype) -> None:
         self._casts[device_type] = cast_inputs
@@ -152,6 +162,21 @@ class _Call:
             pulled = self.operator._backward(ctx, *given if isinstance(given, tuple) else (given,))
         return tree_leaves(pulled)
 
+    def batched(self, info: Any, dims: Sequence[Any], flat: Sequence[Any]) -> tuple[Any, Any]:
+        """The results for a batch and their axes: by the registered rule, or else by one call for each item."""
+        if (rule := self.operator._vmap) is not None:
+            output, axes = rule(info, self.inputs.unflatten(dims), *self.inputs.unflatten(flat), **self.kwargs)
+            results, self.outputs = tree_flatten(output)
+            return tuple(results), tuple(tree_leaves(axes)) if isinstance(axes, list | tuple) else axes
+        if self.operator._mutated:
+            raise RuntimeError(f"{self.operator._name} changes its arguments, so vmap needs a rule from register_vmap")
+        rows = []
+        for n in range(info.batch_size):
+            items = [x.select(dim, n) if isinstance(dim, int) else x for x, dim in zip(flat, dims, strict=True)]
+            results, self.outputs = tree_flatten(self.operator(*self.inputs.unflatten(items), **self.kwargs))
+            rows.append(results)
+        return tuple(map(lazygrad.stack, zip(*rows, strict=True))), 0
+
     @contextlib.contextmanager
     def _as_given(self, ctx: Any) -> Iterator[None]:
         """The program sees `needs_input_grad` in the form of its own arguments."""
@@ -181,6 +206,10 @@ class _Opaque(Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         return None, *ctx._call.backward(ctx, gradients)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], call: _Call, *flat: Any) -> Any:
+        return call.batched(info, in_dims[1:], flat)
 
 
 def custom_op(
@@ -223,6 +252,10 @@ def register_kernel(op: CustomOpDef | str, device_types: DeviceTypes, func: Any 
 
 def register_autocast(op: CustomOpDef | str, device_type: str, cast_inputs: Any, /, *, lib: Any = None) -> None:
     _defined(op).register_autocast(device_type, cast_inputs)
+
+
+def register_vmap(op: CustomOpDef | str, func: Any = None, /, *, lib: Any = None) -> Any:
+    return _defined(op).register_vmap(func)
 
 
 def register_fake(op: CustomOpDef | str, func: Any = None, /, **options: Any) -> Any:

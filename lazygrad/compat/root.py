@@ -11,6 +11,9 @@ from typing import Any
 import ml_dtypes
 
 import lazygrad
+from lazygrad.amp.autocast_mode import clear_autocast_cache as clear_autocast_cache
+from lazygrad.amp.autocast_mode import is_autocast_cache_enabled as is_autocast_cache_enabled
+from lazygrad.backends import is_deterministic_algorithms_warn_only_enabled
 from lazygrad.compat.accelerators import Stream as Stream
 from lazygrad.compat.internals import _softmax_backward_data as _softmax_backward_data
 from lazygrad.compat.lacking import Unusable
@@ -76,21 +79,8 @@ def is_autocast_cpu_enabled() -> bool:
     return lazygrad.is_autocast_enabled("cpu")
 
 
-def is_autocast_cache_enabled() -> bool:
-    return False
-
-
-def clear_autocast_cache() -> None:
-    """No casts are kept."""
-
-
 def get_deterministic_debug_mode() -> int:
-    return 2 * lazygrad.are_deterministic_algorithms_enabled()
-
-
-def is_deterministic_algorithms_warn_only_enabled() -> bool:
-    """Every operation has a deterministic form, so there is nothing to warn of."""
-    return False
+    return lazygrad.are_deterministic_algorithms_enabled() * (2 - is_deterministic_algorithms_warn_only_enabled())
 
 
 def set_anomaly_enabled(mode: bool, check_nan: bool = True) -> None:

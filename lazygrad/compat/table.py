@@ -75,7 +75,7 @@ ADDED: dict[str, list[Any]] = {
     "torch": ["lazygrad.compat.root", "lazygrad.compat.foreach", "lazygrad.compat.spellings", "lazygrad"],
     "torch.__config__": [{"show": lambda: f"lazygrad {lazygrad.__version__}, in place of PyTorch {VERSION}"}],
     "torch._C": [
-        only(internals._get_tracing_state),
+        only(internals._get_tracing_state, internals._are_functorch_transforms_active),
         {"_log_api_usage_once": hint},
         {
             "Generator": lazygrad.Generator,
@@ -97,6 +97,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.backends.cpu": [{"get_cpu_capability": lambda: "DEFAULT"}],
     "torch.backends.cuda": [accelerators.CUDA_BACKEND, lazygrad.backends.cuda],
     "torch.backends.cudnn": [accelerators.CUDNN, lazygrad.backends.cudnn],
+    "torch.backends.mha": [lazygrad.backends.mha],
     **{f"torch.backends.{name}": [accelerators.ABSENT] for name in ("mps", "mkl", "mkldnn", "openmp", "opt_einsum")},
     "torch.compiler": _COMPILING,
     "torch.cpu": [accelerators.CPU],
@@ -124,7 +125,6 @@ ADDED: dict[str, list[Any]] = {
     "torch.nn.common_types": [_SIZES],
     "torch.nn.functional": [_OVERRIDING],
     "torch.nn.modules.instancenorm": ["lazygrad.nn.modules.batchnorm"],
-    "torch.nn.modules.linear": [{"NonDynamicallyQuantizableLinear": lazygrad.nn.Linear}],
     "torch.nn.modules.module": [
         only(internals._addindent),
         {"_IncompatibleKeys": state_dict.IncompatibleKeys, "_EXTRA_STATE_KEY_SUFFIX": state_dict._EXTRA},

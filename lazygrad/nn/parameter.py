@@ -45,7 +45,7 @@ class Parameter(Tensor, metaclass=_Marking):
         if not has_handler(type(data)):
             return make_subclass(cls, data, requires_grad)
         marked: Any = data.detach().requires_grad_(requires_grad)
-        if type(marked) is not type(data):
+        if not issubclass(type(marked), type(data)):
             raise RuntimeError(
                 f"a Parameter can be made of a {type(data).__name__} only if its detach() keeps the class, "
                 f"but it gave a {type(marked).__name__}"

@@ -204,7 +204,7 @@ class _Tracer:
 
     def _check_constant(self, x: Tensor) -> None:
         """A tensor that no recorded call gave must be older than the trace, or later runs would get a stale value."""
-        if x._cell not in self.cells and x._cell.value.serial > self.start:
+        if x._cell not in self.cells and x._cell.shared is None and x._cell.value.serial > self.start:
             raise NotImplementedError(lacks(f"a way to trace the call that made a tensor of shape {tuple(x.shape)}"))
         self.cells.add(x._cell)
 

@@ -135,8 +135,8 @@ def publish_members(cls: type) -> None:
 
 def _property_for(original: property, path: str) -> property:
     accessors = {"__get__": original.fget, "__set__": original.fset, "__delete__": original.fdel}
-    entries = {name: x and entry_for(x, f"{path}.{name}") for name, x in accessors.items()}
-    published = property(*entries.values(), original.__doc__)
+    entries: dict[str, Any] = {name: x and entry_for(x, f"{path}.{name}") for name, x in accessors.items()}
+    published = property(entries["__get__"], entries["__set__"], entries["__delete__"], original.__doc__)
     for name, entry in entries.items():
         if entry:
             _routes[entry].func = getattr(published, name)

@@ -71,7 +71,7 @@ def default_handler(
 
 def unconverted() -> set[Any]:
     """The getters whose results keep their class, so that `x.grad is x.grad`."""
-    return {TensorBase.tensor_type.grad.__get__}  # type: ignore[attr-defined]
+    return {TensorBase.tensor_type.grad.__get__}
 
 
 def convert(result: Any, cls: type) -> Any:

@@ -23,7 +23,7 @@ from lazygrad.tensors.overriding.protocol import (
 class Route:
     """Takes a call of one public function to a tracer, a handler or the implementation."""
 
-    entry: FunctionType
+    entry: Any
     func: Any  # what handlers are told was called
 
     def __init__(self, name: str, run: FunctionType) -> None:

@@ -103,6 +103,7 @@ for code, error, name in [
     ("import torch.package.analyze", ModuleNotFoundError, "torch.package"),
     ("import torch.nn.quantized", ModuleNotFoundError, "torch.nn.quantized"),
     ("from torch.nn import absent", ImportError, "torch.nn.absent"),
+    ("torch.utils._python_dispatch.TorchDispatchMode()", NotImplementedError, "torch.utils._python_dispatch"),
     ("torch.jit.save(double, 'file')", NotImplementedError, "torch.jit.save"),
     ("torch.export.export(double, (x,))", NotImplementedError, "torch.export.export"),
 ]:

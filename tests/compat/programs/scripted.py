@@ -4,6 +4,7 @@
 import copy
 from typing import List
 
+import numpy as np
 import torch
 from cases import case, counting, error_of, filled
 from torch import jit, nn
@@ -155,11 +156,13 @@ def written(x):
     return y
 
 
-numbers = {"factor": 2.0}
+numbers, array = {"factor": 2.0}, np.ones(2, np.float32)
+shared = torch.from_numpy(array)
 TRACED = {
     "branch": lambda x: x * 2 if x.sum() > 0 else x * 3,
     "item": lambda x: x * x[0, 0].item(),
     "number": lambda x: x * numbers["factor"],
+    "arrays": lambda x: x * shared + torch.from_numpy(array) + torch.tensor(x.detach().numpy()).sum(),
     "loop": lambda x: sum(x[n] for n in range(x.size(0))),
     "len": lambda x: x * len(x) + int(x.shape[0]),
     "sizes": lambda x: x.view(x.size(0) * 2, -1)[: x.shape[0] // 2] * (1.0 / x.numel()) + x.size(0) ** 0.5,
