@@ -76,8 +76,8 @@ def moved(x: Tensor, device: str) -> Tensor:
 class _Ruled(Opaque):
     """Its arguments are a matrix and the results of a decomposition, which it gives the derivatives of a rule."""
 
-    def __init__(self, rule: Callable[..., Tensor]) -> None:
-        self.rule = rule
+    def __init__(self, rule: Callable[..., Tensor], tangent_rule: Callable[..., Sequence[Tensor]] | None) -> None:
+        self.rule, self.tangent_rule = rule, tangent_rule
 
     def record(self, arguments: Sequence[Any]) -> Outputs:
         return tuple(with_rule(arguments[0], arguments[1:], self.rule))
@@ -91,6 +91,10 @@ class _Ruled(Opaque):
         """The rule is linear in its gradients, so pulling back through it gives its transpose."""
         from lazygrad.tensors.transforms.pullback import pullback  # which is built on the levels
 
+        if tangents[0] is None:
+            return [None] * len(outputs)
+        if self.tangent_rule is not None:
+            return self.tangent_rule(tangents[0], *outputs)
         places = [i for i, y in enumerate(outputs) if y.dtype.is_floating_point]
 
         def pull(gradients: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -106,5 +110,5 @@ class _Ruled(Opaque):
         return outputs, [0] * len(outputs)
 
 
-def ruled(source: Tensor, results: Sequence[Tensor], rule: Callable[..., Tensor]) -> list[Tensor]:
-    return [*_Ruled(rule).run([source, *results])]
+def ruled(source: Tensor, results: Sequence[Tensor], rule: Any, tangent_rule: Any = None) -> list[Tensor]:
+    return [*_Ruled(rule, tangent_rule).run([source, *results])]

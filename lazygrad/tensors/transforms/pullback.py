@@ -64,6 +64,7 @@ class _Nested(Pullback):
         self, seeds: Sequence[Tensor | None], retain_graph: bool = True, create_graph: bool | None = None
     ) -> list[Tensor | None]:
         level = self._level
+        level.prune()
         level.records_outside = mode.grad if create_graph is None else create_graph
         seeds = [None if seed is None else level.lifted(seed) for seed in seeds]
         with level.opened():

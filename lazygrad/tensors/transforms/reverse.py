@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 from lazygrad.engine.signature import Signature
 from lazygrad.engine.sites import Site
@@ -29,14 +29,17 @@ if TYPE_CHECKING:
 class Reverse(Level):
     def __init__(self) -> None:
         self.records_outside = mode.grad
-        self._outside: WeakKeyDictionary[Any, Edge] = WeakKeyDictionary()  # by value
+        self._outside: dict[ref[Any], Edge] = {}  # by value. Callbacks would make a cycle that holds all history.
+
+    def prune(self) -> None:
+        self._outside = {value: edge for value, edge in self._outside.items() if value() is not None}
 
     def owns(self, value: Any) -> bool:
-        return value in self._outside
+        return ref(value) in self._outside
 
     def lowered(self, x: Tensor) -> Tensor:
         value = x._value()
-        result = wrap(value, self._outside[value])  # type: ignore[arg-type]
+        result = wrap(value, self._outside[ref(value)])  # type: ignore[arg-type]
         return strides.laid_out(result, strides.preserved_strides(x))
 
     def lifted(self, x: Tensor) -> Tensor:
@@ -46,7 +49,7 @@ class Reverse(Level):
     def _adopted(self, x: Tensor) -> Tensor:
         """For a tensor whose value is new."""
         value = x._value()
-        self._outside[value] = x._edge()
+        self._outside[ref(value)] = x._edge()
         return strides.laid_out(wrap(value), x._cell.strides)
 
     def _constant(self, x: Any) -> Any:
@@ -61,7 +64,7 @@ class Reverse(Level):
     def call(
         self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
     ) -> list[Tensor]:
-        owned = [x._value() in self._outside for x in tensors]
+        owned = [ref(x._value()) in self._outside for x in tensors]
         is_tracked = mode.grad and True in owned and bool(signature.floating)
         enabled, mode.grad = mode.grad, mode.grad and self.records_outside
         try:
