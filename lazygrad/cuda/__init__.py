@@ -69,9 +69,8 @@ def current_device() -> int:
 
 
 def set_device(device: DeviceLike) -> None:
-    """Choose the GPU that "cuda" stands for, in all threads."""
-    if cuda_name(device) != cuda_name(None):
-        set_current_gpu(device)
+    """Choose the GPU that "cuda" stands for, in all threads. Two threads cannot choose differently."""
+    if set_current_gpu(device):
         forget_signatures()  # those of calls with no tensor have the default device in them
 
 
