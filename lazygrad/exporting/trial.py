@@ -10,6 +10,7 @@ from typing import Any
 from lazygrad.engine import recorder
 from lazygrad.engine.lazy import Lazy, next_serial
 from lazygrad.tensors.base import Cell, mode
+from lazygrad.tensors.jit.borrowing import is_shared
 from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.spies import Watched, spying
 from lazygrad.tensors.jit.trace import Trace
@@ -87,13 +88,19 @@ class Trial(Trace):
         state = x.__dict__
         if "_cell" not in state:
             self._new.add(id(x))
-        elif id(x) not in self._new and id(x) not in self._tensors and self._is_older(state["_cell"]):
+        elif id(x) not in self._new and id(x) not in self._tensors and self._is_older(cell := state["_cell"]):
             self._tensors[id(x)] = x, dict(state)
-            self._cells.setdefault(state["_cell"], (state["_cell"].value, state["_cell"].version))
+            with self.looking_away():
+                if not is_shared(cell):  # or else each use takes a snapshot, which becomes a weight
+                    self._cells.setdefault(cell, (cell.value, cell.version))
+
+    def writes_shared(self, cell: Cell) -> None:
+        if is_shared(cell):
+            raise RuntimeError(f"export: the function writes to memory that an array shares. {KEEP_STATE_OUTSIDE}")
 
     def _is_older(self, cell: Cell) -> bool:
         """The status of the checks is made while the spies look away."""
-        return cell in self._cells or cell.value.serial < self.start
+        return cell in self._cells or cell.shared is not None or cell.value.serial < self.start
 
     def draw(self, action: Callable[[], Sequence[Any]]) -> list[Any]:
         if not isinstance(getattr(action, "__self__", None), Generator):
@@ -107,7 +114,7 @@ class Trial(Trace):
         for x, before in self._tensors.values():
             cell = before["_cell"]
             is_rebound = any(x.__dict__.get(name) is not before.get(name) for name in ("_cell", "_chain", "_grad"))
-            if is_rebound or cell.value is not self._cells[cell][0]:
+            if is_rebound or (cell in self._cells and cell.value is not self._cells[cell][0]):
                 spec = before["_spec"]
                 raise RuntimeError(
                     f"export: the function writes to a tensor from outside it ({spec.dtype.name}{list(spec.shape)}) "

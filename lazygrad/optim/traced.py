@@ -20,8 +20,6 @@ class TracedGroup(MutableMapping[str, Any]):
 
     def __init__(self, trace: Trace, original: dict[str, Any]) -> None:
         self.trace, self.original = trace, original
-        if id(original) in trace.reachable:  # so it could be read and written unseen
-            trace.refuse("it holds a parameter group other than through `optimizer.param_groups`")
 
     def __getitem__(self, name: str) -> Any:
         group, moved = self.original, self.trace.moved

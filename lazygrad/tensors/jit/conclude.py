@@ -14,12 +14,14 @@ from lazygrad.runtime.backends import open_device
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit import trees
+from lazygrad.tensors.jit.borrowing import Borrowed, is_shared
 from lazygrad.tensors.jit.checks import ReplayedChecks
 from lazygrad.tensors.jit.conditions import Conditions, sharing
 from lazygrad.tensors.jit.exits import Exits
 from lazygrad.tensors.jit.numbers import Followed
 from lazygrad.tensors.jit.replay import Job, Numbers, Outcome, Replay, Writes
 from lazygrad.tensors.jit.trace import Source, Trace, base_of, twin_of
+from lazygrad.tensors.strides import Forwarding
 
 
 class Conclusion:
@@ -46,6 +48,7 @@ class Conclusion:
         self._plain_gradients: list[tuple[int, Cell]] = []
         self._describe_tensors(results.tensors)
         self._cut_history(past, results.tensors)
+        self._check_storage()
 
     def _numbers(self, traced: Sequence[Any]) -> Numbers:
         picks = [(place, self._origins[id(x)]) for place, x in enumerate(traced) if id(x) in self._origins]
@@ -54,7 +57,7 @@ class Conclusion:
     def _conditions(self) -> Conditions:
         sources, numbers = self.sources, list(enumerate(self.trace.numbers))
         followed = {place: x for place, x in numbers if type(x) is Followed and not x.is_used}
-        unusual = {x.index: x.kind for x in sources if x.chain or x.history is not None}
+        unusual = {x.index: x.kind for x in sources if not x.is_plain}
         views = [x for x in sources if x.chain and x.gradient_of is None]
         uses = Counter(self.cells)
         aliases = [x.index for x in sources if uses[x.cell] > 1]
@@ -74,7 +77,18 @@ class Conclusion:
             cell_count=len(uses),
             unhooked=[x.index for x in self.trace.asked],
             unrelated=[(x.index, [y.index for y in others]) for x, others in self.trace.unrelated.items()],
+            own_storage=set(),
         )
+
+    def _check_storage(self) -> None:
+        trace, count = self.trace, len(self.sources)
+        needed = {*trace.written, *trace.pinned, *(self.cells[x.cell] for x in self.replay.outcomes)}
+        self.replay.conditions.own_storage = {x.index for x in self.sources if x.cell in needed}
+        made = [*self.cells[count:], *(cell for _, cell in self._plain_gradients)]
+        if any(type(cell) is Borrowed for cell in needed) or any(map(is_shared, made)):
+            trace.refuse("it gave out a view of shared memory, or asked where one starts")
+        if any(isinstance(cell, Forwarding) and type(cell) is not Borrowed for cell in trace.cells):
+            trace.refuse("it made the storage of an older tensor grow")
 
     def _describe_tensors(self, results: list[Any]) -> None:
         for source in self.sources:
@@ -142,8 +156,8 @@ class Conclusion:
     def _outer_tensors(self) -> list[Any]:
         return [source.original for source in self.sources] + self.tensors[len(self.sources) :]
 
-    def result(self) -> Any:
-        tensors = self._outer_tensors()
+    def result(self, arguments: list[Any]) -> Any:
+        tensors = arguments + self._outer_tensors()[len(arguments) :]
         results = [tensors[place] for place in self.replay.result_tensors]
         return trees.build(self.replay.result, results, self.replay.result_numbers.traced)
 
@@ -178,8 +192,9 @@ class Conclusion:
     def _describe_cells(self, written: list[Cell], places: dict[int, int], spent: set[int]) -> None:
         cells, buffers = [self._cell_places[x] for x in written], [places[x.value.serial] for x in written]
         self.replay.writes = Writes(cells, buffers, [x.version - self.trace.cells[x][1] for x in written], spent)
-        self.replay.plain_gradients = [(owner, places[x.value.serial]) for owner, x in self._plain_gradients]
-        self.replay.new_cells = [(places[x.value.serial], x.value.spec) for x in self.cells[len(self.sources) :]]
+        self.replay.plain_gradients = [(owner, places[x.value.serial], x.strides) for owner, x in self._plain_gradients]
+        made = self.cells[len(self.sources) :]
+        self.replay.new_cells = [(places[x.value.serial], x.spec, x.strides, x.version) for x in made]
 
 
 def _roots(cells: list[Cell], made: list[Check]) -> list[Any]:

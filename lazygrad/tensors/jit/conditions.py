@@ -10,9 +10,14 @@ from lazygrad.engine.signature import Spec
 from lazygrad.tensors.backward import leads_to
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.jit.border import hooks_on, past_of
+from lazygrad.tensors.jit.borrowing import is_shared, snapshot
 from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.numbers import same_number
 from lazygrad.tensors.jit.trace import base_of, kind_of
+from lazygrad.tensors.strides import Forwarding
+from lazygrad.tensors.views import whole
+
+_ORDINARY = frozenset({Cell})
 
 
 def sharing(cells: list[Cell]) -> list[int]:
@@ -33,13 +38,14 @@ class Conditions:
     bases: list[tuple[int, int | None]]  # each view, and its base
     also_captured: list[tuple[int, Any]]
     gradients: list[tuple[int, bool]]  # tensors whose `grad` is read, and whether there is one
-    plain: list[tuple[int, Spec, bool]]  # the tensors with no view and no history, and whether they require grad
+    plain: list[tuple[int, Spec, bool]]  # row-major tensors with no view or history, and whether they require grad
     unusual: list[tuple[int, tuple[Any, ...]]]  # the others, with their kinds
     aliases: list[int]  # the tensors that share a cell with another
     sharing: list[int]  # of their cells
     cell_count: int
     unhooked: list[int]  # tensors with history whose gradients are asked for
     unrelated: list[tuple[int, list[int]]]  # a tensor with history, and those that it must not be computed from
+    own_storage: set[int]  # tensors for which no snapshot will do: they are written or viewed, or their offset is read
 
     def match(self, arguments: list[Any], numbers: list[Any]) -> tuple[list[Any], list[Cell]] | None:
         """The tensors and their cells."""
@@ -48,6 +54,9 @@ class Conditions:
                 return None
         for place, compare, other, answer in self.questions:
             if compare(numbers[place], other) != answer:
+                return None
+        for x in arguments:
+            if not x.__dict__.keys().isdisjoint(self.guards.unexpected):
                 return None
         tensors = arguments + self.captured
         for place in self.under:
@@ -65,11 +74,13 @@ class Conditions:
                 tensors.append(gradient)
         cells = [x._cell for x in tensors]
         for place, spec, requires_grad in self.plain:
-            x = tensors[place]
+            x, cell = tensors[place], cells[place]
             if x._spec is not spec or x._requires_grad is not requires_grad or x._chain or x._result_of:
                 return None
+            if cell.strides is not None:
+                return None
         for place, kind in self.unusual:
-            if kind_of(x := tensors[place]) != kind:
+            if kind_of(x := tensors[place], kind[-1]) != kind:
                 return None
             if not x._requires_grad:
                 x._viewed = None  # which would keep the cell's value from being overwritten
@@ -77,7 +88,23 @@ class Conditions:
             return None
         if (self.unhooked or self.unrelated) and self._needs_history(tensors):
             return None
-        return (tensors, cells) if self.guards.hold() else None
+        if not self.guards.hold():
+            return None
+        return (tensors, cells) if _ORDINARY.issuperset(map(type, cells)) or self._take_snapshots(cells) else None
+
+    def allow_snapshots(self, tensors: list[Any], arguments: list[Any]) -> bool:
+        """Whether the tensors that stand for arguments will do."""
+        return all(x is arguments[place] or place not in self.own_storage for place, x in enumerate(tensors))
+
+    def _take_snapshots(self, cells: list[Cell]) -> bool:
+        """Put ordinary cells in place of the shared ones, if the replay only reads those."""
+        shared = {place: cell for place, cell in enumerate(cells) if is_shared(cell)}
+        if not self.own_storage.isdisjoint(shared) or any(isinstance(cell, Forwarding) for cell in cells):
+            return False
+        snapshots = {cell: snapshot(whole(cell)) for cell in set(shared.values())}
+        for place, cell in shared.items():
+            cells[place] = snapshots[cell]
+        return True
 
     def _needs_history(self, tensors: list[Any]) -> bool:
         """Whether a gradient that the function asks for depends on how its tensors were made."""

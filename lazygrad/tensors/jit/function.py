@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -17,15 +18,23 @@ from lazygrad.tensors import autocast
 from lazygrad.tensors.base import mode
 from lazygrad.tensors.device import device_name
 from lazygrad.tensors.jit import trees
+from lazygrad.tensors.jit.borrowing import hand_over, snapshot, with_batches
+from lazygrad.tensors.jit.budget import Budget
 from lazygrad.tensors.jit.conclude import Conclusion
-from lazygrad.tensors.jit.guards import routes_from
-from lazygrad.tensors.jit.numbers import Followed, same_number
+from lazygrad.tensors.jit.follower import Follower
+from lazygrad.tensors.jit.namespaces import is_tensor_state
+from lazygrad.tensors.jit.numbers import Followed, put_numbers_back, same_number
+from lazygrad.tensors.jit.origins import is_value
+from lazygrad.tensors.jit.reads import HOOKS, Reads
 from lazygrad.tensors.jit.replay import Replay
 from lazygrad.tensors.jit.spies import spying
 from lazygrad.tensors.jit.trace import Trace
+from lazygrad.tensors.overriding import protocol
+from lazygrad.tensors.strides import Forwarding
 
 MAX_FORMS = 64  # of the arguments of one function
 MAX_REPLAYS = 16  # for one form
+REFUSAL_COST = 4  # in traces. A first call or two may set up state, but a function that keeps on is not replayable.
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,22 +49,26 @@ class _Form:
     changing: set[int] = field(default_factory=set)  # number arguments that have differed
     used: set[int] = field(default_factory=set)  # those of them that Python has computed with
     left_tensors: bool = False  # the last trace did
+    budget: Budget = field(default_factory=lambda: Budget(MAX_REPLAYS + REFUSAL_COST))
 
 
 def jit(fn: Callable[P, R]) -> Callable[P, R]:
     """Run `fn` as one plan, and replay that plan in later calls without running its Python.
 
-    It follows tensors, number arguments, optimizer settings and the attributes of modules. Other Python state is
-    frozen. Reading a tensor's values inside it is an error.
+    A change in the Python state that it reads traces it again, and a function that cannot be replayed runs as plain
+    Python. Reading a tensor's values inside it is an error.
     """
     if not callable(fn):
         raise TypeError(f"jit takes a function or a module, not {type(fn).__name__}")
     forms: Recent[Any, _Form] = Recent(MAX_FORMS)
+    budget, name = Budget(2 * MAX_FORMS), getattr(fn, "__name__", type(fn).__name__)
 
     @functools.wraps(fn, updated=())
     def jitted(*args: P.args, **kwargs: P.kwargs) -> R:
-        tape = recorder.thread.tape
-        if tape.trace is not None or settings.eager or mode.observer is not None:
+        tape, handlers = recorder.thread.tape, protocol.state
+        if tape.trace is not None or settings.eager or mode.observer is not None or mode.levels:
+            return fn(*args, **kwargs)
+        if handlers.modes or handlers.tracer is not None:
             return fn(*args, **kwargs)
         if effects.tapes:
             effects.launch_pending()  # they come before the function's own, and are no part of its replay
@@ -64,42 +77,100 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
             shape = given.take((args, kwargs))
         else:
             given, shape = _NO_LEAVES, _NO_ARGUMENTS
-        key = (shape, tape, mode.grad, mode.inference, Defaults.floating, device_name(), *autocast.state.dtypes.items())
+        key = (shape, tape, _modes())
         form = forms.get(key) or forms.remember(key, _Form(given.numbers))
+        tensors = given.tensors
+        if form.replays and any(map(_sharing, tensors)):
+            tensors = with_batches(tensors, snapshot)
         for replay in form.replays:
-            if found := replay.conditions.match(given.tensors, given.numbers):
-                return replay.run(*found, given.numbers)
-        return _trace(fn, shape, given, form)
+            if tensors is not given.tensors and not replay.conditions.allow_snapshots(tensors, given.tensors):
+                continue
+            if found := replay.conditions.match(tensors, given.numbers):
+                form.budget.credit += 1
+                budget.credit += 1
+                return replay.run(*found, given.numbers, given.tensors)
+        if not (_are_traceable(given.tensors) and form.budget.allows_trace() and budget.allows_trace()):
+            return fn(*args, **kwargs)
+        if settings.debug and form.replays and not (guards := form.replays[0].conditions.guards).hold():
+            diagnostics.jit_says(f"{guards.first_changed()} has changed since {name} was traced")
+        result, refusal = _trace(fn, shape, given, form)
+        diagnostics.traced(name, refusal)
+        if form.budget.spend(1 if refusal is None else REFUSAL_COST) | budget.spend(1):
+            diagnostics.jit_says(f"{name} is traced too often to gain, so it now runs as plain Python")
+        return result
 
     return jitted
 
 
+_sharing = attrgetter("_cell.shared")
 _NO_LEAVES = trees.Leaves()
 _NO_ARGUMENTS = _NO_LEAVES.take(((), {}))
 
 
-def _trace(fn: Callable[..., Any], shape: trees.Form, given: trees.Leaves, form: _Form) -> Any:
+def _are_traceable(tensors: list[Any]) -> bool:
+    return not (protocol.is_overridden(tensors) or any(isinstance(x._cell, Forwarding) for x in tensors))
+
+
+def _modes() -> tuple[Any, ...]:
+    return mode.grad, mode.inference, Defaults.floating, device_name(), *autocast.state.dtypes.items()
+
+
+def _trace(fn: Callable[..., Any], shape: trees.Form, given: trees.Leaves, form: _Form) -> tuple[Any, str | None]:
+    """The function's result, and why it cannot be replayed, if it cannot."""
     trace = Trace(_followed(given.numbers, form))
-    routes = [route for start in (fn, *_checked(trees.fixed_parts(shape))) for route in routes_from(start)]
-    trace.reachable = {id(value) for route in routes for _, value in route}
-    result, made = _run(fn, shape, given.tensors, trace)
-    trace.guards.require_routes(routes, {*trace.guards.watched, *trace.met()})
-    del routes
-    trace.refusal = trace.guards.close() or trace.refusal
+    tensors = with_batches(given.tensors, trace.borrow_batch)
+    before = [dict(vars(x)) if x is not original else None for x, original in zip(tensors, given.tensors, strict=True)]
+    try:
+        result = _conclude(trace, *_run(fn, shape, tensors, trace), given.tensors, form)
+    finally:
+        trace.give_back()
+        for original, x, state in zip(given.tensors, tensors, before, strict=True):
+            if state is not None:
+                hand_over(x, state, original)
+    if trace.refusal is not None:
+        put_numbers_back(trace.numbers)
+    recorder.limit_growth()
+    return result, trace.refusal
+
+
+def _conclude(trace: Trace, result: trees.Form, made: trees.Leaves, arguments: list[Any], form: _Form) -> Any:
+    if trace.has_given_up:
+        trace.restore_sources()
+        originals = {id(vars(source.tensor)): x for x, source in zip(arguments, trace.sources.values(), strict=False)}
+        tensors = [originals.get(id(vars(x)), trace.original_of(x)) for x in made.tensors]
+        return trees.build(result, tensors, [x.value if type(x) is Followed else x for x in made.numbers])
     conclusion = Conclusion(trace, result, made)
     # Tensors that a first call leaves behind are usually state that it set up, which later calls will find.
     left_before, form.left_tensors = form.left_tensors, bool(trace.living())
     if form.left_tensors and not left_before:
         trace.refuse("it left new tensors in Python's state")
-    if form.left_tensors and any(any(routes_from(x)) for x in trees.fixed_parts(result)):
-        trace.refuse("it returned tensors inside an object that is no tuple, list, dict or dataclass")
     conclusion.compute()
     form.used |= {place for place, x in enumerate(trace.numbers) if type(x) is Followed and x.is_used}
     if trace.refusal is None:
         form.replays, form.left_tensors = [conclusion.replay, *form.replays[: MAX_REPLAYS - 1]], False
-    diagnostics.traced(getattr(fn, "__name__", type(fn).__name__), trace.refusal)
-    recorder.limit_growth()
-    return conclusion.result()
+    return conclusion.result(arguments)
+
+
+def _close_guards(trace: Trace, reads: Reads) -> None:
+    reads.close()
+    trace.refusal = trace.guards.close() or trace.refusal
+    used = {id(x) for source in trace.sources.values() for x in (source.original, source.captured)}
+    trace.guards.loosen(reads.bare_tensors - used, used)
+
+
+def _check_borders(trace: Trace, reads: Reads, arguments: list[Any], result: trees.Form, made: trees.Leaves) -> None:
+    """Refuse a trace that takes or gives what a replay cannot."""
+    for x in trees.fixed_parts(result):
+        if not (is_value(x) or id(x) in reads.reached or type(x).__module__.startswith("lazygrad.")):
+            trace.refuse(f"it returned a new {type(x).__name__}, which is no tuple, list, dict or dataclass")
+    for name in {name for x in arguments for name in vars(x)}:
+        if name in HOOKS or (name in reads.attributes and not is_tensor_state(name)):
+            trace.refuse(f"a tensor that it is given has the attribute {name}")
+    for x in made.tensors:
+        if id(x) in trace.made and (protocol.has_handler(type(x)) or not all(map(is_tensor_state, vars(x)))):
+            trace.refuse("it returned a tensor that has attributes or a __torch_function__")
+    if any((x[0] if type(x) is tuple else x) in reads.reached for x in trace.moved):
+        trace.refuse("it holds a parameter group other than through `optimizer.param_groups`")
 
 
 def _followed(numbers: list[Any], form: _Form) -> list[Any]:
@@ -123,13 +194,18 @@ def _run(
 ) -> tuple[trees.Form, trees.Leaves]:
     """The form of the function's result, and its leaves."""
     tape, before, after, made = recorder.thread.tape, trees.Leaves(), trees.Leaves(), trees.Leaves()
+    roots = [fn, *_checked(trees.fixed_parts(shape)), *trees.classes(shape)]
+    follower, modes = Follower(trace), _modes()
+    trace.follower = follower
     args, kwargs = arguments = trees.build(shape, trace.take_arguments(tensors), trace.numbers)
     before.take(arguments)
     try:
         with spying():
-            tape.trace, trace.is_looking = trace, True
-            result = made.take(fn(*args, **kwargs))
-            for x in made.tensors:
+            with follower.following(roots):
+                tape.trace, trace.is_looking = trace, True
+                returned = fn(*args, **kwargs)
+            result = made.take(returned)
+            for x in () if trace.has_given_up else made.tensors:
                 trace.meet(x)
         if len(trace.numerics) > 1:
             raise RuntimeError("jit: a function is one plan, so TF32 and determinism cannot differ between its parts.")
@@ -140,8 +216,13 @@ def _run(
                 "Return the new values, or write to the tensors in place."
             )
     except BaseException:
+        trace.is_looking = False
         trace.restore_sources()
         raise
     finally:
-        tape.trace, trace.is_looking = None, False
+        tape.trace, trace.is_looking, trace.follower = None, False, None
+    _close_guards(trace, follower.reads)
+    _check_borders(trace, follower.reads, tensors, result, made)
+    if _modes() != modes:
+        trace.refuse("it changed the grad mode, the default dtype or device, or autocast")
     return result, made

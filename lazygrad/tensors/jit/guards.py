@@ -2,85 +2,133 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import types
-from collections.abc import Callable, Container, Iterable, Iterator
-from operator import getitem
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sized
+from itertools import chain, compress
+from operator import call, getitem, is_, is_not
 from typing import Any, NamedTuple
 
-from lazygrad.tensors.base import TensorBase
+import numpy as np
+
+from lazygrad.tensors.device import device
 from lazygrad.tensors.jit.numbers import same_number
 from lazygrad.tensors.jit.spies import Watched
 
-MAX_DEPTH = 4  # of the search for the variables that lead from a function to its tensors
-MAX_ITEMS = 1024  # of a container that it looks into
-
 Reader = Callable[[], Any]
-Route = tuple[tuple[Reader, Any], ...]  # how to read each variable on the way, and what it holds
+_ABSENT = object()
 
 
-class _Attributes(NamedTuple):
+def same(a: Any, b: Any) -> bool:
+    """Whether code that is given one in place of the other does the same."""
+    kind = type(a)
+    if a is b or kind is not type(b):
+        return a is b
+    if issubclass(kind, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if issubclass(kind, int | float | np.number):
+        return same_number(a, b)
+    return kind in (str, bytes, range, device, types.MethodType) and a == b
+
+
+def _holds_another(table: Any, key: str, kind: type, known: Container[int], unexpected: frozenset[str]) -> bool:
+    x = table[key]
+    return type(x) is kind and id(x) not in known and unexpected.isdisjoint(vars(x))
+
+
+class _Watch(NamedTuple):
     owner: Watched
-    before: dict[str, Any]
-
-
-def _same(a: Any, b: Any) -> bool:
-    if type(a) is not type(b):
-        return False
-    if type(a) is tuple:
-        return len(a) == len(b) and all(map(_same, a, b))
-    return a is b or (isinstance(a, int | float | str) and same_number(a, b))
-
-
-def _attributes(owner: Watched) -> dict[str, Any]:
-    """Private tables are left to `_tables`."""
-    return {k: x for k, x in vars(owner).items() if not (k.startswith("_") and isinstance(x, dict | set))}
+    before: dict[str, Any]  # its attributes
 
 
 class Guards:
+    """Each kind of guard is a few parallel lists, so that trying them all runs no loop in Python."""
+
     def __init__(self) -> None:
         self.switches: list[tuple[Any, str, bool]] = []  # that the function sets, such as a module's mode
-        self._sizes: list[tuple[Any, int]] = []  # of dicts and lists
-        self._items: list[tuple[Any, Any, Any]] = []  # a dict or a list, a key, and the item
-        self._required: set[tuple[int, str]] = set()
-        self._readings: list[tuple[Reader, Any]] = []
         self.moved: list[Watched] = []  # objects that each replay changes, so that the function must not read them
-        self.watched: dict[int, _Attributes | None] = {}  # None for an object that the function made
+        self.watched: dict[int, _Watch | None] = {}  # None for an object that the function made
+        self.whole: set[int] = set()  # those of them of which every attribute is guarded
+        self.tallies: set[tuple[int, str]] = set()  # a table and a key, for counts that the function never reads
+        self.unexpected: frozenset[str] = frozenset()  # attributes that no tensor among the arguments may have
+        self._sized: list[Sized] = []
+        self._sizes: list[int] = []
+        self._tables: list[Mapping[str, Any]] = []
+        self._keys: list[str] = []
+        self._items: list[Any] = []
+        self._views: list[Iterable[Any]] = []  # of containers
+        self._contents: list[Any] = []  # of all views, joined
+        self._readers: list[Reader] = []
+        self._readings: list[Any] = []
+        self._expected: list[Any] = []  # the items, the contents and the readings
+        self._names: dict[int, str] = {}  # of what is sized or read, for messages
+        self._required: set[tuple[int, str]] = set()
+
+    def __len__(self) -> int:
+        return len(self._sizes) + len(self._items) + len(self._contents) + len(self._readings)
 
     def hold(self) -> bool:
-        try:
-            for table, size in self._sizes:
-                if len(table) != size:
-                    return False
-            for table, key, value in self._items:
-                if table[key] is not value and not _same(table[key], value):
-                    return False
-            for reader, value in self._readings:
-                if reader() is not value and not _same(reader(), value):
-                    return False
-        except (LookupError, ValueError):  # a variable has been deleted
+        if [*map(len, self._sized)] != self._sizes:
             return False
-        return True
+        try:
+            items, contents = map(getitem, self._tables, self._keys), chain.from_iterable(self._views)
+            found, expected = [*items, *contents, *map(call, self._readers)], self._expected
+        except (LookupError, ValueError, AttributeError, RuntimeError):  # deleted, or resized by another thread
+            return False
+        if all(map(is_, found, expected)):
+            return True
+        differ = [*map(is_not, found, expected)]
+        return all(map(same, compress(found, differ), compress(expected, differ)))
 
-    def require(self, reader: Reader, value: Any) -> None:
-        self._readings.append((reader, value))
+    def require(self, reader: Reader, value: Any, name: str = "a setting") -> None:
+        self._readers.append(reader)
+        self._readings.append(value)
+        self._names[id(reader)] = name
 
-    def require_item(self, table: dict[str, Any], name: str) -> None:
-        if name not in table:
-            self.require(functools.partial(table.get, name), None)
-        elif (id(table), name) not in self._required:
+    def require_item(self, table: Mapping[str, Any], name: str) -> None:
+        """It keeps the value that it has now, or stays absent."""
+        if name in table:
+            self.require_value(table, name, table[name])
+        else:
+            self.require_absent(table, [name])
+
+    def require_value(self, table: Mapping[str, Any], name: str, value: Any) -> None:
+        if (id(table), name) not in self._required:
             self._required.add((id(table), name))
-            self._items.append((table, name, table[name]))
+            self._tables.append(table)
+            self._keys.append(name)
+            self._items.append(value)
+
+    def require_absent(self, table: Mapping[str, Any], names: Iterable[str]) -> None:
+        if absent := frozenset(names):
+            self.require(functools.partial(table.keys().isdisjoint, absent), True, "a name that was not set")
+
+    def require_size(self, table: Sized, name: str) -> None:
+        self._sized.append(table)
+        self._sizes.append(len(table))
+        self._names[id(table)] = name
+
+    def require_contents(self, container: Collection[Any], name: str) -> list[Any]:
+        """It keeps its items, in their order. They are returned, with the keys of a mapping."""
+        views: list[Any] = [container]
+        if isinstance(container, dict):
+            base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+            views = [base.keys(container), base.values(container)]
+        elif isinstance(container, types.MappingProxyType):
+            views = [container.keys(), container.values()]
+        self.require_size(views[0], name)
+        contents = [*chain.from_iterable(views)]
+        if contents:
+            self._views += views
+            self._contents += contents
+            self._names |= dict.fromkeys(map(id, views), name)
+        return contents
 
     def watch(self, owner: Watched) -> bool:
         """Whether the object is older than the trace."""
         if id(owner) not in self.watched:
-            self.watched[id(owner)] = _Attributes(owner, _attributes(owner)) if vars(owner) else None
-            for table in owner._tables() if vars(owner) else ():
-                self._sizes.append((table, len(table)))
-                if isinstance(table, dict | list):
-                    self._items += [(table, key, table[key]) for key in _keys(table)]
+            self.watched[id(owner)] = _Watch(owner, dict(vars(owner))) if vars(owner) else None
         return self.watched[id(owner)] is not None
 
     def close(self) -> str | None:
@@ -89,74 +137,63 @@ class Guards:
         for owner, before in filter(None, self.watched.values()):
             if (name := self._close_attributes(owner, before)) is not None:
                 reasons.append(f"it changed {type(owner).__name__}.{name}")
-        self.watched.clear()
+        self._expected = self._items + self._contents + self._readings
         if not self.hold():
-            reasons.append("it changed a variable, a setting or a state that it had read")
+            reasons.append(f"it changed {self.first_changed()}")
         for owner, name, switch in self.switches:
             vars(owner)[name] = switch
+        for table in self.watched, self._required:
+            table.clear()
         return reasons[0] if reasons else None
+
+    def loosen(self, unused: Container[int], used: Iterable[int]) -> None:
+        """A variable that holds one of the unused tensors may hold another, as `self.loss` does beside `output.loss`.
+
+        The function may still have asked whether it is a tensor, or the same as another.
+        """
+        known = Counter([*map(id, self._expected), *used])
+        for place in reversed(range(len(self._items))):
+            if id(x := self._items[place]) in unused and known[id(x)] == 1:
+                table, key = self._tables.pop(place), self._keys.pop(place)
+                del self._items[place], known[id(x)]
+                self.require(functools.partial(_holds_another, table, key, type(x), known, self.unexpected), True, key)
+        self._expected = self._items + self._contents + self._readings
 
     def _close_attributes(self, owner: Watched, before: dict[str, Any]) -> str | None:
         """The name of an attribute whose change no replay can repeat."""
-        after = _attributes(owner)
+        after = vars(owner)
         for name in before | after:
-            old, new = before.get(name), after.get(name)
+            old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
+            if (id(after), name) in self.tallies or owner._is_scratch(name, new):
+                continue
             if type(old) is type(new) is bool and old is not new:
                 self.switches.append((owner, name, new))
-                vars(owner)[name] = old  # until the guards have been tried
-            elif not _same(old, new):
-                if owner._counts_steps or not (isinstance(old, int | float) and isinstance(new, int | float)):
-                    return name
-                continue
-            self.require_item(vars(owner), name)
-        self._sizes.append((vars(owner), len(vars(owner))))
+                after[name] = old  # until the guards have been tried
+                self.require_item(after, name)
+            elif not (same(old, new) or (old is _ABSENT and new is None)):
+                return name
+            elif id(owner) in self.whole:
+                self.require_item(after, name)
+        self.require_size(after, type(owner).__name__)
         return None
 
-    def require_routes(self, routes: list[Route], used: Container[int]) -> None:
-        """Guard the variables that lead to what was used, so that binding one to something else is noticed."""
-        steps = {id(step): step for route in routes if id(route[-1][1]) in used for step in route}
-        for reader, value in steps.values():
-            self.require(reader, value)
-
-
-def routes_from(start: Any, route: Route = (), seen: set[int] | None = None) -> Iterator[Route]:
-    """The ways to tensors and watched objects through closures, globals, containers and plain objects."""
-    seen = set() if seen is None else seen
-    if isinstance(start, TensorBase | Watched):
-        if route:
-            yield route
-    elif len(route) < MAX_DEPTH and id(start) not in seen:
-        seen.add(id(start))
-        for reader in _variables(start):
+    def first_changed(self) -> str:
+        """The name of what keeps the guards from holding."""
+        for table, size in zip(self._sized, self._sizes, strict=True):
+            if len(table) != size:
+                return self._names[id(table)]
+        for table, key, value in zip(self._tables, self._keys, self._items, strict=True):
+            if not same(table.get(key, _ABSENT), value):
+                return key
+        contents = iter(self._contents)
+        for view in self._views:
+            if not all(map(same, view, contents)):
+                return self._names[id(view)]
+        for reader, value in zip(self._readers, self._readings, strict=True):
             try:
-                value = reader()
-            except ValueError:  # a closure's variable that is not bound yet
-                continue
-            yield from routes_from(value, (*route, (reader, value)), seen)
-
-
-def _variables(x: Any) -> list[Reader]:
-    partial = functools.partial
-    if isinstance(x, types.FunctionType):
-        cells: list[Reader] = [partial(getattr, cell, "cell_contents") for cell in x.__closure__ or ()]
-        is_ours = x.__globals__.get("__name__", "").startswith("lazygrad.")
-        names = () if is_ours else _globals_read(x.__code__) & x.__globals__.keys()
-        return cells + [partial(getitem, x.__globals__, name) for name in names]
-    if isinstance(x, types.MethodType):
-        return [partial(getattr, x, name) for name in ("__self__", "__func__")]
-    if isinstance(x, partial):
-        return [partial(getattr, x, name) for name in ("func", "args", "keywords")]
-    if isinstance(x, type | types.ModuleType):
-        return []
-    table = x if isinstance(x, dict | list | tuple) else getattr(x, "__dict__", ())
-    return [partial(getitem, table, key) for key in _keys(table)] if len(table) <= MAX_ITEMS else []
-
-
-def _keys(table: Any) -> Iterable[Any]:
-    return table if isinstance(table, dict) else range(len(table))
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals_read(code: types.CodeType) -> frozenset[str]:
-    names = frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
-    return names.union(*(_globals_read(x) for x in code.co_consts if isinstance(x, types.CodeType)))
+                if same(reader(), value):
+                    continue
+            except (LookupError, ValueError, AttributeError):
+                pass
+            return self._names[id(reader)]
+        return "Python's state"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,6 +93,18 @@ class Followed(StandIn):
     __round__, __floor__, __ceil__, __trunc__ = map(_computing, (round, math.floor, math.ceil, math.trunc))
     __str__, __repr__, __format__ = map(_computing, (str, repr, format))
     __reduce_ex__ = _computing(lambda x, protocol: (type(x), (x,)))
+
+
+def put_numbers_back(numbers: Sequence[Any]) -> None:
+    """Where the function has stored a `Followed` in a variable, a dict or a list, put its number."""
+    followed = [x for x in numbers if type(x) is Followed]
+    for holder in gc.get_referrers(*followed) if followed else ():
+        if type(holder) is types.CellType:
+            holder.cell_contents = holder.cell_contents.value
+        elif isinstance(holder, dict | list) and holder is not numbers and holder is not followed:
+            for key, x in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+                if any(x is number for number in followed):
+                    holder[key] = x.value
 
 
 def same_number(a: Any, b: Any) -> bool:

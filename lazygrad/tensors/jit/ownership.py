@@ -40,7 +40,9 @@ def _gradient_references(x: Any) -> tuple[int, ...]:
 
 def owns_plain_gradient(x: Any) -> bool:
     """Whether only `x` can see its gradient, which has no state but a stored value. Then it can become the next one."""
-    return x._grad is not None and _gradient_references(x) == _LONE_GRADIENT and x._grad.__dict__.keys() == _PLAIN
+    if x._grad is None or type(x._grad._cell) is not Cell:
+        return False
+    return _gradient_references(x) == _LONE_GRADIENT and x._grad.__dict__.keys() == _PLAIN
 
 
 _PLAIN = {"_cell", "_spec"}

@@ -18,6 +18,7 @@ from lazygrad.runtime.device import Device
 from lazygrad.runtime.process import interrupt
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import Cell, Edge, wrap
+from lazygrad.tensors.geometry import Strides
 from lazygrad.tensors.jit import trees
 from lazygrad.tensors.jit.checks import ReplayedChecks
 from lazygrad.tensors.jit.conditions import Conditions
@@ -90,14 +91,16 @@ class Replay:
     constants: list[Any] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     writes: Writes = field(init=False)
-    new_cells: list[tuple[int, Spec]] = field(default_factory=list)
+    new_cells: list[tuple[int, Spec, Strides | None, int]] = field(default_factory=list)  # the last is the version
     outcomes: list[Outcome] = field(default_factory=list)
     bases: list[tuple[int, int]] = field(default_factory=list)  # a view among the outcomes, and its base
     gradients: list[tuple[int, int | None]] = field(default_factory=list)  # a tensor, and its new `grad`
-    plain_gradients: list[tuple[int, int]] = field(default_factory=list)  # a tensor, and the buffer of a `grad`
+    # A tensor, and the buffer and the strides of its `grad`
+    plain_gradients: list[tuple[int, int, Strides | None]] = field(default_factory=list)
     result_tensors: list[int] = field(default_factory=list)
 
-    def run(self, tensors: list[Any], cells: list[Cell], numbers: list[Any]) -> Any:
+    def run(self, tensors: list[Any], cells: list[Cell], numbers: list[Any], arguments: list[Any]) -> Any:
+        """The tensors start with the arguments, or with snapshots of them."""
         given = self._checks_given(cells) if checks.active else None
         fed, count = [*numbers], len(cells)
         for feed in self.feeds:
@@ -106,14 +109,15 @@ class Replay:
             setattr(owner, name, switch)
         try:
             buffers = self._compute(cells, fed, self._retire_gradients(tensors))
-            for place, spec in self.new_cells:
-                cells.append(Cell(Lazy.holding(spec, buffers[place])))
+            for place, spec, strides, version in self.new_cells:
+                cells.append(cell := Cell(Lazy.holding(spec, buffers[place])))
+                cell.strides, cell.version = strides, version
             self._finish_tensors(tensors, cells, fed)
             self._set_gradients(tensors, buffers)
             if self.checks or checks.active:
                 self._pass_checks_on(tensors, cells, count, buffers, given)
         except KeyboardInterrupt:
-            for place, _ in self.plain_gradients:  # their buffers may be half written
+            for place, _, _ in self.plain_gradients:  # their buffers may be half written
                 tensors[place]._grad = None
             raise
         finally:
@@ -121,12 +125,13 @@ class Replay:
                 interrupt.release()
         if interrupt.held:
             interrupt.deliver()
+        tensors[: len(arguments)] = arguments
         results = [tensors[place] for place in self.result_tensors]
         return trees.build(self.result, results, self.result_numbers.traced and self.result_numbers.given(fed))
 
     def _checks_given(self, cells: list[Cell]) -> Checks:
         """Those of the operands. The plan has no flag for them, so it must wait for them before it writes state."""
-        given = checks.pruned(checks.inherited([cell.value for cell in cells if cell.shared is None]))
+        given = checks.pruned(checks.inherited([cell.value for cell in cells]))
         if given and self.writes_state:
             faults.verify(given)
             return None
@@ -135,16 +140,15 @@ class Replay:
     def _pass_checks_on(
         self, tensors: list[Any], cells: list[Cell], first_new: int, buffers: list[Any], given: Checks
     ) -> None:
-        gradients = [tensors[place]._grad._cell for place, _ in self.plain_gradients]
+        gradients = [tensors[place]._grad._cell for place, _, _ in self.plain_gradients]
         finished = [*self.writes.pick_cells(cells), *cells[first_new:], *gradients]
         for cell, own in zip(finished, self.checks.again(buffers), strict=True):
-            if cell.shared is None:
-                cell.value.checks = checks.union(own, given)
+            cell.value.checks = checks.union(own, given)
 
     def _retire_gradients(self, tensors: list[Any]) -> dict[Any, Any]:
         """The buffers, by handle, of the old gradients that stay in place to become the new ones."""
         spare = {}
-        for place, _ in self.plain_gradients:
+        for place, _, _ in self.plain_gradients:
             x = tensors[place]
             if owns_plain_gradient(x) and x._grad._spec is x._spec:
                 buffer = x._grad._cell.value.buffer
@@ -212,10 +216,11 @@ class Replay:
     def _set_gradients(self, tensors: list[Any], buffers: list[Any]) -> None:
         for place, gradient in self.gradients:
             tensors[place]._grad = None if gradient is None else tensors[gradient]
-        for place, buffer in self.plain_gradients:
+        for place, buffer, strides in self.plain_gradients:
             x = tensors[place]
             if x._grad is None:
                 x._grad = wrap(Lazy.holding(x._spec, buffers[buffer]))
             else:
                 value = x._grad._cell.value
                 value.buffer, value.host = buffers[buffer], None
+            x._grad._cell.strides = strides

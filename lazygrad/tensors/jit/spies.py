@@ -6,6 +6,7 @@ The spies stand on the classes only while some thread traces, so that other code
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -28,9 +29,15 @@ def current_trace() -> Trace | None:
 
 
 class Watched:
-    """An object whose attributes decide what a step does. Once a trace has read one, a change in any traces again."""
+    """An object whose attributes lazygrad's own code reads during a step, so that a spy must tell the trace."""
 
-    _counts_steps = True  # if not, the numbers that a traced function itself changes in it are frozen
+    # If so, a trace that reads one attribute guards them all, and `_tables`. If not, as in a module, it guards only
+    # those that it reads, with all that they hold.
+    _counts_steps = True
+
+    def _is_scratch(self, name: str, value: Any) -> bool:
+        """Whether the attribute is a private table, which is guarded only if `_tables` lists it."""
+        return self._counts_steps and name.startswith("_") and isinstance(value, dict | set)
 
     def _tables(self) -> Iterable[Any]:
         """The lists and dicts inside it whose items matter too."""
@@ -41,12 +48,19 @@ class Watched:
 
 
 def _spy_on_object(self: Watched, name: str) -> Any:
-    attribute = object.__getattribute__(self, name)
     trace = current_trace()
-    if trace is None or not (name == "__dict__" or name in object.__getattribute__(self, "__dict__")):
-        return attribute
-    with trace.looking_away():
-        return self._shown_to(trace, name, attribute) if trace.guards.watch(self) else attribute
+    if trace is not None:
+        trace.is_looking = False
+        try:
+            is_own = name == "__dict__" or name in self.__dict__
+            is_older = (is_own or not self._counts_steps) and trace.guards.watch(self)
+            if trace.follower is not None and trace.guards.watched.get(id(self), True) is not None:
+                trace.follower.look_up(self, name, is_own and is_older, sys._getframe(1))
+            if is_own and is_older:
+                return self._shown_to(trace, name, object.__getattribute__(self, name))
+        finally:
+            trace.is_looking = True
+    return object.__getattribute__(self, name)
 
 
 class _TensorSpy:
@@ -80,7 +94,7 @@ def spying() -> Iterator[None]:
         _tracing += 1
         if _tracing == 1:
             Watched.__getattribute__ = _spy_on_object  # type: ignore[method-assign, assignment]
-            for name in ("_cell", *_DEFAULTS):
+            for name in ("_cell", "_spec", *_DEFAULTS):
                 setattr(TensorBase, name, _TensorSpy(name))
     try:
         yield
@@ -88,6 +102,6 @@ def spying() -> Iterator[None]:
         with _lock:
             _tracing -= 1
             if not _tracing:
-                del Watched.__getattribute__, TensorBase._cell
+                del Watched.__getattribute__, TensorBase._cell, TensorBase._spec
                 for name, default in _DEFAULTS.items():
                     setattr(TensorBase, name, default)

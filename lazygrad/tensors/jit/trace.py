@@ -15,17 +15,25 @@ from lazygrad.tensors.backward import leads_to, nodes_behind
 from lazygrad.tensors.base import Cell, Edge, TensorBase
 from lazygrad.tensors.composite import ChangingInt
 from lazygrad.tensors.jit.border import CANNOT_CROSS, Border, hooks_on, past_of
+from lazygrad.tensors.jit.borrowing import Borrowed, borrow, is_shared
+from lazygrad.tensors.jit.follower import Follower
 from lazygrad.tensors.jit.guards import Guards
 from lazygrad.tensors.jit.numbers import Followed
+from lazygrad.tensors.jit.reads import MAX_BYTES
+from lazygrad.tensors.overriding.protocol import has_handler
+from lazygrad.tensors.strides import Forwarding
 from lazygrad.tensors.view_chain import chain_of
+from lazygrad.tensors.views import whole
 
 # From the tensors and the number arguments of a call, some of the numbers that its plan takes.
 Feed = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 
 
-def kind_of(x: Any) -> tuple[Any, ...]:
-    """All that a trace can depend on in a tensor, but for its values and the offsets of its views."""
-    return x._cell.value.spec, x._requires_grad, tuple([step for step, _ in x._chain]), x._result_of is None
+def kind_of(x: Any, with_offsets: bool = False) -> tuple[Any, ...]:
+    """All that a trace can depend on in a tensor, but for its values, and usually the offsets of its views."""
+    views = tuple([(step, tuple(offsets)) if with_offsets else step for step, offsets in x._chain])
+    cell = x._cell
+    return cell.spec, x._requires_grad, views, x._result_of is None, cell.strides, with_offsets
 
 
 def base_of(x: Any) -> Any:
@@ -49,6 +57,7 @@ class Source:
     def __init__(self, original: Any, tensor: Any, stored: Lazy) -> None:
         self.original, self.tensor, self.kind = original, tensor, kind_of(tensor)
         self.cell, self.chain, self.history, self.base = tensor._cell, tensor._chain, tensor._result_of, base_of(tensor)
+        self.own_cell = self.cell  # which is another only if that stands for shared memory
         self.is_leaf = tensor._requires_grad and self.history is None
         # A view whose storage has been written since it was last read is about to get a new history.
         self.viewed = tensor._viewed if tensor._viewed and tensor._viewed[0] is stored else None
@@ -70,8 +79,14 @@ class Source:
         return self.tensor is self.original and self.gradient_of is None
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is a whole row-major tensor with no history, which takes fewer checks."""
+        return not self.chain and self.history is None and self.kind[4] is None
+
+    @property
     def is_same_view(self) -> bool:
-        return self.tensor._cell is self.cell and self.tensor._chain is self.traced_chain
+        cell = self.tensor._cell
+        return (cell is self.cell or cell is self.own_cell) and self.tensor._chain is self.traced_chain
 
     @property
     def is_unchanged(self) -> bool:
@@ -102,14 +117,18 @@ class Trace:
     def __init__(self, numbers: Sequence[Any]) -> None:
         self.is_looking = False
         self.guards = Guards()
+        self.follower: Follower | None = None  # while the function runs
         self.refusal: str | None = None  # why it cannot be replayed
         self.sources: dict[int, Source] = {}  # by the identity of the tensor's dictionary
         self.made: dict[int, ref[Any]] = {}  # by their own identity, which no older tensor can have
         self.cells: dict[Cell, tuple[int, int]] = {}  # of the sources: the first value's serial, and the version
         self.earlier: dict[Cell, Lazy] = {}  # their values before the trace
+        self.borrowed: dict[Cell, Borrowed] = {}  # for the shared cells of the sources
+        self.batches: list[Borrowed] = []  # for parts of shared cells that are arguments
+        self.has_given_up = False
+        self.pinned: set[Cell] = set()  # whose tensors' offsets Python has read
         self.written: list[Cell] = []  # known once the sources are restored
         self.moved: set[Any] = set()  # what repeated actions change, so that no guard can vouch for it afterwards
-        self.reachable: set[int] = set()  # the identities of what the function's own variables lead through
         self.numerics: set[Numerics] = set()  # under which the function has asked for pending work to run
         self.asked: set[Source] = set()  # the sources with history among the `inputs` of a gradient
         self.unrelated: dict[Source, set[Source]] = {}  # a source that a gradient reached, and its other inputs
@@ -128,6 +147,32 @@ class Trace:
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
 
+    def give_up(self, reason: str) -> None:
+        """Let the rest of the call run as plain Python."""
+        self.refuse(reason)
+        self.has_given_up, self.is_looking, recorder.thread.tape.trace = True, False, None
+        self.give_back()
+
+    def writes_shared(self, cell: Cell) -> None:
+        """The function is about to write to a tensor that it has made over an array."""
+        if is_shared(cell):
+            self.give_up("it writes to shared memory")
+
+    def borrow_batch(self, part: Any) -> Borrowed:
+        self.batches.append(cell := borrow(part))
+        return cell
+
+    def give_back(self) -> None:
+        """Put the tensors that are over snapshots of shared memory over the memory itself."""
+        real = {cell: original for original, cell in self.borrowed.items()}
+        for x in [*self.living(), *(source.tensor for source in self.sources.values())] if real else ():
+            if (cell := vars(x).get("_cell")) in real:
+                x._cell, x._viewed = real[cell], None
+        for borrowed in [*real, *self.batches]:
+            if type(borrowed) is Borrowed:
+                self.cells.pop(borrowed, None)
+                borrowed.give_back()
+
     def take_arguments(self, arguments: Sequence[Any]) -> list[Any]:
         """The function gets twins, which tell an argument from a global that happens to be it now."""
         sources = [self._add(x, twin_of(x)) for x in arguments]
@@ -142,7 +187,18 @@ class Trace:
             return source
         if "_cell" not in x.__dict__:
             self.made[id(x)] = ref(x)
-        return None if id(x) in self.made else self._join_base(self._add(x, x))
+        if id(x) in self.made:
+            return None
+        if any(x is cell.owner for cell in (*self.borrowed.values(), *self.batches)):
+            self.refuse("it asked for the storage of a tensor over shared memory")
+            return None
+        with self.looking_away():
+            is_data_set = is_shared(cell := x._cell) and cell.spec.nbytes > MAX_BYTES and not cell.is_state
+        if is_data_set:
+            self.give_up("it reads a large tensor over shared memory, which is no argument")
+        elif isinstance(cell, Forwarding):
+            self.give_up("it uses a tensor whose storage has grown")
+        return None if self.has_given_up else self._join_base(self._add(x, x))
 
     def read_gradient(self, source: Source) -> None:
         if source.had_grad is None and not source.grad_is_written:
@@ -184,11 +240,18 @@ class Trace:
     def _add(self, original: Any, x: Any) -> Source:
         """Cut the tensor off from its past, and give its cell a value that no other cell has."""
         with self.looking_away():
-            source = self.sources[id(x.__dict__)] = Source(original, x, self.earlier.setdefault(x._cell, x._cell.value))
+            if is_shared(cell := x._cell):
+                cell = self.borrowed.get(cell) or self.borrowed.setdefault(cell, borrow(whole(cell)))
+            source = self.sources[id(x.__dict__)] = Source(original, x, self.earlier.setdefault(cell, cell.value))
+            x._cell = source.cell = cell
             x._chain, x._result_of, x._base, x._viewed = source.traced_chain, source.border, None, None
             if source.chain:
                 self._feed(source, [offset for _, offsets in x._chain for offset in offsets])
-            if (cell := x._cell) not in self.cells:
+            if has_handler(type(x)):
+                self.refuse(f"it uses a {type(x).__name__}, whose __torch_function__ no replay would call")
+            if self.follower is not None and source.is_leaf and x is original:
+                self.follower.reads.watch_hooks(x)
+            if cell not in self.cells:
                 recorder.compute([faults.verified(cell.value)], riders=False)
                 cell.value = Lazy.holding(cell.value.spec, cell.value.buffer)
                 self.cells[cell] = (cell.value.serial, cell.version)
@@ -206,6 +269,18 @@ class Trace:
                     view.tensor._value()  # until a write, it keeps its own history, which may have hooks
                 view.tensor._base = view.view_of.tensor
         return view
+
+    def pin_offsets(self, x: Any) -> None:
+        """Python has read where a view starts, so a replay cannot take other offsets for it."""
+        offsets = {id(offset) for _, numbers in x._chain for offset in numbers}
+        for number in self.numbers:
+            if type(number) is Followed and id(number.operand) in offsets:
+                number.use()
+        self.pinned.add(x._cell)
+        for source in self.sources.values():
+            if source.cell is x._cell and source.chain:
+                views = tuple([(step, tuple(numbers)) for step, numbers in source.chain])
+                source.kind = (*source.kind[:2], views, *source.kind[3:-1], True)
 
     def repeat(self, action: Callable[..., Any], *arguments: Any) -> None:
         """Do something to Python's state, now and at each replay."""
@@ -265,13 +340,9 @@ class Trace:
             else:
                 self.written.append(cell)
         for source in self.sources.values():
-            source.restore(source.cell.value is not self.earlier[source.cell])
+            source.restore(source.cell not in self.cells or source.cell.value is not self.earlier[source.cell])
         self.earlier.clear()
         for x in self.living():
             x._viewed = None
         for x in [*self.living(), *(source.tensor for source in self.sources.values())]:
             x._base = self.original_of(base_of(x))
-
-    def met(self) -> list[int]:
-        """The identities of the tensors that the function reached other than as arguments or as bases."""
-        return [id(x.tensor if x.tensor is x.original else x.captured) for x in self.sources.values()]

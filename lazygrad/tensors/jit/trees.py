@@ -47,12 +47,18 @@ class Leaves:
             names = tuple(field.name for field in dataclasses.fields(tree))
             if set(names).issuperset(getattr(tree, "__dict__", ())):
                 return RECORD, kind, names, *(self.take(getattr(tree, name)) for name in names)
-        return FIXED, kind, tree if kind.__hash__ else _ByIdentity(tree)
+        if kind.__hash__ is object.__hash__ or (kind.__hash__ and not (kind.__dictoffset__ and _is_programs(kind))):
+            return FIXED, kind, tree
+        return FIXED, kind, _ByIdentity(tree)  # an equal object may have other attributes
+
+
+def _is_programs(kind: type) -> bool:
+    return not kind.__module__.startswith("lazygrad.")
 
 
 def _stays_whole(record: Any) -> bool:
     """A copy would not do for a module, or for one of lazygrad's own constants, such as a memory format."""
-    return isinstance(record, Watched) or type(record).__module__.startswith("lazygrad.")
+    return isinstance(record, Watched) or not _is_programs(type(record))
 
 
 class _ByIdentity:
@@ -84,6 +90,13 @@ def build(form: Form, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
     for name, member in members:
         object.__setattr__(record, name, member)
     return record
+
+
+def classes(form: Form) -> list[type]:
+    """Those of the tensors and containers."""
+    if form[0] in (TENSOR, NUMBER, FIXED):
+        return [form[2]] if form[0] == TENSOR else []
+    return [form[1], *(kind for part in form[2 if form[0] == SEQUENCE else 3 :] for kind in classes(part))]
 
 
 def fixed_parts(form: Form) -> list[Any]:

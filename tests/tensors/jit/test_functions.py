@@ -205,14 +205,6 @@ def test_a_function_that_rebinds_its_state_stays_right():
     assert [f(vector(n)).item() for n in range(1, 7)] == [1, 3, 6, 10, 15, 21]
 
 
-def test_other_python_state_is_frozen():
-    factor, log = 2.0, []
-    f = torch.jit(lambda x: (log.append("ran"), x * factor)[1])
-    f(vector(1))
-    factor = 5.0
-    assert (f(vector(3)).item(), log) == (6, ["ran"])
-
-
 def test_gradients_of_arguments(device):
     def program(T, device):
         def body(x, y):

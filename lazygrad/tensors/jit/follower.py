@@ -1,0 +1,148 @@
+"""Follows the Python code that a trace runs, through the interpreter's hook for profilers, and tells `Reads` of it."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lazygrad.tensors.jit.namespaces import Slot, slots_of, table_of
+from lazygrad.tensors.jit.origins import Origin, asks_outside, is_dependency, is_programs, origin_of
+from lazygrad.tensors.jit.reads import MAX_GUARDS, Reads
+from lazygrad.tensors.jit.spies import Watched
+from lazygrad.tensors.jit.uses import Use, uses_of
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.jit.trace import Trace
+
+
+class Follower:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.reads = trace, Reads(trace.guards, trace.refuse)
+        self._frames: dict[types.FrameType, bool] = {}  # that run for the program, and whether each is reflective
+        self._ignoring: types.FrameType | None = None  # until this one returns
+        self._opened: set[int] = set()
+
+    @contextlib.contextmanager
+    def following(self, roots: Iterable[Any]) -> Iterator[None]:
+        self.reads.reach(random.random.__self__, "random")  # type: ignore[attr-defined]
+        self.reads.reach(np.random.rand.__self__, "numpy.random")  # type: ignore[attr-defined]
+        for x in roots:
+            self.reads.reach(x, "an argument")
+        previous, hook = sys.getprofile(), self._event
+        sys.setprofile(hook)
+        try:
+            yield
+        finally:
+            if sys.getprofile() is not hook:
+                self.trace.refuse("a profiler took over while it ran")
+            elif hasattr(previous, "enable"):  # cProfile's is not a function
+                previous.enable()  # type: ignore[union-attr]
+            else:
+                sys.setprofile(previous)
+            self._frames.clear()
+
+    def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            if self._ignoring is None and self.trace.is_looking and self.trace.refusal is None:
+                module = frame.f_globals.get("__name__")
+                origin = origin_of(module) if type(module) is str else Origin.PROGRAM
+                if origin is not Origin.OWN:
+                    self._enter(frame, str(module), origin)
+        elif event == "return":
+            if frame is self._ignoring:
+                self._ignoring = None
+                if isinstance(argument, types.ModuleType):  # from `import_module`
+                    with self.trace.looking_away():
+                        self.reads.reach(argument, argument.__name__)
+            elif self._frames.pop(frame, None) is not None and self._frames.get(frame.f_back):  # type: ignore[arg-type]
+                with self.trace.looking_away():
+                    self._open([argument], frame.f_back.f_code)  # type: ignore[union-attr]
+        elif frame in self._frames:
+            if argument is print:  # a notebook's stream is written in Python, and reads the clock
+                self._ignoring = frame if event == "c_call" else None
+            elif event == "c_call" and asks_outside(argument):
+                self.trace.refuse(f"it called {argument.__name__}, whose answer may differ in each call")
+
+    def _enter(self, frame: types.FrameType, module: str, origin: Origin) -> None:
+        code = frame.f_code
+        if origin is Origin.IGNORED:
+            self._ignoring = frame
+        elif origin is Origin.LOADING:
+            self.trace.refuse("it took data from a loader or a sampler")
+        elif origin is Origin.TRUSTED:
+            if frame.f_back in self._frames:
+                self._frames[frame] = False
+        elif frame.f_back in self._frames or not is_dependency(module) or self.reads.knows(code):
+            with self.trace.looking_away():
+                self.reads.enter(code, frame.f_globals)
+                uses = uses_of(code)
+                self._frames[frame] = uses.is_reflective
+                if uses.is_reflective:
+                    self._open([*frame.f_locals.values(), *map(frame.f_globals.get, uses.variables)], code)
+
+    def _open(self, objects: list[Any], code: types.CodeType) -> None:
+        """Reflective code may read any attribute of these, of their items, and of the attributes that it names."""
+        names, seen = uses_of(code).attributes, {}
+        while objects and len(seen) < MAX_GUARDS:
+            x = objects.pop()
+            if id(x) in seen or type(x) in (int, float, str, bool, types.NoneType):
+                continue
+            seen[id(x)], kind = x, type(x)
+            if kind in (list, tuple, set, deque):
+                objects += x
+            elif issubclass(kind, dict):
+                objects += dict.values(x)
+            if issubclass(kind, types.ModuleType) and is_dependency(str((table_of(x) or {}).get("__name__"))):
+                continue
+            if id(x) not in self._opened and id(x) in self.reads.namespaces:
+                self._opened.add(id(x))
+                for owner in x, *(x if issubclass(kind, type) else kind).__mro__:
+                    for slot in self.reads.namespaces.get(id(owner), ()):
+                        if _is_data(slot):
+                            self.reads.use(slot, Use.READ)
+            if id(x) in self.reads.namespaces or is_programs(kind.__module__) or issubclass(kind, Watched):
+                objects += [slot.value for slot in slots_of(x, table_of(x)) if slot.name in names]
+
+    def look_up(self, owner: Watched, name: str, is_own: bool, frame: types.FrameType) -> None:
+        """A spy has seen a frame look up an attribute of a module, an optimizer or the like, or else of its class."""
+        if self.trace.refusal is not None or self._ignoring is not None:
+            return
+        reads, by_program = self.reads, frame in self._frames
+        reads.reach(owner, type(owner).__name__)
+        if not is_own:
+            if not by_program:  # whose own names have been used already
+                holder = next((base for base in type(owner).__mro__ if name in vars(base)), object)
+                for slot in reads.namespaces.get(id(holder), ()):
+                    if slot.name == name:
+                        reads.use(slot, Use.READ)
+            return
+        if name == "__dict__" or owner._counts_steps:
+            self._guard_whole(owner)
+        if by_program or not (name == "__dict__" or owner._counts_steps):
+            before = self.trace.guards.watched[id(owner)].before  # type: ignore[union-attr]
+            is_tally = by_program and uses_of(frame.f_code).attributes.get(name) is Use.TALLY
+            for key in before if name == "__dict__" else [name] if name in before else []:
+                if key != "param_groups" or not owner._counts_steps:  # it is shown as `TracedGroup`s
+                    reads.use(Slot(vars(owner), key, before[key]), Use.TALLY if is_tally else Use.READ)
+
+    def _guard_whole(self, owner: Watched) -> None:
+        guards = self.trace.guards
+        if id(owner) not in guards.whole:
+            guards.whole.add(id(owner))
+            for table in owner._tables():
+                for x in guards.require_contents(table, f"the state of {type(owner).__name__}"):
+                    if callable(x):
+                        self.reads.reach(x, "a hook")
+
+
+def _is_data(slot: Slot) -> bool:
+    """Not Python's own bookkeeping, nor a method, whose code is followed if it runs."""
+    is_method = type(slot.owner) is types.MappingProxyType and hasattr(type(slot.value), "__get__")
+    return not (is_method or str(slot.name).startswith(("__", "_abc_")))
