@@ -102,3 +102,29 @@ def test_a_failed_compile_leaves_tensors_usable(device, monkeypatch, wrap, error
     assert weight.tolist() == [2, 2]  # the step stayed pending
     step()
     assert weight.tolist() == [1, 0]
+
+
+ROW_WRITES = {
+    "row": lambda x, i: x.__setitem__(i, lg.ones(2, device=x.device)),
+    "add": lambda x, i: x[i].add_(1),
+    "index": lambda x, i: x.__setitem__(lg.tensor([i], device=x.device), 1.0),
+    "out": lambda x, i: lg.add(x[i], 1, out=x[i]),
+    "index_add": lambda x, i: x.index_add_(0, lg.tensor([i], device=x.device), lg.ones(1, 2, device=x.device)),
+}
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("write", ROW_WRITES.values(), ids=ROW_WRITES)
+def test_threads_that_write_their_own_rows_lose_none(write, is_shared, device, frequent_switches):
+    x = lg.zeros(120, 2, device=device)
+    array = x.numpy() if is_shared else None
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: write(x, i), range(len(x))))
+    assert x.tolist() == [[1, 1]] * len(x) and (array is None or array.all())
+
+
+def test_threads_that_add_to_one_gradient_lose_nothing(device, frequent_switches):
+    w = lg.zeros(3, device=device, requires_grad=True)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: w.sum().backward(), range(200)))
+    assert w.grad.tolist() == [200] * 3

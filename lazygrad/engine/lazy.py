@@ -83,6 +83,10 @@ def next_serial() -> int:
 
 def settle(values: Sequence[Lazy], buffers: Sequence[Buffer]) -> None:
     """Give values their buffers, in place of the calls that computed them."""
-    for position, value in enumerate(values):
-        value.buffer, value.action = buffers[position], None
-        value.inputs = value.numbers = ()
+    try:
+        for position, value in enumerate(values):
+            value.buffer, value.action = buffers[position], None
+            value.inputs = value.numbers = ()
+    except BaseException:  # from a signal. The results of one call are stored together or not at all.
+        settle(values, buffers)
+        raise

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
 
 from lazygrad.engine.signature import Signature
+from lazygrad.weak import Interned
 
 # A signature and its operands, or the position of a result and its call. An operand is the position of an earlier
 # step, or `~n` for leaf `n`.
@@ -15,7 +15,7 @@ Step: TypeAlias = tuple[Signature | int, tuple[int, ...]]
 class Outline:
     """Outlines are interned, so that they hash by identity."""
 
-    _interned: WeakValueDictionary[Any, Outline] = WeakValueDictionary()
+    _interned: Interned[Outline] = Interned()
 
     def __init__(self, steps: tuple[Step, ...], outputs: tuple[int, ...], donated: tuple[bool, ...]) -> None:
         self.steps, self.outputs = steps, outputs

@@ -49,8 +49,8 @@ class Plan:
         written = {home(x) for loop in loops for x in loop.writes}
         self.overwritten = [slot for slot, x in enumerate(self.schedule.inputs) if x in written]
         # A wait for other ranks must stay open to Ctrl-C.
-        is_local = self.kernel_count == len(loops)
-        self.holds_ctrl_c = bool(self.overwritten) and is_local
+        self.is_local = self.kernel_count == len(loops)
+        self.holds_ctrl_c = bool(self.overwritten) and self.is_local
 
     def alone(self, loop: Loop) -> Plan:
         """A plan for one of its loops, or a member of one. All buffers of the loop are its inputs."""

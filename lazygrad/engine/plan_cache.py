@@ -23,6 +23,7 @@ from lazygrad.engine.recent import Recent
 from lazygrad.graph.index import Index, evaluate, total
 from lazygrad.runtime import progress
 from lazygrad.runtime.device import Device
+from lazygrad.runtime.process import interrupt
 from lazygrad.settings import settings
 
 MAX_ENTRIES = 512
@@ -96,6 +97,7 @@ class PlanCache:
         family.last = id(entry)
         return entry.bound
 
+    @interrupt.insisting()
     def _resolve(self, work: Calls, device: Device, exact: bool) -> _Entry:
         signatures = work.outline.signatures
         pack = struct.Struct("<" + "".join([s.number_format for s in signatures])).pack

@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, Protocol, TypeAlias
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 from lazygrad.engine.lazy import Lazy, next_serial
 from lazygrad.engine.signature import Signature
 from lazygrad.graph.dtypes import Number
+from lazygrad.weak import WeakKeys
 
 
 class Store(Protocol):
@@ -31,7 +32,7 @@ class Refill(NamedTuple):
     calls: tuple[tuple[Signature, tuple[Number, ...]], ...] = ()
 
 
-refills: WeakKeyDictionary[Lazy, Refill] = WeakKeyDictionary()  # of the values that no recipe should hold
+refills: WeakKeys[Lazy, Refill] = WeakKeys()  # of the values that no recipe should hold
 
 
 class Region:

@@ -124,24 +124,37 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
         groups = by_device(values if tape.turn is None or not riders else with_turn(values))
         if not groups:
             return
-        for notebook in tape.notebooks:
-            notebook.note_pending(tape.recent, tape.older)
-        for note in tape.before_flush:
-            note(tape)
         calls = 0
-        collector.pause()
         try:
+            interrupt.hold(may_raise=True)  # a handler that reads would change the work that is being gathered
+            for notebook in tape.notebooks:
+                notebook.note_pending(tape.recent, tape.older)
+            for note in tape.before_flush:
+                note(tape)
+            collector.pause()
+            if interrupt.handler is not None:  # one may have run just before
+                groups = by_device([x for roots in groups.values() for x in roots])
             for device, roots in groups.items():
-                run(work.gather(roots, tape.recent if riders else ()), device)
+                _run_or_withdraw(work.gather(roots, tape.recent if riders else ()), device)
             if riders:
                 tape.older += _still_pending(tape.recent)
                 calls, tape.recent = len(tape.recent), []
         finally:
-            collector.after_flush(calls)
+            try:
+                interrupt.resume()
+            finally:
+                collector.after_flush(calls)
 
 
 def run(job: work.Work, device: str) -> None:
     """The caller holds the lock."""
+    try:
+        _run_or_withdraw(job, device)
+    finally:
+        interrupt.resume()
+
+
+def _run_or_withdraw(job: work.Work, device: str) -> None:
     try:
         _run(job, device)
     except OutOfMemoryError as error:
@@ -159,18 +172,14 @@ def _compute_alone(value: Lazy) -> None:
 def _run(job: work.Work, device: str) -> None:
     bound = plans.find(job, open_device(device))
     inputs: list[Any] = [x.buffer for x in job.leaves]
-    try:
-        if bound.plan.holds_ctrl_c:
-            interrupt.hold()
-        settle(job.outputs, bound.run(inputs, job.numbers, None, job.provenance))
-    finally:
-        if interrupt.handler is not None:
-            interrupt.release()
+    if bound.plan.holds_ctrl_c:
+        interrupt.hold()
+    elif not bound.plan.is_local:
+        interrupt.release()
+    settle(job.outputs, bound.run(inputs, job.numbers, None, job.provenance))
     for value in job.passed_over:
         value.passed_over = True
     thread.tape.new_bytes += bound.output_bytes
-    if interrupt.held:
-        interrupt.deliver()
 
 
 def _still_pending(references: list[ref[Lazy]]) -> list[ref[Lazy]]:

@@ -7,7 +7,6 @@ import struct
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from lazygrad.graph.graph import Graph, without_rules
 from lazygrad.graph.ops import ELEMENTWISE, HEAVY, VIEWS, Op
 from lazygrad.graph.value import Value
 from lazygrad.settings import settings
+from lazygrad.weak import Interned
 
 MAX_VARIETY = 64  # values of one number within a plan. With more it is an argument, so that its kernels are one.
 
@@ -47,7 +47,7 @@ class Spec:
     """A shape, a dtype and a device's name. Specs are interned, so that they hash by identity."""
 
     __slots__ = ("shape", "dtype", "device", "nbytes", "__weakref__")
-    _interned: WeakValueDictionary[Any, Spec] = WeakValueDictionary()
+    _interned: Interned[Spec] = Interned()
 
     def __init__(self, shape: Sequence[int], dtype: DType, device: str) -> None:
         if max((*shape, math.prod(shape))) >= 1 << 63:
@@ -64,7 +64,7 @@ class Spec:
 class Skeleton:
     """Stands for all graphs that differ only in their sizes and constants."""
 
-    _interned: WeakValueDictionary[Any, Skeleton] = WeakValueDictionary()
+    _interned: Interned[Skeleton] = Interned()
 
     @classmethod
     def of(cls, name: str, nodes: Sequence[Value], outputs: Sequence[Value]) -> Skeleton:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(slots=True)
@@ -11,8 +13,28 @@ class Counters:
     kernels_loaded: int = 0  # those among them that came from disk
     kernels_launched: int = 0
     plans_built: int = 0
-    bytes_in_use: int = 0  # of live buffers, as they were asked for
+    taken_bytes: int = 0  # of the buffers that are alive or not yet reclaimed
     peak_bytes: int = 0
+
+    @property
+    def bytes_in_use(self) -> int:
+        """Of live buffers, as they were asked for."""
+        reclaim()
+        return self.taken_bytes
 
 
 counters = Counters()
+
+# Of the buffers that have died: the pool, its idle blocks of that size, the handle, the size, and the bytes asked for.
+dropped_blocks: deque[tuple[Any, dict[Any, bool], Any, int, int]] = deque()
+
+
+def reclaim() -> None:
+    """Give the dropped blocks back to their pools. A turn makes no call, so no signal or other thread splits it."""
+    try:
+        for pool, idle, handle, size, nbytes in iter(dropped_blocks.popleft, None) if dropped_blocks else ():
+            idle[handle] = True
+            pool._idle_bytes += size
+            counters.taken_bytes -= nbytes
+    except IndexError:  # there are no more
+        pass

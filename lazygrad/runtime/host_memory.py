@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from lazygrad.weak import Interned
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -105,7 +107,7 @@ class HostMemory:
 class Segment(HostMemory):
     """Memory that several processes map. It is a file with no name, so it ends with the last process that has it."""
 
-    _mapped: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
+    _mapped: Interned[Segment] = Interned()
 
     def __init__(self, descriptor: int, nbytes: int) -> None:
         # Python's `mmap` would keep a second descriptor, and a model has hundreds of tensors.
@@ -118,7 +120,7 @@ class Segment(HostMemory):
         super().__init__(bytes_at(address, nbytes, owner))
         self.descriptor = descriptor
         self.cell: weakref.ref[Any] | None = None  # over it in this process
-        self._mapped[_identity(descriptor)] = self
+        self._mapped.setdefault(_identity(descriptor), self)
 
     @staticmethod
     def allocate(nbytes: int) -> Segment:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from lazygrad.graph.index import round_up
-from lazygrad.runtime.counters import counters
+from lazygrad.runtime.counters import counters, dropped_blocks, reclaim
 
 SMALLEST_BLOCK = 256
 PAGE = 2 << 20  # what drivers round a large block to
@@ -20,27 +22,26 @@ class OutOfMemoryError(RuntimeError):
 class Buffer:
     """`nbytes` of a device's memory. `handle` is an address, OpenCL's memory object, or None while it is offloaded."""
 
-    __slots__ = ("nbytes", "handle", "saved", "_size", "_pool", "__weakref__")
+    __slots__ = ("nbytes", "handle", "saved", "_release", "__weakref__")
 
-    def __init__(self, nbytes: int, handle: Any, size: int, pool: Pool) -> None:
+    def __init__(self, nbytes: int, handle: Any = None, release: Callable[[], Any] = tuple) -> None:
+        self._release = release
         self.nbytes = nbytes
         self.handle = handle
         self.saved: Any = None  # its bytes on the host, as a NumPy array
-        self._size = size
-        self._pool = pool
 
-    def __del__(self) -> None:
-        # This can run in any thread, in the middle of the pool's own code, or after modules have been torn
-        # down. So it takes no lock, calls no driver and reads no global.
-        if self._size:
-            pool = self._pool
-            pool.counters.bytes_in_use -= self.nbytes
-            pool.idle_bytes += self._size
-            pool.idle[self._size][self.handle] = True
+    # A finalizer can run in any thread, in the middle of the pool's own code, or after modules have been torn down. And
+    # Python drops a Ctrl-C that arrives in one. So this one is all native: it appends the block to `dropped_blocks`.
+    __del__ = property(attrgetter("_release"))  # type: ignore[assignment]
 
     def trade_blocks(self, other: Buffer) -> None:
         """The two have one size. Either may have no block."""
-        self.handle, self._size, other.handle, other._size = other.handle, other._size, self.handle, self._size
+        self.handle, self._release, other.handle, other._release = (
+            other.handle,
+            other._release,
+            self.handle,
+            self._release,
+        )
 
     def __reduce__(self) -> str:
         raise TypeError("A Buffer cannot be copied or pickled, since its memory has one owner.")
@@ -61,13 +62,12 @@ class Pool:
         self.is_capped = False  # by the user, below what the device has
         self.largest_block = sys.maxsize  # that the driver allows
         self.idle_limit = idle_limit
-        self.idle: dict[int, dict[Any, bool]] = {}  # the handles of each size, as an ordered set
-        self.idle_bytes = 0
+        self._idle: dict[int, dict[Any, bool]] = {}  # the handles of each size, as an ordered set
+        self._idle_bytes = 0
         self.reserved_bytes = 0  # of all blocks, idle or not
         self.peak_bytes = 0  # of the blocks that were in use at once
         self.peak_reserved_bytes = 0
         self.offloaded_bytes = 0  # that have been moved to the host so far
-        self.counters = counters
         self._reserve = reserve
         self._free = free
         self._fitted: dict[int, int] = {}  # the size of the blocks of each large class
@@ -76,6 +76,19 @@ class Pool:
     def used_bytes(self) -> int:
         """Of the blocks that are not idle."""
         return self.reserved_bytes - self.idle_bytes
+
+    @property
+    def idle_bytes(self) -> int:
+        reclaim()
+        return self._idle_bytes
+
+    def is_idle(self, handle: Any) -> bool:
+        reclaim()
+        return any(handle in blocks for blocks in self._idle.values())
+
+    def take_back(self, nbytes: int, handle: Any, size: int) -> Callable[[], None]:
+        """What a buffer calls when it is dropped."""
+        return partial(dropped_blocks.append, (self, self._idle[size], handle, size, nbytes))
 
     def cap(self, nbytes: int) -> None:
         if nbytes < self.capacity:
@@ -99,30 +112,32 @@ class Pool:
 
     def allocate(self, nbytes: int, size: int | None = None) -> Buffer:
         size = size or self.block_size(nbytes)
+        reclaim()
         try:
-            handle, _ = self.idle[size].popitem()
-            self.idle_bytes -= size
+            handle, _ = self._idle[size].popitem()
+            self._idle_bytes -= size
         except LookupError:
             handle = self._grow(nbytes, size)
         self.count_use(nbytes)
-        return Buffer(nbytes, handle, size, self)
+        return Buffer(nbytes, handle, self.take_back(nbytes, handle, size))
 
     def count_use(self, nbytes: int) -> None:
-        counters.bytes_in_use += nbytes
-        if counters.bytes_in_use > counters.peak_bytes:
-            counters.peak_bytes = counters.bytes_in_use
-        if self.used_bytes > self.peak_bytes:
-            self.peak_bytes = self.used_bytes
+        counters.taken_bytes += nbytes
+        if counters.taken_bytes > counters.peak_bytes:
+            counters.peak_bytes = counters.taken_bytes
+        if self.reserved_bytes - self._idle_bytes > self.peak_bytes:
+            self.peak_bytes = self.reserved_bytes - self._idle_bytes
 
     def trim(self, keep: int = 0) -> None:
         """Free idle blocks, the oldest size classes first, until at most `keep` bytes of them are left."""
-        for size, blocks in self.idle.copy().items():
-            while self.idle_bytes > keep:
+        reclaim()
+        for size, blocks in self._idle.copy().items():
+            while self._idle_bytes > keep:
                 try:
                     handle, _ = blocks.popitem()
                 except KeyError:
                     break
-                self.idle_bytes -= size
+                self._idle_bytes -= size
                 self.reserved_bytes -= size
                 self._free(handle)
 
@@ -131,7 +146,7 @@ class Pool:
             raise self._out_of_memory(nbytes)
         if self.is_capped:
             self.trim(self.capacity - size - self.used_bytes)
-        if self.idle_bytes > self.idle_limit:
+        if self._idle_bytes > self.idle_limit:
             self.trim(self.idle_limit)
         handle = self._reserve(size)
         if handle is None:
@@ -139,7 +154,7 @@ class Pool:
             handle = self._reserve(size)
         if handle is None:
             raise self._out_of_memory(nbytes)
-        self.idle.setdefault(size, {})
+        self._idle.setdefault(size, {})
         self.reserved_bytes += size
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         return handle
@@ -163,26 +178,28 @@ class Allocation:
 
     def __init__(self, pool: Pool, sizes: Sequence[int]) -> None:
         self._pool = pool
-        # For each: its bytes, its size class, the idle blocks of that class, and the block that it had last.
-        self._wanted: list[tuple[int, int, dict[Any, bool], Any]] = [
-            (nbytes, size, pool.idle.setdefault(size, {}), None)
+        # For each: its bytes, its size class, the idle blocks of that class, the block that it had last, and the
+        # call that gives that block back.
+        self._wanted: list[tuple[int, int, dict[Any, bool], Any, Any]] = [
+            (nbytes, size, pool._idle.setdefault(size, {}), None, None)
             for nbytes, size in zip(sizes, map(pool.block_size, sizes), strict=True)
         ]
-        self.nbytes = sum(size for _, size, _, _ in self._wanted)
+        self.nbytes = sum(size for _, size, *_ in self._wanted)
 
     def take(self, spare: Spare = None) -> list[Buffer]:
         pool, reclaimed, asked = self._pool, 0, 0
         buffers: list[Any] = []
-        for nbytes, size, idle, handle in self._wanted:
+        reclaim()
+        for nbytes, size, idle, handle, release in self._wanted:
             if spare and handle in spare and spare[handle].nbytes == nbytes:
                 buffers.append(spare.pop(handle))
             elif idle.pop(handle, False):
-                buffers.append(Buffer(nbytes, handle, size, pool))
+                buffers.append(Buffer(nbytes, handle, release))
                 reclaimed += size
                 asked += nbytes
             else:
                 buffers.append(None)
-        pool.idle_bytes -= reclaimed
+        pool._idle_bytes -= reclaimed
         pool.count_use(asked)
         if not all(buffers):  # only now, or one could take the block of a later one
             self._complete(buffers)
@@ -190,10 +207,10 @@ class Allocation:
 
     def _complete(self, buffers: list[Any]) -> None:
         try:
-            for place, (nbytes, size, idle, _) in enumerate(self._wanted):
+            for place, (nbytes, size, idle, *_) in enumerate(self._wanted):
                 if buffers[place] is None:
                     buffers[place] = self._pool.allocate(nbytes, size)
-                    self._wanted[place] = (nbytes, size, idle, buffers[place].handle)
+                    self._wanted[place] = (nbytes, size, idle, buffers[place].handle, buffers[place]._release)
         except OutOfMemoryError:
             buffers.clear()  # the traceback would keep them
             raise

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError
+from lazygrad.weak import WeakKeys
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Offloader:
 
     def __init__(self, device: Device, buffers: Iterable[Buffer]) -> None:
         self.device, self.pool = device, device.pool
-        self._present: WeakKeyDictionary[Buffer, None] = WeakKeyDictionary()  # those used longest ago first
+        self._present: WeakKeys[Buffer, None] = WeakKeys()  # those used longest ago first
         self.note_use(buffers)
 
     def note_use(self, buffers: Iterable[Buffer]) -> None:
@@ -62,7 +62,7 @@ class Offloader:
         """Leave it on the host, with these bytes."""
         buffer.saved = contents
         self._present.pop(buffer, None)
-        buffer.trade_blocks(Buffer(buffer.nbytes, None, 0, self.pool))
+        buffer.trade_blocks(Buffer(buffer.nbytes))
 
     def _move_away(self, nbytes: int, needed: Collection[Buffer]) -> bool:
         """Whether there was any to move."""

@@ -18,6 +18,13 @@ from typing import Any
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 
 
+# Those on which programs save a checkpoint or give up, and their handlers in a program that sets none.
+_SIGNALS = tuple(
+    map(int, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM))
+)
+_UNHANDLED = (signal.default_int_handler, *[_signal.SIG_DFL] * (len(_SIGNALS) - 1))
+
+
 class ForkGuard:
     """Stands for a GPU driver, whose threads and state do not survive `fork`."""
 
@@ -39,39 +46,88 @@ class ForkGuard:
 
 
 class _Interrupt:
-    """A Ctrl-C that came during a plan, and waits until the tensors have the plan's results.
+    """Signals that came during a plan, and wait until the tensors have the plan's results.
 
-    Raised any earlier, it would leave work pending that has already overwritten its inputs.
+    Any earlier, Ctrl-C would leave work pending that has already overwritten its inputs, and a program's own handler
+    that saves a checkpoint would run that work a second time.
     """
 
     def __init__(self) -> None:
         self.held = False
-        self.handler: Any = None  # the program's, between `hold` and `release`
+        self.handler: dict[int, Any] | None = None  # the program's, by signal, between `hold` and `release`
+        self._waiting: list[int] = []
 
-    def hold(self) -> None:
-        """It runs in every training step, so it goes without the wrappers of `signal`, which take ten times as long."""
-        is_main = threading.get_ident() == threading.main_thread().ident
-        if is_main and self.handler is None and callable(handler := _signal.getsignal(_signal.SIGINT)):
-            self.handler = handler
-            _signal.signal(_signal.SIGINT, self._note)
+    def hold(self, may_raise: bool = False) -> None:
+        """With `may_raise`, Python's own handler of Ctrl-C stays. The wrappers of `signal` would be too slow here."""
+        handlers = tuple(map(_signal.getsignal, _SIGNALS))
+        if (may_raise and handlers == _UNHANDLED) or not _is_main_thread():
+            return
+        self.handler = held = self.handler or {}
+        for number, handler in zip(_SIGNALS, handlers, strict=True):
+            if callable(handler) and number not in held and not (may_raise and handler is signal.default_int_handler):
+                held[number] = handler
+                _signal.signal(number, self._note)
 
     def release(self) -> None:
-        if threading.get_ident() == threading.main_thread().ident:
-            handler, self.handler = self.handler, None
-            _signal.signal(_signal.SIGINT, handler)
+        if self.handler is not None and _is_main_thread():
+            try:
+                for number, handler in reversed(self.handler.items()):
+                    _signal.signal(number, handler)
+            except BaseException:  # from a handler that is back in place
+                self.release()
+                raise
+            self.handler = None
+
+    def resume(self) -> None:
+        """Give the program its handlers back, and the signals that have waited."""
+        if self.handler is not None:
+            self.release()
+        if self.held:
+            self.deliver()
+
+    @contextlib.contextmanager
+    def insisting(self) -> Iterator[None]:
+        """A Ctrl-C in the block ends it, even if a library's finalizer drops it or NumPy makes another error of it."""
+        if not _is_main_thread() or _signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        raised: list[KeyboardInterrupt] = []
+
+        def handler(number: int, frame: object) -> None:
+            raised.append(KeyboardInterrupt())
+            raise raised[-1]
+
+        try:
+            _signal.signal(signal.SIGINT, handler)
+            yield
+        finally:
+            _signal.signal(signal.SIGINT, signal.default_int_handler)
+            if raised:
+                raise raised.pop() from None
 
     def would_raise(self) -> bool:
         """Whether the program leaves Ctrl-C to Python."""
-        return (self.handler or signal.getsignal(signal.SIGINT)) is signal.default_int_handler
+        return (self.handler or {}).get(signal.SIGINT, signal.getsignal(signal.SIGINT)) is signal.default_int_handler
 
     def _note(self, number: int, frame: object) -> None:
         self.held = True
+        self._waiting.append(number)
+
+    def note_ctrl_c(self) -> None:
+        """For one that native code has taken."""
+        self._note(signal.SIGINT, None)
 
     def deliver(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self.held = False
-            if callable(handler := signal.getsignal(signal.SIGINT)):
-                handler(signal.SIGINT, inspect.currentframe())
+        if _is_main_thread() and self.handler is None:
+            waiting, self._waiting, self.held = self._waiting, [], False
+            with contextlib.ExitStack() as handlers:  # each runs, even if an earlier one raises
+                for number in reversed(dict.fromkeys(waiting)):
+                    if callable(handler := signal.getsignal(number)):
+                        handlers.callback(handler, number, inspect.currentframe())
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 interrupt = _Interrupt()

@@ -15,7 +15,7 @@ from lazygrad.tensors import printing
 from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.sharing.host import array_of
-from lazygrad.tensors.transforms.physical import physical
+from lazygrad.tensors.transforms.physical import is_batched, physical, suspended
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -96,4 +96,7 @@ class Reading(TensorBase):
     def __repr__(self: Tensor) -> str:
         if self.is_meta:
             return f"tensor(..., device='meta', size={tuple(self.shape)}, dtype={self.dtype})"
+        if mode.levels and is_batched(self):
+            with suspended():
+                return f"BatchedTensor({physical(self)!r})"
         return printing.describe(self, _plain(self))

@@ -18,10 +18,11 @@ from lazygrad.tensors import faults
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.history import Call
+from lazygrad.tensors.overlap import in_turns
 from lazygrad.tensors.refusals import refusable
-from lazygrad.tensors.strides import repeats_elements
+from lazygrad.tensors.strides import may_overlap
 from lazygrad.tensors.transforms.physical import physical
-from lazygrad.tensors.views import fitted, live_base, written_base, written_storage
+from lazygrad.tensors.views import fitted, live_base, prepare_write, written_base, written_storage
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -47,6 +48,8 @@ def check_writable(target: Tensor) -> None:
     if mode.grad and owner._requires_grad and owner._result_of is None:
         kind = "a leaf Variable" if owner is target else "a view of a leaf Variable"
         raise RuntimeError(f"{kind} that requires grad is being used in an in-place operation")
+    if base is not None and mode.grad and base._requires_grad:
+        prepare_write(target)
 
 
 def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | None = None) -> Tensor:
@@ -149,10 +152,8 @@ def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Conc
             result = function(old, *(old if x is self else x for x in args), **kwargs)  # type: ignore[arg-type]
             if result._spec is not self._spec:
                 _check_fits(method.__name__, self, result)
-            if self._chain and repeats_elements(self):
-                raise RuntimeError(
-                    f"{method.__name__}: several elements of an expanded tensor share one place; clone it"
-                )
+            if self._chain and may_overlap(self):
+                return in_turns(method, self, result, args, kwargs)
             assign(self, result, old)
         if type(result._result_of) is tuple and isinstance(node := result._result_of[0], Call) and result is not old:
             node.follow(result._cell, self._cell)

@@ -285,6 +285,6 @@ def test_a_loan_stays_out_of_the_pool_until_all_streams_are_idle(simulated):
     del loan
     assert x.sum().item() == (CUBE + 2).sum() and x._cell.shared is None
     waits = simulated.waits_for_all
-    assert address not in pool.idle[256]
+    assert not pool.is_idle(address)
     simulated.dropped.pop()()
-    assert (simulated.waits_for_all, address in pool.idle[256]) == (waits + 1, True)
+    assert (simulated.waits_for_all, pool.is_idle(address)) == (waits + 1, True)

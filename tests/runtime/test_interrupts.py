@@ -2,7 +2,9 @@
 
 import itertools
 import signal
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -150,10 +152,10 @@ def is_interrupted(action, moment):
         return True
     finally:
         sys.setprofile(None)
-    return next(moments) > moment  # Python drops an exception in a finalizer
+    assert next(moments) <= moment, "the interrupt was lost"
+    return False
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("wrap", [lambda step: step, lazygrad.jit], ids=["lazy", "jit"])
 def test_ctrl_c_at_any_moment_of_a_step(device, wrap):
     weights = [lazygrad.zeros(shape, device=device, requires_grad=True) for shape in (3, (5, 7))]
@@ -177,3 +179,28 @@ def test_ctrl_c_at_any_moment_of_a_step(device, wrap):
         assert steps_taken() - before in (0, 1)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and lazygrad.is_grad_enabled()
     assert moment > 100
+
+
+@pytest.mark.parametrize("options", [[], ["jit"], ["handler"]], ids=["lazy", "jit", "own handler"])
+def test_signals_at_random_moments_lose_no_save_and_are_never_lost(device, options):
+    script = Path(__file__).with_name("interrupted_training.py")
+    done = subprocess.run([sys.executable, script, "150", device, *options], capture_output=True, text=True)
+    assert (done.stdout.strip(), done.returncode) == ("0 0", 0), done.stderr
+
+
+def test_a_handler_of_another_signal_waits_for_the_results(monkeypatch):
+    x, seen, cpu = lazygrad.tensor([1.0, 2.0], device="cpu"), [], open_device("cpu")
+    run = cpu._threads.run
+
+    def run_and_signal(*arguments):
+        monkeypatch.undo()
+        run(*arguments)
+        signal.raise_signal(signal.SIGTERM)
+
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(x.tolist()))
+    try:
+        monkeypatch.setattr(cpu._threads, "run", run_and_signal)
+        x.mul_(3).realize()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert (x.tolist(), seen) == ([3, 6], [[3, 6]])

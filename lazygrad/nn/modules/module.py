@@ -11,6 +11,7 @@ from lazygrad.engine.recorder import limit_growth, thread
 from lazygrad.graph import dtypes
 from lazygrad.nn.modules.hooks import Hooked
 from lazygrad.nn.modules.state_dict import Stateful
+from lazygrad.tensors.base import mode
 from lazygrad.tensors.ops import creation
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.views import share
@@ -21,6 +22,15 @@ __all__ = ["Module"]
 
 def _no_forward(self: Module, *args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
+
+
+def _converted(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """It gets the parameter itself, whose class may have a `to` of its own."""
+    enabled, mode.grad = mode.grad, False
+    try:
+        return fn(x)
+    finally:
+        mode.grad = enabled
 
 
 class Module(Hooked, Stateful):
@@ -91,7 +101,7 @@ class Module(Hooked, Stateful):
             child._apply(fn)
         for parameter in self._parameters.values():
             for x in () if parameter is None else (parameter, parameter._grad):
-                if x is not None and (converted := fn(x.detach()))._cell is not x._cell:
+                if x is not None and (converted := _converted(fn, x))._cell is not x._cell:
                     share(x, converted)
                     x._cell.is_state = x is parameter
         for name, buffer in self._buffers.items():

@@ -33,4 +33,6 @@ __all__ = [
     "StepLR",
 ]
 
-_LRScheduler = LRScheduler  # its older name, from which many programs still derive
+
+class _LRScheduler(LRScheduler):
+    """The older base class, from which many programs still derive."""

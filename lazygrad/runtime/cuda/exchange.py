@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from ctypes import c_size_t, c_uint64, c_void_p
+from operator import attrgetter
 
 from lazygrad.runtime.cuda import libcuda
 from lazygrad.runtime.cuda.device import CudaDevice
@@ -18,11 +19,9 @@ class Loan:
 
     def __init__(self, device: CudaDevice, buffer: Buffer) -> None:
         self.address: int = buffer.handle
-        self._dropped = device.driver.dropped
-        self._release = functools.partial(_outlast_all_streams, buffer)
+        self._release = functools.partial(device.driver.dropped.append, functools.partial(_outlast_all_streams, buffer))
 
-    def __del__(self) -> None:
-        self._dropped.append(self._release)
+    __del__ = property(attrgetter("_release"))  # native, as a buffer's is
 
 
 def _outlast_all_streams(buffer: Buffer) -> None:

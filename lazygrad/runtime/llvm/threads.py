@@ -51,10 +51,9 @@ class ThreadPool:
             return
         if outcome == _STOPPED:
             if interrupt.would_raise():
-                interrupt.held = False
                 raise KeyboardInterrupt
             self.run(launches, count, 0)  # a program's own handler may read tensors, or let the program go on
-        interrupt.held = True
+        interrupt.note_ctrl_c()
 
     def _reset(self) -> None:
         """Link the threads, with no blocks dealt and no worker started."""

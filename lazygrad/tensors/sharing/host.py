@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -20,12 +19,13 @@ from lazygrad.tensors.geometry import Geometry, row_major
 from lazygrad.tensors.sharing.cells import SharedCell, Sharing
 from lazygrad.tensors.strides import storage_cell, storage_offset, strides
 from lazygrad.tensors.writes import lock
+from lazygrad.weak import WeakKeys
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 # Of the cells whose address has been asked for, which must then stay the same.
-_addressed: WeakKeyDictionary[Cell, HostMemory] = WeakKeyDictionary()
+_addressed: WeakKeys[Cell, HostMemory] = WeakKeys()
 
 
 class HostSharing(Sharing):
