@@ -11,6 +11,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value, constant, where
 from lazygrad.nn import fast_path
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.conversion import in_order
 from lazygrad.tensors.ops import shapes
 from lazygrad.tensors.ops.neural import dropouts
 from lazygrad.tensors.ops.neural.attention import scaled_dot_product_attention
@@ -128,7 +129,9 @@ class Attending:
             if is_fast and bias is not None:
                 mixed = mixed.masked_fill((bias == -math.inf).all(-1, keepdim=True), math.nan)
         mixed = mixed.transpose(1, 2) if self.batch_first else mixed.permute(2, 0, 1, 3)
-        return linear(mixed.reshape(query.shape), self.out_proj.weight, self.out_proj.bias), weights
+        output = linear(mixed.reshape(query.shape), self.out_proj.weight, self.out_proj.bias)
+        is_transposed = self.batch_first and query.ndim == 3 and not is_fast  # PyTorch computes with the batch second
+        return in_order(output, (1, 0, 2)) if is_transposed else output, weights
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         batch = 0 if self.batch_first else 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -22,7 +21,7 @@ from lazygrad.distributed.fsdp.units import Sharding
 from lazygrad.engine import recorder
 from lazygrad.nn.modules.data_parallel import moved
 from lazygrad.nn.modules.module import Module
-from lazygrad.nn.modules.state_dict import IncompatibleKeys
+from lazygrad.nn.modules.state_dict import IncompatibleKeys, new_state_dict
 from lazygrad.nn.utils.clip_grad import clip_grad_norm_
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.runtime.distributed.group import ProcessGroup, job
@@ -136,11 +135,13 @@ class FullyShardedDataParallel(Module):
         return summoned(_shardings(module), writeback, with_grads)
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
-        destination = OrderedDict() if destination is None else destination
+        destination = new_state_dict() if destination is None else destination
         self._run_state_hooks("before save", prefix, keep_vars)
         own = self.module.state_dict(prefix=prefix, keep_vars=True)
         state.export_model(own, list(own), self._configs[0], keep_vars)
         destination.update(own)
+        if hasattr(destination, "_metadata"):
+            destination._metadata.update(own._metadata)  # type: ignore[attr-defined]
         self._run_state_hooks("after save", destination, prefix, {})
         return destination
 

@@ -286,4 +286,4 @@ class Softmax2d(Module):
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim not in (3, 4):
             raise ValueError(f"Softmax2d: expected a 3D or 4D input, but got shape {tuple(input.shape)}")
-        return input.softmax(-3)
+        return F.softmax(input, -3)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from lazygrad.nn import functional as F
 from lazygrad.nn import init
 from lazygrad.nn.heads import Attending
 from lazygrad.nn.modules.linear import NonDynamicallyQuantizableLinear
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter
+from lazygrad.tensors.overriding.protocol import is_overridden
+from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["MultiheadAttention"]
 
@@ -54,3 +57,30 @@ class MultiheadAttention(Attending, Module):
         for x in (*self.parameters(recurse=False), self.out_proj.bias):
             if x is not None:
                 {1: init.zeros_, 2: init.xavier_uniform_, 3: init.xavier_normal_}[x.ndim](x)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """A `__torch_function__` gets one call, of `multi_head_attention_forward`, and not the steps."""
+        masking, reporting = (key_padding_mask, need_weights, attn_mask), (average_attn_weights, is_causal)
+        if not is_overridden((query, key, value, *self._parameters.values(), *self.out_proj._parameters.values())):
+            return super().forward(query, key, value, *masking, *reporting)
+        is_transposed = self.batch_first and query.ndim == 3
+        if is_transposed:
+            transposed = {id(x): x.transpose(0, 1) for x in {id(x): x for x in (query, key, value)}.values()}
+            query, key, value = (transposed[id(x)] for x in (query, key, value))
+        output, weights = F.multi_head_attention_forward(
+            *(query, key, value, self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias),
+            *(self.bias_k, self.bias_v, self.add_zero_attn, self.dropout, self.out_proj.weight, self.out_proj.bias),
+            *(self.training, *masking, self.in_proj_weight is None),
+            *(self.q_proj_weight, self.k_proj_weight, self.v_proj_weight, None, None, *reporting),
+        )
+        return output.transpose(0, 1) if is_transposed else output, weights

@@ -19,6 +19,7 @@ __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "Insta
 class _NormBase(Module):
     _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
     _ranks: tuple[int, ...]
+    _version = 2
 
     def __init__(
         self,
@@ -60,10 +61,13 @@ class _NormBase(Module):
             expected = " or ".join(f"{rank}D" for rank in self._ranks)
             raise ValueError(f"{type(self).__name__}: expected {expected} input, but got shape {tuple(input.shape)}")
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if self.num_batches_tracked is not None:  # many published checkpoints are older than this counter
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        is_old = (local_metadata.get("version") or 1) < 2
+        if is_old and self.num_batches_tracked is not None:  # many published checkpoints are older than this counter
             state_dict.setdefault(f"{prefix}num_batches_tracked", self.num_batches_tracked)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
 
 class _BatchNorm(_NormBase):

@@ -108,7 +108,7 @@ def pad_sequence(
     longest = max(map(len, sequences), default=0)
     gaps = [(longest - len(x), 0) if padding_side == "left" else (0, longest - len(x)) for x in sequences]
     padded = [_padded(x.to(sequences[0].dtype), *gap, padding_value) for x, gap in zip(sequences, gaps, strict=True)]
-    return shapes.stack(padded, 0 if batch_first else 1)
+    return shapes.stack(padded, 0 if batch_first else 1).contiguous()
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:

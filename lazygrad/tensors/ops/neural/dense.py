@@ -11,6 +11,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast, faults
 from lazygrad.tensors.composite import allowing_writes_to_batches, composite
 from lazygrad.tensors.ops.neural.common import check_same_dtype, sum_over, take
+from lazygrad.tensors.sharing.host import gathered
 from lazygrad.tensors.views import alias
 from lazygrad.tensors.writes import assign
 
@@ -108,6 +109,10 @@ def embedding(
             raise NotImplementedError(f"embedding: norm_type={norm_type} is not supported")
         table = alias(weight)
         assign(table, faults.depend(_embedding_renorm(input, table, max_norm, norm_type), doubt))
+    if weight._cell.shared is not None and weight.ndim == 2 and input.dtype in (dtypes.int32, dtypes.int64):
+        batch = gathered(weight, [faults.depend(input, doubt)])  # a table that NumPy holds is not copied whole
+        if batch is not None:
+            return batch
     rows = _embedding(input, weight, padding_idx, by_frequency=scale_grad_by_freq)
     return faults.depend(rows, doubt)
 

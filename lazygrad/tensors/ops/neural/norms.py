@@ -11,7 +11,6 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value
-from lazygrad.tensors.base import wrap
 from lazygrad.tensors.composite import Composite, Revision, allowing_writes, composite
 from lazygrad.tensors.ops.neural.common import floating, frozen, on_axis, sum_over
 from lazygrad.tensors.ops.pointwise.define import full_precision
@@ -207,7 +206,7 @@ def _keep_running(results: Sequence[Tensor], *running: Tensor | None) -> Tensor:
         if old is not None:
             target = alias(old)
             target._counts_writes = False
-            assign(target, wrap(new._value()))
+            assign(target, new.detach())
     return results[0]
 
 
