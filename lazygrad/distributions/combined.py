@@ -53,6 +53,8 @@ class TransformedDistribution(Distribution):
 
 
 class LogNormal(TransformedDistribution):
+    arg_constraints = Normal.arg_constraints
+
     def __init__(self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None) -> None:
         super().__init__(Normal(loc, scale, validate_args), ExpTransform(), validate_args)
         self.loc, self.scale = self.base_dist.loc, self.base_dist.scale

@@ -40,7 +40,11 @@ class NegativeBinomial(Distribution):
     """The successes before `total_count` failures."""
 
     support = constraints.nonnegative_integer
-    arg_constraints = {"total_count": constraints.nonnegative}
+    arg_constraints = {
+        "total_count": constraints.nonnegative,
+        "probs": constraints.half_open_interval(0.0, 1.0),
+        "logits": constraints.real,
+    }
 
     def __init__(
         self,
@@ -52,8 +56,9 @@ class NegativeBinomial(Distribution):
         beside = [total_count] if isinstance(total_count, Tensor) and total_count.is_floating_point() else []
         count, given = broadcast_all(total_count, probs_or_logits(probs, logits, *beside))
         trial = Bernoulli(None if probs is None else given, given if probs is None else None, validate_args)
-        self.total_count, self.probs, self.logits = count.type_as(given), trial.probs, trial.logits
+        self.total_count = count.type_as(given)
         super().__init__(given.shape, validate_args=validate_args)
+        self.probs, self.logits = trial.probs, trial.logits
 
     @property
     def mean(self) -> Tensor:

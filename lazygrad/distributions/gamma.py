@@ -113,13 +113,15 @@ class Dirichlet(Distribution):
 
 class Beta(Distribution):
     has_rsample, support = True, constraints.unit_interval
+    arg_constraints = {"concentration1": constraints.positive, "concentration0": constraints.positive}
 
     def __init__(
         self, concentration1: Tensor | float, concentration0: Tensor | float, validate_args: bool | None = None
     ) -> None:
-        self.concentration1, self.concentration0 = both = broadcast_all(concentration1, concentration0)
+        both = broadcast_all(concentration1, concentration0)
         self._dirichlet = Dirichlet(stack(both, -1), validate_args)
-        super().__init__(self.concentration1.shape, validate_args=validate_args)
+        super().__init__(both[0].shape, validate_args=validate_args)
+        self.concentration1, self.concentration0 = both
 
     @property
     def mean(self) -> Tensor:

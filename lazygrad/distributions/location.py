@@ -9,6 +9,7 @@ from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import broadcast_all, open_uniform
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.typeinfo import finfo
 
 _EULER = 0.5772156649015329
 
@@ -70,7 +71,8 @@ class Gumbel(_Located):
         return (-(-self._standard(value)).exp()).exp()
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self.loc - self.scale * (-value.log()).log()
+        limits = finfo(self.loc.dtype)  # which keep the ends finite, as in PyTorch
+        return self.loc - self.scale * (-(value * (1 - limits.eps) + limits.tiny).log()).log()
 
 
 class Cauchy(_Located):

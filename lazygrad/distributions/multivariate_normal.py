@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import lazy_property
-from lazygrad.linalg import cholesky_ex
+from lazygrad.linalg import LinAlgError, cholesky_ex
+from lazygrad.tensors.faults import check_now
 from lazygrad.tensors.ops.matrices.triangular import upper_inverse
 from lazygrad.tensors.ops.random import randn
 from lazygrad.tensors.ops.shapes import broadcast_shapes
@@ -17,7 +18,12 @@ from lazygrad.tensors.tensor import Tensor
 
 class MultivariateNormal(Distribution):
     has_rsample, support = True, constraints.real_vector
-    arg_constraints = {"loc": constraints.real_vector}
+    arg_constraints = {
+        "loc": constraints.real_vector,
+        "covariance_matrix": constraints.positive_definite,
+        "precision_matrix": constraints.positive_definite,
+        "scale_tril": constraints.lower_cholesky,
+    }
 
     def __init__(
         self,
@@ -38,9 +44,9 @@ class MultivariateNormal(Distribution):
         if scale_tril is None:
             # The factor of a precision that is taken from the last row up is the transposed inverse of the scale.
             factor, failure = cholesky_ex(matrix if precision_matrix is None else matrix.flip(-2, -1))
-            self._require(
-                (failure == 0).all() & matrix.isclose(matrix.mT, atol=1e-6), "a matrix is not positive definite"
-            )
+            is_valid = (failure == 0).all() & (matrix.isclose(matrix.mT, atol=1e-6) if self._validate_args else True)
+            error = ValueError if self._validate_args else LinAlgError  # which programs catch, to add jitter
+            self._doubts += (check_now(is_valid, "MultivariateNormal: a matrix is not positive definite", error),)
             matrix = factor if precision_matrix is None else upper_inverse(factor.flip(-2, -1)).mT
         else:
             self._require(constraints.lower_cholesky.check(matrix), "scale_tril is not a Cholesky factor")

@@ -32,7 +32,7 @@ class _OfChoice(Distribution):
 
 
 class OneHotCategorical(_OfChoice):
-    support = constraints.one_hot
+    support, arg_constraints = constraints.one_hot, Categorical.arg_constraints
 
     def __init__(
         self, probs: Tensor | None = None, logits: Tensor | None = None, validate_args: bool | None = None
@@ -74,6 +74,7 @@ class OneHotCategoricalStraightThrough(OneHotCategorical):
 
 class RelaxedOneHotCategorical(_OfChoice):
     has_rsample, support = True, constraints.simplex
+    arg_constraints = Categorical.arg_constraints
 
     def __init__(
         self,
@@ -98,6 +99,7 @@ class RelaxedOneHotCategorical(_OfChoice):
 
 class RelaxedBernoulli(_OfChoice):
     has_rsample, support = True, constraints.unit_interval
+    arg_constraints = Bernoulli.arg_constraints
 
     def __init__(
         self,

@@ -93,3 +93,23 @@ def test_supports():
         return [p.support.check(x) for p in kinds]
 
     compare(program)
+
+
+@pytest.mark.parametrize("validate", [True, False])
+def test_a_covariance_that_is_not_positive_definite_raises_at_once(validate):
+    def program(T, device):
+        covariance = noise(T, device, 2, 1) @ T.zeros(1, 2)
+        error = raised(lambda: T.distributions.MultivariateNormal(T.zeros(2), covariance, validate_args=validate))
+        return error.strip("_")
+
+    compare(program)
+
+
+def test_the_constraints_name_every_argument():
+    def program(T, device):
+        D, x = T.distributions, T.ones(2)
+        kinds = [D.Categorical(x), D.Beta(x, x), D.LogNormal(x, x), D.Uniform(-x, x), D.NegativeBinomial(x, x / 2)]
+        kinds += [D.MultivariateNormal(x, x.diag()), D.OneHotCategorical(x), D.RelaxedBernoulli(x[0], x / 2)]
+        return [{name: rule.check(getattr(d, name)) for name, rule in d.arg_constraints.items()} for d in kinds]
+
+    compare(program)

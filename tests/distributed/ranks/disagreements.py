@@ -39,9 +39,11 @@ def check_an_index_out_of_range_stops_every_rank():
         model = wrap(Model())
         optimizer, before = sgd(model), arrays(model.state_dict())
         tokens, targets = batch(0)
-        loss_of(model, torch.tensor([99] * len(tokens)) if IS_ODD else tokens, targets).backward()
+        shift = (torch.ones(1, 1) @ torch.full((1, 1), 99.0 * IS_ODD)).long()[0]  # which only the device knows
+        loss = loss_of(model, tokens + shift, targets)
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         with raises(IndexError, "common.py" if IS_ODD else "on rank 1"):
-            tokens.tolist()
+            (loss if IS_ODD else next(model.parameters()).grad).tolist()
         assert_close(arrays(model.state_dict()), before, 0)
