@@ -57,6 +57,9 @@ class WeakKeys(MutableMapping[K, V]):
     def get(self, key: K, default: Any = None) -> Any:
         return self._entries.get(ref(key), default)
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def __iter__(self) -> Iterator[K]:
         return (key for reference in list(self._entries) if (key := reference()) is not None)
 

@@ -69,6 +69,11 @@ def traced(name: str, refusal: str | None) -> None:
         _say(f"jit: traced {name}" + ("" if refusal is None else f", which cannot be replayed because {refusal}"))
 
 
+def jit_says(message: str) -> None:
+    if settings.debug >= 1:
+        _say(f"jit: {message}")
+
+
 def times(bound: BoundPlan, spans: Sequence[Span]) -> None:
     for span, kernel, loop in zip(spans, bound.plan.kernels, bound.plan.schedule.loops, strict=True):
         seconds, (nbytes, flops) = max(span.seconds, 1e-9), cost(loop, bound.sizes)

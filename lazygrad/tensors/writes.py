@@ -60,6 +60,8 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
         if mode.levels:
             target, source = mode.levels[-1].prepare_write(target, source)
         spec, cell, base = target._spec, target._cell, live_base(target)
+        if cell.shared is not None and (trace := recorder.thread.tape.trace) is not None:
+            trace.writes_shared(cell)
         new: Any = source
         tracked = mode.grad and (getattr(new, "_requires_grad", False) or target._edge() is not None)
         if getattr(new, "_spec", None) is not spec or (tracked and not isinstance(new._edge(), tuple)):
