@@ -19,6 +19,12 @@ _DEVICES = "lazygrad_devices.json"  # what the pickle cannot say. PyTorch ignore
 _PADDING = b"FB"  # the id of the header field that PyTorch pads with
 
 
+class _Zip(zipfile.ZipFile):
+    """It owns no file, so it needs no finalizer. One written in Python would swallow a Ctrl-C."""
+
+    __del__: Any = staticmethod(tuple)
+
+
 class _Counting:
     """It hides `seek`, so that any stream can be written to, and offsets count from the archive's own start."""
 
@@ -39,29 +45,28 @@ class _Counting:
 
 
 def write(file: IO[bytes], content: Pickled) -> None:
-    stream: Any = _Counting(file)
     devices = {x.key: str(x.tensor.device) for x in content.storages if str(x.tensor.device) != location_tag(x.tensor)}
-    with zipfile.ZipFile(stream, "w") as archive:
+    records = {"data.pkl": content.data, "byteorder": b"little", "version": b"3\n"}
+    if devices or home_device() != "cpu":
+        records[_DEVICES] = json.dumps({"default": home_device(), "storages": devices}).encode()
+    stream = _Counting(file)
+    archive = _Zip(stream, "w")  # type: ignore[call-overload]
+    for name, data in records.items():
+        _add(archive, stream.count, name, len(data), [data])
+    for storage in content.storages:
+        _add(archive, stream.count, f"data/{storage.key}", storage.nbytes, storage.chunks())
+    archive.close()  # not after a failure, when the directory would make it look whole
 
-        def add(name: str, nbytes: int, chunks: Iterable[Any]) -> None:
-            info = zipfile.ZipInfo(f"archive/{name}")
-            info.flag_bits, info.extra = 0x08, _PADDING + bytes(2)  # the sizes follow the data
-            is_large = nbytes > zipfile.ZIP64_LIMIT
-            padding = -(stream.count + len(info.FileHeader(is_large))) % ALIGNMENT
-            info.extra = _PADDING + struct.pack("<H", padding) + bytes(padding)
-            with archive.open(info, "w", force_zip64=is_large) as record:
-                for chunk in chunks:
-                    record.write(chunk)
-            info.extra = b""  # the directory at the end needs no padding
 
-        records = {"data.pkl": content.data, "byteorder": b"little"}
-        if devices or home_device() != "cpu":
-            records[_DEVICES] = json.dumps({"default": home_device(), "storages": devices}).encode()
-        for name, data in records.items():
-            add(name, len(data), [data])
-        for storage in content.storages:
-            add(f"data/{storage.key}", storage.nbytes, storage.chunks())
-        add("version", 2, [b"3\n"])
+def _add(archive: zipfile.ZipFile, start: int, name: str, nbytes: int, chunks: Iterable[Any]) -> None:
+    info, is_large = zipfile.ZipInfo(f"archive/{name}"), nbytes > zipfile.ZIP64_LIMIT
+    info.flag_bits, info.extra = 0x08, _PADDING + bytes(2)  # the sizes follow the data
+    padding = -(start + len(info.FileHeader(is_large))) % ALIGNMENT
+    info.extra = _PADDING + struct.pack("<H", padding) + bytes(padding)
+    with archive.open(info, "w", force_zip64=is_large) as record:
+        for chunk in chunks:
+            record.write(chunk)
+    info.extra = b""  # the directory at the end needs no padding
 
 
 class Archive:
@@ -70,7 +75,7 @@ class Archive:
     def __init__(self, file: IO[bytes], nbytes: int) -> None:
         if not zipfile.is_zipfile(file):
             raise ValueError("it starts as a zip archive, but its end is missing, so it is truncated")
-        self._zip = zipfile.ZipFile(file)
+        self._zip = _Zip(file)
         entries = self._zip.infolist()
         pickles = [x.filename for x in entries if x.filename.partition("/")[2] == "data.pkl"]
         if len(pickles) != 1:

@@ -127,7 +127,10 @@ def load(
         with _opened(f) as part, _explained(f, trusted):
             if part.position >= part.end:
                 raise EndOfFileError(f"Cannot load {_name_of(f)}: it is empty.")
-            return _load(f, part, Reader(placement, part.end - part.position, trusted), unpickle)
+            reader = Reader(placement, part.end - part.position, trusted)
+            loaded = _load(f, part, reader, unpickle)
+            reader.finish()
+            return loaded
     finally:
         rebuilding.placement.reset(outer)
 

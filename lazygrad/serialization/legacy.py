@@ -73,7 +73,12 @@ class _Part(LoadedStorage):
     """A storage that is a stretch of another, as before PyTorch 1.0."""
 
     def __init__(self, whole: LoadedStorage, offset: Any, length: Any) -> None:
+        if type(whole) is not LoadedStorage:
+            raise ValueError("it has a part of something that is no whole storage")
         self.whole, self.dtype, self.stretch = whole, whole.dtype, Window.checked(offset, (length,), (1,))
+
+    def filled(self) -> Any:
+        raise NotImplementedError("a storage that is a part of another can be used only through its tensors")
 
     def tensor(self, window: Window, dtype: Any) -> Any:
         if window.end > self.stretch.shape[0]:
@@ -130,7 +135,7 @@ def load_tar(file: IO[bytes], size: int, reader: Reader, unpickle: Unpickle) -> 
         key, location, kind = _next_value(part)
         made[_key(key)] = reader.storage(kind, key, location, *_next_storage(part, kind))
     for key, whole, offset, length in _next_value(part):
-        made[_key(key)] = _Part(reader.storages[_key(whole)], offset, length)
+        made[_key(key)] = _Part(made[_key(whole)], offset, length)
     part = parts["tensors"]
     for _ in range(_next_value(part)):
         key, storage, _ = _next_value(part)

@@ -10,7 +10,7 @@ import lazygrad
 from lazygrad.graph import dtypes
 from lazygrad.nn.modules.state_dict import IncompatibleKeys
 from lazygrad.nn.utils.normalized_weights import _SpectralNorm, _WeightNorm
-from lazygrad.serialization import objects, rebuilding, storages
+from lazygrad.serialization import modules, objects, rebuilding, storages
 from lazygrad.tensors.conversion import TYPE_NAMES
 from lazygrad.tensors.hooks import RemovableHandle
 from lazygrad.utils.version import TorchVersion
@@ -75,14 +75,16 @@ def _listed() -> dict[Name, Any]:
         ("torch.nn.modules.linear", "NonDynamicallyQuantizableLinear"): lazygrad.nn.Linear,
         ("torch.nn.modules.linear", "_LinearWithBias"): lazygrad.nn.Linear,
         ("torch.nn.modules.module", "_IncompatibleKeys"): IncompatibleKeys,
-        ("torch.nn.modules.module", "_WrappedHook"): objects.WrappedHook,
-        ("torch.nn.backends.thnn", "_get_thnn_function_backend"): objects.Unneeded,
+        ("torch.nn.modules.module", "_WrappedHook"): modules.WrappedHook,
+        ("torch.nn.backends.thnn", "_get_thnn_function_backend"): modules.Unneeded,
         ("torch.nn.parallel.data_parallel", "DataParallel"): lazygrad.nn.DataParallel,
         ("torch.nn.utils.weight_norm", "WeightNorm"): _WeightNorm,
         ("torch.nn.utils.spectral_norm", "SpectralNorm"): _SpectralNorm,
-        ("torch.nn.utils.spectral_norm", "SpectralNormStateDictHook"): objects.Unneeded,
-        ("torch.nn.utils.spectral_norm", "SpectralNormLoadStateDictPreHook"): objects.Unneeded,
+        ("torch.nn.utils.spectral_norm", "SpectralNormStateDictHook"): modules.Unneeded,
+        ("torch.nn.utils.spectral_norm", "SpectralNormLoadStateDictPreHook"): modules.Unneeded,
         ("torch.amp.grad_scaler", "_refresh_per_optimizer_state"): objects.scaler_states,
+        ("torch._dynamo.eval_frame", "OptimizedModule"): objects.compiled,
+        ("torch.storage", "_load_from_bytes"): rebuilding._load_from_bytes,
         ("torch.torch_version", "TorchVersion"): TorchVersion,
         ("torch.utils.hooks", "RemovableHandle"): RemovableHandle,
         **{("torch.return_types", kind): make for kind, make in rebuilding.NAMED_RESULTS.items()},
@@ -101,6 +103,8 @@ def find(module: str, name: str) -> Any:
     """The object that stands for one of PyTorch's, or None."""
     if (module, name) in _listed():
         return _listed()[module, name]
+    if re.match(r"torch\.(_dynamo\.|_TorchCompile\w*Wrapper$)", f"{module}.{name}"):
+        return modules.Unneeded  # the settings of a compiled module
     if module in _NATIVE:
         namespace, prefix = _NATIVE[module]
         return _members(namespace).get(name.removeprefix(prefix))

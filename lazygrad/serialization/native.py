@@ -81,6 +81,7 @@ def load(path: str, reader: Reader, unpickle: Unpickle) -> Any:
         tensors = _Tensors(file.get_tensor, reader, json.loads(metadata.get(_VIEWS, "[]")))
         attributes = json.loads(metadata.get(_ATTRIBUTES, "{}"))
         state = tree.decode(json.loads(metadata[_TREE]), attributes, file.get_tensor, tensors.get)
+        tensors.made.clear()  # the decoder is a cycle, which would keep them until the next collection
     if not (type(state) is dict and _PICKLE in state):
         return state
     if not reader.trusted:
@@ -94,16 +95,16 @@ class _Tensors:
     def __init__(self, read: Callable[[str], np.ndarray], reader: Reader, views: list[dict[str, Any]]) -> None:
         self._read, self._reader = read, reader
         self._groups = {name: group for group in views for name in group}
-        self._made: dict[str, Tensor] = {}
+        self.made: dict[str, Tensor] = {}
         if len(self._groups) != sum(map(len, views)):
             raise ValueError("it has a tensor in two storages")
 
     def get(self, name: str, location: str) -> Tensor:
-        if name not in self._made and name in self._groups:
-            self._made |= self._joined(self._groups[name], location)
-        elif name not in self._made:
-            self._made[name] = self._reader.placement.place(self._read(name), location)
-        return self._made[name].detach()
+        if name not in self.made and name in self._groups:
+            self.made |= self._joined(self._groups[name], location)
+        elif name not in self.made:
+            self.made[name] = self._reader.placement.place(self._read(name), location)
+        return self.made[name].detach()
 
     def _joined(self, group: dict[str, Any], location: str) -> dict[str, Tensor]:
         arrays = {name: self._read(name) for name in group}

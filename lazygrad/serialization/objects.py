@@ -1,124 +1,29 @@
-"""Translates the private attributes of modules, hooks and the like between PyTorch's form and lazygrad's.
+"""Translates the private attributes of layers, optimizers and the like between PyTorch's form and lazygrad's.
 
 A file always has PyTorch's form. `exported` rewrites a copy of an object's state, and `adopt` a loaded object.
 """
 
 from __future__ import annotations
 
-import functools
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from lazygrad import nn, optim
+from lazygrad import distributions, nn, optim
 from lazygrad.amp import GradScaler
+from lazygrad.compiling import OptimizedModule
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.conv import _ConvNd
-from lazygrad.nn.modules.hooks import _Hook
 from lazygrad.nn.modules.members import _REGISTRIES
-from lazygrad.nn.modules.state_dict import _without_module
 from lazygrad.nn.utils.normalized_weights import _Recomputed, _SpectralNorm, _WeightNorm
+from lazygrad.serialization.modules import CALL_HOOKS, State, Tables, adopt_module, export_module, exported_table
 from lazygrad.tensors.device import device
 from lazygrad.tensors.hooks import RemovableHandle
 from lazygrad.tensors.ops.random.generator import Generator
 
-State = dict[str, Any]
-Tables = dict[int, Any]  # the exported form of each table of hooks, by its id, so that a handle keeps its table
 
-_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-# The sets of hooks that have an option, and the table and the option of each.
-_HOOK_OPTIONS = {
-    "_forward_pre_hooks_with_kwargs": ("_forward_pre_hooks", "with_kwargs"),
-    "_forward_hooks_with_kwargs": ("_forward_hooks", "with_kwargs"),
-    "_forward_hooks_always_called": ("_forward_hooks", "always_call"),
-}
-_STATE_HOOKS = {
-    "before save": "_state_dict_pre_hooks",
-    "after save": "_state_dict_hooks",
-    "before load": "_load_state_dict_pre_hooks",
-    "after load": "_load_state_dict_post_hooks",
-}
-
-
-class Unneeded:
-    """Stands for a helper of PyTorch's that has no work to do here."""
-
-
-class WrappedHook:
-    """PyTorch's form of a hook that runs before a state dict is loaded."""
-
-    hook: Any
-    with_module: bool
-
-    def __init__(self, hook: Callable[..., Any], module: nn.Module) -> None:
-        is_bare = isinstance(hook, functools.partial) and hook.func is _without_module
-        self.hook, self.with_module = hook.args[0] if is_bare else hook, not is_bare  # type: ignore[attr-defined]
-        self.module = module
-
-
-def _exported_table(hooks: dict[Any, Any], tables: Tables) -> Any:
-    plain = OrderedDict((key, hook.function if isinstance(hook, _Hook) else hook) for key, hook in hooks.items())
-    return tables.setdefault(id(hooks), plain)
-
-
-def _export_module(module: nn.Module, state: State, tables: Tables) -> None:
-    for registry in _REGISTRIES:
-        for name in state[registry]:
-            state.pop(name, None)
-        state[registry] = dict(state[registry])
-    for name, (table, option) in _HOOK_OPTIONS.items():
-        state[name] = OrderedDict((key, True) for key, hook in state[table].items() if getattr(hook, option))
-    for hook in state["_forward_pre_hooks"].values():
-        if isinstance(hook.function, _Recomputed):
-            state.pop(f"_{hook.function.name}_hook", None)
-    for name in _CALL_HOOKS:
-        state[name] = _exported_table(state[name], tables)
-    state["_is_full_backward_hook"] = True if state["_backward_hooks"] else None
-    state.pop("_has_hooks", None)
-    by_moment = state.pop("_state_hooks", {})
-    for moment, name in _STATE_HOOKS.items():
-        state[name] = _exported_table(by_moment[moment], tables) if moment in by_moment else OrderedDict()
-    loading = state["_load_state_dict_pre_hooks"]
-    loading.update({key: WrappedHook(hook, module) for key, hook in loading.items()})
-
-
-def _adopt_module(module: nn.Module, own: State) -> None:
-    if "_parameters" not in own:
-        return
-    for registry in _REGISTRIES:  # a `__setstate__` of the program's may have filled `__dict__` itself
-        setattr(module, registry, own[registry])
-    if "_state_hooks" in own and "_is_full_backward_hook" not in own:
-        return
-    if own.pop("_is_full_backward_hook", None) is not True and own.get("_backward_hooks"):
-        raise ValueError("a module has a hook from register_backward_hook, which lazygrad does not support")
-    own.setdefault("_non_persistent_buffers_set", set())
-    options = {place: own.pop(name, ()) for name, place in _HOOK_OPTIONS.items()}
-    for name in _CALL_HOOKS:
-        table = own.setdefault(name, {})  # changed in place, since handles refer to it
-        for key, hook in table.items():
-            if not isinstance(hook, _Hook):
-                flags = (key in options.get((name, option), ()) for option in ("with_kwargs", "always_call"))
-                table[key] = _Hook(hook, *flags)
-            own["_has_hooks"] = True
-            if isinstance(hook, _Recomputed):
-                own[f"_{hook.name}_hook"] = hook, _handle(table, key)
-    for moment, name in _STATE_HOOKS.items():
-        table = own.pop(name, {})
-        for key, hook in list(table.items()):
-            function = hook.hook if isinstance(hook, WrappedHook) else hook
-            if isinstance(function, Unneeded):
-                del table[key]
-            elif moment == "before load":
-                takes_module = isinstance(hook, WrappedHook) and hook.with_module
-                table[key] = function if takes_module else functools.partial(_without_module, function)
-        table.update(own.setdefault("_state_hooks", {}).get(moment, {}))
-        own["_state_hooks"][moment] = table
-
-
-def _handle(table: dict[Any, Any], key: int) -> RemovableHandle:
-    handle = RemovableHandle(table)
-    handle.id = key
-    return handle
+def compiled(module: nn.Module, settings: Any) -> nn.Module:
+    return OptimizedModule(module)
 
 
 def _export_recurrent(layer: nn.RNNBase, state: State, _: Tables) -> None:
@@ -183,6 +88,28 @@ def _adopt_scaler(scaler: GradScaler, own: State) -> None:
         own.update(vars(fresh) | own, _initial=(fresh._initial[0], own.get("_init_growth_tracker", 0)))
 
 
+def _adopt_distribution(distribution: distributions.Distribution, own: State) -> None:
+    """PyTorch's has properties for these."""
+    if "batch_shape" in own or "_batch_shape" not in own:
+        return
+    distribution._set_shapes(batch_shape=own["_batch_shape"], event_shape=own["_event_shape"])
+    if isinstance(distribution, distributions.Independent | distributions.TransformedDistribution):
+        own["has_rsample"] = own["base_dist"].has_rsample
+    if isinstance(distribution, distributions.LogNormal):
+        own.update(loc=own["base_dist"].loc, scale=own["base_dist"].scale)
+    if isinstance(distribution, distributions.Beta):
+        own["concentration1"], own["concentration0"] = own["_dirichlet"].concentration.unbind(-1)
+
+
+def _adopt_transform(transform: distributions.Transform, own: State) -> None:
+    own.setdefault("_cached_x_y", (None, None))
+    if isinstance(transform, distributions.AffineTransform) and "domain" not in own:
+        fresh = distributions.AffineTransform(own["loc"], own["scale"], own["_event_dim"])
+        own.update(domain=fresh.domain, codomain=fresh.codomain)
+    if isinstance(transform, distributions.ComposeTransform):
+        own["bijective"] = all(part.bijective for part in own["parts"])
+
+
 def _adding(**makers: Callable[[Any], Any]) -> Callable[[Any, State, Tables], None]:
     return lambda x, state, _: state.update({name: make(x) for name, make in makers.items()})
 
@@ -202,7 +129,7 @@ def _renaming(old: str, new: str) -> Callable[..., Any]:
 _ZERO_PADS = (nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d)
 
 _EXPORTS: list[tuple[Any, Callable[[Any, State, Tables], Any]]] = [
-    (nn.Module, _export_module),
+    (nn.Module, export_module),
     (nn.RNNBase, _export_recurrent),
     (nn.ParameterList, _adding(_size=len)),
     (nn.ParameterDict, _adding(_keys=dict.fromkeys)),
@@ -215,11 +142,15 @@ _EXPORTS: list[tuple[Any, Callable[[Any, State, Tables], Any]]] = [
     (_Recomputed, _dropping("suffixes")),
     (_SpectralNorm, _renaming("iterations", "n_power_iterations")),
     (GradScaler, _export_scaler),
+    (distributions.Distribution, _dropping("_doubts")),
+    (distributions.MultivariateNormal, _renaming("_factor", "_unbroadcasted_scale_tril")),
+    (distributions.Transform, _defaults(_inv=None)),
+    (distributions.AffineTransform, _adding(_event_dim=lambda transform: transform.event_dim)),
 ]
 
 # The defaults are for settings that PyTorch has added over the years.
 _ADOPTIONS: list[tuple[Any, Callable[[Any, State], Any]]] = [
-    (nn.Module, _adopt_module),
+    (nn.Module, adopt_module),
     (nn.RNNBase, _dropping("_all_weights", "_flat_weights", "_flat_weights_names")),
     (nn.RNNBase, _defaults(proj_size=0)),
     (nn.RNNBase, _adopt_recurrent),
@@ -241,6 +172,9 @@ _ADOPTIONS: list[tuple[Any, Callable[[Any, State], Any]]] = [
     (optim.Optimizer, _adopt_optimizer),
     (optim.lr_scheduler.CyclicLR, _adopt_cycle),
     (GradScaler, _adopt_scaler),
+    (distributions.Distribution, _adopt_distribution),
+    (distributions.MultivariateNormal, _renaming("_unbroadcasted_scale_tril", "_factor")),
+    (distributions.Transform, _adopt_transform),
 ]
 
 EXPORTED = (RemovableHandle, *(kind for kind, _ in _EXPORTS))
@@ -249,10 +183,10 @@ EXPORTED = (RemovableHandle, *(kind for kind, _ in _EXPORTS))
 def exported(x: Any, state: Any, tables: Tables) -> Any:
     """The state of one of the `EXPORTED` classes as PyTorch has it. One of the program's own making stays as it is."""
     if isinstance(x, RemovableHandle):
-        return _exported_table(x.hooks, tables), x.id
+        return exported_table(x.hooks, tables), x.id
     if type(state) is tuple and len(state) == 2:  # of a class with slots
         return exported(x, state[0], tables), state[1]
-    if not isinstance(state, dict) or (isinstance(x, nn.Module) and not state.keys() >= {*_REGISTRIES, *_CALL_HOOKS}):
+    if not isinstance(state, dict) or (isinstance(x, nn.Module) and not state.keys() >= {*_REGISTRIES, *CALL_HOOKS}):
         return state
     state = dict(state)
     for kind, export in _EXPORTS:

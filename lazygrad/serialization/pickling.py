@@ -8,10 +8,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from lazygrad.compiling import OptimizedModule, compile
 from lazygrad.engine import recorder
 from lazygrad.engine.signature import Size
+from lazygrad.graph import dtypes
 from lazygrad.nn.parameter import Parameter, is_lazy
 from lazygrad.serialization import names, objects, rebuilding
+from lazygrad.serialization.modules import Tables
 from lazygrad.serialization.storages import STORAGE_TYPES, SavedStorage
 from lazygrad.serialization.windows import Window
 from lazygrad.tensors import layouts
@@ -19,10 +22,11 @@ from lazygrad.tensors.base import Cell
 from lazygrad.tensors.device import device
 from lazygrad.tensors.ops.random.generator import Generator
 from lazygrad.tensors.ops.reductions.extrema import Extremes, Selected
+from lazygrad.tensors.sharing.storages import UntypedStorage
 from lazygrad.tensors.storage import _OWN_STATE
 from lazygrad.tensors.strides import storage_cell
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import alias
+from lazygrad.tensors.views import alias, flat_storage
 
 Recipe = tuple[Any, ...]  # what `__reduce__` gives
 
@@ -30,6 +34,7 @@ _RECIPES: dict[type, Callable[[Any], Recipe]] = {
     Size: lambda x: (Size, (tuple(x),)),
     device: lambda x: (device, (x.type,) if x.index is None else (x.type, x.index)),
     layouts.layout: lambda x: (rebuilding._get_layout, (f"torch.{x.name}",)),
+    OptimizedModule: lambda x: (compile, (x._orig_mod,)),
     Selected: lambda x: (rebuilding.NAMED_RESULTS["max"], (tuple(x), {})),
     Extremes: lambda x: (rebuilding.NAMED_RESULTS["aminmax"], (tuple(x), {})),
 }
@@ -54,10 +59,12 @@ class _Pickler(pickle._Pickler):
     def __init__(self, file: io.BytesIO, protocol: int, id_suffix: tuple[Any, ...]) -> None:
         super().__init__(file, protocol)
         self.storages: dict[Cell, SavedStorage] = {}
-        self._tables: objects.Tables = {}
+        self._tables: Tables = {}
         self._id_suffix = id_suffix
 
     def persistent_id(self, x: Any) -> Any:
+        if isinstance(x, UntypedStorage):
+            x = self._storage(flat_storage(x._whole(), getattr(x, "dtype", dtypes.uint8)))
         if type(x) is not SavedStorage:
             return None
         return "storage", STORAGE_TYPES[x.dtype], x.key, location_tag(x.tensor), x.length, *self._id_suffix

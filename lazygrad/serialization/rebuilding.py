@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import io
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+import lazygrad
 from lazygrad.graph.dtypes import DType
 from lazygrad.nn.parameter import Parameter
 from lazygrad.serialization.placement import Placement
@@ -130,6 +132,11 @@ def _get_layout(name: Any) -> layouts.layout:
     if _expect(name, str, "a layout") != "torch.strided":
         raise ValueError(f"it has a dtype or a layout that lazygrad does not have: {name}")
     return layouts.strided
+
+
+def _load_from_bytes(data: bytes) -> Any:
+    """How plain `pickle` stores one of PyTorch's storages."""
+    return lazygrad.load(io.BytesIO(data))
 
 
 def _named_result(kind: Any, items: Any, unnamed: Any = None) -> Any:

@@ -17,14 +17,16 @@ from lazygrad.runtime.device import Device, host_bytes
 from lazygrad.runtime.memory import Buffer
 from lazygrad.serialization.placement import Placement, check_bools
 from lazygrad.serialization.windows import Window
-from lazygrad.tensors.base import wrap
+from lazygrad.tensors.base import Cell, wrap
 from lazygrad.tensors.conversion import TYPE_NAMES
 from lazygrad.tensors.faults import read
+from lazygrad.tensors.sharing.storages import TypedStorage
 from lazygrad.tensors.strides import laid_out, storage_cell
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.views import flat_storage
 
-CHUNK_BYTES = 32 << 20
+CHUNK_BYTES = 32 << 20  # a larger storage is sliced by a kernel when it is saved
+READ_BYTES = 2 << 20  # few enough to stay in the cache
 # How much compression, or overlapping strides, may enlarge what is in a file. PyTorch itself compresses nothing.
 MAX_GROWTH = 1100
 
@@ -82,22 +84,42 @@ class Reader:
         """The storage of a persistent id, which is the same for each mention of its key."""
         if not (isinstance(kind, StorageType) and isinstance(location, str) and type(length) is int and length >= 0):
             raise ValueError("it describes a storage by something other than a type, a device and a length")
-        known = self.storages.get(key)
-        if known is None or not length:  # empty storages of different dtypes may have one key
-            known = self.storages[key] = LoadedStorage(self, kind.dtype, location, length, source)
-        return known
+        key = key if length else (key, kind)  # empty storages of different dtypes may have one key
+        if key not in self.storages:
+            self.storages[key] = LoadedStorage(self, kind.dtype, location, length, source)
+        return self.storages[key]
+
+    def finish(self) -> None:
+        """Read the storages that no tensor views, and let go of all, which would otherwise wait for the collector."""
+        while self.storages:
+            self.storages.popitem()[1].filled()
 
 
-class LoadedStorage:
-    """A storage in a file. It is read when the first tensor over it is made."""
+class LoadedStorage(TypedStorage):
+    """A storage in a file. It is read on first use, so that a tensor that fills it can be stored in its own shape."""
+
+    _chain = ()
 
     def __init__(self, reader: Reader, dtype: DType, location: str, length: int, source: Source) -> None:
         self.reader, self.dtype, self.location, self.source = reader, dtype, location, source
-        self.nbytes = length * dtype.itemsize
+        self.file_bytes = length * dtype.itemsize
         self.first: Tensor | None = None  # covers all of it
 
+    def filled(self) -> Tensor:
+        if self.first is None:
+            self.first = self._read(Window(0, (self.file_bytes // self.dtype.itemsize,), (1,)), self.dtype)
+        return self.first
+
+    @property
+    def _cell(self) -> Cell:  # type: ignore[override]
+        return self.filled()._cell
+
+    @property
+    def device(self) -> Any:  # type: ignore[override]
+        return self.filled().device
+
     def tensor(self, window: Window, dtype: DType) -> Tensor:
-        length = self.nbytes // dtype.itemsize
+        length = self.file_bytes // dtype.itemsize
         if window.end > length:
             raise ValueError(f"a tensor of shape {window.shape} does not fit in its storage of {length} elements")
         self.reader.charge(window, dtype)
@@ -112,7 +134,7 @@ class LoadedStorage:
         """A tensor with storage of its own, whose window covers all the bytes."""
         is_row_major = window.geometry.is_contiguous
         order = range(len(window.shape)) if is_row_major else window.geometry.order
-        self.source(self.nbytes).close()  # before memory is asked for
+        self.source(self.file_bytes).close()  # before memory is asked for
 
         def make(device: str) -> Tensor:
             spec = Spec.of([window.shape[axis] for axis in order], dtype, device)
@@ -125,9 +147,9 @@ class LoadedStorage:
 
     def _upload(self, device: Device, spec: Spec) -> Buffer:
         buffer = device.allocate(spec.nbytes)
-        with self.source(self.nbytes) as file:
-            for start in range(0, spec.nbytes, CHUNK_BYTES):
-                wanted = min(CHUNK_BYTES, spec.nbytes - start)
+        with self.source(self.file_bytes) as file:
+            for start in range(0, spec.nbytes, READ_BYTES):
+                wanted = min(READ_BYTES, spec.nbytes - start)
                 if len(data := file.read(wanted)) < wanted:
                     raise ValueError("it is truncated inside a tensor")
                 chunk = np.frombuffer(data, np.uint8)

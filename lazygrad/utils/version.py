@@ -6,10 +6,13 @@ import re
 from typing import Any
 
 
-def _release(version: Any) -> tuple[int, ...] | None:
+def _release(version: Any) -> tuple[Any, ...] | None:
+    """What it sorts by: 2.1rc1 < 2.1 < 2.1+cpu < 2.1.post1."""
     text = ".".join(map(str, version)) if isinstance(version, tuple) else str(version)
-    match = re.match(r"\d+(\.\d+)*", text)
-    return match and (*map(int, match[0].split(".")), 0, 0)[:3]
+    if not (match := re.match(r"(\d+(?:\.\d+)*)(.*)", text)):
+        return None
+    stage = 2 if "post" in match[2] else 1 if match[2].startswith("+") else -1 if match[2] else 0
+    return (*map(int, match[1].split(".")), 0, 0)[:3], stage, match[2]
 
 
 class TorchVersion(str):

@@ -3,13 +3,16 @@
 import argparse
 import collections
 import enum
+import gc
 import gzip
 import io
 import pickle
 import struct
 import tracemalloc
+import weakref
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from checkpoints import DIRECTION_IDS, DIRECTIONS, Calls, saved, state, tar_checkpoint
@@ -100,6 +103,42 @@ def test_attributes_and_identity_survive(writer, reader):
     assert type(weight) is reader.nn.Parameter and weight is again is plain.owner and not weight.requires_grad
     assert (weight.no_decay, plain.mean, plain.requires_grad, plain.is_leaf) == (True, 0.5, True, True)
     assert isinstance(buffer, reader.nn.Buffer) and buffer.persistent is False
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+@both_ways
+@both_formats
+def test_bare_storages(writer, reader, is_zip):
+    x = writer.arange(6.0, device="cpu").view(2, 3)
+    content = [x.storage(), x, writer.ones(2, device="cpu").untyped_storage()]
+    storage, x, alone = reader.load(saved(writer, content, _use_new_zipfile_serialization=is_zip), "cpu")
+    assert (len(storage), storage.dtype, storage.data_ptr()) == (6, reader.float32, x.data_ptr())
+    assert (alone.nbytes(), alone.device.type) == (8, "cpu")
+
+
+def test_memory_that_is_shared_with_numpy_is_saved_as_it_is_now():
+    x = lg.from_numpy(array := np.zeros((2, 3), order="F"))
+    array[0, 1] = 5
+    loaded = lg.load(saved(lg, [x, x[0]]))
+    array[0, 2] = 7
+    assert [y.tolist() for y in loaded] == [[[0, 5, 0], [0, 0, 0]], [0, 5, 0]] and loaded[0].stride() == (1, 2)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
+def test_what_is_loaded_is_freed_without_the_collector(name, tmp_path):
+    lg.save({"x": lg.ones(2)}, tmp_path / name)
+    gc.disable()
+    try:
+        cell = weakref.ref(lg.load(tmp_path / name)["x"]._cell)
+        assert cell() is None
+    finally:
+        gc.enable()
+
+
+def test_a_version_compares_as_pytorchs_does():
+    version = lg.load(saved(torch, theirs := torch.torch_version.TorchVersion("2.13.0+cpu")))
+    for other in "2.9", "2.13.0", "2.13.0+cpu", "2.13.0rc1", "2.13.0.post1", (2, 14):
+        assert (version < other, version == other) == (theirs < other, theirs == other)
 
 
 class Tagged(lg.Tensor):
@@ -280,6 +319,7 @@ def test_records_are_aligned_so_that_pytorch_can_map_them(zip64_from, tmp_path, 
 @both_formats
 def test_storages_move_in_chunks(is_zip, tmp_path, monkeypatch, device):
     monkeypatch.setattr(storages, "CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr(storages, "READ_BYTES", 1 << 18)
     x, path = noise(lg, device, 1000, 1001).realize(), tmp_path / "a.pt"
     for _ in range(2):  # the first turn compiles
         tracemalloc.start()

@@ -104,6 +104,32 @@ def test_containers_ties_and_buffers(writer, reader):
     assert next(model.buffers()) is model.scratch
 
 
+@both_ways
+def test_a_compiled_module(writer, reader):
+    layer = writer.nn.Linear(1, 1)
+    loaded = reader.load(saved(writer, writer.compile(layer)), "cpu", weights_only=False)
+    assert loaded.state_dict()["_orig_mod.bias"].tolist() == layer.bias.tolist()
+
+
+@both_ways
+def test_distributions(writer, reader):
+    reader.manual_seed(0)
+    D, p = writer.distributions, writer.tensor([0.2, 0.8], device="cpu")
+    warped = D.TransformedDistribution(D.Normal(p, p), [D.AffineTransform(1, p, event_dim=1), D.ExpTransform()])
+    made = [D.Categorical(p), D.Beta(p, p), D.LogNormal(p, p), D.Independent(D.Normal(p, p), 1), warped]
+    made.append(D.MultivariateNormal(p, p.diag()))
+    for before, after in zip(made, reader.load(saved(writer, made), "cpu", weights_only=False), strict=True):
+        x = after.sample()
+        want = before.log_prob(writer.tensor(x.tolist(), device="cpu"))
+        assert after.log_prob(x).tolist() == pytest.approx(want.tolist(), rel=1e-3, abs=1e-4)
+        assert (after.has_rsample, after.batch_shape) == (before.has_rsample, before.batch_shape)
+
+
+def test_a_parametrized_module_is_refused_as_in_pytorch():
+    with pytest.raises(RuntimeError, match="state_dict"):
+        saved(lg, lg.nn.utils.parametrizations.weight_norm(lg.nn.Linear(1, 1)))
+
+
 def double_input(module, args, kwargs):
     return (args[0] * 2,), kwargs
 

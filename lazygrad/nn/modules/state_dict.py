@@ -8,8 +8,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from lazygrad.autograd.grad_mode import no_grad
 from lazygrad.nn.modules.members import Members
 from lazygrad.nn.parameter import Parameter
+from lazygrad.overrides import has_torch_function
 from lazygrad.tensors.hooks import RemovableHandle, add_hook
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import overwrite
@@ -174,7 +176,10 @@ class Stateful(Members):
 
     def _load_member(self, name: str, source: Tensor, adopt: bool | None) -> None:
         target = getattr(self, name)
-        if not adopt:
+        if not adopt and has_torch_function((target, source)):  # a subclass may convert what it is given
+            with no_grad():
+                target.copy_(source if source.shape == target.shape else source[0])
+        elif not adopt:
             if target.is_meta and not source.is_meta:
                 warnings.warn(f"'{name}' is on the meta device, so nothing is loaded. Pass assign=True.", stacklevel=2)
             overwrite([target], [source.detach().to(target.device).reshape(target.shape)])
