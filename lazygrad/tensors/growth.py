@@ -24,25 +24,35 @@ class Outgrown(Forwarding):
 
     __slots__ = ()
 
+    is_for_good = True
+
+    @property
+    def part(self) -> Tensor:
+        """That view, taken straight from the newest cell however often the storage has grown."""
+        if isinstance(self.owner._cell, Forwarding):
+            newest = whole(storage_cell(self.owner))
+            self.owner = alias(strided_view(newest, geometry_of(self.owner), storage_offset(self.owner)))
+        return self.owner
+
     @property
     def spec(self) -> Spec:
         return self.owner._spec
 
     @property  # type: ignore[override]
     def value(self) -> Lazy:
-        return self.owner._value()
+        return self.part._value()
 
     @value.setter
     def value(self, new: Lazy) -> None:
-        self.owner._cell.value = written_storage(self.owner, wrap(new))._value()
+        self.part._cell.value = written_storage(self.part, wrap(new))._value()
 
     @property  # type: ignore[override]
     def version(self) -> int:
-        return self.owner._cell.version
+        return self.part._cell.version
 
     @version.setter
     def version(self, new: int) -> None:
-        self.owner._cell.version = new
+        self.part._cell.version = new
 
 
 @composite

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from lazygrad.engine.recorder import thread
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.tensors.base import Cell, TensorBase, mode
 from lazygrad.tensors.geometry import Geometry, Strides, row_major
@@ -21,9 +22,15 @@ Kind = TypeVar("Kind", bound=TensorBase)
 
 
 class Forwarding(Cell):
-    """A cell that stands for the start of a larger one. Its `owner` is that part, as a view."""
+    """A cell that stands for a dense part of a larger one. Its `owner` is that part, as a view."""
 
     __slots__ = ()
+
+    is_for_good = False  # so its tensors may as well move to the larger cell
+
+    @property
+    def part(self) -> TensorBase:
+        return self.owner
 
 
 def storage_cell(x: TensorBase) -> Cell:
@@ -51,11 +58,21 @@ def strides(x: TensorBase) -> Strides:
 
 def storage_offset(x: TensorBase) -> int:
     """In elements of the tensor's own dtype."""
+    cell, total = x._cell, _bytes_before(x)
+    while isinstance(cell, Forwarding):
+        cell, total = cell.owner._cell, total + _bytes_before(cell.owner)
+    return total // x._spec.dtype.itemsize
+
+
+def _bytes_before(x: TensorBase) -> int:
+    """From the start of its own cell."""
+    if (trace := thread.tape.trace) is not None:
+        trace.pin_offsets(x)
     steps, total = _of_cell(x._cell), 0
     for view, numbers in x._chain:
         steps, offset, per_number = placement(view, steps)
         total += offset + sum(int(number) * width for number, width in zip(numbers, per_number, strict=False))
-    return total // x._spec.dtype.itemsize
+    return total
 
 
 def geometry_of(x: TensorBase) -> Geometry:

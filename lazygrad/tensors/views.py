@@ -18,8 +18,8 @@ from lazygrad.tensors.base import Cell, TensorBase, mode, wrap
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.history import apply
-from lazygrad.tensors.strides import geometry_of, storage_cell, storage_offset
-from lazygrad.tensors.view_chain import Link, ViewStep
+from lazygrad.tensors.strides import Forwarding, geometry_of, storage_cell, storage_offset
+from lazygrad.tensors.view_chain import Link, ViewStep, chain_of
 from lazygrad.tensors.write_back import follow, places, reverse, written
 
 if TYPE_CHECKING:
@@ -122,12 +122,20 @@ def flat_storage(x: TensorBase, dtype: DType | None = None) -> Tensor:
     return dtype_view(strided_view(owner, Geometry((owner.shape.numel() - spare,), (1,)), 0), dtype)
 
 
+def follow_growth(x: TensorBase) -> Cell:
+    """If the storage of `x` has grown, make `x` a view of the new cell. Returns its cell."""
+    if isinstance(x._cell, Forwarding) and x._cell.is_for_good:
+        part = x._cell.part
+        x._cell, x._chain, x._viewed = part._cell, chain_of([*part._chain, *x._chain]), None
+    return x._cell
+
+
 def live_base(x: TensorBase) -> Tensor | None:
     """A base that was given other storage, or another view of its storage, is a base no longer."""
     base = x._base
     if base is not None and base._base is not None:
         base = base._base  # `as_strided_` has made a view of it
-    if base is None or base._cell is not x._cell:
+    if base is None or (base._cell is not x._cell and follow_growth(base) is not follow_growth(x)):
         return None
     if not base._chain or leads_to(base, x):
         return base
@@ -193,12 +201,6 @@ def written_base(base: Tensor, view: Tensor, new: Tensor) -> Tensor:
 def written_storage(view: Tensor, new: Tensor) -> Tensor:
     """The value of a view's cell, with `new` in the place of the view."""
     return written(wrap(view._cell.value), [*view._chain], new)
-
-
-def places_in_storage(x: TensorBase) -> Tensor:
-    """The position of each element."""
-    line = flat_storage(x)
-    return places(line, [_last_step(strided_view(line, geometry_of(x), storage_offset(x)))])
 
 
 def _last_step(x: Tensor) -> ViewStep:

@@ -86,8 +86,7 @@ def _pad(y: Result) -> Strides | None:
     mode, widths = y.static["mode"], y.static["widths"]
     if mode == "constant":
         return Geometry(y.shape, y.input.strides).preserved if max(widths, default=0) <= 0 else format_of_input(y)
-    has_format = mode == "replicate" or len(y.shape) == len(widths) // 2 + 2
-    return format_of_input(y) if has_format and mode != "circular" and not y.is_cuda else None
+    return None if mode == "circular" or y.is_cuda else format_of_input(y)
 
 
 def _dropout(y: Result) -> Strides:

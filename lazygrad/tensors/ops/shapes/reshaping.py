@@ -13,7 +13,7 @@ from lazygrad.graph.value import Shape, Value
 from lazygrad.tensors import strides, views
 from lazygrad.tensors.composite import Composite
 from lazygrad.tensors.geometry import Geometry
-from lazygrad.tensors.ops.arguments import axes, axis, check_tensors, integers
+from lazygrad.tensors.ops.arguments import as_dtype, axes, axis, check_tensors, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.strided import view_dtype
 
@@ -64,8 +64,8 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
 
 def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
     """Takes a shape, or a dtype as which to see the same bytes."""
-    if dtype is not None or (sizes and type(sizes[0]) is DType):
-        return view_dtype(input, dtype or sizes[0])
+    if dtype is not None or (sizes and type(sizes[0]) in (DType, type)):
+        return view_dtype(input, as_dtype(dtype or sizes[0]))
     shape = integers(*sizes) if size is None else integers(size)
     if (input._chain or input._cell.strides) and not _can_view(input._spec.shape, strides.strides(input), shape):
         raise RuntimeError(
