@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import operator
 import pickle
 import subprocess
 import sys
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -17,7 +19,12 @@ import lazygrad
 @pytest.fixture(autouse=True, scope="module")
 def forget_classes():
     """So that other tests run the code that programs without a subclass do."""
+    reducers = ForkingPickler._extra_reducers  # which keeps every subclass alive
+    before = set(reducers)
     yield
+    for kind in reducers.keys() - before:
+        if issubclass(kind, lazygrad.Tensor) and kind.__module__ == __name__:
+            del reducers[kind]
     gc.collect()
 
 
@@ -198,6 +205,34 @@ def test_order_among_subclasses(call):
     agree(program)
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_attention_layer_is_one_call(batch_first):
+    def program(T):
+        layer, log = T.nn.MultiheadAttention(2, 1, batch_first=batch_first), []
+        for n, weight in enumerate(layer.parameters()):
+            weight.data = (T.arange(float(weight.numel())) + n).sin().view_as(weight)
+        x = T.arange(12.0).view(2, 3, 2).cos().as_subclass(logging_class(T, log))
+        return layer(x, x, x), [func.__name__ for func, *_ in log if func.__name__ not in ("dim", "__get__")]
+
+    agree(program)
+
+
+def test_handler_sees_a_state_dict_being_loaded():
+    def program(T):
+        class Rounded(T.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                args = (args[0], args[1].round()) if func is T.Tensor.copy_ else args
+                return super().__torch_function__(func, types, args, kwargs)
+
+        layer = T.nn.Linear(1, 1, bias=False)
+        layer.weight = T.nn.Parameter(T.ones(1, 1).as_subclass(Rounded))
+        layer.load_state_dict({"weight": T.full((1, 1), 2.3)})
+        return layer.weight
+
+    agree(program)
+
+
 def test_subclass_of_parameter():
     def program(T):
         class Quiet(T.nn.Parameter):
@@ -331,6 +366,14 @@ def test_torch_dispatch_is_refused():
             call()
 
 
+@pytest.mark.parametrize("path", ["", "nn.functional", "linalg", "special", "Tensor"])
+def test_all_that_pytorch_lets_a_handler_take_is_offered(path):
+    ours, theirs = (operator.attrgetter(path)(T) if path else T for T in (lazygrad, torch))
+    overridable = {id(x) for x in torch.overrides.get_testing_overrides()}
+    names = [name for name in dir(ours) if id(getattr(theirs, name, None)) in overridable]
+    assert names and [name for name in names if not lazygrad.overrides.resolve_name(getattr(ours, name))] == []
+
+
 def test_public_functions_pickle_as_themselves():
     functions = [lazygrad.tanh, lazygrad.Tensor.tanh, lazygrad.nn.functional.relu, lazygrad.linalg.inv]
     assert pickle.loads(pickle.dumps(functions)) == functions
@@ -338,7 +381,7 @@ def test_public_functions_pickle_as_themselves():
 
 def test_calls_take_no_detour_while_no_subclass_or_mode_exists():
     program = """
-import gc, sys, lazygrad
+import sys, lazygrad
 def calls():
     seen, x = [], lazygrad.ones(2)
     sys.setprofile(lambda frame, event, _: seen.append(frame.f_code.co_filename))
@@ -349,11 +392,10 @@ counts = [calls()]
 with lazygrad.overrides.BaseTorchFunctionMode():
     counts.append(calls())
 counts.append(calls())
-class Marked(lazygrad.Tensor): pass
+class Quiet(lazygrad.nn.Parameter): pass
 counts.append(calls())
-del Marked
-gc.collect()
+class Marked(lazygrad.Tensor): pass
 print([bool(n) for n in (*counts, calls())])
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert printed.strip() == "[False, True, False, True, False]"
+    assert printed.strip() == "[False, True, False, False, True]"
