@@ -1,5 +1,6 @@
 """Registration, state dicts, hooks and containers."""
 
+import collections
 import copy
 import gc
 import pickle
@@ -204,5 +205,15 @@ def test_a_functional_call_hands_back_a_buffer_that_it_assigns():
         counter.register_buffer("count", T.zeros(()))
         T.func.functional_call(counter, given, ())
         return given, counter.count
+
+    compare(program)
+
+
+def test_a_sequential_repeats_in_place_and_a_parameter_dict_sorts_unordered_keys():
+    def program(T, device):
+        layers = held = T.nn.Sequential(T.nn.ReLU(), T.nn.Tanh())
+        layers *= 2
+        table = T.nn.ParameterDict(collections.defaultdict(None, b=T.ones(1), a=T.ones(1)))
+        return [type(layer).__name__ for layer in held], list(table)
 
     compare(program)

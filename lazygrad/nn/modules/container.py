@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import OrderedDict
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
@@ -113,6 +114,9 @@ class Sequential(_OfModules, _List):
 
     __rmul__ = __mul__
 
+    def __imul__(self, count: int) -> Self:
+        return self.extend(list(self * count)[len(self) :])
+
     def forward(self, input: Any) -> Any:
         for module in self._modules.values():
             input = module(input)
@@ -185,8 +189,10 @@ class ParameterDict(_OfParameters, _Dict):
         self.update(() if parameters is None else parameters)
 
     def update(self, items: Any) -> None:
-        # PyTorch sorts the keys of a plain dict, and the order of parameters decides an optimizer's state dict.
-        super().update(sorted(items.items()) if type(items) is dict else items)
+        # PyTorch sorts the keys of other mappings, and the order of parameters decides an optimizer's state dict.
+        super().update(
+            sorted(items.items()) if isinstance(items, Mapping) and not isinstance(items, OrderedDict) else items
+        )
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._items.get(key, default)

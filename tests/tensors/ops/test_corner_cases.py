@@ -100,3 +100,24 @@ def test_an_operand_that_pytorch_copies_may_change_before_backward(name):
         return T.autograd.grad(y, (leaf, other), noise(T, device, *y.shape, seed=1))
 
     compare(program)
+
+
+@pytest.mark.parametrize(("mode", "antialias"), [("bicubic", False), ("bicubic", True), ("bilinear", True)])
+@pytest.mark.parametrize("width", [4, 9])
+def test_blending_by_a_factor_that_leaves_a_size_as_it_is(mode, antialias, width):
+    def program(T, device):
+        x = noise(T, device, 1, 1, 4, width, grad=True)
+        y = T.nn.functional.interpolate(x, scale_factor=1.2, mode=mode, antialias=antialias)
+        return y, T.autograd.grad(y, x, noise(T, device, *y.shape, seed=1))
+
+    compare(program)
+
+
+def test_a_nan_has_no_equal_no_sign_and_no_hinge_gradient():
+    def program(T, device):
+        x = T.tensor([0, NAN], requires_grad=True)
+        loss = T.nn.functional.margin_ranking_loss(x, T.zeros(2), T.ones(2), reduction="none")
+        most = T.tensor([NAN, NAN, NAN, 2, 2]).mode().values
+        return loss, T.autograd.grad(loss.sum(), x), most, T.tensor([[NAN, 1], [1, 1]]).slogdet()
+
+    compare(program)

@@ -105,7 +105,7 @@ def det(A: Tensor) -> Tensor:
 @common_keywords
 def slogdet(A: Tensor) -> SignedLog:
     *_, logarithm, sign = _eliminated("slogdet", A)
-    return SignedLog(sign, logarithm)
+    return SignedLog(sign.masked_fill(sign.isnan(), 0), logarithm)
 
 
 def logdet(input: Tensor) -> Tensor:

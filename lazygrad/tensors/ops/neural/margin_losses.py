@@ -11,7 +11,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast
 from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.arguments import axes
-from lazygrad.tensors.ops.neural.common import at_least, floating
+from lazygrad.tensors.ops.neural.common import floating
 from lazygrad.tensors.ops.neural.reduction import chosen, loss_formula, reduced
 from lazygrad.tensors.ops.reductions.norms import p_norm
 
@@ -19,11 +19,16 @@ if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 
+def _hinge(x: Value) -> Value:
+    """The positive part. Its gradient passes at zero, but not at NaN."""
+    return where(x >= 0, x, build.stop_gradient(m.maximum(x, 0)))
+
+
 @allowing_writes
 @composite
 def _hinge_embedding_loss(x: Value, target: Value, margin: Value, *, reduction: str) -> Value:
     wide = floating(x)
-    losses = where(target.ne(1), at_least(margin - wide, 0), 0) + where(target.ne(-1), wide, 0)
+    losses = where(target.ne(1), _hinge(margin - wide), 0) + where(target.ne(-1), wide, 0)
     return reduced(losses, reduction).to(x.dtype)
 
 
@@ -44,7 +49,7 @@ def hinge_embedding_loss(
 def _margin_ranking_loss(first: Value, second: Value, target: Value, margin: Value, *, reduction: str) -> Value:
     if not first.ndim == second.ndim == target.ndim:
         raise RuntimeError(f"shapes {first.shape}, {second.shape} and {target.shape} differ in their dimensions")
-    return reduced(at_least(margin - target * (first - second), 0), reduction)
+    return reduced(_hinge(margin - target * (first - second)), reduction)
 
 
 def margin_ranking_loss(
@@ -67,7 +72,7 @@ def _cosine_embedding_loss(a: Value, b: Value, target: Value, margin: Value, *, 
         raise RuntimeError(f"inputs of shapes {a.shape} and {b.shape} do not fit a target of shape {target.shape}")
     ab, aa, bb = (build.reduce(x, Op.ADD, [target.ndim]) for x in (a * b, a * a, b * b))
     cosine = ab / m.sqrt((aa + 1e-12) * (bb + 1e-12))
-    return reduced(where(target.eq(1), 1 - cosine, where(target.eq(-1), at_least(cosine - margin, 0), 0)), reduction)
+    return reduced(where(target.eq(1), 1 - cosine, where(target.eq(-1), _hinge(cosine - margin), 0)), reduction)
 
 
 def cosine_embedding_loss(
@@ -94,7 +99,7 @@ def _triplet_margin_loss(
     if not anchor.ndim == positive.ndim == negative.ndim:
         raise RuntimeError(f"shapes {anchor.shape}, {positive.shape} and {negative.shape} differ in their dimensions")
     far = m.minimum(distance(anchor, negative), distance(positive, negative)) if swap else distance(anchor, negative)
-    return reduced(at_least(margin + distance(anchor, positive) - far, 0), reduction)
+    return reduced(_hinge(margin + distance(anchor, positive) - far), reduction)
 
 
 def triplet_margin_loss(

@@ -119,10 +119,19 @@ def _interpolate(x: Value, *, axes: tuple[_Axis, ...], mode: str, corners: bool,
     if mode == "area":
         return averaged(y, tuple(axis.new for axis in axes)).to(x.dtype)
     taps_of = _smooth_taps if antialias else _sharp_taps
-    for axis in reversed(axes):
-        if axis.new != axis.old or (mode == "bicubic" and not antialias):
-            y = _blended(y, axis.number, *taps_of(axis, y.dtype, mode == "bicubic", corners))
-    return y.to(x.dtype)
+
+    def along(chosen: Sequence[_Axis]) -> Value:
+        result = y
+        for axis in reversed(chosen):
+            result = _blended(result, axis.number, *taps_of(axis, y.dtype, mode == "bicubic", corners))
+        return result
+
+    changed = [axis for axis in axes if axis.new != axis.old]
+    result = along(axes if mode == "bicubic" and not antialias else changed)
+    if (antialias or mode == "bicubic") and any(axis.new == axis.old and _has_idle_factor(axis) for axis in axes):
+        # PyTorch's gradient heeds every factor, except that the sharp filter's heeds none if no size changes.
+        result = build.with_gradient(result, lambda g, *_: [g], along(axes if changed or antialias else ()))
+    return result.to(x.dtype)
 
 
 def _check_mode(mode: str, rank: int, align_corners: bool | None, antialias: bool) -> None:

@@ -69,8 +69,10 @@ def _mode(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
     filled_axes(x, dim)
     rows = to_rows(x, dim)
     last, length = rows.ndim - 1, rows.shape[-1]
-    keys = take(sort_keys(rows), sorted_order(rows), last)
+    ordered = take(rows, sorted_order(rows), last)
+    keys = sort_keys(ordered)
     equal_so_far = build.iota(length) - count_before(keys, 0, length, length, keys, inclusive=constant(False))
+    equal_so_far = where(m.isnan(ordered), 0, equal_so_far)  # no NaN equals another
     rank = first_place(equal_so_far, build.reduce(equal_so_far, Op.MAX, [last]), [last], keepdim=True)
     return of_rank(x, rank, dim, keepdim)
 
