@@ -24,6 +24,10 @@ SCHEDULES = {
     "sequential": lambda S, o: S.SequentialLR(
         o, [S.LinearLR(o, 0.1, 1, 4), S.CosineAnnealingLR(o, 9), S.ConstantLR(o, 0.5, 2)], [3, 9]
     ),
+    "no_warmup": lambda S, o: S.SequentialLR(o, [S.LinearLR(o, 0.1, 1, 4), S.CosineAnnealingLR(o, 9)], [0]),
+    "continued": lambda S, o: S.SequentialLR(
+        o, [S.ExponentialLR(o, 0.9), S.MultiplicativeLR(o, lambda n: 0.8), S.PolynomialLR(o, 9)], [3, 6]
+    ),
     "chained": lambda S, o: S.ChainedScheduler([S.ConstantLR(o, 0.5, 4), S.CosineAnnealingLR(o, 20)]),
     "plateau": lambda S, o: S.ReduceLROnPlateau(o, factor=0.5, patience=1, cooldown=1, min_lr=0.03),
 }
@@ -78,5 +82,28 @@ def test_bad_arguments():
             lambda: [cycle.step() for _ in range(16)],
         ]
         return [raised(x) for x in mistakes]
+
+    compare(program)
+
+
+@pytest.mark.parametrize("name", ["step", "restarts", "sequential"])
+def test_a_rate_that_is_a_tensor_changes_in_place(name):
+    def program(T, device):
+        rate = T.tensor(0.1)
+        scheduler = SCHEDULES[name](T.optim.lr_scheduler, T.optim.SGD([T.zeros(1, requires_grad=True)], rate))
+        first = scheduler.get_last_lr()
+        for _ in range(5):
+            scheduler.step()
+        return rate, first, scheduler.base_lrs if name != "sequential" else None
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter")
+@pytest.mark.parametrize("name", ["constant", "linear", "polynomial"])
+def test_a_jump_to_an_epoch_follows_the_closed_form(name):
+    def program(T, device):
+        scheduler = start(T, name)[1]
+        return [scheduler.step(epoch) or scheduler.get_last_lr() for epoch in (3, 12, 1)]
 
     compare(program)

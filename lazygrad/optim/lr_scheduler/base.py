@@ -9,6 +9,11 @@ from typing import Any
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.optim.traced import repeated
 from lazygrad.tensors.jit.spies import Watched
+from lazygrad.tensors.tensor import Tensor
+
+
+def _copied(rate: Any) -> Any:
+    return rate.clone() if isinstance(rate, Tensor) else rate
 
 
 def per_group(name: str, value: Any, optimizer: Optimizer) -> list[Any]:
@@ -29,11 +34,12 @@ class LRScheduler(Watched):
         self._attach(optimizer)
         for number, group in enumerate(optimizer.param_groups):
             if last_epoch == -1:
-                group.setdefault("initial_lr", group["lr"])
+                group.setdefault("initial_lr", _copied(group["lr"]))
             elif "initial_lr" not in group:
                 raise KeyError(f"param_groups[{number}] has no 'initial_lr' to resume from: load the optimizer first")
-        self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
-        self._start(last_epoch)
+        self.base_lrs = [_copied(group["initial_lr"]) for group in optimizer.param_groups]
+        self.last_epoch = last_epoch
+        self._initial_step()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -46,25 +52,29 @@ class LRScheduler(Watched):
         self.optimizer = optimizer
         self._last_lr = self._rates()
 
-    def _start(self, last_epoch: int) -> None:
-        self.last_epoch, self._step_count, self._is_initial = last_epoch, 0, True
+    def _initial_step(self) -> None:
+        self._step_count, self._is_initial = 0, True
         self.step()
         self._is_initial = False
 
-    def _restart(self) -> None:
-        """Begin again from the rates that are set now."""
-        self._start(-1)
+    def _take_over(self) -> None:
+        """Begin at step 0, after another scheduler has set the rates."""
+        self.last_epoch = 0
+        self._update_rates(self._get_closed_form_lr)
 
     def _rewind(self) -> None:
         """Take back the count of the constructor's step, for a scheduler whose turn has not come."""
         self.last_epoch -= 1
 
     def _rates(self) -> list[Any]:
-        return [group["lr"] for group in self.optimizer.param_groups]
+        return [_copied(group["lr"]) for group in self.optimizer.param_groups]
 
     def _set_rates(self, rates: Sequence[Any]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            group["lr"] = rate
+            if isinstance(group["lr"], Tensor):  # which the program may hold
+                group["lr"].fill_(rate.reshape(()) if isinstance(rate, Tensor) else rate)
+            else:
+                group["lr"] = rate
         self._last_lr = self._rates()
 
     def get_lr(self) -> list[Any]:
@@ -125,7 +135,7 @@ class _Combination(LRScheduler):
 
 
 class SequentialLR(_Combination):
-    """At each milestone the next scheduler takes over, from the initial rates."""
+    """At each milestone the next scheduler takes over: from the initial rates, if it has a closed form."""
 
     def __init__(
         self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
@@ -136,27 +146,23 @@ class SequentialLR(_Combination):
                 f"{len(schedulers)} schedulers need {len(schedulers) - 1} milestones, not {len(milestones)}"
             )
         self._milestones, self.last_epoch = list(milestones), last_epoch + 1
-        for scheduler in schedulers[1:]:
-            scheduler._rewind()
-        self._hand_to(schedulers[0])
-
-    def _hand_to(self, scheduler: LRScheduler) -> None:
-        self._set_rates([group["initial_lr"] for group in self.optimizer.param_groups])
-        scheduler._restart()
+        self._set_rates([group["initial_lr"] for group in optimizer.param_groups])
+        self._rewind()
+        schedulers[bisect_right(self._milestones, 0)]._initial_step()
         self._last_lr = self._rates()
 
-    def _restart(self) -> None:
+    def _take_over(self) -> None:
         self.last_epoch = 0
-        self._hand_to(self._schedulers[0])
+        self._schedulers[bisect_right(self._milestones, 0)]._take_over()
 
     def step(self) -> None:  # type: ignore[override]
         self.last_epoch += 1
         scheduler = self._schedulers[bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch in self._milestones:
-            self._hand_to(scheduler)
+            scheduler._take_over()
         else:
             scheduler.step()
-            self._last_lr = self._rates()
+        self._last_lr = self._rates()
 
 
 class ChainedScheduler(_Combination):
@@ -165,9 +171,11 @@ class ChainedScheduler(_Combination):
     def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None) -> None:
         super().__init__(schedulers, optimizer)
 
-    def _restart(self) -> None:
+    def _take_over(self) -> None:
+        self._set_rates([group["initial_lr"] for group in self.optimizer.param_groups])
         for scheduler in self._schedulers:
-            scheduler._restart()
+            scheduler.last_epoch = -1
+            scheduler._initial_step()
 
     def step(self) -> None:  # type: ignore[override]
         for scheduler in self._schedulers:

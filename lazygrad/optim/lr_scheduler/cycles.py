@@ -47,16 +47,16 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self.T_cur: float = last_epoch  # the place in it
         super().__init__(optimizer, last_epoch)
 
-    def _restart(self) -> None:
-        self.step(0)
-
     def get_lr(self) -> list[Any]:
         return [self.eta_min + (base - self.eta_min) * _fall(self.T_cur / self.T_i) for base in self.base_lrs]
 
     def step(self, epoch: float | None = None) -> None:
         """`epoch` may have a fraction, for a step after every batch."""
+        epoch = 0 if epoch is None and self.last_epoch < 0 else epoch
         if epoch is None:
             self.T_cur, self.last_epoch = self.T_cur + 1, self.last_epoch + 1
+            if self.T_cur >= self.T_i:
+                self.T_cur, self.T_i = self.T_cur % self.T_i, self.T_i * self.T_mult
         elif epoch < 0:
             raise ValueError(f"epoch cannot be negative, but is {epoch}")
         else:

@@ -18,7 +18,7 @@ class _Multiplying(LRScheduler):
 
     def _total_factor(self, epoch: Any) -> float:
         """The ratio of a step's rate to the base rate."""
-        raise NotImplementedError(f"{type(self).__name__}.step: the deprecated argument epoch is not supported")
+        raise NotImplementedError
 
     def _get_closed_form_lr(self) -> list[Any]:
         return [base * self._total_factor(self.last_epoch) for base in self.base_lrs]
@@ -76,6 +76,9 @@ class ConstantLR(_Multiplying):
     def _factor(self, epoch: int) -> float:
         return self.factor if epoch == 0 else 1 / self.factor if epoch == self.total_iters else 1
 
+    def _total_factor(self, epoch: Any) -> float:
+        return self.factor if epoch < self.total_iters else 1
+
 
 class LinearLR(_Multiplying):
     def __init__(
@@ -99,6 +102,9 @@ class LinearLR(_Multiplying):
         slope = (self.end_factor - self.start_factor) / self.total_iters
         return max(1 + slope / (self.start_factor + slope * (epoch - 1)), 0)
 
+    def _total_factor(self, epoch: Any) -> float:
+        return self.start_factor + (self.end_factor - self.start_factor) * min(epoch / self.total_iters, 1)
+
 
 class PolynomialLR(_Multiplying):
     def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
@@ -108,6 +114,9 @@ class PolynomialLR(_Multiplying):
     def _factor(self, epoch: int) -> float:
         left = self.total_iters - epoch
         return 1 if self._is_initial or left < 0 else (left / (left + 1)) ** self.power
+
+    def _total_factor(self, epoch: Any) -> float:
+        return (1 - min(epoch / self.total_iters, 1)) ** self.power
 
 
 class _ByFunction(LRScheduler):

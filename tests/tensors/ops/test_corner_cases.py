@@ -121,3 +121,13 @@ def test_a_nan_has_no_equal_no_sign_and_no_hinge_gradient():
         return loss, T.autograd.grad(loss.sum(), x), most, T.tensor([[NAN, 1], [1, 1]]).slogdet()
 
     compare(program)
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_an_excluded_element_that_ties_takes_its_share_of_a_scattered_gradient(reduce):
+    def program(T, device):
+        x, source = T.zeros(4, requires_grad=True), T.tensor([0.0, 0, 0, 1, 1], requires_grad=True)
+        y = x.scatter_reduce(0, T.tensor([0, 0, 1, 2, 2]), source, reduce, include_self=False)
+        return y, T.autograd.grad(y.sum(), (x, source))
+
+    compare(program)

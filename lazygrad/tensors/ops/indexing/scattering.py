@@ -87,6 +87,12 @@ def _scatter_reduce(x: Value, index: Value, source: Value, *, dim: int, reduce: 
     if not include_self:
         start = _scattered(start, at, build.full((), build.identity(combine, start.dtype), start.dtype), None)
     result = _scattered(start, at, _used_part(x, index, source), combine)
+    if reduce in ("amax", "amin") and not include_self and x.dtype.is_floating_point:
+        # In PyTorch an excluded element that ties with the result takes a share of the gradient, which is then dropped.
+        tied = where(x.wide().eq(result) & start.ne(result), build.stop_gradient(x.wide()), start)
+        result = build.with_gradient(
+            result, lambda g, *_: [g], _scattered(tied, at, _used_part(x, index, source), combine)
+        )
     if reduce == "mean":
         count = _scattered(build.full(x.shape, include_self, dtypes.int32), at, build.full((), 1, dtypes.int32), Op.ADD)
         result = _floor_mean(result, m.maximum(count, 1))
