@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from lazygrad.engine.sites import user_line
 from lazygrad.graph import build
@@ -15,6 +14,7 @@ from lazygrad.tensors.base import mode
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.weak import WeakKeys
 
 
 class _Note(NamedTuple):
@@ -22,7 +22,7 @@ class _Note(NamedTuple):
     has_nan: list[bool]  # for each result
 
 
-_notes: WeakKeyDictionary[Node, _Note] = WeakKeyDictionary()
+_notes: WeakKeys[Node, _Note] = WeakKeys()
 
 
 @composite

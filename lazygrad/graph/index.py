@@ -12,13 +12,14 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias, overload
-from weakref import WeakValueDictionary
+
+from lazygrad.weak import Interned
 
 Index: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Expr, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
-_interned: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
+_interned: Interned[Expr] = Interned()
 _NONE: frozenset[Expr] = frozenset()
 
 

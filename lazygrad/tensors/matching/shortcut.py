@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.recompute import Recomputation
@@ -12,6 +12,7 @@ from lazygrad.graph.dtypes import Number
 from lazygrad.tensors.base import Cell, Edge, mode, wrap
 from lazygrad.tensors.history import UNWATCHED, Call, Node, Saved, apply
 from lazygrad.tensors.matching.chain import Chain, Step, is_intact
+from lazygrad.weak import WeakKeys
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -37,7 +38,7 @@ class _Bypassed:
         return node
 
 
-_bypassed: WeakKeyDictionary[Call, _Bypassed] = WeakKeyDictionary()  # two products may share their weights
+_bypassed: WeakKeys[Call, _Bypassed] = WeakKeys()  # two products may share their weights
 
 
 class _PlainCall(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from lazygrad.autodiff.forward import tangents
 from lazygrad.engine.signature import Signature
@@ -23,6 +22,7 @@ from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.proxy import Proxy
 from lazygrad.tensors.transforms.steps import recording, renewed, snapshot
 from lazygrad.tensors.writes import assign
+from lazygrad.weak import WeakKeys
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -62,7 +62,7 @@ class Forward(Level):
     has_tangents = True
 
     def __init__(self) -> None:
-        self._tangents: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()  # by value
+        self._tangents: WeakKeys[Any, Tensor] = WeakKeys()  # by value
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -109,7 +109,7 @@ class Forward(Level):
             candidates = [*tensors, *given]
             pushed = apply(derived.signature, [candidates[i] for i in derived.read], numbers, (), site)
             for i, tangent in zip(derived.results, pushed, strict=True):
-                self._tangents[results[i]._value()] = tangent
+                self._tangents[results[i]._value()] = strides.laid_out(tangent, results[i]._cell.strides)
         return results
 
     def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
