@@ -17,6 +17,7 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.conversion import convert
 from lazygrad.tensors.history import Node, Saved
 from lazygrad.tensors.ops.creation import zeros
+from lazygrad.tensors.strides import laid_out, preserved_strides
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.transforms.physical import Batched
 from lazygrad.tensors.writes import assign, check_writable
@@ -27,11 +28,12 @@ class _Saved(NamedTuple):
     cell: Cell
     version: int
     source: Any  # a leaf, an edge, or the position of a result of this node, which as an edge would be a cycle
+    strides: tuple[int, ...] | None
 
     def replaced(self, value: Lazy, cell: Cell, version: int) -> _Saved:
         """A tensor with no history goes with its cell, or it would hold the old value."""
         lets_go = cell is not self.cell and isinstance(self.source, Tensor) and not self.source._requires_grad
-        return _Saved(value, cell, version, None if lets_go else self.source)
+        return _Saved(value, cell, version, None if lets_go else self.source, self.strides)
 
 
 class FunctionCtx:
@@ -82,7 +84,7 @@ class FunctionCtx:
             self._shown = None
 
     def _restore(self, saved: _Saved) -> Tensor:
-        value, cell, version, source = saved
+        value, cell, version, source, strides = saved
         if cell.version != version:
             raise RuntimeError(
                 f"a saved tensor of shape {tuple(value.spec.shape)} has been modified by an inplace operation: "
@@ -92,7 +94,8 @@ class FunctionCtx:
             return source
         if not isinstance(value, Batched):
             value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a recipe
-        return wrap(value, (self._node(), source) if isinstance(source, int) else source)  # type: ignore[arg-type]
+        edge: Any = (self._node(), source) if isinstance(source, int) else source
+        return laid_out(wrap(value, edge), strides)
 
 
 def _checked(name: str, tensors: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
@@ -182,14 +185,15 @@ class FunctionNode(Node):
         if among(result, self.ctx._dirty):
             return assign(result, wrap(result._value(), edge))
         if result._requires_grad or any(result._cell is getattr(x, "_cell", None) for x in arguments):
-            return wrap(result._value(), edge)  # it has a history already, or a write to it would bypass one
+            # It has a history already, or a write to it would bypass one.
+            return laid_out(wrap(result._value(), edge), preserved_strides(result))
         result._result_of, result._requires_grad, result._base = edge, not constant, None
         return result
 
     def keep(self, x: Tensor) -> _Saved:
         edge = x._edge()
         source = x if edge is None else edge[1] if isinstance(edge, tuple) and edge[0] is self else edge
-        return _Saved(x._value(), x._cell, x._cell.version, source)
+        return _Saved(x._value(), x._cell, x._cell.version, source, preserved_strides(x))
 
 
 def _specs(items: Sequence[Any]) -> list[Any]:

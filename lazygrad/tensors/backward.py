@@ -17,7 +17,8 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.matching.shortcut import Shortcut
-from lazygrad.tensors.strides import gradient_strides
+from lazygrad.tensors.second_gradients import with_pytorchs_history
+from lazygrad.tensors.strides import gradient_strides, laid_out
 from lazygrad.tensors.writes import assign, lock
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def _propagate(
 ) -> dict[Any, tuple[Any, Tensor]]:
     """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
     useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
-    observer, again = mode.observer, Recomputation()
+    observer, creates_graph, again = mode.observer, mode.grad, Recomputation()
     waiting: dict[Node, list[Any]] = {}
     queue: list[tuple[int, Node]] = []
     found: dict[Any, tuple[Any, Tensor]] = {}
@@ -121,6 +122,8 @@ def _propagate(
             node.choose_route(())
         if useful is None or node in useful:
             parts = pull_recomputed(node, gradients, again) if node.has_recipes else node.pull(gradients)
+            if creates_graph:
+                parts = with_pytorchs_history(node, parts, gradients)
             if observer is not None:
                 observer.pulled(node, parts)
             for position, edge in enumerate(node.edges):
@@ -159,7 +162,10 @@ def differentiate(
         if (trace := recorder.thread.tape.trace) is not None:
             trace.begin_gradient([x._edge() for x, _ in seeds], inputs)
         found = _propagate(seeds, set(keys), retain, accumulates)
-        return [_own(found[key][1]) if key in found else None for key in keys]
+        return [
+            laid_out(_own(found[key][1]), gradient_strides(x)) if key in found else None
+            for key, x in zip(keys, inputs, strict=True)
+        ]
     finally:
         mode.grad = enabled
 

@@ -44,7 +44,7 @@ class Reverse(Level):
 
     def lifted(self, x: Tensor) -> Tensor:
         """A tensor from outside, as a constant of this gradient. The level is off the stack."""
-        return strides.laid_out(self._adopted(renewed(x)), strides.preserved_strides(x))
+        return self._adopted(renewed(x))
 
     def _adopted(self, x: Tensor) -> Tensor:
         """For a tensor whose value is new."""

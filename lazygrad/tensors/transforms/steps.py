@@ -10,6 +10,7 @@ from lazygrad.engine.signature import Signature
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.strides import laid_out, preserved_strides
 from lazygrad.tensors.views import View, view
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def _identity(x: Value) -> Value:
     return x
 
 
-renewed = composite(_identity)  # the same elements and derivatives as a new value, which no table has an entry for
+_renew = composite(_identity)
 same_view = view(_identity)
 primal = View(_identity, "primal")  # the innermost forward level gives it no tangent
 
@@ -47,9 +48,14 @@ class _Detach(View):
 detach = _Detach(_identity, "detach")
 
 
+def renewed(x: Tensor) -> Tensor:
+    """The same elements, strides and derivatives as a new value, to which a level may give a part of its own."""
+    return laid_out(_renew(x), preserved_strides(x))
+
+
 def snapshot(x: Tensor) -> Tensor:
     """The value and history of `x` now, in a cell of their own."""
-    return wrap(x._value(), x._edge())  # type: ignore[arg-type]
+    return laid_out(wrap(x._value(), x._edge()), preserved_strides(x))  # type: ignore[arg-type]
 
 
 def has_history(x: Tensor, levels: Sequence[Any]) -> bool:

@@ -1,0 +1,53 @@
+"""Where a second gradient is zero, PyTorch gives zeros for some operations, and for others None or an error.
+
+A gradient here has a history to the operands that it reads. These are the operations for which PyTorch's differs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.history import Call, Node
+from lazygrad.tensors.ops.creation import zeros
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+# The gradient has a history to operands that it does not read.
+_ZEROS = frozenset(
+    [f"{kind}_pool{n}d" for kind in ("avg", "max", "adaptive_avg", "adaptive_max") for n in (1, 2, 3)]
+    + ["interpolate", "nll_loss", "pad", "prelu", "scatter_reduce"]
+)
+# The gradient only compares its operands, and has no history to them.
+_NONE = frozenset(
+    ["amax", "amin", "aminmax", "clamp", "clamp_max", "clamp_min", "fmax", "fmin", "maximum", "minimum"]
+    + ["hinge_embedding_loss", "margin_ranking_loss", "median_of_all", "nan_to_num", "nanmean", "nansum", "nextafter"]
+)
+
+
+class _AlsoZeros(Node):
+    """Passes a gradient on, and sends zeros to the operands of the call that it came from."""
+
+    def __init__(self, gradient: Tensor, call: Call) -> None:
+        super().__init__([gradient._edge(), *call.edges], [gradient._spec])
+        self.signature = call.signature
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        operands, device = self.signature.graph.inputs[: self.signature.arity], self.signature.device
+        return [*gradients, *(zeros(x.shape, dtype=x.dtype, device=device) for x in operands)]
+
+
+def with_pytorchs_history(node: Node, parts: Sequence[Any], seeds: Sequence[Tensor | None]) -> Sequence[Any]:
+    """What a node has pulled back under `create_graph`."""
+    if not isinstance(node, Call) or mode.levels:  # a transform gives zeros either way
+        return parts
+    if node.signature.name in _ZEROS and not (node.signature.name == "pad" and node.numbers):  # a constant has none
+        return [None if x is None else wrap(x._value(), (_AlsoZeros(x, node), 0)) for x in parts]
+    if node.signature.name in _NONE and (edge := next(x for x in parts if x is not None)._result_of):
+        gradient, count = edge[0], sum(seed is not None for seed in seeds)
+        gradient.edges[:-count] = [None] * (len(gradient.edges) - count)
+        if all(edge is None for edge in gradient.edges):
+            return [None if x is None else x.detach() for x in parts]
+    return parts
