@@ -44,7 +44,7 @@ class _Counting:
             self.file.flush()
 
 
-def write(file: IO[bytes], content: Pickled) -> None:
+def write(content: Pickled, file: IO[bytes]) -> None:
     devices = {x.key: str(x.tensor.device) for x in content.storages if str(x.tensor.device) != location_tag(x.tensor)}
     records = {"data.pkl": content.data, "byteorder": b"little", "version": b"3\n"}
     if devices or home_device() != "cpu":

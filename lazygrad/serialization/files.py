@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import pickle
@@ -60,25 +61,25 @@ def save(
     """
     if not (isinstance(f, str | os.PathLike) or hasattr(f, "write")):
         raise AttributeError(f"save: expected a path or a file as the second argument, not {type(f).__name__}")
-    if isinstance(f, str | os.PathLike) and os.fspath(f).endswith(".safetensors"):
-        _write_to(Path(f), native.writer(obj))
-        return
-    content = pickled(obj, pickle_module, pickle_protocol, () if _use_new_zipfile_serialization else (None,))
-
-    def write(file: IO[bytes]) -> None:
-        if _use_new_zipfile_serialization:
-            archive.write(file, content)
-        else:
-            legacy.write(file, content, pickle_protocol)
-
-    def write_path(path: Path) -> None:
-        with path.open("wb") as file:
-            write(file)
-
+    if str(_name_of(f)).endswith(".safetensors"):
+        write = native.writer(obj)
+    elif _use_new_zipfile_serialization:
+        write = _opening(functools.partial(archive.write, pickled(obj, pickle_module, pickle_protocol)))
+    else:
+        content = pickled(obj, pickle_module, pickle_protocol, legacy.ID_SUFFIX)
+        write = _opening(functools.partial(legacy.write, content, pickle_protocol))
     if isinstance(f, str | os.PathLike):
-        _write_to(Path(f), write_path)
+        _write_to(Path(f), write)
     else:
         write(f)
+
+
+def _opening(write: Callable[[IO[bytes]], None]) -> Callable[[Path | IO[bytes]], None]:
+    def write_anywhere(target: Path | IO[bytes]) -> None:
+        with target.open("wb") if isinstance(target, Path) else contextlib.nullcontext(target) as file:
+            write(file)
+
+    return write_anywhere
 
 
 def _write_to(path: Path, write: Callable[[Path], None]) -> None:

@@ -17,10 +17,11 @@ from lazygrad.serialization.windows import MAX_DIMENSIONS, Window
 
 _MAGIC_NUMBER, _VERSION = 0x1950A86A20F9469CFC6C, 1001
 MAGIC = pickle.dumps(_MAGIC_NUMBER, 2)[2:-1]
+ID_SUFFIX = (None,)  # of a storage's persistent id: it is no part of another
 _SYSTEM = {"protocol_version": _VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
 
 
-def write(file: IO[bytes], content: Pickled, protocol: int) -> None:
+def write(content: Pickled, protocol: int, file: IO[bytes]) -> None:
     for header in (_MAGIC_NUMBER, _VERSION, _SYSTEM):
         file.write(pickle.dumps(header, protocol))
     file.write(content.data)

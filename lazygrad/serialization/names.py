@@ -112,8 +112,8 @@ def find(module: str, name: str) -> Any:
         return _members("torch").get(name)
     inner = module.removeprefix("torch.") if module.startswith("torch.") else ""
     # The module is a public one, or a file in it.
-    namespace = next((x for x in (inner, inner.rpartition(".")[0]) if x in _NAMESPACES), None)
-    return None if namespace is None else _members(namespace).get(name)
+    namespace = next((x for x in (inner, inner.rpartition(".")[0]) if x in _NAMESPACES), "")
+    return _members(namespace).get(name) if namespace else None
 
 
 def _home(namespace: str, name: str, x: Any) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.numpy
@@ -27,8 +27,8 @@ _PICKLE = "lazygrad.pickle"  # `lazygrad run` once stored other objects under th
 _TENSOR_TYPES = ("BOOL", "U8", "I8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64")
 
 
-def writer(state: Any) -> Callable[[Path], None]:
-    """Read the values of the state, and give a function that writes them to a path."""
+def writer(state: Any) -> Callable[[Path | IO[bytes]], None]:
+    """Read the values of the state, and give a function that writes them to a path or a stream."""
     encoder = tree.Encoder()
     try:
         parts = {_TREE: encoder.encode(state), _ATTRIBUTES: encoder.attributes}
@@ -40,11 +40,11 @@ def writer(state: Any) -> Callable[[Path], None]:
     arrays = {name: read(x) if isinstance(x, Tensor) else x for name, x in encoder.arrays.items()}
     metadata = {"format": "pt", _VERSION: str(FORMAT), _HOME: home_device(), **texts}
 
-    def write(path: Path) -> None:
-        if path.is_file():
-            safetensors.numpy.save_file(arrays, path, metadata)
+    def write(target: Path | IO[bytes]) -> None:
+        if isinstance(target, Path) and target.is_file():
+            safetensors.numpy.save_file(arrays, target, metadata)
         else:
-            path.write_bytes(safetensors.numpy.save(arrays, metadata))
+            (target.write_bytes if isinstance(target, Path) else target.write)(safetensors.numpy.save(arrays, metadata))
 
     return write
 

@@ -42,7 +42,7 @@ def _adopt_recurrent(layer: nn.RNNBase, own: State) -> None:
 
 def _export_parallel(wrapper: nn.DataParallel, state: State, _: Tables) -> None:
     if wrapper.device_ids:
-        first = device(wrapper.device_ids[0])
+        first = device(state["device_ids"][0])
         state.update(src_device_obj=first, output_device=first.index)
 
 

@@ -31,6 +31,8 @@ from lazygrad.tensors.views import alias, flat_storage
 Recipe = tuple[Any, ...]  # what `__reduce__` gives
 
 _RECIPES: dict[type, Callable[[Any], Recipe]] = {
+    # Its own `__reduce__` goes through a bare `except`, which would swallow a Ctrl-C.
+    OrderedDict: lambda x: (OrderedDict, (), vars(x) or None, None, iter(x.items())),
     Size: lambda x: (Size, (tuple(x),)),
     device: lambda x: (device, (x.type,) if x.index is None else (x.type, x.index)),
     layouts.layout: lambda x: (rebuilding._get_layout, (f"torch.{x.name}",)),

@@ -58,7 +58,9 @@ class Placement:
 
     def _restored(self, location: str) -> str:
         try:
-            return home_device() if location == self.home else device_name(location)
+            if location != self.home:
+                return device_name(location)
+            return home_device() if location == "cpu" or device_name() == META else device_name()
         except RuntimeError as error:
             raise ValueError(
                 f"it has tensors on {location}; pass map_location to load them elsewhere. {error}"

@@ -74,7 +74,8 @@ def set_numpy_state(owner: Any, state: Any) -> None:
         _numpy_type(owner.str[1:])
         if type(state) is not tuple or state[1] not in ("<", ">", "|"):
             raise ValueError("a NumPy type has no byte order")
-        owner.__setstate__((3, state[1] if owner.itemsize > 1 else "|", None, None, None, -1, -1, 0))
+        order = state[1] if owner.itemsize > 1 else "|"
+        owner.__setstate__((3, order, None, None, None, -1, -1, 0))  # type: ignore[attr-defined]
     else:
         _, shape, dtype, is_fortran, data = _taking(tuple, tuple)(state)
         if owner.size:

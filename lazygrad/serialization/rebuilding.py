@@ -115,9 +115,11 @@ def with_attributes(x: Tensor, state: Any) -> Tensor:
     return x
 
 
-def set_old_state(x: Tensor, state: tuple[Any, ...]) -> None:
-    """Before PyTorch 0.4.1, a pickle made an empty tensor and then set its state."""
-    if len(state) == 4:
+def set_tensor_state(x: Tensor, state: Any) -> None:
+    """Its attributes, or one of the tuples with which a pickle filled an empty tensor before PyTorch 0.4.1."""
+    if type(state) is not tuple or len(state) == 2:
+        with_attributes(x, state)
+    elif len(state) == 4:
         share(x, _rebuild_tensor(*state))
     elif len(state) == 5:
         share(x, _expect(state[0], Tensor, "a variable's data"))

@@ -44,7 +44,8 @@ class Scan(NamedTuple):
 
 def scan(file: Any) -> Scan:
     """Read one pickle, and leave the file at its end."""
-    found, memo = Scan(set(), []), {}
+    found = Scan(set(), [])
+    memo: dict[Any, Any] = {}
     stacks: list[list[Any]] = [[]]  # each mark begins one
     for opcode, argument, _ in pickletools.genops(file):
         name, taken, takes = opcode.name, [], opcode.stack_before

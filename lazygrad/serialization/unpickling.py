@@ -51,7 +51,7 @@ class Unpickler(pickle._Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] != "torch":
-            return (self._finder or super()).find_class(module, name)
+            return super().find_class(module, name) if self._finder is None else self._finder.find_class(module, name)
         if (found := names.find(module, name)) is not None:
             return found
         if settings.as_torch and not re.fullmatch(_DTYPE_OR_LAYOUT, f"{module}.{name}"):
@@ -65,8 +65,8 @@ class Unpickler(pickle._Unpickler):
         return kind(*arguments) if isinstance(kind, TensorType) else kind.__new__(kind, *arguments)
 
     def set_state(self, owner: Any, state: Any) -> None:
-        if isinstance(owner, Tensor) and type(state) is tuple and len(state) > 2 and not hasattr(owner, "__setstate__"):
-            return rebuilding.set_old_state(owner, state)
+        if isinstance(owner, Tensor) and not hasattr(owner, "__setstate__"):
+            return rebuilding.set_tensor_state(owner, state)
         if isinstance(owner, Generator):
             return objects.restore_generator(owner, state)
         self.stack.append(objects.handle_state(state) if isinstance(owner, RemovableHandle) else state)

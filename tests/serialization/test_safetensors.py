@@ -20,6 +20,9 @@ def path(tmp_path):
 def test_state_is_loaded_as_it_was_saved(path):
     lg.save(state(lg), path)
     check_state(lg.load(path))
+    with path.open("wb") as file:
+        lg.save(state(lg), file)
+    assert "parameter" in safetensors.torch.load_file(path)
     with path.open("rb") as file:
         check_state(lg.load(file))
 

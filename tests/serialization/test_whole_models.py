@@ -3,7 +3,10 @@
 import argparse
 import inspect
 import operator
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -214,3 +217,26 @@ def test_the_list_of_safe_globals():
 def test_a_class_that_lazygrad_lacks_is_named_and_not_taken_for_another():
     with pytest.raises(RuntimeError, match=r"torch.ao.nn.qat.modules.linear.Linear, which lazygrad lacks"):
         lg.load(saved(torch, torch.ao.nn.qat.Linear), weights_only=False)
+
+
+PROGRAM = """
+import pickle, sys, torch
+
+with torch.serialization.safe_globals([torch.nn.Linear]), torch.device("meta"):
+    layer = torch.load(sys.argv[1])
+with open(sys.argv[2], "rb") as file:
+    x = pickle.load(file)
+torch.save({"layer": layer, "y": layer(x), "version": torch.__version__}, sys.argv[1])
+"""
+
+
+def test_a_program_under_run_exchanges_files_with_pytorch(tmp_path):
+    layer, x = torch.nn.Linear(2, 2), torch.arange(4.0).view(2, 2).T
+    torch.save(layer, path := tmp_path / "model.pt")
+    (plain := tmp_path / "x.pickle").write_bytes(pickle.dumps(x))
+    (script := tmp_path / "main.py").write_text(PROGRAM)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-m", "lazygrad", "run", script, path, plain], env=environment, check=True)
+    with torch.serialization.safe_globals([torch.nn.Linear, torch.torch_version.TorchVersion]):
+        loaded = torch.load(path)
+    torch.testing.assert_close([loaded["y"], loaded["layer"](x)], [layer(x)] * 2)
