@@ -12,6 +12,8 @@ from lazygrad.graph.target import H100
 from lazygrad.runtime.backends import device_count, open_device
 from lazygrad.runtime.launch import Source
 from lazygrad.settings import settings
+from lazygrad.tensors import faults
+from lazygrad.tensors.ops.creation import host
 
 BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
 # Compiling for PoCL and for an absent GPU is slow, so by default only the tests of kernels and runtimes do it.
@@ -85,6 +87,14 @@ def _compiler_under_cbs(opened):
 
 
 @pytest.fixture
+def default_device(device, monkeypatch):
+    """As under a backend whose default device is `device`, to which `from_numpy` goes too."""
+    name = open_device(device).name
+    monkeypatch.setattr(host, "default_device_name", lambda: name)
+    return device
+
+
+@pytest.fixture
 def gpu_schedules(device, monkeypatch):
     """OpenCL on a CPU gets the tiles and barriers of a real GPU, which it otherwise goes without."""
     opened = open_device(device)
@@ -116,3 +126,10 @@ def fresh_plans(monkeypatch):
     """What a test compiles does not depend on the sizes, or the pending work, that earlier tests left."""
     monkeypatch.setattr(recorder, "plans", plan_cache.PlanCache())
     monkeypatch.setattr(recorder.thread, "tape", recorder.Tape())
+
+
+@pytest.fixture(autouse=True)
+def no_unseen_errors(fresh_plans):
+    """An error in a value that a test leaves unread fails that test, and not the whole run at its exit."""
+    yield
+    faults.raise_unseen()

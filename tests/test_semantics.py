@@ -1,12 +1,19 @@
-"""Laziness cannot be seen: each program of `semantics` gives PyTorch's eager result on every device."""
+"""Laziness cannot be seen: each of these programs gives PyTorch's eager result on every device."""
 
+import exchanged_files
+import ordinary
 import pytest
 import semantics
 from oracle import compare
 
-CASES = [name.removeprefix("case_") for name in vars(semantics) if name.startswith("case_")]
+CASES = {
+    name.removeprefix("case_"): case
+    for module in (semantics, ordinary, exchanged_files)
+    for name, case in vars(module).items()
+    if name.startswith("case_")
+}
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_case(name, device):
-    compare(lambda T, _: getattr(semantics, f"case_{name}")(T), device)
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_case(case, default_device):
+    compare(lambda T, _: case(T), default_device)

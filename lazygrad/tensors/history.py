@@ -12,7 +12,7 @@ from lazygrad.engine.recorder import record
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.engine.sites import Site, here
 from lazygrad.graph.dtypes import Number
-from lazygrad.graph.graph import Graph
+from lazygrad.graph.graph import Graph, reachable
 from lazygrad.tensors import strides
 from lazygrad.tensors.base import Cell, Edge, mode, wrap
 
@@ -67,6 +67,9 @@ def _derive(forward: Signature, needs: tuple[bool, ...], given: tuple[int, ...] 
     """The gradient as a signature of its own. `given` lists the results that have gradients; None means all."""
     seeds = forward.floating if given is None else given
     wanted = tuple(i for i, need in enumerate(needs) if need)
+    if given is not None and forward.name.endswith("_grad"):  # so the gradient of `a * b` for `b` has none for `b`
+        read = set(reachable(forward.graph.outputs[i] for i in given))
+        wanted = tuple(i for i in wanted if forward.graph.inputs[i] in read) or wanted
     whole = gradient_graph(forward.graph, wanted, seeds)
     operands, results = len(forward.graph.inputs), len(forward.specs)
     candidates = whole.inputs[: forward.arity] + whole.inputs[operands : operands + results]

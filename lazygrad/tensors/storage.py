@@ -16,7 +16,7 @@ from lazygrad.tensors.device import device_name
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.ops.arguments import check_fits
 from lazygrad.tensors.strides import laid_out, preserved_strides, repeats_elements
-from lazygrad.tensors.views import alias, share
+from lazygrad.tensors.views import alias, follow_growth, share
 from lazygrad.tensors.writes import keep_as_state, overwrite
 
 if TYPE_CHECKING:
@@ -111,6 +111,7 @@ class Storing(TensorBase):
         """Tensors that share storage have copies that do. Values never change, so no memory is copied."""
         if not self.is_leaf:
             raise RuntimeError("Only leaves of the gradient history support deepcopy: detach the tensor first")
+        follow_growth(self)
         is_parameter = getattr(self, "_is_param", False)
         result = memo[id(self)] = make_subclass(
             type(self), clone(alias(self)) if is_parameter else self, self._requires_grad

@@ -14,15 +14,11 @@ from oracle import compare, raised
 
 import lazygrad
 from lazygrad.runtime import activity
-from lazygrad.tensors.ops.creation import host
 
 
 @pytest.fixture
-def check(device, monkeypatch):
-    """As under a backend whose default device is `device`."""
-    name = lazygrad.empty(0, device=device)._spec.device
-    monkeypatch.setattr(host, "default_device_name", lambda: name)
-    return lambda program: compare(lambda T, _: program(T), device)
+def check(default_device):
+    return lambda program: compare(lambda T, _: program(T), default_device)
 
 
 LAYOUTS = {

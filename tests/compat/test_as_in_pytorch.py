@@ -1,0 +1,21 @@
+"""Whole scripts, which print the same and end with the same status under `python` and under `lazygrad run`."""
+
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = sorted((Path(__file__).parent / "programs" / "as_in_pytorch").glob("*.py"))
+# These compute on the CPU whatever the default device is: in a forked worker, or in a kernel for "cpu" alone.
+ON_THE_CPU = {"worker_error_swallowed", "custom_op_kernel"}
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+def test_script(script, device, python, run, write):
+    if device != "cpu" and script.stem in ON_THE_CPU:
+        pytest.skip("it computes on the CPU")
+    text = script.read_text()
+    moved = (
+        text if device == "cpu" else text.replace("import torch\n", 'import torch\ntorch.set_default_device("cuda")\n')
+    )
+    want, got = python(script, status=None), run(write(script.name, moved), status=None, LAZYGRAD_BACKEND=device)
+    assert (got.stdout, got.returncode) == (want.stdout, want.returncode), got.stderr
