@@ -154,7 +154,7 @@ def _copy(node: Value, batch: Batch, x: Value) -> Value:
 
 def _custom(node: Value, batch: Batch, result: Value, *operands: Value) -> Value:
     """The rule is traced for one item and then batched. `gradients` sums what it gives an operand that is shared."""
-    (rule, is_linear), originals = node.attrs, node.inputs[1:]
+    (rule, tangent), originals = node.attrs, node.inputs[1:]
 
     def batched_rule(g: Value, y: Value, *operands: Value) -> list[Value | None]:
         seed = placeholder(node.shape, g.dtype)
@@ -165,7 +165,7 @@ def _custom(node: Value, batch: Batch, result: Value, *operands: Value) -> Value
         return [None if x is None else next(found).broadcast_to((batch.size, *x.shape)) for x in parts]
 
     result = result.broadcast_to((batch.size, *node.shape))
-    return build.with_gradient(result, batched_rule, *operands, is_linear=is_linear)
+    return build.with_gradient(result, batched_rule, *operands, tangent=tangent)
 
 
 RULES: dict[Op, Callable[..., Value]] = {

@@ -41,7 +41,9 @@ def _operands(node: Value) -> Sequence[Value]:
     """Those that derivatives come from."""
     if node.op is Op.RESULT:
         return node.inputs[0].inputs
-    return node.inputs[1:] if node.op is Op.CUSTOM else node.inputs
+    if node.op is Op.CUSTOM:
+        return node.inputs[:1] if node.attrs[1] == "formula" else node.inputs[1:]
+    return node.inputs
 
 
 def _total(terms: Iterable[Value | None]) -> Value | None:
@@ -86,9 +88,8 @@ def _combining(node: Value, pushed: Tangents) -> Value | None:
 
 
 def _custom(node: Value, pushed: Tangents) -> Value | None:
-    _, is_linear = node.attrs
-    if not is_linear:
-        return _transposed(node, pushed)
+    if node.attrs[1] != "linear":
+        return pushed[0] if node.attrs[1] == "formula" else _transposed(node, pushed)
     return rewrite([node], {x: _or_zeros(x, t) for x, t in zip(node.inputs[1:], pushed, strict=True)})[0]
 
 

@@ -14,7 +14,6 @@ from lazygrad.tensors.ops.random.defaults import rewinder
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.transforms.forward import Forward
 from lazygrad.tensors.transforms.pullback import pullback
-from lazygrad.tensors.views import share
 from lazygrad.utils._pytree import TreeSpec, tree_flatten, tree_map
 
 Function = Callable[..., Any]
@@ -146,10 +145,7 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
             duals = [*map(level.dual, inputs, seeds)]
             outputs, output_tree, aux, aux_tree = _split(func(*structure.unflatten(duals)), has_aux, "jvp")
             pushed = [*map(level.tangent, outputs)]
-            for x in aux:
-                x._value()  # a stale view of a dual is taken again while its level is there
-        for dual, x in zip(duals, inputs, strict=True):
-            share(dual, x)
+        level.release([*outputs, *aux])
         if strict and any(tangent is None for tangent in pushed):
             raise RuntimeError("jvp: an output does not depend on the inputs, which strict=True does not allow")
         pushed = [zeros_like(y) if tangent is None else tangent for y, tangent in zip(outputs, pushed, strict=True)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
@@ -93,7 +93,7 @@ def fold(x: Value, axis: int, extent: Any, step: int, dilation: int = 1) -> Valu
     shape = (*replaced(x.shape[:-1], axis, extent), overlap)
     spread = Value(Op.UNWINDOW, (x.wide(),), (axis, step, dilation), shape, dtypes.widened(x.dtype))
     result = reduce(spread, Op.ADD, [x.ndim - 1]).to(x.dtype)
-    return with_gradient(result, lambda g, *_: [window(g, axis, length, step, dilation, count)], x, is_linear=True)
+    return with_gradient(result, lambda g, *_: [window(g, axis, length, step, dilation, count)], x, tangent="linear")
 
 
 def _start(x: Operand | Expr) -> Value:
@@ -138,7 +138,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     def gradient(g: Value, _: Value, *parts: Value) -> list[Value]:
         return [narrow(g, axis, start, part.shape[axis]) for part, start in zip(parts, starts, strict=True)]
 
-    return with_gradient(result, gradient, *parts, is_linear=True)
+    return with_gradient(result, gradient, *parts, tangent="linear")
 
 
 def gather(x: Value, coordinates: Sequence[Value]) -> Value:
@@ -208,17 +208,19 @@ def barrier(x: Value, after: Value) -> Value:
 
 
 Rule = Callable[..., Sequence["Value | None"]]
+TangentRule = Literal["transposed", "formula", "linear"]
 
 
-def with_gradient(result: Value, rule: Rule, *operands: Value, is_linear: bool = False) -> Value:
+def with_gradient(result: Value, rule: Rule, *operands: Value, tangent: TangentRule = "transposed") -> Value:
     """`result`, whose gradient `g` goes to the operands as `rule(g, result, *operands)` says, and nowhere else.
 
     The rule gives a value or None for each operand, and may leave out trailing Nones. Gradients are summed and
     cast to fit their operands. The rule must reach values through its arguments only, never through a closure.
 
-    Tangents follow the transpose of the rule. If the result `is_linear` in the operands, they follow its formula.
+    Tangents follow the transposed rule. They can follow the result's own "formula" instead, or pass through the whole
+    call again if that is "linear" in the operands.
     """
-    return Value(Op.CUSTOM, (result, *operands), (rule, is_linear), result.shape, result.dtype)
+    return Value(Op.CUSTOM, (result, *operands), (rule, tangent), result.shape, result.dtype)
 
 
 def stop_gradient(x: Value) -> Value:

@@ -113,7 +113,7 @@ class Batch(Level):
         def write(old: Batched, new: Batched) -> None:
             assign(source, new.items)
 
-        cell = Proxy(source, lambda: Batched(self, snapshot(source)), write, mode.levels[:-1])
+        cell = Proxy(source, lambda: Batched(self, snapshot(source)), write)
         return cell.tensor(strides.strides(source)[1:])
 
     def leave(self, x: Tensor, storages: dict[Cell, Tensor]) -> Tensor:

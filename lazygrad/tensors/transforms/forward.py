@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
 
 from lazygrad.autodiff.forward import tangents
 from lazygrad.engine.signature import Signature
@@ -63,6 +64,7 @@ class Forward(Level):
 
     def __init__(self) -> None:
         self._tangents: WeakKeys[Any, Tensor] = WeakKeys()  # by value
+        self._duals: list[ref[Tensor]] = []
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -71,6 +73,13 @@ class Forward(Level):
                 yield
         finally:
             self._tangents.clear()
+            self.release([x for dual in self._duals if (x := dual()) is not None])
+
+    def release(self, tensors: Iterable[Tensor]) -> None:
+        """Once the level has ended, its duals and their views are ordinary views of what they were made from."""
+        for x in tensors:
+            if isinstance(cell := x._cell, Proxy) and cell.level is self:
+                cell.release(x)
 
     @contextlib.contextmanager
     def opened_for_all_threads(self) -> Iterator[None]:
@@ -155,7 +164,8 @@ class Forward(Level):
                         self._tangents[old] = snapshot(tangent)
                     assign(tangent, self._tangents.get(new, 0))
 
-        cell = Proxy(primal, read, write, mode.levels[:-1])
+        cell = Proxy(primal, read, write)
         result = cell.tensor(strides.strides(primal))
         result._result_of, result._requires_grad = history, history is not None  # type: ignore[assignment]
+        self._duals.append(ref(result))
         return result

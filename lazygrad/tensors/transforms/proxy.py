@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.tensors.base import Cell, TensorBase
+from lazygrad.tensors.base import Cell, TensorBase, mode
 from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.strides import laid_out
 from lazygrad.tensors.transforms.physical import running
 from lazygrad.tensors.transforms.steps import recording, same_view
+from lazygrad.tensors.view_chain import chain_of
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -18,15 +19,14 @@ if TYPE_CHECKING:
 class Proxy(Cell):
     """A cell whose value is made from that of `source`, and which passes writes on to it.
 
-    `read` makes the value, and `write` takes an old and a new one. Both run with the levels of the source.
+    `read` makes the value, and `write` takes an old and a new one. Both run below the level that is innermost now.
     """
 
-    __slots__ = ("source", "_read", "_write", "_levels", "_seen", "_made")
+    __slots__ = ("source", "level", "_read", "_write", "_levels", "_seen", "_made")
 
-    def __init__(
-        self, source: Tensor, read: Callable[[], Any], write: Callable[[Any, Any], None], levels: tuple[Any, ...]
-    ) -> None:
-        self.source, self._read, self._write, self._levels = source, read, write, levels
+    def __init__(self, source: Tensor, read: Callable[[], Any], write: Callable[[Any, Any], None]) -> None:
+        self.source, self._read, self._write = source, read, write
+        self.level, self._levels = mode.levels[-1], mode.levels[:-1]
         self.version, self.strides, self.shared, self.is_state = source._cell.version, None, None, False
         self._seen = self._made = None
 
@@ -43,6 +43,11 @@ class Proxy(Cell):
         with running(self._levels):
             self._write(self._made, new)
             self._seen, self._made = self.source._value(), new
+
+    def release(self, x: Tensor) -> None:
+        """Give a tensor over this cell the source's own storage. For a value that is just the source's by now."""
+        x._cell, x._chain, x._viewed = self.source._cell, chain_of([*self.source._chain, *x._chain]), None
+        x._base = None
 
     def tensor(self, strides: tuple[int, ...]) -> Tensor:
         """A tensor over this cell."""

@@ -64,7 +64,7 @@ class Reverse(Level):
     def call(
         self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
     ) -> list[Tensor]:
-        owned = [ref(x._value()) in self._outside for x in tensors]
+        owned = [self.owns(x._value()) for x in tensors]
         is_tracked = mode.grad and True in owned and bool(signature.floating)
         enabled, mode.grad = mode.grad, mode.grad and self.records_outside
         try:
