@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lazygrad.graph import build
@@ -146,6 +147,13 @@ def _cholesky_grad(g: Tensor, factor: Tensor) -> Tensor:
     return inverse @ (inner + inner.tril(-1).mT) @ inverse.mT / 2
 
 
+def _cholesky_tangent(upper: bool, t: Tensor, factor: Tensor) -> list[Tensor]:
+    """As in PyTorch, it takes the tangent for symmetric, where the gradient is made so."""
+    inverse = upper_inverse(factor.mT)
+    inner = inverse.mT @ (t.mT if upper else t) @ inverse
+    return [factor @ ((inner.tril() + inner.tril(-1)) / 2)]
+
+
 @common_keywords
 @full_precision
 def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> CheckedFactor:
@@ -157,7 +165,7 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
     info = (good + 1).masked_fill(good == A.shape[-1], 0).int()
     if check_errors:
         lower = depend(lower, check_now(info == 0, "linalg.cholesky: the matrix is not positive-definite", LinAlgError))
-    (factor,) = steps.with_rule(source, [lower.tril()], _cholesky_grad)
+    (factor,) = steps.with_rule(source, [lower.tril()], _cholesky_grad, partial(_cholesky_tangent, upper))
     return CheckedFactor(in_columns(factor.mT if upper else factor), info)
 
 

@@ -9,6 +9,7 @@ from lazygrad.tensors.layouts import contiguous_format
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
 from lazygrad.tensors.ops.matrices.elimination import inv
+from lazygrad.tensors.transforms.physical import physical, suspended
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -41,6 +42,8 @@ def matrix_exp(input: Tensor) -> Tensor:
     result = one
     for order in range(11 if input.itemsize == 4 else 19, 0, -1):
         result = one + small @ result / order
-    for done in range(math.ceil(halvings.max())):
+    with suspended():
+        most = math.ceil(physical(halvings).max())
+    for done in range(most):
         result = (result @ result.where(halvings > done, one)).realize()
     return result.contiguous()

@@ -120,6 +120,12 @@ def _eigh_grad(g_values: Any, g_vectors: Any, values: Tensor, vectors: Tensor) -
     return vectors @ inner @ vectors.mT
 
 
+def _eigh_tangent(t: Tensor, values: Tensor, vectors: Tensor) -> list[Tensor]:
+    """As in PyTorch, it takes the tangent for symmetric."""
+    inner = vectors.mT @ t @ vectors
+    return [inner.diagonal(0, -2, -1), vectors @ _over_gaps(inner, values)]
+
+
 @common_keywords
 @steps.full_precision
 def eigh(A: Tensor, UPLO: str = "L") -> Eigen:
@@ -129,7 +135,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> Eigen:
     lower = (A if UPLO.upper() == "L" else A.mT).detach().tril()
     diagonal, vectors, scale = _converged("linalg.eigh", _rotate_both_sides, lower + lower.tril(-1).mT)
     values, order = diagonal.diagonal(0, -2, -1).sort()
-    values, vectors = steps.with_rule(A, [values * scale, _in_order(vectors, order)], _eigh_grad)
+    values, vectors = steps.with_rule(A, [values * scale, _in_order(vectors, order)], _eigh_grad, _eigh_tangent)
     return Eigen(values, in_columns(vectors))
 
 

@@ -121,10 +121,13 @@ class _Decomposition(Node):
         return [self.rule(*gradients, *(wrap(value, (self, i)) for i, value in enumerate(self.values)))]
 
 
-def with_rule(source: Tensor, results: Sequence[Tensor], rule: Rule) -> list[Tensor]:
-    """`rule` takes a gradient or None for each result, and then the results."""
+def with_rule(source: Tensor, results: Sequence[Tensor], rule: Rule, tangent_rule: Any = None) -> list[Tensor]:
+    """`rule` takes a gradient or None for each result, and then the results.
+
+    Tangents follow its transpose, unless `tangent_rule` gives them from the source's tangent and the results.
+    """
     if mode.levels:
-        return mode.levels[-1].with_rule(source, results, rule)
+        return mode.levels[-1].with_rule(source, results, rule, tangent_rule)
     node = _Decomposition(source, results, rule) if mode.grad and source._edge() is not None else None
     return [wrap(x._value(), None if node is None else (node, i)) for i, x in enumerate(results)]
 
