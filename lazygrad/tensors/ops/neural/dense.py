@@ -72,10 +72,12 @@ def _embedding(index: Value, table: Value, padding: Value | None, *, by_frequenc
     rows = take(table, 0, index)
     if by_frequency:
         uses = build.unsqueeze(take(_uses(index, table), 0, index), index.ndim)
-        rows = build.with_gradient(rows, lambda g, y, rows, uses: [g.wide() / uses], rows, uses)
+        rows = build.with_gradient(rows, lambda g, y, rows, uses: [g.wide() / uses], rows, uses, tangent="formula")
     if padding is not None:
         frozen = build.unsqueeze(index.eq(padding), index.ndim)
-        rows = build.with_gradient(rows, lambda g, y, rows, frozen: [where(frozen, 0, g)], rows, frozen)
+        rows = build.with_gradient(
+            rows, lambda g, y, rows, frozen: [where(frozen, 0, g)], rows, frozen, tangent="formula"
+        )
     return rows
 
 

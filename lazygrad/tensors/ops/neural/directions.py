@@ -42,7 +42,7 @@ def _cosine_similarity(a: Value, b: Value, eps: Value, *, dim: int) -> Value:
         x = floating(x.to(dtype)).broadcast_to(shape)
         length = p_norm(x, 2, over, keepdim=True)
         # As in PyTorch, the gradient takes no notice of the bound.
-        return x / build.with_gradient(at_least(length, eps), lambda g, *_: [g], length)
+        return x / build.with_gradient(at_least(length, eps), lambda g, *_: [g], length, tangent="formula")
 
     return build.reduce(direction(a) * direction(b), Op.ADD, over).to(dtype)
 

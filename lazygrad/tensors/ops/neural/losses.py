@@ -231,7 +231,8 @@ def _gaussian_nll_loss(x: Value, target: Value, var: Value, eps: Value, *, full:
     if not (fits or var.weak):
         raise ValueError(f"var of shape {var.shape} does not fit an input of shape {x.shape}")
     var = var.to(x.dtype)
-    var = build.with_gradient(at_least(var, eps), lambda g, *_: [g], var)  # as in PyTorch, it ignores the bound
+    # As in PyTorch, the gradient ignores the bound.
+    var = build.with_gradient(at_least(var, eps), lambda g, *_: [g], var, tangent="formula")
     losses = 0.5 * (m.log(var) + (x - target) * (x - target) / var)
     return reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
 

@@ -111,7 +111,7 @@ def _interpolate(x: Value, *, axes: tuple[_Axis, ...], mode: str, corners: bool,
             resized = _nearest(x, axis, exact=mode == "nearest-exact")
             if mode == "nearest" and _has_idle_factor(axis):  # PyTorch's gradient disregards it at every size
                 resized = build.with_gradient(
-                    resized, lambda g, *_: [g], _nearest(x, axis._replace(factor=None), False)
+                    resized, lambda g, *_: [g], _nearest(x, axis._replace(factor=None), False), tangent="formula"
                 )
             x = resized
         return x
@@ -130,7 +130,9 @@ def _interpolate(x: Value, *, axes: tuple[_Axis, ...], mode: str, corners: bool,
     result = along(axes if mode == "bicubic" and not antialias else changed)
     if (antialias or mode == "bicubic") and any(axis.new == axis.old and _has_idle_factor(axis) for axis in axes):
         # PyTorch's gradient heeds every factor, except that the sharp filter's heeds none if no size changes.
-        result = build.with_gradient(result, lambda g, *_: [g], along(axes if changed or antialias else ()))
+        result = build.with_gradient(
+            result, lambda g, *_: [g], along(axes if changed or antialias else ()), tangent="formula"
+        )
     return result.to(x.dtype)
 
 
