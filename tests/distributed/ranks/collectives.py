@@ -126,7 +126,7 @@ def check_jit_repeats_them():
     calls = []
 
     def step(x):
-        calls.append(x)
+        calls.append(None)
         dist.all_reduce(torch.ones(3))  # whose result is not used
         y = x * 2
         dist.all_reduce(y, async_op=True).wait()
