@@ -26,9 +26,9 @@ class Borrowed(Forwarding):
 
     __slots__ = ()
 
-    @property  # type: ignore[override]
+    @property
     def value(self) -> Lazy:
-        return _own_value.__get__(self)  # type: ignore[no-any-return]
+        return _own_value.__get__(self)
 
     @value.setter
     def value(self, new: Lazy) -> None:
@@ -47,9 +47,9 @@ class Borrowed(Forwarding):
 class _GivenBack(Outgrown):
     __slots__ = ()
 
-    @property  # type: ignore[override]
+    @property
     def value(self) -> Lazy:
-        return self.owner._value()  # type: ignore[no-any-return]
+        return self.owner._value()
 
     @value.setter
     def value(self, new: Lazy) -> None:
@@ -72,7 +72,7 @@ def borrow(owner: Any) -> Borrowed:
     cell: Any = snapshot(owner)
     cell.owner, cell.is_state, cell.version = owner, owner._cell.is_state, owner._cell.version
     cell.__class__ = Borrowed
-    return cell  # type: ignore[no-any-return]
+    return cell
 
 
 def with_batches(arguments: list[Any], take: Callable[[Any], Cell]) -> list[Any]:

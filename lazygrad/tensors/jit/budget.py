@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-REPLAYS_PER_TRACE = 8  # about so many make up for the time that a trace takes beyond a plain call
+REPLAYS_PER_TRACE = 16  # about so many make up for the time that a trace takes beyond a plain call
 FIRST_RETRY = 64  # plain calls
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import random
 import sys
 import types
@@ -28,6 +29,7 @@ class Follower:
         self._frames: dict[types.FrameType, bool] = {}  # that run for the program, and whether each is reflective
         self._ignoring: types.FrameType | None = None  # until this one returns
         self._opened: set[int] = set()
+        self._own_files: set[str] = set()
 
     @contextlib.contextmanager
     def following(self, roots: Iterable[Any]) -> Iterator[None]:
@@ -49,30 +51,39 @@ class Follower:
             self._frames.clear()
 
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        """Nearly all events are lazygrad's own, and must pass quickly."""
         if event == "call":
-            if self._ignoring is None and self.trace.is_looking and self.trace.refusal is None:
-                module = frame.f_globals.get("__name__")
-                origin = origin_of(module) if type(module) is str else Origin.PROGRAM
-                if origin is not Origin.OWN:
-                    self._enter(frame, str(module), origin)
-        elif event == "return":
-            if frame is self._ignoring:
-                self._ignoring = None
-                if isinstance(argument, types.ModuleType):  # from `import_module`
-                    with self.trace.looking_away():
-                        self.reads.reach(argument, argument.__name__)
-            elif self._frames.pop(frame, None) is not None and self._frames.get(frame.f_back):  # type: ignore[arg-type]
-                with self.trace.looking_away():
-                    self._open([argument], frame.f_back.f_code)  # type: ignore[union-attr]
-        elif frame in self._frames:
-            if argument is print:  # a notebook's stream is written in Python, and reads the clock
+            if self._ignoring is None and self.trace.is_looking and frame.f_code.co_filename not in self._own_files:
+                self._enter(frame)
+        elif frame in self._frames or frame is self._ignoring:
+            if event == "return":
+                self._leave(frame, argument)
+            elif frame not in self._frames:
+                return
+            elif argument is print:  # a notebook's stream is written in Python, and reads the clock
                 self._ignoring = frame if event == "c_call" else None
             elif event == "c_call" and asks_outside(argument):
                 self.trace.refuse(f"it called {argument.__name__}, whose answer may differ in each call")
 
-    def _enter(self, frame: types.FrameType, module: str, origin: Origin) -> None:
-        code = frame.f_code
-        if origin is Origin.IGNORED:
+    def _leave(self, frame: types.FrameType, result: Any) -> None:
+        with self.trace.looking_away():
+            if frame is self._ignoring:
+                self._ignoring = None
+                if isinstance(result, types.ModuleType):  # from `import_module`
+                    self.reads.reach(result, result.__name__)
+            else:
+                del self._frames[frame]
+                if frame.f_back is not None and self._frames.get(frame.f_back):
+                    self._open([result], frame.f_back.f_code)
+
+    def _enter(self, frame: types.FrameType) -> None:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if (origin := origin_of(module)) is Origin.OWN:
+            if not code.co_filename.startswith("<"):  # which code of any origin may have
+                self._own_files.add(code.co_filename)
+        elif self.trace.refusal is not None:
+            return
+        elif origin is Origin.IGNORED:
             self._ignoring = frame
         elif origin is Origin.LOADING:
             self.trace.refuse("it took data from a loader or a sampler")
@@ -81,15 +92,28 @@ class Follower:
                 self._frames[frame] = False
         elif frame.f_back in self._frames or not is_dependency(module) or self.reads.knows(code):
             with self.trace.looking_away():
+                if not self.reads.knows(code) and not self._is_programs(frame.f_back):
+                    self._reach_callback(frame)
                 self.reads.enter(code, frame.f_globals)
                 uses = uses_of(code)
                 self._frames[frame] = uses.is_reflective
                 if uses.is_reflective:
                     self._open([*frame.f_locals.values(), *map(frame.f_globals.get, uses.variables)], code)
 
+    def _is_programs(self, frame: types.FrameType | None) -> bool:
+        return frame is not None and frame in self._frames and is_programs(frame.f_globals.get("__name__"))
+
+    def _reach_callback(self, frame: types.FrameType) -> None:
+        """A library calls a function that it was given before the trace, such as a registered rule."""
+        code = frame.f_code
+        functions = [x for x in gc.get_referrers(code) if type(x) is types.FunctionType]
+        for x in *functions, frame.f_locals.get("self"):
+            self.reads.reach(x, code.co_name)
+
     def _open(self, objects: list[Any], code: types.CodeType) -> None:
         """Reflective code may read any attribute of these, of their items, and of the attributes that it names."""
-        names, seen = uses_of(code).attributes, {}
+        names = uses_of(code).attributes
+        seen: dict[int, Any] = {}
         while objects and len(seen) < MAX_GUARDS:
             x = objects.pop()
             if id(x) in seen or type(x) in (int, float, str, bool, types.NoneType):

@@ -112,7 +112,8 @@ def _are_traceable(tensors: list[Any]) -> bool:
 
 
 def _modes() -> tuple[Any, ...]:
-    return mode.grad, mode.inference, Defaults.floating, device_name(), *autocast.state.dtypes.items()
+    defaults = Defaults.floating, device_name(), settings.numerics
+    return mode.grad, mode.inference, defaults, *autocast.state.dtypes.items()
 
 
 def _trace(fn: Callable[..., Any], shape: trees.Form, given: trees.Leaves, form: _Form) -> tuple[Any, str | None]:
@@ -224,5 +225,5 @@ def _run(
     _close_guards(trace, follower.reads)
     _check_borders(trace, follower.reads, tensors, result, made)
     if _modes() != modes:
-        trace.refuse("it changed the grad mode, the default dtype or device, or autocast")
+        trace.refuse("it changed the grad mode, the default dtype or device, TF32 or autocast")
     return result, made

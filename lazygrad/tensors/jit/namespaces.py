@@ -50,12 +50,12 @@ def slot_behind(owner: Any, name: str, reader: Reader) -> Slot:
 def table_of(x: Any) -> Mapping[str, Any] | None:
     """Its `__dict__`, without a call of the program's `__getattribute__`."""
     if issubclass(type(x), threading.local):
-        return threading.local.__getattribute__(x, "__dict__")  # type: ignore[no-any-return]
+        return threading.local.__getattribute__(x, "__dict__")
     for base in type(x).__mro__:
         if type(descriptor := vars(base).get("__dict__")) in (types.GetSetDescriptorType, types.MemberDescriptorType):
-            return descriptor.__get__(x)  # type: ignore[no-any-return, union-attr]
+            return descriptor.__get__(x)  # type: ignore[union-attr]
     with contextlib.suppress(AttributeError, TypeError):
-        return object.__getattribute__(x, "__dict__")  # type: ignore[no-any-return]
+        return object.__getattribute__(x, "__dict__")
     return None
 
 

@@ -88,4 +88,8 @@ def is_value(x: Any) -> bool:
     kind = type(x)
     if issubclass(kind, tuple | frozenset):
         return all(map(is_value, x))
+    return is_value_type(kind)
+
+
+def is_value_type(kind: type) -> bool:
     return issubclass(kind, _VALUES) and kind is not np.void

@@ -22,7 +22,7 @@ import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.random
@@ -30,7 +30,7 @@ import numpy.random
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.jit.guards import Guards, Reader
 from lazygrad.tensors.jit.namespaces import Slot, is_tensor_state, slot_behind, slots_of, table_of
-from lazygrad.tensors.jit.origins import asks_outside, is_immutable, is_native, is_programs, is_value
+from lazygrad.tensors.jit.origins import asks_outside, is_immutable, is_native, is_programs, is_value, is_value_type
 from lazygrad.tensors.jit.spies import Watched
 from lazygrad.tensors.jit.uses import Use, Uses, uses_of
 
@@ -39,9 +39,11 @@ MAX_GUARDS = 100_000
 MAX_BYTES = 8 << 20
 
 HOOKS = frozenset({"_hooks", "_after_hooks"})
-_VIEWS = (type({}.keys()), type({}.values()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()))
 _TRANSPARENT = (object, types.SimpleNamespace, threading.local, BaseException)  # native, but they hold only attributes
 _RESEEDING = frozenset({"seed", "setstate", "set_state"})
+
+Rule: TypeAlias = "Callable[[Reads, Any, str], None]"
 
 
 class Reads:
@@ -54,6 +56,7 @@ class Reads:
         self.probed: set[str] = set()
         self.bare_tensors: set[int] = set()  # those among the reached that have no attributes of the program's
         self._codes: dict[int, types.CodeType] = {}  # that have run
+        self._inner: set[int] = set()  # the codes that are defined inside those
         self._entered: set[tuple[int, int]] = set()  # the same, each with its globals
         self._waiting: defaultdict[str, list[Slot]] = defaultdict(list)  # for their name to be used
         self._guarded: set[tuple[int, str]] = set()
@@ -62,6 +65,7 @@ class Reads:
         self._builtins: dict[int, tuple[Mapping[str, Any], set[str]]] = {}  # globals, and the names that they lack
         self._generators: list[tuple[Reader, Any, str]] = []  # of Python and NumPy, each with its state
         self._caches: list[tuple[Any, int]] = []  # memoized functions, each with its count of misses
+        self._rules: dict[type, list[Rule]] = {}
         self._queue: deque[tuple[Any, str]] = deque()
         self._bytes, self._reseeds = 0, False
 
@@ -98,6 +102,7 @@ class Reads:
             return
         self._entered.add((id(code), id(scope)))
         self._codes[id(code)], uses = code, uses_of(code)
+        self._inner.update(id(x) for x in code.co_consts if type(x) is types.CodeType)
         for name, use in uses.variables.items():
             if name in scope and name not in code.co_freevars:
                 self.use(Slot(scope, name, scope[name]), use)
@@ -113,8 +118,8 @@ class Reads:
             self._enter_function(function, uses)
 
     def knows(self, code: types.CodeType) -> bool:
-        """Whether it is the code of a function that has been reached."""
-        return id(code) in self.functions or id(code) in self._codes
+        """Whether it is the code of a function that has been reached, or that the traced code may have made."""
+        return id(code) in self.functions or id(code) in self._codes or id(code) in self._inner
 
     def name_attributes(self, attributes: Mapping[str, Use]) -> None:
         for name, use in attributes.items():
@@ -159,10 +164,19 @@ class Reads:
             self.use(
                 slot_behind(cell, name, partial(getattr, cell, "cell_contents")), uses.variables.get(name, Use.READ)
             )
-        for name in "__defaults__", "__kwdefaults__":
-            if getattr(function, name):
-                self.use(slot_behind(function, name, partial(getattr, function, name)), Use.READ)
-        self.guards.require(partial(getattr, function, "__code__"), function.__code__, function.__name__)
+        code, positional, named = function.__code__, function.__defaults__ or (), function.__kwdefaults__ or {}
+        if positional:
+            self.guards.require(partial(getattr, function, "__defaults__"), positional, "a default argument")
+        if named:
+            self.guards.require(partial(getattr, function, "__kwdefaults__"), named, "a default argument")
+            self.guards.require_contents(named, "a default argument")
+        parameters = reversed(code.co_varnames[: code.co_argcount])
+        for name, value in *zip(parameters, reversed(positional), strict=False), *named.items():
+            if name in uses.tallied and _is_tally(value):
+                self._tallied[id(value)] = value
+            else:
+                self.reach(value, name)
+        self.guards.require(partial(getattr, function, "__code__"), code, function.__name__)
 
     def _reach_all(self, objects: Iterable[Any], name: str) -> None:
         for x in objects:
@@ -178,17 +192,10 @@ class Reads:
         kind = type(x)
         if id(x) in self._tallied:
             self.refuse(f"it changed {name}")
-        rule = next((rule for base in kind.__mro__ if (rule := _RULES.get(base))), None)
-        if rule is not None:
+        if kind not in self._rules:
+            self._rules[kind] = _rules_for(kind)
+        for rule in self._rules[kind]:
             rule(self, x, name)
-        elif is_value(x):
-            return
-        elif any(is_native(base) and base not in _TRANSPARENT for base in kind.__mro__):
-            self._native(x, name)
-        if is_programs(kind.__module__) and not issubclass(kind, type):
-            self.reach(kind, kind.__name__)
-            if not issubclass(kind, _OWN_ATTRIBUTES) and (not is_native(kind) or kind in _TRANSPARENT):
-                self._instance(x, name)
 
     def _instance(self, x: Any, name: str) -> None:
         if (table := table_of(x)) is not None:
@@ -256,8 +263,9 @@ class Reads:
 
     def _cached(self, function: Any, name: str) -> None:
         self._caches.append((function, function.cache_info().misses))
-        for x in gc.get_referents(function):  # among them its results, or the dict of them
-            self._reach_all(x.values() if type(x) is dict else [x], name)
+        for x in gc.get_referents(function):  # its results, or a dict of them, or of a bounded cache's links
+            parts = x.values() if type(x) is dict else [x]
+            self._reach_all([part for part in parts if type(part).__name__ != "_lru_list_elem"], name)
 
     def _native(self, x: Any, name: str) -> None:
         """An object that is not written in Python, and that no rule knows."""
@@ -276,6 +284,20 @@ class Reads:
         if type(x.func) is types.BuiltinFunctionType and asks_outside(x.func):
             self.refuse(f"it may call {x.func.__name__}")  # and no profiler hears of a call through a partial
         self._reach_all([x.func, x.args, x.keywords], name)
+
+
+def _rules_for(kind: type) -> list[Rule]:
+    """How to look into an instance: at what its native base holds, at its class, and at its attributes."""
+    rules = [_RULES[base] for base in kind.__mro__ if base in _RULES][:1]
+    if not rules and is_value_type(kind):
+        return []
+    if not rules and any(is_native(base) and base not in _TRANSPARENT for base in kind.__mro__):
+        rules.append(Reads._native)
+    if is_programs(kind.__module__) and not issubclass(kind, type):
+        rules.append(lambda reads, x, name: reads.reach(kind, kind.__name__))
+        if not issubclass(kind, _OWN_ATTRIBUTES) and (not is_native(kind) or kind in _TRANSPARENT):
+            rules.append(Reads._instance)
+    return rules
 
 
 def _is_tally(value: Any) -> bool:
@@ -298,7 +320,7 @@ def _generator_state(x: Any) -> bytes:
     return pickle.dumps((bits.state, getattr(bits.seed_seq, "n_children_spawned", 0)))
 
 
-def _parts(*names: str) -> Callable[[Reads, Any, str], None]:
+def _parts(*names: str) -> Rule:
     """The rule for an object that only leads to others."""
     return lambda reads, x, name: reads._reach_all([getattr(x, part) for part in names], name)
 
@@ -306,7 +328,7 @@ def _parts(*names: str) -> Callable[[Reads, Any, str], None]:
 _BOOKKEEPING = frozenset({"__module__", "__dict__", "__doc__", "__annotations__", "__dataclass_fields__"})
 _IMPLICIT = frozenset(["__call__", "__getitem__", "__getattr__", "__torch_function__", "forward", "backward"])
 _OWN_ATTRIBUTES = (Watched, TensorBase, types.ModuleType)  # whose rules, or spies, see to them
-_RULES: dict[type, Callable[[Reads, Any, str], None]] = {
+_RULES: dict[type, Rule] = {
     type: Reads._class,
     types.ModuleType: Reads._module,
     types.FunctionType: Reads._function,

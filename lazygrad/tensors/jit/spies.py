@@ -67,20 +67,21 @@ class _TensorSpy:
     """Takes the place of one attribute of every tensor. The values stay in the tensors' dictionaries."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.default = name, _DEFAULTS.get(name)
 
     def __get__(self, x: Any, owner: type) -> Any:
         if x is None:
-            return _DEFAULTS.get(self.name)
-        if (trace := current_trace()) is not None and (source := trace.meet(x)) is not None:
+            return self.default
+        trace, state = thread.tape.trace, x.__dict__  # each call here costs two more, of the trace's profile hook
+        if trace is not None and trace.is_looking and id(x) not in trace.made and (source := trace.meet(x)) is not None:
             if self.name == "_grad":
                 trace.read_gradient(source)
             elif self.name == "_result_of" and x is not source.tensor and source.is_leaf:
                 return source.tensor  # an argument that the function also reaches by another route is one leaf
-        return x.__dict__.get(self.name, _DEFAULTS.get(self.name))
+        return state[self.name] if self.name in state else self.default  # noqa: SIM401
 
     def __set__(self, x: Any, value: Any) -> None:
-        if (trace := current_trace()) is not None:
+        if (trace := thread.tape.trace) is not None and trace.is_looking:
             source = trace.meet(x)
             if self.name == "_grad":
                 trace.write_gradient(source, value)

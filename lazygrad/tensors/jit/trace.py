@@ -244,6 +244,7 @@ class Trace:
                 cell = self.borrowed.get(cell) or self.borrowed.setdefault(cell, borrow(whole(cell)))
             source = self.sources[id(x.__dict__)] = Source(original, x, self.earlier.setdefault(cell, cell.value))
             x._cell = source.cell = cell
+            self.made.pop(id(x), None)  # a twin may have the identity of a tensor that has died
             x._chain, x._result_of, x._base, x._viewed = source.traced_chain, source.border, None, None
             if source.chain:
                 self._feed(source, [offset for _, offsets in x._chain for offset in offsets])

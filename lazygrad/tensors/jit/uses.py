@@ -44,6 +44,7 @@ class Uses(NamedTuple):
     imports: frozenset[str]  # with a leading dot for each level of a relative one
     is_reflective: bool  # it may read attributes that it does not name
     reads_any_global: bool
+    tallied: frozenset[str] = frozenset()  # the local variables that are tallies
 
 
 class _Survey:
@@ -124,6 +125,7 @@ def uses_of(code: CodeType) -> Uses:
         frozenset(survey.imports),
         survey.is_reflective or "__reduce_ex__" in survey.probed,
         reads_any_global,
+        frozenset(name for name, uses in survey.variables.items() if name not in outer and _overall(uses) is Use.TALLY),
     )
 
 

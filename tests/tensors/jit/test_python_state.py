@@ -193,6 +193,12 @@ def a_memoized_object():
 
 
 @case(CHANGED)
+def an_object_in_a_bounded_cache():
+    config = functools.lru_cache(4)(lambda name: Box())
+    return (lambda x: x * config("a").n), lambda n: setattr(config("a"), "n", n)
+
+
+@case(CHANGED)
 def an_import_inside():
     def f(x):
         from jit_settings import n
@@ -237,6 +243,13 @@ def the_backward_of_a_function():
 
     w = one().requires_grad_()
     return (lambda x: torch.autograd.grad(Reverse.apply(w), w, x)[0]), attribute(box)
+
+
+@case(CHANGED)
+def a_callback_that_numpy_holds():
+    helper, change = a_closure()
+    scale = np.vectorize(helper, otypes=[float])
+    return (lambda x: x * float(scale(1))), change
 
 
 @case(CHANGED)
