@@ -162,7 +162,7 @@ def _close_guards(trace: Trace, reads: Reads) -> None:
 def _check_borders(trace: Trace, reads: Reads, arguments: list[Any], result: trees.Form, made: trees.Leaves) -> None:
     """Refuse a trace that takes or gives what a replay cannot."""
     for x in trees.fixed_parts(result):
-        if not (is_value(x) or id(x) in reads.reached or type(x).__module__.startswith("lazygrad.")):
+        if not (is_value(x) or id(x) in reads.reached or trees.is_constant(x)):
             trace.refuse(f"it returned a new {type(x).__name__}, which is no tuple, list, dict or dataclass")
     for name in {name for x in arguments for name in vars(x)}:
         if name in HOOKS or (name in reads.attributes and not is_tensor_state(name)):
@@ -216,14 +216,15 @@ def _run(
                 "jit: the function changed a list, dict or dataclass that it was given, and it is given a copy. "
                 "Return the new values, or write to the tensors in place."
             )
+        trace.is_looking = False
+        _close_guards(trace, follower.reads)
+        _check_borders(trace, follower.reads, tensors, result, made)
     except BaseException:
         trace.is_looking = False
         trace.restore_sources()
         raise
     finally:
-        tape.trace, trace.is_looking, trace.follower = None, False, None
-    _close_guards(trace, follower.reads)
-    _check_borders(trace, follower.reads, tensors, result, made)
+        tape.trace, trace.follower = None, None
     if _modes() != modes:
         trace.refuse("it changed the grad mode, the default dtype or device, TF32 or autocast")
     return result, made

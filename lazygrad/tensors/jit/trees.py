@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.device import device
 from lazygrad.tensors.jit.numbers import Followed
 from lazygrad.tensors.jit.spies import Watched
 
@@ -57,8 +59,13 @@ def _is_programs(kind: type) -> bool:
 
 
 def _stays_whole(record: Any) -> bool:
-    """A copy would not do for a module, or for one of lazygrad's own constants, such as a memory format."""
-    return isinstance(record, Watched) or not _is_programs(type(record))
+    """A copy of the fields would not do for a module, a dataclass that is a dict too, or one of lazygrad's own."""
+    return isinstance(record, Watched | dict) or not _is_programs(type(record))
+
+
+def is_constant(x: Any) -> bool:
+    """Whether it is one of lazygrad's constants: a device, a dtype, or the like of a memory format."""
+    return isinstance(x, device | DType) or type(x).__module__ == "lazygrad.tensors.layouts"
 
 
 class _ByIdentity:

@@ -488,6 +488,12 @@ def test_results_that_can_change_are_not_shared():
         numbers.fill(n), members.add(n)
 
 
+def test_results_that_hold_tensors_are_made_in_each_call():
+    output = dataclasses.make_dataclass("Output", ["y"], bases=(collections.OrderedDict,))
+    f, g = torch.jit(lambda x: torch.distributions.Normal(x + 1, 1.0)), torch.jit(lambda x: output(x + 1))
+    assert [(f(one() * n).mean.item(), g(one() * n).y.item()) for n in range(8)] == [(n + 1, n + 1) for n in range(8)]
+
+
 def test_attributes_of_tensors_pass_in_and_out():
     def tag(x):
         y = x * getattr(x, "scale", 1)
