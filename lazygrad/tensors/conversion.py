@@ -66,16 +66,13 @@ def _formatted(copy: Tensor, wanted: Any) -> Tensor:
     return laid_out(copy, layouts.strides_in(wanted, copy.shape))
 
 
-def _same_value(x: Tensor) -> Tensor:
-    """A copy of a tensor that has neither views nor history to record."""
-    result = wrap(x._value())
-    result._cell.strides = x._cell.strides
-    return result
-
-
 def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
-    is_call = input._chain or mode.levels or (mode.grad and input._requires_grad)
-    return _formatted(_clone(input) if is_call else _same_value(input), memory_format)
+    if input._chain or mode.levels or (mode.grad and input._requires_grad):
+        copy = _clone(input)
+    else:
+        copy = wrap(input._value())
+        copy._cell.strides = input._cell.strides
+    return copy if memory_format is None else _formatted(copy, memory_format)
 
 
 def contiguous(input: Tensor, memory_format: Any = None) -> Tensor:

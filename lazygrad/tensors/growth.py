@@ -38,7 +38,7 @@ class Outgrown(Forwarding):
     def spec(self) -> Spec:
         return self.owner._spec
 
-    @property  # type: ignore[override]
+    @property
     def value(self) -> Lazy:
         return self.part._value()
 
@@ -46,7 +46,7 @@ class Outgrown(Forwarding):
     def value(self, new: Lazy) -> None:
         self.part._cell.value = written_storage(self.part, wrap(new))._value()
 
-    @property  # type: ignore[override]
+    @property
     def version(self) -> int:
         return self.part._cell.version
 

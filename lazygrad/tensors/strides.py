@@ -17,6 +17,7 @@ from lazygrad.tensors.geometry import Geometry, Strides, row_major
 from lazygrad.tensors.stride_rules.common import NUMBER, Result, Rule
 from lazygrad.tensors.stride_rules.results import DEPENDING_ON_HISTORY, REORDERING, rule_for
 from lazygrad.tensors.stride_rules.views import MAX_KNOWN, placement
+from lazygrad.tensors.view_chain import ViewChain
 
 Kind = TypeVar("Kind", bound=TensorBase)
 
@@ -41,19 +42,26 @@ def storage_cell(x: TensorBase) -> Cell:
     return cell
 
 
-def _of_cell(cell: Cell) -> Strides:
-    return cell.strides or row_major(cell.spec.shape)
-
-
 def strides(x: TensorBase) -> Strides:
-    unknown, known = [], x._chain
+    link = x._chain
+    if not link:
+        return x._cell.strides or row_major(x._spec.shape)
+    if link.strides is None:
+        if link.before and link.before.strides is None:
+            _fill_in(link.before, x._cell.strides)
+        link.strides = placement(link.step[0], link.before.strides if link.before else x._cell.strides).strides
+    return link.strides
+
+
+def _fill_in(known: ViewChain, of_cell: Strides | None) -> None:
+    """Give each link its strides. A loop, since a chain may be longer than Python's stack."""
+    unknown = []
     while known and known.strides is None:
         unknown.append(known)
         known = known.before
-    steps = known.strides if known and known.strides is not None else _of_cell(x._cell)
+    steps = known.strides if known else of_cell
     for link in reversed(unknown):
         link.strides = steps = placement(link.step[0], steps).strides
-    return steps
 
 
 def storage_offset(x: TensorBase) -> int:
@@ -68,7 +76,7 @@ def _bytes_before(x: TensorBase) -> int:
     """From the start of its own cell."""
     if (trace := thread.tape.trace) is not None:
         trace.pin_offsets(x)
-    steps, total = _of_cell(x._cell), 0
+    steps, total = x._cell.strides, 0
     for view, numbers in x._chain:
         steps, offset, per_number = placement(view, steps)
         total += offset + sum(int(number) * width for number, width in zip(numbers, per_number, strict=False))

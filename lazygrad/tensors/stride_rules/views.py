@@ -87,13 +87,13 @@ def _rescaled(view: Signature, steps: Strides) -> Strides:
     return steps if old == new else (*(step * old // new for step in steps[:-1]), 1)
 
 
-def placement(view: Signature, steps: Strides) -> Placement:
-    """For an operand with those strides."""
+def placement(view: Signature, steps: Strides | None) -> Placement:
+    """For an operand with those strides. None is row-major."""
     known = view.derived.get("placements") or view.derived.setdefault("placements", {})
     if (found := known.get(steps)) is None:
         if len(known) >= MAX_KNOWN:
             known.clear()
-        found = known[steps] = _place(view, steps)
+        found = known[steps] = _place(view, row_major(view.graph.inputs[0].shape) if steps is None else steps)
     return found
 
 

@@ -73,7 +73,8 @@ def like(name: str, x: Tensor, options: Options) -> Target:
     to = target(name, options, x.dtype, x._spec.device)
     if mode.levels and name != "new_tensor":
         to = to._replace(model=x)
-    if name.endswith("_like") and (to.memory_format == layouts.preserve_format or to.memory_format is None):
+    may_differ = x._chain or x._cell.strides or to.memory_format
+    if may_differ and name.endswith("_like") and to.memory_format in (None, layouts.preserve_format):
         return to._replace(memory_format=None, strides=preserved_strides(x))
     return to
 
