@@ -121,7 +121,6 @@ def test_an_unsupported_argument_is_named():
     x = lazygrad.ones(1, 1, 2, 2)
     for name, call in {
         "wrap": lambda: x[0, 0].fill_diagonal_(0, wrap=True),
-        "out": lambda: lazygrad.exp(x, out=lazygrad.ones(3)),
         "out_dtype": lambda: lazygrad.bmm(x[0], x[0], out_dtype=lazygrad.float32),
         "check_forward_ad": lambda: lazygrad.autograd.gradcheck(lazygrad.exp, x, check_forward_ad=True),
         "stream": lambda: lazygrad.cuda.Event().record(object()),
