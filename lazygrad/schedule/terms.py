@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.interpret import apply
 from lazygrad.graph.ops import COMPARISONS, TRANSCENDENTAL, Op
+from lazygrad.weak import Interned
 
 LOAD = "load"  # an Access
 INDEX = "index"  # an Index, as an int64
@@ -63,7 +63,7 @@ class Term:
     """
 
     __slots__ = ("op", "args", "attr", "dtype", "sources", "__weakref__")
-    _interned: WeakValueDictionary[Any, Term] = WeakValueDictionary()
+    _interned: Interned[Term] = Interned()
     op: str
     args: tuple[Term, ...]
     attr: Any
@@ -75,9 +75,10 @@ class Term:
         key = (op, tuple(args), repr(attr) if op is Op.CONST else attr, dtype)
         term = cls._interned.get(key)
         if term is None:
-            term = cls._interned[key] = cls()
+            term = cls()
             term.op, term.args, term.attr, term.dtype = op, key[1], attr, dtype
             term.sources = (*term.args, *sources_of(indices)) if (indices := term.indices) else term.args
+            term = cls._interned.setdefault(key, term)
         return term
 
     @property
