@@ -64,7 +64,7 @@ class Geometry(NamedTuple):
 
     @property
     def is_expanded(self) -> bool:
-        return any(step == 0 and n > 1 for n, step in zip(*self, strict=True))
+        return 0 not in self.shape and any(step == 0 and n > 1 for n, step in zip(*self, strict=True))
 
     @property
     def may_overlap(self) -> bool:

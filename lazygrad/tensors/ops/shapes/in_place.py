@@ -29,7 +29,7 @@ def inplace_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable
         _take_history(self, result if mode.grad else former)
         if self._base is former and leads_to(self, former):
             self._base = None
-        if mode.grad and self._requires_grad:
+        if self._requires_grad:
             renew_history(self)
         self._cell.version += self._counts_writes
         return self
