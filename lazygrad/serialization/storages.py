@@ -157,5 +157,7 @@ class LoadedStorage(TypedStorage):
                     chunk = chunk.view(f"u{spec.dtype.itemsize}").byteswap().view(np.uint8)
                 if spec.dtype is dtypes.bool:
                     check_bools(chunk)
+                if start:
+                    device.synchronize()  # or a queue of copies could come to hold all the chunks
                 device.set_bytes(buffer, start, chunk)
         return buffer

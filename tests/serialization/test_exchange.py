@@ -175,6 +175,20 @@ def test_a_state_dict_keeps_the_versions_of_its_modules(writer, reader):
     assert model[1].seen is None
 
 
+@pytest.mark.parametrize("T", [lg, torch])
+def test_a_subclass_converts_what_is_loaded_into_it(T):
+    class Rounding(T.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            args = (args[0], args[1].round()) if function is T.Tensor.copy_ else args
+            return super().__torch_function__(function, types, args, kwargs)
+
+    layer = T.nn.PReLU()
+    layer.weight = T.nn.Parameter(T.ones(1).as_subclass(Rounding))
+    layer.load_state_dict({"weight": T.tensor([2.75])})
+    assert layer.weight.item() == 3
+
+
 class Settings(dict):
     pass
 
