@@ -33,10 +33,6 @@ class Hooked(Members):
         self._backward_pre_hooks: dict[Any, _Hook] = {}
         self._backward_hooks: dict[Any, _Hook] = {}
 
-    def _tables(self) -> Sequence[Any]:
-        tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-        return [getattr(self, name) for name in tables] if self._has_hooks else ()
-
     def _add_hook(self, table: dict[Any, _Hook], hook: _Hook, prepend: bool) -> RemovableHandle:
         self._has_hooks = True
         later = list(table) if prepend else []

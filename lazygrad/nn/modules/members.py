@@ -77,7 +77,7 @@ class Members(Watched):
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
     _modules: dict[str, Any]
-    _counts_steps = False
+    _is_guarded_whole = False
 
     def __init__(self) -> None:
         self._parameters, self._buffers, self._modules = {}, {}, {}

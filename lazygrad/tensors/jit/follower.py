@@ -147,13 +147,13 @@ class Follower:
                     if slot.name == name:
                         reads.use(slot, Use.READ)
             return
-        if name == "__dict__" or owner._counts_steps:
+        if name == "__dict__" or owner._is_guarded_whole:
             self._guard_whole(owner)
-        if by_program or not (name == "__dict__" or owner._counts_steps):
+        if by_program or not (name == "__dict__" or owner._is_guarded_whole):
             before = self.trace.guards.watched[id(owner)].before  # type: ignore[union-attr]
             is_tally = by_program and uses_of(frame.f_code).attributes.get(name) is Use.TALLY
             for key in before if name == "__dict__" else [name] if name in before else []:
-                if key != "param_groups" or not owner._counts_steps:  # it is shown as `TracedGroup`s
+                if key != "param_groups" or not owner._is_guarded_whole:  # it is shown as `TracedGroup`s
                     reads.use(Slot(vars(owner), key, before[key]), Use.TALLY if is_tally else Use.READ)
 
     def _guard_whole(self, owner: Watched) -> None:

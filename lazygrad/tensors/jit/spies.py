@@ -33,11 +33,11 @@ class Watched:
 
     # If so, a trace that reads one attribute guards them all, and `_tables`. If not, as in a module, it guards only
     # those that it reads, with all that they hold.
-    _counts_steps = True
+    _is_guarded_whole = True
 
     def _is_scratch(self, name: str, value: Any) -> bool:
         """Whether the attribute is a private table, which is guarded only if `_tables` lists it."""
-        return self._counts_steps and name.startswith("_") and isinstance(value, dict | set)
+        return self._is_guarded_whole and name.startswith("_") and isinstance(value, dict | set)
 
     def _tables(self) -> Iterable[Any]:
         """The lists and dicts inside it whose items matter too."""
@@ -53,7 +53,7 @@ def _spy_on_object(self: Watched, name: str) -> Any:
         trace.is_looking = False
         try:
             is_own = name == "__dict__" or name in self.__dict__
-            is_older = (is_own or not self._counts_steps) and trace.guards.watch(self)
+            is_older = (is_own or not self._is_guarded_whole) and trace.guards.watch(self)
             if trace.follower is not None and trace.guards.watched.get(id(self), True) is not None:
                 trace.follower.look_up(self, name, is_own and is_older, sys._getframe(1))
             if is_own and is_older:

@@ -91,7 +91,7 @@ def _scatter_reduce(x: Value, index: Value, source: Value, *, dim: int, reduce: 
         # In PyTorch an excluded element that ties with the result takes a share of the gradient, which is then dropped.
         tied = where(x.wide().eq(result) & start.ne(result), build.stop_gradient(x.wide()), start)
         result = build.with_gradient(
-            result, lambda g, *_: [g], _scattered(tied, at, _used_part(x, index, source), combine)
+            result, lambda g, *_: [g], _scattered(tied, at, _used_part(x, index, source), combine), tangent="formula"
         )
     if reduce == "mean":
         count = _scattered(build.full(x.shape, include_self, dtypes.int32), at, build.full((), 1, dtypes.int32), Op.ADD)

@@ -10,9 +10,10 @@ import numpy as np
 
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
-from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.ops.indexing import advanced
 from lazygrad.tensors.ops.shapes.slicing import place
+from lazygrad.tensors.transforms.physical import is_batched
 from lazygrad.tensors.views import view
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ def _plain(item: Any) -> Any:
     if isinstance(item, TensorBase | np.ndarray | np.bool_):
         if advanced.is_mask(item):
             return item if item.ndim or isinstance(item, TensorBase) else bool(item)
-        if item.ndim:
+        if item.ndim or (mode.levels and isinstance(item, TensorBase) and is_batched(item)):  # type: ignore[arg-type]
             return item
     try:
         return operator.index(item)
@@ -125,7 +126,7 @@ def _split(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, list[Any]]:
         elif type(item) in _BASIC:
             basic.append(item)
             indices += [] if type(item) is int else [None]
-        elif not item.ndim:
+        elif not item.ndim and advanced.is_mask(item):
             basic.append(None)
             indices.append(item[None])
         else:
