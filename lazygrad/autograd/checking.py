@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.autograd.forward_ad import dual_level, make_dual, unpack_dual
 from lazygrad.autograd.gradient import grad
 from lazygrad.tensors.ops.creation import eye, zeros_like
 from lazygrad.tensors.ops.shapes import cat, stack
 from lazygrad.tensors.tensor import Tensor
+
+_CAN_BE_OFF = {"check_batched_grad", "check_batched_forward_grad", "check_undefined_grad", "fast_mode", "nondet_tol"}
 
 
 class GradcheckError(RuntimeError):
@@ -33,6 +36,16 @@ def _derived(y: Tensor, x: Tensor) -> Tensor:
     return stack([grad(y, x, unit, retain_graph=True, materialize_grads=True)[0].flatten() for unit in _units(y)], 1)
 
 
+def _pushed(func: Callable[..., Any], inputs: Sequence[Any], position: int) -> Tensor:
+    """As `_derived`, in forward mode."""
+    x, rows = inputs[position], []
+    for unit in _units(x):
+        with dual_level():
+            y, tangent = unpack_dual(_results(func, [*inputs[:position], make_dual(x, unit), *inputs[position + 1 :]]))
+        rows.append(zeros_like(y) if tangent is None else tangent)
+    return stack(rows)
+
+
 def _measured(func: Callable[..., Any], inputs: Sequence[Any], x: Tensor, eps: float) -> Tensor:
     """`x` is changed in place, since it may be a parameter that `func` reaches by another way."""
     original = x.detach().clone()
@@ -55,19 +68,27 @@ def gradcheck(
     atol: float = 1e-5,
     rtol: float = 1e-3,
     raise_exception: bool = True,
+    check_forward_ad: bool = False,
+    check_backward_ad: bool = True,
     **options: Any,
 ) -> bool:
     """Compare the Jacobian of `func` with central differences, for each input that requires grad. Use float64."""
-    if options:
-        raise NotImplementedError(f"gradcheck: `{min(options)}` is not supported")
+    if asked := [name for name, value in options.items() if value or name not in _CAN_BE_OFF]:
+        raise NotImplementedError(f"gradcheck: `{min(asked)}` is not supported")
+    if not (check_forward_ad or check_backward_ad):
+        raise AssertionError("gradcheck: expected at least one of check_forward_ad and check_backward_ad to be True")
     inputs = [inputs] if isinstance(inputs, Tensor) else inputs
     checked = {position: x for position, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
     if not checked:
         raise ValueError("gradcheck expects at least one input tensor to require gradient")
     for position, x in checked.items():
-        derived, measured = _derived(_results(func, inputs), x), _measured(func, inputs, x, eps)
-        if not derived.to(measured.dtype).allclose(measured, rtol, atol):
-            if not raise_exception:
-                return False
-            raise GradcheckError(f"Jacobian mismatch for input {position}:\nnumerical {measured}\nanalytical {derived}")
+        found = [_derived(_results(func, inputs), x)] if check_backward_ad else []
+        found += [_pushed(func, inputs, position)] if check_forward_ad else []
+        measured = _measured(func, inputs, x, eps)
+        for derived in found:
+            if not derived.to(measured.dtype).allclose(measured, rtol, atol):
+                if not raise_exception:
+                    return False
+                jacobians = f"numerical {measured}\nanalytical {derived}"
+                raise GradcheckError(f"Jacobian mismatch for input {position}:\n{jacobians}")
     return True

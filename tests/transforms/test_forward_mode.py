@@ -179,3 +179,50 @@ def test_a_tangent_that_could_be_lost_raises():
 
     with pytest.raises(NotImplementedError, match="detached"):
         lazygrad.func.jvp(f, (lazygrad.ones(2),), (lazygrad.ones(2),))
+
+
+def test_decompositions(device):
+    def program(T, device):
+        a, linalg = noise(T, device, 3, 3), T.linalg
+        functions = [linalg.cholesky, lambda a: linalg.cholesky(a, upper=True), linalg.inv, linalg.det, T.matrix_exp]
+        functions += [lambda a: linalg.eigh(a)[1].square(), linalg.svdvals]
+        return [T.func.jacfwd(f)(a @ a.T / 4 + T.eye(3)) for f in functions], T.vmap(T.matrix_exp)(T.stack([a, a / 9]))
+
+    compare(program, device, rtol=1e-3, atol=1e-3)
+
+
+def test_a_rule_that_changes_only_the_gradient():
+    def program(T, device):
+        F, x = T.nn.functional, noise(T, device, 3, 2)
+        functions = [
+            lambda x: F.embedding(T.tensor([0, 1, 1]), x, padding_idx=0, scale_grad_by_freq=True),
+            lambda x: F.gaussian_nll_loss(x.sin(), x, x.abs(), eps=0.5),
+            lambda x: F.cosine_similarity(x, x.flip(0), eps=3.0),
+            lambda x: F.interpolate(x[None, None], scale_factor=1.1, mode="bicubic"),
+        ]
+        return [T.func.jvp(f, (x,), (x + 1,))[1] for f in functions]
+
+    compare(program)
+
+
+def test_a_dual_shares_memory_after_its_level():
+    def program(T, device):
+        ad, x = T.autograd.forward_ad, T.zeros(2, 2)
+        with ad.dual_level():
+            dual = ad.make_dual(x, x + 1)
+        dual.numpy()[0, 0] = 1
+        T.func.jvp(lambda x: x[1], (x,), (x + 1,))[0].numpy()[0] = 2
+        return x
+
+    compare(program)
+
+
+def test_which_tensors_are_inference_tensors():
+    def program(T, device):
+        x = T.ones(2)
+        with T.inference_mode():
+            made = [x * 2, x[:1], x.add_(1), T.ones(1), T.vmap(T.sin)(x), T.func.grad(T.sum)(x)]
+        y = made[0]
+        return [t.is_inference() for t in (*made, y[:1], y.detach(), y.clone(), y * 1)], raised(lambda: y._version)
+
+    compare(program)

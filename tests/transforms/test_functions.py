@@ -171,3 +171,22 @@ def test_a_missing_rule_raises():
         return errors, T.func.jacrev(Double.apply)(x)
 
     compare(program)
+
+
+@pytest.mark.parametrize("slope", [2, 3])
+def test_gradcheck_in_forward_mode(slope):
+    def program(T, device):
+        class Double(T.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 2
+
+            @staticmethod
+            def jvp(ctx, t):
+                return t * slope
+
+        x = noise(T, device, 2, dtype="float64", grad=True)
+        off = dict.fromkeys(["check_backward_ad", "check_undefined_grad", "check_batched_grad"], False)
+        return T.autograd.gradcheck(Double.apply, x, check_forward_ad=True, raise_exception=False, **off)
+
+    compare(program)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from oracle import compare, noise, raised
 
@@ -70,6 +71,42 @@ def test_a_copy_of_a_strided_item_is_a_copy():
         return T.vmap(lambda item: item.contiguous().add_(1), in_dims=1)(x), x
 
     compare(program)
+
+
+def test_items_with_gaps_keep_their_history_and_strides():
+    def program(T, device):
+        def f(x):
+            return x.exp().sum() * x.sum()
+
+        x = noise(T, device, 2, 3, 2, grad=True)
+        results = [T.vmap(g, in_dims=1)(x) for g in (lambda x: x.sin(), T.func.grad(f))]
+        results += [T.func.jvp(T.sin, (x[:, 1],), (x[:, 2],))[1]]
+        written = T.vmap(T.func.grad(lambda x: x.flatten().mul_(3).sum()), in_dims=1)(x)
+        return results, [T.autograd.grad(y.sum(), x) for y in results], written, x
+
+    compare(program)
+
+
+def test_inputs_that_share_memory_with_numpy():
+    def program(T, device):
+        array = np.arange(12, dtype=np.float32).reshape(2, 3, 2)
+        x, shared = T.from_numpy(array), T.from_numpy(array[0, 0])
+        slopes = T.vmap(T.func.grad(lambda x: (x[0] * x[1] * shared[:]).sum()), in_dims=1)(x)
+        return slopes, T.vmap(lambda x: x[1].mul_(2) + x[1], in_dims=1)(x), array
+
+    compare(program)
+
+
+def test_a_batched_index(device):
+    def program(T, device):
+        def f(x, i):
+            y = x.clone()
+            y[i] = 5
+            return x[i], x[:, i], y
+
+        return T.vmap(f)(noise(T, device, 2, 3, 4), T.tensor([2, 0]))
+
+    compare(program, device)
 
 
 def test_what_pytorch_refuses():

@@ -6,10 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.tensors.base import Cell, TensorBase, mode
-from lazygrad.tensors.geometry import Geometry
-from lazygrad.tensors.strides import laid_out
 from lazygrad.tensors.transforms.physical import running
-from lazygrad.tensors.transforms.steps import recording, same_view
+from lazygrad.tensors.transforms.steps import with_strides
 from lazygrad.tensors.view_chain import chain_of
 
 if TYPE_CHECKING:
@@ -30,19 +28,23 @@ class Proxy(Cell):
         self.version, self.strides, self.shared, self.is_state = source._cell.version, None, None, False
         self._seen = self._made = None
 
+    def _state(self) -> Any:
+        """What changes with the source. Memory that is shared has a new value at each look, so its writes count."""
+        source, cell = self.source, self.source._cell
+        return (cell, source._chain, cell.value if cell.shared is None else cell.version)
+
     @property  # type: ignore[override]
     def value(self) -> Any:
-        if self.source._chain or self.source._cell.value is not self._seen:
+        if (state := self._state()) != self._seen:
             with running(self._levels):
-                if (seen := self.source._value()) is not self._seen:
-                    self._seen, self._made = seen, self._read()
+                self._seen, self._made = state, self._read()
         return self._made
 
     @value.setter
     def value(self, new: Any) -> None:
         with running(self._levels):
             self._write(self._made, new)
-            self._seen, self._made = self.source._value(), new
+        self._seen, self._made = self._state(), new
 
     def release(self, x: Tensor) -> None:
         """Give a tensor over this cell the source's own storage. For a value that is just the source's by now."""
@@ -53,8 +55,4 @@ class Proxy(Cell):
         """A tensor over this cell."""
         x = object.__new__(TensorBase.tensor_type)
         x._cell, x._spec = self, self.spec
-        laid_out(x, strides)
-        if Geometry(tuple(x.shape), strides).is_dense:
-            return x
-        with recording(False):
-            return same_view(x)  # a copy takes a cell's strides as they are, but closes the gaps of a view's
+        return with_strides(x, strides)

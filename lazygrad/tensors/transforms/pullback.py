@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.tensors.backward import differentiate
 from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.gradients import seeds_of
+from lazygrad.tensors.strides import strides
 from lazygrad.tensors.transforms.reverse import Reverse
-from lazygrad.tensors.transforms.steps import has_history, recording, same_view
+from lazygrad.tensors.transforms.steps import has_history, recording, same_view, with_strides
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -51,7 +52,7 @@ class _Nested(Pullback):
 
     def __init__(self, function: Function, primals: Sequence[Tensor]) -> None:
         self._level = level = Reverse()
-        self._variables = [*map(level.lifted, primals)]
+        self._variables = [with_strides(level.lifted(x), strides(x)) for x in primals]
         for x in self._variables:
             if not x.dtype.is_floating_point:
                 raise RuntimeError(f"only Tensors of floating point dtype can require gradients, not {x.dtype.name}")

@@ -10,6 +10,7 @@ from lazygrad.engine.signature import Signature
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.strides import laid_out, preserved_strides
 from lazygrad.tensors.views import View, view
 
@@ -51,6 +52,15 @@ detach = _Detach(_identity, "detach")
 def renewed(x: Tensor) -> Tensor:
     """The same elements, strides and derivatives as a new value, to which a level may give a part of its own."""
     return laid_out(_renew(x), preserved_strides(x))
+
+
+def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """`x`, which is new and has no views, with strides that may leave gaps."""
+    laid_out(x, strides)
+    if not Geometry(tuple(x.shape), strides).is_dense:
+        value = x._value()  # A copy takes a cell's strides as they are, but closes the gaps of a view's.
+        x._chain, x._viewed = same_view(x)._chain, (value, value)
+    return x
 
 
 def snapshot(x: Tensor) -> Tensor:
