@@ -97,6 +97,7 @@ from lazygrad.tensors.typeinfo import (
     iinfo,
     is_complex,
     is_floating_point,
+    is_inference,
     is_tensor,
     numel,
     result_type,

@@ -18,6 +18,7 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.interpret import evaluate
 from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
 from lazygrad.graph.value import Value
+from lazygrad.runtime.memory import Buffer
 
 # Of the host's copy of what it sends to a GPU: a batch of indices, or a distribution's arguments.
 MAX_INTEGER_BYTES, MAX_FLOAT_BYTES = 16 << 20, 4 << 10
@@ -25,6 +26,10 @@ MAX_NODES, MAX_ELEMENTS = 48, 1 << 16  # that the host evaluates for one check
 MAX_MOVES = 4096  # calls that it follows back to the sources of an index
 
 _EVALUATED = ELEMENTWISE | VIEWS | {Op.INPUT, Op.CONST, Op.IOTA, Op.REDUCE, Op.UPDATE, Op.GATHER}
+
+
+# To make an array at an offset of this is much faster than to make one from an address.
+_all_memory = (ctypes.c_char * (1 << 62)).from_address(1)
 
 
 class Extremes(NamedTuple):
@@ -43,14 +48,21 @@ def contents(value: Lazy) -> np.ndarray | None:
     """The elements of a stored value. On the CPU it is the buffer's own memory, so the caller holds the value."""
     if value.buffer is None or value.spec.device != "cpu":
         return value.host
-    memory = (ctypes.c_char * value.spec.nbytes).from_address(value.buffer.handle)
-    return np.ndarray(value.spec.shape, value.spec.dtype.numpy, memory)
+    return np.ndarray(value.spec.shape, value.spec.dtype.numpy, _all_memory, value.buffer.handle - 1)
+
+
+def flag_on_cpu(buffer: Buffer) -> int:
+    """The int32 at the start of a buffer."""
+    return ctypes.c_int32.from_address(buffer.handle).value
 
 
 def extremes_of(array: np.ndarray, exempt: int | None) -> Extremes:
     if not array.size:
         return Extremes(math.inf, -math.inf, exempt)
-    low, high = array.min().item(), array.max().item()
+    if array.size == 1:
+        low = high = array.item()
+    else:
+        low, high = np.minimum.reduce(array, None).item(), np.maximum.reduce(array, None).item()
     if exempt in (low, high):
         low, high, _ = extremes_of(array[array != exempt], None)
     return Extremes(low, high, exempt)
@@ -129,7 +141,7 @@ def evaluated(value: Lazy) -> np.ndarray | None:
         stack += [y for y in x.inputs if y not in calls]
         calls |= dict.fromkeys(x.inputs)
     for x in sorted(calls.keys() - arrays.keys(), key=lambda call: call.serial):
-        (arrays[x],) = evaluate(x.action.body, [*(arrays[y] for y in x.inputs), *x.numbers])
+        (arrays[x],) = evaluate(x.action.template, [*(arrays[y] for y in x.inputs), *x.numbers])
     return arrays[value]
 
 

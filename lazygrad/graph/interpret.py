@@ -55,16 +55,20 @@ def _ufunc(op: Op) -> Any:
 
 
 def _widen(x: Array) -> Array:
-    return x.astype(np.float32) if x.dtype in (dtypes.float16.numpy, dtypes.bfloat16.numpy) else x
+    return x.astype(np.float32) if x.itemsize == 2 and x.dtype.kind != "i" else x
 
 
 def apply(op: Op, operands: Sequence[Array], dtype: dtypes.DType) -> Array:
     """An elementwise primitive."""
     with np.errstate(all="ignore"):
-        if op is Op.BITCAST:
-            return np.asarray(operands[0]).view(dtype.numpy)
-        result = np.asarray(_ufunc(op)(*map(_widen, operands)))
-        return (result.astype(np.float32) if dtype.is_half else result).astype(dtype.numpy)
+        return _applied(op, operands, dtype)
+
+
+def _applied(op: Op, operands: Sequence[Array], dtype: dtypes.DType) -> Array:
+    if op is Op.BITCAST:
+        return np.asarray(operands[0]).view(dtype.numpy)
+    result = np.asarray(_ufunc(op)(*map(_widen, operands)))
+    return (result.astype(np.float32) if dtype.is_half else result).astype(dtype.numpy)
 
 
 def _random(node: Value, key: Array) -> Array:
@@ -149,7 +153,7 @@ def evaluate(graph: Graph, arguments: Sequence[Any], parameters: Sequence[dtypes
         for node in graph.nodes:
             operands = [values[x] for x in node.inputs]
             if node.op in ELEMENTWISE:
-                values[node] = apply(node.op, operands, node.dtype)
+                values[node] = _applied(node.op, operands, node.dtype)
             elif node.op is not Op.INPUT:
                 result = parameters[node.attrs[0]] if node.op is Op.PARAM else _RULES[node.op](node, *operands)
                 values[node] = np.asarray(result).astype(node.dtype.numpy, copy=False)

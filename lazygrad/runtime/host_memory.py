@@ -82,7 +82,7 @@ class HostMemory:
         return np.ndarray(shape, dtype, self.bytes, offset * size, [step * size for step in strides])  # type: ignore[arg-type]
 
     def is_exclusive(self) -> bool:
-        return all(count == _ALONE for count in self._references())
+        return set(self._references()) == _ALONE
 
     def _references(self) -> list[int]:
         """Of each object on the way to the memory's owner. It is [0] if other users cannot be counted."""
@@ -101,7 +101,7 @@ class HostMemory:
         return counts
 
 
-(_ALONE,) = HostMemory.allocate(1)._references()
+_ALONE = set(HostMemory.allocate(1)._references())
 
 
 class Segment(HostMemory):

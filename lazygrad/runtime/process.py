@@ -9,6 +9,7 @@ import inspect
 import math
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -63,7 +64,7 @@ class _Interrupt:
         if (may_raise and handlers == _UNHANDLED) or not _is_main_thread():
             return
         self.handler = held = self.handler or {}
-        for number, handler in zip(_SIGNALS, handlers, strict=True):
+        for number, handler in zip(_SIGNALS, handlers[:1] if handlers == _UNHANDLED else handlers):  # noqa: B905
             if callable(handler) and number not in held and not (may_raise and handler is signal.default_int_handler):
                 held[number] = handler
                 _signal.signal(number, self._note)
@@ -149,6 +150,13 @@ def fail_at_exit() -> None:
     """Make the exit status 1, from a handler that runs at exit. Python still closes its files first."""
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def fail_now() -> None:
+    """End a child process with status 1."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -12,10 +12,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import multiprocessing.util
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -30,7 +31,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.runtime.memory import OutOfMemoryError
-from lazygrad.runtime.process import fail_at_exit
+from lazygrad.runtime.process import fail_at_exit, fail_now
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.transforms.physical import physical, suspended
@@ -181,9 +182,10 @@ def _sweep() -> None:
 def _decide(waiting: Sequence[Check]) -> None:
     """They are oldest first."""
     flags = [(x, flag) for x in waiting if (flag := x.flag) is not None]
-    recorder.compute([flag for _, flag in flags], riders=False)
+    if unfinished := [flag for _, flag in flags if flag.buffer is None]:
+        recorder.compute(unfinished, riders=False)
     for x, flag in flags:
-        x.decide(int(recorder.fetch(flag)))
+        x.decide(known.flag_on_cpu(flag.buffer) if flag.spec.device == "cpu" else int(recorder.fetch(flag)))  # type: ignore[arg-type]
 
 
 def verify(found: Checks) -> None:
@@ -232,9 +234,11 @@ def checked(x: Tensor) -> Lazy:
 
 def verified(value: Lazy) -> Lazy:
     if value.checks is not None:
-        flags = [flag for x in checks.oldest_first(value.checks) if (flag := x.flag) is not None]
+        waiting = checks.oldest_first(value.checks)
+        flags = [flag for x in waiting if (flag := x.flag) is not None]
         recorder.compute([value, *flags], riders=recorder.thread.tape.trace is None)
-        verify(value.checks)
+        _decide(waiting)
+        _raise_first(waiting)
         value.checks = None
     return value
 
@@ -263,8 +267,9 @@ def raise_unseen() -> None:
 
 
 @atexit.register
-def _report_at_exit() -> None:
-    if (checks.undecided or checks.unseen) and not hasattr(sys, "last_value"):  # else it has failed already
+def _report_at_exit(fail: Callable[[], None] = fail_at_exit) -> None:
+    has_failed = hasattr(sys, "last_value") or sys.exception() is not None
+    if (checks.undecided or checks.unseen) and not has_failed:
         try:
             raise_unseen()
         except Exception as error:
@@ -272,4 +277,12 @@ def _report_at_exit() -> None:
                 "lazygrad: this error was never read, and the writes that depend on it were refused:", file=sys.stderr
             )
             traceback.print_exception(error, limit=0)
-            fail_at_exit()
+            fail()
+
+
+def _report_in_child(report: Callable[..., None]) -> None:
+    """A process that `multiprocessing` has forked runs its finalizers, and no handler of `atexit`."""
+    multiprocessing.util.Finalize(None, report, (fail_now,), exitpriority=-100)
+
+
+multiprocessing.util.register_after_fork(_report_at_exit, _report_in_child)

@@ -80,3 +80,7 @@ def is_complex(input: Tensor) -> bool:
 
 def numel(input: Tensor) -> int:
     return input.shape.numel()
+
+
+def is_inference(input: Tensor) -> bool:
+    return input.is_inference()

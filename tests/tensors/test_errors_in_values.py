@@ -2,6 +2,7 @@
 
 import gc
 import io
+import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -237,3 +238,13 @@ except IndexError:
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("<string>:6")) == ((0, 0) if is_read else (1, 1)), done.stderr
     assert (tmp_path / "log").read_text() == "kept"
+
+
+def test_a_forked_child_fails_for_an_error_that_it_has_not_read(capfd):
+    def work():
+        torch.ones(3, device="cpu")[computed(torch, [7], "cpu")]
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    assert child.exitcode == 1 and "out of bounds" in capfd.readouterr().err

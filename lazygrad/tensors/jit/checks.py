@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lazygrad.engine import checks
+from lazygrad.engine import checks, known
 from lazygrad.engine.checks import Check, Checks
 from lazygrad.engine.lazy import Lazy
 from lazygrad.tensors import faults
@@ -23,8 +23,9 @@ class ReplayedChecks:
         ]
         self._kind_of = [kinds[x.checks] for x in results]
 
-    def __bool__(self) -> bool:
-        return bool(self._flags)
+    def may_fail(self, buffers: Sequence[Any]) -> bool:
+        """On the CPU the plan has finished, so its flags can be read for nothing."""
+        return any(spec.device != "cpu" or known.flag_on_cpu(buffers[place]) for spec, place, _ in self._flags)
 
     def again(self, buffers: Sequence[Any]) -> list[Checks]:
         """The checks of each result of a replay."""

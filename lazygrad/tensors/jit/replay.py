@@ -114,7 +114,7 @@ class Replay:
                 cell.strides, cell.version = strides, version
             self._finish_tensors(tensors, cells, fed)
             self._set_gradients(tensors, buffers)
-            if self.checks or checks.active:
+            if checks.active or self.checks.may_fail(buffers):
                 self._pass_checks_on(tensors, cells, count, buffers, given)
         except KeyboardInterrupt:
             for place, _, _ in self.plain_gradients:  # their buffers may be half written

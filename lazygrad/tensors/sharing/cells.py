@@ -113,9 +113,9 @@ class Sharing(ABC):
         result = whole(cls(Spec.of(storage.shape, dtype, device), memory).new_cell(storage.strides))
         return result if storage is part else alias(strided_view(result, part, 0))
 
-    def new_cell(self, strides: Strides) -> Cell:
+    def new_cell(self, strides: Strides | None) -> Cell:
         cell = Cell(None)  # type: ignore[arg-type]
-        cell.strides = None if strides == row_major(self.spec.shape) else strides
+        cell.strides = None if strides is None or strides == row_major(self.spec.shape) else strides
         cell.__class__, cell.shared = SharedCell, self
         return cell
 

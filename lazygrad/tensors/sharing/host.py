@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from lazygrad.tensors.base import Cell, mode, wrap
 from lazygrad.tensors.geometry import Geometry, row_major
 from lazygrad.tensors.sharing.cells import SharedCell, Sharing
 from lazygrad.tensors.strides import storage_cell, storage_offset, strides
+from lazygrad.tensors.views import whole
 from lazygrad.tensors.writes import lock
 from lazygrad.weak import WeakKeys
 
@@ -41,7 +43,9 @@ class HostSharing(Sharing):
         return self.memory.window(x.shape, x.dtype.numpy, strides(x), storage_offset(x))
 
     def _whole(self, cell: Cell) -> np.ndarray:
-        return self.memory.window(self.spec.shape, self.spec.dtype.numpy, cell.strides or row_major(self.spec.shape))
+        if cell.strides is None:
+            return np.ndarray(self.spec.shape, self.spec.dtype.numpy, self.memory.bytes)
+        return self.memory.window(self.spec.shape, self.spec.dtype.numpy, cell.strides)
 
     def load(self, cell: Cell) -> Lazy:
         array, last = self._whole(cell), self.last
@@ -108,10 +112,19 @@ def geometry_of_array(array: np.ndarray) -> Geometry | None:
     return Geometry(array.shape, tuple([abs(step) // size for step in array.strides]))
 
 
+@functools.lru_cache(maxsize=1024)
+def _byte_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(step * itemsize for step in row_major(shape))
+
+
 def over_array(array: np.ndarray, dtype: DType, device: str) -> Tensor | None:
     """A tensor that shares an array's memory, or None if none can."""
-    part = geometry_of_array(array)
-    if part is None or not array.size or device == recorder.META:
+    if not array.size or device == recorder.META:
+        return None
+    if type(array) is np.ndarray and array.strides == _byte_strides(array.shape, array.itemsize):  # as most have
+        memory = HostMemory(array.reshape(-1).view(np.uint8))
+        return whole(HostSharing(Spec.of(array.shape, dtype, device), memory).new_cell(None))
+    if (part := geometry_of_array(array)) is None:
         return None
     return HostSharing.tensor(HostMemory.spanned_by(array, part.reach), dtype, part, device)
 

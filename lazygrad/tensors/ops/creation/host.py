@@ -101,7 +101,7 @@ def from_data(data: Any, to: Target) -> Tensor:
     part = geometry_of_array(data) if isinstance(data, np.ndarray) and not data.flags.c_contiguous else None
     with np.errstate(all="ignore"):  # a float that is too large becomes infinite, without a warning
         result = wrap(recorder.upload(_array(data, to.dtype), to.dtype, to.device))
-    return to.finish(laid_out(result, part and part.preserved))
+    return to.finish(result if part is None else laid_out(result, part.preserved))
 
 
 def _device_of(data: Any) -> str | None:
