@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from lazygrad.distributed.fsdp.visit import Visit, note_derived
 from lazygrad.engine import recorder
 from lazygrad.engine.signature import Spec
+from lazygrad.nn.modules.members import Registry
 from lazygrad.nn.modules.module import Module
 from lazygrad.tensors.after_backward import identities, watch
 from lazygrad.tensors.base import mode
@@ -86,7 +87,7 @@ class Unit:
 
     def show(self, tensors: list[Tensor]) -> None:
         for module, name, position in self.slots:
-            module._parameters[name] = tensors[position]
+            cast(Registry, module._parameters).show(name, tensors[position])
 
     def weights(self) -> list[Tensor]:
         if self.visit is None:

@@ -77,10 +77,11 @@ class MultiheadAttention(Attending, Module):
         if is_transposed:
             transposed = {id(x): x.transpose(0, 1) for x in {id(x): x for x in (query, key, value)}.values()}
             query, key, value = (transposed[id(x)] for x in (query, key, value))
-        output, weights = F.multi_head_attention_forward(
+        arguments: tuple[Any, ...] = (
             *(query, key, value, self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias),
             *(self.bias_k, self.bias_v, self.add_zero_attn, self.dropout, self.out_proj.weight, self.out_proj.bias),
             *(self.training, *masking, self.in_proj_weight is None),
             *(self.q_proj_weight, self.k_proj_weight, self.v_proj_weight, None, None, *reporting),
         )
+        output, weights = F.multi_head_attention_forward(*arguments)
         return output.transpose(0, 1) if is_transposed else output, weights

@@ -30,6 +30,10 @@ class Registry(dict[str, Any]):
     def __setitem__(self, name: str, member: Any) -> None:
         if isinstance(member, Tensor):
             keep_as_state(member)
+        self.show(name, member)
+
+    def show(self, name: str, member: Any) -> None:
+        """Set a member that only stands for the module's state, without touching its storage."""
         super().__setitem__(name, member)
         if (owner := self._owner()) is not None and not hasattr(type(owner), name):
             vars(owner)[name] = member

@@ -16,7 +16,7 @@ class Stack(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(127, 127, bias=False) for _ in range(9))
         for layer in self.layers[1::3]:
-            layer.forward = functools.partial(checkpoint, layer.forward)
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward(self, x):
         for number, layer in enumerate(self.layers):

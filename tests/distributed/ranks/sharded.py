@@ -87,7 +87,7 @@ def check_checkpointed_layers():
     alone, x = scales(), torch.tensor([0.1] * 5)
     around, inside = FSDP(copy.deepcopy(alone)), copy.deepcopy(alone)
     for block in inside:
-        block.forward = functools.partial(checkpoint, block.forward)
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     inside = FSDP(inside)
     for y in (alone(x), checkpoint(around, x, use_reentrant=False), inside(x)):
         y.sum().backward()
