@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import lazy_property, logits_to_probs, probs_or_logits, probs_to_logits
+from lazygrad.tensors.faults import check_range, depend
 from lazygrad.tensors.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.typeinfo import finfo
@@ -50,6 +51,13 @@ class Categorical(Distribution):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         draws = self.probs.reshape(-1, self._num_events).multinomial(math.prod(sample_shape), replacement=True)
         return draws.T.reshape(self._extended_shape(sample_shape))
+
+    def _validate_sample(self, value: Tensor) -> Tensor:
+        """Integers need only one check of their range, which the host can often decide."""
+        if not self._validate_args or value.is_floating_point():
+            return super()._validate_sample(value)
+        message = f"{type(self).__name__}: a value is outside the support"
+        return depend(value, check_range(value, 0, self._num_events, message, ValueError))
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._validate_sample(value)

@@ -81,11 +81,14 @@ def test_batch_norm_statistics(settings):
     compare(program)
 
 
-def test_batch_norm_loads_checkpoints_without_a_counter():
-    layer = lazygrad.nn.BatchNorm2d(2)
-    state = layer.state_dict()
-    del state["num_batches_tracked"]
-    assert layer.load_state_dict(state) == ([], [])
+def test_batch_norm_loads_old_checkpoints_without_a_counter():
+    def program(T, device):
+        layer = T.nn.BatchNorm2d(2)
+        state = layer.state_dict()
+        del state["num_batches_tracked"]
+        return [tuple(layer.load_state_dict(given, strict=False)) for given in (dict(state), state)]
+
+    compare(program)
 
 
 def test_embedding_and_transposed_sizes():

@@ -53,6 +53,7 @@ MATRICES = """
     linalg.cholesky linalg.cross linalg.det linalg.eigvalsh linalg.inv linalg.matrix_norm
     linalg.matrix_power linalg.matrix_rank linalg.multi_dot linalg.qr linalg.slogdet linalg.solve
     linalg.solve_triangular linalg.svdvals linalg.vecdot logdet matrix_exp triangular_solve
+    cholesky_solve linalg.lstsq
 """
 
 FAMILIES = {
@@ -66,13 +67,6 @@ FAMILIES = {
 }
 if EVERYWHERE:
     FAMILIES |= {"rarer": RARER.split(), "matrices": MATRICES.split()}
-
-# PyTorch's gradients of some samples read a copy of an operand, so it allows a write that lazygrad refuses.
-STRICTER_ABOUT_WRITES = {
-    *(f"nn.functional.{name}" for name in ["conv1d", "conv2d", "conv3d", "instance_norm"]),
-    "nn.functional.scaled_dot_product_attention",
-    *(f"linalg.{name}" for name in ["qr", "solve", "solve_triangular"]),
-}
 
 # The names of which some samples may raise NotImplementedError, and what those samples ask for.
 PARTLY_SUPPORTED = {

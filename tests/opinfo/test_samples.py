@@ -9,7 +9,7 @@ import pytest
 import torch
 from conftest import BACKENDS, EVERYWHERE
 from opinfo import replay
-from opinfo.names import FAMILIES, PARTLY_SUPPORTED, STRICTER_ABOUT_WRITES
+from opinfo.names import FAMILIES, PARTLY_SUPPORTED
 
 import lazygrad
 
@@ -85,7 +85,7 @@ def test_bad_input_raises_pytorchs_class(family):
 @pytest.mark.parametrize("family", FAMILIES if EVERYWHERE else ["products"])
 def test_a_write_before_backward_is_allowed_where_pytorch_allows_it(family):
     allowed, refused = 0, set()
-    for name in sorted(set(FAMILIES[family]) - STRICTER_ABOUT_WRITES):
+    for name in FAMILIES[family]:
         samples = replay.samples(name, torch.float32)
         for sample in samples if EVERYTHING else random.Random(name).sample(samples, min(len(samples), 4)):
             for place in itertools.count():
