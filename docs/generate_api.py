@@ -23,6 +23,7 @@ MODULES = [
     "lazygrad.autograd",
     "lazygrad.autograd.profiler",
     "lazygrad.autograd.functional",
+    "lazygrad.autograd.forward_ad",
     "lazygrad.cuda",
     "lazygrad.cuda.amp",
     "lazygrad.distributed",

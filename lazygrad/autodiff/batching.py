@@ -67,25 +67,19 @@ def _along_axis(node: Value, batch: Batch, *inputs: Value) -> Value:
     return _like(node, batch, inputs, axis + 1, *rest)
 
 
-def _places(shape: Sequence[int], starts: Sequence[Value | int], steps: Sequence[int]) -> list[Value]:
-    """The coordinates of a batched slice of that shape, where some starts differ from item to item."""
-    ones = (1,) * (len(shape) - 1)
-    starts = [build.reshape(x, (*x.shape, *ones)) if isinstance(x, Value) else x for x in (0, *starts)]
-    return [build.positions(tuple(shape), axis) * step + starts[axis] for axis, step in enumerate((1, *steps))]
+def _check_shared(*starts: Value) -> None:
+    if any(start.ndim for start in starts):
+        raise NotImplementedError("vmap: a slice cannot start at another place for each item")
 
 
 def _slice(node: Value, batch: Batch, x: Value, start: Value) -> Value:
-    if not start.ndim:
-        return _along_axis(node, batch, x, start)
-    axis, step = node.attrs
-    starts, steps = build.replaced((0,) * node.ndim, axis, start), build.replaced((1,) * node.ndim, axis, step)
-    return build.gather(*_all_batched(node, batch, [x]), _places((batch.size, *node.shape), starts, steps))
+    _check_shared(start)
+    return _along_axis(node, batch, x, start)
 
 
 def _update(node: Value, batch: Batch, base: Value, value: Value, *starts: Value) -> Value:
+    _check_shared(*starts)
     (base, value), (steps,) = _all_batched(node, batch, (base, value)), node.attrs
-    if any(start.ndim for start in starts):
-        return build.scatter(base, _places(value.shape, starts, steps), value)
     return build.update(base, value, (0, *starts), (1, *steps))
 
 
@@ -169,10 +163,10 @@ def _custom(node: Value, batch: Batch, result: Value, *operands: Value) -> Value
 
 
 RULES: dict[Op, Callable[..., Value]] = {
-    **dict.fromkeys((*ELEMENTWISE, Op.RESHAPE, Op.DIAGONAL, Op.SCORES), _same),
-    **dict.fromkeys((Op.RANDOM, Op.RESULT), lambda node, batch, x: _like(node, batch, [x])),
-    **dict.fromkeys((Op.WINDOW, Op.UNWINDOW), _along_axis),
-    **dict.fromkeys(CONVOLUTION_ROLES, _convolution),
+    Op.RANDOM: lambda node, batch, key: _like(node, batch, [key]),
+    Op.RESULT: lambda node, batch, whole: _like(node, batch, [whole]),
+    Op.WINDOW: _along_axis,
+    Op.UNWINDOW: _along_axis,
     Op.BROADCAST: lambda node, batch, x: _padded(x, node.ndim).broadcast_to((batch.size, *node.shape)),
     Op.PERMUTE: lambda node, batch, x: build.permute(x, (0, *_shifted(node.attrs[0]))),
     Op.FLIP: lambda node, batch, x: build.flip(x, _shifted(node.attrs[0])),
@@ -186,3 +180,5 @@ RULES: dict[Op, Callable[..., Value]] = {
     Op.COPY: _copy,
     Op.CUSTOM: _custom,
 }
+RULES |= dict.fromkeys((*ELEMENTWISE, Op.RESHAPE, Op.DIAGONAL, Op.SCORES), _same)
+RULES |= dict.fromkeys(CONVOLUTION_ROLES, _convolution)

@@ -102,8 +102,8 @@ class Batch(Level):
 
     def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
         with self.below():
-            dims = [None if x is y else 0 for x, y in zip(given, lowered, strict=True)]
-            outputs, dims = operation.map(self, lowered, dims)
+            in_dims = [None if x is y else 0 for x, y in zip(given, lowered, strict=True)]
+            outputs, dims = operation.map(self, lowered, in_dims)
             pairs = zip(outputs, dims, strict=True)
             return outputs, tuple(y if dim is None else self.raised(snapshot(y.movedim(dim, 0))) for y, dim in pairs)
 

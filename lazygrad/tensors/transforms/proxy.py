@@ -33,7 +33,7 @@ class Proxy(Cell):
         source, cell = self.source, self.source._cell
         return (cell, source._chain, cell.value if cell.shared is None else cell.version)
 
-    @property  # type: ignore[override]
+    @property
     def value(self) -> Any:
         if (state := self._state()) != self._seen:
             with running(self._levels):

@@ -42,7 +42,7 @@ class Reverse(Level):
         result = wrap(value, self._outside[ref(value)])  # type: ignore[arg-type]
         return strides.laid_out(result, strides.preserved_strides(x))
 
-    def lifted(self, x: Tensor) -> Tensor:
+    def lifted(self, x: Any) -> Tensor:
         """A tensor from outside, as a constant of this gradient. The level is off the stack."""
         return self._adopted(renewed(x))
 
