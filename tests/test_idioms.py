@@ -122,7 +122,7 @@ def test_an_unsupported_argument_is_named():
     for name, call in {
         "wrap": lambda: x[0, 0].fill_diagonal_(0, wrap=True),
         "out_dtype": lambda: lazygrad.bmm(x[0], x[0], out_dtype=lazygrad.float32),
-        "check_forward_ad": lambda: lazygrad.autograd.gradcheck(lazygrad.exp, x, check_forward_ad=True),
+        "check_batched_grad": lambda: lazygrad.autograd.gradcheck(lazygrad.exp, x, check_batched_grad=True),
         "stream": lambda: lazygrad.cuda.Event().record(object()),
     }.items():
         with pytest.raises(NotImplementedError, match=name):
