@@ -82,7 +82,7 @@ class Check:
         self._end_refusals()
 
     def _end_refusals(self) -> None:
-        active.discard(self._refusal)  # type: ignore[arg-type]
+        active.discard(self._refusal)
         self._refusal = None
 
 

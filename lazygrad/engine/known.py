@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ _EVALUATED = ELEMENTWISE | VIEWS | {Op.INPUT, Op.CONST, Op.IOTA, Op.REDUCE, Op.U
 
 
 # To make an array at an offset of this is much faster than to make one from an address.
-_all_memory = (ctypes.c_char * (1 << 62)).from_address(1)
+_all_memory: Any = (ctypes.c_char * (1 << 62)).from_address(1)
 
 
 class Extremes(NamedTuple):

@@ -79,7 +79,7 @@ class HostMemory:
         size = dtype.itemsize
         if 0 in shape:
             return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self.bytes, offset * size, [step * size for step in strides])  # type: ignore[arg-type]
+        return np.ndarray(shape, dtype, self.bytes, offset * size, [step * size for step in strides])
 
     def is_exclusive(self) -> bool:
         return set(self._references()) == _ALONE

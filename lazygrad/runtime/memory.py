@@ -32,7 +32,7 @@ class Buffer:
 
     # A finalizer can run in any thread, in the middle of the pool's own code, or after modules have been torn down. And
     # Python drops a Ctrl-C that arrives in one. So this one is all native: it appends the block to `dropped_blocks`.
-    __del__ = property(attrgetter("_release"))  # type: ignore[assignment]
+    __del__ = property(attrgetter("_release"))
 
     def trade_blocks(self, other: Buffer) -> None:
         """The two have one size. Either may have no block."""

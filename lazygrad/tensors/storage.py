@@ -129,5 +129,4 @@ class Storing(TensorBase):
     def __reduce_ex__(self: Tensor, protocol: Any) -> tuple[Any, ...]:
         raw = read(self).reshape(-1).view(np.uint8)
         state = (type(self), raw, tuple(self.shape), self.dtype, self._spec.device, self.requires_grad)
-        state += (preserved_strides(self),)
-        return _unpickle, state, _attributes(self) or None
+        return _unpickle, (*state, preserved_strides(self)), _attributes(self) or None

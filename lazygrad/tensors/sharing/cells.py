@@ -36,7 +36,7 @@ class SharedCell(Cell):
     def spec(self) -> Spec:
         return self.shared.spec
 
-    @property  # type: ignore[override]
+    @property
     def value(self) -> Lazy:
         with lock:
             shared = self.shared

@@ -131,7 +131,7 @@ def _received(
     requires_grad: bool,
 ) -> Tensor:
     memory, geometry, dtype, device = storage
-    if (cell := memory.cell and memory.cell()) is None:
+    if (cell := None if memory.cell is None else memory.cell()) is None:
         cell = HostSharing(Spec.of(geometry.shape, dtype, device_name(device)), memory).new_cell(geometry.strides)
         memory.cell = weakref.ref(cell)
     return make_subclass(cls, over_storage(whole(cell), *part), requires_grad)

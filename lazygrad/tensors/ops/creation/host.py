@@ -24,6 +24,7 @@ from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.ops.arguments import as_dtype, check_fits
 from lazygrad.tensors.ops.creation.options import Options, Target, like, target
 from lazygrad.tensors.sharing.host import HostSharing, geometry_of_array, over_array
+from lazygrad.tensors.storage import detach
 from lazygrad.tensors.strides import laid_out
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ def _array(data: Any, dtype: DType) -> np.ndarray:
 
 def from_data(data: Any, to: Target) -> Tensor:
     if isinstance(data, TensorBase):
-        return to.finish(convert(data.detach(), to.device, to.dtype, copy=True))
+        return to.finish(convert(detach(data), to.device, to.dtype, copy=True))  # type: ignore[arg-type]
     part = geometry_of_array(data) if isinstance(data, np.ndarray) and not data.flags.c_contiguous else None
     with np.errstate(all="ignore"):  # a float that is too large becomes infinite, without a warning
         result = wrap(recorder.upload(_array(data, to.dtype), to.dtype, to.device))

@@ -95,12 +95,17 @@ def generator_of(device: str) -> Generator:
     return default_generator.others.get(device) or _first_use(device)
 
 
+def _cuda_types() -> tuple[str, ...]:
+    """The types of device that the functions of `cuda` reach."""
+    return GPU_TYPES if settings.as_torch else ("cuda",)
+
+
 def gpu_generator(given: DeviceLike) -> Generator:
-    """The default generator of a GPU. "cuda" also stands for an OpenCL device that is the chosen backend's."""
+    """The default generator of a GPU. Under `lazygrad run`, "cuda" stands for the chosen backend's."""
     place, backend = devices.device("cuda" if given is None else given), devices.named(backend_device_name())
     if place.type not in GPU_TYPES:
         raise RuntimeError(f"expected a GPU, but got the device {place}")
-    kind = backend.type if place.type == "cuda" and backend.type != "cpu" else place.type
+    kind = backend.type if place.type == "cuda" and backend.type in _cuda_types() else place.type
     if place.index is not None:
         return generator_of(f"{kind}:{place.index}")
     return generator_of(str(backend) if kind == backend.type else chosen.get(kind, f"{kind}:0"))
@@ -137,7 +142,7 @@ def _seed(seed: int, with_cpu: bool) -> None:
     bits = seed_bits(seed)
     with lock:
         default_generator.unshare()
-        default_generator.move_all(GPU_TYPES, Position(bits, GPU_START))
+        default_generator.move_all(GPU_TYPES if with_cpu else _cuda_types(), Position(bits, GPU_START))
         if with_cpu:
             default_generator._move(Position(bits, 0))
 
@@ -151,7 +156,7 @@ def seed_current_gpu(seed: int) -> None:
     if settings.backend is not None:
         gpu_generator("cuda").manual_seed(seed)
         return
-    for kind in GPU_TYPES:
+    for kind in _cuda_types():
         generator_of(chosen.get(kind, f"{kind}:0")).manual_seed(seed)
 
 
