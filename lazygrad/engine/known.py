@@ -33,7 +33,7 @@ _all_memory: Any = (ctypes.c_char * (1 << 62)).from_address(1)
 
 
 class Extremes(NamedTuple):
-    """The least and the greatest element, leaving out one exempt number."""
+    """Limits of the elements, leaving out one exempt number."""
 
     low: float
     high: float
@@ -72,11 +72,11 @@ def bounds(value: Lazy, exempt: int | None) -> tuple[float, float] | None:
     """Limits of integers that were only moved, as by slicing or stacking, from values that the host knows."""
     low, high, seen, sources = math.inf, -math.inf, {value}, [value]
     for x in sources:  # which grows
+        if x.buffer is not None and not _has_extremes(x, exempt):
+            if (array := contents(x)) is None:
+                return None
+            x.extremes = extremes_of(array, exempt)
         if x.buffer is not None:
-            if x.extremes is None or x.extremes.exempt != exempt:
-                if (array := contents(x)) is None:
-                    return None
-                x.extremes = extremes_of(array, exempt)
             low, high = min(low, x.extremes.low), max(high, x.extremes.high)
             continue
         if not x.is_call or len(sources) > MAX_MOVES or (moved := _moved(x.action)) is None:
@@ -85,7 +85,15 @@ def bounds(value: Lazy, exempt: int | None) -> tuple[float, float] | None:
         fresh = {x.inputs[place] for place in moved.operands} - seen
         seen |= fresh
         sources += fresh
+    value.extremes = Extremes(low, high, exempt)  # a flush may store it on a GPU before its next check
     return low, high
+
+
+def _has_extremes(x: Lazy, exempt: int | None) -> bool:
+    """With nothing exempt they are limits for any check, though they may not be the closest."""
+    if x.extremes is None:
+        return False
+    return x.extremes.exempt == exempt or (x.extremes.exempt is None and x.host is None and x.spec.device != "cpu")
 
 
 class _Moved(NamedTuple):
@@ -142,6 +150,8 @@ def evaluated(value: Lazy) -> np.ndarray | None:
         calls |= dict.fromkeys(x.inputs)
     for x in sorted(calls.keys() - arrays.keys(), key=lambda call: call.serial):
         (arrays[x],) = evaluate(x.action.template, [*(arrays[y] for y in x.inputs), *x.numbers])
+    if value.buffer is None and value.spec.device != "cpu":
+        value.host = arrays[value]  # as in `bounds`
     return arrays[value]
 
 

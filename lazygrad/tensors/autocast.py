@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -17,6 +18,12 @@ from lazygrad.tensors.composite import composite
 P = ParamSpec("P")
 R = TypeVar("R")
 Place = Literal["cpu", "gpu"] | None  # where a cast applies, if PyTorch's lists for the two differ
+
+
+_STALE = (
+    "autocast: a parameter has changed inside the block, and as in PyTorch the block goes on using its old values. "
+    "Step the optimizer outside the block, or pass cache_enabled=False."
+)
 
 
 class _State(threading.local):
@@ -41,7 +48,10 @@ def _as_first_cast(x: Any) -> Any:
         return x
     value = x._value()
     first = state.first_values.setdefault(id(x), (x, value))[1]
-    return x if first is value else wrap(first, x._edge())
+    if first is value:
+        return x
+    warnings.warn(_STALE, stacklevel=2)
+    return wrap(first, x._edge())
 
 
 def _cast_all(operands: tuple[Any, ...], to: DType | None, on: Place) -> tuple[Any, ...]:

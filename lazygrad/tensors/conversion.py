@@ -130,6 +130,8 @@ def convert(
     """None keeps the device, the dtype or the strides. With nothing to change and no `copy`, the result is `x`."""
     moved = x if device is None else move(x, device)
     result = moved if dtype is None else cast(moved, dtype)
+    if result is not x and result._cell.shared is not None:  # the same memory, for another device
+        return convert(result, None, None, copy, memory_format)
     if result is not x:
         return _formatted(result, memory_format)
     if copy or (device is not None and device != "cpu" and _is_on_host(x)):
@@ -140,9 +142,9 @@ def convert(
 
 
 def _is_on_host(x: Tensor) -> bool:
-    """Whether it shares memory of the host, which PyTorch would have to copy to a GPU."""
+    """Whether it shares memory of the host, and so stands for a tensor on PyTorch's CPU."""
     shared = x._cell.shared
-    return shared is not None and shared.is_on_host
+    return shared is not None and shared.is_on_host and not settings.as_torch
 
 
 def _cast_to(x: Tensor, dtype: DType, memory_format: Any) -> Tensor:
@@ -192,7 +194,7 @@ class Converting(TensorBase):
         return self
 
     def type_as(self: Tensor, other: Tensor) -> Tensor:
-        return convert(self, other._spec.device, other.dtype)
+        return convert(self, None if other._spec.device == self._spec.device else other._spec.device, other.dtype)
 
     def type(self: Tensor, dtype: Any = None, non_blocking: builtins.bool = False) -> Any:
         """The name of this tensor's type or, given a dtype, a type such as `FloatTensor` or its name, a cast."""

@@ -76,7 +76,7 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None
     wanted = result._spec.device if device is None else device_name(device)
     if copy is not None and not copy and not (is_shared and wanted == result._spec.device):
         raise BufferError("from_dlpack: another device or a negative stride takes a copy, but copy=False")
-    return convert(result, wanted, None, copy=bool(copy))
+    return convert(result, None if wanted == result._spec.device else wanted, None, copy=bool(copy))
 
 
 def _check_detached(x: TensorBase) -> None:

@@ -19,3 +19,17 @@ def test_script(script, device, python, run, write):
     )
     want, got = python(script, status=None), run(write(script.name, moved), status=None, LAZYGRAD_BACKEND=device)
     assert (got.stdout, got.returncode) == (want.stdout, want.returncode), got.stderr
+
+
+def test_a_gpu_tensor_whose_address_was_taken_still_moves_as_in_pytorch(device, run, write):
+    if device == "cpu":
+        pytest.skip("it takes a second device")
+    program = """
+        import torch
+        x = torch.zeros(2, device="cuda")
+        x.data_ptr()
+        copied, same = x.cpu(), x.to("cuda")
+        x += 1
+        print(copied.tolist(), same is x)
+    """
+    assert run(write("moves.py", program), LAZYGRAD_BACKEND=device).stdout == "[0.0, 0.0] True\n"

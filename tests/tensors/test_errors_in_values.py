@@ -18,8 +18,8 @@ from lazygrad.tensors import faults
 
 
 @pytest.fixture(autouse=True)
-def on_device(device):
-    with torch.device(device):
+def on_device(default_device):
+    with torch.device(default_device):
         yield
 
 

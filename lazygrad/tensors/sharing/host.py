@@ -14,6 +14,7 @@ from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.signature import Spec
 from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.host_memory import HostMemory, Segment, differing, same_bytes
+from lazygrad.settings import settings
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import Cell, mode, wrap
 from lazygrad.tensors.geometry import Geometry, row_major
@@ -93,7 +94,13 @@ class HostSharing(Sharing):
         return self.memory.is_exclusive()
 
     def moved(self, x: Tensor, device: str) -> Tensor | None:
-        if device != "cpu" or self.spec.device == "cpu" or x._edge() is not None or self.is_exclusive(x._cell):
+        if (
+            device != "cpu"
+            or self.spec.device == "cpu"
+            or settings.as_torch
+            or x._edge() is not None
+            or self.is_exclusive(x._cell)
+        ):
             return None
         return over_array(self.window(x), x.dtype, device)
 

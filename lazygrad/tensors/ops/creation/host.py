@@ -126,7 +126,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) 
     data = _familiar(data, dtype)
     to = target("as_tensor", {"dtype": dtype, "device": device}, inferred_dtype(data), _device_of(data))
     if isinstance(data, TensorBase):
-        return convert(data, to.device, to.dtype)  # type: ignore[arg-type]
+        return convert(data, None if device is None else to.device, to.dtype)  # type: ignore[arg-type]
     shared = _sharing(data, to.dtype, to.device, device)
     return from_data(data, to) if shared is None else shared
 
