@@ -5,13 +5,18 @@ The standard ones do, and a Ctrl-C that arrives in such a callback is printed an
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from functools import partial
 from typing import Any, Generic, TypeVar
-from weakref import ref
+from weakref import finalize, ref
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+
+def when_dropped(owner: object, function: Callable[..., Any], *arguments: Any) -> None:
+    """Call a function when the owner dies, but not at exit, where a handler may still compute with it."""
+    finalize(owner, function, *arguments).atexit = False
 
 
 class Interned(Generic[V]):

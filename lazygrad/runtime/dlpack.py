@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import weakref
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.process import keep_forever
+from lazygrad.weak import when_dropped
 
 VERSION = (1, 0)
 _READ_ONLY, _IS_COPIED = 1, 2  # bits of a versioned structure's flags
@@ -128,7 +128,7 @@ class Borrowed:
         managed = _structure(self._capsule, self._name)
         _set_name(self._capsule, _CAPSULES[self._name][1])
         if managed.deleter:
-            weakref.finalize(self, managed.deleter, ctypes.addressof(managed)).atexit = False
+            when_dropped(self, managed.deleter, ctypes.addressof(managed))
 
 
 def _name(capsule: object) -> bytes:

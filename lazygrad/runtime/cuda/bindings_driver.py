@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from cuda.bindings import driver as cu
 
 from lazygrad.runtime.cuda.driver import Call, Driver, Graph
 from lazygrad.runtime.cuda.libcuda import CudaError, driver_version, failure
+from lazygrad.weak import when_dropped
 
 # cuda-bindings 12, which PyTorch's builds for CUDA 12 install, has the form with edge data under another name.
 _add_dependencies = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
@@ -120,7 +120,7 @@ class BindingsGraph(Graph):
         self._parameters = [_node_parameters(call) for call in calls]
         # Updates name their node in the original graph, so that lives as long as its instance.
         graph = _call(cu.cuGraphCreate, 0)
-        weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphDestroy, graph))
+        when_dropped(self, driver.dropped.append, partial(_call, cu.cuGraphDestroy, graph))
         has_edge_data = driver_version() >= _EDGE_DATA_SINCE
         self._nodes: list[Any] = []
         for call, parameters, earlier in zip(calls, self._parameters, waits, strict=True):
@@ -132,7 +132,7 @@ class BindingsGraph(Graph):
                 node = _call(cu.cuGraphAddKernelNode, graph, before or None, count, parameters)
             self._nodes.append(node)
         self._instance = _call(cu.cuGraphInstantiate, graph, 0)
-        weakref.finalize(self, driver.dropped.append, partial(_call, cu.cuGraphExecDestroy, self._instance))
+        when_dropped(self, driver.dropped.append, partial(_call, cu.cuGraphExecDestroy, self._instance))
 
     def update(self, index: int) -> None:
         if status := cu.cuGraphExecKernelNodeSetParams(self._instance, self._nodes[index], self._parameters[index])[0]:

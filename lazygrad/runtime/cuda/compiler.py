@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import shutil
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from lazygrad.runtime.cuda.options import OPTIONS, architecture
 from lazygrad.runtime.device import UnavailableError
 from lazygrad.runtime.launch import Source
 from lazygrad.runtime.memory import OutOfMemoryError
+from lazygrad.weak import when_dropped
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class CudaCompiler(Compiler):
             with driver:
                 module = driver.with_room(lambda: driver.load_module(binary))
                 program = Program(source, binary, None)
-                weakref.finalize(program, driver.dropped.append, functools.partial(driver.unload_module, module))
+                when_dropped(program, driver.dropped.append, functools.partial(driver.unload_module, module))
                 program.function = driver.with_room(lambda: driver.find_function(module, source.name))
                 return program
         except CudaError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -14,6 +13,7 @@ from lazygrad.runtime.compiler import Compiler
 from lazygrad.runtime.cuda.driver import Call, Driver
 from lazygrad.runtime.device import Mark, Span, Timing
 from lazygrad.runtime.launch import Launch, Source, Word
+from lazygrad.weak import when_dropped
 
 NANOSECONDS_TO_QUEUE = 20_000  # a launch and its event, on a slow host
 MAX_QUEUED = 500  # launches. The driver makes the host wait after about a thousand entries.
@@ -40,7 +40,7 @@ class Stopwatch:
 
     def mark(self) -> CudaMark:
         mark = CudaMark(self.driver, self._idle_events.pop() if self._idle_events else self.driver.new_event())
-        weakref.finalize(mark, self._idle_events.append, mark.event)
+        when_dropped(mark, self._idle_events.append, mark.event)
         self.driver.record(mark.event)
         return mark
 
