@@ -11,7 +11,7 @@ import pytest
 from conftest import EVERYWHERE
 
 ROOT = Path(__file__).parents[2]
-AT_THE_TOP = ["README.md", "CONTRIBUTING.md"]
+AT_THE_TOP = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"]
 PATHS = [*(ROOT / name for name in AT_THE_TOP), *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in PATHS}
 SAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
