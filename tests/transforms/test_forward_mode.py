@@ -226,3 +226,18 @@ def test_which_tensors_are_inference_tensors():
         return [t.is_inference() for t in (*made, y[:1], y.detach(), y.clone(), y * 1)], raised(lambda: y._version)
 
     compare(program)
+
+
+def test_a_tangent_of_zeros_makes_a_nan_with_an_infinity(device):
+    def program(T, device):
+        x, scale = T.tensor([2.0, 3.0], device=device), T.tensor([1.0, T.inf], device=device)
+        flat = (lambda x: x**0, T.floor, T.sign, T.ones_like, T.Tensor.detach)
+        return [T.func.jvp(lambda x, f=f: f(x) * scale, (x,), (x,))[1].isnan() for f in flat]
+
+    compare(program, device)
+
+
+def test_the_tangent_of_a_half_log_softmax_ignores_a_shift_of_all_logits(device):
+    x = lazygrad.tensor([[3.0, 0.0, -1.0], [1.0, 2.0, 2.5]], dtype=lazygrad.float16, device=device)
+    _, tangent = lazygrad.func.jvp(lambda x: x.log_softmax(1), (x,), (lazygrad.full_like(x, 3),))
+    assert tangent.abs().max().item() < 1e-5

@@ -253,3 +253,12 @@ def test_outer_gradients_respect_detach_and_no_grad(device):
         return total, T.autograd.grad(total.sum(), x), T.vmap(T.func.grad(f))(x), T.vmap(T.detach)(x).requires_grad
 
     compare(program, device)
+
+
+def test_a_view_that_nested_batches_return_keeps_its_history(device):
+    def program(T, device):
+        x = noise(T, device, 3, 2, 4, 5, grad=True)
+        y = T.vmap(T.vmap(lambda item: item.T[1:], out_dims=1))(x)
+        return y, T.autograd.grad((y * y).sum(), x)
+
+    compare(program, device)

@@ -19,7 +19,7 @@ from lazygrad.tensors.transforms.level import Level
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.physical import Batched
 from lazygrad.tensors.transforms.proxy import Proxy
-from lazygrad.tensors.transforms.steps import recording, same_view, snapshot
+from lazygrad.tensors.transforms.steps import has_history, recording, same_view, snapshot
 from lazygrad.tensors.writes import assign
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ class Batch(Level):
         if cell not in storages:
             storages[cell] = cell.source if isinstance(cell, Proxy) else self._storage(cell)
         result = storages[cell]
-        with recording(mode.grad and items._edge() is not None):
+        with recording(mode.grad and has_history(items, mode.levels)):
             for signature, numbers in x._chain:
                 if not all(node.op in VIEWS or not node.ndim or node.op is Op.INPUT for node in signature.nodes):
                     return snapshot(items)  # a view as another dtype

@@ -10,6 +10,7 @@ from weakref import ref
 from lazygrad.autodiff.forward import tangents
 from lazygrad.engine.signature import Signature
 from lazygrad.engine.sites import Site
+from lazygrad.graph import build
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
 from lazygrad.graph.value import placeholder
@@ -46,6 +47,8 @@ def _derive(primal: Signature, operands: tuple[bool, ...]) -> _Derived | None:
         seeds = [placeholder(x.shape, x.dtype) for x in tensors]
         given = {x: seed for x, seed, has_tangent in zip(tensors, seeds, operands, strict=True) if has_tangent}
         found = tangents([primal.graph.outputs[i] for i in primal.floating], given)
+        if primal.single and found and found[0] is None:  # PyTorch's zeros, which make a NaN with an infinity
+            found = [build.zeros_like(primal.graph.outputs[0])]
         outputs = {i: tangent for i, tangent in zip(primal.floating, found, strict=True) if tangent is not None}
         derived = None
         if outputs:

@@ -47,8 +47,10 @@ def log_softmax_formula(x: Value, *, dim: int, dtype: DType | None = None) -> Va
     def gradient(g: Value, y: Value, _: Value) -> list[Value]:
         return [g.wide() - m.exp(y.wide()) * _total(g.wide(), over)]
 
-    shifted = _shifted(x.wide(), over)
-    return build.with_gradient((shifted - m.log(_total(m.fast_exp(shifted), over))).to(x.dtype), gradient, x)
+    shifted = x.wide() - build.stop_gradient(build.reduce(x.wide(), Op.MAX, over, keepdim=True))
+    result = (shifted - m.log(_total(m.fast_exp(shifted), over))).to(x.dtype)
+    # The probabilities of a rounded result do not add up to 1, so its tangent would see a shift of all the logits.
+    return build.with_gradient(result, gradient, x, tangent="formula")
 
 
 def logsumexp_formula(x: Value, *, dim: Dims, keepdim: bool = False) -> Value:
