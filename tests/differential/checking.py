@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import re
 import textwrap
+import traceback
 import warnings
 from collections import Counter
 from unittest import mock
@@ -11,15 +13,23 @@ import numpy as np
 import torch
 
 import lazygrad
-from differential.running import BoundingRunner, Runner
-from lazygrad.engine import plan_cache, recorder
+from differential.bounding import BoundingRunner
+from differential.running import Runner
+from lazygrad.engine import checks, plan_cache, recorder
 from lazygrad.runtime.backends import open_device
 from lazygrad.schedule import packing
 from lazygrad.settings import settings
 
+# PyTorch refuses these calls too, but skips its checks if an operand is empty.
+_INVALID = re.compile("floating.point|operands are not supported|have the same dtype|attention: (the heads|a query)")
+# The gaps that programs can reach, of those for which docs/differences.md lists a `NotImplementedError`.
+_UNSUPPORTED = re.compile(
+    "a value that has a derivative cannot be written|not supported through a result of `as_strided`"
+)
+
 
 class Refused(Exception):
-    """PyTorch does not run the program, so there is nothing to compare."""
+    """PyTorch does not run the program, or lazygrad says what it lacks, so there is nothing to compare."""
 
 
 @contextlib.contextmanager
@@ -33,7 +43,7 @@ def plain_pytorch():
 
 @contextlib.contextmanager
 def _fresh_lazygrad(device, gpu_schedules):
-    """No plan or pending work is left from another program, so a failure can be repeated on its own."""
+    """No plan, check or pending work is left from another program, so a failure can be repeated on its own."""
     opened = open_device(device)
     target = dataclasses.replace(opened.target, emulates_threads=False) if gpu_schedules else opened.target
     with (
@@ -45,7 +55,11 @@ def _fresh_lazygrad(device, gpu_schedules):
         warnings.catch_warnings(action="ignore"),
         lazygrad.device(device),
     ):
-        yield
+        try:
+            yield
+        finally:
+            for pending in (checks.undecided, checks.unseen, checks.active):
+                pending.clear()
 
 
 def check(source, device="cpu", gpu_schedules=False):
@@ -53,22 +67,37 @@ def check(source, device="cpu", gpu_schedules=False):
     source = textwrap.dedent(source)
     with plain_pytorch():
         try:
-            expected = Runner(torch).execute(source)
+            expected = Runner(torch, device).execute(source)
         except Exception as error:
             raise Refused(str(error)) from error
     with _fresh_lazygrad(device, gpu_schedules):
-        results = Runner(lazygrad).execute(source)
+        try:
+            results = Runner(lazygrad, device).execute(source)
+        except RuntimeError as error:
+            if _UNSUPPORTED.search(str(error)) or (_INVALID.search(str(error)) and _has_empty_operand(error)):
+                raise Refused(str(error)) from error
+            raise
     counts, bounds = Counter(), None
-    for place, ((where, got), (_, want)) in enumerate(zip(results, expected, strict=True)):
-        types = [f"{dtype}{list(values.shape)}" for dtype, values in (got, want)]
-        assert types[0] == types[1], f"{where}: {types[0]}, but PyTorch gives {types[1]}"
-        differs = ~_equal(got[1], want[1]) | ((want[1] == 0) & (np.signbit(got[1]) != np.signbit(want[1])))
+    for place, ((where, facts, got, error), reading) in enumerate(zip(results, expected, strict=True)):
+        assert facts in (reading.facts, None), f"{where}: {facts}, but PyTorch gives {reading.facts}"
+        assert error is None or issubclass(error, reading.error), f"{where}: {error}, but PyTorch has {reading.error}"
+        want = reading.values
+        differs = ~_equal(got, want) | ((want == 0) & (np.signbit(got) != np.signbit(want)))
         counts["identical"] += int(np.sum(~differs))
         if differs.any():
             with plain_pytorch(), np.errstate(all="ignore"):
-                bounds = bounds or BoundingRunner().execute(source)  # which is slow, and most programs need none
-                counts.update(_judge(got[1], want[1], differs, *bounds[place][1], f"{where}, {types[0]}"))
+                bounds = bounds or BoundingRunner(device).execute(source)  # which is slow, and most need none
+                counts.update(_judge(got, want, differs, *bounds[place].values, f"{where}, {facts}"))
     return counts
+
+
+def _has_empty_operand(error):
+    """Of the call that the program made."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    start = max(place for place, frame in enumerate(frames) if frame.f_code.co_filename == "<program>") + 1
+    values = [value for frame in frames[start:] for value in frame.f_locals.values()]
+    operands = [x for value in values for x in (value if isinstance(value, tuple | list) else [value])]
+    return any(isinstance(x, lazygrad.Tensor) and not x.numel() for x in operands)
 
 
 def _equal(a, b):

@@ -1,6 +1,6 @@
 """Composite operations as formulas over primitives, from which their bounds and those of their gradients follow.
 
-The expected values never come from here, but from a run of PyTorch as it is.
+The expected values come from a run of PyTorch as it is, but for `PlainNorms`.
 """
 
 import math
@@ -10,17 +10,29 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from differential.bounds import unobserved
 from differential.rules import epsilon, least, widened
 
 
 class Composites(TorchFunctionMode):
+    replaced = frozenset(
+        [torch.Tensor.softmax, torch.Tensor.log_softmax, torch.Tensor.var, F.cross_entropy, F.gelu, F.silu]
+        + [torch.einsum, F.layer_norm, F.batch_norm, F.scaled_dot_product_attention]
+    )
+
     def __init__(self, bounds):
         super().__init__()
         self.bounds = bounds
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        formula = getattr(self, function.__name__) if function in _REPLACED else function
-        return formula(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function not in self.replaced:
+            return function(*args, **kwargs)
+        with _disable_current_modes():
+            steps = function(*args, **kwargs).stride()  # which decide what later lines share. It checks, too.
+        result = getattr(self, function.__name__)(*args, **kwargs)
+        is_laid_out = result.stride() == steps or torch._C._are_functorch_transforms_active()
+        return result if is_laid_out else result.new_empty_strided(result.shape, steps).copy_(result)
 
     def allow_underflow(self, dtype):
         self.bounds.underflow = max(self.bounds.underflow, least(dtype))
@@ -29,7 +41,7 @@ class Composites(TorchFunctionMode):
         """The value and its gradient, in at least float32, which may each have been rounded to the dtype."""
         self.allow_underflow(dtype)
         self.bounds.widened.add(x.dtype)
-        with _disable_current_modes():
+        with unobserved():
             one = self.bounds.note(torch.ones((), dtype=torch.float64), epsilon(dtype))
         return x.to(widened(x.dtype), copy=True) * one
 
@@ -60,9 +72,12 @@ class Composites(TorchFunctionMode):
 
     def einsum(self, *operands):
         """PyTorch takes a sum of one term for a product, which can be a negative zero."""
-        result = torch.einsum(*operands)
-        with _disable_current_modes():
-            return self.bounds.note(result, self.bounds.error(result), is_signed=False)
+        result = inner = torch.einsum(*operands)
+        while torch._C._functorch.is_functorch_wrapped_tensor(inner):
+            inner = torch._C._functorch.get_unwrapped(inner)
+        with unobserved():
+            self.bounds.note(inner, self.bounds.error(inner), is_signed=False)
+        return result
 
     def gelu(self, x):
         wide = self.wide(x)
@@ -107,5 +122,13 @@ class Composites(TorchFunctionMode):
         return ((powers / powers.sum(-1, keepdim=True)).masked_fill(is_blind, 0) @ v).to(dtype)
 
 
-_REPLACED = {torch.Tensor.softmax, torch.Tensor.log_softmax, torch.Tensor.var, F.cross_entropy, F.gelu, F.silu}
-_REPLACED |= {torch.einsum, F.layer_norm, F.batch_norm, F.scaled_dot_product_attention}
+class PlainNorms(Composites):
+    """For forward mode. Finite differences refute PyTorch's derivatives of the tangents of its own norms."""
+
+    replaced = frozenset([F.layer_norm, F.batch_norm])
+
+    def __init__(self):
+        super().__init__(None)
+
+    def wide(self, x):
+        return x.to(widened(x.dtype))

@@ -3,6 +3,7 @@
 {x} and {y} are tensors. {d} and {e} are axes of {x}, different if it has two, and {axes} is a set of them.
 {n} is a size and {c} a small number, and both change between runs. {i}, {j} and {k} are 1, 2 or 3, and do not.
 {s} is a seed. Sizes in backquotes stand for a new variable of that shape, with the dtype of {x}.
+{a} is an array, and {p} holds indices or divisors of which one may be bad.
 """
 
 from typing import NamedTuple
@@ -86,6 +87,7 @@ VIEWS = (
     "{x}.unfold({d}, min({k}, {x}.shape[{d}]), {j})",
     "{x}.expand({k}, *{x}.shape)",
     "{x}.detach()",
+    "{x}.data",
     "{x} if {c} % 2 else {x}.clone()",
     "{x} if {c} > 1 else {y}",
 )
@@ -97,17 +99,51 @@ RESHAPES = (
     "{x}.reshape(-1)",
     "{x}.contiguous()",
 )
+# Likewise. A write follows each of these and of the next, and shows what it shares.
+LAYOUTS = (
+    *RESHAPES,
+    "{x}.transpose({d}, {e}).contiguous()",
+    "({x}.transpose({d}, {e}) * {k}).contiguous()",
+    "{x}.movedim({d}, {e}).to(T.{dtype}).contiguous()",
+    "{x}.movedim({d}, {e}).clone().reshape(-1)",
+    "{x}.view(-1)",
+    "{x}.view({x}.shape[::-1])",
+    "{x}.unflatten({d}, (-1, 1)).ravel()",
+    "{x}.float()",
+    "{x}.to(T.{dtype}, memory_format=T.{format})",
+    "{x}.clone(memory_format=T.{format})",
+    "{x}.contiguous(memory_format=T.channels_last)",
+    "{x}[(None,) * (4 - {x}.ndim)].contiguous(memory_format=T.channels_last)",
+    "{x}[(..., *[None] * (5 - {x}.ndim))].to(memory_format=T.channels_last_3d)",
+    "T.zeros_like({x}, memory_format=T.{format}).copy_({y})",
+)
+STORAGE = (
+    "{x}.as_strided({x}.shape[::-1], {x}.stride()[::-1])",
+    "{x}.as_strided([{x}.numel() // {k}], [1])",
+    "{x}.as_strided([{i}, {k}], [{j}, 1], {c})",
+    "{x}.as_strided([{x}.numel() // 4, 2], [1, {x}.numel() // 2], 0)",
+    "{x}.view(T.{number})",
+    "{x}.view(T.{number})",
+    "{x}.view({{1: T.int8, 2: T.int16, 4: T.int32, 8: T.int64}}[{x}.element_size()])",
+    "{x}.reshape(-1)[: {x}.numel() // 8 * 8].view(T.{number})",
+)
+RESIZES = (
+    "resize({x}, {x}.shape[::-1])",
+    "resize({x}, [{x}.numel() // 2])",
+    "resize({x}, [{x}.numel() + {c}])",
+    "resize({x}, [{k}, *{x}.shape])",
+)
 COPIES = (
     "{x}.flip({axes})",
     "{x} - {x}.flip({d})",
     "{x} + {x}.transpose({d}, {e})",
-    "{x}.roll({c}, {d})",
-    "{x}.repeat_interleave({k}, {d}).clone()",
+    "on_any_device({x}.roll({c}, {d}))",
+    "{x}.repeat_interleave({k}, {d})",
     "{x}.repeat([{k}] + [1] * ({x}.ndim - 1))",
     "{x}.tril({c} - 2)",
     "F.pad({x}, ({c}, {k}), value={j})",
     "F.pad({x}, ({k}, 0, {j} - 2, {c}))",
-    "F.pad({x}, ({c}, {k}), '{padding}')",
+    "on_any_device(F.pad({x}, ({c}, {k}), '{padding}'))",
     "T.cat([{x}, {y}], {d})",
     "T.cat([{x} * 2, part({x}, {d}, {c}, {k}), {x}], {d})",
     "T.stack([{x}, {y}], {d})",
@@ -206,11 +242,95 @@ WRITES = (
     "{x}.index_fill_({d}, places({s}, [{k}], {x}.shape[{d}]), {c})",
     "{x}.index_add_({d}, places({s}, [{y}.shape[{d}]], {x}.shape[{d}]), {y})",
 )
+# The shape of the array that is made, and the view of it that has the shape that is wanted.
+ARRAY_LAYOUTS = {
+    "plain": ("{shape}", ""),
+    "transposed": ("{shape}[::-1]", ".T"),
+    "gapped": ("[*{shape}, 2]", "[..., 1]"),
+    "offset": ("[3, *{shape}]", "[1, ...]"),
+}
+# Each with its feature, for a campaign's tally.
+IMPORTS = {
+    "T.from_numpy({a})": "from_numpy",
+    "T.from_numpy({a}.T)": "from_numpy",
+    "T.from_numpy({a}[..., {c} % 2 :: {k}])": "from_numpy",
+    "T.as_tensor({a})": "as_tensor",
+    "T.as_tensor({a}, dtype=T.{dtype})": "as_tensor",
+    "T.asarray({a})": "as_tensor",
+    "T.tensor({a})": "copy of an array",
+    "T.from_dlpack({a}).to(T.get_default_device())": "DLPack",
+    "T.frombuffer({a}, dtype=T.from_numpy({a}).dtype).view({a}.shape)": "frombuffer",
+}
+EXPORTS = {
+    "exportable({x}).numpy()": "numpy()",
+    "exportable({x}).numpy().T": "numpy()",
+    "np.asarray(exportable({x}))": "numpy()",
+    "np.from_dlpack(exportable({x}))": "DLPack",
+    "T.from_dlpack(exportable({x})).to({x}.device)": "DLPack",
+    "T.from_numpy(exportable({x}).numpy())": "from_numpy",
+}
+ARRAY_WRITES = ("refill({s}, {a})", "refill({s}, {a}[..., {c} % 2 :: {k}])", "refill({s}, {a}[-1:])")
+
+# How {p} is made, less the argument that says whether it is bad, and a formula that takes it.
+_ALONG, _ROWS = "misplaced({s}, [{k}], {x}.shape[{d}])", "misplaced({s}, [n0, {k}], len({x}))"
+_EACH, _DIVISORS = "misplaced({s}, {x}.shape, {x}.shape[{d}])", "divisors({s}, {x}.shape[{d}:], {x}.dtype)"
+_LONG_DIVISORS = "divisors({s}, {x}.shape[{d}:], 'int64')"
+BAD_READS = (
+    (_ALONG, "{x}.index_select({d}, {p})"),
+    (_ALONG, "{x}.index_fill({d}, {p}, {j})"),
+    (_ALONG, "{x}.index_add({d}, {p}, {x}.index_select({d}, T.zeros_like({p})))"),
+    (_ROWS, "{x}[{p}]"),
+    (_ROWS, "F.embedding({p}, {x})"),
+    (_ROWS, "F.one_hot({p}, len({x}))"),
+    (_EACH, "{x}.gather({d}, {p})"),
+    (_EACH, "{x}.scatter_add({d}, {p}, {x})"),
+    ("misplaced({s}, [{k}], {x}.numel())", "{x}.take({p})"),
+    ("misplaced({s}, {x}.sum(1).shape, {x}.shape[1])", "F.cross_entropy({x}, {p}, reduction='{reduction}')"),
+    ("misplaced({s}, [len({x}), {k}], {x}.shape[1])", "vmap(lambda row, at: row[at])({x}, {p})"),
+    (_DIVISORS, "{x} // {p}"),
+    (_DIVISORS, "{x} % {p}"),
+    (_LONG_DIVISORS, "({x} > 0).long().fmod({p})"),
+    (_LONG_DIVISORS, "(({x} > 0) * 7).div({p}, rounding_mode='trunc')"),
+)
+BAD_WRITES = (
+    (_ALONG, "{x}.index_fill_({d}, {p}, {j})"),
+    (_ALONG, "{x}.index_add_({d}, {p}, {x}.index_select({d}, T.zeros_like({p})))"),
+    (_ROWS, "{x}.__setitem__({p}, {j})"),
+    (_EACH, "{x}.scatter_({d}, {p}, {j})"),
+    (_EACH, "{x}.scatter_add_({d}, {p}, {x}.clone())"),
+    (_DIVISORS, "{x}.floor_divide_({p})"),
+    (_DIVISORS, "{x}.remainder_({p})"),
+)
+WITH_DOUBTFUL = (
+    (_EACH, "{x}.copy_({x}.gather({d}, {p}))"),
+    (_ALONG, "{x}.add_({x}.index_select({d}, {p}).amax({d}, keepdim=True))"),
+    (_ALONG, "part({x}, {d}, 0, {k}).fill_({x}.index_select({d}, {p}).amax())"),
+    (_LONG_DIVISORS, "{x}.masked_fill_({k} // {p} > 0, {j})"),
+)
+BAD_ARGUMENTS = (
+    "{x}[[0, c3 and {x}.numel() and len({x})]]",
+    "{x}[np.array([0, c3 and {x}.numel() and -1 - len({x})])]",
+    "{x}[c3 and len({x})].clone()",
+    "({x} > 0).long() // (0 if c3 and {x}.numel() else {k})",
+    "({x} > 0).long() % (0 if c3 and {x}.numel() else {k})",
+)
+# Here {p}() is a result that may have met a bad value.
+FROM_DOUBTFUL = (
+    "{p}() * {c} + 1",
+    "{p}().sum() + {x}",
+    "{p}().flatten()[::2].clone()",
+    "T.cat([{x}.flatten(), {p}().flatten()])",
+    "T.where({x} > 0, {x}, {p}().amax())",
+    "gradients({s}, {p}(), [{x}])[0]",
+)
 FAMILIES = {
     "pointwise": POINTWISE,
     "reduction": REDUCTIONS,
     "view": VIEWS,
     "reshape": RESHAPES,
+    "layout": LAYOUTS,
+    "storage": STORAGE,
+    "resize": RESIZES,
     "copy": COPIES,
     "indexing": INDEXING,
     "product": PRODUCTS,
@@ -224,7 +344,9 @@ WORDS = {
     "channels": (2, 5, 16, 64, 136),
     "comparison": ("==", "!=", "<", ">="),
     "dtype": DTYPES,
+    "format": ("contiguous_format", "preserve_format", "preserve_format", "channels_last"),
     "function": ("exp", "tanh", "sigmoid", "sin", "cos", "erf"),
+    "number": DTYPES[:-1],  # a bool that is neither 0 nor 1 is undefined
     "padding": ("reflect", "replicate", "circular"),
     "reduction": ("sum", "mean", "none"),
     "root": ("sqrt", "rsqrt", "log", "reciprocal"),

@@ -1,16 +1,22 @@
 """A generated program, as lines that can be left out, and as the text that is run."""
 
 import re
+import textwrap
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-_VARIABLE, _ARGUMENT = re.compile(r"\bv\d+\b"), re.compile(r"\b[nc]\d\b")
+_VARIABLE, _ARGUMENT = re.compile(r"\b[adv]\d+\b"), re.compile(r"\b[nc]\d\b")
 
 
 class Line(NamedTuple):
-    text: str
+    text: str  # which may first define a function that it calls
     features: tuple  # for a campaign's tally
     is_jitted: bool = False  # those that are lie together
+
+    @property
+    def target(self):
+        """The variable that it sets, if that is one."""
+        return self.text.partition(" = ")[0]
 
 
 def _names(pattern, lines):
@@ -18,7 +24,7 @@ def _names(pattern, lines):
 
 
 def _function(header, lines):
-    return [header, *(f"    {line}" for line in lines), ""]
+    return [header, *(textwrap.indent(line, "    ") for line in lines), ""]
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Call:
     def bound(self, result, position):
         """The error of one result, and whether the signs of its zeros are settled."""
         self.result, self.position = result, position
-        if self.name in FILLS or not (self.errors or self.numbers or result.is_floating_point()):
+        if not self.operands or not (self.errors or self.numbers or result.is_floating_point()):
             return None, True
         if self.name not in RULES:
             raise NotImplementedError(f"rules.py has no rule for {self.name}")
@@ -51,7 +51,7 @@ class Call:
         error = rule(self)
         for x in (x for x in self.operands if id(x) in self.errors and not self.is_number(x)):
             is_local = rule in POINTWISE_RULES or self.name in ("where", "masked_fill")
-            doubt = _anything_where(self.error(x) > 0) if is_local else torch.tensor(INF)
+            doubt = anything_where(self.error(x) > 0) if is_local else torch.tensor(INF)
             error = doubt if error is None else error + doubt
         is_signed = self.name in KEEP_SIGNS and not self.bounds.in_gradient
         return error, is_signed and all(map(self.bounds.is_signed, self.numbers))
@@ -84,7 +84,7 @@ class Call:
         return _magnitude(x) + self.error(x)
 
 
-def _anything_where(mask):
+def anything_where(mask):
     return torch.where(mask, INF, 0.0).double()
 
 
@@ -100,11 +100,11 @@ def _rounded(call, error, inexact=False):
     """Adds the rounding to the result's dtype, for elements that have an error or are inexact."""
     dtype, wide = call.result.dtype, call.wide()
     if not dtype.is_floating_point:
-        return _anything_where(error > 0)
+        return anything_where(error > 0)
     error = error + torch.where((error > 0) | inexact, _distance(wide, call.result.double()), 0)
     largest, underflow = _magnitude(wide) + error, max(least(dtype), call.bounds.underflow)
     error = torch.where((error > 0) | inexact, error + epsilon(dtype) * largest + underflow, 0)
-    return error + _anything_where((error > 0) & (largest + error > _ceiling(call.bounds, dtype)))
+    return error + anything_where((error > 0) & (largest + error > _ceiling(call.bounds, dtype)))
 
 
 def _ceiling(bounds, dtype):
@@ -126,7 +126,7 @@ def _spread(call):
         }
         end = call.on(lambda x, moves=moves: x.double() + moves.get(id(x), 0))
         error = error.maximum(_distance(end.double(), call.wide()))
-    return sum((_anything_where(call.error(x) == INF) for x in uncertain), error)
+    return sum((anything_where(call.error(x) == INF) for x in uncertain), error)
 
 
 def selecting(call):
@@ -136,14 +136,14 @@ def selecting(call):
 
 def jumping(call):
     """It does not round, but the ends of a range say nothing about the inside."""
-    return sum(_anything_where(error > 0) for error in call.errors.values()) if call.errors else None
+    return sum(anything_where(error > 0) for error in call.errors.values()) if call.errors else None
 
 
 def equality(call):
     if not call.errors:
         return None
     reach = sum(call.errors.values())
-    return _anything_where((reach > 0) & ~((call.args[0].double() - call.args[1]).abs() > 2 * reach))
+    return anything_where((reach > 0) & ~((call.args[0].double() - call.args[1]).abs() > 2 * reach))
 
 
 def arithmetic(call):
@@ -174,7 +174,7 @@ def _truncation(call):
     if call.result.dtype is torch.bool or not call.numbers:
         return jumping(call)
     wide, limits = call.wide(), torch.iinfo(call.result.dtype)
-    return _anything_where(~((wide > limits.min - 1.0) & (wide < limits.max + 1.0)) | (_spread(call) > 0))
+    return anything_where(~((wide > limits.min - 1.0) & (wide < limits.max + 1.0)) | (_spread(call) > 0))
 
 
 def elementary(call):
@@ -185,7 +185,7 @@ def elementary(call):
     has_pole = call.name in ("div", "reciprocal", "rsqrt") or (call.name == "pow" and call.args[1] < 0)
     if has_pole and isinstance(divisor, torch.Tensor):
         reach = call.error(divisor)
-        error = error + _anything_where(
+        error = error + anything_where(
             (divisor.double().abs() <= reach) & ((reach > 0) | (not call.bounds.is_signed(divisor)))
         )
     if call.name in ("sin", "cos"):
@@ -234,15 +234,15 @@ def summing(call, is_exact=True, is_widened=True):
         error = error + rounds * unit * largest * (2 + _roundings(call, is_widened, steps))
     error = torch.where(wide.isfinite() | (largest == INF), error.nan_to_num(INF, INF), 0)
     error = _rounded(call, error, _distance(wide, call.result.double()) > 0)
-    error = error + _anything_where(
+    error = error + anything_where(
         largest > torch.finfo(widened(call.result.dtype) if is_widened else call.result.dtype).max
     )
     if in_attention and call.bounds.in_second_gradient and torch.float16 in call.bounds.widened:
         # Terms that have cancelled by now may meet only later, and overflow first. Their size shows in the error.
-        error = error + _anything_where(error > epsilon(torch.float16) * torch.finfo(torch.float16).max)
+        error = error + anything_where(error > epsilon(torch.float16) * torch.finfo(torch.float16).max)
     if (call.errors or in_attention) and not wide.isfinite().all():
         # Attention's gradient may skip the terms that are masked out, whatever they hold.
-        error = error + _anything_where(~wide.isfinite() & ~(_meets_nan(call) & (not in_attention)))
+        error = error + anything_where(~wide.isfinite() & ~(_meets_nan(call) & (not in_attention)))
     return error
 
 
@@ -287,7 +287,7 @@ def convolving(call):
 
 FILLS = {"arange", "empty", "full", "ones", "scalar_tensor", "zero", "zeros", "_efficientzerotensor"}
 FILLS |= {"empty_like", "empty_strided", "full_like", "ones_like", "zeros_like"}
-FILLS |= {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
+FILLS |= {"_new_zeros_with_same_feature_meta", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
 PLAIN_MOVES = {"cat", "clone", "constant_pad_nd", "flip", "repeat", "roll", "stack", "tril"}
 WITH_NUMBER = {"constant_pad_nd", "fill", "index_fill", "masked_fill", "scatter"}
 LARGEST = {"amax": "amax", "amin": "amax", "max": "max", "min": "max", "max_pool2d_with_indices": None}
@@ -301,8 +301,8 @@ _NAMES = {
     arithmetic: "add alias mul rsub sub",
     elementary: "cos div erf exp log log1p pow reciprocal rsqrt sigmoid sigmoid_backward sin sqrt tanh tanh_backward",
     moving: """cat clone constant_pad_nd diagonal_backward embedding fill flip gather index index_fill index_select
-        masked_fill reflection_pad1d repeat replication_pad1d roll scatter select_backward slice_backward stack tril
-        triu where""",
+        masked_fill reflection_pad1d repeat replication_pad1d roll scatter select_backward slice_backward stack take
+        tril triu where""",
     extreme: "all amax amin any argmax argmin max max_pool2d_with_indices min sort",
     summing: "addmm bmm cumsum dot mm mv sum",
     averaging: "avg_pool2d mean",

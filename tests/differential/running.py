@@ -1,56 +1,104 @@
-"""Runs a program's text in lazygrad, in PyTorch, or in PyTorch with error bounds."""
+"""Runs a program's text in lazygrad or in PyTorch, and notes what it reads."""
 
+import contextlib
 import functools
 import math
+import re
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 import lazygrad
-from differential.bounds import Bounds
-from differential.composites import Composites
+from differential.composites import PlainNorms
+from differential.formulas import DTYPES
+from lazygrad.engine import known
+from lazygrad.tensors import faults
 
 MAX_ELEMENTS = 1 << 19
 _ODD_FLOATS = (math.nan, math.inf, -math.inf, -0.0, -0.0, -0.0, 0.5, 257, 2049, -60000)
+_ABOUT_VALUES = re.compile(
+    "out of (range|bounds|DATA bounds)|ZeroDivisionError|Class values|one_hot: a class", re.IGNORECASE
+)
+_NO_VALUES = np.zeros(0)
 
 
 def dtype_name(dtype):
     return str(dtype).rpartition(".")[2]
 
 
-class Runner:
-    """Its public methods are the functions that a program may call."""
+class Reading(NamedTuple):
+    where: str
+    facts: str  # which must be the same, such as a dtype and a shape
+    values: np.ndarray = _NO_VALUES
+    error: type | None = None  # lazygrad's may be a subclass of PyTorch's
 
-    def __init__(self, T):
-        self.T, self.run, self.results, self.kept, self.state = T, 0, [], [], {}
-        helpers = ("new", "lasting", "places", "part", "gradients", "backward", "jit", "realize", "read", "keep")
-        self.names = {"T": T, "F": T.nn.functional} | {name: getattr(self, name) for name in helpers}
+
+class Attempt:
+    """The result of a call that may have met a bad value, or else the error that it raised."""
+
+    value = error = None
+
+    def __call__(self):
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+def helper(method):
+    """Marks a function that a program may call."""
+    _HELPERS.append(method.__name__)
+    return method
+
+
+_HELPERS = []
+
+
+class Runner:
+    def __init__(self, T, device="cpu"):
+        self.T, self.device, self.run, self.results, self.kept, self.state = T, device, 0, [], [], {}
+        self.has_raised, self.replayed = False, {}
+        # A helper that named `torch` or called `getattr` would reach more than a jitted function can guard.
+        self.is_oracle, self.dtypes = T is torch, {name: getattr(T, name) for name in DTYPES}
+        self.names = {"T": T, "F": T.nn.functional, "np": np, "vmap": T.func.vmap}
+        self.names |= {name: getattr(self, name) for name in _HELPERS}
 
     def execute(self, source):
-        """What the program read, each with a description of where."""
+        """What the program read."""
         exec(compile(source, "<program>", "exec"), self.names)
         for run, arguments in enumerate(self.names["RUNS"]):
             self.run = run
             self.names["program"](**arguments)
         self.run = "after the last"
         self.read(*self.kept, *self.state.values())
+        if not self.is_oracle:
+            self.attempt(faults.raise_unseen)  # as its exit would
+        self._note("an error in a value" if self.has_raised else "no error in a value")
         self.names.clear()
         return self.results
+
+    # Data
 
     def _random(self, seed, shape):
         if math.prod(shape) > MAX_ELEMENTS:
             raise ValueError("the tensor would be too large")
         return np.random.default_rng([seed, self.run])
 
-    def new(self, seed, shape, dtype="float32", odd=False):
-        """Small integers, which differ from run to run. `odd` adds a few of the dtype's awkward values."""
-        random, name = self._random(seed, shape), dtype_name(dtype)
+    def _numbers(self, seed, shape, name, odd):
+        random = self._random(seed, shape)
         values = random.integers(-3, 4, tuple(shape)).astype("float32" if "float" in name else name)
         if odd and values.size and name != "bool":
             choices = _ODD_FLOATS if "float" in name else (np.iinfo(name).min, np.iinfo(name).max)
             values.flat[random.integers(0, values.size, 3)] = random.choice(np.array(choices, values.dtype), 3)
-        return self.T.tensor(values, dtype=getattr(self.T, name))
+        return values
 
+    @helper
+    def new(self, seed, shape, dtype="float32", odd=False):
+        """Small integers, which differ from run to run. `odd` adds a few of the dtype's awkward values."""
+        name = dtype_name(dtype)
+        return self.T.tensor(self._numbers(seed, shape, name, odd), dtype=self.dtypes[name])
+
+    @helper
     def lasting(self, seed, shape, dtype, odd=False):
         """As `new`, but later runs with this shape get the same storage, with what earlier ones wrote to it."""
         key = (seed, tuple(shape), dtype)
@@ -58,90 +106,248 @@ class Runner:
             self.state[key] = self.new(seed, shape, dtype, odd)
         return self.state[key].detach()
 
+    @helper
     def places(self, seed, shape, extent):
         return self.T.tensor(self._random(seed, shape).integers(0, extent, tuple(shape)))
 
+    @helper
     def part(self, x, axis, start, step):
         return x[(slice(None),) * axis + (slice(start, None, step),)]
 
+    # Arrays and storage
+
+    @helper
+    def array(self, seed, shape, dtype, odd=False):
+        """As `new`, in NumPy."""
+        return self._numbers(seed, shape, dtype, odd).astype(dtype)
+
+    @helper
+    def lasting_array(self, seed, shape, dtype, odd=False):
+        key = (seed, tuple(shape), dtype, "array")
+        if key not in self.state:
+            self.state[key] = self.array(seed, shape, dtype, odd)
+        return self.state[key]
+
+    @helper
+    def refill(self, seed, array):
+        array[...] = self._numbers(seed, array.shape, array.dtype.name, False)
+
+    @helper
+    def exportable(self, x):
+        """PyTorch would let the storage grow after DLPack has taken it, and leave the consumer freed memory."""
+        if self.is_oracle:
+            torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).numpy()  # which forbids that
+        return x.detach() if x.requires_grad else x
+
+    @helper
+    def resize(self, x, shape):
+        """What a storage grows by is undefined, so it is filled."""
+        before = x.untyped_storage().nbytes() // x.element_size()
+        after = x.resize_(shape).untyped_storage().nbytes() // x.element_size()
+        if after > before:
+            x.as_strided([after - before], [1], before).fill_(1)
+
+    @helper
+    def row_major(self, x):
+        return x.clone(memory_format=self.T.contiguous_format)
+
+    @helper
+    def on_any_device(self, x):
+        """For a result whose strides PyTorch chooses by the device. The oracle runs on the CPU."""
+        return self.row_major(x) if self.device.startswith("cuda") else x
+
+    # Errors in values
+
+    @helper
+    def misplaced(self, seed, shape, extent, is_bad):
+        """As `places`, and one may be out of range. Only some operations take -1."""
+        random = self._random(seed, shape)
+        values = random.integers(0, extent, tuple(shape))
+        if is_bad and values.size:
+            values.flat[random.integers(values.size)] = random.choice(
+                [extent, extent, -extent - 1, -1, 2**32, -(2**40)]
+            )
+        return self.T.tensor(values)
+
+    @helper
+    def divisors(self, seed, shape, dtype, is_bad):
+        """Not -1, by which the lowest integer cannot be divided in C."""
+        random = self._random(seed, shape)
+        values = random.choice([1, 2, 3, -2, -3], tuple(shape))
+        if is_bad and values.size:
+            values.flat[random.integers(values.size)] = 0
+        return self.T.tensor(values.astype(dtype_name(dtype)))
+
+    @helper
+    def computed(self, x):
+        """The same integers, from more calls than the host follows."""
+        for _ in range(known.MAX_NODES // 2 + 1):
+            x = x.neg().neg()
+        return x
+
+    @helper
+    def attempt(self, function):
+        """If it meets a bad value, the call or a read of its result must raise."""
+        made = Attempt()
+        try:
+            made.value = function()
+        except (IndexError, RuntimeError) as error:
+            if not _ABOUT_VALUES.search(str(error)):
+                raise
+            made.error, self.has_raised = error.with_traceback(None), True
+        return made
+
+    @helper
+    def at_once(self, function):
+        """As `attempt`, where the host knows the values, so the call must raise."""
+        made = self.attempt(function)
+        self._note_error("a call", made)
+        return made
+
+    @helper
+    def all_or_nothing(self, attempt, x, write):
+        """A write that may meet a bad value. PyTorch stops part of the way, which is undone here."""
+        with self.T.no_grad():
+            before = x.clone() if self.is_oracle else None
+            made = attempt(write)
+            if made.error is not None and self.is_oracle:
+                x.copy_(before)
+        if made.error is None and not self.is_oracle:
+            made = self.attempt(x.tolist)
+            if made.error is None and (x._cell.is_state or x.requires_grad):
+                return self._note(None)  # a parameter may stay readable, and the error then waits for the exit
+        return self._note_error("a write", made)
+
+    # Derivatives
+
+    def _derivative(self, order, is_forward=False):
+        """A block that computes a derivative of so many more orders."""
+        return PlainNorms() if is_forward and self.is_oracle else contextlib.nullcontext()
+
+    @helper
     def gradients(self, seed, y, inputs, create_graph=False, second=False):
-        """They are cloned because it is not defined which gradients share storage.
+        """They are copied because their strides, and which of them share storage, are not defined.
 
-        Nor is it whether a gradient's history has an edge that carries only zeros, which a second gradient meets.
+        `second` tells the bounds that `y` may have come from a derivative.
         """
-        if second and not y.requires_grad:
-            return [self.T.zeros_like(x).clone() for x in inputs]
-        weights = self.new(seed, y.shape, y.dtype)
-        return [
-            x.clone() for x in self.T.autograd.grad(y, inputs, weights, True, create_graph, materialize_grads=second)
-        ]
+        with self._derivative(1 + second):
+            found = self.T.autograd.grad(y, inputs, self.new(seed, y.shape, y.dtype), True, create_graph)
+            return [self.row_major(x) for x in found]
 
-    def backward(self, seed, y):
-        y.backward(self.new(seed, y.shape, y.dtype), retain_graph=True)
+    @helper
+    def backward(self, seed, y, second=False):
+        with self._derivative(1 + second):
+            y.backward(self.new(seed, y.shape, y.dtype), retain_graph=True)
 
-    def jit(self, function):
-        """A replay keeps the data that its trace made, so inside it every run makes that of the first."""
-        jitted = lazygrad.jit(function) if self.T is lazygrad else function
+    def _directions(self, seed, tensors):
+        return tuple(self.new(seed + place, x.shape, x.dtype) for place, x in enumerate(tensors))
+
+    def _stacked(self, y, tangent):
+        """PyTorch lets a Python number widen the tangent of a tensor with no dimensions, and not the tensor."""
+        return self.row_major(self.T.stack([y, tangent.to(y.dtype) if self.is_oracle else tangent]))
+
+    @helper
+    def jvp(self, seed, function):
+        """A function that gives the result and its tangent, stacked."""
 
         def call(*args):
-            run, self.run = self.run, 0
-            results = jitted(*args)
-            self.run = run
-            return results
+            with self._derivative(1, is_forward=True):
+                return self._stacked(*self.T.func.jvp(function, args, self._directions(seed, args)))
 
         return call
 
-    def realize(self, *tensors):
-        if self.T is lazygrad:
-            lazygrad.realize(*tensors)
+    @helper
+    def dual(self, seed, function):
+        """As `jvp`, with dual tensors."""
+        forward_ad = self.T.autograd.forward_ad
 
-    def read(self, *tensors):
-        self.realize(*tensors)
-        for x in tensors:
-            self.results.append((f"value {len(self.results)} that was read, in run {self.run}", self._observe(x)))
+        def call(*args):
+            with self._derivative(1, is_forward=True), forward_ad.dual_level():
+                duals = map(forward_ad.make_dual, args, self._directions(seed, args))
+                y, tangent = forward_ad.unpack_dual(function(*duals))
+                return self._stacked(y, self.T.zeros_like(y) if tangent is None else tangent)
 
-    def keep(self, *tensors):
+        return call
+
+    @helper
+    def vjp(self, seed, function):
+        """A function that gives the gradient for the first argument."""
+
+        def call(*args):
+            with self._derivative(1):
+                y, pull_back = self.T.func.vjp(function, *args)
+                return self.row_major(pull_back(*self._directions(seed, [y]))[0])
+
+        return call
+
+    # Running and reading
+
+    @helper
+    def jit(self, function):
+        """A replay keeps the data that its trace made, so inside it every run makes that of the first."""
+        if function.__code__ not in self.replayed:
+            self.replayed[function.__code__] = function if self.is_oracle else lazygrad.jit(function)
+        return functools.partial(self._as_first_run, self.replayed[function.__code__])
+
+    def _as_first_run(self, function, *args):
+        run, self.run = self.run, 0
+        try:
+            return function(*args)
+        finally:
+            self.run = run
+
+    @helper
+    def realize(self, *things):
+        if not self.is_oracle:
+            values = [x.value if isinstance(x, Attempt) else x for x in things]
+            lazygrad.realize(*(x for x in values if isinstance(x, lazygrad.Tensor)))
+
+    @helper
+    def read(self, *things):
+        """They are tensors, arrays or attempts."""
+        self.realize(*things)
+        for x in things:
+            if not isinstance(x, Attempt):
+                self._read(x)
+            elif (made := self.attempt(lambda x=x: self._read(x()))).error is not None:
+                self._note_error("a read", made)
+
+    @helper
+    def keep(self, *things):
         """They are read when all runs have ended."""
-        self.kept += tensors
+        self.kept += things
 
-    def _observe(self, x):
-        name = dtype_name(x.dtype)
-        values = self._values(x, name)
-        return name, np.array(values, "float64" if "float" in name else "int64").reshape(tuple(x.shape))
+    @helper
+    def layout(self, x):
+        """A read compares the strides that tell elements apart. This compares all that a program can ask."""
+        formats = {4: self.T.channels_last, 5: self.T.channels_last_3d}
+        is_packed = x.ndim in formats and x.is_contiguous(memory_format=formats[x.ndim])
+        place = f"strides {x.stride()} from {x.storage_offset()}" if x.numel() else "no elements"
+        self._note(f"{place}, contiguous {x.is_contiguous()}, channels last {is_packed}")
 
-    def _values(self, x, name):
-        """Lists are slow, but they are the way to read a bfloat16 without a further kernel."""
-        if name == "bfloat16":
-            return x.tolist() if self.T is lazygrad else x.float().numpy(force=True)
-        return x.numpy(force=True)
+    def _read(self, x):
+        is_array = isinstance(x, np.ndarray)
+        name, steps = dtype_name(x.dtype), x.strides if is_array else x.stride()
+        steps = [step if size > 1 and math.prod(x.shape) else "*" for size, step in zip(x.shape, steps, strict=True)]
+        values = np.array(x if is_array else self._values(x), "float64" if "float" in name else "int64")
+        facts = f"{name}{list(x.shape)} with strides ({', '.join(map(str, steps))})"
+        self._note(facts, self._observed(x, values.reshape(tuple(x.shape))))
 
+    def _values(self, x):
+        """A copy, since `numpy()` would share the memory from now on. Lists read a bfloat16 with no further kernel."""
+        if self.is_oracle:
+            return x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True).numpy()
+        with lazygrad.no_grad():
+            return x.tolist() if x.dtype is lazygrad.bfloat16 else np.array(x, copy=True)
 
-def _as_gradient(method):
-    @functools.wraps(method)
-    def marked(self, *args, **kwargs):
-        self.bounds.in_gradient, self.bounds.in_second_gradient = True, kwargs.get("second", False)
-        result = method(self, *args, **kwargs)
-        self.bounds.in_gradient = self.bounds.in_second_gradient = False
-        return result
+    def _observed(self, x, values):
+        return values
 
-    return marked
+    def _note(self, facts, values=_NO_VALUES, error=None):
+        """Facts of None stand for any."""
+        self.results.append(Reading(f"reading {len(self.results)}, in run {self.run}", facts, values, error))
 
-
-class BoundingRunner(Runner):
-    """What it reads is a value, its error bound, and whether its zeros have settled signs."""
-
-    gradients, backward = _as_gradient(Runner.gradients), _as_gradient(Runner.backward)
-
-    def __init__(self):
-        super().__init__(torch)
-
-    def execute(self, source):
-        self.bounds = Bounds(may_attend="softmax" in source or "attention" in source)
-        with Composites(self.bounds), self.bounds:
-            return super().execute(source)
-
-    def _observe(self, x):
-        with torch.utils._python_dispatch._disable_current_modes():
-            error = self.bounds.error(x)
-            error = np.zeros(x.shape) if error is None else error.numpy().copy()
-            return super()._observe(x)[1], error, self.bounds.is_signed(x)
+    def _note_error(self, what, made):
+        if made.error is None:
+            return self._note(f"{what} that passes")
+        return self._note(f"{what} that raises", error=type(made.error))

@@ -2,8 +2,8 @@
 
 import pytest
 
+from differential.bounding import BoundingRunner
 from differential.checking import check
-from differential.running import BoundingRunner
 
 NORM_GRADIENT = "gradients(0, F.layer_norm(x, [32], y[0, 0], z[0, 0], eps=1.0), [x], create_graph=True)[0]"
 
@@ -85,5 +85,5 @@ def test_the_gradient_of_softmax_may_magnify_the_rounding_of_a_subnormal_probabi
 
 def test_a_product_may_lose_every_small_term_that_follows_a_large_one():
     source = "def program(): read(T.tensor([[1.0] * 1000 + [2.0**24]] * 2) @ T.ones(1001, 2))\nRUNS = [{}]"
-    [(_, (center, error, _))] = BoundingRunner().execute(source)
+    center, error, _ = BoundingRunner().execute(source)[0].values
     assert (center - error <= 2**24).all() and (error < 2100).all()

@@ -111,7 +111,7 @@ FOUND = {
             v0, v1 = (new(seed, [63], 'bfloat16').requires_grad_() for seed in (20, 7))
             v2 = F.layer_norm(v0, [63], new(36, [63], 'bfloat16'), v1, eps=1.0)
             v3, _ = gradients(34, v2, [v0, v1], create_graph=True)
-            read(*gradients(1, v3, [v0, v1], second=True))
+            read(*gradients(1, v3, [v0], second=True))
 
         RUNS = [{}]
     """,

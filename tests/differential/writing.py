@@ -1,4 +1,4 @@
-"""Turns a sketch into a program. It grows by trial: a line stays if PyTorch accepts it in every run."""
+"""Turns a sketch into a program."""
 
 import itertools
 import math
@@ -7,49 +7,47 @@ import re
 
 import torch
 
+from differential import arrays, bad_values, derivatives, transforms
 from differential.checking import plain_pytorch
 from differential.formulas import FAMILIES, POLES, THEMES, WORDS
 from differential.program import Line, Program
-from differential.running import MAX_ELEMENTS, Runner, dtype_name
+from differential.running import MAX_ELEMENTS, dtype_name
 from differential.sketches import LABELS, Step
+from differential.trials import REFUSALS, Trials, Unfit, named_in, overlaps_itself, share_elements
 
 ATTEMPTS = 6  # to fill a step
 MAX_PRODUCT = 1 << 26  # multiplications
-_FOR_FLOATS = re.compile("softmax|attention|_norm|entropy|gelu|silu|var|mean")
 # In the third run alone. The same calls then meet other held values, and so other buffers that they may overwrite.
 _ONCE = "if c2: "
 _FRESH = re.compile("`(.*?)`")
+_MAY_ALIAS = ("view", "reshape", "layout", "storage")
+# The features of lines whose gradient may read their tensors.
+_MAY_SAVE = {*FAMILIES, "gradient", "second gradient", "transform", "attempt"} - {*_MAY_ALIAS}
+_HIDES_WRITES = re.compile(r"\.data\b|exportable|\ba\d+\b")  # from the version counter of another tensor
+_STEPS = {
+    "import": arrays.add_import,
+    "export": arrays.add_export,
+    "array_write": arrays.add_array_write,
+    "bad_value": bad_values.add_bad_value,
+    "bad_write": bad_values.add_bad_write,
+    "gradient": derivatives.add_gradient,
+    "second_gradient": derivatives.add_second_gradient,
+    "backward": derivatives.add_backward,
+    "transform": transforms.add_transform,
+}
 
 
 def write(sketch):
     with plain_pytorch():
-        return _Writer(sketch).program()
+        return Writer(sketch).program()
 
 
-class _Unfit(Exception):
-    """The lines of an attempt are not to be kept."""
-
-
-_REFUSALS = (_Unfit, RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError, AssertionError, AttributeError)
-
-
-def _overlaps_itself(x):
-    reach = 0
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * max(size - 1, 0)
-    return False
-
-
-class _Writer:
+class Writer(Trials):
     def __init__(self, sketch):
-        self.sketch, self.theme, self.random = sketch, THEMES[sketch.theme], random.Random(sketch.details)
-        self.lines, self.numbers, self.is_jitted = [], itertools.count(), False
-        self.operands, self.labels, self.unread = [], {}, []
-        self.attended = []  # PyTorch's fused attention, like ours, needs these unchanged. Its fallback does not.
-        self.most = MAX_ELEMENTS if self.theme.layer else MAX_ELEMENTS // 4
-        self.restart()
+        self.sketch, self.theme, self.is_odd = sketch, THEMES[sketch.theme], sketch.is_odd
+        super().__init__(sketch.runs, sketch.details, MAX_ELEMENTS if self.theme.layer else MAX_ELEMENTS // 4)
+        self.operands, self.arrays, self.doubtful = [], [], []  # the tensors, arrays and attempts that steps may use
+        self.labels, self.unread, self.is_in_function = {}, [], False
 
     def program(self):
         sketch, steps = self.sketch, list(self.sketch.steps)
@@ -57,7 +55,7 @@ class _Writer:
         if self.operands and self.random.random() < 0.4:
             self.lines.append(Line(f"{_ONCE}keep({self.operands[0]})", ("keep midway",)))
         if self.theme.layer:
-            steps.insert(0, Step(self.theme.layer, 1, 0, sketch.details))
+            steps.insert(0, Step("transform" if sketch.details % 5 == 4 else self.theme.layer, 1, 0, sketch.details))
         if self.theme.layer or sketch.tracks:
             steps.append(Step("second_gradient" if sketch.details % 4 == 3 else "gradient", 0, LABELS, sketch.details))
         start, end = (sketch.jitted[0], len(steps) - sketch.jitted[1]) if sketch.jitted else (0, 0)
@@ -66,38 +64,18 @@ class _Writer:
                 self.cross_border()
             self.add(step)
         self.is_jitted, self.random = False, random.Random(sketch.details)
-        last = self.unread + [x for x in self.operands if x not in self.unread and self.random.random() < 0.15]
-        together = self.random.choice((0, 0, 1))
+        others = [x for x in self.operands + self.arrays if x not in self.unread and self.random.random() < 0.15]
+        last, together = self.unread + others, self.random.choice((0, 0, 1))
         self.lines += [Line(f"read({', '.join(names)})", ()) for names in (last[:together], last[together:]) if names]
-        held = frozenset(x for x in self.operands if self.random.random() < 0.15)
-        return Program(tuple(self.lines), tuple(run | {"c2": int(n == 2)} for n, run in enumerate(sketch.runs)), held)
-
-    def restart(self):
-        runs = [run for place, run in enumerate(self.sketch.runs) if run not in self.sketch.runs[:place]]
-        self.trials = [Runner(torch).names | run | {"c2": 0} for run in runs]
-        for line in self.lines:
-            self.execute(line.text)
-
-    def execute(self, text):
-        code = compile(text, "<trial>", "exec")
-        for names in self.trials:
-            exec(code, names)
-
-    def values(self, name):
-        return [names[name] for names in self.trials]
-
-    def sharing(self, name):
-        """The variables with the same storage in some run, the oldest first."""
-        storages = [x.untyped_storage() for x in self.values(name)]
-        defined = dict.fromkeys(re.findall(r"\bv\d+\b", " ".join(line.text for line in self.lines)))
-        return [
-            y for y in defined if any(a.untyped_storage() is b for a, b in zip(self.values(y), storages, strict=True))
-        ]
+        held = frozenset(x for x in self.operands + self.arrays if self.random.random() < 0.15)
+        are_bad = self.random.choice(((0, 0, 1, 0), (1, 0, 0, 1), (0, 1, 0, 1), (0, 0, 0, 1), (1, 1, 1, 0)))
+        runs = tuple(run | {"c2": int(n == 2), "c3": are_bad[n]} for n, run in enumerate(sketch.runs))
+        return Program(tuple(self.lines), runs, held)
 
     def cross_border(self):
         """Gradients do not pass into or out of a jitted function."""
-        inside = " ".join(line.text.partition(" = ")[0] for line in self.lines if line.is_jitted)
-        tracked = [x for x in self.operands if any(y.requires_grad for y in self.values(x))]
+        inside = " ".join(line.text.rpartition(" = ")[0] for line in self.lines if line.is_jitted)
+        tracked = [x for x in self.operands if self.is_tracked(x)]
         gone = [x for x in tracked if x in re.findall(r"v\d+", inside) or not all(y.is_leaf for y in self.values(x))]
         self.operands, self.is_jitted = [x for x in self.operands if x not in gone], not self.is_jitted
 
@@ -110,202 +88,167 @@ class _Writer:
                 x = self.operands[-1] if self.operands else None
             if attempt >= ATTEMPTS // 2 and self.operands:
                 x = self.random.choice(self.operands)
-            self.draft, self.defined, self.has_written, unread = [], [], False, list(self.unread)
-            try:
-                self.add_formula(kind, x) if kind in FAMILIES else getattr(self, f"add_{kind}")(x)
-            except _REFUSALS:
-                self.unread = unread
-                if self.has_written:
-                    self.restart()
-                continue
-            self.lines += self.draft
-            self.operands += self.defined
-            self.labels[step.label] = self.defined[-1] if self.defined else x
-            return
+            if self.try_step(kind, x):
+                tensors = [name for name in self.defined if name.startswith("v")]
+                self.labels[step.label] = result = tensors[-1] if tensors else x
+                if kind in ("layout", "storage", "resize"):
+                    self.show_aliases(x, result)
+                elif kind in ("import", "export") and self.random.random() < 0.4:
+                    self.try_step("write", result)
+                return
 
-    def emit(self, text, *features):
-        self.execute(text)
-        self.draft.append(Line(text, features, self.is_jitted))
+    def try_step(self, kind, x):
+        self.defined, self.has_written, unread = [], False, list(self.unread)
+        try:
+            if kind in FAMILIES:
+                self.add_formula(kind, x)
+            else:
+                _STEPS[kind](self, x) if kind in _STEPS else getattr(self, f"add_{kind}")(x)
+        except REFUSALS:
+            self.draft, self.unread = [], unread
+            if self.has_written:
+                self.restart()
+            return False
+        self.lines, self.draft = self.lines + self.draft, []
+        for letter, names in (("v", self.operands), ("a", self.arrays), ("d", self.doubtful)):
+            names += [name for name in self.defined if name.startswith(letter)]
+        return True
 
-    def define(self, expression, *features, count=None):
-        names = [f"v{next(self.numbers)}" for _ in range(count or 1)]
-        self.emit(f"{names[0] if count is None else '[' + ', '.join(names) + ']'} = {expression}", *features)
-        if any(x.numel() > self.most or x.ndim > 5 for name in names for x in self.values(name)):
-            raise _Unfit
-        self.draft[-1] = self.draft[-1]._replace(features=(*features, dtype_name(self.values(names[0])[0].dtype)))
-        self.defined += names
-        return names
+    def show_aliases(self, source, result):
+        """Write to one of the two, and read both."""
+        self.try_step("strides", result)
+        if any(self.try_step("write", self.random.choice((source, result))) for _ in range(2)):
+            self.read_later(source, result)
 
-    def seed(self):
-        return self.random.randrange(100)
+    def read_later(self, *names):
+        self.unread += [name for name in dict.fromkeys(names) if name not in self.unread]
+
+    def dtype(self, x):
+        return dtype_name(self.values(x)[0].dtype)
+
+    def tracking(self, dtype):
+        """What follows the expression of a new tensor. A transform does not let its function make a leaf."""
+        tracks = (self.sketch.tracks or self.theme.layer) and "float" in dtype and self.random.random() < 0.8
+        return ".requires_grad_()" * bool(tracks and not self.is_in_function)
 
     def fresh(self, sizes, dtype, maker="new"):
         is_odd = self.sketch.is_odd and self.random.random() < 0.6
-        tracks = (self.sketch.tracks or self.theme.layer) and "float" in dtype and self.random.random() < 0.8
-        text = (
-            f"{maker}({self.seed()}, [{sizes}], '{dtype}'{', odd=True' * is_odd}){'.requires_grad_()' * bool(tracks)}"
-        )
+        text = f"{maker}({self.seed()}, [{sizes}], '{dtype}'{', odd=True' * is_odd}){self.tracking(dtype)}"
         return self.define(text, *["odd values"] * is_odd, *["state across runs"] * (maker != "new"))[0]
 
     def add_input(self, x):
         dtypes = [name for name in self.theme.dtypes if "float" in name or self.lines or not self.sketch.tracks]
-        maker = "lasting" if not self.lines and self.random.random() < 0.25 else "new"
-        name = self.fresh(self.random.choice(self.theme.shapes), self.random.choice(dtypes), maker)
+        sizes, dtype = self.random.choice(self.theme.shapes), self.random.choice(dtypes)
+        if self.random.random() < 0.15:
+            return arrays.add_import(self, x, sizes, dtype)
+        name = self.fresh(sizes, dtype, "lasting" if not self.lines and self.random.random() < 0.25 else "new")
         self.unread += [name] * (not self.lines)
 
+    def fill(self, formula, of=None, **given):
+        """The text of a formula. Its axes are those of the tensor `of`, which is {x} unless that is a stand-in."""
+        of = of or given.get("x")
+        rank = self.values(of)[0].ndim if of else 0
+        axes = self.random.sample(range(rank), rank) or [0]
+        words = {name: self.random.choice(choices) for name, choices in WORDS.items()}
+        words |= {"d": axes[0], "e": axes[-1], "s": self.seed()}
+        words["axes"] = sorted(axes[: self.random.randint(1, len(axes))])
+        words["n"] = self.random.choice(("n0", "n1") if self.sketch.theme == "long" else ("n0", "n1", "n2", "n2"))
+        return _FRESH.sub(lambda match: self.fresh(match[1], self.dtype(of)), formula.format(**words | given))
+
     def add_formula(self, kind, x):
-        formulas = FAMILIES[kind] + POLES * (kind == "rounding" and self.sketch.is_odd)
-        formula, value = self.random.choice(formulas), self.values(x)[0]
-        if _FOR_FLOATS.search(formula) and not all(a.is_floating_point() for a in self.values(x)):
-            raise _Unfit  # PyTorch lets integers through if there are none
+        formula = self.random.choice(FAMILIES[kind] + POLES * (kind == "rounding" and self.sketch.is_odd))
         y = self.partner(x, kind) if "{y}" in formula else x
         if kind in ("product", "attention") and "{y}" in formula:
             self.check_cost(x, y)
+        if kind == "storage" and "view(" in formula:
+            self.check_reinterpretable(x)
+        text = self.fill(formula, x=x, y=y)
+        if kind in ("write", "resize"):
+            return self.write(text, x, kind)
         if "scaled_dot_product" in formula:
-            self.check_batch(x, y, "enable_gqa" in formula)
-        axes = self.random.sample(range(value.ndim), value.ndim) or [0]
-        words = {name: self.random.choice(choices) for name, choices in WORDS.items()}
-        words |= {"x": x, "y": y, "d": axes[0], "e": axes[-1], "s": self.seed()}
-        words["axes"] = sorted(axes[: self.random.randint(1, len(axes))])
-        words["n"] = self.random.choice(("n0", "n1") if self.sketch.theme == "long" else ("n0", "n1", "n2", "n2"))
-        text = _FRESH.sub(lambda match: self.fresh(match[1], dtype_name(value.dtype)), formula.format(**words))
-        if "scaled_dot_product" in formula and "{y}" not in formula:
-            self.check_scores(x, self.defined[0])
-        if "@" in formula and value.dtype is torch.bool:
-            raise _Unfit  # PyTorch has no product of bools either, but lets an empty one through
-        if kind == "write":
-            return self.add_write(text, x)
-        features = ["view of a view"] * (kind in ("view", "reshape") and value._is_view())
-        # PyTorch keeps an operand's layout for a computed tensor, which we call contiguous.
-        is_unsure = kind == "reshape" and not all(root.is_contiguous() for root in self.values(self.sharing(x)[0]))
-        (name,) = self.define(text + ".clone()" * is_unsure, kind, *features)
-        if kind in ("product", "attention", "convolution"):
-            self.check_not_degenerate(x, name, kind)
-        if "scaled_dot_product" in text:
-            self.attended += re.findall(r"\bv\d+\b", text)
-        used = [x for x in re.findall(r"\bv\d+\b", text) if kind not in ("view", "reshape")]
+            self.check_scores(x, named_in(text)[1] if "{y}" not in formula else y)
+            if not all(query.is_contiguous() and query.numel() and 1 not in query.shape for query in self.values(x)):
+                text = f"row_major({text})"  # its strides depend on the kernel that PyTorch picks
+        features = ["view of a view"] * (kind in ("view", "reshape") and self.values(x)[0]._is_view())
+        features += [name for name in ("as_strided", "memory_format") if name in formula]
+        features += ["view(dtype)"] * (kind == "storage" and "view(" in formula)
+        (name,) = self.define(text, kind, *features)
+        self.is_odd |= "view(dtype)" in features and "float" in self.dtype(name)
+        used = named_in(text) if kind not in _MAY_ALIAS else []
         self.unread = [x for x in self.unread if x not in used] + [name]
+
+    def check_reinterpretable(self, x):
+        """A write could give a bool other bits than 0 or 1. Any bits may be a NaN, which second gradients lack."""
+        if any(value.dtype is torch.bool for value in self.values(x)) or derivatives.has_graph(self):
+            raise Unfit
 
     def check_cost(self, x, y):
         """A product can pair a long axis with itself, which takes gigabytes."""
         for a, b in zip(self.values(x), self.values(y), strict=True):
             rows, longest = math.prod(a.shape[:-1]), max((1, *a.shape[-2:], *b.shape[-2:]))
-            if rows * longest > 4 * MAX_ELEMENTS or a.numel() * longest > MAX_PRODUCT:
-                raise _Unfit
+            if rows * longest * self.batch > 4 * MAX_ELEMENTS or a.numel() * longest * self.batch > MAX_PRODUCT:
+                raise Unfit
 
     def check_scores(self, query, key):
         """A query can have many rows and few elements. The bounds on millions of scores take minutes."""
         for q, k in zip(self.values(query), self.values(key), strict=True):
-            if math.prod(q.shape[:-1]) * k.shape[-2] > 4 * MAX_ELEMENTS:
-                raise _Unfit
-
-    def check_batch(self, query, key, needs_heads):
-        """Where an operand of attention is empty, PyTorch neither broadcasts the query's batch nor looks for heads."""
-        for q, k in zip(self.values(query), self.values(key), strict=True):
-            if needs_heads and q.ndim < 3:
-                raise _Unfit
-            if not (q.numel() and k.numel()) and torch.broadcast_shapes(q.shape[:-2], k.shape[:-2]) != q.shape[:-2]:
-                raise _Unfit
-
-    def check_not_degenerate(self, x, result, kind):
-        """PyTorch skips its checks where there are no elements, and drops the channels of an image that has none."""
-        pairs = list(zip(self.values(x), self.values(result), strict=True))
-        if not any(a.numel() and b.numel() for a, b in pairs):
-            raise _Unfit
-        if kind == "convolution" and any(0 in a.shape[-3:] + b.shape[-3:] for a, b in pairs):
-            raise _Unfit
+            if math.prod(q.shape[:-1]) * k.shape[-2] * self.batch > 4 * MAX_ELEMENTS:
+                raise Unfit
 
     def partner(self, x, kind):
         """A variable that broadcasts with `x`, if the product of the two is not huge."""
         others = self.random.sample(self.operands, len(self.operands))
-        if kind in ("product", "attention"):  # PyTorch forgets to check the dtypes of some trivial products
-            others = [
-                y for y in others if all(a.dtype is b.dtype for a, b in zip(*map(self.values, (x, y)), strict=True))
-            ]
         for y in (y for y in others if y != x or self.random.random() < 0.3):
             pairs = [(a.shape[::-1], b.shape[::-1]) for a, b in zip(self.values(x), self.values(y), strict=True)]
             sizes = [list(itertools.zip_longest(a, b, fillvalue=1)) for a, b in pairs]
             fits = all(a == b or 1 in (a, b) for run in sizes for a, b in run) or kind == "product"
             if fits and all(math.prod(map(max, run)) <= self.most for run in sizes):
-                # PyTorch leaves a write undefined if it overlaps what it reads.
-                return self.define(f"{y}.clone()")[0] if kind == "write" and y in self.sharing(x) else y
-        return self.fresh(f"*{x}.shape", dtype_name(self.values(x)[0].dtype))
+                # PyTorch leaves a write undefined if it overlaps a part of what it reads. Its tangent of `x.mul_(x)`
+                # reads `x` after the write.
+                may_overlap = kind == "write" and (y != x or self.is_in_function)
+                overlaps = may_overlap and any(map(share_elements, self.values(x), self.values(y)))
+                return self.define(f"{y}.clone()")[0] if overlaps else y
+        return self.fresh(f"*{x}.shape", self.dtype(x))
 
-    def add_write(self, text, x):
+    def check_unseen_write(self, aliases):
+        """After a write that no version counter sees, a gradient uses the old values. PyTorch uses the new ones."""
+        for line in self.lines + self.draft:
+            names = named_in(line.text) if _MAY_SAVE.intersection(line.features) else []
+            if any(map(self.is_tracked, names)) and not set(names).isdisjoint(aliases):
+                raise Unfit
+
+    def check_writable(self, x):
+        """It gives the tensors and arrays that may see the write."""
         aliases = self.sharing(x)
-        if any(map(_overlaps_itself, self.values(x))) or not set(aliases).isdisjoint(self.attended):
-            raise _Unfit
-        is_parameter = any(y.requires_grad and y.is_leaf for y in self.values(aliases[0]))
-        if is_parameter and re.search("transpose_|unsqueeze_", text):
-            raise _Unfit  # PyTorch goes on giving it gradients of its old shape
+        if any(map(overlaps_itself, self.values(x))):
+            raise Unfit  # PyTorch leaves such a write undefined
+        if any(_HIDES_WRITES.search(line.text) and line.target in aliases for line in self.lines + self.draft):
+            self.check_unseen_write(aliases)
+        return aliases
+
+    def write(self, text, x, feature):
+        aliases = self.check_writable(x)
+        tensors = [value for name in aliases if name.startswith("v") for value in self.values(name)]
+        is_parameter = any(y.requires_grad and y.is_leaf for y in tensors)
         self.has_written = True
-        self.emit("with T.no_grad(): " * is_parameter + text, "write", *["write through an alias"] * (len(aliases) > 1))
-        for y in itertools.chain(*map(self.values, aliases)):
+        features = ["write through an alias"] * (len(aliases) > 1)
+        features += ["write that an array sees"] * any(name.startswith("a") for name in aliases)
+        self.emit("with T.no_grad(): " * is_parameter + text, feature, *features)
+        if any(value.numel() > self.most or value.ndim > 5 for value in self.values(x)):
+            raise Unfit
+        for y in tensors:
             _ = y.grad_fn  # PyTorch raises here if the write has spoiled a result of `chunk`
-        seen_through = self.random.choice(aliases)
-        self.unread += [seen_through] * (seen_through not in self.unread)
+        self.read_later(self.random.choice(aliases))
 
-    def tracked(self, x):
-        """`x`, or else the latest value that has a history."""
-        for name in [x, *reversed(self.operands)]:
-            if all(y.grad_fn for y in self.values(name)):
-                return name
-        raise _Unfit
-
-    def add_gradient(self, x):
-        self.differentiate(self.tracked(x), "gradient")
-
-    def add_second_gradient(self, x):
-        if self.sketch.is_odd:  # whether an infinite term meets a zero then depends on how a gradient is written
-            return self.add_gradient(x)
-        (y,) = self.define("{0} * {0}".format(self.tracked(x))) if self.random.random() < 0.5 else [self.tracked(x)]
-        first = self.differentiate(y, "gradient", ", create_graph=True")
-        curved = [x for x in first if all(y.grad_fn for y in self.values(x))]
-        for x in (x for x in first if x not in curved):
-            self.emit(f"{x} = {x}.detach()")  # it is not defined whether a gradient that is flat has a history
-        if curved:
-            self.differentiate(self.random.choice(curved), "second gradient")
-
-    def has_gradient_graph(self):
-        return any("create_graph" in line.text for line in self.lines + self.draft)
-
-    def differentiate(self, y, feature, options=""):
-        candidates = [x for x in self.operands if x != y and self.is_ancestor(x, y)]
-        if self.has_gradient_graph():
-            options += ", second=True"
-            # It is not defined whether a gradient is a function of an operation's result, or only of its operands.
-            candidates = [x for x in candidates if self.values(x)[0].is_leaf]
-        inputs = [x for x in candidates if self.random.random() < (0.85 if self.values(x)[0].is_leaf else 0.15)][:4]
-        if not inputs:
-            raise _Unfit
-        names = self.define(
-            f"gradients({self.seed()}, {y}, [{', '.join(inputs)}]{options})", feature, count=len(inputs)
-        )
-        self.unread = [x for x in self.unread if x != y or self.random.random() < 0.5] + names
-        return names
-
-    def is_ancestor(self, x, y):
-        x, y = self.values(x)[0], self.values(y)[0]
-        nodes, seen = [y.grad_fn], set()
-        for node in nodes:
-            if node is not None and node not in seen:
-                seen.add(node)
-                nodes += [source for source, _ in node.next_functions]
-        return x.grad_fn in seen or any(getattr(node, "variable", None) is x for node in seen)
-
-    def add_backward(self, x):
-        if self.has_gradient_graph():
-            raise _Unfit
-        y = self.tracked(x)
-        leaves = [x for x in self.operands if self.values(x)[0].is_leaf and self.is_ancestor(x, y)]
-        self.has_written = True
-        self.emit(f"backward({self.seed()}, {y})", "backward")
-        self.unread += self.define(f"{self.random.choice(leaves)}.grad.clone()")
+    def add_strides(self, x):
+        if self.is_jitted:  # a replay runs no Python
+            raise Unfit
+        self.draft.append(Line(f"layout({x})", ("stride()",)))
 
     def add_read(self, x, function="read"):
         if self.is_jitted:
-            raise _Unfit
-        names = dict.fromkeys([x, self.random.choice([x, *self.operands])])
+            raise Unfit
+        names = dict.fromkeys([x, self.random.choice([x, *self.operands, *self.arrays, *self.doubtful])])
         sometimes = self.random.choice(("", "if c0 > 1: ", _ONCE))
         self.draft.append(Line(f"{sometimes}{function}({', '.join(names)})", (f"{function} midway",)))
 

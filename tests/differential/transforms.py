@@ -1,0 +1,130 @@
+"""The step of a program that runs a few of its lines as a function, under `vmap`, `jvp` or `vjp`."""
+
+import math
+import re
+import textwrap
+
+from differential.trials import REFUSALS, Unfit, named_in, overlaps_itself
+
+# The outermost first. Dual tensors do not nest.
+_NESTS = ("vmap",) * 5 + ("jvp",) * 3 + ("dual", "dual", "vjp", "vmap vmap", "vmap jvp", "jvp vmap", "dual vmap")
+_NESTS += ("vmap vjp", "vmap vjp", "vjp vmap")
+_SECOND_ORDER = ("jvp jvp", "jvp vjp", "vjp jvp", "vmap jvp vjp")
+_KINDS = ("pointwise", "pointwise", "rounding", "rounding", "view", "reshape", "write", "write", "reduction", "copy")
+_KINDS += ("reduction", "indexing", "product", "convolution", "attention")
+
+
+def add_transform(writer, x):
+    random = writer.random
+    # With NaNs and infinities, a second derivative depends on how the first is written.
+    nest = random.choice(_NESTS + _SECOND_ORDER * (not writer.is_odd)).split()
+    derives = any(name != "vmap" for name in nest)
+    if derives and not all(value.is_floating_point() for value in writer.values(x)):
+        (x,) = writer.define(f"{x}.float()")
+    if {"jvp", "dual"} & set(nest) and any(map(overlaps_itself, writer.values(x))):
+        (x,) = writer.define(f"{x}.clone()")  # PyTorch would write the tangent into such strides, which is undefined
+    if derives and writer.is_odd:
+        (x,) = writer.define(f"{x}.detach()")
+    arguments = [x] + [writer.fresh(f"*{x}.shape", writer.dtype(x)) for _ in range(random.random() < 0.4)]
+    axes, item = _axes(writer, nest, x)
+    start, defined, unread = len(writer.draft), list(writer.defined), list(writer.unread)
+    parameters = [writer.define(item.format(name))[0] for name in arguments]
+    result = _write_body(writer, parameters, _batch(writer, x, axes))
+    rank = min(value.ndim for value in writer.values(result))
+    if derives and not all(value.is_floating_point() for value in writer.values(result)):
+        result += ".float()"
+    body, inner = writer.draft[start + len(parameters) :], writer.defined[len(defined) :]
+    captured = [name for name in named_in(" ".join(line.text for line in body)) if name not in inner]
+    written = _written_arguments(writer, body, dict(zip(parameters, arguments, strict=True)), inner, captured)
+    if derives and writer.is_odd and any(map(writer.is_tracked, captured)):
+        raise Unfit  # a gradient of the result would be a second derivative
+
+    function = writer.name("f")
+    text = "\n".join([*(line.text for line in body), f"return {result}"])
+    text = f"def {function}({', '.join(parameters)}):\n{textwrap.indent(text, '    ')}\n"
+    text = re.sub(r"\bv(\d+)\b", lambda match: f"u{match[1]}" if match[0] in inner else match[0], text)
+    del writer.draft[start:]
+    writer.defined, writer.unread, writer.has_written = defined, unread, bool(written)
+    function = _wrapped(writer, function, list(zip(nest, axes, strict=True)), x, rank)
+    features = {*nest, *["nested transforms"] * (len(nest) > 1), *["write under a transform"] * _writes(body)}
+    if any(map(writer.is_tracked, arguments + captured)):
+        features.add("derivative with a history" if derives else "vmap with a history")
+    # Where a batch lies in memory is the choice of each batching rule.
+    call = f"row_major({function}({', '.join(arguments)}))"
+    (name,) = writer.define(call, *sorted(features), "transform", after=text)
+    writer.unread = [y for y in writer.unread if y != x] + [name, *written]
+
+
+def _axes(writer, nest, x):
+    """The axis that each `vmap` takes away, and an expression for an example of what the function then gets."""
+    axes, item, rank = [], "{0}.detach()", writer.values(x)[0].ndim
+    if rank < nest.count("vmap"):
+        raise Unfit
+    for name in nest:
+        axes.append(writer.random.randrange(rank) if name == "vmap" else None)
+        if name == "vmap":
+            item, rank = item + f".sum({axes[-1]}, dtype={{0}}.dtype)", rank - 1
+    return axes, item + ".clone()"
+
+
+def _wrapped(writer, function, levels, x, rank):
+    """The function inside its transforms. `rank` is the least that its result has."""
+    given = min(value.ndim for value in writer.values(x)) - sum(name == "vmap" for name, _ in levels)
+    for name, axis in reversed(levels):
+        if name == "vmap":
+            is_chunked = writer.random.random() < 0.1 and all(value.numel() < 600 for value in writer.values(x))
+            # It is never negative. PyTorch crashes on that if the result does not depend on the batch.
+            place = writer.random.choice((0, writer.random.randint(0, max(rank, 0))))
+            function, given = f"vmap({function}, {axis}, {place}{', chunk_size=3' * is_chunked})", given + 1
+        else:
+            function = f"{name}({writer.seed()}, {function})"
+        rank = given if name == "vjp" else rank + 1
+    return function
+
+
+def _batch(writer, x, axes):
+    """The most items that the function runs for."""
+    shapes = [list(value.shape) for value in writer.values(x)]
+    return max(1, *(math.prod(shape.pop(axis) for axis in axes if axis is not None) for shape in shapes))
+
+
+def _write_body(writer, parameters, batch):
+    """Its lines are tried on an example first. It gives the variable to return."""
+    outer, writer.is_in_function, writer.batch = writer.operands, True, batch
+    latest, known = parameters[0], list(parameters)
+    try:
+        for _ in range(writer.random.randint(1, 3)):
+            writer.operands = known + writer.random.sample(outer, min(len(outer), 1))
+            kind = writer.random.choice(_KINDS + (writer.theme.layer,) * 15 * bool(writer.theme.layer))
+            start, count = len(writer.draft), len(writer.defined)
+            try:
+                writer.add_formula(kind, latest)
+            except REFUSALS:
+                if kind == "write":
+                    raise
+                del writer.draft[start:], writer.defined[count:]
+                continue
+            known += writer.defined[count:]
+            latest = writer.random.choice(writer.sharing(latest)) if kind == "write" else writer.defined[-1]
+    finally:
+        writer.operands, writer.is_in_function, writer.batch = outer, False, 1
+    if latest == parameters[0] and not _writes(writer.draft):
+        raise Unfit
+    return latest
+
+
+def _writes(lines):
+    return any("write" in line.features for line in lines)
+
+
+def _written_arguments(writer, body, arguments, inner, captured):
+    """The variables outside the function that it writes to. The example has hidden what they share."""
+    targets = {y for line in body if "write" in line.features for y in writer.sharing(named_in(line.text)[0])}
+    if not targets <= set(inner):
+        raise Unfit  # PyTorch refuses a write to a captured tensor under all but `vmap`, where it is no batch's own
+    written = [name for parameter, name in arguments.items() if parameter in targets]
+    for name in written:
+        aliases = writer.check_writable(name)
+        if not set(aliases).isdisjoint(captured):
+            raise Unfit  # the write may overlap what it reads
+    return written
