@@ -42,7 +42,7 @@ class Refusal:
 class Check:
     """A flag, which is an int32 scalar that is 0 if the condition holds, and what to raise if it does not."""
 
-    __slots__ = ("flag", "complaint", "causes", "serial", "failure", "trace", "_refusal")
+    __slots__ = ("flag", "complaint", "causes", "serial", "failure", "is_seen", "trace", "_refusal")
 
     def __init__(self, flag: Lazy, complaint: Complaint, trace: Any = None) -> None:
         self.flag: Lazy | None = flag  # until it is decided
@@ -50,6 +50,7 @@ class Check:
         self.causes = flag.checks  # of its operands. After one of those has failed, its own failure says nothing.
         self.serial = next(_serials)
         self.failure = 0  # the flag's value, once it is decided
+        self.is_seen = False  # whether its failure has been raised
         self.trace = trace  # of the jitted or exported function that made it
         self._refusal: Refusal | None = None
         undecided[self] = None
@@ -78,6 +79,7 @@ class Check:
         undecided.pop(self, None)
 
     def note_seen(self) -> None:
+        self.is_seen = True
         unseen.pop(self, None)
         self._end_refusals()
 

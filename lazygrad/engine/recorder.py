@@ -42,6 +42,7 @@ class Tape:
         self.recent: list[ref[Lazy]] = []  # since the last flush
         self.older: list[ref[Lazy]] = []
         self.gradients: list[ref[Lazy]] = []  # of the last backward pass
+        self.doubtful: list[ref[Any]] = []  # the leaves of that pass, if it may have depended on a deferred check
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.module_depth = 0
         self.after_module: list[Callable[[Any], None]] = []  # they get the output of each outermost call
@@ -119,31 +120,32 @@ def flush(values: Iterable[Lazy], riders: bool = True) -> None:
 
 def compute(values: Iterable[Lazy], riders: bool) -> None:
     """Compute the values, as one plan for each device. Riders are cheap held values, and pending collectives."""
-    tape = thread.tape
-    with lock:
-        groups = by_device(values if tape.turn is None or not riders else with_turn(values))
-        if not groups:
-            return
-        calls = 0
-        try:
-            interrupt.hold(may_raise=True)  # a handler that reads would change the work that is being gathered
-            for notebook in tape.notebooks:
-                notebook.note_pending(tape.recent, tape.older)
-            for note in tape.before_flush:
-                note(tape)
-            collector.pause()
-            if interrupt.handler is not None:  # one may have run just before
-                groups = by_device([x for roots in groups.values() for x in roots])
-            for device, roots in groups.items():
-                _run_or_withdraw(work.gather(roots, tape.recent if riders else ()), device)
-            if riders:
-                tape.older += _still_pending(tape.recent)
-                calls, tape.recent = len(tape.recent), []
-        finally:
+    tape, has_work, calls = thread.tape, False, 0
+    try:
+        with lock:
+            groups = by_device(values if tape.turn is None or not riders else with_turn(values))
+            if not groups:
+                return
+            has_work = True
             try:
-                interrupt.resume()
+                interrupt.hold(may_raise=True)  # a handler that reads would change the work that is being gathered
+                for notebook in tape.notebooks:
+                    notebook.note_pending(tape.recent, tape.older)
+                for note in tape.before_flush:
+                    note(tape)
+                collector.pause()
+                if interrupt.handler is not None:  # one may have run just before
+                    groups = by_device([x for roots in groups.values() for x in roots])
+                for device, roots in groups.items():
+                    _run_or_withdraw(work.gather(roots, tape.recent if riders else ()), device)
+                if riders:
+                    tape.older += _still_pending(tape.recent)
+                    calls, tape.recent = len(tape.recent), []
             finally:
                 collector.after_flush(calls)
+    finally:
+        if has_work:
+            interrupt.resume()  # without the lock, since a handler may wait for a thread that needs it
 
 
 def run(job: work.Work, device: str) -> None:

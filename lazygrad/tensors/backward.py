@@ -6,8 +6,9 @@ import heapq
 from collections.abc import Callable, Container, Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
-from lazygrad.engine import collector, recorder
+from lazygrad.engine import checks, collector, recorder
 from lazygrad.engine.recompute import Recomputation
 from lazygrad.graph.value import Value
 from lazygrad.tensors.after_backward import run_watched, watchers
@@ -17,6 +18,7 @@ from lazygrad.tensors.composite import composite
 from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.matching.shortcut import Shortcut
+from lazygrad.tensors.refusals import withdrawn
 from lazygrad.tensors.second_gradients import with_pytorchs_history
 from lazygrad.tensors.strides import gradient_strides, laid_out
 from lazygrad.tensors.writes import assign, lock
@@ -173,6 +175,9 @@ def differentiate(
 def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> None:
     """Add gradients to the `grad` of the inputs, or of every leaf."""
     recorder.begin_backward()
+    tape = recorder.thread.tape
+    if tape.doubtful and tape.trace is None:
+        _withdraw_failed_gradients(tape.doubtful)
     arguments = seeds, inputs, retain, create_graph
     collector.pause()
     try:
@@ -180,6 +185,20 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
     finally:
         collector.resume()
     recorder.end_backward([x._grad._value() for x in reached if x._grad is not None])
+    if tape.trace is None:
+        tape.doubtful = list(map(ref, reached)) if checks.active else []
+
+
+def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
+    """A program that skips a bad batch may skip its `zero_grad` too, and the later batches must not fail with it."""
+    with lock:
+        for reference in leaves:
+            x = reference()
+            if x is not None and x._grad is not None and not x._grad._chain and x._grad._cell.shared is None:
+                if (value := withdrawn(x._grad._cell.value)) is None:
+                    x._grad = None
+                else:
+                    x._grad._cell.value = value
 
 
 def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> list[Tensor]:

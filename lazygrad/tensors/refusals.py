@@ -21,6 +21,11 @@ def _unless_failed(flag: Value, new: Value, old: Value) -> Value:
     return where(flag.eq(0), new, old)
 
 
+@composite
+def _zero_if_failed(flag: Value, x: Value) -> Value:
+    return where(flag.eq(0), x, build.full((), 0, x.dtype))
+
+
 def refusable(new: Lazy, old: Lazy, is_state: bool, also: Checks = None) -> Lazy:
     """What to write in place of `old`. State stays readable, and another tensor raises until the error is seen."""
     doubts = checks.union(checks.pruned(new.checks and new.checks - (old.checks or frozenset())), also)
@@ -29,6 +34,24 @@ def refusable(new: Lazy, old: Lazy, is_state: bool, also: Checks = None) -> Lazy
     result = _in_few_places(new, old, flag._value()) or _unless_failed(flag, wrap(new), wrap(old))._value()
     marks = None if is_state else frozenset(x.refusal for x in checks.oldest_first(doubts))
     result.checks = checks.union(old.checks, marks or None)
+    return result
+
+
+def withdrawn(gradient: Lazy) -> Lazy | None:
+    """A gradient that later ones can be added to: if a check fails, it counts as a refused write to zeros.
+
+    None if the program has caught such an error already, since PyTorch would then have made no gradient.
+    """
+    doubts = checks.oldest_first(frozenset(x for x in gradient.checks or () if x is x.check))
+    if not doubts:
+        return gradient
+    if any(x.is_seen for x in doubts):
+        return None
+    flag = 1 if any(x.failure for x in doubts) else faults.flag_of(frozenset(doubts))
+    if flag is None:  # another thread has seen them pass
+        return gradient
+    result = _zero_if_failed(flag, wrap(gradient))._value()
+    result.checks = frozenset(x.refusal for x in checks.oldest_first(gradient.checks))
     return result
 
 

@@ -4,6 +4,7 @@ import itertools
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -204,3 +205,19 @@ def test_a_handler_of_another_signal_waits_for_the_results(monkeypatch):
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert (x.tolist(), seen) == ([3, 6], [[3, 6]])
+
+
+def test_a_handler_may_wait_for_a_thread_that_computes(ctrl_c):
+    x, seen = lazygrad.tensor([1.0, 2.0], device="cpu"), []
+    saver = threading.Thread(target=lambda: seen.append((x + 1).tolist()), daemon=True)
+
+    def handler(number, frame):
+        saver.start()
+        saver.join(20)
+        seen.append("joined")
+
+    signal.signal(signal.SIGINT, handler)
+    x.mul_(3)
+    ctrl_c("last")
+    x.realize()
+    assert seen == [[4, 7], "joined"]

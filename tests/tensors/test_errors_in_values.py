@@ -192,6 +192,31 @@ def test_a_bad_batch_is_skipped_and_takes_no_good_step_with_it(stepper, jitted, 
     raised(faults.raise_unseen)
 
 
+@pytest.mark.parametrize("reads_at_once", [True, False])
+@pytest.mark.parametrize("bad", [1, 3])
+def test_a_bad_batch_that_skips_zero_grad_leaves_no_gradient(bad, reads_at_once, device):
+    """Batch 3 is all that the next pass finds in `grad`. Batch 1 is added to a good one."""
+
+    def program(T, _):
+        w, rare = T.arange(3.0, requires_grad=True), T.ones(1, requires_grad=True)
+        optimizer, errors, losses = T.optim.SGD([w, rare], 0.1, momentum=0.5), 0, []
+        for number in range(9):
+            try:
+                loss = w[computed(T, [9 if number == bad else number % 3])].exp().sum()
+                losses.append(loss * rare.sum() if number == bad else loss)
+                losses[-1].backward()
+            except IndexError:
+                errors += 1
+            while losses and (reads_at_once or number % 3 == 2):
+                errors += bool(raised(losses.pop().item))
+            if number % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return errors, w, rare
+
+    compare(program, device)
+
+
 def test_training_does_not_stand_still_behind_an_error():
     """A velocity that is computed anew from a bad gradient is bad for ever, so its updates must raise in the end."""
     w, speed = torch.ones(3, requires_grad=True), torch.zeros(3)
