@@ -211,6 +211,48 @@ def test_a_large_data_set_is_copied_a_batch_at_a_time(keeps_array, check, upload
     assert 0 < sum(uploaded) < 20_000
 
 
+def test_a_write_at_indices_touches_only_those_elements_of_an_array(check, uploaded):
+    def program(T):
+        array = np.zeros((300, 4, 30), np.float32)
+        x, rows = T.from_numpy(array), T.tensor([5, -1])
+        x[rows] = T.arange(30.0)
+        x[rows, :, T.tensor([2, 3])] = T.arange(8.0).view(1, 2, 4)
+        x[7:9, 1, [0, 4]] = 3
+        x[rows] += 1
+        wrong = [(T.tensor([300]), 1.0), (rows, T.ones(7)), (rows, T.ones(30, dtype=T.int64))]
+        return [raised(lambda pair=pair: x.__setitem__(*pair)) for pair in wrong], x._version, array.tolist()
+
+    check(program)
+    assert max(uploaded) < 2000
+
+
+def _fill_rows_of_buffer(buffer, first):
+    x = lazygrad.from_dlpack(np.frombuffer(buffer, np.float32))
+    for row in range(first, len(x), 2):
+        x.index_fill_(0, lazygrad.tensor([row], device="cpu"), 1.0)
+
+
+def test_forked_processes_write_their_own_rows_of_a_buffer():
+    context = multiprocessing.get_context("fork")
+    buffer = context.RawArray("f", 400)
+    children = [context.Process(target=_fill_rows_of_buffer, args=(buffer, first)) for first in range(2)]
+    for act in context.Process.start, context.Process.join:
+        for child in children:
+            act(child)
+    assert sum(buffer) == 400
+
+
+def test_a_view_in_another_dtype_follows_its_storage_into_shared_memory(check):
+    def program(T):
+        x = T.from_numpy(np.ones(3, np.float32))
+        before = x.view(T.int32)
+        after = x.share_memory_().view(T.uint8).view(T.int16).share_memory_()
+        before[0], after[2:4] = 0, 0
+        return x, before.is_shared(), after.is_shared()
+
+    check(program)
+
+
 def test_a_tensor_that_alone_holds_its_array_is_an_ordinary_one(uploaded):
     loaded = lazygrad.asarray(bytes(1 << 20), dtype=lazygrad.uint8).view(lazygrad.float32).reshape(-1, 4)
     tensors = [lazygrad.from_numpy(np.ones((4, 4)).T), lazygrad.frombuffer(bytearray(8), dtype=lazygrad.int32), loaded]

@@ -15,7 +15,7 @@ import numpy as np
 from lazygrad.engine.lazy import Lazy, pending
 from lazygrad.engine.signature import Spec
 from lazygrad.graph.dtypes import DType
-from lazygrad.tensors.base import Cell, TensorBase, wrap
+from lazygrad.tensors.base import INFERENCE, Cell, TensorBase, mode, wrap
 from lazygrad.tensors.geometry import Geometry, Strides, row_major
 from lazygrad.tensors.views import alias, live_base, strided_view, whole
 from lazygrad.tensors.write_back import follow
@@ -115,6 +115,7 @@ class Sharing(ABC):
 
     def new_cell(self, strides: Strides | None) -> Cell:
         cell = Cell(None)  # type: ignore[arg-type]
+        cell.version = INFERENCE if mode.inference else 0
         cell.strides = None if strides is None or strides == row_major(self.spec.shape) else strides
         cell.__class__, cell.shared = SharedCell, self
         return cell

@@ -12,7 +12,7 @@ import numpy as np
 from lazygrad.engine import known, recorder
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.signature import Spec
-from lazygrad.graph.dtypes import DType
+from lazygrad.graph.dtypes import DType, uint8
 from lazygrad.runtime.host_memory import HostMemory, Segment, differing, same_bytes
 from lazygrad.settings import settings
 from lazygrad.tensors import faults
@@ -72,7 +72,7 @@ class HostSharing(Sharing):
         if self.end_if_exclusive(x._cell, x._spec.nbytes) or not self._is_writable(x._cell):
             return False
         values = faults.read(new)
-        if old is not None and isinstance(self.memory, Segment):  # another process may have written other elements
+        if old is not None:  # a process or a thread may have written other elements
             np.copyto(self.window(x), values, where=differing(values, faults.read(old)))
         else:
             self.window(x)[...] = values
@@ -104,8 +104,13 @@ class HostSharing(Sharing):
             return None
         return over_array(self.window(x), x.dtype, device)
 
-    def as_dtype(self, x: Tensor, dtype: DType, part: Geometry) -> Tensor:
-        """The same memory in another dtype, as a cell of its own, which ends as a plain tensor of that dtype."""
+    def as_dtype(self, x: Tensor, dtype: DType, part: Geometry) -> Tensor | None:
+        """Raw bytes in another dtype, as a cell of their own, which ends as a plain tensor of that dtype.
+
+        None where an ordinary view is better: it follows the storage into memory that processes share.
+        """
+        if x.dtype is not uint8 or isinstance(self.memory, Segment):
+            return None
         start = storage_offset(x) * x.dtype.itemsize
         data = self.memory.bytes[start : start + part.reach * dtype.itemsize]
         return HostSharing.tensor(HostMemory(data, self.memory.has_own_view), dtype, part, self.spec.device)
@@ -200,6 +205,24 @@ def address_of_storage(x: Tensor) -> int:
 
 def gathered(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     """`x[indices]` as a copy of those elements alone, or None if `x` is better taken whole. None skips an axis."""
+    if (key := _key_on_host(x, indices)) is None:
+        return None
+    return wrap(recorder.upload(x._cell.shared.window(x)[key], x.dtype, x._spec.device))
+
+
+def scatter(x: Tensor, indices: list[Tensor | None], values: Tensor) -> bool:
+    """`x[indices] = values` as a write to those elements alone. False if `x` is better written whole."""
+    with lock:
+        if (key := _key_on_host(x, indices)) is None or not x._cell.shared.memory.bytes.flags.writeable:
+            return False
+        x._cell.shared.window(x)[key] = faults.read(values)
+        x._cell.shared.note_write()
+        x._cell.version += x._counts_writes
+    return True
+
+
+def _key_on_host(x: Tensor, indices: list[Tensor | None]) -> tuple[Any, ...] | None:
+    """Into the array over `x`. None unless `x` has no history and is worth keeping in shared memory on the host."""
     shared = x._cell.shared
     if not isinstance(shared, HostSharing) or mode.levels or recorder.thread.tape.trace is not None:
         return None
@@ -207,8 +230,7 @@ def gathered(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     picked = math.prod(kept) * max(index.shape.numel() for index in indices if index is not None)
     if (mode.grad and x._edge() is not None) or shared.end_if_exclusive(x._cell, picked * x.dtype.itemsize):
         return None
-    key = tuple(slice(None) if index is None else _on_host(index) for index in indices)
-    return wrap(recorder.upload(shared.window(x)[key], x.dtype, x._spec.device))
+    return tuple(slice(None) if index is None else _on_host(index) for index in indices)
 
 
 def _on_host(index: Tensor) -> np.ndarray:

@@ -10,14 +10,14 @@ import numpy as np
 from lazygrad.engine import recorder
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
+from lazygrad.graph.value import Shape, Value, broadcast_shapes, placeholder, where
 from lazygrad.tensors import faults
-from lazygrad.tensors.base import TensorBase, wrap
+from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import check_fill
 from lazygrad.tensors.ops.indexing.masks import check_same_dtype, nonzero
 from lazygrad.tensors.ops.shapes.slicing import place
-from lazygrad.tensors.sharing.host import gathered
+from lazygrad.tensors.sharing.host import gathered, scatter
 from lazygrad.tensors.writes import inplace
 
 if TYPE_CHECKING:
@@ -73,6 +73,12 @@ def _source(x: Value, values: Value, shape: Shape) -> Value:
 def _index_put(x: Value, values: Value, *indices: Value | None, accumulate: bool) -> Value:
     coordinates, shape = _coordinates(x, indices)
     return build.scatter(x, coordinates, _source(x, values, shape), Op.ADD if accumulate else None)
+
+
+@composite
+def _values_to_put(values: Value, *indices: Value | None, shape: Shape, dtype: dtypes.DType) -> Value:
+    x = placeholder(shape, dtype)
+    return _source(x, values, _coordinates(x, indices)[1])
 
 
 @composite
@@ -142,4 +148,15 @@ def index_put(input: Tensor, indices: Sequence[Any], values: Any, accumulate: bo
     return _index_put(input, values, *_integer_indices(input, indices), accumulate=bool(accumulate))
 
 
-assign_at = inplace(index_put)
+_assign_at = inplace(index_put)
+
+
+def assign_at(x: Tensor, indices: Sequence[Any], values: Any) -> None:
+    """`x[indices] = values`. Of an array that `x` shares, such as a replay buffer, it touches only those elements."""
+    has_history = mode.grad and getattr(values, "_requires_grad", False)
+    if x._cell.shared is not None and not has_history and not any(i is not None and is_mask(i) for i in indices):
+        check_fill("index_put", values, x)
+        indices = _integer_indices(x, indices)
+        if scatter(x, indices, _values_to_put(values, *indices, shape=x.shape, dtype=x.dtype)):
+            return
+    _assign_at(x, indices, values)

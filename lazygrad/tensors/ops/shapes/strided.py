@@ -55,8 +55,9 @@ def view_dtype(x: Tensor, dtype: DType) -> Tensor:
     old, new, part = x.dtype.itemsize, dtype.itemsize, geometry_of(x)
     if old != new:
         part = _regrouped(x, part, dtype)
-    if (shared := x._cell.shared) is not None and shared.is_on_host and part.reach:
-        return shared.as_dtype(x, dtype, part)
+    is_on_host = (shared := x._cell.shared) is not None and shared.is_on_host
+    if is_on_host and part.reach and (result := shared.as_dtype(x, dtype, part)) is not None:
+        return result
     if x.dtype is x._cell.spec.dtype and not part.may_overlap:
         result = views.dtype_view(x, dtype)
     else:  # a chain changes its dtype once at most, and before it repeats elements
