@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ _MORE_TEMPLATES = "additional_chat_templates"  # a folder, with a file for each
 _TOKENIZING = ("tokenize", "return_tensors", "return_dict", "return_assistant_tokens_mask", "padding", "truncation")
 _SAYING = {"content", "tool_calls", *templates.REASONING}  # the fields in which a message can say something
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # they lose their spaces, in order
+_MAY_BE_SPACED = re.compile(r"( [ 'nvr]*)?\Z")  # the end of a text, as far as it could become one of those
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -84,20 +87,32 @@ class Tokenizer:
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        return self._backend.decode(list(map(int, ids)), skip_special_tokens=skip_special_tokens)
+        text = self._backend.decode(list(map(int, ids)), skip_special_tokens=skip_special_tokens)
+        return _cleaned(text) if self._cleans_spaces else text
 
     def decode_stream(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> Iterator[str]:
         """The text in pieces, each as soon as its characters are whole."""
+        pieces = self._pieces(ids, skip_special_tokens)
+        return _cleaned_pieces(pieces) if self._cleans_spaces else pieces
+
+    @property
+    def _cleans_spaces(self) -> bool:
+        """As in transformers, a BPE tokenizer must ask twice."""
+        is_forced = self._config.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
+        is_wanted = self._config.get("clean_up_tokenization_spaces")
+        return bool(is_wanted and (is_forced or type(self._backend.model).__name__ != "BPE"))
+
+    def _pieces(self, ids: Iterable[int], skip_special_tokens: bool) -> Iterator[str]:
         # A token's text can depend on the one before it, so the last piece stays in the window.
         window: list[int] = []
         given, known, text = 0, "", ""
         for token in ids:
-            window.append(token)
-            text = self.decode(window, skip_special_tokens=skip_special_tokens)
+            window.append(int(token))
+            text = self._backend.decode(window, skip_special_tokens=skip_special_tokens)
             if len(text) > len(known) and not text.endswith(_UNFINISHED):
                 yield text[len(known) :]
                 window, given = window[given:], len(window) - given
-                known = text = self.decode(window, skip_special_tokens=skip_special_tokens)
+                known = text = self._backend.decode(window, skip_special_tokens=skip_special_tokens)
         if len(text) > len(known):
             yield text[len(known) :]
 
@@ -147,6 +162,23 @@ class Tokenizer:
             "this model has no chat template, so it only continues text. "
             "Choose one that was tuned for chat, or set the tokenizer's chat_template"
         )
+
+
+def _cleaned(text: str) -> str:
+    for spaced in _SPACED:
+        text = text.replace(spaced, spaced.strip())
+    return text
+
+
+def _cleaned_pieces(pieces: Iterable[str]) -> Iterator[str]:
+    waiting = ""
+    for piece in pieces:
+        waiting += piece
+        if settled := next(_MAY_BE_SPACED.finditer(waiting)).start():
+            yield _cleaned(waiting[:settled])
+            waiting = waiting[settled:]
+    if waiting:
+        yield _cleaned(waiting)
 
 
 def _template_files(folder: Path) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """Text, streaming and chat templates."""
 
 import json
+import random
 
 import pytest
 import tokenizers
@@ -193,3 +194,15 @@ def test_a_missing_or_damaged_vocabulary_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(ValueError, match="tokenizer.json cannot be read"):
         Tokenizer.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("is_bpe", [False, True])
+@pytest.mark.parametrize("cleans", [False, True])
+def test_spaces_are_cleaned_up_as_in_transformers(tmp_path, is_bpe, cleans):
+    words = {word: n for n, word in enumerate(["<s>", "do", "n", "'", "t", "n't", ".", ",", "'s", "'ve", "re", "run"])}
+    model = tokenizers.models.BPE(words, []) if is_bpe else tokenizers.models.WordLevel(words, "<s>")
+    Tokenizer(tokenizers.Tokenizer(model), {"clean_up_tokenization_spaces": cleans}).save_pretrained(tmp_path)
+    (ours, theirs), choose = load_both(tmp_path), random.Random(0)
+    for _ in range(200):
+        ids = choose.choices(range(len(words)), k=7)
+        assert ours.decode(ids) == "".join(ours.decode_stream(ids)) == theirs.decode(ids)
