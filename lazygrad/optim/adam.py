@@ -6,9 +6,12 @@ import math
 from typing import Any
 
 from lazygrad.graph import math as m
+from lazygrad.graph.dtypes import float32
 from lazygrad.graph.value import Value
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
+from lazygrad.tensors.ops.creation import zeros, zeros_like
+from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import changing
 
 
@@ -82,6 +85,24 @@ class Adam(FusedOptimizer):
 
     def _slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
+
+    def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
+        lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], map(float, group["betas"])
+        for slot in self._slots(group):
+            if slot not in state:
+                state[slot] = zeros((), dtype=float32, device="cpu") if slot == "step" else zeros_like(p)
+        state["step"] += 1
+        step, mean, square = float(state["step"]), state["exp_avg"], state["exp_avg_sq"]
+        if decay and group["decoupled_weight_decay"]:
+            p.mul_(1 - lr * decay)
+        elif decay:
+            gradient = gradient.add(p, alpha=decay)
+        mean.lerp_(gradient, 1 - beta1)
+        square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        if group["amsgrad"]:
+            square = state["max_exp_avg_sq"].copy_(state["max_exp_avg_sq"].maximum(square))
+        spread = (square.sqrt() / math.sqrt(1 - beta2**step)).add_(group["eps"])
+        p.addcdiv_(mean, spread, value=-lr / (1 - beta1**step))
 
     def _settings(self, group: Group) -> dict[str, Any]:
         lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], map(float, group["betas"])

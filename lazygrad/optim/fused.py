@@ -21,6 +21,7 @@ from lazygrad.tensors import faults
 from lazygrad.tensors.base import Cell, mode, wrap
 from lazygrad.tensors.composite import ChangingFloat, Composite, Revision
 from lazygrad.tensors.jit.spies import current_trace
+from lazygrad.tensors.overriding.protocol import has_own_handler, known_classes
 from lazygrad.tensors.strides import laid_out, preserved_strides
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.writes import Update, store
@@ -89,7 +90,18 @@ class FusedOptimizer(Optimizer):
         super().__init__(params, defaults)
 
     def _skips_on_device(self) -> bool:
-        return type(self).step is FusedOptimizer.step
+        return type(self).step is FusedOptimizer.step and not self._overridden()
+
+    def _overridden(self) -> set[int]:
+        """The parameters, by identity, whose class has a `__torch_function__` that must see their updates."""
+        return {id(p) for p in self._all_parameters() if has_own_handler(type(p))} if known_classes else set()
+
+    def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
+        """Update one parameter with the public calls that PyTorch makes."""
+        raise NotImplementedError(
+            f"{type(self).__name__} would update a {type(p).__name__} without calling its __torch_function__. "
+            "SGD, Adam and AdamW call it. Use one of those, or give the optimizer plain parameters."
+        )
 
     def _slots(self, group: Group) -> tuple[str, ...]:
         """The names of the state of each parameter."""
@@ -107,9 +119,14 @@ class FusedOptimizer(Optimizer):
         try:
             loss = None if closure is None else closure()
             mode.grad = False
-            found = self._checks_of_gradients()
+            found, overridden = self._checks_of_gradients(), self._overridden()
             for group in self.param_groups:
-                for device, params in by_device([p for p in group["params"] if p._grad is not None]).items():
+                stepped = [p for p in group["params"] if p._grad is not None]
+                if overridden:
+                    for p in (p for p in stepped if id(p) in overridden):
+                        self._step_by_calls(p, -p._grad if group["maximize"] else p._grad, self.state[p], group)
+                    stepped = [p for p in stepped if id(p) not in overridden]
+                for device, params in by_device(stepped).items():
                     for turn in _in_turns(params):
                         self._record_update(group, device, turn, found)
         finally:

@@ -7,6 +7,7 @@ from typing import Any
 from lazygrad.graph.value import Value, where
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
+from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import changing
 
 
@@ -61,6 +62,29 @@ class SGD(FusedOptimizer):
 
     def _initial(self, slot: str, state: dict[str, Any], group: Group) -> float:
         return float(slot == "step" and state.get("momentum_buffer") is not None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """It leaves out the step count that dampening needs here. In PyTorch's, the buffer tells of a first step."""
+        saved = super().state_dict()
+        counted = {
+            key: state for key, state in saved["state"].items() if "step" in state and "momentum_buffer" in state
+        }
+        for key, state in counted.items() if any(group["dampening"] for group in self.param_groups) else ():
+            dropped = ("step",) if state["step"] else ("step", "momentum_buffer")
+            saved["state"][key] = {name: x for name, x in state.items() if name not in dropped}
+        return saved
+
+    def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
+        momentum = group["momentum"]
+        if group["weight_decay"]:
+            gradient = gradient.add(p, alpha=group["weight_decay"])
+        if momentum:
+            if (velocity := state.get("momentum_buffer")) is None:
+                velocity = state["momentum_buffer"] = gradient.detach().clone()
+            else:
+                velocity.mul_(momentum).add_(gradient, alpha=1 - group["dampening"])
+            gradient = gradient.add(velocity, alpha=momentum) if group["nesterov"] else velocity
+        p.add_(gradient, alpha=-float(group["lr"]))
 
     def _settings(self, group: Group) -> dict[str, Any]:
         momentum = changing(group["momentum"])

@@ -23,6 +23,7 @@ from lazygrad.tensors.ops.random import RandomMethods
 from lazygrad.tensors.ops.reductions import ReductionsMethods
 from lazygrad.tensors.ops.shapes import ShapesMethods
 from lazygrad.tensors.overriding.entries import publish_members
+from lazygrad.tensors.overriding.members import wrap_overrides
 from lazygrad.tensors.overriding.protocol import default_handler, note_class
 from lazygrad.tensors.reading import Reading
 from lazygrad.tensors.sharing.storages import Addressing, reduce_for_process
@@ -60,6 +61,7 @@ class Tensor(
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        wrap_overrides(cls)
         note_class(cls)
         reduction.register(cls, reduce_for_process)
 

@@ -177,3 +177,16 @@ def test_parameters_that_share_storage_all_get_their_updates(name, tie, jitted):
         return first, apart, second
 
     compare(program, rtol=1e-5, atol=1e-6)
+
+
+def test_the_state_dict_of_dampened_momentum(device):
+    def program(T, device):
+        w = noise(T, device, 3, grad=True)
+        optimizer = T.optim.SGD([w], 0.1, momentum=0.9, dampening=0.5)
+        for _ in range(3):
+            (w * w).sum().backward()
+            optimizer.step()
+            optimizer.load_state_dict(saved := copy.deepcopy(optimizer.state_dict()))
+        return w, saved["state"]
+
+    compare(program, device)

@@ -399,3 +399,66 @@ print([bool(n) for n in (*counts, calls())])
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert printed.strip() == "[False, True, False, False, True]"
+
+
+def bounded(T):
+    """A class whose values stay within a half after each step of an optimizer."""
+
+    class Bounded(T.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            is_update = func in (T.Tensor.add_, T.Tensor.addcdiv_) and args[0].requires_grad
+            return result.clamp_(-0.5, 0.5) if is_update else result
+
+    return T.nn.Parameter(T.tensor([0.4, -0.1], device="cpu").as_subclass(Bounded))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+        ("Adam", {"amsgrad": True, "weight_decay": 0.1}),
+        ("AdamW", {}),
+    ],
+)
+def test_a_handler_sees_an_optimizers_update(name, settings):
+    def program(T):
+        params = [bounded(T), T.nn.Parameter(T.ones(2, device="cpu"))]
+        optimizer = getattr(T.optim, name)(params, lr=0.1, maximize=True, **settings)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (params[0] * params[0] + params[1]).sum().backward()
+            optimizer.step()
+        return params
+
+    agree(program)
+
+
+def test_an_optimizer_that_would_bypass_a_handler_raises():
+    w = bounded(lazygrad)
+    w.sum().backward()
+    with pytest.raises(NotImplementedError, match="RMSprop would update a Bounded"):
+        lazygrad.optim.RMSprop([w]).step()
+
+
+def test_only_the_program_reaches_a_subclass_s_overrides():
+    def program(T):
+        class Mixin:
+            def view(self, *shape):
+                return super().view(*shape) * 2
+
+        class Packed(Mixin, T.Tensor):
+            @property
+            def shape(self):
+                return (7, *super().shape)
+
+            def __getitem__(self, index):
+                return super().__getitem__(index) + 1
+
+        x = T.arange(6.0, device="cpu").reshape(2, 3).as_subclass(Packed)
+        inside = x.flatten(), x.view_as(x), x.unflatten(1, (1, 3)), x.t() @ x, T.zeros_like(x), x.unbind(), x.size()
+        return inside, x.shape, x.view(6), x[0], Packed.view(x, 6), x.double().sum(-1), T.cat([x, x]), x.expand_as(x)
+
+    agree(program)

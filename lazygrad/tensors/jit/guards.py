@@ -54,6 +54,10 @@ class Guards:
         self.unexpected: frozenset[str] = frozenset()  # attributes that no tensor among the arguments may have
         self._sized: list[Sized] = []
         self._sizes: list[int] = []
+        self._objects: list[Any] = []
+        self._classes: list[type] = []  # of those
+        self._namespaces: list[Any] = []
+        self._last_names: list[Any] = []  # of those
         self._tables: list[Mapping[str, Any]] = []
         self._keys: list[str] = []
         self._items: list[Any] = []
@@ -69,9 +73,11 @@ class Guards:
         return len(self._sizes) + len(self._items) + len(self._contents) + len(self._readings)
 
     def hold(self) -> bool:
-        if [*map(len, self._sized)] != self._sizes:
+        if [*map(len, self._sized)] != self._sizes or [*map(type, self._objects)] != self._classes:
             return False
         try:
+            if [*map(next, map(reversed, self._namespaces))] != self._last_names:
+                return False
             items, contents = map(getitem, self._tables, self._keys), chain.from_iterable(self._views)
             found, expected = [*items, *contents, *map(call, self._readers)], self._expected
         except (LookupError, ValueError, AttributeError, RuntimeError):  # deleted, or resized by another thread
@@ -108,6 +114,17 @@ class Guards:
         self._sized.append(table)
         self._sizes.append(len(table))
         self._names[id(table)] = name
+
+    def require_class(self, x: Any) -> None:
+        self._objects.append(x)
+        self._classes.append(type(x))
+
+    def require_names(self, table: Any, name: str) -> None:
+        """It gains no key. One that takes the place of a deleted one leaves the size alone, but comes last."""
+        self.require_size(table, name)
+        if table:
+            self._namespaces.append(table)
+            self._last_names.append(next(reversed(table)))
 
     def require_contents(self, container: Collection[Any], name: str) -> list[Any]:
         """It keeps its items, in their order. They are returned, with the keys of a mapping."""
@@ -174,7 +191,7 @@ class Guards:
                 return name
             elif id(owner) in self.whole:
                 self.require_item(after, name)
-        self.require_size(after, type(owner).__name__)
+        self.require_names(after, type(owner).__name__)
         return None
 
     def first_changed(self) -> str:
@@ -182,6 +199,12 @@ class Guards:
         for table, size in zip(self._sized, self._sizes, strict=True):
             if len(table) != size:
                 return self._names[id(table)]
+        for x, kind in zip(self._objects, self._classes, strict=True):
+            if type(x) is not kind:
+                return f"the class of a {kind.__name__}"
+        for names, last in zip(self._namespaces, self._last_names, strict=True):
+            if next(reversed(names)) != last:
+                return self._names[id(names)]
         for table, key, value in zip(self._tables, self._keys, self._items, strict=True):
             if not same(table.get(key, _ABSENT), value):
                 return key

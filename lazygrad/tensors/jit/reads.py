@@ -30,9 +30,18 @@ import numpy.random
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.jit.guards import Guards, Reader
 from lazygrad.tensors.jit.namespaces import Slot, is_tensor_state, slot_behind, slots_of, table_of
-from lazygrad.tensors.jit.origins import asks_outside, is_immutable, is_native, is_programs, is_value, is_value_type
+from lazygrad.tensors.jit.origins import (
+    asks_outside,
+    is_dependency,
+    is_immutable,
+    is_native,
+    is_programs,
+    is_value,
+    is_value_type,
+)
 from lazygrad.tensors.jit.spies import Watched
-from lazygrad.tensors.jit.uses import Use, Uses, uses_of
+from lazygrad.tensors.jit.uses import ANY_MODULE, OWN_MODULE, Use, Uses, uses_of
+from lazygrad.tensors.overriding.members import Override
 
 # Beyond these, trying the guards would cost about as much as running the function.
 MAX_GUARDS = 100_000
@@ -90,6 +99,8 @@ class Reads:
             return False
         if slot.key in self.guards.tallies:
             self.refuse(f"it changed {slot.name}")
+        if slot.value is sys.modules and slot.owner is not vars(sys):
+            self.refuse(f"it uses sys.modules as {slot.name}")
         if slot.key not in self._guarded:
             self._guarded.add(slot.key)
             slot.guard(self.guards)
@@ -110,7 +121,7 @@ class Reads:
                 self._builtins.setdefault(id(scope), (scope, set()))[1].add(name)
         for name in [x for x in scope if not x.startswith("__")] if uses.reads_any_global else ():
             self.use(Slot(scope, name, scope[name]), Use.READ)
-        self._import(uses, scope.get("__package__") or "")
+        self._import(uses, scope)
         self.probed |= uses.probed
         self._reseeds |= any(x in uses.variables or uses.attributes.get(x) is Use.CALL for x in _RESEEDING)
         self.name_attributes(uses.attributes)
@@ -150,14 +161,19 @@ class Reads:
             self.use(Slot(vars(x), name, vars(x)[name]), Use.READ)
         self.guards.require_absent(vars(x), HOOKS - vars(x).keys())
 
-    def _import(self, uses: Uses, package: str) -> None:
+    def _import(self, uses: Uses, scope: dict[str, Any]) -> None:
+        package = scope.get("__package__") or ""
         for name in uses.imports:
-            if level := len(name) - len(name.lstrip(".")):
+            if name == ANY_MODULE:
+                if not is_dependency(str(scope.get("__name__"))):
+                    self.refuse("it takes a module from sys.modules by a name that it computes")
+                continue
+            if name == OWN_MODULE:
+                name = scope.get("__name__", "")
+            elif level := len(name) - len(name.lstrip(".")):
                 name = f"{package.rsplit('.', level - 1)[0]}.{name[level:]}".rstrip(".")
-            if name in sys.modules:
-                self.reach(sys.modules[name], name)
-            else:
-                self.guards.require_absent(sys.modules, [name])
+            self.guards.require_item(sys.modules, name)
+            self.reach(sys.modules.get(name), name)
 
     def _enter_function(self, function: types.FunctionType, uses: Uses) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -192,6 +208,10 @@ class Reads:
         kind = type(x)
         if id(x) in self._tallied:
             self.refuse(f"it changed {name}")
+        if not (is_immutable(kind) or issubclass(kind, TensorBase | type)) and (
+            is_programs(kind.__module__) or issubclass(kind, Watched)
+        ):
+            self.guards.require_class(x)
         if kind not in self._rules:
             self._rules[kind] = _rules_for(kind)
         for rule in self._rules[kind]:
@@ -199,7 +219,7 @@ class Reads:
 
     def _instance(self, x: Any, name: str) -> None:
         if (table := table_of(x)) is not None:
-            self.guards.require_size(table, name)  # a new attribute may hide one of its class, or answer `hasattr`
+            self.guards.require_names(table, name)  # a new attribute may hide one of its class, or answer `hasattr`
         self._add_slots(x, slots_of(x, table))
 
     def _growing_table(self, x: Any, table: Mapping[str, Any], slots: Iterable[Slot]) -> None:
@@ -210,10 +230,10 @@ class Reads:
     def _class(self, kind: type, name: str) -> None:
         self._reach_all([*kind.__bases__, type(kind)], name)
         if is_programs(kind.__module__) and not is_immutable(kind):
-            self.guards.require_size(table := vars(kind), name)
+            self.guards.require_names(table := vars(kind), name)
             self._add_slots(kind, slots := [x for x in slots_of(None, table) if x.name not in _BOOKKEEPING])
             for slot in slots:  # operators, and methods that lazygrad calls, run though no code names them
-                if type(slot.value) in (types.FunctionType, staticmethod, classmethod, property):
+                if issubclass(type(slot.value), _METHODS):
                     self.reach(slot.value, slot.name)
                     if slot.name in _IMPLICIT:
                         self.use(slot, Use.READ)
@@ -327,6 +347,7 @@ def _parts(*names: str) -> Rule:
 
 _BOOKKEEPING = frozenset({"__module__", "__dict__", "__doc__", "__annotations__", "__dataclass_fields__"})
 _IMPLICIT = frozenset(["__call__", "__getitem__", "__getattr__", "__torch_function__", "forward", "backward"])
+_METHODS = (types.FunctionType, staticmethod, classmethod, property, Override)
 _OWN_ATTRIBUTES = (Watched, TensorBase, types.ModuleType)  # whose rules, or spies, see to them
 _RULES: dict[type, Rule] = {
     type: Reads._class,
@@ -336,6 +357,7 @@ _RULES: dict[type, Rule] = {
     partial: Reads._partial,
     type(functools.cache(int)): Reads._cached,
     types.MethodType: _parts("__self__", "__func__"),
+    Override: _parts("own"),
     property: _parts("fget", "fset"),
     weakref.ref: Reads._reference,
     contextvars.ContextVar: lambda reads, x, name: reads._reference(partial(x.get, None), name),

@@ -17,6 +17,9 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import NamedTuple
 
+# Among the imports, these stand for `sys.modules[__name__]`, and for any other use of that table with no constant.
+OWN_MODULE, ANY_MODULE = "<own>", "<any>"
+
 _PROBES = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 _EVALUATORS = frozenset({"globals", "eval", "exec"})
 _REFLECTION = _PROBES | _EVALUATORS | {"vars", "dir", "__dict__", "__getattribute__", "__reduce_ex__"}
@@ -58,9 +61,11 @@ class _Survey:
         self.loop_variables: set[str] = set()  # of comprehensions, outside which the same name may be a global
         self.is_reflective = False
         self._roles: dict[ast.AST, Use] = {}  # which a node's parent gives it
+        self._keyed: set[ast.AST] = set()  # the uses of `sys.modules` that name their module
         for root in roots:
             for node in ast.walk(root):  # parents first
                 self._give_roles(node)
+                self._note_lookup(node)
                 self._note(node, self._roles.get(node, Use.READ))
 
     def _give_roles(self, node: ast.AST) -> None:
@@ -77,6 +82,25 @@ class _Survey:
                 self.probed.add(name)
             case ast.Call(ast.Attribute() as callee):
                 self._roles[callee] = Use.CALL
+
+    def _note_lookup(self, node: ast.AST) -> None:
+        """A look into `sys.modules` counts as an import."""
+        match node:
+            case (
+                ast.Subscript(table, key)
+                | ast.Call(ast.Attribute(table, "get"), [key, *_])
+                | ast.Compare(key, [ast.In() | ast.NotIn()], [table])
+            ) if _is_module_table(table):
+                match key:
+                    case ast.Constant(str(name)):
+                        self.imports.add(name)
+                    case ast.Name("__name__"):
+                        self.imports.add(OWN_MODULE)
+                    case _:
+                        self.imports.add(ANY_MODULE)
+                self._keyed.add(table)
+            case _ if _is_module_table(node) and node not in self._keyed:
+                self.imports.add(ANY_MODULE)
 
     def _note(self, node: ast.AST, use: Use) -> None:
         match node:
@@ -99,6 +123,10 @@ class _Survey:
                 self.is_reflective = True
 
 
+def _is_module_table(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "modules" and getattr(node.value, "id", "").endswith("sys")
+
+
 def _overall(uses: set[Use]) -> Use:
     if uses - {Use.ASSERT} == {Use.TALLY}:
         return Use.TALLY
@@ -112,7 +140,7 @@ def uses_of(code: CodeType) -> Uses:
     if not nodes:
         strings = [x for x in code.co_consts if isinstance(x, str) and x.isidentifier()]
         attributes, is_reflective = dict.fromkeys([*code.co_names, *strings], Use.READ), bool(_REFLECTION & names)
-        imports = frozenset(sys.modules.keys() & names)
+        imports = frozenset(sys.modules.keys() & names | ({ANY_MODULE} if {"sys", "modules"} <= names else set()))
         variables = dict.fromkeys(names, Use.READ)
         return Uses(variables, attributes, frozenset(attributes), imports, is_reflective, reads_any_global)
     survey = _Survey(nodes)

@@ -15,7 +15,7 @@ from lazygrad.tensors.overriding import redirection
 
 # Types that are known to have no handler, so that most operands need no attribute lookup.
 PLAIN_TYPES: set[type] = {type(None), bool, int, float, str, slice, type(...), Size, DType}
-_known: weakref.WeakSet[type] = weakref.WeakSet()  # the classes that have one
+known_classes: weakref.WeakSet[type] = weakref.WeakSet()  # the classes that have one
 
 
 class _State(threading.local):
@@ -92,16 +92,21 @@ def has_handler(kind: type) -> bool:
     return getattr(kind, "__torch_function__", disabled_handler) is not disabled_handler or _has_dispatch(kind)
 
 
+def has_own_handler(kind: type) -> bool:
+    """Whether a subclass has a handler that may do more than give results its class."""
+    return has_handler(kind) and getattr(kind.__torch_function__, "__func__", None) is not default_handler  # type: ignore[attr-defined]
+
+
 def _has_dispatch(kind: type) -> bool:
     return getattr(kind, "__torch_dispatch__", None) is not None
 
 
 def note_class(cls: type) -> None:
     """Operations look for handlers for as long as a class that is known to have one exists."""
-    if cls not in _known and has_handler(cls):
+    if cls not in known_classes and has_handler(cls):
         redirection.hold()
         weakref.finalize(cls, redirection.release).atexit = False
-        _known.add(cls)
+        known_classes.add(cls)
 
 
 def active_modes() -> tuple[Any, ...]:

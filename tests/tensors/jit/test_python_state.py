@@ -253,6 +253,56 @@ def a_callback_that_numpy_holds():
 
 
 @case(CHANGED)
+def a_module_from_the_table():
+    return (lambda x: x * sys.modules[__name__].SCALE), attribute(this, "SCALE")
+
+
+@case(CHANGED)
+def a_replaced_module():
+    def change(n):
+        sys.modules["jit_settings"] = modules[n]
+
+    modules = {n: types.SimpleNamespace(n=n) for n in (1, 2)}
+    return (lambda x: x * sys.modules.get("jit_settings").n), change
+
+
+@case(CHANGED)
+def a_reassigned_class():
+    kinds = {n: type("Config", (), {"n": n}) for n in (1, 2)}
+    return through(kinds[1](), lambda s: s.n, lambda s: lambda n: setattr(s, "__class__", kinds[n]))
+
+
+@case(CHANGED)
+def a_layers_reassigned_class():
+    kinds, layer = {1: torch.nn.Identity, 2: type("Doubling", (Scaling,), {"factor": 2.0})}, torch.nn.Identity()
+    return (lambda x: layer(x)), lambda n: setattr(layer, "__class__", kinds[n])
+
+
+def trading(owner):
+    """The attribute `factor` takes the place of one that nothing reads."""
+
+    def change(n):
+        vars(owner).pop("factor" if n == 1 else "unread", None)
+        setattr(owner, "unread" if n == 1 else "factor", 2.0)
+
+    return change
+
+
+CHANGED |= {
+    "a traded attribute": lambda: through(Box(), lambda s: getattr(s, "factor", 1), trading),
+    "a module's traded attribute": lambda: (m := Scaling(), trading(m)),
+}
+
+
+def test_a_module_whose_name_is_computed(traces, monkeypatch):
+    f = torch.jit(lambda x: x * sys.modules[Box.__module__].SCALE)
+    for n in 1, 2:
+        monkeypatch.setattr(this, "SCALE", n)
+        assert f(one()).item() == n
+    assert "sys.modules" in traces[0]
+
+
+@case(CHANGED)
 def a_hook_on_a_parameter():
     w, handles = one().requires_grad_(), []
 
