@@ -15,7 +15,7 @@ from lazygrad.engine.signature import Signature, Spec
 from lazygrad.tensors.base import Cell, TensorBase, mode
 from lazygrad.tensors.geometry import Geometry, Strides, row_major
 from lazygrad.tensors.stride_rules.common import NUMBER, Result, Rule
-from lazygrad.tensors.stride_rules.results import DEPENDING_ON_HISTORY, REORDERING, rule_for
+from lazygrad.tensors.stride_rules.results import DEPENDING_ON_HISTORY, REORDERING, REORDERING_ON_CUDA, rule_for
 from lazygrad.tensors.stride_rules.views import MAX_KNOWN, placement
 from lazygrad.tensors.view_chain import ViewChain
 
@@ -159,7 +159,9 @@ def attach_layout(signature: Signature, kinds: Sequence[Any], static: Mapping[st
     """Give a composite's new signature its rule. `kinds` has a `Spec` for a tensor, a type for a number, or None."""
     if (rule := rule_for(signature)) is not None:
         signature.layout = ResultLayout(rule, kinds, static, signature.name in DEPENDING_ON_HISTORY)
-        signature.has_layout = signature.name in REORDERING
+        signature.has_layout = signature.name in (
+            REORDERING_ON_CUDA if signature.device.startswith("cuda") else REORDERING
+        )
 
 
 def lay_out(signature: Signature, tensors: Sequence[TensorBase], results: Sequence[TensorBase]) -> None:

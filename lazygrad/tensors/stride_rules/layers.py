@@ -78,6 +78,8 @@ def _batch_norm(y: Result) -> Strides | None:
     x = y.input
     if y.static.get("per_instance") or x.is_contiguous:
         return None
+    if y.is_cuda and None in y.operands[3:5]:  # cuDNN needs a weight and a bias
+        return like_input(y)
     is_packed = len(x.shape) in CHANNELS_LAST and x.follows(CHANNELS_LAST[len(x.shape)])
     return channels_last_if(is_packed or x.looks_channels_last, y.shape).strides
 
@@ -110,10 +112,20 @@ def _attention(y: Result) -> Strides | None:
     if not is_fused or y.shape[:-1] != q.shape[:-1]:
         return None
     if y.is_cuda:
-        return like_input(y) or dense(y.shape, (0, 2, 1, 3))
+        return _attention_on_cuda(y, q, k, v)
     has_heads = y.static["grouped"] or q.shape[1] == k.shape[1] == v.shape[1]
     has_plain_mask = mask is None or (len(mask.shape) in (2, 4) and not y.tracked[3])
     return like_input(y) if has_heads and has_plain_mask and dropout is None else None
+
+
+def _attention_on_cuda(y: Result, q: Geometry, k: Geometry, v: Geometry) -> Strides | None:
+    """The kernels take rows of whole 16-byte words. That for float32 puts the heads inside the sequence."""
+    width = y.spec.dtype.itemsize
+    if width == 8 or any(x.shape[-1] * width % 16 for x in (q, v)):
+        return None
+    if width == 4:
+        return dense(y.shape, (0, 2, 1, 3)) if q.shape[1] == k.shape[1] == v.shape[1] else None
+    return like_input(y) or dense(y.shape, (0, 2, 1, 3))
 
 
 def _loss(formula: Callable[..., Geometry]) -> Rule:
@@ -135,7 +147,7 @@ RULES: dict[str, Rule | None] = {
     **{f"conv{kind}{rank}d": _convolution(rank) for kind in ("", "_transpose") for rank in (1, 2, 3)},
     **each("avg_pool1d adaptive_avg_pool1d adaptive_max_pool1d", _pool1d),
     **each("avg_pool2d max_pool2d adaptive_max_pool2d", format_of_input),
-    **each("pixel_shuffle pixel_unshuffle", format_of_input),
+    **each("group_norm pixel_shuffle pixel_unshuffle", lambda y: None if y.is_cuda else format_of_input(y)),
     **each("batch_norm batch_norm_eval", _batch_norm),
     **each("hardtanh binary_cross_entropy huber_loss", like_input),
     "adaptive_avg_pool2d": lambda y: format_of_input(y) if len(y.shape) == 4 else None,
@@ -144,7 +156,7 @@ RULES: dict[str, Rule | None] = {
     "max_pool1d": _max_pool1d,
     "max_pool3d": _max_pool3d,
     "max_unpool": lambda y: format_of_input(y) if len(y.static["space"]) == 2 else None,
-    **each("group_norm rms_norm", lambda y: None if y.is_cuda else format_of_input(y)),
+    "rms_norm": format_of_input,
     "local_response_norm": lambda y: combined(y.input, fresh(y.shape)).strides,
     "normalize": _normalize,
     "pad": _pad,

@@ -50,9 +50,9 @@ def _stack(y: Result) -> Strides:
 
 
 def _roll(y: Result) -> Strides | None:
-    if y.is_cuda or 0 in y.shape:
+    if 0 in y.shape:
         return like_input(y)
-    return format_of_input(y) if y.static["dims"] else None
+    return format_of_input(y) if y.static["dims"] and not y.is_cuda else None
 
 
 def _rot90(y: Result) -> Strides | None:
@@ -81,6 +81,11 @@ def _diff(y: Result) -> Strides | None:
         return like_input(y)
     x = y.input if len(y.tensors) == 1 else _joined(y.tensors, y.shape)
     return combined(Geometry(y.shape, x.strides)).strides
+
+
+def _gru(y: Result) -> Strides | None:
+    """On the CPU its last step starts from the old state."""
+    return None if y.is_cuda else combined(y.tensors[-1], fresh(y.shape)).strides
 
 
 def _kron(y: Result) -> Strides | None:
@@ -113,6 +118,7 @@ RULES: dict[str, Rule | None] = {
     "diff": _diff,
     "einsum": einsum,
     "pow": lambda y: None if y.operands[0] is NUMBER else _elementwise(y),
+    "gru": _gru,
     "kron": _kron,
     "ldexp": lambda y: combined(y.input, fresh(y.tensors[-1].shape)).strides,
     "quantile": _quantile,
@@ -120,6 +126,7 @@ RULES: dict[str, Rule | None] = {
 
 # The rules that can give other strides than row-major to the result of row-major operands.
 REORDERING = frozenset({"einsum", "nonzero", "quantile", "rot90"})
+REORDERING_ON_CUDA = REORDERING | {"attention"}
 DEPENDING_ON_HISTORY = frozenset({"attention", "max_pool1d"})
 
 _ELEMENTWISE = ELEMENTWISE | {Op.INPUT, Op.CONST, Op.BROADCAST}
