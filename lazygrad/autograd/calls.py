@@ -14,6 +14,7 @@ from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.transforms.batch import Batch
 from lazygrad.tensors.transforms.opaque import Dims, Opaque, Outputs
 from lazygrad.tensors.transforms.steps import renewed
+from lazygrad.tensors.views import alias
 from lazygrad.tensors.writes import assign
 
 
@@ -74,7 +75,7 @@ class FunctionCall(Opaque):
                 function.setup_context(ctx, tuple(arguments), output)
             outputs = _renewed(ctx, arguments, self._listed(output)) if self.is_transformed else self._listed(output)
         if not (mode.grad and any(ctx.needs_input_grad)):
-            return outputs
+            return tuple(_without_history(y, arguments, ctx) for y in outputs)
         return FunctionNode(function, ctx, edges, arguments, outputs).record(arguments, outputs)
 
     def attach(self, edges: Sequence[Edge], arguments: Sequence[Any], outputs: Outputs) -> Outputs:
@@ -122,6 +123,11 @@ class FunctionCall(Opaque):
 
 def _edges(arguments: Sequence[Any]) -> list[Edge]:
     return [x._edge() if isinstance(x, Tensor) else None for x in arguments]
+
+
+def _without_history(y: Any, arguments: Sequence[Any], ctx: FunctionCtx) -> Any:
+    """An output of a call that records none. An argument must keep its own, so it is returned as another tensor."""
+    return alias(y) if isinstance(y, Tensor) and among(y, arguments) and not among(y, ctx._dirty) else y
 
 
 def _own_tangent(x: Any, tangent: Tensor | None, materialize: bool) -> Tensor | None:

@@ -12,7 +12,7 @@ from lazygrad.engine.recompute import Recomputation
 from lazygrad.engine.signature import Spec
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
-from lazygrad.tensors.base import Cell, mode, wrap
+from lazygrad.tensors.base import Cell, mode, note_history, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.conversion import convert
 from lazygrad.tensors.history import Node, Saved
@@ -20,6 +20,7 @@ from lazygrad.tensors.ops.creation import zeros
 from lazygrad.tensors.strides import laid_out, preserved_strides
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.transforms.physical import Batched
+from lazygrad.tensors.views import alias, tied_view
 from lazygrad.tensors.writes import assign, check_writable
 
 
@@ -184,10 +185,14 @@ class FunctionNode(Node):
         edge = None if constant else (self, position)
         if among(result, self.ctx._dirty):
             return assign(result, wrap(result._value(), edge))
-        if result._requires_grad or any(result._cell is getattr(x, "_cell", None) for x in arguments):
-            # It has a history already, or a write to it would bypass one.
-            return laid_out(wrap(result._value(), edge), preserved_strides(result))
+        sources = [x for x in arguments if result._cell is getattr(x, "_cell", None)]
+        is_detached = not among(result, sources) and any(result._chain is x._chain for x in sources)
+        if sources and edge is not None and not is_detached:
+            return tied_view(result, edge)
+        if sources or result._requires_grad:  # whose own history must stay
+            result = alias(result)
         result._result_of, result._requires_grad, result._base = edge, not constant, None
+        note_history(result)
         return result
 
     def keep(self, x: Tensor) -> _Saved:

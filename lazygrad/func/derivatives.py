@@ -28,6 +28,15 @@ def _outside_inference() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _as_if_recorded(enabled: bool) -> Iterator[None]:
+    before, mode.as_if_recorded = mode.as_if_recorded, enabled
+    try:
+        yield
+    finally:
+        mode.as_if_recorded = before
+
+
 def tensors_of(tree: Any, what: str, error: type[Exception] = RuntimeError) -> tuple[list[Tensor], TreeSpec]:
     leaves, structure = tree_flatten(tree)
     for x in leaves:
@@ -52,6 +61,7 @@ class Differentiated:
 
     def __init__(self, name: str, func: Function, primals: Sequence[Any], has_aux: bool) -> None:
         self.inputs, self.input_tree = tensors_of(tuple(primals), f"{name}: the differentiated arguments", ValueError)
+        self._always_records = name == "grad"  # in PyTorch
 
         def flat(variables: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             result = func(*self.input_tree.unflatten(variables))
@@ -65,7 +75,7 @@ class Differentiated:
         self.aux = (self._aux_tree.unflatten(self._pullback.others),) if has_aux else ()
 
     def pull(self, seeds: Sequence[Tensor | None], retain: bool = True, create: bool | None = None) -> list[Tensor]:
-        with _outside_inference():
+        with _outside_inference(), _as_if_recorded(self._always_records or (mode.grad and create is None)):
             found = self._pullback.pull(seeds, retain, create)
             return [zeros_like(x) if g is None else g for x, g in zip(self.inputs, found, strict=True)]
 

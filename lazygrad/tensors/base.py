@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import ref
 
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.signature import Size, Spec
@@ -22,11 +23,14 @@ class _Mode(threading.local):
     grad = True
     inference = False
     observer: Any = None  # in anomaly mode, what is told of each node
+    tracked: list[ref[Tensor]] | None = None  # in a reentrant checkpoint, the tensors that have got a history
+    as_if_recorded = False  # in a backward pass that PyTorch would record, though nothing can use its history
     levels: tuple[Any, ...] = ()  # the transforms that are running, such as `vmap`, outermost first
 
 
 mode = _Mode()
 inferring: set[int] = set()  # the threads that are in inference mode, which spares the others a look at `mode`
+tracking: list[int] = []  # in the same way, an item for each block that has set `mode.tracked`
 INFERENCE = -(1 << 62)  # the first version of a cell that inference mode made
 
 
@@ -65,6 +69,7 @@ class TensorBase:
     _requires_grad = False
     _result_of: tuple[Node, int] | None = None
     _counts_writes = True
+    _tied_version: int | None = None  # of a view with a history of its own, the version that it is the history of
     _grad: Tensor | None = None
     _hooks: dict[Any, Any] | None = None  # of a leaf, on its gradient
     _after_hooks: dict[Any, Any] | None = None  # of a leaf, called once its `grad` is updated
@@ -104,6 +109,12 @@ class TensorBase:
         raise NotImplementedError  # views.Aliasing has it
 
 
+def note_history(x: Tensor) -> None:
+    """For a tensor that gets its history other than as the result of a composite."""
+    if mode.tracked is not None:
+        mode.tracked.append(ref(x))
+
+
 _new = object.__new__
 
 
@@ -117,4 +128,6 @@ def wrap(value: Lazy, edge: tuple[Node, int] | None = None) -> Tensor:
     tensor._spec = value.spec
     if edge is not None:
         tensor._result_of, tensor._requires_grad = edge, True
+        if tracking:
+            note_history(tensor)
     return tensor

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+from weakref import ref
 
 from lazygrad.autodiff.reverse import gradient_graph
 from lazygrad.engine.lazy import Lazy
@@ -14,7 +15,7 @@ from lazygrad.engine.sites import Site, here
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
 from lazygrad.tensors import strides
-from lazygrad.tensors.base import Cell, Edge, mode, wrap
+from lazygrad.tensors.base import Cell, Edge, mode, tracking, wrap
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -209,3 +210,5 @@ def remember(
         results[position]._result_of, results[position]._requires_grad = (node, position), True
     if mode.observer is not None:
         mode.observer.recorded(node, results)
+    if tracking and mode.tracked is not None:
+        mode.tracked += map(ref, results)

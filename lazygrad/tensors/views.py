@@ -14,10 +14,10 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.tensors import storage_formulas
-from lazygrad.tensors.base import Cell, TensorBase, mode, wrap
+from lazygrad.tensors.base import Cell, TensorBase, mode, note_history, wrap
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.geometry import Geometry
-from lazygrad.tensors.history import apply
+from lazygrad.tensors.history import Node, apply
 from lazygrad.tensors.strides import Forwarding, geometry_of, storage_cell, storage_offset
 from lazygrad.tensors.view_chain import Link, ViewStep, chain_of
 from lazygrad.tensors.write_back import follow, places, reverse, written
@@ -64,6 +64,28 @@ def _copy(x: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
 
 
 fitted = composite(_copy)
+_same = View(lambda x: x, "alias")
+
+TIED = (
+    "a view that a custom Function or a module's backward hook has made, and it or its base is modified inplace. "
+    "The gradient would bypass that Function or hook. Clone the tensor before the write."
+)
+
+
+class _Outdated(Node):
+    """The history of a `tied_view` whose storage has been written to."""
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        raise RuntimeError(f"a gradient has reached {TIED}")
+
+
+def tied_view(x: Tensor, edge: tuple[Node, int]) -> Tensor:
+    """A view of all of `x` with that history, which holds only until the storage is written to."""
+    result = _same(alias(x))
+    result._result_of, result._requires_grad, result._base = edge, True, None
+    result._tied_version, result._counts_writes = x._cell.version, x._counts_writes
+    note_history(result)
+    return result
 
 
 class Aliasing(TensorBase):
@@ -77,6 +99,8 @@ class Aliasing(TensorBase):
             mode.grad = enabled
         if base is not None:
             self._result_of, self._requires_grad = fresh._result_of, fresh._requires_grad
+        elif self._tied_version not in (None, self._cell.version) and self._result_of is not None:
+            self._result_of = (_Outdated((), [self._spec]), 0)
         value = fresh._value()
         self._viewed = (seen, value)
         return value

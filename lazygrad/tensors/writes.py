@@ -15,14 +15,14 @@ from lazygrad.engine.sites import here
 from lazygrad.graph.value import Value
 from lazygrad.runtime.process import fork_safe_lock
 from lazygrad.tensors import faults
-from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.base import mode, note_history, wrap
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.history import Call
 from lazygrad.tensors.overlap import in_turns
 from lazygrad.tensors.refusals import refusable
 from lazygrad.tensors.strides import may_overlap
 from lazygrad.tensors.transforms.physical import physical
-from lazygrad.tensors.views import fitted, live_base, prepare_write, written_base, written_storage
+from lazygrad.tensors.views import TIED, fitted, live_base, prepare_write, written_base, written_storage
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -45,9 +45,12 @@ class Update(Composite):
 
 def check_writable(target: Tensor) -> None:
     owner = target if (base := live_base(target)) is None else base
-    if mode.grad and owner._requires_grad and owner._result_of is None:
-        kind = "a leaf Variable" if owner is target else "a view of a leaf Variable"
-        raise RuntimeError(f"{kind} that requires grad is being used in an in-place operation")
+    if mode.grad and owner._requires_grad:
+        if owner._result_of is None:
+            kind = "a leaf Variable" if owner is target else "a view of a leaf Variable"
+            raise RuntimeError(f"{kind} that requires grad is being used in an in-place operation")
+        if owner._tied_version is not None:
+            raise RuntimeError(f"this is {TIED}")
     if base is not None and mode.grad and base._requires_grad:
         prepare_write(target)
 
@@ -79,6 +82,8 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
         cell.version += target._counts_writes
         target._viewed = None
         if tracked:
+            if not owner._requires_grad:
+                note_history(owner)
             owner._result_of, owner._requires_grad = new._result_of, new._requires_grad
             if owner._retains_grad:
                 owner.retain_grad()

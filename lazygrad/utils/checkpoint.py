@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+from weakref import ref
 
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.checkpointing import Checkpointing, nodes_since
+from lazygrad.tensors.base import mode, note_history, tracking
+from lazygrad.tensors.checkpointing import Checkpointing
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.ops.creation import zeros
 from lazygrad.tensors.tensor import Tensor
@@ -57,11 +59,26 @@ def checkpoint(
             return function(*args)
         finally:
             mode.grad = True
-    inputs, start = tensors_in([args, kwargs]), Node((), ()).serial
-    with Checkpointing() as checkpointing:
+    inputs = tensors_in([args, kwargs])
+    with Checkpointing() as checkpointing, _tracking() if is_reentrant else contextlib.nullcontext() as tracked:
         result = function(*args, **kwargs)
         checkpointing.drop_saved(inputs, tensors_in(result))
-    return _with_reentrant_history(result, inputs, start) if is_reentrant else result
+    return result if tracked is None else _with_reentrant_history(result, inputs, tracked)
+
+
+@contextlib.contextmanager
+def _tracking() -> Iterator[list[ref[Tensor]]]:
+    """Lists the tensors that get a history in the block."""
+    outer, tracked = mode.tracked, list[ref[Tensor]]()
+    tracking.append(0)
+    try:
+        mode.tracked = tracked
+        yield tracked
+    finally:
+        mode.tracked = outer
+        tracking.pop()
+        if outer is not None:
+            outer += tracked
 
 
 class _Together(Node):
@@ -83,21 +100,34 @@ def _together(outputs: tuple[Any, ...]) -> tuple[Any, ...]:
     for position, (n, x) in enumerate(tracked.items()):
         results[n] = x.detach()
         results[n]._result_of, results[n]._requires_grad = (node, position), True
+        note_history(results[n])
     return tuple(results)
 
 
-def _with_reentrant_history(result: Any, inputs: Sequence[Tensor], start: int) -> Any:
-    """PyTorch's reentrant checkpoint is one `Function`, so tensors inside other containers lose their history."""
-    if isinstance(result, Tensor):
-        return result
-    outputs = result if isinstance(result, tuple) else (result,)
-    nested = tensors_in([x for x in outputs if not isinstance(x, Tensor)])
-    if isinstance(result, tuple) and len(result) > 1:
-        result = _together(result)
-    for x in nested:
-        if any(nodes_since(start, [x])) and not any(x is given for given in inputs):
+def _with_reentrant_history(result: Any, inputs: Sequence[Tensor], tracked: list[ref[Tensor]]) -> Any:
+    """PyTorch's reentrant checkpoint is one `Function`, so only its outputs have a history.
+
+    A tensor inside a container has none, nor has one that the function stores outside, such as an auxiliary loss.
+    """
+    outputs = [x for x in (result if isinstance(result, tuple) else (result,)) if isinstance(x, Tensor)]
+    kept, nested = {id(y) for x in (*outputs, *inputs) for y in (x, x._base)}, set(map(id, tensors_in(result)))
+    hidden = []
+    for reference in tracked:
+        if (x := reference()) is not None and type(x._result_of) is tuple and id(x) not in kept:
+            hidden += [] if id(x) in nested else [(reference, x._result_of)]
             x._result_of, x._requires_grad, x._base = None, False, None
-    return result
+    for x in outputs if hidden else ():
+        if x.grad_fn is not None:
+            x.register_hook(functools.partial(_restore_history, hidden))
+    return _together(result) if isinstance(result, tuple) and len(result) > 1 else result
+
+
+def _restore_history(hidden: list[tuple[ref[Tensor], Any]], gradient: Tensor) -> None:
+    """PyTorch's backward pass runs the function again, and what that stores has a history, as `retain_grad` needs."""
+    while hidden:
+        reference, edge = hidden.pop()
+        if (x := reference()) is not None and not x._requires_grad:
+            x._result_of, x._requires_grad = edge, True
 
 
 def checkpoint_sequential(

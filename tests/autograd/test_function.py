@@ -142,3 +142,45 @@ def test_a_saved_result_is_freed_without_the_cycle_collector():
         assert node() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("returned", [lambda x: x, lambda x: x.view_as(x), lambda x: x.t(), lambda x: x.detach()])
+def test_a_returned_argument_shares_its_storage(device, returned):
+    def program(T, device):
+        w = noise(T, device, 2, 2, grad=True)
+        apply = function(T, lambda ctx, x: returned(x), lambda ctx, g: -g)
+        y = apply(w)
+        w.data.mul_(2)
+        (y * y).sum().backward()
+        y.data.add_(1)
+        with T.no_grad():
+            z = apply(w)
+        return y, w, w.grad, z is w, z.requires_grad and z.grad_fn is not None
+
+    compare(program, device)
+
+
+def test_a_write_cannot_bypass_a_function_that_returns_its_argument(device):
+    def program(T, device):
+        apply = function(T, lambda ctx, x: x, lambda ctx, g: -g)
+        x = noise(T, device, 3, grad=True) * 2
+        y = apply(x)
+        errors = [raised(lambda: y.relu_()), raised(lambda: y[:1].mul_(2))]
+        x.mul_(2)
+        return errors, raised(lambda: (y * 2).sum().backward()), raised(lambda: y[:1].sum().backward()), y.tolist()
+
+    compare(program, device)
+
+
+def test_a_module_with_a_backward_hook_passes_views(device):
+    def program(T, device):
+        passing, writing = T.nn.Identity(), T.nn.ReLU(inplace=True)
+        for module in passing, writing:
+            module.register_full_backward_hook(lambda module, inward, outward: (inward[0] * 3,))
+        w = noise(T, device, 3, grad=True)
+        y = passing(w)
+        w.data.add_(1)
+        (y * y).sum().backward()
+        return y, w.grad, raised(lambda: writing(w * 2))
+
+    compare(program, device)

@@ -241,3 +241,17 @@ def test_the_tangent_of_a_half_log_softmax_ignores_a_shift_of_all_logits(device)
     x = lazygrad.tensor([[3.0, 0.0, -1.0], [1.0, 2.0, 2.5]], dtype=lazygrad.float16, device=device)
     _, tangent = lazygrad.func.jvp(lambda x: x.log_softmax(1), (x,), (lazygrad.full_like(x, 3),))
     assert tangent.abs().max().item() < 1e-5
+
+
+def test_the_tangent_of_triangular_solve_ignores_the_other_triangle():
+    """PyTorch's does not, and so disagrees with its own gradient."""
+    T = lazygrad
+    a, b, tangent = (
+        T.tensor(x, dtype=T.float64, device="cpu") for x in ([[2, 1], [3, 4]], [[1], [2]], [[1, 2], [3, 4]])
+    )
+
+    def solve(a):
+        return T.triangular_solve(b, a)[0]
+
+    difference = (solve(a + 1e-6 * tangent) - solve(a - 1e-6 * tangent)) / 2e-6
+    assert T.allclose(T.func.jvp(solve, (a,), (tangent,))[1], difference)

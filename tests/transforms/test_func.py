@@ -196,3 +196,13 @@ def test_a_requested_gradient_and_its_hooks():
         return found, x.grad, a.grad, b.grad
 
     compare(program)
+
+
+def test_the_gradient_of_a_singular_determinant(device):
+    def program(T, device):
+        a, det = T.tensor([[1.0, 2], [2, 4]]), T.linalg.det
+        with T.no_grad():
+            unrecorded = T.func.grad(det)(a), T.func.vjp(det, a)[1](T.tensor(1.0))
+        return T.func.grad(det)(a), T.func.jacrev(det)(a), unrecorded
+
+    compare(program, device)

@@ -364,3 +364,25 @@ def test_a_module_that_stands_twice_in_a_sequential_runs_once():
         return [run(given, 2, operands(T)[0], use_reentrant=False) for given in (T.nn.Sequential(*layers), layers)]
 
     compare(program)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_tensor_that_the_function_stores_outside(device, reentrant):
+    def program(T, device):
+        w, x, stored = noise(T, device, 3, grad=True), noise(T, device, 3, grad=True, seed=1), {}
+
+        def block(x):
+            stored["hidden"] = hidden = x * w
+            if hidden.requires_grad:
+                hidden.retain_grad()
+            stored["total"] = T.zeros((), device=device).add_((w * w).sum())
+            stored["output"] = y = hidden.sin()
+            stored["penalty"] = (y * y).sum()
+            return y
+
+        y = importlib.import_module(f"{T.__name__}.utils.checkpoint").checkpoint(block, x, use_reentrant=reentrant)
+        flags = {name: value.requires_grad for name, value in stored.items()}
+        (y.sum() + stored["penalty"] + stored["total"] + stored["output"].sum()).backward()
+        return flags, w.grad, x.grad, stored["hidden"].grad if reentrant else None
+
+    compare(program, device)

@@ -10,7 +10,7 @@ from lazygrad.tensors.base import mode
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.hooks import RemovableHandle, add_hook
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import alias
+from lazygrad.tensors.views import tied_view
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -119,8 +119,7 @@ def _tapped(items: tuple[Any, ...], function: Callable[[Gradients], Gradients]) 
         return None
     node, result = _Tap(items, places, function), list(items)
     for position, i in enumerate(places):
-        result[i] = alias(items[i]).clone()
-        result[i]._result_of, result[i]._requires_grad = (node, position), True
+        result[i] = tied_view(items[i], (node, position))
     return tuple(result)
 
 

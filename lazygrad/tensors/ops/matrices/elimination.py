@@ -62,7 +62,7 @@ def _det_slope(a: Tensor, inverse: Tensor, det: Tensor) -> Tensor:
     """As in PyTorch, a singular matrix has its true gradient only where that is itself being recorded."""
     if a.shape[-1] == 1:
         return a.new_ones(a.shape)
-    if mode.grad and not steps.holds_everywhere(det != 0):
+    if (mode.grad or mode.as_if_recorded) and not steps.holds_everywhere(det != 0):
         return _adjugate(a)
     return (det[..., None, None] * inverse.mT).masked_fill(det[..., None, None] == 0, 0)
 
