@@ -43,15 +43,34 @@ def ndtr(x: Value) -> Value:
     return m.erfc(-x * math.sqrt(0.5)) / 2
 
 
+def _split_at_tail(x: Value) -> tuple[int, Value, Value]:
+    """Where the left tail starts, and `x` with harmless values in the tail, and outside it."""
+    edge = -30 if x.dtype.itemsize == 8 else -10
+    return edge, where(x < edge, 0, x), where(x < edge, x, edge)
+
+
+def _tail_series(x: Value) -> Value:
+    """The asymptotic series of `-x * ndtr(x) / density(x) - 1`."""
+    series = -13 / (x * x)
+    for odd in range(11, 0, -2):
+        series = -odd / (x * x) * (1 + series)
+    return series
+
+
+def _log_ndtr_slope(x: Value) -> Value:
+    """It has a rule of its own, since that of a quotient overflows with a divisor that is close to underflow."""
+    edge, near, far = _split_at_tail(x)
+    ratio = m.exp(-near * near / 2) / m.erfc(-near * math.sqrt(0.5)) * math.sqrt(2 / math.pi)
+    ratio = build.with_gradient(ratio, lambda g, y, x: [-g * y * (x + y)], near)
+    return where(x < edge, -far / (1 + _tail_series(far)), ratio)
+
+
 @unary
 @pointwise(float_type)
 def log_ndtr(x: Value) -> Value:
     """Far to the left, where `erfc` underflows, it takes the asymptotic series."""
-    edge = -30 if x.dtype.itemsize == 8 else -10
-    near, far = where(x < edge, 0, x), where(x < edge, x, edge)
-    series = -13 / (far * far)
-    for odd in range(11, 0, -2):
-        series = -odd / (far * far) * (1 + series)
-    tail = m.log1p(series) - far * far / 2 - m.log(-far) - math.log(math.tau) / 2
+    edge, near, far = _split_at_tail(x)
+    tail = m.log1p(_tail_series(far)) - far * far / 2 - m.log(-far) - math.log(math.tau) / 2
     beyond = m.erfc(where(near < 0, -near, near) * math.sqrt(0.5)) / 2
-    return where(x < edge, tail, where(near < 0, m.log(where(near < 0, beyond, 1)), m.log1p(-beyond)))
+    result = where(x < edge, tail, where(near < 0, m.log(where(near < 0, beyond, 1)), m.log1p(-beyond)))
+    return build.with_gradient(result, lambda g, _, x: [g * _log_ndtr_slope(x)], x)

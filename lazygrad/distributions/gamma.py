@@ -9,7 +9,7 @@ from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import broadcast_all
 from lazygrad.tensors.base import mode
-from lazygrad.tensors.ops.random import randn_like
+from lazygrad.tensors.ops.random import randn
 from lazygrad.tensors.ops.random.rejection import standard_gamma
 from lazygrad.tensors.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
@@ -169,7 +169,8 @@ class StudentT(Distribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         half = (self.df / 2).expand(self._extended_shape(sample_shape))
-        return self.loc + self.scale * randn_like(half) * (half / _draw_gamma(half)).sqrt()
+        noise = randn(half.shape, dtype=half.dtype, device=half.device)
+        return self.loc + self.scale * (noise * (half / _draw_gamma(half)).sqrt())
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._validate_sample(value)

@@ -6,8 +6,11 @@ import math
 from collections.abc import Sequence
 
 from lazygrad.distributions import constraints
+from lazygrad.distributions.combined import TransformedDistribution
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import broadcast_all, open_uniform
+from lazygrad.distributions.transforms import AffineTransform, ExpTransform, Transform
+from lazygrad.distributions.uniform import Uniform
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.typeinfo import finfo
 
@@ -21,7 +24,7 @@ class _Located(Distribution):
 
     def __init__(self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None) -> None:
         self.loc, self.scale = broadcast_all(loc, scale)
-        super().__init__(self.loc.shape, validate_args=validate_args)
+        Distribution.__init__(self, self.loc.shape, validate_args=validate_args)
 
     def _standard(self, value: Tensor) -> Tensor:
         value = self._validate_sample(value)
@@ -60,8 +63,20 @@ class Laplace(_Located):
         return self.loc - self.scale * (value - 0.5).sign() * (2 * value.minimum(1 - value)).log()
 
 
-class Gumbel(_Located):
+class Gumbel(_Located, TransformedDistribution):
+    """Its own formulas are shorter than the way through `base_dist` and `transforms`."""
+
     _moments = (_EULER, math.pi**2 / 6, 1 + _EULER)
+    sample = Distribution.sample
+
+    @property
+    def base_dist(self) -> Uniform:  # type: ignore[override]
+        limits, ones = finfo(self.loc.dtype), self.loc.new_ones(self.batch_shape)
+        return Uniform(ones * limits.tiny, ones * (1 - limits.eps), self._validate_args)
+
+    @property
+    def transforms(self) -> list[Transform]:  # type: ignore[override]
+        return [ExpTransform().inv, AffineTransform(0, -1), ExpTransform().inv, AffineTransform(self.loc, -self.scale)]
 
     def log_prob(self, value: Tensor) -> Tensor:
         z = self._standard(value)
@@ -77,6 +92,14 @@ class Gumbel(_Located):
 
 class Cauchy(_Located):
     _moments = (math.nan, math.inf, math.log(4 * math.pi))
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc.new_full(self.batch_shape, math.nan)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.loc.new_full(self.batch_shape, math.inf)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return -(self._standard(value) ** 2).log1p() - (math.pi * self.scale).log()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lazygrad.autograd import no_grad
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import broadcast_all
@@ -36,9 +37,15 @@ class Normal(Distribution):
     def variance(self) -> Tensor:
         return self.scale**2
 
+    def _deviations(self, sample_shape: Sequence[int]) -> Tensor:
+        return randn(self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device) * self.scale
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        with no_grad():
+            return self._deviations(sample_shape) + self.loc  # the first operand decides the strides
+
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = randn(self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device)
-        return self.loc + noise * self.scale
+        return self.loc + self._deviations(sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._validate_sample(value)

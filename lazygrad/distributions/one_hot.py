@@ -9,9 +9,10 @@ from typing import Any
 from lazygrad.distributions import constraints
 from lazygrad.distributions.bernoulli import Bernoulli
 from lazygrad.distributions.categorical import Categorical
+from lazygrad.distributions.combined import TransformedDistribution
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import open_uniform
-from lazygrad.distributions.transforms import SigmoidTransform
+from lazygrad.distributions.transforms import ExpTransform, SigmoidTransform
 from lazygrad.nn.functional import logsigmoid, one_hot
 from lazygrad.tensors.tensor import Tensor
 
@@ -20,7 +21,7 @@ class _OfChoice(Distribution):
     def __init__(self, choice: Any, validate_args: bool | None) -> None:
         self._categorical = choice
         event = (choice._num_events,) if isinstance(choice, Categorical) else ()
-        super().__init__(choice.batch_shape, event, validate_args)
+        Distribution.__init__(self, choice.batch_shape, event, validate_args)
 
     @property
     def probs(self) -> Tensor:
@@ -72,9 +73,49 @@ class OneHotCategoricalStraightThrough(OneHotCategorical):
         return self.sample(sample_shape) + (self.probs - self.probs.detach())
 
 
-class RelaxedOneHotCategorical(_OfChoice):
+class _Unbounded(_OfChoice):
+    """A relaxed choice before its last transform."""
+
+    has_rsample = True
+
+    def __init__(self, relaxed: Any) -> None:
+        super().__init__(relaxed._categorical, False)
+        self.temperature = relaxed.temperature
+
+    def _log_temperature(self) -> Tensor:
+        return (self.logits.new_ones(()) * self.temperature).log()
+
+
+class ExpRelaxedCategorical(_Unbounded):
+    support = constraints.independent(constraints.real, 1)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noise = (-open_uniform(self._extended_shape(sample_shape), self.logits).log()).log()
+        scores = (self.logits - noise) / self.temperature
+        return scores - scores.logsumexp(-1, keepdim=True)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        count = self.event_shape[0]
+        constant = math.lgamma(count) + (count - 1) * self._log_temperature()
+        return (self.logits - self.temperature * value).log_softmax(-1).sum(-1) + constant
+
+
+class LogitRelaxedBernoulli(_Unbounded):
+    support = constraints.real
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noise = open_uniform(self._extended_shape(sample_shape), self.logits).logit()
+        return (noise + self.logits) / self.temperature
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        gap = self.logits - self.temperature * value
+        return self._log_temperature() + logsigmoid(gap) + logsigmoid(-gap)
+
+
+class RelaxedOneHotCategorical(_OfChoice, TransformedDistribution):
     has_rsample, support = True, constraints.simplex
     arg_constraints = Categorical.arg_constraints
+    base_dist, transforms = property(ExpRelaxedCategorical), [ExpTransform()]
 
     def __init__(
         self,
@@ -86,20 +127,11 @@ class RelaxedOneHotCategorical(_OfChoice):
         super().__init__(Categorical(probs, logits, validate_args), validate_args)
         self.temperature = temperature
 
-    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = (-open_uniform(self._extended_shape(sample_shape), self.logits).log()).log()
-        return ((self.logits - noise) / self.temperature).softmax(-1)
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        value = self._validate_sample(value)
-        count, logs = self.event_shape[0], value.log()
-        constant = math.lgamma(count) + (count - 1) * (logs.new_ones(()) * self.temperature).log()
-        return ((self.logits - self.temperature * logs).log_softmax(-1) - logs).sum(-1) + constant
-
-
-class RelaxedBernoulli(_OfChoice):
+class RelaxedBernoulli(_OfChoice, TransformedDistribution):
     has_rsample, support = True, constraints.unit_interval
     arg_constraints = Bernoulli.arg_constraints
+    base_dist, transforms = property(LogitRelaxedBernoulli), [SigmoidTransform()]
 
     def __init__(
         self,
@@ -110,13 +142,3 @@ class RelaxedBernoulli(_OfChoice):
     ) -> None:
         super().__init__(Bernoulli(probs, logits, validate_args), validate_args)
         self.temperature = temperature
-
-    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = open_uniform(self._extended_shape(sample_shape), self.logits).logit()
-        return SigmoidTransform()((self.logits + noise) / self.temperature)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        value = self._validate_sample(value)
-        x = SigmoidTransform().inv(value)
-        gap, scale = self.logits - self.temperature * x, (x.new_ones(()) * self.temperature).log()
-        return scale + logsigmoid(gap) + logsigmoid(-gap) - logsigmoid(x) - logsigmoid(-x)

@@ -47,7 +47,13 @@ def _export_parallel(wrapper: nn.DataParallel, state: State, _: Tables) -> None:
 
 
 def _adopt_parameters(container: Any, own: State) -> None:
-    if len(own["_keys"] if "_keys" in own else range(own.get("_size", len(container)))) != len(container):
+    names = own["_parameters"].keys()
+    if "_keys" in own:
+        own["_others"], count = frozenset(names - own["_keys"].keys()), len(own["_keys"])
+    else:
+        own["_others"] = frozenset(name for name in names if "_size" in own and not name.isdigit())
+        count = own.get("_size", len(names))
+    if count != len(container):
         raise ValueError(f"a {type(container).__name__} holds something other than parameters, which lazygrad's cannot")
 
 
@@ -133,6 +139,7 @@ _EXPORTS: list[tuple[Any, Callable[[Any, State, Tables], Any]]] = [
     (nn.RNNBase, _export_recurrent),
     (nn.ParameterList, _adding(_size=len)),
     (nn.ParameterDict, _adding(_keys=dict.fromkeys)),
+    ((nn.ParameterList, nn.ParameterDict), _dropping("_others")),
     (nn.PairwiseDistance, _renaming("p", "norm")),
     (nn.TransformerEncoderLayer, _defaults(activation_relu_or_gelu=0)),
     (nn.TransformerEncoder, _defaults(enable_nested_tensor=False, use_nested_tensor=False, mask_check=True)),

@@ -21,7 +21,6 @@ from lazygrad.tensors import layouts
 from lazygrad.tensors.base import Cell
 from lazygrad.tensors.device import device
 from lazygrad.tensors.ops.random.generator import Generator
-from lazygrad.tensors.ops.reductions.extrema import Extremes, Selected
 from lazygrad.tensors.sharing.storages import UntypedStorage
 from lazygrad.tensors.storage import _OWN_STATE
 from lazygrad.tensors.strides import storage_cell
@@ -37,8 +36,9 @@ _RECIPES: dict[type, Callable[[Any], Recipe]] = {
     device: lambda x: (device, (x.type,) if x.index is None else (x.type, x.index)),
     layouts.layout: lambda x: (rebuilding._get_layout, (f"torch.{x.name}",)),
     OptimizedModule: lambda x: (compile, (x._orig_mod,)),
-    Selected: lambda x: (rebuilding.NAMED_RESULTS["max"], (tuple(x), {})),
-    Extremes: lambda x: (rebuilding.NAMED_RESULTS["aminmax"], (tuple(x), {})),
+    **dict.fromkeys(
+        rebuilding.RESULT_NAMES, lambda x: (rebuilding.NAMED_RESULTS[rebuilding.RESULT_NAMES[type(x)]], (tuple(x), {}))
+    ),
 }
 
 

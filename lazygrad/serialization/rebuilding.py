@@ -160,8 +160,5 @@ FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch.serialization", "_get_layout"): _get_layout,
 }
 
-_SELECTIONS = ("max", "min", "sort", "topk", "median", "mode", "kthvalue", "cummax", "cummin")
-NAMED_RESULTS = {
-    **dict.fromkeys(_SELECTIONS, functools.partial(_named_result, Selected)),
-    "aminmax": functools.partial(_named_result, Extremes),
-}
+RESULT_NAMES = {kind: kind.__name__.lower() for kind in Selected.__subclasses__()} | {Extremes: "aminmax"}
+NAMED_RESULTS = {name: functools.partial(_named_result, kind) for kind, name in RESULT_NAMES.items()}

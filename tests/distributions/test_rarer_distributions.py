@@ -155,3 +155,27 @@ def test_bad_arguments_and_values():
         return [raised(lambda action=action: action().tolist()) for action in actions]
 
     compare(program)
+
+
+@pytest.mark.parametrize("name", ["Gumbel", "RelaxedBernoulli", "RelaxedOneHotCategorical"])
+def test_those_that_are_transformed_distributions(device, name):
+    def program(T, device):
+        x, D = T.tensor([0.2, 0.3, 0.5]), T.distributions
+        made = getattr(D, name)(x if name == "Gumbel" else T.tensor(0.7), x)
+        rebuilt = D.TransformedDistribution(made.base_dist, made.transforms)
+        wider = made.expand((2, *made.batch_shape))
+        return isinstance(made, D.TransformedDistribution), rebuilt.log_prob(x), wider.log_prob(x), wider.sample().shape
+
+    compare(program, device)
+
+
+def test_the_strides_of_samples_and_the_history_of_undefined_moments():
+    def program(T, device):
+        x, D = (T.arange(1, 13.0).view(4, 3) / 13).t().requires_grad_(), T.distributions
+        half = T.tensor(0.5)
+        made = D.Normal(x, x), D.LogNormal(x, x), D.StudentT(x), D.RelaxedBernoulli(half, x)
+        made += (D.RelaxedOneHotCategorical(half, x),)
+        cauchy = D.Cauchy(x, x)
+        return [(d.sample().stride(), d.rsample().stride()) for d in made], cauchy.mean.grad_fn, cauchy.variance.grad_fn
+
+    compare(program)

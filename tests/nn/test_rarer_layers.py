@@ -188,3 +188,31 @@ def test_what_subclasses_and_older_programs_reach_for():
         )
 
     compare(program)
+
+
+def test_a_lazy_batch_norm_gets_its_class_at_its_first_call():
+    def program(T, device):
+        layer = T.nn.LazyBatchNorm2d()
+        before = isinstance(layer, T.nn.BatchNorm2d), isinstance(layer, T.nn.modules.batchnorm._BatchNorm)
+        return before, layer(noise(T, device, 2, 3, 2, 2)), type(layer) is T.nn.BatchNorm2d
+
+    compare(program)
+
+
+def test_a_parameter_that_is_an_attribute_of_a_container_is_no_item():
+    def program(T, device):
+        listed, keyed = T.nn.ParameterList([T.ones(1)]), T.nn.ParameterDict({"a": T.ones(1)})
+        for container in listed, keyed:
+            container.scale = T.nn.Parameter(T.zeros(2))
+        listed.append(T.ones(3))
+        keyed["b"] = T.ones(3)
+        seen = list(listed), listed[-1], list(keyed), "scale" in keyed, len(copy.deepcopy(keyed))
+        keyed.clear()
+        return seen, dict(listed.state_dict()), dict(keyed.state_dict())
+
+    compare(program)
+
+
+@pytest.mark.parametrize("name", ["GRUCell", "RNNCell"])
+def test_the_strides_of_a_cell_with_a_transposed_state(name):
+    compare(lambda T, device: getattr(T.nn, name)(4, 4)(T.ones(3, 4), T.ones(4, 3).t()).stride())

@@ -342,3 +342,14 @@ def test_storages_move_in_chunks(is_zip, tmp_path, monkeypatch, device):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < x.nbytes // 2 and lg.equal(loaded, x)
+
+
+def test_named_results_and_containers_keep_their_kind(tmp_path):
+    x, listed = lg.ones(2, device="cpu"), lg.nn.ParameterList([lg.ones(1, device="cpu")])
+    listed.scale = lg.nn.Parameter(x)
+    lg.save([x.sort(), x.topk(1), x.min(0), x.cummax(0), listed], tmp_path / "ours.pt")
+    *results, theirs = loaded = torch.load(tmp_path / "ours.pt", weights_only=False)
+    assert [type(result).__name__ for result in results] == ["sort", "topk", "min", "cummax"] and len(theirs) == 1
+    torch.save(loaded, tmp_path / "theirs.pt")
+    back = lg.load(tmp_path / "theirs.pt", weights_only=False)
+    assert type(back[0]) is type(x.sort()) and len(back[-1]) == 1 and back[-1].scale.shape == (2,)

@@ -22,15 +22,34 @@ class _OfModules(Module):
     def _put(self, name: str, item: Any) -> None:
         self.add_module(name, item)
 
+    def _take(self, name: str) -> Any:
+        return self._modules.pop(name)
+
 
 class _OfParameters(Module):
+    _others: frozenset[str] = frozenset()  # parameters that were set as attributes, and so are no items
+
     @property
     def _items(self) -> dict[str, Any]:
-        return self._parameters
+        others = self._others
+        return {k: x for k, x in self._parameters.items() if k not in others} if others else self._parameters
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        is_new = name not in self._parameters
+        super().register_parameter(name, param)
+        if is_new:
+            self._others |= {name}
 
     def _put(self, name: str, item: Any) -> None:
         plain = isinstance(item, Tensor) and not isinstance(item, Parameter)
-        self.register_parameter(name, Parameter(item) if plain else item)
+        super().register_parameter(name, Parameter(item) if plain else item)
+        if name in self._others:
+            self._others -= {name}
+
+    def _take(self, name: str) -> Any:
+        item = self._items[name]
+        del self._parameters[name]
+        return item
 
     def extra_repr(self) -> str:
         described = {k: x if x is None else f"Parameter of shape {tuple(x.shape)}" for k, x in self._items.items()}
@@ -53,7 +72,8 @@ class _List(Module):
         return self.__class__(list(self)[index])  # type: ignore[call-arg]
 
     def _renumber(self, items: list[Any]) -> None:
-        self._items.clear()
+        for name in list(self._items):
+            self._take(name)
         self.extend(items)
 
     def __getitem__(self, index: int | slice) -> Any:
@@ -155,7 +175,7 @@ class _Dict(Module):
         self._put(key, item)
 
     def __delitem__(self, key: str) -> None:
-        del self._items[key]
+        self._take(key)
 
     def keys(self) -> KeysView[str]:
         return self._items.keys()
@@ -167,10 +187,11 @@ class _Dict(Module):
         return self._items.items()
 
     def pop(self, key: str) -> Any:
-        return self._items.pop(key)
+        return self._take(key)
 
     def clear(self) -> None:
-        self._items.clear()
+        for name in list(self._items):
+            self._take(name)
 
     def update(self, items: Any) -> None:
         for key, item in dict(items).items():

@@ -53,7 +53,8 @@ class _LazyLayer(LazyModuleMixin):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.cls_to_become is None and not issubclass(plain := cls.__bases__[-1], _LazyLayer):
+        plain = vars(cls).get("_plain", cls.__bases__[-1])
+        if cls.cls_to_become is None and not issubclass(plain, _LazyLayer):
             _, *parameters = inspect.signature(plain).parameters.values()
             cls.cls_to_become, cls.__signature__ = plain, inspect.Signature(parameters)  # type: ignore[attr-defined]
 
@@ -92,6 +93,8 @@ class _LazyConv(_LazyLayer):
 
 
 class _LazyNorm(_LazyLayer):
+    """As in PyTorch, it is no instance of its `_plain` class until its first call."""
+
     def _sized(self, input: Tensor) -> tuple[int, ...]:
         self.num_features = input.shape[1]
         return (self.num_features,)
@@ -105,8 +108,8 @@ class LazyConvTranspose1d(_LazyConv, conv.ConvTranspose1d):
     pass
 
 
-class LazyBatchNorm1d(_LazyNorm, batchnorm.BatchNorm1d):
-    pass
+class LazyBatchNorm1d(_LazyNorm, batchnorm._BatchNorm):
+    _plain, _ranks = batchnorm.BatchNorm1d, batchnorm.BatchNorm1d._ranks
 
 
 class LazyConv2d(_LazyConv, conv.Conv2d):
@@ -117,8 +120,8 @@ class LazyConvTranspose2d(_LazyConv, conv.ConvTranspose2d):
     pass
 
 
-class LazyBatchNorm2d(_LazyNorm, batchnorm.BatchNorm2d):
-    pass
+class LazyBatchNorm2d(_LazyNorm, batchnorm._BatchNorm):
+    _plain, _ranks = batchnorm.BatchNorm2d, batchnorm.BatchNorm2d._ranks
 
 
 class LazyConv3d(_LazyConv, conv.Conv3d):
@@ -129,5 +132,5 @@ class LazyConvTranspose3d(_LazyConv, conv.ConvTranspose3d):
     pass
 
 
-class LazyBatchNorm3d(_LazyNorm, batchnorm.BatchNorm3d):
-    pass
+class LazyBatchNorm3d(_LazyNorm, batchnorm._BatchNorm):
+    _plain, _ranks = batchnorm.BatchNorm3d, batchnorm.BatchNorm3d._ranks

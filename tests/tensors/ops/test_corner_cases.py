@@ -131,3 +131,36 @@ def test_an_excluded_element_that_ties_takes_its_share_of_a_scattered_gradient(r
         return y, T.autograd.grad(y.sum(), (x, source))
 
     compare(program)
+
+
+def smoothed(T, x):
+    return T.nn.functional.cross_entropy(x[None], T.tensor([0]), T.tensor([0.0, 1.0]), label_smoothing=0.1)
+
+
+@pytest.mark.parametrize(
+    ("values", "function"),
+    [
+        ([-math.inf, -math.inf, 1, -math.inf, 2], lambda T, x: x.logcumsumexp(0)),
+        ([math.nan, 1, 0, 3], lambda T, x: T.cdist(x.view(2, 2), T.zeros(1, 2), p=1)),
+        ([1, 2, 3], lambda T, x: x.var(correction=3)),
+        ([-math.inf, math.inf], lambda T, x: T.nn.BCEWithLogitsLoss(reduction="none")(x, T.tensor([1, 0.5]))),
+        ([1, 2], smoothed),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:var")
+def test_values_and_gradients_at_degenerate_inputs(device, values, function):
+    def program(T, device):
+        x = T.tensor(values, dtype=T.float32, requires_grad=True)
+        y = function(T, x)
+        return y, T.autograd.grad(y.sum(), x)
+
+    compare(program, device)
+
+
+def test_the_curvature_of_log_ndtr_where_erfc_nearly_underflows():
+    def program(T, device):
+        x = T.tensor([-100, -30, -29, -25, -9, 0, 3], dtype=T.float64, requires_grad=True)
+        (slope,) = T.autograd.grad(T.special.log_ndtr(x).sum(), x, create_graph=True)
+        return slope, T.autograd.grad(slope.sum(), x)
+
+    compare(program, rtol=1e-7)

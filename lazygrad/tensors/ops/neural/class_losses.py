@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from lazygrad.graph import build, dtypes
@@ -12,7 +13,7 @@ from lazygrad.tensors import autocast, faults
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import allowing_writes, composite
 from lazygrad.tensors.ops.neural.common import check_same_dtype, floating, on_axis, sum_over, take
-from lazygrad.tensors.ops.neural.reduction import chosen, reduced
+from lazygrad.tensors.ops.neural.reduction import chosen, reduced, total
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -60,12 +61,15 @@ def _reduced_rows(x: Value, losses: Value, reduction: str, weights: Value | None
     return reduced(build.reshape(losses, build.replaced(x.shape, _class_axis(x))), reduction, weights)
 
 
+def _target_weights(losses: Value, classes: Value, weight: Value | None, ignored: Value) -> Value:
+    return where(classes.ne(ignored), _weighted(build.full(classes.shape, 1, losses.dtype), classes, weight), 0)
+
+
 def _reduced_targets(
     x: Value, losses: Value, classes: Value, weight: Value | None, ignored: Value, reduction: str
 ) -> Value:
-    counts = classes.ne(ignored)
-    weights = where(counts, _weighted(build.full(classes.shape, 1, losses.dtype), classes, weight), 0)
-    return _reduced_rows(x, where(counts, losses, 0), reduction, weights).to(x.dtype)
+    weights = _target_weights(losses, classes, weight, ignored)
+    return _reduced_rows(x, where(classes.ne(ignored), losses, 0), reduction, weights).to(x.dtype)
 
 
 def _with_targets_checked(
@@ -125,7 +129,10 @@ def _cross_entropy(
     if smoothing is not None:
         spread = softmax.expected_surprise(None if weight is None else on_axis(weight.wide(), softmax.axis, x.ndim))
         losses = losses * (1 - smoothing) + spread * (smoothing / x.shape[softmax.axis])
-    return _reduced_targets(x, losses, classes, weight, ignored, reduction), softmax.peak, softmax.rest
+    loss = _reduced_targets(x, losses, classes, weight, ignored, reduction)
+    if smoothing is not None and weight is not None and reduction == "mean":  # PyTorch's first term can be 0 / 0
+        loss = loss + where(total(_target_weights(losses, classes, weight, ignored)).eq(0), math.nan, 0).to(loss.dtype)
+    return loss, softmax.peak, softmax.rest
 
 
 @allowing_writes

@@ -161,6 +161,7 @@ def _binary_cross_entropy_with_logits(
 ) -> Value:
     _check_same_shape(x, target, "target")
     losses = (target - 1) * log_logistic(-x) - _scaled(target * log_logistic(x), positive_weight)
+    losses = losses + where(x.eq(-math.inf), math.nan, 0).to(losses.dtype)  # as in PyTorch, whatever the target
     return reduced(_scaled(losses, weight), reduction)
 
 

@@ -53,7 +53,7 @@ def _norm(gaps: Value, p: float) -> Value:
     if p == 0:
         return _total(m.ceil(m.minimum(abs(gaps), 1)))
     if p == 1:
-        return _total(abs(gaps))
+        return _total(abs(gaps) * where(m.isnan(gaps), math.nan, 1).to(gaps.dtype))  # so its gradient is NaN too
     if p == math.inf:
         return _largest(abs(gaps))
     return _power(_total(gaps * gaps if p == 2 else _power(abs(gaps), p)), 1 / p)

@@ -26,6 +26,42 @@ class Selected(NamedTuple):
     indices: Tensor
 
 
+class Max(Selected):
+    __slots__ = ()
+
+
+class Min(Selected):
+    __slots__ = ()
+
+
+class Sort(Selected):
+    __slots__ = ()
+
+
+class Topk(Selected):
+    __slots__ = ()
+
+
+class Median(Selected):
+    __slots__ = ()
+
+
+class Mode(Selected):
+    __slots__ = ()
+
+
+class Kthvalue(Selected):
+    __slots__ = ()
+
+
+class Cummax(Selected):
+    __slots__ = ()
+
+
+class Cummin(Selected):
+    __slots__ = ()
+
+
 class Extremes(NamedTuple):
     min: Tensor
     max: Tensor
@@ -141,7 +177,7 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *
         return maximum(input, dim if other is None else other)
     if dim is None:
         return _max(input, combine=Op.MAX)
-    return Selected(*_max_along(input, combine=Op.MAX, dim=one_dim(dim), keepdim=keepdim))
+    return Max(*_max_along(input, combine=Op.MAX, dim=one_dim(dim), keepdim=keepdim))
 
 
 @common_keywords
@@ -151,4 +187,4 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *
         return minimum(input, dim if other is None else other)
     if dim is None:
         return _min(input, combine=Op.MIN)
-    return Selected(*_min_along(input, combine=Op.MIN, dim=one_dim(dim), keepdim=keepdim))
+    return Min(*_min_along(input, combine=Op.MIN, dim=one_dim(dim), keepdim=keepdim))

@@ -15,7 +15,7 @@ from lazygrad.tensors.ops.arguments import axis
 from lazygrad.tensors.ops.keywords import accumulating_keywords, common_keywords
 from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.pointwise.logic import finite
-from lazygrad.tensors.ops.reductions.extrema import Selected, matches
+from lazygrad.tensors.ops.reductions.extrema import Cummax, Cummin, Selected, matches
 from lazygrad.tensors.ops.reductions.rows import from_rows, in_blocks, joined, take, to_rows
 from lazygrad.tensors.ops.reductions.sums import accumulated, floats
 
@@ -93,7 +93,12 @@ def _running_log_total(rows: Value) -> Value:
 
 @composite
 def _logcumsumexp(x: Value, *, dim: int) -> Value:
-    return from_rows(_running_log_total(to_rows(floats(x).wide(), dim)), dim, x.ndim).to(x.dtype)
+    def undefined_where_empty(g: Value, _: Value, rows: Value) -> list[Value]:
+        return [g * where(scan(rows, Op.MAX).eq(-math.inf), math.nan, 1).to(g.dtype)]
+
+    rows = to_rows(floats(x).wide(), dim)
+    rows = build.with_gradient(rows, undefined_where_empty, rows, tangent="formula")  # as in PyTorch
+    return from_rows(_running_log_total(rows), dim, x.ndim).to(x.dtype)
 
 
 @common_keywords
@@ -125,12 +130,12 @@ def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
 
 @common_keywords
 def cummax(input: Tensor, dim: int) -> Selected:
-    return Selected(*_cummax(input, combine=Op.MAX, dim=dim))
+    return Cummax(*_cummax(input, combine=Op.MAX, dim=dim))
 
 
 @common_keywords
 def cummin(input: Tensor, dim: int) -> Selected:
-    return Selected(*_cummin(input, combine=Op.MIN, dim=dim))
+    return Cummin(*_cummin(input, combine=Op.MIN, dim=dim))
 
 
 @composite

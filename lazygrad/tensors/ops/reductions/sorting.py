@@ -15,7 +15,16 @@ from lazygrad.tensors import faults
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.ops.arguments import axes
 from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.reductions.extrema import Selected, aminmax, filled_axes, shared_among_ties
+from lazygrad.tensors.ops.reductions.extrema import (
+    Kthvalue,
+    Median,
+    Selected,
+    Sort,
+    Topk,
+    aminmax,
+    filled_axes,
+    shared_among_ties,
+)
 from lazygrad.tensors.ops.reductions.ordering import bisect, sorted_order
 from lazygrad.tensors.ops.reductions.rows import from_rows, take, to_rows
 
@@ -83,7 +92,7 @@ def _median_of_all(x: Value) -> Value:
 @common_keywords
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> Selected:
     """Always stable. NaN is the greatest value."""
-    return Selected(*_sort(input, dim=dim, descending=descending))
+    return Sort(*_sort(input, dim=dim, descending=descending))
 
 
 @common_keywords
@@ -99,17 +108,17 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: b
 @common_keywords
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Selected:
     """Always sorted. Of equal elements the first are taken."""
-    return Selected(*_topk(input, k=operator.index(k), dim=dim, largest=largest))
+    return Topk(*_topk(input, k=operator.index(k), dim=dim, largest=largest))
 
 
 @common_keywords
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Selected:
-    return Selected(*_kthvalue(input, k=operator.index(k), dim=dim, keepdim=keepdim))
+    return Kthvalue(*_kthvalue(input, k=operator.index(k), dim=dim, keepdim=keepdim))
 
 
 @common_keywords
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    return _median_of_all(input) if dim is None else Selected(*_median(input, dim=dim, keepdim=keepdim))
+    return _median_of_all(input) if dim is None else Median(*_median(input, dim=dim, keepdim=keepdim))
 
 
 @composite

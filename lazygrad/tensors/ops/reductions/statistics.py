@@ -17,7 +17,7 @@ from lazygrad.tensors.ops.arguments import axes
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.arithmetic import interpolated
 from lazygrad.tensors.ops.pointwise.logic import finite
-from lazygrad.tensors.ops.reductions.extrema import Selected, filled_axes, first_place
+from lazygrad.tensors.ops.reductions.extrema import Mode, Selected, filled_axes, first_place
 from lazygrad.tensors.ops.reductions.ordering import count_before, sort_keys, sorted_order
 from lazygrad.tensors.ops.reductions.rows import take, to_rows
 from lazygrad.tensors.ops.reductions.sorting import of_rank
@@ -80,7 +80,7 @@ def _mode(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
 @common_keywords
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Selected:
     """The least of the most frequent values, and the index of its last occurrence."""
-    return Selected(*_mode(input, dim=dim, keepdim=keepdim))
+    return Mode(*_mode(input, dim=dim, keepdim=keepdim))
 
 
 @composite

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 def _variance(x: Value, correction: Value, over: tuple[int, ...], keepdim: bool) -> Value:
     def gradient(g: Value, _: Value, x: Value, freedom: Value) -> list[Value]:
-        return [build.reshape(g, build.kept_shape(x.shape, over)) * (2 / freedom) * (x - average(x, over, True))]
+        centred = x - average(x, over, True)
+        centred = where(freedom.eq(0), abs(centred), centred)  # as in PyTorch, an infinite gradient is then positive
+        return [build.reshape(g, build.kept_shape(x.shape, over)) * (2 / freedom) * centred]
 
     freedom = m.maximum(count(x, over) - correction.to(x.dtype), 0)
     centred = x - average(x, over, keepdim=True)
