@@ -57,5 +57,8 @@ def add_bad_write(writer, x):
     if writer.is_jitted:
         raise Unfit
     formula, p, is_known = _operand(writer, x, BAD_WRITES + WITH_DOUBTFUL)
-    call = f"all_or_nothing({'at_once' if is_known else 'attempt'}, {x}, lambda: {_applied(formula, x, p)})"
-    writer.write(call, x, "write with a bad value")
+    call, is_jitted = _applied(formula, x, p), writer.random.random() < 0.2
+    if is_jitted:
+        call = f"jit(lambda x, p: {formula})({x}.detach(), {p})"
+    attempt = "at_once" if is_known and not is_jitted else "attempt"
+    writer.write(f"all_or_nothing({attempt}, {x}, lambda: {call})", x, "write with a bad value")

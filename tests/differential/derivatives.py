@@ -9,6 +9,14 @@ def has_graph(writer):
     return any("create_graph" in line.text or "derivative with a history" in line.features for line in lines)
 
 
+def is_curved(writer, x):
+    """Whether a derivative has a history. If not, it is detached: lazygrad may give zeros where PyTorch refuses."""
+    if all(y.grad_fn for y in writer.values(x)):
+        return True
+    writer.emit(f"{x} = {x}.detach()")
+    return False
+
+
 def _tracked(writer, x):
     """`x`, or else the latest value that has a history."""
     for name in [x, *reversed(writer.operands)]:
@@ -27,7 +35,7 @@ def add_second_gradient(writer, x):
     y = _tracked(writer, x)
     (y,) = writer.define(f"{y} * {y}", "pointwise") if writer.random.random() < 0.5 else [y]
     first = _differentiate(writer, y, "gradient", ", create_graph=True")
-    curved = [x for x in first if all(y.grad_fn for y in writer.values(x))]
+    curved = [x for x in first if is_curved(writer, x)]
     if curved:
         _differentiate(writer, writer.random.choice(curved), "second gradient")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from differential.bounding import BoundingRunner
-from differential.checking import check
+from differential.checking import Refused, check
 
 NORM_GRADIENT = "gradients(0, F.layer_norm(x, [32], y[0, 0], z[0, 0], eps=1.0), [x], create_graph=True)[0]"
 
@@ -87,3 +87,53 @@ def test_a_product_may_lose_every_small_term_that_follows_a_large_one():
     source = "def program(): read(T.tensor([[1.0] * 1000 + [2.0**24]] * 2) @ T.ones(1001, 2))\nRUNS = [{}]"
     center, error, _ = BoundingRunner().execute(source)[0].values
     assert (center - error <= 2**24).all() and (error < 2100).all()
+
+
+def lines(*body):
+    return "wrong = T.__name__ == 'lazygrad'\ndef program():\n    x = new(0, [4, 6])\n    {}\nRUNS = [{{}}]".format(
+        "\n    ".join(body)
+    )
+
+
+BAD = "computed(misplaced(1, [2], 4, True))"
+DIFFERENCES = {
+    "a copy of an array": (
+        "a = array(1, [5], 'int8')",
+        "x = (T.tensor if wrong else T.from_numpy)(a)",
+        "a += 1",
+        "read(x)",
+    ),
+    "strides": ("read(x.T.contiguous() if wrong else x.T)",),
+    "an offset": ("layout(x[1:].clone() if wrong else x[1:])",),
+    "a bit of another dtype": ("y = x.exp()", "y[0] = 2", "read(y.view(T.int16)[0] + wrong)"),
+    "a rounded value in an array": ("a = exportable(x.exp()).numpy()", "read(T.from_numpy(a) * (1 + wrong * 1e-4))"),
+    "an array that was refilled": ("a = exportable(x.exp()).numpy()", "refill(1, a)", "read(a * (1 + wrong * 2**-22))"),
+    "a late error": (f"at_once(lambda: x[{BAD}])",),
+    "a lost error": (f"read(attempt(lambda: x[{BAD}.clamp(0, 3) if wrong else {BAD}]))",),
+    "a lost error that nothing reads": (f"attempt(lambda: x[{BAD}.clamp(0, 3) if wrong else {BAD}])",),
+    "a write that lands": (
+        f"all_or_nothing(attempt, x, lambda: (x[0].fill_(9) if wrong else 0, x.index_fill_(0, {BAD}, 1)))",
+        "read(x)",
+    ),
+    "a tangent": ("read(jvp(1, lambda u: (u + wrong * 1e-3 * (u - u.detach())).softmax(1))(x))",),
+    "a batched gradient": ("read(vmap(vjp(1, lambda u: u.tanh() * (1 + wrong * 1e-3)), 1)(x))",),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_a_difference_in_sharing_strides_errors_or_transforms_is_noticed(name):
+    with pytest.raises(AssertionError, match="PyTorch gives"):
+        check(lines(*DIFFERENCES[name]))
+
+
+def test_bounds_follow_memory_into_arrays_and_other_dtypes():
+    nudged = "y = (x * 0.1).exp() * (1 + wrong * 2**-21)"
+    counts = check(lines(nudged, "a = exportable(y).numpy()", "read(a.T, T.from_dlpack(a)[1:], y.view(T.int32))"))
+    assert counts["within their bounds"] == 24 + 18 and counts["left open"] == 24
+
+
+def test_only_an_empty_operand_excuses_a_refusal():
+    with pytest.raises(Refused, match="floating point"):
+        check(lines("x[:0].long().softmax(0)"))
+    with pytest.raises(RuntimeError, match="floating point"):
+        check(lines("(x.long() if wrong else x).softmax(0)"))

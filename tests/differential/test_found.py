@@ -8,6 +8,31 @@ from runtime.handwritten import run_python
 from differential.checking import check
 
 FOUND = {
+    "a view follows its base when that is transposed without history": """
+        def program():
+            v0 = new(0, [3, 3]).requires_grad_()
+            v1 = v0.as_strided([3, 3], [1, 3])
+            with T.no_grad(): v0.transpose_(1, 0)
+            read(*gradients(1, v1, [v0]))
+
+        RUNS = [{}]
+    """,
+    "an empty view with a stride of zero takes a write": """
+        def program():
+            v0 = new(0, [4])
+            v0.as_strided([0, 2], [1, 0]).copy_(new(1, [0, 2]))
+            read(v0)
+
+        RUNS = [{}]
+    """,
+    "vmap over a later axis keeps the history and the strides of its argument": """
+        def program():
+            v0 = new(0, [3, 4, 5]).requires_grad_()
+            v1 = row_major(vmap(lambda u: u.flatten().add_(1) * u.sum(), 1)(v0))
+            read(v0, v1, *gradients(1, v1, [v0]))
+
+        RUNS = [{}]
+    """,
     "a quotient of products of run-time sizes, in a gather": """
         def program(n0, n1, c0):
             v0 = new(0, [n1, n1, 33]) @ new(1, [33, n0])

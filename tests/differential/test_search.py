@@ -4,9 +4,14 @@ import pytest
 from conftest import BACKENDS, EVERYWHERE
 
 import lazygrad
+from differential.checking import check
+from differential.formulas import ARRAY_LAYOUTS, EXPORTS, IMPORTS
 from differential.search import DeviceLost, Search
+from differential.sketches import Sketch, Step
+from differential.writing import write
 from lazygrad.engine import census, outline, work
 from lazygrad.schedule import align
+from lazygrad.tensors.jit.replay import Replay
 
 
 @pytest.mark.parametrize("device", [name for name in BACKENDS if name != "opencl"], indirect=True)  # PoCL is slow
@@ -17,6 +22,40 @@ def test_programs_agree_with_pytorch(device, seed):
     assert len(search.tried) > 5
 
 
+def test_programs_have_every_feature():
+    """Their sketches have only the rarer kinds of step."""
+    kinds = ("layout", "storage", "resize", "import", "export", "array_write", "bad_value", "bad_write", "transform")
+    runs, found = [{"n0": 2, "n1": 3, "n2": 4, "c0": 1, "c1": 2}] * 4, set()
+    for seed in range(60):
+        steps = [Step(kind, 0, 0, 100 * seed + place) for place, kind in enumerate(kinds)]
+        found |= write(Sketch("small", seed, False, seed % 2, steps, None, runs)).features
+    assert found >= {
+        *(*IMPORTS.values(), *EXPORTS.values(), *(f"{layout} array" for layout in ARRAY_LAYOUTS), "write to an array"),
+        *("stride()", "memory_format", "as_strided", "view(dtype)", "resize", "write that an array sees"),
+        *(f"{how} {what}" for how in ("known", "computed") for what in ("bad index", "zero divisor")),
+        *("write with a bad value", "vmap", "jvp", "dual", "vjp", "nested transforms", "derivative with a history"),
+    }
+
+
+def test_the_helpers_let_a_jitted_function_be_replayed(monkeypatch):
+    source = """
+        @jit
+        def step(v0):
+            v1 = new(1, [3]).requires_grad_()
+            v2 = on_any_device(part(v0, 0, 1, 1)[places(4, [2], 2)])
+            return [*gradients(2, v1 * v0, [v1]), jvp(3, T.sin)(v0), v2]
+
+        def program():
+            read(*step(new(0, [3])))
+
+        RUNS = [{}] * 4
+    """
+    run, replays = Replay.run, []
+    monkeypatch.setattr(Replay, "run", lambda *args: replays.append(args) or run(*args))
+    check(source)
+    assert len(replays) >= 2
+
+
 def test_a_program_that_breaks_the_device_is_the_last_to_run(monkeypatch):
     def fault(*args, **kwargs):
         raise RuntimeError("an earlier kernel has faulted")
@@ -24,6 +63,7 @@ def test_a_program_that_breaks_the_device_is_the_last_to_run(monkeypatch):
     search, started = Search(), []
     search.starting = started.append
     monkeypatch.setattr(lazygrad, "tensor", fault)
+    monkeypatch.setattr(lazygrad, "realize", fault)
     with pytest.raises(DeviceLost):
         search.run([0])
     assert len(started) == 1

@@ -4,6 +4,7 @@ import math
 import re
 import textwrap
 
+from differential.derivatives import is_curved
 from differential.trials import REFUSALS, Unfit, named_in, overlaps_itself
 
 # The outermost first. Dual tensors do not nest.
@@ -35,7 +36,7 @@ def add_transform(writer, x):
         result += ".float()"
     body, inner = writer.draft[start + len(parameters) :], writer.defined[len(defined) :]
     captured = [name for name in named_in(" ".join(line.text for line in body)) if name not in inner]
-    written = _written_arguments(writer, body, dict(zip(parameters, arguments, strict=True)), inner, captured)
+    written = _written_outside(writer, body, dict(zip(parameters, arguments, strict=True)), captured)
     if derives and writer.is_odd and any(map(writer.is_tracked, captured)):
         raise Unfit  # a gradient of the result would be a second derivative
 
@@ -45,6 +46,8 @@ def add_transform(writer, x):
     text = re.sub(r"\bv(\d+)\b", lambda match: f"u{match[1]}" if match[0] in inner else match[0], text)
     del writer.draft[start:]
     writer.defined, writer.unread, writer.has_written = defined, unread, bool(written)
+    if not set(written).isdisjoint(captured):
+        writer.restart()  # the example has written to it too
     function = _wrapped(writer, function, list(zip(nest, axes, strict=True)), x, rank)
     features = {*nest, *["nested transforms"] * (len(nest) > 1), *["write under a transform"] * _writes(body)}
     if any(map(writer.is_tracked, arguments + captured)):
@@ -52,6 +55,8 @@ def add_transform(writer, x):
     # Where a batch lies in memory is the choice of each batching rule.
     call = f"row_major({function}({', '.join(arguments)}))"
     (name,) = writer.define(call, *sorted(features), "transform", after=text)
+    if "derivative with a history" in features:
+        is_curved(writer, name)
     writer.unread = [y for y in writer.unread if y != x] + [name, *written]
 
 
@@ -117,14 +122,12 @@ def _writes(lines):
     return any("write" in line.features for line in lines)
 
 
-def _written_arguments(writer, body, arguments, inner, captured):
-    """The variables outside the function that it writes to. The example has hidden what they share."""
+def _written_outside(writer, body, arguments, captured):
+    """The variables outside the function that it writes to. The example has hidden what the arguments share."""
     targets = {y for line in body if "write" in line.features for y in writer.sharing(named_in(line.text)[0])}
-    if not targets <= set(inner):
-        raise Unfit  # PyTorch refuses a write to a captured tensor under all but `vmap`, where it is no batch's own
     written = [name for parameter, name in arguments.items() if parameter in targets]
-    for name in written:
-        aliases = writer.check_writable(name)
-        if not set(aliases).isdisjoint(captured):
+    others = [name for name in captured if name in targets]
+    for names, read in ((written, captured), (others, arguments.values())):
+        if any(not set(writer.check_writable(name)).isdisjoint(read) for name in names):
             raise Unfit  # the write may overlap what it reads
-    return written
+    return written + others

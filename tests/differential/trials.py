@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from differential.inputs import dtype_name
 from differential.program import Line
-from differential.running import Runner, dtype_name
+from differential.running import Runner
 
 _TENSOR_OR_ARRAY = re.compile(r"\b[av]\d+\b")
 

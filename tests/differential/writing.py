@@ -10,8 +10,8 @@ import torch
 from differential import arrays, bad_values, derivatives, transforms
 from differential.checking import plain_pytorch
 from differential.formulas import FAMILIES, POLES, THEMES, WORDS
+from differential.inputs import MAX_ELEMENTS, dtype_name
 from differential.program import Line, Program
-from differential.running import MAX_ELEMENTS, dtype_name
 from differential.sketches import LABELS, Step
 from differential.trials import REFUSALS, Trials, Unfit, named_in, overlaps_itself, share_elements
 
