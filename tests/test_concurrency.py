@@ -68,7 +68,8 @@ def test_a_forked_worker_trains_or_says_why_not(device):
                 results.put(str(error))
 
     run, context = training(device, 0), multiprocessing.get_context("fork")
-    first, results = run(2), context.Queue()
+    run(2)
+    results = context.Queue()
     worker = context.Process(target=work, daemon=True)
     worker.start()
     inherited, new, on_cpu = (results.get(timeout=300) for _ in range(3))
@@ -78,7 +79,7 @@ def test_a_forked_worker_trains_or_says_why_not(device):
         assert (inherited, new) == (later, [1, 1])
     else:
         assert "was forked after" in inherited and "was forked after" in new
-    assert on_cpu == pytest.approx(first, rel=1e-4) and worker.exitcode == 0
+    assert on_cpu == training("cpu", 0)(2) and worker.exitcode == 0
 
 
 @pytest.mark.parametrize("error", [CompileError, KeyboardInterrupt])

@@ -25,7 +25,7 @@ from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.device import Device, host_bytes
 from lazygrad.runtime.distributed import group
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError
-from lazygrad.runtime.process import interrupt
+from lazygrad.runtime.process import interrupt, is_lost
 from lazygrad.settings import settings
 
 META = "meta"  # a device whose values stay pending for ever, so that tensors there have only shapes
@@ -195,7 +195,7 @@ def flush_held() -> None:
         tape.trace.numerics.add(settings.numerics)
         return
     with lock:
-        flush(work.survey(tape.older + tape.recent)[0], riders=False)
+        flush([x for x in work.survey(tape.older + tape.recent)[0] if not is_lost(x.spec.device)], riders=False)
     tape.older, tape.recent, tape.new_bytes = [], [], 0
 
 
@@ -220,7 +220,7 @@ def begin_backward() -> None:
     tape = thread.tape
     earlier, tape.gradients = tape.gradients, []
     if waiting := [x for reference in earlier if (x := reference()) is not None and x.buffer is None]:
-        flush(waiting)
+        flush([x for x in waiting if not is_lost(x.spec.device)])
 
 
 def end_backward(gradients: Iterable[Lazy]) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+_lost_drivers: set[str] = set()
 
 
 # Those on which programs save a checkpoint or give up, and their handlers in a program that sets none.
@@ -44,6 +45,13 @@ class ForkGuard:
 
     def _note_fork(self) -> None:
         self.forked = self.started
+        if self.forked:
+            _lost_drivers.add(self.driver.lower())
+
+
+def is_lost(device: str) -> bool:
+    """Whether the device of that name cannot work in this process, because it was started before a fork."""
+    return bool(_lost_drivers) and device.partition(":")[0] in _lost_drivers
 
 
 class _Interrupt:

@@ -30,8 +30,9 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
+from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.memory import OutOfMemoryError
-from lazygrad.runtime.process import fail_at_exit, fail_now
+from lazygrad.runtime.process import fail_at_exit, fail_now, is_lost
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.transforms.physical import physical, suspended
@@ -155,6 +156,8 @@ def defer(flag: Lazy, complaint: Complaint) -> Check:
         _sweep()
     made = Check(flag, complaint, trace)
     flag.checks = checks.union(flag.checks, frozenset([made]))
+    if is_lost(flag.spec.device):  # nothing that depends on it can be computed either
+        made.decide(0)
     return made
 
 
@@ -165,8 +168,10 @@ def _sweep() -> None:
     for x in list(checks.undecided):
         if (flag := x.flag) is not None and flag.buffer is not None:
             by_device.setdefault(flag.spec.device, []).append((x, flag))
-    _decide([x for x, _ in by_device.pop("cpu", ())])
-    for finished in by_device.values():
+    for device, finished in by_device.items():
+        if device == "cpu" or open_device(device).target.emulates_threads:  # to wait for a CPU leaves nothing idle
+            _decide([x for x, _ in finished])
+            continue
         for start in range(0, len(finished) - SWEEP + 1, SWEEP):
             batch = finished[start : start + SWEEP]
             combined = _any(*(wrap(flag) for _, flag in batch))._value()

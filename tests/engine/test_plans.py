@@ -9,6 +9,8 @@ from oracle import compare, noise
 
 import lazygrad as torch
 from lazygrad.engine import recorder
+from lazygrad.runtime.backends import open_device
+from lazygrad.tensors import faults
 
 nn, F = torch.nn, torch.nn.functional
 
@@ -46,7 +48,12 @@ def test_a_training_loop_settles(device, optimizer_name, total_in_place):
         else:
             total = total + loss.detach()
         seen.append(counts())
-    assert set(seen[10:]) == {seen[10]}
+    target = open_device(device).target
+    if target.is_gpu and not target.emulates_threads:  # it reads the labels' checks in batches, and never waits for one
+        *built, held = zip(*seen[100:], strict=True)
+        assert [len(set(x)) for x in built] == [1, 1] and max(held) - min(held) <= 4 * 3 * faults.SWEEP
+    else:
+        assert set(seen[10:]) == {seen[10]}
     assert 0 < total.item() / 200 < 0.8 * math.log(4)
 
 

@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from oracle import noise
+from oracle import computed, noise
 from runtime.handwritten import run_python
 
 import lazygrad as torch
@@ -142,7 +142,7 @@ def test_steps_that_cannot_fit_leave_no_trace(device, limit, optimizer_class):
 def test_a_bad_index_is_still_reported_after_memory_has_run_out(device, limit):
     limit(1 << 20)
     x = torch.arange(4.0, device=device)
-    picked = x[torch.tensor([7], device=device)]
+    picked = x[computed(torch, [7], device)]
     with pytest.raises(torch.OutOfMemoryError):
         (picked + torch.ones(1 << 20, device=device)).tolist()
     with pytest.raises(IndexError):
