@@ -45,7 +45,13 @@ def _product_of_others(x: Value, axes: tuple[int, ...]) -> Value:
     other_zeros = build.reduce(marks, Op.ADD, axes, keepdim=True) - marks
     lone_zero = build.reduce(zeros, Op.ADD, axes, keepdim=True) - zeros
     factor = where(other_zeros.eq(0), 1, where(other_zeros.eq(1), lone_zero, 0))
-    return build.reduce(safe, Op.MUL, axes, keepdim=True) / safe * factor
+    result = build.reduce(safe, Op.MUL, axes, keepdim=True) / safe * factor
+    # An element's own infinity or NaN must not reach its zero, nor may an overflow.
+    wild = (m.isnan(x) | abs(x).eq(math.inf)).to(x.dtype)
+    is_zero = (other_zeros > 0) & build.reduce(wild, Op.ADD, axes, keepdim=True).eq(wild)
+    if len(axes) == x.ndim:  # PyTorch then looks no further than two zeros
+        is_zero = is_zero | (other_zeros + marks > 1)
+    return where(is_zero & m.isnan(result), 0, result)
 
 
 def _diagonal(g: Value, y: Value, x: Value) -> list[Value]:

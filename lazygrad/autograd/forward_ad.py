@@ -74,6 +74,6 @@ def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> T
 def unpack_dual(tensor: Tensor, *, level: int | None = None) -> UnpackedDualTensor:
     """A view of the tensor that has no tangent, and the tangent or None."""
     forward = _level("unpack_dual", level)
-    if forward is None or (tangent := forward.tangent(tensor)) is None:
+    if forward is None or (tangent := forward.shown_tangent(tensor)) is None:
         return UnpackedDualTensor(tensor, None)
     return UnpackedDualTensor(steps.primal(tensor), tangent)

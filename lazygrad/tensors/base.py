@@ -101,6 +101,8 @@ class TensorBase:
                 self._value()
             else:
                 shared.renew_history(self)
+        elif self._tied_version is not None:
+            self._value()
         if not self._requires_grad:
             return None
         return self if self._result_of is None else self._result_of  # type: ignore[return-value]

@@ -87,6 +87,8 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
             owner._result_of, owner._requires_grad = new._result_of, new._requires_grad
             if owner._retains_grad:
                 owner.retain_grad()
+        if mode.levels:
+            mode.levels[-1].finish_write(cell)
     return result
 
 

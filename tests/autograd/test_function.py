@@ -164,9 +164,10 @@ def test_a_write_cannot_bypass_a_function_that_returns_its_argument(device):
     def program(T, device):
         apply = function(T, lambda ctx, x: x, lambda ctx, g: -g)
         x = noise(T, device, 3, grad=True) * 2
-        y = apply(x)
+        y, root = apply(x), apply(x)
         errors = [raised(lambda: y.relu_()), raised(lambda: y[:1].mul_(2))]
         x.mul_(2)
+        errors.append(raised(lambda: root.backward(T.ones(3))))
         return errors, raised(lambda: (y * 2).sum().backward()), raised(lambda: y[:1].sum().backward()), y.tolist()
 
     compare(program, device)

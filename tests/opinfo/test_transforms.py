@@ -10,7 +10,8 @@ from opinfo.names import FAMILIES, PARTLY_SUPPORTED
 
 NAMES = 12  # for each kind
 READING = {"allclose", "argwhere", "bincount", "equal", "linspace", "logspace", "masked_select", "nonzero", "unique"}
-# PyTorch's tangent of the first counts the triangle that is not read. The second is a difference of close numbers.
+# PyTorch's tangent of the first counts the triangle that is not read. Its curvature of the second loses all
+# digits in float32's left tail.
 LEFT_OUT = {"triangular_solve", "special.log_ndtr"}
 
 

@@ -255,3 +255,20 @@ def test_the_tangent_of_triangular_solve_ignores_the_other_triangle():
 
     difference = (solve(a + 1e-6 * tangent) - solve(a - 1e-6 * tangent)) / 2e-6
     assert T.allclose(T.func.jvp(solve, (a,), (tangent,))[1], difference)
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_an_unpacked_tangent_shares_writes_with_its_tensor(device, is_computed):
+    def program(T, device):
+        ad, seen = T.autograd.forward_ad, []
+        with ad.dual_level():
+            y = ad.make_dual(noise(T, device, 3), noise(T, device, 3, seed=1))
+            y = y * 2 if is_computed else y
+            part = y[:2]
+            whole, of_part = ad.unpack_dual(y).tangent, ad.unpack_dual(part).tangent
+            for write in lambda: y.mul_(3), lambda: whole.add_(1), lambda: of_part[0].zero_(), part.sin_:
+                write()
+                seen.append([x.tolist() for x in (y, whole, of_part, *ad.unpack_dual(y * part[0]))])
+        return seen, whole, of_part
+
+    compare(program, device)

@@ -262,3 +262,43 @@ def test_a_view_that_nested_batches_return_keeps_its_history(device):
         return y, T.autograd.grad((y * y).sum(), x)
 
     compare(program, device)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda T, x: (x * 2).sin() + x,
+        lambda T, x: x.t().double().clone(),
+        lambda T, x: T.ones(2, *x.shape) * x + x[0],
+        lambda T, x: (x * 2).contiguous(),
+        lambda T, x: (x * 2).reshape(-1),
+        lambda T, x: (x * 2)[1:].add_(1).flip(0),
+        lambda T, x: (x * 2).softmax(0) + x.sum(0),
+        lambda T, x: (y := x * 2, y.reshape(-1).add_(1), y.contiguous().mul_(3))[0],
+    ],
+)
+@pytest.mark.parametrize("in_dim", [1, 2])
+def test_strides_and_sharing_where_the_batch_is_not_outermost(function, in_dim):
+    def program(T, device):
+        x = noise(T, device, 2, 3, 4, grad=True)
+        y = T.func.vmap(lambda x: function(T, x), in_dims=in_dim, out_dims=1)(x)
+        return y, y.stride(), T.autograd.grad((y * y).sum(), x)
+
+    compare(program)
+
+
+def test_derivatives_where_the_batch_is_not_outermost(device):
+    def program(T, device):
+        x, w, func = noise(T, device, 2, 3, 4), noise(T, device, 2, 4, seed=1), T.func
+
+        def loss(w, x):
+            return (x.cos() * w).sin().reshape(-1).sum()
+
+        def push(x):
+            return func.jvp(lambda w: (x * w).sin_(), (w,), (w,))
+
+        twice = func.vmap(func.vmap(lambda x: x.sin() * 2, 1), 2)
+        outside = func.jvp(func.vmap(lambda x: x.sin() * w, 1), (x,), (x,))
+        return func.vmap(func.grad(loss), (None, 1))(w, x), func.vmap(push, 1)(x), twice(x), outside
+
+    compare(program, device)

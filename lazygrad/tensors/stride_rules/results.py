@@ -129,6 +129,8 @@ REORDERING = frozenset({"einsum", "nonzero", "quantile", "rot90"})
 REORDERING_ON_CUDA = REORDERING | {"attention"}
 DEPENDING_ON_HISTORY = frozenset({"attention", "max_pool1d"})
 
+KEEPING_ORDER = frozenset({_elementwise, _arithmetic, like_input})  # these hold for a whole batch too
+
 _ELEMENTWISE = ELEMENTWISE | {Op.INPUT, Op.CONST, Op.BROADCAST}
 
 

@@ -14,13 +14,16 @@ from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.graph.value import placeholder
 from lazygrad.tensors import strides
 from lazygrad.tensors.base import Cell, mode, wrap
+from lazygrad.tensors.geometry import Strides
 from lazygrad.tensors.history import apply
+from lazygrad.tensors.transforms.interleaving import is_interleaved, whole_strides
 from lazygrad.tensors.transforms.level import Level
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.physical import Batched
 from lazygrad.tensors.transforms.proxy import Proxy
-from lazygrad.tensors.transforms.steps import has_history, recording, same_view, snapshot
+from lazygrad.tensors.transforms.steps import has_history, recording, same_view, snapshot, with_strides
 from lazygrad.tensors.writes import assign
+from lazygrad.weak import WeakKeys
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -57,6 +60,7 @@ class Batch(Level):
     def __init__(self, size: int, randomness: str = "error") -> None:
         self.size, self.randomness = size, randomness
         self._keys: set[int] = set()  # of the draws that differ between items. Derivatives draw with them again.
+        self._interleaved: WeakKeys[Cell, Strides] = WeakKeys()  # with the batch's stride first, if it is not outermost
 
     def owns(self, value: Any) -> bool:
         return type(value) is Batched and value.level is self
@@ -98,7 +102,22 @@ class Batch(Level):
         results = [self.raised(y) if batched else y for y, batched in zip(results, derived.is_batched, strict=True)]
         if signature.layout is not None:
             strides.lay_out(signature, tensors, results)
+            if self._interleaved:
+                self._interleave(signature, tensors, results)
         return results
+
+    def _batch_stride(self, cell: Cell) -> int:
+        steps = self._interleaved.get(cell)
+        return steps[0] if steps and steps[1:] == cell.strides else cell.spec.shape.numel()
+
+    def _interleave(self, signature: Signature, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        if any(x._cell in self._interleaved for x in tensors):
+            steps = [self._batch_stride(x._cell) if self.owns(x._value()) else None for x in tensors]
+            operands = tuple(zip(steps, map(strides.strides, tensors), strict=True))
+            for y, whole in zip(results, whole_strides(signature, self.size, operands), strict=True):
+                if whole is not None and self.owns(y._value()):
+                    self._interleaved[y._cell] = whole
+                    with_strides(y, whole[1:])
 
     def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
         with self.below():
@@ -114,6 +133,8 @@ class Batch(Level):
             assign(source, new.items)
 
         cell = Proxy(source, lambda: Batched(self, snapshot(source)), write)
+        if is_interleaved(whole := strides.geometry_of(source)):
+            self._interleaved[cell] = whole.strides
         return cell.tensor(strides.strides(source)[1:])
 
     def leave(self, x: Tensor, storages: dict[Cell, Tensor]) -> Tensor:
@@ -132,4 +153,4 @@ class Batch(Level):
 
     def _storage(self, cell: Cell) -> Tensor:
         result = self.lowered(wrap(cell.value))
-        return strides.laid_out(result, cell.strides and (cell.spec.shape.numel(), *cell.strides))
+        return strides.laid_out(result, cell.strides and (self._batch_stride(cell), *cell.strides))

@@ -15,7 +15,7 @@ from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
 from lazygrad.graph.value import placeholder
 from lazygrad.tensors import strides
-from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.base import Cell, mode, wrap
 from lazygrad.tensors.conversion import convert
 from lazygrad.tensors.history import apply
 from lazygrad.tensors.transforms import steps
@@ -23,6 +23,7 @@ from lazygrad.tensors.transforms.level import Level
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.proxy import Proxy
 from lazygrad.tensors.transforms.steps import recording, renewed, snapshot
+from lazygrad.tensors.views import alias, whole
 from lazygrad.tensors.writes import assign
 from lazygrad.weak import WeakKeys
 
@@ -62,12 +63,24 @@ def _derive(primal: Signature, operands: tuple[bool, ...]) -> _Derived | None:
     return primal.derived[key]
 
 
+def _alive(references: Iterable[ref[Any]]) -> list[Any]:
+    return [x for reference in references if (x := reference()) is not None]
+
+
+def _laid_out_as(tangent: Tensor, primal: Tensor) -> Tensor:
+    """Under a `vmap` either may have gaps, which only that can give or take."""
+    return tangent if tangent._chain else strides.laid_out(tangent, strides.preserved_strides(primal))
+
+
 class Forward(Level):
     has_tangents = True
 
     def __init__(self) -> None:
         self._tangents: WeakKeys[Any, Tensor] = WeakKeys()  # by value
         self._duals: list[ref[Tensor]] = []
+        self._shown: WeakKeys[Cell, list[ref[Tensor]]] = WeakKeys()  # the tangents that the program has, by primal
+        self._primals: WeakKeys[Cell, Tensor] = WeakKeys()  # of those, by their cells
+        self._given: WeakKeys[Cell, list[ref[Proxy]]] = WeakKeys()  # the duals' cells, by those of their tangents
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -75,8 +88,9 @@ class Forward(Level):
             with super().opened():
                 yield
         finally:
-            self._tangents.clear()
-            self.release([x for dual in self._duals if (x := dual()) is not None])
+            for table in self._tangents, self._shown, self._primals, self._given:
+                table.clear()
+            self.release(_alive(self._duals))
 
     def release(self, tensors: Iterable[Tensor]) -> None:
         """Once the level has ended, its duals and their views are ordinary views of what they were made from."""
@@ -103,6 +117,44 @@ class Forward(Level):
     def tangent(self, x: Tensor) -> Tensor | None:
         return self._tangents.get(x._value())
 
+    def shown_tangent(self, x: Tensor) -> Tensor | None:
+        """A tangent that stays that of `x` when either is written to. This is the innermost level."""
+        if (tangent := self.tangent(x)) is None or (
+            isinstance(x._cell, Proxy) and tangent is self._tangents.get(x._cell.value)
+        ):
+            return tangent  # a dual writes to the tangent that it was given
+        shown = snapshot(tangent)
+        self._primals[shown._cell] = x
+        self._shown[x._cell] = [*map(ref, [*_alive(self._shown.get(x._cell, ())), shown])]
+        return shown
+
+    def written(self, cell: Cell) -> None:
+        if (x := self._primals.pop(cell, None)) is not None:
+            try:
+                self._take_tangent(x, cell)
+            finally:
+                self._primals[cell] = x
+        for dual in _alive(self._given.get(cell, ())):
+            dual._seen = None  # so that its views are taken again
+            self._refresh_shown(dual)
+        self._refresh_shown(cell)
+
+    def _refresh_shown(self, cell: Cell) -> None:
+        for shown in _alive(self._shown.get(cell, ())):
+            if (x := self._primals.get(shown._cell)) is not None:
+                tangent = self.tangent(x)
+                with self.below():
+                    assign(shown, 0 if tangent is None else tangent)
+
+    def _take_tangent(self, x: Tensor, cell: Cell) -> None:
+        """Give `x` the value of that cell as its tangent. Its own elements stay, so that counts as no write."""
+        shown = [y for y in _alive(self._shown.get(x._cell, ())) if y._cell is cell]
+        with recording(False):
+            new, target = steps.primal(x)._value(), alias(x)
+            self._tangents[new] = snapshot(shown[0] if shown else whole(cell))
+            target._counts_writes = False
+            assign(target, wrap(new))
+
     def lowered(self, x: Tensor) -> Tensor:
         return snapshot(x)
 
@@ -121,7 +173,7 @@ class Forward(Level):
             candidates = [*tensors, *given]
             pushed = apply(derived.signature, [candidates[i] for i in derived.read], numbers, (), site)
             for i, tangent in zip(derived.results, pushed, strict=True):
-                self._tangents[results[i]._value()] = strides.laid_out(tangent, results[i]._cell.strides)
+                self._tangents[results[i]._value()] = _laid_out_as(tangent, results[i])
         return results
 
     def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
@@ -171,4 +223,5 @@ class Forward(Level):
         result = cell.tensor(strides.strides(primal))
         result._result_of, result._requires_grad = history, history is not None  # type: ignore[assignment]
         self._duals.append(ref(result))
+        self._given[tangent._cell] = [*map(ref, [*_alive(self._given.get(tangent._cell, ())), cell])]
         return result

@@ -20,7 +20,7 @@ from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.signature import Signature
 from lazygrad.engine.sites import Site
 from lazygrad.graph.dtypes import Number
-from lazygrad.tensors.base import TensorBase, mode
+from lazygrad.tensors.base import Cell, TensorBase, mode
 from lazygrad.tensors.history import apply
 from lazygrad.tensors.transforms import opaque, writing
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
@@ -80,6 +80,9 @@ class Level:
     def drew(self, key: int) -> None:
         """Told of the key of each call that draws random numbers."""
 
+    def written(self, cell: Cell) -> None:
+        """If it has tangents, it is told of each write, and is the innermost level meanwhile."""
+
     # The rest of `tensors/` calls these on the innermost level.
 
     def apply(
@@ -112,6 +115,13 @@ class Level:
                     assign(arguments[i].detach(), self.raised(lowered[i]).detach())
                 outputs = tuple(arguments[i] if place in places else y for place, y in enumerate(outputs))
         return outputs
+
+    def finish_write(self, cell: Cell) -> None:
+        levels = mode.levels
+        for depth, level in enumerate(levels, 1):
+            if level.has_tangents:
+                with running(levels[:depth]):
+                    level.written(cell)
 
     def update(self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...]) -> list[Lazy]:
         with recording(False):

@@ -50,7 +50,7 @@ class Reverse(Level):
         """For a tensor whose value is new."""
         value = x._value()
         self._outside[ref(value)] = x._edge()
-        return strides.laid_out(wrap(value), x._cell.strides)
+        return strides.laid_out(wrap(value), strides.preserved_strides(x))
 
     def _constant(self, x: Any) -> Any:
         """An operand that may be saved with no history of its own, and still lead to its history outside."""

@@ -6,12 +6,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.engine.signature import Signature
+from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.value import Value
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.strides import laid_out, preserved_strides
+from lazygrad.tensors.view_chain import Link, ViewChain
 from lazygrad.tensors.views import View, view
 
 if TYPE_CHECKING:
@@ -59,8 +60,15 @@ def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     laid_out(x, strides)
     if not Geometry(tuple(x.shape), strides).is_dense:
         value = x._value()  # A copy takes a cell's strides as they are, but closes the gaps of a view's.
-        x._chain, x._viewed = same_view(x)._chain, (value, value)
+        x._chain, x._viewed = _same_chain(x._spec), (value, value)
     return x
+
+
+def _same_chain(spec: Spec) -> ViewChain:
+    """That of a view of the whole. It records no call, since the level of a batched value may be off the stack."""
+    if (signature := same_view.signatures.get((spec,))) is None:
+        signature = same_view.signatures[spec,] = same_view._trace([spec], {})
+    return Link((), (signature, ()))
 
 
 def snapshot(x: Tensor) -> Tensor:

@@ -145,6 +145,9 @@ def smoothed(T, x):
         ([1, 2, 3], lambda T, x: x.var(correction=3)),
         ([-math.inf, math.inf], lambda T, x: T.nn.BCEWithLogitsLoss(reduction="none")(x, T.tensor([1, 0.5]))),
         ([1, 2], smoothed),
+        ([0, math.inf, 2], lambda T, x: x.prod()),
+        ([0, 0, math.inf], lambda T, x: x.prod()),
+        ([math.nan, 0, 2, 0, 0, math.inf], lambda T, x: x.view(2, 3).prod(1)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:var")

@@ -1,0 +1,50 @@
+"""The strides of results under `vmap`, where the batch is not the outermost axis in PyTorch's memory.
+
+PyTorch lays out an elementwise result as its whole operands lie, batch included. So its items have gaps.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from lazygrad.engine.signature import Signature, Spec
+from lazygrad.tensors.geometry import Geometry, Strides
+from lazygrad.tensors.stride_rules.common import NUMBER, Result
+from lazygrad.tensors.stride_rules.results import KEEPING_ORDER
+
+Operand = tuple[int | None, Strides]  # the stride of its batch, if it has one, and those of an item
+
+
+@functools.lru_cache(maxsize=1024)
+def whole_strides(signature: Signature, size: int, operands: tuple[Operand, ...]) -> list[Strides | None]:
+    """For each result, the stride of the batch and then those of an item. None if the batch is outermost."""
+    layout: Any = signature.layout
+    found: list[Strides | None] = []
+    for spec in signature.specs:
+        given, rank = iter(operands), len(spec.shape)
+        parts = tuple(
+            _whole(kind, size, rank, *next(given)) if isinstance(kind, Spec) else (None if kind is None else NUMBER)
+            for kind in layout.kinds
+        )
+        result = Result(Spec.of((size, *spec.shape), spec.dtype, spec.device), parts, layout.static, ())
+        steps = layout.rule(result) if rank and layout.rule in KEEPING_ORDER else None
+        found.append(steps if steps is not None and is_interleaved(Geometry(result.shape, steps)) else None)
+    return found
+
+
+def _whole(item: Spec, size: int, rank: int, step: int | None, steps: Strides) -> Geometry:
+    whole = Geometry(tuple(item.shape), steps)
+    if step is not None:
+        whole = Geometry((size, *item.shape), (step, *steps))
+        for _ in range(rank - len(steps)):
+            whole = whole.unsqueezed(1)
+    return whole
+
+
+def is_interleaved(whole: Geometry) -> bool:
+    """Whether some axis of an item steps over the batch, which is the first axis."""
+    (size, *sizes), (step, *steps) = whole
+    return (
+        size > 1 and 0 not in sizes and any(n > 1 and 0 < step < other for n, other in zip(sizes, steps, strict=True))
+    )
