@@ -70,7 +70,7 @@ class Gumbel(_Located, TransformedDistribution):
     sample = Distribution.sample
 
     @property
-    def base_dist(self) -> Uniform:  # type: ignore[override]
+    def base_dist(self) -> Uniform:
         limits, ones = finfo(self.loc.dtype), self.loc.new_ones(self.batch_shape)
         return Uniform(ones * limits.tiny, ones * (1 - limits.eps), self._validate_args)
 
