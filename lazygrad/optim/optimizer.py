@@ -48,7 +48,7 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
             self._flush()
         else:
             with self._undone_if_out_of_memory():
-                with self._stopped_by_faults():
+                with self._stopped_by_faults(has_closure=any(map(callable, [*args[1:], *kwargs.values()]))):
                     result = step(*args, **kwargs)
                 self._flush()
         for hook in list(self._hooks("after step").values()) if hooks else ():
@@ -120,12 +120,15 @@ class Optimizer(Watched):
         return checks.inherited([p._grad._cell.value for p in self._all_parameters() if p._grad is not None])
 
     @contextlib.contextmanager
-    def _stopped_by_faults(self) -> Iterator[None]:
+    def _stopped_by_faults(self, has_closure: bool) -> Iterator[None]:
         """Waits for the checks of the gradients. A jitted step cannot, so there the device takes the update back."""
         for cell in self._cells():
             cell.is_state = True
         if recorder.thread.tape.trace is None:
-            faults.verify(self._checks_of_gradients())
+            found = self._checks_of_gradients()
+            if found and has_closure:  # it is about to replace the gradients whose errors the program has caught
+                found = frozenset(x for x in found if not x.check.is_seen)
+            faults.verify(found)
             yield
             return
         before = {cell: cell.value for cell in self._cells()}

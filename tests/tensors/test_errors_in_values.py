@@ -217,6 +217,21 @@ def test_a_bad_batch_that_skips_zero_grad_leaves_no_gradient(bad, reads_at_once,
     compare(program, device)
 
 
+def test_a_closure_goes_on_after_a_bad_batch(device):
+    def program(T, _):
+        w = T.arange(3.0, requires_grad=True)
+        optimizer = T.optim.LBFGS([w], 0.1, max_iter=1)
+
+        def closure(index):
+            optimizer.zero_grad()
+            (loss := w[computed(T, [index])].exp().sum()).backward()
+            return loss
+
+        return [raised(lambda i=i: optimizer.step(lambda: closure(i))) for i in (0, 9, 1)], w
+
+    compare(program, device)
+
+
 def test_training_does_not_stand_still_behind_an_error():
     """A velocity that is computed anew from a bad gradient is bad for ever, so its updates must raise in the end."""
     w, speed = torch.ones(3, requires_grad=True), torch.zeros(3)
