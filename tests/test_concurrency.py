@@ -12,6 +12,7 @@ import lazygrad as lg
 from lazygrad import nn
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.compiler import CompileError
+from lazygrad.tensors.jit import function
 
 
 def training(device, seed, wrap=lambda step: step):
@@ -129,3 +130,42 @@ def test_threads_that_add_to_one_gradient_lose_nothing(device, frequent_switches
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: w.sum().backward(), range(200)))
     assert w.grad.tolist() == [200] * 3
+
+
+def test_jitted_functions_in_threads_write_their_own_rows(device, frequent_switches):
+    x, add = lg.zeros(4, 3, device=device), lg.jit(lambda row: row.add_(1).sum())
+
+    def work(number):
+        for _ in range(100):
+            add(x[number]) if number else x[number].add_(1)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+    assert x.tolist() == [[100] * 3] * 4
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [lambda x: x.tolist(), lambda x: x[1].add_(10), lambda x: x[1].add_(10).realize()],
+    ids=["read", "write", "both"],
+)
+def test_a_replay_repeats_nothing_that_another_thread_did_during_the_trace(meddle, device, monkeypatch):
+    def run(wrap):
+        x = lg.zeros(2, device=device)
+        step = wrap(lambda: x[0].add_(1) * 2)
+        return x, step
+
+    x, step = run(lg.jit)
+    expected, plain = run(lambda step: step)
+    close_guards = function._close_guards
+
+    def after_the_function(*arguments):
+        monkeypatch.undo()
+        threads.submit(meddle, x).result()
+        close_guards(*arguments)
+
+    with ThreadPoolExecutor(1) as threads:
+        monkeypatch.setattr(function, "_close_guards", after_the_function)
+        assert [step().item() for _ in range(4)] == [plain().item() for _ in range(4)]
+    meddle(expected)
+    assert x.tolist() == expected.tolist()

@@ -50,6 +50,7 @@ class Tape:
         self.before_flush: list[Callable[[Tape], None]] = []  # for those who need to know how values were computed
         self.turn: Lazy | None = None  # what the last collective gave. See `effects.py`.
         self.trace: Any = None  # of a jitted function. Nothing runs until it ends.
+        self.uploads: set[int] = set()  # the serials of the values that it has stored
 
 
 class _Thread(threading.local):
@@ -247,16 +248,23 @@ def stored(spec: Spec, make: Callable[[Device], Buffer]) -> Lazy:
     if spec.device == META:
         nothing = Graph((), (full(spec.shape, 0, spec.dtype),))
         return record(Signature("empty", nothing, META, [], True), (), ())[0]
-    device = open_device(spec.device)
-    thread.tape.new_bytes += spec.nbytes
+    tape = thread.tape
+    tape.new_bytes += spec.nbytes
+    value = Lazy.holding(spec, _make_buffer(open_device(spec.device), make, spec.nbytes))
+    if tape.trace is not None:
+        tape.uploads.add(value.serial)
+    return value
+
+
+def _make_buffer(device: Device, make: Callable[[Device], Buffer], nbytes: int) -> Buffer:
     if device.offloader is None:
         try:
-            return Lazy.holding(spec, make(device))
+            return make(device)
         except OutOfMemoryError:
-            if not pressure.can_make_room(device, spec.nbytes):
+            if not pressure.can_make_room(device, nbytes):
                 raise
     with lock:
-        return Lazy.holding(spec, pressure.allocate(device, lambda: make(device), spec.nbytes))
+        return pressure.allocate(device, lambda: make(device), nbytes)
 
 
 def check_readable() -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from lazygrad.engine import recorder, work
+from lazygrad.engine import census, recorder, work
 from lazygrad.engine.checks import Check
 from lazygrad.engine.picking import picker
 from lazygrad.runtime.backends import open_device
@@ -162,7 +163,10 @@ class Conclusion:
         return trees.build(self.replay.result, results, self.replay.result_numbers.traced)
 
     def compute(self) -> None:
-        """Each buffer gets its place in a replay. Values are known by serial, since a reference would count."""
+        """Each buffer gets its place in a replay. Values are known by serial, since a reference would count.
+
+        The caller keeps other threads from writing and from computing.
+        """
         trace, replay, count = self.trace, self.replay, len(self.sources)
         places = {serial: self._cell_places[cell] for cell, (serial, _) in trace.cells.items()}
         written = trace.written
@@ -170,24 +174,37 @@ class Conclusion:
         made = faults.made_by(trace)
         kept = {cell.value.serial for cell in finished}
         spent = {self._cell_places[cell] for cell in written if trace.cells[cell][0] not in kept}
+        if threading.active_count() > 1 and self._is_disturbed(_roots(finished, made), places):
+            trace.refuse("another thread used its tensors while it was traced")
         if trace.refusal is None:
             constants = {x.serial: x.buffer for x in work.leaves(_roots(finished, made)) if x.serial not in places}
             replay.constants = list(constants.values())
             places |= {serial: place for place, serial in enumerate(constants, count)}
         first = count + len(replay.constants)
-        with recorder.lock:
-            for device, roots in recorder.by_device(_roots(finished, made)).items():
-                job = work.gather(roots, traced=True)
-                recorder.run(job, device)
-                if trace.refusal is None:
-                    leaves, numbers = [places[x.serial] for x in job.leaves], self._numbers(job.numbers)
-                    replay.jobs.append(Job(open_device(device), job, numbers, leaves))
-                    places |= {x.serial: place for place, x in enumerate(job.outputs, first)}
-                    first += len(job.outputs)
+        for device, roots in recorder.by_device(_roots(finished, made)).items():
+            job = work.gather(roots, traced=True)
+            recorder.run(job, device)
+            if trace.refusal is None:
+                leaves, numbers = [places[x.serial] for x in job.leaves], self._numbers(job.numbers)
+                replay.jobs.append(Job(open_device(device), job, numbers, leaves))
+                places |= {x.serial: place for place, x in enumerate(job.outputs, first)}
+                first += len(job.outputs)
         if trace.refusal is None:
             self._describe_cells(written, places, spent)
             replay.checks = ReplayedChecks(made, places, [cell.value for cell in finished])
             replay.writes_state = any(cell.is_state for cell in written)
+
+    def _is_disturbed(self, roots: list[Any], places: dict[int, int]) -> bool:
+        """Whether another thread has added to the work or computed a part of it, which a replay must not repeat."""
+        tape = recorder.thread.tape
+        recorded = {x.serial for reference in tape.recent if (x := reference()) is not None}
+        for x in census.take(roots, ())[0]:
+            if x.buffer is None:
+                if not x.results and x.serial > self.trace.start and x.serial not in recorded:
+                    return True
+            elif x.serial > self.trace.start and x.serial not in places and x.serial not in tape.uploads:
+                return True
+        return False
 
     def _describe_cells(self, written: list[Cell], places: dict[int, int], spent: set[int]) -> None:
         cells, buffers = [self._cell_places[x] for x in written], [places[x.value.serial] for x in written]

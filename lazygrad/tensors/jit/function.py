@@ -14,7 +14,7 @@ from lazygrad.engine import diagnostics, effects, recorder
 from lazygrad.engine.recent import Recent
 from lazygrad.graph.dtypes import Defaults
 from lazygrad.settings import settings
-from lazygrad.tensors import autocast
+from lazygrad.tensors import autocast, writes
 from lazygrad.tensors.base import mode
 from lazygrad.tensors.device import device_name
 from lazygrad.tensors.jit import trees
@@ -122,8 +122,11 @@ def _trace(fn: Callable[..., Any], shape: trees.Form, given: trees.Leaves, form:
     tensors = with_batches(given.tensors, trace.borrow_batch)
     before = [dict(vars(x)) if x is not original else None for x, original in zip(tensors, given.tensors, strict=True)]
     try:
-        result = _conclude(trace, *_run(fn, shape, tensors, trace), given.tensors, form)
+        outcome = _run(fn, shape, tensors, trace)
+        with writes.lock, recorder.lock:
+            result = _conclude(trace, *outcome, given.tensors, form)
     finally:
+        recorder.thread.tape.uploads.clear()
         trace.give_back()
         for original, x, state in zip(given.tensors, tensors, before, strict=True):
             if state is not None:

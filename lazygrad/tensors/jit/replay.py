@@ -26,6 +26,7 @@ from lazygrad.tensors.jit.exits import Exits
 from lazygrad.tensors.jit.ownership import owns_plain_gradient, references_of, sole_owners
 from lazygrad.tensors.jit.trace import Feed
 from lazygrad.tensors.view_chain import chain_of
+from lazygrad.tensors.writes import lock
 
 
 class Numbers(NamedTuple):
@@ -108,7 +109,8 @@ class Replay:
         for owner, name, switch in self.conditions.guards.switches:
             setattr(owner, name, switch)
         try:
-            buffers = self._compute(cells, fed, self._retire_gradients(tensors))
+            with lock:  # another thread may be writing to other elements of a cell
+                buffers = self._compute(cells, fed, self._retire_gradients(tensors))
             for place, spec, strides, version in self.new_cells:
                 cells.append(cell := Cell(Lazy.holding(spec, buffers[place])))
                 cell.strides, cell.version = strides, version

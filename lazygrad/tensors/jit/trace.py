@@ -8,9 +8,9 @@ from typing import Any
 from weakref import ref
 
 from lazygrad.engine import recorder
-from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.lazy import Lazy, next_serial
 from lazygrad.settings import Numerics
-from lazygrad.tensors import faults
+from lazygrad.tensors import faults, writes
 from lazygrad.tensors.backward import leads_to, nodes_behind
 from lazygrad.tensors.base import Cell, Edge, TensorBase
 from lazygrad.tensors.composite import ChangingInt
@@ -116,6 +116,7 @@ class Trace:
 
     def __init__(self, numbers: Sequence[Any]) -> None:
         self.is_looking = False
+        self.start = next_serial()
         self.guards = Guards()
         self.follower: Follower | None = None  # while the function runs
         self.refusal: str | None = None  # why it cannot be replayed
@@ -239,7 +240,7 @@ class Trace:
 
     def _add(self, original: Any, x: Any) -> Source:
         """Cut the tensor off from its past, and give its cell a value that no other cell has."""
-        with self.looking_away():
+        with writes.lock, self.looking_away():
             if is_shared(cell := x._cell):
                 cell = self.borrowed.get(cell) or self.borrowed.setdefault(cell, borrow(whole(cell)))
             source = self.sources[id(x.__dict__)] = Source(original, x, self.earlier.setdefault(cell, cell.value))
@@ -335,11 +336,12 @@ class Trace:
 
     def restore_sources(self) -> None:
         """A cell that was only read gets its very value back, or its views would take that for a write."""
-        for cell, (serial, _) in self.cells.items():
-            if cell.value.serial == serial:
-                cell.value = self.earlier[cell]
-            else:
-                self.written.append(cell)
+        with writes.lock:
+            for cell, (serial, _) in self.cells.items():
+                if cell.value.serial == serial:
+                    cell.value = self.earlier[cell]
+                else:
+                    self.written.append(cell)
         for source in self.sources.values():
             source.restore(source.cell not in self.cells or source.cell.value is not self.earlier[source.cell])
         self.earlier.clear()
