@@ -146,7 +146,7 @@ class ResultLayout:
         )
         found, tracked = [], tuple(given)
         for place, spec in enumerate(signature.specs):
-            steps = self.rule(Result(spec, operands, self.static, tracked)) if spec.shape else None
+            steps = self.rule(Result(spec, operands, self.static, tracked, self.kinds)) if spec.shape else None
             if steps is not None and steps != row_major(spec.shape):
                 found.append((place, steps))
         if len(self.known) >= MAX_KNOWN:

@@ -164,3 +164,21 @@ def test_strides_that_pytorch_gives_on_cuda(device):
     plain = [attend(*[x] * 3) for x in (q.half(), split.double(), split[..., :6])]
     plain += [attend(split, split[:, :2], split[:, :2], enable_gqa=True), packed.roll(1, 2), F.pixel_shuffle(packed, 2)]
     assert all(x.is_contiguous() for x in plain)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "T.ones(1, 4).long().expand(3, 4) / T.ones(4, 3).long().T",
+        "T.ones(3, 1).half().expand(3, 4) * T.ones(4, 3).T",
+        "T.ones(3, 1).long().expand(3, 4) < T.ones(4, 3).T",
+        "T.where(T.ones(3, 1).bool().expand(3, 4), T.ones(4, 3).T, 0)",
+        "T.ones(4, 2).long()[:, ::2].T.sqrt()",
+        "T.ones(1, 2, 3).permute(1, 2, 0).add(T.ones(2, 3, 1), alpha=2)",
+        "T.conv1d(T.ones(1, 3).T, T.ones(1, 3, 2), padding=2)",
+        "T.conv2d(T.ones(3, 2, 1, 1)[:, ::2].permute(0, 3, 1, 2), T.ones(1, 1, 2, 2), padding=1)",
+    ],
+)
+def test_operands_that_pytorch_copies_first_or_leaves_alone(line):
+    with lazygrad.device("cpu"):
+        assert eval(line, {"T": lazygrad}).stride() == eval(line, {"T": torch}).stride()

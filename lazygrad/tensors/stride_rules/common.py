@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from lazygrad.engine.signature import Spec
@@ -20,6 +20,7 @@ class Result(NamedTuple):
     operands: tuple[Geometry | None, ...]  # `NUMBER` for a Python number
     static: Mapping[str, Any]
     tracked: tuple[bool, ...]  # which tensors take a gradient. Only the rules in `DEPENDING_ON_HISTORY` are told.
+    kinds: Sequence[Any]  # for each operand a `Spec`, the type of a number, or None
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -35,9 +35,12 @@ def _convolution(rank: int) -> Rule:
         added = [0] if len(x.shape) == rank + 1 else []
         x = x.unsqueezed(0) if added else x
         if rank == 1:
-            x, weight, added = fresh(x.shape).unsqueezed(2), weight.unsqueezed(2), [*added, 2]
+            x = x if x.is_contiguous else fresh(x.shape)
+            x, weight, added = x.unsqueezed(2), weight.unsqueezed(2), [*added, 2]
         if rank == 3 and not (y.is_cuda or _is_for_onednn(y, x, weight)):
             return None
+        if x.looks_channels_last and not x.follows(CHANNELS_LAST[len(x.shape)]):
+            x = channels_last_if(True, x.shape)  # PyTorch closes the gaps, and looks again
         return _as_image(x.looks_channels_last or weight.looks_channels_last, y.shape, added)
 
     return rule

@@ -6,7 +6,10 @@ Any other gives row-major results. `tests/opinfo/test_strides.py` compares the t
 
 from __future__ import annotations
 
-from lazygrad.engine.signature import Signature
+import functools
+
+from lazygrad.engine.signature import Signature, Spec
+from lazygrad.graph import dtypes
 from lazygrad.graph.build import replaced
 from lazygrad.graph.ops import ELEMENTWISE, Op
 from lazygrad.tensors import geometry
@@ -26,13 +29,34 @@ from lazygrad.tensors.stride_rules.common import (
 from lazygrad.tensors.stride_rules.einsum import einsum
 
 
+def _promoted(y: Result) -> list[Geometry | None]:
+    """The operands. On a CPU, PyTorch first copies those that lack the common dtype, which closes their gaps."""
+    if y.is_cuda:
+        return [*y.operands]
+    common = y.spec.dtype
+    if common is dtypes.bool:
+        common = functools.reduce(dtypes.promote_types, [x.dtype for x in y.kinds if _has_axes(x)], common)
+    return [
+        Geometry(x.shape, x.preserved) if x and _has_axes(kind) and kind.dtype is not common else x
+        for x, kind in zip(y.operands, y.kinds, strict=True)
+    ]
+
+
+def _has_axes(kind: object) -> bool:
+    return isinstance(kind, Spec) and bool(kind.shape)
+
+
 def _elementwise(y: Result) -> Strides:
-    return geometry.elementwise(y.shape, y.tensors)
+    return geometry.elementwise(y.shape, [x for x in _promoted(y) if x is not None and x is not NUMBER])
 
 
 def _arithmetic(y: Result) -> Strides:
-    """PyTorch turns the numbers of these operations into tensors, which shows in the axes of one element."""
-    return geometry.elementwise(y.shape, [x for x in y.operands if x is not None])
+    """PyTorch turns a number among the two operands into a tensor, which shows in the axes of one element."""
+    return geometry.elementwise(y.shape, [x for x in _promoted(y)[:2] if x is not None])
+
+
+def _where(y: Result) -> Strides:
+    return geometry.elementwise(y.shape, [x for x in (y.input, *_promoted(y)[1:]) if x is not None])
 
 
 def _joined(parts: list[Geometry], shape: tuple[int, ...]) -> Geometry:
@@ -104,11 +128,12 @@ def _quantile(y: Result) -> Strides | None:
 
 RULES: dict[str, Rule | None] = {
     **layers.RULES,
-    **each("add sub mul div floor_divide remainder fmod eq ne lt le gt ge copysign xlogy xlog1py where", _arithmetic),
+    **each("add sub mul div floor_divide remainder fmod eq ne lt le gt ge copysign xlogy xlog1py", _arithmetic),
     **each("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift", _arithmetic),
     **each("to cast clone flip sort argsort index_put index_fill fill_masked", like_input),
     **each("deg2rad rad2deg nan_to_num", like_input),
     **each("masked_fill accumulate contiguous copy overwrite view_dtype", None),
+    "where": _where,
     "cat": lambda y: _joined(y.tensors, y.shape).strides,
     "stack": _stack,
     "roll": _roll,
@@ -129,7 +154,7 @@ REORDERING = frozenset({"einsum", "nonzero", "quantile", "rot90"})
 REORDERING_ON_CUDA = REORDERING | {"attention"}
 DEPENDING_ON_HISTORY = frozenset({"attention", "max_pool1d"})
 
-KEEPING_ORDER = frozenset({_elementwise, _arithmetic, like_input})  # these hold for a whole batch too
+KEEPING_ORDER = frozenset({_elementwise, _arithmetic, _where, like_input})  # these hold for a whole batch too
 
 _ELEMENTWISE = ELEMENTWISE | {Op.INPUT, Op.CONST, Op.BROADCAST}
 

@@ -27,7 +27,11 @@ def whole_strides(signature: Signature, size: int, operands: tuple[Operand, ...]
             _whole(kind, size, rank, *next(given)) if isinstance(kind, Spec) else (None if kind is None else NUMBER)
             for kind in layout.kinds
         )
-        result = Result(Spec.of((size, *spec.shape), spec.dtype, spec.device), parts, layout.static, ())
+        kinds = [
+            Spec.of(part.shape, kind.dtype, kind.device) if part and isinstance(kind, Spec) else kind
+            for kind, part in zip(layout.kinds, parts, strict=True)
+        ]
+        result = Result(Spec.of((size, *spec.shape), spec.dtype, spec.device), parts, layout.static, (), kinds)
         steps = layout.rule(result) if rank and layout.rule in KEEPING_ORDER else None
         found.append(steps if steps is not None and is_interleaved(Geometry(result.shape, steps)) else None)
     return found
