@@ -230,6 +230,10 @@ class Writer(Trials):
         aliases = self.check_writable(x)
         tensors = [value for name in aliases if name.startswith("v") for value in self.values(name)]
         is_parameter = any(y.requires_grad and y.is_leaf for y in tensors)
+        is_used = sum(x in named_in(line.text) for line in self.lines + self.draft) > 1
+        is_leaf = any(y.requires_grad and y.is_leaf for y in self.values(x))
+        if is_leaf and is_used and re.search("transpose_|unsqueeze_", text):
+            raise Unfit  # PyTorch goes on giving it a `grad` of its old shape
         self.has_written = True
         features = ["write through an alias"] * (len(aliases) > 1)
         features += ["write that an array sees"] * any(name.startswith("a") for name in aliases)
