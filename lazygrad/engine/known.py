@@ -76,7 +76,7 @@ def bounds(value: Lazy, exempt: int | None) -> tuple[float, float] | None:
             if (array := contents(x)) is None:
                 return None
             x.extremes = extremes_of(array, exempt)
-        if x.buffer is not None:
+        if _has_extremes(x, exempt):  # a pending value has them from an earlier check, so a long chain is walked once
             low, high = min(low, x.extremes.low), max(high, x.extremes.high)
             continue
         if not x.is_call or len(sources) > MAX_MOVES or (moved := _moved(x.action)) is None:

@@ -164,6 +164,7 @@ def defer(flag: Lazy, complaint: Complaint) -> Check:
 def _sweep() -> None:
     """Decide the checks whose flags have been computed, so that a loop that reads nothing does not collect them."""
     global _next_sweep
+    _compute_left_behind()
     by_device: dict[str, list[tuple[Check, Lazy]]] = {}
     for x in list(checks.undecided):
         if (flag := x.flag) is not None and flag.buffer is not None:
@@ -182,6 +183,16 @@ def _sweep() -> None:
                 if x.flag is not None:
                     x.decide(0)
     _next_sweep = 2 * len(checks.undecided)
+
+
+def _compute_left_behind() -> None:
+    """The flags of dropped results are part of no flush. Each runs alone, since a plan of them all would be new."""
+    pending = [flag for x in list(checks.undecided) if (flag := x.flag) is not None and flag.buffer is None]
+    if len(pending) >= SWEEP:
+        older = {reference() for reference in recorder.thread.tape.older}
+        for flag in filter(older.__contains__, pending):
+            with contextlib.suppress(OutOfMemoryError):  # which is not the fault of the call that is being recorded
+                recorder.compute([flag], riders=False)
 
 
 def _decide(waiting: Sequence[Check]) -> None:

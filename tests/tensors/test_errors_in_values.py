@@ -13,7 +13,7 @@ from oracle import assert_same, compare, computed, raised
 
 import lazygrad as torch
 import lazygrad.nn.functional as F
-from lazygrad.engine import checks
+from lazygrad.engine import checks, known
 from lazygrad.tensors import faults
 
 
@@ -259,6 +259,24 @@ def test_checks_do_not_pile_up_in_a_loop_that_reads_nothing():
     gc.collect()
     assert len(checks.undecided) <= 3 * faults.SWEEP and len(total._value().checks) <= 3 * faults.SWEEP
     assert total.item() == 300
+
+
+def test_the_checks_of_dropped_results_do_not_pile_up():
+    table, plans = torch.ones(3), []
+    for _ in range(300):
+        table[computed(torch, [1])]
+        assert table.sum().item() == 3
+        plans.append(torch.stats().plans_built)
+    assert len(checks.undecided) <= 5 * faults.SWEEP and plans[150] == plans[-1]
+
+
+def test_a_growing_index_is_not_followed_to_its_start_at_each_check(monkeypatch):
+    table, tokens, steps, moved = torch.ones(3), torch.zeros(200, dtype=torch.int64), [], known._moved
+    monkeypatch.setattr(known, "_moved", lambda signature: steps.append(signature) or moved(signature))
+    for place in range(200):
+        tokens[place] = torch.tensor(place % 3)
+        table[tokens]
+    assert len(steps) < 1000 and not checks.undecided
 
 
 @pytest.mark.parametrize("is_read", [False, True])
