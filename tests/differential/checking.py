@@ -19,6 +19,7 @@ from lazygrad.engine import checks, plan_cache, recorder
 from lazygrad.runtime.backends import open_device
 from lazygrad.schedule import packing
 from lazygrad.settings import settings
+from lazygrad.tensors.ops.creation import host
 
 # PyTorch refuses these calls too, but skips its checks if an operand is empty.
 _INVALID = re.compile("floating.point|operands are not supported|have the same dtype|attention: (the heads|a query)")
@@ -52,6 +53,7 @@ def _fresh_lazygrad(device, gpu_schedules):
         mock.patch.object(settings, "numerics", settings.numerics._replace(tf32_convolution=False)),
         mock.patch.object(packing, "MIN_LODGER", 1024),  # or only temporaries of megabytes would live in outputs
         mock.patch.object(opened, "target", target),
+        mock.patch.object(host, "default_device_name", lambda: opened.name),  # where `from_numpy` goes
         warnings.catch_warnings(action="ignore"),
         lazygrad.device(device),
     ):

@@ -258,15 +258,15 @@ IMPORTS = {
     "T.as_tensor({a}, dtype=T.{dtype})": "as_tensor",
     "T.asarray({a})": "as_tensor",
     "T.tensor({a})": "copy of an array",
-    "T.from_dlpack({a}).to(T.get_default_device())": "DLPack",
+    "dlpack_tensor({a})": "DLPack",
     "T.frombuffer({a}, dtype=T.from_numpy({a}).dtype).view({a}.shape)": "frombuffer",
 }
 EXPORTS = {
     "exportable({x}).numpy()": "numpy()",
     "exportable({x}).numpy().T": "numpy()",
     "np.asarray(exportable({x}))": "numpy()",
-    "np.from_dlpack(exportable({x}))": "DLPack",
-    "T.from_dlpack(exportable({x})).to({x}.device)": "DLPack",
+    "dlpack_array(exportable({x}))": "DLPack",
+    "dlpack_tensor(exportable({x}))": "DLPack",
     "T.from_numpy(exportable({x}).numpy())": "from_numpy",
 }
 ARRAY_WRITES = ("refill({s}, {a})", "refill({s}, {a}[..., {c} % 2 :: {k}])", "refill({s}, {a}[-1:])")

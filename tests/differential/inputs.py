@@ -90,6 +90,16 @@ class Inputs:
         return x.detach() if x.requires_grad else x
 
     @helper
+    def dlpack_array(self, x):
+        """NumPy takes no memory of a GPU."""
+        return np.asarray(x) if self.device.startswith("cuda") else np.from_dlpack(x)
+
+    @helper
+    def dlpack_tensor(self, x):
+        """Host memory would come as a tensor of the CPU, whatever the program's device."""
+        return self.T.from_dlpack(x) if self.device == "cpu" else self.T.from_numpy(self.dlpack_array(x))
+
+    @helper
     def resize(self, x, shape):
         """What a storage grows by is undefined, so it is filled."""
         before = x.untyped_storage().nbytes() // x.element_size()
