@@ -50,7 +50,9 @@ def add_export(writer, x):
     text, feature = _choose(writer, EXPORTS, x=x)
     if writer.is_jitted:
         raise Unfit
-    name = writer.define(text, feature)[0] if text.startswith(("T.", "dlpack_tensor")) else _define(writer, text, feature)
+    name = (
+        writer.define(text, feature)[0] if text.startswith(("T.", "dlpack_tensor")) else _define(writer, text, feature)
+    )
     writer.unread += [name] * (writer.random.random() < 0.7)
     return name
 
