@@ -170,6 +170,19 @@ def test_shared_parameters_train_and_keep_their_history(check):
     check(program)
 
 
+def test_a_look_at_the_array_leaves_the_history_of_older_views(check):
+    def program(T):
+        w = T.ones(3, requires_grad=True)
+        y = w * 2
+        part = y[1:]
+        part.retain_grad()
+        y.detach().numpy()
+        (part * part).sum().backward()
+        return part.grad, w.grad
+
+    check(program)
+
+
 def test_storage_that_an_array_shares_cannot_grow(check):
     def program(T):
         a = np.zeros(2, np.float32)

@@ -81,6 +81,10 @@ class Sharing(ABC):
     def is_exclusive(self, cell: Cell) -> bool:
         """Whether nothing but the cell can reach the memory."""
 
+    def final_value(self, cell: Cell) -> Lazy:
+        """What the cell holds once the sharing has ended."""
+        return self.load(cell)
+
     def read(self, x: Tensor) -> np.ndarray | None:
         """A copy of a tensor's values, if it takes no device."""
         return None
@@ -123,7 +127,7 @@ class Sharing(ABC):
     def end(self, cell: Cell) -> None:
         with lock:
             if cell.shared is self:
-                _own_value.__set__(cell, self.load(cell))
+                _own_value.__set__(cell, self.final_value(cell))
                 cell.__class__, cell.shared = Cell, None
 
     def end_if_exclusive(self, cell: Cell, nbytes: int | None = None) -> bool:

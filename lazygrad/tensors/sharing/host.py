@@ -55,6 +55,13 @@ class HostSharing(Sharing):
             self.last = last = recorder.upload(array, self.spec.dtype, self.spec.device)
         return last
 
+    def final_value(self, cell: Cell) -> Lazy:
+        """The value from before if nothing has changed. Older views would take a new one for a write, and lose hooks."""
+        origin = self.origin
+        if origin is not None and self.spec.device != "cpu" and same_bytes(self._whole(cell), recorder.fetch(origin)):
+            return origin
+        return self.load(cell)
+
     def read(self, x: Tensor) -> np.ndarray:
         return self.window(x).copy()
 
