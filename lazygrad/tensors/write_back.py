@@ -11,6 +11,7 @@ from lazygrad.graph.dtypes import DType, int64
 from lazygrad.graph.graph import Graph, rewrite
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, placeholder
+from lazygrad.tensors.base import mode
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.faults import check_range, depend
 from lazygrad.tensors.history import apply
@@ -103,8 +104,12 @@ def written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
     inverses = [inverse for signature, _ in steps if (inverse := _inverse(signature))]
     if len(inverses) < len(steps):
         return _write(old, places(old, steps), new)
-    for inverse, before, (_, numbers) in reversed(list(zip(inverses, follow(old, steps[:-1]), steps, strict=True))):
-        (new,) = apply(inverse, [before, new], numbers)
+    # A write that covers all must let go of the old value, unless that is owed a gradient of zeros or is a batch.
+    may_drop = not (mode.levels or old._requires_grad or new._requires_grad)
+    trail = zip(inverses, follow(old, steps[:-1]), steps, strict=True)
+    for inverse, before, (signature, numbers) in reversed(list(trail)):
+        back = reverse(signature) if may_drop else None
+        (new,) = apply(inverse, [before, new], numbers) if back is None else apply(back, [new], numbers)
     return new
 
 

@@ -57,6 +57,15 @@ def test_a_training_loop_settles(device, optimizer_name, total_in_place):
     assert 0 < total.item() / 200 < 0.8 * math.log(4)
 
 
+@pytest.mark.parametrize("view", [lambda x: x.view(-1), lambda x: x.t()[:], lambda x: x.as_strided((3, 2), (1, 3))])
+def test_writes_through_a_view_of_everything_settle(view, device):
+    x, seen = torch.zeros(2, 3, device=device), []
+    for _ in range(12):
+        view(x).add_(1).tolist()
+        seen.append(counts())
+    assert seen[5] == seen[-1] == seen[7] and x.tolist() == [[12] * 3] * 2
+
+
 def test_the_first_step_builds_the_plan_of_the_later_ones():
     model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.LayerNorm(8)).to("cpu")
     optimizer, x, plans = torch.optim.Adam(model.parameters()), noise(torch, "cpu", 4, 8).realize(), []
