@@ -175,10 +175,12 @@ def test_strides_that_pytorch_gives_on_cuda(device):
         "T.where(T.ones(3, 1).bool().expand(3, 4), T.ones(4, 3).T, 0)",
         "T.ones(4, 2).long()[:, ::2].T.sqrt()",
         "T.ones(1, 2, 3).permute(1, 2, 0).add(T.ones(2, 3, 1), alpha=2)",
+        "T.tensor(np.ones((3, 1)).T)",
+        "T.tensor(np.ones((2, 3))[None])",
         "T.conv1d(T.ones(1, 3).T, T.ones(1, 3, 2), padding=2)",
         "T.conv2d(T.ones(3, 2, 1, 1)[:, ::2].permute(0, 3, 1, 2), T.ones(1, 1, 2, 2), padding=1)",
     ],
 )
 def test_operands_that_pytorch_copies_first_or_leaves_alone(line):
     with lazygrad.device("cpu"):
-        assert eval(line, {"T": lazygrad}).stride() == eval(line, {"T": torch}).stride()
+        assert eval(line, {"T": lazygrad, "np": np}).stride() == eval(line, {"T": torch, "np": np}).stride()
