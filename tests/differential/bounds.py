@@ -7,6 +7,7 @@ views, writes and tensors over arrays need no rules.
 import contextlib
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from differential import rules
@@ -144,8 +145,14 @@ class Bounds(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         # A missing tangent is a tensor of zeros with no memory. Inside a mode, PyTorch would read it and crash.
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ZeroTensor, False):
-            return self._follow(op, args, kwargs or {})
+        knows_zeros = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ZeroTensor, False)
+        # To pick an overload PyTorch prints the arguments, and it cannot look for their tangents here.
+        level, forward_ad._current_level = forward_ad._current_level, -1
+        try:
+            with knows_zeros:
+                return self._follow(op, args, kwargs or {})
+        finally:
+            forward_ad._current_level = level
 
     def _follow(self, op, args, kwargs):
         name = op.overloadpacket.__name__

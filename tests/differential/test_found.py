@@ -8,6 +8,14 @@ from runtime.handwritten import run_python
 from differential.checking import check
 
 FOUND = {
+    "the bounds follow a scatter in the tangent of a gradient": """
+        def program():
+            read(jvp(1, vjp(2, lambda u: (u * T.arange(1, 5) * 0.1).sin().cumsum(0).sort(stable=True).values.exp()))(
+                T.tensor([1.0, 2.0, 3.0, 1.0])
+            ))
+
+        RUNS = [{}]
+    """,
     "a view follows its base when that is transposed without history": """
         def program():
             v0 = new(0, [3, 3]).requires_grad_()
