@@ -56,7 +56,7 @@ class HostSharing(Sharing):
         return last
 
     def final_value(self, cell: Cell) -> Lazy:
-        """The value from before if nothing has changed. Older views would take a new one for a write, and lose hooks."""
+        """The value from before, if nothing has changed. Older views would take a new one for a write."""
         origin = self.origin
         if origin is not None and self.spec.device != "cpu" and same_bytes(self._whole(cell), recorder.fetch(origin)):
             return origin
