@@ -42,7 +42,7 @@ class Runner(Inputs):
     def __init__(self, T, device="cpu"):
         super().__init__(T, device)
         self.results, self.kept, self.has_raised, self.replayed = [], [], False, {}
-        self.names = {"T": T, "F": T.nn.functional, "np": np, "vmap": T.func.vmap}
+        self.names = {"T": T, "F": T.nn.functional, "np": np}
         self.names |= {name: getattr(self, name) for name in HELPERS}
 
     def execute(self, source):
@@ -94,7 +94,7 @@ class Runner(Inputs):
                 return self._note(None)  # a parameter may stay readable, and the error then waits for the exit
         return self._note_error("a write", made)
 
-    # Derivatives
+    # Derivatives and transforms
 
     def _derivative(self, order, is_forward=False):
         """A block that computes a derivative of so many more orders."""
@@ -114,6 +114,13 @@ class Runner(Inputs):
     def backward(self, seed, y, second=False):
         with self._derivative(1 + second):
             y.backward(self.new(seed, y.shape, y.dtype), retain_graph=True)
+
+    @helper
+    def vmap(self, function, in_dim=0, out_dim=0, chunk_size=None):
+        """PyTorch expands a result that does not depend on the batch along the wrong axis, unless that is the first."""
+        if not self.is_oracle:
+            return self.T.func.vmap(function, in_dim, out_dim, chunk_size=chunk_size)
+        return lambda *args: self.T.func.vmap(function, in_dim, chunk_size=chunk_size)(*args).movedim(0, out_dim)
 
     def _directions(self, seed, tensors):
         return tuple(self.new(seed + place, x.shape, x.dtype) for place, x in enumerate(tensors))

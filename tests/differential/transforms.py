@@ -78,8 +78,7 @@ def _wrapped(writer, function, levels, x, rank):
     for name, axis in reversed(levels):
         if name == "vmap":
             is_chunked = writer.random.random() < 0.1 and all(value.numel() < 600 for value in writer.values(x))
-            # It is never negative. PyTorch crashes on that if the result does not depend on the batch.
-            place = writer.random.choice((0, writer.random.randint(0, max(rank, 0))))
+            place = writer.random.choice((0, -1, writer.random.randint(0, max(rank, 0))))
             function, given = f"vmap({function}, {axis}, {place}{', chunk_size=3' * is_chunked})", given + 1
         else:
             function = f"{name}({writer.seed()}, {function})"
