@@ -30,6 +30,15 @@ class Complaint(NamedTuple):
         return self.error(f"{self.message}{rank}, in the call at {self.file}:{self.line}")
 
 
+class Range(NamedTuple):
+    """What a check in a jitted function comes to: that the elements of some of its inputs lie within limits."""
+
+    serials: list[int]  # of those inputs
+    low: int
+    high: int
+    exempt: int | None
+
+
 class Refusal:
     """The mark on a tensor that keeps its old values if a check fails. It raises only until the error has been seen."""
 
@@ -42,7 +51,7 @@ class Refusal:
 class Check:
     """A flag, which is an int32 scalar that is 0 if the condition holds, and what to raise if it does not."""
 
-    __slots__ = ("flag", "complaint", "causes", "serial", "failure", "is_seen", "trace", "_refusal")
+    __slots__ = ("flag", "complaint", "causes", "serial", "failure", "is_seen", "trace", "range", "_refusal")
 
     def __init__(self, flag: Lazy, complaint: Complaint, trace: Any = None) -> None:
         self.flag: Lazy | None = flag  # until it is decided
@@ -52,6 +61,7 @@ class Check:
         self.failure = 0  # the flag's value, once it is decided
         self.is_seen = False  # whether its failure has been raised
         self.trace = trace  # of the jitted or exported function that made it
+        self.range: Range | None = None
         self._refusal: Refusal | None = None
         undecided[self] = None
         active.add(self)

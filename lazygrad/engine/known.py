@@ -68,24 +68,46 @@ def extremes_of(array: np.ndarray, exempt: int | None) -> Extremes:
     return Extremes(low, high, exempt)
 
 
+class Sources(NamedTuple):
+    """What integers were only moved from, as by slicing or stacking: stored values, and numbers within two limits."""
+
+    stored: list[Lazy]
+    low: float
+    high: float
+
+
+def sources(value: Lazy) -> Sources | None:
+    stored, low, high, seen, reached = [], math.inf, -math.inf, {value}, [value]
+    for x in reached:  # which grows
+        if x.buffer is not None:
+            stored.append(x)
+        elif x.extremes is not None and x.extremes.exempt is None:
+            low, high = min(low, x.extremes.low), max(high, x.extremes.high)
+        elif not x.is_call or len(reached) > MAX_MOVES or (moved := _moved(x.action)) is None:
+            return None
+        else:
+            low, high = min([low, *moved.constants]), max([high, *moved.constants])
+            fresh = {x.inputs[place] for place in moved.operands} - seen
+            seen |= fresh
+            reached += fresh
+    return Sources(stored, low, high)
+
+
 def bounds(value: Lazy, exempt: int | None) -> tuple[float, float] | None:
-    """Limits of integers that were only moved, as by slicing or stacking, from values that the host knows."""
-    low, high, seen, sources = math.inf, -math.inf, {value}, [value]
-    for x in sources:  # which grows
-        if x.buffer is not None and not _has_extremes(x, exempt):
+    """Limits of integers that were only moved from values that the host knows."""
+    if value.extremes is not None and value.extremes.exempt == exempt:
+        return value.extremes[:2]
+    if (found := sources(value)) is None:
+        return None
+    stored, low, high = found
+    for x in stored:
+        if not _has_extremes(x, exempt):
             if (array := contents(x)) is None:
                 return None
             x.extremes = extremes_of(array, exempt)
-        if _has_extremes(x, exempt):  # a pending value has them from an earlier check, so a long chain is walked once
-            low, high = min(low, x.extremes.low), max(high, x.extremes.high)
-            continue
-        if not x.is_call or len(sources) > MAX_MOVES or (moved := _moved(x.action)) is None:
-            return None
-        low, high = min([low, *moved.constants]), max([high, *moved.constants])
-        fresh = {x.inputs[place] for place in moved.operands} - seen
-        seen |= fresh
-        sources += fresh
-    value.extremes = Extremes(low, high, exempt)  # a flush may store it on a GPU before its next check
+        low, high = min(low, x.extremes.low), max(high, x.extremes.high)
+    if value.extremes is None:
+        value.extremes = Extremes(low, high, exempt)  # a flush may store it on a GPU before its next check
     return low, high
 
 

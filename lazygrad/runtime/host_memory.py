@@ -147,8 +147,12 @@ def _identity(descriptor: int) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _received(handle: Any, nbytes: int) -> Segment:
-    descriptor = handle.detach()
+def _received(handle: Any, nbytes: int) -> Segment | None:
+    """None if the sender has exited, since it is the sender that hands the descriptor over."""
+    try:
+        descriptor = handle.detach()
+    except (FileNotFoundError, ConnectionError, EOFError):
+        return None
     if (known := Segment._mapped.get(_identity(descriptor))) is None:
         return Segment(descriptor, nbytes)
     os.close(descriptor)

@@ -71,16 +71,17 @@ class _Interrupt:
         handlers = tuple(map(_signal.getsignal, _SIGNALS))
         if (may_raise and handlers == _UNHANDLED) or not _is_main_thread():
             return
-        self.handler = held = self.handler or {}
+        held = self.handler or {}
         for number, handler in zip(_SIGNALS, handlers[:1] if handlers == _UNHANDLED else handlers):  # noqa: B905
             if callable(handler) and number not in held and not (may_raise and handler is signal.default_int_handler):
-                held[number] = handler
+                held[number], self.handler = handler, held
                 _signal.signal(number, self._note)
+                self.handler = held  # the handler may have run just then, and ended a flush of its own
 
     def release(self) -> None:
         if self.handler is not None and _is_main_thread():
             try:
-                for number, handler in reversed(self.handler.items()):
+                for number, handler in reversed([*self.handler.items()]):
                     _signal.signal(number, handler)
             except BaseException:  # from a handler that is back in place
                 self.release()

@@ -15,7 +15,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.settings import settings
 from lazygrad.tensors import layouts
-from lazygrad.tensors.base import TensorBase, mode, wrap
+from lazygrad.tensors.base import TensorBase, mode, note_history, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.device import DeviceLike, cuda_name, device_name
 from lazygrad.tensors.faults import read
@@ -121,6 +121,7 @@ def move(x: Tensor, device: str) -> Tensor:
     result = laid_out(wrap(empty or recorder.upload(read(x), x.dtype, device)), preserved_strides(x))
     if mode.grad and x._edge() is not None:
         result._result_of, result._requires_grad = (_Move(x, result), 0), True
+        note_history(result)
     return result
 
 

@@ -23,7 +23,7 @@ from weakref import ref
 import numpy as np
 
 from lazygrad.engine import checks, known, recorder
-from lazygrad.engine.checks import Check, Checks, Complaint
+from lazygrad.engine.checks import Check, Checks, Complaint, Range
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.sites import user_line
 from lazygrad.graph import build, dtypes
@@ -82,15 +82,17 @@ def check_range(
         with suspended():
             return check_range(physical(x), low, high, message, error, exempt)
     value, trace = x._value(), recorder.thread.tape.trace
-    verdict = None if trace is not None else _verdict_of_host(value, low, high, exempt)
-    if verdict:
+    limits = None if trace is None else _as_range(value, low, high, exempt)
+    verdict = _verdict_of_host(value, low, high, exempt) if trace is None else None
+    if verdict or (limits is not None and not limits.serials):
         return None
     complaint = Complaint(error, message, *user_line())
     subject = (value.serial, low, high, exempt, complaint)
     if _thread.last_check and _thread.last_check[0] == subject and (same := _thread.last_check[1].flag):
         return wrap(same)
     flag = _outside(wrap(value), low, high, exempt)
-    _thread.last_check = (subject, defer(flag._value(), complaint))
+    made = defer(flag._value(), complaint)
+    made.range, _thread.last_check = limits, (subject, made)
     if verdict is None:
         return flag
     verify(flag._value().checks)  # the device has the last word, since bounds are loose and floats round
@@ -147,6 +149,22 @@ def _verdict_of_host(value: Lazy, low: int, high: int, exempt: int | None) -> bo
         if (array := known.evaluated(value)) is not None:
             bounds = known.extremes_of(array, exempt)[:2]
     return bounds and low <= bounds[0] and bounds[1] < high
+
+
+def _as_range(value: Lazy, low: int, high: int, exempt: int | None) -> Range | None:
+    """In a trace the inputs are not known, but each replay can look at its own."""
+    with recorder.lock:
+        found = None if value.spec.dtype.is_floating_point else known.sources(value)
+    if found is None or found.low < low or found.high >= high:
+        return None
+    return Range([x.serial for x in found.stored], low, high, exempt)
+
+
+def within(result: Tensor, low: int, high: int) -> Tensor:
+    """Note that a new tensor's integers are at least `low` and below `high`, so that to index by it takes no check."""
+    if not mode.levels and not result._chain and not result.dtype.is_floating_point and result._cell.shared is None:
+        result._cell.value.extremes = known.Extremes(low, high - 1, None)
+    return result
 
 
 def defer(flag: Lazy, complaint: Complaint) -> Check:

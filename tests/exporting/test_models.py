@@ -8,6 +8,7 @@ import re
 import pytest
 from conftest import EVERYWHERE
 from exporting.linking import Linked, assert_same, exported
+from oracle import computed
 
 import lazygrad as torch
 import lazygrad.nn.functional as F
@@ -228,7 +229,7 @@ def test_an_index_out_of_range_is_an_error_code(tmp_path):
 
 
 def test_an_earlier_bad_index_is_raised_and_not_exported(tmp_path):
-    weight = torch.arange(3.0)[torch.tensor([5])]
+    weight = torch.arange(3.0)[computed(torch, [5])]
     with pytest.raises(IndexError):
         torch.export(lambda x: x * weight, torch.ones(1), tmp_path)
     assert not list(tmp_path.iterdir())

@@ -1,6 +1,5 @@
 """Optimizers take PyTorch's steps, keep its state, and make one plan of a step."""
 
-import contextlib
 import copy
 
 import pytest
@@ -110,10 +109,8 @@ def test_bad_arguments():
 def test_nothing_is_written_after_a_bad_index():
     table = lazygrad.nn.Embedding(4, 2, device="cpu")
     optimizer, before = lazygrad.optim.AdamW(table.parameters()), table.weight.tolist()
-    for index in (4, 1):  # the second gradient is added to the first
-        table(computed(lazygrad, [index], "cpu")).sum().backward()
-        with contextlib.suppress(IndexError):
-            optimizer.step()
+    table(computed(lazygrad, [4], "cpu")).sum().backward()
+    optimizer.step()
     with pytest.raises(IndexError):
         table.weight.grad.tolist()
     assert table.weight.tolist() == before and optimizer.state[table.weight]["step"].item() == 0

@@ -306,3 +306,23 @@ def test_a_forked_child_fails_for_an_error_that_it_has_not_read(capfd):
     child.start()
     child.join()
     assert child.exitcode == 1 and "out of bounds" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_a_shuffled_data_set_on_the_device_leaves_no_check_open(jitted):
+    inputs, labels, w = torch.randn(40, 3), torch.tensor(np.arange(40) % 3), torch.ones(3, requires_grad=True)
+    optimizer = torch.optim.SGD([w], 0.1)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(x * w, y).backward()
+        optimizer.step()
+
+    step, order = torch.jit(step) if jitted else step, torch.randperm(40)
+    for number, batch in enumerate(order.split(8)):
+        before = set(checks.undecided)
+        step(inputs[batch], labels[batch])
+        assert number < 2 or set(checks.undecided) <= before
+    with pytest.raises(IndexError):
+        step(inputs[:8], torch.tensor([0] * 7 + [3]))
+        w.grad.tolist()

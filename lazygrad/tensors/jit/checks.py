@@ -9,11 +9,12 @@ from lazygrad.engine import checks, known
 from lazygrad.engine.checks import Check, Checks
 from lazygrad.engine.lazy import Lazy
 from lazygrad.tensors import faults
+from lazygrad.tensors.base import Cell
 
 
 class ReplayedChecks:
-    def __init__(self, made: Sequence[Check], places: dict[int, int], results: Sequence[Lazy]) -> None:
-        """`places` has the place of each value's buffer, by serial. `results` are the values that a replay sets."""
+    def __init__(self, made: Sequence[Check], places: dict[int, int], results: Sequence[Lazy], inputs: int) -> None:
+        """`places` has each buffer's place by serial, with the inputs first. A replay sets the `results`."""
         numbers = {check: number for number, check in enumerate(made)}
         self._flags = [(x.flag.spec, places[x.flag.serial], x.complaint) for x in made if x.flag is not None]
         self._causes = [[numbers[y] for y in checks.oldest_first(x.causes) if y in numbers] for x in made]
@@ -22,6 +23,18 @@ class ReplayedChecks:
             [(numbers[x.check], x is not x.check) for x in kind or () if x.check in numbers] for kind in kinds
         ]
         self._kind_of = [kinds[x.checks] for x in results]
+        ranges = [(places.get(serial, inputs), *x.range[1:]) for x in made if x.range for serial in x.range.serials]
+        is_complete = all(x.range for x in made) and all(place < inputs for place, *_ in ranges)
+        on_gpu = any(spec.device != "cpu" for spec, _, _ in self._flags)
+        self._ranges = ranges if is_complete and on_gpu else None
+
+    def are_met(self, cells: Sequence[Cell]) -> bool:
+        """Whether the host can tell before a replay that all will pass, as it can for labels from an array."""
+        for place, low, high, exempt in self._ranges or ():
+            bounds = known.bounds(cells[place].value, exempt)
+            if bounds is None or bounds[0] < low or bounds[1] >= high:
+                return False
+        return self._ranges is not None
 
     def may_fail(self, buffers: Sequence[Any]) -> bool:
         """On the CPU the plan has finished, so its flags can be read for nothing."""

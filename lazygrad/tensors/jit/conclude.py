@@ -191,7 +191,7 @@ class Conclusion:
                 first += len(job.outputs)
         if trace.refusal is None:
             self._describe_cells(written, places, spent)
-            replay.checks = ReplayedChecks(made, places, [cell.value for cell in finished])
+            replay.checks = ReplayedChecks(made, places, [cell.value for cell in finished], count)
             replay.writes_state = any(cell.is_state for cell in written)
 
     def _is_disturbed(self, roots: list[Any], places: dict[int, int]) -> bool:

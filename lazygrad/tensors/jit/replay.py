@@ -110,14 +110,17 @@ class Replay:
             setattr(owner, name, switch)
         try:
             with lock:  # another thread may be writing to other elements of a cell
+                with recorder.lock:
+                    are_met = self.checks.are_met(cells)
                 buffers = self._compute(cells, fed, self._retire_gradients(tensors))
             for place, spec, strides, version in self.new_cells:
                 cells.append(cell := Cell(Lazy.holding(spec, buffers[place])))
                 cell.strides, cell.version = strides, version
             self._finish_tensors(tensors, cells, fed)
             self._set_gradients(tensors, buffers)
-            if checks.active or self.checks.may_fail(buffers):
-                self._pass_checks_on(tensors, cells, count, buffers, given)
+            may_fail = not are_met and self.checks.may_fail(buffers)
+            if may_fail or checks.active:
+                self._pass_checks_on(tensors, cells, count, self.checks.again(buffers) if may_fail else None, given)
         except KeyboardInterrupt:
             for place, _, _ in self.plain_gradients:  # their buffers may be half written
                 tensors[place]._grad = None
@@ -140,11 +143,11 @@ class Replay:
         return given
 
     def _pass_checks_on(
-        self, tensors: list[Any], cells: list[Cell], first_new: int, buffers: list[Any], given: Checks
+        self, tensors: list[Any], cells: list[Cell], first_new: int, made: list[Checks] | None, given: Checks
     ) -> None:
         gradients = [tensors[place]._grad._cell for place, _, _ in self.plain_gradients]
         finished = [*self.writes.pick_cells(cells), *cells[first_new:], *gradients]
-        for cell, own in zip(finished, self.checks.again(buffers), strict=True):
+        for cell, own in zip(finished, made or [None] * len(finished), strict=True):
             cell.value.checks = checks.union(own, given)
 
     def _retire_gradients(self, tensors: list[Any]) -> dict[Any, Any]:

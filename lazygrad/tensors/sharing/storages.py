@@ -5,21 +5,25 @@ from __future__ import annotations
 
 import mmap
 import weakref
+from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from lazygrad.engine import recorder
 from lazygrad.engine.signature import Spec
 from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.host_memory import Segment
 from lazygrad.settings import settings
-from lazygrad.tensors.base import TensorBase
+from lazygrad.tensors.base import TensorBase, wrap
 from lazygrad.tensors.device import device_name
+from lazygrad.tensors.faults import read
 from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.growth import over_storage
 from lazygrad.tensors.sharing.host import HostSharing, address_of_storage, share
 from lazygrad.tensors.storage import _attributes, make_subclass
-from lazygrad.tensors.strides import geometry_of, storage_cell, storage_offset
+from lazygrad.tensors.strides import geometry_of, laid_out, storage_cell, storage_offset
 from lazygrad.tensors.views import whole
 
 if TYPE_CHECKING:
@@ -113,7 +117,11 @@ def _is_gpu_of_pytorch(x: Tensor) -> bool:
 
 
 def reduce_for_process(x: Tensor) -> Any:
-    """How `multiprocessing` pickles a tensor: both processes then share its storage."""
+    """How `multiprocessing` pickles a tensor: both processes then share its storage.
+
+    The values go along too, in case the sender exits before they arrive, unless the program has shared them itself.
+    """
+    needs_values = not x.is_shared() and get_spawning_popen() is None
     if x._spec.device == recorder.META or (shared := share(x, Segment)) is None:
         return x.__reduce_ex__(2)
     cell, memory = storage_cell(x), shared.memory
@@ -121,16 +129,24 @@ def reduce_for_process(x: Tensor) -> Any:
     memory.cell = weakref.ref(cell)
     storage = (memory, geometry_of(whole(cell)), cell.spec.dtype, cell.spec.device)
     part = (x.dtype, geometry_of(x), storage_offset(x))
-    return _received, (type(x), storage, part, x.requires_grad), _attributes(x) or None
+    values = read(x).reshape(-1).view(np.uint8) if needs_values else None
+    return _received, (type(x), storage, part, x.requires_grad, values), _attributes(x) or None
 
 
 def _received(
     cls: type[Tensor],
-    storage: tuple[Segment, Geometry, DType, str],
+    storage: tuple[Segment | None, Geometry, DType, str],
     part: tuple[DType, Geometry, int],
     requires_grad: bool,
+    values: np.ndarray | None,
 ) -> Tensor:
     memory, geometry, dtype, device = storage
+    if memory is None:
+        if values is None:
+            raise ConnectionError("a tensor in shared memory was sent by a process that has exited: keep it alive")
+        dtype, own, _ = part
+        value = recorder.upload(values.view(dtype.numpy).reshape(own.shape), dtype, device_name(device))
+        return make_subclass(cls, laid_out(wrap(value), own.preserved), requires_grad)
     if (cell := None if memory.cell is None else memory.cell()) is None:
         cell = HostSharing(Spec.of(geometry.shape, dtype, device_name(device)), memory).new_cell(geometry.strides)
         memory.cell = weakref.ref(cell)

@@ -100,7 +100,9 @@ def embedding(
 ) -> Tensor:
     if sparse:
         raise NotImplementedError("embedding: sparse=True is not supported")
-    count = weight.shape[0] if weight.ndim else 0
+    if weight.ndim != 2:
+        raise RuntimeError(f"embedding: the weight must be a matrix, but has shape {tuple(weight.shape)}")
+    count = weight.shape[0]
     if padding_idx is not None:
         if not -count <= padding_idx < count:
             raise AssertionError(f"embedding: padding_idx {padding_idx} is not among the {count} rows")
@@ -111,7 +113,7 @@ def embedding(
             raise NotImplementedError(f"embedding: norm_type={norm_type} is not supported")
         table = alias(weight)
         assign(table, faults.depend(_embedding_renorm(input, table, max_norm, norm_type), doubt))
-    if weight._cell.shared is not None and weight.ndim == 2 and input.dtype in (dtypes.int32, dtypes.int64):
+    if weight._cell.shared is not None and input.dtype in (dtypes.int32, dtypes.int64):
         batch = gathered(weight, [faults.depend(input, doubt)])  # a table that NumPy holds is not copied whole
         if batch is not None:
             return batch

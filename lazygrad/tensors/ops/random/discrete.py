@@ -12,7 +12,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, elementwise, where
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
-from lazygrad.tensors.faults import check, depend
+from lazygrad.tensors.faults import check, depend, within
 from lazygrad.tensors.ops import reductions
 from lazygrad.tensors.ops.arguments import integers
 from lazygrad.tensors.ops.creation.options import Options, like, shape_of, target
@@ -61,7 +61,8 @@ def randint(
     """Takes `high, size` or `low, high, size`."""
     high, size = (None, high) if size is None and isinstance(high, Sequence) else (high, size)
     to = target("randint", options, dtypes.int64)
-    return draw(_randint, shape_of("randint", (), size), to, generator, *_bounds("randint", low, high, to.dtype))
+    least, span = _bounds("randint", low, high, to.dtype)
+    return within(draw(_randint, shape_of("randint", (), size), to, generator, least, span), least, least + span + 1)
 
 
 def randint_like(
@@ -86,7 +87,8 @@ def _randperm(key: Value, *, shape: tuple[int], dtype: DType) -> Value:
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
-    return draw(_randperm, shape_of("randperm", (n,)), target("randperm", options, dtypes.int64), generator)
+    order = draw(_randperm, shape_of("randperm", (n,)), target("randperm", options, dtypes.int64), generator)
+    return within(order, 0, len(order)) if order.dtype is dtypes.int64 else order
 
 
 @composite

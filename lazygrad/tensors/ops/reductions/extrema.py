@@ -12,6 +12,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import Composite, composite
+from lazygrad.tensors.faults import within
 from lazygrad.tensors.ops.arguments import Dims, axes, hashable
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.pointwise.selection import maximum, minimum
@@ -158,7 +159,8 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
 
 @common_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _argmax(input, combine=Op.MAX, dim=one_dim(dim), keepdim=keepdim)
+    result = _argmax(input, combine=Op.MAX, dim=one_dim(dim), keepdim=keepdim)
+    return within(result, 0, input.shape.numel() // max(result.shape.numel(), 1))
 
 
 @common_keywords
