@@ -189,14 +189,14 @@ def _sweep() -> None:
             by_device.setdefault(flag.spec.device, []).append((x, flag))
     for device, finished in by_device.items():
         if device == "cpu" or open_device(device).target.emulates_threads:  # to wait for a CPU leaves nothing idle
-            _decide([x for x, _ in finished])
+            decide([x for x, _ in finished])
             continue
         for start in range(0, len(finished) - SWEEP + 1, SWEEP):
             batch = finished[start : start + SWEEP]
             combined = _any(*(wrap(flag) for _, flag in batch))._value()
             recorder.compute([combined], riders=False)
             if recorder.fetch(combined):
-                _decide([x for x, _ in batch])
+                decide([x for x, _ in batch])
             for x, _ in batch:
                 if x.flag is not None:
                     x.decide(0)
@@ -213,8 +213,8 @@ def _compute_left_behind() -> None:
                 recorder.compute([flag], riders=False)
 
 
-def _decide(waiting: Sequence[Check]) -> None:
-    """They are oldest first."""
+def decide(waiting: Sequence[Check]) -> None:
+    """Wait for the flags of checks, which are oldest first. It raises nothing."""
     flags = [(x, flag) for x in waiting if (flag := x.flag) is not None]
     if unfinished := [flag for _, flag in flags if flag.buffer is None]:
         recorder.compute(unfinished, riders=False)
@@ -225,7 +225,7 @@ def _decide(waiting: Sequence[Check]) -> None:
 def verify(found: Checks) -> None:
     """Wait for the checks, and raise the error of the first that has failed."""
     waiting = checks.oldest_first(found)
-    _decide(waiting)
+    decide(waiting)
     _raise_first(waiting)
 
 
@@ -271,7 +271,7 @@ def verified(value: Lazy) -> Lazy:
         waiting = checks.oldest_first(value.checks)
         flags = [flag for x in waiting if (flag := x.flag) is not None]
         recorder.compute([value, *flags], riders=recorder.thread.tape.trace is None)
-        _decide(waiting)
+        decide(waiting)
         _raise_first(waiting)
         value.checks = None
     return value
@@ -296,7 +296,7 @@ def raise_unseen() -> None:
     """Raise the first error that no read has raised."""
     for x in list(checks.undecided):
         with contextlib.suppress(OutOfMemoryError):  # then neither can a result that depends on it be computed
-            _decide([x])
+            decide([x])
     _raise_first(sorted(checks.unseen, key=lambda x: x.serial))
 
 
