@@ -130,5 +130,10 @@ class PlainNorms(Composites):
     def __init__(self):
         super().__init__(None)
 
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in self.replaced and not args[0].numel():  # for which the formula would have another history
+            return function(*args, **(kwargs or {}))
+        return super().__torch_function__(function, types, args, kwargs)
+
     def wide(self, x):
         return x.to(widened(x.dtype))
