@@ -160,7 +160,7 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
 @common_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     result = _argmax(input, combine=Op.MAX, dim=one_dim(dim), keepdim=keepdim)
-    return within(result, 0, input.shape.numel() // max(result.shape.numel(), 1))
+    return within(result, 0, input.shape.numel() // (result.shape.numel() or 1))
 
 
 @common_keywords
