@@ -88,7 +88,7 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
             if owner._retains_grad:
                 owner.retain_grad()
         if mode.levels:
-            mode.levels[-1].finish_write(cell)
+            mode.levels[-1].finish_write(owner)
     return result
 
 

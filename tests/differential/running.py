@@ -117,17 +117,25 @@ class Runner(Inputs):
 
     @helper
     def vmap(self, function, in_dim=0, out_dim=0, chunk_size=None):
-        """PyTorch expands a result that does not depend on the batch along the wrong axis, unless that is the first."""
+        """PyTorch expands a result that does not depend on the batch along the wrong axis, unless that is the first.
+
+        And if the function reshapes an item in place, it reshapes the caller's tensor, batch axis and all.
+        """
         if not self.is_oracle:
             return self.T.func.vmap(function, in_dim, out_dim, chunk_size=chunk_size)
-        return lambda *args: self.T.func.vmap(function, in_dim, chunk_size=chunk_size)(*args).movedim(0, out_dim)
+        mapped = self.T.func.vmap(lambda *items: function(*(x[...] for x in items)), in_dim, chunk_size=chunk_size)
+        return lambda *args: mapped(*args).movedim(0, out_dim)
 
     def _directions(self, seed, tensors):
         return tuple(self.new(seed + place, x.shape, x.dtype) for place, x in enumerate(tensors))
 
     def _stacked(self, y, tangent):
-        """PyTorch lets a Python number widen the tangent of a tensor with no dimensions, and not the tensor."""
-        return self.row_major(self.T.stack([y, tangent.to(y.dtype) if self.is_oracle else tangent]))
+        """PyTorch lets a Python number widen the tangent of a tensor with no dimensions, and not the tensor.
+
+        Where a result is not finite it has no derivative, and PyTorch's tangent depends on which zeros it stores.
+        """
+        tangent = self.T.where(y.isfinite(), tangent.to(y.dtype) if self.is_oracle else tangent, 0)
+        return self.row_major(self.T.stack([y, tangent]))
 
     @helper
     def jvp(self, seed, function):

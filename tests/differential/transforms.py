@@ -44,6 +44,8 @@ def add_transform(writer, x):
     text = "\n".join([*(line.text for line in body), f"return {result}"])
     text = f"def {function}({', '.join(parameters)}):\n{textwrap.indent(text, '    ')}\n"
     text = re.sub(r"\bv(\d+)\b", lambda match: f"u{match[1]}" if match[0] in inner else match[0], text)
+    if derives:  # PyTorch's `.data` leaves the derivatives of outer levels on, where its `detach` does not
+        text = re.sub(r"\.data\b", ".detach()", text)
     del writer.draft[start:]
     writer.defined, writer.unread, writer.has_written = defined, unread, bool(written)
     if not set(written).isdisjoint(captured):

@@ -272,3 +272,21 @@ def test_an_unpacked_tangent_shares_writes_with_its_tensor(device, is_computed):
         return seen, whole, of_part
 
     compare(program, device)
+
+
+@pytest.mark.parametrize(
+    "write", [lambda u, w: u.mul_(3), lambda u, w: u.unsqueeze_(0).mul_(w), lambda u, w: u[1:].add_(w[:1])]
+)
+def test_a_write_to_a_dual_changes_the_history_of_its_primal(write):
+    def program(T, _):
+        a, w = (T.arange(start, start + 2.0).requires_grad_() for start in (1, 4))
+        v = a * a
+
+        def f(u):
+            write(u, w)
+            return u.sum()
+
+        y, tangent = T.func.jvp(f, (v,), (T.full((2,), 2.0),))
+        return v, T.autograd.grad((y + tangent) * v.sum(), [a, w], materialize_grads=True)
+
+    compare(program)

@@ -14,7 +14,7 @@ from lazygrad.graph import build
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
 from lazygrad.graph.value import placeholder
-from lazygrad.tensors import strides
+from lazygrad.tensors import strides, write_back
 from lazygrad.tensors.base import Cell, mode, wrap
 from lazygrad.tensors.conversion import convert
 from lazygrad.tensors.history import apply
@@ -128,7 +128,10 @@ class Forward(Level):
         self._shown[x._cell] = [*map(ref, [*_alive(self._shown.get(x._cell, ())), shown])]
         return shown
 
-    def written(self, cell: Cell) -> None:
+    def written(self, owner: Tensor) -> None:
+        cell = owner._cell
+        if isinstance(cell, Proxy) and cell.level is self and mode.grad and owner._result_of is not None:
+            self._pass_history_on(owner, cell)
         if (x := self._primals.pop(cell, None)) is not None:
             try:
                 self._take_tangent(x, cell)
@@ -138,6 +141,13 @@ class Forward(Level):
             dual._seen = None  # so that its views are taken again
             self._refresh_shown(dual)
         self._refresh_shown(cell)
+
+    def _pass_history_on(self, dual: Tensor, cell: Proxy) -> None:
+        """A dual is a view of its primal, so a write that changes the history of one changes that of the other."""
+        new, old = snapshot(dual), wrap(cell.value)
+        with self.below():
+            assign(cell.source, renewed(write_back.written(old, [*dual._chain], new)))
+        cell.keep_value()
 
     def _refresh_shown(self, cell: Cell) -> None:
         for shown in _alive(self._shown.get(cell, ())):

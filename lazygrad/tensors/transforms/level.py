@@ -20,7 +20,7 @@ from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.signature import Signature
 from lazygrad.engine.sites import Site
 from lazygrad.graph.dtypes import Number
-from lazygrad.tensors.base import Cell, TensorBase, mode
+from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.history import apply
 from lazygrad.tensors.transforms import opaque, writing
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
@@ -80,7 +80,7 @@ class Level:
     def drew(self, key: int) -> None:
         """Told of the key of each call that draws random numbers."""
 
-    def written(self, cell: Cell) -> None:
+    def written(self, owner: Tensor) -> None:
         """If it has tangents, it is told of each write, and is the innermost level meanwhile."""
 
     # The rest of `tensors/` calls these on the innermost level.
@@ -116,12 +116,12 @@ class Level:
                 outputs = tuple(arguments[i] if place in places else y for place, y in enumerate(outputs))
         return outputs
 
-    def finish_write(self, cell: Cell) -> None:
+    def finish_write(self, owner: Tensor) -> None:
         levels = mode.levels
         for depth, level in enumerate(levels, 1):
             if level.has_tangents:
                 with running(levels[:depth]):
-                    level.written(cell)
+                    level.written(owner)
 
     def update(self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...]) -> list[Lazy]:
         with recording(False):

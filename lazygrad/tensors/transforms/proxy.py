@@ -46,6 +46,10 @@ class Proxy(Cell):
             self._write(self._made, new)
         self._seen, self._made = self._state(), new
 
+    def keep_value(self) -> None:
+        """For when the source has been written to, with the elements that it had."""
+        self._seen = self._state()
+
     def release(self, x: Tensor) -> None:
         """Give a tensor over this cell the source's own storage. For a value that is just the source's by now."""
         x._cell, x._chain, x._viewed = self.source._cell, chain_of([*self.source._chain, *x._chain]), None
