@@ -193,7 +193,7 @@ class Conclusion:
             self._describe_cells(written, places, spent)
             replay.checks = ReplayedChecks(made, places, [cell.value for cell in finished], count)
             replay.writes_state = any(cell.is_state for cell in written)
-            faults.decide(made)  # while any check is open, each replay has to look for it
+        faults.decide(made)  # while any check is open, each replay has to look for it
 
     def _is_disturbed(self, roots: list[Any], places: dict[int, int]) -> bool:
         """Whether another thread has added to the work or computed a part of it, which a replay must not repeat."""

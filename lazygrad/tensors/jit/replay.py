@@ -109,9 +109,8 @@ class Replay:
         for owner, name, switch in self.conditions.guards.switches:
             setattr(owner, name, switch)
         try:
-            with lock:  # another thread may be writing to other elements of a cell
-                with recorder.lock:
-                    are_met = self.checks.are_met(cells)
+            with lock, recorder.lock:  # another thread may be writing to other elements of a cell
+                are_met = self.checks.are_met(cells)
                 buffers = self._compute(cells, fed, self._retire_gradients(tensors))
             for place, spec, strides, version in self.new_cells:
                 cells.append(cell := Cell(Lazy.holding(spec, buffers[place])))
@@ -163,26 +162,26 @@ class Replay:
         return spare
 
     def _compute(self, cells: list[Cell], fed: list[Any], spare: dict[Any, Any]) -> list[Any]:
+        """The caller holds the locks."""
         writes = self.writes
         written = writes.pick_cells(cells)
-        with recorder.lock:
-            references = references_of(written)
-            buffers: list[Any] = [cell.value.buffer for cell in cells]
-            if not all(buffers):
-                del buffers
-                recorder.flush([cell.value for cell in cells])
-                return self._compute(cells, fed, spare)
-            if references != writes.references:
-                self._choose_donations(references)
-            buffers += self.constants
-            for job in self.jobs:
-                numbers = job.numbers
-                for place, origin in job.picks:
-                    numbers[place] = fed[origin]
-                bound = recorder.plans.find(job, job.device)
-                if bound.plan.holds_ctrl_c:
-                    interrupt.hold()
-                buffers += bound.run(job.pick_leaves(buffers), numbers, spare, job.provenance)
+        references = references_of(written)
+        buffers: list[Any] = [cell.value.buffer for cell in cells]
+        if not all(buffers):
+            del buffers
+            recorder.flush([cell.value for cell in cells])
+            return self._compute(cells, fed, spare)
+        if references != writes.references:
+            self._choose_donations(references)
+        buffers += self.constants
+        for job in self.jobs:
+            numbers = job.numbers
+            for place, origin in job.picks:
+                numbers[place] = fed[origin]
+            bound = recorder.plans.find(job, job.device)
+            if bound.plan.holds_ctrl_c:
+                interrupt.hold()
+            buffers += bound.run(job.pick_leaves(buffers), numbers, spare, job.provenance)
         new = writes.pick_buffers(buffers)
         for cell, increase in zip(written, writes.increases):  # noqa: B905
             cell.version += increase
