@@ -29,6 +29,11 @@ class BoundingRunner(Runner):
         finally:
             self.bounds.order -= order
 
+    def _is_finite(self, y):
+        """Rounding does not decide it, though a bound on its comparisons would say so."""
+        with unobserved():
+            return y.isfinite()
+
     def array(self, *args, **kwargs):
         made = super().array(*args, **kwargs)
         self.bounds.export(torch.from_numpy(made))

@@ -307,7 +307,7 @@ _NAMES = {
     summing: "addmm bmm cumsum dot mm mv sum",
     averaging: "avg_pool2d mean",
     scattering: """_index_put_impl embedding_dense_backward index_add index_put max_pool2d_with_indices_backward
-        reflection_pad1d_backward replication_pad1d_backward scatter_add unfold_backward""",
+        reflection_pad1d_backward put replication_pad1d_backward scatter_add unfold_backward""",
     functools.partial(scattering, is_exact=False): "avg_pool2d_backward",
     convolving: "convolution convolution_backward",
 }

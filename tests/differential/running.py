@@ -129,12 +129,15 @@ class Runner(Inputs):
     def _directions(self, seed, tensors):
         return tuple(self.new(seed + place, x.shape, x.dtype) for place, x in enumerate(tensors))
 
+    def _is_finite(self, y):
+        return y.isfinite()
+
     def _stacked(self, y, tangent):
         """PyTorch lets a Python number widen the tangent of a tensor with no dimensions, and not the tensor.
 
         Where a result is not finite it has no derivative, and PyTorch's tangent depends on which zeros it stores.
         """
-        tangent = self.T.where(y.isfinite(), tangent.to(y.dtype) if self.is_oracle else tangent, 0)
+        tangent = self.T.where(self._is_finite(y), tangent.to(y.dtype) if self.is_oracle else tangent, 0)
         return self.row_major(self.T.stack([y, tangent]))
 
     @helper

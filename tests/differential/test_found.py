@@ -10,7 +10,7 @@ from differential.checking import check
 FOUND = {
     "the bounds follow a scatter in the tangent of a gradient": """
         def program():
-            read(jvp(1, vjp(2, lambda u: (u * T.arange(1, 5) * 0.1).sin().cumsum(0).sort(stable=True).values.exp()))(
+            read(jvp(1, vjp(2, lambda u: (u * T.arange(1, 5)).sort(stable=True).values.mul(0.1).exp()))(
                 T.tensor([1.0, 2.0, 3.0, 1.0])
             ))
 

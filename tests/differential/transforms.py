@@ -40,6 +40,10 @@ def add_transform(writer, x):
     if derives and writer.is_odd and any(map(writer.is_tracked, captured)):
         raise Unfit  # a gradient of the result would be a second derivative
 
+    is_empty = "vmap" in nest and any(0 in value.shape for value in writer.values(x))
+    if is_empty and any("convolution" in line.features for line in body):
+        raise Unfit  # over no items, PyTorch gives the convolution of an input without a batch one more dimension
+
     function = writer.name("f")
     text = "\n".join([*(line.text for line in body), f"return {result}"])
     text = f"def {function}({', '.join(parameters)}):\n{textwrap.indent(text, '    ')}\n"

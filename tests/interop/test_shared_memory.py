@@ -333,3 +333,13 @@ def test_tensors_that_are_sent_to_a_process_are_shared(device, tmp_path):
 
     environment = os.environ | {"LAZYGRAD_BACKEND": "llvm" if device == "cpu" else device}
     assert printed("lazygrad") == printed("torch")
+
+
+def test_a_batch_and_a_part_in_another_dtype_have_pytorchs_layout(check):
+    def program(T):
+        a, raw = np.arange(24.0).reshape(4, 2, 3).T, np.arange(8, dtype=np.uint8)
+        batch, part = T.from_numpy(a)[[0, 2]], T.from_numpy(raw)[4:].view(T.int8)
+        raw += 1
+        return batch, batch.stride(), part, part.storage_offset()
+
+    check(program)

@@ -41,7 +41,7 @@ train = torch.jit(train) if "jit" in options else train
 def step():
     global started
     started += 1
-    train(torch.from_numpy(np.random.randint(9, size=(8, 5)))).item()
+    train(torch.as_tensor(np.random.randint(9, size=(8, 5)))).item()
 
 
 def save(*_):

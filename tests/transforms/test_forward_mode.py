@@ -277,7 +277,8 @@ def test_an_unpacked_tangent_shares_writes_with_its_tensor(device, is_computed):
 @pytest.mark.parametrize(
     "write", [lambda u, w: u.mul_(3), lambda u, w: u.unsqueeze_(0).mul_(w), lambda u, w: u[1:].add_(w[:1])]
 )
-def test_a_write_to_a_dual_changes_the_history_of_its_primal(write):
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_write_to_a_dual_changes_the_history_of_its_primal(write, is_mapped):
     def program(T, _):
         a, w = (T.arange(start, start + 2.0).requires_grad_() for start in (1, 4))
         v = a * a
@@ -286,7 +287,10 @@ def test_a_write_to_a_dual_changes_the_history_of_its_primal(write):
             write(u, w)
             return u.sum()
 
-        y, tangent = T.func.jvp(f, (v,), (T.full((2,), 2.0),))
-        return v, T.autograd.grad((y + tangent) * v.sum(), [a, w], materialize_grads=True)
+        def push(x):
+            return sum(T.func.jvp(f, (x,), (T.full_like(x, 2.0),)))
+
+        y = T.func.vmap(push)(v[None]).sum() if is_mapped else push(v)
+        return v, T.autograd.grad(y * v.sum(), [a, w], materialize_grads=True)
 
     compare(program)

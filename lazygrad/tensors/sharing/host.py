@@ -112,15 +112,16 @@ class HostSharing(Sharing):
         return over_array(self.window(x), x.dtype, device)
 
     def as_dtype(self, x: Tensor, dtype: DType, part: Geometry) -> Tensor | None:
-        """Raw bytes in another dtype, as a cell of their own, which ends as a plain tensor of that dtype.
+        """All of some raw bytes in another dtype, as a cell of their own, which ends as a plain tensor of that dtype.
 
         None where an ordinary view is better: it follows the storage into memory that processes share.
         """
-        if x.dtype is not uint8 or isinstance(self.memory, Segment):
+        is_whole = part.is_dense and x._spec.nbytes == self.spec.nbytes
+        if x.dtype is not uint8 or isinstance(self.memory, Segment) or not is_whole:
             return None
-        start = storage_offset(x) * x.dtype.itemsize
-        data = self.memory.bytes[start : start + part.reach * dtype.itemsize]
-        return HostSharing.tensor(HostMemory(data, self.memory.has_own_view), dtype, part, self.spec.device)
+        return HostSharing.tensor(
+            HostMemory(self.memory.bytes[:], self.memory.has_own_view), dtype, part, self.spec.device
+        )
 
 
 def geometry_of_array(array: np.ndarray) -> Geometry | None:

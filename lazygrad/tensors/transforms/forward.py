@@ -130,7 +130,7 @@ class Forward(Level):
 
     def written(self, owner: Tensor) -> None:
         cell = owner._cell
-        if isinstance(cell, Proxy) and cell.level is self and mode.grad and owner._result_of is not None:
+        if isinstance(cell, Proxy) and cell.level is self and mode.grad and steps.has_history(owner, mode.levels[:-1]):
             self._pass_history_on(owner, cell)
         if (x := self._primals.pop(cell, None)) is not None:
             try:

@@ -18,6 +18,7 @@ from lazygrad.tensors.ops.arguments import check_fill
 from lazygrad.tensors.ops.indexing.masks import check_same_dtype, nonzero
 from lazygrad.tensors.ops.shapes.slicing import place
 from lazygrad.tensors.sharing.host import gathered, scatter
+from lazygrad.tensors.strides import is_contiguous, lay_out
 from lazygrad.tensors.writes import inplace
 
 if TYPE_CHECKING:
@@ -133,8 +134,13 @@ def _integer_indices(x: Tensor, indices: Sequence[Any]) -> list[Tensor | None]:
 
 def index(x: Tensor, indices: Sequence[Any]) -> Tensor:
     given = _integer_indices(x, indices)
-    batch = None if x._cell.shared is None else gathered(x, given)
-    return _index(x, *given) if batch is None else batch
+    batch = None if (shared := x._cell.shared) is None else gathered(x, given)
+    if batch is None:
+        return _index(x, *given)
+    tensors = [x, *(index for index in given if index is not None)]
+    if not all(map(is_contiguous, tensors)):
+        lay_out(_index(shared.stand_in(x), *given)._value().action, tensors, [batch])
+    return batch
 
 
 def index_put(input: Tensor, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Tensor:
