@@ -12,7 +12,7 @@ from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.dlpack import DLDeviceType, Memory
 from lazygrad.runtime.host_memory import HostMemory, bytes_at
 from lazygrad.settings import settings
-from lazygrad.tensors.base import TensorBase, wrap
+from lazygrad.tensors.base import TensorBase, mode, wrap
 from lazygrad.tensors.conversion import convert
 from lazygrad.tensors.device import DeviceLike, device_name
 from lazygrad.tensors.geometry import Geometry, row_major
@@ -67,7 +67,7 @@ def to_dlpack(tensor: Tensor) -> Any:
 
 def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """A tensor over another library's array, or over what a DLPack capsule holds. By default it stays on its device."""
-    if isinstance(ext_tensor, TensorBase):
+    if isinstance(ext_tensor, TensorBase) and not _starts_anew(ext_tensor):
         _check_detached(ext_tensor)
         result, is_shared = alias(ext_tensor), True
     else:
@@ -77,6 +77,11 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None
     if copy is not None and not copy and not (is_shared and wanted == result._spec.device):
         raise BufferError("from_dlpack: another device or a negative stride takes a copy, but copy=False")
     return convert(result, None if wanted == result._spec.device else wanted, None, copy=bool(copy))
+
+
+def _starts_anew(x: TensorBase) -> bool:
+    """Whether it must go through a capsule, whose storage starts at its first element. An alias costs less."""
+    return x._spec.device == "cpu" and storage_offset(x) > 0 and not mode.levels and recorder.thread.tape.trace is None
 
 
 def _check_detached(x: TensorBase) -> None:

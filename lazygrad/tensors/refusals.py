@@ -75,6 +75,11 @@ def _without_reshapes(x: Value) -> Value:
     return x
 
 
+def _neutral(combine: Op, dtype: dtypes.DType) -> dtypes.Number:
+    """What changes no bit. To add 0.0 would turn -0.0 into it."""
+    return -0.0 if combine is Op.ADD and dtype.is_floating_point else build.identity(combine, dtype)
+
+
 def _refusable_scatter(signature: Signature) -> Signature | None:
     """The same call with a flag after its tensors. None unless it is one scatter into its first operand."""
     body, flag = signature.body, placeholder((), dtypes.int32)
@@ -85,7 +90,7 @@ def _refusable_scatter(signature: Signature) -> Signature | None:
     idle = (
         build.gather(base, coordinates)
         if combine is None
-        else build.full((), build.identity(combine, base.dtype), base.dtype)
+        else build.full((), _neutral(combine, base.dtype), base.dtype)
     )
     guarded = scatter.with_inputs([base, where(flag.eq(0), values, idle), *coordinates])
     inputs = (*body.inputs[: signature.arity], flag, *body.inputs[signature.arity :])

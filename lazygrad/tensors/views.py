@@ -39,6 +39,8 @@ class View(Composite):
         else:
             (result,) = apply(signature, [shared.stand_in(source)], numbers)
             result._viewed = (shared.stamp, None)  # type: ignore[assignment]
+        if source._cell is not cell:  # to take its value has moved it to storage that has grown
+            return self.finish(signature, tensors, numbers)
         result._cell, result._chain = cell, Link(source._chain, (signature, numbers))
         result._counts_writes = source._counts_writes
         if mode.grad:

@@ -215,7 +215,7 @@ class Runner(Inputs):
     def layout(self, x):
         """A read compares the strides that tell elements apart. This compares all that a program can ask."""
         formats = {4: self.T.channels_last, 5: self.T.channels_last_3d}
-        is_packed = x.ndim in formats and x.is_contiguous(memory_format=formats[x.ndim])
+        is_packed = x.ndim in formats and x.numel() > 0 and x.is_contiguous(memory_format=formats[x.ndim])
         place = f"strides {x.stride()} from {x.storage_offset()}" if x.numel() else "no elements"
         self._note(f"{place}, contiguous {x.is_contiguous()}, channels last {is_packed}")
 

@@ -16,6 +16,34 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "a view of a view of storage that has grown": """
+        def program():
+            v0 = new(62, [2, 2, 2], 'float32').flatten(0, 1)
+            v1 = v0.unsqueeze(1)
+            resize(v1, [3, *v1.shape])
+            v0.view(-1).relu_()
+            read(v0, v1)
+
+        RUNS = [{}]
+    """,
+    "a refused scatter keeps a negative zero": """
+        def program():
+            v0 = -T.zeros(3)
+            all_or_nothing(attempt, v0, lambda: v0.scatter_add_(0, computed(T.tensor([0, 7])), T.ones(2)))
+            read(v0)
+
+        RUNS = [{}]
+    """,
+    "DLPack starts a storage at the first element": """
+        def program():
+            v0 = new(1, [5])
+            v1 = dlpack_tensor(exportable(v0[2:]))
+            v1.mul_(2)
+            layout(v1)
+            read(v0, v1)
+
+        RUNS = [{}]
+    """,
     "a view follows its base when that is transposed without history": """
         def program():
             v0 = new(0, [3, 3]).requires_grad_()
