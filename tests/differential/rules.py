@@ -136,7 +136,13 @@ def selecting(call):
 
 def jumping(call):
     """It does not round, but the ends of a range say nothing about the inside."""
-    return sum(anything_where(error > 0) for error in call.errors.values()) if call.errors else None
+    error = sum(anything_where(error > 0) for error in call.errors.values()) if call.errors else None
+    if call.name == "floor_divide" and call.result.is_floating_point() and call.result.element_size() == 2:
+        # PyTorch rounds the dividend less its remainder to half precision, and a composite keeps those digits.
+        unit, size = epsilon(call.result.dtype), call.result.double().abs().nan_to_num(0, 0)
+        rounds = torch.as_tensor(call.args[0]).double().abs() * unit > 1
+        error = rounds * (1 + 2 * unit * size) + (0 if error is None else error)
+    return error
 
 
 def equality(call):

@@ -26,6 +26,27 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "an argument that vmap writes to is in the history of the result": """
+        def program():
+            v0, v1 = new(42, [3, 4]), new(39, [3, 4]).requires_grad_()
+            read(*gradients(39, vmap(lambda u, w: u.add_(w) * 3, 1, 0)(v0, v1), [v0, v1]))
+
+        RUNS = [{}]
+    """,
+    "a write makes the tangent of a dual differ between items": """
+        def program():
+            read(row_major(vmap(jvp(67, lambda u: u.mul_(u.sum()) * 2), 1, 0)(new(70, [2, 3]))))
+
+        RUNS = [{}]
+    """,
+    "nested maps read an array that a jitted function has written to": """
+        def program():
+            a0 = array(76, [2, 3, 4], 'int16')
+            step = jit(lambda x: row_major(vmap(vmap(lambda u: u[:2] * 2, 1, 0), 1, 0)(x.mul_(2))))
+            read(step(T.from_numpy(a0)), a0)
+
+        RUNS = [{}]
+    """,
     "a refused scatter keeps a negative zero": """
         def program():
             v0 = -T.zeros(3)

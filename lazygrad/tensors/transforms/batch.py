@@ -131,6 +131,8 @@ class Batch(Level):
 
         def write(old: Batched, new: Batched) -> None:
             assign(source, new.items)
+            if source._edge() is not None:
+                new.items = snapshot(source)  # so that what follows has the source in its history
 
         cell = Proxy(source, lambda: Batched(self, snapshot(source)), write)
         if is_interleaved(whole := strides.geometry_of(source)):

@@ -21,8 +21,10 @@ from lazygrad.tensors.history import apply
 from lazygrad.tensors.transforms import steps
 from lazygrad.tensors.transforms.level import Level
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
+from lazygrad.tensors.transforms.physical import is_batched
 from lazygrad.tensors.transforms.proxy import Proxy
 from lazygrad.tensors.transforms.steps import recording, renewed, snapshot
+from lazygrad.tensors.transforms.writing import batched_like
 from lazygrad.tensors.views import alias, whole
 from lazygrad.tensors.writes import assign
 from lazygrad.weak import WeakKeys
@@ -222,11 +224,14 @@ class Forward(Level):
             return value
 
         def write(old: Any, new: Any) -> None:
+            nonlocal tangent
             with recording(False):
                 assign(primal, renewed(wrap(new)))
                 if self.is_open:
                     if self._tangents.get(old) is tangent:
                         self._tangents[old] = snapshot(tangent)
+                    if is_batched(primal):  # the new tangent may differ between items, where the old one did not
+                        tangent = batched_like(primal, tangent)
                     assign(tangent, self._tangents.get(new, 0))
 
         cell = Proxy(primal, read, write)

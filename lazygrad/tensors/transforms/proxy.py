@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.tensors.base import Cell, TensorBase, mode
+from lazygrad.tensors.strides import storage_cell
 from lazygrad.tensors.transforms.physical import running
 from lazygrad.tensors.transforms.steps import with_strides
 from lazygrad.tensors.view_chain import chain_of
@@ -31,13 +32,14 @@ class Proxy(Cell):
     def _state(self) -> Any:
         """What changes with the source. Memory that is shared has a new value at each look, so its writes count."""
         source, cell = self.source, self.source._cell
-        return (cell, source._chain, cell.value if cell.shared is None else cell.version)
+        return (cell, source._chain, cell.value if storage_cell(source).shared is None else cell.version)
 
     @property
     def value(self) -> Any:
-        if (state := self._state()) != self._seen:
+        if self._state() != self._seen:
             with running(self._levels):
-                self._seen, self._made = state, self._read()
+                self._made = self._read()
+            self._seen = self._state()  # only now, since reading may end the sharing of its memory
         return self._made
 
     @value.setter
