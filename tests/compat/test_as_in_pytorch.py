@@ -7,6 +7,7 @@ import pytest
 SCRIPTS = sorted((Path(__file__).parent / "programs" / "as_in_pytorch").glob("*.py"))
 # These compute on the CPU whatever the default device is: in a forked worker, or in a kernel for "cpu" alone.
 ON_THE_CPU = {"worker_error_swallowed", "custom_op_kernel"}
+_under_pytorch = {}  # each script's outcome, which serves for every device
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
@@ -17,7 +18,9 @@ def test_script(script, device, python, run, write):
     moved = (
         text if device == "cpu" else text.replace("import torch\n", 'import torch\ntorch.set_default_device("cuda")\n')
     )
-    want, got = python(script, status=None), run(write(script.name, moved), status=None, LAZYGRAD_BACKEND=device)
+    if script not in _under_pytorch:
+        _under_pytorch[script] = python(script, status=None)
+    want, got = _under_pytorch[script], run(write(script.name, moved), status=None, LAZYGRAD_BACKEND=device)
     assert (got.stdout, got.returncode) == (want.stdout, want.returncode), got.stderr
 
 

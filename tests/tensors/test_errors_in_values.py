@@ -286,7 +286,7 @@ import lazygrad as torch
 log = open("log", "w")
 log.write("kept")
 torch.set_default_device("{device}")
-bad = torch.ones(3)[torch.eye(9).mm(torch.eye(9))[8].argmax(0, True)]
+bad = torch.ones(3)[(torch.ones(1, 9) @ torch.ones(9)).long()]
 worse = torch.ones(1)[bad.long() + 5]
 try:
     {is_read} and bad.item()
