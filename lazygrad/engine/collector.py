@@ -5,8 +5,10 @@ Left alone, it goes through them several times, takes them for old, and so start
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
+from collections.abc import Iterator
 
 MANY_CALLS = 256
 _paused = False
@@ -25,6 +27,19 @@ def resume() -> None:
     if _paused:
         _paused = False
         gc.enable()
+
+
+@contextlib.contextmanager
+def stopped() -> Iterator[None]:
+    """For the whole of a block, whatever it flushes."""
+    resume()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def after_flush(calls: int) -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lazygrad.engine import collector
 from lazygrad.tensors.jit.namespaces import Slot, slots_of, table_of
 from lazygrad.tensors.jit.origins import Origin, asks_outside, is_dependency, is_programs, origin_of
 from lazygrad.tensors.jit.reads import MAX_GUARDS, Reads
@@ -38,17 +39,18 @@ class Follower:
         for x in roots:
             self.reads.reach(x, "an argument")
         previous, hook = sys.getprofile(), self._event
-        sys.setprofile(hook)
-        try:
-            yield
-        finally:
-            if sys.getprofile() is not hook:
-                self.trace.refuse("a profiler took over while it ran")
-            elif hasattr(previous, "enable"):  # cProfile's is not a function
-                previous.enable()  # type: ignore[union-attr]
-            else:
-                sys.setprofile(previous)
-            self._frames.clear()
+        with collector.stopped():  # its callbacks and finalizers would pass for the function's own code
+            sys.setprofile(hook)
+            try:
+                yield
+            finally:
+                if sys.getprofile() is not hook:
+                    self.trace.refuse("a profiler took over while it ran")
+                elif hasattr(previous, "enable"):  # cProfile's is not a function
+                    previous.enable()  # type: ignore[union-attr]
+                else:
+                    sys.setprofile(previous)
+                self._frames.clear()
 
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         """Nearly all events are lazygrad's own, and must pass quickly."""

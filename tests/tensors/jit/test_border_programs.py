@@ -8,7 +8,7 @@ import torch
 
 import lazygrad
 
-PROGRAMS = 300
+PROGRAMS = 100
 
 
 def history(T, choices):

@@ -9,6 +9,7 @@ import cProfile
 import dataclasses
 import datetime
 import functools
+import gc
 import itertools
 import logging
 import operator
@@ -421,6 +422,22 @@ def test_state_that_the_function_advances(name, traces):
 def test_answers_from_outside(read):
     f, x = torch.jit(lambda x: x * read()), one().long()
     assert len({f(x).item() for _ in range(8)}) == 8
+
+
+def test_a_clock_that_the_cycle_collector_reads_is_not_the_functions(traces):
+    def f(x):
+        return x * len([[] for _ in range(5000)])
+
+    def timed(phase, info):
+        time.perf_counter()
+
+    f = torch.jit(f)
+    gc.callbacks.append(timed)
+    try:
+        assert [f(one()).item() for _ in range(8)] == [5000] * 8
+    finally:
+        gc.callbacks.remove(timed)
+    assert len(traces) == 1 and gc.isenabled()
 
 
 def test_a_file_is_read_in_each_call(tmp_path):
