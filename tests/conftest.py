@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 
 import pytest
 import saved_kernels
@@ -119,6 +120,13 @@ def each_path(request, device, monkeypatch):
 def without_tf32(monkeypatch):
     """The oracle runs on the CPU, where float32 convolutions keep all their digits."""
     monkeypatch.setattr(settings, "numerics", settings.numerics._replace(tf32_convolution=False))
+
+
+@pytest.fixture(autouse=True)
+def validating_oracle():
+    """`torch.compile` turns off the checks of PyTorch's distributions, for the rest of the process."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].distributions.Distribution.set_default_validate_args(True)
 
 
 @pytest.fixture(autouse=True)

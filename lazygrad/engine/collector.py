@@ -33,8 +33,8 @@ def resume() -> None:
 def stopped() -> Iterator[None]:
     """For the whole of a block, whatever it flushes."""
     resume()
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

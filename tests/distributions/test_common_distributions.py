@@ -50,9 +50,7 @@ def test_gumbel_softmax_draws_by_the_softmax_and_passes_gradients():
     assert logits.grad.sign().tolist() == [1, -1, -1]
 
 
-def test_bad_arguments(monkeypatch):
-    monkeypatch.setattr("torch.distributions.Distribution._validate_args", True)  # an earlier `compile` turns it off
-
+def test_bad_arguments():
     def program(T, device):
         D, x = T.distributions, T.tensor([0.5, -1.0])
         actions = [

@@ -148,7 +148,7 @@ def test_eight_processes_share_a_cache(device, cache):
     code = PROGRAM.format(device=device, bias=1)
     with ThreadPoolExecutor(8) as threads:
         assert {output.rpartition(" ")[0] for output in threads.map(run_python, [code] * 8)} == {"2.0 21.0"}
-    assert all(DiskCache(cache).read(path.name) for path in cache.iterdir())
+    assert all(DiskCache(cache).read(path.name) is not None for path in cache.iterdir())
     assert (
         run_python(code + "    print(lazygrad.stats().kernels_compiled - lazygrad.stats().kernels_loaded)")[-2:]
         == "\n0"
