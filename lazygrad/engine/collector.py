@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 MANY_CALLS = 256
 _paused = False
+_stoppers: set[object] = set()
 
 
 def pause() -> None:
@@ -31,15 +32,19 @@ def resume() -> None:
 
 @contextlib.contextmanager
 def stopped() -> Iterator[None]:
-    """For the whole of a block, whatever it flushes."""
+    """For the whole of a block, whatever it flushes. Where blocks of several threads overlap, until the last ends."""
+    block = object()
     resume()
-    if was_enabled := gc.isenabled():
+    if _stoppers or gc.isenabled():
+        _stoppers.add(block)
         gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        if block in _stoppers:
+            _stoppers.remove(block)
+            if not _stoppers:
+                gc.enable()
 
 
 def after_flush(calls: int) -> None:
@@ -49,4 +54,12 @@ def after_flush(calls: int) -> None:
         gc.collect(1)
 
 
-os.register_at_fork(after_in_child=resume)
+def _after_fork() -> None:
+    """The threads that would have turned it on again are gone."""
+    resume()
+    if _stoppers:
+        _stoppers.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_after_fork)
