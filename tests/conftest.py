@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import sys
+import zlib
 
 import pytest
 import saved_kernels
@@ -20,6 +21,7 @@ BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
 # Compiling for PoCL and for an absent GPU is slow, so by default only the tests of kernels and runtimes do it.
 EVERYWHERE = os.environ.get("LAZYGRAD_TEST_ALL") == "1"
 ABOUT_BACKENDS = {"codegen", "runtime", "test_semantics.py", "test_pressure.py"}
+POCL_SHARE = float(os.environ.get("LAZYGRAD_TEST_POCL_SHARE", EVERYWHERE))  # of the other tests
 KERNELS = os.environ.get("LAZYGRAD_TEST_KERNELS")  # a folder that gets the CUDA kernels, for `make test-cuda12`
 PASCAL = dataclasses.replace(H100, cores=28, shared_bytes=48 << 10, capability=61)
 _compiled_for_cuda = set()
@@ -72,10 +74,11 @@ def device(request, monkeypatch):
         pytest.skip(str(error))
     request.node.user_properties.append(("device", request.param))
     is_about_backends = not ABOUT_BACKENDS.isdisjoint(request.path.parts[-2:])
-    if not EVERYWHERE and not is_about_backends:
-        if opened.target.emulates_threads and "cpu" in BACKENDS:
-            pytest.skip("LAZYGRAD_TEST_ALL=1 runs it under OpenCL on a CPU too")
-    elif request.param == "cpu" and "cuda" in BACKENDS and not device_count("cuda"):
+    is_on_pocl_too = opened.target.emulates_threads and "cpu" in BACKENDS
+    if is_on_pocl_too and not is_about_backends and zlib.crc32(request.node.nodeid.encode()) >= POCL_SHARE * 2**32:
+        pytest.skip("LAZYGRAD_TEST_POCL_SHARE=1 runs it under OpenCL on a CPU too")
+    is_without_cuda = request.param == "cpu" and "cuda" in BACKENDS and not device_count("cuda")
+    if is_without_cuda and (EVERYWHERE or is_about_backends):
         monkeypatch.setattr(plan_cache, "Plan", PlanThatAlsoCompilesForCuda)
         monkeypatch.setattr(PlanThatAlsoCompilesForCuda, "also_for_pascal", bool(KERNELS) and is_about_backends)
     return request.param

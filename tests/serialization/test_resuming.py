@@ -8,7 +8,6 @@ from checkpoints import DIRECTIONS, saved
 from oracle import noise
 
 import lazygrad as lg
-from lazygrad.runtime.backends import open_device
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 STEPS, PAUSE = 9, 4
@@ -89,8 +88,6 @@ def structure(x):
 
 @pytest.mark.parametrize("run", RUNS, ids=[f"{number}-{run[0]}" for number, run in enumerate(RUNS)])
 def test_training_resumes_in_the_other_framework(run, device):
-    if open_device(device).target.emulates_threads and run not in RUNS[::5]:
-        pytest.skip("compiling for OpenCL on a CPU is slow, and a few runs show that the state reaches the device")
     places = {lg: device, torch: "cpu"}
     unbroken = train(torch, "cpu", start(torch, "cpu", *run), STEPS)[3 * PAUSE :]
     for writer, reader in DIRECTIONS[1:]:
