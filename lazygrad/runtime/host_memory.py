@@ -21,6 +21,10 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+_libc.read.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t]
+
+# The interpreter has one object for each single byte, so a write to it would change every `b"a"` of the process.
+_COMMON_BYTES = frozenset(np.frombuffer(bytes([n]), np.uint8).ctypes.data for n in range(256))
 
 
 class _Region:
@@ -38,6 +42,19 @@ class _Region:
 
 def bytes_at(address: int, nbytes: int, owner: object, is_writable: bool = True) -> np.ndarray:
     return np.asarray(_Region(address, nbytes, owner, is_writable))
+
+
+def _may_write(address: int) -> bool:
+    """Whether that byte can be written. The system copies it onto itself, and fails where a program would crash."""
+    if address in _COMMON_BYTES:
+        return False
+    source, sink = os.pipe()
+    try:
+        os.write(sink, ctypes.string_at(address, 1))
+        return _libc.read(source, address, 1) == 1
+    finally:
+        os.close(source)
+        os.close(sink)
 
 
 def same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
@@ -81,6 +98,15 @@ class HostMemory:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, self.bytes, offset * size, [step * size for step in strides])
 
+    def make_writable(self) -> bool:
+        """Look past the read-only flag of an array or a buffer, as PyTorch does. False if the memory is protected."""
+        data = self.bytes
+        if not data.flags.writeable:
+            if not _may_write(data.ctypes.data):
+                return False
+            self.bytes = bytes_at(data.ctypes.data, data.nbytes, data)
+        return True
+
     def is_exclusive(self) -> bool:
         return set(self._references()) == _ALONE
 
@@ -88,13 +114,15 @@ class HostMemory:
         """Of each object on the way to the memory's owner. It is [0] if other users cannot be counted."""
         counts = []
         link: Any = self.bytes
-        while link is not None and type(link) is not bytes:  # nobody can change those
+        while link is not None:
             counts.append(getrefcount(link))
             if isinstance(link, np.ndarray) and (link.base is not None or link.flags.owndata):
                 link = link.base
             elif type(link) is memoryview and (self.has_own_view or type(link.obj) is bytes):
                 link = link.obj
-            elif type(link) is bytearray:
+            elif type(link) is _Region:
+                link = link.owner
+            elif type(link) in (bytes, bytearray):
                 link = None
             else:
                 return [0]

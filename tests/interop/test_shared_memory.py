@@ -118,12 +118,38 @@ def test_a_memory_map_is_written_through(check, tmp_path):
     check(program)
 
 
-def test_a_write_to_read_only_memory_changes_the_tensor_alone():
-    source = np.ones(2)
-    source.flags.writeable = False
-    x = lazygrad.from_numpy(source)
+def locked(array):
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+@pytest.mark.filterwarnings("ignore:The given (NumPy array|buffer) is not writable")
+def test_a_write_goes_through_to_a_read_only_array_or_buffer(check):
+    def program(T):
+        source, raw = np.ones(6, np.float32), bytes(range(4))
+        x, gaps, picked = (T.from_numpy(locked(part)) for part in (source, source[::2], source))
+        y, z = T.frombuffer(raw, dtype=T.uint8), T.frombuffer(raw, dtype=T.uint8)
+        before = z * 1
+        x.div_(2)
+        gaps += 1
+        picked[T.tensor([1])] = 7.0
+        T.from_numpy(locked(source)).numpy()[5] = 9
+        y[1:] += 1
+        alone = T.from_numpy(np.frombuffer(bytes(8), np.float32)).add_(1)
+        return source, x, list(raw), before, z, alone
+
+    check(program)
+
+
+def test_a_write_to_protected_memory_changes_the_tensor_alone(tmp_path):
+    """PyTorch crashes at the first, and changes the interpreter's own `b"a"` at the second."""
+    np.save(path := tmp_path / "ones.npy", np.ones(2))
+    mapped = np.load(path, mmap_mode="r")
+    x, letter = lazygrad.from_numpy(mapped), lazygrad.frombuffer(b"a", dtype=lazygrad.uint8)
     x[0] = 5
-    assert (x.tolist(), source.tolist()) == ([5, 1], [1, 1])
+    letter += 1
+    assert (x.tolist(), mapped.tolist(), letter.item(), bytes([97])[0]) == ([5, 1], [1, 1], 98, 97)
 
 
 def test_an_address_is_shared_for_good(check):
@@ -138,15 +164,30 @@ def test_an_address_is_shared_for_good(check):
     check(program)
 
 
-def test_a_parameter_keeps_its_address_and_is_ordinary_once_that_is_dropped():
-    layer = lazygrad.nn.Linear(2, 1, bias=False)
-    address = layer.weight.data_ptr()
+def test_a_pointer_to_a_parameter_follows_its_training(check):
+    def program(T):
+        w = T.nn.Parameter(T.ones(2))
+        optimizer, seen = T.optim.SGD([w], 0.1, momentum=0.9), []
+        pointer = ctypes.cast(int(w.data_ptr()), ctypes.POINTER(ctypes.c_float))
+        for step in range(3):
+            w.square().sum().backward()
+            optimizer.step()
+            seen.append(pointer[:2])
+            pointer[0] = step
+        return seen, w
+
+    check(program)
+
+
+def test_a_search_for_tied_weights_leaves_them_ordinary():
+    layer = lazygrad.nn.Linear(2, 1)
+    saver = {"__name__": "safetensors.torch", "layer": layer}
+    address = eval("layer.weight.untyped_storage().data_ptr()", saver)
+    assert ctypes.string_at(address, 8) == np.array(layer.weight.detach()).tobytes()
+    assert layer.bias.data_ptr() != address
     layer(lazygrad.ones(2)).item()
-    ctypes.memset(address, 0, 8)
-    number = int(address)
-    del address
-    assert layer(lazygrad.ones(2)).item() == 0 and layer.weight._cell.shared is None
-    assert layer.weight.data_ptr() == number
+    assert layer.weight._cell.shared is None and layer.bias._cell.shared is None
+    assert layer.weight.data_ptr() == address
 
 
 def test_shared_parameters_train_and_keep_their_history(check):

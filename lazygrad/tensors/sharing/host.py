@@ -88,14 +88,14 @@ class HostSharing(Sharing):
         return True
 
     def _is_writable(self, cell: Cell) -> bool:
-        """A write to read-only memory, which PyTorch leaves undefined, gives the tensor memory of its own."""
-        if not self.memory.bytes.flags.writeable:
+        """A write to protected memory, at which PyTorch crashes, gives the tensor memory of its own."""
+        if not self.memory.make_writable():
             self.end(cell)
         return cell.shared is self
 
     def is_exclusive(self, cell: Cell) -> bool:
-        """An address may be kept where no count shows it. But savers ask every parameter for one, and let it go."""
-        return (cell.is_state or not self.memory.has_given_address) and self.memory.is_exclusive()
+        """An address may be kept where no count shows it."""
+        return not self.memory.has_given_address and self.memory.is_exclusive()
 
     def may_move(self) -> bool:
         return self.memory.is_exclusive()
@@ -119,9 +119,9 @@ class HostSharing(Sharing):
         is_whole = part.is_dense and x._spec.nbytes == self.spec.nbytes
         if x.dtype is not uint8 or isinstance(self.memory, Segment) or not is_whole:
             return None
-        return HostSharing.tensor(
-            HostMemory(self.memory.bytes[:], self.memory.has_own_view), dtype, part, self.spec.device
-        )
+        memory = HostMemory(self.memory.bytes[:], self.memory.has_own_view)
+        memory.has_given_address = self.memory.has_given_address
+        return HostSharing.tensor(memory, dtype, part, self.spec.device)
 
 
 def geometry_of_array(array: np.ndarray) -> Geometry | None:
@@ -177,26 +177,14 @@ def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
 def array_of(x: Tensor) -> np.ndarray:
     """An array that shares the tensor's memory."""
     shared = share(x) if x.shape.numel() else None
-    return faults.read(x) if shared is None else shared.window(x)
+    if shared is None:
+        return faults.read(x)
+    shared.memory.make_writable()
+    return shared.window(x)
 
 
-class Address(int):
-    """An address, which keeps its memory shared for as long as it lives. So does one that is a number of bytes on."""
-
-    array: np.ndarray
-
-    def __add__(self, offset: int) -> Address:
-        if not isinstance(offset, int):
-            return NotImplemented
-        result = Address(int(self) + offset)
-        result.array = self.array
-        return result
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
-
-
-def address_of_storage(x: Tensor) -> int:
+def address_of_storage(x: Tensor, may_be_kept: bool) -> int:
+    """An address that is not kept shows the values until the tensor's next use."""
     if x._spec.device == recorder.META or not storage_cell(x).spec.nbytes:
         return 0
     with lock:
@@ -205,10 +193,9 @@ def address_of_storage(x: Tensor) -> int:
             if cell.shared is None or mode.levels:
                 raise RuntimeError("data_ptr: a tensor under vmap or a gradient transform has no storage")
             return cell.shared.memory.address
-        shared.memory.has_given_address, _addressed[cell] = True, shared.memory
-        address = Address(shared.memory.bytes.ctypes.data)
-        address.array = shared.memory.bytes[:]
-        return address
+        _addressed[cell] = shared.memory
+        shared.memory.has_given_address |= may_be_kept
+        return shared.memory.bytes.ctypes.data
 
 
 def gathered(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
@@ -221,7 +208,7 @@ def gathered(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
 def scatter(x: Tensor, indices: list[Tensor | None], values: Tensor) -> bool:
     """`x[indices] = values` as a write to those elements alone. False if `x` is better written whole."""
     with lock:
-        if (key := _key_on_host(x, indices)) is None or not x._cell.shared.memory.bytes.flags.writeable:
+        if (key := _key_on_host(x, indices)) is None or not x._cell.shared.memory.make_writable():
             return False
         x._cell.shared.window(x)[key] = faults.read(values)
         x._cell.shared.note_write()

@@ -21,6 +21,7 @@ from lazygrad.tensors.device import device_name
 from lazygrad.tensors.faults import read
 from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.growth import over_storage
+from lazygrad.tensors.sharing.addresses import caller_may_keep_address
 from lazygrad.tensors.sharing.host import HostSharing, address_of_storage, share
 from lazygrad.tensors.storage import _attributes, make_subclass
 from lazygrad.tensors.strides import geometry_of, laid_out, storage_cell, storage_offset
@@ -62,7 +63,7 @@ class UntypedStorage:
     __len__, __sizeof__ = size, nbytes
 
     def data_ptr(self) -> int:
-        return address_of_storage(self._whole())
+        return _address(self._whole())
 
     def is_shared(self) -> bool:
         return self._whole().is_shared()
@@ -95,7 +96,7 @@ class Addressing(TensorBase):
 
     def data_ptr(self: Tensor) -> int:
         """The address of the first element, in memory on the host that the tensor shares from then on."""
-        address = address_of_storage(self) if self.shape.numel() else 0
+        address = _address(self) if self.shape.numel() else 0
         return address and address + storage_offset(self) * self.dtype.itemsize
 
     def share_memory_(self: Tensor) -> Tensor:
@@ -114,6 +115,11 @@ class Addressing(TensorBase):
 
 def _is_gpu_of_pytorch(x: Tensor) -> bool:
     return settings.as_torch and x.is_cuda
+
+
+def _address(x: Tensor) -> int:
+    """For a GPU's tensor, a PyTorch program expects an address that the host cannot use."""
+    return address_of_storage(x, not _is_gpu_of_pytorch(x) and caller_may_keep_address())
 
 
 def reduce_for_process(x: Tensor) -> Any:
