@@ -90,10 +90,10 @@ class FusedOptimizer(Optimizer):
         super().__init__(params, defaults)
 
     def _skips_on_device(self) -> bool:
-        return type(self).step is FusedOptimizer.step and not self._overridden()
+        return type(self).step is FusedOptimizer.step and not self._unfused()
 
-    def _overridden(self) -> set[int]:
-        """The parameters, by identity, whose class has a `__torch_function__` that must see their updates."""
+    def _unfused(self) -> set[int]:
+        """The parameters for `_step_by_calls`, by identity, such as those whose `__torch_function__` must see it."""
         return {id(p) for p in self._all_parameters() if has_own_handler(type(p))} if known_classes else set()
 
     def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
@@ -119,19 +119,27 @@ class FusedOptimizer(Optimizer):
         try:
             loss = None if closure is None else closure()
             mode.grad = False
-            found, overridden = self._checks_of_gradients(), self._overridden()
+            unfused, found = self._unfused(), self._checks_of_gradients()
+            if unfused:
+                self._step_unfused(unfused, found)
             for group in self.param_groups:
                 stepped = [p for p in group["params"] if p._grad is not None]
-                if overridden:
-                    for p in (p for p in stepped if id(p) in overridden):
-                        self._step_by_calls(p, -p._grad if group["maximize"] else p._grad, self.state[p], group)
-                    stepped = [p for p in stepped if id(p) not in overridden]
+                if unfused:
+                    stepped = [p for p in stepped if id(p) not in unfused]
                 for device, params in by_device(stepped).items():
                     for turn in _in_turns(params):
                         self._record_update(group, device, turn, found)
         finally:
             mode.grad = enabled
         return loss
+
+    def _step_unfused(self, unfused: set[int], found: Checks) -> None:
+        if current_trace() is None:
+            faults.verify(found)  # a closure may have made these gradients
+        for group in self.param_groups:
+            for p in group["params"]:
+                if id(p) in unfused and p._grad is not None:
+                    self._step_by_calls(p, -p._grad if group["maximize"] else p._grad, self.state[p], group)
 
     def _operands(self, params: list[Tensor], slots: tuple[str, ...]) -> list[Any]:
         """The gradient, the parameter and the state, of each parameter in turn."""

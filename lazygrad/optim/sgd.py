@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from lazygrad.graph.value import Value, where
+from lazygrad.graph.value import Value
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
+from lazygrad.optim.traced import untraced
+from lazygrad.tensors.jit.spies import current_trace
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import changing
 
 
 @update_rule
 def _sgd(
-    p: Value, g: Value, state: State, lr: Value, momentum: Value, undamped: Value, lookahead: Value | None
+    p: Value, g: Value, state: State, lr: Value, momentum: Value, undamped: Value | None, lookahead: Value | None
 ) -> Value:
     if state:
-        push = where(state["step"] > 1, undamped * g, g) if "step" in state else g
+        push = g if undamped is None else undamped * g
         state["momentum_buffer"] = velocity = momentum * state["momentum_buffer"] + push
         g = velocity if lookahead is None else g + lookahead * velocity
     return p - lr * g
@@ -55,24 +57,26 @@ class SGD(FusedOptimizer):
         )
 
     def _slots(self, group: Group) -> tuple[str, ...]:
-        if not group["momentum"]:
-            return ()
-        # The first step is not dampened, and only the device knows which step was the first not to be skipped.
-        return ("momentum_buffer", "step") if group["dampening"] else ("momentum_buffer",)
+        return ("momentum_buffer",) if group["momentum"] else ()
 
-    def _initial(self, slot: str, state: dict[str, Any], group: Group) -> float:
-        return float(slot == "step" and state.get("momentum_buffer") is not None)
+    def _unfused(self) -> set[int]:
+        """A parameter's first step is not dampened, so the host must know whether that step is skipped."""
+        dampened = [group for group in map(untraced, self.param_groups) if group["momentum"] and group["dampening"]]
+        new = [p for group in dampened for p in group["params"] if p._grad is not None and not self._has_momentum(p)]
+        if new and (trace := current_trace()) is not None:
+            trace.give_up("it takes a first step with dampening")
+        return super()._unfused() | set(map(id, new))
 
-    def state_dict(self) -> dict[str, Any]:
-        """It leaves out the step count that dampening needs here. In PyTorch's, the buffer tells of a first step."""
-        saved = super().state_dict()
-        counted = {
-            key: state for key, state in saved["state"].items() if "step" in state and "momentum_buffer" in state
-        }
-        for key, state in counted.items() if any(group["dampening"] for group in self.param_groups) else ():
-            dropped = ("step",) if state["step"] else ("step", "momentum_buffer")
-            saved["state"][key] = {name: x for name, x in state.items() if name not in dropped}
-        return saved
+    def _has_momentum(self, p: Tensor) -> bool:
+        return self.state.get(p, {}).get("momentum_buffer") is not None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.1.0 counted the steps of dampened momentum, and had a buffer before the first."""
+        super().__setstate__(state)
+        if type(self).step is FusedOptimizer.step and any(group["dampening"] for group in self.param_groups):
+            for entry in self.state.values():
+                if isinstance(entry, dict) and entry.keys() == {"momentum_buffer", "step"} and not entry.pop("step"):
+                    entry.clear()
 
     def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
         momentum = group["momentum"]
@@ -81,6 +85,7 @@ class SGD(FusedOptimizer):
         if momentum:
             if (velocity := state.get("momentum_buffer")) is None:
                 velocity = state["momentum_buffer"] = gradient.detach().clone()
+                velocity._cell.is_state = True
             else:
                 velocity.mul_(momentum).add_(gradient, alpha=1 - group["dampening"])
             gradient = gradient.add(velocity, alpha=momentum) if group["nesterov"] else velocity
@@ -91,6 +96,6 @@ class SGD(FusedOptimizer):
         return {
             "lr": changing(group["lr"]),
             "momentum": momentum,
-            "undamped": 1.0 - group["dampening"],
+            "undamped": 1.0 - group["dampening"] if group["dampening"] else None,
             "lookahead": momentum if group["nesterov"] else None,
         }

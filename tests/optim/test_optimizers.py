@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+from jitted import jitted
 from oracle import compare, computed, noise, raised
 
 import lazygrad
@@ -174,6 +175,35 @@ def test_parameters_that_share_storage_all_get_their_updates(name, tie, jitted):
         return first, apart, second
 
     compare(program, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_each_parameters_first_step_is_undampened_and_its_state_is_one_buffer(is_jitted, device):
+    def program(T, device):
+        early, late = noise(T, device, 3, grad=True), noise(T, device, 2, grad=True)
+        optimizer = T.optim.SGD([{"params": [early]}, {"params": [late]}], 0.1, 0.9, 0.5, weight_decay=0.1)
+
+        def step(uses_both):
+            optimizer.zero_grad()
+            (early.square().sum() + (late.square().sum() if uses_both else 0)).backward()
+            optimizer.step()
+
+        run = jitted(T, step, 6) if is_jitted else step
+        for number in range(12):
+            run(number > 3)
+        return early, late, list(optimizer.state.values())
+
+    compare(program, device)
+
+
+@pytest.mark.parametrize(("steps", "moved"), [(0.0, -1.0), (3.0, -0.5)])
+def test_dampened_momentum_that_was_saved_with_a_step_count_resumes(steps, moved):
+    w = lazygrad.zeros(1, requires_grad=True)
+    optimizer, w.grad = lazygrad.optim.SGD([w], 1.0, 0.9, 0.5), lazygrad.ones(1)
+    state = {0: {"momentum_buffer": lazygrad.zeros(1), "step": lazygrad.tensor(steps)}}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    optimizer.step()
+    assert (w.item(), list(optimizer.state[w])) == (moved, ["momentum_buffer"])
 
 
 def test_the_state_dict_of_dampened_momentum(device):

@@ -102,7 +102,7 @@ def test_training_resumes_in_the_other_framework(run, device):
             assert train(reader, places[reader], parts, STEPS - PAUSE) == pytest.approx(unbroken, rel=2e-3)
 
 
-@pytest.mark.parametrize("run", [run for run in RUNS if "dampening" not in run[1] and run[0] != "LBFGS"])
+@pytest.mark.parametrize("run", [run for run in RUNS if run[0] != "LBFGS"])
 def test_an_optimizers_state_dict_has_the_keys_and_dtypes_of_pytorchs(run):
     states = []
     for T in lg, torch:
