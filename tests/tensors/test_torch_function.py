@@ -262,7 +262,10 @@ def test_subclass_of_parameter():
         ("p * duck", "T.Tensor.mul"),
         ("duck - p", "T.Tensor.__rsub__"),
         ("p @ duck", "T.Tensor.matmul"),
-        ("T.neg(duck) and p.add(duck)", "T.Tensor.add"),
+        ("p.add(duck)", "T.Tensor.add"),
+        ("p.matmul(other=duck)", "T.Tensor.matmul"),
+        ("p.clone().mul_(duck)", "T.Tensor.mul_"),
+        ("p.masked_fill(duck, 0)", "T.Tensor.masked_fill"),
     ],
 )
 @pytest.mark.parametrize("T", [lazygrad, torch])
@@ -385,7 +388,7 @@ import sys, lazygrad
 def calls():
     seen, x = [], lazygrad.ones(2)
     sys.setprofile(lambda frame, event, _: seen.append(frame.f_code.co_filename))
-    (x + x).view(x.shape).mul(lazygrad.nn.Parameter(x))
+    (x + x).view(x.shape).exp() * lazygrad.nn.Parameter(x)
     sys.setprofile(None)
     return sum("overriding" in file for file in seen if not file.endswith("protocol.py"))
 counts = [calls()]

@@ -7,6 +7,7 @@ redirected too, so a layer or a distribution that imports it directly reports th
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -23,6 +24,9 @@ from lazygrad.tensors.overriding.routes import Hidden, Layer, Opaque, Route, rou
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_OPERAND_NAMES = frozenset({"other", "exponent", "src", "source", "mask", "condition", "values", "weight"})
+_OPERAND_TYPES = frozenset({"Tensor", "Tensor | None", "Tensor | float", "Operand", "Operand | None"})
+
 _routes: dict[Any, Route] = {}  # of the entries, and of their implementations
 _shared: dict[tuple[Any, str], FunctionType] = {}  # the entries that `torch` and `nn.functional` have in common
 
@@ -31,7 +35,7 @@ def _guarded(route: Route) -> Any:
     """A function that also finds handlers on operands that are no tensors, whose classes nothing announces.
 
     It looks at the first operand. One in another place makes the implementation fail, and is looked for only then.
-    Its frame costs a tenth of a call, so methods do without: they find such operands once their class is known.
+    Its frame costs a tenth of a call, so operators, and methods that take no other tensor, do without.
     """
     run, sequences = route.run, (list, tuple)
 
@@ -123,7 +127,7 @@ def publish_members(cls: type) -> None:
         if is_private or path in conventions.IGNORED:
             continue
         if isinstance(member, FunctionType):
-            setattr(cls, name, entry_for(member, path))
+            setattr(cls, name, entry_for(member, path, guard=not name.startswith("_") and _takes_operand(member)))
         elif isinstance(member, staticmethod):
             setattr(cls, name, staticmethod(entry_for(member.__func__, path)))
         elif isinstance(member, property):
@@ -131,6 +135,13 @@ def publish_members(cls: type) -> None:
     for path, method in conventions.AS_METHOD.items():
         if path.startswith("Tensor."):
             _routes[getattr(cls, path.removeprefix("Tensor."))].func = getattr(cls, method)
+
+
+def _takes_operand(method: FunctionType) -> bool:
+    """Whether it has a parameter for a tensor beside its own."""
+    code = inspect.unwrap(method).__code__
+    names, kinds = code.co_varnames[1 : code.co_argcount], method.__annotations__
+    return any(name in _OPERAND_NAMES or kinds.get(name) in _OPERAND_TYPES for name in names)
 
 
 def _property_for(original: property, path: str) -> property:
