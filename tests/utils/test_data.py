@@ -4,6 +4,7 @@ import collections
 import multiprocessing
 import os
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -55,6 +56,37 @@ def test_workers_deliver_to_the_default_device(device):
     with lazygrad.device(device):
         batch = next(iter(data.DataLoader(range(4), 2, num_workers=1)))
     assert (batch.device.type, batch.tolist()) == (device, [0, 1])
+
+
+def test_workers_use_tensors_wherever_the_program_keeps_them(device):
+    def program(T, device):
+        layer, weights = T.nn.Linear(2, 2).requires_grad_(False), T.tensor([1.0, 2.0])
+        layer.load_state_dict({"weight": T.eye(2) * 3, "bias": T.ones(2)})
+        scope = {"SHIFT": T.tensor([5.0, 6.0])}
+
+        class Rows:  # no Dataset
+            scale = T.tensor(2.0)
+
+            def __init__(self):
+                self.rows, self.itself = T.arange(8.0).view(4, 2), self
+                self.steps = types.SimpleNamespace(layer=layer, shift=eval("lambda x: x + SHIFT", scope))
+
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, n):
+                return self.steps.shift(self.steps.layer(self.rows[n])) * self.scale
+
+        loader = T.utils.data.DataLoader(Rows(), 2, num_workers=1, collate_fn=lambda rows: T.stack(rows) * weights)
+        return [batch + weights for batch in loader]
+
+    compare(program, device)
+
+
+def test_a_spawned_worker_gets_the_datasets_tensors(device):
+    dataset = data.Subset(data.TensorDataset(lazygrad.arange(4, device=device)), [3, 1])
+    ((batch,),) = data.DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn")
+    assert (batch.device.type, batch.tolist()) == (device, [3, 1])
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import dataclasses
 import io
 import os
 import pickle
@@ -23,7 +21,7 @@ from lazygrad.tensors import faults
 from lazygrad.tensors.device import device, device_name
 from lazygrad.tensors.ops.random import manual_seed
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.data.dataset import Dataset
+from lazygrad.utils.data.cargo import Cargo, reachable_from, samples_in
 from lazygrad.utils.data.fetch import Fetcher
 
 
@@ -49,25 +47,6 @@ _info: WorkerInfo | None = None
 def get_worker_info() -> WorkerInfo | None:
     """In a worker: its number, seed and copy of the dataset. None in the main process."""
     return _info
-
-
-def _on_host(x: Any, found: list[str], seen: frozenset[int] = frozenset()) -> Any:
-    """`x`, or a copy whose tensors are on the CPU. It looks into datasets and plain containers, and notes devices."""
-    if isinstance(x, Tensor):
-        found.append(x._spec.device)
-        return x if x._spec.device == "cpu" else x.detach().cpu().realize()
-    parts = getattr(x, "__dict__", {}) if isinstance(x, Dataset) else x
-    if type(parts) not in (dict, list, tuple) or id(x) in seen:
-        return x
-    old, seen = list(parts.values() if isinstance(parts, dict) else parts), seen | {id(x)}
-    new = [_on_host(part, found, seen) for part in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return x
-    if not isinstance(parts, dict):
-        return type(x)(new)
-    result = copy.copy(x)
-    getattr(result, "__dict__", result).update(zip(parts, new, strict=True))
-    return result
 
 
 class _Packer(pickle.Pickler):
@@ -100,11 +79,10 @@ def _describe(error: Exception, worker: int) -> bytes:
         return pickle.dumps(_Failure(RuntimeError, text))
 
 
-def _serve(
-    ends: Any, info: WorkerInfo, fetcher: Fetcher, prepare: Callable[[int], None] | None, destination: str
-) -> None:
+def _serve(ends: Any, info: WorkerInfo, cargo: Cargo, destination: str) -> None:
     global _info
-    _info, (parent_end, pipe) = info, ends
+    (fetcher, prepare), (parent_end, pipe) = cargo.unload(), ends
+    _info = info._replace(dataset=fetcher.dataset)
     parent_end.close()  # or this process would not notice when the parent is gone
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent is interrupted too, and ends its workers
     random.seed(info.seed)
@@ -185,10 +163,8 @@ def start_workers(
 ) -> list[Worker]:
     """Their batches arrive on the device of the dataset's tensors, or else on the default device."""
     recorder.flush_held()  # or each worker would inherit the pending work, and do it again
-    found: list[str] = []
-    fetcher = dataclasses.replace(fetcher, dataset=_on_host(fetcher.dataset, found))
-    destination = found[0] if found else device_name()
-    return [
-        Worker(context, WorkerInfo(i, count, seed + i, fetcher.dataset), fetcher, prepare, destination)
-        for i in range(count)
-    ]
+    samples, default = list(samples_in(fetcher.dataset)), device_name()
+    # Where tensors go to a GPU unasked, any that a worker uses may be there.
+    cargo = Cargo((fetcher, prepare), samples if default == "cpu" else reachable_from((fetcher, prepare)))
+    destination = samples[0]._spec.device if samples else default
+    return [Worker(context, WorkerInfo(i, count, seed + i, None), cargo, destination) for i in range(count)]

@@ -1,0 +1,111 @@
+"""Gives a worker its objects with their tensors on the CPU, since it cannot use the parent's GPU."""
+
+from __future__ import annotations
+
+import gc
+import io
+import pickle
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from lazygrad.engine.recorder import META
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.views import alias, share
+from lazygrad.utils.data.dataset import Dataset
+
+_OWN_HOLDERS = ("lazygrad.nn.", "lazygrad.distributions.", "lazygrad.utils.data.")
+
+
+def samples_in(dataset: Any) -> Iterator[Tensor]:
+    """The tensors among a dataset's attributes, and in the containers and datasets there."""
+
+    def parts(x: Any) -> Iterable[Any]:
+        if type(x) in (dict, list, tuple):
+            return x.values() if type(x) is dict else x
+        return getattr(x, "__dict__", {}).values() if x is dataset or isinstance(x, Dataset) else ()
+
+    return _tensors(dataset, parts)
+
+
+def reachable_from(root: Any) -> Iterator[Tensor]:
+    """The tensors that an object's code may use: through attributes, items, closures and the globals that it names."""
+    return _tensors(root, _referents)
+
+
+def _tensors(root: Any, parts: Callable[[Any], Iterable[Any]]) -> Iterator[Tensor]:
+    seen, queue = {id(root): root}, deque([root])
+    while queue:
+        if issubclass(type(x := queue.popleft()), Tensor):
+            yield x
+            continue
+        for part in filter(gc.is_tracked, parts(x)):  # the others, such as strings and arrays, hold no tensor
+            if id(part) not in seen:
+                seen[id(part)] = part
+                queue.append(part)
+
+
+def _referents(x: Any) -> Iterable[Any]:
+    kind = type(x)
+    if kind is FunctionType:
+        named = [] if _is_library(x) else [x.__globals__.get(name) for name in _names(x.__code__)]
+        return x.__closure__, x.__defaults__, x.__kwdefaults__, *named
+    if issubclass(kind, type):
+        return () if _is_library(x) else (*vars(x).values(), *x.__bases__)
+    module = str(kind.__module__)
+    is_internal = module.startswith("lazygrad.") and not module.startswith(_OWN_HOLDERS)
+    return () if is_internal or issubclass(kind, ModuleType) else gc.get_referents(x)
+
+
+def _names(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for x in code.co_consts if type(x) is CodeType for name in _names(x))]
+
+
+def _is_library(x: Any) -> bool:
+    package = str(x.__module__).partition(".")[0]
+    return package in ("lazygrad", "numpy") or package in sys.stdlib_module_names
+
+
+class Cargo:
+    """Objects, and a copy on the CPU of each of the given tensors that is on a GPU."""
+
+    def __init__(self, objects: Any, tensors: Iterable[Tensor] = ()) -> None:
+        self._objects = objects
+        # The values on the GPU are kept too, because a forked worker must not free them.
+        self._copies = {
+            id(x): (x, value := alias(x), value.cpu().realize())
+            for x in tensors
+            if x._spec.device not in ("cpu", META)
+        }
+
+    def unload(self) -> Any:
+        """In a worker. If it was forked, it has the parent's tensors, and points them at the copies."""
+        for x, _, copy in self._copies.values():
+            share(x, copy)
+            x._result_of = None
+        return self._objects
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is spawned gets the copies in their tensors' places."""
+        pickler = _Replacing(file := io.BytesIO())
+        pickler.copies = {identity: copy for identity, (_, _, copy) in self._copies.items()}
+        pickler.dump(self._objects)
+        return _unpickled, (file.getvalue(),)
+
+
+class _Replacing(ForkingPickler):
+    copies: dict[int, Tensor]
+
+    def reducer_override(self, x: Any) -> Any:
+        return (_same, (self.copies[id(x)],)) if id(x) in self.copies else NotImplemented
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+def _unpickled(pickled: bytes) -> Cargo:
+    return Cargo(pickle.loads(pickled))
