@@ -17,7 +17,7 @@ Policy = Callable[..., bool]
 _CONTAINERS = (ModuleList, ModuleDict, Sequential)
 
 
-def divide(model: Module, policy: Policy | None, sharding: Sharding, label: str) -> None:
+def divide(model: Module, policy: Policy | None, sharding: Sharding, label: str, flattens: bool) -> None:
     """Add units for the parameters that those of `sharding` lack. Each goes to the innermost chosen module."""
     chosen = set(_layers(model) if policy is None else _by_policy(model, policy)[0])
     places = {id(x): (unit, n) for unit in sharding.units for n, x in enumerate(unit.shards)}
@@ -40,13 +40,13 @@ def divide(model: Module, policy: Policy | None, sharding: Sharding, label: str)
     sharding.units += units.values()
     for x in fresh:
         note_shard(x, tuple(x.shape))
-    _keep_own_pieces(fresh)
+    _keep_own_pieces(fresh, flattens)
 
 
-def _keep_own_pieces(parameters: Sequence[Tensor]) -> None:
+def _keep_own_pieces(parameters: Sequence[Tensor], flattens: bool) -> None:
     """They keep their identity. Weights whose initial values are still pending are never computed whole."""
     for x in parameters:
-        share(x, own_piece(x))
+        share(x, own_piece(x, 1 if flattens else x.ndim))
         x._grad = None
     recorder.flush([x._value() for x in parameters])
 

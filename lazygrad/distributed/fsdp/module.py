@@ -25,6 +25,7 @@ from lazygrad.nn.modules.state_dict import IncompatibleKeys, new_state_dict
 from lazygrad.nn.utils.clip_grad import clip_grad_norm_
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.runtime.distributed.group import ProcessGroup, job
+from lazygrad.settings import settings
 from lazygrad.tensors.collectives import refuse_arguments
 from lazygrad.tensors.device import DeviceLike
 from lazygrad.tensors.replicas import check_same_model, copy_from_first_rank
@@ -86,7 +87,8 @@ class FullyShardedDataParallel(Module):
         if sync_module_states:
             copy_from_first_rank([x for _, x in members], f"the start of {label}", 0)
         self._sharding = _joined(_wrappers(module))
-        divide(module, auto_wrap_policy, self._sharding, label)
+        # Programs choose what gets weight decay by the number of dimensions, and PyTorch's shards have one.
+        divide(module, auto_wrap_policy, self._sharding, label, flattens=use_orig_params or settings.as_torch)
         _all_wrappers[self] = None
 
     @property

@@ -1,7 +1,7 @@
 """Cuts tensors into a piece for each rank, and puts them together again.
 
 A piece is a stretch of the flattened tensor, and zeros fill up the last ones, so that it has one size on all ranks.
-It keeps the number of dimensions, by which programs choose what gets weight decay.
+Any dimensions before its last have a size of 1.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ Shape = tuple[int, ...]
 
 
 @Update
-def _shard(x: Value, rank: Value, *, ranks: int) -> Value:
+def _shard(x: Value, rank: Value, *, ranks: int, ndim: int) -> Value:
     rows = as_rows(x, ranks)
-    return build.stored(build.reshape(build.narrow(rows, 0, rank, 1), (*(1,) * (x.ndim - 1), rows.shape[1])))
+    return build.stored(build.reshape(build.narrow(rows, 0, rank, 1), (*(1,) * (ndim - 1), rows.shape[1])))
 
 
-def own_piece(x: Tensor) -> Tensor:
+def own_piece(x: Tensor, ndim: int) -> Tensor:
     group = job.group()
-    return wrap(_shard(x, ChangingInt(group.rank()), ranks=group.size())[0])
+    return wrap(_shard(x, ChangingInt(group.rank()), ranks=group.size(), ndim=ndim)[0])
 
 
 def gathered(pieces: Sequence[Tensor], shapes: Sequence[Shape], purpose: str) -> list[Tensor]:

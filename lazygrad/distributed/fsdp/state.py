@@ -52,7 +52,7 @@ def import_model(model: Module, state: dict[str, Any], prefix: str, errors: list
             have, want = tuple(whole.shape), whole_shapes[id(x)]
             if have != want:
                 errors.append(f"size mismatch for {prefix}{name}: {have} in the checkpoint, {want} in the model.")
-            state[prefix + name] = own_piece(whole) if have == want else x
+            state[prefix + name] = own_piece(whole, x.ndim) if have == want else x
 
 
 def export_optimizer(model: Module, optimizer: Optimizer, local: dict[str, Any], config: Config) -> dict[str, Any]:
@@ -117,4 +117,4 @@ def _imported(slot: str, entry: Any, name: str, parameter: Tensor) -> Any:
     have, want = tuple(entry.shape), whole_shapes[id(parameter)]
     if have and have != want:
         raise ValueError(f"size mismatch for {slot} of {name}: {have} in the checkpoint, {want} in the model")
-    return own_piece(entry) if have == want else entry
+    return own_piece(entry, parameter.ndim) if have == want else entry

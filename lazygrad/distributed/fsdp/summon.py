@@ -47,6 +47,6 @@ def _mark(shardings: Sequence[Sharding], is_summoned: bool) -> None:
 def _put_back(before: Sequence[tuple[Tensor, Tensor]], writeback: bool) -> None:
     for x, piece in before:
         if writeback:
-            overwrite([piece.data], [own_piece(x)])
+            overwrite([piece.data], [own_piece(x, piece.ndim)])
         share(x, piece)
     recorder.flush([x._value() for x, _ in before])

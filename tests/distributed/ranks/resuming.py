@@ -26,6 +26,19 @@ def train(model, optimizer, steps):
         optimizer.step()
 
 
+def check_original_parameters_have_one_dimension():
+    plain, model = network(seed=0), FSDP(network(seed=0), use_orig_params=True)
+    assert [p.ndim for p in model.parameters()] == [1, 1]
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        train(model, optimizer, 1)
+        model.load_state_dict(model.state_dict())
+        FSDP.optim_state_dict_to_load(model, optimizer, FSDP.optim_state_dict(model, optimizer), load_directly=True)
+    train(plain, torch.optim.AdamW(plain.parameters()), 2)
+    with FSDP.summon_full_params(model):
+        assert torch.allclose(model.module[0].weight, plain[0].weight, atol=1e-6)
+
+
 def check_resuming():
     saved, model = torch.load(PATH), FSDP(network(seed=1))
     optimizer = adam(model)
