@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import operator
 import pickle
 import subprocess
@@ -465,3 +466,10 @@ def test_only_the_program_reaches_a_subclass_s_overrides():
         return inside, x.shape, x.view(6), x[0], Packed.view(x, 6), x.double().sum(-1), T.cat([x, x]), x.expand_as(x)
 
     agree(program)
+
+
+def test_functions_keep_their_parameters_while_a_handler_exists():
+    functions = lg.celu_, lg.add, lg.nn.functional.relu_, lg.Tensor.softmax, lg.nn.LSTM.forward
+    with lg.overrides.BaseTorchFunctionMode():
+        names = [list(inspect.signature(function).parameters)[1:2] for function in functions]
+    assert names == [["alpha"], ["other"], ["inplace"], ["dim"], ["input"]]

@@ -80,7 +80,6 @@ def register_in_place(function: Any, kind: type[Route]) -> None:
     """Make a function its own entry."""
     route = _routes[function] = kind(function.__qualname__, redirection.copy_of(function))
     route.entry = route.func = function
-    function.__wrapped__ = route.run
     redirection.register(function, route.take)
 
 

@@ -32,6 +32,7 @@ def copy_of(function: FunctionType) -> FunctionType:
 def register(function: FunctionType, route: Route) -> None:
     """Between `hold` and `release`, a call of the function calls `route(args, kwargs)`."""
     with _lock:
+        vars(function).setdefault("__wrapped__", copy_of(function))  # where `inspect` finds its parameters meanwhile
         function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_route": route}
         code = _own_code.setdefault(function, function.__code__)
         if _is_redirected:
