@@ -12,6 +12,7 @@ from types import ModuleType, SimpleNamespace
 from lazygrad.engine import recorder
 from lazygrad.runtime import backends as runtime
 from lazygrad.settings import settings
+from lazygrad.tensors.jit.spies import Watched
 
 _PRECISIONS = ("highest", "high", "medium")
 _asked = SimpleNamespace(deterministic=False, warn_only=False, by_cudnn=False, precision="highest")
@@ -142,10 +143,11 @@ class _Matmul(_Precision):
         set_float32_matmul_precision("high" if allowed else "highest")
 
 
-class _MultiHeadAttention:
+class _MultiHeadAttention(Watched):
     """The switch of the Transformer layers' fast path for inference, which changes some results."""
 
-    _is_enabled = True
+    def __init__(self) -> None:
+        self._is_enabled = True
 
     def get_fastpath_enabled(self) -> bool:
         return self._is_enabled

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import logging
 import random
 import sys
 import types
@@ -73,6 +74,8 @@ class Follower:
                 self._ignoring = None
                 if isinstance(result, types.ModuleType):  # from `import_module`
                     self.reads.reach(result, result.__name__)
+                elif isinstance(result, logging.Logger):
+                    self.reads.reach(result, result.name)
             else:
                 del self._frames[frame]
                 if frame.f_back is not None and self._frames.get(frame.f_back):
@@ -88,7 +91,7 @@ class Follower:
         elif origin is Origin.IGNORED:
             self._ignoring = frame
         elif origin is Origin.LOADING:
-            self.trace.refuse("it took data from a loader or a sampler")
+            self.trace.refuse("it took data from a loader, a sampler or a file")
         elif origin is Origin.TRUSTED:
             if frame.f_back in self._frames:
                 self._frames[frame] = False

@@ -24,21 +24,33 @@ class Origin(enum.Enum):
 
 _PACKAGES = {
     "lazygrad": Origin.OWN,
-    **dict.fromkeys(["numpy", "contextlib"], Origin.TRUSTED),
+    **dict.fromkeys(["numpy", "contextlib", "re"], Origin.TRUSTED),
     **dict.fromkeys(["lazygrad.distributions", "lazygrad.utils.data.dataset"], Origin.PROGRAM),
     **dict.fromkeys(["lazygrad.utils.data.dataloader", "lazygrad.utils.data.sampler"], Origin.LOADING),
+    "lazygrad.serialization": Origin.LOADING,
     **dict.fromkeys(
-        ["abc", "enum", "inspect", "linecache", "logging", "re", "traceback", "typing", "warnings"], Origin.IGNORED
+        ["abc", "enum", "inspect", "linecache", "logging", "traceback", "typing", "warnings"], Origin.IGNORED
     ),
     **dict.fromkeys(["importlib", "_frozen_importlib", "_frozen_importlib_external"], Origin.IGNORED),
 }
 _DEPENDENCIES = {"cuda", "llvmlite", "ml_dtypes", "mpi4py", "networkx", "pycuda", "pyopencl", "pytools"}
 _DEPENDENCIES |= sys.stdlib_module_names
 
-# Native functions that answer from outside the program's objects: clocks, entropy, files and other threads.
-_OUTSIDE_MODULES = frozenset(["time", "posix", "nt", "io", "_io", "_socket", "select", "_uuid", "resource"])
-_OUTSIDE_NAMES = frozenset(["input", "now", "utcnow", "today", "fromfile", "start_new_thread", "start_joinable_thread"])
-_HARMLESS_NAMES = frozenset({"fspath", "_path_normpath", "text_encoding"})
+# Native code that keeps nothing for itself, so that it goes by its arguments alone. Any other may read a clock, a file
+# or state of its own. A leading underscore is left out, as in `_operator`.
+_STATELESS_PACKAGES = frozenset(
+    {"abc", "array", "binascii", "bisect", "builtins", "cmath", "codecs", "collections", "contextvars", "datetime"}
+    | {"functools", "hashlib", "heapq", "itertools", "json", "math", "ml_dtypes", "numpy", "operator", "pickle"}
+    | {"random", "re", "sre", "statistics", "string", "struct", "thread", "types", "typing", "unicodedata"}
+    | {"warnings", "weakref", "zlib"}
+)
+_OUTSIDE_NAMES = frozenset(
+    {"input", "locked", "now", "utcnow", "today", "fromfile", "start_new_thread", "start_joinable_thread"}
+)
+_HARMLESS_NAMES = frozenset(
+    {"fspath", "_path_normpath", "text_encoding", "_getframe", "exc_info", "exception", "getrecursionlimit", "intern"}
+    | {"write", "flush"}  # as `print`, they happen only in a trace
+)
 
 _IMMUTABLE_TYPE = 1 << 8  # a flag that classes written in Python never have
 _VALUES = (
@@ -69,9 +81,20 @@ def is_dependency(module: str) -> bool:
 
 
 def asks_outside(function: Any) -> bool:
-    """Whether a native function can give another answer though no object has changed."""
-    name = function.__name__
-    return name in _OUTSIDE_NAMES or (function.__module__ in _OUTSIDE_MODULES and name not in _HARMLESS_NAMES)
+    """Whether a native function may give another answer though no object has changed."""
+    name = getattr(function, "__name__", "")
+    if name in _OUTSIDE_NAMES or name in _HARMLESS_NAMES:
+        return name in _OUTSIDE_NAMES
+    return _home_of(function, name).partition(".")[0].lstrip("_") not in _STATELESS_PACKAGES
+
+
+def _home_of(function: Any, name: str) -> str:
+    """The module of a native function, or of the class that defines a native method."""
+    if type(module := getattr(function, "__module__", None)) is str:
+        return module
+    owner = getattr(function, "__self__", function)
+    kinds = (owner if issubclass(type(owner), type) else type(owner)).__mro__
+    return next((x.__module__ for x in kinds if is_native(x) and name in vars(x)), type(function).__module__)
 
 
 def is_immutable(kind: type) -> bool:

@@ -8,10 +8,14 @@ shows that the function advances its own state.
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import contextvars
+import ctypes
+import enum
 import functools
 import gc
+import logging
 import operator
 import pickle
 import random
@@ -50,6 +54,9 @@ MAX_BYTES = 8 << 20
 HOOKS = frozenset({"_hooks", "_after_hooks"})
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()))
 _TRANSPARENT = (object, types.SimpleNamespace, threading.local, BaseException)  # native, but they hold only attributes
+_BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType)
+_FOREIGN_FUNCTION = ctypes.CFUNCTYPE(None).__mro__[1]
+_SETTABLE = (types.FunctionType, types.ModuleType, bool, int, float, str)
 _RESEEDING = frozenset({"seed", "setstate", "set_state"})
 
 Rule: TypeAlias = "Callable[[Reads, Any, str], None]"
@@ -119,6 +126,10 @@ class Reads:
                 self.use(Slot(scope, name, scope[name]), use)
             elif name not in code.co_freevars:
                 self._builtins.setdefault(id(scope), (scope, set()))[1].add(name)
+                if name in vars(builtins) and not callable(value := vars(builtins)[name]):
+                    self.use(Slot(vars(builtins), name, value), use)
+        if "_version" in uses.attributes:
+            self.refuse("it may read a tensor's _version")
         for name in [x for x in scope if not x.startswith("__")] if uses.reads_any_global else ():
             self.use(Slot(scope, name, scope[name]), Use.READ)
         self._import(uses, scope)
@@ -240,8 +251,16 @@ class Reads:
 
     def _module(self, module: types.ModuleType, name: str) -> None:
         table = table_of(module)
-        if table is not None and is_programs(type(module).__module__) and is_programs(table.get("__name__")):
+        if table is None:
+            return
+        if is_programs(type(module).__module__) and is_programs(table.get("__name__")):
             self._growing_table(module, table, slots_of(None, table))
+        else:  # a program may set a library's flags, or replace its functions
+            self._add_slots(module, [slot for slot in slots_of(None, table) if type(slot.value) in _SETTABLE])
+
+    def _whole_instance(self, x: Any, name: str) -> None:
+        """One of NumPy's, such as a masked array, whose methods are not followed."""
+        self.reach(table_of(x), name)
 
     def _tensor(self, x: TensorBase, name: str) -> None:
         slots = [slot for slot in slots_of(x, vars(x)) if not is_tensor_state(slot.name)]
@@ -278,6 +297,10 @@ class Reads:
             reader = partial(_generator_state, x)
             self._generators.append((reader, reader(), name))
 
+    def _logger(self, logger: logging.Logger, name: str) -> None:
+        """Its messages happen only in a trace, but a function may compute more when they are wanted."""
+        self.guards.require(logger.getEffectiveLevel, logger.getEffectiveLevel(), f"the level of {name}")
+
     def _reference(self, reader: Reader, name: str) -> None:
         self.use(slot_behind(reader, name, reader), Use.READ)
 
@@ -290,8 +313,12 @@ class Reads:
     def _native(self, x: Any, name: str) -> None:
         """An object that is not written in Python, and that no rule knows."""
         kind = type(x)
-        if hasattr(kind, "__next__"):
+        if issubclass(kind, ctypes._Pointer):
+            self.refuse(f"it uses {name}, and a change behind a pointer cannot be seen")
+        elif hasattr(kind, "__next__"):
             self.refuse(f"it uses {name}, which is an iterator or a file")
+        elif _is_unheard(x) and asks_outside(x):
+            self.refuse(f"it may call {name}, which is native code and may have state of its own")
         elif callable(x) or hasattr(kind, "__get__"):
             parts = [getattr(x, part, None) for part in ("__self__", "__wrapped__", "__func__")]
             self._reach_all([part for part in parts if not isinstance(part, types.ModuleType)], name)
@@ -310,7 +337,9 @@ def _rules_for(kind: type) -> list[Rule]:
     """How to look into an instance: at what its native base holds, at its class, and at its attributes."""
     rules = [_RULES[base] for base in kind.__mro__ if base in _RULES][:1]
     if not rules and is_value_type(kind):
-        return []
+        return [Reads._instance] if kind.__dictoffset__ and is_programs(kind.__module__) else []
+    if not is_native(kind) and str(kind.__module__).partition(".")[0] == "numpy":
+        rules.append(Reads._whole_instance)
     if not rules and any(is_native(base) and base not in _TRANSPARENT for base in kind.__mro__):
         rules.append(Reads._native)
     if is_programs(kind.__module__) and not issubclass(kind, type):
@@ -324,6 +353,12 @@ def _is_tally(value: Any) -> bool:
     if type(value) in (list, deque, dict, defaultdict, Counter):
         return all(map(is_value, value.values() if isinstance(value, dict) else value))
     return type(value) in (int, float)
+
+
+def _is_unheard(x: Any) -> bool:
+    """Whether it is a native function of whose calls no profiler hears, such as one of Cython or ctypes."""
+    kind = type(x)
+    return callable(x) and kind not in _BUILTINS and (is_native(kind) or issubclass(kind, _FOREIGN_FUNCTION))
 
 
 def _snapshot(x: Any) -> tuple[Any, ...]:
@@ -354,6 +389,8 @@ _RULES: dict[type, Rule] = {
     types.ModuleType: Reads._module,
     types.FunctionType: Reads._function,
     TensorBase: Reads._tensor,
+    enum.Enum: _parts("_value_"),
+    logging.Logger: Reads._logger,
     partial: Reads._partial,
     type(functools.cache(int)): Reads._cached,
     types.MethodType: _parts("__self__", "__func__"),

@@ -6,8 +6,11 @@ import collections
 import contextvars
 import copy
 import cProfile
+import ctypes
 import dataclasses
 import datetime
+import decimal
+import enum
 import functools
 import gc
 import itertools
@@ -15,6 +18,7 @@ import logging
 import operator
 import os
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -98,6 +102,13 @@ CHANGED |= {
     "a thread's own": lambda: through(threading.local(), lambda s: s.n, attribute),
     "a function's attribute": lambda: through(lambda: 0, lambda s: s.n, attribute),
     "a tensor's attribute": lambda: through(one(), lambda s: s.n, attribute),
+    "an enum's list": lambda: through(enum.Enum("E", {"A": [0]}).A, lambda s: s.value[0], lambda s: item(s.value, 0)),
+    "a number's attribute": lambda: through(type("Rate", (float,), {})(), lambda s: s.n, attribute),
+    "a polynomial": lambda: through(np.polynomial.Polynomial([0]), lambda s: float(s(1)), lambda s: s.coef.fill),
+    "a mask": lambda: through(
+        np.ma.ones(2), lambda s: float(s.sum()), lambda s: lambda n: setattr(s, "mask", [n < 2, 0])
+    ),
+    "a pattern's callback": lambda: through(Box(), lambda s: int(re.sub("a", lambda _: str(s.n), "a")), attribute),
     "a class": lambda: through(type("Config", (), {}), lambda s: s.n, attribute),
     "a base class": lambda: through(
         type("C", (type("B", (), {}),), {})(), lambda s: s.n, lambda s: attribute(type(s).__base__)
@@ -485,6 +496,50 @@ def test_tallies_and_printing_happen_only_in_a_trace(capsys, caplog):
     assert [f(one() * n).item() for n in range(4)] == [0, 1, 2, 3]
     assert (calls, model.calls, table, log) == (1, 1, {"n": 1}, ["ran"])
     assert (capsys.readouterr().out, len(caplog.records)) == ("tracing 1\n", 1)
+
+
+def test_state_inside_native_code():
+    libc = ctypes.CDLL(None)
+
+    def draws(wrap, draw):
+        libc.srand(1)
+        f = wrap(lambda x: x * (draw() % 1000))
+        return [f(one()).item() for _ in range(9)]
+
+    for draw in libc.rand, lambda: libc.rand():
+        assert draws(torch.jit, draw) == draws(lambda f: f, draw)
+    f = torch.jit(lambda x: x * decimal.getcontext().prec)
+    for digits in 5, 5, 5, 7:
+        with decimal.localcontext(prec=digits):
+            assert f(one()).item() == digits
+
+
+def test_a_checkpoint_is_loaded_in_each_call(tmp_path):
+    f = torch.jit(lambda x: x * torch.load(tmp_path / "n.pt"))
+    assert [(torch.save(one() * n, tmp_path / "n.pt"), f(one()).item())[1] for n in range(4)] == [0, 1, 2, 3]
+
+
+def test_a_function_that_goes_by_a_tensors_version():
+    w = one()
+    f = torch.jit(lambda x: x * w._version)
+    assert [(w.add_(1), f(one()).item())[1] for _ in range(4)] == [1, 2, 3, 4]
+
+
+def test_a_replaced_function_and_a_switch_of_the_library(monkeypatch):
+    f = Counted(lambda x: torch.nn.functional.relu(x) + torch.backends.mha.get_fastpath_enabled(), most=3)
+    assert [f(one()).item() for _ in range(3)] == [2] * 3
+    monkeypatch.setattr(torch.nn.functional, "relu", lambda x: x * 5)
+    assert f(one()).item() == 6
+    monkeypatch.setattr(torch.backends.mha, "_is_enabled", False)
+    assert f(one()).item() == 5
+
+
+def test_a_function_that_goes_by_a_loggers_level(caplog):
+    logger = logging.getLogger("jit.level")
+    f = Counted(lambda x: x * (1 + logger.isEnabledFor(logging.DEBUG)), most=2)
+    assert [f(one()).item() for _ in range(3)] == [1] * 3
+    with caplog.at_level(logging.DEBUG, logger.name):
+        assert f(one()).item() == 2
 
 
 def test_state_that_the_function_does_not_read_may_change(traces):
