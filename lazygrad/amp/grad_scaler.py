@@ -19,7 +19,7 @@ from lazygrad.runtime.backends import default_device_name
 from lazygrad.tensors.collectives import exchange
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.device import cuda_count
-from lazygrad.tensors.jit.spies import Watched
+from lazygrad.tensors.jit.spies import Watched, current_trace
 from lazygrad.tensors.shards import is_shard, whole_shapes
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.state import allocate, by_device, overwrite
@@ -42,6 +42,19 @@ def _update_scale(
     due, grown = streak + 1 >= interval, scale * growth
     new_scale = where(overflow, scale * backoff, where(due & (grown < math.inf), grown, scale))
     return new_scale, where(overflow | due, 0, streak + 1)
+
+
+def _is_observed(optimizer: Optimizer) -> bool:
+    """Whether the program hears of each step, by a hook or a wrapper, so that the host must skip it.
+
+    PyTorch calls the `step` of a fused optimizer whatever the gradients are.
+    """
+    hooks = vars(optimizer).get("_hook_tables", {})
+    if not ("step" in vars(optimizer) or any(hooks.values())) or optimizer.defaults.get("fused"):
+        return False
+    if (trace := current_trace()) is not None:
+        trace.give_up("a hook or a wrapper must not hear of a step that is skipped")
+    return True
 
 
 def _any(flags: Iterable[Tensor], device: Any) -> Tensor:
@@ -132,7 +145,7 @@ class GradScaler(Watched):
         if overflow is None:
             raise AssertionError("GradScaler.step: none of the optimizer's parameters has a gradient")
         self._stepped.add(id(optimizer))
-        if not isinstance(optimizer, FusedOptimizer) or not optimizer._skips_on_device():
+        if not isinstance(optimizer, FusedOptimizer) or not optimizer._skips_on_device() or _is_observed(optimizer):
             return None if overflow.item() else optimizer.step(*args, **kwargs)
         optimizer._overflow = overflow
         try:

@@ -211,7 +211,7 @@ class Optimizer(Watched):
         )
         state: defaultdict[Any, Any] = defaultdict(dict)
         for key, entry in state_dict["state"].items():
-            state[owners.get(key, key)] = _copied_for(owners[key], entry) if key in owners else entry
+            state[owners.get(key, key)] = _fitted_to(owners[key], entry) if key in owners else entry
         groups = [old | new | {"params": old["params"]} for old, new in zip(self.param_groups, saved, strict=True)]
         self.__setstate__({"state": state, "param_groups": groups})
 
@@ -232,12 +232,12 @@ def _list_parameters(group: Group) -> None:
     group["params"] = params
 
 
-def _copied_for(parameter: Tensor, entry: Any, key: Any = None) -> Any:
-    """Saved state, on the device of its parameter and in its precision."""
+def _fitted_to(parameter: Tensor, entry: Any, key: Any = None) -> Any:
+    """Saved state, on the device of its parameter and in its precision. It is shared if it is so already."""
     if isinstance(entry, Tensor):
         follows = entry.dtype.is_floating_point and parameter.dtype.is_floating_point
         dtype = dtypes.float32 if key in SCALARS else parameter.dtype if follows else entry.dtype
-        return entry.detach().to(parameter.device, dtype).clone()
+        return entry.detach().to(parameter.device, dtype)
     if isinstance(entry, dict):
-        return {k: _copied_for(parameter, x, k) for k, x in entry.items()}
-    return type(entry)(_copied_for(parameter, x) for x in entry) if type(entry) in (list, tuple) else entry
+        return {k: _fitted_to(parameter, x, k) for k, x in entry.items()}
+    return type(entry)(_fitted_to(parameter, x) for x in entry) if type(entry) in (list, tuple) else entry

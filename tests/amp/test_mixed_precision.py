@@ -1,6 +1,7 @@
 """Autocast chooses PyTorch's dtypes, and the scaler skips its steps."""
 
 import pytest
+from jitted import jitted
 from oracle import compare, noise, raised
 from weights import seeded
 
@@ -49,6 +50,34 @@ def test_an_overflow_is_skipped_and_the_scale_falls(device):
 
 def test_a_skipped_first_step_does_not_dampen_the_second():
     compare(lambda T, device: scaled_steps(T, device, lambda p: T.optim.SGD(p, 0.1, 0.9, 0.5))[0], atol=2e-3)
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+@pytest.mark.parametrize("way", ["hook", "wrapper"])
+def test_the_program_does_not_hear_of_a_skipped_step(way, is_jitted):
+    """Accelerate wraps `step` to learn whether its scheduler should advance."""
+
+    def program(T, device):
+        w, heard = T.ones(2, requires_grad=True), T.zeros(())
+        optimizer, scaler = T.optim.Adam([w]), T.amp.GradScaler(device)
+        if way == "hook":
+            optimizer.register_step_post_hook(lambda *_: heard.add_(1))
+        else:
+            plain = optimizer.step
+            optimizer.step = lambda: (heard.add_(1), plain())
+
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale((w * x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        run = jitted(T, step) if is_jitted else step
+        for value in 1.0, 1.0, 1.0, float("inf"), 1.0:
+            run(T.tensor(value))
+        return heard, w
+
+    compare(program)
 
 
 def test_own_optimizers_are_skipped_too():

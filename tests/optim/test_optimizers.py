@@ -206,6 +206,24 @@ def test_dampened_momentum_that_was_saved_with_a_step_count_resumes(steps, moved
     assert (w.item(), list(optimizer.state[w])) == (moved, ["momentum_buffer"])
 
 
+@pytest.mark.parametrize(
+    "make", [lambda optim, p: optim.SGD(p, 0.1, 0.9), lambda optim, p: optim.Adam(p, 0.1)], ids=["SGD", "Adam"]
+)
+def test_an_optimizer_shares_the_state_that_it_has_loaded(make, device):
+    def program(T, device):
+        w = noise(T, device, 3, grad=True)
+        optimizer = make(T.optim, [w])
+        w.square().sum().backward()
+        optimizer.step()
+        saved = copy.deepcopy(optimizer.state_dict())
+        for _ in range(2):
+            optimizer.load_state_dict(saved)
+            optimizer.step()
+        return w, saved["state"]
+
+    compare(program, device)
+
+
 def test_the_state_dict_of_dampened_momentum(device):
     def program(T, device):
         w = noise(T, device, 3, grad=True)
