@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Self
 
+from lazygrad.tensors.conversion import clone
 from lazygrad.tensors.ops import creation
 from lazygrad.tensors.overriding.protocol import PLAIN_TYPES, disabled_handler, has_handler
 from lazygrad.tensors.storage import make_subclass
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.views import alias
 
 __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "is_lazy"]
 
@@ -52,6 +54,12 @@ class Parameter(Tensor, metaclass=_Marking):
             )
         marked._is_param = True
         return marked
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        """As in PyTorch, the copy of a plain parameter has none of the attributes that the program has set."""
+        if type(self) is not Parameter:
+            return super().__deepcopy__(memo)
+        return make_subclass(Parameter, clone(alias(self)), self._requires_grad)
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

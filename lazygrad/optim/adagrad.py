@@ -46,6 +46,8 @@ class Adagrad(FusedOptimizer):
             differentiable=differentiable,
             fused=fused,
         )
+        self._make_state(for_all=True)  # PyTorch's has it from the start
+        self._settle_parameters()
 
     def _slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "sum")

@@ -152,11 +152,11 @@ class FusedOptimizer(Optimizer):
                     operands.append(state.get(slot))
         return operands
 
-    def _make_state(self) -> None:
-        """Add what is missing. Old checkpoints have None for some state, and numbers for step counts."""
+    def _make_state(self, for_all: bool = False) -> None:
+        """Add what parameters with gradients lack. Old checkpoints have None for some, and numbers for step counts."""
         for group in map(untraced, self.param_groups):
             slots = self._slots(group)
-            for p in (p for p in group["params"] if slots and p._grad is not None):
+            for p in (p for p in group["params"] if slots and (for_all or p._grad is not None)):
                 state = self.state[p]
                 missing = [slot for slot in slots if not isinstance(state.get(slot), Tensor)]
                 for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:

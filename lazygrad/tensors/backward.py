@@ -205,7 +205,8 @@ def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, 
     enabled, mode.grad = mode.grad, create_graph
     try:
         if inputs is None:
-            reached = list(_propagate(seeds, None, retain, True).values())
+            found = _propagate(seeds, None, retain, True).values()
+            reached = [pair for pair in found if pair[0]._requires_grad]  # or it was frozen after the forward pass
         else:
             gradients = differentiate(seeds, inputs, retain, create_graph, accumulates=True)
             pairs = zip(inputs, gradients, strict=True)

@@ -217,3 +217,26 @@ def test_a_sequential_repeats_in_place_and_a_parameter_dict_sorts_unordered_keys
         return [type(layer).__name__ for layer in held], list(table)
 
     compare(program)
+
+
+def test_a_deep_copy_of_a_parameter_lacks_its_attributes():
+    def program(T, device):
+        w = T.nn.Parameter(T.ones(2))
+        w.skips_decay = True
+        first, second = copy.deepcopy([w, w])
+        first.data.add_(1)
+        return w, second, hasattr(first, "skips_decay"), type(first).__name__, first.requires_grad
+
+    compare(program)
+
+
+def test_a_layer_that_is_frozen_after_the_forward_pass_gets_no_gradient():
+    def program(T, device):
+        layer, x = T.nn.Linear(2, 1), T.ones(2, requires_grad=True)
+        T.nn.init.ones_(layer.weight)
+        loss = layer(x).sum()
+        layer.requires_grad_(False)
+        loss.backward()
+        return layer.weight.grad, layer.bias.grad, x.grad
+
+    compare(program)

@@ -93,6 +93,14 @@ def test_update_bn_leaves_a_model_without_batch_norms_alone():
     compare(program)
 
 
+def test_adagrad_has_its_state_before_the_first_step():
+    def program(T, device):
+        optimizer = T.optim.Adagrad([T.ones(2, requires_grad=True)], initial_accumulator_value=0.5)
+        return optimizer.state_dict()["state"]
+
+    compare(program)
+
+
 def test_adagrad_starts_every_group_alike():
     def program(T, device):
         p = T.ones(2, requires_grad=True)
