@@ -79,6 +79,8 @@ class Storing(TensorBase):
     def _version(self) -> int:
         if self._cell.version < 0:
             raise RuntimeError("Inference tensors do not track version counter.")
+        if (trace := recorder.thread.tape.trace) is not None:
+            trace.refuse("it read a tensor's _version")
         return self._cell.version
 
     def as_subclass(self: Tensor, cls: type[Kind]) -> Kind:

@@ -128,8 +128,6 @@ class Reads:
                 self._builtins.setdefault(id(scope), (scope, set()))[1].add(name)
                 if name in vars(builtins) and not callable(value := vars(builtins)[name]):
                     self.use(Slot(vars(builtins), name, value), use)
-        if "_version" in uses.attributes:
-            self.refuse("it may read a tensor's _version")
         for name in [x for x in scope if not x.startswith("__")] if uses.reads_any_global else ():
             self.use(Slot(scope, name, scope[name]), Use.READ)
         self._import(uses, scope)
