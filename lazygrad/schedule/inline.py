@@ -62,7 +62,8 @@ class Inliner:
         return self.known[first]
 
     def _steps(self, node: Value, at: Coordinates, mask: Conditions) -> Steps:
-        if node in self.layouts:
+        # A number stays known even if it is also a result, since `start_of` clamps a start that it must load.
+        if node in self.layouts and node.op not in (Op.CONST, Op.SIZE):
             buffer, order = self.layouts[node]
             return terms.load(buffer, offset(node, order, at), mask)
         if node.op in (Op.CONST, Op.PARAM):
