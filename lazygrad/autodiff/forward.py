@@ -15,7 +15,7 @@ from lazygrad.autodiff import reverse, rules
 from lazygrad.graph import build, heavy
 from lazygrad.graph.graph import reachable, rewrite
 from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
-from lazygrad.graph.value import Value, placeholder
+from lazygrad.graph.value import Value, placeholder, where
 
 Tangents = Sequence[Value | None]
 
@@ -71,6 +71,18 @@ def _elementwise(node: Value, pushed: Tangents) -> Value | None:
     return _total(rule(t, node, *node.inputs)[i] for i, t in enumerate(pushed) if t is not None)
 
 
+def _quotient(node: Value, pushed: Tangents) -> Value:
+    """It divides last, as PyTorch does, so the two terms make one infinity and not a NaN."""
+    (da, db), b = pushed, node.inputs[1]
+    return _total([da, None if db is None else -(db * node)]) / b  # type: ignore[operator]
+
+
+def _extremum(node: Value, pushed: Tangents) -> Value:
+    """As in PyTorch, a NaN takes the tangent of the second operand, though both get its gradient."""
+    (a, b), (da, db) = node.inputs, map(_or_zeros, node.inputs, pushed)
+    return db + where(a.eq(b), 0.5, (a > b if node.op is Op.MAX else a < b).to(da.dtype)) * (da - db)
+
+
 def _transposed(node: Value, pushed: Tangents) -> Value | None:
     """The gradient rule is linear in its gradient, so differentiating it by that gives its transpose."""
     g = placeholder(node.shape, node.dtype)
@@ -85,6 +97,16 @@ def _transposed(node: Value, pushed: Tangents) -> Value | None:
 
 def _combining(node: Value, pushed: Tangents) -> Value | None:
     return _linear(node, pushed) if node.attrs[0] in (Op.ADD, None) else _transposed(node, pushed)
+
+
+def _reduction(node: Value, pushed: Tangents) -> Value | None:
+    """An extreme takes the mean tangent of the elements that reach it, even if another's is infinite."""
+    (x,), (combine, axes) = node.inputs, node.attrs
+    if combine not in (Op.MAX, Op.MIN):
+        return _combining(node, pushed)
+    wins = x.eq(build.reshape(node, build.kept_shape(x.shape, axes)))
+    total, count = (build.reduce(y, Op.ADD, axes) for y in (where(wins, _or_zeros(x, *pushed), 0), wins.to(x.dtype)))
+    return total / count
 
 
 def _custom(node: Value, pushed: Tangents) -> Value | None:
@@ -112,9 +134,11 @@ RULES: dict[Op, Callable[[Value, Tangents], Value | None]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys((*VIEWS, Op.UPDATE, Op.GATHER, Op.COPY), _linear),
     **dict.fromkeys((Op.CONTRACT, Op.CONV, Op.CONV_INPUT, Op.CONV_WEIGHT, Op.SCORES), _bilinear),
+    **dict.fromkeys((Op.MAX, Op.MIN), _extremum),
+    Op.DIV: _quotient,
     Op.BITCAST: lambda node, pushed: None,
     Op.SCATTER: _combining,
-    Op.REDUCE: _combining,
+    Op.REDUCE: _reduction,
     Op.RESULT: _attention,
     Op.CUSTOM: _custom,
 }

@@ -145,7 +145,7 @@ def _channel_affine(
 
     one = build.full((), 1, x.dtype)
     operands = (x, one if weight is None else weight, one if bias is None else bias, unit.mean, unit.rstd)
-    return build.with_gradient(_affine(unit.value, weight, bias), gradient, *operands)
+    return build.with_gradient(_affine(unit.value, weight, bias), gradient, *operands, tangent="formula")
 
 
 def _moved(running: Value, observed: Value, momentum: Value) -> Revision:
