@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +12,13 @@ from lazygrad.autograd.grad_mode import no_grad
 from lazygrad.tensors.base import Edge, mode
 from lazygrad.tensors.conversion import convert
 from lazygrad.tensors.ops.creation import zeros_like
+from lazygrad.tensors.strides import geometry_of, storage_offset
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.transforms import ties
 from lazygrad.tensors.transforms.batch import Batch
 from lazygrad.tensors.transforms.opaque import Dims, Opaque, Outputs
-from lazygrad.tensors.transforms.steps import renewed
+from lazygrad.tensors.transforms.steps import detach, has_history, has_tangent, renewed, same_view, step_of, tie, viewed
+from lazygrad.tensors.view_chain import ViewStep
 from lazygrad.tensors.views import alias
 from lazygrad.tensors.writes import assign
 
@@ -31,13 +36,25 @@ class FunctionCall(Opaque):
     def __init__(self, function: Any, separate: bool) -> None:
         self.function, self.separate, self.is_transformed = function, separate, bool(mode.levels)
         self._contexts: list[FunctionCtx] = []
+        self._views: dict[int, tuple[int, list[ViewStep]]] = {}  # by output: the argument that it views, and how
+        self._views_tangent: dict[int, bool] = {}  # by output: whether `jvp` has returned a view too
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         try:
-            return self._shaped(self.run(arguments))
+            outputs = [*self.run(arguments)]
+            for i, (place, path) in self._views.items():
+                if outputs[i] is not arguments[place]:
+                    outputs[i] = _as_view(arguments[place], path, outputs[i], self._views_tangent.get(i, False))
+            return self._shaped(tuple(outputs))
         finally:
             for ctx in self._contexts:  # an output that its own context held would be a cycle
                 ctx._for_forward = ctx._dirty = ctx._constant = ()
+
+    def note_views(self, arguments: Sequence[Any], outputs: Outputs) -> None:
+        """Levels give an output storage of its own. This remembers the ones that had an argument's."""
+        for (i, y), (place, x) in itertools.product(enumerate(outputs), enumerate(arguments)):
+            if isinstance(x, Tensor) and isinstance(y, Tensor) and (path := ties.steps_between(x, y)) is not None:
+                self._views.setdefault(i, (place, [step for step in path if step[0].name != detach.name]))
 
     def _shaped(self, outputs: Outputs) -> Any:
         return outputs if self.is_tuple else outputs[0]
@@ -73,7 +90,10 @@ class FunctionCall(Opaque):
             output = function.forward(*arguments) if self.separate else function.forward(ctx, *arguments)
             if self.separate:
                 function.setup_context(ctx, tuple(arguments), output)
-            outputs = _renewed(ctx, arguments, self._listed(output)) if self.is_transformed else self._listed(output)
+            outputs = self._listed(output)
+            if self.is_transformed:
+                self.note_views(arguments, outputs)
+                outputs = _renewed(ctx, arguments, outputs)
         if not (mode.grad and any(ctx.needs_input_grad)):
             return tuple(_without_history(y, arguments, ctx) for y in outputs)
         return FunctionNode(function, ctx, edges, arguments, outputs).record(arguments, outputs)
@@ -94,6 +114,10 @@ class FunctionCall(Opaque):
             raise RuntimeError(
                 f"{self.function.__name__}.jvp returned {len(pushed)} tangents for {len(outputs)} outputs"
             )
+        for i, (place, path) in self._views.items():
+            source, view = given[place], pushed[i]
+            is_view = isinstance(view, Tensor) and source is not None and ties.steps_between(source, view) is not None
+            self._views_tangent[i] = is_view and source._cell.version == 0 and _is_same_view(view, viewed(source, path))
         return [self._fitted(y, tangent, ctx) for y, tangent in zip(outputs, pushed, strict=True)]
 
     def _fitted(self, y: Any, tangent: Any, ctx: FunctionCtx) -> Tensor | None:
@@ -109,7 +133,7 @@ class FunctionCall(Opaque):
     def map(self, level: Batch, arguments: Sequence[Any], dims: Dims) -> tuple[Outputs, Dims]:
         self._check_separate()
         if self.function.generate_vmap_rule:
-            outputs = self._listed(FunctionCall(_ForBatch(self.function, level, dims), True)(arguments))
+            outputs = self._listed(FunctionCall(_ForBatch(self, level, dims), True)(arguments))
             return outputs, [0 if isinstance(y, Tensor) else None for y in outputs]
         result = self.function.vmap(VmapInfo(level.size, level.randomness), tuple(dims), *arguments)
         if not (isinstance(result, tuple) and len(result) == 2):
@@ -118,7 +142,23 @@ class FunctionCall(Opaque):
         places = places if isinstance(places, tuple) else (places,) * len(outputs)
         if len(places) != len(outputs):
             raise RuntimeError(f"{self.function.__name__}.vmap must give one out_dim for each of its outputs")
+        for (i, y), (place, x) in itertools.product(enumerate(outputs), enumerate(arguments)):
+            if isinstance(x, Tensor) and isinstance(y, Tensor) and places[i] == dims[place] and _is_same_view(x, y):
+                self._views.setdefault(i, (place, []))
         return outputs, [dim if isinstance(y, Tensor) else None for y, dim in zip(outputs, places, strict=True)]
+
+
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    return a._cell is b._cell and geometry_of(a) == geometry_of(b) and storage_offset(a) == storage_offset(b)
+
+
+def _as_view(x: Tensor, path: Sequence[ViewStep], y: Tensor, views_tangent: bool) -> Tensor:
+    """An output as a view of the argument `x`. It is an ordinary one if that has the same derivatives."""
+    pair, levels = (x, y), mode.levels
+    has_own_tangent = not views_tangent and any(has_tangent(z, levels) for z in pair)
+    if has_own_tangent or any(has_history(z, levels) for z in pair):
+        return ties.tied(x, [*path, step_of(tie, y._spec)], y)
+    return viewed(x, path or [step_of(same_view, y._spec)])
 
 
 def _edges(arguments: Sequence[Any]) -> list[Edge]:
@@ -154,8 +194,9 @@ class _ForBatch:
 
     generate_vmap_rule = True
 
-    def __init__(self, function: Any, level: Batch, dims: Dims) -> None:
-        self._function, self._level, self._dims, self.__name__ = function, level, dims, function.__name__
+    def __init__(self, call: FunctionCall, level: Batch, dims: Dims) -> None:
+        self._function, self._level, self._dims, self.__name__ = call.function, level, dims, call.function.__name__
+        self._call = weakref.ref(call)  # a history holds this function, and must not hold the call's contexts
 
     def _raised(self, items: Sequence[Any], dims: Dims | None = None) -> list[Any]:
         pairs = zip(items, [0] * len(items) if dims is None else dims, strict=True)
@@ -169,6 +210,8 @@ class _ForBatch:
         with level.opened():
             items = [x if dim is None else level.enter(x) for x, dim in zip(arguments, self._dims, strict=True)]
             output = self._function.forward(*items)
+            if (call := self._call()) is not None:
+                call.note_views(items, as_tuple(output))
             given = {id(item): x for item, x, dim in zip(items, arguments, self._dims, strict=True) if dim is not None}
             values = [renewed(y) if isinstance(y, Tensor) else y for y in as_tuple(output)]
         outputs = tuple(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from lazygrad.tensors.base import mode
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.transforms import steps
 from lazygrad.tensors.transforms.forward import Forward
 
 __all__ = ["UnpackedDualTensor", "dual_level", "enter_dual_level", "exit_dual_level", "make_dual", "unpack_dual"]
@@ -76,4 +75,4 @@ def unpack_dual(tensor: Tensor, *, level: int | None = None) -> UnpackedDualTens
     forward = _level("unpack_dual", level)
     if forward is None or (tangent := forward.shown_tangent(tensor)) is None:
         return UnpackedDualTensor(tensor, None)
-    return UnpackedDualTensor(steps.primal(tensor), tangent)
+    return UnpackedDualTensor(forward.shown_primal(tensor), tangent)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lazygrad.autograd.grad_mode import inference_mode, set_grad_enabled
-from lazygrad.tensors.base import mode
+from lazygrad.tensors.base import Cell, mode
 from lazygrad.tensors.ops.creation import ones_like, zeros_like
 from lazygrad.tensors.ops.random.defaults import rewinder
 from lazygrad.tensors.tensor import Tensor
@@ -154,7 +154,8 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
         with level.opened():
             duals = [*map(level.dual, inputs, seeds)]
             outputs, output_tree, aux, aux_tree = _split(func(*structure.unflatten(duals)), has_aux, "jvp")
-            pushed = [*map(level.tangent, outputs)]
+            storages: dict[Cell, Tensor] = {}
+            pushed = [level.placed_tangent(y, storages) for y in outputs]
         level.release([*outputs, *aux])
         if strict and any(tangent is None for tangent in pushed):
             raise RuntimeError("jvp: an output does not depend on the inputs, which strict=True does not allow")

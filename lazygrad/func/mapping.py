@@ -44,23 +44,22 @@ def vmap(
                 items = [x if dim is None else level.enter(x) for x, dim in zip(parts, dims, strict=True)]
             return _call(level, lambda: func(*structure.unflatten(items), **kwargs), out_dims)
 
-        if chunk_size is None or chunk_size >= size:
-            results, places, shape = run(size, leaves)
-        else:
-            rewind, chunks = rewinder() if randomness == "same" else lambda: None, []
-            for start in range(0, size, chunk_size):
-                rewind()
-                parts = [x if d is None else x[start : start + chunk_size] for x, d in zip(leaves, dims, strict=True)]
-                results, places, shape = run(min(chunk_size, size - start), parts)
-                chunks.append(results)
-            results = [ys[0] if dim is None else cat(ys) for dim, *ys in zip(places, *chunks, strict=True)]
-        return shape.unflatten(y.movedim(0, dim) if dim else y for y, dim in zip(results, places, strict=True))
+        if chunk_size is None:
+            results, _, shape = run(size, leaves)
+            return shape.unflatten(results)
+        rewind, chunks = rewinder() if randomness == "same" else lambda: None, []
+        for start in range(0, max(size, 1), chunk_size):
+            rewind()
+            parts = [x if d is None else x[start : start + chunk_size] for x, d in zip(leaves, dims, strict=True)]
+            results, places, shape = run(min(chunk_size, size - start), parts)
+            chunks.append(results)
+        return shape.unflatten(ys[0] if dim is None else cat(ys, dim) for dim, *ys in zip(places, *chunks, strict=True))
 
     return mapped
 
 
 def _call(level: Batch, function: Callable[[], Any], out_dims: Any) -> tuple[list[Any], list[int | None], TreeSpec]:
-    """The leaves of the result with the batch in front, where each is to have it, and their structure."""
+    """The leaves of the result, the axis at which each has the batch, and their structure."""
     with level.opened():
         result = function()
         leaves, structure = tree_flatten(result)
@@ -76,8 +75,9 @@ def _call(level: Batch, function: Callable[[], Any], out_dims: Any) -> tuple[lis
         elif not isinstance(y, Tensor):
             raise ValueError(f"vmap: the function must return tensors, not {type(y).__name__}, unless out_dim is None")
         else:
-            dims[i] = axis(dim, y.ndim + 1)
-            leaves[i] = level.leave(y, storages) if is_batched else y.expand(level.size, *y.shape)
+            dims[i] = dim = axis(dim, y.ndim + 1)
+            items = level.leave(y, storages) if is_batched else y.expand(level.size, *y.shape)
+            leaves[i] = items.movedim(0, dim) if dim else items
     return leaves, dims, structure
 
 

@@ -18,7 +18,7 @@ from lazygrad.tensors.device import DeviceLike, device_name
 from lazygrad.tensors.geometry import Geometry, row_major
 from lazygrad.tensors.ops.arguments import check_tensors
 from lazygrad.tensors.sharing.host import HostSharing, array_of
-from lazygrad.tensors.strides import storage_cell, storage_offset, strides
+from lazygrad.tensors.strides import laid_out, storage_cell, storage_offset, strides
 from lazygrad.tensors.views import alias
 
 if TYPE_CHECKING:
@@ -127,10 +127,10 @@ def _import(borrowed: dlpack.Borrowed) -> Tensor:
     """A tensor cannot have negative strides, so it gets a copy of such an array."""
     memory, device = borrowed.memory, _name_of(borrowed.memory.device)
     borrowed.consume()
-    if 0 in memory.shape:
-        return wrap(recorder.zeros(Spec.of(memory.shape, memory.dtype, device)))
     steps = memory.strides or row_major(memory.shape)
     part = Geometry(memory.shape, tuple(map(abs, steps)))
+    if 0 in memory.shape:
+        return laid_out(wrap(recorder.zeros(Spec.of(memory.shape, memory.dtype, device))), part.strides)
     backward = [axis for axis, step in enumerate(steps) if step < 0 and part.shape[axis] > 1]
     borrowed.address -= sum((part.shape[axis] - 1) * part.strides[axis] for axis in backward) * memory.dtype.itemsize
     result = _over(borrowed, part, device)

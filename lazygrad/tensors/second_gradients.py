@@ -8,9 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from lazygrad.engine.signature import Signature
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.value import Value
 from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.composite import composite
 from lazygrad.tensors.history import Call, Node
 from lazygrad.tensors.ops.creation import zeros
+from lazygrad.weak import WeakKeys
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -25,6 +30,7 @@ _NONE = frozenset(
     ["amax", "amin", "aminmax", "clamp", "clamp_max", "clamp_min", "fmax", "fmin", "maximum", "minimum"]
     + ["hinge_embedding_loss", "margin_ranking_loss", "median_of_all", "nan_to_num", "nanmean", "nansum", "nextafter"]
 )
+_operands: WeakKeys[Node, list[Tensor]] = WeakKeys()
 
 
 class _AlsoZeros(Node):
@@ -39,13 +45,35 @@ class _AlsoZeros(Node):
         return [*gradients, *(zeros(x.shape, dtype=x.dtype, device=device) for x in operands)]
 
 
+@composite
+def _also_zeros(gradient: Value, *operands: Value) -> Value:
+    """As `_AlsoZeros`, for every transform that is running."""
+    return gradient
+
+
+def leads_to_zeros(signature: Signature, numbers: Sequence[Number]) -> bool:
+    name = signature.name.rpartition("batched_")[2]
+    return name in _ZEROS and not (name == "pad" and numbers)  # padding with a constant does not
+
+
+def keep_operands(node: Node, operands: Sequence[Tensor]) -> None:
+    """For such a call inside nested transforms, where an outer history hangs on the operands' values."""
+    _operands[node] = [wrap(x._value(), x._edge()) for x in operands]  # type: ignore[arg-type]
+
+
 def with_pytorchs_history(node: Node, parts: Sequence[Any], seeds: Sequence[Tensor | None]) -> Sequence[Any]:
     """What a node has pulled back under `create_graph`."""
-    if not isinstance(node, Call) or mode.levels:  # a transform gives zeros either way
+    if not isinstance(node, Call):
         return parts
-    if node.signature.name in _ZEROS and not (node.signature.name == "pad" and node.numbers):  # a constant has none
+    if (operands := _operands.get(node)) is not None:
+        return [None if x is None else _also_zeros(x, *operands) for x in parts]
+    if leads_to_zeros(node.signature, node.numbers) and all(level.has_tangents for level in mode.levels):
         return [None if x is None else wrap(x._value(), (_AlsoZeros(x, node), 0)) for x in parts]
-    if node.signature.name in _NONE and (edge := next(x for x in parts if x is not None)._result_of):
+    if (
+        not mode.levels
+        and node.signature.name in _NONE
+        and (edge := next(x for x in parts if x is not None)._result_of)
+    ):
         gradient, count = edge[0], sum(seed is not None for seed in seeds)
         gradient.edges[:-count] = [None] * (len(gradient.edges) - count)
         if all(edge is None for edge in gradient.edges):

@@ -17,6 +17,7 @@ from lazygrad.tensors.geometry import Geometry, Strides, row_major
 from lazygrad.tensors.stride_rules.common import NUMBER, Result, Rule
 from lazygrad.tensors.stride_rules.results import DEPENDING_ON_HISTORY, REORDERING, REORDERING_ON_CUDA, rule_for
 from lazygrad.tensors.stride_rules.views import MAX_KNOWN, placement
+from lazygrad.tensors.transforms.physical import physical
 from lazygrad.tensors.view_chain import ViewChain
 
 Kind = TypeVar("Kind", bound=TensorBase)
@@ -97,11 +98,16 @@ def _is_contiguous(shape: tuple[int, ...], steps: Strides) -> bool:
 
 
 def repeats_elements(x: TensorBase) -> bool:
-    return 0 in strides(x) and geometry_of(x).is_expanded
+    return 0 in strides(x) and geometry_of(x).is_expanded and _has_items(x)
 
 
 def may_overlap(x: TensorBase) -> bool:
-    return _may_overlap(x._spec.shape, strides(x))
+    return _may_overlap(x._spec.shape, strides(x)) and _has_items(x)
+
+
+def _has_items(x: Any) -> bool:
+    """False under a `vmap` of none."""
+    return not mode.levels or 0 not in physical(x).shape
 
 
 @functools.lru_cache(maxsize=4096)
@@ -159,9 +165,8 @@ def attach_layout(signature: Signature, kinds: Sequence[Any], static: Mapping[st
     """Give a composite's new signature its rule. `kinds` has a `Spec` for a tensor, a type for a number, or None."""
     if (rule := rule_for(signature)) is not None:
         signature.layout = ResultLayout(rule, kinds, static, signature.name in DEPENDING_ON_HISTORY)
-        signature.has_layout = signature.name in (
-            REORDERING_ON_CUDA if signature.device.startswith("cuda") else REORDERING
-        )
+        reordering = REORDERING_ON_CUDA if signature.device.startswith("cuda") else REORDERING
+        signature.has_layout = signature.name in reordering or any(0 in spec.shape for spec in signature.specs)
 
 
 def lay_out(signature: Signature, tensors: Sequence[TensorBase], results: Sequence[TensorBase]) -> None:

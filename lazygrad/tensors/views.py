@@ -102,7 +102,8 @@ class Aliasing(TensorBase):
         if base is not None:
             self._result_of, self._requires_grad = fresh._result_of, fresh._requires_grad
         elif self._tied_version not in (None, self._cell.version) and self._result_of is not None:
-            self._result_of = (_Outdated((), [self._spec]), 0)
+            # Without the edge, `autograd.grad` would skip the node as one that leads to none of its inputs.
+            self._result_of = (_Outdated([self._result_of], [self._spec]), 0)
         value = fresh._value()
         self._viewed = (seen, value)
         return value

@@ -294,3 +294,36 @@ def test_a_write_to_a_dual_changes_the_history_of_its_primal(write, is_mapped):
         return v, T.autograd.grad(y * v.sum(), [a, w], materialize_grads=True)
 
     compare(program)
+
+
+VIEWS = {
+    "itself": lambda u: u,
+    "transposed": lambda u: u.T,
+    "gapped": lambda u: u[1:, ::2],
+    "expanded": lambda u: u.expand(2, -1, -1),
+    "of a result": lambda u: (u * 2).T[1:],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("layout", ["same", "transposed", "part"])
+def test_a_tangent_lies_as_its_tensor_does_and_is_copied_only_for_that(view, layout):
+    def program(T, device):
+        ad, found = T.autograd.forward_ad, []
+        for is_dual in (False, True):
+            x = {"same": noise(T, device, 3, 4), "transposed": noise(T, device, 4, 3).T}.get(layout)
+            x, t = noise(T, device, 4, 8)[1:, ::2] if x is None else x, noise(T, device, 3, 4, seed=1)
+
+            def function(u):
+                return VIEWS[view](u.mul_(3))
+
+            if is_dual:
+                with ad.dual_level():
+                    y, tangent = ad.unpack_dual(function(ad.make_dual(x, t)))
+            else:
+                y, tangent = T.func.jvp(function, (x,), (t,))
+            tangent[0].fill_(7)
+            found.append([x, t, tangent, *((z.stride(), z.storage_offset()) for z in (y, tangent))])
+        return found
+
+    compare(program)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from oracle import compare, noise, raised
 
+import lazygrad
+
 
 def _cube(T, rule):
     """Its derivatives are not those of its formula, so a result shows which were used."""
@@ -190,3 +192,67 @@ def test_gradcheck_in_forward_mode(slope):
         return T.autograd.gradcheck(Double.apply, x, check_forward_ad=True, raise_exception=False, **off)
 
     compare(program)
+
+
+def _reversal(T, view, rule="generated"):
+    """It returns a view of its argument, and negates the gradient."""
+
+    class Reversal(T.autograd.Function):
+        generate_vmap_rule = rule == "generated"
+        forward = staticmethod(view)
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.shape = inputs[0].shape
+
+        @staticmethod
+        def backward(ctx, g):
+            return -g.reshape(ctx.shape)
+
+        @staticmethod
+        def jvp(ctx, t):
+            return view(t[...])
+
+        if rule == "own":
+
+            @staticmethod
+            def vmap(info, in_dims, x):
+                return Reversal.apply(x), in_dims[0]
+
+    return Reversal.apply
+
+
+@pytest.mark.parametrize(
+    "view, rule", [(lambda x: x, "generated"), (lambda x: x, "own"), (lambda x: x.view(-1), "generated")]
+)
+def test_a_result_that_views_an_argument_shares_its_storage(view, rule):
+    def program(T, device):
+        f, func, found = _reversal(T, view, rule), T.func, []
+
+        def write_to_both(u):
+            y = f(a := u * 1)
+            y.mul_(2)
+            a.add_(u)
+            return a * y.view_as(a)
+
+        for transform in (T.vmap, lambda g: lambda x: T.stack(func.jvp(g, (x,), (x.cos(),)))):
+            found.append(transform(write_to_both)(noise(T, device, 2, 3)))
+        x, w = noise(T, device, 2, 3), noise(T, device, 2, 3, grad=True)
+        T.vmap(f)(x).add_(1)
+        func.jvp(f, (x,), (x.cos(),))[0].mul_(2)
+        each = T.vmap(func.grad(lambda u: f(u).sin().sum()))(x)
+        return found, x, each, T.autograd.grad(T.vmap(f)(w).sin().sum(), w)
+
+    compare(program)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lazygrad.vmap])
+@pytest.mark.parametrize("written", ["argument", "result"])
+def test_a_write_that_would_lose_the_gradient_of_such_a_function_raises(transform, written):
+    def function(u):
+        y = _reversal(lazygrad, lambda x: x)(a := u * 1)
+        (a if written == "argument" else y).mul_(2)
+        return (a + y).sum()
+
+    with pytest.raises(RuntimeError, match="Function"):
+        transform(lazygrad.func.grad(function))(lazygrad.ones(2, 3))

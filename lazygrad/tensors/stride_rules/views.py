@@ -113,6 +113,9 @@ def _place(view: Signature, steps: Strides) -> Placement:
             else:
                 per_number[numbers.index(start)] += width
         x = Geometry(node.shape, _BY_PRIMITIVE[node.op](node, x))
+    item = view.derived.get("item")  # the view of each item of a batch, which is the first axis
+    if item is not None and view.name.rpartition("batched_")[2] in _BY_NAME:
+        return Placement((steps[0], *placement(item, steps[1:]).strides), offset, tuple(per_number))
     rule, static = _BY_NAME.get(view.name), view.derived.get("static")
     steps = x.strides if rule is None or static is None else rule(first, x.shape, **static)
     return Placement(steps, offset, tuple(per_number))

@@ -14,14 +14,15 @@ from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.graph.value import placeholder
 from lazygrad.tensors import strides
 from lazygrad.tensors.base import Cell, mode, wrap
-from lazygrad.tensors.geometry import Strides
+from lazygrad.tensors.geometry import Strides, row_major
 from lazygrad.tensors.history import apply
 from lazygrad.tensors.transforms.interleaving import is_interleaved, whole_strides
 from lazygrad.tensors.transforms.level import Level
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.physical import Batched
 from lazygrad.tensors.transforms.proxy import Proxy
-from lazygrad.tensors.transforms.steps import has_history, recording, same_view, snapshot, with_strides
+from lazygrad.tensors.transforms.steps import has_history, recording, snapshot, viewed, with_strides
+from lazygrad.tensors.transforms.ties import is_tie, tied
 from lazygrad.tensors.writes import assign
 from lazygrad.weak import WeakKeys
 
@@ -52,6 +53,10 @@ def _derive(single: Signature, operands: tuple[bool, ...], batch: batching.Batch
             known.clear()
         known[operands, batch] = derived
     return derived
+
+
+def _strides_of(cell: Cell) -> Strides:
+    return cell.strides or row_major(cell.spec.shape)
 
 
 class Batch(Level):
@@ -102,16 +107,15 @@ class Batch(Level):
         results = [self.raised(y) if batched else y for y, batched in zip(results, derived.is_batched, strict=True)]
         if signature.layout is not None:
             strides.lay_out(signature, tensors, results)
-            if self._interleaved:
-                self._interleave(signature, tensors, results)
+            self._interleave(signature, tensors, results)
         return results
 
     def _batch_stride(self, cell: Cell) -> int:
         steps = self._interleaved.get(cell)
-        return steps[0] if steps and steps[1:] == cell.strides else cell.spec.shape.numel()
+        return steps[0] if steps and steps[1:] == _strides_of(cell) else cell.spec.shape.numel()
 
     def _interleave(self, signature: Signature, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        if any(x._cell in self._interleaved for x in tensors):
+        if any(x._chain or x._cell.strides or x._cell in self._interleaved for x in tensors):
             steps = [self._batch_stride(x._cell) if self.owns(x._value()) else None for x in tensors]
             operands = tuple(zip(steps, map(strides.strides, tensors), strict=True))
             for y, whole in zip(results, whole_strides(signature, self.size, operands), strict=True):
@@ -144,15 +148,21 @@ class Batch(Level):
         cell, items = x._cell, self.items(x)
         if cell not in storages:
             storages[cell] = cell.source if isinstance(cell, Proxy) else self._storage(cell)
-        result = storages[cell]
+        path = []
+        for signature, numbers in x._chain:
+            if not all(node.op in VIEWS or not node.ndim or node.op is Op.INPUT for node in signature.nodes):
+                return snapshot(items)  # a view as another dtype
+            path.append((self._view_of_all(signature), numbers))
+        if any(is_tie(signature) for signature, _ in path):
+            return tied(storages[cell], path, snapshot(items))
         with recording(mode.grad and has_history(items, mode.levels)):
-            for signature, numbers in x._chain:
-                if not all(node.op in VIEWS or not node.ndim or node.op is Op.INPUT for node in signature.nodes):
-                    return snapshot(items)  # a view as another dtype
-                batched = _derive(signature, (True,), batching.Batch(self.size, False)).signature
-                result = same_view.finish(batched, [result], numbers)
-        return result
+            return viewed(storages[cell], path)
+
+    def _view_of_all(self, view: Signature) -> Signature:
+        batched = _derive(view, (True,), batching.Batch(self.size, False)).signature
+        batched.derived["item"] = view  # which gives its strides
+        return batched
 
     def _storage(self, cell: Cell) -> Tensor:
         result = self.lowered(wrap(cell.value))
-        return strides.laid_out(result, cell.strides and (self._batch_stride(cell), *cell.strides))
+        return strides.laid_out(result, (self._batch_stride(cell), *_strides_of(cell)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
@@ -13,6 +13,7 @@ from lazygrad.engine.sites import Site
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
+from lazygrad.graph.ops import Op
 from lazygrad.graph.value import placeholder
 from lazygrad.tensors import strides, write_back
 from lazygrad.tensors.base import Cell, mode, wrap
@@ -23,14 +24,19 @@ from lazygrad.tensors.transforms.level import Level
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.physical import is_batched
 from lazygrad.tensors.transforms.proxy import Proxy
-from lazygrad.tensors.transforms.steps import recording, renewed, snapshot
+from lazygrad.tensors.transforms.steps import recording, renewed, snapshot, viewed
+from lazygrad.tensors.transforms.tangent_storage import copy_like, has_dense_cell, lie_alike, spread_like
+from lazygrad.tensors.transforms.ties import is_tie
 from lazygrad.tensors.transforms.writing import batched_like
-from lazygrad.tensors.views import alias, whole
+from lazygrad.tensors.views import alias, share, whole
 from lazygrad.tensors.writes import assign
 from lazygrad.weak import WeakKeys
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+_PRODUCTS = (Op.MUL, Op.DIV, Op.CONTRACT, Op.CONV, Op.CONV_INPUT)
+_OVERWRITING = ("overwrite", "spread")  # in PyTorch these write into the old tangent, which stays in the history
 
 
 class _Derived(NamedTuple):
@@ -55,7 +61,9 @@ def _derive(primal: Signature, operands: tuple[bool, ...]) -> _Derived | None:
         outputs = {i: tangent for i, tangent in zip(primal.floating, found, strict=True) if tangent is not None}
         derived = None
         if outputs:
-            used = set(reachable(outputs.values()))
+            used = set(reachable(outputs.values())) | set(tensors if _reads_operands(primal) else ())
+            if primal.name in _OVERWRITING:
+                used.update(given.values())
             read = {i: x for i, x in enumerate((*tensors, *seeds)) if x in used}
             graph = Graph((*read.values(), *numbers), tuple(outputs.values()))
             signature = Signature(f"{primal.name}_tangent", graph, primal.device, primal.changing, len(outputs) == 1)
@@ -63,6 +71,14 @@ def _derive(primal: Signature, operands: tuple[bool, ...]) -> _Derived | None:
             derived = _Derived(signature, tuple(read), tuple(outputs))
         primal.derived[key] = derived
     return primal.derived[key]
+
+
+def _reads_operands(primal: Signature) -> bool:
+    """Whether PyTorch's tangent has a history to all operands, even to those that it multiplies by missing tangents."""
+    return primal.name.endswith("_grad") or any(
+        node.op in _PRODUCTS and all(any(x.op is Op.INPUT for x in reachable([factor])) for factor in node.inputs)
+        for node in primal.nodes
+    )
 
 
 def _alive(references: Iterable[ref[Any]]) -> list[Any]:
@@ -74,6 +90,15 @@ def _laid_out_as(tangent: Tensor, primal: Tensor) -> Tensor:
     return tangent if tangent._chain else strides.laid_out(tangent, strides.preserved_strides(primal))
 
 
+class _Dual(Proxy):
+    """The cell of a dual tensor."""
+
+    __slots__ = ("tangent", "has_base")
+
+    tangent: Callable[[], Tensor]  # the one that writes go to
+    has_base: bool  # whether it was made with history on
+
+
 class Forward(Level):
     has_tangents = True
 
@@ -83,6 +108,7 @@ class Forward(Level):
         self._shown: WeakKeys[Cell, list[ref[Tensor]]] = WeakKeys()  # the tangents that the program has, by primal
         self._primals: WeakKeys[Cell, Tensor] = WeakKeys()  # of those, by their cells
         self._given: WeakKeys[Cell, list[ref[Proxy]]] = WeakKeys()  # the duals' cells, by those of their tangents
+        self._compact: WeakKeys[Cell, Tensor] = WeakKeys()  # the tangents that duals have copied, and not yet shown
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -90,15 +116,16 @@ class Forward(Level):
             with super().opened():
                 yield
         finally:
-            for table in self._tangents, self._shown, self._primals, self._given:
+            for table in self._tangents, self._shown, self._primals, self._given, self._compact:
                 table.clear()
             self.release(_alive(self._duals))
 
     def release(self, tensors: Iterable[Tensor]) -> None:
         """Once the level has ended, its duals and their views are ordinary views of what they were made from."""
         for x in tensors:
-            if isinstance(cell := x._cell, Proxy) and cell.level is self:
-                cell.release(x)
+            if isinstance(cell := x._cell, _Dual) and cell.level is self:
+                is_apart = any(is_tie(step) or step.name == steps.detach.name for step, _ in x._chain)
+                cell.release(x, cell.has_base and not is_apart and x._requires_grad == cell.source.requires_grad)
 
     @contextlib.contextmanager
     def opened_for_all_threads(self) -> Iterator[None]:
@@ -119,13 +146,47 @@ class Forward(Level):
     def tangent(self, x: Tensor) -> Tensor | None:
         return self._tangents.get(x._value())
 
+    def shown_primal(self, x: Tensor) -> Tensor:
+        """A view of `x` with no tangent. This is the innermost level."""
+        primal = steps.primal(x)
+        if isinstance(x._cell, _Dual):
+            self._duals.append(ref(primal))
+        return primal
+
+    def placed_tangent(self, x: Tensor, storages: dict[Cell, Tensor]) -> Tensor | None:
+        """The tangent as the program gets it. Tensors with one cell share one of the `storages`."""
+        if (tangent := self.tangent(x)) is None:
+            return None
+        with self.below():
+            cell, path = x._cell, [*x._chain]
+            if cell not in storages and (storage := self._storage(cell)) is not None:
+                storages[cell] = storage
+            if cell not in storages or any(is_tie(signature) for signature, _ in path):
+                return copy_like(x, tangent)
+            with recording(steps.has_history(tangent, mode.levels)):
+                return viewed(storages[cell], path)
+
+    def _storage(self, cell: Cell) -> Tensor | None:
+        """The tangent of a cell's whole value, in the same layout. None if it cannot have that."""
+        if (tangent := self._tangents.get(cell.value)) is None:
+            return None
+        if not (isinstance(cell, _Dual) and cell.level is self):
+            return strides.laid_out(snapshot(tangent), cell.strides) if has_dense_cell(cell) else None
+        if (compact := self._compact.pop(cell, None)) is not None:  # only now, since the storage may be much larger
+            spread = spread_like(cell.source, compact)
+            if spread is not compact:
+                share(compact, spread)
+                compact._base, compact._result_of = spread._base, spread._result_of
+                self._watch(compact, cell)
+        return cell.tangent()
+
+    def _watch(self, tangent: Tensor, dual: Proxy) -> None:
+        self._given[tangent._cell] = [*map(ref, [*_alive(self._given.get(tangent._cell, ())), dual])]
+
     def shown_tangent(self, x: Tensor) -> Tensor | None:
         """A tangent that stays that of `x` when either is written to. This is the innermost level."""
-        if (tangent := self.tangent(x)) is None or (
-            isinstance(x._cell, Proxy) and tangent is self._tangents.get(x._cell.value)
-        ):
-            return tangent  # a dual writes to the tangent that it was given
-        shown = snapshot(tangent)
+        if (shown := self.placed_tangent(x, {})) is None or shown._cell in self._given:
+            return shown  # a dual writes to the tangent that it was given
         self._primals[shown._cell] = x
         self._shown[x._cell] = [*map(ref, [*_alive(self._shown.get(x._cell, ())), shown])]
         return shown
@@ -214,6 +275,8 @@ class Forward(Level):
             )
         with self.below():
             tangent, history = convert(tangent, primal._spec.device, primal.dtype), renewed(primal)._edge()
+            if is_copied := not lie_alike(primal, tangent):
+                tangent = copy_like(primal, renewed(tangent))
         is_recording = mode.grad
 
         def read() -> Any:
@@ -234,9 +297,12 @@ class Forward(Level):
                         tangent = batched_like(primal, tangent)
                     assign(tangent, self._tangents.get(new, 0))
 
-        cell = Proxy(primal, read, write)
+        cell = _Dual(primal, read, write)
+        cell.tangent, cell.has_base = lambda: tangent, is_recording
+        if is_copied:
+            self._compact[cell] = tangent
         result = cell.tensor(strides.strides(primal))
         result._result_of, result._requires_grad = history, history is not None  # type: ignore[assignment]
         self._duals.append(ref(result))
-        self._given[tangent._cell] = [*map(ref, [*_alive(self._given.get(tangent._cell, ())), cell])]
+        self._watch(tangent, cell)
         return result

@@ -6,10 +6,11 @@ PyTorch lays out an elementwise result as its whole operands lie, batch included
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from lazygrad.engine.signature import Signature, Spec
-from lazygrad.tensors.geometry import Geometry, Strides
+from lazygrad.tensors.geometry import Geometry, Strides, row_major
 from lazygrad.tensors.stride_rules.common import NUMBER, Result
 from lazygrad.tensors.stride_rules.results import KEEPING_ORDER
 
@@ -32,7 +33,7 @@ def whole_strides(signature: Signature, size: int, operands: tuple[Operand, ...]
             for kind, part in zip(layout.kinds, parts, strict=True)
         ]
         result = Result(Spec.of((size, *spec.shape), spec.dtype, spec.device), parts, layout.static, (), kinds)
-        steps = layout.rule(result) if rank and layout.rule in KEEPING_ORDER else None
+        steps = layout.rule(result) if layout.rule in KEEPING_ORDER else None
         found.append(steps if steps is not None and is_interleaved(Geometry(result.shape, steps)) else None)
     return found
 
@@ -41,14 +42,12 @@ def _whole(item: Spec, size: int, rank: int, step: int | None, steps: Strides) -
     whole = Geometry(tuple(item.shape), steps)
     if step is not None:
         whole = Geometry((size, *item.shape), (step, *steps))
-        for _ in range(rank - len(steps)):
-            whole = whole.unsqueezed(1)
+        if rank > len(steps):
+            shape = (size, *(1,) * (rank - len(steps)), *item.shape)
+            whole = Geometry(shape, whole.reshaped(shape) or row_major(shape))
     return whole
 
 
 def is_interleaved(whole: Geometry) -> bool:
-    """Whether some axis of an item steps over the batch, which is the first axis."""
-    (size, *sizes), (step, *steps) = whole
-    return (
-        size > 1 and 0 not in sizes and any(n > 1 and 0 < step < other for n, other in zip(sizes, steps, strict=True))
-    )
+    """Whether the batch, which is the first axis, steps by anything but the size of an item."""
+    return whole.strides[0] != math.prod(whole.shape[1:])

@@ -22,7 +22,7 @@ from lazygrad.engine.sites import Site
 from lazygrad.graph.dtypes import Number
 from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.history import apply
-from lazygrad.tensors.transforms import opaque, writing
+from lazygrad.tensors.transforms import opaque, ties, writing
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.physical import restore, running
 from lazygrad.tensors.transforms.steps import recording
@@ -88,6 +88,8 @@ class Level:
     def apply(
         self, signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
     ) -> list[Tensor]:
+        if ties.is_tie(signature):
+            ties.check_taken_again(*tensors)
         for x in tensors:
             if x._chain:
                 x._value()  # a stale view is taken again, which needs every level

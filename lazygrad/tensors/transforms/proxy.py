@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.tensors.base import Cell, TensorBase, mode
 from lazygrad.tensors.strides import storage_cell
 from lazygrad.tensors.transforms.physical import running
-from lazygrad.tensors.transforms.steps import with_strides
+from lazygrad.tensors.transforms.steps import same_view, step_of, with_strides
 from lazygrad.tensors.view_chain import chain_of
 
 if TYPE_CHECKING:
@@ -52,10 +52,12 @@ class Proxy(Cell):
         """For when the source has been written to, with the elements that it had."""
         self._seen = self._state()
 
-    def release(self, x: Tensor) -> None:
-        """Give a tensor over this cell the source's own storage. For a value that is just the source's by now."""
-        x._cell, x._chain, x._viewed = self.source._cell, chain_of([*self.source._chain, *x._chain]), None
-        x._base = None
+    def release(self, x: Tensor, has_base: bool) -> None:
+        """Make a tensor over this cell a view of the source. For a value that is just the source's by now."""
+        source, value, path = self.source, x._value(), [*x._chain] or [step_of(same_view, x._spec)]
+        x._cell, x._chain = source._cell, chain_of([*source._chain, *path])
+        x._viewed = (x._cell.value, value) if x._cell.shared is None else None
+        x._base = (source if source._base is None else source._base) if has_base else None
 
     def tensor(self, strides: tuple[int, ...]) -> Tensor:
         """A tensor over this cell."""

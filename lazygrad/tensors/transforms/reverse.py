@@ -17,10 +17,11 @@ from lazygrad.graph.dtypes import Number
 from lazygrad.tensors import strides
 from lazygrad.tensors.base import Edge, TensorBase, mode, wrap
 from lazygrad.tensors.history import apply, remember
+from lazygrad.tensors.second_gradients import keep_operands, leads_to_zeros
 from lazygrad.tensors.transforms.level import Level
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.physical import running
-from lazygrad.tensors.transforms.steps import recording, renewed
+from lazygrad.tensors.transforms.steps import has_history, recording, renewed
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -79,6 +80,8 @@ class Reverse(Level):
             results[i] = self._adopted(results[i])
         if any(x._requires_grad for x in operands):
             remember(signature, operands, numbers, results, site)
+            if leads_to_zeros(signature, numbers) and any(has_history(x, mode.levels) for x in lowered):
+                keep_operands(results[signature.floating[0]].grad_fn, operands)  # type: ignore[arg-type]
         return results
 
     def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:

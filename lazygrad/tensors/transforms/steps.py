@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.engine.signature import Signature, Spec
@@ -12,7 +12,7 @@ from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.geometry import Geometry
 from lazygrad.tensors.strides import laid_out, preserved_strides
-from lazygrad.tensors.view_chain import Link, ViewChain
+from lazygrad.tensors.view_chain import Link, ViewStep
 from lazygrad.tensors.views import View, view
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ def _identity(x: Value) -> Value:
 _renew = composite(_identity)
 same_view = view(_identity)
 primal = View(_identity, "primal")  # the innermost forward level gives it no tangent
+tie = View(_identity, "tie")  # see `ties`
 
 
 class _Detach(View):
@@ -60,15 +61,22 @@ def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     laid_out(x, strides)
     if not Geometry(tuple(x.shape), strides).is_dense:
         value = x._value()  # A copy takes a cell's strides as they are, but closes the gaps of a view's.
-        x._chain, x._viewed = _same_chain(x._spec), (value, value)
+        x._chain, x._viewed = Link((), step_of(same_view, x._spec)), (value, value)
     return x
 
 
-def _same_chain(spec: Spec) -> ViewChain:
-    """That of a view of the whole. It records no call, since the level of a batched value may be off the stack."""
-    if (signature := same_view.signatures.get((spec,))) is None:
-        signature = same_view.signatures[spec,] = same_view._trace([spec], {})
-    return Link((), (signature, ()))
+def step_of(identity: View, spec: Spec) -> ViewStep:
+    """A view of the whole, for a chain. It records no call, since the level of a batched value may be off the stack."""
+    if (signature := identity.signatures.get((spec,))) is None:
+        signature = identity.signatures[spec,] = identity._trace([spec], {})
+    return signature, ()
+
+
+def viewed(x: Tensor, path: Iterable[ViewStep]) -> Tensor:
+    """The view of `x` that the steps lead to."""
+    for signature, numbers in path:
+        x = same_view.finish(signature, [x], numbers)
+    return x
 
 
 def snapshot(x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from lazygrad.tensors.views import alias, written_storage
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-_STOPS = (steps.detach.name, steps.primal.name)
+_STOPS = (steps.detach.name, steps.primal.name, steps.tie.name)
 
 
 def _has_derivative(x: Tensor) -> bool:
@@ -93,7 +93,7 @@ def prepared(target: Tensor, source: Any) -> tuple[Tensor, Any]:
             "or zeros_like(x). Running statistics must be batched too, or turned off with track_running_stats=False."
         )
     is_tensor = isinstance(source, TensorBase)
-    is_stopped = any(signature.name in _STOPS for signature, _ in target._chain)
+    is_stopped = any(signature.name.endswith(_STOPS) for signature, _ in target._chain)
     if is_tensor and (is_stopped or target._cell.shared is not None):
         _check_has_no_derivative(source, is_stopped)
     new = steps.renewed(source) if is_tensor and given == have else _spread(wrap(target._value()), source)
@@ -115,7 +115,9 @@ def prepared(target: Tensor, source: Any) -> tuple[Tensor, Any]:
 
 def _check_has_no_derivative(source: Tensor, is_stopped: bool) -> None:
     if _has_derivative(source) if is_stopped else _is_differentiated(source._value(), mode.levels):
-        kind = "detached from one that has a derivative" if is_stopped else "in memory that is shared, as with NumPy"
+        kind = "in memory that is shared, as with NumPy"
+        if is_stopped:
+            kind = "detached from one that has a derivative, or an autograd.Function's view of one"
         raise NotImplementedError(
             f"under a transform, a value that has a derivative cannot be written into a tensor that is {kind}. "
             "Write into a clone of it."

@@ -99,8 +99,8 @@ def _array(data: Any, dtype: DType) -> np.ndarray:
 def from_data(data: Any, to: Target) -> Tensor:
     if isinstance(data, TensorBase):
         return to.finish(convert(detach(data), to.device, to.dtype, copy=True))  # type: ignore[arg-type]
-    # NumPy's flag ignores the stride of an axis of one element, which PyTorch keeps.
-    has_strides = isinstance(data, np.ndarray) and (not data.flags.c_contiguous or (1 in data.shape and data.size))
+    # NumPy's flag ignores the stride of an axis of one element, and all those of an empty array. PyTorch keeps them.
+    has_strides = isinstance(data, np.ndarray) and (not data.flags.c_contiguous or 1 in data.shape or not data.size)
     part = geometry_of_array(data) if has_strides else None
     with np.errstate(all="ignore"):  # a float that is too large becomes infinite, without a warning
         result = wrap(recorder.upload(_array(data, to.dtype), to.dtype, to.device))
