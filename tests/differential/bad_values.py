@@ -42,7 +42,7 @@ def add_bad_value(writer, x):
         text = writer.fill(writer.random.choice(BAD_ARGUMENTS), x=x)
         return _attempt(writer, f"at_once(lambda: {text})", "bad Python argument")
     formula, p, is_known = _operand(writer, x, BAD_READS)
-    if "vmap" in formula and not all(value.numel() for value in writer.values(x)):
+    if "vmap" in formula and not all(value.shape[1] for value in writer.values(x)):
         raise Unfit  # an index into no elements, which PyTorch lets through only because there are no items either
     if writer.random.random() < 0.2:
         call = f"jit(lambda x, p: {formula})({x}.detach(), {p})"

@@ -23,16 +23,12 @@ class BoundingRunner(Runner):
 
     @contextlib.contextmanager
     def _derivative(self, order, is_forward=False):
-        self.bounds.order += order
+        bounds, before = self.bounds, (self.bounds.order, self.bounds.in_forward_mode)
+        bounds.order, bounds.in_forward_mode = bounds.order + order, bounds.in_forward_mode or is_forward
         try:
             yield
         finally:
-            self.bounds.order -= order
-
-    def _is_finite(self, y):
-        """Rounding does not decide it, though a bound on its comparisons would say so."""
-        with unobserved():
-            return y.isfinite()
+            bounds.order, bounds.in_forward_mode = before
 
     def array(self, *args, **kwargs):
         made = super().array(*args, **kwargs)

@@ -96,6 +96,7 @@ class Bounds(TorchDispatchMode):
         """`may_attend` says that the program has attention, or a softmax around which products may become it."""
         super().__init__()
         self.may_attend, self.order = may_attend, 0  # of the derivative that is being computed
+        self.in_forward_mode = False
         self.widened = set()  # the dtypes of composites' operands, which their formulas take as float32 or wider
         self.underflow = 0  # of the narrowest dtype that a composite has been free to round to
         self._memories, self._exported = {}, []  # the former by storage

@@ -31,7 +31,8 @@ class Composites(TorchFunctionMode):
         with _disable_current_modes():
             steps = function(*args, **kwargs).stride()  # which decide what later lines share. It checks, too.
         result = getattr(self, function.__name__)(*args, **kwargs)
-        is_laid_out = result.stride() == steps or torch._C._are_functorch_transforms_active()
+        levels = torch._C._functorch.get_interpreter_stack() or ()
+        is_laid_out = result.stride() == steps or any(level.key().name == "Vmap" for level in levels)
         return result if is_laid_out else result.new_empty_strided(result.shape, steps).copy_(result)
 
     def allow_underflow(self, dtype):

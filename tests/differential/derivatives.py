@@ -70,4 +70,4 @@ def add_backward(writer, x):
     leaves = [x for x in writer.operands if writer.values(x)[0].is_leaf and _is_ancestor(writer, x, y)]
     writer.has_written = True
     writer.emit(f"backward({writer.seed()}, {y}{', second=True' * has_graph(writer)})", "backward")
-    writer.unread += writer.define(f"{writer.random.choice(leaves)}.grad.clone()")
+    writer.unread += writer.define(f"copied_if_thin({writer.random.choice(leaves)}.grad.clone())")

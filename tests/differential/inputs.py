@@ -7,6 +7,7 @@ import torch
 
 from differential.formulas import DTYPES
 from lazygrad.engine import known
+from lazygrad.tensors.geometry import row_major
 
 MAX_ELEMENTS = 1 << 19
 _ODD_FLOATS = (math.nan, math.inf, -math.inf, -0.0, -0.0, -0.0, 0.5, 257, 2049, -60000)
@@ -110,6 +111,17 @@ class Inputs:
     @helper
     def row_major(self, x):
         return x.clone(memory_format=self.T.contiguous_format)
+
+    @helper
+    def unshared(self, x):
+        """For a new result whose strides are open. Only the oracle's is copied, so a write shows what ours shares."""
+        is_plain = not self.is_oracle and x.stride() == row_major(tuple(x.shape)) and not x.storage_offset()
+        return x if is_plain else self.row_major(x)
+
+    @helper
+    def copied_if_thin(self, x):
+        """For a result whose strides are open only along axes of one element, or if it has no elements."""
+        return x if min(x.shape, default=2) > 1 else self.row_major(x)
 
     @helper
     def on_any_device(self, x):

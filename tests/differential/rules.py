@@ -53,8 +53,15 @@ class Call:
             is_local = rule in POINTWISE_RULES or self.name in ("where", "masked_fill")
             doubt = anything_where(self.error(x) > 0) if is_local else torch.tensor(INF)
             error = doubt if error is None else error + doubt
+        if self.meets_missing_tangent():
+            error = anything_where(result.isnan()) + (0 if error is None else error)
         is_signed = self.name in KEEP_SIGNS and not self.bounds.in_gradient
         return error, is_signed and all(map(self.bounds.is_signed, self.numbers))
+
+    def meets_missing_tangent(self):
+        """Some of PyTorch's products skip one. Others take zeros for it, which make a NaN of an infinity."""
+        factors = self.numbers[-2:] if self.bounds.in_forward_mode and self.name in PRODUCTS else ()
+        return any(x._is_zerotensor() or not x.any() for x in factors)
 
     def is_number(self, x):
         return any(x is y for y in self.numbers)
@@ -137,8 +144,9 @@ def selecting(call):
 def jumping(call):
     """It does not round, but the ends of a range say nothing about the inside."""
     error = sum(anything_where(error > 0) for error in call.errors.values()) if call.errors else None
-    if call.name == "floor_divide" and call.result.is_floating_point() and call.result.element_size() == 2:
-        # PyTorch rounds the dividend less its remainder to half precision, and a composite keeps those digits.
+    is_half = call.result.is_floating_point() and call.result.element_size() == 2
+    if call.name == "floor_divide" and is_half and torch.as_tensor(call.args[1]).numel() > 1:
+        # With several divisors PyTorch rounds each step to half precision. With one it keeps the digits, as we do.
         unit, size = epsilon(call.result.dtype), call.result.double().abs().nan_to_num(0, 0)
         rounds = torch.as_tensor(call.args[0]).double().abs() * unit > 1
         error = rounds * (1 + 2 * unit * size) + (0 if error is None else error)
@@ -149,7 +157,8 @@ def equality(call):
     if not call.errors:
         return None
     reach = sum(call.errors.values())
-    return anything_where((reach > 0) & ~((call.args[0].double() - call.args[1]).abs() > 2 * reach))
+    first, second = (torch.as_tensor(x, dtype=torch.float64) for x in call.args)
+    return anything_where((reach > 0) & ~((first - second).abs() > 2 * reach))
 
 
 def arithmetic(call):
@@ -294,6 +303,7 @@ def convolving(call):
 FILLS = {"arange", "empty", "full", "ones", "scalar_tensor", "zero", "zeros", "_efficientzerotensor"}
 FILLS |= {"empty_like", "empty_strided", "full_like", "ones_like", "zeros_like"}
 FILLS |= {"_new_zeros_with_same_feature_meta", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
+PRODUCTS = {"addmm", "bmm", "convolution", "dot", "mm", "mul", "mv"}
 PLAIN_MOVES = {"cat", "clone", "constant_pad_nd", "flip", "repeat", "roll", "stack", "tril"}
 WITH_NUMBER = {"constant_pad_nd", "fill", "index_fill", "masked_fill", "scatter"}
 LARGEST = {"amax": "amax", "amin": "amax", "max": "max", "min": "max", "max_pool2d_with_indices": None}

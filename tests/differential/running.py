@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import math
 import re
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch._C import _functorch
 
 import lazygrad
 from differential.composites import PlainNorms
@@ -102,13 +102,10 @@ class Runner(Inputs):
 
     @helper
     def gradients(self, seed, y, inputs, create_graph=False, second=False):
-        """They are copied because their strides, and which of them share storage, are not defined.
-
-        `second` tells the bounds that `y` may have come from a derivative.
-        """
+        """`second` tells the bounds that `y` may have come from a derivative."""
         with self._derivative(1 + second):
             found = self.T.autograd.grad(y, inputs, self.new(seed, y.shape, y.dtype), True, create_graph)
-            return [self.row_major(x) for x in found]
+            return [self.unshared(x) for x in found]
 
     @helper
     def backward(self, seed, y, second=False):
@@ -123,35 +120,45 @@ class Runner(Inputs):
         """
         if not self.is_oracle:
             return self.T.func.vmap(function, in_dim, out_dim, chunk_size=chunk_size)
-        mapped = self.T.func.vmap(lambda *items: function(*(x[...] for x in items)), in_dim, chunk_size=chunk_size)
-        return lambda *args: mapped(*args).movedim(0, out_dim)
+        placed = [out_dim]  # which PyTorch reads once the function has returned
+
+        def call(*items):
+            y = function(*(x[...] for x in items))
+            placed[0] = out_dim if _functorch.maybe_get_level(y) == _functorch.current_level() else 0
+            return [y]
+
+        def mapped(*args):
+            (y,) = self.T.func.vmap(call, in_dim, placed, chunk_size=chunk_size)(*args)
+            if placed[0] == out_dim:
+                return y
+            return y.movedim(0, out_dim) if chunk_size is None else torch.cat([y.movedim(0, out_dim)], out_dim)
+
+        return mapped
 
     def _directions(self, seed, tensors):
         return tuple(self.new(seed + place, x.shape, x.dtype) for place, x in enumerate(tensors))
 
-    def _is_finite(self, y):
-        return y.isfinite()
-
-    def _stacked(self, y, tangent):
+    def _pair(self, y, tangent, apart):
         """PyTorch lets a Python number widen the tangent of a tensor with no dimensions, and not the tensor.
 
-        Where a result is not finite it has no derivative, and PyTorch's tangent depends on which zeros it stores.
+        It gives a tangent the strides of its tensor, except those that address nothing.
         """
-        tangent = self.T.where(self._is_finite(y), tangent.to(y.dtype) if self.is_oracle else tangent, 0)
-        return self.row_major(self.T.stack([y, tangent]))
+        tangent = self.copied_if_thin(tangent)
+        pair = [y, tangent.to(y.dtype) if self.is_oracle else tangent]
+        return pair if apart else self.T.stack(pair)
 
     @helper
-    def jvp(self, seed, function):
-        """A function that gives the result and its tangent, stacked."""
+    def jvp(self, seed, function, apart=False):
+        """A function that gives the result and its tangent, stacked unless they are wanted `apart`."""
 
         def call(*args):
             with self._derivative(1, is_forward=True):
-                return self._stacked(*self.T.func.jvp(function, args, self._directions(seed, args)))
+                return self._pair(*self.T.func.jvp(function, args, self._directions(seed, args)), apart)
 
         return call
 
     @helper
-    def dual(self, seed, function):
+    def dual(self, seed, function, apart=False):
         """As `jvp`, with dual tensors."""
         forward_ad = self.T.autograd.forward_ad
 
@@ -159,7 +166,7 @@ class Runner(Inputs):
             with self._derivative(1, is_forward=True), forward_ad.dual_level():
                 duals = map(forward_ad.make_dual, args, self._directions(seed, args))
                 y, tangent = forward_ad.unpack_dual(function(*duals))
-                return self._stacked(y, self.T.zeros_like(y) if tangent is None else tangent)
+                return self._pair(y, self.T.zeros_like(y) if tangent is None else tangent, apart)
 
         return call
 
@@ -170,7 +177,7 @@ class Runner(Inputs):
         def call(*args):
             with self._derivative(1):
                 y, pull_back = self.T.func.vjp(function, *args)
-                return self.row_major(pull_back(*self._directions(seed, [y]))[0])
+                return self.unshared(pull_back(*self._directions(seed, [y]))[0])
 
         return call
 
@@ -213,18 +220,17 @@ class Runner(Inputs):
 
     @helper
     def layout(self, x):
-        """A read compares the strides that tell elements apart. This compares all that a program can ask."""
+        """A read compares strides too. This compares all that a program can ask."""
         formats = {4: self.T.channels_last, 5: self.T.channels_last_3d}
-        is_packed = x.ndim in formats and x.numel() > 0 and x.is_contiguous(memory_format=formats[x.ndim])
-        place = f"strides {x.stride()} from {x.storage_offset()}" if x.numel() else "no elements"
+        is_packed = x.ndim in formats and x.is_contiguous(memory_format=formats[x.ndim])
+        place = f"strides {x.stride()} from {x.storage_offset()}"
         self._note(f"{place}, contiguous {x.is_contiguous()}, channels last {is_packed}")
 
     def _read(self, x):
         is_array = isinstance(x, np.ndarray)
         name, steps = dtype_name(x.dtype), x.strides if is_array else x.stride()
-        steps = [step if size > 1 and math.prod(x.shape) else "*" for size, step in zip(x.shape, steps, strict=True)]
         values = np.array(x if is_array else self._values(x), "float64" if "float" in name else "int64")
-        facts = f"{name}{list(x.shape)} with strides ({', '.join(map(str, steps))})"
+        facts = f"{name}{list(x.shape)} with strides {steps}"
         self._note(facts, self._observed(x, values.reshape(tuple(x.shape))))
 
     def _values(self, x):

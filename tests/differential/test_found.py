@@ -8,6 +8,88 @@ from runtime.handwritten import run_python
 from differential.checking import check
 
 FOUND = {
+    "a crop starts at a constant that is also a result": """
+        def program():
+            v0 = new(82, [3, 3, 3], 'int8')
+            v1 = T.cat([v0 * 2, v0])
+            v2 = v1.sum().zero_()
+            v3 = F.conv2d(v1.transpose(0, 1), new(87, [16, 3, 1, 1], 'int8'), stride=2)
+            read(v2, v3)
+
+        RUNS = [{}]
+    """,
+    "no elements overlap in a batch of none": """
+        def program():
+            v0 = new(58, []).as_strided([0, 2], [1, 0], 0)
+            read(row_major(jvp(78, vmap(lambda u: u.index_fill_(0, places(27, [3], 2), 1)))(v0)))
+            read(row_major(vmap(lambda u: u.copy_(u + 1).mul_(2))(v0)), new(1, [2]))
+
+        RUNS = [{}]
+    """,
+    "empty tensors have PyTorch's strides": """
+        def program():
+            a0 = array(1, [2, 0, 3], 'float32')
+            read(T.tensor(a0), T.from_numpy(a0), dlpack_tensor(a0), T.ones(0, 1, 3) * 2, new(1, [2]))
+
+        RUNS = [{}]
+    """,
+    "an infinite tangent stays infinite": """
+        def program():
+            x, w = T.tensor([[0.0, 1.0, 4.0], [2.0, 0.0, 1.0]]), T.tensor([T.inf, 1.0, -T.inf])
+            read(jvp(1, lambda u, v: (u + 1) / v)(x, x.clone()), jvp(2, lambda u: u.sqrt().amax(1))(x))
+            read(jvp(3, lambda u: F.batch_norm(u, None, None, w, x[0], training=True, eps=1.0))(x.repeat(2, 1)))
+
+        RUNS = [{}]
+    """,
+    "the maximum of a NaN has the tangent of the second operand": """
+        def program():
+            x, y = T.tensor([T.nan, 1.0, 2.0, 3.0]), T.tensor([1.0, T.nan, 2.0, 1.0])
+            read(jvp(1, T.maximum)(x, y), jvp(2, T.minimum)(x, y))
+
+        RUNS = [{}]
+    """,
+    "the bounds compare a rounded value with bools": """
+        def program():
+            read(jvp(27, lambda u: T.maximum(u.exp() + 1.5, new(63, [3, 5], 'bool')))(new(1, [3, 5])))
+
+        RUNS = [{}]
+    """,
+    "the tangent of a gradient that is zero everywhere has a gradient": """
+        def program():
+            x = new(1, [2, 2, 4, 4]).requires_grad_()
+            for function in (lambda u: F.max_pool2d(u, 2), lambda u: F.avg_pool2d(u, 2)):
+                for outer in (jvp(2, vjp(3, function)), vmap(vjp(3, function)), vjp(3, vmap(function))):
+                    read(*gradients(4, outer(x), [x], second=True))
+            read(*gradients(4, jvp(2, vjp(3, T.relu), apart=True)(x)[1], [x], second=True))
+
+        RUNS = [{}]
+    """,
+    "the tangent of a linear function has a history to its argument": """
+        def program():
+            x, w = new(1, [3, 3]).requires_grad_(), new(2, [3, 3])
+            for function in (lambda u: u * 2, lambda u: u @ w, lambda u: (u * u).zero_()):
+                read(*gradients(3, jvp(4, function, apart=True)(x)[1], [x], second=True))
+
+        RUNS = [{}]
+    """,
+    "vmap in chunks joins them, even if there is one": """
+        def program():
+            x = new(1, [2, 3])
+            y, z = vmap(lambda u: u, 1, 0, chunk_size=3)(x), vmap(lambda u: u * 2, 1, 1, chunk_size=2)(x)
+            y.zero_()
+            read(x, y, z)
+
+        RUNS = [{}]
+    """,
+    "a result of jvp that is a view of its argument shares its history": """
+        def program():
+            w = new(1, [3, 4]).requires_grad_()
+            x = w * 2
+            jvp(2, lambda u: u[1:], apart=True)(x)[0].mul_(w[:2])
+            read(x, *gradients(3, x, [w]))
+
+        RUNS = [{}]
+    """,
     "the bounds follow a scatter in the tangent of a gradient": """
         def program():
             read(jvp(1, vjp(2, lambda u: (u * T.arange(1, 5)).sort(stable=True).values.mul(0.1).exp()))(

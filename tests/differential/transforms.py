@@ -5,6 +5,7 @@ import re
 import textwrap
 
 from differential.derivatives import is_curved
+from differential.formulas import FAMILIES
 from differential.trials import REFUSALS, Unfit, named_in, overlaps_itself
 
 # The outermost first. Dual tensors do not nest.
@@ -30,7 +31,7 @@ def add_transform(writer, x):
     axes, item = _axes(writer, nest, x)
     start, defined, unread = len(writer.draft), list(writer.defined), list(writer.unread)
     parameters = [writer.define(item.format(name))[0] for name in arguments]
-    result = _write_body(writer, parameters, _batch(writer, x, axes))
+    result = _write_body(writer, parameters, max(1, *_batches(writer, x, axes)))
     rank = min(value.ndim for value in writer.values(result))
     if derives and not all(value.is_floating_point() for value in writer.values(result)):
         result += ".float()"
@@ -40,15 +41,16 @@ def add_transform(writer, x):
     if derives and writer.is_odd and any(map(writer.is_tracked, captured)):
         raise Unfit  # a gradient of the result would be a second derivative
 
-    is_empty = "vmap" in nest and any(0 in value.shape for value in writer.values(x))
-    if is_empty and any("convolution" in line.features for line in body):
-        raise Unfit  # over no items, PyTorch gives the convolution of an input without a batch one more dimension
+    if 0 in _batches(writer, x, axes) and any("convolution" in line.features for line in body):
+        raise Unfit  # over no items, PyTorch gives a convolution a wrong shape
 
     function = writer.name("f")
     text = "\n".join([*(line.text for line in body), f"return {result}"])
     text = f"def {function}({', '.join(parameters)}):\n{textwrap.indent(text, '    ')}\n"
     text = re.sub(r"\bv(\d+)\b", lambda match: f"u{match[1]}" if match[0] in inner else match[0], text)
-    if derives:  # PyTorch's `.data` leaves the derivatives of outer levels on, where its `detach` does not
+    has_history = any(map(writer.is_tracked, arguments + captured))
+    if derives and sum(name != "vmap" for name in nest) + has_history > 1:
+        # PyTorch's `.data` leaves the outer derivatives on, where its `detach` does not.
         text = re.sub(r"\.data\b", ".detach()", text)
     del writer.draft[start:]
     writer.defined, writer.unread, writer.has_written = defined, unread, bool(written)
@@ -56,14 +58,24 @@ def add_transform(writer, x):
         writer.restart()  # the example has written to it too
     function = _wrapped(writer, function, list(zip(nest, axes, strict=True)), x, rank)
     features = {*nest, *["nested transforms"] * (len(nest) > 1), *["write under a transform"] * _writes(body)}
-    if any(map(writer.is_tracked, arguments + captured)):
+    if has_history:
         features.add("derivative with a history" if derives else "vmap with a history")
-    # Where a batch lies in memory is the choice of each batching rule.
-    call = f"row_major({function}({', '.join(arguments)}))"
-    (name,) = writer.define(call, *sorted(features), "transform", after=text)
-    if "derivative with a history" in features:
+    call, count = f"{function}({', '.join(arguments)})", None
+    if nest[0] in ("jvp", "dual"):
+        call, count = f"{function[:-1]}, apart=True)({', '.join(arguments)})", 2
+    names = writer.define(call, *sorted(features), "transform", count=count, after=text)
+    for name in names if "vmap" in nest else ():
+        copy = "unshared" if writer.sharing(name) == [name] else "row_major"
+        writer.emit(f"{name} = {'copied_if_thin' if _has_settled_strides(nest, body) else copy}({name})")
+    for name in names if "derivative with a history" in features else ():
         is_curved(writer, name)
-    writer.unread = [y for y in writer.unread if y != x] + [name, *written]
+    writer.unread = [y for y in writer.unread if y != x] + [*names, *written]
+
+
+def _has_settled_strides(nest, body):
+    """Where a batch lies in memory is otherwise the choice of each of PyTorch's batching rules."""
+    kinds = {feature for line in body for feature in line.features if feature in FAMILIES}
+    return kinds <= {"view"} or (nest == ["vmap"] and kinds <= {"view", "reshape", "pointwise", "write"})
 
 
 def _axes(writer, nest, x):
@@ -92,10 +104,10 @@ def _wrapped(writer, function, levels, x, rank):
     return function
 
 
-def _batch(writer, x, axes):
-    """The most items that the function runs for."""
+def _batches(writer, x, axes):
+    """How many items the function runs for, in each run."""
     shapes = [list(value.shape) for value in writer.values(x)]
-    return max(1, *(math.prod(shape.pop(axis) for axis in axes if axis is not None) for shape in shapes))
+    return [math.prod(shape.pop(axis) for axis in axes if axis is not None) for shape in shapes]
 
 
 def _write_body(writer, parameters, batch):

@@ -157,7 +157,7 @@ class Writer(Trials):
 
     def add_formula(self, kind, x):
         formula = self.random.choice(FAMILIES[kind] + POLES * (kind == "rounding" and self.sketch.is_odd))
-        y = self.partner(x, kind) if "{y}" in formula else x
+        y = self.partner(x, kind, formula) if "{y}" in formula else x
         if kind in ("product", "attention") and "{y}" in formula:
             self.check_cost(x, y)
         if kind == "storage" and "view(" in formula:
@@ -195,7 +195,7 @@ class Writer(Trials):
             if math.prod(q.shape[:-1]) * k.shape[-2] * self.batch > 4 * MAX_ELEMENTS:
                 raise Unfit
 
-    def partner(self, x, kind):
+    def partner(self, x, kind, formula):
         """A variable that broadcasts with `x`, if the product of the two is not huge."""
         others = self.random.sample(self.operands, len(self.operands))
         for y in (y for y in others if y != x or self.random.random() < 0.3):
@@ -205,7 +205,7 @@ class Writer(Trials):
             if fits and all(math.prod(map(max, run)) <= self.most for run in sizes):
                 # PyTorch leaves a write undefined if it overlaps a part of what it reads. Its tangent of `x.mul_(x)`
                 # reads `x` after the write.
-                may_overlap = kind == "write" and (y != x or self.is_in_function)
+                may_overlap = kind == "write" and (y != x or (self.is_in_function and "mul_" in formula))
                 overlaps = may_overlap and any(map(share_elements, self.values(x), self.values(y)))
                 return self.define(f"{y}.clone()")[0] if overlaps else y
         return self.fresh(f"*{x}.shape", self.dtype(x))
