@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -87,8 +88,33 @@ def _hooked(gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Tensor | None]
     return gradient
 
 
+class _Leaves:
+    """Gives leaves their gradients. A hook finds those that the pass has finished with in `grad`, as in PyTorch."""
+
+    def __init__(self) -> None:
+        self.reached: list[Tensor] = []
+        self._last_use: dict[int, int] | None = None  # for each leaf, the serial of the oldest node that leads to it
+
+    def deliver(self, gradients: Iterable[tuple[Tensor, Tensor]], are_hooked: bool = False) -> None:
+        for x, gradient in gradients:
+            if x._hooks and not are_hooked:
+                gradient = _hooked(gradient, x._hooks)
+            if x._requires_grad:  # or it was frozen after the forward pass
+                add_to_grad(x, gradient)
+                self.reached.append(x)
+                for hook in list(x._after_hooks.values()) if x._after_hooks else ():
+                    hook(x)
+
+    def deliver_finished(self, found: dict[Any, tuple[Any, Tensor]], newest: Node, waiting: Iterable[Node]) -> None:
+        """Take those out of `found` to which none of the waiting nodes leads."""
+        if self._last_use is None:
+            nodes = sorted(nodes_behind([(node, 0) for node in waiting]), key=_by_age, reverse=True)
+            self._last_use = {id(x): node.serial for node in nodes for x in node.edges if type(x) is not tuple}
+        self.deliver([found.pop(key) for key in [*found] if self._last_use.get(key, math.inf) > newest.serial])
+
+
 def _propagate(
-    seeds: Seeds, targets: set[Any] | None, retain: bool, accumulates: bool
+    seeds: Seeds, targets: set[Any] | None, retain: bool, accumulates: bool, leaves: _Leaves | None = None
 ) -> dict[Any, tuple[Any, Tensor]]:
     """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
     useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
@@ -112,10 +138,12 @@ def _propagate(
         send(x._edge(), gradient)
     while queue:
         node = heapq.heappop(queue)[1]
+        if (hooks := node.hooks) and leaves is not None and any(hooks.values()):
+            leaves.deliver_finished(found, node, waiting)
         gradients = waiting.pop(node)
-        for position, gradient in enumerate(gradients) if node.hooks or targets else ():
+        for position, gradient in enumerate(gradients) if hooks or targets else ():
             if gradient is not None:
-                gradients[position] = _hooked(gradient, node.hooks.get(position)) if node.hooks else gradient
+                gradients[position] = _hooked(gradient, hooks.get(position)) if hooks else gradient
                 if targets and (node, position) in targets:
                     # PyTorch's `autograd.grad` takes it before the hooks, if the pass goes on through the node.
                     is_early = not accumulates and useful is not None and node in useful
@@ -133,9 +161,6 @@ def _propagate(
                     send(edge, parts[position])
             if not retain:
                 node.release()
-    for key, (edge, gradient) in found.items():
-        if type(edge) is not tuple and edge._hooks:
-            found[key] = (edge, _hooked(gradient, edge._hooks))
     return found
 
 
@@ -164,6 +189,9 @@ def differentiate(
         if (trace := recorder.thread.tape.trace) is not None:
             trace.begin_gradient([x._edge() for x, _ in seeds], inputs)
         found = _propagate(seeds, set(keys), retain, accumulates)
+        for key, (edge, gradient) in found.items():
+            if type(edge) is not tuple and edge._hooks:
+                found[key] = (edge, _hooked(gradient, edge._hooks))
         return [
             laid_out(_own(found[key][1]), gradient_strides(x)) if key in found else None
             for key, x in zip(keys, inputs, strict=True)
@@ -202,19 +230,15 @@ def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
 
 
 def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> list[Tensor]:
-    enabled, mode.grad = mode.grad, create_graph
+    leaves, enabled, mode.grad = _Leaves(), mode.grad, create_graph
     try:
         if inputs is None:
-            found = _propagate(seeds, None, retain, True).values()
-            reached = [pair for pair in found if pair[0]._requires_grad]  # or it was frozen after the forward pass
+            leaves.deliver(_propagate(seeds, None, retain, True, leaves).values())
         else:
             gradients = differentiate(seeds, inputs, retain, create_graph, accumulates=True)
             pairs = zip(inputs, gradients, strict=True)
-            reached = [(x, g) for x, g in pairs if g is not None and not x._retains_grad]  # whose hook has added it
-        for x, gradient in reached:
-            add_to_grad(x, gradient)
-            for hook in list(x._after_hooks.values()) if x._after_hooks else ():
-                hook(x)
+            wanted = [(x, g) for x, g in pairs if g is not None and not x._retains_grad]  # whose hook has added it
+            leaves.deliver(wanted, are_hooked=True)
     finally:
         mode.grad = enabled
-    return [x for x, _ in reached]
+    return leaves.reached

@@ -172,3 +172,26 @@ def test_anomaly_mode_follows_a_nan_back_through_the_forward_pass():
         with pytest.raises(RuntimeError) as error:
             loss.backward()
     assert str(error.value).endswith(f"first NaN came from the call at {line}")
+
+
+@pytest.mark.parametrize("way", ["tensor", "module"])
+def test_a_hook_sees_the_gradients_that_are_finished(way):
+    def program(T, device):
+        layers = [T.nn.Linear(2, 2, bias=False) for _ in range(3)]
+        for n, layer in enumerate(layers):
+            layer.weight.data = noise(T, device, 2, 2, seed=n)
+        (tied, middle, last), seen = layers, []
+
+        def look(*_):
+            seen.append([None if x.weight.grad is None else x.weight.grad.clone() for x in (tied, last)])
+
+        if way == "module":
+            middle.register_full_backward_hook(look)
+        last.weight.register_hook(lambda g: g * 2)
+        hidden = middle(tied(noise(T, device, 2)))
+        if way == "tensor":
+            hidden.register_hook(look)
+        tied(last(hidden)).sum().backward()
+        return seen, [x.weight.grad for x in layers]
+
+    compare(program)

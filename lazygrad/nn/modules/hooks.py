@@ -105,6 +105,8 @@ class _Tap(Node):
     def __init__(self, items: Sequence[Any], places: list[int], function: Callable[[Gradients], Gradients]) -> None:
         super().__init__([items[i]._edge() for i in places], [items[i]._spec for i in places])
         self.count, self.places, self.function = len(items), places, function
+        # At no result's position, so that only `pull` calls it. Before any hook, the pass gives leaves their gradients.
+        self.hooks = {-1: {0: function}}
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         given = dict(zip(self.places, gradients, strict=True))
