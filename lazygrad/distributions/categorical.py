@@ -8,14 +8,41 @@ from collections.abc import Sequence
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import lazy_property, logits_to_probs, probs_or_logits, probs_to_logits
-from lazygrad.tensors.faults import check_range, depend
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+from lazygrad.tensors.composite import composite
+from lazygrad.tensors.faults import check_range, depend, within
+from lazygrad.tensors.ops.pointwise.define import full_precision
+from lazygrad.tensors.ops.random.defaults import next_key
+from lazygrad.tensors.ops.random.discrete import fastest
+from lazygrad.tensors.ops.reductions.exponential import softmax_formula
 from lazygrad.tensors.ops.shapes import broadcast_tensors
+from lazygrad.tensors.overriding import redirection
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.typeinfo import finfo
 
 
+# An agent makes a distribution for each action, so its three usual steps are one call each.
+@composite
+def _has_finite_peak(logits: Value) -> Value:
+    return abs(build.reduce(logits, Op.MAX, [logits.ndim - 1])) < math.inf
+
+
+@composite
+def _draw(key: Value, logits: Value) -> Value:
+    return fastest(key, softmax_formula(logits, dim=-1), keepdim=False)
+
+
+@composite
+def _log_prob(logits: Value, value: Value) -> Value:
+    index = build.unsqueeze(value, value.ndim)
+    return build.reshape(build.gather(logits, build.along(index, value.ndim)), value.shape)
+
+
 class Categorical(Distribution):
     arg_constraints = {"probs": constraints.simplex, "logits": constraints.real_vector}
+    _valid: tuple[Tensor, int] | None = None  # the logits that the constructor has checked, and their version
 
     def __init__(
         self, probs: Tensor | None = None, logits: Tensor | None = None, validate_args: bool | None = None
@@ -27,7 +54,11 @@ class Categorical(Distribution):
         self._num_events = given.shape[-1]
         if probs is None:
             self.logits = given.log_softmax(-1)
-            self._require(~self.logits.isnan(), "a logit is NaN or +inf, or a whole row is -inf")
+            if self._validate_args and self._num_events:
+                is_plain = not redirection.is_active()
+                is_valid = _has_finite_peak(given) if is_plain else ~self.logits.isnan()
+                self._require(is_valid, "a logit is NaN or +inf, or a whole row is -inf")
+                self._valid = self.logits, self.logits._cell.version
         else:
             self.probs = given / given.sum(-1, keepdim=True)
             self._require(self.probs >= 0, "a probability is negative or NaN, or a whole row is zero")
@@ -49,8 +80,16 @@ class Categorical(Distribution):
         return self.probs.argmax(-1)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        if not sample_shape and self._has_valid_logits() and "probs" not in vars(self):
+            logits = full_precision(self.logits)
+            return within(_draw(next_key(None, logits._spec.device), logits), 0, self._num_events)
         draws = self.probs.reshape(-1, self._num_events).multinomial(math.prod(sample_shape), replacement=True)
         return draws.T.reshape(self._extended_shape(sample_shape))
+
+    def _has_valid_logits(self) -> bool:
+        if self._valid is None or redirection.is_active() or type(self).probs is not Categorical.probs:
+            return False
+        return self._valid[0] is self.logits and self._valid[1] == self.logits._cell.version
 
     def _validate_sample(self, value: Tensor) -> Tensor:
         """Integers need only one check of their range, which the host can often decide."""
@@ -61,6 +100,8 @@ class Categorical(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._validate_sample(value)
+        if self._has_valid_logits() and value.dtype is dtypes.int64 and value.shape == self.logits.shape[:-1]:
+            return _log_prob(self.logits, value)
         index, logits = broadcast_tensors(value.long().unsqueeze(-1), self.logits)
         return logits.gather(-1, index[..., :1]).squeeze(-1)
 

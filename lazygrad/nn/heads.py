@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +56,11 @@ class Attending:
             return x.view(1, x.shape[0], self.num_heads, self.head_dim).transpose(1, 2)
         x = x.view(*x.shape[:2], self.num_heads, self.head_dim)
         return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
+
+    def _joined_heads(self, x: Tensor) -> Sequence[Tensor]:
+        """As `_heads` of each projection, in fewer calls. It is for self-attention with the batch first."""
+        joined = linear(x, self.in_proj_weight, self.in_proj_bias)
+        return joined.view(*x.shape[:2], 3, self.num_heads, self.head_dim).permute(2, 0, 3, 1, 4).unbind(0)
 
     def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
         """Keys or values, with the extra places that `add_bias_kv` and `add_zero_attn` ask for."""
@@ -112,7 +118,7 @@ class Attending:
     ) -> tuple[Tensor, Tensor | None]:
         self._check_inputs(query, key, value)
         is_causal = bool(is_causal) and attn_mask is not None and padding is None and not need_weights
-        q, k, v = map(self._heads, self._project(query, key, value))
+        q, k, v = self._joined_heads(query) if is_fast else map(self._heads, self._project(query, key, value))
         bias = None if is_causal else self._bias(q, k.shape[2], attn_mask, padding, query.ndim == 3)
         k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
         if bias is not None and bias.shape[-1] < k.shape[2]:

@@ -27,9 +27,9 @@ def _plain(x: Tensor) -> np.ndarray:
 
 
 def _scalar(x: Tensor, error: type[Exception]) -> Any:
-    if x.shape.numel() != 1:
+    if x._spec.nbytes != x._spec.dtype.itemsize:
         raise error(f"a Tensor with {x.shape.numel()} elements cannot be converted to a Python scalar")
-    return _plain(x).item()
+    return read(x).item()
 
 
 def _check_exportable(x: Tensor, force: bool = False) -> None:

@@ -469,7 +469,13 @@ def test_only_the_program_reaches_a_subclass_s_overrides():
 
 
 def test_functions_keep_their_parameters_while_a_handler_exists():
-    functions = lg.celu_, lg.add, lg.nn.functional.relu_, lg.Tensor.softmax, lg.nn.LSTM.forward
-    with lg.overrides.BaseTorchFunctionMode():
+    functions = (
+        lazygrad.celu_,
+        lazygrad.add,
+        lazygrad.nn.functional.relu_,
+        lazygrad.Tensor.softmax,
+        lazygrad.nn.LSTM.forward,
+    )
+    with lazygrad.overrides.BaseTorchFunctionMode():
         names = [list(inspect.signature(function).parameters)[1:2] for function in functions]
     assert names == [["alpha"], ["other"], ["inplace"], ["dim"], ["input"]]

@@ -95,13 +95,22 @@ class _Layer(Module):
         return last_dropout(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
 
+def _has_forward_hooks(layer: Module) -> bool:
+    parts = [layer]
+    for part in parts:  # which grows. This is several times faster than `modules`.
+        if part._forward_hooks or part._forward_pre_hooks:
+            return True
+        parts += [x for x in part._modules.values() if x is not None and x not in parts]
+    return False
+
+
 class TransformerEncoderLayer(_Layer):
     _attentions = ("self_attn",)
 
     def forward(
         self, src: Tensor, src_mask: Mask = None, src_key_padding_mask: Mask = None, is_causal: bool = False
     ) -> Tensor:
-        if not self.training and self._allows_fast_path(src) and not self._is_watched():
+        if not self.training and self._allows_fast_path(src) and not _has_forward_hooks(self):
             return self._infer(src, fast_path.as_bool(src_mask), fast_path.as_bool(src_key_padding_mask), is_causal)
         x = self._residual(src, self.norm1, self._sa_block, src_mask, src_key_padding_mask, is_causal)
         return self._residual(x, self.norm2, self._ff_block)
@@ -113,9 +122,6 @@ class TransformerEncoderLayer(_Layer):
         weights = [getattr(part, name, None) for part in parts for name in ("weight", "bias")]
         is_whole = all(w is not None for w in weights) and self.norm1.eps == self.norm2.eps
         return is_whole and fast_path.is_open(x, [attention.in_proj_weight, attention.in_proj_bias, *weights])
-
-    def _is_watched(self) -> bool:
-        return any(part._forward_hooks or part._forward_pre_hooks for part in self.modules())
 
     def _infer(self, x: Tensor, mask: Mask, padding: Mask, is_causal: bool) -> Tensor:
         """The layer on the fast path, which calls none of its parts."""

@@ -39,6 +39,11 @@ def register(function: FunctionType, route: Route) -> None:
             function.__code__ = _trampoline(len(code.co_freevars))
 
 
+def is_active() -> bool:
+    """Whether a handler or a tracer may be listening. It would not hear of a composite that is no public function."""
+    return _is_redirected
+
+
 def hold() -> None:
     """Redirect the registered functions, in all threads, until each `hold` has had its `release`."""
     global _holders, _is_redirected

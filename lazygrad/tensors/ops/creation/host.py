@@ -102,8 +102,10 @@ def from_data(data: Any, to: Target) -> Tensor:
     # NumPy's flag ignores the stride of an axis of one element, and all those of an empty array. PyTorch keeps them.
     has_strides = isinstance(data, np.ndarray) and (not data.flags.c_contiguous or 1 in data.shape or not data.size)
     part = geometry_of_array(data) if has_strides else None
-    with np.errstate(all="ignore"):  # a float that is too large becomes infinite, without a warning
-        result = wrap(recorder.upload(_array(data, to.dtype), to.dtype, to.device))
+    if type(data) is not np.ndarray or data.dtype is not to.dtype.numpy:
+        with np.errstate(all="ignore"):  # a float that is too large becomes infinite, without a warning
+            data = np.asarray(_array(data, to.dtype), to.dtype.numpy, order="C")
+    result = wrap(recorder.upload(data, to.dtype, to.device))
     return to.finish(result if part is None else laid_out(result, part.preserved))
 
 

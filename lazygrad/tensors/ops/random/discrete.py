@@ -21,6 +21,7 @@ from lazygrad.tensors.ops.random import formulas
 from lazygrad.tensors.ops.random.continuous import draw, redraw
 from lazygrad.tensors.ops.random.defaults import next_key
 from lazygrad.tensors.ops.random.generator import Generator
+from lazygrad.tensors.ops.reductions.extrema import first_place
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -135,6 +136,13 @@ def _race(key: Value, weights: Value) -> Value:
 
 
 @composite
+def fastest(key: Value, weights: Value, *, keepdim: bool) -> Value:
+    """One draw from each row."""
+    speeds, last = _race(key, weights), [weights.ndim - 1]
+    return first_place(speeds, build.reduce(speeds, Op.MAX, last), last, keepdim)
+
+
+@composite
 def _marks(key: Value, totals: Value, *, count: int) -> Value:
     """Uniform over (0, total] of each row of running totals, so that no mark falls on a weight of zero."""
     total = build.narrow(totals, totals.ndim - 1, totals.shape[-1] - 1, 1)
@@ -154,7 +162,7 @@ def multinomial(
     message = "multinomial: the weights hold a NaN, an infinity or a negative number, or are all zero"
     weights = depend(weights, check(_is_distribution(weights), message))
     if num_samples == 1:
-        return _race(key, weights).argmax(-1, keepdim=True)
+        return within(fastest(key, weights, keepdim=True), 0, input.shape[-1])
     if not replacement:
         return _race(key, weights).topk(num_samples).indices
     totals = weights.to(dtypes.widened(weights.dtype)).cumsum(-1)
