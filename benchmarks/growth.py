@@ -15,8 +15,11 @@ import time
 from collections import Counter
 
 import lazygrad as torch
-from lazygrad.engine import plan, plan_cache, recorder, work
-from lazygrad.engine.bound_plan import BoundPlan
+from lazygrad.engine import recorder
+from lazygrad.engine.flush.gather import FlushCache
+from lazygrad.engine.plans import plan
+from lazygrad.engine.plans.bound import BoundPlan
+from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.runtime.compiler import Compiler
 
 PHASES = "record", "backward", "gather", "assemble", "schedule", "print", "generate", "compile", "bind", "run", "free"
@@ -120,9 +123,11 @@ def watched_engine():
         return scheduled
 
     plan.schedule = schedule_and_print
-    clock.watch(work, "gather", "gather")
-    clock.watch(work, "survey", "gather")
-    clock.watch(plan_cache.PlanCache, "find", "assemble")
+    recorder.plans = PlanCache(on_disk=None)
+    clock.watch(FlushCache, "gather", "gather")
+    clock.watch(FlushCache, "gather_segment", "gather")
+    clock.watch(recorder, "survey", "gather")
+    clock.watch(PlanCache, "find", "assemble")
     clock.watch(plan, "compile_graph", "schedule")
     clock.watch(plan, "generate", "generate")
     clock.watch(Compiler, "build", "compile")
@@ -155,7 +160,7 @@ def measure(name, mode, calls):
         repr(results)
     with clock.phase("free"):
         del results
-        recorder.plans = plan_cache.PlanCache()
+        recorder.flushes, recorder.plans = FlushCache(), PlanCache()
         gc.collect()
     micros = [clock.seconds[phase] / calls * 1e6 for phase in PHASES]
     row = [*micros, sum(micros), (peak_kilobytes() - before) / calls]

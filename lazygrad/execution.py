@@ -20,7 +20,7 @@ def values_of(name: str, tensors: tuple[Tensor, ...]) -> list[Any]:
 
 
 def realize(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Compute the tensors now, as one plan, and return them. It may return before the device has finished."""
+    """Compute the tensors now, together, and return them. It may return before the device has finished."""
     if pending := [x for x in values_of("realize", tensors) if x.buffer is None]:
         recorder.flush(pending)
     return tensors
@@ -43,9 +43,10 @@ class Stats:
     kernels_compiled: int  # distinct kernels that this process has built, or loaded from disk
     kernels_loaded: int  # those of them that came from disk
     kernels_launched: int
-    plans_built: int
+    plans_built: int  # or loaded from disk
     bytes_in_use: int
     peak_bytes: int
+    plans_loaded: int  # those of the plans that came from disk
 
 
 def stats() -> Stats:

@@ -9,7 +9,10 @@ import zlib
 import pytest
 import saved_kernels
 
-from lazygrad.engine import plan, plan_cache, recorder
+from lazygrad.engine import recorder
+from lazygrad.engine.flush.gather import FlushCache
+from lazygrad.engine.plans import plan
+from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.graph.target import H100
 from lazygrad.runtime.backends import device_count, open_device
 from lazygrad.runtime.launch import Source
@@ -46,24 +49,27 @@ def pytest_sessionfinish(session):
         session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 
-class PlanThatAlsoCompilesForCuda(plan.Plan):
-    """NVRTC needs no GPU, so a machine without one still checks every kernel that the CUDA tests would run."""
+def _also_compiling_for_cuda(build, also_for_pascal):
+    """NVRTC needs no GPU, so a machine without one still checks every kernel that the CUDA tests would run.
 
-    also_for_pascal = False  # which only NVRTC 12 can compile
+    Only NVRTC 12 can compile for Pascal, so those kernels are just saved.
+    """
 
-    def __init__(self, graph, donated, device):
+    def building(graph, donated, target):
         from lazygrad.runtime.cuda.nvrtc import compile_cubin
 
-        for kernel in plan.compile_graph(graph, donated, H100)[1]:
+        for kernel in plan.compile_graph(graph, donated, plan.with_numerics(H100)).kernels:
             if kernel.source not in _compiled_for_cuda:
                 compile_cubin(Source(kernel.name, kernel.source), H100.capability)
                 _compiled_for_cuda.add(kernel.source)
                 if KERNELS:
                     saved_kernels.save(KERNELS, kernel.source, H100.capability)
-        if self.also_for_pascal:
-            for kernel in plan.compile_graph(graph, donated, PASCAL)[1]:
+        if also_for_pascal:
+            for kernel in plan.compile_graph(graph, donated, plan.with_numerics(PASCAL)).kernels:
                 saved_kernels.save(KERNELS, kernel.source, PASCAL.capability)
-        super().__init__(graph, donated, device)
+        return build(graph, donated, target)
+
+    return building
 
 
 @pytest.fixture(params=BACKENDS)
@@ -79,8 +85,7 @@ def device(request, monkeypatch):
         pytest.skip("LAZYGRAD_TEST_POCL_SHARE=1 runs it under OpenCL on a CPU too")
     is_without_cuda = request.param == "cpu" and "cuda" in BACKENDS and not device_count("cuda")
     if is_without_cuda and (EVERYWHERE or is_about_backends):
-        monkeypatch.setattr(plan_cache, "Plan", PlanThatAlsoCompilesForCuda)
-        monkeypatch.setattr(PlanThatAlsoCompilesForCuda, "also_for_pascal", bool(KERNELS) and is_about_backends)
+        monkeypatch.setattr(plan, "build", _also_compiling_for_cuda(plan.build, bool(KERNELS) and is_about_backends))
     return request.param
 
 
@@ -135,7 +140,8 @@ def validating_oracle():
 @pytest.fixture(autouse=True)
 def fresh_plans(monkeypatch):
     """What a test compiles does not depend on the sizes, or the pending work, that earlier tests left."""
-    monkeypatch.setattr(recorder, "plans", plan_cache.PlanCache())
+    monkeypatch.setattr(recorder, "flushes", FlushCache())
+    monkeypatch.setattr(recorder, "plans", PlanCache(on_disk=None))  # many tests patch the compiler
     monkeypatch.setattr(recorder.thread, "tape", recorder.Tape())
 
 

@@ -32,7 +32,6 @@ from lazygrad.schedule.collectives import is_collective
 from lazygrad.schedule.loop import Loop, count, extents
 from lazygrad.schedule.terms import Buffer
 from lazygrad.schedule.tiling import choose_tiling
-from lazygrad.settings import settings
 
 Template = Callable[[Writer, Loop], None]
 _CPU: dict[str, Template] = {
@@ -90,7 +89,7 @@ def generate(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Ge
     if is_collective(loop):  # a library runs it, so it has arguments but no source
         return Generated(loop.names[0], "", (home(loop.reads[0]), home(loop.writes[0])), 1, 1, 0, False)
     wanted = pattern(loop, home)
-    key = wanted.key, target, settings.numerics
+    key = wanted.key, target
     first, kernel = _written[key] = _written.pop(key) if key in _written else (wanted, _write(loop, home, target))
     if len(_written) > MAX_REMEMBERED:
         del _written[next(iter(_written))]

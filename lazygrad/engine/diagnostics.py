@@ -19,8 +19,8 @@ from lazygrad.schedule.memory import Schedule
 from lazygrad.settings import settings
 
 if TYPE_CHECKING:
-    from lazygrad.engine.bound_plan import BoundPlan
-    from lazygrad.engine.plan import Plan
+    from lazygrad.engine.plans.bound import BoundPlan
+    from lazygrad.engine.plans.plan import Plan
 
 
 def _say(text: str) -> None:
@@ -29,6 +29,10 @@ def _say(text: str) -> None:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def is_dumping() -> bool:
+    return settings.dump is not None or settings.debug >= 3
 
 
 def dump(graph: Graph, schedule: Schedule, kernels: Sequence[Generated], target: Target) -> None:
@@ -51,12 +55,12 @@ def dump(graph: Graph, schedule: Schedule, kernels: Sequence[Generated], target:
         raise RuntimeError(f"LAZYGRAD_DUMP={settings.dump}, but it cannot be written to: {error}") from error
 
 
-def built(plan: Plan, calls: int, reason: str, start: float) -> None:
+def built(plan: Plan, calls: int, reason: str, start: float, was_on_disk: bool) -> None:
     activity.ended("cache_miss", reason, start, calls=calls, kernels=plan.kernel_count, device=plan.device.name)
     if settings.debug >= 1:
-        seconds = time.perf_counter() - start
+        seconds, how = time.perf_counter() - start, "loaded" if was_on_disk else "built"
         sizes = f"{calls} calls into {plan.kernel_count} kernels on {plan.device.name}"
-        _say(f"plan {counters.plans_built - 1}: {sizes}, built in {seconds * 1e3:.0f} ms because {reason}")
+        _say(f"plan {counters.plans_built - 1}: {sizes}, {how} in {seconds * 1e3:.0f} ms because {reason}")
 
 
 def offloading(device: Device) -> None:

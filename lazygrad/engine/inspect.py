@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lazygrad.engine import recorder, work
-from lazygrad.engine.assemble import assemble
+from lazygrad.engine import recorder
+from lazygrad.engine.flush.gather import Flush, gather
 from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.plan import compile_graph
+from lazygrad.engine.plans.assemble import assemble
+from lazygrad.engine.plans.plan import compile_graph, with_numerics
 from lazygrad.runtime.backends import open_device, target_for
 
 
@@ -21,10 +22,10 @@ class Kernel:
         return f"<kernel {self.name}>"
 
 
-def jobs(values: Sequence[Lazy]) -> Iterator[tuple[str, work.Work]]:
+def jobs(values: Sequence[Lazy]) -> Iterator[tuple[str, Flush]]:
     """What a flush of the values would compute on each device."""
     for device, roots in recorder.by_device(recorder.with_turn(values)).items():
-        yield device, work.gather(roots, recorder.thread.tape.recent, traced=True)
+        yield device, gather(roots, recorder.thread.tape.recent, traced=True)
 
 
 def kernels(values: Sequence[Lazy], backend: str | None) -> list[Kernel]:
@@ -32,6 +33,6 @@ def kernels(values: Sequence[Lazy], backend: str | None) -> list[Kernel]:
     target = None if backend is None else target_for(backend)
     found = []
     for device, job in jobs(values):
-        _, generated = compile_graph(assemble(job), job.donated, target or open_device(device).target)
+        _, generated = compile_graph(assemble(job), job.donated, with_numerics(target or open_device(device).target))
         found += [Kernel(kernel.name, kernel.source) for kernel in generated if kernel.source]
     return found

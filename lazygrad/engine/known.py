@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.interpret import evaluate
 from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
 from lazygrad.graph.value import Value
+from lazygrad.runtime.host_memory import array_at
 from lazygrad.runtime.memory import Buffer
 
 # Of the host's copy of what it sends to a GPU: a batch of indices, or a distribution's arguments.
@@ -26,10 +27,6 @@ MAX_NODES, MAX_ELEMENTS = 48, 1 << 16  # that the host evaluates for one check
 MAX_MOVES = 4096  # calls that it follows back to the sources of an index
 
 _EVALUATED = ELEMENTWISE | VIEWS | {Op.INPUT, Op.CONST, Op.IOTA, Op.REDUCE, Op.UPDATE, Op.GATHER}
-
-
-# To make an array at an offset of this is much faster than to make one from an address.
-_all_memory: Any = (ctypes.c_char * (1 << 62)).from_address(1)
 
 
 class Extremes(NamedTuple):
@@ -48,7 +45,7 @@ def contents(value: Lazy) -> np.ndarray | None:
     """The elements of a stored value. On the CPU it is the buffer's own memory, so the caller holds the value."""
     if value.buffer is None or value.spec.device != "cpu":
         return value.host
-    return np.ndarray(value.spec.shape, value.spec.dtype.numpy, _all_memory, value.buffer.handle - 1)
+    return array_at(value.buffer.handle, value.spec.shape, value.spec.dtype.numpy)
 
 
 def flag_on_cpu(buffer: Buffer) -> int:

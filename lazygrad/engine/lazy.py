@@ -30,7 +30,7 @@ class Lazy:
         "buffer",
         "serial",
         "results",
-        "passed_over",
+        "deferred",
         "site",
         "checks",
         "host",
@@ -45,7 +45,7 @@ class Lazy:
     buffer: Buffer | None
     serial: int
     results: Sequence[ref[Lazy]]  # of a call that has several
-    passed_over: bool  # a plan has computed it without storing it
+    deferred: bool  # a plan has computed it without storing it
     site: Site | None  # only a call has this attribute
     checks: Checks  # the deferred checks that it depends on
     host: Any  # a copy of a small array that was sent to a GPU
@@ -72,7 +72,7 @@ def pending(spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Nu
     value.buffer = value.checks = value.host = value.extremes = None
     value.serial = next(_serials)
     value.results = ()
-    value.passed_over = False
+    value.deferred = False
     return value
 
 

@@ -24,7 +24,7 @@ from lazygrad.schedule.collectives import is_collective
 from lazygrad.schedule.loop import Loop
 
 if TYPE_CHECKING:
-    from lazygrad.engine.bound_plan import BoundPlan
+    from lazygrad.engine.plans.bound import BoundPlan
 
 
 def offloader(device: Device) -> Offloader:
@@ -76,7 +76,7 @@ def _run_whole(
     host = offloader(bound.device)
     host.bring_back(inputs)
     fresh = host.with_room(bound.allocation.take, bound.allocation.nbytes, inputs)
-    for slot in bound.plan.overwritten:
+    for slot in bound.plan.record.overwritten:
         inputs[slot].saved = None
     host.note_use(fresh)
     return bound.launch([*inputs, *fresh], numbers, provenance)
@@ -91,7 +91,7 @@ class Stepwise:
         loops = [part for loop in self.schedule.loops for part in self._parts(loop, capacity // 4)]
         if too_large := [loop for loop in loops if self._needs(loop) > capacity]:
             raise self._too_large(too_large[0])
-        self.steps = [bound.alone(loop) for loop in loops]
+        self.steps = [bound.with_plan(bound.plan.alone(loop)) for loop in loops]
         last_uses = {x: loop for loop in loops for x in self.schedule.homes_of(loop)}
         outputs = set(map(self.schedule.home, self.schedule.outputs))
         self.finished = [
@@ -138,7 +138,7 @@ class Stepwise:
 
     def _saved(self, step: BoundPlan, own: list[Buffer], before: dict[Buffer, np.ndarray | None]) -> list[Buffer]:
         """The step's buffers, once the host has a copy of each input that it will overwrite."""
-        for written in (own[slot] for slot in step.plan.overwritten):
+        for written in (own[slot] for slot in step.plan.record.overwritten):
             if written in before and before[written] is None:
                 before[written] = offloader(self.device).save(written)
             written.saved = None

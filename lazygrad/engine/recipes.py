@@ -98,9 +98,9 @@ class Notebook:
 
     def _repeats(self, value: Lazy) -> bool:
         """A view from outside is taken again too, because what passes through a gate is stored."""
-        if value.buffer is not None or (value if value.is_call else value.inputs[0]).action.is_effect:
+        if value.buffer is not None or (value if value.is_call else value.inputs[0]).action.structure.is_effect:
             return False
-        return value.serial >= self.region.start or (value.is_call and value.action.is_free)
+        return value.serial >= self.region.start or (value.is_call and value.action.structure.is_free)
 
     def note_pending(self, recent: list[ref[Lazy]], older: list[ref[Lazy]]) -> None:
         """A flush inside the region is about to put buffers in place of the calls that the recipes need."""

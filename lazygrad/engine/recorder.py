@@ -11,9 +11,11 @@ from weakref import ref
 
 import numpy as np
 
-from lazygrad.engine import checks, collector, known, pressure, revisions, work
+from lazygrad.engine import checks, collector, known, pressure, revisions
+from lazygrad.engine.flush.gather import Flush, FlushCache, Initializers, gather, survey
+from lazygrad.engine.flush.segments import Segment
 from lazygrad.engine.lazy import Lazy, pending, settle
-from lazygrad.engine.plan_cache import PlanCache
+from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.engine.recipes import Notebook
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.engine.sites import Site
@@ -43,6 +45,7 @@ class Tape:
         self.older: list[ref[Lazy]] = []
         self.gradients: list[ref[Lazy]] = []  # of the last backward pass
         self.doubtful: list[ref[Any]] = []  # the leaves of that pass, if it may have depended on a deferred check
+        self.state: list[ref[Lazy]] = []  # what parameters and buffers have been set to lately
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.module_depth = 0
         self.after_module: list[Callable[[Any], None]] = []  # they get the output of each outermost call
@@ -59,7 +62,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-plans = PlanCache()
+flushes, plans = FlushCache(), PlanCache()
 lock = threading.RLock()  # held while a plan is found and run
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -82,7 +85,7 @@ def record(
         results = _record_results(call, tape)
     if settings.eager:
         del call  # or it would count as a value that the program holds
-        flush([x for x in results if not signature.is_free], riders=False)
+        flush([x for x in results if not signature.structure.is_free], riders=False)
     return results
 
 
@@ -121,7 +124,7 @@ def flush(values: Iterable[Lazy], riders: bool = True) -> None:
 
 def compute(values: Iterable[Lazy], riders: bool) -> None:
     """Compute the values, as one plan for each device. Riders are cheap held values, and pending collectives."""
-    tape, has_work, calls = thread.tape, False, 0
+    tape, has_work, is_done, calls = thread.tape, False, True, 0
     try:
         with lock:
             groups = by_device(values if tape.turn is None or not riders else with_turn(values))
@@ -138,7 +141,7 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
                 if interrupt.handler is not None:  # one may have run just before
                     groups = by_device([x for roots in groups.values() for x in roots])
                 for device, roots in groups.items():
-                    _run_or_withdraw(work.gather(roots, tape.recent if riders else ()), device)
+                    is_done &= _compute_on(device, roots, tape.recent if riders else (), tape.state)
                 if riders:
                     tape.older += _still_pending(tape.recent)
                     calls, tape.recent = len(tape.recent), []
@@ -147,9 +150,43 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
     finally:
         if has_work:
             interrupt.resume()  # without the lock, since a handler may wait for a thread that needs it
+    if not is_done:
+        compute([x for roots in groups.values() for x in roots], riders)
 
 
-def run(job: work.Work, device: str) -> None:
+def _compute_on(device: str, roots: list[Lazy], recent: Sequence[ref[Lazy]], state: list[ref[Lazy]]) -> bool:
+    """False if a signal has stopped it."""
+    found = flushes.gather(roots, recent, state)
+    if isinstance(found, Flush):
+        _run_or_withdraw(found, device)
+        return True
+    if not isinstance(found, Initializers):
+        return _run_segments(found, device)
+    _run_or_withdraw(gather(found.values), device)
+    del found
+    state[:], roots[:] = _still_pending(state), [x for x in roots if x.buffer is None]
+    return not roots or _compute_on(device, roots, recent, [])
+
+
+def _run_segments(segments: list[Segment], device: str) -> bool:
+    """Whether all have run. It stops for a signal, so that a long loop does not keep Ctrl-C waiting."""
+    segments.reverse()
+    whole = object()
+    try:
+        while segments:
+            job = flushes.gather_segment(segments[-1])
+            if job.outputs:
+                _run(job, device, whole)
+            del job, segments[-1]  # or the next segment could overwrite none of these values
+            if interrupt.held:
+                break
+    except OutOfMemoryError:
+        revisions.withdraw([x for segment in segments for x in segment.roots], _compute_alone)
+        raise
+    return not segments
+
+
+def run(job: Flush, device: str) -> None:
     """The caller holds the lock."""
     try:
         _run_or_withdraw(job, device)
@@ -157,11 +194,11 @@ def run(job: work.Work, device: str) -> None:
         interrupt.resume()
 
 
-def _run_or_withdraw(job: work.Work, device: str) -> None:
+def _run_or_withdraw(job: Flush, device: str) -> None:
     try:
         _run(job, device)
     except OutOfMemoryError as error:
-        if any(signature.is_effect for signature in job.outline.signatures):  # the other ranks withdraw nothing
+        if any(x.structure.is_effect for x in job.signatures):  # the other ranks withdraw nothing
             group.job.note_failure(error)
         revisions.withdraw(job.outputs, _compute_alone)
         raise
@@ -169,19 +206,19 @@ def _run_or_withdraw(job: work.Work, device: str) -> None:
 
 def _compute_alone(value: Lazy) -> None:
     if value.buffer is None:
-        _run(work.gather([value]), value.spec.device)
+        _run(gather([value]), value.spec.device)
 
 
-def _run(job: work.Work, device: str) -> None:
-    bound = plans.find(job, open_device(device))
+def _run(job: Flush, device: str, whole: object = None) -> None:
+    bound = plans.find(job, open_device(device), whole)
     inputs: list[Any] = [x.buffer for x in job.leaves]
     if bound.plan.holds_ctrl_c:
         interrupt.hold()
     elif not bound.plan.is_local:
         interrupt.release()
     settle(job.outputs, bound.run(inputs, job.numbers, None, job.provenance))
-    for value in job.passed_over:
-        value.passed_over = True
+    for value in job.deferred:
+        value.deferred = True
     thread.tape.new_bytes += bound.output_bytes
 
 
@@ -196,7 +233,7 @@ def flush_held() -> None:
         tape.trace.numerics.add(settings.numerics)
         return
     with lock:
-        flush([x for x in work.survey(tape.older + tape.recent)[0] if not is_lost(x.spec.device)], riders=False)
+        flush([x for x in survey(tape.older + tape.recent)[0] if not is_lost(x.spec.device)], riders=False)
     tape.older, tape.recent, tape.new_bytes = [], [], 0
 
 
@@ -212,8 +249,17 @@ def limit_growth() -> None:
             flush_held()
     if tape.new_bytes > MAX_PINNED_BYTES * slack:
         tape.older, tape.new_bytes = _still_pending(tape.older), 0
-        if work.survey(tape.older + tape.recent)[1] > MAX_PINNED_BYTES * slack:
+        if survey(tape.older + tape.recent)[1] > MAX_PINNED_BYTES * slack:
             flush_held()
+
+
+def note_state(value: Lazy) -> None:
+    """For the new value of a parameter or a buffer."""
+    state = thread.tape.state
+    if value.buffer is None:
+        state.append(ref(value))
+    if len(state) > MAX_PENDING_CALLS:
+        state[:] = _still_pending(state)[-MAX_PENDING_CALLS // 2 :]
 
 
 def begin_backward() -> None:
@@ -234,7 +280,8 @@ def upload(array: np.ndarray, dtype: DType, device: str) -> Lazy:
     value = stored(Spec.of(array.shape, dtype, device), lambda opened: opened.upload(array))
     if device not in ("cpu", META) and known.is_worth_keeping(array, dtype):
         value.host = array.copy()
-    activity.ended("copy", f"to {device}", start, bytes=array.nbytes)
+    if activity.listeners:
+        activity.ended("copy", f"to {device}", start, bytes=array.nbytes)
     return value
 
 
@@ -276,7 +323,8 @@ def download(value: Lazy, into: np.ndarray | None = None) -> np.ndarray:
     check_readable()
     if value.spec.device == META:
         raise NotImplementedError("a tensor on the meta device has no data. Use to_empty() to move its module.")
-    flush([value])
+    if value.buffer is None:
+        compute([value], riders=True)
     if into is None or into.flags.c_contiguous:
         return fetch(value, into)
     into[...] = fetch(value)
@@ -292,5 +340,6 @@ def fetch(value: Lazy, into: np.ndarray | None = None) -> np.ndarray:
             host_bytes(array)[:] = value.buffer.saved[: array.nbytes]
         elif array.size:
             open_device(value.spec.device).download(value.buffer, array)
-    activity.ended("copy", f"from {value.spec.device}", start, bytes=array.nbytes)
+    if activity.listeners:
+        activity.ended("copy", f"from {value.spec.device}", start, bytes=array.nbytes)
     return array

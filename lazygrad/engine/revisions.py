@@ -9,14 +9,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 
-from lazygrad.engine import census
+from lazygrad.engine.flush import liveness
 from lazygrad.engine.lazy import Lazy, settle
 from lazygrad.runtime.memory import OutOfMemoryError
 
 
 def withdraw(failed: Sequence[Lazy], compute: Callable[[Lazy], None]) -> None:
     """Each revision among the failed work gets the value that it was to replace."""
-    for value in sorted(census.take(failed, ())[0], key=lambda x: x.serial):
+    for value in sorted(liveness.take(failed, ())[0], key=lambda x: x.serial):
         if value.buffer is not None or (value.is_call and not value.action.single):
             continue
         call, position = (value, 0) if value.is_call else (value.inputs[0], value.action)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import math
 import struct
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.graph import Graph, without_rules
@@ -61,19 +62,42 @@ class Spec:
         return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
 
 
-class Skeleton:
-    """Stands for all graphs that differ only in their sizes and constants."""
+_FREE = VIEWS | {Op.INPUT, Op.CONST}
+_POINTWISE = _FREE | ELEMENTWISE | {Op.IOTA}
+_letters = itertools.cycle(range(0x100, 0xD800))
 
-    _interned: Interned[Skeleton] = Interned()
+
+class OpStructure:
+    """Stands for all signatures that differ only in their sizes and constants. It is interned."""
+
+    _interned: Interned[OpStructure] = Interned()
+
+    def __init__(self, description: tuple[Any, ...], nodes: Sequence[Value], single: bool) -> None:
+        self._description = description
+        self.letter = chr(next(_letters))  # spells a call, in the search for loops
+        # Its result costs nothing to read without storing it.
+        self.is_free = single and all(x.op in _FREE or (x.op is Op.CAST and x.inputs[0].weak) for x in nodes)
+        # Its result has the same bits in whichever kernel it is computed.
+        self.is_pointwise = single and all(x.op in _POINTWISE for x in nodes)
+        self.is_effect = any(x.op is Op.COLLECTIVE for x in nodes)  # it must run exactly once
+        self.is_heavy = any(x.op in HEAVY for x in nodes)
 
     @classmethod
-    def of(cls, name: str, nodes: Sequence[Value], outputs: Sequence[Value]) -> Skeleton:
+    def of(cls, signature: Signature) -> OpStructure:
+        nodes = signature.nodes
         place = {node: position for position, node in enumerate(nodes)}.__getitem__
-        structure = tuple(
-            (x.op, x.dtype, x.op is Op.CONST or x.attrs, tuple(map(place, x.inputs)), tuple(map(bool, x.shape)))
+        body = [
+            (x.op, x.dtype, x.op is Op.CONST or x.attrs, (*map(place, x.inputs),), (*map(bool, x.shape),), x.weak)
             for x in nodes
-        )
-        return cls._interned.setdefault((name, structure, tuple(map(place, outputs))), cls())
+        ]
+        outputs = tuple(map(place, signature.template.outputs))
+        key = (signature.name, signature.device, signature.changing, signature.single, outputs, *body)
+        return cls._interned.get(key) or cls._interned.setdefault(key, cls(key, nodes, signature.single))
+
+    @cached_property
+    def digest(self) -> str:
+        """The same in every process."""
+        return hashlib.sha256(repr(self._description).encode()).hexdigest()
 
 
 def _bare(x: Value) -> Value:
@@ -90,10 +114,6 @@ def _with_regular_broadcasts(node: Value) -> Value:
     if node.op in (Op.INPUT, Op.BROADCAST, Op.CUSTOM):
         return without_rules(node)
     return node.with_inputs([_bare(x) if node.op in ELEMENTWISE else _explicit(x) for x in node.inputs])
-
-
-_FREE = VIEWS | {Op.INPUT, Op.CONST}
-_POINTWISE = _FREE | ELEMENTWISE | {Op.IOTA}
 
 
 class Signature:
@@ -132,39 +152,21 @@ class Signature:
         return [*self.template.inputs, *(x for x in self.template.nodes if x.op is not Op.INPUT)]
 
     @cached_property
-    def is_free(self) -> bool:
-        """Whether its result costs nothing to read without storing it."""
-        return self.single and all(x.op in _FREE or (x.op is Op.CAST and x.inputs[0].weak) for x in self.nodes)
-
-    @cached_property
     def is_identity(self) -> bool:
         return self.single and self.arity > 0 and self.body.outputs[0] is self.body.inputs[0]
-
-    @cached_property
-    def is_pointwise(self) -> bool:
-        """Whether its result has the same bits in whichever kernel it is computed."""
-        return self.single and all(x.op in _POINTWISE for x in self.nodes)
-
-    @cached_property
-    def is_effect(self) -> bool:
-        """Whether it must run exactly once."""
-        return any(x.op is Op.COLLECTIVE for x in self.nodes)
 
     @cached_property
     def permutes(self) -> bool:
         return any(x.op is Op.PERMUTE for x in self.nodes)
 
     @cached_property
-    def is_heavy(self) -> bool:
-        return any(x.op in HEAVY for x in self.nodes)
+    def structure(self) -> OpStructure:
+        return OpStructure.of(self)
 
     @cached_property
-    def skeleton(self) -> Skeleton:
-        return Skeleton.of(self.name, self.nodes, self.template.outputs)
-
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        return np.array([extent for x in self.nodes for extent in x.shape], np.int64)
+    def size_bits(self) -> bytes:
+        """The shapes of the nodes, 8 bytes a size."""
+        return array("q", [extent for x in self.nodes for extent in x.shape]).tobytes()
 
     @cached_property
     def constants(self) -> tuple[Any, ...]:

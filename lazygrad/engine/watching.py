@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from lazygrad.engine.outline import Outline
+from lazygrad.engine.plans.key import Calls, Step
 from lazygrad.engine.signature import Signature
 from lazygrad.engine.sites import Site, line_of
 from lazygrad.graph.value import Value
@@ -13,18 +13,23 @@ from lazygrad.runtime.device import Timing
 from lazygrad.schedule.loop import Loop
 
 if TYPE_CHECKING:
-    from lazygrad.engine.bound_plan import BoundPlan
+    from lazygrad.engine.plans.bound import BoundPlan
 
 
 class Provenance(NamedTuple):
-    """Where some work comes from. There is a site and a serial for each step of the outline."""
+    """Where some work comes from. There is a site and a serial for each step."""
 
-    outline: Outline
+    steps: Sequence[Step]
+    outputs: Sequence[int]
     sites: Sequence[Site | None]
     serials: Sequence[int]  # empty for a replay, whose calls are not recorded again
 
+    @classmethod
+    def of(cls, work: Calls, sites: Sequence[Site | None], serials: Sequence[int]) -> Provenance:
+        return cls(list(work.key.steps_with(work.signatures)), work.key.outputs, sites, serials)
+
     def signature(self, step: int) -> Signature:
-        return cast(Signature, self.outline.steps[step][0])
+        return cast(Signature, self.steps[step][0])
 
     def operands(self, step: int) -> Sequence[Value]:
         """They have the shapes and dtypes of a call's tensors."""
@@ -36,7 +41,7 @@ class Provenance(NamedTuple):
     def main_step(self, loop: Loop) -> int | None:
         """The call that a kernel is mostly about: its product, or else its last."""
         steps = [x.step for x in loop.origins if x.step is not None]
-        return max(steps, key=lambda step: (self.signature(step).is_heavy, step), default=None)
+        return max(steps, key=lambda step: (self.signature(step).structure.is_heavy, step), default=None)
 
 
 class Watcher(Protocol):

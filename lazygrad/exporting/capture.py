@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazygrad.engine import checks, recorder
-from lazygrad.engine.assemble import assemble
 from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.outline import Outline, Step
+from lazygrad.engine.plans.assemble import assemble
+from lazygrad.engine.plans.key import FixedCalls, PlanKey, Step
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.exporting.ports import Port, Route, argument_names, map_tensors, name_ports
 from lazygrad.exporting.trial import KEEP_STATE_OUTSIDE, Trial
@@ -40,12 +40,6 @@ class Model:
         places = {node: place for place, node in enumerate(self.graph.nodes)}
         text = f"{self.graph} {len(self.inputs)} {[places.get(x) for x in self.graph.inputs]} {self.numbers}"
         return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8], "little")
-
-
-@dataclass
-class _Work:
-    outline: Outline
-    numbers: list[Number]
 
 
 class _Call:
@@ -130,7 +124,9 @@ def _compute_weights(roots: Sequence[Lazy], start: int, captured: Container[Lazy
     """What was pending before the function ran is no work of the model's. Views stay, and share their weights."""
 
     def is_traced(x: Lazy) -> bool:
-        return x.buffer is None and (x.serial > start or (x not in captured and x.is_call and x.action.is_free))
+        return x.buffer is None and (
+            x.serial > start or (x not in captured and x.is_call and x.action.structure.is_free)
+        )
 
     recorder.compute([x for x in _needed(roots, is_traced) if not is_traced(x)], riders=False)
 
@@ -163,7 +159,7 @@ def _description(x: Lazy) -> Any:
         return x.spec, recorder.download(x).tobytes()
     if not x.is_call:
         return x.action
-    return x.action.skeleton, x.action.sizes.tobytes(), x.action.constant_bits, repr(x.numbers)
+    return x.action.structure, x.action.size_bits, x.action.constant_bits, repr(x.numbers)
 
 
 def _model(call: _Call, roots: Sequence[Lazy]) -> Model:
@@ -186,8 +182,9 @@ def _assemble(leaves: list[Lazy], steps: list[Lazy], roots: Sequence[Lazy]) -> t
     calls: list[Step] = [(_identity(x.spec), (~place,)) for place, x in enumerate(leaves)]
     calls += [(x.action, tuple(places[y] for y in x.inputs)) for x in steps]
     numbers = [number for x in steps for number in x.numbers]
-    outline = Outline(tuple(calls), tuple(places[x] for x in roots), (False,) * len(leaves))
-    return assemble(_Work(outline, numbers)), numbers
+    structures = tuple((x if isinstance(x, int) else x.structure, operands) for x, operands in calls)
+    key = PlanKey(structures, tuple(places[x] for x in roots), (False,) * len(leaves))
+    return assemble(FixedCalls(key, tuple(x for x, _ in calls if not isinstance(x, int)), numbers)), numbers
 
 
 def _identity(spec: Spec) -> Signature:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lazygrad.codegen import ir
-from lazygrad.engine import diagnostics
-from lazygrad.engine.plan import compile_graph
+from lazygrad.engine.plans.plan import build
 from lazygrad.exporting import weights
 from lazygrad.exporting.capture import Model
 from lazygrad.graph.index import evaluate
@@ -44,13 +43,13 @@ class Program:
 
 
 def lay_out(model: Model, target: Target) -> Program:
-    schedule, kernels = compile_graph(model.graph, [False] * len(model.graph.inputs), target)
-    diagnostics.dump(model.graph, schedule, kernels, target)
+    schedule, kernels = build(model.graph, [False] * len(model.graph.inputs), target)
     count = len(model.inputs)
     tensors = [Argument(FIRST_TENSOR + n, 0) for n in range(count + len(model.outputs))]
     stored = [Argument(WEIGHTS, offset) for offset in weights.offsets(model)[:-1]]
     places = dict(zip(schedule.inputs, [*tensors[:count], *stored], strict=True))
-    arena, temporaries = pack(schedule.lifetimes(), {}, ALIGNMENT)
+    lifetimes = schedule.lifetimes()
+    arena, temporaries = pack(lifetimes, {x: evaluate(x.nbytes, {}) for x in lifetimes}, ALIGNMENT)
     places |= {buffer: Argument(WORKSPACE, ALIGNMENT + offset) for buffer, (_, offset) in temporaries.items()}
     copies = []
     for output, wanted in zip(schedule.outputs, [*tensors[count:], Argument(WORKSPACE, 0)], strict=True):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lazygrad.settings import Numerics
+
 
 @dataclass(frozen=True)
 class Target:
@@ -11,6 +13,7 @@ class Target:
     cores: int  # threads of a CPU, or multiprocessors of a GPU
     float64: bool = True
     max_arguments: int = 256  # of one kernel
+    numerics: Numerics = Numerics()  # noqa: RUF009, as it is a tuple
 
     # LLVM
     triple: str = ""

@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lazygrad.engine.bound_plan import BoundPlan
 from lazygrad.engine.lazy import next_serial
-from lazygrad.engine.plan import Plan
+from lazygrad.engine.plans.bound import BoundPlan
+from lazygrad.engine.plans.plan import Plan
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.index import Expr, evaluate
 from lazygrad.profiler.events import EventList, FunctionEvent
@@ -65,7 +65,7 @@ class Recording:
     def ran(self, bound: BoundPlan, provenance: Provenance, timing: Timing | None) -> None:
         if timing is not None and self.wants_times(bound):
             self._unread.append(_Run(bound, provenance, timing, threading.get_native_id(), next_serial()))
-            self._unread_launches += len(bound.launches)
+            self._unread_launches += len(bound.plan.record.launches)
             if self._unread_launches > MAX_UNREAD:
                 self._read_times()
 

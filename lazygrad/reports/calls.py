@@ -28,12 +28,12 @@ class Call:
 def calls_of(provenance: Provenance, loops: Sequence[Loop]) -> list[Call]:
     """Operands come before their readers."""
     calls: list[Call] = []
-    places: dict[int, int] = {}  # by step of the outline
+    places: dict[int, int] = {}  # by step
     kernels: dict[int | None, list[int]] = defaultdict(list)
     for position, loop in enumerate(loops):
         for step in dict.fromkeys(x.step for x in loop.origins):
             kernels[step].append(position)
-    for step, (action, operands) in enumerate(provenance.outline.steps):
+    for step, (action, operands) in enumerate(provenance.steps):
         if isinstance(action, int):
             places[step] = places[operands[0]]
             continue
@@ -44,6 +44,6 @@ def calls_of(provenance: Provenance, loops: Sequence[Loop]) -> list[Call]:
         site, results = provenance.sites[step], [(tuple(x.shape), x.dtype) for x in action.specs]
         places[step] = len(calls)
         calls.append(Call(action.name, results, [places[x] for x in operands], site, kernels[step]))
-    for step in provenance.outline.outputs:
+    for step in provenance.outputs:
         calls[places[step]].is_output = True
     return calls

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from lazygrad.codegen.generate import Generated
-from lazygrad.engine.plan import Plan
+from lazygrad.engine.plans.plan import Plan
 from lazygrad.engine.sites import Site, line_of
 from lazygrad.engine.watching import Provenance
 from lazygrad.graph.index import Expr, evaluate

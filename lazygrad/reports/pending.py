@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lazygrad.engine import inspect, recorder, work
-from lazygrad.engine.assemble import assemble
-from lazygrad.engine.bound_plan import BoundPlan
-from lazygrad.engine.plan import Plan, compile_graph
+from lazygrad.engine import inspect, recorder
+from lazygrad.engine.flush.gather import Flush
+from lazygrad.engine.plans.assemble import assemble
+from lazygrad.engine.plans.bound import BoundPlan
+from lazygrad.engine.plans.plan import Plan, compile_graph, with_numerics
 from lazygrad.engine.sites import line_of
 from lazygrad.execution import values_of
 from lazygrad.reports.calls import calls_of
@@ -38,14 +39,14 @@ def explain(*tensors: Tensor, path: str | os.PathLike[str] = "explain.html", bac
     return path
 
 
-def _subject(job: work.Work, device: Device, backend: str | None) -> Subject:
+def _subject(job: Flush, device: Device, backend: str | None) -> Subject:
     assert job.provenance is not None
     target = device.target if backend is None else target_for(backend)
     if target != device.target:
-        scheduled, kernels = compile_graph(assemble(job), job.donated, target)
+        scheduled, kernels = compile_graph(assemble(job), job.donated, with_numerics(target))
         why = f"The kernels were written for the {target.backend} backend, and not run."
         return Subject(job.provenance, scheduled, kernels, {}, target, note=why)
-    bound = BoundPlan(Plan(assemble(job), job.donated, device), {}, [])
+    bound = BoundPlan(Plan.of(assemble(job), job.donated, device))
     subject = Subject.of(bound.plan, {}, job.provenance)
     if any(map(is_collective, bound.plan.schedule.loops)):
         subject.note = "The kernels were not run, because a collective must run exactly once."
@@ -71,7 +72,7 @@ def to_networkx(*tensors: Tensor) -> Any:
     graph, launched = networkx.DiGraph(), 0
     for device, job in inspect.jobs(values_of("to_networkx", tensors)):
         assert job.provenance is not None
-        loops = schedule(assemble(job), job.donated, open_device(device).target).loops
+        loops = schedule(assemble(job), job.donated, with_numerics(open_device(device).target)).loops
         kernels, first = [loop for loop in loops if not is_collective(loop)], len(graph)
         for node, call in enumerate(calls_of(job.provenance, kernels), first):
             (shape, dtype), (file, line) = call.results[0], line_of(call.site) if call.site else (None, None)

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Mapping
 
 from lazygrad.engine import recorder
-from lazygrad.engine.bound_plan import BoundPlan
-from lazygrad.engine.plan import Plan
+from lazygrad.engine.plans.bound import BoundPlan
+from lazygrad.engine.plans.plan import Plan
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.index import Expr
 from lazygrad.reports.contents import Subject

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lazygrad.engine import recorder
-from lazygrad.engine.bound_plan import BoundPlan
-from lazygrad.engine.plan import Plan
+from lazygrad.engine.plans.bound import BoundPlan
+from lazygrad.engine.plans.plan import Plan
 from lazygrad.graph import dtypes, heavy
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph
@@ -42,7 +42,7 @@ def trial_times(bound: BoundPlan, inputs: Sequence[Buffer], numbers: list[Number
     if bound.executable is None:
         return []
     device, buffers = bound.device, [*inputs, *bound.allocation.take()]
-    for slot in bound.plan.overwritten:
+    for slot in bound.plan.record.overwritten:
         buffers[slot] = device.upload(device.get_bytes(inputs[slot], 0, inputs[slot].nbytes))
     words = bound.words(numbers)
     bound.executable.run_timed(buffers, words)()  # the first run touches new memory
@@ -78,5 +78,5 @@ def _input(shape: tuple[int, ...], dtype: DType) -> Value:
 
 def _best_seconds(device: Device, graph: Graph) -> float:
     inputs = [device.allocate_zeros(hint(x.numel) * x.dtype.itemsize) for x in graph.inputs]
-    bound = BoundPlan(Plan(graph, [False] * len(inputs), device), {}, [])
+    bound = BoundPlan(Plan.of(graph, [False] * len(inputs), device))
     return min(map(sum, trial_times(bound, inputs, [])))

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. Whatever goes wrong with the folder or an entry only costs time."""
+"""Compiled kernels and plans on disk. Whatever goes wrong with the folder or an entry only costs time."""
 
 from __future__ import annotations
 

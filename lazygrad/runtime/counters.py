@@ -12,7 +12,8 @@ class Counters:
     kernels_compiled: int = 0  # distinct kernels that were built or loaded from disk
     kernels_loaded: int = 0  # those among them that came from disk
     kernels_launched: int = 0
-    plans_built: int = 0
+    plans_built: int = 0  # or loaded from disk
+    plans_loaded: int = 0  # those among them that came from disk
     taken_bytes: int = 0  # of the buffers that are alive or not yet reclaimed
     peak_bytes: int = 0
 

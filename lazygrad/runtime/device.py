@@ -72,6 +72,10 @@ class Executable(ABC):
     def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
         """As `run`, with no two launches at once."""
 
+    def with_blocks(self, blocks: Sequence[int]) -> Executable | None:
+        """The same launches with these numbers of blocks, if this backend can share its work between the two."""
+        return None
+
 
 class Device(ABC):
     """All work on a device runs in the order that it was asked for, so a buffer can be freed while still in use."""

@@ -27,6 +27,14 @@ _libc.read.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t]
 _COMMON_BYTES = frozenset(np.frombuffer(bytes([n]), np.uint8).ctypes.data for n in range(256))
 
 
+_all_memory: Any = (ctypes.c_char * (1 << 62)).from_address(1)
+
+
+def array_at(address: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An array that does not keep its memory alive. An offset into all memory is the fastest way to make one."""
+    return np.ndarray(shape, dtype, _all_memory, address - 1)
+
+
 class _Region:
     """Bytes at an address, for NumPy. They stay valid for as long as the owner lives."""
 
@@ -59,6 +67,8 @@ def _may_write(address: int) -> bool:
 
 def same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether two arrays of one shape and dtype have the same bits."""
+    if a.nbytes <= 4096:
+        return a.tobytes() == b.tobytes()
     if a.flags.c_contiguous and b.flags.c_contiguous:
         return not _libc.memcmp(a.ctypes.data, b.ctypes.data, a.nbytes)
     return not differing(a, b).any()

@@ -10,7 +10,6 @@ from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
 from lazygrad.schedule.convolution import IMPLICIT_PRODUCTS
 from lazygrad.schedule.depthwise import depthwise, is_depthwise
-from lazygrad.settings import settings
 
 MAX_SCORES = 2  # in one kernel. Only higher derivatives have more.
 
@@ -27,7 +26,7 @@ def _as_products(node: Value, target: Target) -> Value:
     if node.op in IMPLICIT_PRODUCTS:
         return depthwise(node) if is_depthwise(node) else IMPLICIT_PRODUCTS[node.op](node, target)
     if node.op is Op.CONTRACT:  # a rule is given a fresh copy
-        node.attrs = (*node.attrs[:3], settings.numerics.tf32_matmul and target.has_mma)
+        node.attrs = (*node.attrs[:3], target.numerics.tf32_matmul and target.has_mma)
     return node
 
 

@@ -18,7 +18,6 @@ from lazygrad.graph.index import ceildiv
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
-from lazygrad.settings import settings
 
 RUN = 8  # half-precision channels that tensor cores' copies move at once
 
@@ -53,7 +52,7 @@ def _patches(x: Value, axes: Sequence[_Axis], geometry: Geometry, target: Target
 
 
 def _tf32(target: Target) -> bool:
-    return settings.numerics.tf32_convolution and target.has_mma
+    return target.numerics.tf32_convolution and target.has_mma
 
 
 def _forward_axes(kernel: Sequence[Any], space: Sequence[Any], geometry: Geometry) -> list[_Axis]:

@@ -5,39 +5,42 @@ from __future__ import annotations
 import bisect
 import heapq
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
-from lazygrad.graph.index import Expr, evaluate, round_up
-from lazygrad.schedule.terms import Buffer
+from lazygrad.graph.index import round_up
 
-Lifetimes = Mapping[Buffer, tuple[int, int]]  # the first and the last loop that use each, in order of the first
+Buffer = TypeVar("Buffer", bound=Hashable)
+Lifetimes: TypeAlias = Mapping[
+    Buffer, tuple[int, int]
+]  # the first and the last loop that use each, in order of the first
 
 MIN_LODGER = 4 << 20  # bytes. An output's address may change between runs, and then so do its lodgers' arguments.
 _ENDLESS = 1 << 128
 
 
-class Packing(NamedTuple):
+class Packing(NamedTuple, Generic[Buffer]):
     blocks: list[int]  # the size of each allocation
     places: dict[Buffer, tuple[int, int]]  # a block, and an offset in it
 
 
-def pack(lifetimes: Lifetimes, sizes: Mapping[Expr, int], alignment: int | None) -> Packing:
-    """With no alignment, every offset is 0."""
-    nbytes = {buffer: evaluate(buffer.nbytes, sizes) for buffer in lifetimes}
+def pack(lifetimes: Lifetimes[Buffer], sizes: Mapping[Buffer, int], alignment: int | None) -> Packing[Buffer]:
+    """`sizes` are in bytes. With no alignment, every offset is 0."""
+    nbytes = {buffer: sizes[buffer] for buffer in lifetimes}
     if alignment is None:
         return _in_whole_blocks(lifetimes, nbytes)
     nbytes = {buffer: round_up(n, alignment) for buffer, n in nbytes.items()}
     packings = [_in_one_arena(lifetimes, nbytes)]
     # A buffer such as the logits is often too large for any gap, and would go above all the gaps that others left.
-    if (largest := max(nbytes, key=nbytes.__getitem__, default=None)) and 2 * nbytes[largest] > packings[0].blocks[0]:
+    largest = max(nbytes, key=nbytes.__getitem__, default=None)
+    if largest is not None and 2 * nbytes[largest] > packings[0].blocks[0]:
         packings.append(_in_one_arena(lifetimes, nbytes, largest))
     return min(packings, key=lambda packing: packing.blocks)
 
 
 def lodge(
-    lifetimes: Lifetimes, first_uses: Mapping[Buffer, int], sizes: Mapping[Expr, int], alignment: int | None
+    lifetimes: Lifetimes[Buffer], first_uses: Mapping[Buffer, int], sizes: Mapping[Buffer, int], alignment: int | None
 ) -> dict[Buffer, tuple[Buffer, int]]:
     """For large temporaries of the peak, an output that is first used after them, and an offset in it.
 
@@ -45,11 +48,11 @@ def lodge(
     """
     if alignment is None:
         return {}
-    nbytes = {x: round_up(n, alignment) for x in lifetimes if (n := evaluate(x.nbytes, sizes)) >= MIN_LODGER}
+    nbytes = {x: round_up(n, alignment) for x in lifetimes if (n := sizes[x]) >= MIN_LODGER}
     if not nbytes:
         return {}
     peak = _fullest_loop(lifetimes, nbytes)
-    room = {x: n for x in first_uses if (n := evaluate(x.nbytes, sizes)) >= MIN_LODGER}
+    room = {x: n for x in first_uses if (n := sizes[x]) >= MIN_LODGER}
     taken, lodgings = Counter[Buffer](), {}
     for x in (x for x in nbytes if lifetimes[x][0] <= peak <= lifetimes[x][1]):  # the oldest first, which live longest
         hosts = (y for y in room if first_uses[y] > lifetimes[x][1] and taken[y] + nbytes[x] <= room[y])
@@ -59,7 +62,7 @@ def lodge(
     return lodgings
 
 
-def _fullest_loop(lifetimes: Lifetimes, nbytes: Mapping[Buffer, int]) -> int:
+def _fullest_loop(lifetimes: Lifetimes[Buffer], nbytes: Mapping[Buffer, int]) -> int:
     changes = [0] * (max(lifetimes[x][1] for x in nbytes) + 2)
     for x, size in nbytes.items():
         changes[lifetimes[x][0]] += size
@@ -68,17 +71,19 @@ def _fullest_loop(lifetimes: Lifetimes, nbytes: Mapping[Buffer, int]) -> int:
     return live.index(max(live))
 
 
-def _in_one_arena(lifetimes: Lifetimes, nbytes: Mapping[Buffer, int], lowest: Buffer | None = None) -> Packing:
+def _in_one_arena(
+    lifetimes: Lifetimes[Buffer], nbytes: Mapping[Buffer, int], lowest: Buffer | None = None
+) -> Packing[Buffer]:
     """`lowest` gets the start of the arena, so those that are alive when it is first used lie above it."""
     places, arena, total = {}, _Arena(), 0
     live: list[tuple[int, int, int]] = []  # a heap of last use, start and end
     for buffer, (first, last) in lifetimes.items():
         while live and live[0][0] < first:
             arena.release(*heapq.heappop(live)[1:])
-        floor = nbytes[lowest] if lowest and first <= lifetimes[lowest][0] <= last else 0
+        floor = nbytes[lowest] if lowest is not None and first <= lifetimes[lowest][0] <= last else 0
         start = 0
         if size := nbytes[buffer]:
-            start = arena.take_lowest(size) if buffer is lowest else arena.take(size, floor)
+            start = arena.take_lowest(size) if buffer == lowest else arena.take(size, floor)
             heapq.heappush(live, (last, start, start + size))
         places[buffer], total = (0, start), max(total, start + size)
     return Packing([total] if places else [], places)
@@ -125,7 +130,7 @@ class _Arena:
         return end
 
 
-def _in_whole_blocks(lifetimes: Lifetimes, nbytes: Mapping[Buffer, int]) -> Packing:
+def _in_whole_blocks(lifetimes: Lifetimes[Buffer], nbytes: Mapping[Buffer, int]) -> Packing[Buffer]:
     """A temporary takes the idle block that is nearest to its size, within a factor of 2. The block may grow."""
     blocks: list[int] = []
     busy: list[tuple[int, int]] = []  # a heap of last use and block

@@ -79,6 +79,8 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
             if checks.active and not tracked:
                 new = _refusable(target, new)
             cell.value = written_storage(owner, new)._value() if owner._chain else new._value()
+            if cell.is_state and shared is None:
+                recorder.note_state(cell.value)
         cell.version += target._counts_writes
         target._viewed = None
         if tracked:
@@ -108,6 +110,8 @@ def keep_as_state(x: Tensor) -> None:
     if checks.active and x._cell.shared is None and recorder.thread.tape.trace is None:
         faults.verify(physical(x)._value().checks)
     x._cell.is_state = True
+    if x._cell.shared is None:
+        recorder.note_state(x._cell.value)
 
 
 def renew_history(x: Tensor) -> None:

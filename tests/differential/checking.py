@@ -15,7 +15,9 @@ import torch
 import lazygrad
 from differential.bounding import BoundingRunner
 from differential.running import Runner
-from lazygrad.engine import checks, plan_cache, recorder
+from lazygrad.engine import checks, recorder
+from lazygrad.engine.flush.gather import FlushCache
+from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.runtime.backends import open_device
 from lazygrad.schedule import packing
 from lazygrad.settings import settings
@@ -48,7 +50,8 @@ def _fresh_lazygrad(device, gpu_schedules):
     opened = open_device(device)
     target = dataclasses.replace(opened.target, emulates_threads=False) if gpu_schedules else opened.target
     with (
-        mock.patch.object(recorder, "plans", plan_cache.PlanCache()),
+        mock.patch.object(recorder, "flushes", FlushCache()),
+        mock.patch.object(recorder, "plans", PlanCache(on_disk=None)),
         mock.patch.object(recorder.thread, "tape", recorder.Tape()),
         mock.patch.object(settings, "numerics", settings.numerics._replace(tf32_convolution=False)),
         mock.patch.object(packing, "MIN_LODGER", 1024),  # or only temporaries of megabytes would live in outputs

@@ -9,7 +9,8 @@ from differential.formulas import ARRAY_LAYOUTS, EXPORTS, IMPORTS
 from differential.search import DeviceLost, Search
 from differential.sketches import Sketch, Step
 from differential.writing import write
-from lazygrad.engine import census, outline, work
+from lazygrad.engine.flush import liveness
+from lazygrad.engine.plans.key import PlanKey
 from lazygrad.schedule import align
 from lazygrad.tensors.jit.replay import Replay
 
@@ -81,13 +82,12 @@ def fuse_whatever_the_order_of_reading(monkeypatch):
 
 
 def leave_donations_out_of_the_plan_key(monkeypatch):
-    structure = outline.Outline.structure
-    monkeypatch.setattr(outline.Outline, "structure", lambda self: structure(self)[:-1])
+    keys = {}
+    monkeypatch.setattr(PlanKey, "of", lambda *parts: keys.setdefault(parts[:-1], PlanKey(*parts)))
 
 
 def overwrite_buffers_that_values_share(monkeypatch):
-    monkeypatch.setattr(work, "_decisions", {})
-    monkeypatch.setattr(census, "sharing_buffers", lambda found, values: set())
+    monkeypatch.setattr(liveness, "sharing_buffers", lambda found, values: set())
 
 
 @pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")

@@ -8,7 +8,7 @@ import pytest
 from oracle import compare, noise
 
 import lazygrad as torch
-from lazygrad.engine import cut
+from lazygrad.engine.flush import cut
 
 ROWS = 64
 MATRIX = ROWS * ROWS * 4

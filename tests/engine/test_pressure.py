@@ -9,7 +9,7 @@ from runtime.handwritten import run_python
 
 import lazygrad as torch
 from lazygrad.engine import pressure
-from lazygrad.engine.bound_plan import BoundPlan
+from lazygrad.engine.plans.bound import BoundPlan
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.memory import Buffer
 from lazygrad.settings import Settings

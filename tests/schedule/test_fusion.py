@@ -5,8 +5,9 @@ import pytest
 from oracle import compare, noise
 
 import lazygrad as torch
-from lazygrad.engine import recorder, work
-from lazygrad.engine.assemble import assemble
+from lazygrad.engine import recorder
+from lazygrad.engine.flush.gather import gather
+from lazygrad.engine.plans.assemble import assemble
 from lazygrad.graph.interpret import interpret
 
 F = torch.nn.functional
@@ -69,7 +70,7 @@ def test_kernel_count(name, backend):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_launches_and_values(name, device):
     _operands, results, _ = run(name, device)
-    job = work.gather([x._value() for x in results])
+    job = gather([x._value() for x in results])
     interpreted = interpret(assemble(job), [recorder.download(x) for x in job.leaves])
     expected = [interpreted[job.outputs.index(x._value())] for x in results]
     del job

@@ -26,7 +26,7 @@ def extra_peak(action):
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 5), st.integers(1, 999)), max_size=20))
 def test_live_temporaries_never_overlap(alignment, requests):
     lifetimes = {Buffer("b", dtypes.uint8, size): (start, start + span) for start, span, size in sorted(requests)}
-    blocks, places = pack(lifetimes, {}, alignment)
+    blocks, places = pack(lifetimes, {x: x.nbytes for x in lifetimes}, alignment)
     for x, (block, offset) in places.items():
         assert (offset % alignment if alignment else offset) == 0 and offset + x.numel <= blocks[block]
     for a, b in itertools.combinations(lifetimes, 2):
@@ -36,7 +36,9 @@ def test_live_temporaries_never_overlap(alignment, requests):
 
 def test_a_dominant_temporary_covers_the_gaps_that_others_leave():
     spans = {"brief": (2, (0, 1)), "lasting": (1, (1, 3)), "dominant": (8, (2, 3))}
-    assert pack({Buffer(name, dtypes.uint8, size): span for name, (size, span) in spans.items()}, {}, 1).blocks == [9]
+    assert pack({x: span for x, (_, span) in spans.items()}, {x: size for x, (size, _) in spans.items()}, 1).blocks == [
+        9
+    ]
 
 
 def test_a_chain_of_products_needs_two_temporaries(device):

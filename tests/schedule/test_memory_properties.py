@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lazygrad as torch
-from lazygrad.engine import work
-from lazygrad.engine.assemble import assemble
+from lazygrad.engine.flush.gather import gather
+from lazygrad.engine.plans.assemble import assemble
 from lazygrad.graph.target import H100, OPENCL_GPU, Target
 from lazygrad.schedule import packing
 from lazygrad.schedule.pipeline import schedule
@@ -46,16 +46,17 @@ def scheduled(steps, outputs, donated, target):
         values.append(step(values[-x], values[-y]))
     roots = [x for x in dict.fromkeys(values[-n]._value() for n in outputs) if x.buffer is None]
     del values
-    graph = assemble(work.gather(roots))
+    graph = assemble(gather(roots))
     return schedule(graph, donated[: len(graph.inputs)], target)
 
 
 def spans(plan, alignment):
     """For the home of each buffer, an allocation and a range of bytes in it."""
     lifetimes = plan.lifetimes()
+    sizes = {x: x.nbytes for x in [*lifetimes, *plan.first_uses()]}
     with mock.patch.object(packing, "MIN_LODGER", 1):
-        lodgings = packing.lodge(lifetimes, plan.first_uses(), {}, alignment)
-    blocks, places = packing.pack({x: span for x, span in lifetimes.items() if x not in lodgings}, {}, alignment)
+        lodgings = packing.lodge(lifetimes, plan.first_uses(), sizes, alignment)
+    blocks, places = packing.pack({x: span for x, span in lifetimes.items() if x not in lodgings}, sizes, alignment)
     places |= lodgings | {x: (x, 0) for x in map(plan.home, plan.inputs + plan.outputs)}
     for x, (block, start) in places.items():
         assert start % (alignment or 1 << 60) == 0

@@ -14,7 +14,6 @@ from lazygrad.graph.index import Expr, Index, ceildiv, power_of_two, typical
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, bulk, count, extents
 from lazygrad.schedule.operands import run_length
-from lazygrad.settings import settings
 
 MAX_TRANSPOSING_TERMS = 3072  # of all elements of a square, since each is written out
 
@@ -131,7 +130,7 @@ def write_scatter(b: Writer, loop: Loop) -> None:
     (store,) = loop.stores
     itemsize = store.buffer.dtype.itemsize
     atomic = loop.combine is Op.ADD and (itemsize == 4 or (itemsize == 8 and b.target.atomics64))
-    if loop.inner and (settings.numerics.deterministic or not (atomic or loop.combine is None)):
+    if loop.inner and (b.target.numerics.deterministic or not (atomic or loop.combine is None)):
         for point in _threads(b, loop.outer, 1):
             with b.loop("j", count(loop.inner)) as j:
                 point.at(loop.inner, j).scatter(loop)

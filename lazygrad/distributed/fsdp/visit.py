@@ -104,12 +104,14 @@ def note_derived(tape: recorder.Tape) -> None:
         if (value := reference()) is not None and _is_repeatable(value):
             (source,) = value.inputs
             if (source in refills or source in _derived) and (refill := _refill(value)) is not None:
-                is_view = value.action.is_free and source in refills  # which a checkpoint would have taken again too
+                is_view = (
+                    value.action.structure.is_free and source in refills
+                )  # which a checkpoint would have taken again too
                 (refills if is_view else _derived)[value] = refill
 
 
 def _is_repeatable(value: Lazy) -> bool:
-    return value.is_call and len(value.inputs) == 1 and value.action.is_pointwise
+    return value.is_call and len(value.inputs) == 1 and value.action.structure.is_pointwise
 
 
 def _refill(value: Any) -> Refill | None:

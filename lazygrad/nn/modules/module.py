@@ -15,6 +15,7 @@ from lazygrad.tensors.base import mode
 from lazygrad.tensors.ops import creation
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.views import share
+from lazygrad.tensors.writes import keep_as_state
 from lazygrad.utils.state import clear_gradients
 
 __all__ = ["Module"]
@@ -103,7 +104,9 @@ class Module(Hooked, Stateful):
             for x in () if parameter is None else (parameter, parameter._grad):
                 if x is not None and (converted := _converted(fn, x))._cell is not x._cell:
                     share(x, converted)
-                    x._cell.is_state = x is parameter
+                    x._cell.is_state = False
+                    if x is parameter:
+                        keep_as_state(x)
         for name, buffer in self._buffers.items():
             if buffer is not None:
                 self._buffers[name] = fn(buffer)

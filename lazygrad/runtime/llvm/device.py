@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import mmap
 import os
@@ -14,6 +15,7 @@ import numpy as np
 from lazygrad.graph.target import Target
 from lazygrad.runtime.arguments import ArgumentTable
 from lazygrad.runtime.device import Device, Executable, Span, Timing
+from lazygrad.runtime.host_memory import array_at
 from lazygrad.runtime.launch import Launch
 from lazygrad.runtime.llvm.host import host_target
 from lazygrad.runtime.llvm.jit import LLVMCompiler
@@ -44,6 +46,12 @@ class LLVMExecutable(Executable):
         self._address = self._launches.ctypes.data
         self._undoable = sum(launch.undoable for launch in launches)
 
+    def with_blocks(self, blocks: Sequence[int]) -> Executable:
+        other = copy.copy(self)
+        other._launches = self._launches.copy()
+        other._launches[:, 2], other._address = blocks, other._launches.ctypes.data
+        return other
+
     def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
         with self._threads.lock:
             self._arguments.fill(buffers, words)
@@ -70,6 +78,18 @@ class LLVMDevice(Device):
         self.pool = Pool(self.name, _reserve, _libc.free, capacity, idle_limit=capacity // 8)
         self.compiler = LLVMCompiler(self.target)
         self._threads = ThreadPool(self.compiler, self.target)
+
+    # NumPy's `ctypes` attribute, and a view as bytes, each cost more than to copy a small array.
+    def upload(self, array: np.ndarray) -> Buffer:
+        buffer = self.pool.allocate(array.nbytes)
+        array_at(buffer.handle, array.shape, array.dtype)[...] = array
+        return buffer
+
+    def download(self, buffer: Buffer, array: np.ndarray) -> None:
+        if array.nbytes > buffer.nbytes or not array.flags.writeable or not array.flags.c_contiguous:
+            return super().download(buffer, array)  # which says what is wrong
+        array[...] = array_at(buffer.handle, array.shape, array.dtype)
+        return None
 
     def read_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         ctypes.memmove(data.ctypes.data, buffer.handle + offset, data.nbytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -74,6 +75,11 @@ class OpenCLExecutable(Executable):
                     raise TypeError(f"An OpenCL kernel cannot take {argument}.")
         self._slots = [(slot, _Slot(uses)) for slot, uses in pointers.items()]
         self._numbers = [_Number(word, uses) for word, uses in words.items()]
+
+    def with_blocks(self, blocks: Sequence[int]) -> Executable:
+        other = copy.copy(self)
+        other._calls = [(x, (n * group[0],), group) for (x, _, group), n in zip(self._calls, blocks, strict=True)]
+        return other
 
     def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
         self._enqueue(self._queue, buffers, words)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from lazygrad.engine import census, recorder, work
+from lazygrad.engine import recorder
 from lazygrad.engine.checks import Check
+from lazygrad.engine.flush import gather, liveness
 from lazygrad.engine.picking import picker
 from lazygrad.runtime.backends import open_device
 from lazygrad.tensors import faults
@@ -177,12 +178,12 @@ class Conclusion:
         if threading.active_count() > 1 and self._is_disturbed(_roots(finished, made), places):
             trace.refuse("another thread used its tensors while it was traced")
         if trace.refusal is None:
-            constants = {x.serial: x.buffer for x in work.leaves(_roots(finished, made)) if x.serial not in places}
+            constants = {x.serial: x.buffer for x in gather.leaves(_roots(finished, made)) if x.serial not in places}
             replay.constants = list(constants.values())
             places |= {serial: place for place, serial in enumerate(constants, count)}
         first = count + len(replay.constants)
         for device, roots in recorder.by_device(_roots(finished, made)).items():
-            job = work.gather(roots, traced=True)
+            job = gather.gather(roots, traced=True)
             recorder.run(job, device)
             if trace.refusal is None:
                 leaves, numbers = [places[x.serial] for x in job.leaves], self._numbers(job.numbers)
@@ -199,7 +200,7 @@ class Conclusion:
         """Whether another thread has added to the work or computed a part of it, which a replay must not repeat."""
         tape = recorder.thread.tape
         recorded = {x.serial for reference in tape.recent if (x := reference()) is not None}
-        for x in census.take(roots, ())[0]:
+        for x in liveness.take(roots, ())[0]:
             if x.buffer is None:
                 if not x.results and x.serial > self.trace.start and x.serial not in recorded:
                     return True

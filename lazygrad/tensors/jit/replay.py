@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from lazygrad.engine import checks, recorder
 from lazygrad.engine.checks import Checks
+from lazygrad.engine.flush.gather import Flush
 from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.outline import Outline
 from lazygrad.engine.picking import Picker, picker
+from lazygrad.engine.plans.key import PlanKey
 from lazygrad.engine.signature import Signature, Spec
-from lazygrad.engine.work import Work
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.process import interrupt
@@ -43,17 +43,17 @@ class Numbers(NamedTuple):
 
 
 class Job:
-    """The work on one device. As `Calls`, it has the outline and the numbers of its latest run."""
+    """The work on one device. As `Calls`, it has the key and the numbers of its latest run."""
 
-    def __init__(self, device: Device, work: Work, numbers: Numbers, leaves: list[int]) -> None:
-        self.device, self.outline, self.numbers = device, work.outline, list(numbers.traced)
+    def __init__(self, device: Device, work: Flush, numbers: Numbers, leaves: list[int]) -> None:
+        self.device, self.key, self.signatures, self.numbers = device, work.key, work.signatures, list(numbers.traced)
         self.provenance = work.provenance and work.provenance._replace(serials=())
         self.picks = numbers.picks
         self.leaves, self.pick_leaves = leaves, picker(leaves)  # places among the buffers
 
     def donate(self, places: set[int]) -> None:
         donated = tuple(place in places for place in self.leaves)
-        self.outline = Outline.of(self.outline.steps, self.outline.outputs, donated)
+        self.key = PlanKey.of(self.key.steps, self.key.outputs, donated)
 
 
 class Writes:

@@ -33,7 +33,7 @@ def role_of(signature: Signature) -> Role:
 
 
 def _classified(signature: Signature) -> Role:
-    if signature.is_pointwise:
+    if signature.structure.is_pointwise:
         return Role.POINTWISE
     if signature.name in _PRODUCTS and sum(x.op is Op.CONTRACT for x in signature.nodes) == 1:
         return Role.PRODUCT

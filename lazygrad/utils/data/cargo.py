@@ -76,9 +76,7 @@ class Cargo:
         self._objects = objects
         # The values on the GPU are kept too, because a forked worker must not free them.
         self._copies = {
-            id(x): (x, value := alias(x), value.cpu().realize())
-            for x in tensors
-            if x._spec.device not in ("cpu", META)
+            id(x): (x, value := alias(x), value.cpu().realize()) for x in tensors if x._spec.device not in ("cpu", META)
         }
 
     def unload(self) -> Any:

@@ -14,6 +14,7 @@ from lazygrad.tensors.geometry import row_major
 from lazygrad.tensors.ops.arguments import axis, check_tensors, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.broadcasting import meshgrid
+from lazygrad.tensors.ops.shapes.joining_many import join_many
 from lazygrad.tensors.ops.shapes.reshaping import atleast_1d, atleast_2d, atleast_3d, reshape
 
 if TYPE_CHECKING:
@@ -65,12 +66,14 @@ def _listed(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 @common_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return _cat(*_listed(tensors), dim=dim)
+    many = join_many(_listed(tensors), dim, stacks=False)
+    return _cat(*tensors, dim=dim) if many is None else many
 
 
 @common_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return _stack(*_listed(tensors), dim=dim)
+    many = join_many(_listed(tensors), dim, stacks=True)
+    return _stack(*tensors, dim=dim) if many is None else many
 
 
 def _some(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

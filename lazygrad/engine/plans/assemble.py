@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import itertools
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from lazygrad.engine.outline import Outline
+from lazygrad.engine.plans.key import Calls
 from lazygrad.engine.signature import MAX_VARIETY
 from lazygrad.graph import dtypes
-from lazygrad.graph.dtypes import DType, Number
+from lazygrad.graph.dtypes import DType
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import ELEMENTWISE, Op
 from lazygrad.graph.value import Origin, Shape, Value, constant, placeholder
-
-
-class Calls(Protocol):
-    outline: Outline
-    numbers: list[Number]
 
 
 def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequence[bool] | None = None) -> Graph:
@@ -27,10 +23,10 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
 
     By default sizes are the recorded ones, and the parameters are those of `changing_at_first`.
     """
-    outline = work.outline
-    extents = iter([n for s in outline.signatures for n in s.sizes.tolist()] if sizes is None else sizes)
+    key = work.key
+    extents = iter([n for s in work.signatures for n in array("q", s.size_bits)] if sizes is None else sizes)
     flags = changing_at_first(work) if changing is None else changing
-    given = [*work.numbers, *(x for s in outline.signatures for x in s.constants)]
+    given = [*work.numbers, *(x for s in work.signatures for x in s.constants)]
     numbers, constants = itertools.count(), itertools.count(len(work.numbers))
     values: dict[int, Any] = {}
 
@@ -41,7 +37,7 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
         passed_as = dtypes.float64 if dtype.is_floating_point else dtypes.int64
         return Value(Op.PARAM, (), (position,), (), passed_as).to(dtype)
 
-    for step, (signature, operands) in enumerate(outline.steps):
+    for step, (signature, operands) in enumerate(key.steps_with(work.signatures)):
         if isinstance(signature, int):
             values[step] = values[operands[0]][signature]
             continue
@@ -60,7 +56,7 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
                 copies[node].origin = copies[node].origin or Origin(signature.name, step)
         results = [copies[x] for x in signature.template.outputs]
         values[step] = results[0] if signature.single else results
-    return Graph(tuple(values[~n] for n in range(len(outline.donated))), tuple(values[x] for x in outline.outputs))
+    return Graph(tuple(values[~n] for n in range(len(key.donated))), tuple(values[x] for x in key.outputs))
 
 
 def _instance(node: Value, operands: list[Value], shape: Shape) -> Value:
@@ -74,12 +70,12 @@ def _instance(node: Value, operands: list[Value], shape: Shape) -> Value:
     return Value(node.op, operands, node.attrs, shape, node.dtype)
 
 
-def changing_at_first(work: Calls) -> list[bool]:
-    """The numbers that were declared as changing, and those that differ between many calls of one signature."""
-    signatures = work.outline.signatures
+def changing_at_first(work: Calls, most: int = MAX_VARIETY) -> list[bool]:
+    """The numbers that were declared as changing, and those with more than `most` values in calls of one signature."""
+    signatures = work.signatures
     slots = [(s, position) for s in signatures for position in range(len(s.changing))]
     seen = defaultdict(set)
     for slot, number in zip(slots, work.numbers, strict=True):
         seen[slot].add(number)
-    flags = [s.changing[position] or len(seen[s, position]) > MAX_VARIETY for s, position in slots]
+    flags = [s.changing[position] or len(seen[s, position]) > most for s, position in slots]
     return flags + [flag for s in signatures for flag in s.changing_constants]

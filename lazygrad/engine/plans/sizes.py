@@ -6,6 +6,7 @@ wrong guess costs a compile, and never a wrong result.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Sequence
 
@@ -19,10 +20,11 @@ History = tuple[int, ...]  # of one size, over the examples
 MIN_LIMIT = 1 << 16  # a variable may grow to this, or to 16 times its largest example
 
 
-class Extents:
+class DynamicSizes:
     def __init__(self, examples: Sequence[np.ndarray]) -> None:
         """Each example lists all sizes of the graph. The last is the one that tuning goes by."""
-        columns, first, self._which = np.unique(np.stack(examples, 1), axis=0, return_index=True, return_inverse=True)
+        columns, first, which = np.unique(np.stack(examples, 1), axis=0, return_index=True, return_inverse=True)
+        self._which = which.ravel()
         histories = [tuple(column) for column in columns.tolist()]
         self.variables: dict[Expr, int] = {}  # where in the list of sizes each is read from
         known: dict[Expr, History] = {}
@@ -34,19 +36,26 @@ class Extents:
                 formula = variable = index.size(f"n{len(known)}", 1, limit, max(history))
                 known[variable], self.variables[variable] = history, position
             formulas[history] = formula
-        self._formulas = [formulas[history] for history in histories]
+        self._distinct = [formulas[history] for history in histories]
+        self._evaluate = eval(f"lambda {', '.join(map(repr, self.variables))}: {self._distinct}")
 
     @property
-    def sizes(self) -> list[Index]:
-        return [self._formulas[n] for n in self._which.ravel().tolist()]
+    def formulas(self) -> list[Index]:
+        """One for each size."""
+        return [self._distinct[n] for n in self._which.tolist()]
 
-    def match(self, sizes: np.ndarray) -> dict[Expr, int] | None:
+    @property
+    def digest(self) -> str:
+        described = repr((self._distinct, [variable.args for variable in self.variables]))
+        return hashlib.sha256(described.encode() + self._which.tobytes()).hexdigest()
+
+    def match(self, sizes: np.ndarray) -> list[int] | None:
         """The values of the variables that give these sizes, if there are any."""
-        values = {variable: int(sizes[position]) for variable, position in self.variables.items()}
-        if not all(variable.low <= value <= variable.high for variable, value in values.items()):
+        values = sizes[list(self.variables.values())].tolist()
+        if not all(x.low <= value <= x.high for x, value in zip(self.variables, values, strict=True)):
             return None
-        predicted = np.array([index.evaluate(formula, values) for formula in self._formulas], np.int64)
-        return values if np.array_equal(predicted[self._which.ravel()], sizes) else None
+        predicted = np.array(self._evaluate(*values), np.int64)
+        return values if np.array_equal(predicted[self._which], sizes) else None
 
 
 def _formula(history: History, known: dict[Expr, History]) -> Index | None:

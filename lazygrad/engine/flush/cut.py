@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
-Operands = Mapping[int, Sequence[int]]  # of each value that may be computed again
+V = TypeVar("V", bound=Hashable)
+Operands: TypeAlias = Mapping[V, Sequence[V]]  # of each value that may be computed again
 
 
-def cheapest_cut(wanted: Collection[int], operands: Operands, costs: Mapping[int, float]) -> set[int]:
+def cheapest_cut(wanted: Collection[V], operands: Operands[V], costs: Mapping[V, float]) -> set[V]:
     """The values to keep, but for those that cost nothing. Of equal choices, it takes the one that repeats least."""
     kept = {x for x in wanted if x not in operands and costs[x]}
-    needs: dict[int, list[int]] = {}
+    needs: dict[V, list[V]] = {}
     stack = [x for x in wanted if x in operands and costs[x]]
     while stack:
         x = stack.pop()
@@ -29,7 +31,7 @@ def cheapest_cut(wanted: Collection[int], operands: Operands, costs: Mapping[int
     return kept
 
 
-def _regions(needs: Operands) -> Iterator[list[int]]:
+def _regions(needs: Operands[V]) -> Iterator[list[V]]:
     """The connected parts, each of which is a problem of its own."""
     neighbours = {x: list(inputs) for x, inputs in needs.items()}
     for x, inputs in needs.items():
@@ -45,19 +47,19 @@ def _regions(needs: Operands) -> Iterator[list[int]]:
         yield region
 
 
-def _cut_tree(needs: Operands, sink: int, operands: Operands, costs: Mapping[int, float]) -> list[int]:
+def _cut_tree(needs: Operands[V], sink: V, operands: Operands[V], costs: Mapping[V, float]) -> list[V]:
     """Most regions are trees, such as the sum that gives a gradient. They are not worth the import of networkx."""
     order = [sink]
     for x in order:  # which grows
         order += needs[x]
-    best: dict[int, list[int]] = {}
+    best: dict[V, list[V]] = {}
     for x in reversed(order):
         earlier = [z for y in needs[x] for z in best.pop(y)]
         best[x] = earlier if x in operands and sum(costs[z] for z in earlier) < costs[x] else [x]
     return best[sink]
 
 
-def _minimum_cut(needs: Operands, sources: list[int], sinks: list[int], costs: Mapping[int, float]) -> list[int]:
+def _minimum_cut(needs: Operands[V], sources: list[V], sinks: list[V], costs: Mapping[V, float]) -> list[V]:
     """Each value is an edge, whose capacity is its cost. The other edges have no limit, so they are never cut."""
     import networkx
 

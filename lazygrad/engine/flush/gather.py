@@ -1,0 +1,139 @@
+"""Gathers the pending calls that some values need."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from operator import attrgetter, gt
+from typing import NamedTuple
+from weakref import ref
+
+from lazygrad.engine.flush import liveness, storage
+from lazygrad.engine.flush.liveness import LivenessKey
+from lazygrad.engine.flush.segments import Segment, Segmenter
+from lazygrad.engine.flush.storage import PendingGraph, StoragePolicy
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.recent import Recent
+from lazygrad.engine.signature import Signature
+from lazygrad.engine.watching import Provenance, watchers
+from lazygrad.graph.dtypes import Number
+
+MAX_KEYS = 512
+MAX_HELD = 16  # policies for one key
+MANY_STEPS = 64  # of a plan that takes long to build
+
+_action = attrgetter("action")
+
+
+class Flush:
+    """The `Calls` of one plan, with the values that it reads and those that it stores."""
+
+    __slots__ = ("key", "signatures", "leaves", "outputs", "deferred", "numbers", "provenance")
+
+    def __init__(self, values: list[Lazy], policy: StoragePolicy, traced: bool = False) -> None:
+        """It has a provenance if it is `traced` or watched."""
+        self.key, leaves, outputs, deferred, calls, with_numbers, steps = policy
+        self.signatures: tuple[Signature, ...] = tuple(map(_action, calls(values)))
+        self.leaves: Sequence[Lazy] = leaves(values)
+        self.outputs: Sequence[Lazy] = outputs(values)
+        self.deferred: Sequence[Lazy] = deferred(values)
+        self.numbers: list[Number] = []
+        for call in with_numbers(values):
+            self.numbers += call.numbers
+        self.provenance = None
+        if traced or watchers:
+            found = steps(values)
+            sites = [x.site if x.is_call else None for x in found]
+            self.provenance = Provenance.of(self, sites, [x.serial for x in found])
+
+    @property
+    def donated(self) -> tuple[bool, ...]:
+        return self.key.donated
+
+
+class Initializers(NamedTuple):
+    """The first values of parameters and buffers. In a model's plan they would make it one that never repeats."""
+
+    values: list[Lazy]
+
+
+class _Policies:
+    """The policies so far, by liveness key and then by which of its values the program holds."""
+
+    def __init__(self) -> None:
+        self.known: Recent[LivenessKey, tuple[list[int], Recent[bytes, StoragePolicy]]] = Recent(MAX_KEYS)
+
+    def find(self, key: LivenessKey, counts: list[int]) -> StoragePolicy | None:
+        found = self.known.get(key)
+        return None if found is None else found[1].get(bytes(map(gt, counts, found[0])))
+
+    def decide(self, graph: PendingGraph, steps: list[Lazy], roots: set[Lazy]) -> StoragePolicy:
+        found = self.known.get(graph.key) or (liveness.unheld_counts(graph.values, graph.pending), Recent(MAX_HELD))
+        unheld, policies = self.known.remember(graph.key, found)
+        return policies.remember(bytes(map(gt, graph.counts, unheld)), storage.decide(graph, steps, roots))
+
+
+class FlushCache:
+    """The policy for each liveness key that has been seen, and what is known of the program's loops."""
+
+    def __init__(self) -> None:
+        self.whole, self.of_segments = _Policies(), _Policies()
+        self.segmenter = Segmenter()
+        self.initialized: Recent[int, None] = Recent(MAX_KEYS)  # by hash, the keys that had initializers once
+
+    def gather(
+        self, roots: Sequence[Lazy], recent: Sequence[ref[Lazy]], state: Sequence[ref[Lazy]]
+    ) -> Flush | Initializers | list[Segment]:
+        """As `gather`, unless some of the `state` should be computed first, or the work is cut into segments."""
+        values, key, counts = liveness.take(roots, recent)
+        policy = self.whole.find(key, counts)
+        if policy is None:
+            graph = PendingGraph(values, key, counts)
+            steps, stored = graph.work()
+            is_first = state and len(steps) >= MANY_STEPS and hash(key) not in self.initialized
+            if is_first and (initializers := _initializers(steps, stored, state)):
+                self.initialized.remember(hash(key), None)
+                return Initializers(initializers)
+            if segments := self.segmenter.split(steps, stored):
+                return segments
+            policy = self.whole.decide(graph, steps, stored)
+        return Flush(values, policy)
+
+    def gather_segment(self, segment: Segment) -> Flush:
+        """The segments before it have run. Those after it hold what they will read, so that is stored."""
+        values, key, counts = liveness.take(*segment)
+        policy = self.of_segments.find(key, counts)
+        if policy is None:
+            graph = PendingGraph(values, key, counts)
+            policy = self.of_segments.decide(graph, graph.pending, set(graph.roots))
+        return Flush(values, policy)
+
+
+def gather(roots: Sequence[Lazy], recent: Sequence[ref[Lazy]] = (), traced: bool = False) -> Flush:
+    """The work that computes the roots, which are pending and on one device. Cheap recent values may join it."""
+    graph = PendingGraph(*liveness.take(roots, recent))
+    return Flush(graph.values, storage.decide(graph, *graph.work()), traced)
+
+
+def leaves(values: Sequence[Lazy]) -> list[Lazy]:
+    """The stored values that these are, or are computed from."""
+    return [x for x in liveness.take(values, ())[0] if x.buffer is not None]
+
+
+def _initializers(steps: Sequence[Lazy], stored: Collection[Lazy], state: Sequence[ref[Lazy]]) -> list[Lazy]:
+    """The state among the steps that follows from stored values with no heavy operation and no collective."""
+    costly: set[Lazy] = set()
+    for x in steps:
+        is_costly = x.is_call and (x.action.structure.is_heavy or x.action.structure.is_effect)
+        if is_costly or not costly.isdisjoint(x.inputs):
+            costly.add(x)
+    noted = {reference() for reference in state} - costly
+    found = [x for x in steps if x in noted]
+    return found if costly and not all(x in stored for x in found) else []
+
+
+def survey(references: Sequence[ref[Lazy]]) -> tuple[list[Lazy], int]:
+    """The pending values that the program holds, and the bytes that only pending calls keep alive."""
+    graph = PendingGraph(*liveness.take((), references))
+    held = graph.held(graph.pending)
+    pinned = sum(x.spec.nbytes for x in graph.values if x.buffer is not None and x not in held)
+    return [x for x in graph.pending if x in held and not storage.is_free(x)], pinned

@@ -1,0 +1,124 @@
+"""Decides what a flush computes, what it stores, and which of its inputs it may overwrite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress
+from operator import attrgetter, gt
+from typing import NamedTuple
+
+from lazygrad.engine.flush import liveness
+from lazygrad.engine.flush.cut import cheapest_cut
+from lazygrad.engine.flush.liveness import LivenessKey
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.picking import Picker, picker
+from lazygrad.engine.plans.key import PlanKey
+from lazygrad.engine.signature import Signature
+
+_serial = attrgetter("serial")
+
+
+class StoragePolicy(NamedTuple):
+    """The decision for one liveness key and one set of held values. Each picker takes its part of the values.
+
+    It weighs the sizes that it first met. With other sizes it may store more than it must, but is still correct.
+    """
+
+    key: PlanKey
+    leaves: Picker
+    outputs: Picker
+    deferred: Picker  # computed but not stored, though the program holds them
+    calls: Picker
+    with_numbers: Picker
+    steps: Picker
+
+
+class PendingGraph:
+    """The values of a liveness key, and how often each was referred to when the key was taken."""
+
+    def __init__(self, values: list[Lazy], key: LivenessKey, counts: list[int]) -> None:
+        self.values, self.key, self.counts = values, key, counts
+        self.roots = values[: liveness.root_count(key)]
+        self.pending = sorted([x for x in values if x.buffer is None], key=_serial)
+
+    def needed(self, roots: Iterable[Lazy]) -> list[Lazy]:
+        """The pending values that are computed with the roots, oldest first. A call gives all its results at once."""
+        seen = set(roots)
+        for x in reversed(self.pending):
+            if x in seen:
+                seen.update(x.inputs)
+        return [x for x in self.pending if x in seen or (type(x.action) is int and x.inputs[0] in seen)]
+
+    def held(self, readers: Iterable[Lazy]) -> set[Lazy]:
+        """The values that something other than these readers refers to."""
+        return set(compress(self.values, map(gt, self.counts, liveness.unheld_counts(self.values, readers))))
+
+    def work(self) -> tuple[list[Lazy], set[Lazy]]:
+        """The steps of a flush, and those that it must store: the roots, and cheap values that join them."""
+        steps, roots = self.needed(self.roots), set(self.roots)
+        if len(steps) < len(self.pending) and (extra := self._extra_outputs(set(steps))):
+            roots.update(extra)
+            steps = self.needed(roots)
+        return steps, roots
+
+    def _extra_outputs(self, planned: Collection[Lazy]) -> list[Lazy]:
+        """Held values that need no heavy operation, and free at least their own size once stored.
+
+        These are running totals and updated statistics, whose chains would otherwise grow with every step.
+        """
+        held, device = self.held(self.pending), self.values[0].spec.device
+        frees: dict[Lazy, float] = {}
+        for x in self.pending:
+            if x not in planned and x.spec.device == device:
+                parts = (frees.get(y, 0 if y in held else y.spec.nbytes) for y in x.inputs)
+                frees[x] = -math.inf if x.is_call and x.action.structure.is_heavy else sum(parts)
+        return [x for x, freed in frees.items() if x in held and freed >= max(x.spec.nbytes, 1) and not is_free(x)]
+
+
+def is_free(x: Lazy) -> bool:
+    """Whether it is a call that costs nothing to read without storing it, such as a view."""
+    return type(x.action) is Signature and x.action.structure.is_free
+
+
+def decide(graph: PendingGraph, steps: list[Lazy], roots: set[Lazy]) -> StoragePolicy:
+    held = graph.held(steps)
+    stored = _choose_stored(graph, steps, held, roots)
+    waiting = _still_needed(steps, held, stored)
+    outputs = [x for x in steps if x in stored]
+    leaves = list(dict.fromkeys(x for step in steps for x in step.inputs if x.buffer is not None))
+    sharing = liveness.sharing_buffers(graph.key, graph.values)  # as equal results and reshaped ones do
+    places = {x: place for place, x in enumerate(steps)} | {x: ~place for place, x in enumerate(leaves)}
+    key = PlanKey.of(
+        tuple((x.action.structure if x.is_call else x.action, tuple([places[y] for y in x.inputs])) for x in steps),
+        tuple(places[x] for x in outputs),
+        tuple(x not in waiting and x not in sharing for x in leaves),
+    )
+    deferred = [x for x in steps if x in waiting and x not in stored and not is_free(x)]
+    calls = [x for x in steps if x.is_call]
+    parts = leaves, outputs, deferred, calls, [x for x in calls if x.action.changing], steps
+    positions = {x: position for position, x in enumerate(graph.values)}
+    return StoragePolicy(key, *(picker([positions[x] for x in part]) for part in parts))
+
+
+def _choose_stored(graph: PendingGraph, steps: Sequence[Lazy], held: set[Lazy], roots: set[Lazy]) -> set[Lazy]:
+    """The roots, and the fewest bytes from which the held values follow by views and elementwise calls.
+
+    Nothing else is computed twice, since it could round differently. An elementwise call waits only once, so that
+    chains of them do not grow.
+    """
+    repeatable = {
+        x: x.inputs for x in steps if is_free(x) or (x.is_call and x.action.structure.is_pointwise and not x.deferred)
+    }
+    costs: dict[Lazy, float] = {x: 0 if x in held else max(x.spec.nbytes, 1) for x in graph.values if x.buffer}
+    costs |= {x: 0 if x in roots else math.inf if is_free(x) else max(x.spec.nbytes, 1) for x in steps}
+    return roots | cheapest_cut({x: None for x in steps if x in held}, repeatable, costs)
+
+
+def _still_needed(steps: Sequence[Lazy], held: set[Lazy], stored: set[Lazy]) -> set[Lazy]:
+    """What is held, and what the held values that stay lazy are made from."""
+    needed = set(held)
+    for x in reversed(steps):
+        if x in needed and x not in stored:
+            needed.update(x.inputs)
+    return needed

@@ -1,0 +1,181 @@
+"""Finds the plan for some work: in memory, on disk, or by building it.
+
+The first lookup is by the exact calls. Behind it, a family holds the plans for all work of one structure. Whatever
+size or number has differed within a family is a run-time argument in the plans that it builds from then on.
+"""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from lazygrad.engine import collector, diagnostics
+from lazygrad.engine.plans import disk, plan
+from lazygrad.engine.plans.assemble import assemble, changing_at_first
+from lazygrad.engine.plans.bound import BoundPlan
+from lazygrad.engine.plans.key import Calls, FixedCalls
+from lazygrad.engine.plans.plan import Plan
+from lazygrad.engine.plans.record import record_of
+from lazygrad.engine.plans.sizes import DynamicSizes
+from lazygrad.engine.recent import Recent
+from lazygrad.engine.signature import MAX_VARIETY
+from lazygrad.runtime import progress
+from lazygrad.runtime.cache import DiskCache, disk_cache
+from lazygrad.runtime.counters import counters
+from lazygrad.runtime.device import Device
+from lazygrad.runtime.process import interrupt
+from lazygrad.settings import settings
+
+MAX_ENTRIES = 512
+MAX_FAMILIES = 512
+MAX_VARIANTS = 8  # plans in a family
+MAX_EXAMPLES = 6  # of a family's sizes
+VARIETY_IN_A_LOOP = 3  # values of a number within a segment. With more it counts the turns.
+
+# A general plan that keeps meeting the same large sizes is worth compiling again for exactly those.
+SETTLED_RUNS = 4
+SETTLED_SECONDS = 0.05
+FLOPS_OF_A_CORE = 5e10
+
+
+@dataclass
+class _Variant:
+    plan: Plan
+    sizes: DynamicSizes
+    # Of the bits of the numbers and then the constants: those that it has built in, and what they are.
+    mask: int
+    expected: int
+
+
+class _Family:
+    def __init__(self, work: Calls, is_segment: bool) -> None:
+        self.pack = struct.Struct("<" + "".join([x.number_format for x in work.signatures])).pack
+        self.number_mask = (1 << 64 * len(work.numbers)) - 1
+        self.changing = np.array(changing_at_first(work, VARIETY_IN_A_LOOP if is_segment else MAX_VARIETY), bool)
+        self.first_bits = np.frombuffer(self.bits(work), np.int64)
+        self.examples: list[np.ndarray] = []
+        self.variants: list[_Variant] = []  # oldest first
+        self.last: object = None  # the entry that ran last
+        self.streak = 0  # and in how many flushes in a row
+        self.flush: object = None  # the last of those, if it had segments
+
+    def bits(self, work: Calls) -> bytes:
+        return self.pack(*work.numbers) + b"".join([x.constant_bits for x in work.signatures])
+
+
+class _Entry:
+    """A bound plan, and the test that a call's numbers are those that it has built in."""
+
+    __slots__ = ("family", "bound", "mask", "expected", "specialize_after")
+
+    def __init__(self, family: _Family, variant: _Variant, bound: BoundPlan) -> None:
+        self.family, self.bound = family, bound
+        self.mask, self.expected = variant.mask & family.number_mask, variant.expected & family.number_mask
+        self.specialize_after = _specialize_after(bound)
+
+
+def _specialize_after(bound: BoundPlan) -> float | None:
+    """After how many runs in a row to compile for these sizes. Never, if most of the time would stay as it is."""
+    general, fixed = bound.values[bound.plan.record.general_work], bound.values[bound.plan.record.fixed_work]
+    if 2 * general <= fixed:
+        return None
+    return max(SETTLED_RUNS, SETTLED_SECONDS * FLOPS_OF_A_CORE * bound.device.target.cores / general)
+
+
+class PlanCache:
+    def __init__(self, on_disk: Callable[[], DiskCache] | None = disk_cache) -> None:
+        self.on_disk = on_disk
+        self.entries: Recent[Any, _Entry] = Recent(MAX_ENTRIES)
+        self.families: Recent[Any, _Family] = Recent(MAX_FAMILIES)
+
+    def find(self, work: Calls, device: Device, flush: object = None) -> BoundPlan:
+        """`flush` stands for the flush that the work is a segment of."""
+        key = (work.key, work.signatures, settings.numerics)
+        entry = self.entries.get(key)
+        if entry is None or (
+            entry.mask and int.from_bytes(entry.family.pack(*work.numbers), "little") & entry.mask != entry.expected
+        ):
+            entry = self.entries.remember(key, self._resolve(work, device, flush, exact=False))
+        self.entries.move_to_end(key)
+        family = entry.family
+        if entry.specialize_after is None:
+            family.last = None
+            return entry.bound
+        is_new_flush, family.flush = flush is None or flush is not family.flush, flush
+        family.streak = family.streak + is_new_flush if family.last == id(entry) else 1
+        if family.streak > entry.specialize_after:
+            entry = self.entries[key] = self._resolve(work, device, flush, exact=True)
+        family.last = id(entry)
+        return entry.bound
+
+    @interrupt.insisting()
+    def _resolve(self, work: Calls, device: Device, flush: object, exact: bool) -> _Entry:
+        key = (work.key, settings.numerics)
+        family = self.families.remember(key, self.families.get(key) or _Family(work, flush is not None))
+        sizes = np.frombuffer(b"".join([x.size_bits for x in work.signatures]), np.int64)
+        bits = int.from_bytes(family.bits(work), "little")
+        for variant in () if exact else sorted(family.variants, key=lambda x: len(x.sizes.variables)):
+            if bits & variant.mask == variant.expected and (values := variant.sizes.match(sizes)) is not None:
+                break
+        else:
+            variant = self._build(family, work, device, sizes, exact)
+            values = variant.sizes.match(sizes)
+            assert values is not None
+        constants = list(chain.from_iterable([x.constants for x in work.signatures]))
+        return _Entry(family, variant, BoundPlan(variant.plan, values, constants))
+
+    def _build(self, family: _Family, work: Calls, device: Device, sizes: np.ndarray, exact: bool) -> _Variant:
+        others = [x for x in family.examples if not np.array_equal(sizes, x)]
+        if not family.variants:
+            reason = "these calls are new"
+        elif exact:
+            reason = "its sizes have settled"
+        else:
+            reason = "a size changed" if len(others) == len(family.examples) else "a number changed"
+        family.examples = [*others[1 - MAX_EXAMPLES :], sizes]
+        bits = np.frombuffer(family.bits(work), np.int64)
+        family.changing |= bits != family.first_bits
+        mask = family.changing.astype(np.int64) - 1
+        dynamic = DynamicSizes([sizes] if exact else family.examples)
+        start = time.perf_counter()
+        collector.pause()  # a build makes many objects
+        try:
+            with progress.waiting():
+                found, was_on_disk = self._plan(work, device, dynamic, family.changing.tolist(), bits & mask)
+        finally:
+            collector.resume()
+        counters.plans_built += 1
+        counters.plans_loaded += was_on_disk
+        diagnostics.built(found, len(work.signatures), reason, start, was_on_disk)
+        variant = _Variant(found, dynamic, *(int.from_bytes(x.tobytes(), "little") for x in (mask, bits & mask)))
+        family.variants = [*family.variants[1 - MAX_VARIANTS :], variant]
+        return variant
+
+    def _plan(
+        self, work: Calls, device: Device, sizes: DynamicSizes, changing: list[bool], built_in: np.ndarray
+    ) -> tuple[Plan, bool]:
+        """The plan, and whether it came from disk."""
+        calls, target = FixedCalls(work.key, work.signatures, work.numbers), plan.with_numerics(device.target)
+        variables = list(sizes.variables)
+
+        def compiled(compiler: Callable[..., plan.Compilation] = plan.compile_graph) -> plan.Compilation:
+            return compiler(assemble(calls, sizes.formulas, changing), calls.key.donated, target)
+
+        # A collective names a group, which means nothing in another process.
+        if self.on_disk is None or any(x.structure.is_effect for x in calls.signatures):
+            return Plan(record_of(*compiled(plan.build), variables), device, variables, compiled), False
+        name = disk.entry_name(calls.key, target, sizes.digest, bytes(changing).hex(), built_in.tobytes().hex())
+        found = disk.read(self.on_disk(), name)
+        if found is not None and diagnostics.is_dumping():
+            compiled(plan.build)
+        record = found or record_of(*compiled(plan.build), variables)
+        loaded = Plan(record, device, variables, compiled)
+        if found is None:
+            disk.write(self.on_disk(), name, record)
+        return loaded, found is not None

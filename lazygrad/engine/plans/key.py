@@ -1,0 +1,53 @@
+"""What a plan depends on, but for sizes and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol, TypeAlias
+
+from lazygrad.engine.signature import OpStructure, Signature
+from lazygrad.graph.dtypes import Number
+from lazygrad.weak import Interned
+
+# A call and its operands, or the position of a result and its call. An operand is the position of an earlier step, or
+# `~n` for leaf `n`.
+Step: TypeAlias = tuple[Signature | int, tuple[int, ...]]
+StepStructure: TypeAlias = tuple[OpStructure | int, tuple[int, ...]]
+
+
+class PlanKey:
+    """The structure of each call, their wiring, the outputs, and the leaves that may be overwritten.
+
+    Keys are interned, so that they hash by identity.
+    """
+
+    _interned: Interned[PlanKey] = Interned()
+
+    def __init__(self, steps: tuple[StepStructure, ...], outputs: tuple[int, ...], donated: tuple[bool, ...]) -> None:
+        self.steps, self.outputs = steps, outputs
+        self.donated = donated  # for each leaf: nothing reads it after this work
+
+    @classmethod
+    def of(cls, steps: tuple[StepStructure, ...], outputs: tuple[int, ...], donated: tuple[bool, ...]) -> PlanKey:
+        key = (steps, outputs, donated)
+        return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
+
+    def steps_with(self, signatures: Sequence[Signature]) -> Iterator[Step]:
+        """The steps of work that has these signatures, one for each call."""
+        remaining = iter(signatures)
+        return ((action if isinstance(action, int) else next(remaining), operands) for action, operands in self.steps)
+
+
+class Calls(Protocol):
+    """The work of one plan. The signatures give its sizes."""
+
+    key: PlanKey
+    signatures: tuple[Signature, ...]
+    numbers: list[Number]
+
+
+class FixedCalls:
+    """`Calls` that refer to no value, and so may be kept."""
+
+    def __init__(self, key: PlanKey, signatures: tuple[Signature, ...], numbers: Sequence[Number]) -> None:
+        self.key, self.signatures, self.numbers = key, signatures, list(numbers)

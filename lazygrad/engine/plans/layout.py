@@ -1,0 +1,101 @@
+"""Lays out a plan's temporaries once for a range of sizes, so that a new size only changes numbers in its launches."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from lazygrad.engine.picking import picker
+from lazygrad.engine.plans.record import BufferId, LaunchRecord, PlanRecord, TiledArgument
+from lazygrad.runtime.device import Device, Executable
+from lazygrad.runtime.distributed.executable import prepare
+from lazygrad.runtime.launch import Argument, Launch, Pointer, Source, TensorMap
+from lazygrad.schedule.packing import lodge, pack
+
+SMALL_BYTES = 4 << 20  # of all temporaries. Below this, room to spare costs nothing that matters.
+MAX_WASTE = 4  # a layout serves no sizes that need less than this share of it
+
+
+class Layout:
+    """A place for each buffer. The slots are the inputs, the new outputs, and the blocks of the temporaries."""
+
+    def __init__(self, record: PlanRecord, programs: Sequence[Any], device: Device, room: Sequence[int]) -> None:
+        """`room` has, for each formula that is a buffer's size, the bytes that such a buffer gets."""
+        self.record, self.programs, self.device, self.room = record, programs, device, room
+        self._nbytes = nbytes = {x: room[formula] for x, formula in enumerate(record.nbytes)}
+        lodgings = lodge(record.lifetimes, record.first_uses, nbytes, device.alignment)
+        others = {x: span for x, span in record.lifetimes.items() if x not in lodgings}
+        self.blocks, packed = pack(others, nbytes, device.alignment)
+        self._places = {x: (x, 0) for x in range(record.lasting)} | lodgings
+        self._places |= {x: (record.lasting + block, offset) for x, (block, offset) in packed.items()}
+        self._pick_blocks = picker([x.blocks for x in record.launches])
+        self._launches: list[Launch] = []
+        self._first: Executable | None = None
+
+    def executable(self, values: Sequence[int]) -> Executable:
+        """`values` are those of the plan's formulas."""
+        if self._first is None:
+            self._launches = [self._launch(x, values) for x in self.record.launches]
+            self._first = prepare(self.device, self._launches)
+            return self._first
+        if (resized := self._first.with_blocks(self._pick_blocks(values))) is not None:
+            return resized
+        pairs = zip(self.record.launches, self._launches, strict=True)
+        return prepare(self.device, [self._resized(x, launch, values) for x, launch in pairs])
+
+    def _resized(self, x: LaunchRecord, launch: Launch, values: Sequence[int]) -> Launch:
+        if any(type(argument) is TiledArgument for argument in x.arguments):
+            return self._launch(x, values)
+        return launch if launch.blocks == values[x.blocks] else replace(launch, blocks=values[x.blocks])
+
+    def _launch(self, x: LaunchRecord, values: Sequence[int]) -> Launch:
+        arguments = tuple([self._argument(argument, values) for argument in x.arguments])
+        sizes = values[x.blocks], x.threads, x.shared_bytes
+        return Launch(self.programs[x.kernel], *sizes, arguments, x.only_read, x.undoable, x.starts_early)
+
+    def _argument(self, x: Any, values: Sequence[int]) -> Argument:
+        if type(x) is BufferId:
+            slot, offset = self._places[x]
+            return Pointer(slot, offset, self._nbytes[x])
+        if type(x) is TiledArgument:
+            slot, offset = self._places[x.buffer]
+            shape, strides = (tuple(values[formula] for formula in part) for part in (x.shape, x.strides))
+            return TensorMap(slot, offset + values[x.start], x.dtype, shape, strides, x.box)
+        return x
+
+
+class Layouts:
+    """The layouts of one plan. Each grows to the largest sizes that it has met, and a little more."""
+
+    def __init__(self, record: PlanRecord, programs: Sequence[Any], device: Device) -> None:
+        self._arguments = record, programs, device
+        self._all: list[tuple[int, Layout]] = []  # each with its weight
+        self._pick_sizes = picker(sorted(set(record.nbytes)))
+        self._pick_temporaries = picker(record.nbytes[record.lasting :])
+        self._is_fixed = [formula.isdecimal() for formula in record.formulas]
+        # A collective sends as many bytes as its buffer has room for.
+        self._may_share = bool(record.variables) and all(isinstance(x, Source) for x in record.kernels)
+
+    def exact(self, values: Sequence[int]) -> Layout:
+        return Layout(*self._arguments, values)
+
+    def fitting(self, values: Sequence[int]) -> Layout:
+        if not self._may_share:
+            return self.exact(values)
+        needed, weight = self._pick_sizes(values), self._weight(values)
+        near = [layout for other, layout in self._all if other <= MAX_WASTE * weight]
+        for layout in near:
+            if all(map(operator.le, needed, self._pick_sizes(layout.room))):
+                return layout
+        spare = 1 if weight == SMALL_BYTES else 8
+        room = [n if is_fixed else n + n // spare for n, is_fixed in zip(values, self._is_fixed, strict=True)]
+        for layout in near:
+            room = list(map(max, room, layout.room))
+        grown = Layout(*self._arguments, room)
+        self._all = [(self._weight(room), grown), *(x for x in self._all if x[1] not in near)]
+        return grown
+
+    def _weight(self, values: Sequence[int]) -> int:
+        return max(sum(self._pick_temporaries(values)), SMALL_BYTES)

@@ -1,0 +1,108 @@
+"""A plan is a graph compiled for a device. Its sizes may still be variables."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from lazygrad.codegen.generate import Generated, generate
+from lazygrad.engine import diagnostics
+from lazygrad.engine.picking import picker
+from lazygrad.engine.plans.layout import Layouts
+from lazygrad.engine.plans.record import PlanRecord, record_of
+from lazygrad.graph import dtypes
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.index import Expr
+from lazygrad.graph.target import Target
+from lazygrad.runtime import progress
+from lazygrad.runtime.counters import counters
+from lazygrad.runtime.device import Device
+from lazygrad.runtime.launch import Source
+from lazygrad.schedule.loop import Loop
+from lazygrad.schedule.memory import Schedule
+from lazygrad.schedule.pipeline import schedule
+from lazygrad.settings import settings
+
+_FORMATS = {dtypes.float32: "f4x", dtypes.float64: "d", dtypes.int64: "q"}
+
+
+class Compilation(NamedTuple):
+    schedule: Schedule
+    kernels: list[Generated]
+
+
+def with_numerics(target: Target) -> Target:
+    """The target as the program's switches now have it."""
+    return replace(target, numerics=settings.numerics)
+
+
+def compile_graph(graph: Graph, donated: Sequence[bool], target: Target) -> Compilation:
+    graph.verify()
+    scheduled = schedule(graph, donated, target)
+    scheduled.verify()
+    loops = progress.counted(scheduled.loops, len(scheduled.loops), "writing")
+    return Compilation(scheduled, [generate(loop, scheduled.home, target) for loop in loops])
+
+
+def build(graph: Graph, donated: Sequence[bool], target: Target) -> Compilation:
+    """Compile a graph that is going to run."""
+    compiled = compile_graph(graph, donated, target)
+    diagnostics.dump(graph, *compiled, target)
+    return compiled
+
+
+class Plan:
+    """A record with its kernels loaded.
+
+    A run needs no schedule, whose many objects would slow Python's collector. Reports and plans that do not fit in
+    memory do, and get it from `compile_again`.
+    """
+
+    whole: Plan | None = None  # if this is one loop of it
+
+    def __init__(
+        self, record: PlanRecord, device: Device, variables: Sequence[Expr], compile_again: Callable[[], Compilation]
+    ) -> None:
+        self.record, self.device, self.variables, self._compile_again = record, device, variables, compile_again
+        built = iter(device.build([x for x in record.kernels if isinstance(x, Source)]))
+        programs = [next(built) if isinstance(x, Source) else x for x in record.kernels]
+        self.kernel_count = sum(isinstance(record.kernels[x.kernel], Source) for x in record.launches)
+        self.is_local = self.kernel_count == len(record.launches)  # it has no collective
+        self.holds_ctrl_c = bool(record.overwritten) and self.is_local  # a wait for other ranks must stay open to it
+        self.evaluate: Callable[..., Sequence[int]] = eval(
+            f"lambda {', '.join(record.variables)}: ({', '.join(record.formulas)},)"
+        )
+        self.layouts = Layouts(record, programs, device)
+        self.pick_results = picker(record.outputs)
+        self.pick_words = picker([word.position for word in record.words])
+        self.pack_words = struct.Struct("<" + "".join(_FORMATS[word.dtype] for word in record.words)).pack
+
+    @classmethod
+    def of(cls, graph: Graph, donated: Sequence[bool], device: Device) -> Plan:
+        """For a graph of fixed sizes, outside the caches."""
+        compiled = build(graph, donated, with_numerics(device.target))
+        counters.plans_built += 1
+        return cls(record_of(*compiled, ()), device, (), lambda: compiled)
+
+    @cached_property
+    def _compiled(self) -> Compilation:
+        return self._compile_again()
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._compiled.schedule
+
+    @property
+    def kernels(self) -> list[Generated]:
+        return self._compiled.kernels
+
+    def alone(self, loop: Loop) -> Plan:
+        """A plan for one of its loops, or a member of one. All buffers of the loop are its inputs."""
+        scheduled = replace(self.schedule, inputs=self.schedule.homes_of(loop), outputs=(), loops=(loop,))
+        compiled = Compilation(scheduled, [generate(loop, scheduled.home, with_numerics(self.device.target))])
+        part = Plan(record_of(*compiled, self.variables), self.device, self.variables, lambda: compiled)
+        part.whole = self
+        return part
