@@ -9,13 +9,14 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import lazygrad
 from lazygrad.compat import table
+from lazygrad.compat.extensions import ExtensionFinder
 from lazygrad.compat.lacking import explain_missing_methods, lacks
 from lazygrad.compat.version import VERSION
 from lazygrad.settings import settings
@@ -34,6 +35,7 @@ def install() -> None:
     folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(STARTUP), *folders]))
     sys.meta_path.insert(0, Finder())
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), ExtensionFinder())
 
 
 class Mirror(ModuleType):

@@ -21,11 +21,6 @@ from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.checkpoint import tensors_in
 
 
-def load_library(path: str) -> NoReturn:
-    """Packages take an OSError to mean that they must go on without their extension."""
-    raise OSError(lacks(f"PyTorch's C++ library, which {path} needs"))
-
-
 def _get_tracing_state() -> Any:
     return protocol.state.tracer
 

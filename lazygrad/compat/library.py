@@ -6,16 +6,16 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import lazygrad
 from lazygrad.autograd import Function
+from lazygrad.compat.extensions import Compiled, Namespace, caller_lacks_extension, compiled
 from lazygrad.tensors.overriding import protocol
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-namespaces = SimpleNamespace()  # which `torch.ops` shows
+namespaces = Namespace("torch.ops")  # which `torch.ops` shows
 DeviceTypes = str | Sequence[str] | None
 
 
@@ -38,7 +38,7 @@ class CustomOpDef:
         self._setup_context: Callable[..., Any] | None = None
         self._vmap: Callable[..., Any] | None = None
         self.register_kernel(device_types, function)
-        setattr(vars(namespaces).setdefault(namespace, SimpleNamespace()), operator, self)
+        setattr(vars(namespaces).setdefault(namespace, Namespace(f"torch.ops.{namespace}")), operator, self)
 
     def __repr__(self) -> str:
         return f"<CustomOpDef({self._name})>"
@@ -231,13 +231,17 @@ def _find(op: CustomOpDef | str) -> CustomOpDef | None:
     if not isinstance(op, str):
         return op if isinstance(op, CustomOpDef) else None
     namespace, _, name = op.partition("::")
-    return getattr(getattr(namespaces, namespace, None), name, None)
+    return vars(vars(namespaces)[namespace]).get(name) if namespace in vars(namespaces) else None
 
 
 def _defined(op: CustomOpDef | str) -> CustomOpDef:
-    if (found := _find(op)) is None:
+    if (found := _find(op)) is not None:
+        return found
+    if not caller_lacks_extension():
         raise NotImplementedError(f"lazygrad can register only for operators that custom_op made, and {op} is none")
-    return found
+    namespace, name = repr(op).split(".")[2:4] if isinstance(op, Compiled) else str(op).split("::")
+    kernel = compiled(f"torch.ops.{namespace}", name)
+    return _find(f"{namespace}::{name}") or CustomOpDef(f"{namespace}::{name}", lambda *a, **k: kernel(a, k), (), None)
 
 
 def register_autograd(

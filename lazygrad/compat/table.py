@@ -17,7 +17,7 @@ from typing import Any
 
 import lazygrad
 from lazygrad import overrides
-from lazygrad.compat import accelerators, compiling, internals, library
+from lazygrad.compat import accelerators, compiling, extensions, internals, library
 from lazygrad.compat.inert import decorator_with_no_effect, hint, no, unchanged
 from lazygrad.compat.internals import only
 from lazygrad.compat.lacking import UNUSABLE, Operators, unusable
@@ -134,7 +134,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.onnx": [{"is_in_onnx_export": no, "register_custom_op_symbolic": hint}],
     "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
     "torch.onnx.symbolic_opset11": [{}],
-    "torch.ops": [only(internals.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
+    "torch.ops": [only(extensions.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
     "torch.profiler": [{"kineto_available": lambda: True}],
     "torch.storage": [only(rebuilding._load_from_bytes, storages.TypedStorage, storages.UntypedStorage)],
     "torch.torch_version": [{"TorchVersion": TorchVersion}],

@@ -1,0 +1,130 @@
+"""Lets a package import without its compiled extension, which needs PyTorch's C++ library.
+
+Loading an extension fails, so that code which has a fallback takes it. Where that error would end an import instead,
+the extension is left out, and its functions and operators raise when they are called.
+"""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from types import FrameType, ModuleType
+from typing import Any
+
+from lazygrad.compat.lacking import Unusable, lacks
+
+# How the dynamic linker names one of PyTorch's libraries, or a symbol of theirs.
+_NEEDS_PYTORCH = re.compile(r"\blib(torch(_\w+)?|c10\w*)\.(so|dylib)|symbol.*(_Z[A-Z]+(2at|3c10|5torch)|aoti_torch_)")
+_left_out: set[str] = set()  # the packages that go without their extensions
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _callers() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _package(frame) != "lazygrad")
+
+
+def _is_importing() -> bool:
+    return any(_package(frame) == "importlib" for frame in _callers())
+
+
+def _recovers(frame: FrameType, error: type[Exception]) -> bool:
+    """Whether the frame's line is in a `try` or a `suppress` that catches the error and goes on."""
+    names = {kind.__name__ for kind in error.__mro__}
+
+    def catches(kinds: ast.expr | None) -> bool:
+        return kinds is None or any(isinstance(x, ast.Name) and x.id in names for x in ast.walk(kinds))
+
+    for node in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))):
+        if isinstance(node, ast.Try | ast.With) and node.body[0].lineno <= frame.f_lineno <= (node.end_lineno or 0):
+            if isinstance(node, ast.With):
+                managers = [item.context_expr for item in node.items]
+                if any("suppress(" in ast.unparse(x) and catches(x) for x in managers):
+                    return True
+            elif frame.f_lineno <= (node.body[-1].end_lineno or 0):
+                handler = next((x for x in node.handlers if catches(x.type)), None)
+                if handler is not None and not isinstance(handler.body[-1], ast.Raise):
+                    return True
+    return False
+
+
+def _leave_out(error: Exception) -> None:
+    """Raises the error of loading an extension, unless it would end an import.
+
+    Only the package and the code that imports it can have a fallback. A handler further out is for other errors.
+    """
+    frames = [frame for frame in _callers() if _package(frame) != "importlib"]
+    package = _package(frames[0])
+    importer = next((n for n, frame in enumerate(frames) if _package(frame) != package), len(frames))
+    if not _is_importing() or any(_recovers(frame, type(error)) for frame in frames[: importer + 1]):
+        raise error
+    _left_out.add(package)
+
+
+def load_library(path: str) -> None:
+    _leave_out(OSError(lacks(f"PyTorch's C++ library, which {path} needs")))
+
+
+def caller_lacks_extension() -> bool:
+    """Whether the nearest code outside lazygrad is of a package whose extension was left out."""
+    return bool(_left_out) and _package(next(_callers())) in _left_out
+
+
+class Compiled(Unusable):
+    """A function, class or operator of an extension that was left out."""
+
+    def __getattr__(cls, name: str) -> Compiled:
+        return compiled(repr(cls), name)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A package that passes no arguments while it is imported asks what the extension supports, and gets None."""
+        if args or kwargs or not (_is_importing() and caller_lacks_extension()):
+            raise NotImplementedError(lacks(f"PyTorch's C++ library, which {cls!r} needs"))
+
+
+def compiled(owner: str, name: str) -> Compiled:
+    if name.startswith("__"):
+        raise AttributeError(lacks(f"{owner}.{name}"))
+    return Compiled(name, (), {"_full_name": f"{owner}.{name}"})
+
+
+class Namespace:
+    """`torch.ops`, or a namespace in it. A package finds the operators of its own extension in any namespace."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __getattr__(self, name: str) -> Compiled:
+        if name.startswith("__") or not caller_lacks_extension():
+            raise AttributeError(lacks(f"{vars(self).get('__name__')}.{name}"))
+        return compiled(self.__name__, name)
+
+
+class _Loader(ExtensionFileLoader):
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        try:
+            return super().create_module(spec)
+        except ImportError as error:
+            if not _NEEDS_PYTORCH.search(str(error)):
+                raise
+            _leave_out(error)
+        module = ModuleType(spec.name)
+        vars(module)["__getattr__"] = lambda name: compiled(spec.name, name)
+        return module
+
+
+class ExtensionFinder:
+    """Stands just before Python's `PathFinder`, to see the extension modules that it finds."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec is not None and type(spec.loader) is ExtensionFileLoader:
+            spec.loader = _Loader(spec.loader.name, spec.loader.path)
+        return spec
