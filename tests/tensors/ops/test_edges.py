@@ -177,3 +177,19 @@ def test_relu6_and_pairwise_distance_have_pytorchs_attributes():
         return seen, clip(x), distance(x, -x)
 
     compare(program)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+def test_histc_counts_integers_as_pytorch_does_on_a_gpu(dtype, device):
+    def program(T, device):
+        x = T.tensor([0, 1, 1, 3, 7, 7, 7, 8, 200], dtype=getattr(T, dtype), device=device)
+        x = x if T is lazygrad else x.double()  # which PyTorch needs on the CPU
+        counts = [x.histc(8, 0, 7), x.histc(3, -1, 300), x.histc(4), x[1:3].histc(3), x[:0].histc(2)]
+        assert all(y.dtype == x.dtype for y in counts)
+        return [y.long() for y in counts]
+
+    compare(program, device)
+
+
+def test_histc_tells_large_integers_apart():
+    assert (lazygrad.tensor([0, 1, 1, 3]) + 2**60).histc(4).tolist() == [1, 2, 0, 1]

@@ -93,10 +93,22 @@ def _histc(x: Value, low: Value, high: Value, *, bins: int) -> Value:
     return build.scatter(build.full([bins], 0, dtypes.int32), [place], inside, Op.ADD).to(x.dtype)
 
 
+@composite
+def _histc_of_integers(x: Value, low: Value, high: Value, *, bins: int) -> Value:
+    """In integers, as on PyTorch's GPUs: a rounded quotient would put some elements in the next bin."""
+    wide = x.to(dtypes.int64)
+    inside = (wide >= low) & (wide <= high)
+    place = m.minimum(m.quotient(where(inside, wide - low, 0) * bins, high - low), bins - 1)
+    return build.scatter(build.full([bins], 0, dtypes.int32), [place], inside, Op.ADD).to(x.dtype)
+
+
 @common_keywords
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """Where `min` equals `max`, it reads the range of the elements from the device."""
-    low, high = map(float, input.detach().aminmax() if min == max and input.numel() else (min, max))
+    is_integer = not input.dtype.is_floating_point and input.dtype is not dtypes.bool
+    number, count = (int, _histc_of_integers) if is_integer else (float, _histc)
+    min, max = number(min), number(max)
+    low, high = map(number, input.detach().aminmax() if min == max and input.numel() else (min, max))
     if bins < 1 or not 0 <= high - low < math.inf:
         raise RuntimeError(f"histc: the range [{low}, {high}] cannot be divided into {bins} bins")
-    return _histc(input.detach(), low - (low == high), high + (low == high), bins=operator.index(bins))
+    return count(input.detach(), low - (low == high), high + (low == high), bins=operator.index(bins))
