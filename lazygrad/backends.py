@@ -105,7 +105,7 @@ class _Cudnn(_Precision):
 
     def __init__(self, above: _Precision) -> None:
         super().__init__(above)
-        self.conv, self.rnn = _Precision(self, "tf32", "tf32_convolution"), _Precision(self, "tf32")
+        self.conv, self.rnn = _Precision(self, "tf32", "tf32_convolution"), _Precision(self, "tf32", "tf32_rnn")
 
     @property
     def allow_tf32(self) -> bool:

@@ -17,6 +17,7 @@ class Numerics(NamedTuple):
     deterministic: bool = False
     tf32_matmul: bool = False
     tf32_convolution: bool = True
+    tf32_rnn: bool = True
 
 
 @dataclass

@@ -127,7 +127,7 @@ def each_path(request, device, monkeypatch):
 @pytest.fixture(autouse=True)
 def without_tf32(monkeypatch):
     """The oracle runs on the CPU, where float32 convolutions keep all their digits."""
-    monkeypatch.setattr(settings, "numerics", settings.numerics._replace(tf32_convolution=False))
+    monkeypatch.setattr(settings, "numerics", settings.numerics._replace(tf32_convolution=False, tf32_rnn=False))
 
 
 @pytest.fixture(autouse=True)

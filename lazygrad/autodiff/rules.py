@@ -82,9 +82,9 @@ def _scatter(g: Value, y: Value, base: Value, value: Value, *at: Value) -> list[
 
 
 def _contract(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
-    left, right, result, _ = y.attrs
+    left, right, result, tf32 = y.attrs
     g = g.to(a.dtype)
-    return [heavy.contract(g, result, b, right, left), heavy.contract(g, result, a, left, right)]
+    return [heavy.contract(g, result, b, right, left, tf32), heavy.contract(g, result, a, left, right, tf32)]
 
 
 CONVOLUTION_ROLES = {  # of each one's two operands, and of its result

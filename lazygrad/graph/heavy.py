@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value
 
 Labels = Sequence[Hashable]
+Tf32 = bool | Literal["rnn"]
 MAX_HEAD = 256  # features. No kernel of attention keeps a wider row in registers.
 
 
@@ -22,8 +23,11 @@ class Geometry(NamedTuple):
     groups: int
 
 
-def contract(a: Value, a_labels: Labels, b: Value, b_labels: Labels, labels: Labels, tf32: bool = False) -> Value:
-    """Einsum of two operands of one dtype. Each label stands in two or three of the lists, and once in each."""
+def contract(a: Value, a_labels: Labels, b: Value, b_labels: Labels, labels: Labels, tf32: Tf32 = False) -> Value:
+    """Einsum of two operands of one dtype. Each label stands in two or three of the lists, and once in each.
+
+    The scheduler sets `tf32` from the flag for products, or from that for recurrent layers where a formula gives "rnn".
+    """
     extents = dict(zip((*a_labels, *b_labels), a.shape + b.shape, strict=True))
     number = {label: position for position, label in enumerate(extents)}
     attrs = tuple(tuple(number[label] for label in part) for part in (a_labels, b_labels, labels))

@@ -26,7 +26,8 @@ def _as_products(node: Value, target: Target) -> Value:
     if node.op in IMPLICIT_PRODUCTS:
         return depthwise(node) if is_depthwise(node) else IMPLICIT_PRODUCTS[node.op](node, target)
     if node.op is Op.CONTRACT:  # a rule is given a fresh copy
-        node.attrs = (*node.attrs[:3], target.numerics.tf32_matmul and target.has_mma)
+        is_allowed = target.numerics.tf32_rnn if node.attrs[3] == "rnn" else target.numerics.tf32_matmul
+        node.attrs = (*node.attrs[:3], is_allowed and target.has_mma)
     return node
 
 

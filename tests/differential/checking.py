@@ -53,7 +53,7 @@ def _fresh_lazygrad(device, gpu_schedules):
         mock.patch.object(recorder, "flushes", FlushCache()),
         mock.patch.object(recorder, "plans", PlanCache(on_disk=None)),
         mock.patch.object(recorder.thread, "tape", recorder.Tape()),
-        mock.patch.object(settings, "numerics", settings.numerics._replace(tf32_convolution=False)),
+        mock.patch.object(settings, "numerics", settings.numerics._replace(tf32_convolution=False, tf32_rnn=False)),
         mock.patch.object(packing, "MIN_LODGER", 1024),  # or only temporaries of megabytes would live in outputs
         mock.patch.object(opened, "target", target),
         mock.patch.object(host, "default_device_name", lambda: opened.name),  # where `from_numpy` goes

@@ -4,6 +4,9 @@ import pytest
 from oracle import compare, noise, raised
 from weights import seeded, with_gradients
 
+import lazygrad
+from lazygrad.settings import settings
+
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 
 
@@ -33,6 +36,25 @@ def test_cell(name):
         return with_gradients(T, cell, state[0], x), state, cell(x[0]), raised(lambda: cell(x[:1], state))
 
     compare(program)
+
+
+@pytest.mark.parametrize("name, flag", [("LSTM", "rnn"), ("LSTMCell", "matmul"), ("GRU", "matmul without cuDNN")])
+def test_layers_follow_the_tf32_flag_of_cudnn_and_cells_that_of_products(name, flag, monkeypatch):
+    cudnn = lazygrad.backends.cudnn
+    layer = getattr(lazygrad.nn, name)(256, 256, device="cpu")
+    x, *_ = lazygrad.realize(noise(lazygrad, "cpu", *([512] if "Cell" in name else [2, 512]), 256), *layer.parameters())
+    monkeypatch.setattr(cudnn, "enabled", "without" not in flag)
+
+    def uses_tf32(allowed):
+        flags = {f"tf32_{kind}": kind in allowed for kind in ("rnn", "matmul", "convolution")}
+        monkeypatch.setattr(settings, "numerics", settings.numerics._replace(**flags))
+        gradients = lazygrad.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters()))
+        products = [k for k in lazygrad.kernels(*gradients, backend="cuda") if k.name.startswith("gemm")]
+        assert len(products) >= 2
+        return {"tf32" in k.source for k in products}
+
+    assert uses_tf32(flag) == {True}
+    assert uses_tf32({"rnn", "matmul", "convolution"} - set(flag.split())) == {False}
 
 
 def test_packed_sequences():

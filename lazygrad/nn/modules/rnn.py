@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from lazygrad import backends
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.rnn_cells import MODES, Recurrent, plain_mode
 from lazygrad.nn.modules.utils import new_parameter
 from lazygrad.nn.utils.rnn import PackedSequence, filled_places, packed_like, pad_packed_sequence
+from lazygrad.tensors.autocast import narrowed
 from lazygrad.tensors.base import mode, wrap
+from lazygrad.tensors.composite import Composite, allowing_writes_to_batches
 from lazygrad.tensors.history import Node
 from lazygrad.tensors.ops import creation, pointwise, shapes
+from lazygrad.tensors.ops.neural.dense import affine
 from lazygrad.tensors.ops.neural.dropouts import check_probability
 from lazygrad.tensors.overriding.entries import one_operation
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["GRU", "LSTM", "RNN", "RNNBase"]
+
+_cudnn_linear = allowing_writes_to_batches(Composite(partial(affine, tf32="rnn"), "linear"))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` under cuDNN's TF32 flag. PyTorch runs its layers on cuDNN, and its cells as ordinary products."""
+    return _cudnn_linear(*narrowed(x, weight, bias)) if backends.cudnn.enabled else F.linear(x, weight, bias)
 
 
 class _Unstack(Node):
@@ -113,10 +125,10 @@ class RNNBase(Recurrent):
         )
         step, order = MODES[self.mode][0], -1 if suffix.endswith("reverse") else 1
         outputs = []
-        for t, given in list(enumerate(_time_steps(F.linear(x, w_ih, b_ih))))[::order]:
-            new = step(given, F.linear(state[0], w_hh, b_hh), *state)
+        for t, given in list(enumerate(_time_steps(_linear(x, w_ih, b_ih))))[::order]:
+            new = step(given, _linear(state[0], w_hh, b_hh), *state)
             if self.proj_size:
-                new = (F.linear(new[0], getattr(self, f"weight_hr{suffix}")), new[1])
+                new = (_linear(new[0], getattr(self, f"weight_hr{suffix}")), new[1])
             state = new if filled is None else [pointwise.where(filled[t], *x) for x in zip(new, state, strict=True)]
             outputs.append(state[0])
         return shapes.stack(outputs[::order]), state

@@ -9,7 +9,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.tensors import autocast, faults
-from lazygrad.tensors.composite import allowing_writes_to_batches, composite
+from lazygrad.tensors.composite import Composite, allowing_writes_to_batches, composite
 from lazygrad.tensors.ops.neural.common import check_same_dtype, sum_over, take
 from lazygrad.tensors.sharing.host import gathered
 from lazygrad.tensors.views import alias
@@ -19,17 +19,18 @@ if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 
-@allowing_writes_to_batches
-@composite
-def _linear(x: Value, weight: Value, bias: Value | None) -> Value:
+def affine(x: Value, weight: Value, bias: Value | None, tf32: heavy.Tf32 = False) -> Value:
     check_same_dtype(input=x, weight=weight, bias=bias)
     if x.dtype is dtypes.bool:
         raise NotImplementedError("boolean operands are not supported")
     if x.ndim == 0 or weight.ndim not in (1, 2) or x.shape[-1] != weight.shape[-1]:
         raise RuntimeError(f"an input of shape {x.shape} and a weight of shape {weight.shape} cannot be multiplied")
     rows, features = range(x.ndim - 1), ["out"] * (weight.ndim - 1)
-    y = heavy.contract(x, [*rows, "in"], weight, [*features, "in"], [*rows, *features])
+    y = heavy.contract(x, [*rows, "in"], weight, [*features, "in"], [*rows, *features], tf32)
     return (y if bias is None else y + bias.wide().broadcast_to(y.shape)).to(x.dtype)
+
+
+_linear = allowing_writes_to_batches(Composite(affine, "linear"))
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
