@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
-from lazygrad.tensors.autocast import state
+from lazygrad.tensors import kept_casts
+from lazygrad.tensors.autocast import end_block, state
 from lazygrad.tensors.device import runtime_type
 
 _DEFAULTS = {"cpu": dtypes.bfloat16, "cuda": dtypes.float16, "opencl": dtypes.float16}
@@ -38,14 +39,16 @@ def is_autocast_cache_enabled() -> bool:
 
 
 def clear_autocast_cache() -> None:
-    """Let later casts in this block see what has been written to the parameters."""
+    """Free the kept casts of parameters, and let later casts in this block see what has been written to them."""
     state.first_values.clear()
+    kept_casts.copies.clear()
 
 
 class autocast:
     """Inside it, products and convolutions on that type of device run in `dtype`, and accumulate in float32.
 
     Unless `cache_enabled` is False, they see a parameter as it was at its first cast in the outermost block.
+    With gradients off, a cast that several blocks use is kept until its parameter changes.
     """
 
     def __init__(
@@ -74,7 +77,7 @@ class autocast:
     def __exit__(self, *_: object) -> None:
         state.dtypes, state.chosen, state.caches = self._outer.pop()
         if not state.chosen:
-            clear_autocast_cache()
+            end_block()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

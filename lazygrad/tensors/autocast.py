@@ -11,9 +11,8 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from lazygrad.engine.lazy import Lazy
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
-from lazygrad.graph.value import Value
-from lazygrad.tensors.base import mode, wrap
-from lazygrad.tensors.composite import composite
+from lazygrad.tensors import kept_casts
+from lazygrad.tensors.base import Cell, mode, wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,14 +31,10 @@ class _State(threading.local):
         self.chosen: dict[str, DType] = {}  # by the innermost block for each type, even one that disables it
         self.caches = True  # whether a parameter keeps the value of its first cast until the outermost block ends
         self.first_values: dict[int, tuple[Any, Lazy]] = {}  # by identity: the parameter, and that value
+        self.block = kept_casts.Block()
 
 
 state = _State()
-
-
-@composite
-def _cast(x: Value, *, dtype: DType) -> Value:
-    return x.to(dtype)
 
 
 def _as_first_cast(x: Any) -> Any:
@@ -54,6 +49,13 @@ def _as_first_cast(x: Any) -> Any:
     return wrap(first, x._edge())
 
 
+def end_block() -> None:
+    """For the end of an outermost block."""
+    state.first_values.clear()
+    state.block.end()
+    state.block = kept_casts.Block()
+
+
 def _cast_all(operands: tuple[Any, ...], to: DType | None, on: Place) -> tuple[Any, ...]:
     def cast(x: Any) -> Any:
         half = state.dtypes.get(x._spec.device.partition(":")[0]) if hasattr(x, "_spec") else None
@@ -61,7 +63,13 @@ def _cast_all(operands: tuple[Any, ...], to: DType | None, on: Place) -> tuple[A
             return x
         if on is not None and (on == "cpu") != (x._spec.device == "cpu"):
             return x
-        return _cast(_as_first_cast(x) if x._requires_grad and x.dtype is dtypes.float32 else x, dtype=to or half)
+        x = _as_first_cast(x) if x._requires_grad and x.dtype is dtypes.float32 else x
+        if to is None and (x._cell.is_state or (x._requires_grad and x._result_of is None)):
+            if not mode.grad and state.caches:
+                return kept_casts.kept_cast(x, half, state.block)
+            if mode.grad and kept_casts.copies and type(x._cell) is Cell:
+                kept_casts.forget(x._cell.value)
+        return kept_casts.cast(x, dtype=to or half)
 
     return tuple(map(cast, operands))
 

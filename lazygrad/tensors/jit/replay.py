@@ -16,7 +16,7 @@ from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.process import interrupt
-from lazygrad.tensors import faults
+from lazygrad.tensors import faults, kept_casts
 from lazygrad.tensors.base import Cell, Edge, wrap
 from lazygrad.tensors.geometry import Strides
 from lazygrad.tensors.jit import trees
@@ -173,6 +173,8 @@ class Replay:
             return self._compute(cells, fed, spare)
         if references != writes.references:
             self._choose_donations(references)
+        for cell in written if kept_casts.copies else ():
+            kept_casts.forget(cell.value)
         buffers += self.constants
         for job in self.jobs:
             numbers = job.numbers
