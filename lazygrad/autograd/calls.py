@@ -116,8 +116,8 @@ class FunctionCall(Opaque):
             )
         for i, (place, path) in self._views.items():
             source, view = given[place], pushed[i]
-            is_view = isinstance(view, Tensor) and source is not None and ties.steps_between(source, view) is not None
-            self._views_tangent[i] = is_view and source._cell.version == 0 and _is_same_view(view, viewed(source, path))
+            if isinstance(view, Tensor) and source is not None and not source._cell.version:
+                self._views_tangent[i] = _is_same_view(view, viewed(source, path))
         return [self._fitted(y, tangent, ctx) for y, tangent in zip(outputs, pushed, strict=True)]
 
     def _fitted(self, y: Any, tangent: Any, ctx: FunctionCtx) -> Tensor | None:

@@ -58,6 +58,12 @@ def check_writable(target: Tensor) -> None:
 def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | None = None) -> Tensor:
     """Write `source`, cast and broadcast, into the storage of `target`. `old` is what it was computed from, if any."""
     check_writable(target)
+    if mode.levels and mode.grad and mode.levels[-1].hides_write(target, source):
+        mode.grad = False
+        try:
+            return assign(target, source)
+        finally:
+            mode.grad = True
     result = target
     with lock:
         if mode.levels:
@@ -79,7 +85,7 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
             if checks.active and not tracked:
                 new = _refusable(target, new)
             cell.value = written_storage(owner, new)._value() if owner._chain else new._value()
-            if cell.is_state and shared is None:
+            if cell.is_state and shared is None and isinstance(cell.value, Lazy):
                 recorder.note_state(cell.value)
         cell.version += target._counts_writes
         target._viewed = None
@@ -110,7 +116,7 @@ def keep_as_state(x: Tensor) -> None:
     if checks.active and x._cell.shared is None and recorder.thread.tape.trace is None:
         faults.verify(physical(x)._value().checks)
     x._cell.is_state = True
-    if x._cell.shared is None:
+    if x._cell.shared is None and isinstance(x._cell.value, Lazy):  # and no batch
         recorder.note_state(x._cell.value)
 
 

@@ -8,6 +8,49 @@ from runtime.handwritten import run_python
 from differential.checking import check
 
 FOUND = {
+    "a write through detach under a transform may reach a leaf": """
+        def program():
+            def function(u):
+                u.detach()[1:] = 2
+                return u * u
+
+            x = new(94, [3, 3]).requires_grad_()
+            read(vjp(43, vmap(function, 1))(x[1:]), x, jvp(1, function)(x), x)
+
+        RUNS = [{}]
+    """,
+    "a result of jvp that views an array keeps its history": """
+        def program():
+            x = T.from_numpy(array(35, [3, 4], 'float32')).requires_grad_()
+            a = exportable(x).numpy()
+            read(vjp(31, jvp(97, lambda u: u[1:]))(x), a)
+
+        RUNS = [{}]
+    """,
+    "a jitted function leaves a batch of a leaf in the history of an inner gradient": """
+        @jit
+        def step(v0):
+            return vmap(jvp(49, vjp(52, lambda u: u.amax([0]).reshape(()))), 0, 1)(v0).detach()
+
+        def program():
+            read(row_major(step(new(19, [2]).requires_grad_())))
+
+        RUNS = [{}] * 3
+    """,
+    "a write to the argument of an inner gradient reaches the caller": """
+        def program():
+            x = new(11, [2, 3])
+            read(vmap(vjp(97, lambda u: u.data[1:].zero_().sum() * u))(x), x)
+
+        RUNS = [{}]
+    """,
+    "a gather of no elements is row-major": """
+        def program():
+            v0 = new(34, [0, 1], 'float64')
+            read(v0.gather(1, places(22, v0.shape, 1)), new(1, [2]))
+
+        RUNS = [{}]
+    """,
     "a crop starts at a constant that is also a result": """
         def program():
             v0 = new(82, [3, 3, 3], 'int8')

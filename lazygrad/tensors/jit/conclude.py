@@ -14,7 +14,7 @@ from lazygrad.engine.flush import gather, liveness
 from lazygrad.engine.picking import picker
 from lazygrad.runtime.backends import open_device
 from lazygrad.tensors import faults
-from lazygrad.tensors.base import Cell
+from lazygrad.tensors.base import Cell, TensorBase
 from lazygrad.tensors.jit import trees
 from lazygrad.tensors.jit.borrowing import Borrowed, is_shared
 from lazygrad.tensors.jit.checks import ReplayedChecks
@@ -138,6 +138,7 @@ class Conclusion:
     def _cut_history(self, past: list[Any], results: list[Any]) -> None:
         """History made inside ends here, and lets go of what it saved."""
         others = [x for x in self.trace.living() if id(x.__dict__) not in self._tensor_places]
+        others = [x for x in others if not isinstance(x._result_of, TensorBase)]  # a transform's snapshot of a leaf
         exits = self.replay.exits = Exits(self.sources, self.tensors + others)
         self.trace.restore_sources()
         self._let_go(results)

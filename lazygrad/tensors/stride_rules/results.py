@@ -131,7 +131,7 @@ RULES: dict[str, Rule | None] = {
     **each("add sub mul div floor_divide remainder fmod eq ne lt le gt ge copysign xlogy xlog1py", _arithmetic),
     **each("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift", _arithmetic),
     **each("to cast clone flip sort argsort index_put index_fill fill_masked", like_input),
-    **each("deg2rad rad2deg nan_to_num", like_input),
+    **each("deg2rad rad2deg nan_to_num depend", like_input),
     **each("masked_fill accumulate contiguous copy overwrite view_dtype", None),
     "where": _where,
     "cat": lambda y: _joined(y.tensors, y.shape).strides,

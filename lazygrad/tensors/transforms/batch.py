@@ -146,6 +146,8 @@ class Batch(Level):
     def leave(self, x: Tensor, storages: dict[Cell, Tensor]) -> Tensor:
         """All items of a batched tensor whose view is not stale. Those with one cell share one of the `storages`."""
         cell, items = x._cell, self.items(x)
+        if isinstance(cell, Proxy) and cell.level is not self:
+            return snapshot(items)  # the input of a transform that has ended
         if cell not in storages:
             storages[cell] = cell.source if isinstance(cell, Proxy) else self._storage(cell)
         path = []

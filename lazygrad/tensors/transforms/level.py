@@ -132,6 +132,7 @@ class Level:
     batched_like = staticmethod(writing.batched_like)
     is_differentiated = staticmethod(writing.is_differentiated)
     detach = staticmethod(writing.detached)
+    hides_write = staticmethod(writing.hides_write)
     prepare_write = staticmethod(writing.prepared)
     move = staticmethod(opaque.moved)
     with_rule = staticmethod(opaque.ruled)

@@ -56,7 +56,7 @@ class Proxy(Cell):
         """Make a tensor over this cell a view of the source. For a value that is just the source's by now."""
         source, value, path = self.source, x._value(), [*x._chain] or [step_of(same_view, x._spec)]
         x._cell, x._chain = source._cell, chain_of([*source._chain, *path])
-        x._viewed = (x._cell.value, value) if x._cell.shared is None else None
+        x._viewed = (x._cell.value, value) if x._cell.shared is None else (x._cell.shared.stamp, None)  # type: ignore[assignment]
         x._base = (source if source._base is None else source._base) if has_base else None
 
     def tensor(self, strides: tuple[int, ...]) -> Tensor:

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.tensors.backward import differentiate
 from lazygrad.tensors.base import TensorBase, mode
 from lazygrad.tensors.gradients import seeds_of
-from lazygrad.tensors.strides import strides
 from lazygrad.tensors.transforms.reverse import Reverse
-from lazygrad.tensors.transforms.steps import has_history, recording, same_view, with_strides
+from lazygrad.tensors.transforms.steps import has_history, recording, same_view
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -52,14 +51,15 @@ class _Nested(Pullback):
 
     def __init__(self, function: Function, primals: Sequence[Tensor]) -> None:
         self._level = level = Reverse()
-        self._variables = [with_strides(level.lifted(x), strides(x)) for x in primals]
+        with level.opened():
+            self._variables = [*map(level.enter, primals)]
         for x in self._variables:
             if not x.dtype.is_floating_point:
                 raise RuntimeError(f"only Tensors of floating point dtype can require gradients, not {x.dtype.name}")
             x._requires_grad = True
         with level.opened(), recording(not mode.inference):
             self._outputs, others = function([*self._variables])
-            self.outputs, self.others = ([level.parts(x)[0] for x in xs] for xs in (self._outputs, others))
+            self.outputs, self.others = ([*map(level.leave, xs)] for xs in (self._outputs, others))
 
     def pull(
         self, seeds: Sequence[Tensor | None], retain_graph: bool = True, create_graph: bool | None = None

@@ -21,7 +21,10 @@ from lazygrad.tensors.second_gradients import keep_operands, leads_to_zeros
 from lazygrad.tensors.transforms.level import Level
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.physical import running
-from lazygrad.tensors.transforms.steps import has_history, recording, renewed
+from lazygrad.tensors.transforms.proxy import Proxy
+from lazygrad.tensors.transforms.steps import has_history, recording, renewed, snapshot
+from lazygrad.tensors.views import alias
+from lazygrad.tensors.writes import assign
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -46,6 +49,26 @@ class Reverse(Level):
     def lifted(self, x: Any) -> Tensor:
         """A tensor from outside, as a constant of this gradient. The level is off the stack."""
         return self._adopted(renewed(x))
+
+    def enter(self, source: Tensor) -> Tensor:
+        """As `lifted`, but it shares the storage. This is the innermost level."""
+
+        def write(old: Any, new: Any) -> None:
+            target = alias(source)
+            target._counts_writes = False
+            with recording(False):  # which is the only way to write to a leaf
+                assign(target, wrap(new))
+
+        def read() -> Any:
+            with recording(self.records_outside):
+                return self.lifted(source)._value()
+
+        return Proxy(source, read, write).tensor(strides.strides(source))
+
+    def leave(self, x: Tensor) -> Tensor:
+        """A tensor for the levels below."""
+        x = self.parts(x)[0]
+        return snapshot(x) if isinstance(x._cell, Proxy) and x._cell.level is self else x
 
     def _adopted(self, x: Tensor) -> Tensor:
         """For a tensor whose value is new."""

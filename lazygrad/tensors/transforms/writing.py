@@ -83,6 +83,17 @@ def batched_like(model: Tensor, x: Tensor) -> Tensor:
     return x
 
 
+def _is_stopped(x: Tensor) -> bool:
+    return any(signature.name.endswith(_STOPS) for signature, _ in x._chain)
+
+
+def hides_write(target: Tensor, source: Any) -> bool:
+    """Whether a write to `target` leaves every history alone, and so may reach a leaf."""
+    if _is_stopped(target) and isinstance(source, TensorBase):
+        _check_has_no_derivative(source, is_stopped=True)
+    return _is_stopped(target)
+
+
 def prepared(target: Tensor, source: Any) -> tuple[Tensor, Any]:
     """A target and a source for the ordinary write, with which it does what writing `source` into `target` must."""
     have, given = _batches(target), _batches(source)
@@ -93,7 +104,7 @@ def prepared(target: Tensor, source: Any) -> tuple[Tensor, Any]:
             "or zeros_like(x). Running statistics must be batched too, or turned off with track_running_stats=False."
         )
     is_tensor = isinstance(source, TensorBase)
-    is_stopped = any(signature.name.endswith(_STOPS) for signature, _ in target._chain)
+    is_stopped = _is_stopped(target)
     if is_tensor and (is_stopped or target._cell.shared is not None):
         _check_has_no_derivative(source, is_stopped)
     new = steps.renewed(source) if is_tensor and given == have else _spread(wrap(target._value()), source)
