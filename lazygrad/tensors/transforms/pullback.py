@@ -24,6 +24,8 @@ class Pullback:
     def __init__(self, function: Function, primals: Sequence[Tensor]) -> None:
         with recording(not mode.inference):
             self._variables = [same_view(x) if x.requires_grad else x.detach().requires_grad_() for x in primals]
+            for x in self._variables:
+                x._base = None  # or after a write, its views would take a history that goes around it
             self._outputs, others = function([*self._variables])
         self._is_inner = mode.grad and _reaches_beyond([*self._outputs, *others], self._variables)
         self.outputs, self.others = (
