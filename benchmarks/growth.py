@@ -128,7 +128,7 @@ def watched_engine():
     clock.watch(FlushCache, "gather_segment", "gather")
     clock.watch(recorder, "survey", "gather")
     clock.watch(PlanCache, "find", "assemble")
-    clock.watch(plan, "compile_graph", "schedule")
+    clock.watch(plan, "_verified_schedule", "schedule")
     clock.watch(plan, "generate", "generate")
     clock.watch(Compiler, "build", "compile")
     clock.watch(BoundPlan, "__init__", "bind")

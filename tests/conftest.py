@@ -55,7 +55,7 @@ def _also_compiling_for_cuda(build, also_for_pascal):
     Only NVRTC 12 can compile for Pascal, so those kernels are just saved.
     """
 
-    def building(graph, donated, target):
+    def building(graph, donated, *rest):
         from lazygrad.runtime.cuda.nvrtc import compile_cubin
 
         for kernel in plan.compile_graph(graph, donated, plan.with_numerics(H100)).kernels:
@@ -67,7 +67,7 @@ def _also_compiling_for_cuda(build, also_for_pascal):
         if also_for_pascal:
             for kernel in plan.compile_graph(graph, donated, plan.with_numerics(PASCAL)).kernels:
                 saved_kernels.save(KERNELS, kernel.source, PASCAL.capability)
-        return build(graph, donated, target)
+        return build(graph, donated, *rest)
 
     return building
 

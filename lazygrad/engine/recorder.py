@@ -162,8 +162,10 @@ def _compute_on(device: str, roots: list[Lazy], recent: Sequence[ref[Lazy]], sta
         return True
     if not isinstance(found, Initializers):
         return _run_segments(found, device)
-    _run_or_withdraw(gather(found.values), device)
-    del found
+    while found.values:  # alone, since those plans repeat, and equal values of one plan would share a buffer
+        if (value := found.values.pop()).buffer is None and not _compute_on(device, [value], (), []):
+            return False
+        del value
     state[:], roots[:] = _still_pending(state), [x for x in roots if x.buffer is None]
     return not roots or _compute_on(device, roots, recent, [])
 

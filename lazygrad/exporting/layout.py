@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lazygrad.codegen import ir
-from lazygrad.engine.plans.plan import build
+from lazygrad.engine import diagnostics
+from lazygrad.engine.plans.plan import compile_graph
 from lazygrad.exporting import weights
 from lazygrad.exporting.capture import Model
 from lazygrad.graph.index import evaluate
@@ -43,7 +44,8 @@ class Program:
 
 
 def lay_out(model: Model, target: Target) -> Program:
-    schedule, kernels = build(model.graph, [False] * len(model.graph.inputs), target)
+    schedule, kernels = compile_graph(model.graph, [False] * len(model.graph.inputs), target)
+    diagnostics.dump(model.graph, schedule, kernels, target)
     count = len(model.inputs)
     tensors = [Argument(FIRST_TENSOR + n, 0) for n in range(count + len(model.outputs))]
     stored = [Argument(WEIGHTS, offset) for offset in weights.offsets(model)[:-1]]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import tempfile
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,9 +17,11 @@ from lazygrad.runtime import activity, progress
 from lazygrad.runtime.cache import cache_key, disk_cache
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.launch import Source
-from lazygrad.runtime.process import fork_safe_lock, usable_cores
+from lazygrad.runtime.process import fork_safe_lock, quick_turns, usable_cores
 
 PROGRAMS_IN_MEMORY = 4096
+
+Starter = Callable[[Source], Callable[[], bytes]]  # starts to compile, and gives a function that waits for the binary
 
 
 class CompileError(RuntimeError):
@@ -42,35 +45,45 @@ class Compiler(ABC):
     @abstractmethod
     def load(self, source: Source, binary: bytes) -> Any: ...
 
-    def build(self, sources: Sequence[Source]) -> list[Any]:
+    def build(self, sources: Iterable[Source]) -> list[Any]:
+        """A source is compiled while the iterable goes on to write the next."""
         with self._lock:
-            missing = [source for source in dict.fromkeys(sources) if source not in self._programs]
-            for source, program, from_disk in self.fetch(missing):
+            asked: list[Source] = []
+
+            def missing() -> Iterator[Source]:
+                seen = set()
+                for source in sources:
+                    asked.append(source)
+                    if source not in self._programs and source not in seen:
+                        seen.add(source)
+                        yield source
+
+            for source, program, from_disk in self.fetch(missing()):
                 self._programs[source] = program
                 counters.kernels_compiled += 1
                 counters.kernels_loaded += from_disk
-            programs = [self._programs[source] for source in sources]
-            for source in sources:
+            programs = [self._programs[source] for source in asked]
+            for source in asked:
                 self._programs.move_to_end(source)
             while len(self._programs) > PROGRAMS_IN_MEMORY:
                 self._programs.popitem(last=False)
             return programs
 
-    def fetch(self, sources: Sequence[Source]) -> Iterator[tuple[Source, Any, bool]]:
+    def fetch(self, sources: Iterable[Source]) -> Iterator[tuple[Source, Any, bool]]:
         """Each source with its program, and whether that came from disk. It counts and remembers nothing."""
-        uncached = []
-        for source in sources:
-            program = self._load_from_disk(source)
-            if program is None:
-                uncached.append(source)
-            else:
-                yield source, program, True
-        uncached.sort(key=lambda source: -len(source.text))  # so that no thread starts on a long one at the end
-        binaries = self._compile_all(uncached)
-        for source, binary in zip(progress.counted(uncached, len(uncached), "compiling"), binaries, strict=True):
-            program = self.load(source, binary)
-            disk_cache().write(self._key(source), binary)
-            yield source, program, False
+        with contextlib.ExitStack() as stack:
+            start: Starter | None = None
+            uncached = []
+            for source in sources:
+                if (program := self._load_from_disk(source)) is None:
+                    start = start or stack.enter_context(self._starter())
+                    uncached.append((source, start(source)))
+                else:
+                    yield source, program, True
+            for source, finish in progress.counted(uncached, len(uncached), "compiling"):
+                program = self.load(source, binary := finish())
+                disk_cache().write(self._key(source), binary)
+                yield source, program, False
 
     def _key(self, source: Source) -> str:
         return cache_key(self._identity, source.name, source.text)
@@ -86,12 +99,17 @@ class Compiler(ABC):
         activity.ended("load", source.name, start)
         return program
 
-    def _compile_all(self, sources: Sequence[Source]) -> Iterator[bytes]:
-        if self.parallel and len(sources) > 1 and threading.main_thread().is_alive():  # at exit no pool can start
-            with ThreadPoolExecutor(usable_cores()) as threads:
-                yield from threads.map(self._compile_one, sources)
-        else:
-            yield from map(self._compile_one, sources)
+    @contextlib.contextmanager
+    def _starter(self) -> Iterator[Starter]:
+        if not self.parallel or not threading.main_thread().is_alive():  # at exit no pool can start
+            yield lambda source: functools.partial(self._compile_one, source)
+            return
+        threads = ThreadPoolExecutor(usable_cores())
+        try:
+            with quick_turns():
+                yield lambda source: threads.submit(self._compile_one, source).result
+        finally:
+            threads.shutdown(cancel_futures=True)
 
     def _compile_one(self, source: Source) -> bytes:
         start = time.perf_counter()

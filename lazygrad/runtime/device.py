@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -128,7 +128,7 @@ class Device(ABC):
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         """Overwrite a part of a buffer with bytes, which the caller may change afterwards."""
 
-    def build(self, sources: Sequence[Source]) -> list[Any]:
+    def build(self, sources: Iterable[Source]) -> list[Any]:
         """A program for each source: from memory, from the disk cache, or from the compiler."""
         return self.compiler.build(sources)
 

@@ -168,6 +168,17 @@ def fail_now() -> None:
     os._exit(1)
 
 
+@contextlib.contextmanager
+def quick_turns() -> Iterator[None]:
+    """Threads that make many short native calls get the GIL back soon. By default each would wait 5 ms for it."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, 2e-4))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Those in the affinity mask, up to what a container may keep busy. More threads than that would be throttled."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -179,7 +179,7 @@ def test_layers_and_updates_stay_one_plan():
         optimizer.step()
         optimizer.zero_grad()
         runs.append(lg.stats().plans_built - before)
-    assert runs == [2, 0, 0]  # the first values of the parameters, and the step
+    assert runs[1:] == [0, 0] and not recorder.flushes.of_segments.known
 
 
 def test_new_sizes_share_a_decision_and_a_layout(device, counts):

@@ -25,6 +25,7 @@ from lazygrad.engine.plans.record import record_of
 from lazygrad.engine.plans.sizes import DynamicSizes
 from lazygrad.engine.recent import Recent
 from lazygrad.engine.signature import MAX_VARIETY
+from lazygrad.graph.graph import Graph
 from lazygrad.runtime import progress
 from lazygrad.runtime.cache import DiskCache, disk_cache
 from lazygrad.runtime.counters import counters
@@ -164,18 +165,21 @@ class PlanCache:
         calls, target = FixedCalls(work.key, work.signatures, work.numbers), plan.with_numerics(device.target)
         variables = list(sizes.variables)
 
-        def compiled(compiler: Callable[..., plan.Compilation] = plan.compile_graph) -> plan.Compilation:
-            return compiler(assemble(calls, sizes.formulas, changing), calls.key.donated, target)
+        def graph() -> Graph:
+            return assemble(calls, sizes.formulas, changing)
 
         # A collective names a group, which means nothing in another process.
-        if self.on_disk is None or any(x.structure.is_effect for x in calls.signatures):
-            return Plan(record_of(*compiled(plan.build), variables), device, variables, compiled), False
-        name = disk.entry_name(calls.key, target, sizes.digest, bytes(changing).hex(), built_in.tobytes().hex())
-        found = disk.read(self.on_disk(), name)
-        if found is not None and diagnostics.is_dumping():
-            compiled(plan.build)
-        record = found or record_of(*compiled(plan.build), variables)
-        loaded = Plan(record, device, variables, compiled)
-        if found is None:
-            disk.write(self.on_disk(), name, record)
-        return loaded, found is not None
+        is_kept = not any(x.structure.is_effect for x in calls.signatures)
+        particulars = sizes.digest, bytes(changing).hex(), built_in.tobytes().hex()
+        entry = disk.Entry(self.on_disk(), calls.key, target, *particulars) if self.on_disk and is_kept else None
+        record = entry and entry.read()
+        was_on_disk = record is not None
+        if was_on_disk and diagnostics.is_dumping():
+            plan.build(graph(), calls.key.donated, target, device)
+        if record is None:
+            record = record_of(*plan.build(graph(), calls.key.donated, target, device), variables)
+            if entry is not None:
+                entry.write(record)
+        return Plan(
+            record, device, variables, lambda: plan.compile_graph(graph(), calls.key.donated, target)
+        ), was_on_disk

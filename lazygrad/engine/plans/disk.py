@@ -20,20 +20,22 @@ from lazygrad.runtime.cache import DiskCache, cache_key
 _COMPILER = ("graph", "schedule", "codegen", "engine", "runtime")  # the packages that shape a record
 
 
-def entry_name(key: PlanKey, target: Target, *particulars: str) -> str:
-    steps = [(action if isinstance(action, int) else action.digest, operands) for action, operands in key.steps]
-    machine = dataclasses.asdict(target) | {"features": sorted(target.features)}
-    return cache_key("plan", _compiler_version(), repr((machine, steps, key.outputs, key.donated)), *particulars)
+class Entry:
+    """The place of one plan in a cache. `particulars` give its sizes and the numbers that it has built in."""
 
+    def __init__(self, cache: DiskCache, key: PlanKey, target: Target, *particulars: str) -> None:
+        steps = [(action if isinstance(action, int) else action.digest, operands) for action, operands in key.steps]
+        machine = dataclasses.asdict(target) | {"features": sorted(target.features)}
+        described = repr((machine, steps, key.outputs, key.donated))
+        self._cache, self._name = cache, cache_key("plan", _compiler_version(), described, *particulars)
 
-def read(cache: DiskCache, name: str) -> PlanRecord | None:
-    """The cache gives only what this user wrote, undamaged, so a pickle is as safe as the machine code beside it."""
-    entry = cache.read(name)
-    return None if entry is None else pickle.loads(zlib.decompress(entry))
+    def read(self) -> PlanRecord | None:
+        """The cache gives only what this user wrote, undamaged, so a pickle is as safe as the code beside it."""
+        content = self._cache.read(self._name)
+        return None if content is None else pickle.loads(zlib.decompress(content))
 
-
-def write(cache: DiskCache, name: str, record: PlanRecord) -> None:
-    cache.write(name, zlib.compress(pickle.dumps(record), 1))
+    def write(self, record: PlanRecord) -> None:
+        self._cache.write(self._name, zlib.compress(pickle.dumps(record), 1))
 
 
 @functools.cache

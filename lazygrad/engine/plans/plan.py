@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -40,18 +40,35 @@ def with_numerics(target: Target) -> Target:
 
 
 def compile_graph(graph: Graph, donated: Sequence[bool], target: Target) -> Compilation:
+    scheduled = _verified_schedule(graph, donated, target)
+    return Compilation(scheduled, list(_kernels(scheduled, target)))
+
+
+def build(graph: Graph, donated: Sequence[bool], target: Target, device: Device) -> Compilation:
+    """As `compile_graph`, while the device compiles each kernel as soon as it is written."""
+    compiled = Compilation(_verified_schedule(graph, donated, target), [])
+
+    def sources() -> Iterator[Source]:
+        for kernel in _kernels(compiled.schedule, target):
+            compiled.kernels.append(kernel)
+            if kernel.source:
+                yield Source(kernel.name, kernel.source)
+        diagnostics.dump(graph, *compiled, target)
+
+    device.build(sources())
+    return compiled
+
+
+def _verified_schedule(graph: Graph, donated: Sequence[bool], target: Target) -> Schedule:
     graph.verify()
     scheduled = schedule(graph, donated, target)
     scheduled.verify()
+    return scheduled
+
+
+def _kernels(scheduled: Schedule, target: Target) -> Iterator[Generated]:
     loops = progress.counted(scheduled.loops, len(scheduled.loops), "writing")
-    return Compilation(scheduled, [generate(loop, scheduled.home, target) for loop in loops])
-
-
-def build(graph: Graph, donated: Sequence[bool], target: Target) -> Compilation:
-    """Compile a graph that is going to run."""
-    compiled = compile_graph(graph, donated, target)
-    diagnostics.dump(graph, *compiled, target)
-    return compiled
+    return (generate(loop, scheduled.home, target) for loop in loops)
 
 
 class Plan:
@@ -83,7 +100,7 @@ class Plan:
     @classmethod
     def of(cls, graph: Graph, donated: Sequence[bool], device: Device) -> Plan:
         """For a graph of fixed sizes, outside the caches."""
-        compiled = build(graph, donated, with_numerics(device.target))
+        compiled = build(graph, donated, with_numerics(device.target), device)
         counters.plans_built += 1
         return cls(record_of(*compiled, ()), device, (), lambda: compiled)
 
