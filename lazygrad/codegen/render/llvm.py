@@ -282,8 +282,9 @@ class _Printer:
 
     def assigned(self, statement: ir.Statement) -> dict[Reg, str]:
         """The present value of each register from outside that a compound statement assigns."""
-        inner = [x.target for x in ir.statements([statement]) if isinstance(x, ir.Assign)]
-        declared = {x.result for x in ir.statements([statement]) if isinstance(x, ir.Declare)}
+        inside = list(ir.statements([statement]))
+        inner = [x.target for x in inside if isinstance(x, ir.Assign)]
+        declared = {x.result for x in inside if isinstance(x, ir.Declare)}
         return {x: self.names[x] for x in inner if x not in declared}
 
     def join(self, label: str, before: dict[Reg, str], skipped_from: str) -> None:
