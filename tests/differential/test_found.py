@@ -8,6 +8,12 @@ from runtime.handwritten import run_python
 from differential.checking import check
 
 FOUND = {
+    "the tangent of the mean of nothing is NaN": """
+        def program():
+            read(jvp(92, lambda u: u.mean(0))(new(1, [0, 2])), jvp(92, T.mean)(new(1, [0])))
+
+        RUNS = [{}]
+    """,
     "a write through detach under a transform may reach a leaf": """
         def program():
             def function(u):

@@ -40,9 +40,11 @@ def floats(x: Value, dtype: DType | None = None) -> Value:
 
 
 def average(x: Value, over: Sequence[int], keepdim: bool = False) -> Value:
-    """The mean of nothing is NaN. A division by zero would make its second gradient NaN too."""
+    """The mean of nothing is NaN, and so is its tangent. A division by zero would make its second gradient NaN too."""
     total = build.reduce(x, Op.ADD, over, keepdim)
-    return total / count(x, over) if count(x, over) else total + math.nan
+    if count(x, over):
+        return total / count(x, over)
+    return build.with_gradient(total * math.nan, lambda g, *_: [g], total, tangent="formula")
 
 
 @composite
