@@ -64,6 +64,12 @@ def test_a_tangent_has_the_strides_of_its_tensor_only_where_they_address_somethi
     assert y.stride() != tangent.stride()
 
 
+def test_equal_pointwise_calls_lay_out_a_batch_of_expanded_items_differently():
+    """`_has_settled_strides`."""
+    x = ramp(2).expand(3, 2)
+    assert vmap(lambda u: u.clamp(0, 9), 1)(x).stride() != vmap(lambda u: u * 1, 1)(x).stride()
+
+
 def test_the_stride_of_an_axis_of_one_element_differs_between_a_batch_and_its_items():
     """`copied_if_thin`."""
     x = ramp(1, 2)

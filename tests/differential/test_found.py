@@ -8,6 +8,12 @@ from runtime.handwritten import run_python
 from differential.checking import check
 
 FOUND = {
+    "full_like keeps the place of a batch": """
+        def program():
+            read(vmap(lambda u: T.full_like(u.T, 2), 1, 1)(new(13, [2, 3, 4])))
+
+        RUNS = [{}]
+    """,
     "the tangent of the mean of nothing is NaN": """
         def program():
             read(jvp(92, lambda u: u.mean(0))(new(1, [0, 2])), jvp(92, T.mean)(new(1, [0])))

@@ -14,7 +14,7 @@ from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.graph.value import placeholder
 from lazygrad.tensors import strides
 from lazygrad.tensors.base import Cell, mode, wrap
-from lazygrad.tensors.geometry import Strides, row_major
+from lazygrad.tensors.geometry import Geometry, Strides, row_major
 from lazygrad.tensors.history import apply
 from lazygrad.tensors.transforms.interleaving import is_interleaved, whole_strides
 from lazygrad.tensors.transforms.level import Level
@@ -122,6 +122,14 @@ class Batch(Level):
                 if whole is not None and self.owns(y._value()):
                     self._interleaved[y._cell] = whole
                     with_strides(y, whole[1:])
+
+    def lay_out_like(self, model: Tensor, x: Tensor) -> None:
+        if model._cell in self._interleaved and self.owns(x._value()):
+            shape = (self.size, *model.shape)
+            whole = Geometry(shape, (self._batch_stride(model._cell), *strides.strides(model))).preserved
+            if is_interleaved(Geometry(shape, whole)):
+                self._interleaved[x._cell] = whole
+                with_strides(x, whole[1:])
 
     def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
         with self.below():

@@ -80,6 +80,9 @@ class Level:
     def drew(self, key: int) -> None:
         """Told of the key of each call that draws random numbers."""
 
+    def lay_out_like(self, model: Tensor, x: Tensor) -> None:
+        """Told of a new tensor that is to keep the order of another's axes, as `zeros_like` does."""
+
     def written(self, owner: Tensor) -> None:
         """If it has tangents, it is told of each write, and is the innermost level meanwhile."""
 

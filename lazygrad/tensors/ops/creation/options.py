@@ -41,12 +41,15 @@ class Target(NamedTuple):
     memory_format: layouts.memory_format | None = None
     strides: Strides | None = None  # of the tensor that it is to be like
     model: Tensor | None = None  # under `vmap`, it is batched as this is
+    keeps_order: bool = False  # and its batch lies where the model's does
 
     def finish(self, x: Tensor) -> Tensor:
         if self.model is not None:
             x = laid_out(mode.levels[-1].batched_like(self.model, x), preserved_strides(x))
         if self.strides or self.memory_format:
             laid_out(x, layouts.strides_in(self.memory_format, x.shape) if self.memory_format else self.strides)
+        if self.model is not None and self.keeps_order:
+            mode.levels[-1].lay_out_like(self.model, x)
         x = x if self.out is None else write_out(self.out, x)
         return x.requires_grad_() if self.requires_grad else x
 
@@ -71,10 +74,11 @@ def like(name: str, x: Tensor, options: Options) -> Target:
     """The dtype and device of `x` are the defaults. For a name such as `zeros_like`, so are its strides."""
     check_tensors(name, x)
     to = target(name, options, x.dtype, x._spec.device)
+    keeps_order = name.endswith("_like") and to.memory_format in (None, layouts.preserve_format)
     if mode.levels and name != "new_tensor":
-        to = to._replace(model=x)
+        to = to._replace(model=x, keeps_order=keeps_order)
     may_differ = x._chain or x._cell.strides or to.memory_format
-    if may_differ and name.endswith("_like") and to.memory_format in (None, layouts.preserve_format):
+    if may_differ and keeps_order:
         return to._replace(memory_format=None, strides=preserved_strides(x))
     return to
 
