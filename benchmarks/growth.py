@@ -124,8 +124,8 @@ def watched_engine():
 
     plan.schedule = schedule_and_print
     recorder.plans = PlanCache(on_disk=None)
-    clock.watch(FlushCache, "gather", "gather")
-    clock.watch(FlushCache, "gather_segment", "gather")
+    clock.watch(FlushCache, "find", "gather")
+    clock.watch(FlushCache, "find_segment", "gather")
     clock.watch(recorder, "survey", "gather")
     clock.watch(PlanCache, "find", "assemble")
     clock.watch(plan, "_verified_schedule", "schedule")

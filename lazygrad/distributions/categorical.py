@@ -13,25 +13,18 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.tensors.composite import composite
 from lazygrad.tensors.faults import check_range, depend, within
-from lazygrad.tensors.ops.pointwise.define import full_precision
 from lazygrad.tensors.ops.random.defaults import next_key
 from lazygrad.tensors.ops.random.discrete import fastest
-from lazygrad.tensors.ops.reductions.exponential import softmax_formula
 from lazygrad.tensors.ops.shapes import broadcast_tensors
 from lazygrad.tensors.overriding import redirection
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.typeinfo import finfo
 
 
-# An agent makes a distribution for each action, so its three usual steps are one call each.
+# An agent makes a distribution for each action, so its usual steps take few calls.
 @composite
 def _has_finite_peak(logits: Value) -> Value:
     return abs(build.reduce(logits, Op.MAX, [logits.ndim - 1])) < math.inf
-
-
-@composite
-def _draw(key: Value, logits: Value) -> Value:
-    return fastest(key, softmax_formula(logits, dim=-1), keepdim=False)
 
 
 @composite
@@ -42,7 +35,7 @@ def _log_prob(logits: Value, value: Value) -> Value:
 
 class Categorical(Distribution):
     arg_constraints = {"probs": constraints.simplex, "logits": constraints.real_vector}
-    _valid: tuple[Tensor, int] | None = None  # the logits that the constructor has checked, and their version
+    _checked: int | None = None  # the serial of the logits that the constructor has checked
 
     def __init__(
         self, probs: Tensor | None = None, logits: Tensor | None = None, validate_args: bool | None = None
@@ -58,7 +51,7 @@ class Categorical(Distribution):
                 is_plain = not redirection.is_active()
                 is_valid = _has_finite_peak(given) if is_plain else ~self.logits.isnan()
                 self._require(is_valid, "a logit is NaN or +inf, or a whole row is -inf")
-                self._valid = self.logits, self.logits._cell.version
+                self._checked = self.logits._value().serial if is_plain else None
         else:
             self.probs = given / given.sum(-1, keepdim=True)
             self._require(self.probs >= 0, "a probability is negative or NaN, or a whole row is zero")
@@ -81,15 +74,15 @@ class Categorical(Distribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         if not sample_shape and self._has_valid_logits() and "probs" not in vars(self):
-            logits = full_precision(self.logits)
-            return within(_draw(next_key(None, logits._spec.device), logits), 0, self._num_events)
+            draw = fastest(next_key(None, self.probs._spec.device), self.probs, keepdim=False)
+            return within(draw, 0, self._num_events)
         draws = self.probs.reshape(-1, self._num_events).multinomial(math.prod(sample_shape), replacement=True)
         return draws.T.reshape(self._extended_shape(sample_shape))
 
     def _has_valid_logits(self) -> bool:
-        if self._valid is None or redirection.is_active() or type(self).probs is not Categorical.probs:
+        if self._checked is None or not self._validate_args or redirection.is_active():
             return False
-        return self._valid[0] is self.logits and self._valid[1] == self.logits._cell.version
+        return type(self).probs is Categorical.probs and self._checked == self.logits._value().serial
 
     def _validate_sample(self, value: Tensor) -> Tensor:
         """Integers need only one check of their range, which the host can often decide."""

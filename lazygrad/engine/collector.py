@@ -1,6 +1,8 @@
 """Keeps Python's cycle collector away from a step's records, which have no cycles and die at its flush.
 
 Left alone, it goes through them several times, takes them for old, and so starts a full collection every few steps.
+So it is paused while they are made. Between pauses it is on, but with its threshold raised by as many objects as the
+records may have, until the flush that frees them.
 """
 
 from __future__ import annotations
@@ -10,8 +12,16 @@ import gc
 import os
 from collections.abc import Iterator
 
-MANY_CALLS = 256
+from lazygrad.runtime.counters import counters
+
+MAX_ALLOWANCE = 400_000  # objects
+# A history that spans several reads keeps its allowance, but only within these limits, since cycles may hold tensors.
+MAX_READS, MAX_GROWTH_BYTES = 1024, 64 << 20
+
+expects_backward = False  # a module has been called with history on, since the last backward pass
 _paused = False
+_own_threshold = _raised_threshold = 0  # the program's, and the one in force if that is ours
+_reads = _bytes_at_first = 0  # since the allowance began
 _stoppers: set[object] = set()
 
 
@@ -27,7 +37,17 @@ def resume() -> None:
     global _paused
     if _paused:
         _paused = False
+        _allow(min(2 * gc.get_count()[0], MAX_ALLOWANCE))
         gc.enable()
+
+
+def _allow(objects: int) -> None:
+    global _own_threshold, _raised_threshold
+    if (threshold := gc.get_threshold()[0]) != _raised_threshold:
+        _own_threshold = threshold
+    _raised_threshold = _own_threshold and _own_threshold + objects  # 0 means never
+    if _raised_threshold != threshold:
+        gc.set_threshold(_raised_threshold)
 
 
 @contextlib.contextmanager
@@ -47,11 +67,20 @@ def stopped() -> Iterator[None]:
                 gc.enable()
 
 
-def after_flush(calls: int) -> None:
-    """If the next step would bring a collection of the middle generation, it is cheaper now, and promotes less."""
-    resume()
-    if calls > MANY_CALLS and gc.isenabled() and gc.get_count()[1] + 3 > gc.get_threshold()[1] > 0:
-        gc.collect(1)
+def after_flush() -> None:
+    """Ends the pause, and the allowance too unless a history is still growing."""
+    global _paused, _reads, _bytes_at_first
+    if not _reads:
+        _bytes_at_first = counters.taken_bytes
+    if expects_backward and _reads < MAX_READS and counters.taken_bytes < _bytes_at_first + MAX_GROWTH_BYTES:
+        _reads += 1
+        resume()
+        return
+    _reads = 0
+    _allow(0)
+    if _paused:
+        _paused = False
+        gc.enable()
 
 
 def _after_fork() -> None:

@@ -33,6 +33,6 @@ def kernels(values: Sequence[Lazy], backend: str | None) -> list[Kernel]:
     target = None if backend is None else target_for(backend)
     found = []
     for device, job in jobs(values):
-        _, generated = compile_graph(assemble(job), job.donated, with_numerics(target or open_device(device).target))
+        _, generated, _ = compile_graph(assemble(job), job.donated, with_numerics(target or open_device(device).target))
         found += [Kernel(kernel.name, kernel.source) for kernel in generated if kernel.source]
     return found

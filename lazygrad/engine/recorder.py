@@ -123,12 +123,20 @@ def flush(values: Iterable[Lazy], riders: bool = True) -> None:
 
 
 def compute(values: Iterable[Lazy], riders: bool) -> None:
-    """Compute the values, as one plan for each device. Riders are cheap held values, and pending collectives."""
-    tape, has_work, is_done, calls = thread.tape, False, True, 0
+    """Compute the values. Riders are cheap held values, and pending collectives."""
+    segments: list[Segment] = []
+    _compute_until_signal(values, riders, segments)
+    while segments:
+        _compute_until_signal((), riders, segments)
+
+
+def _compute_until_signal(values: Iterable[Lazy], riders: bool, segments: list[Segment]) -> None:
+    """What has not run by then is left in `segments`, so that a long loop keeps no handler waiting."""
+    tape, has_work = thread.tape, False
     try:
         with lock:
             groups = by_device(values if tape.turn is None or not riders else with_turn(values))
-            if not groups:
+            if not groups and not segments:
                 return
             has_work = True
             try:
@@ -141,51 +149,50 @@ def compute(values: Iterable[Lazy], riders: bool) -> None:
                 if interrupt.handler is not None:  # one may have run just before
                     groups = by_device([x for roots in groups.values() for x in roots])
                 for device, roots in groups.items():
-                    is_done &= _compute_on(device, roots, tape.recent if riders else (), tape.state)
+                    segments += _run_or_split(device, roots, tape.recent if riders else (), tape.state)
+                if segments:
+                    _run_segments(segments)
                 if riders:
                     tape.older += _still_pending(tape.recent)
-                    calls, tape.recent = len(tape.recent), []
+                    tape.recent = []
             finally:
-                collector.after_flush(calls)
+                collector.after_flush()
     finally:
         if has_work:
             interrupt.resume()  # without the lock, since a handler may wait for a thread that needs it
-    if not is_done:
-        compute([x for roots in groups.values() for x in roots], riders)
 
 
-def _compute_on(device: str, roots: list[Lazy], recent: Sequence[ref[Lazy]], state: list[ref[Lazy]]) -> bool:
-    """False if a signal has stopped it."""
-    found = flushes.gather(roots, recent, state)
+def _run_or_split(
+    device: str, roots: list[Lazy], recent: Sequence[ref[Lazy]], state: Sequence[ref[Lazy]]
+) -> Sequence[Segment]:
+    """Compute the roots as one plan, or else give the segments that will, last first."""
+    found = flushes.find(roots, recent, state)
     if isinstance(found, Flush):
         _run_or_withdraw(found, device)
-        return True
+        return ()
     if not isinstance(found, Initializers):
-        return _run_segments(found, device)
+        return found[::-1]
     while found.values:  # alone, since those plans repeat, and equal values of one plan would share a buffer
-        if (value := found.values.pop()).buffer is None and not _compute_on(device, [value], (), []):
-            return False
+        if (value := found.values.pop()).buffer is None:
+            _run_segments([*_run_or_split(device, [value], (), ())])
         del value
-    state[:], roots[:] = _still_pending(state), [x for x in roots if x.buffer is None]
-    return not roots or _compute_on(device, roots, recent, [])
+    roots = [x for x in roots if x.buffer is None]
+    return _run_or_split(device, roots, recent, ()) if roots else ()
 
 
-def _run_segments(segments: list[Segment], device: str) -> bool:
-    """Whether all have run. It stops for a signal, so that a long loop does not keep Ctrl-C waiting."""
-    segments.reverse()
+def _run_segments(segments: list[Segment]) -> None:
     whole = object()
     try:
         while segments:
-            job = flushes.gather_segment(segments[-1])
+            job = flushes.find_segment(segments[-1])
             if job.outputs:
-                _run(job, device, whole)
+                _run(job, segments[-1].device, whole)
             del job, segments[-1]  # or the next segment could overwrite none of these values
             if interrupt.held:
-                break
+                return
     except OutOfMemoryError:
         revisions.withdraw([x for segment in segments for x in segment.roots], _compute_alone)
         raise
-    return not segments
 
 
 def run(job: Flush, device: str) -> None:
@@ -266,7 +273,7 @@ def note_state(value: Lazy) -> None:
 
 def begin_backward() -> None:
     """A loop with no read and no optimizer still runs one step behind its recording."""
-    tape = thread.tape
+    tape, collector.expects_backward = thread.tape, False
     earlier, tape.gradients = tape.gradients, []
     if waiting := [x for reference in earlier if (x := reference()) is not None and x.buffer is None]:
         flush([x for x in waiting if not is_lost(x.spec.device)])

@@ -44,7 +44,7 @@ class Program:
 
 
 def lay_out(model: Model, target: Target) -> Program:
-    schedule, kernels = compile_graph(model.graph, [False] * len(model.graph.inputs), target)
+    schedule, kernels, _ = compile_graph(model.graph, [False] * len(model.graph.inputs), target)
     diagnostics.dump(model.graph, schedule, kernels, target)
     count = len(model.inputs)
     tensors = [Argument(FIRST_TENSOR + n, 0) for n in range(count + len(model.outputs))]

@@ -43,7 +43,7 @@ def _subject(job: Flush, device: Device, backend: str | None) -> Subject:
     assert job.provenance is not None
     target = device.target if backend is None else target_for(backend)
     if target != device.target:
-        scheduled, kernels = compile_graph(assemble(job), job.donated, with_numerics(target))
+        scheduled, kernels, _ = compile_graph(assemble(job), job.donated, with_numerics(target))
         why = f"The kernels were written for the {target.backend} backend, and not run."
         return Subject(job.provenance, scheduled, kernels, {}, target, note=why)
     bound = BoundPlan(Plan.of(assemble(job), job.donated, device))

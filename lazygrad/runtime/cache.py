@@ -7,6 +7,7 @@ import functools
 import hashlib
 import os
 import re
+import secrets
 import tempfile
 from pathlib import Path
 
@@ -24,7 +25,9 @@ class DiskCache:
     def __init__(self, folder: Path, limit: int = LIMIT_BYTES) -> None:
         self.folder = folder
         self.limit = limit
-        self._room = 0  # how much may be written before the folder is measured again
+        # How much may be written before the folder is measured again. That can take a second, so of the processes that
+        # write little, only a share in proportion do it.
+        self._room = secrets.randbelow(limit // 8 + 1)
 
     def read(self, key: str) -> bytes | None:
         path = self.folder / key

@@ -101,13 +101,16 @@ class Compiler(ABC):
 
     @contextlib.contextmanager
     def _starter(self) -> Iterator[Starter]:
-        if not self.parallel or not threading.main_thread().is_alive():  # at exit no pool can start
-            yield lambda source: functools.partial(self._compile_one, source)
-            return
         threads = ThreadPoolExecutor(usable_cores())
+
+        def start(source: Source) -> Callable[[], bytes]:
+            if self.parallel and threading.main_thread().is_alive():  # at exit no thread can start
+                return threads.submit(self._compile_one, source).result
+            return functools.partial(self._compile_one, source)
+
         try:
             with quick_turns():
-                yield lambda source: threads.submit(self._compile_one, source).result
+                yield start
         finally:
             threads.shutdown(cancel_futures=True)
 

@@ -84,8 +84,10 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
         if (shared := cell.shared) is None or mode.levels or not shared.put(owner, new, None if tracked else old):
             if checks.active and not tracked:
                 new = _refusable(target, new)
+            is_state = cell.is_state and shared is None and not mode.levels
+            is_initial = is_state and (old is None or cell.value.buffer is None)  # and no update of a stored value
             cell.value = written_storage(owner, new)._value() if owner._chain else new._value()
-            if cell.is_state and shared is None and isinstance(cell.value, Lazy):
+            if is_initial:
                 recorder.note_state(cell.value)
         cell.version += target._counts_writes
         target._viewed = None

@@ -6,6 +6,8 @@ import pytest
 
 import lazygrad as torch
 
+THRESHOLD = gc.get_threshold()
+
 
 class Probe(torch.nn.Module):
     def forward(self, x, seen):
@@ -27,3 +29,37 @@ def test_a_read_or_an_error_ends_the_pause(enabled):
         assert [*seen, gc.isenabled()] == [False, enabled, enabled]
     finally:
         gc.enable()
+
+
+def test_a_history_over_many_reads_starts_few_collections():
+    model, collections = torch.nn.Linear(4, 1, device="cpu"), []
+
+    def episode():
+        outputs = []
+        for _ in range(200):
+            outputs.append(model(torch.ones(4, device="cpu")).tanh())
+            outputs[-1].item()
+        torch.stack(outputs).sum().backward()
+        del outputs
+        model.weight.grad.tolist()
+
+    episode(), episode(), gc.collect()
+    gc.callbacks.append(note := lambda phase, _: collections.append(phase))
+    try:
+        episode()
+    finally:
+        gc.callbacks.remove(note)
+    assert collections.count("start") <= 2 and gc.get_threshold() == THRESHOLD
+
+
+@pytest.mark.parametrize("with_history", [False, True])
+def test_cycles_that_hold_tensors_are_still_collected(with_history):
+    model, x = torch.nn.Linear(4, 1 << 16, device="cpu"), torch.ones(1, 4, device="cpu")
+    gc.collect()
+    before, most = torch.stats().bytes_in_use, 0
+    with torch.set_grad_enabled(with_history):
+        for _ in range(1500):
+            cycle = [model(x).realize(), *([] for _ in range(20))]
+            cycle.append(cycle)
+            most = max(most, torch.stats().bytes_in_use - before)
+    assert most < 100 << 20  # of 375 MiB in all

@@ -149,10 +149,12 @@ def test_a_new_length_builds_nothing(name, device, counts):
     compare(program, device, rtol=1e-3, atol=1e-4)
 
 
-def test_a_long_loop_takes_few_plans_and_kernels(counts):
-    before = counts()
-    recurrent("LSTM")(lg, "cpu")(2000)
-    assert counts()[0] - before[0] < 30 and counts()[1] - before[1] < 60
+def test_a_long_loop_takes_a_few_short_plans():
+    layer, x = lg.nn.LSTM(5, 6, device="cpu"), lg.randn(2000, 3, 5, device="cpu", requires_grad=True)
+    layer(x)[0].sum().backward()
+    x.grad.realize()
+    lengths = [len(key.steps) for key, _ in recorder.plans.families]
+    assert 3 < len(lengths) < 50 and max(lengths) < 200
 
 
 def test_experts_with_any_number_of_rows_stop_building(device, counts):
@@ -180,6 +182,39 @@ def test_layers_and_updates_stay_one_plan():
         optimizer.zero_grad()
         runs.append(lg.stats().plans_built - before)
     assert runs[1:] == [0, 0] and not recorder.flushes.of_segments.known
+
+
+def test_a_loop_that_repeats_exactly_becomes_one_plan(monkeypatch):
+    step, launch, launches = unrolled_cell(lg, "cpu"), BoundPlan.launch, []
+    monkeypatch.setattr(BoundPlan, "launch", lambda *args: launches.append(None) or launch(*args))
+    first, segments = step(30), len(launches)
+    for _ in range(6):
+        launches.clear()
+        assert step(30) == pytest.approx(first, rel=1e-4, abs=1e-6)
+    assert len(launches) == 1 and segments > 10
+
+
+def test_a_chain_of_elementwise_calls_is_compiled_once():
+    x = lg.ones(3, device="cpu").realize()
+    for turns in (1000, 1300):
+        y = x
+        for _ in range(turns):
+            y = y * 0.999 + 0.002
+        assert y[0].item() == pytest.approx(2 - 0.999**turns, rel=1e-3)
+    assert max(len(key.steps) for key, _ in recorder.plans.families) < 40
+
+
+def test_the_search_ends_where_turns_are_irregular():
+    def program(T, device):
+        w, h = noise(T, device, 4, 4), noise(T, device, 2, 4).tanh()
+        for activation in (T.relu, T.sigmoid, T.cos, T.abs):
+            h = activation(h @ w) @ w
+            for _ in range(8):
+                h = h * 0.5 + 1
+            h = h.tanh()
+        return h @ w
+
+    compare(program)
 
 
 def test_new_sizes_share_a_decision_and_a_layout(device, counts):
@@ -281,7 +316,7 @@ def test_many_tensors_join_with_first_and_second_gradients(join, dim, device):
     def program(T, device):
         rows = [3 if join == "stack" or dim else n % 3 for n in range(11)]
         leaves = [noise(T, device, count, 2, seed=n, grad=n % 4 > 0) for n, count in enumerate(rows)]
-        whole = getattr(T, join)([*leaves, leaves[1]], dim)
+        whole = getattr(T, join)([*leaves, leaves[1], leaves[1] * 2], dim)
         wanted = [x for x in leaves if x.requires_grad]
         first = T.autograd.grad(whole.pow(3).sum(), wanted, create_graph=True)
         return whole, whole.stride(), first, T.autograd.grad(sum(x.square().sum() for x in first), wanted)

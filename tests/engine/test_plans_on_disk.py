@@ -52,7 +52,7 @@ def test_a_plan_is_not_loaded_for_other_work(change, anew, monkeypatch):
     if change == "numerics":
         monkeypatch.setattr(settings, "numerics", settings.numerics._replace(deterministic=True))
     if change == "compiler":
-        monkeypatch.setattr(disk, "_compiler_version", lambda: "another")
+        monkeypatch.setattr(disk, "_VERSION", "another")
     arguments = {"number": (3.0,), "sign of zero": (-0.0,), "sizes": (2.0, (4, 11))}.get(change, ())
     _, built, loaded = anew(training, "cpu", *arguments)
     assert built and not loaded

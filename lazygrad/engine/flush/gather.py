@@ -16,6 +16,7 @@ from lazygrad.engine.recent import Recent
 from lazygrad.engine.signature import Signature
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.dtypes import Number
+from lazygrad.settings import settings
 
 MAX_KEYS = 512
 MAX_HELD = 16  # policies for one key
@@ -80,7 +81,7 @@ class FlushCache:
         self.segmenter = Segmenter()
         self.initialized: Recent[int, None] = Recent(MAX_KEYS)  # by hash, the keys that had initializers once
 
-    def gather(
+    def find(
         self, roots: Sequence[Lazy], recent: Sequence[ref[Lazy]], state: Sequence[ref[Lazy]]
     ) -> Flush | Initializers | list[Segment]:
         """As `gather`, unless some of the `state` should be computed first, or the work is cut into segments."""
@@ -89,8 +90,13 @@ class FlushCache:
         if policy is None:
             graph = PendingGraph(values, key, counts)
             steps, stored = graph.work()
-            is_first = state and len(steps) >= MANY_STEPS and hash(key) not in self.initialized
-            if is_first and (initializers := _initializers(steps, stored, state)):
+            is_first = hash(key) not in self.initialized or settings.numerics.deterministic
+            if (
+                state
+                and is_first
+                and len(steps) >= MANY_STEPS
+                and (initializers := _initializers(steps, stored, state))
+            ):
                 self.initialized.remember(hash(key), None)
                 return Initializers(initializers)
             if segments := self.segmenter.split(steps, stored):
@@ -98,13 +104,13 @@ class FlushCache:
             policy = self.whole.decide(graph, steps, stored)
         return Flush(values, policy)
 
-    def gather_segment(self, segment: Segment) -> Flush:
+    def find_segment(self, segment: Segment) -> Flush:
         """The segments before it have run. Those after it hold what they will read, so that is stored."""
-        values, key, counts = liveness.take(*segment)
+        values, key, counts = liveness.take(segment.roots, segment.values)
         policy = self.of_segments.find(key, counts)
         if policy is None:
             graph = PendingGraph(values, key, counts)
-            policy = self.of_segments.decide(graph, graph.pending, set(graph.roots))
+            policy = self.of_segments.decide(graph, graph.pending, _results(graph))
         return Flush(values, policy)
 
 
@@ -117,6 +123,14 @@ def gather(roots: Sequence[Lazy], recent: Sequence[ref[Lazy]] = (), traced: bool
 def leaves(values: Sequence[Lazy]) -> list[Lazy]:
     """The stored values that these are, or are computed from."""
     return [x for x in liveness.take(values, ())[0] if x.buffer is not None]
+
+
+def _results(segment: PendingGraph) -> set[Lazy]:
+    """What a segment must store. One of elementwise calls alone would put them all off, and so would the next."""
+    steps = [x for x in segment.pending if not storage.is_free(x)]
+    if all(x.is_call and x.action.structure.is_pointwise for x in steps):
+        return {*segment.roots, *segment.held(segment.pending).intersection(steps)}
+    return set(segment.roots)
 
 
 def _initializers(steps: Sequence[Lazy], stored: Collection[Lazy], state: Sequence[ref[Lazy]]) -> list[Lazy]:

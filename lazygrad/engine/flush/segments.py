@@ -5,9 +5,9 @@ Each call is spelled as one letter, which stands for its structure. A loop is th
     e lrl lrl lrl lrl s GRG GRG GRG GRG uuuu        the forward turns, the backward turns, and an update
 
 A word is a *turn* if its products read the same weights each time, if they have another number of rows each time, as
-a mixture's experts do, or if work of the same letters has repeated it a changing number of times. A model's layers and
-an optimizer's updates repeat too, but are none of these, and stay together. Any cut is correct, so a wrong guess costs
-only speed.
+a mixture's experts do, if it repeats very often, or if work of the same letters has repeated it a changing number of
+times. A model's layers and an optimizer's updates repeat too, but are none of these, and stay together. Any cut is
+correct, and a recording that goes on to repeat exactly is joined again, so a wrong guess costs little.
 """
 
 from __future__ import annotations
@@ -29,14 +29,20 @@ from lazygrad.settings import settings
 MIN_CALLS = 12  # of a recording that is worth a look
 MIN_LOOP_CALLS = 64  # of a loop that is cut before its length has been seen to change
 MIN_TURNS = 4
+MANY_TURNS = 128
 MIN_WEIGHT_READS = 8
 MIN_RAGGED_SIZES = 6
 CHANGING_COUNTS = 3  # Two different counts may just be a first step and the later ones.
 MIN_SEGMENT_CALLS = 16  # shorter turns run several at a time
 MAX_PROGRAMS = 256
 
+# A recording that repeats exactly becomes one plan after so many runs in a row, or more if it is long to build.
+LINK_AFTER, LINK_AFTER_CHANGES, CALLS_FOR_A_RUN = 3, 8, 256
+MAX_LINKED_SIZES = 16  # of one operation
+
 
 class Segment(NamedTuple):
+    device: str
     roots: list[Lazy]
     values: list[ref[Lazy]]  # weak, so that each is freed after its last reader
 
@@ -46,11 +52,21 @@ class _Program:
 
     def __init__(self) -> None:
         self.counts: dict[str, set[int]] = defaultdict(set)  # how often each letter has occurred in one
-        self.changing: set[str] = set()  # the letters with many counts
+        self.changing: set[str] = set()  # the letters that seem to belong to loops
         self.turns: list[str] = []
         self.groups: dict[str, int] = {}  # several short turns in a row, and the length of one
         self.pattern: re.Pattern[str] | None = None  # matches a segment of turns
         self.plain: Recent[str, None] = Recent(64)  # stretches that have been searched for loops in vain
+        self.last, self.streak, self.changes = 0, 0, 0  # the hash of the latest recording, and its runs in a row
+
+    def has_settled(self, calls: Sequence[Lazy]) -> bool:
+        """Whether the recording is worth one plan. Not if its sizes grow, since each needs kernels of its own."""
+        signatures = tuple([x.action for x in calls])
+        is_same, self.last = hash(signatures) == self.last, hash(signatures)
+        self.streak, self.changes = self.streak * is_same + 1, self.changes + (not is_same)
+        if self.streak < max(LINK_AFTER if self.changes < 3 else LINK_AFTER_CHANGES, len(calls) / CALLS_FOR_A_RUN):
+            return False
+        return max(Counter(x.structure for x in set(signatures)).values()) <= MAX_LINKED_SIZES
 
     def count(self, text: str) -> None:
         for letter, count in Counter(text).items():
@@ -87,6 +103,8 @@ class Segmenter:
             return None
         text = "".join([x.letter for x in structures])
         program, ends = self._program(text), [0]
+        if program.has_settled(calls):
+            return None
         while turns := _new_turns(program, pieces := program.pieces(text), calls):
             program.add(turns)
         for piece in filter(None, pieces):
@@ -111,7 +129,9 @@ def _repeats_sizes(calls: Sequence[Lazy], period: int) -> bool:
 
 def _segment(calls: Sequence[Lazy], roots: Collection[Lazy]) -> Segment:
     values = [reference for x in calls for reference in x.results or (ref(x),)]
-    return Segment([x for reference in values if (x := reference()) is not None and x in roots], values)
+    return Segment(
+        calls[0].spec.device, [x for reference in values if (x := reference()) is not None and x in roots], values
+    )
 
 
 def _new_turns(program: _Program, pieces: Sequence[str], calls: Sequence[Lazy]) -> list[str]:
@@ -128,6 +148,7 @@ def _new_turns(program: _Program, pieces: Sequence[str], calls: Sequence[Lazy]) 
                     program.changing.update(_in_step(pieces, len(anchors)))
                     program.plain.clear()
                     return turns
+            program.changing.update(_countless(stretch))
             for anchors in _occurrences(text, program.changing):
                 if (turns := _turns(text, anchors)) and program.changing.issuperset("".join(turns)):
                     return turns
@@ -142,13 +163,12 @@ def _in_step(pieces: Sequence[str], turns: int) -> list[str]:
 
 
 def _reading_weights(calls: Sequence[Lazy]) -> Iterator[list[int]]:
-    """For each stored value that a loop's products read again and again, the positions of those products."""
+    """For each value that a loop's products read again and again, the positions of those products."""
     readers: dict[tuple[str, Lazy], list[int]] = defaultdict(list)
     products = [position for position, x in enumerate(calls) if x.action.structure.is_heavy]
     for position in products:
         for source in dict.fromkeys(map(_source, calls[position].inputs)):
-            if source.buffer is not None:
-                readers[calls[position].action.structure.letter, source].append(position)
+            readers[calls[position].action.structure.letter, source].append(position)
     repeated = [positions for positions in readers.values() if len(positions) >= MIN_WEIGHT_READS]
     looping = {position for positions in repeated for position in positions}
     for positions in sorted(repeated, key=len, reverse=True):
@@ -156,6 +176,14 @@ def _reading_weights(calls: Sequence[Lazy]) -> Iterator[list[int]]:
         # Layers may all read one mask, but most of their products have weights of their own.
         if 2 * sum(inside) > len(inside):
             yield positions
+
+
+def _countless(calls: Sequence[Lazy]) -> list[str]:
+    """Letters that occur more often than a model has layers, and with one set of sizes, unlike its parameters."""
+    signatures = Counter(x.action for x in calls)
+    letters = Counter(x.action.structure.letter for x in calls)
+    many = ((x.structure.letter, count) for x, count in signatures.items() if count >= MANY_TURNS)
+    return [letter for letter, count in many if count >= 0.9 * letters[letter]]
 
 
 def _ragged_products(calls: Sequence[Lazy]) -> Iterator[list[int]]:
@@ -190,4 +218,5 @@ def _turns(text: str, anchors: Sequence[int]) -> list[str]:
     if 2 * sum(words[turn] * len(turn) for turn in turns) <= anchors[-1] - anchors[0]:
         return []
     shared = os.path.commonprefix([text[: anchors[0]][::-1], *(turn[:0:-1] for turn in turns)])[::-1]
-    return [shared + turn[: len(turn) - len(shared)] for turn in turns]
+    shifted = [shared + turn[: len(turn) - len(shared)] for turn in turns]
+    return shifted if all(turn in text for turn in shifted) else turns  # the search ends only if each is found

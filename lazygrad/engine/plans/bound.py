@@ -38,7 +38,7 @@ class BoundPlan:
         if max(values) > MAX_BLOCKS:
             self._check_sizes()
         layout = plan.layouts.exact(values) if exact else plan.layouts.fitting(values)
-        self._is_exact = layout.room is values
+        self._is_exact = exact or not plan.layouts.are_shared
         fresh = [values[formula] for formula in record.nbytes[record.inputs : record.lasting]]
         self.allocation = Allocation(plan.device.pool, fresh + layout.blocks)
         self.output_bytes = values[record.output_bytes]

@@ -177,7 +177,8 @@ class PlanCache:
         if was_on_disk and diagnostics.is_dumping():
             plan.build(graph(), calls.key.donated, target, device)
         if record is None:
-            record = record_of(*plan.build(graph(), calls.key.donated, target, device), variables)
+            compiled = plan.build(graph(), calls.key.donated, target, device)
+            record = record_of(compiled.schedule, compiled.kernels, variables)
             if entry is not None:
                 entry.write(record)
         return Plan(

@@ -6,7 +6,6 @@ An entry is named by everything that its build depends on, so it is exactly what
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import pickle
 import zlib
@@ -27,7 +26,7 @@ class Entry:
         steps = [(action if isinstance(action, int) else action.digest, operands) for action, operands in key.steps]
         machine = dataclasses.asdict(target) | {"features": sorted(target.features)}
         described = repr((machine, steps, key.outputs, key.donated))
-        self._cache, self._name = cache, cache_key("plan", _compiler_version(), described, *particulars)
+        self._cache, self._name = cache, cache_key("plan", _VERSION, described, *particulars)
 
     def read(self) -> PlanRecord | None:
         """The cache gives only what this user wrote, undamaged, so a pickle is as safe as the code beside it."""
@@ -38,10 +37,12 @@ class Entry:
         self._cache.write(self._name, zlib.compress(pickle.dumps(record), 1))
 
 
-@functools.cache
 def _compiler_version() -> str:
     """A digest of its source, since an edited checkout keeps its version number."""
     digest, package = hashlib.sha256(), Path(__file__).parents[2]
     for path in sorted(path for folder in _COMPILER for path in (package / folder).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+_VERSION = _compiler_version()  # now, since the files may be replaced while the program runs

@@ -76,13 +76,13 @@ class Layouts:
         self._pick_temporaries = picker(record.nbytes[record.lasting :])
         self._is_fixed = [formula.isdecimal() for formula in record.formulas]
         # A collective sends as many bytes as its buffer has room for.
-        self._may_share = bool(record.variables) and all(isinstance(x, Source) for x in record.kernels)
+        self.are_shared = bool(record.variables) and all(isinstance(x, Source) for x in record.kernels)
 
     def exact(self, values: Sequence[int]) -> Layout:
         return Layout(*self._arguments, values)
 
     def fitting(self, values: Sequence[int]) -> Layout:
-        if not self._may_share:
+        if not self.are_shared:
             return self.exact(values)
         needed, weight = self._pick_sizes(values), self._weight(values)
         near = [layout for other, layout in self._all if other <= MAX_WASTE * weight]

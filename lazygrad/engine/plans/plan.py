@@ -32,6 +32,7 @@ _FORMATS = {dtypes.float32: "f4x", dtypes.float64: "d", dtypes.int64: "q"}
 class Compilation(NamedTuple):
     schedule: Schedule
     kernels: list[Generated]
+    target: Target
 
 
 def with_numerics(target: Target) -> Target:
@@ -41,19 +42,19 @@ def with_numerics(target: Target) -> Target:
 
 def compile_graph(graph: Graph, donated: Sequence[bool], target: Target) -> Compilation:
     scheduled = _verified_schedule(graph, donated, target)
-    return Compilation(scheduled, list(_kernels(scheduled, target)))
+    return Compilation(scheduled, list(_kernels(scheduled, target)), target)
 
 
 def build(graph: Graph, donated: Sequence[bool], target: Target, device: Device) -> Compilation:
     """As `compile_graph`, while the device compiles each kernel as soon as it is written."""
-    compiled = Compilation(_verified_schedule(graph, donated, target), [])
+    compiled = Compilation(_verified_schedule(graph, donated, target), [], target)
 
     def sources() -> Iterator[Source]:
         for kernel in _kernels(compiled.schedule, target):
             compiled.kernels.append(kernel)
             if kernel.source:
                 yield Source(kernel.name, kernel.source)
-        diagnostics.dump(graph, *compiled, target)
+        diagnostics.dump(graph, *compiled)
 
     device.build(sources())
     return compiled
@@ -102,7 +103,7 @@ class Plan:
         """For a graph of fixed sizes, outside the caches."""
         compiled = build(graph, donated, with_numerics(device.target), device)
         counters.plans_built += 1
-        return cls(record_of(*compiled, ()), device, (), lambda: compiled)
+        return cls(record_of(compiled.schedule, compiled.kernels, ()), device, (), lambda: compiled)
 
     @cached_property
     def _compiled(self) -> Compilation:
@@ -119,7 +120,12 @@ class Plan:
     def alone(self, loop: Loop) -> Plan:
         """A plan for one of its loops, or a member of one. All buffers of the loop are its inputs."""
         scheduled = replace(self.schedule, inputs=self.schedule.homes_of(loop), outputs=(), loops=(loop,))
-        compiled = Compilation(scheduled, [generate(loop, scheduled.home, with_numerics(self.device.target))])
-        part = Plan(record_of(*compiled, self.variables), self.device, self.variables, lambda: compiled)
+        compiled = Compilation(scheduled, list(_kernels(scheduled, target := self._compiled.target)), target)
+        part = Plan(
+            record_of(compiled.schedule, compiled.kernels, self.variables),
+            self.device,
+            self.variables,
+            lambda: compiled,
+        )
         part.whole = self
         return part

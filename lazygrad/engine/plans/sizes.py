@@ -23,9 +23,11 @@ MIN_LIMIT = 1 << 16  # a variable may grow to this, or to 16 times its largest e
 class DynamicSizes:
     def __init__(self, examples: Sequence[np.ndarray]) -> None:
         """Each example lists all sizes of the graph. The last is the one that tuning goes by."""
-        columns, first, which = np.unique(np.stack(examples, 1), axis=0, return_index=True, return_inverse=True)
-        self._which = which.ravel()
-        histories = [tuple(column) for column in columns.tolist()]
+        self._which = np.zeros(len(examples[0]), np.int64)  # for each size, which of the distinct histories it has
+        for example in examples:  # `unique` along an axis is many times slower
+            ranks = np.unique(example, return_inverse=True)[1]
+            _, first, self._which = np.unique(self._which * len(ranks) + ranks, return_index=True, return_inverse=True)
+        histories = [tuple(column) for column in np.stack(examples, 1)[first].tolist()]
         self.variables: dict[Expr, int] = {}  # where in the list of sizes each is read from
         known: dict[Expr, History] = {}
         formulas: dict[History, Index] = {}

@@ -49,6 +49,7 @@ class Module(Hooked, Stateful):
         tape = thread.tape
         if not tape.module_depth:
             collector.pause()
+            collector.expects_backward |= mode.grad
         tape.module_depth += 1
         try:
             output = self._call_with_hooks(args, kwargs) if self._has_hooks else self.forward(*args, **kwargs)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.engine.signature import MAX_VARIETY
+from lazygrad.engine.recent import Recent
+from lazygrad.engine.signature import MAX_VARIETY, Spec
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Shape, Value
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 FEW = 8  # tensors, which one call joins
+MAX_BATCH = 1024  # stored tensors, which one call joins for as long as their number stays the same
+
+_counts: Recent[Spec, set[int]] = Recent(64)  # the numbers of stored tensors that have been joined, by the first's type
 
 
 @composite
@@ -52,12 +56,14 @@ class _Joined(Node):
 
 
 def join_many(parts: Sequence[Tensor], dim: int, stacks: bool) -> Tensor | None:
-    """Their `stack` or `cat`. None if they are few, or need more than placing: promotion, a layout or an error."""
+    """Their `stack` or `cat`. None for a few, for a batch, and for any that need promotion, a layout or an error."""
     if len(parts) <= FEW or mode.levels or type(dim) is not int or not all(isinstance(x, TensorBase) for x in parts):
         return None
     first = parts[0]._spec
     rank = len(first.shape) + stacks
     if not -rank <= dim < rank or _may_be_channels_last(parts[0], dim := dim % rank, stacks):
+        return None
+    if _is_batch(parts):
         return None
     specs = {x._spec for x in parts}
     kinds = {(x.dtype, x.device, len(x.shape), *x.shape[:dim], *x.shape[dim + (not stacks) :]) for x in specs}
@@ -70,6 +76,16 @@ def join_many(parts: Sequence[Tensor], dim: int, stacks: bool) -> Tensor | None:
     if all(edge is None for edge in edges):
         return whole
     return wrap(whole._value(), (_Joined(edges, whole, dim, None if stacks else starts), 0))
+
+
+def _is_batch(parts: Sequence[Tensor]) -> bool:
+    """As a data loader stacks, whose last batch may be shorter. One call for it is quicker to record."""
+    if len(parts) > MAX_BATCH or not all(x._cell.shared or x._cell.value.buffer for x in parts):
+        return False
+    counts = _counts.remember(parts[0]._spec, _counts.get(parts[0]._spec, set()))
+    if len(counts) < 3:
+        counts.add(len(parts))
+    return len(counts) < 3
 
 
 def _may_be_channels_last(first: Tensor, dim: int, stacks: bool) -> bool:
