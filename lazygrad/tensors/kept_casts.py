@@ -90,7 +90,7 @@ def kept_cast(x: Tensor, dtype: DType, block: Block) -> Tensor:
         copy.block = None
     if (value := copy.value) is None:
         return _cast_and_keep(x, source, dtype, copy)
-    if value.buffer.saved is not None:  # type: ignore[union-attr]  # it was offloaded, so the device has no room to spare
+    if value.buffer.saved is not None:  # it was offloaded, so the device has no room to spare
         copies.clear()
         return cast(x, dtype=dtype)
     result = wrap(value)

@@ -1,6 +1,7 @@
 """Recurrent layers, attention and the Transformer, from PyTorch's weights."""
 
 import pytest
+import torch.utils.checkpoint  # noqa: F401
 from oracle import compare, noise, raised
 from weights import seeded, with_gradients
 
@@ -55,6 +56,39 @@ def test_layers_follow_the_tf32_flag_of_cudnn_and_cells_that_of_products(name, f
 
     assert uses_tf32(flag) == {True}
     assert uses_tf32({"rnn", "matmul", "convolution"} - set(flag.split())) == {False}
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+def test_the_hidden_weights_gradient_is_one_product(name):
+    layer = getattr(lazygrad.nn, name)(8, 16, device="cpu")
+
+    def products(length):
+        x, *_ = lazygrad.realize(noise(lazygrad, "cpu", length, 4, 8), *layer.parameters())
+        loss = layer(x)[0].sum().realize()
+        gradients = lazygrad.autograd.grad(loss, list(layer.parameters()))
+        return sum(k.name.startswith("gemm") for k in lazygrad.kernels(*gradients, backend="cuda"))
+
+    assert products(5) - products(3) == 2  # those for the states
+
+
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+@pytest.mark.parametrize("way", ["second", "checkpoint", "batched", "frozen", "written", "last state"])
+def test_other_ways_to_the_hidden_weights_gradient(name, way):
+    def program(T, device):
+        layer, x = seeded(T, getattr(T.nn, name)(3, 4, bidirectional=True)), noise(T, device, 3, 2, 3)
+        for key, weight in layer.named_parameters():
+            weight.requires_grad_(way != "frozen" or key in ("weight_hh_l0", "bias_hh_l0_reverse"))
+        weights = [weight for weight in layer.parameters() if weight.requires_grad]
+        y, state = T.utils.checkpoint.checkpoint(layer, x, use_reentrant=False) if way == "checkpoint" else layer(x)
+        if way == "batched":
+            return T.autograd.grad(y, weights, noise(T, device, 2, *y.shape), is_grads_batched=True)
+        y = y.mul_(3) if way == "written" else state[-1] if way == "last state" else y
+        loss = y.square().sum()
+        first = T.autograd.grad(loss, weights, retain_graph=True, create_graph=way == "second")
+        loss = loss + sum(g.square().sum() for g in first)
+        return first, T.autograd.grad(loss, weights), raised(lambda: T.autograd.grad(loss, weights))
+
+    compare(program)
 
 
 def test_packed_sequences():

@@ -3,50 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from lazygrad import backends
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.rnn_cells import MODES, Recurrent, plain_mode
+from lazygrad.nn.modules.rnn_steps import Steps, linear
 from lazygrad.nn.modules.utils import new_parameter
 from lazygrad.nn.utils.rnn import PackedSequence, filled_places, packed_like, pad_packed_sequence
-from lazygrad.tensors.autocast import narrowed
-from lazygrad.tensors.base import mode, wrap
-from lazygrad.tensors.composite import Composite, allowing_writes_to_batches
-from lazygrad.tensors.history import Node
-from lazygrad.tensors.ops import creation, pointwise, shapes
-from lazygrad.tensors.ops.neural.dense import affine
+from lazygrad.tensors.ops import pointwise, shapes
 from lazygrad.tensors.ops.neural.dropouts import check_probability
 from lazygrad.tensors.overriding.entries import one_operation
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["GRU", "LSTM", "RNN", "RNNBase"]
-
-_cudnn_linear = allowing_writes_to_batches(Composite(partial(affine, tf32="rnn"), "linear"))
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` under cuDNN's TF32 flag. PyTorch runs its layers on cuDNN, and its cells as ordinary products."""
-    return _cudnn_linear(*narrowed(x, weight, bias)) if backends.cudnn.enabled else F.linear(x, weight, bias)
-
-
-class _Unstack(Node):
-    """Joins the gradients of all steps at once. As views, each step would add one as large as the whole sequence."""
-
-    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        some = next(g for g in gradients if g is not None)
-        return [shapes.stack([creation.zeros_like(some) if g is None else g for g in gradients])]
-
-
-def _time_steps(x: Tensor) -> Sequence[Tensor]:
-    if mode.levels:
-        return x.unbind(0)
-    steps = x.detach().unbind(0)
-    if not (mode.grad and x.requires_grad):
-        return steps
-    node = _Unstack([x._edge()], [step._spec for step in steps])
-    return [wrap(step._value(), (node, t)) for t, step in enumerate(steps)]
 
 
 class RNNBase(Recurrent):
@@ -123,15 +92,15 @@ class RNNBase(Recurrent):
         w_ih, w_hh, b_ih, b_hh = (
             getattr(self, name + suffix) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
         )
-        step, order = MODES[self.mode][0], -1 if suffix.endswith("reverse") else 1
-        outputs = []
-        for t, given in list(enumerate(_time_steps(_linear(x, w_ih, b_ih))))[::order]:
-            new = step(given, _linear(state[0], w_hh, b_hh), *state)
+        steps = Steps(linear(x, w_ih, b_ih), w_hh, b_hh, suffix.endswith("reverse"), are_added=self.mode != "GRU")
+        step, outputs = MODES[self.mode][0], []
+        for t in steps.times:
+            new = step(steps.given[t], steps.recall(t, state[0]), *state)
             if self.proj_size:
-                new = (_linear(new[0], getattr(self, f"weight_hr{suffix}")), new[1])
+                new = (linear(new[0], getattr(self, f"weight_hr{suffix}")), new[1])
             state = new if filled is None else [pointwise.where(filled[t], *x) for x in zip(new, state, strict=True)]
             outputs.append(state[0])
-        return shapes.stack(outputs[::order]), state
+        return steps.join(outputs), state
 
 
 class RNN(RNNBase):
