@@ -74,7 +74,8 @@ class Categorical(Distribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         if not sample_shape and self._has_valid_logits() and "probs" not in vars(self):
-            draw = fastest(next_key(None, self.probs._spec.device), self.probs, keepdim=False)
+            probs = self.probs
+            draw = fastest(next_key(None, probs._spec.device, 0 in probs.shape), probs, keepdim=False)
             return within(draw, 0, self._num_events)
         draws = self.probs.reshape(-1, self._num_events).multinomial(math.prod(sample_shape), replacement=True)
         return draws.T.reshape(self._extended_shape(sample_shape))

@@ -182,3 +182,20 @@ def test_threads_get_each_key_once():
 def test_a_forked_child_goes_on_from_its_parents_state():
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply(keys, ("cpu", GPU)) == keys("cpu", GPU)
+
+
+def test_a_call_with_nothing_to_draw_leaves_the_generator_alone():
+    def program(T, device):
+        F, empty, rows = T.nn.functional, T.ones(0), T.ones(1, 0, 2)
+        calls = [
+            lambda: (T.rand(0), T.randn(2, 0), T.randint(3, (0,)), T.randperm(0), T.randperm(1), T.nn.Linear(0, 0)),
+            lambda: (T.bernoulli(empty), T.poisson(empty), T.normal(empty, 1.0), empty.exponential_()),
+            lambda: (T.multinomial(rows[0], 1), T.distributions.Gamma(empty, 1.0).sample()),
+            lambda: (F.dropout(empty), F.dropout(T.ones(2), 1.0), F.rrelu(empty, training=True)),
+            lambda: F.scaled_dot_product_attention(rows, rows, rows, dropout_p=0.5),
+            lambda: T.randperm(2),
+        ]
+        states = [T.get_rng_state()] + [(call(), T.get_rng_state())[1] for call in calls]
+        return [T.equal(states[0], state) for state in states]
+
+    compare(program)

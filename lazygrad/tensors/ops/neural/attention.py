@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.ops import Op
@@ -97,7 +97,9 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     _check_types(query, key, value, attn_mask, is_causal, scale)
     check_probability(dropout_p, RuntimeError)
-    draw = (next_key(None, query._spec.device), dropout_p) if dropout_p else (None, None)
+    draw: tuple[Any, Any] = None, None
+    if dropout_p:
+        draw = next_key(None, query._spec.device, dropout_p == 1 or 0 in query.shape or 0 in key.shape), dropout_p
     operands = autocast.narrowed(query, key, value, attn_mask)
     output = _attention(*operands, scale, *draw, causal=is_causal, grouped=enable_gqa)[0]
     saved, output._cell = output._cell, Cell(output._cell.value)  # a write then leaves the gradient's copy alone

@@ -36,7 +36,7 @@ def _dropout(x: Value, key: Value, p: Value, *, shared: int) -> Value:
 
 
 def _drawn(x: Tensor, p: float, shared: int) -> Tensor:
-    return _dropout(x, next_key(None, x._spec.device), p, shared=shared)
+    return _dropout(x, next_key(None, x._spec.device, p == 1 or 0 in x._spec.shape), p, shared=shared)
 
 
 _drawn_ = writes.inplace(_drawn)

@@ -27,7 +27,7 @@ _TAIL_TRIES = 12  # from 2 deviations on, all of them fail less than once in a b
 
 def draw(operation: Composite, shape: Sequence[int], to: Target, generator: Generator | None, *operands: Any) -> Tensor:
     """A new tensor from a composite that takes a key, the operands, a shape and a dtype."""
-    key = next_key(generator, to.device)
+    key = next_key(generator, to.device, 0 in shape)
     return to.finish(operation(key, *operands, shape=tuple(shape), dtype=to.dtype, device=to.device))
 
 
@@ -136,7 +136,8 @@ def normal(
     if size is not None or options.keys() - {"out"}:
         raise TypeError("normal: with a tensor for mean or std, the only other arguments are `generator` and `out`")
     places = [x._spec.device for x in (mean, std) if isinstance(x, TensorBase)]
-    key = next_key(generator, max(places, key="cpu".__ne__))  # a scalar on the CPU may meet a tensor on a GPU
+    is_empty = any(0 in x.shape for x in (mean, std) if isinstance(x, TensorBase))
+    key = next_key(generator, max(places, key="cpu".__ne__), is_empty)  # a scalar on the CPU may meet a tensor on a GPU
     return to.finish(_normal_around(key, mean, _deviation(std)))
 
 

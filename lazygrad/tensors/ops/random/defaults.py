@@ -119,8 +119,13 @@ def _first_use(device: str) -> Generator:
         return default_generator.others.setdefault(device, new)
 
 
-def next_key(generator: Generator | None = None, device: str = "cpu") -> ChangingInt:
-    """Reserve the random numbers of one call on a device. One on "meta" uses up none of another device's."""
+def next_key(generator: Generator | None = None, device: str = "cpu", is_unused: bool = False) -> ChangingInt:
+    """Reserve the random numbers of one call on a device.
+
+    One on "meta" uses up none of another device's, and neither does one that has no use for its key, being empty.
+    """
+    if is_unused:
+        device = "meta"
     source = generator_of(device) if generator is None or device == "meta" else generator
     trace = current_trace()
     key: ChangingInt = (source._reserve() if trace is None else trace.draw(source._reserve))[0]

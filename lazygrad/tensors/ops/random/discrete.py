@@ -88,7 +88,9 @@ def _randperm(key: Value, *, shape: tuple[int], dtype: DType) -> Value:
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
-    order = draw(_randperm, shape_of("randperm", (n,)), target("randperm", options, dtypes.int64), generator)
+    shape, to = tuple(shape_of("randperm", (n,))), target("randperm", options, dtypes.int64)
+    key = next_key(generator, to.device, shape[0] < 2)
+    order = to.finish(_randperm(key, shape=shape, dtype=to.dtype, device=to.device))
     return within(order, 0, len(order)) if order.dtype is dtypes.int64 else order
 
 
@@ -158,7 +160,7 @@ def multinomial(
         raise RuntimeError(f"multinomial: the weights must be floats in 1 or 2 dimensions, not {found}")
     if num_samples < 1 or (not replacement and num_samples > input.shape[-1]):
         raise RuntimeError(f"multinomial: cannot draw {num_samples} of {input.shape[-1]} with {replacement=}")
-    weights, key = input.detach(), next_key(generator, input._spec.device)
+    weights, key = input.detach(), next_key(generator, input._spec.device, 0 in input.shape)
     message = "multinomial: the weights hold a NaN, an infinity or a negative number, or are all zero"
     weights = depend(weights, check(_is_distribution(weights), message))
     if num_samples == 1:

@@ -45,8 +45,8 @@ def _standard_gamma(concentration: Value, key: Value, second: Value) -> Value:
 
 
 def standard_gamma(concentration: Tensor, generator: Generator | None = None) -> Tensor:
-    device = concentration._spec.device
-    return _standard_gamma(concentration.detach(), next_key(generator, device), next_key(generator, device))
+    keys = [next_key(generator, concentration._spec.device, 0 in concentration.shape) for _ in range(2)]
+    return _standard_gamma(concentration.detach(), *keys)
 
 
 def _log_chance(k: Value, excess: Value, rate: Value) -> Value:
@@ -77,5 +77,5 @@ def _poisson(rates: Value, key: Value, second: Value) -> Value:
 
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     doubt = check(input >= 0, "poisson: a rate is negative or NaN")
-    keys = [next_key(generator, input._spec.device) for _ in range(2)]
+    keys = [next_key(generator, input._spec.device, 0 in input.shape) for _ in range(2)]
     return depend(_poisson(input.detach(), *keys), doubt)
