@@ -15,7 +15,16 @@ from lazygrad.settings import settings
 from lazygrad.tensors.jit.spies import Watched
 
 _PRECISIONS = ("highest", "high", "medium")
-_asked = SimpleNamespace(deterministic=False, warn_only=False, by_cudnn=False, precision="highest")
+
+
+class _Asked(Watched):
+    """What the program has set, where `settings.numerics` does not keep all of it."""
+
+    def __init__(self) -> None:
+        self.deterministic, self.warn_only, self.by_cudnn, self.precision = False, False, False, "highest"
+
+
+_asked = _Asked()
 
 
 def _change(**switches: bool) -> None:
@@ -75,7 +84,7 @@ def set_num_threads(count: int) -> None:
         warnings.warn(f"{get_num_threads()} CPU threads have started already, and their number is fixed", stacklevel=2)
 
 
-class _Precision:
+class _Precision(Watched):
     """A level of `fp32_precision`. While it is "none", or has never been set, the level above decides."""
 
     def __init__(self, above: _Precision | None = None, default: str = "none", switch: str = "") -> None:
@@ -100,11 +109,9 @@ class _Precision:
 
 
 class _Cudnn(_Precision):
-    enabled = True
-    benchmark = False
-
     def __init__(self, above: _Precision) -> None:
         super().__init__(above)
+        self.enabled, self.benchmark = True, False
         self.conv, self.rnn = _Precision(self, "tf32", "tf32_convolution"), _Precision(self, "tf32", "tf32_rnn")
 
     @property
@@ -132,7 +139,9 @@ class _Cudnn(_Precision):
 
 
 class _Matmul(_Precision):
-    allow_fp16_reduced_precision_reduction = allow_bf16_reduced_precision_reduction = True
+    def __init__(self, above: _Precision) -> None:
+        super().__init__(above, switch="tf32_matmul")
+        self.allow_fp16_reduced_precision_reduction = self.allow_bf16_reduced_precision_reduction = True
 
     @property
     def allow_tf32(self) -> bool:
@@ -171,6 +180,6 @@ class _Module(ModuleType):
 sys.modules[__name__].__class__ = _Module
 _everywhere = _Precision()
 cudnn = _Cudnn(_everywhere)  # in PyTorch its level is that of all CUDA operations
-cuda = SimpleNamespace(matmul=_Matmul(cudnn, switch="tf32_matmul"), is_built=lambda: True)
+cuda = SimpleNamespace(matmul=_Matmul(cudnn), is_built=lambda: True)
 mha = _MultiHeadAttention()
 mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)

@@ -95,6 +95,7 @@ class Follower:
         elif origin is Origin.TRUSTED:
             if frame.f_back in self._frames:
                 self._frames[frame] = False
+                self.reads.uses_numpy |= module.startswith("numpy")
         elif frame.f_back in self._frames or not is_dependency(module) or self.reads.knows(code):
             with self.trace.looking_away():
                 if not self.reads.knows(code) and not self._is_programs(frame.f_back):

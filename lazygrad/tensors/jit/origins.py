@@ -54,7 +54,7 @@ _HARMLESS_NAMES = frozenset(
 
 _IMMUTABLE_TYPE = 1 << 8  # a flag that classes written in Python never have
 _VALUES = (
-    *(types.NoneType, types.EllipsisType, types.NotImplementedType, numbers.Number, str, bytes, range, slice),
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType, numbers.Number, str, bytes, range),
     *(np.generic, np.dtype, enum.Enum, datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
     *(types.CodeType, types.GenericAlias, types.UnionType, types.MemberDescriptorType, types.GetSetDescriptorType),
     *(type(threading.Lock()), type(threading.RLock()), np.finfo, np.iinfo),
@@ -111,7 +111,7 @@ def is_value(x: Any) -> bool:
     kind = type(x)
     if issubclass(kind, tuple | frozenset):
         return all(map(is_value, x))
-    return is_value_type(kind)
+    return is_value((x.start, x.stop, x.step)) if kind is slice else is_value_type(kind)
 
 
 def is_value_type(kind: type) -> bool:

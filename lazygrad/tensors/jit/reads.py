@@ -84,6 +84,8 @@ class Reads:
         self._rules: dict[type, list[Rule]] = {}
         self._queue: deque[tuple[Any, str]] = deque()
         self._bytes, self._reseeds = 0, False
+        self._print_options = _print_options()
+        self.uses_numpy = False
 
     def reach(self, x: Any, name: str) -> None:
         """`name` is that of the variable or attribute that led to it."""
@@ -160,6 +162,8 @@ class Reads:
                 self.refuse(f"it drew from {name}, which is a generator of Python or NumPy")
             elif self._reseeds:
                 self.guards.require(reader, state, name)  # it may have seeded it, and drawn as far as before
+        if self.uses_numpy:  # the text of an array or of one of its numbers may be a result
+            self.guards.require(_print_options, self._print_options, "NumPy's print options")
         if any(function.cache_info().misses != misses for function, misses in self._caches):
             self.refuse("it filled a cache")
         self.guards.unexpected = frozenset(x for x in self.probed if not is_tensor_state(x)) | HOOKS
@@ -215,6 +219,7 @@ class Reads:
 
     def _look_into(self, x: Any, name: str) -> None:
         kind = type(x)
+        self.uses_numpy |= x is np or issubclass(kind, np.ndarray | np.generic)
         if id(x) in self._tallied:
             self.refuse(f"it changed {name}")
         if not (is_immutable(kind) or issubclass(kind, TensorBase | type)) and (
@@ -364,6 +369,10 @@ def _snapshot(x: Any) -> tuple[Any, ...]:
     return array.shape, array.dtype.str, array.tobytes()
 
 
+def _print_options() -> tuple[Any, ...]:
+    return tuple(np.get_printoptions().values())
+
+
 def _generator_state(x: Any) -> bytes:
     if isinstance(x, random.Random):
         return pickle.dumps(random.Random.getstate(x))
@@ -393,6 +402,7 @@ _RULES: dict[type, Rule] = {
     type(functools.cache(int)): Reads._cached,
     types.MethodType: _parts("__self__", "__func__"),
     Override: _parts("own"),
+    slice: _parts("start", "stop", "step"),
     property: _parts("fget", "fset"),
     weakref.ref: Reads._reference,
     contextvars.ContextVar: lambda reads, x, name: reads._reference(partial(x.get, None), name),

@@ -675,3 +675,24 @@ def test_a_profiler_outlasts_a_trace():
         torch.jit(lambda x: x + 1)(one())
         afterwards()
     assert afterwards.__code__ in [entry.code for entry in profile.getstats()] and sys.getprofile() is None
+
+
+def test_settings_of_libraries_and_a_list_inside_a_slice(monkeypatch):
+    def program(T, device):
+        holder, numbers, seen = slice([1.0], None), np.array([1 / 3]), []
+        monkeypatch.setattr(T.backends.cudnn, "benchmark", False)
+
+        def body(x):
+            return x * holder.start[0] + T.backends.cudnn.benchmark, f"{numbers}"
+
+        f = jitted(T, body, most=4)
+        seen += f(T.ones(1)), f(T.ones(1))
+        holder.start[0] = 2.0
+        seen += f(T.ones(1)), f(T.ones(1))
+        T.backends.cudnn.benchmark = True
+        seen += f(T.ones(1)), f(T.ones(1))
+        with np.printoptions(precision=2):
+            seen += f(T.ones(1)), f(T.ones(1))
+        return seen
+
+    compare(program)
