@@ -119,6 +119,7 @@ class FunctionNode(Node):
         super().__init__(edges, _specs(results))
         self.function, self.ctx, ctx._node = function, ctx, weakref.ref(self)
         self.operands: list[Spec | None] = _specs(operands)
+        self.hooks = {-1: {0: function}}  # at no result's position: as for a hook, leaves first get their gradients
 
     def name(self) -> str:
         return f"{self.function.__name__}Backward"

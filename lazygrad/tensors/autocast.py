@@ -39,7 +39,14 @@ state = _State()
 
 def _as_first_cast(x: Any) -> Any:
     """A parameter as it was at its first cast. PyTorch reuses that cast, so a later write goes unseen."""
-    if not state.caches or x._result_of is not None or x._base is not None or mode.inference or mode.levels:
+    if (
+        not state.caches
+        or x._result_of is not None
+        or x._base is not None
+        or x._cut_from
+        or mode.inference
+        or mode.levels
+    ):
         return x
     value = x._value()
     first = state.first_values.setdefault(id(x), (x, value))[1]
@@ -64,7 +71,7 @@ def _cast_all(operands: tuple[Any, ...], to: DType | None, on: Place) -> tuple[A
         if on is not None and (on == "cpu") != (x._spec.device == "cpu"):
             return x
         x = _as_first_cast(x) if x._requires_grad and x.dtype is dtypes.float32 else x
-        if to is None and (x._cell.is_state or (x._requires_grad and x._result_of is None)):
+        if to is None and (x._cell.is_state or (x._requires_grad and x._result_of is None and not x._cut_from)):
             if not mode.grad and state.caches:
                 return kept_casts.kept_cast(x, half, state.block)
             if mode.grad and kept_casts.copies and type(x._cell) is Cell:

@@ -95,9 +95,11 @@ class _Leaves:
         self.reached: list[Tensor] = []
         self._last_use: dict[int, int] | None = None  # for each leaf, the serial of the oldest node that leads to it
 
-    def deliver(self, gradients: Iterable[tuple[Tensor, Tensor]], are_hooked: bool = False) -> None:
+    def deliver(self, gradients: Iterable[tuple[Any, Tensor]]) -> None:
         for x, gradient in gradients:
-            if x._hooks and not are_hooked:
+            if type(x) is tuple:  # one of the `inputs` that is no leaf, and retains its gradient by a hook
+                continue
+            if x._hooks:
                 gradient = _hooked(gradient, x._hooks)
             if x._requires_grad:  # or it was frozen after the forward pass
                 add_to_grad(x, gradient)
@@ -114,7 +116,7 @@ class _Leaves:
 
 
 def _propagate(
-    seeds: Seeds, targets: set[Any] | None, retain: bool, accumulates: bool, leaves: _Leaves | None = None
+    seeds: Seeds, targets: set[Any] | None, retain: bool, leaves: _Leaves | None = None
 ) -> dict[Any, tuple[Any, Tensor]]:
     """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
     useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
@@ -131,22 +133,25 @@ def _propagate(
                 heapq.heappush(queue, (-node.serial, node))
             earlier = waiting[node][position]
             waiting[node][position] = gradient if earlier is None else _accumulate(earlier, gradient)
-        elif targets is None or id(edge) in targets:
+        elif (targets is None or id(edge) in targets) and edge._cut_from is None:
             found[id(edge)] = (edge, _accumulate(found[id(edge)][1], gradient) if id(edge) in found else gradient)
 
     for x, gradient in seeds:
         send(x._edge(), gradient)
     while queue:
         node = heapq.heappop(queue)[1]
-        if (hooks := node.hooks) and leaves is not None and any(hooks.values()):
-            leaves.deliver_finished(found, node, waiting)
+        if hooks := node.hooks:
+            if targets and node not in (useful or ()) and targets.isdisjoint((node, i) for i in range(len(node.specs))):
+                hooks = None  # PyTorch does not visit the node
+            elif leaves is not None and any(hooks.values()):
+                leaves.deliver_finished(found, node, waiting)
         gradients = waiting.pop(node)
         for position, gradient in enumerate(gradients) if hooks or targets else ():
             if gradient is not None:
                 gradients[position] = _hooked(gradient, hooks.get(position)) if hooks else gradient
                 if targets and (node, position) in targets:
                     # PyTorch's `autograd.grad` takes it before the hooks, if the pass goes on through the node.
-                    is_early = not accumulates and useful is not None and node in useful
+                    is_early = useful is not None and node in useful
                     found[node, position] = ((node, position), gradient if is_early else gradients[position])
         if useful is None and type(node) is Shortcut:
             node.choose_route(())
@@ -179,16 +184,20 @@ def add_to_grad(x: Tensor, gradient: Tensor) -> None:
         x._grad = total
 
 
-def differentiate(
-    seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_graph: bool, accumulates: bool = False
-) -> list[Tensor | None]:
-    """The gradient of each input, given pairs of a result and its gradient."""
+def _target_keys(seeds: Seeds, inputs: Sequence[Tensor]) -> list[Any]:
+    """The keys of the inputs of a pass that is about to start, of which a trace is told."""
     keys = [_key(x._edge()) for x in inputs]
+    if (trace := recorder.thread.tape.trace) is not None:
+        trace.begin_gradient([x._edge() for x, _ in seeds], inputs)
+    return keys
+
+
+def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_graph: bool) -> list[Tensor | None]:
+    """The gradient of each input, given pairs of a result and its gradient."""
     enabled, mode.grad = mode.grad, create_graph
     try:
-        if (trace := recorder.thread.tape.trace) is not None:
-            trace.begin_gradient([x._edge() for x, _ in seeds], inputs)
-        found = _propagate(seeds, set(keys), retain, accumulates)
+        keys = _target_keys(seeds, inputs)
+        found = _propagate(seeds, set(keys), retain)
         for key, (edge, gradient) in found.items():
             if type(edge) is not tuple and edge._hooks:
                 found[key] = (edge, _hooked(gradient, edge._hooks))
@@ -232,13 +241,8 @@ def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
 def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> list[Tensor]:
     leaves, enabled, mode.grad = _Leaves(), mode.grad, create_graph
     try:
-        if inputs is None:
-            leaves.deliver(_propagate(seeds, None, retain, True, leaves).values())
-        else:
-            gradients = differentiate(seeds, inputs, retain, create_graph, accumulates=True)
-            pairs = zip(inputs, gradients, strict=True)
-            wanted = [(x, g) for x, g in pairs if g is not None and not x._retains_grad]  # whose hook has added it
-            leaves.deliver(wanted, are_hooked=True)
+        targets = None if inputs is None else set(_target_keys(seeds, inputs))
+        leaves.deliver(_propagate(seeds, targets, retain, leaves).values())
     finally:
         mode.grad = enabled
     return leaves.reached

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import ref
 
@@ -56,6 +57,16 @@ class Cell:
         """Raises if others can see the memory."""
 
 
+class OwnVersion:
+    """The version counter of `x.data` and its views. Added to a cell's version, it counts the write in its stead."""
+
+    count = 0
+
+    def __radd__(self, version: int) -> int:
+        self.count += 1
+        return version
+
+
 class TensorBase:
     """The state of `Tensor`. The defaults stand on the class, so that making a tensor sets two attributes."""
 
@@ -66,9 +77,12 @@ class TensorBase:
     _chain: ViewChain = ()
     _viewed: tuple[Lazy, Lazy] | None = None  # the cell's value, and this view of it
     _base: Tensor | None = None  # the tensor whose history a write to this view changes
+    # A view taken with history off has a weak reference in place of `_base`. It requires grad if that tensor does, and
+    # a gradient that reaches it is dropped.
+    _cut_from: Callable[[], Tensor | None] | None = None
     _requires_grad = False
     _result_of: tuple[Node, int] | None = None
-    _counts_writes = True
+    _counts_writes: bool | OwnVersion = True  # each write adds it to the cell's version
     _tied_version: int | None = None  # of a view with a history of its own, the version that it is the history of
     _grad: Tensor | None = None
     _hooks: dict[Any, Any] | None = None  # of a leaf, on its gradient

@@ -28,8 +28,13 @@ def listed(tensors: Any) -> list[Any]:
     return [tensors] if isinstance(tensors, TensorBase) else list(tensors)
 
 
+def takes_gradient(x: Tensor) -> bool:
+    """A view that was taken with history off takes none, even if it requires grad."""
+    return (edge := x._edge()) is not None and (edge is not x or x._cut_from is None)
+
+
 def _seed(position: int, x: Tensor, gradient: Tensor | None) -> Tensor:
-    if x._edge() is None:
+    if not takes_gradient(x):
         raise RuntimeError(f"element {position} of tensors does not require grad and does not have a grad_fn")
     if gradient is None:
         if x.shape.numel() != 1:
@@ -73,7 +78,11 @@ def backward(
     """Add the gradient of the tensors to the `grad` of each leaf, or of each of `inputs`."""
     targets = None if inputs is None else list({id(x): x for x in checked_inputs(inputs)}.values())
     retain = create_graph if retain_graph is None else retain_graph
-    backpropagate(seeds_of(tensors, grad_tensors), targets, retain, create_graph)
+    seeds = seeds_of(tensors, grad_tensors)
+    for x in targets or ():
+        if not x.is_leaf:
+            x.retain_grad()
+    backpropagate(seeds, targets, retain, create_graph)
 
 
 def _hooks_of(x: Tensor) -> dict[Any, Any]:
@@ -91,7 +100,11 @@ def _hooks_of(x: Tensor) -> dict[Any, Any]:
 class Differentiating(TensorBase):
     @property
     def requires_grad(self) -> bool:
-        return self._requires_grad if self._base is None else self._edge() is not None
+        if self._base is not None:
+            return self._edge() is not None or self._base._requires_grad
+        if self._cut_from is not None and self._result_of is None and (base := self._cut_from()) is not None:
+            return base._requires_grad
+        return self._requires_grad
 
     @requires_grad.setter
     def requires_grad(self: Tensor, wanted: bool) -> None:
@@ -106,11 +119,11 @@ class Differentiating(TensorBase):
             if not requires_grad:
                 raise RuntimeError("you can only change requires_grad flags of leaf variables: use detach()")
         elif not requires_grad:
-            self._requires_grad = False
+            self._requires_grad &= self._cut_from is not None
         elif mode.levels and not self._requires_grad and is_batched(self):
             raise RuntimeError("requires_grad_() cannot be called on a batched tensor inside vmap. Use func.grad.")
         elif self.dtype.is_floating_point:
-            self._requires_grad, self._base = True, None  # history starts here, even for a view
+            self._requires_grad, self._base, self._cut_from = True, None, None  # history starts here, even for a view
         else:
             raise RuntimeError(f"only Tensors of floating point dtype can require gradients, not {self.dtype.name}")
         return self
@@ -149,7 +162,7 @@ class Differentiating(TensorBase):
     def detach_(self: Tensor) -> Tensor:
         if self._base is not None:
             raise RuntimeError("Can't detach views in-place. Use detach() instead.")
-        self._result_of, self._requires_grad = None, False
+        self._result_of, self._requires_grad, self._cut_from = None, False, None
         return self
 
     def backward(

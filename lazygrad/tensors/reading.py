@@ -33,7 +33,7 @@ def _scalar(x: Tensor, error: type[Exception]) -> Any:
 
 
 def _check_exportable(x: Tensor, force: bool = False) -> None:
-    if mode.grad and not force and x._edge() is not None:
+    if mode.grad and not force and x.requires_grad:
         raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
     if x.dtype is dtypes.bfloat16:
         raise TypeError("NumPy has no bfloat16: use tensor.float().numpy()")

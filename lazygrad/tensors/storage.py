@@ -10,7 +10,7 @@ import numpy as np
 
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType, Number
-from lazygrad.tensors.base import TensorBase, mode, wrap
+from lazygrad.tensors.base import OwnVersion, TensorBase, mode, wrap
 from lazygrad.tensors.conversion import clone, move
 from lazygrad.tensors.device import device_name
 from lazygrad.tensors.faults import read
@@ -28,10 +28,10 @@ _OWN_STATE = {*vars(TensorBase), *TensorBase.__annotations__}
 
 def detach(input: Tensor) -> Tensor:
     result = alias(input)
-    if input._requires_grad and input._result_of is None:
+    if input._requires_grad and input._result_of is None and input._cut_from is None:
         input._cell.is_state = True  # a write through the result still goes to a parameter
-    if not input._counts_writes:
-        result._counts_writes = False
+    if input._counts_writes is not True:
+        result._counts_writes = input._counts_writes
     return mode.levels[-1].detach(result) if mode.levels else result
 
 
@@ -60,9 +60,9 @@ class Storing(TensorBase):
 
     @property
     def data(self: Tensor) -> Tensor:
-        """The same storage, with no history. Writes through it are hidden from the version counter."""
+        """The same storage, with no history. Writes through it have a version counter of their own."""
         result = detach(self)
-        result._counts_writes = False
+        result._counts_writes = OwnVersion()
         return result
 
     @data.setter
@@ -81,7 +81,7 @@ class Storing(TensorBase):
             raise RuntimeError("Inference tensors do not track version counter.")
         if (trace := recorder.thread.tape.trace) is not None:
             trace.refuse("it read a tensor's _version")
-        return self._cell.version
+        return self._counts_writes.count if isinstance(self._counts_writes, OwnVersion) else self._cell.version
 
     def as_subclass(self: Tensor, cls: type[Kind]) -> Kind:
         result: Any = self.view(self.shape)
@@ -116,7 +116,7 @@ class Storing(TensorBase):
         follow_growth(self)
         is_parameter = getattr(self, "_is_param", False)
         result = memo[id(self)] = make_subclass(
-            type(self), clone(alias(self)) if is_parameter else self, self._requires_grad
+            type(self), clone(alias(self)) if is_parameter else self, self.requires_grad
         )
         if not is_parameter:  # as in PyTorch, the copy of one shares with no other
             cell = self._cell

@@ -66,7 +66,9 @@ class Tensor(
         reduction.register(cls, reduce_for_process)
 
     __torch_function__: Any = classmethod(default_handler)
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        return id(self)
 
 
 TensorBase.tensor_type = Tensor

@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.signature import Signature
@@ -45,6 +46,10 @@ class View(Composite):
         result._counts_writes = source._counts_writes
         if mode.grad:
             result._base = source if source._base is None else source._base
+        else:
+            result._cut_from = source._cut_from or ref(source if source._base is None else source._base)
+            if source._requires_grad and not mode.levels:
+                result._requires_grad = True
         return result
 
     def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> Signature:

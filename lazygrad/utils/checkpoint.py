@@ -95,7 +95,7 @@ class _Together(Node):
 
 
 def _together(outputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    tracked = {n: x for n, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad}
+    tracked = {n: x for n, x in enumerate(outputs) if isinstance(x, Tensor) and x._edge() is not None}
     node, results = _Together([x._edge() for x in tracked.values()], [x._spec for x in tracked.values()]), [*outputs]
     for position, (n, x) in enumerate(tracked.items()):
         results[n] = x.detach()

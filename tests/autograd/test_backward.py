@@ -195,3 +195,37 @@ def test_a_hook_sees_the_gradients_that_are_finished(way):
         return seen, [x.weight.grad for x in layers]
 
     compare(program)
+
+
+@pytest.mark.parametrize("has_inputs", [False, True])
+def test_a_function_sees_the_gradients_that_are_finished(has_inputs):
+    def program(T, device):
+        first, last, seen = noise(T, device, 2, grad=True), noise(T, device, 2, grad=True, seed=1), []
+
+        def look(gradient):
+            seen.append([None if x.grad is None else x.grad.clone() for x in (first, last)])
+            return gradient
+
+        class Looking(T.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 2)
+            backward = staticmethod(lambda ctx, g: look(g) * 2)
+
+        late = Looking.apply(first * first) * last
+        late.sin().sum().backward(inputs=[first, last, late] if has_inputs else None)
+        first.grad = last.grad = None
+        (early := first * 2).register_hook(look)
+        (early * last).sum().backward(inputs=[first, last] if has_inputs else None)
+        return seen, first.grad, last.grad, late.retains_grad
+
+    compare(program)
+
+
+def test_hooks_off_the_way_to_the_inputs_do_not_run():
+    def program(T, device):
+        x, y, seen = T.ones(2, requires_grad=True), T.ones(2, requires_grad=True), []
+        (aside := y * 2).register_hook(seen.append)
+        aside.retain_grad()
+        (x * aside).sum().backward(inputs=[x], retain_graph=True)
+        return T.autograd.grad((x * aside).sum(), x), x.grad, aside.grad, seen
+
+    compare(program)

@@ -22,7 +22,7 @@ from lazygrad.tensors.jit.conditions import Conditions, sharing
 from lazygrad.tensors.jit.exits import Exits
 from lazygrad.tensors.jit.numbers import Followed
 from lazygrad.tensors.jit.replay import Job, Numbers, Outcome, Replay, Writes
-from lazygrad.tensors.jit.trace import Source, Trace, base_of, twin_of
+from lazygrad.tensors.jit.trace import Source, Trace, base_of, is_cut, twin_of
 from lazygrad.tensors.strides import Forwarding
 
 
@@ -131,7 +131,8 @@ class Conclusion:
             self._cell_places[x._cell] = len(self.cells)
             self.cells.append(x._cell)
         chain = [(step, self._numbers(offsets)) for step, offsets in x._chain]
-        self.replay.outcomes.append(Outcome(target, self._cell_places[x._cell], x._spec, chain, x._requires_grad))
+        outcome = Outcome(target, self._cell_places[x._cell], x._spec, chain, x._requires_grad, is_cut(x))
+        self.replay.outcomes.append(outcome)
         if (base := base_of(x)) is not None:
             self.replay.bases.append((self._tensor_places[id(x.__dict__)], self._place(base)))
 

@@ -74,6 +74,11 @@ class Outcome(NamedTuple):
     spec: Spec
     chain: list[tuple[Signature, Numbers]]
     requires_grad: bool
+    is_cut: bool
+
+
+def _no_tensor() -> None:
+    """Stands for a weak reference to a tensor that is gone."""
 
 
 @dataclass
@@ -203,7 +208,7 @@ class Replay:
 
     def _finish_tensors(self, tensors: list[Any], cells: list[Cell], fed: list[Any]) -> None:
         past = self.past or [x._result_of or x for x in self.tracked(tensors)]
-        for target, cell, spec, chain, requires_grad in self.outcomes:
+        for target, cell, spec, chain, requires_grad, is_cut in self.outcomes:
             if type(target) is int:
                 x = tensors[target]
                 x._chain, x._viewed, x._base, x._result_of, x._requires_grad = (), None, None, None, False
@@ -213,7 +218,7 @@ class Replay:
             if chain:
                 x._chain = chain_of([(step, tuple(offsets.given(fed))) for step, offsets in chain])
             if requires_grad:
-                x._requires_grad = True
+                x._requires_grad, x._cut_from = True, _no_tensor if is_cut else None
         for place, base in self.bases:
             tensors[place]._base = tensors[base]
         if self.exits.borders:

@@ -29,11 +29,16 @@ from lazygrad.tensors.views import whole
 Feed = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 
 
+def is_cut(x: Any) -> bool:
+    """Whether it is a leaf that requires grad only as a view of a tensor that does."""
+    return x._cut_from is not None and x._requires_grad and x._result_of is None
+
+
 def kind_of(x: Any, with_offsets: bool = False) -> tuple[Any, ...]:
     """All that a trace can depend on in a tensor, but for its values, and usually the offsets of its views."""
     views = tuple([(step, tuple(offsets)) if with_offsets else step for step, offsets in x._chain])
     cell = x._cell
-    return cell.spec, x._requires_grad, views, x._result_of is None, cell.strides, with_offsets
+    return cell.spec, x._requires_grad, views, x._result_of is None, cell.strides, is_cut(x), with_offsets
 
 
 def base_of(x: Any) -> Any:
@@ -93,7 +98,8 @@ class Source:
         x = self.tensor
         if self.view_of is not None:  # its history follows from its base's
             return self.is_same_view and x._base is self.view_of.tensor
-        return self.is_same_view and x._result_of is self.border and x._requires_grad == self.kind[1]
+        is_as_tracked = x._requires_grad == self.kind[1] and is_cut(x) == self.kind[5]
+        return self.is_same_view and x._result_of is self.border and is_as_tracked
 
     def restore(self, is_written: bool) -> None:
         x = self.tensor

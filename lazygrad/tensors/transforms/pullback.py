@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.tensors.backward import differentiate
 from lazygrad.tensors.base import TensorBase, mode
-from lazygrad.tensors.gradients import seeds_of
+from lazygrad.tensors.gradients import seeds_of, takes_gradient
 from lazygrad.tensors.transforms.reverse import Reverse
 from lazygrad.tensors.transforms.steps import has_history, recording, same_view
 
@@ -23,7 +23,7 @@ class Pullback:
 
     def __init__(self, function: Function, primals: Sequence[Tensor]) -> None:
         with recording(not mode.inference):
-            self._variables = [same_view(x) if x.requires_grad else x.detach().requires_grad_() for x in primals]
+            self._variables = [same_view(x) if takes_gradient(x) else x.detach().requires_grad_() for x in primals]
             for x in self._variables:
                 x._base = None  # or after a write, its views would take a history that goes around it
             self._outputs, others = function([*self._variables])
@@ -42,7 +42,7 @@ class Pullback:
         return self._differentiate(seeds, retain_graph, create_graph)
 
     def _differentiate(self, seeds: Sequence[Tensor | None], retain: bool, create_graph: bool) -> list[Tensor | None]:
-        pairs = [(y, g) for y, g in zip(self._outputs, seeds, strict=True) if g is not None and y.requires_grad]
+        pairs = [(y, g) for y, g in zip(self._outputs, seeds, strict=True) if g is not None and takes_gradient(y)]
         if not pairs:
             return [None] * len(self._variables)
         return differentiate(seeds_of(*zip(*pairs, strict=True)), self._variables, retain, create_graph)
@@ -58,7 +58,7 @@ class _Nested(Pullback):
         for x in self._variables:
             if not x.dtype.is_floating_point:
                 raise RuntimeError(f"only Tensors of floating point dtype can require gradients, not {x.dtype.name}")
-            x._requires_grad = True
+            x._requires_grad, x._cut_from = True, None
         with level.opened(), recording(not mode.inference):
             self._outputs, others = function([*self._variables])
             self.outputs, self.others = ([*map(level.leave, xs)] for xs in (self._outputs, others))

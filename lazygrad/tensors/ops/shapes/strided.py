@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,9 @@ def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storag
         result._base = input if input._base is None else input._base
         if input._edge() is not None:
             result._result_of, result._requires_grad = views.through_storage(input, result)._result_of, True
+    else:
+        result._cut_from = input._cut_from or weakref.ref(input if input._base is None else input._base)
+        result._requires_grad = input._requires_grad and not mode.levels
     return result
 
 
