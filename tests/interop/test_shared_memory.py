@@ -244,9 +244,7 @@ def test_a_failed_result_is_not_written_to_an_array():
 @pytest.fixture
 def uploaded(monkeypatch):
     sizes = []
-    monkeypatch.setattr(
-        activity, "ended", lambda kind, name, _, **more: name[:3] == "to " and sizes.append(more["bytes"])
-    )
+    monkeypatch.setattr(activity, "listeners", [lambda x: x.name[:3] == "to " and sizes.append(x.details["bytes"])])
     return sizes
 
 
