@@ -35,6 +35,7 @@ META = "meta"  # a device whose values stay pending for ever, so that tensors th
 # Past either limit, pending work runs when the outermost module call ends. Past twice the limit it runs at once.
 MAX_PENDING_CALLS = 8192
 MAX_PINNED_BYTES = 256 << 20
+INFERENCE_SHARE = 8  # of the bytes, after a module call without history: no backward pass could join that work
 
 
 class Tape:
@@ -246,7 +247,7 @@ def flush_held() -> None:
     tape.older, tape.recent, tape.new_bytes = [], [], 0
 
 
-def limit_growth() -> None:
+def limit_growth(is_inference: bool = False) -> None:
     """Run the pending work if it has grown large. Inside a module call it waits longer, to cut each step alike."""
     tape = thread.tape
     if tape.trace is not None:
@@ -256,9 +257,10 @@ def limit_growth() -> None:
         tape.older, tape.recent = _still_pending(tape.older), _still_pending(tape.recent)
         if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS * slack // 2:
             flush_held()
-    if tape.new_bytes > MAX_PINNED_BYTES * slack:
+    most = MAX_PINNED_BYTES // INFERENCE_SHARE if is_inference else MAX_PINNED_BYTES * slack
+    if tape.new_bytes > most:
         tape.older, tape.new_bytes = _still_pending(tape.older), 0
-        if survey(tape.older + tape.recent)[1] > MAX_PINNED_BYTES * slack:
+        if survey(tape.older + tape.recent)[1] > most:
             flush_held()
 
 

@@ -322,3 +322,12 @@ def test_many_tensors_join_with_first_and_second_gradients(join, dim, device):
         return whole, whole.stride(), first, T.autograd.grad(sum(x.square().sum() for x in first), wanted)
 
     compare(program, device, rtol=1e-4, atol=1e-4)
+
+
+def test_an_evaluation_that_reads_nothing_keeps_few_batches():
+    model, batch = lg.nn.Linear(256, 2, device="cpu"), noise(lg, "cpu", 256, 256).numpy()
+    counters.peak_bytes = before = lg.stats().bytes_in_use
+    with lg.no_grad():
+        results = [model(lg.tensor(batch, device="cpu")).mean() for _ in range(600)]
+    assert lg.stats().peak_bytes - before < 300 * batch.nbytes
+    assert lg.stack(results).tolist() == pytest.approx([results[-1].item()] * 600, rel=1e-4)

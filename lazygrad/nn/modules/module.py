@@ -60,7 +60,7 @@ class Module(Hooked, Stateful):
         if not tape.module_depth:
             for note in tape.after_module:
                 note(output)
-            limit_growth()
+            limit_growth(is_inference=not mode.grad)
         return output
 
     _call_impl = _wrapped_call_impl = __call__  # PyTorch's names for it, which wrappers call
