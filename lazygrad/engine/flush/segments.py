@@ -129,9 +129,8 @@ def _repeats_sizes(calls: Sequence[Lazy], period: int) -> bool:
 
 def _segment(calls: Sequence[Lazy], roots: Collection[Lazy]) -> Segment:
     values = [reference for x in calls for reference in x.results or (ref(x),)]
-    return Segment(
-        calls[0].spec.device, [x for reference in values if (x := reference()) is not None and x in roots], values
-    )
+    own_roots = [x for reference in values if (x := reference()) is not None and x in roots]
+    return Segment(calls[0].spec.device, own_roots, values)
 
 
 def _new_turns(program: _Program, pieces: Sequence[str], calls: Sequence[Lazy]) -> list[str]:

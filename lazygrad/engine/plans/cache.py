@@ -172,7 +172,7 @@ class PlanCache:
         is_kept = not any(x.structure.is_effect for x in calls.signatures)
         particulars = sizes.digest, bytes(changing).hex(), built_in.tobytes().hex()
         entry = disk.Entry(self.on_disk(), calls.key, target, *particulars) if self.on_disk and is_kept else None
-        record = entry and entry.read()
+        record = None if entry is None else entry.read()
         was_on_disk = record is not None
         if was_on_disk and diagnostics.is_dumping():
             plan.build(graph(), calls.key.donated, target, device)
@@ -181,6 +181,5 @@ class PlanCache:
             record = record_of(compiled.schedule, compiled.kernels, variables)
             if entry is not None:
                 entry.write(record)
-        return Plan(
-            record, device, variables, lambda: plan.compile_graph(graph(), calls.key.donated, target)
-        ), was_on_disk
+        found = Plan(record, device, variables, lambda: plan.compile_graph(graph(), calls.key.donated, target))
+        return found, was_on_disk

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,7 @@ class CudaDevice(Device):
         self.release_dropped()
         super().empty_pool()
 
-    def build(self, sources: Sequence[Source]) -> list[Any]:
+    def build(self, sources: Iterable[Source]) -> list[Any]:
         self.release_dropped()
         return super().build(sources)
 

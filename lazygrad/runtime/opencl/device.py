@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ class OpenCLDevice(Device):
             elif data.nbytes:
                 self._upload_without_waiting(buffer.handle, offset, data)
 
-    def build(self, sources: Sequence[Source]) -> list[Any]:
+    def build(self, sources: Iterable[Source]) -> list[Any]:
         guard.check()
         return super().build(sources)
 
