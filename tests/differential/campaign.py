@@ -44,8 +44,8 @@ def work(options, number, pipe):
         def writing(self):
             pipe.send(("starting", "# It was writing a program."))
 
-        def compared(self, program, counts):
-            pipe.send(("compared", hashlib.sha256(program.source.encode()).digest(), program.features, counts))
+        def compared(self, program, features, counts):
+            pipe.send(("compared", hashlib.sha256(program.source.encode()).digest(), features, counts))
 
         def failed(self, text):
             pipe.send(("failed", text))

@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
+import tempfile
 import textwrap
 import traceback
 import warnings
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -14,11 +17,14 @@ import torch
 
 import lazygrad
 from differential.bounding import BoundingRunner
-from differential.running import Runner
+from differential.running import LOW_THRESHOLDS, Runner
 from lazygrad.engine import checks, recorder
 from lazygrad.engine.flush.gather import FlushCache
+from lazygrad.engine.flush.segments import Segmenter
 from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.cache import DiskCache
+from lazygrad.runtime.counters import counters
 from lazygrad.schedule import packing
 from lazygrad.settings import settings
 from lazygrad.tensors.ops.creation import host
@@ -50,8 +56,10 @@ def _fresh_lazygrad(device, gpu_schedules):
     opened = open_device(device)
     target = dataclasses.replace(opened.target, emulates_threads=False) if gpu_schedules else opened.target
     with (
+        contextlib.ExitStack() as stack,
+        tempfile.TemporaryDirectory() as folder,  # so that the plans of a planted fault reach no other program
         mock.patch.object(recorder, "flushes", FlushCache()),
-        mock.patch.object(recorder, "plans", PlanCache(on_disk=None)),
+        mock.patch.object(recorder, "plans", PlanCache(functools.cache(lambda: DiskCache(Path(folder))))),
         mock.patch.object(recorder.thread, "tape", recorder.Tape()),
         mock.patch.object(settings, "numerics", settings.numerics._replace(tf32_convolution=False, tf32_rnn=False)),
         mock.patch.object(packing, "MIN_LODGER", 1024),  # or only temporaries of megabytes would live in outputs
@@ -60,11 +68,29 @@ def _fresh_lazygrad(device, gpu_schedules):
         warnings.catch_warnings(action="ignore"),
         lazygrad.device(device),
     ):
+        for module, name, _ in LOW_THRESHOLDS:
+            stack.enter_context(mock.patch.object(module, name, getattr(module, name)))
         try:
             yield
         finally:
             for pending in (checks.undecided, checks.unseen, checks.active):
                 pending.clear()
+
+
+@contextlib.contextmanager
+def engine_features():
+    """A set that gets what the engine has done in the block, for a campaign's tally."""
+    found, loaded, split = set(), counters.plans_loaded, Segmenter.split
+
+    def watched(*args):
+        if pieces := split(*args):
+            found.add("ran in segments")
+        return pieces
+
+    with mock.patch.object(Segmenter, "split", watched):
+        yield found
+    if counters.plans_loaded > loaded:
+        found.add("loaded plans from disk")
 
 
 def check(source, device="cpu", gpu_schedules=False):

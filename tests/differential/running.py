@@ -12,12 +12,28 @@ from torch._C import _functorch
 import lazygrad
 from differential.composites import PlainNorms
 from differential.inputs import HELPERS, Inputs, dtype_name, helper
+from lazygrad.engine import recorder
+from lazygrad.engine.flush import gather, segments
+from lazygrad.engine.flush.gather import FlushCache
+from lazygrad.engine.plans import layout
+from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.tensors import faults
 
 _ABOUT_VALUES = re.compile(
     "out of (range|bounds|DATA bounds)|ZeroDivisionError|Class values|one_hot: a class", re.IGNORECASE
 )
 _NO_VALUES = np.zeros(0)
+LOW_THRESHOLDS = (
+    (segments, "MIN_CALLS", 4),
+    (segments, "MIN_LOOP_CALLS", 4),
+    (segments, "MIN_TURNS", 3),
+    (segments, "MIN_WEIGHT_READS", 3),
+    (segments, "MIN_RAGGED_SIZES", 2),
+    (segments, "CHANGING_COUNTS", 2),
+    (segments, "MIN_SEGMENT_CALLS", 4),
+    (gather, "MANY_STEPS", 4),
+    (layout, "SMALL_BYTES", 256),
+)
 
 
 class Reading(NamedTuple):
@@ -180,6 +196,42 @@ class Runner(Inputs):
                 return self.unshared(pull_back(*self._directions(seed, [y]))[0])
 
         return call
+
+    # Loops
+
+    @helper
+    def loop(self, function, x, turns, join, weight=None, is_ragged=False, reads=0):
+        """The last state, and the results of all turns. Each turn clamps the state, so most values stay exact."""
+        T, state, results = self.T, x.clone(), []
+        for turn in range(turns):
+            y = function(state[turn % len(state) :] if is_ragged else state)
+            results.append(y)
+            if reads and turn % reads == reads - 1:
+                self.read(y)
+            state = y.to(x.dtype) + turn if y.shape == x.shape else state + y.sum().clamp(-1, 1).to(x.dtype)
+            state = (state if weight is None else state @ weight).clamp(0 if x.dtype is T.uint8 else -3, 3)
+        if is_ragged:
+            return state, T.cat([y.flatten() for y in results])
+        if join != "write":
+            return state, (T.stack if join == "stack" else T.cat)(results, -1)
+        whole = y.new_zeros(turns, *y.shape)
+        for turn, y in enumerate(results):
+            whole[turn] = y
+        return state, whole
+
+    # The engine. `checking` undoes both.
+
+    @helper
+    def lower_thresholds(self):
+        """So that the loops of a small program are cut, and its temporaries are packed tightly."""
+        for module, name, value in () if self.is_oracle else LOW_THRESHOLDS:
+            setattr(module, name, value)
+
+    @helper
+    def forget_plans(self):
+        """As in a new process, which finds them on disk."""
+        if not self.is_oracle:
+            recorder.flushes, recorder.plans = FlushCache(), PlanCache(recorder.plans.on_disk)
 
     # Running and reading
 

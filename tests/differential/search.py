@@ -9,7 +9,7 @@ from typing import NamedTuple
 import hypothesis
 
 import lazygrad
-from differential.checking import Refused, check
+from differential.checking import Refused, check, engine_features
 from differential.program import Program
 from differential.sketches import sketches
 from differential.writing import write
@@ -44,7 +44,7 @@ class Search:
     def starting(self, source):
         """A program is about to run."""
 
-    def compared(self, program, counts):
+    def compared(self, program, features, counts):
         """A program has agreed, and is no part of shrinking a failure."""
 
     def failed(self, text):
@@ -111,7 +111,8 @@ class Search:
     def _error(self, program, source):
         self.starting(source)
         try:
-            counts = check(source, self.device, self.gpu_schedules)
+            with engine_features() as features:
+                counts = check(source, self.device, self.gpu_schedules)
         except Refused:
             return None
         except Exception as error:
@@ -119,7 +120,7 @@ class Search:
             self._require_working_device()
             return error
         if self.failure is None:
-            self.compared(program, counts)
+            self.compared(program, program.features | features, counts)
         return None
 
     def _require_working_device(self):

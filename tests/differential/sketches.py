@@ -21,7 +21,7 @@ _WEIGHTS |= {
 }
 _WEIGHTS |= {"read": 2, "realize": 2, "keep": 2}
 _WEIGHTS |= {"layout": 4, "storage": 2, "resize": 1, "import": 1, "export": 2, "array_write": 3}
-_WEIGHTS |= {"bad_value": 3, "bad_write": 2, "transform": 5}
+_WEIGHTS |= {"bad_value": 3, "bad_write": 2, "transform": 5, "loop": 3}
 _THEMES = ("small",) * 24 + ("long",) * 3 + ("matrices", "images", "heads")
 
 

@@ -4,12 +4,12 @@ import pytest
 from conftest import BACKENDS, EVERYWHERE
 
 import lazygrad
-from differential.checking import check
+from differential.checking import check, engine_features
 from differential.formulas import ARRAY_LAYOUTS, EXPORTS, IMPORTS
 from differential.search import DeviceLost, Search
 from differential.sketches import Sketch, Step
 from differential.writing import write
-from lazygrad.engine.flush import liveness
+from lazygrad.engine.flush import liveness, segments
 from lazygrad.engine.plans.key import PlanKey
 from lazygrad.schedule import align
 from lazygrad.tensors.jit.replay import Replay
@@ -26,6 +26,7 @@ def test_programs_agree_with_pytorch(device, seed):
 def test_programs_have_every_feature():
     """Their sketches have only the rarer kinds of step."""
     kinds = ("layout", "storage", "resize", "import", "export", "array_write", "bad_value", "bad_write", "transform")
+    kinds += ("loop",)
     runs, found = [{"n0": 2, "n1": 3, "n2": 4, "c0": 1, "c1": 2}] * 4, set()
     for seed in range(60):
         steps = [Step(kind, 0, 0, 100 * seed + place) for place, kind in enumerate(kinds)]
@@ -35,7 +36,25 @@ def test_programs_have_every_feature():
         *("stride()", "memory_format", "as_strided", "view(dtype)", "resize", "write that an array sees"),
         *(f"{how} {what}" for how in ("known", "computed") for what in ("bad index", "zero divisor")),
         *("write with a bad value", "vmap", "jvp", "dual", "vjp", "nested transforms", "derivative with a history"),
+        *("loop that reads a weight", "loop whose sizes change", "read in a loop", "loop with a history", "restart"),
     }
+
+
+def test_loops_run_in_segments_and_plans_come_from_disk():
+    source = """
+        def program(c4, c5):
+            if c5: forget_plans()
+            lower_thresholds()
+            x, w = new(1, [2, 3]), new(2, [3, 3]).requires_grad_()
+            state, results = loop(T.relu, x, c4, "stack", weight=w)
+            read(state, *gradients(3, results, [w]))
+
+        RUNS = [dict(c4=9, c5=0), dict(c4=5, c5=0), dict(c4=9, c5=1)]
+    """
+    before = segments.MIN_CALLS
+    with engine_features() as found:
+        check(source)
+    assert found == {"ran in segments", "loaded plans from disk"} and before == segments.MIN_CALLS
 
 
 def test_the_helpers_let_a_jitted_function_be_replayed(monkeypatch):

@@ -2,18 +2,16 @@
 
 import math
 import re
-import textwrap
 
 from differential.derivatives import is_curved
 from differential.formulas import FAMILIES
-from differential.trials import REFUSALS, Unfit, named_in, overlaps_itself
+from differential.functions import as_function, write_body, writes, written_outside
+from differential.trials import Unfit, overlaps_itself
 
 # The outermost first. Dual tensors do not nest.
 _NESTS = ("vmap",) * 5 + ("jvp",) * 3 + ("dual", "dual", "vjp", "vmap vmap", "vmap jvp", "jvp vmap", "dual vmap")
 _NESTS += ("vmap vjp", "vmap vjp", "vjp vmap")
 _SECOND_ORDER = ("jvp jvp", "jvp vjp", "vjp jvp", "vmap jvp vjp")
-_KINDS = ("pointwise", "pointwise", "rounding", "rounding", "view", "reshape", "write", "write", "reduction", "copy")
-_KINDS += ("reduction", "indexing", "product", "convolution", "attention")
 
 
 def add_transform(writer, x):
@@ -31,23 +29,18 @@ def add_transform(writer, x):
     axes, item = _axes(writer, nest, x)
     start, defined, unread = len(writer.draft), list(writer.defined), list(writer.unread)
     parameters = [writer.define(item.format(name))[0] for name in arguments]
-    result = _write_body(writer, parameters, max(1, *_batches(writer, x, axes)))
+    result = write_body(writer, parameters, max(1, *_batches(writer, x, axes)))
     rank = min(value.ndim for value in writer.values(result))
     if derives and not all(value.is_floating_point() for value in writer.values(result)):
         result += ".float()"
-    body, inner = writer.draft[start + len(parameters) :], writer.defined[len(defined) :]
-    captured = [name for name in named_in(" ".join(line.text for line in body)) if name not in inner]
-    written = _written_outside(writer, body, dict(zip(parameters, arguments, strict=True)), captured)
+    function, text, body, captured = as_function(writer, start, defined, parameters, result)
+    written = written_outside(writer, body, dict(zip(parameters, arguments, strict=True)), captured)
     if derives and writer.is_odd and any(map(writer.is_tracked, captured)):
         raise Unfit  # a gradient of the result would be a second derivative
 
     if 0 in _batches(writer, x, axes) and any("convolution" in line.features for line in body):
         raise Unfit  # over no items, PyTorch gives a convolution a wrong shape
 
-    function = writer.name("f")
-    text = "\n".join([*(line.text for line in body), f"return {result}"])
-    text = f"def {function}({', '.join(parameters)}):\n{textwrap.indent(text, '    ')}\n"
-    text = re.sub(r"\bv(\d+)\b", lambda match: f"u{match[1]}" if match[0] in inner else match[0], text)
     has_history = any(map(writer.is_tracked, arguments + captured))
     if derives and sum(name != "vmap" for name in nest) + has_history > 1:
         # PyTorch's `.data` leaves the outer derivatives on, where its `detach` does not.
@@ -57,7 +50,7 @@ def add_transform(writer, x):
     if not set(written).isdisjoint(captured):
         writer.restart()  # the example has written to it too
     function = _wrapped(writer, function, list(zip(nest, axes, strict=True)), x, rank)
-    features = {*nest, *["nested transforms"] * (len(nest) > 1), *["write under a transform"] * _writes(body)}
+    features = {*nest, *["nested transforms"] * (len(nest) > 1), *["write under a transform"] * writes(body)}
     if has_history:
         features.add("derivative with a history" if derives else "vmap with a history")
     call, count = f"{function}({', '.join(arguments)})", None
@@ -111,43 +104,3 @@ def _batches(writer, x, axes):
     """How many items the function runs for, in each run."""
     shapes = [list(value.shape) for value in writer.values(x)]
     return [math.prod(shape.pop(axis) for axis in axes if axis is not None) for shape in shapes]
-
-
-def _write_body(writer, parameters, batch):
-    """Its lines are tried on an example first. It gives the variable to return."""
-    outer, writer.is_in_function, writer.batch = writer.operands, True, batch
-    latest, known = parameters[0], list(parameters)
-    try:
-        for _ in range(writer.random.randint(1, 3)):
-            writer.operands = known + writer.random.sample(outer, min(len(outer), 1))
-            kind = writer.random.choice(_KINDS + (writer.theme.layer,) * 15 * bool(writer.theme.layer))
-            start, count = len(writer.draft), len(writer.defined)
-            try:
-                writer.add_formula(kind, latest)
-            except REFUSALS:
-                if kind == "write":
-                    raise
-                del writer.draft[start:], writer.defined[count:]
-                continue
-            known += writer.defined[count:]
-            latest = writer.random.choice(writer.sharing(latest)) if kind == "write" else writer.defined[-1]
-    finally:
-        writer.operands, writer.is_in_function, writer.batch = outer, False, 1
-    if latest == parameters[0] and not _writes(writer.draft):
-        raise Unfit
-    return latest
-
-
-def _writes(lines):
-    return any("write" in line.features for line in lines)
-
-
-def _written_outside(writer, body, arguments, captured):
-    """The variables outside the function that it writes to. The example has hidden what the arguments share."""
-    targets = {y for line in body if "write" in line.features for y in writer.sharing(named_in(line.text)[0])}
-    written = [name for parameter, name in arguments.items() if parameter in targets]
-    others = [name for name in captured if name in targets]
-    for names, read in ((written, captured), (others, arguments.values())):
-        if any(not set(writer.check_writable(name)).isdisjoint(read) for name in names):
-            raise Unfit  # the write may overlap what it reads
-    return written + others

@@ -7,7 +7,7 @@ import re
 
 import torch
 
-from differential import arrays, bad_values, derivatives, transforms
+from differential import arrays, bad_values, derivatives, loops, transforms
 from differential.checking import plain_pytorch
 from differential.formulas import FAMILIES, POLES, THEMES, WORDS
 from differential.inputs import MAX_ELEMENTS, dtype_name
@@ -22,7 +22,7 @@ _ONCE = "if c2: "
 _FRESH = re.compile("`(.*?)`")
 _MAY_ALIAS = ("view", "reshape", "layout", "storage")
 # The features of lines whose gradient may read their tensors.
-_MAY_SAVE = {*FAMILIES, "gradient", "second gradient", "transform", "attempt"} - {*_MAY_ALIAS}
+_MAY_SAVE = {*FAMILIES, "gradient", "second gradient", "transform", "loop", "attempt"} - {*_MAY_ALIAS}
 _HIDES_WRITES = re.compile(r"\.data\b|exportable|\ba\d+\b")  # from the version counter of another tensor
 _STEPS = {
     "import": arrays.add_import,
@@ -34,6 +34,7 @@ _STEPS = {
     "second_gradient": derivatives.add_second_gradient,
     "backward": derivatives.add_backward,
     "transform": transforms.add_transform,
+    "loop": loops.add_loop,
 }
 
 
@@ -45,7 +46,11 @@ def write(sketch):
 class Writer(Trials):
     def __init__(self, sketch):
         self.sketch, self.theme, self.is_odd = sketch, THEMES[sketch.theme], sketch.is_odd
-        super().__init__(sketch.runs, sketch.details, MAX_ELEMENTS if self.theme.layer else MAX_ELEMENTS // 4)
+        self.has_loop, self.all_runs = any(step.kind == "loop" for step in sketch.steps), sketch.runs
+        if self.has_loop:
+            turns = loops.TURNS[sketch.details % len(loops.TURNS)]
+            self.all_runs = [run | {"c4": count} for run, count in zip(sketch.runs, turns, strict=False)]
+        super().__init__(self.all_runs, sketch.details, MAX_ELEMENTS if self.theme.layer else MAX_ELEMENTS // 4)
         self.operands, self.arrays, self.doubtful = [], [], []  # the tensors, arrays and attempts that steps may use
         self.labels, self.unread, self.is_in_function = {}, [], False
 
@@ -69,8 +74,13 @@ class Writer(Trials):
         self.lines += [Line(f"read({', '.join(names)})", ()) for names in (last[:together], last[together:]) if names]
         held = frozenset(x for x in self.operands + self.arrays if self.random.random() < 0.15)
         are_bad = self.random.choice(((0, 0, 1, 0), (1, 0, 0, 1), (0, 1, 0, 1), (0, 0, 0, 1), (1, 1, 1, 0)))
-        runs = tuple(run | {"c2": int(n == 2), "c3": are_bad[n]} for n, run in enumerate(sketch.runs))
-        return Program(tuple(self.lines), runs, held)
+        runs = [run | {"c2": int(n == 2), "c3": are_bad[n], "c5": 0} for n, run in enumerate(self.all_runs)]
+        if self.random.random() < (0.85 if self.has_loop else 0.3):
+            self.lines.insert(0, Line("lower_thresholds()", ("low thresholds",)))
+        if self.random.random() < 0.25:
+            self.lines.insert(0, Line("if c5: forget_plans()", ("restart",)))
+            runs += [runs[0] | {"c5": 1}, *runs[1:2]]
+        return Program(tuple(self.lines), tuple(runs), held)
 
     def cross_border(self):
         """Gradients do not pass into or out of a jitted function."""
