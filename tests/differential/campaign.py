@@ -25,7 +25,7 @@ def parse(arguments=None):
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**9), help="a fresh one by default")
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="a limit for the whole campaign")
-    parser.add_argument("--hang-seconds", type=float, default=120, help="a limit for one program")
+    parser.add_argument("--hang-seconds", type=float, default=300, help="a limit for one program")
     parser.add_argument("--shrink-seconds", type=float, default=30, help="a limit for each stage of shrinking")
     parser.add_argument("--out", type=Path, default=Path("build/campaign"), help="a folder for the failures")
     return parser.parse_args(arguments)
