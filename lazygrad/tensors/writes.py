@@ -159,7 +159,11 @@ def _snapshot(x: Tensor) -> Tensor:
 def overwrite(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
     """As `assign`, for a source that was not computed from `target`, whose old history then gets zeros."""
     check_writable(target)
-    return assign(target, _overwrite(_snapshot(target), source) if mode.grad and target._edge() is not None else source)
+    if mode.grad and target._edge() is not None:
+        source = _overwrite(_snapshot(target), source)
+    elif mode.grad and mode.levels:
+        source = mode.levels[-1].overwriting(target, source)
+    return assign(target, source)
 
 
 def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:

@@ -8,6 +8,26 @@ from runtime.handwritten import run_python
 from differential.checking import check
 
 FOUND = {
+    "what a transform overwrites gets a gradient of zeros": """
+        def program():
+            x, y = new(1, [3, 4]).requires_grad_(), new(2, [3, 4]).requires_grad_()
+            for function in (vmap(T.Tensor.copy_), vmap(jvp(70, T.Tensor.copy_))):
+                read(*gradients(53, function(x + 1, y), [x, y], second=True))
+
+        RUNS = [{}]
+    """,
+    "an item keeps its gaps under an inner transform": """
+        def program():
+            def function(u):
+                y = u * u
+                y.contiguous()[1:].mul_(2)
+                return y
+
+            for inner in (jvp(1, function), vjp(2, function), jvp(1, vjp(2, function))):
+                read(row_major(vmap(inner, 1)(new(8, [3, 4]))))
+
+        RUNS = [{}]
+    """,
     "full_like keeps the place of a batch": """
         def program():
             read(vmap(lambda u: T.full_like(u.T, 2), 1, 1)(new(13, [2, 3, 4])))

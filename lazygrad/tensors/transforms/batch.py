@@ -131,6 +131,11 @@ class Batch(Level):
                 self._interleaved[x._cell] = whole
                 with_strides(x, whole[1:])
 
+    def keep_gaps(self, model: Tensor, x: Tensor) -> None:
+        if (steps := self._interleaved.get(model._cell)) and steps[1:] == _strides_of(model._cell):
+            self._interleaved[x._cell] = (steps[0], *strides.strides(model))
+            with_strides(x, strides.strides(model))
+
     def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
         with self.below():
             in_dims = [None if x is y else 0 for x, y in zip(given, lowered, strict=True)]

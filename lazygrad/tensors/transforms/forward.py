@@ -301,7 +301,7 @@ class Forward(Level):
         cell.tangent, cell.has_base = lambda: tangent, is_recording
         if is_copied:
             self._compact[cell] = tangent
-        result = cell.tensor(strides.strides(primal))
+        result = steps.with_gaps_of(primal, cell.tensor(strides.strides(primal)))
         result._result_of, result._requires_grad = history, history is not None  # type: ignore[assignment]
         self._duals.append(ref(result))
         self._watch(tangent, cell)

@@ -83,6 +83,9 @@ class Level:
     def lay_out_like(self, model: Tensor, x: Tensor) -> None:
         """Told of a new tensor that is to keep the order of another's axes, as `zeros_like` does."""
 
+    def keep_gaps(self, model: Tensor, x: Tensor) -> None:
+        """Told of a new tensor with which an inner level stands in for another."""
+
     def written(self, owner: Tensor) -> None:
         """If it has tangents, it is told of each write, and is the innermost level meanwhile."""
 
@@ -136,6 +139,7 @@ class Level:
     is_differentiated = staticmethod(writing.is_differentiated)
     detach = staticmethod(writing.detached)
     hides_write = staticmethod(writing.hides_write)
+    overwriting = staticmethod(writing.overwriting)
     prepare_write = staticmethod(writing.prepared)
     move = staticmethod(opaque.moved)
     with_rule = staticmethod(opaque.ruled)

@@ -22,7 +22,7 @@ from lazygrad.tensors.transforms.level import Level
 from lazygrad.tensors.transforms.opaque import Opaque, Outputs
 from lazygrad.tensors.transforms.physical import running
 from lazygrad.tensors.transforms.proxy import Proxy
-from lazygrad.tensors.transforms.steps import has_history, recording, renewed, snapshot
+from lazygrad.tensors.transforms.steps import has_history, recording, renewed, snapshot, with_gaps_of
 from lazygrad.tensors.views import alias
 from lazygrad.tensors.writes import assign
 
@@ -63,7 +63,7 @@ class Reverse(Level):
             with recording(self.records_outside):
                 return self.lifted(source)._value()
 
-        return Proxy(source, read, write).tensor(strides.strides(source))
+        return with_gaps_of(source, Proxy(source, read, write).tensor(strides.strides(source)))
 
     def leave(self, x: Tensor) -> Tensor:
         """A tensor for the levels below."""
@@ -92,7 +92,7 @@ class Reverse(Level):
         is_tracked = mode.grad and True in owned and bool(signature.floating)
         enabled, mode.grad = mode.grad, mode.grad and self.records_outside
         try:
-            lowered = [self.lowered(x) if is_owned else x for x, is_owned in zip(tensors, owned, strict=True)]
+            lowered = [with_gaps_of(x, self.lowered(x)) if own else x for x, own in zip(tensors, owned, strict=True)]
             results = apply(signature, lowered, numbers, (), site)
             if not is_tracked:
                 return results
@@ -100,7 +100,7 @@ class Reverse(Level):
         finally:
             mode.grad = enabled
         for i in signature.floating:
-            results[i] = self._adopted(results[i])
+            results[i] = with_gaps_of(results[i], self._adopted(results[i]))
         if any(x._requires_grad for x in operands):
             remember(signature, operands, numbers, results, site)
             if leads_to_zeros(signature, numbers) and any(has_history(x, mode.levels) for x in lowered):

@@ -65,6 +65,13 @@ def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     return x
 
 
+def with_gaps_of(model: Tensor, x: Tensor) -> Tensor:
+    """`x`, which is new, with the gaps that a batch leaves in `model`. They decide what `contiguous` copies."""
+    for level in mode.levels:
+        level.keep_gaps(model, x)
+    return x
+
+
 def step_of(identity: View, spec: Spec) -> ViewStep:
     """A view of the whole, for a chain. It records no call, since the level of a batched value may be off the stack."""
     if (signature := identity.signatures.get((spec,))) is None:

@@ -83,6 +83,11 @@ def batched_like(model: Tensor, x: Tensor) -> Tensor:
     return x
 
 
+def overwriting(target: Tensor, source: Any) -> Any:
+    """The source, with a gradient of zeros for the history that the levels keep for the target."""
+    return _spread(wrap(target._value()), source) if has_history(target, mode.levels) else source
+
+
 def _is_stopped(x: Tensor) -> bool:
     return any(signature.name.endswith(_STOPS) for signature, _ in x._chain)
 
