@@ -80,9 +80,11 @@ def step_of(identity: View, spec: Spec) -> ViewStep:
 
 
 def viewed(x: Tensor, path: Iterable[ViewStep]) -> Tensor:
-    """The view of `x` that the steps lead to."""
+    """The view of `x` that the steps lead to. With history off it is detached, unlike a program's view."""
     for signature, numbers in path:
         x = same_view.finish(signature, [x], numbers)
+        if not mode.grad:
+            x._requires_grad, x._cut_from = False, None
     return x
 
 
