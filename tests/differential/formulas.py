@@ -286,7 +286,7 @@ BAD_READS = (
     (_EACH, "{x}.scatter_add({d}, {p}, {x})"),
     ("misplaced({s}, [{k}], {x}.numel())", "{x}.take({p})"),
     ("misplaced({s}, {x}.sum(1).shape, {x}.shape[1])", "F.cross_entropy({x}, {p}, reduction='{reduction}')"),
-    ("misplaced({s}, [len({x}), {k}], {x}.shape[1])", "vmap(lambda row, at: row[at])({x}, {p})"),
+    ("misplaced({s}, [len({x}), {k}], {x}.shape[1])", "row_major(vmap(lambda row, at: row[at])({x}, {p}))"),
     (_DIVISORS, "{x} // {p}"),
     (_DIVISORS, "{x} % {p}"),
     (_LONG_DIVISORS, "({x} > 0).long().fmod({p})"),
