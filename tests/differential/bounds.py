@@ -14,6 +14,7 @@ from differential import rules
 
 _ONLY_METADATA = {"_unsafe_view", "squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "_local_scalar_dense"}
 _ONLY_METADATA |= {"resize_", "set_"}
+_LARGE = 1 << 18  # bytes
 
 
 @contextlib.contextmanager
@@ -119,8 +120,18 @@ class Bounds(TorchDispatchMode):
             found = next((memory for memory in self._exported if memory.contains(storage)), None)
             if found is None and not creates:
                 return None
+            if storage.nbytes() >= _LARGE:
+                self._forget_unused()
             self._memories[storage] = found or Memory(storage)
         return self._memories[storage]
+
+    def _forget_unused(self):
+        """Or every temporary of a program would stay, with its bounds. A count of 1 is this table's own."""
+        self._memories = {
+            storage: memory
+            for storage, memory in self._memories.items()
+            if torch._C._storage_Use_Count(storage._cdata) > 1
+        }
 
     def export(self, x):
         """Other storages may be made over its memory from now on."""
@@ -171,6 +182,7 @@ class Bounds(TorchDispatchMode):
         for position, result in enumerate(results if isinstance(results, tuple | list) else [results]):
             if isinstance(result, torch.Tensor) and _has_data(result):
                 self.note(result, *call.bound(result, position))
+        call.release()
         return results
 
 

@@ -58,6 +58,10 @@ class Call:
         is_signed = self.name in KEEP_SIGNS and not self.bounds.in_gradient
         return error, is_signed and all(map(self.bounds.is_signed, self.numbers))
 
+    def release(self):
+        """The keys of what it has worked out lead back to it, so large tensors would wait for the cycle collector."""
+        self._known.clear()
+
     def meets_missing_tangent(self):
         """Some of PyTorch's products skip one. Others take zeros for it, which make a NaN of an infinity."""
         factors = self.numbers[-2:] if self.bounds.in_forward_mode and self.name in PRODUCTS else ()
@@ -71,18 +75,17 @@ class Call:
 
     def on(self, replace, name=None, args=None):
         """The result if each floating operand is replaced."""
-
-        def replaced(arg):
-            if isinstance(arg, list | tuple):
-                return [*map(replaced, arg)]
-            return replace(arg) if isinstance(arg, torch.Tensor) and self.is_number(arg) else arg
-
         if replace not in self._known:
             self._known[replace] = getattr(torch.ops.aten, name or self.name)(
-                *replaced(args or self.args), **self.kwargs
+                *self._replaced(replace, args or self.args), **self.kwargs
             )
         results = self._known[replace]
         return results[self.position] if isinstance(results, tuple | list) else results
+
+    def _replaced(self, replace, arg):
+        if isinstance(arg, list | tuple):
+            return [self._replaced(replace, x) for x in arg]
+        return replace(arg) if isinstance(arg, torch.Tensor) and self.is_number(arg) else arg
 
     def wide(self):
         return self.on(torch.Tensor.double).double()

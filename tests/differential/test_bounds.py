@@ -89,6 +89,13 @@ def test_a_product_may_lose_every_small_term_that_follows_a_large_one():
     assert (center - error <= 2**24).all() and (error < 2100).all()
 
 
+def test_the_bounds_of_large_temporaries_are_dropped_and_no_others():
+    runner = BoundingRunner()
+    source = "def program():\n x = y = new(0, [1 << 17]).exp()\n for _ in range(20): x = x.sin()\n read(y)\nRUNS = [{}]"
+    _, error, _ = runner.execute(source)[0].values
+    assert (error > 0).all() and len(runner.bounds._memories) < 10
+
+
 def lines(*body):
     return "wrong = T.__name__ == 'lazygrad'\ndef program():\n    x = new(0, [4, 6])\n    {}\nRUNS = [{{}}]".format(
         "\n    ".join(body)
