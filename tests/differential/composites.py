@@ -14,6 +14,17 @@ from differential.bounds import unobserved
 from differential.rules import epsilon, least, widened
 
 
+def _unwrapped(x):
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
+
+
+def _is_empty_batch_of_scalars(x):
+    """It has nothing to bound, and PyTorch's arithmetic on it fails, since that looks at the first item."""
+    return isinstance(x, torch.Tensor) and not x.ndim and not _unwrapped(x).numel()
+
+
 class Composites(TorchFunctionMode):
     replaced = frozenset(
         [torch.Tensor.softmax, torch.Tensor.log_softmax, torch.Tensor.var, F.cross_entropy, F.gelu, F.silu]
@@ -26,7 +37,7 @@ class Composites(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if function not in self.replaced:
+        if function not in self.replaced or _is_empty_batch_of_scalars(args[0]):
             return function(*args, **kwargs)
         with _disable_current_modes():
             steps = function(*args, **kwargs).stride()  # which decide what later lines share. It checks, too.
@@ -73,9 +84,7 @@ class Composites(TorchFunctionMode):
 
     def einsum(self, *operands):
         """PyTorch takes a sum of one term for a product, which can be a negative zero."""
-        result = inner = torch.einsum(*operands)
-        while torch._C._functorch.is_functorch_wrapped_tensor(inner):
-            inner = torch._C._functorch.get_unwrapped(inner)
+        inner = _unwrapped(result := torch.einsum(*operands))
         with unobserved():
             self.bounds.note(inner, self.bounds.error(inner), is_signed=False)
         return result

@@ -96,6 +96,12 @@ def test_the_bounds_of_large_temporaries_are_dropped_and_no_others():
     assert (error > 0).all() and len(runner.bounds._memories) < 10
 
 
+@pytest.mark.parametrize("shape", [[0], [2, 0]])
+def test_the_bounds_follow_a_composite_over_an_empty_batch(shape):
+    source = f"def program(): read(jvp(1, vmap(lambda u: u.var(0, correction=0), -1))(new(0, {shape})))\nRUNS = [{{}}]"
+    assert BoundingRunner().execute(source)[0].values[0].shape == (2, 0)
+
+
 def lines(*body):
     return "wrong = T.__name__ == 'lazygrad'\ndef program():\n    x = new(0, [4, 6])\n    {}\nRUNS = [{{}}]".format(
         "\n    ".join(body)

@@ -94,9 +94,10 @@ def _is_stopped(x: Tensor) -> bool:
 
 def hides_write(target: Tensor, source: Any) -> bool:
     """Whether a write to `target` leaves every history alone, and so may reach a leaf."""
-    if _is_stopped(target) and isinstance(source, TensorBase):
-        _check_has_no_derivative(source, is_stopped=True)
-    return _is_stopped(target)
+    is_stopped, is_tensor = _is_stopped(target), isinstance(source, TensorBase)
+    if is_stopped and is_tensor:
+        _check_has_no_derivative(source, is_stopped)
+    return is_stopped
 
 
 def prepared(target: Tensor, source: Any) -> tuple[Tensor, Any]:
