@@ -16,6 +16,7 @@ from collections import Counter
 
 import lazygrad as torch
 from lazygrad.engine import recorder
+from lazygrad.engine.flush import segments
 from lazygrad.engine.flush.gather import FlushCache
 from lazygrad.engine.plans import plan
 from lazygrad.engine.plans.bound import BoundPlan
@@ -146,6 +147,7 @@ def measure(name, mode, calls):
     clock, before = watched_engine(), peak_kilobytes()
     if mode == "whole":
         recorder.MAX_PENDING_CALLS = recorder.MAX_PINNED_BYTES = 1 << 62
+        segments.MIN_CALLS = 1 << 62
 
     def step(x):
         with clock.phase("record"):
