@@ -81,6 +81,8 @@ class LLVMDevice(Device):
 
     # NumPy's `ctypes` attribute, and a view as bytes, each cost more than to copy a small array.
     def upload(self, array: np.ndarray) -> Buffer:
+        if not array.flags.c_contiguous:
+            return super().upload(array)  # which says what is wrong
         buffer = self.pool.allocate(array.nbytes)
         array_at(buffer.handle, array.shape, array.dtype)[...] = array
         return buffer
