@@ -47,6 +47,7 @@ class Tape:
         self.gradients: list[ref[Lazy]] = []  # of the last backward pass
         self.doubtful: list[ref[Any]] = []  # the leaves of that pass, if it may have depended on a deferred check
         self.state: list[ref[Lazy]] = []  # what parameters and buffers have been set to lately
+        self.state_limit = 0  # the length at which to drop those that are stored or gone
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.module_depth = 0
         self.after_module: list[Callable[[Any], None]] = []  # they get the output of each outermost call
@@ -266,11 +267,12 @@ def limit_growth(is_inference: bool = False) -> None:
 
 def note_state(value: Lazy) -> None:
     """For the new value of a parameter or a buffer."""
-    state = thread.tape.state
+    tape = thread.tape
     if value.buffer is None:
-        state.append(ref(value))
-    if len(state) > MAX_PENDING_CALLS:
-        state[:] = _still_pending(state)[-MAX_PENDING_CALLS // 2 :]
+        tape.state.append(ref(value))
+    if len(tape.state) > tape.state_limit:
+        tape.state = _still_pending(tape.state)
+        tape.state_limit = 2 * len(tape.state) + 16
 
 
 def begin_backward() -> None:

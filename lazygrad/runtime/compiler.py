@@ -101,10 +101,10 @@ class Compiler(ABC):
 
     @contextlib.contextmanager
     def _starter(self) -> Iterator[Starter]:
-        threads = ThreadPoolExecutor(usable_cores())
+        threads = ThreadPoolExecutor(cores := usable_cores())
 
         def start(source: Source) -> Callable[[], bytes]:
-            if self.parallel and threading.main_thread().is_alive():  # at exit no thread can start
+            if self.parallel and cores > 1 and threading.main_thread().is_alive():  # at exit no thread can start
                 return threads.submit(self._compile_one, source).result
             return functools.partial(self._compile_one, source)
 

@@ -270,8 +270,12 @@ def test_ctrl_c_stops_a_loop_between_segments_and_loses_nothing(monkeypatch):
         return results
 
     monkeypatch.setattr(BoundPlan, "launch", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        x.realize()
+    old = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            x.realize()
+    finally:
+        signal.signal(signal.SIGINT, old)
     assert len(launches) == 3 and x[0, 0].item() == pytest.approx(0.99**320, rel=1e-4)
 
 
