@@ -132,9 +132,10 @@ def without_tf32(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def validating_oracle():
-    """`torch.compile` turns off the checks of PyTorch's distributions, for the rest of the process."""
+    """For the rest of the process, `torch.compile` turns off the checks of distributions, and OpInfo freezes flags."""
     if "torch" in sys.modules:
         sys.modules["torch"].distributions.Distribution.set_default_validate_args(True)
+        vars(sys.modules["torch"].backends.m)["__allow_nonbracketed_mutation_flag"] = True
 
 
 @pytest.fixture(autouse=True)

@@ -81,7 +81,9 @@ class Compiler(ABC):
                 else:
                     yield source, program, True
             for source, finish in progress.counted(uncached, len(uncached), "compiling"):
-                program = self.load(source, binary := finish())
+                began, binary = time.perf_counter(), finish()
+                activity.ended("compile", source.name, began)
+                program = self.load(source, binary)
                 disk_cache().write(self._key(source), binary)
                 yield source, program, False
 
@@ -105,20 +107,14 @@ class Compiler(ABC):
 
         def start(source: Source) -> Callable[[], bytes]:
             if self.parallel and cores > 1 and threading.main_thread().is_alive():  # at exit no thread can start
-                return threads.submit(self._compile_one, source).result
-            return functools.partial(self._compile_one, source)
+                return threads.submit(self.compile, source).result
+            return functools.partial(self.compile, source)
 
         try:
             with quick_turns():
                 yield start
         finally:
             threads.shutdown(cancel_futures=True)
-
-    def _compile_one(self, source: Source) -> bytes:
-        start = time.perf_counter()
-        binary = self.compile(source)
-        activity.ended("compile", source.name, start)
-        return binary
 
 
 def compile_error(source: Source, suffix: str, log: str) -> CompileError:
