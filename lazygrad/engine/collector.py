@@ -21,7 +21,7 @@ MAX_READS, MAX_GROWTH_BYTES = 1024, 64 << 20
 expects_backward = False  # a module has been called with history on, since the last backward pass
 _paused = False
 _own_threshold = _raised_threshold = 0  # the program's, and the one in force if that is ours
-_reads = _bytes_at_first = 0  # since the allowance began
+_reads = _fewest_bytes = 0  # since the allowance began
 _stoppers: set[object] = set()
 
 
@@ -69,10 +69,10 @@ def stopped() -> Iterator[None]:
 
 def after_flush() -> None:
     """Ends the pause, and the allowance too unless a history is still growing."""
-    global _paused, _reads, _bytes_at_first
-    if not _reads:
-        _bytes_at_first = counters.taken_bytes
-    if expects_backward and _reads < MAX_READS and counters.taken_bytes < _bytes_at_first + MAX_GROWTH_BYTES:
+    global _paused, _reads, _fewest_bytes
+    if not _reads or counters.taken_bytes < _fewest_bytes:
+        _fewest_bytes = counters.taken_bytes
+    if expects_backward and _reads < MAX_READS and counters.taken_bytes < _fewest_bytes + MAX_GROWTH_BYTES:
         _reads += 1
         resume()
         return

@@ -1,5 +1,6 @@
 """A loop is compiled once, however often it turns and whatever its sizes."""
 
+import gc
 import os
 import signal
 from collections import Counter
@@ -233,6 +234,7 @@ def test_new_sizes_share_a_decision_and_a_layout(device, counts):
 def test_a_small_size_does_not_take_the_memory_of_a_large_one():
     def peak(rows):
         x = lg.ones(rows, 64, device="cpu").realize()
+        gc.collect()
         counters.peak_bytes = before = lg.stats().bytes_in_use
         assert ((x @ x.T).tanh() @ x).sum().item() == pytest.approx(rows * rows * 64)
         return lg.stats().peak_bytes - before
