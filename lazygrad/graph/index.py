@@ -379,6 +379,13 @@ def evaluate(x: Index, values: Mapping[Expr, int]) -> int:
     return values[x]
 
 
+def evaluator(variables: Iterable[object], formulas: Iterable[object]) -> Callable[..., tuple[int, ...]]:
+    """A fast function from the variables' values to those of the formulas. Both are indices, or their text."""
+    text = f"lambda {', '.join(map(str, variables))}: ({''.join(f'{x}, ' for x in formulas)})"
+    # After a Ctrl-C in `eval` of a string, Python ends with that signal even if the program has caught it.
+    return eval(compile(text, "<sizes>", "eval"))
+
+
 def hint(x: Index) -> int:
     """The typical value of a size."""
     if isinstance(x, int):

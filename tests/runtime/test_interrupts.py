@@ -189,6 +189,23 @@ def test_signals_at_random_moments_lose_no_save_and_are_never_lost(device, optio
     assert (done.stdout.strip(), done.returncode) == ("0 0", 0), done.stderr
 
 
+def test_a_program_that_catches_ctrl_c_while_a_plan_is_built_ends_with_status_0():
+    code = """
+        import sys
+        import lazygrad
+        def watch(frame, event, argument):
+            if frame.f_code.co_name == "<module>" and frame.f_code.co_filename in ("<string>", "<sizes>"):
+                raise KeyboardInterrupt
+        (lazygrad.ones(2, device="cpu") * 2).tolist()
+        sys.setprofile(watch)
+        try:
+            (lazygrad.ones(3, device="cpu") * 2).tolist()
+        except KeyboardInterrupt:
+            print("caught")
+    """
+    assert run_python(code) == "caught"
+
+
 def test_a_handler_of_another_signal_waits_for_the_results(monkeypatch):
     x, seen, cpu = lazygrad.tensor([1.0, 2.0], device="cpu"), [], open_device("cpu")
     run = cpu._threads.run

@@ -15,7 +15,7 @@ from lazygrad.engine.plans.layout import Layouts
 from lazygrad.engine.plans.record import PlanRecord, record_of
 from lazygrad.graph import dtypes
 from lazygrad.graph.graph import Graph
-from lazygrad.graph.index import Expr
+from lazygrad.graph.index import Expr, evaluator
 from lazygrad.graph.target import Target
 from lazygrad.runtime import progress
 from lazygrad.runtime.counters import counters
@@ -90,9 +90,7 @@ class Plan:
         self.kernel_count = sum(isinstance(record.kernels[x.kernel], Source) for x in record.launches)
         self.is_local = self.kernel_count == len(record.launches)  # it has no collective
         self.holds_ctrl_c = bool(record.overwritten) and self.is_local  # a wait for other ranks must stay open to it
-        self.evaluate: Callable[..., Sequence[int]] = eval(
-            f"lambda {', '.join(record.variables)}: ({', '.join(record.formulas)},)"
-        )
+        self.evaluate = evaluator(record.variables, record.formulas)
         self.layouts = Layouts(record, programs, device)
         self.pick_results = picker(record.outputs)
         self.pick_words = picker([word.position for word in record.words])

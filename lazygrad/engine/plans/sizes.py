@@ -39,7 +39,7 @@ class DynamicSizes:
                 known[variable], self.variables[variable] = history, position
             formulas[history] = formula
         self._distinct = [formulas[history] for history in histories]
-        self._evaluate = eval(f"lambda {', '.join(map(repr, self.variables))}: {self._distinct}")
+        self._evaluate = index.evaluator(self.variables, self._distinct)
 
     @property
     def formulas(self) -> list[Index]:
