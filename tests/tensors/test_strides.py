@@ -184,3 +184,13 @@ def test_strides_that_pytorch_gives_on_cuda(device):
 def test_operands_that_pytorch_copies_first_or_leaves_alone(line):
     with lazygrad.device("cpu"):
         assert eval(line, {"T": lazygrad, "np": np}).stride() == eval(line, {"T": torch, "np": np}).stride()
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 3, 1), (2, 3, 1, 2), (2, 3, 2, 2), (6, 8, 1, 1, 1)])
+@pytest.mark.parametrize(("shifts", "dims"), [(0, 1), (1, 2), (1, 3), ((1, 0), (1, 2)), ((1, 1), (2, 3))])
+def test_roll_has_the_format_of_the_parts_that_it_joins(shape, shifts, dims):
+    def strides(T):
+        x = T.zeros(shape[0], *shape[2:], shape[1], device="cpu").movedim(-1, 1)
+        return x.roll(shifts, dims).stride()
+
+    assert strides(lazygrad) == strides(torch)

@@ -7,6 +7,7 @@ Any other gives row-major results. `tests/opinfo/test_strides.py` compares the t
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph import dtypes
@@ -22,7 +23,6 @@ from lazygrad.tensors.stride_rules.common import (
     channels_last_if,
     combined,
     each,
-    format_of_input,
     fresh,
     like_input,
 )
@@ -74,9 +74,14 @@ def _stack(y: Result) -> Strides:
 
 
 def _roll(y: Result) -> Strides | None:
-    if 0 in y.shape:
-        return like_input(y)
-    return format_of_input(y) if y.static["dims"] and not y.is_cuda else None
+    return like_input(y) if 0 in y.shape else None
+
+
+def rolled_on_cpu(x: Geometry, dims: Sequence[int], shifts: Sequence[int]) -> Strides:
+    """PyTorch joins two parts along each axis. No rule can say so, since it sees no shifts."""
+    for at, shift in zip(dims, shifts, strict=True):
+        x = _joined([Geometry(replaced(x.shape, at, n), x.strides) for n in (shift, x.shape[at] - shift)], x.shape)
+    return x.strides
 
 
 def _rot90(y: Result) -> Strides | None:

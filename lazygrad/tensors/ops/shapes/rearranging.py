@@ -12,9 +12,12 @@ from lazygrad.graph.value import Shape, Value, where
 from lazygrad.tensors import faults
 from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.composite import composite
+from lazygrad.tensors.geometry import CHANNELS_LAST
 from lazygrad.tensors.ops.arguments import axis, distinct_axes, integers
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.shapes.broadcasting import expand
+from lazygrad.tensors.stride_rules.results import rolled_on_cpu
+from lazygrad.tensors.strides import geometry_of, laid_out
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -90,7 +93,9 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
     extents = [input.shape[at] for at in over] or [input.shape.numel()]
     moves = [step % extent for step, extent in zip(steps, extents, strict=True)]
     rolled = _roll(input, *moves, dims=over)
-    return rolled if all(moves) or input.is_cuda else rolled.contiguous()  # PyTorch joins an empty part, so row-major
+    if over and input.ndim in CHANNELS_LAST and not input.is_cuda:
+        return laid_out(rolled, rolled_on_cpu(geometry_of(input), over, moves))
+    return rolled
 
 
 @composite
