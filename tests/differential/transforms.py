@@ -6,6 +6,7 @@ import re
 from differential.derivatives import is_curved
 from differential.formulas import FAMILIES
 from differential.functions import as_function, write_body, writes, written_outside
+from differential.inputs import MAX_ELEMENTS
 from differential.trials import Unfit, overlaps_itself
 
 # The outermost first. Dual tensors do not nest.
@@ -34,6 +35,9 @@ def add_transform(writer, x):
     if derives and not all(value.is_floating_point() for value in writer.values(result)):
         result += ".float()"
     function, text, body, captured = as_function(writer, start, defined, parameters, result)
+    largest = max((value.numel() for name in captured for value in writer.values(name)), default=0)
+    if largest * max(_batches(writer, x, axes)) > 4 * MAX_ELEMENTS:
+        raise Unfit  # a line may combine each item with all of that before it sums, and the bounds would take minutes
     written = written_outside(writer, body, dict(zip(parameters, arguments, strict=True)), captured)
     if derives and writer.is_odd and any(map(writer.is_tracked, captured)):
         raise Unfit  # a gradient of the result would be a second derivative
