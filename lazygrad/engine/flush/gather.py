@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from operator import attrgetter, gt
 from typing import NamedTuple
 from weakref import ref
@@ -91,12 +91,8 @@ class FlushCache:
             graph = PendingGraph(values, key, counts)
             steps, stored = graph.work()
             is_first = hash(key) not in self.initialized or settings.numerics.deterministic
-            if (
-                state
-                and is_first
-                and len(steps) >= MANY_STEPS
-                and (initializers := _initializers(steps, stored, state))
-            ):
+            is_worthwhile = len(steps) >= MANY_STEPS or len(stored) > len(graph.roots)  # or they would draw riders in
+            if state and is_first and is_worthwhile and (initializers := _initializers(steps, graph.roots, state)):
                 self.initialized.remember(hash(key), None)
                 return Initializers(initializers)
             if segments := self.segmenter.split(steps, stored):
@@ -133,16 +129,18 @@ def _results(segment: PendingGraph) -> set[Lazy]:
     return set(segment.roots)
 
 
-def _initializers(steps: Sequence[Lazy], stored: Collection[Lazy], state: Sequence[ref[Lazy]]) -> list[Lazy]:
+def _initializers(steps: Sequence[Lazy], roots: Sequence[Lazy], state: Sequence[ref[Lazy]]) -> list[Lazy]:
     """The state among the steps that follows from stored values with no heavy operation and no collective."""
+    noted = {reference() for reference in state}
+    if noted.isdisjoint(steps):
+        return []
     costly: set[Lazy] = set()
     for x in steps:
         is_costly = x.is_call and (x.action.structure.is_heavy or x.action.structure.is_effect)
         if is_costly or not costly.isdisjoint(x.inputs):
             costly.add(x)
-    noted = {reference() for reference in state} - costly
-    found = [x for x in steps if x in noted]
-    return found if costly and not all(x in stored for x in found) else []
+    found = [x for x in steps if x in noted and x not in costly]
+    return [] if set(roots).issuperset(found) else found
 
 
 def survey(references: Sequence[ref[Lazy]]) -> tuple[list[Lazy], int]:

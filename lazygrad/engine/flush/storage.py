@@ -72,8 +72,14 @@ class PendingGraph:
         for x in self.pending:
             if x not in planned and x.spec.device == device:
                 parts = (frees.get(y, 0 if y in held else y.spec.nbytes) for y in x.inputs)
-                frees[x] = -math.inf if x.is_call and x.action.structure.is_heavy else sum(parts)
+                frees[x] = -math.inf if x.is_call and x.action.structure.is_heavy else sum(parts) - _siblings_bytes(x)
         return [x for x, freed in frees.items() if x in held and freed >= max(x.spec.nbytes, 1) and not is_free(x)]
+
+
+def _siblings_bytes(x: Lazy) -> int:
+    """Of the other results of its call that are alive. They are stored with it."""
+    results = [reference() for reference in x.inputs[0].results] if type(x.action) is int else []
+    return sum(y.spec.nbytes for y in results if y is not None and y is not x)
 
 
 def is_free(x: Lazy) -> bool:
