@@ -35,7 +35,7 @@ def probs_or_logits(probs: Tensor | float | None, logits: Tensor | float | None,
     given = [x for x in (probs, logits) if x is not None]
     if len(given) != 1:
         raise ValueError("Either `probs` or `logits` must be specified, but not both.")
-    return broadcast_all(*given, *beside)[0]
+    return given[0] if isinstance(given[0], Tensor) and not beside else broadcast_all(*given, *beside)[0]
 
 
 def clamp_probs(probs: Tensor) -> Tensor:

@@ -50,6 +50,7 @@ class Tape:
         self.state_limit = 0  # the length at which to drop those that are stored or gone
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.module_depth = 0
+        self.site: Site | None = None  # for all calls, while only the library runs. It spares each a search.
         self.after_module: list[Callable[[Any], None]] = []  # they get the output of each outermost call
         self.notebooks: list[Notebook] = []  # of the checkpointed functions that are running
         self.before_flush: list[Callable[[Tape], None]] = []  # for those who need to know how values were computed

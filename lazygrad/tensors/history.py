@@ -9,18 +9,19 @@ from weakref import ref
 
 from lazygrad.autodiff.reverse import gradient_graph
 from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.recorder import record
+from lazygrad.engine.recorder import record, thread
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.engine.sites import Site, here
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
 from lazygrad.tensors import strides
-from lazygrad.tensors.base import Cell, Edge, mode, tracking, wrap
+from lazygrad.tensors.base import Cell, Edge, TensorBase, mode, tracking, wrap
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 _serials = itertools.count()
+_value_of = TensorBase._value
 
 # A value, and the cell and version by which a write to it shows. Inside a checkpoint, the value is a recipe.
 Saved: TypeAlias = tuple[Any, Cell, int]
@@ -114,12 +115,12 @@ class Call(Node):
             given = tuple([i for i, g in enumerate(gradients) if g is not None])
             seeds = [seeds[i] for i in given]
         signature, wanted, saved = forward.derived.get((self.needs, given)) or _derive(forward, self.needs, given)
-        if mode.grad:
-            results = apply(signature, [*map(self._with_history, saved), *seeds], self.numbers, (), self.site)
+        if mode.grad or mode.levels:
+            kept = map(self._with_history, saved) if mode.grad else map(wrap, map(self._restore, saved))
+            results = apply(signature, [*kept, *seeds], self.numbers, self.site)
         else:
-            results = apply(
-                signature, seeds, self.numbers, [self._restore(i) for i in saved] if saved else (), self.site
-            )
+            values = (*map(self._restore, saved), *map(_value_of, seeds))
+            results = [*map(wrap, record(signature, values, self.numbers, self.site))]
         if len(wanted) == len(self.edges):
             return results
         pulled: list[Tensor | None] = [None] * len(self.edges)
@@ -165,17 +166,13 @@ class Call(Node):
 
 
 def apply(
-    signature: Signature,
-    tensors: Sequence[Tensor],
-    numbers: tuple[Number, ...],
-    leading: Sequence[Lazy] = (),
-    site: Site | None = None,
+    signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None = None
 ) -> list[Tensor]:
-    """With history off, `leading` may give the first operands as bare values. A gradient has its call's site."""
-    site = site or here(4)
+    """The results of one call, with their strides and history. A gradient has its call's site."""
+    site = site or thread.tape.site or here(5)
     if mode.levels:
-        return mode.levels[-1].apply(signature, [*map(wrap, leading), *tensors], numbers, site)
-    values = [*leading]
+        return mode.levels[-1].apply(signature, tensors, numbers, site)
+    values = []
     strided, tracked = signature.has_layout, False
     for x in tensors:
         cell = x._cell

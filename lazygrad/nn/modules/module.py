@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from lazygrad.engine import collector
 from lazygrad.engine.recorder import limit_growth, thread
+from lazygrad.engine.sites import here
 from lazygrad.graph import dtypes
 from lazygrad.nn.modules.hooks import Hooked
 from lazygrad.nn.modules.state_dict import Stateful
@@ -40,6 +41,11 @@ class Module(Hooked, Stateful):
     forward: Callable[..., Any] = _no_forward
     _version = 1  # of its checkpoints
     _shown: tuple[str, ...] = ()  # the attributes that `repr` lists
+    _is_built_in = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._is_built_in = cls.__module__.startswith(__package__)
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,10 +56,13 @@ class Module(Hooked, Stateful):
         if not tape.module_depth:
             collector.pause()
             collector.expects_backward |= mode.grad
+        outer = tape.site
         tape.module_depth += 1
         try:
+            tape.site = (outer or here(2)) if self._is_built_in and not self._has_hooks else None
             output = self._call_with_hooks(args, kwargs) if self._has_hooks else self.forward(*args, **kwargs)
         finally:
+            tape.site = outer
             tape.module_depth -= 1
             if not tape.module_depth:
                 collector.resume()

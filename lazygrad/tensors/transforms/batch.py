@@ -101,9 +101,9 @@ class Batch(Level):
         are_batched = tuple([items is not x for items, x in zip(operands, tensors, strict=True)])
         draws_differ = not self._keys.isdisjoint(numbers)
         if not (draws_differ or True in are_batched):
-            return apply(signature, tensors, numbers, (), site)
+            return apply(signature, tensors, numbers, site)
         derived = _derive(signature, are_batched, batching.Batch(self.size, draws_differ))
-        results = apply(derived.signature, operands, numbers, (), site)
+        results = apply(derived.signature, operands, numbers, site)
         results = [self.raised(y) if batched else y for y, batched in zip(results, derived.is_batched, strict=True)]
         if signature.layout is not None:
             strides.lay_out(signature, tensors, results)

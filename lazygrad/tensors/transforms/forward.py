@@ -239,12 +239,12 @@ class Forward(Level):
     ) -> list[Tensor]:
         if signature.name == steps.primal.name:
             return [renewed(*tensors)]
-        results = apply(signature, tensors, numbers, (), site)
+        results = apply(signature, tensors, numbers, site)
         given: list[Any] = [*map(self.tangent, tensors)]
         operands = tuple([tangent is not None for tangent in given])
         if True in operands and not mode.inference and (derived := _derive(signature, operands)):
             candidates = [*tensors, *given]
-            pushed = apply(derived.signature, [candidates[i] for i in derived.read], numbers, (), site)
+            pushed = apply(derived.signature, [candidates[i] for i in derived.read], numbers, site)
             for i, tangent in zip(derived.results, pushed, strict=True):
                 self._tangents[results[i]._value()] = _laid_out_as(tangent, results[i])
         return results

@@ -93,7 +93,7 @@ class Reverse(Level):
         enabled, mode.grad = mode.grad, mode.grad and self.records_outside
         try:
             lowered = [with_gaps_of(x, self.lowered(x)) if own else x for x, own in zip(tensors, owned, strict=True)]
-            results = apply(signature, lowered, numbers, (), site)
+            results = apply(signature, lowered, numbers, site)
             if not is_tracked:
                 return results
             operands = [*map(self._constant, tensors)]
