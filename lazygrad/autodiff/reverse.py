@@ -54,7 +54,8 @@ def gradient_graph(graph: Graph, wanted: Sequence[int], given: Sequence[int]) ->
     seeds = [(x, placeholder(x.shape, x.dtype)) for x in (graph.outputs[i] for i in given)]
     found = gradients(seeds, [graph.inputs[i] for i in wanted])
     cut = _same_values(dict(zip(graph.outputs, outputs, strict=True)), found)
-    return Graph((*graph.inputs, *outputs, *(g for _, g in seeds)), tuple(rewrite(found, cut)))
+    whole = Graph((*graph.inputs, *outputs, *(g for _, g in seeds)), tuple(found))
+    return whole if cut.keys().isdisjoint(whole.nodes) else Graph(whole.inputs, tuple(rewrite(found, cut)))
 
 
 def _same_values(outputs: Mapping[Value, Value], found: Sequence[Value]) -> dict[Value, Value]:

@@ -168,7 +168,7 @@ def evaluated(value: Lazy) -> np.ndarray | None:
         stack += [y for y in x.inputs if y not in calls]
         calls |= dict.fromkeys(x.inputs)
     for x in sorted(calls.keys() - arrays.keys(), key=lambda call: call.serial):
-        (arrays[x],) = evaluate(x.action.template, [*(arrays[y] for y in x.inputs), *x.numbers])
+        (arrays[x],) = evaluate(x.action.body, [*(arrays[y] for y in x.inputs), *x.numbers])
     if value.buffer is None and value.spec.device != "cpu":
         value.host = arrays[value]  # as in `bounds`
     return arrays[value]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import itertools
 import math
 import struct
 from array import array
@@ -11,10 +9,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from lazygrad.engine.structure import OpStructure, Parts, split
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.graph import Graph, without_rules
-from lazygrad.graph.ops import ELEMENTWISE, HEAVY, VIEWS, Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.ops import Op
 from lazygrad.settings import settings
 from lazygrad.weak import Interned
 
@@ -62,60 +60,6 @@ class Spec:
         return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
 
 
-_FREE = VIEWS | {Op.INPUT, Op.CONST}
-_POINTWISE = _FREE | ELEMENTWISE | {Op.IOTA}
-_letters = itertools.cycle(range(0x100, 0xD800))
-
-
-class OpStructure:
-    """Stands for all signatures that differ only in their sizes and constants. It is interned."""
-
-    _interned: Interned[OpStructure] = Interned()
-
-    def __init__(self, description: tuple[Any, ...], nodes: Sequence[Value], single: bool) -> None:
-        self._description = description
-        self.letter = chr(next(_letters))  # spells a call, in the search for loops
-        # Its result costs nothing to read without storing it.
-        self.is_free = single and all(x.op in _FREE or (x.op is Op.CAST and x.inputs[0].weak) for x in nodes)
-        # Its result has the same bits in whichever kernel it is computed.
-        self.is_pointwise = single and all(x.op in _POINTWISE for x in nodes)
-        self.is_effect = any(x.op is Op.COLLECTIVE for x in nodes)  # it must run exactly once
-        self.is_heavy = any(x.op in HEAVY for x in nodes)
-
-    @classmethod
-    def of(cls, signature: Signature) -> OpStructure:
-        nodes = signature.nodes
-        place = {node: position for position, node in enumerate(nodes)}.__getitem__
-        body = [
-            (x.op, x.dtype, x.op is Op.CONST or x.attrs, (*map(place, x.inputs),), (*map(bool, x.shape),), x.weak)
-            for x in nodes
-        ]
-        outputs = tuple(map(place, signature.template.outputs))
-        key = (signature.name, signature.device, signature.changing, signature.single, outputs, *body)
-        return cls._interned.get(key) or cls._interned.setdefault(key, cls(key, nodes, signature.single))
-
-    @cached_property
-    def digest(self) -> str:
-        """The same in every process."""
-        return hashlib.sha256(repr(self._description).encode()).hexdigest()
-
-
-def _bare(x: Value) -> Value:
-    while x.op is Op.BROADCAST:
-        x = x.inputs[0]
-    return x
-
-
-def _explicit(x: Value) -> Value:
-    return Value(Op.BROADCAST, (_bare(x),), (), x.shape, x.dtype) if x.shape else _bare(x)
-
-
-def _with_regular_broadcasts(node: Value) -> Value:
-    if node.op in (Op.INPUT, Op.BROADCAST, Op.CUSTOM):
-        return without_rules(node)
-    return node.with_inputs([_bare(x) if node.op in ELEMENTWISE else _explicit(x) for x in node.inputs])
-
-
 class Signature:
     """The graph's inputs are the tensors, then the Python numbers, for which `changing` has an entry each.
 
@@ -135,21 +79,8 @@ class Signature:
 
     @cached_property
     def body(self) -> Graph:
-        return self.graph.rewritten(without_rules)
-
-    @cached_property
-    def template(self) -> Graph:
-        """The body in a form that is the same whether or not a size happens to be 1.
-
-        Operands of elementwise primitives broadcast implicitly here, and all others explicitly.
-        """
-        graph = self.graph.rewritten(_with_regular_broadcasts)
-        return Graph(graph.inputs, tuple(map(_explicit, graph.outputs)))
-
-    @cached_property
-    def nodes(self) -> list[Value]:
-        """Every input, used or not, and then the template."""
-        return [*self.template.inputs, *(x for x in self.template.nodes if x.op is not Op.INPUT)]
+        """The graph without its rules for gradients."""
+        return self.graph.rewritten(without_rules) if any(x.op is Op.CUSTOM for x in self.graph.nodes) else self.graph
 
     @cached_property
     def is_identity(self) -> bool:
@@ -157,28 +88,34 @@ class Signature:
 
     @cached_property
     def permutes(self) -> bool:
-        return any(x.op is Op.PERMUTE for x in self.nodes)
+        return Op.PERMUTE in self.structure.ops
+
+    @cached_property
+    def _parts(self) -> Parts:
+        return split(self.graph, (self.name, self.device, self.changing), self.single)
 
     @cached_property
     def structure(self) -> OpStructure:
-        return OpStructure.of(self)
+        return self._parts.structure
 
     @cached_property
     def size_bits(self) -> bytes:
-        """The shapes of the nodes, 8 bytes a size."""
-        return array("q", [extent for x in self.nodes for extent in x.shape]).tobytes()
+        """The shapes of the structure's nodes, 8 bytes a size."""
+        return array("q", self._parts.sizes).tobytes()
 
-    @cached_property
+    @property
     def constants(self) -> tuple[Any, ...]:
-        return tuple(x.attrs[0] for x in self.nodes if x.op is Op.CONST)
+        return self._parts.constants
 
     @cached_property
     def changing_constants(self) -> list[bool]:
         """Where the parts of a long concatenation start, and the slices of its gradient."""
-        starts = {y for x in self.nodes if x.op in (Op.UPDATE, Op.SLICE) for y in x.inputs[1 + (x.op is Op.UPDATE) :]}
-        starts = {x for x in starts if x.op is Op.CONST and x.attrs[0]}
-        is_long = len({x.attrs[0] for x in starts}) > MAX_VARIETY
-        return [is_long and x in starts for x in self.nodes if x.op is Op.CONST]
+        nodes = self.structure.nodes
+        numbers = dict(zip((n for n, x in enumerate(nodes) if x.op is Op.CONST), self.constants, strict=True))
+        starts = {n for x in nodes if x.op in (Op.UPDATE, Op.SLICE) for n in x.operands[1 + (x.op is Op.UPDATE) :]}
+        starts = {n for n in starts if numbers.get(n)}
+        is_long = len({numbers[n] for n in starts}) > MAX_VARIETY
+        return [is_long and n in starts for n in numbers]
 
     @cached_property
     def number_format(self) -> str:

@@ -15,19 +15,21 @@ from lazygrad.graph.ops import COMPARISONS, ELEMENTWISE, VIEWS, Op
 from lazygrad.graph.value import Value
 
 Rewriter = Callable[[Value], Value | tuple[Value, ...]]
+_serial = attrgetter("serial")
 
 
 def reachable(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
     """The nodes that the outputs need, operands first. The walk does not look behind the nodes of `stop`."""
-    stack = list(outputs)
-    seen = set(stack)
-    while stack:
-        node = stack.pop()
+    seen = set(outputs)
+    found = [*seen]
+    for node in found:  # which grows
         if node not in stop:
-            fresh = [x for x in node.inputs if x not in seen]
-            seen.update(fresh)
-            stack += fresh
-    return sorted(seen, key=attrgetter("serial"))
+            for x in node.inputs:
+                if x not in seen:
+                    seen.add(x)
+                    found.append(x)
+    found.sort(key=_serial)
+    return found
 
 
 def rewrite(outputs: Sequence[Value], given: Mapping[Value, Value], rule: Rewriter | None = None) -> list[Value]:

@@ -165,8 +165,21 @@ def _is_weak(x: Operand) -> bool:
     return not isinstance(x, Value) or x.weak
 
 
+def _common_type(operands: Sequence[Operand]) -> DType | None:
+    """Most operands in a formula are floating-point tensors of one dtype, beside numbers."""
+    found = None
+    for x in operands:
+        if type(x) is Value and not x.weak:
+            if found is not None and x.dtype is not found:
+                return None
+            found = x.dtype
+    return found if found is not None and found.is_floating_point else None
+
+
 def result_type(*operands: Operand) -> DType:
     """PyTorch's promotion: zero-dimensional tensors, and after them numbers, count only if of a higher kind."""
+    if (common := _common_type(operands)) is not None:
+        return common
     tiers: tuple[list[DType], ...] = ([], [], [])
     for x in operands:
         dtype = x.dtype if isinstance(x, Value) else dtypes.of_number(x)
@@ -187,6 +200,8 @@ def float_type(*operands: Operand) -> DType:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    if len(distinct := set(shapes) - {()}) == 1:
+        return tuple(distinct.pop())
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, extent in enumerate(shape, len(result) - len(shape)):

@@ -75,7 +75,8 @@ def _derive(forward: Signature, needs: tuple[bool, ...], given: tuple[int, ...] 
     whole = gradient_graph(forward.graph, wanted, seeds)
     operands, results = len(forward.graph.inputs), len(forward.specs)
     candidates = whole.inputs[: forward.arity] + whole.inputs[operands : operands + results]
-    saved = tuple(i for i, x in enumerate(candidates) if x in whole.uses)
+    used = set(whole.nodes)
+    saved = tuple(i for i, x in enumerate(candidates) if x in used)
     numbers = whole.inputs[forward.arity : operands]
     graph = Graph((*(candidates[i] for i in saved), *whole.inputs[operands + results :], *numbers), whole.outputs)
     signature = Signature(f"{forward.name}_grad", graph, forward.device, forward.changing, len(wanted) == 1)
@@ -169,7 +170,7 @@ def apply(
     signature: Signature, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None = None
 ) -> list[Tensor]:
     """The results of one call, with their strides and history. A gradient has its call's site."""
-    site = site or thread.tape.site or here(5)
+    site = site or thread.tape.site or here(4)
     if mode.levels:
         return mode.levels[-1].apply(signature, tensors, numbers, site)
     values = []

@@ -16,7 +16,7 @@ def pending_nodes(*tensors):
         if value not in seen:
             seen.add(value)
             stack += value.inputs
-    return [node for value in seen if value.is_call for node in value.action.nodes]
+    return [node for value in seen if value.is_call for node in value.action.body.nodes]
 
 
 def is_fused(*tensors):

@@ -10,6 +10,7 @@ from typing import Any
 
 from lazygrad.engine.plans.key import Calls
 from lazygrad.engine.signature import MAX_VARIETY
+from lazygrad.engine.structure import Node
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.graph import Graph
@@ -41,25 +42,25 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
         if isinstance(signature, int):
             values[step] = values[operands[0]][signature]
             continue
-        copies: dict[Value, Value] = {}
-        for position, node in enumerate(signature.nodes):
-            shape = tuple(itertools.islice(extents, node.ndim))
+        made: list[Value] = []
+        for position, node in enumerate(signature.structure.nodes):
+            shape = tuple(itertools.islice(extents, len(node.axes)))
             if position < signature.arity:
                 operand = operands[position]
                 if operand not in values:
                     values[operand] = placeholder(shape, node.dtype)
-                copies[node] = values[operand]
+                made.append(values[operand])
             elif node.op is Op.INPUT or node.op is Op.CONST:
-                copies[node] = scalar(node.dtype, numbers if node.op is Op.INPUT else constants)
+                made.append(scalar(node.dtype, numbers if node.op is Op.INPUT else constants))
             else:
-                copies[node] = _instance(node, [copies[x] for x in node.inputs], shape)
-                copies[node].origin = copies[node].origin or Origin(signature.name, step)
-        results = [copies[x] for x in signature.template.outputs]
+                made.append(_instance(node, [made[n] for n in node.operands], shape))
+                made[-1].origin = made[-1].origin or Origin(signature.name, step)
+        results = [made[n] for n in signature.structure.outputs]
         values[step] = results[0] if signature.single else results
     return Graph(tuple(values[~n] for n in range(len(key.donated))), tuple(values[x] for x in key.outputs))
 
 
-def _instance(node: Value, operands: list[Value], shape: Shape) -> Value:
+def _instance(node: Node, operands: list[Value], shape: Shape) -> Value:
     def spread(x: Value) -> Value:
         return x if x.shape == shape else Value(Op.BROADCAST, (x,), (), shape, x.dtype)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeAlias
 
-from lazygrad.engine.signature import OpStructure, Signature
+from lazygrad.engine.signature import Signature
+from lazygrad.engine.structure import OpStructure
 from lazygrad.graph.dtypes import Number
 from lazygrad.weak import Interned
 

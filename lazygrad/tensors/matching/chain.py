@@ -35,7 +35,7 @@ def role_of(signature: Signature) -> Role:
 def _classified(signature: Signature) -> Role:
     if signature.structure.is_pointwise:
         return Role.POINTWISE
-    if signature.name in _PRODUCTS and sum(x.op is Op.CONTRACT for x in signature.nodes) == 1:
+    if signature.name in _PRODUCTS and sum(x.op is Op.CONTRACT for x in signature.structure.nodes) == 1:
         return Role.PRODUCT
     return {"softmax": Role.SOFTMAX, "dropout": Role.DROPOUT}.get(signature.name, Role.OTHER)
 

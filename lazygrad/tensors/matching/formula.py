@@ -77,7 +77,7 @@ class _Stitcher:
         if role_of(signature) is not Role.SOFTMAX:
             return rewrite([result], operands, self._copy)[0]
         _require(result.op is Op.CUSTOM)
-        _require(all(x.attrs[1] == (result.ndim - 1,) for x in signature.nodes if x.op is Op.REDUCE))
+        _require(all(x.attrs[1] == (result.ndim - 1,) for x in signature.structure.nodes if x.op is Op.REDUCE))
         (logits,) = rewrite(result.inputs[1:], operands, self._copy)  # the operand of its gradient rule
         _require(logits in self.scored)
         stand_in = placeholder(result.shape, result.dtype)

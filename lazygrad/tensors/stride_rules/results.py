@@ -167,4 +167,4 @@ _ELEMENTWISE = ELEMENTWISE | {Op.INPUT, Op.CONST, Op.BROADCAST}
 def rule_for(signature: Signature) -> Rule | None:
     if signature.name in RULES:
         return RULES[signature.name]
-    return _elementwise if signature.arity and all(x.op in _ELEMENTWISE for x in signature.nodes) else None
+    return _elementwise if signature.arity and signature.structure.ops <= _ELEMENTWISE else None

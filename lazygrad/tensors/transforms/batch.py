@@ -165,7 +165,7 @@ class Batch(Level):
             storages[cell] = cell.source if isinstance(cell, Proxy) else self._storage(cell)
         path = []
         for signature, numbers in x._chain:
-            if not all(node.op in VIEWS or not node.ndim or node.op is Op.INPUT for node in signature.nodes):
+            if not all(node.op in VIEWS or not node.ndim or node.op is Op.INPUT for node in signature.body.nodes):
                 return snapshot(items)  # a view as another dtype
             path.append((self._view_of_all(signature), numbers))
         if any(is_tie(signature) for signature, _ in path):

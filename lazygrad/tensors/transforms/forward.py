@@ -77,7 +77,7 @@ def _reads_operands(primal: Signature) -> bool:
     """Whether PyTorch's tangent has a history to all operands, even to those that it multiplies by missing tangents."""
     return primal.name.endswith("_grad") or any(
         node.op in _PRODUCTS and all(any(x.op is Op.INPUT for x in reachable([factor])) for factor in node.inputs)
-        for node in primal.nodes
+        for node in primal.body.nodes
     )
 
 

@@ -141,7 +141,7 @@ def test_a_shared_matrix_is_not_broadcast():
 def test_einsum_takes_the_cheap_order():
     big, vector = lazygrad.ones(50, 50), lazygrad.ones(50)
     signature = only_signature(einstein._einsum, lambda: lazygrad.einsum("ij,jk,k->i", big, big, vector))
-    assert [x.shape for x in signature.nodes if x.op is Op.CONTRACT] == [(50,), (50,)]
+    assert [x.shape for x in signature.body.nodes if x.op is Op.CONTRACT] == [(50,), (50,)]
 
 
 @pytest.mark.parametrize("case", range(len(ERRORS)))
