@@ -23,7 +23,7 @@ from lazygrad.tensors.ops.creation import host
 BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
 # Compiling for PoCL and for an absent GPU is slow, so by default only the tests of kernels and runtimes do it.
 EVERYWHERE = os.environ.get("LAZYGRAD_TEST_ALL") == "1"
-ABOUT_BACKENDS = {"codegen", "runtime", "test_semantics.py", "test_pressure.py"}
+ABOUT_BACKENDS = {"codegen", "runtime", "test_semantics.py", "test_pressure.py", "test_overlap.py"}
 POCL_SHARE = float(os.environ.get("LAZYGRAD_TEST_POCL_SHARE", EVERYWHERE))  # of the other tests
 KERNELS = os.environ.get("LAZYGRAD_TEST_KERNELS")  # a folder that gets the CUDA kernels, for `make test-cuda12`
 PASCAL = dataclasses.replace(H100, cores=28, shared_bytes=48 << 10, capability=61)

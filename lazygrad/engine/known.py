@@ -18,6 +18,7 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.interpret import evaluate
 from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
 from lazygrad.graph.value import Value
+from lazygrad.runtime.device import Download
 from lazygrad.runtime.host_memory import array_at
 from lazygrad.runtime.memory import Buffer
 
@@ -44,7 +45,7 @@ def is_worth_keeping(array: np.ndarray, dtype: dtypes.DType) -> bool:
 def contents(value: Lazy) -> np.ndarray | None:
     """The elements of a stored value. On the CPU it is the buffer's own memory, so the caller holds the value."""
     if value.buffer is None or value.spec.device != "cpu":
-        return value.host
+        return None if isinstance(value.host, Download) else value.host
     return array_at(value.buffer.handle, value.spec.shape, value.spec.dtype.numpy)
 
 

@@ -48,7 +48,7 @@ class Lazy:
     deferred: bool  # a plan has computed it without storing it
     site: Site | None  # only a call has this attribute
     checks: Checks  # the deferred checks that it depends on
-    host: Any  # a copy of a small array that was sent to a GPU
+    host: Any  # a copy of a small array that was sent to a GPU, or a `Download` from there
     extremes: Any  # of its elements, once a check has asked for them
 
     @staticmethod

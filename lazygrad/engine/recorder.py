@@ -24,7 +24,7 @@ from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph
 from lazygrad.runtime import activity
 from lazygrad.runtime.backends import open_device
-from lazygrad.runtime.device import Device, host_bytes
+from lazygrad.runtime.device import Device, Download, host_bytes
 from lazygrad.runtime.distributed import group
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError
 from lazygrad.runtime.process import interrupt, is_lost
@@ -49,6 +49,9 @@ class Tape:
         self.state: list[ref[Lazy]] = []  # what parameters and buffers have been set to lately
         self.state_limit = 0  # the length at which to drop those that are stored or gone
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
+        self.has_read = True  # from a GPU, since the last backward pass. See `overlap.py`.
+        self.is_ahead = False  # of a GPU that may still be at that pass
+        self.downloads: list[Download] = []  # that began at that pass
         self.module_depth = 0
         self.site: Site | None = None  # for all calls, while only the library runs. It spares each a search.
         self.after_module: list[Callable[[Any], None]] = []  # they get the output of each outermost call
@@ -350,10 +353,14 @@ def fetch(value: Lazy, into: np.ndarray | None = None) -> np.ndarray:
     assert value.buffer is not None
     start, array = time.perf_counter(), np.empty(value.spec.shape, value.spec.dtype.numpy) if into is None else into
     with lock:  # or another thread could offload it meanwhile
-        if value.buffer.saved is not None:
+        if isinstance(value.host, Download):
+            host_bytes(array)[:], thread.tape.has_read = value.host.wait(), True
+        elif value.buffer.saved is not None:
             host_bytes(array)[:] = value.buffer.saved[: array.nbytes]
         elif array.size:
             open_device(value.spec.device).download(value.buffer, array)
+            if value.spec.device != "cpu":
+                thread.tape.has_read, thread.tape.is_ahead = True, False
     if activity.listeners:
         activity.ended("copy", f"from {value.spec.device}", start, bytes=array.nbytes)
     return array

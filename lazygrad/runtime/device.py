@@ -17,6 +17,8 @@ from lazygrad.runtime.memory import Buffer, Pool
 if TYPE_CHECKING:
     from lazygrad.runtime.offload import Offloader
 
+MAX_DOWNLOAD_BYTES = 64
+
 
 class UnavailableError(RuntimeError):
     """A backend cannot start here. `reason` is a clause, such as "no NVIDIA driver was found".
@@ -59,6 +61,21 @@ class Mark:
 
     def seconds_until(self, later: Mark) -> float:
         return later._time - self._time
+
+
+class Download:
+    """Bytes on their way to the host. `finish` waits for them, and `release` then gives back what carried them."""
+
+    def __init__(self, finish: Callable[[], np.ndarray], release: Callable[[], object] = tuple) -> None:
+        self._finish, self._release = finish, release
+        self._bytes: np.ndarray | None = None
+
+    def wait(self) -> np.ndarray:
+        if self._bytes is None:
+            self._bytes = self._finish()
+            self._release()
+            del self._finish, self._release
+        return self._bytes
 
 
 class Executable(ABC):
@@ -113,6 +130,10 @@ class Device(ABC):
         if not array.flags.writeable:
             raise ValueError("A read-only array cannot be filled from a buffer.")
         self.read_bytes(buffer, 0, host_bytes(array))
+
+    def start_download(self, buffer: Buffer, nbytes: int) -> Download:
+        """A copy of up to `MAX_DOWNLOAD_BYTES` from the start of a buffer, which does not wait for later work."""
+        return Download(self.get_bytes(buffer, 0, nbytes).copy().view)
 
     def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
         """Wait for the device, and give a part of a buffer: a copy from a GPU, and the memory itself on the CPU."""

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from lazygrad.engine import checks, collector, recorder
+from lazygrad.engine import checks, collector, overlap, recorder
 from lazygrad.engine.recompute import Recomputation
 from lazygrad.graph.value import Value
 from lazygrad.tensors.after_backward import run_watched, watchers
@@ -212,6 +212,8 @@ def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_g
 def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> None:
     """Add gradients to the `grad` of the inputs, or of every leaf."""
     recorder.begin_backward()
+    if not mode.levels:
+        overlap.launch_forward([x._value() for x, _ in seeds])
     tape = recorder.thread.tape
     if tape.doubtful and tape.trace is None:
         _withdraw_failed_gradients(tape.doubtful)

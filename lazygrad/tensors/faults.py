@@ -22,7 +22,7 @@ from weakref import ref
 
 import numpy as np
 
-from lazygrad.engine import checks, known, recorder
+from lazygrad.engine import checks, known, overlap, recorder
 from lazygrad.engine.checks import Check, Checks, Complaint, Range
 from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.sites import user_line
@@ -257,7 +257,10 @@ def read(x: Tensor) -> np.ndarray:
         recorder.check_readable()
         if (array := shared.read(x)) is not None:
             return array
-    return recorder.download(checked(x))
+    value = checked(x)
+    if recorder.thread.tape.is_ahead and (array := overlap.read_on_cpu(value)) is not None:
+        return array
+    return recorder.download(value)
 
 
 def checked(x: Tensor) -> Lazy:

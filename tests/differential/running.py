@@ -12,7 +12,7 @@ from torch._C import _functorch
 import lazygrad
 from differential.composites import PlainNorms
 from differential.inputs import HELPERS, Inputs, dtype_name, helper
-from lazygrad.engine import recorder
+from lazygrad.engine import overlap, recorder
 from lazygrad.engine.flush import gather, segments
 from lazygrad.engine.flush.gather import FlushCache
 from lazygrad.engine.plans import layout
@@ -24,6 +24,7 @@ _ABOUT_VALUES = re.compile(
 )
 _NO_VALUES = np.zeros(0)
 LOW_THRESHOLDS = (
+    (overlap, "MIN_FORWARD_BYTES", 0),
     (segments, "MIN_CALLS", 4),
     (segments, "MIN_LOOP_CALLS", 4),
     (segments, "MIN_TURNS", 3),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from lazygrad.runtime.cuda.executable import CudaExecutable
 from lazygrad.runtime.cuda.libcuda import CudaError, guard, list_cards
 from lazygrad.runtime.cuda.staging import StagingRing
 from lazygrad.runtime.cuda.timing import Stopwatch
-from lazygrad.runtime.device import Device, Executable, Mark, UnavailableError
+from lazygrad.runtime.device import MAX_DOWNLOAD_BYTES, Device, Download, Executable, Mark, UnavailableError
 from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, Pool
@@ -39,6 +40,7 @@ class CudaDevice(Device):
         driver.make_room = self.empty_pool
         self.compiler = CudaCompiler(driver, toolkit, card.target.capability)
         self._staging = StagingRing(driver)
+        self._idle_slots: list[tuple[np.ndarray, Any]] = []  # pinned memory and an event, for each download
         self._stopwatch = Stopwatch(driver, self.compiler)
         keep_forever(self)  # at shutdown, or in a forked child, the driver can no longer be asked to free anything
 
@@ -54,6 +56,21 @@ class CudaDevice(Device):
             if data.nbytes:
                 self.driver.copy_out(data, buffer.handle + offset)
             self.driver.synchronize()
+
+    def start_download(self, buffer: Buffer, nbytes: int) -> Download:
+        with self.driver:
+            if not self._idle_slots:
+                self._idle_slots.append((self.driver.allocate_pinned(MAX_DOWNLOAD_BYTES), self.driver.new_event()))
+            pinned, event = self._idle_slots.pop()
+            self.driver.copy_out(pinned[:nbytes], buffer.handle)
+            self.driver.record(event)
+
+        def finish() -> np.ndarray:
+            with self.driver:
+                self.driver.wait(event)
+            return pinned[:nbytes].copy()
+
+        return Download(finish, functools.partial(self._idle_slots.append, (pinned, event)))
 
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         with self.driver:

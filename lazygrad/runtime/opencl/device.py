@@ -12,7 +12,7 @@ import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator
 
 from lazygrad.graph.target import Target
-from lazygrad.runtime.device import Device, Executable, UnavailableError
+from lazygrad.runtime.device import Device, Download, Executable, UnavailableError
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError, Pool, format_bytes
 from lazygrad.runtime.opencl.compiler import OpenCLCompiler, rounds_division
@@ -40,7 +40,7 @@ class OpenCLDevice(Device):
         self._timed_queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         # A plain allocation is lazy, and would fail later, in some launch.
         self._allocator = ImmediateAllocator(self._queue)
-        self._uploads: deque[tuple[Any, int]] = deque()
+        self._copies: deque[tuple[Any, int]] = deque()  # each event, and the bytes that it has staged
         self._staged_bytes = 0
         capacity = device.global_mem_size
         self.pool = Pool(name, self._reserve, self._free, capacity, idle_limit=capacity // 4)
@@ -55,6 +55,22 @@ class OpenCLDevice(Device):
             if data.nbytes:
                 cl.enqueue_copy(self._queue, data, buffer.handle, src_offset=offset)
             self.synchronize()
+
+    def start_download(self, buffer: Buffer, nbytes: int) -> Download:
+        guard.check()
+        with queue_lock:
+            self._retire_copies(STAGING_BYTES)
+            data = np.empty(nbytes, np.uint8)
+            event = cl.enqueue_copy(self._queue, data, buffer.handle, is_blocking=False)
+            self._copies.append((event, 0))
+
+        def finish() -> np.ndarray:
+            guard.check()
+            with queue_lock:
+                event.wait()
+            return data
+
+        return Download(finish)
 
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         guard.check()
@@ -76,22 +92,22 @@ class OpenCLDevice(Device):
         guard.check()
         with queue_lock:
             self._queue.finish()
-            self._retire_uploads(STAGING_BYTES)
+            self._retire_copies(STAGING_BYTES)
 
     def _upload_without_waiting(self, memory: Any, offset: int, data: np.ndarray) -> None:
-        self._retire_uploads(STAGING_BYTES - data.nbytes)
+        self._retire_copies(STAGING_BYTES - data.nbytes)
         # The event owns the copy, and dropping it would wait for the transfer.
         event = cl.enqueue_copy(self._queue, memory, data.copy(), dst_offset=offset, is_blocking=False)
-        self._uploads.append((event, data.nbytes))
+        self._copies.append((event, data.nbytes))
         self._staged_bytes += data.nbytes
 
-    def _retire_uploads(self, keep: int) -> None:
-        """Drop the copies of finished uploads, and wait for others until at most `keep` bytes are staged."""
-        while self._uploads:
-            event, nbytes = self._uploads[0]
+    def _retire_copies(self, keep: int) -> None:
+        """Drop the copies that have finished, and wait for others until at most `keep` bytes are staged."""
+        while self._copies:
+            event, nbytes = self._copies[0]
             if self._staged_bytes <= keep and event.command_execution_status > cl.command_execution_status.COMPLETE:
                 break
-            self._uploads.popleft()
+            self._copies.popleft()
             self._staged_bytes -= nbytes
             event.wait()
 

@@ -1,0 +1,122 @@
+"""Keeps a GPU busy while Python records, in a loop that reads its loss at every step.
+
+As one plan, such a step would cost the host's time plus the GPU's. So `backward` launches the forward pass, and the
+loss starts for the host at once. A read then waits for that copy, and not for the work behind it:
+
+    host    record forward │ record backward and update │ read │ record forward │ ...
+    GPU                    │ forward, copy the loss     │ backward and update   │ forward ...
+
+The next step may begin by asking whether a mask is all ones. That would wait for the update, so the CPU answers it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+
+from lazygrad.engine import recorder
+from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.signature import Signature
+from lazygrad.engine.structure import OpStructure
+from lazygrad.graph.ops import VIEWS, Op
+from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.device import MAX_DOWNLOAD_BYTES, Download
+from lazygrad.runtime.process import is_lost
+
+# A forward pass is worth a plan of its own from about half a millisecond, which is this much in results.
+MIN_FORWARD_BYTES = 256 << 20
+CALL_BYTES = 2 << 20  # what a call counts for, beside its result
+MAX_DOWNLOADS = 16
+MAX_CPU_VALUES, MAX_CPU_BYTES = 32, 4 << 20  # of a read that the CPU answers. The bytes are those of each value.
+
+_EXACT_ON_FLOATS = VIEWS | {Op.INPUT, Op.CONST, Op.CAST, Op.WHERE, Op.ABS, Op.NEG}
+
+
+def runs_beside_host(device: str) -> bool:
+    return device not in ("cpu", recorder.META) and not is_lost(device) and open_device(device).target.runs_threads
+
+
+def launch_forward(losses: Sequence[Lazy]) -> None:
+    """For the start of a backward pass. A loop that read nothing since the last one keeps its step as one plan."""
+    tape = recorder.thread.tape
+    if tape.trace is not None or not losses or not runs_beside_host(device := losses[0].spec.device):
+        return
+    with recorder.lock:
+        while tape.downloads:
+            tape.downloads.pop().wait()  # which gives its pinned memory back
+    has_read, tape.has_read, tape.is_ahead = tape.has_read, False, False
+    # One plan needs less memory, and keeps every rank's collectives beside the same kernels.
+    stays_whole = not has_read or tape.turn is not None or open_device(device).offloader is not None
+    if stays_whole or losses[0].buffer is not None or not _is_long(tape):
+        return
+    recent = tape.recent
+    recorder.flush(losses)
+    with recorder.lock:  # or another thread could offload them meanwhile
+        stored = (x for reference in reversed(recent) if (x := reference()) is not None and x.buffer is not None)
+        small = (x for x in stored if 0 < x.spec.nbytes <= MAX_DOWNLOAD_BYTES and x.spec.device == device)
+        for x in islice(small, MAX_DOWNLOADS):
+            if x.buffer is not None and x.buffer.saved is None:
+                x.host = open_device(device).start_download(x.buffer, x.spec.nbytes)
+                tape.downloads.append(x.host)
+    tape.is_ahead = True
+
+
+def _is_long(tape: recorder.Tape) -> bool:
+    total = 0
+    for reference in reversed(tape.recent):
+        if (x := reference()) is not None and x.buffer is None and not (x.is_call and x.action.structure.is_free):
+            total += CALL_BYTES + x.spec.nbytes
+            if total >= MIN_FORWARD_BYTES:
+                return True
+    return False
+
+
+def read_on_cpu(value: Lazy) -> np.ndarray | None:
+    """The elements of a GPU's pending value, if it follows from what the host has by a few calls that round nothing."""
+    if value.buffer is not None or not runs_beside_host(value.spec.device):
+        return None
+    with recorder.lock:  # a flush drops the operands, so all are noted before anything is recorded
+        if (reached := _known_to_host(value)) is None:
+            return None
+        calls = [(x, _on_cpu(x.action), x.inputs, x.numbers) for x in reached if x.buffer is None]
+        arrays = {x: recorder.fetch(x) if isinstance(x.host, Download) else x.host for x in reached if x.buffer}
+    copies = {x: recorder.upload(array, x.spec.dtype, "cpu") for x, array in arrays.items()}
+    for x, signature, inputs, numbers in calls:
+        (copies[x],) = recorder.record(signature, tuple([copies[y] for y in inputs]), numbers, x.site)
+    result = copies[value]
+    copies.clear()  # or they would all be stored
+    recorder.compute([result], riders=False)
+    recorder.thread.tape.has_read = True
+    return recorder.fetch(result)
+
+
+def _known_to_host(value: Lazy) -> list[Lazy] | None:
+    """All that the value follows from, oldest first, unless some of it needs the GPU."""
+    reached = [value]
+    for x in reached:  # which grows
+        is_known = x.is_call and _is_exact(x.action.structure) if x.buffer is None else x.host is not None
+        if not is_known or x.spec.nbytes > MAX_CPU_BYTES or len(reached) > MAX_CPU_VALUES:
+            return None
+        reached += [y for y in dict.fromkeys(x.inputs) if y not in reached]
+    return sorted(reached, key=lambda x: x.serial)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_exact(structure: OpStructure) -> bool:
+    """Whether every device gives the same bits. Floats may be moved and compared, but not computed or truncated."""
+    nodes = structure.nodes
+    return not (structure.is_effect or structure.is_heavy or Op.SCATTER in structure.ops) and all(
+        x.op in _EXACT_ON_FLOATS
+        if x.dtype.is_floating_point
+        else x.op is not Op.CAST or x.dtype.rank == 0 or not nodes[x.operands[0]].dtype.is_floating_point
+        for x in nodes
+    )
+
+
+def _on_cpu(signature: Signature) -> Signature:
+    if "on cpu" not in signature.derived:
+        signature.derived["on cpu"] = Signature(signature.name, signature.graph, "cpu", signature.changing, True)
+    return signature.derived["on cpu"]

@@ -1,0 +1,133 @@
+"""A loop that reads its loss does not wait for the work that a GPU has behind that loss."""
+
+import math
+
+import pytest
+from oracle import compare, noise
+
+import lazygrad as lg
+from lazygrad.engine import overlap, recorder
+from lazygrad.runtime.backends import open_device
+
+
+@pytest.fixture
+def events(device, monkeypatch):
+    """What the device is asked for, in order: "plan" for a launch, and "wait" for all its work so far."""
+    if device == "cpu":
+        pytest.skip("the host does this device's work itself")
+    opened, found, run = open_device(device), [], recorder._run
+    read_bytes = opened.read_bytes
+
+    def noting_run(job, where, *rest):
+        found.extend(["plan"] * (where != "cpu"))
+        run(job, where, *rest)
+
+    monkeypatch.setattr(recorder, "_run", noting_run)
+    monkeypatch.setattr(opened, "read_bytes", lambda *args: found.append("wait") or read_bytes(*args))
+    monkeypatch.setattr(overlap, "runs_beside_host", lambda name: name == opened.name)
+    monkeypatch.setattr(overlap, "MIN_FORWARD_BYTES", 3 * overlap.CALL_BYTES)
+    monkeypatch.setattr(recorder.thread, "tape", recorder.Tape())
+    return found
+
+
+def training(T, device):
+    """A function that takes one step, and gives its loss unread."""
+    weights = [(noise(T, device, 6, 6, seed=n) / 3).requires_grad_() for n in range(3)]
+    optimizer, x = T.optim.AdamW(weights, 0.05), noise(T, device, 4, 6, seed=9)
+
+    def step(labels=None):
+        y = x
+        for w in weights:
+            y = (y @ w).tanh()
+        loss = y.square().mean() if labels is None else T.nn.functional.cross_entropy(y, labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def warm(device):
+    step = training(lg, device)
+    for _ in range(3):
+        step().item()
+    return step
+
+
+def test_the_forward_pass_starts_first_and_its_loss_needs_no_wait(device, events):
+    step = warm(device)
+    events.clear()
+    built = lg.stats().plans_built
+    losses = [step().item() for _ in range(3)]
+    assert events == ["plan", "plan"] * 3 and lg.stats().plans_built == built
+    assert losses[0] > losses[1] > losses[2]
+
+
+def test_a_loop_that_reads_nothing_keeps_one_plan_a_step(device, events):
+    step = warm(device)
+    step()
+    events.clear()
+    step(), step()
+    assert events == ["plan", "plan"]
+
+
+def test_a_short_forward_pass_stays_in_the_steps_plan(device, events, monkeypatch):
+    monkeypatch.setattr(overlap, "MIN_FORWARD_BYTES", 100 * overlap.CALL_BYTES)
+    step = warm(device)
+    events.clear()
+    step().item()
+    assert events[-1] == "wait" and not recorder.thread.tape.downloads
+
+
+def test_losses_are_right_whenever_they_are_read(device, events):
+    def program(T, device):
+        step, kept, read = training(T, device), [], []
+        for i in range(12):
+            kept.append(step().detach())
+            if i % 5 < 3:
+                read.append(kept[i - i % 3].item())
+        return read, [x.item() for x in kept], (kept[-1] * 2).item()
+
+    compare(program, device)
+
+
+def test_a_write_to_a_loss_shows(device, events):
+    loss = warm(device)().detach()
+    before = loss.item()
+    assert loss.mul_(2).item() == 2 * before
+
+
+def test_a_bad_label_is_raised_by_the_loss_that_was_copied_early(device, events):
+    step, scores = training(lg, device), noise(lg, device, 4, 6)
+    for _ in range(3):
+        step((scores @ scores.T).sum(1).long().clamp(0, 5)).item()
+    with pytest.raises(IndexError):
+        step((scores @ scores.T).sum(1).long().clamp(6, 7)).item()
+
+
+QUESTIONS = {
+    "whether a mask is full": lambda T, ids, loss: (ids != 0).all(),
+    "the longest row": lambda T, ids, loss: ids.bool().sum(1).max(),
+    "positions": lambda T, ids, loss: (ids.bool().cumsum(1) - T.arange(3, device=ids.device)).diff(),
+    "whether the loss is finite": lambda T, ids, loss: loss.isnan() | loss.isinf() | (loss > 1e3),
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_the_cpu_answers_what_follows_exactly_from_what_the_host_has(device, events, name):
+    step, rows = warm(device), [[4, 7, 0], [5, 0, 0]]
+    loss = step()
+    events.clear()
+    answer = QUESTIONS[name](lg, lg.tensor(rows, device=device), loss)
+    early = answer.tolist()
+    assert not events
+    assert early == answer.realize().tolist() and events == ["plan", "wait"]
+
+
+@pytest.mark.parametrize("function", [lg.exp, lambda x: x * 3, lg.Tensor.long, lg.sum])
+def test_the_gpu_computes_what_another_device_could_round_otherwise(device, events, function):
+    warm(device)()
+    events.clear()
+    function(lg.tensor([0.1, math.pi], device=device)).tolist()
+    assert events == ["plan", "wait"]
