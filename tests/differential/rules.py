@@ -43,6 +43,9 @@ class Call:
     def bound(self, result, position):
         """The error of one result, and whether the signs of its zeros are settled."""
         self.result, self.position = result, position
+        if self.name == "alias" and not self.operands and result.is_floating_point():
+            # Beside an item of no dimensions, `vmap` rounds a number to the item's dtype. A plain call does not.
+            return _distance(result.double(), torch.tensor(self.args[0], dtype=torch.float64)), True
         if not self.operands or not (self.errors or self.numbers or result.is_floating_point()):
             return None, True
         if self.name not in RULES:

@@ -85,6 +85,12 @@ def test_half_precision_floor_divide_rounds_by_how_the_divisor_is_given():
     assert not torch.equal(x // 3, x // torch.full_like(x, 3))
 
 
+def test_vmap_rounds_a_number_that_a_loop_does_not():
+    """The bound in `rules.Call.bound`."""
+    x = torch.tensor([380.0, 380.0], dtype=torch.bfloat16)
+    assert vmap(lambda u: u * 259)(x)[0] != x[0] * 259
+
+
 def test_only_some_products_make_a_nan_of_an_infinity_and_a_missing_tangent():
     """`rules.Call.meets_missing_tangent`."""
     x, ones = torch.tensor([1.0, torch.inf]), torch.ones(2)

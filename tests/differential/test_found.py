@@ -427,6 +427,12 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "vmap may round a number beside a half-precision item of no dimensions": """
+        def program():
+            read(vmap(lambda u: u * 127 * 259, 0, 0)(new(94, [2], 'bfloat16')))
+
+        RUNS = [dict()]
+    """,
     "an empty tensor may be rolled or scanned along a dimension that it lacks": """
         def program(n0):
             v0 = new(66, [1, n0, 4]).squeeze(0) if n0 == 0 else new(66, [1, n0, 4])
