@@ -176,10 +176,20 @@ def arithmetic(call):
         # Gradients are added in no fixed order, and a scaled term may be rounded or not.
         return scattering(call) + _rounded_apart(call)
     is_half = dtype.itemsize == 2
+    if is_half and any(_loses_digits(x, dtype) for x in call.args):
+        return _rounded(call, _spread(call), inexact=True)
     if not (bounds.in_gradient or (bounds.may_attend if is_half else call.name == "mul")):
         return selecting(call)
     inexact = (_distance(call.wide(), call.result.double()) + _distance(call.wide(), call.wide().float())) > 0
     return _rounded(call, _spread(call), inexact) if call.errors or inexact.any() else None
+
+
+def _loses_digits(x, dtype):
+    """Whether it is a scalar that half precision cannot hold. Some of PyTorch's operations round it first."""
+    if not isinstance(x, int | float) and getattr(x, "ndim", 1):
+        return False
+    exact = torch.as_tensor(x, dtype=torch.float64)
+    return bool(_distance(exact.to(dtype).double(), exact) > 0)
 
 
 def _rounded_apart(call):

@@ -85,6 +85,12 @@ def test_half_precision_floor_divide_rounds_by_how_the_divisor_is_given():
     assert not torch.equal(x // 3, x // torch.full_like(x, 3))
 
 
+def test_a_scalar_is_rounded_on_one_side_of_a_product_and_not_on_the_other():
+    """`rules._loses_digits`."""
+    x, scalar = torch.tensor([380.0], dtype=torch.bfloat16), torch.tensor(259.0)
+    assert scalar * x != x * scalar
+
+
 def test_vmap_rounds_a_number_that_a_loop_does_not():
     """The bound in `rules.Call.bound`."""
     x = torch.tensor([380.0, 380.0], dtype=torch.bfloat16)

@@ -427,6 +427,12 @@ FOUND = {
 
         RUNS = [{}]
     """,
+    "a sum may round its scalar to half precision": """
+        def program():
+            read(T.tensor(2781) + new(1, [9], 'float16'))
+
+        RUNS = [dict()]
+    """,
     "vmap may round a number beside a half-precision item of no dimensions": """
         def program():
             read(vmap(lambda u: u * 127 * 259, 0, 0)(new(94, [2], 'bfloat16')))
