@@ -27,14 +27,14 @@ class Counters:
 counters = Counters()
 
 # Of the buffers that have died: the pool, its idle blocks of that size, the handle, the size, and the bytes asked for.
-dropped_blocks: deque[tuple[Any, dict[Any, bool], Any, int, int]] = deque()
+dropped_blocks: deque[tuple[Any, dict[Any, Any], Any, int, int]] = deque()
 
 
 def reclaim() -> None:
     """Give the dropped blocks back to their pools. A turn makes no call, so no signal or other thread splits it."""
     try:
         for pool, idle, handle, size, nbytes in iter(dropped_blocks.popleft, None) if dropped_blocks else ():
-            idle[handle] = True
+            idle[handle] = handle
             pool._idle_bytes += size
             counters.taken_bytes -= nbytes
     except IndexError:  # there are no more

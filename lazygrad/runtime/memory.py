@@ -62,7 +62,7 @@ class Pool:
         self.is_capped = False  # by the user, below what the device has
         self.largest_block = sys.maxsize  # that the driver allows
         self.idle_limit = idle_limit
-        self._idle: dict[int, dict[Any, bool]] = {}  # the handles of each size, as an ordered set
+        self._idle: dict[int, dict[Any, Any]] = {}  # the handles of each size, in order, each by itself
         self._idle_bytes = 0
         self.reserved_bytes = 0  # of all blocks, idle or not
         self.peak_bytes = 0  # of the blocks that were in use at once
@@ -180,7 +180,7 @@ class Allocation:
         self._pool = pool
         # For each: its bytes, its size class, the idle blocks of that class, the block that it had last, and the
         # call that gives that block back.
-        self._wanted: list[tuple[int, int, dict[Any, bool], Any, Any]] = [
+        self._wanted: list[tuple[int, int, dict[Any, Any], Any, Any]] = [
             (nbytes, size, pool._idle.setdefault(size, {}), None, None)
             for nbytes, size in zip(sizes, map(pool.block_size, sizes), strict=True)
         ]
@@ -193,8 +193,11 @@ class Allocation:
         for nbytes, size, idle, handle, release in self._wanted:
             if spare and handle in spare and spare[handle].nbytes == nbytes:
                 buffers.append(spare.pop(handle))
-            elif idle.pop(handle, False):
-                buffers.append(Buffer(nbytes, handle, release))
+            elif (block := idle.pop(handle, None)) is not None:
+                # OpenCL's handle of a block that has been freed equals that of a new one in its place.
+                buffers.append(
+                    Buffer(nbytes, block, release if block is handle else pool.take_back(nbytes, block, size))
+                )
                 reclaimed += size
                 asked += nbytes
             else:

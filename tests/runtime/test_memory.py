@@ -82,6 +82,18 @@ def test_buffers_that_are_asked_for_again_get_their_old_blocks():
     assert [buffer.nbytes for buffer in again] == [8, 16, 24] and pool.idle_bytes == 0
 
 
+def test_a_new_block_that_equals_a_freed_one_is_not_taken_for_it():
+    class Handle(int):
+        is_freed = False
+
+    pool = Pool("toy", lambda size: Handle(7), lambda handle: setattr(handle, "is_freed", True), 4096, 4096)
+    allocation = Allocation(pool, [8])
+    allocation.take()
+    pool.trim()
+    pool.allocate(8)
+    assert not allocation.take()[0].handle.is_freed and not pool.allocate(8).handle.is_freed
+
+
 def test_a_large_block_is_cut_to_fit_until_its_class_gets_a_larger_request():
     (pool, blocks), gib, mib = small_pool(1 << 40, 1 << 40), 1 << 30, 1 << 20
     for nbytes in gib + mib, gib + 2 * mib, gib + 1:
