@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Val
 from lazygrad.codegen.point import Point
@@ -31,6 +33,12 @@ class Product:
         self.stores = [store for store in loop.stores if store not in self.row_sums]
         self.a, self.b = product_operands(loop)
         self.batches, self.m, self.n, self.k = map(count, (self.batch, *loop.roles[1:], loop.inner))
+
+    def swapped(self) -> Product:
+        """The same product, seen as its transpose."""
+        other = copy.copy(self)
+        other.a, other.b, other.m, other.n = self.b, self.a, self.n, self.m
+        return other
 
     def steps(self, depth: int) -> Index:
         """Of each part. The last may run past the end of the sum."""

@@ -24,6 +24,7 @@ from lazygrad.graph.target import Target
 from lazygrad.schedule.loop import Loop, pace, spread
 
 STRIP = 48  # rows of A that are packed at a time: a multiple of every tile height and vector width
+FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,14 @@ class Tiling:
         return self.lanes * self.tile_vectors
 
 
+def _tile_vectors(columns: int, lanes: int, target: Target) -> int:
+    return min(target.vector_registers // 8, power_of_two(ceildiv(columns, lanes)))
+
+
 def choose_tiling(product: Product, words: Index, target: Target) -> Tiling:
     batches, m, n, k = map(typical, (product.batches, product.m, product.n, words))
     lanes = target.vector_bytes // product.dtype.itemsize
-    vectors_wide = min(target.vector_registers // 8, power_of_two(ceildiv(n, lanes)))
+    vectors_wide = _tile_vectors(n, lanes, target)
     tile_rows = 6 if vectors_wide * 8 == target.vector_registers else 8 if vectors_wide == 1 else 12
     panel, slabs = lanes * vectors_wide, ceildiv(k, 384)
     depth = k if slabs == 1 and k == words else round_up(ceildiv(k, slabs), 16)
@@ -64,7 +69,24 @@ def choose_tiling(product: Product, words: Index, target: Target) -> Tiling:
 
 
 def write_gemm(b: Writer, loop: Loop) -> None:
-    _Gemm(b, Product(loop)).write()
+    product = Product(loop)
+    _Gemm(b, product.swapped() if _is_better_swapped(product, b.target) else product).write()
+
+
+def _is_better_swapped(product: Product, target: Target) -> bool:
+    """With few rows, to transpose B into panels costs as much as to multiply. As A, it stays in place."""
+    m, n, k = map(typical, (product.m, product.n, product.k))
+    access, lanes = product.b.access, target.vector_bytes // product.dtype.itemsize
+    if (
+        m > min(FEW_ROWS, n // 4)
+        or access is None
+        or access.buffer.dtype is not product.dtype
+        or product.b.paces()[1] != 1
+    ):
+        return False
+    # In cycles for each element of B. A swapped product has a strided epilogue.
+    swapped = round_up(m, lanes * _tile_vectors(m, lanes, target)) / (2 * lanes) + 2 * m / k + 0.3
+    return swapped < round_up(m, 6) / (2 * lanes) + 0.7
 
 
 class _Gemm:
