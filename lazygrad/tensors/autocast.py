@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from lazygrad.engine.lazy import Lazy
@@ -54,6 +55,16 @@ def _as_first_cast(x: Any) -> Any:
         return x
     warnings.warn(_STALE, stacklevel=2)
     return wrap(first, x._edge())
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """Disables autocast, as a context manager or a decorator."""
+    before, state.dtypes = state.dtypes, {}
+    try:
+        yield
+    finally:
+        state.dtypes = before
 
 
 def end_block() -> None:

@@ -13,7 +13,7 @@ import lazygrad
 from differential.composites import PlainNorms
 from differential.inputs import HELPERS, Inputs, dtype_name, helper
 from lazygrad.engine import overlap, recorder
-from lazygrad.engine.flush import gather, segments
+from lazygrad.engine.flush import segments
 from lazygrad.engine.flush.gather import FlushCache
 from lazygrad.engine.plans import layout
 from lazygrad.engine.plans.cache import PlanCache
@@ -32,7 +32,6 @@ LOW_THRESHOLDS = (
     (segments, "MIN_RAGGED_SIZES", 2),
     (segments, "CHANGING_COUNTS", 2),
     (segments, "MIN_SEGMENT_CALLS", 4),
-    (gather, "MANY_STEPS", 4),
     (layout, "SMALL_BYTES", 256),
 )
 

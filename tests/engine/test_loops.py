@@ -151,8 +151,11 @@ def test_a_new_length_builds_nothing(name, device, counts):
 
 
 def test_a_long_loop_takes_a_few_short_plans():
-    layer, x = lg.nn.LSTM(5, 6, device="cpu"), lg.randn(2000, 3, 5, device="cpu", requires_grad=True)
-    layer(x)[0].sum().backward()
+    cell, x = lg.nn.LSTMCell(5, 6, device="cpu"), lg.randn(3, 5, device="cpu", requires_grad=True)
+    state = None
+    for _ in range(2000):
+        state = cell(x, state)
+    state[0].sum().backward()
     x.grad.realize()
     lengths = [len(key.steps) for key, _ in recorder.plans.families]
     assert 3 < len(lengths) < 50 and max(lengths) < 200

@@ -6,6 +6,12 @@ from oracle import compare, noise, raised
 from weights import seeded, with_gradients
 
 import lazygrad
+from lazygrad.engine import recorder
+from lazygrad.engine.lazy import next_serial
+from lazygrad.engine.plans import plan
+from lazygrad.engine.plans.cache import PlanCache
+from lazygrad.graph.target import H100
+from lazygrad.profiler import profile
 from lazygrad.settings import settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
@@ -46,11 +52,21 @@ def test_layers_follow_the_tf32_flag_of_cudnn_and_cells_that_of_products(name, f
     x, *_ = lazygrad.realize(noise(lazygrad, "cpu", *([512] if "Cell" in name else [2, 512]), 256), *layer.parameters())
     monkeypatch.setattr(cudnn, "enabled", "without" not in flag)
 
+    build, kernels = plan.build, []
+
+    def building(graph, donated, *rest):
+        kernels.extend(plan.compile_graph(graph, donated, plan.with_numerics(H100)).kernels)
+        return build(graph, donated, *rest)
+
+    monkeypatch.setattr(plan, "build", building)
+
     def uses_tf32(allowed):
         flags = {f"tf32_{kind}": kind in allowed for kind in ("rnn", "matmul", "convolution")}
         monkeypatch.setattr(settings, "numerics", settings.numerics._replace(**flags))
-        gradients = lazygrad.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters()))
-        products = [k for k in lazygrad.kernels(*gradients, backend="cuda") if k.name.startswith("gemm")]
+        monkeypatch.setattr(recorder, "plans", PlanCache(on_disk=None))
+        kernels.clear()
+        lazygrad.realize(*lazygrad.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters())))
+        products = [k for k in kernels if k.name.startswith("gemm")]
         assert len(products) >= 2
         return {"tf32" in k.source for k in products}
 
@@ -59,16 +75,52 @@ def test_layers_follow_the_tf32_flag_of_cudnn_and_cells_that_of_products(name, f
 
 
 @pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
-def test_the_hidden_weights_gradient_is_one_product(name):
-    layer = getattr(lazygrad.nn, name)(8, 16, device="cpu")
+def test_a_longer_sequence_records_no_more_calls_and_copies_no_sequence(name, device):
+    layer = getattr(lazygrad.nn, name)(8, 16, device=device)
 
-    def products(length):
-        x, *_ = lazygrad.realize(noise(lazygrad, "cpu", length, 4, 8), *layer.parameters())
-        loss = layer(x)[0].sum().realize()
-        gradients = lazygrad.autograd.grad(loss, list(layer.parameters()))
-        return sum(k.name.startswith("gemm") for k in lazygrad.kernels(*gradients, backend="cuda"))
+    def step(x):
+        lazygrad.realize(*lazygrad.autograd.grad(layer(x)[0].sum(), list(layer.parameters())))
 
-    assert products(5) - products(3) == 2  # those for the states
+    def costs(length):
+        x = noise(lazygrad, device, length, 4, 8).realize()
+        with profile() as recorded:
+            step(x)
+        first = next_serial()
+        step(x)
+        return next_serial() - first, sum(event.nbytes for event in recorded.events())
+
+    costs(3), costs(5)
+    (calls, moved), (more_calls, more_moved) = costs(20), costs(200)
+    assert calls == more_calls and moved < more_moved < 15 * moved
+
+
+def test_a_layer_that_reads_its_own_state_has_the_right_second_gradient():
+    def program(T, device):
+        layer, x = seeded(T, T.nn.LSTM(3, 3)), noise(T, device, 3, 2, 3, grad=True)
+        y, (h, _) = layer(x)
+        weights = [x, *layer.parameters()]
+        first = T.autograd.grad(layer(y, (h, h))[0].square().sum(), weights, create_graph=True)
+        return first, T.autograd.grad(sum(g.square().sum() for g in first), weights)
+
+    compare(program)
+
+
+def test_an_error_in_a_value_passes_through_the_steps(device):
+    layer, table = lazygrad.nn.GRU(3, 4, device=device), noise(lazygrad, device, 5, 3)
+    outputs = layer(table[(table @ table.T).long().clamp(7, 9)])[0]
+    with pytest.raises(IndexError):
+        outputs.tolist()
+
+
+def test_a_layer_under_jit_agrees_with_its_loop(device):
+    layer, x = lazygrad.nn.LSTM(3, 4, proj_size=2, device=device), noise(lazygrad, device, 4, 2, 3)
+
+    def step(x):
+        return lazygrad.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters()))
+
+    jitted = lazygrad.jit(step)
+    for _ in range(3):
+        lazygrad.testing.assert_close(jitted(x), step(x))
 
 
 @pytest.mark.parametrize("name", ["GRU", "LSTM"])
@@ -93,11 +145,11 @@ def test_other_ways_to_the_hidden_weights_gradient(name, way):
 
 def test_packed_sequences():
     def program(T, device):
-        rnn, layer = T.nn.utils.rnn, seeded(T, T.nn.LSTM(4, 3, bidirectional=True, batch_first=True))
+        rnn, layer = T.nn.utils.rnn, seeded(T, T.nn.LSTM(4, 3, bidirectional=True, batch_first=True, proj_size=2))
         sequences = [noise(T, device, n, 4, seed=n, grad=True) for n in (2, 4, 1)]
         padded = rnn.pad_sequence(sequences, True, 7.0)
         packed = rnn.pack_padded_sequence(padded, [2, 4, 1], True, enforce_sorted=False)
-        output, state = layer(packed, (noise(T, device, 2, 3, 3), noise(T, device, 2, 3, 3, seed=1)))
+        output, state = layer(packed, (noise(T, device, 2, 3, 2), noise(T, device, 2, 3, 3, seed=1)))
         result, lengths = rnn.pad_packed_sequence(output, True, -1.0, 5)
         unsorted = raised(lambda: rnn.pack_sequence(sequences))
         return padded, packed, state, lengths, unsorted, with_gradients(T, layer, result, *sequences)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from operator import attrgetter, gt
 from typing import NamedTuple
 from weakref import ref
@@ -20,7 +20,6 @@ from lazygrad.settings import settings
 
 MAX_KEYS = 512
 MAX_HELD = 16  # policies for one key
-MANY_STEPS = 64  # of a plan that takes long to build
 
 _action = attrgetter("action")
 
@@ -91,8 +90,7 @@ class FlushCache:
             graph = PendingGraph(values, key, counts)
             steps, stored = graph.work()
             is_first = hash(key) not in self.initialized or settings.numerics.deterministic
-            is_worthwhile = len(steps) >= MANY_STEPS or len(stored) > len(graph.roots)  # or they would draw riders in
-            if state and is_first and is_worthwhile and (initializers := _initializers(steps, graph.roots, state)):
+            if state and is_first and (initializers := _initializers(steps, graph.roots, stored, state)):
                 self.initialized.remember(hash(key), None)
                 return Initializers(initializers)
             if segments := self.segmenter.split(steps, stored):
@@ -129,7 +127,9 @@ def _results(segment: PendingGraph) -> set[Lazy]:
     return set(segment.roots)
 
 
-def _initializers(steps: Sequence[Lazy], roots: Sequence[Lazy], state: Sequence[ref[Lazy]]) -> list[Lazy]:
+def _initializers(
+    steps: Sequence[Lazy], roots: Sequence[Lazy], stored: Collection[Lazy], state: Sequence[ref[Lazy]]
+) -> list[Lazy]:
     """The state among the steps that follows from stored values with no heavy operation and no collective."""
     noted = {reference() for reference in state}
     if noted.isdisjoint(steps):
@@ -140,7 +140,8 @@ def _initializers(steps: Sequence[Lazy], roots: Sequence[Lazy], state: Sequence[
         if is_costly or not costly.isdisjoint(x.inputs):
             costly.add(x)
     found = [x for x in steps if x in noted and x not in costly]
-    return [] if set(roots).issuperset(found) else found
+    is_worthwhile = costly or len(stored) > len(roots)  # the plan is long to build, or they would draw riders in
+    return found if is_worthwhile and not set(roots).issuperset(found) else []
 
 
 def survey(references: Sequence[ref[Lazy]]) -> tuple[list[Lazy], int]:

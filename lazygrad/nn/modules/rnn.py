@@ -1,4 +1,4 @@
-"""Recurrent layers over whole sequences. The input is projected at once, and the steps are unrolled."""
+"""Recurrent layers over whole sequences. The input is projected at once, and the steps follow."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.nn import functional as F
-from lazygrad.nn.modules.rnn_cells import MODES, Recurrent, plain_mode
-from lazygrad.nn.modules.rnn_steps import Steps, linear
+from lazygrad.nn.modules.rnn_cells import Recurrent, plain_mode
+from lazygrad.nn.modules.rnn_loop import looped, suits_loop
+from lazygrad.nn.modules.rnn_steps import Kind, Layer, linear, precision, unrolled
 from lazygrad.nn.modules.utils import new_parameter
 from lazygrad.nn.utils.rnn import PackedSequence, filled_places, packed_like, pad_packed_sequence
-from lazygrad.tensors.ops import pointwise, shapes
+from lazygrad.tensors.autocast import narrowed
+from lazygrad.tensors.ops import shapes
 from lazygrad.tensors.ops.neural.dropouts import check_probability
 from lazygrad.tensors.overriding.entries import one_operation
 from lazygrad.tensors.tensor import Tensor
@@ -88,19 +90,15 @@ class RNNBase(Recurrent):
     def _run(
         self, suffix: str, x: Tensor, state: Sequence[Tensor], filled: Tensor | None
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """One direction of one layer. A sequence keeps its state through the places that it does not fill."""
-        w_ih, w_hh, b_ih, b_hh = (
-            getattr(self, name + suffix) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        )
-        steps = Steps(linear(x, w_ih, b_ih), w_hh, b_hh, suffix.endswith("reverse"), are_added=self.mode != "GRU")
-        step, outputs = MODES[self.mode][0], []
-        for t in steps.times:
-            new = step(steps.given[t], steps.recall(t, state[0]), *state)
-            if self.proj_size:
-                new = (linear(new[0], getattr(self, f"weight_hr{suffix}")), new[1])
-            state = new if filled is None else [pointwise.where(filled[t], *x) for x in zip(new, state, strict=True)]
-            outputs.append(state[0])
-        return steps.join(outputs), state
+        """One direction of one layer."""
+        names = "weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr"
+        w_ih, b_ih, *hidden = (getattr(self, name + suffix, None) for name in names)
+        kind = Kind(self.mode, suffix.endswith("reverse"), precision())
+        layer = Layer(linear(x, w_ih, b_ih, kind.tf32), *narrowed(*hidden), filled)  # type: ignore[arg-type, call-arg]
+        if suits_loop(layer, state):
+            return looped(layer, state, kind)
+        states = unrolled(layer, state, kind)
+        return shapes.stack([parts[0] for parts in states]), states[0 if kind.reverse else -1]
 
 
 class RNN(RNNBase):

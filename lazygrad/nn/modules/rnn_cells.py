@@ -21,8 +21,16 @@ __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 
 
 def _gates(x: Value, count: int) -> list[Value]:
-    width = x.shape[-1] // count
-    return [build.narrow(x, x.ndim - 1, i * width, width) for i in range(count)]
+    axis, width = x.ndim - 1, x.shape[-1] // count
+
+    def gate(start: int) -> Value:
+        def gradient(g: Value, _: Value, x: Value) -> list[Value]:
+            """Stored, so that one kernel computes those of all gates, and they share their activations."""
+            return [build.update_axis(build.zeros_like(x), build.stored_anyhow(g), x.ndim - 1, start)]
+
+        return build.with_gradient(build.narrow(x, axis, start, width), gradient, x, tangent="linear")
+
+    return [gate(i * width) for i in range(count)]
 
 
 # A step takes the projections of the input and of the hidden state, and then the state. It returns the new state.

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from lazygrad.tensors.autocast import without_autocast
 from lazygrad.tensors.base import Edge, mode, wrap
 from lazygrad.tensors.conversion import move
 from lazygrad.tensors.history import Node
-from lazygrad.tensors.ops.matrices.steps import with_rule, without_autocast
+from lazygrad.tensors.ops.matrices.steps import with_rule
 from lazygrad.tensors.transforms.physical import suspended
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from lazygrad.tensors.autocast import without_autocast
 from lazygrad.tensors.layouts import contiguous_format
 from lazygrad.tensors.ops.keywords import common_keywords
 from lazygrad.tensors.ops.matrices import steps
@@ -28,7 +29,7 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
     return half @ half @ input if n % 2 else half @ half
 
 
-@steps.without_autocast()
+@without_autocast()
 def matrix_exp(input: Tensor) -> Tensor:
     """Taylor's series of a matrix that is halved until it is small, and then squared back. It reads the norm."""
     if input.dtype.is_half:

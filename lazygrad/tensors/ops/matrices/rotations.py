@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, where
-from lazygrad.tensors.autocast import narrowed
+from lazygrad.tensors.autocast import narrowed, without_autocast
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.conversion import in_columns
 from lazygrad.tensors.faults import check_now, depend
@@ -202,7 +202,7 @@ def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = N
     else:
         u, s, vh = svd(A.detach(), full_matrices=False)
     kept = s.abs() > _cutoff(A, s.abs(), atol, rtol if rcond is None else rcond)
-    with steps.without_autocast():
+    with without_autocast():
         inverse = vh.mT * s.reciprocal().where(kept, 0)[..., None, :] @ u.mT
     return narrowed(steps.with_rule(A, [inverse.to(A.dtype), A.detach()], _pinv_grad)[0])[0]
 

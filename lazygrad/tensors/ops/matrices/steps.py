@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from lazygrad.engine import recorder
@@ -12,6 +11,7 @@ from lazygrad.graph import build
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.tensors import autocast
+from lazygrad.tensors.autocast import without_autocast
 from lazygrad.tensors.base import mode, wrap
 from lazygrad.tensors.composite import ChangingInt, Composite
 from lazygrad.tensors.history import Node
@@ -37,16 +37,6 @@ def check_matrix(name: str, x: Tensor, square: bool = True) -> None:
         raise RuntimeError(f"{name}: expected {'square ' * square}matrices, but got shape {tuple(x.shape)}")
     if not x.dtype.is_floating_point or x.dtype.is_half:
         raise RuntimeError(f"{name}: expected float32 or float64, not {x.dtype.name}")
-
-
-@contextlib.contextmanager
-def without_autocast() -> Iterator[None]:
-    """Disables autocast, as a context manager or a decorator."""
-    before, autocast.state.dtypes = autocast.state.dtypes, {}
-    try:
-        yield
-    finally:
-        autocast.state.dtypes = before
 
 
 def full_precision(function: Callable[P, R]) -> Callable[P, R]:
