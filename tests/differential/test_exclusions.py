@@ -177,6 +177,12 @@ def test_the_items_of_a_convolution_change_shape_if_there_are_none(item):
     assert none.shape[1:] != one.shape[1:]
 
 
+def test_the_items_of_an_embedding_change_shape_if_there_are_none():
+    """`add_transform`."""
+    none, one = (vmap(lambda u: F.embedding(torch.tensor([0, 1]), u))(ramp(count, 3, 4)) for count in (0, 1))
+    assert none.shape[1:] != one.shape[1:]
+
+
 def test_a_leaf_that_is_reshaped_after_its_use_gets_a_gradient_of_its_old_shape():
     """`Writer.write`. Assigning such a gradient is refused."""
     x = ramp(3).requires_grad_()

@@ -42,8 +42,8 @@ def add_transform(writer, x):
     if derives and writer.is_odd and any(map(writer.is_tracked, captured)):
         raise Unfit  # a gradient of the result would be a second derivative
 
-    if 0 in _batches(writer, x, axes) and any("convolution" in line.features for line in body):
-        raise Unfit  # over no items, PyTorch gives a convolution a wrong shape
+    if 0 in _batches(writer, x, axes) and ("embedding" in text or any("convolution" in line.features for line in body)):
+        raise Unfit  # over no items, PyTorch gives these a wrong shape
 
     has_history = any(map(writer.is_tracked, arguments + captured))
     if derives and sum(name != "vmap" for name in nest) + has_history > 1:

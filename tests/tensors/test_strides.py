@@ -194,3 +194,14 @@ def test_roll_has_the_format_of_the_parts_that_it_joins(shape, shifts, dims):
         return x.roll(shifts, dims).stride()
 
     assert strides(lazygrad) == strides(torch)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("affine", [0, 1, 2])
+def test_batch_norm_of_no_elements_has_pytorchs_strides(training, affine):
+    def strides(T):
+        inputs = T.zeros(0, 2, 0, 3, device="cpu"), T.zeros(2, 0, 2, device="cpu").movedim(1, 2)
+        operands = [T.ones(2, device="cpu") for _ in range(2 + affine)]
+        return [T.nn.functional.batch_norm(x, *operands, training=training).stride() for x in inputs]
+
+    assert strides(lazygrad) == strides(torch)

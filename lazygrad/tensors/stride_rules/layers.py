@@ -79,6 +79,11 @@ def _interpolate(y: Result) -> Strides | None:
 
 def _batch_norm(y: Result) -> Strides | None:
     x = y.input
+    if 0 in y.shape and not y.static.get("per_instance"):  # PyTorch clones it, and applies one weight and one bias
+        x = Geometry(x.shape, x.preserved)
+        for _ in filter(None, y.operands[3:5]):
+            x = combined(x, NUMBER)
+        return x.strides if x.shape == y.shape else None
     if y.static.get("per_instance") or x.is_contiguous:
         return None
     if y.is_cuda and None in y.operands[3:5]:  # cuDNN needs a weight and a bias
