@@ -433,6 +433,13 @@ FOUND = {
 
         RUNS = [dict()]
     """,
+    "a transposed convolution of no images may give no pixels": """
+        def program():
+            read(F.conv_transpose2d(new(1, [0, 3, 0, 2], 'float32'), new(2, [3, 5, 2, 2], 'float32'), stride=2))
+            read(new(3, [2], 'float32'))
+
+        RUNS = [dict()]
+    """,
     "vmap may round a number beside a half-precision item of no dimensions": """
         def program():
             read(vmap(lambda u: u * 127 * 259, 0, 0)(new(94, [2], 'bfloat16')))

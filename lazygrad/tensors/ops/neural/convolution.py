@@ -41,7 +41,7 @@ def _check_channels(x: Value, weight: Value, expected: int, groups: int) -> None
 
 def _finished(y: Value, bias: Value | None, x: Value) -> Value:
     """Add the bias, round, and leave out the batch axis if `x` had none."""
-    if min(y.shape[2:]) < 1:
+    if min(y.shape[2:]) < (1 if y.shape[0] else 0):
         raise RuntimeError(f"an input of shape {x.shape} is too small for the kernel: the output would be {y.shape}")
     if bias is not None:
         if bias.shape != y.shape[1:2]:
