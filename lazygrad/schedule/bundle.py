@@ -14,6 +14,8 @@ from lazygrad.schedule.terms import Buffer
 
 MIN_MEMBERS = 4  # fewer are easier to read, and to share between layers, as kernels of their own
 MAX_TERMS = 2000
+# A launch costs a CPU little, and many loops compile sooner apart, since equal ones then share a kernel.
+MAX_CPU_TERMS = 800
 MAX_SIZES = 16  # arguments that are kept free for run-time sizes
 
 
@@ -23,7 +25,10 @@ def bundle(schedule: Schedule, target: Target) -> Schedule:
     outputs = set(schedule.outputs)
     for is_final, run in itertools.groupby(schedule.loops, lambda x: x.kind == "map" and outputs.issuperset(x.writes)):
         for level in _levels(run, schedule) if is_final else ([loop] for loop in run):
-            loops += (loop for members in _fitting(level, target) for loop in _bundled(members))
+            if target.is_gpu or sum(len(x.terms) for x in level) <= MAX_CPU_TERMS:
+                loops += (loop for members in _fitting(level, target) for loop in _bundled(members))
+            else:
+                loops += level
     return replace(schedule, loops=tuple(loops))
 
 

@@ -33,7 +33,7 @@ def multiply(
 ) -> Tile:
     """Add outer products to a tile, for each `k` below the depth: `left(row, k)` times `right(vector, k)`."""
     sums = [[b.variable("sum", x) for x in row] for row in start]
-    unroll = next(n for n in (4, 2, 1) if index.divides(n, depth))
+    unroll = next(n for n in (2, 1) if index.divides(n, depth))
     with b.loop("k", ceildiv(most, unroll), depth // unroll) as step:
         for k in (step * unroll + n for n in range(unroll)):
             vectors = [right(vector, k) for vector in range(len(sums[0]))]
