@@ -1,7 +1,7 @@
 """What the host can tell about a value without the device, so that a bad index raises at its call.
 
 The host knows all that is stored on the CPU, the small arrays that it has sent to a GPU, and what follows from those in
-a few steps. No result of a program comes from here.
+a few steps.
 """
 
 from __future__ import annotations
@@ -170,8 +170,8 @@ def evaluated(value: Lazy) -> np.ndarray | None:
         calls |= dict.fromkeys(x.inputs)
     for x in sorted(calls.keys() - arrays.keys(), key=lambda call: call.serial):
         (arrays[x],) = evaluate(x.action.body, [*(arrays[y] for y in x.inputs), *x.numbers])
-    if value.buffer is None and value.spec.device != "cpu":
-        value.host = arrays[value]  # as in `bounds`
+    if value.buffer is None and value.spec.device != "cpu" and value.spec.dtype.rank == 1:
+        value.host = arrays[value]  # as in `bounds`. Unlike a condition on floats, it is exact.
     return arrays[value]
 
 

@@ -44,9 +44,6 @@ def launch_forward(losses: Sequence[Lazy]) -> None:
     tape = recorder.thread.tape
     if tape.trace is not None or not losses or not runs_beside_host(device := losses[0].spec.device):
         return
-    with recorder.lock:
-        while tape.downloads:
-            tape.downloads.pop().wait()  # which gives its pinned memory back
     has_read, tape.has_read, tape.is_ahead = tape.has_read, False, False
     # One plan needs less memory, and keeps every rank's collectives beside the same kernels.
     stays_whole = not has_read or tape.turn is not None or open_device(device).offloader is not None
@@ -58,9 +55,8 @@ def launch_forward(losses: Sequence[Lazy]) -> None:
         stored = (x for reference in reversed(recent) if (x := reference()) is not None and x.buffer is not None)
         small = (x for x in stored if 0 < x.spec.nbytes <= MAX_DOWNLOAD_BYTES and x.spec.device == device)
         for x in islice(small, MAX_DOWNLOADS):
-            if x.buffer is not None and x.buffer.saved is None:
+            if x.host is None and x.buffer is not None and x.buffer.saved is None:
                 x.host = open_device(device).start_download(x.buffer, x.spec.nbytes)
-                tape.downloads.append(x.host)
     tape.is_ahead = True
 
 
@@ -75,8 +71,8 @@ def _is_long(tape: recorder.Tape) -> bool:
 
 
 def read_on_cpu(value: Lazy) -> np.ndarray | None:
-    """The elements of a GPU's pending value, if it follows from what the host has by a few calls that round nothing."""
-    if value.buffer is not None or not runs_beside_host(value.spec.device):
+    """The integers or bools of a GPU's pending value, if they follow exactly from what the host has in a few calls."""
+    if value.buffer is not None or value.spec.dtype.is_floating_point or not runs_beside_host(value.spec.device):
         return None
     with recorder.lock:  # a flush drops the operands, so all are noted before anything is recorded
         if (reached := _known_to_host(value)) is None:
@@ -108,7 +104,7 @@ def _known_to_host(value: Lazy) -> list[Lazy] | None:
 def _is_exact(structure: OpStructure) -> bool:
     """Whether every device gives the same bits. Floats may be moved and compared, but not computed or truncated."""
     nodes = structure.nodes
-    return not (structure.is_effect or structure.is_heavy or Op.SCATTER in structure.ops) and all(
+    return not (structure.is_effect or structure.is_heavy or structure.ops & {Op.SCATTER, Op.BITCAST}) and all(
         x.op in _EXACT_ON_FLOATS
         if x.dtype.is_floating_point
         else x.op is not Op.CAST or x.dtype.rank == 0 or not nodes[x.operands[0]].dtype.is_floating_point

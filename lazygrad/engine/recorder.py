@@ -51,7 +51,6 @@ class Tape:
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.has_read = True  # from a GPU, since the last backward pass. See `overlap.py`.
         self.is_ahead = False  # of a GPU that may still be at that pass
-        self.downloads: list[Download] = []  # that began at that pass
         self.module_depth = 0
         self.site: Site | None = None  # for all calls, while only the library runs. It spares each a search.
         self.after_module: list[Callable[[Any], None]] = []  # they get the output of each outermost call

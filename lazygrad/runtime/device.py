@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from lazygrad.runtime.memory import Buffer, Pool
 if TYPE_CHECKING:
     from lazygrad.runtime.offload import Offloader
 
-MAX_DOWNLOAD_BYTES = 64
+MAX_DOWNLOAD_BYTES, DOWNLOAD_SLOTS = 64, 32
 
 
 class UnavailableError(RuntimeError):
@@ -64,17 +66,16 @@ class Mark:
 
 
 class Download:
-    """Bytes on their way to the host. `finish` waits for them, and `release` then gives back what carried them."""
+    """Bytes on their way to the host. `finish` waits for them, and is called once."""
 
-    def __init__(self, finish: Callable[[], np.ndarray], release: Callable[[], object] = tuple) -> None:
-        self._finish, self._release = finish, release
+    def __init__(self, finish: Callable[[], np.ndarray]) -> None:
+        self._finish = finish
         self._bytes: np.ndarray | None = None
 
     def wait(self) -> np.ndarray:
         if self._bytes is None:
             self._bytes = self._finish()
-            self._release()
-            del self._finish, self._release
+            del self._finish  # with the driver's objects that it holds
         return self._bytes
 
 
@@ -133,7 +134,21 @@ class Device(ABC):
 
     def start_download(self, buffer: Buffer, nbytes: int) -> Download:
         """A copy of up to `MAX_DOWNLOAD_BYTES` from the start of a buffer, which does not wait for later work."""
-        return Download(self.get_bytes(buffer, 0, nbytes).copy().view)
+        slot, earlier = self._downloads[0]
+        if earlier is not None:
+            earlier.wait()
+        download = Download(self.queue_download(slot, buffer, nbytes))
+        self._downloads.append((slot, download))
+        return download
+
+    @cached_property
+    def _downloads(self) -> deque[tuple[int, Download | None]]:
+        """Each slot with its latest download, the oldest first."""
+        return deque([(slot, None) for slot in range(DOWNLOAD_SLOTS)], DOWNLOAD_SLOTS)
+
+    def queue_download(self, slot: int, buffer: Buffer, nbytes: int) -> Callable[[], np.ndarray]:
+        """Start a copy, and give a function that waits for it. The slot's last copy has been waited for."""
+        raise NotImplementedError(f"{self.name} does its work before a call returns")
 
     def get_bytes(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
         """Wait for the device, and give a part of a buffer: a copy from a GPU, and the memory itself on the CPU."""

@@ -1,13 +1,19 @@
 """A loop that reads its loss does not wait for the work that a GPU has behind that loss."""
 
+import contextlib
+import ctypes
+import functools
 import math
 
+import numpy as np
 import pytest
 from oracle import compare, noise
 
 import lazygrad as lg
 from lazygrad.engine import overlap, recorder
 from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.cuda.device import CudaDevice
+from lazygrad.runtime.memory import Buffer
 
 
 @pytest.fixture
@@ -77,19 +83,42 @@ def test_a_short_forward_pass_stays_in_the_steps_plan(device, events, monkeypatc
     step = warm(device)
     events.clear()
     step().item()
-    assert events[-1] == "wait" and not recorder.thread.tape.downloads
+    assert events[-1] == "wait" and events.count("wait") == 1
 
 
 def test_losses_are_right_whenever_they_are_read(device, events):
     def program(T, device):
         step, kept, read = training(T, device), [], []
-        for i in range(12):
+        for i in range(70):
             kept.append(step().detach())
             if i % 5 < 3:
                 read.append(kept[i - i % 3].item())
         return read, [x.item() for x in kept], (kept[-1] * 2).item()
 
     compare(program, device)
+
+
+def test_cuda_copies_each_scalar_before_its_slot_is_used_again():
+    memory, queued = np.arange(100, dtype=np.int64), []
+
+    class Driver(contextlib.nullcontext):
+        """Copies happen only when an event is waited for, and only those from before it."""
+
+        new_event, record = staticmethod(object), staticmethod(queued.append)
+        allocate_pinned = staticmethod(functools.partial(np.zeros, dtype=np.uint8))
+
+        def copy_out(self, data, address):
+            queued.append((data, address))
+
+        def wait(self, event):
+            while event in queued:
+                if isinstance(copy := queued.pop(0), tuple):
+                    ctypes.memmove(copy[0].ctypes.data, copy[1], copy[0].nbytes)
+
+    device = object.__new__(CudaDevice)
+    device.driver = Driver()
+    downloads = [device.start_download(Buffer(8, memory[n:].ctypes.data), 8) for n in range(100)]
+    assert queued and [x.wait().view(np.int64).item() for x in downloads] == memory.tolist()
 
 
 def test_a_write_to_a_loss_shows(device, events):
@@ -125,7 +154,7 @@ def test_the_cpu_answers_what_follows_exactly_from_what_the_host_has(device, eve
     assert early == answer.realize().tolist() and events == ["plan", "wait"]
 
 
-@pytest.mark.parametrize("function", [lg.exp, lambda x: x * 3, lg.Tensor.long, lg.sum])
+@pytest.mark.parametrize("function", [lg.exp, lambda x: x * 3, lg.Tensor.long, lambda x: x.half().view(lg.int16)])
 def test_the_gpu_computes_what_another_device_could_round_otherwise(device, events, function):
     warm(device)()
     events.clear()

@@ -105,6 +105,13 @@ def test_a_layer_that_reads_its_own_state_has_the_right_second_gradient():
     compare(program)
 
 
+def test_a_missing_bias_is_not_taken_for_none():
+    layer = lazygrad.nn.GRU(3, 4)
+    del layer.bias_hh_l0
+    with pytest.raises(AttributeError, match="bias_hh_l0"):
+        layer(lazygrad.ones(2, 3))
+
+
 def test_an_error_in_a_value_passes_through_the_steps(device):
     layer, table = lazygrad.nn.GRU(3, 4, device=device), noise(lazygrad, device, 5, 3)
     outputs = layer(table[(table @ table.T).long().clamp(7, 9)])[0]

@@ -170,7 +170,7 @@ class _Gemm:
 
         b.comment("multiply")
         zeros = [[b.const(0, self.product.dtype, t.lanes)] * t.tile_vectors] * t.tile_rows
-        unroll = next(n for n in (2, 1) if t.depth % n == 0 and index.divides(n, self.words))
+        unroll = registers.unrolling(t.depth, self.words)
         tile = registers.multiply(
             b, zeros, lambda row, k: read_a(top + row, k), read_b, depth // unroll * unroll, t.depth
         )

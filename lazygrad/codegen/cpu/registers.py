@@ -23,6 +23,11 @@ def transposed(b: Writer, square: Sequence[Reg]) -> list[Reg]:
     return list(square)
 
 
+def unrolling(*depths: Index) -> int:
+    """More than two turns at a time run no faster, and take longer to compile."""
+    return 2 if all(index.divides(2, depth) for depth in depths) else 1
+
+
 def multiply(
     b: Writer,
     start: Tile,
@@ -33,7 +38,7 @@ def multiply(
 ) -> Tile:
     """Add outer products to a tile, for each `k` below the depth: `left(row, k)` times `right(vector, k)`."""
     sums = [[b.variable("sum", x) for x in row] for row in start]
-    unroll = next(n for n in (2, 1) if index.divides(n, depth))
+    unroll = unrolling(depth)
     with b.loop("k", ceildiv(most, unroll), depth // unroll) as step:
         for k in (step * unroll + n for n in range(unroll)):
             vectors = [right(vector, k) for vector in range(len(sums[0]))]

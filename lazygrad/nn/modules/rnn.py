@@ -91,10 +91,10 @@ class RNNBase(Recurrent):
         self, suffix: str, x: Tensor, state: Sequence[Tensor], filled: Tensor | None
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """One direction of one layer."""
-        names = "weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr"
-        w_ih, b_ih, *hidden = (getattr(self, name + suffix, None) for name in names)
+        w_ih, b_ih, w_hh, b_hh = (getattr(self, x + suffix) for x in ("weight_ih", "bias_ih", "weight_hh", "bias_hh"))
+        w_hh, b_hh, w_hr = narrowed(w_hh, b_hh, getattr(self, f"weight_hr{suffix}") if self.proj_size else None)
         kind = Kind(self.mode, suffix.endswith("reverse"), precision())
-        layer = Layer(linear(x, w_ih, b_ih, kind.tf32), *narrowed(*hidden), filled)  # type: ignore[arg-type, call-arg]
+        layer = Layer(linear(x, w_ih, b_ih, kind.tf32), w_hh, b_hh, w_hr, filled)
         if suits_loop(layer, state):
             return looped(layer, state, kind)
         states = unrolled(layer, state, kind)

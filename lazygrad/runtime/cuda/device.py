@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from lazygrad.runtime.cuda.executable import CudaExecutable
 from lazygrad.runtime.cuda.libcuda import CudaError, guard, list_cards
 from lazygrad.runtime.cuda.staging import StagingRing
 from lazygrad.runtime.cuda.timing import Stopwatch
-from lazygrad.runtime.device import MAX_DOWNLOAD_BYTES, Device, Download, Executable, Mark, UnavailableError
+from lazygrad.runtime.device import DOWNLOAD_SLOTS, MAX_DOWNLOAD_BYTES, Device, Executable, Mark, UnavailableError
 from lazygrad.runtime.extras import install_command
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, Pool
@@ -40,7 +40,6 @@ class CudaDevice(Device):
         driver.make_room = self.empty_pool
         self.compiler = CudaCompiler(driver, toolkit, card.target.capability)
         self._staging = StagingRing(driver)
-        self._idle_slots: list[tuple[np.ndarray, Any]] = []  # pinned memory and an event, for each download
         self._stopwatch = Stopwatch(driver, self.compiler)
         keep_forever(self)  # at shutdown, or in a forked child, the driver can no longer be asked to free anything
 
@@ -57,11 +56,9 @@ class CudaDevice(Device):
                 self.driver.copy_out(data, buffer.handle + offset)
             self.driver.synchronize()
 
-    def start_download(self, buffer: Buffer, nbytes: int) -> Download:
+    def queue_download(self, slot: int, buffer: Buffer, nbytes: int) -> Callable[[], np.ndarray]:
         with self.driver:
-            if not self._idle_slots:
-                self._idle_slots.append((self.driver.allocate_pinned(MAX_DOWNLOAD_BYTES), self.driver.new_event()))
-            pinned, event = self._idle_slots.pop()
+            pinned, event = self._download_slots[slot]
             self.driver.copy_out(pinned[:nbytes], buffer.handle)
             self.driver.record(event)
 
@@ -70,7 +67,13 @@ class CudaDevice(Device):
                 self.driver.wait(event)
             return pinned[:nbytes].copy()
 
-        return Download(finish, functools.partial(self._idle_slots.append, (pinned, event)))
+        return finish
+
+    @functools.cached_property
+    def _download_slots(self) -> list[tuple[np.ndarray, Any]]:
+        """Pinned memory and an event for each."""
+        pinned = self.driver.allocate_pinned(DOWNLOAD_SLOTS * MAX_DOWNLOAD_BYTES)
+        return [(part, self.driver.new_event()) for part in pinned.reshape(DOWNLOAD_SLOTS, -1)]
 
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         with self.driver:

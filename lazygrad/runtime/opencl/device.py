@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator
 
 from lazygrad.graph.target import Target
-from lazygrad.runtime.device import Device, Download, Executable, UnavailableError
+from lazygrad.runtime.device import Device, Executable, UnavailableError
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError, Pool, format_bytes
 from lazygrad.runtime.opencl.compiler import OpenCLCompiler, rounds_division
@@ -56,7 +56,7 @@ class OpenCLDevice(Device):
                 cl.enqueue_copy(self._queue, data, buffer.handle, src_offset=offset)
             self.synchronize()
 
-    def start_download(self, buffer: Buffer, nbytes: int) -> Download:
+    def queue_download(self, slot: int, buffer: Buffer, nbytes: int) -> Callable[[], np.ndarray]:
         guard.check()
         with queue_lock:
             self._retire_copies(STAGING_BYTES)
@@ -70,7 +70,7 @@ class OpenCLDevice(Device):
                 event.wait()
             return data
 
-        return Download(finish)
+        return finish
 
     def set_bytes(self, buffer: Buffer, offset: int, data: np.ndarray) -> None:
         guard.check()
