@@ -327,3 +327,23 @@ def test_a_tangent_lies_as_its_tensor_does_and_is_copied_only_for_that(view, lay
         return found
 
     compare(program)
+
+
+@pytest.mark.parametrize("way", ["dual", "jvp", "vmap"])
+@pytest.mark.parametrize("write", [lambda u, w: u.sin_(), lambda u, w: u.mul_(w), lambda u, w: u[:1].mul_(w[1:]) + u])
+def test_the_tangent_of_a_dual_that_is_written_to_has_a_gradient(way, write):
+    def program(T, device):
+        x, w = noise(T, device, 3, 2, grad=True), noise(T, device, 2, seed=1, grad=True)
+        forward_ad, direction = T.autograd.forward_ad, noise(T, device, 3, 2, seed=2)
+
+        def function(u):
+            return T.func.vmap(write, (0, None))(u, w) if way == "vmap" else write(u, w)
+
+        if way == "jvp":
+            y, tangent = T.func.jvp(function, (x * 2,), (direction,))
+        else:
+            with forward_ad.dual_level():
+                y, tangent = forward_ad.unpack_dual(function(forward_ad.make_dual(x * 2, direction)))
+        return tangent, T.autograd.grad(tangent.square().sum() + x.sum() + w.sum(), [x, w])
+
+    compare(program)

@@ -290,12 +290,12 @@ class Forward(Level):
             nonlocal tangent
             with recording(False):
                 assign(primal, renewed(wrap(new)))
-                if self.is_open:
-                    if self._tangents.get(old) is tangent:
-                        self._tangents[old] = snapshot(tangent)
-                    if is_batched(primal):  # the new tangent may differ between items, where the old one did not
-                        tangent = batched_like(primal, tangent)
-                    assign(tangent, self._tangents.get(new, 0))
+            if self.is_open:
+                if self._tangents.get(old) is tangent:
+                    self._tangents[old] = snapshot(tangent)
+                if is_batched(primal):  # the new tangent may differ between items, where the old one did not
+                    tangent = batched_like(primal, tangent)
+                assign(tangent, self._tangents.get(new, 0))
 
         cell = _Dual(primal, read, write)
         cell.tangent, cell.has_base = lambda: tangent, is_recording
