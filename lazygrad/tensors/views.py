@@ -171,7 +171,7 @@ def live_base(x: TensorBase) -> Tensor | None:
         return None
     if not base._chain or leads_to(base, x):
         return base
-    return base if _is_by_strides(_fork(base, x)[1]) else None
+    return base if not x._chain or _is_by_strides(_fork(base, x)[1]) else None  # with no chain, `resize_` has grown it
 
 
 def _is_by_strides(steps: Iterable[ViewStep]) -> bool:

@@ -203,3 +203,11 @@ def test_a_memory_format_costs_no_kernel(device):
         return len(lazygrad.kernels(*(p.grad for p in model.parameters())))
 
     assert kernels(lazygrad.channels_last) == kernels(lazygrad.contiguous_format)
+
+
+def test_a_write_with_history_through_a_view_that_has_outgrown_its_base_raises():
+    base = lazygrad.ones(3)
+    view = base[:].resize_(2, 2)
+    with pytest.raises(NotImplementedError, match="outside its base"):
+        view.copy_(lazygrad.ones(2, 2, requires_grad=True))
+    assert view.fill_(5).sum().item() == 20 and base.tolist() == [5, 5, 5]
