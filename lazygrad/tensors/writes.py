@@ -15,7 +15,7 @@ from lazygrad.engine.sites import here
 from lazygrad.graph.value import Value
 from lazygrad.runtime.process import fork_safe_lock
 from lazygrad.tensors import faults
-from lazygrad.tensors.base import mode, note_history, wrap
+from lazygrad.tensors.base import TensorBase, mode, note_history, wrap
 from lazygrad.tensors.composite import Composite, composite
 from lazygrad.tensors.history import Call
 from lazygrad.tensors.overlap import in_turns
@@ -72,9 +72,10 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
         if cell.shared is not None and (trace := recorder.thread.tape.trace) is not None:
             trace.writes_shared(cell)
         new: Any = source
-        tracked = mode.grad and (getattr(new, "_requires_grad", False) or target._edge() is not None)
+        has_history = mode.grad and isinstance(new, TensorBase) and new._edge() is not None
+        tracked = has_history or (mode.grad and target._edge() is not None)
         if getattr(new, "_spec", None) is not spec or (tracked and not isinstance(new._edge(), tuple)):
-            if tracked and not getattr(new, "_requires_grad", False):
+            if tracked and not has_history:
                 new = _overwrite(_snapshot(target), new)
             else:
                 new = fitted(new, shape=spec.shape, dtype=spec.dtype, device=spec.device)

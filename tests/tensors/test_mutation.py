@@ -2,8 +2,11 @@
 
 import random
 
+import numpy as np
 import pytest
+import torch.utils.checkpoint  # noqa: F401
 from oracle import compare, noise, raised
+from weights import seeded
 
 VIEWS = [
     lambda x: x,
@@ -114,5 +117,36 @@ def test_a_view_that_pytorchs_strides_allow_is_allowed():
         flat = y.t().view(-1)
         flat[1] = -1.0
         return flat, y
+
+    compare(program)
+
+
+USES_OF_A_VIEW = {
+    "copy_": lambda T, x, view: x.copy_(view),
+    "a slice": lambda T, x, view: x.__setitem__(slice(None), view),
+    "indices": lambda T, x, view: x.__setitem__([2, 0, 1], view),
+    "a mask": lambda T, x, view: x.__setitem__(x > 0, view),
+    "fill_": lambda T, x, view: x.fill_(view[0]),
+    "add_": lambda T, x, view: x.add_(view),
+    "index_copy_": lambda T, x, view: x.index_copy_(0, T.arange(3), view),
+    "stack": lambda T, x, view: x.copy_(T.stack([view] * 12)[5]),
+    "collate": lambda T, x, view: x.copy_(T.utils.data.default_collate([view, view])[1]),
+    "vmap": lambda T, x, view: x.copy_(T.func.vmap(lambda u: u)(view)),
+    "grad": lambda T, x, view: x.copy_(T.func.grad(lambda u: (u * view).sum())(x.clone())),
+    "checkpoint": lambda T, x, view: x.copy_(T.utils.checkpoint.checkpoint(T.sin, view, use_reentrant=False)),
+    "a recurrent state": lambda T, x, view: x.copy_(seeded(T, T.nn.GRU(3, 3))(T.ones(2, 3), view[None])[1][0]),
+    "double": lambda T, x, view: x.copy_(view.double()),
+}
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("name", USES_OF_A_VIEW)
+def test_a_view_has_the_history_that_its_base_got_after_it_was_taken(name, is_shared):
+    def program(T, device):
+        array, base, w = np.ones(3, np.float32), T.zeros(3), T.tensor([1.0, 2, 3], requires_grad=True)
+        x, view = T.from_numpy(array) if is_shared else T.ones(3), base[:]
+        base.copy_(w * w)
+        USES_OF_A_VIEW[name](T, x, view)
+        return T.autograd.grad(x.sum() + w.sum(), w)
 
     compare(program)

@@ -78,7 +78,9 @@ class Reverse(Level):
 
     def _constant(self, x: Any) -> Any:
         """An operand that may be saved with no history of its own, and still lead to its history outside."""
-        return self.lifted(x) if isinstance(x, TensorBase) and x._requires_grad and not self.owns(x._value()) else x
+        return (
+            self.lifted(x) if isinstance(x, TensorBase) and x._edge() is not None and not self.owns(x._value()) else x
+        )
 
     @contextlib.contextmanager
     def below(self) -> Iterator[None]:

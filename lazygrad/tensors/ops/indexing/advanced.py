@@ -159,7 +159,7 @@ _assign_at = inplace(index_put)
 
 def assign_at(x: Tensor, indices: Sequence[Any], values: Any) -> None:
     """`x[indices] = values`. Of an array that `x` shares, such as a replay buffer, it touches only those elements."""
-    has_history = mode.grad and getattr(values, "_requires_grad", False)
+    has_history = mode.grad and isinstance(values, TensorBase) and values._edge() is not None
     if x._cell.shared is not None and not has_history and not any(i is not None and is_mask(i) for i in indices):
         check_fill("index_put", values, x)
         indices = _integer_indices(x, indices)
