@@ -102,7 +102,7 @@ def _export(x: Tensor, versioned: bool, is_copy: bool) -> Any:
     place, size = Exchanging.__dlpack_device__(x), x.dtype.itemsize
     if place == _HOST:
         array = array_of(x)
-        steps = tuple(step // size for step in array.strides)
+        steps = tuple(step // size for step in array.strides) if array.size else strides(x)
         memory = Memory(array.ctypes.data, place, x.dtype, x.shape, steps, array.flags.writeable)
         return dlpack.pack(memory, array, versioned, is_copy)
     from lazygrad.tensors.sharing.gpu import lend

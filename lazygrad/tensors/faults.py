@@ -114,6 +114,17 @@ def check_now(condition: Tensor, message: str, error: type[Exception] = RuntimeE
     return None
 
 
+def check_nonzero(x: Tensor, message: str) -> Tensor | None:
+    """As `check`, for integers. It waits if the host has too many to compare, and their range has a zero."""
+    flag = check(x != 0, message)
+    if flag is not None and not mode.levels and recorder.thread.tape.trace is None:
+        with recorder.lock:
+            bounds = known.bounds(x._value(), None)
+        if bounds is not None and bounds[0] <= 0 <= bounds[1]:
+            verify(flag._value().checks)
+    return flag
+
+
 def depend(result: Tensor, *flags: Tensor | None) -> Tensor:
     """The result, as one that raises when it is read if a check behind one of the flags fails."""
     given = [flag for flag in flags if flag is not None and checks.pruned(flag._value().checks)]

@@ -104,7 +104,7 @@ class Composites(TorchFunctionMode):
     def var(self, x, dim, correction):
         centered = self.centered(x, dim)
         total = (centered * centered).sum(dim, keepdim=True)  # PyTorch cannot divide an empty batch of scalars
-        return (total / max((x.shape or [1])[dim] - correction, 0)).squeeze(dim).to(x.dtype)
+        return (total / max((x.shape or [1])[dim] - correction, 0)).squeeze(dim).to(x.dtype, copy=True)
 
     def normalized(self, x, axes, weight, bias, eps):
         centered = self.centered(x, axes)

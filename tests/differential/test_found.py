@@ -440,6 +440,21 @@ FOUND = {
 
         RUNS = [dict()]
     """,
+    "a zero among many divisors that the host knows raises at the call": """
+        def program():
+            v0 = divisors(90, [70000], T.uint8, 70000)
+            at_once(lambda: v0 % v0)
+            read(v0)
+
+        RUNS = [dict()]
+    """,
+    "an empty tensor keeps its strides through DLPack": """
+        def program():
+            v0 = new(68, [1], 'float32')
+            read(v0, dlpack_tensor(exportable(v0[1::2])))
+
+        RUNS = [dict()]
+    """,
     "vmap may round a number beside a half-precision item of no dimensions": """
         def program():
             read(vmap(lambda u: u * 127 * 259, 0, 0)(new(94, [2], 'bfloat16')))

@@ -115,7 +115,7 @@ def _refusing_zero(op: Composite) -> Function:
         if isinstance(b, int | np.integer) and int(b) % (1 << 8 * result.dtype.itemsize) == 0:
             raise RuntimeError(message)
         if isinstance(b, TensorBase) and (result.is_cpu or not settings.as_torch):
-            return faults.depend(result, faults.check(b.to(result.dtype) != 0, message))
+            return faults.depend(result, faults.check_nonzero(b.to(result.dtype), message))
         return result
 
     return binary(divide, op.name)
