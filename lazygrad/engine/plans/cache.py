@@ -21,7 +21,6 @@ from lazygrad.engine.plans.assemble import assemble, changing_at_first
 from lazygrad.engine.plans.bound import BoundPlan
 from lazygrad.engine.plans.key import Calls, FixedCalls
 from lazygrad.engine.plans.plan import Plan
-from lazygrad.engine.plans.record import record_of
 from lazygrad.engine.plans.sizes import DynamicSizes
 from lazygrad.engine.recent import Recent
 from lazygrad.engine.signature import MAX_VARIETY
@@ -174,12 +173,9 @@ class PlanCache:
         entry = disk.Entry(self.on_disk(), calls.key, target, *particulars) if self.on_disk and is_kept else None
         record = None if entry is None else entry.read()
         was_on_disk = record is not None
-        if was_on_disk and diagnostics.is_dumping():
-            plan.build(graph(), calls.key.donated, target, device)
-        if record is None:
-            compiled = plan.build(graph(), calls.key.donated, target, device)
-            record = record_of(compiled.schedule, compiled.kernels, variables)
-            if entry is not None:
-                entry.write(record)
+        if record is None or diagnostics.is_dumping():  # a dump is written by the build
+            record = plan.build(graph(), calls.key.donated, target, device).record(variables)
+        if entry is not None and not was_on_disk:
+            entry.write(record)
         found = Plan(record, device, variables, lambda: plan.compile_graph(graph(), calls.key.donated, target))
         return found, was_on_disk

@@ -34,6 +34,9 @@ class Compilation(NamedTuple):
     kernels: list[Generated]
     target: Target
 
+    def record(self, variables: Sequence[Expr] = ()) -> PlanRecord:
+        return record_of(self.schedule, self.kernels, variables)
+
 
 def with_numerics(target: Target) -> Target:
     """The target as the program's switches now have it."""
@@ -101,7 +104,7 @@ class Plan:
         """For a graph of fixed sizes, outside the caches."""
         compiled = build(graph, donated, with_numerics(device.target), device)
         counters.plans_built += 1
-        return cls(record_of(compiled.schedule, compiled.kernels, ()), device, (), lambda: compiled)
+        return cls(compiled.record(), device, (), lambda: compiled)
 
     @cached_property
     def _compiled(self) -> Compilation:
@@ -120,7 +123,7 @@ class Plan:
         scheduled = replace(self.schedule, inputs=self.schedule.homes_of(loop), outputs=(), loops=(loop,))
         compiled = Compilation(scheduled, list(_kernels(scheduled, target := self._compiled.target)), target)
         part = Plan(
-            record_of(compiled.schedule, compiled.kernels, self.variables),
+            compiled.record(self.variables),
             self.device,
             self.variables,
             lambda: compiled,
