@@ -455,6 +455,16 @@ FOUND = {
 
         RUNS = [dict()]
     """,
+    "a view sees the error of a replayed write that changes nothing": """
+        def program():
+            v0 = new(76, [2], 'float32') + 1
+            v1 = v0.unsqueeze(0)
+            v2 = computed(misplaced(60, v1.shape, 1, 2))
+            all_or_nothing(attempt, v1, lambda: jit(lambda x, p: x.copy_(x.gather(0, p)))(v1.detach(), v2))
+            read(v0, v1)
+
+        RUNS = [dict(), dict()]
+    """,
     "vmap may round a number beside a half-precision item of no dimensions": """
         def program():
             read(vmap(lambda u: u * 127 * 259, 0, 0)(new(94, [2], 'bfloat16')))

@@ -152,7 +152,10 @@ class Replay:
         gradients = [tensors[place]._grad._cell for place, _, _ in self.plain_gradients]
         finished = [*self.writes.pick_cells(cells), *cells[first_new:], *gradients]
         for cell, own in zip(finished, made or [None] * len(finished), strict=True):
-            cell.value.checks = checks.union(own, given)
+            if (found := checks.union(own, given)) is not cell.value.checks:
+                # A new value, since a write that changed nothing has left the one that views and clones have too.
+                cell.value = Lazy.holding(cell.value.spec, cell.value.buffer)
+                cell.value.checks = found
 
     def _retire_gradients(self, tensors: list[Any]) -> dict[Any, Any]:
         """The buffers, by handle, of the old gradients that stay in place to become the new ones."""
