@@ -19,6 +19,10 @@ class Unfit(Exception):
     """The lines of an attempt are not to be kept."""
 
 
+class Unrepeatable(Exception):
+    """PyTorch accepted a line only because of what a discarded attempt had done before it."""
+
+
 REFUSALS = (Unfit, RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError, AssertionError, AttributeError)
 REFUSALS += (BufferError, OverflowError)
 
@@ -75,7 +79,12 @@ class Trials:
     def restart(self):
         """Run the lines and the draft afresh. No trial has a bad value."""
         self.trials = [Runner(torch).names | run | {"c2": 0, "c3": 0} for run in self.runs]
-        for line in self.lines + self.draft:
+        try:
+            for line in self.lines:
+                self.execute(line.text)
+        except RuntimeError as error:
+            raise Unrepeatable from error
+        for line in self.draft:
             self.execute(line.text)
 
     def execute(self, text):

@@ -13,7 +13,7 @@ from differential.formulas import FAMILIES, POLES, THEMES, WORDS
 from differential.inputs import MAX_ELEMENTS, dtype_name
 from differential.program import Line, Program
 from differential.sketches import LABELS, Step
-from differential.trials import REFUSALS, Trials, Unfit, named_in, overlaps_itself, share_elements
+from differential.trials import REFUSALS, Trials, Unfit, Unrepeatable, named_in, overlaps_itself, share_elements
 
 ATTEMPTS = 6  # to fill a step
 MAX_PRODUCT = 1 << 26  # multiplications
@@ -39,8 +39,11 @@ _STEPS = {
 
 
 def write(sketch):
-    with plain_pytorch():
-        return Writer(sketch).program()
+    try:
+        with plain_pytorch():
+            return Writer(sketch).program()
+    except Unrepeatable:
+        return write(sketch._replace(details=sketch.details + 1, steps=sketch.steps[:-1]))
 
 
 class Writer(Trials):
