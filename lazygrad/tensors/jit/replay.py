@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from lazygrad.engine import checks, recorder
 from lazygrad.engine.checks import Checks
@@ -15,6 +15,7 @@ from lazygrad.engine.plans.key import PlanKey
 from lazygrad.engine.signature import Signature, Spec
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
+from lazygrad.runtime.memory import Buffer
 from lazygrad.runtime.process import interrupt
 from lazygrad.tensors import faults, kept_casts
 from lazygrad.tensors.base import Cell, Edge, wrap
@@ -154,7 +155,7 @@ class Replay:
         for cell, own in zip(finished, made or [None] * len(finished), strict=True):
             if (found := checks.union(own, given)) is not cell.value.checks:
                 # A new value, since a write that changed nothing has left the one that views and clones have too.
-                cell.value = Lazy.holding(cell.value.spec, cell.value.buffer)
+                cell.value = Lazy.holding(cell.value.spec, cast(Buffer, cell.value.buffer))
                 cell.value.checks = found
 
     def _retire_gradients(self, tensors: list[Any]) -> dict[Any, Any]:
