@@ -1,12 +1,7 @@
 """The switches for `__torch_function__`, where PyTorch keeps them."""
 
-from lazygrad.tensors.overriding.protocol import (
-    DisableTorchFunction,
-    DisableTorchFunctionSubclass,
-    active_modes,
-    state,
-)
-from lazygrad.tensors.overriding.protocol import disabled_handler as _disabled_torch_function_impl
+from lazygrad.core.overriding.protocol import DisableTorchFunction, DisableTorchFunctionSubclass, active_modes, state
+from lazygrad.core.overriding.protocol import disabled_handler as _disabled_torch_function_impl
 from lazygrad.tensors.tensor import Tensor as TensorBase
 
 __all__ = ["DisableTorchFunction", "DisableTorchFunctionSubclass", "TensorBase", "_disabled_torch_function_impl"]

@@ -43,7 +43,34 @@ from lazygrad.backends import (
     use_deterministic_algorithms,
 )
 from lazygrad.compiling import compile
-from lazygrad.engine.signature import Size
+from lazygrad.core.aliasing.views import detach
+from lazygrad.core.conversion import clone
+from lazygrad.core.device import device, get_default_device, set_default_device
+from lazygrad.core.layout.layouts import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    layout,
+    memory_format,
+    preserve_format,
+    strided,
+)
+from lazygrad.core.overriding.entries import publish_package as _publish_package
+from lazygrad.core.sharing.dlpack import from_dlpack
+from lazygrad.core.typeinfo import (
+    can_cast,
+    finfo,
+    get_default_dtype,
+    iinfo,
+    is_complex,
+    is_floating_point,
+    is_inference,
+    is_tensor,
+    numel,
+    result_type,
+    set_default_dtype,
+)
+from lazygrad.engine.record.traced_op import Size
 from lazygrad.execution import kernels, realize, stats, synchronize
 from lazygrad.exporting import export
 from lazygrad.func import vmap
@@ -61,48 +88,21 @@ from lazygrad.graph.dtypes import (
     promote_types,
     uint8,
 )
+from lazygrad.ops.creation import *
+from lazygrad.ops.indexing import *
+from lazygrad.ops.matrices import *
+from lazygrad.ops.neural import *
+from lazygrad.ops.pointwise import *
+from lazygrad.ops.products import *
+from lazygrad.ops.random import *
+from lazygrad.ops.reductions import *
+from lazygrad.ops.shapes import *
 from lazygrad.reports import explain, reporting, to_networkx
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.serialization import load, save
-from lazygrad.tensors.conversion import clone
-from lazygrad.tensors.device import device, get_default_device, set_default_device
-from lazygrad.tensors.dlpack import from_dlpack
-from lazygrad.tensors.jit.function import jit
-from lazygrad.tensors.layouts import (
-    channels_last,
-    channels_last_3d,
-    contiguous_format,
-    layout,
-    memory_format,
-    preserve_format,
-    strided,
-)
-from lazygrad.tensors.ops.creation import *
-from lazygrad.tensors.ops.indexing import *
-from lazygrad.tensors.ops.matrices import *
-from lazygrad.tensors.ops.neural import *
-from lazygrad.tensors.ops.pointwise import *
-from lazygrad.tensors.ops.products import *
-from lazygrad.tensors.ops.random import *
-from lazygrad.tensors.ops.reductions import *
-from lazygrad.tensors.ops.shapes import *
-from lazygrad.tensors.overriding.entries import publish_package as _publish_package
 from lazygrad.tensors.printing import set_printoptions
-from lazygrad.tensors.storage import detach
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.typeinfo import (
-    can_cast,
-    finfo,
-    get_default_dtype,
-    iinfo,
-    is_complex,
-    is_floating_point,
-    is_inference,
-    is_tensor,
-    numel,
-    result_type,
-    set_default_dtype,
-)
+from lazygrad.tracing.function import jit
 
 __version__ = "0.1.0"
 

@@ -9,10 +9,10 @@ import sys
 import warnings
 from types import ModuleType, SimpleNamespace
 
+from lazygrad.core.tracer import Watched
 from lazygrad.engine import recorder
 from lazygrad.runtime import backends as runtime
 from lazygrad.settings import settings
-from lazygrad.tensors.jit.spies import Watched
 
 _PRECISIONS = ("highest", "high", "medium")
 

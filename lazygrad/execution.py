@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from lazygrad.engine import effects, inspect, recorder
+from lazygrad.core.base import TensorBase
+from lazygrad.engine import inspect, recorder
+from lazygrad.engine.record import effects
 from lazygrad.runtime.backends import open_devices
 from lazygrad.runtime.counters import counters
-from lazygrad.tensors.base import TensorBase
 from lazygrad.tensors.tensor import Tensor
 
 

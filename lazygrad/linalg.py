@@ -6,19 +6,19 @@ import functools
 import math
 from collections.abc import Sequence
 
+from lazygrad.core.arguments import Dims, axis, integers
+from lazygrad.core.autocast import narrowed
 from lazygrad.graph.dtypes import DType
-from lazygrad.tensors.autocast import narrowed
-from lazygrad.tensors.ops.arguments import Dims, axis, integers
-from lazygrad.tensors.ops.keywords import common_keywords
-from lazygrad.tensors.ops.matrices.elimination import cholesky, cholesky_ex, det, inv, slogdet, solve
-from lazygrad.tensors.ops.matrices.least_squares import lstsq
-from lazygrad.tensors.ops.matrices.powers import matrix_exp, matrix_power
-from lazygrad.tensors.ops.matrices.reflections import qr
-from lazygrad.tensors.ops.matrices.rotations import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
-from lazygrad.tensors.ops.matrices.steps import LinAlgError
-from lazygrad.tensors.ops.matrices.triangular import solve_triangular
-from lazygrad.tensors.ops.products import matmul
-from lazygrad.tensors.ops.reductions.norms import vector_norm
+from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.matrices.householder import qr
+from lazygrad.ops.matrices.jacobi import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
+from lazygrad.ops.matrices.least_squares import lstsq
+from lazygrad.ops.matrices.powers import matrix_exp, matrix_power
+from lazygrad.ops.matrices.solve import cholesky, cholesky_ex, det, inv, slogdet, solve
+from lazygrad.ops.matrices.steps import LinAlgError
+from lazygrad.ops.matrices.triangular import solve_triangular
+from lazygrad.ops.products import matmul
+from lazygrad.ops.reductions.norms import vector_norm
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [

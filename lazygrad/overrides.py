@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
+from lazygrad.core.overriding import entries, protocol, redirection
+from lazygrad.core.overriding.protocol import state
 from lazygrad.settings import settings
-from lazygrad.tensors.overriding import entries, protocol, redirection
-from lazygrad.tensors.overriding.protocol import state
 
 __all__ = [
     "BaseTorchFunctionMode",

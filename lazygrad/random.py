@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from lazygrad.tensors.device import DeviceLike, device
-from lazygrad.tensors.ops.random import default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state
-from lazygrad.tensors.ops.random.defaults import gpu_generator, rewinder
+from lazygrad.core.device import DeviceLike, device
+from lazygrad.ops.random import default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state
+from lazygrad.ops.random.defaults import gpu_generator, rewinder
 
 __all__ = ["default_generator", "fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 
+from lazygrad.core.composite import allowing_writes
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, float_type, where
-from lazygrad.tensors.composite import allowing_writes
-from lazygrad.tensors.ops.pointwise import digamma, erf, erfc, erfinv, exp2, expm1, log1p, logit, round, sinc, xlogy
-from lazygrad.tensors.ops.pointwise import lgamma as gammaln
-from lazygrad.tensors.ops.pointwise import sigmoid as expit
-from lazygrad.tensors.ops.pointwise.define import binary, pointwise, unary
-from lazygrad.tensors.ops.pointwise.elementary import times_log
-from lazygrad.tensors.ops.reductions import log_softmax, logsumexp, softmax
+from lazygrad.ops.pointwise import digamma, erf, erfc, erfinv, exp2, expm1, log1p, logit, round, sinc, xlogy
+from lazygrad.ops.pointwise import lgamma as gammaln
+from lazygrad.ops.pointwise import sigmoid as expit
+from lazygrad.ops.pointwise.define import binary, pointwise, unary
+from lazygrad.ops.pointwise.elementary import times_log
+from lazygrad.ops.reductions import log_softmax, logsumexp, softmax
 
 __all__ = [
     "digamma", "entr", "erf", "erfc", "erfinv", "exp2", "expit", "expm1", "gammaln", "log1p", "log_ndtr", "log_softmax",

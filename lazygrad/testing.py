@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lazygrad.graph import dtypes
-from lazygrad.tensors.ops.creation import as_tensor
+from lazygrad.ops.creation import as_tensor
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["assert_close"]

@@ -9,16 +9,16 @@ import zlib
 import pytest
 import saved_kernels
 
+from lazygrad.core import deferred_checks
 from lazygrad.engine import recorder
 from lazygrad.engine.flush.gather import FlushCache
 from lazygrad.engine.plans import plan
 from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.graph.target import H100
+from lazygrad.ops.creation import host
 from lazygrad.runtime.backends import device_count, open_device
 from lazygrad.runtime.launch import Source
 from lazygrad.settings import settings
-from lazygrad.tensors import faults
-from lazygrad.tensors.ops.creation import host
 
 BACKENDS = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
 # Compiling for PoCL and for an absent GPU is slow, so by default only the tests of kernels and runtimes do it.
@@ -150,4 +150,4 @@ def fresh_plans(monkeypatch):
 def no_unseen_errors(fresh_plans):
     """An error in a value that a test leaves unread fails that test, and not the whole run at its exit."""
     yield
-    faults.raise_unseen()
+    deferred_checks.raise_unseen()

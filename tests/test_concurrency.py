@@ -12,7 +12,7 @@ import lazygrad as lg
 from lazygrad import nn
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.compiler import CompileError
-from lazygrad.tensors.jit import function
+from lazygrad.tracing import function
 
 
 def training(device, seed, wrap=lambda step: step):

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
+from lazygrad.core import kept_casts
+from lazygrad.core.autocast import end_block, state
+from lazygrad.core.device import runtime_type
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
-from lazygrad.tensors import kept_casts
-from lazygrad.tensors.autocast import end_block, state
-from lazygrad.tensors.device import runtime_type
 
 _DEFAULTS = {"cpu": dtypes.bfloat16, "cuda": dtypes.float16, "opencl": dtypes.float16}
 

@@ -9,20 +9,20 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from lazygrad.core.composite import composite
+from lazygrad.core.device import cuda_count
+from lazygrad.core.gradients.shards import is_shard, whole_shapes
+from lazygrad.core.tracer import Watched, current_trace
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
+from lazygrad.ops.collectives import exchange
 from lazygrad.optim.fused import FusedOptimizer
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.runtime.backends import default_device_name
-from lazygrad.tensors.collectives import exchange
-from lazygrad.tensors.composite import composite
-from lazygrad.tensors.device import cuda_count
-from lazygrad.tensors.jit.spies import Watched, current_trace
-from lazygrad.tensors.shards import is_shard, whole_shapes
+from lazygrad.tensors.state import allocate, by_device, overwrite
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import allocate, by_device, overwrite
 
 
 @composite

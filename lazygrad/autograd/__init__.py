@@ -6,8 +6,8 @@ from lazygrad.autograd.checking import gradcheck
 from lazygrad.autograd.function import Function
 from lazygrad.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
 from lazygrad.autograd.gradient import Variable, grad
+from lazygrad.ops.backward import backward
 from lazygrad.profiler.events import DeviceType
-from lazygrad.tensors.gradients import backward
 
 __all__ = [
     "DeviceType",

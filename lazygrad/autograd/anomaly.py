@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lazygrad.engine.sites import user_line
+from lazygrad.core.base import mode
+from lazygrad.core.composite import composite
+from lazygrad.core.gradients.history import Node
+from lazygrad.engine.record.sites import user_line
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.composite import composite
-from lazygrad.tensors.history import Node
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.weak import WeakKeys
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 from lazygrad.autograd.context import FunctionCtx, FunctionNode, among, as_tuple, summed_to
 from lazygrad.autograd.grad_mode import no_grad
-from lazygrad.tensors.base import Edge, mode
-from lazygrad.tensors.conversion import convert
-from lazygrad.tensors.ops.creation import zeros_like
-from lazygrad.tensors.strides import geometry_of, storage_offset
+from lazygrad.core.aliasing.view_chain import ViewStep
+from lazygrad.core.aliasing.views import alias
+from lazygrad.core.aliasing.writes import assign
+from lazygrad.core.base import Edge, mode
+from lazygrad.core.conversion import convert
+from lazygrad.core.layout.strides import geometry_of, storage_offset
+from lazygrad.ops.creation import zeros_like
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.transforms import ties
-from lazygrad.tensors.transforms.batch import Batch
-from lazygrad.tensors.transforms.opaque import Dims, Opaque, Outputs
-from lazygrad.tensors.transforms.steps import detach, has_history, has_tangent, renewed, same_view, step_of, tie, viewed
-from lazygrad.tensors.view_chain import ViewStep
-from lazygrad.tensors.views import alias
-from lazygrad.tensors.writes import assign
+from lazygrad.transforms import ties
+from lazygrad.transforms.batch import Batch
+from lazygrad.transforms.opaque import Dims, Opaque, Outputs
+from lazygrad.transforms.steps import detach, has_history, has_tangent, renewed, same_view, step_of, tie, viewed
 
 
 class VmapInfo(NamedTuple):
@@ -116,7 +116,7 @@ class FunctionCall(Opaque):
             )
         for i, (place, path) in self._views.items():
             source, view = given[place], pushed[i]
-            if isinstance(view, Tensor) and source is not None and not source._cell.version:
+            if isinstance(view, Tensor) and source is not None and not source._storage.version:
                 self._views_tangent[i] = _is_same_view(view, viewed(source, path))
         return [self._fitted(y, tangent, ctx) for y, tangent in zip(outputs, pushed, strict=True)]
 
@@ -149,7 +149,7 @@ class FunctionCall(Opaque):
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
-    return a._cell is b._cell and geometry_of(a) == geometry_of(b) and storage_offset(a) == storage_offset(b)
+    return a._storage is b._storage and geometry_of(a) == geometry_of(b) and storage_offset(a) == storage_offset(b)
 
 
 def _as_view(x: Tensor, path: Sequence[ViewStep], y: Tensor, views_tangent: bool) -> Tensor:

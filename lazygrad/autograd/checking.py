@@ -7,8 +7,8 @@ from typing import Any
 
 from lazygrad.autograd.forward_ad import dual_level, make_dual, unpack_dual
 from lazygrad.autograd.gradient import grad
-from lazygrad.tensors.ops.creation import eye, zeros_like
-from lazygrad.tensors.ops.shapes import cat, stack
+from lazygrad.ops.creation import eye, zeros_like
+from lazygrad.ops.shapes import cat, stack
 from lazygrad.tensors.tensor import Tensor
 
 _CAN_BE_OFF = {"check_batched_grad", "check_batched_forward_grad", "check_undefined_grad", "fast_mode", "nondet_tol"}

@@ -7,34 +7,34 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.recompute import Recomputation
-from lazygrad.engine.signature import Spec
+from lazygrad.core.aliasing.views import alias, tied_view
+from lazygrad.core.aliasing.writes import assign, check_writable
+from lazygrad.core.base import Storage, mode, note_history, wrap
+from lazygrad.core.composite import composite
+from lazygrad.core.conversion import convert
+from lazygrad.core.gradients.history import Node, Saved
+from lazygrad.core.layout.strides import laid_out, preserved_strides
+from lazygrad.core.physical import Batched
+from lazygrad.engine.memory.recompute import Recomputation
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import Spec
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
-from lazygrad.tensors.base import Cell, mode, note_history, wrap
-from lazygrad.tensors.composite import composite
-from lazygrad.tensors.conversion import convert
-from lazygrad.tensors.history import Node, Saved
-from lazygrad.tensors.ops.creation import zeros
-from lazygrad.tensors.strides import laid_out, preserved_strides
+from lazygrad.ops.creation import zeros
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.transforms.physical import Batched
-from lazygrad.tensors.views import alias, tied_view
-from lazygrad.tensors.writes import assign, check_writable
 
 
 class _Saved(NamedTuple):
     value: Lazy
-    cell: Cell
+    storage: Storage
     version: int
     source: Any  # a leaf, an edge, or the position of a result of this node, which as an edge would be a cycle
     strides: tuple[int, ...] | None
 
-    def replaced(self, value: Lazy, cell: Cell, version: int) -> _Saved:
+    def replaced(self, value: Lazy, storage: Storage, version: int) -> _Saved:
         """A tensor with no history goes with its cell, or it would hold the old value."""
-        lets_go = cell is not self.cell and isinstance(self.source, Tensor) and not self.source._requires_grad
-        return _Saved(value, cell, version, None if lets_go else self.source, self.strides)
+        lets_go = storage is not self.storage and isinstance(self.source, Tensor) and not self.source._requires_grad
+        return _Saved(value, storage, version, None if lets_go else self.source, self.strides)
 
 
 class FunctionCtx:
@@ -85,11 +85,11 @@ class FunctionCtx:
             self._shown = None
 
     def _restore(self, saved: _Saved) -> Tensor:
-        value, cell, version, source, strides = saved
-        if cell.version != version:
+        value, storage, version, source, strides = saved
+        if storage.version != version:
             raise RuntimeError(
                 f"a saved tensor of shape {tuple(value.spec.shape)} has been modified by an inplace operation: "
-                f"it is at version {cell.version}, and was at {version}"
+                f"it is at version {storage.version}, and was at {version}"
             )
         if isinstance(source, Tensor):
             return source
@@ -157,7 +157,7 @@ class FunctionNode(Node):
             self.ctx._saved = None
 
     def saved_values(self) -> list[Saved]:
-        return [(x.value, x.cell, x.version) for x in self.ctx._saved or () if x is not None]
+        return [(x.value, x.storage, x.version) for x in self.ctx._saved or () if x is not None]
 
     def replace_saved(self, saved: Sequence[Saved]) -> None:
         entries = iter(saved)
@@ -186,7 +186,7 @@ class FunctionNode(Node):
         edge = None if constant else (self, position)
         if among(result, self.ctx._dirty):
             return assign(result, wrap(result._value(), edge))
-        sources = [x for x in arguments if result._cell is getattr(x, "_cell", None)]
+        sources = [x for x in arguments if result._storage is getattr(x, "_storage", None)]
         is_detached = not among(result, sources) and any(result._chain is x._chain for x in sources)
         if sources and edge is not None and not is_detached:
             return tied_view(result, edge)
@@ -199,7 +199,7 @@ class FunctionNode(Node):
     def keep(self, x: Tensor) -> _Saved:
         edge = x._edge()
         source = x if edge is None else edge[1] if isinstance(edge, tuple) and edge[0] is self else edge
-        return _Saved(x._value(), x._cell, x._cell.version, source, preserved_strides(x))
+        return _Saved(x._value(), x._storage, x._storage.version, source, preserved_strides(x))
 
 
 def _specs(items: Sequence[Any]) -> list[Any]:

@@ -6,9 +6,9 @@ import contextlib
 import threading
 from typing import Any, NamedTuple
 
-from lazygrad.tensors.base import mode
+from lazygrad.core.base import mode
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.transforms.forward import Forward
+from lazygrad.transforms.forward import Forward
 
 __all__ = ["UnpackedDualTensor", "dual_level", "enter_dual_level", "exit_dual_level", "make_dual", "unpack_dual"]
 

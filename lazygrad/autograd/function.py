@@ -10,7 +10,7 @@ from typing import Any
 from lazygrad.autograd.calls import FunctionCall
 from lazygrad.autograd.context import FunctionCtx, as_tuple
 from lazygrad.autograd.grad_mode import no_grad
-from lazygrad.tensors.base import mode
+from lazygrad.core.base import mode
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]

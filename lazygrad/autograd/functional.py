@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.autograd.grad_mode import set_grad_enabled
-from lazygrad.func.jacobians import jacfwd, rows_of, unit_vectors
-from lazygrad.tensors.ops.creation import ones_like, zeros_like
-from lazygrad.tensors.ops.shapes import stack
+from lazygrad.autograd.transforms.jacobians import jacfwd, rows_of, unit_vectors
+from lazygrad.ops.creation import ones_like, zeros_like
+from lazygrad.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.transforms.pullback import pullback
+from lazygrad.transforms.pullback import pullback
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
-from lazygrad.tensors.base import inferring, mode
+from lazygrad.core.base import inferring, mode
 
 
 def _set_inference(enabled: bool) -> None:

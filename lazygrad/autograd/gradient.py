@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from lazygrad.tensors.backward import differentiate
-from lazygrad.tensors.gradients import Gradients, Tensors, checked_inputs, listed, seeds_of
-from lazygrad.tensors.ops.creation import zeros_like
+from lazygrad.core.gradients.backward import differentiate
+from lazygrad.ops.backward import Gradients, Tensors, checked_inputs, listed, seeds_of
+from lazygrad.ops.creation import zeros_like
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.transforms.batch import Batch
+from lazygrad.transforms.batch import Batch
 
 
 def grad(

@@ -12,7 +12,7 @@ import math
 from lazygrad.codegen import ir
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Builder, Val
-from lazygrad.codegen.point import Point
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.visibility import Visibility
 from lazygrad.graph import index
 from lazygrad.graph.dtypes import float32
@@ -20,8 +20,8 @@ from lazygrad.graph.index import round_up
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store, count
-from lazygrad.schedule.operands import score_operands, value_operand
 from lazygrad.schedule.terms import Term
+from lazygrad.schedule.tuning.operands import score_operands, value_operand
 
 LOG2_E = math.log2(math.e)
 
@@ -42,7 +42,7 @@ def _unscaled(logits: Term) -> tuple[Term, float]:
     return logits, 1.0
 
 
-class _WeightPoint(Point):
+class _WeightEmitter(ElementEmitter):
     """A weight that is nothing beside its row's largest may as well be zero."""
 
     def _evaluate(self, term: Term) -> Val:
@@ -52,7 +52,7 @@ class _WeightPoint(Point):
         return super()._evaluate(term)
 
 
-class _RoughPoint(_WeightPoint):
+class _RoughPoint(_WeightEmitter):
     """For weights that are about to be rounded to half precision."""
 
     def _evaluate(self, term: Term) -> Val:
@@ -94,10 +94,10 @@ class Attention:
         """That a thread needs for its sums and its scores."""
         return (len(self.mixes) * self.width + len(self.scores) * keys) // 2
 
-    def start(self, batch: Point) -> Point:
+    def start(self, batch: ElementEmitter) -> ElementEmitter:
         """Where weights are evaluated from."""
         is_rough = self.dtype.is_half and batch.writer.target.has_mma
-        return (_RoughPoint if is_rough else _WeightPoint)(batch.writer, batch.values)
+        return (_RoughPoint if is_rough else _WeightEmitter)(batch.writer, batch.values)
 
     def exp(self, b: Builder, x: Val) -> Val:
         """Of a difference of logits."""
@@ -107,7 +107,7 @@ class Attention:
     def per_row(self) -> list[Store]:
         return [x for x in self.loop.stores if self.feature not in index.variables(x.offset)]
 
-    def give_statistics(self, row: Point, peak: Val, total: Val) -> Val:
+    def give_statistics(self, row: ElementEmitter, peak: Val, total: Val) -> Val:
         """It returns what normalizes the row's sums."""
         b = row.writer
         if self.softmax[0].attr[1]:
@@ -117,7 +117,7 @@ class Attention:
             row.give(term, peak * self.scale if term.attr[0] == 1 else compute(b, Op.LOG, [total], float32))
         return b.op(Op.DIV, 1, total)
 
-    def finish(self, point: Point, sums: list[Val]) -> None:
+    def finish(self, point: ElementEmitter, sums: list[Val]) -> None:
         """The epilogue hook, given these elements of each result."""
         results = [x for x in self.softmax if x.attr[0] == 0] if self.softmax else self.mixes
         for term, value in zip(results, sums, strict=False):

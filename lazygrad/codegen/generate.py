@@ -28,10 +28,10 @@ from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes
 from lazygrad.graph.index import Index
 from lazygrad.graph.target import SCRATCH_BYTES, Target
-from lazygrad.schedule.collectives import is_collective
+from lazygrad.schedule.fusion.collectives import is_collective
 from lazygrad.schedule.loop import Loop, count, extents
 from lazygrad.schedule.terms import Buffer
-from lazygrad.schedule.tiling import choose_tiling
+from lazygrad.schedule.tuning.tiling import choose_tiling
 
 Template = Callable[[Writer, Loop], None]
 _CPU: dict[str, Template] = {

@@ -6,16 +6,16 @@ import copy
 
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Val
-from lazygrad.codegen.point import Point
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, count
-from lazygrad.schedule.operands import Operand, product_operands
 from lazygrad.schedule.terms import ROW_SUM, Conditions
+from lazygrad.schedule.tuning.operands import Operand, product_operands
 
 
-def fetch(operand: Operand, batch: Point, free: Index, summed: Index, dtype: DType) -> Val:
+def fetch(operand: Operand, batch: ElementEmitter, free: Index, summed: Index, dtype: DType) -> Val:
     """The load hook. Past the end of the summed axis it gives 0; past the end of the free one, anything."""
     b, inside = batch.writer, (count(operand.summed) - 1 - summed,)
     point = batch.at(operand.free, free, (count(operand.free) - 1 - free,)).at(operand.summed, summed, inside)
@@ -44,15 +44,15 @@ class Product:
         """Of each part. The last may run past the end of the sum."""
         return ceildiv(self.k, depth * self.loop.parts)
 
-    def first_step(self, batch: Point, depth: int) -> Index:
+    def first_step(self, batch: ElementEmitter, depth: int) -> Index:
         return batch.index(self.loop.part or 0) * self.steps(depth)
 
-    def place(self, batch: Point, row: Index, column: Index, mask: Conditions | None = None) -> Point:
+    def place(self, batch: ElementEmitter, row: Index, column: Index, mask: Conditions | None = None) -> ElementEmitter:
         """The mask defaults to the edges."""
         mask = (self.m - 1 - row, self.n - 1 - column) if mask is None else mask
         return batch.at(self.a.free, row, mask).at(self.b.free, column)
 
-    def finish(self, point: Point, result: Val) -> None:
+    def finish(self, point: ElementEmitter, result: Val) -> None:
         """The epilogue hook: do the fused work on these elements, and store."""
         point.give(self.term, result)
         point.store(self.stores)

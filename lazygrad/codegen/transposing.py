@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lazygrad.codegen.builder import Val
-from lazygrad.codegen.point import Point
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, typical
 from lazygrad.schedule import terms
@@ -24,7 +24,11 @@ def directions(loop: Loop) -> dict[Expr, list[Place]]:
 
 
 def turn(
-    loop: Loop, down: Expr, rows: list[Point], columns: list[Point], transposed: Callable[[list[Val], int], list[Val]]
+    loop: Loop,
+    down: Expr,
+    rows: list[ElementEmitter],
+    columns: list[ElementEmitter],
+    transposed: Callable[[list[Val], int], list[Val]],
 ) -> None:
     """Compute along the rows, but load and store along the columns whatever is contiguous along `down`."""
     for load in loop.find(terms.LOAD):

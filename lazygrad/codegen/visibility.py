@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.codegen.point import Point
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index, ceildiv
 from lazygrad.graph.interpret import apply
@@ -68,7 +68,7 @@ class Visibility:
     def _slopes(self, x: Index) -> tuple[int, int]:
         return index.stride(x, self.row), index.stride(x, self.key)  # type: ignore[return-value]
 
-    def tiles(self, batch: Point, top: Index, rows: int, keys: int) -> tuple[Index, Index]:
+    def tiles(self, batch: ElementEmitter, top: Index, rows: int, keys: int) -> tuple[Index, Index]:
         """The first tile of keys that the rows can see, and how many there are. That is at least one."""
         b, tiles = batch.writer, ceildiv(self.key.extent, keys)
         first: Index = 0
@@ -83,7 +83,7 @@ class Visibility:
         first = b.clamped(first, tiles) if first != 0 else 0
         return first, b.name(b.index(index.maximum(last - first, 0)), tiles) + 1
 
-    def sees_all(self, batch: Point, top: Index, rows: int, left: Index, keys: int) -> Conditions:
+    def sees_all(self, batch: ElementEmitter, top: Index, rows: int, left: Index, keys: int) -> Conditions:
         """That each of the rows sees each key of a tile, and that the tile is whole."""
         found = [] if index.divides(keys, self.key.extent) else [self.key.extent - left - keys]
         for x in self.conditions:

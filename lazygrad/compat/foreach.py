@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.core.overriding.entries import publish_functions
 from lazygrad.linalg import vector_norm
-from lazygrad.tensors.overriding.entries import publish_functions
 from lazygrad.tensors.tensor import Tensor
 
 _METHODS = """

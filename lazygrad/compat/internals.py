@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 import lazygrad
 from lazygrad.compat.inert import hint
 from lazygrad.compat.lacking import lacks
+from lazygrad.core.base import mode
+from lazygrad.core.conversion import _destination
+from lazygrad.core.device import device_name, shown
+from lazygrad.core.overriding import protocol
 from lazygrad.nn import functional as F
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.conversion import _destination
-from lazygrad.tensors.device import device_name, shown
-from lazygrad.tensors.overriding import protocol
+from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.checkpoint import tensors_in
 
 
 def _get_tracing_state() -> Any:

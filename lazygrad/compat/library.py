@@ -11,9 +11,9 @@ from typing import Any
 import lazygrad
 from lazygrad.autograd import Function
 from lazygrad.compat.extensions import Compiled, Namespace, caller_lacks_extension, compiled
-from lazygrad.tensors.overriding import protocol
+from lazygrad.core.overriding import protocol
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+from lazygrad.trees import tree_flatten, tree_leaves, tree_map_only
 
 namespaces = Namespace("torch.ops")  # which `torch.ops` shows
 DeviceTypes = str | Sequence[str] | None
@@ -58,7 +58,7 @@ class CustomOpDef:
                 bound.arguments[name] = float(bound.arguments[name])
         for x in tree_leaves([bound.arguments[name] for name in self._mutated]):
             if isinstance(x, Tensor):
-                x._cell.version += x._counts_writes  # the kernel may write through NumPy, which counts nothing
+                x._storage.version += x._counts_writes  # the kernel may write through NumPy, which counts nothing
         device = _device_type(bound.arguments)
         if device not in self._casts or not lazygrad.is_autocast_enabled(device):
             return _Call(self, device, bound.args, bound.kwargs).run()
@@ -136,13 +136,13 @@ class _Call:
 
     def forward(self, flat: Sequence[Any]) -> tuple[Any, ...]:
         results, self.outputs = tree_flatten(self.kernel(*self.inputs.unflatten(flat), **self.kwargs))
-        cells = [x._cell for x in flat if isinstance(x, Tensor)]
+        cells = [x._storage for x in flat if isinstance(x, Tensor)]
         for x in results:
             if isinstance(x, Tensor):
-                if x._cell in cells:
+                if x._storage in cells:
                     name = self.operator._name
                     raise RuntimeError(f"{name}: a result shares memory with an argument or another result: clone it")
-                cells.append(x._cell)
+                cells.append(x._storage)
         return tuple(results)
 
     def set_up(self, ctx: Any, flat: Sequence[Any], results: Sequence[Any]) -> None:

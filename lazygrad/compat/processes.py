@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazygrad.tensors import faults
+from lazygrad.core import deferred_checks
 
 
 class ProcessException(Exception):
@@ -29,7 +29,7 @@ class ProcessExitedException(ProcessException):
 def _call(function: Callable[..., Any], index: int, args: Sequence[Any], errors: Any) -> None:
     try:
         function(index, *args)
-        faults.raise_unseen()
+        deferred_checks.raise_unseen()
     except Exception:
         errors.put(traceback.format_exc()[-20_000:])  # so that it fits the pipe, which is read after the exit
         sys.exit(1)

@@ -19,9 +19,9 @@ from lazygrad.compat.internals import _softmax_backward_data as _softmax_backwar
 from lazygrad.compat.lacking import Unusable
 from lazygrad.compat.scripting import ScriptModule as ScriptModule
 from lazygrad.compat.version import VERSION
-from lazygrad.tensors.sharing.storages import TypedStorage as TypedStorage
-from lazygrad.tensors.sharing.storages import UntypedStorage as UntypedStorage
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.tensors.untyped_storage import TypedStorage as TypedStorage
+from lazygrad.tensors.untyped_storage import UntypedStorage as UntypedStorage
 
 __version__ = VERSION
 lazygrad.distributed.ReduceOp.RedOpType = lazygrad.distributed.ReduceOp  # type: ignore[attr-defined]

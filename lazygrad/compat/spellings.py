@@ -6,11 +6,11 @@ from __future__ import annotations
 from typing import Any
 
 import lazygrad
+from lazygrad.core.overriding.entries import publish_functions
 from lazygrad.linalg import cholesky as _cholesky
 from lazygrad.nn import functional as F
 from lazygrad.nn.functional import channel_shuffle, pdist
-from lazygrad.tensors.ops.products import dot as vdot
-from lazygrad.tensors.overriding.entries import publish_functions
+from lazygrad.ops.products import dot as vdot
 from lazygrad.tensors.tensor import Tensor
 
 # Methods that PyTorch has as functions too.

@@ -26,7 +26,7 @@ from lazygrad.distributed.groups import DEFAULT_TIMEOUT
 from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.nn.modules import state_dict
 from lazygrad.serialization import rebuilding
-from lazygrad.tensors.sharing import storages
+from lazygrad.tensors import untyped_storage
 
 # These, and the modules inside them, are lazygrad's modules of the same names.
 SHARED = """
@@ -136,7 +136,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.onnx.symbolic_opset11": [{}],
     "torch.ops": [only(extensions.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
     "torch.profiler": [{"kineto_available": lambda: True}],
-    "torch.storage": [only(rebuilding._load_from_bytes, storages.TypedStorage, storages.UntypedStorage)],
+    "torch.storage": [only(rebuilding._load_from_bytes, untyped_storage.TypedStorage, untyped_storage.UntypedStorage)],
     "torch.torch_version": [{"TorchVersion": TorchVersion}],
     "torch.types": [
         {"Device": lazygrad.device | str | int | None, "Number": bool | int | float},

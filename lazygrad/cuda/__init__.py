@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lazygrad import execution
+from lazygrad.core.composite import forget_signatures
+from lazygrad.core.device import DeviceLike, cuda_count, cuda_name, named, set_current_gpu
 from lazygrad.cuda import amp as amp
 from lazygrad.cuda.event import Event as Event
 from lazygrad.cuda.memory import empty_cache as empty_cache
@@ -28,12 +30,10 @@ from lazygrad.cuda.random import set_rng_state as set_rng_state
 from lazygrad.cuda.random import set_rng_state_all as set_rng_state_all
 from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
+from lazygrad.ops.creation.legacy import TensorType
 from lazygrad.runtime import backends
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import OutOfMemoryError as OutOfMemoryError
-from lazygrad.tensors.composite import forget_signatures
-from lazygrad.tensors.device import DeviceLike, cuda_count, cuda_name, named, set_current_gpu
-from lazygrad.tensors.ops.creation.legacy import TensorType
 from lazygrad.tensors.tensor import Tensor
 
 BoolTensor = TensorType(dtypes.bool, "cuda")

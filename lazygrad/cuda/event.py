@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from lazygrad.engine import effects, recorder
+from lazygrad.core.device import device_name
+from lazygrad.engine import recorder
+from lazygrad.engine.record import effects
 from lazygrad.runtime import backends
 from lazygrad.runtime.device import Device, Mark
-from lazygrad.tensors.device import device_name
 
 
 class Event:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from lazygrad.core.device import DeviceLike, cuda_count, device_name
 from lazygrad.runtime import backends
 from lazygrad.runtime.memory import Pool, format_bytes
-from lazygrad.tensors.device import DeviceLike, cuda_count, device_name
 
 
 def _pool(device: DeviceLike) -> Pool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from lazygrad.tensors.device import DeviceLike, cuda_count
-from lazygrad.tensors.ops.random.defaults import gpu_generator, seed_current_gpu, seed_gpus
-from lazygrad.tensors.ops.random.generator import Generator, system_seed
+from lazygrad.core.device import DeviceLike, cuda_count
+from lazygrad.ops.random.defaults import gpu_generator, seed_current_gpu, seed_gpus
+from lazygrad.ops.random.generator import Generator, system_seed
 from lazygrad.tensors.tensor import Tensor
 
 

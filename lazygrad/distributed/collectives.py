@@ -6,13 +6,14 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
-from lazygrad.engine import effects, recorder
+from lazygrad.core.layout.strides import repeats_elements
+from lazygrad.engine import recorder
+from lazygrad.engine.record import effects
+from lazygrad.ops.collectives import exchange
+from lazygrad.ops.shapes import cat
 from lazygrad.runtime.distributed.group import ProcessGroup, job
-from lazygrad.tensors.collectives import exchange
-from lazygrad.tensors.ops.shapes import cat
-from lazygrad.tensors.strides import repeats_elements
+from lazygrad.tensors.state import overwrite
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import overwrite
 
 Group = ProcessGroup | None
 

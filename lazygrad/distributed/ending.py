@@ -10,10 +10,10 @@ import sys
 import traceback
 from typing import Any
 
-from lazygrad.engine import effects
+from lazygrad.core import deferred_checks
+from lazygrad.engine.record import effects
 from lazygrad.runtime.distributed.group import job
 from lazygrad.runtime.distributed.world import LAUNCHED, World
-from lazygrad.tensors import faults
 
 
 def guard_the_start() -> None:
@@ -69,7 +69,7 @@ def _finish(world: World) -> None:
         return
     if job.groups and job.groups[-1]._failure is None:
         effects.launch_pending()
-        faults.raise_unseen()  # or a job whose updates were skipped would end as a success
+        deferred_checks.raise_unseen()  # or a job whose updates were skipped would end as a success
     world.leave()
     if job.nccl is not None:
         job.nccl.close()

@@ -10,16 +10,16 @@ from enum import StrEnum
 from typing import Any
 
 from lazygrad import cuda
+from lazygrad.core import deferred_checks
+from lazygrad.core.device import DeviceLike, device_name, runtime_type
 from lazygrad.distributed.ending import guard_the_end
-from lazygrad.engine import effects
+from lazygrad.engine.record import effects
+from lazygrad.ops.collectives import refuse_arguments
 from lazygrad.runtime.backends import backend_device_name
 from lazygrad.runtime.distributed import nccl
 from lazygrad.runtime.distributed.group import ProcessGroup, job
 from lazygrad.runtime.distributed.world import World, launch_command
 from lazygrad.settings import settings
-from lazygrad.tensors import faults
-from lazygrad.tensors.collectives import refuse_arguments
-from lazygrad.tensors.device import DeviceLike, device_name, runtime_type
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 
@@ -101,7 +101,7 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
     ended, job.current = job.group(group), None
     if ended._failure is not None:
         effects.abandon_pending()
-        faults.forget()
+        deferred_checks.forget()
     elif sys.exception() is None:  # an error that is on its way out must not wait for the other ranks
         effects.launch_pending()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lazygrad import distributed
 from lazygrad.autograd import Function
-from lazygrad.tensors.ops.shapes import stack
+from lazygrad.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["all_gather", "all_reduce"]

@@ -6,11 +6,11 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.device import DeviceLike
 from lazygrad.distributed.collectives import Group, Work, checked_root
 from lazygrad.execution import synchronize
+from lazygrad.ops.collectives import blocking
 from lazygrad.runtime.distributed.group import job
-from lazygrad.tensors.collectives import blocking
-from lazygrad.tensors.device import DeviceLike
 
 
 def barrier(group: Group = None, async_op: bool = False, device_ids: Sequence[int] | None = None) -> Work | None:

@@ -8,7 +8,7 @@ from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import lazy_property, logits_to_probs, probs_or_logits, probs_to_logits
 from lazygrad.nn.functional import binary_cross_entropy_with_logits
-from lazygrad.tensors.ops.shapes import broadcast_tensors
+from lazygrad.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
 
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lazygrad.core.composite import composite
+from lazygrad.core.deferred_checks import check_range, depend, within
+from lazygrad.core.overriding import redirection
+from lazygrad.core.typeinfo import finfo
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import lazy_property, logits_to_probs, probs_or_logits, probs_to_logits
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
-from lazygrad.tensors.composite import composite
-from lazygrad.tensors.faults import check_range, depend, within
-from lazygrad.tensors.ops.random.defaults import next_key
-from lazygrad.tensors.ops.random.discrete import fastest
-from lazygrad.tensors.ops.shapes import broadcast_tensors
-from lazygrad.tensors.overriding import redirection
+from lazygrad.ops.random.defaults import next_key
+from lazygrad.ops.random.discrete import fastest
+from lazygrad.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.typeinfo import finfo
 
 
 # An agent makes a distribution for each action, so its usual steps take few calls.

@@ -9,8 +9,8 @@ from lazygrad.distributions.bernoulli import Bernoulli
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import broadcast_all, probs_or_logits
 from lazygrad.nn.functional import logsigmoid
-from lazygrad.tensors.ops.random import poisson
-from lazygrad.tensors.ops.random.rejection import standard_gamma
+from lazygrad.ops.random import poisson
+from lazygrad.ops.random.rejection import standard_gamma
 from lazygrad.tensors.tensor import Tensor
 
 

@@ -9,10 +9,10 @@ from types import FunctionType
 from typing import Any, Self
 
 from lazygrad.autograd import no_grad
+from lazygrad.core.deferred_checks import check, depend
 from lazygrad.distributions import constraints
 from lazygrad.distributions.parameters import sum_rightmost
-from lazygrad.engine.signature import Size
-from lazygrad.tensors.faults import check, depend
+from lazygrad.engine.record.traced_op import Size
 from lazygrad.tensors.tensor import Tensor
 
 _RESULTS = {"sample", "rsample", "log_prob", "cdf", "icdf", "entropy", "mean", "mode", "variance", "stddev"}

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lazygrad.core.base import mode
+from lazygrad.core.typeinfo import finfo
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import broadcast_all
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.ops.random import randn
-from lazygrad.tensors.ops.random.rejection import standard_gamma
-from lazygrad.tensors.ops.shapes import stack
+from lazygrad.ops.random import randn
+from lazygrad.ops.random.rejection import standard_gamma
+from lazygrad.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.typeinfo import finfo
 
 _NODES, _NODES_PER_UNIT, _FIRST_NODE = 256, 16, -12
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from lazygrad.core.deferred_checks import depend
 from lazygrad.distributions.bernoulli import Bernoulli
 from lazygrad.distributions.categorical import Categorical
 from lazygrad.distributions.combined import LogNormal
@@ -19,7 +20,6 @@ from lazygrad.distributions.normal import Normal
 from lazygrad.distributions.one_hot import OneHotCategorical
 from lazygrad.distributions.uniform import Uniform
 from lazygrad.nn.functional import logsigmoid
-from lazygrad.tensors.faults import depend
 from lazygrad.tensors.tensor import Tensor
 
 

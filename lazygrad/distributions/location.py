@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lazygrad.core.typeinfo import finfo
 from lazygrad.distributions import constraints
 from lazygrad.distributions.combined import TransformedDistribution
 from lazygrad.distributions.distribution import Distribution
@@ -12,7 +13,6 @@ from lazygrad.distributions.parameters import broadcast_all, open_uniform
 from lazygrad.distributions.transforms import AffineTransform, ExpTransform, Transform
 from lazygrad.distributions.uniform import Uniform
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.typeinfo import finfo
 
 _EULER = 0.5772156649015329
 

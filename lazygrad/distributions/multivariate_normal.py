@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lazygrad.core.deferred_checks import check_now
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import lazy_property
 from lazygrad.linalg import LinAlgError, cholesky_ex
-from lazygrad.tensors.faults import check_now
-from lazygrad.tensors.ops.matrices.triangular import upper_inverse
-from lazygrad.tensors.ops.random import randn
-from lazygrad.tensors.ops.shapes import broadcast_shapes
+from lazygrad.ops.matrices.triangular import upper_inverse
+from lazygrad.ops.random import randn
+from lazygrad.ops.shapes import broadcast_shapes
 from lazygrad.tensors.tensor import Tensor
 
 

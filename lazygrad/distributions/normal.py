@@ -9,7 +9,7 @@ from lazygrad.autograd import no_grad
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import broadcast_all
-from lazygrad.tensors.ops.random import randn
+from lazygrad.ops.random import randn
 from lazygrad.tensors.tensor import Tensor
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from lazygrad.autograd import enable_grad
+from lazygrad.core.typeinfo import finfo
 from lazygrad.graph.dtypes import Defaults
-from lazygrad.tensors.ops.creation import as_tensor
-from lazygrad.tensors.ops.random import rand
-from lazygrad.tensors.ops.shapes import broadcast_tensors
+from lazygrad.ops.creation import as_tensor
+from lazygrad.ops.random import rand
+from lazygrad.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.typeinfo import finfo
 
 T = TypeVar("T")
 

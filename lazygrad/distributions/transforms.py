@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.typeinfo import finfo
 from lazygrad.distributions import constraints
 from lazygrad.distributions.constraints import Constraint
 from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.nn.functional import logsigmoid, softplus
-from lazygrad.tensors.ops.shapes import broadcast_shapes
+from lazygrad.ops.shapes import broadcast_shapes
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.typeinfo import finfo
 
 __all__ = [
     "AffineTransform", "ComposeTransform", "ExpTransform", "SigmoidTransform", "SoftplusTransform", "TanhTransform",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lazygrad.distributions import constraints
 from lazygrad.distributions.distribution import Distribution
 from lazygrad.distributions.parameters import broadcast_all
-from lazygrad.tensors.ops.random import rand
+from lazygrad.ops.random import rand
 from lazygrad.tensors.tensor import Tensor
 
 

@@ -14,8 +14,8 @@ from lazygrad.graph.target import Target
 from lazygrad.runtime import activity
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device, Span
-from lazygrad.schedule.cost import cost
-from lazygrad.schedule.memory import Schedule
+from lazygrad.schedule.allocation.assign import Schedule
+from lazygrad.schedule.tuning.cost import cost
 from lazygrad.settings import settings
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from lazygrad.engine import recorder
 from lazygrad.engine.flush.gather import Flush, gather
-from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.plans.assemble import assemble
 from lazygrad.engine.plans.plan import compile_graph, with_numerics
+from lazygrad.engine.record.lazy import Lazy
 from lazygrad.runtime.backends import open_device, target_for
 
 
@@ -24,7 +24,7 @@ class Kernel:
 
 def jobs(values: Sequence[Lazy]) -> Iterator[tuple[str, Flush]]:
     """What a flush of the values would compute on each device."""
-    for device, roots in recorder.by_device(recorder.with_turn(values)).items():
+    for device, roots in recorder.by_device(recorder.with_effect_token(values)).items():
         yield device, gather(roots, recorder.thread.tape.recent, traced=True)
 
 

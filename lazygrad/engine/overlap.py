@@ -18,9 +18,9 @@ from itertools import islice
 import numpy as np
 
 from lazygrad.engine import recorder
-from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.signature import Signature
-from lazygrad.engine.structure import OpStructure
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.structure import OpStructure
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.device import MAX_DOWNLOAD_BYTES, Download
@@ -46,7 +46,7 @@ def launch_forward(losses: Sequence[Lazy]) -> None:
         return
     has_read, tape.has_read, tape.is_ahead = tape.has_read, False, False
     # One plan needs less memory, and keeps every rank's collectives beside the same kernels.
-    stays_whole = not has_read or tape.turn is not None or open_device(device).offloader is not None
+    stays_whole = not has_read or tape.effect_token is not None or open_device(device).offloader is not None
     if stays_whole or losses[0].buffer is not None or not _is_long(tape):
         return
     recent = tape.recent
@@ -80,11 +80,11 @@ def read_on_cpu(value: Lazy) -> np.ndarray | None:
         calls = [(x, _on_cpu(x.action), x.inputs, x.numbers) for x in reached if x.buffer is None]
         arrays = {x: recorder.fetch(x) if isinstance(x.host, Download) else x.host for x in reached if x.buffer}
     copies = {x: recorder.upload(array, x.spec.dtype, "cpu") for x, array in arrays.items()}
-    for x, signature, inputs, numbers in calls:
-        (copies[x],) = recorder.record(signature, tuple([copies[y] for y in inputs]), numbers, x.site)
+    for x, traced_op, inputs, numbers in calls:
+        (copies[x],) = recorder.record(traced_op, tuple([copies[y] for y in inputs]), numbers, x.site)
     result = copies[value]
     copies.clear()  # or they would all be stored
-    recorder.compute([result], riders=False)
+    recorder.compute([result], extra_outputs=False)
     recorder.thread.tape.has_read = True
     return recorder.fetch(result)
 
@@ -112,7 +112,7 @@ def _is_exact(structure: OpStructure) -> bool:
     )
 
 
-def _on_cpu(signature: Signature) -> Signature:
-    if "on cpu" not in signature.derived:
-        signature.derived["on cpu"] = Signature(signature.name, signature.graph, "cpu", signature.changing, True)
-    return signature.derived["on cpu"]
+def _on_cpu(traced_op: TracedOp) -> TracedOp:
+    if "on cpu" not in traced_op.derived:
+        traced_op.derived["on cpu"] = TracedOp(traced_op.name, traced_op.graph, "cpu", traced_op.changing, True)
+    return traced_op.derived["on cpu"]

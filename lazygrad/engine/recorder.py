@@ -11,14 +11,16 @@ from weakref import ref
 
 import numpy as np
 
-from lazygrad.engine import checks, collector, known, pressure, revisions
+from lazygrad.engine import collector
 from lazygrad.engine.flush.gather import Flush, FlushCache, Initializers, gather, survey
 from lazygrad.engine.flush.segments import Segment
-from lazygrad.engine.lazy import Lazy, pending, settle
+from lazygrad.engine.memory import pressure, rollback
+from lazygrad.engine.memory.remat import RematRecorder
 from lazygrad.engine.plans.cache import PlanCache
-from lazygrad.engine.recipes import Notebook
-from lazygrad.engine.signature import Signature, Spec
-from lazygrad.engine.sites import Site
+from lazygrad.engine.record import checks, known
+from lazygrad.engine.record.lazy import Lazy, materialize, pending
+from lazygrad.engine.record.sites import Site
+from lazygrad.engine.record.traced_op import Spec, TracedOp
 from lazygrad.graph.build import full
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph
@@ -54,9 +56,9 @@ class Tape:
         self.module_depth = 0
         self.site: Site | None = None  # for all calls, while only the library runs. It spares each a search.
         self.after_module: list[Callable[[Any], None]] = []  # they get the output of each outermost call
-        self.notebooks: list[Notebook] = []  # of the checkpointed functions that are running
+        self.remat_recorders: list[RematRecorder] = []  # of the checkpointed functions that are running
         self.before_flush: list[Callable[[Tape], None]] = []  # for those who need to know how values were computed
-        self.turn: Lazy | None = None  # what the last collective gave. See `effects.py`.
+        self.effect_token: Lazy | None = None  # what the last collective gave. See `effects.py`.
         self.trace: Any = None  # of a jitted function. Nothing runs until it ends.
         self.uploads: set[int] = set()  # the serials of the values that it has stored
 
@@ -73,24 +75,24 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 
 def record(
-    signature: Signature, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...], site: Site | None = None
+    traced_op: TracedOp, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...], site: Site | None = None
 ) -> Sequence[Lazy]:
     """The results of one call."""
     tape = thread.tape
     if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS or tape.new_bytes > MAX_PINNED_BYTES:
         limit_growth()
-    call = pending(signature.specs[0], signature, inputs, numbers)
+    call = pending(traced_op.specs[0], traced_op, inputs, numbers)
     call.site = site
     if checks.active:
         call.checks = checks.inherited(inputs)
-    if signature.single:
+    if traced_op.single:
         results = [call]
         tape.recent.append(ref(call))
     else:
         results = _record_results(call, tape)
     if settings.eager:
         del call  # or it would count as a value that the program holds
-        flush([x for x in results if not signature.structure.is_free], riders=False)
+        flush([x for x in results if not traced_op.structure.is_free], extra_outputs=False)
     return results
 
 
@@ -118,46 +120,46 @@ def by_device(values: Iterable[Lazy]) -> dict[str, list[Lazy]]:
     return groups
 
 
-def with_turn(values: Iterable[Lazy]) -> list[Lazy]:
-    return [*values, *filter(None, [thread.tape.turn])]
+def with_effect_token(values: Iterable[Lazy]) -> list[Lazy]:
+    return [*values, *filter(None, [thread.tape.effect_token])]
 
 
-def flush(values: Iterable[Lazy], riders: bool = True) -> None:
+def flush(values: Iterable[Lazy], extra_outputs: bool = True) -> None:
     if thread.tape.trace is None:
-        compute(values, riders)
+        compute(values, extra_outputs)
 
 
-def compute(values: Iterable[Lazy], riders: bool) -> None:
+def compute(values: Iterable[Lazy], extra_outputs: bool) -> None:
     """Compute the values. Riders are cheap held values, and pending collectives."""
     segments: list[Segment] = []
-    _compute_until_signal(values, riders, segments)
+    _compute_until_signal(values, extra_outputs, segments)
     while segments:
-        _compute_until_signal((), riders, segments)
+        _compute_until_signal((), extra_outputs, segments)
 
 
-def _compute_until_signal(values: Iterable[Lazy], riders: bool, segments: list[Segment]) -> None:
+def _compute_until_signal(values: Iterable[Lazy], extra_outputs: bool, segments: list[Segment]) -> None:
     """What has not run by then is left in `segments`, so that a long loop keeps no handler waiting."""
     tape, has_work = thread.tape, False
     try:
         with lock:
-            groups = by_device(values if tape.turn is None or not riders else with_turn(values))
+            groups = by_device(values if tape.effect_token is None or not extra_outputs else with_effect_token(values))
             if not groups and not segments:
                 return
             has_work = True
             try:
                 interrupt.hold(may_raise=True)  # a handler that reads would change the work that is being gathered
-                for notebook in tape.notebooks:
-                    notebook.note_pending(tape.recent, tape.older)
+                for remat_recorder in tape.remat_recorders:
+                    remat_recorder.note_pending(tape.recent, tape.older)
                 for note in tape.before_flush:
                     note(tape)
                 collector.pause()
                 if interrupt.handler is not None:  # one may have run just before
                     groups = by_device([x for roots in groups.values() for x in roots])
                 for device, roots in groups.items():
-                    segments += _run_or_split(device, roots, tape.recent if riders else (), tape.state)
+                    segments += _run_or_split(device, roots, tape.recent if extra_outputs else (), tape.state)
                 if segments:
                     _run_segments(segments)
-                if riders:
+                if extra_outputs:
                     tape.older += _still_pending(tape.recent)
                     tape.recent = []
             finally:
@@ -173,7 +175,7 @@ def _run_or_split(
     """Compute the roots as one plan, or else give the segments that will, last first."""
     found = flushes.find(roots, recent, state)
     if isinstance(found, Flush):
-        _run_or_withdraw(found, device)
+        _run_or_roll_back(found, device)
         return ()
     if not isinstance(found, Initializers):
         return found[::-1]
@@ -196,25 +198,25 @@ def _run_segments(segments: list[Segment]) -> None:
             if interrupt.held:
                 return
     except OutOfMemoryError:
-        revisions.withdraw([x for segment in segments for x in segment.roots], _compute_alone)
+        rollback.roll_back([x for segment in segments for x in segment.roots], _compute_alone)
         raise
 
 
 def run(job: Flush, device: str) -> None:
     """The caller holds the lock."""
     try:
-        _run_or_withdraw(job, device)
+        _run_or_roll_back(job, device)
     finally:
         interrupt.resume()
 
 
-def _run_or_withdraw(job: Flush, device: str) -> None:
+def _run_or_roll_back(job: Flush, device: str) -> None:
     try:
         _run(job, device)
     except OutOfMemoryError as error:
-        if any(x.structure.is_effect for x in job.signatures):  # the other ranks withdraw nothing
+        if any(x.structure.is_effect for x in job.traced_ops):  # the other ranks withdraw nothing
             group.job.note_failure(error)
-        revisions.withdraw(job.outputs, _compute_alone)
+        rollback.roll_back(job.outputs, _compute_alone)
         raise
 
 
@@ -230,7 +232,7 @@ def _run(job: Flush, device: str, whole: object = None) -> None:
         interrupt.hold()
     elif not bound.plan.is_local:
         interrupt.release()
-    settle(job.outputs, bound.run(inputs, job.numbers, None, job.provenance))
+    materialize(job.outputs, bound.run(inputs, job.numbers, None, job.provenance))
     for value in job.deferred:
         value.deferred = True
     thread.tape.new_bytes += bound.output_bytes
@@ -247,7 +249,7 @@ def flush_held() -> None:
         tape.trace.numerics.add(settings.numerics)
         return
     with lock:
-        flush([x for x in survey(tape.older + tape.recent)[0] if not is_lost(x.spec.device)], riders=False)
+        flush([x for x in survey(tape.older + tape.recent)[0] if not is_lost(x.spec.device)], extra_outputs=False)
     tape.older, tape.recent, tape.new_bytes = [], [], 0
 
 
@@ -310,7 +312,7 @@ def stored(spec: Spec, make: Callable[[Device], Buffer]) -> Lazy:
     """The value in the buffer that `make` gives, which is called again if room must be made first."""
     if spec.device == META:
         nothing = Graph((), (full(spec.shape, 0, spec.dtype),))
-        return record(Signature("empty", nothing, META, [], True), (), ())[0]
+        return record(TracedOp("empty", nothing, META, [], True), (), ())[0]
     tape = thread.tape
     tape.new_bytes += spec.nbytes
     value = Lazy.holding(spec, _make_buffer(open_device(spec.device), make, spec.nbytes))
@@ -340,7 +342,7 @@ def download(value: Lazy, into: np.ndarray | None = None) -> np.ndarray:
     if value.spec.device == META:
         raise NotImplementedError("a tensor on the meta device has no data. Use to_empty() to move its module.")
     if value.buffer is None:
-        compute([value], riders=True)
+        compute([value], extra_outputs=True)
     if into is None or into.flags.c_contiguous:
         return fetch(value, into)
     into[...] = fetch(value)

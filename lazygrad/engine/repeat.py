@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lazygrad.engine import checks, recorder
-from lazygrad.engine.lazy import Lazy
+from lazygrad.engine import recorder
 from lazygrad.engine.plans.key import FixedCalls, PlanKey, StepStructure
-from lazygrad.engine.signature import Signature
-from lazygrad.engine.sites import Site
+from lazygrad.engine.record import checks
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.sites import Site
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.process import interrupt
@@ -20,21 +21,21 @@ def can_repeat(device: str) -> bool:
     """Not while something keeps the calls that are recorded, as a trace or a checkpoint does."""
     tape = recorder.thread.tape
     return not (
-        tape.trace is not None or tape.notebooks or tape.before_flush or settings.eager or device == recorder.META
+        tape.trace is not None or tape.remat_recorders or tape.before_flush or settings.eager or device == recorder.META
     )
 
 
-def repeat(signature: Signature, operands: Sequence[Lazy], turns: int, site: Site | None) -> list[Lazy]:
+def repeat(traced_op: TracedOp, operands: Sequence[Lazy], turns: int, site: Site | None) -> list[Lazy]:
     """The results of the last turn. Each turn's results take the place of the first operands in the next.
 
     Those operands are overwritten, so nothing else may refer to them or to their buffers.
     """
-    recorder.flush(operands, riders=False)
-    carried, device = len(signature.specs), open_device(signature.device)
-    steps: list[StepStructure] = [(signature.structure, tuple([~n for n in range(len(operands))]))]
+    recorder.flush(operands, extra_outputs=False)
+    carried, device = len(traced_op.specs), open_device(traced_op.device)
+    steps: list[StepStructure] = [(traced_op.structure, tuple([~n for n in range(len(operands))]))]
     steps += [(n, (0,)) for n in range(carried)]
     donated = tuple([n < carried for n in range(len(operands))])
-    work = FixedCalls(PlanKey.of(tuple(steps), tuple(range(1, carried + 1)), donated), (signature,), ())
+    work = FixedCalls(PlanKey.of(tuple(steps), tuple(range(1, carried + 1)), donated), (traced_op,), ())
     provenance = Provenance.of(work, [site] + [None] * carried, ()) if watchers else None
     buffers: list[Any] = [x.buffer for x in operands]
     while turns:
@@ -49,7 +50,7 @@ def repeat(signature: Signature, operands: Sequence[Lazy], turns: int, site: Sit
                         break
         finally:
             interrupt.resume()  # without the lock, as after a flush
-    results = list(map(Lazy.holding, signature.specs, buffers))
+    results = list(map(Lazy.holding, traced_op.specs, buffers))
     for x in results:
         x.checks = checks.inherited(operands)
     return results

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from lazygrad.engine.plans.key import Calls, Step
-from lazygrad.engine.signature import Signature
-from lazygrad.engine.sites import Site, line_of
+from lazygrad.engine.record.sites import Site, line_of
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.value import Value
 from lazygrad.runtime.device import Timing
 from lazygrad.schedule.loop import Loop
@@ -26,14 +26,14 @@ class Provenance(NamedTuple):
 
     @classmethod
     def of(cls, work: Calls, sites: Sequence[Site | None], serials: Sequence[int]) -> Provenance:
-        return cls(list(work.key.steps_with(work.signatures)), work.key.outputs, sites, serials)
+        return cls(list(work.key.steps_with(work.traced_ops)), work.key.outputs, sites, serials)
 
-    def signature(self, step: int) -> Signature:
-        return cast(Signature, self.steps[step][0])
+    def traced_op(self, step: int) -> TracedOp:
+        return cast(TracedOp, self.steps[step][0])
 
     def operands(self, step: int) -> Sequence[Value]:
         """They have the shapes and dtypes of a call's tensors."""
-        return self.signature(step).graph.inputs[: self.signature(step).arity]
+        return self.traced_op(step).graph.inputs[: self.traced_op(step).arity]
 
     def line(self, step: int) -> tuple[str, int] | None:
         return None if (site := self.sites[step]) is None else line_of(site)
@@ -41,7 +41,7 @@ class Provenance(NamedTuple):
     def main_step(self, loop: Loop) -> int | None:
         """The call that a kernel is mostly about: its product, or else its last."""
         steps = [x.step for x in loop.origins if x.step is not None]
-        return max(steps, key=lambda step: (self.signature(step).structure.is_heavy, step), default=None)
+        return max(steps, key=lambda step: (self.traced_op(step).structure.is_heavy, step), default=None)
 
 
 class Watcher(Protocol):

@@ -9,18 +9,19 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lazygrad.engine import checks, recorder
-from lazygrad.engine.lazy import Lazy
+from lazygrad.core import deferred_checks
+from lazygrad.core.base import wrap
+from lazygrad.engine import recorder
 from lazygrad.engine.plans.assemble import assemble
 from lazygrad.engine.plans.key import FixedCalls, PlanKey, Step
-from lazygrad.engine.signature import Signature, Spec
+from lazygrad.engine.record import checks
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import Spec, TracedOp
 from lazygrad.exporting.ports import Port, Route, argument_names, map_tensors, name_ports
 from lazygrad.exporting.trial import KEEP_STATE_OUTSIDE, Trial
 from lazygrad.graph.dtypes import Number, int32
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.value import placeholder
-from lazygrad.tensors import faults
-from lazygrad.tensors.base import wrap
 from lazygrad.tensors.tensor import Tensor
 
 
@@ -53,7 +54,7 @@ class _Call:
         try:
             map_tensors(fn(*args, **kwargs), self._take_output, ("out",))
         finally:
-            made = faults.made_by(recorder.thread.tape.trace)
+            made = deferred_checks.made_by(recorder.thread.tape.trace)
             self.statuses = [x.flag for x in made if x.flag is not None] or [recorder.zeros(Spec.of((), int32, "cpu"))]
             for check in made:
                 check.decide(0)  # the exported model decides them
@@ -86,7 +87,7 @@ def capture(fn: Callable[..., Any], examples: Any) -> Model:
             f"from outside lazygrad. {KEEP_STATE_OUTSIDE} If it only fills a cache, call it once before exporting."
         )
     _compute_weights(roots, trial.start, set(trial.captured()))
-    faults.verify(checks.inherited(roots))  # or a weight could come from an index that was out of range
+    deferred_checks.verify(checks.inherited(roots))  # or a weight could come from an index that was out of range
     return _model(call, roots)
 
 
@@ -128,7 +129,7 @@ def _compute_weights(roots: Sequence[Lazy], start: int, captured: Container[Lazy
             x.serial > start or (x not in captured and x.is_call and x.action.structure.is_free)
         )
 
-    recorder.compute([x for x in _needed(roots, is_traced) if not is_traced(x)], riders=False)
+    recorder.compute([x for x in _needed(roots, is_traced) if not is_traced(x)], extra_outputs=False)
 
 
 def _are_alike(first: _Call, second: _Call, start: int) -> bool:
@@ -187,6 +188,6 @@ def _assemble(leaves: list[Lazy], steps: list[Lazy], roots: Sequence[Lazy]) -> t
     return assemble(FixedCalls(key, tuple(x for x, _ in calls if not isinstance(x, int)), numbers)), numbers
 
 
-def _identity(spec: Spec) -> Signature:
+def _identity(spec: Spec) -> TracedOp:
     x = placeholder(spec.shape, spec.dtype)
-    return Signature("", Graph((x,), (x,)), spec.device, (), True)
+    return TracedOp("", Graph((x,), (x,)), spec.device, (), True)

@@ -16,7 +16,7 @@ from lazygrad.graph.index import evaluate
 from lazygrad.graph.target import Target
 from lazygrad.runtime.launch import Source
 from lazygrad.runtime.llvm.device import ALIGNMENT
-from lazygrad.schedule.packing import pack
+from lazygrad.schedule.allocation.packing import pack
 from lazygrad.schedule.terms import Buffer
 
 # What an argument is an offset from: nothing, the weights, the run's own memory, or one of the caller's tensors.

@@ -7,14 +7,14 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from lazygrad.core.base import Storage, mode
+from lazygrad.core.tracer import Watched, spying
 from lazygrad.engine import recorder
-from lazygrad.engine.lazy import Lazy, next_serial
-from lazygrad.tensors.base import Cell, mode
-from lazygrad.tensors.jit.borrowing import is_shared
-from lazygrad.tensors.jit.guards import Guards
-from lazygrad.tensors.jit.spies import Watched, spying
-from lazygrad.tensors.jit.trace import Trace
-from lazygrad.tensors.ops.random.generator import Generator
+from lazygrad.engine.record.lazy import Lazy, next_serial
+from lazygrad.ops.random.generator import Generator
+from lazygrad.tracing.borrowing import is_shared
+from lazygrad.tracing.guards import Guards
+from lazygrad.tracing.trace import Trace
 
 KEEP_STATE_OUTSIDE = "Take the state as an input and return the new one."
 
@@ -62,45 +62,45 @@ class Trial(Trace):
         self.start = next_serial()
         self._new: set[int] = set()  # the identities of tensors that the function made
         self._tensors: dict[int, tuple[Any, dict[str, Any]]] = {}  # the older ones, each with its state
-        self._cells: dict[Cell, tuple[Lazy, int]] = {}  # theirs, each with its value and version
+        self._storages: dict[Storage, tuple[Lazy, int]] = {}  # theirs, each with its value and version
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        tape, turn = recorder.thread.tape, recorder.thread.tape.turn
+        tape, effect_token = recorder.thread.tape, recorder.thread.tape.effect_token
         observer, mode.observer = mode.observer, None  # anomaly mode reads every result
         try:
             with spying():
                 tape.trace, self.is_looking = self, True
                 yield
-            if tape.turn is not turn:
+            if tape.effect_token is not effect_token:
                 raise NotImplementedError("export: the function has a collective, and C runs it in one process")
             self._refuse_writes()
         finally:
             tape.trace, self.is_looking, mode.observer = None, False, observer
-            tape.turn = turn  # so its collectives never run, and no other rank need match them
+            tape.effect_token = effect_token  # so its collectives never run, and no other rank need match them
             self._restore()
 
     def captured(self) -> list[Lazy]:
         """The storage of the older tensors that the function used."""
-        return [value for value, _ in self._cells.values()]
+        return [value for value, _ in self._storages.values()]
 
     def meet(self, x: Any) -> None:
         state = x.__dict__
-        if "_cell" not in state:
+        if "_storage" not in state:
             self._new.add(id(x))
-        elif id(x) not in self._new and id(x) not in self._tensors and self._is_older(cell := state["_cell"]):
+        elif id(x) not in self._new and id(x) not in self._tensors and self._is_older(storage := state["_storage"]):
             self._tensors[id(x)] = x, dict(state)
-            with self.looking_away():
-                if not is_shared(cell):  # or else each use takes a snapshot, which becomes a weight
-                    self._cells.setdefault(cell, (cell.value, cell.version))
+            with self.tracing_suspended():
+                if not is_shared(storage):  # or else each use takes a snapshot, which becomes a weight
+                    self._storages.setdefault(storage, (storage.value, storage.version))
 
-    def writes_shared(self, cell: Cell) -> None:
-        if is_shared(cell):
+    def writes_shared(self, storage: Storage) -> None:
+        if is_shared(storage):
             raise RuntimeError(f"export: the function writes to memory that an array shares. {KEEP_STATE_OUTSIDE}")
 
-    def _is_older(self, cell: Cell) -> bool:
+    def _is_older(self, storage: Storage) -> bool:
         """The status of the checks is made while the spies look away."""
-        return cell in self._cells or cell.shared is not None or cell.value.serial < self.start
+        return storage in self._storages or storage.shared is not None or storage.value.serial < self.start
 
     def draw(self, action: Callable[[], Sequence[Any]]) -> list[Any]:
         if not isinstance(getattr(action, "__self__", None), Generator):
@@ -112,9 +112,9 @@ class Trial(Trace):
 
     def _refuse_writes(self) -> None:
         for x, before in self._tensors.values():
-            cell = before["_cell"]
-            is_rebound = any(x.__dict__.get(name) is not before.get(name) for name in ("_cell", "_chain", "_grad"))
-            if is_rebound or (cell in self._cells and cell.value is not self._cells[cell][0]):
+            storage = before["_storage"]
+            is_rebound = any(x.__dict__.get(name) is not before.get(name) for name in ("_storage", "_chain", "_grad"))
+            if is_rebound or (storage in self._storages and storage.value is not self._storages[storage][0]):
                 spec = before["_spec"]
                 raise RuntimeError(
                     f"export: the function writes to a tensor from outside it ({spec.dtype.name}{list(spec.shape)}) "
@@ -123,8 +123,8 @@ class Trial(Trace):
                 )
 
     def _restore(self) -> None:
-        for cell, (value, version) in self._cells.items():
-            cell.value, cell.version = value, version
+        for storage, (value, version) in self._storages.items():
+            storage.value, storage.version = value, version
         for x, before in self._tensors.values():
             x.__dict__.update(before)
             for name in x.__dict__.keys() - before.keys():

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from lazygrad.nn.modules.batchnorm import _BatchNorm
 from lazygrad.nn.modules.module import Module
-from lazygrad.tensors.ops.shapes import stack
+from lazygrad.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils._pytree import tree_map
+from lazygrad.trees import tree_map
 
 
 def stack_module_state(models: Sequence[Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -33,7 +33,7 @@ class Collective(NamedTuple):
         return " ".join(str(x) for x in (self.kind, self.combine, self.root, self.purpose) if x not in (None, ""))
 
 
-def collective(what: Collective, parts: Sequence[Value], turn: Value | None) -> tuple[list[Value], Value]:
+def collective(what: Collective, parts: Sequence[Value], effect_token: Value | None) -> tuple[list[Value], Value]:
     """Send matrices side by side, as one message. Gives what arrives in place of each, and the next one's turn.
 
     A part has a row for each rank in a reduce_scatter, and a result has one in an all_gather. Otherwise there is one
@@ -41,7 +41,7 @@ def collective(what: Collective, parts: Sequence[Value], turn: Value | None) -> 
     """
     widths = [x.shape[1] for x in parts]
     shape = (what.ranks if what.kind == "all_gather" else 1, sum(widths))
-    operands = [*map(build.stored, parts), *([] if turn is None else [turn])]
+    operands = [*map(build.stored, parts), *([] if effect_token is None else [effect_token])]
     node = Value(Op.COLLECTIVE, operands, (what,), shape, what.dtype)
     results, start = [], 0
     for width in widths:

@@ -12,12 +12,12 @@ import numpy as np
 import lazygrad as torch
 import lazygrad.nn.functional as F
 from lazygrad import Tensor
+from lazygrad.core import deferred_checks
 from lazygrad.graph.index import round_up
 from lazygrad.models.attention import Cache
 from lazygrad.models.base import LanguageModel
 from lazygrad.models.sampling import Sampler
-from lazygrad.tensors import faults
-from lazygrad.tensors.ops.random.defaults import generator_of, rewinder
+from lazygrad.ops.random.defaults import generator_of, rewinder
 
 _BURST = 8  # steps that a GPU is given at a time. It idles from a read until Python has launched the next.
 _FINISHED = -1  # stands for the token of a row that has stopped
@@ -178,7 +178,7 @@ def _prefill(
 
 
 def _decode(model: LanguageModel, state: _State) -> Tensor:
-    with faults.trusting():  # the tokens are the model's own choices, and the cache has room for every step
+    with deferred_checks.trusting():  # the tokens are the model's own choices, and the cache has room for every step
         logits = model(state.latest, left_padding=state.left_padding, cache=state.cache, start=state.start)
     state.start.add_(1)
     return _choose(logits, state)

@@ -9,11 +9,11 @@ import numpy as np
 
 import lazygrad as torch
 from lazygrad import nn
+from lazygrad.core.device import DeviceLike
 from lazygrad.models import files, gpt2, llama, weights
 from lazygrad.models.base import LanguageModel
 from lazygrad.models.config import Fields
 from lazygrad.models.weights import Stored
-from lazygrad.tensors.device import DeviceLike
 
 _CLASSES: dict[str, Callable[..., LanguageModel]] = {"gpt2": gpt2.GPT2} | dict.fromkeys(
     llama.ARCHITECTURES, llama.Llama

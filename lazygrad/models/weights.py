@@ -13,8 +13,8 @@ import safetensors.numpy
 
 import lazygrad as torch
 from lazygrad import Tensor
+from lazygrad.core.deferred_checks import read
 from lazygrad.models import files
-from lazygrad.tensors.faults import read
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}

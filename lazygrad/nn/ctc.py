@@ -5,19 +5,19 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from lazygrad.core.autocast import widened
+from lazygrad.core.composite import composite
+from lazygrad.core.deferred_checks import check_range, depend
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import int64
 from lazygrad.graph.value import Value, where
 from lazygrad.nn.derived import reduced
-from lazygrad.tensors.autocast import widened
-from lazygrad.tensors.composite import composite
-from lazygrad.tensors.faults import check_range, depend
-from lazygrad.tensors.ops.creation import arange, as_tensor
-from lazygrad.tensors.ops.neural.common import on_axis
-from lazygrad.tensors.ops.neural.padding import pad
-from lazygrad.tensors.ops.neural.reduction import chosen
-from lazygrad.tensors.ops.shapes import stack
+from lazygrad.ops.creation import arange, as_tensor
+from lazygrad.ops.neural.common import on_axis
+from lazygrad.ops.neural.padding import pad
+from lazygrad.ops.neural.reduction import chosen
+from lazygrad.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
 
 _NEVER = -1e30  # a logarithm of zero that keeps gradients finite

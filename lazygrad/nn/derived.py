@@ -6,19 +6,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from lazygrad.tensors import autocast
-from lazygrad.tensors.layouts import nearest_format
-from lazygrad.tensors.ops.neural import pooling
-from lazygrad.tensors.ops.neural.activations import leaky_relu, logsigmoid
-from lazygrad.tensors.ops.neural.common import named, per_axis
-from lazygrad.tensors.ops.neural.directions import pairwise_distance
-from lazygrad.tensors.ops.neural.dropouts import check_probability
-from lazygrad.tensors.ops.neural.reduction import chosen
-from lazygrad.tensors.ops.neural.resampling import interpolate
-from lazygrad.tensors.ops.products.distances import row_norms
-from lazygrad.tensors.ops.random import rand
-from lazygrad.tensors.ops.shapes import triu_indices
-from lazygrad.tensors.strides import geometry_of
+from lazygrad.core import autocast
+from lazygrad.core.layout.layouts import nearest_format
+from lazygrad.core.layout.strides import geometry_of
+from lazygrad.ops.neural import pooling
+from lazygrad.ops.neural.activations import leaky_relu, logsigmoid
+from lazygrad.ops.neural.common import named, per_axis
+from lazygrad.ops.neural.directions import pairwise_distance
+from lazygrad.ops.neural.dropouts import check_probability
+from lazygrad.ops.neural.reduction import chosen
+from lazygrad.ops.neural.resampling import interpolate
+from lazygrad.ops.products.distances import row_norms
+from lazygrad.ops.random import rand
+from lazygrad.ops.shapes import triu_indices
 from lazygrad.tensors.tensor import Tensor
 
 _SELU_FLOOR = -1.7580993408473766

@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from lazygrad import backends
+from lazygrad.core import autocast
+from lazygrad.core.base import mode
 from lazygrad.graph import dtypes
+from lazygrad.ops.creation import arange
 from lazygrad.overrides import has_torch_function
-from lazygrad.tensors import autocast
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.ops.creation import arange
 from lazygrad.tensors.tensor import Tensor
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+from lazygrad.core.overriding.entries import publish_functions
 from lazygrad.graph.dtypes import DType, widened
 from lazygrad.nn.ctc import ctc_loss
 from lazygrad.nn.derived import (
@@ -22,10 +23,10 @@ from lazygrad.nn.derived import (
     upsample_bilinear,
     upsample_nearest,
 )
-from lazygrad.nn.heads import multi_head_attention_forward
-from lazygrad.tensors.ops import reductions
-from lazygrad.tensors.ops.creation import empty_like, zeros_like
-from lazygrad.tensors.ops.neural.activations import (
+from lazygrad.nn.multi_head_attention import multi_head_attention_forward
+from lazygrad.ops import reductions
+from lazygrad.ops.creation import empty_like, zeros_like
+from lazygrad.ops.neural.activations import (
     celu,
     celu_,
     elu,
@@ -55,7 +56,7 @@ from lazygrad.tensors.ops.neural.activations import (
     threshold,
     threshold_,
 )
-from lazygrad.tensors.ops.neural.adaptive import (
+from lazygrad.ops.neural.adaptive import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
@@ -63,21 +64,14 @@ from lazygrad.tensors.ops.neural.adaptive import (
     adaptive_max_pool2d,
     adaptive_max_pool3d,
 )
-from lazygrad.tensors.ops.neural.attention import scaled_dot_product_attention
-from lazygrad.tensors.ops.neural.bags import embedding_bag
-from lazygrad.tensors.ops.neural.class_losses import cross_entropy, multi_margin_loss, nll_loss
-from lazygrad.tensors.ops.neural.convolution import (
-    conv1d,
-    conv2d,
-    conv3d,
-    conv_transpose1d,
-    conv_transpose2d,
-    conv_transpose3d,
-)
-from lazygrad.tensors.ops.neural.dense import bilinear, embedding, linear, one_hot
-from lazygrad.tensors.ops.neural.directions import cosine_similarity, normalize, pairwise_distance
-from lazygrad.tensors.ops.neural.dropouts import dropout, dropout1d, dropout2d, dropout3d
-from lazygrad.tensors.ops.neural.losses import (
+from lazygrad.ops.neural.attention import scaled_dot_product_attention
+from lazygrad.ops.neural.bags import embedding_bag
+from lazygrad.ops.neural.class_losses import cross_entropy, multi_margin_loss, nll_loss
+from lazygrad.ops.neural.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from lazygrad.ops.neural.dense import bilinear, embedding, linear, one_hot
+from lazygrad.ops.neural.directions import cosine_similarity, normalize, pairwise_distance
+from lazygrad.ops.neural.dropouts import dropout, dropout1d, dropout2d, dropout3d
+from lazygrad.ops.neural.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     gaussian_nll_loss,
@@ -88,28 +82,20 @@ from lazygrad.tensors.ops.neural.losses import (
     poisson_nll_loss,
     smooth_l1_loss,
 )
-from lazygrad.tensors.ops.neural.margin_losses import (
+from lazygrad.ops.neural.margin_losses import (
     cosine_embedding_loss,
     hinge_embedding_loss,
     margin_ranking_loss,
     triplet_margin_loss,
 )
-from lazygrad.tensors.ops.neural.norms import (
-    batch_norm,
-    group_norm,
-    instance_norm,
-    layer_norm,
-    local_response_norm,
-    rms_norm,
-)
-from lazygrad.tensors.ops.neural.padding import pad
-from lazygrad.tensors.ops.neural.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
-from lazygrad.tensors.ops.neural.rearranging import fold, pixel_shuffle, pixel_unshuffle, unfold
-from lazygrad.tensors.ops.neural.resampling import interpolate
-from lazygrad.tensors.ops.neural.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
-from lazygrad.tensors.ops.neural.warping import affine_grid, grid_sample
-from lazygrad.tensors.ops.pointwise import sigmoid, tanh
-from lazygrad.tensors.overriding.entries import publish_functions
+from lazygrad.ops.neural.norms import batch_norm, group_norm, instance_norm, layer_norm, local_response_norm, rms_norm
+from lazygrad.ops.neural.padding import pad
+from lazygrad.ops.neural.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from lazygrad.ops.neural.rearranging import fold, pixel_shuffle, pixel_unshuffle, unfold
+from lazygrad.ops.neural.resampling import interpolate
+from lazygrad.ops.neural.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
+from lazygrad.ops.neural.warping import affine_grid, grid_sample
+from lazygrad.ops.pointwise import sigmoid, tanh
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from lazygrad.core.composite import ChangingFloat
 from lazygrad.graph import dtypes
-from lazygrad.tensors.composite import ChangingFloat
-from lazygrad.tensors.ops import creation
-from lazygrad.tensors.ops.random.continuous import normal_tail
+from lazygrad.ops import creation
+from lazygrad.ops.random.continuous import normal_tail
+from lazygrad.tensors.state import overwrite
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import overwrite
 
 __all__ = [
     "calculate_gain",

@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.engine import effects, recorder
+from lazygrad.core.aliasing.writes import store
+from lazygrad.core.base import mode, wrap
+from lazygrad.core.device import DeviceLike, device_name
+from lazygrad.core.gradients.after_backward import identities, watch
+from lazygrad.engine import recorder
+from lazygrad.engine.record import effects
 from lazygrad.graph import dtypes
 from lazygrad.nn.modules.data_parallel import DataParallel, moved
 from lazygrad.nn.modules.module import Module
+from lazygrad.ops.collectives import exchange, messages, refuse_arguments, share_faults
+from lazygrad.ops.creation import zeros_like
+from lazygrad.ops.replicas import check_same_model, copy_from_first_rank
 from lazygrad.runtime.distributed.group import ProcessGroup, job
-from lazygrad.tensors.after_backward import identities, watch
-from lazygrad.tensors.base import mode, wrap
-from lazygrad.tensors.collectives import exchange, messages, refuse_arguments, share_faults
-from lazygrad.tensors.device import DeviceLike, device_name
-from lazygrad.tensors.ops.creation import zeros_like
-from lazygrad.tensors.replicas import check_same_model, copy_from_first_rank
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.writes import store
 
 __all__ = ["DataParallel", "DistributedDataParallel"]
 

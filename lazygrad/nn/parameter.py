@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from lazygrad.tensors.conversion import clone
-from lazygrad.tensors.ops import creation
-from lazygrad.tensors.overriding.protocol import PLAIN_TYPES, disabled_handler, has_handler
+from lazygrad.core.aliasing.views import alias
+from lazygrad.core.conversion import clone
+from lazygrad.core.overriding.protocol import PLAIN_TYPES, disabled_handler, has_handler
+from lazygrad.ops import creation
 from lazygrad.tensors.storage import make_subclass
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import alias
 
 __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "is_lazy"]
 

@@ -8,7 +8,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.value import Value
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
-from lazygrad.utils.state import changing
+from lazygrad.tensors.state import changing
 
 
 @update_rule

@@ -8,11 +8,11 @@ from typing import Any
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import float32
 from lazygrad.graph.value import Value
+from lazygrad.ops.creation import zeros, zeros_like
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
-from lazygrad.tensors.ops.creation import zeros, zeros_like
+from lazygrad.tensors.state import changing
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import changing
 
 
 @update_rule

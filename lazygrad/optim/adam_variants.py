@@ -9,7 +9,7 @@ from lazygrad.graph.value import Value, where
 from lazygrad.optim.adam import check_betas, log_of
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
-from lazygrad.utils.state import changing
+from lazygrad.tensors.state import changing
 
 
 def _correction(state: State, like: Value, log_beta: Value) -> Value:

@@ -9,23 +9,23 @@ from itertools import repeat
 from operator import is_, or_
 from typing import Any, NamedTuple
 
-from lazygrad.engine import checks
-from lazygrad.engine.checks import Checks
+from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.writes import Update, store
+from lazygrad.core.base import Storage, mode, wrap
+from lazygrad.core.composite import ChangingFloat, Composite, StateUpdate
+from lazygrad.core.layout.strides import laid_out, preserved_strides
+from lazygrad.core.overriding.protocol import has_own_handler, known_classes
+from lazygrad.core.tracer import current_trace
+from lazygrad.engine.record import checks
+from lazygrad.engine.record.checks import Checks
+from lazygrad.engine.record.traced_op import Spec
 from lazygrad.engine.recorder import flush, zeros
-from lazygrad.engine.signature import Spec
 from lazygrad.graph import dtypes
 from lazygrad.graph.value import Value, where
 from lazygrad.optim.optimizer import SCALARS, Group, Optimizer, Params
 from lazygrad.optim.traced import untraced
-from lazygrad.tensors import faults
-from lazygrad.tensors.base import Cell, mode, wrap
-from lazygrad.tensors.composite import ChangingFloat, Composite, Revision
-from lazygrad.tensors.jit.spies import current_trace
-from lazygrad.tensors.overriding.protocol import has_own_handler, known_classes
-from lazygrad.tensors.strides import laid_out, preserved_strides
+from lazygrad.tensors.state import allocate, by_device
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.writes import Update, store
-from lazygrad.utils.state import allocate, by_device
 
 State = dict[str, Value]
 _forms: dict[Any, Any] = {}  # interned, so that a guard compares them by identity
@@ -49,11 +49,11 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
         names: tuple[str, ...],
         slots: tuple[str, ...],
         maximize: bool,
-    ) -> tuple[Revision, ...]:
+    ) -> tuple[StateUpdate, ...]:
         settings = dict(zip(names, operands, strict=False))
         weight_decay = settings.pop("weight_decay")
         stops = [x.ne(0) for x in (failed, overflow) if x is not None]
-        results: list[Revision] = []
+        results: list[StateUpdate] = []
         for start in range(len(names), len(operands), 2 + len(slots)):
             gradient, *old = operands[start : start + 2 + len(slots)]
             p, *kept = (x.wide() for x in old)
@@ -61,7 +61,7 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
             state = {slot: x + 1 if slot == "step" else x for slot, x in zip(slots, kept, strict=True)}
             p = rule(p, g if weight_decay is None else g + weight_decay * p, state, **settings)
             pairs = zip([p, *state.values()], old, strict=True)
-            results += [Revision(_unless(stops, new.to(x.dtype), x), x) for new, x in pairs]
+            results += [StateUpdate(_unless(stops, new.to(x.dtype), x), x) for new, x in pairs]
         return tuple(results)
 
     return Update(formula, rule.__name__.strip("_"))
@@ -135,7 +135,7 @@ class FusedOptimizer(Optimizer):
 
     def _step_unfused(self, unfused: set[int], found: Checks) -> None:
         if current_trace() is None:
-            faults.verify(found)  # a closure may have made these gradients
+            deferred_checks.verify(found)  # a closure may have made these gradients
         for group in self.param_groups:
             for p in group["params"]:
                 if id(p) in unfused and p._grad is not None:
@@ -162,12 +162,12 @@ class FusedOptimizer(Optimizer):
                 for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
                     spec = Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
                     state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
-                    laid_out(state[slot], None if slot in SCALARS else preserved_strides(p))._cell.is_state = True
+                    laid_out(state[slot], None if slot in SCALARS else preserved_strides(p))._storage.is_state = True
 
     def _settle_parameters(self) -> None:
         """Make the first step's plan that of the later ones. Equal values computed together would share a buffer."""
-        for cell in self._cells():
-            flush([cell.value], riders=False)
+        for storage in self._storages():
+            flush([storage.value], extra_outputs=False)
 
     def _recipe(self, group: Group) -> _Recipe:
         """It is worked out again only when a setting has been replaced."""
@@ -194,7 +194,7 @@ class FusedOptimizer(Optimizer):
         trace, original = current_trace(), untraced(group)
         if trace is None or not _is_plain(original):
             return self._recipe(group)
-        with trace.looking_away():
+        with trace.tracing_suspended():
             recipe = self._recipe(original)
         trace.guards.require(lambda: self._recipe(original).form, recipe.form)
         return recipe._replace(operands=trace.draw(lambda: self._recipe(original).operands))
@@ -208,14 +208,14 @@ class FusedOptimizer(Optimizer):
             operands = self._operands(params, slots)
         overflow = None if self._overflow is None else self._overflow.to(device)
         if checks.active:
-            faults.verify(checks.inherited([x._value() for x in settings if isinstance(x, Tensor)]))
-        failed = faults.flag_of(found) if found else None
+            deferred_checks.verify(checks.inherited([x._value() for x in settings if isinstance(x, Tensor)]))
+        failed = deferred_checks.flag_of(found) if found else None
         failed = None if failed is None else failed.to(device)
         results = self._update(failed, overflow, *settings, *operands, names=names, slots=slots, maximize=maximize)
         del operands[:: 2 + len(slots)]
         if failed is not None:
             for x, result in zip(operands, results, strict=True):
-                result.checks = None if x._cell.shared else x._cell.value.checks
+                result.checks = None if x._storage.shared else x._storage.value.checks
         store(operands, results)
 
 
@@ -224,13 +224,13 @@ def _in_turns(params: list[Tensor]) -> list[list[Tensor]]:
 
     In one call each would start from the old values, and the last write would undo the others.
     """
-    if len({p._cell for p in params}) == len(params):
+    if len({p._storage for p in params}) == len(params):
         return [params]
     turns: dict[int, list[Tensor]] = {}
-    earlier: Counter[Cell] = Counter()
+    earlier: Counter[Storage] = Counter()
     for p in params:
-        turns.setdefault(earlier[p._cell], []).append(p)
-        earlier[p._cell] += 1
+        turns.setdefault(earlier[p._storage], []).append(p)
+        earlier[p._storage] += 1
     return list(turns.values())
 
 

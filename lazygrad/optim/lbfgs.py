@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lazygrad.autograd.grad_mode import enable_grad, no_grad
+from lazygrad.core.composite import ChangingFloat
+from lazygrad.core.gradients.shards import is_shard
+from lazygrad.ops.shapes import cat
 from lazygrad.optim.optimizer import Optimizer, Params
-from lazygrad.tensors.composite import ChangingFloat
-from lazygrad.tensors.ops.shapes import cat
-from lazygrad.tensors.shards import is_shard
+from lazygrad.tensors.state import overwrite
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import overwrite
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # the constants of Wolfe's two conditions
 

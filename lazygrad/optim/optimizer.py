@@ -11,18 +11,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 from weakref import ref
 
-from lazygrad.engine import checks, recorder
-from lazygrad.engine.checks import Checks
+from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.refusals import refusable
+from lazygrad.core.base import Storage
+from lazygrad.core.gradients.hooks import RemovableHandle, add_hook
+from lazygrad.core.tracer import Watched
+from lazygrad.engine import recorder
+from lazygrad.engine.record import checks
+from lazygrad.engine.record.checks import Checks
 from lazygrad.graph import dtypes
 from lazygrad.optim.traced import TracedGroup, untraced
 from lazygrad.runtime.memory import OutOfMemoryError
-from lazygrad.tensors import faults
-from lazygrad.tensors.base import Cell
-from lazygrad.tensors.hooks import RemovableHandle, add_hook
-from lazygrad.tensors.jit.spies import Watched
-from lazygrad.tensors.refusals import refusable
+from lazygrad.tensors.state import clear_gradients
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import clear_gradients
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
@@ -104,58 +105,58 @@ class Optimizer(Watched):
     def _all_parameters(self) -> Iterator[Tensor]:
         return (p for group in self.param_groups for p in group["params"])
 
-    def _cells(self) -> list[Cell]:
+    def _storages(self) -> list[Storage]:
         """Of the parameters and the state."""
-        cells = [p._cell for group in self.param_groups for p in group["params"]]
+        storages = [p._storage for group in self.param_groups for p in group["params"]]
         for state in self.state.values():
             for x in state.values() if isinstance(state, dict) else ():
                 if isinstance(x, Tensor):
-                    cells.append(x._cell)
-        return cells
+                    storages.append(x._storage)
+        return storages
 
     def _checks_of_gradients(self) -> Checks:
         """If any of them fails, the whole step is skipped, as it is when the failing call raises."""
         if not checks.active:
             return None
-        return checks.inherited([p._grad._cell.value for p in self._all_parameters() if p._grad is not None])
+        return checks.inherited([p._grad._storage.value for p in self._all_parameters() if p._grad is not None])
 
     @contextlib.contextmanager
     def _stopped_by_faults(self, has_closure: bool) -> Iterator[None]:
         """Waits for the checks of the gradients. A jitted step cannot, so there the device takes the update back."""
-        for cell in self._cells():
-            cell.is_state = True
+        for storage in self._storages():
+            storage.is_state = True
         if recorder.thread.tape.trace is None:
             found = self._checks_of_gradients()
             if found and has_closure:  # it is about to replace the gradients whose errors the program has caught
                 found = frozenset(x for x in found if not x.check.is_seen)
-            faults.verify(found)
+            deferred_checks.verify(found)
             yield
             return
-        before = {cell: cell.value for cell in self._cells()}
+        before = {storage: storage.value for storage in self._storages()}
         yield
         found = self._checks_of_gradients()
-        for cell, old in before.items():
-            if cell.value is not old:
-                cell.value = refusable(cell.value, old, True, found)
+        for storage, old in before.items():
+            if storage.value is not old:
+                storage.value = refusable(storage.value, old, True, found)
 
     @contextlib.contextmanager
     def _undone_if_out_of_memory(self) -> Iterator[None]:
         """The references are weak, or the old values could not be overwritten. An update that waits keeps them."""
-        before = [(cell, ref(cell.value)) for cell in self._cells()]
+        before = [(storage, ref(storage.value)) for storage in self._storages()]
         entries = {p: set(state) for p, state in self.state.items() if isinstance(state, dict)}
         try:
             yield
         except OutOfMemoryError:
-            for cell, reference in before:
-                if cell.value.buffer is None and (old := reference()) is not None:
-                    cell.value = old
+            for storage, reference in before:
+                if storage.value.buffer is None and (old := reference()) is not None:
+                    storage.value = old
             for p, state in self.state.items():
                 for name in state.keys() - entries.get(p, ()) if isinstance(state, dict) else ():
                     del state[name]
             raise
 
     def _flush(self) -> None:
-        recorder.flush([cell.value for cell in self._cells() if cell.shared is None])
+        recorder.flush([storage.value for storage in self._storages() if storage.shared is None])
 
     def _tables(self) -> list[Any]:
         groups, states = vars(self).get("param_groups", []), vars(self).get("state", {})

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from lazygrad.core.tracer import current_trace
 from lazygrad.graph.value import Value
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
 from lazygrad.optim.traced import untraced
-from lazygrad.tensors.jit.spies import current_trace
+from lazygrad.tensors.state import changing
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import changing
 
 
 @update_rule
@@ -85,7 +85,7 @@ class SGD(FusedOptimizer):
         if momentum:
             if (velocity := state.get("momentum_buffer")) is None:
                 velocity = state["momentum_buffer"] = gradient.detach().clone()
-                velocity._cell.is_state = True
+                velocity._storage.is_state = True
             else:
                 velocity.mul_(momentum).add_(gradient, alpha=1 - group["dampening"])
             gradient = gradient.add(velocity, alpha=momentum) if group["nesterov"] else velocity

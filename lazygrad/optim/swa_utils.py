@@ -11,11 +11,11 @@ from lazygrad.autograd.grad_mode import no_grad
 from lazygrad.execution import realize
 from lazygrad.nn.modules.batchnorm import _BatchNorm
 from lazygrad.nn.modules.module import Module
+from lazygrad.ops.creation import tensor
 from lazygrad.optim.lr_scheduler.base import LRScheduler, per_group
 from lazygrad.optim.optimizer import Optimizer
-from lazygrad.tensors.ops.creation import tensor
+from lazygrad.tensors.state import overwrite
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import overwrite
 
 __all__ = [
     "SWALR", "AveragedModel", "get_ema_avg_fn", "get_ema_multi_avg_fn", "get_swa_avg_fn", "get_swa_multi_avg_fn",

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from lazygrad.tensors.jit.spies import current_trace
+from lazygrad.core.tracer import current_trace
 
 if TYPE_CHECKING:
-    from lazygrad.tensors.jit.trace import Trace
+    from lazygrad.tracing.trace import Trace
 
 
 Step = TypeVar("Step", bound=Callable[..., None])
@@ -58,7 +58,7 @@ def repeated(step: Step) -> Step:
     def method(self: Any, *args: Any, **kwargs: Any) -> None:
         if (trace := current_trace()) is None:
             return step(self, *args, **kwargs)
-        with trace.looking_away():
+        with trace.tracing_suspended():
             trace.moved.update(map(id, self.optimizer.param_groups))
             trace.guards.moved.append(self)
         count, names = len(args), list(kwargs)

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from lazygrad import execution
-from lazygrad.utils.checkpoint import tensors_in
+from lazygrad.tensors.state import tensors_in
 
 
 def run_if_discarded(output: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
-from lazygrad.engine.lazy import next_serial
+from lazygrad.engine.record.lazy import next_serial
 from lazygrad.runtime import activity
 
 

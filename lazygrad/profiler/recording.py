@@ -10,17 +10,17 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lazygrad.engine.lazy import next_serial
 from lazygrad.engine.plans.bound import BoundPlan
 from lazygrad.engine.plans.plan import Plan
+from lazygrad.engine.record.lazy import next_serial
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.index import Expr, evaluate
 from lazygrad.profiler.events import EventList, FunctionEvent
 from lazygrad.runtime import activity
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Timing
-from lazygrad.schedule.cost import Cost, cost
 from lazygrad.schedule.loop import Loop
+from lazygrad.schedule.tuning.cost import Cost, cost
 
 MAX_UNREAD = 20_000  # launches whose times are still on a device, where each holds an event
 _PREFIXES = {"range": "", "cache_miss": "plan: "}  # of the names of activities. By default it is their kind.

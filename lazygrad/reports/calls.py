@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lazygrad.engine.sites import Site
+from lazygrad.engine.record.sites import Site
 from lazygrad.engine.watching import Provenance
 from lazygrad.graph.dtypes import DType
 from lazygrad.schedule.loop import Loop

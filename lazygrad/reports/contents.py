@@ -10,7 +10,7 @@ from typing import Any
 
 from lazygrad.codegen.generate import Generated
 from lazygrad.engine.plans.plan import Plan
-from lazygrad.engine.sites import Site, line_of
+from lazygrad.engine.record.sites import Site, line_of
 from lazygrad.engine.watching import Provenance
 from lazygrad.graph.index import Expr, evaluate
 from lazygrad.graph.target import Target
@@ -18,11 +18,11 @@ from lazygrad.reports.calls import Call, calls_of
 from lazygrad.reports.quotes import quote
 from lazygrad.reports.trials import roofs
 from lazygrad.runtime.device import Device
-from lazygrad.schedule.collectives import is_collective
-from lazygrad.schedule.cost import cost
+from lazygrad.schedule.allocation.assign import Schedule
+from lazygrad.schedule.fusion.collectives import is_collective
 from lazygrad.schedule.loop import Loop
-from lazygrad.schedule.memory import Schedule
 from lazygrad.schedule.terms import Buffer
+from lazygrad.schedule.tuning.cost import cost
 
 
 @dataclass

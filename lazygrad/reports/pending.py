@@ -11,7 +11,7 @@ from lazygrad.engine.flush.gather import Flush
 from lazygrad.engine.plans.assemble import assemble
 from lazygrad.engine.plans.bound import BoundPlan
 from lazygrad.engine.plans.plan import Plan, compile_graph, with_numerics
-from lazygrad.engine.sites import line_of
+from lazygrad.engine.record.sites import line_of
 from lazygrad.execution import values_of
 from lazygrad.reports.calls import calls_of
 from lazygrad.reports.contents import Subject
@@ -21,7 +21,7 @@ from lazygrad.runtime import progress
 from lazygrad.runtime.backends import open_device, target_for
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import OutOfMemoryError
-from lazygrad.schedule.collectives import is_collective
+from lazygrad.schedule.fusion.collectives import is_collective
 from lazygrad.schedule.pipeline import schedule
 from lazygrad.tensors.tensor import Tensor
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from lazygrad.engine.sites import Site, line_of
+from lazygrad.engine.record.sites import Site, line_of
 
 MAX_LINE = 400  # characters
 

@@ -157,7 +157,7 @@ class Segment(HostMemory):
         weakref.finalize(owner, _unmap, address, nbytes, descriptor).atexit = False
         super().__init__(bytes_at(address, nbytes, owner))
         self.descriptor = descriptor
-        self.cell: weakref.ref[Any] | None = None  # over it in this process
+        self.storage: weakref.ref[Any] | None = None  # over it in this process
         self._mapped.setdefault(_identity(descriptor), self)
 
     @staticmethod

@@ -7,19 +7,19 @@ from dataclasses import replace
 
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.target import Target
-from lazygrad.schedule.accumulate import accumulate_in_place
-from lazygrad.schedule.algorithms import choose_algorithms
-from lazygrad.schedule.bundle import bundle
-from lazygrad.schedule.fuse import fuse
-from lazygrad.schedule.lower import lower
-from lazygrad.schedule.memory import Schedule, assign_memory
-from lazygrad.schedule.numbers import narrow_numbers
-from lazygrad.schedule.reshape import reshape_loop
-from lazygrad.schedule.row_sums import sum_rows_in_products
-from lazygrad.schedule.simplify import simplify
-from lazygrad.schedule.split import split_reductions
-from lazygrad.schedule.stage import stage_operands
-from lazygrad.schedule.storage import choose_storage
+from lazygrad.schedule.allocation.assign import Schedule, assign_memory
+from lazygrad.schedule.fusion.bundle import bundle
+from lazygrad.schedule.fusion.fuse import fuse
+from lazygrad.schedule.fusion.reshape import reshape_loop
+from lazygrad.schedule.fusion.row_sums import sum_rows_in_products
+from lazygrad.schedule.lowering.lower import lower
+from lazygrad.schedule.lowering.storage import choose_storage
+from lazygrad.schedule.rewrites.accumulate import accumulate_in_place
+from lazygrad.schedule.rewrites.algorithms import choose_algorithms
+from lazygrad.schedule.rewrites.numbers import narrow_numbers
+from lazygrad.schedule.rewrites.simplify import simplify
+from lazygrad.schedule.tuning.split import split_reductions
+from lazygrad.schedule.tuning.stage import stage_operands
 
 
 def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target) -> Schedule:

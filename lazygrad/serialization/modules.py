@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from lazygrad import nn
+from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.nn.modules.hooks import _Hook
 from lazygrad.nn.modules.members import _REGISTRIES
 from lazygrad.nn.modules.state_dict import _without_module
 from lazygrad.nn.utils.normalized_weights import _Recomputed
 from lazygrad.nn.utils.parametrize import is_parametrized
-from lazygrad.tensors.hooks import RemovableHandle
 
 State = dict[str, Any]
 Tables = dict[int, Any]  # the exported form of each table of hooks, by its id, so that a handle keeps its table

@@ -7,12 +7,12 @@ import re
 from typing import Any
 
 import lazygrad
+from lazygrad.core.conversion import TYPE_NAMES
+from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.graph import dtypes
 from lazygrad.nn.modules.state_dict import IncompatibleKeys
 from lazygrad.nn.utils.normalized_weights import _SpectralNorm, _WeightNorm
 from lazygrad.serialization import modules, objects, rebuilding, storages
-from lazygrad.tensors.conversion import TYPE_NAMES
-from lazygrad.tensors.hooks import RemovableHandle
 from lazygrad.utils.version import TorchVersion
 
 Name = tuple[str, str]  # a module, and a name in it

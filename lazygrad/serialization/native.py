@@ -10,14 +10,14 @@ from typing import IO, Any
 import numpy as np
 import safetensors.numpy
 
+from lazygrad.core.base import Storage
+from lazygrad.core.deferred_checks import read
+from lazygrad.core.layout.strides import root_storage
 from lazygrad.engine import recorder
 from lazygrad.serialization import tree
 from lazygrad.serialization.placement import home_device
 from lazygrad.serialization.storages import MAX_GROWTH, Reader, Unpickle
 from lazygrad.serialization.windows import Window
-from lazygrad.tensors.base import Cell
-from lazygrad.tensors.faults import read
-from lazygrad.tensors.strides import storage_cell
 from lazygrad.tensors.tensor import Tensor
 
 FORMAT = 1
@@ -51,10 +51,10 @@ def writer(state: Any) -> Callable[[Path | IO[bytes]], None]:
 
 def _views(tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
     """For each storage that several of the tensors view, the offset and the strides of each."""
-    groups: dict[Cell, dict[str, Tensor]] = {}
+    groups: dict[Storage, dict[str, Tensor]] = {}
     for name, x in tensors.items():
         if x.numel():
-            groups.setdefault(storage_cell(x), {})[name] = x
+            groups.setdefault(root_storage(x), {})[name] = x
     views = []
     for group in (group for group in groups.values() if len(group) > 1):
         if len({x.dtype for x in group.values()}) > 1:

@@ -12,14 +12,14 @@ from typing import Any
 from lazygrad import distributions, nn, optim
 from lazygrad.amp import GradScaler
 from lazygrad.compiling import OptimizedModule
+from lazygrad.core.device import device
+from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.conv import _ConvNd
 from lazygrad.nn.modules.members import _REGISTRIES
 from lazygrad.nn.utils.normalized_weights import _Recomputed, _SpectralNorm, _WeightNorm
+from lazygrad.ops.random.generator import Generator
 from lazygrad.serialization.modules import CALL_HOOKS, State, Tables, adopt_module, export_module, exported_table
-from lazygrad.tensors.device import device
-from lazygrad.tensors.hooks import RemovableHandle
-from lazygrad.tensors.ops.random.generator import Generator
 
 
 def compiled(module: nn.Module, settings: Any) -> nn.Module:
@@ -161,7 +161,7 @@ _ADOPTIONS: list[tuple[Any, Callable[[Any, State], Any]]] = [
     (nn.RNNBase, _dropping("_all_weights", "_flat_weights", "_flat_weights_names")),
     (nn.RNNBase, _defaults(proj_size=0)),
     (nn.RNNBase, _adopt_recurrent),
-    (nn.RNNCell, lambda cell, own: own.setdefault("mode", f"RNN_{own.get('nonlinearity', 'tanh').upper()}")),
+    (nn.RNNCell, lambda storage, own: own.setdefault("mode", f"RNN_{own.get('nonlinearity', 'tanh').upper()}")),
     (nn.LSTMCell, _defaults(mode="LSTM")),
     (nn.GRUCell, _defaults(mode="GRU")),
     (_ConvNd, _defaults(padding_mode="zeros")),

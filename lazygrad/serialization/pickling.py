@@ -9,23 +9,23 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lazygrad.compiling import OptimizedModule, compile
+from lazygrad.core.aliasing.views import alias, flat_storage
+from lazygrad.core.base import Storage
+from lazygrad.core.device import device
+from lazygrad.core.layout import layouts
+from lazygrad.core.layout.strides import root_storage
 from lazygrad.engine import recorder
-from lazygrad.engine.signature import Size
+from lazygrad.engine.record.traced_op import Size
 from lazygrad.graph import dtypes
 from lazygrad.nn.parameter import Parameter, is_lazy
+from lazygrad.ops.random.generator import Generator
 from lazygrad.serialization import names, objects, rebuilding
 from lazygrad.serialization.modules import Tables
 from lazygrad.serialization.storages import STORAGE_TYPES, SavedStorage
 from lazygrad.serialization.windows import Window
-from lazygrad.tensors import layouts
-from lazygrad.tensors.base import Cell
-from lazygrad.tensors.device import device
-from lazygrad.tensors.ops.random.generator import Generator
-from lazygrad.tensors.sharing.storages import UntypedStorage
 from lazygrad.tensors.storage import _OWN_STATE
-from lazygrad.tensors.strides import storage_cell
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import alias, flat_storage
+from lazygrad.tensors.untyped_storage import UntypedStorage
 
 Recipe = tuple[Any, ...]  # what `__reduce__` gives
 
@@ -60,7 +60,7 @@ class _Pickler(pickle._Pickler):
 
     def __init__(self, file: io.BytesIO, protocol: int, id_suffix: tuple[Any, ...]) -> None:
         super().__init__(file, protocol)
-        self.storages: dict[Cell, SavedStorage] = {}
+        self.storages: dict[Storage, SavedStorage] = {}
         self._tables: Tables = {}
         self._id_suffix = id_suffix
 
@@ -110,11 +110,11 @@ class _Pickler(pickle._Pickler):
         return rebuilding._rebuild_from_type_v2, (recipe[0], type(x), recipe[1], state)
 
     def _storage(self, x: Tensor) -> SavedStorage:
-        if (cell := storage_cell(x)) not in self.storages:
-            self.storages[cell] = SavedStorage(x, str(len(self.storages)))
-        if (storage := self.storages[cell]).dtype is not x.dtype:
-            raise RuntimeError(f"save: cannot save one storage as both {storage.dtype} and {x.dtype}. Clone one view")
-        return storage
+        if (storage := root_storage(x)) not in self.storages:
+            self.storages[storage] = SavedStorage(x, str(len(self.storages)))
+        if (saved := self.storages[storage]).dtype is not x.dtype:
+            raise RuntimeError(f"save: cannot save one storage as both {saved.dtype} and {x.dtype}. Clone one view")
+        return saved
 
 
 def _state_of(x: Tensor) -> Any:
@@ -137,5 +137,5 @@ def pickled(obj: Any, pickle_module: Any, protocol: int, id_suffix: tuple[Any, .
         kind = type("Pickler", (_Pickler, pickle_module.Pickler), {})
     pickler = kind(stream := io.BytesIO(), protocol, id_suffix)
     pickler.dump(obj)
-    recorder.flush([cell.value for cell in pickler.storages if cell.shared is None])
+    recorder.flush([storage.value for storage in pickler.storages if storage.shared is None])
     return Pickled(stream.getvalue(), list(pickler.storages.values()))

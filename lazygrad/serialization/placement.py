@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from lazygrad.core.aliasing.views import flat_storage
+from lazygrad.core.device import device, device_name
 from lazygrad.engine.recorder import META
+from lazygrad.ops.creation import tensor
 from lazygrad.runtime.backends import default_device_name
 from lazygrad.settings import settings
-from lazygrad.tensors.device import device, device_name
-from lazygrad.tensors.ops.creation import tensor
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import flat_storage
 
 
 def home_device() -> str:

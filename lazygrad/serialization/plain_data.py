@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.engine.signature import Size
+from lazygrad.core.device import device
+from lazygrad.engine.record.traced_op import Size
 from lazygrad.graph.dtypes import DType
 from lazygrad.nn.parameter import Parameter
+from lazygrad.ops.creation.legacy import TensorType
 from lazygrad.serialization import names, rebuilding
 from lazygrad.serialization.storages import StorageType
 from lazygrad.serialization.unpickling import any_device
-from lazygrad.tensors.device import device
-from lazygrad.tensors.ops.creation.legacy import TensorType
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.version import TorchVersion
 

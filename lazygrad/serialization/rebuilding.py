@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 import lazygrad
+from lazygrad.core.aliasing.views import share
+from lazygrad.core.layout import layouts
+from lazygrad.core.layout.strides import laid_out
 from lazygrad.graph.dtypes import DType
 from lazygrad.nn.parameter import Parameter
+from lazygrad.ops.creation import empty, tensor
+from lazygrad.ops.reductions.extrema import Extremes, Selected
 from lazygrad.serialization.placement import Placement
 from lazygrad.serialization.storages import LoadedStorage
 from lazygrad.serialization.windows import Window
-from lazygrad.tensors import layouts
-from lazygrad.tensors.ops.creation import empty, tensor
-from lazygrad.tensors.ops.reductions.extrema import Extremes, Selected
 from lazygrad.tensors.storage import _OWN_STATE, make_subclass
-from lazygrad.tensors.strides import laid_out
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import share
 
 placement: contextvars.ContextVar[Placement] = contextvars.ContextVar("placement")  # of the file that is being read
 

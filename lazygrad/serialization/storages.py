@@ -9,21 +9,21 @@ from typing import IO, Any
 
 import numpy as np
 
+from lazygrad.core.aliasing.views import flat_storage
+from lazygrad.core.base import Storage, wrap
+from lazygrad.core.conversion import TYPE_NAMES
+from lazygrad.core.deferred_checks import read
+from lazygrad.core.layout.strides import laid_out, root_storage
 from lazygrad.engine import recorder
-from lazygrad.engine.signature import Spec
+from lazygrad.engine.record.traced_op import Spec
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.device import Device, host_bytes
 from lazygrad.runtime.memory import Buffer
 from lazygrad.serialization.placement import Placement, check_bools
 from lazygrad.serialization.windows import Window
-from lazygrad.tensors.base import Cell, wrap
-from lazygrad.tensors.conversion import TYPE_NAMES
-from lazygrad.tensors.faults import read
-from lazygrad.tensors.sharing.storages import TypedStorage
-from lazygrad.tensors.strides import laid_out, storage_cell
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import flat_storage
+from lazygrad.tensors.untyped_storage import TypedStorage
 
 CHUNK_BYTES = 32 << 20  # a larger storage is sliced by a kernel when it is saved
 READ_BYTES = 2 << 20  # few enough to stay in the cache
@@ -51,7 +51,7 @@ class SavedStorage:
 
     def __init__(self, x: Tensor, key: str) -> None:
         self.tensor, self.key, self.dtype = x, key, x.dtype
-        self.nbytes = storage_cell(x).spec.nbytes
+        self.nbytes = root_storage(x).spec.nbytes
         self.length = self.nbytes // x.itemsize
 
     def chunks(self) -> Iterator[memoryview]:
@@ -111,8 +111,8 @@ class LoadedStorage(TypedStorage):
         return self.first
 
     @property
-    def _cell(self) -> Cell:  # type: ignore[override]
-        return self.filled()._cell
+    def _storage(self) -> Storage:  # type: ignore[override]
+        return self.filled()._storage
 
     @property
     def device(self) -> Any:  # type: ignore[override]

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.engine.signature import Size
+from lazygrad.core.device import device
+from lazygrad.engine.record.traced_op import Size
 from lazygrad.graph import dtypes
 from lazygrad.nn.parameter import Parameter
 from lazygrad.serialization.rebuilding import with_attributes
-from lazygrad.tensors.device import device
 from lazygrad.tensors.storage import _attributes, make_subclass
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.version import TorchVersion
@@ -38,8 +38,8 @@ class Encoder:
 
     def encode(self, x: Any, path: str = "") -> Any:
         if type(x) in (Tensor, Parameter):
-            name = self._names.get((x._cell, x._chain)) or self._add(x, path)
-            self._names[x._cell, x._chain] = name
+            name = self._names.get((x._storage, x._chain)) or self._add(x, path)
+            self._names[x._storage, x._chain] = name
             self._note(_attributes(x), path)
             return ["parameter" if type(x) is Parameter else "tensor", name, str(x.device), x.requires_grad]
         if (type(x) is np.ndarray or isinstance(x, np.generic)) and x.dtype.kind in "biuf" and x.dtype.itemsize <= 8:

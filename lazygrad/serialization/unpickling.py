@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
-from lazygrad.serialization import names, objects, rebuilding
+from lazygrad.core.device import TYPES, device
+from lazygrad.core.gradients.hooks import RemovableHandle
+from lazygrad.ops.creation.legacy import TensorType
+from lazygrad.ops.random.generator import Generator
+from lazygrad.serialization import migration, names, objects, rebuilding
 from lazygrad.settings import settings
-from lazygrad.tensors.device import TYPES, device
-from lazygrad.tensors.hooks import RemovableHandle
-from lazygrad.tensors.ops.creation.legacy import TensorType
-from lazygrad.tensors.ops.random.generator import Generator
 from lazygrad.tensors.tensor import Tensor
 
 _LOAD: Any = pickle._Unpickler.dispatch
@@ -50,6 +50,8 @@ class Unpickler(pickle._Unpickler):
         self._finder = None if pickle_module is None else pickle_module.Unpickler(io.BytesIO(), **options)
 
     def find_class(self, module: str, name: str) -> Any:
+        if (found := migration.moved(module, name)) is not None:
+            return found
         if module.partition(".")[0] != "torch":
             return super().find_class(module, name) if self._finder is None else self._finder.find_class(module, name)
         if (found := names.find(module, name)) is not None:

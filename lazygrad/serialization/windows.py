@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from lazygrad.engine.signature import Size
-from lazygrad.tensors.geometry import Geometry
-from lazygrad.tensors.growth import over_storage
-from lazygrad.tensors.strides import storage_offset, strides
+from lazygrad.core.aliasing.growth import over_storage
+from lazygrad.core.layout.geometry import Geometry
+from lazygrad.core.layout.strides import storage_offset, strides
+from lazygrad.engine.record.traced_op import Size
 from lazygrad.tensors.tensor import Tensor
 
 MAX_DIMENSIONS = 64

@@ -1,1 +1,1 @@
-"""The tensor: its operations, views and mutation, and its gradient history."""
+"""The `Tensor` class: the core's state, joined with the methods of each family of operations."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Self, overload
 
+from lazygrad.core import device as devices
+from lazygrad.core.arguments import axis
+from lazygrad.core.base import TensorBase
+from lazygrad.core.layout import strides
+from lazygrad.core.layout.layouts import checked_format, contiguous_format, is_dense_in, memory_format, strided
 from lazygrad.engine import recorder
-from lazygrad.engine.signature import Size
-from lazygrad.tensors import device as devices
-from lazygrad.tensors import strides
-from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.layouts import checked_format, contiguous_format, is_dense_in, memory_format, strided
-from lazygrad.tensors.ops.arguments import axis
+from lazygrad.engine.record.traced_op import Size
 
 
 def _along(values: tuple[int, ...], dim: int) -> int:
@@ -84,7 +84,7 @@ class Describing(TensorBase):
     is_pinned = is_conj = is_complex
 
     def is_inference(self) -> bool:
-        return self._cell.version < 0
+        return self._storage.version < 0
 
     def stride(self, dim: int | None = None) -> Any:
         """The strides that PyTorch would report. The compiler chooses the real layout."""

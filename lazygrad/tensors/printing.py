@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lazygrad.core.device import device_name
+from lazygrad.core.overriding.protocol import has_handler
 from lazygrad.graph import dtypes
-from lazygrad.tensors.device import device_name
-from lazygrad.tensors.overriding.protocol import has_handler
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lazygrad.core.base import TensorBase, mode
+from lazygrad.core.deferred_checks import read
+from lazygrad.core.physical import is_batched, physical, suspended
+from lazygrad.core.sharing.host import array_of
 from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
 from lazygrad.settings import settings
 from lazygrad.tensors import printing
-from lazygrad.tensors.base import TensorBase, mode
-from lazygrad.tensors.faults import read
-from lazygrad.tensors.sharing.host import array_of
-from lazygrad.tensors.transforms.physical import is_batched, physical, suspended
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -44,7 +44,7 @@ class Reading(TensorBase):
 
     def realize(self: Tensor) -> Tensor:
         """Compute this tensor now. It may return before the device has finished."""
-        if self._cell.shared is None:
+        if self._storage.shared is None:
             recorder.flush([physical(self)._value()])
         return self
 

@@ -8,31 +8,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from lazygrad.core.aliasing.views import alias, detach, follow_growth, share
+from lazygrad.core.aliasing.writes import keep_as_state, overwrite
+from lazygrad.core.arguments import check_fits
+from lazygrad.core.base import OwnVersion, TensorBase, wrap
+from lazygrad.core.conversion import clone, move
+from lazygrad.core.deferred_checks import read
+from lazygrad.core.device import device_name
+from lazygrad.core.layout.strides import laid_out, preserved_strides, repeats_elements
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType, Number
-from lazygrad.tensors.base import OwnVersion, TensorBase, mode, wrap
-from lazygrad.tensors.conversion import clone, move
-from lazygrad.tensors.device import device_name
-from lazygrad.tensors.faults import read
-from lazygrad.tensors.ops.arguments import check_fits
-from lazygrad.tensors.strides import laid_out, preserved_strides, repeats_elements
-from lazygrad.tensors.views import alias, follow_growth, share
-from lazygrad.tensors.writes import keep_as_state, overwrite
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 Kind = TypeVar("Kind", bound=TensorBase)
 _OWN_STATE = {*vars(TensorBase), *TensorBase.__annotations__}
-
-
-def detach(input: Tensor) -> Tensor:
-    result = alias(input)
-    if input._requires_grad and input._result_of is None and input._cut_from is None:
-        input._cell.is_state = True  # a write through the result still goes to a parameter
-    if input._counts_writes is not True:
-        result._counts_writes = input._counts_writes
-    return mode.levels[-1].detach(result) if mode.levels else result
 
 
 def make_subclass(cls: type[Kind], data: Tensor, require_grad: bool = False) -> Kind:
@@ -71,17 +62,17 @@ class Storing(TensorBase):
             raise TypeError(f"data must be a tensor, not {type(new).__name__}")
         if self._requires_grad and not new.dtype.is_floating_point:
             raise RuntimeError(f"the data of a tensor that requires grad must be floating point, not {new.dtype.name}")
-        if self._cell.is_state or self._requires_grad:
+        if self._storage.is_state or self._requires_grad:
             keep_as_state(new)
         share(self, new)
 
     @property
     def _version(self) -> int:
-        if self._cell.version < 0:
+        if self._storage.version < 0:
             raise RuntimeError("Inference tensors do not track version counter.")
         if (trace := recorder.thread.tape.trace) is not None:
             trace.refuse("it read a tensor's _version")
-        return self._counts_writes.count if isinstance(self._counts_writes, OwnVersion) else self._cell.version
+        return self._counts_writes.count if isinstance(self._counts_writes, OwnVersion) else self._storage.version
 
     def as_subclass(self: Tensor, cls: type[Kind]) -> Kind:
         result: Any = self.view(self.shape)
@@ -119,10 +110,10 @@ class Storing(TensorBase):
             type(self), clone(alias(self)) if is_parameter else self, self.requires_grad
         )
         if not is_parameter:  # as in PyTorch, the copy of one shares with no other
-            cell = self._cell
-            if cell not in memo:
-                memo[cell] = laid_out(wrap(cell.value), cell.strides)._cell
-            result._cell, result._viewed = memo[cell], None
+            storage = self._storage
+            if storage not in memo:
+                memo[storage] = laid_out(wrap(storage.value), storage.strides)._storage
+            result._storage, result._viewed = memo[storage], None
         vars(result).update(copy.deepcopy(_attributes(self), memo))
         if type(self) is TensorBase.tensor_type:  # as in PyTorch, a copy of a parameter has no gradient
             result._grad = copy.deepcopy(self._grad, memo)

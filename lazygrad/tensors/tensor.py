@@ -5,30 +5,30 @@ from __future__ import annotations
 from multiprocessing import reduction
 from typing import Any, Self
 
+from lazygrad.core.aliasing.views import Aliasing
+from lazygrad.core.base import TensorBase
+from lazygrad.core.conversion import Converting
+from lazygrad.core.device import DeviceLike
+from lazygrad.core.overriding.entries import publish_members
+from lazygrad.core.overriding.members import wrap_overrides
+from lazygrad.core.overriding.protocol import default_handler, note_class
+from lazygrad.core.sharing.dlpack import Exchanging
 from lazygrad.graph.dtypes import Defaults
-from lazygrad.tensors.base import TensorBase
-from lazygrad.tensors.conversion import Converting
+from lazygrad.ops.creation import CreationMethods
+from lazygrad.ops.creation.legacy import construct
+from lazygrad.ops.indexing import IndexingMethods
+from lazygrad.ops.matrices import MatricesMethods
+from lazygrad.ops.neural import NeuralMethods
+from lazygrad.ops.pointwise import PointwiseMethods
+from lazygrad.ops.products import ProductsMethods
+from lazygrad.ops.random import RandomMethods
+from lazygrad.ops.reductions import ReductionsMethods
+from lazygrad.ops.shapes import ShapesMethods
 from lazygrad.tensors.describing import Describing
-from lazygrad.tensors.device import DeviceLike
-from lazygrad.tensors.dlpack import Exchanging
 from lazygrad.tensors.gradients import Differentiating
-from lazygrad.tensors.ops.creation import CreationMethods
-from lazygrad.tensors.ops.creation.legacy import construct
-from lazygrad.tensors.ops.indexing import IndexingMethods
-from lazygrad.tensors.ops.matrices import MatricesMethods
-from lazygrad.tensors.ops.neural import NeuralMethods
-from lazygrad.tensors.ops.pointwise import PointwiseMethods
-from lazygrad.tensors.ops.products import ProductsMethods
-from lazygrad.tensors.ops.random import RandomMethods
-from lazygrad.tensors.ops.reductions import ReductionsMethods
-from lazygrad.tensors.ops.shapes import ShapesMethods
-from lazygrad.tensors.overriding.entries import publish_members
-from lazygrad.tensors.overriding.members import wrap_overrides
-from lazygrad.tensors.overriding.protocol import default_handler, note_class
 from lazygrad.tensors.reading import Reading
-from lazygrad.tensors.sharing.storages import Addressing, reduce_for_process
 from lazygrad.tensors.storage import Storing
-from lazygrad.tensors.views import Aliasing
+from lazygrad.tensors.untyped_storage import Addressing, reduce_for_process
 
 
 class Tensor(

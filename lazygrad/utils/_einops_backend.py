@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.tensors.ops.creation import arange, from_numpy
-from lazygrad.tensors.ops.products import einsum
-from lazygrad.tensors.ops.shapes import cat, stack
+from lazygrad.ops.creation import arange, from_numpy
+from lazygrad.ops.products import einsum
+from lazygrad.ops.shapes import cat, stack
 from lazygrad.tensors.tensor import Tensor
 
 _BACKENDS = "einops._backends"

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 from weakref import ref
 
-from lazygrad.tensors.base import mode, note_history, tracking
-from lazygrad.tensors.checkpointing import Checkpointing
-from lazygrad.tensors.history import Node
-from lazygrad.tensors.ops.creation import zeros
+from lazygrad.core.base import mode, note_history, tracking
+from lazygrad.core.gradients.checkpointing import Checkpointing
+from lazygrad.core.gradients.history import Node
+from lazygrad.nn import Sequential
+from lazygrad.ops.creation import zeros
+from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
@@ -142,8 +143,6 @@ def checkpoint_sequential(
     """Apply the functions in turn, in `segments` runs. Each run but the last is checkpointed."""
     if kwargs:
         raise ValueError(f"checkpoint_sequential: unexpected keyword arguments: {', '.join(kwargs)}")
-    from lazygrad.nn import Sequential  # which imports this package
-
     layers = list(functions.children() if isinstance(functions, Sequential) else functions)
     if isinstance(functions, Sequential) and len(layers) < len(functions):
         warnings.warn("checkpoint_sequential: as in PyTorch, a repeated module runs once. Pass a list.", stacklevel=2)
@@ -162,24 +161,3 @@ def _in_turn(layers: Sequence[Callable[[Any], Any]], x: Any) -> Any:
     for layer in layers:
         x = layer(x)
     return x
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    seen: dict[int, Any] = {}  # a container may hold itself
-    stack = [tree]
-    while stack:
-        x = stack.pop()
-        if id(x) not in seen:
-            seen[id(x)] = x
-            stack += _parts(x)
-    return [x for x in seen.values() if isinstance(x, Tensor)]
-
-
-def _parts(x: Any) -> Iterable[Any]:
-    if isinstance(x, Tensor):
-        return ()
-    if isinstance(x, tuple | list):
-        return x
-    if isinstance(x, Mapping):
-        return x.values()
-    return [getattr(x, field.name, None) for field in dataclasses.fields(x)] if dataclasses.is_dataclass(x) else ()

@@ -10,8 +10,8 @@ from einops.layers._einmix import _EinmixMixin
 
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.parameter import Parameter
-from lazygrad.tensors.ops.creation import empty
-from lazygrad.tensors.ops.products import einsum
+from lazygrad.ops.creation import empty
+from lazygrad.ops.products import einsum
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["EinMix", "Rearrange", "Reduce"]

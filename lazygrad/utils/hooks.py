@@ -1,5 +1,5 @@
 """The handle that registering a hook returns, where PyTorch has it."""
 
-from lazygrad.tensors.hooks import RemovableHandle
+from lazygrad.core.gradients.hooks import RemovableHandle
 
 __all__ = ["RemovableHandle"]

@@ -9,9 +9,9 @@ from weights import seeded
 import lazygrad
 from lazygrad import nn
 from lazygrad.amp.autocast_mode import clear_autocast_cache
+from lazygrad.core.kept_casts import USES_AFTER_CHANGE
 from lazygrad.engine import recorder
 from lazygrad.runtime.counters import counters
-from lazygrad.tensors.kept_casts import USES_AFTER_CHANGE
 
 COPY = 64 * 64 * 2  # bytes
 

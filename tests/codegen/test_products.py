@@ -14,7 +14,7 @@ from lazygrad.graph.target import H100
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.cuda.nvrtc import compile_cubin
 from lazygrad.runtime.launch import Source
-from lazygrad.schedule import split, tiling
+from lazygrad.schedule.tuning import split, tiling
 
 
 def in_order(orders, m, n, k):

@@ -11,8 +11,8 @@ import torch
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.core.composite import composite
 from lazygrad.graph.math import fast_exp2
-from lazygrad.tensors.composite import composite
 
 STRIDE = int(os.environ.get("LAZYGRAD_TEST_STRIDE", "20011"))
 CHUNK = 1 << 18

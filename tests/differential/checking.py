@@ -18,16 +18,17 @@ import torch
 import lazygrad
 from differential.bounding import BoundingRunner
 from differential.running import LOW_THRESHOLDS, Runner
-from lazygrad.engine import checks, recorder
+from lazygrad.engine import recorder
 from lazygrad.engine.flush.gather import FlushCache
 from lazygrad.engine.flush.segments import Segmenter
 from lazygrad.engine.plans.cache import PlanCache
+from lazygrad.engine.record import checks
+from lazygrad.ops.creation import host
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.cache import DiskCache
 from lazygrad.runtime.counters import counters
-from lazygrad.schedule import packing
+from lazygrad.schedule.allocation import packing
 from lazygrad.settings import settings
-from lazygrad.tensors.ops.creation import host
 
 # PyTorch refuses these calls too, but skips its checks if an operand is empty.
 _INVALID = re.compile("floating.point|operands are not supported|have the same dtype|attention: (the heads|a query)")
@@ -62,7 +63,7 @@ def _fresh_lazygrad(device, gpu_schedules):
         mock.patch.object(recorder, "plans", PlanCache(functools.cache(lambda: DiskCache(Path(folder))))),
         mock.patch.object(recorder.thread, "tape", recorder.Tape()),
         mock.patch.object(settings, "numerics", settings.numerics._replace(tf32_convolution=False, tf32_rnn=False)),
-        mock.patch.object(packing, "MIN_LODGER", 1024),  # or only temporaries of megabytes would live in outputs
+        mock.patch.object(packing, "MIN_BORROWER", 1024),  # or only temporaries of megabytes would live in outputs
         mock.patch.object(opened, "target", target),
         mock.patch.object(host, "default_device_name", lambda: opened.name),  # where `from_numpy` goes
         warnings.catch_warnings(action="ignore"),

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from differential.formulas import DTYPES
-from lazygrad.engine import known
-from lazygrad.tensors.geometry import row_major
+from lazygrad.core.layout.geometry import row_major
+from lazygrad.engine.record import known
 
 MAX_ELEMENTS = 1 << 19
 _ODD_FLOATS = (math.nan, math.inf, -math.inf, -0.0, -0.0, -0.0, 0.5, 257, 2049, -60000)

@@ -12,12 +12,12 @@ from torch._C import _functorch
 import lazygrad
 from differential.composites import PlainNorms
 from differential.inputs import HELPERS, Inputs, dtype_name, helper
+from lazygrad.core import deferred_checks
 from lazygrad.engine import overlap, recorder
 from lazygrad.engine.flush import segments
 from lazygrad.engine.flush.gather import FlushCache
 from lazygrad.engine.plans import layout
 from lazygrad.engine.plans.cache import PlanCache
-from lazygrad.tensors import faults
 
 _ABOUT_VALUES = re.compile(
     "out of (range|bounds|DATA bounds)|ZeroDivisionError|Class values|one_hot: a class", re.IGNORECASE
@@ -70,7 +70,7 @@ class Runner(Inputs):
         self.run = "after the last"
         self.read(*self.kept, *self.state.values())
         if not self.is_oracle:
-            self.attempt(faults.raise_unseen)  # as its exit would
+            self.attempt(deferred_checks.raise_unseen)  # as its exit would
         self._note("an error in a value" if self.has_raised else "no error in a value")
         self.names.clear()
         return self.results
@@ -106,7 +106,7 @@ class Runner(Inputs):
                 x.copy_(before)
         if made.error is None and not self.is_oracle:
             made = self.attempt(x.tolist)
-            if made.error is None and (x._cell.is_state or x.requires_grad):
+            if made.error is None and (x._storage.is_state or x.requires_grad):
                 return self._note(None)  # a parameter may stay readable, and the error then waits for the exit
         return self._note_error("a write", made)
 

@@ -11,8 +11,8 @@ from differential.sketches import Sketch, Step
 from differential.writing import write
 from lazygrad.engine.flush import liveness, segments
 from lazygrad.engine.plans.key import PlanKey
-from lazygrad.schedule import align
-from lazygrad.tensors.jit.replay import Replay
+from lazygrad.schedule.fusion import align
+from lazygrad.tracing.replay import Replay
 
 
 @pytest.mark.parametrize("device", [name for name in BACKENDS if name != "opencl"], indirect=True)  # PoCL is slow

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 import lazygrad as torch
+from lazygrad.core import device as devices
 from lazygrad.runtime import backends
 from lazygrad.runtime.distributed import nccl
-from lazygrad.tensors import device as devices
 
 ON_CUDA = {"LAZYGRAD_BACKEND": "cuda", "NCCL_DEBUG": "WARN"}
 

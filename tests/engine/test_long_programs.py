@@ -10,7 +10,7 @@ from conftest import EVERYWHERE
 from oracle import compare, noise
 
 import lazygrad as lg
-from lazygrad.schedule import fuse
+from lazygrad.schedule.fusion import fuse
 
 PROGRAMS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "growth.py"))["PROGRAMS"]
 SLOW = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")

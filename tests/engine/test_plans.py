@@ -8,9 +8,9 @@ import pytest
 from oracle import compare, noise
 
 import lazygrad as torch
+from lazygrad.core import deferred_checks
 from lazygrad.engine import recorder
 from lazygrad.runtime.backends import open_device
-from lazygrad.tensors import faults
 
 nn, F = torch.nn, torch.nn.functional
 
@@ -51,7 +51,7 @@ def test_a_training_loop_settles(device, optimizer_name, total_in_place):
     target = open_device(device).target
     if target.is_gpu and not target.emulates_threads:  # it reads the labels' checks in batches, and never waits for one
         *built, held = zip(*seen[100:], strict=True)
-        assert [len(set(x)) for x in built] == [1, 1] and max(held) - min(held) <= 4 * 3 * faults.SWEEP
+        assert [len(set(x)) for x in built] == [1, 1] and max(held) - min(held) <= 4 * 3 * deferred_checks.SWEEP
     else:
         assert set(seen[10:]) == {seen[10]}
     assert 0 < total.item() / 200 < 0.8 * math.log(4)

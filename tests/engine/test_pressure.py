@@ -8,7 +8,7 @@ from oracle import computed, noise
 from runtime.handwritten import run_python
 
 import lazygrad as torch
-from lazygrad.engine import pressure
+from lazygrad.engine.memory import pressure
 from lazygrad.engine.plans.bound import BoundPlan
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.memory import Buffer

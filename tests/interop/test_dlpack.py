@@ -13,13 +13,13 @@ from oracle import assert_same, computed
 from runtime.handwritten import run_python
 
 import lazygrad
-from lazygrad.engine import pressure
+from lazygrad.core.sharing import dlpack as tensor_dlpack
+from lazygrad.core.sharing import gpu as gpu_sharing
+from lazygrad.engine.memory import pressure
 from lazygrad.graph import dtypes
 from lazygrad.runtime import dlpack
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.cuda import libcuda
-from lazygrad.tensors import dlpack as tensor_dlpack
-from lazygrad.tensors.sharing import gpu as gpu_sharing
 from lazygrad.utils.dlpack import from_dlpack, to_dlpack
 
 VIEWS = [
@@ -283,7 +283,7 @@ def test_a_loan_stays_out_of_the_pool_until_all_streams_are_idle(simulated):
     x += 1
     assert ctypes.string_at(address, CUBE.nbytes) == (CUBE + 2).tobytes()
     del loan
-    assert x.sum().item() == (CUBE + 2).sum() and x._cell.shared is None
+    assert x.sum().item() == (CUBE + 2).sum() and x._storage.shared is None
     waits = simulated.waits_for_all
     assert not pool.is_idle(address)
     simulated.dropped.pop()()

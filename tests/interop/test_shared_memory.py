@@ -186,7 +186,7 @@ def test_a_search_for_tied_weights_leaves_them_ordinary():
     assert ctypes.string_at(address, 8) == np.array(layer.weight.detach()).tobytes()
     assert layer.bias.data_ptr() != address
     layer(lazygrad.ones(2)).item()
-    assert layer.weight._cell.shared is None and layer.bias._cell.shared is None
+    assert layer.weight._storage.shared is None and layer.bias._storage.shared is None
     assert layer.weight.data_ptr() == address
 
 
@@ -312,8 +312,8 @@ def test_a_tensor_that_alone_holds_its_array_is_an_ordinary_one(uploaded):
     tensors[-1].numpy()[0] = 2
     for x in tensors * 3:
         x.sum().item()
-    assert len(uploaded) == len(tensors) and not any(x._cell.shared for x in tensors)
-    assert loaded._cell.spec.dtype is lazygrad.float32
+    assert len(uploaded) == len(tensors) and not any(x._storage.shared for x in tensors)
+    assert loaded._storage.spec.dtype is lazygrad.float32
 
 
 def _fill_rows(x, first):

@@ -7,9 +7,9 @@ from weights import seeded, with_gradients
 
 import lazygrad
 from lazygrad.engine import recorder
-from lazygrad.engine.lazy import next_serial
 from lazygrad.engine.plans import plan
 from lazygrad.engine.plans.cache import PlanCache
+from lazygrad.engine.record.lazy import next_serial
 from lazygrad.graph.target import H100
 from lazygrad.profiler import profile
 from lazygrad.settings import settings

@@ -9,7 +9,7 @@ from opinfo import replay
 from opinfo.names import FAMILIES
 
 import lazygrad
-from lazygrad.tensors.strides import storage_cell
+from lazygrad.core.layout.strides import root_storage
 
 LAYOUTS = ["row-major", "permuted", "channels-last", "gapped", "expanded"]
 # PyTorch's copies keep an operand's gaps in the first three. It picks a kernel for volumes by its number of threads.
@@ -40,7 +40,7 @@ class Arranged(replay.Arguments):
         """For each, its strides along the axes where they matter, and the first tensor that has its storage."""
         results = [y for y in replay._flat(self.call(replay.function(self.T, name))) if isinstance(y, self.T.Tensor)]
         is_ours = self.T is lazygrad
-        storages = [id(storage_cell(x)) if is_ours else x.untyped_storage()._cdata for x in self.tensors + results]
+        storages = [id(root_storage(x)) if is_ours else x.untyped_storage()._cdata for x in self.tensors + results]
         return [
             ([step for step, extent in zip(y.stride(), y.shape, strict=True) if extent > 1], storages.index(storage))
             for y, storage in zip(results, storages[len(self.tensors) :], strict=True)

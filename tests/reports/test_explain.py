@@ -9,7 +9,7 @@ import pytest
 
 import lazygrad
 from lazygrad import nn
-from lazygrad.engine import pressure
+from lazygrad.engine.memory import pressure
 from lazygrad.engine.plans.bound import BoundPlan
 from lazygrad.reports import contents, trials
 from lazygrad.utils.checkpoint import checkpoint

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import lazygrad
-from lazygrad.tensors.composite import Composite
+from lazygrad.core.composite import Composite
 
 sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 

@@ -4,7 +4,7 @@ import pytest
 from oracle import compare, noise
 
 import lazygrad
-from lazygrad.schedule import accumulate
+from lazygrad.schedule.rewrites import accumulate
 
 PIECES = {
     "unbind": lambda x: x.unbind(0),

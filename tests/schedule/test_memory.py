@@ -11,8 +11,9 @@ import lazygrad as torch
 from lazygrad.graph import dtypes
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.counters import counters
-from lazygrad.schedule import packing, storage
-from lazygrad.schedule.packing import pack
+from lazygrad.schedule.allocation import packing
+from lazygrad.schedule.allocation.packing import pack
+from lazygrad.schedule.lowering import storage
 from lazygrad.schedule.terms import Buffer
 
 
@@ -49,7 +50,7 @@ def test_a_chain_of_products_needs_two_temporaries(device):
 
 
 def test_temporaries_live_in_an_output_until_it_is_written(device, monkeypatch):
-    monkeypatch.setattr(packing, "MIN_LODGER", 1)
+    monkeypatch.setattr(packing, "MIN_BORROWER", 1)
     peaks = []
 
     def program(T, device):

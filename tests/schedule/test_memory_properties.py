@@ -11,7 +11,7 @@ import lazygrad as torch
 from lazygrad.engine.flush.gather import gather
 from lazygrad.engine.plans.assemble import assemble
 from lazygrad.graph.target import H100, OPENCL_GPU, Target
-from lazygrad.schedule import packing
+from lazygrad.schedule.allocation import packing
 from lazygrad.schedule.pipeline import schedule
 
 SIDE = 24
@@ -54,10 +54,10 @@ def spans(plan, alignment):
     """For the home of each buffer, an allocation and a range of bytes in it."""
     lifetimes = plan.lifetimes()
     sizes = {x: x.nbytes for x in [*lifetimes, *plan.first_uses()]}
-    with mock.patch.object(packing, "MIN_LODGER", 1):
-        lodgings = packing.lodge(lifetimes, plan.first_uses(), sizes, alignment)
-    blocks, places = packing.pack({x: span for x, span in lifetimes.items() if x not in lodgings}, sizes, alignment)
-    places |= lodgings | {x: (x, 0) for x in map(plan.home, plan.inputs + plan.outputs)}
+    with mock.patch.object(packing, "MIN_BORROWER", 1):
+        borrowings = packing.borrow_outputs(lifetimes, plan.first_uses(), sizes, alignment)
+    blocks, places = packing.pack({x: span for x, span in lifetimes.items() if x not in borrowings}, sizes, alignment)
+    places |= borrowings | {x: (x, 0) for x in map(plan.home, plan.inputs + plan.outputs)}
     for x, (block, start) in places.items():
         assert start % (alignment or 1 << 60) == 0
         assert start + x.nbytes <= (blocks[block] if isinstance(block, int) else block.nbytes)

@@ -57,7 +57,7 @@ def test_views_stay_views(writer, reader, is_zip, device):
 def test_a_tensor_that_fills_its_storage_is_loaded_as_a_plain_stored_one(device):
     x = torch.ones(2, 3, 4, 5)
     for loaded in lg.load(saved(torch, [x, x.detach(), x.to(memory_format=torch.channels_last)]), device):
-        assert not loaded._chain and loaded._cell.value.buffer is not None
+        assert not loaded._chain and loaded._storage.value.buffer is not None
 
 
 @both_formats
@@ -129,8 +129,8 @@ def test_what_is_loaded_is_freed_without_the_collector(name, tmp_path):
     lg.save({"x": lg.ones(2)}, tmp_path / name)
     gc.disable()
     try:
-        cell = weakref.ref(lg.load(tmp_path / name)["x"]._cell)
-        assert cell() is None
+        storage = weakref.ref(lg.load(tmp_path / name)["x"]._storage)
+        assert storage() is None
     finally:
         gc.enable()
 

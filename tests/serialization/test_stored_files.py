@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import io
 import pickle
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from checkpoints import check_state
 
 import lazygrad as lg
+from lazygrad.serialization import migration
 
 HERE = Path(__file__).parent
 # What that release went on to give
@@ -71,3 +73,18 @@ def test_tensors_in_a_plain_pickle():
     weight, table, half = pickle.loads((HERE / "tensors_1.pickle").read_bytes())
     assert isinstance(weight, lg.nn.Parameter) and weight.requires_grad and weight.no_decay
     assert (table.tolist(), half.tolist(), half.dtype) == ([[0, 3], [1, 4], [2, 5]], [1], lg.bfloat16)
+
+
+def test_every_public_object_of_the_release_is_found_by_the_name_that_it_was_pickled_under():
+    for line in (Path(__file__).parent / "released_names.txt").read_text().splitlines():
+        module, *names = line.split()
+        for name in names:
+            found = migration.Unpickler(io.BytesIO(f"c{module}\n{name}\n.".encode())).load()
+            assert found.__name__ == name, f"{module}.{name}"
+
+
+def test_a_released_name_keeps_its_meaning_where_two_namespaces_have_it():
+    assert migration.moved("lazygrad.tensors.ops.matrices.older", "svd") is lg.svd
+    assert migration.moved("lazygrad.tensors.ops.matrices.rotations", "svd") is lg.linalg.svd
+    assert migration.moved("lazygrad.tensors.ops.neural.dropouts", "dropout") is lg.nn.functional.dropout
+    assert migration.moved("lazygrad.tensors.ops.reductions.exponential", "softmax") is lg.softmax

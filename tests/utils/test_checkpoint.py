@@ -300,7 +300,7 @@ def test_an_error_in_the_function_leaves_nothing_behind():
     x, w = operands(lazygrad)
     with pytest.raises(RuntimeError, match="matmul"):
         checkpoint(lambda x: x @ x, x)
-    assert lazygrad.engine.recorder.thread.tape.notebooks == []
+    assert lazygrad.engine.recorder.thread.tape.remat_recorders == []
 
 
 @pytest.mark.parametrize(

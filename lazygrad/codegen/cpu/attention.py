@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.attention import Attention
 from lazygrad.codegen.cpu import registers
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.ir import Array, Reg
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import fetch
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
@@ -21,7 +21,7 @@ from lazygrad.graph.dtypes import float32
 from lazygrad.graph.index import Index, ceildiv, minimum, round_up
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, count
-from lazygrad.schedule.operands import Operand
+from lazygrad.schedule.tuning.operands import Operand
 
 HEIGHT = 6  # of a register tile: keys when it scores, and features when it sums
 UNITS = 16  # such tiles of keys that are weighed together
@@ -42,7 +42,7 @@ class _Panel:
         self.rows = self.vectors * self.lanes
         panels = ceildiv(attention.row.extent, self.rows)
         which, panel = index.unflatten(b.launch(attention.batches * panels)[0], (attention.batches, panels))
-        self.batch, self.top = Point(b).at(attention.loop.roles.batch, which), panel * self.rows
+        self.batch, self.top = ElementEmitter(b).at(attention.loop.roles.batch, which), panel * self.rows
         self.own = {x: self.lines("own", self.padded(x)) for x in attention.own}
         self.scores = {term: self.lines("scores", KEYS) for term in attention.scores}
         self.weights = [self.lines("weights", KEYS) for _ in attention.mixes]
@@ -116,11 +116,11 @@ class _Panel:
             for vector, value in enumerate(line):
                 self.b.store(array, self.slot(first + n, vector), value)
 
-    def row(self, start: Point, vector: int) -> Point:
+    def row(self, start: ElementEmitter, vector: int) -> ElementEmitter:
         extent, place = self.attention.row.extent, self.top + vector * self.lanes + self.b.lane(self.lanes)
         return start.at([self.attention.row], place, () if index.divides(self.rows, extent) else (extent - 1 - place,))
 
-    def elements(self, left: Index, keys: Index) -> Iterator[tuple[Point, int, Index]]:
+    def elements(self, left: Index, keys: Index) -> Iterator[tuple[ElementEmitter, int, Index]]:
         """For each key and each vector of rows: its point with the scores given, the vector, and its slot."""
         b, attention = self.b, self.attention
         with b.loop("key", KEYS, keys) as key:

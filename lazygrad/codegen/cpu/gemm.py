@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from lazygrad.codegen.cpu import registers
 from lazygrad.codegen.cpu.loops import vectors
 from lazygrad.codegen.cpu.packing import Slab
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.ir import Reg
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
@@ -97,7 +97,7 @@ class _Gemm:
         self.tiling = t = choose_tiling(product, self.words, b.target)
         grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
         batch, down, across = index.unflatten(b.launch(index.product(grid))[0], grid)
-        self.batch = Point(b).at(product.batch, batch)
+        self.batch = ElementEmitter(b).at(product.batch, batch)
         self.top, self.left = down * t.rows, across * t.columns
         self.height, self.width = minimum(product.m - self.top, t.rows), minimum(product.n - self.left, t.columns)
         self.panel_length = (t.depth + t.lanes) * t.panel  # with room for a transposed square to run over

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen.builder import Val
 from lazygrad.codegen.cpu import registers
-from lazygrad.codegen.point import Point
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.transposing import directions, turn
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
@@ -33,7 +33,7 @@ def vectors(
             yield stop // lanes * lanes + b.lane(lanes), (stop % lanes - 1 - b.lane(lanes),)
 
 
-def nest(point: Point, variables: Sequence[Expr], lanes: int) -> Iterator[Point]:
+def nest(point: ElementEmitter, variables: Sequence[Expr], lanes: int) -> Iterator[ElementEmitter]:
     """Loops over the variables, with vectors along the last."""
     b = point.writer
     if not variables:
@@ -46,11 +46,11 @@ def nest(point: Point, variables: Sequence[Expr], lanes: int) -> Iterator[Point]
             yield from nest(point.at(variables[:1], i), variables[1:], lanes)
 
 
-def tasks(b: Writer, variables: Sequence[Expr], lanes: int, points: int) -> Iterator[Point]:
+def tasks(b: Writer, variables: Sequence[Expr], lanes: int, points: int) -> Iterator[ElementEmitter]:
     """As `nest`, shared out among tasks of about that many points."""
     whole = next(n for n in range(len(variables) + 1) if typical(count(variables[n:])) <= max(points, 1))
     if whole == 0 and isinstance(count(variables), int):
-        yield from nest(Point(b), variables, lanes)
+        yield from nest(ElementEmitter(b), variables, lanes)
         return
     *above, cut = variables[: max(whole, 1)]
     below = variables[len(above) + 1 :]
@@ -61,7 +61,7 @@ def tasks(b: Writer, variables: Sequence[Expr], lanes: int, points: int) -> Iter
         chunk = ceildiv(units, ceildiv(units, chunk))  # equal shares
     chunks = ceildiv(units, chunk)
     block, _ = b.launch(count(above) * chunks)
-    point, first = Point(b).at(above, block // chunks), block % chunks * chunk
+    point, first = ElementEmitter(b).at(above, block // chunks), block % chunks * chunk
     if below:
         with b.loop("i", chunk, index.minimum(cut.extent - first, chunk)) as i:
             yield from nest(point.at([cut], b.name(b.index(first + i), cut.extent)), below, lanes)
@@ -91,7 +91,7 @@ def _write_transposing(b: Writer, loop: Loop, across: Expr, down: Expr) -> None:
     lanes, others = min(b.target.vector_bytes // 4, 8), [x for x in loop.outer if x not in (across, down)]
     grid = count(others), ceildiv(down.extent, BLOCK), ceildiv(across.extent, 4 * BLOCK)
     other, y, x = index.unflatten(b.launch(index.product(grid))[0], grid)
-    start, top, left = Point(b).at(others, other), y * BLOCK, x * 4 * BLOCK
+    start, top, left = ElementEmitter(b).at(others, other), y * BLOCK, x * 4 * BLOCK
 
     def squares(name: str, variable: Expr, first: Index, most: int) -> Iterator[tuple[Index, Conditions]]:
         stop = index.minimum(variable.extent - first, most)
@@ -100,7 +100,7 @@ def _write_transposing(b: Writer, loop: Loop, across: Expr, down: Expr) -> None:
         for place, mask in vectors(b, name, most, lanes, stop):
             yield first + place, mask
 
-    def lines(fixed: Expr, place: Index, mask: Conditions, other: Point) -> list[Point]:
+    def lines(fixed: Expr, place: Index, mask: Conditions, other: ElementEmitter) -> list[ElementEmitter]:
         return [other.at([fixed], b.at_lane(place, n), tuple(b.at_lane(x, n) for x in mask)) for n in range(lanes)]
 
     def transposed(square: list[Val], length: int) -> list[Val]:

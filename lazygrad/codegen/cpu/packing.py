@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lazygrad.codegen.cpu import registers
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.ir import Array, Reg
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import fetch
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index, ceildiv, power_of_two, round_up
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import count
-from lazygrad.schedule.operands import Operand
+from lazygrad.schedule.tuning.operands import Operand
 
 AHEAD = 8  # words that are asked for before they are packed
 
@@ -23,7 +23,7 @@ AHEAD = 8  # words that are asked for before they are packed
 class Slab:
     """Part of an operand's summed axis, in words. A word is a float, or an int32 with two neighbouring bfloat16s."""
 
-    batch: Point
+    batch: ElementEmitter
     operand: Operand
     word: DType
     front: Index

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen.arithmetic import compute
-from lazygrad.codegen.carries import Carries
+from lazygrad.codegen.compensated_sum import CompensatedSum
 from lazygrad.codegen.cpu.loops import choose_lanes, nest, task_points, tasks
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.ir import OPAQUE, Array, Reg
-from lazygrad.codegen.point import Point
-from lazygrad.codegen.sweeps import Sweep, sweeps
+from lazygrad.codegen.row_passes import RowPass, row_passes
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.build import identity
@@ -29,7 +29,7 @@ Request = tuple[Buffer, Index, Index]  # what to bring into cache: an access, an
 def write_reduce(b: Writer, loop: Loop) -> None:
     if loop.is_partial:
         return _write_down_columns(b, loop)
-    passes, per_row = sweeps(loop)
+    passes, per_row = row_passes(loop)
     registers = 4 if len(loop.terms) < 16 else 2  # independent sums hide the latency of an addition
     column_sums = [store for store in loop.stores if store.value.op == terms.COLUMN_SUM]
     along = runs_along_rows(loop) or not loop.outer or bool(column_sums)
@@ -48,11 +48,11 @@ def write_reduce(b: Writer, loop: Loop) -> None:
 
 def _share(
     b: Writer, loop: Loop, sums: Sequence[Store], rows: Sequence[Expr], columns: Sequence[Expr]
-) -> Iterator[Point]:
+) -> Iterator[ElementEmitter]:
     """A task for each part. It clears its partial sums, and goes through its share of the rows."""
     assert loop.part
     part, each = b.launch(loop.parts)[0], ceildiv(count(rows), loop.parts)
-    start = Point(b, {loop.part: part})
+    start = ElementEmitter(b, {loop.part: part})
     for point in nest(start, columns, choose_lanes(b, columns, 1)):
         for store in sums:
             point.write(store, b.const(identity(store.value.attr or Op.ADD, store.value.dtype), store.value.dtype))
@@ -60,7 +60,7 @@ def _share(
         yield start.at(rows, b.guarded(part * each + row, count(rows)))
 
 
-def _store(point: Point, stores: Sequence[Store]) -> None:
+def _store(point: ElementEmitter, stores: Sequence[Store]) -> None:
     """A partial sum grows where it lies, in cache."""
     for total in (store for store in stores if store.value.op in (Op.REDUCE, terms.COLUMN_SUM)):
         term = total.value
@@ -82,7 +82,7 @@ def _write_down_columns(b: Writer, loop: Loop) -> None:
 class _Kept:
     """A transcendental function that two sweeps need, such as a softmax's exponential, is computed once."""
 
-    def __init__(self, b: Writer, loop: Loop, passes: list[Sweep]) -> None:
+    def __init__(self, b: Writer, loop: Loop, passes: list[RowPass]) -> None:
         self.loop, width, reductions = loop, index.high(count(loop.inner)), set(loop.find(Op.REDUCE))
         roots = ([*(x.args[0] for x in sweep.reductions), *(x.value for x in sweep.stores)] for sweep in passes)
         self.needs = [(sweep, set(terms.walk(x, reductions))) for sweep, x in zip(passes, roots, strict=True)]
@@ -92,7 +92,7 @@ class _Kept:
             x: b.array("row", x.dtype, "scratch", width + 64) for x in twice[-MAX_KEPT_TERMS:]
         }
 
-    def exchange(self, point: Point, sweep: Sweep, lanes: int) -> None:
+    def exchange(self, point: ElementEmitter, sweep: RowPass, lanes: int) -> None:
         b = point.writer
         for term, array in self.arrays.items():
             users = [x for x, needed in self.needs if term in needed]
@@ -104,11 +104,11 @@ class _Kept:
 
 
 def _sweep(
-    row: Point, loop: Loop, sweep: Sweep, inner_lanes: int, lanes: int, kept: _Kept, requests: list[Request]
+    row: ElementEmitter, loop: Loop, sweep: RowPass, inner_lanes: int, lanes: int, kept: _Kept, requests: list[Request]
 ) -> None:
     b = row.writer
     totals = {x: b.variable("total", b.const(identity(x.attr, x.dtype), x.dtype, lanes)) for x in sweep.reductions}
-    carries = Carries(b, totals, count(loop.inner[:-1]) * ceildiv(count(loop.inner[-1:]), inner_lanes))
+    carries = CompensatedSum(b, totals, count(loop.inner[:-1]) * ceildiv(count(loop.inner[-1:]), inner_lanes))
     for point in nest(row, loop.inner, inner_lanes):
         kept.exchange(point, sweep, lanes)
         for buffer, offset, distance in requests:
@@ -125,7 +125,7 @@ def _sweep(
         row.give(term, _across_lanes(b, term.attr, total) if inner_lanes > 1 else total)
 
 
-def _requests(b: Writer, loop: Loop, passes: list[Sweep], sweep: Sweep) -> list[Request]:
+def _requests(b: Writer, loop: Loop, passes: list[RowPass], sweep: RowPass) -> list[Request]:
     """The hardware's prefetcher starts afresh at every page, and rests while a sweep works in cache.
 
     So a second sweep along a short row asks for the next row and for later sweeps' results. Where there is none, the

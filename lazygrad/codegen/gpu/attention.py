@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.attention import Attention
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu import warps
 from lazygrad.codegen.gpu.flash import Rows
 from lazygrad.codegen.gpu.loops import block_size
 from lazygrad.codegen.gpu.tiles import zeros
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import fetch
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
@@ -18,7 +18,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index, ceildiv, round_up
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, count
-from lazygrad.schedule.operands import Operand
+from lazygrad.schedule.tuning.operands import Operand
 
 _VERY_LOW = -(2.0**127)
 
@@ -51,7 +51,7 @@ class _Template(ABC):
         down = ceildiv(attention.row.extent, self.rows)
         block, self.thread = b.launch(attention.batches * down, self.threads)
         which, tile = index.unflatten(block, (attention.batches, down))
-        self.batch = Point(b).at(attention.loop.roles.batch, which)
+        self.batch = ElementEmitter(b).at(attention.loop.roles.batch, which)
         self.top = b.name(b.index(down - 1 - tile), down) * self.rows  # under a causal mask the last take longest
         self.tiles: dict[Operand, ir.Array] = {}
 

@@ -12,9 +12,9 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.attention import Attention
 from lazygrad.codegen.builder import Val
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.teams import Team, across_team
 from lazygrad.codegen.gpu.tiles import zeros
-from lazygrad.codegen.point import Point
 from lazygrad.graph import index
 from lazygrad.graph.dtypes import float32
 from lazygrad.graph.index import Index
@@ -26,7 +26,7 @@ from lazygrad.schedule.terms import Term
 class Rows:
     """The two rows that a thread has a part of. `top` is the first of its warp's 16."""
 
-    def __init__(self, attention: Attention, batch: Point, top: Index, thread: Index, keys: int) -> None:
+    def __init__(self, attention: Attention, batch: ElementEmitter, top: Index, thread: Index, keys: int) -> None:
         self.attention, self.batch, self.thread, self.keys = attention, batch, thread, keys
         self.b = b = batch.writer
         self.places = [top + thread % 32 // 4 + half * 8 for half in range(2)]
@@ -72,7 +72,7 @@ class Rows:
                     b.store(weights[0], self.slot(j, half), b.select(b.holds(point.mask), value, 0))
         return weights
 
-    def element(self, left: Index, group: Index, half: int, is_plain: bool, loaded: dict[Term, Val]) -> Point:
+    def element(self, left: Index, group: Index, half: int, is_plain: bool, loaded: dict[Term, Val]) -> ElementEmitter:
         b, attention, key = self.b, self.attention, left + self.column(group)
         is_whole = is_plain or index.divides(self.keys, attention.key.extent)
         point = self.points[half].at([attention.key], key, () if is_whole else (attention.key.extent - 1 - key,))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.tiles import Tiles, sum_over_tiles, zeros
 from lazygrad.codegen.ir import Array
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product, fetch
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
@@ -12,14 +12,16 @@ from lazygrad.graph.dtypes import widened
 from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, count
-from lazygrad.schedule.operands import Operand
-from lazygrad.schedule.tiling import PADDING, Tiling
+from lazygrad.schedule.tuning.operands import Operand
+from lazygrad.schedule.tuning.tiling import PADDING, Tiling
 
 STRETCH = 256  # terms that are summed apart from the total, since one long sum loses digits
 
 
 class _Side(Tiles):
-    def __init__(self, batch: Point, operand: Operand, name: str, start: Index, size: tuple[int, int, int]) -> None:
+    def __init__(
+        self, batch: ElementEmitter, operand: Operand, name: str, start: Index, size: tuple[int, int, int]
+    ) -> None:
         (extent, self.own, depth), b = size, batch.writer
         super().__init__(batch, operand, widened(operand.term.dtype), start, extent, depth, 4)
         self.run = min(self.own, 4)
@@ -54,7 +56,7 @@ def write_gemm_without_barriers(b: Writer, loop: Loop) -> None:
     product, own = Product(loop), 8
     grid = product.batches, ceildiv(product.m, own), ceildiv(product.n, own)
     which, down, across = index.unflatten(b.launch(index.product(grid))[0], grid)
-    batch, totals = Point(b).at(product.batch, which), zeros(b, product.dtype, own * own, "totals")
+    batch, totals = ElementEmitter(b).at(product.batch, which), zeros(b, product.dtype, own * own, "totals")
     held = [b.array(name, product.dtype, "private", own) for name in "ab"]
     with b.loop("stretch", ceildiv(product.k, STRETCH)) as stretch:
         start, sums = stretch * STRETCH, zeros(b, product.dtype, own * own)
@@ -83,7 +85,7 @@ def write_gemm(b: Writer, loop: Loop, t: Tiling) -> None:
     grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
     block, thread = b.launch(index.product(grid), t.threads)
     which, down, across = index.unflatten(block, grid)
-    batch, top, left = Point(b).at(product.batch, which), down * t.rows, across * t.columns
+    batch, top, left = ElementEmitter(b).at(product.batch, which), down * t.rows, across * t.columns
     y, x = _place(thread, t)
     first = _Side(batch, product.a, "a", top, (t.rows, t.own_rows, t.depth))
     second = _Side(batch, product.b, "b", left, (t.columns, t.own_columns, t.depth))

@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen.builder import Lanes, Val
-from lazygrad.codegen.point import Point
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.transposing import directions, turn
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index, ceildiv, power_of_two, typical
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, bulk, count, extents
-from lazygrad.schedule.operands import run_length
+from lazygrad.schedule.tuning.operands import run_length
 
 MAX_TRANSPOSING_TERMS = 3072  # of all elements of a square, since each is written out
 
@@ -45,10 +45,10 @@ def _items(b: Writer, items: Index) -> Iterator[Index]:
         yield b.guarded(item, items)
 
 
-def _threads(b: Writer, variables: Sequence[Expr], lanes: int) -> Iterator[Point]:
+def _threads(b: Writer, variables: Sequence[Expr], lanes: int) -> Iterator[ElementEmitter]:
     """A thread for each `lanes` points."""
     for item in _items(b, count(variables) // lanes):
-        yield Point(b).at(variables, item * lanes + b.lane(lanes))
+        yield ElementEmitter(b).at(variables, item * lanes + b.lane(lanes))
 
 
 def write_map(b: Writer, loop: Loop) -> None:
@@ -68,23 +68,23 @@ def write_map(b: Writer, loop: Loop) -> None:
         point.store(loop.stores)
 
 
-def _with_tail(b: Writer, variables: Sequence[Expr], lanes: int) -> Iterator[Point]:
+def _with_tail(b: Writer, variables: Sequence[Expr], lanes: int) -> Iterator[ElementEmitter]:
     """Vectors that run across the ends of rows, and a thread for each point that is left over."""
     vectors, rest = count(variables) // lanes, count(variables) % lanes
     for item in _items(b, vectors + rest):
         for is_vector in b.branches(b.holds((vectors - 1 - item,))):
             if is_vector:
-                yield Point(b).at(variables, b.guarded(item, vectors) * lanes + b.lane(lanes))
+                yield ElementEmitter(b).at(variables, b.guarded(item, vectors) * lanes + b.lane(lanes))
             else:
-                yield Point(b).at(variables, b.guarded(vectors * (lanes - 1) + item, count(variables)))
+                yield ElementEmitter(b).at(variables, b.guarded(vectors * (lanes - 1) + item, count(variables)))
 
 
-def _interleaved(b: Writer, variables: Sequence[Expr], turns: int) -> Iterator[Point]:
+def _interleaved(b: Writer, variables: Sequence[Expr], turns: int) -> Iterator[ElementEmitter]:
     """Without vectors, a thread takes several points a block apart, so that enough loads are under way."""
     threads = block_size(b)
     block, thread = b.launch(ceildiv(count(variables), threads * turns), threads)
     place = (block * turns + b.lane(turns)) * threads + thread
-    yield Point(b).at(variables, place, (count(variables) - 1 - place,))
+    yield ElementEmitter(b).at(variables, place, (count(variables) - 1 - place,))
 
 
 def _square(loop: Loop) -> dict[Expr, int] | None:
@@ -114,7 +114,7 @@ def _write_transposing(b: Writer, loop: Loop, sides: dict[Expr, int]) -> None:
         y, x = far_down * grid[3] + y, far_across * across + x
         with b.when(b.holds((v.extent // high - 1 - y, u.extent // wide - 1 - x))):
             top, left = b.guarded(y, v.extent // high) * high, b.guarded(x, u.extent // wide) * wide
-            start = Point(b).at(others, other)
+            start = ElementEmitter(b).at(others, other)
             rows = [start.at([v], top + n).at([u], left + b.lane(wide)) for n in range(high)]
             columns = [start.at([u], left + n).at([v], top + b.lane(high)) for n in range(wide)]
             turn(loop, v, rows, columns, _transposed)

@@ -10,22 +10,22 @@ from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.builder import Val
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu import warps
 from lazygrad.codegen.gpu.tiles import Tiles, sum_over_tiles, zeros
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv
 from lazygrad.schedule.loop import Loop
-from lazygrad.schedule.operands import Operand
-from lazygrad.schedule.tiling import Tiling
+from lazygrad.schedule.tuning.operands import Operand
+from lazygrad.schedule.tuning.tiling import Tiling
 
 MAX_STAGES = 4  # if two blocks still fit on a multiprocessor
 
 
 class _Side(Tiles):
-    def __init__(self, batch: Point, operand: Operand, name: str, start: Index, size: tuple[int, ...]) -> None:
+    def __init__(self, batch: ElementEmitter, operand: Operand, name: str, start: Index, size: tuple[int, ...]) -> None:
         (extent, self.own, depth, self.stages), b, dtype = size, batch.writer, operand.term.dtype
         super().__init__(batch, operand, dtype, start, extent, depth, 16 // dtype.itemsize)
         # Rows are padded, so that those of one fragment fall in different banks.
@@ -93,7 +93,7 @@ def write_gemm(b: Writer, loop: Loop, t: Tiling) -> None:
     b.resident = 2 if t.threads == 256 else 0
     which, down, across = index.unflatten(block, grid)
     y, x, member = index.unflatten(thread, (*t.owners, 32))
-    batch = Point(b).at(product.batch, which)
+    batch = ElementEmitter(b).at(product.batch, which)
     copies = all(x.term.dtype.is_half and x.is_in_runs for x in (product.a, product.b))
     stage_bytes = 2 * (t.rows + t.columns) * (t.depth + 8)
     stages = max(min(b.target.shared_bytes // 2 // stage_bytes, MAX_STAGES), 2) if copies else 2

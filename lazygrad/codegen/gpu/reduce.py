@@ -8,10 +8,10 @@ from functools import reduce
 from lazygrad.codegen import ir
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Lanes, Val
-from lazygrad.codegen.carries import Carries
+from lazygrad.codegen.compensated_sum import CompensatedSum
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.teams import across_team, choose_team, scratch
-from lazygrad.codegen.point import Point
-from lazygrad.codegen.sweeps import Sweep, sweeps
+from lazygrad.codegen.row_passes import RowPass, row_passes
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.build import identity
@@ -32,7 +32,7 @@ def write_reduce(b: Writer, loop: Loop) -> None:
 class _Reduction:
     def __init__(self, b: Writer, loop: Loop) -> None:
         self.b, self.loop, self.team = b, loop, choose_team(b, loop)
-        self.sweeps, self.per_row = sweeps(loop)
+        self.row_passes, self.per_row = row_passes(loop)
         self.rows, self.width = count(loop.outer) // self.team.rows, count(loop.inner)
         self.parts = loop.parts if loop.is_partial else 1
         self.steps = ceildiv(self.width // self.team.lanes, self.team.size * self.parts)
@@ -47,7 +47,7 @@ class _Reduction:
         steps, team = self.steps, self.team
         if not isinstance(steps, int) or steps > MAX_WRITTEN_OUT or steps * len(self.loop.terms) > 1024:
             return False
-        return len(self.sweeps) == 1 or steps * team.lanes * team.rows <= MAX_HELD
+        return len(self.row_passes) == 1 or steps * team.lanes * team.rows <= MAX_HELD
 
     def write(self) -> None:
         b, team, parts = self.b, self.team, self.loop.parts
@@ -55,7 +55,7 @@ class _Reduction:
         block, self.thread = b.launch(parts if self.column_sums else groups * self.parts, team.threads)
         self.member, number = team.member(self.thread), team.number(self.thread)
         if not self.column_sums:
-            b.resident = 2 if team.threads > 512 and len(self.sweeps) > 1 else 0  # one loads while the other sums
+            b.resident = 2 if team.threads > 512 and len(self.row_passes) > 1 else 0  # one loads while the other sums
             self.part, group = index.unflatten(block, (self.parts, groups))
             self.reduce_row(group * team.teams + number, self.part)
             return
@@ -67,14 +67,14 @@ class _Reduction:
         with b.loop("row", ceildiv(groups, parts), ceildiv(groups - block, parts)) as turn:
             self.prefetch(((turn + 1) * parts + block) * team.teams + number)
             self.reduce_row((turn * parts + block) * team.teams + number, 0)
-            if team.size > b.target.warp > 0 and sum(bool(sweep.reductions) for sweep in self.sweeps) == 1:
+            if team.size > b.target.warp > 0 and sum(bool(sweep.reductions) for sweep in self.row_passes) == 1:
                 b.barrier()  # two sweeps' barriers would each have kept the other's shared memory safe
         self.store_column_sums(block, number)
 
     def prefetch(self, place: Index) -> None:
         """A row into L2. The sums take too many registers for other blocks to hide the way from memory."""
         b = self.b
-        row = Point(b).at(self.loop.outer, b.clamped(place, self.rows))
+        row = ElementEmitter(b).at(self.loop.outer, b.clamped(place, self.rows))
         for buffer, offset, _ in (load.attr for load in self.loads if b.target.capability and not load.attr.mask):
             each = 128 // buffer.dtype.itemsize
             for first in range(0, index.high(self.width), each * self.team.size):
@@ -86,7 +86,7 @@ class _Reduction:
         start = self.b.const(identity(op, term.dtype), term.dtype)
         return Lanes(self.b.variable(name, start) for _ in range(lanes)) if lanes > 1 else self.b.variable(name, start)
 
-    def accumulate(self, op: Op, term: Term, total: Val, value: Val, point: Point) -> None:
+    def accumulate(self, op: Op, term: Term, total: Val, value: Val, point: ElementEmitter) -> None:
         b = self.b
         value = b.select(b.holds(point.mask), value, identity(op, term.dtype))
         b.each(b.assign, total, compute(b, op, (b.each(b.read, total), value), term.dtype))  # type: ignore[arg-type]
@@ -94,12 +94,12 @@ class _Reduction:
     def reduce_row(self, place: Index, part: Index) -> None:
         """Threads past the last row repeat it, because every thread must reach the barriers."""
         b, team, is_real = self.b, self.team, self.rows - 1 - place
-        row = Point(b, {self.loop.part: part} if self.loop.part else {})
+        row = ElementEmitter(b, {self.loop.part: part} if self.loop.part else {})
         row = row.at(self.loop.outer, b.clamped(place, self.rows) * team.rows + b.lane(team.rows))
-        if self.is_held and len(self.sweeps) > 1:  # all of the row is on its way before the first sum waits for it
+        if self.is_held and len(self.row_passes) > 1:  # all of the row is on its way before the first sum waits for it
             for step in range(index.high(self.steps)):
                 self.held |= {(load, step): self.element(row, step).value(load) for load in self.loads}
-        for sweep in self.sweeps:
+        for sweep in self.row_passes:
             self.sweep(row, sweep, is_real)
         with b.when(b.holds((is_real, -self.member)) if self.per_row else None):
             row.store(self.per_row)
@@ -108,7 +108,7 @@ class _Reduction:
         team = self.team
         return ((step * self.parts + self.part) * team.size + self.member) * team.lanes + self.b.lane(team.lanes)
 
-    def element(self, row: Point, step: Index) -> Point:
+    def element(self, row: ElementEmitter, step: Index) -> ElementEmitter:
         return row.at(self.loop.inner, self.column(step), (self.width - 1 - self.column(step),))
 
     def batches(self) -> Iterator[list[Index]]:
@@ -121,12 +121,12 @@ class _Reduction:
         with self.b.loop("j", ceildiv(self.steps, size)) as j:
             yield [j * size + n for n in range(size)]
 
-    def sweep(self, row: Point, sweep: Sweep, is_real: Index) -> None:
+    def sweep(self, row: ElementEmitter, sweep: RowPass, is_real: Index) -> None:
         b, team = self.b, self.team
         totals = {x: self.variables("total", x.attr, x, team.rows) for x in sweep.reductions}
-        carries, needed = Carries(b, totals, self.steps), self.needed(sweep)
+        carries, needed = CompensatedSum(b, totals, self.steps), self.needed(sweep)
         at_hand = {x: array for x, array in self.kept.items() if x in needed}
-        to_keep = self.keep(needed, self.sweeps[self.sweeps.index(sweep) + 1 :])
+        to_keep = self.keep(needed, self.row_passes[self.row_passes.index(sweep) + 1 :])
         for steps in self.batches():
             points = [self.element(row, step) for step in steps]
             for step, point in zip(steps, points, strict=True):
@@ -145,12 +145,12 @@ class _Reduction:
         for term, result in zip(totals, results, strict=True):
             row.give(term, result)
 
-    def needed(self, sweep: Sweep) -> list[Term]:
+    def needed(self, sweep: RowPass) -> list[Term]:
         roots = [*(x.args[0] for x in sweep.reductions), *(store.value for store in sweep.stores)]
         reached = terms.walk(roots, set(self.loop.find(Op.REDUCE)))
         return [x for x in self.loads if x in reached]
 
-    def keep(self, loads: list[Term], later: list[Sweep]) -> list[Term]:
+    def keep(self, loads: list[Term], later: list[RowPass]) -> list[Term]:
         """Those that later sweeps will find in shared memory. A second block must fit beside this one."""
         if self.is_held or self.team.teams > 1 or not self.b.target.warp or not isinstance(self.width, int):
             return []
@@ -163,7 +163,9 @@ class _Reduction:
                 chosen.append(load)
         return chosen
 
-    def visit(self, point: Point, step: Index, sweep: Sweep, totals: dict[Term, Val], is_real: Index) -> None:
+    def visit(
+        self, point: ElementEmitter, step: Index, sweep: RowPass, totals: dict[Term, Val], is_real: Index
+    ) -> None:
         b = self.b
         for term, total in totals.items():
             value = point.value(term.args[0])
@@ -182,7 +184,7 @@ class _Reduction:
     def store_column_sums(self, block: Index, number: Index) -> None:
         """The first team adds the other teams' sums to its own."""
         b, team = self.b, self.team
-        start = Point(b, {self.loop.part: block} if self.loop.part else {})
+        start = ElementEmitter(b, {self.loop.part: block} if self.loop.part else {})
         for store, totals in self.column_sums.items():
             for step, total in enumerate(totals):
                 value = b.each(b.read, total)

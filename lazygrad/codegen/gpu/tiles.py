@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen.builder import Val
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.ir import Array
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product, fetch
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index
-from lazygrad.schedule.operands import Operand
+from lazygrad.schedule.tuning.operands import Operand
 
 
 class Tiles(ABC):
@@ -22,7 +22,7 @@ class Tiles(ABC):
     shared: Array
 
     def __init__(
-        self, batch: Point, operand: Operand, dtype: DType, start: Index, extent: int, depth: int, lanes: int
+        self, batch: ElementEmitter, operand: Operand, dtype: DType, start: Index, extent: int, depth: int, lanes: int
     ) -> None:
         self.batch, self.operand, self.dtype = batch, operand, dtype
         self.start, self.extent, self.depth, self.lanes = start, extent, depth, lanes

@@ -10,19 +10,19 @@ from collections.abc import Sequence
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.builder import Lanes, Val
-from lazygrad.codegen.point import Point
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import count
-from lazygrad.schedule.operands import Operand
+from lazygrad.schedule.tuning.operands import Operand
 
 KINDS = {dtypes.bfloat16: "bf16", dtypes.float16: "f16", dtypes.float32: "tf32"}
 
 
-def copy_run(batch: Point, operand: Operand, free: Index, summed: Index, address: Index) -> None:
+def copy_run(batch: ElementEmitter, operand: Operand, free: Index, summed: Index, address: Index) -> None:
     """Start 16 bytes of an operand that `is_in_runs` on their way to shared memory, or zeros if they lie outside."""
     b, access = batch.writer, operand.padded_access
     assert access

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lazygrad.compat.scripting.containers import mapped
-from lazygrad.engine.signature import Size
-from lazygrad.tensors.overriding import protocol
+from lazygrad.core.overriding import protocol
+from lazygrad.engine.record.traced_op import Size
 
 
 class _State(threading.local):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from lazygrad import nn
 from lazygrad.compat.scripting.containers import mapped
 from lazygrad.compat.scripting.functions import is_scripting, run_scripted
+from lazygrad.core.overriding import protocol
 from lazygrad.nn.modules.batchnorm import _BatchNorm
-from lazygrad.tensors.overriding import protocol
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

@@ -19,10 +19,10 @@ from lazygrad.autograd import Function
 from lazygrad.compat.lacking import lacks
 from lazygrad.compat.scripting.containers import leaves, mapped
 from lazygrad.compat.scripting.modules import ScriptModule
+from lazygrad.core import autocast
+from lazygrad.core.overriding import entries, protocol, redirection
+from lazygrad.core.overriding.routes import Unreported
 from lazygrad.nn import Module
-from lazygrad.tensors import autocast
-from lazygrad.tensors.overriding import entries, protocol, redirection
-from lazygrad.tensors.overriding.routes import Unreported
 from lazygrad.tensors.tensor import Tensor
 
 entries.register_in_place(vars(Function)["apply"].__func__, Unreported)
@@ -133,8 +133,8 @@ class _Tracer:
         self.values: dict[int, Any] = dict(enumerate(inputs))  # by slot: a tensor, or the number of a size
         self.slots = {id(x): slot for slot, x in enumerate(inputs)}  # by the identity of what the function sees
         self.shown: list[Tensor] = []  # the tensors that stand for sizes, which must keep their identities
-        self.cells = {x._cell for x in inputs}
-        self.start = lazygrad.zeros(())._cell.value.serial
+        self.cells = {x._storage for x in inputs}
+        self.start = lazygrad.zeros(())._storage.value.serial
 
     def record(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call, and note it."""
@@ -174,7 +174,7 @@ class _Tracer:
         self.values[slot] = x
         if isinstance(x, Tensor):
             self.slots[id(x)] = slot
-            self.cells.add(x._cell)
+            self.cells.add(x._storage)
         return slot
 
     def _show(self, slot: int) -> Tensor:
@@ -204,9 +204,9 @@ class _Tracer:
 
     def _check_constant(self, x: Tensor) -> None:
         """A tensor that no recorded call gave must be older than the trace, or later runs would get a stale value."""
-        if x._cell not in self.cells and x._cell.shared is None and x._cell.value.serial > self.start:
+        if x._storage not in self.cells and x._storage.shared is None and x._storage.value.serial > self.start:
             raise NotImplementedError(lacks(f"a way to trace the call that made a tensor of shape {tuple(x.shape)}"))
-        self.cells.add(x._cell)
+        self.cells.add(x._storage)
 
 
 def _takes_sizes(function: Callable[..., Any]) -> bool:

@@ -14,8 +14,8 @@ from lazygrad.compat.scripting.containers import leaves, mapped
 from lazygrad.compat.scripting.functions import ScriptFunction
 from lazygrad.compat.scripting.modules import ScriptModule, without_hooks
 from lazygrad.compat.scripting.recording import record
+from lazygrad.core.overriding import protocol
 from lazygrad.nn import Module
-from lazygrad.tensors.overriding import protocol
 from lazygrad.tensors.tensor import Tensor
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from lazygrad.core.aliasing.views import share
+from lazygrad.core.gradients.shards import is_shard, note_shard
 from lazygrad.distributed.fsdp.pieces import own_piece
 from lazygrad.distributed.fsdp.units import Sharding, Unit
 from lazygrad.engine import recorder
 from lazygrad.nn.modules.container import ModuleDict, ModuleList, Sequential
 from lazygrad.nn.modules.module import Module
-from lazygrad.tensors.shards import is_shard, note_shard
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import share
 
 Policy = Callable[..., bool]
 _CONTAINERS = (ModuleList, ModuleDict, Sequential)

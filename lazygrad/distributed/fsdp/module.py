@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
+from lazygrad.core.device import DeviceLike
+from lazygrad.core.gradients.shards import is_shard
 from lazygrad.distributed.fsdp import state
 from lazygrad.distributed.fsdp.division import Policy, divide
 from lazygrad.distributed.fsdp.options import (
@@ -23,15 +25,13 @@ from lazygrad.nn.modules.data_parallel import moved
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.state_dict import IncompatibleKeys, new_state_dict
 from lazygrad.nn.utils.clip_grad import clip_grad_norm_
+from lazygrad.ops.collectives import refuse_arguments
+from lazygrad.ops.replicas import check_same_model, copy_from_first_rank
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.runtime.distributed.group import ProcessGroup, job
 from lazygrad.settings import settings
-from lazygrad.tensors.collectives import refuse_arguments
-from lazygrad.tensors.device import DeviceLike
-from lazygrad.tensors.replicas import check_same_model, copy_from_first_rank
-from lazygrad.tensors.shards import is_shard
+from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.checkpoint import tensors_in
 
 NAME = "FullyShardedDataParallel"
 _all_wrappers: WeakKeyDictionary[FullyShardedDataParallel, None] = WeakKeyDictionary()  # as an ordered set

@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.aliasing.writes import Update
+from lazygrad.core.base import wrap
+from lazygrad.core.composite import ChangingInt
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
+from lazygrad.ops.collectives import as_rows, exchange, messages
 from lazygrad.runtime.distributed.group import job
-from lazygrad.tensors.base import wrap
-from lazygrad.tensors.collectives import as_rows, exchange, messages
-from lazygrad.tensors.composite import ChangingInt
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.writes import Update
 
 Shape = tuple[int, ...]
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from lazygrad.core.gradients.shards import is_shard, whole_shapes
 from lazygrad.distributed.fsdp.options import FullOptimStateDictConfig, FullStateDictConfig
 from lazygrad.distributed.fsdp.pieces import gathered, own_piece
-from lazygrad.engine import effects, recorder
+from lazygrad.engine import recorder
+from lazygrad.engine.record import effects
 from lazygrad.nn.modules.module import Module
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.runtime.distributed.group import job
-from lazygrad.tensors.shards import is_shard, whole_shapes
 from lazygrad.tensors.tensor import Tensor
 
 Config = FullStateDictConfig | FullOptimStateDictConfig

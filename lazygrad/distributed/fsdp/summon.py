@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from lazygrad.core.aliasing.views import alias, share
+from lazygrad.core.gradients.shards import whole_shapes
 from lazygrad.distributed.fsdp.pieces import gathered, own_piece
 from lazygrad.distributed.fsdp.units import Sharding
-from lazygrad.engine import effects, recorder
-from lazygrad.tensors.shards import whole_shapes
+from lazygrad.engine import recorder
+from lazygrad.engine.record import effects
+from lazygrad.tensors.state import overwrite
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import alias, share
-from lazygrad.utils.state import overwrite
 
 
 @contextlib.contextmanager

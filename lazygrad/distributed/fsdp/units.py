@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, NoReturn, cast
 
+from lazygrad.core.base import mode
+from lazygrad.core.gradients.after_backward import identities, watch
+from lazygrad.core.gradients.shards import whole_shapes
+from lazygrad.core.overriding.protocol import disabled_handler
 from lazygrad.distributed.fsdp.visit import Visit, note_derived
 from lazygrad.engine import recorder
-from lazygrad.engine.signature import Spec
+from lazygrad.engine.record.traced_op import Spec
 from lazygrad.nn.modules.members import Registry
 from lazygrad.nn.modules.module import Module
-from lazygrad.tensors.after_backward import identities, watch
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.collectives import share_faults
-from lazygrad.tensors.overriding.protocol import disabled_handler
-from lazygrad.tensors.shards import whole_shapes
+from lazygrad.ops.collectives import share_faults
+from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.checkpoint import tensors_in
 
 
 class Sharding:
@@ -144,8 +144,8 @@ class _StandIn(Tensor):
         return self._unit.shards[self._position]._requires_grad
 
     @property
-    def _cell(self) -> Any:  # type: ignore[override]
-        return self._unit.weights()[self._position]._cell
+    def _storage(self) -> Any:  # type: ignore[override]
+        return self._unit.weights()[self._position]._storage
 
     @property
     def _result_of(self) -> Any:  # type: ignore[override]

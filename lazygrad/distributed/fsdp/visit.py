@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from lazygrad.core.base import mode
+from lazygrad.core.gradients.checkpointing import nodes_since
+from lazygrad.core.gradients.history import UNWATCHED, Node, Saved
+from lazygrad.core.gradients.shards import whole_shapes
 from lazygrad.distributed.fsdp.pieces import gathered, scattered
 from lazygrad.engine import recorder
-from lazygrad.engine.lazy import Lazy
-from lazygrad.engine.recipes import Refill, refills
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.checkpointing import nodes_since
-from lazygrad.tensors.history import UNWATCHED, Node, Saved
-from lazygrad.tensors.ops.creation import zeros
-from lazygrad.tensors.shards import whole_shapes
+from lazygrad.engine.memory.remat import Refill, refills
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.ops.creation import zeros
 from lazygrad.tensors.tensor import Tensor
 
 _derived: WeakKeyDictionary[Lazy, Refill] = WeakKeyDictionary()  # casts of weights, and the like, that a flush has met
@@ -46,7 +46,7 @@ class _Shards:
 
     def __init__(self, label: str, shards: Sequence[Tensor]) -> None:
         self.label, self.shards = label, shards
-        self.versions = [x._cell.version for x in shards]
+        self.versions = [x._storage.version for x in shards]
         self.first_node = Node((), ()).serial
 
     def gather(self, direction: str) -> list[Tensor]:
@@ -54,7 +54,7 @@ class _Shards:
         return gathered(self.shards, shapes, f"the {direction} pass of {self.label}")
 
     def fetch(self) -> list[Lazy]:
-        if self.versions != [x._cell.version for x in self.shards]:
+        if self.versions != [x._storage.version for x in self.shards]:
             raise RuntimeError(
                 f"a parameter of {self.label} that the backward pass needs has been modified by an inplace operation"
             )
@@ -74,12 +74,12 @@ class Visit:
 
     def end(self, outputs: Sequence[Tensor]) -> None:
         """Take the weights out of the history that leads to these outputs."""
-        if any(x._cell.value is not value for x, value in zip(self.weights, self._values, strict=True)):
+        if any(x._storage.value is not value for x, value in zip(self.weights, self._values, strict=True)):
             raise NotImplementedError(
                 f"FullyShardedDataParallel: the forward pass of {self._source.label} wrote to a parameter, which "
                 "would be lost"
             )
-        if recorder.thread.tape.notebooks:  # a checkpoint around it is about to replace all that was saved
+        if recorder.thread.tape.remat_recorders:  # a checkpoint around it is about to replace all that was saved
             return
         for node in nodes_since(self._source.first_node, outputs):
             before = node.saved_values()
@@ -91,9 +91,9 @@ class Visit:
 
 def _without_weights(saved: Saved) -> Saved:
     """Its cell would hold the weights too. One that has been written to stays, for its error."""
-    value, cell, version = saved
+    value, storage, version = saved
     refill = _refill(value)
-    if cell.version != version or not (refill or _refill(cell.value)):
+    if storage.version != version or not (refill or _refill(storage.value)):
         return saved
     return refill or value, UNWATCHED, 0
 

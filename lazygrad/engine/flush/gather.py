@@ -11,9 +11,9 @@ from lazygrad.engine.flush import liveness, storage
 from lazygrad.engine.flush.liveness import LivenessKey
 from lazygrad.engine.flush.segments import Segment, Segmenter
 from lazygrad.engine.flush.storage import PendingGraph, StoragePolicy
-from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.recent import Recent
-from lazygrad.engine.signature import Signature
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.dtypes import Number
 from lazygrad.settings import settings
@@ -27,12 +27,12 @@ _action = attrgetter("action")
 class Flush:
     """The `Calls` of one plan, with the values that it reads and those that it stores."""
 
-    __slots__ = ("key", "signatures", "leaves", "outputs", "deferred", "numbers", "provenance")
+    __slots__ = ("key", "traced_ops", "leaves", "outputs", "deferred", "numbers", "provenance")
 
     def __init__(self, values: list[Lazy], policy: StoragePolicy, traced: bool = False) -> None:
         """It has a provenance if it is `traced` or watched."""
         self.key, leaves, outputs, deferred, calls, with_numbers, steps = policy
-        self.signatures: tuple[Signature, ...] = tuple(map(_action, calls(values)))
+        self.traced_ops: tuple[TracedOp, ...] = tuple(map(_action, calls(values)))
         self.leaves: Sequence[Lazy] = leaves(values)
         self.outputs: Sequence[Lazy] = outputs(values)
         self.deferred: Sequence[Lazy] = deferred(values)

@@ -15,7 +15,7 @@ from sys import getrefcount
 from typing import Any
 from weakref import ref
 
-from lazygrad.engine.lazy import Lazy, pending
+from lazygrad.engine.record.lazy import Lazy, pending
 
 # The number of roots. Then for each value: its structure, whether it was deferred and the positions of its inputs; or
 # None and whether its buffer has other owners. It is flat, so that it hashes quickly.

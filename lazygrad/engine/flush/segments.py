@@ -20,9 +20,9 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 from weakref import ref
 
-from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.recent import Recent
-from lazygrad.engine.signature import Spec
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import Spec
 from lazygrad.graph.index import ceildiv, power_of_two
 from lazygrad.settings import settings
 
@@ -61,12 +61,12 @@ class _Program:
 
     def has_settled(self, calls: Sequence[Lazy]) -> bool:
         """Whether the recording is worth one plan. Not if its sizes grow, since each needs kernels of its own."""
-        signatures = tuple([x.action for x in calls])
-        is_same, self.last = hash(signatures) == self.last, hash(signatures)
+        traced_ops = tuple([x.action for x in calls])
+        is_same, self.last = hash(traced_ops) == self.last, hash(traced_ops)
         self.streak, self.changes = self.streak * is_same + 1, self.changes + (not is_same)
         if self.streak < max(LINK_AFTER if self.changes < 3 else LINK_AFTER_CHANGES, len(calls) / CALLS_FOR_A_RUN):
             return False
-        return max(Counter(x.structure for x in set(signatures)).values()) <= MAX_LINKED_SIZES
+        return max(Counter(x.structure for x in set(traced_ops)).values()) <= MAX_LINKED_SIZES
 
     def count(self, text: str) -> None:
         for letter, count in Counter(text).items():
@@ -123,8 +123,8 @@ class Segmenter:
 
 
 def _repeats_sizes(calls: Sequence[Lazy], period: int) -> bool:
-    signatures = [x.action for x in calls]
-    return signatures[period:] == signatures[:-period]
+    traced_ops = [x.action for x in calls]
+    return traced_ops[period:] == traced_ops[:-period]
 
 
 def _segment(calls: Sequence[Lazy], roots: Collection[Lazy]) -> Segment:
@@ -179,9 +179,9 @@ def _reading_weights(calls: Sequence[Lazy]) -> Iterator[list[int]]:
 
 def _countless(calls: Sequence[Lazy]) -> list[str]:
     """Letters that occur more often than a model has layers, and with one set of sizes, unlike its parameters."""
-    signatures = Counter(x.action for x in calls)
+    traced_ops = Counter(x.action for x in calls)
     letters = Counter(x.action.structure.letter for x in calls)
-    many = ((x.structure.letter, count) for x, count in signatures.items() if count >= MANY_TURNS)
+    many = ((x.structure.letter, count) for x, count in traced_ops.items() if count >= MANY_TURNS)
     return [letter for letter, count in many if count >= 0.9 * letters[letter]]
 
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from lazygrad.engine.flush import liveness
 from lazygrad.engine.flush.cut import cheapest_cut
 from lazygrad.engine.flush.liveness import LivenessKey
-from lazygrad.engine.lazy import Lazy
 from lazygrad.engine.picking import Picker, picker
 from lazygrad.engine.plans.key import PlanKey
-from lazygrad.engine.signature import Signature
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import TracedOp
 
 _serial = attrgetter("serial")
 
@@ -84,7 +84,7 @@ def _siblings_bytes(x: Lazy) -> int:
 
 def is_free(x: Lazy) -> bool:
     """Whether it is a call that costs nothing to read without storing it, such as a view."""
-    return type(x.action) is Signature and x.action.structure.is_free
+    return type(x.action) is TracedOp and x.action.structure.is_free
 
 
 def decide(graph: PendingGraph, steps: list[Lazy], roots: set[Lazy]) -> StoragePolicy:

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lazygrad.engine.plans.key import Calls
-from lazygrad.engine.signature import MAX_VARIETY
-from lazygrad.engine.structure import Node
+from lazygrad.engine.record.structure import Node
+from lazygrad.engine.record.traced_op import MAX_VARIETY
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.graph import Graph
@@ -25,9 +25,9 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
     By default sizes are the recorded ones, and the parameters are those of `changing_at_first`.
     """
     key = work.key
-    extents = iter([n for s in work.signatures for n in array("q", s.size_bits)] if sizes is None else sizes)
+    extents = iter([n for s in work.traced_ops for n in array("q", s.size_bits)] if sizes is None else sizes)
     flags = changing_at_first(work) if changing is None else changing
-    given = [*work.numbers, *(x for s in work.signatures for x in s.constants)]
+    given = [*work.numbers, *(x for s in work.traced_ops for x in s.constants)]
     numbers, constants = itertools.count(), itertools.count(len(work.numbers))
     values: dict[int, Any] = {}
 
@@ -38,14 +38,14 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
         passed_as = dtypes.float64 if dtype.is_floating_point else dtypes.int64
         return Value(Op.PARAM, (), (position,), (), passed_as).to(dtype)
 
-    for step, (signature, operands) in enumerate(key.steps_with(work.signatures)):
-        if isinstance(signature, int):
-            values[step] = values[operands[0]][signature]
+    for step, (traced_op, operands) in enumerate(key.steps_with(work.traced_ops)):
+        if isinstance(traced_op, int):
+            values[step] = values[operands[0]][traced_op]
             continue
         made: list[Value] = []
-        for position, node in enumerate(signature.structure.nodes):
+        for position, node in enumerate(traced_op.structure.nodes):
             shape = tuple(itertools.islice(extents, len(node.axes)))
-            if position < signature.arity:
+            if position < traced_op.arity:
                 operand = operands[position]
                 if operand not in values:
                     values[operand] = placeholder(shape, node.dtype)
@@ -54,9 +54,9 @@ def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequen
                 made.append(scalar(node.dtype, numbers if node.op is Op.INPUT else constants))
             else:
                 made.append(_instance(node, [made[n] for n in node.operands], shape))
-                made[-1].origin = made[-1].origin or Origin(signature.name, step)
-        results = [made[n] for n in signature.structure.outputs]
-        values[step] = results[0] if signature.single else results
+                made[-1].origin = made[-1].origin or Origin(traced_op.name, step)
+        results = [made[n] for n in traced_op.structure.outputs]
+        values[step] = results[0] if traced_op.single else results
     return Graph(tuple(values[~n] for n in range(len(key.donated))), tuple(values[x] for x in key.outputs))
 
 
@@ -73,10 +73,10 @@ def _instance(node: Node, operands: list[Value], shape: Shape) -> Value:
 
 def changing_at_first(work: Calls, most: int = MAX_VARIETY) -> list[bool]:
     """The numbers that were declared as changing, and those with more than `most` values in calls of one signature."""
-    signatures = work.signatures
-    slots = [(s, position) for s in signatures for position in range(len(s.changing))]
+    traced_ops = work.traced_ops
+    slots = [(s, position) for s in traced_ops for position in range(len(s.changing))]
     seen = defaultdict(set)
     for slot, number in zip(slots, work.numbers, strict=True):
         seen[slot].add(number)
     flags = [s.changing[position] or len(seen[s, position]) > most for s, position in slots]
-    return flags + [flag for s in signatures for flag in s.changing_constants]
+    return flags + [flag for s in traced_ops for flag in s.changing_constants]

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import cast
 
-from lazygrad.engine import diagnostics, pressure
+from lazygrad.engine import diagnostics
+from lazygrad.engine.memory import pressure
 from lazygrad.engine.plans.plan import Plan
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.dtypes import Number

@@ -23,7 +23,7 @@ from lazygrad.engine.plans.key import Calls, FixedCalls
 from lazygrad.engine.plans.plan import Plan
 from lazygrad.engine.plans.sizes import DynamicSizes
 from lazygrad.engine.recent import Recent
-from lazygrad.engine.signature import MAX_VARIETY
+from lazygrad.engine.record.traced_op import MAX_VARIETY
 from lazygrad.graph.graph import Graph
 from lazygrad.runtime import progress
 from lazygrad.runtime.cache import DiskCache, disk_cache
@@ -55,7 +55,7 @@ class _Variant:
 
 class _Family:
     def __init__(self, work: Calls, is_segment: bool) -> None:
-        self.pack = struct.Struct("<" + "".join([x.number_format for x in work.signatures])).pack
+        self.pack = struct.Struct("<" + "".join([x.number_format for x in work.traced_ops])).pack
         self.number_mask = (1 << 64 * len(work.numbers)) - 1
         self.changing = np.array(changing_at_first(work, VARIETY_IN_A_LOOP if is_segment else MAX_VARIETY), bool)
         self.first_bits = np.frombuffer(self.bits(work), np.int64)
@@ -66,7 +66,7 @@ class _Family:
         self.flush: object = None  # the last of those, if it had segments
 
     def bits(self, work: Calls) -> bytes:
-        return self.pack(*work.numbers) + b"".join([x.constant_bits for x in work.signatures])
+        return self.pack(*work.numbers) + b"".join([x.constant_bits for x in work.traced_ops])
 
 
 class _Entry:
@@ -96,7 +96,7 @@ class PlanCache:
 
     def find(self, work: Calls, device: Device, flush: object = None) -> BoundPlan:
         """`flush` stands for the flush that the work is a segment of."""
-        key = (work.key, work.signatures, settings.numerics)
+        key = (work.key, work.traced_ops, settings.numerics)
         entry = self.entries.get(key)
         if entry is None or (
             entry.mask and int.from_bytes(entry.family.pack(*work.numbers), "little") & entry.mask != entry.expected
@@ -118,7 +118,7 @@ class PlanCache:
     def _resolve(self, work: Calls, device: Device, flush: object, exact: bool) -> _Entry:
         key = (work.key, settings.numerics)
         family = self.families.remember(key, self.families.get(key) or _Family(work, flush is not None))
-        sizes = np.frombuffer(b"".join([x.size_bits for x in work.signatures]), np.int64)
+        sizes = np.frombuffer(b"".join([x.size_bits for x in work.traced_ops]), np.int64)
         bits = int.from_bytes(family.bits(work), "little")
         for variant in () if exact else sorted(family.variants, key=lambda x: len(x.sizes.variables)):
             if bits & variant.mask == variant.expected and (values := variant.sizes.match(sizes)) is not None:
@@ -127,7 +127,7 @@ class PlanCache:
             variant = self._build(family, work, device, sizes, exact)
             values = variant.sizes.match(sizes)
             assert values is not None
-        constants = list(chain.from_iterable([x.constants for x in work.signatures]))
+        constants = list(chain.from_iterable([x.constants for x in work.traced_ops]))
         return _Entry(family, variant, BoundPlan(variant.plan, values, constants))
 
     def _build(self, family: _Family, work: Calls, device: Device, sizes: np.ndarray, exact: bool) -> _Variant:
@@ -152,7 +152,7 @@ class PlanCache:
             collector.resume()
         counters.plans_built += 1
         counters.plans_loaded += was_on_disk
-        diagnostics.built(found, len(work.signatures), reason, start, was_on_disk)
+        diagnostics.built(found, len(work.traced_ops), reason, start, was_on_disk)
         variant = _Variant(found, dynamic, *(int.from_bytes(x.tobytes(), "little") for x in (mask, bits & mask)))
         family.variants = [*family.variants[1 - MAX_VARIANTS :], variant]
         return variant
@@ -161,14 +161,14 @@ class PlanCache:
         self, work: Calls, device: Device, sizes: DynamicSizes, changing: list[bool], built_in: np.ndarray
     ) -> tuple[Plan, bool]:
         """The plan, and whether it came from disk."""
-        calls, target = FixedCalls(work.key, work.signatures, work.numbers), plan.with_numerics(device.target)
+        calls, target = FixedCalls(work.key, work.traced_ops, work.numbers), plan.with_numerics(device.target)
         variables = list(sizes.variables)
 
         def graph() -> Graph:
             return assemble(calls, sizes.formulas, changing)
 
         # A collective names a group, which means nothing in another process.
-        is_kept = not any(x.structure.is_effect for x in calls.signatures)
+        is_kept = not any(x.structure.is_effect for x in calls.traced_ops)
         particulars = sizes.digest, bytes(changing).hex(), built_in.tobytes().hex()
         entry = disk.Entry(self.on_disk(), calls.key, target, *particulars) if self.on_disk and is_kept else None
         record = None if entry is None else entry.read()

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeAlias
 
-from lazygrad.engine.signature import Signature
-from lazygrad.engine.structure import OpStructure
+from lazygrad.engine.record.structure import OpStructure
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
 from lazygrad.weak import Interned
 
 # A call and its operands, or the position of a result and its call. An operand is the position of an earlier step, or
 # `~n` for leaf `n`.
-Step: TypeAlias = tuple[Signature | int, tuple[int, ...]]
+Step: TypeAlias = tuple[TracedOp | int, tuple[int, ...]]
 StepStructure: TypeAlias = tuple[OpStructure | int, tuple[int, ...]]
 
 
@@ -33,9 +33,9 @@ class PlanKey:
         key = (steps, outputs, donated)
         return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
 
-    def steps_with(self, signatures: Sequence[Signature]) -> Iterator[Step]:
+    def steps_with(self, traced_ops: Sequence[TracedOp]) -> Iterator[Step]:
         """The steps of work that has these signatures, one for each call."""
-        remaining = iter(signatures)
+        remaining = iter(traced_ops)
         return ((action if isinstance(action, int) else next(remaining), operands) for action, operands in self.steps)
 
 
@@ -43,12 +43,12 @@ class Calls(Protocol):
     """The work of one plan. The signatures give its sizes."""
 
     key: PlanKey
-    signatures: tuple[Signature, ...]
+    traced_ops: tuple[TracedOp, ...]
     numbers: list[Number]
 
 
 class FixedCalls:
     """`Calls` that refer to no value, and so may be kept."""
 
-    def __init__(self, key: PlanKey, signatures: tuple[Signature, ...], numbers: Sequence[Number]) -> None:
-        self.key, self.signatures, self.numbers = key, signatures, list(numbers)
+    def __init__(self, key: PlanKey, traced_ops: tuple[TracedOp, ...], numbers: Sequence[Number]) -> None:
+        self.key, self.traced_ops, self.numbers = key, traced_ops, list(numbers)

@@ -12,7 +12,7 @@ from lazygrad.engine.plans.record import BufferId, LaunchRecord, PlanRecord, Til
 from lazygrad.runtime.device import Device, Executable
 from lazygrad.runtime.distributed.executable import prepare
 from lazygrad.runtime.launch import Argument, Launch, Pointer, Source, TensorMap
-from lazygrad.schedule.packing import lodge, pack
+from lazygrad.schedule.allocation.packing import borrow_outputs, pack
 
 SMALL_BYTES = 4 << 20  # of all temporaries. Below this, room to spare costs nothing that matters.
 MAX_WASTE = 4  # a layout serves no sizes that need less than this share of it
@@ -25,10 +25,10 @@ class Layout:
         """`room` has, for each formula that is a buffer's size, the bytes that such a buffer gets."""
         self.record, self.programs, self.device, self.room = record, programs, device, room
         self._nbytes = nbytes = {x: room[formula] for x, formula in enumerate(record.nbytes)}
-        lodgings = lodge(record.lifetimes, record.first_uses, nbytes, device.alignment)
-        others = {x: span for x, span in record.lifetimes.items() if x not in lodgings}
+        borrowings = borrow_outputs(record.lifetimes, record.first_uses, nbytes, device.alignment)
+        others = {x: span for x, span in record.lifetimes.items() if x not in borrowings}
         self.blocks, packed = pack(others, nbytes, device.alignment)
-        self._places = {x: (x, 0) for x in range(record.lasting)} | lodgings
+        self._places = {x: (x, 0) for x in range(record.lasting)} | borrowings
         self._places |= {x: (record.lasting + block, offset) for x, (block, offset) in packed.items()}
         self._pick_blocks = picker([x.blocks for x in record.launches])
         self._launches: list[Launch] = []

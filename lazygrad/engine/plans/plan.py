@@ -21,8 +21,8 @@ from lazygrad.runtime import progress
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.launch import Source
+from lazygrad.schedule.allocation.assign import Schedule
 from lazygrad.schedule.loop import Loop
-from lazygrad.schedule.memory import Schedule
 from lazygrad.schedule.pipeline import schedule
 from lazygrad.settings import settings
 

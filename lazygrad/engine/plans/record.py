@@ -15,9 +15,9 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Expr, Index, total
 from lazygrad.runtime.launch import Source, Word
 from lazygrad.schedule import terms
-from lazygrad.schedule.collectives import collective_of, is_collective
+from lazygrad.schedule.allocation.assign import Schedule
+from lazygrad.schedule.fusion.collectives import collective_of, is_collective
 from lazygrad.schedule.loop import Loop, count
-from lazygrad.schedule.memory import Schedule
 
 Formula: TypeAlias = int  # a position in `PlanRecord.formulas`
 BufferId: TypeAlias = int  # a position in `PlanRecord.nbytes`

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from lazygrad.core.overriding.protocol import is_overridden
 from lazygrad.nn import functional as F
 from lazygrad.nn import init
-from lazygrad.nn.heads import Attending
 from lazygrad.nn.modules.linear import NonDynamicallyQuantizableLinear
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter
-from lazygrad.tensors.overriding.protocol import is_overridden
+from lazygrad.nn.multi_head_attention import Attending
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["MultiheadAttention"]

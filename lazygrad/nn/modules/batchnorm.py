@@ -9,9 +9,9 @@ from lazygrad.nn import functional as F
 from lazygrad.nn import init
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter, reset_affine
-from lazygrad.tensors.ops import creation
+from lazygrad.ops import creation
+from lazygrad.tensors.state import allocate
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import allocate
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"]
 

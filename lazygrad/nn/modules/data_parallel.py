@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.device import DeviceLike, cuda_count
 from lazygrad.nn.modules.module import Module
-from lazygrad.tensors.device import DeviceLike, cuda_count
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["DataParallel"]

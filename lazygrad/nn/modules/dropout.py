@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.module import Module
-from lazygrad.tensors.ops.neural.dropouts import check_probability
+from lazygrad.ops.neural.dropouts import check_probability
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]

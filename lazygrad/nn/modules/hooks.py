@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from lazygrad.core.aliasing.views import tied_view
+from lazygrad.core.base import mode
+from lazygrad.core.gradients.history import Node
+from lazygrad.core.gradients.hooks import RemovableHandle, add_hook
 from lazygrad.nn.modules.members import Members
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.history import Node
-from lazygrad.tensors.hooks import RemovableHandle, add_hook
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import tied_view
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.module import Module
-from lazygrad.tensors.ops.neural.reduction import older_spelling
+from lazygrad.ops.neural.reduction import older_spelling
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [

@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
+from lazygrad.core.aliasing.writes import keep_as_state
+from lazygrad.core.tracer import Watched
 from lazygrad.nn.parameter import Buffer, Parameter
-from lazygrad.tensors.jit.spies import Watched
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.writes import keep_as_state
 
 if TYPE_CHECKING:
     from lazygrad.nn.modules.module import Module

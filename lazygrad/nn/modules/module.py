@@ -6,18 +6,18 @@ import textwrap
 from collections.abc import Callable
 from typing import Any, Self
 
+from lazygrad.core.aliasing.views import share
+from lazygrad.core.aliasing.writes import keep_as_state
+from lazygrad.core.base import mode
 from lazygrad.engine import collector
+from lazygrad.engine.record.sites import here
 from lazygrad.engine.recorder import limit_growth, thread
-from lazygrad.engine.sites import here
 from lazygrad.graph import dtypes
 from lazygrad.nn.modules.hooks import Hooked
 from lazygrad.nn.modules.state_dict import Stateful
-from lazygrad.tensors.base import mode
-from lazygrad.tensors.ops import creation
+from lazygrad.ops import creation
+from lazygrad.tensors.state import clear_gradients
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import share
-from lazygrad.tensors.writes import keep_as_state
-from lazygrad.utils.state import clear_gradients
 
 __all__ = ["Module"]
 
@@ -112,9 +112,9 @@ class Module(Hooked, Stateful):
             child._apply(fn)
         for parameter in self._parameters.values():
             for x in () if parameter is None else (parameter, parameter._grad):
-                if x is not None and (converted := _converted(fn, x))._cell is not x._cell:
+                if x is not None and (converted := _converted(fn, x))._storage is not x._storage:
                     share(x, converted)
-                    x._cell.is_state = False
+                    x._storage.is_state = False
                     if x is parameter:
                         keep_as_state(x)
         for name, buffer in self._buffers.items():

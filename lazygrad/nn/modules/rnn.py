@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.autocast import narrowed
+from lazygrad.core.overriding.entries import one_operation
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.rnn_cells import Recurrent, plain_mode
 from lazygrad.nn.modules.rnn_loop import looped, suits_loop
 from lazygrad.nn.modules.rnn_steps import Kind, Layer, linear, precision, unrolled
 from lazygrad.nn.modules.utils import new_parameter
 from lazygrad.nn.utils.rnn import PackedSequence, filled_places, packed_like, pad_packed_sequence
-from lazygrad.tensors.autocast import narrowed
-from lazygrad.tensors.ops import shapes
-from lazygrad.tensors.ops.neural.dropouts import check_probability
-from lazygrad.tensors.overriding.entries import one_operation
+from lazygrad.ops import shapes
+from lazygrad.ops.neural.dropouts import check_probability
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["GRU", "LSTM", "RNN", "RNNBase"]

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.autocast import narrowed
+from lazygrad.core.composite import Composite, composite
+from lazygrad.core.overriding.entries import one_operation
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, result_type, where
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter, reset_uniform
-from lazygrad.tensors.autocast import narrowed
-from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.ops.neural.activations import logistic
-from lazygrad.tensors.overriding.entries import one_operation
+from lazygrad.ops.neural.activations import logistic
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]

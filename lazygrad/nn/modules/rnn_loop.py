@@ -13,31 +13,31 @@ from typing import Any
 import numpy as np
 
 from lazygrad.autodiff.reverse import gradients
+from lazygrad.core.autocast import without_autocast
+from lazygrad.core.base import mode, wrap
+from lazygrad.core.composite import Composite, composite
+from lazygrad.core.gradients.backward import differentiate
+from lazygrad.core.gradients.history import Node
 from lazygrad.engine import recorder
-from lazygrad.engine.lazy import Lazy
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.sites import here
+from lazygrad.engine.record.traced_op import Spec, TracedOp
 from lazygrad.engine.repeat import can_repeat, repeat
-from lazygrad.engine.signature import Signature, Spec
-from lazygrad.engine.sites import here
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.nn.modules.rnn_steps import Kind, Layer, advance, unrolled
-from lazygrad.tensors.autocast import without_autocast
-from lazygrad.tensors.backward import differentiate
-from lazygrad.tensors.base import mode, wrap
-from lazygrad.tensors.composite import Composite, composite
-from lazygrad.tensors.history import Node
-from lazygrad.tensors.ops import shapes
-from lazygrad.tensors.ops.neural import dense
+from lazygrad.ops import shapes
+from lazygrad.ops.neural import dense
 from lazygrad.tensors.tensor import Tensor
 
 
 class _Turn(Composite):
     """The body of a loop. Its first operand is the time, and it turns once for each place of its last operand."""
 
-    def finish(self, signature: Signature, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> list[Tensor]:
+    def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> list[Tensor]:
         site = recorder.thread.tape.site or here(3)
-        return list(map(wrap, repeat(signature, [x._value() for x in tensors], len(tensors[-1]), site)))
+        return list(map(wrap, repeat(traced_op, [x._value() for x in tensors], len(tensors[-1]), site)))
 
 
 def _at(sequence: Value, t: Value | int) -> Value:

@@ -7,15 +7,15 @@ from functools import partial
 from typing import NamedTuple
 
 from lazygrad import backends
+from lazygrad.core.autocast import narrowed
+from lazygrad.core.base import mode, wrap
+from lazygrad.core.composite import Composite, allowing_writes_to_batches
+from lazygrad.core.gradients.history import Node
 from lazygrad.graph import heavy
 from lazygrad.graph.value import Value, where
 from lazygrad.nn.modules.rnn_cells import MODES
-from lazygrad.tensors.autocast import narrowed
-from lazygrad.tensors.base import mode, wrap
-from lazygrad.tensors.composite import Composite, allowing_writes_to_batches
-from lazygrad.tensors.history import Node
-from lazygrad.tensors.ops import creation, shapes
-from lazygrad.tensors.ops.neural import dense
+from lazygrad.ops import creation, shapes
+from lazygrad.ops.neural import dense
 from lazygrad.tensors.tensor import Tensor
 
 _linear = allowing_writes_to_batches(Composite(dense.affine, "linear"))

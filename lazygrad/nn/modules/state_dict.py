@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from lazygrad.autograd.grad_mode import no_grad
+from lazygrad.core.gradients.hooks import RemovableHandle, add_hook
 from lazygrad.nn.modules.members import Members
 from lazygrad.nn.parameter import Parameter
 from lazygrad.overrides import has_torch_function
-from lazygrad.tensors.hooks import RemovableHandle, add_hook
+from lazygrad.tensors.state import overwrite
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import overwrite
 
 _EXTRA = "_extra_state"
 

@@ -7,7 +7,7 @@ from typing import Any
 from lazygrad.autograd.grad_mode import no_grad
 from lazygrad.nn.modules.batchnorm import _BatchNorm
 from lazygrad.nn.modules.module import Module
-from lazygrad.tensors.ops.shapes import cat
+from lazygrad.ops.shapes import cat
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["SyncBatchNorm"]

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from lazygrad.core.autocast import narrowed
 from lazygrad.graph import dtypes
 from lazygrad.nn import fast_path, init
 from lazygrad.nn import functional as F
-from lazygrad.nn.heads import attention_bias
 from lazygrad.nn.modules.activation import GELU, ReLU
 from lazygrad.nn.modules.attention import MultiheadAttention
 from lazygrad.nn.modules.container import ModuleList
@@ -18,8 +18,8 @@ from lazygrad.nn.modules.dropout import Dropout
 from lazygrad.nn.modules.linear import Linear
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.normalization import LayerNorm
-from lazygrad.tensors.autocast import narrowed
-from lazygrad.tensors.ops import creation
+from lazygrad.nn.multi_head_attention import attention_bias
+from lazygrad.ops import creation
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from lazygrad.graph.dtypes import DType
 from lazygrad.nn import init
 from lazygrad.nn.parameter import Parameter
-from lazygrad.tensors.ops import creation
+from lazygrad.ops import creation
 from lazygrad.tensors.tensor import Tensor
 
 Sizes: TypeAlias = int | tuple[int, ...] | list[int]

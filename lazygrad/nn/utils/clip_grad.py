@@ -6,17 +6,17 @@ import functools
 import math
 from collections.abc import Iterable
 
+from lazygrad.core.composite import composite
+from lazygrad.core.gradients.shards import is_shard, whole_shapes
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, elementwise
+from lazygrad.ops import creation
+from lazygrad.ops.collectives import exchange
 from lazygrad.runtime.distributed.group import job
-from lazygrad.tensors.collectives import exchange
-from lazygrad.tensors.composite import composite
-from lazygrad.tensors.ops import creation
-from lazygrad.tensors.shards import is_shard, whole_shapes
+from lazygrad.tensors.state import by_device, overwrite
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.state import by_device, overwrite
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -69,7 +69,7 @@ def _gradients(parameters: Tensors) -> list[Tensor]:
 
 def _share_storage(gradients: list[Tensor]) -> bool:
     """Then they are scaled in turn, so that one which is listed twice is scaled twice, as in PyTorch."""
-    return len({id(g._cell) for g in gradients}) < len(gradients)
+    return len({id(g._storage) for g in gradients}) < len(gradients)
 
 
 def get_total_norm(

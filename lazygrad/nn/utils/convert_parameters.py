@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from lazygrad.core.aliasing.views import share
+from lazygrad.ops import shapes
 from lazygrad.random import fork_rng
-from lazygrad.tensors.ops import shapes
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import share
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lazygrad.autograd import no_grad
+from lazygrad.core.arguments import axis
 from lazygrad.nn.functional import normalize
 from lazygrad.nn.modules.conv import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from lazygrad.nn.parameter import Parameter
-from lazygrad.tensors.ops.arguments import axis
 from lazygrad.tensors.tensor import Tensor
 
 if TYPE_CHECKING:

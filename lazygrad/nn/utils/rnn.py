@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from lazygrad.nn import functional as F
-from lazygrad.tensors.ops import creation, shapes
+from lazygrad.ops import creation, shapes
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [

@@ -6,9 +6,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.core.tracer import Watched
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.optim.traced import repeated
-from lazygrad.tensors.jit.spies import Watched
 from lazygrad.tensors.tensor import Tensor
 
 

@@ -12,9 +12,9 @@ from multiprocessing.reduction import ForkingPickler
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from lazygrad.core.aliasing.views import alias, share
 from lazygrad.engine.recorder import META
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.tensors.views import alias, share
 from lazygrad.utils.data.dataset import Dataset
 
 _OWN_HOLDERS = ("lazygrad.nn.", "lazygrad.distributions.", "lazygrad.utils.data.")

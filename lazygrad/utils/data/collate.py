@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from lazygrad.core.base import wrap
+from lazygrad.core.deferred_checks import read
 from lazygrad.engine import recorder
-from lazygrad.tensors.base import wrap
-from lazygrad.tensors.faults import read
-from lazygrad.tensors.ops import creation, shapes
+from lazygrad.ops import creation, shapes
 from lazygrad.tensors.tensor import Tensor
 
 
@@ -36,7 +36,7 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     """Samples that lie in host memory are copied there, so that no kernel has an operand for each."""
     spec = tensors[0]._spec
     if spec.device != "cpu" or any(
-        x._spec is not spec or x._requires_grad or not (x._cell.shared or x._value().buffer) for x in tensors
+        x._spec is not spec or x._requires_grad or not (x._storage.shared or x._value().buffer) for x in tensors
     ):
         return shapes.stack(list(tensors))
     return wrap(recorder.upload(np.stack([read(x) for x in tensors]), spec.dtype, "cpu"))

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from lazygrad.tensors.ops.random import Generator
+from lazygrad.ops.random import Generator
 from lazygrad.utils.data.collate import default_collate, default_convert
 from lazygrad.utils.data.dataset import IterableDataset
 from lazygrad.utils.data.fetch import Exhausted, Fetcher

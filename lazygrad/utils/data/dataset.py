@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from lazygrad.tensors.ops.random import Generator
+from lazygrad.ops.random import Generator
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.data.sampler import host_random
 

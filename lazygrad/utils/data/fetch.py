@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.tensors.ops import creation
+from lazygrad.ops import creation
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.data.collate import default_collate
 from lazygrad.utils.data.dataset import IterableDataset, Subset, TensorDataset, samples_at

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazygrad.core import deferred_checks
+from lazygrad.core.device import device, device_name
 from lazygrad.engine import recorder
-from lazygrad.tensors import faults
-from lazygrad.tensors.device import device, device_name
-from lazygrad.tensors.ops.random import manual_seed
+from lazygrad.ops.random import manual_seed
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.data.cargo import Cargo, reachable_from, samples_in
 from lazygrad.utils.data.fetch import Fetcher
@@ -99,7 +99,7 @@ def _serve(ends: Any, info: WorkerInfo, cargo: Cargo, destination: str) -> None:
                         prepare(info.id)
                         prepare = None
                     reply = _packed(fetcher.fetch(request), destination)
-                    faults.raise_unseen()  # a worker is killed, and so reports nothing at its exit
+                    deferred_checks.raise_unseen()  # a worker is killed, and so reports nothing at its exit
             except Exception as error:
                 reply = _describe(error, info.id)
             pipe.send_bytes(reply)

@@ -12,19 +12,19 @@ from typing import NamedTuple
 from lazygrad.codegen import ir
 from lazygrad.codegen.attention import Attention
 from lazygrad.codegen.builder import Val
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu import warps
 from lazygrad.codegen.gpu.flash import Rows
 from lazygrad.codegen.gpu.hopper import pipeline, tiles
 from lazygrad.codegen.gpu.hopper.pipeline import Ring
 from lazygrad.codegen.gpu.hopper.tiles import Tile
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.target import Target
 from lazygrad.schedule.loop import Loop, count
-from lazygrad.schedule.operands import Operand, attention_operands
 from lazygrad.schedule.terms import Term
+from lazygrad.schedule.tuning.operands import Operand, attention_operands
 
 ROWS = 128
 KEYS = (128, 64, 32, 16)  # of a tile
@@ -52,7 +52,7 @@ class _Stage:
             self.starts[operand] = self.nbytes
             self.nbytes += tile.nbytes
 
-    def fill(self, ring: Ring, turn: Index, batch: Point, first: Index) -> None:
+    def fill(self, ring: Ring, turn: Index, batch: ElementEmitter, first: Index) -> None:
         ring.wait_until_free(turn)
         ring.expect(turn, self.nbytes)
         for operand, tile in self.tiles.items():
@@ -66,7 +66,7 @@ class _Item(NamedTuple):
     """One block of rows, and the tiles of keys that they see."""
 
     number: Index  # among this block's
-    batch: Point
+    batch: ElementEmitter
     top: Index
     first: Index
     steps: Index
@@ -119,7 +119,7 @@ class _Kernel:
                 which, n = index.unflatten(b.guarded(item, self.items), (self.attention.batches, self.down))
                 # From the last rows to the first, or in pairs: the last, the first, the last but one, and so on.
                 tile = self.down - 1 - n // together + n % together * (n // 2 * 2 + 1 - self.down)
-                batch = Point(b).at(self.attention.loop.roles.batch, which)
+                batch = ElementEmitter(b).at(self.attention.loop.roles.batch, which)
                 top = b.name(b.index(tile), self.down) * ROWS
                 first, steps = self.attention.visibility.tiles(batch, top, ROWS, self.keys)
                 turn = b.name(b.read(turns), 1 << 30)
@@ -145,7 +145,7 @@ class _Kernel:
                     for step, left in self.each_tile(item):
                         self.stage_loads(item.batch, item.turn + step, left, thread % 32)
 
-    def stage_loads(self, batch: Point, turn: Index, left: Index, member: Index) -> None:
+    def stage_loads(self, batch: ElementEmitter, turn: Index, left: Index, member: Index) -> None:
         """A warp of the producer fetches what all rows read, so that no consumer waits for global memory."""
         b, key, loaded = self.b, self.attention.key, []
         for column in (member % self.keys + n for n in range(0, self.keys, 32)):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.builder import Lanes, Val
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.warps import unpacked
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import bulk, pace
-from lazygrad.schedule.operands import run_length
+from lazygrad.schedule.tuning.operands import run_length
 
 BOX = 64  # columns of a warp's 16 rows that are finished together, in two halves
 STAGING = 640  # floats of a warp: half a box, padded so that its lines fall in different banks
@@ -40,7 +40,7 @@ class Epilogue:
         across = self.columns // BOX
         return top + box // across * 64, left + box % across * BOX
 
-    def load_early(self, batch: Point, top: Index, left: Index, box: Index) -> None:
+    def load_early(self, batch: ElementEmitter, top: Index, left: Index, box: Index) -> None:
         """Start a box's loads while the one before it is at work. So few warps could not hide the way from memory.
 
         The words stay packed, since to take them apart would be to wait for them.
@@ -55,13 +55,13 @@ class Epilogue:
                 text = "ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                 b.ptx("load_words", text, address, results=b.span(words, item * 4, 4))
 
-    def give_early(self, points: list[Point]) -> None:
+    def give_early(self, points: list[ElementEmitter]) -> None:
         b = self.b
         for load, array in self.early.items():
             for item, point in enumerate(points):
                 point.give(load, unpacked(b, b.load(array, item * 4 + b.lane(4)), load.dtype))
 
-    def write(self, sums: ir.Array, batch: Point, top: Index, left: Index) -> None:
+    def write(self, sums: ir.Array, batch: ElementEmitter, top: Index, left: Index) -> None:
         """The warp has 16 rows from `top` on of each 64. The boxes take a loop, so the fused work stands once."""
         b, boxes = self.b, index.high(sums.length) // 32
         held = b.array("held", dtypes.float32, "private", 32)
@@ -100,19 +100,19 @@ class Epilogue:
         line, along = index.unflatten((item * 32 + self.member) * self.lanes, (32, 16) if self.down else (8, BOX))
         return line, along
 
-    def point(self, batch: Point, top: Index, left: Index, half: int, item: Index) -> Point:
+    def point(self, batch: ElementEmitter, top: Index, left: Index, half: int, item: Index) -> ElementEmitter:
         line, along = self.run(item)
         along += self.b.lane(self.lanes)
         row, column = (along, half * 32 + line) if self.down else (half * 8 + line, along)
         return self.product.place(batch, top + row, left + column)
 
-    def points(self, batch: Point, top: Index, left: Index, half: int) -> list[Point]:
+    def points(self, batch: ElementEmitter, top: Index, left: Index, half: int) -> list[ElementEmitter]:
         """Those of half a box, or none if they are too many to write out."""
         if self.lanes < 4:
             return []
         return [self.point(batch, top, left, half, item) for item in range(16 // self.lanes)]
 
-    def request(self, points: list[Point]) -> None:
+    def request(self, points: list[ElementEmitter]) -> None:
         """Start all loads before the first is needed."""
         for point in points:
             for load in self.loads:

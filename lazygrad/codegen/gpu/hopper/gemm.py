@@ -9,18 +9,18 @@ from __future__ import annotations
 import itertools
 
 from lazygrad.codegen import ir
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.hopper import pipeline, tiles
 from lazygrad.codegen.gpu.hopper.epilogue import STAGING_BYTES, Epilogue
 from lazygrad.codegen.gpu.hopper.pipeline import GROUP, Ring
 from lazygrad.codegen.gpu.hopper.row_sums import RowSums
 from lazygrad.codegen.gpu.hopper.tiles import Tile
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv
 from lazygrad.schedule.loop import Loop
-from lazygrad.schedule.tiling import Tiling
+from lazygrad.schedule.tuning.tiling import Tiling
 
 MAX_STAGES = 8
 BAND = 16  # rows of tiles that run together, and so share their operands in L2
@@ -54,7 +54,7 @@ class _Gemm:
         self.ring.open(fillers, readers * self.b.cluster)
         pipeline.specialize(self.b, self.thread, 88 if self.gathers else 40, self.produce, self.consume)
 
-    def place(self, done: Index) -> tuple[Point, Index, Index]:
+    def place(self, done: Index) -> tuple[ElementEmitter, Index, Index]:
         """The batch, the top and the left of the tile that follows so many of this block's."""
         b = self.b
         tile = b.name(b.index(done * self.blocks + self.block), index.product(self.grid))
@@ -62,7 +62,7 @@ class _Gemm:
             b.name(b.index(x), extent) for x, extent in zip(index.unflatten(tile, self.grid), self.grid, strict=True)
         )
         top = b.name(b.index(band * self.grid[3] + row), self.grid[1] * self.grid[3]) * self.tiling.rows
-        return Point(b).at(self.product.batch, batch), top, across * self.tiling.columns
+        return ElementEmitter(b).at(self.product.batch, batch), top, across * self.tiling.columns
 
     def produce(self, thread: Index) -> None:
         b, ring, depth = self.b, self.ring, self.tiling.depth
@@ -92,7 +92,9 @@ class _Gemm:
                 sums.add(self.ring, done * self.steps + step, step)
             sums.store(top)
 
-    def fill(self, batch: Point, turn: Index, corner: tuple[Index, Index], front: Index, thread: Index) -> None:
+    def fill(
+        self, batch: ElementEmitter, turn: Index, corner: tuple[Index, Index], front: Index, thread: Index
+    ) -> None:
         b, ring = self.b, self.ring
         starts = ring.stage(turn), ring.stage(turn) + self.tiles[0].nbytes
         sides = list(zip(self.tiles, starts, corner, (None, self.block % 2 if b.cluster > 1 else None), strict=True))

@@ -8,10 +8,10 @@ from __future__ import annotations
 from lazygrad.codegen import ir
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Lanes
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.hopper.pipeline import Ring
 from lazygrad.codegen.gpu.hopper.tiles import RUNS, Tile
 from lazygrad.codegen.gpu.warps import unpacked
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.product import Product
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index
@@ -23,7 +23,9 @@ GROUPS = 32 // RUNS  # of a warp's threads, each of which reads whole lines
 class RowSums:
     """The sums of one tile. `across` is its number among the `tiles` that lie side by side."""
 
-    def __init__(self, product: Product, tile: Tile, batch: Point, thread: Index, across: Index, tiles: int) -> None:
+    def __init__(
+        self, product: Product, tile: Tile, batch: ElementEmitter, thread: Index, across: Index, tiles: int
+    ) -> None:
         self.b, self.product, self.tile, self.batch = batch.writer, product, tile, batch
         self.box, self.group, self.run = index.unflatten(thread, (tile.boxes, GROUPS, RUNS))
         self.across, self.tiles = across, tiles

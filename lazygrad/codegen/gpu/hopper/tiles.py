@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lazygrad.codegen import ir
+from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.hopper.pipeline import GROUP
 from lazygrad.codegen.gpu.warps import KINDS, copy_run
-from lazygrad.codegen.point import Point
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index
 from lazygrad.schedule.loop import count
-from lazygrad.schedule.operands import Operand
+from lazygrad.schedule.tuning.operands import Operand
 
 LINE_BYTES = 128
 RUNS = 8  # of a line
@@ -57,7 +57,7 @@ class Tile:
         return self.boxes * self.lines * LINE_BYTES
 
     def copy(
-        self, batch: Point, to: Index, full: Index, free: Index, summed: Index, share: Index | None = None
+        self, batch: ElementEmitter, to: Index, full: Index, free: Index, summed: Index, share: Index | None = None
     ) -> None:
         """By the copy engine, which reads zeros past an edge. With a `share`, it copies that half for two blocks."""
         b, boxes, lines = batch.writer, self.boxes, self.lines
@@ -76,7 +76,7 @@ class Tile:
             corner = along + (first_box + box) * self.line, across + first_line, *depth
             b.ptx("copy_box", text + (";" if share is None else ", 3;"), start, tensor_map, full, *corner)
 
-    def _tensor_map(self, batch: Point, lines: int) -> tuple[ir.Array, list[Index]]:
+    def _tensor_map(self, batch: ElementEmitter, lines: int) -> tuple[ir.Array, list[Index]]:
         """A third axis with a step of one run reaches a matrix wherever in its buffer it starts."""
         b, matrix, access = batch.writer, self.operand.matrix, self.operand.padded_access
         assert matrix and access
@@ -89,7 +89,7 @@ class Tile:
             b.parameters[view] = ir.Array(b.fresh("map", numbered=True), view.buffer.dtype, "map", 0, written=False)
         return b.parameters[view], [batch.index(matrix.start // self.run)] * (matrix.start != 0)
 
-    def gather(self, batch: Point, to: Index, free: Index, summed: Index, thread: Index) -> None:
+    def gather(self, batch: ElementEmitter, to: Index, free: Index, summed: Index, thread: Index) -> None:
         """By the threads of a warpgroup, each of which asks for runs that it finds through the operand's index."""
         b, run, line = batch.writer, thread % RUNS, thread // RUNS
         slot = to + line * LINE_BYTES + b.name(b.index(run) ^ b.index(line % RUNS), RUNS) * 16

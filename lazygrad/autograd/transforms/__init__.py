@@ -1,0 +1,1 @@
+"""The function transforms that `func` publishes and `autograd.functional` builds on."""

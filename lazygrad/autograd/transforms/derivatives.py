@@ -1,0 +1,178 @@
+"""Products of a function's Jacobian with a vector, from either side, and gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from lazygrad.autograd.grad_mode import inference_mode, set_grad_enabled
+from lazygrad.core.base import Storage, mode
+from lazygrad.ops.creation import ones_like, zeros_like
+from lazygrad.ops.random.defaults import rewinder
+from lazygrad.tensors.tensor import Tensor
+from lazygrad.transforms.forward import Forward
+from lazygrad.transforms.pullback import pullback
+from lazygrad.trees import TreeSpec, tree_flatten, tree_map
+
+Function = Callable[..., Any]
+Positions = int | tuple[int, ...]
+
+
+@contextlib.contextmanager
+def _outside_inference() -> Iterator[None]:
+    """A transform differentiates its own function, whatever the caller has turned off."""
+    enabled = mode.grad
+    with inference_mode(False), set_grad_enabled(enabled):
+        yield
+
+
+@contextlib.contextmanager
+def _as_if_recorded(enabled: bool) -> Iterator[None]:
+    before, mode.as_if_recorded = mode.as_if_recorded, enabled
+    try:
+        yield
+    finally:
+        mode.as_if_recorded = before
+
+
+def tensors_of(tree: Any, what: str, error: type[Exception] = RuntimeError) -> tuple[list[Tensor], TreeSpec]:
+    leaves, structure = tree_flatten(tree)
+    for x in leaves:
+        if not isinstance(x, Tensor):
+            raise error(f"{what} must be tensors, not {type(x).__name__}")
+    return leaves, structure
+
+
+def _split(result: Any, has_aux: bool, name: str) -> tuple[list[Tensor], TreeSpec, list[Tensor], TreeSpec]:
+    """The leaves and the structure of a function's output, and of its auxiliary result."""
+    if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+        raise RuntimeError(f"{name}: with has_aux=True, the function must return a tuple (output, aux)")
+    output, aux = result if has_aux else (result, ())
+    outputs, structure = tensors_of(output, f"{name}: the function's outputs")
+    if not outputs:
+        raise RuntimeError(f"{name}: the function must return at least one tensor")
+    return outputs, structure, *tensors_of(aux, f"{name}: the auxiliary results")
+
+
+class Differentiated:
+    """One run of a function whose arguments and results are trees, ready for gradients to be pulled back through."""
+
+    def __init__(self, name: str, func: Function, primals: Sequence[Any], has_aux: bool) -> None:
+        self.inputs, self.input_tree = tensors_of(tuple(primals), f"{name}: the differentiated arguments", ValueError)
+        self._always_records = name == "grad"  # in PyTorch
+
+        def flat(variables: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            result = func(*self.input_tree.unflatten(variables))
+            outputs, self.output_tree, aux, self._aux_tree = _split(result, has_aux, name)
+            return outputs, aux
+
+        with _outside_inference():
+            self._pullback = pullback(flat, self.inputs)
+        self.outputs = self._pullback.outputs
+        self.result = self.output_tree.unflatten(self.outputs)
+        self.aux = (self._aux_tree.unflatten(self._pullback.others),) if has_aux else ()
+
+    def pull(self, seeds: Sequence[Tensor | None], retain: bool = True, create: bool | None = None) -> list[Tensor]:
+        with _outside_inference(), _as_if_recorded(self._always_records or (mode.grad and create is None)):
+            found = self._pullback.pull(seeds, retain, create)
+            return [zeros_like(x) if g is None else g for x, g in zip(self.inputs, found, strict=True)]
+
+    def check_outputs_are_floats(self, name: str) -> None:
+        for y in self.outputs:
+            if not y.dtype.is_floating_point:
+                raise RuntimeError(f"{name}: the function's outputs must be floating point, not {y.dtype.name}")
+
+
+def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """The result, and a function from its gradient to those of the primals."""
+    run = Differentiated("vjp", func, primals, has_aux)
+    run.check_outputs_are_floats("vjp")
+
+    def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> tuple[Any, ...]:
+        seeds, structure = tree_flatten(cotangents)
+        if structure != run.output_tree:
+            raise RuntimeError("vjp: the cotangents must have the structure of the function's output")
+        return run.input_tree.unflatten(run.pull(seeds, retain_graph, create_graph))
+
+    return run.result, pull, *run.aux
+
+
+def with_some(func: Function, argnums: Positions, args: Sequence[Any], kwargs: Any) -> tuple[Function, tuple[Any, ...]]:
+    """The function of the arguments at some positions, and those arguments."""
+    given = (argnums,) if isinstance(argnums, int) else argnums
+    if not (isinstance(given, tuple) and given and all(isinstance(i, int) for i in given)):
+        raise RuntimeError(f"argnums must be an int or a tuple of some, not {argnums!r}")
+    if not all(-len(args) <= i < len(args) for i in given):
+        raise RuntimeError(f"argnums is {argnums}, but there are only {len(args)} positional arguments")
+    positions = [i % len(args) for i in given]
+    if len(set(positions)) < len(positions):
+        raise RuntimeError(f"argnums must name each argument once, but is {argnums}")
+
+    def partly(*chosen: Any) -> Any:
+        replaced = dict(zip(positions, chosen, strict=True))
+        return func(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
+
+    return partly, tuple(args[i] for i in positions)
+
+
+def grad_and_value(func: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+    """A function that gives the gradient of a scalar function for some of its arguments, and then its result."""
+
+    @functools.wraps(func)
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        run = Differentiated("grad", *with_some(func, argnums, args, kwargs), has_aux)
+        if not isinstance(run.result, Tensor) or run.result.ndim:
+            raise RuntimeError("grad: the function must return a tensor of no dimensions. For others, use jacrev.")
+        found = run.input_tree.unflatten(run.pull([ones_like(run.result)]))
+        return found[0] if isinstance(argnums, int) else found, (run.result, *run.aux) if has_aux else run.result
+
+    return transformed
+
+
+def grad(func: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+    """A function that gives the gradient of a scalar function for some of its arguments."""
+
+    @functools.wraps(func)
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        gradient, value = grad_and_value(func, argnums, has_aux)(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return transformed
+
+
+def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False) -> tuple[Any, ...]:
+    """The result, and its derivative along the tangents, from one pass in forward mode."""
+    if not isinstance(primals, tuple):
+        raise RuntimeError(f"jvp: the primals must be a tuple of arguments, not {type(primals).__name__}")
+    (inputs, structure), (seeds, other) = tensors_of(primals, "jvp: primals"), tensors_of(tangents, "jvp: tangents")
+    if structure != other or not inputs:
+        raise RuntimeError("jvp: the primals and the tangents must have one structure, with at least one tensor")
+    level = Forward()
+    with _outside_inference():
+        with level.opened():
+            duals = [*map(level.dual, inputs, seeds)]
+            outputs, output_tree, aux, aux_tree = _split(func(*structure.unflatten(duals)), has_aux, "jvp")
+            storages: dict[Storage, Tensor] = {}
+            pushed = [level.placed_tangent(y, storages) for y in outputs]
+        level.release([*outputs, *aux])
+        if strict and any(tangent is None for tangent in pushed):
+            raise RuntimeError("jvp: an output does not depend on the inputs, which strict=True does not allow")
+        pushed = [zeros_like(y) if tangent is None else tangent for y, tangent in zip(outputs, pushed, strict=True)]
+    return output_tree.unflatten(outputs), output_tree.unflatten(pushed), *[aux_tree.unflatten(aux)] * has_aux
+
+
+def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
+    """The result, and a function from tangents to its derivative along them. That runs `func` again, as it ran now."""
+    point, rewind = tree_map(Tensor.clone, primals), rewinder()
+
+    def push(*tangents: Any) -> Any:
+        resume = rewinder()
+        rewind()
+        try:
+            return jvp(func, tree_map(Tensor.clone, point), tangents)[1]
+        finally:
+            resume()
+
+    return func(*primals), push

@@ -1,0 +1,1 @@
+"""What a tensor is made of: storage, views and strides, gradient history, and the means to define an operation."""

@@ -1,0 +1,1 @@
+"""Views and writes: how tensors that share a storage see each other's changes."""

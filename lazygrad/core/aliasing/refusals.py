@@ -1,0 +1,98 @@
+"""Writes that depend on a deferred check. If the check fails, the device keeps the old values."""
+
+from __future__ import annotations
+
+from lazygrad.core import deferred_checks
+from lazygrad.core.base import wrap
+from lazygrad.core.composite import composite
+from lazygrad.engine.record import checks
+from lazygrad.engine.record.checks import Checks
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.recorder import lock, record
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, placeholder, where
+
+
+@composite
+def _unless_failed(flag: Value, new: Value, old: Value) -> Value:
+    return where(flag.eq(0), new, old)
+
+
+@composite
+def _zero_if_failed(flag: Value, x: Value) -> Value:
+    return where(flag.eq(0), x, build.full((), 0, x.dtype))
+
+
+def refusable(new: Lazy, old: Lazy, is_state: bool, also: Checks = None) -> Lazy:
+    """What to write in place of `old`. State stays readable, and another tensor raises until the error is seen."""
+    doubts = checks.union(checks.pruned(new.checks and new.checks - (old.checks or frozenset())), also)
+    if (flag := deferred_checks.flag_of(doubts)) is None:
+        return new
+    result = _in_few_places(new, old, flag._value()) or _unless_failed(flag, wrap(new), wrap(old))._value()
+    marks = None if is_state else frozenset(x.refusal for x in checks.oldest_first(doubts))
+    result.checks = checks.union(old.checks, marks or None)
+    return result
+
+
+def withdrawn(gradient: Lazy) -> Lazy | None:
+    """A gradient that later ones can be added to: if a check fails, it counts as a refused write to zeros.
+
+    None if the program has caught such an error already, since PyTorch would then have made no gradient.
+    """
+    doubts = checks.oldest_first(frozenset(x for x in gradient.checks or () if x is x.check))
+    if not doubts:
+        return gradient
+    if any(x.is_seen for x in doubts):
+        return None
+    flag = 1 if any(x.failure for x in doubts) else deferred_checks.flag_of(frozenset(doubts))
+    if flag is None:  # another thread has seen them pass
+        return gradient
+    result = _zero_if_failed(flag, wrap(gradient))._value()
+    result.checks = frozenset(x.refusal for x in checks.oldest_first(gradient.checks))
+    return result
+
+
+def _in_few_places(new: Lazy, old: Lazy, flag: Lazy) -> Lazy | None:
+    """A scatter into `old` again, with the choice made for each element that it writes, so that it stays in place."""
+    with lock:  # a flush in another thread drops the operands
+        while new.is_call and new.action.is_identity:
+            new = new.inputs[0]
+        traced_op, operands, numbers = new.action, new.inputs, new.numbers
+    if not (isinstance(traced_op, TracedOp) and operands and operands[0] is old):
+        return None
+    if "refusable" not in traced_op.derived:
+        traced_op.derived["refusable"] = _refusable_scatter(traced_op)
+    guarded = traced_op.derived["refusable"]
+    return guarded and record(guarded, (*operands, flag), numbers, new.site)[0]
+
+
+def _without_reshapes(x: Value) -> Value:
+    while x.op is Op.RESHAPE:
+        x = x.inputs[0]
+    return x
+
+
+def _neutral(combine: Op, dtype: dtypes.DType) -> dtypes.Number:
+    """What changes no bit. To add 0.0 would turn -0.0 into it."""
+    return -0.0 if combine is Op.ADD and dtype.is_floating_point else build.identity(combine, dtype)
+
+
+def _refusable_scatter(traced_op: TracedOp) -> TracedOp | None:
+    """The same call with a flag after its tensors. None unless it is one scatter into its first operand."""
+    body, flag = traced_op.body, placeholder((), dtypes.int32)
+    scatter = _without_reshapes(body.outputs[0])
+    if scatter.op is not Op.SCATTER or _without_reshapes(scatter.inputs[0]) is not body.inputs[0]:
+        return None
+    (base, values, *coordinates), (combine,) = scatter.inputs, scatter.attrs
+    idle = (
+        build.gather(base, coordinates)
+        if combine is None
+        else build.full((), _neutral(combine, base.dtype), base.dtype)
+    )
+    guarded = scatter.with_inputs([base, where(flag.eq(0), values, idle), *coordinates])
+    inputs = (*body.inputs[: traced_op.arity], flag, *body.inputs[traced_op.arity :])
+    graph = Graph(inputs, (build.reshape(guarded, body.outputs[0].shape),))
+    return TracedOp(traced_op.name, graph, traced_op.device, traced_op.changing, True)

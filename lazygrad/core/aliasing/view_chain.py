@@ -1,0 +1,44 @@
+"""The views that lead from a cell's value to a tensor. A view shares its source's chain, so it costs one link."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph.dtypes import Number
+
+ViewStep: TypeAlias = tuple[TracedOp, tuple[Number, ...]]
+ViewChain: TypeAlias = "Link | tuple[()]"
+
+
+class Link:
+    """The last step of a chain. It iterates and compares as the tuple of all steps would."""
+
+    __slots__ = ("before", "step", "permutes", "strides")
+
+    def __init__(self, before: ViewChain, step: ViewStep) -> None:
+        self.before, self.step = before, step
+        self.permutes: bool = step[0].permutes or (before.permutes if before else False)
+        self.strides: tuple[int, ...] | None = None  # once they have been asked for
+
+    def __iter__(self) -> Iterator[ViewStep]:
+        steps = []
+        link: ViewChain = self
+        while link:
+            steps.append(link.step)
+            link = link.before
+        return reversed(steps)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Link) and [*self] == [*other])
+
+    def __hash__(self) -> int:
+        return hash(self.step)
+
+
+def chain_of(steps: Iterable[ViewStep]) -> ViewChain:
+    chain: ViewChain = ()
+    for step in steps:
+        chain = Link(chain, step)
+    return chain

@@ -1,0 +1,266 @@
+"""Views: how tensors that share a cell see each other's changes."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+from lazygrad.core.aliasing import storage_formulas
+from lazygrad.core.aliasing.view_chain import Link, ViewStep, chain_of
+from lazygrad.core.aliasing.write_back import follow, places, reverse, written
+from lazygrad.core.base import Storage, TensorBase, mode, note_history, wrap
+from lazygrad.core.composite import Composite, composite
+from lazygrad.core.gradients.history import Node, apply
+from lazygrad.core.layout.geometry import Geometry
+from lazygrad.core.layout.strides import Forwarding, geometry_of, root_storage, storage_offset
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph import build
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class View(Composite):
+    """A composite whose result shares its operand's storage. It takes one tensor, and applies only views to it."""
+
+    def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Tensor:
+        (source,) = tensors
+        storage = source._storage
+        if (shared := storage.shared) is None:
+            seen = storage.value  # first, so that a write by another thread makes the view stale
+            (result,) = apply(traced_op, tensors, numbers)
+            result._viewed = (seen, result._storage.value)
+        else:
+            (result,) = apply(traced_op, [shared.stand_in(source)], numbers)
+            result._viewed = (shared.stamp, None)  # type: ignore[assignment]
+        if source._storage is not storage:  # to take its value has moved it to storage that has grown
+            return self.finish(traced_op, tensors, numbers)
+        result._storage, result._chain = storage, Link(source._chain, (traced_op, numbers))
+        result._counts_writes = source._counts_writes
+        if mode.grad:
+            result._base = source if source._base is None else source._base
+        else:
+            result._cut_from = source._cut_from or ref(source if source._base is None else source._base)
+            if source._requires_grad and not mode.levels:
+                result._requires_grad = True
+        return result
+
+    def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> TracedOp:
+        traced_op = super()._trace(kinds, static)
+        traced_op.layout, traced_op.has_layout, traced_op.derived["static"] = None, False, static
+        return traced_op
+
+
+def view(formula: Callable[..., Value]) -> View:
+    return View(formula)
+
+
+_as_strided = View(storage_formulas.as_strided)
+_view_dtype = View(storage_formulas.view_dtype)
+
+
+def _copy(x: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    return x.to(dtype).broadcast_to(shape)
+
+
+fitted = composite(_copy)
+_same = View(lambda x: x, "alias")
+
+TIED = (
+    "a view that a custom Function or a module's backward hook has made, and it or its base is modified inplace. "
+    "The gradient would bypass that Function or hook. Clone the tensor before the write."
+)
+
+
+class _Outdated(Node):
+    """The history of a `tied_view` whose storage has been written to."""
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        raise RuntimeError(f"a gradient has reached {TIED}")
+
+
+def tied_view(x: Tensor, edge: tuple[Node, int]) -> Tensor:
+    """A view of all of `x` with that history, which holds only until the storage is written to."""
+    result = _same(alias(x))
+    result._result_of, result._requires_grad, result._base = edge, True, None
+    result._tied_version, result._counts_writes = x._storage.version, x._counts_writes
+    note_history(result)
+    return result
+
+
+def detach(input: Tensor) -> Tensor:
+    result = alias(input)
+    if input._requires_grad and input._result_of is None and input._cut_from is None:
+        input._storage.is_state = True  # a write through the result still goes to a parameter
+    if input._counts_writes is not True:
+        result._counts_writes = input._counts_writes
+    return mode.levels[-1].detach(result) if mode.levels else result
+
+
+class Aliasing(TensorBase):
+    def _replay(self) -> Lazy:
+        """Take the view again, of what the cell holds now."""
+        base, seen = live_base(self), self._storage.value
+        enabled, mode.grad = mode.grad, True
+        try:
+            fresh = follow(wrap(seen), [*self._chain])[-1] if base is None else _taken_from(base, self)
+        finally:
+            mode.grad = enabled
+        if base is not None:
+            self._result_of, self._requires_grad = fresh._result_of, fresh._requires_grad
+        elif self._tied_version not in (None, self._storage.version) and self._result_of is not None:
+            # Without the edge, `autograd.grad` would skip the node as one that leads to none of its inputs.
+            self._result_of = (_Outdated([self._result_of], [self._spec]), 0)
+        value = fresh._value()
+        self._viewed = (seen, value)
+        return value
+
+
+def share(target: TensorBase, source: TensorBase) -> None:
+    """Give `target` the storage of `source`, and none of its history."""
+    target._storage, target._spec, target._chain = source._storage, source._spec, source._chain
+    target._viewed, target._base = source._viewed, None
+
+
+def alias(x: TensorBase) -> Tensor:
+    """A detached tensor with the same storage."""
+    result = object.__new__(TensorBase.tensor_type)
+    share(result, x)
+    return result
+
+
+def strided_view(x: Tensor, part: Geometry, start: int) -> Tensor:
+    """A view inside `x`, which is dense. `start` counts from the first element of `x`."""
+    return _as_strided(x, start, order=geometry_of(x).order, shape=part.shape, strides=part.strides)
+
+
+def dtype_view(x: Tensor, dtype: DType) -> Tensor:
+    """The same bytes, with no history. `x` has the dtype of its cell, and no two of its elements share a place."""
+    return alias(x if dtype is x.dtype else _view_dtype(alias(x), dtype=dtype))
+
+
+def whole(storage: Storage) -> Tensor:
+    """A cell's value as a tensor that shares it."""
+    result = object.__new__(TensorBase.tensor_type)
+    result._storage, result._spec = storage, storage.spec
+    return result
+
+
+def flat_storage(x: TensorBase, dtype: DType | None = None) -> Tensor:
+    """The whole storage of `x` as a vector in PyTorch's order of memory, in the dtype of `x` by default.
+
+    It shares that storage, and has no history.
+    """
+    owner, dtype = whole(root_storage(x)), dtype or x.dtype
+    spare = owner._spec.nbytes % dtype.itemsize // owner.dtype.itemsize
+    return dtype_view(strided_view(owner, Geometry((owner.shape.numel() - spare,), (1,)), 0), dtype)
+
+
+def follow_growth(x: TensorBase) -> Storage:
+    """If the storage of `x` has grown, make `x` a view of the new cell. Returns its cell."""
+    if isinstance(x._storage, Forwarding) and x._storage.is_for_good:
+        part = x._storage.part
+        x._storage, x._chain, x._viewed = part._storage, chain_of([*part._chain, *x._chain]), None
+    return x._storage
+
+
+def live_base(x: TensorBase) -> Tensor | None:
+    """A base that was given other storage, or another view of its storage, is a base no longer."""
+    base = x._base
+    if base is not None and base._base is not None:
+        base = base._base  # `as_strided_` has made a view of it
+    if base is None or (base._storage is not x._storage and follow_growth(base) is not follow_growth(x)):
+        return None
+    if not base._chain or leads_to(base, x):
+        return base
+    return base if not x._chain or _is_by_strides(_fork(base, x)[1]) else None  # with no chain, `resize_` has grown it
+
+
+def _is_by_strides(steps: Iterable[ViewStep]) -> bool:
+    return any(traced_op.name == _as_strided.name for traced_op, _ in steps)
+
+
+def prepare_write(x: TensorBase) -> None:
+    """The history of `as_strided` leads to its input alone. That of a write leads to all that it covers of the base."""
+    if _is_by_strides(x._chain):
+        x._viewed = None
+
+
+def leads_to(start: TensorBase, end: TensorBase) -> bool:
+    """Whether one tensor can be taken as a view of another with the same cell."""
+    return all(reverse(traced_op) for traced_op, _ in _fork(start, end)[0])
+
+
+def _fork(a: TensorBase, b: TensorBase) -> tuple[list[ViewStep], list[ViewStep]]:
+    """The steps of each tensor after those that they share."""
+    first, second = [*a._chain], [*b._chain]
+    shared = len([*itertools.takewhile(bool, map(operator.eq, first, second))])
+    return first[shared:], second[shared:]
+
+
+def _steps(base: TensorBase, x: TensorBase) -> list[ViewStep] | None:
+    """From a live base to its view. They first undo what has reshaped the base in place since the view was taken.
+
+    None if the way leads through parts of the storage that are not the base's.
+    """
+    if not base._chain:
+        return [*x._chain]
+    since, own = _fork(base, x)
+    back = [(step, numbers) for traced_op, numbers in reversed(since) if (step := reverse(traced_op))]
+    return back + own if len(back) == len(since) else None
+
+
+def _taken_from(base: Tensor, x: TensorBase) -> Tensor:
+    steps = _steps(base, x)
+    if steps is None:
+        return through_storage(base, x)
+    # With no steps, the base has since been reshaped in place to be just this view.
+    return follow(base, steps)[-1] if steps else fitted(base, shape=x.shape, dtype=x.dtype)
+
+
+def written_base(base: Tensor, view: Tensor, new: Tensor) -> Tensor:
+    """A live base, with `new` in the place of its view."""
+    steps = _steps(base, view)
+    if steps is None:
+        part, start = geometry_of(view), storage_offset(view) - storage_offset(base)
+        if not (geometry_of(base).is_dense and 0 <= start <= base.shape.numel() - part.reach):
+            raise NotImplementedError(
+                "a write that records history is not supported through a result of `as_strided` that reaches outside "
+                "its base, or whose base has gaps"
+            )
+        steps = [_last_step(strided_view(alias(base), part, start))]
+    return written(base, steps, new)
+
+
+def written_storage(view: Tensor, new: Tensor) -> Tensor:
+    """The value of a view's cell, with `new` in the place of the view."""
+    return written(wrap(view._storage.value), [*view._chain], new)
+
+
+def _last_step(x: Tensor) -> ViewStep:
+    assert x._chain
+    return x._chain.step
+
+
+def through_storage(source: Tensor, x: TensorBase) -> Tensor:
+    """The values of `x`, with a history that leads to the elements of `source` that lie in the same places."""
+    line, part = flat_storage(source), geometry_of(source)
+    into = [_last_step(strided_view(line, part, storage_offset(source)))]
+    if part.may_overlap:
+        source = _sharing_gradient(source, places(line, into), count=line.shape[0])
+    out = _last_step(strided_view(line, geometry_of(x), storage_offset(x)))
+    return follow(written(line, into, source), [out])[-1]
+
+
+@composite
+def _sharing_gradient(x: Value, places: Value, *, count: int) -> Value:
+    """`x`. Elements that have one place share its gradient equally."""
+    uses = build.scatter(build.full([count], 0, places.dtype), [places], build.full((), 1, places.dtype), Op.ADD)
+    return build.with_gradient(x, lambda g, y, x, uses: [g / uses.to(g.dtype)], x, build.gather(uses, [places]))

@@ -1,0 +1,126 @@
+"""Carries a new value back through a chain of views, to the value that they were taken of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from lazygrad.core.aliasing.storage_formulas import INTEGERS, view_dtype
+from lazygrad.core.aliasing.view_chain import ViewStep
+from lazygrad.core.base import mode
+from lazygrad.core.composite import composite
+from lazygrad.core.deferred_checks import check_range, depend
+from lazygrad.core.gradients.history import apply
+from lazygrad.core.layout.rules.views import view_nodes
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.dtypes import DType, int64
+from lazygrad.graph.graph import Graph, rewrite
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, placeholder
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_UNDO: dict[Op, Callable[[Value, Value], Value]] = {
+    Op.RESHAPE: lambda node, new: build.reshape(new, node.inputs[0].shape),
+    Op.PERMUTE: lambda node, new: build.permute(new, build.inverse(node.attrs[0])),
+    Op.SLICE: lambda node, new: build.update_axis(node.inputs[0], new, node.attrs[0], node.inputs[1], node.attrs[1]),
+}
+
+
+def follow(start: Tensor, steps: Sequence[ViewStep]) -> list[Tensor]:
+    """`start`, and the result of each step in turn."""
+    trail = [start]
+    for traced_op, numbers in steps:
+        trail += apply(traced_op, trail[-1:], numbers)
+    return trail
+
+
+def _inverse(traced_op: TracedOp) -> TracedOp | None:
+    """From a view's operand and a new value for its result, the new operand. None if it has no plain inverse."""
+    if "write" not in traced_op.derived:
+        nodes, (old, *numbers), result = view_nodes(traced_op), traced_op.body.inputs, traced_op.body.outputs[0]
+        new = given = placeholder(result.shape, result.dtype)
+        inverse = None
+        if all(node.op in _UNDO for node in nodes):
+            for node in reversed(nodes):
+                new = _UNDO[node.op](node, new)
+            graph = Graph((old, given, *numbers), tuple(rewrite([new], {})))
+            inverse = TracedOp("write", graph, traced_op.device, traced_op.changing, True)
+        traced_op.derived["write"] = inverse
+    return traced_op.derived["write"]
+
+
+def reverse(traced_op: TracedOp) -> TracedOp | None:
+    """The view that leads back from a view's result to its operand. None if it drops or repeats elements."""
+    if "reverse" not in traced_op.derived:
+        back = None
+        if all(node.op is not Op.SLICE for node in view_nodes(traced_op)) and (write := _inverse(traced_op)):
+            graph = Graph(write.graph.inputs[1:], write.graph.outputs)  # nothing of the old operand is left
+            back = TracedOp(traced_op.name, graph, traced_op.device, traced_op.changing, True)
+        traced_op.derived["reverse"] = back
+    return traced_op.derived["reverse"]
+
+
+def _retyped(steps: Sequence[ViewStep], dtype: DType) -> list[ViewStep]:
+    """The same views, of another dtype."""
+    for traced_op, _ in steps:
+        if ("retyped", dtype) not in traced_op.derived:
+            old, *numbers = traced_op.body.inputs
+            result = given = placeholder(old.shape, dtype)
+            for node in view_nodes(traced_op):
+                result = Value(node.op, (result, *node.inputs[1:]), node.attrs, node.shape, dtype)
+            graph = Graph((given, *numbers), (result,))
+            retyped = TracedOp(traced_op.name, graph, traced_op.device, traced_op.changing, True)
+            traced_op.derived["retyped", dtype] = retyped
+    return [(traced_op.derived["retyped", dtype], numbers) for traced_op, numbers in steps]
+
+
+@composite
+def _places(*, shape: tuple[int, ...]) -> Value:
+    return build.reshape(build.iota(build.product(shape)), shape)
+
+
+def places(whole: Tensor, steps: Sequence[ViewStep]) -> Tensor:
+    """The row-major position in `whole` of each element that the steps lead to."""
+    return follow(_places(shape=tuple(whole.shape), device=whole._spec.device), _retyped(steps, int64))[-1]
+
+
+@composite
+def _write(old: Value, places: Value, new: Value) -> Value:
+    return build.reshape(build.scatter(build.reshape(old, [old.numel]), [places], new), old.shape)
+
+
+_as_dtype = composite(view_dtype)
+
+
+def written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
+    """`old`, with `new` where the steps lead."""
+    if not steps:
+        return new
+    if old._spec.dtype is not new._spec.dtype:
+        return _written_as_bits(old, steps, new)
+    inverses = [inverse for traced_op, _ in steps if (inverse := _inverse(traced_op))]
+    if len(inverses) < len(steps):
+        return _write(old, places(old, steps), new)
+    # A write that covers all must let go of the old value, unless that is owed a gradient of zeros or is a batch.
+    may_drop = not (mode.levels or old._requires_grad or new._requires_grad)
+    trail = zip(inverses, follow(old, steps[:-1]), steps, strict=True)
+    for inverse, before, (traced_op, numbers) in reversed(list(trail)):
+        back = reverse(traced_op) if may_drop else None
+        (new,) = apply(inverse, [before, new], numbers) if back is None else apply(back, [new], numbers)
+    return new
+
+
+def _written_as_bits(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
+    """For steps of which one changes the dtype. They go on in integers, which keep every bit that is not written."""
+    at = next(at for at, (traced_op, _) in enumerate(steps) if traced_op.specs[0].dtype is new.dtype)
+    before, integer = steps[:at], INTEGERS[new.dtype.itemsize]
+    bits = _as_dtype(follow(old, before)[-1], dtype=integer)
+    bits = written(bits, _retyped(steps[at + 1 :], integer), _as_dtype(new, dtype=integer))
+    result = _as_dtype(bits, dtype=old.dtype)
+    if old.dtype is dtypes.bool:
+        message = "storage that was made as bool cannot hold bytes other than 0 and 1; make it as uint8"
+        result = depend(result, check_range(_as_dtype(bits, dtype=dtypes.uint8), 0, 2, message, NotImplementedError))
+    return written(old, before, result)

@@ -1,0 +1,149 @@
+"""What a tensor is made of: a shared cell, a chain of views of that cell, and a place in gradient history."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import ref
+
+from lazygrad.core.aliasing.view_chain import ViewChain
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import Size, Spec
+from lazygrad.graph.dtypes import DType
+
+if TYPE_CHECKING:
+    from lazygrad.core.gradients.history import Node
+    from lazygrad.tensors.tensor import Tensor
+
+# Where a gradient goes: to one result of a node, to a leaf tensor, or nowhere.
+Edge: TypeAlias = "tuple[Node, int] | Tensor | None"
+
+
+class _Mode(threading.local):
+    grad = True
+    inference = False
+    observer: Any = None  # in anomaly mode, what is told of each node
+    tracked: list[ref[Tensor]] | None = None  # in a reentrant checkpoint, the tensors that have got a history
+    as_if_recorded = False  # in a backward pass that PyTorch would record, though nothing can use its history
+    levels: tuple[Any, ...] = ()  # the transforms that are running, such as `vmap`, outermost first
+
+
+mode = _Mode()
+inferring: set[int] = set()  # the threads that are in inference mode, which spares the others a look at `mode`
+tracking: list[int] = []  # in the same way, an item for each block that has set `mode.tracked`
+INFERENCE = -(1 << 62)  # the first version of a cell that inference mode made
+
+
+class Storage:
+    """The storage that a tensor shares with its views. A write points it at a new value; readers keep the old."""
+
+    __slots__ = ("value", "version", "strides", "shared", "is_state", "owner", "__weakref__")
+
+    owner: Any  # only a subclass sets it
+
+    def __init__(self, value: Lazy) -> None:
+        self.value = value
+        self.version = 0
+        self.strides: tuple[int, ...] | None = None  # that PyTorch would give the value, unless they are row-major
+        self.shared: Any = None  # a `Sharing`, while other libraries or processes can reach its memory
+        self.is_state = False  # of a parameter or a buffer
+
+    @property
+    def spec(self) -> Spec:
+        return self.value.spec
+
+    def check_resizable(self) -> None:
+        """Raises if others can see the memory."""
+
+
+class OwnVersion:
+    """The version counter of `x.data` and its views. Added to a cell's version, it counts the write in its stead."""
+
+    count = 0
+
+    def __radd__(self, version: int) -> int:
+        self.count += 1
+        return version
+
+
+class TensorBase:
+    """The state of `Tensor`. The defaults stand on the class, so that making a tensor sets two attributes."""
+
+    tensor_type: type[Tensor]
+
+    _storage: Storage
+    _spec: Spec
+    _chain: ViewChain = ()
+    _viewed: tuple[Lazy, Lazy] | None = None  # the cell's value, and this view of it
+    _base: Tensor | None = None  # the tensor whose history a write to this view changes
+    # A view taken with history off has a weak reference in place of `_base`. It requires grad if that tensor does, and
+    # a gradient that reaches it is dropped.
+    _cut_from: Callable[[], Tensor | None] | None = None
+    _requires_grad = False
+    _result_of: tuple[Node, int] | None = None
+    _counts_writes: bool | OwnVersion = True  # each write adds it to the cell's version
+    _tied_version: int | None = None  # of a view with a history of its own, the version that it is the history of
+    _grad: Tensor | None = None
+    _hooks: dict[Any, Any] | None = None  # of a leaf, on its gradient
+    _after_hooks: dict[Any, Any] | None = None  # of a leaf, called once its `grad` is updated
+    _retains_grad = False
+
+    @property
+    def shape(self) -> Size:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._spec.shape)
+
+    def _value(self) -> Lazy:
+        storage, viewed = self._storage, self._viewed
+        if not self._chain:
+            return storage.value
+        if (shared := storage.shared) is not None:
+            return shared.take(self)
+        return self._replay() if viewed is None or viewed[0] is not storage.value else viewed[1]
+
+    def _edge(self) -> Edge:
+        if self._base is not None:  # a write to the base gives its views a new history
+            if (shared := self._storage.shared) is None:
+                self._value()
+            else:
+                shared.renew_history(self)
+        elif self._tied_version is not None:
+            self._value()
+        if not self._requires_grad:
+            return None
+        return self if self._result_of is None else self._result_of  # type: ignore[return-value]
+
+    def _replay(self) -> Lazy:
+        raise NotImplementedError  # views.Aliasing has it
+
+
+def note_history(x: Tensor) -> None:
+    """For a tensor that gets its history other than as the result of a composite."""
+    if mode.tracked is not None:
+        mode.tracked.append(ref(x))
+
+
+_new = object.__new__
+
+
+def wrap(value: Lazy, edge: tuple[Node, int] | None = None) -> Tensor:
+    """A new tensor with storage of its own."""
+    tensor = _new(TensorBase.tensor_type)
+    tensor._storage = storage = _new(Storage)  # its `__init__` would double the cost of this function
+    storage.value, storage.is_state = value, False
+    storage.version = INFERENCE if inferring and mode.inference else 0
+    storage.strides = storage.shared = None
+    tensor._spec = value.spec
+    if edge is not None:
+        tensor._result_of, tensor._requires_grad = edge, True
+        if tracking:
+            note_history(tensor)
+    return tensor

@@ -1,0 +1,206 @@
+"""Turns a formula over graph values into an operation on tensors that is traced once for each signature."""
+
+from __future__ import annotations
+
+import math
+import numbers as abstract
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+
+from lazygrad.core.base import TensorBase
+from lazygrad.core.gradients.history import apply
+from lazygrad.core.layout import strides
+from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.graph import dtypes
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, constant, placeholder
+from lazygrad.runtime.backends import default_device_name
+
+MAX_TRACED_OPS = 2048  # of one composite
+
+
+class ChangingFloat(float):
+    """A number that is expected to differ between steps, so that no kernel should have it as a constant."""
+
+
+class ChangingInt(int):
+    """As `ChangingFloat`."""
+
+
+class StandIn:
+    """Takes the place of a number, and gives operations its `operand`."""
+
+    operand: ChangingFloat | ChangingInt
+
+    def use(self) -> Any:
+        """The number itself."""
+        raise NotImplementedError
+
+
+_NUMBERS: dict[Any, dtypes.DType] = {
+    bool: dtypes.bool,
+    int: dtypes.int64,
+    float: dtypes.float64,
+    ChangingInt: dtypes.int64,
+    ChangingFloat: dtypes.float64,
+}
+
+
+class StateUpdate(NamedTuple):
+    """A formula's result that is the next state of an operand. It keeps the old one if its work runs out of memory."""
+
+    new: Value
+    old: Value
+
+
+class Composite:
+    """Positional arguments are operands: tensors, Python numbers or None. Keyword arguments are static.
+
+    The formula sees a tensor as a `Value`, and a number as a weak `Value`, so a new number needs no new trace.
+    Static arguments must be hashable, and should not be floats. The keyword `device` takes a device's name, for
+    a call that has no tensor; the formula does not see it. The formula returns a `Value` or a tuple of them.
+    Called with `Value`s, from another formula, a composite is just its formula.
+    """
+
+    everyone: WeakSet[Composite] = WeakSet()
+    writable_rank: Callable[[Sequence[Value]], float] = staticmethod(lambda operands: math.inf)
+
+    def __init__(self, formula: Callable[..., Any], name: str | None = None) -> None:
+        self.formula = formula
+        self.name = name or formula.__name__.strip("_")
+        self.traced_ops: dict[tuple[Any, ...], TracedOp] = {}
+        self.everyone.add(self)
+
+    def __call__(self, *operands: Any, **static: Any) -> Any:
+        kinds: list[Any] = []
+        tensors: list[Any] = []
+        numbers: tuple[Any, ...] = ()
+        for x in operands:
+            if isinstance(x, TensorBase):
+                tensors.append(x)
+                kinds.append(x._spec)
+            elif x is None:
+                kinds.append(None)
+            elif (kind := type(x)) in _NUMBERS and (kind is not int or -(1 << 63) <= x < 1 << 63):
+                numbers += (x,)
+                kinds.append(kind)
+            elif any(isinstance(y, Value) for y in operands):
+                return self.formula(*(y if y is None else constant(y) for y in operands), **static)
+            else:
+                return self(*map(self._plain, operands), **static)
+        key = (*kinds, *static.items(), *map(type, static.values())) if static else tuple(kinds)
+        traced_op = self.traced_ops.get(key)
+        if traced_op is None:
+            if len({x._spec.device for x in tensors}) > 1:
+                return self(*self._on_one_device(operands), **static)
+            if any(map(_has_tensor, static.values())):
+                return self(*operands, **{name: self._read(name, x) for name, x in static.items()})
+            if len(self.traced_ops) >= MAX_TRACED_OPS:
+                self.traced_ops.clear()
+            traced_op = self.traced_ops[key] = self._trace(kinds, static)
+        return self.finish(traced_op, tensors, numbers)
+
+    def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Any:
+        results = apply(traced_op, tensors, numbers)
+        return results[0] if traced_op.single else tuple(results)
+
+    def _plain(self, x: Any) -> Any:
+        if isinstance(x, StandIn):
+            return x.operand
+        if x is None or isinstance(x, TensorBase | bool | ChangingFloat | ChangingInt):
+            return x
+        if isinstance(x, abstract.Integral):
+            if not -(1 << 63) <= int(x) < 1 << 63:
+                raise OverflowError(f"{self.name}: {x} does not fit in 64 bits")
+            return int(x)
+        if isinstance(x, abstract.Real | np.bool_):
+            return bool(x) if isinstance(x, np.bool_) else float(x)
+        raise TypeError(f"{self.name}: an operand must be a tensor or a number, not {type(x).__name__}")
+
+    def _read(self, name: str, static: Any) -> Any:
+        """As in PyTorch, a tensor of one element may stand for a size or an axis."""
+        if isinstance(static, TensorBase):
+            if static.shape.numel() != 1:
+                raise TypeError(f"{self.name}: {name} takes numbers, not a tensor of shape {tuple(static.shape)}")
+            return static.item()  # type: ignore[attr-defined]
+        return tuple(self._read(name, x) for x in static) if _has_tensor(static) else static
+
+    def _on_one_device(self, operands: Sequence[Any]) -> list[Any]:
+        """As in PyTorch, a zero-dimensional CPU tensor may meet tensors of another device."""
+        tensors = [x for x in operands if isinstance(x, TensorBase)]
+        devices = list(dict.fromkeys(x._spec.device for x in tensors if x.ndim or x._spec.device != "cpu"))
+        if len(devices) > 1:
+            raise RuntimeError(f"{self.name}: Expected all tensors to be on the same device, but found {devices}")
+        return [x.to(devices[0]) if hasattr(x, "_spec") else x for x in operands]
+
+    def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> TracedOp:
+        operands = [_operand(kind) for kind in kinds]
+        specs = [kind for kind in kinds if isinstance(kind, Spec)]
+        device = static.pop("device", None) or (specs[0].device if specs else default_device_name())
+        try:
+            results = self.formula(*operands, **{name: _without_stand_ins(x) for name, x in static.items()})
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            error.args = (f"{self.name}: {error}",)
+            raise
+        single = isinstance(results, Value | StateUpdate)
+        results = [results] if single else results
+        outputs = tuple(x.to(x.dtype) for x in (y.new if isinstance(y, StateUpdate) else y for y in results))
+        inputs = sorted((x for x in operands if x is not None), key=lambda x: x.weak)
+        changing = [kind in (ChangingFloat, ChangingInt) for kind in kinds if kind in _NUMBERS]
+        traced_op = TracedOp(self.name, Graph(tuple(inputs), outputs), device, changing, single)
+        places = {x: place for place, x in enumerate(inputs)}
+        traced_op.revises = {n: places[x.old] for n, x in enumerate(results) if isinstance(x, StateUpdate)}
+        traced_op.writable_rank = self.writable_rank(inputs)
+        strides.attach_layout(traced_op, kinds, static)
+        return traced_op
+
+
+def _has_tensor(static: Any) -> bool:
+    return any(map(_has_tensor, static)) if isinstance(static, tuple) else isinstance(static, TensorBase)
+
+
+def _without_stand_ins(static: Any) -> Any:
+    if type(static) is tuple:
+        return tuple(map(_without_stand_ins, static))
+    return static.use() if isinstance(static, StandIn) else static
+
+
+def _operand(kind: Any) -> Value | None:
+    if isinstance(kind, Spec):
+        return placeholder(kind.shape, kind.dtype)
+    return None if kind is None else Value(Op.INPUT, (), (), (), _NUMBERS[kind], weak=True)
+
+
+def composite(formula: Callable[..., Any]) -> Composite:
+    """The formula's name, less its underscores, names the operation in errors and in kernels."""
+    return Composite(formula)
+
+
+def allowing_writes(operation: Composite) -> Composite:
+    """For one whose gradient reads a tensor that PyTorch's does not, so that a program may change it before `backward`.
+
+    That is safe for any operation, since a write makes a new value. The others raise only because PyTorch does.
+    """
+    operation.writable_rank = lambda operands: 0
+    return operation
+
+
+def allowing_writes_to_batches(operation: Composite) -> Composite:
+    """As `allowing_writes`, for operands of more than two dimensions, which PyTorch may copy to fold their batch."""
+    operation.writable_rank = _rank_of_copied_batches
+    return operation
+
+
+def _rank_of_copied_batches(operands: Sequence[Value]) -> float:
+    """Equally many matrices along one axis need no folding, whatever their layout."""
+    return math.inf if all(x.ndim == 3 and x.shape[0] == operands[0].shape[0] for x in operands) else 3
+
+
+def forget_signatures() -> None:
+    """For a change in something that formulas read beside their arguments, such as the default dtype."""
+    for operation in Composite.everyone:
+        operation.traced_ops.clear()

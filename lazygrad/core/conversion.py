@@ -1,0 +1,241 @@
+"""Copies of a tensor: as it is, with other strides, in another dtype, or on another device."""
+
+# mypy: disable-error-code="misc"
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.core.arguments import as_dtype
+from lazygrad.core.base import TensorBase, mode, note_history, wrap
+from lazygrad.core.composite import composite
+from lazygrad.core.deferred_checks import read
+from lazygrad.core.device import DeviceLike, cuda_name, device_name
+from lazygrad.core.gradients.history import Node
+from lazygrad.core.layout import layouts
+from lazygrad.core.layout.geometry import dense
+from lazygrad.core.layout.layouts import preserve_format
+from lazygrad.core.layout.strides import geometry_of, is_contiguous, laid_out, preserved_strides
+from lazygrad.engine import recorder
+from lazygrad.engine.record.traced_op import Spec
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
+from lazygrad.settings import settings
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+TYPE_NAMES = {
+    dtypes.bool: "BoolTensor",
+    dtypes.uint8: "ByteTensor",
+    dtypes.int8: "CharTensor",
+    dtypes.int16: "ShortTensor",
+    dtypes.int32: "IntTensor",
+    dtypes.int64: "LongTensor",
+    dtypes.float16: "HalfTensor",
+    dtypes.bfloat16: "BFloat16Tensor",
+    dtypes.float32: "FloatTensor",
+    dtypes.float64: "DoubleTensor",
+}
+
+
+@composite
+def _to(x: Value, *, dtype: DType) -> Value:
+    return x.to(dtype)
+
+
+@composite
+def _clone(x: Value) -> Value:
+    """A cast that changes nothing. Unlike a view it can be stored, so a clone of a slice lets the whole go."""
+    return Value(Op.CAST, (x,), (), x.shape, x.dtype)
+
+
+@composite
+def _contiguous(x: Value) -> Value:
+    """A view that changes nothing, so that a change of strides costs no kernel."""
+    return build.reshape(x, x.shape)
+
+
+def _formatted(copy: Tensor, wanted: Any) -> Tensor:
+    """For a new tensor that has preserved its source's strides."""
+    if wanted is None or layouts.checked_format(wanted, preserve_format) == preserve_format:
+        return copy
+    return laid_out(copy, layouts.strides_in(wanted, copy.shape))
+
+
+def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
+    if input._chain or mode.levels or (mode.grad and input._requires_grad):
+        copy = _clone(input)
+    else:
+        copy = wrap(input._value())
+        copy._storage.strides = input._storage.strides
+    return copy if memory_format is None else _formatted(copy, memory_format)
+
+
+def contiguous(input: Tensor, memory_format: Any = None) -> Tensor:
+    if memory_format is None:
+        return input if is_contiguous(input) else _contiguous(input)
+    if input.is_contiguous(memory_format):
+        return input
+    return laid_out(_contiguous(input), layouts.strides_in(memory_format, input.shape))
+
+
+def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+    """A copy that is dense with its axes in that order, from the outermost. It costs no kernel."""
+    return laid_out(_contiguous(x), dense(x.shape, order))
+
+
+def in_columns(x: Tensor) -> Tensor:
+    """A copy in which each matrix lies column by column, as LAPACK's results do."""
+    return in_order(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2] if x.ndim > 1 else range(x.ndim))
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x._spec.dtype is dtype else _to(x, dtype=dtype)
+
+
+class _Move(Node):
+    def __init__(self, source: Tensor, result: Tensor) -> None:
+        super().__init__([source._edge()], [result._spec])
+        self.origin = source._spec.device
+
+    def name(self) -> str:
+        return "to_grad"
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return [None if gradient is None else move(gradient, self.origin) for gradient in gradients]
+
+
+def move(x: Tensor, device: str) -> Tensor:
+    """`x` on the device of that name, by way of the host."""
+    if (shared := x._storage.shared) is not None and (same := shared.moved(x, device)) is not None:
+        return same
+    if x._spec.device == device:
+        return x
+    if mode.levels:
+        return laid_out(mode.levels[-1].move(x, device), preserved_strides(x))
+    empty = device == recorder.META and recorder.zeros(Spec.of(x.shape, x.dtype, device))
+    result = laid_out(wrap(empty or recorder.upload(read(x), x.dtype, device)), preserved_strides(x))
+    if mode.grad and x._edge() is not None:
+        result._result_of, result._requires_grad = (_Move(x, result), 0), True
+        note_history(result)
+    return result
+
+
+def convert(
+    x: Tensor, device: str | None, dtype: DType | None, copy: bool = False, memory_format: Any = None
+) -> Tensor:
+    """None keeps the device, the dtype or the strides. With nothing to change and no `copy`, the result is `x`."""
+    moved = x if device is None else move(x, device)
+    result = moved if dtype is None else cast(moved, dtype)
+    if result is not x and result._storage.shared is not None:  # the same memory, for another device
+        return convert(result, None, None, copy, memory_format)
+    if result is not x:
+        return _formatted(result, memory_format)
+    if copy or (device is not None and device != "cpu" and _is_on_host(x)):
+        return clone(x, memory_format=memory_format)
+    if memory_format is None or memory_format in (preserve_format, layouts.nearest_format(geometry_of(x))):
+        return x
+    return _formatted(_contiguous(x), memory_format)
+
+
+def _is_on_host(x: Tensor) -> bool:
+    """Whether it shares memory of the host, and so stands for a tensor on PyTorch's CPU."""
+    shared = x._storage.shared
+    return shared is not None and shared.is_on_host and not settings.as_torch
+
+
+def _cast_to(x: Tensor, dtype: DType, memory_format: Any) -> Tensor:
+    return cast(x, dtype) if memory_format is None else convert(x, None, dtype, False, memory_format)
+
+
+def _destination(arguments: tuple[Any, ...], device: DeviceLike, dtype: DType | None) -> tuple[Any, ...]:
+    """The device, the dtype and the flags that were given by position, from any of the three forms of `to`."""
+    first, *rest = arguments or (device,)
+    if isinstance(first, TensorBase):
+        return first._spec.device, first.dtype, rest
+    if isinstance(first, DType | type):
+        return device, first, rest
+    if rest and not isinstance(rest[0], bool):
+        return first, rest[0], rest[1:]
+    return first, dtype, rest
+
+
+class Converting(TensorBase):
+    clone = clone
+    contiguous = contiguous
+
+    def to(
+        self: Tensor,
+        *arguments: Any,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+        non_blocking: builtins.bool = False,
+        copy: builtins.bool = False,
+        memory_format: Any = None,
+    ) -> Tensor:
+        """Takes a dtype, a device and perhaps a dtype, or a tensor that has both."""
+        device, dtype, flags = _destination(arguments, device, dtype)
+        dtype = None if dtype is None else as_dtype(dtype)
+        place = None if device is None else device_name(device)
+        return convert(self, place, dtype, copy or any(flags[1:]), memory_format)
+
+    def cpu(self: Tensor, memory_format: Any = None) -> Tensor:
+        return convert(self, "cpu", None, False, memory_format)
+
+    def cuda(
+        self: Tensor, device: DeviceLike = None, non_blocking: builtins.bool = False, memory_format: Any = None
+    ) -> Tensor:
+        return convert(self, cuda_name(device), None, False, memory_format)
+
+    def pin_memory(self: Tensor) -> Tensor:
+        return self
+
+    def type_as(self: Tensor, other: Tensor) -> Tensor:
+        return convert(self, None if other._spec.device == self._spec.device else other._spec.device, other.dtype)
+
+    def type(self: Tensor, dtype: Any = None, non_blocking: builtins.bool = False) -> Any:
+        """The name of this tensor's type or, given a dtype, a type such as `FloatTensor` or its name, a cast."""
+        if dtype is None:
+            return f"{settings.package}.{'cuda.' * self.is_cuda}{TYPE_NAMES[self.dtype]}"
+        if isinstance(dtype, DType):
+            return cast(self, dtype)
+        *packages, name = (dtype if isinstance(dtype, str) else dtype.full_name).split(".")
+        for candidate, candidate_name in TYPE_NAMES.items():
+            if name == candidate_name:
+                plain = "cpu" if settings.as_torch else None
+                return convert(self, device_name("cuda") if "cuda" in packages else plain, candidate)
+        raise ValueError(f"invalid type: {dtype!r}")
+
+    def bool(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.bool, memory_format)
+
+    def byte(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.uint8, memory_format)
+
+    def char(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.int8, memory_format)
+
+    def short(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.int16, memory_format)
+
+    def int(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.int32, memory_format)
+
+    def long(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.int64, memory_format)
+
+    def half(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.float16, memory_format)
+
+    def bfloat16(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.bfloat16, memory_format)
+
+    def float(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.float32, memory_format)
+
+    def double(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.float64, memory_format)

@@ -1,0 +1,1 @@
+"""Gradient history, and the backward pass that walks it."""

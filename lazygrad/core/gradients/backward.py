@@ -1,0 +1,251 @@
+"""The backward pass: walks history from the newest node to the oldest, recording one call for each."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+from lazygrad.core.aliasing.refusals import withdrawn
+from lazygrad.core.aliasing.writes import assign, lock
+from lazygrad.core.base import Edge, mode, wrap
+from lazygrad.core.composite import composite
+from lazygrad.core.conversion import clone
+from lazygrad.core.gradients.after_backward import run_watched, watchers
+from lazygrad.core.gradients.checkpointing import pull_recomputed
+from lazygrad.core.gradients.history import Node
+from lazygrad.core.gradients.second_gradients import with_pytorchs_history
+from lazygrad.core.layout.strides import gradient_strides, laid_out
+from lazygrad.engine import collector, overlap, recorder
+from lazygrad.engine.memory.recompute import Recomputation
+from lazygrad.engine.record import checks
+from lazygrad.graph.value import Value
+from lazygrad.ops.attention.gradient import AttentionGrad
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+Seeds = Sequence[tuple["Tensor", "Tensor"]]
+
+
+@composite
+def _accumulate(a: Value, b: Value) -> Value:
+    return a + b
+
+
+_by_age = attrgetter("serial")
+
+
+def _key(edge: Edge) -> Any:
+    """Tensors compare elementwise, so a leaf is known by its identity."""
+    return edge if edge is None or type(edge) is tuple else id(edge)
+
+
+def nodes_behind(roots: Iterable[Edge], targets: Container[Any] = ()) -> list[Node]:
+    """The nodes that a pass from the roots to the targets could visit."""
+    nodes = {edge[0]: None for edge in roots if type(edge) is tuple}
+    stack = [*nodes]
+    for node in stack:  # which grows
+        if type(node) is AttentionGrad:
+            node.choose_route(targets)
+        for edge in node.edges:
+            if type(edge) is tuple and edge[0] not in nodes:
+                nodes[edge[0]] = None
+                stack.append(edge[0])
+    return stack
+
+
+def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
+    """The nodes with a path to one of the targets."""
+    useful: set[Node] = set()
+    for node in sorted(nodes_behind(roots, targets), key=_by_age):
+        for edge in node.edges:
+            if (edge in targets or edge[0] in useful) if type(edge) is tuple else id(edge) in targets:
+                useful.add(node)
+    return useful
+
+
+def leads_to(roots: Sequence[Edge], edges: Iterable[Edge]) -> bool:
+    targets = set(map(_key, edges))
+    enabled, mode.grad = mode.grad, False  # or recovered attention would prepare for a second gradient
+    try:
+        return not targets.isdisjoint(map(_key, roots)) or bool(_leading_to(roots, targets))
+    finally:
+        mode.grad = enabled
+
+
+def _hooked(gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Tensor | None]] | None) -> Tensor:
+    if not hooks:
+        return gradient
+    gradient = _own(gradient)  # a hook may write to it
+    for hook in list(hooks.values()):
+        replacement = hook(gradient)
+        if replacement is not None and getattr(replacement, "_spec", None) is not gradient._spec:
+            raise RuntimeError("a hook must return None, or a tensor with its gradient's shape, dtype and device")
+        gradient = gradient if replacement is None else replacement
+    return gradient
+
+
+class _Leaves:
+    """Gives leaves their gradients. A hook finds those that the pass has finished with in `grad`, as in PyTorch."""
+
+    def __init__(self) -> None:
+        self.reached: list[Tensor] = []
+        self._last_use: dict[int, int] | None = None  # for each leaf, the serial of the oldest node that leads to it
+
+    def deliver(self, gradients: Iterable[tuple[Any, Tensor]]) -> None:
+        for x, gradient in gradients:
+            if type(x) is tuple:  # one of the `inputs` that is no leaf, and retains its gradient by a hook
+                continue
+            if x._hooks:
+                gradient = _hooked(gradient, x._hooks)
+            if x._requires_grad:  # or it was frozen after the forward pass
+                add_to_grad(x, gradient)
+                self.reached.append(x)
+                for hook in list(x._after_hooks.values()) if x._after_hooks else ():
+                    hook(x)
+
+    def deliver_finished(self, found: dict[Any, tuple[Any, Tensor]], newest: Node, waiting: Iterable[Node]) -> None:
+        """Take those out of `found` to which none of the waiting nodes leads."""
+        if self._last_use is None:
+            nodes = sorted(nodes_behind([(node, 0) for node in waiting]), key=_by_age, reverse=True)
+            self._last_use = {id(x): node.serial for node in nodes for x in node.edges if type(x) is not tuple}
+        self.deliver([found.pop(key) for key in [*found] if self._last_use.get(key, math.inf) > newest.serial])
+
+
+def _propagate(
+    seeds: Seeds, targets: set[Any] | None, retain: bool, leaves: _Leaves | None = None
+) -> dict[Any, tuple[Any, Tensor]]:
+    """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
+    useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
+    observer, creates_graph, again = mode.observer, mode.grad, Recomputation()
+    waiting: dict[Node, list[Any]] = {}
+    queue: list[tuple[int, Node]] = []
+    found: dict[Any, tuple[Any, Tensor]] = {}
+
+    def send(edge: Any, gradient: Any) -> None:
+        if type(edge) is tuple:
+            node, position = edge
+            if node not in waiting:
+                waiting[node] = [None] * len(node.specs)
+                heapq.heappush(queue, (-node.serial, node))
+            earlier = waiting[node][position]
+            waiting[node][position] = gradient if earlier is None else _accumulate(earlier, gradient)
+        elif (targets is None or id(edge) in targets) and edge._cut_from is None:
+            found[id(edge)] = (edge, _accumulate(found[id(edge)][1], gradient) if id(edge) in found else gradient)
+
+    for x, gradient in seeds:
+        send(x._edge(), gradient)
+    while queue:
+        node = heapq.heappop(queue)[1]
+        if hooks := node.hooks:
+            if targets and node not in (useful or ()) and targets.isdisjoint((node, i) for i in range(len(node.specs))):
+                hooks = None  # PyTorch does not visit the node
+            elif leaves is not None and any(hooks.values()):
+                leaves.deliver_finished(found, node, waiting)
+        gradients = waiting.pop(node)
+        for position, gradient in enumerate(gradients) if hooks or targets else ():
+            if gradient is not None:
+                gradients[position] = _hooked(gradient, hooks.get(position)) if hooks else gradient
+                if targets and (node, position) in targets:
+                    # PyTorch's `autograd.grad` takes it before the hooks, if the pass goes on through the node.
+                    is_early = useful is not None and node in useful
+                    found[node, position] = ((node, position), gradient if is_early else gradients[position])
+        if useful is None and type(node) is AttentionGrad:
+            node.choose_route(())
+        if useful is None or node in useful:
+            parts = pull_recomputed(node, gradients, again) if node.has_recipes else node.pull(gradients)
+            if creates_graph:
+                parts = with_pytorchs_history(node, parts, gradients)
+            if observer is not None:
+                observer.pulled(node, parts)
+            for position, edge in enumerate(node.edges):
+                if edge is not None and parts[position] is not None:
+                    send(edge, parts[position])
+            if not retain:
+                node.release()
+    return found
+
+
+def _own(gradient: Tensor) -> Tensor:
+    """One gradient can reach several tensors, and each needs storage of its own."""
+    return clone(gradient) if mode.grad else wrap(gradient._value())
+
+
+def add_to_grad(x: Tensor, gradient: Tensor) -> None:
+    with lock:  # threads may add to one gradient
+        if x._grad is not None and not mode.grad:
+            assign(x._grad, _accumulate(x._grad, gradient))
+            return
+        total = _own(gradient) if x._grad is None else _accumulate(x._grad, gradient)
+        total._storage.strides = gradient_strides(x) if x._chain else x._storage.strides
+        x._grad = total
+
+
+def _target_keys(seeds: Seeds, inputs: Sequence[Tensor]) -> list[Any]:
+    """The keys of the inputs of a pass that is about to start, of which a trace is told."""
+    keys = [_key(x._edge()) for x in inputs]
+    if (trace := recorder.thread.tape.trace) is not None:
+        trace.begin_gradient([x._edge() for x, _ in seeds], inputs)
+    return keys
+
+
+def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_graph: bool) -> list[Tensor | None]:
+    """The gradient of each input, given pairs of a result and its gradient."""
+    enabled, mode.grad = mode.grad, create_graph
+    try:
+        keys = _target_keys(seeds, inputs)
+        found = _propagate(seeds, set(keys), retain)
+        for key, (edge, gradient) in found.items():
+            if type(edge) is not tuple and edge._hooks:
+                found[key] = (edge, _hooked(gradient, edge._hooks))
+        return [
+            laid_out(_own(found[key][1]), gradient_strides(x)) if key in found else None
+            for key, x in zip(keys, inputs, strict=True)
+        ]
+    finally:
+        mode.grad = enabled
+
+
+def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> None:
+    """Add gradients to the `grad` of the inputs, or of every leaf."""
+    recorder.begin_backward()
+    if not mode.levels:
+        overlap.launch_forward([x._value() for x, _ in seeds])
+    tape = recorder.thread.tape
+    if tape.doubtful and tape.trace is None:
+        _withdraw_failed_gradients(tape.doubtful)
+    arguments = seeds, inputs, retain, create_graph
+    collector.pause()
+    try:
+        reached = run_watched(_add_gradients, *arguments) if watchers else _add_gradients(*arguments)
+    finally:
+        collector.resume()
+    recorder.end_backward([x._grad._value() for x in reached if x._grad is not None])
+    if tape.trace is None:
+        tape.doubtful = list(map(ref, reached)) if checks.active else []
+
+
+def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
+    """A program that skips a bad batch may skip its `zero_grad` too, and the later batches must not fail with it."""
+    with lock:
+        for reference in leaves:
+            x = reference()
+            if x is not None and x._grad is not None and not x._grad._chain and x._grad._storage.shared is None:
+                if (value := withdrawn(x._grad._storage.value)) is None:
+                    x._grad = None
+                else:
+                    x._grad._storage.value = value
+
+
+def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> list[Tensor]:
+    leaves, enabled, mode.grad = _Leaves(), mode.grad, create_graph
+    try:
+        targets = None if inputs is None else set(_target_keys(seeds, inputs))
+        leaves.deliver(_propagate(seeds, targets, retain, leaves).values())
+    finally:
+        mode.grad = enabled
+    return leaves.reached

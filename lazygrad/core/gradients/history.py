@@ -1,0 +1,212 @@
+"""Applies a signature to tensors, and keeps what its gradient will need."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+from weakref import ref
+
+from lazygrad.autodiff.reverse import gradient_graph
+from lazygrad.core.base import Edge, Storage, TensorBase, mode, tracking, wrap
+from lazygrad.core.layout import strides
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.sites import Site, here
+from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.recorder import record, thread
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.graph import Graph, reachable
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_serials = itertools.count()
+_value_of = TensorBase._value
+
+# A value, and the cell and version by which a write to it shows. Inside a checkpoint, the value is a recipe.
+Saved: TypeAlias = tuple[Any, Storage, int]
+UNWATCHED = Storage(None)  # type: ignore[arg-type]
+
+
+class Node:
+    """One step of history. Later nodes have greater serials, which gives the backward pass its order."""
+
+    hooks: dict[int, dict[Any, Any]] | None = None  # on the gradient of each result
+    has_recipes = False  # in place of the values that it saved
+
+    def __init__(self, edges: Sequence[Edge], specs: Sequence[Spec]) -> None:
+        self.edges = edges  # one for each tensor operand
+        self.specs = specs  # of the results
+        self.serial = next(_serials)
+
+    def name(self) -> str:
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        return f"<{self.name()}>"
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """From a gradient or None for each result, the same for each edge."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Drop what was saved for `pull`."""
+
+    def saved_values(self) -> list[Saved]:
+        return []
+
+    def replace_saved(self, saved: Sequence[Saved]) -> None:
+        """Take one entry for each of `saved_values`."""
+
+
+class _Gradient(NamedTuple):
+    traced_op: TracedOp
+    wanted: tuple[int, ...]  # the operands whose gradients it gives
+    saved: tuple[int, ...]  # what it reads of the operands and then the results
+
+
+def _derive(forward: TracedOp, needs: tuple[bool, ...], given: tuple[int, ...] | None) -> _Gradient:
+    """The gradient as a signature of its own. `given` lists the results that have gradients; None means all."""
+    seeds = forward.floating if given is None else given
+    wanted = tuple(i for i, need in enumerate(needs) if need)
+    if given is not None and forward.name.endswith("_grad"):  # so the gradient of `a * b` for `b` has none for `b`
+        read = set(reachable(forward.graph.outputs[i] for i in given))
+        wanted = tuple(i for i in wanted if forward.graph.inputs[i] in read) or wanted
+    whole = gradient_graph(forward.graph, wanted, seeds)
+    operands, results = len(forward.graph.inputs), len(forward.specs)
+    candidates = whole.inputs[: forward.arity] + whole.inputs[operands : operands + results]
+    used = set(whole.nodes)
+    saved = tuple(i for i, x in enumerate(candidates) if x in used)
+    numbers = whole.inputs[forward.arity : operands]
+    graph = Graph((*(candidates[i] for i in saved), *whole.inputs[operands + results :], *numbers), whole.outputs)
+    traced_op = TracedOp(f"{forward.name}_grad", graph, forward.device, forward.changing, len(wanted) == 1)
+    forward.derived[needs, given] = gradient = _Gradient(traced_op, wanted, saved)
+    return gradient
+
+
+class GradNode(Node):
+    """The history of a composite. Its gradient is one more call, derived once for each signature."""
+
+    def __init__(
+        self,
+        traced_op: TracedOp,
+        edges: Sequence[Edge],
+        numbers: tuple[Number, ...],
+        tensors: Sequence[Tensor],
+        site: Site | None,
+        values: Sequence[Lazy] = (),
+    ) -> None:
+        """`tensors` are the operands and the results. `values` spares a second snapshot of a shared operand."""
+        self.edges, self.specs, self.serial = edges, traced_op.specs, next(_serials)
+        self.traced_op, self.numbers, self.site = traced_op, numbers, site
+        self.needs = needs = tuple([edge is not None for edge in edges])
+        saved = {}
+        for i in (traced_op.derived.get((needs, None)) or _derive(traced_op, needs, None)).saved:
+            x = tensors[i]
+            storage = x._storage
+            saved[i] = (values[i] if i < len(values) else x._value(), storage, storage.version)
+        self.saved: dict[int, tuple[Lazy, Storage, int]] | None = saved
+
+    def name(self) -> str:
+        return f"{self.traced_op.name}_grad"
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        forward, seeds, given = self.traced_op, cast("Sequence[Tensor]", gradients), None
+        if not forward.single:
+            given = tuple([i for i, g in enumerate(gradients) if g is not None])
+            seeds = [seeds[i] for i in given]
+        traced_op, wanted, saved = forward.derived.get((self.needs, given)) or _derive(forward, self.needs, given)
+        if mode.grad or mode.levels:
+            kept = map(self._with_history, saved) if mode.grad else map(wrap, map(self._restore, saved))
+            results = apply(traced_op, [*kept, *seeds], self.numbers, self.site)
+        else:
+            values = (*map(self._restore, saved), *map(_value_of, seeds))
+            results = [*map(wrap, record(traced_op, values, self.numbers, self.site))]
+        if len(wanted) == len(self.edges):
+            return results
+        pulled: list[Tensor | None] = [None] * len(self.edges)
+        for place, i in enumerate(wanted):
+            pulled[i] = results[place]
+        return pulled
+
+    def _restore(self, i: int) -> Lazy:
+        if self.saved is None:
+            raise RuntimeError(
+                f"Trying to backward through the graph a second time: what {self.traced_op.name} saved has been "
+                "freed. Pass retain_graph=True to the first backward."
+            )
+        value, storage, version = self.saved[i]
+        if storage.version != version and len(value.spec.shape) < self.traced_op.writable_rank:
+            raise RuntimeError(
+                f"a tensor of shape {tuple(value.spec.shape)} that the gradient of {self.traced_op.name} needs has "
+                f"been modified by an inplace operation: it is at version {storage.version}, and was at {version}"
+            )
+        return value
+
+    def _with_history(self, i: int) -> Tensor:
+        value = self._restore(i)
+        edge = self.edges[i] if i < len(self.edges) else (self, i - len(self.edges))
+        return wrap(value, edge if value.spec.dtype.is_floating_point else None)  # type: ignore[arg-type]
+
+    def release(self) -> None:
+        if self.saved:
+            self.saved = None
+
+    def saved_values(self) -> list[Saved]:
+        return [*self.saved.values()] if self.saved else []
+
+    def replace_saved(self, saved: Sequence[Saved]) -> None:
+        if self.saved:
+            self.saved = dict(zip(self.saved, saved, strict=True))
+
+    def follow(self, old: Storage, new: Storage) -> None:
+        """A result has moved into another tensor's storage, so that is where to watch for writes."""
+        for i, (value, storage, _) in (self.saved or {}).items():
+            if storage is old and self.saved:
+                self.saved[i] = (value, new, new.version)
+
+
+def apply(
+    traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None = None
+) -> list[Tensor]:
+    """The results of one call, with their strides and history. A gradient has its call's site."""
+    site = site or thread.tape.site or here(4)
+    if mode.levels:
+        return mode.levels[-1].apply(traced_op, tensors, numbers, site)
+    values = []
+    strided, tracked = traced_op.has_layout, False
+    for x in tensors:
+        storage = x._storage
+        if x._chain:
+            values.append(x._value())
+            strided = True
+        else:
+            values.append(storage.value)
+            strided = strided or storage.strides is not None
+        tracked = tracked or x._requires_grad
+    results = []
+    for value in record(traced_op, tuple(values), numbers, site):
+        results.append(wrap(value))
+    if strided and traced_op.layout is not None:
+        strides.lay_out(traced_op, tensors, results)
+    if tracked and mode.grad and traced_op.floating:
+        remember(traced_op, tensors, numbers, results, site, values)
+    return results
+
+
+def remember(
+    traced_op: TracedOp,
+    tensors: Sequence[Tensor],
+    numbers: tuple[Any, ...],
+    results: list[Tensor],
+    site: Site | None,
+    values: Sequence[Lazy] = (),
+) -> None:
+    edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]
+    node = GradNode(traced_op, edges, numbers, (*tensors, *results), site, values)
+    for position in traced_op.floating:
+        results[position]._result_of, results[position]._requires_grad = (node, position), True
+    if mode.observer is not None:
+        mode.observer.recorded(node, results)
+    if tracking and mode.tracked is not None:
+        mode.tracked += map(ref, results)

@@ -1,0 +1,86 @@
+"""Where a second gradient is zero, PyTorch gives zeros for some operations, and for others None or an error.
+
+A gradient here has a history to the operands that it reads. These are the operations for which PyTorch's differs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.core.base import mode, wrap
+from lazygrad.core.composite import composite
+from lazygrad.core.gradients.history import GradNode, Node
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph import build
+from lazygrad.graph.dtypes import DType, Number
+from lazygrad.graph.value import Value
+from lazygrad.weak import WeakKeys
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+# The gradient has a history to operands that it does not read.
+_ZEROS = frozenset(
+    [f"{kind}_pool{n}d" for kind in ("avg", "max", "adaptive_avg", "adaptive_max") for n in (1, 2, 3)]
+    + ["interpolate", "nll_loss", "pad", "prelu", "scatter_reduce"]
+)
+# The gradient only compares its operands, and has no history to them.
+_NONE = frozenset(
+    ["amax", "amin", "aminmax", "clamp", "clamp_max", "clamp_min", "fmax", "fmin", "maximum", "minimum"]
+    + ["hinge_embedding_loss", "margin_ranking_loss", "median_of_all", "nan_to_num", "nanmean", "nansum", "nextafter"]
+)
+_operands: WeakKeys[Node, list[Tensor]] = WeakKeys()
+
+
+@composite
+def _zeros(*, shape: tuple[int, ...], dtype: DType) -> Value:
+    return build.full(shape, 0, dtype)
+
+
+class _AlsoZeros(Node):
+    """Passes a gradient on, and sends zeros to the operands of the call that it came from."""
+
+    def __init__(self, gradient: Tensor, call: GradNode) -> None:
+        super().__init__([gradient._edge(), *call.edges], [gradient._spec])
+        self.traced_op = call.traced_op
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        operands, device = self.traced_op.graph.inputs[: self.traced_op.arity], self.traced_op.device
+        return [*gradients, *(_zeros(shape=tuple(x.shape), dtype=x.dtype, device=device) for x in operands)]
+
+
+@composite
+def _also_zeros(gradient: Value, *operands: Value) -> Value:
+    """As `_AlsoZeros`, for every transform that is running."""
+    return gradient
+
+
+def leads_to_zeros(traced_op: TracedOp, numbers: Sequence[Number]) -> bool:
+    name = traced_op.name.rpartition("batched_")[2]
+    return name in _ZEROS and not (name == "pad" and numbers)  # padding with a constant does not
+
+
+def keep_operands(node: Node, operands: Sequence[Tensor]) -> None:
+    """For such a call inside nested transforms, where an outer history hangs on the operands' values."""
+    _operands[node] = [wrap(x._value(), x._edge()) for x in operands]  # type: ignore[arg-type]
+
+
+def with_pytorchs_history(node: Node, parts: Sequence[Any], seeds: Sequence[Tensor | None]) -> Sequence[Any]:
+    """What a node has pulled back under `create_graph`."""
+    if not isinstance(node, GradNode):
+        return parts
+    if (operands := _operands.get(node)) is not None:
+        return [None if x is None else _also_zeros(x, *operands) for x in parts]
+    if leads_to_zeros(node.traced_op, node.numbers) and all(level.has_tangents for level in mode.levels):
+        return [None if x is None else wrap(x._value(), (_AlsoZeros(x, node), 0)) for x in parts]
+    if (
+        not mode.levels
+        and node.traced_op.name in _NONE
+        and (edge := next(x for x in parts if x is not None)._result_of)
+    ):
+        gradient, count = edge[0], sum(seed is not None for seed in seeds)
+        gradient.edges[:-count] = [None] * (len(gradient.edges) - count)
+        if all(edge is None for edge in gradient.edges):
+            return [None if x is None else x.detach() for x in parts]
+    return parts

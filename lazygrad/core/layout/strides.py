@@ -1,0 +1,182 @@
+"""The strides and storage offset that PyTorch would give a tensor. They decide what is a view and what is a copy.
+
+They say nothing of memory, which the compiler lays out as it likes. A cell has the dense strides of its value, and
+each view in a tensor's chain leads on from there.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from lazygrad.core.aliasing.view_chain import ViewChain
+from lazygrad.core.base import Storage, TensorBase, mode
+from lazygrad.core.layout.geometry import Geometry, Strides, row_major
+from lazygrad.core.layout.rules.common import NUMBER, Result, Rule
+from lazygrad.core.layout.rules.results import DEPENDING_ON_HISTORY, REORDERING, REORDERING_ON_CUDA, rule_for
+from lazygrad.core.layout.rules.views import MAX_KNOWN, placement
+from lazygrad.core.physical import physical
+from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.recorder import thread
+
+Kind = TypeVar("Kind", bound=TensorBase)
+
+
+class Forwarding(Storage):
+    """A cell that stands for a dense part of a larger one. Its `owner` is that part, as a view."""
+
+    __slots__ = ()
+
+    is_for_good = False  # so its tensors may as well move to the larger cell
+
+    @property
+    def part(self) -> TensorBase:
+        return self.owner
+
+
+def root_storage(x: TensorBase) -> Storage:
+    """The cell that has the whole storage. Two tensors share memory only if they have the same one."""
+    storage = x._storage
+    while isinstance(storage, Forwarding):
+        storage = storage.owner._storage
+    return storage
+
+
+def strides(x: TensorBase) -> Strides:
+    link = x._chain
+    if not link:
+        return x._storage.strides or row_major(x._spec.shape)
+    if link.strides is None:
+        if link.before and link.before.strides is None:
+            _fill_in(link.before, x._storage.strides)
+        link.strides = placement(link.step[0], link.before.strides if link.before else x._storage.strides).strides
+    return link.strides
+
+
+def _fill_in(known: ViewChain, of_storage: Strides | None) -> None:
+    """Give each link its strides. A loop, since a chain may be longer than Python's stack."""
+    unknown = []
+    while known and known.strides is None:
+        unknown.append(known)
+        known = known.before
+    steps = known.strides if known else of_storage
+    for link in reversed(unknown):
+        link.strides = steps = placement(link.step[0], steps).strides
+
+
+def storage_offset(x: TensorBase) -> int:
+    """In elements of the tensor's own dtype."""
+    storage, total = x._storage, _bytes_before(x)
+    while isinstance(storage, Forwarding):
+        storage, total = storage.owner._storage, total + _bytes_before(storage.owner)
+    return total // x._spec.dtype.itemsize
+
+
+def _bytes_before(x: TensorBase) -> int:
+    """From the start of its own cell."""
+    if (trace := thread.tape.trace) is not None:
+        trace.pin_offsets(x)
+    steps, total = x._storage.strides, 0
+    for view, numbers in x._chain:
+        steps, offset, per_number = placement(view, steps)
+        total += offset + sum(int(number) * width for number, width in zip(numbers, per_number, strict=False))
+    return total
+
+
+def geometry_of(x: TensorBase) -> Geometry:
+    return Geometry(tuple(x._spec.shape), strides(x))
+
+
+def is_contiguous(x: TensorBase) -> bool:
+    return not (x._chain or x._storage.strides) or _is_contiguous(x._spec.shape, strides(x))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_contiguous(shape: tuple[int, ...], steps: Strides) -> bool:
+    return Geometry(shape, steps).is_contiguous
+
+
+def repeats_elements(x: TensorBase) -> bool:
+    return 0 in strides(x) and geometry_of(x).is_expanded and _has_items(x)
+
+
+def may_overlap(x: TensorBase) -> bool:
+    return _may_overlap(x._spec.shape, strides(x)) and _has_items(x)
+
+
+def _has_items(x: Any) -> bool:
+    """False under a `vmap` of none."""
+    return not mode.levels or 0 not in physical(x).shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_overlap(shape: tuple[int, ...], steps: Strides) -> bool:
+    return Geometry(shape, steps).may_overlap
+
+
+def preserved_strides(x: TensorBase) -> Strides | None:
+    """Those of a copy under `preserve_format`. None is row-major."""
+    return geometry_of(x).preserved if x._chain else x._storage.strides
+
+
+def gradient_strides(x: TensorBase) -> Strides | None:
+    """Those of its `grad`: its own if they are dense. None is row-major."""
+    part = geometry_of(x)
+    return part.strides if part.is_dense and part.strides != row_major(part.shape) else None
+
+
+def laid_out(x: Kind, steps: Strides | None) -> Kind:
+    """`x`, which is new and has no views, with these dense strides. None is row-major. Its values stay as they are."""
+    x._storage.strides = None if steps is None or steps == row_major(x._spec.shape) else steps
+    return x
+
+
+class ResultLayout:
+    """A signature's rule, and what it gave for each set of operand strides."""
+
+    __slots__ = ("rule", "kinds", "static", "minds_history", "known")
+
+    def __init__(self, rule: Rule, kinds: Sequence[Any], static: Mapping[str, Any], minds_history: bool) -> None:
+        self.rule, self.kinds, self.static, self.minds_history = rule, kinds, static, minds_history
+        self.known: dict[tuple[Any, ...], list[tuple[int, Strides]]] = {}
+
+    def work_out(self, traced_op: TracedOp, key: tuple[Any, ...]) -> list[tuple[int, Strides]]:
+        """The place and strides of each result that is not row-major."""
+        given = iter(key)
+        operands = tuple(
+            Geometry(tuple(kind.shape), next(given) or row_major(kind.shape))
+            if isinstance(kind, Spec)
+            else (None if kind is None else NUMBER)
+            for kind in self.kinds
+        )
+        found, tracked = [], tuple(given)
+        for place, spec in enumerate(traced_op.specs):
+            steps = self.rule(Result(spec, operands, self.static, tracked, self.kinds)) if spec.shape else None
+            if steps is not None and steps != row_major(spec.shape):
+                found.append((place, steps))
+        if len(self.known) >= MAX_KNOWN:
+            self.known.clear()
+        self.known[key] = found
+        return found
+
+
+def attach_layout(traced_op: TracedOp, kinds: Sequence[Any], static: Mapping[str, Any]) -> None:
+    """Give a composite's new signature its rule. `kinds` has a `Spec` for a tensor, a type for a number, or None."""
+    if (rule := rule_for(traced_op)) is not None:
+        traced_op.layout = ResultLayout(rule, kinds, static, traced_op.name in DEPENDING_ON_HISTORY)
+        reordering = REORDERING_ON_CUDA if traced_op.device.startswith("cuda") else REORDERING
+        traced_op.has_layout = traced_op.name in reordering or any(0 in spec.shape for spec in traced_op.specs)
+
+
+def lay_out(traced_op: TracedOp, tensors: Sequence[TensorBase], results: Sequence[TensorBase]) -> None:
+    """Give the results of a call the strides that PyTorch would."""
+    layout = traced_op.layout
+    key: tuple[Any, ...] = tuple(
+        [(x._chain.strides or strides(x)) if x._chain else x._storage.strides for x in tensors]
+    )
+    if layout.minds_history:
+        key += tuple([mode.grad and x._requires_grad for x in tensors])
+    found = layout.known.get(key)
+    for place, steps in layout.work_out(traced_op, key) if found is None else found:
+        results[place]._storage.strides = steps

@@ -1,0 +1,242 @@
+"""Tensors over memory on the host. They may be of any device, so a program gets one result wherever it runs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.views import whole
+from lazygrad.core.aliasing.writes import lock
+from lazygrad.core.base import Storage, mode, wrap
+from lazygrad.core.layout.geometry import Geometry, row_major
+from lazygrad.core.layout.strides import root_storage, storage_offset, strides
+from lazygrad.core.sharing.shared_storage import SharedStorage, Sharing
+from lazygrad.engine import recorder
+from lazygrad.engine.record import known
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import Spec
+from lazygrad.graph.dtypes import DType, uint8
+from lazygrad.runtime.host_memory import HostMemory, Segment, differing, same_bytes
+from lazygrad.settings import settings
+from lazygrad.weak import WeakKeys
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+# Of the cells whose address has been asked for, which must then stay the same.
+_addressed: WeakKeys[Storage, HostMemory] = WeakKeys()
+
+
+class HostSharing(Sharing):
+    is_on_host = True
+    memory: HostMemory
+
+    def __init__(self, spec: Spec, memory: HostMemory) -> None:
+        super().__init__(spec, memory)
+        self.last: Lazy | None = None  # the latest snapshot of the whole, which serves again if nothing has changed
+
+    def window(self, x: Tensor) -> np.ndarray:
+        """The array over a tensor's elements."""
+        return self.memory.window(x.shape, x.dtype.numpy, strides(x), storage_offset(x))
+
+    def _whole(self, storage: Storage) -> np.ndarray:
+        if storage.strides is None:
+            return np.ndarray(self.spec.shape, self.spec.dtype.numpy, self.memory.bytes)
+        return self.memory.window(self.spec.shape, self.spec.dtype.numpy, storage.strides)
+
+    def load(self, storage: Storage) -> Lazy:
+        array, last = self._whole(storage), self.last
+        if last is None or (before := known.contents(last)) is None or not same_bytes(array, before):
+            self.last = last = before = None  # its memory can take the new one
+            self.last = last = recorder.upload(array, self.spec.dtype, self.spec.device)
+        return last
+
+    def final_value(self, storage: Storage) -> Lazy:
+        """The value from before, if nothing has changed. Older views would take a new one for a write."""
+        origin = self.origin
+        if (
+            origin is not None
+            and self.spec.device != "cpu"
+            and same_bytes(self._whole(storage), recorder.fetch(origin))
+        ):
+            return origin
+        return self.load(storage)
+
+    def read(self, x: Tensor) -> np.ndarray:
+        return self.window(x).copy()
+
+    def snapshot(self, x: Tensor) -> Lazy:
+        return recorder.upload(self.window(x), x.dtype, self.spec.device)
+
+    def save(self, storage: Storage, new: Lazy) -> None:
+        values = deferred_checks.read(wrap(new))
+        if self._is_writable(storage):
+            self._whole(storage)[...], self.last = values, new
+        else:
+            storage.value = new
+
+    def put(self, x: Tensor, new: Tensor, old: Tensor | None) -> bool:
+        if self.end_if_exclusive(x._storage, x._spec.nbytes) or not self._is_writable(x._storage):
+            return False
+        values = deferred_checks.read(new)
+        if old is not None:  # a process or a thread may have written other elements
+            np.copyto(self.window(x), values, where=differing(values, deferred_checks.read(old)))
+        else:
+            self.window(x)[...] = values
+        self.last = None if x._chain else new._value()
+        self.note_write()
+        return True
+
+    def _is_writable(self, storage: Storage) -> bool:
+        """A write to protected memory, at which PyTorch crashes, gives the tensor memory of its own."""
+        if not self.memory.make_writable():
+            self.end(storage)
+        return storage.shared is self
+
+    def is_exclusive(self, storage: Storage) -> bool:
+        """An address may be kept where no count shows it."""
+        return not self.memory.has_given_address and self.memory.is_exclusive()
+
+    def may_move(self) -> bool:
+        return self.memory.is_exclusive()
+
+    def moved(self, x: Tensor, device: str) -> Tensor | None:
+        if (
+            device != "cpu"
+            or self.spec.device == "cpu"
+            or settings.as_torch
+            or x._edge() is not None
+            or self.is_exclusive(x._storage)
+        ):
+            return None
+        return over_array(self.window(x), x.dtype, device)
+
+    def as_dtype(self, x: Tensor, dtype: DType, part: Geometry) -> Tensor | None:
+        """All of some raw bytes in another dtype, as a cell of their own, which ends as a plain tensor of that dtype.
+
+        None where an ordinary view is better: it follows the storage into memory that processes share.
+        """
+        is_whole = part.is_dense and x._spec.nbytes == self.spec.nbytes
+        if x.dtype is not uint8 or isinstance(self.memory, Segment) or not is_whole:
+            return None
+        memory = HostMemory(self.memory.bytes[:], self.memory.has_own_view)
+        memory.has_given_address = self.memory.has_given_address
+        return HostSharing.tensor(memory, dtype, part, self.spec.device)
+
+
+def geometry_of_array(array: np.ndarray) -> Geometry | None:
+    """None for strides that a tensor cannot have."""
+    size = array.itemsize
+    if any(step % size or (step < 0 and extent > 1) for extent, step in zip(array.shape, array.strides, strict=True)):
+        return None
+    return Geometry(array.shape, tuple([abs(step) // size for step in array.strides]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _byte_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(step * itemsize for step in row_major(shape))
+
+
+def over_array(array: np.ndarray, dtype: DType, device: str) -> Tensor | None:
+    """A tensor that shares an array's memory, or None if none can."""
+    if not array.size or device == recorder.META:
+        return None
+    if type(array) is np.ndarray and array.strides == _byte_strides(array.shape, array.itemsize):  # as most have
+        memory = HostMemory(array.reshape(-1).view(np.uint8))
+        return whole(HostSharing(Spec.of(array.shape, dtype, device), memory).new_storage(None))
+    if (part := geometry_of_array(array)) is None:
+        return None
+    return HostSharing.tensor(HostMemory.spanned_by(array, part.reach), dtype, part, device)
+
+
+def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
+    """Put the storage of `x` into memory of that kind, unless it is there. None if it cannot be shared."""
+    recorder.check_readable()
+    with lock:
+        storage = root_storage(x)
+        before = storage.shared
+        if isinstance(before, HostSharing) and isinstance(before.memory, kind):
+            return before
+        if mode.levels or type(storage) not in (Storage, SharedStorage) or not storage.spec.nbytes:
+            return None
+        if before is not None:
+            if not before.is_on_host and not before.is_exclusive(storage):
+                return None
+            before.end(storage)
+        value = deferred_checks.verified(storage.value)
+        memory = _addressed.get(storage)
+        if not isinstance(memory, kind) or memory.bytes.nbytes != value.spec.nbytes:
+            memory = kind.allocate(value.spec.nbytes)
+        shared = HostSharing(value.spec, memory)
+        recorder.download(value, shared._whole(storage))
+        shared.last = value
+        shared.begin(storage)
+        return shared
+
+
+def array_of(x: Tensor) -> np.ndarray:
+    """An array that shares the tensor's memory."""
+    shared = share(x) if x.shape.numel() else None
+    if shared is None:
+        return deferred_checks.read(x)
+    shared.memory.make_writable()
+    return shared.window(x)
+
+
+def address_of_storage(x: Tensor, may_be_kept: bool) -> int:
+    """An address that is not kept shows the values until the tensor's next use."""
+    if x._spec.device == recorder.META or not root_storage(x).spec.nbytes:
+        return 0
+    with lock:
+        storage = root_storage(x)
+        if (shared := share(x)) is None:
+            if storage.shared is None or mode.levels:
+                raise RuntimeError("data_ptr: a tensor under vmap or a gradient transform has no storage")
+            return storage.shared.memory.address
+        _addressed[storage] = shared.memory
+        shared.memory.has_given_address |= may_be_kept
+        return shared.memory.bytes.ctypes.data
+
+
+def gathered(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    """`x[indices]` as a copy of those elements alone, or None if `x` is better taken whole. None skips an axis."""
+    if (key := _key_on_host(x, indices)) is None:
+        return None
+    return wrap(recorder.upload(x._storage.shared.window(x)[key], x.dtype, x._spec.device))
+
+
+def scatter(x: Tensor, indices: list[Tensor | None], values: Tensor) -> bool:
+    """`x[indices] = values` as a write to those elements alone. False if `x` is better written whole."""
+    with lock:
+        if (key := _key_on_host(x, indices)) is None or not x._storage.shared.memory.make_writable():
+            return False
+        x._storage.shared.window(x)[key] = deferred_checks.read(values)
+        x._storage.shared.note_write()
+        x._storage.version += x._counts_writes
+    return True
+
+
+def _key_on_host(x: Tensor, indices: list[Tensor | None]) -> tuple[Any, ...] | None:
+    """Into the array over `x`. None unless `x` has no history and is worth keeping in shared memory on the host."""
+    shared = x._storage.shared
+    if not isinstance(shared, HostSharing) or mode.levels or recorder.thread.tape.trace is not None:
+        return None
+    kept = [extent for extent, index in itertools.zip_longest(x.shape, indices) if index is None]
+    picked = math.prod(kept) * max(index.shape.numel() for index in indices if index is not None)
+    if (mode.grad and x._edge() is not None) or shared.end_if_exclusive(x._storage, picked * x.dtype.itemsize):
+        return None
+    return tuple(slice(None) if index is None else _on_host(index) for index in indices)
+
+
+def _on_host(index: Tensor) -> np.ndarray:
+    """Without a wait for the device, if the host knows it."""
+    value = index._value()
+    with recorder.lock:
+        if not value.checks and (array := known.evaluated(value)) is not None:
+            return array.copy()
+    return deferred_checks.read(wrap(value))

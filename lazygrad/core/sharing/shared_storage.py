@@ -1,0 +1,163 @@
+"""Cells whose values lie in memory that others can reach.
+
+While they can, that memory is the truth. A call that reads such a tensor takes a snapshot of the part that it views,
+and a write lands before its call returns. Views take nothing. Once nobody else can reach the memory, the cell becomes
+an ordinary one.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lazygrad.core.aliasing.views import alias, live_base, strided_view, whole
+from lazygrad.core.aliasing.write_back import follow
+from lazygrad.core.aliasing.writes import lock
+from lazygrad.core.base import INFERENCE, Storage, TensorBase, mode, wrap
+from lazygrad.core.layout.geometry import Geometry, Strides, row_major
+from lazygrad.engine.record.lazy import Lazy, pending
+from lazygrad.engine.record.traced_op import Spec
+from lazygrad.graph.dtypes import DType
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+SMALL_BYTES = 1 << 16  # a storage that is cheaper to take whole, once, than part by part
+
+_own_value: Any = vars(Storage)["value"]  # the slot, which `SharedStorage` hides
+
+
+class SharedStorage(Storage):
+    __slots__ = ()
+
+    @property
+    def spec(self) -> Spec:
+        return self.shared.spec
+
+    @property
+    def value(self) -> Lazy:
+        with lock:
+            shared = self.shared
+            return self.value if shared is None or shared.end_if_exclusive(self) else shared.load(self)
+
+    @value.setter
+    def value(self, new: Lazy) -> None:
+        with lock:
+            shared = self.shared
+            if shared is None or shared.end_if_exclusive(self):
+                self.value = new
+            else:
+                shared.save(self, new)
+                shared.note_write()
+
+    def check_resizable(self) -> None:
+        if not self.shared.is_exclusive(self) and not self.shared.may_move():
+            raise RuntimeError("Trying to resize storage that is not resizable: an array or a process shares it")
+        self.shared.end(self)
+
+
+class Sharing(ABC):
+    """What a shared cell knows of its memory. It does not refer to the cell, so that there is no cycle."""
+
+    is_on_host = False
+
+    def __init__(self, spec: Spec, memory: Any) -> None:
+        self.spec, self.memory = spec, memory
+        self.stamp = object()  # stands for the cell's value in a view, which renews its history after a write
+        self.origin: Lazy | None = None  # the value from before the sharing, which older views have for that
+        self.has_tracked_views = False  # their histories would be renewed if the sharing ended
+
+    @abstractmethod
+    def load(self, storage: Storage) -> Lazy:
+        """A snapshot of the whole."""
+
+    @abstractmethod
+    def save(self, storage: Storage, new: Lazy) -> None:
+        """Write the whole."""
+
+    @abstractmethod
+    def is_exclusive(self, storage: Storage) -> bool:
+        """Whether nothing but the cell can reach the memory."""
+
+    def final_value(self, storage: Storage) -> Lazy:
+        """What the cell holds once the sharing has ended."""
+        return self.load(storage)
+
+    def read(self, x: Tensor) -> np.ndarray | None:
+        """A copy of a tensor's values, if it takes no device."""
+        return None
+
+    def snapshot(self, x: Tensor) -> Lazy:
+        """Of a view."""
+        return follow(wrap(self.load(x._storage)), [*x._chain])[-1]._value()
+
+    def put(self, x: Tensor, new: Tensor, old: Tensor | None) -> bool:
+        """Write to a tensor's own elements, or return False to have the cell's whole value replaced."""
+        return False
+
+    def moved(self, x: Tensor, device: str) -> Tensor | None:
+        """The same memory as a tensor of another device, or None if that takes a copy."""
+        return None
+
+    def may_move(self) -> bool:
+        return False
+
+    def begin(self, storage: Storage) -> None:
+        """For an ordinary cell, whose values are in the memory by now."""
+        self.origin = storage.value
+        storage.__class__, storage.shared = SharedStorage, self
+        _own_value.__set__(storage, None)
+
+    @classmethod
+    def tensor(cls, memory: Any, dtype: DType, part: Geometry, device: str) -> Tensor:
+        """A tensor whose first element is at the start of the memory."""
+        span = part if part.is_dense else Geometry((part.reach,), (1,))
+        result = whole(cls(Spec.of(span.shape, dtype, device), memory).new_storage(span.strides))
+        return result if span is part else alias(strided_view(result, part, 0))
+
+    def new_storage(self, strides: Strides | None) -> Storage:
+        storage = Storage(None)  # type: ignore[arg-type]
+        storage.version = INFERENCE if mode.inference else 0
+        storage.strides = None if strides is None or strides == row_major(self.spec.shape) else strides
+        storage.__class__, storage.shared = SharedStorage, self
+        return storage
+
+    def end(self, storage: Storage) -> None:
+        with lock:
+            if storage.shared is self:
+                _own_value.__set__(storage, self.final_value(storage))
+                storage.__class__, storage.shared = Storage, None
+
+    def end_if_exclusive(self, storage: Storage, nbytes: int | None = None) -> bool:
+        """For a use of so many bytes. A large data set stays where it is while only batches of it are used."""
+        is_worthwhile = nbytes is None or self.spec.nbytes <= max(2 * nbytes, SMALL_BYTES)
+        if is_worthwhile and not self.has_tracked_views and self.is_exclusive(storage):
+            self.end(storage)
+        return storage.shared is not self
+
+    def note_write(self) -> None:
+        self.stamp, self.origin = object(), None
+
+    def take(self, x: Tensor) -> Lazy:
+        """The value of a view."""
+        with lock:
+            if self.end_if_exclusive(x._storage, x._spec.nbytes):
+                return x._value()
+            self.renew_history(x)
+            return self.snapshot(x)
+
+    def renew_history(self, x: Tensor) -> None:
+        seen = x._viewed and x._viewed[0]
+        if seen is None or (seen is not self.stamp and seen is not self.origin):
+            if (base := live_base(x)) is not None and (base._requires_grad or x._requires_grad):
+                self.has_tracked_views = True
+                x._replay()
+            x._viewed = (self.stamp, None)  # type: ignore[assignment]
+
+    def stand_in(self, x: TensorBase) -> Tensor:
+        """A tensor with the type and the history of `x`, to take a view of. Its value is never computed."""
+        edge = x._edge()
+        self.has_tracked_views |= edge is not None
+        return wrap(pending(x._spec, None, (), ()), edge)  # type: ignore[arg-type]

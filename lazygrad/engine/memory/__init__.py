@@ -1,0 +1,1 @@
+"""Ways to do with less memory: rematerialization, offloading, and rolling back work that does not fit."""

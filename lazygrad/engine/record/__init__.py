@@ -1,0 +1,1 @@
+"""The recorded program: lazy values, the traced operations that they call, and their deferred checks."""

@@ -1,0 +1,185 @@
+"""What the host can tell about a value without the device, so that a bad index raises at its call.
+
+The host knows all that is stored on the CPU, the small arrays that it has sent to a GPU, and what follows from those in
+a few steps.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph import dtypes
+from lazygrad.graph.interpret import evaluate
+from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
+from lazygrad.graph.value import Value
+from lazygrad.runtime.device import Download
+from lazygrad.runtime.host_memory import array_at
+from lazygrad.runtime.memory import Buffer
+
+# Of the host's copy of what it sends to a GPU: a batch of indices, or a distribution's arguments.
+MAX_INTEGER_BYTES, MAX_FLOAT_BYTES = 16 << 20, 4 << 10
+MAX_NODES, MAX_ELEMENTS = 48, 1 << 16  # that the host evaluates for one check
+MAX_MOVES = 4096  # calls that it follows back to the sources of an index
+
+_EVALUATED = ELEMENTWISE | VIEWS | {Op.INPUT, Op.CONST, Op.IOTA, Op.REDUCE, Op.UPDATE, Op.GATHER}
+
+
+class Extremes(NamedTuple):
+    """Limits of the elements, leaving out one exempt number."""
+
+    low: float
+    high: float
+    exempt: int | None
+
+
+def is_worth_keeping(array: np.ndarray, dtype: dtypes.DType) -> bool:
+    return array.nbytes <= (MAX_FLOAT_BYTES if dtype.is_floating_point else MAX_INTEGER_BYTES)
+
+
+def contents(value: Lazy) -> np.ndarray | None:
+    """The elements of a stored value. On the CPU it is the buffer's own memory, so the caller holds the value."""
+    if value.buffer is None or value.spec.device != "cpu":
+        return None if isinstance(value.host, Download) else value.host
+    return array_at(value.buffer.handle, value.spec.shape, value.spec.dtype.numpy)
+
+
+def flag_on_cpu(buffer: Buffer) -> int:
+    """The int32 at the start of a buffer."""
+    return ctypes.c_int32.from_address(buffer.handle).value
+
+
+def extremes_of(array: np.ndarray, exempt: int | None) -> Extremes:
+    if not array.size:
+        return Extremes(math.inf, -math.inf, exempt)
+    if array.size == 1:
+        low = high = array.item()
+    else:
+        low, high = np.minimum.reduce(array, None).item(), np.maximum.reduce(array, None).item()
+    if exempt in (low, high):
+        low, high, _ = extremes_of(array[array != exempt], None)
+    return Extremes(low, high, exempt)
+
+
+class Sources(NamedTuple):
+    """What integers were only moved from, as by slicing or stacking: stored values, and numbers within two limits."""
+
+    stored: list[Lazy]
+    low: float
+    high: float
+
+
+def sources(value: Lazy) -> Sources | None:
+    stored, low, high, seen, reached = [], math.inf, -math.inf, {value}, [value]
+    for x in reached:  # which grows
+        if x.buffer is not None:
+            stored.append(x)
+        elif x.extremes is not None and x.extremes.exempt is None:
+            low, high = min(low, x.extremes.low), max(high, x.extremes.high)
+        elif not x.is_call or len(reached) > MAX_MOVES or (moved := _moved(x.action)) is None:
+            return None
+        else:
+            low, high = min([low, *moved.constants]), max([high, *moved.constants])
+            fresh = {x.inputs[place] for place in moved.operands} - seen
+            seen |= fresh
+            reached += fresh
+    return Sources(stored, low, high)
+
+
+def bounds(value: Lazy, exempt: int | None) -> tuple[float, float] | None:
+    """Limits of integers that were only moved from values that the host knows."""
+    if value.extremes is not None and value.extremes.exempt == exempt:
+        return value.extremes[:2]
+    if (found := sources(value)) is None:
+        return None
+    stored, low, high = found
+    for x in stored:
+        if not _has_extremes(x, exempt):
+            if (array := contents(x)) is None:
+                return None
+            x.extremes = extremes_of(array, exempt)
+        low, high = min(low, x.extremes.low), max(high, x.extremes.high)
+    if value.extremes is None:
+        value.extremes = Extremes(low, high, exempt)  # a flush may store it on a GPU before its next check
+    return low, high
+
+
+def _has_extremes(x: Lazy, exempt: int | None) -> bool:
+    """With nothing exempt they are limits for any check, though they may not be the closest."""
+    if x.extremes is None:
+        return False
+    return x.extremes.exempt == exempt or (x.extremes.exempt is None and x.host is None and x.spec.device != "cpu")
+
+
+class _Moved(NamedTuple):
+    """Where the elements of a result come from."""
+
+    operands: list[int]
+    constants: list[int]
+
+
+def _moved(traced_op: TracedOp) -> _Moved | None:
+    if "moved" not in traced_op.derived:
+        traced_op.derived["moved"] = _sources(traced_op) if traced_op.single else None
+    return traced_op.derived["moved"]
+
+
+def _sources(traced_op: TracedOp) -> _Moved | None:
+    moved, places = _Moved([], []), {x: place for place, x in enumerate(traced_op.body.inputs[: traced_op.arity])}
+    nodes = [traced_op.body.outputs[0]]
+    for node in nodes:  # which grows
+        if node.dtype.is_floating_point:
+            return None
+        if node in places:
+            moved.operands.append(places[node])
+        elif node.op is Op.CONST:
+            moved.constants.append(node.attrs[0])
+        elif node.op is Op.UPDATE:
+            nodes += node.inputs[:2]
+        elif node.op in VIEWS or node.op is Op.GATHER or _widens(node):
+            nodes.append(node.inputs[0])
+        else:
+            return None
+    return moved
+
+
+def _widens(node: Value) -> bool:
+    return node.op is Op.CAST and dtypes.promote_types(node.inputs[0].dtype, node.dtype) is node.dtype
+
+
+def evaluated(value: Lazy) -> np.ndarray | None:
+    """The elements of a small value that is a few cheap calls away from what the host knows."""
+    budget, arrays, calls = MAX_NODES, {}, {value: None}
+    stack = [value]
+    while stack:
+        x = stack.pop()
+        if x.buffer is not None:
+            if (array := contents(x)) is None:
+                return None
+            arrays[x] = array
+            continue
+        budget -= _cost(x.action, value.spec.dtype is dtypes.bool) if x.is_call else MAX_NODES + 1
+        if budget < 0:
+            return None
+        stack += [y for y in x.inputs if y not in calls]
+        calls |= dict.fromkeys(x.inputs)
+    for x in sorted(calls.keys() - arrays.keys(), key=lambda call: call.serial):
+        (arrays[x],) = evaluate(x.action.body, [*(arrays[y] for y in x.inputs), *x.numbers])
+    if value.buffer is None and value.spec.device != "cpu" and value.spec.dtype.rank == 1:
+        value.host = arrays[value]  # as in `bounds`. Unlike a condition on floats, it is exact.
+    return arrays[value]
+
+
+def _cost(traced_op: TracedOp, is_condition: bool) -> int:
+    """An index may not come from floats, which the device could round otherwise."""
+    if ("evaluation", is_condition) not in traced_op.derived:
+        nodes = [x for x in traced_op.body.nodes if x.op is not Op.INPUT]
+        is_cheap = traced_op.single and all(x.op in _EVALUATED and x.numel <= MAX_ELEMENTS for x in nodes)
+        is_exact = is_condition or not any(x.dtype.is_floating_point for x in traced_op.body.nodes)
+        traced_op.derived["evaluation", is_condition] = max(len(nodes), 1) if is_cheap and is_exact else MAX_NODES + 1
+    return traced_op.derived["evaluation", is_condition]

@@ -1,0 +1,116 @@
+"""The history of recovered attention. It bypasses the nodes of the plain calls, unless the program watches one."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
+
+from lazygrad.core.base import Edge, Storage, mode, wrap
+from lazygrad.core.gradients.history import UNWATCHED, GradNode, Node, Saved, apply
+from lazygrad.engine.memory.recompute import Recomputation
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.graph.dtypes import Number
+from lazygrad.ops.attention.chain import Chain, Step, is_intact
+from lazygrad.weak import WeakKeys
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class _Bypassed:
+    """What outlives a plain call's node. To keep the node would keep the scores that it saved, and compute them."""
+
+    def __init__(self, node: GradNode) -> None:
+        self.node, self.serial = ref(node), node.serial
+        self.hooks = node.hooks = node.hooks or {0: {}}  # shared, so that later hooks show here
+
+    def is_watched(self, targets: Container[Any]) -> bool:
+        node = self.node()
+        return bool(self.hooks[0]) or (node is not None and ((node, 0) in targets or not is_intact(node)))
+
+    def revive(self, replacement: GradNode) -> GradNode:
+        """The node if the program still holds it, or else the replacement in its place."""
+        node = self.node()
+        if node is None:
+            node, self.node = replacement, ref(replacement)
+            node.serial, node.hooks = self.serial, self.hooks
+        return node
+
+
+_bypassed: WeakKeys[GradNode, _Bypassed] = WeakKeys()  # two products may share their weights
+
+
+class _PlainCall(NamedTuple):
+    step: Step
+    numbers: tuple[Number, ...]
+    history: _Bypassed | None
+    saved: dict[int, tuple[Lazy, Storage, int]]  # those leaves that its node saved, with their version counters
+
+
+def _plain_call(step: Step, value: Lazy, node: GradNode | None) -> _PlainCall:
+    if node is None:
+        return _PlainCall(step, value.numbers, None, {})
+    history = _bypassed.get(node) or _bypassed.setdefault(node, _Bypassed(node))
+    saved = {i: x for i, x in (node.saved or {}).items() if i < len(step.operands) and step.operands[i] < 0}
+    return _PlainCall(step, value.numbers, history, saved)
+
+
+class AttentionGrad(Node):
+    """A switch that sends its gradient to the attention call, or to the plain product.
+
+    Gradients add up, so those that reach the scores or the weights from elsewhere can take the plain nodes anyway.
+    """
+
+    def __init__(self, attention: Edge, chain: Chain) -> None:
+        super().__init__([attention], [chain.values[-1].spec])
+        self.leaves = chain.leaves
+        self.plain = list(map(_plain_call, chain.steps, chain.values, chain.nodes))
+
+    def name(self) -> str:
+        return "attention_grad"
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return gradients
+
+    def release(self) -> None:
+        self.leaves, self.plain = [], []
+
+    def saved_values(self) -> list[Saved]:
+        leaves = [(value, UNWATCHED, 0) for value, _ in self.leaves]
+        return leaves + [x for call in self.plain for x in call.saved.values()]
+
+    def replace_saved(self, saved: Sequence[Saved]) -> None:
+        entries = iter(saved)
+        self.leaves = [(next(entries)[0], edge) for _, edge in self.leaves]
+        for call in self.plain:
+            call.saved.update({i: next(entries) for i in call.saved})
+
+    def choose_route(self, targets: Container[Any]) -> None:
+        """Go back to the plain calls if the program could tell the difference.
+
+        It could by a hook or a gradient that it asks for, now or in a later pass through a graph that this one
+        creates, and by the error that a write to a saved tensor must raise.
+        """
+        for call in self.plain:
+            is_stale = any(storage.version != version for _, storage, version in call.saved.values())
+            if mode.grad or is_stale or (call.history and call.history.is_watched(targets)):
+                return self._record_plain_calls()
+
+    def _record_plain_calls(self) -> None:
+        again = Recomputation()  # inside a checkpoint, it has recipes
+        self.replace_saved([(again.value(x), storage, version) for x, storage, version in self.saved_values()])
+        leaves = [wrap(value, edge) for value, edge in self.leaves]  # type: ignore[arg-type]
+        results: list[Any] = []
+        enabled = mode.grad
+        try:
+            for step, numbers, history, saved in self.plain:
+                mode.grad = history is not None
+                results += apply(step.traced_op, [results[i] if i >= 0 else leaves[~i] for i in step.operands], numbers)
+                if history is not None:
+                    node = results[-1]._result_of[0]
+                    node.saved.update(saved)
+                    results[-1]._result_of = (history.revive(node), 0)
+        finally:
+            mode.grad = enabled
+        self.edges, self.leaves, self.plain = [results[-1]._result_of], [], []

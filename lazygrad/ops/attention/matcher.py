@@ -1,0 +1,61 @@
+"""The product that looks back for a softmax, and records attention in its own place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.core.base import mode, wrap
+from lazygrad.core.composite import Composite
+from lazygrad.core.gradients.history import apply
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.ops.attention.chain import Chain, collect, follows_softmax
+from lazygrad.ops.attention.formula import Stitched, build_attention
+from lazygrad.ops.attention.gradient import AttentionGrad
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+MAX_CHAINS = 64  # that are remembered for one signature of a product
+
+
+class Product(Composite):
+    """A composite that may be the last step of attention."""
+
+    def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Tensor:
+        (result,) = apply(traced_op, tensors, numbers)
+        if mode.levels:  # attention would bypass the derivatives and batches that they keep for the plain calls
+            return result
+        for position, operand in enumerate(result._storage.value.inputs):
+            if operand.buffer is None and follows_softmax(operand) and _recover(result, position):
+                break
+        return result
+
+
+def _recover(result: Any, weights: int) -> bool:
+    """Give a product the value and the history of one attention call, if that operand is attention's weights."""
+    if mode.observer is not None:
+        return False  # anomaly mode names the very call that made a NaN
+    chain = collect(result._storage.value, result._result_of and result._result_of[0], weights)
+    stitched = _stitched(chain) if chain.hides_scores() else None
+    if stitched is None:
+        return False
+    # These tensors are private, so no write to an operand or to the result is an error that PyTorch would not raise.
+    leaves = [wrap(value, edge) for value, edge in chain.leaves]  # type: ignore[arg-type]
+    numbers = tuple([number for value in chain.values for number in value.numbers])
+    output: Any = apply(stitched.attention, leaves, numbers)[0]
+    if stitched.arrange is not None:
+        (output,) = apply(stitched.arrange, [output], ())
+    if result._result_of is not None:
+        result._result_of = (AttentionGrad(output._result_of, chain), 0)
+    result._storage.value = output._value()
+    return True
+
+
+def _stitched(chain: Chain) -> Stitched | None:
+    known, key = chain.steps[-1].traced_op.derived.setdefault("attention", {}), tuple(chain.steps)
+    if key not in known:
+        if len(known) >= MAX_CHAINS:
+            known.clear()
+        known[key] = build_attention(chain.steps, [value.spec for value, _ in chain.leaves])
+    return known[key]

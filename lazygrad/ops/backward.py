@@ -1,0 +1,79 @@
+"""`backward`, and the checks of its outputs, gradients and inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from lazygrad.core.base import TensorBase
+from lazygrad.core.conversion import convert
+from lazygrad.core.deferred_checks import inheriting
+from lazygrad.core.gradients.backward import Seeds, backpropagate
+from lazygrad.ops.creation import ones_like
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+Tensors: TypeAlias = "Tensor | Iterable[Tensor]"
+Gradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
+
+
+def listed(tensors: Any) -> list[Any]:
+    return [tensors] if isinstance(tensors, TensorBase) else list(tensors)
+
+
+def takes_gradient(x: Tensor) -> bool:
+    """A view that was taken with history off takes none, even if it requires grad."""
+    return (edge := x._edge()) is not None and (edge is not x or x._cut_from is None)
+
+
+def _seed(position: int, x: Tensor, gradient: Tensor | None) -> Tensor:
+    if not takes_gradient(x):
+        raise RuntimeError(f"element {position} of tensors does not require grad and does not have a grad_fn")
+    if gradient is None:
+        if x.shape.numel() != 1:
+            raise RuntimeError(f"grad can be implicitly created only for scalar outputs, not for {tuple(x.shape)}")
+        return ones_like(x)
+    if not isinstance(gradient, TensorBase):
+        raise TypeError(f"a gradient must be a tensor or None, not {type(gradient).__name__}")
+    if gradient._spec is x._spec:
+        return gradient
+    if gradient.shape != x.shape:
+        raise RuntimeError(f"Mismatch in shape: output {position} is {x.shape}, and its gradient is {gradient.shape}")
+    return convert(gradient, x._spec.device, x.dtype)
+
+
+def seeds_of(outputs: Tensors, gradients: Gradients) -> Seeds:
+    """Each output with its gradient, which for a scalar may be left to be 1."""
+    results = listed(outputs)
+    given = [None] * len(results) if gradients is None else listed(gradients)
+    if len(given) != len(results):
+        raise RuntimeError(f"got {len(results)} tensors and {len(given)} gradients")
+    return [(x, inheriting(_seed(i, x, g), x)) for i, (x, g) in enumerate(zip(results, given, strict=True))]
+
+
+def checked_inputs(inputs: Tensors) -> list[Tensor]:
+    tensors = listed(inputs)
+    if not tensors:
+        raise RuntimeError("`inputs` cannot be empty")
+    if any(x._edge() is None for x in tensors):
+        raise RuntimeError("One of the differentiated Tensors does not require grad")
+    return tensors
+
+
+def backward(
+    tensors: Tensors,
+    grad_tensors: Gradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Tensors | None = None,
+) -> None:
+    """Add the gradient of the tensors to the `grad` of each leaf, or of each of `inputs`."""
+    targets = None if inputs is None else list({id(x): x for x in checked_inputs(inputs)}.values())
+    retain = create_graph if retain_graph is None else retain_graph
+    seeds = seeds_of(tensors, grad_tensors)
+    for x in targets or ():
+        if not x.is_leaf:
+            x.retain_grad()
+    backpropagate(seeds, targets, retain, create_graph)

@@ -1,0 +1,78 @@
+"""The older constructors: `Tensor(...)`, `FloatTensor(...)` and its kin, and `x.new(...)`."""
+
+from __future__ import annotations
+
+import numbers
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lazygrad.core.base import TensorBase
+from lazygrad.core.conversion import TYPE_NAMES
+from lazygrad.core.device import DeviceLike
+from lazygrad.engine.record.traced_op import Size
+from lazygrad.graph import dtypes
+from lazygrad.graph.dtypes import DType
+from lazygrad.ops.creation.filled import zeros
+from lazygrad.ops.creation.host import as_tensor, tensor
+from lazygrad.settings import settings
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+def construct(arguments: tuple[Any, ...], dtype: DType, device: DeviceLike) -> Tensor:
+    """Whole numbers, or a `Size`, are a shape. Anything else is data."""
+    if len(arguments) != 1 or isinstance(arguments[0], numbers.Integral | Size):
+        return zeros(*arguments or (0,), dtype=dtype, device=device)
+    (data,) = arguments
+    if isinstance(data, float):
+        raise TypeError("new(): data must be a sequence (got float)")
+    if isinstance(data, np.ndarray):
+        return as_tensor(data, dtype, device)
+    if not isinstance(data, TensorBase):
+        return tensor(data, dtype=dtype, device=device)
+    if data.dtype is not dtype:
+        raise TypeError(f"new(): expected a tensor of {dtype.name}, not {data.dtype.name}")
+    return data[...]  # type: ignore[index]
+
+
+def new(self: Tensor, *arguments: Any, device: DeviceLike = None) -> Tensor:
+    return construct(arguments, self.dtype, self.device if device is None else device)
+
+
+class TensorType(type):
+    """Makes tensors of one dtype when called, and recognises them in `isinstance`. Annotations join it with `|`."""
+
+    def __new__(cls, dtype: DType, device: str | None = None) -> TensorType:
+        return super().__new__(cls, TYPE_NAMES[dtype], (), {"__module__": "lazygrad.cuda" if device else "lazygrad"})
+
+    def __init__(cls, dtype: DType, device: str | None = None) -> None:
+        cls.dtype, cls.device, cls.is_cuda = dtype, device, device == "cuda"
+
+    @property
+    def full_name(cls) -> str:
+        return ".".join(filter(None, [settings.package, cls.device, cls.__name__]))
+
+    def __call__(cls, *arguments: Any, device: DeviceLike = None) -> Tensor:
+        return construct(arguments, cls.dtype, cls.device if device is None else device)
+
+    def __instancecheck__(cls, x: Any) -> bool:
+        """PyTorch's programs take a type without "cuda" to mean the CPU."""
+        is_kind = isinstance(x, TensorBase) and x.dtype is cls.dtype
+        return is_kind and (x.is_cuda == cls.is_cuda or not (cls.is_cuda or settings.as_torch))
+
+    def __repr__(cls) -> str:
+        return cls.full_name
+
+
+BoolTensor = TensorType(dtypes.bool)
+ByteTensor = TensorType(dtypes.uint8)
+CharTensor = TensorType(dtypes.int8)
+ShortTensor = TensorType(dtypes.int16)
+IntTensor = TensorType(dtypes.int32)
+LongTensor = TensorType(dtypes.int64)
+HalfTensor = TensorType(dtypes.float16)
+BFloat16Tensor = TensorType(dtypes.bfloat16)
+FloatTensor = TensorType(dtypes.float32)
+DoubleTensor = TensorType(dtypes.float64)

@@ -1,0 +1,99 @@
+"""Operations that pack or unpack the elements under a mask. Where the size depends on the data, it is read."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.core import deferred_checks
+from lazygrad.core.composite import composite
+from lazygrad.core.layout.geometry import row_major
+from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
+from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
+from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.shapes.slicing import unbind
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+def flat(x: Value) -> Value:
+    return build.reshape(x, [x.numel])
+
+
+def check_same_dtype(x: Value, source: Value) -> None:
+    if source.dtype is not x.dtype:
+        raise RuntimeError(f"the source and destination dtypes must match: {source.dtype.name} != {x.dtype.name}")
+
+
+@composite
+def _marks(x: Value, *, shape: Shape) -> Value:
+    return flat(x.to(dtypes.bool).broadcast_to(shape))
+
+
+def _ranked(x: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+    """Which elements of the broadcast `x` are not zero, in a row, and how many are up to and with each."""
+    marks = _marks(x, shape=shape)
+    return marks, marks.cumsum(0)
+
+
+def _count(ranks: Tensor) -> int:
+    return int(deferred_checks.read(ranks[-1])) if ranks.shape[0] else 0
+
+
+def _places(marks: Value, ranks: Value, count: int) -> Value:
+    """The positions of the marks. The other positions all land in a spare last place."""
+    slots = build.full([count + 1], 0, dtypes.int64)
+    return build.narrow(build.scatter(slots, [where(marks, ranks - 1, count)], build.iota(marks.numel)), 0, 0, count)
+
+
+@composite
+def _nonzero(marks: Value, ranks: Value, *, shape: Shape, count: int) -> Value:
+    places = build.unsqueeze(_places(marks, ranks, count), 1)
+    columns = [m.fmod(m.quotient(places, step), max(n, 1)) for step, n in zip(row_major(shape), shape, strict=True)]
+    return build.concat(columns, 1) if columns else build.full([count, 0], 0, dtypes.int64)
+
+
+def argwhere(input: Tensor) -> Tensor:
+    marks, ranks = _ranked(input, tuple(input.shape))
+    return _nonzero(marks, ranks, shape=tuple(input.shape), count=_count(ranks))
+
+
+@common_keywords
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    return unbind(argwhere(input if input.ndim else input[None]), 1) if as_tuple else argwhere(input)
+
+
+def _common_shape(name: str, x: Tensor, mask: Tensor) -> Shape:
+    if mask.dtype is not dtypes.bool:
+        raise RuntimeError(f"{name}: the mask must be of bool, not {mask.dtype.name}")
+    return broadcast_shapes(tuple(x.shape), tuple(mask.shape))
+
+
+@composite
+def _masked_select(x: Value, marks: Value, ranks: Value, *, shape: Shape, count: int) -> Value:
+    return build.gather(flat(x.broadcast_to(shape)), [_places(marks, ranks, count)])
+
+
+@common_keywords
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    shape = _common_shape("masked_select", input, mask)
+    marks, ranks = _ranked(mask, shape)
+    return _masked_select(input, marks, ranks, shape=shape, count=_count(ranks))
+
+
+@composite
+def _masked_scatter(x: Value, marks: Value, ranks: Value, source: Value, *, shape: Shape) -> Value:
+    check_same_dtype(x, source)
+    supply = flat(source) if source.numel else build.pad(flat(source), [(0, 1)])
+    return build.reshape(where(marks, build.gather(supply, [ranks - 1]), flat(x.broadcast_to(shape))), shape)
+
+
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    shape = _common_shape("masked_scatter", input, mask)
+    marks, ranks = _ranked(mask, shape)
+    result = _masked_scatter(input, marks, ranks, source, shape=shape)
+    message = "masked_scatter: the source has fewer elements than the mask selects"
+    return deferred_checks.depend(
+        result, deferred_checks.check_range(ranks[-1:], 0, source.shape.numel() + 1, message, RuntimeError)
+    )

@@ -1,0 +1,66 @@
+"""Least squares: by QR for the driver "gels", and by the pseudoinverse for the others."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from lazygrad.core.conversion import in_columns
+from lazygrad.core.deferred_checks import check_now, depend
+from lazygrad.core.typeinfo import finfo
+from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.matrices import steps
+from lazygrad.ops.matrices.householder import qr
+from lazygrad.ops.matrices.jacobi import matrix_rank, pinv, svdvals
+from lazygrad.ops.matrices.triangular import substitute
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_DEFICIENT = "linalg.lstsq: the matrix does not have full rank, which driver='gels' needs. Use driver='gelsd'"
+
+
+class Fit(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
+
+
+def _by_qr(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The solution for a matrix of full rank, and whether each column or row adds more than rounding to the rank."""
+    is_wide = a.shape[-2] < a.shape[-1]
+    q, r = qr(a.mT if is_wide else a)
+    x = q @ substitute(r.mT, b, upper=False) if is_wide else substitute(r, q.mT @ b, upper=True)
+    sizes = r.detach().abs()
+    return x, sizes.diagonal(0, -2, -1) > finfo(a.dtype).eps * sizes.sum(-2)
+
+
+@common_keywords
+@steps.full_precision
+def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Fit:
+    """The solution of least norm. Every driver but "gels" takes singular values below `rcond` for zero."""
+    chosen = ("gelsy" if input.is_cpu else "gels") if driver is None else driver.lower()
+    if chosen not in ("gels", "gelsy", "gelsd", "gelss"):
+        raise RuntimeError(f"linalg.lstsq: driver must be gels, gelsy, gelsd or gelss, not {driver!r}")
+    steps.check_matrix("linalg.lstsq", input, square=False)
+    height, width = input.shape[-2:]
+    is_vector = b.ndim == 1 or b.shape == input.shape[:-1]
+    columns = b[..., None] if is_vector else b
+    if columns.ndim < 2 or columns.shape[-2] != height:
+        raise RuntimeError(f"linalg.lstsq: shapes {tuple(input.shape)} and {tuple(b.shape)} must have the same rows")
+    rcond = finfo(input.dtype).eps / 2 if rcond is not None and rcond < 0 else rcond
+    rank, sizes = input.new_empty(0).long(), input.new_empty(0)
+    if chosen == "gels":
+        solution, is_independent = _by_qr(input, columns)
+        if driver is not None:
+            is_zero = (input == 0).all((-2, -1), keepdim=True)  # which LAPACK lets through
+            doubt = check_now(is_independent | is_zero[..., 0], _DEFICIENT, steps.LinAlgError)
+            solution = depend(solution.masked_fill(is_zero, 0), doubt)
+        elif not steps.holds_everywhere(is_independent):  # on a GPU, PyTorch leaves this case undefined
+            solution = pinv(input, rcond) @ columns
+    else:
+        solution, rank = pinv(input, rcond) @ columns, matrix_rank(input, rtol=rcond)
+        sizes = sizes if chosen == "gelsy" else svdvals(input.detach())
+    has_residuals = chosen != "gelsy" and height > width and steps.holds_everywhere(rank == width)
+    residuals = (input @ solution - columns).square().sum(-2) if has_residuals else solution.flatten()[:0].clone()
+    return Fit(solution[..., 0] if is_vector else in_columns(solution), residuals, rank, sizes)

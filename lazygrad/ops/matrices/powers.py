@@ -1,0 +1,50 @@
+"""Powers and exponentials of matrices."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from lazygrad.core.autocast import without_autocast
+from lazygrad.core.layout.layouts import contiguous_format
+from lazygrad.core.physical import physical, suspended
+from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.matrices import steps
+from lazygrad.ops.matrices.solve import inv
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+@common_keywords
+def matrix_power(input: Tensor, n: int) -> Tensor:
+    if input.ndim < 2 or input.shape[-1] != input.shape[-2]:
+        raise RuntimeError(f"matrix_power: expected square matrices, but got shape {tuple(input.shape)}")
+    if n < 0:
+        return inv(input) if n == -1 else matrix_power(inv(input), -n)
+    if n < 2:
+        copy = input.clone(memory_format=contiguous_format)
+        return copy if n else copy.copy_(steps.identity(input, input.shape[-1]))
+    half = matrix_power(input, n // 2)
+    return half @ half @ input if n % 2 else half @ half
+
+
+@without_autocast()
+def matrix_exp(input: Tensor) -> Tensor:
+    """Taylor's series of a matrix that is halved until it is small, and then squared back. It reads the norm."""
+    if input.dtype.is_half:
+        return matrix_exp(input.float()).to(input.dtype)
+    steps.check_matrix("matrix_exp", input)
+    if not input.numel():
+        return input.clone()
+    norms = input.detach().abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
+    halvings = norms.log2().ceil().nan_to_num(0, 0, 0).clamp_min(0)
+    small, one = input * (-halvings).exp2(), steps.identity(input, input.shape[-1])
+    result = one
+    for order in range(11 if input.itemsize == 4 else 19, 0, -1):
+        result = one + small @ result / order
+    with suspended():
+        most = math.ceil(physical(halvings).max())
+    for done in range(most):
+        result = (result @ result.where(halvings > done, one)).realize()
+    return result.contiguous()

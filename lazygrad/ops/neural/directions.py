@@ -1,0 +1,63 @@
+"""The directions of vectors, and the angles and distances between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lazygrad.core.arguments import axes
+from lazygrad.core.composite import allowing_writes, composite
+from lazygrad.graph import build
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, broadcast_shapes, float_type, result_type
+from lazygrad.ops.keywords import write_out
+from lazygrad.ops.neural.common import at_least, floating, frozen
+from lazygrad.ops.pointwise.define import full_precision
+from lazygrad.ops.reductions.norms import p_norm
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+@composite
+def _normalize(x: Value, eps: Value, *, p: float, dim: int | Sequence[int]) -> Value:
+    wide = floating(x)
+    return (wide / at_least(p_norm(wide, p, axes(dim, x.ndim), keepdim=True), eps)).to(x.dtype)
+
+
+def normalize(
+    input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12, out: Tensor | None = None
+) -> Tensor:
+    result = _normalize(full_precision(input), eps, p=float(p), dim=frozen(dim))
+    return result if out is None else write_out(out, result)
+
+
+@allowing_writes
+@composite
+def _cosine_similarity(a: Value, b: Value, eps: Value, *, dim: int) -> Value:
+    dtype, shape = result_type(a, b), broadcast_shapes(a.shape, b.shape)
+    over = axes(dim, len(shape))
+
+    def direction(x: Value) -> Value:
+        x = floating(x.to(dtype)).broadcast_to(shape)
+        length = p_norm(x, 2, over, keepdim=True)
+        # As in PyTorch, the gradient takes no notice of the bound.
+        return x / build.with_gradient(at_least(length, eps), lambda g, *_: [g], length, tangent="formula")
+
+    return build.reduce(direction(a) * direction(b), Op.ADD, over).to(dtype)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    return _cosine_similarity(full_precision(x1), full_precision(x2), eps, dim=dim)
+
+
+@allowing_writes
+@composite
+def _pairwise_distance(a: Value, b: Value, eps: Value, *, p: float, keepdim: bool) -> Value:
+    dtype = float_type(a, b)
+    gap = a.to(dtype).wide() - b.to(dtype).wide() + eps
+    return p_norm(gap, p, axes(-1, gap.ndim), keepdim).to(dtype)
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    return _pairwise_distance(full_precision(x1), full_precision(x2), eps, p=float(p), keepdim=keepdim)

@@ -1,0 +1,169 @@
+"""Uniform, normal and exponential random numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from lazygrad.core.aliasing.writes import assign
+from lazygrad.core.base import TensorBase
+from lazygrad.core.composite import Composite, composite
+from lazygrad.core.deferred_checks import check, depend
+from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.value import Value, broadcast_shapes, result_type, where
+from lazygrad.ops.creation.options import Options, Target, like, shape_of, target
+from lazygrad.ops.random import formulas
+from lazygrad.ops.random.defaults import next_key
+from lazygrad.ops.random.generator import Generator
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_TAIL_TRIES = 12  # from 2 deviations on, all of them fail less than once in a billion draws
+
+
+def draw(operation: Composite, shape: Sequence[int], to: Target, generator: Generator | None, *operands: Any) -> Tensor:
+    """A new tensor from a composite that takes a key, the operands, a shape and a dtype."""
+    key = next_key(generator, to.device, 0 in shape)
+    return to.finish(operation(key, *operands, shape=tuple(shape), dtype=to.dtype, device=to.device))
+
+
+def redraw(operation: Composite, x: Tensor, generator: Generator | None, *operands: Any) -> Tensor:
+    return assign(x, draw(operation, x.shape, Target(x.dtype, x._spec.device), generator, *operands))
+
+
+@composite
+def _rand(key: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    return formulas.uniform(shape, key, dtype)
+
+
+@composite
+def _randn(key: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    return formulas.normal(shape, key, dtype).to(dtype)
+
+
+@composite
+def _uniform(key: Value, low: Value, high: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    x = (formulas.uniform(shape, key, dtypes.widened(dtype)) * (high - low) + low).to(dtype)
+    return where(x < high, x, low)  # rounding can reach the open end
+
+
+@composite
+def _normal(key: Value, mean: Value, std: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    return (formulas.normal(shape, key, dtype) * std + mean).to(dtype)
+
+
+@composite
+def _normal_around(key: Value, mean: Value, std: Value) -> Value:
+    """As in PyTorch, the draw has a history, and its gradients are zero."""
+    shape, dtype = broadcast_shapes(mean.shape, std.shape), result_type(mean, std)
+    return build.stop_gradient(_normal(key, mean, std, shape=shape, dtype=dtype))
+
+
+@composite
+def _log_normal(key: Value, mean: Value, std: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    return m.exp(formulas.normal(shape, key, dtype) * std + mean).to(dtype)
+
+
+@composite
+def _exponential(key: Value, rate: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    return (formulas.exponential(shape, key, dtype) / rate).to(dtype)
+
+
+@composite
+def _normal_tail(key: Value, start: Value, room: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    """Marsaglia's method: a draw `x` of Rayleigh's tail is kept with the chance `start / x`, or else the next is."""
+    excess = None
+    for attempt in range(_TAIL_TRIES):
+        u, v = (formulas.uniform(shape, key ^ attempt << 40, dtype, word) for word in (0, 1))
+        rise = -2 * m.log1p(-u * room) / start  # of x² over start², per start
+        drawn = rise / (1 + m.sqrt(1 + rise / start))
+        excess = drawn if excess is None else where(v * (start + drawn) < start, drawn, excess)
+    assert excess is not None
+    return excess
+
+
+def normal_tail(like: Tensor, start: float, width: float, generator: Generator | None) -> Tensor:
+    """How far standard normal numbers lie beyond `start`, of those that do by at most `width`. `start` is 2 or more."""
+    room = -math.expm1(-width * (start + width / 2))  # the share of Rayleigh's tail that lies within the width
+    to = Target(dtypes.widened(like.dtype), like._spec.device)
+    return draw(_normal_tail, like.shape, to, generator, float(start), room)
+
+
+def rand(
+    *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return draw(_rand, shape_of("rand", sizes, size), target("rand", options), generator)
+
+
+def rand_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    return draw(_rand, input.shape, like("rand_like", input, options), generator)
+
+
+def randn(
+    *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return draw(_randn, shape_of("randn", sizes, size), target("randn", options), generator)
+
+
+def randn_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    return draw(_randn, input.shape, like("randn_like", input, options), generator)
+
+
+def _deviation(std: Any) -> Any:
+    if isinstance(std, TensorBase):
+        return depend(std, check(std >= 0, "normal: an element of std is negative or NaN"))  # type: ignore[operator, arg-type]
+    if not std >= 0:
+        raise RuntimeError(f"normal expects std >= 0.0, but found std {std}")
+    return std
+
+
+def normal(
+    mean: Tensor | float = 0.0,
+    std: Tensor | float = 1.0,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Numbers take a `size`. Tensors give their shape to the result."""
+    to = target("normal", options)
+    if not isinstance(mean, TensorBase) and not isinstance(std, TensorBase):
+        return draw(_normal, shape_of("normal", (), size), to, generator, mean, _deviation(std))
+    if size is not None or options.keys() - {"out"}:
+        raise TypeError("normal: with a tensor for mean or std, the only other arguments are `generator` and `out`")
+    places = [x._spec.device for x in (mean, std) if isinstance(x, TensorBase)]
+    is_empty = any(0 in x.shape for x in (mean, std) if isinstance(x, TensorBase))
+    key = next_key(generator, max(places, key="cpu".__ne__), is_empty)  # a scalar on the CPU may meet a tensor on a GPU
+    return to.finish(_normal_around(key, mean, _deviation(std)))
+
+
+def uniform_(
+    self: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None, **ends: float
+) -> Tensor:
+    """Fill from [a, b). The two may also be named `from` and `to`."""
+    low, high = float(ends.pop("from", a)), float(ends.pop("to", b))
+    if ends:
+        raise TypeError(f"uniform_() got an unexpected keyword argument {min(ends)!r}")
+    if not 0 <= high - low < math.inf:
+        raise RuntimeError(f"uniform_: [{low}, {high}) is not a finite range")
+    return redraw(_uniform, self, generator, low, high)
+
+
+def normal_(self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    return redraw(_normal, self, generator, float(mean), _deviation(float(std)))
+
+
+def log_normal_(self: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
+    if not std > 0:
+        raise RuntimeError(f"log_normal_ expects std > 0.0, but found std {std}")
+    return redraw(_log_normal, self, generator, float(mean), float(std))
+
+
+def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    if not lambd > 0:
+        raise RuntimeError(f"exponential_ expects lambda > 0.0, but found lambda {lambd}")
+    return redraw(_exponential, self, generator, float(lambd))

@@ -1,0 +1,183 @@
+"""Sorting, order statistics, searching in sorted rows, and counting values."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.core import deferred_checks
+from lazygrad.core.arguments import axes
+from lazygrad.core.composite import composite
+from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, constant, result_type, where
+from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.reductions.extrema import (
+    Kthvalue,
+    Median,
+    Selected,
+    Sort,
+    Topk,
+    aminmax,
+    filled_axes,
+    shared_among_ties,
+)
+from lazygrad.ops.reductions.ordering import bisect, sorted_order
+from lazygrad.ops.reductions.rows import from_rows, take, to_rows
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+@composite
+def _argsort(x: Value, *, dim: int, descending: bool) -> Value:
+    return from_rows(sorted_order(to_rows(x, dim), descending), dim, x.ndim)
+
+
+@composite
+def _sort(x: Value, *, dim: int, descending: bool) -> tuple[Value, Value]:
+    index = _argsort(x, dim=dim, descending=descending)
+    return take(x, index, dim), index
+
+
+@composite
+def _topk(x: Value, *, k: int, dim: int, largest: bool) -> tuple[Value, Value]:
+    rows = to_rows(x, dim)
+    if not 0 <= k <= rows.shape[-1]:
+        raise RuntimeError(f"k={k} is out of range for a dimension of size {rows.shape[-1]}")
+    order = sorted_order(rows, descending=largest)
+    index = from_rows(build.narrow(order, rows.ndim - 1, 0, k if x.ndim else 1), dim, x.ndim)
+    return take(x, index, dim), index
+
+
+def of_rank(x: Value, rank: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    """In each row, the element with `rank` elements before it in sorted order, and its index."""
+    order = sorted_order(to_rows(x, dim))
+    index = from_rows(take(order, rank.broadcast_to([*order.shape[:-1], 1]), -1), dim, x.ndim)
+    over = axes(dim, x.ndim)
+    shape = index.shape if keepdim else [extent for axis, extent in enumerate(x.shape) if axis not in over]
+    result = build.reshape(index, shape)
+    return build.reshape(take(x, build.reshape(result, index.shape), dim), shape), result
+
+
+@composite
+def _kthvalue(x: Value, *, k: int, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    filled_axes(x, dim)
+    length = to_rows(x, dim).shape[-1]
+    if not 1 <= k <= length:
+        raise RuntimeError(f"k={k} is out of range for a dimension of size {length}")
+    return of_rank(x, constant(k - 1, dtypes.int64), dim, keepdim)
+
+
+@composite
+def _median(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    """The lower of two middle elements, or the first NaN."""
+    filled_axes(x, dim)
+    rows = to_rows(x, dim)
+    length = rows.shape[-1]
+    nans = build.reduce(m.isnan(rows).to(dtypes.int64), Op.ADD, [rows.ndim - 1], keepdim=True)
+    return of_rank(x, where(nans > 0, length - nans, (length - 1) // 2), dim, keepdim)
+
+
+@composite
+def _median_of_all(x: Value) -> Value:
+    if not x.numel:
+        return build.full([], math.nan if x.dtype.is_floating_point else x.dtype.lowest, x.dtype)
+    return shared_among_ties(_median(build.reshape(x, [x.numel]), dim=0, keepdim=False)[0], x)
+
+
+@common_keywords
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> Selected:
+    """Always stable. NaN is the greatest value."""
+    return Sort(*_sort(input, dim=dim, descending=descending))
+
+
+@common_keywords
+def msort(input: Tensor) -> Tensor:
+    return sort(input, 0).values
+
+
+@common_keywords
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+    return _argsort(input, dim=dim, descending=descending)
+
+
+@common_keywords
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Selected:
+    """Always sorted. Of equal elements the first are taken."""
+    return Topk(*_topk(input, k=operator.index(k), dim=dim, largest=largest))
+
+
+@common_keywords
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Selected:
+    return Kthvalue(*_kthvalue(input, k=operator.index(k), dim=dim, keepdim=keepdim))
+
+
+@common_keywords
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    return _median_of_all(input) if dim is None else Median(*_median(input, dim=dim, keepdim=keepdim))
+
+
+@composite
+def _searchsorted(rows: Value, x: Value, sorter: Value | None, *, right: bool, out_int32: bool) -> Value:
+    if not rows.ndim or (rows.ndim > 1 and (x.ndim != rows.ndim or x.shape[:-1] != rows.shape[:-1])):
+        raise RuntimeError(f"a sequence of shape {rows.shape} must be 1-D, or have the batch of values {x.shape}")
+    if sorter is not None:
+        if sorter.shape != rows.shape or sorter.dtype is not dtypes.int64:
+            raise RuntimeError(f"sorter must be int64 of shape {rows.shape}, not {sorter.dtype.name} of {sorter.shape}")
+        rows = take(rows, sorter, -1)
+    dtype = result_type(rows, x)
+    return bisect(rows.to(dtype), x.to(dtype), right).to(dtypes.int32 if out_int32 else dtypes.int64)
+
+
+@common_keywords
+def searchsorted(
+    sorted_sequence: Tensor,
+    input: Tensor | Number,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    if side not in (None, "left", "right") or (right and side == "left"):
+        raise RuntimeError(f"searchsorted: side must be 'left' or 'right', and agree with right={right}, not {side!r}")
+    result = _searchsorted(sorted_sequence, input, sorter, right=right or side == "right", out_int32=out_int32)
+    if sorter is not None:
+        doubt = deferred_checks.check_range(
+            sorter, 0, sorter.shape[-1], "searchsorted: sorter index out of range", RuntimeError
+        )
+        return deferred_checks.depend(result, doubt)
+    return result
+
+
+@common_keywords
+def bucketize(input: Tensor | Number, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    if boundaries.ndim != 1:
+        raise RuntimeError(f"bucketize: boundaries must be 1-D, but have shape {tuple(boundaries.shape)}")
+    return _searchsorted(boundaries, input, None, right=right, out_int32=out_int32)
+
+
+@composite
+def _bincount(x: Value, weights: Value | None, *, bins: int) -> Value:
+    if weights is None:
+        weights = build.full(x.shape, 1, dtypes.int64)
+    elif weights.shape != x.shape:
+        raise RuntimeError(f"weights of shape {weights.shape} do not match the input's {x.shape}")
+    elif weights.dtype is not dtypes.float32:
+        weights = weights.to(dtypes.float64)
+    zeros = build.full([bins], 0, weights.dtype if x.numel else dtypes.int64)
+    return build.scatter(zeros, [x], weights, Op.ADD)
+
+
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """Reads the greatest element from the device, since that is the size of the result."""
+    if input.ndim != 1 or input.dtype.rank != 1:
+        raise RuntimeError(f"bincount: expected 1-D integers, not {input.dtype.name} of shape {tuple(input.shape)}")
+    low, high = map(int, aminmax(input)) if input.shape[0] else (0, -1)
+    if low < 0 or minlength < 0:
+        raise RuntimeError(f"bincount: elements and minlength must not be negative, but got {min(low, minlength)}")
+    return _bincount(input, weights, bins=max(high + 1, minlength))

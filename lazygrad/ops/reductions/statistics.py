@@ -1,0 +1,114 @@
+"""Quantiles, modes and histograms."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING
+
+from lazygrad.core import autocast, deferred_checks
+from lazygrad.core.arguments import axes
+from lazygrad.core.base import TensorBase
+from lazygrad.core.composite import allowing_writes, composite
+from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value, constant, where
+from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.pointwise.arithmetic import interpolated
+from lazygrad.ops.pointwise.logic import finite
+from lazygrad.ops.reductions.extrema import Mode, Selected, filled_axes, first_place
+from lazygrad.ops.reductions.ordering import count_before, sort_keys, sorted_order
+from lazygrad.ops.reductions.rows import take, to_rows
+from lazygrad.ops.reductions.sorting import of_rank
+from lazygrad.ops.reductions.sums import floats
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_ROUNDINGS = {"lower": m.floor, "higher": m.ceil, "nearest": m.rint}
+
+
+@allowing_writes
+@composite
+def _quantile(x: Value, q: Value, *, dim: int | None, keepdim: bool, interpolation: str) -> Value:
+    if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
+        raise RuntimeError(f"interpolation must be linear, midpoint, lower, higher or nearest, not {interpolation!r}")
+    if not floats(x).numel or q.ndim > 1:
+        raise RuntimeError(f"needs some elements and a q of at most one dimension, but got {x.shape} and {q.shape}")
+    over, rows = axes(dim, x.ndim), build.reshape(x, [x.numel]) if dim is None else to_rows(x, dim)
+    last, top = rows.ndim - 1, rows.shape[-1] - 1
+    ordered = take(rows.wide(), sorted_order(rows), last)
+    has_nan = build.reduce(m.isnan(rows), Op.MAX, [last], keepdim=True)
+    rank = where(has_nan, top, build.reshape(q.to(ordered.dtype), [q.numel]) * top)  # a NaN is sorted last
+    if interpolation in _ROUNDINGS:
+        result = take(ordered, _ROUNDINGS[interpolation](rank), last)
+    else:
+        below, above = take(ordered, m.floor(rank), last), take(ordered, m.ceil(rank), last)
+        result = interpolated(
+            below, above, constant(0.5, rank.dtype) if interpolation == "midpoint" else rank - m.floor(rank)
+        )
+    shape = build.kept_shape(x.shape, over) if keepdim else rows.shape[:-1]
+    return build.reshape(build.move_axis(result, last, 0), q.shape + shape).to(x.dtype)
+
+
+@common_keywords
+def quantile(
+    input: Tensor, q: Tensor | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    valid, message = (q >= 0) & (q <= 1), "quantile: q must be between 0 and 1"
+    if isinstance(valid, TensorBase):
+        input = deferred_checks.depend(input, deferred_checks.check(valid, message))
+    elif not valid:
+        raise RuntimeError(f"{message}, but is {q}")
+    return _quantile(*autocast.widened(input, on="cpu"), q, dim=dim, keepdim=keepdim, interpolation=interpolation)
+
+
+@composite
+def _mode(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    filled_axes(x, dim)
+    rows = to_rows(x, dim)
+    last, length = rows.ndim - 1, rows.shape[-1]
+    ordered = take(rows, sorted_order(rows), last)
+    keys = sort_keys(ordered)
+    equal_so_far = build.iota(length) - count_before(keys, 0, length, length, keys, inclusive=constant(False))
+    equal_so_far = where(m.isnan(ordered), 0, equal_so_far)  # no NaN equals another
+    rank = first_place(equal_so_far, build.reduce(equal_so_far, Op.MAX, [last]), [last], keepdim=True)
+    return of_rank(x, rank, dim, keepdim)
+
+
+@common_keywords
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Selected:
+    """The least of the most frequent values, and the index of its last occurrence."""
+    return Mode(*_mode(input, dim=dim, keepdim=keepdim))
+
+
+@composite
+def _histc(x: Value, low: Value, high: Value, *, bins: int) -> Value:
+    wide = floats(x).wide()
+    first, last = low.to(x.dtype).wide(), high.to(x.dtype).wide()  # rounded as the elements at the ends were
+    inside = (wide >= first) & (wide <= last) & finite(wide)
+    scaled = where(first.eq(last), bins // 2, (wide - low) * bins / (high - low))
+    place = m.minimum(m.maximum(where(inside, scaled, 0), 0), bins - 1)
+    return build.scatter(build.full([bins], 0, dtypes.int32), [place], inside, Op.ADD).to(x.dtype)
+
+
+@composite
+def _histc_of_integers(x: Value, low: Value, high: Value, *, bins: int) -> Value:
+    """In integers, as on PyTorch's GPUs: a rounded quotient would put some elements in the next bin."""
+    wide = x.to(dtypes.int64)
+    inside = (wide >= low) & (wide <= high)
+    place = m.minimum(m.quotient(where(inside, wide - low, 0) * bins, high - low), bins - 1)
+    return build.scatter(build.full([bins], 0, dtypes.int32), [place], inside, Op.ADD).to(x.dtype)
+
+
+@common_keywords
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Where `min` equals `max`, it reads the range of the elements from the device."""
+    is_integer = not input.dtype.is_floating_point and input.dtype is not dtypes.bool
+    number, count = (int, _histc_of_integers) if is_integer else (float, _histc)
+    min, max = number(min), number(max)
+    low, high = map(number, input.detach().aminmax() if min == max and input.numel() else (min, max))
+    if bins < 1 or not 0 <= high - low < math.inf:
+        raise RuntimeError(f"histc: the range [{low}, {high}] cannot be divided into {bins} bins")
+    return count(input.detach(), low - (low == high), high + (low == high), bins=operator.index(bins))

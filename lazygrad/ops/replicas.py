@@ -1,0 +1,39 @@
+"""Making the ranks' copies of a model equal at the start."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+from lazygrad.core.aliasing.writes import store
+from lazygrad.ops.collectives import blocking, exchange, messages
+from lazygrad.runtime.distributed.world import DistError
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+def check_same_model(wrapper: str, members: Sequence[tuple[str, Tensor]]) -> None:
+    """Tensors of different shapes may well have equally many elements, which is all that a collective compares."""
+    kinds = [f"{x.dtype.name}{list(x.shape)}" + ", trained" * x.requires_grad for _, x in members]
+    with blocking(f"the start of {wrapper}") as comm:
+        expected = comm.bcast(kinds, 0)
+        pairs = zip_longest(
+            [f"{name} is {kind}" for (name, _), kind in zip(members, kinds, strict=True)], kinds, expected
+        )
+        problems = [
+            f"on rank {comm.rank} {own or 'the model ends'}, where rank 0 has {wanted or 'nothing more'}"
+            for own, kind, wanted in pairs
+            if kind != wanted
+        ]
+        found = [problem for own in comm.allgather(problems[:1]) for problem in own]
+    if found:
+        raise DistError(f"{wrapper} needs the same model on every rank, but {found[0]}")
+
+
+def copy_from_first_rank(tensors: Sequence[Tensor], purpose: str, most_bytes: float) -> None:
+    """The write is hidden from the version counters: an earlier forward pass has saved the values that it read."""
+    for positions in messages(tensors, most_bytes):
+        members = [tensors[n].data for n in positions]
+        store(members, [x._value() for x in exchange("broadcast", members, root=0, purpose=purpose)])

@@ -1,0 +1,42 @@
+"""The in-place forms of views, which change a tensor's shape and leave its storage alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Concatenate, ParamSpec
+
+from lazygrad.core.aliasing.views import alias, leads_to, share
+from lazygrad.core.aliasing.writes import check_writable, renew_history
+from lazygrad.core.base import mode
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+P = ParamSpec("P")
+
+
+def inplace_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """A base stays the base of its views, unless it loses elements. It is then a view of its former self."""
+
+    @functools.wraps(function)
+    def method(self: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        check_writable(self)
+        former = alias(self)
+        _take_history(former, self)
+        result = function(former, *args, **kwargs)
+        share(self, result)
+        _take_history(self, result if mode.grad else former)
+        if self._base is former and leads_to(self, former):
+            self._base = None
+        if self._requires_grad:
+            renew_history(self)
+        self._storage.version += self._counts_writes
+        return self
+
+    method.__name__ = f"{function.__name__}_"
+    return method
+
+
+def _take_history(target: Tensor, source: Tensor) -> None:
+    target._base, target._result_of, target._requires_grad = source._base, source._result_of, source._requires_grad

@@ -1,0 +1,105 @@
+"""Joins many tensors as a loop of equal calls, so that a list of any length needs the same few plans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.core.base import Edge, TensorBase, mode, wrap
+from lazygrad.core.composite import ChangingInt, composite
+from lazygrad.core.gradients.history import Node
+from lazygrad.core.layout.strides import geometry_of
+from lazygrad.engine.recent import Recent
+from lazygrad.engine.record.traced_op import MAX_VARIETY, Spec
+from lazygrad.graph import build
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.value import Shape, Value
+from lazygrad.ops.shapes.slicing import narrow, select
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+FEW = 8  # tensors, which one call joins
+MAX_BATCH = 1024  # stored tensors, which one call joins for as long as their number stays the same
+
+_counts: Recent[Spec, set[int]] = Recent(64)  # the numbers of stored tensors that have been joined, by the first's type
+
+
+@composite
+def _zeros(*, shape: Shape, dtype: DType) -> Value:
+    return build.full(shape, 0, dtype)
+
+
+@composite
+def _join(whole: Value, part: Value, start: Value, *, dim: int) -> Value:
+    return build.update_axis(whole, part if part.ndim == whole.ndim else build.unsqueeze(part, dim), dim, start)
+
+
+class _Joined(Node):
+    """The history of all the calls. The gradient of each part is a view."""
+
+    def __init__(self, edges: Sequence[Edge], whole: Tensor, dim: int, starts: Sequence[int] | None) -> None:
+        super().__init__(edges, [whole._spec])
+        self.dim, self.starts = dim, starts
+
+    def name(self) -> str:
+        return "stack_grad" if self.starts is None else "cat_grad"
+
+    def pull(self, gradients: Sequence[Any]) -> Sequence[Tensor | None]:
+        return [None if edge is None else self._part(gradients[0], n) for n, edge in enumerate(self.edges)]
+
+    def _part(self, gradient: Tensor, n: int) -> Tensor:
+        if self.starts is None:
+            return select(gradient, self.dim, n)
+        return narrow(gradient, self.dim, self.starts[n], self.starts[n + 1] - self.starts[n])
+
+
+def join_many(parts: Sequence[Tensor], dim: int, stacks: bool) -> Tensor | None:
+    """Their `stack` or `cat`. None for a few, for a batch, and for any that need promotion, a layout or an error."""
+    if len(parts) <= FEW or mode.levels or type(dim) is not int or not all(isinstance(x, TensorBase) for x in parts):
+        return None
+    first = parts[0]._spec
+    rank = len(first.shape) + stacks
+    if not -rank <= dim < rank or _may_be_channels_last(parts[0], dim := dim % rank, stacks):
+        return None
+    if _is_batch(parts):
+        return None
+    specs = {x._spec for x in parts}
+    kinds = {(x.dtype, x.device, len(x.shape), *x.shape[:dim], *x.shape[dim + (not stacks) :]) for x in specs}
+    if len(kinds) > 1:
+        return None
+    starts = list(range(len(parts) + 1) if stacks else accumulate((x.shape[dim] for x in parts), initial=0))
+    shape = (*first.shape[:dim], starts[-1], *first.shape[dim + (not stacks) :])
+    edges = [x._edge() for x in parts] if mode.grad else []
+    whole = _place(parts, starts, dim, stacks, _zeros(shape=shape, dtype=first.dtype, device=first.device))
+    if all(edge is None for edge in edges):
+        return whole
+    return wrap(whole._value(), (_Joined(edges, whole, dim, None if stacks else starts), 0))
+
+
+def _is_batch(parts: Sequence[Tensor]) -> bool:
+    """As a data loader stacks, whose last batch may be shorter. One call for it is quicker to record."""
+    if len(parts) > MAX_BATCH or not all(x._storage.shared or x._storage.value.buffer for x in parts):
+        return False
+    counts = _counts.remember(parts[0]._spec, _counts.get(parts[0]._spec, set()))
+    if len(counts) < 3:
+        counts.add(len(parts))
+    return len(counts) < 3
+
+
+def _may_be_channels_last(first: Tensor, dim: int, stacks: bool) -> bool:
+    part = geometry_of(first)
+    return part.looks_channels_last or (stacks and part.unsqueezed(dim).looks_channels_last)
+
+
+def _place(parts: Sequence[Tensor], starts: list[int], dim: int, stacks: bool, whole: Tensor) -> Tensor:
+    if stacks or len(parts) > MAX_VARIETY:  # a constant start tells a kernel how its stores are aligned
+        starts = list(map(ChangingInt, starts))
+    enabled, mode.grad = mode.grad, False
+    try:
+        for part, start in zip(parts, starts, strict=False):
+            whole = _join(whole, part, start, dim=dim)
+    finally:
+        mode.grad = enabled
+    return whole

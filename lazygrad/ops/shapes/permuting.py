@@ -1,0 +1,78 @@
+"""Views that put the dimensions in another order, and conjugates, which change nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.core.aliasing.views import view
+from lazygrad.core.arguments import axis, distinct_axes, integers
+from lazygrad.graph import build
+from lazygrad.graph.value import Value
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+@view
+def _permute(x: Value, *, dims: tuple[int, ...]) -> Value:
+    if len(dims) != x.ndim:
+        raise RuntimeError(f"dims {dims} are not an order of the {x.ndim} dimensions of shape {x.shape}")
+    return build.permute(x, distinct_axes(dims, x.ndim))
+
+
+def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
+    return _permute(input, dims=integers(*order) if dims is None else integers(dims))
+
+
+@view
+def _transpose(x: Value, *, dim0: int, dim1: int) -> Value:
+    first, second = axis(dim0, x.ndim), axis(dim1, x.ndim)
+    return build.permute(x, [{first: second, second: first}.get(at, at) for at in range(x.ndim)])
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    return _transpose(input, dim0=dim0, dim1=dim1)
+
+
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    return _transpose(input, dim0=axis0, dim1=axis1)
+
+
+@view
+def _reverse_dims(x: Value) -> Value:
+    return build.permute(x, range(x.ndim)[::-1])
+
+
+def reverse_dims(input: Tensor) -> Tensor:
+    return _reverse_dims(input)
+
+
+def t(input: Tensor) -> Tensor:
+    if input.ndim > 2:
+        raise RuntimeError(f"t: expected at most 2 dimensions, but got shape {tuple(input.shape)}")
+    return _reverse_dims(input)
+
+
+def adjoint(input: Tensor) -> Tensor:
+    if input.ndim == 1:
+        raise RuntimeError(f"mT: expected a matrix or a batch of matrices, but got shape {tuple(input.shape)}")
+    return transpose(input, -2, -1) if input.ndim else _reverse_dims(input)
+
+
+@view
+def _movedim(x: Value, *, source: tuple[int, ...], destination: tuple[int, ...]) -> Value:
+    if len(source) != len(destination):
+        raise RuntimeError(f"source {source} and destination {destination} differ in length")
+    moved = dict(zip(distinct_axes(destination, x.ndim), distinct_axes(source, x.ndim), strict=True))
+    rest = (at for at in range(x.ndim) if at not in moved.values())
+    return build.permute(x, [moved[at] if at in moved else next(rest) for at in range(x.ndim)])
+
+
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    return _movedim(input, source=integers(source), destination=integers(destination))
+
+
+def real(input: Tensor) -> Tensor:
+    """No tensor is complex, so each is its own real part and conjugate."""
+    return input

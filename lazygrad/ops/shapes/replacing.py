@@ -1,0 +1,38 @@
+"""Copies of a tensor in which a part, or the whole, is replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from lazygrad.core.arguments import axis
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+def _replaced(name: str, input: Tensor, src: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
+    part = part_of(result := input.clone())
+    if part.shape != src.shape:
+        raise RuntimeError(f"{name}: src has shape {tuple(src.shape)}, and its place has {tuple(part.shape)}")
+    part.copy_(src)
+    return result
+
+
+def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return _replaced("select_scatter", input, src, lambda x: x.select(dim, index))
+
+
+def slice_scatter(
+    input: Tensor, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    place = (*[slice(None)] * axis(dim, input.ndim), slice(start, end, step))
+    return _replaced("slice_scatter", input, src, lambda x: x[place])
+
+
+def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    return _replaced("diagonal_scatter", input, src, lambda x: x.diagonal(offset, dim1, dim2))
+
+
+def fill(input: Tensor, value: Tensor | float) -> Tensor:
+    return input.clone().fill_(value)

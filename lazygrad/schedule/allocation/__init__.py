@@ -1,0 +1,1 @@
+"""Assigns memory to the buffers of the fused loops."""

@@ -1,0 +1,1 @@
+"""Merges loops into kernels, and gives each its final shape."""

@@ -1,0 +1,1 @@
+"""The passes that turn a graph into a simpler graph, before it is lowered."""

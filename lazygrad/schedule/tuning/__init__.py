@@ -1,0 +1,1 @@
+"""Fits a loop to its target by a cost model: tiles, split sums and staged operands."""

@@ -1,0 +1,87 @@
+"""Copies an operand of a large product into aligned rows, where Hopper's copy engine could not read it as it lies.
+
+Fusion usually folds the copy into the kernel that makes the operand.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lazygrad.graph import index
+from lazygrad.graph.index import Expr, hint
+from lazygrad.graph.ops import Op
+from lazygrad.graph.target import Target
+from lazygrad.graph.value import Origin
+from lazygrad.schedule import terms
+from lazygrad.schedule.loop import Loop, Store, count, extents, spread
+from lazygrad.schedule.lowering.lower import Program
+from lazygrad.schedule.terms import Buffer, Term
+from lazygrad.schedule.tuning.operands import COPY_BYTES, Operand, attention_operands, product_operands
+from lazygrad.schedule.tuning.tiling import suits_wgmma, uses_tf32
+
+MIN_FLOPS = 1 << 29  # below this, the copy's launch costs more than the faster product saves
+
+
+def stage_operands(program: Program, target: Target) -> Program:
+    if not target.has_wgmma:
+        return program
+    staging = _Staging()
+    for loop in program.loops:
+        is_large = loop.kind in ("contract", "attention") and hint(loop.flops) >= MIN_FLOPS
+        staging.loops.append(staging.staged(loop) if is_large else loop)
+    return replace(program, loops=tuple(staging.loops))
+
+
+def _unsuited(loop: Loop) -> list[Operand]:
+    """The operands of a product that keep it from wgmma, if copies would mend that."""
+    operands = product_operands(loop)
+    unsuited = [x for x in operands if not suits_wgmma(x)]
+    on_tensor_cores = operands[0].term.dtype.is_half or uses_tf32(loop)
+    return unsuited if on_tensor_cores and all(map(_is_worth_copying, unsuited)) else []
+
+
+def _is_worth_copying(operand: Operand) -> bool:
+    """An image's windows overlap, and a copy would hold each element many times."""
+    elements = hint(count(operand.free + operand.summed))
+    return elements <= sum(hint(x.buffer.numel) for x in terms.accesses([operand.term]))
+
+
+class _Staging:
+    def __init__(self) -> None:
+        self.loops: list[Loop] = []
+        self.copies: dict[tuple[Term, tuple[Expr, ...]], Buffer] = {}
+
+    def staged(self, loop: Loop) -> Loop:
+        rewriter = terms.Rewriter({})
+        if loop.kind == "contract":
+            for x in _unsuited(loop):
+                lines, line = (x.free, x.summed) if x.along_sum or not x.term.dtype.is_half else (x.summed, x.free)
+                rewriter.copies[x.term] = self.copy(loop, x.term, lines, line)
+        else:
+            for x in attention_operands(loop):
+                if not (x.matrix and x.matrix.along_sum) and x.term.dtype.is_half:
+                    rewriter.copies[x.term] = self.copy(loop, x.term, x.free, x.summed)
+            self.stage_values(loop, rewriter)
+        return replace(loop, stores=tuple(x._replace(value=rewriter.term(x.value)) for x in loop.stores))
+
+    def stage_values(self, loop: Loop, rewriter: terms.Rewriter) -> None:
+        """They were listed by the scores' name for a feature, and the loop has its own."""
+        (feature,) = loop.roles.columns
+        shared = terms.feature_variable(feature.extent)
+        for mix in loop.find(Op.CONTRACT, Op.ATTENTION):
+            if copy := rewriter.copies.get(terms.Rewriter({feature: shared}).term(mix.args[1])):
+                rewriter.copies[mix.args[1]] = terms.Rewriter({shared: feature}).term(copy)
+
+    def copy(self, loop: Loop, term: Term, lines: tuple[Expr, ...], line: tuple[Expr, ...]) -> Term:
+        """A load from an aligned copy of the term. `lines` count its rows, and `line` runs along each."""
+        lines = (*(x for x in loop.roles.batch if x in terms.variables([term])), *lines)
+        unit = COPY_BYTES // term.dtype.itemsize
+        pitch = index.ceildiv(count(line), unit) * unit
+        outer = index.loop("i0", count(lines)), index.loop("i1", count(line))
+        flat = terms.Rewriter(spread(lines, outer[0]) | spread(line, outer[1])).term(term)
+        if (flat, outer) not in self.copies:
+            self.copies[flat, outer] = buffer = Buffer(f"aligned{len(self.copies)}", term.dtype, count(lines) * pitch)
+            store, origin = Store(buffer, outer[0] * pitch + outer[1], flat), Origin("align", loop.origins[0].step)
+            self.loops.append(Loop("map", outer, (), (store,), (origin,)))
+        place = index.flatten(lines, extents(lines)) * pitch + index.flatten(line, extents(line))
+        return terms.load(self.copies[flat, outer], place)

@@ -1,0 +1,189 @@
+"""The cost model of a GPU's matrix product. It picks the template, the tile, and how many parts share the sum.
+
+Costs are in cycles of a multiprocessor, and were fitted on an H100.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lazygrad.graph import dtypes
+from lazygrad.graph.index import ceildiv, typical, variables
+from lazygrad.graph.ops import Op
+from lazygrad.graph.target import Target
+from lazygrad.schedule import terms
+from lazygrad.schedule.loop import Loop, bulk, count, pace
+from lazygrad.schedule.tuning.operands import Operand, product_operands
+
+PADDING = 4  # of a row in the plain template's shared memory, so that a transposing store spreads over the banks
+MIN_TF32_FLOPS = 1 << 27  # a smaller product gains nothing for the digits that it would lose
+MIN_SEPARATE_ELEMENTS = 1 << 20  # of a result whose fused work may be worth a launch of its own
+MIN_SPLIT_SUM = 2048  # a shorter one is not worth losing the fused epilogue for
+LAUNCH_CYCLES = 4000
+MEMORY_BYTES = 14  # that a multiprocessor moves in a cycle while all are busy
+
+
+class Tiling(NamedTuple):
+    """`own` is the share of a thread in the "plain" template, of a warp in "mma" and of a warpgroup in "wgmma"."""
+
+    template: str
+    rows: int  # of a block's tile
+    columns: int
+    depth: int
+    own_rows: int
+    own_columns: int
+    paired: bool = False  # two blocks with the same columns each load half of them for both
+
+    @property
+    def owners(self) -> tuple[int, int]:
+        return self.rows // self.own_rows, self.columns // self.own_columns
+
+    @property
+    def threads(self) -> int:
+        down, across = self.owners
+        return 384 if self.template == "wgmma" else down * across * (32 if self.template == "mma" else 1)
+
+    @property
+    def alternates(self) -> bool:
+        """Whether each warpgroup takes whole tiles in turn, so that one multiplies during the other's epilogue."""
+        return self.template == "wgmma" and self.own_rows == self.rows
+
+
+def _tilings(template: str, *sizes: tuple[int, int, int, int, int]) -> list[Tiling]:
+    return [Tiling(template, *size) for size in sizes]
+
+
+PLAIN = _tilings(
+    "plain",
+    (128, 128, 16, 8, 8),
+    (128, 128, 8, 8, 8),
+    (128, 64, 16, 8, 4),
+    (64, 64, 16, 4, 4),
+    (128, 32, 16, 4, 4),
+    (32, 32, 32, 2, 2),
+    (32, 32, 64, 2, 2),
+    (16, 16, 64, 2, 2),
+    (16, 16, 16, 2, 2),
+)
+MMA = _tilings(
+    "mma",
+    (128, 128, 32, 64, 64),
+    (128, 128, 32, 64, 32),
+    (128, 64, 32, 64, 32),
+    (64, 64, 32, 32, 32),
+    (32, 32, 32, 16, 16),
+)
+TF32 = [t._replace(depth=16) if t.rows > 64 else t for t in MMA]
+WGMMA = _tilings(
+    "wgmma",
+    *((128, columns, 64, 64, columns) for columns in (256, 192, 128, 64)),
+    *((256, columns, 64, 128, columns) for columns in (128, 64)),
+    *((rows, columns, 64, rows, columns) for rows, columns in ((128, 128), (128, 64), (64, 256), (64, 192), (64, 64))),
+)
+PAIRED = [Tiling("wgmma", 128, 256, 64, 64, 256, True), Tiling("wgmma", 128, 128, 64, 128, 128, True)]
+
+
+class _Problem(NamedTuple):
+    batches: int
+    m: int
+    n: int
+    k: int
+    epilogue: float  # cycles for each element of the result
+    gathered: tuple[bool, bool]  # for each operand: threads copy it, and not the copy engine
+
+    def tiles(self, t: Tiling) -> int:
+        return self.batches * ceildiv(self.m, t.rows) * ceildiv(self.n, t.columns)
+
+
+def uses_tf32(loop: Loop) -> bool:
+    (term,) = loop.find(Op.CONTRACT)
+    return bool(term.attr) and term.args[0].dtype is dtypes.float32 and typical(loop.flops) >= MIN_TF32_FLOPS
+
+
+def suits_wgmma(operand: Operand) -> bool:
+    """It can transpose only 16-bit elements."""
+    if operand.matrix:
+        return operand.matrix.along_sum or operand.term.dtype.is_half
+    return operand.is_in_runs and (operand.along_sum or operand.term.dtype.is_half)
+
+
+def _candidates(loop: Loop, target: Target) -> list[Tiling]:
+    a, b = product_operands(loop)
+    if target.has_mma and (a.term.dtype.is_half or uses_tf32(loop)):
+        if not (target.has_wgmma and suits_wgmma(a) and suits_wgmma(b)):
+            return MMA if a.term.dtype.is_half else TF32
+        m = count(loop.roles.rows)
+        may_pair = a.matrix and b.matrix and isinstance(m, int) and ceildiv(m, 128) % 2 == 0
+        tilings = (t for t in WGMMA + PAIRED * bool(may_pair) if t.rows <= 128 or not loop.find(terms.ROW_SUM))
+        return [t._replace(depth=128 // a.term.dtype.itemsize) for t in tilings]
+    itemsize, room = dtypes.widened(a.term.dtype).itemsize, min(target.shared_bytes, 48 << 10)
+    fitting = (t for t in PLAIN if 2 * t.depth * (t.rows + t.columns + 2 * PADDING) * itemsize <= room)
+    return [t for t in fitting if t.threads <= target.max_threads]
+
+
+def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
+    tiles = parts * p.tiles(t)
+    waves, steps, area = ceildiv(tiles, target.cores), ceildiv(p.k, t.depth * parts), t.rows * t.columns
+    epilogue = area * p.epilogue
+    if t.template == "wgmma":
+        multiplying = t.rows / 16 * max(t.columns / 2, 40 + t.columns / 4)  # narrow products wait for shared memory
+        gathering = 3.6 * (t.rows * p.gathered[0] + t.columns * p.gathered[1])
+        busy, lines = tiles / (waves * target.cores), t.rows + t.columns / (1 + t.paired)
+        main = steps * (max(multiplying, gathering, 1.7 * lines * busy) + lines / 6)  # all share L2
+        main *= 0.7 + 0.3 * busy  # idle multiprocessors leave their power to the others
+        exposed = waves * 0.55 + 1 if t.alternates else waves
+        return waves * (main + 200) + exposed * epilogue + 600 * t.paired
+    if t.template == "mma":
+        step = t.depth * (area + 64 * (t.rows + t.columns)) / 1500 * (1 + 4 / t.own_columns)
+    else:  # a thread pays for its multiplications and its loads
+        step = t.depth * t.threads / 128 * (t.own_rows * t.own_columns + 2 * (t.own_rows + t.own_columns))
+    waiting = ceildiv(waves, 4) * (step + 900)  # each step waits for memory, which four blocks can do at once
+    return steps * max(waves * (step + 40), waiting) + waves * epilogue
+
+
+def _problem(loop: Loop) -> _Problem:
+    a, b = product_operands(loop)
+    batches, m, n, k = (typical(count(axis)) for axis in (*loop.roles, loop.inner))
+    gathered = not a.matrix, not b.matrix
+    outside = len(loop.terms) - len(terms.walk([a.term, b.term]))
+    moved = sum(buffer.dtype.itemsize for buffer, offset in bulk(loop) if variables(offset).isdisjoint(loop.inner))
+    return _Problem(batches, m, n, k, max((outside + 4) / 128, (moved - 2) / MEMORY_BYTES), gathered)
+
+
+def choose_tiling(loop: Loop, target: Target) -> Tiling:
+    problem = _problem(loop)
+    return min(_candidates(loop, target), key=lambda t: _cycles(t, problem, loop.parts, target))
+
+
+def choose_parts(loop: Loop, target: Target) -> int:
+    """More than one where the tiles alone would leave multiprocessors idle. Their results take a second kernel."""
+    problem = _problem(loop)
+    elements = problem.batches * problem.m * problem.n
+    if problem.k < MIN_SPLIT_SUM or elements > 4 * 128 * 256 * target.cores:
+        return 1
+
+    def cycles(t: Tiling, parts: int) -> float:
+        adding = LAUNCH_CYCLES + 4 * parts * elements / (MEMORY_BYTES * target.cores)
+        return _cycles(t, problem, parts, target) + adding * (parts > 1)
+
+    options = []
+    for t in _candidates(loop, target):
+        tiles, most = problem.tiles(t), problem.k // 64
+        counts = {1} | {min(max(waves * target.cores // tiles, 1), most) for waves in (1, 2, 3, 4)}
+        options += [(cycles(t, parts), parts) for parts in counts]
+    return min(options)[1]
+
+
+def why_no_epilogue(loop: Loop, target: Target) -> str | None:
+    """Why a product's fused work would be faster as a kernel of its own, if it would."""
+    if loop.kind != "contract" or typical(count(loop.outer)) < (MIN_SEPARATE_ELEMENTS if target.is_gpu else 1 << 14):
+        return None
+    sides = loop.roles.rows[-1], loop.roles.columns[-1]
+    if sum(min(pace(store.offset, x) for x in sides) > 1 for store in loop.stores) > 1:
+        return "a tile's neighbours would lie apart in memory"  # as in the update of a convolution's weight
+    places = set(bulk(loop))
+    of_epilogue = (x for x in loop.loads if x.place in places and variables(x.offset).isdisjoint(loop.inner))
+    read = [x.buffer.dtype.itemsize for x in of_epilogue]
+    if target.has_wgmma and product_operands(loop)[0].term.dtype.is_half and (sum(read) > 4 or 4 in read):
+        return "the tensor cores would wait for its loads"
+    return None

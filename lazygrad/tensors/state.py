@@ -1,0 +1,74 @@
+"""Helpers for the tensors that live from one training step to the next."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lazygrad.core.aliasing.writes import assign
+from lazygrad.core.base import TensorBase, mode, wrap
+from lazygrad.core.composite import ChangingFloat
+from lazygrad.engine import recorder
+from lazygrad.graph.dtypes import DType
+from lazygrad.tensors.tensor import Tensor
+
+
+def allocate(shape: Sequence[int], fill: float, dtype: DType, device: str) -> Tensor:
+    """A filled tensor with a buffer of its own, so that the first step has the same plan as the later ones."""
+    array = np.full(shape, fill, dtype.numpy) if fill else np.zeros(shape, dtype.numpy)
+    return wrap(recorder.upload(array, dtype, device))
+
+
+def overwrite(targets: Iterable[Tensor], sources: Iterable[Tensor | float]) -> None:
+    """Write each source into its target, unseen by autograd."""
+    enabled, mode.grad = mode.grad, False
+    try:
+        for target, source in zip(targets, sources, strict=True):
+            assign(target, source)
+    finally:
+        mode.grad = enabled
+
+
+def by_device(tensors: Iterable[Tensor]) -> dict[str, list[Tensor]]:
+    groups: dict[str, list[Tensor]] = {}
+    for x in tensors:
+        groups.setdefault(x._spec.device, []).append(x)
+    return groups
+
+
+def changing(number: Any) -> Any:
+    """A setting that schedulers move, as an operand that no kernel has as a constant."""
+    return number if isinstance(number, TensorBase) else ChangingFloat(number)
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for x in parameters:
+        if set_to_none:
+            x._grad = None
+        elif x._grad is not None:
+            x._grad._result_of, x._grad._requires_grad = None, False
+            overwrite([x._grad], [0])
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    seen: dict[int, Any] = {}  # a container may hold itself
+    stack = [tree]
+    while stack:
+        x = stack.pop()
+        if id(x) not in seen:
+            seen[id(x)] = x
+            stack += _parts(x)
+    return [x for x in seen.values() if isinstance(x, Tensor)]
+
+
+def _parts(x: Any) -> Iterable[Any]:
+    if isinstance(x, Tensor):
+        return ()
+    if isinstance(x, tuple | list):
+        return x
+    if isinstance(x, Mapping):
+        return x.values()
+    return [getattr(x, field.name, None) for field in dataclasses.fields(x)] if dataclasses.is_dataclass(x) else ()

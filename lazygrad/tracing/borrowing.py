@@ -1,0 +1,104 @@
+"""Tensors over shared memory, which a jitted function reads through one snapshot for each call.
+
+A replay can do no more than read them. So a trace gives up when its function writes to one, and the rest of that call
+runs as plain Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from lazygrad.core.aliasing.growth import Outgrown
+from lazygrad.core.aliasing.views import alias, flat_storage, share, strided_view, whole, written_storage
+from lazygrad.core.base import Storage, TensorBase, wrap
+from lazygrad.core.layout.geometry import Geometry
+from lazygrad.core.layout.strides import Forwarding, geometry_of, laid_out, preserved_strides, storage_offset
+from lazygrad.core.tracer import current_trace
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.tracing.namespaces import is_tensor_state
+
+_own_value: Any = vars(Storage)["value"]  # the slot, which the subclasses hide
+
+
+class Borrowed(Forwarding):
+    """Holds a snapshot of its `owner`, which is a dense part of shared memory, while a trace runs."""
+
+    __slots__ = ()
+
+    @property
+    def value(self) -> Lazy:
+        return _own_value.__get__(self)
+
+    @value.setter
+    def value(self, new: Lazy) -> None:
+        if (trace := current_trace()) is None:
+            _own_value.__set__(self, new)
+        else:
+            trace.give_up("it writes to shared memory")  # which changes the class of this cell
+            self.value = new
+
+    def give_back(self) -> None:
+        """From now on its tensors read and write the memory itself."""
+        _own_value.__set__(self, None)
+        self.__class__ = _GivenBack  # type: ignore[assignment]
+
+
+class _GivenBack(Outgrown):
+    __slots__ = ()
+
+    @property
+    def value(self) -> Lazy:
+        return self.owner._value()
+
+    @value.setter
+    def value(self, new: Lazy) -> None:
+        owner, shared = self.owner, self.owner._storage.shared
+        if shared is None or not shared.put(owner, wrap(new), None):
+            owner._storage.value = written_storage(owner, wrap(new))._value()
+
+
+def is_shared(storage: Storage, nbytes: int | None = None) -> bool:
+    """Whether others can still reach its memory, before a use of so many bytes."""
+    return storage.shared is not None and not storage.shared.end_if_exclusive(storage, nbytes)
+
+
+def snapshot(owner: Any) -> Storage:
+    """An ordinary cell with the values and the strides of a dense tensor."""
+    return laid_out(wrap(owner._value()), preserved_strides(owner))._storage
+
+
+def borrow(owner: Any) -> Borrowed:
+    storage: Any = snapshot(owner)
+    storage.owner, storage.is_state, storage.version = owner, owner._storage.is_state, owner._storage.version
+    storage.__class__ = Borrowed
+    return storage
+
+
+def with_batches(arguments: list[Any], take: Callable[[Any], Storage]) -> list[Any]:
+    """The arguments, with a tensor of its own in place of each batch: a plain view of a larger shared storage."""
+    return [_stand_in(x, take) if _is_batch(x) else x for x in arguments]
+
+
+def hand_over(stand_in: Any, before: dict[str, Any], batch: Any) -> None:
+    """Give a batch what the function has set on the tensor that stood for it, such as `requires_grad` or a shape."""
+    state = vars(stand_in)
+    changed = {name for name, x in state.items() if x is not before.get(name, getattr(TensorBase, name, None))}
+    if changed & {"_storage", "_chain"}:
+        share(batch, stand_in)
+    vars(batch).update({name: state[name] for name in changed - {"_viewed", "_base"}})
+
+
+def _is_batch(x: Any) -> bool:
+    if not (x._chain and type(x) is TensorBase.tensor_type and is_shared(x._storage, x._spec.nbytes)):
+        return False
+    is_tracked = x._requires_grad or (x._base is not None and x._base._requires_grad) or x._grad is not None
+    return not is_tracked and x._spec.nbytes > 0 and all(map(is_tensor_state, vars(x)))
+
+
+def _stand_in(x: Any, take: Callable[[Any], Storage]) -> Any:
+    part = geometry_of(x)
+    if part.is_dense:
+        return whole(take(alias(x)))
+    span = strided_view(flat_storage(x), Geometry((part.reach,), (1,)), storage_offset(x))
+    return alias(strided_view(whole(take(alias(span))), part, 0))

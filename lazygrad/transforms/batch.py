@@ -1,0 +1,185 @@
+"""The level of `vmap`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lazygrad.autodiff import batching
+from lazygrad.core.aliasing.writes import assign
+from lazygrad.core.base import Storage, mode, wrap
+from lazygrad.core.gradients.history import apply
+from lazygrad.core.layout import strides
+from lazygrad.core.layout.geometry import Geometry, Strides, row_major
+from lazygrad.core.physical import Batched
+from lazygrad.engine.record.sites import Site
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.ops import VIEWS, Op
+from lazygrad.graph.value import placeholder
+from lazygrad.transforms.interleaving import is_interleaved, whole_strides
+from lazygrad.transforms.level import Level
+from lazygrad.transforms.opaque import Opaque, Outputs
+from lazygrad.transforms.proxy import Proxy
+from lazygrad.transforms.steps import has_history, recording, snapshot, viewed, with_strides
+from lazygrad.transforms.ties import is_tie, tied
+from lazygrad.weak import WeakKeys
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+MAX_BATCHES = 64  # that are remembered for one signature
+
+
+class _Derived(NamedTuple):
+    traced_op: TracedOp
+    is_batched: tuple[bool, ...]  # for each result
+
+
+def _derive(single: TracedOp, operands: tuple[bool, ...], batch: batching.Batch) -> _Derived:
+    """The signature for a batch. `operands` says which of the tensors are batched."""
+    known = single.derived.setdefault("batched", {})
+    if (derived := known.get((operands, batch))) is None:
+        graph = single.graph
+        chosen = [x for x, is_batched in zip(graph.inputs, operands, strict=False) if is_batched]
+        given = {x: placeholder((batch.size, *x.shape), x.dtype) for x in chosen}
+        outputs = batching.batched(graph.outputs, given, batch)
+        many = Graph(tuple(given.get(x, x) for x in graph.inputs), tuple(outputs))
+        traced_op = TracedOp(f"batched_{single.name}", many, single.device, single.changing, single.single)
+        traced_op.floating, traced_op.writable_rank = single.floating, single.writable_rank
+        derived = _Derived(traced_op, tuple(y.ndim > x.ndim for x, y in zip(graph.outputs, outputs, strict=True)))
+        if len(known) >= MAX_BATCHES:
+            known.clear()
+        known[operands, batch] = derived
+    return derived
+
+
+def _strides_of(storage: Storage) -> Strides:
+    return storage.strides or row_major(storage.spec.shape)
+
+
+class Batch(Level):
+    keeps_derivatives = False
+
+    def __init__(self, size: int, randomness: str = "error") -> None:
+        self.size, self.randomness = size, randomness
+        self._keys: set[int] = set()  # of the draws that differ between items. Derivatives draw with them again.
+        self._interleaved: WeakKeys[Storage, Strides] = (
+            WeakKeys()
+        )  # with the batch's stride first, if it is not outermost
+
+    def owns(self, value: Any) -> bool:
+        return type(value) is Batched and value.level is self
+
+    def items(self, x: Tensor) -> Tensor:
+        """The tensor with all items of a batched one, or else that one."""
+        value: Any = x._value()
+        return value.items if self.owns(value) else x
+
+    def all_items(self, x: Tensor) -> Tensor:
+        """As `items`, but one that is not batched is repeated."""
+        return self.lowered(x) if self.owns(x._value()) else x.expand(self.size, *x.shape)
+
+    def lowered(self, x: Tensor) -> Tensor:
+        return snapshot(self.items(x))
+
+    def raised(self, x: Tensor) -> Tensor:
+        return wrap(Batched(self, x))  # type: ignore[arg-type]
+
+    def drew(self, key: int) -> None:
+        if self.randomness == "error":
+            raise RuntimeError(
+                "vmap: a random operation was called in randomness error mode. Pass randomness='different' or 'same', "
+                "or draw outside the function."
+            )
+        if self.randomness == "different":
+            self._keys.add(key)
+
+    def call(
+        self, traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        operands = [*map(self.items, tensors)]
+        are_batched = tuple([items is not x for items, x in zip(operands, tensors, strict=True)])
+        draws_differ = not self._keys.isdisjoint(numbers)
+        if not (draws_differ or True in are_batched):
+            return apply(traced_op, tensors, numbers, site)
+        derived = _derive(traced_op, are_batched, batching.Batch(self.size, draws_differ))
+        results = apply(derived.traced_op, operands, numbers, site)
+        results = [self.raised(y) if batched else y for y, batched in zip(results, derived.is_batched, strict=True)]
+        if traced_op.layout is not None:
+            strides.lay_out(traced_op, tensors, results)
+            self._interleave(traced_op, tensors, results)
+        return results
+
+    def _batch_stride(self, storage: Storage) -> int:
+        steps = self._interleaved.get(storage)
+        return steps[0] if steps and steps[1:] == _strides_of(storage) else storage.spec.shape.numel()
+
+    def _interleave(self, traced_op: TracedOp, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        if any(x._chain or x._storage.strides or x._storage in self._interleaved for x in tensors):
+            steps = [self._batch_stride(x._storage) if self.owns(x._value()) else None for x in tensors]
+            operands = tuple(zip(steps, map(strides.strides, tensors), strict=True))
+            for y, whole in zip(results, whole_strides(traced_op, self.size, operands), strict=True):
+                if whole is not None and self.owns(y._value()):
+                    self._interleaved[y._storage] = whole
+                    with_strides(y, whole[1:])
+
+    def lay_out_like(self, model: Tensor, x: Tensor) -> None:
+        if model._storage in self._interleaved and self.owns(x._value()):
+            shape = (self.size, *model.shape)
+            whole = Geometry(shape, (self._batch_stride(model._storage), *strides.strides(model))).preserved
+            if is_interleaved(Geometry(shape, whole)):
+                self._interleaved[x._storage] = whole
+                with_strides(x, whole[1:])
+
+    def keep_gaps(self, model: Tensor, x: Tensor) -> None:
+        if (steps := self._interleaved.get(model._storage)) and steps[1:] == _strides_of(model._storage):
+            self._interleaved[x._storage] = (steps[0], *strides.strides(model))
+            with_strides(x, strides.strides(model))
+
+    def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
+        with self.below():
+            in_dims = [None if x is y else 0 for x, y in zip(given, lowered, strict=True)]
+            outputs, dims = operation.map(self, lowered, in_dims)
+            pairs = zip(outputs, dims, strict=True)
+            return outputs, tuple(y if dim is None else self.raised(snapshot(y.movedim(dim, 0))) for y, dim in pairs)
+
+    def enter(self, source: Tensor) -> Tensor:
+        """One item of a tensor whose first axis is the batch. This is the innermost level."""
+
+        def write(old: Batched, new: Batched) -> None:
+            assign(source, new.items)
+            if source._edge() is not None:
+                new.items = snapshot(source)  # so that what follows has the source in its history
+
+        storage = Proxy(source, lambda: Batched(self, snapshot(source)), write)
+        if is_interleaved(whole := strides.geometry_of(source)):
+            self._interleaved[storage] = whole.strides
+        return storage.tensor(strides.strides(source)[1:])
+
+    def leave(self, x: Tensor, storages: dict[Storage, Tensor]) -> Tensor:
+        """All items of a batched tensor whose view is not stale. Those with one cell share one of the `storages`."""
+        storage, items = x._storage, self.items(x)
+        if isinstance(storage, Proxy) and storage.level is not self:
+            return snapshot(items)  # the input of a transform that has ended
+        if storage not in storages:
+            storages[storage] = storage.source if isinstance(storage, Proxy) else self._storage(storage)
+        path = []
+        for traced_op, numbers in x._chain:
+            if not all(node.op in VIEWS or not node.ndim or node.op is Op.INPUT for node in traced_op.body.nodes):
+                return snapshot(items)  # a view as another dtype
+            path.append((self._view_of_all(traced_op), numbers))
+        if any(is_tie(traced_op) for traced_op, _ in path):
+            return tied(storages[storage], path, snapshot(items))
+        with recording(mode.grad and has_history(items, mode.levels)):
+            return viewed(storages[storage], path)
+
+    def _view_of_all(self, view: TracedOp) -> TracedOp:
+        batched = _derive(view, (True,), batching.Batch(self.size, False)).traced_op
+        batched.derived["item"] = view  # which gives its strides
+        return batched
+
+    def _storage(self, storage: Storage) -> Tensor:
+        result = self.lowered(wrap(storage.value))
+        return strides.laid_out(result, (self._batch_stride(storage), *_strides_of(storage)))

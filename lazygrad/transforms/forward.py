@@ -1,0 +1,316 @@
+"""The level of forward-mode differentiation."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
+
+from lazygrad.autodiff.forward import tangents
+from lazygrad.core.aliasing import write_back
+from lazygrad.core.aliasing.views import alias, share, whole
+from lazygrad.core.aliasing.writes import assign
+from lazygrad.core.base import Storage, mode, wrap
+from lazygrad.core.conversion import convert
+from lazygrad.core.gradients.history import apply
+from lazygrad.core.layout import strides
+from lazygrad.core.physical import is_batched
+from lazygrad.engine.record.sites import Site
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph import build
+from lazygrad.graph.dtypes import Number
+from lazygrad.graph.graph import Graph, reachable
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import placeholder
+from lazygrad.transforms import steps
+from lazygrad.transforms.level import Level
+from lazygrad.transforms.opaque import Opaque, Outputs
+from lazygrad.transforms.proxy import Proxy
+from lazygrad.transforms.steps import recording, renewed, snapshot, viewed
+from lazygrad.transforms.tangent_storage import copy_like, has_dense_storage, lie_alike, spread_like
+from lazygrad.transforms.ties import is_tie
+from lazygrad.transforms.writing import batched_like
+from lazygrad.weak import WeakKeys
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+_PRODUCTS = (Op.MUL, Op.DIV, Op.CONTRACT, Op.CONV, Op.CONV_INPUT)
+_OVERWRITING = ("overwrite", "spread")  # in PyTorch these write into the old tangent, which stays in the history
+
+
+class _Derived(NamedTuple):
+    traced_op: TracedOp
+    read: tuple[int, ...]  # what it takes of the operands, and then of their tangents
+    results: tuple[int, ...]  # those whose tangents it gives
+
+
+def _derive(primal: TracedOp, operands: tuple[bool, ...]) -> _Derived | None:
+    """The tangent as a signature of its own, unless no result has one. `operands` says which tensors have tangents.
+
+    It reads no result, which its entry in the table would then keep alive. A plan merges the work that it repeats.
+    """
+    key = ("tangent", operands)
+    if key not in primal.derived:
+        tensors, numbers = primal.graph.inputs[: primal.arity], primal.graph.inputs[primal.arity :]
+        seeds = [placeholder(x.shape, x.dtype) for x in tensors]
+        given = {x: seed for x, seed, has_tangent in zip(tensors, seeds, operands, strict=True) if has_tangent}
+        found = tangents([primal.graph.outputs[i] for i in primal.floating], given)
+        if primal.single and found and found[0] is None:  # PyTorch's zeros, which make a NaN with an infinity
+            found = [build.zeros_like(primal.graph.outputs[0])]
+        outputs = {i: tangent for i, tangent in zip(primal.floating, found, strict=True) if tangent is not None}
+        derived = None
+        if outputs:
+            used = set(reachable(outputs.values())) | set(tensors if _reads_operands(primal) else ())
+            if primal.name in _OVERWRITING:
+                used.update(given.values())
+            read = {i: x for i, x in enumerate((*tensors, *seeds)) if x in used}
+            graph = Graph((*read.values(), *numbers), tuple(outputs.values()))
+            traced_op = TracedOp(f"{primal.name}_tangent", graph, primal.device, primal.changing, len(outputs) == 1)
+            traced_op.writable_rank = 0
+            derived = _Derived(traced_op, tuple(read), tuple(outputs))
+        primal.derived[key] = derived
+    return primal.derived[key]
+
+
+def _reads_operands(primal: TracedOp) -> bool:
+    """Whether PyTorch's tangent has a history to all operands, even to those that it multiplies by missing tangents."""
+    return primal.name.endswith("_grad") or any(
+        node.op in _PRODUCTS and all(any(x.op is Op.INPUT for x in reachable([factor])) for factor in node.inputs)
+        for node in primal.body.nodes
+    )
+
+
+def _alive(references: Iterable[ref[Any]]) -> list[Any]:
+    return [x for reference in references if (x := reference()) is not None]
+
+
+def _laid_out_as(tangent: Tensor, primal: Tensor) -> Tensor:
+    """Under a `vmap` either may have gaps, which only that can give or take."""
+    return tangent if tangent._chain else strides.laid_out(tangent, strides.preserved_strides(primal))
+
+
+class _Dual(Proxy):
+    """The cell of a dual tensor."""
+
+    __slots__ = ("tangent", "has_base")
+
+    tangent: Callable[[], Tensor]  # the one that writes go to
+    has_base: bool  # whether it was made with history on
+
+
+class Forward(Level):
+    has_tangents = True
+
+    def __init__(self) -> None:
+        self._tangents: WeakKeys[Any, Tensor] = WeakKeys()  # by value
+        self._duals: list[ref[Tensor]] = []
+        self._shown: WeakKeys[Storage, list[ref[Tensor]]] = WeakKeys()  # the tangents that the program has, by primal
+        self._primals: WeakKeys[Storage, Tensor] = WeakKeys()  # of those, by their cells
+        self._given: WeakKeys[Storage, list[ref[Proxy]]] = WeakKeys()  # the duals' cells, by those of their tangents
+        self._compact: WeakKeys[Storage, Tensor] = WeakKeys()  # the tangents that duals have copied, and not yet shown
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        try:
+            with super().opened():
+                yield
+        finally:
+            for table in self._tangents, self._shown, self._primals, self._given, self._compact:
+                table.clear()
+            self.release(_alive(self._duals))
+
+    def release(self, tensors: Iterable[Tensor]) -> None:
+        """Once the level has ended, its duals and their views are ordinary views of what they were made from."""
+        for x in tensors:
+            if isinstance(storage := x._storage, _Dual) and storage.level is self:
+                is_apart = any(is_tie(step) or step.name == steps.detach.name for step, _ in x._chain)
+                storage.release(
+                    x, storage.has_base and not is_apart and x._requires_grad == storage.source.requires_grad
+                )
+
+    @contextlib.contextmanager
+    def opened_for_all_threads(self) -> Iterator[None]:
+        """As in PyTorch, a dual tensor keeps its tangent in a thread that runs no transform of its own."""
+        is_outermost = not mode.levels
+        with self.opened():
+            if is_outermost:
+                type(mode).levels = (self,)
+            try:
+                yield
+            finally:
+                if is_outermost:
+                    type(mode).levels = ()
+
+    def owns(self, value: Any) -> bool:
+        return value in self._tangents
+
+    def tangent(self, x: Tensor) -> Tensor | None:
+        return self._tangents.get(x._value())
+
+    def shown_primal(self, x: Tensor) -> Tensor:
+        """A view of `x` with no tangent. This is the innermost level."""
+        primal = steps.primal(x)
+        if isinstance(x._storage, _Dual):
+            self._duals.append(ref(primal))
+        return primal
+
+    def placed_tangent(self, x: Tensor, wholes: dict[Storage, Tensor]) -> Tensor | None:
+        """The tangent as the program gets it. Tensors with one cell share one of the `wholes`."""
+        if (tangent := self.tangent(x)) is None:
+            return None
+        with self.below():
+            storage, path = x._storage, [*x._chain]
+            if storage not in wholes and (found := self._whole_tangent(storage)) is not None:
+                wholes[storage] = found
+            if storage not in wholes or any(is_tie(traced_op) for traced_op, _ in path):
+                return copy_like(x, tangent)
+            with recording(steps.has_history(tangent, mode.levels)):
+                return viewed(wholes[storage], path)
+
+    def _whole_tangent(self, storage: Storage) -> Tensor | None:
+        """The tangent of a cell's whole value, in the same layout. None if it cannot have that."""
+        if (tangent := self._tangents.get(storage.value)) is None:
+            return None
+        if not (isinstance(storage, _Dual) and storage.level is self):
+            return strides.laid_out(snapshot(tangent), storage.strides) if has_dense_storage(storage) else None
+        if (compact := self._compact.pop(storage, None)) is not None:  # only now, since the storage may be much larger
+            spread = spread_like(storage.source, compact)
+            if spread is not compact:
+                share(compact, spread)
+                compact._base, compact._result_of = spread._base, spread._result_of
+                self._watch(compact, storage)
+        return storage.tangent()
+
+    def _watch(self, tangent: Tensor, dual: Proxy) -> None:
+        self._given[tangent._storage] = [*map(ref, [*_alive(self._given.get(tangent._storage, ())), dual])]
+
+    def shown_tangent(self, x: Tensor) -> Tensor | None:
+        """A tangent that stays that of `x` when either is written to. This is the innermost level."""
+        if (shown := self.placed_tangent(x, {})) is None or shown._storage in self._given:
+            return shown  # a dual writes to the tangent that it was given
+        self._primals[shown._storage] = x
+        self._shown[x._storage] = [*map(ref, [*_alive(self._shown.get(x._storage, ())), shown])]
+        return shown
+
+    def written(self, owner: Tensor) -> None:
+        storage = owner._storage
+        if (
+            isinstance(storage, Proxy)
+            and storage.level is self
+            and mode.grad
+            and steps.has_history(owner, mode.levels[:-1])
+        ):
+            self._pass_history_on(owner, storage)
+        if (x := self._primals.pop(storage, None)) is not None:
+            try:
+                self._take_tangent(x, storage)
+            finally:
+                self._primals[storage] = x
+        for dual in _alive(self._given.get(storage, ())):
+            dual._seen = None  # so that its views are taken again
+            self._refresh_shown(dual)
+        self._refresh_shown(storage)
+
+    def _pass_history_on(self, dual: Tensor, storage: Proxy) -> None:
+        """A dual is a view of its primal, so a write that changes the history of one changes that of the other."""
+        new, old = snapshot(dual), wrap(storage.value)
+        with self.below():
+            assign(storage.source, renewed(write_back.written(old, [*dual._chain], new)))
+        storage.keep_value()
+
+    def _refresh_shown(self, storage: Storage) -> None:
+        for shown in _alive(self._shown.get(storage, ())):
+            if (x := self._primals.get(shown._storage)) is not None:
+                tangent = self.tangent(x)
+                with self.below():
+                    assign(shown, 0 if tangent is None else tangent)
+
+    def _take_tangent(self, x: Tensor, storage: Storage) -> None:
+        """Give `x` the value of that cell as its tangent. Its own elements stay, so that counts as no write."""
+        shown = [y for y in _alive(self._shown.get(x._storage, ())) if y._storage is storage]
+        with recording(False):
+            new, target = steps.primal(x)._value(), alias(x)
+            self._tangents[new] = snapshot(shown[0] if shown else whole(storage))
+            target._counts_writes = False
+            assign(target, wrap(new))
+
+    def lowered(self, x: Tensor) -> Tensor:
+        return snapshot(x)
+
+    def parts(self, x: Tensor) -> list[Tensor]:
+        return [x] if (tangent := self.tangent(x)) is None else [x, tangent]
+
+    def call(
+        self, traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        if traced_op.name == steps.primal.name:
+            return [renewed(*tensors)]
+        results = apply(traced_op, tensors, numbers, site)
+        given: list[Any] = [*map(self.tangent, tensors)]
+        operands = tuple([tangent is not None for tangent in given])
+        if True in operands and not mode.inference and (derived := _derive(traced_op, operands)):
+            candidates = [*tensors, *given]
+            pushed = apply(derived.traced_op, [candidates[i] for i in derived.read], numbers, site)
+            for i, tangent in zip(derived.results, pushed, strict=True):
+                self._tangents[results[i]._value()] = _laid_out_as(tangent, results[i])
+        return results
+
+    def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
+        seeds = [None if x is y else self.tangent(x) for x, y in zip(given, lowered, strict=True)]
+        with self.below():
+            plain = operation.run(lowered)
+            pushed = [None] * len(plain) if mode.inference else operation.push(lowered, plain, seeds)
+        outputs = [*plain]
+        for i, tangent in enumerate(pushed):
+            if tangent is not None:
+                if plain[i]._storage.shared is not None:
+                    outputs[i] = snapshot(plain[i])
+                self._tangents[outputs[i]._value()] = tangent
+        return plain, tuple(outputs)
+
+    def dual(self, primal: Tensor, tangent: Tensor) -> Tensor:
+        """A tensor that shares the storage of `primal` and has that tangent. This is the innermost level."""
+        for x in (primal, tangent):
+            if not x.dtype.is_floating_point:
+                raise ValueError(f"a dual tensor and its tangent must be floating point, not {x.dtype.name}")
+        if self.owns(primal._value()) or self.owns(tangent._value()):
+            raise RuntimeError("make_dual: the tensor and its tangent must not have a tangent at this level already")
+        if tangent.shape != primal.shape:
+            raise RuntimeError(
+                f"a tangent of shape {tuple(tangent.shape)} does not fit a tensor of shape {tuple(primal.shape)}"
+            )
+        with self.below():
+            tangent, history = convert(tangent, primal._spec.device, primal.dtype), renewed(primal)._edge()
+            if is_copied := not lie_alike(primal, tangent):
+                tangent = copy_like(primal, renewed(tangent))
+        is_recording = mode.grad
+
+        def read() -> Any:
+            with recording(is_recording):
+                value = renewed(primal)._value()
+            if self.is_open:
+                self._tangents[value] = tangent
+            return value
+
+        def write(old: Any, new: Any) -> None:
+            nonlocal tangent
+            with recording(False):
+                assign(primal, renewed(wrap(new)))
+            if self.is_open:
+                if self._tangents.get(old) is tangent:
+                    self._tangents[old] = snapshot(tangent)
+                if is_batched(primal):  # the new tangent may differ between items, where the old one did not
+                    tangent = batched_like(primal, tangent)
+                assign(tangent, self._tangents.get(new, 0))
+
+        storage = _Dual(primal, read, write)
+        storage.tangent, storage.has_base = lambda: tangent, is_recording
+        if is_copied:
+            self._compact[storage] = tangent
+        result = steps.with_gaps_of(primal, storage.tensor(strides.strides(primal)))
+        result._result_of, result._requires_grad = history, history is not None  # type: ignore[assignment]
+        self._duals.append(ref(result))
+        self._watch(tangent, storage)
+        return result

@@ -1,0 +1,145 @@
+"""A level is one running transform. `mode.levels` is the stack of them, and every call passes down through it.
+
+A level takes its own part off the operands, makes one or more calls with the levels below it, and puts its part on the
+results. That part hangs on the *value* in a tensor's cell, so views, writes and saved tensors need no rules:
+
+| Level     | What it adds to a value                 | The calls below                          |
+|-----------|-----------------------------------------|------------------------------------------|
+| `Batch`   | a tensor of all items, in its place     | the batched signature                    |
+| `Forward` | a tangent, in a table                   | the call, and then its tangent signature |
+| `Reverse` | the history from outside, in a table    | the call                                 |
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lazygrad.core.aliasing.writes import assign
+from lazygrad.core.base import TensorBase, mode
+from lazygrad.core.gradients.history import apply
+from lazygrad.core.physical import restore, running
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.sites import Site
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph.dtypes import Number
+from lazygrad.transforms import opaque, ties, writing
+from lazygrad.transforms.opaque import Opaque, Outputs
+from lazygrad.transforms.steps import recording
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class Level:
+    is_open = False
+    has_tangents = False
+    keeps_derivatives = True
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        before, self.is_open = self.is_open, True
+        try:
+            with running((*mode.levels, self)):
+                yield
+        finally:
+            self.is_open = before
+
+    # What each kind of level defines. It is off the stack while `call` runs.
+
+    def owns(self, value: Any) -> bool:
+        """Whether the value has a part of this level."""
+        raise NotImplementedError
+
+    def lowered(self, x: Tensor) -> Tensor:
+        """A new tensor for the levels below, from one whose value this level owns."""
+        raise NotImplementedError
+
+    def raised(self, x: Tensor) -> Tensor:
+        """A tensor with the values of one that `lowered` gave."""
+        return x
+
+    def parts(self, x: Tensor) -> list[Tensor]:
+        """All that the levels below have of `x`."""
+        return [self.lowered(x) if self.owns(x._value()) else x]
+
+    def call(
+        self, traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        raise NotImplementedError
+
+    def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
+        """The outputs as the levels below gave them, and as this level does. It owns some of the arguments."""
+        raise NotImplementedError
+
+    def below(self) -> contextlib.AbstractContextManager[None]:
+        """For the innermost level: calls in the block go straight to the next one."""
+        return running(mode.levels[:-1])
+
+    def drew(self, key: int) -> None:
+        """Told of the key of each call that draws random numbers."""
+
+    def lay_out_like(self, model: Tensor, x: Tensor) -> None:
+        """Told of a new tensor that is to keep the order of another's axes, as `zeros_like` does."""
+
+    def keep_gaps(self, model: Tensor, x: Tensor) -> None:
+        """Told of a new tensor with which an inner level stands in for another."""
+
+    def written(self, owner: Tensor) -> None:
+        """If it has tangents, it is told of each write, and is the innermost level meanwhile."""
+
+    # The rest of `tensors/` calls these on the innermost level.
+
+    def apply(
+        self, traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        if ties.is_tie(traced_op):
+            ties.check_taken_again(*tensors)
+        for x in tensors:
+            if x._chain:
+                x._value()  # a stale view is taken again, which needs every level
+        before = vars(mode).get("levels")
+        mode.levels = mode.levels[:-1]  # as `below` does, in a third of the time
+        try:
+            return self.call(traced_op, tensors, numbers, site)
+        finally:
+            restore(before)
+
+    def apply_opaque(self, operation: Opaque, arguments: Sequence[Any]) -> Outputs:
+        owned = [i for i, x in enumerate(arguments) if isinstance(x, TensorBase) and self.owns(x._value())]
+        if not owned:
+            with self.below():
+                return operation.run(arguments)
+        lowered = [self.lowered(x) if i in owned else x for i, x in enumerate(arguments)]
+        versions = [lowered[i]._storage.version for i in owned]
+        plain, outputs = self.call_opaque(operation, arguments, lowered)
+        for i, version in zip(owned, versions, strict=True):
+            if lowered[i]._storage.version != version:  # the operation has written to it
+                places = [place for place, y in enumerate(plain) if y is lowered[i]]
+                if places:
+                    assign(arguments[i], outputs[places[0]])
+                else:
+                    assign(arguments[i].detach(), self.raised(lowered[i]).detach())
+                outputs = tuple(arguments[i] if place in places else y for place, y in enumerate(outputs))
+        return outputs
+
+    def finish_write(self, owner: Tensor) -> None:
+        levels = mode.levels
+        for depth, level in enumerate(levels, 1):
+            if level.has_tangents:
+                with running(levels[:depth]):
+                    level.written(owner)
+
+    def update(self, traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...]) -> list[Lazy]:
+        with recording(False):
+            return [x._value() for x in apply(traced_op, tensors, numbers)]
+
+    batched_like = staticmethod(writing.batched_like)
+    is_differentiated = staticmethod(writing.is_differentiated)
+    detach = staticmethod(writing.detached)
+    hides_write = staticmethod(writing.hides_write)
+    overwriting = staticmethod(writing.overwriting)
+    prepare_write = staticmethod(writing.prepared)
+    move = staticmethod(opaque.moved)
+    with_rule = staticmethod(opaque.ruled)

@@ -1,0 +1,123 @@
+"""The level of a gradient that is taken inside another transform.
+
+A tensor has one history. Where this level owns its value, that is the history of this gradient, and the level keeps the
+one from outside. So an item of a batch can have a gradient of its own for a weight that all items share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+from lazygrad.core.aliasing.views import alias
+from lazygrad.core.aliasing.writes import assign
+from lazygrad.core.base import Edge, TensorBase, mode, wrap
+from lazygrad.core.gradients.history import apply, remember
+from lazygrad.core.gradients.second_gradients import keep_operands, leads_to_zeros
+from lazygrad.core.layout import strides
+from lazygrad.core.physical import running
+from lazygrad.engine.record.sites import Site
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph.dtypes import Number
+from lazygrad.transforms.level import Level
+from lazygrad.transforms.opaque import Opaque, Outputs
+from lazygrad.transforms.proxy import Proxy
+from lazygrad.transforms.steps import has_history, recording, renewed, snapshot, with_gaps_of
+
+if TYPE_CHECKING:
+    from lazygrad.tensors.tensor import Tensor
+
+
+class Reverse(Level):
+    def __init__(self) -> None:
+        self.records_outside = mode.grad
+        self._outside: dict[ref[Any], Edge] = {}  # by value. Callbacks would make a cycle that holds all history.
+
+    def prune(self) -> None:
+        self._outside = {value: edge for value, edge in self._outside.items() if value() is not None}
+
+    def owns(self, value: Any) -> bool:
+        return ref(value) in self._outside
+
+    def lowered(self, x: Tensor) -> Tensor:
+        value = x._value()
+        result = wrap(value, self._outside[ref(value)])  # type: ignore[arg-type]
+        return strides.laid_out(result, strides.preserved_strides(x))
+
+    def lifted(self, x: Any) -> Tensor:
+        """A tensor from outside, as a constant of this gradient. The level is off the stack."""
+        return self._adopted(renewed(x))
+
+    def enter(self, source: Tensor) -> Tensor:
+        """As `lifted`, but it shares the storage. This is the innermost level."""
+
+        def write(old: Any, new: Any) -> None:
+            target = alias(source)
+            target._counts_writes = False
+            with recording(False):  # which is the only way to write to a leaf
+                assign(target, wrap(new))
+
+        def read() -> Any:
+            with recording(self.records_outside):
+                return self.lifted(source)._value()
+
+        return with_gaps_of(source, Proxy(source, read, write).tensor(strides.strides(source)))
+
+    def leave(self, x: Tensor) -> Tensor:
+        """A tensor for the levels below."""
+        x = self.parts(x)[0]
+        return snapshot(x) if isinstance(x._storage, Proxy) and x._storage.level is self else x
+
+    def _adopted(self, x: Tensor) -> Tensor:
+        """For a tensor whose value is new."""
+        value = x._value()
+        self._outside[ref(value)] = x._edge()
+        return strides.laid_out(wrap(value), strides.preserved_strides(x))
+
+    def _constant(self, x: Any) -> Any:
+        """An operand that may be saved with no history of its own, and still lead to its history outside."""
+        return (
+            self.lifted(x) if isinstance(x, TensorBase) and x._edge() is not None and not self.owns(x._value()) else x
+        )
+
+    @contextlib.contextmanager
+    def below(self) -> Iterator[None]:
+        with running(mode.levels[:-1]), recording(mode.grad and self.records_outside):
+            yield
+
+    def call(
+        self, traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
+    ) -> list[Tensor]:
+        owned = [self.owns(x._value()) for x in tensors]
+        is_tracked = mode.grad and True in owned and bool(traced_op.floating)
+        enabled, mode.grad = mode.grad, mode.grad and self.records_outside
+        try:
+            lowered = [with_gaps_of(x, self.lowered(x)) if own else x for x, own in zip(tensors, owned, strict=True)]
+            results = apply(traced_op, lowered, numbers, site)
+            if not is_tracked:
+                return results
+            operands = [*map(self._constant, tensors)]
+        finally:
+            mode.grad = enabled
+        for i in traced_op.floating:
+            results[i] = with_gaps_of(results[i], self._adopted(results[i]))
+        if any(x._requires_grad for x in operands):
+            remember(traced_op, operands, numbers, results, site)
+            if leads_to_zeros(traced_op, numbers) and any(has_history(x, mode.levels) for x in lowered):
+                keep_operands(results[traced_op.floating[0]].grad_fn, operands)  # type: ignore[arg-type]
+        return results
+
+    def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:
+        is_tracked = mode.grad
+        with self.below():
+            plain = operation.run(lowered)
+            if not is_tracked:
+                return plain, plain
+            operands = [*map(self._constant, given)]
+            outputs = [self.lifted(y) if isinstance(y, TensorBase) and y.dtype.is_floating_point else y for y in plain]
+        edges = [x._edge() if isinstance(x, TensorBase) else None for x in operands]
+        written = {id(x): y for x, y in zip(plain, outputs, strict=True)}
+        operands = [written.get(id(low), x) for low, x in zip(lowered, operands, strict=True)]
+        return plain, operation.attach(edges, operands, tuple(outputs))
