@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from lazygrad.core.base import Edge
 from lazygrad.core.gradients.history import GradNode, Node
 from lazygrad.engine.picking import Picker, picker
-from lazygrad.ops.attention.gradient import AttentionGrad
 from lazygrad.tracing.boundary import JitBoundary
 from lazygrad.tracing.trace import Source, base_of
 
@@ -125,6 +124,6 @@ class _Reach:
             bits |= self.late.get(key, 0) | self.sources.get(key, 0)
             if type(edge) is tuple and edge not in self.sources:
                 bits |= self.exits.get(edge) or self.nodes[edge[0]]
-        if type(node) is AttentionGrad:  # which bypasses the scores and the weights, and they may be results
+        if node.is_bypass:  # the nodes that it skips, such as attention's weights, may be those of results
             bits |= sum(bit for (earlier, _), bit in self.exits.items() if earlier.serial < node.serial)
         return bits

@@ -23,7 +23,6 @@ from lazygrad.engine import collector, overlap, recorder
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.record import checks
 from lazygrad.graph.value import Value
-from lazygrad.ops.attention.gradient import AttentionGrad
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -49,7 +48,7 @@ def nodes_behind(roots: Iterable[Edge], targets: Container[Any] = ()) -> list[No
     nodes = {edge[0]: None for edge in roots if type(edge) is tuple}
     stack = [*nodes]
     for node in stack:  # which grows
-        if type(node) is AttentionGrad:
+        if node.is_bypass:
             node.choose_route(targets)
         for edge in node.edges:
             if type(edge) is tuple and edge[0] not in nodes:
@@ -70,7 +69,7 @@ def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
 
 def leads_to(roots: Sequence[Edge], edges: Iterable[Edge]) -> bool:
     targets = set(map(_key, edges))
-    enabled, mode.grad = mode.grad, False  # or recovered attention would prepare for a second gradient
+    enabled, mode.grad = mode.grad, False  # or a bypass would prepare for a second gradient
     try:
         return not targets.isdisjoint(map(_key, roots)) or bool(_leading_to(roots, targets))
     finally:
@@ -154,7 +153,7 @@ def _propagate(
                     # PyTorch's `autograd.grad` takes it before the hooks, if the pass goes on through the node.
                     is_early = useful is not None and node in useful
                     found[node, position] = ((node, position), gradient if is_early else gradients[position])
-        if useful is None and type(node) is AttentionGrad:
+        if useful is None and node.is_bypass:
             node.choose_route(())
         if useful is None or node in useful:
             parts = pull_recomputed(node, gradients, again) if node.has_recipes else node.pull(gradients)

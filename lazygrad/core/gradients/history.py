@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 from weakref import ref
 
@@ -33,6 +33,7 @@ class Node:
 
     hooks: dict[int, dict[Any, Any]] | None = None  # on the gradient of each result
     has_recipes = False  # in place of the values that it saved
+    is_bypass = False  # whether its edges skip older nodes, as those of a fused operation do. See `choose_route`.
 
     def __init__(self, edges: Sequence[Edge], specs: Sequence[Spec]) -> None:
         self.edges = edges  # one for each tensor operand
@@ -48,6 +49,9 @@ class Node:
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """From a gradient or None for each result, the same for each edge."""
         raise NotImplementedError
+
+    def choose_route(self, targets: Container[Any]) -> None:
+        """Lets a bypass point its edges back at the nodes that it skips, before a pass to `targets` follows them."""
 
     def release(self) -> None:
         """Drop what was saved for `pull`."""

@@ -62,6 +62,8 @@ class AttentionGrad(Node):
     Gradients add up, so those that reach the scores or the weights from elsewhere can take the plain nodes anyway.
     """
 
+    is_bypass = True
+
     def __init__(self, attention: Edge, chain: Chain) -> None:
         super().__init__([attention], [chain.values[-1].spec])
         self.leaves = chain.leaves
