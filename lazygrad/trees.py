@@ -1,18 +1,66 @@
-"""Takes nested containers apart into their leaves, and puts them together again. Many packages import PyTorch's."""
+"""Walks nested containers, in two ways.
+
+`children`, `map_leaves` and `reachable` enter every tuple, list, mapping and dataclass, subclasses included. They find
+the tensors in a program's arguments and results. The `tree_*` functions are PyTorch's `utils._pytree`, and enter only
+named tuples and the exact types that are registered.
+"""
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple
 
 Context = Any
 PyTree = Any
 IsLeaf = Callable[[Any], bool] | None
+KeyPath = tuple[Any, ...]  # the positions, keys and field names that lead from the root to a leaf
+
+
+def children(x: Any) -> Mapping[Any, Any] | None:
+    """A container's items by position, key or field name, or None if `x` is not a container."""
+    if isinstance(x, tuple | list):
+        return dict(zip(getattr(x, "_fields", range(len(x))), x, strict=True))
+    if isinstance(x, Mapping):
+        return x
+    return {field.name: getattr(x, field.name, None) for field in fields(x)} if is_dataclass(type(x)) else None
+
+
+def _with_children(container: Any, items: dict[Any, Any]) -> Any:
+    if isinstance(container, Mapping):
+        return items
+    if isinstance(container, tuple):
+        return tuple.__new__(type(container), items.values())  # a subclass's constructor may take other arguments
+    result = copy.copy(container)
+    for key, x in items.items():
+        (list.__setitem__ if isinstance(container, list) else object.__setattr__)(result, key, x)
+    return result
+
+
+def map_leaves(func: Callable[[KeyPath, Any], Any], tree: Any, is_leaf: IsLeaf = None, path: KeyPath = ()) -> Any:
+    """A copy of the tree with `func(path, leaf)` in place of each leaf. Any mapping becomes a plain dict."""
+    items = None if is_leaf is not None and is_leaf(tree) else children(tree)
+    if items is None:
+        return func(path, tree)
+    return _with_children(tree, {key: map_leaves(func, x, is_leaf, (*path, key)) for key, x in items.items()})
+
+
+def reachable(root: Any, parts: Callable[[Any], Iterable[Any]]) -> Iterable[Any]:
+    """`root`, its `parts`, theirs and so on. Each object is listed once, so a container may hold itself."""
+    seen: dict[int, Any] = {}
+    stack = [root]
+    while stack:
+        if id(x := stack.pop()) not in seen:
+            seen[id(x)] = x
+            stack += parts(x)
+    return seen.values()
 
 
 class NodeDef(NamedTuple):
+    """How to take one type of container apart, and how to build it again."""
+
     flatten_fn: Callable[[Any], tuple[Iterable[Any], Context]]
     unflatten_fn: Callable[[Iterable[Any], Context], Any]
 
@@ -40,7 +88,7 @@ SUPPORTED_NODES: dict[type, NodeDef] = {
 
 
 def register_pytree_node(cls: type, flatten_fn: Any, unflatten_fn: Any, **for_export: Any) -> None:
-    """The keywords serve paths and serialization, which nothing here asks for."""
+    """Make `cls` a container. PyTorch's keywords for key paths and serialization are accepted and unused."""
     SUPPORTED_NODES[cls] = NodeDef(flatten_fn, unflatten_fn)
 
 
@@ -53,6 +101,8 @@ def _definition(kind: Any) -> NodeDef | None:
 
 @dataclass(frozen=True)
 class TreeSpec:
+    """The containers of a tree, without its leaves."""
+
     type: Any = None  # None for a leaf
     context: Context = None
     children_specs: tuple[TreeSpec, ...] = ()
@@ -77,19 +127,19 @@ class TreeSpec:
         )
 
     def flatten_up_to(self, tree: PyTree) -> list[Any]:
-        """What `tree` has where this has its leaves."""
+        """The subtrees of `tree` at the positions of this spec's leaves."""
         if not (node := self.type and _definition(self.type)):
             return [tree]
         if isinstance(tree, dict) and node.flatten_fn is _dict_flatten and set(tree) == set(self.context):
             tree = self.type((key, tree[key]) for key in self.context)
-        children, context = node.flatten_fn(tree) if type(tree) is self.type else ((), self)
-        if context != self.context or len(children := list(children)) != len(self.children_specs):
+        items, context = node.flatten_fn(tree) if type(tree) is self.type else ((), self)
+        if context != self.context or len(items := list(items)) != len(self.children_specs):
             raise ValueError(f"the trees differ: {self.type.__name__} and {type(tree).__name__} have other items")
-        return [x for spec, child in zip(self.children_specs, children, strict=True) for x in spec.flatten_up_to(child)]
+        return [x for spec, child in zip(self.children_specs, items, strict=True) for x in spec.flatten_up_to(child)]
 
 
 class LeafSpec(TreeSpec):
-    """The structure of what is no container."""
+    """The spec of a single leaf."""
 
 
 def _take_apart(tree: PyTree, leaves: list[Any], is_leaf: IsLeaf) -> TreeSpec:
@@ -97,8 +147,8 @@ def _take_apart(tree: PyTree, leaves: list[Any], is_leaf: IsLeaf) -> TreeSpec:
     if node is None or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
         return LeafSpec()
-    children, context = node.flatten_fn(tree)
-    return TreeSpec(type(tree), context, tuple(_take_apart(child, leaves, is_leaf) for child in children))
+    items, context = node.flatten_fn(tree)
+    return TreeSpec(type(tree), context, tuple(_take_apart(x, leaves, is_leaf) for x in items))
 
 
 def tree_flatten(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeSpec]:
@@ -129,7 +179,7 @@ def tree_map_(func: Callable[..., Any], tree: PyTree, *rests: PyTree, is_leaf: I
 
 
 def tree_map_only(kind: Any, func: Callable[[Any], Any], tree: PyTree, is_leaf: IsLeaf = None) -> PyTree:
-    """`kind` is what `isinstance` takes, or a predicate."""
+    """Map only the leaves that match `kind`, which is a predicate or what `isinstance` takes."""
     wanted = kind if callable(kind) and not isinstance(kind, type) else lambda x: isinstance(x, kind)
     return tree_map(lambda x: func(x) if wanted(x) else x, tree, is_leaf=is_leaf)
 

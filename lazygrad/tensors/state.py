@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from lazygrad.core.composite import ChangingFloat
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.trees import children, reachable
 
 
 def allocate(shape: Sequence[int], fill: float, dtype: DType, device: str) -> Tensor:
@@ -40,7 +40,7 @@ def by_device(tensors: Iterable[Tensor]) -> dict[str, list[Tensor]]:
 
 
 def changing(number: Any) -> Any:
-    """A setting that schedulers move, as an operand that no kernel has as a constant."""
+    """Mark a number as a kernel argument, so that a scheduler's change to it compiles nothing."""
     return number if isinstance(number, TensorBase) else ChangingFloat(number)
 
 
@@ -54,21 +54,6 @@ def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    seen: dict[int, Any] = {}  # a container may hold itself
-    stack = [tree]
-    while stack:
-        x = stack.pop()
-        if id(x) not in seen:
-            seen[id(x)] = x
-            stack += _parts(x)
-    return [x for x in seen.values() if isinstance(x, Tensor)]
-
-
-def _parts(x: Any) -> Iterable[Any]:
-    if isinstance(x, Tensor):
-        return ()
-    if isinstance(x, tuple | list):
-        return x
-    if isinstance(x, Mapping):
-        return x.values()
-    return [getattr(x, field.name, None) for field in dataclasses.fields(x)] if dataclasses.is_dataclass(x) else ()
+    """Each tensor in nested tuples, lists, mappings and dataclasses, once."""
+    found = reachable(tree, lambda x: () if isinstance(x, Tensor) else (children(x) or {}).values())
+    return [x for x in found if isinstance(x, Tensor)]

@@ -8,18 +8,18 @@ from typing import Any
 from lazygrad.core.device import DeviceLike, cuda_count
 from lazygrad.nn.modules.module import Module
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.trees import map_leaves
 
 __all__ = ["DataParallel"]
 
 
-def moved(x: Any, device: DeviceLike) -> Any:
-    if isinstance(x, Tensor):
-        return x.to(device)
-    if isinstance(x, dict):
-        return {key: moved(item, device) for key, item in x.items()}
-    if isinstance(x, list | tuple):
-        return getattr(x, "_make", type(x))(moved(item, device) for item in x)
-    return x
+def moved(tree: Any, device: DeviceLike) -> Any:
+    """The tree with its tensors on `device`. As in PyTorch, only dicts, lists and tuples are entered."""
+    return map_leaves(
+        lambda _, x: x.to(device) if isinstance(x, Tensor) else x,
+        tree,
+        lambda x: not isinstance(x, dict | list | tuple),
+    )
 
 
 class DataParallel(Module):

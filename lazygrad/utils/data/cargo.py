@@ -6,7 +6,6 @@ import gc
 import io
 import pickle
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from types import CodeType, FunctionType, ModuleType
@@ -15,6 +14,7 @@ from typing import Any
 from lazygrad.core.aliasing.views import alias, share
 from lazygrad.engine.recorder import META
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.trees import reachable
 from lazygrad.utils.data.dataset import Dataset
 
 _OWN_HOLDERS = ("lazygrad.nn.", "lazygrad.distributions.", "lazygrad.utils.data.")
@@ -37,15 +37,9 @@ def reachable_from(root: Any) -> Iterator[Tensor]:
 
 
 def _tensors(root: Any, parts: Callable[[Any], Iterable[Any]]) -> Iterator[Tensor]:
-    seen, queue = {id(root): root}, deque([root])
-    while queue:
-        if issubclass(type(x := queue.popleft()), Tensor):
-            yield x
-            continue
-        for part in filter(gc.is_tracked, parts(x)):  # the others, such as strings and arrays, hold no tensor
-            if id(part) not in seen:
-                seen[id(part)] = part
-                queue.append(part)
+    """Objects that the collector does not track, such as strings and arrays, hold no tensor and are skipped."""
+    found = reachable(root, lambda x: () if issubclass(type(x), Tensor) else filter(gc.is_tracked, parts(x)))
+    yield from (x for x in found if issubclass(type(x), Tensor))
 
 
 def _referents(x: Any) -> Iterable[Any]:
