@@ -70,7 +70,7 @@ from lazygrad.core.typeinfo import (
     result_type,
     set_default_dtype,
 )
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 from lazygrad.execution import kernels, realize, stats, synchronize
 from lazygrad.exporting import export
 from lazygrad.func import vmap

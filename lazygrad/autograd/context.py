@@ -17,7 +17,7 @@ from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.core.physical import Batched
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
 from lazygrad.ops.creation import zeros

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from lazygrad.cache import BoundedCache
 from lazygrad.codegen import ir
 from lazygrad.codegen.bundle import write_bundle
 from lazygrad.codegen.cpu import attention as cpu_attention
@@ -81,7 +82,7 @@ class Generated:
     starts_early: bool
 
 
-_written: dict[Any, tuple[Pattern, Generated]] = {}  # those used longest ago first
+_written: BoundedCache[Any, tuple[Pattern, Generated]] = BoundedCache(MAX_REMEMBERED)
 
 
 def generate(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Generated:
@@ -90,9 +91,7 @@ def generate(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Ge
         return Generated(loop.names[0], "", (home(loop.reads[0]), home(loop.writes[0])), 1, 1, 0, False)
     wanted = pattern(loop, home)
     key = wanted.key, target
-    first, kernel = _written[key] = _written.pop(key) if key in _written else (wanted, _write(loop, home, target))
-    if len(_written) > MAX_REMEMBERED:
-        del _written[next(iter(_written))]
+    first, kernel = _written.put(key, _written.get(key) or (wanted, _write(loop, home, target)))
     return replace(kernel, arguments=tuple(first.renamed(x, wanted) for x in kernel.arguments))
 
 

@@ -9,7 +9,7 @@ from weakref import ref
 
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Size, Spec
+from lazygrad.engine.record.spec import Size, Spec
 from lazygrad.graph.dtypes import DType
 
 if TYPE_CHECKING:

@@ -10,10 +10,12 @@ from weakref import WeakSet
 
 import numpy as np
 
+from lazygrad.cache import BoundedCache
 from lazygrad.core.base import TensorBase
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph import dtypes
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.ops import Op
@@ -72,7 +74,7 @@ class Composite:
     def __init__(self, formula: Callable[..., Any], name: str | None = None) -> None:
         self.formula = formula
         self.name = name or formula.__name__.strip("_")
-        self.traced_ops: dict[tuple[Any, ...], TracedOp] = {}
+        self.traced_ops: BoundedCache[tuple[Any, ...], TracedOp] = BoundedCache(MAX_TRACED_OPS)
         self.everyone.add(self)
 
     def __call__(self, *operands: Any, **static: Any) -> Any:
@@ -99,9 +101,7 @@ class Composite:
                 return self(*self._on_one_device(operands), **static)
             if any(map(_has_tensor, static.values())):
                 return self(*operands, **{name: self._read(name, x) for name, x in static.items()})
-            if len(self.traced_ops) >= MAX_TRACED_OPS:
-                self.traced_ops.clear()
-            traced_op = self.traced_ops[key] = self._trace(kinds, static)
+            traced_op = self.traced_ops.put(key, self._trace(kinds, static))
         return self.finish(traced_op, tensors, numbers)
 
     def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Any:

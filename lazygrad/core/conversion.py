@@ -18,7 +18,7 @@ from lazygrad.core.layout.geometry import dense
 from lazygrad.core.layout.layouts import preserve_format
 from lazygrad.core.layout.strides import geometry_of, is_contiguous, laid_out, preserved_strides
 from lazygrad.engine import recorder
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op

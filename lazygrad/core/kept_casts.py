@@ -14,7 +14,7 @@ from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.engine import recorder
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value
 from lazygrad.runtime.backends import open_device

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.core.base import mode
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

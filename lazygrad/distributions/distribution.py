@@ -12,7 +12,7 @@ from lazygrad.autograd import no_grad
 from lazygrad.core.deferred_checks import check, depend
 from lazygrad.distributions import constraints
 from lazygrad.distributions.parameters import sum_rightmost
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 from lazygrad.tensors.tensor import Tensor
 
 _RESULTS = {"sample", "rsample", "log_prob", "cdf", "icdf", "entropy", "mean", "mode", "variance", "stddev"}

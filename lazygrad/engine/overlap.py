@@ -20,7 +20,7 @@ import numpy as np
 from lazygrad.engine import recorder
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.structure import OpStructure
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.device import MAX_DOWNLOAD_BYTES, Download
@@ -112,7 +112,6 @@ def _is_exact(structure: OpStructure) -> bool:
     )
 
 
+@derived
 def _on_cpu(traced_op: TracedOp) -> TracedOp:
-    if "on cpu" not in traced_op.derived:
-        traced_op.derived["on cpu"] = TracedOp(traced_op.name, traced_op.graph, "cpu", traced_op.changing, True)
-    return traced_op.derived["on cpu"]
+    return TracedOp(traced_op.name, traced_op.graph, "cpu", traced_op.changing, True)

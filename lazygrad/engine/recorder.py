@@ -11,7 +11,7 @@ from weakref import ref
 
 import numpy as np
 
-from lazygrad.engine import collector
+from lazygrad.cpython import collector
 from lazygrad.engine.flush.gather import Flush, FlushCache, Initializers, gather, survey
 from lazygrad.engine.flush.segments import Segment
 from lazygrad.engine.memory import pressure, rollback
@@ -20,12 +20,14 @@ from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.engine.record import checks, known
 from lazygrad.engine.record.lazy import Lazy, materialize, pending
 from lazygrad.engine.record.sites import Site
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.build import full
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph
 from lazygrad.runtime import activity
 from lazygrad.runtime.backends import open_device
+from lazygrad.runtime.counters import counters
 from lazygrad.runtime.device import Device, Download, host_bytes
 from lazygrad.runtime.distributed import group
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError
@@ -163,7 +165,7 @@ def _compute_until_signal(values: Iterable[Lazy], extra_outputs: bool, segments:
                     tape.older += _still_pending(tape.recent)
                     tape.recent = []
             finally:
-                collector.after_flush()
+                collector.after_flush(counters.taken_bytes)
     finally:
         if has_work:
             interrupt.resume()  # without the lock, since a handler may wait for a thread that needs it

@@ -16,7 +16,8 @@ from lazygrad.engine.plans.assemble import assemble
 from lazygrad.engine.plans.key import FixedCalls, PlanKey, Step
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.exporting.ports import Port, Route, argument_names, map_tensors, name_ports
 from lazygrad.exporting.trial import KEEP_STATE_OUTSIDE, Trial
 from lazygrad.graph.dtypes import Number, int32

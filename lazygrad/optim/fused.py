@@ -18,7 +18,7 @@ from lazygrad.core.overriding.protocol import has_own_handler, known_classes
 from lazygrad.core.tracer import current_trace
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.recorder import flush, zeros
 from lazygrad.graph import dtypes
 from lazygrad.graph.value import Value, where

@@ -8,11 +8,11 @@ import tempfile
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from lazygrad.cache import BoundedCache
 from lazygrad.runtime import activity, progress
 from lazygrad.runtime.cache import cache_key, disk_cache
 from lazygrad.runtime.counters import counters
@@ -36,7 +36,7 @@ class Compiler(ABC):
     def __init__(self, *identity: str) -> None:
         """`identity` is all that a binary depends on besides its source: target, compiler version and options."""
         self._identity = cache_key(*identity)
-        self._programs: OrderedDict[Source, Any] = OrderedDict()
+        self._programs: BoundedCache[Source, Any] = BoundedCache(PROGRAMS_IN_MEMORY)
         self._lock = fork_safe_lock()
 
     @abstractmethod
@@ -59,15 +59,11 @@ class Compiler(ABC):
                         yield source
 
             for source, program, from_disk in self.fetch(missing()):
-                self._programs[source] = program
+                self._programs[source] = program  # not `put`, which could evict one that was asked for
                 counters.kernels_compiled += 1
                 counters.kernels_loaded += from_disk
             programs = [self._programs[source] for source in asked]
-            for source in asked:
-                self._programs.move_to_end(source)
-            while len(self._programs) > PROGRAMS_IN_MEMORY:
-                self._programs.popitem(last=False)
-            return programs
+            return list(map(self._programs.put, asked, programs))
 
     def fetch(self, sources: Iterable[Source]) -> Iterator[tuple[Source, Any, bool]]:
         """Each source with its program, and whether that came from disk. It counts and remembers nothing."""

@@ -9,11 +9,11 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from multiprocessing import reduction
-from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
+from lazygrad.cpython import ALONE, reference_count
 from lazygrad.weak import Interned
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -118,14 +118,14 @@ class HostMemory:
         return True
 
     def is_exclusive(self) -> bool:
-        return set(self._references()) == _ALONE
+        return set(map(reference_count, self._owners())) == {ALONE + 1}  # the list, and the owner before it
 
-    def _references(self) -> list[int]:
-        """Of each object on the way to the memory's owner. It is [0] if other users cannot be counted."""
-        counts = []
+    def _owners(self) -> list[Any]:
+        """Each object on the way to the memory's owner. It is empty if other users cannot be counted."""
+        owners = []
         link: Any = self.bytes
         while link is not None:
-            counts.append(getrefcount(link))
+            owners.append(link)
             if isinstance(link, np.ndarray) and (link.base is not None or link.flags.owndata):
                 link = link.base
             elif type(link) is memoryview and (self.has_own_view or type(link.obj) is bytes):
@@ -135,11 +135,8 @@ class HostMemory:
             elif type(link) in (bytes, bytearray):
                 link = None
             else:
-                return [0]
-        return counts
-
-
-_ALONE = set(HostMemory.allocate(1)._references())
+                return []
+        return owners
 
 
 class Segment(HostMemory):

@@ -15,7 +15,7 @@ from lazygrad.core.device import device
 from lazygrad.core.layout import layouts
 from lazygrad.core.layout.strides import root_storage
 from lazygrad.engine import recorder
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 from lazygrad.graph import dtypes
 from lazygrad.nn.parameter import Parameter, is_lazy
 from lazygrad.ops.random.generator import Generator

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lazygrad.core.device import device
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 from lazygrad.graph.dtypes import DType
 from lazygrad.nn.parameter import Parameter
 from lazygrad.ops.creation.legacy import TensorType

@@ -15,7 +15,7 @@ from lazygrad.core.conversion import TYPE_NAMES
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.layout.strides import laid_out, root_storage
 from lazygrad.engine import recorder
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.device import Device, host_bytes

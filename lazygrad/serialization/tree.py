@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from lazygrad.core.device import device
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 from lazygrad.graph import dtypes
 from lazygrad.nn.parameter import Parameter
 from lazygrad.serialization.rebuilding import with_attributes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lazygrad.core.aliasing.growth import over_storage
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import storage_offset, strides
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 from lazygrad.tensors.tensor import Tensor
 
 MAX_DIMENSIONS = 64

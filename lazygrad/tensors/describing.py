@@ -10,7 +10,7 @@ from lazygrad.core.base import TensorBase
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.layouts import checked_format, contiguous_format, is_dense_in, memory_format, strided
 from lazygrad.engine import recorder
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 
 
 def _along(values: tuple[int, ...], dim: int) -> int:

@@ -21,7 +21,7 @@ from lazygrad.core.layout.strides import geometry_of, laid_out, root_storage, st
 from lazygrad.core.sharing.addresses import caller_may_keep_address
 from lazygrad.core.sharing.host import HostSharing, address_of_storage, share
 from lazygrad.engine import recorder
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.host_memory import Segment
 from lazygrad.settings import settings

@@ -10,7 +10,7 @@ from lazygrad.core.aliasing.views import whole
 from lazygrad.core.base import Storage
 from lazygrad.core.gradients.backward import leads_to
 from lazygrad.core.layout.strides import Forwarding
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.tracing.borrowing import is_shared, snapshot
 from lazygrad.tracing.boundary import hooks_on, past_of
 from lazygrad.tracing.guards import Guards

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lazygrad.core.tracer import Watched
-from lazygrad.engine import collector
+from lazygrad.cpython import collector
 from lazygrad.tracing.namespaces import Slot, slots_of, table_of
 from lazygrad.tracing.origins import Origin, asks_outside, is_dependency, is_programs, origin_of
 from lazygrad.tracing.reads import MAX_GUARDS, Reads

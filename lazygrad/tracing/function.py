@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from lazygrad.cache import BoundedCache
 from lazygrad.core import autocast
 from lazygrad.core.aliasing import writes
 from lazygrad.core.base import mode
@@ -18,7 +19,6 @@ from lazygrad.core.layout.strides import Forwarding
 from lazygrad.core.overriding import protocol
 from lazygrad.core.tracer import spying
 from lazygrad.engine import diagnostics, recorder
-from lazygrad.engine.recent import Recent
 from lazygrad.engine.record import effects
 from lazygrad.graph.dtypes import Defaults
 from lazygrad.settings import settings
@@ -62,7 +62,7 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
     """
     if not callable(fn):
         raise TypeError(f"jit takes a function or a module, not {type(fn).__name__}")
-    forms: Recent[Any, _Form] = Recent(MAX_FORMS)
+    forms: BoundedCache[Any, _Form] = BoundedCache(MAX_FORMS)
     budget, name = Budget(2 * MAX_FORMS), getattr(fn, "__name__", type(fn).__name__)
 
     @functools.wraps(fn, updated=())
@@ -80,7 +80,7 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
         else:
             given, shape = _NO_LEAVES, _NO_ARGUMENTS
         key = (shape, tape, _modes())
-        form = forms.get(key) or forms.remember(key, _Form(given.numbers))
+        form = forms.get(key) or forms.put(key, _Form(given.numbers))
         tensors = given.tensors
         if form.replays and any(map(_sharing, tensors)):
             tensors = with_batches(tensors, snapshot)

@@ -1,50 +1,36 @@
-"""Whether a replay may overwrite memory: only if nothing else, such as an earlier result or a clone, still shows it.
-
-Reference counts tell. Each function is first run on objects that nothing else holds, to see what the counting adds.
-"""
+"""Whether a replay may overwrite memory: only if nothing else, such as an earlier result or a clone, still shows it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from sys import getrefcount
-from types import SimpleNamespace
 from typing import Any
 
 from lazygrad.core.base import Storage
-from lazygrad.engine.record.lazy import Lazy
+from lazygrad.cpython import ALONE, reference_count
 
-
-def _lone_storage() -> Storage:
-    return Storage(Lazy.holding(None, object()))  # type: ignore[arg-type]
+_PLAIN = {"_storage", "_spec"}
 
 
 def references_of(storages: Sequence[Storage]) -> list[int]:
-    """The reference counts of each cell's value and of its buffer, in turn."""
+    """The reference counts of each storage's value and of its buffer, alternating."""
     counts = []
     for storage in storages:
-        counts.append(getrefcount(storage.value))
-        counts.append(getrefcount(storage.value.buffer))
+        counts.append(reference_count(storage.value))
+        counts.append(reference_count(storage.value.buffer))
     return counts
 
 
 def sole_owners(references: list[int]) -> list[bool]:
-    """From those counts, whether each cell alone holds its value and its buffer."""
-    return [references[start : start + 2] == _LONE_CELL for start in range(0, len(references), 2)]
-
-
-def _gradient_references(x: Any) -> tuple[int, ...]:
-    gradient = x._grad
-    storage = gradient._storage
-    return getrefcount(gradient), getrefcount(storage), getrefcount(storage.value), getrefcount(storage.value.buffer)
+    """From those counts, whether each storage alone holds its value and its buffer."""
+    return [references[start : start + 2] == [ALONE, ALONE] for start in range(0, len(references), 2)]
 
 
 def owns_plain_gradient(x: Any) -> bool:
     """Whether only `x` can see its gradient, which has no state but a stored value. Then it can become the next one."""
-    if x._grad is None or type(x._grad._storage) is not Storage:
-        return False
-    return _gradient_references(x) == _LONE_GRADIENT and x._grad.__dict__.keys() == _PLAIN
-
-
-_PLAIN = {"_storage", "_spec"}
-_LONE_CELL = references_of([_lone_storage()])
-_LONE_GRADIENT = _gradient_references(SimpleNamespace(_grad=SimpleNamespace(_storage=_lone_storage())))
+    return (
+        x._grad is not None
+        and type(x._grad._storage) is Storage
+        and reference_count(x._grad) == reference_count(x._grad._storage) == ALONE
+        and reference_count(x._grad._storage.value) == reference_count(x._grad._storage.value.buffer) == ALONE
+        and x._grad.__dict__.keys() == _PLAIN
+    )

@@ -18,7 +18,8 @@ from lazygrad.engine.plans.key import PlanKey
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import Buffer

@@ -13,7 +13,7 @@ from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.core.physical import Batched
 from lazygrad.engine.record.sites import Site
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.ops import VIEWS, Op
@@ -29,30 +29,23 @@ from lazygrad.weak import WeakKeys
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-MAX_BATCHES = 64  # that are remembered for one signature
-
 
 class _Derived(NamedTuple):
     traced_op: TracedOp
     is_batched: tuple[bool, ...]  # for each result
 
 
+@derived
 def _derive(single: TracedOp, operands: tuple[bool, ...], batch: batching.Batch) -> _Derived:
-    """The signature for a batch. `operands` says which of the tensors are batched."""
-    known = single.derived.setdefault("batched", {})
-    if (derived := known.get((operands, batch))) is None:
-        graph = single.graph
-        chosen = [x for x, is_batched in zip(graph.inputs, operands, strict=False) if is_batched]
-        given = {x: placeholder((batch.size, *x.shape), x.dtype) for x in chosen}
-        outputs = batching.batched(graph.outputs, given, batch)
-        many = Graph(tuple(given.get(x, x) for x in graph.inputs), tuple(outputs))
-        traced_op = TracedOp(f"batched_{single.name}", many, single.device, single.changing, single.single)
-        traced_op.floating, traced_op.writable_rank = single.floating, single.writable_rank
-        derived = _Derived(traced_op, tuple(y.ndim > x.ndim for x, y in zip(graph.outputs, outputs, strict=True)))
-        if len(known) >= MAX_BATCHES:
-            known.clear()
-        known[operands, batch] = derived
-    return derived
+    """The operation for a batch. `operands` says which of the tensors are batched."""
+    graph = single.graph
+    chosen = [x for x, is_batched in zip(graph.inputs, operands, strict=False) if is_batched]
+    given = {x: placeholder((batch.size, *x.shape), x.dtype) for x in chosen}
+    outputs = batching.batched(graph.outputs, given, batch)
+    many = Graph(tuple(given.get(x, x) for x in graph.inputs), tuple(outputs))
+    traced_op = TracedOp(f"batched_{single.name}", many, single.device, single.changing, single.single)
+    traced_op.floating, traced_op.writable_rank = single.floating, single.writable_rank
+    return _Derived(traced_op, tuple(y.ndim > x.ndim for x, y in zip(graph.outputs, outputs, strict=True)))
 
 
 def _strides_of(storage: Storage) -> Strides:
@@ -177,7 +170,7 @@ class Batch(Level):
 
     def _view_of_all(self, view: TracedOp) -> TracedOp:
         batched = _derive(view, (True,), batching.Batch(self.size, False)).traced_op
-        batched.derived["item"] = view  # which gives its strides
+        batched.unbatched = view  # which gives its strides
         return batched
 
     def _storage(self, storage: Storage) -> Tensor:

@@ -17,7 +17,7 @@ from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
 from lazygrad.core.physical import is_batched
 from lazygrad.engine.record.sites import Site
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
@@ -46,32 +46,29 @@ class _Derived(NamedTuple):
     results: tuple[int, ...]  # those whose tangents it gives
 
 
+@derived
 def _derive(primal: TracedOp, operands: tuple[bool, ...]) -> _Derived | None:
     """The tangent as a signature of its own, unless no result has one. `operands` says which tensors have tangents.
 
     It reads no result, which its entry in the table would then keep alive. A plan merges the work that it repeats.
     """
-    key = ("tangent", operands)
-    if key not in primal.derived:
-        tensors, numbers = primal.graph.inputs[: primal.arity], primal.graph.inputs[primal.arity :]
-        seeds = [placeholder(x.shape, x.dtype) for x in tensors]
-        given = {x: seed for x, seed, has_tangent in zip(tensors, seeds, operands, strict=True) if has_tangent}
-        found = tangents([primal.graph.outputs[i] for i in primal.floating], given)
-        if primal.single and found and found[0] is None:  # PyTorch's zeros, which make a NaN with an infinity
-            found = [build.zeros_like(primal.graph.outputs[0])]
-        outputs = {i: tangent for i, tangent in zip(primal.floating, found, strict=True) if tangent is not None}
-        derived = None
-        if outputs:
-            used = set(reachable(outputs.values())) | set(tensors if _reads_operands(primal) else ())
-            if primal.name in _OVERWRITING:
-                used.update(given.values())
-            read = {i: x for i, x in enumerate((*tensors, *seeds)) if x in used}
-            graph = Graph((*read.values(), *numbers), tuple(outputs.values()))
-            traced_op = TracedOp(f"{primal.name}_tangent", graph, primal.device, primal.changing, len(outputs) == 1)
-            traced_op.writable_rank = 0
-            derived = _Derived(traced_op, tuple(read), tuple(outputs))
-        primal.derived[key] = derived
-    return primal.derived[key]
+    tensors, numbers = primal.graph.inputs[: primal.arity], primal.graph.inputs[primal.arity :]
+    seeds = [placeholder(x.shape, x.dtype) for x in tensors]
+    given = {x: seed for x, seed, has_tangent in zip(tensors, seeds, operands, strict=True) if has_tangent}
+    found = tangents([primal.graph.outputs[i] for i in primal.floating], given)
+    if primal.single and found and found[0] is None:  # PyTorch's zeros, which make a NaN with an infinity
+        found = [build.zeros_like(primal.graph.outputs[0])]
+    outputs = {i: tangent for i, tangent in zip(primal.floating, found, strict=True) if tangent is not None}
+    if not outputs:
+        return None
+    used = set(reachable(outputs.values())) | set(tensors if _reads_operands(primal) else ())
+    if primal.name in _OVERWRITING:
+        used.update(given.values())
+    read = {i: x for i, x in enumerate((*tensors, *seeds)) if x in used}
+    graph = Graph((*read.values(), *numbers), tuple(outputs.values()))
+    traced_op = TracedOp(f"{primal.name}_tangent", graph, primal.device, primal.changing, len(outputs) == 1)
+    traced_op.writable_rank = 0
+    return _Derived(traced_op, tuple(read), tuple(outputs))
 
 
 def _reads_operands(primal: TracedOp) -> bool:

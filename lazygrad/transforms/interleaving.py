@@ -12,7 +12,8 @@ from typing import Any
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.core.layout.rules.common import NUMBER, Result
 from lazygrad.core.layout.rules.results import KEEPING_ORDER
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 
 Operand = tuple[int | None, Strides]  # the stride of its batch, if it has one, and those of an item
 

@@ -12,7 +12,8 @@ from lazygrad.core.base import mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import laid_out, preserved_strides
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.value import Value
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def with_gaps_of(model: Tensor, x: Tensor) -> Tensor:
 def step_of(identity: View, spec: Spec) -> ViewStep:
     """A view of the whole, for a chain. It records no call, since the level of a batched value may be off the stack."""
     if (traced_op := identity.traced_ops.get((spec,))) is None:
-        traced_op = identity.traced_ops[spec,] = identity._trace([spec], {})
+        traced_op = identity.traced_ops.put((spec,), identity._trace([spec], {}))
     return traced_op, ()
 
 

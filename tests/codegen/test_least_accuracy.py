@@ -9,6 +9,7 @@ import torch
 from oracle import compare
 
 import lazygrad
+from lazygrad.cache import BoundedCache
 from lazygrad.codegen import generate
 from lazygrad.codegen.render import c
 from lazygrad.graph import dtypes
@@ -36,7 +37,7 @@ def sloppy(request, device, monkeypatch):
         return c._Text(f"(({text.text}) * (({self.of(statement.args[0]).text}) == 0 ? 1 : {factor}))")
 
     monkeypatch.setattr(c._Printer, "let", erring)
-    monkeypatch.setattr(generate, "_written", {})
+    monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
     monkeypatch.setattr(opened, "target", dataclasses.replace(opened.target, rounds_division=False))
 
 

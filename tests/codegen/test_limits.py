@@ -7,6 +7,7 @@ import pytest
 from codegen.templates import with_gradients
 
 import lazygrad
+from lazygrad.cache import BoundedCache
 from lazygrad.codegen import generate, ir
 from lazygrad.engine import inspect
 from lazygrad.graph.target import H100, OPENCL_GPU
@@ -28,7 +29,7 @@ def stored(*shape, dtype=np.float32):
 def test_the_greediest_kernels_fit(name, monkeypatch):
     target, written = TARGETS[name], []
     monkeypatch.setattr(inspect, "target_for", lambda _: target)
-    monkeypatch.setattr(generate, "_written", {})
+    monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
     monkeypatch.setattr(ir, "verify", written.append)
     results = [stored(8, 12000).softmax(1), sum(stored(3) for _ in range(300))]
     for dtype in np.float16, np.float32:

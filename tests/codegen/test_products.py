@@ -8,6 +8,7 @@ from codegen.accuracy import check_error
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.cache import BoundedCache
 from lazygrad.codegen import generate
 from lazygrad.engine import inspect
 from lazygrad.graph.target import H100
@@ -39,7 +40,7 @@ def test_each_tiling_with_a_split_sum(device, monkeypatch, chosen):
     if not open_device(device).target.has_wgmma:
         pytest.skip("only a Hopper has all templates")
     monkeypatch.setattr(generate, "choose_tiling", lambda *_: chosen)
-    monkeypatch.setattr(generate, "_written", {})
+    monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
     monkeypatch.setattr(split, "choose_parts", lambda *_: 3)
     check_error(lambda *args: tuple(in_order(x, 2040, 1096, 424)(*args) for x in ("nt", "tn")), device, "bfloat16")
 

@@ -104,7 +104,7 @@ def test_an_executable_keeps_no_buffer_and_survives_an_emptied_pool(machine):
 
 
 def test_an_executable_keeps_its_programs_loaded(machine, monkeypatch):
-    monkeypatch.setattr("lazygrad.runtime.compiler.PROGRAMS_IN_MEMORY", 0)
+    monkeypatch.setattr(machine.compiler._programs, "limit", 0)
     executable = machine.prepare([launch(machine, machine.build([affine(machine, 5)])[0], (0, 0), (0, 0))])
     gc.collect()
     machine.build([affine(machine, 6)])

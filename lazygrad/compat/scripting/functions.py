@@ -11,7 +11,7 @@ from typing import Any
 
 from lazygrad.compat.scripting.containers import mapped
 from lazygrad.core.overriding import protocol
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 
 
 class _State(threading.local):

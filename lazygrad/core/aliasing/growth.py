@@ -10,7 +10,7 @@ from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import Forwarding, geometry_of, laid_out, root_storage, storage_offset
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value

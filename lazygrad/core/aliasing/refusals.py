@@ -8,7 +8,7 @@ from lazygrad.core.composite import composite
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.engine.recorder import lock, record
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.graph import Graph
@@ -63,9 +63,7 @@ def _in_few_places(new: Lazy, old: Lazy, flag: Lazy) -> Lazy | None:
         traced_op, operands, numbers = new.action, new.inputs, new.numbers
     if not (isinstance(traced_op, TracedOp) and operands and operands[0] is old):
         return None
-    if "refusable" not in traced_op.derived:
-        traced_op.derived["refusable"] = _refusable_scatter(traced_op)
-    guarded = traced_op.derived["refusable"]
+    guarded = _refusable_scatter(traced_op)
     return guarded and record(guarded, (*operands, flag), numbers, new.site)[0]
 
 
@@ -80,6 +78,7 @@ def _neutral(combine: Op, dtype: dtypes.DType) -> dtypes.Number:
     return -0.0 if combine is Op.ADD and dtype.is_floating_point else build.identity(combine, dtype)
 
 
+@derived
 def _refusable_scatter(traced_op: TracedOp) -> TracedOp | None:
     """The same call with a flag after its tensors. None unless it is one scatter into its first operand."""
     body, flag = traced_op.body, placeholder((), dtypes.int32)

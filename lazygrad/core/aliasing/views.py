@@ -54,7 +54,7 @@ class View(Composite):
 
     def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> TracedOp:
         traced_op = super()._trace(kinds, static)
-        traced_op.layout, traced_op.has_layout, traced_op.derived["static"] = None, False, static
+        traced_op.layout, traced_op.has_layout, traced_op.static = None, False, static
         return traced_op
 
 

@@ -12,7 +12,7 @@ from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import check_range, depend
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout.rules.views import view_nodes
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType, int64
 from lazygrad.graph.graph import Graph, rewrite
@@ -37,44 +37,40 @@ def follow(start: Tensor, steps: Sequence[ViewStep]) -> list[Tensor]:
     return trail
 
 
+@derived
 def _inverse(traced_op: TracedOp) -> TracedOp | None:
     """From a view's operand and a new value for its result, the new operand. None if it has no plain inverse."""
-    if "write" not in traced_op.derived:
-        nodes, (old, *numbers), result = view_nodes(traced_op), traced_op.body.inputs, traced_op.body.outputs[0]
-        new = given = placeholder(result.shape, result.dtype)
-        inverse = None
-        if all(node.op in _UNDO for node in nodes):
-            for node in reversed(nodes):
-                new = _UNDO[node.op](node, new)
-            graph = Graph((old, given, *numbers), tuple(rewrite([new], {})))
-            inverse = TracedOp("write", graph, traced_op.device, traced_op.changing, True)
-        traced_op.derived["write"] = inverse
-    return traced_op.derived["write"]
+    nodes, (old, *numbers), result = view_nodes(traced_op), traced_op.body.inputs, traced_op.body.outputs[0]
+    if any(node.op not in _UNDO for node in nodes):
+        return None
+    new = given = placeholder(result.shape, result.dtype)
+    for node in reversed(nodes):
+        new = _UNDO[node.op](node, new)
+    graph = Graph((old, given, *numbers), tuple(rewrite([new], {})))
+    return TracedOp("write", graph, traced_op.device, traced_op.changing, True)
 
 
+@derived
 def reverse(traced_op: TracedOp) -> TracedOp | None:
     """The view that leads back from a view's result to its operand. None if it drops or repeats elements."""
-    if "reverse" not in traced_op.derived:
-        back = None
-        if all(node.op is not Op.SLICE for node in view_nodes(traced_op)) and (write := _inverse(traced_op)):
-            graph = Graph(write.graph.inputs[1:], write.graph.outputs)  # nothing of the old operand is left
-            back = TracedOp(traced_op.name, graph, traced_op.device, traced_op.changing, True)
-        traced_op.derived["reverse"] = back
-    return traced_op.derived["reverse"]
+    if any(node.op is Op.SLICE for node in view_nodes(traced_op)) or (write := _inverse(traced_op)) is None:
+        return None
+    graph = Graph(write.graph.inputs[1:], write.graph.outputs)  # nothing of the old operand is left
+    return TracedOp(traced_op.name, graph, traced_op.device, traced_op.changing, True)
+
+
+@derived
+def _retyped_view(traced_op: TracedOp, dtype: DType) -> TracedOp:
+    old, *numbers = traced_op.body.inputs
+    result = given = placeholder(old.shape, dtype)
+    for node in view_nodes(traced_op):
+        result = Value(node.op, (result, *node.inputs[1:]), node.attrs, node.shape, dtype)
+    return TracedOp(traced_op.name, Graph((given, *numbers), (result,)), traced_op.device, traced_op.changing, True)
 
 
 def _retyped(steps: Sequence[ViewStep], dtype: DType) -> list[ViewStep]:
     """The same views, of another dtype."""
-    for traced_op, _ in steps:
-        if ("retyped", dtype) not in traced_op.derived:
-            old, *numbers = traced_op.body.inputs
-            result = given = placeholder(old.shape, dtype)
-            for node in view_nodes(traced_op):
-                result = Value(node.op, (result, *node.inputs[1:]), node.attrs, node.shape, dtype)
-            graph = Graph((given, *numbers), (result,))
-            retyped = TracedOp(traced_op.name, graph, traced_op.device, traced_op.changing, True)
-            traced_op.derived["retyped", dtype] = retyped
-    return [(traced_op.derived["retyped", dtype], numbers) for traced_op, numbers in steps]
+    return [(_retyped_view(traced_op, dtype), numbers) for traced_op, numbers in steps]
 
 
 @composite

@@ -19,7 +19,8 @@ from lazygrad.core.gradients.checkpointing import pull_recomputed
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.second_gradients import with_pytorchs_history
 from lazygrad.core.layout.strides import gradient_strides, laid_out
-from lazygrad.engine import collector, overlap, recorder
+from lazygrad.cpython import collector
+from lazygrad.engine import overlap, recorder
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.record import checks
 from lazygrad.graph.value import Value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from weakref import ref
 
 from lazygrad.autodiff.reverse import gradient_graph
@@ -12,7 +12,8 @@ from lazygrad.core.base import Edge, Storage, TensorBase, mode, tracking, wrap
 from lazygrad.core.layout import strides
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import Site, here
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import Gradient, TracedOp
 from lazygrad.engine.recorder import record, thread
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
@@ -63,13 +64,7 @@ class Node:
         """Take one entry for each of `saved_values`."""
 
 
-class _Gradient(NamedTuple):
-    traced_op: TracedOp
-    wanted: tuple[int, ...]  # the operands whose gradients it gives
-    saved: tuple[int, ...]  # what it reads of the operands and then the results
-
-
-def _derive(forward: TracedOp, needs: tuple[bool, ...], given: tuple[int, ...] | None) -> _Gradient:
+def _derive(forward: TracedOp, needs: tuple[bool, ...], given: tuple[int, ...] | None) -> Gradient:
     """The gradient as a signature of its own. `given` lists the results that have gradients; None means all."""
     seeds = forward.floating if given is None else given
     wanted = tuple(i for i, need in enumerate(needs) if need)
@@ -84,7 +79,7 @@ def _derive(forward: TracedOp, needs: tuple[bool, ...], given: tuple[int, ...] |
     numbers = whole.inputs[forward.arity : operands]
     graph = Graph((*(candidates[i] for i in saved), *whole.inputs[operands + results :], *numbers), whole.outputs)
     traced_op = TracedOp(f"{forward.name}_grad", graph, forward.device, forward.changing, len(wanted) == 1)
-    forward.derived[needs, given] = gradient = _Gradient(traced_op, wanted, saved)
+    forward.gradients[needs, given] = gradient = Gradient(traced_op, wanted, saved)
     return gradient
 
 
@@ -105,7 +100,7 @@ class GradNode(Node):
         self.traced_op, self.numbers, self.site = traced_op, numbers, site
         self.needs = needs = tuple([edge is not None for edge in edges])
         saved = {}
-        for i in (traced_op.derived.get((needs, None)) or _derive(traced_op, needs, None)).saved:
+        for i in (traced_op.gradients.get((needs, None)) or _derive(traced_op, needs, None)).saved:
             x = tensors[i]
             storage = x._storage
             saved[i] = (values[i] if i < len(values) else x._value(), storage, storage.version)
@@ -119,7 +114,7 @@ class GradNode(Node):
         if not forward.single:
             given = tuple([i for i, g in enumerate(gradients) if g is not None])
             seeds = [seeds[i] for i in given]
-        traced_op, wanted, saved = forward.derived.get((self.needs, given)) or _derive(forward, self.needs, given)
+        traced_op, wanted, saved = forward.gradients.get((self.needs, given)) or _derive(forward, self.needs, given)
         if mode.grad or mode.levels:
             kept = map(self._with_history, saved) if mode.grad else map(wrap, map(self._restore, saved))
             results = apply(traced_op, [*kept, *seeds], self.numbers, self.site)

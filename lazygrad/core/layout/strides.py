@@ -10,17 +10,21 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from lazygrad.cache import BoundedCache
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Storage, TensorBase, mode
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.core.layout.rules.common import NUMBER, Result, Rule
 from lazygrad.core.layout.rules.results import DEPENDING_ON_HISTORY, REORDERING, REORDERING_ON_CUDA, rule_for
-from lazygrad.core.layout.rules.views import MAX_KNOWN, placement
+from lazygrad.core.layout.rules.views import placement
 from lazygrad.core.physical import physical
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.engine.recorder import thread
 
 Kind = TypeVar("Kind", bound=TensorBase)
+
+MAX_KNOWN = 64  # sets of operand strides that are remembered for one traced operation
 
 
 class Forwarding(Storage):
@@ -139,7 +143,7 @@ class ResultLayout:
 
     def __init__(self, rule: Rule, kinds: Sequence[Any], static: Mapping[str, Any], minds_history: bool) -> None:
         self.rule, self.kinds, self.static, self.minds_history = rule, kinds, static, minds_history
-        self.known: dict[tuple[Any, ...], list[tuple[int, Strides]]] = {}
+        self.known: BoundedCache[tuple[Any, ...], list[tuple[int, Strides]]] = BoundedCache(MAX_KNOWN)
 
     def work_out(self, traced_op: TracedOp, key: tuple[Any, ...]) -> list[tuple[int, Strides]]:
         """The place and strides of each result that is not row-major."""
@@ -155,10 +159,7 @@ class ResultLayout:
             steps = self.rule(Result(spec, operands, self.static, tracked, self.kinds)) if spec.shape else None
             if steps is not None and steps != row_major(spec.shape):
                 found.append((place, steps))
-        if len(self.known) >= MAX_KNOWN:
-            self.known.clear()
-        self.known[key] = found
-        return found
+        return self.known.put(key, found)
 
 
 def attach_layout(traced_op: TracedOp, kinds: Sequence[Any], static: Mapping[str, Any]) -> None:

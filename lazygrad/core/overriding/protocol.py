@@ -10,7 +10,7 @@ from typing import Any
 
 from lazygrad.core.base import TensorBase
 from lazygrad.core.overriding import redirection
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 from lazygrad.graph.dtypes import DType
 
 # Types that are known to have no handler, so that most operands need no attribute lookup.

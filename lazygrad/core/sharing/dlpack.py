@@ -14,7 +14,7 @@ from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.layout.strides import laid_out, root_storage, storage_offset, strides
 from lazygrad.core.sharing.host import HostSharing, array_of
 from lazygrad.engine import recorder
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.runtime import dlpack
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.dlpack import DLDeviceType, Memory

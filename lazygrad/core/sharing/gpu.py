@@ -18,7 +18,7 @@ from lazygrad.core.sharing.shared_storage import Sharing
 from lazygrad.engine import recorder
 from lazygrad.engine.memory import pressure
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.cuda import exchange
 

@@ -19,7 +19,7 @@ from lazygrad.core.sharing.shared_storage import SharedStorage, Sharing
 from lazygrad.engine import recorder
 from lazygrad.engine.record import known
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph.dtypes import DType, uint8
 from lazygrad.runtime.host_memory import HostMemory, Segment, differing, same_bytes
 from lazygrad.settings import settings

@@ -18,7 +18,7 @@ from lazygrad.core.aliasing.writes import lock
 from lazygrad.core.base import INFERENCE, Storage, TensorBase, mode, wrap
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.engine.record.lazy import Lazy, pending
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph.dtypes import DType
 
 if TYPE_CHECKING:

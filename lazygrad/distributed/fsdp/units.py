@@ -11,7 +11,7 @@ from lazygrad.core.gradients.shards import whole_shapes
 from lazygrad.core.overriding.protocol import disabled_handler
 from lazygrad.distributed.fsdp.visit import Visit, note_derived
 from lazygrad.engine import recorder
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.nn.modules.members import Registry
 from lazygrad.nn.modules.module import Module
 from lazygrad.ops.collectives import share_faults

@@ -7,11 +7,11 @@ from operator import attrgetter, gt
 from typing import NamedTuple
 from weakref import ref
 
+from lazygrad.cache import BoundedCache
 from lazygrad.engine.flush import liveness, storage
 from lazygrad.engine.flush.liveness import LivenessKey
 from lazygrad.engine.flush.segments import Segment, Segmenter
 from lazygrad.engine.flush.storage import PendingGraph, StoragePolicy
-from lazygrad.engine.recent import Recent
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.engine.watching import Provenance, watchers
@@ -60,16 +60,21 @@ class _Policies:
     """The policies so far, by liveness key and then by which of its values the program holds."""
 
     def __init__(self) -> None:
-        self.known: Recent[LivenessKey, tuple[list[int], Recent[bytes, StoragePolicy]]] = Recent(MAX_KEYS)
+        self.known: BoundedCache[LivenessKey, tuple[list[int], BoundedCache[bytes, StoragePolicy]]] = BoundedCache(
+            MAX_KEYS
+        )
 
     def find(self, key: LivenessKey, counts: list[int]) -> StoragePolicy | None:
         found = self.known.get(key)
         return None if found is None else found[1].get(bytes(map(gt, counts, found[0])))
 
     def decide(self, graph: PendingGraph, steps: list[Lazy], roots: set[Lazy]) -> StoragePolicy:
-        found = self.known.get(graph.key) or (liveness.unheld_counts(graph.values, graph.pending), Recent(MAX_HELD))
-        unheld, policies = self.known.remember(graph.key, found)
-        return policies.remember(bytes(map(gt, graph.counts, unheld)), storage.decide(graph, steps, roots))
+        found = self.known.get(graph.key) or (
+            liveness.unheld_counts(graph.values, graph.pending),
+            BoundedCache(MAX_HELD),
+        )
+        unheld, policies = self.known.put(graph.key, found)
+        return policies.put(bytes(map(gt, graph.counts, unheld)), storage.decide(graph, steps, roots))
 
 
 class FlushCache:
@@ -78,7 +83,9 @@ class FlushCache:
     def __init__(self) -> None:
         self.whole, self.of_segments = _Policies(), _Policies()
         self.segmenter = Segmenter()
-        self.initialized: Recent[int, None] = Recent(MAX_KEYS)  # by hash, the keys that had initializers once
+        self.initialized: BoundedCache[int, None] = BoundedCache(
+            MAX_KEYS
+        )  # by hash, the keys that had initializers once
 
     def find(
         self, roots: Sequence[Lazy], recent: Sequence[ref[Lazy]], state: Sequence[ref[Lazy]]
@@ -91,7 +98,7 @@ class FlushCache:
             steps, stored = graph.work()
             is_first = hash(key) not in self.initialized or settings.numerics.deterministic
             if state and is_first and (initializers := _initializers(steps, graph.roots, stored, state)):
-                self.initialized.remember(hash(key), None)
+                self.initialized.put(hash(key), None)
                 return Initializers(initializers)
             if segments := self.segmenter.split(steps, stored):
                 return segments

@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, islice
 from operator import attrgetter
-from sys import getrefcount
 from typing import Any
 from weakref import ref
 
-from lazygrad.engine.record.lazy import Lazy, pending
+from lazygrad.cpython import ALONE, reference_count
+from lazygrad.engine.record.lazy import Lazy
 
 # The number of roots. Then for each value: its structure, whether it was deferred and the positions of its inputs; or
 # None and whether its buffer has other owners. It is flat, so that it hashes quickly.
@@ -25,7 +25,7 @@ LivenessKey = tuple[Any, ...]
 def take(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy], LivenessKey, list[int]]:
     """The roots, those of the others that are alive, and all that they need; their key; and their reference counts."""
     values, entries = _walk(roots, others)
-    return values, tuple(entries), list(map(getrefcount, values))
+    return values, tuple(entries), list(map(reference_count, values))
 
 
 def _walk(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy], list[Any]]:
@@ -41,7 +41,7 @@ def _walk(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy
     values = [*places]
     for value in values:  # which grows
         if value.buffer is not None:
-            entries += None, getrefcount(value.buffer) > _LONE_BUFFER
+            entries += None, reference_count(value.buffer) > ALONE
             continue
         action = value.action
         entries += action if type(action) is int else action.structure, value.deferred
@@ -71,7 +71,7 @@ def root_count(key: LivenessKey) -> int:
 def unheld_counts(values: Sequence[Lazy], readers: Iterable[Lazy]) -> list[int]:
     """The count that `take` gives each value if only these readers refer to it."""
     reads = Counter(chain.from_iterable(map(attrgetter("inputs"), readers))).get
-    return [_COUNTING + reads(x, 0) for x in values]
+    return [ALONE + reads(x, 0) for x in values]
 
 
 def sharing_buffers(key: LivenessKey, values: Sequence[Lazy]) -> set[Lazy]:
@@ -79,14 +79,3 @@ def sharing_buffers(key: LivenessKey, values: Sequence[Lazy]) -> set[Lazy]:
     starts = accumulate((2 + len(value.inputs) for value in values), initial=1)
     entries = [key[start : start + 2] for start in islice(starts, len(values))]
     return {x for x, (action, is_shared) in zip(values, entries, strict=True) if action is None and is_shared}
-
-
-def _calibrate() -> tuple[int, int]:
-    """The counts of a value that only one call reads, less that call, and of a buffer that only one value has."""
-    nothing: Any = None
-    reader = pending(nothing, 0, (Lazy.holding(nothing, object()),), ())  # type: ignore[arg-type]
-    return take([reader], ())[2][1] - 1, getrefcount(reader.inputs[0].buffer)
-
-
-_LONE_BUFFER = 0  # for the calibration
-_COUNTING, _LONE_BUFFER = _calibrate()

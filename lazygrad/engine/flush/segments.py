@@ -20,9 +20,9 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 from weakref import ref
 
-from lazygrad.engine.recent import Recent
+from lazygrad.cache import BoundedCache
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph.index import ceildiv, power_of_two
 from lazygrad.settings import settings
 
@@ -56,7 +56,7 @@ class _Program:
         self.turns: list[str] = []
         self.groups: dict[str, int] = {}  # several short turns in a row, and the length of one
         self.pattern: re.Pattern[str] | None = None  # matches a segment of turns
-        self.plain: Recent[str, None] = Recent(64)  # stretches that have been searched for loops in vain
+        self.plain: BoundedCache[str, None] = BoundedCache(64)  # stretches that have been searched for loops in vain
         self.last, self.streak, self.changes = 0, 0, 0  # the hash of the latest recording, and its runs in a row
 
     def has_settled(self, calls: Sequence[Lazy]) -> bool:
@@ -90,7 +90,7 @@ class _Program:
 
 class Segmenter:
     def __init__(self) -> None:
-        self.programs: Recent[frozenset[str], _Program] = Recent(MAX_PROGRAMS)
+        self.programs: BoundedCache[frozenset[str], _Program] = BoundedCache(MAX_PROGRAMS)
 
     def split(self, steps: Sequence[Lazy], roots: Collection[Lazy]) -> list[Segment] | None:
         """The segments of the steps, in order, unless they have no loop."""
@@ -117,7 +117,7 @@ class Segmenter:
         if settings.numerics.deterministic:  # cuts can change rounding, so they must follow from the calls alone
             return _Program()
         letters = frozenset(text)
-        program = self.programs.remember(letters, self.programs.get(letters) or _Program())
+        program = self.programs.put(letters, self.programs.get(letters) or _Program())
         program.count(text)
         return program
 
@@ -151,7 +151,7 @@ def _new_turns(program: _Program, pieces: Sequence[str], calls: Sequence[Lazy]) 
             for anchors in _occurrences(text, program.changing):
                 if (turns := _turns(text, anchors)) and program.changing.issuperset("".join(turns)):
                     return turns
-            program.plain.remember(text, None)
+            program.plain.put(text, None)
     return []
 
 

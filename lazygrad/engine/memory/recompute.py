@@ -8,7 +8,8 @@ from typing import Any
 
 from lazygrad.engine.memory.remat import Refill, Region, RematInput, RematNode, Step, Store
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.engine.recorder import record
 from lazygrad.graph import build
 from lazygrad.graph.graph import Graph

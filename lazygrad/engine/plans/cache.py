@@ -15,14 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.engine import collector, diagnostics
+from lazygrad.cache import BoundedCache
+from lazygrad.cpython import collector
+from lazygrad.engine import diagnostics
 from lazygrad.engine.plans import disk, plan
 from lazygrad.engine.plans.assemble import assemble, changing_at_first
 from lazygrad.engine.plans.bound import BoundPlan
 from lazygrad.engine.plans.key import Calls, FixedCalls
 from lazygrad.engine.plans.plan import Plan
 from lazygrad.engine.plans.sizes import DynamicSizes
-from lazygrad.engine.recent import Recent
 from lazygrad.engine.record.traced_op import MAX_VARIETY
 from lazygrad.graph.graph import Graph
 from lazygrad.runtime import progress
@@ -91,8 +92,8 @@ def _specialize_after(bound: BoundPlan) -> float | None:
 class PlanCache:
     def __init__(self, on_disk: Callable[[], DiskCache] | None = disk_cache) -> None:
         self.on_disk = on_disk
-        self.entries: Recent[Any, _Entry] = Recent(MAX_ENTRIES)
-        self.families: Recent[Any, _Family] = Recent(MAX_FAMILIES)
+        self.entries: BoundedCache[Any, _Entry] = BoundedCache(MAX_ENTRIES)
+        self.families: BoundedCache[Any, _Family] = BoundedCache(MAX_FAMILIES)
 
     def find(self, work: Calls, device: Device, flush: object = None) -> BoundPlan:
         """`flush` stands for the flush that the work is a segment of."""
@@ -101,7 +102,7 @@ class PlanCache:
         if entry is None or (
             entry.mask and int.from_bytes(entry.family.pack(*work.numbers), "little") & entry.mask != entry.expected
         ):
-            entry = self.entries.remember(key, self._resolve(work, device, flush, exact=False))
+            entry = self.entries.put(key, self._resolve(work, device, flush, exact=False))
         self.entries.move_to_end(key)
         family = entry.family
         if entry.specialize_after is None:
@@ -117,7 +118,7 @@ class PlanCache:
     @interrupt.insisting()
     def _resolve(self, work: Calls, device: Device, flush: object, exact: bool) -> _Entry:
         key = (work.key, settings.numerics)
-        family = self.families.remember(key, self.families.get(key) or _Family(work, flush is not None))
+        family = self.families.put(key, self.families.get(key) or _Family(work, flush is not None))
         sizes = np.frombuffer(b"".join([x.size_bits for x in work.traced_ops]), np.int64)
         bits = int.from_bytes(family.bits(work), "little")
         for variant in () if exact else sorted(family.variants, key=lambda x: len(x.sizes.variables)):

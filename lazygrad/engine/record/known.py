@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import dtypes
 from lazygrad.graph.interpret import evaluate
 from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
@@ -123,13 +123,10 @@ class _Moved(NamedTuple):
     constants: list[int]
 
 
+@derived
 def _moved(traced_op: TracedOp) -> _Moved | None:
-    if "moved" not in traced_op.derived:
-        traced_op.derived["moved"] = _sources(traced_op) if traced_op.single else None
-    return traced_op.derived["moved"]
-
-
-def _sources(traced_op: TracedOp) -> _Moved | None:
+    if not traced_op.single:
+        return None
     moved, places = _Moved([], []), {x: place for place, x in enumerate(traced_op.body.inputs[: traced_op.arity])}
     nodes = [traced_op.body.outputs[0]]
     for node in nodes:  # which grows
@@ -175,11 +172,10 @@ def evaluated(value: Lazy) -> np.ndarray | None:
     return arrays[value]
 
 
+@derived
 def _cost(traced_op: TracedOp, is_condition: bool) -> int:
-    """An index may not come from floats, which the device could round otherwise."""
-    if ("evaluation", is_condition) not in traced_op.derived:
-        nodes = [x for x in traced_op.body.nodes if x.op is not Op.INPUT]
-        is_cheap = traced_op.single and all(x.op in _EVALUATED and x.numel <= MAX_ELEMENTS for x in nodes)
-        is_exact = is_condition or not any(x.dtype.is_floating_point for x in traced_op.body.nodes)
-        traced_op.derived["evaluation", is_condition] = max(len(nodes), 1) if is_cheap and is_exact else MAX_NODES + 1
-    return traced_op.derived["evaluation", is_condition]
+    """The call's share of `MAX_NODES`. An index may not come from floats, which the device could round otherwise."""
+    nodes = [x for x in traced_op.body.nodes if x.op is not Op.INPUT]
+    is_cheap = traced_op.single and all(x.op in _EVALUATED and x.numel <= MAX_ELEMENTS for x in nodes)
+    is_exact = is_condition or not any(x.dtype.is_floating_point for x in traced_op.body.nodes)
+    return max(len(nodes), 1) if is_cheap and is_exact else MAX_NODES + 1

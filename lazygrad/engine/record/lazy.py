@@ -9,7 +9,8 @@ from weakref import ref
 
 from lazygrad.engine.record.checks import Checks
 from lazygrad.engine.record.sites import Site
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.memory import Buffer
 

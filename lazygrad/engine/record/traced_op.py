@@ -1,81 +1,59 @@
-"""A signature is one operation, traced for one set of operand types. Recording a call of it is one lookup."""
+"""An operation traced for one set of operand types, and the memo of what is derived from it."""
 
 from __future__ import annotations
 
 import math
 import struct
 from array import array
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
+from lazygrad.cache import BoundedCache
+from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.structure import OpStructure, Parts, split
-from lazygrad.graph.dtypes import DType
 from lazygrad.graph.graph import Graph, without_rules
 from lazygrad.graph.ops import Op
-from lazygrad.settings import settings
-from lazygrad.weak import Interned
 
 MAX_VARIETY = 64  # values of one number within a plan. With more it is an argument, so that its kernels are one.
+MAX_DERIVED = 256  # results that are remembered for one traced operation
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Size(tuple[int, ...]):
-    """A tensor's shape."""
+class Gradient(NamedTuple):
+    """The gradient of a traced operation, which is a traced operation too."""
 
-    __slots__ = ()
-
-    def numel(self) -> int:
-        return math.prod(self)
-
-    def __getitem__(self, key: Any) -> Any:
-        item = tuple.__getitem__(self, key)
-        return Size(item) if isinstance(key, slice) else item
-
-    def __add__(self, other: Any) -> Any:
-        """It stays a shape, which `Tensor(...)` does not take for data."""
-        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
-
-    def __radd__(self, other: Any) -> Any:
-        return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
-
-    def __repr__(self) -> str:
-        return f"{settings.package}.Size({list(self)})"
-
-
-class Spec:
-    """A shape, a dtype and a device's name. Specs are interned, so that they hash by identity."""
-
-    __slots__ = ("shape", "dtype", "device", "nbytes", "__weakref__")
-    _interned: Interned[Spec] = Interned()
-
-    def __init__(self, shape: Sequence[int], dtype: DType, device: str) -> None:
-        if max((*shape, math.prod(shape))) >= 1 << 63:
-            raise RuntimeError(f"a tensor of shape {tuple(shape)} is too large: its size overflows 64 bits")
-        self.shape, self.dtype, self.device = Size(shape), dtype, device
-        self.nbytes = math.prod(shape) * dtype.itemsize
-
-    @classmethod
-    def of(cls, shape: Sequence[int], dtype: DType, device: str) -> Spec:
-        key = (tuple(shape), dtype, device)
-        return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
+    traced_op: TracedOp
+    wanted: tuple[int, ...]  # the operands whose gradients it gives
+    saved: tuple[int, ...]  # what it reads, as positions among the operands followed by the results
 
 
 class TracedOp:
-    """The graph's inputs are the tensors, then the Python numbers, for which `changing` has an entry each.
+    """One operation as a graph of primitives, for one set of operand shapes, dtypes and static arguments.
 
-    A changing number is a kernel argument from the start. The others are constants until they are seen to change.
+    The graph's inputs are the tensors and then the Python numbers. `changing` says of each number whether it is a
+    kernel argument from the start. The others are constants until they are seen to change. `single` says that the
+    operation returns one tensor and not a tuple.
     """
 
     def __init__(self, name: str, graph: Graph, device: str, changing: Sequence[bool], single: bool) -> None:
         self.name, self.graph, self.device, self.changing, self.single = name, graph, device, tuple(changing), single
         self.specs = tuple(Spec.of(x.shape, x.dtype, device) for x in graph.outputs)
-        self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_floating_point]  # of the results
-        self.arity = len(graph.inputs) - len(self.changing)
-        self.revises: dict[int, int] = {}  # by result, the operand that it replaces
-        self.writable_rank = math.inf  # what its gradient reads may change first, if it has so many dimensions
+        self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_floating_point]  # results' positions
+        self.arity = len(graph.inputs) - len(self.changing)  # the number of tensor operands
+        self.revises: dict[int, int] = {}  # for each result that is the next state of an operand, that operand
+        self.writable_rank = math.inf  # saved tensors of at least this rank skip the version check
         self.layout: Any = None  # the rule for the strides of its results
-        self.has_layout = False  # PyTorch may give its results other strides than row-major, whatever its operands have
-        self.derived: dict[Any, Any] = {}  # what higher floors work out from it once, such as its gradient
+        self.has_layout = False  # whether PyTorch's results may not be row-major even if all operands are
+        self.static: dict[str, Any] | None = None  # of a view: the keyword arguments that it was traced with
+        self.unbatched: TracedOp | None = None  # of a view of a batch: the view of one item
+        # By which operands need a gradient and which results have one. Recording reads it, so it is no `derived` call.
+        self.gradients: dict[tuple[tuple[bool, ...], tuple[int, ...] | None], Gradient] = {}
+
+    @cached_property
+    def _derived(self) -> BoundedCache[Any, Any]:
+        return BoundedCache(MAX_DERIVED)
 
     @cached_property
     def body(self) -> Graph:
@@ -109,7 +87,7 @@ class TracedOp:
 
     @cached_property
     def changing_constants(self) -> list[bool]:
-        """Where the parts of a long concatenation start, and the slices of its gradient."""
+        """Which constants are kernel arguments from the start: the offsets in a long concatenation or its gradient."""
         nodes = self.structure.nodes
         numbers = dict(zip((n for n, x in enumerate(nodes) if x.op is Op.CONST), self.constants, strict=True))
         starts = {n for x in nodes if x.op in (Op.UPDATE, Op.SLICE) for n in x.operands[1 + (x.op is Op.UPDATE) :]}
@@ -119,9 +97,26 @@ class TracedOp:
 
     @cached_property
     def number_format(self) -> str:
-        """For `struct`: the numbers of a call, 8 bytes each."""
+        """The `struct` format of a call's numbers, 8 bytes each."""
         return "".join("d" if x.dtype.is_floating_point else "q" for x in self.graph.inputs[self.arity :])
 
     @cached_property
     def constant_bits(self) -> bytes:
         return b"".join(struct.pack("<d" if isinstance(x, float) else "<q", x) for x in self.constants)
+
+
+def derived(function: F) -> F:
+    """Memoize a function of a traced operation and of further hashable, positional arguments.
+
+    The results are kept on the operation, so they die with it.
+    """
+
+    @wraps(function)
+    def memoized(traced_op: TracedOp, *arguments: Any) -> Any:
+        try:
+            return traced_op._derived[function, arguments]
+        except KeyError:
+            pass
+        return traced_op._derived.put((function, arguments), function(traced_op, *arguments))
+
+    return cast(F, memoized)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from lazygrad.core.aliasing.views import share
 from lazygrad.core.aliasing.writes import keep_as_state
 from lazygrad.core.base import mode
-from lazygrad.engine import collector
+from lazygrad.cpython import collector
 from lazygrad.engine.record.sites import here
 from lazygrad.engine.recorder import limit_growth, thread
 from lazygrad.graph import dtypes

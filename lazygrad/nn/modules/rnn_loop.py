@@ -21,7 +21,8 @@ from lazygrad.core.gradients.history import Node
 from lazygrad.engine import recorder
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import here
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.engine.repeat import can_repeat, repeat
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.ops import Op

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lazygrad.core.base import Edge
 from lazygrad.core.gradients.history import GradNode
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph.ops import Op
 from lazygrad.ops.creation import zeros
 
@@ -25,14 +25,8 @@ class Role(Enum):
     OTHER = auto()
 
 
+@derived
 def role_of(traced_op: TracedOp) -> Role:
-    role = traced_op.derived.get("role")
-    if role is None:
-        role = traced_op.derived["role"] = _classified(traced_op)
-    return role
-
-
-def _classified(traced_op: TracedOp) -> Role:
     if traced_op.structure.is_pointwise:
         return Role.POINTWISE
     if traced_op.name in _PRODUCTS and sum(x.op is Op.CONTRACT for x in traced_op.structure.nodes) == 1:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.graph import Graph, rewrite
 from lazygrad.graph.ops import ELEMENTWISE, Op

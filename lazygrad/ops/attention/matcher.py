@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.core.base import mode, wrap
 from lazygrad.core.composite import Composite
 from lazygrad.core.gradients.history import apply
-from lazygrad.engine.record.traced_op import TracedOp
-from lazygrad.ops.attention.chain import Chain, collect, follows_softmax
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp, derived
+from lazygrad.ops.attention.chain import Step, collect, follows_softmax
 from lazygrad.ops.attention.formula import Stitched, build_attention
 from lazygrad.ops.attention.gradient import AttentionGrad
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
-
-MAX_CHAINS = 64  # that are remembered for one signature of a product
 
 
 class Product(Composite):
@@ -37,7 +36,10 @@ def _recover(result: Any, weights: int) -> bool:
     if mode.observer is not None:
         return False  # anomaly mode names the very call that made a NaN
     chain = collect(result._storage.value, result._result_of and result._result_of[0], weights)
-    stitched = _stitched(chain) if chain.hides_scores() else None
+    if not chain.hides_scores():
+        return False
+    specs = tuple([value.spec for value, _ in chain.leaves])
+    stitched = _stitched(chain.steps[-1].traced_op, tuple(chain.steps), specs)
     if stitched is None:
         return False
     # These tensors are private, so no write to an operand or to the result is an error that PyTorch would not raise.
@@ -52,10 +54,6 @@ def _recover(result: Any, weights: int) -> bool:
     return True
 
 
-def _stitched(chain: Chain) -> Stitched | None:
-    known, key = chain.steps[-1].traced_op.derived.setdefault("attention", {}), tuple(chain.steps)
-    if key not in known:
-        if len(known) >= MAX_CHAINS:
-            known.clear()
-        known[key] = build_attention(chain.steps, [value.spec for value, _ in chain.leaves])
-    return known[key]
+@derived
+def _stitched(product: TracedOp, steps: tuple[Step, ...], leaves: tuple[Spec, ...]) -> Stitched | None:
+    return build_attention(steps, leaves)

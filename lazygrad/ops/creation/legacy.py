@@ -10,7 +10,7 @@ import numpy as np
 from lazygrad.core.base import TensorBase
 from lazygrad.core.conversion import TYPE_NAMES
 from lazygrad.core.device import DeviceLike
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.ops.creation.filled import zeros

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.core.aliasing.views import view
 from lazygrad.core.arguments import check_tensors, integers
-from lazygrad.engine.record.traced_op import Size
+from lazygrad.engine.record.spec import Size
 from lazygrad.graph import build, value
 from lazygrad.graph.value import Shape, Value
 

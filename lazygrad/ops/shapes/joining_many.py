@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
+from lazygrad.cache import BoundedCache
 from lazygrad.core.base import Edge, TensorBase, mode, wrap
 from lazygrad.core.composite import ChangingInt, composite
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.layout.strides import geometry_of
-from lazygrad.engine.recent import Recent
-from lazygrad.engine.record.traced_op import MAX_VARIETY, Spec
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import MAX_VARIETY
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Shape, Value
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 FEW = 8  # tensors, which one call joins
 MAX_BATCH = 1024  # stored tensors, which one call joins for as long as their number stays the same
 
-_counts: Recent[Spec, set[int]] = Recent(64)  # the numbers of stored tensors that have been joined, by the first's type
+_counts: BoundedCache[Spec, set[int]] = BoundedCache(
+    64
+)  # the numbers of stored tensors that have been joined, by the first's type
 
 
 @composite
@@ -82,7 +85,7 @@ def _is_batch(parts: Sequence[Tensor]) -> bool:
     """As a data loader stacks, whose last batch may be shorter. One call for it is quicker to record."""
     if len(parts) > MAX_BATCH or not all(x._storage.shared or x._storage.value.buffer for x in parts):
         return False
-    counts = _counts.remember(parts[0]._spec, _counts.get(parts[0]._spec, set()))
+    counts = _counts.put(parts[0]._spec, _counts.get(parts[0]._spec, set()))
     if len(counts) < 3:
         counts.add(len(parts))
     return len(counts) < 3

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from lazygrad.core.layout import geometry
 from lazygrad.core.layout.geometry import CHANNELS_LAST, Geometry, Strides
-from lazygrad.engine.record.traced_op import Spec
+from lazygrad.engine.record.spec import Spec
 from lazygrad.graph.value import broadcast_shapes
 
 NUMBER = Geometry((), ())

@@ -14,7 +14,8 @@ from lazygrad.core.layout.geometry import Geometry, Strides
 from lazygrad.core.layout.rules import layers
 from lazygrad.core.layout.rules.common import NUMBER, Result, Rule, channels_last_if, combined, each, fresh, like_input
 from lazygrad.core.layout.rules.einsum import einsum
-from lazygrad.engine.record.traced_op import Spec, TracedOp
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph import dtypes
 from lazygrad.graph.build import replaced
 from lazygrad.graph.ops import ELEMENTWISE, Op

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import build
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value
-
-MAX_KNOWN = 64  # sets of operand strides that are remembered for one signature
 
 
 class Placement(NamedTuple):
@@ -87,14 +85,10 @@ def _rescaled(view: TracedOp, steps: Strides) -> Strides:
     return steps if old == new else (*(step * old // new for step in steps[:-1]), 1)
 
 
+@derived
 def placement(view: TracedOp, steps: Strides | None) -> Placement:
     """For an operand with those strides. None is row-major."""
-    known = view.derived.get("placements") or view.derived.setdefault("placements", {})
-    if (found := known.get(steps)) is None:
-        if len(known) >= MAX_KNOWN:
-            known.clear()
-        found = known[steps] = _place(view, row_major(view.graph.inputs[0].shape) if steps is None else steps)
-    return found
+    return _place(view, row_major(view.graph.inputs[0].shape) if steps is None else steps)
 
 
 def _place(view: TracedOp, steps: Strides) -> Placement:
@@ -113,9 +107,9 @@ def _place(view: TracedOp, steps: Strides) -> Placement:
             else:
                 per_number[numbers.index(start)] += width
         x = Geometry(node.shape, _BY_PRIMITIVE[node.op](node, x))
-    item = view.derived.get("item")  # the view of each item of a batch, which is the first axis
+    item = view.unbatched  # the view of each item of a batch, which is the first axis
     if item is not None and view.name.rpartition("batched_")[2] in _BY_NAME:
         return Placement((steps[0], *placement(item, steps[1:]).strides), offset, tuple(per_number))
-    rule, static = _BY_NAME.get(view.name), view.derived.get("static")
+    rule, static = _BY_NAME.get(view.name), view.static
     steps = x.strides if rule is None or static is None else rule(first, x.shape, **static)
     return Placement(steps, offset, tuple(per_number))

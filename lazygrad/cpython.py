@@ -1,0 +1,101 @@
+"""What lazygrad takes from CPython's memory management: reference counts, and control of the cycle collector.
+
+Reference counts tell whether the program still holds a value, and so whether it must be stored and whether its memory
+may be overwritten. A debugger or a traceback can only raise a count, which makes lazygrad keep too much, and is safe.
+A stray local variable does the same, which is why callers `del` theirs before they count.
+
+Signal handlers, the third thing that lazygrad borrows from the interpreter, are in `runtime/process.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Iterator
+
+# `reference_count(holder.attribute) == ALONE` if nothing else refers to the object, and each other reference adds one.
+# The same holds for `map(reference_count, a_list)`. Never pass a local variable: Python versions count those unequally.
+reference_count = sys.getrefcount
+(ALONE,) = map(reference_count, [object()])
+
+MAX_ALLOWANCE = 400_000  # objects
+# A history that spans several reads keeps its allowance, but only within these limits, since cycles may hold tensors.
+MAX_READS, MAX_GROWTH_BYTES = 1024, 64 << 20
+
+
+class Collector:
+    """Keeps Python's cycle collector away from a step's recorded calls, which have no cycles and die at its flush.
+
+    Left alone, it visits them several times, takes them for old, and so starts a full collection every few steps. So it
+    is paused while they are made. Between pauses it runs, but with its threshold raised by an *allowance* of as many
+    objects as the calls may have, until the flush that frees them.
+    """
+
+    def __init__(self) -> None:
+        self.expects_backward = False  # a module has been called with gradients on, since the last backward pass
+        self._paused = False
+        self._program_threshold = self._raised_threshold = 0
+        self._reads = self._fewest_bytes = 0  # since the allowance began
+        self._stoppers: set[object] = set()  # one for each open `stopped` block
+
+    def pause(self) -> None:
+        """Disable the collector until `resume` or the next flush, so a long call that reads values still collects."""
+        if gc.isenabled():
+            self._paused = True
+            gc.disable()
+
+    def resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            self._allow(min(2 * gc.get_count()[0], MAX_ALLOWANCE))
+            gc.enable()
+
+    def after_flush(self, bytes_in_use: int) -> None:
+        """End the pause, and the allowance too unless a gradient history is still growing."""
+        if not self._reads or bytes_in_use < self._fewest_bytes:
+            self._fewest_bytes = bytes_in_use
+        if self.expects_backward and self._reads < MAX_READS and bytes_in_use < self._fewest_bytes + MAX_GROWTH_BYTES:
+            self._reads += 1
+            self.resume()
+            return
+        self._reads = 0
+        self._allow(0)
+        if self._paused:
+            self._paused = False
+            gc.enable()
+
+    def _allow(self, objects: int) -> None:
+        if (threshold := gc.get_threshold()[0]) != self._raised_threshold:
+            self._program_threshold = threshold
+        self._raised_threshold = self._program_threshold and self._program_threshold + objects  # 0 means never
+        if self._raised_threshold != threshold:
+            gc.set_threshold(self._raised_threshold)
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Disable the collector for a whole block, flushes included. If threads overlap, until the last block ends."""
+        block = object()
+        self.resume()
+        if self._stoppers or gc.isenabled():
+            self._stoppers.add(block)
+            gc.disable()
+        try:
+            yield
+        finally:
+            if block in self._stoppers:
+                self._stoppers.remove(block)
+                if not self._stoppers:
+                    gc.enable()
+
+    def after_fork(self) -> None:
+        """Enable the collector in a child process, which lacks the threads that would have done so."""
+        self.resume()
+        if self._stoppers:
+            self._stoppers.clear()
+            gc.enable()
+
+
+collector = Collector()
+os.register_at_fork(after_in_child=collector.after_fork)
