@@ -12,6 +12,7 @@ from lazygrad.graph.index import round_up
 from lazygrad.runtime.counters import counters, dropped_blocks, reclaim
 
 SMALLEST_BLOCK = 256
+SMALLEST_FLEXIBLE = 256 << 10  # smaller blocks serve only their own size class, since all of those take little room
 PAGE = 2 << 20  # what drivers round a large block to
 
 
@@ -52,6 +53,9 @@ class Pool:
 
     `reserve` returns a new block, or None if there is no room. Before the pool grows, it frees idle blocks until
     at most `idle_limit` bytes of them are left. A loop that has settled frees nothing, whatever its size.
+
+    Sizes that change at every step would leave idle blocks in every class. So in a pool that `is_flexible`, an idle
+    block also serves a request of down to half its size, and a new block replaces an idle one that it could serve for.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class Pool:
         self.name = name
         self.capacity = capacity
         self.is_capped = False  # by the user, below what the device has
+        self.is_flexible = False
         self.largest_block = sys.maxsize  # that the driver allows
         self.idle_limit = idle_limit
         self._idle: dict[int, dict[Any, Any]] = {}  # the handles of each size, in order, each by itself
@@ -110,8 +115,20 @@ class Pool:
             self._fitted[whole] = whole
         return min(self._fitted[whole], max(self.largest_block, nbytes))
 
+    def size_to_take(self, nbytes: int) -> int:
+        """The size of the block that `nbytes` get now: their own class, or a larger one that has an idle block."""
+        size = self.block_size(nbytes)
+        reclaim()
+        return size if self._idle.get(size) else min(self._idle_sizes(size, 2 * size), default=size)
+
+    def _idle_sizes(self, least: int, most: int) -> list[int]:
+        """The classes in that range whose idle blocks may serve, or make way for, another class."""
+        if not self.is_flexible or self.is_capped or least < SMALLEST_FLEXIBLE:
+            return []
+        return [size for size, blocks in self._idle.copy().items() if blocks and least <= size <= most]
+
     def allocate(self, nbytes: int, size: int | None = None) -> Buffer:
-        size = size or self.block_size(nbytes)
+        size = size or self.size_to_take(nbytes)
         reclaim()
         try:
             handle, _ = self._idle[size].popitem()
@@ -131,21 +148,28 @@ class Pool:
     def trim(self, keep: int = 0) -> None:
         """Free idle blocks, the oldest size classes first, until at most `keep` bytes of them are left."""
         reclaim()
-        for size, blocks in self._idle.copy().items():
-            while self._idle_bytes > keep:
-                try:
-                    handle, _ = blocks.popitem()
-                except KeyError:
-                    break
-                self._idle_bytes -= size
-                self.reserved_bytes -= size
-                self._free(handle)
+        for size in self._idle.copy():
+            while self._idle_bytes > keep and self._free_one(size):
+                pass
+
+    def _free_one(self, size: int) -> bool:
+        """Free an idle block of this size, and say whether there was one."""
+        try:
+            handle, _ = self._idle[size].popitem()
+        except KeyError:
+            return False
+        self._idle_bytes -= size
+        self.reserved_bytes -= size
+        self._free(handle)
+        return True
 
     def _grow(self, nbytes: int, size: int) -> Any:
         if nbytes > self.capacity or (self.is_capped and self.shortfall(size)):
             raise self._out_of_memory(nbytes)
         if self.is_capped:
             self.trim(self.capacity - size - self.used_bytes)
+        if outgrown := self._idle_sizes(size // 2, size):
+            self._free_one(max(outgrown))
         if self._idle_bytes > self.idle_limit:
             self.trim(self.idle_limit)
         handle = self._reserve(size)
@@ -210,10 +234,11 @@ class Allocation:
 
     def _complete(self, buffers: list[Any]) -> None:
         try:
-            for place, (nbytes, size, idle, *_) in enumerate(self._wanted):
+            for place, (nbytes, size, *_) in enumerate(self._wanted):
                 if buffers[place] is None:
-                    buffers[place] = self._pool.allocate(nbytes, size)
-                    self._wanted[place] = (nbytes, size, idle, buffers[place].handle, buffers[place]._release)
+                    size = self._pool.size_to_take(nbytes) if self._pool.is_flexible else size
+                    buffers[place] = buffer = self._pool.allocate(nbytes, size)
+                    self._wanted[place] = (nbytes, size, self._pool._idle[size], buffer.handle, buffer._release)
         except OutOfMemoryError:
             buffers.clear()  # the traceback would keep them
             raise

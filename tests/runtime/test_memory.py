@@ -108,3 +108,21 @@ def test_rounding_up_stops_at_the_largest_block_that_the_driver_allows():
     pool = Pool("toy", lambda size: size, lambda handle: None, 1 << 40, 0)
     pool.largest_block = (4 << 30) - 4097
     assert [pool.block_size(pool.largest_block + n) - pool.largest_block for n in (-9, 0, 9)] == [0, 0, 9]
+
+
+def test_changing_sizes_leave_few_idle_blocks_in_a_flexible_pool_and_then_settle():
+    pool, blocks = small_pool(capacity=1 << 40, idle_limit=1 << 40)
+    pool.is_flexible = True
+    allocations = [Allocation(pool, [(24 + n * 37 % 72) << 16] * 3) for n in range(72)]
+
+    def epoch():
+        for allocation in allocations:
+            taken = allocation.take()
+            assert len({x.handle for x in taken}) == 3 and all(blocks[x.handle] >= x.nbytes for x in taken)
+            del taken
+        return dict(blocks)
+
+    epoch()
+    assert epoch() == epoch()
+    assert sum(blocks.values()) == pool.reserved_bytes == pool.idle_bytes
+    assert pool.peak_reserved_bytes <= 2 * 3 * (96 << 16)

@@ -76,6 +76,7 @@ class LLVMDevice(Device):
         self.description = self.target.cpu
         capacity = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         self.pool = Pool(self.name, _reserve, _libc.free, capacity, idle_limit=capacity // 8)
+        self.pool.is_flexible = True  # the host's idle blocks stay resident, and no CUDA graph holds their addresses
         self.compiler = LLVMCompiler(self.target)
         self._threads = ThreadPool(self.compiler, self.target)
 
