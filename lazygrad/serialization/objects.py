@@ -17,6 +17,7 @@ from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.conv import _ConvNd
 from lazygrad.nn.modules.members import _REGISTRIES
+from lazygrad.nn.modules.state_dict import converters_from_pytorch
 from lazygrad.nn.utils.normalized_weights import _Recomputed, _SpectralNorm, _WeightNorm
 from lazygrad.ops.random.generator import Generator
 from lazygrad.serialization.modules import CALL_HOOKS, State, Tables, adopt_module, export_module, exported_table
@@ -207,6 +208,9 @@ def adopt(x: Any) -> None:
     for kind, adoption in _ADOPTIONS:
         if isinstance(x, kind):
             adoption(x, vars(x))
+
+
+converters_from_pytorch.append(adopt)
 
 
 def restore_generator(generator: Generator, state: Any) -> None:

@@ -17,6 +17,8 @@ from lazygrad.tensors.state import overwrite
 from lazygrad.tensors.tensor import Tensor
 
 _EXTRA = "_extra_state"
+# Each rewrites the attributes of a module that was unpickled in PyTorch's form. `serialization` adds its own.
+converters_from_pytorch: list[Callable[[Any], None]] = []
 
 
 class IncompatibleKeys(NamedTuple):
@@ -55,9 +57,8 @@ class Stateful(Members):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_state_hooks" not in state:  # PyTorch's form, which may also come through plain `pickle`
-            from lazygrad.serialization.objects import adopt  # it imports every layer
-
-            adopt(self)
+            for convert in converters_from_pytorch:
+                convert(self)
 
     def _add_state_hook(self, moment: str, hook: Callable[..., Any]) -> RemovableHandle:
         return add_hook(self._state_hooks.setdefault(moment, {}), hook)

@@ -4,13 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from lazygrad.autograd.grad_mode import no_grad
+from lazygrad.autograd import Function, no_grad
 from lazygrad.nn.modules.batchnorm import _BatchNorm
 from lazygrad.nn.modules.module import Module
+from lazygrad.ops.collectives import exchange
 from lazygrad.ops.shapes import cat
+from lazygrad.runtime.distributed.group import job
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["SyncBatchNorm"]
+
+
+class _SumOverRanks(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return exchange("all_reduce", [x], combine="SUM")[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return _SumOverRanks.apply(*gradients)
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -33,17 +45,14 @@ class SyncBatchNorm(_BatchNorm):
         self.process_group = process_group
 
     def forward(self, input: Tensor) -> Tensor:
-        from lazygrad import distributed  # which imports this package
-        from lazygrad.distributed.nn import all_reduce
-
-        if not (self.training and distributed.is_initialized() and distributed.get_world_size(self.process_group) > 1):
+        if not (self.training and job.current is not None and job.group(self.process_group).size() > 1):
             return super().forward(input)
         self._check_input_dim(input)
         x = (input.float() if input.dtype.is_half else input).movedim(1, -1)
         rows = x.flatten(0, -2)
-        totals = all_reduce(cat([rows.sum(0), x.new_full((1,), len(rows))]), group=self.process_group)
+        totals = _SumOverRanks.apply(cat([rows.sum(0), x.new_full((1,), len(rows))]))
         mean, count = totals[:-1] / totals[-1], totals[-1]
-        squares = all_reduce((rows - mean).square().sum(0), group=self.process_group)
+        squares = _SumOverRanks.apply((rows - mean).square().sum(0))
         if self.track_running_stats:
             self._track(mean, squares / (count - 1))
         y = (x - mean) * (squares / count + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
