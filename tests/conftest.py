@@ -14,7 +14,7 @@ from lazygrad.engine import recorder
 from lazygrad.engine.flush.gather import FlushCache
 from lazygrad.engine.plans import plan
 from lazygrad.engine.plans.cache import PlanCache
-from lazygrad.graph.target import H100
+from lazygrad.graph.target import H100, with_capability
 from lazygrad.ops.creation import host
 from lazygrad.runtime.backends import device_count, open_device
 from lazygrad.runtime.launch import Source
@@ -26,7 +26,7 @@ EVERYWHERE = os.environ.get("LAZYGRAD_TEST_ALL") == "1"
 ABOUT_BACKENDS = {"codegen", "runtime", "test_semantics.py", "test_pressure.py", "test_overlap.py"}
 POCL_SHARE = float(os.environ.get("LAZYGRAD_TEST_POCL_SHARE", EVERYWHERE))  # of the other tests
 KERNELS = os.environ.get("LAZYGRAD_TEST_KERNELS")  # a folder that gets the CUDA kernels, for `make test-cuda12`
-PASCAL = dataclasses.replace(H100, cores=28, shared_bytes=48 << 10, capability=61)
+PASCAL = with_capability(dataclasses.replace(H100, cores=28, shared_bytes=48 << 10), 61)
 _compiled_for_cuda = set()
 _passed_on = set()
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles each kernel twice
@@ -120,7 +120,7 @@ def each_path(request, device, monkeypatch):
     if older and opened.target.capability <= older:
         pytest.skip("only a newer NVIDIA card has a second way to run this path")
     if older:
-        monkeypatch.setattr(opened, "target", dataclasses.replace(opened.target, capability=older))
+        monkeypatch.setattr(opened, "target", with_capability(opened.target, older))
     return request.param
 
 

@@ -19,7 +19,7 @@ _NEGATING = (Op.NEG, Op.NOT, Op.ABS, Op.SUB, Op.MUL, Op.DIV, Op.SHR)  # a shift 
 def compute(b: Builder, op: str, args: Sequence[Val], dtype: DType) -> Val:
     def one(*lane: Reg) -> Reg:
         result = _compute(b, op, lane, dtype)
-        return b.op(ir.OPAQUE, result) if b.target.capability and _may_negate(op, lane, dtype) else result
+        return b.op(ir.OPAQUE, result) if b.target.has_ptx and _may_negate(op, lane, dtype) else result
 
     return b.each(one, *args)
 
@@ -43,7 +43,7 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return _cast(b, x, dtype)
     if op in (Op.MAX, Op.MIN):
         y = args[1]
-        if dtype is float32 and b.target.has_mma:
+        if dtype is float32 and b.target.has_nan_extrema:
             return b.op(op, x, y)
         if not dtype.is_floating_point or (y.constant is not None and y.constant == y.constant):
             return b.select(x < y if op is Op.MAX else y < x, y, x)
@@ -52,9 +52,9 @@ def _compute(b: Builder, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return b.select(x < 0, -x, x)
     if op in (Op.DIV, Op.REM) and not dtype.is_floating_point:
         return _divide(b, op, x, args[1])
-    if op is Op.FAST_EXP2 and ((b.target.is_gpu and not b.target.capability) or dtype is not float32):
+    if op is Op.FAST_EXP2 and ((b.target.is_gpu and not b.target.has_ptx) or dtype is not float32):
         return _compute(b, Op.EXP, [x * math.log(2)], dtype)
-    if op is Op.FAST_RECIPROCAL and not b.target.capability:
+    if op is Op.FAST_RECIPROCAL and not b.target.has_ptx:
         return _compute(b, Op.DIV, [b.const(1, dtype, x.lanes), x], dtype)
     if op in vector_math.FUNCTIONS and dtype is float32 and not b.target.is_gpu:
         return vector_math.FUNCTIONS[op](*args)
@@ -88,7 +88,7 @@ def _cast(b: Builder, x: Reg, dtype: DType) -> Reg:
         return b.select(x < -float(dtype.lowest), b.cast(x, dtype), dtype.lowest)  # as x86 does, where GPUs saturate
     if x.dtype is bfloat16:
         return b.bitcast(_bits_of_half(x) << 16, float32)
-    if dtype is bfloat16 and not target.has_mma:
+    if dtype is bfloat16 and not target.converts_bfloat16:
         bits = b.bitcast(x, uint32)
         return _half_of_bits(b.select(b.op(Op.NE, x, x), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16), dtype)
     native = target.is_gpu or not target.features.isdisjoint({"f16c", "neon"})

@@ -300,7 +300,7 @@ class Writer(Builder):
 
     def prefetch(self, buffer: Buffer, offset: Index) -> None:
         """Ask for an element's cache line to be brought into L2. On a CPU, any offset is harmless."""
-        if self.target.capability or not self.target.is_gpu:
+        if self.target.has_ptx or not self.target.is_gpu:
             self.ptx("prefetch", "prefetch.global.L2 [%0];", ir.Element(self.buffer(buffer), self.index(offset)))
 
     def finish(self, name: str, heading: list[str]) -> ir.Kernel:

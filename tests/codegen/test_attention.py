@@ -11,7 +11,7 @@ from seeds import seed_as_the_cpu
 
 import lazygrad
 from lazygrad.engine import inspect
-from lazygrad.graph.target import H100, OPENCL_GPU
+from lazygrad.graph.target import H100, OPENCL_GPU, with_capability
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.cuda.nvrtc import compile_cubin
@@ -154,7 +154,7 @@ def test_no_kernel_stores_the_scores(monkeypatch, target, options):
 
 @pytest.mark.parametrize("capability", [75, 80, 89, 100, 120])
 def test_it_compiles_for_other_cards(monkeypatch, capability):
-    target = dataclasses.replace(H100, capability=capability, shared_bytes=(64 if capability < 80 else 99) << 10)
+    target = with_capability(dataclasses.replace(H100, shared_bytes=(64 if capability < 80 else 99) << 10), capability)
     for kernel in gradient_kernels(monkeypatch, target, is_causal=True):
         assert ("mma.sync" in kernel.source) == (capability >= 80 and kernel.name.startswith("attention"))
         assert compile_cubin(Source(kernel.name, kernel.source), capability).startswith(b"\x7fELF")

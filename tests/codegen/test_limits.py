@@ -10,13 +10,13 @@ import lazygrad
 from lazygrad.cache import BoundedCache
 from lazygrad.codegen import generate, ir
 from lazygrad.engine import inspect
-from lazygrad.graph.target import H100, OPENCL_GPU
+from lazygrad.graph.target import H100, OPENCL_GPU, with_capability
 from lazygrad.runtime.backends import open_device
 
 TARGETS = {
-    "sm_61": dataclasses.replace(H100, capability=61, shared_bytes=48 << 10),
-    "sm_75": dataclasses.replace(H100, capability=75, shared_bytes=64 << 10),
-    "sm_120": dataclasses.replace(H100, capability=120, shared_bytes=99 << 10),
+    "sm_61": with_capability(dataclasses.replace(H100, shared_bytes=48 << 10), 61),
+    "sm_75": with_capability(dataclasses.replace(H100, shared_bytes=64 << 10), 75),
+    "sm_120": with_capability(dataclasses.replace(H100, shared_bytes=99 << 10), 120),
     "the least OpenCL": dataclasses.replace(OPENCL_GPU, max_threads=64, float64=False),
 }
 

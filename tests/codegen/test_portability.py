@@ -17,14 +17,14 @@ from lazygrad.codegen.cpu import registers
 from lazygrad.engine import inspect
 from lazygrad.graph import dtypes
 from lazygrad.graph.ops import Op
-from lazygrad.graph.target import H100, OPENCL_GPU
+from lazygrad.graph.target import H100, OPENCL_GPU, with_capability
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.launch import Source
 
 GPUS = {
     "amd": (OPENCL_GPU, ["-target", "amdgcn-amd-amdhsa", "-mcpu=gfx90a", "-nogpulib"]),
     "nvidia": (
-        dataclasses.replace(OPENCL_GPU, warp=32, capability=80, shared_bytes=48 << 10),
+        with_capability(dataclasses.replace(OPENCL_GPU, shared_bytes=48 << 10), 80),
         ["-target", "nvptx64-nvidia-nvcl", "-march=sm_80", "-Dasm=__asm__"],
     ),
 }
@@ -47,7 +47,7 @@ def test_opencl_source_compiles_with_clang(monkeypatch, gpu):
 @pytest.mark.parametrize("capability, shared_kib", [(61, 48), (70, 96), (75, 64), (86, 99), (100, 227), (120, 99)])
 def test_cuda_source_compiles_for_each_generation(monkeypatch, capability, shared_kib):
     nvrtc = pytest.importorskip("lazygrad.runtime.cuda.nvrtc")
-    target = dataclasses.replace(H100, capability=capability, shared_bytes=shared_kib << 10)
+    target = with_capability(dataclasses.replace(H100, shared_bytes=shared_kib << 10), capability)
     monkeypatch.setattr(inspect, "target_for", lambda _: target)
     dtype = lazygrad.float16 if capability % 10 == 0 else lazygrad.bfloat16
     kernels = lazygrad.kernels(*(x for group in templates("cpu", dtype).values() for x in group), backend="cuda")

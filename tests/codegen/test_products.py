@@ -1,7 +1,5 @@
 """The matrix-product templates against float64, on sizes that do not fill their tiles."""
 
-import dataclasses
-
 import pytest
 import torch
 from codegen.accuracy import check_error
@@ -11,7 +9,7 @@ import lazygrad
 from lazygrad.cache import BoundedCache
 from lazygrad.codegen import generate
 from lazygrad.engine import inspect
-from lazygrad.graph.target import H100
+from lazygrad.graph.target import H100, with_capability
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.cuda.nvrtc import compile_cubin
 from lazygrad.runtime.launch import Source
@@ -150,7 +148,7 @@ def test_half_precision_uses_hoppers_tensor_cores_where_it_is_aligned():
 
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 100, 120])
 def test_products_compile_for_other_cards(monkeypatch, capability):
-    monkeypatch.setattr(inspect, "target_for", lambda _: dataclasses.replace(H100, capability=capability))
+    monkeypatch.setattr(inspect, "target_for", lambda _: with_capability(H100, capability))
     a = noise(lazygrad, "cpu", 64, 64, dtype="bfloat16").realize()
     (kernel,) = lazygrad.kernels((a @ a).clamp(max=a), backend="cuda")
     assert ("mma.sync" in kernel.source) == (capability >= 80)

@@ -1,6 +1,5 @@
 """Drivers, cards and packages of different ages, all simulated."""
 
-import dataclasses
 import os
 import subprocess
 import warnings
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 
 import lazygrad
-from lazygrad.graph.target import H100
+from lazygrad.graph.target import H100, with_capability
 from lazygrad.runtime import backends
 from lazygrad.runtime.cuda import device, libcuda, versions
 from lazygrad.runtime.cuda.compiler import Toolkit
@@ -28,7 +27,7 @@ def nothing_reported(monkeypatch):
 
 
 def simulate(monkeypatch, driver, capability, installed):
-    cards = [libcuda.Card("card", 1 << 30, dataclasses.replace(H100, capability=capability))]
+    cards = [libcuda.Card("card", 1 << 30, with_capability(H100, capability))]
     for module in device, versions:
         monkeypatch.setattr(module, "list_cards", lambda: cards)
     monkeypatch.setattr(versions, "driver_version", lambda: driver)

@@ -17,6 +17,7 @@ from lazygrad.graph import dtypes, index
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.index import Index, ceildiv, round_up
 from lazygrad.graph.ops import Op
+from lazygrad.graph.target import MMA_WARP
 from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.tuning.operands import Operand
 
@@ -81,7 +82,7 @@ class _Template(ABC):
 
     def write(self) -> None:
         b, attention, visibility = self.b, self.attention, self.attention.visibility
-        rows = Rows(attention, self.batch, self.top + self.thread // 32 * 16, self.thread, self.keys)
+        rows = Rows(attention, self.batch, self.top + self.thread // MMA_WARP * 16, self.thread, self.keys)
         first, steps = visibility.tiles(self.batch, self.top, self.rows, self.keys)
         tiles = ceildiv(attention.key.extent, self.keys)
         with b.loop("step", tiles, steps) as step:
@@ -115,7 +116,7 @@ class _OnTensorCores(_Template):
 
     def hold(self, fragments: ir.Array, operand: Operand, line: Index, along: Index, order: str) -> None:
         """32 bytes of 16 lines. The second quarter lies "below" or "beside" the first, or is below and "turned"."""
-        quarter, itemsize = self.thread % 32 // 8, self.dtype.itemsize
+        quarter, itemsize = self.thread % MMA_WARP // 8, self.dtype.itemsize
         down, across = (quarter // 2, quarter % 2) if order == "beside" else (quarter % 2, quarter // 2)
         slot = (line + down * 8 + self.thread % 8) * self.pitch(operand) + along
         address = self.b.shared_address(self.tiles[operand]) + slot * itemsize + across * 16
@@ -131,7 +132,7 @@ class _InHalves(_OnTensorCores):
     def score(self, rows: Rows, scores: ir.Array, own: Operand, other: Operand) -> None:
         b = self.b
         with b.loop("k", _depth(own) // 16, unrolled=True) as k:
-            self.hold(self.left, own, self.thread // 32 * 16, k * 16, "below")
+            self.hold(self.left, own, self.thread // MMA_WARP * 16, k * 16, "below")
             with b.loop("j", self.keys // 16, unrolled=True) as j:
                 self.hold(self.right, other, j * 16, k * 16, "beside")
                 self.multiply(scores, warps.registers(b, self.left, 0, 4), j)
@@ -169,7 +170,7 @@ class _InThreeParts(_OnTensorCores):
     def score(self, rows: Rows, scores: ir.Array, own: Operand, other: Operand) -> None:
         b = self.b
         with b.loop("k", _depth(own) // 8) as k:
-            self.hold(self.left, own, self.thread // 32 * 16, k * 8, "below")
+            self.hold(self.left, own, self.thread // MMA_WARP * 16, k * 8, "below")
             left = self.parts(warps.registers(b, self.left, 0, 4))
             with b.loop("j", self.keys // 16, unrolled=True) as j:
                 self.hold(self.right, other, j * 16, k * 8, "beside")
@@ -178,7 +179,7 @@ class _InThreeParts(_OnTensorCores):
 
     def mix(self, rows: Rows, sums: ir.Array, weights: ir.Array, values: Operand) -> None:
         """A thread's two neighbouring keys stand in for the two, 4 apart, that the instruction expects of it."""
-        b, member, pitch = self.b, self.thread % 32, self.pitch(values)
+        b, member, pitch = self.b, self.thread % MMA_WARP, self.pitch(values)
         lefts = [self.parts([b.load(weights, k * 4 + n) for n in (0, 2, 1, 3)]) for k in range(self.keys // 8)]
         with b.loop("j", _depth(values) // 8, unrolled=True) as j:
             for k, left in enumerate(lefts):

@@ -19,6 +19,7 @@ from lazygrad.graph import index
 from lazygrad.graph.dtypes import float32
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import Op
+from lazygrad.graph.target import MMA_WARP
 from lazygrad.schedule import terms
 from lazygrad.schedule.terms import Term
 
@@ -29,7 +30,7 @@ class Rows:
     def __init__(self, attention: Attention, batch: ElementEmitter, top: Index, thread: Index, keys: int) -> None:
         self.attention, self.batch, self.thread, self.keys = attention, batch, thread, keys
         self.b = b = batch.writer
-        self.places = [top + thread % 32 // 4 + half * 8 for half in range(2)]
+        self.places = [top + thread % MMA_WARP // 4 + half * 8 for half in range(2)]
         start = attention.start(batch)
         self.points = [start.at([attention.row], b.clamped(x, attention.row.extent)) for x in self.places]
         self.scores = {term: b.array("scores", float32, "private", keys // 2) for term in attention.scores}

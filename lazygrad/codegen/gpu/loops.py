@@ -101,17 +101,11 @@ def _write_transposing(b: Writer, loop: Loop, sides: dict[Expr, int]) -> None:
     """A thread turns a square in its registers, and a warp covers whole sectors in both directions."""
     (u, wide), (v, high) = sides.items()
     across = min(power_of_two(typical(u.extent // wide)), 8)
-    others = [x for x in loop.outer if x not in sides]
-    grid = (
-        count(others),
-        ceildiv(v.extent // high, 32 // across),
-        ceildiv(u.extent // wide, across),
-        32 // across,
-        across,
-    )
+    others, down = [x for x in loop.outer if x not in sides], b.target.lockstep // across
+    grid = count(others), ceildiv(v.extent // high, down), ceildiv(u.extent // wide, across), down, across
     for item in _items(b, index.product(grid)):
         other, far_down, far_across, y, x = index.unflatten(item, grid)
-        y, x = far_down * grid[3] + y, far_across * across + x
+        y, x = far_down * down + y, far_across * across + x
         with b.when(b.holds((v.extent // high - 1 - y, u.extent // wide - 1 - x))):
             top, left = b.guarded(y, v.extent // high) * high, b.guarded(x, u.extent // wide) * wide
             start = ElementEmitter(b).at(others, other)

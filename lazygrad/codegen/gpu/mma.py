@@ -17,6 +17,7 @@ from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv
+from lazygrad.graph.target import MMA_WARP
 from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.tuning.operands import Operand
 from lazygrad.schedule.tuning.tiling import Tiling
@@ -92,7 +93,7 @@ def write_gemm(b: Writer, loop: Loop, t: Tiling) -> None:
     block, thread = b.launch(index.product(grid), t.threads)
     b.resident = 2 if t.threads == 256 else 0
     which, down, across = index.unflatten(block, grid)
-    y, x, member = index.unflatten(thread, (*t.owners, 32))
+    y, x, member = index.unflatten(thread, (*t.owners, MMA_WARP))
     batch = ElementEmitter(b).at(product.batch, which)
     copies = all(x.term.dtype.is_half and x.is_in_runs for x in (product.a, product.b))
     stage_bytes = 2 * (t.rows + t.columns) * (t.depth + 8)

@@ -75,7 +75,7 @@ class _Reduction:
         """A row into L2. The sums take too many registers for other blocks to hide the way from memory."""
         b = self.b
         row = ElementEmitter(b).at(self.loop.outer, b.clamped(place, self.rows))
-        for buffer, offset, _ in (load.attr for load in self.loads if b.target.capability and not load.attr.mask):
+        for buffer, offset, _ in (load.attr for load in self.loads if b.target.has_ptx and not load.attr.mask):
             each = 128 // buffer.dtype.itemsize
             for first in range(0, index.high(self.width), each * self.team.size):
                 column = first + self.member * each

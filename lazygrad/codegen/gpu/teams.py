@@ -51,23 +51,23 @@ def choose_team(b: Writer, loop: Loop) -> Team:
     if not along_rows:
         return _down_columns(b, loop, rows, width, parts)
     lanes, are_many = choose_lanes(loop, loop.inner), rows * parts >= 8 * b.target.cores
-    runs = ceildiv(width, lanes)
-    if runs <= 32 or (are_many and width <= 1024 and b.target.warp and not sums_columns):
-        size = min(power_of_two(runs), 32)  # which needs no barrier
+    runs, lockstep = ceildiv(width, lanes), b.target.lockstep
+    if runs <= lockstep or (are_many and width <= 1024 and b.target.warp and not sums_columns):
+        size = min(power_of_two(runs), lockstep)  # which needs no barrier
     else:
         each = 8 if sums_columns and width < 2048 else 16 if are_many else 4
         most = block_size(b, 1024 if width > 16384 and b.target.warp and len(bulk(loop)) <= 2 else 512)
-        size = min(round_up(ceildiv(width, max(each, lanes)), 32), most)
+        size = min(round_up(ceildiv(width, max(each, lanes)), lockstep), most)
     return Team(size, max(block_size(b, 384 if sums_columns else 128) // size, 1) * size, lanes=lanes)
 
 
 def _down_columns(b: Writer, loop: Loop, rows: int, width: int, parts: int) -> Team:
-    threads, is_large = block_size(b), rows * width * parts >= 1 << 20
+    threads, lockstep, is_large = block_size(b), b.target.lockstep, rows * width * parts >= 1 << 20
     lanes = choose_lanes(loop, loop.outer) if is_large and rows * parts >= 64 * b.target.cores else 1
-    teams = min(power_of_two(rows // lanes), 32 if is_large else 8, threads)
+    teams = min(power_of_two(rows // lanes), lockstep if is_large else 8, threads)
     filling = power_of_two(640 * b.target.cores * lanes // (rows * parts))  # enough threads for the whole GPU
     size = min(threads // teams, power_of_two(width // 2), filling)
-    threads = min(threads, max(size * teams, 128 if rows // lanes >= 128 else 32))
+    threads = min(threads, max(size * teams, 128 if rows // lanes >= 128 else lockstep))
     return Team(size, threads, spacing=threads // size, rows=lanes)
 
 

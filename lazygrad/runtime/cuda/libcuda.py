@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazygrad.graph import dtypes
-from lazygrad.graph.target import Target
+from lazygrad.graph.target import Target, with_capability
 from lazygrad.runtime.device import UnavailableError
 from lazygrad.runtime.launch import TensorMap
 from lazygrad.runtime.process import ForkGuard
@@ -123,10 +123,9 @@ def _describe(index: int) -> Card:
         max_threads=attribute(_MAX_THREADS),
         shared_bytes=max(attribute(_MAX_SHARED), attribute(_MAX_SHARED_OPTIN)),  # opting in began with sm_70
         warp=attribute(_WARP),
-        capability=10 * attribute(_MAJOR) + attribute(_MINOR),
         atomics64=True,
     )
-    return Card(name.value.decode(), memory.value, target)
+    return Card(name.value.decode(), memory.value, with_capability(target, 10 * attribute(_MAJOR) + attribute(_MINOR)))
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator
 
-from lazygrad.graph.target import Target
+from lazygrad.graph.target import Target, with_capability
 from lazygrad.runtime.device import Device, Executable, UnavailableError
 from lazygrad.runtime.launch import Launch, Source
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError, Pool, format_bytes
@@ -179,16 +179,16 @@ def _nvidia_capability(device: Any) -> int:
 def _describe(device: Any) -> Target:
     extensions, capability = device.extensions.split(), _nvidia_capability(device)
     has_subgroups = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= set(extensions)
-    return Target(
+    target = Target(
         "opencl",
         cores=device.max_compute_units,
         float64="cl_khr_fp64" in extensions,
         max_arguments=min(Target.max_arguments, device.max_parameter_size // 8),
         max_threads=max_threads(device),
         shared_bytes=device.local_mem_size,
-        warp=32 if capability else 16 if has_subgroups and device.platform.vendor.startswith("Intel") else 0,
-        capability=capability,
+        warp=16 if has_subgroups and device.platform.vendor.startswith("Intel") else 0,
         atomics64="cl_khr_int64_base_atomics" in extensions,
         emulates_threads=bool(device.type & cl.device_type.CPU) and not is_gpu(device),
         rounds_division=rounds_division(device),
     )
+    return with_capability(target, capability)

@@ -25,9 +25,9 @@ def choose_algorithms(graph: Graph, target: Target) -> Graph:
 def _as_products(node: Value, target: Target) -> Value:
     if node.op in IMPLICIT_PRODUCTS:
         return depthwise(node) if is_depthwise(node) else IMPLICIT_PRODUCTS[node.op](node, target)
-    if node.op is Op.CONTRACT:  # a rule is given a fresh copy
+    if node.op is Op.CONTRACT:
         is_allowed = target.numerics.tf32_rnn if node.attrs[3] == "rnn" else target.numerics.tf32_matmul
-        node.attrs = (*node.attrs[:3], is_allowed and target.has_mma)
+        return Value(node.op, node.inputs, (*node.attrs[:3], is_allowed and target.has_mma), node.shape, node.dtype)
     return node
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lazygrad.graph import dtypes
 from lazygrad.graph.index import ceildiv, typical, variables
 from lazygrad.graph.ops import Op
-from lazygrad.graph.target import Target
+from lazygrad.graph.target import MMA_WARP, Target
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, bulk, count, pace
 from lazygrad.schedule.tuning.operands import Operand, product_operands
@@ -41,7 +41,7 @@ class Tiling(NamedTuple):
     @property
     def threads(self) -> int:
         down, across = self.owners
-        return 384 if self.template == "wgmma" else down * across * (32 if self.template == "mma" else 1)
+        return 384 if self.template == "wgmma" else down * across * (MMA_WARP if self.template == "mma" else 1)
 
     @property
     def alternates(self) -> bool:

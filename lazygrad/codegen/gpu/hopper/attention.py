@@ -21,7 +21,7 @@ from lazygrad.codegen.gpu.hopper.tiles import Tile
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv
-from lazygrad.graph.target import Target
+from lazygrad.graph.target import MMA_WARP, Target
 from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.terms import Term
 from lazygrad.schedule.tuning.operands import Operand, attention_operands
@@ -107,7 +107,7 @@ class _Kernel:
 
     def write(self) -> None:
         self.own_ring.open(fillers=1, readers=8)
-        self.ring.open(fillers=1 + 32 * bool(self.staged), readers=8)
+        self.ring.open(fillers=1 + MMA_WARP * bool(self.staged), readers=8)
         pipeline.specialize(self.b, self.thread, 40 if self.staged else 24, self.produce, self.consume)
 
     def each_item(self) -> Iterator[_Item]:
@@ -140,15 +140,15 @@ class _Kernel:
                     with b.when(b.holds((-step,))):  # second, since its stage is the last to become free
                         self.own.fill(self.own_ring, item.number, item.batch, item.top)
         if self.staged:
-            with b.when(b.holds((thread - 32, 63 - thread))):
+            with b.when(b.holds((thread - MMA_WARP, 2 * MMA_WARP - 1 - thread))):
                 for item in self.each_item():
                     for step, left in self.each_tile(item):
-                        self.stage_loads(item.batch, item.turn + step, left, thread % 32)
+                        self.stage_loads(item.batch, item.turn + step, left, thread % MMA_WARP)
 
     def stage_loads(self, batch: ElementEmitter, turn: Index, left: Index, member: Index) -> None:
         """A warp of the producer fetches what all rows read, so that no consumer waits for global memory."""
         b, key, loaded = self.b, self.attention.key, []
-        for column in (member % self.keys + n for n in range(0, self.keys, 32)):
+        for column in (member % self.keys + n for n in range(0, self.keys, MMA_WARP)):
             point = batch.at([key], b.clamped(left + column, key.extent))
             loaded += [(array, column, b.cast(point.value(x), array.dtype)) for x, array in self.staged.items()]
         self.ring.wait_until_free(turn)
@@ -164,7 +164,9 @@ class _Kernel:
         b = self.b
         pipeline.pass_turn(b, consumer, [consumer - 1])
         for item in self.each_item():
-            rows = Rows(self.attention, item.batch, item.top + consumer * 64 + thread // 32 * 16, thread, self.keys)
+            rows = Rows(
+                self.attention, item.batch, item.top + consumer * 64 + thread // MMA_WARP * 16, thread, self.keys
+            )
             self.own_ring.wait_until_full(item.number)
             pipeline.wait_for_turn(b, consumer)
             for step, left in self.each_tile(item):
@@ -172,12 +174,12 @@ class _Kernel:
             pipeline.pass_turn(b, consumer)
             tiles.wait(b, *rows.sums)
             if self.overlaps:
-                self.ring.release(item.turn + item.steps - 1, thread % 32)
+                self.ring.release(item.turn + item.steps - 1, thread % MMA_WARP)
             rows.finish()
         pipeline.wait_for_turn(b, consumer, [-consumer])
 
     def step(self, item: _Item, rows: Rows, step: Index, left: Index, consumer: Index) -> None:
-        b, turn, member = self.b, item.turn + step, rows.thread % 32
+        b, turn, member = self.b, item.turn + step, rows.thread % MMA_WARP
         self.ring.wait_until_full(turn)
         self.score(rows, item.number, turn, consumer)
         pipeline.pass_turn(b, consumer)

@@ -10,6 +10,7 @@ from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index
+from lazygrad.graph.target import MMA_WARP
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import bulk, pace
 from lazygrad.schedule.tuning.operands import run_length
@@ -97,7 +98,7 @@ class Epilogue:
 
     def run(self, item: Index) -> tuple[Index, Index]:
         """The line in half a box, and the place along it, at which one of this thread's runs starts."""
-        line, along = index.unflatten((item * 32 + self.member) * self.lanes, (32, 16) if self.down else (8, BOX))
+        line, along = index.unflatten((item * MMA_WARP + self.member) * self.lanes, (32, 16) if self.down else (8, BOX))
         return line, along
 
     def point(self, batch: ElementEmitter, top: Index, left: Index, half: int, item: Index) -> ElementEmitter:

@@ -19,6 +19,7 @@ from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv
+from lazygrad.graph.target import MMA_WARP
 from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.tuning.tiling import Tiling
 
@@ -78,9 +79,9 @@ class _Gemm:
             if self.gathers:
                 b.ptx("wait_for_copies", "cp.async.wait_all;")
         if self.product.row_sums:
-            threads = 32 * self.tiles[0].boxes
-            with b.when(b.holds((thread - 32, threads + 31 - thread))):
-                self.sum_rows(b.guarded(thread - 32, threads))
+            threads = MMA_WARP * self.tiles[0].boxes
+            with b.when(b.holds((thread - MMA_WARP, threads + MMA_WARP - 1 - thread))):
+                self.sum_rows(b.guarded(thread - MMA_WARP, threads))
 
     def sum_rows(self, thread: Index) -> None:
         b = self.b
@@ -114,12 +115,12 @@ class _Gemm:
     def consume(self, consumer: Index, thread: Index) -> None:
         b, t = self.b, self.tiling
         sums = b.array("sums", dtypes.float32, "private", t.own_rows * t.columns // GROUP)
-        epilogue = Epilogue(b, self.product, consumer * 4 + thread // 32, thread % 32, t.columns)
+        epilogue = Epilogue(b, self.product, consumer * 4 + thread // MMA_WARP, thread % MMA_WARP, t.columns)
         stride, first, above = (2, consumer, 0) if t.alternates else (1, 0, consumer * t.own_rows)
         with b.loop("round", ceildiv(self.most_rounds, stride), ceildiv(self.rounds - first, stride)) as own:
             done = own * stride + first
             batch, top, left = self.place(done)
-            top += above + thread // 32 * 16
+            top += above + thread // MMA_WARP * 16
             epilogue.load_early(batch, top, left, 0)
             if t.alternates:
                 pipeline.wait_for_turn(b, consumer, [done - 1])

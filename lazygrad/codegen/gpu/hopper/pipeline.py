@@ -8,8 +8,9 @@ from lazygrad.codegen import ir
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes
 from lazygrad.graph.index import Index
+from lazygrad.graph.target import MMA_WARP
 
-GROUP = 128  # threads of a warpgroup
+GROUP = 4 * MMA_WARP  # threads of a warpgroup
 THREADS = 3 * GROUP
 REGISTERS = 504  # of a thread of each warpgroup together
 

@@ -16,8 +16,9 @@ from lazygrad.codegen.product import Product
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import Op
+from lazygrad.graph.target import MMA_WARP
 
-GROUPS = 32 // RUNS  # of a warp's threads, each of which reads whole lines
+GROUPS = MMA_WARP // RUNS  # of a warp's threads, each of which reads whole lines
 
 
 class RowSums:
