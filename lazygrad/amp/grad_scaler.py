@@ -12,7 +12,7 @@ from typing import Any
 from lazygrad.core.composite import composite
 from lazygrad.core.device import cuda_count
 from lazygrad.core.gradients.shards import is_shard, whole_shapes
-from lazygrad.core.tracer import Watched, current_trace
+from lazygrad.core.tracer import Watched, current_tracer
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
@@ -52,8 +52,7 @@ def _is_observed(optimizer: Optimizer) -> bool:
     hooks = vars(optimizer).get("_hook_tables", {})
     if not ("step" in vars(optimizer) or any(hooks.values())) or optimizer.defaults.get("fused"):
         return False
-    if (trace := current_trace()) is not None:
-        trace.give_up("a hook or a wrapper must not hear of a step that is skipped")
+    current_tracer().give_up("a hook or a wrapper must not hear of a step that is skipped")
     return True
 
 

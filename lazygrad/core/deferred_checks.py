@@ -25,6 +25,7 @@ import numpy as np
 from lazygrad.core.base import mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.physical import physical, suspended
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import overlap, recorder
 from lazygrad.engine.record import checks, known
 from lazygrad.engine.record.checks import Check, Checks, Complaint, Range
@@ -82,9 +83,9 @@ def check_range(
     if mode.levels:
         with suspended():
             return check_range(physical(x), low, high, message, error, exempt)
-    value, trace = x._value(), recorder.thread.tape.trace
-    limits = None if trace is None else _as_range(value, low, high, exempt)
-    verdict = _verdict_of_host(value, low, high, exempt) if trace is None else None
+    value, is_traced = x._value(), is_tracing()
+    limits = _as_range(value, low, high, exempt) if is_traced else None
+    verdict = None if is_traced else _verdict_of_host(value, low, high, exempt)
     if verdict or (limits is not None and not limits.serials):
         return None
     complaint = Complaint(error, message, *user_line())
@@ -108,7 +109,7 @@ def check(condition: Tensor, message: str, error: type[Exception] = RuntimeError
 def check_now(condition: Tensor, message: str, error: type[Exception] = RuntimeError) -> Tensor | None:
     """As `check`, for an error that programs catch to take another path. It waits and raises, except in a trace."""
     flag = check(condition, message, error)
-    if flag is None or recorder.thread.tape.trace is not None:
+    if flag is None or is_tracing():
         return flag
     recorder.flush([flag._value()])  # with what the call holds, which would else be computed again
     verify(flag._value().checks)
@@ -118,7 +119,7 @@ def check_now(condition: Tensor, message: str, error: type[Exception] = RuntimeE
 def check_nonzero(x: Tensor, message: str) -> Tensor | None:
     """As `check`, for integers. It waits if the host has too many to compare, and their range has a zero."""
     flag = check(x != 0, message)
-    if flag is not None and not mode.levels and recorder.thread.tape.trace is None:
+    if flag is not None and not mode.levels and not is_tracing():
         with recorder.lock:
             bounds = known.bounds(x._value(), None)
         if bounds is not None and bounds[0] <= 0 <= bounds[1]:
@@ -285,7 +286,7 @@ def verified(value: Lazy) -> Lazy:
     if value.checks is not None:
         waiting = checks.oldest_first(value.checks)
         flags = [flag for x in waiting if (flag := x.flag) is not None]
-        recorder.compute([value, *flags], extra_outputs=recorder.thread.tape.trace is None)
+        recorder.compute([value, *flags], extra_outputs=not is_tracing())
         decide(waiting)
         _raise_first(waiting)
         value.checks = None

@@ -12,6 +12,7 @@ from weakref import ref
 
 from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.composite import composite
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
@@ -75,7 +76,7 @@ def forget(value: Lazy) -> None:
 def kept_cast(x: Tensor, dtype: DType, block: Block) -> Tensor:
     """The cast of a parameter or a buffer, or of a view of one, with gradients off."""
     storage, tape = x._storage, recorder.thread.tape
-    if type(storage) is not Storage or mode.levels or tape.trace is not None or tape.remat_recorders:
+    if type(storage) is not Storage or mode.levels or is_tracing() or tape.remat_recorders:
         return cast(x, dtype=dtype)
     source, key = storage.value, (x._chain, storage.strides, dtype)
     if (known := copies.get(source)) is None:

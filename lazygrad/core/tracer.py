@@ -1,38 +1,109 @@
-"""Tells a trace of each tensor and each stateful object that its function touches.
-
-The spies stand on the classes only while some thread traces, so that other code pays nothing for them.
-"""
+"""The protocol by which the library reports to `jit` and `export` while they run a function."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
-import threading
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
 
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Edge, Storage, TensorBase
+from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.recorder import thread
 
-if TYPE_CHECKING:
-    from lazygrad.tracing.trace import Trace
 
-_DEFAULTS = {name: getattr(TensorBase, name) for name in ("_chain", "_base", "_requires_grad", "_result_of", "_grad")}
-_lock = threading.Lock()
-_tracing = 0  # threads
+class Tracer:
+    """Receives what a traced function does besides recording calls.
+
+    The methods here are the behaviour of untraced code, so a caller need not ask whether there is a trace:
+    `current_tracer().repeat(action)` simply runs the action when there is none.
+    """
+
+    is_listening = False  # False while the tracer runs code of its own, which is no part of the function
+    why_unreadable = ""  # the error message for a read of a tensor's values
+    made: Container[int] = ()  # the ids of the tensors that the function has made, whose reads are not reported
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        before, self.is_listening = self.is_listening, False
+        try:
+            yield
+        finally:
+            self.is_listening = before
+
+    def repeat(self, action: Callable[..., Any], *arguments: Any) -> None:
+        """Change Python's state by calling `action`, now and in each replay."""
+        action(*arguments)
+
+    def draw(self, action: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        """The numbers that `action` gives, such as a random key. Each replay calls it for new ones."""
+        return action()
+
+    def guard(self, reader: Callable[[], Any], value: Any) -> None:
+        """Allow a replay only while `reader()` gives `value`."""
+
+    def refuse(self, reason: str) -> None:
+        """Finish this call as one plan, but never replay it."""
+
+    def give_up(self, reason: str) -> None:
+        """Stop tracing, and run the rest of this call as plain Python."""
+
+    def on_flush(self) -> None:
+        """The function asked for its pending work to run, which has to wait until it returns."""
+
+    def on_upload(self, value: Lazy) -> None:
+        """The function made a tensor from data on the host."""
+
+    def on_tensor_read(self, x: TensorBase, name: str) -> Any:
+        """A field of a tensor that is not in `made` is about to be read. Returns a value to read instead, or None."""
+
+    def on_tensor_write(self, x: TensorBase, name: str, value: Any) -> None:
+        """A field of a tensor is about to be set."""
+
+    def on_attribute(self, owner: Watched, name: str, is_own: bool, frame: FrameType) -> bool:
+        """`frame` looks up an attribute of `owner` or of its class. Returns whether to pass it through `_shown_to`."""
+        return False
+
+    def on_offset_read(self, x: TensorBase) -> None:
+        """Python is learning where a view starts in its storage."""
+
+    def on_shared_write(self, storage: Storage) -> None:
+        """A storage that NumPy or another process may reach is about to be written."""
+
+    def on_gradient(self, roots: Sequence[Edge], inputs: Sequence[TensorBase]) -> None:
+        """A backward pass for chosen inputs is about to start."""
+
+    def on_setting_read(self, group: dict[str, Any], name: str) -> None:
+        """The function reads an item of an optimizer's parameter group."""
+
+    def on_setting_write(self, group: dict[str, Any], name: str) -> None:
+        """The function sets such an item, by `repeat`."""
+
+    def on_scheduler_step(self, scheduler: Any) -> None:
+        """The function steps a scheduler, by `repeat`. That may change any setting of its optimizer."""
 
 
-def current_trace() -> Trace | None:
-    """This thread's, unless it is looking away."""
-    trace = thread.tape.trace
-    return trace if trace is not None and trace.is_looking else None
+_UNTRACED = Tracer()
+
+
+def current_tracer(even_suspended: bool = False) -> Tracer:
+    """This thread's tracer, or one that ignores everything if there is none or it is suspended."""
+    tracer = thread.tape.trace
+    return tracer if tracer is not None and (tracer.is_listening or even_suspended) else _UNTRACED
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside a traced function, where no value can be computed or waited for."""
+    return thread.tape.trace is not None
 
 
 class Watched:
-    """An object whose attributes lazygrad's own code reads during a step, so that a spy must tell the trace."""
+    """An object whose attributes lazygrad's own code reads during a step, such as a module or an optimizer.
 
-    # If so, a trace that reads one attribute guards them all, and `_tables`. If not, as in a module, it guards only
-    # those that it reads, with all that they hold.
+    `jit` learns of the program's reads from its source. It learns of these from `Tracer.on_attribute`.
+    """
+
+    # Whether reading one attribute guards them all, and `_tables`. A module guards only those that are read.
     _is_guarded_whole = True
 
     def _is_scratch(self, name: str, value: Any) -> bool:
@@ -40,69 +111,9 @@ class Watched:
         return self._is_guarded_whole and name.startswith("_") and isinstance(value, dict | set)
 
     def _tables(self) -> Iterable[Any]:
-        """The lists and dicts inside it whose items matter too."""
+        """The lists and dicts inside it whose items are guarded too."""
         return ()
 
-    def _shown_to(self, trace: Trace, name: str, attribute: Any) -> Any:
+    def _shown_to(self, tracer: Tracer, name: str, attribute: Any) -> Any:
+        """What a traced function gets in place of an attribute."""
         return attribute
-
-
-def _spy_on_object(self: Watched, name: str) -> Any:
-    trace = current_trace()
-    if trace is not None:
-        trace.is_looking = False
-        try:
-            is_own = name == "__dict__" or name in self.__dict__
-            is_older = (is_own or not self._is_guarded_whole) and trace.guards.watch(self)
-            if trace.follower is not None and trace.guards.watched.get(id(self), True) is not None:
-                trace.follower.look_up(self, name, is_own and is_older, sys._getframe(1))
-            if is_own and is_older:
-                return self._shown_to(trace, name, object.__getattribute__(self, name))
-        finally:
-            trace.is_looking = True
-    return object.__getattribute__(self, name)
-
-
-class _TensorSpy:
-    """Takes the place of one attribute of every tensor. The values stay in the tensors' dictionaries."""
-
-    def __init__(self, name: str) -> None:
-        self.name, self.default = name, _DEFAULTS.get(name)
-
-    def __get__(self, x: Any, owner: type) -> Any:
-        if x is None:
-            return self.default
-        trace, state = thread.tape.trace, x.__dict__  # each call here costs two more, of the trace's profile hook
-        if trace is not None and trace.is_looking and id(x) not in trace.made and (source := trace.meet(x)) is not None:
-            if self.name == "_grad":
-                trace.read_gradient(source)
-            elif self.name == "_result_of" and x is not source.tensor and source.is_leaf:
-                return source.tensor  # an argument that the function also reaches by another route is one leaf
-        return state[self.name] if self.name in state else self.default  # noqa: SIM401
-
-    def __set__(self, x: Any, value: Any) -> None:
-        if (trace := thread.tape.trace) is not None and trace.is_looking:
-            source = trace.meet(x)
-            if self.name == "_grad":
-                trace.write_gradient(source, value)
-        x.__dict__[self.name] = value
-
-
-@contextlib.contextmanager
-def spying() -> Iterator[None]:
-    global _tracing
-    with _lock:
-        _tracing += 1
-        if _tracing == 1:
-            Watched.__getattribute__ = _spy_on_object  # type: ignore[method-assign, assignment]
-            for name in ("_storage", "_spec", *_DEFAULTS):
-                setattr(TensorBase, name, _TensorSpy(name))
-    try:
-        yield
-    finally:
-        with _lock:
-            _tracing -= 1
-            if not _tracing:
-                del Watched.__getattribute__, TensorBase._storage, TensorBase._spec
-                for name, default in _DEFAULTS.items():
-                    setattr(TensorBase, name, default)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.core.layout.strides import repeats_elements
-from lazygrad.engine import recorder
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine.record import effects
 from lazygrad.ops.collectives import exchange
 from lazygrad.ops.shapes import cat
@@ -36,7 +36,7 @@ class Work:
         """Launch the pending collectives. As on any GPU, the device may not have finished when it returns."""
         if timeout:
             raise NotImplementedError("Work.wait: timeout is not supported. Give one to init_process_group.")
-        if recorder.thread.tape.trace is None:
+        if not is_tracing():
             effects.launch_pending()
         return True
 

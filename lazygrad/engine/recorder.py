@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 import numpy as np
@@ -33,6 +33,9 @@ from lazygrad.runtime.distributed import group
 from lazygrad.runtime.memory import Buffer, OutOfMemoryError
 from lazygrad.runtime.process import interrupt, is_lost
 from lazygrad.settings import settings
+
+if TYPE_CHECKING:
+    from lazygrad.core.tracer import Tracer
 
 META = "meta"  # a device whose values stay pending for ever, so that tensors there have only shapes
 
@@ -61,8 +64,7 @@ class Tape:
         self.remat_recorders: list[RematRecorder] = []  # of the checkpointed functions that are running
         self.before_flush: list[Callable[[Tape], None]] = []  # for those who need to know how values were computed
         self.effect_token: Lazy | None = None  # what the last collective gave. See `effects.py`.
-        self.trace: Any = None  # of a jitted function. Nothing runs until it ends.
-        self.uploads: set[int] = set()  # the serials of the values that it has stored
+        self.trace: Tracer | None = None  # while `jit` or `export` runs a function. Nothing is computed meanwhile.
 
 
 class _Thread(threading.local):
@@ -248,7 +250,7 @@ def flush_held() -> None:
     """Compute everything that this thread has recorded and the program still holds."""
     tape = thread.tape
     if tape.trace is not None:
-        tape.trace.numerics.add(settings.numerics)
+        tape.trace.on_flush()
         return
     with lock:
         flush([x for x in survey(tape.older + tape.recent)[0] if not is_lost(x.spec.device)], extra_outputs=False)
@@ -319,7 +321,7 @@ def stored(spec: Spec, make: Callable[[Device], Buffer]) -> Lazy:
     tape.new_bytes += spec.nbytes
     value = Lazy.holding(spec, _make_buffer(open_device(spec.device), make, spec.nbytes))
     if tape.trace is not None:
-        tape.uploads.add(value.serial)
+        tape.trace.on_upload(value)
     return value
 
 

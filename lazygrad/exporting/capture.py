@@ -11,6 +11,7 @@ from typing import Any
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.base import wrap
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.plans.assemble import assemble
 from lazygrad.engine.plans.key import FixedCalls, PlanKey, Step
@@ -19,7 +20,7 @@ from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.exporting.ports import Port, Route, argument_names, map_tensors, name_ports
-from lazygrad.exporting.trial import KEEP_STATE_OUTSIDE, Trial
+from lazygrad.exporting.tracer import KEEP_STATE_OUTSIDE, ExportTracer
 from lazygrad.graph.dtypes import Number, int32
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.value import placeholder
@@ -75,19 +76,19 @@ class _Call:
 
 
 def capture(fn: Callable[..., Any], examples: Any) -> Model:
-    if recorder.thread.tape.trace is not None:
+    if is_tracing():
         raise RuntimeError("export cannot be called inside a jitted or an exported function")
     args, kwargs = _map_arguments(fn, *_arguments(examples), _stored_copy)
-    trial = Trial()
-    with trial.running():
+    tracer = ExportTracer()
+    with tracer.running():
         call, again = _Call(fn, args, kwargs), _Call(fn, args, kwargs)
     roots = [*call.outputs, *call.statuses]
-    if not _are_alike(call, again, trial.start):
+    if not _are_alike(call, again, tracer.start):
         raise RuntimeError(
             "export: a second call of the function did other work than the first, so it keeps state or takes numbers "
             f"from outside lazygrad. {KEEP_STATE_OUTSIDE} If it only fills a cache, call it once before exporting."
         )
-    _compute_weights(roots, trial.start, set(trial.captured()))
+    _compute_weights(roots, tracer.start, set(tracer.values.values()))
     deferred_checks.verify(checks.inherited(roots))  # or a weight could come from an index that was out of range
     return _model(call, roots)
 

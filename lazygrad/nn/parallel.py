@@ -12,6 +12,7 @@ from lazygrad.core.aliasing.writes import store
 from lazygrad.core.base import mode, wrap
 from lazygrad.core.device import DeviceLike, device_name
 from lazygrad.core.gradients.after_backward import identities, watch
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record import effects
 from lazygrad.graph import dtypes
@@ -125,7 +126,7 @@ class DistributedDataParallel(Module):
         (anywhere,) = exchange("all_reduce", [own], combine="MAX", purpose=f"the unused parameters of {self._label}")
         if all(has_gradient):
             return
-        if recorder.thread.tape.trace is not None:
+        if is_tracing():
             raise RuntimeError("jit: DistributedDataParallel cannot find unused parameters inside it. Freeze them.")
         for x, is_used in zip(parameters, recorder.download(anywhere._value()), strict=True):
             if not is_used:

@@ -14,6 +14,7 @@ from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.writes import Update
 from lazygrad.core.base import wrap
 from lazygrad.core.composite import composite
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record import checks, effects
 from lazygrad.engine.record.checks import Complaint
@@ -101,7 +102,7 @@ def messages(tensors: Sequence[Tensor], most_bytes: float = math.inf) -> Iterato
 def blocking(intent: str, first: Callable[[], None] = effects.launch_pending) -> Iterator[Any]:
     """For a collective that runs on the host, at its call. It gives MPI's communicator, once all ranks are here."""
     group = job.group()
-    if recorder.thread.tape.trace is not None:
+    if is_tracing():
         raise RuntimeError(f"jit: {intent} blocks, so a replay could not repeat it. Call it outside the function.")
     with recorder.lock:
         first()

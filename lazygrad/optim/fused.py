@@ -15,7 +15,7 @@ from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.composite import ChangingFloat, Composite, StateUpdate
 from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.core.overriding.protocol import has_own_handler, known_classes
-from lazygrad.core.tracer import current_trace
+from lazygrad.core.tracer import current_tracer, is_tracing
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
 from lazygrad.engine.record.spec import Spec
@@ -134,7 +134,7 @@ class FusedOptimizer(Optimizer):
         return loss
 
     def _step_unfused(self, unfused: set[int], found: Checks) -> None:
-        if current_trace() is None:
+        if not is_tracing():
             deferred_checks.verify(found)  # a closure may have made these gradients
         for group in self.param_groups:
             for p in group["params"]:
@@ -191,13 +191,13 @@ class FusedOptimizer(Optimizer):
 
     def _followed_recipe(self, group: Group) -> _Recipe:
         """Under `jit`, each replay takes the operands from the settings that the group has then."""
-        trace, original = current_trace(), untraced(group)
-        if trace is None or not _is_plain(original):
+        tracer, original = current_tracer(), untraced(group)
+        if not tracer.is_listening or not _is_plain(original):
             return self._recipe(group)
-        with trace.tracing_suspended():
+        with tracer.suspended():
             recipe = self._recipe(original)
-        trace.guards.require(lambda: self._recipe(original).form, recipe.form)
-        return recipe._replace(operands=trace.draw(lambda: self._recipe(original).operands))
+        tracer.guard(lambda: self._recipe(original).form, recipe.form)
+        return recipe._replace(operands=list(tracer.draw(lambda: self._recipe(original).operands)))
 
     def _record_update(self, group: Group, device: str, params: list[Tensor], found: Checks) -> None:
         (names, slots, maximize, _), settings, _ = self._followed_recipe(group)

@@ -15,7 +15,7 @@ from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.refusals import refusable
 from lazygrad.core.base import Storage
 from lazygrad.core.gradients.hooks import RemovableHandle, add_hook
-from lazygrad.core.tracer import Watched
+from lazygrad.core.tracer import Watched, is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
@@ -125,7 +125,7 @@ class Optimizer(Watched):
         """Waits for the checks of the gradients. A jitted step cannot, so there the device takes the update back."""
         for storage in self._storages():
             storage.is_state = True
-        if recorder.thread.tape.trace is None:
+        if not is_tracing():
             found = self._checks_of_gradients()
             if found and has_closure:  # it is about to replace the gradients whose errors the program has caught
                 found = frozenset(x for x in found if not x.check.is_seen)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lazygrad.core.tracer import current_trace
+from lazygrad.core.tracer import current_tracer
 from lazygrad.graph.value import Value
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
@@ -63,8 +63,8 @@ class SGD(FusedOptimizer):
         """A parameter's first step is not dampened, so the host must know whether that step is skipped."""
         dampened = [group for group in map(untraced, self.param_groups) if group["momentum"] and group["dampening"]]
         new = [p for group in dampened for p in group["params"] if p._grad is not None and not self._has_momentum(p)]
-        if new and (trace := current_trace()) is not None:
-            trace.give_up("it takes a first step with dampening")
+        if new:
+            current_tracer().give_up("it takes a first step with dampening")
         return super()._unfused() | set(map(id, new))
 
     def _has_momentum(self, p: Tensor) -> bool:

@@ -16,6 +16,7 @@ from lazygrad.core.conversion import clone, move
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import device_name
 from lazygrad.core.layout.strides import laid_out, preserved_strides, repeats_elements
+from lazygrad.core.tracer import current_tracer
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType, Number
 
@@ -70,8 +71,7 @@ class Storing(TensorBase):
     def _version(self) -> int:
         if self._storage.version < 0:
             raise RuntimeError("Inference tensors do not track version counter.")
-        if (trace := recorder.thread.tape.trace) is not None:
-            trace.refuse("it read a tensor's _version")
+        current_tracer(even_suspended=True).refuse("it read a tensor's _version")
         return self._counts_writes.count if isinstance(self._counts_writes, OwnVersion) else self._storage.version
 
     def as_subclass(self: Tensor, cls: type[Kind]) -> Kind:

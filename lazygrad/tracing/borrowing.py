@@ -14,7 +14,7 @@ from lazygrad.core.aliasing.views import alias, flat_storage, share, strided_vie
 from lazygrad.core.base import Storage, TensorBase, wrap
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import Forwarding, geometry_of, laid_out, preserved_strides, storage_offset
-from lazygrad.core.tracer import current_trace
+from lazygrad.core.tracer import current_tracer
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.tracing.namespaces import is_tensor_state
 
@@ -32,7 +32,7 @@ class Borrowed(Forwarding):
 
     @value.setter
     def value(self, new: Lazy) -> None:
-        if (trace := current_trace()) is None:
+        if not (trace := current_tracer()).is_listening:
             _own_value.__set__(self, new)
         else:
             trace.give_up("it writes to shared memory")  # which changes the class of this cell

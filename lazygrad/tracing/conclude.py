@@ -206,7 +206,7 @@ class Conclusion:
             if x.buffer is None:
                 if not x.results and x.serial > self.trace.start and x.serial not in recorded:
                     return True
-            elif x.serial > self.trace.start and x.serial not in places and x.serial not in tape.uploads:
+            elif x.serial > self.trace.start and x.serial not in places and x.serial not in self.trace.uploads:
                 return True
         return False
 

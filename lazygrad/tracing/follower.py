@@ -56,7 +56,7 @@ class Follower:
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         """Nearly all events are lazygrad's own, and must pass quickly."""
         if event == "call":
-            if self._ignoring is None and self.trace.is_looking and frame.f_code.co_filename not in self._own_files:
+            if self._ignoring is None and self.trace.is_listening and frame.f_code.co_filename not in self._own_files:
                 self._enter(frame)
         elif frame in self._frames or frame is self._ignoring:
             if event == "return":
@@ -69,7 +69,7 @@ class Follower:
                 self.trace.refuse(f"it called {argument.__name__}, whose answer may differ in each call")
 
     def _leave(self, frame: types.FrameType, result: Any) -> None:
-        with self.trace.tracing_suspended():
+        with self.trace.suspended():
             if frame is self._ignoring:
                 self._ignoring = None
                 if isinstance(result, types.ModuleType):  # from `import_module`
@@ -97,7 +97,7 @@ class Follower:
                 self._frames[frame] = False
                 self.reads.uses_numpy |= module.startswith("numpy")
         elif frame.f_back in self._frames or not is_dependency(module) or self.reads.knows(code):
-            with self.trace.tracing_suspended():
+            with self.trace.suspended():
                 if not self.reads.knows(code) and not self._is_programs(frame.f_back):
                     self._reach_callback(frame)
                 self.reads.enter(code, frame.f_globals)

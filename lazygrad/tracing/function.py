@@ -17,12 +17,11 @@ from lazygrad.core.base import mode
 from lazygrad.core.device import device_name
 from lazygrad.core.layout.strides import Forwarding
 from lazygrad.core.overriding import protocol
-from lazygrad.core.tracer import spying
 from lazygrad.engine import diagnostics, recorder
 from lazygrad.engine.record import effects
 from lazygrad.graph.dtypes import Defaults
 from lazygrad.settings import settings
-from lazygrad.tracing import trees
+from lazygrad.tracing import hooks, trees
 from lazygrad.tracing.borrowing import hand_over, snapshot, with_batches
 from lazygrad.tracing.budget import Budget
 from lazygrad.tracing.conclude import Conclusion
@@ -128,7 +127,6 @@ def _trace(fn: Callable[..., Any], shape: trees.Form, given: trees.Leaves, form:
         with writes.lock, recorder.lock:
             result = _conclude(trace, *outcome, given.tensors, form)
     finally:
-        recorder.thread.tape.uploads.clear()
         trace.give_back()
         for original, x, state in zip(given.tensors, tensors, before, strict=True):
             if state is not None:
@@ -206,9 +204,9 @@ def _run(
     args, kwargs = arguments = trees.build(shape, trace.take_arguments(tensors), trace.numbers)
     before.take(arguments)
     try:
-        with spying():
+        with hooks.installed():
             with follower.following(roots):
-                tape.trace, trace.is_looking = trace, True
+                tape.trace, trace.is_listening = trace, True
                 returned = fn(*args, **kwargs)
             result = made.take(returned)
             for x in () if trace.has_given_up else made.tensors:
@@ -221,11 +219,11 @@ def _run(
                 "jit: the function changed a list, dict or dataclass that it was given, and it is given a copy. "
                 "Return the new values, or write to the tensors in place."
             )
-        trace.is_looking = False
+        trace.is_listening = False
         _close_guards(trace, follower.reads)
         _check_borders(trace, follower.reads, tensors, result, made)
     except BaseException:
-        trace.is_looking = False
+        trace.is_listening = False
         trace.restore_sources()
         raise
     finally:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 from weakref import ref
 
@@ -16,9 +16,10 @@ from lazygrad.core.composite import ChangingInt
 from lazygrad.core.gradients.backward import leads_to, nodes_behind
 from lazygrad.core.layout.strides import Forwarding
 from lazygrad.core.overriding.protocol import has_handler
+from lazygrad.core.tracer import Tracer, Watched
 from lazygrad.engine import recorder
 from lazygrad.engine.record.lazy import Lazy, next_serial
-from lazygrad.settings import Numerics
+from lazygrad.settings import Numerics, settings
 from lazygrad.tracing.borrowing import Borrowed, borrow, is_shared
 from lazygrad.tracing.boundary import CANNOT_CROSS, JitBoundary, hooks_on, past_of
 from lazygrad.tracing.follower import Follower
@@ -119,7 +120,7 @@ class Source:
             x._chain = self.chain
 
 
-class Trace:
+class Trace(Tracer):
     why_unreadable = (
         "jit: a tensor's values cannot be read inside a jitted function, whose Python does not run again. That "
         "includes item(), printing, `if tensor:`, a move to another device and a shape that depends on data. "
@@ -127,7 +128,6 @@ class Trace:
     )
 
     def __init__(self, numbers: Sequence[Any]) -> None:
-        self.is_looking = False
         self.start = next_serial()
         self.guards = Guards()
         self.follower: Follower | None = None  # while the function runs
@@ -139,6 +139,7 @@ class Trace:
         self.borrowed: dict[Storage, Borrowed] = {}  # for the shared cells of the sources
         self.batches: list[Borrowed] = []  # for parts of shared cells that are arguments
         self.has_given_up = False
+        self.uploads: set[int] = set()
         self.pinned: set[Storage] = set()  # whose tensors' offsets Python has read
         self.written: list[Storage] = []  # known once the sources are restored
         self.moved: set[Any] = set()  # what repeated actions change, so that no guard can vouch for it afterwards
@@ -149,13 +150,42 @@ class Trace:
         self.feeds: list[Feed | Source] = []  # a source stands for the offsets of its views
         self.fed: list[Any] = [x.operand if type(x) is TracedNumber else None for x in numbers]
 
-    @contextlib.contextmanager
-    def tracing_suspended(self) -> Iterator[None]:
-        before, self.is_looking = self.is_looking, False
-        try:
-            yield
-        finally:
-            self.is_looking = before
+    def guard(self, reader: Callable[[], Any], value: Any) -> None:
+        self.guards.require(reader, value)
+
+    def on_flush(self) -> None:
+        self.numerics.add(settings.numerics)
+
+    def on_upload(self, value: Lazy) -> None:
+        self.uploads.add(value.serial)
+
+    def on_attribute(self, owner: Watched, name: str, is_own: bool, frame: FrameType) -> bool:
+        is_older = (is_own or not owner._is_guarded_whole) and self.guards.watch(owner)
+        if self.follower is not None and self.guards.watched.get(id(owner), True) is not None:
+            self.follower.look_up(owner, name, is_own and is_older, frame)
+        return is_own and is_older
+
+    def on_setting_read(self, group: dict[str, Any], name: str) -> None:
+        if (id(group), name) in self.moved or (id(group) in self.moved and name != "params"):
+            self.refuse(f"it read the setting {name} after changing it")
+        self.guards.require_item(group, name)
+
+    def on_setting_write(self, group: dict[str, Any], name: str) -> None:
+        self.moved.add((id(group), name))
+
+    def on_scheduler_step(self, scheduler: Any) -> None:
+        with self.suspended():
+            self.moved.update(map(id, scheduler.optimizer.param_groups))
+            self.guards.moved.append(scheduler)
+
+    def on_tensor_read(self, x: Any, name: str) -> Any:
+        if (source := self.meet(x)) is None:
+            return None
+        if name == "_grad":
+            self.read_gradient(source)
+        elif name == "_result_of" and x is not source.tensor and source.is_leaf:
+            return source.tensor  # an argument that the function also reaches by another route is one leaf
+        return None
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
@@ -163,10 +193,10 @@ class Trace:
     def give_up(self, reason: str) -> None:
         """Let the rest of the call run as plain Python."""
         self.refuse(reason)
-        self.has_given_up, self.is_looking, recorder.thread.tape.trace = True, False, None
+        self.has_given_up, self.is_listening, recorder.thread.tape.trace = True, False, None
         self.give_back()
 
-    def writes_shared(self, storage: Storage) -> None:
+    def on_shared_write(self, storage: Storage) -> None:
         """The function is about to write to a tensor that it has made over an array."""
         if is_shared(storage):
             self.give_up("it writes to shared memory")
@@ -205,7 +235,7 @@ class Trace:
         if any(x is storage.owner for storage in (*self.borrowed.values(), *self.batches)):
             self.refuse("it asked for the storage of a tensor over shared memory")
             return None
-        with self.tracing_suspended():
+        with self.suspended():
             is_data_set = is_shared(storage := x._storage) and storage.spec.nbytes > MAX_BYTES and not storage.is_state
         if is_data_set:
             self.give_up("it reads a large tensor over shared memory, which is no argument")
@@ -222,15 +252,16 @@ class Trace:
             elif gradient is not None:
                 self._add(gradient, gradient).gradient_of = source
 
-    def write_gradient(self, source: Source | None, gradient: Any) -> None:
-        if source is not None:
+    def on_tensor_write(self, x: Any, name: str, value: Any) -> None:
+        source = self.meet(x)
+        if name == "_grad" and source is not None:
             source.grad_is_written = True
-        if gradient is not None:
-            self.meet(gradient)
+        if name == "_grad" and value is not None:
+            self.meet(value)
 
-    def begin_gradient(self, roots: Sequence[Edge], inputs: Sequence[Any]) -> None:
+    def on_gradient(self, roots: Sequence[Edge], inputs: Sequence[Any]) -> None:
         """A pass skips what does not lead to its inputs, and the borders hide that one source leads to another."""
-        with self.tracing_suspended():
+        with self.suspended():
             found = [self.sources.get(id(x.__dict__)) for x in inputs]
             asked = {x for x in found if x is not None and x.tensor._result_of is x.border}
             behind = set(nodes_behind(roots))
@@ -252,7 +283,7 @@ class Trace:
 
     def _add(self, original: Any, x: Any) -> Source:
         """Cut the tensor off from its past, and give its cell a value that no other cell has."""
-        with writes.lock, self.tracing_suspended():
+        with writes.lock, self.suspended():
             if is_shared(storage := x._storage):
                 storage = self.borrowed.get(storage) or self.borrowed.setdefault(storage, borrow(whole(storage)))
             source = self.sources[id(x.__dict__)] = Source(original, x, self.earlier.setdefault(storage, storage.value))
@@ -274,7 +305,7 @@ class Trace:
     def _join_base(self, view: Source) -> Source:
         """A write to a view changes the history of its base and of the base's other views, so the base is a source."""
         if view.base is not None:
-            with self.tracing_suspended():
+            with self.suspended():
                 view.view_of = self.sources.get(id(view.base.__dict__))
                 if view.view_of is None:
                     view.view_of = self._join_base(self._add(view.base, twin_of(view.base)))
@@ -284,7 +315,7 @@ class Trace:
                 view.tensor._base = view.view_of.tensor
         return view
 
-    def pin_offsets(self, x: Any) -> None:
+    def on_offset_read(self, x: Any) -> None:
         """Python has read where a view starts, so a replay cannot take other offsets for it."""
         offsets = {id(offset) for _, numbers in x._chain for offset in numbers}
         for number in self.numbers:
@@ -327,7 +358,7 @@ class Trace:
     def _run(self, feed: Feed, numbers: Sequence[Any]) -> Sequence[Any]:
         recent = recorder.thread.tape.recent
         count = len(recent)
-        with self.tracing_suspended():
+        with self.suspended():
             operands = feed((), numbers)
         if len(recent) != count:
             self.refuse("a scheduler computed with tensors")

@@ -16,6 +16,7 @@ from lazygrad.core.composite import Composite, composite
 from lazygrad.core.gradients.history import GradNode
 from lazygrad.core.layout.strides import may_overlap
 from lazygrad.core.physical import physical
+from lazygrad.core.tracer import current_tracer, is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy
@@ -72,8 +73,8 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
         if mode.levels:
             target, source = mode.levels[-1].prepare_write(target, source)
         spec, storage, base = target._spec, target._storage, live_base(target)
-        if storage.shared is not None and (trace := recorder.thread.tape.trace) is not None:
-            trace.writes_shared(storage)
+        if storage.shared is not None:
+            current_tracer(even_suspended=True).on_shared_write(storage)
         new: Any = source
         has_history = mode.grad and isinstance(new, TensorBase) and new._edge() is not None
         tracked = has_history or (mode.grad and target._edge() is not None)
@@ -108,7 +109,7 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
 
 def _refusable(target: Tensor, new: Tensor) -> Tensor:
     if mode.levels:  # a batch or a tangent has no one old value to keep, so the write waits for its checks
-        if target._storage.is_state and recorder.thread.tape.trace is None:
+        if target._storage.is_state and not is_tracing():
             deferred_checks.verify(physical(new)._value().checks)
         return new
     value = new._value()
@@ -119,7 +120,7 @@ def _refusable(target: Tensor, new: Tensor) -> Tensor:
 
 def keep_as_state(x: Tensor) -> None:
     """Mark a tensor as a parameter or a buffer, which never holds a result that has failed a check."""
-    if checks.active and x._storage.shared is None and recorder.thread.tape.trace is None:
+    if checks.active and x._storage.shared is None and not is_tracing():
         deferred_checks.verify(physical(x)._value().checks)
     x._storage.is_state = True
     if x._storage.shared is None and isinstance(x._storage.value, Lazy):  # and no batch

@@ -19,6 +19,7 @@ from lazygrad.core.gradients.checkpointing import pull_recomputed
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.second_gradients import with_pytorchs_history
 from lazygrad.core.layout.strides import gradient_strides, laid_out
+from lazygrad.core.tracer import current_tracer, is_tracing
 from lazygrad.cpython import collector
 from lazygrad.engine import overlap, recorder
 from lazygrad.engine.memory.recompute import Recomputation
@@ -188,8 +189,7 @@ def add_to_grad(x: Tensor, gradient: Tensor) -> None:
 def _target_keys(seeds: Seeds, inputs: Sequence[Tensor]) -> list[Any]:
     """The keys of the inputs of a pass that is about to start, of which a trace is told."""
     keys = [_key(x._edge()) for x in inputs]
-    if (trace := recorder.thread.tape.trace) is not None:
-        trace.begin_gradient([x._edge() for x, _ in seeds], inputs)
+    current_tracer(even_suspended=True).on_gradient([x._edge() for x, _ in seeds], inputs)
     return keys
 
 
@@ -216,7 +216,7 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
     if not mode.levels:
         overlap.launch_forward([x._value() for x, _ in seeds])
     tape = recorder.thread.tape
-    if tape.doubtful and tape.trace is None:
+    if tape.doubtful and not is_tracing():
         _withdraw_failed_gradients(tape.doubtful)
     arguments = seeds, inputs, retain, create_graph
     collector.pause()
@@ -225,7 +225,7 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
     finally:
         collector.resume()
     recorder.end_backward([x._grad._value() for x in reached if x._grad is not None])
-    if tape.trace is None:
+    if not is_tracing():
         tape.doubtful = list(map(ref, reached)) if checks.active else []
 
 

@@ -18,9 +18,9 @@ from lazygrad.core.layout.rules.common import NUMBER, Result, Rule
 from lazygrad.core.layout.rules.results import DEPENDING_ON_HISTORY, REORDERING, REORDERING_ON_CUDA, rule_for
 from lazygrad.core.layout.rules.views import placement
 from lazygrad.core.physical import physical
+from lazygrad.core.tracer import current_tracer
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
-from lazygrad.engine.recorder import thread
 
 Kind = TypeVar("Kind", bound=TensorBase)
 
@@ -79,8 +79,7 @@ def storage_offset(x: TensorBase) -> int:
 
 def _bytes_before(x: TensorBase) -> int:
     """From the start of its own cell."""
-    if (trace := thread.tape.trace) is not None:
-        trace.pin_offsets(x)
+    current_tracer(even_suspended=True).on_offset_read(x)
     steps, total = x._storage.strides, 0
     for view, numbers in x._chain:
         steps, offset, per_number = placement(view, steps)

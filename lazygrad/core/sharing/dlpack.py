@@ -13,6 +13,7 @@ from lazygrad.core.device import DeviceLike, device_name
 from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.layout.strides import laid_out, root_storage, storage_offset, strides
 from lazygrad.core.sharing.host import HostSharing, array_of
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record.spec import Spec
 from lazygrad.runtime import dlpack
@@ -83,7 +84,7 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None
 
 def _starts_anew(x: TensorBase) -> bool:
     """Whether it must go through a capsule, whose storage starts at its first element. An alias costs less."""
-    return x._spec.device == "cpu" and storage_offset(x) > 0 and not mode.levels and recorder.thread.tape.trace is None
+    return x._spec.device == "cpu" and storage_offset(x) > 0 and not mode.levels and not is_tracing()
 
 
 def _check_detached(x: TensorBase) -> None:

@@ -16,6 +16,7 @@ from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.layout.strides import root_storage, storage_offset, strides
 from lazygrad.core.sharing.shared_storage import SharedStorage, Sharing
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record import known
 from lazygrad.engine.record.lazy import Lazy
@@ -224,7 +225,7 @@ def scatter(x: Tensor, indices: list[Tensor | None], values: Tensor) -> bool:
 def _key_on_host(x: Tensor, indices: list[Tensor | None]) -> tuple[Any, ...] | None:
     """Into the array over `x`. None unless `x` has no history and is worth keeping in shared memory on the host."""
     shared = x._storage.shared
-    if not isinstance(shared, HostSharing) or mode.levels or recorder.thread.tape.trace is not None:
+    if not isinstance(shared, HostSharing) or mode.levels or is_tracing():
         return None
     kept = [extent for extent, index in itertools.zip_longest(x.shape, indices) if index is None]
     picked = math.prod(kept) * max(index.shape.numel() for index in indices if index is not None)

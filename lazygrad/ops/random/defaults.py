@@ -9,7 +9,6 @@ Two rules tie them together:
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ from lazygrad.core import device as devices
 from lazygrad.core.base import mode
 from lazygrad.core.composite import ChangingInt
 from lazygrad.core.device import DeviceLike
-from lazygrad.core.tracer import current_trace
+from lazygrad.core.tracer import current_tracer
 from lazygrad.ops.random.generator import Generator, lock, seed_bits, system_seed
 from lazygrad.ops.random.state import GPU_START, Position, State
 from lazygrad.runtime.backends import backend_device_name, chosen, default_device_name
@@ -112,8 +111,7 @@ def gpu_generator(given: DeviceLike) -> Generator:
 
 
 def _first_use(device: str) -> Generator:
-    trace = current_trace()
-    with lock, trace.tracing_suspended() if trace else contextlib.nullcontext():
+    with lock, current_tracer().suspended():
         new = _DeviceDefault(device)
         Generator._move(new, default_generator.unused[new.device.type])
         return default_generator.others.setdefault(device, new)
@@ -127,8 +125,7 @@ def next_key(generator: Generator | None = None, device: str = "cpu", is_unused:
     if is_unused:
         device = "meta"
     source = generator_of(device) if generator is None or device == "meta" else generator
-    trace = current_trace()
-    key: ChangingInt = (source._reserve() if trace is None else trace.draw(source._reserve))[0]
+    key: ChangingInt = current_tracer().draw(source._reserve)[0]
     for level in mode.levels:  # `vmap` decides whether its items share the draw
         level.drew(key)
     return key
@@ -136,10 +133,7 @@ def next_key(generator: Generator | None = None, device: str = "cpu", is_unused:
 
 def _repeated(action: Callable[..., None], *arguments: Any) -> None:
     """Call it now, and under `jit` at each replay too."""
-    if (trace := current_trace()) is None:
-        action(*arguments)
-    else:
-        trace.repeat(action, *arguments)
+    current_tracer().repeat(action, *arguments)
 
 
 def _seed(seed: int, with_cpu: bool) -> None:

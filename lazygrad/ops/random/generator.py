@@ -14,7 +14,7 @@ from lazygrad.core import device as devices
 from lazygrad.core.base import TensorBase
 from lazygrad.core.composite import ChangingInt
 from lazygrad.core.deferred_checks import read
-from lazygrad.core.tracer import current_trace
+from lazygrad.core.tracer import current_tracer
 from lazygrad.graph import dtypes
 from lazygrad.ops.creation import tensor
 from lazygrad.ops.random.state import GPU_START, Position, State, pack_long, pack_short, unpack
@@ -46,13 +46,8 @@ def seed_bits(seed: int) -> int:
 
 
 def system_seed() -> int:
-    _refuse_replay("it took a seed from the operating system")
+    current_tracer().refuse("it took a seed from the operating system")
     return secrets.randbits(63)
-
-
-def _refuse_replay(reason: str) -> None:
-    if (trace := current_trace()) is not None:
-        trace.refuse(reason)
 
 
 class Generator:
@@ -61,31 +56,30 @@ class Generator:
     def __init__(self, device: devices.device | str | int = "cpu") -> None:
         self.device = devices.device(device)
         self._seed, self._calls = _FIRST_SEED, self._start
-        if (trace := current_trace()) is not None:
-            trace.repeat(self._move, self._position())  # each call of the function makes a new one
+        current_tracer().repeat(self._move, self._position())  # each call of a jitted function makes a new one
 
     @property
     def _start(self) -> int:
         return 0 if self.device.type == "cpu" else GPU_START
 
     def manual_seed(self, seed: int) -> Generator:
-        if (trace := current_trace()) is not None:
-            trace.repeat(self.manual_seed, seed)
-            return self
+        current_tracer().repeat(self._reseed, seed)
+        return self
+
+    def _reseed(self, seed: int) -> None:
         with lock:
             self._load(State(Position(seed_bits(seed), self._start)))
-        return self
 
     def seed(self) -> int:
         """Take a seed from the operating system, and return it."""
         return self.manual_seed(system_seed()).initial_seed()
 
     def initial_seed(self) -> int:
-        _refuse_replay("it read the seed of a generator")
+        current_tracer().refuse("it read the seed of a generator")
         return self._position().seed
 
     def get_state(self) -> Tensor:
-        _refuse_replay("it read the state of a generator")
+        current_tracer().refuse("it read the state of a generator")
         with lock:
             data = pack_long(self._save()) if self.device.type == "cpu" else pack_short(self._position())
         return tensor(np.frombuffer(data, np.uint8), device="cpu")
@@ -103,7 +97,7 @@ class Generator:
         return copy.copy(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _refuse_replay("it read the state of a generator")
+        current_tracer().refuse("it read the state of a generator")
         seed, calls = self._position()
         return Generator, (self.device,), {"device": self.device, "_seed": seed, "_calls": calls}
 
