@@ -15,7 +15,7 @@ from lazygrad.core.base import TensorBase
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
 from lazygrad.engine.record.spec import Spec
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import Role, TracedOp
 from lazygrad.graph import dtypes
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.ops import Op
@@ -68,6 +68,7 @@ class Composite:
     Called with `Value`s, from another formula, a composite is just its formula.
     """
 
+    role = Role.OTHER
     everyone: WeakSet[Composite] = WeakSet()
     writable_rank: Callable[[Sequence[Value]], float] = staticmethod(lambda operands: math.inf)
 
@@ -154,7 +155,7 @@ class Composite:
         traced_op = TracedOp(self.name, Graph(tuple(inputs), outputs), device, changing, single)
         places = {x: place for place, x in enumerate(inputs)}
         traced_op.revises = {n: places[x.old] for n, x in enumerate(results) if isinstance(x, StateUpdate)}
-        traced_op.writable_rank = self.writable_rank(inputs)
+        traced_op.writable_rank, traced_op.role = self.writable_rank(inputs), self.role
         strides.attach_layout(traced_op, kinds, static)
         return traced_op
 

@@ -6,6 +6,7 @@ import math
 import struct
 from array import array
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from functools import cached_property, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -19,6 +20,16 @@ MAX_VARIETY = 64  # values of one number within a plan. With more it is an argum
 MAX_DERIVED = 256  # results that are remembered for one traced operation
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Role(Enum):
+    """What an operation is, for code that matches patterns of calls."""
+
+    POINTWISE = auto()
+    DROPOUT = auto()
+    SOFTMAX = auto()
+    PRODUCT = auto()  # of matrices, perhaps scaled and added to a tensor
+    OTHER = auto()
 
 
 class Gradient(NamedTuple):
@@ -44,6 +55,7 @@ class TracedOp:
         self.arity = len(graph.inputs) - len(self.changing)  # the number of tensor operands
         self.revises: dict[int, int] = {}  # for each result that is the next state of an operand, that operand
         self.writable_rank = math.inf  # saved tensors of at least this rank skip the version check
+        self.role = Role.OTHER  # as its composite declares
         self.layout: Any = None  # the rule for the strides of its results
         self.has_layout = False  # whether PyTorch's results may not be row-major even if all operands are
         self.static: dict[str, Any] | None = None  # of a view: the keyword arguments that it was traced with

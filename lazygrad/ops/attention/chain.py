@@ -2,40 +2,42 @@
 
 from __future__ import annotations
 
-from enum import Enum, auto
 from typing import NamedTuple
 
 from lazygrad.core.base import Edge
 from lazygrad.core.gradients.history import GradNode
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import TracedOp, derived
+from lazygrad.engine.record.traced_op import Role, TracedOp, derived
 from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Value
 from lazygrad.ops.creation import zeros
 
 MAX_CALLS = 64  # in a chain
 MAX_CALLS_ON_WEIGHTS = 8  # every product looks this far back for a softmax
-_PRODUCTS = frozenset({"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"})
-
-
-class Role(Enum):
-    POINTWISE = auto()
-    DROPOUT = auto()
-    SOFTMAX = auto()
-    PRODUCT = auto()
-    OTHER = auto()
 
 
 @derived
 def role_of(traced_op: TracedOp) -> Role:
     if traced_op.structure.is_pointwise:
         return Role.POINTWISE
-    if traced_op.name in _PRODUCTS and sum(x.op is Op.CONTRACT for x in traced_op.structure.nodes) == 1:
-        return Role.PRODUCT
-    return {"softmax": Role.SOFTMAX, "dropout": Role.DROPOUT}.get(traced_op.name, Role.OTHER)
+    if traced_op.role is Role.PRODUCT and sum(x.op is Op.CONTRACT for x in traced_op.structure.nodes) != 1:
+        return Role.OTHER  # such as an einsum of three operands
+    return traced_op.role
+
+
+@derived
+def _is_just(traced_op: TracedOp, op: Op, *attrs: object) -> bool:
+    """Whether its first result is that one primitive of its inputs, in their order, apart from casts and reshapes."""
+
+    def bare(x: Value) -> Value:
+        return bare(x.inputs[0]) if x.op in (Op.CAST, Op.BROADCAST, Op.RESHAPE) else x
+
+    node, inputs = bare(traced_op.body.outputs[0]), traced_op.body.inputs
+    return node.op is op and node.attrs == attrs and [id(bare(x)) for x in node.inputs] == list(map(id, inputs))
 
 
 def follows_softmax(value: Lazy) -> bool:
-    """A quick test, which spares ordinary products the whole walk."""
+    """Whether a softmax is a few pointwise calls behind the value. This spares ordinary products the whole walk."""
     found = [value]
     for x in found:
         if type(x.action) is TracedOp:
@@ -49,11 +51,11 @@ def follows_softmax(value: Lazy) -> bool:
 
 class Step(NamedTuple):
     traced_op: TracedOp
-    operands: tuple[int, ...]  # the position of an earlier step, or the complement of that of a leaf
+    operands: tuple[int, ...]  # `i` for the result of step i, and `~i` for leaf i
 
 
 class Chain:
-    """A product, and the calls from which it gets its weights, operands first. What else they read is a leaf.
+    """The calls from the scores to the last product, as steps in order. Any other value that they read is a leaf.
 
     A value that is used both with and without its history, as after `detach`, is a step for each.
     """
@@ -97,7 +99,7 @@ class Chain:
         return place
 
     def _takes(self, value: Lazy, role: Role, in_logits: bool) -> bool:
-        """Masks, biases and positions come along, so that the gradient computes them again and none is saved."""
+        """Whether a call becomes a step. Masks and biases do, so that the gradient recomputes them and saves none."""
         if not self._budget:
             return False
         if value.spec.shape[-2:] != self._matrix:
@@ -117,9 +119,9 @@ class Chain:
         return len(self.steps) - 1
 
     def hides_scores(self) -> bool:
-        """Whether it has scores that no leaf is computed from.
+        """Whether the chain has scores, and no leaf is computed from them.
 
-        Such a leaf, like a top-k threshold, needs them stored, and may be compared with them bit for bit.
+        Such a leaf, like a top-k threshold, needs the scores stored, and may be compared with them bit for bit.
         """
         if self.scores is None or self.scores not in self.values:
             return False
@@ -134,7 +136,7 @@ class Chain:
 
 
 def collect(product: Lazy, node: GradNode | None, weights: int) -> Chain:
-    """A bias that all heads share may be a product too, so prefer as the scores one that is not broadcast."""
+    """The chain behind operand `weights`. A shared bias may be a product too, so the scores are one of full size."""
     chain = Chain(product, node, weights)
     shape = product.inputs[weights].spec.shape
     if chain.scores is not None and chain.scores.spec.shape.numel() < shape.numel():
@@ -150,11 +152,11 @@ def _operands(value: Lazy, node: GradNode | None) -> list[tuple[Lazy, Edge]]:
 
 def _subtracts_peak(value: Lazy, node: GradNode | None) -> bool:
     """Whether it is `x - x.amax(-1, keepdim=True).detach()`, or that with `max`."""
-    if value.action.name != "sub" or value.numbers or (node is not None and node.edges[1] is not None):
+    if value.numbers or not _is_just(value.action, Op.SUB) or (node is not None and node.edges[1] is not None):
         return False
     x, peak = value.inputs
     call = peak.inputs[0] if peak.action == 0 else peak
-    is_maximum = call.is_call and call.action.name in ("amax", "max")
+    is_maximum = call.is_call and _is_just(call.action, Op.REDUCE, Op.MAX, (len(x.spec.shape) - 1,))
     return is_maximum and call.inputs == (x,) and peak.spec.shape == (*x.spec.shape[:-1], 1)
 
 
@@ -163,12 +165,12 @@ def _zeros_like(value: Lazy) -> Lazy:
 
 
 def is_intact(node: GradNode) -> bool:
-    """Whether what it saved has been neither freed nor written to."""
+    """Whether the values that the node saved have been neither freed nor written to."""
     return node.saved is not None and all(storage.version == version for _, storage, version in node.saved.values())
 
 
 def _describes(node: GradNode, value: Lazy) -> bool:
-    """Whether the node gives the gradient of the call. A write under `no_grad`, for one, parts the two."""
+    """Whether the node is the history of this very call. After a write under `no_grad`, for one, it is not."""
     if node.traced_op is not value.action or node.numbers != value.numbers or not is_intact(node):
         return False
     given = (*value.inputs, value)

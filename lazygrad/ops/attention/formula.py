@@ -1,4 +1,4 @@
-"""Stitches the traced bodies of a chain of calls into one signature around the attention primitive."""
+"""Joins the graphs of a chain of calls into one traced operation around the attention primitive."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from lazygrad.engine.record.spec import Spec
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.traced_op import Role, TracedOp
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.graph import Graph, rewrite
 from lazygrad.graph.ops import ELEMENTWISE, Op
 from lazygrad.graph.value import Value, placeholder
-from lazygrad.ops.attention.chain import Role, Step, role_of
+from lazygrad.ops.attention.chain import Step, role_of
 from lazygrad.ops.products.contraction import Term
 
 
-class Stitched(NamedTuple):
+class FusedAttention(NamedTuple):
     attention: TracedOp  # of the chain's leaves, and the numbers of all its steps
     arrange: TracedOp | None  # puts the output's axes in the order that an einsum asked for
 
@@ -36,8 +36,8 @@ def _require(condition: object) -> None:
         raise _NotAttention
 
 
-def build_attention(steps: Sequence[Step], leaves: Sequence[Spec]) -> Stitched | None:
-    """None if the calls are not attention after all, or the primitive would not help."""
+def build_attention(steps: Sequence[Step], leaves: Sequence[Spec]) -> FusedAttention | None:
+    """The steps as one operation, or None if they are not attention or the primitive would not help."""
     tensors = [placeholder(spec.shape, spec.dtype) for spec in leaves]
     numbers: list[Value] = []
     results: list[Value] = []
@@ -49,16 +49,16 @@ def build_attention(steps: Sequence[Step], leaves: Sequence[Spec]) -> Stitched |
         operands = [results[at] if at >= 0 else tensors[~at] for at in step.operands]
         return dict(zip(graph.inputs, operands + own, strict=True))
 
-    stitcher, last = _Stitcher(), steps[-1].traced_op
+    inliner, last = _Inliner(), steps[-1].traced_op
     try:
         for step in steps[:-1]:
-            results.append(stitcher.inline(step.traced_op, bound(step)))
-        outputs, order = stitcher.finish(last, bound(steps[-1]))
+            results.append(inliner.inline(step.traced_op, bound(step)))
+        outputs, order = inliner.finish(last, bound(steps[-1]))
     except _NotAttention:
         return None
     changing = [flag for step in steps for flag in step.traced_op.changing]
     attention = TracedOp("attention", Graph((*tensors, *numbers), outputs), last.device, changing, False)
-    return Stitched(attention, None if order == sorted(order) else _permutation(outputs[0], order, last.device))
+    return FusedAttention(attention, None if order == sorted(order) else _permutation(outputs[0], order, last.device))
 
 
 def _permutation(like: Value, order: Sequence[int], device: str) -> TracedOp:
@@ -66,8 +66,8 @@ def _permutation(like: Value, order: Sequence[int], device: str) -> TracedOp:
     return TracedOp("permute", Graph((x,), (build.permute(x, order),)), device, (), True)
 
 
-class _Stitcher:
-    """Copies bodies one after another, and keeps track of what comes from the scores and from the softmax."""
+class _Inliner:
+    """Copies the steps' graphs in order, and tracks which nodes come from the scores and which from the softmax."""
 
     def __init__(self) -> None:
         self.scored: set[Value] = set()
@@ -95,7 +95,10 @@ class _Stitcher:
         return node
 
     def _reweighted(self, node: Value) -> _Weights:
-        """A `where` is no factor: it would hide the NaN of a fully masked row, which a factor of 0 keeps."""
+        """Fold a view, cast, product or quotient of the weights into their logits and factor.
+
+        A `where` cannot be folded: it hides the NaN of a fully masked row, which a factor of 0 keeps.
+        """
         source, *others = sorted(node.inputs, key=lambda x: x not in self.weights)
         logits, factor = self.weights[source]
         if heavy.keeps_matrices(node):
@@ -109,7 +112,7 @@ class _Stitcher:
         return _Weights(logits, scale if factor is None else factor * scale)
 
     def finish(self, product: TracedOp, operands: dict[Value, Value]) -> tuple[tuple[Value, ...], list[int]]:
-        """The results of the primitive, and the order in which the product has the axes of the first."""
+        """The primitive's results, and the permutation that gives the first of them the product's order of axes."""
         (node,) = product.body.outputs
         node = node.inputs[0] if node.op is Op.CAST else node
         _require(node.op is Op.CONTRACT)
@@ -168,5 +171,5 @@ def _unrounded(node: Value) -> Value:
 
 
 def _wide(x: Value) -> Value:
-    """Widened before it is broadcast, so that its gradient is summed before it is rounded."""
+    """`x` in float32. It is widened before any broadcast, so that its gradient is summed before it is rounded."""
     return x.inputs[0].wide().broadcast_to(x.shape) if x.op is Op.BROADCAST and x.dtype.is_half else x.wide()

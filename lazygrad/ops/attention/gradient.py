@@ -1,4 +1,4 @@
-"""The history of recovered attention. It bypasses the nodes of the plain calls, unless the program watches one."""
+"""The history of recovered attention. It skips the plain calls' nodes, unless the program could tell."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _Bypassed:
-    """What outlives a plain call's node. To keep the node would keep the scores that it saved, and compute them."""
+    """A weak record of a skipped node. Holding the node would hold the scores that it saved, and so compute them."""
 
     def __init__(self, node: GradNode) -> None:
         self.node, self.serial = ref(node), node.serial
@@ -57,7 +57,7 @@ def _plain_call(step: Step, value: Lazy, node: GradNode | None) -> _PlainCall:
 
 
 class AttentionGrad(Node):
-    """A switch that sends its gradient to the attention call, or to the plain product.
+    """The node of recovered attention. It passes its gradient to the attention call, or to the plain product.
 
     Gradients add up, so those that reach the scores or the weights from elsewhere can take the plain nodes anyway.
     """
@@ -91,8 +91,8 @@ class AttentionGrad(Node):
     def choose_route(self, targets: Container[Any]) -> None:
         """Go back to the plain calls if the program could tell the difference.
 
-        It could by a hook or a gradient that it asks for, now or in a later pass through a graph that this one
-        creates, and by the error that a write to a saved tensor must raise.
+        It could if a skipped call has a hook or is a target, if this pass creates a graph for a later one, or if a
+        saved tensor was written to, which must raise.
         """
         for call in self.plain:
             is_stale = any(storage.version != version for _, storage, version in call.saved.values())
@@ -100,7 +100,7 @@ class AttentionGrad(Node):
                 return self._record_plain_calls()
 
     def _record_plain_calls(self) -> None:
-        again = Recomputation()  # inside a checkpoint, it has recipes
+        again = Recomputation()  # inside a checkpoint, the saved values have to be recomputed
         self.replace_saved([(again.value(x), storage, version) for x, storage, version in self.saved_values()])
         leaves = [wrap(value, edge) for value, edge in self.leaves]  # type: ignore[arg-type]
         results: list[Any] = []

@@ -1,4 +1,4 @@
-"""The product that looks back for a softmax, and records attention in its own place."""
+"""Matrix products, which look back for a softmax and then record one attention call instead."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from lazygrad.core.base import mode, wrap
 from lazygrad.core.composite import Composite
 from lazygrad.core.gradients.history import apply
 from lazygrad.engine.record.spec import Spec
-from lazygrad.engine.record.traced_op import TracedOp, derived
+from lazygrad.engine.record.traced_op import Role, TracedOp, derived
 from lazygrad.ops.attention.chain import Step, collect, follows_softmax
-from lazygrad.ops.attention.formula import Stitched, build_attention
+from lazygrad.ops.attention.formula import FusedAttention, build_attention
 from lazygrad.ops.attention.gradient import AttentionGrad
 
 if TYPE_CHECKING:
@@ -21,9 +21,11 @@ if TYPE_CHECKING:
 class Product(Composite):
     """A composite that may be the last step of attention."""
 
+    role = Role.PRODUCT
+
     def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Tensor:
         (result,) = apply(traced_op, tensors, numbers)
-        if mode.levels:  # attention would bypass the derivatives and batches that they keep for the plain calls
+        if mode.levels:  # attention would bypass the tangents and batches that transforms keep for the plain calls
             return result
         for position, operand in enumerate(result._storage.value.inputs):
             if operand.buffer is None and follows_softmax(operand) and _recover(result, position):
@@ -39,15 +41,15 @@ def _recover(result: Any, weights: int) -> bool:
     if not chain.hides_scores():
         return False
     specs = tuple([value.spec for value, _ in chain.leaves])
-    stitched = _stitched(chain.steps[-1].traced_op, tuple(chain.steps), specs)
-    if stitched is None:
+    fused = _fused(chain.steps[-1].traced_op, tuple(chain.steps), specs)
+    if fused is None:
         return False
     # These tensors are private, so no write to an operand or to the result is an error that PyTorch would not raise.
     leaves = [wrap(value, edge) for value, edge in chain.leaves]  # type: ignore[arg-type]
     numbers = tuple([number for value in chain.values for number in value.numbers])
-    output: Any = apply(stitched.attention, leaves, numbers)[0]
-    if stitched.arrange is not None:
-        (output,) = apply(stitched.arrange, [output], ())
+    output: Any = apply(fused.attention, leaves, numbers)[0]
+    if fused.arrange is not None:
+        (output,) = apply(fused.arrange, [output], ())
     if result._result_of is not None:
         result._result_of = (AttentionGrad(output._result_of, chain), 0)
     result._storage.value = output._value()
@@ -55,5 +57,5 @@ def _recover(result: Any, weights: int) -> bool:
 
 
 @derived
-def _stitched(product: TracedOp, steps: tuple[Step, ...], leaves: tuple[Spec, ...]) -> Stitched | None:
+def _fused(product: TracedOp, steps: tuple[Step, ...], leaves: tuple[Spec, ...]) -> FusedAttention | None:
     return build_attention(steps, leaves)

@@ -102,9 +102,7 @@ def scaled_dot_product_attention(
         draw = next_key(None, query._spec.device, dropout_p == 1 or 0 in query.shape or 0 in key.shape), dropout_p
     operands = autocast.narrowed(query, key, value, attn_mask)
     output = _attention(*operands, scale, *draw, causal=is_causal, grouped=enable_gqa)[0]
-    saved, output._storage = (
-        output._storage,
-        Storage(output._storage.value),
-    )  # a write then leaves the gradient's copy alone
+    # The gradient saves the output. With a storage of its own, the program may still write to it.
+    saved, output._storage = output._storage, Storage(output._storage.value)
     output._storage.strides = saved.strides
     return output

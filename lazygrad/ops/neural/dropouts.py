@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from lazygrad.core.aliasing import writes
 from lazygrad.core.composite import composite
+from lazygrad.engine.record.traced_op import Role
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.hashes import QUICK
 from lazygrad.graph.ops import Op
@@ -33,6 +34,9 @@ def check_probability(p: float, error: type[Exception] = ValueError) -> None:
 def _dropout(x: Value, key: Value, p: Value, *, shared: int) -> Value:
     """One draw serves all of the last `shared` axes."""
     return dropped(floating(x), x.shape[: x.ndim - shared] + (1,) * shared, key, p).to(x.dtype)
+
+
+_dropout.role = Role.DROPOUT
 
 
 def _drawn(x: Tensor, p: float, shared: int) -> Tensor:

@@ -8,6 +8,7 @@ from lazygrad.core.autocast import narrowed, promoted
 from lazygrad.core.base import TensorBase
 from lazygrad.core.composite import Composite, allowing_writes_to_batches
 from lazygrad.core.overriding.entries import foreign_operand
+from lazygrad.engine.record.traced_op import Role
 from lazygrad.graph.value import Value, constant, where
 from lazygrad.ops.attention.matcher import Product
 from lazygrad.ops.keywords import common_keywords
@@ -109,6 +110,7 @@ def _accumulating(name: str, ranks: tuple[int, int]) -> Composite:
 
 _addmv, _addmm = _accumulating("addmv", (2, 1)), _accumulating("addmm", (2, 2))
 _baddbmm = _accumulating("baddbmm", (3, 3))
+_addmm.role = _baddbmm.role = Role.PRODUCT
 
 
 def _accumulated(operation: Composite, operands: tuple[Tensor, ...], beta: float, alpha: float) -> Tensor:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from lazygrad.core.arguments import Dims, axes, hashable
 from lazygrad.core.composite import Composite
+from lazygrad.engine.record.traced_op import Role
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
@@ -67,6 +68,7 @@ def logsumexp_formula(x: Value, *, dim: Dims, keepdim: bool = False) -> Value:
 
 
 _softmax = Composite(softmax_formula, "softmax")
+_softmax.role = Role.SOFTMAX
 _log_softmax = Composite(log_softmax_formula, "log_softmax")
 _logsumexp = Composite(logsumexp_formula, "logsumexp")
 
