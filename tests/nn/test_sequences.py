@@ -150,6 +150,21 @@ def test_other_ways_to_the_hidden_weights_gradient(name, way):
     compare(program)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("written", ["weight_hh_l0", "weight_hr_l0", "bias_hh_l0", "h", "c"])
+def test_a_write_before_backward_raises_if_the_steps_saved_that_tensor(written, frozen):
+    def program(T, device):
+        layer, x = seeded(T, T.nn.LSTM(3, 4, proj_size=2)), noise(T, device, 3, 2, 3)
+        layer.weight_hh_l0.requires_grad_(not frozen)
+        state = {"h": noise(T, device, 1, 2, 2), "c": noise(T, device, 1, 2, 4)}
+        loss = layer(x, tuple(state.values()))[0].square().sum()
+        with T.no_grad():
+            (dict(layer.named_parameters()) | state)[written].mul_(2)
+        return raised(loss.backward) or layer.weight_ih_l0.grad
+
+    compare(program)
+
+
 def test_packed_sequences():
     def program(T, device):
         rnn, layer = T.nn.utils.rnn, seeded(T, T.nn.LSTM(4, 3, bidirectional=True, batch_first=True, proj_size=2))

@@ -10,7 +10,7 @@ from lazygrad.core.overriding.entries import one_operation
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.rnn_cells import Recurrent, plain_mode
 from lazygrad.nn.modules.rnn_loop import looped, suits_loop
-from lazygrad.nn.modules.rnn_steps import Kind, Layer, linear, precision, unrolled
+from lazygrad.nn.modules.rnn_steps import StepConfig, StepOperands, linear, precision, unrolled
 from lazygrad.nn.modules.utils import new_parameter
 from lazygrad.nn.utils.rnn import PackedSequence, filled_places, packed_like, pad_packed_sequence
 from lazygrad.ops import shapes
@@ -93,12 +93,12 @@ class RNNBase(Recurrent):
         """One direction of one layer."""
         w_ih, b_ih, w_hh, b_hh = (getattr(self, x + suffix) for x in ("weight_ih", "bias_ih", "weight_hh", "bias_hh"))
         w_hh, b_hh, w_hr = narrowed(w_hh, b_hh, getattr(self, f"weight_hr{suffix}") if self.proj_size else None)
-        kind = Kind(self.mode, suffix.endswith("reverse"), precision())
-        layer = Layer(linear(x, w_ih, b_ih, kind.tf32), w_hh, b_hh, w_hr, filled)
+        config = StepConfig(self.mode, suffix.endswith("reverse"), precision())
+        layer = StepOperands(linear(x, w_ih, b_ih, config.tf32), w_hh, b_hh, w_hr, filled)
         if suits_loop(layer, state):
-            return looped(layer, state, kind)
-        states = unrolled(layer, state, kind)
-        return shapes.stack([parts[0] for parts in states]), states[0 if kind.reverse else -1]
+            return looped(layer, state, config)
+        states = unrolled(layer, state, config)
+        return shapes.stack([parts[0] for parts in states]), states[0 if config.reverse else -1]
 
 
 class RNN(RNNBase):

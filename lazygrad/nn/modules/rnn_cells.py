@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.core.autocast import narrowed
 from lazygrad.core.composite import Composite, composite
@@ -23,49 +23,49 @@ __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 def _gates(x: Value, count: int) -> list[Value]:
     axis, width = x.ndim - 1, x.shape[-1] // count
 
-    def gate(start: int) -> Value:
-        def gradient(g: Value, _: Value, x: Value) -> list[Value]:
-            """Stored, so that one kernel computes those of all gates, and they share their activations."""
-            return [build.update_axis(build.zeros_like(x), build.stored_anyhow(g), x.ndim - 1, start)]
-
-        return build.with_gradient(build.narrow(x, axis, start, width), gradient, x, tangent="linear")
-
-    return [gate(i * width) for i in range(count)]
+    return [build.narrow(x, axis, i * width, width) for i in range(count)]
 
 
-# A step takes the projections of the input and of the hidden state, and then the state. It returns the new state.
+# A step takes the gates from the input (x W_ih + b_ih), those from the hidden state (h W_hh + b_hh), and the state.
+# It returns the new state.
 @composite
-def _rnn_tanh(given: Value, recalled: Value, h: Value) -> tuple[Value]:
-    return (m.tanh(given.wide() + recalled.wide()).to(given.dtype),)
+def _rnn_tanh(input_gates: Value, hidden_gates: Value, h: Value) -> tuple[Value]:
+    return (m.tanh(input_gates.wide() + hidden_gates.wide()).to(input_gates.dtype),)
 
 
 @composite
-def _rnn_relu(given: Value, recalled: Value, h: Value) -> tuple[Value]:
-    total = given + recalled
+def _rnn_relu(input_gates: Value, hidden_gates: Value, h: Value) -> tuple[Value]:
+    total = input_gates + hidden_gates
     return (where(total <= 0, 0, total),)
 
 
 @composite
-def _lstm(given: Value, recalled: Value, h: Value, c: Value) -> tuple[Value, Value]:
-    admit, keep, candidate, emit = _gates(given.wide() + recalled.wide(), 4)
+def _lstm(input_gates: Value, hidden_gates: Value, h: Value, c: Value) -> tuple[Value, Value]:
+    admit, keep, candidate, emit = _gates(input_gates.wide() + hidden_gates.wide(), 4)
     cell = logistic(keep) * c.wide() + logistic(admit) * m.tanh(candidate)
-    dtype = result_type(given, c)
+    dtype = result_type(input_gates, c)
     return (logistic(emit) * m.tanh(cell)).to(dtype), cell.to(dtype)
 
 
 @composite
-def _gru(given: Value, recalled: Value, h: Value) -> tuple[Value]:
-    (reset, keep, new), (old_reset, old_keep, old) = _gates(given.wide(), 3), _gates(recalled.wide(), 3)
+def _gru(input_gates: Value, hidden_gates: Value, h: Value) -> tuple[Value]:
+    reset, keep, new = _gates(input_gates.wide(), 3)
+    old_reset, old_keep, old = _gates(hidden_gates.wide(), 3)
     candidate = m.tanh(new + logistic(reset + old_reset) * old)
-    return ((candidate + logistic(keep + old_keep) * (h.wide() - candidate)).to(result_type(given, h)),)
+    return ((candidate + logistic(keep + old_keep) * (h.wide() - candidate)).to(result_type(input_gates, h)),)
 
 
-# For each mode: its step, its number of gates, and the number of tensors in its state.
-MODES: dict[str, tuple[Composite, int, int]] = {
-    "RNN_TANH": (_rnn_tanh, 1, 1),
-    "RNN_RELU": (_rnn_relu, 1, 1),
-    "LSTM": (_lstm, 4, 2),
-    "GRU": (_gru, 3, 1),
+class _Cell(NamedTuple):
+    step: Composite
+    gates: int
+    state_parts: int
+
+
+CELLS = {
+    "RNN_TANH": _Cell(_rnn_tanh, gates=1, state_parts=1),
+    "RNN_RELU": _Cell(_rnn_relu, gates=1, state_parts=1),
+    "LSTM": _Cell(_lstm, gates=4, state_parts=2),
+    "GRU": _Cell(_gru, gates=3, state_parts=1),
 }
 
 
@@ -76,14 +76,14 @@ def plain_mode(nonlinearity: str) -> str:
 
 
 class Recurrent(Module):
-    """What cells share with the layers that run over whole sequences."""
+    """The base class of the cells and of the layers that run over whole sequences."""
 
     def __init__(self, mode: str, input_size: int, hidden_size: int, bias: bool) -> None:
         super().__init__()
         self.mode, self.input_size, self.hidden_size, self.bias = mode, input_size, hidden_size, bias
 
     def _add_weights(self, suffix: str, inputs: int, outputs: int, device: Any, dtype: Any) -> None:
-        rows = MODES[self.mode][1] * self.hidden_size
+        rows = CELLS[self.mode].gates * self.hidden_size
         self.register_parameter(f"weight_ih{suffix}", new_parameter((rows, inputs), device, dtype))
         self.register_parameter(f"weight_hh{suffix}", new_parameter((rows, outputs), device, dtype))
         for name in (f"bias_ih{suffix}", f"bias_hh{suffix}"):
@@ -100,7 +100,7 @@ class Recurrent(Module):
 
     def _state(self, hx: Any, input: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
         """The state as a list. `shapes` are those of h and of c, which only an LSTM has."""
-        shapes = shapes[: MODES[self.mode][2]]
+        shapes = shapes[: CELLS[self.mode].state_parts]
         if hx is None:
             return list(narrowed(*(input.new_zeros(shape) for shape in shapes), on="gpu"))
         state = [hx] if isinstance(hx, Tensor) else list(hx)
@@ -121,11 +121,9 @@ class RNNCellBase(Recurrent):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         self._check_input(input, (1, 2))
         state = self._state(hx, input, [(*input.shape[:-1], self.hidden_size)] * 2)
-        given, recalled = (
-            F.linear(input, self.weight_ih, self.bias_ih),
-            F.linear(state[0], self.weight_hh, self.bias_hh),
-        )
-        new = MODES[self.mode][0](given, recalled, *state)
+        input_gates = F.linear(input, self.weight_ih, self.bias_ih)
+        hidden_gates = F.linear(state[0], self.weight_hh, self.bias_hh)
+        new = CELLS[self.mode].step(input_gates, hidden_gates, *state)
         return new if len(new) > 1 else new[0]
 
 

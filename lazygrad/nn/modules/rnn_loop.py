@@ -1,20 +1,21 @@
 """The time steps of a recurrent layer as a loop that the engine repeats, forward and backward.
 
-One plan serves every length, and a step costs the host one launch. Each part of the state is a *trail* with one more
-slot than there are steps. The step at time `t` reads slot `t` and writes slot `t + 1`, or in reverse the other way
-round. The time is a counter on the device, so that every turn has the same arguments.
+One plan serves every length, and a step costs the host one launch. Each part of the state (h, and an LSTM's c) is kept
+for all times, in a *series* with one more slot than there are steps. The step at time `t` reads slot `t` and writes
+slot `t + 1`, or in reverse the other way round. The time is a counter on the device, so that every step has the same
+arguments.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from lazygrad.autodiff.reverse import gradients
 from lazygrad.core.autocast import without_autocast
-from lazygrad.core.base import mode, wrap
+from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.gradients.backward import differentiate
 from lazygrad.core.gradients.history import Node
@@ -27,89 +28,154 @@ from lazygrad.engine.repeat import can_repeat, repeat
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
-from lazygrad.nn.modules.rnn_steps import Kind, Layer, advance, unrolled
+from lazygrad.nn.modules.rnn_steps import StepConfig, StepOperands, advance, unrolled
 from lazygrad.ops import shapes
 from lazygrad.ops.neural import dense
 from lazygrad.tensors.tensor import Tensor
 
 
-class _Turn(Composite):
-    """The body of a loop. Its first operand is the time, and it turns once for each place of its last operand."""
+class _ForwardCarry(NamedTuple):
+    """What each forward step overwrites. The fields are `Value`s inside the step, and tensors outside."""
+
+    t: Any
+    hidden_gates: Any  # at each time, for the gradient. None if no gradient is wanted.
+    h_series: Any
+    c_series: Any  # None except in an LSTM
+
+
+class _BackwardCarry(NamedTuple):
+    """What each backward step overwrites: the time, and gradients."""
+
+    t: Any
+    input_gates_grad: Any
+    hidden_gates_grad: Any  # None where it equals the field above. Only a GRU uses more than the two gates' sum.
+    projection_grad: Any  # summed over the steps so far
+    h_grad: Any  # of the state after the step at `t`, from the steps that follow it
+    c_grad: Any
+
+
+Carry = TypeVar("Carry", _ForwardCarry, _BackwardCarry)
+
+
+def _present(*items: Any) -> list[Any]:
+    return [x for x in items if x is not None]
+
+
+class _LoopBody(Composite):
+    """A formula that runs once for each time of its last operand. Its results replace its first operands."""
+
+    def run(self, carry: Carry, *fixed: Tensor | None, config: StepConfig) -> Carry:
+        """The carry after the last step."""
+        results = iter(self(*carry, *fixed, config=config))
+        return carry._make(None if x is None else next(results) for x in carry)
 
     def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> list[Tensor]:
         site = recorder.thread.tape.site or here(3)
         return list(map(wrap, repeat(traced_op, [x._value() for x in tensors], len(tensors[-1]), site)))
 
 
-def _at(sequence: Value, t: Value | int) -> Value:
-    return build.reshape(build.narrow(sequence, 0, t, 1), sequence.shape[1:])
+def _at(sequence: Any, t: Value | int) -> Any:
+    return None if sequence is None else build.reshape(build.narrow(sequence, 0, t, 1), sequence.shape[1:])
 
 
-def _put(sequence: Value, t: Value | int, x: Value) -> Value:
-    return build.update_axis(sequence, build.unsqueeze(x, 0), 0, t)
+def _put(sequence: Any, t: Value | int, x: Value) -> Any:
+    return None if sequence is None else build.update_axis(sequence, build.unsqueeze(x, 0), 0, t)
 
 
 def _next(t: Value, counts_down: bool) -> Value:
-    """Unlike `t + 1`, which names a slot, it is computed last, and so overwrites the counter."""
+    """The next time, spelled so that it is not merged with the slot `t + 1`.
+
+    It can then be computed last, and overwrite the counter in place.
+    """
     return t - (1 if counts_down else -1)
 
 
-def _forward_turn(t: Value, recalls: Value | None, *operands: Any, kind: Kind) -> tuple[Value, ...]:
-    """`recalls` keeps each projection of the hidden state for the gradient."""
-    *trails, weight, bias, projection, filled, given = operands
-    before, after = (t + 1, t) if kind.reverse else (t, t + 1)
-    state = [_at(x, before) for x in trails]
-    recalled = dense.affine(state[0], weight, bias, kind.tf32)
-    new = advance(_at(given, t), recalled, projection, None if filled is None else _at(filled, t), *state, kind=kind)
-    kept = [] if recalls is None else [_put(recalls, t, recalled)]
-    kept += [_put(x, after, y) for x, y in zip(trails, new, strict=True)]
-    return _next(t, kind.reverse), *kept
+def _forward_step(
+    t: Value,
+    kept_gates: Value | None,
+    h_series: Value,
+    c_series: Value | None,
+    weight: Value,
+    bias: Value | None,
+    projection: Value | None,
+    filled: Value | None,
+    input_gates: Value,
+    *,
+    config: StepConfig,
+) -> list[Value]:
+    """From a `_ForwardCarry` and the layer's operands to the next carry."""
+    before, after = (t + 1, t) if config.reverse else (t, t + 1)
+    state = _present(_at(h_series, before), _at(c_series, before))
+    hidden_gates = dense.affine(state[0], weight, bias, config.tf32)
+    new = advance(_at(input_gates, t), hidden_gates, projection, _at(filled, t), *state, config=config)
+    kept = _put(kept_gates, t, hidden_gates), _put(h_series, after, new[0]), _put(c_series, after, new[-1])
+    return _present(_next(t, config.reverse), *kept)
 
 
-def _backward_turn(
-    t: Value, of_given: Value, of_recalls: Value | None, of_projection: Value | None, *operands: Any, kind: Kind
-) -> tuple[Value, ...]:
-    """The gradients of the state after the step come next, then those of the trails, and then the trails."""
-    *parts, transposed, projection, filled, recalls, given = operands
-    count = len(parts) // 3
-    of_state, of_trails, trails = parts[:count], parts[count:-count], parts[-count:]
-    before, after = (t + 1, t) if kind.reverse else (t, t + 1)
-    now, recalled, state = _at(given, t), _at(recalls, t), [_at(x, before) for x in trails]
-    new = advance(now, recalled, projection, None if filled is None else _at(filled, t), *state, kind=kind)
-    seeds = [g if more is None else g + _at(more, after) for g, more in zip(of_state, of_trails, strict=True)]
-    wanted = [now, recalled, *state, *([] if projection is None else [projection])]
-    to_given, to_recalled, to_h, *others = gradients(list(zip(new, seeds, strict=True)), wanted, wanted)
-    to_recalled = to_given if of_recalls is None else to_recalled
-    results = [_put(of_given, t, to_given)]
-    results += [] if of_recalls is None else [_put(of_recalls, t, to_recalled)]
-    results += [] if of_projection is None else [of_projection + others.pop()]
-    to_h = dense.affine(to_recalled, transposed, to_h, kind.tf32)
-    return _next(t, not kind.reverse), *results, to_h, *others
+def _backward_step(
+    t: Value,
+    input_gates_grad: Value,
+    hidden_gates_grad: Value | None,
+    projection_grad: Value | None,
+    h_grad: Value,
+    c_grad: Value | None,
+    h_series_grad: Value | None,
+    c_series_grad: Value | None,
+    h_series: Value,
+    c_series: Value | None,
+    transposed_weight: Value,
+    projection: Value | None,
+    filled: Value | None,
+    hidden_gates: Value,
+    input_gates: Value,
+    *,
+    config: StepConfig,
+) -> list[Value]:
+    """From a `_BackwardCarry` and what the forward loop kept to the next carry. It computes the step again."""
+    before, after = (t + 1, t) if config.reverse else (t, t + 1)
+    gates, state = (_at(input_gates, t), _at(hidden_gates, t)), _present(_at(h_series, before), _at(c_series, before))
+    new = advance(*gates, projection, _at(filled, t), *state, config=config)
+    sources = zip(_present(h_grad, c_grad), (h_series_grad, c_series_grad), strict=False)
+    seeds = [g if direct is None else g + _at(direct, after) for g, direct in sources]
+    wanted = _present(*gates, *state, projection)
+    found = iter(gradients(list(zip(new, seeds, strict=True)), wanted, wanted))
+    to_input, to_hidden, to_h = next(found), next(found), next(found)
+    to_hidden = to_input if hidden_gates_grad is None else to_hidden
+    return _present(
+        *_BackwardCarry(
+            t=_next(t, not config.reverse),
+            input_gates_grad=_put(input_gates_grad, t, to_input),
+            hidden_gates_grad=_put(hidden_gates_grad, t, to_hidden),
+            h_grad=dense.affine(to_hidden, transposed_weight, to_h, config.tf32),
+            c_grad=None if c_grad is None else next(found),
+            projection_grad=None if projection_grad is None else projection_grad + next(found),
+        )
+    )
 
 
-_forward, _backward = _Turn(_forward_turn, "rnn"), _Turn(_backward_turn, "rnn_grad")
+_forward, _backward = _LoopBody(_forward_step, "rnn"), _LoopBody(_backward_step, "rnn_grad")
 
 
 @composite
-def _begun(trail: Value, state: Value, slot: Value) -> Value:
-    return _put(trail, slot, state)
+def _begun(series: Value, state: Value, slot: Value) -> Value:
+    return _put(series, slot, state)
 
 
 @composite
-def _outputs(trail: Value, *, reverse: bool) -> Value:
-    return build.narrow(trail, 0, int(not reverse), trail.shape[0] - 1)
+def _outputs(series: Value, *, reverse: bool) -> Value:
+    return build.narrow(series, 0, int(not reverse), series.shape[0] - 1)
 
 
 @composite
-def _final(trail: Value, slot: Value) -> Value:
-    return _at(trail, slot)
+def _final(series: Value, slot: Value) -> Value:
+    return _at(series, slot)
 
 
 @composite
-def _hidden_weights_grad(g: Value, trail: Value, *, kind: Kind) -> tuple[Value, Value]:
-    """For the weight and the bias, over all steps at once."""
-    states, rows = build.narrow(trail, 0, int(kind.reverse), g.shape[0]), range(g.ndim - 1)
-    weight = heavy.contract(g, [*rows, "out"], states, [*rows, "in"], ["out", "in"], kind.tf32)
+def _hidden_weights_grad(g: Value, h_series: Value, *, config: StepConfig) -> tuple[Value, Value]:
+    """The gradients of `weight_hh` and `bias_hh` from that of the hidden gates, over all steps at once."""
+    states, rows = build.narrow(h_series, 0, int(config.reverse), g.shape[0]), range(g.ndim - 1)
+    weight = heavy.contract(g, [*rows, "out"], states, [*rows, "in"], ["out", "in"], config.tf32)
     return weight.to(g.dtype), build.reduce(g.wide(), Op.ADD, rows).to(g.dtype)
 
 
@@ -122,92 +188,130 @@ def _wrapped(value: Lazy | None) -> Any:
     return None if value is None else wrap(value)
 
 
+def _zeros(shape: Sequence[int], like: Tensor) -> Tensor:
+    return wrap(recorder.zeros(Spec.of(shape, like.dtype, like._spec.device)))
+
+
 def _counter(start: int, like: Tensor) -> Tensor:
     return wrap(recorder.upload(np.array(start), dtypes.int64, like._spec.device))
 
 
-def _is_plain(device: str) -> bool:
+def _may_loop(device: str) -> bool:
     return can_repeat(device) and not mode.levels and mode.observer is None
 
 
-def suits_loop(layer: Layer, state: Sequence[Tensor]) -> bool:
-    """A single step fuses with its neighbours. Unrolled steps also name an operand of the wrong type."""
-    given = layer.given._spec
-    kinds = {(x.dtype, x._spec.device) for x in (*layer[:4], *state) if x is not None}
-    return given.shape[0] > 1 and given.nbytes > 0 and len(kinds) == 1 and _is_plain(given.device)
+def _h_and_c(parts: Sequence[Any]) -> tuple[Any, Any]:
+    return parts[0], parts[1] if len(parts) > 1 else None
 
 
-def looped(layer: Layer, state: Sequence[Tensor], kind: Kind) -> tuple[Tensor, Sequence[Tensor]]:
+def suits_loop(layer: StepOperands, state: Sequence[Tensor]) -> bool:
+    """Whether the steps run as a loop. Otherwise they are unrolled.
+
+    A single step is unrolled so that it fuses with its neighbours, and mixed dtypes or devices so that the call that
+    meets them raises.
+    """
+    gates = layer.input_gates._spec
+    tensors = _present(layer.input_gates, layer.weight, layer.bias, layer.projection, *state)
+    is_uniform = len({(x.dtype, x._spec.device) for x in tensors}) == 1
+    return gates.shape[0] > 1 and gates.nbytes > 0 and is_uniform and _may_loop(gates.device)
+
+
+def looped(layer: StepOperands, state: Sequence[Tensor], config: StepConfig) -> tuple[Tensor, Sequence[Tensor]]:
     """The output at each time, and the last state."""
-    operands, length = [*layer, *state], len(layer.given)
+    operands, like, length = [*layer, *state], layer.input_gates, len(layer.input_gates)
     edges = [None if x is None or not mode.grad else x._edge() for x in operands]
     has_history = any(edge is not None for edge in edges)
     values = [None if x is None else x._value() for x in operands]
-    given, *fixed = map(_wrapped, values[: len(layer)])
-    trails = [
-        _begun(_unwritten((length + 1, *x.spec.shape), layer.given), wrap(x), length * kind.reverse)
-        for x in filter(None, values[len(layer) :])
+    input_gates, *fixed = map(_wrapped, values[: len(layer)])
+    series = [
+        _begun(_unwritten((length + 1, *x.spec.shape), like), wrap(x), length * config.reverse)
+        for x in _present(*values[len(layer) :])
     ]
-    recalls = _unwritten(layer.given.shape, layer.given) if has_history else None
-    _, *trails = _forward(
-        _counter((length - 1) * kind.reverse, layer.given), recalls, *trails, *fixed, given, kind=kind
-    )
+    kept_gates = _unwritten(like.shape, like) if has_history else None
+    carry = _ForwardCarry(_counter((length - 1) * config.reverse, like), kept_gates, *_h_and_c(series))
+    carry = _forward.run(carry, *fixed, input_gates, config=config)
+    series = _present(carry.h_series, carry.c_series)
     if has_history:
-        node = _Loop(edges, values, [x._value() for x in trails], kind)
-        trails = [wrap(x._value(), (node, n)) for n, x in enumerate(trails[1:])]
-    return _outputs(trails[0], reverse=kind.reverse), [_final(x, length * (not kind.reverse)) for x in trails]
+        kept = _Kept(values, carry.hidden_gates._value(), [x._value() for x in series], _versions(layer, state))
+        node = _LoopGrad(edges, kept, config)
+        series = [wrap(x, (node, n)) for n, x in enumerate(kept.series)]
+    return _outputs(series[0], reverse=config.reverse), [_final(x, length * (not config.reverse)) for x in series]
 
 
-class _Loop(Node):
-    """The history of the trails. Its edges are those of the layer's operands and then of the first state."""
+def _versions(layer: StepOperands, state: Sequence[Tensor]) -> dict[Storage, int]:
+    """The version of each operand that PyTorch saves for the gradient, and that so must not change until then."""
+    saved, (h, c) = [layer.weight, layer.projection], _h_and_c(state)
+    if layer.filled is None:  # PyTorch may copy the first state of a packed batch, to sort it
+        gates_have_history = any(x._requires_grad for x in _present(layer.input_gates, layer.weight, layer.bias, h))
+        saved += [h if layer.weight._requires_grad else None, c if gates_have_history else None]
+    return {x._storage: x._storage.version for x in _present(*saved)}
 
-    def __init__(self, edges: Sequence[Any], operands: Sequence[Lazy | None], kept: Sequence[Lazy], kind: Kind) -> None:
-        """`kept` has the projections of the hidden state, and then the trails."""
-        super().__init__(edges, [x.spec for x in kept[1:]])
-        self.operands, self.kept, self.kind = operands, kept, kind
+
+class _Kept(NamedTuple):
+    """What the forward loop keeps for the gradient."""
+
+    operands: Sequence[Lazy | None]  # the `StepOperands`, and then the first state
+    hidden_gates: Lazy
+    series: Sequence[Lazy]
+    versions: dict[Storage, int]
+
+
+class _LoopGrad(Node):
+    """The autograd node of a loop. Its results are the series, and it has an edge for each of `_Kept.operands`."""
+
+    def __init__(self, edges: Sequence[Any], kept: _Kept, config: StepConfig) -> None:
+        super().__init__(edges, [x.spec for x in kept.series])
+        self.kept: _Kept | None = kept
+        self.config = config
 
     def name(self) -> str:
         return "rnn_grad"
 
     def release(self) -> None:
-        self.operands = self.kept = ()
+        self.kept = None
 
     @without_autocast()
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        if not self.kept:
+        if (kept := self.kept) is None:
             raise RuntimeError("Trying to backward through a recurrent layer a second time. Pass retain_graph=True.")
-        if mode.grad or not _is_plain(self.specs[0].device):
-            return self._pull_unrolled(gradients)
-        given, weight, bias, projection, filled = map(_wrapped, self.operands[: len(Layer._fields)])
-        (recalls, *trails), kind = map(wrap, self.kept), self.kind
-        carried = [
-            _unwritten(recalls.shape, recalls),
-            _unwritten(recalls.shape, recalls) if kind.mode == "GRU" else None,
-        ]
-        carried.append(None if projection is None else wrap(recorder.zeros(projection._spec)))
-        carried += [wrap(recorder.zeros(Spec.of(x.shape[1:], x.dtype, x._spec.device))) for x in trails]
-        counter = _counter((len(recalls) - 1) * (not kind.reverse), recalls)
-        _, of_given, *rest = _backward(
-            counter, *carried, *gradients, *trails, weight.T, projection, filled, recalls, given, kind=kind
+        if any(storage.version != version for storage, version in kept.versions.items()):
+            raise RuntimeError(
+                "a weight or a first state that the gradient of a recurrent layer needs has been modified by an "
+                "inplace operation"
+            )
+        if mode.grad or not _may_loop(self.specs[0].device):
+            return self._pull_unrolled(kept, gradients)
+        layer, config = StepOperands._make(map(_wrapped, kept.operands[: len(StepOperands._fields)])), self.config
+        gates, (h_series, c_series) = wrap(kept.hidden_gates), _h_and_c([*map(wrap, kept.series)])
+        carry = _BackwardCarry(
+            t=_counter((len(gates) - 1) * (not config.reverse), gates),
+            input_gates_grad=_unwritten(gates.shape, gates),
+            hidden_gates_grad=_unwritten(gates.shape, gates) if config.mode == "GRU" else None,
+            projection_grad=None if layer.projection is None else _zeros(layer.projection.shape, gates),
+            h_grad=_zeros(h_series.shape[1:], gates),
+            c_grad=None if c_series is None else _zeros(c_series.shape[1:], gates),
         )
-        of_recalls = rest.pop(0) if kind.mode == "GRU" else of_given  # the others use only the sum of the projections
-        of_projection = None if projection is None else rest.pop(0)
-        return [of_given, *_hidden_weights_grad(of_recalls, trails[0], kind=kind), of_projection, None, *rest]
+        fixed = layer.weight.T, layer.projection, layer.filled, gates, layer.input_gates
+        carry = _backward.run(carry, *_h_and_c(gradients), h_series, c_series, *fixed, config=config)
+        of_hidden_gates = carry.input_gates_grad if carry.hidden_gates_grad is None else carry.hidden_gates_grad
+        weight_grad, bias_grad = _hidden_weights_grad(of_hidden_gates, h_series, config=config)
+        of_layer = StepOperands(carry.input_gates_grad, weight_grad, bias_grad, carry.projection_grad, filled=None)
+        return [*of_layer, *_present(carry.h_grad, carry.c_grad)]
 
-    def _pull_unrolled(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        """Through the steps again as calls, whose gradients can be differentiated, batched and traced."""
+    def _pull_unrolled(self, kept: _Kept, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """Run the steps again as ordinary calls, whose gradients can be differentiated, batched and traced."""
         creates_graph, mode.grad = mode.grad, True
         try:
-            # Clones, so that operands that follow from each other each get their own part.
-            pairs = zip(self.operands, self.edges, strict=True)
+            # One operand may be computed from another. Clones keep the gradient for each from counting both paths.
+            pairs = zip(kept.operands, self.edges, strict=True)
             operands: list[Any] = [x and wrap(x, edge).clone() for x, edge in pairs]  # type: ignore[arg-type]
-            first = operands[len(Layer._fields) :]
-            states = unrolled(Layer(*operands[: len(Layer._fields)]), first, self.kind)
-            states.insert(len(states) * self.kind.reverse, first)
-            trails = [shapes.stack(parts) for parts in zip(*states, strict=True)]
+            first = operands[len(StepOperands._fields) :]
+            states = unrolled(StepOperands(*operands[: len(StepOperands._fields)]), first, self.config)
+            states.insert(len(states) * self.config.reverse, first)
+            series = [shapes.stack(parts) for parts in zip(*states, strict=True)]
         finally:
             mode.grad = creates_graph
-        seeds = [(x, g) for x, g in zip(trails, gradients, strict=True) if g is not None]
+        seeds = [(x, g) for x, g in zip(series, gradients, strict=True) if g is not None]
         inputs = [x for x, edge in zip(operands, self.edges, strict=True) if edge is not None]
         found = iter(differentiate(seeds, inputs, creates_graph, creates_graph))
         return [None if edge is None else next(found) for edge in self.edges]

@@ -1,4 +1,4 @@
-"""One direction of one recurrent layer, as its time steps. They are unrolled here, and a loop in `rnn_loop.py`."""
+"""The time steps of one direction of one recurrent layer, unrolled into calls. `rnn_loop.py` runs them as a loop."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lazygrad.core.composite import Composite, allowing_writes_to_batches
 from lazygrad.core.gradients.history import Node
 from lazygrad.graph import heavy
 from lazygrad.graph.value import Value, where
-from lazygrad.nn.modules.rnn_cells import MODES
+from lazygrad.nn.modules.rnn_cells import CELLS
 from lazygrad.ops import creation, shapes
 from lazygrad.ops.neural import dense
 from lazygrad.tensors.tensor import Tensor
@@ -21,26 +21,26 @@ from lazygrad.tensors.tensor import Tensor
 _linear = allowing_writes_to_batches(Composite(dense.affine, "linear"))
 
 
-class Kind(NamedTuple):
-    """What a layer's steps depend on, beside its tensors."""
+class StepConfig(NamedTuple):
+    """The static arguments of a step."""
 
     mode: str
     reverse: bool
     tf32: heavy.Tf32
 
 
-class Layer(NamedTuple):
-    """The operands of all steps."""
+class StepOperands(NamedTuple):
+    """The tensors that all steps read."""
 
-    given: Tensor  # the projection of the input at each time
-    weight: Tensor  # of the hidden state
-    bias: Tensor | None
-    projection: Tensor | None
-    filled: Tensor | None  # where a packed batch has elements. A sequence keeps its state through the other places.
+    input_gates: Tensor  # at each time: the input times `weight_ih`, plus `bias_ih`
+    weight: Tensor  # `weight_hh`
+    bias: Tensor | None  # `bias_hh`
+    projection: Tensor | None  # `weight_hr`, of an LSTM with a `proj_size`
+    filled: Tensor | None  # True where a packed batch has an element. Elsewhere a sequence keeps its state.
 
 
 def precision() -> heavy.Tf32:
-    """PyTorch runs its layers on cuDNN, and so under its TF32 flag. Its cells are ordinary products."""
+    """Which TF32 flag the products follow: cuDNN's, on which PyTorch runs these layers, unless cuDNN is off."""
     return "rnn" if backends.cudnn.enabled else False
 
 
@@ -49,11 +49,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, tf32: heavy.Tf32) -> 
 
 
 def advance(
-    given: Value, recalled: Value, projection: Value | None, filled: Value | None, *state: Value, kind: Kind
+    input_gates: Value,
+    hidden_gates: Value,
+    projection: Value | None,
+    filled: Value | None,
+    *state: Value,
+    config: StepConfig,
 ) -> tuple[Value, ...]:
-    """The state after one step, from the projections of the input and of the hidden state."""
-    h, *rest = MODES[kind.mode][0](given, recalled, *state)
-    new = (h if projection is None else dense.affine(h.to(projection.dtype), projection, None, kind.tf32), *rest)
+    """The state after one step."""
+    h, *rest = CELLS[config.mode].step(input_gates, hidden_gates, *state)
+    new = (h if projection is None else dense.affine(h.to(projection.dtype), projection, None, config.tf32), *rest)
     return new if filled is None else tuple(map(partial(where, filled), new, state))
 
 
@@ -76,12 +81,12 @@ def _time_steps(x: Tensor) -> Sequence[Tensor]:
     return [wrap(step._value(), (node, t)) for t, step in enumerate(steps)]
 
 
-def unrolled(layer: Layer, state: Sequence[Tensor], kind: Kind) -> list[Sequence[Tensor]]:
+def unrolled(layer: StepOperands, state: Sequence[Tensor], config: StepConfig) -> list[Sequence[Tensor]]:
     """The state after the step at each time, with calls for each step."""
-    order, states = -1 if kind.reverse else 1, []
-    for t, given in list(enumerate(_time_steps(layer.given)))[::order]:
-        recalled = linear(state[0], layer.weight, layer.bias, kind.tf32)
+    order, states = -1 if config.reverse else 1, []
+    for t, input_gates in list(enumerate(_time_steps(layer.input_gates)))[::order]:
+        hidden_gates = linear(state[0], layer.weight, layer.bias, config.tf32)
         filled = None if layer.filled is None else layer.filled[t]
-        state = _advance(given, recalled, layer.projection, filled, *state, kind=kind)
+        state = _advance(input_gates, hidden_gates, layer.projection, filled, *state, config=config)
         states.append(state)
     return states[::order]
