@@ -36,7 +36,7 @@ def is_dumping() -> bool:
 
 
 def dump(graph: Graph, schedule: Schedule, kernels: Sequence[Generated], target: Target) -> None:
-    """Files are named by their content, so that no run overwrites what another left."""
+    """Write a plan's graph, schedule and kernels. Files are named by content, so no run overwrites another's."""
     kernels = [kernel for kernel in kernels if kernel.source]  # collectives have none
     for source in dict.fromkeys(kernel.source for kernel in kernels) if settings.debug >= 3 else ():
         print(source, file=sys.stderr)

@@ -29,7 +29,7 @@ def jobs(values: Sequence[Lazy]) -> Iterator[tuple[str, Flush]]:
 
 
 def kernels(values: Sequence[Lazy], backend: str | None) -> list[Kernel]:
-    """They are written for the sizes and numbers at hand, as a first plan's are."""
+    """The kernels that a flush of the values would run, written for the sizes and numbers at hand."""
     target = None if backend is None else target_for(backend)
     found = []
     for device, job in jobs(values):

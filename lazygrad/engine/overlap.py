@@ -23,7 +23,7 @@ from lazygrad.engine.record.structure import OpStructure
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.runtime.backends import open_device
-from lazygrad.runtime.device import MAX_DOWNLOAD_BYTES, Download
+from lazygrad.runtime.device import MAX_DOWNLOAD_BYTES
 from lazygrad.runtime.process import is_lost
 
 # A forward pass is worth a plan of its own from about half a millisecond, which is this much in results.
@@ -40,13 +40,17 @@ def runs_beside_host(device: str) -> bool:
 
 
 def launch_forward(losses: Sequence[Lazy]) -> None:
-    """For the start of a backward pass. A loop that read nothing since the last one keeps its step as one plan."""
+    """Launch the forward pass at the start of a backward pass, if each of the last two steps read a value.
+
+    Two plans fuse less than one, so a loop that reads only now and then keeps every step whole.
+    """
     tape = recorder.thread.tape
     if tape.trace is not None or not losses or not runs_beside_host(device := losses[0].spec.device):
         return
-    has_read, tape.has_read, tape.is_ahead = tape.has_read, False, False
+    keeps_reading = tape.has_read and tape.had_read
+    tape.had_read, tape.has_read, tape.is_ahead = tape.has_read, False, False
     # One plan needs less memory, and keeps every rank's collectives beside the same kernels.
-    stays_whole = not has_read or tape.effect_token is not None or open_device(device).offloader is not None
+    stays_whole = not keeps_reading or tape.effect_token is not None or open_device(device).offloader is not None
     if stays_whole or losses[0].buffer is not None or not _is_long(tape):
         return
     recent = tape.recent
@@ -61,9 +65,10 @@ def launch_forward(losses: Sequence[Lazy]) -> None:
 
 
 def _is_long(tape: recorder.Tape) -> bool:
+    """Whether the pending work is worth a plan of its own."""
     total = 0
     for reference in reversed(tape.recent):
-        if (x := reference()) is not None and x.buffer is None and not (x.is_call and x.action.structure.is_free):
+        if (x := reference()) is not None and x.buffer is None and not (x.is_call and x.traced_op.structure.is_free):
             total += CALL_BYTES + x.spec.nbytes
             if total >= MIN_FORWARD_BYTES:
                 return True
@@ -77,8 +82,8 @@ def read_on_cpu(value: Lazy) -> np.ndarray | None:
     with recorder.lock:  # a flush drops the operands, so all are noted before anything is recorded
         if (reached := _known_to_host(value)) is None:
             return None
-        calls = [(x, _on_cpu(x.action), x.inputs, x.numbers) for x in reached if x.buffer is None]
-        arrays = {x: recorder.fetch(x) if isinstance(x.host, Download) else x.host for x in reached if x.buffer}
+        calls = [(x, _on_cpu(x.traced_op), x.inputs, x.numbers) for x in reached if x.buffer is None]
+        arrays = {x: x.host if isinstance(x.host, np.ndarray) else recorder.fetch(x) for x in reached if x.buffer}
     copies = {x: recorder.upload(array, x.spec.dtype, "cpu") for x, array in arrays.items()}
     for x, traced_op, inputs, numbers in calls:
         (copies[x],) = recorder.record(traced_op, tuple([copies[y] for y in inputs]), numbers, x.site)
@@ -93,7 +98,7 @@ def _known_to_host(value: Lazy) -> list[Lazy] | None:
     """All that the value follows from, oldest first, unless some of it needs the GPU."""
     reached = [value]
     for x in reached:  # which grows
-        is_known = x.is_call and _is_exact(x.action.structure) if x.buffer is None else x.host is not None
+        is_known = x.is_call and _is_exact(x.traced_op.structure) if x.buffer is None else x.host is not None
         if not is_known or x.spec.nbytes > MAX_CPU_BYTES or len(reached) > MAX_CPU_VALUES:
             return None
         reached += [y for y in dict.fromkeys(x.inputs) if y not in reached]

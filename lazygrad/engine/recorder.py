@@ -57,6 +57,7 @@ class Tape:
         self.state_limit = 0  # the length at which to drop those that are stored or gone
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         self.has_read = True  # from a GPU, since the last backward pass. See `overlap.py`.
+        self.had_read = True  # the same, for the step before
         self.is_ahead = False  # of a GPU that may still be at that pass
         self.module_depth = 0
         self.site: Site | None = None  # for all calls, while only the library runs. It spares each a search.

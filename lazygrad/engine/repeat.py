@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.engine import recorder
-from lazygrad.engine.plans.key import FixedCalls, PlanKey, StepStructure
+from lazygrad.engine.plans.key import FixedCalls, PlanKey, Step, StepStructure
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import Site
@@ -32,8 +32,8 @@ def repeat(traced_op: TracedOp, operands: Sequence[Lazy], turns: int, site: Site
     """
     recorder.flush(operands, extra_outputs=False)
     carried, device = len(traced_op.specs), open_device(traced_op.device)
-    steps: list[StepStructure] = [(traced_op.structure, tuple([~n for n in range(len(operands))]))]
-    steps += [(n, (0,)) for n in range(carried)]
+    steps: list[StepStructure] = [Step(traced_op.structure, tuple([~n for n in range(len(operands))]))]
+    steps += [Step(n, (0,)) for n in range(carried)]
     donated = tuple([n < carried for n in range(len(operands))])
     work = FixedCalls(PlanKey.of(tuple(steps), tuple(range(1, carried + 1)), donated), (traced_op,), ())
     provenance = Provenance.of(work, [site] + [None] * carried, ()) if watchers else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from lazygrad.engine.plans.key import Calls, Step
+from lazygrad.engine.plans.key import Calls, TracedStep
 from lazygrad.engine.record.sites import Site, line_of
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.value import Value
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 
 class Provenance(NamedTuple):
-    """Where some work comes from. There is a site and a serial for each step."""
+    """Where in the program a plan's calls were made. There is a site and a serial for each step."""
 
-    steps: Sequence[Step]
+    steps: Sequence[TracedStep]
     outputs: Sequence[int]
     sites: Sequence[Site | None]
     serials: Sequence[int]  # empty for a replay, whose calls are not recorded again
@@ -29,10 +29,10 @@ class Provenance(NamedTuple):
         return cls(list(work.key.steps_with(work.traced_ops)), work.key.outputs, sites, serials)
 
     def traced_op(self, step: int) -> TracedOp:
-        return cast(TracedOp, self.steps[step][0])
+        return cast(TracedOp, self.steps[step].action)
 
     def operands(self, step: int) -> Sequence[Value]:
-        """They have the shapes and dtypes of a call's tensors."""
+        """Placeholders with the shapes and dtypes of a call's tensors."""
         return self.traced_op(step).graph.inputs[: self.traced_op(step).arity]
 
     def line(self, step: int) -> tuple[str, int] | None:
@@ -48,7 +48,7 @@ class Watcher(Protocol):
     def wants_times(self, bound: BoundPlan) -> bool: ...
 
     def ran(self, bound: BoundPlan, provenance: Provenance, timing: Timing | None) -> None:
-        """The launches have been asked for, and may not have finished."""
+        """Called once the plan is launched. Its kernels may not have finished."""
 
 
 watchers: list[Watcher] = []

@@ -14,7 +14,7 @@ from lazygrad.core.base import wrap
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.plans.assemble import assemble
-from lazygrad.engine.plans.key import FixedCalls, PlanKey, Step
+from lazygrad.engine.plans.key import FixedCalls, PlanKey, Step, TracedStep
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
@@ -182,10 +182,10 @@ def _model(call: _Call, roots: Sequence[Lazy]) -> Model:
 def _assemble(leaves: list[Lazy], steps: list[Lazy], roots: Sequence[Lazy]) -> tuple[Graph, list[Number]]:
     """A plan's leaves are all operands. Here one may be unused or be a result, so each passes through a step."""
     places = {x: place for place, x in enumerate([*leaves, *steps])}
-    calls: list[Step] = [(_identity(x.spec), (~place,)) for place, x in enumerate(leaves)]
-    calls += [(x.action, tuple(places[y] for y in x.inputs)) for x in steps]
+    calls: list[TracedStep] = [Step(_identity(x.spec), (~place,)) for place, x in enumerate(leaves)]
+    calls += [Step(x.action, tuple(places[y] for y in x.inputs)) for x in steps]
     numbers = [number for x in steps for number in x.numbers]
-    structures = tuple((x if isinstance(x, int) else x.structure, operands) for x, operands in calls)
+    structures = tuple(Step(x if isinstance(x, int) else x.structure, operands) for x, operands in calls)
     key = PlanKey(structures, tuple(places[x] for x in roots), (False,) * len(leaves))
     return assemble(FixedCalls(key, tuple(x for x, _ in calls if not isinstance(x, int)), numbers)), numbers
 

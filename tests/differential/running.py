@@ -27,7 +27,7 @@ LOW_THRESHOLDS = (
     (overlap, "MIN_FORWARD_BYTES", 0),
     (segments, "MIN_CALLS", 4),
     (segments, "MIN_LOOP_CALLS", 4),
-    (segments, "MIN_TURNS", 3),
+    (segments, "MIN_ITERATIONS", 3),
     (segments, "MIN_WEIGHT_READS", 3),
     (segments, "MIN_RAGGED_SIZES", 2),
     (segments, "CHANGING_COUNTS", 2),

@@ -78,6 +78,26 @@ def test_a_loop_that_reads_nothing_keeps_one_plan_a_step(device, events):
     assert events == ["plan", "plan"]
 
 
+@pytest.mark.parametrize("period", [2, 5])
+def test_a_loop_that_reads_now_and_then_keeps_one_plan_a_step(device, events, period):
+    step = warm(device)
+    step()
+    events.clear()
+    for _ in range(3):
+        [step() for _ in range(period)][-1].item()
+    assert events.count("plan") == 3 * period
+
+
+def test_the_step_is_split_again_after_two_reads_in_a_row(device, events):
+    step, plans = warm(device), []
+    step(), step()
+    for _ in range(4):
+        events.clear()
+        step().item()
+        plans.append(events.count("plan"))
+    assert plans == [1, 1, 2, 2]
+
+
 def test_a_short_forward_pass_stays_in_the_steps_plan(device, events, monkeypatch):
     monkeypatch.setattr(overlap, "MIN_FORWARD_BYTES", 100 * overlap.CALL_BYTES)
     step = warm(device)

@@ -109,6 +109,16 @@ def test_the_least_recently_used_tensor_leaves_and_comes_back(gpu, limit):
     assert "Moved to the host" in torch.cuda.memory_summary(gpu)
 
 
+def test_tensors_that_the_collector_ignores_leave_too(gpu, limit):
+    x = torch.tensor(np.arange(16384, dtype=np.float32), device=gpu)
+    gc.freeze()
+    try:
+        clear_out(gpu)
+    finally:
+        gc.unfreeze()
+    assert x._value().buffer.handle is None and x.tolist() == list(range(16384))
+
+
 class Momentum(torch.optim.Optimizer):
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr})

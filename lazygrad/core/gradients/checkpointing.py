@@ -1,4 +1,4 @@
-"""Swaps what history has saved for recipes, and recomputes it when the backward pass arrives."""
+"""Activation checkpoints: replaces saved values with `RematNode`s, and recomputes them in the backward pass."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 
 class _Checkpoint(Region):
-    """One call of a checkpointed function. Only recipes refer to it, so its inputs are let go of with those."""
+    """One call of a checkpointed function. Only its `RematNode`s refer to it, so its inputs die with them."""
 
-    inputs: Sequence[Saved] = ()  # each with its spec in place of its value
+    inputs: Sequence[Saved] = ()  # for the version check. Each has its spec in place of its value.
     outer: _Checkpoint | None = None
 
     def and_outer_ones(self) -> Iterator[_Checkpoint]:
@@ -40,46 +40,49 @@ class _Checkpoint(Region):
             self.outer.check_inputs()
 
 
-def pull_recomputed(node: Node, gradients: Sequence[Tensor | None], again: Recomputation) -> Sequence[Tensor | None]:
-    """The node has its values only for this moment, so that a retained graph holds none of them."""
-    recipes = node.saved_values()
-    if not recipes:
+def pull_recomputed(
+    node: Node, gradients: Sequence[Tensor | None], recomputation: Recomputation
+) -> Sequence[Tensor | None]:
+    """`node.pull`, with its saved values recomputed. It has them only meanwhile, so a retained graph holds none."""
+    remat_saved = node.saved_values()
+    if not remat_saved:
         return node.pull(gradients)
-    if checkpoint := getattr(recipes[0][0], "region", None):  # or else it only has weights to be refilled
+    if checkpoint := getattr(remat_saved[0][0], "region", None):  # or else it only has weights to be refilled
         checkpoint.check_inputs()
-        again.leave_regions_after(checkpoint)
-    again.leave_stores_after(node.serial)
+        recomputation.leave_regions_after(checkpoint)
+    recomputation.leave_stores_after(node.serial)
     after = next(physical(x)._value() for x in gradients if x is not None)
-    node.replace_saved([(again.value(recipe, after), storage, version) for recipe, storage, version in recipes])
+    node.replace_saved([(recomputation.value(x, after), storage, version) for x, storage, version in remat_saved])
     try:
         return node.pull(gradients)
     finally:
-        node.replace_saved(recipes)
+        node.replace_saved(remat_saved)
 
 
 class Checkpointing:
-    """A context manager around the function. `drop_saved` comes last inside it."""
+    """The context in which a checkpointed function runs. Call `drop_saved` at the end of it."""
 
     def __enter__(self) -> Checkpointing:
         self._checkpoint, self._first_node = _Checkpoint(), Node((), ()).serial
-        self._notebook = RematRecorder(self._checkpoint)
-        thread.tape.remat_recorders.append(self._notebook)
+        self._recorder = RematRecorder(self._checkpoint)
+        thread.tape.remat_recorders.append(self._recorder)
         return self
 
     def __exit__(self, *exception: object) -> None:
         thread.tape.remat_recorders.pop()
 
     def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Replace what the function's gradient nodes have saved with the calls that computed it."""
         if any(level.keeps_derivatives for level in mode.levels):
-            return  # they hang on the values, and recomputed ones would have none
+            return  # a transform attaches its derivatives to values, and recomputed ones would have none
         inputs, outputs = [*map(physical, inputs)], [*map(physical, outputs)]
-        recipe, inner = self._notebook.recipe, set[_Checkpoint]()
+        node_for, inner = self._recorder.node_for, set[_Checkpoint]()
         for node in nodes_since(self._first_node, [*outputs, *inputs]):  # the function may have written to an input
             if saved := node.saved_values():
                 if node.has_recipes:
                     inner.update(saved[0][0].region.and_outer_ones())
                 else:
-                    saved = [(recipe(value), storage, version) for value, storage, version in saved]
+                    saved = [(node_for(value), storage, version) for value, storage, version in saved]
                 node.replace_saved(self._without_own_storages(saved))
                 node.has_recipes = True
         self._checkpoint.inputs = self._without_own_storages(
@@ -89,11 +92,11 @@ class Checkpointing:
         for checkpoint in inner:
             checkpoint.inputs = self._without_own_storages(checkpoint.inputs)
             checkpoint.outer = checkpoint.outer or self._checkpoint
-            self._notebook.enclose(checkpoint)
+            self._recorder.enclose(checkpoint)
 
     def _without_own_storages(self, saved: Iterable[Saved]) -> list[Saved]:
-        """A cell would hold the value that is to go. One that has been written to stays, for its error."""
-        computes = self._notebook.computes
+        """Drop each storage that would keep an activation alive. One that was written to stays, to raise its error."""
+        computes = self._recorder.computes
         return [
             (x, UNWATCHED, 0)
             if storage is UNWATCHED or (storage.version == version and computes(storage.value))
@@ -103,7 +106,7 @@ class Checkpointing:
 
 
 def nodes_since(serial: int, tensors: Iterable[Tensor]) -> Iterator[Node]:
-    """The history that has been added to these tensors after the node with that serial."""
+    """The gradient nodes behind these tensors that are newer than the node with that serial."""
     seen: set[Node] = set()
     edges = [x._edge() for x in tensors]
     for edge in edges:  # which grows

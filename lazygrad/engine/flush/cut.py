@@ -1,4 +1,4 @@
-"""Save or recompute: the fewest bytes to keep, from which the wanted values follow by calls that may be repeated."""
+"""Save or recompute, as a minimum cut: the fewest bytes to keep, so that the wanted values can be recomputed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Operands: TypeAlias = Mapping[V, Sequence[V]]  # of each value that may be compu
 
 
 def cheapest_cut(wanted: Collection[V], operands: Operands[V], costs: Mapping[V, float]) -> set[V]:
-    """The values to keep, but for those that cost nothing. Of equal choices, it takes the one that repeats least."""
+    """The values to keep, leaving out those of cost 0. Of equal cuts, it takes the one that recomputes least."""
     kept = {x for x in wanted if x not in operands and costs[x]}
     needs: dict[V, list[V]] = {}
     stack = [x for x in wanted if x in operands and costs[x]]
@@ -48,7 +48,7 @@ def _regions(needs: Operands[V]) -> Iterator[list[V]]:
 
 
 def _cut_tree(needs: Operands[V], sink: V, operands: Operands[V], costs: Mapping[V, float]) -> list[V]:
-    """Most regions are trees, such as the sum that gives a gradient. They are not worth the import of networkx."""
+    """The minimum cut of a tree, such as a sum of gradients. Most regions are trees, and need not import networkx."""
     order = [sink]
     for x in order:  # which grows
         order += needs[x]
@@ -60,7 +60,7 @@ def _cut_tree(needs: Operands[V], sink: V, operands: Operands[V], costs: Mapping
 
 
 def _minimum_cut(needs: Operands[V], sources: list[V], sinks: list[V], costs: Mapping[V, float]) -> list[V]:
-    """Each value is an edge, whose capacity is its cost. The other edges have no limit, so they are never cut."""
+    """The cut by maximum flow. Each value is an edge whose capacity is its cost, and no other edge can be cut."""
     import networkx
 
     network = networkx.DiGraph()

@@ -1,4 +1,4 @@
-"""Gathers the pending calls that some values need."""
+"""Gathers the pending calls that some values need into a `Flush`, and caches the decisions behind it."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ _action = attrgetter("action")
 
 
 class Flush:
-    """The `Calls` of one plan, with the values that it reads and those that it stores."""
+    """The work of one plan: its `Calls`, the stored values that it reads, and the values that it stores."""
 
     __slots__ = ("key", "traced_ops", "leaves", "outputs", "deferred", "numbers", "provenance")
 
     def __init__(self, values: list[Lazy], policy: StoragePolicy, traced: bool = False) -> None:
-        """It has a provenance if it is `traced` or watched."""
+        """Apply a policy to the values of its liveness key. Sites are kept only if it is `traced` or watched."""
         self.key, leaves, outputs, deferred, calls, with_numbers, steps = policy
         self.traced_ops: tuple[TracedOp, ...] = tuple(map(_action, calls(values)))
         self.leaves: Sequence[Lazy] = leaves(values)
@@ -51,28 +51,29 @@ class Flush:
 
 
 class Initializers(NamedTuple):
-    """The first values of parameters and buffers. In a model's plan they would make it one that never repeats."""
+    """Pending initial values of parameters and buffers. They run first, or the model's plan would never repeat."""
 
     values: list[Lazy]
+
+
+class _KeyPolicies(NamedTuple):
+    unheld: list[int]  # the reference count of each value, if the program does not hold it
+    by_held: BoundedCache[bytes, StoragePolicy]  # by a flag for each value: whether its count is higher
 
 
 class _Policies:
     """The policies so far, by liveness key and then by which of its values the program holds."""
 
     def __init__(self) -> None:
-        self.known: BoundedCache[LivenessKey, tuple[list[int], BoundedCache[bytes, StoragePolicy]]] = BoundedCache(
-            MAX_KEYS
-        )
+        self.known: BoundedCache[LivenessKey, _KeyPolicies] = BoundedCache(MAX_KEYS)
 
     def find(self, key: LivenessKey, counts: list[int]) -> StoragePolicy | None:
         found = self.known.get(key)
-        return None if found is None else found[1].get(bytes(map(gt, counts, found[0])))
+        return None if found is None else found.by_held.get(bytes(map(gt, counts, found.unheld)))
 
     def decide(self, graph: PendingGraph, steps: list[Lazy], roots: set[Lazy]) -> StoragePolicy:
-        found = self.known.get(graph.key) or (
-            liveness.unheld_counts(graph.values, graph.pending),
-            BoundedCache(MAX_HELD),
-        )
+        found = self.known.get(graph.key)
+        found = found or _KeyPolicies(liveness.unheld_counts(graph.values, graph.pending), BoundedCache(MAX_HELD))
         unheld, policies = self.known.put(graph.key, found)
         return policies.put(bytes(map(gt, graph.counts, unheld)), storage.decide(graph, steps, roots))
 
@@ -106,7 +107,7 @@ class FlushCache:
         return Flush(values, policy)
 
     def find_segment(self, segment: Segment) -> Flush:
-        """The segments before it have run. Those after it hold what they will read, so that is stored."""
+        """The work of a segment, once those before it have run. Later ones hold what they read, so that is stored."""
         values, key, counts = liveness.take(segment.roots, segment.values)
         policy = self.of_segments.find(key, counts)
         if policy is None:
@@ -127,9 +128,9 @@ def leaves(values: Sequence[Lazy]) -> list[Lazy]:
 
 
 def _results(segment: PendingGraph) -> set[Lazy]:
-    """What a segment must store. One of elementwise calls alone would put them all off, and so would the next."""
+    """What a segment must store. If it is all elementwise, that includes held values, or it would defer them all."""
     steps = [x for x in segment.pending if not storage.is_free(x)]
-    if all(x.is_call and x.action.structure.is_pointwise for x in steps):
+    if all(x.is_call and x.traced_op.structure.is_pointwise for x in steps):
         return {*segment.roots, *segment.held(segment.pending).intersection(steps)}
     return set(segment.roots)
 
@@ -143,11 +144,11 @@ def _initializers(
         return []
     costly: set[Lazy] = set()
     for x in steps:
-        is_costly = x.is_call and (x.action.structure.is_heavy or x.action.structure.is_effect)
+        is_costly = x.is_call and (x.traced_op.structure.is_heavy or x.traced_op.structure.is_effect)
         if is_costly or not costly.isdisjoint(x.inputs):
             costly.add(x)
     found = [x for x in steps if x in noted and x not in costly]
-    is_worthwhile = costly or len(stored) > len(roots)  # the plan is long to build, or they would draw riders in
+    is_worthwhile = costly or len(stored) > len(roots)  # the plan is slow to build, or has extra outputs
     return found if is_worthwhile and not set(roots).issuperset(found) else []
 
 

@@ -12,26 +12,26 @@ from lazygrad.engine.flush import liveness
 from lazygrad.engine.flush.cut import cheapest_cut
 from lazygrad.engine.flush.liveness import LivenessKey
 from lazygrad.engine.picking import Picker, picker
-from lazygrad.engine.plans.key import PlanKey
+from lazygrad.engine.plans.key import PlanKey, Step
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.engine.record.structure import OpStructure
 
 _serial = attrgetter("serial")
 
 
 class StoragePolicy(NamedTuple):
-    """The decision for one liveness key and one set of held values. Each picker takes its part of the values.
+    """What a flush does, for one liveness key and one set of held values. Each picker selects from the key's values.
 
     It weighs the sizes that it first met. With other sizes it may store more than it must, but is still correct.
     """
 
     key: PlanKey
-    leaves: Picker
-    outputs: Picker
+    leaves: Picker  # the stored values that the plan reads
+    outputs: Picker  # the values that it stores
     deferred: Picker  # computed but not stored, though the program holds them
     calls: Picker
-    with_numbers: Picker
-    steps: Picker
+    with_numbers: Picker  # the calls that have Python numbers as operands
+    steps: Picker  # the calls and their results
 
 
 class PendingGraph:
@@ -39,7 +39,7 @@ class PendingGraph:
 
     def __init__(self, values: list[Lazy], key: LivenessKey, counts: list[int]) -> None:
         self.values, self.key, self.counts = values, key, counts
-        self.roots = values[: liveness.root_count(key)]
+        self.roots = values[: key.roots]
         self.pending = sorted([x for x in values if x.buffer is None], key=_serial)
 
     def needed(self, roots: Iterable[Lazy]) -> list[Lazy]:
@@ -48,7 +48,7 @@ class PendingGraph:
         for x in reversed(self.pending):
             if x in seen:
                 seen.update(x.inputs)
-        return [x for x in self.pending if x in seen or (type(x.action) is int and x.inputs[0] in seen)]
+        return [x for x in self.pending if x in seen or (x.is_result and x.inputs[0] in seen)]
 
     def held(self, readers: Iterable[Lazy]) -> set[Lazy]:
         """The values that something other than these readers refers to."""
@@ -72,22 +72,25 @@ class PendingGraph:
         for x in self.pending:
             if x not in planned and x.spec.device == device:
                 parts = (frees.get(y, 0 if y in held else y.spec.nbytes) for y in x.inputs)
-                frees[x] = -math.inf if x.is_call and x.action.structure.is_heavy else sum(parts) - _siblings_bytes(x)
+                frees[x] = (
+                    -math.inf if x.is_call and x.traced_op.structure.is_heavy else sum(parts) - _siblings_bytes(x)
+                )
         return [x for x, freed in frees.items() if x in held and freed >= max(x.spec.nbytes, 1) and not is_free(x)]
 
 
 def _siblings_bytes(x: Lazy) -> int:
-    """Of the other results of its call that are alive. They are stored with it."""
-    results = [reference() for reference in x.inputs[0].results] if type(x.action) is int else []
+    """The bytes of the other living results of its call, which are stored with it."""
+    results = [reference() for reference in x.inputs[0].results] if x.is_result else []
     return sum(y.spec.nbytes for y in results if y is not None and y is not x)
 
 
 def is_free(x: Lazy) -> bool:
     """Whether it is a call that costs nothing to read without storing it, such as a view."""
-    return type(x.action) is TracedOp and x.action.structure.is_free
+    return x.is_call and x.traced_op.structure.is_free
 
 
 def decide(graph: PendingGraph, steps: list[Lazy], roots: set[Lazy]) -> StoragePolicy:
+    """The policy that computes the steps. It donates each leaf that nothing will read afterwards."""
     held = graph.held(steps)
     stored = _choose_stored(graph, steps, held, roots)
     waiting = _still_needed(steps, held, stored)
@@ -96,25 +99,31 @@ def decide(graph: PendingGraph, steps: list[Lazy], roots: set[Lazy]) -> StorageP
     sharing = liveness.sharing_buffers(graph.key, graph.values)  # as equal results and reshaped ones do
     places = {x: place for place, x in enumerate(steps)} | {x: ~place for place, x in enumerate(leaves)}
     key = PlanKey.of(
-        tuple((x.action.structure if x.is_call else x.action, tuple([places[y] for y in x.inputs])) for x in steps),
+        tuple(Step(_structure(x), tuple([places[y] for y in x.inputs])) for x in steps),
         tuple(places[x] for x in outputs),
         tuple(x not in waiting and x not in sharing for x in leaves),
     )
     deferred = [x for x in steps if x in waiting and x not in stored and not is_free(x)]
     calls = [x for x in steps if x.is_call]
-    parts = leaves, outputs, deferred, calls, [x for x in calls if x.action.changing], steps
+    parts = leaves, outputs, deferred, calls, [x for x in calls if x.traced_op.changing], steps
     positions = {x: position for position, x in enumerate(graph.values)}
     return StoragePolicy(key, *(picker([positions[x] for x in part]) for part in parts))
+
+
+def _structure(x: Lazy) -> OpStructure | int:
+    return x.traced_op.structure if x.is_call else x.position
 
 
 def _choose_stored(graph: PendingGraph, steps: Sequence[Lazy], held: set[Lazy], roots: set[Lazy]) -> set[Lazy]:
     """The roots, and the fewest bytes from which the held values follow by views and elementwise calls.
 
-    Nothing else is computed twice, since it could round differently. An elementwise call waits only once, so that
+    Nothing else is computed twice, since it could round differently. An elementwise call is deferred only once, so that
     chains of them do not grow.
     """
     repeatable = {
-        x: x.inputs for x in steps if is_free(x) or (x.is_call and x.action.structure.is_pointwise and not x.deferred)
+        x: x.inputs
+        for x in steps
+        if is_free(x) or (x.is_call and x.traced_op.structure.is_pointwise and not x.deferred)
     }
     costs: dict[Lazy, float] = {x: 0 if x in held else max(x.spec.nbytes, 1) for x in graph.values if x.buffer}
     costs |= {x: 0 if x in roots else math.inf if is_free(x) else max(x.spec.nbytes, 1) for x in steps}

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lazygrad.engine import diagnostics
-from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.lazy import stored_on
 from lazygrad.engine.watching import Provenance
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.index import evaluate
@@ -28,17 +27,15 @@ if TYPE_CHECKING:
 
 
 def offloader(device: Device) -> Offloader:
-    """Python's collector knows the stored values, which spares every allocation the cost of listing them."""
+    """The device's offloader, which is made on first use. The oldest values are the first to leave."""
     if device.offloader is None:
-        values = [x for x in gc.get_objects() if type(x) is Lazy and getattr(x, "buffer", None)]
-        own = sorted((x for x in values if x.spec and x.spec.device == device.name), key=lambda x: x.serial)
-        device.offloader = Offloader(device, (x.buffer for x in own if x.buffer))
+        device.offloader = Offloader(device, (x.buffer for x in stored_on(device.name) if x.buffer))
         diagnostics.offloading(device)
     return device.offloader
 
 
 def can_make_room(device: Device, nbytes: int = 0) -> bool:
-    """A CPU's memory is the host's."""
+    """Whether offloading could free so many bytes. It cannot on a CPU, whose memory is the host's."""
     return device.target.is_gpu and nbytes <= device.pool.capacity
 
 
@@ -61,7 +58,7 @@ def allocate_for_good(device: Device, nbytes: int) -> Buffer:
 def run(
     bound: BoundPlan, inputs: Sequence[Buffer], numbers: list[Number], provenance: Provenance | None
 ) -> Sequence[Buffer]:
-    """If it raises, the inputs are as they were."""
+    """Run a plan, offloading other buffers to make room. If it raises, the inputs are as they were."""
     pool = bound.device.pool
     if sum(pool.block_size(x.nbytes) for x in set(inputs)) + bound.allocation.nbytes <= pool.capacity:
         with contextlib.suppress(OutOfMemoryError):  # another program may have a part of the device
@@ -83,7 +80,7 @@ def _run_whole(
 
 
 class Stepwise:
-    """A plan with a plan for each kernel. A temporary has a buffer of its own, which can leave the device too."""
+    """A plan that runs one kernel at a time. Each temporary has a buffer of its own, which can be offloaded too."""
 
     def __init__(self, bound: BoundPlan) -> None:
         self.device, self.schedule, self.sizes = bound.device, bound.plan.schedule, bound.sizes
@@ -145,7 +142,7 @@ class Stepwise:
         return own
 
     def _gather(self, homes: Sequence[terms.Buffer], buffers: dict[terms.Buffer, Buffer]) -> list[Buffer]:
-        """Their buffers, all on the device. Those that are new are added to `buffers`."""
+        """The buffers of these homes, all on the device. Those that are new are added to `buffers`."""
         host, needed = offloader(self.device), [buffers[home] for home in homes if home in buffers]
         host.bring_back(needed)
         for home, nbytes in [(home, self._nbytes(home)) for home in homes if home not in buffers]:

@@ -1,4 +1,8 @@
-"""Records the values of recipes again, behind barriers, and each at most once in a backward pass."""
+"""Records the calls that `remat.py` copied again, each at most once in a backward pass.
+
+A region's inputs pass through barriers that wait for the gradient. Without them the compiler would merge the new calls
+with the old ones, or run them early, and no memory would be saved.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from lazygrad.engine.memory.remat import Refill, Region, RematInput, RematNode, Step, Store
+from lazygrad.engine.memory.remat import Refill, Region, RematCall, RematInput, RematNode, Store
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
@@ -18,17 +22,17 @@ from lazygrad.graph.value import Value, placeholder
 MAX_TRACED_OPS = 2048
 
 
-def _signature(formula: Callable[..., Value], *specs: Spec) -> TracedOp:
+def _traced(formula: Callable[..., Value], *specs: Spec) -> TracedOp:
     operands = tuple(placeholder(x.shape, x.dtype) for x in specs)
     return TracedOp("barrier", Graph(operands, (formula(*operands),)), specs[0].device, (), True)
 
 
-_barrier = lru_cache(MAX_TRACED_OPS)(partial(_signature, build.barrier))
-_first_operand = lru_cache(MAX_TRACED_OPS)(partial(_signature, lambda first, *others: first))
+_barrier = lru_cache(MAX_TRACED_OPS)(partial(_traced, build.barrier))
+_first_operand = lru_cache(MAX_TRACED_OPS)(partial(_traced, lambda first, *others: first))
 
 
 def _with_results(gradient: Lazy, region: Region) -> Lazy:
-    """The gradient, as a call that brings the region's pending results into its plan.
+    """The gradient, passed through a call whose other operands are the region's pending results.
 
     Otherwise a loss that only the region computes would stay pending, and hold the weights from before the update.
     The call does not read them, so they are computed only if the program still needs them.
@@ -62,28 +66,28 @@ class Recomputation:
         self._regions: dict[Region, _Progress] = {}
         self._fetched: dict[Store, Sequence[Lazy]] = {}
 
-    def value(self, recipe: RematNode | Refill | Lazy, after: Lazy | None = None) -> Lazy:
-        """No work that this records runs before `after` is computed."""
-        if isinstance(recipe, Lazy):
-            return recipe
-        if isinstance(recipe, Refill):
-            return self._refilled(recipe)
-        progress = self._regions.get(recipe.region)
+    def value(self, node: RematNode | Refill | Lazy, after: Lazy | None = None) -> Lazy:
+        """The value that a node stands for. No call that this records runs before `after` is computed."""
+        if isinstance(node, Lazy):
+            return node
+        if isinstance(node, Refill):
+            return self._refilled(node)
+        progress = self._regions.get(node.region)
         if progress is None:
-            progress = self._regions[recipe.region] = _Progress(recipe.region, after)
+            progress = self._regions[node.region] = _Progress(node.region, after)
         values = progress.values
-        if recipe in values:
-            return values[recipe]
-        for step in self._missing_steps(recipe, progress):
+        if node in values:
+            return values[node]
+        for step in self._missing_steps(node, progress):
             if type(step.action) is int:
                 values[step] = values[step.inputs[0]][step.action]
             else:
                 results = record(step.action, tuple([values[x] for x in step.inputs]), step.numbers, step.site)
                 values[step] = results[0] if step.action.single else results
-        return values[recipe]
+        return values[node]
 
     def leave_regions_after(self, region: Region) -> None:
-        """A backward pass goes back in time. What it went on holding, a flush on the way would store."""
+        """Drop the values of later regions. The pass is done with them, and a flush would store them if held."""
         for later in [x for x in self._regions if x.start > region.start]:
             del self._regions[later]
 
@@ -99,10 +103,10 @@ class Recomputation:
             (value,) = record(traced_op, (value,), numbers)
         return value
 
-    def _missing_steps(self, recipe: RematNode, progress: _Progress) -> list[Step]:
-        """In program order. The gates that they read are passed on the way."""
-        steps: dict[Step, int] = {}
-        stack = [recipe]
+    def _missing_steps(self, node: RematNode, progress: _Progress) -> list[RematCall]:
+        """The calls still to record for a node, in program order. It records their inputs' barriers on the way."""
+        steps: dict[RematCall, int] = {}
+        stack = [node]
         while stack:
             x = stack.pop()
             if x in progress.values or x in steps:

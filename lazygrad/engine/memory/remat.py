@@ -1,6 +1,9 @@
-"""Recipes stand for values that the program lets go of, and say how to record them again.
+"""Rematerialization: a copy of recorded calls, from which values that the program has dropped are recorded again.
 
-They are no part of the recorded program, so no flush counts a value as held because it has a recipe.
+    recorded    x ──> matmul ──> relu         a `Lazy` holds its inputs, so a flush would have to store them
+    copy        RematInput(x) ──> RematCall(matmul) ──> RematCall(relu)        only `x` is held
+
+`RematRecorder` makes the copy during the forward pass, and `recompute.py` records it again in the backward pass.
 """
 
 from __future__ import annotations
@@ -17,22 +20,22 @@ from lazygrad.weak import WeakKeys
 
 
 class Store(Protocol):
-    """Where some values can be had again without computing them, as sharded weights can from the other ranks."""
+    """A source of values that are fetched again and not recomputed, as sharded weights are from the other ranks."""
 
-    first_node: int  # no history from before this serial needs them
+    first_node: int  # the serial of the first gradient node that can need them
 
     def fetch(self) -> Sequence[Lazy]: ...
 
 
 class Refill(NamedTuple):
-    """One of a store's values, after some calls that each take just the value before."""
+    """How to get a value again: fetch one of a store's values, and apply a chain of one-operand calls to it."""
 
     store: Store
     position: int
     calls: tuple[tuple[TracedOp, tuple[Number, ...]], ...] = ()
 
 
-refills: WeakKeys[Lazy, Refill] = WeakKeys()  # of the values that no recipe should hold
+refills: WeakKeys[Lazy, Refill] = WeakKeys()  # for the values that a `RematInput` must not keep alive
 
 
 class Region:
@@ -40,23 +43,23 @@ class Region:
 
     def __init__(self) -> None:
         self.start = next_serial()
-        self.gates: list[ref[RematInput]] = []
-        self.results: list[ref[Lazy]] = []  # as they were first computed
+        self.entries: list[ref[RematInput]] = []
+        self.results: list[ref[Lazy]] = []  # its outputs in the forward pass
 
 
 class RematInput:
-    """Where a value enters a region. Once an enclosing region has ended, the source is a recipe of that one."""
+    """A value that enters a region. Once an enclosing region has ended, the source is a node of that region."""
 
     __slots__ = ("region", "spec", "source", "__weakref__")
 
     def __init__(self, region: Region, source: Lazy) -> None:
         self.region, self.spec = region, source.spec
         self.source: Lazy | RematNode | Refill = refills.get(source, source)
-        region.gates.append(ref(self))
+        region.entries.append(ref(self))
 
 
-class Step:
-    """A call, or one result of a call, with the fields of the `Lazy` that it was."""
+class RematCall:
+    """The copy of a call, or of one result of a call. Unlike a `Lazy`, it keeps its inputs after a flush."""
 
     __slots__ = ("region", "spec", "action", "inputs", "numbers", "serial", "site")
 
@@ -66,57 +69,58 @@ class Step:
         self.site = value.site if value.is_call else None
 
 
-RematNode: TypeAlias = RematInput | Step
+RematNode: TypeAlias = RematInput | RematCall
 
 
 class RematRecorder:
-    """The recipes of a region that has not ended. It knows values by serial, since a reference would hold them."""
+    """Copies the calls of a running region. It knows values by serial, since a reference would keep them alive."""
 
     def __init__(self, region: Region) -> None:
         self.region = region
-        self._recipes: dict[int, RematNode] = {}
+        self._nodes: dict[int, RematNode] = {}
 
     def computes(self, value: Lazy) -> bool:
         """Whether the region made the value, and could make it again. It could not repeat an upload."""
         if value.serial < self.region.start:
             return False
-        return value.buffer is None or type(self._recipes.get(value.serial)) is Step
+        return value.buffer is None or type(self._nodes.get(value.serial)) is RematCall
 
-    def recipe(self, value: Lazy) -> RematNode:
-        recipes, stack = self._recipes, [value]
+    def node_for(self, value: Lazy) -> RematNode:
+        """The copy of a value, and of the calls back to the region's inputs."""
+        nodes, stack = self._nodes, [value]
         while stack:
             x = stack[-1]
-            if x.serial in recipes:
+            if x.serial in nodes:
                 stack.pop()
             elif not self._repeats(x):
-                recipes[x.serial] = RematInput(self.region, x)
-            elif missing := [y for y in x.inputs if y.serial not in recipes]:
+                nodes[x.serial] = RematInput(self.region, x)
+            elif missing := [y for y in x.inputs if y.serial not in nodes]:
                 stack += missing
             else:
-                recipes[x.serial] = Step(self.region, x, [recipes[y.serial] for y in x.inputs])
-        return recipes[value.serial]
+                nodes[x.serial] = RematCall(self.region, x, [nodes[y.serial] for y in x.inputs])
+        return nodes[value.serial]
 
     def _repeats(self, value: Lazy) -> bool:
-        """A view from outside is taken again too, because what passes through a gate is stored."""
-        if value.buffer is not None or (value if value.is_call else value.inputs[0]).action.structure.is_effect:
+        """Whether the value is recomputed. A view from outside is, because a `RematInput`'s value must be stored."""
+        if value.buffer is not None or (value if value.is_call else value.inputs[0]).traced_op.structure.is_effect:
             return False
-        return value.serial >= self.region.start or (value.is_call and value.action.structure.is_free)
+        return value.serial >= self.region.start or (value.is_call and value.traced_op.structure.is_free)
 
     def note_pending(self, recent: list[ref[Lazy]], older: list[ref[Lazy]]) -> None:
-        """A flush inside the region is about to put buffers in place of the calls that the recipes need."""
+        """Copy the region's pending calls now, because a flush is about to replace them with buffers."""
         for value in reversed(list(self._unknown(chain(reversed(recent), reversed(older))))):
-            self.recipe(value)
+            self.node_for(value)
 
     def _unknown(self, newest_first: Iterable[ref[Lazy]]) -> Iterator[Lazy]:
         for reference in newest_first:
             if (value := reference()) is not None:
                 if value.serial < self.region.start:
                     return
-                if value.buffer is None and value.serial not in self._recipes:
+                if value.buffer is None and value.serial not in self._nodes:
                     yield value
 
     def enclose(self, inner: Region) -> None:
-        """What an inner region starts from is recomputed too."""
-        for reference in inner.gates:
-            if (gate := reference()) is not None and type(gate.source) is Lazy:
-                gate.source = self.recipe(gate.source)
+        """Let the inputs of a nested region be recomputed by this one, so that they are not kept either."""
+        for reference in inner.entries:
+            if (entry := reference()) is not None and type(entry.source) is Lazy:
+                entry.source = self.node_for(entry.source)

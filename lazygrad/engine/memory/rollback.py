@@ -1,7 +1,8 @@
-"""Takes back the changes of state that wait for work that has run out of memory, so that the program can go on.
+"""Undoes the pending updates of state whose work has run out of memory, so that the program can go on.
 
-The formula names the old value, as an operand, so this costs a step nothing and works in whichever flush fails. A
-program's own optimizer writes with ordinary calls, which name none, so there `Optimizer` notes the old values.
+A formula marks a result as the next state of an operand, as an optimizer's and a batch norm's do. That costs a step
+nothing, and works in whichever flush fails. An optimizer that a user wrote marks nothing, and its new values may be
+other tensors' too, so they cannot be overwritten here. `Optimizer` points its tensors back at the old values instead.
 """
 
 from __future__ import annotations
@@ -15,13 +16,13 @@ from lazygrad.runtime.memory import OutOfMemoryError
 
 
 def roll_back(failed: Sequence[Lazy], compute: Callable[[Lazy], None]) -> None:
-    """Each revision among the failed work gets the value that it was to replace."""
+    """Give each state update among the failed work the value that it was to replace."""
     for value in sorted(liveness.take(failed, ())[0], key=lambda x: x.serial):
-        if value.buffer is not None or (value.is_call and not value.action.single):
+        if value.buffer is not None or (value.is_call and not value.traced_op.single):
             continue
-        call, position = (value, 0) if value.is_call else (value.inputs[0], value.action)
-        if position in call.action.revises:
-            old = call.inputs[call.action.revises[position]]
+        call, position = (value, 0) if value.is_call else (value.inputs[0], value.position)
+        if position in call.traced_op.revises:
+            old = call.inputs[call.traced_op.revises[position]]
             with contextlib.suppress(OutOfMemoryError):
                 compute(old)
             if value.buffer is None and old.buffer is not None:

@@ -20,9 +20,10 @@ from lazygrad.graph.value import Origin, Shape, Value, constant, placeholder
 
 
 def assemble(work: Calls, sizes: Sequence[Index] | None = None, changing: Sequence[bool] | None = None) -> Graph:
-    """`sizes` has an entry for each size of each call. `changing` has one for each number, then for each constant.
+    """The graph of a plan's calls.
 
-    By default sizes are the recorded ones, and the parameters are those of `changing_at_first`.
+    `sizes` has a formula for each size of each call, and defaults to the recorded sizes. `changing` says of each
+    number, and then of each constant, whether it is a kernel argument. It defaults to `changing_at_first`.
     """
     key = work.key
     extents = iter([n for s in work.traced_ops for n in array("q", s.size_bits)] if sizes is None else sizes)
@@ -72,7 +73,7 @@ def _instance(node: Node, operands: list[Value], shape: Shape) -> Value:
 
 
 def changing_at_first(work: Calls, most: int = MAX_VARIETY) -> list[bool]:
-    """The numbers that were declared as changing, and those with more than `most` values in calls of one signature."""
+    """Flags for the numbers that were declared as changing, or have over `most` values in calls of one operation."""
     traced_ops = work.traced_ops
     slots = [(s, position) for s in traced_ops for position in range(len(s.changing))]
     seen = defaultdict(set)

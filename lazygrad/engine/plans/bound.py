@@ -1,4 +1,4 @@
-"""A plan with its sizes given: its memory is laid out and its launches are ready, so it runs with no more thought."""
+"""Binds a plan to sizes: lays out its memory and prepares its launches, so that a run only allocates and launches."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from lazygrad.runtime.process import interrupt
 from lazygrad.settings import settings
 
 MAX_BLOCKS = (1 << 31) - 1
-# Fused work can be on values that no memory could hold. These are minutes and days of work for one core.
+# Limits on a kernel's iterations, since fused values need not fit in memory. They take one core minutes and days.
 MAX_POINTS_OF_A_CORE, MAX_PRODUCTS_OF_A_CORE = 1 << 38, 1 << 52
 
 
 class BoundPlan:
-    """Its buffers are the inputs, the outputs that need new memory, and the blocks of the temporaries."""
+    """A plan that is ready to run. Its buffers are the inputs, the new outputs, and the blocks of the temporaries."""
 
     def __init__(
         self, plan: Plan, sizes: Sequence[int] = (), constants: Sequence[Number] = (), exact: bool = False
@@ -63,6 +63,7 @@ class BoundPlan:
                 )
 
     def words(self, numbers: list[Number]) -> bytes:
+        """The scalar arguments of all kernels, 8 bytes each."""
         plan = self.plan
         picked = plan.pick_words(numbers + self._rest)
         try:
@@ -71,7 +72,7 @@ class BoundPlan:
             return plan.pack_words(*(x.dtype.convert(n) for x, n in zip(plan.record.words, picked, strict=True)))
 
     def with_plan(self, plan: Plan) -> BoundPlan:
-        """The same sizes, with no room to spare."""
+        """Another plan bound to the same sizes, in a layout with no room to spare."""
         return BoundPlan(plan, self._sizes, self._constants, exact=True)
 
     @cached_property

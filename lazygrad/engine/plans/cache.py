@@ -37,24 +37,27 @@ MAX_ENTRIES = 512
 MAX_FAMILIES = 512
 MAX_VARIANTS = 8  # plans in a family
 MAX_EXAMPLES = 6  # of a family's sizes
-VARIETY_IN_A_LOOP = 3  # values of a number within a segment. With more it counts the turns.
+VARIETY_IN_A_LOOP = 3  # values of a number within a segment. With more it is taken for a loop counter.
 
 # A general plan that keeps meeting the same large sizes is worth compiling again for exactly those.
-SETTLED_RUNS = 4
-SETTLED_SECONDS = 0.05
+SPECIALIZE_RUNS = 4
+SPECIALIZE_SECONDS = 0.05
 FLOPS_OF_A_CORE = 5e10
 
 
 @dataclass
 class _Variant:
+    """One plan of a family, and the sizes and numbers that it can run with."""
+
     plan: Plan
     sizes: DynamicSizes
-    # Of the bits of the numbers and then the constants: those that it has built in, and what they are.
-    mask: int
-    expected: int
+    mask: int  # over `_Family.bits`: the numbers and constants that are compiled into its kernels
+    expected: int  # the bits that they must have
 
 
 class _Family:
+    """The plans that share a plan key, and what has been seen to differ between their runs."""
+
     def __init__(self, work: Calls, is_segment: bool) -> None:
         self.pack = struct.Struct("<" + "".join([x.number_format for x in work.traced_ops])).pack
         self.number_mask = (1 << 64 * len(work.numbers)) - 1
@@ -67,6 +70,7 @@ class _Family:
         self.flush: object = None  # the last of those, if it had segments
 
     def bits(self, work: Calls) -> bytes:
+        """The numbers and then the constants of the calls, 8 bytes each."""
         return self.pack(*work.numbers) + b"".join([x.constant_bits for x in work.traced_ops])
 
 
@@ -86,7 +90,7 @@ def _specialize_after(bound: BoundPlan) -> float | None:
     general, fixed = bound.values[bound.plan.record.general_work], bound.values[bound.plan.record.fixed_work]
     if 2 * general <= fixed:
         return None
-    return max(SETTLED_RUNS, SETTLED_SECONDS * FLOPS_OF_A_CORE * bound.device.target.cores / general)
+    return max(SPECIALIZE_RUNS, SPECIALIZE_SECONDS * FLOPS_OF_A_CORE * bound.device.target.cores / general)
 
 
 class PlanCache:
@@ -96,7 +100,7 @@ class PlanCache:
         self.families: BoundedCache[Any, _Family] = BoundedCache(MAX_FAMILIES)
 
     def find(self, work: Calls, device: Device, flush: object = None) -> BoundPlan:
-        """`flush` stands for the flush that the work is a segment of."""
+        """The bound plan for the work. For a segment, `flush` is an object that its sibling segments share."""
         key = (work.key, work.traced_ops, settings.numerics)
         entry = self.entries.get(key)
         if entry is None or (

@@ -29,7 +29,7 @@ class Entry:
         self._cache, self._name = cache, cache_key("plan", _VERSION, described, *particulars)
 
     def read(self) -> PlanRecord | None:
-        """The cache gives only what this user wrote, undamaged, so a pickle is as safe as the code beside it."""
+        """The stored plan, if any. A pickle is safe here: the cache gives only what this user wrote, undamaged."""
         content = self._cache.read(self._name)
         return None if content is None else pickle.loads(zlib.decompress(content))
 
@@ -38,7 +38,7 @@ class Entry:
 
 
 def _compiler_version() -> str:
-    """A digest of its source, since an edited checkout keeps its version number."""
+    """A digest of the compiler's source, since an edited checkout keeps its version number."""
     digest, package = hashlib.sha256(), Path(__file__).parents[2]
     for path in sorted(path for folder in _COMPILER for path in (package / folder).rglob("*.py")):
         digest.update(path.read_bytes())

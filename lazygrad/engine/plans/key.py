@@ -1,19 +1,27 @@
-"""What a plan depends on, but for sizes and numbers."""
+"""The key of a plan: all that it depends on, apart from sizes and numbers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol, TypeAlias
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from lazygrad.engine.record.structure import OpStructure
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
 from lazygrad.weak import Interned
 
-# A call and its operands, or the position of a result and its call. An operand is the position of an earlier step, or
-# `~n` for leaf `n`.
-Step: TypeAlias = tuple[TracedOp | int, tuple[int, ...]]
-StepStructure: TypeAlias = tuple[OpStructure | int, tuple[int, ...]]
+Action = TypeVar("Action", covariant=True)
+
+
+class Step(NamedTuple, Generic[Action]):
+    """One node of a call graph that is written as a list, and so refers to no value."""
+
+    action: Action  # as in a `Lazy`: what is called, or the position of one of a call's results
+    operands: tuple[int, ...]  # each is the position of an earlier step, or `~n` for leaf `n`
+
+
+TracedStep: TypeAlias = Step[TracedOp | int]
+StepStructure: TypeAlias = Step[OpStructure | int]
 
 
 class PlanKey:
@@ -33,14 +41,14 @@ class PlanKey:
         key = (steps, outputs, donated)
         return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
 
-    def steps_with(self, traced_ops: Sequence[TracedOp]) -> Iterator[Step]:
-        """The steps of work that has these signatures, one for each call."""
+    def steps_with(self, traced_ops: Sequence[TracedOp]) -> Iterator[TracedStep]:
+        """The steps, with a traced operation in place of each structure."""
         remaining = iter(traced_ops)
-        return ((action if isinstance(action, int) else next(remaining), operands) for action, operands in self.steps)
+        return (Step(x if isinstance(x, int) else next(remaining), operands) for x, operands in self.steps)
 
 
 class Calls(Protocol):
-    """The work of one plan. The signatures give its sizes."""
+    """The work of one plan. The traced operations, one for each call, give its sizes."""
 
     key: PlanKey
     traced_ops: tuple[TracedOp, ...]

@@ -35,7 +35,7 @@ class Layout:
         self._first: Executable | None = None
 
     def executable(self, values: Sequence[int]) -> Executable:
-        """`values` are those of the plan's formulas."""
+        """The launches for some sizes, given as the `values` of the plan's formulas."""
         if self._first is None:
             self._launches = [self._launch(x, values) for x in self.record.launches]
             self._first = prepare(self.device, self._launches)
@@ -71,7 +71,7 @@ class Layouts:
 
     def __init__(self, record: PlanRecord, programs: Sequence[Any], device: Device) -> None:
         self._arguments = record, programs, device
-        self._all: list[tuple[int, Layout]] = []  # each with its weight
+        self._all: list[tuple[int, Layout]] = []  # each with the bytes of its temporaries
         self._pick_sizes = picker(sorted(set(record.nbytes)))
         self._pick_temporaries = picker(record.nbytes[record.lasting :])
         self._is_fixed = [formula.isdecimal() for formula in record.formulas]

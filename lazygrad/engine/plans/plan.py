@@ -39,7 +39,7 @@ class Compilation(NamedTuple):
 
 
 def with_numerics(target: Target) -> Target:
-    """The target as the program's switches now have it."""
+    """The target with the program's current settings for precision and determinism."""
     return replace(target, numerics=settings.numerics)
 
 
@@ -76,13 +76,13 @@ def _kernels(scheduled: Schedule, target: Target) -> Iterator[Generated]:
 
 
 class Plan:
-    """A record with its kernels loaded.
+    """A `PlanRecord` with its kernels loaded.
 
     A run needs no schedule, whose many objects would slow Python's collector. Reports and plans that do not fit in
     memory do, and get it from `compile_again`.
     """
 
-    whole: Plan | None = None  # if this is one loop of it
+    whole: Plan | None = None  # the plan that this is one loop of, if `alone` made it
 
     def __init__(
         self, record: PlanRecord, device: Device, variables: Sequence[Expr], compile_again: Callable[[], Compilation]
@@ -101,7 +101,7 @@ class Plan:
 
     @classmethod
     def of(cls, graph: Graph, donated: Sequence[bool], device: Device) -> Plan:
-        """For a graph of fixed sizes, outside the caches."""
+        """Build a plan for a graph of fixed sizes, outside the caches."""
         compiled = build(graph, donated, with_numerics(device.target), device)
         counters.plans_built += 1
         return cls(compiled.record(), device, (), lambda: compiled)
@@ -122,11 +122,6 @@ class Plan:
         """A plan for one of its loops, or a member of one. All buffers of the loop are its inputs."""
         scheduled = replace(self.schedule, inputs=self.schedule.homes_of(loop), outputs=(), loops=(loop,))
         compiled = Compilation(scheduled, list(_kernels(scheduled, target := self._compiled.target)), target)
-        part = Plan(
-            compiled.record(self.variables),
-            self.device,
-            self.variables,
-            lambda: compiled,
-        )
+        part = Plan(compiled.record(self.variables), self.device, self.variables, lambda: compiled)
         part.whole = self
         return part

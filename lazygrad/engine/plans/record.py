@@ -51,13 +51,13 @@ class LaunchRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class PlanRecord:
-    """Buffers are numbered: the inputs, then the outputs that need new memory, then the temporaries."""
+    """A plan as it is kept on disk. Its buffers are numbered: the inputs, the new outputs, then the temporaries."""
 
     variables: tuple[str, ...]
     formulas: tuple[str, ...]  # Python expressions in the variables
     kernels: tuple[Source | Collective, ...]
     launches: tuple[LaunchRecord, ...]
-    words: tuple[ir.Number, ...]  # from a call's numbers, followed by the graph's constants and the variables
+    words: tuple[ir.Number, ...]  # scalar arguments, picked from the numbers, the constants and the variables
     nbytes: tuple[Formula, ...]
     inputs: int
     lasting: int  # how many buffers are inputs or outputs

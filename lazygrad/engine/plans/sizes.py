@@ -21,6 +21,8 @@ MIN_LIMIT = 1 << 16  # a variable may grow to this, or to 16 times its largest e
 
 
 class DynamicSizes:
+    """A formula for each size of a graph, over as few variables as explain the examples."""
+
     def __init__(self, examples: Sequence[np.ndarray]) -> None:
         """Each example lists all sizes of the graph. The last is the one that tuning goes by."""
         self._which = np.zeros(len(examples[0]), np.int64)  # for each size, which of the distinct histories it has

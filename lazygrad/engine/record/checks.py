@@ -31,12 +31,12 @@ class Complaint(NamedTuple):
 
 
 class Range(NamedTuple):
-    """What a check in a jitted function comes to: that the elements of some of its inputs lie within limits."""
+    """A jitted function's check, restated on its inputs: their elements must lie within these limits."""
 
     serials: list[int]  # of those inputs
     low: int
     high: int
-    exempt: int | None
+    exempt: int | None  # a number that may lie outside, such as `ignore_index`
 
 
 class Refusal:
@@ -49,7 +49,7 @@ class Refusal:
 
 
 class Check:
-    """A flag, which is an int32 scalar that is 0 if the condition holds, and what to raise if it does not."""
+    """A deferred check. Its flag is an int32 scalar that is 0 if the condition holds, and else it raises."""
 
     __slots__ = ("flag", "complaint", "causes", "serial", "failure", "is_seen", "trace", "range", "_refusal")
 
@@ -78,7 +78,7 @@ class Check:
         return self._refusal
 
     def decide(self, flag: int) -> None:
-        """Older checks are decided first."""
+        """Record the flag's value. The caller decides older checks first, since they may be this one's causes."""
         self.failure = flag
         if not flag:
             active.discard(self)
@@ -106,12 +106,12 @@ active: set[Check | Refusal] = set()  # undecided or failed. While there are non
 
 
 def pruned(checks: Checks) -> Checks:
-    """Those that can still raise."""
+    """The checks that can still raise."""
     return (checks and checks & active) or None
 
 
 def union(a: Checks, b: Checks) -> Checks:
-    """One of the two if it covers the other, so that most later unions end at a test of identity."""
+    """Both sets of checks. It reuses one that covers the other, so that most later unions are a test of identity."""
     if a is None or b is None or a is b:
         return a or b
     if len(a) < len(b):

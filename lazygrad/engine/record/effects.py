@@ -1,7 +1,7 @@
 """Keeps collectives in the order of their calls, and makes sure that each runs.
 
-A collective takes the *turn* that the one before it gave. The tape holds the last turn, so all of them stay alive,
-computing one computes those before it, and a flush takes them all along.
+A collective takes the *effect token* that the one before it gave: a value with no contents. The tape holds the last
+token, so all collectives stay alive, computing one computes those before it, and a flush takes them all along.
 """
 
 from __future__ import annotations
@@ -17,15 +17,14 @@ tapes: list[Tape] = []  # the one that recorded the last collective, if any has
 
 
 def in_turn(device: str, record: Callable[[Lazy | None], Sequence[Lazy]]) -> Sequence[Lazy]:
-    """`record` takes the pending turn, and gives its results and then the next turn. This gives those results."""
+    """The results of a collective. `record` takes the pending token, and gives the results and the next token."""
     tape = recorder.thread.tape
     with recorder.lock:
         if tapes != [tape] or (tape.effect_token is not None and tape.effect_token.spec.device != device):
             launch_pending()  # a plan has the work of one thread on one device
             tapes[:] = [tape]
-        *results, tape.effect_token = record(
-            tape.effect_token if tape.effect_token is not None and tape.effect_token.buffer is None else None
-        )
+        is_pending = tape.effect_token is not None and tape.effect_token.buffer is None
+        *results, tape.effect_token = record(tape.effect_token if is_pending else None)
         tape.effect_token.checks = None  # or an error would spread to every later collective
     return results
 
@@ -46,7 +45,7 @@ def launch_pending() -> None:
 
 
 def abandon_pending() -> None:
-    """For a process group that has failed."""
+    """Drop the collectives that have not been launched, as after a process group has failed."""
     for tape in tapes:
         tape.effect_token = None
 

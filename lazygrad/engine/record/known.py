@@ -67,7 +67,7 @@ def extremes_of(array: np.ndarray, exempt: int | None) -> Extremes:
 
 
 class Sources(NamedTuple):
-    """What integers were only moved from, as by slicing or stacking: stored values, and numbers within two limits."""
+    """The origin of integers that were only moved, as by slicing: stored values, and constants within limits."""
 
     stored: list[Lazy]
     low: float
@@ -81,7 +81,7 @@ def sources(value: Lazy) -> Sources | None:
             stored.append(x)
         elif x.extremes is not None and x.extremes.exempt is None:
             low, high = min(low, x.extremes.low), max(high, x.extremes.high)
-        elif not x.is_call or len(reached) > MAX_MOVES or (moved := _moved(x.action)) is None:
+        elif not x.is_call or len(reached) > MAX_MOVES or (moved := _moved(x.traced_op)) is None:
             return None
         else:
             low, high = min([low, *moved.constants]), max([high, *moved.constants])
@@ -94,12 +94,12 @@ def sources(value: Lazy) -> Sources | None:
 def bounds(value: Lazy, exempt: int | None) -> tuple[float, float] | None:
     """Limits of integers that were only moved from values that the host knows."""
     if value.extremes is not None and value.extremes.exempt == exempt:
-        return value.extremes[:2]
+        return value.extremes.low, value.extremes.high
     if (found := sources(value)) is None:
         return None
     stored, low, high = found
     for x in stored:
-        if not _has_extremes(x, exempt):
+        if x.extremes is None or not _serves(x, x.extremes, exempt):
             if (array := contents(x)) is None:
                 return None
             x.extremes = extremes_of(array, exempt)
@@ -109,11 +109,9 @@ def bounds(value: Lazy, exempt: int | None) -> tuple[float, float] | None:
     return low, high
 
 
-def _has_extremes(x: Lazy, exempt: int | None) -> bool:
-    """With nothing exempt they are limits for any check, though they may not be the closest."""
-    if x.extremes is None:
-        return False
-    return x.extremes.exempt == exempt or (x.extremes.exempt is None and x.host is None and x.spec.device != "cpu")
+def _serves(x: Lazy, noted: Extremes, exempt: int | None) -> bool:
+    """Whether its noted extremes serve this check. With nothing exempt they serve any, if only as loose limits."""
+    return noted.exempt == exempt or (noted.exempt is None and x.host is None and x.spec.device != "cpu")
 
 
 class _Moved(NamedTuple):
@@ -160,13 +158,13 @@ def evaluated(value: Lazy) -> np.ndarray | None:
                 return None
             arrays[x] = array
             continue
-        budget -= _cost(x.action, value.spec.dtype is dtypes.bool) if x.is_call else MAX_NODES + 1
+        budget -= _cost(x.traced_op, value.spec.dtype is dtypes.bool) if x.is_call else MAX_NODES + 1
         if budget < 0:
             return None
         stack += [y for y in x.inputs if y not in calls]
         calls |= dict.fromkeys(x.inputs)
     for x in sorted(calls.keys() - arrays.keys(), key=lambda call: call.serial):
-        (arrays[x],) = evaluate(x.action.body, [*(arrays[y] for y in x.inputs), *x.numbers])
+        (arrays[x],) = evaluate(x.traced_op.body, [*(arrays[y] for y in x.inputs), *x.numbers])
     if value.buffer is None and value.spec.device != "cpu" and value.spec.dtype.rank == 1:
         value.host = arrays[value]  # as in `bounds`. Unlike a condition on floats, it is exact.
     return arrays[value]

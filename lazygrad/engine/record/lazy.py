@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 from lazygrad.engine.record.checks import Checks
@@ -14,57 +14,68 @@ from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.memory import Buffer
 
+if TYPE_CHECKING:
+    import numpy as np
+
+    from lazygrad.engine.record.known import Extremes
+    from lazygrad.runtime.device import Download
+
 _serials = itertools.count()
+_stored_on_gpus: set[ref[Lazy]] = set()
+_forget = _stored_on_gpus.discard  # a native callback, for the reason in `weak.py`
 
 
 class Lazy:
-    """An immutable value: a pending call, one result of a pending call that has several, or a buffer.
+    """An immutable value, and a node of the recorded program. It is one of three things:
 
-    A result has the call as its input, and its position as its `action`.
+    - A pending call. Its `action` is its `traced_op`, and its `inputs` are its operands.
+    - One result of a pending call that has several. Its `action` is its `position`, and its one input is the call.
+    - A stored value. It has a `buffer`, and neither an action nor inputs.
     """
 
     __slots__ = (
-        "spec",
-        "action",
-        "inputs",
-        "numbers",
-        "buffer",
-        "serial",
-        "results",
-        "deferred",
-        "site",
-        "checks",
-        "host",
-        "extremes",
-        "__weakref__",
+        *("spec", "action", "inputs", "numbers", "buffer", "serial", "results"),
+        *("deferred", "site", "checks", "host", "extremes", "__weakref__"),
     )
 
     spec: Spec
     action: Any
+    traced_op: TracedOp  # the typed name of `action`, for a call
+    position: int  # and for a result
     inputs: tuple[Lazy, ...]
-    numbers: tuple[Number, ...]
+    numbers: tuple[Number, ...]  # the call's operands that are Python numbers
     buffer: Buffer | None
-    serial: int
+    serial: int  # increases in the order of recording
     results: Sequence[ref[Lazy]]  # of a call that has several
-    deferred: bool  # a plan has computed it without storing it
-    site: Site | None  # only a call has this attribute
+    deferred: bool  # whether a plan has computed it without storing it
+    site: Site | None  # where the program made the call. Only a call has this attribute.
     checks: Checks  # the deferred checks that it depends on
-    host: Any  # a copy of a small array that was sent to a GPU, or a `Download` from there
-    extremes: Any  # of its elements, once a check has asked for them
+    host: np.ndarray | Download | None  # the host's copy of a small value on a GPU, or one that is on its way
+    extremes: Extremes | None  # limits of its elements, once a check has asked for them
 
     @staticmethod
     def holding(spec: Spec, buffer: Buffer) -> Lazy:
+        """A stored value."""
         value = pending(spec, None, (), ())
         value.buffer = buffer
+        if spec.device != "cpu":
+            _stored_on_gpus.add(ref(value, _forget))
         return value
 
     @property
     def is_call(self) -> bool:
         return isinstance(self.action, TracedOp)
 
+    @property
+    def is_result(self) -> bool:
+        return type(self.action) is int
 
-def pending(spec: Spec, action: Any, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> Lazy:
-    """Python calls a function much faster than it calls `__init__`, and this runs for every result."""
+
+Lazy.traced_op = Lazy.position = vars(Lazy)["action"]  # one slot, so the names cost recording nothing
+
+
+def pending(spec: Spec, action: TracedOp | int | None, inputs: tuple[Lazy, ...], numbers: tuple[Number, ...]) -> Lazy:
+    """A new value with no buffer. It is not `__init__`, which Python calls much more slowly than a function."""
     value = Lazy()
     value.spec = spec
     value.action = action
@@ -82,12 +93,20 @@ def next_serial() -> int:
     return next(_serials)
 
 
+def stored_on(device: str) -> list[Lazy]:
+    """The living values that have a buffer on a GPU, oldest first."""
+    values = [x for reference in _stored_on_gpus.copy() if (x := reference()) is not None and x.spec.device == device]
+    return sorted(values, key=lambda x: x.serial)
+
+
 def materialize(values: Sequence[Lazy], buffers: Sequence[Buffer]) -> None:
     """Give values their buffers, in place of the calls that computed them."""
     try:
         for position, value in enumerate(values):
             value.buffer, value.action = buffers[position], None
             value.inputs = value.numbers = ()
+            if value.spec.device != "cpu":
+                _stored_on_gpus.add(ref(value, _forget))
     except BaseException:  # from a signal. The results of one call are stored together or not at all.
         materialize(values, buffers)
         raise

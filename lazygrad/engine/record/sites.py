@@ -24,7 +24,7 @@ _is_library = _LibraryFiles()
 
 
 def here(skip: int) -> Site | None:
-    """The innermost call from a program, if there is one. It looks from `skip` frames out, since each frame costs."""
+    """The innermost frame outside the library, if any. To save time, it skips `skip` frames unseen."""
     try:
         frame: Any = _getframe(skip)
         while _is_library[frame.f_code.co_filename]:

@@ -31,7 +31,7 @@ class Node(NamedTuple):
 
 
 class OpStructure:
-    """Stands for all signatures that differ only in their sizes and constants. It is interned.
+    """What all traced operations share that differ only in their sizes and constants. It is interned.
 
     Its nodes are the inputs, used or not, and then the primitives. They are the same whether or not a size happens to
     be 1: operands of elementwise primitives broadcast implicitly here, and all others explicitly.
@@ -57,7 +57,7 @@ class OpStructure:
 
     @cached_property
     def digest(self) -> str:
-        """The same in every process."""
+        """A hash that is the same in every process."""
         return hashlib.sha256(repr((self._label, self.outputs, self.nodes)).encode()).hexdigest()
 
 
@@ -78,7 +78,10 @@ def _computed(graph: Graph) -> list[Value]:
 
 
 def split(graph: Graph, label: tuple[Any, ...], single: bool) -> Parts:
-    """`label` has what else tells one operation from another. Every new size comes here, so it copies no `Value`."""
+    """The structure, sizes and constants of a graph. `label` has whatever else tells operations apart.
+
+    It runs for every new size, so it copies no `Value`.
+    """
     nodes: list[tuple[Any, ...]] = []
     sizes: list[int] = []
     constants: list[Number] = []
