@@ -31,8 +31,14 @@ class Settings:
     threads: int | None = None
     memory_limit: int | None = None
     test_cpu: str | None = None
-    as_torch: bool = False  # under `lazygrad run`, which names its environment to the Pythons that it starts
+    as_torch: bool = False  # under `lazygrad run`, and in the processes that its program starts with this Python
     numerics: Numerics = Numerics()
+    problem: str | None = None  # what is wrong with the variables, if they could not be read
+
+    def check(self) -> None:
+        """Raise for a wrong variable. It is called before any device is chosen or opened."""
+        if self.problem is not None:
+            raise RuntimeError(self.problem)
 
     @property
     def package(self) -> str:
@@ -76,15 +82,7 @@ def _parse_limit(text: str) -> int:
     return nbytes
 
 
-def _is_the_command() -> bool:
-    """Whether this process is `lazygrad` or `python -m lazygrad`, for which Python has "-m" while it imports."""
-    program = sys.orig_argv[-len(sys.argv)].removeprefix("-m") if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
-    return os.path.basename(program) == "lazygrad"
-
-
 try:
     settings = Settings.read(os.environ)
-except RuntimeError as error:
-    if _is_the_command():  # which imports the package before any of its own code can catch this
-        sys.exit(f"lazygrad: {error}")
-    raise
+except RuntimeError as error:  # the `lazygrad` command could not catch it here, in the package's import
+    settings = Settings(problem=str(error))

@@ -14,6 +14,7 @@ import pytest
 from conftest import EVERYWHERE
 
 import lazygrad
+from lazygrad.graph.registry import BACKENDS
 from lazygrad.runtime.extras import EXTRAS
 
 ROOT = Path(__file__).parents[1]
@@ -60,7 +61,8 @@ def built(repository):
 
 def test_advice_names_the_packages_of_each_extra():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert {name: declared[name] for name in EXTRAS} == EXTRAS
+    advised = EXTRAS | {name: list(x.packages) for name, x in BACKENDS.items() if x.device_type != "cpu"}
+    assert {name: declared[name] for name in advised} == advised
 
 
 def test_nothing_says_to_install_the_project_from_an_index(files):

@@ -116,6 +116,17 @@ def test_a_module_runs_though_its_output_is_discarded():
     assert lazygrad.stats().kernels_launched == launched
 
 
+def test_dropped_outputs_run_however_the_line_is_spelled():
+    model, (x, _) = lazygrad.nn.Linear(96, 8, device="cpu"), operands("cpu")
+    with profile() as prof:
+        (lambda: model(x))()
+        [model(x)].clear()
+        for _ in range(3):
+            output = model(x)
+        del output
+    assert len(of_kind(prof, "kernel")) == 5
+
+
 def test_a_profiled_step_runs_the_plans_of_any_other():
     model, (x, _) = lazygrad.nn.Linear(96, 8, device="cpu"), operands("cpu")
     optimizer = lazygrad.optim.SGD(model.parameters(), 0.1)

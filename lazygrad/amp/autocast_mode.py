@@ -10,14 +10,12 @@ from typing import Any, Self
 from lazygrad.core import kept_casts
 from lazygrad.core.autocast import end_block, state
 from lazygrad.core.device import runtime_type
-from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
-
-_DEFAULTS = {"cpu": dtypes.bfloat16, "cuda": dtypes.float16, "opencl": dtypes.float16}
+from lazygrad.graph.registry import BY_DEVICE_TYPE
 
 
 def is_autocast_available(device_type: str) -> bool:
-    return device_type.partition(":")[0] in _DEFAULTS
+    return device_type.partition(":")[0] in BY_DEVICE_TYPE
 
 
 def _key(device_type: str) -> str:
@@ -31,7 +29,7 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 
 
 def get_autocast_dtype(device_type: str) -> DType:
-    return state.chosen.get(_key(device_type)) or _DEFAULTS[device_type]
+    return state.chosen.get(_key(device_type)) or BY_DEVICE_TYPE[device_type].autocast_dtype
 
 
 def is_autocast_cache_enabled() -> bool:
@@ -57,7 +55,8 @@ class autocast:
         if not isinstance(device_type, str):
             raise ValueError(f"autocast: device_type must be a string, not {type(device_type).__name__}")
         if not is_autocast_available(device_type):
-            raise RuntimeError(f"autocast: unknown device type '{device_type}'. Available: {', '.join(_DEFAULTS)}.")
+            available = ", ".join(sorted(BY_DEVICE_TYPE))
+            raise RuntimeError(f"autocast: unknown device type '{device_type}'. Available: {available}.")
         self.device = device_type.partition(":")[0]
         self.fast_dtype = dtype or get_autocast_dtype(self.device)
         self._enabled = enabled and self.fast_dtype.is_half

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,11 +24,12 @@ from lazygrad.codegen.gpu import reduce as gpu_reduce
 from lazygrad.codegen.gpu.hopper import attention as hopper_attention
 from lazygrad.codegen.gpu.hopper import gemm as hopper_gemm
 from lazygrad.codegen.gpu.overlap import start_early, starts_early
-from lazygrad.codegen.render import c, dialects, llvm
+from lazygrad.codegen.render import c
 from lazygrad.codegen.reuse import Pattern, pattern
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes
 from lazygrad.graph.index import Index
+from lazygrad.graph.registry import BACKENDS
 from lazygrad.graph.target import SCRATCH_BYTES, Target
 from lazygrad.schedule.fusion.collectives import is_collective
 from lazygrad.schedule.loop import Loop, count, extents
@@ -67,7 +69,6 @@ _GPU: dict[str, Template] = {
     "contract": _write_gemm,
     "attention": _write_attention,
 }
-EXTENSIONS = {"llvm": "ll", "cuda": "cu", "opencl": "cl"}
 MAX_REMEMBERED = 1024  # kernels
 
 
@@ -106,7 +107,7 @@ def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Gene
     kernel = start_early(kernel) if starts_early(loop, target) else kernel
     ir.verify(kernel)
     assert kernel.nbytes("scratch") <= SCRATCH_BYTES
-    source = c.render(kernel, dialects.dialect_for(target)) if target.is_gpu else llvm.render(kernel)
+    source = pkgutil.resolve_name(BACKENDS[target.backend].printer)(kernel, target)
     launch = kernel.blocks, kernel.threads, c.dynamic_shared_bytes(kernel), kernel.starts_early
     return Generated(kernel.name, source, tuple(kernel.parameters), *launch)
 

@@ -15,7 +15,8 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import urlopen
 
-from lazygrad.serialization import drafts, load
+from lazygrad import drafts
+from lazygrad.serialization import load
 
 HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")
 _folders: list[str] = []

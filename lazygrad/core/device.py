@@ -7,6 +7,7 @@ import threading
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+from lazygrad.graph.registry import GPU_TYPES
 from lazygrad.runtime.backends import (
     backend_device_name,
     choose_gpu,
@@ -17,7 +18,7 @@ from lazygrad.runtime.backends import (
 )
 from lazygrad.settings import settings
 
-TYPES = ("cpu", "cuda", "opencl", "meta")
+TYPES = ("cpu", *GPU_TYPES, "meta")
 DeviceLike: TypeAlias = "device | str | int | None"
 
 
@@ -27,7 +28,7 @@ class _Chosen(threading.local):
 
 
 _chosen = _Chosen()
-_gpus_of_threads: WeakKeyDictionary[threading.Thread, str] = WeakKeyDictionary()  # as each has last asked for
+_gpus_of_threads: WeakKeyDictionary[threading.Thread, str] = WeakKeyDictionary()  # each one's last `set_device`
 
 
 class device:
@@ -92,6 +93,7 @@ def shown(name: str) -> device:
 
 @functools.cache
 def _usable(given: device | str | int) -> str:
+    """The runtime's name for a device that the program names. It raises if there is no such device."""
     place = device(given)
     if place.type in ("cpu", "meta"):
         return place.type

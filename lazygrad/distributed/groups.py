@@ -140,7 +140,7 @@ def _backend(given: str | None) -> Backend:
     if name not in list(Backend):
         raise ValueError(f'init_process_group: the backend must be "nccl", "mpi" or "gloo", not {given!r}')
     if name == "nccl":
-        if runtime_type("cuda") == "opencl":  # under `lazygrad run`, where scripts name NCCL for any GPU
+        if runtime_type("cuda") not in ("cuda", "cpu"):  # under `lazygrad run`, where scripts name NCCL for any GPU
             return Backend.MPI
         if not cuda.is_available():
             raise RuntimeError('init_process_group: "nccl" needs a CUDA device, and there is none. Use "mpi".')

@@ -8,8 +8,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lazygrad.codegen.generate import EXTENSIONS, Generated
+from lazygrad.codegen.generate import Generated
 from lazygrad.graph.graph import Graph
+from lazygrad.graph.registry import BACKENDS
 from lazygrad.graph.target import Target
 from lazygrad.runtime import activity
 from lazygrad.runtime.counters import counters
@@ -42,7 +43,7 @@ def dump(graph: Graph, schedule: Schedule, kernels: Sequence[Generated], target:
         print(source, file=sys.stderr)
     if settings.dump is None:
         return
-    names = [f"{kernel.name}_{_digest(kernel.source)}.{EXTENSIONS[target.backend]}" for kernel in kernels]
+    names = [f"{kernel.name}_{_digest(kernel.source)}.{BACKENDS[target.backend].suffix}" for kernel in kernels]
     files = {name: kernel.source for name, kernel in zip(names, kernels, strict=True)}
     listing = "\n".join([str(schedule), "", "kernels, in order:", *names, ""])
     stem = f"plan{counters.plans_built:03}_{_digest(listing)}"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lazygrad.serialization import drafts
+from lazygrad import drafts
 
 MAX_THREADS = 1024
 

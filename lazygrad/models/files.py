@@ -9,8 +9,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lazygrad import drafts
 from lazygrad.runtime.extras import install_command
-from lazygrad.serialization import drafts
 
 Location = str | os.PathLike[str]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from lazygrad import execution
 from lazygrad.engine import recorder
-from lazygrad.profiler.discarded import run_if_discarded
+from lazygrad.profiler.dropped import DroppedOutputs
 from lazygrad.profiler.events import EventList
 from lazygrad.profiler.ranges import record_function
 from lazygrad.profiler.recording import Recording
@@ -33,7 +33,7 @@ class profile:
     """Records a block, or the steps that `schedule` picks. Shapes, lines and operation counts are always recorded.
 
     Pending work that the program holds runs before the recording begins, and at the end of each step and of the block.
-    So does a module whose output the program discards.
+    So does a module call whose output the program has dropped without using it.
     """
 
     def __init__(
@@ -54,9 +54,7 @@ class profile:
         if not self.activities or not self.activities <= supported_activities():
             raise ValueError("profile: `activities` takes ProfilerActivity.CPU, ProfilerActivity.CUDA or both")
         if use_cuda is not None:
-            self.activities = self.activities - {ProfilerActivity.CUDA} | (
-                {ProfilerActivity.CUDA} if use_cuda else set()
-            )
+            (self.activities.add if use_cuda else self.activities.discard)(ProfilerActivity.CUDA)
         self.schedule, self.on_trace_ready = schedule, on_trace_ready
         self.step_num = 0
         self._with_memory, self._accumulates = profile_memory, acc_events
@@ -73,7 +71,7 @@ class profile:
 
     @property
     def _is_watching(self) -> bool:
-        """A step that warms up is cut into the same plans as one that is recorded, so that it compiles them."""
+        """Whether this step is recorded or warms up. Both are cut into the same plans, so a warm-up compiles them."""
         return self._is_started and self.current_action is not ProfilerAction.NONE
 
     def __enter__(self) -> profile:
@@ -119,14 +117,15 @@ class profile:
             on_host, on_gpus = ProfilerActivity.CPU in self.activities, ProfilerActivity.CUDA in self.activities
             self._recording = Recording(on_host, on_gpus, self._with_memory, self._origin)
         if self._is_watching:
-            recorder.thread.tape.after_module.append(run_if_discarded)
-            self._step.callback(recorder.thread.tape.after_module.remove, run_if_discarded)
+            self._dropped = DroppedOutputs()
+            self._step.callback(self._dropped.stop)
         if self._recording is not None and self.schedule is not None:
             self._step.enter_context(record_function(f"ProfilerStep#{self.step_num}"))
 
     def _end_step(self, run_pending: bool) -> None:
         with self._step:
             if run_pending:
+                self._dropped.run()
                 recorder.flush_held()
 
     def _end_recording(self) -> None:
@@ -139,7 +138,7 @@ class profile:
             self.on_trace_ready(self)
 
     def events(self) -> EventList:
-        """In order of their start."""
+        """The recorded events, in order of their start."""
         if self._events is None:
             raise RuntimeError("profile: nothing has been recorded yet. Ask after the block, or after an active step.")
         return self._events
@@ -156,7 +155,7 @@ class profile:
         write_stacks(self.events(), path, metric)
 
     def add_metadata(self, key: str, value: str) -> None:
-        """It goes to the top level of the trace."""
+        """Add an entry to the top level of the exported trace."""
         self._metadata[key] = value
 
     def add_metadata_json(self, key: str, value: str) -> None:

@@ -13,6 +13,7 @@ from lazygrad.engine.plans.plan import Plan
 from lazygrad.engine.record.sites import Site, line_of
 from lazygrad.engine.watching import Provenance
 from lazygrad.graph.index import Expr, evaluate
+from lazygrad.graph.registry import BACKENDS
 from lazygrad.graph.target import Target
 from lazygrad.reports.calls import Call, calls_of
 from lazygrad.reports.quotes import quote
@@ -61,6 +62,7 @@ class Contents:
         return {
             "device": f"{device.name} ({device.description})" if device else subject.target.backend,
             "backend": subject.target.backend,
+            "language": BACKENDS[subject.target.backend].language,
             "runs": subject.runs,
             "note": subject.note,
             "roofs": peaks and peaks._asdict(),

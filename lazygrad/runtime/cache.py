@@ -8,15 +8,16 @@ import hashlib
 import os
 import re
 import secrets
-import tempfile
 from pathlib import Path
 
+from lazygrad import drafts
+from lazygrad.graph.registry import BACKENDS
 from lazygrad.settings import settings
 
 LIMIT_BYTES = 512 << 20
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-# An entry, the source of a kernel that failed to compile, or what a killed writer left.
-_OWN_NAME = re.compile(r"[0-9a-f]{64}|\w+-[0-9a-f]{8}\.(ll|cu|cl)|tmp\w{8}\.partial")
+# The name of an entry, or of the source of a kernel that failed to compile.
+_OWN_NAME = re.compile(rf"[0-9a-f]{{64}}|\w+-[0-9a-f]{{8}}\.({'|'.join(x.suffix for x in BACKENDS.values())})")
 
 
 class DiskCache:
@@ -51,7 +52,9 @@ class DiskCache:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._make_private()
-            _write_atomically(self.folder / name, content)
+            with drafts.drafting(self.folder, durable=False) as draft:  # the checksum finds what a crash has damaged
+                (draft / name).touch(0o600)
+                (draft / name).write_bytes(content)
             self._room -= len(content)
             if self._room < 0:
                 self._evict()
@@ -60,7 +63,7 @@ class DiskCache:
         return self.folder / name
 
     def own_files(self) -> list[Path]:
-        """Those that lazygrad wrote. The folder may be a link to one that holds other things too."""
+        """The files that lazygrad wrote. The folder may be a link to one that holds other things too."""
         try:
             with os.scandir(self.folder) as found:
                 return [Path(x) for x in found if _OWN_NAME.fullmatch(x.name) and x.is_file(follow_symlinks=False)]
@@ -77,6 +80,7 @@ class DiskCache:
 
     def _evict(self) -> None:
         self._room = self.limit // 8
+        drafts.remove_abandoned(self.folder)
         files = []
         for path in self.own_files():
             with contextlib.suppress(OSError):  # another process may be evicting too
@@ -110,14 +114,3 @@ def _cache_under(root: Path | None) -> DiskCache:
 
 def _checksum(key: str, binary: bytes) -> bytes:
     return hashlib.sha256(key.encode() + binary).digest()
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(temporary, path)
-    except BaseException:
-        Path(temporary).unlink(missing_ok=True)
-        raise

@@ -14,7 +14,7 @@ import numpy as np
 from lazygrad.graph.target import Target
 from lazygrad.runtime.compiler import Compiler
 from lazygrad.runtime.launch import Launch, Source
-from lazygrad.runtime.memory import Buffer, Pool
+from lazygrad.runtime.memory import Buffer, Pool, format_bytes
 
 if TYPE_CHECKING:
     from lazygrad.runtime.offload import Offloader
@@ -105,6 +105,13 @@ class Device(ABC):
     pool: Pool
     compiler: Compiler
     offloader: Offloader | None = None  # once it has run out of memory
+
+    def describe(self) -> str:
+        """One line on the hardware, for `lazygrad devices`."""
+        return f"{self.description}, {self._processors()}, {format_bytes(self.pool.capacity)}"
+
+    def _processors(self) -> str:
+        return f"{'a CPU, ' * self.target.emulates_threads}{self.target.cores} compute units"
 
     def allocate(self, nbytes: int) -> Buffer:
         """Memory that goes back to the device's pool when the buffer is dropped. `nbytes` may be 0."""

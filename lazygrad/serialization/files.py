@@ -17,8 +17,9 @@ from typing import IO, Any
 
 import safetensors
 
+from lazygrad import drafts
 from lazygrad.runtime.memory import OutOfMemoryError
-from lazygrad.serialization import archive, drafts, legacy, native, rebuilding
+from lazygrad.serialization import archive, legacy, native, rebuilding
 from lazygrad.serialization.allowlist import Allowlist
 from lazygrad.serialization.pickling import pickled
 from lazygrad.serialization.placement import Placement

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lazygrad import drafts
 from lazygrad.runtime.cache import disk_cache
 from lazygrad.runtime.memory import format_bytes
 from lazygrad.tools.ending import errors_in_one_line
@@ -34,6 +35,7 @@ def run(options: argparse.Namespace) -> None:
     if options.action == "clear":
         for path in files:
             path.unlink(missing_ok=True)
+        drafts.remove_abandoned(cache.folder)
         print(f"Removed {amount} from {cache.folder}")
     else:
         print(f"Folder: {cache.folder}")

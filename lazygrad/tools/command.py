@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 import lazygrad
+from lazygrad.settings import settings
 from lazygrad.tools import cache, demo, devices, launch, run
 
 SUBCOMMANDS = [demo, run, devices, cache, launch]  # each adds its parser, whose default for `run` takes the options
@@ -18,6 +20,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if settings.problem is not None:
+        sys.exit(f"lazygrad: {settings.problem}")
     parser = _Parser(prog="lazygrad", description="The tools of the lazygrad tensor compiler.")
     parser.add_argument("--version", action="version", version=f"lazygrad {lazygrad.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -10,7 +10,6 @@ import lazygrad as torch
 import lazygrad.nn.functional as F
 from lazygrad import Tensor, nn
 from lazygrad.runtime.backends import default_device_name, open_device
-from lazygrad.tools.devices import describe
 from lazygrad.tools.ending import errors_in_one_line
 
 FONT = """
@@ -40,7 +39,7 @@ def add_parser(subparsers: Any) -> None:
 @errors_in_one_line("demo")
 def run(options: argparse.Namespace) -> None:
     device, start = open_device(default_device_name()), time.perf_counter()
-    print(f"Device: {device.name} ({describe(device)})")
+    print(f"Device: {device.name} ({device.describe()})")
     torch.manual_seed(0)
     model = _build_model()
     print(f"A convolutional network of {sum(x.numel() for x in model.parameters()):,} weights learns to read digits.")

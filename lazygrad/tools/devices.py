@@ -7,9 +7,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from lazygrad.graph.registry import BACKENDS
 from lazygrad.runtime import backends
-from lazygrad.runtime.device import Device
-from lazygrad.runtime.memory import format_bytes
 from lazygrad.settings import settings
 from lazygrad.tools.ending import errors_in_one_line
 
@@ -21,7 +20,7 @@ def add_parser(subparsers: Any) -> None:
 
 @errors_in_one_line("devices")
 def run(options: argparse.Namespace) -> None:
-    for backend in backends.BACKENDS:
+    for backend in BACKENDS:
         print(backend, flush=True)  # first, so that a driver that hangs or crashes is known by name
         for line in _findings(backend):
             print(f"  {line}")
@@ -36,21 +35,11 @@ def _findings(backend: str) -> Iterator[str]:
         return
     for name in backends.device_names(backend) if backends.can_start(backend) else []:
         try:
-            yield f"{name:<9} {describe(backends.open_device(name))}"
+            yield f"{name:<9} {backends.open_device(name).describe()}"
         except RuntimeError as error:
             yield f"{name:<9} Not available: {error}"
     for problem in problems:
         yield from filter(None, [f"Not available: {problem.reason}.", problem.remedy])
-
-
-def describe(device: Device) -> str:
-    target, memory = device.target, format_bytes(device.pool.capacity)
-    if target.backend == "llvm":
-        threads = f"{target.cores} thread{'s' * (target.cores > 1)}"
-        return f"{device.description}, {threads}, {8 * target.vector_bytes}-bit vectors, {memory}"
-    if target.backend == "cuda":
-        return f"{device.description}, sm_{target.capability}, {target.cores} multiprocessors, {memory}"
-    return f"{device.description}, {'a CPU, ' * target.emulates_threads}{target.cores} compute units, {memory}"
 
 
 def _choice() -> str:
@@ -61,4 +50,4 @@ def _choice() -> str:
         return f"none. {error}"
     if settings.backend is not None:
         return f"{name}, as LAZYGRAD_BACKEND={settings.backend} asks."
-    return f"{name}, the first there is of CUDA, an OpenCL GPU and LLVM. LAZYGRAD_BACKEND chooses another."
+    return f"{name}, the first there is of the GPUs above and the CPU. LAZYGRAD_BACKEND chooses another."

@@ -1,18 +1,16 @@
-"""`machine` is each runtime that can start here: the CPU, OpenCL, and CUDA by each binding and compiler."""
+"""`machine` is each runtime that can start here: the CPU, OpenCL, and CUDA by each binding."""
 
 import functools
 import os
-import shutil
 
 import pytest
 
 from lazygrad.runtime.backends import open_device
-from lazygrad.runtime.cuda.compiler import load_toolkit
 from lazygrad.runtime.cuda.device import CudaDevice, find_binding
 from lazygrad.settings import settings
 
 WANTED = os.environ.get("LAZYGRAD_TEST_DEVICES", "cpu,opencl,cuda").split(",")
-CUDA = ["cuda/cuda-bindings/nvrtc", "cuda/pycuda/nvrtc", "cuda/pycuda/nvcc"] if "cuda" in WANTED else []
+CUDA = ["cuda/cuda-bindings", "cuda/pycuda"] if "cuda" in WANTED else []
 
 
 @pytest.fixture(autouse=True)
@@ -42,10 +40,6 @@ def open_or_skip(description):
         pytest.skip(str(error))
     if not parts:
         return device
-    binding, toolkit = parts
+    [binding] = parts
     pytest.importorskip("pycuda.driver" if binding == "pycuda" else "cuda.bindings", exc_type=ImportError)
-    if toolkit == "nvrtc":
-        pytest.importorskip("cuda.bindings")
-    elif not shutil.which("nvcc"):
-        pytest.skip("nvcc is not on the path")
-    return CudaDevice(0, find_binding([binding])(0), load_toolkit(toolkit))
+    return CudaDevice(0, find_binding(binding)(0))

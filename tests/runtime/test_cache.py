@@ -113,6 +113,15 @@ def test_the_least_recently_used_entries_go_first(cache):
     assert (cache / "notes.txt").exists()
 
 
+def test_eviction_removes_what_a_killed_writer_left(cache):
+    old, new = (cache / f".lazygrad-draft-{name}" for name in ("old", "new"))
+    for draft in old, new:
+        draft.mkdir(parents=True)
+    os.utime(old, (0, 0))
+    DiskCache(cache, limit=1000).write(cache_key("large"), bytes(500))
+    assert set(cache.iterdir()) == {new, cache / cache_key("large")}
+
+
 def test_a_full_disk_only_costs_time(cache):
     cpu = open_device("cpu")
     with limited(resource.RLIMIT_FSIZE, 100):

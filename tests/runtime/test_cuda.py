@@ -1,6 +1,5 @@
 """What only CUDA has: NVRTC, graphs, dynamic shared memory and tensor maps."""
 
-import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +10,7 @@ from runtime.handwritten import AFFINE, NBYTES, X, affine, apply, launch, read, 
 from lazygrad.graph import dtypes
 from lazygrad.runtime.compiler import CompileError
 from lazygrad.runtime.cuda import libcuda
-from lazygrad.runtime.cuda.compiler import CudaCompiler, load_toolkit
+from lazygrad.runtime.cuda.compiler import CudaCompiler
 from lazygrad.runtime.cuda.driver import Driver
 from lazygrad.runtime.cuda.executable import CudaExecutable
 from lazygrad.runtime.launch import Launch, Pointer, Source, TensorMap, Word
@@ -66,7 +65,7 @@ def test_a_card_that_is_newer_than_nvrtc_gets_ptx():
 
 def test_the_driver_compiles_such_ptx(cuda, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("lazygrad.runtime.cuda.nvrtc"), "_known_capabilities", lambda: [75])
-    [program] = CudaCompiler(cuda.driver, load_toolkit("nvrtc"), 76).build([affine(cuda)])
+    [program] = CudaCompiler(cuda.driver, 76).build([affine(cuda)])
     assert b".target sm_75" in program.cubin
     assert_array_equal(apply(cuda, program), X)
 
@@ -189,20 +188,12 @@ def test_a_refused_launch_is_a_runtime_error(cuda):
         executable.run([cuda.allocate(8)], words(1))
 
 
-@pytest.mark.parametrize(
-    "hidden, binding, expected", [("nothing", "pycuda", "nvrtc"), ("cuda", "", "nvcc")], ids=["asked for", "alone"]
-)
-@pytest.mark.parametrize("cuda", ["cuda/pycuda/nvrtc"], indirect=True)
-def test_pycuda_is_used(cuda, hidden, binding, expected):
-    if expected == "nvcc" and not shutil.which("nvcc"):
-        pytest.skip("nvcc is not on the path")
-    code = f"""
-        import sys
-        sys.modules["{hidden}"] = None
+@pytest.mark.parametrize("cuda", ["cuda/pycuda"], indirect=True)
+def test_pycuda_is_used_when_asked_for(cuda):
+    code = """
         from lazygrad.runtime.backends import open_device
-        from lazygrad.runtime.cuda.compiler import find_toolkit
         from runtime.handwritten import affine, apply
         device = open_device("cuda")
-        print(type(device.driver).__name__, find_toolkit().name, apply(device, device.build([affine(device)])[0])[9])
+        print(type(device.driver).__name__, apply(device, device.build([affine(device)])[0])[9])
     """
-    assert run_python(code, LAZYGRAD_CUDA_BINDING=binding) == f"PyCudaDriver {expected} 9"
+    assert run_python(code, LAZYGRAD_CUDA_BINDING="pycuda") == "PyCudaDriver 9"

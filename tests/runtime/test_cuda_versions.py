@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+import sys
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,9 +14,9 @@ import pytest
 import lazygrad
 from lazygrad.graph.target import H100, with_capability
 from lazygrad.runtime import backends
-from lazygrad.runtime.cuda import device, libcuda, versions
-from lazygrad.runtime.cuda.compiler import Toolkit
+from lazygrad.runtime.cuda import compiler, device, libcuda, versions
 from lazygrad.runtime.cuda.driver import Call
+from lazygrad.runtime.launch import Source
 from lazygrad.settings import settings
 
 FOR_12, FOR_13 = "cuda-bindings>=12.9,<13", "cuda-bindings>=13,<14"
@@ -31,11 +33,13 @@ def simulate(monkeypatch, driver, capability, installed):
     for module in device, versions:
         monkeypatch.setattr(module, "list_cards", lambda: cards)
     monkeypatch.setattr(versions, "driver_version", lambda: driver)
-    monkeypatch.setattr(device, "find_toolkit", lambda: Toolkit("nvrtc", (installed, 0), None))
+    monkeypatch.setattr(device, "load_nvrtc", lambda: SimpleNamespace(version=lambda: (installed, 0)))
     if installed:
-        monkeypatch.setattr(device, "find_binding", lambda _: SimpleNamespace(release=("cuda-bindings", installed)))
+        monkeypatch.setattr(
+            device, "find_binding", lambda _: SimpleNamespace(name="cuda-bindings", cuda_major=installed)
+        )
     else:
-        monkeypatch.setattr(device, "_BINDINGS", {"cuda-bindings": ("absent", "")})
+        monkeypatch.setattr(device, "_BINDINGS", {"cuda-bindings": "absent:Driver"})
 
 
 @pytest.mark.parametrize(
@@ -65,6 +69,23 @@ def test_a_card_that_cannot_be_used_is_reported_once(monkeypatch, driver, capabi
     assert len(warned) == 1
     with pytest.raises(RuntimeError, match=f"{reason}.*{remedy}"):
         backends._find("cuda", "It was asked for")
+
+
+def test_a_machine_without_nvrtc_is_told_what_to_install(monkeypatch):
+    simulate(monkeypatch, (13, 0), 90, 13)
+    monkeypatch.setattr(device, "load_nvrtc", compiler.load_nvrtc)
+    monkeypatch.setitem(sys.modules, "lazygrad.runtime.cuda.nvrtc", None)
+    with pytest.raises(RuntimeError, match="NVRTC cannot be loaded.*nvidia-cuda-nvrtc"):
+        backends._find("cuda", "It was asked for")
+
+
+def test_the_binding_is_given_what_nvrtc_compiled():
+    pytest.importorskip("cuda.bindings")
+    driver = mock.MagicMock(dropped=[], with_room=lambda action: action())
+    source = Source("empty", 'extern "C" __global__ void empty() {}')
+    [loaded] = compiler.CudaCompiler(driver, 90).build([source])
+    driver.load_module.assert_called_once_with(loaded.cubin)
+    assert loaded.cubin.startswith(b"\x7fELF") and loaded.function is driver.find_function.return_value
 
 
 @pytest.mark.filterwarnings("error")

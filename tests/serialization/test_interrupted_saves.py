@@ -13,8 +13,7 @@ import pytest
 from capped import limited
 
 import lazygrad as lg
-from lazygrad import models
-from lazygrad.serialization import drafts
+from lazygrad import drafts, models
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 CONFIG = {"model_type": "gpt2", "vocab_size": 2000, "n_layer": 1, "n_head": 2, "n_positions": 4}
@@ -75,7 +74,7 @@ def test_a_process_that_is_killed_while_it_writes(kind, tmp_path):
     for is_old in False, True:  # a new draft may be a living process's
         for path in [left, *left.iterdir()] * is_old:
             os.utime(path, (0, 0))
-        drafts._remove_abandoned.cache_clear()
+        drafts._remove_abandoned_hourly.cache_clear()
         new.save(tmp_path)
         assert kind.width(tmp_path) == 4 and left.exists() != is_old
 

@@ -163,9 +163,8 @@ _NVIDIA_HELPERS = {word: f"static inline {text}" for word, text in _PTX.items()}
 }
 
 
-def dialect_for(target: Target) -> Dialect:
-    if target.backend == "cuda":
-        return CUDA
+def opencl_dialect(target: Target) -> Dialect:
+    """OpenCL C with the extensions of the target's vendor."""
     if target.has_ptx:
         return replace(OPENCL, helpers=OPENCL.helpers | _NVIDIA_HELPERS, register_limit="// -cl-nv-maxrregcount={}\n")
     if target.warp:  # Intel's subgroups, the only ones whose size a kernel in OpenCL C 1.2 can fix

@@ -18,6 +18,7 @@ from lazygrad.core.base import mode
 from lazygrad.core.composite import ChangingInt
 from lazygrad.core.device import DeviceLike
 from lazygrad.core.tracer import current_tracer
+from lazygrad.graph.registry import GPU_TYPES
 from lazygrad.ops.random.generator import Generator, lock, seed_bits, system_seed
 from lazygrad.ops.random.state import GPU_START, Position, State
 from lazygrad.runtime.backends import backend_device_name, chosen, default_device_name
@@ -25,8 +26,6 @@ from lazygrad.settings import settings
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
-
-GPU_TYPES = ("cuda", "opencl")
 
 
 class _CPUDefault(Generator):

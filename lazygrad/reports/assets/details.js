@@ -75,7 +75,7 @@ function details(plan, kernel, sources, language, showLanguage) {
   const step = (offset, text) =>
     plan.kernels[kernel.number + offset] ? html("button", standsFor([plan.kernels[kernel.number + offset]]), text) : [];
   const splits = [...splitItems(plan, kernel.splits, "Reads"), ...splitItems(plan, kernel.readers, "Is read by")];
-  const own = { llvm: "LLVM IR", cuda: "CUDA C", opencl: "OpenCL C" }[plan.backend];
+  const own = plan.language;
   const showsLoop = language === "Fused loop" || !sources[kernel.source];
   return [
     html(

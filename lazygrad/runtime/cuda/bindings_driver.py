@@ -20,7 +20,7 @@ _EDGE_DATA_SINCE = 12, 3  # the first driver whose graphs let a kernel start bef
 
 
 class BindingsDriver(Driver):
-    release = "cuda-bindings", cu.CUDA_VERSION // 1000
+    name, cuda_major = "cuda-bindings", cu.CUDA_VERSION // 1000
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

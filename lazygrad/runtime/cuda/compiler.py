@@ -1,42 +1,31 @@
-"""CUDA C to programs: with NVRTC where it is installed, and otherwise with nvcc through PyCUDA."""
+"""Compiles CUDA C with NVRTC, and loads the result through either binding of the driver."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from types import ModuleType
 
 from lazygrad.runtime.compiler import Compiler, compile_error
 from lazygrad.runtime.cuda import versions
 from lazygrad.runtime.cuda.driver import Driver, Program
 from lazygrad.runtime.cuda.libcuda import CudaError, is_out_of_memory
-from lazygrad.runtime.cuda.options import OPTIONS, architecture
 from lazygrad.runtime.device import UnavailableError
 from lazygrad.runtime.launch import Source
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.weak import when_dropped
 
 
-@dataclass(frozen=True)
-class Toolkit:
-    name: str
-    version: tuple[int, ...]
-    compile_cubin: Callable[[Source, int], bytes]
-
-
 class CudaCompiler(Compiler):
     parallel = True
 
-    def __init__(self, driver: Driver, toolkit: Toolkit, capability: int) -> None:
-        super().__init__(toolkit.name, str(toolkit.version), architecture(capability), *OPTIONS)
-        self._driver = driver
-        self._toolkit = toolkit
-        self._capability = capability
+    def __init__(self, driver: Driver, capability: int) -> None:
+        nvrtc = load_nvrtc()
+        super().__init__("nvrtc", str(nvrtc.version()), nvrtc.architecture(capability), *nvrtc.OPTIONS)
+        self._driver, self._nvrtc, self._capability = driver, nvrtc, capability
 
     def compile(self, source: Source) -> bytes:
-        return self._toolkit.compile_cubin(source, self._capability)
+        return self._nvrtc.compile_cubin(source, self._capability)
 
     def load(self, source: Source, binary: bytes) -> Program:
         driver = self._driver
@@ -55,20 +44,11 @@ class CudaCompiler(Compiler):
             raise compile_error(source, ".cu", str(error)) from None
 
 
-@functools.cache
-def find_toolkit() -> Toolkit:
+def load_nvrtc() -> ModuleType:
+    """The module `nvrtc`, once its library has answered. It needs packages that a machine may lack."""
     try:
-        return load_toolkit("nvrtc")
+        nvrtc = importlib.import_module(f"{__package__}.nvrtc")
+        nvrtc.version()
     except (ImportError, OSError, RuntimeError) as error:
-        reason = f"neither NVRTC ({error}) nor PyCUDA with nvcc is there to compile kernels"
-    if shutil.which("nvcc"):
-        try:
-            return load_toolkit("nvcc")
-        except ImportError:
-            pass
-    raise UnavailableError(reason, versions.remedy(), gpu_found=True)
-
-
-def load_toolkit(name: str) -> Toolkit:
-    module = importlib.import_module(f"{__package__}.{name}")
-    return Toolkit(name, module.version(), module.compile_cubin)
+        raise UnavailableError(f"NVRTC cannot be loaded ({error})", versions.remedy(), gpu_found=True) from None
+    return nvrtc

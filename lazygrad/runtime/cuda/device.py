@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from lazygrad.runtime.cuda import versions
-from lazygrad.runtime.cuda.compiler import CudaCompiler, Toolkit, find_toolkit
+from lazygrad.runtime.cuda.compiler import CudaCompiler, load_nvrtc
 from lazygrad.runtime.cuda.driver import Driver
 from lazygrad.runtime.cuda.executable import CudaExecutable
 from lazygrad.runtime.cuda.libcuda import CudaError, guard, list_cards
@@ -23,14 +23,13 @@ from lazygrad.runtime.memory import Buffer, Pool
 from lazygrad.runtime.process import keep_forever
 from lazygrad.settings import settings
 
-# In order of preference: the module and class of each binding's driver.
-_BINDINGS = {"cuda-bindings": ("bindings_driver", "BindingsDriver"), "pycuda": ("pycuda_driver", "PyCudaDriver")}
+_BINDINGS = {"cuda-bindings": "bindings_driver:BindingsDriver", "pycuda": "pycuda_driver:PyCudaDriver"}
 
 
 class CudaDevice(Device):
     alignment = 256
 
-    def __init__(self, index: int, driver: Driver, toolkit: Toolkit) -> None:
+    def __init__(self, index: int, driver: Driver) -> None:
         card = list_cards()[index]
         self.name = f"cuda:{index}"
         self.description = card.name
@@ -38,10 +37,13 @@ class CudaDevice(Device):
         self.driver = driver
         self.pool = Pool(self.name, self._reserve, self._free, card.memory, idle_limit=card.memory // 4)
         driver.make_room = self.empty_pool
-        self.compiler = CudaCompiler(driver, toolkit, card.target.capability)
+        self.compiler = CudaCompiler(driver, card.target.capability)
         self._staging = StagingRing(driver)
         self._stopwatch = Stopwatch(driver, self.compiler)
         keep_forever(self)  # at shutdown, or in a forked child, the driver can no longer be asked to free anything
+
+    def _processors(self) -> str:
+        return f"sm_{self.target.capability}, {self.target.cores} multiprocessors"
 
     def allocate_zeros(self, nbytes: int) -> Buffer:
         buffer = self.pool.allocate(nbytes)
@@ -71,7 +73,7 @@ class CudaDevice(Device):
 
     @functools.cached_property
     def _download_slots(self) -> list[tuple[np.ndarray, Any]]:
-        """Pinned memory and an event for each."""
+        """The pinned memory and the event of each slot."""
         pinned = self.driver.allocate_pinned(DOWNLOAD_SLOTS * MAX_DOWNLOAD_BYTES)
         return [(part, self.driver.new_event()) for part in pinned.reshape(DOWNLOAD_SLOTS, -1)]
 
@@ -117,45 +119,38 @@ class CudaDevice(Device):
 
 
 def device_count() -> int:
-    bindings = _wanted_bindings()
-    cards = list_cards()
-    _checked(bindings, max(card.target.capability for card in cards))
+    binding, cards = _wanted_binding(), list_cards()
+    _checked(binding, max(card.target.capability for card in cards))
     return len(cards)
 
 
 def open_device(index: int) -> Device:
     guard.check()
-    binding, toolkit = _checked(_wanted_bindings(), list_cards()[index].target.capability)
+    binding = _checked(_wanted_binding(), list_cards()[index].target.capability)
     try:
-        return CudaDevice(index, binding(index), toolkit)
+        return CudaDevice(index, binding(index))
     except CudaError as error:
         raise UnavailableError(f"the driver could not open it ({error})", "Check nvidia-smi.") from error
 
 
-def find_binding(names: Sequence[str]) -> type[Driver]:
-    """The driver of the first of these bindings that is installed."""
-    problems = []
-    for name in names:
-        module, driver = _BINDINGS[name]
-        try:
-            return getattr(importlib.import_module(f"{__package__}.{module}"), driver)
-        except ImportError as error:
-            problems.append(f"{name} cannot be imported ({error})")
-    remedy = f"Install it with: {install_command('pycuda')}." if names[0] == "pycuda" else versions.remedy()
-    raise UnavailableError(" and ".join(problems), remedy, gpu_found=True)
+def find_binding(name: str) -> type[Driver]:
+    try:
+        return pkgutil.resolve_name(f"{__package__}.{_BINDINGS[name]}")
+    except ImportError as error:
+        remedy = f"Install it with: {install_command(name)}." if name == "pycuda" else versions.remedy()
+        raise UnavailableError(f"{name} cannot be imported ({error})", remedy, gpu_found=True) from None
 
 
-def _wanted_bindings() -> list[str]:
-    wanted = settings.cuda_binding
-    if wanted is not None and wanted.lower() not in _BINDINGS:
+def _wanted_binding() -> str:
+    wanted = settings.cuda_binding or "cuda-bindings"
+    if wanted.lower() not in _BINDINGS:
         raise RuntimeError(f"LAZYGRAD_CUDA_BINDING={wanted}, but it must be {' or '.join(_BINDINGS)}.")
-    return list(_BINDINGS) if wanted is None else [wanted.lower()]
+    return wanted.lower()
 
 
-def _checked(bindings: Sequence[str], capability: int) -> tuple[type[Driver], Toolkit]:
-    """The binding and the compiler, if they suit the driver and such a card."""
-    binding = find_binding(bindings)
-    versions.check(*binding.release)
-    toolkit = find_toolkit()
-    versions.check(toolkit.name, toolkit.version[0], capability)
-    return binding, toolkit
+def _checked(name: str, capability: int) -> type[Driver]:
+    """The binding of that name, if it and NVRTC suit the driver and such a card."""
+    binding = find_binding(name)
+    versions.check(binding.name, binding.cuda_major)
+    versions.check("nvrtc", load_nvrtc().version()[0], capability)
+    return binding

@@ -50,7 +50,8 @@ class Driver(ABC):
     another library's.
     """
 
-    release: tuple[str, int]  # the binding's name, and the major version of CUDA that it was built for
+    name: str  # of the binding
+    cuda_major: int  # the version of CUDA that the binding was built for
     errors: tuple[type[Exception], ...] = ()  # the binding's exceptions, which leave as CudaError
     make_room: Callable[[], None]  # frees the idle memory of the device's pool
 

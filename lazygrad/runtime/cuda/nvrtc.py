@@ -12,8 +12,10 @@ from cuda.bindings import __version__ as bindings_version
 from cuda.bindings import nvrtc
 
 from lazygrad.runtime.compiler import compile_error
-from lazygrad.runtime.cuda.options import OPTIONS, architecture
 from lazygrad.runtime.launch import Source
+
+# The graph chooses where to contract to FMA, so that a value has the same bits in every kernel.
+OPTIONS = ("--fmad=false",)
 
 
 def _prefer_nvrtc_12() -> None:
@@ -33,8 +35,12 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def architecture(capability: int) -> str:
+    return "sm_90a" if capability == 90 else f"sm_{capability}"  # only the "a" variant has wgmma and setmaxnreg
+
+
 def compile_cubin(source: Source, capability: int) -> bytes:
-    """For a card that is newer than NVRTC it gives PTX, which the card's driver compiles as it loads it."""
+    """The kernel's machine code. For a card that is newer than NVRTC it is PTX, which the driver finishes."""
     nearest = max((x for x in _known_capabilities() if x <= capability), default=capability)
     target = architecture(capability) if nearest == capability else f"compute_{nearest}"
     options = [option.encode() for option in (f"--gpu-architecture={target}", *OPTIONS)]

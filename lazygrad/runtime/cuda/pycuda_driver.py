@@ -19,7 +19,7 @@ _STREAM_NON_BLOCKING = 1
 class PyCudaDriver(Driver):
     """PyCUDA's objects free themselves in whichever thread drops them, so they are held here until released."""
 
-    release = "PyCUDA", cu.get_version()[0]
+    name, cuda_major = "PyCUDA", cu.get_version()[0]
     errors = (cu.Error,)
 
     def __init__(self, index: int) -> None:

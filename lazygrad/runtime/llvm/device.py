@@ -80,6 +80,9 @@ class LLVMDevice(Device):
         self.compiler = LLVMCompiler(self.target)
         self._threads = ThreadPool(self.compiler, self.target)
 
+    def _processors(self) -> str:
+        return f"{self.target.cores} thread{'s' * (self.target.cores > 1)}, {8 * self.target.vector_bytes}-bit vectors"
+
     # NumPy's `ctypes` attribute, and a view as bytes, each cost more than to copy a small array.
     def upload(self, array: np.ndarray) -> Buffer:
         if not array.flags.c_contiguous:

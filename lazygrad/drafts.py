@@ -1,4 +1,4 @@
-"""Files are written in a hidden folder beside their places, and moved there once they are whole and on the disk."""
+"""Replaces files in one step. They are written in a *draft*, a hidden folder beside them, and moved once whole."""
 
 from __future__ import annotations
 
@@ -17,27 +17,32 @@ _ABANDONED_SECONDS = 3600
 
 
 @contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """An empty folder to write in. Its files replace those of `folder` if the block ends well: all, or none."""
-    _remove_abandoned(folder.absolute(), int(time.time() // _ABANDONED_SECONDS))
+def drafting(folder: Path, durable: bool = True) -> Iterator[Path]:
+    """An empty folder to write in. Its files replace those of `folder` if the block ends well: all, or none.
+
+    `durable=False` is for a cache. It spares the wait for the disk, and leaves `remove_abandoned` to the caller.
+    """
+    if durable:
+        _remove_abandoned_hourly(folder.absolute(), int(time.time() // _ABANDONED_SECONDS))
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as name:
         yield (draft := Path(name))
         paths = list(draft.iterdir())
         for path in paths:
-            _write_through(path)
+            if durable:
+                _write_through(path)
             if (folder / path.name).is_dir():
                 raise IsADirectoryError(f"{folder / path.name} is a folder")
         if len(paths) == 1:
-            paths[0].replace(folder / paths[0].name)
+            os.replace(paths[0], folder / paths[0].name)
         else:
             _move_together(draft, folder)
 
 
 def _move_together(draft: Path, folder: Path) -> None:
-    """Several files cannot be moved in one step, so the draft is first marked as ready.
+    """Move all the files of a draft. That cannot be done in one step, so the draft is first renamed as ready.
 
     Should the process be killed then, `finish` moves the rest. After an error, those that were moved are taken back.
-    The last never needs that, which spares a copy of the weights: their names come last.
+    The last file never needs that, so its old version is not copied. A model's weights sort last.
     """
     finish(folder)
     *others, last = sorted(os.listdir(draft))
@@ -80,8 +85,12 @@ def _write_through(path: Path) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _remove_abandoned(folder: Path, hour: int) -> None:
-    """Those of killed processes. It looks once an hour, since a folder may have very many files."""
+def _remove_abandoned_hourly(folder: Path, hour: int) -> None:
+    remove_abandoned(folder)  # only once an hour, since a folder may have very many files
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete the drafts that killed processes have left. A recent one may be a living process's, and stays."""
     for draft in folder.glob(f"{_DRAFT}*"):
         with contextlib.suppress(OSError):
             if time.time() - max(path.stat().st_mtime for path in [draft, *draft.iterdir()]) > _ABANDONED_SECONDS:
