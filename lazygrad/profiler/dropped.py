@@ -22,26 +22,26 @@ class DroppedOutputs:
     def __init__(self) -> None:
         self._tape = recorder.thread.tape
         self._watched: list[weakref.ref[Any]] = []  # a callback is called only while its reference lives
-        self._unread: list[Lazy] = []
+        self._unread: dict[object, list[Lazy]] = {}  # the dropped values of each module call
         self._tape.after_module.append(self._watch)
-
-    def _watch(self, output: Any) -> None:
-        """Called with the output of each outermost module call."""
-        if self._tape.trace is None and not mode.levels:
-            self.run()
-            self._watched += [weakref.ref(x, partial(self._keep_if_unread, x._storage)) for x in tensors_in(output)]
-
-    def run(self) -> None:
-        """Compute what has been dropped so far. Each module call does so, as equal calls in one plan would merge."""
-        if self._unread:
-            unread, self._unread = self._unread, []
-            recorder.flush(unread, extra_outputs=False)
-
-    def _keep_if_unread(self, storage: Storage, _: object) -> None:
-        value, calls = storage.value, (ref() for ref in chain(reversed(self._tape.recent), self._tape.older))
-        if value.buffer is None and not value.deferred and not any(x and value in x.inputs for x in calls):
-            self._unread.append(value)
 
     def stop(self) -> None:
         self._tape.after_module.remove(self._watch)
-        self._watched, self._unread = [], []
+        self._watched, self._unread = [], {}
+
+    def run(self) -> None:
+        """Compute what has been dropped so far, a module call at a time. In one plan, equal calls would be merged."""
+        while self._unread:
+            recorder.flush(self._unread.pop(next(iter(self._unread))), extra_outputs=False)
+
+    def _watch(self, output: Any) -> None:
+        if self._tape.trace is None and not mode.levels:
+            self.run()
+            call = object()
+            self._watched += [weakref.ref(x, partial(self._dropped, call, x._storage)) for x in tensors_in(output)]
+
+    def _dropped(self, call: object, storage: Storage, _: object) -> None:
+        """Keep the value of a tensor that has died, unless it has been computed or a later call reads it."""
+        value, readers = storage.value, (ref() for ref in chain(reversed(self._tape.recent), self._tape.older))
+        if value.buffer is None and not value.deferred and not any(x and value in x.inputs for x in readers):
+            self._unread.setdefault(call, []).append(value)
