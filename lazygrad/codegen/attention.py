@@ -52,7 +52,7 @@ class _WeightEmitter(ElementEmitter):
         return super()._evaluate(term)
 
 
-class _RoughPoint(_WeightEmitter):
+class _RoughWeightEmitter(_WeightEmitter):
     """For weights that are about to be rounded to half precision."""
 
     def _evaluate(self, term: Term) -> Val:
@@ -97,7 +97,7 @@ class Attention:
     def start(self, batch: ElementEmitter) -> ElementEmitter:
         """Where weights are evaluated from."""
         is_rough = self.dtype.is_half and batch.writer.target.has_mma
-        return (_RoughPoint if is_rough else _WeightEmitter)(batch.writer, batch.values)
+        return (_RoughWeightEmitter if is_rough else _WeightEmitter)(batch.writer, batch.values)
 
     def exp(self, b: Builder, x: Val) -> Val:
         """Of a difference of logits."""

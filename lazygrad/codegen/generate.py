@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.cache import BoundedCache
 from lazygrad.codegen import ir
@@ -32,19 +32,19 @@ from lazygrad.graph.index import Index
 from lazygrad.graph.registry import BACKENDS
 from lazygrad.graph.target import SCRATCH_BYTES, Target
 from lazygrad.schedule.fusion.collectives import is_collective
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, count, extents
 from lazygrad.schedule.terms import Buffer
 from lazygrad.schedule.tuning.tiling import choose_tiling
 
-Template = Callable[[Writer, Loop], None]
-_CPU: dict[str, Template] = {
-    "map": cpu_loops.write_map,
-    "bundle": partial(write_bundle, write_map=cpu_loops.write_map),
-    "reduce": cpu_reduce.write_reduce,
-    "scatter": cpu_loops.write_scatter,
-    "contract": cpu_gemm.write_gemm,
-    "attention": cpu_attention.write_attention,
-}
+
+class Templates(NamedTuple):
+    """The functions that write one kind of loop: as tasks with explicit vectors, and as blocks of threads."""
+
+    cpu: Callable[[Writer, Loop], None]
+    gpu: Callable[[Writer, Loop], None]
+
+
 _GEMMS = {"plain": gpu_gemm.write_gemm, "mma": mma.write_gemm, "wgmma": hopper_gemm.write_gemm}
 
 
@@ -61,13 +61,13 @@ def _write_attention(b: Writer, loop: Loop) -> None:
     return gpu_attention.write_attention(b, loop)
 
 
-_GPU: dict[str, Template] = {
-    "map": gpu_loops.write_map,
-    "bundle": partial(write_bundle, write_map=gpu_loops.write_map),
-    "reduce": gpu_reduce.write_reduce,
-    "scatter": gpu_loops.write_scatter,
-    "contract": _write_gemm,
-    "attention": _write_attention,
+TEMPLATES: dict[Kind, Templates] = {
+    Kind.MAP: Templates(cpu_loops.write_map, gpu_loops.write_map),
+    Kind.BUNDLE: Templates(*(partial(write_bundle, write_map=x.write_map) for x in (cpu_loops, gpu_loops))),
+    Kind.REDUCE: Templates(cpu_reduce.write_reduce, gpu_reduce.write_reduce),
+    Kind.SCATTER: Templates(cpu_loops.write_scatter, gpu_loops.write_scatter),
+    Kind.CONTRACT: Templates(cpu_gemm.write_gemm, _write_gemm),
+    Kind.ATTENTION: Templates(cpu_attention.write_attention, _write_attention),
 }
 MAX_REMEMBERED = 1024  # kernels
 
@@ -100,7 +100,8 @@ def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Gene
     if not target.float64 and any(term.dtype is dtypes.float64 for term in loop.terms):
         raise RuntimeError(f"{', '.join(loop.names)}: this OpenCL device has no float64. Use float32, or the CPU.")
     writer = Writer(target, home, loop.writes)
-    (_GPU if target.is_gpu else _CPU)[loop.kind](writer, loop)
+    templates = TEMPLATES[loop.kind]
+    (templates.gpu if target.is_gpu else templates.cpu)(writer, loop)
     if target.emulates_threads and any(isinstance(x, ir.For) for x in ir.statements(writer.blocks[0])):
         writer.add_idle_thread()  # PoCL 7.1 puts barriers in a loop that every thread enters, and then miscompiles it
     kernel = writer.finish(_name(loop), _heading(loop, writer))
@@ -119,16 +120,16 @@ def _words(loop: Loop) -> list[str]:
 
 def _name(loop: Loop) -> str:
     """Its kind and its first few calls. The kind is not said twice, as it would be for attention or a scatter."""
-    kind, calls = "gemm" if loop.kind == "contract" else loop.kind, "_".join(_words(loop)[:4])
+    kind, calls = loop.traits.label, "_".join(_words(loop)[:4])
     return (calls if calls.partition("_")[0] == kind else f"{kind}_{calls}")[:64]
 
 
 def _heading(loop: Loop, writer: Writer) -> list[str]:
-    if loop.kind == "contract":
+    if loop.kind is Kind.CONTRACT:
         shape = "batch {}, m {}, n {}, k {}".format(*map(count, (*loop.roles, loop.inner)))
     elif loop.members:
         shape = f"{len(loop.members)} loops over {[count(member.outer) for member in loop.members]}"
-    elif loop.kind == "attention":
+    elif loop.kind is Kind.ATTENTION:
         shape = "batch {}, {} rows, {} features, {} keys".format(*map(count, (*loop.roles, loop.inner)))
     else:
         shape = f"over {extents(loop.outer)}" + f", with rows of {extents(loop.inner)}" * bool(loop.inner)

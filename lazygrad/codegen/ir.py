@@ -204,7 +204,7 @@ Argument = Buffer | Number | Expr | TiledView  # an Expr is a run-time size
 
 
 @dataclass
-class Kernel:
+class KernelIR:
     name: str
     heading: list[str]
     parameters: dict[Argument, Reg | Array]
@@ -257,7 +257,7 @@ def prune(body: list[Statement], used: set[Reg]) -> list[Statement]:
     return kept[::-1]
 
 
-def verify(kernel: Kernel) -> None:
+def verify(kernel: KernelIR) -> None:
     """Every register is defined before it is used, in an enclosing block, and stores match their arrays."""
 
     def check(body: Sequence[Statement], visible: set[Any]) -> None:

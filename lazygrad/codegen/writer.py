@@ -303,10 +303,10 @@ class Writer(Builder):
         if self.target.has_ptx or not self.target.is_gpu:
             self.ptx("prefetch", "prefetch.global.L2 [%0];", ir.Element(self.buffer(buffer), self.index(offset)))
 
-    def finish(self, name: str, heading: list[str]) -> ir.Kernel:
+    def finish(self, name: str, heading: list[str]) -> ir.KernelIR:
         used: set[Reg] = set()
         body = ir.prune(self.blocks[0], used)
         kept = [(source, x) for source, x in self.parameters.items() if isinstance(x, Array) or x in used]
         parameters = dict(sorted(kept, key=lambda item: (isinstance(item[1], Reg), getattr(item[1], "written", 0))))
         launch = self.block, self.thread, *self.launch_size, self.resident, self.cluster
-        return ir.Kernel(name, heading, parameters, self.arrays, body, *launch)
+        return ir.KernelIR(name, heading, parameters, self.arrays, body, *launch)

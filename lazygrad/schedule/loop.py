@@ -12,6 +12,7 @@ from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Origin
 from lazygrad.schedule import terms
+from lazygrad.schedule.kinds import TRAITS, Kind, Traits
 from lazygrad.schedule.terms import Access, Buffer, Place, Term, load
 
 
@@ -42,23 +43,13 @@ class Roles(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """The outer variables are independent. What the inner ones mean depends on the kind:
-
-    - "map" has none.
-    - "reduce": REDUCE terms run over them. A store that has them in its offset is made for every element,
-      or for every part if its value is a COLUMN_SUM.
-    - "contract": its one CONTRACT term runs over them, and the stores are the epilogue.
-    - "attention": they are the keys. Its ATTENTION or CONTRACT terms weigh values by functions of SCORES terms.
-    - "bundle" has no variables of its own. Its members are independent maps, and it lists all their stores.
-    - "barrier" has no variables, and only orders the others until fusion ends. See `barriers.py`.
-    - "collective" has no variables, and is no kernel. See `collectives.py`.
-    - "scatter": points that differ only in them may write to one place. It writes into the memory of `base`.
+    """A nest of variables, and the stores that are made at its points. `Kind` says what the variables mean.
 
     With a `part`, the sums that are stored at an offset with that variable are partial. The kernel may share their
     terms out among the parts as it likes.
     """
 
-    kind: str
+    kind: Kind
     outer: tuple[Expr, ...]
     inner: tuple[Expr, ...]
     stores: tuple[Store, ...]
@@ -69,6 +60,10 @@ class Loop:
     part: Expr | None = None
     members: tuple[Loop, ...] = ()
     splits: tuple[Split, ...] = ()
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.kind]
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -108,7 +103,7 @@ class Loop:
 
     @property
     def is_copy(self) -> bool:
-        return self.kind == "map" and len(self.stores) == len(self.terms) == len(self.loads) == 1
+        return self.kind is Kind.MAP and len(self.stores) == len(self.terms) == len(self.loads) == 1
 
     @property
     def indices(self) -> list[Index]:
@@ -124,10 +119,10 @@ class Loop:
     def flops(self) -> Index:
         if self.members:
             return index.total(member.flops for member in self.members)
-        if self.kind == "attention":
+        if self.kind is Kind.ATTENTION:
             products = len({term.args for term in self.find(Op.SCORES, Op.CONTRACT, Op.ATTENTION)})
             return count(self.outer + self.inner) * 2 * products
-        return count(self.outer + self.inner) * (2 if self.kind == "contract" else len(self.terms) - len(self.loads))
+        return count(self.outer + self.inner) * (2 if self.kind is Kind.CONTRACT else len(self.terms) - len(self.loads))
 
     @property
     def nbytes(self) -> Index:
@@ -207,7 +202,7 @@ def in_memory_order(variables: Sequence[Expr], offsets: Sequence[Index]) -> tupl
 
 def bulk(loop: Loop) -> list[Place]:
     """The places that make up most of its traffic: those with about an element for each point."""
-    points = index.hint(count(loop.outer if loop.kind == "contract" else loop.outer + loop.inner))
+    points = index.hint(count(loop.outer if loop.kind is Kind.CONTRACT else loop.outer + loop.inner))
     return [
         (buffer, offset)
         for buffer, offset in loop.places

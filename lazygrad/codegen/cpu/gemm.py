@@ -28,7 +28,7 @@ FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Blocking:
     lanes: int
     tile_rows: int
     tile_vectors: int
@@ -45,7 +45,7 @@ def _tile_vectors(columns: int, lanes: int, target: Target) -> int:
     return min(target.vector_registers // 8, power_of_two(ceildiv(columns, lanes)))
 
 
-def choose_tiling(product: Product, words: Index, target: Target) -> Tiling:
+def choose_blocking(product: Product, words: Index, target: Target) -> Blocking:
     batches, m, n, k = map(typical, (product.batches, product.m, product.n, words))
     lanes = target.vector_bytes // product.dtype.itemsize
     vectors_wide = _tile_vectors(n, lanes, target)
@@ -65,7 +65,7 @@ def choose_tiling(product: Product, words: Index, target: Target) -> Tiling:
         return each * (ceildiv(tasks, target.cores) + 0.2), block
 
     rows, columns = min(itertools.product(shares(m, STRIP, 12 * STRIP), shares(n, panel, widest)), key=cycles)
-    return Tiling(lanes, tile_rows, vectors_wide, rows, columns, depth)
+    return Blocking(lanes, tile_rows, vectors_wide, rows, columns, depth)
 
 
 def write_gemm(b: Writer, loop: Loop) -> None:
@@ -94,7 +94,7 @@ class _Gemm:
         self.b, self.product = b, product
         in_pairs = product.a.term.dtype is dtypes.bfloat16 and "avx512bf16" in b.target.features
         self.word, self.words = (dtypes.int32, ceildiv(product.k, 2)) if in_pairs else (product.dtype, product.k)
-        self.tiling = t = choose_tiling(product, self.words, b.target)
+        self.blocking = t = choose_blocking(product, self.words, b.target)
         grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
         batch, down, across = index.unflatten(b.launch(index.product(grid))[0], grid)
         self.batch = ElementEmitter(b).at(product.batch, batch)
@@ -105,7 +105,7 @@ class _Gemm:
         self.sums = b.array("sums", product.dtype, "scratch", (t.rows + 1) * t.columns)
 
     def write(self) -> None:
-        b, t, product = self.b, self.tiling, self.product
+        b, t, product = self.b, self.blocking, self.product
         tiles, panels = STRIP // t.tile_rows, t.columns // t.panel
         with b.loop("slab", ceildiv(self.words, t.depth)) as slab:
             front, depth = slab * t.depth, minimum(self.words - slab * t.depth, t.depth)
@@ -137,8 +137,8 @@ class _Gemm:
         along = index.total(index.product(monomial) * n for monomial, n in summed.items())
         array, stride = b.buffer(access.buffer), operand.stride(operand.summed)
         if stride is None:
-            table = b.array("offsets", dtypes.int64, "scratch", self.tiling.depth)
-            with b.loop("k", self.tiling.depth, depth) as k:
+            table = b.array("offsets", dtypes.int64, "scratch", self.blocking.depth)
+            with b.loop("k", self.blocking.depth, depth) as k:
                 b.store(table, k, b.index(index.substitute(along, spread(operand.summed, front + k))))
         steps: dict[Index, Index] = {}
 
@@ -151,7 +151,7 @@ class _Gemm:
         return read
 
     def pack_a(self, slab: Slab, top: Index, tiles: Index) -> Callable[[Index, Index], Reg]:
-        b, t = self.b, self.tiling
+        b, t = self.b, self.blocking
         padded = round_up(t.depth, t.lanes) + t.lanes
         strip = b.array("strip", self.word, "scratch", STRIP * padded)
         b.comment("pack A")
@@ -163,7 +163,7 @@ class _Gemm:
         return lambda row, k: b.load(strip, (row - top) // height * pitch + k * height + (row - top) % height)
 
     def register_tile(self, read_a: Callable[..., Reg], top: Index, panel: Index, slab: Index, depth: Index) -> None:
-        b, t, lane = self.b, self.tiling, self.b.lane(self.tiling.lanes)
+        b, t, lane = self.b, self.blocking, self.b.lane(self.blocking.lanes)
 
         def read_b(vector: int, k: Index) -> Reg:
             return b.load(self.panels, panel * self.panel_length + k * t.panel + vector * t.lanes + lane)
@@ -188,7 +188,7 @@ class _Gemm:
 
     def epilogue(self) -> None:
         """Vectors run along whichever axis the main result is contiguous in."""
-        b, t, product = self.b, self.tiling, self.product
+        b, t, product = self.b, self.blocking, self.product
         offset = max(product.loop.stores, key=lambda store: store.buffer.dtype.itemsize).offset
         down = pace(offset, product.a.free[-1]) < pace(offset, product.b.free[-1])
         sides = [(t.rows, self.height), (t.columns, self.width)]

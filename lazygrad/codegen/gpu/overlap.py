@@ -13,10 +13,10 @@ MAX_BYTES = 24 << 20  # a longer kernel gains nothing that can be measured, and 
 
 
 def starts_early(loop: Loop, target: Target) -> bool:
-    return target.overlaps_kernels and loop.kind not in ("contract", "attention") and hint(loop.nbytes) <= MAX_BYTES
+    return target.overlaps_kernels and not loop.traits.is_product and hint(loop.nbytes) <= MAX_BYTES
 
 
-def start_early(kernel: ir.Kernel) -> ir.Kernel:
+def start_early(kernel: ir.KernelIR) -> ir.KernelIR:
     """Every thread waits for the earlier kernels before it touches memory.
 
     So a kernel never ends before those that it waits for, and its own followers need not wait for them too.

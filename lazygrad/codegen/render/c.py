@@ -43,11 +43,11 @@ class _Text(NamedTuple):
         return self.text if self.precedence >= precedence else f"({self.text})"
 
 
-def dynamic_shared_bytes(kernel: ir.Kernel) -> int:
+def dynamic_shared_bytes(kernel: ir.KernelIR) -> int:
     return kernel.nbytes("shared") if kernel.nbytes("shared") > STATIC_SHARED_BYTES else 0
 
 
-def render(kernel: ir.Kernel, dialect: Dialect) -> str:
+def render(kernel: ir.KernelIR, dialect: Dialect) -> str:
     return _Printer(kernel, dialect).kernel(kernel)
 
 
@@ -87,7 +87,7 @@ def _definition(instruction: ir.Instruction, dialect: Dialect) -> str:
 
 
 class _Printer:
-    def __init__(self, kernel: ir.Kernel, dialect: Dialect) -> None:
+    def __init__(self, kernel: ir.KernelIR, dialect: Dialect) -> None:
         self.dialect, self.lines, self.count = dialect, list[str](), 0
         self.texts: dict[Reg, _Text] = {}
         self.functions: dict[str, list[str]] = {}
@@ -96,7 +96,7 @@ class _Printer:
         # Told that nothing else writes through a pointer, the compiler could move its loads before the wait.
         self.restrict = "" if kernel.starts_early else f"{dialect.restrict} "
 
-    def kernel(self, kernel: ir.Kernel) -> str:
+    def kernel(self, kernel: ir.KernelIR) -> str:
         d, dynamic = self.dialect, dynamic_shared_bytes(kernel)
         if dynamic:
             self.lines.append("  extern __shared__ __align__(1024) char shared[];")

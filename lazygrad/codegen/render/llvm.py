@@ -12,6 +12,7 @@ from lazygrad.codegen.render.text import half_bits
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import COMPARISONS, Op
+from lazygrad.schedule.kinds import Kind
 
 # The instruction for floats, for signed integers and for unsigned ones.
 _INSTRUCTIONS: dict[str, tuple[str, str, str]] = {
@@ -67,7 +68,7 @@ def _literal(number: Any, dtype: DType) -> str:
     return str(number).lower()
 
 
-def render(kernel: ir.Kernel) -> str:
+def render(kernel: ir.KernelIR) -> str:
     return _Printer().kernel(kernel)
 
 
@@ -78,7 +79,7 @@ class _Printer:
         self.declarations: dict[str, None] = {}
         self.count, self.label = 0, "entry"
 
-    def kernel(self, kernel: ir.Kernel) -> str:
+    def kernel(self, kernel: ir.KernelIR) -> str:
         self.names[kernel.block] = "%block"
         for position, x in enumerate(kernel.parameters.values()):
             slot = self.emit(f"getelementptr i64, ptr %arguments, i64 {position}")
@@ -262,7 +263,7 @@ class _Printer:
     def store(self, store: ir.Store) -> None:
         value = store.value
         if store.index.lanes > 1 or store.mask is not None:
-            kind = "scatter" if store.index.lanes > 1 else "store"
+            kind = Kind.SCATTER if store.index.lanes > 1 else "store"
             name, args = self.masked(kind, store.array, store.index, value, store.mask)
             if store.index.lanes == 1 and _element(value.dtype) in ("i8", "i16", "i32"):
                 args[-1] = (args[-1][0], self.opaque(*args[-1]))

@@ -126,7 +126,7 @@ class _Writer:
             undoable,
             kernel.starts_early,
             self._formula(total(count(x.outer + x.inner) for x in loop.members or [loop])),
-            loop.kind in ("contract", "attention"),
+            loop.traits.is_product,
         )
 
     def _argument(self, x: ir.Argument) -> BufferId | Word | TiledArgument:

@@ -9,8 +9,9 @@ from lazygrad.graph.index import hint, variables
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.fusion.collectives import in_flight, is_collective
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store, count, runs_along_rows
-from lazygrad.schedule.lowering.lower import Program
+from lazygrad.schedule.lowering.lower import LoopProgram
 from lazygrad.schedule.terms import Buffer, Term
 
 LONG_ROW = 4096  # a block's threads share such a row, so none of them runs past the last row and reads it again
@@ -69,7 +70,7 @@ class Schedule:
         return "\n".join([*map(str, self.loops), *homes, f"return {', '.join(map(str, self.outputs))}"])
 
 
-def assign_memory(program: Program, donated: Collection[Buffer]) -> Schedule:
+def assign_memory(program: LoopProgram, donated: Collection[Buffer]) -> Schedule:
     last_read = {buffer: loop for loop in program.loops for buffer in loop.reads}
     outputs, bases = set(program.outputs), {loop.base for loop in program.loops}
     untouchable = outputs | {buffer for buffer in program.inputs if buffer not in donated}
@@ -104,7 +105,7 @@ def _takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffe
 
     Those that reach the store most directly come first, so a parameter keeps its own memory from step to step.
     """
-    if loop.kind in ("scatter", "attention") or not dying:
+    if not (loop.traits.may_overwrite and dying):
         return []
     repeated = loop.find(*terms.SUMS) + [x.value for x in _per_element(loop)]
     return _in_step(loop, loop.stores, set(dying) - {x.buffer for x in terms.accesses(repeated)})
@@ -112,7 +113,7 @@ def _takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffe
 
 def _row_takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffer]]:
     """What the last sweep along a long row could overwrite. Logits and their gradient are often a step's peak."""
-    if loop.kind != "reduce" or loop.part or hint(count(loop.inner)) < LONG_ROW or not runs_along_rows(loop):
+    if loop.kind is not Kind.REDUCE or loop.part or hint(count(loop.inner)) < LONG_ROW or not runs_along_rows(loop):
         return []
     reductions = set(loop.find(Op.REDUCE))
     last = [store for store in _per_element(loop) if reductions.issubset(terms.walk([store.value]))]

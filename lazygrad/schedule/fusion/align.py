@@ -10,6 +10,7 @@ from lazygrad.graph.heavy import MAX_HEAD
 from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, bulk, count, extents, runs_along_rows, spread
 from lazygrad.schedule.terms import Buffer, Conditions, Term
 
@@ -41,7 +42,7 @@ def _map_onto(own: Sequence[Expr], offset: Index, other: Sequence[Expr], target:
 def _mappings(guest: Loop, host: Loop) -> Iterator[Mapping]:
     """Those worth trying: each lines up an access of both to one buffer, and the last lines up their results."""
     own, domains = guest.outer + guest.inner, []
-    if host.kind == "reduce":
+    if host.kind is Kind.REDUCE:
         domains.append(host.outer + host.inner)
     if not guest.inner and not host.is_partial:  # once for each of the host's rows
         domains.append(host.outer)
@@ -63,7 +64,7 @@ def _takes(mapping: Mapping, guest: Loop, outer: Sequence[Expr], inner: Sequence
 
 def sums_columns(loop: Loop) -> bool:
     """Whether it is nothing but a partial sum down the columns of a matrix."""
-    is_sum = loop.kind == "reduce" and len(loop.stores) == 1 and loop.stores[0].value.attr is Op.ADD
+    is_sum = loop.kind is Kind.REDUCE and len(loop.stores) == 1 and loop.stores[0].value.attr is Op.ADD
     return is_sum and loop.is_partial and not runs_along_rows(loop)
 
 
@@ -107,7 +108,7 @@ def _joined(first: Loop, second: Loop, host: Loop) -> Loop | None:
 
 def shares_scores(first: Loop, second: Loop) -> bool:
     """Whether two of attention's gradients, those of the keys and of the values, can be summed in one kernel."""
-    alike = first.kind == second.kind == "attention" and (first.roles, first.inner) == (second.roles, second.inner)
+    alike = first.kind is second.kind is Kind.ATTENTION and (first.roles, first.inner) == (second.roles, second.inner)
     if not alike or index.high(count(first.roles.columns)) > MAX_HEAD // 2:
         return False
     scores = [set(loop.find(Op.SCORES)) for loop in (first, second)]
@@ -117,9 +118,9 @@ def shares_scores(first: Loop, second: Loop) -> bool:
 
 def merge(first: Loop, second: Loop, must_share: bool) -> Loop | None:
     """One loop that does the work of both, if there is one. `must_share` asks that it also save a load."""
-    if second.kind == "attention":
+    if second.kind is Kind.ATTENTION:
         return _joined(first, second, first)
-    swap = first.kind == "map" and second.kind == "reduce"
+    swap = first.kind is Kind.MAP and second.kind is Kind.REDUCE
     guest, host = (first, second) if swap else (second, first)
     for mapping in _mappings(guest, host):
         moved = _moved(guest, host, mapping)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Origin
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store
 from lazygrad.schedule.terms import Buffer, Conditions, Term, load
 
@@ -18,13 +19,13 @@ from lazygrad.schedule.terms import Buffer, Conditions, Term, load
 def barrier_loop(original: Buffer, alias: Buffer, after: Term) -> Loop:
     """It waits for whatever `after` reads."""
     value = Term.of(Op.BARRIER, (load(original, 0), after), original, original.dtype)
-    return Loop("barrier", (), (), (Store(alias, 0, value),), (Origin("barrier"),))
+    return Loop(Kind.BARRIER, (), (), (Store(alias, 0, value),), (Origin("barrier"),))
 
 
 def originals(loops: Iterable[Loop]) -> dict[Buffer, Buffer]:
     """The buffer that each alias stands for."""
     found: dict[Buffer, Buffer] = {}
-    for alias, _, value in (loop.stores[0] for loop in loops if loop.kind == "barrier"):
+    for alias, _, value in (loop.stores[0] for loop in loops if loop.kind is Kind.BARRIER):
         found[alias] = found.get(value.attr, value.attr)
     return found
 
@@ -35,6 +36,6 @@ def without_barriers(loops: Sequence[Loop], outputs: Iterable[Buffer]) -> tuple[
     def direct(buffer: Buffer, offset: Index, mask: Conditions) -> Term:
         return load(aliases.get(buffer, buffer), offset, mask)
 
-    real = (loop for loop in loops if loop.kind != "barrier")
+    real = (loop for loop in loops if loop.kind is not Kind.BARRIER)
     kept = [loop if aliases.keys().isdisjoint(loop.reads) else loop.rewritten({}, direct) for loop in real]
     return kept, tuple(aliases.get(buffer, buffer) for buffer in outputs)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from lazygrad.graph.target import Target
 from lazygrad.schedule.allocation.assign import Schedule
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, arguments
 from lazygrad.schedule.terms import Buffer
 
@@ -23,7 +24,9 @@ def bundle(schedule: Schedule, target: Target) -> Schedule:
     """Only maps that write nothing but outputs take part. To move others could keep temporaries alive for longer."""
     loops: list[Loop] = []
     outputs = set(schedule.outputs)
-    for is_final, run in itertools.groupby(schedule.loops, lambda x: x.kind == "map" and outputs.issuperset(x.writes)):
+    for is_final, run in itertools.groupby(
+        schedule.loops, lambda x: x.kind is Kind.MAP and outputs.issuperset(x.writes)
+    ):
         for level in _levels(run, schedule) if is_final else ([loop] for loop in run):
             if target.is_gpu or sum(len(x.terms) for x in level) <= MAX_CPU_TERMS:
                 loops += (loop for members in _fitting(level, target) for loop in _bundled(members))
@@ -64,4 +67,4 @@ def _bundled(members: list[Loop]) -> list[Loop]:
     stores = tuple(store for loop in members for store in loop.stores)
     origins = tuple(dict.fromkeys(x for loop in members for x in loop.origins))
     splits = tuple(x for loop in members for x in loop.splits)
-    return [Loop("bundle", (), (), stores, origins, members=tuple(members), splits=splits)]
+    return [Loop(Kind.BUNDLE, (), (), stores, origins, members=tuple(members), splits=splits)]

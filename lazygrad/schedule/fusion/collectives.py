@@ -13,13 +13,14 @@ from lazygrad.graph import index
 from lazygrad.graph.collective import Collective
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Origin, Shape
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store
 from lazygrad.schedule.terms import Buffer, Term, load
 
 
 def collective_loop(what: Collective, sent: Buffer, received: Buffer, step: int | None) -> Loop:
     value = Term.of(Op.COLLECTIVE, [load(sent, 0)], what, what.dtype)
-    return Loop("collective", (), (), (Store(received, 0, value),), (Origin(what.kind, step),))
+    return Loop(Kind.COLLECTIVE, (), (), (Store(received, 0, value),), (Origin(what.kind, step),))
 
 
 def packed(parts: Sequence[tuple[Buffer, Shape]], name: str) -> tuple[Buffer, list[Loop]]:
@@ -34,13 +35,13 @@ def packed(parts: Sequence[tuple[Buffer, Shape]], name: str) -> tuple[Buffer, li
         row, column = (0 if n == 1 else index.loop(f"i{axis}", n) for axis, n in enumerate((rows, width)))
         store = Store(message, row * pitch + start + column, load(buffer, row * width + column))
         outer = tuple(x for x in (row, column) if isinstance(x, index.Expr))
-        copies.append(Loop("map", outer, (), (store,), (Origin("pack"),)))
+        copies.append(Loop(Kind.MAP, outer, (), (store,), (Origin("pack"),)))
         start += width
     return message, copies
 
 
 def is_collective(loop: Loop) -> bool:
-    return loop.kind == "collective"
+    return loop.kind is Kind.COLLECTIVE
 
 
 def collective_of(loop: Loop) -> Collective:
@@ -73,7 +74,7 @@ def start_reductions_early(loops: tuple[Loop, ...]) -> tuple[Loop, ...]:
 
 
 def _maps_that_feed(loops: Sequence[Loop], writers: Mapping[Buffer, list[Loop]]) -> list[Loop]:
-    return [x for loop in loops for buffer in loop.reads for x in writers[buffer] if x.kind == "map"]
+    return [x for loop in loops for buffer in loop.reads for x in writers[buffer] if x.kind is Kind.MAP]
 
 
 def in_flight(loops: Sequence[Loop], home: Callable[[Buffer], Buffer]) -> Iterator[tuple[Buffer, int]]:

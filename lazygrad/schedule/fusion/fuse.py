@@ -17,34 +17,18 @@ from lazygrad.schedule.fusion.align import merge, shares_scores, sums_columns
 from lazygrad.schedule.fusion.barriers import originals, without_barriers
 from lazygrad.schedule.fusion.collectives import is_collective, start_reductions_early
 from lazygrad.schedule.fusion.reshape import split_digits
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Split, Store, arguments, count, footprint
-from lazygrad.schedule.lowering.lower import Program
+from lazygrad.schedule.lowering.lower import LoopProgram
 from lazygrad.schedule.terms import Buffer
 from lazygrad.schedule.tuning.tiling import why_no_epilogue
 
-MAX_TERMS = 600
-MAX_EPILOGUE_TERMS = 120
 MAX_ARGUMENTS = 96
 STRETCH = 1 << 15  # loops that are fused together. Each group has a bit for every other, so memory grows as the square.
 NEARBY = 6  # groups. Joining an older one for a shared read would keep a result in memory for long.
 TINY = 1024  # points. Loops this small cost a launch and nothing else, so any two of one size may share it.
 SMALL = 1 << 16  # points
 PATIENCE = 8  # loops that a sum down columns waits for one over rows to join
-
-# For each kind of group, the kinds of loop that can join it.
-_JOINS = {"map": ("map", "reduce"), "reduce": ("map", "reduce"), "contract": ("map",), "attention": ("map",)}
-_READS_APART = {
-    "contract": "a product reads each element of its operands many times, so they are stored first",
-    "attention": "attention reads each element of its operands many times, so they are stored first",
-    "scatter": "a write at computed places is a kernel of its own",
-    "barrier": "a checkpoint's barrier stands between them",
-}
-_WRITES_APART = {
-    "contract": "only elementwise work can follow a product in its kernel, which has a tile at a time",
-    "attention": "only elementwise work can follow attention in its kernel",
-    "scatter": "a write at computed places is complete only when its kernel ends",
-    "barrier": _READS_APART["barrier"],
-}
 
 
 @dataclass(eq=False)
@@ -56,7 +40,7 @@ class _Group:
     readers: set[_Group] = field(default_factory=set)
 
 
-def fuse(program: Program, donated: Collection[Buffer], target: Target) -> Program:
+def fuse(program: LoopProgram, donated: Collection[Buffer], target: Target) -> LoopProgram:
     loops: list[Loop] = []
     for are_collectives, group in itertools.groupby(start_reductions_early(program.loops), is_collective):
         run = list(group)
@@ -66,9 +50,9 @@ def fuse(program: Program, donated: Collection[Buffer], target: Target) -> Progr
     return replace(program, outputs=outputs, loops=_without_dead_stores(loops, outputs))
 
 
-def _fused(run: Iterable[Loop], program: Program, donated: Collection[Buffer], target: Target) -> list[Loop]:
+def _fused(run: Iterable[Loop], program: LoopProgram, donated: Collection[Buffer], target: Target) -> list[Loop]:
     loops = _Fusion(program, donated, target).run(_with_column_sums_late(run))
-    if sum(loop.kind == "reduce" for loop in loops) > 1:  # two groups over the same rows may have grown up apart
+    if sum(loop.kind is Kind.REDUCE for loop in loops) > 1:  # two groups over the same rows may have grown up apart
         loops = _Fusion(program, donated, target, rows_only=True).run(loops)
     return loops
 
@@ -97,7 +81,9 @@ def _with_column_sums_late(loops: Iterable[Loop]) -> Iterator[Loop]:
 
 
 class _Fusion:
-    def __init__(self, program: Program, donated: Collection[Buffer], target: Target, rows_only: bool = False) -> None:
+    def __init__(
+        self, program: LoopProgram, donated: Collection[Buffer], target: Target, rows_only: bool = False
+    ) -> None:
         self.outputs, self.donated, self.target, self.rows_only = set(program.outputs), donated, target, rows_only
         self.bases = {loop.base for loop in program.loops if loop.base}
         self.groups: list[_Group] = []
@@ -114,7 +100,7 @@ class _Fusion:
 
     def add(self, loop: Loop) -> None:
         sources = {group for buffer in loop.reads for group in self.writers.get(buffer, ())}
-        if loop.kind == "map" and sources:
+        if loop.kind is Kind.MAP and sources:
             loop = split_digits(loop)  # offsets that divide could not be lined up with those of a source
         reasons: dict[_Group, str] = {}
         for group, must_share in self._candidates(loop, sources):
@@ -147,7 +133,7 @@ class _Fusion:
         """The groups to try, each with whether joining it is only worth it to share a load."""
         newest_first = sorted(sources, key=lambda group: -group.position)
         if self.rows_only:
-            yield from ((x, False) for x in newest_first if x.loop.kind == loop.kind == "reduce")
+            yield from ((x, False) for x in newest_first if x.loop.kind is loop.kind is Kind.REDUCE)
             return
         yield from ((group, False) for group in newest_first)
         points = count(loop.outer + loop.inner)
@@ -155,29 +141,28 @@ class _Fusion:
         nearby = self.groups[-(NEARBY + 2 * PATIENCE if sums_columns(loop) else NEARBY) :]
         for group in (x for x in reversed(nearby) if x not in sources):
             other = group.loop
-            are_tiny = other.kind == loop.kind == "map" and count(other.outer) == points and hint(points) <= TINY
+            are_tiny = other.kind is loop.kind is Kind.MAP and count(other.outer) == points and hint(points) <= TINY
             if are_tiny or shares_scores(other, loop):
                 yield group, False
-            elif other.kind in ("map", "reduce") and not bulk.isdisjoint(other.reads):
+            elif other.traits.is_plain_nest and not bulk.isdisjoint(other.reads):
                 yield group, True
 
     def _refusal(self, group: _Group, loop: Loop, sources: set[_Group]) -> str | None:
         other = group.loop
-        if loop.kind not in _JOINS.get(other.kind, ()) and (group in sources or not shares_scores(other, loop)):
-            return _READS_APART.get(loop.kind) or _WRITES_APART[other.kind]
+        if loop.kind not in other.traits.joined_by and (group in sources or not shares_scores(other, loop)):
+            return loop.traits.why_not_after or other.traits.why_not_before
         if any(x.buffer in loop.reads and _is_incomplete(other, x) for x in other.stores):
             return "what it reads is complete only when that kernel ends"
         if any(source.ancestors >> group.position & 1 for source in sources):
             return "another kernel must run between them"
-        if "reduce" in (loop.kind, other.kind) and _is_small(other) and self._wait_for_others(group, sources):
+        if Kind.REDUCE in (loop.kind, other.kind) and _is_small(other) and self._wait_for_others(group, sources):
             return "a small sum, such as a count, would have to wait for a large kernel"
         if self._is_copy_to_write_into(loop) or self._is_copy_to_write_into(other):
             return "a copy that may not be needed stays apart"
-        limit = MAX_EPILOGUE_TERMS if other.kind == "contract" else MAX_TERMS
         most_arguments = min(self.target.max_arguments, MAX_ARGUMENTS)
-        if len(other.terms) + len(loop.terms) > limit or arguments(other, loop) > most_arguments:
+        if len(other.terms) + len(loop.terms) > other.traits.max_terms or arguments(other, loop) > most_arguments:
             return "the kernel would be too large"
-        if other.kind == "contract" and other.part:
+        if other.kind is Kind.CONTRACT and other.part:
             return "its sum is split"
         if self._would_lose_its_place(group, loop):
             return "it could no longer overwrite its input"

@@ -8,15 +8,18 @@ from dataclasses import replace
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Roles, in_memory_order, spread
 
 SHORT = 8  # an innermost variable with fewer values cannot fill a vector
 
 
 def reshape_loop(loop: Loop) -> Loop:
-    if loop.kind in ("contract", "attention") and not loop.find(Op.CONTRACT, Op.ATTENTION):
-        loop = replace(loop, kind="map", inner=(), roles=Roles((), (), ()), part=None)  # the product was never selected
-    if loop.kind not in ("map", "reduce"):
+    if loop.traits.is_product and not loop.find(Op.CONTRACT, Op.ATTENTION):
+        loop = replace(
+            loop, kind=Kind.MAP, inner=(), roles=Roles((), (), ()), part=None
+        )  # the product was never selected
+    if not loop.traits.is_plain_nest:
         return loop
     loop = split_digits(loop)
     offsets = [offset for _, offset in loop.places]

@@ -14,8 +14,9 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule import terms
 from lazygrad.schedule.fusion.align import sums_columns
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store, count, extents, spread
-from lazygrad.schedule.lowering.lower import Program
+from lazygrad.schedule.lowering.lower import LoopProgram
 from lazygrad.schedule.terms import Term
 from lazygrad.schedule.tuning.operands import product_operands
 from lazygrad.schedule.tuning.tiling import WGMMA
@@ -23,7 +24,7 @@ from lazygrad.schedule.tuning.tiling import WGMMA
 NARROWEST_TILE = min(tiling.columns for tiling in WGMMA)
 
 
-def sum_rows_in_products(program: Program, target: Target) -> Program:
+def sum_rows_in_products(program: LoopProgram, target: Target) -> LoopProgram:
     if not target.has_wgmma:
         return program
     loops: list[Loop] = []
@@ -42,7 +43,7 @@ def sum_rows_in_products(program: Program, target: Target) -> Program:
 
 
 def _can_sum(loop: Loop) -> bool:
-    if loop.kind != "contract" or loop.roles.batch or not loop.find(Op.CONTRACT):
+    if loop.kind is not Kind.CONTRACT or loop.roles.batch or not loop.find(Op.CONTRACT):
         return False
     a, b = product_operands(loop)
     return a.term.dtype.is_half and a.matrix is not None and b.matrix is not None and not a.matrix.along_sum

@@ -15,6 +15,7 @@ from lazygrad.graph.value import Origin, Value
 from lazygrad.schedule import terms
 from lazygrad.schedule.fusion.barriers import barrier_loop
 from lazygrad.schedule.fusion.collectives import collective_loop, packed
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Roles, Store, count, footprint, in_memory_order, pace
 from lazygrad.schedule.lowering.inline import Inliner, Layout, merged, offset, start_of
 from lazygrad.schedule.lowering.pieces import Slices, pasted_slices
@@ -24,13 +25,13 @@ from lazygrad.schedule.terms import Buffer, Term
 
 
 @dataclass(frozen=True)
-class Program:
+class LoopProgram:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]  # row-major. Several may be one buffer, or an input.
     loops: tuple[Loop, ...]
 
 
-def lower(graph: Graph, storage: StorageChoice) -> Program:
+def lower(graph: Graph, storage: StorageChoice) -> LoopProgram:
     lowering = _Lowering(graph)
     for node in graph.nodes:
         if node in storage.stored and node.op is not Op.INPUT and 0 in node.shape:
@@ -50,7 +51,7 @@ def lower(graph: Graph, storage: StorageChoice) -> Program:
         elif node in storage.stored and node.op not in (Op.INPUT, Op.RESULT):
             lowering.map_or_reduce(node)
     inputs, outputs = (tuple(lowering.layouts[x].buffer for x in part) for part in (graph.inputs, graph.outputs))
-    return Program(inputs, outputs, tuple(lowering.loops))
+    return LoopProgram(inputs, outputs, tuple(lowering.loops))
 
 
 def _point(prefix: str, shape: Sequence[Index]) -> Coordinates:
@@ -117,7 +118,9 @@ class _Lowering:
             self.layouts[node] = Layout(read.buffer, order)  # the same elements in the same places need no copy
             return
         origins, outer = _origins(inliner, node), _variables([at[axis] for axis in order])
-        self.loops.append(Loop("reduce" if inner else "map", outer, inner, self.store(node, order, at, value), origins))
+        self.loops.append(
+            Loop(Kind.REDUCE if inner else Kind.MAP, outer, inner, self.store(node, order, at, value), origins)
+        )
         if not inner and self.follows_product(value) and len(self.loops[-1].loads) <= 2:
             self.after_products.add(self.layouts[node].buffer)
 
@@ -139,7 +142,7 @@ class _Lowering:
             inliner, at = Inliner(self.layouts), _point("i", x.shape)
             place = offset(node, order, replaced(at, pieces.axis, at[pieces.axis] + start))
             store, outer = Store(buffer, place, inliner.element(x, at)), _variables([at[axis] for axis in order])
-            self.loops.append(Loop("map", outer, (), (store,), _origins(inliner, node)))
+            self.loops.append(Loop(Kind.MAP, outer, (), (store,), _origins(inliner, node)))
         self.layouts[node], buffer.in_pieces = Layout(buffer, order), True
 
     def contraction(self, node: Value) -> None:
@@ -160,16 +163,16 @@ class _Lowering:
         batch = tuple(x for x in outer if x not in alone[0] + alone[1])
         roles = Roles(batch, tuple(alone[0]), tuple(alone[1]))
         if any(term.op is Op.SCORES for term in terms.walk(operands)):
-            kind, value = "attention", Term.of(Op.CONTRACT, operands, None, node.dtype)
+            kind, value = Kind.ATTENTION, Term.of(Op.CONTRACT, operands, None, node.dtype)
         elif node.dtype.is_floating_point and inner and _fills_tiles(roles):
-            kind, value = "contract", Term.of(Op.CONTRACT, operands, "tf32" if tf32 else None, node.dtype)
+            kind, value = Kind.CONTRACT, Term.of(Op.CONTRACT, operands, "tf32" if tf32 else None, node.dtype)
         else:
-            kind, value = "map", terms.operate(Op.MUL, [terms.cast(x, node.dtype) for x in operands], node.dtype)
+            kind, value = Kind.MAP, terms.operate(Op.MUL, [terms.cast(x, node.dtype) for x in operands], node.dtype)
             if inner:
-                kind, value = "reduce", Term.of(Op.REDUCE, [value], Op.ADD, node.dtype)
+                kind, value = Kind.REDUCE, Term.of(Op.REDUCE, [value], Op.ADD, node.dtype)
         stores = self.store(node, range(node.ndim), at, value)
         self.loops.append(Loop(kind, outer, inner, stores, _own_origin(node), roles))
-        if kind in ("contract", "attention"):
+        if self.loops[-1].traits.is_product:
             self.after_products.add(stores[0].buffer)
 
     def attention(self, node: Value) -> None:
@@ -185,7 +188,7 @@ class _Lowering:
                 order = range(result.ndim) if position or result in self.outputs else _as_queries(at, value)
                 stores += self.store(result, order, place, terms.cast(value, result.dtype))
         roles = Roles(_variables(batch), _variables([row]), _variables([feature]))
-        self.loops.append(Loop("attention", _variables(at), _variables([key]), stores, _own_origin(node), roles))
+        self.loops.append(Loop(Kind.ATTENTION, _variables(at), _variables([key]), stores, _own_origin(node), roles))
 
     def barrier(self, node: Value) -> None:
         (x, after), alias = node.inputs, self.buffer(node)
@@ -208,7 +211,9 @@ class _Lowering:
         order, copy = range(node.ndim), self.buffer(node)
         inliner, whole = Inliner(self.layouts), _point("i", node.shape)
         copied = Store(copy, offset(node, order, whole), inliner.element(base, whole))
-        self.loops.append(Loop("map", _variables(whole), (), (copied,), _origins(inliner, base) or (Origin("copy"),)))
+        self.loops.append(
+            Loop(Kind.MAP, _variables(whole), (), (copied,), _origins(inliner, base) or (Origin("copy"),))
+        )
 
         inliner, at = Inliner(self.layouts), _point("i", value.shape)
         if node.op is Op.SCATTER:
@@ -221,7 +226,7 @@ class _Lowering:
         written = inliner.element(value, at)
         inner, origins = tuple(x for x in _variables(at) if x not in outer), _origins(inliner, node)
         stores, combine = self.store(node, order, target, written), node.attrs[0] if node.op is Op.SCATTER else None
-        self.loops.append(Loop("scatter", outer, inner, stores, origins, base=copy, combine=combine))
+        self.loops.append(Loop(Kind.SCATTER, outer, inner, stores, origins, base=copy, combine=combine))
 
 
 def _as_queries(at: Coordinates, value: Term) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ def cost(loop: Loop, sizes: Mapping[Expr, int]) -> Cost:
 
 def _flops(loop: Loop, sizes: Mapping[Expr, int]) -> int:
     """A term counts once for each point of the variables that it depends on, so what follows a sum is cheap."""
-    if loop.kind in ("contract", "attention"):
+    if loop.traits.is_product:
         return evaluate(loop.flops, sizes)
     total, depends = 0, dict[Term, set[Expr]]()
     for term in loop.terms:

@@ -11,19 +11,20 @@ from lazygrad.graph.index import Index, hint
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule import terms
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store, count, extents, runs_along_rows
-from lazygrad.schedule.lowering.lower import Program
+from lazygrad.schedule.lowering.lower import LoopProgram
 from lazygrad.schedule.terms import Buffer, Conditions, Term
 from lazygrad.schedule.tuning.tiling import choose_parts
 
 MAX_ADDED_IN_LINE = 16  # partial results that a map adds up, where more take a reduction
 
 
-def split_reductions(program: Program, target: Target) -> Program:
+def split_reductions(program: LoopProgram, target: Target) -> LoopProgram:
     choose = _parts_for_threads if target.runs_threads else _parts_for_cores
     loops = []
     for loop in program.loops:
-        while loop.kind in ("reduce", "contract") and (parts := choose(loop, target)) > 1:
+        while loop.traits.can_split_sum and (parts := choose(loop, target)) > 1:
             is_shared = target.runs_threads or (not target.is_gpu and _goes_down_columns(loop))
             partial, loop = (_share if is_shared else _split)(loop, parts)
             loops.append(partial)
@@ -33,7 +34,7 @@ def split_reductions(program: Program, target: Target) -> Program:
 
 def _parts_for_threads(loop: Loop, target: Target) -> int:
     rows, width = hint(count(loop.outer)), hint(count(loop.inner))
-    if loop.kind == "contract":
+    if loop.kind is Kind.CONTRACT:
         return choose_parts(loop, target)
     for_length = width >> 20 if runs_along_rows(loop) else width >> 14  # so that no block runs for long
     if runs_along_rows(loop):
@@ -49,7 +50,7 @@ def _parts_for_threads(loop: Loop, target: Target) -> int:
 
 def _parts_for_cores(loop: Loop, target: Target) -> int:
     rows, width = hint(count(loop.outer)), hint(count(loop.inner))
-    if loop.kind == "contract":
+    if loop.kind is Kind.CONTRACT:
         tiles = index.ceildiv(rows, 64 * 64 if target.is_gpu else 256 * 256)
         return min(width // 512, 4 * target.cores // tiles) if width > 4096 and tiles <= target.cores else 1
     if runs_along_rows(loop):
@@ -63,7 +64,7 @@ def _parts_for_cores(loop: Loop, target: Target) -> int:
 
 def _goes_down_columns(loop: Loop) -> bool:
     """Whether a CPU should go through it row by row: its columns fill vectors, and are too long to walk down."""
-    if loop.kind != "reduce" or runs_along_rows(loop):
+    if loop.kind is not Kind.REDUCE or runs_along_rows(loop):
         return False
     return 16 <= hint(count(loop.outer)) <= 16384 and hint(count(loop.inner)) >= 128
 
@@ -82,10 +83,10 @@ def _total(loop: Loop, partials: Buffer, parts: Index) -> Loop:
     if isinstance(parts, int) and parts <= MAX_ADDED_IN_LINE:
         loads = (terms.load(partials, part * buffer.numel + offset) for part in range(parts))
         total = reduce(lambda a, b: terms.operate(combine, (a, b), value.dtype), loads)
-        return Loop("map", loop.outer, (), (Store(buffer, offset, total),), loop.origins)
+        return Loop(Kind.MAP, loop.outer, (), (Store(buffer, offset, total),), loop.origins)
     part = index.loop("r", parts)
     total = Term.of(Op.REDUCE, [terms.load(partials, part * buffer.numel + offset)], combine, value.dtype)
-    return Loop("reduce", loop.outer, (part,), (Store(buffer, offset, total),), loop.origins)
+    return Loop(Kind.REDUCE, loop.outer, (part,), (Store(buffer, offset, total),), loop.origins)
 
 
 def _cut(extent: Index, parts: int) -> tuple[int, Index]:

@@ -13,8 +13,9 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Origin
 from lazygrad.schedule import terms
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store, count, extents, spread
-from lazygrad.schedule.lowering.lower import Program
+from lazygrad.schedule.lowering.lower import LoopProgram
 from lazygrad.schedule.terms import Buffer, Term
 from lazygrad.schedule.tuning.operands import COPY_BYTES, Operand, attention_operands, product_operands
 from lazygrad.schedule.tuning.tiling import suits_wgmma, uses_tf32
@@ -22,12 +23,12 @@ from lazygrad.schedule.tuning.tiling import suits_wgmma, uses_tf32
 MIN_FLOPS = 1 << 29  # below this, the copy's launch costs more than the faster product saves
 
 
-def stage_operands(program: Program, target: Target) -> Program:
+def stage_operands(program: LoopProgram, target: Target) -> LoopProgram:
     if not target.has_wgmma:
         return program
     staging = _Staging()
     for loop in program.loops:
-        is_large = loop.kind in ("contract", "attention") and hint(loop.flops) >= MIN_FLOPS
+        is_large = loop.traits.is_product and hint(loop.flops) >= MIN_FLOPS
         staging.loops.append(staging.staged(loop) if is_large else loop)
     return replace(program, loops=tuple(staging.loops))
 
@@ -53,7 +54,7 @@ class _Staging:
 
     def staged(self, loop: Loop) -> Loop:
         rewriter = terms.Rewriter({})
-        if loop.kind == "contract":
+        if loop.kind is Kind.CONTRACT:
             for x in _unsuited(loop):
                 lines, line = (x.free, x.summed) if x.along_sum or not x.term.dtype.is_half else (x.summed, x.free)
                 rewriter.copies[x.term] = self.copy(loop, x.term, lines, line)
@@ -82,6 +83,6 @@ class _Staging:
         if (flat, outer) not in self.copies:
             self.copies[flat, outer] = buffer = Buffer(f"aligned{len(self.copies)}", term.dtype, count(lines) * pitch)
             store, origin = Store(buffer, outer[0] * pitch + outer[1], flat), Origin("align", loop.origins[0].step)
-            self.loops.append(Loop("map", outer, (), (store,), (origin,)))
+            self.loops.append(Loop(Kind.MAP, outer, (), (store,), (origin,)))
         place = index.flatten(lines, extents(lines)) * pitch + index.flatten(line, extents(line))
         return terms.load(self.copies[flat, outer], place)

@@ -12,6 +12,7 @@ from lazygrad.graph.index import ceildiv, typical, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import MMA_WARP, Target
 from lazygrad.schedule import terms
+from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, bulk, count, pace
 from lazygrad.schedule.tuning.operands import Operand, product_operands
 
@@ -176,7 +177,9 @@ def choose_parts(loop: Loop, target: Target) -> int:
 
 def why_no_epilogue(loop: Loop, target: Target) -> str | None:
     """Why a product's fused work would be faster as a kernel of its own, if it would."""
-    if loop.kind != "contract" or typical(count(loop.outer)) < (MIN_SEPARATE_ELEMENTS if target.is_gpu else 1 << 14):
+    if loop.kind is not Kind.CONTRACT or typical(count(loop.outer)) < (
+        MIN_SEPARATE_ELEMENTS if target.is_gpu else 1 << 14
+    ):
         return None
     sides = loop.roles.rows[-1], loop.roles.columns[-1]
     if sum(min(pace(store.offset, x) for x in sides) > 1 for store in loop.stores) > 1:

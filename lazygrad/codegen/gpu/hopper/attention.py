@@ -39,7 +39,7 @@ def applies(loop: Loop, target: Target) -> bool:
 
 
 def write_attention(b: Writer, loop: Loop) -> None:
-    _Kernel(b, Attention(loop)).write()
+    _PipelinedAttention(b, Attention(loop)).write()
 
 
 class _Stage:
@@ -73,7 +73,7 @@ class _Item(NamedTuple):
     turn: Index  # of its first tile
 
 
-class _Kernel:
+class _PipelinedAttention:
     def __init__(self, b: Writer, attention: Attention) -> None:
         self.b, self.attention, self.own = b, attention, _Stage(attention.own, ROWS)
         self.key_loads = attention.key_loads[:MAX_STAGED_LOADS]
