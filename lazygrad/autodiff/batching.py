@@ -141,6 +141,11 @@ def _convolution(node: Value, batch: Batch, *inputs: Value) -> Value:
     return build.reshape(build.move_axis(result, place, 0), (batch.size, *node.shape))
 
 
+def _routine(node: Value, batch: Batch, *inputs: Value) -> Value:
+    routine, batch_axes = node.attrs
+    return _like(node, batch, _all_batched(node, batch, inputs), routine, batch_axes + 1)
+
+
 def _copy(node: Value, batch: Batch, x: Value) -> Value:
     (order,) = node.attrs
     return build.stored_anyhow(x) if order is None else build.stored(x, (0, *_shifted(order)))
@@ -172,6 +177,7 @@ RULES: dict[Op, Callable[..., Value]] = {
     Op.FLIP: lambda node, batch, x: build.flip(x, _shifted(node.attrs[0])),
     Op.REDUCE: lambda node, batch, x: _like(node, batch, [x], node.attrs[0], _shifted(node.attrs[1])),
     Op.ATTENTION: lambda node, batch, *inputs: node.with_inputs(_all_batched(node, batch, inputs)),
+    Op.ROUTINE: _routine,
     Op.SLICE: _slice,
     Op.UPDATE: _update,
     Op.GATHER: _gather,

@@ -86,11 +86,12 @@ def _extremum(node: Value, pushed: Tangents) -> Value:
 def _transposed(node: Value, pushed: Tangents) -> Value | None:
     """The gradient rule is linear in its gradient, so differentiating it by that gives its transpose."""
     g = placeholder(node.shape, node.dtype)
-    parts = rules.RULES[node.op](g, node, *node.inputs)[node.op is Op.CUSTOM :]
+    operands, parts = reverse.pull(g, node)
+    parts = parts[node.op is Op.CUSTOM :]
     pairs = [(part, t) for part, t in zip(parts, pushed, strict=False) if part is not None and t is not None]
     if not pairs:
         return None
-    constants = {node, *node.inputs}
+    constants = {node, *node.inputs, *operands}
     (tangent,) = reverse.gradients([(part, t.broadcast_to(part.shape)) for part, t in pairs], [g], constants)
     return rewrite([tangent], {x: x for x in (*constants, *(t for _, t in pairs))} | {g: build.zeros_like(g)})[0]
 
@@ -130,6 +131,7 @@ def _attention(node: Value, pushed: Tangents) -> Value | None:
     return _total([*terms, None if shift is None else -build.unsqueeze(shift, last) * node.wide()])
 
 
+_RESULT_RULES = {Op.ATTENTION: _attention, Op.ROUTINE: _transposed}
 RULES: dict[Op, Callable[[Value, Tangents], Value | None]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys((*VIEWS, Op.UPDATE, Op.GATHER, Op.COPY), _linear),
@@ -139,6 +141,6 @@ RULES: dict[Op, Callable[[Value, Tangents], Value | None]] = {
     Op.BITCAST: lambda node, pushed: None,
     Op.SCATTER: _combining,
     Op.REDUCE: _reduction,
-    Op.RESULT: _attention,
+    Op.RESULT: lambda node, pushed: _RESULT_RULES[node.inputs[0].op](node, pushed),
     Op.CUSTOM: _custom,
 }

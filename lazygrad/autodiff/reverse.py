@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from lazygrad.autodiff import rules
 from lazygrad.graph import build
 from lazygrad.graph.graph import Graph, reachable, rewrite
 from lazygrad.graph.ops import Op
+from lazygrad.graph.routines.base import routine_call, routine_results
 from lazygrad.graph.value import Value, placeholder
 
 
@@ -31,17 +32,34 @@ def gradients(
         add(result, g)
     for node in reversed(nodes):
         if node in found and node.inputs:
-            operands, pulled = _pull(found[node], node)
+            operands, pulled = pull(found[node], node)
             for x, part in zip(operands, pulled, strict=False):
                 add(x, part)
     return [found[x] if x in found else build.zeros_like(x) for x in wanted]
 
 
-def _pull(g: Value, node: Value) -> tuple[Sequence[Value], Sequence[Value | None]]:
+def pull(g: Value, node: Value) -> tuple[Sequence[Value], Sequence[Value | None]]:
+    """The operands that a node's gradient goes to, and what each gets. For a RESULT they are its source's."""
     if node.op is not Op.RESULT:
         return node.inputs, rules.RULES[node.op](g, node, *node.inputs)
     (whole,), (position,) = node.inputs, node.attrs
-    return whole.inputs, rules.attention(g, whole, position)
+    return whole.inputs, _RESULT_RULES[whole.op](g, whole, position)
+
+
+def _routine(g: Value, node: Value, position: int) -> Sequence[Value | None]:
+    """The routine's own rule, or else the gradient of its formula."""
+    routine, call = routine_call(node)
+    if (own := routine.gradient(call, routine_results(node), position, g)) is not None:
+        return own
+    apart = call.on_placeholders()  # two operands may be one node, or one may be computed from another
+    found = gradients([(routine.formula(apart)[position], g)], apart.operands)
+    return rewrite(found, {g: g} | dict(zip(apart.operands, call.operands, strict=True)))
+
+
+_RESULT_RULES: dict[Op, Callable[[Value, Value, int], Sequence[Value | None]]] = {
+    Op.ATTENTION: rules.attention,
+    Op.ROUTINE: _routine,
+}
 
 
 def gradient_graph(graph: Graph, wanted: Sequence[int], given: Sequence[int]) -> Graph:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from lazygrad.cache import BoundedCache
 from lazygrad.codegen import ir
@@ -24,8 +24,10 @@ from lazygrad.codegen.gpu import reduce as gpu_reduce
 from lazygrad.codegen.gpu.hopper import attention as hopper_attention
 from lazygrad.codegen.gpu.hopper import gemm as hopper_gemm
 from lazygrad.codegen.gpu.overlap import start_early, starts_early
+from lazygrad.codegen.items import Items
 from lazygrad.codegen.render import c
 from lazygrad.codegen.reuse import Pattern, pattern
+from lazygrad.codegen.routines import ROUTINES, Templates
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes
 from lazygrad.graph.index import Index
@@ -36,14 +38,6 @@ from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, count, extents
 from lazygrad.schedule.terms import Buffer
 from lazygrad.schedule.tuning.tiling import choose_tiling
-
-
-class Templates(NamedTuple):
-    """The functions that write one kind of loop: as tasks with explicit vectors, and as blocks of threads."""
-
-    cpu: Callable[[Writer, Loop], None]
-    gpu: Callable[[Writer, Loop], None]
-
 
 _GEMMS = {"plain": gpu_gemm.write_gemm, "mma": mma.write_gemm, "wgmma": hopper_gemm.write_gemm}
 
@@ -100,7 +94,7 @@ def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Gene
     if not target.float64 and any(term.dtype is dtypes.float64 for term in loop.terms):
         raise RuntimeError(f"{', '.join(loop.names)}: this OpenCL device has no float64. Use float32, or the CPU.")
     writer = Writer(target, home, loop.writes)
-    templates = TEMPLATES[loop.kind]
+    templates = ROUTINES[type(Items(loop).routine)] if loop.kind is Kind.ROUTINE else TEMPLATES[loop.kind]
     (templates.gpu if target.is_gpu else templates.cpu)(writer, loop)
     if target.emulates_threads and any(isinstance(x, ir.For) for x in ir.statements(writer.blocks[0])):
         writer.add_idle_thread()  # PoCL 7.1 puts barriers in a loop that every thread enters, and then miscompiles it
@@ -120,7 +114,8 @@ def _words(loop: Loop) -> list[str]:
 
 def _name(loop: Loop) -> str:
     """Its kind and its first few calls. The kind is not said twice, as it would be for attention or a scatter."""
-    kind, calls = loop.traits.label, "_".join(_words(loop)[:4])
+    kind = Items(loop).routine.name if loop.kind is Kind.ROUTINE else loop.traits.label
+    calls = "_".join(_words(loop)[:4])
     return (calls if calls.partition("_")[0] == kind else f"{kind}_{calls}")[:64]
 
 

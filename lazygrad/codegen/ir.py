@@ -143,7 +143,7 @@ class If:
 
 @dataclass
 class Barrier:
-    scope: str  # "block" or "warp"
+    scope: str  # "block", "warp", or "global": a block's, which also orders its accesses to global memory
 
 
 class Element(NamedTuple):

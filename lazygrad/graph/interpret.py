@@ -13,6 +13,7 @@ from lazygrad.graph.build import identity
 from lazygrad.graph.graph import Graph, decomposed
 from lazygrad.graph.hashes import random_word
 from lazygrad.graph.ops import ELEMENTWISE, Op
+from lazygrad.graph.routines.base import routine_call
 from lazygrad.graph.value import Value
 
 Array = Any
@@ -119,6 +120,12 @@ def _reduce(node: Value, x: Array) -> Array:
     return _ufunc(combine).reduce(x, axes, initial=identity(combine, node.dtype))
 
 
+def _routine(node: Value, *operands: Array) -> list[Array]:
+    routine, call = routine_call(node)
+    call = call.on_placeholders()
+    return interpret(Graph(call.operands, tuple(routine.formula(call))), operands)
+
+
 _RULES: dict[Op, Callable[..., Array]] = {
     Op.CONST: lambda node: node.attrs[0],
     Op.IOTA: lambda node: np.arange(node.numel),
@@ -136,6 +143,7 @@ _RULES: dict[Op, Callable[..., Array]] = {
     Op.SCATTER: _scatter,
     Op.REDUCE: _reduce,
     Op.CONTRACT: lambda node, a, b: np.einsum(_widen(a), node.attrs[0], _widen(b), *node.attrs[1:3], optimize=True),
+    Op.RESULT: lambda node, results: results[node.attrs[0]],
     Op.COPY: lambda node, x: x,
     Op.BARRIER: lambda node, x, after: x,
     Op.CUSTOM: lambda node, x, *operands: x,
@@ -148,12 +156,14 @@ def interpret(graph: Graph, arguments: Sequence[Array], parameters: Sequence[dty
 
 def evaluate(graph: Graph, arguments: Sequence[Any], parameters: Sequence[dtypes.Number] = ()) -> list[Array]:
     """As `interpret`, for a graph with nothing to decompose."""
-    values = {node: np.asarray(x) for node, x in zip(graph.inputs, arguments, strict=True)}
+    values: dict[Value, Array] = {node: np.asarray(x) for node, x in zip(graph.inputs, arguments, strict=True)}
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             operands = [values[x] for x in node.inputs]
             if node.op in ELEMENTWISE:
                 values[node] = _applied(node.op, operands, node.dtype)
+            elif node.op is Op.ROUTINE:
+                values[node] = _routine(node, *operands)
             elif node.op is not Op.INPUT:
                 result = parameters[node.attrs[0]] if node.op is Op.PARAM else _RULES[node.op](node, *operands)
                 values[node] = np.asarray(result).astype(node.dtype.numpy, copy=False)

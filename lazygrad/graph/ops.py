@@ -95,6 +95,8 @@ class Op(StrEnum):
     CONV_WEIGHT = auto()  # x, gradient; geometry
     SCORES = auto()  # a, b. The product `a @ b.mT`, which may be computed again wherever it is read.
     ATTENTION = auto()  # scores, v, [factor]; whether a blind row gives zeros. See `heavy.attention`.
+
+    ROUTINE = auto()  # *operands; a `Routine`, the number of batch axes. See `routines/base.py`.
     RESULT = auto()  # a node with several results; position
 
     COPY = auto()  # x; order of the axes in memory, or None for any. Always stored.

@@ -16,6 +16,7 @@ class Kind(StrEnum):
     CONTRACT = auto()  # its one CONTRACT term runs over them, and the stores are the epilogue
     ATTENTION = auto()  # they are the keys. ATTENTION or CONTRACT terms weigh values by functions of SCORES terms.
     SCATTER = auto()  # points that differ only in them may write to one place, in the memory of the loop's `base`
+    ROUTINE = auto()  # they run over an item of the first operand. See `routines.py`.
     # The rest have no variables of their own.
     BUNDLE = auto()  # its members are independent maps, and it lists all their stores
     BARRIER = auto()  # it only orders the others until fusion ends. See `fusion/barriers.py`.
@@ -62,6 +63,13 @@ TRAITS: dict[Kind, Traits] = {
         "scatter",
         why_not_after="a write at computed places is a kernel of its own",
         why_not_before="a write at computed places is complete only when its kernel ends",
+        may_overwrite=False,
+    ),
+    Kind.ROUTINE: Traits(
+        "routine",
+        (Kind.MAP,),
+        why_not_after="its template reads each operand in an order of its own",
+        why_not_before="only elementwise work can follow such a template in its kernel",
         may_overwrite=False,
     ),
     Kind.BUNDLE: Traits("bundle"),

@@ -60,6 +60,7 @@ class Loop:
     part: Expr | None = None
     members: tuple[Loop, ...] = ()
     splits: tuple[Split, ...] = ()
+    workspace: tuple[Place, ...] = ()  # a routine's own buffers, each with the start of an item's part
 
     @property
     def traits(self) -> Traits:
@@ -87,7 +88,7 @@ class Loop:
 
     @property
     def writes(self) -> list[Buffer]:
-        return [store.buffer for store in self.stores]
+        return [store.buffer for store in self.stores] + [buffer for buffer, _ in self.workspace]
 
     @property
     def parts(self) -> int:

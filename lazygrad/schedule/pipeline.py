@@ -17,6 +17,7 @@ from lazygrad.schedule.lowering.storage import choose_storage
 from lazygrad.schedule.rewrites.accumulate import accumulate_in_place
 from lazygrad.schedule.rewrites.algorithms import choose_algorithms
 from lazygrad.schedule.rewrites.numbers import narrow_numbers
+from lazygrad.schedule.rewrites.routines import expand_routines
 from lazygrad.schedule.rewrites.simplify import simplify
 from lazygrad.schedule.tuning.split import split_reductions
 from lazygrad.schedule.tuning.stage import stage_operands
@@ -24,11 +25,12 @@ from lazygrad.schedule.tuning.stage import stage_operands
 
 def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target) -> Schedule:
     """`may_overwrite` tells, for each input, that nothing will read it after this graph."""
+    graph = expand_routines(graph, target)
     graph = choose_algorithms(graph, target)
     graph = accumulate_in_place(graph)
     graph = narrow_numbers(graph, target)
     graph = simplify(graph)
-    program = lower(graph, choose_storage(graph))
+    program = lower(graph, choose_storage(graph), target)
     donated = {buffer for buffer, free in zip(program.inputs, may_overwrite, strict=True) if free}
     program = stage_operands(program, target)
     program = split_reductions(program, target)

@@ -56,8 +56,9 @@ class Access(NamedTuple):
 
 
 class Term:
-    """Interned. `op` is LOAD, INDEX, INSIDE, CONST, PARAM, RANDOM, an elementwise primitive, or one of `SUMS`.
+    """A scalar expression. Terms are interned, so equal ones are one object.
 
+    `op` is LOAD, INDEX, INSIDE, CONST, PARAM, RANDOM, ROUTINE, an elementwise primitive, or one of `SUMS`.
     REDUCE, CONTRACT, ROW_SUM and ATTENTION run over the inner variables of the loop that they are in, and COLUMN_SUM
     over its outer ones. SCORES runs over a variable of its own.
     """
@@ -247,7 +248,7 @@ class Rewriter:
             return self.on_load(term.attr.buffer, indices[0], indices[1:])
         if term.op in (INDEX, INSIDE):
             return of_index(indices[0]) if term.op == INDEX else inside(indices)
-        if term.op in (Op.CONST, Op.PARAM, Op.RANDOM, Op.COLLECTIVE, *SUMS):
+        if term.op in (Op.CONST, Op.PARAM, Op.RANDOM, Op.COLLECTIVE, Op.ROUTINE, *SUMS):
             return Term.of(term.op, args, term.attr, term.dtype)
         return operate(term.op, args, term.dtype)
 

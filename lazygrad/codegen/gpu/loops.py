@@ -45,7 +45,7 @@ def _items(b: Writer, items: Index) -> Iterator[Index]:
         yield b.guarded(item, items)
 
 
-def _threads(b: Writer, variables: Sequence[Expr], lanes: int) -> Iterator[ElementEmitter]:
+def threads_over(b: Writer, variables: Sequence[Expr], lanes: int) -> Iterator[ElementEmitter]:
     """A thread for each `lanes` points."""
     for item in _items(b, count(variables) // lanes):
         yield ElementEmitter(b).at(variables, item * lanes + b.lane(lanes))
@@ -55,15 +55,15 @@ def write_map(b: Writer, loop: Loop) -> None:
     points, widest = count(loop.outer), _widest_vector(loop)
     lanes = choose_lanes(loop, loop.outer)
     if typical(points) < 128 * b.target.cores:  # a small loop is better spread over more threads
-        places = _threads(b, loop.outer, 1)
+        places = threads_over(b, loop.outer, 1)
     elif b.target.runs_threads and (sides := _square(loop)):
         return _write_transposing(b, loop, sides)
     elif lanes == widest or not b.target.runs_threads or len(loop.terms) > 256:
-        places = _threads(b, loop.outer, lanes)
+        places = threads_over(b, loop.outer, lanes)
     elif all(offset == index.flatten(loop.outer, extents(loop.outer)) for _, offset in bulk(loop)):
         places = _with_tail(b, loop.outer, widest)
     else:
-        places = _threads(b, loop.outer, lanes) if lanes > 1 else _interleaved(b, loop.outer, 4)
+        places = threads_over(b, loop.outer, lanes) if lanes > 1 else _interleaved(b, loop.outer, 4)
     for point in places:
         point.store(loop.stores)
 
@@ -125,12 +125,12 @@ def write_scatter(b: Writer, loop: Loop) -> None:
     itemsize = store.buffer.dtype.itemsize
     atomic = loop.combine is Op.ADD and (itemsize == 4 or (itemsize == 8 and b.target.atomics64))
     if loop.inner and (b.target.numerics.deterministic or not (atomic or loop.combine is None)):
-        for point in _threads(b, loop.outer, 1):
+        for point in threads_over(b, loop.outer, 1):
             with b.loop("j", count(loop.inner)) as j:
                 point.at(loop.inner, j).scatter(loop)
         return
     variables = sorted(loop.inner + loop.outer, key=lambda x: index.stride(store.offset, x) == 1)
-    for point in _threads(b, variables, 1 if loop.inner else choose_lanes(loop, variables)):
+    for point in threads_over(b, variables, 1 if loop.inner else choose_lanes(loop, variables)):
         if loop.inner and atomic:
             point.write(store, point.value(store.value), atomic_add=True)
         else:

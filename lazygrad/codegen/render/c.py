@@ -93,8 +93,11 @@ class _Printer:
         self.functions: dict[str, list[str]] = {}
         self.uses = Counter(x for statement in ir.statements(kernel.body) for x in ir.operands(statement))
         self.movable = _movable(kernel.body, self.uses)
-        # Told that nothing else writes through a pointer, the compiler could move its loads before the wait.
-        self.restrict = "" if kernel.starts_early else f"{dialect.restrict} "
+        # Told that nothing else writes through a pointer, the compiler could move its loads before a wait.
+        waits = kernel.starts_early or any(
+            type(x) is ir.Barrier and x.scope == "global" for x in ir.statements(kernel.body)
+        )
+        self.restrict = "" if waits else f"{dialect.restrict} "
 
     def kernel(self, kernel: ir.KernelIR) -> str:
         d, dynamic = self.dialect, dynamic_shared_bytes(kernel)

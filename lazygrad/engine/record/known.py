@@ -28,6 +28,7 @@ MAX_NODES, MAX_ELEMENTS = 48, 1 << 16  # that the host evaluates for one check
 MAX_MOVES = 4096  # calls that it follows back to the sources of an index
 
 _EVALUATED = ELEMENTWISE | VIEWS | {Op.INPUT, Op.CONST, Op.IOTA, Op.REDUCE, Op.UPDATE, Op.GATHER}
+_EVALUATED |= {Op.ROUTINE, Op.RESULT}
 
 
 class Extremes(NamedTuple):

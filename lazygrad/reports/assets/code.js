@@ -3,7 +3,7 @@
 const TYPES = /(?:i\d+|u?(?:int|char|short|long)\d*|b?float\d*|double\d*|half|bool|void|ptr|label|unsigned)\b/;
 const C_WORDS = /(?:if|else|for|while|do|return|break|const|extern|struct|union|class|template|typedef|static|asm|volatile|__\w+)\b/;
 const LLVM_WORDS = /(?<== )[a-z]+\b|(?:define|declare|store|br|ret|call|to)\b/;
-const LOOP_WORDS = /(?:map|reduce|contract|attention|scatter|bundle|collective)(?= )/;
+const LOOP_WORDS = /(?:map|reduce|contract|attention|scatter|routine|bundle|collective)(?= )/;
 
 function highlighted(source, language) {
   const [comment, keyword] = { llvm: [/;.*/, LLVM_WORDS], loop: [/#.*/, LOOP_WORDS] }[language] ?? [/\/\/.*/, C_WORDS];

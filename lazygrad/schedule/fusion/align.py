@@ -12,6 +12,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, bulk, count, extents, runs_along_rows, spread
+from lazygrad.schedule.routines import item_coordinates, results_behind
 from lazygrad.schedule.terms import Buffer, Conditions, Term
 
 Mapping = dict[Expr, Index]
@@ -116,10 +117,28 @@ def shares_scores(first: Loop, second: Loop) -> bool:
     return products == [[Op.CONTRACT]] * 2 and (scores[0] <= scores[1] or scores[1] <= scores[0])
 
 
+def _after_routine(host: Loop, guest: Loop) -> Loop | None:
+    """The routine with a map as its epilogue. That may read one result, or several if they are written together."""
+    written = {store.buffer: store for store in host.stores}
+    load = next((x for x in guest.loads if x.buffer in written), None)
+    if load is None:
+        return None
+    store = written[load.buffer]
+    result = results_behind(store)[0]
+    domain = (*host.outer, *(x for x in item_coordinates(result.shape) if isinstance(x, Expr)))
+    mapping = _map_onto(guest.outer, load.offset, domain, store.offset)
+    if mapping is None or (joined := _joined(host, guest.rewritten(mapping), host)) is None:
+        return None
+    needs = map(results_behind, joined.stores[len(host.stores) :])
+    return joined if all(x == [result] or (x and result.routine.writes_together) for x in needs) else None
+
+
 def merge(first: Loop, second: Loop, must_share: bool) -> Loop | None:
     """One loop that does the work of both, if there is one. `must_share` asks that it also save a load."""
     if second.kind is Kind.ATTENTION:
         return _joined(first, second, first)
+    if first.kind is Kind.ROUTINE:
+        return _after_routine(first, second)
     swap = first.kind is Kind.MAP and second.kind is Kind.REDUCE
     guest, host = (first, second) if swap else (second, first)
     for mapping in _mappings(guest, host):

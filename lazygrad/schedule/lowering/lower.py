@@ -11,16 +11,19 @@ from lazygrad.graph.build import replaced
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
+from lazygrad.graph.routines.base import routine_call
+from lazygrad.graph.target import Target
 from lazygrad.graph.value import Origin, Value
 from lazygrad.schedule import terms
 from lazygrad.schedule.fusion.barriers import barrier_loop
 from lazygrad.schedule.fusion.collectives import collective_loop, packed
 from lazygrad.schedule.kinds import Kind
-from lazygrad.schedule.loop import Loop, Roles, Store, count, footprint, in_memory_order, pace
+from lazygrad.schedule.loop import Loop, Roles, Store, count, extents, footprint, in_memory_order, pace
 from lazygrad.schedule.lowering.inline import Inliner, Layout, merged, offset, start_of
 from lazygrad.schedule.lowering.pieces import Slices, pasted_slices
 from lazygrad.schedule.lowering.storage import StorageChoice, is_unrolled
 from lazygrad.schedule.lowering.views import Coordinates
+from lazygrad.schedule.routines import RoutineResult, item_coordinates
 from lazygrad.schedule.terms import Buffer, Term
 
 
@@ -31,7 +34,7 @@ class LoopProgram:
     loops: tuple[Loop, ...]
 
 
-def lower(graph: Graph, storage: StorageChoice) -> LoopProgram:
+def lower(graph: Graph, storage: StorageChoice, target: Target) -> LoopProgram:
     lowering = _Lowering(graph)
     for node in graph.nodes:
         if node in storage.stored and node.op is not Op.INPUT and 0 in node.shape:
@@ -42,6 +45,8 @@ def lower(graph: Graph, storage: StorageChoice) -> LoopProgram:
             lowering.contraction(node)
         elif node.op is Op.ATTENTION:
             lowering.attention(node)
+        elif node.op is Op.ROUTINE:
+            lowering.routine(node, target)
         elif node.op is Op.BARRIER:
             lowering.barrier(node)
         elif node.op is Op.COLLECTIVE:
@@ -189,6 +194,28 @@ class _Lowering:
                 stores += self.store(result, order, place, terms.cast(value, result.dtype))
         roles = Roles(_variables(batch), _variables([row]), _variables([feature]))
         self.loops.append(Loop(Kind.ATTENTION, _variables(at), _variables([key]), stores, _own_origin(node), roles))
+
+    def routine(self, node: Value, target: Target) -> None:
+        (routine, call), inliner = routine_call(node), Inliner(self.layouts)
+        item, shapes = _point("i", call.batch), tuple(map(call.item_shape, range(len(call.operands))))
+        operands = [inliner.element(x, item + item_coordinates(s)) for x, s in zip(call.operands, shapes, strict=True)]
+        result_shapes = tuple(x.shape for x in routine.results(call))
+        stores: tuple[Store, ...] = ()
+        for position, shape in enumerate(result_shapes):
+            if (result := self.results.get((node, position))) is not None:
+                at, which = (
+                    item + item_coordinates(shape),
+                    RoutineResult(routine, position, shapes, result_shapes, call.sizes),
+                )
+                order = self.order(result, at, operands[0]) if shape == shapes[0] else range(result.ndim)
+                stores += self.store(result, order, at, Term.of(Op.ROUTINE, operands, which, result.dtype))
+        outer = in_memory_order(_variables(item), [*_offsets(*operands), stores[0].offset])
+        workspace = []
+        for shape, dtype in routine.workspace(call, target):
+            buffer = Buffer(f"b{next(self.numbers)}", dtype, index.product((*call.batch, *shape)))
+            workspace.append((buffer, index.flatten(outer, extents(outer)) * index.product(shape)))
+        inner, origins = _variables(item_coordinates(shapes[0])), _origins(inliner, node)
+        self.loops.append(Loop(Kind.ROUTINE, outer, inner, stores, origins, workspace=tuple(workspace)))
 
     def barrier(self, node: Value) -> None:
         (x, after), alias = node.inputs, self.buffer(node)

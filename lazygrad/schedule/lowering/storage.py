@@ -29,7 +29,7 @@ _COSTS = dict.fromkeys(ELEMENTWISE, 1) | dict.fromkeys(TRANSCENDENTAL, 8) | {Op.
 _COSTS |= {Op.FAST_EXP2: 4, Op.FAST_RECIPROCAL: 4, Op.DIV: 5, Op.SQRT: 5}
 _QUICK_HASH_COST = 7
 _RELABELS = (Op.RESHAPE, Op.PERMUTE)
-_ALWAYS_STORED = (Op.INPUT, Op.COPY, Op.CONTRACT, Op.SCATTER, Op.ATTENTION, Op.RESULT, Op.COLLECTIVE)
+_ALWAYS_STORED = (Op.INPUT, Op.COPY, Op.CONTRACT, Op.SCATTER, Op.ATTENTION, Op.ROUTINE, Op.RESULT, Op.COLLECTIVE)
 
 
 @dataclass
@@ -64,6 +64,8 @@ def choose_storage(graph: Graph) -> StorageChoice:
             storage.stored.update((node, node.inputs[0]))
         if node.op in (Op.CONTRACT, Op.SCORES, Op.ATTENTION):  # each element of an operand is read many times
             storage.stored.update(_to_read_often(x) for x in node.inputs[:2] if x not in scores)
+        if node.op is Op.ROUTINE:
+            storage.stored.update(_to_read_often(node.inputs[n]) for n in node.attrs[0].rereads)
     inlined = _as_large_as_scores(graph, scores)
     dear = _too_dear_to_repeat(graph, storage, inlined)
     _store_where_needed(graph, storage.stored, dear, inlined)
