@@ -19,7 +19,7 @@ def is_autocast_available(device_type: str) -> bool:
 
 
 def _key(device_type: str) -> str:
-    """Where "cuda" stands for no GPU, it must not turn autocast on for the CPU."""
+    """The key of a device type in the autocast state. With no GPU, "cuda" must not turn it on for the CPU."""
     kind = runtime_type(device_type)
     return device_type if kind == "cpu" else kind
 
@@ -81,7 +81,7 @@ class autocast:
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def decorated(*args: Any, **kwargs: Any) -> Any:
-            # A new one, as threads may share the function.
+            # A new context for each call, since threads may share the function.
             with autocast(self.device, self.fast_dtype, self._enabled, self._cache_enabled):
                 return function(*args, **kwargs)
 

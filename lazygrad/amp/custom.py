@@ -9,15 +9,15 @@ from typing import Any
 from lazygrad.amp.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
 from lazygrad.graph import dtypes
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.trees import KeyPath, map_leaves
 
 
-def _cast(x: Any, device_type: str, dtype: dtypes.DType) -> Any:
-    if isinstance(x, Tensor):
-        eligible = x.dtype.is_floating_point and x.dtype is not dtypes.float64 and x.device.type == device_type
-        return x.to(dtype) if eligible else x
-    if isinstance(x, dict):
-        return {key: _cast(item, device_type, dtype) for key, item in x.items()}
-    return type(x)(_cast(item, device_type, dtype) for item in x) if type(x) in (list, tuple) else x
+def _cast(args: Any, device_type: str, dtype: dtypes.DType) -> Any:
+    def cast(_: KeyPath, x: Any) -> Any:
+        eligible = isinstance(x, Tensor) and x.dtype.is_floating_point and x.dtype is not dtypes.float64
+        return x.to(dtype) if eligible and x.device.type == device_type else x
+
+    return map_leaves(cast, args, lambda x: not isinstance(x, dict) and type(x) not in (list, tuple))
 
 
 def custom_fwd(

@@ -27,7 +27,7 @@ from lazygrad.tensors.tensor import Tensor
 
 @composite
 def _unscale(scale: Value, *gradients: Value) -> tuple[Value, ...]:
-    """Whether any gradient is not finite, and then each divided by the scale."""
+    """A flag for whether any gradient is not finite, followed by each gradient divided by the scale."""
     inverse = 1 / scale
     # x - x is 0, but NaN where x is infinite or NaN.
     probes = [build.reduce(g.wide() - g.wide(), Op.ADD, range(g.ndim)) for g in gradients]
@@ -45,7 +45,7 @@ def _update_scale(
 
 
 def _is_observed(optimizer: Optimizer) -> bool:
-    """Whether the program hears of each step, by a hook or a wrapper, so that the host must skip it.
+    """Whether a hook or a wrapper sees each `step`, so that the host must not call one that is to be skipped.
 
     PyTorch calls the `step` of a fused optimizer whatever the gradients are.
     """

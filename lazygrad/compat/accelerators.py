@@ -15,7 +15,7 @@ from lazygrad.runtime.backends import open_devices
 
 
 class Stream:
-    """A device runs all work in the order of the calls, which is an order that any set of streams allows."""
+    """A CUDA stream. All work runs in the order of the calls, which any set of streams allows."""
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self.device = lazygrad.device("cuda" if device is None else device)
@@ -41,7 +41,7 @@ class Stream:
 class Toolkit:
     @property
     def cuda(self) -> str | None:
-        """Programs that find a GPU parse this. It is the version of the build of PyTorch that lazygrad follows."""
+        """`torch.version.cuda`: that of the PyTorch build that lazygrad follows. Programs with a GPU parse it."""
         return "13.0" if cuda.is_available() else None
 
 

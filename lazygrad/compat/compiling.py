@@ -10,7 +10,7 @@ from lazygrad.compiling import compile as compile
 
 
 class _Options:
-    """It keeps what is set. A group of options, such as `config.triton`, appears when it is first read."""
+    """A config that only keeps what is set. A group of options, such as `config.triton`, appears when first read."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -84,7 +84,7 @@ class Compiled(Unusable):
         return compiled(repr(cls), name)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        """A package that passes no arguments while it is imported asks what the extension supports, and gets None."""
+        """Raises. But a call without arguments during the package's import is a feature probe, and gets None."""
         if args or kwargs or not (_is_importing() and caller_lacks_extension()):
             raise NotImplementedError(lacks(f"PyTorch's C++ library, which {cls!r} needs"))
 

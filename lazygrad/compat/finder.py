@@ -39,14 +39,14 @@ def install() -> None:
 
 
 class Mirror(ModuleType):
-    """A module of PyTorch's. It is not lazygrad's module itself, so that `lazygrad.jit` can stay a function."""
+    """A `torch` module that shows its sources' names. It is separate, so `lazygrad.jit` can stay a function."""
 
     @property
     def _sources(self) -> list[Any]:
         return table.sources(self.__name__)
 
     def _fill(self) -> None:
-        """Programs look names up in `vars(module)` too. An object's attributes may change, so they are not copied."""
+        """Copy the sources' names for programs that read `vars(module)`, except objects' attributes, which change."""
         names: dict[str, Any] = {}
         for source in reversed(self._sources):
             names.update(vars(source) if isinstance(source, ModuleType) else source if isinstance(source, dict) else {})
@@ -119,13 +119,13 @@ class Finder:
 
 
 def _is_exported(name: str) -> bool:
-    """`from torch import *` must not bring what the sources import for themselves, or hide a program's own names."""
+    """Whether `from torch import *` gives a name. It leaves out the sources' own imports and lazygrad's additions."""
     shared = hasattr(lazygrad, name) and not isinstance(getattr(lazygrad, name), ModuleType)
     return shared and not name.startswith("_") and name not in _OURS_ALONE
 
 
 def _refuse(name: str) -> None:
-    """Python's own errors would not say who lacks the module, and only the callers show which error is due."""
+    """Raise an import error that names lazygrad. The calling frames show which class of error is due, if any."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
     importing = itertools.takewhile(lambda frame: "importlib" in frame.f_globals.get("__name__", ""), frames)
     callers = {frame.f_code.co_name for frame in importing}

@@ -26,5 +26,5 @@ def unchanged(function: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 
 def decorator_with_no_effect(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-    """For one that is always called with arguments first."""
+    """As `unchanged`, for a decorator that is always called with arguments first."""
     return unchanged

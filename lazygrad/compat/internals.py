@@ -88,7 +88,7 @@ def _softmax_backward_data(grad_output: Tensor, output: Tensor, dim: int, input_
 
 
 class FlopCounterMode:
-    """Model summaries make one and read it, whether or not they count anything. It cannot count."""
+    """A counter that raises when it is entered. Model summaries make one and read it even when they count nothing."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -109,7 +109,7 @@ def only(*objects: Any) -> dict[str, Any]:
     return {x.__name__: x for x in objects}
 
 
-# They only describe how a DTensor is divided, and packages make them when they are imported.
+# DTensor's placements. They are plain descriptions, which packages make when they are imported.
 Placement = dataclasses.make_dataclass("Placement", [], frozen=True)
 _FIELDS: dict[str, list[Any]] = {"Replicate": [], "Shard": ["dim"], "Partial": [("reduce_op", str, "sum")]}
 PLACEMENTS = only(Placement) | {

@@ -81,7 +81,7 @@ def lacks(name: str) -> str:
 
 
 class _MissingMethod:
-    """Only these names get the message, since a `__getattr__` on `Tensor` would slow every other."""
+    """A descriptor that says that lazygrad lacks a method. A `__getattr__` on `Tensor` would slow every other name."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -97,7 +97,7 @@ def explain_missing_methods() -> None:
 
 
 class Unusable(type):
-    """It serves in annotations, comparisons and `isinstance`, and as a base class, but makes no object."""
+    """The metaclass of a missing class, which serves in annotations, `isinstance` and as a base, but not in calls."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(lacks(next(repr(x) for x in cls.__mro__ if "_full_name" in vars(x))))

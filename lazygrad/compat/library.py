@@ -110,7 +110,7 @@ class CustomOpDef:
 
 
 def _device_type(arguments: dict[str, Any]) -> str:
-    """A tensor on another device decides before one on the CPU."""
+    """The device type that picks the kernel: that of the first tensor that is not on the CPU, if there is one."""
     types = [x.device.type for x in tree_leaves(arguments) if isinstance(x, Tensor)]
     if not types and arguments.get("device") is not None:
         return lazygrad.device(arguments["device"]).type
@@ -136,13 +136,13 @@ class _Call:
 
     def forward(self, flat: Sequence[Any]) -> tuple[Any, ...]:
         results, self.outputs = tree_flatten(self.kernel(*self.inputs.unflatten(flat), **self.kwargs))
-        cells = [x._storage for x in flat if isinstance(x, Tensor)]
+        storages = [x._storage for x in flat if isinstance(x, Tensor)]
         for x in results:
             if isinstance(x, Tensor):
-                if x._storage in cells:
+                if x._storage in storages:
                     name = self.operator._name
                     raise RuntimeError(f"{name}: a result shares memory with an argument or another result: clone it")
-                cells.append(x._storage)
+                storages.append(x._storage)
         return tuple(results)
 
     def set_up(self, ctx: Any, flat: Sequence[Any], results: Sequence[Any]) -> None:
@@ -179,7 +179,7 @@ class _Call:
 
     @contextlib.contextmanager
     def _as_given(self, ctx: Any) -> Iterator[None]:
-        """The program sees `needs_input_grad` in the form of its own arguments."""
+        """For the block, nest `needs_input_grad` like the operator's own arguments."""
         flat = ctx.needs_input_grad
         ctx.needs_input_grad = self.inputs.unflatten(flat[1:])
         try:
@@ -189,7 +189,7 @@ class _Call:
 
 
 def _is_one_argument(x: Any) -> bool:
-    """A list of numbers has one gradient, which is None."""
+    """Whether `x` is a list without tensors. It is not flattened, and has None as its one gradient."""
     return isinstance(x, list | tuple) and not any(isinstance(leaf, Tensor) for leaf in tree_leaves(x))
 
 
@@ -263,7 +263,7 @@ def register_vmap(op: CustomOpDef | str, func: Any = None, /, *, lib: Any = None
 
 
 def register_fake(op: CustomOpDef | str, func: Any = None, /, **options: Any) -> Any:
-    """Packages also register these for their compiled operators, which cannot be called here."""
+    """Register a kernel for the meta device. One for a compiled operator, which cannot be called here, is ignored."""
     if func is None:
         return functools.partial(register_fake, op)
     return func if (found := _find(op)) is None else found.register_fake(func)

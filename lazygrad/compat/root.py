@@ -88,7 +88,7 @@ def set_anomaly_enabled(mode: bool, check_nan: bool = True) -> None:
 
 
 def set_flush_denormal(mode: bool) -> bool:
-    """False says, as in PyTorch, that it is not supported."""
+    """Returns False, which in PyTorch too means that flushing is not supported."""
     return False
 
 
@@ -112,7 +112,7 @@ def get_device_module(device: Any = None) -> Any:
 
 
 class finfo(lazygrad.finfo):
-    """It also knows the limits of the float8 types, which packages keep as constants."""
+    """`finfo` with the limits of the float8 types too, which packages keep as constants."""
 
     def __init__(self, type: Any = None) -> None:
         if isinstance(type, Unusable) and type.__name__.startswith("float8"):

@@ -163,7 +163,7 @@ ADDED: dict[str, list[Any]] = {
 
 @functools.cache
 def sources(name: str) -> list[Any]:
-    """The first that has a name gives it. There are none for a module that lazygrad lacks."""
+    """The sources of a `torch` module, in order of precedence. There are none for a module that lazygrad lacks."""
     parent, _, child = name.rpartition(".")
     found = [pkgutil.resolve_name(x) if isinstance(x, str) else x for x in ADDED.get(name, ())] + _shared(name)
     if child in FILES.get(parent, "").split():

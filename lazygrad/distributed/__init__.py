@@ -32,33 +32,11 @@ from lazygrad.runtime.distributed.world import DistError
 from lazygrad.utils.data.distributed import DistributedSampler
 
 __all__ = [
-    "Backend",
-    "DistError",
-    "DistributedDataParallel",
-    "DistributedSampler",
-    "FullyShardedDataParallel",
-    "ProcessGroup",
-    "ReduceOp",
-    "Work",
-    "all_gather",
-    "all_gather_into_tensor",
-    "all_gather_object",
-    "all_reduce",
-    "barrier",
-    "broadcast",
-    "broadcast_object_list",
-    "destroy_process_group",
-    "gather_object",
-    "get_backend",
-    "get_rank",
-    "get_world_size",
-    "group",
-    "init_process_group",
-    "is_available",
-    "is_initialized",
-    "reduce",
-    "reduce_scatter",
+    "Backend", "DistError", "DistributedDataParallel", "DistributedSampler", "FullyShardedDataParallel", "ProcessGroup",
+    "ReduceOp", "Work", "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "barrier",
+    "broadcast", "broadcast_object_list", "destroy_process_group", "gather_object", "get_backend", "get_rank",
+    "get_world_size", "group", "init_process_group", "is_available", "is_initialized", "reduce", "reduce_scatter",
     "reduce_scatter_tensor",
-]
+]  # fmt: skip
 
 guard_the_start()

@@ -41,7 +41,7 @@ class Work:
         return True
 
     def is_completed(self) -> bool:
-        """It waits, and so is always true. Otherwise a program that polls would never launch the collective."""
+        """Always true, since it waits. Otherwise a program that polls would never launch the collective."""
         return self.wait()
 
 

@@ -17,14 +17,14 @@ from lazygrad.runtime.distributed.world import LAUNCHED, World
 
 
 def guard_the_start() -> None:
-    """MPICH's mpiexec overlooks a rank that ends before it has joined, and the others would wait for it for ever."""
+    """Handle an exit before the rank has joined. MPICH's mpiexec overlooks it, and the others would wait for ever."""
     was_launched = os.environ.pop(LAUNCHED, None) is not None  # a process that this one starts is no rank
     if os.environ.get("PMI_SIZE", "1") != "1":
         atexit.register(_at_exit_without_joining, os.getpid(), was_launched)
 
 
 def _at_exit_without_joining(pid: int, was_launched: bool) -> None:
-    """Under plain mpiexec the others may never use MPI, so there an ordinary exit cannot wait for them."""
+    """Kill a failed rank, or join only to leave. The latter needs `lazygrad launch`: others may never use MPI."""
     if os.getpid() != pid or job.world is not None:
         return
     if hasattr(sys, "last_value"):
@@ -36,7 +36,7 @@ def _at_exit_without_joining(pid: int, was_launched: bool) -> None:
 
 
 def guard_the_end(world: World) -> None:
-    """Left alone, a rank that raises would wait in MPI's shutdown for ranks that wait for it."""
+    """Abort the job on an uncaught error. Else the rank would wait in MPI's shutdown for ranks that wait for it."""
     earlier = sys.excepthook
 
     def on_error(*error: Any) -> None:

@@ -21,7 +21,7 @@ from lazygrad.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
 
 
-# An agent makes a distribution for each action, so its usual steps take few calls.
+# Reinforcement learning makes a distribution for each action, so these two keep the usual path to a few calls.
 @composite
 def _has_finite_peak(logits: Value) -> Value:
     return abs(build.reduce(logits, Op.MAX, [logits.ndim - 1])) < math.inf
@@ -86,7 +86,7 @@ class Categorical(Distribution):
         return type(self).probs is Categorical.probs and self._checked == self.logits._value().serial
 
     def _validate_sample(self, value: Tensor) -> Tensor:
-        """Integers need only one check of their range, which the host can often decide."""
+        """Check the support. Integers need only a check of their range, which the host can often decide."""
         if not self._validate_args or value.is_floating_point():
             return super()._validate_sample(value)
         message = f"{type(self).__name__}: a value is outside the support"

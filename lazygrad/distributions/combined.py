@@ -72,7 +72,7 @@ class LogNormal(TransformedDistribution):
 
 
 class MixtureSameFamily(Distribution):
-    """The last dimension of the components' batch counts them."""
+    """A mixture whose components lie along the last batch dimension of `component_distribution`."""
 
     def __init__(
         self, mixture_distribution: Categorical, component_distribution: Any, validate_args: bool | None = None

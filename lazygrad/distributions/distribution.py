@@ -19,18 +19,21 @@ _RESULTS = {"sample", "rsample", "log_prob", "cdf", "icdf", "entropy", "mean", "
 
 
 def _depending_on_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The arguments cannot carry their checks themselves, since they share storage with the program's tensors."""
+    """Make a method's result depend on the deferred checks of the distribution's arguments.
+
+    The arguments cannot carry those checks themselves, since they share storage with the program's tensors.
+    """
 
     @functools.wraps(method)
     def checked(self: Distribution, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        return depend(result, *self._doubts) if isinstance(result, Tensor) else result
+        return depend(result, *self._argument_checks) if isinstance(result, Tensor) else result
 
     return checked
 
 
 class Distribution:
-    """An invalid argument raises `ValueError`: at once if the host knows it, and else when a result is read."""
+    """The base class. An invalid argument raises `ValueError`: at once if the host knows it, or else at a read."""
 
     batch_shape: Size
     event_shape: Size
@@ -39,7 +42,7 @@ class Distribution:
     support: Any = None
     _validate_args = True
     _shared = ("temperature", "_factor", "_whitening")  # tensors that may lack the batch's dimensions
-    _doubts: tuple[Any, ...] = ()  # the checks of the arguments that only the device can decide
+    _argument_checks: tuple[Any, ...] = ()  # those that only the device can decide
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -57,11 +60,11 @@ class Distribution:
         if validate_args is not None:
             self._validate_args = validate_args
         for name, constraint in self.arg_constraints.items() if self._validate_args else ():
-            if isinstance(given := vars(self).get(name), Tensor):  # a lazy one follows from another
+            if isinstance(given := vars(self).get(name), Tensor):  # skips lazy ones, which are derived
                 self._require(constraint.check(given), f"`{name}` is outside its range")
 
     def _set_shapes(self, **shapes: Sequence[int]) -> None:
-        """Users' subclasses make the names properties, or read them with an underscore, as PyTorch allows."""
+        """Set the shapes, also under names with an underscore. Users' subclasses may make the others properties."""
         vars(self).update({prefix + name: Size(shape) for name, shape in shapes.items() for prefix in ("", "_")})
 
     @staticmethod
@@ -70,7 +73,10 @@ class Distribution:
 
     def _require(self, condition: Tensor, demand: str) -> None:
         if self._validate_args:
-            self._doubts = (*self._doubts, check(condition, f"{type(self).__name__}: {demand}", ValueError))
+            self._argument_checks = (
+                *self._argument_checks,
+                check(condition, f"{type(self).__name__}: {demand}", ValueError),
+            )
 
     def _validate_sample(self, value: Tensor) -> Tensor:
         if not self._validate_args or self.support is None:

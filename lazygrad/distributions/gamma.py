@@ -19,7 +19,7 @@ _NODES, _NODES_PER_UNIT, _FIRST_NODE = 256, 16, -12
 
 
 def _slope(alpha: Tensor, x: Tensor) -> Tensor:
-    """How a draw moves with its concentration when its quantile is held.
+    """The derivative of a gamma draw by its concentration, at a fixed quantile (implicit reparameterization).
 
     That is the integral of `(log t - digamma(alpha)) * density(t) / density(x)` from `x` to infinity, or minus that
     from 0 to `x`. The side without the bulk is summed by the trapezoid rule, in `log |log(t / x)|`.
@@ -98,7 +98,7 @@ class Dirichlet(Distribution):
         return self.concentration.digamma() - self.concentration.sum(-1, keepdim=True).digamma()
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """A small concentration gives draws that underflow, so they are compared by their logarithms."""
+        """Normalized gamma draws. They are taken as logarithms, since those of a small concentration underflow."""
         alpha = self.concentration.expand(self._extended_shape(sample_shape))
         logs = _draw_gamma(alpha + 1).log() - alpha.new_empty(alpha.shape).exponential_() / alpha
         return logs.softmax(-1).clamp(finfo(alpha.dtype).tiny, 1 - finfo(alpha.dtype).eps / 2)

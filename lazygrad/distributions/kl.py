@@ -24,7 +24,7 @@ from lazygrad.tensors.tensor import Tensor
 
 
 def _term(p: Tensor, q: Tensor, log_ratio: Tensor) -> Tensor:
-    """What an outcome with these probabilities adds."""
+    """One outcome's term of a discrete divergence, with its limits where `p` or `q` is 0."""
     return (p * log_ratio).masked_fill(q == 0, math.inf).masked_fill(p == 0, 0)
 
 
@@ -101,5 +101,5 @@ def register_kl(type_p: type, type_q: type) -> Callable[[Rule], Rule]:
 def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
     for kinds in itertools.product(type(p).__mro__, type(q).__mro__):
         if kinds in _rules:
-            return depend(_rules[kinds](p, q), *p._doubts, *q._doubts)
+            return depend(_rules[kinds](p, q), *p._argument_checks, *q._argument_checks)
     raise NotImplementedError(f"kl_divergence: there is no rule for {type(p).__name__} and {type(q).__name__}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lazygrad.core.typeinfo import finfo
 from lazygrad.distributions import constraints
@@ -17,10 +18,16 @@ from lazygrad.tensors.tensor import Tensor
 _EULER = 0.5772156649015329
 
 
+class _Moments(NamedTuple):
+    mean: float
+    variance: float
+    entropy: float
+
+
 class _Located(Distribution):
     has_rsample, support = True, constraints.real
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
-    _moments: tuple[float, float, float]  # the mean, variance and entropy of the standard shape
+    _moments: _Moments  # at a `loc` of 0 and a `scale` of 1
 
     def __init__(self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None) -> None:
         self.loc, self.scale = broadcast_all(loc, scale)
@@ -32,7 +39,7 @@ class _Located(Distribution):
 
     @property
     def mean(self) -> Tensor:
-        return self.loc + self.scale * self._moments[0]
+        return self.loc + self.scale * self._moments.mean
 
     @property
     def mode(self) -> Tensor:
@@ -40,17 +47,17 @@ class _Located(Distribution):
 
     @property
     def variance(self) -> Tensor:
-        return self.scale**2 * self._moments[1]
+        return self.scale**2 * self._moments.variance
 
     def entropy(self) -> Tensor:
-        return self.scale.log() + self._moments[2]
+        return self.scale.log() + self._moments.entropy
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.icdf(open_uniform(self._extended_shape(sample_shape), self.loc))
 
 
 class Laplace(_Located):
-    _moments = (0, 2, 1 + math.log(2))
+    _moments = _Moments(0, 2, 1 + math.log(2))
 
     def log_prob(self, value: Tensor) -> Tensor:
         return -self._standard(value).abs() - (2 * self.scale).log()
@@ -64,9 +71,9 @@ class Laplace(_Located):
 
 
 class Gumbel(_Located, TransformedDistribution):
-    """Its own formulas are shorter than the way through `base_dist` and `transforms`."""
+    """A `TransformedDistribution` as in PyTorch, but computed by direct formulas, which are shorter."""
 
-    _moments = (_EULER, math.pi**2 / 6, 1 + _EULER)
+    _moments = _Moments(_EULER, math.pi**2 / 6, 1 + _EULER)
     sample = Distribution.sample
 
     @property
@@ -91,7 +98,7 @@ class Gumbel(_Located, TransformedDistribution):
 
 
 class Cauchy(_Located):
-    _moments = (math.nan, math.inf, math.log(4 * math.pi))
+    _moments = _Moments(math.nan, math.inf, math.log(4 * math.pi))
 
     @property
     def mean(self) -> Tensor:

@@ -46,7 +46,9 @@ class MultivariateNormal(Distribution):
             factor, failure = cholesky_ex(matrix if precision_matrix is None else matrix.flip(-2, -1))
             is_valid = (failure == 0).all() & (matrix.isclose(matrix.mT, atol=1e-6) if self._validate_args else True)
             error = ValueError if self._validate_args else LinAlgError  # which programs catch, to add jitter
-            self._doubts += (check_now(is_valid, "MultivariateNormal: a matrix is not positive definite", error),)
+            self._argument_checks += (
+                check_now(is_valid, "MultivariateNormal: a matrix is not positive definite", error),
+            )
             matrix = factor if precision_matrix is None else upper_inverse(factor.flip(-2, -1)).mT
         else:
             self._require(constraints.lower_cholesky.check(matrix), "scale_tril is not a Cholesky factor")

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class lazy_property(functools.cached_property[T]):
-    """It records gradients even if its first use is under `no_grad`, as a draw is, since later uses get that value."""
+    """A cached property that always records gradients, since only its first use may be under `no_grad`."""
 
     def __init__(self, wrapped: Callable[[Any], T]) -> None:
         super().__init__(enable_grad()(wrapped))
@@ -31,7 +31,7 @@ def broadcast_all(*values: Tensor | float) -> Sequence[Tensor]:
 
 
 def probs_or_logits(probs: Tensor | float | None, logits: Tensor | float | None, *beside: Tensor) -> Tensor:
-    """The one that is given. A number takes the dtype and the device of a tensor beside it."""
+    """Whichever of the two is given, as a tensor. A number takes the dtype and the device of a tensor in `beside`."""
     given = [x for x in (probs, logits) if x is not None]
     if len(given) != 1:
         raise ValueError("Either `probs` or `logits` must be specified, but not both.")
@@ -39,7 +39,7 @@ def probs_or_logits(probs: Tensor | float | None, logits: Tensor | float | None,
 
 
 def clamp_probs(probs: Tensor) -> Tensor:
-    """Kept from 0 and 1, so that logits are finite."""
+    """Probabilities clamped away from 0 and 1, so that their logits are finite."""
     eps = finfo(probs.dtype).eps
     return probs.clamp(eps, 1 - eps)
 
@@ -53,7 +53,7 @@ def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
 
 
 def open_uniform(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Between 0 and 1, and never either."""
+    """Uniform numbers in the open interval from 0 to 1."""
     return rand(shape, dtype=like.dtype, device=like.device).clamp_min(finfo(like.dtype).eps / 4)
 
 

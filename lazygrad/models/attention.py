@@ -10,7 +10,10 @@ Cache = list[tuple[Tensor, Tensor]]  # each layer's keys and values, as [batch, 
 
 
 class CausalAttention:
-    """A token's slot is its column in the padded batch, and in the cache. Its position leaves the padding out."""
+    """The masks and positions of one forward pass, and the attention that uses them.
+
+    A token's slot is its column in the padded batch and in the cache. Its position leaves the padding out.
+    """
 
     def __init__(self, ids: Tensor, padding: Tensor | None, cache: Cache | None, start: Tensor | None) -> None:
         self.cache, self.continues = cache, start is not None
@@ -33,7 +36,7 @@ class CausalAttention:
         return mixed.transpose(1, 2).flatten(2)
 
     def _remember(self, stored: Tensor, new: Tensor) -> Tensor:
-        """Write to the cache, and give what the queries look at. A prompt has no need of the empty slots."""
+        """Write keys or values to the cache, and return those to attend to. A prompt attends only to its own."""
         if self.continues:
             return stored.index_copy_(2, self.slots, new.to(stored.dtype))
         stored[:, :, : new.shape[2]] = new

@@ -124,7 +124,7 @@ def _steps(
 
 @torch.no_grad()
 def _launch(step: Callable[[], Tensor], count: int, sampler: Sampler) -> tuple[list[Tensor], list[_Rewind]]:
-    """The tokens of so many steps, and if they are drawn, the way back to the random state after each."""
+    """Launch `count` steps. Return their tokens and, when sampling, a way to rewind the generator to each."""
     chosen, rewinds = [], []
     for _ in range(count):
         chosen.append(step())
@@ -133,7 +133,7 @@ def _launch(step: Callable[[], Tensor], count: int, sampler: Sampler) -> tuple[l
 
 
 def _read(chosen: list[Tensor], rewinds: list[_Rewind]) -> list[list[int | None]]:
-    """An empty step ends them if all rows have stopped. The steps after it give their random numbers back."""
+    """Read the steps' tokens. Once all rows have stopped, an empty step ends the list and the generator is rewound."""
     steps: list[list[int | None]] = []
     for tokens in (x.tolist() for x in chosen):
         if set(tokens) == {_FINISHED}:
@@ -145,7 +145,10 @@ def _read(chosen: list[Tensor], rewinds: list[_Rewind]) -> list[list[int | None]
 
 
 def _capacity(length: int) -> int:
-    """There are four to each doubling: few enough to share traces, and enough for the size to be seen to change."""
+    """A cache length, rounded up to one of four sizes for each doubling.
+
+    That is few enough to share traces, and enough for the plan cache to see the size change.
+    """
     unit = 1 << max(length.bit_length() - 3, 3)
     return round_up(length, unit)
 

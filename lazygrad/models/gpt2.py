@@ -21,7 +21,7 @@ _ALLOWED: dict[str, list[Any]] = {
 
 
 class TransposedLinear(nn.Module):
-    """GPT-2's files hold each weight as [inputs, outputs]."""
+    """A linear layer whose weight is [inputs, outputs], as in GPT-2's files."""
 
     def __init__(self, inputs: int, outputs: int, dtype: torch.dtype | None) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ _COMMON = ["rope_type", "type", "rope_theta", "partial_rotary_factor", "original
 
 
 class Rotation(NamedTuple):
-    """Element i of a head is paired with element i of its second half. Both tables are float32."""
+    """Float32 tables that rotate each element of a head's first half with its partner in the second half."""
 
     cos: Tensor
     signed_sin: Tensor
@@ -30,7 +30,7 @@ class Rotation(NamedTuple):
 
 
 class Rotary:
-    """It holds no tensor, since a buffer would lose its digits to `model.half()`."""
+    """Makes the `Rotation` for some positions. It has no buffer, which would lose digits to `model.half()`."""
 
     def __init__(self, config: Fields, head_size: int, context: int) -> None:
         # transformers 4 has rope_theta beside rope_scaling, and version 5 has both in rope_parameters.

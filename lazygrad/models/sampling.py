@@ -14,7 +14,7 @@ _COLDEST = 1e-30  # a lower temperature could round to 0 in float32
 
 
 class Sampler(NamedTuple):
-    """The settings are tensors, so that new values compile nothing. None turns one off."""
+    """The sampling settings. They are tensors, so that new values compile nothing, and None turns one off."""
 
     temperature: Tensor | None = None
     top_k: Tensor | None = None
@@ -40,7 +40,7 @@ class Sampler(NamedTuple):
         return torch.multinomial(self.weights(logits), 1)
 
     def weights(self, logits: Tensor) -> Tensor:
-        """In proportion to the tokens' chances. Tokens that tie with the last one that is kept are kept too."""
+        """Unnormalized probabilities after top-k and top-p. Tokens that tie with the last one kept are kept too."""
         keys, bits = _ordered_bits(logits)
         wide = logits.float()
         weights = ((wide - wide.amax(-1, keepdim=True)) / self.temperature).exp()

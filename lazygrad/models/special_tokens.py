@@ -39,7 +39,7 @@ def by_role(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def add_to(backend: Any, config: Mapping[str, Any]) -> None:
-    """A token that the vocabulary lacks gets the next id, so their order matters."""
+    """Add the config's tokens to the tokenizer. Their order matters, since each new one gets the next id."""
     listed = config.get("added_tokens_decoder") or {}
     if not (isinstance(listed, dict) and all(str(n).isdecimal() and isinstance(x, dict) for n, x in listed.items())):
         raise ValueError(f"added_tokens_decoder must map ids to tokens, not be {listed!r:.60}")
@@ -70,7 +70,7 @@ def _extra(config: Mapping[str, Any]) -> list[Any]:
 
 
 def _text(token: Any) -> str:
-    """A file gives a token as its text, or as an object with that as its content."""
+    """A token's text. A file gives it as a string, or as an object with a `content`."""
     text = token.get("content") if isinstance(token, dict) else token
     if not isinstance(text, str):
         raise ValueError(f"a token must be a text, or an object with a text as its content, not {token!r:.60}")

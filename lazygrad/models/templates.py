@@ -49,7 +49,7 @@ def _marked(value: Any, field: str) -> tuple[str, Any]:
 
 
 def _with_reasoning(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates differ in the name under which they look for it."""
+    """The message with its reasoning under each name that templates look for."""
     thought = next((message[name] for name in REASONING if message.get(name) is not None), None)
     return dict(message) if thought is None else {"thinking": thought, **message, "reasoning_content": thought}
 
@@ -61,7 +61,7 @@ def _compiled(environment: Any, template: str) -> Any:
 
 @functools.cache
 def _environment() -> Any:
-    """With the settings and helpers that templates on the hub are written for."""
+    """The Jinja sandbox, with the settings and helpers that templates on the hub are written for."""
     sandbox, extensions = (require(f"jinja2.{name}", "A chat template") for name in ("sandbox", "ext"))
 
     class AnswerMarks(extensions.Extension):  # type: ignore[name-defined]
@@ -86,7 +86,7 @@ def _environment() -> Any:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter sorts keys, and escapes for HTML."""
+    """The `tojson` filter. Jinja's own would sort keys, and escape for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -80,7 +80,7 @@ class Tokenizer:
         return [] if token is None else [token]
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Some tokenizers add a token that starts the text. A chat template writes that itself."""
+        """The ids of a text. One from a chat template has its start token, and needs `add_special_tokens=False`."""
         if not isinstance(text, str):
             raise TypeError(f"encode takes one string, not a {type(text).__name__}")
         text.encode()  # this names a lone surrogate, which the library reports as a wrong type
@@ -97,7 +97,7 @@ class Tokenizer:
 
     @property
     def _cleans_spaces(self) -> bool:
-        """As in transformers, a BPE tokenizer must ask twice."""
+        """Whether to drop spaces before punctuation. As in transformers, BPE also needs a second setting for that."""
         is_forced = self._config.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
         is_wanted = self._config.get("clean_up_tokenization_spaces")
         return bool(is_wanted and (is_forced or type(self._backend.model).__name__ != "BPE"))
@@ -199,7 +199,7 @@ def _read_template(path: Path) -> str:
 
 
 def _by_name(given: Any) -> dict[str, str]:
-    """A config has one template, or a list of named ones."""
+    """The chat templates by name. A config has one template, or a list of named ones."""
     if isinstance(given, list) and all(isinstance(x, dict) for x in given):
         given = {str(x.get("name")): x.get("template") for x in given}
     named = {} if given is None else given if isinstance(given, dict) else {"default": given}

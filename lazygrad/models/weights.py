@@ -43,7 +43,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def file_names(folder: Path) -> list[str]:
-    """As in transformers, a single file goes before an index."""
+    """The names of the weight files. As in transformers, a single file is preferred to an index."""
     return [SINGLE] if (folder / SINGLE).is_file() or not (folder / INDEX).is_file() else _shard_names(folder)
 
 
@@ -85,7 +85,7 @@ def write(state: Mapping[str, Tensor], folder: Path) -> None:
 
 
 def remove_shards(folder: Path) -> None:
-    """Those of an earlier model, which other programs might read in place of the single file."""
+    """Remove the shards of an earlier model, which other programs might read in place of the single file."""
     with contextlib.suppress(ValueError):  # there is no index, or none that says which files are its own
         for name in [INDEX, *set(_shard_names(folder)) - {SINGLE}]:
             (folder / name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The choice among PyTorch's attention kernels, which is a hint here."""
+"""`sdpa_kernel` and its backends. They are hints here, since the compiler writes one attention kernel."""
 
 from __future__ import annotations
 

@@ -20,19 +20,22 @@ from lazygrad.ops.neural.reduction import chosen
 from lazygrad.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
 
-_NEVER = -1e30  # a logarithm of zero that keeps gradients finite
-_IMPOSSIBLE = -_NEVER / 2  # a loss above it has such a logarithm on every path
+_NEVER = -1e30  # stands for log(0), and is finite so that gradients are
+_IMPOSSIBLE = -_NEVER / 2  # a greater loss means that every path has probability zero
 
 
 def _labels(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
-    """A row for each sequence, with a blank around each label and after the end. Joined targets cost a read."""
+    """The extended labels: a row for each sequence, with a blank before each label and at the end.
+
+    Concatenated (1-D) targets cost a read of the longest length.
+    """
     if targets.ndim == 1:
         places = (lengths.cumsum(0) - lengths)[:, None] + arange(int(lengths.max()), device=lengths.device)
         total, message = len(targets), "ctc_loss: target_lengths must add up"
-        doubt = check_range(lengths.sum(), total, total + 1, message, RuntimeError)
-        targets = depend(targets[places.clamp_max(total - 1)], doubt)
-    doubt = check_range(lengths, 0, targets.shape[1] + 1, "ctc_loss: a target length is out of range", RuntimeError)
-    lengths = depend(lengths, doubt)
+        check = check_range(lengths.sum(), total, total + 1, message, RuntimeError)
+        targets = depend(targets[places.clamp_max(total - 1)], check)
+    check = check_range(lengths, 0, targets.shape[1] + 1, "ctc_loss: a target length is out of range", RuntimeError)
+    lengths = depend(lengths, check)
     targets = targets.masked_fill(arange(targets.shape[1], device=lengths.device) >= lengths[:, None], blank)
     return pad(pad(targets[..., None], (1, 0), value=blank).flatten(1), (0, 1), value=blank)
 
@@ -43,10 +46,10 @@ def _shifted(x: Tensor, by: int, fill: float) -> Tensor:
 
 @composite
 def _finished(losses: Value, scores: Value, *, zero_infinity: bool) -> Value:
-    """The loss is infinite, or zero, for a sequence that no path spells."""
+    """The losses, with infinity, or zero under `zero_infinity`, for a target that no path spells."""
 
     def gradient(g: Value, _: Value, losses: Value, scores: Value) -> list[Value]:
-        # PyTorch's takes the scores to be normalized, which adds their probabilities to it.
+        # PyTorch's gradient assumes that the scores came from log_softmax, and so includes exp(scores).
         possible = on_axis(g, 1, 3) * m.exp(scores)
         by_score = where(on_axis(losses, 1, 3) > _IMPOSSIBLE, 0 if zero_infinity else math.nan, possible)
         return [where(losses > _IMPOSSIBLE, 0, g), by_score]
@@ -68,8 +71,8 @@ def ctc_loss(
     frames, lengths = (as_tensor(x, int64, scores.device).reshape(-1) for x in (input_lengths, target_lengths))
     if not (len(frames) == len(lengths) == scores.shape[1] and 0 <= blank < scores.shape[2]):
         raise RuntimeError(f"ctc_loss: the lengths or blank={blank} do not fit shape {tuple(log_probs.shape)}")
-    doubt = check_range(frames, 0, len(scores) + 1, "ctc_loss: an input length is out of range", RuntimeError)
-    frames = depend(frames, doubt)
+    check = check_range(frames, 0, len(scores) + 1, "ctc_loss: an input length is out of range", RuntimeError)
+    frames = depend(frames, check)
     labels = _labels(targets.to(scores.device, int64), lengths, blank)
     running = arange(len(scores), device=scores.device)[:, None, None] < frames[:, None]
     scores = scores.where(running, 0)

@@ -67,7 +67,7 @@ def _lp_pool(rank: int, average: Callable[..., Tensor], maximum: Callable[..., T
             return maximum(input.abs() * sign, kernel_size, stride, ceil_mode=ceil_mode) * sign
         count = math.prod(per_axis("kernel_size", kernel_size, rank))
         total = average(input**norm_type, kernel_size, stride, 0, ceil_mode) * count
-        return total.where(total != 0, 0) ** (1 / norm_type)  # the choice stops an infinite gradient
+        return total.where(total != 0, 0) ** (1 / norm_type)  # `where` stops the root's infinite gradient at 0
 
     return named(lp_pool, f"lp_pool{rank}d")
 

@@ -25,7 +25,7 @@ def suits(attention: Any) -> bool:
 
 
 def is_open(x: Tensor, weights: Iterable[Tensor | None]) -> bool:
-    """Whether the fast path takes this input and these weights just now."""
+    """Whether the fast path applies to this input and these weights, in the current grad and autocast modes."""
     if (
         x.ndim != 3
         or not backends.mha.get_fastpath_enabled()
@@ -36,7 +36,7 @@ def is_open(x: Tensor, weights: Iterable[Tensor | None]) -> bool:
     return not (mode.grad and any(w.requires_grad for w in tensors)) and not has_torch_function(tensors)
 
 
-def as_bool(mask: Tensor | None) -> Tensor | None:
+def as_bool(mask: Any) -> Any:
     return mask.to(dtypes.bool) if mask is not None and mask.dtype.is_floating_point else mask
 
 
@@ -45,6 +45,6 @@ def dropped_places(padding: Tensor, is_checked: bool) -> tuple[Tensor, Tensor]:
 
     With the check, none is left out unless all padding comes last. Without it, all padding is taken to come last.
     """
-    padding = padding.to(dtypes.bool) if padding.dtype.is_floating_point else padding
+    padding = as_bool(padding)
     last = arange(padding.shape[-1], device=padding.device) >= (~padding).sum(-1, keepdim=True)
     return (padding, padding & (padding == last).all()) if is_checked else (last, last)

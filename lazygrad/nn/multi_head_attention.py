@@ -37,7 +37,7 @@ def _check_mask(name: str, mask: Tensor, *allowed: tuple[int, ...]) -> None:
 
 
 class Attending:
-    """It reads its settings and weights from the attributes that `MultiheadAttention` has."""
+    """The forward pass of attention, as a mixin. It reads the attributes that `MultiheadAttention` has."""
 
     if TYPE_CHECKING:
 
@@ -51,19 +51,19 @@ class Attending:
         return list(map(linear, (query, key, value), weights, (None,) * 3 if bias is None else bias.chunk(3)))
 
     def _heads(self, x: Tensor) -> Tensor:
-        """With the axes batch, head, place and feature."""
+        """Split a projection into heads, as [batch, heads, length, head size]."""
         if x.ndim == 2:
             return x.view(1, x.shape[0], self.num_heads, self.head_dim).transpose(1, 2)
         x = x.view(*x.shape[:2], self.num_heads, self.head_dim)
         return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
 
     def _joined_heads(self, x: Tensor) -> Sequence[Tensor]:
-        """As `_heads` of each projection, in fewer calls. It is for self-attention with the batch first."""
+        """The heads of q, k and v in fewer calls than `_heads` takes, for self-attention with the batch first."""
         joined = linear(x, self.in_proj_weight, self.in_proj_bias)
         return joined.view(*x.shape[:2], 3, self.num_heads, self.head_dim).permute(2, 0, 3, 1, 4).unbind(0)
 
     def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
-        """Keys or values, with the extra places that `add_bias_kv` and `add_zero_attn` ask for."""
+        """Keys or values, with the extra positions that `add_bias_kv` and `add_zero_attn` append."""
         if learned is not None:
             x = shapes.cat([x, self._heads(learned).expand(x.shape[0], -1, -1, -1).to(x.dtype)], 2)
         return pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x

@@ -97,7 +97,7 @@ class DistributedDataParallel(Module):
             self.require_backward_grad_sync = before
 
     def _after_backward(self, reached: Collection[int]) -> None:
-        """The scheduler moves each bucket up to where its gradients are ready, which is roughly last layer first."""
+        """Average the gradients in buckets, last layer first. The scheduler starts each as soon as it is ready."""
         trained = {name: x for name, x in self.module.named_parameters() if x._requires_grad} if self._averages else {}
         if not any(identity in reached for identity in identities(trained.values())):
             return
@@ -121,7 +121,7 @@ class DistributedDataParallel(Module):
             store(bucket, [x._value() for x in averages])
 
     def _drop_unused(self, parameters: Sequence[Tensor], has_gradient: list[bool]) -> None:
-        """A parameter that no rank used keeps no gradient. Only a rank that lacks some needs to read the answer."""
+        """Reset to None the gradients of parameters that no rank used. A rank that used them all reads nothing."""
         own = wrap(recorder.upload(np.array(has_gradient), dtypes.uint8, parameters[0]._spec.device))
         (anywhere,) = exchange("all_reduce", [own], combine="MAX", purpose=f"the unused parameters of {self._label}")
         if all(has_gradient):

@@ -14,10 +14,6 @@ from lazygrad.tensors.tensor import Tensor
 __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "is_lazy"]
 
 
-def _sharing(cls: Any, data: Tensor | None, requires_grad: bool) -> Any:
-    return make_subclass(cls, _checked(cls, data), requires_grad)
-
-
 def _checked(cls: type, data: Tensor | None) -> Tensor:
     if data is not None and not isinstance(data, Tensor):
         raise TypeError(f"{cls.__name__} takes a tensor, not {type(data).__name__}")
@@ -25,7 +21,7 @@ def _checked(cls: type, data: Tensor | None) -> Tensor:
 
 
 class _Marking(type):
-    """A tensor of another class counts as an instance if it has the attribute that the class names as its `_mark`."""
+    """The metaclass by which any tensor is a `Parameter` or a `Buffer` if it has the attribute that `_mark` names."""
 
     def __instancecheck__(cls, x: Any) -> bool:
         if super().__instancecheck__(x):
@@ -86,7 +82,7 @@ class Buffer(Tensor, metaclass=_Marking):
 
 
 class _Uninitialized(Tensor):
-    """It has no elements until `materialize` gives it a shape, and the class that it stands for."""
+    """A tensor with no elements, until `materialize` gives it a shape and turns it into `cls_to_become`."""
 
     __torch_function__ = disabled_handler
     cls_to_become: type
@@ -103,14 +99,14 @@ class UninitializedParameter(_Uninitialized, Parameter):
     cls_to_become = Parameter
 
     def __new__(cls, requires_grad: bool = True, device: Any = None, dtype: Any = None) -> Self:
-        return _sharing(cls, creation.empty(0, device=device, dtype=dtype), requires_grad)
+        return make_subclass(cls, creation.empty(0, device=device, dtype=dtype), requires_grad)
 
 
 class UninitializedBuffer(_Uninitialized):
     cls_to_become = Tensor
 
     def __new__(cls, requires_grad: bool = False, device: Any = None, dtype: Any = None) -> Self:
-        return _sharing(cls, creation.empty(0, device=device, dtype=dtype), requires_grad)
+        return make_subclass(cls, creation.empty(0, device=device, dtype=dtype), requires_grad)
 
 
 def is_lazy(param: Any) -> bool:

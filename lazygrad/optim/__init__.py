@@ -11,17 +11,6 @@ from lazygrad.optim.rmsprop import RMSprop
 from lazygrad.optim.sgd import SGD
 
 __all__ = [
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "LBFGS",
-    "NAdam",
-    "Optimizer",
-    "RAdam",
-    "RMSprop",
-    "SGD",
-    "lr_scheduler",
-    "swa_utils",
-]
+    "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "LBFGS", "NAdam", "Optimizer", "RAdam", "RMSprop", "SGD",
+    "lr_scheduler", "swa_utils",
+]  # fmt: skip

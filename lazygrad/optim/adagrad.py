@@ -46,14 +46,14 @@ class Adagrad(FusedOptimizer):
             differentiable=differentiable,
             fused=fused,
         )
-        self._make_state(for_all=True)  # PyTorch's has it from the start
-        self._settle_parameters()
+        self._make_state(for_all=True)  # as in PyTorch, the state exists before the first step
+        self._materialize_state()
 
     def _slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "sum")
 
     def _initial(self, slot: str, state: dict[str, Any], group: Group) -> float:
-        """As in PyTorch, a group cannot have a value of its own."""
+        """The sum starts from the optimizer's default. As in PyTorch, a group's own value is ignored."""
         return self.defaults["initial_accumulator_value"] if slot == "sum" else 0.0
 
     def _settings(self, group: Group) -> dict[str, Any]:

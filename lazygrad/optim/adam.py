@@ -152,7 +152,7 @@ class AdamW(Adam):
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The decay stays apart from the gradient, even if the state was an `Adam`'s."""
+        """Weight decay stays decoupled, even if the state was an `Adam`'s."""
         super().__setstate__(state)
         for group in self.param_groups:
             group["decoupled_weight_decay"] = True

@@ -44,7 +44,7 @@ def _radam(p: Value, g: Value, state: State, lr: Value, log1: Value, log2: Value
     mean, square = _average(state, "exp_avg", g, log1), _average(state, "exp_avg_sq", g * g, log2)
     step, rate = state["step"].to(p.dtype), -log2.to(p.dtype)
     limit = -2 / m.expm1(-rate) - 1
-    length = step * _langevin(step * rate / 2) - _langevin(rate / 2) + step  # as published, it would cancel
+    length = step * _langevin(step * rate / 2) - _langevin(rate / 2) + step  # the published form cancels
     trust = m.sqrt((length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length))
     scale = where(length > 5, trust * m.sqrt(_correction(state, p, log2)) / (m.sqrt(square) + eps), 1)
     return p * shrink - lr * mean / _correction(state, p, log1) * scale

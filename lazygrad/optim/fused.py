@@ -28,7 +28,6 @@ from lazygrad.tensors.state import allocate, by_device
 from lazygrad.tensors.tensor import Tensor
 
 State = dict[str, Value]
-_forms: dict[Any, Any] = {}  # interned, so that a guard compares them by identity
 
 
 def _unless(stops: list[Value], new: Value, old: Value) -> Value:
@@ -67,16 +66,28 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
     return Update(formula, rule.__name__.strip("_"))
 
 
-class _Recipe(NamedTuple):
-    """What the settings of a group come to."""
+class _Form(NamedTuple):
+    """What decides a group's traced update, apart from the values of its settings."""
 
-    form: tuple[Any, ...]  # the names of the operands, the slots, `maximize`, and the types of the operands
+    names: tuple[str, ...]  # of the operands
+    slots: tuple[str, ...]
+    maximize: bool
+    types: tuple[type, ...]  # of the operands
+
+
+_forms: dict[_Form, _Form] = {}  # interned, so that a guard compares them by identity
+
+
+class _Arguments(NamedTuple):
+    """The arguments of the update that follow from a group's settings."""
+
+    form: _Form
     operands: list[Any]
-    settings: list[Any]  # that it follows from
+    settings: list[Any]  # the group's values when these were computed
 
 
 class FusedOptimizer(Optimizer):
-    """Writes nothing in a step whose program had an index out of range, or whose scaled gradients overflowed."""
+    """An optimizer that updates a group in one call. The device skips it after a failed check or an overflow."""
 
     _update: Composite
     _overflow: Tensor | None = None  # GradScaler sets it for the length of a step
@@ -93,7 +104,7 @@ class FusedOptimizer(Optimizer):
         return type(self).step is FusedOptimizer.step and not self._unfused()
 
     def _unfused(self) -> set[int]:
-        """The parameters for `_step_by_calls`, by identity, such as those whose `__torch_function__` must see it."""
+        """The ids of the parameters that `_step_by_calls` updates, such as those with a `__torch_function__`."""
         return {id(p) for p in self._all_parameters() if has_own_handler(type(p))} if known_classes else set()
 
     def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
@@ -108,7 +119,7 @@ class FusedOptimizer(Optimizer):
         raise NotImplementedError
 
     def _settings(self, group: Group) -> dict[str, Any]:
-        """The operands of the rule. None turns a term off."""
+        """The operands of the rule. None batches a term off."""
         raise NotImplementedError
 
     def _initial(self, slot: str, state: dict[str, Any], group: Group) -> float:
@@ -127,8 +138,8 @@ class FusedOptimizer(Optimizer):
                 if unfused:
                     stepped = [p for p in stepped if id(p) not in unfused]
                 for device, params in by_device(stepped).items():
-                    for turn in _in_turns(params):
-                        self._record_update(group, device, turn, found)
+                    for batch in _without_shared_storage(params):
+                        self._record_update(group, device, batch, found)
         finally:
             mode.grad = enabled
         return loss
@@ -153,7 +164,7 @@ class FusedOptimizer(Optimizer):
         return operands
 
     def _make_state(self, for_all: bool = False) -> None:
-        """Add what parameters with gradients lack. Old checkpoints have None for some, and numbers for step counts."""
+        """Create the missing state of parameters with gradients. Old checkpoints have None or numbers for some."""
         for group in map(untraced, self.param_groups):
             slots = self._slots(group)
             for p in (p for p in group["params"] if slots and (for_all or p._grad is not None)):
@@ -164,54 +175,59 @@ class FusedOptimizer(Optimizer):
                     state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
                     laid_out(state[slot], None if slot in SCALARS else preserved_strides(p))._storage.is_state = True
 
-    def _settle_parameters(self) -> None:
-        """Make the first step's plan that of the later ones. Equal values computed together would share a buffer."""
+    def _materialize_state(self) -> None:
+        """Compute the initial parameters and state, so that the first step has the same plan as the later ones.
+
+        Each is flushed alone, since equal values that are computed together would share a buffer.
+        """
         for storage in self._storages():
             flush([storage.value], extra_outputs=False)
 
-    def _recipe(self, group: Group) -> _Recipe:
-        """It is worked out again only when a setting has been replaced."""
-        recipe = self._recipes.get(id(group))
-        if recipe and len(group) == len(recipe.settings) and all(map(is_, group.values(), recipe.settings)):
-            return recipe
+    def _update_arguments(self, group: Group) -> _Arguments:
+        """The group's arguments. They are cached until one of its settings is replaced."""
+        arguments = self._cached_arguments.get(id(group))
+        if arguments and len(group) == len(arguments.settings) and all(map(is_, group.values(), arguments.settings)):
+            return arguments
         settings = self._settings(group)
         settings.setdefault("weight_decay", group["weight_decay"] or None)
         operands = [x if x is None or isinstance(x, Tensor | ChangingFloat) else float(x) for x in settings.values()]
-        form = (tuple(settings), self._slots(group), group["maximize"], tuple(map(type, operands)))
-        recipe = _Recipe(_forms.setdefault(form, form), operands, list(group.values()))
-        if len(self._recipes) > len(self.param_groups):  # a checkpoint has replaced the groups
-            self._recipes.clear()
+        form = _Form(tuple(settings), self._slots(group), group["maximize"], tuple(map(type, operands)))
+        arguments = _Arguments(_forms.setdefault(form, form), operands, list(group.values()))
+        if len(self._cached_arguments) > len(self.param_groups):  # a checkpoint has replaced the groups
+            self._cached_arguments.clear()
         if _is_plain(group):
-            self._recipes[id(group)] = recipe
-        return recipe
+            self._cached_arguments[id(group)] = arguments
+        return arguments
 
     @functools.cached_property
-    def _recipes(self) -> dict[int, _Recipe]:
+    def _cached_arguments(self) -> dict[int, _Arguments]:
         return {}
 
-    def _followed_recipe(self, group: Group) -> _Recipe:
-        """Under `jit`, each replay takes the operands from the settings that the group has then."""
+    def _traced_arguments(self, group: Group) -> _Arguments:
+        """The group's arguments. Under `jit`, each replay takes the operands from its settings at that time."""
         tracer, original = current_tracer(), untraced(group)
         if not tracer.is_listening or not _is_plain(original):
-            return self._recipe(group)
+            return self._update_arguments(group)
         with tracer.suspended():
-            recipe = self._recipe(original)
-        tracer.guard(lambda: self._recipe(original).form, recipe.form)
-        return recipe._replace(operands=list(tracer.draw(lambda: self._recipe(original).operands)))
+            arguments = self._update_arguments(original)
+        tracer.guard(lambda: self._update_arguments(original).form, arguments.form)
+        return arguments._replace(operands=list(tracer.draw(lambda: self._update_arguments(original).operands)))
 
     def _record_update(self, group: Group, device: str, params: list[Tensor], found: Checks) -> None:
-        (names, slots, maximize, _), settings, _ = self._followed_recipe(group)
+        arguments = self._traced_arguments(group)
+        settings, names, slots = arguments.operands, arguments.form.names, arguments.form.slots
         operands = self._operands(params, slots)
         if not all(map(isinstance, operands, repeat(Tensor))):
             self._make_state()
-            self._settle_parameters()
+            self._materialize_state()
             operands = self._operands(params, slots)
         overflow = None if self._overflow is None else self._overflow.to(device)
         if checks.active:
             deferred_checks.verify(checks.inherited([x._value() for x in settings if isinstance(x, Tensor)]))
         failed = deferred_checks.flag_of(found) if found else None
         failed = None if failed is None else failed.to(device)
-        results = self._update(failed, overflow, *settings, *operands, names=names, slots=slots, maximize=maximize)
+        static = {"names": names, "slots": slots, "maximize": arguments.form.maximize}
+        results = self._update(failed, overflow, *settings, *operands, **static)
         del operands[:: 2 + len(slots)]
         if failed is not None:
             for x, result in zip(operands, results, strict=True):
@@ -219,23 +235,23 @@ class FusedOptimizer(Optimizer):
         store(operands, results)
 
 
-def _in_turns(params: list[Tensor]) -> list[list[Tensor]]:
-    """Parameters that share storage, as `Parameter(w.t())` does with `w`, are updated one after another.
+def _without_shared_storage(params: list[Tensor]) -> list[list[Tensor]]:
+    """Divide the parameters into batches in which no two share storage, as `Parameter(w.t())` does with `w`.
 
     In one call each would start from the old values, and the last write would undo the others.
     """
     if len({p._storage for p in params}) == len(params):
         return [params]
-    turns: dict[int, list[Tensor]] = {}
+    batches: dict[int, list[Tensor]] = {}
     earlier: Counter[Storage] = Counter()
     for p in params:
-        turns.setdefault(earlier[p._storage], []).append(p)
+        batches.setdefault(earlier[p._storage], []).append(p)
         earlier[p._storage] += 1
-    return list(turns.values())
+    return list(batches.values())
 
 
 def _is_plain(group: Group) -> bool:
-    """Whether its settings are values that cannot change in place."""
+    """Whether none of the group's settings is a tensor or a list, which could change in place."""
     settings = [x for name, x in group.items() if name not in ("params", "param_names")]
     parts = [part for x in settings for part in (x if type(x) is tuple else [x])]
     return not any(isinstance(part, Tensor | list) for part in parts)

@@ -18,7 +18,7 @@ _DECREASE, _CURVATURE = 1e-4, 0.9  # the constants of Wolfe's two conditions
 
 
 class _Point(NamedTuple):
-    """On the line that is searched."""
+    """A point of the line search, at step length `t`."""
 
     t: float
     loss: float
@@ -27,7 +27,7 @@ class _Point(NamedTuple):
 
 
 def _cubic_minimum(a: _Point, b: _Point, low: float, high: float) -> float:
-    """Of the cubic that has the losses and slopes of both points."""
+    """The minimum, between `low` and `high`, of the cubic that has the losses and slopes of both points."""
     a, b = sorted((a, b), key=lambda point: point.t)
     try:
         mixed = a.slope + b.slope - 3 * (a.loss - b.loss) / (a.t - b.t)
@@ -63,7 +63,7 @@ def _strong_wolfe(probe: Callable[[float], _Point], start: _Point, t: float, nar
             break
         t = _cubic_minimum(best, other, low, high)
         inside = min(max(t, low + (high - low) / 10), high - (high - low) / 10)
-        t = inside if crowded or not low < t < high else t  # only one try in a row may crowd an end
+        t = inside if crowded or not low < t < high else t  # two tries in a row may not both lie near an end
         point, crowded = probe(t), t != inside
         if is_too_high(point) or point.loss >= best.loss:
             best, other = (point, best) if point.loss < best.loss else (best, point)
@@ -112,7 +112,7 @@ class LBFGS(Optimizer):
         self._flush()
 
     def _direction(self, state: dict[str, Any], gradient: Tensor) -> Tensor:
-        """The two-loop recursion. Each turn is a plan of its own, so a longer history compiles nothing new."""
+        """The search direction, by the two-loop recursion. Each iteration is realized, so that all share one plan."""
         history = changes, moves, weights = [state.setdefault(name, []) for name in ("old_dirs", "old_stps", "ro")]
         if "d" in state:
             change, move = (gradient - state["prev_flat_grad"]).realize(), (state["d"] * state["t"]).realize()
@@ -120,12 +120,12 @@ class LBFGS(Optimizer):
                 for items, item in zip(history, (change, move, (1 / curvature).realize()), strict=True):
                     items[:] = [*items, item][-self.param_groups[0]["history_size"] :]
                 state["H_diag"] = (curvature / change.dot(change)).realize()
-        turns, shares, q = list(zip(changes, moves, weights, strict=True)), [], -gradient
-        for change, move, weight in reversed(turns):
+        pairs, shares, q = list(zip(changes, moves, weights, strict=True)), [], -gradient
+        for change, move, weight in reversed(pairs):
             shares.append(move.dot(q) * weight)
             q = (q - shares[-1] * change).realize()
         q = q * state.setdefault("H_diag", 1)
-        for change, move, weight in turns:
+        for change, move, weight in pairs:
             q = (q + (shares.pop() - change.dot(q) * weight) * move).realize()
         return q
 

@@ -34,7 +34,7 @@ required = object()  # as a default: every group must give this setting
 
 
 def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
-    """`step`, with its hooks and its flush. Its local variables are gone by then, so old buffers can be reused."""
+    """Wrap `step` with its hooks and a flush. The flush comes after it returns, when no local holds an old buffer."""
 
     @functools.wraps(step)
     def whole_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +49,7 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
             self._flush()
         else:
             with self._undone_if_out_of_memory():
-                with self._stopped_by_faults(has_closure=any(map(callable, [*args[1:], *kwargs.values()]))):
+                with self._stopped_by_failed_checks(has_closure=any(map(callable, [*args[1:], *kwargs.values()]))):
                     result = step(*args, **kwargs)
                 self._flush()
         for hook in list(self._hooks("after step").values()) if hooks else ():
@@ -99,14 +99,14 @@ class Optimizer(Watched):
             clear_gradients(group["params"], set_to_none)
 
     def _skips_on_device(self) -> bool:
-        """Whether `step` itself writes nothing after a bad index or an overflow. If not, those are read before it."""
+        """Whether `step` skips its update on the device after a failed check or an overflow. If not, the host must."""
         return False
 
     def _all_parameters(self) -> Iterator[Tensor]:
         return (p for group in self.param_groups for p in group["params"])
 
     def _storages(self) -> list[Storage]:
-        """Of the parameters and the state."""
+        """The storages of the parameters and of their state."""
         storages = [p._storage for group in self.param_groups for p in group["params"]]
         for state in self.state.values():
             for x in state.values() if isinstance(state, dict) else ():
@@ -115,19 +115,19 @@ class Optimizer(Watched):
         return storages
 
     def _checks_of_gradients(self) -> Checks:
-        """If any of them fails, the whole step is skipped, as it is when the failing call raises."""
+        """The deferred checks that the gradients depend on. If one fails, the whole step is skipped."""
         if not checks.active:
             return None
         return checks.inherited([p._grad._storage.value for p in self._all_parameters() if p._grad is not None])
 
     @contextlib.contextmanager
-    def _stopped_by_faults(self, has_closure: bool) -> Iterator[None]:
-        """Waits for the checks of the gradients. A jitted step cannot, so there the device takes the update back."""
+    def _stopped_by_failed_checks(self, has_closure: bool) -> Iterator[None]:
+        """Raise before the step if a gradient's check has failed. Under `jit`, the device undoes the update instead."""
         for storage in self._storages():
             storage.is_state = True
         if not is_tracing():
             found = self._checks_of_gradients()
-            if found and has_closure:  # it is about to replace the gradients whose errors the program has caught
+            if found and has_closure:  # a closure replaces the gradients whose errors the program has caught
                 found = frozenset(x for x in found if not x.check.is_seen)
             deferred_checks.verify(found)
             yield
@@ -141,7 +141,10 @@ class Optimizer(Watched):
 
     @contextlib.contextmanager
     def _undone_if_out_of_memory(self) -> Iterator[None]:
-        """The references are weak, or the old values could not be overwritten. An update that waits keeps them."""
+        """Restore the parameters and the state if the step runs out of memory.
+
+        Strong references would keep the old values from being overwritten. A pending update keeps them alive anyway.
+        """
         before = [(storage, ref(storage.value)) for storage in self._storages()]
         entries = {p: set(state) for p, state in self.state.items() if isinstance(state, dict)}
         try:
@@ -234,7 +237,7 @@ def _list_parameters(group: Group) -> None:
 
 
 def _fitted_to(parameter: Tensor, entry: Any, key: Any = None) -> Any:
-    """Saved state, on the device of its parameter and in its precision. It is shared if it is so already."""
+    """Saved state, on the device of its parameter and in its dtype. A tensor that is so already is not copied."""
     if isinstance(entry, Tensor):
         follows = entry.dtype.is_floating_point and parameter.dtype.is_floating_point
         dtype = dtypes.float32 if key in SCALARS else parameter.dtype if follows else entry.dtype

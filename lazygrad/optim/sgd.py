@@ -60,7 +60,7 @@ class SGD(FusedOptimizer):
         return ("momentum_buffer",) if group["momentum"] else ()
 
     def _unfused(self) -> set[int]:
-        """A parameter's first step is not dampened, so the host must know whether that step is skipped."""
+        """Also those at their first step with dampening, which is undampened: the host must know if it is skipped."""
         dampened = [group for group in map(untraced, self.param_groups) if group["momentum"] and group["dampening"]]
         new = [p for group in dampened for p in group["params"] if p._grad is not None and not self._has_momentum(p)]
         if new:

@@ -81,7 +81,7 @@ class AveragedModel(Module):
         # Those before the split are averaged, and the rest are copied.
         split = 0 if self.n_averaged == 0 else len(means) if self.use_buffers else len(list(model.parameters()))
         average = self.multi_avg_fn or _for_lists(self.avg_fn or get_swa_avg_fn())
-        kinds: dict[Any, list[int]] = {}  # a function for lists may take its first tensor to stand for all
+        kinds: dict[Any, list[int]] = {}  # by device and dtype, which a `multi_avg_fn` may assume to be uniform
         for i, mean in enumerate(means[:split]):
             kinds.setdefault((mean.device, mean.dtype), []).append(i)
         for (device, _), places in kinds.items():

@@ -150,7 +150,7 @@ _EXPORTS: list[tuple[Any, Callable[[Any, State, Tables], Any]]] = [
     (_Recomputed, _dropping("suffixes")),
     (_SpectralNorm, _renaming("iterations", "n_power_iterations")),
     (GradScaler, _export_scaler),
-    (distributions.Distribution, _dropping("_doubts")),
+    (distributions.Distribution, _dropping("_argument_checks")),
     (distributions.MultivariateNormal, _renaming("_factor", "_unbroadcasted_scale_tril")),
     (distributions.Transform, _defaults(_inv=None)),
     (distributions.AffineTransform, _adding(_event_dim=lambda transform: transform.event_dim)),

@@ -38,7 +38,7 @@ class _Operations:
         return x.permute(axes)
 
     def reduce(self, x: Tensor, operation: str, axes: Sequence[int]) -> Tensor:
-        if operation == "prod":  # which takes one dimension, and einops has put the reduced ones last
+        if operation == "prod":  # `prod` takes one dimension, and einops has put the reduced ones last
             return x.flatten(min(axes)).prod(-1)
         return getattr(x, {"min": "amin", "max": "amax"}.get(operation, operation))(axes)
 
@@ -61,7 +61,7 @@ class _Operations:
 
 
 def _register(backends: Any) -> None:
-    """The module holds the class, since a base class refers to its subclasses weakly."""
+    """Define the backend class. einops's module holds it, since a base class refers to its subclasses weakly."""
     backends.LazygradBackend = type("LazygradBackend", (_Operations, backends.AbstractBackend), {})
 
 

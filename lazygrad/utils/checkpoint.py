@@ -83,7 +83,7 @@ def _tracking() -> Iterator[list[ref[Tensor]]]:
 
 
 class _Together(Node):
-    """The identity on several results. Once any of them has a gradient, the others have zeros."""
+    """An identity node over several results. Once any of them has a gradient, the others get zeros."""
 
     def name(self) -> str:
         return "checkpoint_grad"
@@ -106,7 +106,7 @@ def _together(outputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _with_reentrant_history(result: Any, inputs: Sequence[Tensor], tracked: list[ref[Tensor]]) -> Any:
-    """PyTorch's reentrant checkpoint is one `Function`, so only its outputs have a history.
+    """Take the history from all but the outputs, as in PyTorch's reentrant checkpoint, which is one `Function`.
 
     A tensor inside a container has none, nor has one that the function stores outside, such as an auxiliary loss.
     """
@@ -124,7 +124,7 @@ def _with_reentrant_history(result: Any, inputs: Sequence[Tensor], tracked: list
 
 
 def _restore_history(hidden: list[tuple[ref[Tensor], Any]], gradient: Tensor) -> None:
-    """PyTorch's backward pass runs the function again, and what that stores has a history, as `retain_grad` needs."""
+    """Give the hidden tensors their history back in the backward pass, where PyTorch would recompute them with one."""
     while hidden:
         reference, edge = hidden.pop()
         if (x := reference()) is not None and not x._requires_grad:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def _release(version: Any) -> tuple[Any, ...] | None:
-    """What it sorts by: 2.1rc1 < 2.1 < 2.1+cpu < 2.1.post1."""
+    """A version's sort key, or None if it has no number: 2.1rc1 < 2.1 < 2.1+cpu < 2.1.post1."""
     text = ".".join(map(str, version)) if isinstance(version, tuple) else str(version)
     if not (match := re.match(r"(\d+(?:\.\d+)*)(.*)", text)):
         return None

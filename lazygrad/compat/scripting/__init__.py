@@ -36,7 +36,7 @@ _script_if_tracing, TopLevelTracedModule = script_if_tracing, TracedModule
 
 
 def script(obj: Any, *args: Any, **kwargs: Any) -> Any:
-    """The other arguments only help TorchScript to infer types."""
+    """Script a module or a function. The other arguments only help TorchScript to infer types."""
     if builtins.isinstance(obj, Module):
         return scripted(obj)
     return ScriptFunction(obj) if callable(obj) and not builtins.isinstance(obj, type | ScriptFunction) else obj

@@ -39,7 +39,7 @@ def _scripting(wanted: bool) -> Iterator[None]:
 
 
 def run_scripted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A call from Python copies lists and dicts, and converts a whole number that is given for a float."""
+    """Call scripted code. A call from Python copies lists and dicts, and converts an int that is given for a float."""
     if _state.is_scripting:
         return function(*args, **kwargs)
     args, kwargs = mapped(lambda x: x, (args, kwargs))

@@ -18,7 +18,7 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 
 
 class Attribute(NamedTuple):
-    """It stands for its value once its module is scripted."""
+    """`torch.jit.Attribute`: a typed value, which is replaced by the value when its module is scripted."""
 
     value: Any
     type: Any
@@ -32,7 +32,7 @@ class ScriptModule(nn.Module):
 
 
 class RecursiveScriptModule(ScriptModule):
-    """It is no instance of the original's class, but runs that class's methods on its own attributes."""
+    """What `script` makes of a module. It is not of the original's class, but runs that class's methods."""
 
     _original_class: type
     _traces: dict[str, Callable[..., Any]]  # they take the place of the methods of their names
@@ -87,7 +87,7 @@ class RecursiveScriptModule(ScriptModule):
         return f"original_name={self.original_name}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """It saves all of its buffers, but also loads the original's state, which lacks some."""
+        """Also accept the original's state dict, which lacks the non-persistent buffers that this module saves."""
         for name in self._not_saved_by_original:
             state_dict.setdefault(prefix + name, self._buffers.get(name))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
@@ -118,7 +118,7 @@ def scripted(module: Any) -> Any:
 
 
 def without_hooks(module: Any) -> Any:
-    """The copy that holds a trace, in which what the hooks did is recorded."""
+    """A copy of the module to hold a trace. It has no hooks, since the trace has recorded what they did."""
     if isinstance(module, ScriptModule):
         return module
     copy = copy_of(module, TracedModule, without_hooks)
@@ -128,7 +128,7 @@ def without_hooks(module: Any) -> Any:
 
 
 class FrozenModule(ScriptModule):
-    """It has no parameters, buffers or submodules. What it runs stays in evaluation mode, and needs no gradient."""
+    """What `freeze` returns: a module with no visible members, which stays in evaluation mode and needs no gradient."""
 
     def __init__(self, module: ScriptModule, preserved: Iterable[str]) -> None:
         super().__init__()
@@ -151,7 +151,7 @@ class FrozenModule(ScriptModule):
 
 
 def _with_constants(module: Any) -> Any:
-    """As in PyTorch, the constants share the original's memory, except where a batch norm is folded into a layer."""
+    """A copy with frozen parameters. As in PyTorch they share memory, except where a batch norm would be folded."""
     copy = copy_of(module, RecursiveScriptModule, _with_constants)
     for name, x in copy._parameters.items():
         copy._parameters[name] = x if x is None else nn.Parameter(x, requires_grad=False)

@@ -133,7 +133,7 @@ class _Tracer:
         self.values: dict[int, Any] = dict(enumerate(inputs))  # by slot: a tensor, or the number of a size
         self.slots = {id(x): slot for slot, x in enumerate(inputs)}  # by the identity of what the function sees
         self.shown: list[Tensor] = []  # the tensors that stand for sizes, which must keep their identities
-        self.cells = {x._storage for x in inputs}
+        self.storages = {x._storage for x in inputs}
         self.start = lazygrad.zeros(())._storage.value.serial
 
     def record(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -174,7 +174,7 @@ class _Tracer:
         self.values[slot] = x
         if isinstance(x, Tensor):
             self.slots[id(x)] = slot
-            self.cells.add(x._storage)
+            self.storages.add(x._storage)
         return slot
 
     def _show(self, slot: int) -> Tensor:
@@ -203,10 +203,10 @@ class _Tracer:
         return mapped(replace, x)
 
     def _check_constant(self, x: Tensor) -> None:
-        """A tensor that no recorded call gave must be older than the trace, or later runs would get a stale value."""
-        if x._storage not in self.cells and x._storage.shared is None and x._storage.value.serial > self.start:
+        """Raise for a tensor made during the trace by no recorded call, since replays would get a stale value."""
+        if x._storage not in self.storages and x._storage.shared is None and x._storage.value.serial > self.start:
             raise NotImplementedError(lacks(f"a way to trace the call that made a tensor of shape {tuple(x.shape)}"))
-        self.cells.add(x._storage)
+        self.storages.add(x._storage)
 
 
 def _takes_sizes(function: Callable[..., Any]) -> bool:

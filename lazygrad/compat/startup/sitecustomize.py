@@ -26,13 +26,13 @@ class _Trigger:
             sys.path.append(os.path.normpath(os.path.join(_HERE, "..", "..", "..")))
         from lazygrad.compat.finder import Finder
 
-        # In this one's place, since the caller is going through the list.
+        # Replace the trigger in place, since the caller is iterating over the list.
         sys.meta_path[sys.meta_path.index(self)] = finder = Finder()
         return finder
 
 
 def _run_the_hidden_one() -> None:
-    """Python runs only the first module of this name, and the environment may have its own."""
+    """Run the environment's own `sitecustomize`, if it has one. Python runs only the first of that name."""
     others = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from lazygrad.core.aliasing.views import share
 from lazygrad.core.gradients.shards import is_shard, note_shard
 from lazygrad.distributed.fsdp.pieces import own_piece
-from lazygrad.distributed.fsdp.units import Sharding, Unit
+from lazygrad.distributed.fsdp.units import Sharding, Slot, Unit
 from lazygrad.engine import recorder
 from lazygrad.nn.modules.container import ModuleDict, ModuleList, Sequential
 from lazygrad.nn.modules.module import Module
@@ -21,7 +21,7 @@ def divide(model: Module, policy: Policy | None, sharding: Sharding, label: str,
     """Add units for the parameters that those of `sharding` lack. Each goes to the innermost chosen module."""
     chosen = set(_layers(model) if policy is None else _by_policy(model, policy)[0])
     places = {id(x): (unit, n) for unit in sharding.units for n, x in enumerate(unit.shards)}
-    filled = {(module, name) for unit in sharding.units for module, name, _ in unit.slots}
+    filled = {(slot.module, slot.name) for unit in sharding.units for slot in unit.slots}
     root = Unit(sharding, model, label)
     units, fresh = {model: root}, []
     for path, owner, module in _with_owners(model, chosen):
@@ -35,7 +35,7 @@ def divide(model: Module, policy: Policy | None, sharding: Sharding, label: str,
                 places[id(x)] = unit, unit.add(x)
                 fresh.append(x)
             unit, position = places[id(x)]
-            unit.slots.append((module, name, position))
+            unit.slots.append(Slot(module, name, position))
             filled.add((module, name))
     sharding.units += units.values()
     for x in fresh:
@@ -44,7 +44,7 @@ def divide(model: Module, policy: Policy | None, sharding: Sharding, label: str,
 
 
 def _keep_own_pieces(parameters: Sequence[Tensor], flattens: bool) -> None:
-    """They keep their identity. Weights whose initial values are still pending are never computed whole."""
+    """Replace each parameter's value by this rank's piece. Initial values that are pending are never computed whole."""
     for x in parameters:
         share(x, own_piece(x, 1 if flattens else x.ndim))
         x._grad = None
@@ -52,7 +52,7 @@ def _keep_own_pieces(parameters: Sequence[Tensor], flattens: bool) -> None:
 
 
 def _with_owners(model: Module, chosen: set[Module]) -> Iterator[tuple[str, Module, Module]]:
-    """Each module, after the path of the chosen one that it is in, and that one."""
+    """For each module: the path of the innermost chosen module around it, that module, and the module itself."""
     stack = [(model, "", "", model)]
     while stack:
         module, path, owner_path, owner = stack.pop()
@@ -64,7 +64,7 @@ def _with_owners(model: Module, chosen: set[Module]) -> Iterator[tuple[str, Modu
 
 
 def _layers(module: Module) -> Iterator[Module]:
-    """The items of the outermost lists, and outside those each module with parameters of its own."""
+    """The default units: the items of the outermost containers, and other modules with parameters of their own."""
     for child in module.children():
         if isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS):
             yield child

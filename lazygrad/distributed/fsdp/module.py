@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 from lazygrad.core.device import DeviceLike
@@ -35,6 +35,11 @@ from lazygrad.tensors.tensor import Tensor
 
 NAME = "FullyShardedDataParallel"
 _all_wrappers: WeakKeyDictionary[FullyShardedDataParallel, None] = WeakKeyDictionary()  # as an ordered set
+
+
+class _Configs(NamedTuple):
+    model: FullStateDictConfig
+    optimizer: FullOptimStateDictConfig
 
 
 class FullyShardedDataParallel(Module):
@@ -80,7 +85,7 @@ class FullyShardedDataParallel(Module):
         if not (auto_wrap_policy is None or callable(auto_wrap_policy)):
             raise TypeError(f"{NAME}: auto_wrap_policy must be callable, not {type(auto_wrap_policy).__name__}")
         self._fsdp_wrapped_module = module if device_id is None else module.to(device_id)
-        self._configs = FullStateDictConfig(), FullOptimStateDictConfig()
+        self._configs = _Configs(FullStateDictConfig(), FullOptimStateDictConfig())
         label = f"{NAME} {group._count_model()}"
         members = [(name, x) for name, x in (*module.named_parameters(), *module.named_buffers()) if not is_shard(x)]
         check_same_model(NAME, members)
@@ -113,7 +118,7 @@ class FullyShardedDataParallel(Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """It changes nothing: gradients accumulate in their shards, to the same totals."""
+        """A hint: gradients accumulate in their shards either way, to the same totals."""
         yield
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
@@ -140,7 +145,7 @@ class FullyShardedDataParallel(Module):
         destination = new_state_dict() if destination is None else destination
         self._run_state_hooks("before save", prefix, keep_vars)
         own = self.module.state_dict(prefix=prefix, keep_vars=True)
-        state.export_model(own, list(own), self._configs[0], keep_vars)
+        state.export_model(own, list(own), self._configs.model, keep_vars)
         destination.update(own)
         if hasattr(destination, "_metadata"):
             destination._metadata.update(own._metadata)  # type: ignore[attr-defined]
@@ -170,9 +175,8 @@ class FullyShardedDataParallel(Module):
         refuse_arguments(f"{NAME}.state_dict_type", state_dict_type=other)
         before = {wrapper: wrapper._configs for wrapper in _wrappers(module)}
         for wrapper in before:
-            wrapper._configs = (
-                state_dict_config or FullStateDictConfig(),
-                optim_state_dict_config or FullOptimStateDictConfig(),
+            wrapper._configs = _Configs(
+                state_dict_config or FullStateDictConfig(), optim_state_dict_config or FullOptimStateDictConfig()
             )
         try:
             yield
@@ -189,7 +193,7 @@ class FullyShardedDataParallel(Module):
     ) -> dict[str, Any]:
         """The optimizer's whole state, by the names of the parameters. Every rank must call it."""
         job.group(group)
-        config = next((x._configs[1] for x in _wrappers(model)), FullOptimStateDictConfig())
+        config = next((x._configs.optimizer for x in _wrappers(model)), FullOptimStateDictConfig())
         return state.export_optimizer(model, optim, optim_state_dict or optim.state_dict(), config)
 
     @staticmethod
@@ -215,14 +219,14 @@ def _wrappers(module: Module) -> list[FullyShardedDataParallel]:
 
 
 def _shardings(module: Module) -> list[Sharding]:
-    """Of the models that have sharded any of its parameters, in an order that all ranks share."""
+    """The shardings that own any of the module's parameters, in an order that all ranks share."""
     own = set(module.modules())
     found = (wrapper._sharding for wrapper in _all_wrappers)
-    return [x for x in found if any(owner in own for unit in x.units for owner, _, _ in unit.slots)]
+    return [x for x in found if any(slot.module in own for unit in x.units for slot in unit.slots)]
 
 
 def _joined(inner: list[FullyShardedDataParallel]) -> Sharding:
-    """Layers that the program has wrapped itself become units of the model around them."""
+    """One sharding with the units of all inner wrappers, so that layers wrapped by hand join the model around them."""
     sharding = Sharding()
     sharding.units = list(dict.fromkeys(unit for wrapper in inner for unit in wrapper._sharding.units))
     for unit in sharding.units:

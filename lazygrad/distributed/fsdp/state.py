@@ -24,7 +24,7 @@ def is_kept(config: Config) -> bool:
 
 
 def exported(x: Any, shape: tuple[int, ...] | None, config: Config, purpose: str) -> Any:
-    """An entry as a checkpoint has it. A piece is gathered into the shape."""
+    """One entry of a checkpoint. If `shape` is given, `x` is a piece, and is gathered into that shape."""
     if shape is not None:
         (x,) = gathered([x], [shape], purpose)
     if not is_kept(config):
@@ -33,7 +33,7 @@ def exported(x: Any, shape: tuple[int, ...] | None, config: Config, purpose: str
 
 
 def export_model(state: dict[str, Any], keys: Iterable[str], config: Config, keep_vars: bool) -> None:
-    """Replace these entries, which are the model's own tensors. Tied ones stay tied."""
+    """Replace the model's own tensors under `keys` by their checkpoint entries. Tied ones stay tied."""
     done: dict[int, Any] = {}
     for key, x in [(key, state[key]) for key in keys]:
         if id(x) not in done:
@@ -46,7 +46,7 @@ def export_model(state: dict[str, Any], keys: Iterable[str], config: Config, kee
 
 
 def import_model(model: Module, state: dict[str, Any], prefix: str, errors: list[str]) -> None:
-    """Replace whole weights by this rank's pieces, but for those that an inner wrapper sees to."""
+    """Replace the whole weights in `state` by this rank's pieces."""
     for name, x in model.named_parameters(remove_duplicate=False):
         whole = state.get(prefix + name)
         if is_shard(x) and isinstance(whole, Tensor):
@@ -57,7 +57,7 @@ def import_model(model: Module, state: dict[str, Any], prefix: str, errors: list
 
 
 def export_optimizer(model: Module, optimizer: Optimizer, local: dict[str, Any], config: Config) -> dict[str, Any]:
-    """Parameters are known by name. `Optimizer.load_state_dict` goes by their order, so it takes this too."""
+    """The optimizer's whole state, by parameter name. `Optimizer.load_state_dict` takes it too, as it goes by order."""
     owners = _owners(model, optimizer, local)
     state = {}
     for key, (name, x) in owners.items():
@@ -73,7 +73,7 @@ def export_optimizer(model: Module, optimizer: Optimizer, local: dict[str, Any],
 
 
 def import_optimizer(model: Module, optimizer: Optimizer, whole: dict[str, Any]) -> dict[str, Any]:
-    """From a checkpoint that knows parameters by name, or by position as a single process's does."""
+    """This rank's share of an optimizer's checkpoint, whose keys are names or, from a single process, positions."""
     if not {"state", "param_groups"} <= whole.keys():
         raise ValueError("optim_state_dict_to_load: every rank needs the whole checkpoint, with state and param_groups")
     owners = _owners(model, optimizer, whole)
@@ -94,7 +94,7 @@ def import_optimizer(model: Module, optimizer: Optimizer, whole: dict[str, Any])
 
 
 def _owners(model: Module, optimizer: Optimizer, saved: dict[str, Any]) -> dict[Any, tuple[str, Tensor]]:
-    """The name and the parameter in the place of each key of a state dict's groups."""
+    """For each key in the groups of a state dict, the name of its parameter and the parameter."""
     have, want = ([len(group["params"]) for group in x] for x in (saved["param_groups"], optimizer.param_groups))
     if have != want:
         raise ValueError(f"the state dict has parameter groups of sizes {have}, and the optimizer has {want}")
@@ -107,7 +107,7 @@ def _owners(model: Module, optimizer: Optimizer, saved: dict[str, Any]) -> dict[
 
 
 def _whole_shape(entry: Any, parameter: Tensor) -> tuple[int, ...] | None:
-    """State with an element for each of a shard's is sharded. The rest, such as a step count, is equal on all ranks."""
+    """The whole shape of optimizer state that is sharded like its parameter, or None, as for a step count."""
     is_sharded = isinstance(entry, Tensor) and entry.shape == parameter.shape
     return whole_shapes.get(id(parameter)) if is_sharded else None
 

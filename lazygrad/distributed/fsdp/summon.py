@@ -17,7 +17,7 @@ from lazygrad.tensors.tensor import Tensor
 
 @contextlib.contextmanager
 def summoned(shardings: Sequence[Sharding], writeback: bool, with_grads: bool) -> Iterator[None]:
-    """Meanwhile they count as no shards, so `state_dict` and clipping take them as they are."""
+    """Gather the parameters for the block. They count as unsharded, so `state_dict` and clipping gather nothing."""
     shardings = [x for x in dict.fromkeys(shardings) if not x.is_summoned]
     if any(x.depth for x in shardings):
         raise RuntimeError("summon_full_params cannot be used while the model runs")

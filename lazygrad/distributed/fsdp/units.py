@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 from lazygrad.core.base import mode
 from lazygrad.core.gradients.after_backward import identities, watch
@@ -19,6 +19,14 @@ from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
 
 
+class Slot(NamedTuple):
+    """Where a unit's shard is a parameter of a module. A tied one has several slots."""
+
+    module: Module
+    name: str
+    position: int  # among the unit's shards
+
+
 class Sharding:
     """The units of one model."""
 
@@ -28,7 +36,7 @@ class Sharding:
         self.is_summoned = False
 
     def check_idle(self) -> None:
-        """Before a forward pass."""
+        """Raise if a forward pass cannot start: inside `summon_full_params`, or after a parameter was replaced."""
         if self.is_summoned:
             raise RuntimeError("FullyShardedDataParallel: the model cannot run inside summon_full_params")
         for unit in self.units:
@@ -74,7 +82,7 @@ class Unit:
         self.sharding, self.label = sharding, label
         self.shards: list[Tensor] = []
         self.stand_ins: list[Tensor] = []
-        self.slots: list[tuple[Module, str, int]] = []  # where each shard is a member. A tied one has several.
+        self.slots: list[Slot] = []
         self.visit: Visit | None = None
         self._opened: list[bool] = []  # whether each running call of the module began the visit
         module.register_forward_pre_hook(self._before, prepend=True)
@@ -105,7 +113,7 @@ class Unit:
         self.weights()
 
     def _after(self, module: Module, args: Any, output: Any) -> None:
-        """The outermost module keeps its weights for the backward pass, which is about to start with them."""
+        """Release the unit's whole weights. The outermost module keeps them, since the backward pass starts there."""
         if not self._opened:  # `_before`, or a hook before it, has raised
             return
         try:
@@ -121,7 +129,7 @@ class Unit:
 
 
 class _StandIn(Tensor):
-    """A weight whose module is not running. If the model reads it anyway, that gathers its unit."""
+    """A placeholder for a weight whose module is not running. If the model reads it anyway, its unit is gathered."""
 
     __torch_function__ = disabled_handler
 

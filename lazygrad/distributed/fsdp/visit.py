@@ -21,7 +21,7 @@ _derived: WeakKeyDictionary[Lazy, Refill] = WeakKeyDictionary()  # casts of weig
 
 
 class _Gathering(Node):
-    """The history of whole weights. It is older than all that uses them, so it gets their finished gradients."""
+    """The autograd node of gathered weights. It is older than all their uses, so it gets their finished gradients."""
 
     def __init__(self, label: str, shards: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
         super().__init__([x._edge() for x in shards], [x._spec for x in wholes])
@@ -31,7 +31,7 @@ class _Gathering(Node):
         return "all_gather_grad"
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        """A weight that this rank has not used gets zeros, since another may have used it."""
+        """Reduce and scatter the gradients. A weight unused on this rank gets zeros, since another may have used it."""
         if mode.grad:
             raise NotImplementedError("FullyShardedDataParallel: create_graph=True is not supported for its parameters")
         filled = [
@@ -42,7 +42,7 @@ class _Gathering(Node):
 
 
 class _Shards:
-    """Where the backward pass gets the weights again."""
+    """The shards of a unit, from which the backward pass gathers the weights again."""
 
     def __init__(self, label: str, shards: Sequence[Tensor]) -> None:
         self.label, self.shards = label, shards
@@ -62,6 +62,8 @@ class _Shards:
 
 
 class Visit:
+    """One use of a unit's whole weights, from their gathering until `end` drops them from the history."""
+
     def __init__(self, label: str, shards: Sequence[Tensor]) -> None:
         self._source = _Shards(label, shards)
         self.weights = self._source.gather("forward")
@@ -90,7 +92,10 @@ class Visit:
 
 
 def _without_weights(saved: Saved) -> Saved:
-    """Its cell would hold the weights too. One that has been written to stays, for its error."""
+    """A saved value with a `Refill` in place of whole weights, and without its storage, which would keep them too.
+
+    One that has been written to stays as it is, so that the backward pass raises.
+    """
     value, storage, version = saved
     refill = _refill(value)
     if storage.version != version or not (refill or _refill(storage.value)):
@@ -99,7 +104,10 @@ def _without_weights(saved: Saved) -> Saved:
 
 
 def note_derived(tape: recorder.Tape) -> None:
-    """A stored value forgets its call. Ranks flush at different times, yet all must gather the same weights again."""
+    """Before a flush, note how to recompute the pending views and casts of weights.
+
+    A stored value forgets its call. Ranks flush at different times, yet all must gather the same weights again.
+    """
     for reference in (*tape.older, *tape.recent):
         if (value := reference()) is not None and _is_repeatable(value):
             (source,) = value.inputs

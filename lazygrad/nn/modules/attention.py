@@ -69,7 +69,7 @@ class MultiheadAttention(Attending, Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """A `__torch_function__` gets one call, of `multi_head_attention_forward`, and not the steps."""
+        """If a tensor has a `__torch_function__`, it sees one call of `multi_head_attention_forward`."""
         masking, reporting = (key_padding_mask, need_weights, attn_mask), (average_attn_weights, is_causal)
         if not is_overridden((query, key, value, *self._parameters.values(), *self.out_proj._parameters.values())):
             return super().forward(query, key, value, *masking, *reporting)

@@ -27,7 +27,7 @@ class _OfModules(Module):
 
 
 class _OfParameters(Module):
-    _others: frozenset[str] = frozenset()  # parameters that were set as attributes, and so are no items
+    _others: frozenset[str] = frozenset()  # parameters set as plain attributes, which are not items
 
     @property
     def _items(self) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class _ConvNd(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        """It has PyTorch's arguments, since users' layers derive from it too."""
+        """The arguments are in PyTorch's order, since users' layers derive from this class too."""
         super().__init__()
         self.transposed = transposed
         if not hasattr(self, "_dims"):
@@ -68,7 +68,7 @@ class _ConvNd(Module):
         reset_uniform(math.prod(self.weight.shape[1:]), self.weight, self.bias)
 
     def _spans(self) -> list[int]:
-        """How far a window reaches past its first element."""
+        """For each axis, how far a dilated window reaches past its first element."""
         return [d * (k - 1) for d, k in zip(self.dilation, self.kernel_size, strict=True)]
 
     def _widths(self) -> list[int]:

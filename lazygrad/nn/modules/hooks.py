@@ -65,7 +65,7 @@ class Hooked(Members):
         raise NotImplementedError("register_backward_hook is not supported: use register_full_backward_hook")
 
     def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        waiting, output = None, None  # the hooks are listed late, since the call may add or remove some
+        waiting, output = None, None  # the forward hooks are listed after the call, which may add or remove some
         try:
             args, kwargs = self._before_forward(args, kwargs)
             watch = _BackwardWatch(self) if mode.grad and (self._backward_hooks or self._backward_pre_hooks) else None
@@ -100,12 +100,12 @@ class Hooked(Members):
 
 
 class _Tap(Node):
-    """Passes gradients on unchanged, but for what a function makes of them."""
+    """An autograd node that passes the gradients of some arguments or results through a function."""
 
     def __init__(self, items: Sequence[Any], places: list[int], function: Callable[[Gradients], Gradients]) -> None:
         super().__init__([items[i]._edge() for i in places], [items[i]._spec for i in places])
         self.count, self.places, self.function = len(items), places, function
-        # At no result's position, so that only `pull` calls it. Before any hook, the pass gives leaves their gradients.
+        # Having a hook makes `backward` store leaves' gradients first. Position -1 keeps it from calling the hook.
         self.hooks = {-1: {0: function}}
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
@@ -115,7 +115,7 @@ class _Tap(Node):
 
 
 def _tapped(items: tuple[Any, ...], function: Callable[[Gradients], Gradients]) -> tuple[Any, ...] | None:
-    """The items, whose gradients now go through the function. None if none of them has a gradient."""
+    """Views of the items whose gradients pass through `function`, or None if no item requires a gradient."""
     places = [i for i, x in enumerate(items) if isinstance(x, Tensor) and x._edge() is not None]
     if not places:
         return None

@@ -49,7 +49,7 @@ class LazyModuleMixin(Module):
 
 
 class _LazyLayer(LazyModuleMixin):
-    """It is built with an input size of 0, which is its first argument."""
+    """A built-in lazy layer. It is constructed as the plain layer with 0 for its first argument, the input size."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -66,7 +66,7 @@ class _LazyLayer(LazyModuleMixin):
                     table[name] = kind(device=x.device, dtype=x.dtype)
 
     def _sized(self, input: Tensor) -> tuple[int, ...]:
-        """Note the input's size, and give the weight's shape."""
+        """Set the layer's input size from `input`, and return the weight's shape."""
         raise NotImplementedError
 
     @no_grad()
@@ -93,7 +93,7 @@ class _LazyConv(_LazyLayer):
 
 
 class _LazyNorm(_LazyLayer):
-    """As in PyTorch, it is no instance of its `_plain` class until its first call."""
+    """A lazy batch norm. As in PyTorch, it becomes an instance of its `_plain` class only at its first call."""
 
     def _sized(self, input: Tensor) -> tuple[int, ...]:
         self.num_features = input.shape[1]

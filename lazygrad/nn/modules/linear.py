@@ -40,7 +40,7 @@ class Linear(Module):
 
 
 class NonDynamicallyQuantizableLinear(Linear):
-    """The class of attention's `out_proj`, by which programs tell it from the layers that are called."""
+    """The class of attention's `out_proj`. Programs test for it, since attention never calls that layer."""
 
 
 class Bilinear(Module):

@@ -33,7 +33,7 @@ class Registry(dict[str, Any]):
         self.show(name, member)
 
     def show(self, name: str, member: Any) -> None:
-        """Set a member that only stands for the module's state, without touching its storage."""
+        """Set a member without marking its storage as state. FSDP does so for its temporary whole weights."""
         super().__setitem__(name, member)
         if (owner := self._owner()) is not None and not hasattr(type(owner), name):
             vars(owner)[name] = member

@@ -27,7 +27,7 @@ def _no_forward(self: Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _converted(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """It gets the parameter itself, whose class may have a `to` of its own."""
+    """`fn(x)` without gradients. `x` is not detached, since its class may have a `to` of its own."""
     enabled, mode.grad = mode.grad, False
     try:
         return fn(x)
@@ -39,7 +39,7 @@ class Module(Hooked, Stateful):
     """Holds parameters, buffers and other modules as attributes. Subclasses define `forward`."""
 
     forward: Callable[..., Any] = _no_forward
-    _version = 1  # of its checkpoints
+    _version = 1  # of the format of its state dict
     _shown: tuple[str, ...] = ()  # the attributes that `repr` lists
     _is_built_in = False
 

@@ -90,7 +90,7 @@ class RNNBase(Recurrent):
     def _run(
         self, suffix: str, x: Tensor, state: Sequence[Tensor], filled: Tensor | None
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """One direction of one layer."""
+        """Run one direction of one layer, and return its outputs and its last state."""
         w_ih, b_ih, w_hh, b_hh = (getattr(self, x + suffix) for x in ("weight_ih", "bias_ih", "weight_hh", "bias_hh"))
         w_hh, b_hh, w_hr = narrowed(w_hh, b_hh, getattr(self, f"weight_hr{suffix}") if self.proj_size else None)
         config = StepConfig(self.mode, suffix.endswith("reverse"), precision())

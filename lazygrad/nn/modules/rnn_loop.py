@@ -67,7 +67,7 @@ class _LoopBody(Composite):
     def run(self, carry: Carry, *fixed: Tensor | None, config: StepConfig) -> Carry:
         """The carry after the last step."""
         results = iter(self(*carry, *fixed, config=config))
-        return carry._make(None if x is None else next(results) for x in carry)
+        return type(carry)(*(None if x is None else next(results) for x in carry))
 
     def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> list[Tensor]:
         site = recorder.thread.tape.site or here(3)

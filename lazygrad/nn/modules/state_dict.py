@@ -79,7 +79,7 @@ class Stateful(Members):
     def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         return self._add_state_hook("after load", hook)
 
-    # The older spellings, which packages still call.
+    # PyTorch's older spellings, which packages still call.
     _register_state_dict_hook = register_state_dict_post_hook
 
     def _register_load_state_dict_pre_hook(

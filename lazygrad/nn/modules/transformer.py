@@ -97,7 +97,7 @@ class _Layer(Module):
 
 def _has_forward_hooks(layer: Module) -> bool:
     parts = [layer]
-    for part in parts:  # which grows. This is several times faster than `modules`.
+    for part in parts:  # the list grows as it is walked, which is several times faster than `modules()`
         if part._forward_hooks or part._forward_pre_hooks:
             return True
         parts += [x for x in part._modules.values() if x is not None and x not in parts]
@@ -180,7 +180,7 @@ class _Stack(Module):
         return x if self.norm is None else self.norm(x)
 
     def _has_own_attention(self) -> bool:
-        """Whether the program's own code reads the masks, and may count on the form that PyTorch gives them."""
+        """Whether the layers' attention is the program's own code, which may rely on PyTorch's form of the masks."""
         first = next(iter(self.layers), None)
         return not (
             isinstance(first, _Layer)
@@ -190,7 +190,7 @@ class _Stack(Module):
         )
 
     def _is_causal(self, mask: Mask, hint: bool | None) -> bool:
-        """Without a hint it reads the mask, unless the answer could change nothing."""
+        """Whether the mask is causal. Without a hint it reads the mask, but only for the program's own attention."""
         if hint is not None or mask is None or not self._has_own_attention():
             return bool(hint)
         if mask.ndim != 2:

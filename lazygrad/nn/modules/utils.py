@@ -40,7 +40,7 @@ def reset_affine(weight: Tensor | None, bias: Tensor | None = None) -> None:
 
 
 def _pair(size: Any) -> tuple[Any, ...]:
-    """Private in PyTorch too, but many layers of users import it."""
+    """A size for two dimensions. This and the names below are private in PyTorch, but users' layers import them."""
     return repeated(size, 2)
 
 

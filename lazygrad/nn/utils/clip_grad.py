@@ -68,7 +68,7 @@ def _gradients(parameters: Tensors) -> list[Tensor]:
 
 
 def _share_storage(gradients: list[Tensor]) -> bool:
-    """Then they are scaled in turn, so that one which is listed twice is scaled twice, as in PyTorch."""
+    """Whether two gradients share storage. They are then scaled one by one, so twice each, as in PyTorch."""
     return len({id(g._storage) for g in gradients}) < len(gradients)
 
 
@@ -86,7 +86,7 @@ def get_total_norm(
 
 
 def _across_ranks(parameters: list[Tensor], order: float) -> list[Tensor]:
-    """Tensors with the norm of the whole gradients: each rank's norm of its shards, and the other gradients."""
+    """Tensors whose total norm is that of the unsharded gradients: each rank's norm of its shards, and the rest."""
     if not order > 0:
         raise NotImplementedError(f"clip_grad_norm_: norm_type={order} is not supported for sharded parameters")
     shards = [g.to(dtypes.widened(g.dtype)) for g in _gradients(filter(is_shard, parameters))]

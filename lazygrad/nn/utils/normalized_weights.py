@@ -20,7 +20,7 @@ M = TypeVar("M", bound="Module")
 
 @dataclass
 class _Recomputed:
-    """A forward pre-hook that sets the module's attribute `name` from those that have the suffixes."""
+    """A forward pre-hook that computes the module's attribute `name` from the attributes `name + suffix`."""
 
     name: str
     dim: int
@@ -110,11 +110,11 @@ class _SpectralNorm(_Recomputed):
 
     def divided(self, weight: Tensor, u: Tensor, v: Tensor, training: bool, left_first: bool = False) -> Tensor:
         matrix = self.matrix(weight)
-        turns = [(v, matrix.T, u), (u, matrix, v)][:: -1 if left_first else 1]
+        updates = [(v, matrix.T, u), (u, matrix, v)][:: -1 if left_first else 1]
         with no_grad():
-            for target, factor, source in turns * (self.iterations if training else 0):
+            for target, factor, source in updates * (self.iterations if training else 0):
                 target.copy_(self.unit(factor @ source))
-        return weight / u.clone().dot(matrix @ v.clone())  # a second call may change them before `backward`
+        return weight / u.clone().dot(matrix @ v.clone())  # clones, as another call may write to u and v
 
 
 def spectral_norm(

@@ -44,7 +44,7 @@ def _keep(module: Module, name: str, x: Tensor) -> None:
 
 
 class ParametrizationList(ModuleList):
-    """The parametrizations of one tensor, and what the first takes: `original`, or `original0` and so on."""
+    """The parametrizations of one tensor, and their input: `original`, or `original0`, `original1` and so on."""
 
     def __init__(self, modules: list[Module], original: Tensor, unsafe: bool = False) -> None:
         super().__init__(modules)
@@ -97,7 +97,7 @@ def type_before_parametrizations(module: Module) -> type:
 
 
 def _update_class(module: Module) -> None:
-    """Each change makes a new class, since copies of the module share the old one."""
+    """Give the module a class with a property for each parametrized tensor. It is new, since copies share the old."""
     plain, members = type_before_parametrizations(module), {name: _property(name) for name in module.parametrizations}
     if members:
         module.__class__ = type(f"Parametrized{plain.__name__}", (plain,), {**members, "_plain_class": plain})

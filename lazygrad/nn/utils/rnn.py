@@ -12,14 +12,9 @@ from lazygrad.ops import creation, shapes
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
-    "PackedSequence",
-    "pack_padded_sequence",
-    "pack_sequence",
-    "pad_packed_sequence",
-    "pad_sequence",
-    "unpack_sequence",
+    "PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence", "unpack_sequence",
     "unpad_sequence",
-]
+]  # fmt: skip
 
 
 class _PackedFields(NamedTuple):
@@ -30,7 +25,7 @@ class _PackedFields(NamedTuple):
 
 
 class PackedSequence(_PackedFields):
-    """`data` has the first step of every sequence, longest first, then their second steps, and so on."""
+    """A batch without padding: `data` has the first step of every sequence, longest first, then the second steps."""
 
     def __new__(
         cls,

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def _with_ties(own: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, Tensor]:
-    """All names of a tensor get what any of them was given."""
+    """`given`, extended so that all names of a tied tensor get the value that any of them was given."""
     chosen: dict[int, Tensor] = {}
     for name in own.keys() & given.keys():
         if chosen.setdefault(id(own[name]), given[name]) is not given[name]:

@@ -63,7 +63,7 @@ class LRScheduler(Watched):
         self._update_rates(self._get_closed_form_lr)
 
     def _rewind(self) -> None:
-        """Take back the count of the constructor's step, for a scheduler whose turn has not come."""
+        """Undo the count of the constructor's step, for a scheduler that has not started yet."""
         self.last_epoch -= 1
 
     def _rates(self) -> list[Any]:
@@ -71,7 +71,7 @@ class LRScheduler(Watched):
 
     def _set_rates(self, rates: Sequence[Any]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            if isinstance(group["lr"], Tensor):  # which the program may hold
+            if isinstance(group["lr"], Tensor):  # filled in place, since the program may hold it
                 group["lr"].fill_(rate.reshape(()) if isinstance(rate, Tensor) else rate)
             else:
                 group["lr"] = rate
@@ -85,13 +85,13 @@ class LRScheduler(Watched):
 
     @repeated
     def step(self, epoch: Any = None) -> None:
-        """Given an `epoch`, as older programs do, it goes straight to that one."""
+        """Advance by one step, or jump to `epoch`, which PyTorch has deprecated."""
         self._step_count += 1
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._update_rates(self.get_lr if epoch is None else self._get_closed_form_lr)
 
     def _update_rates(self, get_rates: Callable[[], list[Any]]) -> None:
-        """Schedulers that programs write read the flag, to warn of a `get_lr` that is called from outside."""
+        """Set the rates from `get_rates`. Users' schedulers read the flag to warn of a `get_lr` outside `step`."""
         self._get_lr_called_within_step = True
         try:
             self._set_rates(get_rates())

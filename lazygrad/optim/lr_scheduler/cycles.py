@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.optim.lr_scheduler.base import LRScheduler, per_group
 from lazygrad.optim.optimizer import Group, Optimizer
@@ -66,14 +66,19 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self._update_rates(self.get_lr)
 
 
-_Turn = tuple[float, str, str]  # a step's number, and the keys under which a group has its rate and momentum there
+class _Corner(NamedTuple):
+    """Where a one-cycle schedule changes direction. `lr` and `momentum` are keys of a parameter group."""
+
+    step: float
+    lr: str
+    momentum: str
 
 
-def _phases(turns: Sequence[_Turn]) -> list[dict[str, Any]]:
-    """The stretches between turns, as PyTorch's state dict has them."""
+def _phases(corners: Iterable[_Corner]) -> list[dict[str, Any]]:
+    """The phases between the corners of a one-cycle schedule, as PyTorch's state dict has them."""
     return [
-        {"end_step": end[0], "start_lr": start[1], "end_lr": end[1], "start_momentum": start[2], "end_momentum": end[2]}
-        for start, end in itertools.pairwise(turns)
+        {"end_step": b.step, "start_lr": a.lr, "end_lr": b.lr, "start_momentum": a.momentum, "end_momentum": b.momentum}
+        for a, b in itertools.pairwise(corners)
     ]
 
 
@@ -107,19 +112,16 @@ class OneCycleLR(LRScheduler):
             raise ValueError(f"anneal_strategy must be 'cos' or 'linear', not '{anneal_strategy}'")
         if cycle_momentum and not {"momentum", "betas"} & set(optimizer.defaults):
             raise ValueError(f"cycle_momentum needs momentum or betas, which {type(optimizer).__name__} does not have")
-        self.total_steps, self.cycle_momentum, self._anneal_func_type = (
-            math.prod(counts),
-            cycle_momentum,
-            anneal_strategy,
-        )
+        self.total_steps, self.cycle_momentum = math.prod(counts), cycle_momentum
+        self._anneal_func_type = anneal_strategy
         rise = pct_start * self.total_steps - 1
-        turns: list[_Turn] = [
-            (0, "initial_lr", "max_momentum"),
-            (rise, "max_lr", "base_momentum"),
-            *([(2 * rise, "initial_lr", "max_momentum")] if three_phase else []),
-            (self.total_steps - 1, "min_lr", "max_momentum"),
+        corners = [
+            _Corner(0, "initial_lr", "max_momentum"),
+            _Corner(rise, "max_lr", "base_momentum"),
+            *([_Corner(2 * rise, "initial_lr", "max_momentum")] if three_phase else []),
+            _Corner(self.total_steps - 1, "min_lr", "max_momentum"),
         ]
-        self._schedule_phases, self.use_beta1 = _phases(turns), "betas" in optimizer.defaults
+        self._schedule_phases, self.use_beta1 = _phases(corners), "betas" in optimizer.defaults
         given = {"max_lr": max_lr} | (
             {"max_momentum": max_momentum, "base_momentum": base_momentum} if cycle_momentum else {}
         )
@@ -147,10 +149,10 @@ class OneCycleLR(LRScheduler):
         return between("lr")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Files of format 1 list the turns between the phases."""
+        """Files of format 1 list the corners between the phases, as `_turns`."""
         state = dict(state_dict)
         if "_turns" in state:
-            state["_schedule_phases"] = _phases(state.pop("_turns"))
+            state["_schedule_phases"] = _phases(map(_Corner._make, state.pop("_turns")))
         super().load_state_dict(state)
 
     __setstate__ = load_state_dict

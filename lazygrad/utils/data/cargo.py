@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.core.aliasing.views import alias, share
 from lazygrad.engine.recorder import META
@@ -63,27 +63,31 @@ def _is_library(x: Any) -> bool:
     return package in ("lazygrad", "numpy") or package in sys.stdlib_module_names
 
 
+class _Copied(NamedTuple):
+    tensor: Tensor
+    on_gpu: Tensor  # keeps the value alive, because a forked worker must not free it
+    on_cpu: Tensor
+
+
 class Cargo:
     """Objects, and a copy on the CPU of each of the given tensors that is on a GPU."""
 
     def __init__(self, objects: Any, tensors: Iterable[Tensor] = ()) -> None:
         self._objects = objects
-        # The values on the GPU are kept too, because a forked worker must not free them.
-        self._copies = {
-            id(x): (x, value := alias(x), value.cpu().realize()) for x in tensors if x._spec.device not in ("cpu", META)
-        }
+        on_gpu = (x for x in tensors if x._spec.device not in ("cpu", META))
+        self._copies = {id(x): _Copied(x, value := alias(x), value.cpu().realize()) for x in on_gpu}
 
     def unload(self) -> Any:
-        """In a worker. If it was forked, it has the parent's tensors, and points them at the copies."""
-        for x, _, copy in self._copies.values():
-            share(x, copy)
-            x._result_of = None
+        """The objects, for use in a worker. A forked worker has the parent's tensors, and points them at the copies."""
+        for copied in self._copies.values():
+            share(copied.tensor, copied.on_cpu)
+            copied.tensor._result_of = None
         return self._objects
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker that is spawned gets the copies in their tensors' places."""
+        """Pickle the objects for a spawned worker, with each copy in place of its tensor."""
         pickler = _Replacing(file := io.BytesIO())
-        pickler.copies = {identity: copy for identity, (_, _, copy) in self._copies.items()}
+        pickler.copies = {identity: copied.on_cpu for identity, copied in self._copies.items()}
         pickler.dump(self._objects)
         return _unpickled, (file.getvalue(),)
 

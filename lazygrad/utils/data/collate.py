@@ -33,7 +33,7 @@ def _rebuilt(model: Any, items: list[Any]) -> Any:
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    """Samples that lie in host memory are copied there, so that no kernel has an operand for each."""
+    """Stack samples. Those in host memory are copied by the host, so that no kernel has an operand for each."""
     spec = tensors[0]._spec
     if spec.device != "cpu" or any(
         x._spec is not spec or x._requires_grad or not (x._storage.shared or x._value().buffer) for x in tensors

@@ -16,7 +16,7 @@ from lazygrad.utils.data.sampler import batches
 
 
 class Exhausted:
-    """The class itself is what an iterable dataset gives after its last batch."""
+    """A sentinel, used as the class itself: an iterable dataset has no more batches."""
 
 
 @dataclass

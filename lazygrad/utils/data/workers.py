@@ -38,7 +38,7 @@ class _Failure(NamedTuple):
 
 
 class _NewEpoch:
-    """The class itself is the request to start an iterable dataset again."""
+    """A sentinel, used as the class itself: the request to start an iterable dataset again."""
 
 
 _info: WorkerInfo | None = None
@@ -126,7 +126,7 @@ class Worker:
     def request(self, index: Any) -> Future[bytes]:
         pipe, message = self._pipe, _packed(index, "cpu")
 
-        def exchange() -> bytes:  # it does not refer to the worker, which can so be dropped while it runs
+        def exchange() -> bytes:  # holds no reference to the worker, which may be dropped meanwhile
             pipe.send_bytes(message)
             return pipe.recv_bytes()
 
@@ -161,10 +161,10 @@ def _exception(failure: _Failure) -> Exception:
 def start_workers(
     context: Any, count: int, seed: int, fetcher: Fetcher, prepare: Callable[[int], None] | None
 ) -> list[Worker]:
-    """Their batches arrive on the device of the dataset's tensors, or else on the default device."""
+    """Start the workers. Their batches arrive on the device of the dataset's tensors, or else on the default one."""
     recorder.flush_held()  # or each worker would inherit the pending work, and do it again
     samples, default = list(samples_in(fetcher.dataset)), device_name()
-    # Where tensors go to a GPU unasked, any that a worker uses may be there.
+    # If the default device is a GPU, any tensor that a worker can reach may be on it.
     cargo = Cargo((fetcher, prepare), samples if default == "cpu" else reachable_from((fetcher, prepare)))
     destination = samples[0]._spec.device if samples else default
     return [Worker(context, WorkerInfo(i, count, seed + i, None), cargo, destination) for i in range(count)]
