@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self, overload
+from typing import Any, overload
 
 from lazygrad.core import device as devices
 from lazygrad.core.arguments import axis
@@ -34,10 +34,6 @@ class Describing(TensorBase):
     @property
     def is_cpu(self) -> bool:
         return self._spec.device == "cpu"
-
-    @property
-    def real(self) -> Self:
-        return self
 
     @property
     def is_meta(self) -> bool:

@@ -14,16 +14,8 @@ from lazygrad.core.overriding.members import wrap_overrides
 from lazygrad.core.overriding.protocol import default_handler, note_class
 from lazygrad.core.sharing.dlpack import Exchanging
 from lazygrad.graph.dtypes import Defaults
-from lazygrad.ops.creation import CreationMethods
+from lazygrad.ops import creation, indexing, matrices, neural, pointwise, products, random, reductions, shapes
 from lazygrad.ops.creation.legacy import construct
-from lazygrad.ops.indexing import IndexingMethods
-from lazygrad.ops.matrices import MatricesMethods
-from lazygrad.ops.neural import NeuralMethods
-from lazygrad.ops.pointwise import PointwiseMethods
-from lazygrad.ops.products import ProductsMethods
-from lazygrad.ops.random import RandomMethods
-from lazygrad.ops.reductions import ReductionsMethods
-from lazygrad.ops.shapes import ShapesMethods
 from lazygrad.tensors.describing import Describing
 from lazygrad.tensors.gradients import Differentiating
 from lazygrad.tensors.reading import Reading
@@ -33,15 +25,6 @@ from lazygrad.tensors.untyped_storage import Addressing, reduce_for_process
 
 class Tensor(
     Addressing,
-    CreationMethods,
-    IndexingMethods,
-    MatricesMethods,
-    NeuralMethods,
-    PointwiseMethods,
-    ProductsMethods,
-    RandomMethods,
-    ReductionsMethods,
-    ShapesMethods,
     Describing,
     Reading,
     Exchanging,
@@ -49,6 +32,16 @@ class Tensor(
     Storing,
     Differentiating,
     Aliasing,
+    # These come after `TensorBase` in the MRO, so that `isinstance` finds it quickly.
+    creation._Methods,
+    indexing._Methods,
+    matrices._Methods,
+    neural._Methods,
+    pointwise._Methods,
+    products._Methods,
+    random._Methods,
+    reductions._Methods,
+    shapes._Methods,
 ):
     """An array whose values are computed when they are needed. `Tensor(2, 3)` takes sizes, `Tensor([2, 3])` data."""
 

@@ -11,7 +11,8 @@ import torch
 from oracle import compare
 
 import lazygrad as lg
-from lazygrad.ops.random import defaults, next_key
+from lazygrad.ops.random import defaults
+from lazygrad.ops.random.defaults import next_key
 
 GPU = "cuda:0"  # keys need no device
 # What format 1 drew after seed 7 and two calls

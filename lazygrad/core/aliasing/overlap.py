@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lazygrad.core.aliasing.storage_formulas import INTEGERS
 from lazygrad.core.layout.geometry import Geometry, agreed_order
@@ -12,12 +13,27 @@ from lazygrad.core.layout.strides import geometry_of
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-_ELEMENTWISE = tuple(f"lazygrad.ops.{name}" for name in ("pointwise", "neural.activations", "neural.dropouts"))
-_REPLACING = {"index_copy_", "index_fill_", "index_put_", "masked_scatter_", "scatter_", "tril_", "triu_"}
+
+class WriteEffect(Enum):
+    """What an in-place operation does to the elements, which decides how it runs on a view that overlaps."""
+
+    ELEMENTWISE = auto()  # each new element follows from the old one at its position, as in `add_`
+    REPLACING = auto()  # some elements get values that do not depend on the old ones, as in `index_fill_`
+    COMBINING = auto()  # any other, as in `cumsum_`. It is refused on such a view.
+
+
+ELEMENTWISE, REPLACING, COMBINING = WriteEffect.ELEMENTWISE, WriteEffect.REPLACING, WriteEffect.COMBINING
+# An effect, or a function that gives it from the arguments after the target.
+EffectRule: TypeAlias = WriteEffect | Callable[..., WriteEffect]
 
 
 def in_turns(
-    method: Callable[..., Tensor], target: Tensor, result: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]
+    method: Callable[..., Tensor],
+    effect: EffectRule,
+    target: Tensor,
+    result: Tensor,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> Tensor:
     """Apply a method to one slice after another, so that a place changes once for each element that it holds.
 
@@ -26,10 +42,10 @@ def in_turns(
     part, name = geometry_of(target), method.__name__
     if part.is_expanded:
         raise RuntimeError(f"{name}: several elements of an expanded tensor share one place; clone it")
-    if not method.__module__.startswith(_ELEMENTWISE):
-        accumulates = kwargs.get("accumulate") or kwargs.get("reduce") or (name == "index_put_" and any(args[2:]))
-        if accumulates or name not in _REPLACING:
-            raise NotImplementedError(f"{name} is not supported on a view whose elements overlap; clone it")
+    effect = effect if isinstance(effect, WriteEffect) else effect(*args, **kwargs)
+    if effect is COMBINING:
+        raise NotImplementedError(f"{name} is not supported on a view whose elements overlap; clone it")
+    if effect is REPLACING:
         bits = INTEGERS[target.dtype.itemsize]
         return _replace(target, result.view(bits) != target.view(bits), result)
     axis, turns = _cut(part)

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from lazygrad.core import deferred_checks
-from lazygrad.core.aliasing.overlap import in_turns
+from lazygrad.core.aliasing.overlap import COMBINING, EffectRule, in_turns
 from lazygrad.core.aliasing.refusals import refusable
 from lazygrad.core.aliasing.views import TIED, fitted, live_base, prepare_write, written_base, written_storage
 from lazygrad.core.base import TensorBase, mode, note_history, wrap
@@ -171,7 +171,9 @@ def overwrite(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
     return assign(target, source)
 
 
-def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+def inplace(
+    function: Callable[Concatenate[Tensor, P], Tensor], effect: EffectRule = COMBINING
+) -> Callable[Concatenate[Tensor, P], Tensor]:
     """The in-place form of an operation: compute it, and write the result into the first argument."""
 
     @functools.wraps(function)
@@ -183,7 +185,7 @@ def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Conc
             if result._spec is not self._spec:
                 _check_fits(method.__name__, self, result)
             if self._chain and may_overlap(self):
-                return in_turns(method, self, result, args, kwargs)
+                return in_turns(method, effect, self, result, args, kwargs)
             assign(self, result, old)
         if (
             type(result._result_of) is tuple

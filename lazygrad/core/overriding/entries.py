@@ -84,9 +84,11 @@ def one_operation(forward: F) -> F:
     return forward
 
 
-def publish_functions(namespace: dict[str, Any], module: str, names: Iterable[str], package: str = "lazygrad") -> None:
-    """Replace functions by their entries. `module` is the namespace's path from the package, and empty at its top."""
-    for name in list(names):
+def publish_functions(
+    namespace: dict[str, Any], module: str, names: Iterable[str] | None = None, package: str = "lazygrad"
+) -> None:
+    """Replace the named functions, or those of `__all__`, by their entries. `module` is empty for the package's top."""
+    for name in namespace["__all__"] if names is None else list(names):
         function, path = namespace[name], f"{module}.{name}".lstrip(".")
         if not isinstance(function, FunctionType) or path in conventions.IGNORED:
             continue
@@ -105,7 +107,7 @@ def publish_package(top: dict[str, Any]) -> None:
     publish_functions(vars(top["nn"].init), "nn.init", ["constant_", "kaiming_uniform_", "normal_", "uniform_"])
     publish_functions(vars(top["autograd"]), "autograd", ["backward", "grad"])
     for module in ("linalg", "special"):
-        publish_functions(vars(top[module]), module, top[module].__all__)
+        publish_functions(vars(top[module]), module)
     # These come last, so that an implementation with several names reports itself by the shortest.
     operations = [name for name, x in top.items() if getattr(x, "__module__", "").startswith(conventions.PACKAGES)]
     publish_functions(top, "", [name for name in operations if not name.startswith("_")])

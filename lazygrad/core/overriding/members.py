@@ -47,8 +47,8 @@ class _PropertyOverride(Override):
 
 def wrap_overrides(cls: type) -> None:
     """For a new subclass, and what it takes from its mixins."""
-    plain = vars(TensorBase.tensor_type)
-    mixins = [base for base in cls.__mro__ if not issubclass(base, TensorBase) and base is not object]
+    plain, inherited = vars(TensorBase.tensor_type), set(TensorBase.tensor_type.__mro__)
+    mixins = [base for base in cls.__mro__ if not issubclass(base, TensorBase) and base not in inherited]
     for name in {name for base in (cls, *mixins) for name in vars(base)} & plain.keys():
         own = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
         is_public = not name.startswith("_") or f"Tensor.{name}" in _OPERATORS

@@ -19,6 +19,11 @@ from lazygrad.ops.creation.options import Options, Target, like, shape_of, targe
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = [
+    "empty", "empty_like", "empty_permuted", "empty_strided", "full", "full_like", "ones", "ones_like", "zeros",
+    "zeros_like", "_FilledMethods",
+]  # fmt: skip
+
 
 @composite
 def _full(fill: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
@@ -102,3 +107,11 @@ def empty_permuted(size: Sequence[int], physical_layout: Sequence[int], **option
 
 
 empty, empty_like, new_empty = zeros, zeros_like, new_zeros
+
+
+class _FilledMethods:
+    new_empty = new_empty
+    new_empty_strided = new_empty_strided
+    new_full = new_full
+    new_ones = new_ones
+    new_zeros = new_zeros

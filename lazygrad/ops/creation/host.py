@@ -30,6 +30,8 @@ from lazygrad.settings import settings
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["as_tensor", "asarray", "from_numpy", "frombuffer", "scalar_tensor", "tensor", "_HostMethods"]
+
 _OF_NUMPY = {dtype.numpy: dtype for dtype in dtypes.ALL}
 _NUMBERS = frozenset({bool, int, float})
 
@@ -200,3 +202,8 @@ def _over_buffer(buffer: Any, dtype: DType, device: str, count: int = -1, offset
 def array_wrap(self: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:
     """What a NumPy function makes of a tensor is a tensor. As in PyTorch, truth values become bytes."""
     return tensor(array.astype(np.uint8) if array.dtype == np.bool_ else array, device=self.device)
+
+
+class _HostMethods:
+    __array_wrap__ = array_wrap
+    new_tensor = new_tensor

@@ -20,6 +20,11 @@ from lazygrad.settings import settings
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = [
+    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",
+    "IntTensor", "LongTensor", "ShortTensor", "_LegacyMethods",
+]  # fmt: skip
+
 
 def construct(arguments: tuple[Any, ...], dtype: DType, device: DeviceLike) -> Tensor:
     """Whole numbers, or a `Size`, are a shape. Anything else is data."""
@@ -76,3 +81,7 @@ HalfTensor = TensorType(dtypes.float16)
 BFloat16Tensor = TensorType(dtypes.bfloat16)
 FloatTensor = TensorType(dtypes.float32)
 DoubleTensor = TensorType(dtypes.float64)
+
+
+class _LegacyMethods:
+    new = new

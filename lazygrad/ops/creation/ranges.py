@@ -17,6 +17,8 @@ from lazygrad.ops.creation.options import Options, shape_of, target
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["arange", "eye", "linspace", "logspace"]
+
 
 def _working_type(dtype: DType) -> DType:
     return dtypes.float64 if dtype.itemsize == 8 or not dtype.is_floating_point else dtypes.float32

@@ -13,6 +13,8 @@ from lazygrad.ops.creation.ranges import arange
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["bartlett_window", "blackman_window", "hamming_window", "hann_window"]
+
 
 def _window(name: str, length: int, periodic: bool, options: Options, curve: Callable[[Tensor], Tensor]) -> Tensor:
     """`curve` takes angles from 0 to a whole turn."""

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.overlap import COMBINING, REPLACING, WriteEffect
 from lazygrad.core.aliasing.writes import inplace
 from lazygrad.core.arguments import check_fill
+from lazygrad.core.autocast import promoting
 from lazygrad.core.base import TensorBase, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.strides import is_contiguous, lay_out
@@ -23,6 +25,8 @@ from lazygrad.ops.shapes.slicing import place
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["index_put", "_AdvancedMethods"]
 
 
 def is_mask(index: Any) -> bool:
@@ -154,7 +158,13 @@ def index_put(input: Tensor, indices: Sequence[Any], values: Any, accumulate: bo
     return _index_put(input, values, *_integer_indices(input, indices), accumulate=bool(accumulate))
 
 
-_assign_at = inplace(index_put)
+def _effect_of_put(indices: Sequence[Any], values: Any, accumulate: bool = False) -> WriteEffect:
+    return COMBINING if accumulate else REPLACING
+
+
+# Autocast promotes the operands of `index_put`, but not those of a write in place.
+index_put_, _assign_at = inplace(index_put, _effect_of_put), inplace(index_put, _effect_of_put)
+index_put = promoting(index_put)
 
 
 def assign_at(x: Tensor, indices: Sequence[Any], values: Any) -> None:
@@ -166,3 +176,7 @@ def assign_at(x: Tensor, indices: Sequence[Any], values: Any) -> None:
         if scatter(x, indices, _values_to_put(values, *indices, shape=x.shape, dtype=x.dtype)):
             return
     _assign_at(x, indices, values)
+
+
+class _AdvancedMethods:
+    index_put, index_put_ = index_put, index_put_

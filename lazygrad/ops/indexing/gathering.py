@@ -17,6 +17,8 @@ from lazygrad.ops.keywords import common_keywords
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["gather", "index_select", "take", "take_along_dim", "_GatheringMethods"]
+
 
 class OutOfBoundsError(IndexError, RuntimeError):
     """PyTorch raises one class or the other, by operation and by device, so a handler of either catches this."""
@@ -132,3 +134,10 @@ def _take_along_dim(x: Value, index: Value, *, dim: int | None) -> Value:
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     result = _take_along_dim(input, indices, dim=dim)
     return with_indices_checked(result, "take_along_dim", input, dim, indices, wraps=dim is not None)
+
+
+class _GatheringMethods:
+    gather = gather
+    index_select = index_select
+    take = take
+    take_along_dim = take_along_dim

@@ -5,16 +5,20 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.overlap import REPLACING
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import row_major
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.shapes.slicing import unbind
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["argwhere", "masked_scatter", "masked_select", "nonzero", "_MasksMethods"]
 
 
 def flat(x: Value) -> Value:
@@ -97,3 +101,10 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return deferred_checks.depend(
         result, deferred_checks.check_range(ranks[-1:], 0, source.shape.numel() + 1, message, RuntimeError)
     )
+
+
+class _MasksMethods:
+    argwhere = argwhere
+    nonzero = nonzero
+    masked_select = masked_select
+    masked_scatter, masked_scatter_ = with_inplace(masked_scatter, REPLACING)

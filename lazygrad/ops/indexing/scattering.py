@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from lazygrad.core.aliasing.overlap import COMBINING, REPLACING
+from lazygrad.core.aliasing.writes import inplace
 from lazygrad.core.arguments import axis, check_fill
+from lazygrad.core.autocast import promoting
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.indexing.advanced import wrapped
 from lazygrad.ops.indexing.gathering import (
     at_least_vector,
@@ -24,6 +28,8 @@ from lazygrad.ops.keywords import common_keywords
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["index_add", "index_copy", "index_fill", "scatter", "scatter_add", "scatter_reduce", "_ScatteringMethods"]
 
 _SCATTERS = {None: None, "add": Op.ADD, "multiply": Op.MUL}
 _REDUCTIONS = {"sum": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "amax": Op.MAX, "amin": Op.MIN}
@@ -154,3 +160,17 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | float) ->
     check_fill("index_fill", value, input)
     result = _index_fill(input, index, value, dim=dim)
     return with_indices_checked(result, "index_fill", input, dim, index, wraps=True)
+
+
+# Autocast promotes the operands of these two, but not those of their in-place forms.
+scatter_add, scatter_add_ = promoting(scatter_add), inplace(scatter_add)
+index_copy, index_copy_ = promoting(index_copy, on_cpu=True), inplace(index_copy, REPLACING)
+
+
+class _ScatteringMethods:
+    scatter, scatter_ = with_inplace(scatter, lambda *_, reduce=None, **__: COMBINING if reduce else REPLACING)
+    scatter_add, scatter_add_ = scatter_add, scatter_add_
+    scatter_reduce, scatter_reduce_ = with_inplace(scatter_reduce)
+    index_add, index_add_ = with_inplace(index_add)
+    index_copy, index_copy_ = index_copy, index_copy_
+    index_fill, index_fill_ = with_inplace(index_fill, REPLACING)

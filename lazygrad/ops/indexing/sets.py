@@ -17,6 +17,8 @@ from lazygrad.ops.shapes.slicing import unbind
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["isin", "unique", "unique_consecutive", "_SetsMethods"]
+
 
 @composite
 def _isin(x: Value, members: Value, *, invert: bool) -> Value:
@@ -84,3 +86,8 @@ def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
     return _distinct(input, dim, False, return_inverse, return_counts)
+
+
+class _SetsMethods:
+    unique = unique
+    unique_consecutive = unique_consecutive

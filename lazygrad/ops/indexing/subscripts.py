@@ -19,6 +19,8 @@ from lazygrad.ops.shapes.slicing import place
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["_SubscriptsMethods"]
+
 # A pattern has one of these for each item of a key, or the (length, step) of a slice.
 _KEEP, _PICK, _NEW = "keep", "pick", "new"
 _WHOLE = slice(None)
@@ -166,3 +168,8 @@ def _without_leading_ones(value: Any, ndim: int) -> Tensor:
 
 def _same_view(a: TensorBase, b: TensorBase) -> bool:
     return a._storage is b._storage and a._base is b._base and a._chain == b._chain
+
+
+class _SubscriptsMethods:
+    __getitem__ = getitem
+    __setitem__ = setitem

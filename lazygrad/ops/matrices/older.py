@@ -14,6 +14,8 @@ from lazygrad.ops.matrices.triangular import check_system, solve_triangular, sub
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["cholesky_solve", "inverse", "pinverse", "qr", "svd", "triangular_solve", "_OlderMethods"]
+
 
 class Singular(NamedTuple):
     U: Tensor
@@ -62,3 +64,12 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor
     check_system("cholesky_solve", input2, input)
     lower = input2.mT if upper else input2
     return in_columns(substitute(lower.mT, substitute(lower, input, upper=False), upper=True))
+
+
+class _OlderMethods:
+    cholesky_solve = cholesky_solve
+    inverse = inverse
+    pinverse = pinverse
+    qr = qr
+    svd = svd
+    triangular_solve = triangular_solve

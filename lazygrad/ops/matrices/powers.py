@@ -15,6 +15,8 @@ from lazygrad.ops.matrices.solve import inv
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["matrix_exp", "matrix_power", "_PowersMethods"]
+
 
 @common_keywords
 def matrix_power(input: Tensor, n: int) -> Tensor:
@@ -48,3 +50,8 @@ def matrix_exp(input: Tensor) -> Tensor:
     for done in range(most):
         result = (result @ result.where(halvings > done, one)).realize()
     return result.contiguous()
+
+
+class _PowersMethods:
+    matrix_exp = matrix_exp
+    matrix_power = matrix_power

@@ -25,6 +25,8 @@ from lazygrad.ops.shapes import cat
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["det", "logdet", "slogdet", "_SolveMethods"]
+
 
 class SignedLog(NamedTuple):
     sign: Tensor
@@ -172,3 +174,9 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
 @common_keywords
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     return cholesky_ex(A, upper=upper, check_errors=True).L
+
+
+class _SolveMethods:
+    det = det
+    logdet = logdet
+    slogdet = slogdet

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.core import autocast
 from lazygrad.core.aliasing import writes
+from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.arguments import axis, check_fits
 from lazygrad.core.composite import Composite, composite
 from lazygrad.graph import build, dtypes
@@ -20,6 +21,12 @@ from lazygrad.ops.pointwise.define import full_precision
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "celu", "celu_", "elu", "elu_", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "hardtanh_",
+    "leaky_relu", "leaky_relu_", "logsigmoid", "mish", "prelu", "relu", "relu6", "relu_", "selu", "selu_", "silu",
+    "softplus", "softshrink", "softsign", "tanhshrink", "threshold", "threshold_", "_ActivationsMethods",
+]  # fmt: skip
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _LOG2_E = math.log2(math.e)
@@ -308,14 +315,20 @@ def tanhshrink(input: Tensor) -> Tensor:
     return input - input.tanh()
 
 
-relu_ = writes.inplace(relu)
-threshold_ = writes.inplace(threshold)
-hardtanh_ = writes.inplace(hardtanh)
-leaky_relu_ = writes.inplace(leaky_relu)
-elu_ = writes.inplace(elu)
-celu_ = writes.inplace(celu)
-selu_ = writes.inplace(selu)
-_silu_ = writes.inplace(silu)
-_mish_ = writes.inplace(mish)
-_hardsigmoid_ = writes.inplace(hardsigmoid)
-_hardswish_ = writes.inplace(hardswish)
+relu_ = writes.inplace(relu, ELEMENTWISE)
+threshold_ = writes.inplace(threshold, ELEMENTWISE)
+hardtanh_ = writes.inplace(hardtanh, ELEMENTWISE)
+leaky_relu_ = writes.inplace(leaky_relu, ELEMENTWISE)
+elu_ = writes.inplace(elu, ELEMENTWISE)
+celu_ = writes.inplace(celu, ELEMENTWISE)
+selu_ = writes.inplace(selu, ELEMENTWISE)
+_silu_ = writes.inplace(silu, ELEMENTWISE)
+_mish_ = writes.inplace(mish, ELEMENTWISE)
+_hardsigmoid_ = writes.inplace(hardsigmoid, ELEMENTWISE)
+_hardswish_ = writes.inplace(hardswish, ELEMENTWISE)
+
+
+class _ActivationsMethods:
+    hardshrink = hardshrink
+    prelu = prelu
+    relu, relu_ = relu, relu_

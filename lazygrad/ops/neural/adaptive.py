@@ -17,6 +17,11 @@ from lazygrad.ops.neural.common import check_spatial, floating, frozen, named, p
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+]  # fmt: skip
+
 OutputSize: TypeAlias = "int | Sequence[int | None]"  # None keeps an axis as it is
 
 

@@ -13,7 +13,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, broadcast_shapes, constant, where
 from lazygrad.ops.neural.common import check_same_dtype, floating
 from lazygrad.ops.neural.dropouts import check_probability, dropped
-from lazygrad.ops.random import next_key
+from lazygrad.ops.random.defaults import next_key
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

@@ -13,6 +13,8 @@ from lazygrad.ops.reductions import searchsorted
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["embedding_bag"]
+
 
 def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
     """The bag of each index, and the number of bags. An index that is in none has that number."""

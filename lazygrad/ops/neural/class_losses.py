@@ -18,6 +18,8 @@ from lazygrad.ops.neural.reduction import chosen, reduced, total
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["cross_entropy", "multi_margin_loss", "nll_loss"]
+
 
 def _class_axis(x: Value | TensorBase) -> int:
     return 1 if x.ndim > 1 else 0

@@ -15,6 +15,8 @@ from lazygrad.ops.neural.common import Sizes, check_same_dtype, check_spatial, f
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+
 
 def _batched(x: Value, weight: Value, bias: Value | None, rank: int, groups: int) -> Value:
     """Check what both directions ask of their operands, and give the input a batch axis if it has none."""

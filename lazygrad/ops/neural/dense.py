@@ -18,6 +18,8 @@ from lazygrad.ops.neural.common import check_same_dtype, sum_over, take
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["bilinear", "embedding", "linear", "one_hot"]
+
 
 def affine(x: Value, weight: Value, bias: Value | None, tf32: heavy.Tf32 = False) -> Value:
     check_same_dtype(input=x, weight=weight, bias=bias)

@@ -18,6 +18,8 @@ from lazygrad.ops.reductions.norms import p_norm
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["cosine_similarity", "normalize", "pairwise_distance"]
+
 
 @composite
 def _normalize(x: Value, eps: Value, *, p: float, dim: int | Sequence[int]) -> Value:

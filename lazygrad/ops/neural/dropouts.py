@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from lazygrad.core.aliasing import writes
+from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.composite import composite
 from lazygrad.engine.record.traced_op import Role
 from lazygrad.graph import build, dtypes
@@ -12,10 +13,12 @@ from lazygrad.graph.hashes import QUICK
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, elementwise, where
 from lazygrad.ops.neural.common import floating
-from lazygrad.ops.random import next_key
+from lazygrad.ops.random.defaults import next_key
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]
 
 
 def dropped(x: Value, shape: Shape, key: Value, p: Value) -> Value:
@@ -43,7 +46,7 @@ def _drawn(x: Tensor, p: float, shared: int) -> Tensor:
     return _dropout(x, next_key(None, x._spec.device, p == 1 or 0 in x._spec.shape), p, shared=shared)
 
 
-_drawn_ = writes.inplace(_drawn)
+_drawn_ = writes.inplace(_drawn, ELEMENTWISE)
 
 
 def _drop(x: Tensor, p: float, training: bool, inplace: bool, shared: int) -> Tensor:

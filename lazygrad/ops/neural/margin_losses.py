@@ -18,6 +18,8 @@ from lazygrad.ops.reductions.norms import p_norm
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["cosine_embedding_loss", "hinge_embedding_loss", "margin_ranking_loss", "triplet_margin_loss"]
+
 
 def _hinge(x: Value) -> Value:
     """The positive part. Its gradient passes at zero, but not at NaN."""

@@ -21,6 +21,8 @@ from lazygrad.ops.reductions.sums import average, count
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm"]
+
 
 class _Standardized(NamedTuple):
     value: Value

@@ -14,6 +14,8 @@ from lazygrad.graph.value import Value
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["pad"]
+
 
 def _cut(x: Value, axis: int, before: int, after: int) -> Value:
     if before >= 0 and after >= 0:

@@ -18,6 +18,8 @@ from lazygrad.ops.neural.windows import Slide, first_tap_inside, folded, place_o
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d"]
+
 
 def _pool_slides(x: Value, rank: int, sizes: tuple[Any, ...], ceil_mode: bool) -> list[Slide]:
     kernel, stride, padding, dilation = sizes

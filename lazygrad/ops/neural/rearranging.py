@@ -13,6 +13,8 @@ from lazygrad.ops.neural.windows import folded, slides, windows
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
+
 
 def _regrouped(x: Value, parts: Shape, order: tuple[int, ...], merged: Shape) -> Value:
     """Split the last three axes into parts, reorder those, and merge them."""

@@ -20,6 +20,8 @@ from lazygrad.ops.neural.common import floating, sum_over, take
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["interpolate"]
+
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # of the modes that blend neighbours
 _ANY_RANK = ("nearest", "nearest-exact", "area")
 _SMALL_IMAGE = 128  # the height plus the width of the result

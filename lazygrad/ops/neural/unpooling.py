@@ -16,6 +16,8 @@ from lazygrad.ops.neural.common import Sizes, check_spatial, named, per_axis
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["max_unpool1d", "max_unpool2d", "max_unpool3d"]
+
 
 @composite
 def _max_unpool(x: Value, indices: Value, *, space: Shape) -> Value:

@@ -20,6 +20,8 @@ from lazygrad.ops.neural.common import check_same_dtype, floating
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["affine_grid", "grid_sample"]
+
 
 def _reflected(place: Value, low: float, span: float) -> Value:
     if not span:

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import builtins
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.overlap import ELEMENTWISE
+from lazygrad.core.aliasing.writes import inplace
 from lazygrad.core.base import TensorBase
 from lazygrad.core.composite import Composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value, float_type, result_type, where
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords, write_out
-from lazygrad.ops.pointwise.define import Function, Operand, binary, pointwise, unary
+from lazygrad.ops.pointwise.define import Function, Operand, binary, factor_first, operators, pointwise, unary
 from lazygrad.settings import settings
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "abs", "absolute", "add", "addcdiv", "addcmul", "div", "divide", "floor_divide", "fmod", "lerp", "mul", "multiply",
+    "neg", "negative", "positive", "remainder", "rsub", "sub", "subtract", "true_divide", "_ArithmeticMethods",
+]  # fmt: skip
 
 
 def _difference_type(a: Value, b: Value) -> DType:
@@ -47,9 +56,9 @@ over = pointwise(float_type, "div")(lambda a, b: a / b)
 _plus_scaled = pointwise(lambda a, b, k: _scaled_type(result_type(a, b), k), "add")(lambda a, b, k: a + k * b)
 _minus_scaled = pointwise(lambda a, b, k: _scaled_type(_difference_type(a, b), k), "sub")(lambda a, b, k: a - k * b)
 
-neg = unary(pointwise(name="neg")(lambda x: -x))
-absolute = unary(pointwise(name="abs")(abs))
-mul = binary(times)
+neg = negative = unary(pointwise(name="neg")(lambda x: -x))
+absolute = abs = unary(pointwise(name="abs")(builtins.abs))
+mul = multiply = binary(times)
 true_divide = binary(over, "true_divide")
 
 
@@ -151,7 +160,7 @@ def _addcdiv(x: Value, a: Value, b: Value, value: Value) -> Value:
 
 def interpolated(start: Value, end: Value, weight: Value) -> Value:
     """Measured from the nearer end, so that weights of 0 and 1 are exact."""
-    result = where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+    result = where(builtins.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
     return build.with_gradient(result, lambda g, _, a, b, w: [g * (1 - w), g * w, g * (b - a)], start, end, weight)
 
 
@@ -171,3 +180,30 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
 @common_keywords
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return _lerp(input, end, weight)
+
+
+divide, subtract = div, sub
+
+
+class _ArithmeticMethods:
+    absolute, absolute_ = abs, abs_ = with_inplace(absolute, ELEMENTWISE)
+    add, add_ = add, factor_first(inplace(add, ELEMENTWISE), "alpha", 1)
+    addcdiv, addcdiv_ = addcdiv, factor_first(inplace(addcdiv, ELEMENTWISE), "value", 2)
+    addcmul, addcmul_ = addcmul, factor_first(inplace(addcmul, ELEMENTWISE), "value", 2)
+    div, div_ = divide, divide_ = with_inplace(div, ELEMENTWISE)
+    floor_divide, floor_divide_ = with_inplace(floor_divide, ELEMENTWISE)
+    fmod, fmod_ = with_inplace(fmod, ELEMENTWISE)
+    lerp, lerp_ = with_inplace(lerp, ELEMENTWISE)
+    mul, mul_ = multiply, multiply_ = with_inplace(mul, ELEMENTWISE)
+    neg, neg_ = negative, negative_ = with_inplace(neg, ELEMENTWISE)
+    positive = __pos__ = positive
+    remainder, remainder_ = with_inplace(remainder, ELEMENTWISE)
+    sub, sub_ = subtract, subtract_ = sub, factor_first(inplace(sub, ELEMENTWISE), "alpha", 1)
+    true_divide, true_divide_ = with_inplace(true_divide, ELEMENTWISE)
+    __abs__, __neg__ = absolute, neg
+    __add__, __radd__, __iadd__ = operators(plus, inplace(add, ELEMENTWISE))
+    __sub__, __rsub__, __isub__ = operators(minus, inplace(sub, ELEMENTWISE))
+    __mul__, __rmul__, __imul__ = operators(times, mul_)
+    __truediv__, __rtruediv__, __itruediv__ = operators(over, true_divide_, divides=True)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = operators(floor_divide, floor_divide_)
+    __mod__, __rmod__, __imod__ = operators(remainder, remainder_)

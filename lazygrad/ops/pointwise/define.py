@@ -130,7 +130,7 @@ def operator(op: Function, divides: bool = False) -> Function:
     return method
 
 
-def reflected(op: Function, divides: bool = False) -> Function:
+def _reflected(op: Function, divides: bool = False) -> Function:
     """As in PyTorch, a NumPy array may stand on the left of a division only."""
 
     def method(self: Tensor, other: Operand) -> Tensor:
@@ -144,13 +144,18 @@ def reflected(op: Function, divides: bool = False) -> Function:
     return method
 
 
-def augmented(write: Function) -> Function:
+def _augmented(write: Function) -> Function:
     """An operator such as `+=`. With a NumPy array it makes a new tensor, as in PyTorch."""
 
     def method(self: Tensor, other: Operand) -> Tensor:
         return NotImplemented if isinstance(other, np.ndarray) else write(self, other)
 
     return method
+
+
+def operators(op: Function, write: Function, divides: bool = False) -> tuple[Function, Function, Function]:
+    """The methods for `x + y`, `y + x` and `x += y`, or the like. `write` is the in-place form of `op`."""
+    return operator(op, divides), _reflected(op, divides), _augmented(write)
 
 
 def factor_first(method: Function, keyword: str, tensors: int) -> Function:

@@ -5,15 +5,24 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.composite import allowing_writes
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, float_type, where
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import Formula, Function, binary, pointwise, unary
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",
+    "atan2", "atanh", "copysign", "cos", "cosh", "deg2rad", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "hypot",
+    "log", "log10", "log1p", "log2", "logaddexp", "logit", "rad2deg", "reciprocal", "rsqrt", "sigmoid", "sin", "sinh",
+    "sqrt", "tan", "tanh", "xlogy", "_ElementaryMethods",
+]  # fmt: skip
 
 
 def _floating(name: str, formula: Formula, slope: Formula | None = None, widen: bool = False) -> Function:
@@ -54,15 +63,15 @@ sigmoid = _floating("sigmoid", logistic, slope=lambda y: (1 - y) * y)
 sin = _floating("sin", m.sin)
 cos = _floating("cos", m.cos)
 tan = _floating("tan", m.tan, slope=lambda y: 1 + y * y, widen=True)
-asin = _floating("asin", m.asin, widen=True)
-acos = _floating("acos", m.acos, widen=True)
-atan = _floating("atan", m.atan)
+asin = arcsin = _floating("asin", m.asin, widen=True)
+acos = arccos = _floating("acos", m.acos, widen=True)
+atan = arctan = _floating("atan", m.atan)
 sinh = _floating("sinh", m.sinh, widen=True)
 cosh = _floating("cosh", m.cosh, widen=True)
 tanh = _floating("tanh", m.tanh, slope=lambda y: 1 - y * y)
-asinh = _floating("asinh", m.asinh)
-acosh = _floating("acosh", m.acosh)
-atanh = _floating("atanh", m.atanh)
+asinh = arcsinh = _floating("asinh", m.asinh)
+acosh = arccosh = _floating("acosh", m.acosh)
+atanh = arctanh = _floating("atanh", m.atanh)
 erf = _floating("erf", m.erf)
 erfc = _floating("erfc", m.erfc)
 deg2rad = _floating("deg2rad", lambda x: x * (math.pi / 180))
@@ -117,3 +126,43 @@ def _logit(x: Value, eps: Value, *, clamped: bool) -> Value:
 @common_keywords
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     return _logit(input, 0.0, clamped=False) if eps is None or eps < 0 else _logit(input, eps, clamped=True)
+
+
+arctan2 = atan2
+
+
+class _ElementaryMethods:
+    acos, acos_ = arccos, arccos_ = with_inplace(acos, ELEMENTWISE)
+    acosh, acosh_ = arccosh, arccosh_ = with_inplace(acosh, ELEMENTWISE)
+    asin, asin_ = arcsin, arcsin_ = with_inplace(asin, ELEMENTWISE)
+    asinh, asinh_ = arcsinh, arcsinh_ = with_inplace(asinh, ELEMENTWISE)
+    atan, atan_ = arctan, arctan_ = with_inplace(atan, ELEMENTWISE)
+    atan2, atan2_ = arctan2, arctan2_ = with_inplace(atan2, ELEMENTWISE)
+    atanh, atanh_ = arctanh, arctanh_ = with_inplace(atanh, ELEMENTWISE)
+    copysign, copysign_ = with_inplace(copysign, ELEMENTWISE)
+    cos, cos_ = with_inplace(cos, ELEMENTWISE)
+    cosh, cosh_ = with_inplace(cosh, ELEMENTWISE)
+    deg2rad, deg2rad_ = with_inplace(deg2rad, ELEMENTWISE)
+    erf, erf_ = with_inplace(erf, ELEMENTWISE)
+    erfc, erfc_ = with_inplace(erfc, ELEMENTWISE)
+    erfinv, erfinv_ = with_inplace(erfinv, ELEMENTWISE)
+    exp, exp_ = with_inplace(exp, ELEMENTWISE)
+    exp2, exp2_ = with_inplace(exp2, ELEMENTWISE)
+    expm1, expm1_ = with_inplace(expm1, ELEMENTWISE)
+    hypot, hypot_ = with_inplace(hypot, ELEMENTWISE)
+    log, log_ = with_inplace(log, ELEMENTWISE)
+    log10, log10_ = with_inplace(log10, ELEMENTWISE)
+    log1p, log1p_ = with_inplace(log1p, ELEMENTWISE)
+    log2, log2_ = with_inplace(log2, ELEMENTWISE)
+    logaddexp = logaddexp
+    logit, logit_ = with_inplace(logit, ELEMENTWISE)
+    rad2deg, rad2deg_ = with_inplace(rad2deg, ELEMENTWISE)
+    reciprocal, reciprocal_ = with_inplace(reciprocal, ELEMENTWISE)
+    rsqrt, rsqrt_ = with_inplace(rsqrt, ELEMENTWISE)
+    sigmoid, sigmoid_ = with_inplace(sigmoid, ELEMENTWISE)
+    sin, sin_ = with_inplace(sin, ELEMENTWISE)
+    sinh, sinh_ = with_inplace(sinh, ELEMENTWISE)
+    sqrt, sqrt_ = with_inplace(sqrt, ELEMENTWISE)
+    tan, tan_ = with_inplace(tan, ELEMENTWISE)
+    tanh, tanh_ = with_inplace(tanh, ELEMENTWISE)
+    xlogy, xlogy_ = with_inplace(xlogy, ELEMENTWISE)

@@ -5,15 +5,24 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value, float_type, where
-from lazygrad.ops.pointwise.define import Formula, Function, binary, pointwise, predicate, unary
+from lazygrad.ops.exports import with_inplace
+from lazygrad.ops.pointwise.define import Formula, Function, binary, operator, operators, pointwise, predicate, unary
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "eq", "ge",
+    "greater", "greater_equal", "gt", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "le", "less",
+    "less_equal", "logical_and", "logical_not", "logical_or", "logical_xor", "lt", "ne", "not_equal", "signbit",
+    "_LogicMethods",
+]  # fmt: skip
 
 equal_to = predicate("eq", Value.eq)
 unequal_to = predicate("ne", Value.ne)
@@ -95,3 +104,40 @@ def bitwise_left_shift(x: Value, count: Value) -> Value:
 def bitwise_right_shift(x: Value, count: Value) -> Value:
     within, count = _shift_count(count)
     return x >> count if x.dtype.is_signed else where(within, x >> count, 0)
+
+
+greater_equal, greater, less_equal, less, not_equal = ge, gt, le, lt, ne
+
+
+class _LogicMethods:
+    bitwise_and, bitwise_and_ = with_inplace(bitwise_and, ELEMENTWISE)
+    bitwise_left_shift, bitwise_left_shift_ = with_inplace(bitwise_left_shift, ELEMENTWISE)
+    bitwise_not, bitwise_not_ = with_inplace(bitwise_not, ELEMENTWISE)
+    bitwise_or, bitwise_or_ = with_inplace(bitwise_or, ELEMENTWISE)
+    bitwise_right_shift, bitwise_right_shift_ = with_inplace(bitwise_right_shift, ELEMENTWISE)
+    bitwise_xor, bitwise_xor_ = with_inplace(bitwise_xor, ELEMENTWISE)
+    eq, eq_ = with_inplace(eq, ELEMENTWISE)
+    ge, ge_ = greater_equal, greater_equal_ = with_inplace(ge, ELEMENTWISE)
+    gt, gt_ = greater, greater_ = with_inplace(gt, ELEMENTWISE)
+    isclose = isclose
+    isfinite = isfinite
+    isinf = isinf
+    isnan = isnan
+    isneginf = isneginf
+    isposinf = isposinf
+    le, le_ = less_equal, less_equal_ = with_inplace(le, ELEMENTWISE)
+    logical_and, logical_and_ = with_inplace(logical_and, ELEMENTWISE)
+    logical_not, logical_not_ = with_inplace(logical_not, ELEMENTWISE)
+    logical_or, logical_or_ = with_inplace(logical_or, ELEMENTWISE)
+    logical_xor, logical_xor_ = with_inplace(logical_xor, ELEMENTWISE)
+    lt, lt_ = less, less_ = with_inplace(lt, ELEMENTWISE)
+    ne, ne_ = not_equal, not_equal_ = with_inplace(ne, ELEMENTWISE)
+    signbit = signbit
+    __invert__ = bitwise_not
+    __and__, __rand__, __iand__ = operators(both, bitwise_and_)
+    __or__, __ror__, __ior__ = operators(either, bitwise_or_)
+    __xor__, __rxor__, __ixor__ = operators(one_of, bitwise_xor_)
+    __lshift__, __rlshift__, __ilshift__ = operators(bitwise_left_shift, bitwise_left_shift_)
+    __rshift__, __rrshift__, __irshift__ = operators(bitwise_right_shift, bitwise_right_shift_)
+    __eq__, __ne__ = operator(equal_to), operator(unequal_to)  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__ = operator(below), operator(at_most), operator(above), operator(at_least)

@@ -6,17 +6,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.base import TensorBase
 from lazygrad.core.composite import Composite, allowing_writes
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.value import Value, float_type, result_type, where
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords, write_out
-from lazygrad.ops.pointwise.define import Formula, Operand, full_precision, pointwise, unless_overflowed
+from lazygrad.ops.pointwise.define import Formula, Operand, full_precision, operators, pointwise, unless_overflowed
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["float_power", "ldexp", "pow", "square", "_PowersMethods"]
 
 _WHOLE = (int, np.integer)
 _SMALL: dict[Number, Formula] = {
@@ -100,3 +104,11 @@ def _ldexp(x: Value, exponent: Value, *, whole: bool) -> Value:
 def ldexp(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     result = _ldexp(input, other, whole=isinstance(other, TensorBase) and not other.dtype.is_floating_point)
     return result if out is None else write_out(out, result)
+
+
+class _PowersMethods:
+    float_power, float_power_ = with_inplace(float_power, ELEMENTWISE)
+    ldexp, ldexp_ = with_inplace(ldexp, ELEMENTWISE)
+    pow, pow_ = with_inplace(pow, ELEMENTWISE)
+    square, square_ = with_inplace(square, ELEMENTWISE)
+    __pow__, __rpow__, __ipow__ = operators(pow, pow_)

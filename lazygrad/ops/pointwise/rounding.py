@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.graph import dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import Formula, Function, pointwise, unary
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["ceil", "fix", "floor", "frac", "round", "sgn", "sign", "trunc", "_RoundingMethods"]
 
 
 def _rounding(name: str, formula: Formula) -> Function:
@@ -20,9 +24,9 @@ def _rounding(name: str, formula: Formula) -> Function:
 
 floor = _rounding("floor", m.floor)
 ceil = _rounding("ceil", m.ceil)
-trunc = _rounding("trunc", m.trunc)
+trunc = fix = _rounding("trunc", m.trunc)
 frac = unary(pointwise(name="frac")(lambda x: x - m.trunc(x)))
-sign = unary(pointwise(name="sign")(lambda x: x if x.dtype is dtypes.bool else m.sign(x)))
+sign = sgn = unary(pointwise(name="sign")(lambda x: x if x.dtype is dtypes.bool else m.sign(x)))
 
 
 @pointwise()
@@ -38,3 +42,12 @@ def _round(x: Value, *, decimals: int) -> Value:
 @common_keywords
 def round(input: Tensor, decimals: int = 0) -> Tensor:
     return _round(input, decimals=decimals)
+
+
+class _RoundingMethods:
+    ceil, ceil_ = with_inplace(ceil, ELEMENTWISE)
+    floor, floor_ = with_inplace(floor, ELEMENTWISE)
+    frac, frac_ = with_inplace(frac, ELEMENTWISE)
+    round, round_ = with_inplace(round, ELEMENTWISE)
+    sign, sign_ = sgn, sgn_ = with_inplace(sign, ELEMENTWISE)
+    trunc, trunc_ = fix, fix_ = with_inplace(trunc, ELEMENTWISE)

@@ -7,17 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 
+from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.arguments import check_fill
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes, value
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import Operand, binary, pointwise, unless_overflowed
 from lazygrad.ops.pointwise.logic import finite
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "clamp", "clamp_max", "clamp_min", "clip", "fmax", "fmin", "masked_fill", "maximum", "minimum", "nan_to_num",
+    "where", "_SelectionMethods",
+]  # fmt: skip
 
 maximum = binary(pointwise(name="maximum", round_scalars=True)(m.maximum))
 minimum = binary(pointwise(name="minimum", round_scalars=True)(m.minimum))
@@ -129,3 +136,19 @@ def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     return _nan_to_num(input, nan, posinf, neginf)
+
+
+clip = clamp
+
+
+class _SelectionMethods:
+    clamp, clamp_ = clip, clip_ = with_inplace(clamp, ELEMENTWISE)
+    clamp_max, clamp_max_ = with_inplace(clamp_max, ELEMENTWISE)
+    clamp_min, clamp_min_ = with_inplace(clamp_min, ELEMENTWISE)
+    fmax = fmax
+    fmin = fmin
+    masked_fill, masked_fill_ = with_inplace(masked_fill, ELEMENTWISE)
+    maximum = maximum
+    minimum = minimum
+    nan_to_num, nan_to_num_ = with_inplace(nan_to_num, ELEMENTWISE)
+    where = where_method

@@ -5,15 +5,19 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, float_type, where
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import binary, pointwise, unary
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["digamma", "heaviside", "lgamma", "logaddexp2", "nextafter", "sinc", "_SpecialMethods"]
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # the even ones, from the second
 _SAME_WIDTH = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
@@ -112,3 +116,12 @@ def nextafter(x: Value, toward: Value) -> Value:
     moved = m.bitcast((m.bitcast(start, integer) + where(a.eq(0) | (a < b).eq(a > 0), 1, -1)).to(integer), dtype)
     result = where(m.isnan(a) | m.isnan(b), math.nan, where(a.eq(b), toward, moved))
     return build.with_gradient(result, lambda g, _, x, toward: [where(x.wide().ne(toward.wide()), g, 0)], x, toward)
+
+
+class _SpecialMethods:
+    digamma, digamma_ = with_inplace(digamma, ELEMENTWISE)
+    heaviside, heaviside_ = with_inplace(heaviside, ELEMENTWISE)
+    lgamma, lgamma_ = with_inplace(lgamma, ELEMENTWISE)
+    logaddexp2 = logaddexp2
+    nextafter, nextafter_ = with_inplace(nextafter, ELEMENTWISE)
+    sinc, sinc_ = with_inplace(sinc, ELEMENTWISE)

@@ -16,6 +16,8 @@ from lazygrad.ops.products.contraction import Term, check_dtypes, contract
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["cdist"]
+
 # For each compute_mode, the number of rows above which a Euclidean distance is a matrix product.
 _PRODUCT_ABOVE = {
     "use_mm_for_euclid_dist_if_necessary": 25,

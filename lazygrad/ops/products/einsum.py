@@ -23,6 +23,8 @@ from lazygrad.ops.products.contraction import Term, check_dtypes, contract
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["einsum"]
+
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _SUBSCRIPTS = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 

@@ -11,11 +11,14 @@ from lazygrad.core.base import TensorBase
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build
 from lazygrad.graph.value import Value, broadcast_shapes
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.products.contraction import Term, check_dtypes, contract
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["addr", "cross", "ger", "inner", "kron", "outer", "tensordot", "_GeneralMethods"]
 
 
 def _autocast(a: Tensor, b: Tensor, summed: int) -> tuple[Tensor, ...]:
@@ -120,3 +123,14 @@ def _addr(input: Tensor, vec1: Tensor, vec2: Tensor, beta: float, alpha: float) 
     product = outer(vec1, vec2)
     start = input.expand(product.shape)
     return (start * beta if beta else start.clone().zero_()).add(product, alpha=alpha)
+
+
+ger = outer
+
+
+class _GeneralMethods:
+    inner = inner
+    addr, addr_ = with_inplace(addr)
+    outer = ger = outer
+    kron = kron
+    cross = cross

@@ -11,11 +11,14 @@ from lazygrad.core.overriding.entries import foreign_operand
 from lazygrad.engine.record.traced_op import Role
 from lazygrad.graph.value import Value, constant, where
 from lazygrad.ops.attention.matcher import Product
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.products.contraction import Term, check_dtypes, contract
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "_MatricesMethods"]
 
 
 def _wide_matmul(a: Value, b: Value) -> Value:
@@ -137,3 +140,15 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: 
 @common_keywords
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return _accumulated(_baddbmm, narrowed(input, batch1, batch2), beta, alpha)
+
+
+class _MatricesMethods:
+    matmul = matmul
+    dot = dot
+    mv = mv
+    mm = mm
+    bmm = bmm
+    addmv, addmv_ = with_inplace(addmv)
+    addmm, addmm_ = with_inplace(addmm)
+    baddbmm, baddbmm_ = with_inplace(baddbmm)
+    __matmul__ = matmul_operator

@@ -22,6 +22,8 @@ from lazygrad.ops.random.generator import Generator
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["normal", "rand", "rand_like", "randn", "randn_like", "_ContinuousMethods"]
+
 _TAIL_TRIES = 12  # from 2 deviations on, all of them fail less than once in a billion draws
 
 
@@ -167,3 +169,10 @@ def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | Non
     if not lambd > 0:
         raise RuntimeError(f"exponential_ expects lambda > 0.0, but found lambda {lambd}")
     return redraw(_exponential, self, generator, float(lambd))
+
+
+class _ContinuousMethods:
+    exponential_ = exponential_
+    log_normal_ = log_normal_
+    normal_ = normal_
+    uniform_ = uniform_

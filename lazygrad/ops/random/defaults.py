@@ -27,6 +27,8 @@ from lazygrad.settings import settings
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+
 
 class _CPUDefault(Generator):
     """It holds the other devices' generators, each of which is made at its first use."""

@@ -26,6 +26,8 @@ from lazygrad.ops.reductions.extrema import first_place
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["bernoulli", "multinomial", "randint", "randint_like", "randperm", "_DiscreteMethods"]
+
 
 def _last_exact(dtype: DType) -> int:
     """The dtype holds every whole number up to this one."""
@@ -170,3 +172,10 @@ def multinomial(
     totals = weights.to(dtypes.widened(weights.dtype)).cumsum(-1)
     totals = totals.masked_fill(weights == 0, 0).cummax(-1).values  # rounding must give no width to a weight of zero
     return reductions.searchsorted(totals, _marks(key, totals, count=num_samples))
+
+
+class _DiscreteMethods:
+    bernoulli = bernoulli
+    bernoulli_ = bernoulli_
+    multinomial = multinomial
+    random_ = random_

@@ -23,6 +23,8 @@ from lazygrad.runtime.process import fork_safe_lock
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["Generator"]
+
 _MASK = (1 << 64) - 1
 _FIRST_SEED = 67280421310721  # as in PyTorch
 lock = fork_safe_lock()  # of all generators

@@ -21,6 +21,8 @@ from lazygrad.ops.reductions.scans import scan
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["poisson"]
+
 _TRIES = 16  # all of which fail less than once in a billion draws
 _ARRIVALS = 48  # a Poisson count at a rate below 10 is never that large
 

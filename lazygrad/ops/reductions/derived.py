@@ -9,6 +9,8 @@ from lazygrad.core.arguments import axis, integers
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["corrcoef", "cov", "cumulative_trapezoid", "trapezoid", "trapz", "_DerivedMethods"]
+
 
 def _trapezoids(y: Tensor, x: Tensor | None, dx: float | None, dim: int) -> tuple[Tensor, int]:
     """The area over each interval, and the dimension that counts them."""
@@ -64,3 +66,12 @@ def sum_to_size(self: Tensor, *size: Any) -> Tensor:
         raise RuntimeError(f"sum_to_size: size {shape} is not expandable to size {tuple(self.shape)}")
     over = [d for d in range(self.ndim) if d < lead or shape[d - lead] != self.shape[d]]
     return self.sum(over, keepdim=True).reshape(shape) if over or not shape else self
+
+
+trapz = trapezoid
+
+
+class _DerivedMethods:
+    corrcoef = corrcoef
+    cov = cov
+    sum_to_size = sum_to_size

@@ -22,6 +22,8 @@ from lazygrad.ops.reductions.sums import floats
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["log_softmax", "logsumexp", "softmax", "_ExponentialMethods"]
+
 
 def _total(x: Value, over: Sequence[int]) -> Value:
     return build.reduce(x, Op.ADD, over, keepdim=True)
@@ -86,3 +88,9 @@ def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 @common_keywords
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return _logsumexp(full_precision(input), dim=hashable(dim), keepdim=keepdim)
+
+
+class _ExponentialMethods:
+    log_softmax = log_softmax
+    logsumexp = logsumexp
+    softmax = softmax

@@ -21,6 +21,8 @@ from lazygrad.ops.reductions.sums import count
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["amax", "amin", "aminmax", "argmax", "argmin", "max", "min", "_ExtremaMethods"]
+
 
 class Selected(NamedTuple):
     values: Tensor
@@ -190,3 +192,13 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *
     if dim is None:
         return _min(input, combine=Op.MIN)
     return Min(*_min_along(input, combine=Op.MIN, dim=one_dim(dim), keepdim=keepdim))
+
+
+class _ExtremaMethods:
+    amax = amax
+    amin = amin
+    aminmax = aminmax
+    argmax = argmax
+    argmin = argmin
+    max = max
+    min = min

@@ -13,6 +13,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import full_precision
 from lazygrad.ops.pointwise.powers import fixed_power
@@ -20,6 +21,8 @@ from lazygrad.ops.reductions.sums import count, floats
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["dist", "norm", "renorm", "_NormsMethods"]
 
 
 def p_norm(x: Value, order: float, over: Sequence[int], keepdim: bool = False) -> Value:
@@ -94,3 +97,9 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     if not (p > 0 and maxnorm >= 0 and input.ndim > 1):
         raise RuntimeError(f"renorm needs p > 0, maxnorm >= 0 and 2 dimensions, not {p}, {maxnorm} and {input.ndim}")
     return _renorm(full_precision(input), maxnorm, order=float(p), dim=dim)
+
+
+class _NormsMethods:
+    dist = dist
+    norm = norm
+    renorm, renorm_ = with_inplace(renorm)

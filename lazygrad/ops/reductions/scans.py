@@ -12,6 +12,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, elementwise, result_type, where
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import accumulating_keywords, common_keywords
 from lazygrad.ops.pointwise.define import full_precision
 from lazygrad.ops.pointwise.logic import finite
@@ -21,6 +22,8 @@ from lazygrad.ops.reductions.sums import accumulated, floats
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["cummax", "cummin", "cumprod", "cumsum", "diff", "logcumsumexp", "_ScansMethods"]
 
 BLOCK = 16
 
@@ -159,3 +162,12 @@ def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
     return _diff(input, prepend, append, n=n, dim=dim)
+
+
+class _ScansMethods:
+    cummax = cummax
+    cummin = cummin
+    cumprod, cumprod_ = with_inplace(cumprod)
+    cumsum, cumsum_ = with_inplace(cumsum)
+    diff = diff
+    logcumsumexp = logcumsumexp

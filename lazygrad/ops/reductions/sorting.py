@@ -31,6 +31,11 @@ from lazygrad.ops.reductions.rows import from_rows, take, to_rows
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = [
+    "argsort", "bincount", "bucketize", "kthvalue", "median", "msort", "searchsorted", "sort", "topk",
+    "_SortingMethods",
+]  # fmt: skip
+
 
 @composite
 def _argsort(x: Value, *, dim: int, descending: bool) -> Value:
@@ -181,3 +186,13 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if low < 0 or minlength < 0:
         raise RuntimeError(f"bincount: elements and minlength must not be negative, but got {min(low, minlength)}")
     return _bincount(input, weights, bins=max(high + 1, minlength))
+
+
+class _SortingMethods:
+    argsort = argsort
+    bincount = bincount
+    kthvalue = kthvalue
+    median = median
+    sort = sort
+    topk = topk
+    msort = msort

@@ -26,6 +26,8 @@ from lazygrad.ops.reductions.sums import floats
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["histc", "mode", "quantile", "_StatisticsMethods"]
+
 _ROUNDINGS = {"lower": m.floor, "higher": m.ceil, "nearest": m.rint}
 
 
@@ -112,3 +114,9 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     if bins < 1 or not 0 <= high - low < math.inf:
         raise RuntimeError(f"histc: the range [{low}, {high}] cannot be divided into {bins} bins")
     return count(input.detach(), low - (low == high), high + (low == high), bins=operator.index(bins))
+
+
+class _StatisticsMethods:
+    histc = histc
+    mode = mode
+    quantile = quantile

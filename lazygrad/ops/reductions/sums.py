@@ -21,6 +21,11 @@ from lazygrad.ops.pointwise.logic import isclose
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = [
+    "all", "allclose", "any", "count_nonzero", "equal", "mean", "nanmean", "nansum", "prod", "sum", "trace",
+    "_SumsMethods",
+]  # fmt: skip
+
 
 def count(x: Value, over: Sequence[int]) -> int:
     """How many elements go into each result."""
@@ -157,3 +162,17 @@ def equal(input: Tensor, other: Tensor) -> bool:
 
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     return bool(all(isclose(input, other, rtol, atol, equal_nan)))
+
+
+class _SumsMethods:
+    all = all
+    allclose = allclose
+    any = any
+    count_nonzero = count_nonzero
+    equal = equal
+    mean = mean
+    nanmean = nanmean
+    nansum = nansum
+    prod = prod
+    sum = sum
+    trace = trace

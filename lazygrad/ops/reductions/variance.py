@@ -17,6 +17,8 @@ from lazygrad.ops.reductions.sums import average, count, floats
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["std", "std_mean", "var", "var_mean", "_VarianceMethods"]
+
 
 def _variance(x: Value, correction: Value, over: tuple[int, ...], keepdim: bool) -> Value:
     def gradient(g: Value, _: Value, x: Value, freedom: Value) -> list[Value]:
@@ -66,3 +68,8 @@ var = _statistic("var", root=False, with_mean=False)
 std = _statistic("std", root=True, with_mean=False)
 var_mean = _statistic("var_mean", root=False, with_mean=True)
 std_mean = _statistic("std_mean", root=True, with_mean=True)
+
+
+class _VarianceMethods:
+    std = std
+    var = var

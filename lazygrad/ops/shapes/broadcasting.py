@@ -14,6 +14,8 @@ from lazygrad.graph.value import Shape, Value
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["broadcast_shapes", "broadcast_tensors", "broadcast_to", "meshgrid", "_BroadcastingMethods"]
+
 
 @view
 def _expand(x: Value, *, shape: Shape) -> Value:
@@ -63,3 +65,11 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
         order[:2] = order[:2][::-1]
     shape = tuple(lines[at].shape.numel() for at in order)
     return tuple(_meshgrid(x, shape=shape, dim=at) for x, at in zip(lines, order, strict=True))
+
+
+broadcast_to = expand
+
+
+class _BroadcastingMethods:
+    expand = broadcast_to = expand
+    expand_as = expand_as

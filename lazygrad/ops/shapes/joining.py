@@ -20,6 +20,11 @@ from lazygrad.ops.shapes.reshaping import atleast_1d, atleast_2d, atleast_3d, re
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = [
+    "cartesian_prod", "cat", "column_stack", "combinations", "concat", "concatenate", "dstack", "hstack", "row_stack",
+    "stack", "unravel_index", "vstack",
+]  # fmt: skip
+
 
 def _promoted(parts: Sequence[Value | None]) -> list[Value]:
     tensors = [x for x in parts if x is not None and not x.weak]
@@ -126,3 +131,6 @@ def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, 
         raise ValueError(f"unravel_index: the shape {sizes} has a negative size")
     steps, extents = (indices.new_tensor(x, dtype=dtypes.int64) for x in (row_major(sizes), sizes))
     return (indices.unsqueeze(-1) // steps % extents).unbind(-1)
+
+
+concat, concatenate, row_stack = cat, cat, vstack

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Unpack
 
+from lazygrad.core.aliasing.overlap import REPLACING
 from lazygrad.core.aliasing.views import view
 from lazygrad.core.arguments import distinct_axes
 from lazygrad.core.composite import composite
@@ -15,11 +16,17 @@ from lazygrad.graph.dtypes import Number
 from lazygrad.graph.value import Shape, Value, result_type, where
 from lazygrad.ops.creation import empty, ones
 from lazygrad.ops.creation.options import Options, target
+from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.shapes.reshaping import ravel
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "block_diag", "diag", "diag_embed", "diagflat", "diagonal", "tril", "tril_indices", "triu", "triu_indices",
+    "_MatricesMethods",
+]  # fmt: skip
 
 
 def _matrix_last(dims: tuple[int, int], ndim: int) -> list[int]:
@@ -141,3 +148,13 @@ def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]
 
 def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
     return _indices(triu, (row, col), offset, options)
+
+
+class _MatricesMethods:
+    diagonal = diagonal
+    diag_embed = diag_embed
+    diag = diag
+    diagflat = diagflat
+    fill_diagonal_ = fill_diagonal_
+    tril, tril_ = with_inplace(tril, REPLACING)
+    triu, triu_ = with_inplace(triu, REPLACING)

@@ -9,9 +9,15 @@ from lazygrad.core.aliasing.views import view
 from lazygrad.core.arguments import axis, distinct_axes, integers
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
+from lazygrad.ops.shapes.in_place import inplace_view
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "adjoint", "conj", "moveaxis", "movedim", "permute", "real", "swapaxes", "swapdims", "t", "transpose",
+    "_PermutingMethods",
+]  # fmt: skip
 
 
 @view
@@ -76,3 +82,19 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
 def real(input: Tensor) -> Tensor:
     """No tensor is complex, so each is its own real part and conjugate."""
     return input
+
+
+conj, moveaxis, swapdims = real, movedim, transpose
+
+
+class _PermutingMethods:
+    permute = permute
+    transpose, transpose_ = swapdims, swapdims_ = transpose, inplace_view(transpose)
+    swapaxes, swapaxes_ = swapaxes, inplace_view(swapaxes)
+    t, t_ = t, inplace_view(t)
+    adjoint = adjoint
+    movedim = moveaxis = movedim
+    T, H = property(reverse_dims), property(t)
+    mT = mH = property(adjoint)
+    conj = resolve_conj = resolve_neg = to_dense = real
+    real = property(real)

@@ -22,6 +22,8 @@ from lazygrad.ops.shapes.broadcasting import expand
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile", "_RearrangingMethods"]
+
 
 @composite
 def _flip(x: Value, *, dims: tuple[int, ...]) -> Value:
@@ -183,3 +185,15 @@ def repeat_interleave(
 
 def reverse(self: Tensor) -> Tensor:
     return flip(self, [0]) if self.ndim else self
+
+
+class _RearrangingMethods:
+    flip = flip
+    __reversed__ = reverse
+    flipud = flipud
+    fliplr = fliplr
+    rot90 = rot90
+    roll = roll
+    repeat = repeat
+    tile = tile
+    repeat_interleave = repeat_interleave

@@ -10,6 +10,8 @@ from lazygrad.core.arguments import axis
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = ["diagonal_scatter", "fill", "select_scatter", "slice_scatter", "_ReplacingMethods"]
+
 
 def _replaced(name: str, input: Tensor, src: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
     part = part_of(result := input.clone())
@@ -36,3 +38,9 @@ def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0,
 
 def fill(input: Tensor, value: Tensor | float) -> Tensor:
     return input.clone().fill_(value)
+
+
+class _ReplacingMethods:
+    diagonal_scatter = diagonal_scatter
+    select_scatter = select_scatter
+    slice_scatter = slice_scatter

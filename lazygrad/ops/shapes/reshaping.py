@@ -16,10 +16,16 @@ from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Shape, Value
 from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.shapes.in_place import inplace_view
 from lazygrad.ops.shapes.strided import view_dtype
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = [
+    "atleast_1d", "atleast_2d", "atleast_3d", "flatten", "ravel", "reshape", "squeeze", "unflatten", "unsqueeze",
+    "_ReshapingMethods",
+]  # fmt: skip
 
 
 def _resolved(shape: Shape, count: int) -> Shape:
@@ -151,3 +157,15 @@ def atleast_2d(*tensors: Any) -> Any:
 
 def atleast_3d(*tensors: Any) -> Any:
     return _at_least(3, tensors)
+
+
+class _ReshapingMethods:
+    reshape = reshape
+    reshape_as = reshape_as
+    view = view
+    view_as = view_as
+    flatten = flatten
+    ravel = ravel
+    unflatten = unflatten
+    squeeze, squeeze_ = squeeze, inplace_view(squeeze)
+    unsqueeze, unsqueeze_ = unsqueeze, inplace_view(unsqueeze)

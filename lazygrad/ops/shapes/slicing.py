@@ -17,6 +17,11 @@ from lazygrad.ops.keywords import common_keywords
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
+__all__ = [
+    "chunk", "dsplit", "hsplit", "narrow", "select", "split", "split_with_sizes", "tensor_split", "unbind", "vsplit",
+    "_SlicingMethods",
+]  # fmt: skip
+
 
 def _locate(name: str, x: Tensor, dim: int, error: type[Exception] = RuntimeError) -> tuple[int, int]:
     """A dimension as a count from the front, and its extent."""
@@ -167,3 +172,17 @@ def _unfold(x: Value, *, dim: int, size: int, step: int) -> Value:
 
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return _unfold(input, dim=dimension, size=operator.index(size), step=operator.index(step))
+
+
+class _SlicingMethods:
+    narrow = narrow
+    select = select
+    unbind = unbind
+    split_with_sizes = split_with_sizes
+    chunk = chunk
+    tensor_split = tensor_split
+    hsplit = hsplit
+    vsplit = vsplit
+    dsplit = dsplit
+    unfold = unfold
+    split = split_method

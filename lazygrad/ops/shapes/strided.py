@@ -16,9 +16,12 @@ from lazygrad.core.layout import layouts, strides
 from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.layout.strides import geometry_of, root_storage
 from lazygrad.graph.dtypes import DType
+from lazygrad.ops.shapes.in_place import inplace_view
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
+
+__all__ = ["as_strided", "_StridedMethods"]
 
 
 def _described(name: str, size: Sequence[int], stride: Sequence[int], offset: int) -> Geometry:
@@ -136,3 +139,11 @@ def is_set_to(self: Tensor, tensor: Tensor) -> bool:
     """Whether both are the same elements of one storage, in the same order."""
     first, second = ((root_storage(x), strides.storage_offset(x), geometry_of(x)) for x in (self, tensor))
     return first == second
+
+
+class _StridedMethods:
+    as_strided, as_strided_ = as_strided, inplace_view(as_strided)
+    resize_ = resize_
+    resize_as_ = resize_as_
+    set_ = set_
+    is_set_to = is_set_to

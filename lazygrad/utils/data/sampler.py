@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from lazygrad.graph.index import ceildiv
-from lazygrad.ops.random import Generator, next_key
+from lazygrad.ops.random import Generator
+from lazygrad.ops.random.defaults import next_key
 from lazygrad.tensors.tensor import Tensor
 
 T = TypeVar("T", covariant=True)
