@@ -10,7 +10,7 @@ from lazygrad.runtime.device import Device, Mark
 
 
 class Event:
-    """Recording one launches the pending work that the program holds. It waits for any device but the CUDA GPU."""
+    """A point in the GPU's work. `record` launches the held pending work, and waits for every other device."""
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         if interprocess:
@@ -30,7 +30,7 @@ class Event:
         self._mark = self._device.mark()
 
     def wait(self, stream: object = None) -> None:
-        """A device runs all work in the order of the calls, so the streams of `lazygrad run` wait already."""
+        """Make a stream wait for the event. A device runs all work in the order of the calls, so it does already."""
         if stream is not None and not hasattr(stream, "wait_event"):
             raise NotImplementedError("Event: `stream` is not supported")
 
@@ -42,7 +42,7 @@ class Event:
         return self._mark is None or self._mark.is_reached()
 
     def elapsed_time(self, end_event: Event) -> float:
-        """In milliseconds. It waits for both."""
+        """The milliseconds from this event to another. It waits for both."""
         if not (self._timed and end_event._timed):
             raise ValueError("Both events must be created with enable_timing=True")
         if self._mark is None or end_event._mark is None:

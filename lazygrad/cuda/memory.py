@@ -8,7 +8,7 @@ from lazygrad.runtime.memory import Pool, format_bytes
 
 
 def _pool(device: DeviceLike) -> Pool:
-    """Scripts log these figures whether or not they have a GPU, so without one they are 0."""
+    """The device's pool. Without a GPU it is an empty one, since scripts log these figures either way."""
     if device is None and device_name() == "cpu":
         device = "cuda"
     if (isinstance(device, int) or str(device).startswith("cuda")) and not cuda_count():
@@ -18,8 +18,7 @@ def _pool(device: DeviceLike) -> Pool:
 
 def memory_allocated(device: DeviceLike = None) -> int:
     """The bytes of the values that are stored there. A tensor that is pending or offloaded takes none."""
-    pool = _pool(device)
-    return pool.used_bytes
+    return _pool(device).used_bytes
 
 
 def max_memory_allocated(device: DeviceLike = None) -> int:

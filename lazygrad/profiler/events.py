@@ -27,8 +27,9 @@ class Interval(NamedTuple):
 
 @dataclass
 class FunctionEvent:
-    """Times are in microseconds. `kind` is "kernel", "range", "launch", "copy", "cache_miss", "compile" or "load".
+    """One event of a profile, or the total of several. Times are in microseconds.
 
+    `kind` is "kernel", "range", "launch", "copy", "cache_miss", "compile" or "load".
     A kernel on the CPU has both a CPU time and a device time. A range has the device time of the kernels that its
     calls became, whenever those ran.
     """
@@ -132,7 +133,7 @@ class EventList(list[FunctionEvent]):
         top_level_events_only: bool = False,
         time_unit: str | None = None,
     ) -> str:
-        """The greatest first, by default in device time. A `row_limit` of -1 is none."""
+        """The events as text, greatest first, by default in device time. A `row_limit` of -1 shows all."""
         if top_level_events_only:
             raise NotImplementedError("table: top_level_events_only=True is not supported")
         if time_unit not in (None, *_UNITS):
@@ -191,7 +192,7 @@ def _time(microseconds: float, unit: str | None) -> str:
 
 
 def _fitted(text: str, width: int | None) -> str:
-    """A name may hold anything, and a terminal would obey its control characters."""
+    """The text cut to a width, without control characters, which a terminal would obey."""
     text = "".join(x if x.isprintable() else "?" for x in text)
     return text if width is None or len(text) <= width else f"{text[: max(width - 3, 0)]}..."
 

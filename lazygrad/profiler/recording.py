@@ -35,7 +35,7 @@ class _Run:
     serial: int
 
 
-class _Kernel(NamedTuple):
+class _KernelEvent(NamedTuple):
     event: FunctionEvent
     serial: int  # of its main call, which says what ranges it belongs to
 
@@ -46,7 +46,7 @@ class Recording:
         self._activities: list[activity.Activity] = []
         self._unread: list[_Run] = []
         self._unread_launches = 0
-        self._kernels: list[_Kernel] = []
+        self._kernels: list[_KernelEvent] = []
         self._costs: dict[BoundPlan, list[Cost]] = {}
         self._new_bytes = functools.cache(_new_bytes)
         self._free_from: dict[str, float] = {}  # when each device's last kernel ended
@@ -116,11 +116,11 @@ class Recording:
                 event.input_shapes = [list(x.shape) for x in provenance.operands(step)]
                 event.stack = ["{}:{}".format(*line)] if (line := provenance.line(step)) else []
                 serial = provenance.serials[step] if provenance.serials else serial
-            self._kernels.append(_Kernel(event, serial))
+            self._kernels.append(_KernelEvent(event, serial))
 
 
 def _new_bytes(plan: Plan, *sizes: tuple[Expr, int]) -> Counter[Loop]:
-    """What each loop is the first to write. A member of a bundle runs alone when memory is short."""
+    """The bytes that each loop is the first to write. Members of bundles count too: they may run alone."""
     found, seen = Counter[Loop](), set(plan.schedule.inputs)
     for loop in plan.schedule.loops:
         for part in loop.members or [loop]:
@@ -131,7 +131,7 @@ def _new_bytes(plan: Plan, *sizes: tuple[Expr, int]) -> Counter[Loop]:
 
 
 def _subtract_children(events: list[FunctionEvent]) -> None:
-    """The events are in order of their start, with the longer first."""
+    """Take nested events' time out of each event's own. They come in order of their start, with the longer first."""
     open_events: dict[int, list[FunctionEvent]] = defaultdict(list)
     for event in (x for x in events if x.cpu_time_total):
         around = open_events[event.thread]
@@ -142,8 +142,8 @@ def _subtract_children(events: list[FunctionEvent]) -> None:
         around.append(event)
 
 
-def _credit_ranges(ranges: list[tuple[FunctionEvent, range]], kernels: list[_Kernel]) -> None:
-    """A kernel counts for the ranges in which its main call was recorded."""
+def _credit_ranges(ranges: list[tuple[FunctionEvent, range]], kernels: list[_KernelEvent]) -> None:
+    """Add each kernel's time and memory to the ranges in which its main call was recorded."""
     kernels = sorted(kernels, key=lambda x: (x.event.thread, x.serial))
     keys = [(x.event.thread, x.serial) for x in kernels]
     for event, serials in ranges:

@@ -63,7 +63,7 @@ def write_stacks(events: EventList, path: str | os.PathLike[str], metric: str) -
 def tensorboard_trace_handler(
     dir_name: str | os.PathLike[str], worker_name: str | None = None, use_gzip: bool = False
 ) -> Callable[[Any], None]:
-    """For `on_trace_ready`: each cycle's trace goes to a new file in the folder."""
+    """A function for `on_trace_ready` that writes each cycle's trace to a new file in the folder."""
 
     def save(profile: Any) -> None:
         Path(dir_name).mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from lazygrad.schedule.loop import Loop
 
 
 @dataclass
-class Call:
+class CallNode:
     """A recorded call, or a stored tensor that one reads."""
 
     op: str
@@ -25,9 +25,9 @@ class Call:
     is_input: bool = False
 
 
-def calls_of(provenance: Provenance, loops: Sequence[Loop]) -> list[Call]:
-    """Operands come before their readers."""
-    calls: list[Call] = []
+def calls_of(provenance: Provenance, loops: Sequence[Loop]) -> list[CallNode]:
+    """The graph's nodes, with operands before their readers."""
+    calls: list[CallNode] = []
     places: dict[int, int] = {}  # by step
     kernels: dict[int | None, list[int]] = defaultdict(list)
     for position, loop in enumerate(loops):
@@ -40,10 +40,10 @@ def calls_of(provenance: Provenance, loops: Sequence[Loop]) -> list[Call]:
         for operand, value in zip(operands, provenance.operands(step), strict=True):
             if operand not in places:
                 places[operand] = len(calls)
-                calls.append(Call("input", [(tuple(map(int, value.shape)), value.dtype)], is_input=True))
+                calls.append(CallNode("input", [(tuple(map(int, value.shape)), value.dtype)], is_input=True))
         site, results = provenance.sites[step], [(tuple(x.shape), x.dtype) for x in action.specs]
         places[step] = len(calls)
-        calls.append(Call(action.name, results, [places[x] for x in operands], site, kernels[step]))
+        calls.append(CallNode(action.name, results, [places[x] for x in operands], site, kernels[step]))
     for step in provenance.outputs:
         calls[places[step]].is_output = True
     return calls

@@ -15,7 +15,7 @@ from lazygrad.engine.watching import Provenance
 from lazygrad.graph.index import Expr, evaluate
 from lazygrad.graph.registry import BACKENDS
 from lazygrad.graph.target import Target
-from lazygrad.reports.calls import Call, calls_of
+from lazygrad.reports.calls import CallNode, calls_of
 from lazygrad.reports.quotes import quote
 from lazygrad.reports.trials import roofs
 from lazygrad.runtime.device import Device
@@ -27,7 +27,9 @@ from lazygrad.schedule.tuning.cost import cost
 
 
 @dataclass
-class Subject:
+class PlanReport:
+    """One plan as a page shows it, with its times if it ran."""
+
     provenance: Provenance
     schedule: Schedule
     kernels: Sequence[Generated]
@@ -39,22 +41,22 @@ class Subject:
     runs: int = 0
 
     @classmethod
-    def of(cls, plan: Plan, sizes: Mapping[Expr, int], provenance: Provenance) -> Subject:
+    def of(cls, plan: Plan, sizes: Mapping[Expr, int], provenance: Provenance) -> PlanReport:
         return cls(provenance, plan.schedule, plan.kernels, sizes, plan.device.target, plan.device)
 
 
 @dataclass
 class Contents:
-    """Sources and lines stand once in a page, and plans refer to them by position."""
+    """Builds a page's JSON. Each source and line is in it once, and plans refer to them by position."""
 
     sources: dict[str, int] = field(default_factory=dict)
     lines: dict[tuple[str, int, str], int] = field(default_factory=dict)
 
-    def of(self, subjects: Sequence[Subject]) -> dict[str, Any]:
+    def of(self, subjects: Sequence[PlanReport]) -> dict[str, Any]:
         plans = list(map(self._plan, subjects))
         return {"plans": plans, "sources": list(self.sources), "lines": list(self.lines)}
 
-    def _plan(self, subject: Subject) -> dict[str, Any]:
+    def _plan(self, subject: PlanReport) -> dict[str, Any]:
         loops, device = subject.schedule.loops, subject.device
         seconds = [statistics.median(times) for times in zip(*subject.times, strict=True)] or [None] * len(loops)
         peaks = roofs(device) if device and subject.times and device.offloader is None else None
@@ -76,7 +78,7 @@ class Contents:
     def _line(self, site: Site | None) -> int | None:
         return None if site is None else self.lines.setdefault((*line_of(site), quote(site)), len(self.lines))
 
-    def _call(self, call: Call) -> dict[str, Any]:
+    def _call(self, call: CallNode) -> dict[str, Any]:
         return {
             "op": call.op,
             "results": [f"{dtype.name}{list(shape)}" for shape, dtype in call.results],
@@ -86,7 +88,7 @@ class Contents:
             "input": call.is_input,
         }
 
-    def _kernel(self, loop: Loop, kernel: Generated, subject: Subject) -> dict[str, Any]:
+    def _kernel(self, loop: Loop, kernel: Generated, subject: PlanReport) -> dict[str, Any]:
         blocks, step = evaluate(kernel.blocks, subject.sizes), subject.provenance.main_step(loop)
         return {
             "name": kernel.name,
@@ -100,7 +102,7 @@ class Contents:
 
 
 def _splits(schedule: Schedule) -> list[list[tuple[int, str]]]:
-    """For each kernel, those that it reads from, and why they are apart."""
+    """For each kernel: the position of each kernel that it reads from, and why the two were not fused."""
     writers: dict[Buffer, list[int]] = {}  # by home, since a copy that was not needed has no kernel
     found = []
     for position, loop in enumerate(schedule.loops):
@@ -116,13 +118,13 @@ def _splits(schedule: Schedule) -> list[list[tuple[int, str]]]:
 
 
 def _unrecorded(writer: Loop, reader: Loop) -> str:
-    """Fusion never meets such a pair."""
+    """Why two loops are apart, where fusion never compared them and so noted no reason."""
     if is_collective(writer) or is_collective(reader):
         return "a collective is run by a library, on stored values"
     return "a collective or a checkpoint's barrier stands between them, or a very long program was divided there"
 
 
-def _memory(subject: Subject) -> list[tuple[int, int, int]]:
+def _memory(subject: PlanReport) -> list[tuple[int, int, int]]:
     """During each kernel: the bytes of the plan's inputs, of its results so far, and of the live temporaries."""
     schedule, count = subject.schedule, len(subject.schedule.loops)
 

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
-from lazygrad.reports.contents import Contents, Subject
+from lazygrad.reports.contents import Contents, PlanReport
 
 _SCRIPTS = ("elements.js", "code.js", "graph.js", "charts.js", "details.js", "page.js")
 
 
 def destination(path: str | os.PathLike[str]) -> Path:
-    """A fault in the path should show before the work that the page is about."""
+    """The page's path, checked now so that a fault in it shows before the work that the page is about."""
     path = Path(path).absolute()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name the page's file, such as report.html.")
@@ -26,8 +26,8 @@ def destination(path: str | os.PathLike[str]) -> Path:
     return path
 
 
-def write_page(subjects: Sequence[Subject], path: Path, if_empty: str) -> None:
-    """Users' text is only ever in the data, which the scripts put into text nodes."""
+def write_page(subjects: Sequence[PlanReport], path: Path, if_empty: str) -> None:
+    """Write the page. Users' text is only in its data, which the scripts put into text nodes, so it cannot run."""
     data = Contents().of(subjects) | {"empty": if_empty}
     script = "\n".join(map(_asset, _SCRIPTS))
     text = string.Template(_asset("page.html")).substitute(

@@ -14,7 +14,7 @@ from lazygrad.engine.plans.plan import Plan, compile_graph, with_numerics
 from lazygrad.engine.record.sites import line_of
 from lazygrad.execution import values_of
 from lazygrad.reports.calls import calls_of
-from lazygrad.reports.contents import Subject
+from lazygrad.reports.contents import PlanReport
 from lazygrad.reports.page import destination, write_page
 from lazygrad.reports.trials import trial_times, unmetered
 from lazygrad.runtime import progress
@@ -39,15 +39,15 @@ def explain(*tensors: Tensor, path: str | os.PathLike[str] = "explain.html", bac
     return path
 
 
-def _subject(job: Flush, device: Device, backend: str | None) -> Subject:
+def _subject(job: Flush, device: Device, backend: str | None) -> PlanReport:
     assert job.provenance is not None
     target = device.target if backend is None else target_for(backend)
     if target != device.target:
         scheduled, kernels, _ = compile_graph(assemble(job), job.donated, with_numerics(target))
         why = f"The kernels were written for the {target.backend} backend, and not run."
-        return Subject(job.provenance, scheduled, kernels, {}, target, note=why)
+        return PlanReport(job.provenance, scheduled, kernels, {}, target, note=why)
     bound = BoundPlan(Plan.of(assemble(job), job.donated, device))
-    subject = Subject.of(bound.plan, {}, job.provenance)
+    subject = PlanReport.of(bound.plan, {}, job.provenance)
     if any(map(is_collective, bound.plan.schedule.loops)):
         subject.note = "The kernels were not run, because a collective must run exactly once."
     elif device.offloader is not None:

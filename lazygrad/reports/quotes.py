@@ -19,14 +19,14 @@ _IMPORTED = time.time()
 
 
 def quote(site: Site) -> str:
-    """It is empty if the source is gone."""
+    """The text of a site's line, or nothing if the source is gone."""
     lines, number = _source(site[0], site[0].co_filename), line_of(site)[1]
     return "".join(lines[number - 1 : number]).strip()[:MAX_LINE]
 
 
 @functools.lru_cache(4096)
 def _source(code: CodeType, file: str) -> list[str]:
-    """The file is part of the key, since code compares equal across files."""
+    """The lines that `code` was compiled from. `file` is in the cache's key, as code compares equal across files."""
     linecache.checkcache(file)
     lines = linecache.getlines(file)
     entry: tuple[Any, ...] = linecache.cache.get(file, ())

@@ -11,7 +11,7 @@ from lazygrad.engine.plans.bound import BoundPlan
 from lazygrad.engine.plans.plan import Plan
 from lazygrad.engine.watching import Provenance, watchers
 from lazygrad.graph.index import Expr
-from lazygrad.reports.contents import Subject
+from lazygrad.reports.contents import PlanReport
 from lazygrad.reports.page import destination, write_page
 from lazygrad.reports.quotes import quote
 from lazygrad.runtime.device import Timing
@@ -22,9 +22,9 @@ MAX_WATCHED = 512  # plans
 MAX_SHOWN = 40
 
 
-class _Seen:
+class _PlanRuns:
     def __init__(self, plan: Plan, sizes: Mapping[Expr, int], provenance: Provenance) -> None:
-        self.subject = Subject.of(plan, sizes, provenance)
+        self.subject = PlanReport.of(plan, sizes, provenance)
         self.times: list[list[float]] = []
         self._parts: dict[Loop, float] = {}  # the seconds so far of a run that goes a kernel at a time
         for site in set(filter(None, provenance.sites)):  # now, since a file may be edited during a long run
@@ -43,7 +43,7 @@ class _Seen:
         self.subject.runs += 1
 
     def add_part(self, bound: BoundPlan, provenance: Provenance, times: list[float] | None) -> None:
-        """A part is a loop or a member of one, and the last one ends the run."""
+        """Note one kernel of a plan that runs a kernel at a time. The last one completes the run."""
         [part], loops, seconds = bound.plan.schedule.loops, self.subject.schedule.loops, self._parts
         self.subject.note = "It did not fit in memory, and ran a kernel at a time."
         seconds[part] = sum(times or ())
@@ -54,7 +54,7 @@ class _Seen:
 
 class _Watcher:
     def __init__(self) -> None:
-        self.seen: dict[Plan, _Seen] = {}
+        self.seen: dict[Plan, _PlanRuns] = {}
 
     def wants_times(self, bound: BoundPlan) -> bool:
         seen = self.seen.get(bound.plan.whole or bound.plan)
@@ -65,12 +65,12 @@ class _Watcher:
         if plan not in self.seen:
             if len(self.seen) >= MAX_WATCHED:
                 del self.seen[min(self.seen, key=lambda plan: self.seen[plan].seconds)]
-            self.seen[plan] = _Seen(plan, bound.sizes, provenance)
+            self.seen[plan] = _PlanRuns(plan, bound.sizes, provenance)
         times = [span.seconds for span in timing()] if timing is not None and self.wants_times(bound) else None
         (self.seen[plan].add_run if plan is bound.plan else self.seen[plan].add_part)(bound, provenance, times)
 
-    def subjects(self) -> list[Subject]:
-        """Those that took the most time first."""
+    def subjects(self) -> list[PlanReport]:
+        """The plans to show, with those that took the most time first."""
         longest = sorted(self.seen.values(), key=lambda x: (x.subject.runs > 1, x.seconds), reverse=True)
         return [x.subject for x in longest[:MAX_SHOWN]]
 

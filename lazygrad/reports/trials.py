@@ -26,7 +26,7 @@ ENOUGH_SECONDS = 1.0
 
 @contextlib.contextmanager
 def unmetered(device: Device) -> Iterator[None]:
-    """The program's figures for its peak memory leave out what the block takes."""
+    """Keep what a block allocates out of the program's figures for peak memory."""
     pool = device.pool
     peaks = counters.peak_bytes, pool.peak_bytes, pool.peak_reserved_bytes
     try:
@@ -59,7 +59,7 @@ class Roofs(NamedTuple):
 
 @functools.cache
 def roofs(device: Device) -> Roofs | None:
-    """What a large addition and a large product reach. A driver does not know its device's peaks."""
+    """The device's peak rates, measured with a large addition and a large product, since no driver reports them."""
     target, products = device.target, {}
     elements, side = (1 << 26, 4096) if target.runs_threads else (1 << 24, 512 if target.is_gpu else 1024)
     with recorder.lock, unmetered(device), contextlib.suppress(OutOfMemoryError):

@@ -1,4 +1,4 @@
-"""What the host does for the compiler and the devices, told to whoever listens."""
+"""Events on the host, such as compiles, copies and launches, which the profiler listens to."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ class ArgumentTable:
         self.starts = list(accumulate((len(launch.arguments) for launch in launches), initial=0))[:-1]
         self.values = array("Q", [0] * len(self.arguments))
         self.address = self.values.buffer_info()[0]
-        self.changed: set[int] = set()  # the arguments that were written, for whoever keeps copies to clear
+        self.changed: set[int] = set()  # the arguments that were written. A caller that keeps copies clears it.
 
         # For each word and each buffer: the arguments that take it, with the offset that they add.
         words: dict[int, list[tuple[int, int]]] = {}
@@ -53,6 +53,8 @@ class ArgumentTable:
 
 
 class _Inputs:
+    """The words or the buffers of a table: the arguments that take each, and its value in the last run."""
+
     def __init__(self, uses: dict[int, list[tuple[int, int]]]) -> None:
         self.uses = [uses.get(source, []) for source in range(max(uses, default=-1) + 1)]
         self.known: list[int | None] = [None] * len(self.uses)

@@ -10,14 +10,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.cache import BoundedCache
 from lazygrad.runtime import activity, progress
 from lazygrad.runtime.cache import cache_key, disk_cache
 from lazygrad.runtime.counters import counters
 from lazygrad.runtime.launch import Source
-from lazygrad.runtime.process import fork_safe_lock, quick_turns, usable_cores
+from lazygrad.runtime.process import fork_safe_lock, short_switch_interval, usable_cores
 
 PROGRAMS_IN_MEMORY = 4096
 
@@ -28,8 +28,14 @@ class CompileError(RuntimeError):
     """A compiler refused a kernel."""
 
 
+class Fetched(NamedTuple):
+    source: Source
+    program: Any  # the backend's loaded kernel
+    from_disk: bool
+
+
 class Compiler(ABC):
-    """A backend supplies `compile` and `load`. A program is unloaded when the last reference to it is dropped."""
+    """Makes *programs*, which are loaded kernels that last while they are held. A backend supplies two methods."""
 
     parallel = False  # whether several threads gain from calling `compile` at once
 
@@ -46,7 +52,7 @@ class Compiler(ABC):
     def load(self, source: Source, binary: bytes) -> Any: ...
 
     def build(self, sources: Iterable[Source]) -> list[Any]:
-        """A source is compiled while the iterable goes on to write the next."""
+        """A program for each source. One is compiled while the iterable goes on to write the next."""
         with self._lock:
             asked: list[Source] = []
 
@@ -65,8 +71,8 @@ class Compiler(ABC):
             programs = [self._programs[source] for source in asked]
             return list(map(self._programs.put, asked, programs))
 
-    def fetch(self, sources: Iterable[Source]) -> Iterator[tuple[Source, Any, bool]]:
-        """Each source with its program, and whether that came from disk. It counts and remembers nothing."""
+    def fetch(self, sources: Iterable[Source]) -> Iterator[Fetched]:
+        """Load or compile each source, bypassing the table in memory and the counters. The order may change."""
         with contextlib.ExitStack() as stack:
             start: Starter | None = None
             uncached = []
@@ -75,13 +81,13 @@ class Compiler(ABC):
                     start = start or stack.enter_context(self._starter())
                     uncached.append((source, start(source)))
                 else:
-                    yield source, program, True
+                    yield Fetched(source, program, True)
             for source, finish in progress.counted(uncached, len(uncached), "compiling"):
                 began, binary = time.perf_counter(), finish()
                 activity.ended("compile", source.name, began)
                 program = self.load(source, binary)
                 disk_cache().write(self._key(source), binary)
-                yield source, program, False
+                yield Fetched(source, program, False)
 
     def _key(self, source: Source) -> str:
         return cache_key(self._identity, source.name, source.text)
@@ -107,7 +113,7 @@ class Compiler(ABC):
             return functools.partial(self.compile, source)
 
         try:
-            with quick_turns():
+            with short_switch_interval():
                 yield start
         finally:
             threads.shutdown(cancel_futures=True)

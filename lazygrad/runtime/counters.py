@@ -19,7 +19,7 @@ class Counters:
 
     @property
     def bytes_in_use(self) -> int:
-        """Of live buffers, as they were asked for."""
+        """The bytes of the live buffers, without the rounding to size classes."""
         reclaim()
         return self.taken_bytes
 
@@ -27,11 +27,12 @@ class Counters:
 counters = Counters()
 
 # Of the buffers that have died: the pool, its idle blocks of that size, the handle, the size, and the bytes asked for.
+# An entry is a plain tuple, since one is made for every buffer.
 dropped_blocks: deque[tuple[Any, dict[Any, Any], Any, int, int]] = deque()
 
 
 def reclaim() -> None:
-    """Give the dropped blocks back to their pools. A turn makes no call, so no signal or other thread splits it."""
+    """Give the dropped blocks back to their pools. The body makes no call, so no signal or thread can split it."""
     try:
         for pool, idle, handle, size, nbytes in iter(dropped_blocks.popleft, None) if dropped_blocks else ():
             idle[handle] = handle

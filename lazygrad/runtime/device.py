@@ -59,7 +59,7 @@ class Mark:
         return True
 
     def wait(self) -> None:
-        """Until the device has reached it."""
+        """Block until the device has reached it."""
 
     def seconds_until(self, later: Mark) -> float:
         return later._time - self._time
@@ -96,7 +96,7 @@ class Executable(ABC):
 
 
 class Device(ABC):
-    """All work on a device runs in the order that it was asked for, so a buffer can be freed while still in use."""
+    """A device's memory, compiler and queue. Its work runs in order, so a buffer may be freed while still in use."""
 
     name: str  # "cpu", "opencl:0", "cuda:0"
     description: str  # the hardware's own name
@@ -179,7 +179,7 @@ class Device(ABC):
     def prepare(self, launches: Sequence[Launch]) -> Executable: ...
 
     def mark(self) -> Mark:
-        """The end of the work that has been asked for so far."""
+        """A mark at the end of the work that has been asked for so far."""
         self.synchronize()
         return Mark()
 

@@ -86,6 +86,8 @@ _pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_G
 
 
 class _Carrier(np.ndarray):
+    """An empty array whose capsule keeps `cargo` alive."""
+
     cargo: Any
 
 
@@ -113,7 +115,7 @@ class Borrowed:
     """A producer's memory, which goes back to it when this is dropped."""
 
     def __init__(self, capsule: object) -> None:
-        """If it raises, the capsule stays usable."""
+        """Read a capsule without consuming it, so that it stays usable if this raises."""
         name = _name(capsule)
         managed = _structure(capsule, name)
         if isinstance(managed, _Versioned) and managed.version[0] != VERSION[0]:

@@ -94,7 +94,7 @@ class HostMemory:
 
     @staticmethod
     def spanned_by(array: np.ndarray, reach: int) -> HostMemory:
-        """From an array's first element to its last, which `reach` counts. No stride is negative."""
+        """The memory from an array's first element to its last, `reach` elements in all. No stride is negative."""
         array = np.asarray(array)
         in_order = array if array.flags.c_contiguous else array.transpose(np.argsort(array.strides)[::-1])
         if in_order.flags.c_contiguous:
@@ -183,7 +183,7 @@ def _identity(descriptor: int) -> tuple[int, int]:
 
 
 def _received(handle: Any, nbytes: int) -> Segment | None:
-    """None if the sender has exited, since it is the sender that hands the descriptor over."""
+    """The segment that another process has sent. It is None if that has exited, since it hands the descriptor over."""
     try:
         descriptor = handle.detach()
     except (FileNotFoundError, ConnectionError, EOFError):

@@ -36,7 +36,7 @@ class Buffer:
     __del__ = property(attrgetter("_release"))
 
     def trade_blocks(self, other: Buffer) -> None:
-        """The two have one size. Either may have no block."""
+        """Swap memory with a buffer of the same size. Either may have none."""
         self.handle, self._release, other.handle, other._release = (
             other.handle,
             other._release,
@@ -79,7 +79,7 @@ class Pool:
 
     @property
     def used_bytes(self) -> int:
-        """Of the blocks that are not idle."""
+        """The bytes of the blocks that are not idle."""
         return self.reserved_bytes - self.idle_bytes
 
     @property
@@ -103,11 +103,11 @@ class Pool:
         return format_bytes(self.capacity) + " (LAZYGRAD_MEMORY_LIMIT)" * self.is_capped
 
     def shortfall(self, nbytes: int) -> int:
-        """How much of what is in use is in the way of so many more bytes."""
+        """How many bytes must be freed before `nbytes` more fit."""
         return max(self.used_bytes + nbytes - self.capacity, 0)
 
     def block_size(self, nbytes: int) -> int:
-        """Most programs ask a large class for one size, so its blocks are cut to that until it gets a larger one."""
+        """The block size for a request. A large class fits its first request closely, until it gets a larger one."""
         whole = size_class(nbytes)
         if whole <= 16 * PAGE:
             return whole

@@ -15,8 +15,9 @@ T = TypeVar("T")
 
 
 class Offloader:
-    """A buffer that is away has no handle. One that has come back keeps its `saved` copy until it is written to.
+    """Moves a device's buffers to the host and back.
 
+    An offloaded buffer has no handle. One that has come back keeps its `saved` copy until it is written to.
     A device gets one when it first runs out of memory, so a program that fits keeps no record of use.
     Only one thread may call it at a time.
     """
@@ -41,7 +42,7 @@ class Offloader:
                     raise
 
     def bring_back(self, buffers: Collection[Buffer]) -> None:
-        """Have all of them on the device at once."""
+        """Upload those that are offloaded, without offloading any of the others."""
         for buffer in buffers:
             if buffer.handle is None:
                 self._upload(buffer, buffers)
@@ -59,13 +60,13 @@ class Offloader:
         return buffer.saved
 
     def replace(self, buffer: Buffer, contents: np.ndarray) -> None:
-        """Leave it on the host, with these bytes."""
+        """Free a buffer's memory on the device, and give it these bytes on the host."""
         buffer.saved = contents
         self._present.pop(buffer, None)
         buffer.trade_blocks(Buffer(buffer.nbytes))
 
     def _move_away(self, nbytes: int, needed: Collection[Buffer]) -> bool:
-        """Whether there was any to move."""
+        """Offload about `nbytes` of the least recently used buffers, and tell whether there were any."""
         chosen, kept = [], set(needed)
         for buffer in (x for x in self._present if x not in kept):
             chosen.append(buffer)

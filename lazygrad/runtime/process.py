@@ -1,4 +1,10 @@
-"""Threads, forks and shutdown: what the runtime needs to know about the process around it."""
+"""Signals, forks, shutdown and cores: what the runtime needs from the process around it.
+
+This is the only module that replaces a program's signal handlers. Python runs a handler between any two instructions,
+and one that reads a tensor in the middle of a plan would find it half updated. So `interrupt.hold` swaps in a handler
+that only notes the signal, and `interrupt.resume` puts the program's back and calls it. It uses `_signal`, the C module
+under `signal`, whose wrappers would cost microseconds in every flush.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +26,7 @@ _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 _lost_drivers: set[str] = set()
 
 
-# Those on which programs save a checkpoint or give up, and their handlers in a program that sets none.
+# The signals on which programs save a checkpoint or give up, and their handlers in a program that sets none.
 _SIGNALS = tuple(
     map(int, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM))
 )
@@ -28,7 +34,7 @@ _UNHANDLED = (signal.default_int_handler, *[_signal.SIG_DFL] * (len(_SIGNALS) - 
 
 
 class ForkGuard:
-    """Stands for a GPU driver, whose threads and state do not survive `fork`."""
+    """Refuses a GPU driver in a forked child, since its threads and state do not survive. `driver` is the backend."""
 
     def __init__(self, driver: str) -> None:
         self.driver = driver
@@ -67,7 +73,7 @@ class _Interrupt:
         self._waiting: list[int] = []
 
     def hold(self, may_raise: bool = False) -> None:
-        """With `may_raise`, Python's own handler of Ctrl-C stays. The wrappers of `signal` would be too slow here."""
+        """Defer signals until `resume`. With `may_raise`, Python's own handler of Ctrl-C stays, and can still raise."""
         handlers = tuple(map(_signal.getsignal, _SIGNALS))
         if (may_raise and handlers == _UNHANDLED) or not _is_main_thread():
             return
@@ -79,6 +85,7 @@ class _Interrupt:
                 self.handler = held  # the handler may have run just then, and ended a flush of its own
 
     def release(self) -> None:
+        """Put the program's handlers back. The signals that have waited stay noted."""
         if self.handler is not None and _is_main_thread():
             try:
                 for number, handler in reversed([*self.handler.items()]):
@@ -97,7 +104,7 @@ class _Interrupt:
 
     @contextlib.contextmanager
     def insisting(self) -> Iterator[None]:
-        """A Ctrl-C in the block ends it, even if a library's finalizer drops it or NumPy makes another error of it."""
+        """Make sure that a Ctrl-C ends the block, even if a finalizer drops it or NumPy makes another error of it."""
         if not _is_main_thread() or _signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             yield
             return
@@ -124,10 +131,11 @@ class _Interrupt:
         self._waiting.append(number)
 
     def note_ctrl_c(self) -> None:
-        """For one that native code has taken."""
+        """Note a Ctrl-C that native code has taken, to be delivered with the other signals."""
         self._note(signal.SIGINT, None)
 
     def deliver(self) -> None:
+        """Call the program's handler for each signal that has waited."""
         if _is_main_thread() and self.handler is None:
             waiting, self._waiting, self.held = self._waiting, [], False
             with contextlib.ExitStack() as handlers:  # each runs, even if an earlier one raises
@@ -169,8 +177,8 @@ def fail_now() -> None:
 
 
 @contextlib.contextmanager
-def quick_turns() -> Iterator[None]:
-    """Threads that make many short native calls get the GIL back soon. By default each would wait 5 ms for it."""
+def short_switch_interval() -> Iterator[None]:
+    """Let threads that make many short native calls get the GIL back soon. By default each waits 5 ms for it."""
     before = sys.getswitchinterval()
     sys.setswitchinterval(min(before, 2e-4))
     try:
@@ -180,7 +188,7 @@ def quick_turns() -> Iterator[None]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Those in the affinity mask, up to what a container may keep busy. More threads than that would be throttled."""
+    """The cores in the affinity mask, up to a container's quota. More threads than that would be throttled."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min([cores, *map(_quota, _control_groups(root))]))
 
@@ -197,7 +205,7 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 
 def _quota(group: Path) -> float:
-    """In cores. A group without a limit gives "max" in version 2, and -1 in version 1."""
+    """A control group's CPU quota, in cores. One without a limit gives "max" in version 2, and -1 in version 1."""
     for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, " ".join((group / name).read_text() for name in names).split())

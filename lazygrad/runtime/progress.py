@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from lazygrad.settings import settings
 
-PATIENCE = 1.0  # seconds before anything shows
+QUIET_SECONDS = 1.0  # seconds before anything shows
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _wait = _Wait()
 
 @contextlib.contextmanager
 def waiting() -> Iterator[None]:
-    """The stages inside count as one wait, and leave nothing on the terminal."""
+    """Count the stages in a block as one wait, and erase their progress line at its end."""
     _wait.start = time.perf_counter()
     try:
         yield
@@ -39,7 +39,11 @@ def waiting() -> Iterator[None]:
 
 def counted(items: Iterable[T], total: int, stage: str) -> Iterator[T]:
     for done, item in enumerate(items):
-        if _wait.start is not None and (seconds := time.perf_counter() - _wait.start) > PATIENCE and _has_terminal():
+        if (
+            _wait.start is not None
+            and (seconds := time.perf_counter() - _wait.start) > QUIET_SECONDS
+            and _has_terminal()
+        ):
             _wait.is_shown = True
             _write(f"lazygrad: {stage} kernel {done + 1} of {total} ({seconds:.0f} s)")
         yield item
@@ -52,6 +56,6 @@ def _has_terminal() -> bool:
 
 
 def _write(text: str) -> None:
-    """It goes after the cursor, does not wrap, and puts the cursor back, so the program's own line stays whole."""
+    """Show text after the cursor, unwrapped, and put the cursor back, so the program's own line stays whole."""
     with contextlib.suppress(OSError):
         print(f"\x1b7\x1b[?7l{text}\x1b[K\x1b[?7h\x1b8", end="", file=sys.stderr, flush=True)

@@ -20,13 +20,13 @@ _PADDING = b"FB"  # the id of the header field that PyTorch pads with
 
 
 class _Zip(zipfile.ZipFile):
-    """It owns no file, so it needs no finalizer. One written in Python would swallow a Ctrl-C."""
+    """A `ZipFile` without its finalizer, which would swallow a Ctrl-C. It owns no file, so it needs none."""
 
     __del__: Any = staticmethod(tuple)
 
 
 class _Counting:
-    """It hides `seek`, so that any stream can be written to, and offsets count from the archive's own start."""
+    """A stream without `seek`, so that any file can be written to, and offsets count from the archive's start."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file, self.count = file, 0

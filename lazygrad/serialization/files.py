@@ -42,7 +42,7 @@ _DAMAGE = (pickle.UnpicklingError, EOFError, zipfile.BadZipFile, tarfile.TarErro
 
 
 class UnreadableFileError(RuntimeError, pickle.UnpicklingError):
-    """It has both of the classes that programs catch around PyTorch's `load`."""
+    """A file cannot be loaded. It has both of the classes that programs catch around PyTorch's `load`."""
 
 
 class EndOfFileError(UnreadableFileError, EOFError):
@@ -197,7 +197,7 @@ def _name_of(f: File) -> str:
 
 @contextlib.contextmanager
 def _explained(f: File, trusted: bool) -> Iterator[None]:
-    """An error in code that a trusted file runs, such as a failed import, reaches the program as it is."""
+    """Turn a reader's errors into UnreadableFileError. Those of code that a trusted file runs stay as they are."""
     try:
         yield
     except (OutOfMemoryError, MemoryError, EndOfFileError):
@@ -212,7 +212,7 @@ def _explained(f: File, trusted: bool) -> Iterator[None]:
 
 
 def _check_safetensors(start: bytes, size: int) -> None:
-    """Such a file starts with the length of a JSON header, in eight bytes."""
+    """Raise unless the file starts as safetensors do: with the length of a JSON header, in eight bytes."""
     if size <= 8:
         raise ValueError(f"it is truncated, to {size} bytes")
     if start[8:9] != b"{":

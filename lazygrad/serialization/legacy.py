@@ -44,7 +44,7 @@ def _next_pickle(part: Slice) -> tuple[bytes, Scan]:
 
 
 def _next_value(part: Slice) -> Any:
-    """Of a pickle that holds plain data only."""
+    """The value of the next pickle, which must hold plain data only."""
     return RestrictedUnpickler(_next_pickle(part)[0], lambda pid: None).load()
 
 
@@ -55,7 +55,7 @@ def _next_numbers(part: Slice, count: int) -> tuple[int, ...]:
 
 
 def _next_storage(part: Slice, kind: Any) -> tuple[int, Source]:
-    """Its length and its source. The part moves past its bytes."""
+    """The length and the source of the next storage. `part` moves past its bytes."""
     (length,), start = _next_numbers(part, 1), part.position
     size = length * kind.dtype.itemsize
     if not 0 <= size <= part.end - start:
@@ -88,7 +88,7 @@ class _Part(LoadedStorage):
 
 
 def _storage_types(pids: list[Any]) -> dict[str, StorageType]:
-    """By key. The storages lie back to back, and their lengths count elements, so all types must be known first."""
+    """The type of each storage, by key. They lie back to back with lengths in elements, so this is needed first."""
     kinds = {}
     for pid in pids:
         if type(pid) is tuple and len(pid) == 6 and pid[0] == "storage" and type(pid[1]) is Global:
@@ -103,7 +103,7 @@ def scan_globals(part: Slice) -> set[Global]:
 
 
 def load(part: Slice, reader: Reader, unpickle: Unpickle) -> Any:
-    """The part is left at the end of the checkpoint, since a stream may hold several."""
+    """Read a checkpoint, and leave `part` at its end, since a stream may hold several."""
     _, version, _ = (_next_value(part) for _ in range(3))
     if version != _VERSION:
         raise ValueError("it is in an unknown version of PyTorch's old format")

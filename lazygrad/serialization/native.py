@@ -69,7 +69,7 @@ def _views(tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
 
 
 def load(path: str, reader: Reader, unpickle: Unpickle) -> Any:
-    """A file with no version is plain safetensors, and gives a dict of its tensors."""
+    """Read a safetensors file. One without lazygrad's metadata gives a dict of its tensors."""
     placement = reader.placement
     with safetensors.safe_open(path, framework="numpy") as file:
         metadata = file.metadata() or {}

@@ -35,7 +35,7 @@ def _export_recurrent(layer: nn.RNNBase, state: State, _: Tables) -> None:
 
 
 def _adopt_recurrent(layer: nn.RNNBase, own: State) -> None:
-    """PyTorch's layers without biases have no attributes for them."""
+    """Give a layer without biases attributes of None for them, which PyTorch's lacks."""
     for number in range(0 if own.get("bias", True) else layer.num_layers):
         for end in layer._suffixes(number):
             own.update({f"bias_ih{end}": None, f"bias_hh{end}": None})
@@ -59,7 +59,7 @@ def _adopt_parameters(container: Any, own: State) -> None:
 
 
 def _adopt_optimizer(optimizer: optim.Optimizer, own: State) -> None:
-    """Older releases of PyTorch had fewer settings."""
+    """Add the settings that older releases of PyTorch lacked."""
     if type(optimizer).__module__.startswith("lazygrad.") and not isinstance(optimizer, optim.LBFGS):
         for group in [own["defaults"], *own["param_groups"]]:
             group.setdefault("maximize", False)
@@ -68,7 +68,7 @@ def _adopt_optimizer(optimizer: optim.Optimizer, own: State) -> None:
 
 
 def _adopt_cycle(schedule: optim.lr_scheduler.CyclicLR, own: State) -> None:
-    """Files of format 1 have another name for the program's function, and none for the mode's."""
+    """Restore the scale function from a file of format 1, which names a custom one differently, and lacks others."""
     if "_scale_fn" in own:
         own["_scale_fn_custom"] = own.pop("_scale_fn")
         schedule._choose_scale()
@@ -96,7 +96,7 @@ def _adopt_scaler(scaler: GradScaler, own: State) -> None:
 
 
 def _adopt_distribution(distribution: distributions.Distribution, own: State) -> None:
-    """PyTorch's has properties for these."""
+    """Set the attributes that are properties in PyTorch, and so are not in the file."""
     if "batch_shape" in own or "_batch_shape" not in own:
         return
     distribution._set_shapes(batch_shape=own["_batch_shape"], event_shape=own["_event_shape"])
@@ -162,7 +162,7 @@ _ADOPTIONS: list[tuple[Any, Callable[[Any, State], Any]]] = [
     (nn.RNNBase, _dropping("_all_weights", "_flat_weights", "_flat_weights_names")),
     (nn.RNNBase, _defaults(proj_size=0)),
     (nn.RNNBase, _adopt_recurrent),
-    (nn.RNNCell, lambda storage, own: own.setdefault("mode", f"RNN_{own.get('nonlinearity', 'tanh').upper()}")),
+    (nn.RNNCell, lambda cell, own: own.setdefault("mode", f"RNN_{own.get('nonlinearity', 'tanh').upper()}")),
     (nn.LSTMCell, _defaults(mode="LSTM")),
     (nn.GRUCell, _defaults(mode="GRU")),
     (_ConvNd, _defaults(padding_mode="zeros")),
@@ -214,7 +214,7 @@ converters_from_pytorch.append(adopt)
 
 
 def restore_generator(generator: Generator, state: Any) -> None:
-    """From PyTorch's seed, offset and state, or from the attributes that files of format 1 have."""
+    """Set a generator from PyTorch's seed, offset and state, or from the attributes in a file of format 1."""
     if isinstance(state, dict):
         vars(generator).update(vars(Generator(state["device"])) | state)
     else:
@@ -222,5 +222,5 @@ def restore_generator(generator: Generator, state: Any) -> None:
 
 
 def handle_state(state: Any) -> State:
-    """Of a `RemovableHandle`, whose table may be gone."""
+    """The attributes of a loaded `RemovableHandle`, whose table of hooks may be gone."""
     return state if isinstance(state, dict) else {"hooks": {} if state[0] is None else state[0], "id": state[1]}

@@ -27,9 +27,9 @@ from lazygrad.tensors.storage import _OWN_STATE
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.untyped_storage import UntypedStorage
 
-Recipe = tuple[Any, ...]  # what `__reduce__` gives
+Reduction = tuple[Any, ...]  # what `__reduce__` gives
 
-_RECIPES: dict[type, Callable[[Any], Recipe]] = {
+_REDUCERS: dict[type, Callable[[Any], Reduction]] = {
     # Its own `__reduce__` goes through a bare `except`, which would swallow a Ctrl-C.
     OrderedDict: lambda x: (OrderedDict, (), vars(x) or None, None, iter(x.items())),
     Size: lambda x: (Size, (tuple(x),)),
@@ -53,7 +53,7 @@ def location_tag(x: Tensor) -> str:
 
 
 class _Pickler(pickle._Pickler):
-    """It builds on the pickler written in Python, because the one in C imports each module that it names."""
+    """Writes PyTorch's names. It builds on the pickler in Python: the one in C imports each module that it names."""
 
     write: Callable[[bytes], Any]
     proto: int
@@ -76,12 +76,12 @@ class _Pickler(pickle._Pickler):
             return self._tensor(x) if type(x).__reduce_ex__ is Tensor.__reduce_ex__ else NotImplemented
         if name := names.name_of(x):
             return name[1]
-        if type(x) in _RECIPES:
-            return _RECIPES[type(x)](x)
+        if type(x) in _REDUCERS:
+            return _REDUCERS[type(x)](x)
         if isinstance(x, Generator):
             return Generator, (x.device,), (x.initial_seed(), None, x.get_state())
-        if isinstance(x, objects.EXPORTED) and len(recipe := x.__reduce_ex__(self.proto)) > 2:
-            return *recipe[:2], objects.exported(x, recipe[2], self._tables), *recipe[3:]
+        if isinstance(x, objects.EXPORTED) and len(reduction := x.__reduce_ex__(self.proto)) > 2:
+            return *reduction[:2], objects.exported(x, reduction[2], self._tables), *reduction[3:]
         return NotImplemented
 
     def save_global(self, x: Any, name: str | None = None) -> None:
@@ -90,8 +90,8 @@ class _Pickler(pickle._Pickler):
         self.write(pickle.GLOBAL + "\n".join([*known, ""]).encode())
         return self.memoize(x)  # type: ignore[attr-defined]
 
-    def _tensor(self, x: Tensor) -> Recipe:
-        """As in PyTorch, a subclass of `Parameter` is saved as a plain one, which needs no safe global."""
+    def _tensor(self, x: Tensor) -> Reduction:
+        """How to rebuild a tensor. As in PyTorch, a subclass of `Parameter` becomes a plain one, which loads safely."""
         if is_lazy(x):
             return type(x), (x._requires_grad,)
         plain, state, requires_grad = alias(x), _state_of(x), x._edge() is not None
@@ -100,14 +100,14 @@ class _Pickler(pickle._Pickler):
                 return rebuilding._rebuild_parameter, (plain, requires_grad, OrderedDict())
             return rebuilding._rebuild_parameter_with_state, (plain, requires_grad, OrderedDict(), state)
         window = Window.of(plain)
-        recipe: Recipe
+        reduction: Reduction
         if plain.is_meta:
-            recipe = rebuilding._rebuild_meta_tensor_no_storage, (plain.dtype, *window[1:], requires_grad)
+            reduction = rebuilding._rebuild_meta_tensor_no_storage, (plain.dtype, *window[1:], requires_grad)
         else:
-            recipe = rebuilding._rebuild_tensor_v2, (self._storage(plain), *window, requires_grad, OrderedDict())
+            reduction = rebuilding._rebuild_tensor_v2, (self._storage(plain), *window, requires_grad, OrderedDict())
         if type(x) is Tensor and not state:
-            return recipe
-        return rebuilding._rebuild_from_type_v2, (recipe[0], type(x), recipe[1], state)
+            return reduction
+        return rebuilding._rebuild_from_type_v2, (reduction[0], type(x), reduction[1], state)
 
     def _storage(self, x: Tensor) -> SavedStorage:
         if (storage := root_storage(x)) not in self.storages:
@@ -118,7 +118,7 @@ class _Pickler(pickle._Pickler):
 
 
 def _state_of(x: Tensor) -> Any:
-    """Its attributes, with those in slots, or what its class gives in their place."""
+    """A tensor's attributes, with those in slots, or what its class gives in their place."""
     return _without_own_state(x.__getstate__())
 
 

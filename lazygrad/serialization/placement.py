@@ -32,7 +32,7 @@ def check_bools(data: np.ndarray) -> None:
 
 
 class Placement:
-    """`home` was the writer's default device. What lived there goes to the reader's default device."""
+    """The devices for one file. What was on `home`, the writer's default device, goes to the reader's default."""
 
     def __init__(self, map_location: Any) -> None:
         if not (map_location is None or callable(map_location) or isinstance(map_location, str | device | dict)):

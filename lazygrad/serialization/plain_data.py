@@ -26,7 +26,7 @@ _NEW_ARRAY, _NEW_SCALAR = np.empty(0).__reduce__()[0], np.float32().__reduce__()
 
 
 def _taking(kind: Callable[..., Any], *accepted: type, item: Any = object) -> Callable[..., Any]:
-    """Given a tensor or a number, a class such as `set` or `bytearray` would make what the file does not hold."""
+    """A constructor that checks its arguments' types. `bytearray(10**12)` would make what the file does not hold."""
 
     def make(*arguments: Any) -> Any:
         for x in arguments:
@@ -39,7 +39,7 @@ def _taking(kind: Callable[..., Any], *accepted: type, item: Any = object) -> Ca
 
 
 def _encode(text: Any, encoding: Any) -> bytes:
-    """How protocol 2 writes bytes."""
+    """Rebuild bytes, which protocol 2 writes as Latin-1 text."""
     if type(text) is not str or encoding not in ("latin1", "latin-1"):
         raise ValueError("it encodes something other than the text of bytes")
     return text.encode("latin-1")
@@ -69,7 +69,7 @@ def _numpy_data(dtype: Any, shape: Any, data: Any) -> bytes:
 
 
 def set_numpy_state(owner: Any, state: Any) -> None:
-    """NumPy's own `__setstate__` believes what it is told, so it gets only the byte order, or checked data."""
+    """Fill in a dtype or an array. NumPy's `__setstate__` checks nothing, so it gets only checked values."""
     if isinstance(owner, np.dtype):
         _numpy_type(owner.str[1:])
         if type(state) is not tuple or state[1] not in ("<", ">", "|"):

@@ -68,7 +68,7 @@ def _rebuild_meta_tensor_no_storage(dtype: Any, size: Any, stride: Any, requires
 
 
 def _rebuild_device_tensor_from_cpu_tensor(data: Any, dtype: Any, device: Any, requires_grad: Any) -> Tensor:
-    """For devices without storages, such as XLA's."""
+    """A tensor that was saved from a device without storages, such as XLA's."""
     x = _expect(data, Tensor, "a tensor").detach().to(_expect(dtype, DType, "a dtype"))
     return _finished(placement.get(Placement(None)).make(x.to, _expect(device, str, "a device")), requires_grad)
 
@@ -100,12 +100,8 @@ def _rebuild_from_type_v2(rebuild: Any, kind: Any, arguments: Any, state: Any) -
     return with_attributes(x, state)
 
 
-def _rebuild_from_type(rebuild: Any, kind: Any, arguments: Any, state: Any) -> Tensor:
-    return _rebuild_from_type_v2(rebuild, kind, arguments, state)
-
-
 def with_attributes(x: Tensor, state: Any) -> Tensor:
-    """`state` is a dict, or a pair of them for a class with slots."""
+    """Set a tensor's attributes from a dict, or from a pair of them for a class with slots."""
     for part in state if type(state) is tuple and len(state) == 2 else [state]:
         for name, value in _expect({} if part is None else part, dict, "a tensor's attributes").items():
             is_property = hasattr(getattr(Tensor, _expect(name, str, "an attribute's name"), None), "__set__")
@@ -116,7 +112,7 @@ def with_attributes(x: Tensor, state: Any) -> Tensor:
 
 
 def set_tensor_state(x: Tensor, state: Any) -> None:
-    """Its attributes, or one of the tuples with which a pickle filled an empty tensor before PyTorch 0.4.1."""
+    """Apply a pickled state: attributes, or a tuple that filled an empty tensor before PyTorch 0.4.1."""
     if type(state) is not tuple or len(state) == 2:
         with_attributes(x, state)
     elif len(state) == 4:
@@ -137,7 +133,7 @@ def _get_layout(name: Any) -> layouts.layout:
 
 
 def _load_from_bytes(data: bytes) -> Any:
-    """How plain `pickle` stores one of PyTorch's storages."""
+    """Load one of PyTorch's storages that plain `pickle` wrote, as a checkpoint within the pickle."""
     return lazygrad.load(io.BytesIO(data))
 
 
@@ -155,8 +151,8 @@ FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._utils", "_rebuild_parameter"): _rebuild_parameter,
     ("torch._utils", "_rebuild_parameter_with_state"): _rebuild_parameter_with_state,
     ("torch._tensor", "_rebuild_from_type_v2"): _rebuild_from_type_v2,
-    ("torch._tensor", "_rebuild_from_type"): _rebuild_from_type,
-    ("torch.tensor", "_rebuild_from_type"): _rebuild_from_type,
+    ("torch._tensor", "_rebuild_from_type"): _rebuild_from_type_v2,
+    ("torch.tensor", "_rebuild_from_type"): _rebuild_from_type_v2,
     ("torch.serialization", "_get_layout"): _get_layout,
 }
 

@@ -25,7 +25,7 @@ _UNUSED = "BYTEARRAY8", "EXT1", "EXT2", "EXT4", "INST", "OBJ", "NEWOBJ_EX", "PER
 
 
 def modern_name(module: str, name: str) -> tuple[str, str]:
-    """Protocol 2 writes the names that Python 2 had."""
+    """A global's name in Python 3. Protocol 2 writes the names that Python 2 had."""
     return _compat_pickle.NAME_MAPPING.get((module, name), (_compat_pickle.IMPORT_MAPPING.get(module, module), name))
 
 
@@ -36,7 +36,10 @@ def find_safe(module: str, name: str, allowlist: Allowlist) -> Any:
 
 
 def _guarded(opcode: bytes, count: int | None, step: int = 1, owner: Any = None) -> dict[int, Callable[..., None]]:
-    """The opcode takes `count` items from the stack, or all since the mark. Every `step`-th is measured, or none."""
+    """A dispatch entry that checks an opcode's operands: `count` items of the stack, or all since the mark.
+
+    Every `step`-th is measured, or none if that is 0. The object that they are added to must be an `owner`.
+    """
     load: Any = Unpickler.dispatch[opcode[0]]
 
     def measure_and_load(self: RestrictedUnpickler) -> None:

@@ -65,7 +65,7 @@ class SavedStorage:
 
 
 class Reader:
-    """What the storages of one file share. Unless it is trusted, its tensors may describe only so many bytes."""
+    """The state of one `load`: its storages, and how many more bytes an untrusted file's tensors may describe."""
 
     def __init__(self, placement: Placement, file_bytes: int, trusted: bool) -> None:
         self.placement, self.trusted, self.swaps_bytes = placement, trusted, False

@@ -88,7 +88,7 @@ def _encode_name(x: Any, path: str) -> list[str]:
 def decode(
     tree: Any, attributes: dict[str, Any], read: Callable[[str], np.ndarray], get: Callable[[str, str], Tensor]
 ) -> Any:
-    """`read` gives the array of a name, and `get` the tensor of a name and a device."""
+    """Rebuild the state. `read` gives the array of a name, and `get` the tensor of a name and a device."""
 
     def noted() -> dict[str, Any]:
         return visit(attributes.get(str(next(numbers)), ["dict"]))

@@ -27,7 +27,7 @@ def refuse_missing(name: str) -> NoReturn:
 
 
 def any_device(kind: Any, index: Any = None) -> device:
-    """A file may name a device that lazygrad lacks, such as "mps". It raises only when it is used."""
+    """A device that a file names. One that lazygrad lacks, such as "mps", raises only when it is used."""
     if not isinstance(kind, str) or kind.partition(":")[0] in TYPES:
         return device(kind, index)
     if not re.fullmatch("[a-z]+", kind) or not (index is None or type(index) is int):
@@ -38,7 +38,7 @@ def any_device(kind: Any, index: Any = None) -> device:
 
 
 class Unpickler(pickle._Unpickler):
-    """It builds on the unpickler written in Python, because only there can single opcodes be replaced."""
+    """Reads PyTorch's names. It builds on the unpickler in Python, where single opcodes can be replaced."""
 
     stack: list[Any]
     metastack: list[list[Any]]

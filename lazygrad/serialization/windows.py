@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
     @staticmethod
     def checked(offset: Any, shape: Any, strides: Any) -> Window:
-        """From the values in a file."""
+        """A window from the values in a file, which may be anything."""
         if not all(type(x) in (tuple, list, Size) and len(x) <= MAX_DIMENSIONS for x in (shape, strides)):
             raise ValueError(f"a tensor's shape and strides must be tuples of up to {MAX_DIMENSIONS} numbers")
         in_range = all(type(n) is int and 0 <= n < 1 << 63 for n in (offset, *shape, *strides))

@@ -105,7 +105,7 @@ def _accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
 
 
 def _show_readings(model: nn.Module, images: Tensor) -> None:
-    """A character is twice as tall as it is wide, so it stands for two rows."""
+    """Draw some digits, and what the model reads. A character stands for two rows, being twice as tall as wide."""
     with torch.no_grad():
         certainties, digits = model(images).softmax(1).max(1)
     pictures = images.reshape(-1, SIDE // 2, 2, SIDE).mean(2).mul(len(SHADES)).clamp(0, len(SHADES) - 1).long()

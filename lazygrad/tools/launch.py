@@ -45,7 +45,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> NoReturn:
-    """mpiexec takes this process's place, so signals reach it and its exit status is the job's."""
+    """Replace this process with mpiexec, so that signals reach it and its exit status is the job's."""
     if not options.module and not os.path.exists(options.script):
         sys.exit(f"lazygrad launch: there is no file {options.script}")
     program = [*["-m"] * options.module, options.script, *options.arguments]
@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> NoReturn:
 
 
 def command_line(mpiexec: str, ranks: int, program: Sequence[str]) -> list[str]:
-    """Each rank is a program of its own to mpiexec, which is the one way to set variables that all MPIs share."""
+    """The mpiexec command. It lists each rank as a program, the only way to set its variables that all MPIs have."""
     line = [mpiexec, *OPEN_MPI_OPTIONS * _is_open_mpi(mpiexec)]
     cores = usable_cores()
     for rank in range(ranks):
@@ -79,7 +79,7 @@ def _count(text: str) -> int:
 
 
 def _find_mpiexec() -> str:
-    """That of this Python's environment comes first, as mpi4py prefers the library there."""
+    """The path of mpiexec. That of this Python's environment comes first, as mpi4py prefers the library there."""
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))]
     found = shutil.which("mpiexec", path=os.pathsep.join([*folders, *os.get_exec_path()]))
     if found is None:

@@ -66,7 +66,7 @@ def _dump_to(folder: Path) -> None:
 
 
 def _report(name: str | None) -> contextlib.ExitStack:
-    """Each rank of a job has a page of its own."""
+    """A context that writes the report, if one was asked for. Each rank of a job has a page of its own."""
     stack = contextlib.ExitStack()
     if name is not None:
         path, rank = Path(name), os.environ.get("RANK", "0")
@@ -76,13 +76,13 @@ def _report(name: str | None) -> contextlib.ExitStack:
 
 
 def _search_first(folder: str) -> None:
-    """In place of the folder that Python put first for the `lazygrad` command itself."""
+    """Put a folder first on `sys.path`, in place of the one that Python put there for the `lazygrad` command."""
     if not sys.flags.safe_path:
         sys.path[0] = folder
 
 
 def _script(path: str) -> ModuleType:
-    """A file, or a folder or zip file that has a `__main__.py`."""
+    """The main module for a file, or for a folder or zip file that has a `__main__.py`."""
     full = os.path.abspath(path)
     if (importer := pkgutil.get_importer(full)) is not None:
         _search_first(full)
@@ -112,7 +112,7 @@ def _module(name: str) -> ModuleType:
 
 
 def _execute(main: Any) -> None:
-    """The module stays `__main__` afterwards, for threads and exit handlers, where `runpy` would take it back."""
+    """Run a module as `__main__`. Unlike under `runpy`, it stays that afterwards, for threads and exit handlers."""
     if main.__spec__ is None:  # as Python does for a script, this leaves no cached bytecode
         code = compile(main.__loader__.get_data(main.__file__), main.__file__, "exec", dont_inherit=True)
     else:
@@ -123,7 +123,7 @@ def _execute(main: Any) -> None:
 
 
 def _hide_our_frames() -> None:
-    """Python itself reports the error and picks the exit status, so that Ctrl-C ends the process by its signal."""
+    """Start the traceback in the program. Python still reports it, so that Ctrl-C ends the process by its signal."""
     report = sys.excepthook
 
     def report_from_the_program(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -15,7 +15,7 @@ import lazygrad
 from lazygrad.graph.target import H100, with_capability
 from lazygrad.runtime import backends
 from lazygrad.runtime.cuda import compiler, device, libcuda, versions
-from lazygrad.runtime.cuda.driver import Call
+from lazygrad.runtime.cuda.driver import BoundLaunch
 from lazygrad.runtime.launch import Source
 from lazygrad.settings import settings
 
@@ -123,7 +123,7 @@ def test_an_older_drivers_graph_has_the_same_edges_without_their_data(monkeypatc
     monkeypatch.setattr(bindings, "_call", call)
     monkeypatch.setattr(bindings, "driver_version", lambda: driver)
     sizes = {"program": SimpleNamespace(function=0), "blocks": 1, "threads": 1, "shared_bytes": 0}
-    calls = [Call(SimpleNamespace(starts_early=n == 2, **sizes), np.zeros(1, np.uint64)) for n in range(4)]
+    calls = [BoundLaunch(SimpleNamespace(starts_early=n == 2, **sizes), np.zeros(1, np.uint64)) for n in range(4)]
     bindings.BindingsGraph(SimpleNamespace(stream=None, dropped=[]), calls, [[], [], [0, 1], [2]])
     assert early == early_edges and sorted(plain + early) == [(0, 2), (1, 2), (2, 3)]
 

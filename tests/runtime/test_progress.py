@@ -17,7 +17,7 @@ class Terminal(io.StringIO):
 )
 def test_only_a_long_wait_shows_and_only_on_a_terminal(cache, monkeypatch, stream, patience, shows):
     monkeypatch.setattr(sys, "stderr", stream())
-    monkeypatch.setattr(progress, "PATIENCE", patience)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", patience)
     monkeypatch.setenv("TERM", "xterm")
     lazygrad.arange(1301 + shows, device="cpu").sin().realize()
     text = sys.stderr.getvalue()

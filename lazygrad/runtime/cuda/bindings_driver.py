@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from lazygrad.runtime.cuda.driver import Call, Driver, Graph
+from lazygrad.runtime.cuda.driver import BoundLaunch, Driver, Graph
 from lazygrad.runtime.cuda.libcuda import CudaError, driver_version, failure
 from lazygrad.weak import when_dropped
 
@@ -74,7 +74,7 @@ class BindingsDriver(Driver):
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call(cu.cuFuncSetAttribute, function, attribute, nbytes)
 
-    def launcher(self, call: Call) -> Callable[[], None]:
+    def launcher(self, call: BoundLaunch) -> Callable[[], None]:
         launch = call.launch
         sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
         arguments = launch.program.function, *sizes, self.stream, call.addresses.ctypes.data, 0
@@ -86,7 +86,7 @@ class BindingsDriver(Driver):
 
         return start
 
-    def graph(self, calls: Sequence[Call], waits: Sequence[Sequence[int]]) -> Graph:
+    def graph(self, calls: Sequence[BoundLaunch], waits: Sequence[Sequence[int]]) -> Graph:
         return BindingsGraph(self, calls, waits)
 
     def stream_handle(self) -> int:
@@ -115,7 +115,7 @@ class BindingsDriver(Driver):
 
 
 class BindingsGraph(Graph):
-    def __init__(self, driver: BindingsDriver, calls: Sequence[Call], waits: Sequence[Sequence[int]]) -> None:
+    def __init__(self, driver: BindingsDriver, calls: Sequence[BoundLaunch], waits: Sequence[Sequence[int]]) -> None:
         self._stream = driver.stream
         self._parameters = [_node_parameters(call) for call in calls]
         # Updates name their node in the original graph, so that lives as long as its instance.
@@ -150,7 +150,7 @@ def _early_edge() -> Any:
     return edge
 
 
-def _node_parameters(call: Call) -> Any:
+def _node_parameters(call: BoundLaunch) -> Any:
     parameters = cu.CUDA_KERNEL_NODE_PARAMS()
     parameters.func = call.launch.program.function
     parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = call.launch.blocks, 1, 1

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from lazygrad.runtime.compiler import Compiler, compile_error
 from lazygrad.runtime.cuda import versions
-from lazygrad.runtime.cuda.driver import Driver, Program
+from lazygrad.runtime.cuda.driver import CudaProgram, Driver
 from lazygrad.runtime.cuda.libcuda import CudaError, is_out_of_memory
 from lazygrad.runtime.device import UnavailableError
 from lazygrad.runtime.launch import Source
@@ -27,12 +27,12 @@ class CudaCompiler(Compiler):
     def compile(self, source: Source) -> bytes:
         return self._nvrtc.compile_cubin(source, self._capability)
 
-    def load(self, source: Source, binary: bytes) -> Program:
+    def load(self, source: Source, binary: bytes) -> CudaProgram:
         driver = self._driver
         try:
             with driver:
                 module = driver.with_room(lambda: driver.load_module(binary))
-                program = Program(source, binary, None)
+                program = CudaProgram(source, binary, None)
                 when_dropped(program, driver.dropped.append, functools.partial(driver.unload_module, module))
                 program.function = driver.with_room(lambda: driver.find_function(module, source.name))
                 return program

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Program:
+class CudaProgram:
     source: Source
     cubin: bytes
     function: Any  # the binding's own object
@@ -25,7 +25,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Call:
+class BoundLaunch:
     """A launch, and its arguments. `addresses` has the host address of each, as the driver takes them."""
 
     launch: Launch
@@ -33,7 +33,7 @@ class Call:
 
 
 class Graph(ABC):
-    """Calls that start as one launch. It holds a copy of each call's arguments."""
+    """A CUDA graph: several calls that start as one launch. It holds a copy of each call's arguments."""
 
     @abstractmethod
     def update(self, index: int) -> None:
@@ -86,7 +86,7 @@ class Driver(ABC):
                 self.dropped.pop(0)()
 
     def with_room(self, action: Callable[[], T]) -> T:
-        """For calls that take memory of their own: for code, for graphs, or for a kernel's spilled registers."""
+        """Run an action that needs memory outside the pool, such as for code. If there is none, free some and retry."""
         try:
             return action()
         except Exception as error:
@@ -95,7 +95,7 @@ class Driver(ABC):
         self.make_room()
         return action()
 
-    def graph(self, calls: Sequence[Call], waits: Sequence[Sequence[int]]) -> Graph | None:
+    def graph(self, calls: Sequence[BoundLaunch], waits: Sequence[Sequence[int]]) -> Graph | None:
         """The calls as a graph, if the binding has graphs. `waits` has the earlier calls that each must follow."""
         return None
 
@@ -142,12 +142,12 @@ class Driver(ABC):
         """Set the most dynamic shared memory that a function may be launched with."""
 
     @abstractmethod
-    def launcher(self, call: Call) -> Callable[[], None]:
+    def launcher(self, call: BoundLaunch) -> Callable[[], None]:
         """A function that queues the call, with the values that its arguments have at that time."""
 
     @abstractmethod
     def stream_handle(self) -> int:
-        """For libraries that queue work of their own."""
+        """The raw stream, for libraries that queue work of their own."""
 
     @abstractmethod
     def new_event(self) -> Any: ...

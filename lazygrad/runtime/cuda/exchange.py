@@ -25,6 +25,7 @@ class Loan:
 
 
 def _outlast_all_streams(buffer: Buffer) -> None:
+    """Wait for every stream. The argument keeps the buffer out of the pool until then."""
     libcuda.call("cuCtxSynchronize")
 
 

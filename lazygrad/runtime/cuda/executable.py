@@ -8,7 +8,7 @@ import numpy as np
 
 from lazygrad.runtime.arguments import ArgumentTable
 from lazygrad.runtime.cuda.dependencies import dependencies
-from lazygrad.runtime.cuda.driver import Call, Graph
+from lazygrad.runtime.cuda.driver import BoundLaunch, Graph
 from lazygrad.runtime.cuda.libcuda import TENSOR_MAP_BYTES, CudaError, is_out_of_memory, tensor_map_encoder
 from lazygrad.runtime.cuda.timing import Stopwatch
 from lazygrad.runtime.device import Executable, Timing
@@ -27,7 +27,7 @@ class CudaExecutable(Executable):
         addresses = table.address + 8 * np.arange(len(table.arguments), dtype=np.uint64)
         self._encoders = self._place_tensor_maps(addresses)
         self._calls = [
-            Call(launch, addresses[start : start + len(launch.arguments)])
+            BoundLaunch(launch, addresses[start : start + len(launch.arguments)])
             for launch, start in zip(launches, table.starts, strict=True)
         ]
         self._owners = [index for index, launch in enumerate(launches) for _ in launch.arguments]
@@ -51,7 +51,7 @@ class CudaExecutable(Executable):
             return self._stopwatch.time(self._launchers)
 
     def bind(self, buffers: Sequence[Buffer], words: bytes) -> None:
-        """Do the host's share of a run."""
+        """Update the arguments that have changed, and build the graph once it is due."""
         self._table.fill(buffers, words)
         if self._table.changed:
             self._follow_changes()

@@ -37,7 +37,7 @@ def failure(function: str, status: int, name: str) -> CudaError:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """PyCUDA's errors have no code. They have the driver's description, where the others have its name."""
+    """Whether the error is for lack of memory. It goes by the text, since PyCUDA's errors have no code."""
     return "out of memory" in str(error).lower().replace("_", " ")
 
 

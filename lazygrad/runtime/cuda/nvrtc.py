@@ -19,7 +19,7 @@ OPTIONS = ("--fmad=false",)
 
 
 def _prefer_nvrtc_12() -> None:
-    """cuda-bindings 12 takes NVRTC 13 if that is installed too, as after a change of extras, unless one is loaded."""
+    """Load NVRTC 12 first. Otherwise cuda-bindings 12 would take NVRTC 13 where both are installed."""
     for folder in sys.path:
         if (library := Path(folder, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).exists():
             ctypes.CDLL(str(library))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pycuda.driver as cu
 
-from lazygrad.runtime.cuda.driver import Call, Driver
+from lazygrad.runtime.cuda.driver import BoundLaunch, Driver
 from lazygrad.runtime.cuda.libcuda import TENSOR_MAP_BYTES, parameter_offsets
 from lazygrad.runtime.launch import Launch, TensorMap, Word
 
@@ -17,7 +17,7 @@ _STREAM_NON_BLOCKING = 1
 
 
 class PyCudaDriver(Driver):
-    """PyCUDA's objects free themselves in whichever thread drops them, so they are held here until released."""
+    """It holds PyCUDA's objects until they are released, or they would free themselves in any thread."""
 
     name, cuda_major = "PyCUDA", cu.get_version()[0]
     errors = (cu.Error,)
@@ -74,7 +74,7 @@ class PyCudaDriver(Driver):
     def allow_shared(self, function: Any, nbytes: int) -> None:
         function.set_attribute(cu.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
 
-    def launcher(self, call: Call) -> Callable[[], None]:
+    def launcher(self, call: BoundLaunch) -> Callable[[], None]:
         launch = call.launch
         places = _packed_places(launch)
         block = bytearray(places[-1].stop if places else 0)

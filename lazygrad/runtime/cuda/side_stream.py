@@ -12,7 +12,7 @@ Event = c_void_p
 
 
 class SideStream:
-    """It is made and used with the device's context current, and lasts as long as the process."""
+    """A stream that lasts as long as the process. The device's context must be current to make or use it."""
 
     def __init__(self, main: int) -> None:
         self._main, self.handle, self._event = c_void_p(main), c_void_p(), c_void_p()
@@ -25,15 +25,15 @@ class SideStream:
         libcuda.call("cuEventCreate", byref(self._event), _EVENT_WITHOUT_TIMING)
 
     def follow(self) -> None:
-        """Its later work waits for what the main stream has been given so far."""
+        """Make this stream wait for what the main one has been given so far."""
         self._order(self._main, self.handle)
 
     def join(self) -> None:
-        """The main stream's later work waits for what this one has been given so far."""
+        """Make the main stream wait for what this one has been given so far."""
         self._order(self.handle, self._main)
 
     def mark(self) -> Event:
-        """The end of its work so far."""
+        """An event at the end of this stream's work so far."""
         event = self._idle_events.pop() if self._idle_events else Event()
         if not event:
             libcuda.call("cuEventCreate", byref(event), _EVENT_WITHOUT_TIMING)
@@ -45,7 +45,7 @@ class SideStream:
         libcuda.call("cuCtxSetCurrent", self._context)
 
     def has_reached(self, event: Event) -> bool:
-        """Once it has, the event is used for another mark."""
+        """Whether the stream has passed the event, which is then taken for another mark."""
         try:
             libcuda.call("cuEventQuery", event)
         except libcuda.CudaError as error:
@@ -56,6 +56,6 @@ class SideStream:
         return True
 
     def _order(self, first: c_void_p, second: c_void_p) -> None:
-        """One event serves every time: a wait is for the record that came before it, whatever is recorded later."""
+        """Make `second` wait for `first`. One event is enough: a wait is for the record that came before it."""
         libcuda.call("cuEventRecord", self._event, first)
         libcuda.call("cuStreamWaitEvent", second, self._event, 0)

@@ -14,7 +14,7 @@ SEGMENT_BYTES = 8 << 20
 
 
 class StagingRing:
-    """Data is copied to a segment, and from there in the stream's order. Only a host a whole ring ahead waits."""
+    """Data is copied to a pinned segment, and from there by the stream. The host waits only if all are in use."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver

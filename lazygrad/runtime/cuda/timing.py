@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from lazygrad.runtime.compiler import Compiler
-from lazygrad.runtime.cuda.driver import Call, Driver
+from lazygrad.runtime.cuda.driver import BoundLaunch, Driver
 from lazygrad.runtime.device import Mark, Span, Timing
 from lazygrad.runtime.launch import Launch, Source, Word
 from lazygrad.weak import when_dropped
@@ -45,12 +45,13 @@ class Stopwatch:
         return mark
 
     @cached_property
-    def _pause(self) -> Call:
-        [(_, program, _)] = self._compiler.fetch([_PAUSE])
-        return Call(Launch(program, 1, 1, 0, (Word(0, 8),)), np.array([self._nanoseconds.ctypes.data], np.uint64))
+    def _pause(self) -> BoundLaunch:
+        [program] = (x.program for x in self._compiler.fetch([_PAUSE]))
+        address = np.array([self._nanoseconds.ctypes.data], np.uint64)
+        return BoundLaunch(Launch(program, 1, 1, 0, (Word(0, 8),)), address)
 
     def time(self, launchers: Sequence[Callable[[], None]]) -> Timing:
-        """A pause comes first, so that the host gets ahead. Otherwise a short kernel's time would be the host's."""
+        """Time each launch. The GPU first pauses while they are queued, or it would measure the host's delays."""
         self._nanoseconds[0] = min(len(launchers) + 1, MAX_QUEUED) * NANOSECONDS_TO_QUEUE
         marks = []
         for start in (self.driver.launcher(self._pause), *launchers):

@@ -19,7 +19,7 @@ Step = Callable[[Sequence[Buffer], bytes], None]
 
 
 def is_collective(launch: Launch) -> bool:
-    """Such a launch has two pointers: to what it sends, and to what it receives. They may be equal."""
+    """Whether a launch is a collective. Its two pointers, which may be equal, are what it sends and receives."""
     return isinstance(launch.program, Collective)
 
 
@@ -28,8 +28,9 @@ def prepare(device: Device, launches: Sequence[Launch]) -> Executable:
 
 
 class SplitExecutable(Executable):
-    """NCCL's collectives run beside the kernels that follow, until one of those touches their memory or the plan ends.
+    """Launches with collectives among them.
 
+    NCCL's collectives run beside the kernels that follow, until one of those touches their memory or the plan ends.
     That is decided from the bytes of each launch, so it is right however the memory was planned.
     """
 
@@ -56,7 +57,7 @@ class SplitExecutable(Executable):
         yield _join if flying else None
 
     def _stretch(self, kernels: Sequence[Launch]) -> Step | None:
-        """It gets only its own buffers, since a run goes through all that it is given."""
+        """A step for consecutive kernels. It gets only their buffers, since a run goes through all that it is given."""
         if not kernels:
             return None
         slots: dict[int, int] = {}
@@ -107,7 +108,7 @@ class SplitExecutable(Executable):
             raise
 
     def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
-        """Nothing overlaps, and a collective's time includes the wait for the other ranks."""
+        """Time each launch alone. A collective's time includes the wait for the other ranks."""
         timings: list[Timing] = []
         for are_collectives, launches in itertools.groupby(self._launches, is_collective):
             if are_collectives:

@@ -42,7 +42,7 @@ class ProcessGroup:
             raise DistError(f"the process group cannot be used after this error: {self._failure}")
 
     def _fail(self, error: BaseException) -> None:
-        """Running a plan again would repeat the collectives that it had finished, which the other ranks would not."""
+        """Mark the group as unusable. A retried plan would repeat collectives that the other ranks have finished."""
         self._failure = self._failure or f"{type(error).__name__}: {error}"
 
     def _uses_nccl(self, what: Collective, device: Device) -> bool:
@@ -66,11 +66,11 @@ class Job:
         return self.current
 
     def note_failure(self, error: BaseException) -> None:
-        """For a plan with collectives that has been given up."""
+        """Fail the newest group, because a plan with collectives has been given up."""
         self.groups[-1]._fail(error)
 
     def communicator(self, device: Device) -> Communicator:
-        """The ranks have just agreed on a collective for NCCL, so all of them get here together."""
+        """NCCL's communicator, made on first use. The ranks have just agreed on a collective, so all get here."""
         assert self.world is not None
         self.nccl = self.nccl or Communicator(self.world, device)
         if self.nccl.device is not device:

@@ -20,14 +20,14 @@ _MPI_NAMES = {"AVG": "SUM", "PRODUCT": "PROD"}
 
 
 def combination(what: Collective) -> str | None:
-    """A sum of truth values is true if any is. Adding their bytes would give values other than 0 and 1."""
+    """The reduction to run. A sum of bools is a maximum, since adding their bytes would go beyond 1."""
     return _OF_TRUTH_VALUES.get(what.combine or "", what.combine) if what.dtype is dtypes.bool else what.combine
 
 
 def run(
     world: World, what: Collective, device: Device, buffers: Sequence[Buffer], sent: Pointer, received: Pointer
 ) -> None:
-    """It has finished when this returns. The two pointers are equal, or their memory is apart."""
+    """Run a collective to its end. The two pointers are equal, or their memory is apart."""
     source = device.get_bytes(buffers[sent.slot], sent.offset, sent.nbytes)
     if received == sent:
         result = source
@@ -79,7 +79,7 @@ def _reduce(world: World, what: Collective, source: np.ndarray, result: np.ndarr
 
 
 def _reduce_to(world: World, combine: Any, source: np.ndarray, result: np.ndarray, root: int | None) -> None:
-    """With no root, every rank gets the result."""
+    """Reduce to the root, or to every rank if there is none."""
     for part in _parts(source):
         operand = world.mpi.IN_PLACE if result is source else source[part]
         if root is None:

@@ -63,7 +63,7 @@ def supports(what: Collective) -> bool:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """That of NVIDIA's wheel, or else the system's."""
+    """The NCCL library: that of NVIDIA's wheel, or else the system's."""
     wheels = [Path(folder, "nvidia", "nccl", "lib", LIBRARY) for folder in sys.path]
     problem = None
     for path in [*(str(path.absolute()) for path in wheels if path.is_file()), LIBRARY]:
@@ -93,7 +93,7 @@ def _failure(what: str, status: int) -> DistError:
 
 
 class Communicator:
-    """All ranks make theirs together. NCCL takes the GPU from the context that `with driver` makes current."""
+    """An NCCL communicator. All ranks make theirs together, each on the GPU whose context is current."""
 
     def __init__(self, world: World, device: Device) -> None:
         self.device, self._driver = device, device.driver  # type: ignore[attr-defined]

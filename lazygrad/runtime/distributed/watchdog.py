@@ -29,7 +29,7 @@ class _Work:
 
 
 class Watchdog:
-    """It never takes the driver's lock, which a thread that is stuck holds."""
+    """Polls NCCL's unfinished work. It never takes the driver's lock, which a thread that is stuck holds."""
 
     def __init__(self, world: World, stream: SideStream, check: Callable[[], None]) -> None:
         """`check` raises DistError if NCCL has met an error."""

@@ -58,7 +58,7 @@ class World:
             raise DistError(_disagreement(self._intents))
 
     def wait(self, request: Any) -> None:
-        """MPI makes progress only inside its calls. Its own wait would not yield a core that ranks share."""
+        """Poll a request to its end. MPI's own wait would not yield a core that ranks share."""
         deadline = time.monotonic() + self.timeout
         while not request.Test():
             if time.monotonic() > deadline:
@@ -75,7 +75,7 @@ class World:
         self.is_broken = False
 
     def leave(self) -> None:
-        """It waits without a limit, since one rank may go on working alone for long."""
+        """Wait for every rank to exit. There is no limit, since one may go on working alone for long."""
         self.agree(EXIT, math.inf)
 
     def abort(self, through_mpi: bool = True) -> NoReturn:
@@ -110,7 +110,7 @@ def _import_mpi() -> Any:
 
 
 def _check_launcher(environment: Mapping[str, str], size: int) -> None:
-    """Processes that MPI does not know of would each train a model of their own."""
+    """Raise if the launcher started processes that MPI does not know of. Each would train a model of its own."""
     for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
         if environment.get(name, str(size)) != str(size):
             raise RuntimeError(

@@ -55,7 +55,7 @@ def _older_cpu(name: str, present: frozenset[str]) -> tuple[str, frozenset[str]]
 
 
 def _data_caches() -> dict[int, int]:
-    """Bytes by level, where Linux tells them."""
+    """The bytes of each level of data cache, where Linux tells them."""
     sizes = {}
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with contextlib.suppress(OSError, ValueError):

@@ -23,7 +23,7 @@ _library_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Program:
+class LLVMProgram:
     address: int
     library: Any  # the code is freed with it
 
@@ -63,13 +63,13 @@ class LLVMCompiler(Compiler):
         finally:
             self._idle_machines.put(machine)
 
-    def load(self, source: Source, binary: bytes) -> Program:
+    def load(self, source: Source, binary: bytes) -> LLVMProgram:
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process().export_symbol(source.name)
         try:
             library = builder.link(self._jit, f"kernel{next(_library_numbers)}")
         except RuntimeError as error:
             raise compile_error(source, ".ll", str(error)) from None
-        return Program(library[source.name], library)
+        return LLVMProgram(library[source.name], library)
 
 
 def _emit_object(machine: Any, module: Any) -> bytes:

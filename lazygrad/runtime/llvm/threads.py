@@ -31,7 +31,7 @@ class ThreadPool:
     """The caller and a worker for each other core. The workers start at the first run, and last with the process."""
 
     def __init__(self, compiler: Compiler, target: Target) -> None:
-        [(_, self._program, _)] = compiler.fetch([pool_source(target)])
+        [self._program] = (x.program for x in compiler.fetch([pool_source(target)]))
         self._run_launches = _RunLaunches(self._program.address)
         self._threads = target.cores
         self._scratch = mmap.mmap(-1, self._threads * SCRATCH_BYTES, mmap.MAP_PRIVATE)
@@ -56,7 +56,7 @@ class ThreadPool:
         interrupt.note_ctrl_c()
 
     def _reset(self) -> None:
-        """Link the threads, with no blocks dealt and no worker started."""
+        """Put the threads' records back in their first state: linked in a ring, with no work and no worker started."""
         self._fresh = True
         for i in range(self._threads):
             neighbour = self._caller + (i + 1) % self._threads * _THREAD_BYTES

@@ -17,7 +17,7 @@ _OWN_OPTIONS = re.compile(r"^// (-cl-nv-maxrregcount=\d+)$", re.MULTILINE)  # wh
 
 
 @dataclass(frozen=True)
-class Program:
+class OpenCLProgram:
     name: str
     built: Any
 
@@ -38,7 +38,7 @@ def rounds_division(device: Any) -> bool:
 
 
 class OpenCLCompiler(Compiler):
-    """It uses pyopencl's bare `_Program`: the public class has its own cache, and turns every log into a warning."""
+    """Builds with pyopencl's bare `_Program`. The public class has its own cache, and warns of every log."""
 
     def __init__(self, context: Any, device: Any) -> None:
         self._context = context
@@ -53,15 +53,15 @@ class OpenCLCompiler(Compiler):
         [binary] = program.built.get_info(cl.program_info.BINARIES)
         return bytes(binary)
 
-    def load(self, source: Source, binary: bytes) -> Program:
+    def load(self, source: Source, binary: bytes) -> OpenCLProgram:
         return self._build(source, [self._device], [binary])
 
-    def _build(self, source: Source, *origin: Any) -> Program:
+    def _build(self, source: Source, *origin: Any) -> OpenCLProgram:
         built = None
         try:
             built = cl._cl._Program(self._context, *origin)
             built._build(options=" ".join([self._options, *_OWN_OPTIONS.findall(source.text)]).encode())
-            program = Program(source.name, built)
+            program = OpenCLProgram(source.name, built)
             program.new_kernel()  # fails if the text has no kernel of that name
         except cl.Error as error:
             log = "" if built is None else built.get_build_info(self._device, cl.program_build_info.LOG)

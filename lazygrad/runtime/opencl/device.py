@@ -144,7 +144,7 @@ def device_count() -> int:
 
 
 def problems() -> list[UnavailableError]:
-    """Why each device that has no number cannot be used."""
+    """Why each device that was found, and left out, cannot be used."""
     return survey(gpus=True).problems + survey(gpus=False).problems
 
 
@@ -169,7 +169,7 @@ def _usable() -> list[Any]:
 
 
 def _nvidia_capability(device: Any) -> int:
-    """0 for any other device, and for one too old for the PTX that kernels use."""
+    """An NVIDIA card's compute capability. It is 0 for other devices, and for a card too old for the kernels' PTX."""
     if "cl_nv_device_attribute_query" not in device.extensions.split():
         return 0
     capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv

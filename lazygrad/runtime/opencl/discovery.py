@@ -51,7 +51,7 @@ def max_threads(device: Any) -> int:
 
 @functools.cache
 def _listed() -> list[Any]:
-    """A driver that is registered twice lists its devices twice, and they count once."""
+    """Every device of every platform. Those of a driver that is registered twice count once."""
     guard.started = True
     devices: dict[tuple[str, str, int, str], Any] = {}
     for platform in _or_none(cl.get_platforms):
@@ -62,7 +62,7 @@ def _listed() -> list[Any]:
 
 
 def _or_none(query: Any) -> list[Any]:
-    """OpenCL reports an empty list of platforms or devices as an error."""
+    """The query's list. OpenCL reports an empty one as an error."""
     try:
         return query()
     except cl.Error:
@@ -84,7 +84,7 @@ def _missing_feature(device: Any) -> UnavailableError | None:
 
 
 def _build_failure(device: Any) -> UnavailableError | None:
-    """Tries a kernel. The disk cache remembers a success. A failure is quick, and its cause may have been removed."""
+    """Why the device cannot build a small kernel, or None. Only a success is cached: a failure may be mended."""
     key = cache_key(*identity(device), _PROBE.text)
     if disk_cache().read(key) is not None:
         return None

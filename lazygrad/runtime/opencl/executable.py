@@ -20,37 +20,22 @@ guard = ForkGuard("OpenCL")
 queue_lock = fork_safe_lock()
 
 
-class _Slot:
-    """The arguments that take one of an executable's buffers."""
+class _Input:
+    """One buffer or word of an executable, with the kernel arguments that take it."""
 
-    def __init__(self, uses: list[tuple[Any, int]]) -> None:
-        self.uses = uses
-        self.memory: Any = None
+    def __init__(self) -> None:
+        self.uses: list[tuple[Any, int]] = []  # a kernel, and the position of its argument
+        self.value: Any = None
 
-    def bind(self, memory: Any) -> None:
-        self.memory = None
-        for kernel, index in self.uses:
-            kernel.set_arg(index, memory)
-        self.memory = memory
-
-
-class _Number:
-    """The arguments that take one word."""
-
-    def __init__(self, word: Word, uses: list[tuple[Any, int]]) -> None:
-        self.place = slice(8 * word.position, 8 * word.position + word.nbytes)
-        self.uses = uses
-        self.value: bytes | None = None
-
-    def bind(self, value: bytes) -> None:
-        self.value = None
+    def bind(self, value: Any) -> None:
+        self.value = None  # in case Ctrl-C lands in the loop
         for kernel, index in self.uses:
             kernel.set_arg(index, value)
         self.value = value
 
 
 def _launch(queue: Any, kernel: Any, items: tuple[int], group: tuple[int]) -> Any:
-    """A kernel may allow smaller work-groups than its device does. Only the launch tells: NVIDIA's query says 256."""
+    """Queue a kernel. It may allow smaller work-groups than its device, which only this shows: NVIDIA reports 256."""
     try:
         return cl.enqueue_nd_range_kernel(queue, kernel, items, group)
     except cl.Error as error:
@@ -61,20 +46,19 @@ class OpenCLExecutable(Executable):
     def __init__(self, queue: Any, timed_queue: Any, launches: Sequence[Launch]) -> None:
         self._queue, self._timed_queue = queue, timed_queue
         self._calls = []
-        pointers: dict[int, list[tuple[Any, int]]] = defaultdict(list)
-        words: dict[Word, list[tuple[Any, int]]] = defaultdict(list)
+        self._buffers: dict[int, _Input] = defaultdict(_Input)  # by slot
+        words: dict[Word, _Input] = defaultdict(_Input)
         for launch in launches:
             kernel = launch.program.new_kernel()
             self._calls.append((kernel, (launch.blocks * launch.threads,), (launch.threads,)))
             for index, argument in enumerate(launch.arguments):
                 if isinstance(argument, Pointer) and argument.offset == 0:
-                    pointers[argument.slot].append((kernel, index))
+                    self._buffers[argument.slot].uses.append((kernel, index))
                 elif isinstance(argument, Word):
-                    words[argument].append((kernel, index))
+                    words[argument].uses.append((kernel, index))
                 else:
                     raise TypeError(f"An OpenCL kernel cannot take {argument}.")
-        self._slots = [(slot, _Slot(uses)) for slot, uses in pointers.items()]
-        self._numbers = [_Number(word, uses) for word, uses in words.items()]
+        self._words = [(slice(8 * x.position, 8 * x.position + x.nbytes), word) for x, word in words.items()]
 
     def with_blocks(self, blocks: Sequence[int]) -> Executable:
         other = copy.copy(self)
@@ -85,7 +69,7 @@ class OpenCLExecutable(Executable):
         self._enqueue(self._queue, buffers, words)
 
     def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
-        """It waits before and after, since only a second queue keeps times, and two queues have no order."""
+        """Run on the queue that keeps times. Two queues have no order, so it waits before and after."""
         guard.check()
         with queue_lock:
             self._queue.finish()
@@ -100,12 +84,12 @@ class OpenCLExecutable(Executable):
         """Start the launches on a queue, and return their events."""
         guard.check()
         with queue_lock:
-            for index, slot in self._slots:
-                if buffers[index].handle is not slot.memory:
-                    slot.bind(buffers[index].handle)
-            for number in self._numbers:
-                if words[number.place] != number.value:
-                    number.bind(words[number.place])
+            for slot, buffer in self._buffers.items():
+                if buffers[slot].handle is not buffer.value:
+                    buffer.bind(buffers[slot].handle)
+            for place, word in self._words:
+                if words[place] != word.value:
+                    word.bind(words[place])
             events = [_launch(queue, *call) for call in self._calls]
             queue.flush()
         return events
