@@ -8,7 +8,7 @@ from importlib import resources
 from lazygrad.exporting import codes, weights
 from lazygrad.exporting.capture import Model
 from lazygrad.exporting.cpus import Machine
-from lazygrad.exporting.layout import Program
+from lazygrad.exporting.layout import Layout
 from lazygrad.exporting.ports import Port
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
@@ -17,7 +17,7 @@ from lazygrad.runtime.memory import format_bytes
 _C_TYPES = {dtypes.bool: "bool", dtypes.float32: "float", dtypes.float64: "double"}
 
 
-def render(name: str, model: Model, program: Program, machine: Machine) -> str:
+def render(name: str, model: Model, program: Layout, machine: Machine) -> str:
     prefix, threads = name.upper(), program.threads
     parameters = [f"const {_c_type(x.spec.dtype)} *{x.name}" for x in model.inputs]
     parameters += [f"{_c_type(x.spec.dtype)} *{x.name}" for x in model.outputs]

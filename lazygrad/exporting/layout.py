@@ -35,15 +35,15 @@ class Launch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
-    """The workspace has the status at its start, and then the temporaries."""
+class Layout:
+    """The launches of an exported model, and its workspace, which has the status and then the temporaries."""
 
     launches: list[Launch]
     workspace_bytes: int
     threads: int
 
 
-def lay_out(model: Model, target: Target) -> Program:
+def lay_out(model: Model, target: Target) -> Layout:
     schedule, kernels, _ = compile_graph(model.graph, [False] * len(model.graph.inputs), target)
     diagnostics.dump(model.graph, schedule, kernels, target)
     count = len(model.inputs)
@@ -71,4 +71,4 @@ def lay_out(model: Model, target: Target) -> Program:
     ]
     launches += copies
     threads = min(target.cores, max(x.blocks for x in launches))
-    return Program(launches, ALIGNMENT + sum(arena), threads)
+    return Layout(launches, ALIGNMENT + sum(arena), threads)

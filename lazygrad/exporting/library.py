@@ -9,13 +9,13 @@ from itertools import accumulate
 
 from lazygrad.exporting import codes, cpus, weights
 from lazygrad.exporting.capture import Model
-from lazygrad.exporting.layout import FIRST_TENSOR, Program
+from lazygrad.exporting.layout import FIRST_TENSOR, Layout
 from lazygrad.graph.target import SCRATCH_BYTES
 from lazygrad.runtime.launch import Source
 from lazygrad.runtime.llvm.jit import LLVMCompiler
 
 
-def compile_object(name: str, model: Model, program: Program, machine: cpus.Machine) -> bytes:
+def compile_object(name: str, model: Model, program: Layout, machine: cpus.Machine) -> bytes:
     sources = dict.fromkeys(x.kernel for x in program.launches if x.kernel is not None)
     symbols = {source: f"@{source.name}.{number}" for number, source in enumerate(sources)}
     text = _joined([_runtime(name, model, program, machine, symbols), *(_private(*x) for x in symbols.items())])
@@ -33,7 +33,7 @@ def _joined(modules: Iterable[str]) -> str:
     return "\n".join([*(line for line in lines if line not in shared), *shared, ""])
 
 
-def _runtime(name: str, model: Model, program: Program, machine: cpus.Machine, symbols: Mapping[Source, str]) -> str:
+def _runtime(name: str, model: Model, program: Layout, machine: cpus.Machine, symbols: Mapping[Source, str]) -> str:
     launches, ports = program.launches, [*model.inputs, *model.outputs]
     arguments = [x for launch in launches for x in launch.arguments]
     starts = accumulate((len(x.arguments) for x in launches), initial=0)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.codegen.generate import Generated
 from lazygrad.engine.plans.plan import Plan
@@ -124,8 +124,14 @@ def _unrecorded(writer: Loop, reader: Loop) -> str:
     return "a collective or a checkpoint's barrier stands between them, or a very long program was divided there"
 
 
-def _memory(subject: PlanReport) -> list[tuple[int, int, int]]:
-    """During each kernel: the bytes of the plan's inputs, of its results so far, and of the live temporaries."""
+class _LiveBytes(NamedTuple):
+    inputs: int
+    results: int  # that have been written so far
+    temporaries: int
+
+
+def _memory(subject: PlanReport) -> list[_LiveBytes]:
+    """The plan's memory during each kernel."""
     schedule, count = subject.schedule, len(subject.schedule.loops)
 
     def live(spans: Mapping[Buffer, tuple[int, int]]) -> list[int]:
@@ -137,4 +143,4 @@ def _memory(subject: PlanReport) -> list[tuple[int, int, int]]:
 
     inputs = live(dict.fromkeys(schedule.inputs, (0, count - 1)))
     results = live({x: (first, count - 1) for x, first in schedule.first_uses().items()})
-    return list(zip(inputs, results, live(schedule.lifetimes()), strict=True))
+    return list(map(_LiveBytes, inputs, results, live(schedule.lifetimes())))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -194,6 +195,15 @@ class Pool:
 Spare = dict[Any, Buffer] | None  # by handle, buffers whose contents nobody needs
 
 
+@dataclass(slots=True)
+class _Request:
+    nbytes: int
+    size: int  # of its block
+    idle: dict[Any, Any]  # the pool's idle blocks of that size
+    handle: Any = None  # of the block that it had last
+    release: Any = None  # gives that block back
+
+
 class Allocation:
     """Buffers that are asked for together, again and again. Each gets the block that it had before, if that is idle.
 
@@ -202,28 +212,25 @@ class Allocation:
 
     def __init__(self, pool: Pool, sizes: Sequence[int]) -> None:
         self._pool = pool
-        # For each: its bytes, its size class, the idle blocks of that class, the block that it had last, and the
-        # call that gives that block back.
-        self._wanted: list[tuple[int, int, dict[Any, Any], Any, Any]] = [
-            (nbytes, size, pool._idle.setdefault(size, {}), None, None)
+        self._wanted = [
+            _Request(nbytes, size, pool._idle.setdefault(size, {}))
             for nbytes, size in zip(sizes, map(pool.block_size, sizes), strict=True)
         ]
-        self.nbytes = sum(size for _, size, *_ in self._wanted)
+        self.nbytes = sum(x.size for x in self._wanted)
 
     def take(self, spare: Spare = None) -> list[Buffer]:
         pool, reclaimed, asked = self._pool, 0, 0
         buffers: list[Any] = []
         reclaim()
-        for nbytes, size, idle, handle, release in self._wanted:
-            if spare and handle in spare and spare[handle].nbytes == nbytes:
-                buffers.append(spare.pop(handle))
-            elif (block := idle.pop(handle, None)) is not None:
+        for x in self._wanted:
+            if spare and x.handle in spare and spare[x.handle].nbytes == x.nbytes:
+                buffers.append(spare.pop(x.handle))
+            elif (block := x.idle.pop(x.handle, None)) is not None:
                 # OpenCL's handle of a block that has been freed equals that of a new one in its place.
-                buffers.append(
-                    Buffer(nbytes, block, release if block is handle else pool.take_back(nbytes, block, size))
-                )
-                reclaimed += size
-                asked += nbytes
+                release = x.release if block is x.handle else pool.take_back(x.nbytes, block, x.size)
+                buffers.append(Buffer(x.nbytes, block, release))
+                reclaimed += x.size
+                asked += x.nbytes
             else:
                 buffers.append(None)
         pool._idle_bytes -= reclaimed
@@ -234,11 +241,11 @@ class Allocation:
 
     def _complete(self, buffers: list[Any]) -> None:
         try:
-            for place, (nbytes, size, *_) in enumerate(self._wanted):
+            for place, x in enumerate(self._wanted):
                 if buffers[place] is None:
-                    size = self._pool.size_to_take(nbytes) if self._pool.is_flexible else size
-                    buffers[place] = buffer = self._pool.allocate(nbytes, size)
-                    self._wanted[place] = (nbytes, size, self._pool._idle[size], buffer.handle, buffer._release)
+                    size = self._pool.size_to_take(x.nbytes) if self._pool.is_flexible else x.size
+                    buffers[place] = buffer = self._pool.allocate(x.nbytes, size)
+                    self._wanted[place] = _Request(x.nbytes, size, self._pool._idle[size], buffer.handle, buffer._release)
         except OutOfMemoryError:
             buffers.clear()  # the traceback would keep them
             raise

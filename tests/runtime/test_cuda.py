@@ -103,8 +103,10 @@ CrowdedDriver.__abstractmethods__ = frozenset()
 
 
 def test_the_driver_gets_the_pools_idle_memory_and_a_graph_is_optional():
+    pytest.importorskip("cuda.bindings")
+
     def load(driver):
-        return CudaCompiler(driver, SimpleNamespace(name="", version=()), 90).load(Source("kernel", ""), b"")
+        return CudaCompiler(driver, 90).load(Source("kernel", ""), b"")
 
     driver = CrowdedDriver(room=True)
     executable = CudaExecutable(SimpleNamespace(driver=driver), [Launch(load(driver), 1, 1, 0, ())] * 2)
