@@ -245,7 +245,9 @@ class Allocation:
                 if buffers[place] is None:
                     size = self._pool.size_to_take(x.nbytes) if self._pool.is_flexible else x.size
                     buffers[place] = buffer = self._pool.allocate(x.nbytes, size)
-                    self._wanted[place] = _Request(x.nbytes, size, self._pool._idle[size], buffer.handle, buffer._release)
+                    self._wanted[place] = _Request(
+                        x.nbytes, size, self._pool._idle[size], buffer.handle, buffer._release
+                    )
         except OutOfMemoryError:
             buffers.clear()  # the traceback would keep them
             raise
