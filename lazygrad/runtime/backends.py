@@ -125,12 +125,16 @@ def device_names(backend: str) -> list[str]:
     return [_name(BACKENDS[backend], index) for index in range(_module(backend).device_count())]
 
 
+def host_target() -> Target:
+    from lazygrad.runtime.llvm import host  # it loads LLVM
+
+    return host.host_target()
+
+
 def target_for(name: str) -> Target:
     """The target to generate a backend's kernels for, without opening a device: an open one's, or a typical one."""
     backend, index = _parse(name, f"The backend {name!r} was asked for")
     if backend.typical_target is None:
-        from lazygrad.runtime.llvm.host import host_target
-
         return host_target()
     devices = [device for device in open_devices() if device.target.backend == backend.name]
     devices.sort(key=lambda device: device.name != _name(backend, index))

@@ -7,13 +7,13 @@ from lazygrad.codegen.render import c, dialects, llvm
 from lazygrad.graph.target import Target
 
 
-def print_cuda(kernel: ir.Kernel, target: Target) -> str:
+def print_cuda(kernel: ir.KernelIR, target: Target) -> str:
     return c.render(kernel, dialects.CUDA)
 
 
-def print_opencl(kernel: ir.Kernel, target: Target) -> str:
+def print_opencl(kernel: ir.KernelIR, target: Target) -> str:
     return c.render(kernel, dialects.opencl_dialect(target))
 
 
-def print_llvm(kernel: ir.Kernel, target: Target) -> str:
+def print_llvm(kernel: ir.KernelIR, target: Target) -> str:
     return llvm.render(kernel)
