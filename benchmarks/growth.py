@@ -17,6 +17,7 @@ from collections import Counter
 import lazygrad as torch
 from lazygrad.engine import recorder
 from lazygrad.engine.flush import segments
+from lazygrad.engine.flush.executor import Executor
 from lazygrad.engine.flush.gather import FlushCache
 from lazygrad.engine.plans import plan
 from lazygrad.engine.plans.bound import BoundPlan
@@ -124,7 +125,7 @@ def watched_engine():
         return scheduled
 
     plan.schedule = schedule_and_print
-    recorder.plans = PlanCache(on_disk=None)
+    recorder.executor = Executor(on_disk=None)
     clock.watch(FlushCache, "find", "gather")
     clock.watch(FlushCache, "find_segment", "gather")
     clock.watch(recorder, "survey", "gather")
@@ -162,7 +163,7 @@ def measure(name, mode, calls):
         repr(results)
     with clock.phase("free"):
         del results
-        recorder.flushes, recorder.plans = FlushCache(), PlanCache()
+        recorder.executor = Executor()
         gc.collect()
     micros = [clock.seconds[phase] / calls * 1e6 for phase in PHASES]
     row = [*micros, sum(micros), (peak_kilobytes() - before) / calls]

@@ -11,9 +11,8 @@ import saved_kernels
 
 from lazygrad.core import deferred_checks
 from lazygrad.engine import recorder
-from lazygrad.engine.flush.gather import FlushCache
+from lazygrad.engine.flush.executor import Executor
 from lazygrad.engine.plans import plan
-from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.graph.target import H100, with_capability
 from lazygrad.ops.creation import host
 from lazygrad.runtime.backends import device_count, open_device
@@ -141,8 +140,7 @@ def validating_oracle():
 @pytest.fixture(autouse=True)
 def fresh_plans(monkeypatch):
     """What a test compiles does not depend on the sizes, or the pending work, that earlier tests left."""
-    monkeypatch.setattr(recorder, "flushes", FlushCache())
-    monkeypatch.setattr(recorder, "plans", PlanCache(on_disk=None))  # many tests patch the compiler
+    monkeypatch.setattr(recorder, "executor", Executor(on_disk=None))  # many tests patch the compiler
     monkeypatch.setattr(recorder.thread, "tape", recorder.Tape())
 
 

@@ -154,7 +154,7 @@ class Composite:
         changing = [kind in (ChangingFloat, ChangingInt) for kind in kinds if kind in _NUMBERS]
         traced_op = TracedOp(self.name, Graph(tuple(inputs), outputs), device, changing, single)
         places = {x: place for place, x in enumerate(inputs)}
-        traced_op.revises = {n: places[x.old] for n, x in enumerate(results) if isinstance(x, StateUpdate)}
+        traced_op.state_updates = {n: places[x.old] for n, x in enumerate(results) if isinstance(x, StateUpdate)}
         traced_op.writable_rank, traced_op.role = self.writable_rank(inputs), self.role
         strides.attach_layout(traced_op, kinds, static)
         return traced_op

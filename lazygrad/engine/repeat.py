@@ -1,4 +1,4 @@
-"""Runs one call again and again on its own results. It is one plan, and the number of turns is given at run time."""
+"""Runs one call again and again on its own results. It is one plan, whatever the number of iterations."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.engine import recorder
+from lazygrad.engine.flush.executor import with_signals_held
 from lazygrad.engine.plans.key import FixedCalls, PlanKey, Step, StepStructure
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy
@@ -18,15 +19,15 @@ from lazygrad.settings import settings
 
 
 def can_repeat(device: str) -> bool:
-    """Not while something keeps the calls that are recorded, as a trace or a checkpoint does."""
+    """Whether `repeat` may run. It records no calls, so not while a trace or a checkpoint needs to see them."""
     tape = recorder.thread.tape
     return not (
         tape.trace is not None or tape.remat_recorders or tape.before_flush or settings.eager or device == recorder.META
     )
 
 
-def repeat(traced_op: TracedOp, operands: Sequence[Lazy], turns: int, site: Site | None) -> list[Lazy]:
-    """The results of the last turn. Each turn's results take the place of the first operands in the next.
+def repeat(traced_op: TracedOp, operands: Sequence[Lazy], count: int, site: Site | None) -> list[Lazy]:
+    """Run the call `count` times, and return its last results. Each run's results are the next one's first operands.
 
     Those operands are overwritten, so nothing else may refer to them or to their buffers.
     """
@@ -38,18 +39,18 @@ def repeat(traced_op: TracedOp, operands: Sequence[Lazy], turns: int, site: Site
     work = FixedCalls(PlanKey.of(tuple(steps), tuple(range(1, carried + 1)), donated), (traced_op,), ())
     provenance = Provenance.of(work, [site] + [None] * carried, ()) if watchers else None
     buffers: list[Any] = [x.buffer for x in operands]
-    while turns:
-        try:
-            with recorder.lock:
-                interrupt.hold(may_raise=True)
-                bound = recorder.plans.find(work, device)
-                while turns:
-                    buffers[:carried] = bound.run(buffers, [], None, provenance)
-                    turns -= 1
-                    if interrupt.held:
-                        break
-        finally:
-            interrupt.resume()  # without the lock, as after a flush
+
+    def run_until_signal(left: int) -> int:
+        bound = recorder.executor.plans.find(work, device)
+        while left:
+            buffers[:carried] = bound.run(buffers, [], None, provenance)
+            left -= 1
+            if interrupt.held:
+                break
+        return left
+
+    while count:
+        count = with_signals_held(run_until_signal, count)
     results = list(map(Lazy.holding, traced_op.specs, buffers))
     for x in results:
         x.checks = checks.inherited(operands)

@@ -128,7 +128,7 @@ def _compute_weights(roots: Sequence[Lazy], start: int, captured: Container[Lazy
 
     def is_traced(x: Lazy) -> bool:
         return x.buffer is None and (
-            x.serial > start or (x not in captured and x.is_call and x.action.structure.is_free)
+            x.serial > start or (x not in captured and x.is_call and x.traced_op.structure.is_free)
         )
 
     recorder.compute([x for x in _needed(roots, is_traced) if not is_traced(x)], extra_outputs=False)
@@ -161,8 +161,8 @@ def _description(x: Lazy) -> Any:
     if x.buffer is not None:
         return x.spec, recorder.download(x).tobytes()
     if not x.is_call:
-        return x.action
-    return x.action.structure, x.action.size_bits, x.action.constant_bits, repr(x.numbers)
+        return x.position
+    return x.traced_op.structure, x.traced_op.size_bits, x.traced_op.constant_bits, repr(x.numbers)
 
 
 def _model(call: _Call, roots: Sequence[Lazy]) -> Model:
@@ -183,7 +183,7 @@ def _assemble(leaves: list[Lazy], steps: list[Lazy], roots: Sequence[Lazy]) -> t
     """A plan's leaves are all operands. Here one may be unused or be a result, so each passes through a step."""
     places = {x: place for place, x in enumerate([*leaves, *steps])}
     calls: list[TracedStep] = [Step(_identity(x.spec), (~place,)) for place, x in enumerate(leaves)]
-    calls += [Step(x.action, tuple(places[y] for y in x.inputs)) for x in steps]
+    calls += [Step(x.traced_op if x.is_call else x.position, tuple(places[y] for y in x.inputs)) for x in steps]
     numbers = [number for x in steps for number in x.numbers]
     structures = tuple(Step(x if isinstance(x, int) else x.structure, operands) for x, operands in calls)
     key = PlanKey(structures, tuple(places[x] for x in roots), (False,) * len(leaves))

@@ -82,7 +82,7 @@ def exchange(
     def record(effect_token: Lazy | None) -> Sequence[Lazy]:
         return _OPERATIONS[kind](effect_token and wrap(effect_token), *tensors, what=what, shapes=wanted)
 
-    return list(map(wrap, effects.in_turn(spec.device, record)))
+    return list(map(wrap, effects.ordered(spec.device, record)))
 
 
 def messages(tensors: Sequence[Tensor], most_bytes: float = math.inf) -> Iterator[list[int]]:

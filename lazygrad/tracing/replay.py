@@ -193,7 +193,7 @@ class Replay:
             numbers = job.numbers
             for place, origin in job.picks:
                 numbers[place] = fed[origin]
-            bound = recorder.plans.find(job, job.device)
+            bound = recorder.executor.plans.find(job, job.device)
             if bound.plan.holds_ctrl_c:
                 interrupt.hold()
             buffers += bound.run(job.pick_leaves(buffers), numbers, spare, job.provenance)

@@ -19,9 +19,8 @@ import lazygrad
 from differential.bounding import BoundingRunner
 from differential.running import LOW_THRESHOLDS, Runner
 from lazygrad.engine import recorder
-from lazygrad.engine.flush.gather import FlushCache
+from lazygrad.engine.flush.executor import Executor
 from lazygrad.engine.flush.segments import Segmenter
-from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.engine.record import checks
 from lazygrad.ops.creation import host
 from lazygrad.runtime.backends import open_device
@@ -59,8 +58,7 @@ def _fresh_lazygrad(device, gpu_schedules):
     with (
         contextlib.ExitStack() as stack,
         tempfile.TemporaryDirectory() as folder,  # so that the plans of a planted fault reach no other program
-        mock.patch.object(recorder, "flushes", FlushCache()),
-        mock.patch.object(recorder, "plans", PlanCache(functools.cache(lambda: DiskCache(Path(folder))))),
+        mock.patch.object(recorder, "executor", Executor(functools.cache(lambda: DiskCache(Path(folder))))),
         mock.patch.object(recorder.thread, "tape", recorder.Tape()),
         mock.patch.object(settings, "numerics", settings.numerics._replace(tf32_convolution=False, tf32_rnn=False)),
         mock.patch.object(packing, "MIN_BORROWER", 1024),  # or only temporaries of megabytes would live in outputs

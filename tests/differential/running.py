@@ -15,9 +15,8 @@ from differential.inputs import HELPERS, Inputs, dtype_name, helper
 from lazygrad.core import deferred_checks
 from lazygrad.engine import overlap, recorder
 from lazygrad.engine.flush import segments
-from lazygrad.engine.flush.gather import FlushCache
+from lazygrad.engine.flush.executor import Executor
 from lazygrad.engine.plans import layout
-from lazygrad.engine.plans.cache import PlanCache
 
 _ABOUT_VALUES = re.compile(
     "out of (range|bounds|DATA bounds)|ZeroDivisionError|Class values|one_hot: a class", re.IGNORECASE
@@ -231,7 +230,7 @@ class Runner(Inputs):
     def forget_plans(self):
         """As in a new process, which finds them on disk."""
         if not self.is_oracle:
-            recorder.flushes, recorder.plans = FlushCache(), PlanCache(recorder.plans.on_disk)
+            recorder.executor = Executor(recorder.executor.plans.on_disk)
 
     # Running and reading
 

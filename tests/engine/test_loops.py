@@ -157,7 +157,7 @@ def test_a_long_loop_takes_a_few_short_plans():
         state = cell(x, state)
     state[0].sum().backward()
     x.grad.realize()
-    lengths = [len(key.steps) for key, _ in recorder.plans.families]
+    lengths = [len(key.steps) for key, _ in recorder.executor.plans.families]
     assert 3 < len(lengths) < 50 and max(lengths) < 200
 
 
@@ -185,7 +185,7 @@ def test_layers_and_updates_stay_one_plan():
         optimizer.step()
         optimizer.zero_grad()
         runs.append(lg.stats().plans_built - before)
-    assert runs[1:] == [0, 0] and not recorder.flushes.of_segments.known
+    assert runs[1:] == [0, 0] and not recorder.executor.flushes.of_segments.known
 
 
 def test_a_loop_that_repeats_exactly_becomes_one_plan(monkeypatch):
@@ -205,7 +205,7 @@ def test_a_chain_of_elementwise_calls_is_compiled_once():
         for _ in range(turns):
             y = y * 0.999 + 0.002
         assert y[0].item() == pytest.approx(2 - 0.999**turns, rel=1e-3)
-    assert max(len(key.steps) for key, _ in recorder.plans.families) < 40
+    assert max(len(key.steps) for key, _ in recorder.executor.plans.families) < 40
 
 
 def test_the_search_ends_where_turns_are_irregular():
@@ -250,11 +250,11 @@ def test_deterministic_loops_do_not_depend_on_what_ran_before(monkeypatch):
     monkeypatch.setattr(settings, "numerics", settings.numerics._replace(deterministic=True))
     step, launches = discounting(lg, "cpu"), []
     for turns in (20, 21, 22, 23, 24, 20):
-        recorder.flushes.whole.known.clear()
+        recorder.executor.flushes.whole.known.clear()
         before = lg.stats().kernels_launched
         step(turns)
         launches.append(lg.stats().kernels_launched - before)
-    assert launches[0] == launches[-1] and not recorder.flushes.of_segments.known
+    assert launches[0] == launches[-1] and not recorder.executor.flushes.of_segments.known
 
 
 def chain(turns):

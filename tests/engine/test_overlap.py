@@ -21,14 +21,14 @@ def events(device, monkeypatch):
     """What the device is asked for, in order: "plan" for a launch, and "wait" for all its work so far."""
     if device == "cpu":
         pytest.skip("the host does this device's work itself")
-    opened, found, run = open_device(device), [], recorder._run
+    opened, found, run = open_device(device), [], recorder.executor._launch
     read_bytes = opened.read_bytes
 
     def noting_run(job, where, *rest):
         found.extend(["plan"] * (where != "cpu"))
         run(job, where, *rest)
 
-    monkeypatch.setattr(recorder, "_run", noting_run)
+    monkeypatch.setattr(recorder.executor, "_launch", noting_run)
     monkeypatch.setattr(opened, "read_bytes", lambda *args: found.append("wait") or read_bytes(*args))
     monkeypatch.setattr(overlap, "runs_beside_host", lambda name: name == opened.name)
     monkeypatch.setattr(overlap, "MIN_FORWARD_BYTES", 3 * overlap.CALL_BYTES)

@@ -7,9 +7,8 @@ from oracle import noise
 
 import lazygrad as lg
 from lazygrad.engine import recorder
-from lazygrad.engine.flush.gather import FlushCache
+from lazygrad.engine.flush.executor import Executor
 from lazygrad.engine.plans import disk, plan
-from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.profiler import ProfilerActivity, profile
 from lazygrad.runtime.cache import DiskCache
 from lazygrad.settings import settings
@@ -20,8 +19,7 @@ def anew(tmp_path, monkeypatch):
     """Calls a function as a new process would, and gives its result and how many plans it built and loaded."""
 
     def call(function, *args):
-        monkeypatch.setattr(recorder, "flushes", FlushCache())
-        monkeypatch.setattr(recorder, "plans", PlanCache(lambda: DiskCache(tmp_path / "plans")))
+        monkeypatch.setattr(recorder, "executor", Executor(lambda: DiskCache(tmp_path / "plans")))
         before = lg.stats()
         result = function(*args)
         loaded = lg.stats().plans_loaded - before.plans_loaded

@@ -34,7 +34,7 @@ def limit(device, monkeypatch):
     yield cap
     if opened.offloader is not None:  # tensors that outlive the test come back
         opened.pool.capacity = 1 << 60
-        stored = [x for x in gc.get_objects() if type(x) is Buffer and x._pool is opened.pool]
+        stored = [x for x in gc.get_objects() if type(x) is Buffer and x.saved is not None]
         opened.offloader.bring_back(stored)
         for buffer in stored:
             buffer.saved = None

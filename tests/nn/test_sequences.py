@@ -7,8 +7,8 @@ from weights import seeded, with_gradients
 
 import lazygrad
 from lazygrad.engine import recorder
+from lazygrad.engine.flush.executor import Executor
 from lazygrad.engine.plans import plan
-from lazygrad.engine.plans.cache import PlanCache
 from lazygrad.engine.record.lazy import next_serial
 from lazygrad.graph.target import H100
 from lazygrad.profiler import profile
@@ -63,7 +63,7 @@ def test_layers_follow_the_tf32_flag_of_cudnn_and_cells_that_of_products(name, f
     def uses_tf32(allowed):
         flags = {f"tf32_{kind}": kind in allowed for kind in ("rnn", "matmul", "convolution")}
         monkeypatch.setattr(settings, "numerics", settings.numerics._replace(**flags))
-        monkeypatch.setattr(recorder, "plans", PlanCache(on_disk=None))
+        monkeypatch.setattr(recorder, "executor", Executor(on_disk=None))
         kernels.clear()
         lazygrad.realize(*lazygrad.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters())))
         products = [k for k in kernels if k.name.startswith("gemm")]

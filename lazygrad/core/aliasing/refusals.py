@@ -58,9 +58,9 @@ def withdrawn(gradient: Lazy) -> Lazy | None:
 def _in_few_places(new: Lazy, old: Lazy, flag: Lazy) -> Lazy | None:
     """A scatter into `old` again, with the choice made for each element that it writes, so that it stays in place."""
     with lock:  # a flush in another thread drops the operands
-        while new.is_call and new.action.is_identity:
+        while new.is_call and new.traced_op.is_identity:
             new = new.inputs[0]
-        traced_op, operands, numbers = new.action, new.inputs, new.numbers
+        traced_op, operands, numbers = new.traced_op, new.inputs, new.numbers
     if not (isinstance(traced_op, TracedOp) and operands and operands[0] is old):
         return None
     guarded = _refusable_scatter(traced_op)

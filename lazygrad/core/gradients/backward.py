@@ -158,7 +158,7 @@ def _propagate(
         if useful is None and node.is_bypass:
             node.choose_route(())
         if useful is None or node in useful:
-            parts = pull_recomputed(node, gradients, again) if node.has_recipes else node.pull(gradients)
+            parts = pull_recomputed(node, gradients, again) if node.is_rematerialized else node.pull(gradients)
             if creates_graph:
                 parts = with_pytorchs_history(node, parts, gradients)
             if observer is not None:

@@ -79,12 +79,12 @@ class Checkpointing:
         node_for, inner = self._recorder.node_for, set[_Checkpoint]()
         for node in nodes_since(self._first_node, [*outputs, *inputs]):  # the function may have written to an input
             if saved := node.saved_values():
-                if node.has_recipes:
+                if node.is_rematerialized:
                     inner.update(saved[0][0].region.and_outer_ones())
                 else:
                     saved = [(node_for(value), storage, version) for value, storage, version in saved]
                 node.replace_saved(self._without_own_storages(saved))
-                node.has_recipes = True
+                node.is_rematerialized = True
         self._checkpoint.inputs = self._without_own_storages(
             [(x._spec, x._storage, x._storage.version) for x in inputs]
         )

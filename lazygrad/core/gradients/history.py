@@ -33,7 +33,7 @@ class Node:
     """One step of history. Later nodes have greater serials, which gives the backward pass its order."""
 
     hooks: dict[int, dict[Any, Any]] | None = None  # on the gradient of each result
-    has_recipes = False  # in place of the values that it saved
+    is_rematerialized = False  # whether its saved values are dropped, and must be recomputed or fetched again
     is_bypass = False  # whether its edges skip older nodes, as those of a fused operation do. See `choose_route`.
 
     def __init__(self, edges: Sequence[Edge], specs: Sequence[Spec]) -> None:

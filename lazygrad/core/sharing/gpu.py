@@ -5,7 +5,6 @@ The other library works in streams of its own, so each use waits for all of them
 
 from __future__ import annotations
 
-from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.core import deferred_checks
@@ -15,6 +14,7 @@ from lazygrad.core.base import Storage, wrap
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import laid_out, root_storage
 from lazygrad.core.sharing.shared_storage import Sharing
+from lazygrad.cpython import ALONE, reference_count
 from lazygrad.engine import recorder
 from lazygrad.engine.memory import pressure
 from lazygrad.engine.record.lazy import Lazy
@@ -52,13 +52,7 @@ class GpuSharing(Sharing):
             exchange.send(device, value.buffer, self.memory.address, self.spec.nbytes)
 
     def is_exclusive(self, storage: Storage) -> bool:
-        return isinstance(self.memory, exchange.Loan) and self._references() == _ALONE
-
-    def _references(self) -> int:
-        return getrefcount(self.memory)
-
-
-_ALONE = GpuSharing(None, object())._references()  # type: ignore[arg-type]
+        return isinstance(self.memory, exchange.Loan) and reference_count(self.memory) == ALONE
 
 
 def lend(x: Tensor) -> GpuSharing:

@@ -88,7 +88,7 @@ class Visit:
             after = list(map(_without_weights, before))
             if any(new is not old for new, old in zip(after, before, strict=True)):
                 node.replace_saved(after)
-                node.has_recipes = True
+                node.is_rematerialized = True
 
 
 def _without_weights(saved: Saved) -> Saved:
@@ -113,13 +113,13 @@ def note_derived(tape: recorder.Tape) -> None:
             (source,) = value.inputs
             if (source in refills or source in _derived) and (refill := _refill(value)) is not None:
                 is_view = (
-                    value.action.structure.is_free and source in refills
+                    value.traced_op.structure.is_free and source in refills
                 )  # which a checkpoint would have taken again too
                 (refills if is_view else _derived)[value] = refill
 
 
 def _is_repeatable(value: Lazy) -> bool:
-    return value.is_call and len(value.inputs) == 1 and value.action.structure.is_pointwise
+    return value.is_call and len(value.inputs) == 1 and value.traced_op.structure.is_pointwise
 
 
 def _refill(value: Any) -> Refill | None:
@@ -130,6 +130,6 @@ def _refill(value: Any) -> Refill | None:
             return refill._replace(calls=(*refill.calls, *reversed(calls)))
         if not _is_repeatable(value):
             return None
-        calls.append((value.action, value.numbers))
+        calls.append((value.traced_op, value.numbers))
         value = value.inputs[0]
     return None

@@ -21,7 +21,7 @@ from lazygrad.settings import settings
 MAX_KEYS = 512
 MAX_HELD = 16  # policies for one key
 
-_action = attrgetter("action")
+_traced_op = attrgetter("traced_op")
 
 
 class Flush:
@@ -32,7 +32,7 @@ class Flush:
     def __init__(self, values: list[Lazy], policy: StoragePolicy, traced: bool = False) -> None:
         """Apply a policy to the values of its liveness key. Sites are kept only if it is `traced` or watched."""
         self.key, leaves, outputs, deferred, calls, with_numbers, steps = policy
-        self.traced_ops: tuple[TracedOp, ...] = tuple(map(_action, calls(values)))
+        self.traced_ops: tuple[TracedOp, ...] = tuple(map(_traced_op, calls(values)))
         self.leaves: Sequence[Lazy] = leaves(values)
         self.outputs: Sequence[Lazy] = outputs(values)
         self.deferred: Sequence[Lazy] = deferred(values)

@@ -51,7 +51,7 @@ def _walk(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy
             if reference_count(value.buffer) > ALONE:
                 shared.append(places[value])
             continue
-        action = value.action
+        action: Any = value.action
         wiring += action if type(action) is int else action.structure, value.deferred
         for x in value.inputs:
             if x not in places:

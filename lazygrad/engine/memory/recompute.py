@@ -79,7 +79,7 @@ class Recomputation:
         if node in values:
             return values[node]
         for step in self._missing_steps(node, progress):
-            if type(step.action) is int:
+            if isinstance(step.action, int):
                 values[step] = values[step.inputs[0]][step.action]
             else:
                 results = record(step.action, tuple([values[x] for x in step.inputs]), step.numbers, step.site)

@@ -65,7 +65,8 @@ class RematCall:
 
     def __init__(self, region: Region, value: Lazy, inputs: list[RematNode]) -> None:
         self.region, self.spec, self.inputs = region, value.spec, inputs
-        self.action, self.numbers, self.serial = value.action, value.numbers, value.serial
+        self.action: TracedOp | int = value.traced_op if value.is_call else value.position
+        self.numbers, self.serial = value.numbers, value.serial
         self.site = value.site if value.is_call else None
 
 

@@ -21,8 +21,8 @@ def roll_back(failed: Sequence[Lazy], compute: Callable[[Lazy], None]) -> None:
         if value.buffer is not None or (value.is_call and not value.traced_op.single):
             continue
         call, position = (value, 0) if value.is_call else (value.inputs[0], value.position)
-        if position in call.traced_op.revises:
-            old = call.inputs[call.traced_op.revises[position]]
+        if position in call.traced_op.state_updates:
+            old = call.inputs[call.traced_op.state_updates[position]]
             with contextlib.suppress(OutOfMemoryError):
                 compute(old)
             if value.buffer is None and old.buffer is not None:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 
 from lazygrad.engine import recorder
 from lazygrad.engine.record.lazy import Lazy
-from lazygrad.engine.recorder import Tape
+from lazygrad.engine.record.tape import Tape
 
 tapes: list[Tape] = []  # the one that recorded the last collective, if any has
 
 
-def in_turn(device: str, record: Callable[[Lazy | None], Sequence[Lazy]]) -> Sequence[Lazy]:
+def ordered(device: str, record: Callable[[Lazy | None], Sequence[Lazy]]) -> Sequence[Lazy]:
     """The results of a collective. `record` takes the pending token, and gives the results and the next token."""
     tape = recorder.thread.tape
     with recorder.lock:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import ref
 
 from lazygrad.engine.record.checks import Checks
@@ -39,7 +39,7 @@ class Lazy:
     )
 
     spec: Spec
-    action: Any
+    action: TracedOp | int | None
     traced_op: TracedOp  # the typed name of `action`, for a call
     position: int  # and for a result
     inputs: tuple[Lazy, ...]

@@ -53,7 +53,7 @@ class TracedOp:
         self.specs = tuple(Spec.of(x.shape, x.dtype, device) for x in graph.outputs)
         self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_floating_point]  # results' positions
         self.arity = len(graph.inputs) - len(self.changing)  # the number of tensor operands
-        self.revises: dict[int, int] = {}  # for each result that is the next state of an operand, that operand
+        self.state_updates: dict[int, int] = {}  # by result: the operand whose next state it is
         self.writable_rank = math.inf  # saved tensors of at least this rank skip the version check
         self.role = Role.OTHER  # as its composite declares
         self.layout: Any = None  # the rule for the strides of its results

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from lazygrad.core.base import Edge
 from lazygrad.core.gradients.history import GradNode
+from lazygrad.engine.plans.key import Step
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.traced_op import Role, TracedOp, derived
 from lazygrad.graph.ops import Op
@@ -41,17 +40,12 @@ def follows_softmax(value: Lazy) -> bool:
     found = [value]
     for x in found:
         if type(x.action) is TracedOp:
-            role = role_of(x.action)
+            role = role_of(x.traced_op)
             if role is Role.SOFTMAX:
                 return True
             if (role is Role.POINTWISE or role is Role.DROPOUT) and len(found) <= 2 * MAX_CALLS_ON_WEIGHTS:
                 found += x.inputs
     return False
-
-
-class Step(NamedTuple):
-    traced_op: TracedOp
-    operands: tuple[int, ...]  # `i` for the result of step i, and `~i` for leaf i
 
 
 class Chain:
@@ -61,7 +55,7 @@ class Chain:
     """
 
     def __init__(self, product: Lazy, node: GradNode | None, weights: int, scores: Lazy | None = None) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Step[TracedOp]] = []
         self.values: list[Lazy] = []  # of each step
         self.nodes: list[GradNode | None] = []  # of each step that has a history
         self.leaves: list[tuple[Lazy, Edge]] = []
@@ -81,7 +75,7 @@ class Chain:
             return self._leaf(value, edge)
         if (value, node) in self._places:
             return self._places[value, node]
-        role = role_of(value.action)
+        role = role_of(value.traced_op)
         if not self._takes(value, role, in_logits):
             return self._leaf(value, edge)
         self._budget -= 1
@@ -113,7 +107,7 @@ class Chain:
         return -len(self.leaves)
 
     def _step(self, value: Lazy, node: GradNode | None, operands: list[int]) -> int:
-        self.steps.append(Step(value.action, tuple(operands)))
+        self.steps.append(Step(value.traced_op, tuple(operands)))
         self.values.append(value)
         self.nodes.append(node)
         return len(self.steps) - 1
@@ -141,7 +135,7 @@ def collect(product: Lazy, node: GradNode | None, weights: int) -> Chain:
     shape = product.inputs[weights].spec.shape
     if chain.scores is not None and chain.scores.spec.shape.numel() < shape.numel():
         for x, _ in chain.leaves:
-            if x.spec.shape == shape and x.is_call and role_of(x.action) is Role.PRODUCT:
+            if x.spec.shape == shape and x.is_call and role_of(x.traced_op) is Role.PRODUCT:
                 return Chain(product, node, weights, x)
     return chain
 
@@ -152,11 +146,11 @@ def _operands(value: Lazy, node: GradNode | None) -> list[tuple[Lazy, Edge]]:
 
 def _subtracts_peak(value: Lazy, node: GradNode | None) -> bool:
     """Whether it is `x - x.amax(-1, keepdim=True).detach()`, or that with `max`."""
-    if value.numbers or not _is_just(value.action, Op.SUB) or (node is not None and node.edges[1] is not None):
+    if value.numbers or not _is_just(value.traced_op, Op.SUB) or (node is not None and node.edges[1] is not None):
         return False
     x, peak = value.inputs
     call = peak.inputs[0] if peak.action == 0 else peak
-    is_maximum = call.is_call and _is_just(call.action, Op.REDUCE, Op.MAX, (len(x.spec.shape) - 1,))
+    is_maximum = call.is_call and _is_just(call.traced_op, Op.REDUCE, Op.MAX, (len(x.spec.shape) - 1,))
     return is_maximum and call.inputs == (x,) and peak.spec.shape == (*x.spec.shape[:-1], 1)
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from lazygrad.engine.plans.key import Step
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import Role, TracedOp
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.graph import Graph, rewrite
 from lazygrad.graph.ops import ELEMENTWISE, Op
 from lazygrad.graph.value import Value, placeholder
-from lazygrad.ops.attention.chain import Step, role_of
+from lazygrad.ops.attention.chain import role_of
 from lazygrad.ops.products.contraction import Term
 
 
@@ -36,27 +37,27 @@ def _require(condition: object) -> None:
         raise _NotAttention
 
 
-def build_attention(steps: Sequence[Step], leaves: Sequence[Spec]) -> FusedAttention | None:
+def build_attention(steps: Sequence[Step[TracedOp]], leaves: Sequence[Spec]) -> FusedAttention | None:
     """The steps as one operation, or None if they are not attention or the primitive would not help."""
     tensors = [placeholder(spec.shape, spec.dtype) for spec in leaves]
     numbers: list[Value] = []
     results: list[Value] = []
 
-    def bound(step: Step) -> dict[Value, Value]:
-        graph, arity = step.traced_op.graph, step.traced_op.arity
+    def bound(step: Step[TracedOp]) -> dict[Value, Value]:
+        graph, arity = step.action.graph, step.action.arity
         own = [x.with_inputs(()) for x in graph.inputs[arity:]]
         numbers.extend(own)
         operands = [results[at] if at >= 0 else tensors[~at] for at in step.operands]
         return dict(zip(graph.inputs, operands + own, strict=True))
 
-    inliner, last = _Inliner(), steps[-1].traced_op
+    inliner, last = _Inliner(), steps[-1].action
     try:
         for step in steps[:-1]:
-            results.append(inliner.inline(step.traced_op, bound(step)))
+            results.append(inliner.inline(step.action, bound(step)))
         outputs, order = inliner.finish(last, bound(steps[-1]))
     except _NotAttention:
         return None
-    changing = [flag for step in steps for flag in step.traced_op.changing]
+    changing = [flag for step in steps for flag in step.action.changing]
     attention = TracedOp("attention", Graph((*tensors, *numbers), outputs), last.device, changing, False)
     return FusedAttention(attention, None if order == sorted(order) else _permutation(outputs[0], order, last.device))
 

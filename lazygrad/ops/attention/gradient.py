@@ -9,9 +9,11 @@ from weakref import ref
 from lazygrad.core.base import Edge, Storage, mode, wrap
 from lazygrad.core.gradients.history import UNWATCHED, GradNode, Node, Saved, apply
 from lazygrad.engine.memory.recompute import Recomputation
+from lazygrad.engine.plans.key import Step
 from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
-from lazygrad.ops.attention.chain import Chain, Step, is_intact
+from lazygrad.ops.attention.chain import Chain, is_intact
 from lazygrad.weak import WeakKeys
 
 if TYPE_CHECKING:
@@ -42,13 +44,13 @@ _bypassed: WeakKeys[GradNode, _Bypassed] = WeakKeys()  # two products may share 
 
 
 class _PlainCall(NamedTuple):
-    step: Step
+    step: Step[TracedOp]
     numbers: tuple[Number, ...]
     history: _Bypassed | None
     saved: dict[int, tuple[Lazy, Storage, int]]  # those leaves that its node saved, with their version counters
 
 
-def _plain_call(step: Step, value: Lazy, node: GradNode | None) -> _PlainCall:
+def _plain_call(step: Step[TracedOp], value: Lazy, node: GradNode | None) -> _PlainCall:
     if node is None:
         return _PlainCall(step, value.numbers, None, {})
     history = _bypassed.get(node) or _bypassed.setdefault(node, _Bypassed(node))
@@ -108,7 +110,7 @@ class AttentionGrad(Node):
         try:
             for step, numbers, history, saved in self.plain:
                 mode.grad = history is not None
-                results += apply(step.traced_op, [results[i] if i >= 0 else leaves[~i] for i in step.operands], numbers)
+                results += apply(step.action, [results[i] if i >= 0 else leaves[~i] for i in step.operands], numbers)
                 if history is not None:
                     node = results[-1]._result_of[0]
                     node.saved.update(saved)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.core.base import mode, wrap
 from lazygrad.core.composite import Composite
 from lazygrad.core.gradients.history import apply
+from lazygrad.engine.plans.key import Step
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import Role, TracedOp, derived
-from lazygrad.ops.attention.chain import Step, collect, follows_softmax
+from lazygrad.ops.attention.chain import collect, follows_softmax
 from lazygrad.ops.attention.formula import FusedAttention, build_attention
 from lazygrad.ops.attention.gradient import AttentionGrad
 
@@ -41,7 +42,7 @@ def _recover(result: Any, weights: int) -> bool:
     if not chain.hides_scores():
         return False
     specs = tuple([value.spec for value, _ in chain.leaves])
-    fused = _fused(chain.steps[-1].traced_op, tuple(chain.steps), specs)
+    fused = _fused(chain.steps[-1].action, tuple(chain.steps), specs)
     if fused is None:
         return False
     # These tensors are private, so no write to an operand or to the result is an error that PyTorch would not raise.
@@ -57,5 +58,5 @@ def _recover(result: Any, weights: int) -> bool:
 
 
 @derived
-def _fused(product: TracedOp, steps: tuple[Step, ...], leaves: tuple[Spec, ...]) -> FusedAttention | None:
+def _fused(product: TracedOp, steps: tuple[Step[TracedOp], ...], leaves: tuple[Spec, ...]) -> FusedAttention | None:
     return build_attention(steps, leaves)

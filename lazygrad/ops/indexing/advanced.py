@@ -143,7 +143,7 @@ def index(x: Tensor, indices: Sequence[Any]) -> Tensor:
         return _index(x, *given)
     tensors = [x, *(index for index in given if index is not None)]
     if not all(map(is_contiguous, tensors)):
-        lay_out(_index(shared.stand_in(x), *given)._value().action, tensors, [batch])
+        lay_out(_index(shared.stand_in(x), *given)._value().traced_op, tensors, [batch])
     return batch
 
 
