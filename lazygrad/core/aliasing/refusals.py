@@ -60,7 +60,7 @@ def _in_few_places(new: Lazy, old: Lazy, flag: Lazy) -> Lazy | None:
     with lock:  # a flush in another thread drops the operands
         while new.is_call and new.traced_op.is_identity:
             new = new.inputs[0]
-        traced_op, operands, numbers = new.traced_op, new.inputs, new.numbers
+        traced_op, operands, numbers = new.action, new.inputs, new.numbers
     if not (isinstance(traced_op, TracedOp) and operands and operands[0] is old):
         return None
     guarded = _refusable_scatter(traced_op)
