@@ -64,7 +64,7 @@ def _in_few_places(new: Lazy, old: Lazy, flag: Lazy) -> Lazy | None:
     if not (isinstance(traced_op, TracedOp) and operands and operands[0] is old):
         return None
     guarded = _refusable_scatter(traced_op)
-    return guarded and record(guarded, (*operands, flag), numbers, new.site)[0]
+    return None if guarded is None else record(guarded, (*operands, flag), numbers, new.site)[0]
 
 
 def _without_reshapes(x: Value) -> Value:
