@@ -49,7 +49,7 @@ def start(monkeypatch):
 
     monkeypatch.setattr(cl, "Context", lambda devices: None)
     monkeypatch.setattr(discovery, "guard", SimpleNamespace(check=lambda: None))
-    monkeypatch.setattr(backends, "device_count", lambda kind: 0)  # of CUDA
+    monkeypatch.setattr(backends, "GPU_TYPES", ("opencl",))  # as if there were no CUDA
     monkeypatch.setattr(backends, "_reported", set())
     monkeypatch.setattr(settings, "backend", None)
     return start
