@@ -78,24 +78,19 @@ def test_a_loop_that_reads_nothing_keeps_one_plan_a_step(device, events):
     assert events == ["plan", "plan"]
 
 
-@pytest.mark.parametrize("period", [2, 5])
-def test_a_loop_that_reads_now_and_then_keeps_one_plan_a_step(device, events, period):
-    step = warm(device)
-    step()
-    events.clear()
-    for _ in range(3):
-        [step() for _ in range(period)][-1].item()
-    assert events.count("plan") == 3 * period
-
-
-def test_the_step_is_split_again_after_two_reads_in_a_row(device, events):
-    step, plans = warm(device), []
+@pytest.mark.parametrize(
+    ("reads", "expected"), [("r-r-r-", "111111"), ("r---r---", "11111111"), ("rrrr--", "112221")], ids=str
+)
+def test_a_step_is_split_only_after_two_steps_that_read(device, events, reads, expected):
+    step, plans = warm(device), ""
     step(), step()
-    for _ in range(4):
+    for read in reads:
         events.clear()
-        step().item()
-        plans.append(events.count("plan"))
-    assert plans == [1, 1, 2, 2]
+        loss = step()
+        plans += str(events.count("plan"))
+        if read == "r":
+            loss.item()
+    assert plans == expected
 
 
 def test_a_short_forward_pass_stays_in_the_steps_plan(device, events, monkeypatch):
