@@ -24,7 +24,7 @@ def test_programs_agree_with_pytorch(device, seed):
 
 
 def test_programs_have_every_feature():
-    """Their sketches have only the rarer kinds of step."""
+    """The sketches have only the kinds of step that a search seldom draws."""
     kinds = ("layout", "storage", "resize", "import", "export", "array_write", "bad_value", "bad_write", "transform")
     kinds += ("loop",)
     runs, found = [{"n0": 2, "n1": 3, "n2": 4, "c0": 1, "c1": 2}] * 4, set()

@@ -15,3 +15,10 @@ def with_gradients(T, model, output, *inputs):
     """The output, and the gradients of a weighted sum of it."""
     (output * noise(T, output.device, *output.shape, seed=99)).sum().backward()
     return output, [x.grad for x in inputs], {name: p.grad for name, p in model.named_parameters()}
+
+
+def filled(T, module):
+    """The module with positive noise in all of its state, buffers included."""
+    state = module.state_dict()
+    module.load_state_dict({k: noise(T, "cpu", *x.shape, seed=len(k)).abs().to(x.dtype) for k, x in state.items()})
+    return module

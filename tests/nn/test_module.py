@@ -240,3 +240,17 @@ def test_a_layer_that_is_frozen_after_the_forward_pass_gets_no_gradient():
         return layer.weight.grad, layer.bias.grad, x.grad
 
     compare(program)
+
+
+def test_a_parameter_that_is_an_attribute_of_a_container_is_no_item():
+    def program(T, device):
+        listed, keyed = T.nn.ParameterList([T.ones(1)]), T.nn.ParameterDict({"a": T.ones(1)})
+        for container in listed, keyed:
+            container.scale = T.nn.Parameter(T.zeros(2))
+        listed.append(T.ones(3))
+        keyed["b"] = T.ones(3)
+        seen = list(listed), listed[-1], list(keyed), "scale" in keyed, len(copy.deepcopy(keyed))
+        keyed.clear()
+        return seen, dict(listed.state_dict()), dict(keyed.state_dict())
+
+    compare(program)

@@ -4,11 +4,14 @@ import inspect
 
 import pytest
 import torch
+from conftest import EVERYWHERE
 from oracle import compare, noise, raised
-from weights import seeded, with_gradients
+from weights import filled, seeded, with_gradients
 
 import lazygrad
 from lazygrad.nn.modules import data_parallel
+
+slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
 
 LINE, IMAGE, VOLUME = (2, 4, 7), (2, 4, 6, 6), (1, 4, 4, 4, 4)
 PLAIN = [
@@ -185,5 +188,32 @@ def test_bad_settings():
             ("RNN", 2, 2, 1, "gelu"),
         ]
         return [raised(lambda case=case: getattr(T.nn, case[0])(*case[1:])) for case in cases]
+
+    compare(program)
+
+
+@slow
+def test_fusing_a_batch_norm():
+    def program(T, device):
+        layers = filled(T, T.nn.Conv1d(2, 3, 2)).eval(), filled(T, T.nn.BatchNorm1d(3)).eval()
+        return T.nn.utils.fuse_conv_bn_eval(*layers).state_dict()
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_subclasses_and_older_programs_reach_for():
+    def program(T, device):
+        own = T.nn.modules.conv._ConvNd(2, 4, (3, 1), (1, 1), (1, 2), (1, 1), True, (0, 0), 2, False, "zeros")
+        rnn, x = T.nn.utils.rnn, T.zeros(2, 3)
+        unpacked = rnn.unpack_sequence(rnn.pack_sequence([x[0], x[1, :2]]))
+        shapes = [T.Tensor(shape).shape for shape in (x.shape + (4,), (4,) + x.shape)]
+        return (
+            own.weight.shape,
+            own._reversed_padding_repeated_twice,
+            list(own.state_dict(None, "a.")),
+            unpacked,
+            shapes,
+        )
 
     compare(program)

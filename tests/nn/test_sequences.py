@@ -2,6 +2,7 @@
 
 import pytest
 import torch.utils.checkpoint  # noqa: F401
+from conftest import EVERYWHERE
 from oracle import compare, noise, raised
 from weights import seeded, with_gradients
 
@@ -13,6 +14,8 @@ from lazygrad.engine.record.lazy import next_serial
 from lazygrad.graph.target import H100
 from lazygrad.profiler import profile
 from lazygrad.settings import settings
+
+slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 
@@ -215,3 +218,19 @@ def test_a_packed_sequence_made_by_hand_and_sequences_of_mixed_dtypes():
         return packed.unsorted_indices, rnn.pad_packed_sequence(packed), mixed
 
     compare(program)
+
+
+@slow
+def test_attention_as_a_function():
+    def program(T, device):
+        q, k, w = noise(T, device, 1, 2, 4), noise(T, device, 3, 2, 4, seed=1), noise(T, device, 4, 4, 4, seed=2)
+        weights = {"q_proj_weight": w[0], "k_proj_weight": w[1], "v_proj_weight": w[2]}
+        arguments = (q, k, k, 4, 2, None, w.flatten()[:12], None, None, False, 0, w[3, :3], None)
+        return T.nn.functional.multi_head_attention_forward(*arguments, use_separate_proj_weight=True, **weights)
+
+    compare(program)
+
+
+@pytest.mark.parametrize("name", ["GRUCell", "RNNCell"])
+def test_the_strides_of_a_cell_with_a_transposed_state(name):
+    compare(lambda T, device: getattr(T.nn, name)(4, 4)(T.ones(3, 4), T.ones(4, 3).t()).stride())

@@ -107,3 +107,36 @@ def test_a_jump_to_an_epoch_follows_the_closed_form(name):
         return [scheduler.step(epoch) or scheduler.get_last_lr() for epoch in (3, 12, 1)]
 
     compare(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("StepLR", 2), ("MultiStepLR", [1, 4]), ("ExponentialLR", 0.9), ("CosineAnnealingLR", 9), ("LambdaLR", abs)],
+)
+def test_going_straight_to_an_epoch(name, setting):
+    def program(T, device):
+        scheduler = getattr(T.optim.lr_scheduler, name)(T.optim.SGD([T.zeros(1)], 0.5), setting)
+        return [scheduler.step(epoch) or scheduler.get_last_lr() for epoch in (4, None, 1.5, 0)]
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda optim, x: optim.lr_scheduler.CyclicLR(x, 0.1, 1, 2, 3, "triangular2"),
+        lambda optim, x: optim.lr_scheduler.CyclicLR(x, 0.1, 1, 2, mode="exp_range", gamma=0.9),
+        lambda optim, x: optim.lr_scheduler.CyclicLR(x, 0.1, 1, 3, scale_fn=lambda n: 1 / n, cycle_momentum=False),
+        lambda optim, x: optim.swa_utils.SWALR(x, 0.05, 4),
+        lambda optim, x: optim.swa_utils.SWALR(x, 0.05, 0, "linear"),
+    ],
+)
+def test_cyclic_and_averaging_schedulers(build):
+    def program(T, device):
+        optimizer = T.optim.SGD([T.zeros(1)], 0.5, momentum=0.5)
+        scheduler, (group,) = build(T.optim, optimizer), optimizer.param_groups
+        return [(group["lr"], group["momentum"], scheduler.step()) for _ in range(12)]
+
+    compare(program)

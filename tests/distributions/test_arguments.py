@@ -1,0 +1,85 @@
+"""The arguments of distributions: their constraints, dtypes and shapes."""
+
+import pytest
+from conftest import EVERYWHERE
+from oracle import compare, noise, raised
+
+slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+
+
+def test_bad_arguments():
+    def program(T, device):
+        D, x = T.distributions, T.tensor([0.5, -1.0])
+        actions = [
+            lambda: D.Normal(0, x).entropy(),
+            lambda: D.Categorical(x).entropy(),
+            lambda: D.Categorical(x, x),
+            lambda: D.Categorical(logits=x).log_prob(T.tensor(2)),
+            lambda: D.Bernoulli(logits=x).log_prob(x),
+            lambda: D.Uniform(0, 1).log_prob(x),
+            lambda: D.Uniform(0, 1, validate_args=False).log_prob(x),
+        ]
+        return [raised(lambda action=action: action().tolist()) for action in actions]
+
+    compare(program)
+
+
+@slow
+def test_bad_arguments_and_values():
+    def program(T, device):
+        D = T.distributions
+        actions = [
+            lambda: D.Gamma(-1.0, 1.0).mean,
+            lambda: D.Beta(1.0, 2.0).log_prob(T.tensor(1.5)),
+            lambda: D.Poisson(1.0).log_prob(T.tensor(0.5)),
+            lambda: D.MultivariateNormal(T.zeros(2), -T.eye(2)).mean,
+        ]
+        return [raised(lambda action=action: action().tolist()) for action in actions]
+
+    compare(program)
+
+
+def test_supports():
+    def program(T, device):
+        D, x = T.distributions, T.tensor([[-1.0, 0.5], [1.0, 0.0], [2.0, float("nan")]])
+        kinds = [D.Bernoulli(0.5), D.Categorical(T.ones(3)), D.Uniform(0, 1), D.Independent(D.Normal(x[0], 1), 1)]
+        return [p.support.check(x) for p in kinds]
+
+    compare(program)
+
+
+@pytest.mark.parametrize("validate", [True, False])
+def test_a_covariance_that_is_not_positive_definite_raises_at_once(validate):
+    def program(T, device):
+        covariance = noise(T, device, 2, 1) @ T.zeros(1, 2)
+        error = raised(lambda: T.distributions.MultivariateNormal(T.zeros(2), covariance, validate_args=validate))
+        return error.strip("_")
+
+    compare(program)
+
+
+def test_the_constraints_name_every_argument():
+    def program(T, device):
+        D, x = T.distributions, T.ones(2)
+        kinds = [D.Categorical(x), D.Beta(x, x), D.LogNormal(x, x), D.Uniform(-x, x), D.NegativeBinomial(x, x / 2)]
+        kinds += [D.MultivariateNormal(x, x.diag()), D.OneHotCategorical(x), D.RelaxedBernoulli(x[0], x / 2)]
+        return [{name: rule.check(getattr(d, name)) for name, rule in d.arg_constraints.items()} for d in kinds]
+
+    compare(program)
+
+
+@slow
+def test_a_number_takes_the_dtype_of_the_count():
+    compare(lambda T, device: T.distributions.NegativeBinomial(T.ones(2, dtype=T.float64), 0.3).mean)
+
+
+@slow
+def test_a_subclass_with_shapes_of_its_own():
+    def program(T, device):
+        class Own(T.distributions.Distribution):
+            arg_constraints, batch_shape = {}, property(lambda self: "computed")
+
+        own = Own(event_shape=(2,))
+        return own.batch_shape, own._event_shape
+
+    compare(program)
