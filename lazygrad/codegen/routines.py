@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lazygrad.codegen.cpu import scan as cpu_scan
+from lazygrad.codegen.gpu import scan as gpu_scan
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph.routines.base import Routine
+from lazygrad.graph.routines.scan import RunningSum
 from lazygrad.schedule.loop import Loop
 
 
@@ -17,4 +20,6 @@ class Templates(NamedTuple):
     gpu: Callable[[Writer, Loop], None]
 
 
-ROUTINES: dict[type[Routine], Templates] = {}
+ROUTINES: dict[type[Routine], Templates] = {
+    RunningSum: Templates(cpu_scan.write_scan, gpu_scan.write_scan),
+}

@@ -126,6 +126,20 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Operand = 0) -> Value
     return update(full(shape, fill, x.dtype), x, [before for before, _ in widths])
 
 
+def in_blocks(rows: Value, size: int, fill: Operand) -> Value:
+    """The last axis padded and split into blocks, which run along a new last axis."""
+    *batch, length = rows.shape
+    blocks = ceildiv(length, size)
+    padded = update_axis(full([*batch, blocks * size], fill, rows.dtype), rows, len(batch), 0)
+    return reshape(padded, [*batch, blocks, size])
+
+
+def joined_blocks(blocks: Value, length: Any) -> Value:
+    """The inverse of `in_blocks`."""
+    *batch, count, size = blocks.shape
+    return narrow(reshape(blocks, [*batch, count * size]), len(batch), 0, length)
+
+
 def concat(parts: Sequence[Value], axis: int) -> Value:
     """The parts have one dtype, and one shape but for `axis`."""
     starts = [0]

@@ -25,5 +25,6 @@ def templates(device, dtype):
         "attention": with_gradients(F.scaled_dot_product_attention(q, q[:21], q[:21], is_causal=True), q),
         "convolution": with_gradients(F.conv2d(x, w, stride=(2, 1), padding=1), x, w),
         "rows": (make(3, 700).softmax(1), make(600, 9).amax(0), make(44, 52).T.contiguous()),
+        "scan": (make(3, 1100).cumsum(1), make(20, 130).cumsum(0)),
         "norm": with_gradients(F.layer_norm(rows, (64,), weight), rows, weight),
     }

@@ -10,13 +10,13 @@ from lazygrad.core.deferred_checks import check, depend
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
+from lazygrad.graph.routines.scan import scan
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.pointwise.special import log_gamma
 from lazygrad.ops.random import formulas
 from lazygrad.ops.random.defaults import next_key
 from lazygrad.ops.random.generator import Generator
 from lazygrad.ops.reductions.rows import take
-from lazygrad.ops.reductions.scans import scan
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor

@@ -6,7 +6,6 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Value, constant, where
-from lazygrad.ops.reductions.rows import in_blocks, joined
 from lazygrad.runtime.memory import OutOfMemoryError
 
 RUN = 64  # the longest row that is sorted by comparing all pairs; a power of two
@@ -77,7 +76,7 @@ def sorted_order(rows: Value, descending: bool = False) -> Value:
     order = build.iota(length)
     if length <= RUN:
         return _moved(order, _ranks(keys))
-    places = joined(_ranks(in_blocks(keys, RUN, keys.dtype.highest)), length) + (order & -RUN)
+    places = build.joined_blocks(_ranks(build.in_blocks(keys, RUN, keys.dtype.highest)), length) + (order & -RUN)
     run = RUN
     while run < length:
         keys, order = _moved(keys, places), _moved(order, places)

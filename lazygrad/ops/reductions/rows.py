@@ -20,17 +20,3 @@ def from_rows(rows: Value, dim: int, ndim: int) -> Value:
 def take(x: Value, index: Value, dim: int) -> Value:
     """The elements of `x` at `index` along a dimension."""
     return build.gather(x, build.along(index, axis(dim, x.ndim))) if x.ndim else x
-
-
-def in_blocks(rows: Value, size: int, fill: float) -> Value:
-    """Each row padded and split into blocks, on a new last axis."""
-    *batch, length = rows.shape
-    blocks = -(-length // size)
-    padded = build.update_axis(build.full([*batch, blocks * size], fill, rows.dtype), rows, len(batch), 0)
-    return build.reshape(padded, [*batch, blocks, size])
-
-
-def joined(blocks: Value, length: int) -> Value:
-    """The inverse of `in_blocks`."""
-    *batch, count, size = blocks.shape
-    return build.narrow(build.reshape(blocks, [*batch, count * size]), len(batch), 0, length)

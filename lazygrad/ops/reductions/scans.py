@@ -11,44 +11,20 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value, elementwise, result_type, where
+from lazygrad.graph.routines.scan import BLOCK, running_sum, scan
+from lazygrad.graph.value import Value, result_type, where
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import accumulating_keywords, common_keywords
 from lazygrad.ops.pointwise.define import full_precision
 from lazygrad.ops.pointwise.logic import finite
 from lazygrad.ops.reductions.extrema import Cummax, Cummin, Selected, matches
-from lazygrad.ops.reductions.rows import from_rows, in_blocks, joined, take, to_rows
+from lazygrad.ops.reductions.rows import from_rows, take, to_rows
 from lazygrad.ops.reductions.sums import accumulated, floats
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "diff", "logcumsumexp", "_ScansMethods"]
-
-BLOCK = 16
-
-
-def scan(rows: Value, combine: Op) -> Value:
-    """The running reduction along the last axis.
-
-    A short row takes one masked reduction for each element. A long one is scanned in blocks, and each block is
-    combined with the scan of the totals before it, so that depth and rounding error grow with the logarithm.
-    """
-    last, length, nothing = rows.ndim - 1, rows.shape[-1], build.identity(combine, rows.dtype)
-    if length <= BLOCK:
-        earlier = build.iota(length) <= build.unsqueeze(build.iota(length), 1)
-        return build.reduce(where(earlier, build.unsqueeze(rows, last), nothing), combine, [last + 1])
-    blocks = in_blocks(rows, BLOCK, nothing)
-    totals = scan(build.reduce(blocks, combine, [last + 1]), combine)
-    before = build.narrow(build.pad(totals, [(1, 0)], nothing), last, 0, totals.shape[-1])
-    return joined(elementwise(combine, build.unsqueeze(before, last + 1), scan(blocks, combine)), length)
-
-
-def running_sum(rows: Value) -> Value:
-    last = [rows.ndim - 1]
-    return build.with_gradient(
-        scan(rows, Op.ADD), lambda g, *_: [build.flip(running_sum(build.flip(g, last)), last)], rows
-    )
 
 
 def _running_product(rows: Value) -> Value:
@@ -86,12 +62,12 @@ def _running_log_total(rows: Value) -> Value:
     if length <= BLOCK:
         earlier = build.iota(length) <= build.unsqueeze(build.iota(length), 1)
         return _log_total(where(earlier, build.unsqueeze(rows, last), -math.inf))
-    blocks = in_blocks(rows, BLOCK, -math.inf)
+    blocks = build.in_blocks(rows, BLOCK, -math.inf)
     totals = _running_log_total(_log_total(blocks))
     before = build.narrow(build.pad(totals, [(1, 0)], -math.inf), last, 0, totals.shape[-1])
     within = build.unsqueeze(_running_log_total(blocks), last + 2)
     pairs = where(build.iota(2).eq(0), build.reshape(before, (*before.shape, 1, 1)), within)
-    return joined(_log_total(pairs), length)
+    return build.joined_blocks(_log_total(pairs), length)
 
 
 @composite
