@@ -38,7 +38,7 @@ def tangents(results: Sequence[Value], given: Mapping[Value, Value]) -> list[Val
 
 
 def _operands(node: Value) -> Sequence[Value]:
-    """Those that derivatives come from."""
+    """The operands that a node's tangent comes from."""
     if node.op is Op.RESULT:
         return node.inputs[0].inputs
     if node.op is Op.CUSTOM:
@@ -52,7 +52,7 @@ def _total(terms: Iterable[Value | None]) -> Value | None:
 
 
 def _or_zeros(x: Value, tangent: Value | None) -> Value:
-    """Positions and conditions stay as they are."""
+    """The tangent of `x`, or zeros if it has none. Positions and conditions stay as they are."""
     return tangent if tangent is not None else build.zeros_like(x) if x.dtype.is_floating_point else x
 
 

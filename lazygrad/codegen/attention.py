@@ -27,12 +27,12 @@ LOG2_E = math.log2(math.e)
 
 
 def _unrounded(weight: Term) -> Term:
-    """Templates round the weights themselves."""
+    """A weight in float32, before its cast to half precision. Templates round the weights themselves."""
     return weight.args[0] if weight.op is Op.CAST and weight.args[0].dtype is float32 else terms.cast(weight, float32)
 
 
 def _unscaled(logits: Term) -> tuple[Term, float]:
-    """Without a last positive factor, which the softmax applies for nothing."""
+    """The logits without a last positive factor, and that factor, which the softmax applies at no cost."""
     if logits.op in (Op.MUL, Op.DIV) and logits.args[1].op is Op.CONST and 2**-20 < logits.args[1].attr < 2**20:
         return logits.args[0], logits.args[1].attr ** (1 if logits.op is Op.MUL else -1)
     if logits.op is Op.WHERE and (hidden := terms.constant(-math.inf, float32)) in logits.args[1:]:
@@ -43,7 +43,7 @@ def _unscaled(logits: Term) -> tuple[Term, float]:
 
 
 class _WeightEmitter(ElementEmitter):
-    """A weight that is nothing beside its row's largest may as well be zero."""
+    """Evaluates weights with the fast exponential. One that is tiny beside its row's largest may as well be zero."""
 
     def _evaluate(self, term: Term) -> Val:
         if term.dtype is float32 and term.op is Op.EXP:
@@ -53,7 +53,7 @@ class _WeightEmitter(ElementEmitter):
 
 
 class _RoughWeightEmitter(_WeightEmitter):
-    """For weights that are about to be rounded to half precision."""
+    """Also approximates tanh and division, for weights that are about to be rounded to half precision."""
 
     def _evaluate(self, term: Term) -> Val:
         b = self.writer
@@ -65,7 +65,7 @@ class _RoughWeightEmitter(_WeightEmitter):
 
 
 class Attention:
-    """`own` are the operands that go with the rows, and `streamed` those that go with the keys."""
+    """The parts of an attention loop. `own` operands go with the rows, and `streamed` ones with the keys."""
 
     def __init__(self, loop: Loop) -> None:
         (self.row,), (self.feature,), (self.key,) = loop.roles.rows, loop.roles.columns, loop.inner
@@ -91,16 +91,16 @@ class Attention:
         return [x for x in loads if terms.variables([x]) & {self.row, self.key} == {self.key}]
 
     def registers(self, keys: int) -> int:
-        """That a thread needs for its sums and its scores."""
+        """How many registers a thread needs for its sums and its scores."""
         return (len(self.mixes) * self.width + len(self.scores) * keys) // 2
 
     def start(self, batch: ElementEmitter) -> ElementEmitter:
-        """Where weights are evaluated from."""
+        """The emitter that evaluates the weights of one batch item."""
         is_rough = self.dtype.is_half and batch.writer.target.has_mma
         return (_RoughWeightEmitter if is_rough else _WeightEmitter)(batch.writer, batch.values)
 
     def exp(self, b: Builder, x: Val) -> Val:
-        """Of a difference of logits."""
+        """The exponential of a difference of logits, with their scale applied."""
         return compute(b, Op.FAST_EXP2, [b.op(Op.MUL, x, self.scale * LOG2_E)], float32)
 
     @property
@@ -108,7 +108,7 @@ class Attention:
         return [x for x in self.loop.stores if self.feature not in index.variables(x.offset)]
 
     def give_statistics(self, row: ElementEmitter, peak: Val, total: Val) -> Val:
-        """It returns what normalizes the row's sums."""
+        """Give the row its peak and the log of its total. It returns the factor that normalizes the row's sums."""
         b = row.writer
         if self.softmax[0].attr[1]:
             is_blind = b.op(Op.EQ, total, 0)
@@ -118,7 +118,7 @@ class Attention:
         return b.op(Op.DIV, 1, total)
 
     def finish(self, point: ElementEmitter, sums: list[Val]) -> None:
-        """The epilogue hook, given these elements of each result."""
+        """Do the fused work on these elements of each result, and store."""
         results = [x for x in self.softmax if x.attr[0] == 0] if self.softmax else self.mixes
         for term, value in zip(results, sums, strict=False):
             point.give(term, value)

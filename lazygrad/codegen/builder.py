@@ -100,7 +100,7 @@ class Builder:
         return self.let(ir.SPLAT, (x,), x.dtype, lanes)
 
     def select(self, condition: Val | None, a: Any, b: Any) -> Val:
-        """No condition counts as true."""
+        """`a` where the condition holds, and otherwise `b`. A condition of None always holds."""
         return a if condition is None else self.op(Op.WHERE, condition, a, b)
 
     def cast(self, x: Val, dtype: DType) -> Val:

@@ -16,7 +16,7 @@ MAX_CHAIN = 128  # additions in a row. Each costs a float32 sum of like terms ab
 
 
 class CompensatedSum:
-    """For the variables `totals`, which are each added to `steps` times. Short sums get no code from it."""
+    """A second accumulator for each variable of `totals`, which is added to `steps` times. Short sums get none."""
 
     def __init__(self, b: Builder, totals: Mapping[Term, Val], steps: Index) -> None:
         self.b, self.totals = b, totals
@@ -27,6 +27,7 @@ class CompensatedSum:
         self.chain = b.variable("chain", b.const(0, dtypes.int32)) if long else None
 
     def count(self, additions: int = 1) -> None:
+        """Note so many additions to each total, and move the totals over once they have had `MAX_CHAIN`."""
         if self.chain is None:
             return
         b = self.b
@@ -37,7 +38,7 @@ class CompensatedSum:
                 b.each(self._move, self.totals[term], carried)
 
     def _move(self, total: Reg, carried: Reg) -> Reg:
-        """What the addition rounds away stays in `total`, as in Kahan's summation."""
+        """Add `total` to `carried`. What that rounds away stays in `total`, as in Kahan's summation."""
         b = self.b
         near, far = b.read(total), b.read(carried)
         whole = far + near

@@ -17,9 +17,10 @@ from lazygrad.schedule.terms import Conditions, Term
 
 
 class ElementEmitter:
-    """`values` places the loop's variables. Where `mask` fails, no memory is touched; its first lane fails last.
+    """Writes the IR for a fused loop's terms at one point, which is one element or one vector of them.
 
-    `given` has the results that the kernel computes itself: reductions and contractions.
+    `values` says what each loop variable is there. Where `mask` fails, no memory is touched, and it holds for the first
+    lane if it holds for any. `given` has the terms that the template computes itself, such as sums and products.
     """
 
     def __init__(
@@ -33,13 +34,15 @@ class ElementEmitter:
         self.found: dict[Term, Val] = {}
 
     def at(self, variables: Sequence[Expr], position: Index, mask: Conditions = ()) -> ElementEmitter:
-        """This point, with more variables placed at a row-major position."""
+        """A new emitter, with more variables placed at a row-major position and with more conditions in its mask."""
         return type(self)(self.writer, self.values | spread(variables, position), self.mask + mask, self.given)
 
     def give(self, term: Term, value: Val) -> None:
+        """Supply a term's value, so that `value` does not look behind it."""
         self.given[term] = self.found[term] = value
 
     def index(self, x: Index) -> Index:
+        """One of the loop's indices at this point. Positions that come from data are loaded and clamped."""
         b, values = self.writer, dict(self.values)
         for datum in index.data_in(x):
             last = b.index(datum.extent - 1, dtypes.int64)
@@ -85,12 +88,12 @@ class ElementEmitter:
         self.writer.store(array, self.index(store.offset), self.writer.cast(value, array.dtype), self.mask, atomic_add)
 
     def store(self, stores: Sequence[Store]) -> None:
-        """All loads come before any store, since an output may share its memory with an input."""
+        """Evaluate and write the stores. All loads come first, since an output may share its memory with an input."""
         for store, value in [(store, self.value(store.value)) for store in stores]:
             self.write(store, value)
 
     def scatter(self, loop: Loop) -> None:
-        """Combine with what is there. No other thread may write to the same place."""
+        """Write a scatter's value, combined with what is there. No other thread may write to the same place."""
         (store,) = loop.stores
         value = self.value(store.value)
         if loop.combine:

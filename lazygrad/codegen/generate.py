@@ -68,6 +68,8 @@ MAX_REMEMBERED = 1024  # kernels
 
 @dataclass(frozen=True)
 class Generated:
+    """One kernel's source, with the arguments and the size of its launch."""
+
     name: str
     source: str
     arguments: tuple[ir.Argument, ...]
@@ -81,7 +83,7 @@ _written: BoundedCache[Any, tuple[Pattern, Generated]] = BoundedCache(MAX_REMEMB
 
 
 def generate(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Generated:
-    """`home` gives the buffer whose memory each buffer lives in."""
+    """The kernel for a loop. `home` gives the buffer whose memory each buffer lives in."""
     if is_collective(loop):  # a library runs it, so it has arguments but no source
         return Generated(loop.names[0], "", (home(loop.reads[0]), home(loop.writes[0])), 1, 1, 0, False)
     wanted = pattern(loop, home)
@@ -108,12 +110,12 @@ def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Gene
 
 
 def _words(loop: Loop) -> list[str]:
-    """Names may come from users' code, so only letters and digits reach the source."""
+    """The names of its calls. They may come from users' code, so only letters and digits reach the source."""
     return [re.sub("[^A-Za-z0-9]+", "_", name).strip("_") for name in loop.names] or ["copy"]
 
 
 def _name(loop: Loop) -> str:
-    """Its kind and its first few calls. The kind is not said twice, as it would be for attention or a scatter."""
+    """The kernel's name: its kind and its first few calls, without saying a word such as attention twice."""
     kind = Items(loop).routine.name if loop.kind is Kind.ROUTINE else loop.traits.label
     calls = "_".join(_words(loop)[:4])
     return (calls if calls.partition("_")[0] == kind else f"{kind}_{calls}")[:64]

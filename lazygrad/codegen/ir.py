@@ -72,7 +72,10 @@ class Reg:
 
 @dataclass(eq=False)
 class Array:
-    """`space` is "global", "shared", "private", "scratch" (a CPU thread's own) or "map" (a tensor map)."""
+    """Memory that a kernel indexes.
+
+    `space` is "global", "shared", "private", "scratch" (a CPU thread's own) or "map" (a tensor map).
+    """
 
     name: str
     dtype: DType
@@ -97,7 +100,7 @@ class Let:
 
 @dataclass
 class Load:
-    """A scalar index reads neighbours, and a vector of them gathers. Where the mask is false the result is 0."""
+    """A read of an array. A scalar index reads neighbours, and a vector gathers. A masked-out lane gives 0."""
 
     result: Reg
     array: Array
@@ -147,7 +150,7 @@ class Barrier:
 
 
 class Element(NamedTuple):
-    """Its address."""
+    """An element of an array. An instruction is given its address."""
 
     array: Array
     place: Reg
@@ -205,6 +208,8 @@ Argument = Buffer | Number | Expr | TiledView  # an Expr is a run-time size
 
 @dataclass
 class KernelIR:
+    """One kernel before it is printed: its parameters, its arrays, its statements and its launch."""
+
     name: str
     heading: list[str]
     parameters: dict[Argument, Reg | Array]

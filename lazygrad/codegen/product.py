@@ -16,14 +16,14 @@ from lazygrad.schedule.tuning.operands import Operand, product_operands
 
 
 def fetch(operand: Operand, batch: ElementEmitter, free: Index, summed: Index, dtype: DType) -> Val:
-    """The load hook. Past the end of the summed axis it gives 0; past the end of the free one, anything."""
+    """An element of an operand. Past the end of the summed axis it is 0, and past the end of the free one anything."""
     b, inside = batch.writer, (count(operand.summed) - 1 - summed,)
     point = batch.at(operand.free, free, (count(operand.free) - 1 - free,)).at(operand.summed, summed, inside)
     return b.select(b.holds(inside), compute(b, Op.CAST, [point.value(operand.term)], dtype), 0)
 
 
 class Product:
-    """`a` is `m` by `k`, and `b` is `n` by `k`. The parts of a split sum count as batches."""
+    """A batch of products: `a` is `m` by `k`, and `b` is `n` by `k`. The parts of a split sum count as batches."""
 
     def __init__(self, loop: Loop) -> None:
         (self.term,) = loop.find(Op.CONTRACT)
@@ -41,18 +41,18 @@ class Product:
         return other
 
     def steps(self, depth: int) -> Index:
-        """Of each part. The last may run past the end of the sum."""
+        """How many tiles of that depth each part sums. The last may run past the end of the sum."""
         return ceildiv(self.k, depth * self.loop.parts)
 
     def first_step(self, batch: ElementEmitter, depth: int) -> Index:
         return batch.index(self.loop.part or 0) * self.steps(depth)
 
     def place(self, batch: ElementEmitter, row: Index, column: Index, mask: Conditions | None = None) -> ElementEmitter:
-        """The mask defaults to the edges."""
+        """The emitter for an element of the result. By default its mask is the matrix's edges."""
         mask = (self.m - 1 - row, self.n - 1 - column) if mask is None else mask
         return batch.at(self.a.free, row, mask).at(self.b.free, column)
 
     def finish(self, point: ElementEmitter, result: Val) -> None:
-        """The epilogue hook: do the fused work on these elements, and store."""
+        """Do the fused work on these elements, and store."""
         point.give(self.term, result)
         point.store(self.stores)

@@ -15,7 +15,7 @@ from lazygrad.schedule.terms import Buffer
 
 
 class Pattern(NamedTuple):
-    """A loop as all that its kernel depends on, and the arguments that were left out of that."""
+    """A key of all that a loop's kernel depends on, and the loop's arguments, which the key leaves out."""
 
     key: tuple[Any, ...]
     homes: list[Buffer]
@@ -39,7 +39,7 @@ def pattern(loop: Loop, home: Callable[[Buffer], Buffer]) -> Pattern:
     place = {term: n for n, term in enumerate(loop.terms)}
 
     def plain(x: Index) -> Index:
-        """With the terms that it reads known by their places, since those terms name arguments."""
+        """The index with numbers in place of the terms that it reads, since those terms name arguments."""
         data = index.data_in(x)
         return index.substitute(x, {y: index.data(place[y.args[0]], y.extent) for y in data}) if data else x
 

@@ -1,4 +1,4 @@
-"""A reducing loop taken apart for its templates: a sweep along the row for each level of dependence."""
+"""A reducing loop taken apart for its templates: a pass along the row for each level of dependence."""
 
 from __future__ import annotations
 
@@ -30,4 +30,4 @@ def row_passes(loop: Loop) -> tuple[list[RowPass], list[Store]]:
         )
         for done in range(max(after.values()) + 1)
     ]
-    return [sweep for sweep in passes if sweep.reductions or sweep.stores], per_row
+    return [row_pass for row_pass in passes if row_pass.reductions or row_pass.stores], per_row

@@ -23,7 +23,7 @@ def directions(loop: Loop) -> dict[Expr, list[Place]]:
     return found
 
 
-def turn(
+def write_square(
     loop: Loop,
     down: Expr,
     rows: list[ElementEmitter],

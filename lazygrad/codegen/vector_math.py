@@ -95,7 +95,7 @@ def fast_exp2(x: Reg) -> Reg:
 
 
 def _floor(x: Reg) -> Reg:
-    """Of a small number. SSE2 has no instruction for it."""
+    """The floor of a small number. SSE2 has no instruction for it."""
     b = x.builder
     if not b.target.features.isdisjoint({"sse4.1", "neon"}):
         return b.op(Op.FLOOR, x)

@@ -24,11 +24,13 @@ from lazygrad.schedule.terms import Buffer, Conditions, undecided
 
 @lru_cache(maxsize=1 << 14)
 def _magnitude(x: Index) -> int:
-    """A bound on every partial sum and product."""
+    """A bound on every partial sum and product on the way to an index."""
     return sum(abs(n) * math.prod(max(-a.low, a.high, 1) for a in m) for m, n in index.terms(x).items())
 
 
 class Writer(Builder):
+    """Writes one kernel. `home` gives the buffer whose memory each buffer lives in."""
+
     def __init__(self, target: Target, home: Callable[[Buffer], Buffer], written: Sequence[Buffer]) -> None:
         super().__init__(target)
         self.home, self.written = home, set(map(home, written))
@@ -89,6 +91,7 @@ class Writer(Builder):
         return x if index.within(x, extent) else self.name(self.here(ir.READ, self.index(x)), extent)
 
     def lane(self, width: int) -> Index:
+        """The variable that numbers the lanes of a vector. An index that contains it is a vector."""
         if width == 1:
             return 0
         variable = index.loop("lane", width)
@@ -123,11 +126,12 @@ class Writer(Builder):
         self.add(statement)
 
     def index_type(self, x: Index) -> DType:
-        """32 bits where bounds prove it, unless it is a scalar on a CPU, whose addresses have 64."""
+        """An index's dtype: int32 where bounds allow it, but for a scalar on a CPU, whose addresses have 64 bits."""
         narrow = (self.target.is_gpu or self.width(x) > 1) and _magnitude(x) < 1 << 31
         return dtypes.int32 if narrow else dtypes.int64
 
     def index(self, x: Index, dtype: DType | None = None) -> Val:
+        """The register that holds an index."""
         if self.target.is_gpu and self.width(x) > 1:
             return Lanes(self.index(self.at_lane(x, lane), dtype) for lane in range(self.width(x)))
         known = self.indices.get((x, dtype))
@@ -174,12 +178,12 @@ class Writer(Builder):
         return mirrored if atom.kind == "div" else self.op(ir.INDEX_ADD, mirrored, b & sign)
 
     def simplest(self, conditions: Conditions) -> Conditions:
-        """Without those that always hold, and without the lane in those that hold for all lanes or none."""
+        """The conditions without those that always hold, and without the lane where all lanes agree."""
         coarse = ((x, x // self.width(x)) for x in undecided(conditions))
         return undecided(y if self.width(y) == 1 else x for x, y in coarse)
 
     def holds(self, conditions: Conditions) -> Val | None:
-        """None if they always do."""
+        """A test that no condition is negative, or None if that is always so."""
         left, tests = list(self.simplest(conditions)), []
         while left:
             x = left.pop(0)
@@ -217,7 +221,7 @@ class Writer(Builder):
         return next(n for n in sizes if index.divides(n, self.at_lane(offset, 0)))
 
     def load(self, array: Array, offset: Index, mask: Conditions = ()) -> Val:
-        """What a masked-out lane gives is unspecified."""
+        """Load an element, or a vector if the offset has a lane. What a masked-out lane gives is unspecified."""
         mask = () if mask and index.within(offset, array.length) else self.simplest(mask)
         width = self.width(offset, *mask)
         if self.target.is_gpu and width > 1:
@@ -239,7 +243,7 @@ class Writer(Builder):
         return [x for x in distances if isinstance(x, int)] if all(isinstance(x, int) for x in distances) else None
 
     def _load_pattern(self, array: Array, first: Index, distances: list[int], mask: Conditions) -> Reg:
-        """Two vectors and a shuffle, or else a load for each lane. Either beats a gather."""
+        """Load lanes at fixed distances, by two vectors and a shuffle or else one by one. Either beats a gather."""
         low, span = min(distances), max(distances) - min(distances) + 1
         length = index.power_of_two(span) // 2  # two such vectors cover the span
         if not 1 < length <= 2 * len(distances):
@@ -280,7 +284,7 @@ class Writer(Builder):
                     self.add(ir.Store(array, self.index(self.at_lane(offset, lane)), packed, None, atomic_add))
 
     def _packed(self, parts: Sequence[Reg]) -> Reg:
-        """The vector that they were taken from, if that is all they are."""
+        """The scalars as a vector. If they are all the lanes of one vector, in order, it is that one."""
         lets = [x.definition for x in parts]
         if all(x and x.op == ir.EXTRACT and x.attr == n for n, x in enumerate(lets)):
             whole = {x.args[0] for x in lets if x}

@@ -71,7 +71,7 @@ def flip(x: Value, axes: Sequence[int]) -> Value:
 
 
 def narrow(x: Value, axis: int, start: Operand, length: Any, step: int = 1) -> Value:
-    """The caller makes sure that the slice lies inside `x`."""
+    """A slice along one axis. The caller makes sure that it lies inside `x`."""
     return Value(Op.SLICE, (x, constant(start, dtypes.int64)), (axis, step), replaced(x.shape, axis, length), x.dtype)
 
 
@@ -141,7 +141,7 @@ def joined_blocks(blocks: Value, length: Any) -> Value:
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
-    """The parts have one dtype, and one shape but for `axis`."""
+    """The parts joined along an axis. They have one dtype, and one shape but for that axis."""
     starts = [0]
     for part in parts:
         starts.append(starts[-1] + part.shape[axis])
@@ -217,7 +217,10 @@ def stored_anyhow(x: Value) -> Value:
 
 
 def barrier(x: Value, after: Value) -> Value:
-    """Neither operand is empty. The copy costs nothing, unless it is an output and needs another layout."""
+    """`x` as a new value, which no kernel reads before `after` can be computed.
+
+    Neither operand is empty. The copy costs nothing, unless it is an output and needs another layout.
+    """
     return stored_anyhow(Value(Op.BARRIER, (x, after), (), x.shape, x.dtype))
 
 

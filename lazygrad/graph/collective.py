@@ -34,10 +34,10 @@ class Collective(NamedTuple):
 
 
 def collective(what: Collective, parts: Sequence[Value], effect_token: Value | None) -> tuple[list[Value], Value]:
-    """Send matrices side by side, as one message. Gives what arrives in place of each, and the next one's turn.
+    """Send matrices side by side, as one message. Gives what arrives in place of each, and the next effect token.
 
     A part has a row for each rank in a reduce_scatter, and a result has one in an all_gather. Otherwise there is one
-    row. A turn has no contents: it makes each collective depend on the one before, so that none is dropped or merged.
+    row. A token has no contents: it makes each collective depend on the one before, so that none is dropped or merged.
     """
     widths = [x.shape[1] for x in parts]
     shape = (what.ranks if what.kind == "all_gather" else 1, sum(widths))

@@ -77,7 +77,7 @@ def attention(logits: Value, v: Value, factor: Value | None, zero_if_blind: bool
 
 
 def attention_results(node: Value) -> tuple[Value, Value, Value]:
-    """Peak and log stay apart: their sum would lose the log in a row that a large number has masked."""
+    """The output, and each row's peak and log. Adding those two would lose the log where a large number masks a row."""
     logits, v = node.inputs[:2]
     output = Value(Op.RESULT, (node,), (0,), (*logits.shape[:-1], v.shape[-1]), v.dtype)
     peak, log_total = (Value(Op.RESULT, (node,), (n,), logits.shape[:-1], logits.dtype) for n in (1, 2))

@@ -24,7 +24,10 @@ _NONE: frozenset[Expr] = frozenset()
 
 
 class Expr:
-    """`kind` is "size", "loop", "data", "div", "mod", "min", "max" or "sum". `low` and `high` are inclusive."""
+    """An index that is not a constant.
+
+    `kind` is "size", "loop", "data", "div", "mod", "min", "max" or "sum". `low` and `high` are inclusive bounds.
+    """
 
     __slots__ = ("kind", "args", "text", "low", "high", "terms", "variables", "__weakref__")
     kind: str
@@ -246,7 +249,7 @@ def _common_unit(x: Index, divisor: Index) -> tuple[Index, Index, Index] | None:
 
 @lru_cache(maxsize=1 << 14)
 def _floordiv(x: Index, divisor: Index) -> Index:
-    """Divisors are positive, and depend on sizes only."""
+    """`x // divisor`, simplified. Divisors are positive, and depend on sizes only."""
     if divisor == 1:
         return x
     if isinstance(x, int) and isinstance(divisor, int):
@@ -310,7 +313,7 @@ def round_up(x: int, unit: int) -> int:
 
 
 def power_of_two(x: int) -> int:
-    """The least one that is at least `x`."""
+    """The least power of two that is at least `x`."""
     return 1 << (max(x, 1) - 1).bit_length()
 
 

@@ -56,7 +56,7 @@ erfc = _function(Op.ERFC)
 
 
 def fast_exp(x: Value) -> Value:
-    """For the terms of a softmax. Its error grows with `x`, as does that of the subtraction that made `x`."""
+    """An exponential for the terms of a softmax. Its error grows with `x`, like that of the subtraction before."""
     return exp(x) if x.dtype.itemsize > 4 else fast_exp2(x * math.log2(math.e))
 
 

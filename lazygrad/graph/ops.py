@@ -101,7 +101,7 @@ class Op(StrEnum):
 
     COPY = auto()  # x; order of the axes in memory, or None for any. Always stored.
     BARRIER = auto()  # x, after. `x` as a new value, which no kernel reads before `after` can be computed.
-    COLLECTIVE = auto()  # *parts, [turn]; a `Collective`. Its RESULT is the next turn. See `collective.py`.
+    COLLECTIVE = auto()  # *parts, [effect token]; a `Collective`. Its RESULT is the next token. See `collective.py`.
     CUSTOM = auto()  # result, *operands; rule, what tangents follow. The result, with a gradient rule of its own.
 
 

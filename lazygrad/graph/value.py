@@ -166,7 +166,7 @@ def _is_weak(x: Operand) -> bool:
 
 
 def _common_type(operands: Sequence[Operand]) -> DType | None:
-    """Most operands in a formula are floating-point tensors of one dtype, beside numbers."""
+    """The dtype that all tensors among the operands have, if it is floating-point. It spares most promotions."""
     found = None
     for x in operands:
         if type(x) is Value and not x.weak:

@@ -24,7 +24,7 @@ from lazygrad.schedule.tuning.stage import stage_operands
 
 
 def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target) -> Schedule:
-    """`may_overwrite` tells, for each input, that nothing will read it after this graph."""
+    """The loops that compute a graph. `may_overwrite` tells, for each input, that nothing reads it afterwards."""
     graph = expand_routines(graph, target)
     graph = choose_algorithms(graph, target)
     graph = accumulate_in_place(graph)

@@ -27,6 +27,8 @@ Conditions = tuple[Index, ...]  # they hold where none is negative
 
 @dataclass(eq=False)
 class Buffer:
+    """The memory of one stored value, as a flat array."""
+
     name: str
     dtype: DType
     numel: Index
@@ -44,7 +46,7 @@ Place = tuple[Buffer, Index]  # a buffer, and an offset in it
 
 
 class Access(NamedTuple):
-    """Where the mask fails, memory is not touched and the value is not used."""
+    """What a load reads. Where the mask fails, memory is not touched and the value is not used."""
 
     buffer: Buffer
     offset: Index

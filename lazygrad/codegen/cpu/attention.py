@@ -55,7 +55,7 @@ class _Panel:
         return round_up(index.high(count(operand.summed)), self.lanes)
 
     def lines(self, name: str, lines: int) -> Array:
-        """Each has an element for each row."""
+        """A scratch array of lines, each with an element for each row of the panel."""
         return self.b.array(name, float32, "scratch", lines * self.rows)
 
     def slot(self, line: Index, vector: Index) -> Index:
@@ -90,7 +90,7 @@ class _Panel:
                 b.store(array, self.slot(k * lanes + n, vector), value)
 
     def reader(self, operand: Operand, left: Index, keys: Index) -> Reader:
-        """Of a tile of keys: where it lies if it is float32, and otherwise from a converted copy."""
+        """A reader of a tile of keys: in place if it is float32, and otherwise from a converted copy."""
         b, width = self.b, self.padded(operand)
         if operand.access and operand.term.dtype is float32:
             return lambda key, k: self.batch.at(operand.free, left + key).at(operand.summed, k).value(operand.term)
@@ -132,7 +132,7 @@ class _Panel:
                 yield point, vector, self.slot(key, vector)
 
     def weigh(self, left: Index, keys: Index) -> list[Reg]:
-        """It returns what moves the earlier sums to the new peaks, if there is a softmax."""
+        """Turn scores into weights. With a softmax, it returns the factors that rescale the earlier sums."""
         b, attention, old = self.b, self.attention, [self.b.read(x) for x in self.peaks]
         for point, vector, slot in self.elements(left, keys):
             values = [b.splat(point.value(term), self.lanes) for term in attention.weights]

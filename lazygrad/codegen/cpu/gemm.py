@@ -74,7 +74,7 @@ def write_gemm(b: Writer, loop: Loop) -> None:
 
 
 def _is_better_swapped(product: Product, target: Target) -> bool:
-    """With few rows, to transpose B into panels costs as much as to multiply. As A, it stays in place."""
+    """Whether to compute the transposed product. With few rows, packing B costs as much as multiplying does."""
     m, n, k = map(typical, (product.m, product.n, product.k))
     access, lanes = product.b.access, target.vector_bytes // product.dtype.itemsize
     if (

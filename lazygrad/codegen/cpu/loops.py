@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from lazygrad.codegen.builder import Val
 from lazygrad.codegen.cpu import registers
 from lazygrad.codegen.emitter import ElementEmitter
-from lazygrad.codegen.transposing import directions, turn
+from lazygrad.codegen.transposing import directions, write_square
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index, ceildiv, power_of_two, typical
@@ -75,7 +75,7 @@ def tasks(b: Writer, variables: Sequence[Expr], lanes: int, points: int) -> Iter
 
 
 def choose_lanes(b: Writer, variables: Sequence[Expr], most: int) -> int:
-    """As many as fill that many registers with float32, but no more than the innermost variable can use."""
+    """The width of a vector: up to `most` registers of float32, but no more than the innermost variable can use."""
     lanes, extent = b.target.vector_bytes // 4, index.high(variables[-1].extent) if variables else 1
     while most > 1 and (index.divides(2 * lanes, variables[-1].extent) or typical(variables[-1].extent) > 32 * lanes):
         lanes, most = 2 * lanes, most // 2
@@ -83,11 +83,12 @@ def choose_lanes(b: Writer, variables: Sequence[Expr], most: int) -> int:
 
 
 def task_points(loop: Loop) -> int:
+    """How many points of the outer variables make a task of about `TASK_WORK`."""
     return TASK_WORK // (len(loop.terms) * typical(count(loop.inner)))
 
 
 def _write_transposing(b: Writer, loop: Loop, across: Expr, down: Expr) -> None:
-    """A task has a block whose lines stay in cache until all their elements have been used."""
+    """A map that transposes. A task has a block whose lines stay in cache until all their elements are used."""
     lanes, others = min(b.target.vector_bytes // 4, 8), [x for x in loop.outer if x not in (across, down)]
     grid = count(others), ceildiv(down.extent, BLOCK), ceildiv(across.extent, 4 * BLOCK)
     other, y, x = index.unflatten(b.launch(index.product(grid))[0], grid)
@@ -110,7 +111,7 @@ def _write_transposing(b: Writer, loop: Loop, across: Expr, down: Expr) -> None:
         for row, row_mask in squares("i", down, top, BLOCK):
             rows = lines(down, row, row_mask, start.at([across], column, column_mask))
             columns = lines(across, column, column_mask, start.at([down], row, row_mask))
-            turn(loop, down, rows, columns, transposed)
+            write_square(loop, down, rows, columns, transposed)
 
 
 def write_map(b: Writer, loop: Loop) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.compensated_sum import CompensatedSum
@@ -19,11 +20,17 @@ from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store, bulk, count, runs_along_rows
 from lazygrad.schedule.terms import Buffer, Term
 
-MAX_KEPT = 1 << 17  # elements of a row whose dear terms are kept between sweeps
+MAX_KEPT = 1 << 17  # elements of a row whose dear terms are kept between passes
 MAX_KEPT_TERMS = 2
 AHEAD = 4096  # bytes
 
-Request = tuple[Buffer, Index, Index]  # what to bring into cache: an access, and how far beyond it
+
+class Prefetch(NamedTuple):
+    """What to bring into cache: the element that lies `distance` beyond an access."""
+
+    buffer: Buffer
+    offset: Index
+    distance: Index
 
 
 def write_reduce(b: Writer, loop: Loop) -> None:
@@ -34,15 +41,15 @@ def write_reduce(b: Writer, loop: Loop) -> None:
     column_sums = [store for store in loop.stores if store.value.op == terms.COLUMN_SUM]
     along = runs_along_rows(loop) or not loop.outer or bool(column_sums)
     inner, outer = (choose_lanes(b, loop.inner, registers), 1) if along else (1, choose_lanes(b, loop.outer, registers))
-    kept = _Kept(b, loop, passes if along else [])
+    kept = _RowCache(b, loop, passes if along else [])
     if column_sums:
         rows = _share(b, loop, column_sums, loop.outer, loop.inner)
     else:
         rows = tasks(b, loop.outer, outer, task_points(loop))
     for row in rows:
-        for sweep in passes:
-            requests = _requests(b, loop, passes, sweep) if inner > 1 else []
-            _sweep(row, loop, sweep, inner, max(inner, outer), kept, requests)
+        for row_pass in passes:
+            prefetches = _prefetches(b, loop, passes, row_pass) if inner > 1 else []
+            _write_pass(row, loop, row_pass, inner, max(inner, outer), kept, prefetches)
         row.store(per_row)
 
 
@@ -61,7 +68,7 @@ def _share(
 
 
 def _store(point: ElementEmitter, stores: Sequence[Store]) -> None:
-    """A partial sum grows where it lies, in cache."""
+    """Make the stores. A partial sum is added to in its own buffer, which stays in cache."""
     for total in (store for store in stores if store.value.op in (Op.REDUCE, terms.COLUMN_SUM)):
         term = total.value
         if term not in point.given:
@@ -72,63 +79,73 @@ def _store(point: ElementEmitter, stores: Sequence[Store]) -> None:
 
 
 def _write_down_columns(b: Writer, loop: Loop) -> None:
-    """Memory is read in order, a row at a time."""
+    """Partial sums down the columns of a matrix. Memory is read in order, a row at a time."""
     sums = [store for store in loop.stores if loop.part in index.variables(store.offset)]
     for row in _share(b, loop, sums, loop.inner, loop.outer):
         for point in nest(row, loop.outer, choose_lanes(b, loop.outer, 2 if len(loop.terms) < 32 else 1)):
             _store(point, loop.stores)
 
 
-class _Kept:
-    """A transcendental function that two sweeps need, such as a softmax's exponential, is computed once."""
+class _RowCache:
+    """Keeps a row of each costly term that two passes need, such as a softmax's exponential, in scratch memory."""
 
     def __init__(self, b: Writer, loop: Loop, passes: list[RowPass]) -> None:
         self.loop, width, reductions = loop, index.high(count(loop.inner)), set(loop.find(Op.REDUCE))
-        roots = ([*(x.args[0] for x in sweep.reductions), *(x.value for x in sweep.stores)] for sweep in passes)
-        self.needs = [(sweep, set(terms.walk(x, reductions))) for sweep, x in zip(passes, roots, strict=True)]
+        roots = (
+            [*(x.args[0] for x in row_pass.reductions), *(x.value for x in row_pass.stores)] for row_pass in passes
+        )
+        self.needs = [(row_pass, set(terms.walk(x, reductions))) for row_pass, x in zip(passes, roots, strict=True)]
         dear = (x for x in loop.find(*TRANSCENDENTAL) if not terms.variables([x]).isdisjoint(loop.inner))
         twice = [x for x in dear if sum(x in needed for _, needed in self.needs) > 1 and width <= MAX_KEPT]
         self.arrays: dict[Term, Array] = {
             x: b.array("row", x.dtype, "scratch", width + 64) for x in twice[-MAX_KEPT_TERMS:]
         }
 
-    def exchange(self, point: ElementEmitter, sweep: RowPass, lanes: int) -> None:
+    def exchange(self, point: ElementEmitter, row_pass: RowPass, lanes: int) -> None:
         b = point.writer
         for term, array in self.arrays.items():
             users = [x for x, needed in self.needs if term in needed]
             place = point.index(index.flatten(self.loop.inner, [x.extent for x in self.loop.inner]))
-            if sweep is users[0]:
+            if row_pass is users[0]:
                 b.store(array, place, b.splat(point.value(term), lanes))
-            elif any(sweep is x for x in users):
+            elif any(row_pass is x for x in users):
                 point.give(term, b.load(array, place))
 
 
-def _sweep(
-    row: ElementEmitter, loop: Loop, sweep: RowPass, inner_lanes: int, lanes: int, kept: _Kept, requests: list[Request]
+def _write_pass(
+    row: ElementEmitter,
+    loop: Loop,
+    row_pass: RowPass,
+    inner_lanes: int,
+    lanes: int,
+    kept: _RowCache,
+    prefetches: list[Prefetch],
 ) -> None:
     b = row.writer
-    totals = {x: b.variable("total", b.const(identity(x.attr, x.dtype), x.dtype, lanes)) for x in sweep.reductions}
-    carries = CompensatedSum(b, totals, count(loop.inner[:-1]) * ceildiv(count(loop.inner[-1:]), inner_lanes))
+    totals = {x: b.variable("total", b.const(identity(x.attr, x.dtype), x.dtype, lanes)) for x in row_pass.reductions}
+    compensated = CompensatedSum(b, totals, count(loop.inner[:-1]) * ceildiv(count(loop.inner[-1:]), inner_lanes))
     for point in nest(row, loop.inner, inner_lanes):
-        kept.exchange(point, sweep, lanes)
-        for buffer, offset, distance in requests:
+        kept.exchange(point, row_pass, lanes)
+        for buffer, offset, distance in prefetches:
             for line in range(0, lanes * buffer.dtype.itemsize, 64):
                 b.prefetch(buffer, b.at_lane(point.index(offset), 0) + distance + line // buffer.dtype.itemsize)
         for term, total in totals.items():
             inside = b.holds(point.mask[len(row.mask) :])
             value = b.select(inside, point.value(term.args[0]), identity(term.attr, term.dtype))
             b.assign(total, compute(b, term.attr, (b.read(total), value), term.dtype))
-        _store(point, sweep.stores)
-        carries.count()
+        _store(point, row_pass.stores)
+        compensated.count()
     for term in totals:
-        total = carries.result(term)
+        total = compensated.result(term)
         row.give(term, _across_lanes(b, term.attr, total) if inner_lanes > 1 else total)
 
 
-def _requests(b: Writer, loop: Loop, passes: list[RowPass], sweep: RowPass) -> list[Request]:
-    """The hardware's prefetcher starts afresh at every page, and rests while a sweep works in cache.
+def _prefetches(b: Writer, loop: Loop, passes: list[RowPass], row_pass: RowPass) -> list[Prefetch]:
+    """What a pass should bring into cache.
 
-    So a second sweep along a short row asks for the next row and for later sweeps' results. Where there is none, the
+    The hardware's prefetcher starts afresh at every page, and rests while a pass works in cache.
+
+    So a second pass along a short row asks for the next row and for later passes' results. Where there is none, the
     first asks for what lies ahead of it.
     """
     large = [
@@ -136,18 +153,20 @@ def _requests(b: Writer, loop: Loop, passes: list[RowPass], sweep: RowPass) -> l
         for buffer, offset in bulk(loop)
         if index.stride(offset, loop.inner[-1]) == 1 and index.hint(buffer.nbytes) > 16 * AHEAD
     ]
-    loads, turn = [(buffer, offset) for buffer, offset in large if buffer in loop.reads], passes.index(sweep)
+    loads, turn = [(buffer, offset) for buffer, offset in large if buffer in loop.reads], passes.index(row_pass)
     if len(passes) == 1 or not loop.outer or 16 * len(large) * index.hint(count(loop.inner)) > b.target.l2_bytes:
-        return [(buffer, offset, AHEAD // buffer.dtype.itemsize) for buffer, offset in loads if turn == 0]
+        return [Prefetch(buffer, offset, AHEAD // buffer.dtype.itemsize) for buffer, offset in loads if turn == 0]
     if turn != 1:
         return []
-    next_row = [(x, offset, step) for x, offset in loads if (step := index.stride(offset, loop.outer[-1])) is not None]
-    results = [(x.buffer, x.offset, 0) for later in passes[2:] for x in later.stores if x.place in large]
+    next_row = [
+        Prefetch(x, offset, step) for x, offset in loads if (step := index.stride(offset, loop.outer[-1])) is not None
+    ]
+    results = [Prefetch(x.buffer, x.offset, 0) for later in passes[2:] for x in later.stores if x.place in large]
     return [*next_row, *results]
 
 
 def _across_lanes(b: Writer, combine: str, x: Reg) -> Reg:
-    """LLVM 22 is late to see that the halves of a zero are zeros, and can abort on the constants that follow."""
+    """Reduce a vector to a scalar. That is made opaque, since LLVM 22 can abort when it folds a vector of zeros."""
     while x.lanes > 1:
         halves = [b.shuffle(x, x, range(start, start + x.lanes // 2)) for start in (0, x.lanes // 2)]
         x = compute(b, combine, halves, x.dtype)

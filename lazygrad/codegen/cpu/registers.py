@@ -24,7 +24,7 @@ def transposed(b: Writer, square: Sequence[Reg]) -> list[Reg]:
 
 
 def unrolling(*depths: Index) -> int:
-    """More than two turns at a time run no faster, and take longer to compile."""
+    """How many steps of a sum to write out. More than two run no faster, and take longer to compile."""
     return 2 if all(index.divides(2, depth) for depth in depths) else 1
 
 

@@ -33,7 +33,7 @@ def write_attention(b: Writer, loop: Loop) -> None:
 
 
 def _shared_bytes(attention: Attention, keys: int) -> int:
-    """Of a template for tensor cores, with some to spare."""
+    """The shared memory that a template for tensor cores needs, with some to spare."""
     lines = [(64, x) for x in attention.own] + [(keys, x) for x in attention.streamed]
     return sum(n * (_depth(operand) * attention.dtype.itemsize + 16) for n, operand in lines) + 1024
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.emitter import ElementEmitter
-from lazygrad.codegen.transposing import directions, turn
+from lazygrad.codegen.transposing import directions, write_square
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index, ceildiv, power_of_two, typical
@@ -19,7 +19,7 @@ MAX_TRANSPOSING_TERMS = 3072  # of all elements of a square, since each is writt
 
 
 def block_size(b: Writer, wanted: int = 256) -> int:
-    """Where the target allows fewer threads, the largest power of two that it does."""
+    """The wanted number of threads, or else the largest power of two that the target allows."""
     most = b.target.max_threads - b.target.emulates_threads  # which leaves room for an idle thread
     return min(wanted, 1 << (most.bit_length() - 1))
 
@@ -37,7 +37,7 @@ def choose_lanes(loop: Loop, variables: Sequence[Expr]) -> int:
 
 
 def _items(b: Writer, items: Index) -> Iterator[Index]:
-    """A thread for each."""
+    """Launch a thread for each item, and yield the item's number."""
     threads = block_size(b)
     block, thread = b.launch(ceildiv(items, threads), threads)
     item = block * threads + thread
@@ -46,7 +46,7 @@ def _items(b: Writer, items: Index) -> Iterator[Index]:
 
 
 def threads_over(b: Writer, variables: Sequence[Expr], lanes: int) -> Iterator[ElementEmitter]:
-    """A thread for each `lanes` points."""
+    """Launch a thread for each `lanes` points. The caller writes its work when its emitter is yielded."""
     for item in _items(b, count(variables) // lanes):
         yield ElementEmitter(b).at(variables, item * lanes + b.lane(lanes))
 
@@ -111,7 +111,7 @@ def _write_transposing(b: Writer, loop: Loop, sides: dict[Expr, int]) -> None:
             start = ElementEmitter(b).at(others, other)
             rows = [start.at([v], top + n).at([u], left + b.lane(wide)) for n in range(high)]
             columns = [start.at([u], left + n).at([v], top + b.lane(high)) for n in range(wide)]
-            turn(loop, v, rows, columns, _transposed)
+            write_square(loop, v, rows, columns, _transposed)
 
 
 def _transposed(square: list[Val], length: int) -> list[Val]:

@@ -1,4 +1,4 @@
-"""Reductions for blocks of threads. A team of threads sweeps along each row, once for each level of dependence."""
+"""Reductions for blocks of threads. A team of threads passes along each row, once for each level of dependence."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from lazygrad.schedule import terms
 from lazygrad.schedule.loop import Loop, Store, bulk, count
 from lazygrad.schedule.terms import Term
 
-MAX_HELD = 32  # elements of a row that one thread keeps in registers between sweeps
+MAX_HELD = 32  # elements of a row that one thread keeps in registers between passes
 MAX_WRITTEN_OUT = 9  # steps
 
 
@@ -67,12 +67,12 @@ class _Reduction:
         with b.loop("row", ceildiv(groups, parts), ceildiv(groups - block, parts)) as turn:
             self.prefetch(((turn + 1) * parts + block) * team.teams + number)
             self.reduce_row((turn * parts + block) * team.teams + number, 0)
-            if team.size > b.target.warp > 0 and sum(bool(sweep.reductions) for sweep in self.row_passes) == 1:
-                b.barrier()  # two sweeps' barriers would each have kept the other's shared memory safe
+            if team.size > b.target.warp > 0 and sum(bool(x.reductions) for x in self.row_passes) == 1:
+                b.barrier()  # two passes' barriers would each have kept the other's shared memory safe
         self.store_column_sums(block, number)
 
     def prefetch(self, place: Index) -> None:
-        """A row into L2. The sums take too many registers for other blocks to hide the way from memory."""
+        """Bring a row into L2. The sums take too many registers for other blocks to hide the way from memory."""
         b = self.b
         row = ElementEmitter(b).at(self.loop.outer, b.clamped(place, self.rows))
         for buffer, offset, _ in (load.attr for load in self.loads if b.target.has_ptx and not load.attr.mask):
@@ -92,15 +92,15 @@ class _Reduction:
         b.each(b.assign, total, compute(b, op, (b.each(b.read, total), value), term.dtype))  # type: ignore[arg-type]
 
     def reduce_row(self, place: Index, part: Index) -> None:
-        """Threads past the last row repeat it, because every thread must reach the barriers."""
+        """Write all passes along a row. Threads past the last row repeat it, since all must reach the barriers."""
         b, team, is_real = self.b, self.team, self.rows - 1 - place
         row = ElementEmitter(b, {self.loop.part: part} if self.loop.part else {})
         row = row.at(self.loop.outer, b.clamped(place, self.rows) * team.rows + b.lane(team.rows))
         if self.is_held and len(self.row_passes) > 1:  # all of the row is on its way before the first sum waits for it
             for step in range(index.high(self.steps)):
                 self.held |= {(load, step): self.element(row, step).value(load) for load in self.loads}
-        for sweep in self.row_passes:
-            self.sweep(row, sweep, is_real)
+        for row_pass in self.row_passes:
+            self.write_pass(row, row_pass, is_real)
         with b.when(b.holds((is_real, -self.member)) if self.per_row else None):
             row.store(self.per_row)
 
@@ -112,7 +112,7 @@ class _Reduction:
         return row.at(self.loop.inner, self.column(step), (self.width - 1 - self.column(step),))
 
     def batches(self) -> Iterator[list[Index]]:
-        """Steps whose loads are all started before any is used."""
+        """Groups of steps, whose loads are all started before any is used."""
         if self.is_held:
             yield list(range(index.high(self.steps)))
             return
@@ -121,12 +121,12 @@ class _Reduction:
         with self.b.loop("j", ceildiv(self.steps, size)) as j:
             yield [j * size + n for n in range(size)]
 
-    def sweep(self, row: ElementEmitter, sweep: RowPass, is_real: Index) -> None:
+    def write_pass(self, row: ElementEmitter, row_pass: RowPass, is_real: Index) -> None:
         b, team = self.b, self.team
-        totals = {x: self.variables("total", x.attr, x, team.rows) for x in sweep.reductions}
-        carries, needed = CompensatedSum(b, totals, self.steps), self.needed(sweep)
+        totals = {x: self.variables("total", x.attr, x, team.rows) for x in row_pass.reductions}
+        compensated, needed = CompensatedSum(b, totals, self.steps), self.needed(row_pass)
         at_hand = {x: array for x, array in self.kept.items() if x in needed}
-        to_keep = self.keep(needed, self.row_passes[self.row_passes.index(sweep) + 1 :])
+        to_keep = self.keep(needed, self.row_passes[self.row_passes.index(row_pass) + 1 :])
         for steps in self.batches():
             points = [self.element(row, step) for step in steps]
             for step, point in zip(steps, points, strict=True):
@@ -139,32 +139,32 @@ class _Reduction:
             for step, point in zip(steps, points, strict=True):
                 for load in to_keep:
                     b.store(self.kept[load], self.column(step), point.value(load), point.mask)
-                self.visit(point, step, sweep, totals, is_real)
-            carries.count(len(steps))
-        results = across_team(b, team, self.thread, [(x.attr, carries.result(x)) for x in totals])
+                self.visit(point, step, row_pass, totals, is_real)
+            compensated.count(len(steps))
+        results = across_team(b, team, self.thread, [(x.attr, compensated.result(x)) for x in totals])
         for term, result in zip(totals, results, strict=True):
             row.give(term, result)
 
-    def needed(self, sweep: RowPass) -> list[Term]:
-        roots = [*(x.args[0] for x in sweep.reductions), *(store.value for store in sweep.stores)]
+    def needed(self, row_pass: RowPass) -> list[Term]:
+        roots = [*(x.args[0] for x in row_pass.reductions), *(store.value for store in row_pass.stores)]
         reached = terms.walk(roots, set(self.loop.find(Op.REDUCE)))
         return [x for x in self.loads if x in reached]
 
     def keep(self, loads: list[Term], later: list[RowPass]) -> list[Term]:
-        """Those that later sweeps will find in shared memory. A second block must fit beside this one."""
+        """Choose the loads to keep in shared memory for later passes. A second block must still fit beside this one."""
         if self.is_held or self.team.teams > 1 or not self.b.target.warp or not isinstance(self.width, int):
             return []
         chosen = []
         for load in loads:
             nbytes = self.width * sum(x.dtype.itemsize for x in (*self.kept, load))
             fits = load not in self.kept and nbytes <= self.b.target.shared_bytes // 2 - 2048
-            if fits and load.dtype is not dtypes.bool and any(load in self.needed(sweep) for sweep in later):
+            if fits and load.dtype is not dtypes.bool and any(load in self.needed(row_pass) for row_pass in later):
                 self.kept[load] = self.b.array("row", load.dtype, "shared", self.width)
                 chosen.append(load)
         return chosen
 
     def visit(
-        self, point: ElementEmitter, step: Index, sweep: RowPass, totals: dict[Term, Val], is_real: Index
+        self, point: ElementEmitter, step: Index, row_pass: RowPass, totals: dict[Term, Val], is_real: Index
     ) -> None:
         b = self.b
         for term, total in totals.items():
@@ -173,16 +173,16 @@ class _Reduction:
                 parts = value if isinstance(value, Lanes) else [value] * self.team.lanes
                 value = reduce(lambda x, y: compute(b, term.attr, (x, y), term.dtype), parts)  # noqa: B023
             self.accumulate(term.attr, term, total, value, point)
-        values = [point.value(x.value.args[0] if x in self.column_sums else x.value) for x in sweep.stores]
+        values = [point.value(x.value.args[0] if x in self.column_sums else x.value) for x in row_pass.stores]
         point.mask += (is_real,)
-        for store, value in zip(sweep.stores, values, strict=True):
+        for store, value in zip(row_pass.stores, values, strict=True):
             if store in self.column_sums:
                 self.accumulate(Op.ADD, store.value, self.column_sums[store][index.high(step)], value, point)
             else:
                 point.write(store, value)
 
     def store_column_sums(self, block: Index, number: Index) -> None:
-        """The first team adds the other teams' sums to its own."""
+        """Store this block's partial sums. The first team adds the other teams' sums to its own."""
         b, team = self.b, self.team
         start = ElementEmitter(b, {self.loop.part: block} if self.loop.part else {})
         for store, totals in self.column_sums.items():

@@ -19,7 +19,10 @@ from lazygrad.schedule.loop import Loop, bulk, count, runs_along_rows
 
 @dataclass(frozen=True)
 class Team:
-    """Its threads lie `spacing` apart. Each takes `lanes` neighbours in a row, or one in each of `rows` rows."""
+    """The threads that share a row.
+
+    They lie `spacing` apart. Each takes `lanes` neighbours in a row, or one element in each of `rows` rows.
+    """
 
     size: int
     threads: int  # of the block
@@ -39,7 +42,7 @@ class Team:
 
 
 def choose_team(b: Writer, loop: Loop) -> Team:
-    """Neighbouring threads read neighbouring memory."""
+    """The team for a reduction, such that neighbouring threads read neighbouring memory."""
     parts = loop.parts if loop.is_partial else 1
     rows, width = typical(count(loop.outer)), ceildiv(typical(count(loop.inner)), parts)
     if rows < b.target.cores and not isinstance(count(loop.inner), int):
@@ -90,7 +93,10 @@ def across_team(b: Writer, team: Team, thread: Index, values: list[tuple[Op, Val
 
 
 def _across_warps(b: Writer, team: Team, thread: Index, values: list[tuple[Op, Val]]) -> list[Val]:
-    """Each call has memory of its own, so one barrier does. In a loop, the caller needs one more for each turn."""
+    """Combine the warps' results through shared memory.
+
+    Each call has memory of its own, so one barrier does. In a loop, the caller needs one more for each iteration.
+    """
     warp = b.target.warp
     warps, first = team.size // warp, team.number(thread) * (team.size // warp)
     arrays = [b.array("by_warp", x.dtype, "shared", team.threads // warp) for _, x in values]
@@ -103,7 +109,7 @@ def _across_warps(b: Writer, team: Team, thread: Index, values: list[tuple[Op, V
 
 
 def _exchanged(b: Writer, x: ir.Reg, distance: int) -> ir.Reg:
-    """It travels as int32s, which is all that some devices can exchange."""
+    """`x` from the thread whose number differs by an exclusive or. Some devices exchange nothing but int32s."""
     if x.dtype.itemsize == 8:
         bits = b.bitcast(x, int64)
         low, high = (b.cast(_exchanged(b, b.cast(half, int32), distance), int64) for half in (bits, bits >> 32))
@@ -122,7 +128,7 @@ def _combined(b: Writer, op: Op, *values: Val) -> Val:
 
 
 def _through_memory(b: Writer, team: Team, thread: Index, op: Op, value: Val) -> Val:
-    """A large team goes in two rounds, with eight of its members in the middle."""
+    """Combine a team's values in shared memory. A large team first reduces them to eight."""
     member, shared = team.member(thread), scratch(b, _dtype(value), team.threads * team.rows)
 
     def slot(distance: Index) -> Index:

@@ -19,6 +19,8 @@ LONG_ROW = 4096  # a block's threads share such a row, so none of them runs past
 
 @dataclass(frozen=True)
 class Schedule:
+    """The scheduler's result: a loop for each launch, and which buffers take over the memory of others."""
+
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     loops: tuple[Loop, ...]
@@ -112,7 +114,7 @@ def _takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffe
 
 
 def _row_takeovers(loop: Loop, dying: Collection[Buffer]) -> list[tuple[Store, Buffer]]:
-    """What the last sweep along a long row could overwrite. Logits and their gradient are often a step's peak."""
+    """What the last pass along a long row could overwrite. Logits and their gradient are often a step's peak."""
     if loop.kind is not Kind.REDUCE or loop.part or hint(count(loop.inner)) < LONG_ROW or not runs_along_rows(loop):
         return []
     reductions = set(loop.find(Op.REDUCE))

@@ -16,7 +16,7 @@ Lifetimes: TypeAlias = Mapping[
     Buffer, tuple[int, int]
 ]  # the first and the last loop that use each, in order of the first
 
-MIN_BORROWER = 4 << 20  # bytes. An output's address may change between runs, and then so do its lodgers' arguments.
+MIN_BORROWER = 4 << 20  # bytes. An output's address may change between runs, and then so do its borrowers' addresses.
 _ENDLESS = 1 << 128
 
 
@@ -26,7 +26,7 @@ class Packing(NamedTuple, Generic[Buffer]):
 
 
 def pack(lifetimes: Lifetimes[Buffer], sizes: Mapping[Buffer, int], alignment: int | None) -> Packing[Buffer]:
-    """`sizes` are in bytes. With no alignment, every offset is 0."""
+    """A place for each temporary. `sizes` are in bytes. With no alignment, each starts a block, at offset 0."""
     nbytes = {buffer: sizes[buffer] for buffer in lifetimes}
     if alignment is None:
         return _in_whole_blocks(lifetimes, nbytes)
@@ -74,7 +74,7 @@ def _fullest_loop(lifetimes: Lifetimes[Buffer], nbytes: Mapping[Buffer, int]) ->
 def _in_one_arena(
     lifetimes: Lifetimes[Buffer], nbytes: Mapping[Buffer, int], lowest: Buffer | None = None
 ) -> Packing[Buffer]:
-    """`lowest` gets the start of the arena, so those that are alive when it is first used lie above it."""
+    """Pack into one block. `lowest` gets its start, so those that are alive when it is first used lie above it."""
     places, arena, total = {}, _Arena(), 0
     live: list[tuple[int, int, int]] = []  # a heap of last use, start and end
     for buffer, (first, last) in lifetimes.items():

@@ -41,7 +41,7 @@ def _map_onto(own: Sequence[Expr], offset: Index, other: Sequence[Expr], target:
 
 
 def _mappings(guest: Loop, host: Loop) -> Iterator[Mapping]:
-    """Those worth trying: each lines up an access of both to one buffer, and the last lines up their results."""
+    """The mappings to try. Each lines up an access of both to one buffer, and the last lines up their results."""
     own, domains = guest.outer + guest.inner, []
     if host.kind is Kind.REDUCE:
         domains.append(host.outer + host.inner)
@@ -70,7 +70,7 @@ def sums_columns(loop: Loop) -> bool:
 
 
 def _has_room_for_columns(host: Loop, guest: Loop, added: int) -> bool:
-    """The threads of a row keep a sum for each of their columns in registers."""
+    """Whether the host can take more sums down columns. A row's threads keep one for each column in registers."""
     width, sums = count(host.inner), len(host.find(terms.COLUMN_SUM)) + added
     fits = isinstance(width, int) and width >= 64 and sums <= 4 and sums * width <= MAX_COLUMN_SUMS
     return fits and host.part in (None, guest.part) and not host.is_partial and runs_along_rows(host)
@@ -94,7 +94,7 @@ def _moved(guest: Loop, host: Loop, mapping: Mapping) -> Loop | None:
 
 
 def _joined(first: Loop, second: Loop, host: Loop) -> Loop | None:
-    """Both are in the host's variables. What the second reads of the first, it must read where it is written."""
+    """One loop for two that are in the host's variables, if the second reads each result where it is made."""
     written = {store.buffer: store for store in first.stores}
     if any(x.buffer in written and x.offset != written[x.buffer].offset for x in second.loads):
         return None

@@ -17,7 +17,7 @@ from lazygrad.schedule.terms import Buffer, Conditions, Term, load
 
 
 def barrier_loop(original: Buffer, alias: Buffer, after: Term) -> Loop:
-    """It waits for whatever `after` reads."""
+    """The loop that makes `alias` stand for `original`. It waits for whatever `after` reads."""
     value = Term.of(Op.BARRIER, (load(original, 0), after), original, original.dtype)
     return Loop(Kind.BARRIER, (), (), (Store(alias, 0, value),), (Origin("barrier"),))
 

@@ -28,11 +28,13 @@ STRETCH = 1 << 15  # loops that are fused together. Each group has a bit for eve
 NEARBY = 6  # groups. Joining an older one for a shared read would keep a result in memory for long.
 TINY = 1024  # points. Loops this small cost a launch and nothing else, so any two of one size may share it.
 SMALL = 1 << 16  # points
-PATIENCE = 8  # loops that a sum down columns waits for one over rows to join
+MAX_WAIT = 8  # loops that a sum down columns waits for one over rows to join
 
 
 @dataclass(eq=False)
 class _Group:
+    """The loops that have been merged into one kernel so far, and its place among the others."""
+
     position: int
     loop: Loop
     needs: set[_Group] = field(default_factory=set)
@@ -58,7 +60,7 @@ def _fused(run: Iterable[Loop], program: LoopProgram, donated: Collection[Buffer
 
 
 def _with_column_sums_late(loops: Iterable[Loop]) -> Iterator[Loop]:
-    """A norm's gradient lists its weights' sums before the kernel over rows that they can join."""
+    """The loops, with sums down columns put off a little. A norm's gradient lists them before the rows they join."""
     waiting: deque[tuple[int, Loop]] = deque()  # each with how many loops had passed before it
     writers: dict[Buffer, list[Loop]] = defaultdict(list)  # among those
     passed = 0
@@ -70,7 +72,7 @@ def _with_column_sums_late(loops: Iterable[Loop]) -> Iterator[Loop]:
                 writers[buffer].append(loop)
             continue
         passed += 1
-        while waiting and (passed - waiting[0][0] > PATIENCE or sources):
+        while waiting and (passed - waiting[0][0] > MAX_WAIT or sources):
             other = waiting.popleft()[1]
             sources.discard(other)
             for buffer in other.writes:
@@ -138,7 +140,7 @@ class _Fusion:
         yield from ((group, False) for group in newest_first)
         points = count(loop.outer + loop.inner)
         bulk = {buffer for buffer, offset in loop.places if 4 * footprint(buffer, offset) >= hint(points)}
-        nearby = self.groups[-(NEARBY + 2 * PATIENCE if sums_columns(loop) else NEARBY) :]
+        nearby = self.groups[-(NEARBY + 2 * MAX_WAIT if sums_columns(loop) else NEARBY) :]
         for group in (x for x in reversed(nearby) if x not in sources):
             other = group.loop
             are_tiny = other.kind is loop.kind is Kind.MAP and count(other.outer) == points and hint(points) <= TINY
@@ -177,7 +179,7 @@ class _Fusion:
         return loop.is_copy and loop.writes[0] in self.bases
 
     def _would_lose_its_place(self, group: _Group, loop: Loop) -> bool:
-        """An update of a parameter must stay after the parameter's other readers."""
+        """Whether joining would move an update before other readers of the input that it is to overwrite."""
         offsets = {store.offset for store in loop.stores if store.buffer in self.outputs}
         olds = [x.buffer for x in loop.loads if x.buffer in self.donated and x.offset in offsets]
         return any(reader.position > group.position for old in olds for reader in self.readers[old])
@@ -214,7 +216,7 @@ def _is_small(loop: Loop) -> bool:
 
 
 def _is_incomplete(loop: Loop, store: Store) -> bool:
-    """Partial sums, pieces, and the statistics of attention's rows are not at hand in the kernel that makes them."""
+    """Whether a stored value is not at hand in its own kernel: a partial sum, a piece, or attention's statistics."""
     is_statistic = store.value.op is Op.ATTENTION and store.value.attr[0] > 0
     return is_statistic or store.buffer.in_pieces or loop.part in variables(store.offset)
 

@@ -29,6 +29,8 @@ from lazygrad.schedule.terms import Buffer, Term
 
 @dataclass(frozen=True)
 class LoopProgram:
+    """A graph as loops in the order that they run, before memory is assigned."""
+
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]  # row-major. Several may be one buffer, or an input.
     loops: tuple[Loop, ...]
@@ -68,7 +70,7 @@ def _variables(at: Sequence[Index]) -> tuple[Expr, ...]:
 
 
 def _offsets(*values: Term) -> list[Index]:
-    """Those that move the most memory first."""
+    """The offsets that the terms load from, those that move the most memory first."""
     return [x.offset for x in sorted(terms.accesses(values), key=lambda x: -footprint(x.buffer, x.offset))]
 
 
@@ -100,7 +102,7 @@ class _Lowering:
         return (Store(self.layouts[node].buffer, offset(node, order, at), value),)
 
     def order(self, node: Value, at: Coordinates, value: Term) -> tuple[int, ...]:
-        """A result is laid out as the bulk of what it reads is, so a layout such as channels-last carries on."""
+        """The order of a result's axes in memory. It follows most of what it reads, so channels-last carries on."""
         if node in self.outputs:
             return tuple(range(node.ndim))
         if node.op is Op.COPY and node.attrs[0] is not None:
@@ -130,7 +132,7 @@ class _Lowering:
             self.after_products.add(self.layouts[node].buffer)
 
     def pieces(self, node: Value) -> Slices | None:
-        """Of a concatenation, if the kernel of a product could write each in its place."""
+        """The pieces of a concatenation, if the kernel of a product could write each in its place."""
         found = pasted_slices(node)
         if found is None or not found.cover(node.shape[found.axis]):
             return None
@@ -229,8 +231,8 @@ class _Lowering:
         self.layouts[node] = Layout(self.buffer(node), (0, 1))
         step = node.origin.step if node.origin else None
         self.loops += [*copies, collective_loop(node.attrs[0], sent, self.layouts[node].buffer, step)]
-        if (turn := self.results.get((node, 0))) is not None:
-            self.layouts[turn] = Layout(Buffer("turn", turn.dtype, 0), ())
+        if (token := self.results.get((node, 0))) is not None:
+            self.layouts[token] = Layout(Buffer("token", token.dtype, 0), ())
 
     def write_in_place(self, node: Value) -> None:
         """Copy the base and write into the copy. The memory planner drops the copy if the base is dead by then."""
@@ -257,13 +259,13 @@ class _Lowering:
 
 
 def _as_queries(at: Coordinates, value: Term) -> tuple[int, ...]:
-    """Heads that were split off a wider tensor are usually joined again, which is free if they lie as they did."""
+    """The order in memory of the queries, for attention's output. Joining its heads again then needs no copy."""
     offsets = _offsets(*(term for term in terms.walk([value]) if term.op is Op.SCORES))
     moving = [at.index(x) for x in in_memory_order(_variables(at[:-1]), offsets)]
     return (*(axis for axis in range(len(at) - 1) if axis not in moving), *moving, len(at) - 1)
 
 
 def _fills_tiles(roles: Roles) -> bool:
-    """A product with a vector, or of very small matrices, reuses too little to be worth a tiled kernel."""
+    """Whether a tiled kernel pays. A product with a vector, or of very small matrices, reuses too little."""
     rows, columns = count(roles.rows), count(roles.columns)
     return rows != 1 and columns != 1 and index.high(rows * columns) > 16

@@ -79,7 +79,7 @@ def _viewed(node: Value) -> Value:
 
 
 def _to_read_often(operand: Value) -> Value:
-    """What to store of it. Views cost nothing, and nor does the padding around an image that is stored anyway."""
+    """The node to store for an operand that is read many times. Views and the padding of a stored image are free."""
     base = _viewed(operand)
     if base.op is Op.UPDATE and base.inputs[1].op is Op.COPY and _viewed(base.inputs[0]).op is Op.CONST:
         return base.inputs[1]
@@ -102,7 +102,7 @@ def _widens(node: Value) -> bool:
 
 
 def _is_free(node: Value) -> bool:
-    """Whether its operand would be the better one to store."""
+    """Whether it is a view or a widening cast, whose operand would be the better one to store."""
     return node.op in VIEWS or _widens(node)
 
 
@@ -164,19 +164,22 @@ def _cone(node: Value, operands: list[_Cone]) -> _Cone:
 
 
 def _is_pasted(update: Value, cones: dict[Value, _Cone]) -> bool:
-    """Padding and short concatenations start from a constant, so there is no base worth keeping."""
+    """Whether an update is computed by selection. Padding and short concatenations have no base worth keeping."""
     base = update.inputs[0]
     return 0 < cones[base].pasted < MAX_PASTED or _viewed(base).shape == ()
 
 
 def _picks_few(node: Value, cone: _Cone) -> bool:
-    """A late reader of a few elements, such as the targets' logits, would keep the whole of their buffer alive."""
+    """Whether it gathers a few elements of a large temporary, which a late reader would keep alive as a whole."""
     least = max(MIN_RELEASED, 1024 * hint(node.numel))
     return node.op is Op.GATHER and any(x.op is not Op.INPUT and hint(x.numel) >= least for x in cone.reads)
 
 
 def _reads_more_than_it_holds(node: Value, cone: _Cone) -> bool:
-    """A float32 sum of a float32 and a half-precision matrix does not, even with a row's statistics beside them."""
+    """Whether computing it again would read far more bytes than loading it.
+
+    A float32 sum of a float32 and a half-precision matrix does not, even with a row's statistics beside them.
+    """
     own = hint(node.numel)
     return own > 1 and sum(hint(x.numel) * x.dtype.itemsize for x in cone.reads) > 1.6 * own * node.dtype.itemsize
 

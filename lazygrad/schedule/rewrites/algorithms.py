@@ -76,7 +76,7 @@ def _fits_one_kernel(node: Value, sources: dict[Value, frozenset[Value]], found:
 
 
 def functions_of_scores(graph: Graph) -> set[Value]:
-    """The nodes that must not be stored."""
+    """The scores and the nodes that are computed from them, none of which may be stored."""
     found: set[Value] = set()
     for node in graph.nodes:
         if node.op is Op.SCORES or (node.op not in (Op.CONTRACT, Op.ATTENTION) and not found.isdisjoint(node.inputs)):

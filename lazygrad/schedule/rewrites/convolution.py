@@ -33,7 +33,7 @@ class _Axis(NamedTuple):
 
 
 def _in_whole_runs(x: Value, axis: int, geometry: Geometry, target: Target) -> Value:
-    """With zero channels added, as for the three of a photograph."""
+    """`x` with channels of zeros added up to a multiple of `RUN`, as for the three of a photograph."""
     channels = x.shape[axis]
     if not (x.dtype.is_half and target.has_mma) or geometry.groups > 1 or not isinstance(channels, int):
         return x
@@ -41,7 +41,7 @@ def _in_whole_runs(x: Value, axis: int, geometry: Geometry, target: Target) -> V
 
 
 def _patches(x: Value, axes: Sequence[_Axis], geometry: Geometry, target: Target) -> Value:
-    """As (batch, group, channel, *place, *tap)."""
+    """The windows of the padded image, as (batch, group, channel, *place, *tap)."""
     x = channels_last(_in_whole_runs(x, 1, geometry, target)) if target.runs_threads else x
     space = [(axis.windows - 1) * axis.step + (axis.taps - 1) * axis.dilation + 1 for axis in axes]
     x = build.update(build.full((*x.shape[:2], *space), 0, x.dtype), x, (0, 0, *(axis.before for axis in axes)))

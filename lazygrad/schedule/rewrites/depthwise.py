@@ -31,7 +31,7 @@ def _windows(
     space: Sequence[Any],
     geometry: Geometry,
 ) -> Value:
-    """Of the image laid out on a canvas of zeros, as (batch, channel, *place, *tap)."""
+    """The windows of the image laid out on a canvas of zeros, as (batch, channel, *place, *tap)."""
     axes = list(zip(kernel, geometry.stride, geometry.dilation, space, strict=True))
     canvas = [(windows - 1) * step + (taps - 1) * gap + 1 for taps, step, gap, windows in axes]
     x = build.update(

@@ -41,7 +41,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _cut_if_deep(view: Value, chains: dict[Value, tuple[int, Value]]) -> Value:
-    """Each reader of a view goes through its whole chain, so reading all along a long one would be quadratic."""
+    """The view, stored if it ends a long chain. Each reader goes through the whole chain, which would be quadratic."""
     depth, source = chains.get(view.inputs[0], (0, view.inputs[0]))
     if depth >= MAX_VIEW_DEPTH and 0 < hint(view.numel) <= max(hint(source.numel), MAX_EXPANDED):
         return build.stored_anyhow(view)
@@ -50,7 +50,7 @@ def _cut_if_deep(view: Value, chains: dict[Value, tuple[int, Value]]) -> Value:
 
 
 def _without_empties(node: Value) -> Value:
-    """After this no kernel has an empty loop or reads an empty buffer."""
+    """A constant or an operand in place of work on empty values, so that no kernel has an empty loop or buffer."""
     if 0 not in node.shape and node.op in (Op.UPDATE, Op.SCATTER):
         return node.inputs[0]
     fill = build.identity(node.attrs[0], node.dtype) if node.op is Op.REDUCE else 0

@@ -70,7 +70,7 @@ def _goes_down_columns(loop: Loop) -> bool:
 
 
 def _share(loop: Loop, parts: int) -> tuple[Loop, Loop]:
-    """The loop keeps its variables, so it fuses as it would have, and its template shares out the terms."""
+    """A loop of partial sums whose template shares out the terms, and their total. It fuses as it would have."""
     ((buffer, offset, value),), part = loop.stores, index.loop("part", parts)
     partials = Buffer(f"{buffer.name}p", buffer.dtype, buffer.numel * parts)
     first = replace(loop, stores=(Store(partials, part * buffer.numel + offset, value),), part=part)
@@ -101,7 +101,7 @@ def _cut(extent: Index, parts: int) -> tuple[int, Index]:
 
 
 def _split(loop: Loop, parts: int) -> tuple[Loop, Loop]:
-    """The parts become outer variables."""
+    """A loop of partial sums whose parts are new outer variables, and the loop for their total."""
     moved, inner = [], list(loop.inner)
     while len(inner) > 1 and hint(inner[0].extent) <= parts:
         parts //= hint(inner[0].extent)

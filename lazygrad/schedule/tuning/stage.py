@@ -42,7 +42,7 @@ def _unsuited(loop: Loop) -> list[Operand]:
 
 
 def _is_worth_copying(operand: Operand) -> bool:
-    """An image's windows overlap, and a copy would hold each element many times."""
+    """Whether a copy is no larger than its sources. One of an image's windows would hold each element many times."""
     elements = hint(count(operand.free + operand.summed))
     return elements <= sum(hint(x.buffer.numel) for x in terms.accesses([operand.term]))
 
@@ -66,7 +66,7 @@ class _Staging:
         return replace(loop, stores=tuple(x._replace(value=rewriter.term(x.value)) for x in loop.stores))
 
     def stage_values(self, loop: Loop, rewriter: terms.Rewriter) -> None:
-        """They were listed by the scores' name for a feature, and the loop has its own."""
+        """Make the loop read the copies of its values, which were noted under the scores' variable for a feature."""
         (feature,) = loop.roles.columns
         shared = terms.feature_variable(feature.extent)
         for mix in loop.find(Op.CONTRACT, Op.ATTENTION):

@@ -25,7 +25,10 @@ MEMORY_BYTES = 14  # that a multiprocessor moves in a cycle while all are busy
 
 
 class Tiling(NamedTuple):
-    """`own` is the share of a thread in the "plain" template, of a warp in "mma" and of a warpgroup in "wgmma"."""
+    """A GPU's template for a product, and the sizes of its tiles.
+
+    `own` is the share of a thread in the "plain" template, of a warp in "mma" and of a warpgroup in "wgmma".
+    """
 
     template: str
     rows: int  # of a block's tile
@@ -102,7 +105,7 @@ def uses_tf32(loop: Loop) -> bool:
 
 
 def suits_wgmma(operand: Operand) -> bool:
-    """It can transpose only 16-bit elements."""
+    """Whether wgmma can read the operand as it lies. It can transpose only 16-bit elements."""
     if operand.matrix:
         return operand.matrix.along_sum or operand.term.dtype.is_half
     return operand.is_in_runs and (operand.along_sum or operand.term.dtype.is_half)
@@ -157,7 +160,7 @@ def choose_tiling(loop: Loop, target: Target) -> Tiling:
 
 
 def choose_parts(loop: Loop, target: Target) -> int:
-    """More than one where the tiles alone would leave multiprocessors idle. Their results take a second kernel."""
+    """How many parts share the sum: several if tiles alone would leave cores idle. They take a second kernel."""
     problem = _problem(loop)
     elements = problem.batches * problem.m * problem.n
     if problem.k < MIN_SPLIT_SUM or elements > 4 * 128 * 256 * target.cores:

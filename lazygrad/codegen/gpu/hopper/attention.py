@@ -127,7 +127,7 @@ class _PipelinedAttention:
                 b.assign(turns, b.index(turn + steps, dtypes.int32))
 
     def each_tile(self, item: _Item) -> Iterator[tuple[Index, Index]]:
-        """Its step, and its first key."""
+        """Write the loop over an item's tiles of keys, and yield each one's step and first key."""
         with self.b.loop("step", self.tiles, item.steps) as step:
             yield step, self.b.name(self.b.index(item.first + step), self.tiles) * self.keys
 

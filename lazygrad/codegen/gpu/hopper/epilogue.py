@@ -87,7 +87,7 @@ class Epilogue:
                 b.barrier("warp")
 
     def pick(self, held: ir.Array, sums: ir.Array, box: Index, boxes: range) -> None:
-        """By branches, since registers cannot be indexed at run time."""
+        """Copy one box of the sums to `held`. It branches, since registers cannot be indexed at run time."""
         b, middle = self.b, len(boxes) // 2
         if middle:
             for is_early in b.branches(b.holds((boxes[middle] - 1 - box,))):
@@ -108,7 +108,7 @@ class Epilogue:
         return self.product.place(batch, top + row, left + column)
 
     def points(self, batch: ElementEmitter, top: Index, left: Index, half: int) -> list[ElementEmitter]:
-        """Those of half a box, or none if they are too many to write out."""
+        """The emitters for half a box, or none if they are too many to write out."""
         if self.lanes < 4:
             return []
         return [self.point(batch, top, left, half, item) for item in range(16 // self.lanes)]

@@ -137,7 +137,7 @@ def multiply(
 
 
 def begin(b: Writer) -> None:
-    """Before a group of products."""
+    """The fence that must come before a group of products."""
     b.ptx("begin_products", "wgmma.fence.sync.aligned;")
 
 
@@ -146,7 +146,7 @@ def commit(b: Writer) -> None:
 
 
 def wait(b: Writer, *arrays: ir.Array, pending: int = 0) -> None:
-    """For the products whose results are in the arrays."""
+    """Wait for the products whose results are in the arrays."""
     b.ptx("wait_for_products", f"wgmma.wait_group.sync.aligned {pending};")
     pin(b, *arrays)
 
