@@ -93,7 +93,7 @@ def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
 
 @common_keywords
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
-    """It multiplies from the left."""
+    """The product of a chain of matrices, multiplied from left to right."""
     if len(tensors) < 2 or any(x.ndim != 2 for x in tensors[1:-1]) or any(x.ndim not in (1, 2) for x in tensors):
         raise RuntimeError("multi_dot: expected two or more matrices, of which the first and last may be vectors")
     return functools.reduce(matmul, tensors)

@@ -44,7 +44,7 @@ def ndtr(x: Value) -> Value:
 
 
 def _split_at_tail(x: Value) -> tuple[int, Value, Value]:
-    """Where the left tail starts, and `x` with harmless values in the tail, and outside it."""
+    """Where the left tail starts, then `x` with the tail masked out, and `x` with all but the tail masked out."""
     edge = -30 if x.dtype.itemsize == 8 else -10
     return edge, where(x < edge, 0, x), where(x < edge, x, edge)
 
@@ -58,7 +58,7 @@ def _tail_series(x: Value) -> Value:
 
 
 def _log_ndtr_slope(x: Value) -> Value:
-    """It has a rule of its own, since that of a quotient overflows with a divisor that is close to underflow."""
+    """The derivative of `log_ndtr`. It has a gradient rule, since the derived one overflows as `erfc` underflows."""
     edge, near, far = _split_at_tail(x)
     ratio = m.exp(-near * near / 2) / m.erfc(-near * math.sqrt(0.5)) * math.sqrt(2 / math.pi)
     ratio = build.with_gradient(ratio, lambda g, y, x: [-g * y * (x + y)], near)
@@ -68,7 +68,7 @@ def _log_ndtr_slope(x: Value) -> Value:
 @unary
 @pointwise(float_type)
 def log_ndtr(x: Value) -> Value:
-    """Far to the left, where `erfc` underflows, it takes the asymptotic series."""
+    """The logarithm of the normal CDF. Far to the left, where `erfc` underflows, it takes the asymptotic series."""
     edge, near, far = _split_at_tail(x)
     tail = m.log1p(_tail_series(far)) - far * far / 2 - m.log(-far) - math.log(math.tau) / 2
     beyond = m.erfc(where(near < 0, -near, near) * math.sqrt(0.5)) / 2

@@ -23,7 +23,7 @@ def listed(tensors: Any) -> list[Any]:
 
 
 def takes_gradient(x: Tensor) -> bool:
-    """A view that was taken with history off takes none, even if it requires grad."""
+    """Whether a gradient can reach `x`. None reaches a view taken under `no_grad`, even if it requires grad."""
     return (edge := x._edge()) is not None and (edge is not x or x._cut_from is None)
 
 
@@ -44,7 +44,7 @@ def _seed(position: int, x: Tensor, gradient: Tensor | None) -> Tensor:
 
 
 def seeds_of(outputs: Tensors, gradients: Gradients) -> Seeds:
-    """Each output with its gradient, which for a scalar may be left to be 1."""
+    """Pair each output with its checked gradient. That of a scalar defaults to 1."""
     results = listed(outputs)
     given = [None] * len(results) if gradients is None else listed(gradients)
     if len(given) != len(results):

@@ -34,7 +34,7 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 def as_rows(x: Value, rows: int) -> Value:
-    """Zeros fill up the last rows."""
+    """`x` flattened and cut into that many equal rows, padded with zeros at the end."""
     width = ceildiv(x.numel, rows)
     return build.reshape(build.pad(build.reshape(x, [x.numel]), [(0, rows * width - x.numel)]), [rows, width])
 
@@ -69,10 +69,10 @@ _OPERATIONS = {kind: Update(_formula, kind) for kind in _KINDS}
 def exchange(
     kind: str, tensors: Sequence[Tensor], shapes: Iterable[Sequence[int]] | None = None, **details: Any
 ) -> list[Tensor]:
-    """What arrives for each tensor, in its own shape or a given one. `details` are fields of `Collective`.
+    """Record a collective, and give a result for each tensor, of its shape or one of `shapes`.
 
-    A reduce_scatter pads each tensor with zeros to a multiple of the ranks, and an all_gather drops what the shape has
-    no room for. So the two undo each other for any size.
+    `details` are fields of `Collective`. A reduce_scatter pads each tensor with zeros to a multiple of the ranks, and
+    an all_gather drops what the shape has no room for. So the two undo each other for any size.
     """
     group, spec = job.group(), tensors[0]._spec
     group._check()
@@ -86,7 +86,7 @@ def exchange(
 
 
 def messages(tensors: Sequence[Tensor], most_bytes: float = math.inf) -> Iterator[list[int]]:
-    """The positions of the tensors that can travel together. A message ends once it has that many bytes."""
+    """Group the tensors' positions into messages of one device and dtype. Each ends once it has `most_bytes`."""
     filling: dict[Any, tuple[list[int], int]] = {}
     for position, x in enumerate(tensors):
         key = x._spec.device, x._spec.dtype
@@ -100,7 +100,7 @@ def messages(tensors: Sequence[Tensor], most_bytes: float = math.inf) -> Iterato
 
 @contextlib.contextmanager
 def blocking(intent: str, first: Callable[[], None] = effects.launch_pending) -> Iterator[Any]:
-    """For a collective that runs on the host, at its call. It gives MPI's communicator, once all ranks are here."""
+    """A context for a collective that runs at once on the host. It waits for all ranks, and gives the communicator."""
     group = job.group()
     if is_tracing():
         raise RuntimeError(f"jit: {intent} blocks, so a replay could not repeat it. Call it outside the function.")
@@ -112,7 +112,7 @@ def blocking(intent: str, first: Callable[[], None] = effects.launch_pending) ->
 
 
 def refuse_arguments(name: str, **arguments: Any) -> None:
-    """Each must have been left out."""
+    """Raise `NotImplementedError` for any of these arguments that is not None, False or empty."""
     for argument, value in arguments.items():
         if value is not None and value is not False and not (type(value) in (str, list, tuple) and not value):
             raise NotImplementedError(f"{name}: {argument} is not supported" + f" as {value}" * isinstance(value, Enum))
@@ -124,7 +124,7 @@ def _blame(flag: Value | None, rank: Value) -> Value:
 
 
 def share_faults(device: str, gradients: Sequence[Tensor]) -> None:
-    """Tie gradients that all ranks have added to, to the checks of every rank. So all skip an update, or none."""
+    """Make all-reduced gradients depend on every rank's deferred checks, so that all ranks skip an update, or none."""
     storages = [x._storage for x in gradients if x._spec.device == device]
     found = checks.oldest_first(checks.inherited([storage.value for storage in storages]))
     has_failed = any(x.failure for x in found)  # it must not raise here, where the other ranks wait

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def check_same_model(wrapper: str, members: Sequence[tuple[str, Tensor]]) -> None:
-    """Tensors of different shapes may well have equally many elements, which is all that a collective compares."""
+    """Raise unless all ranks have the same dtypes and shapes. A collective would compare only numbers of elements."""
     kinds = [f"{x.dtype.name}{list(x.shape)}" + ", trained" * x.requires_grad for _, x in members]
     with blocking(f"the start of {wrapper}") as comm:
         expected = comm.bcast(kinds, 0)
@@ -33,7 +33,7 @@ def check_same_model(wrapper: str, members: Sequence[tuple[str, Tensor]]) -> Non
 
 
 def copy_from_first_rank(tensors: Sequence[Tensor], purpose: str, most_bytes: float) -> None:
-    """The write is hidden from the version counters: an earlier forward pass has saved the values that it read."""
+    """Broadcast rank 0's values. No version counter sees it, so an earlier forward pass can still run backward."""
     for positions in messages(tensors, most_bytes):
         members = [tensors[n].data for n in positions]
         store(members, [x._value() for x in exchange("broadcast", members, root=0, purpose=purpose)])

@@ -1,4 +1,4 @@
-"""What a tensor tells Python without a read: its sizes, dtype, device and strides."""
+"""A tensor's metadata, which needs no computation: its sizes, dtype, device and strides."""
 
 from __future__ import annotations
 

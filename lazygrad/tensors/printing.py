@@ -90,7 +90,7 @@ class _Table:
 
 
 def _notes(x: Tensor) -> list[str]:
-    """What the values alone do not show."""
+    """The notes that follow the values, such as `dtype=...`, for whatever the values do not imply."""
     empty = 0 in x.shape
     implied = [dtypes.Defaults.floating] if empty else [dtypes.Defaults.floating, dtypes.int64, dtypes.bool]
     notes = [

@@ -1,4 +1,4 @@
-"""A tensor's values as Python objects, which cost a read."""
+"""The methods that give a tensor's values to Python or NumPy. Each computes them, and waits for the device."""
 
 # mypy: disable-error-code="misc"
 from __future__ import annotations

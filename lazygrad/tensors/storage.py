@@ -35,7 +35,7 @@ def make_subclass(cls: type[Kind], data: Tensor, require_grad: bool = False) -> 
 
 
 def _attributes(x: TensorBase) -> dict[str, Any]:
-    """Those that the program, or a subclass, has set."""
+    """The instance attributes that the program or a subclass has set, without the tensor's own state."""
     return {name: value for name, value in vars(x).items() if name not in _OWN_STATE}
 
 
@@ -101,7 +101,7 @@ class Storing(TensorBase):
         return result
 
     def __deepcopy__(self: Tensor, memo: dict[Any, Any]) -> Tensor:
-        """Tensors that share storage have copies that do. Values never change, so no memory is copied."""
+        """A copy that shares storage with the copies of its views. Values are immutable, so no memory is copied."""
         if not self.is_leaf:
             raise RuntimeError("Only leaves of the gradient history support deepcopy: detach the tensor first")
         follow_growth(self)
@@ -109,7 +109,7 @@ class Storing(TensorBase):
         result = memo[id(self)] = make_subclass(
             type(self), clone(alias(self)) if is_parameter else self, self.requires_grad
         )
-        if not is_parameter:  # as in PyTorch, the copy of one shares with no other
+        if not is_parameter:  # as in PyTorch, the copy of a parameter shares storage with no other copy
             storage = self._storage
             if storage not in memo:
                 memo[storage] = laid_out(wrap(storage.value), storage.strides)._storage

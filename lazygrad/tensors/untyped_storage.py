@@ -41,7 +41,7 @@ class UntypedStorage:
 
     @staticmethod
     def from_file(filename: str, shared: bool = False, nbytes: int = 0) -> Any:
-        """As much as safetensors needs, which gives slices of `untyped()` to `asarray`."""
+        """Map a file for reading. The result has only `untyped()`, whose slices safetensors gives to `asarray`."""
         if shared:
             raise NotImplementedError("UntypedStorage.from_file: shared=True is not supported")
         with open(filename, "rb") as file:
@@ -110,7 +110,7 @@ class Addressing(TensorBase):
         return _is_gpu_of_pytorch(self) or (isinstance(shared, HostSharing) and isinstance(shared.memory, Segment))
 
     def record_stream(self, stream: Any) -> None:
-        """A hint: all work is on one stream."""
+        """A hint with no effect, since all work is on one stream."""
 
 
 def _is_gpu_of_pytorch(x: Tensor) -> bool:
@@ -118,7 +118,7 @@ def _is_gpu_of_pytorch(x: Tensor) -> bool:
 
 
 def _address(x: Tensor) -> int:
-    """For a GPU's tensor, a PyTorch program expects an address that the host cannot use."""
+    """The storage's address. A PyTorch program cannot read through a GPU tensor's, so that one needs no sharing."""
     return address_of_storage(x, not _is_gpu_of_pytorch(x) and caller_may_keep_address())
 
 

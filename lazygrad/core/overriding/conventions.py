@@ -10,7 +10,7 @@ def _paths(module: str, names: str) -> frozenset[str]:
     return frozenset(f"{module}.{name}".lstrip(".") for name in names.split())
 
 
-# These are no operations on tensors, or they are reported as the operations that they call.
+# These get no entry: they are not operations on tensors, or handlers hear only of the operations that they call.
 IGNORED = (
     _paths("", "broadcast_shapes can_cast initial_seed is_tensor manual_seed seed")
     | _paths("", "get_default_device get_default_dtype set_default_device set_default_dtype set_printoptions")
@@ -20,10 +20,10 @@ IGNORED = (
 # Neither these nor the calls inside them are reported.
 HIDDEN = _paths("", "from_dlpack from_numpy frombuffer get_rng_state set_rng_state")
 HIDDEN |= _paths("Tensor", "__new__ _make_subclass as_subclass realize set_")
-# These take a tensor only as data or as a number, so its class has no say.
+# These take a tensor only as data or as a number, so its class's handler is not asked.
 OPAQUE = _paths("", "arange as_tensor asarray full scalar_tensor tensor")
 OPAQUE |= _paths("Tensor", "data.__set__ grad.__set__ new_tensor")
-UNDERSCORED = _paths("Tensor", "_make_subclass _version")
+UNDERSCORED = _paths("Tensor", "_make_subclass _version")  # private members that get an entry all the same
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
 OPERATORS = frozenset(f"Tensor.__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i"))
@@ -50,7 +50,7 @@ AS_METHOD |= {
     "nn.functional.tanh": "tanh",
 }
 
-# PyTorch writes these in C++. If the top of the package has one too, it is the same object.
+# PyTorch writes these in C++, so handlers get their arguments as given, and `torch.f is F.f` where both exist.
 BUILT_IN_FUNCTIONALS = _paths(
     "nn.functional",
     """

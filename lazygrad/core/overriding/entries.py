@@ -27,10 +27,10 @@ _shared: dict[tuple[Any, str], FunctionType] = {}  # the entries that `torch` an
 
 
 def _guarded(route: Route) -> Any:
-    """A function that also finds handlers on operands that are no tensors, whose classes nothing announces.
+    """An entry that also finds handlers on operands that are not tensors, for which no `__init_subclass__` ran.
 
-    It looks at the first operand. One in another place makes the implementation fail, and is looked for only then.
-    Its frame costs a tenth of a call, so operators, and methods that take no other tensor, do without.
+    It checks the first operand. Such an operand elsewhere makes the implementation fail, and is looked for only then.
+    The extra frame costs a tenth of a call, so operators, and methods that take no other tensor, do without it.
     """
     run, sequences = route.run, (list, tuple)
 
@@ -134,7 +134,7 @@ def publish_members(cls: type) -> None:
 
 
 def _takes_operand(method: FunctionType) -> bool:
-    """Whether it has a parameter for a tensor beside its own."""
+    """Whether a method takes a tensor other than `self`."""
     code = inspect.unwrap(method).__code__
     names, kinds = code.co_varnames[1 : code.co_argcount], method.__annotations__
     return any(name in _OPERAND_NAMES or kinds.get(name) in _OPERAND_TYPES for name in names)

@@ -15,11 +15,12 @@ from lazygrad.core.overriding import conventions
 
 _INSIDE = (*conventions.PACKAGES, "lazygrad.linalg", "lazygrad.special")
 _FOR_THE_PROGRAM = ("lazygrad.core.overriding.", "lazygrad.tensors.printing")
+_IN_PYTHON = ("__deepcopy__", "__reduce_ex__", "__iter__", "__array__")  # in PyTorch too, so they reach overrides
 _OPERATORS = conventions.OPERATORS | {f"Tensor.__{x}__" for x in ("getitem", "setitem", "len", "neg", "invert", "abs")}
 
 
 class Override:
-    """A subclass's method, beside that of `Tensor`."""
+    """A descriptor that gives a subclass's override to the program, and `Tensor`'s member to lazygrad's operations."""
 
     def __init__(self, own: Any, plain: Any) -> None:
         self.own, self.plain = own, plain
@@ -28,12 +29,7 @@ class Override:
         caller = sys._getframe(1)
         module = str(caller.f_globals.get("__name__"))
         is_inside = module.startswith(_INSIDE) and not module.startswith(_FOR_THE_PROGRAM)
-        is_protocol = caller.f_code.co_name in (
-            "__deepcopy__",
-            "__reduce_ex__",
-            "__iter__",
-            "__array__",
-        )  # in Python there too
+        is_protocol = caller.f_code.co_name in _IN_PYTHON
         return (self.plain if is_inside and not is_protocol else self.own).__get__(x, kind)
 
 
@@ -46,7 +42,7 @@ class _PropertyOverride(Override):
 
 
 def wrap_overrides(cls: type) -> None:
-    """For a new subclass, and what it takes from its mixins."""
+    """Wrap in an `Override` each member of `Tensor` that a new subclass, or one of its mixins, overrides."""
     plain, inherited = vars(TensorBase.tensor_type), set(TensorBase.tensor_type.__mro__)
     mixins = [base for base in cls.__mro__ if not issubclass(base, TensorBase) and base not in inherited]
     for name in {name for base in (cls, *mixins) for name in vars(base)} & plain.keys():

@@ -15,7 +15,7 @@ from lazygrad.graph.dtypes import DType
 
 # Types that are known to have no handler, so that most operands need no attribute lookup.
 PLAIN_TYPES: set[type] = {type(None), bool, int, float, str, slice, type(...), Size, DType}
-known_classes: weakref.WeakSet[type] = weakref.WeakSet()  # the classes that have one
+known_classes: weakref.WeakSet[type] = weakref.WeakSet()  # the classes known to have a handler
 
 
 class _State(threading.local):
@@ -102,7 +102,7 @@ def _has_dispatch(kind: type) -> bool:
 
 
 def note_class(cls: type) -> None:
-    """Operations look for handlers for as long as a class that is known to have one exists."""
+    """If a class has a handler, make operations look for handlers until the class is collected."""
     if cls not in known_classes and has_handler(cls):
         redirection.hold()
         weakref.finalize(cls, redirection.release).atexit = False

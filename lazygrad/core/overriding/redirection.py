@@ -40,7 +40,7 @@ def register(function: FunctionType, route: Route) -> None:
 
 
 def is_active() -> bool:
-    """Whether a handler or a tracer may be listening. It would not hear of a composite that is no public function."""
+    """Whether a handler or a tracer may be listening. It hears only of public functions, not of bare composites."""
     return _is_redirected
 
 
@@ -66,9 +66,9 @@ def release() -> None:
 
 
 @functools.cache
-def _trampoline(storages: int) -> CodeType:
+def _trampoline(cells: int) -> CodeType:
     """Code that calls the route. It runs with any globals, and must have as many free variables as what it replaces."""
-    names = ", ".join(f"cell{n}" for n in range(storages))
+    names = ", ".join(f"cell{n}" for n in range(cells))
     source = (
         f"def enclose({names}):\n"
         "    def redirected(*args, _route, **kwargs):\n"
@@ -78,4 +78,4 @@ def _trampoline(storages: int) -> CodeType:
     )
     namespace: dict[str, Any] = {}
     exec(compile(source, __file__, "exec"), namespace)
-    return namespace["enclose"](*range(storages)).__code__
+    return namespace["enclose"](*range(cells)).__code__

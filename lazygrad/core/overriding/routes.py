@@ -41,7 +41,7 @@ class Route:
 
 
 class ByKeyword(Route):
-    """Handlers get the required arguments by position, and all others by keyword, defaults included."""
+    """For what PyTorch writes in Python: handlers get required arguments by position, and all others by keyword."""
 
     def report(self, operands: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names, required, defaults = self._parameters
@@ -60,7 +60,7 @@ class ByKeyword(Route):
 
 
 class Operator(Route):
-    """As in PyTorch, a `TypeError` gives the other operand its turn."""
+    """For a binary operator. As in PyTorch, a `TypeError` becomes `NotImplemented`, so Python tries the other side."""
 
     def report(self, operands: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:  # only the operator itself takes an array
@@ -70,7 +70,7 @@ class Operator(Route):
 
 
 class Opaque(Route):
-    """It takes tensors as mere data. Of its operands, only a method's `self` may handle it."""
+    """For a function that takes tensors as mere data. Of its operands, only a method's `self` may handle it."""
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands = overriders(args[:1]) if self.name.startswith("Tensor.") else []
@@ -81,7 +81,7 @@ class Opaque(Route):
 
 
 class Hidden(Route):
-    """No handler hears of it, or of the calls that it makes."""
+    """For a function that no handler hears of, nor of the calls that it makes."""
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with DisableTorchFunction():
@@ -89,14 +89,14 @@ class Hidden(Route):
 
 
 class Unreported(Route):
-    """Only a tracer hears of it. Handlers get the calls that it makes."""
+    """For a function that only a tracer hears of. Handlers get the calls that it makes."""
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.run(*args, **kwargs)
 
 
 class Layer(Route):
-    """A method of a module, whose parameters count as operands."""
+    """For a method of a module, whose parameters count as operands."""
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands = overriders((*args[1:], *kwargs.values(), *args[0].parameters()))

@@ -55,7 +55,7 @@ def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> 
 
 
 def new_full(self: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
-    return _of_number(shape_of("new_full", (size,)), fill_value, like("new_full", self, options))
+    return _of_number(shape_of("new_full", (size,)), fill_value, like("new_full", self, options, keeps_order=False))
 
 
 def zeros(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
@@ -67,7 +67,7 @@ def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 
 def new_zeros(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
-    return _of_constant(shape_of("new_zeros", sizes, size), 0, like("new_zeros", self, options))
+    return _of_constant(shape_of("new_zeros", sizes, size), 0, like("new_zeros", self, options, keeps_order=False))
 
 
 def ones(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
@@ -79,7 +79,7 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 
 def new_ones(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
-    return _of_constant(shape_of("new_ones", sizes, size), 1, like("new_ones", self, options))
+    return _of_constant(shape_of("new_ones", sizes, size), 1, like("new_ones", self, options, keeps_order=False))
 
 
 def _strided_zeros(name: str, size: Sequence[int], stride: Sequence[int], to: Target) -> Tensor:
@@ -95,7 +95,9 @@ def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Unpack[
 
 
 def new_empty_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
-    return _strided_zeros("new_empty_strided", size, stride, like("new_empty_strided", self, options))
+    return _strided_zeros(
+        "new_empty_strided", size, stride, like("new_empty_strided", self, options, keeps_order=False)
+    )
 
 
 def empty_permuted(size: Sequence[int], physical_layout: Sequence[int], **options: Unpack[Options]) -> Tensor:

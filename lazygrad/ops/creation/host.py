@@ -22,7 +22,7 @@ from lazygrad.core.sharing.host import HostSharing, geometry_of_array, over_arra
 from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
-from lazygrad.ops.creation.options import Options, Target, like, target
+from lazygrad.ops.creation.options import Options, Target, target
 from lazygrad.runtime.backends import default_device_name
 from lazygrad.runtime.host_memory import HostMemory
 from lazygrad.settings import settings
@@ -75,7 +75,7 @@ def inferred_dtype(data: Any) -> DType:
 
 
 def _without_tensors(data: Any) -> Any:
-    """In a list, a tensor of one element counts as a number."""
+    """Nested lists with each tensor in them, which must have one element, read as a Python number."""
     if isinstance(data, TensorBase):
         return float(data) if data.dtype.is_floating_point else int(data)  # type: ignore[call-overload, arg-type]
     if isinstance(data, list | tuple) and not _NUMBERS.issuperset(map(type, data)):
@@ -124,7 +124,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
 def new_tensor(self: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     data = _familiar(data, options.get("dtype") or self.dtype)
     inferred_dtype(data)  # refuses what is not numbers
-    return from_data(data, like("new_tensor", self, options))
+    return from_data(data, target("new_tensor", options, self.dtype, self._spec.device))
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
@@ -138,7 +138,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) 
 
 
 def _sharing(data: Any, dtype: DType, device: str, asked: DeviceLike) -> Tensor | None:
-    """A tensor over an array's memory, where PyTorch has one. The default device stands for its CPU."""
+    """A tensor that shares an array's memory, or None where PyTorch copies. The default device counts as its CPU."""
     is_host = device == "cpu" or (asked is None and not settings.as_torch)
     return (
         over_array(data, dtype, device)
@@ -200,7 +200,7 @@ def _over_buffer(buffer: Any, dtype: DType, device: str, count: int = -1, offset
 
 
 def array_wrap(self: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:
-    """What a NumPy function makes of a tensor is a tensor. As in PyTorch, truth values become bytes."""
+    """Turn the result of a NumPy function of a tensor back into a tensor. As in PyTorch, bools become uint8."""
     return tensor(array.astype(np.uint8) if array.dtype == np.bool_ else array, device=self.device)
 
 

@@ -27,7 +27,7 @@ __all__ = [
 
 
 def construct(arguments: tuple[Any, ...], dtype: DType, device: DeviceLike) -> Tensor:
-    """Whole numbers, or a `Size`, are a shape. Anything else is data."""
+    """The tensor for a legacy constructor's arguments. Integers or a `Size` are a shape, and anything else is data."""
     if len(arguments) != 1 or isinstance(arguments[0], numbers.Integral | Size):
         return zeros(*arguments or (0,), dtype=dtype, device=device)
     (data,) = arguments
@@ -47,7 +47,10 @@ def new(self: Tensor, *arguments: Any, device: DeviceLike = None) -> Tensor:
 
 
 class TensorType(type):
-    """Makes tensors of one dtype when called, and recognises them in `isinstance`. Annotations join it with `|`."""
+    """The metaclass of `FloatTensor` and the like, which make tensors of one dtype and match them in `isinstance`.
+
+    They are classes so that annotations can join them with `|`.
+    """
 
     def __new__(cls, dtype: DType, device: str | None = None) -> TensorType:
         return super().__new__(cls, TYPE_NAMES[dtype], (), {"__module__": "lazygrad.cuda" if device else "lazygrad"})
@@ -63,7 +66,7 @@ class TensorType(type):
         return construct(arguments, cls.dtype, cls.device if device is None else device)
 
     def __instancecheck__(cls, x: Any) -> bool:
-        """PyTorch's programs take a type without "cuda" to mean the CPU."""
+        """Whether the dtype and device match. Only under `lazygrad run` does a type without "cuda" exclude GPUs."""
         is_kind = isinstance(x, TensorBase) and x.dtype is cls.dtype
         return is_kind and (x.is_cuda == cls.is_cuda or not (cls.is_cuda or settings.as_torch))
 

@@ -32,16 +32,16 @@ _KNOWN = frozenset(Options.__annotations__)
 
 
 class Target(NamedTuple):
-    """What the options ask for."""
+    """The parsed options: the dtype, device and layout of a new tensor, which `finish` completes."""
 
     dtype: DType
     device: str
     requires_grad: bool = False
     out: Tensor | None = None
     memory_format: layouts.memory_format | None = None
-    strides: Strides | None = None  # of the tensor that it is to be like
-    model: Tensor | None = None  # under `vmap`, it is batched as this is
-    keeps_order: bool = False  # and its batch lies where the model's does
+    strides: Strides | None = None  # for `zeros_like` and the like, those of the input
+    model: Tensor | None = None  # under `vmap`, the input whose batch dimensions the new tensor gets too
+    keeps_order: bool = False  # whether those dimensions also get the model's order in memory
 
     def finish(self, x: Tensor) -> Tensor:
         if self.model is not None:
@@ -70,12 +70,12 @@ def target(name: str, options: Options, dtype: DType | None = None, device: str 
     return Target(chosen, place, options.get("requires_grad", False), out, wanted)
 
 
-def like(name: str, x: Tensor, options: Options) -> Target:
-    """The dtype and device of `x` are the defaults. For a name such as `zeros_like`, so are its strides."""
+def like(name: str, x: Tensor, options: Options, keeps_order: bool = True) -> Target:
+    """Read the options, with the dtype and device of `x` as the defaults, and its strides too if it `keeps_order`."""
     check_tensors(name, x)
     to = target(name, options, x.dtype, x._spec.device)
-    keeps_order = name.endswith("_like") and to.memory_format in (None, layouts.preserve_format)
-    if mode.levels and name != "new_tensor":
+    keeps_order = keeps_order and to.memory_format in (None, layouts.preserve_format)
+    if mode.levels:
         to = to._replace(model=x, keeps_order=keeps_order)
     may_differ = x._chain or x._storage.strides or to.memory_format
     if may_differ and keeps_order:

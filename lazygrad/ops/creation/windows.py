@@ -17,7 +17,7 @@ __all__ = ["bartlett_window", "blackman_window", "hamming_window", "hann_window"
 
 
 def _window(name: str, length: int, periodic: bool, options: Options, curve: Callable[[Tensor], Tensor]) -> Tensor:
-    """`curve` takes angles from 0 to a whole turn."""
+    """A window whose values are `curve` of evenly spaced angles from 0 to 2 pi."""
     to = target(name, options)
     if length < 0 or not to.dtype.is_floating_point:
         raise RuntimeError(f"{name} needs a length of 0 or more and a float dtype, not {length} and {to.dtype.name}")

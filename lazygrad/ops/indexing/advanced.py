@@ -34,7 +34,7 @@ def is_mask(index: Any) -> bool:
 
 
 def wrapped(index: Value, extent: int) -> Value:
-    """Negative indices count from the end."""
+    """The indices as int64, with negative ones counted from the end."""
     index = index.to(dtypes.int64)
     return where(index < 0, index + extent, index)
 
@@ -42,7 +42,7 @@ def wrapped(index: Value, extent: int) -> Value:
 def _coordinates(x: Value, indices: Sequence[Value | None]) -> tuple[list[Value], Shape]:
     """A coordinate for each axis of `x`, and the shape that they select.
 
-    The indices' common shape takes their place if they are neighbours, and else comes first.
+    As in NumPy, the indices' broadcast shape replaces the indexed axes if those are adjacent, and else comes first.
     """
     given = {at: index for at, index in enumerate(indices) if index is not None}
     try:

@@ -21,13 +21,13 @@ __all__ = ["gather", "index_select", "take", "take_along_dim", "_GatheringMethod
 
 
 class OutOfBoundsError(IndexError, RuntimeError):
-    """PyTorch raises one class or the other, by operation and by device, so a handler of either catches this."""
+    """A bad index. It is of both classes, since PyTorch raises one or the other, by operation and by device."""
 
 
 def with_indices_checked(
     result: Tensor, name: str, x: Tensor, dim: int | None, index: Tensor, wraps: bool = False
 ) -> Tensor:
-    """A `dim` of None means the flattened tensor."""
+    """`result`, with a deferred check that `index` lies within `dim` of `x`. None means the flattened tensor."""
     extent = x.shape[dim] if dim is not None and x.ndim else x.shape.numel()
     message = f"{name}: an index is out of bounds"
     return deferred_checks.depend(
@@ -45,7 +45,7 @@ def at_least_vector(x: Value) -> Value:
 
 
 def element_coordinates(x: Value, index: Value, dim: int) -> list[Value]:
-    """For `gather` and `scatter`, whose index has an entry for each element that is moved."""
+    """The coordinates in `x` for `gather` and `scatter`, whose index has an entry for each element moved."""
     check_index_dtype(index)
     at = axis(dim, x.ndim)
     x, index = at_least_vector(x), at_least_vector(index)
@@ -57,7 +57,7 @@ def element_coordinates(x: Value, index: Value, dim: int) -> list[Value]:
 
 
 def slice_coordinates(x: Value, index: Value, dim: int) -> list[Value]:
-    """For `index_select` and its kin, whose index has an entry for each slice that is moved."""
+    """The coordinates in `x` for `index_select` and the like, whose index has an entry for each slice moved."""
     if index.ndim > 1:
         raise IndexError(f"the index must be a vector, but got shape {index.shape}")
     check_index_dtype(index)

@@ -36,7 +36,7 @@ def _marks(x: Value, *, shape: Shape) -> Value:
 
 
 def _ranked(x: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-    """Which elements of the broadcast `x` are not zero, in a row, and how many are up to and with each."""
+    """The flat mask of the nonzero elements of `x` broadcast to `shape`, and the running count of them."""
     marks = _marks(x, shape=shape)
     return marks, marks.cumsum(0)
 
@@ -46,7 +46,7 @@ def _count(ranks: Tensor) -> int:
 
 
 def _places(marks: Value, ranks: Value, count: int) -> Value:
-    """The positions of the marks. The other positions all land in a spare last place."""
+    """The flat positions at which `marks` is true. The others are scattered into a spare slot, which is cut off."""
     slots = build.full([count + 1], 0, dtypes.int64)
     return build.narrow(build.scatter(slots, [where(marks, ranks - 1, count)], build.iota(marks.numel)), 0, 0, count)
 

@@ -40,7 +40,7 @@ def _scattered(x: Value, coordinates: Sequence[Value], source: Value, combine: O
 
 
 def _used_part(x: Value, index: Value, source: Value) -> Value:
-    """The corner of the source that the index has entries for."""
+    """The source cut to the shape of the index, since `scatter` ignores the rest."""
     if source.weak:
         return source.to(x.dtype)
     check_same_dtype(x, source)

@@ -77,7 +77,7 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
-    """The values are always sorted, as in PyTorch."""
+    """The distinct values, or slices along `dim`. They are always sorted, as in PyTorch."""
     check_tensors("unique", input)
     return _distinct(input, dim, True, return_inverse, return_counts)
 

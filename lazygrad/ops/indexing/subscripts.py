@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = ["_SubscriptsMethods"]
 
-# A pattern has one of these for each item of a key, or the (length, step) of a slice.
+# A pattern describes a key item by item: `:` is _KEEP, an int _PICK, None _NEW, and another slice its (length, step).
 _KEEP, _PICK, _NEW = "keep", "pick", "new"
 _WHOLE = slice(None)
 _ASSIGNABLE: Any = (TensorBase, int, float, np.number, np.bool_)
@@ -76,7 +76,7 @@ def _basic(x: Tensor, key: Sequence[Any]) -> Tensor:
 
 
 def _items(key: Any) -> tuple[Any, ...]:
-    """As in PyTorch, a short list that holds more than numbers stands for a tuple."""
+    """A key as a tuple of items. As in PyTorch, a short list that holds more than numbers counts as a tuple."""
     if isinstance(key, tuple):
         return key
     nested = (TensorBase, np.ndarray, list, tuple, range, slice, type(None), type(...))
@@ -86,7 +86,7 @@ def _items(key: Any) -> tuple[Any, ...]:
 
 
 def _plain(item: Any) -> Any:
-    """A basic item, a bool, a tensor that is a mask, or integers of at least one dimension. A 0-dim integer is read."""
+    """Normalize an item to a basic one, a bool, a mask or an array of integers. A 0-dim integer is read as an int."""
     if type(item) in _BASIC or type(item) is bool:
         return item
     if isinstance(item, list | tuple | range) or (isinstance(item, np.ndarray) and not item.size):

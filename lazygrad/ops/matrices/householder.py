@@ -27,7 +27,7 @@ class Factors(NamedTuple):
 
 @composite
 def _reflect(x: Value, normals: Value, k: Value) -> tuple[Value, Value]:
-    """Clears column `k` below the diagonal. The signs are LAPACK's, which leaves a column that is clear alone."""
+    """One reflection, which zeroes column `k` below the diagonal. As in LAPACK, it skips one that is zero already."""
     rows = steps.row_numbers(x)
     part = where(rows >= k, column(x, k), 0)
     part = part / down(abs(part), Op.MAX)  # so that no square overflows
@@ -43,7 +43,7 @@ def _reflect_back(q: Value, normals: Value, k: Value) -> tuple[Value]:
 
 
 def householder(tall: Tensor, width: int) -> list[Tensor]:
-    """`width` orthonormal columns, and as many rows of the triangle. It records no history."""
+    """Q and R of a tall matrix, with `width` columns of Q and as many rows of R. It records no history."""
     *_, height, count = tall.shape
     r, normals = steps.repeat(_reflect, [tall.detach(), tall.new_zeros(tall.shape)], range(count))
     (q,) = steps.repeat(_reflect_back, [steps.identity(tall, height, width)], reversed(range(count)), normals)

@@ -23,7 +23,7 @@ from lazygrad.ops.shapes import cat
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-_SWEEPS = 40  # at most. The error squares with each, once it is small.
+_SWEEPS = 40  # the limit on passes over all pairs. Once the error is small, each pass squares it.
 
 
 class Eigen(NamedTuple):
@@ -42,7 +42,7 @@ def _rounds(count: int) -> int:
 
 
 def _partners(count: int, k: Value) -> Value:
-    """Round `k` of a tournament in which all meet once. With an odd count, one sits out as its own partner."""
+    """Each column's partner in round `k` of a round-robin. With an odd count, one column is its own partner."""
     own, circle = build.iota(count), _rounds(count)
     across = m.fmod(2 * k + circle - own, circle)
     return where(own.eq(circle), k, where(across.eq(own), circle if circle < count else own, across))
@@ -53,7 +53,7 @@ def _of_partners(x: Value, partners: Value) -> Value:
 
 
 def _rotation(own: Value, shared: Value, partners: Value, floor: float) -> tuple[Value, Value, Value]:
-    """For each column, from its pair's symmetric 2 x 2 matrix: a cosine, a sine, and whether they matter."""
+    """For each column, the cosine and sine that diagonalize its pair's 2 x 2 matrix, and whether it needs rotating."""
     places, other, eps = build.iota(partners.shape[0]), _of_partners(own, partners), finfo(own.dtype).eps
     matters = partners.ne(places) & (abs(shared) > m.maximum(eps * m.sqrt(abs(own * other)), floor))
     gap = other - own
@@ -88,7 +88,10 @@ def _rotate_columns(x: Value, vectors: Value, moved: Value, k: Value) -> tuple[V
 
 
 def _converged(name: str, step: Composite, a: Tensor) -> list[Tensor]:
-    """The rotated matrix at a scale of 1, the product of the rotations, and the scale. It reads after each sweep."""
+    """Repeat sweeps of `step` until nothing rotates, which takes a read from the device after each.
+
+    It gives the rotated matrix divided by a scale, the product of the rotations, and that scale.
+    """
     count = a.shape[-1]
     doubt = check_now(
         ~a.isnan(), f"{name}: the algorithm failed to converge, as the matrix has a NaN", steps.LinAlgError
@@ -121,7 +124,7 @@ def _eigh_grad(g_values: Any, g_vectors: Any, values: Tensor, vectors: Tensor) -
 
 
 def _eigh_tangent(t: Tensor, values: Tensor, vectors: Tensor) -> list[Tensor]:
-    """As in PyTorch, it takes the tangent for symmetric."""
+    """The tangents of the eigenvalues and eigenvectors. As in PyTorch, it assumes that `t` is symmetric."""
     inner = vectors.mT @ t @ vectors
     return [inner.diagonal(0, -2, -1), vectors @ _over_gaps(inner, values)]
 
@@ -145,7 +148,7 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
 
 
 def _svd_grad(g_u: Any, g_s: Any, g_v: Any, u: Tensor, s: Tensor, v: Tensor) -> Tensor:
-    """Of a matrix that is at least as tall as it is wide."""
+    """The gradient of `svd`, for a matrix that is at least as tall as it is wide."""
     result = u * steps.or_zeros(g_s, s)[..., None, :]
     if g_u is not None or g_v is not None:
         g_u, g_v, across = steps.or_zeros(g_u, u), steps.or_zeros(g_v, v), s[..., None, :]
@@ -178,7 +181,7 @@ def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
 
 
 def _cutoff(a: Tensor, sizes: Tensor, atol: Any, rtol: Any) -> Tensor:
-    """The singular values up to this count as zero."""
+    """The threshold at or below which a singular value counts as zero."""
     if rtol is None:
         default = finfo(a.dtype).eps * max(a.shape[-2:])
         rtol = default if atol is None else (atol <= 0) * default
@@ -208,7 +211,7 @@ def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = N
 
 
 def _pinv_grad(g: Any, g_a: Any, p: Tensor, a: Tensor) -> Tensor:
-    """It needs the matrix too, which so stands as a second result."""
+    """The gradient of `pinv`. A rule sees only results, so the matrix `a` is passed as a second one."""
     g = steps.or_zeros(g, p).mT
     left, right = g @ p @ p.mT, p.mT @ p @ g
     return left - a @ p @ left + right - right @ p @ a - p.mT @ g.mT @ p.mT + steps.or_zeros(g_a, a)

@@ -38,7 +38,7 @@ def _by_qr(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 @common_keywords
 @steps.full_precision
 def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Fit:
-    """The solution of least norm. Every driver but "gels" takes singular values below `rcond` for zero."""
+    """The least-squares solution of least norm. Every driver but "gels" zeroes singular values below `rcond`."""
     chosen = ("gelsy" if input.is_cpu else "gels") if driver is None else driver.lower()
     if chosen not in ("gels", "gelsy", "gelsd", "gelss"):
         raise RuntimeError(f"linalg.lstsq: driver must be gels, gelsy, gelsd or gelss, not {driver!r}")

@@ -1,4 +1,4 @@
-"""The spellings from before `linalg`."""
+"""The top-level functions that predate `linalg`, with their own arguments and results."""
 
 from __future__ import annotations
 

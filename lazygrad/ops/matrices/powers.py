@@ -33,7 +33,7 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
 
 @without_autocast()
 def matrix_exp(input: Tensor) -> Tensor:
-    """Taylor's series of a matrix that is halved until it is small, and then squared back. It reads the norm."""
+    """The matrix exponential, by scaling, Taylor's series and squaring. It reads the norm from the device."""
     if input.dtype.is_half:
         return matrix_exp(input.float()).to(input.dtype)
     steps.check_matrix("matrix_exp", input)

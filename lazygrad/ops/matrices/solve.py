@@ -40,7 +40,7 @@ class CheckedFactor(NamedTuple):
 
 @composite
 def _eliminate(wide: Value, pivots: Value, k: Value) -> tuple[Value, Value]:
-    """Clears column `k`, by the largest of its elements that is left. A swap of rows negates the noted pivot."""
+    """Eliminate column `k` with partial pivoting. A row swap negates the stored pivot, for the determinant's sign."""
     rows = steps.row_numbers(wide)
     sizes = where(rows >= k, abs(column(wide, k)), -1)
     place = down(where((rows >= k) & ~(sizes < down(sizes, Op.MAX)), rows, wide.shape[-2] - 1), Op.MIN)
@@ -61,7 +61,7 @@ def _adjugate(a: Tensor) -> Tensor:
 
 
 def _det_slope(a: Tensor, inverse: Tensor, det: Tensor) -> Tensor:
-    """As in PyTorch, a singular matrix has its true gradient only where that is itself being recorded."""
+    """The determinant's gradient. As in PyTorch, a singular matrix gets zeros, except under `create_graph`."""
     if a.shape[-1] == 1:
         return a.new_ones(a.shape)
     if (mode.grad or mode.as_if_recorded) and not steps.holds_everywhere(det != 0):
@@ -117,7 +117,7 @@ def logdet(input: Tensor) -> Tensor:
 
 
 def _refined(a: Tensor, inverse: Tensor, b: Tensor, left: bool) -> Tensor:
-    """A product with the inverse leaves a larger residual than elimination would, until it is corrected once."""
+    """Solve by the inverse and one step of iterative refinement, which makes the residual as small as elimination's."""
     if not left:
         return _refined(a.mT, inverse.mT, b.mT, True).mT
     x = inverse @ b
@@ -150,7 +150,7 @@ def _cholesky_grad(g: Tensor, factor: Tensor) -> Tensor:
 
 
 def _cholesky_tangent(upper: bool, t: Tensor, factor: Tensor) -> list[Tensor]:
-    """As in PyTorch, it takes the tangent for symmetric, where the gradient is made so."""
+    """The factor's tangent. As in PyTorch, it assumes that `t` is symmetric, while the gradient is symmetrized."""
     inverse = upper_inverse(factor.mT)
     inner = inverse.mT @ (t.mT if upper else t) @ inverse
     return [factor @ ((inner.tril() + inner.tril(-1)) / 2)]
@@ -159,7 +159,7 @@ def _cholesky_tangent(upper: bool, t: Tensor, factor: Tensor) -> list[Tensor]:
 @common_keywords
 @full_precision
 def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> CheckedFactor:
-    """`info` is 0, or the order of the first minor that is not positive definite."""
+    """Cholesky's factor, and `info`: 0, or the order of the first minor that is not positive definite."""
     check_matrix("linalg.cholesky", A)
     source = A.mT if upper else A
     (lower,) = steps.repeat(_cholesky_step, [source.detach()], range(A.shape[-1]))

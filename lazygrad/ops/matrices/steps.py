@@ -40,7 +40,7 @@ def check_matrix(name: str, x: Tensor, square: bool = True) -> None:
 
 
 def full_precision(function: Callable[P, R]) -> Callable[P, R]:
-    """Under autocast, the function runs without it, and gets its operands in float32 on the CPU."""
+    """A decorator that turns autocast off inside a function. Under the CPU's autocast it gets float32 operands."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> R:
@@ -61,13 +61,13 @@ def holds_everywhere(condition: Tensor) -> bool:
 
 
 def identity(like: Tensor, rows: int, columns: int | None = None) -> Tensor:
-    """One for each matrix of `like`."""
+    """An identity matrix for each matrix in the batch of `like`, with its dtype and device."""
     one = eye(rows, rows if columns is None else columns, dtype=like.dtype, device=like.device)
     return one.expand(*like.shape[:-2], -1, -1)
 
 
 def repeat(step: Composite, state: Sequence[Tensor], numbers: Iterable[int], *fixed: Tensor) -> list[Tensor]:
-    """Each step is a plan of its own, so that one compilation serves them all."""
+    """Run `state = step(*state, *fixed, k)` for each number `k`. It flushes after each, so that all share one plan."""
     recorder.flush([physical(x)._value() for x in (*state, *fixed)])
     for number in numbers if state[0].numel() else ():
         state = step(*state, *fixed, ChangingInt(number))
@@ -97,7 +97,7 @@ def down(x: Value, combine: Op = Op.ADD) -> Value:
 
 
 class _Decomposition(Node):
-    """Its rule is written on tensors that have this history, so gradients of every order are right."""
+    """The autograd node of a decomposition. Its rule gets results that lead back to it, so higher gradients work."""
 
     def __init__(self, source: Tensor, results: Sequence[Tensor], rule: Rule) -> None:
         super().__init__([source._edge()], [x._spec for x in results])
@@ -112,7 +112,7 @@ class _Decomposition(Node):
 
 
 def with_rule(source: Tensor, results: Sequence[Tensor], rule: Rule, tangent_rule: Any = None) -> list[Tensor]:
-    """`rule` takes a gradient or None for each result, and then the results.
+    """Give `results`, computed from `source` without history, the gradient `rule(*gradients or None, *results)`.
 
     Tangents follow its transpose, unless `tangent_rule` gives them from the source's tangent and the results.
     """

@@ -33,7 +33,7 @@ def _substitute_forward(x: Value, a: Value, k: Value) -> tuple[Value]:
 
 
 def substitute(a: Tensor, b: Tensor, upper: bool) -> Tensor:
-    """The `x` of `a @ x = b`. It reads one triangle of `a`, but its gradient takes the other for variables too."""
+    """Solve `a @ x = b` for a triangular `a`. It reads one triangle, but the gradient for `a` fills both."""
     n, batch = a.shape[-1], broadcast_shapes(a.shape[:-2], b.shape[:-2])
     b = b.expand(*batch, -1, -1)
     step, order = (_substitute_back, reversed(range(n))) if upper else (_substitute_forward, range(n))

@@ -54,7 +54,7 @@ def _activation(formula: Callable[..., Value]) -> Composite:
 
 
 def logistic(x: Value) -> Value:
-    """The derived gradient would be NaN where the exponential overflows."""
+    """The sigmoid, with a gradient rule: the derived gradient would be NaN where the exponential overflows."""
     return build.with_gradient(elementary.logistic(x), lambda g, y, x: [g * y * (1 - y)], x)
 
 
@@ -64,7 +64,7 @@ def log_logistic(x: Value) -> Value:
 
 
 def _clipped(x: Value, low: Operand, high: Operand) -> Value:
-    """Its gradient is zero at the bounds too."""
+    """`x` clamped to the bounds. Unlike that of `clamp`, its gradient is zero at the bounds too."""
     return where(x <= low, low, where(x >= high, high, x))
 
 
@@ -142,7 +142,7 @@ def _fast_normal_cdf(x: Value) -> Value:
 
 @composite
 def _gelu(x: Value, *, approximate: str) -> Value:
-    """Half precision takes shorter formulas, whose errors stay far below its rounding."""
+    """GELU. Half precision takes shorter formulas, whose errors stay far below its rounding."""
     wide, scale, cubic = floating(x), math.sqrt(2 / math.pi), 0.044715
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"approximate must be 'none' or 'tanh', not {approximate!r}")

@@ -31,12 +31,12 @@ def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> t
 
 
 def _by_bag(rows: Tensor, index: Tensor, count: int, how: str, empty: int = 0) -> Tensor:
-    """A row for each bag, and a last one for the rows that are in none."""
+    """Reduce the rows of each bag to one. An extra last row collects those that are in no bag."""
     return rows.new_full((count + 1, rows.shape[1]), empty).scatter_reduce(0, index, rows, how, include_self=False)
 
 
 def _first_maxima(rows: Tensor, index: Tensor, count: int) -> Tensor:
-    """The first of equal elements gets the whole gradient, which a scatter would share among them."""
+    """Each bag's maxima. The first of tied elements gets the whole gradient, which a scatter would share out."""
     values, none = rows.detach(), len(rows)
     wins = (values == _by_bag(values, index, count, "amax").gather(0, index)) | values.isnan()
     places = arange(none, device=rows.device).unsqueeze(1).where(wins, none)

@@ -87,9 +87,9 @@ def _probabilities(x: Value, peak: Value, rest: Value) -> Value:
 
 
 class _Softmax:
-    """The log-softmax of scores is `x - peak - rest`. The two stay apart, since beside a huge peak the rest is lost.
+    """A log-softmax as `x - peak - rest`, where `peak` is the maximum and `rest` is `logsumexp(x - peak)`.
 
-    Any shift would do as the peak, so it counts as a constant.
+    Their sum would round the rest away beside a huge peak. Any shift would do as the peak, so it has no gradient.
     """
 
     def __init__(self, x: Value) -> None:
@@ -99,7 +99,7 @@ class _Softmax:
         self.rest = build.with_gradient(rest, lambda g, y, x, peak: [g * _probabilities(x, peak, y)], x, self.peak)
 
     def surprise(self, classes: Value, scores: Value) -> Value:
-        """Minus the log-probability of one class in each row, which has that score."""
+        """Minus the log-probability of one class in each row. `scores` are the elements of `x` at `classes`."""
 
         def gradient(g: Value, _: Value, x: Value, peak: Value, rest: Value, classes: Value) -> list[Value]:
             # With `g` factored out, an infinite one would not give the NaN that it gives in PyTorch.
@@ -108,7 +108,7 @@ class _Softmax:
         return build.with_gradient(self.peak - scores + self.rest, gradient, self.x, self.peak, self.rest, classes)
 
     def expected_surprise(self, shares: Value | None) -> Value:
-        """The sum of that over all classes, each times its share."""
+        """The sum of minus the log-probability over all classes, each times its share if there are `shares`."""
         axis = self.axis
 
         def gradient(g: Value, _: Value, x: Value, peak: Value, rest: Value) -> list[Value]:

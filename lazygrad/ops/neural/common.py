@@ -63,18 +63,18 @@ def sum_over(x: Value, axes: Sequence[int]) -> Value:
 
 
 def winner_of(patches: Value, peak: Value, numbers: Value, count: int, taps: Sequence[int]) -> Value:
-    """The number of the tap that max pooling takes: the first that has the peak, or as in PyTorch the last NaN."""
+    """Which element (tap) of each window max pooling takes: the first maximum, or as in PyTorch the last NaN."""
     ranks = where(patches.eq(build.reshape(peak, build.kept_shape(patches.shape, taps))), numbers, count)
     return abs(build.reduce(where(m.isnan(patches), -numbers, ranks), Op.MIN, taps))
 
 
 def at_least(x: Value, low: Value | float) -> Value:
-    """Unlike a maximum, it passes the whole gradient on where `x` is at the bound."""
+    """`x` clamped from below. Unlike a maximum, it passes the whole gradient on where `x` is at the bound."""
     return where(x < low, low, x)
 
 
 def take(x: Value, axis: int, index: Value) -> Value:
-    """`x`, with the axes of `index` in place of one axis."""
+    """`x` indexed along one axis, which the axes of `index` replace in the result."""
     shape = build.replaced(x.shape, axis, *index.shape)
     index = build.reshape(index, build.replaced((1,) * x.ndim, axis, *index.shape))
     before = [build.positions(shape, other) for other in range(axis)]

@@ -19,7 +19,7 @@ __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
 
 
 def _batched(x: Value, weight: Value, bias: Value | None, rank: int, groups: int) -> Value:
-    """Check what both directions ask of their operands, and give the input a batch axis if it has none."""
+    """Check the operands of a convolution or its transpose, and give the input a batch axis if it has none."""
     check_spatial(x, rank)
     check_same_dtype(input=x, weight=weight, bias=bias)
     if x.dtype is dtypes.bool:
@@ -79,7 +79,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
         geometry = heavy.Geometry(stride, _padding(padding, _reaches(weight, dilation), stride), dilation, groups)
         y = _finished(heavy.conv(images, weight, geometry), bias, x)
-        return y if images.shape[1] else build.narrow(y, y.ndim - rank - 1, 0, 0)  # as in PyTorch, none give none
+        return y if images.shape[1] else build.narrow(y, y.ndim - rank - 1, 0, 0)  # no channels in, none out
 
     operation = Composite(formula, f"conv{rank}d")
     same_size = allowing_writes(Composite(formula, operation.name))  # PyTorch's gradient may read a padded copy

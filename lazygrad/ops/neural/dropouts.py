@@ -35,7 +35,7 @@ def check_probability(p: float, error: type[Exception] = ValueError) -> None:
 
 @composite
 def _dropout(x: Value, key: Value, p: Value, *, shared: int) -> Value:
-    """One draw serves all of the last `shared` axes."""
+    """Dropout whose mask is constant along the last `shared` axes, so that it can drop whole channels."""
     return dropped(floating(x), x.shape[: x.ndim - shared] + (1,) * shared, key, p).to(x.dtype)
 
 
@@ -67,7 +67,7 @@ def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
 
 
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """As in PyTorch, the first two dimensions are the batch and the channels, however many there are."""
+    """Drop whole channels. As in PyTorch, the first two dimensions are the batch and the channels at any rank."""
     if input.ndim < 2:
         raise RuntimeError(f"dropout2d: expected a batch and channels, but got shape {tuple(input.shape)}")
     return _drop(input, p, training, inplace, input.ndim - 2)

@@ -46,7 +46,7 @@ def _weighted_errors(errors: Value, x: Value, weight: Value | None) -> Value:
 @allowing_writes
 @composite
 def _l1_loss(x: Value, target: Value, weight: Value | None, *, reduction: str) -> Value:
-    """Alone among these losses, it keeps integers as integers."""
+    """The absolute error. Unlike the other losses here, it keeps integers as integers."""
     dtype = result_type(x, target, x if weight is None else weight)
     errors = _weighted_errors(abs(x.wide() - target.wide()), x, weight)
     if dtype.is_floating_point:

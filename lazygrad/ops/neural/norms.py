@@ -1,4 +1,4 @@
-"""The normalising layers. Their statistics are hidden results, so that a gradient need not reduce for them again."""
+"""The normalization layers. Their composites also return the statistics, so that the gradient can reuse them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _Standardized(NamedTuple):
 
 
 def _projected(g: Value, unit: Value, over: Sequence[int]) -> tuple[Value, Value, Value]:
-    """`g` less its parts along the constant and along `unit`, with the two sums that measure those parts."""
+    """`g - mean(g) - unit * mean(g * unit)`, as in a normalization's gradient, and the sums of `g` and `g * unit`."""
     total, along = sum_over(g, over), sum_over(g * unit, over)
     return g - total / count(g, over) - unit * (along / count(g, over)), total, along
 
@@ -55,7 +55,7 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 
 
 def _parameters(x: Value, shape: Shape, **given: Value | None) -> list[Value | None]:
-    """Check and widen them. Those of a half-precision input may be float32."""
+    """Check and widen a layer's weights and statistics. Those for a half-precision input may be float32."""
     for name, value in given.items():
         if value is not None and value.shape != shape:
             raise RuntimeError(f"an input of shape {x.shape} needs a {name} of shape {shape}, but got {value.shape}")
@@ -139,7 +139,7 @@ def group_norm(
 def _channel_affine(
     x: Value, unit: _Standardized, over: Sequence[int], weight: Value | None, bias: Value | None
 ) -> Value:
-    """The parameters are constant over the reduced axes, so that the same two sums give all three gradients."""
+    """Batch norm's scale and shift. They are constant over the reduced axes, so two sums give all three gradients."""
 
     def gradient(g: Value, _: Value, x: Value, weight: Value, bias: Value, mean: Value, rstd: Value) -> list[Value]:
         rest, total, along = _projected(g, (x - mean) * rstd, over)

@@ -25,7 +25,7 @@ def loss_formula(formula: Callable[..., Value]) -> Composite:
 
 
 def older_spelling(size_average: bool | None, reduce: bool | None) -> str | None:
-    """The reduction that the two older arguments ask for, if either is given. It takes precedence."""
+    """The reduction that the deprecated `size_average` and `reduce` ask for, or None. It overrides `reduction`."""
     if size_average is None and reduce is None:
         return None
     if reduce is not None and not reduce:
@@ -45,7 +45,7 @@ def total(x: Value) -> Value:
 
 
 def reduced(losses: Value, reduction: str, weights: Value | None = None) -> Value:
-    """A mean divides by the sum of the weights, if there are any."""
+    """The losses' mean or sum, or the losses themselves. A mean divides by the sum of the weights, if there are any."""
     if reduction == "mean":
         return total(losses) / (losses.numel if weights is None else total(weights))
     return total(losses) if reduction == "sum" else losses

@@ -59,7 +59,7 @@ def _has_idle_factor(axis: _Axis) -> bool:
 
 
 def _without_idle_factors(axes: tuple[_Axis, ...]) -> tuple[_Axis, ...]:
-    """PyTorch's kernel for small images disregards them."""
+    """The axes without their idle factors if the result is a small image, for which PyTorch's kernel ignores them."""
     if len(axes) != 2 or axes[0].new + axes[1].new > _SMALL_IMAGE:
         return axes
     return tuple(axis._replace(factor=None) if _has_idle_factor(axis) else axis for axis in axes)

@@ -106,7 +106,7 @@ def _trunc_divide(a: Value, b: Value) -> Value:
 @pointwise(round_scalars=True)
 def _remainder(a: Value, b: Value) -> Value:
     def gradient(g: Value, _: Value, a: Value, b: Value) -> list[Value]:
-        """That of `a` reads no operand, so the program may have changed them since."""
+        """The gradient for `a` reads no operand, so a program that wants only that may overwrite them first."""
         return [g, g * (_signs_differ(m.fmod(a, b), b).to(g.dtype) - m.trunc(a / b))]
 
     rest = m.fmod(a, b)
@@ -114,7 +114,7 @@ def _remainder(a: Value, b: Value) -> Value:
 
 
 def _refusing_zero(op: Composite) -> Function:
-    """A divisor of zero is an error for integers. PyTorch's GPUs leave a tensor unchecked, so `lazygrad run` does."""
+    """A division that raises on an integer zero. Under `lazygrad run` a GPU tensor is unchecked, as in PyTorch."""
     message = f"{op.name}: ZeroDivisionError: integer division by zero"
 
     def divide(a: Operand, b: Operand) -> Tensor:
@@ -159,7 +159,7 @@ def _addcdiv(x: Value, a: Value, b: Value, value: Value) -> Value:
 
 
 def interpolated(start: Value, end: Value, weight: Value) -> Value:
-    """Measured from the nearer end, so that weights of 0 and 1 are exact."""
+    """Linear interpolation. It measures from the nearer end, so that weights of 0 and 1 are exact."""
     result = where(builtins.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
     return build.with_gradient(result, lambda g, _, a, b, w: [g * (1 - w), g * w, g * (b - a)], start, end, weight)
 

@@ -34,8 +34,9 @@ def pointwise(
     *,
     round_scalars: bool = False,
 ) -> Callable[[Formula], Composite]:
-    """The formula sees its operands in the promoted dtype, widened if that is half precision. It is rounded once.
+    """A decorator that makes an elementwise formula a composite, with PyTorch's type promotion.
 
+    The formula sees its operands in the promoted dtype, or in float32 for half precision. Its result is rounded once.
     `slope` gives the derivative from the result, for the operations of which PyTorch saves the result alone.
     A scalar keeps float32's precision beside a tensor in half precision, unless `round_scalars` is set. That is for
     the operations in which PyTorch's rounding of it shows: it decides a tie, or its error is magnified.
@@ -74,7 +75,7 @@ def _check_operands(operands: tuple[Value, ...]) -> None:
 
 
 def unless_overflowed(name: str, result: Tensor, *operands: Any) -> Tensor:
-    """`result`, unless it holds integers and a Python number among its operands is beyond them, and so has wrapped."""
+    """Return `result`, or raise if it has an integer dtype that a Python int among the operands does not fit in."""
     if result._spec.dtype.rank == 1:
         for x in operands:
             if type(x) is int:
@@ -83,7 +84,7 @@ def unless_overflowed(name: str, result: Tensor, *operands: Any) -> Tensor:
 
 
 def full_precision(x: Any) -> Any:
-    """The operand of an operation that autocast runs in float32 on a GPU, and leaves alone on the CPU."""
+    """Cast an operand to float32 under a GPU's autocast. For operations that the CPU's autocast leaves alone."""
     if autocast.state.dtypes and isinstance(x, TensorBase) and x._spec.device != "cpu":
         return autocast.widened(x)[0]
     return x
@@ -108,7 +109,7 @@ def binary(op: Function, name: str | None = None) -> Function:
 
 
 def _beside_array(x: Tensor, array: np.ndarray, divides: bool) -> tuple[Tensor, Tensor]:
-    """Both as tensors, promoted by NumPy's rules, since PyTorch leaves this arithmetic to NumPy."""
+    """A tensor and an array as two tensors, promoted by NumPy's rules, since PyTorch leaves this to NumPy."""
     if x.dtype is dtypes.bfloat16:  # which NumPy has no rules for
         return x, tensor(array, device=x.device)
     common = np.result_type(x.dtype.numpy, array.dtype)
@@ -117,7 +118,7 @@ def _beside_array(x: Tensor, array: np.ndarray, divides: bool) -> tuple[Tensor, 
 
 
 def operator(op: Function, divides: bool = False) -> Function:
-    """Python's protocol: an operand of a foreign type gets its own turn. A NumPy array is copied to the device."""
+    """A method such as `__add__`. It copies a NumPy array to the device, and declines operands of unknown types."""
 
     def method(self: Tensor, other: Operand) -> Tensor:
         try:
@@ -131,7 +132,7 @@ def operator(op: Function, divides: bool = False) -> Function:
 
 
 def _reflected(op: Function, divides: bool = False) -> Function:
-    """As in PyTorch, a NumPy array may stand on the left of a division only."""
+    """A method such as `__radd__`. As in PyTorch, a NumPy array may stand on the left of a division only."""
 
     def method(self: Tensor, other: Operand) -> Tensor:
         try:
@@ -159,7 +160,7 @@ def operators(op: Function, write: Function, divides: bool = False) -> tuple[Fun
 
 
 def factor_first(method: Function, keyword: str, tensors: int) -> Function:
-    """Also takes the order that older optimizers use, as in `p.add_(-lr, grad)`."""
+    """Let a method take its `keyword` before its tensors too, as older optimizers do in `p.add_(-lr, grad)`."""
 
     @functools.wraps(method)
     def either(self: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:

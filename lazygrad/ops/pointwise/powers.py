@@ -50,7 +50,7 @@ def _small_power(x: Value, *, exponent: Number) -> Value:
 
 
 def _integer_power(base: Value, exponent: Value) -> Value:
-    """By squaring. A negative power is 0, but for the bases 1 and -1."""
+    """An integer power, by repeated squaring. A negative exponent gives 0, except for the bases 1 and -1."""
     result, square = where((exponent & 1).ne(0), base, 1), base
     for bit in range(1, 8 * base.dtype.itemsize - base.dtype.is_signed):
         square = square * square
@@ -92,7 +92,7 @@ def float_power(input: Operand, exponent: Operand) -> Tensor:
 @allowing_writes
 @pointwise(float_type)
 def _ldexp(x: Value, exponent: Value, *, whole: bool) -> Value:
-    """A whole exponent is applied in thirds, since its power can be out of range where the product is not."""
+    """`x * 2 ** exponent`. An integer exponent is applied in thirds, since the power alone can overflow."""
     if not whole:
         return x * m.power(2, exponent)
     reach = 3000 if x.dtype is dtypes.float64 else 360  # enough to take any number to zero or to infinity

@@ -96,7 +96,7 @@ def _where(condition: Value, a: Value | None, b: Value | None) -> Value:
 
 @common_keywords
 def where(condition: Tensor, input: Operand | None = None, other: Operand | None = None) -> Any:
-    """With the condition alone, the coordinates at which it holds."""
+    """`input` where the condition holds, and else `other`. Without those two, the coordinates at which it holds."""
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
     return unless_overflowed("where", _where(condition, input, other), input, other)

@@ -24,7 +24,7 @@ _SAME_WIDTH = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
 
 
 def _raised(x: Value) -> tuple[Value, list[tuple[Value, Value]]]:
-    """`x` plus whole steps, up to where Stirling's series is exact. Also where each step starts, and if it is taken."""
+    """Shift a small `x` up to where Stirling's series is accurate. Also gives each step of 1 as (start, is taken)."""
     count = 10 if x.dtype is dtypes.float64 else 4
     return where(x < count, x + count, x), [(x + i, x < count) for i in range(count)]
 
@@ -38,7 +38,7 @@ def _series(z: Value, terms: list[float]) -> Value:
 
 
 def _reflected(x: Value) -> tuple[Value, Value]:
-    """The positive argument that stands for a negative `x`, and `pi * x` less its whole turns."""
+    """The parts of the reflection formula for a negative `x`: `1 - x`, and `pi * x` reduced to [-pi/2, pi/2]."""
     return where(x < 0, 1 - x, x), math.pi * where(x < 0, x - m.rint(x), 0.5)
 
 
@@ -108,7 +108,7 @@ def heaviside(input: Tensor, values: Tensor) -> Tensor:
 @binary
 @composite
 def nextafter(x: Value, toward: Value) -> Value:
-    """Neighbouring floats of one sign have neighbouring bits."""
+    """The next float after `input` in the direction of `other`, found by adding 1 or -1 to its bits."""
     dtype = float_type(x, toward)
     x, toward, integer = x.to(dtype), toward.to(dtype), _SAME_WIDTH[dtype.itemsize]
     a, b = x.wide(), toward.wide()

@@ -1,4 +1,4 @@
-"""A product of two labelled operands, which every other product is written on."""
+"""The contraction of two operands with labelled axes, from which every other product is built."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from lazygrad.graph.value import Value
 
 
 class Term(NamedTuple):
-    """A value with a different label on each axis."""
+    """An operand of a contraction: a value, and a distinct label for each of its axes, as in `einsum`."""
 
     value: Value
     labels: Sequence[Hashable]

@@ -31,7 +31,7 @@ def _total(x: Value) -> Value:
 
 
 def _power(x: Value, p: float) -> Value:
-    """Takes rounding below zero for zero, and has no gradient there."""
+    """`x ** p`. An `x` that is zero, or has been rounded below it, gives 0 and a gradient of 0."""
     safe = where(x <= 0, 1, x)
     return where(x <= 0, 0, m.sqrt(safe) if p == 0.5 else m.power(safe, p))
 
@@ -43,7 +43,7 @@ def _squares_by_product(a: Value, b: Value) -> Value:
 
 
 def _largest(x: Value) -> Value:
-    """Each of several equal largest elements takes the whole gradient, as in PyTorch."""
+    """The maximum along the last axis. As in PyTorch, each of several tied elements gets the whole gradient."""
     last = x.ndim - 1
     result = m.maximum(build.reduce(x, Op.MAX, [last]), 0)
     return build.with_gradient(
@@ -83,7 +83,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
 
 @composite
 def row_norms(gaps: Value, *, p: float) -> Value:
-    """The distances that these differences stand for."""
+    """The p-norm of each row of differences, with the gradients of `cdist`."""
     if not gaps.dtype.is_floating_point:
         raise RuntimeError(f"expected floats, but got {gaps.dtype.name}")
     return _norm(gaps.wide(), p).to(gaps.dtype)

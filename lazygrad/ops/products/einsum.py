@@ -1,4 +1,4 @@
-"""`einsum`. The equation is parsed, and the order of the products chosen, once for each signature."""
+"""`einsum`. The equation is parsed, and the order of the products chosen, once for each equation and shapes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _SUBSCRIPTS = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
 class _Equation(NamedTuple):
-    """A label is a letter, or for an axis under the ellipsis its negative position there."""
+    """A parsed equation. A label is a letter, or for an axis under the ellipsis its negative position there."""
 
     operands: list[list[Hashable]]
     result: list[Hashable]
@@ -72,7 +72,7 @@ def _parse(equation: str, ranks: tuple[int, ...]) -> _Equation:
 
 
 def _term(x: Value, labels: Sequence[Hashable]) -> Term:
-    """A label that is repeated selects a diagonal."""
+    """An operand as a `Term`. A label that is repeated selects a diagonal."""
     for first, second in itertools.combinations(range(x.ndim), 2):
         if labels[first] == labels[second]:
             if x.shape[first] != x.shape[second]:
@@ -110,7 +110,7 @@ def _multiply_cheapest(terms: list[Term], result: Sequence[Hashable]) -> list[Te
 
 
 def _result_dtype(terms: Sequence[Term], summed: set[Hashable]) -> DType:
-    """As in PyTorch, only a label that is longer than 1 in two operands makes a matrix product, with its rules."""
+    """The result's dtype. As in PyTorch, dtypes must match only if a summed axis is longer than 1 in two operands."""
     lengths = [[term.extents[label] for term in terms if term.extents.get(label, 1) != 1] for label in summed]
     if any(len(found) > 1 and 0 not in found for found in lengths):
         check_dtypes(*(term.value for term in terms))
@@ -151,7 +151,7 @@ def _multiplies_matrices(equation: str, operands: Sequence[Tensor]) -> bool:
 
 
 def einsum(*args: Any) -> Tensor:
-    """Takes an equation and then the operands, or each operand followed by a list of its subscripts."""
+    """A sum of products. It takes an equation and operands, or each operand followed by a list of its subscripts."""
     if len(args) < 2:
         raise ValueError("einsum: expected an equation and operands, or operands and their lists of subscripts")
     equation, operands = args[0], args[1:]

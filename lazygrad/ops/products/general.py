@@ -22,7 +22,7 @@ __all__ = ["addr", "cross", "ger", "inner", "kron", "outer", "tensordot", "_Gene
 
 
 def _autocast(a: Tensor, b: Tensor, summed: int) -> tuple[Tensor, ...]:
-    """On the CPU it narrows a matrix product, but not the dot product that leaves no dimension."""
+    """The operands under autocast. The CPU's narrows them for a matrix product, but not for a scalar result."""
     return promoted(*narrowed(a, b, on="cpu")) if a.ndim + b.ndim > 2 * summed else promoted(a, b)
 
 

@@ -91,7 +91,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 
 def _blas_takes(a: Value, b: Value) -> bool:
-    """Whether PyTorch leaves this product to a library. Its own loops take halves and small batched matrices."""
+    """Whether PyTorch leaves this product to BLAS. Its own loops take half precision and small batched matrices."""
     return not a.dtype.is_half and (a.ndim < 3 or a.shape[1] * a.shape[2] * b.shape[2] >= 400)
 
 
@@ -123,7 +123,7 @@ def _accumulated(operation: Composite, operands: tuple[Tensor, ...], beta: float
 
 
 def _factor(number: float) -> float | None:
-    """The default needs no multiplication."""
+    """`alpha` or `beta` as an operand, or None for the default of 1, which needs no multiplication."""
     return None if type(number) is int and number == 1 else number
 
 

@@ -60,7 +60,7 @@ def _normal(key: Value, mean: Value, std: Value, *, shape: tuple[int, ...], dtyp
 
 @composite
 def _normal_around(key: Value, mean: Value, std: Value) -> Value:
-    """As in PyTorch, the draw has a history, and its gradients are zero."""
+    """Normal draws for tensors of means and deviations. As in PyTorch, they have gradients, which are zero."""
     shape, dtype = broadcast_shapes(mean.shape, std.shape), result_type(mean, std)
     return build.stop_gradient(_normal(key, mean, std, shape=shape, dtype=dtype))
 
@@ -77,7 +77,7 @@ def _exponential(key: Value, rate: Value, *, shape: tuple[int, ...], dtype: DTyp
 
 @composite
 def _normal_tail(key: Value, start: Value, room: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
-    """Marsaglia's method: a draw `x` of Rayleigh's tail is kept with the chance `start / x`, or else the next is."""
+    """Normal draws beyond `start`, less `start`. Marsaglia's method keeps a Rayleigh `x` with chance `start / x`."""
     excess = None
     for attempt in range(_TAIL_TRIES):
         u, v = (formulas.uniform(shape, key ^ attempt << 40, dtype, word) for word in (0, 1))
@@ -89,7 +89,7 @@ def _normal_tail(key: Value, start: Value, room: Value, *, shape: tuple[int, ...
 
 
 def normal_tail(like: Tensor, start: float, width: float, generator: Generator | None) -> Tensor:
-    """How far standard normal numbers lie beyond `start`, of those that do by at most `width`. `start` is 2 or more."""
+    """Standard normal draws truncated to [start, start + width], less `start`, which must be 2 or more."""
     room = -math.expm1(-width * (start + width / 2))  # the share of Rayleigh's tail that lies within the width
     to = Target(dtypes.widened(like.dtype), like._spec.device)
     return draw(_normal_tail, like.shape, to, generator, float(start), room)
@@ -131,7 +131,7 @@ def normal(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """Numbers take a `size`. Tensors give their shape to the result."""
+    """Normal draws. If `mean` and `std` are numbers it needs `size`, and otherwise it takes their shape."""
     to = target("normal", options)
     if not isinstance(mean, TensorBase) and not isinstance(std, TensorBase):
         return draw(_normal, shape_of("normal", (), size), to, generator, mean, _deviation(std))

@@ -4,7 +4,7 @@ Two rules tie them together:
 
 - Where the default device is a GPU, the CPU's generator seeds, saves and restores that GPU's too. A program that names
   no device expects `get_rng_state` to cover its draws.
-- A state of format 1 is one stream for all devices. Once it is loaded they share it again, until one is seeded.
+- File format 1 saved one stream for all devices. Once such a state is loaded they share it again, until one is seeded.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ __all__ = ["default_generator", "get_rng_state", "initial_seed", "manual_seed", 
 
 
 class _CPUDefault(Generator):
-    """It holds the other devices' generators, each of which is made at its first use."""
+    """The CPU's default generator. It also holds those of the other devices, each made at its first use."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,7 +74,7 @@ class _DeviceDefault(Generator):
 
     def _load(self, state: State) -> None:
         if state.position.seed != default_generator._seed or state.position.calls >= GPU_START:
-            default_generator.unshare()  # it is no place in the shared stream
+            default_generator.unshare()  # the state did not come from the shared stream
         self._move(state.position)
 
     def _reserve(self) -> list[ChangingInt]:
@@ -121,7 +121,7 @@ def _first_use(device: str) -> Generator:
 def next_key(generator: Generator | None = None, device: str = "cpu", is_unused: bool = False) -> ChangingInt:
     """Reserve the random numbers of one call on a device.
 
-    One on "meta" uses up none of another device's, and neither does one that has no use for its key, being empty.
+    A call on "meta", or one that `is_unused` because it has nothing to draw, leaves the real devices' streams alone.
     """
     if is_unused:
         device = "meta"
@@ -138,7 +138,7 @@ def _repeated(action: Callable[..., None], *arguments: Any) -> None:
 
 
 def _seed(seed: int, with_cpu: bool) -> None:
-    """It does not ask which devices there are: a program may seed, and then fork or choose its GPU."""
+    """Seed the GPUs' generators, and the CPU's if asked. It opens no device, since the program may yet fork."""
     bits = seed_bits(seed)
     with lock:
         default_generator.unshare()
@@ -152,7 +152,7 @@ def seed_gpus(seed: int) -> None:
 
 
 def seed_current_gpu(seed: int) -> None:
-    """Unless the backend was named, it seeds the current GPU of each type, and so starts no driver."""
+    """Seed the current GPU. If no backend was named it seeds that of each type, so as to start no driver."""
     if settings.backend is not None:
         gpu_generator("cuda").manual_seed(seed)
         return

@@ -30,13 +30,13 @@ __all__ = ["bernoulli", "multinomial", "randint", "randint_like", "randperm", "_
 
 
 def _last_exact(dtype: DType) -> int:
-    """The dtype holds every whole number up to this one."""
+    """The largest whole number up to which the dtype holds every one exactly."""
     return 1 << formulas.DIGITS[dtype] if dtype.is_floating_point else int(dtype.highest)
 
 
 @composite
 def _randint(key: Value, low: Value, spread: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
-    """From `low` to `low + spread`, both included."""
+    """Uniform integers from `low` to `low + spread`, both included."""
     x = formulas.natural(shape, key)
     return (where(spread.eq(formulas.LARGEST), x, elementwise(Op.REM, x, spread + 1)) + low).to(dtype)
 
@@ -61,7 +61,7 @@ def randint(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """Takes `high, size` or `low, high, size`."""
+    """Uniform integers in [low, high). It takes `high, size` or `low, high, size`."""
     high, size = (None, high) if size is None and isinstance(high, Sequence) else (high, size)
     to = target("randint", options, dtypes.int64)
     least, span = _bounds("randint", low, high, to.dtype)
@@ -76,7 +76,7 @@ def randint_like(
 
 
 def random_(self: Tensor, *ends: int | None, to: int | None = None, generator: Generator | None = None) -> Tensor:
-    """Takes `to`, or `from, to`. With no upper end it fills from all that the dtype holds exactly."""
+    """Fill with uniform integers below `to`, or in `from, to`. The default is all that the dtype holds exactly."""
     low, high = (0, 0, None, *ends)[-2:] if to is None else (ends[0] if ends else 0, to)
     high = _last_exact(self.dtype) + 1 if high is None else high
     return redraw(_randint, self, generator, *_bounds("random_", low, high, self.dtype))
@@ -119,7 +119,7 @@ def _probability(p: Any) -> Any:
 def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
     """1 with the probability that `input` holds, or else with `p`."""
     chance = _probability(input if p is None else p)
-    return draw(_bernoulli, input.shape, like("bernoulli", input, {}), generator, chance)
+    return draw(_bernoulli, input.shape, like("bernoulli", input, {}, keeps_order=False), generator, chance)
 
 
 def bernoulli_(self: Tensor, p: Tensor | float = 0.5, *, generator: Generator | None = None) -> Tensor:
@@ -128,27 +128,27 @@ def bernoulli_(self: Tensor, p: Tensor | float = 0.5, *, generator: Generator | 
 
 @composite
 def _is_distribution(weights: Value) -> Value:
-    """For each row."""
+    """Whether each row's weights are finite, not negative, and not all zero."""
     last = [weights.ndim - 1]
     return build.reduce((weights >= 0) & (weights < math.inf), Op.MIN, last) & build.reduce(weights > 0, Op.MAX, last)
 
 
 @composite
 def _race(key: Value, weights: Value) -> Value:
-    """Speeds whose order, from the fastest on, is a draw without replacement."""
+    """Each weight over an exponential draw. In descending order, these give a sample without replacement."""
     return weights.wide() / formulas.exponential(weights.shape, key, weights.dtype)
 
 
 @composite
 def fastest(key: Value, weights: Value, *, keepdim: bool) -> Value:
-    """One draw from each row."""
+    """One index drawn from each row of weights: that of the largest `_race` value."""
     speeds, last = _race(key, weights), [weights.ndim - 1]
     return first_place(speeds, build.reduce(speeds, Op.MAX, last), last, keepdim)
 
 
 @composite
 def _marks(key: Value, totals: Value, *, count: int) -> Value:
-    """Uniform over (0, total] of each row of running totals, so that no mark falls on a weight of zero."""
+    """Uniform draws to look up in each row of running totals. They exclude 0, so that none picks a weight of zero."""
     total = build.narrow(totals, totals.ndim - 1, totals.shape[-1] - 1, 1)
     return (1 - formulas.uniform((*totals.shape[:-1], count), key, totals.dtype)) * total
 

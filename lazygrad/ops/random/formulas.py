@@ -27,7 +27,7 @@ def natural(shape: Shape, key: Value) -> Value:
 
 
 def uniform(shape: Shape, key: Value, dtype: DType, word: int = 0) -> Value:
-    """In [0, 1). It draws only as many digits as the dtype has, so that nothing rounds up to 1."""
+    """Uniform draws in [0, 1), of only as many binary digits as the dtype has, so that none rounds up to 1."""
     if not dtype.is_floating_point:
         raise NotImplementedError(f"the dtype must be floating point, not {dtype.name}")
     bits = natural(shape, _other(key) if word else key) if dtype.itemsize == 8 else build.random_bits(shape, key, word)
@@ -36,7 +36,7 @@ def uniform(shape: Shape, key: Value, dtype: DType, word: int = 0) -> Value:
 
 
 def exponential(shape: Shape, key: Value, dtype: DType) -> Value:
-    """With rate 1, in the widened dtype. Never 0 and never infinite."""
+    """Exponential draws with rate 1, in the widened dtype. None is 0 or infinite."""
     wide = dtypes.widened(dtype)
     return -m.log1p(-elementwise(Op.MAX, uniform(shape, key, wide), 0.5 ** (DIGITS[wide] + 1)))
 

@@ -1,4 +1,4 @@
-"""Draws that take several tries. Each element makes a fixed number side by side, and keeps the first that passes."""
+"""Rejection sampling. Each element draws a fixed number of candidates at once, and keeps the first that passes."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _first(candidates: Value, passed: Value, otherwise: Value) -> Value:
 
 @composite
 def _standard_gamma(concentration: Value, key: Value, second: Value) -> Value:
-    """Marsaglia and Tsang's method. A concentration below 1 is raised by 1, and the draw scaled back."""
+    """Gamma draws by Marsaglia and Tsang's method. A concentration below 1 is raised by 1, and scaled back."""
     alpha = build.unsqueeze(concentration.wide(), concentration.ndim)
     shape, d = (*concentration.shape, _TRIES), where(alpha < 1, alpha + 1, alpha) - 1 / 3
     x, u = formulas.normal(shape, key, alpha.dtype), formulas.uniform(shape, second, alpha.dtype)
@@ -52,7 +52,7 @@ def standard_gamma(concentration: Tensor, generator: Generator | None = None) ->
 
 
 def _log_chance(k: Value, excess: Value, rate: Value) -> Value:
-    """Of the Poisson count `k`, which is `rate + excess`. In the plain formula, huge terms would cancel."""
+    """The log-probability of the Poisson count `k = rate + excess`, arranged so that no huge terms cancel."""
     t = excess / rate
     series = build.zeros_like(t)
     for n in reversed(range(14 if t.dtype.itemsize == 8 else 6)):
@@ -64,7 +64,7 @@ def _log_chance(k: Value, excess: Value, rate: Value) -> Value:
 
 @composite
 def _poisson(rates: Value, key: Value, second: Value) -> Value:
-    """Small rates count arrivals. Others use Hoermann's transformed rejection."""
+    """Poisson draws. Rates below 10 count exponential arrivals, and others use Hoermann's transformed rejection."""
     rate, last = build.unsqueeze(rates.wide(), rates.ndim), rates.ndim
     times = scan(formulas.exponential((*rates.shape, _ARRIVALS), key, rates.dtype), Op.ADD)
     few = build.reduce((times < rate).to(rate.dtype), Op.ADD, [last], keepdim=True)

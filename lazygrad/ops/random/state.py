@@ -15,7 +15,7 @@ import numpy as np
 GPU_START = 1 << 58  # a GPU counts its calls from here, so one seed gives it other numbers than the CPU
 
 # 16 bytes: PyTorch's state for CUDA, a seed and an offset that 4 divides. Ours sets a high bit of the offset.
-# Without that bit it is PyTorch's, or the seed and count of format 1, in which all devices had one stream.
+# Without that bit it is PyTorch's, or the seed and count of file format 1, in which all devices had one stream.
 _SHORT = struct.Struct("<QQ")
 _MARK = 1 << 62
 

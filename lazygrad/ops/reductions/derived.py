@@ -41,7 +41,7 @@ def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float | None
 def cov(
     input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
 ) -> Tensor:
-    """Each row is a variable, and each column an observation."""
+    """The covariance matrix. Each row of `input` is a variable, and each column an observation."""
     if fweights is not None or aweights is not None:
         raise NotImplementedError("cov: `fweights` and `aweights` are not supported")
     if input.ndim > 2 or input.dtype.rank == 0:

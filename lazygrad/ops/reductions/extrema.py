@@ -71,7 +71,7 @@ class Extremes(NamedTuple):
 
 
 def filled_axes(x: Value, dim: Dims) -> tuple[int, ...]:
-    """The axes of a reduction that has no result for no elements."""
+    """The axes to reduce over. It raises if they are empty, since a maximum or a median of nothing is undefined."""
     over = axes(dim, x.ndim)
     if count(x, over) == 0:
         error = RuntimeError if dim is None or dim == () else IndexError
@@ -80,7 +80,7 @@ def filled_axes(x: Value, dim: Dims) -> tuple[int, ...]:
 
 
 def matches(x: Value, winner: Value) -> Value:
-    """Where `x` holds the winner, which is NaN if any of its rivals is."""
+    """Where `x` equals the maximum or minimum `winner`. Every NaN matches, since it makes the winner NaN."""
     return x.eq(winner) | m.isnan(x) if x.dtype.is_floating_point else x.eq(winner)
 
 
@@ -94,7 +94,7 @@ def first_place(x: Value, winner: Value, over: Sequence[int], keepdim: bool) -> 
 
 
 def shared_among_ties(winner: Value, x: Value) -> Value:
-    """The winner of a whole tensor, whose gradient is split evenly among the elements that equal it."""
+    """Give `winner`, one element of all of `x`, a gradient that is split evenly among the elements equal to it."""
 
     def gradient(g: Value, winner: Value, x: Value) -> list[Value]:
         tied = matches(x, winner)

@@ -26,7 +26,7 @@ __all__ = ["dist", "norm", "renorm", "_NormsMethods"]
 
 
 def p_norm(x: Value, order: float, over: Sequence[int], keepdim: bool = False) -> Value:
-    """The gradient is 0 wherever the element or the norm is."""
+    """The vector norm of an order over some axes. Its gradient is 0 wherever the element or the norm is 0."""
     if order in (math.inf, -math.inf):
         return build.reduce(abs(x), Op.MAX if order > 0 else Op.MIN, over, keepdim)
     if order in (0, 1):

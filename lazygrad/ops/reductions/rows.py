@@ -1,4 +1,4 @@
-"""Scans and sorts work on rows: the last axis. These move a dimension there and back."""
+"""Helpers for scans and sorts, which work along the last axis: they move a dimension there, and cut it into blocks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from lazygrad.graph.value import Value
 
 
 def to_rows(x: Value, dim: int) -> Value:
-    """A zero-dimensional value becomes a row of one element."""
+    """Move a dimension to the end. A zero-dimensional value becomes a row of one element."""
     source = axis(dim, x.ndim)
     return build.move_axis(x, source, x.ndim - 1) if x.ndim else build.reshape(x, [1])
 

@@ -57,7 +57,7 @@ def _log_total(terms: Value) -> Value:
 
 
 def _running_log_total(rows: Value) -> Value:
-    """It has the shape of `scan`, with a maximum of its own for each sum."""
+    """`logcumsumexp` along the last axis, in blocks as in `scan`. Each sum subtracts its own maximum."""
     last, length = rows.ndim - 1, rows.shape[-1]
     if length <= BLOCK:
         earlier = build.iota(length) <= build.unsqueeze(build.iota(length), 1)
@@ -86,7 +86,7 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
 
 
 def _running_extreme(x: Value, *, combine: Op, dim: int) -> tuple[Value, Value]:
-    """Of equal elements the latest wins."""
+    """The values and indices of `cummax` or `cummin`. Of equal elements the latest wins."""
     dim = dim if x.numel else 0  # as in PyTorch, the dimension of an empty tensor is not checked
     rows = to_rows(x.wide(), dim)
     records = where(matches(rows, scan(rows, combine)), build.iota(rows.shape[-1]), 0)

@@ -79,7 +79,7 @@ def _kthvalue(x: Value, *, k: int, dim: int, keepdim: bool) -> tuple[Value, Valu
 
 @composite
 def _median(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
-    """The lower of two middle elements, or the first NaN."""
+    """Each row's median and its index: the lower of two middle elements, or the first NaN if there is one."""
     filled_axes(x, dim)
     rows = to_rows(x, dim)
     length = rows.shape[-1]
@@ -96,7 +96,7 @@ def _median_of_all(x: Value) -> Value:
 
 @common_keywords
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> Selected:
-    """Always stable. NaN is the greatest value."""
+    """The sorted values and their indices. The sort is always stable, and NaN is the greatest value."""
     return Sort(*_sort(input, dim=dim, descending=descending))
 
 
@@ -112,7 +112,7 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: b
 
 @common_keywords
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Selected:
-    """Always sorted. Of equal elements the first are taken."""
+    """The `k` largest or smallest values and their indices, always sorted. Of equal elements the first are taken."""
     return Topk(*_topk(input, k=operator.index(k), dim=dim, largest=largest))
 
 
@@ -179,7 +179,7 @@ def _bincount(x: Value, weights: Value | None, *, bins: int) -> Value:
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """Reads the greatest element from the device, since that is the size of the result."""
+    """How often each integer occurs. It reads the greatest from the device, since that sizes the result."""
     if input.ndim != 1 or input.dtype.rank != 1:
         raise RuntimeError(f"bincount: expected 1-D integers, not {input.dtype.name} of shape {tuple(input.shape)}")
     low, high = map(int, aminmax(input)) if input.shape[0] else (0, -1)

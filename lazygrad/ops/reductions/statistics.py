@@ -97,7 +97,7 @@ def _histc(x: Value, low: Value, high: Value, *, bins: int) -> Value:
 
 @composite
 def _histc_of_integers(x: Value, low: Value, high: Value, *, bins: int) -> Value:
-    """In integers, as on PyTorch's GPUs: a rounded quotient would put some elements in the next bin."""
+    """A histogram in integer arithmetic, as on PyTorch's GPUs. Floats would round some elements into the next bin."""
     wide = x.to(dtypes.int64)
     inside = (wide >= low) & (wide <= high)
     place = m.minimum(m.quotient(where(inside, wide - low, 0) * bins, high - low), bins - 1)
@@ -106,7 +106,7 @@ def _histc_of_integers(x: Value, low: Value, high: Value, *, bins: int) -> Value
 
 @common_keywords
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Where `min` equals `max`, it reads the range of the elements from the device."""
+    """A histogram with bins of equal width. If `min` equals `max`, it reads the elements' range from the device."""
     is_integer = not input.dtype.is_floating_point and input.dtype is not dtypes.bool
     number, count = (int, _histc_of_integers) if is_integer else (float, _histc)
     min, max = number(min), number(max)

@@ -45,7 +45,7 @@ def floats(x: Value, dtype: DType | None = None) -> Value:
 
 
 def average(x: Value, over: Sequence[int], keepdim: bool = False) -> Value:
-    """The mean of nothing is NaN, and so is its tangent. A division by zero would make its second gradient NaN too."""
+    """The mean. Over no elements it multiplies by NaN, since dividing by 0 would make the second gradient NaN too."""
     total = build.reduce(x, Op.ADD, over, keepdim)
     if count(x, over):
         return total / count(x, over)
@@ -119,7 +119,7 @@ def trace(input: Tensor) -> Tensor:
 
 
 def _truth(x: Value, combine: Op, dim: Dims, keepdim: bool) -> Value:
-    """Unlike in other reductions, an empty list of dimensions means none of them."""
+    """`all` or `any`. Unlike in other reductions, an empty list of dimensions means none of them."""
     over = () if dim == () else axes(dim, x.ndim)
     result = build.reduce(x.to(dtypes.bool), combine, over, keepdim)
     return result.to(dtypes.uint8) if x.dtype is dtypes.uint8 else result

@@ -17,7 +17,10 @@ P = ParamSpec("P")
 
 
 def inplace_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
-    """A base stays the base of its views, unless it loses elements. It is then a view of its former self."""
+    """The in-place form of a view, such as `t_`.
+
+    A tensor that has views stays their base, unless it loses elements. It then becomes a view of its former self.
+    """
 
     @functools.wraps(function)
     def method(self: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:

@@ -21,8 +21,8 @@ from lazygrad.ops.shapes.slicing import narrow, select
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-FEW = 8  # tensors, which one call joins
-MAX_BATCH = 1024  # stored tensors, which one call joins for as long as their number stays the same
+FEW = 8  # up to this many tensors are joined by one call
+MAX_BATCH = 1024  # so are up to this many stored ones, for as long as their number stays the same
 
 _counts: BoundedCache[Spec, set[int]] = BoundedCache(
     64
@@ -40,7 +40,7 @@ def _join(whole: Value, part: Value, start: Value, *, dim: int) -> Value:
 
 
 class _Joined(Node):
-    """The history of all the calls. The gradient of each part is a view."""
+    """One autograd node for the whole loop of `_join` calls. Each part's gradient is a view of the result's."""
 
     def __init__(self, edges: Sequence[Edge], whole: Tensor, dim: int, starts: Sequence[int] | None) -> None:
         super().__init__(edges, [whole._spec])
@@ -59,7 +59,10 @@ class _Joined(Node):
 
 
 def join_many(parts: Sequence[Tensor], dim: int, stacks: bool) -> Tensor | None:
-    """Their `stack` or `cat`. None for a few, for a batch, and for any that need promotion, a layout or an error."""
+    """`stack` or `cat` as a loop of calls, or None to leave it to one call.
+
+    One call takes a few parts, a data loader's batch, and parts that need promotion, channels-last or an error.
+    """
     if len(parts) <= FEW or mode.levels or type(dim) is not int or not all(isinstance(x, TensorBase) for x in parts):
         return None
     first = parts[0]._spec
@@ -82,7 +85,10 @@ def join_many(parts: Sequence[Tensor], dim: int, stacks: bool) -> Tensor | None:
 
 
 def _is_batch(parts: Sequence[Tensor]) -> bool:
-    """As a data loader stacks, whose last batch may be shorter. One call for it is quicker to record."""
+    """Whether these look like a data loader's batch, for which one call is quicker to record.
+
+    They do if all are stored, and their count has taken at most two values: the last batch may be shorter.
+    """
     if len(parts) > MAX_BATCH or not all(x._storage.shared or x._storage.value.buffer for x in parts):
         return False
     counts = _counts.put(parts[0]._spec, _counts.get(parts[0]._spec, set()))

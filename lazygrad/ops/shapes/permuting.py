@@ -80,7 +80,7 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
 
 
 def real(input: Tensor) -> Tensor:
-    """No tensor is complex, so each is its own real part and conjugate."""
+    """The tensor itself: none is complex, so each is its own real part and conjugate."""
     return input
 
 

@@ -63,7 +63,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
 
 
 def _rolled(x: Value, at: int, shift: Value) -> Value:
-    """`shift` is from 0 up to the extent."""
+    """`x` rolled along axis `at`. `shift` lies between 0 and the length of that axis."""
     source = build.positions(x.shape, at) - shift
     source = where(source < 0, source + x.shape[at], source)
     return build.gather(x, [source if other == at else build.positions(x.shape, other) for other in range(x.ndim)])
@@ -138,13 +138,13 @@ def _repeat_interleave(x: Value, *, count: int, dim: int | None, total: int | No
 
 @composite
 def _run_ends(ends: Value, *, total: int) -> Value:
-    """How many runs end just before each place."""
+    """For each of `total` output positions, how many runs of repeats end just before it."""
     marks = build.scatter(build.full([total + 1], 0, ends.dtype), [ends], build.full((), 1, ends.dtype), Op.ADD)
     return build.narrow(marks, 0, 0, total)
 
 
 def _run_numbers(repeats: Tensor, total: int | None) -> Tensor:
-    """Each position in `repeats`, as often as it says."""
+    """Each index `i`, `repeats[i]` times: [2, 0, 1] gives [0, 0, 2]."""
     if repeats.ndim != 1 or repeats.dtype not in (dtypes.int32, dtypes.int64):
         raise RuntimeError(f"repeat_interleave: repeats must be a vector of integers, not {tuple(repeats.shape)}")
     doubt = deferred_checks.check_range(
@@ -172,7 +172,7 @@ def _repeat_runs(x: Value, numbers: Value, *, dim: int) -> Value:
 def repeat_interleave(
     input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
-    """Reads the sum of a tensor of repeats from the device, unless `output_size` gives it."""
+    """Repeat each element. It reads the sum of a tensor of repeats from the device, unless `output_size` gives it."""
     if repeats is None:
         return _run_numbers(input, output_size)
     if not isinstance(repeats, TensorBase):

@@ -70,7 +70,7 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
 
 
 def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
-    """Takes a shape, or a dtype as which to see the same bytes."""
+    """A view of the same storage with another shape, or of the same bytes as another dtype."""
     if dtype is not None or (sizes and type(sizes[0]) in (DType, type)):
         return view_dtype(input, as_dtype(dtype or sizes[0]))
     shape = integers(*sizes) if size is None else integers(size)

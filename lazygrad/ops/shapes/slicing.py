@@ -106,7 +106,7 @@ def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Te
 
 @common_keywords
 def split_method(self: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    """The method names its argument otherwise than the function."""
+    """`split` as a method, whose second argument PyTorch names differently."""
     return split(self, split_size, dim)
 
 

@@ -68,7 +68,7 @@ def view_dtype(x: Tensor, dtype: DType) -> Tensor:
         return result
     if x.dtype is x._storage.spec.dtype and not part.may_overlap:
         result = views.dtype_view(x, dtype)
-    else:  # a chain changes its dtype once at most, and before it repeats elements
+    else:  # a view chain may change dtype only once, and before any step that repeats elements
         result = views.alias(strided_view(flat_storage(x, dtype), part, strides.storage_offset(x) * old // new))
     result._counts_writes = x._counts_writes
     return result
@@ -88,7 +88,7 @@ def _regrouped(x: Tensor, part: Geometry, dtype: DType) -> Geometry:
 
 
 def resize_(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, memory_format: Any = None) -> Tensor:
-    """Takes the storage's elements in order from the tensor's first. A storage that is too short grows, with zeros."""
+    """Give the tensor a new shape over its storage, from its first element on. A short storage grows, with zeros."""
     shape = integers(*sizes) if size is None else integers(size)
     if shape == self.shape and memory_format is None:
         return self
@@ -114,7 +114,7 @@ def set_(
     size: Sequence[int] | None = None,
     stride: Sequence[int] | None = None,
 ) -> Tensor:
-    """Take the storage of a tensor, a storage, or an empty one. The offset counts from the start of a tensor."""
+    """Point this tensor at the storage of `source`, or at an empty one. The offset counts from `source`'s start."""
     source = self.new_empty(0) if source is None else source
     is_tensor = isinstance(source, TensorBase)
     if not hasattr(source, "_storage") or (size is None) != (storage_offset is None) or (stride and size is None):
