@@ -19,12 +19,13 @@ from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
-from lazygrad.exporting.ports import Port, Route, argument_names, map_tensors, name_ports
+from lazygrad.exporting.ports import Port, argument_names, map_tensors, name_ports
 from lazygrad.exporting.tracer import KEEP_STATE_OUTSIDE, ExportTracer
 from lazygrad.graph.dtypes import Number, int32
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.value import placeholder
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.trees import KeyPath
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class _Call:
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.inputs: list[Lazy] = []
         self.outputs: list[Lazy] = []
-        self.routes: list[Route] = []
+        self.paths: list[KeyPath] = []
         args, kwargs = _map_arguments(fn, args, kwargs, self._take_input)
         try:
             map_tensors(fn(*args, **kwargs), self._take_output, ("out",))
@@ -63,16 +64,16 @@ class _Call:
         if not self.outputs:
             raise TypeError("export: the function returns no tensor")
 
-    def _take_input(self, route: Route, example: Tensor) -> Tensor:
+    def _take_input(self, path: KeyPath, example: Tensor) -> Tensor:
         value = example._value()
         assert value.buffer is not None
         self.inputs.append(Lazy.holding(value.spec, value.buffer))
-        self.routes.append(route)
+        self.paths.append(path)
         return wrap(self.inputs[-1]).requires_grad_(example.requires_grad)
 
-    def _take_output(self, route: Route, x: Tensor) -> None:
+    def _take_output(self, path: KeyPath, x: Tensor) -> None:
         self.outputs.append(x._value())
-        self.routes.append(route)
+        self.paths.append(path)
 
 
 def capture(fn: Callable[..., Any], examples: Any) -> Model:
@@ -100,14 +101,14 @@ def _arguments(examples: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
 
 
 def _map_arguments(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], visit: Callable[[Route, Tensor], Tensor]
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], visit: Callable[[KeyPath, Tensor], Tensor]
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
     named = zip(argument_names(fn, len(args)), args, strict=True)
     return [map_tensors(x, visit, ("in", name)) for name, x in named], map_tensors(kwargs, visit, ("in",))
 
 
-def _stored_copy(route: Route, example: Tensor) -> Tensor:
-    """It is a leaf. So the copy of another layer's result takes no gradient, or it could not be written to."""
+def _stored_copy(path: KeyPath, example: Tensor) -> Tensor:
+    """A computed leaf. A copy of a layer's result does not require grad, so that the function may write to it."""
     return wrap(example._value()).realize().requires_grad_(example.requires_grad and example.is_leaf)
 
 
@@ -124,7 +125,7 @@ def _needed(roots: Iterable[Lazy], looks_behind: Callable[[Lazy], bool] = bool) 
 
 
 def _compute_weights(roots: Sequence[Lazy], start: int, captured: Container[Lazy]) -> None:
-    """What was pending before the function ran is no work of the model's. Views stay, and share their weights."""
+    """Compute what was pending before the function ran, as weights. Views of a weight stay in the graph."""
 
     def is_traced(x: Lazy) -> bool:
         return x.buffer is None and (
@@ -136,16 +137,16 @@ def _compute_weights(roots: Sequence[Lazy], start: int, captured: Container[Lazy
 
 def _are_alike(first: _Call, second: _Call, start: int) -> bool:
     """Whether they compute the same from their inputs. The second may share what the first made from constants."""
-    if first.routes != second.routes:
+    if first.paths != second.paths:
         return False
-    twins = dict(zip(first.inputs, second.inputs, strict=True))
+    partners = dict(zip(first.inputs, second.inputs, strict=True))
     inputs = {*first.inputs, *second.inputs}
     stack = list(zip(first.outputs, second.outputs, strict=True))
     seen = set(stack)
     while stack:
         a, b = stack.pop()
         if a in inputs or b in inputs:
-            if twins.get(a) is not b:
+            if partners.get(a) is not b:
                 return False
         elif a is not b or a.serial > start:
             if _description(a) != _description(b):
@@ -166,7 +167,7 @@ def _description(x: Lazy) -> Any:
 
 
 def _model(call: _Call, roots: Sequence[Lazy]) -> Model:
-    """The weights are in the order of their first use, which training does not change."""
+    """The model of one call. Its weights are in the order of their first use, which training does not change."""
     steps = [x for x in _needed(roots) if x.buffer is None]
     used = [*call.inputs, *(x for step in steps for x in step.inputs), *roots]
     leaves = [x for x in dict.fromkeys(used) if x.buffer is not None]
@@ -175,12 +176,12 @@ def _model(call: _Call, roots: Sequence[Lazy]) -> Model:
     weights = {x: node for x, node in zip(leaves[given:], graph.inputs[given:], strict=True) if node in graph.uses}
     status = functools.reduce(operator.or_, graph.outputs[count:])
     graph = Graph((*graph.inputs[:given], *weights.values()), (*graph.outputs[:count], status))
-    ports = name_ports(call.routes, [x.spec for x in (*call.inputs, *call.outputs)])
+    ports = name_ports(call.paths, [x.spec for x in (*call.inputs, *call.outputs)])
     return Model(graph, numbers, ports[:given], ports[given:], list(weights))
 
 
 def _assemble(leaves: list[Lazy], steps: list[Lazy], roots: Sequence[Lazy]) -> tuple[Graph, list[Number]]:
-    """A plan's leaves are all operands. Here one may be unused or be a result, so each passes through a step."""
+    """Inline the calls into one graph. Each leaf passes through an identity, as it may be unused or a result."""
     places = {x: place for place, x in enumerate([*leaves, *steps])}
     calls: list[TracedStep] = [Step(_identity(x.spec), (~place,)) for place, x in enumerate(leaves)]
     calls += [Step(x.traced_op if x.is_call else x.position, tuple(places[y] for y in x.inputs)) for x in steps]

@@ -23,7 +23,7 @@ def compile_object(name: str, model: Model, program: Layout, machine: cpus.Machi
 
 
 def _private(kernel: Source, symbol: str) -> str:
-    """Different kernels may have one name, here or in another model of the same program."""
+    """The kernel's text under an internal symbol, since kernels of this or another model may share its name."""
     return kernel.text.replace(f"define void @{kernel.name}(", f"define internal void {symbol}(")
 
 

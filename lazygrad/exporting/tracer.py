@@ -14,7 +14,7 @@ from lazygrad.engine import recorder
 from lazygrad.engine.record.lazy import Lazy, next_serial
 from lazygrad.ops.random.generator import Generator
 from lazygrad.tracing import hooks
-from lazygrad.tracing.borrowing import is_shared
+from lazygrad.tracing.snapshots import is_shared
 
 KEEP_STATE_OUTSIDE = "Take the state as an input and return the new one."
 

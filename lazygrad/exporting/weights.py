@@ -45,7 +45,7 @@ def write(path: Path, model: Model) -> None:
 
 
 def _checksum(chunk: bytes, offset: int) -> int:
-    """Each 8-byte word counts, in a way that depends on its place. Any change in a single word changes the sum."""
+    """A sum of the 8-byte words, weighted by their places. Any change in a single word changes it."""
     words = np.frombuffer(chunk, "<u8")
     places = np.arange(offset // 8, offset // 8 + words.size, dtype=np.uint64)
     return int(((words ^ (words >> 32)) * (2 * places + 1)).sum())

@@ -1,4 +1,4 @@
-"""When a jitted function stops being traced, because its traces are not replayed often enough to pay."""
+"""Stops the tracing of a function whose traces are not replayed often enough to pay."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Budget:
         self._plain_calls, self._retry = 0, FIRST_RETRY
 
     def allows_trace(self) -> bool:
-        """Asked once for each call that finds no replay."""
+        """Whether to trace a call that found no replay. Ask once for each such call."""
         self.credit = min(self.credit, self.limit)
         if self.credit >= REPLAYS_PER_TRACE:
             return True
@@ -25,7 +25,7 @@ class Budget:
         return True
 
     def spend(self, traces: int) -> bool:
-        """Whether that was the last of it."""
+        """Pay for so many traces. Returns whether this used the budget up."""
         had = self.credit >= REPLAYS_PER_TRACE
         self.credit = max(self.credit - traces * REPLAYS_PER_TRACE, 0)
         return had and self.credit < REPLAYS_PER_TRACE

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.base import Storage
 from lazygrad.engine.record import checks, known
-from lazygrad.engine.record.checks import Check, Checks
+from lazygrad.engine.record.checks import Check, Checks, Complaint
 from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.record.spec import Spec
+
+
+class _Flag(NamedTuple):
+    spec: Spec
+    buffer: int
+    complaint: Complaint
 
 
 class ReplayedChecks:
     def __init__(self, made: Sequence[Check], places: dict[int, int], results: Sequence[Lazy], inputs: int) -> None:
-        """`places` has each buffer's place by serial, with the inputs first. A replay sets the `results`."""
+        """`places` gives each value's buffer by serial, with the `inputs` first. `results` are what a replay sets."""
         numbers = {check: number for number, check in enumerate(made)}
-        self._flags = [(x.flag.spec, places[x.flag.serial], x.complaint) for x in made if x.flag is not None]
+        self._flags = [_Flag(x.flag.spec, places[x.flag.serial], x.complaint) for x in made if x.flag is not None]
         self._causes = [[numbers[y] for y in checks.oldest_first(x.causes) if y in numbers] for x in made]
+        # Results share a few sets of checks. Each is kept as pairs: a check's number, and whether it is its refusal.
         kinds = {kind: place for place, kind in enumerate(dict.fromkeys(x.checks for x in results))}
         self._kinds = [
             [(numbers[x.check], x is not x.check) for x in kind or () if x.check in numbers] for kind in kinds
@@ -37,11 +45,11 @@ class ReplayedChecks:
         return self._ranges is not None
 
     def may_fail(self, buffers: Sequence[Any]) -> bool:
-        """On the CPU the plan has finished, so its flags can be read for nothing."""
+        """Whether a check may have failed. Only on the CPU, where the plan has finished, are the flags read to tell."""
         return any(spec.device != "cpu" or known.flag_on_cpu(buffers[place]) for spec, place, _ in self._flags)
 
     def again(self, buffers: Sequence[Any]) -> list[Checks]:
-        """The checks of each result of a replay."""
+        """Make the checks anew from a replay's flags, and return those that each result depends on."""
         made: list[Check] = []
         for (spec, place, complaint), causes in zip(self._flags, self._causes, strict=True):
             flag = Lazy.holding(spec, buffers[place])

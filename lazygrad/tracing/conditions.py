@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,51 +9,53 @@ from lazygrad.core.aliasing.views import whole
 from lazygrad.core.base import Storage
 from lazygrad.core.gradients.backward import leads_to
 from lazygrad.core.layout.strides import Forwarding
-from lazygrad.engine.record.spec import Spec
-from lazygrad.tracing.borrowing import is_shared, snapshot
-from lazygrad.tracing.boundary import hooks_on, past_of
 from lazygrad.tracing.guards import Guards
-from lazygrad.tracing.numbers import same_number
-from lazygrad.tracing.trace import base_of, kind_of
+from lazygrad.tracing.numbers import Comparison, same_number
+from lazygrad.tracing.snapshots import is_shared, snapshot
+from lazygrad.tracing.sources import Metadata, base_of, hooks_on, metadata_of, past_of
 
 _ORDINARY = frozenset({Storage})
 
 
 def sharing(storages: list[Storage]) -> list[int]:
-    """For each cell, the first place that has it."""
+    """For each storage, the first place that has it."""
     first: dict[Storage, int] = {}
     return [first.setdefault(storage, place) for place, storage in enumerate(storages)]
 
 
 @dataclass
 class Conditions:
-    """What a call must be like. Its tensors are the arguments, the captured ones, their bases, and gradients."""
+    """The tests that a call must pass to use one replay.
+
+    Tensors are named by their place in one list: the arguments, the captured tensors, views' bases, and gradients.
+    """
 
     guards: Guards
-    fixed: list[tuple[int, Any]]  # number arguments that Python went by
-    questions: list[tuple[int, Callable[[Any, Any], Any], Any, bool]]  # and comparisons of the others
+    fixed: dict[int, Any]  # the number arguments that must keep their values
+    comparisons: dict[int, list[Comparison]]  # what Python has asked of the others
     captured: list[Any]
-    under: list[int]  # the views whose bases come next
-    bases: list[tuple[int, int | None]]  # each view, and its base
-    also_captured: list[tuple[int, Any]]
-    gradients: list[tuple[int, bool]]  # tensors whose `grad` is read, and whether there is one
-    plain: list[tuple[int, Spec, bool]]  # row-major tensors with no view or history, and whether they require grad
-    unusual: list[tuple[int, tuple[Any, ...]]]  # the others, with their kinds
-    aliases: list[int]  # the tensors that share a cell with another
-    sharing: list[int]  # of their cells
+    under: list[int]  # the views whose bases come next in the list
+    gradients: dict[int, bool]  # the tensors whose `grad` is read, and whether they have one
+    bases: dict[int, int | None]  # the base of each view
+    also_captured: dict[int, Any]  # the arguments and bases that the function also reaches by another route
+    plain: dict[int, Metadata]  # the tensors that are `Source.is_plain`
+    unusual: dict[int, Metadata]  # the others
+    aliases: list[int]  # the tensors that share a storage with another
+    sharing: list[int]  # `sharing` of their storages
     storage_count: int
-    unhooked: list[int]  # tensors with history whose gradients are asked for
-    unrelated: list[tuple[int, list[int]]]  # a tensor with history, and those that it must not be computed from
+    unhooked: list[int]  # the tensors with history whose gradients are asked for, which must have no hooks
+    unrelated: dict[int, list[int]]  # for a tensor with history, those that it must not be computed from
     own_storage: set[int]  # tensors for which no snapshot will do: they are written or viewed, or their offset is read
 
     def match(self, arguments: list[Any], numbers: list[Any]) -> tuple[list[Any], list[Storage]] | None:
-        """The tensors and their cells."""
-        for place, number in self.fixed:
+        """The list of tensors and their storages, or None if the call fails a test."""
+        for place, number in self.fixed.items():
             if not same_number(numbers[place], number):
                 return None
-        for place, compare, other, answer in self.questions:
-            if compare(numbers[place], other) != answer:
-                return None
+        for place, comparisons in self.comparisons.items():
+            for compare, other, answer in comparisons:
+                if compare(numbers[place], other) != answer:
+                    return None
         for x in arguments:
             if not x.__dict__.keys().isdisjoint(self.guards.unexpected):
                 return None
@@ -63,45 +64,42 @@ class Conditions:
             if (base := base_of(tensors[place])) is None:
                 return None
             tensors.append(base)
-        for place, tensor in self.also_captured:
+        for place, tensor in self.also_captured.items():
             if tensors[place] is not tensor:
                 return None
-        for place, is_present in self.gradients:
+        for place, is_present in self.gradients.items():
             gradient = tensors[place]._grad
             if (gradient is not None) != is_present:
                 return None
             if is_present:
                 tensors.append(gradient)
         storages = [x._storage for x in tensors]
-        for place, spec, requires_grad in self.plain:
-            x, storage = tensors[place], storages[place]
-            if x._spec is not spec or x._requires_grad is not requires_grad or x._chain or x._result_of:
+        for place, known in self.plain.items():
+            x = tensors[place]
+            if x._spec is not known.spec or x._requires_grad is not known.requires_grad:
                 return None
-            if storage.strides is not None:
+            if x._chain or x._result_of or storages[place].strides is not None:
                 return None
-        for place, kind in self.unusual:
-            if kind_of(x := tensors[place], kind[-1]) != kind:
+        for place, known in self.unusual.items():
+            if metadata_of(x := tensors[place], known.has_offsets) != known:
                 return None
             if not x._requires_grad:
-                x._viewed = None  # which would keep the cell's value from being overwritten
-        if len(set(storages)) != self.storage_count or (
-            (self.aliases or self.bases) and not self._alias_alike(tensors)
-        ):
+                x._viewed = None  # which would keep the storage's value from being overwritten
+        if len(set(storages)) != self.storage_count:
             return None
-        if (self.unhooked or self.unrelated) and self._needs_history(tensors):
+        if (self.aliases or self.bases) and not self._alias_alike(tensors):
             return None
-        if not self.guards.hold():
+        if ((self.unhooked or self.unrelated) and self._needs_history(tensors)) or not self.guards.hold():
             return None
-        return (
-            (tensors, storages) if _ORDINARY.issuperset(map(type, storages)) or self._take_snapshots(storages) else None
-        )
+        is_usable = _ORDINARY.issuperset(map(type, storages)) or self._take_snapshots(storages)
+        return (tensors, storages) if is_usable else None
 
     def allow_snapshots(self, tensors: list[Any], arguments: list[Any]) -> bool:
-        """Whether the tensors that stand for arguments will do."""
+        """Whether the replay can run on `tensors`, in which snapshots stand for some of the arguments."""
         return all(x is arguments[place] or place not in self.own_storage for place, x in enumerate(tensors))
 
     def _take_snapshots(self, storages: list[Storage]) -> bool:
-        """Put ordinary cells in place of the shared ones, if the replay only reads those."""
+        """Put ordinary storages in place of the shared ones, if the replay only reads those."""
         shared = {place: storage for place, storage in enumerate(storages) if is_shared(storage)}
         if not self.own_storage.isdisjoint(shared) or any(isinstance(storage, Forwarding) for storage in storages):
             return False
@@ -112,15 +110,15 @@ class Conditions:
 
     def _needs_history(self, tensors: list[Any]) -> bool:
         """Whether a gradient that the function asks for depends on how its tensors were made."""
-        for place, others in self.unrelated:
+        for place, others in self.unrelated.items():
             x = tensors[place]
             if leads_to(past_of(x, base_of(x)), [tensors[i]._result_of or tensors[i] for i in others]):
                 return True
         return any(hooks_on(tensors[place]._result_of) for place in self.unhooked)
 
     def _alias_alike(self, tensors: list[Any]) -> bool:
-        """Tensors are told apart by their dictionaries, which twins share."""
-        for view, place in self.bases:
+        """Whether the tensors are views of each other, and share storage, just as in the trace."""
+        for view, place in self.bases.items():
             base = base_of(tensors[view])
             if (None if base is None else base.__dict__) is not (None if place is None else tensors[place].__dict__):
                 return False

@@ -1,4 +1,4 @@
-"""The Python state that a trace went by. Its replay is right for as long as that state stays the same."""
+"""Guards: tests that the Python state which a trace read is still the same, so that its replay is right."""
 
 from __future__ import annotations
 
@@ -46,18 +46,18 @@ class Guards:
     """Each kind of guard is a few parallel lists, so that trying them all runs no loop in Python."""
 
     def __init__(self) -> None:
-        self.switches: list[tuple[Any, str, bool]] = []  # that the function sets, such as a module's mode
-        self.moved: list[Watched] = []  # objects that each replay changes, so that the function must not read them
+        self.switches: list[tuple[Any, str, bool]] = []  # owner, name and value of each flag that the function sets
+        self.stepped: list[Watched] = []  # schedulers that each replay steps, so that the function must not read them
         self.watched: dict[int, _Watch | None] = {}  # None for an object that the function made
-        self.whole: set[int] = set()  # those of them of which every attribute is guarded
+        self.whole: set[int] = set()  # the ids of those that have every attribute guarded
         self.tallies: set[tuple[int, str]] = set()  # a table and a key, for counts that the function never reads
         self.unexpected: frozenset[str] = frozenset()  # attributes that no tensor among the arguments may have
         self._sized: list[Sized] = []
         self._sizes: list[int] = []
         self._objects: list[Any] = []
-        self._classes: list[type] = []  # of those
+        self._classes: list[type] = []  # of the objects
         self._namespaces: list[Any] = []
-        self._last_names: list[Any] = []  # of those
+        self._last_names: list[Any] = []  # of the namespaces
         self._tables: list[Mapping[str, Any]] = []
         self._keys: list[str] = []
         self._items: list[Any] = []
@@ -93,7 +93,7 @@ class Guards:
         self._names[id(reader)] = name
 
     def require_item(self, table: Mapping[str, Any], name: str) -> None:
-        """It keeps the value that it has now, or stays absent."""
+        """Require that the item keeps its present value, or stays absent."""
         if name in table:
             self.require_value(table, name, table[name])
         else:
@@ -120,14 +120,14 @@ class Guards:
         self._classes.append(type(x))
 
     def require_names(self, table: Any, name: str) -> None:
-        """It gains no key. One that takes the place of a deleted one leaves the size alone, but comes last."""
+        """Require that the table gains no key. One that replaces a deleted key keeps the size, but comes last."""
         self.require_size(table, name)
         if table:
             self._namespaces.append(table)
             self._last_names.append(next(reversed(table)))
 
     def require_contents(self, container: Collection[Any], name: str) -> list[Any]:
-        """It keeps its items, in their order. They are returned, with the keys of a mapping."""
+        """Require the same items in the same order. Returns them, and a mapping's keys too."""
         views: list[Any] = [container]
         if isinstance(container, dict):
             base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
@@ -143,14 +143,14 @@ class Guards:
         return contents
 
     def watch(self, owner: Watched) -> bool:
-        """Whether the object is older than the trace."""
+        """Note the object's attributes at its first use. Returns whether it is older than the trace."""
         if id(owner) not in self.watched:
             self.watched[id(owner)] = _Watch(owner, dict(vars(owner))) if vars(owner) else None
         return self.watched[id(owner)] is not None
 
     def close(self) -> str | None:
-        """End the trace. If the function has itself changed the state that it went by, say so."""
-        reasons = [f"it read a {type(x).__name__} that it steps" for x in self.moved if id(x) in self.watched]
+        """End the trace. Returns a refusal if the function has itself changed the state that it read."""
+        reasons = [f"it read a {type(x).__name__} that it steps" for x in self.stepped if id(x) in self.watched]
         for owner, before in filter(None, self.watched.values()):
             if (name := self._close_attributes(owner, before)) is not None:
                 reasons.append(f"it changed {type(owner).__name__}.{name}")
@@ -164,9 +164,10 @@ class Guards:
         return reasons[0] if reasons else None
 
     def loosen(self, unused: Container[int], used: Iterable[int]) -> None:
-        """A variable that holds one of the unused tensors may hold another, as `self.loss` does beside `output.loss`.
+        """Let a variable whose tensor the function never used hold another tensor of the same class.
 
-        The function may still have asked whether it is a tensor, or the same as another.
+        Guards go by name, so code that reads `output.loss` also guards `self.loss`, which may change in every step.
+        The new tensor must be no other guarded one, since the function may have compared their identities.
         """
         known = Counter([*map(id, self._expected), *used])
         for place in reversed(range(len(self._items))):
@@ -177,7 +178,7 @@ class Guards:
         self._expected = self._items + self._contents + self._readings
 
     def _close_attributes(self, owner: Watched, before: dict[str, Any]) -> str | None:
-        """The name of an attribute whose change no replay can repeat."""
+        """Guard a watched object. Returns the name of an attribute whose change no replay can repeat, if any."""
         after = vars(owner)
         for name in before | after:
             old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)

@@ -42,13 +42,13 @@ def _or_unbound(reader: Reader) -> Any:
 
 
 def slot_behind(owner: Any, name: str, reader: Reader) -> Slot:
-    """One that is in no mapping, such as a closure's cell. It need not be bound."""
+    """A slot that is in no mapping, such as a closure's variable. It need not be bound."""
     value = _or_unbound(reader)
     return Slot(owner, name, value, partial(_or_unbound, reader) if value is UNBOUND else reader)
 
 
 def table_of(x: Any) -> Mapping[str, Any] | None:
-    """Its `__dict__`, without a call of the program's `__getattribute__`."""
+    """The object's `__dict__`, without a call of the program's `__getattribute__`."""
     if issubclass(type(x), threading.local):
         return threading.local.__getattribute__(x, "__dict__")
     for base in type(x).__mro__:
@@ -60,7 +60,7 @@ def table_of(x: Any) -> Mapping[str, Any] | None:
 
 
 def slots_of(x: Any, table: Mapping[str, Any] | None) -> Iterator[Slot]:
-    """The items of its table, and what its classes list in `__slots__`."""
+    """The object's attributes: the items of `table`, and what its classes list in `__slots__`."""
     for name, value in list(table.items()) if table else ():
         yield Slot(table, name, value)
     for base in type(x).__mro__:

@@ -7,12 +7,20 @@ import math
 import operator
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lazygrad.core.base import TensorBase
 from lazygrad.core.composite import ChangingFloat, ChangingInt, StandIn
+
+
+class Comparison(NamedTuple):
+    """A test of a traced number against a constant. A replay's number must give the same answer."""
+
+    compare: Callable[[Any, Any], Any]
+    other: Any
+    answer: bool
 
 
 def _computing(function: Any) -> Callable[..., Any]:
@@ -33,7 +41,7 @@ def _comparing(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         if self.is_used or type(other) not in (int, float, bool, str):
             return _computing(function)(self, other)
         answer = function(self.value, other)
-        self.questions.append((function, other, answer))
+        self.comparisons.append(Comparison(function, other, answer))
         return answer
 
     return method
@@ -49,7 +57,7 @@ class TracedNumber(StandIn):
         self.value = value
         self.operand = ChangingInt(value) if isinstance(value, int | np.integer) else ChangingFloat(value)
         self.is_used = False
-        self.questions: list[tuple[Callable[[Any, Any], Any], Any, bool]] = []
+        self.comparisons: list[Comparison] = []
 
     def use(self) -> Any:
         self.is_used = True
@@ -95,18 +103,23 @@ class TracedNumber(StandIn):
     __reduce_ex__ = _computing(lambda x, protocol: (type(x), (x,)))
 
 
+def plain(x: Any) -> Any:
+    """The number that `x` stands for. This does not count as a use of it."""
+    return x.value if type(x) is TracedNumber else x
+
+
 def put_numbers_back(numbers: Sequence[Any]) -> None:
     """Where the function has stored a `TracedNumber` in a variable, a dict or a list, put its number."""
-    followed = [x for x in numbers if type(x) is TracedNumber]
-    for holder in gc.get_referrers(*followed) if followed else ():
+    traced = [x for x in numbers if type(x) is TracedNumber]
+    for holder in gc.get_referrers(*traced) if traced else ():
         if type(holder) is types.CellType:
             holder.cell_contents = holder.cell_contents.value
-        elif isinstance(holder, dict | list) and holder is not numbers and holder is not followed:
+        elif isinstance(holder, dict | list) and holder is not numbers and holder is not traced:
             for key, x in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-                if any(x is number for number in followed):
+                if any(x is number for number in traced):
                     holder[key] = x.value
 
 
 def same_number(a: Any, b: Any) -> bool:
-    """Unlike `==`, it tells 0.0 from -0.0, and finds NaN equal to itself."""
+    """Equality that tells 0.0 from -0.0, and finds NaN equal to itself."""
     return (a == b and a != 0) or repr(a) == repr(b)

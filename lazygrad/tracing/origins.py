@@ -1,4 +1,4 @@
-"""What a trace knows of code and objects from the module that they come from."""
+"""Classifies code and objects by the module that they come from, which decides how a trace guards them."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def is_native(kind: type) -> bool:
 
 
 def is_value(x: Any) -> bool:
-    """Whether nothing in it can change."""
+    """Whether the object is immutable, and all that it holds."""
     kind = type(x)
     if issubclass(kind, tuple | frozenset):
         return all(map(is_value, x))

@@ -69,7 +69,7 @@ class Reads:
         self.namespaces: dict[int, list[Slot]] = {}  # of the reached objects
         self.functions: defaultdict[int, list[types.FunctionType]] = defaultdict(list)  # by their code, until it runs
         self.attributes: defaultdict[str, set[Use]] = defaultdict(set)  # that the code has named
-        self.probed: set[str] = set()
+        self.probed: set[str] = set()  # attributes that the code sets or tests for
         self.bare_tensors: set[int] = set()  # those among the reached that have no attributes of the program's
         self._codes: dict[int, types.CodeType] = {}  # that have run
         self._inner: set[int] = set()  # the codes that are defined inside those
@@ -88,7 +88,7 @@ class Reads:
         self.uses_numpy = False
 
     def reach(self, x: Any, name: str) -> None:
-        """`name` is that of the variable or attribute that led to it."""
+        """Guard what the object holds. `name`, for messages, is the variable or attribute that led to it."""
         if id(x) in self.reached or type(x) in (int, float, str, bool, types.NoneType):
             return
         self.reached[id(x)] = x
@@ -99,7 +99,7 @@ class Reads:
                 self._queue.popleft()
 
     def use(self, slot: Slot, use: Use) -> bool:
-        """Whether that is a read, which guards the slot and reaches its value."""
+        """Guard the slot and reach its value, if this use can read it. Returns whether it can."""
         if use is Use.CALL and not (callable(slot.value) or hasattr(type(slot.value), "__get__")):
             return False
         if use is Use.TALLY and _is_tally(slot.value):
@@ -117,7 +117,7 @@ class Reads:
         return True
 
     def enter(self, code: types.CodeType, scope: dict[str, Any]) -> None:
-        """The code is about to run, with these globals."""
+        """Guard the globals, imports and attributes that the code names, just before it runs in `scope`."""
         if (id(code), id(scope)) in self._entered:
             return
         self._entered.add((id(code), id(scope)))
@@ -169,7 +169,7 @@ class Reads:
         self.guards.unexpected = frozenset(x for x in self.probed if not is_tensor_state(x)) | HOOKS
 
     def watch_hooks(self, x: TensorBase) -> None:
-        """Of a leaf that every replay has."""
+        """Guard the gradient hooks of a captured leaf, such as a parameter."""
         for name in HOOKS & vars(x).keys():
             self.use(Slot(vars(x), name, vars(x)[name]), Use.READ)
         self.guards.require_absent(vars(x), HOOKS - vars(x).keys())
@@ -237,7 +237,7 @@ class Reads:
         self._add_slots(x, slots_of(x, table))
 
     def _growing_table(self, x: Any, table: Mapping[str, Any], slots: Iterable[Slot]) -> None:
-        """One that often gains names which the function does not mean."""
+        """For a table that often gains unrelated names, such as a module's: only probed names must stay absent."""
         self._growing[id(table)] = table, set(table)
         self._add_slots(x, slots)
 
@@ -262,7 +262,7 @@ class Reads:
             self._add_slots(module, [slot for slot in slots_of(None, table) if type(slot.value) in _SETTABLE])
 
     def _whole_instance(self, x: Any, name: str) -> None:
-        """One of NumPy's, such as a masked array, whose methods are not followed."""
+        """Guard all attributes of a NumPy object, such as a masked array, since its methods are not monitored."""
         self.reach(table_of(x), name)
 
     def _tensor(self, x: TensorBase, name: str) -> None:
@@ -301,7 +301,7 @@ class Reads:
             self._generators.append((reader, reader(), name))
 
     def _logger(self, logger: logging.Logger, name: str) -> None:
-        """Its messages happen only in a trace, but a function may compute more when they are wanted."""
+        """Guard the level, since a function may compute more when its messages are wanted."""
         self.guards.require(logger.getEffectiveLevel, logger.getEffectiveLevel(), f"the level of {name}")
 
     def _reference(self, reader: Reader, name: str) -> None:
@@ -314,7 +314,7 @@ class Reads:
             self._reach_all([part for part in parts if type(part).__name__ != "_lru_list_elem"], name)
 
     def _native(self, x: Any, name: str) -> None:
-        """An object that is not written in Python, and that no rule knows."""
+        """The rule for an object of an extension type that has no rule of its own."""
         kind = type(x)
         if issubclass(kind, ctypes._Pointer):
             self.refuse(f"it uses {name}, and a change behind a pointer cannot be seen")
@@ -390,7 +390,7 @@ def _parts(*names: str) -> Rule:
 _BOOKKEEPING = frozenset({"__module__", "__dict__", "__doc__", "__annotations__", "__dataclass_fields__"})
 _IMPLICIT = frozenset(["__call__", "__getitem__", "__getattr__", "__torch_function__", "forward", "backward"])
 _METHODS = (types.FunctionType, staticmethod, classmethod, property, Override)
-_OWN_ATTRIBUTES = (Watched, TensorBase, types.ModuleType)  # whose rules, or spies, see to them
+_OWN_ATTRIBUTES = (Watched, TensorBase, types.ModuleType)  # guarded by their own rules, or by the hooks
 _RULES: dict[type, Rule] = {
     type: Reads._class,
     types.ModuleType: Reads._module,

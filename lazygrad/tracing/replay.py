@@ -1,4 +1,4 @@
-"""Does again what a traced function did, to the tensors and numbers of a new call."""
+"""Repeats what a traced function did, on the tensors and numbers of a new call."""
 
 from __future__ import annotations
 
@@ -24,29 +24,29 @@ from lazygrad.graph.dtypes import Number
 from lazygrad.runtime.device import Device
 from lazygrad.runtime.memory import Buffer
 from lazygrad.runtime.process import interrupt
-from lazygrad.tracing import trees
 from lazygrad.tracing.checks import ReplayedChecks
 from lazygrad.tracing.conditions import Conditions
-from lazygrad.tracing.exits import Exits
+from lazygrad.tracing.flattening import Rebuild
+from lazygrad.tracing.outputs import OutputHistory
 from lazygrad.tracing.ownership import owns_plain_gradient, references_of, sole_owners
-from lazygrad.tracing.trace import Feed
+from lazygrad.tracing.tracer import Feed
 
 
 class Numbers(NamedTuple):
-    """Numbers as they were traced, and the places among them that are fed anew."""
+    """Numbers as they were traced, some of which each replay replaces."""
 
     traced: Sequence[Number]
-    picks: list[tuple[int, int]]
+    picks: dict[int, int]  # for each of those, its place among the number arguments and the feeds' numbers
 
     def given(self, fed: list[Any]) -> list[Number]:
         numbers = list(self.traced)
-        for place, origin in self.picks:
+        for place, origin in self.picks.items():
             numbers[place] = fed[origin]
         return numbers
 
 
 class Job:
-    """The work on one device. As `Calls`, it has the key and the numbers of its latest run."""
+    """The recorded calls for one device, in the form by which the plan cache finds their plan."""
 
     def __init__(self, device: Device, work: Flush, numbers: Numbers, leaves: list[int]) -> None:
         self.device, self.key, self.traced_ops, self.numbers = device, work.key, work.traced_ops, list(numbers.traced)
@@ -55,26 +55,40 @@ class Job:
         self.leaves, self.pick_leaves = leaves, picker(leaves)  # places among the buffers
 
     def donate(self, places: set[int]) -> None:
+        """Let the plan overwrite these buffers."""
         donated = tuple(place in places for place in self.leaves)
         self.key = PlanKey.of(self.key.steps, self.key.outputs, donated)
 
 
 class Writes:
-    """The cells that get new values."""
+    """The storages from outside that the function writes to, and the buffers that hold their new values."""
 
     def __init__(self, storages: list[int], buffers: list[int], increases: list[int], spent: set[int]) -> None:
         self.pick_storages, self.pick_buffers = picker(storages), picker(buffers)
         self.increases = increases  # of their versions
-        self.spent = [
-            storage if storage in spent else None for storage in storages
-        ]  # those whose old values nothing takes over
-        self.references: list[int] | None = None  # of the old values, when donations were last chosen
+        self.spent = [x if x in spent else None for x in storages]  # those whose old values no result keeps
+        self.references: list[int] | None = None  # the old values' reference counts, when donations were last chosen
 
 
-class Outcome(NamedTuple):
-    """How a tensor ends up: a new one of a class, or the one at a place among the tensors."""
+class NewStorage(NamedTuple):
+    buffer: int
+    spec: Spec
+    strides: Strides | None
+    version: int
 
-    target: type | int
+
+class PlainGradient(NamedTuple):
+    """A new `grad` that is no view and no result."""
+
+    owner: int
+    buffer: int
+    strides: Strides | None
+
+
+class TensorState(NamedTuple):
+    """The state in which the function leaves a tensor that it makes or changes."""
+
+    target: type | int  # the class of a new tensor, or the place of a source
     storage: int
     spec: Spec
     chain: list[tuple[TracedOp, Numbers]]
@@ -88,30 +102,33 @@ def _no_tensor() -> None:
 
 @dataclass
 class Replay:
-    """Its buffers are those of the cells, the constants that the function uploaded, and then the jobs' outputs."""
+    """A traced call as plain data, which names tensors, storages and buffers by their places in three lists.
+
+    Each list starts with an entry for each source. The tensors and storages go on with those that the function made,
+    and the buffers with the constants that it uploaded and then the jobs' outputs.
+    """
 
     conditions: Conditions
     feeds: list[Feed]
-    result: trees.Form
+    rebuild_result: Rebuild
     result_numbers: Numbers
     tracked: Picker  # of the tensors that require grad
     past: list[Edge] | None  # their edges, if those are the same for every call
-    exits: Exits = field(init=False)
+    outputs: OutputHistory = field(init=False)
     checks: ReplayedChecks = field(init=False)
-    writes_state: bool = False  # such as a parameter
+    writes_state: bool = False  # whether it writes to a parameter or a buffer
     constants: list[Any] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     writes: Writes = field(init=False)
-    new_storages: list[tuple[int, Spec, Strides | None, int]] = field(default_factory=list)  # the last is the version
-    outcomes: list[Outcome] = field(default_factory=list)
-    bases: list[tuple[int, int]] = field(default_factory=list)  # a view among the outcomes, and its base
-    gradients: list[tuple[int, int | None]] = field(default_factory=list)  # a tensor, and its new `grad`
-    # A tensor, and the buffer and the strides of its `grad`
-    plain_gradients: list[tuple[int, int, Strides | None]] = field(default_factory=list)
+    new_storages: list[NewStorage] = field(default_factory=list)
+    states: list[TensorState] = field(default_factory=list)
+    bases: dict[int, int] = field(default_factory=dict)  # of the views among the `states`
+    gradients: dict[int, int | None] = field(default_factory=dict)  # each tensor's new `grad`, unless it is plain
+    plain_gradients: list[PlainGradient] = field(default_factory=list)
     result_tensors: list[int] = field(default_factory=list)
 
     def run(self, tensors: list[Any], storages: list[Storage], numbers: list[Any], arguments: list[Any]) -> Any:
-        """The tensors start with the arguments, or with snapshots of them."""
+        """Run on the lists from `Conditions.match`, in which a snapshot may stand for one of the `arguments`."""
         given = self._checks_given(storages) if checks.active else None
         fed, count = [*numbers], len(storages)
         for feed in self.feeds:
@@ -119,7 +136,7 @@ class Replay:
         for owner, name, switch in self.conditions.guards.switches:
             setattr(owner, name, switch)
         try:
-            with lock, recorder.lock:  # another thread may be writing to other elements of a cell
+            with lock, recorder.lock:  # another thread may be writing to other elements of a storage
                 are_met = self.checks.are_met(storages)
                 buffers = self._compute(storages, fed, self._retire_gradients(tensors))
             for place, spec, strides, version in self.new_storages:
@@ -141,10 +158,10 @@ class Replay:
             interrupt.deliver()
         tensors[: len(arguments)] = arguments
         results = [tensors[place] for place in self.result_tensors]
-        return trees.build(self.result, results, self.result_numbers.traced and self.result_numbers.given(fed))
+        return self.rebuild_result(results, self.result_numbers.traced and self.result_numbers.given(fed))
 
     def _checks_given(self, storages: list[Storage]) -> Checks:
-        """Those of the operands. The plan has no flag for them, so it must wait for them before it writes state."""
+        """The inputs' open checks. The plan cannot undo its writes if they fail, so it waits if it writes state."""
         given = checks.pruned(checks.inherited([storage.value for storage in storages]))
         if given and self.writes_state:
             deferred_checks.verify(given)
@@ -154,6 +171,7 @@ class Replay:
     def _pass_checks_on(
         self, tensors: list[Any], storages: list[Storage], first_new: int, made: list[Checks] | None, given: Checks
     ) -> None:
+        """Make each result depend on the inputs' checks, and on those of the function that it came through."""
         gradients = [tensors[place]._grad._storage for place, _, _ in self.plain_gradients]
         finished = [*self.writes.pick_storages(storages), *storages[first_new:], *gradients]
         for storage, own in zip(finished, made or [None] * len(finished), strict=True):
@@ -163,7 +181,7 @@ class Replay:
                 storage.value.checks = found
 
     def _retire_gradients(self, tensors: list[Any]) -> dict[Any, Any]:
-        """The buffers, by handle, of the old gradients that stay in place to become the new ones."""
+        """Drop the old gradients that others hold. The rest are reused, and their buffers are returned by handle."""
         spare = {}
         for place, _, _ in self.plain_gradients:
             x = tensors[place]
@@ -175,7 +193,7 @@ class Replay:
         return spare
 
     def _compute(self, storages: list[Storage], fed: list[Any], spare: dict[Any, Any]) -> list[Any]:
-        """The caller holds the locks."""
+        """Run the plans, point the written storages at their results, and return all buffers. Needs the locks."""
         writes = self.writes
         written = writes.pick_storages(storages)
         references = references_of(written)
@@ -191,7 +209,7 @@ class Replay:
         buffers += self.constants
         for job in self.jobs:
             numbers = job.numbers
-            for place, origin in job.picks:
+            for place, origin in job.picks.items():
                 numbers[place] = fed[origin]
             bound = recorder.executor.plans.find(job, job.device)
             if bound.plan.holds_ctrl_c:
@@ -201,7 +219,7 @@ class Replay:
         for storage, increase in zip(written, writes.increases):  # noqa: B905
             storage.version += increase
             storage.value.host = storage.value.extremes = None  # its buffer may have been overwritten
-        if new != writes.pick_storages(buffers):  # a buffer that is the same was overwritten, and only its cell sees it
+        if new != writes.pick_storages(buffers):  # if not, all were overwritten in place
             for storage, buffer in zip(written, new, strict=True):
                 if buffer is not storage.value.buffer:
                     storage.value = Lazy.holding(storage.value.spec, buffer)
@@ -216,7 +234,7 @@ class Replay:
 
     def _finish_tensors(self, tensors: list[Any], storages: list[Storage], fed: list[Any]) -> None:
         past = self.past or [x._result_of or x for x in self.tracked(tensors)]
-        for target, storage, spec, chain, requires_grad, is_cut in self.outcomes:
+        for target, storage, spec, chain, requires_grad, is_cut in self.states:
             if type(target) is int:
                 x = tensors[target]
                 x._chain, x._viewed, x._base, x._result_of, x._requires_grad = (), None, None, None, False
@@ -227,13 +245,13 @@ class Replay:
                 x._chain = chain_of([(step, tuple(offsets.given(fed))) for step, offsets in chain])
             if requires_grad:
                 x._requires_grad, x._cut_from = True, _no_tensor if is_cut else None
-        for place, base in self.bases:
+        for place, base in self.bases.items():
             tensors[place]._base = tensors[base]
-        if self.exits.borders:
-            self.exits.attach(tensors, past)
+        if self.outputs.boundaries:
+            self.outputs.attach(tensors, past)
 
     def _set_gradients(self, tensors: list[Any], buffers: list[Any]) -> None:
-        for place, gradient in self.gradients:
+        for place, gradient in self.gradients.items():
             tensors[place]._grad = None if gradient is None else tensors[gradient]
         for place, buffer, strides in self.plain_gradients:
             x = tensors[place]

@@ -35,7 +35,7 @@ _ANONYMOUS = {
 
 class Use(enum.Enum):
     READ = enum.auto()  # or written, or deleted
-    CALL = enum.auto()  # so it does not mean a value that cannot be called
+    CALL = enum.auto()  # only called, so an attribute of that name which is not callable is not meant
     TALLY = enum.auto()  # only advanced by a constant, as in `n += 1` or `log.append("ran")`, and perhaps asserted on
     ASSERT = enum.auto()
 
@@ -51,7 +51,7 @@ class Uses(NamedTuple):
 
 
 class _Survey:
-    """The uses in some syntax trees."""
+    """Collects the uses of names in some syntax trees."""
 
     def __init__(self, roots: Iterable[ast.AST]) -> None:
         self.variables: defaultdict[str, set[Use]] = defaultdict(set)

@@ -21,8 +21,8 @@ from lazygrad.tracing.namespaces import is_tensor_state
 _own_value: Any = vars(Storage)["value"]  # the slot, which the subclasses hide
 
 
-class Borrowed(Forwarding):
-    """Holds a snapshot of its `owner`, which is a dense part of shared memory, while a trace runs."""
+class SnapshotStorage(Forwarding):
+    """During a trace, stands for its `owner`, a dense tensor over shared memory. A write to it ends the trace."""
 
     __slots__ = ()
 
@@ -35,16 +35,16 @@ class Borrowed(Forwarding):
         if not (trace := current_tracer()).is_listening:
             _own_value.__set__(self, new)
         else:
-            trace.give_up("it writes to shared memory")  # which changes the class of this cell
+            trace.give_up("it writes to shared memory")  # which changes the class of this storage
             self.value = new
 
-    def give_back(self) -> None:
-        """From now on its tensors read and write the memory itself."""
+    def release(self) -> None:
+        """Drop the snapshot. From now on its tensors read and write the memory itself."""
         _own_value.__set__(self, None)
-        self.__class__ = _GivenBack  # type: ignore[assignment]
+        self.__class__ = _Released  # type: ignore[assignment]
 
 
-class _GivenBack(Outgrown):
+class _Released(Outgrown):
     __slots__ = ()
 
     @property
@@ -59,19 +59,19 @@ class _GivenBack(Outgrown):
 
 
 def is_shared(storage: Storage, nbytes: int | None = None) -> bool:
-    """Whether others can still reach its memory, before a use of so many bytes."""
+    """Whether another library or process can still reach the storage, of which `nbytes` are about to be used."""
     return storage.shared is not None and not storage.shared.end_if_exclusive(storage, nbytes)
 
 
 def snapshot(owner: Any) -> Storage:
-    """An ordinary cell with the values and the strides of a dense tensor."""
+    """An ordinary storage with the values and the strides of a dense tensor."""
     return laid_out(wrap(owner._value()), preserved_strides(owner))._storage
 
 
-def borrow(owner: Any) -> Borrowed:
+def traced_snapshot(owner: Any) -> SnapshotStorage:
     storage: Any = snapshot(owner)
     storage.owner, storage.is_state, storage.version = owner, owner._storage.is_state, owner._storage.version
-    storage.__class__ = Borrowed
+    storage.__class__ = SnapshotStorage
     return storage
 
 

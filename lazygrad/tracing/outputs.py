@@ -1,4 +1,8 @@
-"""The histories that a jitted call leaves on its tensors. Each is a border that leads to what it was computed from."""
+"""The gradient history that a jitted call leaves on its tensors: one `JitBoundary` for each output.
+
+An output is a history that was made inside and that a tensor still has at the end. Its boundary leads to just the
+sources and outputs that it was computed from, so `autograd.grad` raises when the true gradient would cross it.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +12,25 @@ from typing import Any, NamedTuple
 from lazygrad.core.base import Edge
 from lazygrad.core.gradients.history import GradNode, Node
 from lazygrad.engine.picking import Picker, picker
-from lazygrad.tracing.boundary import JitBoundary
-from lazygrad.tracing.trace import Source, base_of
+from lazygrad.tracing.sources import JitBoundary, Source, base_of
 
 History = tuple[Node, int]
 
 
 class _Owner(NamedTuple):
+    """A tensor that has an output as its history."""
+
     place: int  # among the tensors
-    is_view: bool  # and not due for a new history
-    follows_base: bool  # its history is no more than the taking of the view, so it needs no border
+    is_view: bool  # whose history is up to date with its base's
+    follows_base: bool  # its history is no more than the taking of the view, so it needs no boundary
 
 
-class Exits:
-    """It holds only places, among a call's tensors and its edges: those of the tracked sources, and then the exits."""
+class OutputHistory:
+    """Builds a call's boundaries. It names edges by place: first the sources that require grad, then the outputs."""
 
     def __init__(self, sources: list[Source], tensors: Sequence[Any]) -> None:
-        """From the tensors of a trace, with the sources first, while they have the history that was made inside."""
-        tracked = [source for source in sources if source.kind[1]]
+        """`tensors` starts with the sources, and must still have the history that was made inside."""
+        tracked = [source for source in sources if source.metadata.requires_grad]
         kept = {source.index for source in sources if source.is_unchanged}
         owners: dict[History, list[int]] = {}
         late: dict[Any, int] = {}  # a new leaf, or a view that takes a new history from its base after the call
@@ -34,28 +39,30 @@ class Exits:
                 owners.setdefault(x._result_of, []).append(place)
             elif _is_current_view(x) if place in kept else x._requires_grad:
                 late[x._result_of or id(x)] = place
-        exits = sorted(owners, key=lambda edge: (edge[0].serial, edge[1]))
-        reach, count = _Reach(tracked, exits, [*late]), len(tracked) + len(exits)
-        self.borders: list[tuple[Picker, list[_Owner]]] = [
+        outputs = sorted(owners, key=lambda edge: (edge[0].serial, edge[1]))
+        reach, count = _Reach(tracked, outputs, [*late]), len(tracked) + len(outputs)
+        # For each output, the edges that it leads to and the tensors that have it
+        self.boundaries: list[tuple[Picker, list[_Owner]]] = [
             (picker([i for i in reach.behind(edge) if i < count]), [reach.owner(i, tensors[i]) for i in owners[edge]])
-            for edge in exits
+            for edge in outputs
         ]
         places = [*late.values()]
-        self.late = [  # an exit's edge, and a tensor that it must also lead to
+        self.late = [  # an output, and a late tensor whose edge it must also lead to
             (origin, places[i - count])
-            for origin, edge in enumerate(exits, len(tracked))
+            for origin, edge in enumerate(outputs, len(tracked))
             for i in reach.behind(edge)
             if i >= count
         ]
 
     def keep_first(self, count: int) -> None:
-        """Forget the other tensors, which a replay does not have."""
-        self.borders = [(pick, [x for x in owners if x.place < count]) for pick, owners in self.borders]
+        """Forget all but the first `count` tensors, which are those that a replay has."""
+        self.boundaries = [(pick, [x for x in owners if x.place < count]) for pick, owners in self.boundaries]
         self.late = [(origin, place) for origin, place in self.late if place < count]
 
     def attach(self, tensors: Sequence[Any], past: Sequence[Edge]) -> None:
+        """Give a call's tensors their boundaries. `past` has the edges of the sources that require grad."""
         edges: list[Any] = [*past]
-        for pick, owners in self.borders:
+        for pick, owners in self.boundaries:
             edges.append((JitBoundary(pick(edges)), 0))
             for place, is_view, follows_base in owners:
                 x = tensors[place]
@@ -65,28 +72,25 @@ class Exits:
                     edges[-1] = x._result_of
                 x._result_of, x._requires_grad = edges[-1], True
         for origin, place in self.late:
-            border = edges[origin][0]
-            border.edges = [*border.edges, tensors[place]._edge()]
+            boundary = edges[origin][0]
+            boundary.edges = [*boundary.edges, tensors[place]._edge()]
 
 
 def _is_current_view(x: Any) -> bool:
-    """One with history, whose storage has not been written since it was last read."""
+    """Whether `x` is a view with history, whose storage has not been written since it was last read."""
     return bool(x._result_of and base_of(x) is not None and x._viewed and x._viewed[0] is x._storage.value)
 
 
 class _Reach:
-    """What the history inside a trace leads to, with a bit for each source, exit and late edge.
+    """For each node made inside, a bit set of the nearest sources, outputs and late edges that it leads to."""
 
-    A path ends at the first source or exit on it.
-    """
-
-    def __init__(self, tracked: list[Source], exits: list[History], late: list[Any]) -> None:
+    def __init__(self, tracked: list[Source], outputs: list[History], late: list[Any]) -> None:
         bits = {source: 1 << i for i, source in enumerate(tracked)}
         self.sources: dict[Any, int] = {
-            x.border or id(x.tensor): bit | bits.get(x.view_of or x, 0) for x, bit in bits.items()
+            x.boundary or id(x.tensor): bit | bits.get(x.view_of or x, 0) for x, bit in bits.items()
         }
-        self.exits = {edge: 1 << i for i, edge in enumerate(exits, len(tracked))}
-        self.late = {key: 1 << i for i, key in enumerate(late, len(tracked) + len(exits))}
+        self.outputs = {edge: 1 << i for i, edge in enumerate(outputs, len(tracked))}
+        self.late = {key: 1 << i for i, key in enumerate(late, len(tracked) + len(outputs))}
         self.nodes: dict[Node, int] = {}
         for node in sorted(self._nodes_inside(), key=lambda node: node.serial):
             self.nodes[node] = self._from_node(node)
@@ -100,16 +104,16 @@ class _Reach:
         return _Owner(place, is_view, is_view and self._only_views(x._result_of, x._base._result_of))
 
     def _only_views(self, edge: Any, base: History | None) -> bool:
-        """Whether a view's history is plain calls, that nothing watches, back to a base that is a result too."""
+        """Whether a view's history is just calls without hooks, back to a base that is an output too."""
         while type(edge) is tuple and type(edge[0]) is GradNode and not edge[0].hooks and edge not in self.late:
             edge = edge[0].edges[0]
-            if type(edge) is tuple and edge in self.exits:
+            if type(edge) is tuple and edge in self.outputs:
                 return edge == base
         return False
 
     def _nodes_inside(self) -> set[Node]:
         nodes: set[Node] = set()
-        stack: list[Any] = [*self.exits]
+        stack: list[Any] = [*self.outputs]
         while stack:
             edge = stack.pop()
             if type(edge) is tuple and edge not in self.sources and edge[0] not in nodes:
@@ -123,7 +127,7 @@ class _Reach:
             key = edge if type(edge) is tuple else id(edge)
             bits |= self.late.get(key, 0) | self.sources.get(key, 0)
             if type(edge) is tuple and edge not in self.sources:
-                bits |= self.exits.get(edge) or self.nodes[edge[0]]
+                bits |= self.outputs.get(edge) or self.nodes[edge[0]]
         if node.is_bypass:  # the nodes that it skips, such as attention's weights, may be those of results
-            bits |= sum(bit for (earlier, _), bit in self.exits.items() if earlier.serial < node.serial)
+            bits |= sum(bit for (earlier, _), bit in self.outputs.items() if earlier.serial < node.serial)
         return bits

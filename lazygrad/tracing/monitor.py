@@ -1,4 +1,4 @@
-"""Follows the Python code that a trace runs, through the interpreter's hook for profilers, and tells `Reads` of it."""
+"""Hears of each Python function that a trace runs, through `sys.setprofile`, and has `Reads` guard what it names."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ from lazygrad.tracing.reads import MAX_GUARDS, Reads
 from lazygrad.tracing.uses import Use, uses_of
 
 if TYPE_CHECKING:
-    from lazygrad.tracing.trace import Trace
+    from lazygrad.tracing.tracer import JitTracer
 
 
-class Follower:
-    def __init__(self, trace: Trace) -> None:
+class CallMonitor:
+    def __init__(self, trace: JitTracer) -> None:
         self.trace, self.reads = trace, Reads(trace.guards, trace.refuse)
-        self._frames: dict[types.FrameType, bool] = {}  # that run for the program, and whether each is reflective
-        self._ignoring: types.FrameType | None = None  # until this one returns
-        self._opened: set[int] = set()
+        self._frames: dict[types.FrameType, bool] = {}  # the program's open frames, and whether each is reflective
+        self._ignoring: types.FrameType | None = None  # all calls are ignored until this frame returns
+        self._opened: set[int] = set()  # the ids of the objects whose attributes are all guarded
         self._own_files: set[str] = set()
 
     @contextlib.contextmanager
-    def following(self, roots: Iterable[Any]) -> Iterator[None]:
+    def running(self, roots: Iterable[Any]) -> Iterator[None]:
         self.reads.reach(random.random.__self__, "random")  # type: ignore[attr-defined]
         self.reads.reach(np.random.rand.__self__, "numpy.random")  # type: ignore[attr-defined]
         for x in roots:
@@ -54,7 +54,7 @@ class Follower:
                 self._frames.clear()
 
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        """Nearly all events are lazygrad's own, and must pass quickly."""
+        """The profile hook. Nearly all events are in lazygrad's own code, and must pass quickly."""
         if event == "call":
             if self._ignoring is None and self.trace.is_listening and frame.f_code.co_filename not in self._own_files:
                 self._enter(frame)
@@ -63,7 +63,7 @@ class Follower:
                 self._leave(frame, argument)
             elif frame not in self._frames:
                 return
-            elif argument is print:  # a notebook's stream is written in Python, and reads the clock
+            elif argument is print:  # Jupyter's stream is written in Python, and reads the clock
                 self._ignoring = frame if event == "c_call" else None
             elif event == "c_call" and asks_outside(argument):
                 self.trace.refuse(f"it called {argument.__name__}, whose answer may differ in each call")
@@ -110,14 +110,14 @@ class Follower:
         return frame is not None and frame in self._frames and is_programs(frame.f_globals.get("__name__"))
 
     def _reach_callback(self, frame: types.FrameType) -> None:
-        """A library calls a function that it was given before the trace, such as a registered rule."""
+        """Reach a function that a library calls and was given before the trace, such as a registered rule."""
         code = frame.f_code
         functions = [x for x in gc.get_referrers(code) if type(x) is types.FunctionType]
         for x in *functions, frame.f_locals.get("self"):
             self.reads.reach(x, code.co_name)
 
     def _open(self, objects: list[Any], code: types.CodeType) -> None:
-        """Reflective code may read any attribute of these, of their items, and of the attributes that it names."""
+        """Guard all attributes of these objects and of what they hold, since code that uses `getattr` may read any."""
         names = uses_of(code).attributes
         seen: dict[int, Any] = {}
         while objects and len(seen) < MAX_GUARDS:
@@ -140,14 +140,14 @@ class Follower:
             if id(x) in self.reads.namespaces or is_programs(kind.__module__) or issubclass(kind, Watched):
                 objects += [slot.value for slot in slots_of(x, table_of(x)) if slot.name in names]
 
-    def look_up(self, owner: Watched, name: str, is_own: bool, frame: types.FrameType) -> None:
-        """A spy has seen a frame look up an attribute of a module, an optimizer or the like, or else of its class."""
+    def on_lookup(self, owner: Watched, name: str, is_own: bool, frame: types.FrameType) -> None:
+        """Guard an attribute that `frame` looks up on a module, an optimizer or the like, or else on its class."""
         if self.trace.refusal is not None or self._ignoring is not None:
             return
         reads, by_program = self.reads, frame in self._frames
         reads.reach(owner, type(owner).__name__)
         if not is_own:
-            if not by_program:  # whose own names have been used already
+            if not by_program:  # the names in the program's code are guarded already
                 holder = next((base for base in type(owner).__mro__ if name in vars(base)), object)
                 for slot in reads.namespaces.get(id(holder), ()):
                     if slot.name == name:
@@ -173,6 +173,6 @@ class Follower:
 
 
 def _is_data(slot: Slot) -> bool:
-    """Not Python's own bookkeeping, nor a method, whose code is followed if it runs."""
+    """Whether it is neither Python's own bookkeeping nor a method, whose code is monitored if it runs."""
     is_method = type(slot.owner) is types.MappingProxyType and hasattr(type(slot.value), "__get__")
     return not (is_method or str(slot.name).startswith(("__", "_abc_")))

@@ -1,4 +1,4 @@
-"""A gradient stops at the border of a jitted function. If that would change it, there is an error."""
+"""A gradient stops at the boundary of a jitted function. If that would change it, there is an error."""
 
 import pytest
 from jitted import Counted, jitted
