@@ -158,3 +158,12 @@ def test_a_file_or_a_folder_in_the_way_is_kept(tmp_path):
         with pytest.raises(RuntimeError, match=f"cannot write to .*{reason}"):
             torch.export(lambda x: x, torch.ones(3), folder)
     assert os.listdir(tmp_path) == ["model.o"] and contents(tmp_path / "model.o") == {"file": b"mine"}
+
+
+def test_a_step_that_jit_would_run_as_plain_python(tmp_path):
+    weight = torch.ones(3, device="cpu", requires_grad=True)
+    weight.grad = torch.ones(3, device="cpu")
+    optimizer = torch.optim.SGD([weight], lr=0.5, momentum=0.9, dampening=0.5)
+    with pytest.raises(RuntimeError, match="first step with dampening"):
+        torch.export(lambda x: optimizer.step() or x * weight, torch.ones(3, device="cpu"), tmp_path)
+    assert weight.tolist() == [1, 1, 1]
