@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from lazygrad.core.base import Storage, mode
 from lazygrad.engine import recorder
+from lazygrad.engine.flush.storage import is_free
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.tensors.state import tensors_in
 
@@ -42,6 +42,16 @@ class DroppedOutputs:
 
     def _dropped(self, call: object, storage: Storage, _: object) -> None:
         """Keep the value of a tensor that has died, unless it has been computed or a later call reads it."""
-        value, readers = storage.value, (ref() for ref in chain(reversed(self._tape.recent), self._tape.older))
-        if value.buffer is None and not value.deferred and not any(x and value in x.inputs for x in readers):
+        value = storage.value
+        if value.buffer is None and not value.deferred and not self._is_read(value):
             self._unread.setdefault(call, []).append(value)
+
+    def _is_read(self, value: Lazy) -> bool:
+        """Whether a pending call computes from the value or from a view of it. The output may itself be such a view."""
+        views = {value}
+        for ref in self._tape.older + self._tape.recent:
+            if (x := ref()) is not None and not views.isdisjoint(x.inputs):
+                if not is_free(x):
+                    return True
+                views.add(x)
+        return False
