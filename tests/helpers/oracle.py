@@ -77,3 +77,9 @@ def raised(action):
     except Exception as error:
         return type(error).__name__
     return None
+
+
+def with_gradient(T, function, x):
+    """The function's result, and the gradient of its sum."""
+    y = function(x.requires_grad_())
+    return y, T.autograd.grad(y.sum(), x)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from conftest import EVERYWHERE
 from oracle import compare, raised
 
 import lazygrad
@@ -62,3 +63,16 @@ def test_ranges_keep_their_digits_near_zero(device):
     compare(lambda T, _: T.arange(-1000, 1000, 0.3)[3330:3340], device, rtol=1e-4, atol=0)
     x = lazygrad.linspace(0.1, 1e6, 1001, device=device).numpy()
     assert (x[0], x[-1]) == (np.float32(0.1), 1e6)
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+@pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett"])
+def test_windows(name):
+    compare(lambda T, _: [getattr(T, f"{name}_window")(n, periodic) for n in (0, 1, 6) for periodic in (True, False)])
+
+
+def test_large_integers_among_floats_keep_their_low_bits():
+    data = [[2**60 + 1, 1.0], [-2.5, 2**63 - 1]]
+    compare(lambda T, _: str(T.tensor(data, dtype=T.int64).tolist()))
+    with pytest.raises(RuntimeError, match="overflow"):
+        lazygrad.tensor([2**63, 1.0], dtype=lazygrad.int64)

@@ -172,3 +172,13 @@ def test_a_moving_slice_is_traced_once():
     subscripts._slice.traced_ops.clear()
     assert [x[i : i + 2, i % 4].tolist() for i in range(8)] == [[4 * i + i % 4, 4 * i + 4 + i % 4] for i in range(8)]
     assert len(subscripts._slice.traced_ops) == 1
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_an_excluded_element_that_ties_takes_its_share_of_a_scattered_gradient(reduce):
+    def program(T, device):
+        x, source = T.zeros(4, requires_grad=True), T.tensor([0.0, 0, 0, 1, 1], requires_grad=True)
+        y = x.scatter_reduce(0, T.tensor([0, 0, 1, 2, 2]), source, reduce, include_self=False)
+        return y, T.autograd.grad(y.sum(), (x, source))
+
+    compare(program)

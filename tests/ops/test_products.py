@@ -157,3 +157,24 @@ def test_errors_have_pytorchs_class(case):
 def test_an_error_names_both_shapes():
     with pytest.raises(RuntimeError, match=r"^matmul: shapes \(32, 784\) and \(256, 10\) do not fit: 784 != 256$"):
         lazygrad.ones(32, 784) @ lazygrad.ones(256, 10)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("size", [2, 8])
+def test_an_alpha_of_zero_hides_the_nans_of_a_product_that_pytorch_skips(size, dtype):
+    def program(T, device):
+        x = T.ones(size, size, dtype=getattr(T, dtype))
+        batched = x[None].baddbmm(x[None] * math.nan, x[None], alpha=0)
+        return x.addmm(x * math.nan, x, alpha=0, beta=2), x[0].addmv(x * math.nan, x[0], alpha=0.0), batched
+
+    compare(program)
+
+
+@pytest.mark.parametrize("p", [0, 0.5, 1, 2, math.inf])
+def test_pairwise_distances_at_ties_and_zeros(p):
+    def program(T, device):
+        x = T.tensor([[0.0, 0], [1, 1], [1, 1], [1, 3]], requires_grad=True)
+        y = T.nn.functional.pdist(x, p)
+        return y, T.autograd.grad(y.sum(), x)
+
+    compare(program)

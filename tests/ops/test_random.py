@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from conftest import EVERYWHERE
 from oracle import compare, raised
 
 import lazygrad as lg
@@ -151,3 +152,13 @@ def test_a_generator_leaves_the_default_one_alone():
 )
 def test_error(mistake):
     compare(lambda T, _: raised(lambda: mistake(T).tolist()))
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+@pytest.mark.parametrize("rate", [0, 0.3, 9.9, 10, 35, 1e5])
+def test_poisson_draws(rate, device):
+    stats = pytest.importorskip("scipy.stats")
+    lg.manual_seed(0)
+    draws = lg.poisson(lg.full((20_000,), float(rate), device=device)).numpy()
+    marks = stats.poisson.ppf([0.01, 0.2, 0.5, 0.8, 0.99], rate)
+    assert [(draws <= mark).mean() for mark in marks] == pytest.approx(stats.poisson.cdf(marks, rate), abs=0.012)

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from oracle import compare, noise, raised
+from conftest import EVERYWHERE
+from oracle import compare, noise, raised, with_gradient
 
 import lazygrad
 
@@ -157,3 +158,60 @@ def test_other_spellings():
 def test_mistakes_raise_as_in_pytorch(mistake):
     assert raised(lambda: mistake(lazygrad))
     compare(lambda T, _: raised(lambda: mistake(T)))
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+@pytest.mark.parametrize("length", [1, 16, 300])
+def test_logcumsumexp(length):
+    def program(T, device):
+        x = noise(T, device, length, 3, dtype="float64", grad=True)
+        masked = (x * 400).masked_fill((T.arange(length) // 20 == 1)[:, None], -math.inf)
+        y = masked.logcumsumexp(0)
+        edges = T.tensor([[-math.inf, -math.inf, 1, math.inf, 2], [0, 1, math.nan, 3, 4]]).logcumsumexp(1)
+        return y, T.autograd.grad(y.sum(), x), edges
+
+    compare(program)
+
+
+@pytest.mark.parametrize("right", [False, True])
+def test_a_search_goes_past_the_nans_that_it_meets(right, device):
+    def program(T, device):
+        rows = T.tensor([[1, 2, 3, 3, NAN], [1, 2, NAN, NAN, NAN], [3, 1, 2, -INF, INF]])
+        x = T.tensor([0, 1.5, 2, 3, 4, INF, NAN])
+        return T.searchsorted(rows, x.repeat(3, 1), right=right), T.bucketize(x, rows[0], right=right)
+
+    compare(program, device)
+
+
+def test_norm_takes_the_nuclear_norm():
+    def program(T, device):
+        x = T.tensor([[[1.0, 2], [3, -4]], [[0, 1], [5, 2]]])
+        whole = with_gradient(T, lambda x: T.norm(x, "nuc"), x[0].clone())
+        return whole, x.norm("nuc", (2, 0), True), raised(lambda: x.norm("nuc"))
+
+    compare(program, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+def test_histc_counts_integers_as_pytorch_does_on_a_gpu(dtype, device):
+    def program(T, device):
+        x = T.tensor([0, 1, 1, 3, 7, 7, 7, 8, 200], dtype=getattr(T, dtype), device=device)
+        x = x if T is lazygrad else x.double()  # which PyTorch needs on the CPU
+        counts = [x.histc(8, 0, 7), x.histc(3, -1, 300), x.histc(4), x[1:3].histc(3), x[:0].histc(2)]
+        assert all(y.dtype == x.dtype for y in counts)
+        return [y.long() for y in counts]
+
+    compare(program, device)
+
+
+def test_histc_tells_large_integers_apart():
+    assert (lazygrad.tensor([0, 1, 1, 3]) + 2**60).histc(4).tolist() == [1, 2, 0, 1]
+
+
+@pytest.mark.parametrize("name", ["sum", "nansum", "mean", "prod", "cumsum", "cumprod"])
+def test_totals_are_computed_in_the_dtype_of_out(name):
+    compare(lambda T, _: getattr(T, name)(T.tensor([[60000], [59008], [1]]).half(), 0, out=T.empty(0)))
+
+
+def test_a_sum_to_no_dimensions_widens_even_one_integer():
+    compare(lambda T, _: T.tensor(3, dtype=T.int32).sum_to_size(()))

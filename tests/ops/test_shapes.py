@@ -1,6 +1,7 @@
 """Shapes and views: values, which results share storage, writes through views, gradients and errors."""
 
 import pytest
+from conftest import EVERYWHERE
 from oracle import compare, noise, raised
 
 import lazygrad
@@ -214,3 +215,35 @@ def test_a_view_of_another_dtype_has_the_same_bits():
 def test_an_error_names_both_shapes():
     with pytest.raises(RuntimeError, match=r"cat: shapes \(2, 3\) and \(2, 4\)"):
         lazygrad.cat([lazygrad.ones(2, 3), lazygrad.ones(2, 4)])
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+def test_strided_views_share_storage(device):
+    def program(T, device):
+        x = T.arange(12.0).view(3, 4).clone()
+        x.as_strided((2, 2), (5, 2), 1).mul_(-1)
+        windows = x.t().as_strided((3, 2, 2), (1, 0, 4))
+        x += 100
+        grown, other = T.ones(2).resize_(2, 2), T.zeros(1).set_(x)
+        other[0] = 7
+        return x, windows, grown[0], x.clone().resize_(5), raised(lambda: x.as_strided((4, 4), (4, 1)))
+
+    compare(program, device)
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+def test_combinations_and_coordinates():
+    def program(T, device):
+        chosen = [T.combinations(T.arange(3.0), r, repeats) for r in (0, 2, 4) for repeats in (False, True)]
+        return chosen, T.unravel_index(T.tensor([[5, 23]]), (2, 3, 4))
+
+    compare(program)
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+def test_viewing_a_dtype_of_another_width(device):
+    def program(T, device):
+        x = T.arange(8, dtype=T.int16).view(2, 4)
+        return x.view(T.uint8), x.view(T.int64), (x > 2).view(T.uint8), raised(lambda: x[:, :1].view(T.int32))
+
+    compare(program, device)

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from conftest import EVERYWHERE
 from oracle import compare, noise, raised
 
 import lazygrad
@@ -128,3 +129,19 @@ def test_default_device(device):
 def test_a_missing_device_fails_at_the_call():
     with pytest.raises(RuntimeError, match="cuda:99"):
         lazygrad.zeros(1, device="cuda:99")
+
+
+@pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
+def test_the_meta_device():
+    def program(T, device):
+        with T.device("meta"):
+            model = T.nn.Sequential(T.nn.Embedding(9, 4), T.nn.BatchNorm1d(4), T.nn.Linear(4, 1 << 40))
+        y = model(T.tensor([1, 2]).to("meta"))
+        y.sum().backward()
+        if T is lazygrad:
+            T.cuda.synchronize()  # which computes all that the program holds
+        shapes = y.shape, y.is_meta, model[2].weight.grad.shape, raised(model[0].weight.cpu)
+        model[0].to_empty(device="cpu").load_state_dict({"weight": T.ones(9, 4)})
+        return shapes, model[0](T.tensor([1]))
+
+    compare(program)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 from layer_checks import check, check_refused, check_twice, functional
-from oracle import compare, noise, raised
+from oracle import compare, noise, raised, with_gradient
 
 IN_PLACE = ["relu", "relu6", "hardtanh", "leaky_relu", "elu", "celu", "selu", "silu", "mish", "hardswish"]
 NAMES = [*IN_PLACE, "hardsigmoid", "gelu", "logsigmoid", "softplus", "softsign"]
@@ -85,3 +85,22 @@ def test_gradients_at_nan_and_infinity(device, name):
         return y.detach(), *T.autograd.grad(y.sum(), x)
 
     compare(program, device)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_threshold_does_not_round_its_bound_to_half_precision(dtype):
+    def program(T, device):
+        x = T.tensor([0.1, 0.3, 0.7], dtype=getattr(T, dtype))
+        return with_gradient(T, lambda x: T.nn.functional.threshold(x, 0.3, 9.0), x)
+
+    compare(program)
+
+
+def test_relu6_and_pairwise_distance_have_pytorchs_attributes():
+    def program(T, device):
+        clip, distance, x = T.nn.ReLU6(), T.nn.PairwiseDistance(3), T.tensor([-1.0, 2, 7])
+        seen = [isinstance(clip, T.nn.Hardtanh), clip.max_val == 6, clip(x), distance.norm]
+        clip.max_val, distance.norm = 1, 1
+        return seen, clip(x), distance(x, -x)
+
+    compare(program)

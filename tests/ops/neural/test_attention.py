@@ -2,7 +2,7 @@
 
 import pytest
 from layer_checks import check, check_refused, check_twice, functional
-from oracle import noise
+from oracle import compare, noise
 
 import lazygrad
 
@@ -72,3 +72,12 @@ def test_a_query_without_heads_is_refused_even_if_there_are_no_keys():
     query, nothing = lazygrad.ones(2, 2), lazygrad.ones(1, 0, 2)
     with pytest.raises(RuntimeError, match="heads"):
         lazygrad.nn.functional.scaled_dot_product_attention(query, nothing, nothing, enable_gqa=True)
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(0, 5, 4), (3, 0, 4), (3, 5, 0)])
+def test_attention_with_nothing_to_mix_keeps_the_batch_of_the_query(queries, keys, width):
+    def program(T, device):
+        operands = T.ones(1, 2, queries, 4), T.ones(3, 2, keys, 4), T.ones(3, 2, keys, width)
+        return T.nn.functional.scaled_dot_product_attention(*operands)
+
+    compare(program)

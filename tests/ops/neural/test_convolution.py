@@ -2,6 +2,7 @@
 
 import pytest
 from layer_checks import check, check_refused, check_twice
+from oracle import compare
 
 CASES = {
     "strided": ("conv2d", (2, 3, 10, 9), (4, 3, 3, 3), 4, {"stride": (2, 3), "padding": 1}),
@@ -68,3 +69,10 @@ def test_half_precision():
 )
 def test_bad_arguments(call):
     check_refused(call, (1, 4, 5, 5), (4, 4, 3, 3))
+
+
+def test_a_convolution_of_no_channels_has_none():
+    def program(T, device):
+        return [T.nn.functional.conv1d(T.ones(*batch, 0, 5), T.ones(3, 0, 2), T.ones(3)) for batch in ([2], [])]
+
+    compare(program)

@@ -1,8 +1,10 @@
 """Padding, resizing and rearranging images, beside PyTorch's."""
 
+import math
+
 import pytest
 from layer_checks import check, check_refused, functional
-from oracle import compare
+from oracle import compare, noise
 
 
 @pytest.mark.parametrize("widths", [(2, 1, 0, 3), (-1, 2, 1, -2)])
@@ -82,3 +84,44 @@ def test_bad_arguments(call):
 @pytest.mark.parametrize("height, order", [(8, 1), (9, 0)])
 def test_nearest_with_factors_that_round_to_the_same_size_and_to_twice_it(height, order):
     check(lambda T, F, x: F.interpolate(x, scale_factor=(1.1, 2.01)), (1, 1, height, 60), order=order)
+
+
+@pytest.mark.parametrize("factor", [1.2, 2.2])
+@pytest.mark.parametrize("shape", [(1, 1, 4), (1, 1, 3, 4), (1, 1, 130, 4), (1, 1, 2, 3, 4)])
+def test_nearest_resizing_by_a_factor_that_rounds_to_a_whole_one(shape, factor):
+    def program(T, device):
+        x = noise(T, device, *shape, grad=True)
+        y = T.nn.functional.interpolate(x, scale_factor=factor)
+        return y, T.autograd.grad(y, x, noise(T, device, *y.shape, seed=1))
+
+    compare(program)
+
+
+@pytest.mark.parametrize(("mode", "antialias"), [("bicubic", False), ("bicubic", True), ("bilinear", True)])
+@pytest.mark.parametrize("width", [4, 9])
+def test_blending_by_a_factor_that_leaves_a_size_as_it_is(mode, antialias, width):
+    def program(T, device):
+        x = noise(T, device, 1, 1, 4, width, grad=True)
+        y = T.nn.functional.interpolate(x, scale_factor=1.2, mode=mode, antialias=antialias)
+        return y, T.autograd.grad(y, x, noise(T, device, *y.shape, seed=1))
+
+    compare(program)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_sampling_at_places_that_are_not_finite(padding, device):
+    def program(T, device):
+        image, grid = noise(T, device, 1, 1, 2, 2), T.tensor([[[[x, 0.1] for x in (math.nan, math.inf, -math.inf, 0)]]])
+        return T.nn.functional.grid_sample(image, grid, padding_mode=padding, align_corners=False)
+
+    compare(program, device)
+
+
+def test_a_volume_is_zero_at_places_that_are_not_finite():
+    def program(T, device):
+        x = noise(T, device, 1, 1, 1, 2, 2, grad=True)
+        grid = T.tensor([[[[[x, 0.1, 0] for x in (math.nan, math.inf, -math.inf, 0)]]]], requires_grad=True)
+        y = T.nn.functional.grid_sample(x, grid, align_corners=False)
+        return y, T.autograd.grad(y.sum(), (x, grid))
+
+    compare(program)
