@@ -120,7 +120,7 @@ def test_dropped_outputs_run_however_the_line_is_spelled():
     model, (x, _) = lazygrad.nn.Linear(96, 8, device="cpu"), operands("cpu")
     with profile() as prof:
         (lambda: model(x))()
-        [model(x)].clear()
+        [lazygrad.nn.Sequential(model, lazygrad.nn.Flatten(0))(x)].clear()  # its output is a view
         for _ in range(3):
             output = model(x)
         del output
