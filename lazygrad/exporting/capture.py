@@ -25,7 +25,7 @@ from lazygrad.graph.dtypes import Number, int32
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.value import placeholder
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.trees import KeyPath
+from lazygrad.trees import KeyPath, reachable
 
 
 @dataclass(frozen=True)
@@ -114,14 +114,8 @@ def _stored_copy(path: KeyPath, example: Tensor) -> Tensor:
 
 def _needed(roots: Iterable[Lazy], looks_behind: Callable[[Lazy], bool] = bool) -> list[Lazy]:
     """The roots and all that they are computed from, oldest first."""
-    stack = list(roots)
-    seen = set(stack)
-    while stack:
-        x = stack.pop()
-        fresh = set(x.inputs if looks_behind(x) else ()).difference(seen)
-        seen |= fresh
-        stack += fresh
-    return sorted(seen, key=operator.attrgetter("serial"))
+    found = reachable(None, lambda x: roots if x is None else x.inputs if looks_behind(x) else ())
+    return sorted(filter(None, found), key=operator.attrgetter("serial"))
 
 
 def _compute_weights(roots: Sequence[Lazy], start: int, captured: Container[Lazy]) -> None:

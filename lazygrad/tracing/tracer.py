@@ -38,6 +38,8 @@ class Start(NamedTuple):
 
 
 class JitTracer(Tracer):
+    """Collects the sources, guards and feeds of one call, from which `ReplayBuilder` makes a replay."""
+
     why_unreadable = (
         "jit: a tensor's values cannot be read inside a jitted function, whose Python does not run again. That "
         "includes item(), printing, `if tensor:`, a move to another device and a shape that depends on data. "
@@ -69,6 +71,14 @@ class JitTracer(Tracer):
         # The number arguments, and then what the feeds gave. A plan's numbers are found in this list by identity.
         self.fed: list[Any] = [x.operand if type(x) is TracedNumber else None for x in numbers]
 
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
+    def give_up(self, reason: str) -> None:
+        self.refuse(reason)
+        self.has_given_up, self.is_listening, recorder.thread.tape.trace = True, False, None
+        self.release()
+
     def guard(self, reader: Callable[[], Any], value: Any) -> None:
         self.guards.require(reader, value)
 
@@ -85,9 +95,8 @@ class JitTracer(Tracer):
         return is_own and is_older
 
     def on_setting_read(self, group: dict[str, Any], name: str) -> None:
-        if (id(group), name) in self.changed_settings or (
-            (id(group), None) in self.changed_settings and name != "params"
-        ):
+        changed = self.changed_settings
+        if (id(group), name) in changed or ((id(group), None) in changed and name != "params"):
             self.refuse(f"it read the setting {name} after changing it")
         self.guards.require_item(group, name)
 
@@ -98,23 +107,6 @@ class JitTracer(Tracer):
         with self.suspended():
             self.changed_settings.update((id(group), None) for group in scheduler.optimizer.param_groups)
             self.guards.stepped.append(scheduler)
-
-    def on_tensor_read(self, x: Any, name: str) -> Any:
-        if (source := self.source_of(x)) is None:
-            return None
-        if name == "_grad":
-            self._read_gradient(source)
-        elif name == "_result_of" and x is not source.tensor and source.is_leaf:
-            return source.tensor  # an argument that the function also reaches by another route is one leaf
-        return None
-
-    def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or reason
-
-    def give_up(self, reason: str) -> None:
-        self.refuse(reason)
-        self.has_given_up, self.is_listening, recorder.thread.tape.trace = True, False, None
-        self.release()
 
     def on_shared_write(self, storage: Storage) -> None:
         if is_shared(storage):
@@ -162,6 +154,15 @@ class JitTracer(Tracer):
             self.give_up("it uses a tensor whose storage has grown")
         return None if self.has_given_up else self._join_base(self._add(x, x))
 
+    def on_tensor_read(self, x: Any, name: str) -> Any:
+        if (source := self.source_of(x)) is None:
+            return None
+        if name == "_grad":
+            self._read_gradient(source)
+        elif name == "_result_of" and x is not source.tensor and source.is_leaf:
+            return source.tensor  # an argument that the function also reaches by another route is one leaf
+        return None
+
     def _read_gradient(self, source: Source) -> None:
         """A `grad` that the function reads before setting it is a source too, which each replay looks up anew."""
         if source.had_grad is None and not source.grad_is_written:
@@ -205,9 +206,9 @@ class JitTracer(Tracer):
         """Make `x` a source. Its storage gets a computed value of its own, by which the plan's input is known."""
         with writes.lock, self.suspended():
             if is_shared(storage := x._storage):
-                storage = self.snapshots.get(storage) or self.snapshots.setdefault(
-                    storage, traced_snapshot(whole(storage))
-                )
+                if storage not in self.snapshots:
+                    self.snapshots[storage] = traced_snapshot(whole(storage))
+                storage = self.snapshots[storage]
             source = self.sources[id(x.__dict__)] = Source(original, x, self.earlier.setdefault(storage, storage.value))
             x._storage = source.storage = storage
             self.made.pop(id(x), None)  # a proxy may have the identity of a tensor that has died
