@@ -1,93 +1,44 @@
 """A lazy tensor compiler with PyTorch's API: `import lazygrad as torch`."""
 
-# ruff: noqa: F401, F403
+# ruff: noqa: F401, F403, I001
 from math import e, inf, nan, pi
 
 from lazygrad import (
-    _C,
-    amp,
-    autograd,
-    backends,
-    cuda,
-    distributed,
-    distributions,
-    func,
-    linalg,
-    nn,
-    optim,
-    overrides,
-    profiler,
-    random,
-    special,
-    testing,
-    utils,
-)
+    _C, amp, autograd, backends, cuda, distributed, distributions, func, linalg, nn, optim, overrides, profiler, random,
+    special, testing, utils,
+)  # fmt: skip
 from lazygrad.amp import GradScaler, autocast
 from lazygrad.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled
 from lazygrad.autograd import functional as _functional
 from lazygrad.autograd.anomaly import is_anomaly_enabled
 from lazygrad.autograd.grad_mode import (
-    enable_grad,
-    inference_mode,
-    is_grad_enabled,
-    is_inference_mode_enabled,
-    no_grad,
-    set_grad_enabled,
-)
+    enable_grad, inference_mode, is_grad_enabled, is_inference_mode_enabled, no_grad, set_grad_enabled,
+)  # fmt: skip
 from lazygrad.backends import (
-    are_deterministic_algorithms_enabled,
-    get_float32_matmul_precision,
-    get_num_threads,
-    set_float32_matmul_precision,
-    set_num_threads,
-    use_deterministic_algorithms,
-)
+    are_deterministic_algorithms_enabled, get_float32_matmul_precision, get_num_threads, set_float32_matmul_precision,
+    set_num_threads, use_deterministic_algorithms,
+)  # fmt: skip
 from lazygrad.compiling import compile
 from lazygrad.core.aliasing.views import detach
 from lazygrad.core.conversion import clone
 from lazygrad.core.device import device, get_default_device, set_default_device
 from lazygrad.core.layout.layouts import (
-    channels_last,
-    channels_last_3d,
-    contiguous_format,
-    layout,
-    memory_format,
-    preserve_format,
-    strided,
-)
+    channels_last, channels_last_3d, contiguous_format, layout, memory_format, preserve_format, strided,
+)  # fmt: skip
 from lazygrad.core.overriding.entries import publish_package as _publish_package
 from lazygrad.core.sharing.dlpack import from_dlpack
 from lazygrad.core.typeinfo import (
-    can_cast,
-    finfo,
-    get_default_dtype,
-    iinfo,
-    is_complex,
-    is_floating_point,
-    is_inference,
-    is_tensor,
-    numel,
-    result_type,
-    set_default_dtype,
-)
+    can_cast, finfo, get_default_dtype, iinfo, is_complex, is_floating_point, is_inference, is_tensor, numel,
+    result_type, set_default_dtype,
+)  # fmt: skip
 from lazygrad.engine.record.spec import Size
 from lazygrad.execution import kernels, realize, stats, synchronize
 from lazygrad.exporting import export
 from lazygrad.func import vmap
 from lazygrad.graph.dtypes import DType as dtype
 from lazygrad.graph.dtypes import (
-    bfloat16,
-    bool,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    promote_types,
-    uint8,
-)
+    bfloat16, bool, float16, float32, float64, int8, int16, int32, int64, promote_types, uint8,
+)  # fmt: skip
 from lazygrad.ops.creation import *
 from lazygrad.ops.indexing import *
 from lazygrad.ops.matrices import *

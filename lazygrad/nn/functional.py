@@ -1,6 +1,6 @@
 """The layers as functions, with no state of their own."""
 
-# ruff: noqa: F401, F403, F405
+# ruff: noqa: F401, F403, F405, I001
 from __future__ import annotations
 
 import warnings
@@ -12,20 +12,9 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.nn.ctc import ctc_loss
 from lazygrad.nn.derived import (
-    alpha_dropout,
-    channel_shuffle,
-    feature_alpha_dropout,
-    lp_pool1d,
-    lp_pool2d,
-    lp_pool3d,
-    multilabel_soft_margin_loss,
-    pdist,
-    rrelu,
-    soft_margin_loss,
-    triplet_margin_with_distance_loss,
-    upsample_bilinear,
-    upsample_nearest,
-)
+    alpha_dropout, channel_shuffle, feature_alpha_dropout, lp_pool1d, lp_pool2d, lp_pool3d, multilabel_soft_margin_loss,
+    pdist, rrelu, soft_margin_loss, triplet_margin_with_distance_loss, upsample_bilinear, upsample_nearest,
+)  # fmt: skip
 from lazygrad.nn.multi_head_attention import multi_head_attention_forward
 from lazygrad.ops import creation, exports, reductions
 from lazygrad.ops.neural.activations import *

@@ -30,9 +30,8 @@ def with_indices_checked(
     """`result`, with a deferred check that `index` lies within `dim` of `x`. None means the flattened tensor."""
     extent = x.shape[dim] if dim is not None and x.ndim else x.shape.numel()
     message = f"{name}: an index is out of bounds"
-    return deferred_checks.depend(
-        result, deferred_checks.check_range(index, -extent if wraps else 0, extent, message, OutOfBoundsError)
-    )
+    doubt = deferred_checks.check_range(index, -extent if wraps else 0, extent, message, OutOfBoundsError)
+    return deferred_checks.depend(result, doubt)
 
 
 def check_index_dtype(index: Value) -> None:

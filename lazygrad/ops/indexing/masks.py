@@ -98,9 +98,8 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     marks, ranks = _ranked(mask, shape)
     result = _masked_scatter(input, marks, ranks, source, shape=shape)
     message = "masked_scatter: the source has fewer elements than the mask selects"
-    return deferred_checks.depend(
-        result, deferred_checks.check_range(ranks[-1:], 0, source.shape.numel() + 1, message, RuntimeError)
-    )
+    doubt = deferred_checks.check_range(ranks[-1:], 0, source.shape.numel() + 1, message, RuntimeError)
+    return deferred_checks.depend(result, doubt)
 
 
 class _MasksMethods:

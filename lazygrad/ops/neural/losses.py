@@ -157,9 +157,8 @@ def binary_cross_entropy(
     input, target, weight = autocast.widened(input, target, weight)
     loss = _binary_cross_entropy(input, target, weight, reduction=chosen(size_average, reduce, reduction))
     message = "binary_cross_entropy: all elements of the input and the target must be between 0 and 1"
-    return deferred_checks.depend(
-        loss, deferred_checks.check_range(_improbable(input, target), 0, 1, message, RuntimeError)
-    )
+    doubt = deferred_checks.check_range(_improbable(input, target), 0, 1, message, RuntimeError)
+    return deferred_checks.depend(loss, doubt)
 
 
 @loss_formula

@@ -51,9 +51,8 @@ def _of_rank(rank: int) -> Callable[..., Tensor]:
                 raise ValueError(f"max_unpool: output_size {output_size} is not within a stride of {usual}")
         result = _max_unpool(*autocast.widened(input, on="cpu"), indices, space=space)
         message = "max_unpool: an index is outside the result"
-        return deferred_checks.depend(
-            result, deferred_checks.check_range(indices, 0, math.prod(space), message, RuntimeError)
-        )
+        doubt = deferred_checks.check_range(indices, 0, math.prod(space), message, RuntimeError)
+        return deferred_checks.depend(result, doubt)
 
     return named(max_unpool, f"max_unpool{rank}d")
 

@@ -155,9 +155,8 @@ def _run_numbers(repeats: Tensor, total: int | None) -> Tensor:
         total = int(deferred_checks.read(repeats.sum()))
     else:
         message = "repeat_interleave: output_size is not the sum of repeats"
-        repeats = deferred_checks.depend(
-            repeats, deferred_checks.check_range(repeats.sum(), total, total + 1, message, RuntimeError)
-        )
+        doubt = deferred_checks.check_range(repeats.sum(), total, total + 1, message, RuntimeError)
+        repeats = deferred_checks.depend(repeats, doubt)
     return _run_ends(repeats.cumsum(0), total=total).cumsum(0, dtype=repeats.dtype)
 
 
