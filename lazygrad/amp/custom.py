@@ -8,16 +8,13 @@ from typing import Any
 
 from lazygrad.amp.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
 from lazygrad.graph import dtypes
+from lazygrad.tensors.state import replace_tensors
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.trees import KeyPath, map_leaves
 
 
-def _cast(args: Any, device_type: str, dtype: dtypes.DType) -> Any:
-    def cast(_: KeyPath, x: Any) -> Any:
-        eligible = isinstance(x, Tensor) and x.dtype.is_floating_point and x.dtype is not dtypes.float64
-        return x.to(dtype) if eligible and x.device.type == device_type else x
-
-    return map_leaves(cast, args, lambda x: not isinstance(x, dict) and type(x) not in (list, tuple))
+def _cast(x: Tensor, device_type: str, dtype: dtypes.DType) -> Tensor:
+    eligible = x.dtype.is_floating_point and x.dtype is not dtypes.float64 and x.device.type == device_type
+    return x.to(dtype) if eligible else x
 
 
 def custom_fwd(
@@ -31,7 +28,7 @@ def custom_fwd(
     def forward(ctx: Any, *args: Any) -> Any:
         enabled = is_autocast_enabled(device_type)
         if enabled and cast_inputs is not None:
-            args, enabled = _cast(args, device_type, cast_inputs), False
+            args, enabled = replace_tensors(lambda _, x: _cast(x, device_type, cast_inputs), args), False
         ctx._autocast = autocast(device_type, get_autocast_dtype(device_type), enabled)
         with ctx._autocast:
             return fwd(ctx, *args)

@@ -22,8 +22,9 @@ from lazygrad.engine.record.checks import Checks
 from lazygrad.graph import dtypes
 from lazygrad.optim.traced import TracedGroup, untraced
 from lazygrad.runtime.memory import OutOfMemoryError
-from lazygrad.tensors.state import clear_gradients
+from lazygrad.tensors.state import clear_gradients, replace_tensors
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.trees import KeyPath
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
@@ -236,12 +237,11 @@ def _list_parameters(group: Group) -> None:
     group["params"] = params
 
 
-def _fitted_to(parameter: Tensor, entry: Any, key: Any = None) -> Any:
+def _fitted_to(parameter: Tensor, entry: Any) -> Any:
     """Saved state, on the device of its parameter and in its dtype. A tensor that is so already is not copied."""
-    if isinstance(entry, Tensor):
-        follows = entry.dtype.is_floating_point and parameter.dtype.is_floating_point
-        dtype = dtypes.float32 if key in SCALARS else parameter.dtype if follows else entry.dtype
-        return entry.detach().to(parameter.device, dtype)
-    if isinstance(entry, dict):
-        return {k: _fitted_to(parameter, x, k) for k, x in entry.items()}
-    return type(entry)(_fitted_to(parameter, x) for x in entry) if type(entry) in (list, tuple) else entry
+
+    def fitted(path: KeyPath, x: Tensor) -> Tensor:
+        dtype = parameter.dtype if x.dtype.is_floating_point and parameter.dtype.is_floating_point else x.dtype
+        return x.detach().to(parameter.device, dtypes.float32 if path and path[-1] in SCALARS else dtype)
+
+    return replace_tensors(fitted, entry)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from lazygrad.core.composite import ChangingFloat
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.trees import children, reachable
+from lazygrad.trees import KeyPath, children, map_leaves, reachable
 
 
 def allocate(shape: Sequence[int], fill: float, dtype: DType, device: str) -> Tensor:
@@ -57,3 +57,12 @@ def tensors_in(tree: Any) -> list[Tensor]:
     """Each tensor in nested tuples, lists, mappings and dataclasses, once."""
     found = reachable(tree, lambda x: () if isinstance(x, Tensor) else (children(x) or {}).values())
     return [x for x in found if isinstance(x, Tensor)]
+
+
+def replace_tensors(func: Callable[[KeyPath, Tensor], Any], tree: Any) -> Any:
+    """A copy of nested dicts, lists and tuples with `func(path, x)` in place of each tensor. Other objects stay."""
+    return map_leaves(
+        lambda at, x: func(at, x) if isinstance(x, Tensor) else x,
+        tree,
+        lambda x: not isinstance(x, dict | list | tuple),
+    )

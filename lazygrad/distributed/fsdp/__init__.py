@@ -11,10 +11,6 @@ from lazygrad.distributed.fsdp.options import (
 )
 
 __all__ = [
-    "BackwardPrefetch",
-    "FullOptimStateDictConfig",
-    "FullStateDictConfig",
-    "FullyShardedDataParallel",
-    "ShardingStrategy",
-    "StateDictType",
-]
+    "BackwardPrefetch", "FullOptimStateDictConfig", "FullStateDictConfig", "FullyShardedDataParallel",
+    "ShardingStrategy", "StateDictType",
+]  # fmt: skip

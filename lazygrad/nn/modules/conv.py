@@ -41,9 +41,8 @@ class _ConvNd(Module):
         if not hasattr(self, "_dims"):
             self._dims = len(kernel_size)  # type: ignore[arg-type]
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size, self.stride, self.dilation = (
-            repeated(x, self._dims) for x in (kernel_size, stride, dilation)
-        )
+        self.kernel_size, self.stride = repeated(kernel_size, self._dims), repeated(stride, self._dims)
+        self.dilation = repeated(dilation, self._dims)
         self.padding: Any = padding if isinstance(padding, str) else repeated(padding, self._dims)
         self.padding_mode, self.output_padding = padding_mode, repeated(output_padding, self._dims)
         self._check_settings()

@@ -7,19 +7,14 @@ from typing import Any
 
 from lazygrad.core.device import DeviceLike, cuda_count
 from lazygrad.nn.modules.module import Module
-from lazygrad.tensors.tensor import Tensor
-from lazygrad.trees import map_leaves
+from lazygrad.tensors.state import replace_tensors
 
 __all__ = ["DataParallel"]
 
 
 def moved(tree: Any, device: DeviceLike) -> Any:
     """The tree with its tensors on `device`. As in PyTorch, only dicts, lists and tuples are entered."""
-    return map_leaves(
-        lambda _, x: x.to(device) if isinstance(x, Tensor) else x,
-        tree,
-        lambda x: not isinstance(x, dict | list | tuple),
-    )
+    return replace_tensors(lambda _, x: x.to(device), tree)
 
 
 class DataParallel(Module):

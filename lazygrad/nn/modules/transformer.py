@@ -23,12 +23,8 @@ from lazygrad.ops import creation
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
-    "Transformer",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-]
+    "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
+]  # fmt: skip
 
 Mask = Tensor | None
 Activation = str | Callable[[Tensor], Tensor]
