@@ -21,11 +21,19 @@ from lazygrad.transforms import ties
 from lazygrad.transforms.batch import Batch
 from lazygrad.transforms.opaque import Dims, Opaque, Outputs
 from lazygrad.transforms.steps import detach, has_history, has_tangent, renewed, same_view, step_of, tie, viewed
+from lazygrad.transforms.unlinked import unlinked
 
 
 class VmapInfo(NamedTuple):
     batch_size: int
     randomness: str
+
+
+class _View(NamedTuple):
+    """An output that shares the storage of an argument."""
+
+    argument: int
+    path: list[ViewStep] | None  # from the argument to the output, if there is one
 
 
 class FunctionCall(Opaque):
@@ -36,14 +44,16 @@ class FunctionCall(Opaque):
     def __init__(self, function: Any, separate: bool) -> None:
         self.function, self.separate, self.is_transformed = function, separate, bool(mode.levels)
         self._contexts: list[FunctionCtx] = []
-        self._views: dict[int, tuple[int, list[ViewStep]]] = {}  # by output: the argument that it views, and how
+        self._views: dict[int, _View] = {}  # by output
         self._views_tangent: dict[int, bool] = {}  # by output: whether `jvp` has returned a view too
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         try:
             outputs = [*self.run(arguments)]
             for i, (place, path) in self._views.items():
-                if outputs[i] is not arguments[place]:
+                if path is None:
+                    outputs[i] = unlinked(outputs[i], arguments[place]._storage)
+                elif outputs[i] is not arguments[place]:
                     outputs[i] = _as_view(arguments[place], path, outputs[i], self._views_tangent.get(i, False))
             return self._shaped(tuple(outputs))
         finally:
@@ -53,8 +63,13 @@ class FunctionCall(Opaque):
     def note_views(self, arguments: Sequence[Any], outputs: Outputs) -> None:
         """Levels give an output storage of its own. This remembers the ones that had an argument's."""
         for (i, y), (place, x) in itertools.product(enumerate(outputs), enumerate(arguments)):
-            if isinstance(x, Tensor) and isinstance(y, Tensor) and (path := ties.steps_between(x, y)) is not None:
-                self._views.setdefault(i, (place, [step for step in path if step[0].name != detach.name]))
+            if isinstance(x, Tensor) and isinstance(y, Tensor) and x._storage is y._storage:
+                path = ties.steps_between(x, y)
+                self._note_view(i, _View(place, path and [step for step in path if step[0].name != detach.name]))
+
+    def _note_view(self, output: int, view: _View) -> None:
+        if output not in self._views or self._views[output].path is None:
+            self._views[output] = view
 
     def _shaped(self, outputs: Outputs) -> Any:
         return outputs if self.is_tuple else outputs[0]
@@ -116,7 +131,7 @@ class FunctionCall(Opaque):
             )
         for i, (place, path) in self._views.items():
             source, view = given[place], pushed[i]
-            if isinstance(view, Tensor) and source is not None and not source._storage.version:
+            if isinstance(view, Tensor) and source is not None and path is not None and not source._storage.version:
                 self._views_tangent[i] = _is_same_view(view, viewed(source, path))
         return [self._fitted(y, tangent, ctx) for y, tangent in zip(outputs, pushed, strict=True)]
 
@@ -143,8 +158,8 @@ class FunctionCall(Opaque):
         if len(places) != len(outputs):
             raise RuntimeError(f"{self.function.__name__}.vmap must give one out_dim for each of its outputs")
         for (i, y), (place, x) in itertools.product(enumerate(outputs), enumerate(arguments)):
-            if isinstance(x, Tensor) and isinstance(y, Tensor) and places[i] == dims[place] and _is_same_view(x, y):
-                self._views.setdefault(i, (place, []))
+            if isinstance(x, Tensor) and isinstance(y, Tensor) and x._storage is y._storage:
+                self._note_view(i, _View(place, [] if places[i] == dims[place] and _is_same_view(x, y) else None))
         return outputs, [dim if isinstance(y, Tensor) else None for y, dim in zip(outputs, places, strict=True)]
 
 

@@ -7,14 +7,16 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.aliasing.views import alias, tied_view
 from lazygrad.core.aliasing.writes import assign, check_writable
 from lazygrad.core.base import Storage, mode, note_history, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import convert
-from lazygrad.core.gradients.history import Node, Saved
+from lazygrad.core.gradients.history import Node, Saved, was_shared_since
 from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.core.physical import Batched
+from lazygrad.core.sharing.saved_values import current_value
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
@@ -30,11 +32,12 @@ class _Saved(NamedTuple):
     version: int
     source: Any  # a leaf, an edge, or the position of a result of this node, which as an edge would be a cycle
     strides: tuple[int, ...] | None
+    chain: ViewChain
 
     def replaced(self, value: Lazy, storage: Storage, version: int) -> _Saved:
         """A tensor with no history goes with its cell, or it would hold the old value."""
         lets_go = storage is not self.storage and isinstance(self.source, Tensor) and not self.source._requires_grad
-        return _Saved(value, storage, version, None if lets_go else self.source, self.strides)
+        return _Saved(value, storage, version, None if lets_go else self.source, self.strides, self.chain)
 
 
 class FunctionCtx:
@@ -85,7 +88,7 @@ class FunctionCtx:
             self._shown = None
 
     def _restore(self, saved: _Saved) -> Tensor:
-        value, storage, version, source, strides = saved
+        value, storage, version, source, strides, chain = saved
         if storage.version != version:
             raise RuntimeError(
                 f"a saved tensor of shape {tuple(value.spec.shape)} has been modified by an inplace operation: "
@@ -95,7 +98,9 @@ class FunctionCtx:
             return source
         if not isinstance(value, Batched):
             value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a recipe
-        edge: Any = (self._node(), source) if isinstance(source, int) else source
+        if (node := self._node()) is not None and was_shared_since(node, storage):
+            value = current_value(value, storage, chain)
+        edge: Any = (node, source) if isinstance(source, int) else source
         return laid_out(wrap(value, edge), strides)
 
 
@@ -199,7 +204,7 @@ class FunctionNode(Node):
     def keep(self, x: Tensor) -> _Saved:
         edge = x._edge()
         source = x if edge is None else edge[1] if isinstance(edge, tuple) and edge[0] is self else edge
-        return _Saved(x._value(), x._storage, x._storage.version, source, preserved_strides(x))
+        return _Saved(x._value(), x._storage, x._storage.version, source, preserved_strides(x), x._chain)
 
 
 def _specs(items: Sequence[Any]) -> list[Any]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazygrad.autograd.grad_mode import set_grad_enabled
 from lazygrad.autograd.transforms.jacobians import jacfwd, rows_of, unit_vectors
+from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.ops.creation import ones_like, zeros_like
 from lazygrad.ops.shapes import stack
 from lazygrad.tensors.tensor import Tensor
@@ -79,14 +79,14 @@ class _Run:
 
 def vjp(func: Function, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
     """The result, and the product of `v` with its Jacobian."""
-    with set_grad_enabled(create_graph):
+    with ModeSwitch(bool(create_graph)):
         run = _Run(func, inputs, strict)
         return run.shaped(run.outputs), _like(inputs, run.pull(_vector(v, run.outputs)))
 
 
 def jvp(func: Function, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
     """The result, and the product of its Jacobian with `v`, from two backward passes. `func.jvp` needs none."""
-    with set_grad_enabled(create_graph):
+    with ModeSwitch(bool(create_graph)):
         run = _Run(func, inputs, strict)
         return run.shaped(run.outputs), run.shaped(run.push(_vector(v, run.inputs)))
 
@@ -109,7 +109,7 @@ def jacobian(
     if strategy == "forward-mode":
         parts = _listed(inputs, "inputs")
         return jacfwd(func, tuple(range(len(parts))) if isinstance(inputs, tuple) else 0)(*parts)
-    with set_grad_enabled(create_graph):
+    with ModeSwitch(bool(create_graph)):
         run = _Run(func, inputs, strict)
         rows = rows_of(run.pull, run.outputs) if vectorize else map(run.rows, range(len(run.outputs)))
         return run.shaped([_like(inputs, row) for row in rows])

@@ -4,35 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
-from lazygrad.core.base import inferring, mode
+from lazygrad.core.base import mode
+from lazygrad.core.mode_switch import ModeSwitch
 
 
-def _set_inference(enabled: bool) -> None:
-    mode.inference = enabled
-    (inferring.add if enabled else inferring.discard)(threading.get_ident())
-
-
-class _Switch:
-    """A context manager and a decorator. With `inference` None, that flag is left as it is."""
-
-    def __init__(self, grad: bool, inference: bool | None = None) -> None:
-        self._grad, self._inference = grad, inference
-        self._before: list[tuple[bool, bool]] = []
-
-    def __enter__(self) -> None:
-        self._before.append((mode.grad, mode.inference))
-        if self._inference is not None:
-            _set_inference(self._inference)
-        mode.grad = self._grad and not mode.inference
-
-    def __exit__(self, *exception: object) -> None:
-        mode.grad, inference = self._before.pop()
-        if self._inference is not None:
-            _set_inference(inference)
+class _Switch(ModeSwitch):
+    """A mode switch that is a decorator too."""
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -92,11 +72,11 @@ class set_grad_enabled(_Switch):
         super().__enter__()
 
     def __enter__(self) -> None:
-        if not self._before:
+        if not self._undo:
             super().__enter__()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if self._before:
+        if self._undo:
             self.__exit__()
         return super().__call__(function)
 

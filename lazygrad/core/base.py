@@ -10,6 +10,7 @@ from weakref import ref
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Size, Spec
+from lazygrad.engine.recorder import thread
 from lazygrad.graph.dtypes import DType
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class _Mode(threading.local):
     observer: Any = None  # in anomaly mode, what is told of each node
     tracked: list[ref[Tensor]] | None = None  # in a reentrant checkpoint, the tensors that have got a history
     as_if_recorded = False  # in a backward pass that PyTorch would record, though nothing can use its history
+    scope: Any = None  # the `Scope` of the innermost `func` derivative whose function is running
     levels: tuple[Any, ...] = ()  # the transforms that are running, such as `vmap`, outermost first
 
 
@@ -60,10 +62,17 @@ class Storage:
 class OwnVersion:
     """The version counter of `x.data` and its views. Added to a cell's version, it counts the write in its stead."""
 
-    count = 0
+    _count, _is_replayed = 0, False
+
+    @property
+    def count(self) -> int:
+        if self._is_replayed:
+            raise NotImplementedError("_version is not supported for a `.data` that a jitted function writes to")
+        return self._count
 
     def __radd__(self, version: int) -> int:
-        self.count += 1
+        self._count += 1
+        self._is_replayed |= thread.tape.trace is not None  # a replay repeats the write, and does not count it here
         return version
 
 

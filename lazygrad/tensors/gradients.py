@@ -38,7 +38,7 @@ class Differentiating(TensorBase):
         if self._base is not None:
             return self._edge() is not None or self._base._requires_grad
         if self._cut_from is not None and self._result_of is None and (base := self._cut_from()) is not None:
-            return base._requires_grad
+            return base._requires_grad and (mode.scope is None or mode.scope.tracks(base))
         return self._requires_grad
 
     @requires_grad.setter

@@ -11,7 +11,7 @@ import numpy as np
 from lazygrad.core.aliasing.views import alias, detach, follow_growth, share
 from lazygrad.core.aliasing.writes import keep_as_state, overwrite
 from lazygrad.core.arguments import check_fits
-from lazygrad.core.base import OwnVersion, TensorBase, wrap
+from lazygrad.core.base import OwnVersion, TensorBase, mode, wrap
 from lazygrad.core.conversion import clone, move
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import device_name
@@ -53,6 +53,8 @@ class Storing(TensorBase):
     @property
     def data(self: Tensor) -> Tensor:
         """The same storage, with no history. Writes through it have a version counter of their own."""
+        if mode.scope is not None:
+            mode.scope.note_data(self)
         result = detach(self)
         result._counts_writes = OwnVersion()
         return result

@@ -111,7 +111,10 @@ _NO_ARGUMENTS = _NO_LEAVES.take(((), {}))
 
 
 def _are_traceable(tensors: list[Any]) -> bool:
-    return not (protocol.is_overridden(tensors) or any(isinstance(x._storage, Forwarding) for x in tensors))
+    return not (
+        protocol.is_overridden(tensors)
+        or any(isinstance(x._storage, Forwarding) or x._spec.device == recorder.META for x in tensors)
+    )
 
 
 def _modes() -> tuple[Any, ...]:
@@ -217,6 +220,8 @@ def _run(fn: Callable[..., Any], given: Flattened, tensors: list[Any], trace: Ji
             made = Flattened(returned)
             for x in () if trace.has_given_up else made.tensors:
                 trace.source_of(x)
+            if any(x._spec.device == recorder.META for x in made.tensors):
+                trace.give_up("it makes a tensor on the meta device")
         if len(trace.numerics) > 1:
             raise RuntimeError("jit: a function is one plan, so TF32 and determinism cannot differ between its parts.")
         after.take(arguments)

@@ -152,6 +152,8 @@ class JitTracer(Tracer):
             self.give_up("it reads a large tensor over shared memory, which is no argument")
         elif isinstance(storage, Forwarding):
             self.give_up("it uses a tensor whose storage has grown")
+        elif vars(x)["_spec"].device == recorder.META:
+            self.give_up("it uses a tensor on the meta device")
         return None if self.has_given_up else self._join_base(self._add(x, x))
 
     def on_tensor_read(self, x: Any, name: str) -> Any:

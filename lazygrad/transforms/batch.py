@@ -11,6 +11,7 @@ from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
+from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import Batched
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp, derived
@@ -22,8 +23,9 @@ from lazygrad.transforms.interleaving import is_interleaved, whole_strides
 from lazygrad.transforms.level import Level
 from lazygrad.transforms.opaque import Opaque, Outputs
 from lazygrad.transforms.proxy import Proxy
-from lazygrad.transforms.steps import has_history, recording, snapshot, viewed, with_strides
+from lazygrad.transforms.steps import has_history, snapshot, viewed, with_strides
 from lazygrad.transforms.ties import is_tie, tied
+from lazygrad.transforms.unlinked import Unlinked, unlinked
 from lazygrad.weak import WeakKeys
 
 if TYPE_CHECKING:
@@ -156,16 +158,19 @@ class Batch(Level):
         storage, items = x._storage, self.items(x)
         if isinstance(storage, Proxy) and storage.level is not self:
             return snapshot(items)  # the input of a transform that has ended
+        if isinstance(storage, Unlinked):
+            return unlinked(items, storage.source)
         if storage not in storages:
             storages[storage] = storage.source if isinstance(storage, Proxy) else self._storage(storage)
         path = []
         for traced_op, numbers in x._chain:
             if not all(node.op in VIEWS or not node.ndim or node.op is Op.INPUT for node in traced_op.body.nodes):
-                return snapshot(items)  # a view as another dtype
+                # A view as another dtype has no batched form that is a view.
+                return unlinked(items, storage) if isinstance(storage, Proxy) else snapshot(items)
             path.append((self._view_of_all(traced_op), numbers))
         if any(is_tie(traced_op) for traced_op, _ in path):
             return tied(storages[storage], path, snapshot(items))
-        with recording(mode.grad and has_history(items, mode.levels)):
+        with ModeSwitch(mode.grad and has_history(items, mode.levels)):
             return viewed(storages[storage], path)
 
     def _view_of_all(self, view: TracedOp) -> TracedOp:

@@ -15,6 +15,7 @@ from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.conversion import convert
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
+from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import is_batched
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp, derived
@@ -27,7 +28,7 @@ from lazygrad.transforms import steps
 from lazygrad.transforms.level import Level
 from lazygrad.transforms.opaque import Opaque, Outputs
 from lazygrad.transforms.proxy import Proxy
-from lazygrad.transforms.steps import recording, renewed, snapshot, viewed
+from lazygrad.transforms.steps import renewed, snapshot, viewed
 from lazygrad.transforms.tangent_storage import copy_like, has_dense_storage, lie_alike, spread_like
 from lazygrad.transforms.ties import is_tie
 from lazygrad.transforms.writing import batched_like
@@ -163,7 +164,7 @@ class Forward(Level):
                 wholes[storage] = found
             if storage not in wholes or any(is_tie(traced_op) for traced_op, _ in path):
                 return copy_like(x, tangent)
-            with recording(steps.has_history(tangent, mode.levels)):
+            with ModeSwitch(steps.has_history(tangent, mode.levels)):
                 return viewed(wholes[storage], path)
 
     def _whole_tangent(self, storage: Storage) -> Tensor | None:
@@ -227,7 +228,7 @@ class Forward(Level):
     def _take_tangent(self, x: Tensor, storage: Storage) -> None:
         """Give `x` the value of that cell as its tangent. Its own elements stay, so that counts as no write."""
         shown = [y for y in _alive(self._shown.get(x._storage, ())) if y._storage is storage]
-        with recording(False):
+        with ModeSwitch(False):
             new, target = steps.primal(x)._value(), alias(x)
             self._tangents[new] = snapshot(shown[0] if shown else whole(storage))
             target._counts_writes = False
@@ -285,7 +286,7 @@ class Forward(Level):
         is_recording = mode.grad
 
         def read() -> Any:
-            with recording(is_recording):
+            with ModeSwitch(is_recording):
                 value = renewed(primal)._value()
             if self.is_open:
                 self._tangents[value] = tangent
@@ -293,7 +294,7 @@ class Forward(Level):
 
         def write(old: Any, new: Any) -> None:
             nonlocal tangent
-            with recording(False):
+            with ModeSwitch(False):
                 assign(primal, renewed(wrap(new)))
             if self.is_open:
                 if self._tangents.get(old) is tangent:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.core.aliasing.writes import assign
 from lazygrad.core.base import TensorBase, mode
 from lazygrad.core.gradients.history import apply
+from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import restore, running
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import Site
@@ -26,7 +27,6 @@ from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
 from lazygrad.transforms import opaque, ties, writing
 from lazygrad.transforms.opaque import Opaque, Outputs
-from lazygrad.transforms.steps import recording
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -132,7 +132,7 @@ class Level:
                     level.written(owner)
 
     def update(self, traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...]) -> list[Lazy]:
-        with recording(False):
+        with ModeSwitch(False):
             return [x._value() for x in apply(traced_op, tensors, numbers)]
 
     batched_like = staticmethod(writing.batched_like)

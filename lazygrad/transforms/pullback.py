@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.core.base import TensorBase, mode
 from lazygrad.core.gradients.backward import differentiate
+from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.ops.backward import seeds_of, takes_gradient
 from lazygrad.transforms.reverse import Reverse
-from lazygrad.transforms.steps import has_history, recording, same_view
+from lazygrad.transforms.steps import has_history, same_view
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -22,7 +23,7 @@ class Pullback:
     """For when no level is running. It uses ordinary history, in which other uses of a primal lead elsewhere."""
 
     def __init__(self, function: Function, primals: Sequence[Tensor]) -> None:
-        with recording(not mode.inference):
+        with ModeSwitch(True):
             self._variables = [same_view(x) if takes_gradient(x) else x.detach().requires_grad_() for x in primals]
             for x in self._variables:
                 x._base = None  # or after a write, its views would take a history that goes around it
@@ -59,7 +60,7 @@ class _Nested(Pullback):
             if not x.dtype.is_floating_point:
                 raise RuntimeError(f"only Tensors of floating point dtype can require gradients, not {x.dtype.name}")
             x._requires_grad, x._cut_from = True, None
-        with level.opened(), recording(not mode.inference):
+        with level.opened(), ModeSwitch(True):
             self._outputs, others = function([*self._variables])
             self.outputs, self.others = ([*map(level.leave, xs)] for xs in (self._outputs, others))
 

@@ -17,6 +17,7 @@ from lazygrad.core.base import Edge, TensorBase, mode, wrap
 from lazygrad.core.gradients.history import apply, remember
 from lazygrad.core.gradients.second_gradients import keep_operands, leads_to_zeros
 from lazygrad.core.layout import strides
+from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import running
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp
@@ -24,7 +25,7 @@ from lazygrad.graph.dtypes import Number
 from lazygrad.transforms.level import Level
 from lazygrad.transforms.opaque import Opaque, Outputs
 from lazygrad.transforms.proxy import Proxy
-from lazygrad.transforms.steps import has_history, recording, renewed, snapshot, with_gaps_of
+from lazygrad.transforms.steps import has_history, renewed, snapshot, with_gaps_of
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -56,11 +57,11 @@ class Reverse(Level):
         def write(old: Any, new: Any) -> None:
             target = alias(source)
             target._counts_writes = False
-            with recording(False):  # which is the only way to write to a leaf
+            with ModeSwitch(False):  # which is the only way to write to a leaf
                 assign(target, wrap(new))
 
         def read() -> Any:
-            with recording(self.records_outside):
+            with ModeSwitch(self.records_outside):
                 return self.lifted(source)._value()
 
         return with_gaps_of(source, Proxy(source, read, write).tensor(strides.strides(source)))
@@ -84,7 +85,7 @@ class Reverse(Level):
 
     @contextlib.contextmanager
     def below(self) -> Iterator[None]:
-        with running(mode.levels[:-1]), recording(mode.grad and self.records_outside):
+        with running(mode.levels[:-1]), ModeSwitch(mode.grad and self.records_outside):
             yield
 
     def call(

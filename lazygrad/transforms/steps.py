@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.core.aliasing.view_chain import Link, ViewStep
@@ -18,16 +17,6 @@ from lazygrad.graph.value import Value
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
-
-
-@contextlib.contextmanager
-def recording(enabled: bool) -> Iterator[None]:
-    """Turns gradient history on or off."""
-    before, mode.grad = mode.grad, enabled
-    try:
-        yield
-    finally:
-        mode.grad = before
 
 
 def _identity(x: Value) -> Value:

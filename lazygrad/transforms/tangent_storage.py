@@ -8,9 +8,10 @@ from lazygrad.core.aliasing.writes import assign
 from lazygrad.core.base import Storage, mode
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, row_major
+from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.ops.creation import zeros
 from lazygrad.transforms.proxy import Proxy
-from lazygrad.transforms.steps import recording, snapshot, viewed
+from lazygrad.transforms.steps import snapshot, viewed
 from lazygrad.transforms.ties import is_tie
 
 if TYPE_CHECKING:
@@ -52,5 +53,5 @@ def spread_like(primal: Tensor, tangent: Tensor) -> Tensor:
     zeroed = strides.laid_out(
         zeros(storage.spec.shape, dtype=primal.dtype, device=storage.spec.device), storage.strides
     )
-    with recording(True):
+    with ModeSwitch(True):
         return assign(viewed(zeroed, [step for step in primal._chain if not is_tie(step[0])]), tangent)

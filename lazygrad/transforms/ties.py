@@ -13,6 +13,7 @@ from lazygrad.core.aliasing.view_chain import ViewStep, chain_of
 from lazygrad.core.aliasing.views import alias
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.transforms import steps
+from lazygrad.transforms.unlinked import unlinked
 from lazygrad.transforms.writing import is_differentiated
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def tied(source: Tensor, path: Sequence[ViewStep], result: Tensor) -> Tensor:
     """The view of `source` along a path that has a tie, with the value and derivatives of `result`."""
     storage, view = source._storage, alias(source)
     if storage.shared is not None and is_differentiated(result):
-        return result  # each read of shared memory makes a new value, which has no derivative
+        return unlinked(result, storage)  # each read of shared memory makes a new value, which has no derivative
     view._spec, view._chain = result._spec, chain_of([*source._chain, *path])
     view._viewed = None if storage.shared is not None else (storage.value, result._value())
     if isinstance(edge := result._edge(), tuple):

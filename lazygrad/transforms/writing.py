@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 from lazygrad.core.aliasing.views import alias, written_storage
 from lazygrad.core.base import TensorBase, mode, wrap
 from lazygrad.core.composite import composite
+from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import Batched, running, suspended
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value
 from lazygrad.ops.creation import zeros
 from lazygrad.transforms import steps
-from lazygrad.transforms.steps import has_history, has_tangent, recording
+from lazygrad.transforms.steps import has_history, has_tangent
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -32,7 +33,7 @@ def detached(x: Tensor) -> Tensor:
     """From an alias that has no history of its own, one that has no derivative at any level."""
     if not x._spec.dtype.is_floating_point or not _is_differentiated(x._value(), mode.levels):
         return x
-    with recording(False):
+    with ModeSwitch(False):
         return steps.detach(x)
 
 
@@ -119,10 +120,10 @@ def prepared(target: Tensor, source: Any) -> tuple[Tensor, Any]:
         return target, new
     old, whole = wrap(target._storage.value), alias(target)
     whole._spec, whole._chain, whole._viewed, whole._counts_writes = old._spec, (), None, target._counts_writes
-    with recording(False):
+    with ModeSwitch(False):
         new = _spread(wrap(target._value()), new)
         new = written_storage(target, new) if target._chain else new
-    with recording(True):
+    with ModeSwitch(True):
         if is_stopped:
             return whole, _carry(old, steps.detach(new))
         with running(tuple(level for level in mode.levels if not level.has_tangents)):

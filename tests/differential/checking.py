@@ -34,6 +34,7 @@ _INVALID = re.compile("floating.point|operands are not supported|have the same d
 # The gaps that programs can reach, of those for which docs/differences.md lists a `NotImplementedError`.
 _UNSUPPORTED = re.compile(
     "a value that has a derivative cannot be written|not supported through a result of `as_strided`"
+    "|this view of an argument cannot follow a write"
 )
 
 

@@ -132,9 +132,12 @@ class Runner(Inputs):
         """PyTorch expands a result that does not depend on the batch along the wrong axis, unless that is the first.
 
         And if the function reshapes an item in place, it reshapes the caller's tensor, batch axis and all.
+        lazygrad refuses that, so both get views.
         """
         if not self.is_oracle:
-            return self.T.func.vmap(function, in_dim, out_dim, chunk_size=chunk_size)
+            return self.T.func.vmap(
+                lambda *items: function(*(x[...] for x in items)), in_dim, out_dim, chunk_size=chunk_size
+            )
         placed = [out_dim]  # which PyTorch reads once the function has returned
 
         def call(*items):

@@ -47,7 +47,7 @@ def add_transform(writer, x):
 
     has_history = any(map(writer.is_tracked, arguments + captured))
     if derives and sum(name != "vmap" for name in nest) + has_history > 1:
-        # PyTorch's `.data` leaves the outer derivatives on, where its `detach` does not.
+        # PyTorch's `.data` leaves the outer derivatives on, where its `detach` does not. lazygrad raises.
         text = re.sub(r"\.data\b", ".detach()", text)
     del writer.draft[start:]
     writer.defined, writer.unread, writer.has_written = defined, unread, bool(written)

@@ -224,7 +224,10 @@ class Writer(Trials):
         return self.fresh(f"*{x}.shape", self.dtype(x))
 
     def check_unseen_write(self, aliases):
-        """After a write that no version counter sees, a gradient uses the old values. PyTorch uses the new ones."""
+        """After a write that no version counter sees, PyTorch's gradient reads the new values of what it saved.
+
+        lazygrad's reads the old ones after `.data`, and for most operations raises after an array.
+        """
         for line in self.lines + self.draft:
             names = named_in(line.text) if _MAY_SAVE.intersection(line.features) else []
             if any(map(self.is_tracked, names)) and not set(names).isdisjoint(aliases):

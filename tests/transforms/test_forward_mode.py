@@ -1,10 +1,12 @@
 """`func.jvp` and dual tensors, against PyTorch's."""
 
+import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from oracle import compare, noise, raised
 
 import lazygrad
@@ -243,18 +245,26 @@ def test_the_tangent_of_a_half_log_softmax_ignores_a_shift_of_all_logits(device)
     assert tangent.abs().max().item() < 1e-5
 
 
-def test_the_tangent_of_triangular_solve_ignores_the_other_triangle():
-    """PyTorch's does not, and so disagrees with its own gradient."""
-    T = lazygrad
-    a, b, tangent = (
-        T.tensor(x, dtype=T.float64, device="cpu") for x in ([[2, 1], [3, 4]], [[1], [2]], [[1, 2], [3, 4]])
-    )
+def _product(T, x):
+    return x.new_ones(2).scatter_reduce(0, T.tensor([0, 0, 1, 1], device="cpu"), x.flatten(), "prod").sum()
 
-    def solve(a):
-        return T.triangular_solve(b, a)[0]
 
-    difference = (solve(a + 1e-6 * tangent) - solve(a - 1e-6 * tangent)) / 2e-6
-    assert T.allclose(T.func.jvp(solve, (a,), (tangent,))[1], difference)
+@pytest.mark.parametrize(
+    "function",
+    [lambda T, a: T.triangular_solve(a.new_ones(2, 1), a)[0].sum(), _product, lambda T, a: T.linalg.det(a)],
+    ids=["triangular_solve", "scatter_reduce", "singular det"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_tangent_is_the_true_one_where_pytorchs_contradicts_its_gradient(function):
+    def slopes(T):
+        a, v = (T.tensor(x, dtype=T.float64, device="cpu") for x in ([[1, 2], [2, 4]], [[1, 2], [3, 5]]))
+        f = functools.partial(function, T)
+        measured = (f(a + 1e-6 * v) - f(a - 1e-6 * v)) / 2e-6
+        return measured.item(), (T.func.grad(f)(a) * v).sum().item(), T.func.jvp(f, (a,), (v,))[1].item()
+
+    measured, by_gradient, tangent = slopes(torch)
+    assert by_gradient == pytest.approx(measured) != tangent
+    assert slopes(lazygrad) == pytest.approx([measured] * 3)
 
 
 @pytest.mark.parametrize("is_computed", [False, True])

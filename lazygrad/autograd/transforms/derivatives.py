@@ -7,8 +7,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from lazygrad.autograd.grad_mode import inference_mode, set_grad_enabled
+from lazygrad.autograd.transforms.scope import Scope, guarded
 from lazygrad.core.base import Storage, mode
+from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.ops.creation import ones_like, zeros_like
 from lazygrad.ops.random.defaults import rewinder
 from lazygrad.tensors.tensor import Tensor
@@ -20,12 +21,9 @@ Function = Callable[..., Any]
 Positions = int | tuple[int, ...]
 
 
-@contextlib.contextmanager
-def _outside_inference() -> Iterator[None]:
-    """A transform differentiates its own function, whatever the caller has turned off."""
-    enabled = mode.grad
-    with inference_mode(False), set_grad_enabled(enabled):
-        yield
+def _outside_inference() -> ModeSwitch:
+    """Leaves inference mode, since a transform differentiates its function whatever the caller has turned off."""
+    return ModeSwitch(mode.grad, inference=False)
 
 
 @contextlib.contextmanager
@@ -64,20 +62,24 @@ class Differentiated:
         self._always_records = name == "grad"  # in PyTorch
 
         def flat(variables: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            result = func(*self.input_tree.unflatten(variables))
+            scope = Scope(variables)
+            result = scope.run(func, self.input_tree.unflatten(variables))
             outputs, self.output_tree, aux, self._aux_tree = _split(result, has_aux, name)
-            return outputs, aux
+            self._aux_count = len(aux)
+            return outputs, aux + scope.stopped
 
         with _outside_inference():
             self._pullback = pullback(flat, self.inputs)
-        self.outputs = self._pullback.outputs
+        aux, self._stopped = self._pullback.others[: self._aux_count], self._pullback.others[self._aux_count :]
+        self.outputs = guarded(self._pullback.outputs, self._stopped)
         self.result = self.output_tree.unflatten(self.outputs)
-        self.aux = (self._aux_tree.unflatten(self._pullback.others),) if has_aux else ()
+        self.aux = (self._aux_tree.unflatten(guarded(aux, self._stopped)),) if has_aux else ()
 
     def pull(self, seeds: Sequence[Tensor | None], retain: bool = True, create: bool | None = None) -> list[Tensor]:
         with _outside_inference(), _as_if_recorded(self._always_records or (mode.grad and create is None)):
             found = self._pullback.pull(seeds, retain, create)
-            return [zeros_like(x) if g is None else g for x, g in zip(self.inputs, found, strict=True)]
+            pulled = [zeros_like(x) if g is None else g for x, g in zip(self.inputs, found, strict=True)]
+            return pulled if create is False else guarded(pulled, self._stopped)
 
     def check_outputs_are_floats(self, name: str) -> None:
         for y in self.outputs:
@@ -125,7 +127,8 @@ def grad_and_value(func: Function, argnums: Positions = 0, has_aux: bool = False
         run = Differentiated("grad", *with_some(func, argnums, args, kwargs), has_aux)
         if not isinstance(run.result, Tensor) or run.result.ndim:
             raise RuntimeError("grad: the function must return a tensor of no dimensions. For others, use jacrev.")
-        found = run.input_tree.unflatten(run.pull([ones_like(run.result)]))
+        with _outside_inference():  # since a gradient may be a view of this seed
+            found = run.input_tree.unflatten(run.pull([ones_like(run.result)]))
         return found[0] if isinstance(argnums, int) else found, (run.result, *run.aux) if has_aux else run.result
 
     return transformed
@@ -152,15 +155,16 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
     level = Forward()
     with _outside_inference():
         with level.opened():
-            duals = [*map(level.dual, inputs, seeds)]
-            outputs, output_tree, aux, aux_tree = _split(func(*structure.unflatten(duals)), has_aux, "jvp")
+            duals, scope = [*map(level.dual, inputs, seeds)], Scope()
+            outputs, output_tree, aux, aux_tree = _split(scope.run(func, structure.unflatten(duals)), has_aux, "jvp")
             storages: dict[Storage, Tensor] = {}
             pushed = [level.placed_tangent(y, storages) for y in outputs]
         level.release([*outputs, *aux])
         if strict and any(tangent is None for tangent in pushed):
             raise RuntimeError("jvp: an output does not depend on the inputs, which strict=True does not allow")
-        pushed = [zeros_like(y) if tangent is None else tangent for y, tangent in zip(outputs, pushed, strict=True)]
-    return output_tree.unflatten(outputs), output_tree.unflatten(pushed), *[aux_tree.unflatten(aux)] * has_aux
+        filled = [zeros_like(y) if tangent is None else tangent for y, tangent in zip(outputs, pushed, strict=True)]
+        outputs, filled, aux = (guarded(results, scope.stopped) for results in (outputs, filled, aux))
+    return output_tree.unflatten(outputs), output_tree.unflatten(filled), *[aux_tree.unflatten(aux)] * has_aux
 
 
 def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lazygrad.core.arguments import axis
 from lazygrad.core.base import Storage
+from lazygrad.core.layout.strides import geometry_of
 from lazygrad.ops.random.defaults import rewinder
 from lazygrad.ops.shapes import cat
 from lazygrad.tensors.tensor import Tensor
@@ -42,7 +43,14 @@ def vmap(
             level = Batch(count, randomness)
             with level.opened():
                 items = [x if dim is None else level.enter(x) for x, dim in zip(parts, dims, strict=True)]
-            return _call(level, lambda: func(*structure.unflatten(items), **kwargs), out_dims)
+            before = [(x, x._chain, geometry_of(x)) for x, dim in zip(items, dims, strict=True) if dim is not None]
+            called = _call(level, lambda: func(*structure.unflatten(items), **kwargs), out_dims)
+            if chunk_size is None and any(x._chain is not chain and geometry_of(x) != old for x, chain, old in before):
+                raise NotImplementedError(
+                    "vmap: the function reshaped an argument in place, as with unsqueeze_, which in PyTorch reshapes "
+                    "the caller's tensor too. Use the form that returns a view, such as unsqueeze."
+                )
+            return called
 
         if chunk_size is None:
             results, _, shape = run(size, leaves)

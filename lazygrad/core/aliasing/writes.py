@@ -192,7 +192,7 @@ def inplace(
             and isinstance(node := result._result_of[0], GradNode)
             and result is not old
         ):
-            node.follow(result._storage, self._storage)
+            node.follow(result._storage, self)
         return self
 
     method.__name__ = f"{function.__name__}_"

@@ -18,6 +18,7 @@ from lazygrad.core.gradients.after_backward import run_watched, watchers
 from lazygrad.core.gradients.checkpointing import pull_recomputed
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.second_gradients import with_pytorchs_history
+from lazygrad.core.gradients.shared_gradients import SharedGradients
 from lazygrad.core.layout.strides import gradient_strides, laid_out
 from lazygrad.core.tracer import current_tracer, is_tracing
 from lazygrad.cpython import collector
@@ -118,7 +119,11 @@ class _Leaves:
 
 
 def _propagate(
-    seeds: Seeds, targets: set[Any] | None, retain: bool, leaves: _Leaves | None = None
+    seeds: Seeds,
+    targets: set[Any] | None,
+    retain: bool,
+    leaves: _Leaves | None = None,
+    shared: SharedGradients | None = None,
 ) -> dict[Any, tuple[Any, Tensor]]:
     """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
     useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
@@ -161,6 +166,8 @@ def _propagate(
             parts = pull_recomputed(node, gradients, again) if node.is_rematerialized else node.pull(gradients)
             if creates_graph:
                 parts = with_pytorchs_history(node, parts, gradients)
+            if shared is not None:
+                shared.pulled(node, gradients, parts)
             if observer is not None:
                 observer.pulled(node, parts)
             for position, edge in enumerate(node.edges):
@@ -198,14 +205,17 @@ def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_g
     enabled, mode.grad = mode.grad, create_graph
     try:
         keys = _target_keys(seeds, inputs)
-        found = _propagate(seeds, set(keys), retain)
+        shared = None if mode.levels else SharedGradients()
+        found = _propagate(seeds, set(keys), retain, shared=shared)
         for key, (edge, gradient) in found.items():
             if type(edge) is not tuple and edge._hooks:
                 found[key] = (edge, _hooked(gradient, edge._hooks))
-        return [
-            laid_out(_own(found[key][1]), gradient_strides(x)) if key in found else None
-            for key, x in zip(keys, inputs, strict=True)
-        ]
+        gradients = [found[key][1] if key in found else None for key in keys]
+        pairs = zip(gradients, inputs, strict=True)
+        results = [None if g is None else laid_out(_own(g), gradient_strides(x)) for g, x in pairs]
+        if shared is not None:
+            shared.share(results, gradients, [seed for _, seed in seeds])
+        return results
     finally:
         mode.grad = enabled
 

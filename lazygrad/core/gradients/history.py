@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from weakref import ref
 
 from lazygrad.autodiff.reverse import gradient_graph
+from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Edge, Storage, TensorBase, mode, tracking, wrap
 from lazygrad.core.layout import strides
+from lazygrad.core.sharing.saved_values import value_for_gradient
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import Site, here
 from lazygrad.engine.record.spec import Spec
@@ -17,6 +19,7 @@ from lazygrad.engine.record.traced_op import Gradient, TracedOp
 from lazygrad.engine.recorder import record, thread
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
+from lazygrad.weak import WeakKeys
 
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
@@ -27,6 +30,18 @@ _value_of = TensorBase._value
 # A value, and the cell and version by which a write to it shows. Inside a checkpoint, the value is a recipe.
 Saved: TypeAlias = tuple[Any, Storage, int]
 UNWATCHED = Storage(None)  # type: ignore[arg-type]
+_shared_until: WeakKeys[Storage, int] = WeakKeys()  # a serial from when its memory was last shared
+_latest_end = 0  # the greatest of those, which spares later nodes the lookup
+
+
+def note_end_of_sharing(storage: Storage) -> None:
+    global _latest_end
+    _shared_until[storage] = _latest_end = next(_serials)
+
+
+def was_shared_since(node: Node, storage: Storage) -> bool:
+    """Whether something else, such as an array, may have written to the storage since the node was made."""
+    return storage.shared is not None or (_latest_end > node.serial and _shared_until.get(storage, 0) > node.serial)
 
 
 class Node:
@@ -86,6 +101,8 @@ def _derive(forward: TracedOp, needs: tuple[bool, ...], given: tuple[int, ...] |
 class GradNode(Node):
     """The history of a composite. Its gradient is one more call, derived once for each signature."""
 
+    chains: Mapping[int, ViewChain] = {}  # of the saved tensors that are views
+
     def __init__(
         self,
         traced_op: TracedOp,
@@ -104,6 +121,8 @@ class GradNode(Node):
             x = tensors[i]
             storage = x._storage
             saved[i] = (values[i] if i < len(values) else x._value(), storage, storage.version)
+            if x._chain:
+                self.chains = {**self.chains, i: x._chain}
         self.saved: dict[int, tuple[Lazy, Storage, int]] | None = saved
 
     def name(self) -> str:
@@ -140,6 +159,8 @@ class GradNode(Node):
                 f"a tensor of shape {tuple(value.spec.shape)} that the gradient of {self.traced_op.name} needs has "
                 f"been modified by an inplace operation: it is at version {storage.version}, and was at {version}"
             )
+        if was_shared_since(self, storage) and storage.version == version:
+            return value_for_gradient(self, value, storage, self.chains.get(i, ()))
         return value
 
     def _with_history(self, i: int) -> Tensor:
@@ -158,11 +179,12 @@ class GradNode(Node):
         if self.saved:
             self.saved = dict(zip(self.saved, saved, strict=True))
 
-    def follow(self, old: Storage, new: Storage) -> None:
+    def follow(self, old: Storage, new: Tensor) -> None:
         """A result has moved into another tensor's storage, so that is where to watch for writes."""
         for i, (value, storage, _) in (self.saved or {}).items():
             if storage is old and self.saved:
-                self.saved[i] = (value, new, new.version)
+                self.saved[i] = (value, new._storage, new._storage.version)
+                self.chains = {**self.chains, i: new._chain}
 
 
 def apply(

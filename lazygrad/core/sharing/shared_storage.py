@@ -16,6 +16,7 @@ from lazygrad.core.aliasing.views import alias, live_base, strided_view, whole
 from lazygrad.core.aliasing.write_back import follow
 from lazygrad.core.aliasing.writes import lock
 from lazygrad.core.base import INFERENCE, Storage, TensorBase, mode, wrap
+from lazygrad.core.gradients.history import note_end_of_sharing
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.engine.record.lazy import Lazy, pending
 from lazygrad.engine.record.spec import Spec
@@ -129,6 +130,7 @@ class Sharing(ABC):
             if storage.shared is self:
                 _own_value.__set__(storage, self.final_value(storage))
                 storage.__class__, storage.shared = Storage, None
+                note_end_of_sharing(storage)
 
     def end_if_exclusive(self, storage: Storage, nbytes: int | None = None) -> bool:
         """For a use of so many bytes. A large data set stays where it is while only batches of it are used."""

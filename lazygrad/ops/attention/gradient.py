@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
+from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Edge, Storage, mode, wrap
-from lazygrad.core.gradients.history import UNWATCHED, GradNode, Node, Saved, apply
+from lazygrad.core.gradients.history import UNWATCHED, GradNode, Node, Saved, apply, was_shared_since
+from lazygrad.core.sharing.saved_values import has_changed
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.plans.key import Step
 from lazygrad.engine.record.lazy import Lazy
@@ -48,14 +50,15 @@ class _PlainCall(NamedTuple):
     numbers: tuple[Number, ...]
     history: _Bypassed | None
     saved: dict[int, tuple[Lazy, Storage, int]]  # those leaves that its node saved, with their version counters
+    chains: Mapping[int, ViewChain]  # of those that are views
 
 
 def _plain_call(step: Step[TracedOp], value: Lazy, node: GradNode | None) -> _PlainCall:
     if node is None:
-        return _PlainCall(step, value.numbers, None, {})
+        return _PlainCall(step, value.numbers, None, {}, {})
     history = _bypassed.get(node) or _bypassed.setdefault(node, _Bypassed(node))
     saved = {i: x for i, x in (node.saved or {}).items() if i < len(step.operands) and step.operands[i] < 0}
-    return _PlainCall(step, value.numbers, history, saved)
+    return _PlainCall(step, value.numbers, history, saved, node.chains)
 
 
 class AttentionGrad(Node):
@@ -97,9 +100,14 @@ class AttentionGrad(Node):
         saved tensor was written to, which must raise.
         """
         for call in self.plain:
-            is_stale = any(storage.version != version for _, storage, version in call.saved.values())
+            is_stale = any(self._has_changed(*saved, call.chains.get(i, ())) for i, saved in call.saved.items())
             if mode.grad or is_stale or (call.history and call.history.is_watched(targets)):
                 return self._record_plain_calls()
+
+    def _has_changed(self, value: Lazy, storage: Storage, version: int, chain: ViewChain) -> bool:
+        if storage.version != version:
+            return True
+        return was_shared_since(self, storage) and not self.is_rematerialized and has_changed(value, storage, chain)
 
     def _record_plain_calls(self) -> None:
         again = Recomputation()  # inside a checkpoint, the saved values have to be recomputed
@@ -108,12 +116,13 @@ class AttentionGrad(Node):
         results: list[Any] = []
         enabled = mode.grad
         try:
-            for step, numbers, history, saved in self.plain:
+            for step, numbers, history, saved, chains in self.plain:
                 mode.grad = history is not None
                 results += apply(step.action, [results[i] if i >= 0 else leaves[~i] for i in step.operands], numbers)
                 if history is not None:
                     node = results[-1]._result_of[0]
                     node.saved.update(saved)
+                    node.chains = {i: chains.get(i, ()) for i in saved}
                     results[-1]._result_of = (history.revive(node), 0)
         finally:
             mode.grad = enabled
