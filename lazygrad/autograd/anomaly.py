@@ -31,7 +31,7 @@ def _any_nan(x: Value) -> Value:
 
 
 class _Observer:
-    """History calls it for each node that is recorded, and for each that is differentiated."""
+    """`mode.observer` in anomaly mode. It notes the line of each node, and checks each gradient for NaN."""
 
     def __init__(self, check_nan: bool) -> None:
         self.check_nan = check_nan

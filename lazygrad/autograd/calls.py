@@ -37,7 +37,7 @@ class _View(NamedTuple):
 
 
 class FunctionCall(Opaque):
-    """`function` has the methods of a `Function`. If it is `separate`, its `setup_context` fills the context."""
+    """One call of a `Function`, or of an object like one. If `separate`, its `setup_context` fills the context."""
 
     is_tuple = False  # whether the function returned one
 
@@ -61,11 +61,13 @@ class FunctionCall(Opaque):
                 ctx._for_forward = ctx._dirty = ctx._constant = ()
 
     def note_views(self, arguments: Sequence[Any], outputs: Outputs) -> None:
-        """Levels give an output storage of its own. This remembers the ones that had an argument's."""
+        """Remember the outputs that are views of arguments, before the levels give each storage of its own."""
         for (i, y), (place, x) in itertools.product(enumerate(outputs), enumerate(arguments)):
             if isinstance(x, Tensor) and isinstance(y, Tensor) and x._storage is y._storage:
                 path = ties.steps_between(x, y)
-                self._note_view(i, _View(place, path and [step for step in path if step[0].name != detach.name]))
+                self._note_view(
+                    i, _View(place, path and [(op, numbers) for op, numbers in path if op.name != detach.name])
+                )
 
     def _note_view(self, output: int, view: _View) -> None:
         if output not in self._views or self._views[output].path is None:
@@ -186,7 +188,7 @@ def _without_history(y: Any, arguments: Sequence[Any], ctx: FunctionCtx) -> Any:
 
 
 def _own_tangent(x: Any, tangent: Tensor | None, materialize: bool) -> Tensor | None:
-    """`jvp` may write to it."""
+    """The tangent to pass to `jvp` for an argument. It is a copy, since `jvp` may write to it."""
     if tangent is not None:
         return renewed(tangent)
     return zeros_like(x) if materialize and isinstance(x, Tensor) else None
@@ -249,7 +251,7 @@ class _ForBatch:
         ctx.item_shapes = [x.shape if isinstance(x, Tensor) else None for x in given]
 
     def backward(self, ctx: Any, *gradients: Any) -> Any:
-        """The node sums the gradient of an argument that is not batched."""
+        """The gradients for each item. For an argument that is not batched, the node then sums them."""
         saved = self._raised(ctx.saved_tensors, ctx.dims_to_save)
         with self._level.opened(), ctx.inner._showing(saved):
             pulled = [*as_tuple(self._function.backward(ctx.inner, *self._raised(gradients)))]

@@ -19,7 +19,7 @@ class GradcheckError(RuntimeError):
 
 
 def _results(func: Callable[..., Any], inputs: Sequence[Any]) -> Tensor:
-    """All that has a gradient, as one vector."""
+    """The function's differentiable results, as one vector."""
     results = func(*inputs)
     listed = results if isinstance(results, tuple | list) else [results]
     return cat([y.flatten() for y in listed if y.requires_grad] or [y.flatten() for y in listed])
@@ -47,7 +47,7 @@ def _pushed(func: Callable[..., Any], inputs: Sequence[Any], position: int) -> T
 
 
 def _measured(func: Callable[..., Any], inputs: Sequence[Any], x: Tensor, eps: float) -> Tensor:
-    """`x` is changed in place, since it may be a parameter that `func` reaches by another way."""
+    """The Jacobian by central differences. It changes `x` in place, which `func` may reach as a parameter."""
     original = x.detach().clone()
 
     def at(step: Tensor) -> Tensor:

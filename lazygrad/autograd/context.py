@@ -35,7 +35,7 @@ class _Saved(NamedTuple):
     chain: ViewChain
 
     def replaced(self, value: Lazy, storage: Storage, version: int) -> _Saved:
-        """A tensor with no history goes with its cell, or it would hold the old value."""
+        """This entry with a checkpoint's replacements. It drops a constant tensor that would hold the old value."""
         lets_go = storage is not self.storage and isinstance(self.source, Tensor) and not self.source._requires_grad
         return _Saved(value, storage, version, None if lets_go else self.source, self.strides, self.chain)
 
@@ -97,7 +97,7 @@ class FunctionCtx:
         if isinstance(source, Tensor):
             return source
         if not isinstance(value, Batched):
-            value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a recipe
+            value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a RematNode
         if (node := self._node()) is not None and was_shared_since(node, storage):
             value = current_value(value, storage, chain)
         edge: Any = (node, source) if isinstance(source, int) else source
@@ -118,7 +118,7 @@ def summed_to(g: Value, *, shape: tuple[int, ...]) -> Value:
 
 
 class FunctionNode(Node):
-    """It has an edge for each argument and a spec for each result, with None for those that are not tensors."""
+    """The history of a `Function`: an edge for each argument and a spec for each result, or None for no tensor."""
 
     def __init__(self, function: Any, ctx: FunctionCtx, edges: Any, operands: Any, results: Any) -> None:
         super().__init__(edges, _specs(results))
@@ -137,7 +137,7 @@ class FunctionNode(Node):
         return [self._fitted(position, gradient) for position, gradient in enumerate(pulled[:count])]
 
     def _own(self, gradient: Tensor | None, spec: Spec | None) -> Tensor | None:
-        """Other nodes may hold the same gradient, and `backward` may write to it."""
+        """The gradient to pass to `backward`. It is a copy, since that may write to it and other nodes may hold it."""
         if gradient is None and spec is not None and self.ctx._materialize:
             return zeros(spec.shape, dtype=spec.dtype, device=spec.device)
         return None if gradient is None else gradient.clone()

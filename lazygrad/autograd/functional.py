@@ -64,7 +64,7 @@ class _Run:
         return [zeros_like(x) if g is None else g for x, g in zip(self.inputs, found, strict=True)]
 
     def push(self, tangents: Sequence[Tensor]) -> list[Tensor]:
-        """As in PyTorch it is the transpose of `pull`, and so follows the `backward` of a `Function`."""
+        """The outputs' tangents. As in PyTorch they transpose `pull`, and so use a `Function`'s `backward`."""
         zeros = tuple(map(zeros_like, self.outputs))
         return _Run(lambda *seeds: tuple(self.pull(seeds)), zeros, self._strict).pull(tangents)
 

@@ -25,7 +25,7 @@ class _Switch(ModeSwitch):
         return functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call)
 
     def _resumed(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """The mode holds while a generator runs, and not while it waits."""
+        """Drive a generator so that the mode holds while it runs, and not while it waits."""
         resume: Callable[[Any], Any] = steps.send
         message = None
         while True:
@@ -65,7 +65,7 @@ class inference_mode(_Bare):
 
 
 class set_grad_enabled(_Switch):
-    """Takes effect at once, so it works as a plain call too."""
+    """Sets the grad mode. It takes effect at once, so it works as a plain call too."""
 
     def __init__(self, mode: bool) -> None:
         super().__init__(bool(mode))

@@ -18,7 +18,7 @@ _PYTHON_TYPES: dict[Any, DType] = {bool: dtypes.bool, int: dtypes.int64, float: 
 
 
 def as_dtype(given: Any) -> DType:
-    """Python's `bool`, `int` and `float` stand for dtypes too."""
+    """The dtype that an argument names. Python's `bool`, `int` and `float` name dtypes too."""
     if isinstance(given, DType):
         return given
     if given not in _PYTHON_TYPES:
@@ -27,7 +27,7 @@ def as_dtype(given: Any) -> DType:
 
 
 def check_tensors(name: str, *given: Any) -> None:
-    """For functions that look at an operand before a composite has checked it. An array looks much like a tensor."""
+    """Raise unless all are tensors. For code that looks at operands before a composite does, as arrays would pass."""
     for x in given:
         if not isinstance(x, TensorBase):
             raise TypeError(f"{name}: expected a tensor, not {type(x).__name__}")
@@ -77,6 +77,6 @@ def check_fits(name: str, number: Any, dtype: DType) -> None:
 
 
 def check_fill(name: str, value: Any, x: TensorBase) -> None:
-    """A number must fit in `x`. A tensor is cast."""
+    """Refuse a number that `x` cannot hold. A tensor needs no check, since it is cast."""
     if not isinstance(value, TensorBase):
         check_fits(name, value, x.dtype)

@@ -68,7 +68,7 @@ def without_autocast() -> Iterator[None]:
 
 
 def end_block() -> None:
-    """For the end of an outermost block."""
+    """Drop the casts that were kept for the outermost autocast block, which has ended."""
     state.first_values.clear()
     state.block.end()
     state.block = kept_casts.Block()
@@ -103,7 +103,7 @@ def widened(*operands: Any, on: Place = None) -> tuple[Any, ...]:
 
 
 def promoted(*operands: Any, on_cpu: bool = False) -> tuple[Any, ...]:
-    """The operands of an operation that autocast runs in the widest of their dtypes. Few are such on the CPU."""
+    """The operands of an operation that autocast runs in the widest of their dtypes. On a CPU, only if `on_cpu`."""
     if not state.dtypes:
         return operands
     specs = [x._spec for x in operands if hasattr(x, "_spec") and (on_cpu or x._spec.device != "cpu")]

@@ -1,4 +1,4 @@
-"""What a tensor is made of: a shared cell, a chain of views of that cell, and a place in gradient history."""
+"""What a tensor is made of: a shared storage, a chain of views of it, and a place in gradient history."""
 
 from __future__ import annotations
 
@@ -17,24 +17,25 @@ if TYPE_CHECKING:
     from lazygrad.core.gradients.history import Node
     from lazygrad.tensors.tensor import Tensor
 
-# Where a gradient goes: to one result of a node, to a leaf tensor, or nowhere.
+# Where a gradient goes: to `(node, position of its result)`, to a leaf tensor, or nowhere. Every call makes such a
+# pair, and a named tuple takes several times as long to make.
 Edge: TypeAlias = "tuple[Node, int] | Tensor | None"
 
 
 class _Mode(threading.local):
     grad = True
     inference = False
-    observer: Any = None  # in anomaly mode, what is told of each node
+    observer: Any = None  # in anomaly mode, an object that is told of each node that is recorded or pulled
     tracked: list[ref[Tensor]] | None = None  # in a reentrant checkpoint, the tensors that have got a history
-    as_if_recorded = False  # in a backward pass that PyTorch would record, though nothing can use its history
+    as_if_recorded = False  # PyTorch would record this backward pass, so rules take their create_graph form
     scope: Any = None  # the `Scope` of the innermost `func` derivative whose function is running
     levels: tuple[Any, ...] = ()  # the transforms that are running, such as `vmap`, outermost first
 
 
 mode = _Mode()
-inferring: set[int] = set()  # the threads that are in inference mode, which spares the others a look at `mode`
-tracking: list[int] = []  # in the same way, an item for each block that has set `mode.tracked`
-INFERENCE = -(1 << 62)  # the first version of a cell that inference mode made
+inferring: set[int] = set()  # the threads in inference mode. While it is empty, `wrap` skips the slower `mode`.
+tracking: list[int] = []  # the same shortcut for `mode.tracked`: an item for each block that has set it
+INFERENCE = -(1 << 62)  # the first version of a storage that inference mode made
 
 
 class Storage:
@@ -47,9 +48,9 @@ class Storage:
     def __init__(self, value: Lazy) -> None:
         self.value = value
         self.version = 0
-        self.strides: tuple[int, ...] | None = None  # that PyTorch would give the value, unless they are row-major
+        self.strides: tuple[int, ...] | None = None  # those that PyTorch would give the value; None is row-major
         self.shared: Any = None  # a `Sharing`, while other libraries or processes can reach its memory
-        self.is_state = False  # of a parameter or a buffer
+        self.is_state = False  # whether it belongs to a parameter or a buffer
 
     @property
     def spec(self) -> Spec:
@@ -60,7 +61,7 @@ class Storage:
 
 
 class OwnVersion:
-    """The version counter of `x.data` and its views. Added to a cell's version, it counts the write in its stead."""
+    """The version counter of `x.data` and its views. `version += it` counts here, and leaves `version` as it is."""
 
     _count, _is_replayed = 0, False
 
@@ -84,15 +85,15 @@ class TensorBase:
     _storage: Storage
     _spec: Spec
     _chain: ViewChain = ()
-    _viewed: tuple[Lazy, Lazy] | None = None  # the cell's value, and this view of it
+    _viewed: tuple[Lazy, Lazy] | None = None  # the storage's value, and this view of it
     _base: Tensor | None = None  # the tensor whose history a write to this view changes
     # A view taken with history off has a weak reference in place of `_base`. It requires grad if that tensor does, and
     # a gradient that reaches it is dropped.
     _cut_from: Callable[[], Tensor | None] | None = None
     _requires_grad = False
     _result_of: tuple[Node, int] | None = None
-    _counts_writes: bool | OwnVersion = True  # each write adds it to the cell's version
-    _tied_version: int | None = None  # of a view with a history of its own, the version that it is the history of
+    _counts_writes: bool | OwnVersion = True  # each write adds it to the storage's version
+    _tied_version: int | None = None  # of a `tied_view`: the storage's version for which its history holds
     _grad: Tensor | None = None
     _hooks: dict[Any, Any] | None = None  # of a leaf, on its gradient
     _after_hooks: dict[Any, Any] | None = None  # of a leaf, called once its `grad` is updated
@@ -135,7 +136,7 @@ class TensorBase:
 
 
 def note_history(x: Tensor) -> None:
-    """For a tensor that gets its history other than as the result of a composite."""
+    """Tell a reentrant checkpoint of a tensor that has got a history other than from a composite."""
     if mode.tracked is not None:
         mode.tracked.append(ref(x))
 

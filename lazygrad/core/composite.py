@@ -1,4 +1,4 @@
-"""Turns a formula over graph values into an operation on tensors that is traced once for each signature."""
+"""Turns a formula over graph values into an operation on tensors that is traced once for each kind of call."""
 
 from __future__ import annotations
 
@@ -30,16 +30,16 @@ class ChangingFloat(float):
 
 
 class ChangingInt(int):
-    """As `ChangingFloat`."""
+    """An integer that is expected to differ between steps."""
 
 
 class StandIn:
-    """Takes the place of a number, and gives operations its `operand`."""
+    """Base class of a tracer's symbolic numbers. An operation takes the `operand`, which is a kernel argument."""
 
     operand: ChangingFloat | ChangingInt
 
     def use(self) -> Any:
-        """The number itself."""
+        """The plain number, for a static argument. The trace is then valid for that value only."""
         raise NotImplementedError
 
 
@@ -60,7 +60,9 @@ class StateUpdate(NamedTuple):
 
 
 class Composite:
-    """Positional arguments are operands: tensors, Python numbers or None. Keyword arguments are static.
+    """An operation on tensors, defined by a formula. It keeps a `TracedOp` for each set of operand types.
+
+    Positional arguments are operands: tensors, Python numbers or None. Keyword arguments are static.
 
     The formula sees a tensor as a `Value`, and a number as a weak `Value`, so a new number needs no new trace.
     Static arguments must be hashable, and should not be floats. The keyword `device` takes a device's name, for
@@ -123,7 +125,7 @@ class Composite:
         raise TypeError(f"{self.name}: an operand must be a tensor or a number, not {type(x).__name__}")
 
     def _read(self, name: str, static: Any) -> Any:
-        """As in PyTorch, a tensor of one element may stand for a size or an axis."""
+        """A static argument with its tensors read as numbers. As in PyTorch, one may stand for a size or an axis."""
         if isinstance(static, TensorBase):
             if static.shape.numel() != 1:
                 raise TypeError(f"{self.name}: {name} takes numbers, not a tensor of shape {tuple(static.shape)}")
@@ -131,7 +133,7 @@ class Composite:
         return tuple(self._read(name, x) for x in static) if _has_tensor(static) else static
 
     def _on_one_device(self, operands: Sequence[Any]) -> list[Any]:
-        """As in PyTorch, a zero-dimensional CPU tensor may meet tensors of another device."""
+        """The operands on their common device. As in PyTorch, only zero-dimensional CPU tensors are moved."""
         tensors = [x for x in operands if isinstance(x, TensorBase)]
         devices = list(dict.fromkeys(x._spec.device for x in tensors if x.ndim or x._spec.device != "cpu"))
         if len(devices) > 1:
@@ -177,12 +179,12 @@ def _operand(kind: Any) -> Value | None:
 
 
 def composite(formula: Callable[..., Any]) -> Composite:
-    """The formula's name, less its underscores, names the operation in errors and in kernels."""
+    """Make an operation of a formula. Its name, less its underscores, shows in errors and in kernels."""
     return Composite(formula)
 
 
 def allowing_writes(operation: Composite) -> Composite:
-    """For one whose gradient reads a tensor that PyTorch's does not, so that a program may change it before `backward`.
+    """Turn off the version check of an operation whose gradient reads a tensor that PyTorch's does not.
 
     That is safe for any operation, since a write makes a new value. The others raise only because PyTorch does.
     """
@@ -197,11 +199,11 @@ def allowing_writes_to_batches(operation: Composite) -> Composite:
 
 
 def _rank_of_copied_batches(operands: Sequence[Value]) -> float:
-    """Equally many matrices along one axis need no folding, whatever their layout."""
+    """The rank from which the version check is skipped. PyTorch never copies 3-D batches of equal length."""
     return math.inf if all(x.ndim == 3 and x.shape[0] == operands[0].shape[0] for x in operands) else 3
 
 
-def forget_signatures() -> None:
-    """For a change in something that formulas read beside their arguments, such as the default dtype."""
+def forget_traced_ops() -> None:
+    """Drop every traced operation, after a change in a global that formulas read, such as the default dtype."""
     for operation in Composite.everyone:
         operation.traced_ops.clear()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lazygrad.core.arguments import as_dtype
-from lazygrad.core.base import TensorBase, mode, note_history, wrap
+from lazygrad.core.base import Edge, TensorBase, mode, note_history, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import DeviceLike, cuda_name, device_name
@@ -60,7 +60,7 @@ def _contiguous(x: Value) -> Value:
 
 
 def _formatted(copy: Tensor, wanted: Any) -> Tensor:
-    """For a new tensor that has preserved its source's strides."""
+    """Give a new copy, which has its source's strides, those of the wanted memory format."""
     if wanted is None or layouts.checked_format(wanted, preserve_format) == preserve_format:
         return copy
     return laid_out(copy, layouts.strides_in(wanted, copy.shape))
@@ -97,9 +97,11 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x._spec.dtype is dtype else _to(x, dtype=dtype)
 
 
-class _Move(Node):
-    def __init__(self, source: Tensor, result: Tensor) -> None:
-        super().__init__([source._edge()], [result._spec])
+class MoveBack(Node):
+    """The history of a move to another device."""
+
+    def __init__(self, edge: Edge, source: Tensor, result: Tensor) -> None:
+        super().__init__([edge], [result._spec])
         self.origin = source._spec.device
 
     def name(self) -> str:
@@ -120,7 +122,7 @@ def move(x: Tensor, device: str) -> Tensor:
     empty = device == recorder.META and recorder.zeros(Spec.of(x.shape, x.dtype, device))
     result = laid_out(wrap(empty or recorder.upload(read(x), x.dtype, device)), preserved_strides(x))
     if mode.grad and x._edge() is not None:
-        result._result_of, result._requires_grad = (_Move(x, result), 0), True
+        result._result_of, result._requires_grad = (MoveBack(x._edge(), x, result), 0), True
         note_history(result)
     return result
 
@@ -128,7 +130,7 @@ def move(x: Tensor, device: str) -> Tensor:
 def convert(
     x: Tensor, device: str | None, dtype: DType | None, copy: bool = False, memory_format: Any = None
 ) -> Tensor:
-    """None keeps the device, the dtype or the strides. With nothing to change and no `copy`, the result is `x`."""
+    """What `to` does. None keeps the device, dtype or strides, and with no change and no `copy` it gives `x`."""
     moved = x if device is None else move(x, device)
     result = moved if dtype is None else cast(moved, dtype)
     if result is not x and result._storage.shared is not None:  # the same memory, for another device

@@ -3,8 +3,8 @@
 The call raises those that the host can see. Any other is a deferred check (`engine/record/checks.py`), which raises
 when a result that depends on it is read, or else at exit:
 
-    doubt = check_range(index, 0, len(table), "embedding: index out of range")
-    return depend(rows, doubt)
+    flag = check_range(index, 0, len(table), "embedding: index out of range")
+    return depend(rows, flag)
 """
 
 from __future__ import annotations
@@ -47,8 +47,8 @@ SWEEP = 32  # flags that a GPU combines for one read
 
 class _Thread(threading.local):
     is_trusting = False
-    last_check: tuple[Any, Check] | None = None  # with what it was of, since each layer of a cache repeats one
-    last_flag: tuple[list[Check], ref[Lazy]] | None = None  # likewise for the flag of several checks
+    last_check: tuple[Any, Check] | None = None  # with its subject, for reuse: layers check the same index
+    last_flag: tuple[list[Check], ref[Lazy]] | None = None  # the last result of `flag_of`, for reuse
 
 
 _thread = _Thread()
@@ -70,7 +70,7 @@ def _any(*flags: Value) -> Value:
 
 @composite
 def _depend(x: Value, *flags: Value) -> Value:
-    """The flags are operands only so that they are computed with `x`, and pass their checks on."""
+    """`x`. The flags are operands only so that they are computed with `x`, and pass their checks on."""
     return x
 
 
@@ -97,7 +97,7 @@ def check_range(
     made.range, _thread.last_check = limits, (subject, made)
     if verdict is None:
         return flag
-    verify(flag._value().checks)  # the device has the last word, since bounds are loose and floats round
+    verify(flag._value().checks)  # the device decides, since the host's bounds are loose and floats round
     return None
 
 
@@ -165,7 +165,7 @@ def _verdict_of_host(value: Lazy, low: int, high: int, exempt: int | None) -> bo
 
 
 def _as_range(value: Lazy, low: int, high: int, exempt: int | None) -> Range | None:
-    """In a trace the inputs are not known, but each replay can look at its own."""
+    """A traced check as a range for the inputs that the value comes from, which each replay tests on the host."""
     with recorder.lock:
         found = None if value.spec.dtype.is_floating_point else known.sources(value)
     if found is None or found.low < low or found.high >= high:
@@ -217,12 +217,12 @@ def _sweep() -> None:
 
 
 def _compute_left_behind() -> None:
-    """The flags of dropped results are part of no flush. Each runs alone, since a plan of them all would be new."""
+    """Compute the flags of dropped results, which no flush includes. Each runs alone, to reuse its plan."""
     pending = [flag for x in list(checks.undecided) if (flag := x.flag) is not None and flag.buffer is None]
     if len(pending) >= SWEEP:
         older = {reference() for reference in recorder.thread.tape.older}
         for flag in filter(older.__contains__, pending):
-            with contextlib.suppress(OutOfMemoryError):  # which is not the fault of the call that is being recorded
+            with contextlib.suppress(OutOfMemoryError):  # the call that is being recorded did not cause it
                 recorder.compute([flag], extra_outputs=False)
 
 
@@ -294,7 +294,7 @@ def verified(value: Lazy) -> Lazy:
 
 
 def made_by(trace: Any) -> list[Check]:
-    """The checks of a jitted or exported function. It gives them once."""
+    """Take the checks that a jitted or exported function has made. A second call gives none."""
     made = [x for x in list(checks.undecided) if x.trace is trace]
     for x in made:
         x.trace = None
@@ -331,7 +331,7 @@ def _report_at_exit(fail: Callable[[], None] = fail_at_exit) -> None:
 
 
 def _report_in_child(report: Callable[..., None]) -> None:
-    """A process that `multiprocessing` has forked runs its finalizers, and no handler of `atexit`."""
+    """Report at the end of a `multiprocessing` child too, which runs finalizers but no handler of `atexit`."""
     multiprocessing.util.Finalize(None, report, (fail_now,), exitpriority=-100)
 
 

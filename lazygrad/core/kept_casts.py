@@ -38,14 +38,14 @@ def cast(x: Value, *, dtype: DType) -> Value:
 class _Copy:
     """The cast of one view of a value. It must not refer to that value, so it is stored as soon as it is recorded."""
 
-    block: Block | None  # the only one that has used it, if there is just one
+    block: Block | None  # the autocast block that has used it, or None once several have
     wait: int  # the uses that are left before it is made
     value: Lazy | None = None
     strides: tuple[int, ...] | None = None
 
 
 class _Copies(dict[Any, _Copy]):
-    """Those of one value, by view and dtype."""
+    """The kept casts of one value, by view and dtype."""
 
     room: int  # in bytes. Slices at ever new places must not add up to more than the value.
 
@@ -68,7 +68,7 @@ _copied: WeakKeys[Storage, None] = WeakKeys()
 
 
 def forget(value: Lazy) -> None:
-    """For a value that is being trained, or whose buffer is about to be overwritten."""
+    """Drop the casts of a value that is being trained, or whose buffer is about to be overwritten."""
     if value in copies:
         copies.pop(value, None)
 

@@ -24,7 +24,7 @@ _UNREADABLE = (
 
 
 class Batched:
-    """Takes the place of a `Lazy` in a cell. Its spec is one item's, and `items` has them all along axis 0."""
+    """A storage's value under `vmap`, in place of a `Lazy`. Its spec is one item's, and `items` has all on axis 0."""
 
     __slots__ = ("spec", "level", "items", "__weakref__")
 
@@ -33,7 +33,7 @@ class Batched:
         self.spec, self.level, self.items = Spec.of(whole.shape[1:], whole.dtype, whole.device), level, items
 
     def __getattr__(self, name: str) -> Any:
-        """Whatever takes it for a `Lazy` is about to read it, or to use it where no level will unwrap it."""
+        """Raises. Code that asks for a `Lazy`'s attribute is reading a batch, or using one outside its `vmap`."""
         if name.startswith("__"):
             raise AttributeError(name)
         raise RuntimeError(_UNREADABLE if self.level.is_open else ESCAPED)
@@ -62,7 +62,7 @@ def running(levels: tuple[Any, ...]) -> Iterator[None]:
 
 
 def restore(levels: tuple[Any, ...] | None) -> None:
-    """With None, this thread has no levels of its own, and sees those that are open for all threads."""
+    """Put this thread's levels back. With None it has none of its own, and sees those open for all threads."""
     if levels is None:
         del mode.levels
     else:

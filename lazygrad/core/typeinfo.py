@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from lazygrad.core.base import TensorBase
-from lazygrad.core.composite import forget_signatures
+from lazygrad.core.composite import forget_traced_ops
 from lazygrad.graph import dtypes, value
 from lazygrad.graph.dtypes import DType, Number
 
@@ -54,7 +54,7 @@ def set_default_dtype(d: DType) -> None:
     if not (isinstance(d, DType) and d.is_floating_point):
         raise TypeError(f"only floating-point types are supported as the default type, not {d}")
     dtypes.Defaults.floating = d
-    forget_signatures()
+    forget_traced_ops()
 
 
 def result_type(tensor: Tensor | Number, other: Tensor | Number) -> DType:

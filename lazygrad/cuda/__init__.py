@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lazygrad import execution
-from lazygrad.core.composite import forget_signatures
+from lazygrad.core.composite import forget_traced_ops
 from lazygrad.core.device import DeviceLike, cuda_count, cuda_name, named, set_current_gpu
 from lazygrad.cuda import amp as amp
 from lazygrad.cuda.event import Event as Event
@@ -71,7 +71,7 @@ def current_device() -> int:
 def set_device(device: DeviceLike) -> None:
     """Choose the GPU that "cuda" stands for, in all threads. Two threads cannot choose differently."""
     if set_current_gpu(device):
-        forget_signatures()  # those of calls with no tensor have the default device in them
+        forget_traced_ops()  # those of calls with no tensor have the default device in them
 
 
 @contextlib.contextmanager

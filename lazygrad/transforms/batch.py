@@ -60,9 +60,8 @@ class Batch(Level):
     def __init__(self, size: int, randomness: str = "error") -> None:
         self.size, self.randomness = size, randomness
         self._keys: set[int] = set()  # of the draws that differ between items. Derivatives draw with them again.
-        self._interleaved: WeakKeys[Storage, Strides] = (
-            WeakKeys()
-        )  # with the batch's stride first, if it is not outermost
+        # For storages whose batch is not the outermost axis: its stride, and then those of an item.
+        self._interleaved: WeakKeys[Storage, Strides] = WeakKeys()
 
     def owns(self, value: Any) -> bool:
         return type(value) is Batched and value.level is self
@@ -154,7 +153,7 @@ class Batch(Level):
         return storage.tensor(strides.strides(source)[1:])
 
     def leave(self, x: Tensor, storages: dict[Storage, Tensor]) -> Tensor:
-        """All items of a batched tensor whose view is not stale. Those with one cell share one of the `storages`."""
+        """All items of a batched tensor whose view is not stale. Views of one storage stay so, through `storages`."""
         storage, items = x._storage, self.items(x)
         if isinstance(storage, Proxy) and storage.level is not self:
             return snapshot(items)  # the input of a transform that has ended

@@ -49,7 +49,7 @@ class _Derived(NamedTuple):
 
 @derived
 def _derive(primal: TracedOp, operands: tuple[bool, ...]) -> _Derived | None:
-    """The tangent as a signature of its own, unless no result has one. `operands` says which tensors have tangents.
+    """The tangent as a `TracedOp` of its own, unless no result has one. `operands` says which tensors have tangents.
 
     It reads no result, which its entry in the table would then keep alive. A plan merges the work that it repeats.
     """
@@ -85,12 +85,12 @@ def _alive(references: Iterable[ref[Any]]) -> list[Any]:
 
 
 def _laid_out_as(tangent: Tensor, primal: Tensor) -> Tensor:
-    """Under a `vmap` either may have gaps, which only that can give or take."""
+    """The tangent with its primal's strides. One with gaps is left alone, since only its `vmap` can change those."""
     return tangent if tangent._chain else strides.laid_out(tangent, strides.preserved_strides(primal))
 
 
 class _Dual(Proxy):
-    """The cell of a dual tensor."""
+    """The storage of a dual tensor."""
 
     __slots__ = ("tangent", "has_base")
 
@@ -104,10 +104,10 @@ class Forward(Level):
     def __init__(self) -> None:
         self._tangents: WeakKeys[Any, Tensor] = WeakKeys()  # by value
         self._duals: list[ref[Tensor]] = []
-        self._shown: WeakKeys[Storage, list[ref[Tensor]]] = WeakKeys()  # the tangents that the program has, by primal
-        self._primals: WeakKeys[Storage, Tensor] = WeakKeys()  # of those, by their cells
-        self._given: WeakKeys[Storage, list[ref[Proxy]]] = WeakKeys()  # the duals' cells, by those of their tangents
-        self._compact: WeakKeys[Storage, Tensor] = WeakKeys()  # the tangents that duals have copied, and not yet shown
+        self._shown: WeakKeys[Storage, list[ref[Tensor]]] = WeakKeys()  # by primal: the tangents that the program has
+        self._primals: WeakKeys[Storage, Tensor] = WeakKeys()  # the reverse: by such a tangent, its primal
+        self._given: WeakKeys[Storage, list[ref[Proxy]]] = WeakKeys()  # by tangent: the duals that were made with it
+        self._compact: WeakKeys[Storage, Tensor] = WeakKeys()  # by dual: a copied tangent that has no gaps yet
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -120,7 +120,7 @@ class Forward(Level):
             self.release(_alive(self._duals))
 
     def release(self, tensors: Iterable[Tensor]) -> None:
-        """Once the level has ended, its duals and their views are ordinary views of what they were made from."""
+        """Turn this level's duals and their views into ordinary views of their primals, once the level has ended."""
         for x in tensors:
             if isinstance(storage := x._storage, _Dual) and storage.level is self:
                 is_apart = any(is_tie(step) or step.name == steps.detach.name for step, _ in x._chain)
@@ -130,7 +130,7 @@ class Forward(Level):
 
     @contextlib.contextmanager
     def opened_for_all_threads(self) -> Iterator[None]:
-        """As in PyTorch, a dual tensor keeps its tangent in a thread that runs no transform of its own."""
+        """As `opened`, and also for each thread that runs no transform of its own, as PyTorch's dual level is."""
         is_outermost = not mode.levels
         with self.opened():
             if is_outermost:
@@ -155,7 +155,7 @@ class Forward(Level):
         return primal
 
     def placed_tangent(self, x: Tensor, wholes: dict[Storage, Tensor]) -> Tensor | None:
-        """The tangent as the program gets it. Tensors with one cell share one of the `wholes`."""
+        """The tangent as the program gets it. Views of one storage get views of one of the `wholes`."""
         if (tangent := self.tangent(x)) is None:
             return None
         with self.below():
@@ -168,7 +168,7 @@ class Forward(Level):
                 return viewed(wholes[storage], path)
 
     def _whole_tangent(self, storage: Storage) -> Tensor | None:
-        """The tangent of a cell's whole value, in the same layout. None if it cannot have that."""
+        """The tangent of a storage's whole value, in the same layout. None if it cannot have that."""
         if (tangent := self._tangents.get(storage.value)) is None:
             return None
         if not (isinstance(storage, _Dual) and storage.level is self):
@@ -212,7 +212,7 @@ class Forward(Level):
         self._refresh_shown(storage)
 
     def _pass_history_on(self, dual: Tensor, storage: Proxy) -> None:
-        """A dual is a view of its primal, so a write that changes the history of one changes that of the other."""
+        """Give a dual's primal the history that a write has given the dual, which is a view of it."""
         new, old = snapshot(dual), wrap(storage.value)
         with self.below():
             assign(storage.source, renewed(write_back.written(old, [*dual._chain], new)))
@@ -226,7 +226,7 @@ class Forward(Level):
                     assign(shown, 0 if tangent is None else tangent)
 
     def _take_tangent(self, x: Tensor, storage: Storage) -> None:
-        """Give `x` the value of that cell as its tangent. Its own elements stay, so that counts as no write."""
+        """Give `x` the value of that storage as its tangent. Its own elements stay, so that counts as no write."""
         shown = [y for y in _alive(self._shown.get(x._storage, ())) if y._storage is storage]
         with ModeSwitch(False):
             new, target = steps.primal(x)._value(), alias(x)

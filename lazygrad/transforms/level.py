@@ -1,12 +1,12 @@
 """A level is one running transform. `mode.levels` is the stack of them, and every call passes down through it.
 
 A level takes its own part off the operands, makes one or more calls with the levels below it, and puts its part on the
-results. That part hangs on the *value* in a tensor's cell, so views, writes and saved tensors need no rules:
+results. That part hangs on the *value* in a tensor's storage, so views, writes and saved tensors need no rules:
 
 | Level     | What it adds to a value                 | The calls below                          |
 |-----------|-----------------------------------------|------------------------------------------|
-| `Batch`   | a tensor of all items, in its place     | the batched signature                    |
-| `Forward` | a tangent, in a table                   | the call, and then its tangent signature |
+| `Batch`   | a tensor of all items, in its place     | the batched operation                    |
+| `Forward` | a tangent, in a table                   | the call, and then its tangent operation |
 | `Reverse` | the history from outside, in a table    | the call                                 |
 """
 
@@ -61,7 +61,7 @@ class Level:
         return x
 
     def parts(self, x: Tensor) -> list[Tensor]:
-        """All that the levels below have of `x`."""
+        """The tensors that `x` consists of for the levels below, such as its values and its tangent."""
         return [self.lowered(x) if self.owns(x._value()) else x]
 
     def call(
@@ -74,22 +74,22 @@ class Level:
         raise NotImplementedError
 
     def below(self) -> contextlib.AbstractContextManager[None]:
-        """For the innermost level: calls in the block go straight to the next one."""
+        """A block whose calls skip this level, which is the innermost."""
         return running(mode.levels[:-1])
 
     def drew(self, key: int) -> None:
-        """Told of the key of each call that draws random numbers."""
+        """Called with the key of each call that draws random numbers."""
 
     def lay_out_like(self, model: Tensor, x: Tensor) -> None:
-        """Told of a new tensor that is to keep the order of another's axes, as `zeros_like` does."""
+        """Called for a new tensor `x` that is to keep the order of `model`'s axes, as from `zeros_like`."""
 
     def keep_gaps(self, model: Tensor, x: Tensor) -> None:
-        """Told of a new tensor with which an inner level stands in for another."""
+        """Called for a new tensor `x` that an inner level uses in place of `model`, and that needs its strides."""
 
     def written(self, owner: Tensor) -> None:
-        """If it has tangents, it is told of each write, and is the innermost level meanwhile."""
+        """Called after each write, if this level has tangents. It is the innermost level meanwhile."""
 
-    # The rest of `tensors/` calls these on the innermost level.
+    # The core and the operations call these on the innermost level.
 
     def apply(
         self, traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lazygrad.core.autocast import without_autocast
 from lazygrad.core.base import Edge, mode, wrap
-from lazygrad.core.conversion import move
-from lazygrad.core.gradients.history import Node
+from lazygrad.core.conversion import MoveBack, move
 from lazygrad.core.physical import suspended
 from lazygrad.ops.matrices.steps import with_rule
 
@@ -42,15 +41,6 @@ class Opaque:
         raise NotImplementedError
 
 
-class _MoveBack(Node):
-    def __init__(self, edges: Sequence[Edge], source: Tensor, result: Tensor) -> None:
-        super().__init__(edges, [result._spec])
-        self.origin = source._spec.device
-
-    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        return [None if gradient is None else move(gradient, self.origin) for gradient in gradients]
-
-
 class _Move(Opaque):
     def __init__(self, device: str) -> None:
         self.device = device
@@ -61,7 +51,7 @@ class _Move(Opaque):
     def attach(self, edges: Sequence[Edge], arguments: Sequence[Any], outputs: Outputs) -> Outputs:
         if edges[0] is None:
             return outputs
-        return (wrap(outputs[0]._value(), (_MoveBack(edges, arguments[0], outputs[0]), 0)),)
+        return (wrap(outputs[0]._value(), (MoveBack(edges[0], arguments[0], outputs[0]), 0)),)
 
     def push(self, arguments: Sequence[Any], outputs: Outputs, tangents: Sequence[Any]) -> Sequence[Any]:
         return [move(tangents[0], self.device)]
@@ -75,7 +65,7 @@ def moved(x: Tensor, device: str) -> Tensor:
 
 
 class _Ruled(Opaque):
-    """Its arguments are a matrix and the results of a decomposition, which it gives the derivatives of a rule."""
+    """Gives the results of a decomposition the derivatives of a rule. Its arguments are the matrix and those."""
 
     def __init__(self, rule: Callable[..., Tensor], tangent_rule: Callable[..., Sequence[Tensor]] | None) -> None:
         self.rule, self.tangent_rule = rule, tangent_rule
@@ -89,7 +79,7 @@ class _Ruled(Opaque):
 
     @without_autocast()
     def push(self, arguments: Sequence[Any], outputs: Outputs, tangents: Sequence[Any]) -> Sequence[Any]:
-        """The rule is linear in its gradients, so pulling back through it gives its transpose."""
+        """The tangents. The gradient rule is linear, so pulling back through it gives its transpose."""
         from lazygrad.transforms.pullback import pullback  # which is built on the levels
 
         if tangents[0] is None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Proxy(Storage):
-    """A cell whose value is made from that of `source`, and which passes writes on to it.
+    """A storage whose value is made from that of `source`, and which passes writes on to it.
 
     `read` makes the value, and `write` takes an old and a new one. Both run below the level that is innermost now.
     """
@@ -30,7 +30,7 @@ class Proxy(Storage):
         self._seen = self._made = None
 
     def _state(self) -> Any:
-        """What changes with the source. Memory that is shared has a new value at each look, so its writes count."""
+        """A key that changes with the source. Shared memory has a new value at each read, so it gives its version."""
         source, storage = self.source, self.source._storage
         return (storage, source._chain, storage.value if root_storage(source).shared is None else storage.version)
 
@@ -49,18 +49,18 @@ class Proxy(Storage):
         self._seen, self._made = self._state(), new
 
     def keep_value(self) -> None:
-        """For when the source has been written to, with the elements that it had."""
+        """Keep the present value, after a write to the source that changed none of its elements."""
         self._seen = self._state()
 
     def release(self, x: Tensor, has_base: bool) -> None:
-        """Make a tensor over this cell a view of the source. For a value that is just the source's by now."""
+        """Make a tensor over this storage a view of the source. The two must have the same elements."""
         source, value, path = self.source, x._value(), [*x._chain] or [step_of(same_view, x._spec)]
         x._storage, x._chain = source._storage, chain_of([*source._chain, *path])
         x._viewed = (x._storage.value, value) if x._storage.shared is None else (x._storage.shared.stamp, None)  # type: ignore[assignment]
         x._base = (source if source._base is None else source._base) if has_base else None
 
     def tensor(self, strides: tuple[int, ...]) -> Tensor:
-        """A tensor over this cell."""
+        """A tensor over this storage."""
         x = object.__new__(TensorBase.tensor_type)
         x._storage, x._spec = self, self.spec
         return with_strides(x, strides)

@@ -20,7 +20,7 @@ Function = Callable[[list["Tensor"]], tuple[Sequence["Tensor"], Sequence["Tensor
 
 
 class Pullback:
-    """For when no level is running. It uses ordinary history, in which other uses of a primal lead elsewhere."""
+    """One run of a function outside all levels. Each primal gets an alias, so its other uses are not counted."""
 
     def __init__(self, function: Function, primals: Sequence[Tensor]) -> None:
         with ModeSwitch(True):
@@ -50,7 +50,7 @@ class Pullback:
 
 
 class _Nested(Pullback):
-    """Inside other transforms the gradient needs a level of its own."""
+    """One run of a function inside other transforms, where the gradient needs a `Reverse` level of its own."""
 
     def __init__(self, function: Function, primals: Sequence[Tensor]) -> None:
         self._level = level = Reverse()

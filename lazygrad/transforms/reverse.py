@@ -67,18 +67,18 @@ class Reverse(Level):
         return with_gaps_of(source, Proxy(source, read, write).tensor(strides.strides(source)))
 
     def leave(self, x: Tensor) -> Tensor:
-        """A tensor for the levels below."""
+        """A result of the function, as a tensor of the levels below."""
         x = self.parts(x)[0]
         return snapshot(x) if isinstance(x._storage, Proxy) and x._storage.level is self else x
 
     def _adopted(self, x: Tensor) -> Tensor:
-        """For a tensor whose value is new."""
+        """Move the history of `x`, whose value is new, into this level's table, and give a tensor with none."""
         value = x._value()
         self._outside[ref(value)] = x._edge()
         return strides.laid_out(wrap(value), strides.preserved_strides(x))
 
     def _constant(self, x: Any) -> Any:
-        """An operand that may be saved with no history of its own, and still lead to its history outside."""
+        """An operand as a constant of this gradient, which can be saved and still lead to its history outside."""
         return (
             self.lifted(x) if isinstance(x, TensorBase) and x._edge() is not None and not self.owns(x._value()) else x
         )

@@ -50,8 +50,8 @@ def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x`, which is new and has no views, with strides that may leave gaps."""
     laid_out(x, strides)
     if not Geometry(tuple(x.shape), strides).is_dense:
-        value = x._value()  # A copy takes a cell's strides as they are, but closes the gaps of a view's.
-        x._chain, x._viewed = Link((), step_of(same_view, x._spec)), (value, value)
+        value = x._value()  # A copy takes a storage's strides as they are, but closes the gaps of a view's.
+        x._chain, x._viewed = Link((), *step_of(same_view, x._spec)), (value, value)
     return x
 
 
@@ -79,7 +79,7 @@ def viewed(x: Tensor, path: Iterable[ViewStep]) -> Tensor:
 
 
 def snapshot(x: Tensor) -> Tensor:
-    """The value and history of `x` now, in a cell of their own."""
+    """The value and history of `x` now, in a storage of their own."""
     return laid_out(wrap(x._value(), x._edge()), preserved_strides(x))  # type: ignore[arg-type]
 
 

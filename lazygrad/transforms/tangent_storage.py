@@ -34,7 +34,7 @@ def lie_alike(a: Tensor, b: Tensor) -> bool:
 
 
 def has_dense_storage(storage: Storage) -> bool:
-    """The input of a transform may have gaps, which only that transform can give or take."""
+    """False for the input of a transform that has gaps, whose strides only that transform can change."""
     shape = tuple(storage.spec.shape)
     return Geometry(shape, storage.strides or row_major(shape)).is_dense
 
@@ -54,4 +54,4 @@ def spread_like(primal: Tensor, tangent: Tensor) -> Tensor:
         zeros(storage.spec.shape, dtype=primal.dtype, device=storage.spec.device), storage.strides
     )
     with ModeSwitch(True):
-        return assign(viewed(zeroed, [step for step in primal._chain if not is_tie(step[0])]), tangent)
+        return assign(viewed(zeroed, [(op, numbers) for op, numbers in primal._chain if not is_tie(op)]), tangent)

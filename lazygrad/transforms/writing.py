@@ -102,7 +102,7 @@ def hides_write(target: Tensor, source: Any) -> bool:
 
 
 def prepared(target: Tensor, source: Any) -> tuple[Tensor, Any]:
-    """A target and a source for the ordinary write, with which it does what writing `source` into `target` must."""
+    """The target and source that `assign` must use under a transform, to keep batches and derivatives right."""
     have, given = _batches(target), _batches(source)
     if not given <= have:
         raise RuntimeError(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Outgrown(Forwarding):
-    """A cell whose storage has grown. Its tensors still start from a value of the old shape, which is now a view."""
+    """A storage that a longer one has replaced. Its value keeps the old shape, and is now a view of the new one."""
 
     __slots__ = ()
 
@@ -28,7 +28,7 @@ class Outgrown(Forwarding):
 
     @property
     def part(self) -> Tensor:
-        """That view, taken straight from the newest cell however often the storage has grown."""
+        """That view, taken straight from the newest storage however often it has grown."""
         if isinstance(self.owner._storage, Forwarding):
             newest = whole(root_storage(self.owner))
             self.owner = alias(strided_view(newest, geometry_of(self.owner), storage_offset(self.owner)))

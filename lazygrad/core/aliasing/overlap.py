@@ -27,7 +27,7 @@ ELEMENTWISE, REPLACING, COMBINING = WriteEffect.ELEMENTWISE, WriteEffect.REPLACI
 EffectRule: TypeAlias = WriteEffect | Callable[..., WriteEffect]
 
 
-def in_turns(
+def slice_by_slice(
     method: Callable[..., Tensor],
     effect: EffectRule,
     target: Tensor,
@@ -48,22 +48,24 @@ def in_turns(
     if effect is REPLACING:
         bits = INTEGERS[target.dtype.itemsize]
         return _replace(target, result.view(bits) != target.view(bits), result)
-    axis, turns = _cut(part)
+    axis, indices = _cut(part)
 
-    def piece(x: Any, turn: int) -> Any:
-        return x.expand(part.shape).select(axis, turn) if getattr(x, "ndim", 0) else x
+    def piece(x: Any, index: int) -> Any:
+        return x.expand(part.shape).select(axis, index) if getattr(x, "ndim", 0) else x
 
-    for turn in turns:
-        method(piece(target, turn), *(piece(x, turn) for x in args), **{k: piece(x, turn) for k, x in kwargs.items()})
+    for index in indices:
+        method(
+            piece(target, index), *(piece(x, index) for x in args), **{k: piece(x, index) for k, x in kwargs.items()}
+        )
     return target
 
 
 def _replace(target: Tensor, changed: Tensor, new: Tensor) -> Tensor:
-    """An element that has not changed must not undo the change of another in its place."""
+    """Write only the changed elements, so that an unchanged one does not undo the change of another in its place."""
     if geometry_of(target).may_overlap:
-        axis, turns = _cut(geometry_of(target))
-        for turn in turns:
-            _replace(*(x.select(axis, turn) for x in (target, changed, new)))
+        axis, indices = _cut(geometry_of(target))
+        for index in indices:
+            _replace(*(x.select(axis, index) for x in (target, changed, new)))
         return target
     return target.copy_(new.where(changed, target))
 

@@ -27,12 +27,12 @@ def _zero_if_failed(flag: Value, x: Value) -> Value:
 
 
 def refusable(new: Lazy, old: Lazy, is_state: bool, also: Checks = None) -> Lazy:
-    """What to write in place of `old`. State stays readable, and another tensor raises until the error is seen."""
-    doubts = checks.union(checks.pruned(new.checks and new.checks - (old.checks or frozenset())), also)
-    if (flag := deferred_checks.flag_of(doubts)) is None:
+    """`new`, or `old` if a check fails. State then stays readable, and others raise until the error is seen."""
+    open_checks = checks.union(checks.pruned(new.checks and new.checks - (old.checks or frozenset())), also)
+    if (flag := deferred_checks.flag_of(open_checks)) is None:
         return new
     result = _in_few_places(new, old, flag._value()) or _unless_failed(flag, wrap(new), wrap(old))._value()
-    marks = None if is_state else frozenset(x.refusal for x in checks.oldest_first(doubts))
+    marks = None if is_state else frozenset(x.refusal for x in checks.oldest_first(open_checks))
     result.checks = checks.union(old.checks, marks or None)
     return result
 
@@ -42,12 +42,12 @@ def withdrawn(gradient: Lazy) -> Lazy | None:
 
     None if the program has caught such an error already, since PyTorch would then have made no gradient.
     """
-    doubts = checks.oldest_first(frozenset(x for x in gradient.checks or () if x is x.check))
-    if not doubts:
+    open_checks = checks.oldest_first(frozenset(x for x in gradient.checks or () if x is x.check))
+    if not open_checks:
         return gradient
-    if any(x.is_seen for x in doubts):
+    if any(x.is_seen for x in open_checks):
         return None
-    flag = 1 if any(x.failure for x in doubts) else deferred_checks.flag_of(frozenset(doubts))
+    flag = 1 if any(x.failure for x in open_checks) else deferred_checks.flag_of(frozenset(open_checks))
     if flag is None:  # another thread has seen them pass
         return gradient
     result = _zero_if_failed(flag, wrap(gradient))._value()
@@ -74,7 +74,7 @@ def _without_reshapes(x: Value) -> Value:
 
 
 def _neutral(combine: Op, dtype: dtypes.DType) -> dtypes.Number:
-    """What changes no bit. To add 0.0 would turn -0.0 into it."""
+    """The operand with which `combine` changes no bit. For a sum that is -0.0, since -0.0 + 0.0 is 0.0."""
     return -0.0 if combine is Op.ADD and dtype.is_floating_point else build.identity(combine, dtype)
 
 

@@ -15,7 +15,7 @@ INTEGERS = {1: dtypes.uint8, 2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64} 
 
 
 def as_strided(x: Value, start: Value, *, order: tuple[int, ...], shape: Shape, strides: Strides) -> Value:
-    """`x` is dense, with its axes in `order`, and the result lies inside it."""
+    """The view with that shape and those strides inside `x`, which is dense with its axes in `order`."""
     line = build.reshape(build.permute(x, order), [x.numel])
     if 0 in shape:
         return build.reshape(build.narrow(line, 0, start, 0), shape)
@@ -27,7 +27,7 @@ def as_strided(x: Value, start: Value, *, order: tuple[int, ...], shape: Shape, 
 
 
 def _picked(line: Value, start: Value, part: Geometry) -> Value:
-    """The strides of `part` fall. Slices and reshapes come first, since a write through windows is a scatter."""
+    """A part of a vector, with descending strides. It prefers a slice, since a write through windows is a scatter."""
     unit = min(part.strides, default=1)
     if part.strides == tuple(unit * step for step in row_major(part.shape)):
         count = build.product(part.shape)

@@ -1,4 +1,4 @@
-"""Views: how tensors that share a cell see each other's changes."""
+"""Views: how tensors that share a storage see each other's changes."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class View(Composite):
             result._viewed = (shared.stamp, None)  # type: ignore[assignment]
         if source._storage is not storage:  # to take its value has moved it to storage that has grown
             return self.finish(traced_op, tensors, numbers)
-        result._storage, result._chain = storage, Link(source._chain, (traced_op, numbers))
+        result._storage, result._chain = storage, Link(source._chain, traced_op, numbers)
         result._counts_writes = source._counts_writes
         if mode.grad:
             result._base = source if source._base is None else source._base
@@ -106,7 +106,7 @@ def detach(input: Tensor) -> Tensor:
 
 class Aliasing(TensorBase):
     def _replay(self) -> Lazy:
-        """Take the view again, of what the cell holds now."""
+        """Take the view again, of what the storage holds now."""
         base, seen = live_base(self), self._storage.value
         enabled, mode.grad = mode.grad, True
         try:
@@ -142,12 +142,12 @@ def strided_view(x: Tensor, part: Geometry, start: int) -> Tensor:
 
 
 def dtype_view(x: Tensor, dtype: DType) -> Tensor:
-    """The same bytes, with no history. `x` has the dtype of its cell, and no two of its elements share a place."""
+    """The same bytes, with no history. `x` has the dtype of its storage, and no two of its elements share a place."""
     return alias(x if dtype is x.dtype else _view_dtype(alias(x), dtype=dtype))
 
 
 def whole(storage: Storage) -> Tensor:
-    """A cell's value as a tensor that shares it."""
+    """A storage's value as a tensor that shares it."""
     result = object.__new__(TensorBase.tensor_type)
     result._storage, result._spec = storage, storage.spec
     return result
@@ -164,7 +164,7 @@ def flat_storage(x: TensorBase, dtype: DType | None = None) -> Tensor:
 
 
 def follow_growth(x: TensorBase) -> Storage:
-    """If the storage of `x` has grown, make `x` a view of the new cell. Returns its cell."""
+    """The storage of `x`. If a longer one has replaced it, `x` first becomes a view of that."""
     if isinstance(x._storage, Forwarding) and x._storage.is_for_good:
         part = x._storage.part
         x._storage, x._chain, x._viewed = part._storage, chain_of([*part._chain, *x._chain]), None
@@ -172,7 +172,7 @@ def follow_growth(x: TensorBase) -> Storage:
 
 
 def live_base(x: TensorBase) -> Tensor | None:
-    """A base that was given other storage, or another view of its storage, is a base no longer."""
+    """The base of `x`, or None if that has since been given other storage or another view of its storage."""
     base = x._base
     if base is not None and base._base is not None:
         base = base._base  # `as_strided_` has made a view of it
@@ -188,13 +188,13 @@ def _is_by_strides(steps: Iterable[ViewStep]) -> bool:
 
 
 def prepare_write(x: TensorBase) -> None:
-    """The history of `as_strided` leads to its input alone. That of a write leads to all that it covers of the base."""
+    """Have a result of `as_strided` taken again from its base, since a write may cover more of that than its input."""
     if _is_by_strides(x._chain):
         x._viewed = None
 
 
 def leads_to(start: TensorBase, end: TensorBase) -> bool:
-    """Whether one tensor can be taken as a view of another with the same cell."""
+    """Whether one tensor can be taken as a view of another with the same storage."""
     return all(reverse(traced_op) for traced_op, _ in _fork(start, end)[0])
 
 
@@ -206,7 +206,7 @@ def _fork(a: TensorBase, b: TensorBase) -> tuple[list[ViewStep], list[ViewStep]]
 
 
 def _steps(base: TensorBase, x: TensorBase) -> list[ViewStep] | None:
-    """From a live base to its view. They first undo what has reshaped the base in place since the view was taken.
+    """The steps from a live base to its view. They first undo any later in-place reshaping of the base.
 
     None if the way leads through parts of the storage that are not the base's.
     """
@@ -240,13 +240,13 @@ def written_base(base: Tensor, view: Tensor, new: Tensor) -> Tensor:
 
 
 def written_storage(view: Tensor, new: Tensor) -> Tensor:
-    """The value of a view's cell, with `new` in the place of the view."""
+    """The value of a view's storage, with `new` in the place of the view."""
     return written(wrap(view._storage.value), [*view._chain], new)
 
 
 def _last_step(x: Tensor) -> ViewStep:
     assert x._chain
-    return x._chain.step
+    return x._chain.traced_op, x._chain.numbers
 
 
 def through_storage(source: Tensor, x: TensorBase) -> Tensor:

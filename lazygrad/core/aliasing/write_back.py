@@ -110,7 +110,7 @@ def written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
 
 
 def _written_as_bits(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
-    """For steps of which one changes the dtype. They go on in integers, which keep every bit that is not written."""
+    """As `written`, where a step changes the dtype. It works in integers, which keep every bit that is not written."""
     at = next(at for at, (traced_op, _) in enumerate(steps) if traced_op.specs[0].dtype is new.dtype)
     before, integer = steps[:at], INTEGERS[new.dtype.itemsize]
     bits = _as_dtype(follow(old, before)[-1], dtype=integer)

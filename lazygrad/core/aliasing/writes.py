@@ -1,4 +1,4 @@
-"""Writes: every change of a tensor's values ends here, and points its cell at a new value."""
+"""Writes: every change of a tensor's values ends here, and points its storage at a new value."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from lazygrad.core import deferred_checks
-from lazygrad.core.aliasing.overlap import COMBINING, EffectRule, in_turns
+from lazygrad.core.aliasing.overlap import COMBINING, EffectRule, slice_by_slice
 from lazygrad.core.aliasing.refusals import refusable
 from lazygrad.core.aliasing.views import TIED, fitted, live_base, prepare_write, written_base, written_storage
 from lazygrad.core.base import TensorBase, mode, note_history, wrap
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 
-# A write to a part replaces the cell's whole value, so writes take turns. It is taken before the recorder's lock.
+# A write to a part replaces the storage's whole value, so writes hold this lock. Take it before the recorder's.
 lock = fork_safe_lock()
 _shared_of = attrgetter("_storage.shared")
 
@@ -128,7 +128,7 @@ def keep_as_state(x: Tensor) -> None:
 
 
 def renew_history(x: Tensor) -> None:
-    """As after a write, the views of its storage take their history from their base again."""
+    """Make the views of its storage take their history from their base again, as they do after a write."""
     spec = x._storage.value.spec
     x._storage.value = fitted(wrap(x._storage.value), shape=spec.shape, dtype=spec.dtype)._value()
     if x._retains_grad:
@@ -152,7 +152,7 @@ def store(targets: Sequence[Tensor], values: Sequence[Lazy]) -> None:
 
 @composite
 def _overwrite(old: Value, new: Value) -> Value:
-    """Keeps the old value in the history, with a gradient of zero."""
+    """`new`, with a history that gives `old` a gradient of zeros."""
     return new.to(old.dtype).broadcast_to(old.shape)
 
 
@@ -185,7 +185,7 @@ def inplace(
             if result._spec is not self._spec:
                 _check_fits(method.__name__, self, result)
             if self._chain and may_overlap(self):
-                return in_turns(method, effect, self, result, args, kwargs)
+                return slice_by_slice(method, effect, self, result, args, kwargs)
             assign(self, result, old)
         if (
             type(result._result_of) is tuple

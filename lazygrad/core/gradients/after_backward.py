@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 class Watcher(Protocol):
     def _after_backward(self, reached: Collection[int]) -> None:
-        """`reached` has the `identities` of the leaves whose gradients the pass has added to."""
+        """Called after a pass, with the `identities` of the leaves whose gradients the pass has added to."""
 
 
 class _Thread(threading.local):
-    reached: list[Tensor] | None = None  # by the outermost pass so far
+    reached: list[Tensor] | None = None  # the leaves that the outermost running pass has reached
 
 
 watchers: dict[ref[Watcher], None] = {}  # in the order that they came, which is the same on all ranks
@@ -29,12 +29,12 @@ def watch(watcher: Watcher) -> None:
 
 
 def identities(tensors: Iterable[Tensor]) -> Iterable[int]:
-    """Under `jit` a tensor may have a twin, which shares its dictionary."""
+    """A key for each tensor. It is that of its dictionary, which the stand-in that `jit` makes for it shares."""
     return (id(x.__dict__) for x in tensors)
 
 
 def run_watched(backward: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
-    """A pass inside another, as a custom function may start, counts as a part of that one."""
+    """Run a backward pass, then tell the watchers. One that a `Function` starts counts as part of the outer one."""
     if _thread.reached is not None:
         _thread.reached += (reached := backward(*arguments))
         return reached

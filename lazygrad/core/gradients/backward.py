@@ -42,7 +42,7 @@ _by_age = attrgetter("serial")
 
 
 def _key(edge: Edge) -> Any:
-    """Tensors compare elementwise, so a leaf is known by its identity."""
+    """An edge as a dictionary key. A leaf is known by its id, since tensors compare elementwise."""
     return edge if edge is None or type(edge) is tuple else id(edge)
 
 
@@ -179,7 +179,7 @@ def _propagate(
 
 
 def _own(gradient: Tensor) -> Tensor:
-    """One gradient can reach several tensors, and each needs storage of its own."""
+    """A copy of a gradient, since one can reach several tensors and each may be written to."""
     return clone(gradient) if mode.grad else wrap(gradient._value())
 
 
@@ -240,7 +240,7 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
 
 
 def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
-    """A program that skips a bad batch may skip its `zero_grad` too, and the later batches must not fail with it."""
+    """Clear gradients whose checks fail. A program may skip `zero_grad` with a bad batch, and go on adding to them."""
     with lock:
         for reference in leaves:
             x = reference()

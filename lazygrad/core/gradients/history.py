@@ -1,4 +1,4 @@
-"""Applies a signature to tensors, and keeps what its gradient will need."""
+"""Applies a traced operation to tensors, and keeps what its gradient will need."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 _serials = itertools.count()
 _value_of = TensorBase._value
 
-# A value, and the cell and version by which a write to it shows. Inside a checkpoint, the value is a recipe.
+# `(value, storage, version)`: a saved value, and what shows a later write to it. It is a plain tuple, as an `Edge` is.
+# Inside a checkpoint, the value is a `RematNode`.
 Saved: TypeAlias = tuple[Any, Storage, int]
 UNWATCHED = Storage(None)  # type: ignore[arg-type]
 _shared_until: WeakKeys[Storage, int] = WeakKeys()  # a serial from when its memory was last shared
@@ -76,11 +77,11 @@ class Node:
         return []
 
     def replace_saved(self, saved: Sequence[Saved]) -> None:
-        """Take one entry for each of `saved_values`."""
+        """Swap what was saved for these entries, one for each of `saved_values`."""
 
 
 def _derive(forward: TracedOp, needs: tuple[bool, ...], given: tuple[int, ...] | None) -> Gradient:
-    """The gradient as a signature of its own. `given` lists the results that have gradients; None means all."""
+    """The gradient as a traced operation of its own. `given` lists the results that have gradients; None means all."""
     seeds = forward.floating if given is None else given
     wanted = tuple(i for i, need in enumerate(needs) if need)
     if given is not None and forward.name.endswith("_grad"):  # so the gradient of `a * b` for `b` has none for `b`
@@ -99,7 +100,7 @@ def _derive(forward: TracedOp, needs: tuple[bool, ...], given: tuple[int, ...] |
 
 
 class GradNode(Node):
-    """The history of a composite. Its gradient is one more call, derived once for each signature."""
+    """The history of a composite. Its gradient is one more call, derived once for each traced operation."""
 
     chains: Mapping[int, ViewChain] = {}  # of the saved tensors that are views
 
@@ -180,7 +181,7 @@ class GradNode(Node):
             self.saved = dict(zip(self.saved, saved, strict=True))
 
     def follow(self, old: Storage, new: Tensor) -> None:
-        """A result has moved into another tensor's storage, so that is where to watch for writes."""
+        """Watch `new` for writes in place of `old`, after an in-place operation has stored a result there."""
         for i, (value, storage, _) in (self.saved or {}).items():
             if storage is old and self.saved:
                 self.saved[i] = (value, new._storage, new._storage.version)

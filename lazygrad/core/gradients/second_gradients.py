@@ -62,12 +62,12 @@ def leads_to_zeros(traced_op: TracedOp, numbers: Sequence[Number]) -> bool:
 
 
 def keep_operands(node: Node, operands: Sequence[Tensor]) -> None:
-    """For such a call inside nested transforms, where an outer history hangs on the operands' values."""
+    """Keep the operands of a `leads_to_zeros` call inside nested transforms, as their values carry outer history."""
     _operands[node] = [wrap(x._value(), x._edge()) for x in operands]  # type: ignore[arg-type]
 
 
 def with_pytorchs_history(node: Node, parts: Sequence[Any], seeds: Sequence[Tensor | None]) -> Sequence[Any]:
-    """What a node has pulled back under `create_graph`."""
+    """The `parts` that a node has pulled back under `create_graph`, with the history that PyTorch would give them."""
     if not isinstance(node, GradNode):
         return parts
     if (operands := _operands.get(node)) is not None:

@@ -125,7 +125,7 @@ class Geometry(NamedTuple):
         return Geometry((*self.shape[:axis], 1, *self.shape[axis:]), (*self.strides[:axis], step, *self.strides[axis:]))
 
     def picked(self, axes: Iterable[int]) -> Geometry:
-        """With those axes alone, in that order."""
+        """The geometry of those axes alone, in that order."""
         chosen = [*axes]
         return Geometry(tuple(self.shape[axis] for axis in chosen), tuple(self.strides[axis] for axis in chosen))
 

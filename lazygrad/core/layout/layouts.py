@@ -41,7 +41,7 @@ def checked_format(given: Any, default: memory_format) -> memory_format:
 
 
 def strides_in(wanted: memory_format, shape: tuple[int, ...]) -> Strides:
-    """Those of a new tensor."""
+    """The strides of a new tensor in that format."""
     if wanted == preserve_format:
         raise RuntimeError("preserve_format is not supported here: there are no strides to preserve")
     if wanted.order and len(wanted.order) != len(shape):

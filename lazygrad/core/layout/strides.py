@@ -1,6 +1,6 @@
 """The strides and storage offset that PyTorch would give a tensor. They decide what is a view and what is a copy.
 
-They say nothing of memory, which the compiler lays out as it likes. A cell has the dense strides of its value, and
+They say nothing of memory, which the compiler lays out as it likes. A storage has the dense strides of its value, and
 each view in a tensor's chain leads on from there.
 """
 
@@ -28,11 +28,11 @@ MAX_KNOWN = 64  # sets of operand strides that are remembered for one traced ope
 
 
 class Forwarding(Storage):
-    """A cell that stands for a dense part of a larger one. Its `owner` is that part, as a view."""
+    """A storage that stands for a dense part of a larger one. Its `owner` is that part, as a view."""
 
     __slots__ = ()
 
-    is_for_good = False  # so its tensors may as well move to the larger cell
+    is_for_good = False  # whether it always will, so that its tensors may move to the larger one
 
     @property
     def part(self) -> TensorBase:
@@ -40,7 +40,7 @@ class Forwarding(Storage):
 
 
 def root_storage(x: TensorBase) -> Storage:
-    """The cell that has the whole storage. Two tensors share memory only if they have the same one."""
+    """The storage behind any `Forwarding` ones. Two tensors share memory only if they have the same one."""
     storage = x._storage
     while isinstance(storage, Forwarding):
         storage = storage.owner._storage
@@ -54,7 +54,7 @@ def strides(x: TensorBase) -> Strides:
     if link.strides is None:
         if link.before and link.before.strides is None:
             _fill_in(link.before, x._storage.strides)
-        link.strides = placement(link.step[0], link.before.strides if link.before else x._storage.strides).strides
+        link.strides = placement(link.traced_op, link.before.strides if link.before else x._storage.strides).strides
     return link.strides
 
 
@@ -66,11 +66,11 @@ def _fill_in(known: ViewChain, of_storage: Strides | None) -> None:
         known = known.before
     steps = known.strides if known else of_storage
     for link in reversed(unknown):
-        link.strides = steps = placement(link.step[0], steps).strides
+        link.strides = steps = placement(link.traced_op, steps).strides
 
 
 def storage_offset(x: TensorBase) -> int:
-    """In elements of the tensor's own dtype."""
+    """Where the tensor starts in its root storage, in elements of its own dtype."""
     storage, total = x._storage, _bytes_before(x)
     while isinstance(storage, Forwarding):
         storage, total = storage.owner._storage, total + _bytes_before(storage.owner)
@@ -78,7 +78,7 @@ def storage_offset(x: TensorBase) -> int:
 
 
 def _bytes_before(x: TensorBase) -> int:
-    """From the start of its own cell."""
+    """The offset in bytes from the start of its own storage, which may be a `Forwarding` one."""
     current_tracer(even_suspended=True).on_offset_read(x)
     steps, total = x._storage.strides, 0
     for view, numbers in x._chain:
@@ -109,7 +109,7 @@ def may_overlap(x: TensorBase) -> bool:
 
 
 def _has_items(x: Any) -> bool:
-    """False under a `vmap` of none."""
+    """False under a `vmap` over an empty batch, where no elements can overlap."""
     return not mode.levels or 0 not in physical(x).shape
 
 
@@ -119,12 +119,12 @@ def _may_overlap(shape: tuple[int, ...], steps: Strides) -> bool:
 
 
 def preserved_strides(x: TensorBase) -> Strides | None:
-    """Those of a copy under `preserve_format`. None is row-major."""
+    """The strides of a copy under `preserve_format`. None is row-major."""
     return geometry_of(x).preserved if x._chain else x._storage.strides
 
 
 def gradient_strides(x: TensorBase) -> Strides | None:
-    """Those of its `grad`: its own if they are dense. None is row-major."""
+    """The strides of its `grad`: its own if they are dense. None is row-major."""
     part = geometry_of(x)
     return part.strides if part.is_dense and part.strides != row_major(part.shape) else None
 
@@ -136,7 +136,7 @@ def laid_out(x: Kind, steps: Strides | None) -> Kind:
 
 
 class ResultLayout:
-    """A signature's rule, and what it gave for each set of operand strides."""
+    """A traced operation's rule for strides, and what it gave for each set of operand strides."""
 
     __slots__ = ("rule", "kinds", "static", "minds_history", "known")
 
@@ -162,7 +162,7 @@ class ResultLayout:
 
 
 def attach_layout(traced_op: TracedOp, kinds: Sequence[Any], static: Mapping[str, Any]) -> None:
-    """Give a composite's new signature its rule. `kinds` has a `Spec` for a tensor, a type for a number, or None."""
+    """Give a new `TracedOp` its rule for strides. `kinds` has a `Spec` for a tensor, a type for a number, or None."""
     if (rule := rule_for(traced_op)) is not None:
         traced_op.layout = ResultLayout(rule, kinds, static, traced_op.name in DEPENDING_ON_HISTORY)
         reordering = REORDERING_ON_CUDA if traced_op.device.startswith("cuda") else REORDERING

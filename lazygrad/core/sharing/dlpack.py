@@ -30,7 +30,7 @@ _HOST = DLDeviceType.kDLCPU, 0
 
 class Exchanging(TensorBase):
     def __dlpack_device__(self) -> tuple[DLDeviceType, int]:
-        """An OpenCL tensor is shared through the host, and so is one that shares memory there already."""
+        """The device of the exported memory. It is the host for OpenCL, and for a tensor that shares memory there."""
         storage, (kind, _, index) = root_storage(self), self._spec.device.partition(":")
         is_on_host = (
             storage.shared is not None and storage.shared.is_on_host and not storage.shared.is_exclusive(storage)
@@ -127,7 +127,7 @@ def _ask(producer: Any) -> Any:
 
 
 def _import(borrowed: dlpack.Borrowed) -> Tensor:
-    """A tensor cannot have negative strides, so it gets a copy of such an array."""
+    """A tensor over borrowed memory. An array with negative strides, which a tensor cannot have, is copied."""
     memory, device = borrowed.memory, _name_of(borrowed.memory.device)
     borrowed.consume()
     steps = memory.strides or row_major(memory.shape)

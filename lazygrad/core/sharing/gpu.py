@@ -27,10 +27,10 @@ if TYPE_CHECKING:
 
 
 class GpuSharing(Sharing):
-    """Its memory has an `address`. A `Loan` is lazygrad's own, and each capsule refers to it."""
+    """Shared GPU memory with an `address`: another library's, or a `Loan` of ours that each capsule refers to."""
 
     def load(self, storage: Storage) -> Lazy:
-        """Kernels cannot read the memory where it is, since it may be unaligned and may change."""
+        """A copy of the memory. Kernels cannot read it in place, since it may be unaligned and may change."""
         spec = self.spec
         in_order = spec if storage.strides is None else Spec.of((spec.shape.numel(),), spec.dtype, spec.device)
         value = recorder.stored(in_order, lambda device: exchange.fetch(device, self.memory.address, spec.nbytes))  # type: ignore[arg-type]

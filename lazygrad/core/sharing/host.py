@@ -29,7 +29,7 @@ from lazygrad.weak import WeakKeys
 if TYPE_CHECKING:
     from lazygrad.tensors.tensor import Tensor
 
-# Of the cells whose address has been asked for, which must then stay the same.
+# Of the storages whose address has been asked for, which must then stay the same.
 _addressed: WeakKeys[Storage, HostMemory] = WeakKeys()
 
 
@@ -58,7 +58,7 @@ class HostSharing(Sharing):
         return last
 
     def final_value(self, storage: Storage) -> Lazy:
-        """The value from before, if nothing has changed. Older views would take a new one for a write."""
+        """The value from before the sharing if the bytes are the same, since to older views a new one means a write."""
         origin = self.origin
         if (
             origin is not None
@@ -94,13 +94,13 @@ class HostSharing(Sharing):
         return True
 
     def _is_writable(self, storage: Storage) -> bool:
-        """A write to protected memory, at which PyTorch crashes, gives the tensor memory of its own."""
+        """Whether the memory can be written. If it is protected, where PyTorch would crash, the sharing ends."""
         if not self.memory.make_writable():
             self.end(storage)
         return storage.shared is self
 
     def is_exclusive(self, storage: Storage) -> bool:
-        """An address may be kept where no count shows it."""
+        """Never once an address was given out, since no reference count shows who keeps that."""
         return not self.memory.has_given_address and self.memory.is_exclusive()
 
     def may_move(self) -> bool:
@@ -118,7 +118,7 @@ class HostSharing(Sharing):
         return over_array(self.window(x), x.dtype, device)
 
     def as_dtype(self, x: Tensor, dtype: DType, part: Geometry) -> Tensor | None:
-        """All of some raw bytes in another dtype, as a cell of their own, which ends as a plain tensor of that dtype.
+        """All of some raw bytes in another dtype, as a storage of their own, which can end as a plain tensor.
 
         None where an ordinary view is better: it follows the storage into memory that processes share.
         """
@@ -190,7 +190,7 @@ def array_of(x: Tensor) -> np.ndarray:
 
 
 def address_of_storage(x: Tensor, may_be_kept: bool) -> int:
-    """An address that is not kept shows the values until the tensor's next use."""
+    """The address for `data_ptr`. Unless it `may_be_kept`, it shows the values only until the tensor's next use."""
     if x._spec.device == recorder.META or not root_storage(x).spec.nbytes:
         return 0
     with lock:
@@ -223,7 +223,7 @@ def scatter(x: Tensor, indices: list[Tensor | None], values: Tensor) -> bool:
 
 
 def _key_on_host(x: Tensor, indices: list[Tensor | None]) -> tuple[Any, ...] | None:
-    """Into the array over `x`. None unless `x` has no history and is worth keeping in shared memory on the host."""
+    """The indices as a NumPy key. None unless `x` has no history and is worth keeping in shared host memory."""
     shared = x._storage.shared
     if not isinstance(shared, HostSharing) or mode.levels or is_tracing():
         return None
@@ -235,7 +235,7 @@ def _key_on_host(x: Tensor, indices: list[Tensor | None]) -> tuple[Any, ...] | N
 
 
 def _on_host(index: Tensor) -> np.ndarray:
-    """Without a wait for the device, if the host knows it."""
+    """An index as an array, with no wait for the device if the host knows its values."""
     value = index._value()
     with recorder.lock:
         if not value.checks and (array := known.evaluated(value)) is not None:

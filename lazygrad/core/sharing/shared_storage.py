@@ -1,8 +1,8 @@
-"""Cells whose values lie in memory that others can reach.
+"""Storages whose values lie in memory that others can reach.
 
 While they can, that memory is the truth. A call that reads such a tensor takes a snapshot of the part that it views,
-and a write lands before its call returns. Views take nothing. Once nobody else can reach the memory, the cell becomes
-an ordinary one.
+and a write lands before its call returns. Views take nothing. Once nobody else can reach the memory, the storage
+becomes an ordinary one.
 """
 
 from __future__ import annotations
@@ -60,14 +60,14 @@ class SharedStorage(Storage):
 
 
 class Sharing(ABC):
-    """What a shared cell knows of its memory. It does not refer to the cell, so that there is no cycle."""
+    """What a shared storage knows of its memory. It does not refer to the storage, so that there is no cycle."""
 
     is_on_host = False
 
     def __init__(self, spec: Spec, memory: Any) -> None:
         self.spec, self.memory = spec, memory
-        self.stamp = object()  # stands for the cell's value in a view, which renews its history after a write
-        self.origin: Lazy | None = None  # the value from before the sharing, which older views have for that
+        self.stamp = object()  # new after each write. A view that has seen an older one renews its history.
+        self.origin: Lazy | None = None  # the value from before the sharing, which older views have as their stamp
         self.has_tracked_views = False  # their histories would be renewed if the sharing ended
 
     @abstractmethod
@@ -80,22 +80,22 @@ class Sharing(ABC):
 
     @abstractmethod
     def is_exclusive(self, storage: Storage) -> bool:
-        """Whether nothing but the cell can reach the memory."""
+        """Whether nothing but the storage can reach the memory."""
 
     def final_value(self, storage: Storage) -> Lazy:
-        """What the cell holds once the sharing has ended."""
+        """What the storage holds once the sharing has ended."""
         return self.load(storage)
 
     def read(self, x: Tensor) -> np.ndarray | None:
-        """A copy of a tensor's values, if it takes no device."""
+        """A copy of a tensor's values, or None if only the device can make one."""
         return None
 
     def snapshot(self, x: Tensor) -> Lazy:
-        """Of a view."""
+        """A copy of the present values of a view."""
         return follow(wrap(self.load(x._storage)), [*x._chain])[-1]._value()
 
     def put(self, x: Tensor, new: Tensor, old: Tensor | None) -> bool:
-        """Write to a tensor's own elements, or return False to have the cell's whole value replaced."""
+        """Write to a tensor's own elements, or return False to have the storage's whole value replaced."""
         return False
 
     def moved(self, x: Tensor, device: str) -> Tensor | None:
@@ -106,7 +106,7 @@ class Sharing(ABC):
         return False
 
     def begin(self, storage: Storage) -> None:
-        """For an ordinary cell, whose values are in the memory by now."""
+        """Turn an ordinary storage into a shared one. The memory already has its values."""
         self.origin = storage.value
         storage.__class__, storage.shared = SharedStorage, self
         _own_value.__set__(storage, None)
@@ -133,7 +133,7 @@ class Sharing(ABC):
                 note_end_of_sharing(storage)
 
     def end_if_exclusive(self, storage: Storage, nbytes: int | None = None) -> bool:
-        """For a use of so many bytes. A large data set stays where it is while only batches of it are used."""
+        """End the sharing if nobody else has the memory, unless only a few `nbytes` of it are used, as for a batch."""
         is_worthwhile = nbytes is None or self.spec.nbytes <= max(2 * nbytes, SMALL_BYTES)
         if is_worthwhile and not self.has_tracked_views and self.is_exclusive(storage):
             self.end(storage)

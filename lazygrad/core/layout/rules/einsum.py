@@ -9,13 +9,13 @@ from lazygrad.core.layout.rules.common import Result, combined, fresh
 
 
 def _labels(subscripts: str, rank: int) -> list[Hashable]:
-    """Letters, and for the axes under an ellipsis their negative positions there."""
+    """The label of each axis: its letter, or under an ellipsis its negative position there."""
     before, _, after = subscripts.partition("...")
     return [*before, *range(len(before) + len(after) - rank, 0), *after]
 
 
 def _aligned(x: Geometry, labels: list[Hashable], order: list[Hashable]) -> Geometry:
-    """With an axis for each label of `order`. A repeated label is a diagonal."""
+    """An operand with an axis for each label of `order`. A repeated label is a diagonal."""
     own = [label for label in order if label in labels]
     steps = (sum(step for step, other in zip(x.strides, labels, strict=True) if other == label) for label in own)
     x = Geometry(tuple(x.shape[labels.index(label)] for label in own), tuple(steps))
@@ -29,7 +29,7 @@ def _summed(x: Geometry, axes: list[int]) -> Geometry:
 
 
 def _product(a: Geometry, b: Geometry, finished: list[int]) -> Geometry:
-    """`finished` are the axes that neither the result nor a later operand needs."""
+    """The geometry of one product. `finished` are the axes that neither the result nor a later operand needs."""
     shared = [axis for axis in finished if a.shape[axis] != 1 and b.shape[axis] != 1]
     a, b = (_summed(x, [axis for axis in finished if axis not in shared and x.shape[axis] != 1]) for x in (a, b))
     if not shared:

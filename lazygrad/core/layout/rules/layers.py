@@ -21,7 +21,7 @@ from lazygrad.graph import dtypes
 
 
 def _as_image(condition: bool, shape: tuple[int, ...], added: list[int]) -> Strides:
-    """For a result that PyTorch computes with more axes of one element, and then squeezes."""
+    """The strides of a result that PyTorch computes with more axes of one element, and then squeezes."""
     image = fresh(shape)
     for axis in added:
         image = image.unsqueezed(axis)
@@ -137,7 +137,7 @@ def _attention_on_cuda(y: Result, q: Geometry, k: Geometry, v: Geometry) -> Stri
 
 
 def _loss(formula: Callable[..., Geometry]) -> Rule:
-    """For one that PyTorch composes of several elementwise operations."""
+    """The rule for an operation that PyTorch composes of several elementwise operations."""
     return lambda y: formula(*y.tensors).strides
 
 

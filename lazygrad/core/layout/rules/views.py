@@ -13,7 +13,7 @@ from lazygrad.graph.value import Shape, Value
 
 
 class Placement(NamedTuple):
-    """The offset is in bytes from the operand's, so that it holds across a change of dtype."""
+    """Where a view lies. Its offset is in bytes from its operand's, so that it holds across a change of dtype."""
 
     strides: Strides
     offset: int
@@ -87,7 +87,7 @@ def _rescaled(view: TracedOp, steps: Strides) -> Strides:
 
 @derived
 def placement(view: TracedOp, steps: Strides | None) -> Placement:
-    """For an operand with those strides. None is row-major."""
+    """Where a view lies, for an operand with those strides. None is row-major."""
     return _place(view, row_major(view.graph.inputs[0].shape) if steps is None else steps)
 
 
