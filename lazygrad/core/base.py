@@ -15,7 +15,7 @@ from lazygrad.graph.dtypes import DType
 
 if TYPE_CHECKING:
     from lazygrad.core.gradients.history import Node
-    from lazygrad.tensors.tensor import Tensor
+    from lazygrad.tensors.tensor import Tensor as Tensor
 
 # Where a gradient goes: to `(node, position of its result)`, to a leaf tensor, or nowhere. Every call makes such a
 # pair, and a named tuple takes several times as long to make.
@@ -133,6 +133,11 @@ class TensorBase:
 
     def _replay(self) -> Lazy:
         raise NotImplementedError  # views.Aliasing has it
+
+
+if not TYPE_CHECKING:
+    # The layers below `tensors/` import this name for their annotations. Type checkers see the full class.
+    Tensor = TensorBase
 
 
 def note_history(x: Tensor) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.arguments import as_dtype
-from lazygrad.core.base import Edge, TensorBase, mode, note_history, wrap
+from lazygrad.core.base import Edge, Tensor, TensorBase, mode, note_history, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import DeviceLike, cuda_name, device_name
@@ -24,9 +24,6 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.settings import settings
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 TYPE_NAMES = {
     dtypes.bool: "BoolTensor",

@@ -17,12 +17,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
 import numpy as np
 
-from lazygrad.core.base import mode, wrap
+from lazygrad.core.base import Tensor, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.physical import physical, suspended
 from lazygrad.core.tracer import is_tracing
@@ -38,9 +38,6 @@ from lazygrad.graph.value import Value
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.runtime.process import fail_at_exit, fail_now, is_lost
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 SWEEP = 32  # flags that a GPU combines for one read
 

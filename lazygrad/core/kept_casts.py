@@ -7,10 +7,10 @@ earlier block used that value too, so a model that is called once holds none aft
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
-from lazygrad.core.base import Storage, mode, wrap
+from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
@@ -21,9 +21,6 @@ from lazygrad.graph.value import Value
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.weak import WeakKeys
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 USES = 2  # of a value, at the last of which its copy is made
 USES_AFTER_CHANGE = 8  # A parameter that has outlived a copy may be used a few times between all its updates.

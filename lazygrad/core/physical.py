@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lazygrad.core.base import mode
+from lazygrad.core.base import Tensor, mode
 from lazygrad.engine.record.spec import Spec
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 ESCAPED = (
     "vmap: a tensor escaped from the function being vmapped, and is used after it has returned. "

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.conversion import convert
 from lazygrad.core.deferred_checks import inheriting
 from lazygrad.core.gradients.backward import Seeds, backpropagate
 from lazygrad.ops.creation import ones_like
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 Tensors: TypeAlias = "Tensor | Iterable[Tensor]"
 Gradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"

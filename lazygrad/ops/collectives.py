@@ -6,13 +6,13 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.writes import Update
-from lazygrad.core.base import wrap
+from lazygrad.core.base import Tensor, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
@@ -26,9 +26,6 @@ from lazygrad.graph.dtypes import int32
 from lazygrad.graph.index import ceildiv
 from lazygrad.graph.value import Value, where
 from lazygrad.runtime.distributed.group import job
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 Shapes = tuple[tuple[int, ...], ...]
 

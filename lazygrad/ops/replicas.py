@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING
 
 from lazygrad.core.aliasing.writes import store
+from lazygrad.core.base import Tensor
 from lazygrad.ops.collectives import blocking, exchange, messages
 from lazygrad.runtime.distributed.world import DistError
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 def check_same_model(wrapper: str, members: Sequence[tuple[str, Tensor]]) -> None:

@@ -5,17 +5,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lazygrad.core.base import TensorBase, mode
+from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.gradients.backward import add_to_grad
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.hooks import RemovableHandle, add_hook
 from lazygrad.core.physical import is_batched
 from lazygrad.ops.backward import Tensors, backward
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 _RETAIN = "retain"  # the key of the hook that keeps a gradient
 

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from lazygrad.core.base import Tensor
 from lazygrad.core.device import device_name
 from lazygrad.core.overriding.protocol import has_handler
 from lazygrad.graph import dtypes
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 @dataclass

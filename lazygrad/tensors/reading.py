@@ -4,11 +4,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from lazygrad.core.base import TensorBase, mode
+from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.physical import is_batched, physical, suspended
 from lazygrad.core.sharing.host import array_of
@@ -16,9 +16,6 @@ from lazygrad.engine import recorder
 from lazygrad.graph import dtypes
 from lazygrad.settings import settings
 from lazygrad.tensors import printing
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 def _plain(x: Tensor) -> np.ndarray:

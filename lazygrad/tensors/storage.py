@@ -4,14 +4,14 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lazygrad.core.aliasing.views import alias, detach, follow_growth, share
 from lazygrad.core.aliasing.writes import keep_as_state, overwrite
 from lazygrad.core.arguments import check_fits
-from lazygrad.core.base import OwnVersion, TensorBase, mode, wrap
+from lazygrad.core.base import OwnVersion, Tensor, TensorBase, mode, wrap
 from lazygrad.core.conversion import clone, move
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import device_name
@@ -19,9 +19,6 @@ from lazygrad.core.layout.strides import laid_out, preserved_strides, repeats_el
 from lazygrad.core.tracer import current_tracer
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType, Number
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 Kind = TypeVar("Kind", bound=TensorBase)
 _OWN_STATE = {*vars(TensorBase), *TensorBase.__annotations__}

@@ -7,13 +7,13 @@ import mmap
 import weakref
 from multiprocessing.context import get_spawning_popen
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from lazygrad.core.aliasing.growth import over_storage
 from lazygrad.core.aliasing.views import whole
-from lazygrad.core.base import TensorBase, wrap
+from lazygrad.core.base import Tensor, TensorBase, wrap
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import device_name
 from lazygrad.core.layout.geometry import Geometry
@@ -26,9 +26,6 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.host_memory import Segment
 from lazygrad.settings import settings
 from lazygrad.tensors.storage import _attributes, make_subclass
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class UntypedStorage:

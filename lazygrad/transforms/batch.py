@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lazygrad.autodiff import batching
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import Storage, mode, wrap
+from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
@@ -27,9 +27,6 @@ from lazygrad.transforms.steps import has_history, snapshot, viewed, with_stride
 from lazygrad.transforms.ties import is_tie, tied
 from lazygrad.transforms.unlinked import Unlinked, unlinked
 from lazygrad.weak import WeakKeys
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class _Derived(NamedTuple):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import ref
 
 from lazygrad.autodiff.forward import tangents
 from lazygrad.core.aliasing import write_back
 from lazygrad.core.aliasing.views import alias, share, whole
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import Storage, mode, wrap
+from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.conversion import convert
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
@@ -33,9 +33,6 @@ from lazygrad.transforms.tangent_storage import copy_like, has_dense_storage, li
 from lazygrad.transforms.ties import is_tie
 from lazygrad.transforms.writing import batched_like
 from lazygrad.weak import WeakKeys
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 _PRODUCTS = (Op.MUL, Op.DIV, Op.CONTRACT, Op.CONV, Op.CONV_INPUT)
 _OVERWRITING = ("overwrite", "spread")  # in PyTorch these write into the old tangent, which stays in the history

@@ -14,10 +14,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import TensorBase, mode
+from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import restore, running
@@ -27,9 +27,6 @@ from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
 from lazygrad.transforms import opaque, ties, writing
 from lazygrad.transforms.opaque import Opaque, Outputs
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class Level:

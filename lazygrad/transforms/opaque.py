@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from lazygrad.core.autocast import without_autocast
-from lazygrad.core.base import Edge, mode, wrap
+from lazygrad.core.base import Edge, Tensor, mode, wrap
 from lazygrad.core.conversion import MoveBack, move
 from lazygrad.core.physical import suspended
 from lazygrad.ops.matrices.steps import with_rule
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 Outputs: TypeAlias = tuple[Any, ...]
 Dims: TypeAlias = Sequence[int | None]

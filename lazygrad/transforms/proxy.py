@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.view_chain import chain_of
-from lazygrad.core.base import Storage, TensorBase, mode
+from lazygrad.core.base import Storage, Tensor, TensorBase, mode
 from lazygrad.core.layout.strides import root_storage
 from lazygrad.core.physical import running
 from lazygrad.transforms.steps import same_view, step_of, with_strides
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class Proxy(Storage):

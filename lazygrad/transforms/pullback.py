@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lazygrad.core.base import TensorBase, mode
+from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.gradients.backward import differentiate
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.ops.backward import seeds_of, takes_gradient
 from lazygrad.transforms.reverse import Reverse
 from lazygrad.transforms.steps import has_history, same_view
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 # From the variables to the outputs, and to other tensors that it returns beside them.
 Function = Callable[[list["Tensor"]], tuple[Sequence["Tensor"], Sequence["Tensor"]]]

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
 from lazygrad.core.aliasing.views import alias
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import Edge, TensorBase, mode, wrap
+from lazygrad.core.base import Edge, Tensor, TensorBase, mode, wrap
 from lazygrad.core.gradients.history import apply, remember
 from lazygrad.core.gradients.second_gradients import keep_operands, leads_to_zeros
 from lazygrad.core.layout import strides
@@ -26,9 +26,6 @@ from lazygrad.transforms.level import Level
 from lazygrad.transforms.opaque import Opaque, Outputs
 from lazygrad.transforms.proxy import Proxy
 from lazygrad.transforms.steps import has_history, renewed, snapshot, with_gaps_of
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class Reverse(Level):

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.view_chain import Link, ViewStep
 from lazygrad.core.aliasing.views import View, view
-from lazygrad.core.base import mode, wrap
+from lazygrad.core.base import Tensor, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.value import Value
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 def _identity(x: Value) -> Value:

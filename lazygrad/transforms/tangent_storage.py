@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import Storage, mode
+from lazygrad.core.base import Storage, Tensor, mode
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.mode_switch import ModeSwitch
@@ -13,9 +11,6 @@ from lazygrad.ops.creation import zeros
 from lazygrad.transforms.proxy import Proxy
 from lazygrad.transforms.steps import snapshot, viewed
 from lazygrad.transforms.ties import is_tie
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 def _place(x: Tensor) -> tuple[int, int]:

@@ -7,17 +7,14 @@ that the view has cached, so they hold until the storage is written to. Taking i
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lazygrad.core.aliasing.view_chain import ViewStep, chain_of
 from lazygrad.core.aliasing.views import alias
+from lazygrad.core.base import Tensor
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.transforms import steps
 from lazygrad.transforms.unlinked import unlinked
 from lazygrad.transforms.writing import is_differentiated
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 def steps_between(source: Tensor, view: Tensor) -> list[ViewStep] | None:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lazygrad.core.base import Storage
+from lazygrad.core.base import Storage, Tensor
 from lazygrad.transforms.proxy import Proxy
 from lazygrad.transforms.steps import snapshot
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 _MESSAGE = (
     "under a transform, this view of an argument cannot follow a write to either. It comes from an autograd.Function, "

@@ -6,10 +6,10 @@ detached tensor is a view that drops them, and a write that must leave them alon
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.views import alias, written_storage
-from lazygrad.core.base import TensorBase, mode, wrap
+from lazygrad.core.base import Tensor, TensorBase, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import Batched, running, suspended
@@ -18,9 +18,6 @@ from lazygrad.graph.value import Value
 from lazygrad.ops.creation import zeros
 from lazygrad.transforms import steps
 from lazygrad.transforms.steps import has_history, has_tangent
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 _STOPS = (steps.detach.name, steps.primal.name, steps.tie.name)
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lazygrad.core.aliasing.views import alias, flat_storage, share, strided_view, whole, written_storage
-from lazygrad.core.base import Storage, TensorBase, wrap
+from lazygrad.core.base import Storage, Tensor, TensorBase, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import Forwarding, geometry_of, laid_out, root_storage, storage_offset
@@ -14,9 +12,6 @@ from lazygrad.engine.record.spec import Spec
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class Outgrown(Forwarding):

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from lazygrad.core.aliasing.storage_formulas import INTEGERS
+from lazygrad.core.base import Tensor
 from lazygrad.core.layout.geometry import Geometry, agreed_order
 from lazygrad.core.layout.strides import geometry_of
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class WriteEffect(Enum):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
 from lazygrad.core.aliasing import storage_formulas
 from lazygrad.core.aliasing.view_chain import Link, ViewStep, chain_of
 from lazygrad.core.aliasing.write_back import follow, places, reverse, written
-from lazygrad.core.base import Storage, TensorBase, mode, note_history, wrap
+from lazygrad.core.base import Storage, Tensor, TensorBase, mode, note_history, wrap
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.gradients.history import Node, apply
 from lazygrad.core.layout.geometry import Geometry
@@ -22,9 +22,6 @@ from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class View(Composite):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from lazygrad.core.aliasing.storage_formulas import INTEGERS, view_dtype
 from lazygrad.core.aliasing.view_chain import ViewStep
-from lazygrad.core.base import mode
+from lazygrad.core.base import Tensor, mode
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import check_range, depend
 from lazygrad.core.gradients.history import apply
@@ -18,9 +17,6 @@ from lazygrad.graph.dtypes import DType, int64
 from lazygrad.graph.graph import Graph, rewrite
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, placeholder
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 _UNDO: dict[Op, Callable[[Value, Value], Value]] = {
     Op.RESHAPE: lambda node, new: build.reshape(new, node.inputs[0].shape),

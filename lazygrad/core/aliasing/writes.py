@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.overlap import COMBINING, EffectRule, slice_by_slice
 from lazygrad.core.aliasing.refusals import refusable
 from lazygrad.core.aliasing.views import TIED, fitted, live_base, prepare_write, written_base, written_storage
-from lazygrad.core.base import TensorBase, mode, note_history, wrap
+from lazygrad.core.base import Tensor, TensorBase, mode, note_history, wrap
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.gradients.history import GradNode
 from lazygrad.core.layout.strides import may_overlap
@@ -25,9 +25,6 @@ from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.engine.recorder import record
 from lazygrad.graph.value import Value
 from lazygrad.runtime.process import fork_safe_lock
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 P = ParamSpec("P")
 

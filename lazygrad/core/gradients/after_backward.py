@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 from weakref import ref
 
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
+from lazygrad.core.base import Tensor
 
 
 class Watcher(Protocol):

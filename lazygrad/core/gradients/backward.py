@@ -6,12 +6,12 @@ import heapq
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
 from lazygrad.core.aliasing.refusals import withdrawn
 from lazygrad.core.aliasing.writes import assign, lock
-from lazygrad.core.base import Edge, mode, wrap
+from lazygrad.core.base import Edge, Tensor, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import clone
 from lazygrad.core.gradients.after_backward import run_watched, watchers
@@ -26,9 +26,6 @@ from lazygrad.engine import overlap, recorder
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.record import checks
 from lazygrad.graph.value import Value
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 Seeds = Sequence[tuple["Tensor", "Tensor"]]
 

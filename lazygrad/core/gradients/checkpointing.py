@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 from weakref import ref
 
-from lazygrad.core.base import mode
+from lazygrad.core.base import Tensor, mode
 from lazygrad.core.gradients.history import UNWATCHED, Node, Saved
 from lazygrad.core.physical import physical
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.memory.remat import Region, RematRecorder
 from lazygrad.engine.recorder import thread
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class _Checkpoint(Region):

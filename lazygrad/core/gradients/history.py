@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 from weakref import ref
 
 from lazygrad.autodiff.reverse import gradient_graph
 from lazygrad.core.aliasing.view_chain import ViewChain
-from lazygrad.core.base import Edge, Storage, TensorBase, mode, tracking, wrap
+from lazygrad.core.base import Edge, Storage, Tensor, TensorBase, mode, tracking, wrap
 from lazygrad.core.layout import strides
 from lazygrad.core.sharing.saved_values import value_for_gradient
 from lazygrad.engine.record.lazy import Lazy
@@ -20,9 +20,6 @@ from lazygrad.engine.recorder import record, thread
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph, reachable
 from lazygrad.weak import WeakKeys
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 _serials = itertools.count()
 _value_of = TensorBase._value

@@ -6,9 +6,9 @@ A gradient here has a history to the operands that it reads. These are the opera
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lazygrad.core.base import mode, wrap
+from lazygrad.core.base import Tensor, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.gradients.history import GradNode, Node
 from lazygrad.engine.record.traced_op import TracedOp
@@ -16,9 +16,6 @@ from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value
 from lazygrad.weak import WeakKeys
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 # The gradient has a history to operands that it does not read.
 _ZEROS = frozenset(

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
+from lazygrad.core.base import Tensor
 
 whole_shapes: dict[int, tuple[int, ...]] = {}  # by the shard's identity. It is empty unless a model is sharded.
 

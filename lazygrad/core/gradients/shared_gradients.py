@@ -7,17 +7,14 @@ on as a view of an earlier one. Results that come from one gradient in that way 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from lazygrad.core.base import Storage
+from lazygrad.core.base import Storage, Tensor
 from lazygrad.core.gradients.history import GradNode, Node
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.weak import WeakKeys
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 # The operations whose gradient in PyTorch is a view, wherever it has nothing to compute.
 _PASSING_ON = frozenset(

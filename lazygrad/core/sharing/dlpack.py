@@ -3,11 +3,11 @@
 # mypy: disable-error-code="misc"
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.views import alias
 from lazygrad.core.arguments import check_tensors
-from lazygrad.core.base import TensorBase, mode, wrap
+from lazygrad.core.base import Tensor, TensorBase, mode, wrap
 from lazygrad.core.conversion import convert
 from lazygrad.core.device import DeviceLike, device_name
 from lazygrad.core.layout.geometry import Geometry, row_major
@@ -21,9 +21,6 @@ from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.dlpack import DLDeviceType, Memory
 from lazygrad.runtime.host_memory import HostMemory, bytes_at
 from lazygrad.settings import settings
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 _HOST = DLDeviceType.kDLCPU, 0
 

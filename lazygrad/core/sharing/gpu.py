@@ -5,12 +5,12 @@ The other library works in streams of its own, so each use waits for all of them
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.views import flat_storage, strided_view
 from lazygrad.core.aliasing.writes import lock
-from lazygrad.core.base import Storage, wrap
+from lazygrad.core.base import Storage, Tensor, wrap
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import laid_out, root_storage
 from lazygrad.core.sharing.shared_storage import Sharing
@@ -21,9 +21,6 @@ from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.cuda import exchange
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class GpuSharing(Sharing):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.views import whole
 from lazygrad.core.aliasing.writes import lock
-from lazygrad.core.base import Storage, mode, wrap
+from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.layout.strides import root_storage, storage_offset, strides
 from lazygrad.core.sharing.shared_storage import SharedStorage, Sharing
@@ -25,9 +25,6 @@ from lazygrad.graph.dtypes import DType, uint8
 from lazygrad.runtime.host_memory import HostMemory, Segment, differing, same_bytes
 from lazygrad.settings import settings
 from lazygrad.weak import WeakKeys
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 # Of the storages whose address has been asked for, which must then stay the same.
 _addressed: WeakKeys[Storage, HostMemory] = WeakKeys()

@@ -8,22 +8,19 @@ becomes an ordinary one.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lazygrad.core.aliasing.views import alias, live_base, strided_view, whole
 from lazygrad.core.aliasing.write_back import follow
 from lazygrad.core.aliasing.writes import lock
-from lazygrad.core.base import INFERENCE, Storage, TensorBase, mode, wrap
+from lazygrad.core.base import INFERENCE, Storage, Tensor, TensorBase, mode, wrap
 from lazygrad.core.gradients.history import note_end_of_sharing
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.engine.record.lazy import Lazy, pending
 from lazygrad.engine.record.spec import Spec
 from lazygrad.graph.dtypes import DType
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 SMALL_BYTES = 1 << 16  # a storage that is cheaper to take whole, once, than part by part
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import ref
 
 from lazygrad.core.aliasing.view_chain import ViewChain
-from lazygrad.core.base import Edge, Storage, mode, wrap
+from lazygrad.core.base import Edge, Storage, Tensor, mode, wrap
 from lazygrad.core.gradients.history import UNWATCHED, GradNode, Node, Saved, apply, was_shared_since
 from lazygrad.core.sharing.saved_values import has_changed
 from lazygrad.engine.memory.recompute import Recomputation
@@ -17,9 +17,6 @@ from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
 from lazygrad.ops.attention.chain import Chain, is_intact
 from lazygrad.weak import WeakKeys
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class _Bypassed:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lazygrad.core.base import mode, wrap
+from lazygrad.core.base import Tensor, mode, wrap
 from lazygrad.core.composite import Composite
 from lazygrad.core.gradients.history import apply
 from lazygrad.engine.plans.key import Step
@@ -14,9 +14,6 @@ from lazygrad.engine.record.traced_op import Role, TracedOp, derived
 from lazygrad.ops.attention.chain import collect, follows_softmax
 from lazygrad.ops.attention.formula import FusedAttention, build_attention
 from lazygrad.ops.attention.gradient import AttentionGrad
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class Product(Composite):

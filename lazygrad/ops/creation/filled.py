@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from lazygrad.core.aliasing.views import alias, strided_view
 from lazygrad.core.arguments import check_fits, integers
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import Geometry, dense
 from lazygrad.core.layout.strides import laid_out
@@ -15,9 +16,6 @@ from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value
 from lazygrad.ops.creation.host import inferred_dtype, plain_number
 from lazygrad.ops.creation.options import Options, Target, like, shape_of, target
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "empty", "empty_like", "empty_permuted", "empty_strided", "full", "full_like", "ones", "ones_like", "zeros",

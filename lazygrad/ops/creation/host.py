@@ -6,13 +6,13 @@ from array import array as PackedArray
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from mmap import mmap
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from lazygrad.core.aliasing.views import detach
 from lazygrad.core.arguments import as_dtype, check_fits
-from lazygrad.core.base import TensorBase, wrap
+from lazygrad.core.base import Tensor, TensorBase, wrap
 from lazygrad.core.conversion import clone, convert
 from lazygrad.core.device import DeviceLike
 from lazygrad.core.layout.geometry import Geometry
@@ -26,9 +26,6 @@ from lazygrad.ops.creation.options import Options, Target, target
 from lazygrad.runtime.backends import default_device_name
 from lazygrad.runtime.host_memory import HostMemory
 from lazygrad.settings import settings
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["as_tensor", "asarray", "from_numpy", "frombuffer", "scalar_tensor", "tensor", "_HostMethods"]
 

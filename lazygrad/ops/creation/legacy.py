@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.conversion import TYPE_NAMES
 from lazygrad.core.device import DeviceLike
 from lazygrad.engine.record.spec import Size
@@ -16,9 +16,6 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.ops.creation.filled import zeros
 from lazygrad.ops.creation.host import as_tensor, tensor
 from lazygrad.settings import settings
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",

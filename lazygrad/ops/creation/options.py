@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from lazygrad.core.arguments import as_dtype, check_tensors, integers
-from lazygrad.core.base import mode
+from lazygrad.core.base import Tensor, mode
 from lazygrad.core.device import DeviceLike, device_name
 from lazygrad.core.layout import layouts
 from lazygrad.core.layout.geometry import Strides
@@ -13,9 +13,6 @@ from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.ops.keywords import write_out
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class Options(TypedDict, total=False):

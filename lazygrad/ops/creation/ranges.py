@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType, Number
@@ -13,9 +14,6 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, elementwise, where
 from lazygrad.ops.creation.host import plain_number
 from lazygrad.ops.creation.options import Options, shape_of, target
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["arange", "eye", "linspace", "logspace"]
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
+from lazygrad.core.base import Tensor
 from lazygrad.graph import dtypes
 from lazygrad.ops.creation.options import Options, target
 from lazygrad.ops.creation.ranges import arange
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["bartlett_window", "blackman_window", "hamming_window", "hann_window"]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from lazygrad.core.aliasing.overlap import COMBINING, REPLACING, WriteEffect
 from lazygrad.core.aliasing.writes import inplace
 from lazygrad.core.arguments import check_fill
 from lazygrad.core.autocast import promoting
-from lazygrad.core.base import TensorBase, mode, wrap
+from lazygrad.core.base import Tensor, TensorBase, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.strides import is_contiguous, lay_out
 from lazygrad.core.sharing.host import gathered, scatter
@@ -22,9 +22,6 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, broadcast_shapes, placeholder, where
 from lazygrad.ops.indexing.masks import check_same_dtype, nonzero
 from lazygrad.ops.shapes.slicing import place
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["index_put", "_AdvancedMethods"]
 

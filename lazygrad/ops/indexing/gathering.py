@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lazygrad.core import deferred_checks
 from lazygrad.core.arguments import axis, check_tensors
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.core.sharing.host import gathered
 from lazygrad.graph import build, dtypes
@@ -13,9 +12,6 @@ from lazygrad.graph.value import Value, broadcast_shapes
 from lazygrad.ops.indexing.advanced import wrapped
 from lazygrad.ops.indexing.masks import flat
 from lazygrad.ops.keywords import common_keywords
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["gather", "index_select", "take", "take_along_dim", "_GatheringMethods"]
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.overlap import REPLACING
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import row_major
 from lazygrad.graph import build, dtypes
@@ -14,9 +15,6 @@ from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.shapes.slicing import unbind
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["argwhere", "masked_scatter", "masked_select", "nonzero", "_MasksMethods"]
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.overlap import COMBINING, REPLACING
 from lazygrad.core.aliasing.writes import inplace
 from lazygrad.core.arguments import axis, check_fill
 from lazygrad.core.autocast import promoting
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -25,9 +26,6 @@ from lazygrad.ops.indexing.gathering import (
 )
 from lazygrad.ops.indexing.masks import check_same_dtype
 from lazygrad.ops.keywords import common_keywords
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["index_add", "index_copy", "index_fill", "scatter", "scatter_add", "scatter_reduce", "_ScatteringMethods"]
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.views import alias
 from lazygrad.core.arguments import check_tensors
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build
 from lazygrad.graph.ops import Op
@@ -13,9 +14,6 @@ from lazygrad.graph.value import Value, result_type
 from lazygrad.ops.indexing.masks import flat, nonzero
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.shapes.slicing import unbind
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["isin", "unique", "unique_consecutive", "_SetsMethods"]
 

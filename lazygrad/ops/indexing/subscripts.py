@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lazygrad.core.aliasing.views import view
-from lazygrad.core.base import TensorBase, mode
+from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.physical import is_batched
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
 from lazygrad.ops.indexing import advanced
 from lazygrad.ops.shapes.slicing import place
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["_SubscriptsMethods"]
 

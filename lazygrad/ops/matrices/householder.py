@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
 from lazygrad.graph import build
@@ -15,9 +16,6 @@ from lazygrad.ops.matrices import steps
 from lazygrad.ops.matrices.steps import column, down, row
 from lazygrad.ops.matrices.triangular import upper_inverse
 from lazygrad.ops.shapes import cat
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 class Factors(NamedTuple):

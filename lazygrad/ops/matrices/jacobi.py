@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lazygrad.core.autocast import narrowed, without_autocast
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check_now, depend
@@ -19,9 +20,6 @@ from lazygrad.ops.matrices.householder import householder
 from lazygrad.ops.matrices.steps import down, transposed
 from lazygrad.ops.reductions.rows import take
 from lazygrad.ops.shapes import cat
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 _SWEEPS = 40  # the limit on passes over all pairs. Once the error is small, each pass squares it.
 

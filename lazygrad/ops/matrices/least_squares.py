@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from lazygrad.core.base import Tensor
 from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check_now, depend
 from lazygrad.core.typeinfo import finfo
@@ -12,9 +13,6 @@ from lazygrad.ops.matrices import steps
 from lazygrad.ops.matrices.householder import qr
 from lazygrad.ops.matrices.jacobi import matrix_rank, pinv, svdvals
 from lazygrad.ops.matrices.triangular import substitute
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 _DEFICIENT = "linalg.lstsq: the matrix does not have full rank, which driver='gels' needs. Use driver='gelsd'"
 

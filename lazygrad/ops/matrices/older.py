@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from lazygrad.core.base import Tensor
 from lazygrad.core.conversion import in_columns
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.matrices import householder, jacobi
 from lazygrad.ops.matrices.solve import inv
 from lazygrad.ops.matrices.steps import full_precision
 from lazygrad.ops.matrices.triangular import check_system, solve_triangular, substitute
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["cholesky_solve", "inverse", "pinverse", "qr", "svd", "triangular_solve", "_OlderMethods"]
 

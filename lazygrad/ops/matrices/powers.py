@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from lazygrad.core.autocast import without_autocast
+from lazygrad.core.base import Tensor
 from lazygrad.core.layout.layouts import contiguous_format
 from lazygrad.core.physical import physical, suspended
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.matrices import steps
 from lazygrad.ops.matrices.solve import inv
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["matrix_exp", "matrix_power", "_PowersMethods"]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from lazygrad.core.base import mode
+from lazygrad.core.base import Tensor, mode
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check_now, depend
@@ -21,9 +21,6 @@ from lazygrad.ops.matrices.steps import LinAlgError, check_matrix, column, down,
 from lazygrad.ops.matrices.triangular import upper_inverse
 from lazygrad.ops.reductions.rows import take
 from lazygrad.ops.shapes import cat
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["det", "logdet", "slogdet", "_SolveMethods"]
 

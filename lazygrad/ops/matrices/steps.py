@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from lazygrad.core import autocast
 from lazygrad.core.arguments import check_tensors
 from lazygrad.core.autocast import without_autocast
-from lazygrad.core.base import mode, wrap
+from lazygrad.core.base import Tensor, mode, wrap
 from lazygrad.core.composite import ChangingInt, Composite
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.physical import physical, suspended
@@ -18,9 +18,6 @@ from lazygrad.graph import build
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.ops.creation import eye
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")

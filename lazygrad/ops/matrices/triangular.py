@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
 from lazygrad.graph.value import Value, broadcast_shapes, where
@@ -11,9 +12,6 @@ from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.matrices import steps
 from lazygrad.ops.matrices.steps import check_matrix, column, row
 from lazygrad.ops.shapes import cat
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 def _substitution(x: Value, a: Value, k: Value, is_pending: Value) -> tuple[Value]:

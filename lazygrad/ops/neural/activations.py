@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core import autocast
 from lazygrad.core.aliasing import writes
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.arguments import axis, check_fits
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -18,9 +19,6 @@ from lazygrad.graph.value import Operand, Value, constant, where
 from lazygrad.ops.neural.common import check_same_dtype, floating, on_axis
 from lazygrad.ops.pointwise import elementary
 from lazygrad.ops.pointwise.define import full_precision
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "celu", "celu_", "elu", "elu_", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "hardtanh_",

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from lazygrad.core import autocast
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, where
 from lazygrad.ops.neural.common import check_spatial, floating, frozen, named, per_axis, take, winner_of
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",

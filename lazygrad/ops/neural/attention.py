@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core import autocast
-from lazygrad.core.base import Storage, TensorBase
+from lazygrad.core.base import Storage, Tensor, TensorBase
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.ops import Op
@@ -14,9 +14,6 @@ from lazygrad.graph.value import Value, broadcast_shapes, constant, where
 from lazygrad.ops.neural.common import check_same_dtype, floating
 from lazygrad.ops.neural.dropouts import check_probability, dropped
 from lazygrad.ops.random.defaults import next_key
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 
 def _for_each_query_head(x: Value, q: Value) -> Value:

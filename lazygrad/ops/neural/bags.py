@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lazygrad.core import deferred_checks
+from lazygrad.core.base import Tensor
 from lazygrad.ops.creation import arange
 from lazygrad.ops.neural.dense import embedding
 from lazygrad.ops.neural.padding import pad
 from lazygrad.ops.reductions import searchsorted
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["embedding_bag"]
 

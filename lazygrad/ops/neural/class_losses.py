@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from lazygrad.core import autocast, deferred_checks
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -14,9 +13,6 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, result_type, where
 from lazygrad.ops.neural.common import check_same_dtype, floating, on_axis, sum_over, take
 from lazygrad.ops.neural.reduction import chosen, reduced, total
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["cross_entropy", "multi_margin_loss", "nll_loss"]
 

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from lazygrad.core import autocast
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, allowing_writes
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value
 from lazygrad.ops.neural.common import Sizes, check_same_dtype, check_spatial, frozen, named, on_axis, per_axis
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 

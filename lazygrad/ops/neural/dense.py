@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lazygrad.core import autocast, deferred_checks
 from lazygrad.core.aliasing.views import alias
 from lazygrad.core.aliasing.writes import assign
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, allowing_writes_to_batches, composite
 from lazygrad.core.sharing.host import gathered
 from lazygrad.graph import build, dtypes, heavy
@@ -14,9 +13,6 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.neural.common import check_same_dtype, sum_over, take
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["bilinear", "embedding", "linear", "one_hot"]
 

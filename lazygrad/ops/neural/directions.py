@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lazygrad.core.arguments import axes
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build
 from lazygrad.graph.ops import Op
@@ -14,9 +14,6 @@ from lazygrad.ops.keywords import write_out
 from lazygrad.ops.neural.common import at_least, floating, frozen
 from lazygrad.ops.pointwise.define import full_precision
 from lazygrad.ops.reductions.norms import p_norm
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["cosine_similarity", "normalize", "pairwise_distance"]
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lazygrad.core.aliasing import writes
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.engine.record.traced_op import Role
 from lazygrad.graph import build, dtypes
@@ -14,9 +13,6 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, elementwise, where
 from lazygrad.ops.neural.common import floating
 from lazygrad.ops.random.defaults import next_key
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import TYPE_CHECKING
 
 from lazygrad.core import autocast, deferred_checks
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -15,9 +15,6 @@ from lazygrad.ops.neural.activations import log_logistic
 from lazygrad.ops.neural.common import at_least, check_same_dtype
 from lazygrad.ops.neural.reduction import chosen, loss_formula, reduced, total
 from lazygrad.ops.pointwise.elementary import times_log
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss", "huber_loss", "kl_div", "l1_loss",

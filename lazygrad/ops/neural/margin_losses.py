@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lazygrad.core import autocast
 from lazygrad.core.arguments import axes
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build
 from lazygrad.graph import math as m
@@ -14,9 +13,6 @@ from lazygrad.graph.value import Value, where
 from lazygrad.ops.neural.common import floating
 from lazygrad.ops.neural.reduction import chosen, loss_formula, reduced
 from lazygrad.ops.reductions.norms import p_norm
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["cosine_embedding_loss", "hinge_embedding_loss", "margin_ranking_loss", "triplet_margin_loss"]
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lazygrad.core.aliasing.views import alias
 from lazygrad.core.aliasing.writes import assign
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, StateUpdate, allowing_writes, composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -17,9 +18,6 @@ from lazygrad.graph.value import Operand, Shape, Value
 from lazygrad.ops.neural.common import floating, frozen, on_axis, sum_over
 from lazygrad.ops.pointwise.define import full_precision
 from lazygrad.ops.reductions.sums import average, count
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm"]
 

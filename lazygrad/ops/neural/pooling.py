@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core import autocast
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -14,9 +15,6 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value, where
 from lazygrad.ops.neural.common import Sizes, check_spatial, frozen, named, winner_of
 from lazygrad.ops.neural.windows import Slide, first_tap_inside, folded, place_of_tap, slides, windows
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d"]
 

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build
 from lazygrad.graph.value import Shape, Value
 from lazygrad.ops.neural.common import Sizes, check_spatial, frozen, per_axis
 from lazygrad.ops.neural.windows import folded, slides, windows
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 

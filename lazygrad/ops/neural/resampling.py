@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lazygrad.core import autocast
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -16,9 +17,6 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.neural.adaptive import averaged
 from lazygrad.ops.neural.common import floating, sum_over, take
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["interpolate"]
 

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from lazygrad.core import autocast, deferred_checks
 from lazygrad.core.arguments import integers
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Shape, Value
 from lazygrad.ops.neural.common import Sizes, check_spatial, named, per_axis
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["max_unpool1d", "max_unpool2d", "max_unpool3d"]
 

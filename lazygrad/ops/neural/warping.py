@@ -7,18 +7,15 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lazygrad.core import autocast
 from lazygrad.core.arguments import integers
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, heavy
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.neural.common import check_same_dtype, floating
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["affine_grid", "grid_sample"]
 

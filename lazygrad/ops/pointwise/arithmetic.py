@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import builtins
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.aliasing.writes import inplace
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import Composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -20,9 +19,6 @@ from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords, write_out
 from lazygrad.ops.pointwise.define import Function, Operand, binary, factor_first, operators, pointwise, unary
 from lazygrad.settings import settings
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "abs", "absolute", "add", "addcdiv", "addcmul", "div", "divide", "floor_divide", "fmod", "lerp", "mul", "multiply",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from lazygrad.core import autocast
 from lazygrad.core.arguments import check_fits
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import Composite
 from lazygrad.core.overriding.entries import foreign_operand
 from lazygrad.graph import build, dtypes
@@ -18,9 +18,6 @@ from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value, result_type
 from lazygrad.ops.creation.host import tensor
 from lazygrad.ops.keywords import write_out
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 Operand: TypeAlias = "Tensor | Number"
 Formula: TypeAlias = Callable[..., Value]

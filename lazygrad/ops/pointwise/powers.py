@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import Composite, allowing_writes
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -16,9 +14,6 @@ from lazygrad.graph.value import Value, float_type, result_type, where
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords, write_out
 from lazygrad.ops.pointwise.define import Formula, Operand, full_precision, operators, pointwise, unless_overflowed
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["float_power", "ldexp", "pow", "square", "_PowersMethods"]
 

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
+from lazygrad.core.base import Tensor
 from lazygrad.graph import dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import Formula, Function, pointwise, unary
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["ceil", "fix", "floor", "frac", "round", "sgn", "sign", "trunc", "_RoundingMethods"]
 

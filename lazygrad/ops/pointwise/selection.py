@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.arguments import check_fill
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes, value
 from lazygrad.graph import math as m
@@ -17,9 +18,6 @@ from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import Operand, binary, pointwise, unless_overflowed
 from lazygrad.ops.pointwise.logic import finite
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "clamp", "clamp_max", "clamp_min", "clip", "fmax", "fmin", "masked_fill", "maximum", "minimum", "nan_to_num",

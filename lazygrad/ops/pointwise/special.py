@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -13,9 +13,6 @@ from lazygrad.graph.value import Value, float_type, where
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import binary, pointwise, unary
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["digamma", "heaviside", "lgamma", "logaddexp2", "nextafter", "sinc", "_SpecialMethods"]
 

@@ -8,20 +8,17 @@ import math
 import re
 import string
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lazygrad.core.aliasing.views import View
 from lazygrad.core.autocast import narrowed, state
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import allowing_writes
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value
 from lazygrad.ops.attention.matcher import Product
 from lazygrad.ops.products.contraction import Term, check_dtypes, contract
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["einsum"]
 

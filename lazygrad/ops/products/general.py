@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.arguments import axis, distinct_axes, integers
 from lazygrad.core.autocast import narrowed, promoted
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build
 from lazygrad.graph.value import Value, broadcast_shapes
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.products.contraction import Term, check_dtypes, contract
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["addr", "cross", "ger", "inner", "kron", "outer", "tensordot", "_GeneralMethods"]
 

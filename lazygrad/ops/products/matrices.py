@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.autocast import narrowed, promoted
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import Composite, allowing_writes_to_batches
 from lazygrad.core.overriding.entries import foreign_operand
 from lazygrad.engine.record.traced_op import Role
@@ -14,9 +14,6 @@ from lazygrad.ops.attention.matcher import Product
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.products.contraction import Term, check_dtypes, contract
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "_MatricesMethods"]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.deferred_checks import check, depend
 from lazygrad.graph import build, dtypes
@@ -18,9 +18,6 @@ from lazygrad.ops.creation.options import Options, Target, like, shape_of, targe
 from lazygrad.ops.random import formulas
 from lazygrad.ops.random.defaults import next_key
 from lazygrad.ops.random.generator import Generator
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["normal", "rand", "rand_like", "randn", "randn_like", "_ContinuousMethods"]
 

@@ -11,10 +11,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core import device as devices
-from lazygrad.core.base import mode
+from lazygrad.core.base import Tensor, mode
 from lazygrad.core.composite import ChangingInt
 from lazygrad.core.device import DeviceLike
 from lazygrad.core.tracer import current_tracer
@@ -23,9 +23,6 @@ from lazygrad.ops.random.generator import Generator, lock, seed_bits, system_see
 from lazygrad.ops.random.state import GPU_START, Position, State
 from lazygrad.runtime.backends import backend_device_name, chosen, default_device_name
 from lazygrad.settings import settings
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 

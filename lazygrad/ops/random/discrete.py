@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from lazygrad.core.arguments import integers
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import check, depend, within
 from lazygrad.graph import build, dtypes
@@ -22,9 +22,6 @@ from lazygrad.ops.random.continuous import draw, redraw
 from lazygrad.ops.random.defaults import next_key
 from lazygrad.ops.random.generator import Generator
 from lazygrad.ops.reductions.extrema import first_place
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["bernoulli", "multinomial", "randint", "randint_like", "randperm", "_DiscreteMethods"]
 

@@ -6,12 +6,12 @@ import copy
 import functools
 import operator
 import secrets
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lazygrad.core import device as devices
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import ChangingInt
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.tracer import current_tracer
@@ -19,9 +19,6 @@ from lazygrad.graph import dtypes
 from lazygrad.ops.creation import tensor
 from lazygrad.ops.random.state import GPU_START, Position, State, pack_long, pack_short, unpack
 from lazygrad.runtime.process import fork_safe_lock
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["Generator"]
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import check, depend
 from lazygrad.graph import build
@@ -17,9 +17,6 @@ from lazygrad.ops.random import formulas
 from lazygrad.ops.random.defaults import next_key
 from lazygrad.ops.random.generator import Generator
 from lazygrad.ops.reductions.rows import take
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["poisson"]
 

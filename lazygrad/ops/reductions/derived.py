@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.arguments import axis, integers
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
+from lazygrad.core.base import Tensor
 
 __all__ = ["corrcoef", "cov", "cumulative_trapezoid", "trapezoid", "trapz", "_DerivedMethods"]
 

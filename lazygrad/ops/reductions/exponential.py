@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lazygrad.core.arguments import Dims, axes, hashable
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
 from lazygrad.engine.record.traced_op import Role
 from lazygrad.graph import build
@@ -18,9 +18,6 @@ from lazygrad.graph.value import Value, float_type, where
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import full_precision
 from lazygrad.ops.reductions.sums import floats
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["log_softmax", "logsumexp", "softmax", "_ExponentialMethods"]
 

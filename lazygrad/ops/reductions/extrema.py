@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lazygrad.core.arguments import Dims, axes, hashable
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.deferred_checks import within
 from lazygrad.graph import build, dtypes
@@ -17,9 +17,6 @@ from lazygrad.graph.value import Value, where
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.selection import maximum, minimum
 from lazygrad.ops.reductions.sums import count
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["amax", "amin", "aminmax", "argmax", "argmin", "max", "min", "_ExtremaMethods"]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lazygrad.core.arguments import Dims, axes, axis, hashable, integers
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build
 from lazygrad.graph import math as m
@@ -18,9 +18,6 @@ from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import full_precision
 from lazygrad.ops.pointwise.powers import fixed_power
 from lazygrad.ops.reductions.sums import count, floats
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["dist", "norm", "renorm", "_NormsMethods"]
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from lazygrad.core.arguments import axis
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -20,9 +20,6 @@ from lazygrad.ops.pointwise.logic import finite
 from lazygrad.ops.reductions.extrema import Cummax, Cummin, Selected, matches
 from lazygrad.ops.reductions.rows import from_rows, take, to_rows
 from lazygrad.ops.reductions.sums import accumulated, floats
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "diff", "logcumsumexp", "_ScansMethods"]
 

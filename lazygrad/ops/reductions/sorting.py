@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.arguments import axes
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -27,9 +28,6 @@ from lazygrad.ops.reductions.extrema import (
 )
 from lazygrad.ops.reductions.ordering import bisect, sorted_order
 from lazygrad.ops.reductions.rows import from_rows, take, to_rows
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "argsort", "bincount", "bucketize", "kthvalue", "median", "msort", "searchsorted", "sort", "topk",

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING
 
 from lazygrad.core import autocast, deferred_checks
 from lazygrad.core.arguments import axes
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -22,9 +21,6 @@ from lazygrad.ops.reductions.ordering import count_before, sort_keys, sorted_ord
 from lazygrad.ops.reductions.rows import take, to_rows
 from lazygrad.ops.reductions.sorting import of_rank
 from lazygrad.ops.reductions.sums import floats
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["histc", "mode", "quantile", "_StatisticsMethods"]
 

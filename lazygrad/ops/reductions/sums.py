@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lazygrad.core import autocast
 from lazygrad.core.arguments import Dims, as_dtype, axes, check_tensors, hashable
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -17,9 +17,6 @@ from lazygrad.graph.value import Value, where
 from lazygrad.ops.keywords import accumulating_keywords, common_keywords
 from lazygrad.ops.pointwise.define import full_precision
 from lazygrad.ops.pointwise.logic import isclose
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "all", "allclose", "any", "count_nonzero", "equal", "mean", "nanmean", "nansum", "prod", "sum", "trace",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.arguments import Dims, axes, hashable
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
 from lazygrad.graph import build
 from lazygrad.graph import math as m
@@ -13,9 +14,6 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.reductions.sums import average, count, floats
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["std", "std_mean", "var", "var_mean", "_VarianceMethods"]
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.views import view
 from lazygrad.core.arguments import check_tensors, integers
+from lazygrad.core.base import Tensor
 from lazygrad.engine.record.spec import Size
 from lazygrad.graph import build, value
 from lazygrad.graph.value import Shape, Value
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["broadcast_shapes", "broadcast_tensors", "broadcast_to", "meshgrid", "_BroadcastingMethods"]
 

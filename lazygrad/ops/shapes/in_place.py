@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec
 
 from lazygrad.core.aliasing.views import alias, leads_to, share
 from lazygrad.core.aliasing.writes import check_writable, renew_history
-from lazygrad.core.base import mode
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
+from lazygrad.core.base import Tensor, mode
 
 P = ParamSpec("P")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lazygrad.core.arguments import axis, check_tensors, integers
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import row_major
 from lazygrad.graph import build, dtypes
@@ -16,9 +16,6 @@ from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.shapes.broadcasting import meshgrid
 from lazygrad.ops.shapes.joining_many import join_many
 from lazygrad.ops.shapes.reshaping import atleast_1d, atleast_2d, atleast_3d, reshape
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "cartesian_prod", "cat", "column_stack", "combinations", "concat", "concatenate", "dstack", "hstack", "row_stack",

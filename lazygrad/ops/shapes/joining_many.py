@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.cache import BoundedCache
-from lazygrad.core.base import Edge, TensorBase, mode, wrap
+from lazygrad.core.base import Edge, Tensor, TensorBase, mode, wrap
 from lazygrad.core.composite import ChangingInt, composite
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.layout.strides import geometry_of
@@ -17,9 +17,6 @@ from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Shape, Value
 from lazygrad.ops.shapes.slicing import narrow, select
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 FEW = 8  # up to this many tensors are joined by one call
 MAX_BATCH = 1024  # so are up to this many stored ones, for as long as their number stays the same

@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from lazygrad.core.aliasing.overlap import REPLACING
 from lazygrad.core.aliasing.views import view
 from lazygrad.core.arguments import distinct_axes
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import Number
@@ -19,9 +20,6 @@ from lazygrad.ops.creation.options import Options, target
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.shapes.reshaping import ravel
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "block_diag", "diag", "diag_embed", "diagflat", "diagonal", "tril", "tril_indices", "triu", "triu_indices",

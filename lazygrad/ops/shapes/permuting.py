@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.views import view
 from lazygrad.core.arguments import axis, distinct_axes, integers
+from lazygrad.core.base import Tensor
 from lazygrad.graph import build
 from lazygrad.graph.value import Value
 from lazygrad.ops.shapes.in_place import inplace_view
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "adjoint", "conj", "moveaxis", "movedim", "permute", "real", "swapaxes", "swapdims", "t", "transpose",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.arguments import axis, distinct_axes, integers
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import CHANNELS_LAST
 from lazygrad.core.layout.rules.results import rolled_on_cpu
@@ -18,9 +18,6 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, where
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.shapes.broadcasting import expand
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile", "_RearrangingMethods"]
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from lazygrad.core.arguments import axis
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
+from lazygrad.core.base import Tensor
 
 __all__ = ["diagonal_scatter", "fill", "select_scatter", "slice_scatter", "_ReplacingMethods"]
 

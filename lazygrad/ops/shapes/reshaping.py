@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing import views
 from lazygrad.core.arguments import as_dtype, axes, axis, check_tensors, integers
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry
@@ -18,9 +19,6 @@ from lazygrad.graph.value import Shape, Value
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.shapes.in_place import inplace_view
 from lazygrad.ops.shapes.strided import view_dtype
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "atleast_1d", "atleast_2d", "atleast_3d", "flatten", "ravel", "reshape", "squeeze", "unflatten", "unsqueeze",

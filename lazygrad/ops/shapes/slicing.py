@@ -5,17 +5,14 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing.views import view
 from lazygrad.core.arguments import axis, integers
-from lazygrad.core.base import TensorBase
+from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value
 from lazygrad.ops.keywords import common_keywords
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "chunk", "dsplit", "hsplit", "narrow", "select", "split", "split_with_sizes", "tensor_split", "unbind", "vsplit",

@@ -5,21 +5,18 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazygrad.core.aliasing import views
 from lazygrad.core.aliasing.growth import over_storage, restride
 from lazygrad.core.aliasing.views import flat_storage, share, strided_view
 from lazygrad.core.arguments import check_tensors, integers
-from lazygrad.core.base import TensorBase, mode
+from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.layout import layouts, strides
 from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.layout.strides import geometry_of, root_storage
 from lazygrad.graph.dtypes import DType
 from lazygrad.ops.shapes.in_place import inplace_view
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["as_strided", "_StridedMethods"]
 
