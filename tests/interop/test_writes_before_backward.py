@@ -33,14 +33,14 @@ def test_the_gradient_reads_the_new_values(name, is_dropped):
     compare(program)
 
 
-def test_a_batch_of_an_array_follows_a_write_to_it(device):
+def test_a_batch_of_an_array_follows_a_write_to_it(default_device):
     def program(T, device):
         array, w = np.arange(8, dtype=np.float32), T.ones(2, requires_grad=True)
         y = (T.from_numpy(array)[2:4] * w).sum()
         array *= 3
         return T.autograd.grad(y, w)
 
-    compare(program, device)
+    compare(program, default_device)
 
 
 def test_a_function_finds_the_new_values_of_what_it_saved():
