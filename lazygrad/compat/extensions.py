@@ -6,8 +6,6 @@ the extension is left out, and its functions and operators raise when they are c
 
 from __future__ import annotations
 
-import ast
-import linecache
 import re
 import sys
 import traceback
@@ -17,6 +15,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from lazygrad.compat.lacking import Unusable, lacks
+from lazygrad.compat.probes import recovers
 
 # How the dynamic linker names one of PyTorch's libraries, or a symbol of theirs.
 _NEEDS_PYTORCH = re.compile(r"\blib(torch(_\w+)?|c10\w*)\.(so|dylib)|symbol.*(_Z[A-Z]+(2at|3c10|5torch)|aoti_torch_)")
@@ -35,26 +34,6 @@ def _is_importing() -> bool:
     return any(_package(frame) == "importlib" for frame in _callers())
 
 
-def _recovers(frame: FrameType, error: type[Exception]) -> bool:
-    """Whether the frame's line is in a `try` or a `suppress` that catches the error and goes on."""
-    names = {kind.__name__ for kind in error.__mro__}
-
-    def catches(kinds: ast.expr | None) -> bool:
-        return kinds is None or any(isinstance(x, ast.Name) and x.id in names for x in ast.walk(kinds))
-
-    for node in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))):
-        if isinstance(node, ast.Try | ast.With) and node.body[0].lineno <= frame.f_lineno <= (node.end_lineno or 0):
-            if isinstance(node, ast.With):
-                managers = [item.context_expr for item in node.items]
-                if any("suppress(" in ast.unparse(x) and catches(x) for x in managers):
-                    return True
-            elif frame.f_lineno <= (node.body[-1].end_lineno or 0):
-                handler = next((x for x in node.handlers if catches(x.type)), None)
-                if handler is not None and not isinstance(handler.body[-1], ast.Raise):
-                    return True
-    return False
-
-
 def _leave_out(error: Exception) -> None:
     """Raises the error of loading an extension, unless it would end an import.
 
@@ -63,7 +42,7 @@ def _leave_out(error: Exception) -> None:
     frames = [frame for frame in _callers() if _package(frame) != "importlib"]
     package = _package(frames[0])
     importer = next((n for n, frame in enumerate(frames) if _package(frame) != package), len(frames))
-    if not _is_importing() or any(_recovers(frame, type(error)) for frame in frames[: importer + 1]):
+    if not _is_importing() or any(recovers(frame, type(error)) for frame in frames[: importer + 1]):
         raise error
     _left_out.add(package)
 

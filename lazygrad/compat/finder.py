@@ -15,9 +15,9 @@ from types import ModuleType
 from typing import Any
 
 import lazygrad
-from lazygrad.compat import table
+from lazygrad.compat import catalog, probes, table
 from lazygrad.compat.extensions import ExtensionFinder
-from lazygrad.compat.lacking import explain_missing_methods, lacks
+from lazygrad.compat.lacking import explain_missing_methods, in_place_of, lacks
 from lazygrad.compat.version import VERSION
 from lazygrad.settings import settings
 
@@ -63,11 +63,17 @@ class Mirror(ModuleType):
             for source in self._sources:
                 if not isinstance(source, dict) and hasattr(source, name):
                     return getattr(source, name)
+            if (entry := catalog.find(self.__name__, name)) is not None:
+                if (found := _elsewhere(entry)) is not None:
+                    return found
+                if not probes.is_probe(name):
+                    return _stand_in(entry)
         raise AttributeError(lacks(full), name=name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Mirror):  # an import binds a submodule, which a function of the same name wins over
-            vars(self).setdefault(name, value)
+            if value._sources:  # a probe must not find a stand-in that other code has imported
+                vars(self).setdefault(name, value)
             return
         is_setting = False
         for source in () if name.startswith("__") else self._sources:
@@ -98,8 +104,13 @@ class Finder:
         if name.partition(".")[0] != "torch":
             return None
         if not table.sources(name):
-            _refuse(name)
-            return None  # no other finder has it either, as its parent's path is empty
+            callers = _importing_functions()
+            if "_find_and_load_unlocked" not in callers:  # `find_spec`
+                return None  # no other finder has it either, as its parent's path is empty
+            if not catalog.has_module(name) or probes.is_optional_import():
+                if "_handle_fromlist" in callers:  # `from torch import x`, which would swallow a ModuleNotFoundError
+                    raise ImportError(lacks(name), name=name.rpartition(".")[0])
+                raise ModuleNotFoundError(lacks(name), name=name)
         return ModuleSpec(name, self, origin=ORIGIN, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> Mirror:
@@ -111,6 +122,8 @@ class Finder:
         if module.__name__ == "torch":
             explain_missing_methods()
             module.__all__ = [name for name in vars(module) if _is_exported(name)]
+        elif not module._sources:
+            module.__all__ = [name for name in catalog.entries(module.__name__) if name[0].isalpha()]
         for child in table.EAGER.get(module.__name__, ()):
             importlib.import_module(f"{module.__name__}.{child}")
 
@@ -124,15 +137,29 @@ def _is_exported(name: str) -> bool:
     return shared and not name.startswith("_") and name not in _OURS_ALONE
 
 
-def _refuse(name: str) -> None:
-    """Raise an import error that names lazygrad. The calling frames show which class of error is due, if any."""
+def _importing_functions() -> set[str]:
+    """The functions of the import system that have called the finder."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
     importing = itertools.takewhile(lambda frame: "importlib" in frame.f_globals.get("__name__", ""), frames)
-    callers = {frame.f_code.co_name for frame in importing}
-    if "_handle_fromlist" in callers:  # `from torch import x`, which would swallow a ModuleNotFoundError
-        raise ImportError(lacks(name), name=name.rpartition(".")[0])
-    if "_find_and_load_unlocked" in callers:  # and not `find_spec`, which must answer None
-        raise ModuleNotFoundError(lacks(name), name=name)
+    return {frame.f_code.co_name for frame in importing}
+
+
+def _elsewhere(entry: catalog.Entry) -> Any:
+    """The object, if it is the standard library's, or lazygrad has it under another of its names. If not, None."""
+    for place in catalog.places(entry):
+        if place.module.partition(".")[0] != "torch" or table.sources(place.module):
+            module = importlib.import_module(place.module)
+            if (found := vars(module).get(place.name) if place.name else module) is not None:
+                return found
+    return None
+
+
+def _stand_in(entry: catalog.Entry) -> Any:
+    if not entry.name:
+        return importlib.import_module(entry.module)
+    if entry.kind == "imported":
+        entry = catalog.entries(entry.module).get(entry.name, entry)
+    return in_place_of(entry, has_module=bool(table.sources(entry.module)))
 
 
 class _Distribution(importlib.metadata.Distribution):

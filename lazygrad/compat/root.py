@@ -47,6 +47,10 @@ def _assert_async(tensor: Tensor, assert_msg: str = "Assertion is failed") -> No
 
 
 _check = functools.partial(_check_with, RuntimeError)
+_check_index = functools.partial(_check_with, IndexError)
+_check_not_implemented = functools.partial(_check_with, NotImplementedError)
+_check_type = functools.partial(_check_with, TypeError)
+_check_value = functools.partial(_check_with, ValueError)
 _check_tensor_all = functools.partial(_check_tensor_all_with, RuntimeError)
 
 

@@ -20,7 +20,7 @@ from lazygrad import overrides
 from lazygrad.compat import accelerators, compiling, extensions, internals, library
 from lazygrad.compat.inert import decorator_with_no_effect, hint, no, unchanged
 from lazygrad.compat.internals import only
-from lazygrad.compat.lacking import UNUSABLE, Operators, unusable
+from lazygrad.compat.lacking import Operators
 from lazygrad.compat.version import VERSION, TorchVersion
 from lazygrad.distributed.groups import DEFAULT_TIMEOUT
 from lazygrad.distributions.parameters import sum_rightmost
@@ -30,8 +30,8 @@ from lazygrad.tensors import untyped_storage
 
 # These, and the modules inside them, are lazygrad's modules of the same names.
 SHARED = """
-    _C amp autograd backends cuda distributed distributions func linalg nn optim overrides profiler random serialization
-    special testing utils
+    _C amp autograd backends cuda distributed distributions fft func linalg nn optim overrides profiler random
+    serialization signal sparse special testing utils
 """.split()  # noqa: SIM905
 
 # Submodules that PyTorch imports with their parent, so that `import *` and `vars` show them.
@@ -85,14 +85,16 @@ ADDED: dict[str, list[Any]] = {
         },
     ],
     "torch._C._nn": [only(internals._parse_to)],
-    "torch._custom_ops": [{}],
     "torch._dynamo": _COMPILING,
     "torch._dynamo.config": [compiling.config],
     "torch._dynamo.eval_frame": _COMPILING,
     "torch._dynamo.utils": [{"is_compile_supported": no}],
     "torch._inductor.config": [compiling.config],
     "torch._jit_internal": ["lazygrad.compat.scripting", typing],
-    "torch._utils": [{name: x for (_, name), x in rebuilding.FUNCTIONS.items() if name.startswith("_rebuild")}],
+    "torch._utils": [
+        {name: x for (_, name), x in rebuilding.FUNCTIONS.items() if name.startswith("_rebuild")},
+        {"is_compiling": no},
+    ],
     "torch._VF": ["lazygrad"],
     "torch.accelerator": [accelerators.ACCELERATOR],
     "torch.backends.cpu": [{"get_cpu_capability": lambda: "DEFAULT"}],
@@ -112,7 +114,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.distributed.tensor": [internals.PLACEMENTS],
     "torch.distributed.tensor.placement_types": [internals.PLACEMENTS],
     "torch.distributions.utils": ["lazygrad.distributions.parameters", {"_sum_rightmost": sum_rightmost}],
-    "torch.export": [],
+    "torch.export": [{}],  # not `lazygrad.export`
     "torch.functional": ["lazygrad"],
     "torch.fx": [{"wrap": unchanged}],
     "torch.hub": ["lazygrad.compat.hub"],
@@ -133,7 +135,6 @@ ADDED: dict[str, list[Any]] = {
     "torch.nn.modules.transformer": [only(internals._get_activation_fn, internals._get_clones)],
     "torch.onnx": [{"is_in_onnx_export": no, "register_custom_op_symbolic": hint}],
     "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
-    "torch.onnx.symbolic_opset11": [{}],
     "torch.ops": [only(extensions.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
     "torch.profiler": [{"kineto_available": lambda: True}],
     "torch.storage": [only(rebuilding._load_from_bytes, untyped_storage.TypedStorage, untyped_storage.UntypedStorage)],
@@ -168,9 +169,7 @@ def sources(name: str) -> list[Any]:
     found = [pkgutil.resolve_name(x) if isinstance(x, str) else x for x in ADDED.get(name, ())] + _shared(name)
     if child in FILES.get(parent, "").split():
         found += sources(parent)
-    if name in UNUSABLE:
-        found.append(unusable(name, UNUSABLE[name]))
-    is_package = any(other.startswith(f"{name}.") for other in (*ADDED, *UNUSABLE))
+    is_package = any(other.startswith(f"{name}.") for other in ADDED)
     return found or [{}] * is_package
 
 

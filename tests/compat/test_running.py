@@ -1,11 +1,17 @@
 """`lazygrad run` starts and ends a program as `python` does, and its children get lazygrad too."""
 
 import os
+import runpy
 import signal
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import EVERYWHERE
+
+from lazygrad.compat import catalog
+from lazygrad.compat.version import VERSION
 
 PROGRAMS = Path(__file__).with_name("programs")
 slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
@@ -76,6 +82,21 @@ def test_names(run, tmp_path):
     assert "checked" in run("--dump", "kernels", "--report", "page.html", PROGRAMS / "names.py").stdout
     assert "return x if torch.jit.is_tracing()" in (tmp_path / "page.html").read_text()
     assert list((tmp_path / "kernels").rglob("*.ll"))
+
+
+def test_what_lazygrad_lacks(run):
+    assert "checked" in run(PROGRAMS / "lacking.py").stdout
+
+
+def test_the_catalog_is_of_the_installed_pytorch():
+    import torch
+
+    make_catalog = SimpleNamespace(**runpy.run_path(PROGRAMS.with_name("make_catalog.py")))
+    assert all(map(catalog.has_module, make_catalog.files() - {"torch"}))
+    for name in "torch.nn", "torch.nn.functional", "torch.linalg", "torch.optim":
+        public = [x for x, member in vars(sys.modules[name]).items() if make_catalog.has_identity(member)]
+        assert public and all(catalog.find(name, x) for x in public)
+    assert torch.__version__.startswith(VERSION.partition("+")[0])
 
 
 @slow

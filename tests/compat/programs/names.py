@@ -95,23 +95,8 @@ assert not torch.backends.cudnn.deterministic
 F.gelu = lambda x, *args, **kwargs: "replaced"
 assert nn.GELU()(x) == "replaced"
 
-for code, error, name in [
-    ("torch.quantize_per_tensor", AttributeError, "torch.quantize_per_tensor"),
-    ("nn.CrossMapLRN2d", AttributeError, "torch.nn.CrossMapLRN2d"),
-    ("nn.FractionalMaxPool3d(2)", NotImplementedError, "torch.nn.FractionalMaxPool3d"),
-    ("x.to_sparse()", AttributeError, "Tensor.to_sparse"),
-    ("import torch.package.analyze", ModuleNotFoundError, "torch.package"),
-    ("import torch.nn.quantized", ModuleNotFoundError, "torch.nn.quantized"),
-    ("from torch.nn import absent", ImportError, "torch.nn.absent"),
-    ("torch.utils._python_dispatch.TorchDispatchMode()", NotImplementedError, "torch.utils._python_dispatch"),
-    ("torch.jit.save(double, 'file')", NotImplementedError, "torch.jit.save"),
-    ("torch.export.export(double, (x,))", NotImplementedError, "torch.export.export"),
-]:
-    with raises(error, f"lazygrad lacks {name}"):
-        exec(code)
-
 files = [f"{package}.{name}" for package, names in table.FILES.items() for name in names.split()]
-for name in [*table.ADDED, *table.UNUSABLE, *files]:
+for name in [*table.ADDED, *files]:
     importlib.import_module(name)
 modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "torch"]
 assert all("lazygrad" in repr(module) for module in modules)
