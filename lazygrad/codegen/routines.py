@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lazygrad.codegen.cpu import depthwise as cpu_depthwise
 from lazygrad.codegen.cpu import scan as cpu_scan
+from lazygrad.codegen.gpu import depthwise as gpu_depthwise
 from lazygrad.codegen.gpu import scan as gpu_scan
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph.routines.base import Routine
+from lazygrad.graph.routines.depthwise import Depthwise, DepthwiseWeight
 from lazygrad.graph.routines.scan import RunningSum
 from lazygrad.schedule.loop import Loop
 
@@ -21,5 +24,7 @@ class Templates(NamedTuple):
 
 
 ROUTINES: dict[type[Routine], Templates] = {
+    Depthwise: Templates(cpu_depthwise.write_depthwise, gpu_depthwise.write_depthwise),
+    DepthwiseWeight: Templates(cpu_depthwise.write_weight_gradient, gpu_depthwise.write_weight_gradient),
     RunningSum: Templates(cpu_scan.write_scan, gpu_scan.write_scan),
 }

@@ -20,10 +20,15 @@ def templates(device, dtype):
         ).requires_grad_()
 
     q, x, w, rows, weight = make(70, 6), make(2, 8, 5, 6), make(9, 8, 3, 2), make(1100, 64), make(64)
+    filters, planes, few = make(8, 1, 3, 3), make(1, 2, 5, 9), make(2, 1, 3, 2)
     return {
         "product": ((make(37, 21) @ make(45, 21).T).relu(), make(2100, 5).T @ make(2100, 7)),
         "attention": with_gradients(F.scaled_dot_product_attention(q, q[:21], q[:21], is_causal=True), q),
         "convolution": with_gradients(F.conv2d(x, w, stride=(2, 1), padding=1), x, w),
+        "depthwise": (
+            *with_gradients(F.conv2d(x, filters, stride=(1, 2), padding=1, groups=8), x, filters),
+            *with_gradients(F.conv2d(planes, few, stride=(2, 1), padding=1, groups=2), planes, few),
+        ),
         "rows": (make(3, 700).softmax(1), make(600, 9).amax(0), make(44, 52).T.contiguous()),
         "scan": (make(3, 1100).cumsum(1), make(20, 130).cumsum(0)),
         "norm": with_gradients(F.layer_norm(rows, (64,), weight), rows, weight),

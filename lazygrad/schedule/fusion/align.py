@@ -48,6 +48,7 @@ def _mappings(guest: Loop, host: Loop) -> Iterator[Mapping]:
     if not guest.inner and not host.is_partial:  # once for each of the host's rows
         domains.append(host.outer)
     pairs = [(a, b) for buffer, a in guest.places for other, b in host.places if buffer is other]
+    pairs = [(a, b) for a, b in pairs if _dense(a) is not None and _dense(b) is not None] if len(pairs) > 8 else pairs
     for a, b in list(dict.fromkeys(pairs))[:8] + [(guest.stores[0].offset, host.stores[0].offset)]:
         for domain in domains:
             if (mapping := _map_onto(own, a, domain, b)) is not None:

@@ -16,12 +16,12 @@ from lazygrad.graph.target import Target
 from lazygrad.schedule.fusion.align import merge, shares_scores, sums_columns
 from lazygrad.schedule.fusion.barriers import originals, without_barriers
 from lazygrad.schedule.fusion.collectives import is_collective, start_reductions_early
+from lazygrad.schedule.fusion.profit import why_slower
 from lazygrad.schedule.fusion.reshape import split_digits
 from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Split, Store, arguments, count, footprint
 from lazygrad.schedule.lowering.lower import LoopProgram
 from lazygrad.schedule.terms import Buffer
-from lazygrad.schedule.tuning.tiling import why_no_epilogue
 
 MAX_ARGUMENTS = 96
 STRETCH = 1 << 15  # loops that are fused together. Each group has a bit for every other, so memory grows as the square.
@@ -108,7 +108,7 @@ class _Fusion:
         for group, must_share in self._candidates(loop, sources):
             reason = self._refusal(group, loop, sources)
             merged = None if reason else merge(group.loop, loop, must_share)
-            if merged is not None and (reason := why_no_epilogue(merged, self.target)):
+            if merged is not None and (reason := why_slower(group.loop, loop, merged, self.target)):
                 merged = None
             if merged is not None:
                 group.loop = merged

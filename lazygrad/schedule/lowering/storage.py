@@ -144,13 +144,19 @@ def _too_dear_to_repeat(graph: Graph, storage: StorageChoice, inlined: set[Value
                 storage.stored.add(node)
             elif node in shared and (cone.cost > MAX_SHARED_COST or _reads_more_than_it_holds(node, cone)):
                 dear.add(node)
-        cones[node] = _Cone(0, frozenset({node}), node.op is Op.CONTRACT) if node in storage.stored else cone
+        cones[node] = _Cone(0, frozenset({node}), _takes_epilogue(node)) if node in storage.stored else cone
         if node in dear:
             cones[node] = _Cone(0, frozenset({node}))
         elif len(cone.reads) > MAX_STAGE_READS and node not in inlined:
             storage.stored.add(node)
             cones[node] = _Cone(0, frozenset({node}))
     return dear
+
+
+def _takes_epilogue(node: Value) -> bool:
+    """Whether it is computed in tiles, so that the work after it is better done there than by each of its readers."""
+    source = node.inputs[0] if node.op is Op.RESULT else node
+    return source.op is Op.CONTRACT or (source.op is Op.ROUTINE and source.attrs[0].is_tiled)
 
 
 def _cone(node: Value, operands: list[_Cone]) -> _Cone:

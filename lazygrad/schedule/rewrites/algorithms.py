@@ -9,22 +9,25 @@ from lazygrad.graph.ops import ELEMENTWISE, Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
 from lazygrad.schedule.rewrites.convolution import IMPLICIT_PRODUCTS
-from lazygrad.schedule.rewrites.depthwise import depthwise, is_depthwise
+from lazygrad.schedule.rewrites.depthwise import depthwise, favours_channels_last, is_depthwise
 
 MAX_SCORES = 2  # in one kernel. Only higher derivatives have more.
 
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     """The SCORES nodes that are left are read only by attention and by products, through elementwise nodes."""
-    graph = graph.rewritten(lambda node: _as_products(node, target))
+    channels_last = favours_channels_last(graph)
+    graph = graph.rewritten(lambda node: _as_products(node, target, channels_last))
     if not any(node.op in (Op.SCORES, Op.ATTENTION) for node in graph.nodes):
         return graph
     return graph.rewritten(decomposed) if target.emulates_threads else _keep_scores_in_registers(graph)
 
 
-def _as_products(node: Value, target: Target) -> Value:
+def _as_products(node: Value, target: Target, channels_last: bool) -> Value:
     if node.op in IMPLICIT_PRODUCTS:
-        return depthwise(node) if is_depthwise(node) else IMPLICIT_PRODUCTS[node.op](node, target)
+        return (
+            depthwise(node, target, channels_last) if is_depthwise(node) else IMPLICIT_PRODUCTS[node.op](node, target)
+        )
     if node.op is Op.CONTRACT:
         is_allowed = target.numerics.tf32_rnn if node.attrs[3] == "rnn" else target.numerics.tf32_matmul
         return Value(node.op, node.inputs, (*node.attrs[:3], is_allowed and target.has_mma), node.shape, node.dtype)

@@ -1,69 +1,96 @@
-"""Depthwise convolution, computed directly. It has no channels to sum over, so it keeps the image's layout."""
+"""Depthwise convolution and its gradients as routines. They have no channels to sum over, so they are no products."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
 
 from lazygrad.graph import build
-from lazygrad.graph.decompose import spatial_labels
-from lazygrad.graph.heavy import Geometry, contract
-from lazygrad.graph.math import fma
+from lazygrad.graph.decompose import grouped
+from lazygrad.graph.graph import Graph
+from lazygrad.graph.index import ceildiv, hint, power_of_two, product, typical
 from lazygrad.graph.ops import Op
+from lazygrad.graph.routines.depthwise import Depthwise, DepthwiseWeight, Sweep
+from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
 
-MAX_TAPS = 49  # each is written out
+MAX_MULTIPLIER = 4  # filters for each channel. More fill the tiles of a product.
+MAX_STRIDE = 16  # a strip of the input's gradient has a sum in registers for each place between two windows
+MIN_SIDE_BY_SIDE = 8  # channels or columns that are worth a vector
+_CONVOLUTIONS = (Op.CONV, Op.CONV_INPUT, Op.CONV_WEIGHT)
+
+
+def _weight(node: Value) -> Value:
+    return node if node.op is Op.CONV_WEIGHT else node.inputs[1]
 
 
 def is_depthwise(node: Value) -> bool:
-    weight = node if node.op is Op.CONV_WEIGHT else node.inputs[1]
-    is_small = all(isinstance(n, int) for n in weight.shape[2:]) and math.prod(weight.shape[2:]) <= MAX_TAPS
-    return is_small and weight.shape[:2] == (node.attrs[0].groups, 1) and node.dtype.is_floating_point
+    """Whether a convolution, or a gradient of one, is one that the routines take."""
+    (geometry,), shape = node.attrs, _weight(node).shape
+    if not all(isinstance(n, int) for n in shape) or any(0 in x.shape for x in (node, *node.inputs)):
+        return False
+    has_few_filters = shape[1] == 1 and shape[0] <= MAX_MULTIPLIER * geometry.groups
+    return has_few_filters and max(geometry.stride) <= MAX_STRIDE and node.dtype.is_floating_point
 
 
-def _windows(
-    x: Value,
-    starts: Sequence[Any],
-    spacing: Sequence[int],
-    kernel: Sequence[int],
-    space: Sequence[Any],
-    geometry: Geometry,
-) -> Value:
-    """The windows of the image laid out on a canvas of zeros, as (batch, channel, *place, *tap)."""
-    axes = list(zip(kernel, geometry.stride, geometry.dilation, space, strict=True))
-    canvas = [(windows - 1) * step + (taps - 1) * gap + 1 for taps, step, gap, windows in axes]
-    x = build.update(
-        build.full((*x.shape[:2], *canvas), 0, x.dtype), build.stored_anyhow(x), (0, 0, *starts), (1, 1, *spacing)
+def favours_channels_last(graph: Graph) -> bool:
+    """Whether its images are likely to be channels-last: it has products, or it moves a last axis to the channels."""
+    return any(
+        node.op is Op.CONTRACT
+        or (node.op in _CONVOLUTIONS and not is_depthwise(node))
+        or (node.op is Op.PERMUTE and node.ndim > 2 and node.attrs[0][1] == node.ndim - 1)
+        for node in graph.nodes
     )
-    for position, axis in enumerate(axes, 2):
-        x = build.window(x, position, *axis)
-    return x
 
 
-def _weighted_sum(windows: Value, weight: Value) -> Value:
-    kernel = weight.shape[2:]
-    shape, total = windows.shape[: -len(kernel)], None
-    for tap in itertools.product(*map(range, kernel)):
-        x, w = windows, weight
-        for axis, place in enumerate(tap):
-            x, w = build.narrow(x, len(shape) + axis, place, 1), build.narrow(w, 2 + axis, place, 1)
-        x, w = build.reshape(x, shape).wide(), build.reshape(w, (weight.shape[0], *[1] * len(kernel))).wide()
-        total = x * w if total is None else fma(x, w, total)
-    assert total is not None
-    return total
-
-
-def depthwise(node: Value) -> Value:
-    (a, b), (geometry,) = node.inputs, node.attrs
-    befores, ones = [before for before, _ in geometry.padding], (1,) * len(geometry.stride)
-    if node.op is Op.CONV:
-        return _weighted_sum(_windows(a, befores, ones, b.shape[2:], node.shape[2:], geometry), b)
+def depthwise(node: Value, target: Target, favours_channels_last: bool) -> Value:
+    (a, b), (geometry,), (filters, _, *kernel) = node.inputs, node.attrs, _weight(node).shape
+    width = typical((b if node.op is Op.CONV_WEIGHT else node).shape[-1])
+    channels_last = filters >= MIN_SIDE_BY_SIDE and (favours_channels_last or width < MIN_SIDE_BY_SIDE)
+    befores = [before for before, _ in geometry.padding]
+    sweeps = tuple(map(Sweep, kernel, geometry.stride, geometry.dilation, befores))
     if node.op is Op.CONV_INPUT:
-        starts = [gap * (taps - 1) - n for gap, taps, n in zip(geometry.dilation, b.shape[2:], befores, strict=True)]
-        windows = _windows(a, starts, geometry.stride, b.shape[2:], node.shape[2:], geometry._replace(stride=ones))
-        return _weighted_sum(windows, build.flip(b, range(2, b.ndim)))
-    places, taps = spatial_labels("place", geometry), spatial_labels("tap", geometry)
-    windows = _windows(a, befores, ones, node.shape[2:], b.shape[2:], geometry)
-    return build.reshape(contract(windows, [*"ng", *places, *taps], b, [*"ng", *places], ["g", *taps]), node.shape)
+        sweeps = tuple(Sweep(n, 1, gap, gap * (n - 1) - before, step) for n, step, gap, before, _ in sweeps)
+    if len(sweeps) == 1:  # a signal is an image of one row
+        sweeps = (Sweep(1, 1, 1, 0), *sweeps)
+    image = _stored_image(a if node.op is Op.CONV_INPUT else _repeated(a, filters), channels_last)
+    if node.op is Op.CONV_WEIGHT:
+        total = _weight_gradient(image, _stored_image(b, channels_last), sweeps, channels_last, target)
+        return build.reshape(total, node.shape)
+    weight = build.reshape(b.wide(), (filters, *(sweep.taps for sweep in sweeps)))
+    weight = build.stored(build.move_axis(weight, 0, len(sweeps)))
+    weight = build.flip(weight, range(len(sweeps))) if node.op is Op.CONV_INPUT else weight
+    (y,) = Depthwise(sweeps, channels_last)(image, weight, batch_axes=0, sizes=(1, *node.shape[2:])[-len(sweeps) :])
+    y = build.move_axis(y, y.ndim - 1, 1) if channels_last else y
+    y = build.reshape(y, build.replaced(node.shape, 1, filters))
+    if node.op is Op.CONV_INPUT and filters > geometry.groups:
+        return build.reduce(grouped(y, 1, geometry.groups), Op.ADD, [2])
+    return y
+
+
+def _repeated(x: Value, filters: int) -> Value:
+    """The image with each channel once for each of its filters."""
+    batch, channels, *space = x.shape
+    repeats = build.unsqueeze(x, 2).broadcast_to((batch, channels, filters // channels, *space))
+    return x if channels == filters else build.reshape(repeats, (batch, filters, *space))
+
+
+def _stored_image(x: Value, channels_last: bool) -> Value:
+    x = build.stored(x, (0, *range(2, x.ndim), 1) if channels_last else None)
+    x = build.unsqueeze(x, 2) if x.ndim == 3 else x
+    return build.move_axis(x, 1, x.ndim - 1) if channels_last else x
+
+
+def _weight_gradient(x: Value, g: Value, sweeps: tuple[Sweep, ...], channels_last: bool, target: Target) -> Value:
+    """As (channel, *tap). The image is cut into enough shares to fill the device, and to keep each sum short."""
+    side_by_side = target.lockstep if target.is_gpu else target.vector_bytes // 4
+    columns = 1 if channels_last else min(power_of_two(typical(g.shape[-1])), side_by_side)
+    channels = g.shape[-1 if channels_last else 1]
+    terms = hint(product(g.shape)) // (channels * columns)
+    shares = ceildiv(terms, 2048 if target.runs_threads else 512)
+    if target.runs_threads:  # a thread has about a row of taps, for four channels or for one column
+        taps = math.prod(sweep.taps for sweep in sweeps)
+        threads = ceildiv(channels * columns * taps, min(sweeps[-1].taps, 8) * (4 if channels_last else 1))
+        shares = max(shares, min(ceildiv(768 * target.cores, threads), terms // 32))
+    routine = DepthwiseWeight(sweeps, channels_last, max(shares, 1), columns)
+    total = build.reduce(routine(x, g, batch_axes=0)[0], Op.ADD, routine.partial_axes)
+    return build.move_axis(total, total.ndim - 1, 0) if channels_last else total
