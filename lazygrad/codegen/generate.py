@@ -17,12 +17,10 @@ from lazygrad.codegen.cpu import gemm as cpu_gemm
 from lazygrad.codegen.cpu import loops as cpu_loops
 from lazygrad.codegen.cpu import reduce as cpu_reduce
 from lazygrad.codegen.gpu import attention as gpu_attention
-from lazygrad.codegen.gpu import gemm as gpu_gemm
 from lazygrad.codegen.gpu import loops as gpu_loops
-from lazygrad.codegen.gpu import mma
+from lazygrad.codegen.gpu import products as gpu_products
 from lazygrad.codegen.gpu import reduce as gpu_reduce
 from lazygrad.codegen.gpu.hopper import attention as hopper_attention
-from lazygrad.codegen.gpu.hopper import gemm as hopper_gemm
 from lazygrad.codegen.gpu.overlap import start_early, starts_early
 from lazygrad.codegen.items import Items
 from lazygrad.codegen.render import c
@@ -37,16 +35,6 @@ from lazygrad.schedule.fusion.collectives import is_collective
 from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, count, extents
 from lazygrad.schedule.terms import Buffer
-from lazygrad.schedule.tuning.tiling import choose_tiling
-
-_GEMMS = {"plain": gpu_gemm.write_gemm, "mma": mma.write_gemm, "wgmma": hopper_gemm.write_gemm}
-
-
-def _write_gemm(b: Writer, loop: Loop) -> None:
-    if b.target.emulates_threads:
-        return gpu_gemm.write_gemm_without_barriers(b, loop)
-    tiling = choose_tiling(loop, b.target)
-    return _GEMMS[tiling.template](b, loop, tiling)
 
 
 def _write_attention(b: Writer, loop: Loop) -> None:
@@ -60,7 +48,7 @@ TEMPLATES: dict[Kind, Templates] = {
     Kind.BUNDLE: Templates(*(partial(write_bundle, write_map=x.write_map) for x in (cpu_loops, gpu_loops))),
     Kind.REDUCE: Templates(cpu_reduce.write_reduce, gpu_reduce.write_reduce),
     Kind.SCATTER: Templates(cpu_loops.write_scatter, gpu_loops.write_scatter),
-    Kind.CONTRACT: Templates(cpu_gemm.write_gemm, _write_gemm),
+    Kind.CONTRACT: Templates(cpu_gemm.write_gemm, gpu_products.write_gemm),
     Kind.ATTENTION: Templates(cpu_attention.write_attention, _write_attention),
 }
 MAX_REMEMBERED = 1024  # kernels

@@ -36,6 +36,7 @@ from lazygrad.ops.neural.resampling import *
 from lazygrad.ops.neural.unpooling import *
 from lazygrad.ops.neural.warping import *
 from lazygrad.ops.pointwise import sigmoid, tanh
+from lazygrad.ops.products.grouped import grouped_mm
 from lazygrad.tensors.tensor import Tensor
 
 

@@ -21,7 +21,10 @@ def templates(device, dtype):
 
     q, x, w, rows, weight = make(70, 6), make(2, 8, 5, 6), make(9, 8, 3, 2), make(1100, 64), make(64)
     filters, planes, few = make(8, 1, 3, 3), make(1, 2, 5, 9), make(2, 1, 3, 2)
+    tokens, experts = make(41, 24), make(3, 16, 24)
+    ends = lazygrad.tensor([5, 5, 39], dtype=lazygrad.int32, device=device)
     return {
+        "grouped": with_gradients(F.grouped_mm(tokens, experts.mT, offs=ends), tokens, experts),
         "product": ((make(37, 21) @ make(45, 21).T).relu(), make(2100, 5).T @ make(2100, 7)),
         "attention": with_gradients(F.scaled_dot_product_attention(q, q[:21], q[:21], is_causal=True), q),
         "convolution": with_gradients(F.conv2d(x, w, stride=(2, 1), padding=1), x, w),

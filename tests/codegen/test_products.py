@@ -8,6 +8,7 @@ from oracle import compare, noise
 import lazygrad
 from lazygrad.cache import BoundedCache
 from lazygrad.codegen import generate
+from lazygrad.codegen.gpu import products
 from lazygrad.engine import inspect
 from lazygrad.graph.target import H100, with_capability
 from lazygrad.runtime.backends import open_device
@@ -37,7 +38,7 @@ def test_each_operand_order(device, gpu_schedules, dtype, orders, m, n, k):
 def test_each_tiling_with_a_split_sum(device, monkeypatch, chosen):
     if not open_device(device).target.has_wgmma:
         pytest.skip("only a Hopper has all templates")
-    monkeypatch.setattr(generate, "choose_tiling", lambda *_: chosen)
+    monkeypatch.setattr(products, "choose_tiling", lambda *_: chosen)
     monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
     monkeypatch.setattr(split, "choose_parts", lambda *_: 3)
     check_error(lambda *args: tuple(in_order(x, 2040, 1096, 424)(*args) for x in ("nt", "tn")), device, "bfloat16")

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from lazygrad.codegen.cpu import registers
 from lazygrad.codegen.cpu.loops import vectors
 from lazygrad.codegen.cpu.packing import Slab
-from lazygrad.codegen.emitter import ElementEmitter
+from lazygrad.codegen.grouped import product_of
 from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
@@ -46,7 +46,8 @@ def _tile_vectors(columns: int, lanes: int, target: Target) -> int:
 
 
 def choose_blocking(product: Product, words: Index, target: Target) -> Blocking:
-    batches, m, n, k = map(typical, (product.batches, product.m, product.n, words))
+    (batches, m, n, _), k = product.sizes, ceildiv(typical(words) * product.sizes.k, typical(product.k))
+    batches *= product.loop.parts
     lanes = target.vector_bytes // product.dtype.itemsize
     vectors_wide = _tile_vectors(n, lanes, target)
     tile_rows = 6 if vectors_wide * 8 == target.vector_registers else 8 if vectors_wide == 1 else 12
@@ -69,7 +70,7 @@ def choose_blocking(product: Product, words: Index, target: Target) -> Blocking:
 
 
 def write_gemm(b: Writer, loop: Loop) -> None:
-    product = Product(loop)
+    product = product_of(loop, b.target)
     _Gemm(b, product.swapped() if _is_better_swapped(product, b.target) else product).write()
 
 
@@ -78,7 +79,8 @@ def _is_better_swapped(product: Product, target: Target) -> bool:
     m, n, k = map(typical, (product.m, product.n, product.k))
     access, lanes = product.b.access, target.vector_bytes // product.dtype.itemsize
     if (
-        m > min(FEW_ROWS, n // 4)
+        product.is_grouped
+        or m > min(FEW_ROWS, n // 4)
         or access is None
         or access.buffer.dtype is not product.dtype
         or product.b.paces()[1] != 1
@@ -93,13 +95,12 @@ class _Gemm:
     def __init__(self, b: Writer, product: Product) -> None:
         self.b, self.product = b, product
         in_pairs = product.a.term.dtype is dtypes.bfloat16 and "avx512bf16" in b.target.features
-        self.word, self.words = (dtypes.int32, ceildiv(product.k, 2)) if in_pairs else (product.dtype, product.k)
-        self.blocking = t = choose_blocking(product, self.words, b.target)
-        grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
-        batch, down, across = index.unflatten(b.launch(index.product(grid))[0], grid)
-        self.batch = ElementEmitter(b).at(product.batch, batch)
-        self.top, self.left = down * t.rows, across * t.columns
-        self.height, self.width = minimum(product.m - self.top, t.rows), minimum(product.n - self.left, t.columns)
+        self.word, per_word = (dtypes.int32, 2) if in_pairs else (product.dtype, 1)
+        self.most_words = ceildiv(product.k, per_word)
+        self.blocking = t = choose_blocking(product, self.most_words, b.target)
+        self.batch, self.top, self.left, _ = product.launch(b, t.rows, t.columns)
+        self.bottom, self.words = self.batch.index(product.bottom), ceildiv(self.batch.index(product.length), per_word)
+        self.height, self.width = minimum(self.bottom - self.top, t.rows), minimum(product.n - self.left, t.columns)
         self.panel_length = (t.depth + t.lanes) * t.panel  # with room for a transposed square to run over
         self.panels = b.array("panels", self.word, "scratch", t.columns // t.panel * self.panel_length)
         self.sums = b.array("sums", product.dtype, "scratch", (t.rows + 1) * t.columns)
@@ -107,7 +108,8 @@ class _Gemm:
     def write(self) -> None:
         b, t, product = self.b, self.blocking, self.product
         tiles, panels = STRIP // t.tile_rows, t.columns // t.panel
-        with b.loop("slab", ceildiv(self.words, t.depth)) as slab:
+        slabs = index.maximum(ceildiv(self.words, t.depth), 1)  # one with no depth clears the sums
+        with b.loop("slab", ceildiv(self.most_words, t.depth), slabs) as slab:
             front, depth = slab * t.depth, minimum(self.words - slab * t.depth, t.depth)
             first, second = (Slab(self.batch, x, self.word, front, depth, t.depth) for x in (product.a, product.b))
             b.comment("pack B")
@@ -190,14 +192,15 @@ class _Gemm:
         """Vectors run along whichever axis the main result is contiguous in."""
         b, t, product = self.b, self.blocking, self.product
         offset = max(product.loop.stores, key=lambda store: store.buffer.dtype.itemsize).offset
-        down = pace(offset, product.a.free[-1]) < pace(offset, product.b.free[-1])
+        down = product.n == 1 or 0 < pace(offset, product.a.free[-1]) < pace(offset, product.b.free[-1])
+        lanes = 1 if product.m == product.n == 1 else t.lanes
         sides = [(t.rows, self.height), (t.columns, self.width)]
         (most, stop), (inner_most, inner_stop) = sides[::-1] if down else sides
-        if index.divides(t.lanes, product.m if down else product.n):
-            inner_stop = inner_stop // t.lanes * t.lanes  # the same number, in a form that shows that there is no tail
+        if index.divides(lanes, self.bottom if down else product.n):
+            inner_stop = inner_stop // lanes * lanes  # the same number, in a form that shows that there is no tail
         b.comment("epilogue")
         with b.loop("i", most, stop) as i:
-            for j, mask in vectors(b, "j", inner_most, t.lanes, inner_stop):
+            for j, mask in vectors(b, "j", inner_most, lanes, inner_stop):
                 row, column = (j, i) if down else (i, j)
                 result = b.load(self.sums, row * t.columns + column)
                 product.finish(product.place(self.batch, self.top + row, self.left + column, mask), result)

@@ -11,7 +11,7 @@ from lazygrad.graph import index
 from lazygrad.graph.dtypes import widened
 from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
-from lazygrad.schedule.loop import Loop, count
+from lazygrad.schedule.loop import count
 from lazygrad.schedule.tuning.operands import Operand
 from lazygrad.schedule.tuning.tiling import PADDING, Tiling
 
@@ -51,25 +51,24 @@ def _accumulate(b: Writer, sums: Array, left: Array, right: Array) -> None:
         b.store(sums, place, x * y + total if b.target.emulates_threads else b.op(Op.FMA, x, y, total))
 
 
-def write_gemm_without_barriers(b: Writer, loop: Loop) -> None:
+def write_gemm_without_barriers(b: Writer, product: Product) -> None:
     """Each thread reads the operands of its tile straight from memory. Past an edge it repeats the last row."""
-    product, own = Product(loop), 8
-    grid = product.batches, ceildiv(product.m, own), ceildiv(product.n, own)
-    which, down, across = index.unflatten(b.launch(index.product(grid))[0], grid)
-    batch, totals = ElementEmitter(b).at(product.batch, which), zeros(b, product.dtype, own * own, "totals")
+    own = 8
+    batch, top, left, _ = product.launch(b, own, own)
+    length, totals = batch.index(product.length), zeros(b, product.dtype, own * own, "totals")
     held = [b.array(name, product.dtype, "private", own) for name in "ab"]
-    with b.loop("stretch", ceildiv(product.k, STRETCH)) as stretch:
+    with b.loop("stretch", ceildiv(product.k, STRETCH), ceildiv(length, STRETCH)) as stretch:
         start, sums = stretch * STRETCH, zeros(b, product.dtype, own * own)
-        with b.loop("k", STRETCH, stop=index.minimum(product.k - start, STRETCH)) as k:
-            for array, operand, first in ((held[0], product.a, down), (held[1], product.b, across)):
+        with b.loop("k", STRETCH, stop=index.minimum(length - start, STRETCH)) as k:
+            for array, operand, first in ((held[0], product.a, top), (held[1], product.b, left)):
                 with b.loop("i", own, unrolled=True) as i:
-                    free = b.clamped(first * own + i, count(operand.free))
+                    free = b.clamped(first + i, count(operand.free))
                     b.store(array, i, fetch(operand, batch, free, start + k, product.dtype))
             _accumulate(b, sums, *held)
         with b.loop("i", own * own, unrolled=True) as i:
             b.store(totals, i, b.load(totals, i) + b.load(sums, i))
     with b.loop("i", own) as i, b.loop("j", own) as j:
-        product.finish(product.place(batch, down * own + i, across * own + j), b.load(totals, i * own + j))
+        product.finish(product.place(batch, top + i, left + j), b.load(totals, i * own + j))
 
 
 def _place(thread: Index, t: Tiling) -> tuple[Index, Index]:
@@ -79,13 +78,9 @@ def _place(thread: Index, t: Tiling) -> tuple[Index, Index]:
     return high_y * 4 + y, high_x * 8 + x
 
 
-def write_gemm(b: Writer, loop: Loop, t: Tiling) -> None:
-    product = Product(loop)
+def write_gemm(b: Writer, product: Product, t: Tiling) -> None:
     b.resident = 2 if t.own_rows * t.own_columns * product.dtype.itemsize == 256 else 0
-    grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
-    block, thread = b.launch(index.product(grid), t.threads)
-    which, down, across = index.unflatten(block, grid)
-    batch, top, left = ElementEmitter(b).at(product.batch, which), down * t.rows, across * t.columns
+    batch, top, left, thread = product.launch(b, t.rows, t.columns, t.threads)
     y, x = _place(thread, t)
     first = _Side(batch, product.a, "a", top, (t.rows, t.own_rows, t.depth))
     second = _Side(batch, product.b, "b", left, (t.columns, t.own_columns, t.depth))

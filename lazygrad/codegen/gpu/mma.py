@@ -16,9 +16,8 @@ from lazygrad.codegen.gpu.tiles import Tiles, sum_over_tiles, zeros
 from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
-from lazygrad.graph.index import Index, ceildiv
+from lazygrad.graph.index import Index
 from lazygrad.graph.target import MMA_WARP
-from lazygrad.schedule.loop import Loop
 from lazygrad.schedule.tuning.operands import Operand
 from lazygrad.schedule.tuning.tiling import Tiling
 
@@ -68,9 +67,10 @@ def _sum_over_copies(product: Product, thread: Index, sides: Sequence[_Side]) ->
     """As `sum_over_tiles`, with asynchronous copies that go straight to shared memory, several steps ahead."""
     batch, depth, ahead = sides[0].batch, sides[0].depth, sides[0].stages - 1
     b, steps, first = batch.writer, product.steps(depth), product.first_step(batch, depth)
+    taken = product.steps_taken(batch, depth)
 
     def request(step: Index) -> None:
-        with b.when(b.holds((steps - 1 - step,))):
+        with b.when(b.holds((taken - 1 - step,))):
             front = (first + b.guarded(step, steps)) * depth
             for side in sides:
                 for free, k in ([b.at_lane(x, 0) for x in place] for place in side.share(thread)):
@@ -80,26 +80,22 @@ def _sum_over_copies(product: Product, thread: Index, sides: Sequence[_Side]) ->
 
     with b.loop("early", ahead) as early:
         request(early)
-    with b.loop("step", steps) as step:
+    with b.loop("step", steps, taken) as step:
         b.ptx("wait_for_copies", f"cp.async.wait_group {ahead - 1};")
         b.barrier()
         request(step + ahead)
         yield step
 
 
-def write_gemm(b: Writer, loop: Loop, t: Tiling) -> None:
-    product = Product(loop)
-    grid = product.batches, ceildiv(product.m, t.rows), ceildiv(product.n, t.columns)
-    block, thread = b.launch(index.product(grid), t.threads)
+def write_gemm(b: Writer, product: Product, t: Tiling) -> None:
+    batch, top, left, thread = product.launch(b, t.rows, t.columns, t.threads)
     b.resident = 2 if t.threads == 256 else 0
-    which, down, across = index.unflatten(block, grid)
     y, x, member = index.unflatten(thread, (*t.owners, MMA_WARP))
-    batch = ElementEmitter(b).at(product.batch, which)
-    copies = all(x.term.dtype.is_half and x.is_in_runs for x in (product.a, product.b))
+    copies = product.a.term.dtype.is_half and product.is_in_runs
     stage_bytes = 2 * (t.rows + t.columns) * (t.depth + 8)
     stages = max(min(b.target.shared_bytes // 2 // stage_bytes, MAX_STAGES), 2) if copies else 2
-    first = _Side(batch, product.a, "a", down * t.rows, (t.rows, t.own_rows, t.depth, stages))
-    second = _Side(batch, product.b, "b", across * t.columns, (t.columns, t.own_columns, t.depth, stages))
+    first = _Side(batch, product.a, "a", top, (t.rows, t.own_rows, t.depth, stages))
+    second = _Side(batch, product.b, "b", left, (t.columns, t.own_columns, t.depth, stages))
     pieces, slice_depth = (t.own_rows // 16, t.own_columns // 8), 2 * first.lanes
     sums = zeros(b, product.dtype, 4 * pieces[0] * pieces[1])
     for step in (_sum_over_copies if copies else sum_over_tiles)(product, thread, (first, second)):

@@ -69,7 +69,7 @@ def sum_over_tiles(product: Product, thread: Index, sides: Sequence[Tiles]) -> I
         b.barrier()
 
     publish(request(0))
-    with b.loop("step", steps) as step:
+    with b.loop("step", steps, product.steps_taken(batch, depth)) as step:
         upcoming = request(step + 1) if steps != 1 else []
         yield step
         publish(upcoming)

@@ -29,7 +29,7 @@ def copy_run(batch: ElementEmitter, operand: Operand, free: Index, summed: Index
     unit = 1 if operand.along_sum else 16 // operand.term.dtype.itemsize
     free = b.clamped(free // unit, count(operand.free) // unit) * unit  # past the end of this axis, anything will do
     point = batch.at(operand.free, free).at(operand.summed, summed)
-    inside = b.holds((*map(point.index, access.mask), count(operand.summed) - 1 - summed))
+    inside = b.holds((*map(point.index, access.mask), batch.index(operand.length) - 1 - summed))
     # A copy of no bytes reads nothing, but tools that follow copies still go to its address.
     source = ir.Element(b.buffer(access.buffer), b.select(inside, b.index(point.index(access.offset)), 0))
     nbytes = 16 if inside is None else b.op(Op.WHERE, inside, 16, 0, dtype=dtypes.int32)

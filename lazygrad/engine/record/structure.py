@@ -49,7 +49,7 @@ class OpStructure:
         )
         self.is_pointwise = single and ops <= _POINTWISE  # its result has the same bits in whichever kernel computes it
         self.is_effect = Op.COLLECTIVE in ops  # it must run exactly once
-        self.is_heavy = not ops.isdisjoint(HEAVY)
+        self.is_heavy = any(x.op in HEAVY or (x.op is Op.ROUTINE and x.attrs[0].is_heavy) for x in self.nodes)
 
     @classmethod
     def of(cls, *description: Any) -> OpStructure:

@@ -33,6 +33,8 @@ def _flops(loop: Loop, sizes: Mapping[Expr, int]) -> int:
     """A term counts once for each point of the variables that it depends on, so what follows a sum is cheap."""
     if loop.traits.is_product:
         return evaluate(loop.flops, sizes)
+    for result in (x.attr for x in loop.find(Op.ROUTINE) if x.attr.routine.is_heavy):
+        return evaluate(2 * count(loop.outer + loop.inner) * result.shape[-1], sizes)  # each element, for each column
     total, depends = 0, dict[Term, set[Expr]]()
     for term in loop.terms:
         summed = loop.inner if term.op is Op.REDUCE else loop.outer if term.op == COLUMN_SUM else ()

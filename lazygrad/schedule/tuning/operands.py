@@ -44,6 +44,12 @@ class Operand:
     term: Term
     free: tuple[Expr, ...]
     summed: tuple[Expr, ...]
+    stop: Index | None = None  # of the summed axis, if it ends early
+
+    @property
+    def length(self) -> Index:
+        """How many positions are summed."""
+        return count(self.summed) if self.stop is None else self.stop
 
     @property
     def access(self) -> Access | None:

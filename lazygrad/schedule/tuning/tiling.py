@@ -5,6 +5,7 @@ Costs are in cycles of a multiprocessor, and were fitted on an H100.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from lazygrad.graph import dtypes
@@ -14,6 +15,7 @@ from lazygrad.graph.target import MMA_WARP, Target
 from lazygrad.schedule import terms
 from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, bulk, count, pace
+from lazygrad.schedule.tuning.grouped import ProductSizes, typical_sizes
 from lazygrad.schedule.tuning.operands import Operand, product_operands
 
 PADDING = 4  # of a row in the plain template's shared memory, so that a transposing store spreads over the banks
@@ -147,16 +149,21 @@ def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
 
 def _problem(loop: Loop) -> _Problem:
     a, b = product_operands(loop)
-    batches, m, n, k = (typical(count(axis)) for axis in (*loop.roles, loop.inner))
     gathered = not a.matrix, not b.matrix
     outside = len(loop.terms) - len(terms.walk([a.term, b.term]))
     moved = sum(buffer.dtype.itemsize for buffer, offset in bulk(loop) if variables(offset).isdisjoint(loop.inner))
-    return _Problem(batches, m, n, k, max((outside + 4) / 128, (moved - 2) / MEMORY_BYTES), gathered)
+    return _Problem(*typical_sizes(loop), max((outside + 4) / 128, (moved - 2) / MEMORY_BYTES), gathered)
 
 
 def choose_tiling(loop: Loop, target: Target) -> Tiling:
     problem = _problem(loop)
     return min(_candidates(loop, target), key=lambda t: _cycles(t, problem, loop.parts, target))
+
+
+def choose_grouped_tiling(loop: Loop, sizes: ProductSizes, target: Target) -> Tiling:
+    """The tiling for a grouped product's contraction, given an average group. The wgmma template has no groups."""
+    problem = _problem(loop)._replace(**sizes._asdict())
+    return min(_candidates(loop, replace(target, has_wgmma=False)), key=lambda t: _cycles(t, problem, 1, target))
 
 
 def choose_parts(loop: Loop, target: Target) -> int:
