@@ -87,7 +87,7 @@ class GradScaler(Watched):
         self._overflows: dict[int, Tensor | None] = {}  # of each optimizer whose gradients have been unscaled
         self._stepped: set[int] = set()
 
-    def _tables(self) -> Iterable[Any]:
+    def _guarded_tables(self) -> Iterable[Any]:
         return self._overflows, self._stepped
 
     def _start(self, device: str) -> tuple[Tensor, Tensor]:

@@ -72,8 +72,14 @@ def _present_subclasses(cls: Unusable) -> tuple[type, ...]:
 
 @functools.cache
 def stand_in(owner: str, name: str, kind: str = "classes") -> Unusable:
-    members = {"_full_name": f"{owner}.{name}", "_kind": kind, "__module__": owner, "__doc__": lacks(f"{owner}.{name}")}
-    members["__init_subclass__"] = classmethod(lambda cls, **options: None)  # type: ignore[assignment]
+    members: dict[str, Any] = {
+        "_full_name": f"{owner}.{name}",
+        "_kind": kind,
+        "__module__": owner,
+        "__doc__": lacks(f"{owner}.{name}"),
+    }
+    members["__init_subclass__"] = classmethod(lambda cls, **options: None)
+    members["__new__"] = lambda cls, *args, **kwargs: cls._refuse()  # which unpickling calls
     return Unusable(name, (Exception,) if kind == "errors" else (), members)
 
 

@@ -131,6 +131,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.nn.modules.module": [
         only(internals._addindent),
         {"_IncompatibleKeys": state_dict.IncompatibleKeys, "_EXTRA_STATE_KEY_SUFFIX": state_dict._EXTRA},
+        {"_WrappedHook": state_dict.WrappedHook},
     ],
     "torch.nn.modules.transformer": [only(internals._get_activation_fn, internals._get_clones)],
     "torch.onnx": [{"is_in_onnx_export": no, "register_custom_op_symbolic": hint}],

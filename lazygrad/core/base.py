@@ -81,6 +81,7 @@ class TensorBase:
     """The state of `Tensor`. The defaults stand on the class, so that making a tensor sets two attributes."""
 
     tensor_type: type[Tensor]
+    _instance_dict: dict[str, Any]  # what `__dict__` would be, had `Tensor` not hidden these fields from it
 
     _storage: Storage
     _spec: Spec
@@ -134,6 +135,8 @@ class TensorBase:
     def _replay(self) -> Lazy:
         raise NotImplementedError  # views.Aliasing has it
 
+
+TensorBase._instance_dict = vars(TensorBase)["__dict__"]
 
 if not TYPE_CHECKING:
     # The layers below `tensors/` import this name for their annotations. Type checkers see the full class.

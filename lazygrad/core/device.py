@@ -19,6 +19,8 @@ from lazygrad.runtime.backends import (
 from lazygrad.settings import settings
 
 TYPES = ("cpu", *GPU_TYPES, "meta")
+# PyTorch's other types. Programs name them to compare devices, so only putting a tensor on one raises.
+_ABSENT_TYPES = ("hip", "hpu", "ipu", "lazy", "maia", "mps", "mtia", "privateuseone", "ve", "vulkan", "xla", "xpu")
 DeviceLike: TypeAlias = "device | str | int | None"
 
 
@@ -44,7 +46,7 @@ class device:
             raise TypeError(f"a device is given as a string, an index or a device, not {text.__class__.__name__}")
         text = str(text) if index is None else f"{text}:{index}"
         self.type, colon, number = text.partition(":")
-        if self.type not in TYPES or (colon and not number.isdecimal()):
+        if self.type not in TYPES + _ABSENT_TYPES or (colon and not number.isdecimal()):
             raise RuntimeError(f"Invalid device {text!r}: expected one of {', '.join(TYPES)}, with an optional :index")
         self.index = int(number) if colon else None
 
@@ -97,6 +99,8 @@ def _usable(given: device | str | int) -> str:
     place = device(given)
     if place.type in ("cpu", "meta"):
         return place.type
+    if place.type in _ABSENT_TYPES:
+        raise RuntimeError(f"lazygrad has no {place.type!r} backend. `lazygrad devices` lists those that it has.")
     if runtime_type(place.type) == "cpu":
         raise RuntimeError(
             f"The device {str(place)!r} was asked for, but the chosen backend is the CPU's. "

@@ -103,14 +103,14 @@ class Watched:
     `jit` learns of the program's reads from its source. It learns of these from `Tracer.on_attribute`.
     """
 
-    # Whether reading one attribute guards them all, and `_tables`. A module guards only those that are read.
+    # Whether reading one attribute guards them all, and `_guarded_tables`. A module guards only those read.
     _is_guarded_whole = True
 
     def _is_scratch(self, name: str, value: Any) -> bool:
-        """Whether the attribute is a private table, which is guarded only if `_tables` lists it."""
+        """Whether the attribute is a private table, which is guarded only if `_guarded_tables` lists it."""
         return self._is_guarded_whole and name.startswith("_") and isinstance(value, dict | set)
 
-    def _tables(self) -> Iterable[Any]:
+    def _guarded_tables(self) -> Iterable[Any]:
         """The lists and dicts inside it whose items are guarded too."""
         return ()
 

@@ -62,10 +62,10 @@ class ExportTracer(Tracer):
         return False
 
     def on_tensor_read(self, x: Any, name: str) -> None:
-        if (storage := x.__dict__.get("_storage")) is None:
+        if (storage := x._instance_dict.get("_storage")) is None:
             self.made.add(id(x))
         elif id(x) not in self.made and id(x) not in self._tensors and self._is_older(storage):
-            self._tensors[id(x)] = x, dict(x.__dict__)
+            self._tensors[id(x)] = x, dict(x._instance_dict)
             with self.suspended():
                 if not is_shared(storage) and storage not in self.values:  # shared memory is read by snapshots
                     self.values[storage], self._versions[storage] = storage.value, storage.version
@@ -97,7 +97,9 @@ class ExportTracer(Tracer):
     def _refuse_writes(self) -> None:
         for x, before in self._tensors.values():
             storage, spec = before["_storage"], before["_spec"]
-            is_rebound = any(x.__dict__.get(name) is not before.get(name) for name in ("_storage", "_chain", "_grad"))
+            is_rebound = any(
+                x._instance_dict.get(name) is not before.get(name) for name in ("_storage", "_chain", "_grad")
+            )
             if is_rebound or (storage in self.values and storage.value is not self.values[storage]):
                 raise RuntimeError(
                     f"export: the function writes to a tensor from outside it ({spec.dtype.name}{list(spec.shape)}) "
@@ -109,9 +111,9 @@ class ExportTracer(Tracer):
         for storage, value in self.values.items():
             storage.value, storage.version = value, self._versions[storage]
         for x, before in self._tensors.values():
-            x.__dict__.update(before)
-            for name in x.__dict__.keys() - before.keys():
-                del x.__dict__[name]
+            x._instance_dict.update(before)
+            for name in x._instance_dict.keys() - before.keys():
+                del x._instance_dict[name]
         for table, before in reversed(self._tables):
             if _identities(table) != _identities(before):
                 table.clear()

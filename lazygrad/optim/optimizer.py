@@ -162,7 +162,7 @@ class Optimizer(Watched):
     def _flush(self) -> None:
         recorder.flush([storage.value for storage in self._storages() if storage.shared is None])
 
-    def _tables(self) -> list[Any]:
+    def _guarded_tables(self) -> list[Any]:
         groups, states = vars(self).get("param_groups", []), vars(self).get("state", {})
         states = [states, *(state for state in states.values() if isinstance(state, dict))]
         hooks = [self._hooks("before step"), self._hooks("after step")]

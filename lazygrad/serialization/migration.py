@@ -11,14 +11,21 @@ from lazygrad.core.sharing.dlpack import to_dlpack
 from lazygrad.ops.creation.legacy import TensorType
 from lazygrad.ops.neural.dropouts import dropout_with_train
 from lazygrad.ops.shapes.broadcasting import expand
+from lazygrad.serialization.modules import HookOfFormat1, without_module
 
 _MOVED = ("lazygrad.tensors.", "lazygrad.engine.signature", "lazygrad.execution", "lazygrad.nn.heads")
 _STILL_THERE = ("lazygrad.tensors.storage", "lazygrad.tensors.tensor")
 _WITHOUT_PUBLIC_NAME = {x.__name__: x for x in (RemovableHandle, TensorType, dropout_with_train, expand, to_dlpack)}
+_REPLACED = {
+    ("lazygrad.nn.modules.hooks", "_Hook"): HookOfFormat1,
+    ("lazygrad.nn.modules.state_dict", "_without_module"): without_module,
+}
 
 
 def moved(module: str, name: str) -> Any:
     """The object, or None if its name still holds. It is looked up by its public name, which no release moves."""
+    if (module, name) in _REPLACED:
+        return _REPLACED[module, name]
     if not module.startswith(_MOVED) or module in _STILL_THERE:
         return None
     if name in _WITHOUT_PUBLIC_NAME:

@@ -10,7 +10,7 @@ import lazygrad
 from lazygrad.core.conversion import TYPE_NAMES
 from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.graph import dtypes
-from lazygrad.nn.modules.state_dict import IncompatibleKeys
+from lazygrad.nn.modules.state_dict import IncompatibleKeys, WrappedHook
 from lazygrad.nn.utils.normalized_weights import _SpectralNorm, _WeightNorm
 from lazygrad.serialization import modules, objects, rebuilding, storages
 from lazygrad.utils.version import TorchVersion
@@ -75,7 +75,7 @@ def _listed() -> dict[Name, Any]:
         ("torch.nn.modules.linear", "NonDynamicallyQuantizableLinear"): lazygrad.nn.Linear,
         ("torch.nn.modules.linear", "_LinearWithBias"): lazygrad.nn.Linear,
         ("torch.nn.modules.module", "_IncompatibleKeys"): IncompatibleKeys,
-        ("torch.nn.modules.module", "_WrappedHook"): modules.WrappedHook,
+        ("torch.nn.modules.module", "_WrappedHook"): WrappedHook,
         ("torch.nn.backends.thnn", "_get_thnn_function_backend"): modules.Unneeded,
         ("torch.nn.parallel.data_parallel", "DataParallel"): lazygrad.nn.DataParallel,
         ("torch.nn.utils.weight_norm", "WeightNorm"): _WeightNorm,

@@ -16,11 +16,11 @@ from lazygrad.core.device import device
 from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.conv import _ConvNd
-from lazygrad.nn.modules.members import _REGISTRIES
-from lazygrad.nn.modules.state_dict import converters_from_pytorch
+from lazygrad.nn.modules.members import converters
+from lazygrad.nn.modules.tables import CALL_HOOKS, REGISTRIES
 from lazygrad.nn.utils.normalized_weights import _Recomputed, _SpectralNorm, _WeightNorm
 from lazygrad.ops.random.generator import Generator
-from lazygrad.serialization.modules import CALL_HOOKS, State, Tables, adopt_module, export_module, exported_table
+from lazygrad.serialization.modules import State, Tables, adopt_module, export_module, exported_table
 
 
 def compiled(module: nn.Module, settings: Any) -> nn.Module:
@@ -48,14 +48,12 @@ def _export_parallel(wrapper: nn.DataParallel, state: State, _: Tables) -> None:
 
 
 def _adopt_parameters(container: Any, own: State) -> None:
-    names = own["_parameters"].keys()
-    if "_keys" in own:
-        own["_others"], count = frozenset(names - own["_keys"].keys()), len(own["_keys"])
+    """List the items of a container from a file of format 1, or from an older PyTorch, where all were parameters."""
+    names = own["_parameters"]
+    if isinstance(container, nn.ParameterList):
+        own.setdefault("_size", sum(map(str.isdigit, names)))
     else:
-        own["_others"] = frozenset(name for name in names if "_size" in own and not name.isdigit())
-        count = own.get("_size", len(names))
-    if count != len(container):
-        raise ValueError(f"a {type(container).__name__} holds something other than parameters, which lazygrad's cannot")
+        own.setdefault("_keys", dict.fromkeys(names))
 
 
 def _adopt_optimizer(optimizer: optim.Optimizer, own: State) -> None:
@@ -138,9 +136,6 @@ _ZERO_PADS = (nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d)
 _EXPORTS: list[tuple[Any, Callable[[Any, State, Tables], Any]]] = [
     (nn.Module, export_module),
     (nn.RNNBase, _export_recurrent),
-    (nn.ParameterList, _adding(_size=len)),
-    (nn.ParameterDict, _adding(_keys=dict.fromkeys)),
-    ((nn.ParameterList, nn.ParameterDict), _dropping("_others")),
     (nn.PairwiseDistance, _renaming("p", "norm")),
     (nn.TransformerEncoderLayer, _defaults(activation_relu_or_gelu=0)),
     (nn.TransformerEncoder, _defaults(enable_nested_tensor=False, use_nested_tensor=False, mask_check=True)),
@@ -194,7 +189,7 @@ def exported(x: Any, state: Any, tables: Tables) -> Any:
         return exported_table(x.hooks, tables), x.id
     if type(state) is tuple and len(state) == 2:  # of a class with slots
         return exported(x, state[0], tables), state[1]
-    if not isinstance(state, dict) or (isinstance(x, nn.Module) and not state.keys() >= {*_REGISTRIES, *CALL_HOOKS}):
+    if not isinstance(state, dict) or (isinstance(x, nn.Module) and not state.keys() >= {*REGISTRIES, *CALL_HOOKS}):
         return state
     state = dict(state)
     for kind, export in _EXPORTS:
@@ -210,7 +205,7 @@ def adopt(x: Any) -> None:
             adoption(x, vars(x))
 
 
-converters_from_pytorch.append(adopt)
+converters.append(adopt)
 
 
 def restore_generator(generator: Generator, state: Any) -> None:

@@ -23,7 +23,7 @@ from lazygrad.serialization import names, objects, rebuilding
 from lazygrad.serialization.modules import Tables
 from lazygrad.serialization.storages import STORAGE_TYPES, SavedStorage
 from lazygrad.serialization.windows import Window
-from lazygrad.tensors.storage import _OWN_STATE
+from lazygrad.tensors.attributes import OWN_STATE
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tensors.untyped_storage import UntypedStorage
 
@@ -125,7 +125,7 @@ def _state_of(x: Tensor) -> Any:
 def _without_own_state(state: Any) -> Any:
     if type(state) is tuple and len(state) == 2:
         return _without_own_state(state[0]), state[1]
-    return {name: x for name, x in state.items() if name not in _OWN_STATE} if type(state) is dict else state
+    return {name: x for name, x in state.items() if name not in OWN_STATE} if type(state) is dict else state
 
 
 def pickled(obj: Any, pickle_module: Any, protocol: int, id_suffix: tuple[Any, ...] = ()) -> Pickled:

@@ -21,7 +21,8 @@ from lazygrad.ops.reductions.extrema import Extremes, Selected
 from lazygrad.serialization.placement import Placement
 from lazygrad.serialization.storages import LoadedStorage
 from lazygrad.serialization.windows import Window
-from lazygrad.tensors.storage import _OWN_STATE, make_subclass
+from lazygrad.tensors.attributes import OWN_STATE
+from lazygrad.tensors.storage import make_subclass
 from lazygrad.tensors.tensor import Tensor
 
 placement: contextvars.ContextVar[Placement] = contextvars.ContextVar("placement")  # of the file that is being read
@@ -105,7 +106,7 @@ def with_attributes(x: Tensor, state: Any) -> Tensor:
     for part in state if type(state) is tuple and len(state) == 2 else [state]:
         for name, value in _expect({} if part is None else part, dict, "a tensor's attributes").items():
             is_property = hasattr(getattr(Tensor, _expect(name, str, "an attribute's name"), None), "__set__")
-            if name in _OWN_STATE or is_property or name.startswith("__"):
+            if name in OWN_STATE or is_property or name.startswith("__"):
                 raise ValueError(f"it sets the attribute {name} of a tensor, which lazygrad uses itself")
             setattr(x, name, value)
     return x

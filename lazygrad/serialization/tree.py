@@ -20,7 +20,8 @@ from lazygrad.engine.record.spec import Size
 from lazygrad.graph import dtypes
 from lazygrad.nn.parameter import Parameter
 from lazygrad.serialization.rebuilding import with_attributes
-from lazygrad.tensors.storage import _attributes, make_subclass
+from lazygrad.tensors.attributes import attributes_of
+from lazygrad.tensors.storage import make_subclass
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.version import TorchVersion
 
@@ -40,7 +41,7 @@ class Encoder:
         if type(x) in (Tensor, Parameter):
             name = self._names.get((x._storage, x._chain)) or self._add(x, path)
             self._names[x._storage, x._chain] = name
-            self._note(_attributes(x), path)
+            self._note(attributes_of(x), path)
             return ["parameter" if type(x) is Parameter else "tensor", name, str(x.device), x.requires_grad]
         if (type(x) is np.ndarray or isinstance(x, np.generic)) and x.dtype.kind in "biuf" and x.dtype.itemsize <= 8:
             return ["array" if isinstance(x, np.ndarray) else "scalar", self._add(np.asarray(x, order="C"), path)]

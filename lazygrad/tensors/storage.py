@@ -19,9 +19,9 @@ from lazygrad.core.layout.strides import laid_out, preserved_strides, repeats_el
 from lazygrad.core.tracer import current_tracer
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType, Number
+from lazygrad.tensors.attributes import attributes_of
 
 Kind = TypeVar("Kind", bound=TensorBase)
-_OWN_STATE = {*vars(TensorBase), *TensorBase.__annotations__}
 
 
 def make_subclass(cls: type[Kind], data: Tensor, require_grad: bool = False) -> Kind:
@@ -29,11 +29,6 @@ def make_subclass(cls: type[Kind], data: Tensor, require_grad: bool = False) -> 
     result: Any = object.__new__(cls)
     share(result, data)
     return result.requires_grad_(require_grad)
-
-
-def _attributes(x: TensorBase) -> dict[str, Any]:
-    """The instance attributes that the program or a subclass has set, without the tensor's own state."""
-    return {name: value for name, value in vars(x).items() if name not in _OWN_STATE}
 
 
 def _unpickle(
@@ -96,7 +91,7 @@ class Storing(TensorBase):
 
     def __copy__(self: Tensor) -> Tensor:
         result = make_subclass(type(self), self, self.requires_grad)
-        vars(result).update(_attributes(self))
+        result._instance_dict.update(attributes_of(self))
         return result
 
     def __deepcopy__(self: Tensor, memo: dict[Any, Any]) -> Tensor:
@@ -113,7 +108,7 @@ class Storing(TensorBase):
             if storage not in memo:
                 memo[storage] = laid_out(wrap(storage.value), storage.strides)._storage
             result._storage, result._viewed = memo[storage], None
-        vars(result).update(copy.deepcopy(_attributes(self), memo))
+        result._instance_dict.update(copy.deepcopy(attributes_of(self), memo))
         if type(self) is TensorBase.tensor_type:  # as in PyTorch, a copy of a parameter has no gradient
             result._grad = copy.deepcopy(self._grad, memo)
         return result
@@ -121,4 +116,4 @@ class Storing(TensorBase):
     def __reduce_ex__(self: Tensor, protocol: Any) -> tuple[Any, ...]:
         raw = read(self).reshape(-1).view(np.uint8)
         state = (type(self), raw, tuple(self.shape), self.dtype, self._spec.device, self.requires_grad)
-        return _unpickle, (*state, preserved_strides(self)), _attributes(self) or None
+        return _unpickle, (*state, preserved_strides(self)), attributes_of(self) or None

@@ -16,6 +16,7 @@ from lazygrad.core.sharing.dlpack import Exchanging
 from lazygrad.graph.dtypes import Defaults
 from lazygrad.ops import creation, indexing, matrices, neural, pointwise, products, random, reductions, shapes
 from lazygrad.ops.creation.legacy import construct
+from lazygrad.tensors.attributes import Attributes, replace_attributes
 from lazygrad.tensors.describing import Describing
 from lazygrad.tensors.gradients import Differentiating
 from lazygrad.tensors.reading import Reading
@@ -58,6 +59,7 @@ class Tensor(
         note_class(cls)
         reduction.register(cls, reduce_for_process)
 
+    __dict__ = property(Attributes, replace_attributes)
     __torch_function__: Any = classmethod(default_handler)
 
     def __hash__(self) -> int:

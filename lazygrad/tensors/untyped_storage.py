@@ -25,7 +25,8 @@ from lazygrad.engine.record.spec import Spec
 from lazygrad.graph.dtypes import DType
 from lazygrad.runtime.host_memory import Segment
 from lazygrad.settings import settings
-from lazygrad.tensors.storage import _attributes, make_subclass
+from lazygrad.tensors.attributes import attributes_of
+from lazygrad.tensors.storage import make_subclass
 
 
 class UntypedStorage:
@@ -133,7 +134,7 @@ def reduce_for_process(x: Tensor) -> Any:
     described = (memory, geometry_of(whole(storage)), storage.spec.dtype, storage.spec.device)
     part = (x.dtype, geometry_of(x), storage_offset(x))
     values = read(x).reshape(-1).view(np.uint8) if needs_values else None
-    return _received, (type(x), described, part, x.requires_grad, values), _attributes(x) or None
+    return _received, (type(x), described, part, x.requires_grad, values), attributes_of(x) or None
 
 
 def _received(

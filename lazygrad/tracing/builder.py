@@ -35,7 +35,7 @@ class ReplayBuilder:
         self.sources = _in_replay_order(list(trace.sources.values()))
         self.tensors = [source.tensor for source in self.sources]  # and then those that a replay makes
         self.storages = [source.storage for source in self.sources]  # likewise
-        self._tensor_places = {id(x.__dict__): place for place, x in enumerate(self.tensors)}
+        self._tensor_places = {id(x._instance_dict): place for place, x in enumerate(self.tensors)}
         self._storage_places = {storage: place for place, storage in reversed(list(enumerate(self.storages)))}
         self._origins = {id(x): origin for origin, x in enumerate(trace.fed) if x is not None}
         self._origins |= {id(x): origin for origin, x in enumerate(trace.numbers) if type(x) is TracedNumber}
@@ -120,13 +120,13 @@ class ReplayBuilder:
         self.replay.gradients[place] = None if gradient is None else self._place(gradient)
 
     def _place(self, x: Any) -> int:
-        if id(x.__dict__) not in self._tensor_places:
-            self._tensor_places[id(x.__dict__)] = len(self.tensors)
+        if id(x._instance_dict) not in self._tensor_places:
+            self._tensor_places[id(x._instance_dict)] = len(self.tensors)
             self.tensors.append(x)
             self._add_state(type(x), x)
             if x._grad is not None:
                 self._add_gradient(len(self.tensors) - 1)
-        return self._tensor_places[id(x.__dict__)]
+        return self._tensor_places[id(x._instance_dict)]
 
     def _add_state(self, target: type | int, x: Any) -> None:
         if x._storage not in self._storage_places:
@@ -136,11 +136,11 @@ class ReplayBuilder:
         state = TensorState(target, self._storage_places[x._storage], x._spec, chain, x._requires_grad, is_cut(x))
         self.replay.states.append(state)
         if (base := base_of(x)) is not None:
-            self.replay.bases[self._tensor_places[id(x.__dict__)]] = self._place(base)
+            self.replay.bases[self._tensor_places[id(x._instance_dict)]] = self._place(base)
 
     def _cut_history(self, past: list[Any], results: list[Any]) -> None:
         """Replace the history that was made inside by boundary nodes, which frees what it saved."""
-        others = [x for x in self.trace.living() if id(x.__dict__) not in self._tensor_places]
+        others = [x for x in self.trace.living() if id(x._instance_dict) not in self._tensor_places]
         others = [x for x in others if not isinstance(x._result_of, TensorBase)]  # a transform's snapshot of a leaf
         outputs = self.replay.outputs = OutputHistory(self.sources, self.tensors + others)
         self.trace.restore_sources()

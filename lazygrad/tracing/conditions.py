@@ -57,7 +57,7 @@ class Conditions:
                 if compare(numbers[place], other) != answer:
                     return None
         for x in arguments:
-            if not x.__dict__.keys().isdisjoint(self.guards.unexpected):
+            if not x._instance_dict.keys().isdisjoint(self.guards.unexpected):
                 return None
         tensors = arguments + self.captured
         for place in self.under:
@@ -120,8 +120,10 @@ class Conditions:
         """Whether the tensors are views of each other, and share storage, just as in the trace."""
         for view, place in self.bases.items():
             base = base_of(tensors[view])
-            if (None if base is None else base.__dict__) is not (None if place is None else tensors[place].__dict__):
+            if (None if base is None else base._instance_dict) is not (
+                None if place is None else tensors[place]._instance_dict
+            ):
                 return False
         aliases = [tensors[place] for place in self.aliases]
-        is_each_apart = len({id(x.__dict__) for x in aliases}) == len(aliases)
+        is_each_apart = len({id(x._instance_dict) for x in aliases}) == len(aliases)
         return is_each_apart and sharing([x._storage for x in aliases]) == self.sharing

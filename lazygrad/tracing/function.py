@@ -126,7 +126,10 @@ def _trace(fn: Callable[..., Any], given: Flattened, signature: _Signature) -> t
     """Trace one call. Returns the function's result, and why it cannot be replayed, if it cannot."""
     trace = JitTracer(_traced_numbers(given.numbers, signature))
     tensors = with_batches(given.tensors, trace.snapshot_batch)
-    before = [dict(vars(x)) if x is not original else None for x, original in zip(tensors, given.tensors, strict=True)]
+    before = [
+        dict(x._instance_dict) if x is not original else None
+        for x, original in zip(tensors, given.tensors, strict=True)
+    ]
     try:
         returned = _run(fn, given, tensors, trace)
         with writes.lock, recorder.lock:
@@ -146,8 +149,10 @@ def _finish(trace: JitTracer, made: Flattened, arguments: list[Any], signature: 
     """Compute what the function recorded, keep a replay of it if possible, and return its result."""
     if trace.has_given_up:
         trace.restore_sources()
-        originals = {id(vars(source.tensor)): x for x, source in zip(arguments, trace.sources.values(), strict=False)}
-        tensors = [originals.get(id(vars(x)), trace.original_of(x)) for x in made.tensors]
+        originals = {
+            id(source.tensor._instance_dict): x for x, source in zip(arguments, trace.sources.values(), strict=False)
+        }
+        tensors = [originals.get(id(x._instance_dict), trace.original_of(x)) for x in made.tensors]
         return made.rebuild(tensors, list(map(plain, made.numbers)))
     builder = ReplayBuilder(trace, made)
     # Tensors that a first call leaves behind are usually state that it set up, which later calls will find.
@@ -173,11 +178,11 @@ def _check_boundary(trace: JitTracer, reads: Reads, arguments: list[Any], made: 
     for x in made.objects:
         if not (is_value(x) or id(x) in reads.reached or _is_constant(x)):
             trace.refuse(f"it returned a new {type(x).__name__}, which is no tuple, list, dict or dataclass")
-    for name in {name for x in arguments for name in vars(x)}:
+    for name in {name for x in arguments for name in x._instance_dict}:
         if name in HOOKS or (name in reads.attributes and not is_tensor_state(name)):
             trace.refuse(f"a tensor that it is given has the attribute {name}")
     for x in made.tensors:
-        if id(x) in trace.made and (protocol.has_handler(type(x)) or not all(map(is_tensor_state, vars(x)))):
+        if id(x) in trace.made and (protocol.has_handler(type(x)) or not all(map(is_tensor_state, x._instance_dict))):
             trace.refuse("it returned a tensor that has attributes or a __torch_function__")
     if any(group in reads.reached for group, _ in trace.changed_settings):
         trace.refuse("it holds a parameter group other than through `optimizer.param_groups`")

@@ -32,9 +32,9 @@ def same(a: Any, b: Any) -> bool:
     return kind in (str, bytes, range, device, types.MethodType) and a == b
 
 
-def _holds_another(table: Any, key: str, kind: type, known: Container[int], unexpected: frozenset[str]) -> bool:
+def _holds_another(table: Any, key: str, kind: Any, known: Container[int], unexpected: frozenset[str]) -> bool:
     x = table[key]
-    return type(x) is kind and id(x) not in known and unexpected.isdisjoint(vars(x))
+    return type(x) is kind and id(x) not in known and unexpected.isdisjoint(x._instance_dict)
 
 
 class _Watch(NamedTuple):

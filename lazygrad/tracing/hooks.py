@@ -42,7 +42,7 @@ class _TensorField:
     def __get__(self, x: Any, owner: type) -> Any:
         if x is None:
             return self.default
-        tracer, state = thread.tape.trace, x.__dict__  # a call here costs two more, of jit's profile hook
+        tracer, state = thread.tape.trace, x._instance_dict  # a call here costs two more, of jit's profile hook
         is_reported = tracer is not None and tracer.is_listening and id(x) not in tracer.made
         if is_reported and (replacement := tracer.on_tensor_read(x, self.name)) is not None:  # type: ignore[union-attr]
             return replacement
@@ -51,7 +51,7 @@ class _TensorField:
     def __set__(self, x: Any, value: Any) -> None:
         if (tracer := thread.tape.trace) is not None and tracer.is_listening:
             tracer.on_tensor_write(x, self.name, value)
-        x.__dict__[self.name] = value
+        x._instance_dict[self.name] = value
 
 
 @contextlib.contextmanager

@@ -166,7 +166,7 @@ class CallMonitor:
         guards = self.trace.guards
         if id(owner) not in guards.whole:
             guards.whole.add(id(owner))
-            for table in owner._tables():
+            for table in owner._guarded_tables():
                 for x in guards.require_contents(table, f"the state of {type(owner).__name__}"):
                     if callable(x):
                         self.reads.reach(x, "a hook")

@@ -32,5 +32,5 @@ def owns_plain_gradient(x: Any) -> bool:
         and type(x._grad._storage) is Storage
         and reference_count(x._grad) == reference_count(x._grad._storage) == ALONE
         and reference_count(x._grad._storage.value) == reference_count(x._grad._storage.value.buffer) == ALONE
-        and x._grad.__dict__.keys() == _PLAIN
+        and x._grad._instance_dict.keys() == _PLAIN
     )

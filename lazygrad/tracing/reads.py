@@ -170,9 +170,9 @@ class Reads:
 
     def watch_hooks(self, x: TensorBase) -> None:
         """Guard the gradient hooks of a captured leaf, such as a parameter."""
-        for name in HOOKS & vars(x).keys():
-            self.use(Slot(vars(x), name, vars(x)[name]), Use.READ)
-        self.guards.require_absent(vars(x), HOOKS - vars(x).keys())
+        for name in HOOKS & x._instance_dict.keys():
+            self.use(Slot(x._instance_dict, name, x._instance_dict[name]), Use.READ)
+        self.guards.require_absent(x._instance_dict, HOOKS - x._instance_dict.keys())
 
     def _import(self, uses: Uses, scope: dict[str, Any]) -> None:
         package = scope.get("__package__") or ""
@@ -266,8 +266,8 @@ class Reads:
         self.reach(table_of(x), name)
 
     def _tensor(self, x: TensorBase, name: str) -> None:
-        slots = [slot for slot in slots_of(x, vars(x)) if not is_tensor_state(slot.name)]
-        self._growing_table(x, vars(x), slots)
+        slots = [slot for slot in slots_of(x, x._instance_dict) if not is_tensor_state(slot.name)]
+        self._growing_table(x, x._instance_dict, slots)
         if not slots:
             self.bare_tensors.add(id(x))
 

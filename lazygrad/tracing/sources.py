@@ -1,7 +1,8 @@
 """Sources: the tensors from outside that a traced function uses, as arguments or by any other route.
 
 While the function runs, a source's gradient history is replaced by a `JitBoundary`, and the offsets of its views by
-numbers that each replay supplies. Tensors are identified by their `__dict__`, which a proxy shares with its original.
+numbers that each replay supplies. Tensors are identified by their `_instance_dict`, which a proxy shares with its
+original.
 """
 
 from __future__ import annotations
@@ -68,7 +69,7 @@ def base_of(x: Any) -> Any:
 def proxy_of(x: Any) -> Any:
     """A second object for the same tensor: it has another identity, and shares all state."""
     proxy = object.__new__(type(x))
-    proxy.__dict__ = x.__dict__
+    proxy._instance_dict = x._instance_dict
     return proxy
 
 

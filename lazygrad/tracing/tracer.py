@@ -53,7 +53,7 @@ class JitTracer(Tracer):
         self.monitor: CallMonitor | None = None  # while the function runs
         self.refusal: str | None = None  # why the trace cannot be replayed
         self.has_given_up = False
-        self.sources: dict[int, Source] = {}  # by the id of the tensor's `__dict__`
+        self.sources: dict[int, Source] = {}  # by the id of the tensor's `_instance_dict`
         self.made: dict[int, ref[Any]] = {}  # by the tensor's id, which no older tensor can have
         self.uploads: set[int] = set()  # the serials of the values that the function made from data on the host
         self.storages: dict[Storage, Start] = {}  # of the sources
@@ -120,7 +120,7 @@ class JitTracer(Tracer):
         """Point the tensors that use snapshots of shared memory back at the memory itself."""
         real = {storage: original for original, storage in self.snapshots.items()}
         for x in [*self.living(), *(source.tensor for source in self.sources.values())] if real else ():
-            if (storage := vars(x).get("_storage")) in real:
+            if (storage := x._instance_dict.get("_storage")) in real:
                 x._storage, x._viewed = real[storage], None
         for snapshot in [*real, *self.batches]:
             if type(snapshot) is SnapshotStorage:
@@ -134,12 +134,12 @@ class JitTracer(Tracer):
 
     def source_of(self, x: Any) -> Source | None:
         """The tensor's source, which is added at its first use. None for a tensor that the function made."""
-        source = self.sources.get(id(x.__dict__))
+        source = self.sources.get(id(x._instance_dict))
         if source is not None:
             if x is not source.tensor:
                 source.captured = x
             return source
-        if "_storage" not in x.__dict__:
+        if "_storage" not in x._instance_dict:
             self.made[id(x)] = ref(x)
         if id(x) in self.made:
             return None
@@ -152,7 +152,7 @@ class JitTracer(Tracer):
             self.give_up("it reads a large tensor over shared memory, which is no argument")
         elif isinstance(storage, Forwarding):
             self.give_up("it uses a tensor whose storage has grown")
-        elif vars(x)["_spec"].device == recorder.META:
+        elif x._instance_dict["_spec"].device == recorder.META:
             self.give_up("it uses a tensor on the meta device")
         return None if self.has_given_up else self._join_base(self._add(x, x))
 
@@ -168,9 +168,9 @@ class JitTracer(Tracer):
     def _read_gradient(self, source: Source) -> None:
         """A `grad` that the function reads before setting it is a source too, which each replay looks up anew."""
         if source.had_grad is None and not source.grad_is_written:
-            gradient = source.tensor.__dict__.get("_grad")
+            gradient = source.tensor._instance_dict.get("_grad")
             source.had_grad = gradient is not None
-            if gradient is not None and id(gradient.__dict__) in self.sources:
+            if gradient is not None and id(gradient._instance_dict) in self.sources:
                 self.refuse("it reached a gradient by two routes")
             elif gradient is not None:
                 self._add(gradient, gradient).gradient_of = source
@@ -185,7 +185,7 @@ class JitTracer(Tracer):
     def on_gradient(self, roots: Sequence[Edge], inputs: Sequence[Any]) -> None:
         """Raise if the gradient would have to pass from one source to another, through history from outside."""
         with self.suspended():
-            found = [self.sources.get(id(x.__dict__)) for x in inputs]
+            found = [self.sources.get(id(x._instance_dict)) for x in inputs]
             asked = {x for x in found if x is not None and x.tensor._result_of is x.boundary}
             behind = set(nodes_behind(roots))
             for source in self.sources.values():
@@ -211,7 +211,9 @@ class JitTracer(Tracer):
                 if storage not in self.snapshots:
                     self.snapshots[storage] = traced_snapshot(whole(storage))
                 storage = self.snapshots[storage]
-            source = self.sources[id(x.__dict__)] = Source(original, x, self.earlier.setdefault(storage, storage.value))
+            source = self.sources[id(x._instance_dict)] = Source(
+                original, x, self.earlier.setdefault(storage, storage.value)
+            )
             x._storage = source.storage = storage
             self.made.pop(id(x), None)  # a proxy may have the identity of a tensor that has died
             x._chain, x._result_of, x._base, x._viewed = source.traced_chain, source.boundary, None, None
@@ -231,7 +233,7 @@ class JitTracer(Tracer):
         """A write to a view changes the history of its base and of the base's other views, so the base is a source."""
         if view.base is not None:
             with self.suspended():
-                view.view_of = self.sources.get(id(view.base.__dict__))
+                view.view_of = self.sources.get(id(view.base._instance_dict))
                 if view.view_of is None:
                     view.view_of = self._join_base(self._add(view.base, proxy_of(view.base)))
                     view.brought_base = True
@@ -296,7 +298,7 @@ class JitTracer(Tracer):
 
     def original_of(self, x: Any) -> Any:
         """The tensor itself, unless it is the proxy of a source."""
-        source = None if x is None else self.sources.get(id(x.__dict__))
+        source = None if x is None else self.sources.get(id(x._instance_dict))
         return x if source is None else source.original
 
     def restore_sources(self) -> None:

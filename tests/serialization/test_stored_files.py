@@ -88,3 +88,12 @@ def test_a_released_name_keeps_its_meaning_where_two_namespaces_have_it():
     assert migration.moved("lazygrad.tensors.ops.matrices.rotations", "svd") is lg.linalg.svd
     assert migration.moved("lazygrad.tensors.ops.neural.dropouts", "dropout") is lg.nn.functional.dropout
     assert migration.moved("lazygrad.tensors.ops.reductions.exponential", "softmax") is lg.softmax
+
+
+def test_a_module_that_the_release_pickled_keeps_its_hooks_and_its_items():
+    """The hooks are `str.format` methods, which raise if they get too few arguments."""
+    with (Path(__file__).parent / "hooks_1.pickle").open("rb") as file:
+        hooked, listed, keyed = migration.Unpickler(file).load()
+    assert hooked(3) == "(3,) {} 3" and len(listed) == 1 and list(keyed) == ["a"]
+    assert [hook.with_module for hook in hooked._load_state_dict_pre_hooks.values()] == [False, True]
+    hooked.load_state_dict({})

@@ -13,8 +13,7 @@ from lazygrad.compat.scripting.containers import mapped
 from lazygrad.compat.scripting.functions import is_scripting, run_scripted
 from lazygrad.core.overriding import protocol
 from lazygrad.nn.modules.batchnorm import _BatchNorm
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from lazygrad.nn.modules.tables import CALL_HOOKS, HOOK_OPTIONS, note_hooks
 
 
 class Attribute(NamedTuple):
@@ -104,9 +103,11 @@ def copy_of(module: Any, kind: type[RecursiveScriptModule], child: Callable[[Any
     unsaved = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
     vars(copy).update(_original_class=type(module), _traces={}, _not_saved_by_original=unsaved)
     for name, x in vars(module).items():
-        if name not in members and (name not in own or name == "training" or name in _HOOKS):
+        if name not in members and (name not in own or name in ("training", "_is_full_backward_hook")):
             plain = x.value if isinstance(x, Attribute) else x
             vars(copy)[name] = mapped(lambda leaf: leaf, plain) if type(plain) in (list, dict) else plain
+    for name in (*CALL_HOOKS, *HOOK_OPTIONS):
+        getattr(copy, name).update(getattr(module, name))
     copy._parameters, copy._buffers = module._parameters, module._buffers
     copy._modules = {name: x if x is None else child(x) for name, x in module._modules.items()}
     return copy
@@ -122,8 +123,9 @@ def without_hooks(module: Any) -> Any:
     if isinstance(module, ScriptModule):
         return module
     copy = copy_of(module, TracedModule, without_hooks)
-    for name in _HOOKS:
+    for name in CALL_HOOKS:
         getattr(copy, name).clear()
+    note_hooks(copy)
     return copy
 
 

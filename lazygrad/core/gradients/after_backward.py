@@ -29,7 +29,7 @@ def watch(watcher: Watcher) -> None:
 
 def identities(tensors: Iterable[Tensor]) -> Iterable[int]:
     """A key for each tensor. It is that of its dictionary, which the stand-in that `jit` makes for it shares."""
-    return (id(x.__dict__) for x in tensors)
+    return (id(x._instance_dict) for x in tensors)
 
 
 def run_watched(backward: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:

@@ -14,7 +14,7 @@ def _paths(module: str, names: str) -> frozenset[str]:
 IGNORED = (
     _paths("", "broadcast_shapes can_cast initial_seed is_tensor manual_seed seed")
     | _paths("", "get_default_device get_default_dtype set_default_device set_default_dtype set_printoptions")
-    | _paths("Tensor", "__init_subclass__ __iter__")
+    | _paths("Tensor", "__dict__ __init_subclass__ __iter__")
     | _paths("nn.functional", "upsample upsample_bilinear upsample_nearest")
 )
 # Neither these nor the calls inside them are reported.

@@ -23,7 +23,7 @@ from lazygrad.distributed.fsdp.units import Sharding
 from lazygrad.engine import recorder
 from lazygrad.nn.modules.data_parallel import moved
 from lazygrad.nn.modules.module import Module
-from lazygrad.nn.modules.state_dict import IncompatibleKeys, new_state_dict
+from lazygrad.nn.modules.state_dict import IncompatibleKeys, new_state_dict, run_hooks
 from lazygrad.nn.utils.clip_grad import clip_grad_norm_
 from lazygrad.ops.collectives import refuse_arguments
 from lazygrad.ops.replicas import check_same_model, copy_from_first_rank
@@ -143,24 +143,24 @@ class FullyShardedDataParallel(Module):
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         destination = new_state_dict() if destination is None else destination
-        self._run_state_hooks("before save", prefix, keep_vars)
+        run_hooks(self._state_dict_pre_hooks, self, prefix, keep_vars)
         own = self.module.state_dict(prefix=prefix, keep_vars=True)
         state.export_model(own, list(own), self._configs.model, keep_vars)
         destination.update(own)
         if hasattr(destination, "_metadata"):
             destination._metadata.update(own._metadata)  # type: ignore[attr-defined]
-        self._run_state_hooks("after save", destination, prefix, {})
+        run_hooks(self._state_dict_hooks, self, destination, prefix, {})
         return destination
 
-    def _load_tree(
+    def _lazygrad_load(
         self, state_dict: dict[str, Any], prefix: str, assign: bool, keys: IncompatibleKeys, errors: list[str]
     ) -> None:
         refuse_arguments(f"{NAME}.load_state_dict", assign=assign)
         state.import_model(self.module, state_dict, prefix, errors)
-        self.module._load_tree(state_dict, prefix, assign, keys, errors)
+        self.module._lazygrad_load(state_dict, prefix, assign, keys, errors)
         state_dict.clear()  # a copy, whose pieces would be stored beside the parameters
         recorder.flush([x._value() for x in self.module.parameters()])  # or they would hold the whole checkpoint
-        self._run_state_hooks("after load", keys)
+        run_hooks(self._load_state_dict_post_hooks, self, keys)
 
     @staticmethod
     @contextlib.contextmanager

@@ -12,8 +12,8 @@ from lazygrad.core.overriding.protocol import disabled_handler
 from lazygrad.distributed.fsdp.visit import Visit, note_derived
 from lazygrad.engine import recorder
 from lazygrad.engine.record.spec import Spec
-from lazygrad.nn.modules.members import Registry
 from lazygrad.nn.modules.module import Module
+from lazygrad.nn.modules.tables import Registry
 from lazygrad.ops.collectives import share_faults
 from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor

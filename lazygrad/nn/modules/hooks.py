@@ -1,102 +1,183 @@
-"""Hooks that run around a module's forward and backward passes."""
+"""Hooks that run around the forward and backward passes of one module, or of all."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 from lazygrad.core.aliasing.views import tied_view
 from lazygrad.core.base import mode
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.hooks import RemovableHandle, add_hook
-from lazygrad.nn.modules.members import Members
+from lazygrad.nn.modules.members import Members, registration_hooks
+from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
 
 Gradients = tuple[Tensor | None, ...]
-
-
-class _Hook(NamedTuple):
-    function: Callable[..., Any]
-    with_kwargs: bool = False
-    always_call: bool = False
+Hook = Callable[..., Any]
 
 
 class Hooked(Members):
-    """The part of `Module` that keeps hooks. A module that never had one pays a single test for them."""
+    """The part of `Module` that keeps hooks, in PyTorch's tables. A module without any pays a test of a flag."""
 
-    _has_hooks = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._forward_pre_hooks: dict[Any, _Hook] = {}
-        self._forward_hooks: dict[Any, _Hook] = {}
-        self._backward_pre_hooks: dict[Any, _Hook] = {}
-        self._backward_hooks: dict[Any, _Hook] = {}
-
-    def _add_hook(self, table: dict[Any, _Hook], hook: _Hook, prepend: bool) -> RemovableHandle:
-        self._has_hooks = True
-        later = list(table) if prepend else []
-        handle = add_hook(table, hook)  # type: ignore[arg-type]
-        for key in later:
-            table[key] = table.pop(key)
-        return handle
+    _lazygrad_has_hooks = False
+    _is_full_backward_hook: bool | None
 
     def register_forward_pre_hook(
-        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+        self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """`hook(module, args)` may return other arguments."""
-        return self._add_hook(self._forward_pre_hooks, _Hook(hook, with_kwargs), prepend)
+        return _add(self, "_forward_pre_hooks", hook, prepend, with_kwargs=with_kwargs)
 
     def register_forward_hook(
-        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
+        self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
     ) -> RemovableHandle:
         """`hook(module, args, output)` may return another output."""
-        return self._add_hook(self._forward_hooks, _Hook(hook, with_kwargs, always_call), prepend)
+        return _add(self, "_forward_hooks", hook, prepend, with_kwargs=with_kwargs, always_called=always_call)
 
-    def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+    def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
         """`hook(module, grad_output)` may return another `grad_output`."""
-        return self._add_hook(self._backward_pre_hooks, _Hook(hook), prepend)
+        return _add(self, "_backward_pre_hooks", hook, prepend)
 
-    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+    def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
         """`hook(module, grad_input, grad_output)` may return another `grad_input`."""
-        return self._add_hook(self._backward_hooks, _Hook(hook), prepend)
+        return _add_backward(self, hook, prepend, is_full=True)
 
-    def register_backward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        raise NotImplementedError("register_backward_hook is not supported: use register_full_backward_hook")
+    def register_backward_hook(self, hook: Hook) -> RemovableHandle:
+        """The older kind of backward hook. It can read `grad_output`, but neither read nor replace `grad_input`."""
+        return _add_backward(self, hook, False, is_full=False)
 
-    def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        waiting, output = None, None  # the forward hooks are listed after the call, which may add or remove some
-        try:
-            args, kwargs = self._before_forward(args, kwargs)
-            watch = _BackwardWatch(self) if mode.grad and (self._backward_hooks or self._backward_pre_hooks) else None
-            args = watch.inputs(args) if watch else args
-            output = self.forward(*args, **kwargs)
-            waiting = list(self._forward_hooks.values())
-            while waiting:
-                output = self._after_forward(waiting.pop(0), args, kwargs, output)
-        except BaseException:  # Ctrl-C too, or a sharded model would keep its gathered weights for good
-            for hook in list(self._forward_hooks.values()) if waiting is None else waiting:
-                if hook.always_call:
-                    self._after_forward(hook, args, kwargs, output)
-            raise
-        return watch.outputs(output) if watch else output
 
-    def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        for hook in list(self._forward_pre_hooks.values()):
-            result = hook.function(self, args, kwargs) if hook.with_kwargs else hook.function(self, args)
-            if result is None:
-                continue
-            if not hook.with_kwargs:
-                args = result if isinstance(result, tuple) else (result,)
-            elif isinstance(result, tuple) and len(result) == 2:
-                args, kwargs = result
-            else:
-                raise RuntimeError("a forward pre-hook with kwargs must return None or (args, kwargs)")
-        return args, kwargs
+def _add(module: Hooked, table: str, hook: Hook, prepend: bool, **options: bool) -> RemovableHandle:
+    hooks = getattr(module, table)
+    later = list(hooks) if prepend else []
+    handle = add_hook(hooks, hook)
+    for key in later:
+        hooks[key] = hooks.pop(key)
+    for option, is_on in options.items():
+        keys = getattr(module, f"{table}_{option}")
+        keys.pop(handle.id, None)  # a module from a file may have an old entry
+        keys.update({handle.id: True} if is_on else {})
+    object.__setattr__(module, "_lazygrad_has_hooks", True)
+    return handle
 
-    def _after_forward(self, hook: _Hook, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        result = hook.function(self, args, kwargs, output) if hook.with_kwargs else hook.function(self, args, output)
-        return output if result is None else result
+
+def _add_backward(module: Hooked, hook: Hook, prepend: bool, is_full: bool) -> RemovableHandle:
+    if module._is_full_backward_hook is (not is_full):
+        raise RuntimeError("hooks from register_backward_hook and from register_full_backward_hook cannot be mixed")
+    module._is_full_backward_hook = is_full
+    return _add(module, "_backward_hooks", hook, prepend)
+
+
+every_module = Hooked()  # its hooks run for all modules, before their own
+
+
+def register_module_forward_pre_hook(hook: Hook) -> RemovableHandle:
+    return every_module.register_forward_pre_hook(hook)
+
+
+def register_module_forward_hook(
+    hook: Hook, *, with_kwargs: bool = False, always_call: bool = False
+) -> RemovableHandle:
+    return every_module.register_forward_hook(hook, with_kwargs=with_kwargs, always_call=always_call)
+
+
+def register_module_full_backward_pre_hook(hook: Hook) -> RemovableHandle:
+    return every_module.register_full_backward_pre_hook(hook)
+
+
+def register_module_full_backward_hook(hook: Hook) -> RemovableHandle:
+    return every_module.register_full_backward_hook(hook)
+
+
+def register_module_backward_hook(hook: Hook) -> RemovableHandle:
+    return every_module.register_backward_hook(hook)
+
+
+def register_module_parameter_registration_hook(hook: Hook) -> RemovableHandle:
+    """`hook(module, name, parameter)` may return another parameter."""
+    return add_hook(registration_hooks["_parameters"], hook)
+
+
+def register_module_buffer_registration_hook(hook: Hook) -> RemovableHandle:
+    return add_hook(registration_hooks["_buffers"], hook)
+
+
+def register_module_module_registration_hook(hook: Hook) -> RemovableHandle:
+    return add_hook(registration_hooks["_modules"], hook)
+
+
+def _listed(module: Hooked, table: str) -> list[tuple[Hooked, Any, Hook]]:
+    """The hooks of one kind that apply to the module, each with its holder and its key."""
+    holders = (every_module, module) if every_module._lazygrad_has_hooks else (module,)
+    return [(holder, key, hook) for holder in holders for key, hook in getattr(holder, table).items()]
+
+
+def call_with_hooks(module: Hooked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    waiting, output = None, None  # the forward hooks are listed after the call, which may add or remove some
+    try:
+        args, kwargs = _before_forward(module, args, kwargs)
+        backward = _listed(module, "_backward_hooks") if mode.grad else []
+        full = [hook for holder, _, hook in backward if holder._is_full_backward_hook is not False]
+        before = [hook for *_, hook in _listed(module, "_backward_pre_hooks")] if mode.grad else []
+        watch = _BackwardWatch(module, before, full) if before or full else None
+        args = watch.inputs(args) if watch else args
+        output = module.forward(*args, **kwargs)
+        waiting = _listed(module, "_forward_hooks")
+        while waiting:
+            output = _after_forward(module, *waiting.pop(0), args, kwargs, output)
+    except BaseException:  # Ctrl-C too, or a sharded model would keep its gathered weights for good
+        for holder, key, hook in _listed(module, "_forward_hooks") if waiting is None else waiting:
+            if key in holder._forward_hooks_always_called:
+                _after_forward(module, holder, key, hook, args, kwargs, output)
+        raise
+    output = watch.outputs(output) if watch else output
+    for holder, _, hook in backward:
+        if holder._is_full_backward_hook is False:
+            _add_older_hook(module, hook, output)
+    return output
+
+
+def _before_forward(module: Hooked, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    for holder, key, hook in _listed(module, "_forward_pre_hooks"):
+        with_kwargs = key in holder._forward_pre_hooks_with_kwargs
+        result = hook(module, args, kwargs) if with_kwargs else hook(module, args)
+        if result is None:
+            continue
+        if not with_kwargs:
+            args = result if isinstance(result, tuple) else (result,)
+        elif isinstance(result, tuple) and len(result) == 2:
+            args, kwargs = result
+        else:
+            raise RuntimeError("a forward pre-hook with kwargs must return None or (args, kwargs)")
+    return args, kwargs
+
+
+def _after_forward(module: Hooked, holder: Hooked, key: Any, hook: Hook, args: Any, kwargs: Any, output: Any) -> Any:
+    with_kwargs = key in holder._forward_hooks_with_kwargs
+    result = hook(module, args, kwargs, output) if with_kwargs else hook(module, args, output)
+    return output if result is None else result
+
+
+class _UnknownGradients:
+    """The `grad_input` of an older hook. PyTorch's is that of whichever of its operations the module runs last."""
+
+    def refuse(self, *_: Any) -> NoReturn:
+        raise NotImplementedError(
+            "a hook from register_backward_hook cannot use or replace grad_input: use register_full_backward_hook"
+        )
+
+    __getitem__ = __iter__ = __len__ = refuse
+
+
+def _add_older_hook(module: Hooked, hook: Hook, output: Any) -> None:
+    def run(gradient: Tensor) -> None:
+        if hook(module, unknown := _UnknownGradients(), (gradient,)) not in (None, unknown):
+            unknown.refuse()
+
+    for x in tensors_in(output)[:1]:
+        if x.grad_fn is not None:
+            x.register_hook(run)
 
 
 class _Tap(Node):
@@ -128,8 +209,8 @@ def _tapped(items: tuple[Any, ...], function: Callable[[Gradients], Gradients]) 
 class _BackwardWatch:
     """Runs the backward hooks of one call of a module."""
 
-    def __init__(self, module: Hooked) -> None:
-        self.module = module
+    def __init__(self, module: Hooked, pre_hooks: list[Hook], hooks: list[Hook]) -> None:
+        self.module, self.pre_hooks, self.hooks = module, pre_hooks, hooks
         self.grad_output: Gradients | None = None
         self.no_input_gradients: Gradients | None = None  # set if the backward pass will not reach the inputs
 
@@ -146,18 +227,18 @@ class _BackwardWatch:
         return getattr(output, "_make", tuple)(tapped) if isinstance(output, tuple) else tapped[0]
 
     def _at_outputs(self, gradients: Gradients) -> Gradients:
-        self.grad_output = gradients = self._run(self.module._backward_pre_hooks, gradients)
+        self.grad_output = gradients = self._run(self.pre_hooks, gradients)
         if self.no_input_gradients is not None:
             self._at_inputs(self.no_input_gradients)
         return gradients
 
     def _at_inputs(self, gradients: Gradients) -> Gradients:
         grad_output, self.grad_output = self.grad_output, None
-        return gradients if grad_output is None else self._run(self.module._backward_hooks, gradients, grad_output)
+        return gradients if grad_output is None else self._run(self.hooks, gradients, grad_output)
 
-    def _run(self, hooks: dict[Any, _Hook], gradients: Gradients, *more: Gradients) -> Gradients:
-        for hook in list(hooks.values()):
-            result = hook.function(self.module, gradients, *more)
+    def _run(self, hooks: list[Hook], gradients: Gradients, *more: Gradients) -> Gradients:
+        for hook in hooks:
+            result = hook(self.module, gradients, *more)
             if result is not None and len(result) != len(gradients):
                 raise RuntimeError(f"a backward hook returned {len(result)} gradients in place of {len(gradients)}")
             gradients = gradients if result is None else tuple(result)

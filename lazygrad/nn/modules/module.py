@@ -9,11 +9,24 @@ from typing import Any, Self
 from lazygrad.core.aliasing.views import share
 from lazygrad.core.aliasing.writes import keep_as_state
 from lazygrad.core.base import mode
+from lazygrad.core.tracer import Watched
 from lazygrad.cpython import collector
 from lazygrad.engine.record.sites import here
 from lazygrad.engine.recorder import limit_growth, thread
 from lazygrad.graph import dtypes
-from lazygrad.nn.modules.hooks import Hooked
+from lazygrad.nn.modules.hooks import (  # noqa: F401
+    Hooked,
+    call_with_hooks,
+    every_module,
+    register_module_backward_hook,
+    register_module_buffer_registration_hook,
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+    register_module_full_backward_hook,
+    register_module_full_backward_pre_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from lazygrad.nn.modules.state_dict import Stateful
 from lazygrad.ops import creation
 from lazygrad.tensors.state import clear_gradients
@@ -21,9 +34,21 @@ from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["Module"]
 
+# PyTorch's names for the tables of the hooks for all modules.
+_global_forward_pre_hooks, _global_forward_hooks = every_module._forward_pre_hooks, every_module._forward_hooks
+_global_backward_pre_hooks, _global_backward_hooks = every_module._backward_pre_hooks, every_module._backward_hooks
+
 
 def _no_forward(self: Module, *args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
+
+
+def _call_through_override(self: Module, *args: Any, **kwargs: Any) -> Any:
+    return self._call_impl(*args, **kwargs)
+
+
+def _floats_to(dtype: dtypes.DType) -> Callable[[Tensor], Tensor]:
+    return lambda x: x.to(dtype) if x.dtype.is_floating_point else x
 
 
 def _converted(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -38,18 +63,28 @@ def _converted(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 class Module(Hooked, Stateful):
     """Holds parameters, buffers and other modules as attributes. Subclasses define `forward`."""
 
+    training: bool
     forward: Callable[..., Any] = _no_forward
     _version = 1  # of the format of its state dict
     _shown: tuple[str, ...] = ()  # the attributes that `repr` lists
-    _is_built_in = False
+    _lazygrad_is_built_in = False
+    _compiled_call_impl = None
+    call_super_init = dump_patches = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._is_built_in = cls.__module__.startswith(__package__)
+        cls._lazygrad_is_built_in = cls.__module__.startswith(__package__)
+        if "_call_impl" in vars(cls) and cls.__call__ is Module.__call__:  # other classes are spared this step
+            cls.__call__ = _call_through_override  # type: ignore[method-assign]
 
-    def __init__(self) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """It bypasses a subclass's `__setattr__`. With `call_super_init`, the arguments go to the next base class."""
+        if (args or kwargs) and not self.call_super_init:
+            raise TypeError(f"{type(self).__name__}.__init__() got arguments, but Module.__init__() takes none")
         super().__init__()
-        self.training = True
+        object.__setattr__(self, "training", True)
+        if self.call_super_init:
+            super(Watched, self).__init__(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tape = thread.tape
@@ -59,8 +94,12 @@ class Module(Hooked, Stateful):
         outer = tape.site
         tape.module_depth += 1
         try:
-            tape.site = (outer or here(2)) if self._is_built_in and not self._has_hooks else None
-            output = self._call_with_hooks(args, kwargs) if self._has_hooks else self.forward(*args, **kwargs)
+            if self._lazygrad_has_hooks or every_module._lazygrad_has_hooks:
+                tape.site = None
+                output = call_with_hooks(self, args, kwargs)
+            else:
+                tape.site = (outer or here(2)) if self._lazygrad_is_built_in else None
+                output = self.forward(*args, **kwargs)
         finally:
             tape.site = outer
             tape.module_depth -= 1
@@ -142,7 +181,7 @@ class Module(Hooked, Stateful):
         return self._apply(lambda x: creation.empty_like(x, device=device), recurse)
 
     def cpu(self) -> Self:
-        return self._apply(Tensor.cpu)
+        return self._apply(lambda x: x.cpu())
 
     def cuda(self, device: Any = None) -> Self:
         return self._apply(lambda x: x.cuda(device))
@@ -151,22 +190,22 @@ class Module(Hooked, Stateful):
         return self._apply(lambda x: x.type(dst_type))
 
     def float(self) -> Self:
-        return self.to(dtypes.float32)
+        return self._apply(_floats_to(dtypes.float32))
 
     def double(self) -> Self:
-        return self.to(dtypes.float64)
+        return self._apply(_floats_to(dtypes.float64))
 
     def half(self) -> Self:
-        return self.to(dtypes.float16)
+        return self._apply(_floats_to(dtypes.float16))
 
     def bfloat16(self) -> Self:
-        return self.to(dtypes.bfloat16)
+        return self._apply(_floats_to(dtypes.bfloat16))
 
     def _get_name(self) -> str:
         return type(self).__name__
 
     def extra_repr(self) -> str:
-        values = {name: getattr(self, name) for name in self._shown}
+        values = {name: getattr(self, name) for name in type(self)._shown}
         if "bias" in values:
             values["bias"] = values["bias"] is not None and values["bias"] is not False
         return ", ".join(f"{name}={value!r}" for name, value in values.items())

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -17,8 +17,6 @@ from lazygrad.tensors.state import overwrite
 from lazygrad.tensors.tensor import Tensor
 
 _EXTRA = "_extra_state"
-# Each rewrites the attributes of a module that was unpickled in PyTorch's form. `serialization` adds its own.
-converters_from_pytorch: list[Callable[[Any], None]] = []
 
 
 class IncompatibleKeys(NamedTuple):
@@ -45,39 +43,39 @@ def new_state_dict() -> OrderedDict[str, Any]:
     return state
 
 
+class WrappedHook:
+    """A hook that runs before a state dict is loaded, with the module that it may want as its first argument."""
+
+    def __init__(self, hook: Callable[..., Any], module: Stateful | None = None) -> None:
+        self.__setstate__({"hook": hook, "with_module": module is not None, "module": module})
+
+    def __call__(self, *arguments: Any) -> None:
+        self.hook(*[self.module()] * self.with_module, *arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"hook": self.hook, "with_module": self.with_module, "module": self.module()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.hook, self.with_module = state["hook"], state["with_module"]
+        self.module: Callable[[], Any] = weakref.ref(state["module"]) if self.with_module else type(None)
+
+
 class Stateful(Members):
     """The part of `Module` that deals in state dicts. A subclass may define `get_extra_state` and `set_extra_state`."""
 
     _version: int
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._state_hooks: dict[str, dict[Any, Callable[..., Any]]] = {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_state_hooks" not in state:  # PyTorch's form, which may also come through plain `pickle`
-            for convert in converters_from_pytorch:
-                convert(self)
-
-    def _add_state_hook(self, moment: str, hook: Callable[..., Any]) -> RemovableHandle:
-        return add_hook(self._state_hooks.setdefault(moment, {}), hook)
-
-    def _run_state_hooks(self, moment: str, *arguments: Any) -> None:
-        for hook in list(self._state_hooks.get(moment, {}).values()):
-            hook(self, *arguments)
-
     def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        return self._add_state_hook("before save", hook)
+        return add_hook(self._state_dict_pre_hooks, hook)
 
     def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        return self._add_state_hook("after save", hook)
+        return add_hook(self._state_dict_hooks, hook)
 
     def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        return self._add_state_hook("before load", hook)
+        return self._register_load_state_dict_pre_hook(hook, with_module=True)
 
     def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        return self._add_state_hook("after load", hook)
+        return add_hook(self._load_state_dict_post_hooks, hook)
 
     # PyTorch's older spellings, which packages still call.
     _register_state_dict_hook = register_state_dict_post_hook
@@ -85,7 +83,7 @@ class Stateful(Members):
     def _register_load_state_dict_pre_hook(
         self, hook: Callable[..., Any], with_module: bool = False
     ) -> RemovableHandle:
-        return self.register_load_state_dict_pre_hook(hook if with_module else functools.partial(_without_module, hook))
+        return add_hook(self._load_state_dict_pre_hooks, WrappedHook(hook, self if with_module else None))
 
     def get_extra_state(self) -> Any:
         raise RuntimeError(f"{type(self).__name__} does not define get_extra_state")
@@ -93,27 +91,23 @@ class Stateful(Members):
     def set_extra_state(self, state: Any) -> None:
         raise RuntimeError(f"{type(self).__name__} does not define set_extra_state")
 
-    def _persistent(self) -> dict[str, Tensor]:
-        members = self._parameters | self._buffers
-        return {k: x for k, x in members.items() if x is not None and k not in self._non_persistent_buffers_set}
-
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         """The tensors share their storage with the module's. The result's `_metadata` has each module's `_version`."""
         destination = new_state_dict() if destination is None else destination
         metadata = {"version": self._version}
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]] = metadata
-        self._run_state_hooks("before save", prefix, keep_vars)
+        run_hooks(self._state_dict_pre_hooks, self, prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
         for name, child in self._modules.items():
             if child is not None:
                 child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
-        for hook in list(self._state_hooks.get("after save", {}).values()):
+        for hook in list(self._state_dict_hooks.values()):
             destination = destination if (other := hook(self, destination, prefix, metadata)) is None else other
         return destination
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for name, x in self._persistent().items():
+        for name, x in _persistent(self).items():
             destination[prefix + name] = x if keep_vars else x.detach()
         if type(self).get_extra_state is not Stateful.get_extra_state:
             destination[prefix + _EXTRA] = self.get_extra_state()
@@ -126,7 +120,7 @@ class Stateful(Members):
             raise TypeError(f"a state dict must be a mapping, not {type(state_dict).__name__}")
         keys = IncompatibleKeys([], [])
         errors: list[str] = []
-        self._load_tree(_Entries(state_dict, getattr(state_dict, "_metadata", None)), "", assign, keys, errors)
+        self._lazygrad_load(_Entries(state_dict, getattr(state_dict, "_metadata", None)), "", assign, keys, errors)
         for kind, names in zip(("Missing", "Unexpected"), keys, strict=True):
             if strict and names:
                 errors.append(f"{kind} key(s) in state_dict: {', '.join(map(repr, names))}.")
@@ -134,9 +128,10 @@ class Stateful(Members):
             raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {type(self).__name__}:", *errors]))
         return keys
 
-    def _load_tree(
+    def _lazygrad_load(
         self, state: dict[str, Any], prefix: str, assign: bool, keys: IncompatibleKeys, errors: list[str]
     ) -> None:
+        """Load this module and its children. FSDP overrides it."""
         metadata = getattr(state, "_metadata", {})
         own = {**metadata.get(prefix[:-1], {}), **({"assign_to_params_buffers": True} if assign else {})}
         self._load_from_state_dict(state, prefix, own, True, *keys, errors)
@@ -144,8 +139,8 @@ class Stateful(Members):
             if child is not None:
                 inner = f"{prefix}{name}."
                 entries = _Entries([(key, x) for key, x in state.items() if key.startswith(inner)], metadata)
-                child._load_tree(entries, inner, assign, keys, errors)
-        self._run_state_hooks("after load", keys)
+                child._lazygrad_load(entries, inner, assign, keys, errors)
+        run_hooks(self._load_state_dict_post_hooks, self, keys)
 
     def _load_from_state_dict(
         self,
@@ -159,40 +154,48 @@ class Stateful(Members):
     ) -> None:
         """Load this module's own members. Models override it, with PyTorch's arguments, to read old checkpoints."""
         reports = (missing_keys, unexpected_keys, error_msgs)
-        self._run_state_hooks("before load", state_dict, prefix, local_metadata, strict, *reports)
-        names = [*self._persistent(), *[_EXTRA] * (type(self).set_extra_state is not Stateful.set_extra_state)]
+        run_hooks(self._load_state_dict_pre_hooks, state_dict, prefix, local_metadata, strict, *reports)
+        members = _persistent(self)
+        names = [*members, *[_EXTRA] * (type(self).set_extra_state is not Stateful.set_extra_state)]
         for name in names:
             if prefix + name not in state_dict:
                 missing_keys.extend([prefix + name] * strict)
             elif name == _EXTRA:
                 self.set_extra_state(state_dict[prefix + name])
-            elif problem := _misfit(state_dict[prefix + name], getattr(self, name)):
+            elif problem := _misfit(state_dict[prefix + name], members[name]):
                 error_msgs.append(problem.format(prefix + name))
             else:
-                self._load_member(name, state_dict[prefix + name], local_metadata.get("assign_to_params_buffers"))
+                adopt = local_metadata.get("assign_to_params_buffers")
+                _load_member(self, name, members[name], state_dict[prefix + name], adopt)
         for key in state_dict if strict else ():
             head, dot, _ = key[len(prefix) :].partition(".")
             if key.startswith(prefix) and (head not in self._modules if dot else head not in names):
                 unexpected_keys.append(key)
 
-    def _load_member(self, name: str, source: Tensor, adopt: bool | None) -> None:
-        target = getattr(self, name)
-        if not adopt and has_torch_function((target, source)):  # a subclass may convert what it is given
-            with no_grad():
-                target.copy_(source if source.shape == target.shape else source[0])
-        elif not adopt:
-            if target.is_meta and not source.is_meta:
-                warnings.warn(f"'{name}' is on the meta device, so nothing is loaded. Pass assign=True.", stacklevel=2)
-            overwrite([target], [source.detach().to(target.device).reshape(target.shape)])
-        elif not isinstance(target, Parameter):
-            setattr(self, name, source)
-        else:
-            adopted = source if isinstance(source, Parameter) else Parameter(source, False)
-            setattr(self, name, adopted.requires_grad_(target.requires_grad))
+
+def run_hooks(hooks: dict[Any, Callable[..., Any]], *arguments: Any) -> None:
+    for hook in list(hooks.values()):
+        hook(*arguments)
 
 
-def _without_module(hook: Callable[..., Any], _: Stateful, *arguments: Any) -> None:
-    hook(*arguments)
+def _persistent(module: Stateful) -> dict[str, Tensor]:
+    buffers = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}
+    return {name: x for name, x in (module._parameters | buffers).items() if x is not None}
+
+
+def _load_member(module: Stateful, name: str, target: Tensor, source: Tensor, adopt: bool | None) -> None:
+    if not adopt and has_torch_function((target, source)):  # a subclass may convert what it is given
+        with no_grad():
+            target.copy_(source if source.shape == target.shape else source[0])
+    elif not adopt:
+        if target.is_meta and not source.is_meta:
+            warnings.warn(f"'{name}' is on the meta device, so nothing is loaded. Pass assign=True.", stacklevel=2)
+        overwrite([target], [source.detach().to(target.device).reshape(target.shape)])
+    elif not isinstance(target, Parameter):
+        setattr(module, name, source)
+    else:
+        adopted = source if isinstance(source, Parameter) else Parameter(source, False)
+        setattr(module, name, adopted.requires_grad_(target.requires_grad))
 
 
 def _misfit(source: Any, target: Tensor) -> str | None:

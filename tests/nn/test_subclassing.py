@@ -1,0 +1,219 @@
+"""What libraries count on when they subclass modules and parameters, or reach into them."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from oracle import compare, noise, raised
+from weights import seeded
+
+import lazygrad
+
+CLASSES = ["Module", "Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict"]
+# They are too particular for a subclass to choose.
+SHARED_WITH_OTHER_LAYERS = {"_shown", "_is_guarded_whole", "_is_scratch", "_shown_to", "_guarded_tables"}
+
+
+def private_names(x):
+    return {name for name in dir(x) if name.startswith("_") and not name.startswith(("__", "_lazygrad_"))}
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_module_takes_no_private_name_that_pytorch_leaves_free(name):
+    ours, theirs = getattr(lazygrad.nn, name)(), getattr(torch.nn, name)()
+    assert private_names(ours) - SHARED_WITH_OTHER_LAYERS <= private_names(theirs)
+    assert vars(theirs).keys() <= vars(ours).keys()
+
+
+@pytest.mark.parametrize("name", CLASSES[1:])
+def test_a_container_calls_the_overrides_that_pytorch_calls(name):
+    def program(T, device):
+        calls, base = [], getattr(T.nn, name)
+
+        def noting(method):
+            def noted(self, *args, **kwargs):
+                calls.append(method)
+                return getattr(base, method)(self, *args, **kwargs)
+
+            return noted
+
+        methods = ["add_module", "register_parameter", "append", "extend", "update", "__setitem__", "__delitem__"]
+        kind = type("Noting", (base,), {method: noting(method) for method in methods if hasattr(base, method)})
+        item = T.ones(1) if "Parameter" in name else T.nn.ReLU()
+        kind(), calls.append("filled")
+        filled = kind(item if name == "Sequential" else {"a": item} if "Dict" in name else [item])
+        filled.update({"b": item}) if "Dict" in name else filled.extend([item])
+        if name != "ParameterList":
+            filled.pop("a" if "Dict" in name else 0)
+        return calls, len(filled), list(filled._modules), list(filled._parameters)
+
+    compare(program)
+
+
+def test_overrides_of_a_module_are_called_as_in_pytorch():
+    def program(T, device):
+        calls = []
+
+        class Mixin:
+            def __init__(self, label):
+                calls.append(label)
+
+        class Noting(T.nn.Module, Mixin):
+            call_super_init = True
+
+            def __setattr__(self, name, value):
+                calls.append(name)
+                super().__setattr__(name, value)
+
+            def __getattr__(self, name):
+                return 7 if name == "seven" else super().__getattr__(name)
+
+            def to(self, *args, **kwargs):
+                raise AssertionError
+
+            def _call_impl(self, x):
+                return super()._call_impl(x) + 1
+
+            def forward(self, x):
+                return x * self.__getattr__("gain") * self.seven
+
+        module = Noting("mixin")
+        module.gain = T.nn.Parameter(T.ones(1))
+        return module.double()(T.ones(1)), calls, raised(lambda: module.absent), raised(lambda: T.nn.Module(1))
+
+    compare(program)
+
+
+def test_parameter_containers_hold_other_objects_too():
+    def program(T, device):
+        listed, keyed = T.nn.ParameterList([T.ones(1), 3, None]), T.nn.ParameterDict({"a": T.ones(1), "b": "text"})
+        keyed.setdefault("c", T.ones(2))
+        merged = keyed | T.nn.ParameterDict({"d": T.ones(3)})
+        return list(listed), len(listed[1:]), dict(merged.items()), keyed.popitem(), list(keyed.state_dict())
+
+    compare(program)
+
+
+class Restoring(lazygrad.nn.BatchNorm1d):
+    def __setstate__(self, state):
+        self.__dict__.update(state)
+
+
+class Copying(lazygrad.nn.BatchNorm1d):
+    def __deepcopy__(self, memo):
+        result = memo[id(self)] = object.__new__(Copying)
+        result.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("kind", "copied"),
+    [(Restoring, copy.deepcopy), (Restoring, lambda x: pickle.loads(pickle.dumps(x))), (Copying, copy.deepcopy)],
+    ids=["setstate", "pickle", "deepcopy"],
+)
+def test_a_module_that_restores_itself_keeps_its_members(kind, copied):
+    original = kind(2, device="cpu")
+    twin = copied(original).double()
+    assert (twin.running_mean.dtype, original.running_mean.dtype) == (lazygrad.float64, lazygrad.float32)
+
+
+def test_hooks_that_are_put_into_the_tables_directly():
+    def program(T, device):
+        first, second, third = (T.nn.Identity() for _ in range(3))
+        first._forward_hooks["double"] = lambda module, args, output: 2 * output
+        second._forward_pre_hooks = table = {}
+        table[0] = lambda module, args: args[0] + 1
+        third.register_forward_hook(print)
+        listed = list(third._forward_hooks.values()) == [print]
+        third._forward_hooks.clear()
+        twin, shallow = copy.deepcopy(third), copy.copy(third)
+        twin._forward_hooks.update(first._forward_hooks)
+        third._forward_pre_hooks.update(table)
+        return first(5), second(5), listed, twin(5), third(5), shallow(5)
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_hooks_for_all_modules():
+    def program(T, device):
+        hooks, seen = T.nn.modules.module, []
+        model, x = seeded(T, T.nn.Sequential(T.nn.Linear(3, 2), T.nn.Tanh())), noise(T, device, 4, 3).requires_grad_()
+        model[1].register_forward_hook(lambda module, args, y: y + 1)
+        with (
+            hooks.register_module_forward_pre_hook(lambda module, args: seen.append(type(module).__name__)),
+            hooks.register_module_forward_hook(lambda module, args, kwargs, y: y * 2, with_kwargs=True),
+            hooks.register_module_full_backward_pre_hook(lambda module, outputs: (outputs[0] + 1,)),
+            hooks.register_module_full_backward_hook(lambda module, inputs, outputs: seen.append((inputs, outputs))),
+        ):
+            (y := model(x)).sum().backward()
+        return y, x.grad, model(x), seen
+
+    compare(program)
+
+
+def test_hooks_that_see_every_registration():
+    def program(T, device):
+        hooks, seen = T.nn.modules.module, []
+        with (
+            hooks.register_module_parameter_registration_hook(lambda _, name, x: T.nn.Parameter(x.detach() * 2)),
+            hooks.register_module_buffer_registration_hook(lambda _, name, x: seen.append(name)),
+            hooks.register_module_module_registration_hook(lambda _, name, x: T.nn.Tanh()),
+        ):
+            model = T.nn.Sequential(T.nn.ReLU())
+            model.gain, model.count = T.nn.Parameter(T.ones(1)), T.nn.Buffer(T.ones(1))
+        return model.gain, type(model[0]).__name__, seen
+
+    compare(program)
+
+
+def test_a_jitted_function_follows_hooks_that_come_and_go():
+    layer, x = lazygrad.nn.Identity(), lazygrad.ones(1, device="cpu")
+    jitted = lazygrad.jit(lambda x: layer(x) + 0)
+    for register in lazygrad.nn.modules.module.register_module_forward_hook, layer.register_forward_hook:
+        results = [jitted(x).item() for _ in range(3)]
+        with register(lambda module, args, y: y * 2):
+            results += [jitted(x).item() for _ in range(3)]
+        assert [*results, jitted(x).item()] == [1, 1, 1, 2, 2, 2, 1]
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_the_older_backward_hook_gets_the_gradient_of_the_output():
+    def program(T, device):
+        model, seen = seeded(T, T.nn.Sequential(T.nn.Conv1d(2, 3, 2), T.nn.ReLU(inplace=True))), []
+        model[0].register_backward_hook(lambda module, inputs, outputs: seen.append(outputs))
+        model(noise(T, device, 1, 2, 5)).square().sum().backward()
+        return seen, raised(lambda: model[0].register_full_backward_hook(print))
+
+    compare(program)
+    layer = lazygrad.nn.Tanh()
+    layer.register_backward_hook(lambda module, inputs, outputs: (inputs[0] * 2,))
+    with pytest.raises(NotImplementedError, match="register_full_backward_hook"):
+        layer(lazygrad.ones(1, device="cpu", requires_grad=True)).backward()
+
+
+def test_a_tensors_dict_has_only_the_programs_attributes():
+    def program(T, device):
+        class Scaled(T.nn.Parameter):
+            @functools.cached_property
+            def scale(self):
+                return []
+
+        w, other = Scaled(T.ones(2)), T.zeros(2)[1:]
+        empty = dict(w.__dict__), dict(vars(other))
+        w.label, w.__dict__["rate"] = "w", 2
+        other.__dict__.update(w.__dict__)
+        w.scale.append(vars(w).pop("label"))
+        shown = dict(vars(w)), hasattr(w, "label"), "rate" in dir(w)
+        w.__dict__ = {"new": 1}
+        return empty, shown, other.rate, other, copy.deepcopy(vars(other)), w.new, hasattr(w, "rate"), w
+
+    compare(program)
+
+
+def test_another_vendors_device_can_be_named_but_not_used():
+    assert lazygrad.device("mps") != lazygrad.device("cpu") and lazygrad.device("xpu", 1).index == 1
+    with pytest.raises(RuntimeError, match="no 'mps' backend"):
+        lazygrad.ones(1, device="cpu").to("mps")
