@@ -13,6 +13,7 @@ from lazygrad.core import deferred_checks
 from lazygrad.engine import recorder
 from lazygrad.engine.flush.executor import Executor
 from lazygrad.engine.plans import plan
+from lazygrad.engine.record.general_op import forget_general_ops
 from lazygrad.graph.target import H100, with_capability
 from lazygrad.ops.creation import host
 from lazygrad.runtime.backends import device_count, open_device
@@ -142,6 +143,8 @@ def fresh_plans(monkeypatch):
     """What a test compiles does not depend on the sizes, or the pending work, that earlier tests left."""
     monkeypatch.setattr(recorder, "executor", Executor(on_disk=None))  # many tests patch the compiler
     monkeypatch.setattr(recorder.thread, "tape", recorder.Tape())
+    yield
+    forget_general_ops()  # which also compares each of their instances that has a rule for gradients with its formula
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers as abstract
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count, islice
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -14,7 +16,8 @@ from lazygrad.cache import BoundedCache
 from lazygrad.core.base import TensorBase
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
-from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.general_op import Example, Generalizer, Traced, generalizers
+from lazygrad.engine.record.spec import Size, Spec
 from lazygrad.engine.record.traced_op import Role, TracedOp
 from lazygrad.graph import dtypes
 from lazygrad.graph.graph import Graph
@@ -23,6 +26,8 @@ from lazygrad.graph.value import Value, constant, placeholder
 from lazygrad.runtime.backends import default_device_name
 
 MAX_TRACED_OPS = 2048  # of one composite
+
+_serials = count()
 
 
 class ChangingFloat(float):
@@ -67,6 +72,7 @@ class Composite:
     The formula sees a tensor as a `Value`, and a number as a weak `Value`, so a new number needs no new trace.
     Static arguments must be hashable, and should not be floats. The keyword `device` takes a device's name, for
     a call that has no tensor; the formula does not see it. The formula returns a `Value` or a tuple of them.
+    It must depend on nothing but its arguments, and may get symbols for integers (`engine/record/general_op.py`).
     Called with `Value`s, from another formula, a composite is just its formula.
     """
 
@@ -78,6 +84,7 @@ class Composite:
         self.formula = formula
         self.name = name or formula.__name__.strip("_")
         self.traced_ops: BoundedCache[tuple[Any, ...], TracedOp] = BoundedCache(MAX_TRACED_OPS)
+        self._serial = next(_serials)  # stands for it in the keys of generalizers, which must not keep it alive
         self.everyone.add(self)
 
     def __call__(self, *operands: Any, **static: Any) -> Any:
@@ -141,11 +148,34 @@ class Composite:
         return [x.to(devices[0]) if hasattr(x, "_spec") else x for x in operands]
 
     def _trace(self, kinds: Sequence[Any], static: dict[str, Any]) -> TracedOp:
-        operands = [_operand(kind) for kind in kinds]
-        specs = [kind for kind in kinds if isinstance(kind, Spec)]
+        specs = [kind for kind in kinds if type(kind) is Spec]
         device = static.pop("device", None) or (specs[0].device if specs else default_device_name())
+        traced_op, facts = self._for_sizes(kinds, {name: _without_stand_ins(x) for name, x in static.items()}, device)
+        traced_op.state_updates, traced_op.writable_rank = facts.state_updates, facts.writable_rank
+        traced_op.role = self.role
+        strides.attach_layout(traced_op, kinds, static)
+        return traced_op
+
+    def _for_sizes(self, kinds: Sequence[Any], static: dict[str, Any], device: str) -> tuple[TracedOp, _Facts]:
+        """An instance of a general operation, if one holds for these sizes, and otherwise a trace of the formula."""
+        sizes: list[int] = []
+        key = (self._serial, device, *static, *[_without_sizes(x, sizes) for x in (*kinds, *static.values())])
+        generalizer = generalizers.get(key) or generalizers.put(key, Generalizer())
+        run = partial(self._run, kinds, static)
+        for general in generalizer.general_ops:
+            if (traced_op := general.instance(sizes, lambda: run(sizes).graph)) is not None:
+                return traced_op, general.facts
+        graph, facts = run(sizes)
+        traced_op = TracedOp(self.name, graph, device, facts.changing, facts.single)
+        generalizer.learn(Example(sizes, traced_op, facts), run)
+        return traced_op, facts
+
+    def _run(self, kinds: Sequence[Any], static: dict[str, Any], sizes: Sequence[Any]) -> Traced:
+        """Run the formula, with these sizes in place of those in the kinds and the static arguments."""
+        remaining = iter(sizes)
+        operands = [_operand(kind, remaining) for kind in kinds]
         try:
-            results = self.formula(*operands, **{name: _without_stand_ins(x) for name, x in static.items()})
+            results = self.formula(*operands, **{name: _with_sizes(x, remaining) for name, x in static.items()})
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             error.args = (f"{self.name}: {error}",)
             raise
@@ -154,12 +184,40 @@ class Composite:
         outputs = tuple(x.to(x.dtype) for x in (y.new if isinstance(y, StateUpdate) else y for y in results))
         inputs = sorted((x for x in operands if x is not None), key=lambda x: x.weak)
         changing = [kind in (ChangingFloat, ChangingInt) for kind in kinds if kind in _NUMBERS]
-        traced_op = TracedOp(self.name, Graph(tuple(inputs), outputs), device, changing, single)
         places = {x: place for place, x in enumerate(inputs)}
-        traced_op.state_updates = {n: places[x.old] for n, x in enumerate(results) if isinstance(x, StateUpdate)}
-        traced_op.writable_rank, traced_op.role = self.writable_rank(inputs), self.role
-        strides.attach_layout(traced_op, kinds, static)
-        return traced_op
+        state_updates = {n: places[x.old] for n, x in enumerate(results) if isinstance(x, StateUpdate)}
+        return Traced(
+            Graph(tuple(inputs), outputs), _Facts(changing, single, state_updates, self.writable_rank(inputs))
+        )
+
+
+class _Facts(NamedTuple):
+    """What a run of a formula shows besides its graph. The fields are those of `TracedOp`."""
+
+    changing: list[bool]
+    single: bool
+    state_updates: dict[int, int]
+    writable_rank: float
+
+
+def _without_sizes(x: Any, sizes: list[int]) -> Any:
+    """An operand's kind or a static argument, less its integers, which are added to `sizes`."""
+    kind = type(x)
+    if kind is Spec:
+        sizes += x.shape
+        return len(x.shape), x.dtype
+    if kind is int:
+        sizes.append(x)
+        return int
+    return (kind, *[_without_sizes(y, sizes) for y in x]) if kind is tuple or kind is Size else (kind, x)
+
+
+def _with_sizes(static: Any, sizes: Iterator[Any]) -> Any:
+    """A static argument with the next sizes in place of its integers."""
+    kind = type(static)
+    if kind is tuple or kind is Size:
+        return kind([_with_sizes(x, sizes) for x in static])
+    return next(sizes) if kind is int else static
 
 
 def _has_tensor(static: Any) -> bool:
@@ -172,9 +230,9 @@ def _without_stand_ins(static: Any) -> Any:
     return static.use() if isinstance(static, StandIn) else static
 
 
-def _operand(kind: Any) -> Value | None:
+def _operand(kind: Any, sizes: Iterator[Any]) -> Value | None:
     if isinstance(kind, Spec):
-        return placeholder(kind.shape, kind.dtype)
+        return placeholder([*islice(sizes, len(kind.shape))], kind.dtype)
     return None if kind is None else Value(Op.INPUT, (), (), (), _NUMBERS[kind], weak=True)
 
 
@@ -205,5 +263,6 @@ def _rank_of_copied_batches(operands: Sequence[Value]) -> float:
 
 def forget_traced_ops() -> None:
     """Drop every traced operation, after a change in a global that formulas read, such as the default dtype."""
+    generalizers.clear()
     for operation in Composite.everyone:
         operation.traced_ops.clear()

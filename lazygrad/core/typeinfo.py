@@ -9,6 +9,7 @@ import numpy as np
 
 from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import forget_traced_ops
+from lazygrad.engine.record.general_op import forget_general_ops
 from lazygrad.graph import dtypes, value
 from lazygrad.graph.dtypes import DType, Number
 
@@ -50,6 +51,7 @@ def get_default_dtype() -> DType:
 def set_default_dtype(d: DType) -> None:
     if not (isinstance(d, DType) and d.is_floating_point):
         raise TypeError(f"only floating-point types are supported as the default type, not {d}")
+    forget_general_ops()
     dtypes.Defaults.floating = d
     forget_traced_ops()
 

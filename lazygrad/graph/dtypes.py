@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from lazygrad.graph.symbols import Symbol
 from lazygrad.settings import settings
 
 Number = builtins.bool | int | float
@@ -36,6 +37,10 @@ class DType:
         """The number that this type holds for `number`: integers wrap and floats round."""
         if self.rank == 0:
             return builtins.bool(number)
+        if type(number) is Symbol:
+            return number.passed_to(self.convert)
+        if self is int64 and type(number) is int and -(1 << 63) <= number < 1 << 63:  # as offsets are
+            return number
         with np.errstate(all="ignore"):
             wide = np.asarray(number)
             return (wide.astype(np.float32) if self.is_half else wide).astype(self.numpy).item()

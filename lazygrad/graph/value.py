@@ -200,9 +200,10 @@ def float_type(*operands: Operand) -> DType:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if len(distinct := set(shapes) - {()}) == 1:
-        return tuple(distinct.pop())
-    result = [1] * max(map(len, shapes), default=0)
+    longest = max(shapes, key=len, default=())
+    if all(not shape or shape == longest for shape in shapes):
+        return tuple(longest)
+    result = [1] * len(longest)
     for shape in shapes:
         for axis, extent in enumerate(shape, len(result) - len(shape)):
             if extent != 1 and extent != result[axis]:

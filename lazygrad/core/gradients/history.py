@@ -7,18 +7,17 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 from weakref import ref
 
-from lazygrad.autodiff.reverse import gradient_graph
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Edge, Storage, Tensor, TensorBase, mode, tracking, wrap
+from lazygrad.core.gradients.derivation import derive
 from lazygrad.core.layout import strides
 from lazygrad.core.sharing.saved_values import value_for_gradient
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import Site, here
 from lazygrad.engine.record.spec import Spec
-from lazygrad.engine.record.traced_op import Gradient, TracedOp
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.engine.recorder import record, thread
 from lazygrad.graph.dtypes import Number
-from lazygrad.graph.graph import Graph, reachable
 from lazygrad.weak import WeakKeys
 
 _serials = itertools.count()
@@ -77,25 +76,6 @@ class Node:
         """Swap what was saved for these entries, one for each of `saved_values`."""
 
 
-def _derive(forward: TracedOp, needs: tuple[bool, ...], given: tuple[int, ...] | None) -> Gradient:
-    """The gradient as a traced operation of its own. `given` lists the results that have gradients; None means all."""
-    seeds = forward.floating if given is None else given
-    wanted = tuple(i for i, need in enumerate(needs) if need)
-    if given is not None and forward.name.endswith("_grad"):  # so the gradient of `a * b` for `b` has none for `b`
-        read = set(reachable(forward.graph.outputs[i] for i in given))
-        wanted = tuple(i for i in wanted if forward.graph.inputs[i] in read) or wanted
-    whole = gradient_graph(forward.graph, wanted, seeds)
-    operands, results = len(forward.graph.inputs), len(forward.specs)
-    candidates = whole.inputs[: forward.arity] + whole.inputs[operands : operands + results]
-    used = set(whole.nodes)
-    saved = tuple(i for i, x in enumerate(candidates) if x in used)
-    numbers = whole.inputs[forward.arity : operands]
-    graph = Graph((*(candidates[i] for i in saved), *whole.inputs[operands + results :], *numbers), whole.outputs)
-    traced_op = TracedOp(f"{forward.name}_grad", graph, forward.device, forward.changing, len(wanted) == 1)
-    forward.gradients[needs, given] = gradient = Gradient(traced_op, wanted, saved)
-    return gradient
-
-
 class GradNode(Node):
     """The history of a composite. Its gradient is one more call, derived once for each traced operation."""
 
@@ -115,7 +95,7 @@ class GradNode(Node):
         self.traced_op, self.numbers, self.site = traced_op, numbers, site
         self.needs = needs = tuple([edge is not None for edge in edges])
         saved = {}
-        for i in (traced_op.gradients.get((needs, None)) or _derive(traced_op, needs, None)).saved:
+        for i in (traced_op.gradients.get((needs, None)) or derive(traced_op, needs, None)).saved:
             x = tensors[i]
             storage = x._storage
             saved[i] = (values[i] if i < len(values) else x._value(), storage, storage.version)
@@ -131,7 +111,7 @@ class GradNode(Node):
         if not forward.single:
             given = tuple([i for i, g in enumerate(gradients) if g is not None])
             seeds = [seeds[i] for i in given]
-        traced_op, wanted, saved = forward.gradients.get((self.needs, given)) or _derive(forward, self.needs, given)
+        traced_op, wanted, saved = forward.gradients.get((self.needs, given)) or derive(forward, self.needs, given)
         if mode.grad or mode.levels:
             kept = map(self._with_history, saved) if mode.grad else map(wrap, map(self._restore, saved))
             results = apply(traced_op, [*kept, *seeds], self.numbers, self.site)

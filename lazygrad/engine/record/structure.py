@@ -63,7 +63,7 @@ class OpStructure:
 
 class Parts(NamedTuple):
     structure: OpStructure
-    sizes: list[int]  # the shapes of its nodes, one after another
+    sizes: Sequence[int]  # the shapes of its nodes, one after another
     constants: tuple[Number, ...]
 
 

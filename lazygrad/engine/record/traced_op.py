@@ -8,13 +8,16 @@ from array import array
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import cached_property, wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from lazygrad.cache import BoundedCache
 from lazygrad.engine.record.spec import Spec
-from lazygrad.engine.record.structure import OpStructure, Parts, split
+from lazygrad.engine.record.structure import split
 from lazygrad.graph.graph import Graph, without_rules
 from lazygrad.graph.ops import Op
+
+if TYPE_CHECKING:
+    from lazygrad.engine.record.general_op import Instance
 
 MAX_VARIETY = 64  # values of one number within a plan. With more it is an argument, so that its kernels are one.
 MAX_DERIVED = 256  # results that are remembered for one traced operation
@@ -48,11 +51,19 @@ class TracedOp:
     operation returns one tensor and not a tuple.
     """
 
-    def __init__(self, name: str, graph: Graph, device: str, changing: Sequence[bool], single: bool) -> None:
-        self.name, self.graph, self.device, self.changing, self.single = name, graph, device, tuple(changing), single
-        self.specs = tuple(Spec.of(x.shape, x.dtype, device) for x in graph.outputs)
+    def __init__(self, name: str, graph: Graph | Instance, device: str, changing: Sequence[bool], single: bool) -> None:
+        """Given an `Instance` of a general operation, it makes its graph only when that is asked for."""
+        self.name, self.device, self.changing, self.single = name, device, tuple(changing), single
+        self.known_graph = graph if isinstance(graph, Graph) else None
+        self.instance = None if isinstance(graph, Graph) else graph
+        if isinstance(graph, Graph):
+            self.specs = tuple([Spec.of(x.shape, x.dtype, device) for x in graph.outputs])
+            self.parts, input_count = split(graph, (name, device, self.changing), single), len(graph.inputs)
+        else:
+            self.specs, self.parts, input_count = graph.specs, graph.parts, graph.input_count
+        self.structure, _, self.constants = self.parts
         self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_floating_point]  # results' positions
-        self.arity = len(graph.inputs) - len(self.changing)  # the number of tensor operands
+        self.arity = input_count - len(self.changing)  # the number of tensor operands
         self.state_updates: dict[int, int] = {}  # by result: the operand whose next state it is
         self.writable_rank = math.inf  # saved tensors of at least this rank skip the version check
         self.role = Role.OTHER  # as its composite declares
@@ -62,6 +73,15 @@ class TracedOp:
         self.unbatched: TracedOp | None = None  # of a view of a batch: the view of one item
         # By which operands need a gradient and which results have one. Recording reads it, so it is no `derived` call.
         self.gradients: dict[tuple[tuple[bool, ...], tuple[int, ...] | None], Gradient] = {}
+
+    @property
+    def graph(self) -> Graph:
+        if self.known_graph is None:
+            instance = cast("Instance", self.instance)
+            graph = instance.general.graph_of(instance)
+            if self.known_graph is None:  # or another thread has been faster, and its nodes are in use
+                self.known_graph = graph
+        return self.known_graph
 
     @cached_property
     def _derived(self) -> BoundedCache[Any, Any]:
@@ -81,21 +101,9 @@ class TracedOp:
         return Op.PERMUTE in self.structure.ops
 
     @cached_property
-    def _parts(self) -> Parts:
-        return split(self.graph, (self.name, self.device, self.changing), self.single)
-
-    @cached_property
-    def structure(self) -> OpStructure:
-        return self._parts.structure
-
-    @cached_property
     def size_bits(self) -> bytes:
         """The shapes of the structure's nodes, 8 bytes a size."""
-        return array("q", self._parts.sizes).tobytes()
-
-    @property
-    def constants(self) -> tuple[Any, ...]:
-        return self._parts.constants
+        return array("q", self.parts.sizes).tobytes()
 
     @cached_property
     def changing_constants(self) -> list[bool]:
@@ -110,7 +118,8 @@ class TracedOp:
     @cached_property
     def number_format(self) -> str:
         """The `struct` format of a call's numbers, 8 bytes each."""
-        return "".join("d" if x.dtype.is_floating_point else "q" for x in self.graph.inputs[self.arity :])
+        numbers = self.structure.nodes[self.arity : self.arity + len(self.changing)]
+        return "".join("d" if x.dtype.is_floating_point else "q" for x in numbers)
 
     @cached_property
     def constant_bits(self) -> bytes:
