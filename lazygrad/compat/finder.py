@@ -58,7 +58,7 @@ class Mirror(ModuleType):
     def __getattr__(self, name: str) -> Any:
         full = f"{self.__name__}.{name}"
         if not name.startswith("__") or name == "__config__":
-            if table.sources(full):
+            if _is_present(full):
                 return importlib.import_module(full)
             for source in self._sources:
                 if not isinstance(source, dict) and hasattr(source, name):
@@ -131,6 +131,14 @@ class Finder:
         return [_Distribution()] if getattr(context, "name", None) in (None, "torch") else []
 
 
+def _is_present(module: str) -> bool:
+    """Whether lazygrad has the module, and the packages that it needs. Only importing it tells which one is missing."""
+    try:
+        return bool(table.sources(module))
+    except ModuleNotFoundError:
+        return False
+
+
 def _is_exported(name: str) -> bool:
     """Whether `from torch import *` gives a name. It leaves out the sources' own imports and lazygrad's additions."""
     shared = hasattr(lazygrad, name) and not isinstance(getattr(lazygrad, name), ModuleType)
@@ -147,7 +155,7 @@ def _importing_functions() -> set[str]:
 def _elsewhere(entry: catalog.Entry) -> Any:
     """The object, if it is the standard library's, or lazygrad has it under another of its names. If not, None."""
     for place in catalog.places(entry):
-        if place.module.partition(".")[0] != "torch" or table.sources(place.module):
+        if place.module.partition(".")[0] != "torch" or _is_present(place.module):
             module = importlib.import_module(place.module)
             if (found := vars(module).get(place.name) if place.name else module) is not None:
                 return found

@@ -15,6 +15,7 @@ EXTRAS = {
     "pycuda": ["pycuda>=2025.1", "cuda-bindings>=12.9,<14", "nvidia-cuda-nvrtc>=13,<13.1"],
     "distributed": ["mpi4py>=4.1", "mpich>=4.2"],
     "llm": ["huggingface_hub", "tokenizers>=0.20", "jinja2>=3.1.6"],
+    "tensorboard": ["tensorboard>=2.18", "pillow"],
 }
 
 
