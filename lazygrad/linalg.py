@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
 from lazygrad.core.arguments import Dims, axis, integers
 from lazygrad.core.autocast import narrowed
+from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices.householder import qr
-from lazygrad.ops.matrices.jacobi import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
+from lazygrad.ops.matrices.definite import cholesky, cholesky_ex
+from lazygrad.ops.matrices.factors import lu, lu_factor, lu_factor_ex, lu_solve
+from lazygrad.ops.matrices.householder import householder_product, qr
 from lazygrad.ops.matrices.least_squares import lstsq
 from lazygrad.ops.matrices.powers import matrix_exp, matrix_power
-from lazygrad.ops.matrices.solve import cholesky, cholesky_ex, det, inv, slogdet, solve
-from lazygrad.ops.matrices.steps import LinAlgError
+from lazygrad.ops.matrices.rules import LinAlgError, check_matrix
+from lazygrad.ops.matrices.solve import det, inv, inv_ex, slogdet, solve, solve_ex, tensorinv, tensorsolve
+from lazygrad.ops.matrices.spectra import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
 from lazygrad.ops.matrices.triangular import solve_triangular
 from lazygrad.ops.products import matmul
 from lazygrad.ops.reductions.norms import vector_norm
+from lazygrad.ops.shapes import cat
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
-    "LinAlgError", "cholesky", "cholesky_ex", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "lstsq", "matmul",
+    "LinAlgError", "cholesky", "cholesky_ex", "cond", "cross", "det", "diagonal", "eigh", "eigvalsh",
+    "householder_product", "inv", "inv_ex", "lstsq", "lu", "lu_factor", "lu_factor_ex", "lu_solve", "matmul",
     "matrix_exp", "matrix_norm", "matrix_power", "matrix_rank", "multi_dot", "norm", "pinv", "qr", "slogdet", "solve",
-    "solve_triangular", "svd", "svdvals", "vecdot", "vector_norm",
+    "solve_ex", "solve_triangular", "svd", "svdvals", "tensorinv", "tensorsolve", "vander", "vecdot", "vector_norm",
 ]  # fmt: skip
 
 
@@ -75,6 +79,33 @@ def matrix_norm(
 
 
 @common_keywords
+def cond(A: Tensor, p: float | str | None = None) -> Tensor:
+    """The norm of the matrix times that of its inverse. By default it is the ratio of its extreme singular values."""
+    by_values = p is None or p in (2, -2)
+    check_matrix("linalg.cond", A, square=not by_values)
+    if not by_values and p not in ("fro", "nuc", 1, -1, math.inf, -math.inf):
+        raise RuntimeError(f"linalg.cond: p={p!r} is not a matrix norm")
+    if not A.numel():
+        return A.new_zeros(A.shape[:-2])
+    if p is None or by_values:
+        sizes = svdvals(A)
+        return sizes[..., -1] / sizes[..., 0] if p == -2 else sizes[..., 0] / sizes[..., -1]
+    inverse, info = inv_ex(A)
+    product = matrix_norm(A, p) * matrix_norm(inverse.masked_fill(info[..., None, None] > 0, 0), p)
+    return product.masked_fill((info > 0) | product.isnan(), math.inf)
+
+
+def vander(x: Tensor, *, N: int | None = None) -> Tensor:
+    """The powers of `x` from 0 to `N - 1`, along a new last dimension."""
+    x = x if x.ndim else x[None]
+    N = x.shape[-1] if N is None else N
+    if N <= 1 or x.dtype is dtypes.bool or x.dtype.is_half:
+        raise RuntimeError(f"linalg.vander: expected N over 1 and no bools or halves, not N={N} and {x.dtype.name}")
+    powers = x[..., None].expand(*x.shape, N - 1).cumprod(-1)
+    return cat([powers.new_ones(*x.shape, 1), powers], -1)
+
+
+@common_keywords
 def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     return input.cross(other, dim)
 
@@ -93,7 +124,19 @@ def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
 
 @common_keywords
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
-    """The product of a chain of matrices, multiplied from left to right."""
+    """The product of a chain of matrices, grouped so that it takes the fewest multiplications."""
     if len(tensors) < 2 or any(x.ndim != 2 for x in tensors[1:-1]) or any(x.ndim not in (1, 2) for x in tensors):
         raise RuntimeError("multi_dot: expected two or more matrices, of which the first and last may be vectors")
-    return functools.reduce(matmul, tensors)
+    first, *_, last = tensors
+    sizes = [first.shape[0] if first.ndim == 2 else 1, *(x.shape[0] for x in tensors[1:])]
+    sizes.append(last.shape[1] if last.ndim == 2 else 1)
+    best = {(i, i + 1): (0, i) for i in range(len(tensors))}  # for each stretch, its cost and where to split it
+    for length in range(2, len(sizes)):
+        for i, j in enumerate(range(length, len(sizes))):
+            costs = [(best[i, k][0] + best[k, j][0] + sizes[i] * sizes[k] * sizes[j], k) for k in range(j - 1, i, -1)]
+            best[i, j] = min(costs, key=lambda choice: choice[0])
+
+    def product(i: int, j: int) -> Tensor:
+        return tensors[i] if j == i + 1 else matmul(product(i, best[i, j][1]), product(best[i, j][1], j))
+
+    return product(0, len(tensors))

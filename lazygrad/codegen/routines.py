@@ -11,6 +11,7 @@ from lazygrad.codegen.cpu import scan as cpu_scan
 from lazygrad.codegen.gpu import depthwise as gpu_depthwise
 from lazygrad.codegen.gpu import products as gpu_products
 from lazygrad.codegen.gpu import scan as gpu_scan
+from lazygrad.codegen.matrices.templates import WRITERS as MATRIX_WRITERS
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph.routines.base import Routine
 from lazygrad.graph.routines.depthwise import Depthwise, DepthwiseWeight
@@ -31,5 +32,6 @@ ROUTINES: dict[type[Routine], Templates] = {
     DepthwiseWeight: Templates(cpu_depthwise.write_weight_gradient, gpu_depthwise.write_weight_gradient),
     GroupedRows: Templates(cpu_gemm.write_gemm, gpu_products.write_gemm),
     GroupedSums: Templates(cpu_gemm.write_gemm, gpu_products.write_gemm),
+    **{routine: Templates(write, write) for routine, write in MATRIX_WRITERS.items()},
     RunningSum: Templates(cpu_scan.write_scan, gpu_scan.write_scan),
 }

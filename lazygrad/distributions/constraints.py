@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from lazygrad.ops.matrices.solve import cholesky_ex
+from lazygrad.ops.matrices.definite import cholesky_ex
 from lazygrad.tensors.tensor import Tensor
 
 

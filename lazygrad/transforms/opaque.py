@@ -9,7 +9,7 @@ from lazygrad.core.autocast import without_autocast
 from lazygrad.core.base import Edge, Tensor, mode, wrap
 from lazygrad.core.conversion import MoveBack, move
 from lazygrad.core.physical import suspended
-from lazygrad.ops.matrices.steps import with_rule
+from lazygrad.ops.matrices.rules import with_rule
 
 Outputs: TypeAlias = tuple[Any, ...]
 Dims: TypeAlias = Sequence[int | None]

@@ -53,7 +53,9 @@ MATRICES = """
     linalg.cholesky linalg.cross linalg.det linalg.eigvalsh linalg.inv linalg.matrix_norm
     linalg.matrix_power linalg.matrix_rank linalg.multi_dot linalg.qr linalg.slogdet linalg.solve
     linalg.solve_triangular linalg.svdvals linalg.vecdot logdet matrix_exp triangular_solve
-    cholesky_solve linalg.lstsq
+    cholesky_solve linalg.lstsq cholesky_inverse geqrf linalg.cholesky_ex linalg.cond linalg.householder_product
+    linalg.inv_ex linalg.lu linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.solve_ex
+    linalg.tensorinv linalg.tensorsolve linalg.vander lu lu_solve lu_unpack ormqr
 """
 
 FAMILIES = {

@@ -1,4 +1,4 @@
-"""The QR decomposition, by Householder's reflections."""
+"""The QR decomposition, and products with the reflections that make it."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
-from lazygrad.graph import build
-from lazygrad.graph import math as m
-from lazygrad.graph.ops import Op
+from lazygrad.graph.routines.matrices import column_numbers, leading, row_numbers
+from lazygrad.graph.routines.reflections import Triangularization, orthonormal
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import steps
-from lazygrad.ops.matrices.steps import column, down, row
-from lazygrad.ops.matrices.triangular import upper_inverse
+from lazygrad.ops.matrices import rules
+from lazygrad.ops.matrices.rules import check_matrix, full_precision
+from lazygrad.ops.matrices.triangular import solve_triangle, substitute
 from lazygrad.ops.shapes import cat
+
+__all__ = ["geqrf", "orgqr", "ormqr", "_HouseholderMethods"]
 
 
 class Factors(NamedTuple):
@@ -23,47 +24,115 @@ class Factors(NamedTuple):
     R: Tensor
 
 
-@composite
-def _reflect(x: Value, normals: Value, k: Value) -> tuple[Value, Value]:
-    """One reflection, which zeroes column `k` below the diagonal. As in LAPACK, it skips one that is zero already."""
-    rows = steps.row_numbers(x)
-    part = where(rows >= k, column(x, k), 0)
-    part = part / down(abs(part), Op.MAX)  # so that no square overflows
-    head, rest = row(part, k), down(where(rows > k, part * part, 0))
-    lead = head + m.copysign(m.sqrt(head * head + rest), head)
-    normal = where(rest > 0, where(rows.eq(k), lead, part) * m.sqrt(2 / (lead * lead + rest)), 0)
-    return x - normal * down(normal * x), where(build.iota(x.shape[-1]).eq(k), normal, normals)
+class Reflected(NamedTuple):
+    a: Tensor
+    tau: Tensor
 
 
 @composite
-def _reflect_back(q: Value, normals: Value, k: Value) -> tuple[Value]:
-    return (q - column(normals, k) * down(column(normals, k) * q),)
+def _qr(tall: Value) -> tuple[Value, ...]:
+    return tuple(Triangularization.of(tall))
 
 
-def householder(tall: Tensor, width: int) -> list[Tensor]:
-    """Q and R of a tall matrix, with `width` columns of Q and as many rows of R. It records no history."""
-    *_, height, count = tall.shape
-    r, normals = steps.repeat(_reflect, [tall.detach(), tall.new_zeros(tall.shape)], range(count))
-    (q,) = steps.repeat(_reflect_back, [steps.identity(tall, height, width)], reversed(range(count)), normals)
-    return [q, r[..., :width, :].triu()]
+@composite
+def _form_q(packed: Value, tau: Value, *, complete: bool) -> Value:
+    return orthonormal(packed, tau, packed.shape[-2 if complete else -1])
+
+
+@composite
+def _form_r(packed: Value, *, complete: bool) -> Value:
+    top = leading(packed, packed.shape[-2 if complete else -1], packed.shape[-1])
+    return where(row_numbers(top) <= column_numbers(top), top, 0)
 
 
 def _qr_grad(g_q: Any, g_r: Any, q: Tensor, r: Tensor) -> Tensor:
     if r.shape[-2] != r.shape[-1]:
         raise RuntimeError("linalg.qr: mode='complete' has no gradient for more rows than columns")
-    g_q, g_r = steps.or_zeros(g_q, q), steps.or_zeros(g_r, r)
+    g_q, g_r = rules.or_zeros(g_q, q), rules.or_zeros(g_r, r)
     inner = (r @ g_r.mT - g_q.mT @ q).tril()
-    return (g_q + q @ (inner + inner.tril(-1).mT)) @ upper_inverse(r).mT
+    return substitute(r, (g_q + q @ (inner + inner.tril(-1).mT)).mT, upper=True).mT
 
 
 @common_keywords
-@steps.full_precision
+@full_precision
 def qr(A: Tensor, mode: str = "reduced") -> Factors:
-    steps.check_matrix("linalg.qr", A, square=False)
+    check_matrix("linalg.qr", A, square=False)
     if mode not in ("reduced", "complete", "r"):
         raise RuntimeError(f"linalg.qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
-    height, count = A.shape[-2], min(A.shape[-2:])
+    count, complete = min(A.shape[-2:]), mode == "complete"
     tall = A[..., :count]
-    q, r = steps.with_rule(tall, householder(tall, height if mode == "complete" else count), _qr_grad)
+    packed, tau = _qr(tall.detach())
+    q, r = rules.with_rule(
+        tall, [_form_q(packed, tau, complete=complete), _form_r(packed, complete=complete)], _qr_grad
+    )
     r = cat([r, q.mT @ A[..., count:].clone()], -1) if count < A.shape[-1] else r
     return Factors(A.new_empty(0) if mode == "r" else in_columns(q), in_columns(r))
+
+
+def _reflected(x: Tensor, packed: Tensor, tau: Tensor, backward: bool) -> Tensor:
+    """`Q @ x` or `Q.mT @ x`, as the routines' `reflected`, but from operations that have derivatives."""
+    height, count = packed.shape[-2], tau.shape[-1]
+    v = packed[..., :count].tril(-1) + rules.identity(packed, height, count)
+    weighted = (v * tau[..., None, :]).mT
+    return x - v @ solve_triangle(weighted @ v, weighted @ x, upper=not backward, unit=True)
+
+
+def _geqrf_grad(*_: Any) -> Tensor:
+    raise NotImplementedError("geqrf has no gradient. Use linalg.qr")
+
+
+@common_keywords
+@full_precision
+def geqrf(input: Tensor) -> Reflected:
+    """R above the vectors of the reflections whose product is Q, and the factor of each."""
+    check_matrix("geqrf", input, square=False)
+    count = min(input.shape[-2:])
+    packed, tau = _qr(input.detach()[..., :count])
+    if count < input.shape[-1]:
+        packed = cat([packed, _reflected(input.detach()[..., count:], packed, tau, backward=True)], -1)
+    packed, tau = rules.with_rule(input, [packed, tau], _geqrf_grad)
+    return Reflected(in_columns(packed), tau)
+
+
+def _check_reflections(name: str, packed: Tensor, tau: Tensor) -> None:
+    check_matrix(name, packed, square=False)
+    fits = tau.ndim == packed.ndim - 1 and tau.shape[:-1] == packed.shape[:-2] and tau.dtype is packed.dtype
+    if not fits or tau.shape[-1] > min(packed.shape[-2:]):
+        raise RuntimeError(
+            f"{name}: {packed.dtype.name} reflections of shape {tuple(packed.shape)} do not fit a tau that is "
+            f"{tau.dtype.name} of shape {tuple(tau.shape)}"
+        )
+
+
+@common_keywords
+@full_precision
+def householder_product(input: Tensor, tau: Tensor) -> Tensor:
+    """The first columns of the product of the reflections."""
+    _check_reflections("linalg.householder_product", input, tau)
+    if input.shape[-2] < input.shape[-1]:
+        raise RuntimeError(f"linalg.householder_product: shape {tuple(input.shape)} has more columns than rows")
+    return in_columns(_reflected(rules.identity(input, *input.shape[-2:]), input, tau, backward=False))
+
+
+@common_keywords
+def orgqr(input: Tensor, input2: Tensor) -> Tensor:
+    return householder_product(input, input2)
+
+
+@common_keywords
+@full_precision
+def ormqr(input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, transpose: bool = False) -> Tensor:
+    """`input3` times the product of the reflections, or its transpose, which stands on the `left` or the right."""
+    _check_reflections("ormqr", input, input2)
+    check_matrix("ormqr", input3, square=False)
+    x = input3 if left else input3.mT
+    if x.shape[:-1] != input.shape[:-1] or x.dtype is not input.dtype:
+        raise RuntimeError(f"ormqr: reflections of shape {tuple(input.shape)} do not fit {tuple(input3.shape)}")
+    x = _reflected(x, input, input2, backward=transpose == left)
+    return in_columns(x if left else x.mT)
+
+
+class _HouseholderMethods:
+    geqrf = geqrf
+    orgqr = orgqr
+    ormqr = ormqr

@@ -1,4 +1,4 @@
-"""Least squares: by QR for the driver "gels", and by the pseudoinverse for the others."""
+"""Least squares: by QR if the rank is full or the driver is "gels", and otherwise by the pseudoinverse."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check_now, depend
 from lazygrad.core.typeinfo import finfo
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import steps
+from lazygrad.ops.matrices import rules
 from lazygrad.ops.matrices.householder import qr
-from lazygrad.ops.matrices.jacobi import matrix_rank, pinv, svdvals
+from lazygrad.ops.matrices.spectra import matrix_rank, pinv, svdvals
 from lazygrad.ops.matrices.triangular import substitute
 
 _DEFICIENT = "linalg.lstsq: the matrix does not have full rank, which driver='gels' needs. Use driver='gelsd'"
@@ -34,13 +34,13 @@ def _by_qr(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @common_keywords
-@steps.full_precision
+@rules.full_precision
 def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Fit:
     """The least-squares solution of least norm. Every driver but "gels" zeroes singular values below `rcond`."""
     chosen = ("gelsy" if input.is_cpu else "gels") if driver is None else driver.lower()
     if chosen not in ("gels", "gelsy", "gelsd", "gelss"):
         raise RuntimeError(f"linalg.lstsq: driver must be gels, gelsy, gelsd or gelss, not {driver!r}")
-    steps.check_matrix("linalg.lstsq", input, square=False)
+    rules.check_matrix("linalg.lstsq", input, square=False)
     height, width = input.shape[-2:]
     is_vector = b.ndim == 1 or b.shape == input.shape[:-1]
     columns = b[..., None] if is_vector else b
@@ -52,13 +52,15 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
         solution, is_independent = _by_qr(input, columns)
         if driver is not None:
             is_zero = (input == 0).all((-2, -1), keepdim=True)  # which LAPACK lets through
-            doubt = check_now(is_independent | is_zero[..., 0], _DEFICIENT, steps.LinAlgError)
+            doubt = check_now(is_independent | is_zero[..., 0], _DEFICIENT, rules.LinAlgError)
             solution = depend(solution.masked_fill(is_zero, 0), doubt)
-        elif not steps.holds_everywhere(is_independent):  # on a GPU, PyTorch leaves this case undefined
+        elif not rules.holds_everywhere(is_independent):  # on a GPU, PyTorch leaves this case undefined
             solution = pinv(input, rcond) @ columns
     else:
-        solution, rank = pinv(input, rcond) @ columns, matrix_rank(input, rtol=rcond)
+        rank = matrix_rank(input, rtol=rcond)
+        is_full = rules.holds_everywhere(rank == min(height, width))
+        solution = _by_qr(input, columns)[0] if is_full else pinv(input, rcond) @ columns
         sizes = sizes if chosen == "gelsy" else svdvals(input.detach())
-    has_residuals = chosen != "gelsy" and height > width and steps.holds_everywhere(rank == width)
+    has_residuals = chosen != "gelsy" and height > width and rules.holds_everywhere(rank == width)
     residuals = (input @ solution - columns).square().sum(-2) if has_residuals else solution.flatten()[:0].clone()
     return Fit(solution[..., 0] if is_vector else in_columns(solution), residuals, rank, sizes)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from lazygrad.core.base import Tensor
 from lazygrad.core.conversion import in_columns
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import householder, jacobi
+from lazygrad.ops.matrices import factors, householder, spectra
+from lazygrad.ops.matrices.rules import full_precision
 from lazygrad.ops.matrices.solve import inv
-from lazygrad.ops.matrices.steps import full_precision
-from lazygrad.ops.matrices.triangular import check_system, solve_triangular, substitute
+from lazygrad.ops.matrices.triangular import solve_triangular
 
-__all__ = ["cholesky_solve", "inverse", "pinverse", "qr", "svd", "triangular_solve", "_OlderMethods"]
+__all__ = ["inverse", "lu", "lu_solve", "pinverse", "qr", "svd", "triangular_solve", "_OlderMethods"]
 
 
 class Singular(NamedTuple):
@@ -33,7 +33,7 @@ def inverse(input: Tensor) -> Tensor:
 
 @full_precision
 def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
-    return jacobi.pinv(input, rcond)
+    return spectra.pinv(input, rcond)
 
 
 @common_keywords
@@ -43,7 +43,7 @@ def qr(input: Tensor, some: bool = True) -> householder.Factors:
 
 @common_keywords
 def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Singular:
-    u, s, vh = jacobi.svd(input, full_matrices=not (some and compute_uv))
+    u, s, vh = spectra.svd(input, full_matrices=not (some and compute_uv))
     return Singular(u, s, vh.mT) if compute_uv else Singular(u.new_zeros(u.shape), s, vh.new_zeros(vh.shape))
 
 
@@ -57,16 +57,19 @@ def triangular_solve(
 
 
 @common_keywords
-@full_precision
-def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
-    check_system("cholesky_solve", input2, input)
-    lower = input2.mT if upper else input2
-    return in_columns(substitute(lower.mT, substitute(lower, input, upper=False), upper=True))
+def lu(A: Tensor, pivot: bool = True, get_infos: bool = False) -> tuple[Tensor, ...]:
+    return tuple(factors.lu_factor_ex(A, pivot=pivot)[: 3 if get_infos else 2])
+
+
+@common_keywords
+def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
+    return factors.lu_solve(LU_data, LU_pivots, input)
 
 
 class _OlderMethods:
-    cholesky_solve = cholesky_solve
     inverse = inverse
+    lu = lu
+    lu_solve = lu_solve
     pinverse = pinverse
     qr = qr
     svd = svd

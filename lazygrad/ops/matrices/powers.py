@@ -9,7 +9,7 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.layout.layouts import contiguous_format
 from lazygrad.core.physical import physical, suspended
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import steps
+from lazygrad.ops.matrices import rules
 from lazygrad.ops.matrices.solve import inv
 
 __all__ = ["matrix_exp", "matrix_power", "_PowersMethods"]
@@ -23,7 +23,7 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
         return inv(input) if n == -1 else matrix_power(inv(input), -n)
     if n < 2:
         copy = input.clone(memory_format=contiguous_format)
-        return copy if n else copy.copy_(steps.identity(input, input.shape[-1]))
+        return copy if n else copy.copy_(rules.identity(input, input.shape[-1]))
     half = matrix_power(input, n // 2)
     return half @ half @ input if n % 2 else half @ half
 
@@ -33,12 +33,12 @@ def matrix_exp(input: Tensor) -> Tensor:
     """The matrix exponential, by scaling, Taylor's series and squaring. It reads the norm from the device."""
     if input.dtype.is_half:
         return matrix_exp(input.float()).to(input.dtype)
-    steps.check_matrix("matrix_exp", input)
+    rules.check_matrix("matrix_exp", input)
     if not input.numel():
         return input.clone()
     norms = input.detach().abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
     halvings = norms.log2().ceil().nan_to_num(0, 0, 0).clamp_min(0)
-    small, one = input * (-halvings).exp2(), steps.identity(input, input.shape[-1])
+    small, one = input * (-halvings).exp2(), rules.identity(input, input.shape[-1])
     result = one
     for order in range(11 if input.itemsize == 4 else 19, 0, -1):
         result = one + small @ result / order

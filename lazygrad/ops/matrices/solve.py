@@ -1,11 +1,12 @@
-"""Inverses, solutions and determinants by Gauss-Jordan elimination, and Cholesky's factor."""
+"""Solutions, inverses and determinants, by Gaussian elimination with partial pivoting."""
 
 from __future__ import annotations
 
 import math
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lazygrad.core.arguments import check_tensors
 from lazygrad.core.base import Tensor, mode
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
@@ -13,13 +14,12 @@ from lazygrad.core.deferred_checks import check_now, depend
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
+from lazygrad.graph.routines import elimination
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import steps
-from lazygrad.ops.matrices.jacobi import svd
-from lazygrad.ops.matrices.steps import LinAlgError, check_matrix, column, down, full_precision, row
-from lazygrad.ops.matrices.triangular import upper_inverse
-from lazygrad.ops.reductions.rows import take
+from lazygrad.ops.matrices import rules
+from lazygrad.ops.matrices.rules import LinAlgError, check_matrix, check_system, full_precision
+from lazygrad.ops.matrices.spectra import svd
 from lazygrad.ops.shapes import cat
 
 __all__ = ["det", "logdet", "slogdet", "_SolveMethods"]
@@ -30,30 +30,98 @@ class SignedLog(NamedTuple):
     logabsdet: Tensor
 
 
-class CheckedFactor(NamedTuple):
-    L: Tensor
+class CheckedInverse(NamedTuple):
+    inverse: Tensor
+    info: Tensor
+
+
+class CheckedSolution(NamedTuple):
+    result: Tensor
     info: Tensor
 
 
 @composite
-def _eliminate(wide: Value, pivots: Value, k: Value) -> tuple[Value, Value]:
-    """Eliminate column `k` with partial pivoting. A row swap negates the stored pivot, for the determinant's sign."""
-    rows = steps.row_numbers(wide)
-    sizes = where(rows >= k, abs(column(wide, k)), -1)
-    place = down(where((rows >= k) & ~(sizes < down(sizes, Op.MAX)), rows, wide.shape[-2] - 1), Op.MIN)
-    chosen = take(wide, place.broadcast_to(row(wide, k).shape), -2)
-    pivot, swapped = column(chosen, k), where(rows.eq(place), row(wide, k), wide)
-    scaled = where(pivot.eq(0), 0, chosen / pivot)
-    # A row that repeats the chosen one must become exactly zero, or rounding would hide that the matrix is singular.
-    removed = where(column(swapped, k).eq(pivot) & pivot.ne(0), chosen, column(swapped, k) * scaled)
-    cleared = where(rows.eq(k), scaled, swapped - removed)
-    return cleared, where(rows.eq(k), where(place.eq(k), pivot, -pivot), pivots)
+def _solve(a: Value, b: Value) -> tuple[Value, Value]:
+    x, diagonal = elimination.solve(a, b)
+    return x, rules.first_failure(diagonal.ne(0))
+
+
+def _solve_grad(g_x: Any, g_a: Any, x: Tensor, a: Tensor) -> Tensor:
+    g_b = _solved(a.mT, rules.or_zeros(g_x, x))[0]
+    return cat([rules.or_zeros(g_a, a) - g_b @ x.mT, g_b], -1)
+
+
+def _solved(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The solution, and `info` for each matrix of `a`."""
+    infos = []
+
+    @rules.over_batches
+    def solution(a: Tensor, b: Tensor) -> Tensor:
+        x, info = _solve(a.detach(), b.detach())
+        infos.append(info)
+        return rules.with_rule(cat([a, b], -1), [x, a.detach()], _solve_grad)[0]
+
+    x, (info,) = solution(a, b), infos
+    return x, rules.unbroadcast(info, a.shape[:-2])
+
+
+def _if_regular(name: str, x: Tensor, info: Tensor) -> Tensor:
+    return depend(x, check_now(info == 0, f"{name}: the matrix is singular", LinAlgError))
+
+
+@common_keywords
+@full_precision
+def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> CheckedSolution:
+    """The solution, and `info`: 0, or the place of the first zero on the diagonal of U."""
+    check_matrix("linalg.solve", A)
+    check_tensors("linalg.solve", B)
+    is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
+    if is_vector and not left:
+        raise RuntimeError("linalg.solve: left=False takes matrices, not vectors")
+    B = B[..., None] if is_vector else B
+    check_system("linalg.solve", A, B, left)
+    x, info = _solved(A, B) if left else _solved(A.mT, B.mT)
+    x = in_columns(x[..., 0] if is_vector else x) if left else x.mT.contiguous()
+    return CheckedSolution(_if_regular("linalg.solve", x, info) if check_errors else x, info)
+
+
+@common_keywords
+def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    return solve_ex(A, B, left=left, check_errors=True).result
+
+
+def _inverse_grad(g: Tensor, inverse: Tensor) -> Tensor:
+    return -inverse.mT @ g @ inverse.mT
+
+
+@common_keywords
+@full_precision
+def inv_ex(A: Tensor, *, check_errors: bool = False) -> CheckedInverse:
+    check_matrix("linalg.inv", A)
+    inverse, info = _solve(A.detach(), rules.identity(A, A.shape[-1]))
+    inverse = in_columns(rules.with_rule(A, [inverse], _inverse_grad)[0])
+    return CheckedInverse(_if_regular("linalg.inv", inverse, info) if check_errors else inverse, info)
+
+
+@common_keywords
+def inv(A: Tensor) -> Tensor:
+    return inv_ex(A, check_errors=True).inverse
+
+
+@composite
+def _determinant(a: Value) -> tuple[Value, Value, Value]:
+    """The determinant, the logarithm of its size, and its sign."""
+    (packed, pivots), last = elimination.lu(a), [a.ndim - 2]
+    diagonal = build.diagonal(packed)
+    signed = where(pivots.eq(build.iota(a.shape[-1])), diagonal, -diagonal)
+    sizes, signs = m.log(abs(signed)), m.sign(signed)
+    return build.reduce(signed, Op.MUL, last), build.reduce(sizes, Op.ADD, last), build.reduce(signs, Op.MUL, last) + 0
 
 
 def _adjugate(a: Tensor) -> Tensor:
     """The determinant's gradient by the singular values, which needs no inverse."""
     u, s, vh = svd(a)
-    others = s[..., None, :].where(~steps.identity(a, a.shape[-1]).bool(), 1).prod(-1)
+    others = s[..., None, :].where(~rules.identity(a, a.shape[-1]).bool(), 1).prod(-1)
     return u * (others * det((u @ vh).detach())[..., None])[..., None, :] @ vh
 
 
@@ -61,51 +129,33 @@ def _det_slope(a: Tensor, inverse: Tensor, det: Tensor) -> Tensor:
     """The determinant's gradient. As in PyTorch, a singular matrix gets zeros, except under `create_graph`."""
     if a.shape[-1] == 1:
         return a.new_ones(a.shape)
-    if (mode.grad or mode.as_if_recorded) and not steps.holds_everywhere(det != 0):
+    if (mode.grad or mode.as_if_recorded) and not rules.holds_everywhere(det != 0):
         return _adjugate(a)
     return (det[..., None, None] * inverse.mT).masked_fill(det[..., None, None] == 0, 0)
 
 
-def _elimination_grad(g_inverse: Any, g_det: Any, g_log: Any, _: Any, g_a: Any, *results: Tensor) -> Tensor:
-    inverse, det, *_, a = results
-    terms = [] if g_inverse is None else [-inverse.mT @ g_inverse @ inverse.mT]
-    terms += [] if g_det is None else [g_det[..., None, None] * _det_slope(a, inverse, det)]
+def _determinant_grad(g_det: Any, g_log: Any, _: Any, g_a: Any, *results: Tensor) -> Tensor:
+    det, *_, a = results
+    inverse = inv_ex(a).inverse
+    terms = [] if g_det is None else [g_det[..., None, None] * _det_slope(a, inverse, det)]
     terms += [] if g_log is None else [g_log[..., None, None] * inverse.mT]
-    return sum(terms, steps.or_zeros(g_a, a))
+    return sum(terms, rules.or_zeros(g_a, a))
 
 
-def _eliminated(name: str, a: Tensor) -> list[Tensor]:
-    """The inverse, which is NaN if there is none, the determinant, the logarithm of its size, and its sign."""
+def _determinants(name: str, a: Tensor) -> list[Tensor]:
     check_matrix(name, a)
-    n = a.shape[-1]
-    start = [cat([a.detach(), steps.identity(a, n)], -1), a.new_zeros(*a.shape[:-1], 1)]
-    wide, pivots = steps.repeat(_eliminate, start, range(n))
-    sign = pivots.sign().masked_fill(pivots.isnan(), math.nan).prod(-2)
-    inverse = wide[..., n:].masked_fill(sign[..., None] == 0, math.nan)
-    results = [inverse, pivots.prod(-2)[..., 0], pivots.abs().log().sum((-2, -1)), sign[..., 0]]
-    return steps.with_rule(a, [*results, a.detach()], _elimination_grad)[:-1]
-
-
-def _inverse(name: str, a: Tensor) -> Tensor:
-    inverse, *_, sign = _eliminated(name, a)
-    return depend(inverse, check_now(sign != 0, f"{name}: the matrix is singular", LinAlgError))
-
-
-@common_keywords
-@full_precision
-def inv(A: Tensor) -> Tensor:
-    return in_columns(_inverse("linalg.inv", A))
+    return rules.with_rule(a, [*_determinant(a.detach()), a.detach()], _determinant_grad)[:-1]
 
 
 @common_keywords
 def det(A: Tensor) -> Tensor:
-    return _eliminated("det", A)[1]
+    return _determinants("det", A)[0]
 
 
 @common_keywords
 def slogdet(A: Tensor) -> SignedLog:
-    *_, logarithm, sign = _eliminated("slogdet", A)
-    return SignedLog(sign.masked_fill(sign.isnan(), 0), logarithm)
+    _, logarithm, sign = _determinants("slogdet", A)
+    return SignedLog(sign, logarithm)
 
 
 def logdet(input: Tensor) -> Tensor:
@@ -113,64 +163,23 @@ def logdet(input: Tensor) -> Tensor:
     return logarithm + sign.log()
 
 
-def _refined(a: Tensor, inverse: Tensor, b: Tensor, left: bool) -> Tensor:
-    """Solve by the inverse and one step of iterative refinement, which makes the residual as small as elimination's."""
-    if not left:
-        return _refined(a.mT, inverse.mT, b.mT, True).mT
-    x = inverse @ b
-    return x + inverse @ (b - a @ x)
+@common_keywords
+def tensorinv(A: Tensor, ind: int = 2) -> Tensor:
+    """The inverse under `tensordot` over `ind` dimensions."""
+    before, after = A.shape[:ind], A.shape[ind:]
+    if ind <= 0 or math.prod(before) != math.prod(after):
+        raise RuntimeError(f"linalg.tensorinv: ind={ind} does not split shape {tuple(A.shape)} into equal parts")
+    return inv(A.reshape(math.prod(before), math.prod(after))).reshape(*after, *before)
 
 
 @common_keywords
-@full_precision
-def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
-    A, B = A.clone(), B.clone()  # as in PyTorch, the program may change them before `backward`
-    inverse = _inverse("linalg.solve", A)
-    if B.ndim == 1 or B.shape == A.shape[:-1]:
-        if not left:
-            raise RuntimeError("linalg.solve: left=False takes matrices, not vectors")
-        return in_columns(_refined(A, inverse, B[..., None], left)[..., 0])
-    x = _refined(A, inverse, B, left)
-    return in_columns(x) if left else x.contiguous()
-
-
-@composite
-def _cholesky_step(x: Value, k: Value) -> tuple[Value]:
-    rows, columns = steps.row_numbers(x), build.iota(x.shape[-1])
-    done = where(rows >= k, column(x, k) / m.sqrt(row(column(x, k), k)), 0)
-    return (where(columns.eq(k), done, where(columns > k, x - done * steps.transposed(done), x)),)
-
-
-def _cholesky_grad(g: Tensor, factor: Tensor) -> Tensor:
-    inner, inverse = (factor.mT @ g).tril(), upper_inverse(factor.mT)
-    return inverse @ (inner + inner.tril(-1).mT) @ inverse.mT / 2
-
-
-def _cholesky_tangent(upper: bool, t: Tensor, factor: Tensor) -> list[Tensor]:
-    """The factor's tangent. As in PyTorch, it assumes that `t` is symmetric, while the gradient is symmetrized."""
-    inverse = upper_inverse(factor.mT)
-    inner = inverse.mT @ (t.mT if upper else t) @ inverse
-    return [factor @ ((inner.tril() + inner.tril(-1)) / 2)]
-
-
-@common_keywords
-@full_precision
-def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> CheckedFactor:
-    """Cholesky's factor, and `info`: 0, or the order of the first minor that is not positive definite."""
-    check_matrix("linalg.cholesky", A)
-    source = A.mT if upper else A
-    (lower,) = steps.repeat(_cholesky_step, [source.detach()], range(A.shape[-1]))
-    good = (lower.diagonal(0, -2, -1) > 0).sum(-1)  # all after a failure are NaN
-    info = (good + 1).masked_fill(good == A.shape[-1], 0).int()
-    if check_errors:
-        lower = depend(lower, check_now(info == 0, "linalg.cholesky: the matrix is not positive-definite", LinAlgError))
-    (factor,) = steps.with_rule(source, [lower.tril()], _cholesky_grad, partial(_cholesky_tangent, upper))
-    return CheckedFactor(in_columns(factor.mT if upper else factor), info)
-
-
-@common_keywords
-def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
-    return cholesky_ex(A, upper=upper, check_errors=True).L
+def tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    """The `x` with `tensordot(A, x, x.ndim) == B`, once `dims` of `A` have been moved to its end."""
+    A = A if dims is None else A.movedim(tuple(dims), tuple(range(-len(dims), 0)))
+    shape, size = A.shape[B.ndim :], B.numel()
+    if math.prod(shape) != size or math.prod(A.shape[: B.ndim]) != size:
+        raise RuntimeError(f"linalg.tensorsolve: shapes {tuple(A.shape)} and {tuple(B.shape)} make no square system")
+    return solve(A.reshape(size, size), B.flatten()).reshape(shape)
 
 
 class _SolveMethods:

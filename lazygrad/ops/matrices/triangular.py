@@ -7,61 +7,45 @@ from typing import Any
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
-from lazygrad.graph.value import Value, broadcast_shapes, where
+from lazygrad.graph.routines import elimination
+from lazygrad.graph.value import Value
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import steps
-from lazygrad.ops.matrices.steps import check_matrix, column, row
+from lazygrad.ops.matrices import rules
+from lazygrad.ops.matrices.rules import check_system
 from lazygrad.ops.shapes import cat
 
 
-def _substitution(x: Value, a: Value, k: Value, is_pending: Value) -> tuple[Value]:
-    """Solves for row `k`, and takes its share out of the rows that are still to be solved for."""
-    solved = row(x, k) / row(column(a, k), k)
-    return (where(steps.row_numbers(x).eq(k), solved, where(is_pending, x - column(a, k) * solved, x)),)
-
-
 @composite
-def _substitute_back(x: Value, a: Value, k: Value) -> tuple[Value]:
-    return _substitution(x, a, k, steps.row_numbers(x) < k)
+def _substitute(a: Value, b: Value, *, upper: bool, unit: bool) -> Value:
+    return elimination.substitute(a, b, upper, unit)
 
 
-@composite
-def _substitute_forward(x: Value, a: Value, k: Value) -> tuple[Value]:
-    return _substitution(x, a, k, steps.row_numbers(x) > k)
-
-
-def substitute(a: Tensor, b: Tensor, upper: bool) -> Tensor:
+@rules.over_batches
+def substitute(a: Tensor, b: Tensor, upper: bool, unit: bool = False) -> Tensor:
     """Solve `a @ x = b` for a triangular `a`. It reads one triangle, but the gradient for `a` fills both."""
-    n, batch = a.shape[-1], broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    b = b.expand(*batch, -1, -1)
-    step, order = (_substitute_back, reversed(range(n))) if upper else (_substitute_forward, range(n))
-    (x,) = steps.repeat(step, [b.detach()], order, a.detach())
 
     def _solve_triangular_grad(g_x: Any, g_a: Any, x: Tensor, a: Tensor) -> Tensor:
-        g_b = substitute(a.mT, steps.or_zeros(g_x, x), not upper)
-        return cat([steps.or_zeros(g_a, a) - g_b @ x.mT, g_b], -1)
+        g_b = substitute(a.mT, rules.or_zeros(g_x, x), not upper, unit)
+        return cat([rules.or_zeros(g_a, a) - g_b @ x.mT, g_b], -1)
 
-    a = a.expand(*batch, -1, -1)
-    return steps.with_rule(cat([a, b], -1), [x, a.detach()], _solve_triangular_grad)[0]
+    x = _substitute(a.detach(), b.detach(), upper=upper, unit=unit)
+    return rules.with_rule(cat([a, b], -1), [x, a.detach()], _solve_triangular_grad)[0]
+
+
+def solve_triangle(a: Tensor, b: Tensor, upper: bool, unit: bool = False) -> Tensor:
+    """As `substitute`, with a gradient only for the elements that it reads."""
+    if rules.is_differentiated(a):
+        a = a.triu(int(unit)) if upper else a.tril(-int(unit))
+    return substitute(a, b, upper, unit)
 
 
 def upper_inverse(upper: Tensor) -> Tensor:
-    return substitute(upper, steps.identity(upper, upper.shape[-1]), upper=True)
-
-
-def check_system(name: str, a: Tensor, b: Tensor, left: bool = True) -> None:
-    check_matrix(name, a)
-    check_matrix(name, b, square=False)
-    if b.shape[-2 if left else -1] != a.shape[-1] or a.dtype is not b.dtype:
-        raise RuntimeError(
-            f"{name}: {a.dtype.name} matrices of shape {tuple(a.shape)} do not fit a right-hand side that is "
-            f"{b.dtype.name} of shape {tuple(b.shape)}"
-        )
+    return substitute(upper, rules.identity(upper, upper.shape[-1]), upper=True)
 
 
 @common_keywords
 def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     check_system("linalg.solve_triangular", A, B, left)
-    triangle = A.triu(int(unitriangular)) if upper else A.tril(-int(unitriangular))
-    triangle = triangle + steps.identity(A, A.shape[-1]) if unitriangular else triangle
-    return in_columns(substitute(triangle, B, upper) if left else substitute(triangle.mT, B.mT, not upper).mT)
+    if left:
+        return in_columns(solve_triangle(A, B, upper, unitriangular))
+    return in_columns(solve_triangle(A.mT, B.mT, not upper, unitriangular).mT)

@@ -1,22 +1,21 @@
-"""What the decompositions share. Each repeats one step over the whole matrix, and has a rule for its gradient."""
+"""What the decompositions share: checks, batches, and the rules that give their routines derivatives."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from lazygrad.core import autocast
 from lazygrad.core.arguments import check_tensors
 from lazygrad.core.autocast import without_autocast
 from lazygrad.core.base import Tensor, mode, wrap
-from lazygrad.core.composite import ChangingInt, Composite
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.physical import physical, suspended
-from lazygrad.engine import recorder
-from lazygrad.graph import build
+from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
 from lazygrad.ops.creation import eye
 
 P = ParamSpec("P")
@@ -34,6 +33,16 @@ def check_matrix(name: str, x: Tensor, square: bool = True) -> None:
         raise RuntimeError(f"{name}: expected {'square ' * square}matrices, but got shape {tuple(x.shape)}")
     if not x.dtype.is_floating_point or x.dtype.is_half:
         raise RuntimeError(f"{name}: expected float32 or float64, not {x.dtype.name}")
+
+
+def check_system(name: str, a: Tensor, b: Tensor, left: bool = True) -> None:
+    check_matrix(name, a)
+    check_matrix(name, b, square=False)
+    if b.shape[-2 if left else -1] != a.shape[-1] or a.dtype is not b.dtype:
+        raise RuntimeError(
+            f"{name}: {a.dtype.name} matrices of shape {tuple(a.shape)} do not fit a right-hand side that is "
+            f"{b.dtype.name} of shape {tuple(b.shape)}"
+        )
 
 
 def full_precision(function: Callable[P, R]) -> Callable[P, R]:
@@ -63,34 +72,44 @@ def identity(like: Tensor, rows: int, columns: int | None = None) -> Tensor:
     return one.expand(*like.shape[:-2], -1, -1)
 
 
-def repeat(step: Composite, state: Sequence[Tensor], numbers: Iterable[int], *fixed: Tensor) -> list[Tensor]:
-    """Run `state = step(*state, *fixed, k)` for each number `k`. It flushes after each, so that all share one plan."""
-    recorder.flush([physical(x)._value() for x in (*state, *fixed)])
-    for number in numbers if state[0].numel() else ():
-        state = step(*state, *fixed, ChangingInt(number))
-        recorder.flush([physical(x)._value() for x in state])
-    return [x.detach() for x in state]
+def common_batch(a: Tensor, b: Tensor) -> Shape:
+    return broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
 
-def row_numbers(x: Value) -> Value:
-    return build.unsqueeze(build.iota(x.shape[-2]), 1)
+def over_batches(solver: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A decorator that broadcasts a solver's batches. One matrix takes a batch of right-hand sides as more columns."""
+
+    @functools.wraps(solver)
+    def call(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        batch, (height, width) = common_batch(a, b), b.shape[-2:]
+        if math.prod(a.shape[:-2]) != 1 or math.prod(batch) <= 1:
+            return solver(a.expand(*batch, -1, -1), b.expand(*batch, -1, -1), *args, **kwargs)
+        columns = b.movedim(-2, 0).reshape(height, math.prod(batch) * width)
+        return solver(a.reshape(height, height), columns, *args, **kwargs).view(height, *batch, width).movedim(0, -2)
+
+    return call
 
 
-def row(x: Value, k: Value) -> Value:
-    return build.narrow(x, x.ndim - 2, k, 1)
+def unbroadcast(x: Tensor, shape: Shape) -> Tensor:
+    """The inverse of broadcasting a tensor of this shape."""
+    if x.numel() == math.prod(shape):
+        return x if x.shape == shape else x.reshape(shape)
+    if not x.numel():
+        return x.new_zeros(shape)
+    return x[(*[0] * (x.ndim - len(shape)), *map(slice, shape))].contiguous()
 
 
-def column(x: Value, k: Value) -> Value:
-    return build.narrow(x, x.ndim - 1, k, 1)
+def first_failure(is_good: Value) -> Value:
+    """LAPACK's `info`: 0, or the first place along the last axis that is not good, counted from one."""
+    none = dtypes.int32.highest
+    places = (build.iota(is_good.shape[-1]) + 1).to(dtypes.int32)
+    first = build.reduce(where(is_good, none, places), Op.MIN, [is_good.ndim - 1])
+    return where(first.eq(none), 0, first)
 
 
-def transposed(x: Value) -> Value:
-    return build.move_axis(x, x.ndim - 1, x.ndim - 2)
-
-
-def down(x: Value, combine: Op = Op.ADD) -> Value:
-    """Each column reduced, as one row."""
-    return build.reduce(x, combine, [x.ndim - 2], keepdim=True)
+def is_differentiated(x: Tensor) -> bool:
+    """Whether a gradient or a tangent may pass through it."""
+    return bool(mode.levels) or mode.as_if_recorded or (mode.grad and x.requires_grad)
 
 
 class _Decomposition(Node):

@@ -1,0 +1,1 @@
+"""The templates of the routines for matrices. Each is written once, for a `Crew`, and so serves every target."""

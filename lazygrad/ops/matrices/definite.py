@@ -1,0 +1,84 @@
+"""Cholesky's factor, and the solutions and inverses that follow from it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+from lazygrad.core.base import Tensor
+from lazygrad.core.composite import composite
+from lazygrad.core.conversion import in_columns
+from lazygrad.core.deferred_checks import check_now, depend
+from lazygrad.graph import build
+from lazygrad.graph.routines import elimination
+from lazygrad.graph.value import Value
+from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.matrices import rules
+from lazygrad.ops.matrices.rules import LinAlgError, check_matrix, check_system, full_precision
+from lazygrad.ops.matrices.triangular import substitute
+
+__all__ = ["cholesky_inverse", "cholesky_solve", "_CholeskyMethods"]
+
+
+class CheckedFactor(NamedTuple):
+    L: Tensor
+    info: Tensor
+
+
+@composite
+def _cholesky(a: Value) -> tuple[Value, Value]:
+    lower = elimination.cholesky(a)
+    return lower, rules.first_failure(build.diagonal(lower) > 0)
+
+
+def _cholesky_grad(g: Tensor, factor: Tensor) -> Tensor:
+    inner = (factor.mT @ g).tril()
+    half = substitute(factor.mT, (inner + inner.tril(-1).mT) / 2, upper=True)
+    return substitute(factor.mT, half.mT, upper=True)
+
+
+def _cholesky_tangent(upper: bool, t: Tensor, factor: Tensor) -> list[Tensor]:
+    """The factor's tangent. As in PyTorch, it assumes that `t` is symmetric, while the gradient is symmetrized."""
+    half = substitute(factor, t.mT if upper else t, upper=False)
+    inner = substitute(factor, half.mT, upper=False).mT
+    return [factor @ ((inner.tril() + inner.tril(-1)) / 2)]
+
+
+@common_keywords
+@full_precision
+def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> CheckedFactor:
+    """Cholesky's factor, and `info`: 0, or the order of the first minor that is not positive definite."""
+    check_matrix("linalg.cholesky", A)
+    source = A.mT if upper else A
+    lower, info = _cholesky(source.detach())
+    if check_errors:
+        lower = depend(lower, check_now(info == 0, "linalg.cholesky: the matrix is not positive-definite", LinAlgError))
+    (factor,) = rules.with_rule(source, [lower], _cholesky_grad, partial(_cholesky_tangent, upper))
+    return CheckedFactor(in_columns(factor.mT if upper else factor), info)
+
+
+@common_keywords
+def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
+    return cholesky_ex(A, upper=upper, check_errors=True).L
+
+
+@common_keywords
+@full_precision
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
+    check_system("cholesky_solve", input2, input)
+    lower = input2.mT if upper else input2
+    return in_columns(substitute(lower.mT, substitute(lower, input, upper=False), upper=True))
+
+
+@common_keywords
+@full_precision
+def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    check_matrix("cholesky_inverse", input)
+    doubt = check_now(input.diagonal(0, -2, -1) != 0, "cholesky_inverse: the factor is singular", LinAlgError)
+    half = substitute(input.mT if upper else input, rules.identity(input, input.shape[-1]), upper=False)
+    return depend(in_columns(half.mT @ half), doubt)
+
+
+class _CholeskyMethods:
+    cholesky_inverse = cholesky_inverse
+    cholesky_solve = cholesky_solve

@@ -1,0 +1,175 @@
+"""Eigenvalues of symmetric matrices, singular values, and the rank and pseudoinverse that follow from them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from lazygrad.core.autocast import narrowed, without_autocast
+from lazygrad.core.base import Tensor
+from lazygrad.core.composite import composite
+from lazygrad.core.conversion import in_columns
+from lazygrad.core.deferred_checks import check_now, depend
+from lazygrad.core.typeinfo import finfo
+from lazygrad.graph.routines import spectra
+from lazygrad.graph.value import Value
+from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.matrices import rules
+from lazygrad.ops.shapes import cat
+
+
+class Eigen(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class Singular(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+@composite
+def _eigvalsh(a: Value) -> Value:
+    return spectra.eigenvalues(a)
+
+
+@composite
+def _eigh(a: Value) -> tuple[Value, Value]:
+    return spectra.eigenpairs(a)
+
+
+@composite
+def _svdvals(a: Value) -> Value:
+    return spectra.singular_values(a)
+
+
+@composite
+def _svd(a: Value, *, complete: bool) -> tuple[Value, Value, Value]:
+    return spectra.singular_triples(a, a.shape[-2 if complete else -1])
+
+
+def _without_nan(name: str, a: Tensor) -> Tensor:
+    """The matrix without its history, once it is known to have no NaN."""
+    message = f"{name}: the algorithm failed to converge, as the matrix has a NaN"
+    return depend(a.detach(), check_now(~a.isnan(), message, rules.LinAlgError))
+
+
+def _symmetric(a: Tensor, triangle: str) -> Tensor:
+    """The symmetric matrix that has this triangle of `a`."""
+    rules.check_matrix("linalg.eigh", a)
+    if triangle.upper() not in ("L", "U"):
+        raise RuntimeError(f"linalg.eigh: UPLO must be 'L' or 'U', not {triangle!r}")
+    lower = (a if triangle.upper() == "L" else a.mT).detach().tril()
+    return _without_nan("linalg.eigh", lower + lower.tril(-1).mT)
+
+
+def _in_order(x: Tensor, order: Tensor) -> Tensor:
+    return x.gather(-1, order[..., None, :].expand(x.shape))
+
+
+def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
+    """Element (i, j) over `values[j] - values[i]`, and zero on the diagonal."""
+    diagonal = rules.identity(x, x.shape[-1]).bool()
+    return x / (values[..., None, :] - values[..., None]).masked_fill(diagonal, math.inf)
+
+
+def _eigh_grad(g_values: Any, g_vectors: Any, values: Tensor, vectors: Tensor) -> Tensor:
+    inner = rules.or_zeros(g_values, values).diag_embed()
+    if g_vectors is not None:
+        turn = vectors.mT @ g_vectors
+        inner = inner + _over_gaps((turn - turn.mT) / 2, values)
+    return vectors @ inner @ vectors.mT
+
+
+def _eigh_tangent(t: Tensor, values: Tensor, vectors: Tensor) -> list[Tensor]:
+    """The tangents of the eigenvalues and eigenvectors. As in PyTorch, it assumes that `t` is symmetric."""
+    inner = vectors.mT @ t @ vectors
+    return [inner.diagonal(0, -2, -1), vectors @ _over_gaps(inner, values)]
+
+
+@common_keywords
+@rules.full_precision
+def eigh(A: Tensor, UPLO: str = "L") -> Eigen:
+    values, vectors = _eigh(_symmetric(A, UPLO))
+    values, order = values.sort()
+    values, vectors = rules.with_rule(A, [values, _in_order(vectors, order)], _eigh_grad, _eigh_tangent)
+    return Eigen(values, in_columns(vectors))
+
+
+@common_keywords
+@rules.full_precision
+def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
+    rules.check_matrix("linalg.eigvalsh", A)
+    return eigh(A, UPLO).eigenvalues if rules.is_differentiated(A) else _eigvalsh(_symmetric(A, UPLO))
+
+
+def _svd_grad(g_u: Any, g_s: Any, g_v: Any, u: Tensor, s: Tensor, v: Tensor) -> Tensor:
+    """The gradient of `svd`, for a matrix that is at least as tall as it is wide."""
+    result = u * rules.or_zeros(g_s, s)[..., None, :]
+    if g_u is not None or g_v is not None:
+        g_u, g_v, across = rules.or_zeros(g_u, u), rules.or_zeros(g_v, v), s[..., None, :]
+        left, right = u.mT @ g_u, v.mT @ g_v
+        result = result + u @ _over_gaps((left - left.mT) * across + s[..., None] * (right - right.mT), s * s)
+        result = result + (g_u - u @ left) / across if u.shape[-2] > u.shape[-1] else result
+    return result @ v.mT
+
+
+@common_keywords
+@rules.full_precision
+def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Singular:
+    rules.check_matrix("linalg.svd", A, square=False)
+    *_, height, count = A.shape
+    if height < count:
+        u, s, vh = svd(A.mT, full_matrices)
+        return Singular(in_columns(vh.mT), s, in_columns(u.mT))
+    basis, s, v = _svd(_without_nan("linalg.svd", A), complete=bool(full_matrices))
+    s, order = s.sort(descending=True)
+    u, s, v = rules.with_rule(A, [_in_order(basis[..., :count], order), s, _in_order(v, order)], _svd_grad)
+    return Singular(in_columns(cat([u, basis[..., count:]], -1)), s, in_columns(v.mT))
+
+
+@common_keywords
+@rules.full_precision
+def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
+    rules.check_matrix("linalg.svdvals", A, square=False)
+    if rules.is_differentiated(A):
+        return svd(A, full_matrices=False).S
+    return _svdvals(_without_nan("linalg.svdvals", A.mT if A.shape[-2] < A.shape[-1] else A))
+
+
+def _cutoff(a: Tensor, sizes: Tensor, atol: Any, rtol: Any) -> Tensor:
+    """The threshold at or below which a singular value counts as zero."""
+    if rtol is None:
+        default = finfo(a.dtype).eps * max(a.shape[-2:])
+        rtol = default if atol is None else (atol <= 0) * default
+    largest = sizes.amax(-1) if sizes.shape[-1] else sizes.sum(-1)
+    return (largest * rtol).clamp_min(0 if atol is None else atol)[..., None]
+
+
+@common_keywords
+@rules.full_precision
+def matrix_rank(A: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
+    sizes = eigvalsh(A.detach()).abs() if hermitian else svdvals(A.detach())
+    atol, rtol = (atol, rtol) if tol is None else (tol, rtol if rtol is not None else 0)
+    return (sizes > _cutoff(A, sizes, atol, rtol)).sum(-1)
+
+
+@common_keywords
+def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
+    if hermitian:
+        s, u = eigh(A.detach())
+        vh = u.mT
+    else:
+        u, s, vh = svd(A.detach(), full_matrices=False)
+    kept = s.abs() > _cutoff(A, s.abs(), atol, rtol if rcond is None else rcond)
+    with without_autocast():
+        inverse = vh.mT * s.reciprocal().where(kept, 0)[..., None, :] @ u.mT
+    return narrowed(rules.with_rule(A, [inverse.to(A.dtype), A.detach()], _pinv_grad)[0])[0]
+
+
+def _pinv_grad(g: Any, g_a: Any, p: Tensor, a: Tensor) -> Tensor:
+    """The gradient of `pinv`. A rule sees only results, so the matrix `a` is passed as a second one."""
+    g = rules.or_zeros(g, p).mT
+    left, right = g @ p @ p.mT, p.mT @ p @ g
+    return left - a @ p @ left + right - right @ p @ a - p.mT @ g.mT @ p.mT + rules.or_zeros(g_a, a)
