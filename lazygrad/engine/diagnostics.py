@@ -79,6 +79,11 @@ def jit_says(message: str) -> None:
         _say(f"jit: {message}")
 
 
+def backend_says(message: str) -> None:
+    if settings.debug >= 1:
+        _say(f"torch.compile: {message}")
+
+
 def times(bound: BoundPlan, spans: Sequence[Span]) -> None:
     for span, kernel, loop in zip(spans, bound.plan.kernels, bound.plan.schedule.loops, strict=True):
         seconds, (nbytes, flops) = max(span.seconds, 1e-9), cost(loop, bound.sizes)

@@ -41,6 +41,7 @@ class BoundPlan:
         layout = plan.layouts.exact(values) if exact else plan.layouts.fitting(values)
         self._is_exact = exact or not plan.layouts.are_shared
         fresh = [values[formula] for formula in record.nbytes[record.inputs : record.lasting]]
+        self.blocks = layout.blocks  # the bytes of each block of temporaries
         self.allocation = Allocation(plan.device.pool, fresh + layout.blocks)
         self.output_bytes = values[record.output_bytes]
         self._rest = [*constants, *sizes]  # words are picked from the call's numbers, followed by these

@@ -1,0 +1,212 @@
+"""Programs under `torch.compile(backend="lazygrad")`: training, shapes, memory, fallbacks and errors."""
+
+import copy
+import gc
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import lazygrad
+from lazygrad.dynamo import backend, memory, region
+from lazygrad.engine.plans.bound import BoundPlan
+from lazygrad.runtime.backends import open_device
+from lazygrad.settings import settings
+
+
+def test_the_entry_point_names_the_backend():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    group = "torch_dynamo_backends"
+    assert EntryPoint("lazygrad", project["entry-points"][group]["lazygrad"], group).load() is backend
+
+
+def test_a_network_trains_as_in_eager(compiled, fallbacks):
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 3), nn.Flatten(), nn.Linear(64, 5)
+    model, x, labels = nn.Sequential(*layers), torch.randn(6, 3, 8, 8), torch.randint(5, (6,))
+
+    def train(model, run):
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.05), []
+        for _ in range(3):
+            optimizer.zero_grad()
+            losses.append(F.cross_entropy(run(x), labels))
+            losses[-1].backward()
+            optimizer.step()
+        return losses, model.state_dict()
+
+    twin = copy.deepcopy(model)
+    assert_close(train(model, compiled(model)), train(twin, twin))
+    assert fallbacks() == [] and gc.isenabled()
+
+
+def test_changing_shapes_stop_needing_plans(compiled):
+    def function(x, w):
+        q = (x.T @ w).view(1, -1, 2, 4).transpose(1, 2)
+        y = F.scaled_dot_product_attention(q, q, q, is_causal=True)[:, :, 1:].flatten(1)
+        return y / y.shape[1], y.shape[1] + 1
+
+    fast, w, built = compiled(function, dynamic=True), torch.randn(8, 8, requires_grad=True), []
+    for length in 11, 13, 19, 17, 23, 12, 30:
+        x = torch.randn(8, 2, length)[:, 0]  # its stride changes too
+        got, want = fast(x, w), function(x, w)
+        assert_close(got, want)
+        assert_close(*(torch.autograd.grad(y.square().sum(), w) for y, _ in (got, want)))
+        built.append(lazygrad.stats().plans_built)
+    assert built[2] == built[-1]
+
+
+def test_kernels_use_the_tensors_memory_whatever_its_layout(compiled, monkeypatch):
+    addresses, launch = [], BoundPlan.launch
+
+    def noting(self, buffers, *rest):
+        addresses.extend(x.handle for x in buffers)
+        return launch(self, buffers, *rest)
+
+    monkeypatch.setattr(BoundPlan, "launch", noting)
+    base = torch.randn(20, 40)
+    views = [base, base.T, base[1:], base[3:, 1::3], base[2:, 3:30:2].T, base[:, 5:6], base[1:2, 1:2]]
+    views += [base[0].expand(5, 40), base.flatten()[7:].unfold(0, 6, 2), base[1:1]]
+
+    def function(*views):
+        return [x * 2 + x.sum(1, keepdim=True) for x in views]
+
+    got, want = compiled(function)(*views), function(*views)
+    assert_close(got, want)
+    for x, y, expected in zip(views[:-1], got, want, strict=False):
+        assert y.stride() == expected.stride()
+        assert x.data_ptr() // 64 * 64 in addresses and y.data_ptr() in addresses
+
+
+def test_writes_and_aliases_are_as_in_eager(compiled):
+    def function(x, part, y):
+        x.mul_(2)
+        part.add_(1)
+        z = x + y
+        return y[1], z, z.T, z[1:, 2], x + y, y.clone(), y.T.clone(), y.T.contiguous()
+
+    def outcome(function):
+        x, y = torch.arange(12.0).view(3, 4), torch.arange(12.0).view(3, 4).sqrt()
+        results = function(x, x[2], y)
+        for n, result in enumerate(results):
+            result += 10**n / 1000
+        return x, y, results, [result.stride() for result in results]
+
+    assert_close(outcome(compiled(function)), outcome(function))
+
+
+def test_what_we_lack_runs_in_pytorch_and_is_named(compiled, fallbacks):
+    def function(x, w):
+        image = F.conv2d(x, w).sin()
+        spectrum = torch.fft.rfft(image).abs()
+        return spectrum.sum(1) + image.cummax(2).values.mean(), image.as_strided((3, 3), (2, 5), 4) * 2
+
+    x, w = torch.randn(2, 3, 6, 6), torch.randn(4, 3, 3, 3, requires_grad=True)
+    got, want = compiled(function)(x, w), function(x, w)
+    assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert_close(*(torch.autograd.grad(a.sum() + b.sum(), w) for a, b in (got, want)), rtol=1e-4, atol=1e-4)
+    assert "aten.cummax.default (1 of them), because it has no lowering" in fallbacks()
+
+
+def test_a_shape_may_depend_on_data(compiled):
+    def function(x):
+        return (x[x.sin() > 0] * 2).sum() + x.exp()
+
+    fast = compiled(function)
+    for x in torch.randn(2, 9):
+        assert_close(fast(x), function(x))
+
+
+def test_a_bad_index_raises_in_the_call(compiled):
+    fast, table = compiled(lambda index, table: F.embedding(index + 1, table)), torch.randn(5, 3)
+    with pytest.raises(IndexError, match="test_backend.py"):
+        fast(torch.tensor([0, 4]), table)
+    assert_close(fast(torch.tensor([0, 3]), table), table[[1, 4]])
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_dropout_follows_the_seed_and_its_gradient_has_the_same_mask(compiled, is_checkpointed):
+    def attend(q, v):
+        return F.scaled_dot_product_attention(q, q, v, dropout_p=0.25)
+
+    def function(q, v, x):
+        first = checkpoint(attend, q, v, use_reentrant=False) if is_checkpointed else attend(q, v)
+        return first, attend(q, v), F.dropout(x, 0.25)
+
+    q, v, x = torch.zeros(1, 32, 32), torch.eye(32)[None].requires_grad_(), torch.ones(32, 32, requires_grad=True)
+    fast, runs = compiled(function), []
+    for seed in 1, 2, 1:
+        torch.manual_seed(seed)
+        runs.append(fast(q, v, x))
+    weights, others, dropped = runs[0]
+    assert all(map(torch.equal, runs[0], runs[2])) and not any(map(torch.equal, runs[0], runs[1]))
+    assert not torch.equal(weights, others)
+    for kept in weights * 32, dropped:
+        assert_close(kept.unique(), torch.tensor([0, 4 / 3]))
+        assert 0.9 < kept.mean() < 1.1
+    assert_close(torch.autograd.grad([weights, dropped], [v, x], [v, x]), (weights.mT, dropped))
+
+
+def test_attention_works_inside_transforms_and_in_inference_mode(compiled):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def function(x):
+        return attend(x), torch.vmap(attend)(x), torch.func.grad(lambda x: attend(x).square().sum())(x)
+
+    x = torch.randn(2, 5, 8)
+    assert_close(compiled(function)(x), function(x))
+    with torch.inference_mode():
+        assert_close(compiled(attend)(x), attend(x))
+
+
+def test_autocast_gives_eagers_dtypes(compiled):
+    def function(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.linear(x, w), F.scaled_dot_product_attention(x, x, x)
+
+    x, w = torch.randn(1, 2, 5, 8), torch.randn(8, 8)
+    assert_close(compiled(function)(x, w), function(x, w), rtol=2e-2, atol=2e-2)
+
+
+def test_kernels_are_dumped_and_reported(compiled, tmp_path, monkeypatch):
+    monkeypatch.setattr(settings, "dump", tmp_path)
+    with lazygrad.reporting(tmp_path / "report.html"):
+        compiled(lambda x: (x @ x).relu())(torch.randn(8, 8))
+    assert len(list(tmp_path.glob("*relu*.ll"))) == 1
+    assert "test_backend.py" in (tmp_path / "report.html").read_text()
+
+
+def test_options_are_refused():
+    with pytest.raises(ValueError, match="no options, but got max_autotune"):
+        backend(None, [], options={"max_autotune": True})
+
+
+def test_a_gpu_launches_in_the_order_of_the_current_stream_and_on_pytorchs_memory(compiled, monkeypatch):
+    """The streams are mocks, and the CPU stands in for the device."""
+    events, launch = mock.Mock(), BoundPlan.launch
+    streams = SimpleNamespace(ExternalStream=lambda *_: events.ours, current_stream=lambda _: events.current)
+    monkeypatch.setattr(memory, "torch", SimpleNamespace(**vars(torch) | {"cuda": streams}))
+    monkeypatch.setattr(region.Region, "place", memory.Gpu(torch.device("cpu"), 1))
+
+    def noting(self, *arguments):
+        events.launch(len(self.blocks) > 0)
+        return launch(self, *arguments)
+
+    def function(x, index):
+        return (x @ x @ x)[index]
+
+    monkeypatch.setattr(BoundPlan, "launch", noting)
+    fast, x, index = compiled(function), torch.randn(16, 16), torch.tensor([3, 1])
+    monkeypatch.setattr(open_device("cpu"), "allocate", events.allocate)
+    assert_close(fast(x, index), function(x, index))
+    waits = mock.call.ours.wait_stream(events.current), mock.call.current.wait_stream(events.ours)
+    assert events.mock_calls == [waits[0], mock.call.launch(True), waits[1]]
+    with pytest.raises(RuntimeError, match="out of"):
+        fast(x, index + 20)
