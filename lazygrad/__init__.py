@@ -4,8 +4,8 @@
 from math import e, inf, nan, pi
 
 from lazygrad import (
-    _C, amp, autograd, backends, cuda, distributed, distributions, func, linalg, nn, optim, overrides, profiler, random,
-    special, testing, utils,
+    _C, amp, autograd, backends, cuda, distributed, distributions, fft, func, linalg, nn, optim, overrides, profiler,
+    random, special, testing, utils,
 )  # fmt: skip
 from lazygrad.amp import GradScaler, autocast
 from lazygrad.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled
@@ -37,9 +37,10 @@ from lazygrad.exporting import export
 from lazygrad.func import vmap
 from lazygrad.graph.dtypes import DType as dtype
 from lazygrad.graph.dtypes import (
-    bfloat16, bool, float16, float32, float64, int8, int16, int32, int64, promote_types, uint8,
+    bfloat16, bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64, promote_types, uint8,
 )  # fmt: skip
 from lazygrad.ops.creation import *
+from lazygrad.ops.fourier import *
 from lazygrad.ops.indexing import *
 from lazygrad.ops.matrices import *
 from lazygrad.ops.neural import *
@@ -58,6 +59,7 @@ from lazygrad.tracing.function import jit
 __version__ = "0.1.0"
 
 half, float, double = float16, float32, float64
+cfloat, cdouble = complex64, complex128
 short, int, long = int16, int32, int64
 newaxis = None
 

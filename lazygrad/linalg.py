@@ -119,7 +119,7 @@ def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     x, y = narrowed(x, y)
     if x.dtype.is_half and x.dtype is y.dtype:  # a product can overflow where the sum does not
         return (x.float() * y.float()).sum(dim).to(x.dtype)
-    return (x * y).sum(dim)
+    return (x.conj() * y).sum(dim)
 
 
 @common_keywords

@@ -37,7 +37,7 @@ def _pairs(actual: Any, expected: Any) -> list[tuple[Tensor, Tensor]]:
 
 def _as_tensor(x: Any) -> Tensor:
     x = x.item() if isinstance(x, np.generic) else x
-    return as_tensor(x, dtypes.float64 if isinstance(x, float) else None).detach()
+    return as_tensor(x, dtypes.of_number(x) if isinstance(x, float | complex) else None).detach()
 
 
 def assert_close(
@@ -60,7 +60,7 @@ def assert_close(
             for name in attributes:
                 if getattr(a, name) != getattr(b, name):
                     raise AssertionError(f"The {name} does not match: {getattr(a, name)} != {getattr(b, name)}")
-            usual = max(_TOLERANCES.get(x.dtype, (0, 0)) for x in (a, b))
+            usual = max(_TOLERANCES.get(x.dtype.to_real(), (0, 0)) for x in (a, b))
             _compare(a.cpu(), b.cpu(), usual if rtol is None or atol is None else (rtol, atol), equal_nan)
     except AssertionError as error:
         raise AssertionError(msg(str(error)) if callable(msg) else msg or str(error)) from None
@@ -68,8 +68,9 @@ def assert_close(
 
 def _compare(a: Tensor, b: Tensor, tolerances: tuple[float, float], equal_nan: bool) -> None:
     dtype = dtypes.promote_types(a.dtype, b.dtype)
-    is_exact = not (any(tolerances) or dtype.is_floating_point)  # `isclose` would round large integers
+    is_exact = not (any(tolerances) or dtype.is_inexact)  # `isclose` would round large integers
     far = a != b if is_exact else ~a.to(dtype).isclose(b.to(dtype), *tolerances, equal_nan)
     if count := far.sum().item():
-        largest = (a.double() - b.double()).abs()[far].max().item()
+        wide = dtypes.promote_types(dtype, dtypes.float64)
+        largest = (a.to(wide) - b.to(wide)).abs()[far].max().item()
         raise AssertionError(f"Tensors are not close: {count} of {a.numel()} elements differ, by up to {largest:g}")

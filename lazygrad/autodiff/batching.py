@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lazygrad.autodiff.rules import CONVOLUTION_ROLES
 from lazygrad.graph import build, heavy
 from lazygrad.graph.graph import reachable
-from lazygrad.graph.ops import ELEMENTWISE, Op
+from lazygrad.graph.ops import COMPLEX_VIEWS, ELEMENTWISE, Op
 from lazygrad.graph.value import Value, placeholder
 
 
@@ -186,5 +186,5 @@ RULES: dict[Op, Callable[..., Value]] = {
     Op.COPY: _copy,
     Op.CUSTOM: _custom,
 }
-RULES |= dict.fromkeys((*ELEMENTWISE, Op.RESHAPE, Op.DIAGONAL, Op.SCORES), _same)
+RULES |= dict.fromkeys((*ELEMENTWISE, *COMPLEX_VIEWS, Op.COMPLEX, Op.RESHAPE, Op.DIAGONAL, Op.SCORES), _same)
 RULES |= dict.fromkeys(CONVOLUTION_ROLES, _convolution)

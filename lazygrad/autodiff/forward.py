@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from lazygrad.autodiff import reverse, rules
 from lazygrad.graph import build, heavy
 from lazygrad.graph.graph import reachable, rewrite
-from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
+from lazygrad.graph.ops import COMPLEX_VIEWS, ELEMENTWISE, VIEWS, Op
 from lazygrad.graph.value import Value, placeholder, where
 
 Tangents = Sequence[Value | None]
@@ -24,12 +24,12 @@ def tangents(results: Sequence[Value], given: Mapping[Value, Value]) -> list[Val
     """The tangent of each result, from those of some inputs. It is None where it does not depend on them."""
     nodes, needed = reachable(results), set(results)
     for node in reversed(nodes):
-        if node in needed and node.dtype.is_floating_point:
+        if node in needed and node.dtype.is_inexact:
             needed.update(_operands(node))
     found = dict(given)
     for node in nodes:
         pushed = [found.get(x) for x in _operands(node)]
-        if node in needed and node.dtype.is_floating_point and any(t is not None for t in pushed):
+        if node in needed and node.dtype.is_inexact and any(t is not None for t in pushed):
             if node.op not in RULES:
                 raise NotImplementedError(f"forward-mode differentiation of {node.op} is not supported")
             if (tangent := RULES[node.op](node, pushed)) is not None:
@@ -53,7 +53,7 @@ def _total(terms: Iterable[Value | None]) -> Value | None:
 
 def _or_zeros(x: Value, tangent: Value | None) -> Value:
     """The tangent of `x`, or zeros if it has none. Positions and conditions stay as they are."""
-    return tangent if tangent is not None else build.zeros_like(x) if x.dtype.is_floating_point else x
+    return tangent if tangent is not None else build.zeros_like(x) if x.dtype.is_inexact else x
 
 
 def _linear(node: Value, pushed: Tangents) -> Value:
@@ -134,7 +134,7 @@ def _attention(node: Value, pushed: Tangents) -> Value | None:
 _RESULT_RULES = {Op.ATTENTION: _attention, Op.ROUTINE: _transposed}
 RULES: dict[Op, Callable[[Value, Tangents], Value | None]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys((*VIEWS, Op.UPDATE, Op.GATHER, Op.COPY), _linear),
+    **dict.fromkeys((*VIEWS, *COMPLEX_VIEWS, Op.COMPLEX, Op.UPDATE, Op.GATHER, Op.COPY), _linear),
     **dict.fromkeys((Op.CONTRACT, Op.CONV, Op.CONV_INPUT, Op.CONV_WEIGHT, Op.SCORES), _bilinear),
     **dict.fromkeys((Op.MAX, Op.MIN), _extremum),
     Op.DIV: _quotient,

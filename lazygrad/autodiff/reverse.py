@@ -6,8 +6,9 @@ from collections.abc import Callable, Container, Mapping, Sequence
 
 from lazygrad.autodiff import rules
 from lazygrad.graph import build
+from lazygrad.graph.complex import conj
 from lazygrad.graph.graph import Graph, reachable, rewrite
-from lazygrad.graph.ops import Op
+from lazygrad.graph.ops import HEAVY, TRANSCENDENTAL, Op
 from lazygrad.graph.routines.base import routine_call, routine_results
 from lazygrad.graph.value import Value, placeholder
 
@@ -19,7 +20,7 @@ def gradients(
     nodes = reachable((result for result, _ in seeds), constants)
     active = set(wanted)
     for node in nodes:
-        if node.dtype.is_floating_point and not active.isdisjoint(node.inputs):
+        if node.dtype.is_inexact and not active.isdisjoint(node.inputs):
             active.add(node)
     found: dict[Value, Value] = {}
 
@@ -41,9 +42,27 @@ def gradients(
 def pull(g: Value, node: Value) -> tuple[Sequence[Value], Sequence[Value | None]]:
     """The operands that a node's gradient goes to, and what each gets. For a RESULT they are its source's."""
     if node.op is not Op.RESULT:
-        return node.inputs, rules.RULES[node.op](g, node, *node.inputs)
+        return node.inputs, (_conjugated if node.dtype.is_complex else _plain)(g, node)
     (whole,), (position,) = node.inputs, node.attrs
     return whole.inputs, _RESULT_RULES[whole.op](g, whole, position)
+
+
+def _plain(g: Value, node: Value) -> Sequence[Value | None]:
+    return rules.RULES[node.op](g, node, *node.inputs)
+
+
+def _conjugated(g: Value, node: Value) -> Sequence[Value | None]:
+    """PyTorch's convention: the gradient of a complex value is that of its real part, plus i times that of the other.
+
+    So a holomorphic function multiplies `g` by the conjugate of its derivative.
+    """
+    if node.op is Op.MUL or node.op in HEAVY:
+        return rules.RULES[node.op](g, node, *map(conj, node.inputs))
+    has_slope = node.op in _WITH_SLOPE or (node.op in (Op.REDUCE, Op.SCATTER) and node.attrs[0] is Op.MUL)
+    return [None if x is None else conj(x) for x in _plain(conj(g), node)] if has_slope else _plain(g, node)
+
+
+_WITH_SLOPE = TRANSCENDENTAL | {Op.FMA, Op.DIV, Op.SQRT, Op.CUSTOM}
 
 
 def _routine(g: Value, node: Value, position: int) -> Sequence[Value | None]:

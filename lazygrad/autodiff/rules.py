@@ -1,6 +1,7 @@
 """The gradient of each primitive, as more primitives.
 
-A rule takes the gradient of a node, the node and its operands. It gives a gradient or None for each operand.
+A rule takes the gradient of a node, the node and its operands. It gives a gradient or None for each operand. One for a
+holomorphic function multiplies by the plain derivative, and `reverse.pull` conjugates that.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import math
 
 from lazygrad.graph import build, heavy
+from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
 from lazygrad.graph.build import Rule
 from lazygrad.graph.ops import Op
@@ -18,7 +20,8 @@ def _power(g: Value, y: Value, base: Value, exponent: Value) -> list[Value]:
     """With an exponent of 0 the base gets 0, whatever `g` is. The unused slope stays finite for second gradients."""
     is_flat = exponent.eq(0)
     slope = exponent * m.power(base, where(is_flat, 0, exponent - 1))
-    return [where(is_flat, 0, g * slope), g * where(base.eq(0) & (exponent >= 0), 0, y * m.log(base))]
+    is_natural = (cx.real(exponent) >= 0) & cx.imag(exponent).eq(0) if y.dtype.is_complex else exponent >= 0
+    return [where(is_flat, 0, g * slope), g * where(base.eq(0) & is_natural, 0, y * m.log(base))]
 
 
 def _extremum(g: Value, first_loses: Value, second_loses: Value, tied: Value) -> list[Value]:
@@ -41,13 +44,13 @@ def _reduce(g: Value, y: Value, x: Value) -> list[Value]:
 def _product_of_others(x: Value, axes: tuple[int, ...]) -> Value:
     """Divides by no zero. Zeros enter as a sum of the zeros themselves, which keeps second derivatives right."""
     zero = x.eq(0)
-    safe, zeros, marks = where(zero, 1, x), where(zero, x, 0), zero.to(x.dtype)
+    safe, zeros, marks = where(zero, 1, x), where(zero, x, 0), zero.to(x.dtype.to_real())
     other_zeros = build.reduce(marks, Op.ADD, axes, keepdim=True) - marks
     lone_zero = build.reduce(zeros, Op.ADD, axes, keepdim=True) - zeros
     factor = where(other_zeros.eq(0), 1, where(other_zeros.eq(1), lone_zero, 0))
     result = build.reduce(safe, Op.MUL, axes, keepdim=True) / safe * factor
     # An element's own infinity or NaN must not reach its zero, nor may an overflow.
-    wild = (m.isnan(x) | abs(x).eq(math.inf)).to(x.dtype)
+    wild = (m.isnan(x) | cx.magnitude(x).eq(math.inf)).to(marks.dtype)
     is_zero = (other_zeros > 0) & build.reduce(wild, Op.ADD, axes, keepdim=True).eq(wild)
     if len(axes) == x.ndim:  # PyTorch then looks no further than two zeros
         is_zero = is_zero | (other_zeros + marks > 1)
@@ -173,7 +176,7 @@ RULES: dict[Op, Rule] = {
     Op.COSH: lambda g, y, x: [g * m.sinh(x)],
     Op.TANH: lambda g, y, x: [g * (1 - y * y)],
     Op.ASINH: lambda g, y, x: [g * m.rsqrt(x * x + 1)],
-    Op.ACOSH: lambda g, y, x: [g * m.rsqrt(x * x - 1)],
+    Op.ACOSH: lambda g, y, x: [g * (m.rsqrt(x - 1) * m.rsqrt(x + 1) if x.dtype.is_complex else m.rsqrt(x * x - 1))],
     Op.ATANH: lambda g, y, x: [g / (1 - x * x)],
     Op.ERF: lambda g, y, x: [g * m.exp(-(x * x)) * (2 / math.sqrt(math.pi))],
     Op.ERFC: lambda g, y, x: [g * m.exp(-(x * x)) * (-2 / math.sqrt(math.pi))],
@@ -184,6 +187,12 @@ RULES: dict[Op, Rule] = {
     Op.SLICE: lambda g, y, x, start: [build.update_axis(build.zeros_like(x), g, y.attrs[0], start, y.attrs[1])],
     Op.DIAGONAL: _diagonal,
     Op.WINDOW: lambda g, y, x: [build.fold(g, y.attrs[0], x.shape[y.attrs[0]], *y.attrs[1:])],
+    Op.COMPLEX: lambda g, y, re, im: [cx.real(g), cx.imag(g)],
+    Op.REAL: lambda g, y, z: [g],
+    Op.IMAG: lambda g, y, z: [cx.from_parts(build.zeros_like(g), g)],
+    Op.CONJ: lambda g, y, z: [cx.conj(g)],
+    Op.AS_REAL: lambda g, y, z: [cx.as_complex(g)],
+    Op.AS_COMPLEX: lambda g, y, x: [cx.as_real(g)],
     Op.UPDATE: _update,
     Op.GATHER: lambda g, y, x, *at: [build.scatter(build.zeros_like(x), at, g, Op.ADD)],
     Op.SCATTER: _scatter,

@@ -37,7 +37,7 @@ class _Observer:
         self.check_nan = check_nan
 
     def _has_nan(self, x: Any) -> bool:
-        return self.check_nan and isinstance(x, Tensor) and x.dtype.is_floating_point and bool(_any_nan(x))
+        return self.check_nan and isinstance(x, Tensor) and x.dtype.is_inexact and bool(_any_nan(x))
 
     def recorded(self, node: Node, results: Sequence[Any]) -> None:
         _notes[node] = _Note("{}:{}".format(*user_line()), list(map(self._has_nan, results)))

@@ -138,7 +138,7 @@ class FunctionCall(Opaque):
         return [self._fitted(y, tangent, ctx) for y, tangent in zip(outputs, pushed, strict=True)]
 
     def _fitted(self, y: Any, tangent: Any, ctx: FunctionCtx) -> Tensor | None:
-        if tangent is None or not (isinstance(y, Tensor) and y.dtype.is_floating_point) or among(y, ctx._constant):
+        if tangent is None or not (isinstance(y, Tensor) and y.dtype.is_inexact) or among(y, ctx._constant):
             return None
         if not isinstance(tangent, Tensor):
             raise TypeError(f"{self.function.__name__}.jvp returned {type(tangent).__name__}, not a tensor or None")

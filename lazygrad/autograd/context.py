@@ -187,7 +187,7 @@ class FunctionNode(Node):
         """What `forward` returned at a position, as a result of this node."""
         if not isinstance(result, Tensor):
             return result
-        constant = not result.dtype.is_floating_point or among(result, self.ctx._constant)
+        constant = not result.dtype.is_inexact or among(result, self.ctx._constant)
         edge = None if constant else (self, position)
         if among(result, self.ctx._dirty):
             return assign(result, wrap(result._value(), edge))

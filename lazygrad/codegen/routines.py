@@ -6,15 +6,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lazygrad.codegen.cpu import depthwise as cpu_depthwise
+from lazygrad.codegen.cpu import fourier as cpu_fourier
 from lazygrad.codegen.cpu import gemm as cpu_gemm
 from lazygrad.codegen.cpu import scan as cpu_scan
 from lazygrad.codegen.gpu import depthwise as gpu_depthwise
+from lazygrad.codegen.gpu import fourier as gpu_fourier
 from lazygrad.codegen.gpu import products as gpu_products
 from lazygrad.codegen.gpu import scan as gpu_scan
 from lazygrad.codegen.matrices.templates import WRITERS as MATRIX_WRITERS
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph.routines.base import Routine
 from lazygrad.graph.routines.depthwise import Depthwise, DepthwiseWeight
+from lazygrad.graph.routines.fourier import Fourier
 from lazygrad.graph.routines.grouped import GroupedRows, GroupedSums
 from lazygrad.graph.routines.scan import RunningSum
 from lazygrad.schedule.loop import Loop
@@ -32,6 +35,7 @@ ROUTINES: dict[type[Routine], Templates] = {
     DepthwiseWeight: Templates(cpu_depthwise.write_weight_gradient, gpu_depthwise.write_weight_gradient),
     GroupedRows: Templates(cpu_gemm.write_gemm, gpu_products.write_gemm),
     GroupedSums: Templates(cpu_gemm.write_gemm, gpu_products.write_gemm),
+    Fourier: Templates(cpu_fourier.write_fourier, gpu_fourier.write_fourier),
     **{routine: Templates(write, write) for routine, write in MATRIX_WRITERS.items()},
     RunningSum: Templates(cpu_scan.write_scan, gpu_scan.write_scan),
 }

@@ -14,11 +14,16 @@ from lazygrad.graph.dtypes import DType
 Dims: TypeAlias = int | Sequence[int] | None
 
 _LARGEST = {dtypes.float16: 65504.0, dtypes.bfloat16: (2 - 2**-7) * 2.0**127, dtypes.float32: (2 - 2**-23) * 2.0**127}
-_PYTHON_TYPES: dict[Any, DType] = {bool: dtypes.bool, int: dtypes.int64, float: dtypes.float64}
+_PYTHON_TYPES: dict[Any, DType] = {
+    bool: dtypes.bool,
+    int: dtypes.int64,
+    float: dtypes.float64,
+    complex: dtypes.complex128,
+}
 
 
 def as_dtype(given: Any) -> DType:
-    """The dtype that an argument names. Python's `bool`, `int` and `float` name dtypes too."""
+    """The dtype that an argument names. Python's `bool`, `int`, `float` and `complex` name dtypes too."""
     if isinstance(given, DType):
         return given
     if given not in _PYTHON_TYPES:
@@ -68,7 +73,9 @@ def integers(*given: Any) -> tuple[int, ...]:
 
 def check_fits(name: str, number: Any, dtype: DType) -> None:
     """Refuse a fill value that is beyond the dtype. Unsigned types take a negative one, and wrap it."""
-    if dtype.rank == 1:
+    if dtype.is_complex or isinstance(number, complex):
+        fits = dtype.rank in (0, 3)
+    elif dtype.rank == 1:
         fits = (dtype.lowest or -dtype.highest) <= number <= dtype.highest
     else:
         fits = dtype.rank == 0 or not _LARGEST.get(dtype, math.inf) < abs(float(number)) < math.inf
@@ -77,6 +84,8 @@ def check_fits(name: str, number: Any, dtype: DType) -> None:
 
 
 def check_fill(name: str, value: Any, x: TensorBase) -> None:
-    """Refuse a number that `x` cannot hold. A tensor needs no check, since it is cast."""
+    """Refuse a number that `x` cannot hold. A tensor is cast, unless that would drop its imaginary part."""
     if not isinstance(value, TensorBase):
         check_fits(name, value, x.dtype)
+    elif value.dtype.is_complex and x.dtype.rank in (1, 2):
+        raise RuntimeError(f"{name}: a complex value cannot be converted to type {x.dtype.name} without overflow")

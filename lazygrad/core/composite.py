@@ -14,6 +14,7 @@ import numpy as np
 
 from lazygrad.cache import BoundedCache
 from lazygrad.core.base import TensorBase
+from lazygrad.core.complex_support import TAKING_COMPLEX, has_complex
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
 from lazygrad.engine.record.general_op import Example, Generalizer, Traced, generalizers
@@ -77,6 +78,7 @@ class Composite:
     """
 
     role = Role.OTHER
+    only_moves = False  # so it takes elements of any dtype. Otherwise complex ones need a place in `TAKING_COMPLEX`.
     everyone: WeakSet[Composite] = WeakSet()
     writable_rank: Callable[[Sequence[Value]], float] = staticmethod(lambda operands: math.inf)
 
@@ -102,6 +104,9 @@ class Composite:
                 kinds.append(kind)
             elif any(isinstance(y, Value) for y in operands):
                 return self.formula(*(y if y is None else constant(y) for y in operands), **static)
+            elif kind is complex:
+                numbers += (x.real, x.imag)
+                kinds.append(kind)
             else:
                 return self(*map(self._plain, operands), **static)
         key = (*kinds, *static.items(), *map(type, static.values())) if static else tuple(kinds)
@@ -129,6 +134,8 @@ class Composite:
             return int(x)
         if isinstance(x, abstract.Real | np.bool_):
             return bool(x) if isinstance(x, np.bool_) else float(x)
+        if isinstance(x, abstract.Complex):
+            return complex(x)
         raise TypeError(f"{self.name}: an operand must be a tensor or a number, not {type(x).__name__}")
 
     def _read(self, name: str, static: Any) -> Any:
@@ -174,6 +181,8 @@ class Composite:
         """Run the formula, with these sizes in place of those in the kinds and the static arguments."""
         remaining = iter(sizes)
         operands = [_operand(kind, remaining) for kind in kinds]
+        if not (self.only_moves or self.name in TAKING_COMPLEX) and has_complex([*operands, *static.values()]):
+            raise NotImplementedError(f"{self.name} does not support complex numbers")
         try:
             results = self.formula(*operands, **{name: _with_sizes(x, remaining) for name, x in static.items()})
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
@@ -182,8 +191,10 @@ class Composite:
         single = isinstance(results, Value | StateUpdate)
         results = [results] if single else results
         outputs = tuple(x.to(x.dtype) for x in (y.new if isinstance(y, StateUpdate) else y for y in results))
-        inputs = sorted((x for x in operands if x is not None), key=lambda x: x.weak)
-        changing = [kind in (ChangingFloat, ChangingInt) for kind in kinds if kind in _NUMBERS]
+        present = [(x, kind) for x, kind in zip(operands, kinds, strict=True) if x is not None]
+        given = [(part, kind) for x, kind in present for part in x.inputs or [x]]  # a complex number is two
+        inputs = sorted((x for x, _ in given), key=lambda x: x.weak)
+        changing = [kind in (ChangingFloat, ChangingInt) for x, kind in given if x.weak]
         places = {x: place for place, x in enumerate(inputs)}
         state_updates = {n: places[x.old] for n, x in enumerate(results) if isinstance(x, StateUpdate)}
         return Traced(
@@ -233,6 +244,9 @@ def _without_stand_ins(static: Any) -> Any:
 def _operand(kind: Any, sizes: Iterator[Any]) -> Value | None:
     if isinstance(kind, Spec):
         return placeholder([*islice(sizes, len(kind.shape))], kind.dtype)
+    if kind is complex:
+        parts = [Value(Op.INPUT, (), (), (), dtypes.float64, weak=True) for _ in range(2)]
+        return Value(Op.COMPLEX, parts, (), (), dtypes.complex128, weak=True)
     return None if kind is None else Value(Op.INPUT, (), (), (), _NUMBERS[kind], weak=True)
 
 

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import builtins
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,10 +38,13 @@ TYPE_NAMES = {
     dtypes.float32: "FloatTensor",
     dtypes.float64: "DoubleTensor",
 }
+COMPLEX_TYPE_NAMES = {dtypes.complex64: "ComplexFloatTensor", dtypes.complex128: "ComplexDoubleTensor"}  # with no class
 
 
 @composite
 def _to(x: Value, *, dtype: DType) -> Value:
+    if x.dtype.is_complex and dtype.rank in (1, 2):
+        warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=1)
     return x.to(dtype)
 
 
@@ -199,7 +203,7 @@ class Converting(TensorBase):
     def type(self: Tensor, dtype: Any = None, non_blocking: builtins.bool = False) -> Any:
         """The name of this tensor's type or, given a dtype, a type such as `FloatTensor` or its name, a cast."""
         if dtype is None:
-            return f"{settings.package}.{'cuda.' * self.is_cuda}{TYPE_NAMES[self.dtype]}"
+            return f"{settings.package}.{'cuda.' * self.is_cuda}{(TYPE_NAMES | COMPLEX_TYPE_NAMES)[self.dtype]}"
         if isinstance(dtype, DType):
             return cast(self, dtype)
         *packages, name = (dtype if isinstance(dtype, str) else dtype.full_name).split(".")
@@ -238,3 +242,9 @@ class Converting(TensorBase):
 
     def double(self: Tensor, *, memory_format: Any = None) -> Tensor:
         return _cast_to(self, dtypes.float64, memory_format)
+
+    def cfloat(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.complex64, memory_format)
+
+    def cdouble(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return _cast_to(self, dtypes.complex128, memory_format)

@@ -54,7 +54,7 @@ _next_sweep = 0  # the number of undecided checks at which to look for finished 
 
 @composite
 def _outside(x: Value, low: Value, high: Value, exempt: Value | None) -> Value:
-    x = x if x.dtype.is_floating_point else x.to(dtypes.int64)
+    x = x if x.dtype.is_inexact else x.to(dtypes.int64)
     outside = (x < low) | (x >= high)
     outside = outside if exempt is None else outside & x.ne(exempt)
     return build.reduce(outside, Op.MAX, range(x.ndim)).to(dtypes.int32)
@@ -153,7 +153,7 @@ def trusting() -> Iterator[None]:
 def _verdict_of_host(value: Lazy, low: int, high: int, exempt: int | None) -> bool | None:
     """True if all is in range, False if it may not be, and None if the host cannot tell."""
     with recorder.lock:  # or a flush in another thread could overwrite what the walk has reached
-        bounds = None if value.spec.dtype.is_floating_point else known.bounds(value, exempt)
+        bounds = None if value.spec.dtype.is_inexact else known.bounds(value, exempt)
         if bounds is not None and low <= bounds[0] and bounds[1] < high:
             return True
         if (array := known.evaluated(value)) is not None:
@@ -164,7 +164,7 @@ def _verdict_of_host(value: Lazy, low: int, high: int, exempt: int | None) -> bo
 def _as_range(value: Lazy, low: int, high: int, exempt: int | None) -> Range | None:
     """A traced check as a range for the inputs that the value comes from, which each replay tests on the host."""
     with recorder.lock:
-        found = None if value.spec.dtype.is_floating_point else known.sources(value)
+        found = None if value.spec.dtype.is_inexact else known.sources(value)
     if found is None or found.low < low or found.high >= high:
         return None
     return Range([x.serial for x in found.stored], low, high, exempt)
@@ -172,7 +172,7 @@ def _as_range(value: Lazy, low: int, high: int, exempt: int | None) -> Range | N
 
 def within(result: Tensor, low: int, high: int) -> Tensor:
     """Note that a new tensor's integers are at least `low` and below `high`, so that to index by it takes no check."""
-    if not mode.levels and not result._chain and not result.dtype.is_floating_point and result._storage.shared is None:
+    if not mode.levels and not result._chain and not result.dtype.is_inexact and result._storage.shared is None:
         result._storage.value.extremes = known.Extremes(low, high - 1, None)
     return result
 

@@ -19,8 +19,9 @@ class finfo:
 
     def __init__(self, type: Any = None) -> None:
         dtype = dtypes.float64 if type is float else type or dtypes.Defaults.floating
-        if not (isinstance(dtype, DType) and dtype.is_floating_point):
+        if not (isinstance(dtype, DType) and dtype.is_inexact):
             raise TypeError(f"finfo needs a floating-point dtype, not {dtype}; see iinfo")
+        dtype = dtype.to_real()
         limits = ml_dtypes.finfo(dtype.numpy)
         self.dtype, self.bits, self.resolution = dtype.name, limits.bits, 10.0**-limits.precision
         self.eps, self.max, self.min = float(limits.eps), float(limits.max), float(limits.min)

@@ -77,7 +77,7 @@ def _is_long(tape: recorder.Tape) -> bool:
 
 def read_on_cpu(value: Lazy) -> np.ndarray | None:
     """The integers or bools of a GPU's pending value, if they follow exactly from what the host has in a few calls."""
-    if value.buffer is not None or value.spec.dtype.is_floating_point or not runs_beside_host(value.spec.device):
+    if value.buffer is not None or value.spec.dtype.is_inexact or not runs_beside_host(value.spec.device):
         return None
     with recorder.lock:  # a flush drops the operands, so all are noted before anything is recorded
         if (reached := _known_to_host(value)) is None:
@@ -111,8 +111,8 @@ def _is_exact(structure: OpStructure) -> bool:
     nodes = structure.nodes
     return not (structure.is_effect or structure.is_heavy or structure.ops & {Op.SCATTER, Op.BITCAST}) and all(
         x.op in _EXACT_ON_FLOATS
-        if x.dtype.is_floating_point
-        else x.op is not Op.CAST or x.dtype.rank == 0 or not nodes[x.operands[0]].dtype.is_floating_point
+        if x.dtype.is_inexact
+        else x.op is not Op.CAST or x.dtype.rank == 0 or not nodes[x.operands[0]].dtype.is_inexact
         for x in nodes
     )
 

@@ -39,6 +39,8 @@ def render(name: str, model: Model, program: Layout, machine: Machine) -> str:
 
 
 def _c_type(dtype: DType) -> str:
+    if dtype.is_complex:
+        raise NotImplementedError("export: an input or an output cannot be complex. Pass its `view_as_real`")
     return _C_TYPES.get(dtype, "uint16_t" if dtype.is_half else f"{dtype.name}_t")
 
 

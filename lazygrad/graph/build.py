@@ -233,6 +233,7 @@ def with_gradient(result: Value, rule: Rule, *operands: Value, tangent: TangentR
 
     The rule gives a value or None for each operand, and may leave out trailing Nones. Gradients are summed and
     cast to fit their operands. The rule must reach values through its arguments only, never through a closure.
+    If the result is complex it must be holomorphic, and the rule multiplies by its derivative with no conjugate.
 
     Tangents follow the transposed rule. They can follow the result's own "formula" instead, or pass through the whole
     call again if that is "linear" in the operands.

@@ -20,7 +20,7 @@ Array = Any
 
 
 def _divide(a: Array, b: Array) -> Array:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return a / b if a.dtype.kind in "fc" else (a - np.fmod(a, b)) // b
 
 
 _UFUNCS: dict[Op, Any] = {
@@ -138,6 +138,12 @@ _RULES: dict[Op, Callable[..., Array]] = {
     Op.DIAGONAL: lambda node, x: np.diagonal(x, 0, -2, -1),
     Op.WINDOW: _window,
     Op.UNWINDOW: _unwindow,
+    Op.COMPLEX: lambda node, re, im: np.stack([re, im], -1).view(node.dtype.numpy)[..., 0],
+    Op.REAL: lambda node, z: z.real,
+    Op.IMAG: lambda node, z: z.imag,
+    Op.CONJ: lambda node, z: z.conj(),
+    Op.AS_REAL: lambda node, z: np.stack([z.real, z.imag], -1),
+    Op.AS_COMPLEX: lambda node, x: np.ascontiguousarray(x).view(node.dtype.numpy)[..., 0],
     Op.UPDATE: _update,
     Op.GATHER: lambda node, x, *coordinates: x[_clamped(x, coordinates)] if x.size else np.zeros(node.shape),
     Op.SCATTER: _scatter,

@@ -83,6 +83,14 @@ class Op(StrEnum):
     WINDOW = auto()  # x; axis, step, dilation. The axis counts windows, and a new last axis runs along each.
     UNWINDOW = auto()  # x; axis, step, dilation. Sends windows back: the last axis lists what lands on a place.
 
+    # Between complex values and real ones. See `complex.py`.
+    COMPLEX = auto()  # re, im
+    REAL = auto()
+    IMAG = auto()
+    CONJ = auto()
+    AS_REAL = auto()  # the two parts along a new last axis
+    AS_COMPLEX = auto()
+
     UPDATE = auto()  # base, value, *starts; steps. The base, with a slice replaced.
     GATHER = auto()  # x, *coordinates. A coordinate outside its axis is clamped.
     SCATTER = auto()  # base, value, *coordinates; combine (ADD, MUL, MAX, MIN, or None to replace)
@@ -115,4 +123,8 @@ COMPARISONS = _span(Op.LT, Op.NE)
 FLOAT_ONLY = _span(Op.FLOOR, Op.ERFC)
 TRANSCENDENTAL = _span(Op.FAST_EXP2, Op.ERFC)
 VIEWS = _span(Op.RESHAPE, Op.UNWINDOW)
+COMPLEX_VIEWS = _span(Op.REAL, Op.AS_COMPLEX)
+ON_COMPLEX = (  # the elementwise primitives that take complex operands
+    {Op.NEG, Op.EQ, Op.NE, Op.SQRT} | _span(Op.ADD, Op.DIV) | _span(Op.EXP, Op.ATANH) - {Op.HYPOT, Op.ATAN2}
+)
 HEAVY = _span(Op.CONTRACT, Op.ATTENTION)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.index import product
-from lazygrad.graph.ops import COMPARISONS, FLOAT_ONLY, Op
+from lazygrad.graph.ops import COMPARISONS, FLOAT_ONLY, ON_COMPLEX, Op
 
 # Operations are traced with ints. A plan turns the sizes that change into index expressions afterwards.
 Shape: TypeAlias = tuple[Any, ...]
@@ -60,6 +60,8 @@ class Value:
     def to(self, dtype: DType) -> Value:
         if dtype is self.dtype and not self.weak:
             return self
+        if self.weak and self.dtype.is_complex and dtype.rank in (1, 2):
+            raise RuntimeError(f"a complex number cannot be converted to type {dtype.name} without overflow")
         return Value(Op.CAST, (self,), (), self.shape, dtype)
 
     def wide(self) -> Value:
@@ -158,6 +160,9 @@ def constant(x: Operand, dtype: DType | None = None) -> Value:
     if isinstance(x, Value):
         return x if dtype is None else x.to(dtype)
     exact = dtype or dtypes.of_number(x)
+    if exact.is_complex:
+        parts = [constant(part, exact.to_real()) for part in (x.real, x.imag)]
+        return Value(Op.COMPLEX, parts, (), (), exact, weak=dtype is None)
     return Value(Op.CONST, (), (exact.convert(x),), (), exact, weak=dtype is None)
 
 
@@ -173,6 +178,8 @@ def _common_type(operands: Sequence[Operand]) -> DType | None:
             if found is not None and x.dtype is not found:
                 return None
             found = x.dtype
+        elif x.dtype.is_complex if type(x) is Value else isinstance(x, complex):
+            return None
     return found if found is not None and found.is_floating_point else None
 
 
@@ -184,19 +191,22 @@ def result_type(*operands: Operand) -> DType:
     for x in operands:
         dtype = x.dtype if isinstance(x, Value) else dtypes.of_number(x)
         if _is_weak(x):
-            tiers[2].append(dtypes.Defaults.floating if dtype.is_floating_point else dtype)
+            tiers[2].append(dtypes.default_for(dtype))
         else:
             tiers[0 if isinstance(x, Value) and x.shape else 1].append(dtype)
     result, *weaker = (reduce(dtypes.promote_types, tier) for tier in tiers if tier)
     for dtype in weaker:
-        result = dtype if dtype.rank > result.rank else result
+        if dtype.is_complex and result.is_floating_point:  # which keeps its precision
+            result = dtypes.complex_of(result)
+        elif dtype.rank > result.rank:
+            result = dtype
     return result
 
 
 def float_type(*operands: Operand) -> DType:
     """The dtype of an operation that gives floats for integers, as division does."""
     dtype = result_type(*operands)
-    return dtype if dtype.is_floating_point else dtypes.Defaults.floating
+    return dtype if dtype.is_inexact else dtypes.Defaults.floating
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -230,6 +240,10 @@ def elementwise(op: Op, *operands: Operand, dtype: DType | None = None) -> Value
     weak = all(map(_is_weak, operands))
     if weak and dtype.is_floating_point:
         dtype = dtypes.float64
+    elif dtype.is_complex:
+        dtype = dtypes.complex128 if weak else dtype
+        if op not in ON_COMPLEX:
+            raise NotImplementedError(f"{op} is not defined on complex numbers")
     if dtype is dtypes.bool:
         op = _ON_BOOLS.get(op, op)
     if not _is_defined(op, dtype):

@@ -30,6 +30,8 @@ def _seed(position: int, x: Tensor, gradient: Tensor | None) -> Tensor:
     if gradient is None:
         if x.shape.numel() != 1:
             raise RuntimeError(f"grad can be implicitly created only for scalar outputs, not for {tuple(x.shape)}")
+        if x.dtype.is_complex:
+            raise RuntimeError(f"grad can be implicitly created only for real scalar outputs but got {x.dtype}")
         return ones_like(x)
     if not isinstance(gradient, TensorBase):
         raise TypeError(f"a gradient must be a tensor or None, not {type(gradient).__name__}")

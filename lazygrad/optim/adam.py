@@ -87,6 +87,8 @@ class Adam(FusedOptimizer):
         return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
 
     def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
+        if p.is_complex():
+            raise NotImplementedError(f"Adam does not support a complex {type(p).__name__}")
         lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], map(float, group["betas"])
         for slot in self._slots(group):
             if slot not in state:

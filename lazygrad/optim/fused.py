@@ -20,6 +20,7 @@ from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.recorder import flush, zeros
+from lazygrad.graph import complex as cx
 from lazygrad.graph import dtypes
 from lazygrad.graph.value import Value, where
 from lazygrad.optim.optimizer import SCALARS, Group, Optimizer, Params
@@ -38,7 +39,8 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
     """From `rule(parameter, gradient, state, **settings)` for one parameter, the update of many.
 
     The rule returns the new parameter and puts new values into `state`, whose "step" has been counted already.
-    Its gradient has been negated for `maximize`, and includes the setting `weight_decay`.
+    Its gradient has been negated for `maximize`, and includes the setting `weight_decay`. It sees each part of a
+    complex parameter as a real one.
     """
 
     def formula(
@@ -52,14 +54,22 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
         settings = dict(zip(names, operands, strict=False))
         weight_decay = settings.pop("weight_decay")
         stops = [x.ne(0) for x in (failed, overflow) if x is not None]
-        results: list[StateUpdate] = []
-        for start in range(len(names), len(operands), 2 + len(slots)):
-            gradient, *old = operands[start : start + 2 + len(slots)]
+
+        def updated(gradient: Value, *old: Value) -> list[Value]:
             p, *kept = (x.wide() for x in old)
             g = -gradient.wide() if maximize else gradient.wide()
             state = {slot: x + 1 if slot == "step" else x for slot, x in zip(slots, kept, strict=True)}
             p = rule(p, g if weight_decay is None else g + weight_decay * p, state, **settings)
-            pairs = zip([p, *state.values()], old, strict=True)
+            return [p, *state.values()]
+
+        def updated_by_parts(*given: Value) -> list[Value]:
+            re, im = (updated(*(part(x) if x.dtype.is_complex else x for x in given)) for part in (cx.real, cx.imag))
+            return [cx.from_parts(a, b) if x.dtype.is_complex else a for a, b, x in zip(re, im, given[1:], strict=True)]
+
+        results: list[StateUpdate] = []
+        for start in range(len(names), len(operands), 2 + len(slots)):
+            gradient, *old = operands[start : start + 2 + len(slots)]
+            pairs = zip((updated_by_parts if gradient.dtype.is_complex else updated)(gradient, *old), old, strict=True)
             results += [StateUpdate(_unless(stops, new.to(x.dtype), x), x) for new, x in pairs]
         return tuple(results)
 
@@ -172,6 +182,7 @@ class FusedOptimizer(Optimizer):
                 missing = [slot for slot in slots if not isinstance(state.get(slot), Tensor)]
                 for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
                     spec = Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
+                    fill = fill * (1 + 1j) if spec.dtype.is_complex else fill
                     state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
                     laid_out(state[slot], None if slot in SCALARS else preserved_strides(p))._storage.is_state = True
 

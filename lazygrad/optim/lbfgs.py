@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lazygrad.autograd.grad_mode import enable_grad, no_grad
 from lazygrad.core.composite import ChangingFloat
 from lazygrad.core.gradients.shards import is_shard
+from lazygrad.ops.pointwise import view_as_real
 from lazygrad.ops.shapes import cat
 from lazygrad.optim.optimizer import Optimizer, Params
 from lazygrad.tensors.state import overwrite
@@ -74,6 +75,10 @@ def _strong_wolfe(probe: Callable[[float], _Point], start: _Point, t: float, nar
     return best
 
 
+def _as_real(x: Tensor) -> Tensor:
+    return view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 class LBFGS(Optimizer):
     def __init__(
         self,
@@ -102,12 +107,12 @@ class LBFGS(Optimizer):
             loss = closure()
         state["func_evals"] = state.get("func_evals", 0) + 1
         parts = [p.new_zeros(p.shape) if p.grad is None else p.grad for p in self._all_parameters()]
-        return loss, cat([x.reshape(-1) for x in parts]).realize()
+        return loss, cat([_as_real(x).reshape(-1) for x in parts]).realize()
 
     def _place(self, origin: list[Tensor], direction: Tensor, t: float) -> None:
-        parts = (direction * ChangingFloat(t)).split([x.numel() for x in origin])
+        parts = (direction * ChangingFloat(t)).split([_as_real(x).numel() for x in origin])
         overwrite(self._all_parameters(), origin)
-        for p, part in zip(self._all_parameters(), parts, strict=True):
+        for p, part in zip(map(_as_real, self._all_parameters()), parts, strict=True):
             p.add_(part.view_as(p))  # in place, so that parameters with one storage add up their moves
         self._flush()
 

@@ -241,7 +241,7 @@ def _fitted_to(parameter: Tensor, entry: Any) -> Any:
     """Saved state, on the device of its parameter and in its dtype. A tensor that is so already is not copied."""
 
     def fitted(path: KeyPath, x: Tensor) -> Tensor:
-        dtype = parameter.dtype if x.dtype.is_floating_point and parameter.dtype.is_floating_point else x.dtype
+        dtype = parameter.dtype if x.dtype.is_inexact and parameter.dtype.is_floating_point else x.dtype
         return x.detach().to(parameter.device, dtypes.float32 if path and path[-1] in SCALARS else dtype)
 
     return replace_tensors(fitted, entry)

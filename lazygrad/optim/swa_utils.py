@@ -48,7 +48,7 @@ def get_ema_multi_avg_fn(decay: float = 0.999) -> Average:
 
     def average(mean: Tensor, new: Tensor, count: Any) -> Tensor:
         """`lerp` rounds once. In half precision, `decay * mean` would round away most of a small change."""
-        return mean.lerp(new, 1 - decay) if mean.is_floating_point() else plain(mean, new, count)
+        return mean.lerp(new, 1 - decay) if mean.dtype.is_inexact else plain(mean, new, count)
 
     return _for_lists(average)
 

@@ -76,6 +76,8 @@ def same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
 
 def differing(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Where the bits differ."""
+    if a.dtype.kind == "c":
+        return differing(a.real, b.real) | differing(a.imag, b.imag)
     bits = f"u{a.itemsize}"
     return a.view(bits) != b.view(bits)
 

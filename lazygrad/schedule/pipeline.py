@@ -16,6 +16,7 @@ from lazygrad.schedule.lowering.lower import lower
 from lazygrad.schedule.lowering.storage import choose_storage
 from lazygrad.schedule.rewrites.accumulate import accumulate_in_place
 from lazygrad.schedule.rewrites.algorithms import choose_algorithms
+from lazygrad.schedule.rewrites.complex import split_complex
 from lazygrad.schedule.rewrites.numbers import narrow_numbers
 from lazygrad.schedule.rewrites.routines import expand_routines
 from lazygrad.schedule.rewrites.simplify import simplify
@@ -25,6 +26,7 @@ from lazygrad.schedule.tuning.stage import stage_operands
 
 def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target) -> Schedule:
     """The loops that compute a graph. `may_overwrite` tells, for each input, that nothing reads it afterwards."""
+    graph = split_complex(graph)
     graph = expand_routines(graph, target)
     graph = choose_algorithms(graph, target)
     graph = accumulate_in_place(graph)

@@ -20,7 +20,7 @@ Name = tuple[str, str]  # a module, and a name in it
 # The public modules whose members have PyTorch's names. A member of several is written as the first one's.
 _NAMESPACES = """
     nn.functional torch nn.modules nn.parameter nn.parallel nn.init nn.utils.rnn nn.utils optim optim.lr_scheduler
-    optim.swa_utils amp utils.data distributions.transforms distributions linalg special
+    optim.swa_utils amp utils.data distributions.transforms distributions linalg special fft
 """.split()  # noqa: SIM905
 _OURS_ALONE = {"explain", "export", "jit", "kernels", "realize", "reporting", "stats", "synchronize", "to_networkx"}
 
@@ -47,6 +47,7 @@ _FILES = {
 # PyTorch's native functions: the namespace of each module, and the prefix that their names have there.
 _NATIVE = {
     "torch._C._nn": ("nn.functional", ""),
+    "torch._C._fft": ("fft", "fft_"),
     "torch._C._linalg": ("linalg", "linalg_"),
     "torch._C._special": ("special", "special_"),
 }

@@ -14,6 +14,7 @@ from lazygrad.core.base import Storage
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.layout.strides import root_storage
 from lazygrad.engine import recorder
+from lazygrad.graph import dtypes
 from lazygrad.serialization import tree
 from lazygrad.serialization.placement import home_device
 from lazygrad.serialization.storages import MAX_GROWTH, Reader, Unpickle
@@ -24,7 +25,7 @@ FORMAT = 1
 _VERSION, _TREE, _HOME = "lazygrad.format", "lazygrad.tree", "lazygrad.default_device"
 _ATTRIBUTES, _VIEWS = "lazygrad.attributes", "lazygrad.views"  # a file may lack these two
 _PICKLE = "lazygrad.pickle"  # `lazygrad run` once stored other objects under this key, beside a list of their tensors
-_TENSOR_TYPES = ("BOOL", "U8", "I8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64")
+_TENSOR_TYPES = ("BOOL", "U8", "I8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64", "C64")
 
 
 def writer(state: Any) -> Callable[[Path | IO[bytes]], None]:
@@ -36,6 +37,8 @@ def writer(state: Any) -> Callable[[Path | IO[bytes]], None]:
         texts = {key: json.dumps(x, separators=(",", ":")) for key, x in (parts | {_VIEWS: _views(tensors)}).items()}
     except RecursionError:
         raise ValueError("save: the state contains itself, or is nested too deeply") from None
+    if any(x.dtype is dtypes.complex128 for x in tensors.values()):
+        raise ValueError("save: safetensors has no complex128. Give the file another suffix")
     recorder.flush(x._value() for x in tensors.values())
     arrays = {name: read(x) if isinstance(x, Tensor) else x for name, x in encoder.arrays.items()}
     metadata = {"format": "pt", _VERSION: str(FORMAT), _HOME: home_device(), **texts}

@@ -94,7 +94,7 @@ class _Pickler(pickle._Pickler):
         """How to rebuild a tensor. As in PyTorch, a subclass of `Parameter` becomes a plain one, which loads safely."""
         if is_lazy(x):
             return type(x), (x._requires_grad,)
-        plain, state, requires_grad = alias(x), _state_of(x), x._edge() is not None
+        plain, state, requires_grad = alias(x).resolve_conj().resolve_neg(), _state_of(x), x._edge() is not None
         if issubclass(type(x), Parameter):
             if not state:
                 return rebuilding._rebuild_parameter, (plain, requires_grad, OrderedDict())

@@ -36,9 +36,10 @@ def _expect(x: Any, kind: Any, role: str) -> Any:
 
 def _finished(x: Tensor, requires_grad: Any, flags: Any = None) -> Tensor:
     if flags:
-        if {name for name, is_set in _expect(flags, dict, "a tensor's flags").items() if is_set} - {"neg"}:
+        if {name for name, is_set in _expect(flags, dict, "a tensor's flags").items() if is_set} - {"neg", "conj"}:
             raise ValueError(f"a tensor has the flags {flags}, which lazygrad does not have")
         x = -x if flags.get("neg") else x
+        x = x.conj().detach() if flags.get("conj") else x
     return x.requires_grad_(_expect(requires_grad, bool, "requires_grad"))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from lazygrad.core.aliasing.views import flat_storage
 from lazygrad.core.base import Storage, wrap
-from lazygrad.core.conversion import TYPE_NAMES
+from lazygrad.core.conversion import COMPLEX_TYPE_NAMES, TYPE_NAMES
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.layout.strides import laid_out, root_storage
 from lazygrad.engine import recorder
@@ -42,7 +42,10 @@ class StorageType:
     dtype: DType
 
 
-STORAGE_TYPES = {dtype: StorageType(name.replace("Tensor", "Storage"), dtype) for dtype, name in TYPE_NAMES.items()}
+STORAGE_TYPES = {
+    dtype: StorageType(name.replace("Tensor", "Storage"), dtype)
+    for dtype, name in (TYPE_NAMES | COMPLEX_TYPE_NAMES).items()
+}
 UNTYPED = StorageType("UntypedStorage", dtypes.uint8)
 
 
@@ -154,7 +157,7 @@ class LoadedStorage(TypedStorage):
                     raise ValueError("it is truncated inside a tensor")
                 chunk = np.frombuffer(data, np.uint8)
                 if self.reader.swaps_bytes:
-                    chunk = chunk.view(f"u{spec.dtype.itemsize}").byteswap().view(np.uint8)
+                    chunk = chunk.view(f"u{spec.dtype.to_real().itemsize}").byteswap().view(np.uint8)
                 if spec.dtype is dtypes.bool:
                     check_bools(chunk)
                 if start:

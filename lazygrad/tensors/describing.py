@@ -75,9 +75,10 @@ class Describing(TensorBase):
         return self.dtype.is_signed
 
     def is_complex(self) -> bool:
-        return False
+        return self.dtype.is_complex
 
-    is_pinned = is_conj = is_complex
+    def is_pinned(self) -> bool:
+        return False
 
     def is_inference(self) -> bool:
         return self._storage.version < 0
@@ -86,7 +87,7 @@ class Describing(TensorBase):
         """The strides that PyTorch would report. The compiler chooses the real layout."""
         return strides.strides(self) if dim is None else _along(strides.strides(self), dim)
 
-    storage_offset = strides.storage_offset
+    storage_offset = strides.plain_offset
 
     def is_contiguous(self, memory_format: memory_format = contiguous_format) -> bool:
         if memory_format is contiguous_format:

@@ -54,7 +54,7 @@ class Differentiating(TensorBase):
             self._requires_grad &= self._cut_from is not None
         elif mode.levels and not self._requires_grad and is_batched(self):
             raise RuntimeError("requires_grad_() cannot be called on a batched tensor inside vmap. Use func.grad.")
-        elif self.dtype.is_floating_point:
+        elif self.dtype.is_inexact:
             self._requires_grad, self._base, self._cut_from = True, None, None  # history starts here, even for a view
         else:
             raise RuntimeError(f"only Tensors of floating point dtype can require gradients, not {self.dtype.name}")

@@ -87,10 +87,23 @@ class _Table:
         return "[" + ("," + "\n" * max(array.ndim - 1, 1) + " " * (indent + 1)).join(parts) + "]"
 
 
+class _ComplexTable(_Table):
+    """Each part has its own notation, and the real one has the column's width."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.real, self.imag = _Table(array.real), _Table(array.imag)
+        self.shortened, self.width = self.real.shortened, self.real.width + self.imag.width + 1
+
+    def cell(self, element: Any) -> str:
+        imag = self.imag.cell(element.imag).lstrip()
+        return f"{self.real.cell(element.real)}{'' if imag.startswith('-') else '+'}{imag}j"
+
+
 def _notes(x: Tensor) -> list[str]:
     """The notes that follow the values, such as `dtype=...`, for whatever the values do not imply."""
     empty = 0 in x.shape
     implied = [dtypes.Defaults.floating] if empty else [dtypes.Defaults.floating, dtypes.int64, dtypes.bool]
+    implied += [] if empty else [dtypes.complex128 if dtypes.Defaults.floating is dtypes.float64 else dtypes.complex64]
     notes = [
         (x._spec.device != device_name(), f"device='{x.device}'"),
         (empty and x.ndim != 1, f"size={tuple(x.shape)}"),
@@ -102,7 +115,8 @@ def _notes(x: Tensor) -> list[str]:
 
 def describe(x: Tensor, values: np.ndarray) -> str:
     opening = f"{type(x).__name__}(" if has_handler(type(x)) else "tensor("
-    text = opening + (_Table(values).block(values, len(opening)) if values.size else "[]")
+    table = _ComplexTable if x.dtype.is_complex else _Table
+    text = opening + (table(values).block(values, len(opening)) if values.size else "[]")
     used = len(text.rpartition("\n")[2]) + 2
     for note in _notes(x):
         used += len(note) + 2

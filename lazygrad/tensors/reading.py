@@ -10,6 +10,7 @@ import numpy as np
 
 from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.deferred_checks import read
+from lazygrad.core.layout.strides import is_flipped
 from lazygrad.core.physical import is_batched, physical, suspended
 from lazygrad.core.sharing.host import array_of
 from lazygrad.engine import recorder
@@ -27,6 +28,13 @@ def _scalar(x: Tensor, error: type[Exception]) -> Any:
     if x._spec.nbytes != x._spec.dtype.itemsize:
         raise error(f"a Tensor with {x.shape.numel()} elements cannot be converted to a Python scalar")
     return read(x).item()
+
+
+def _real_scalar(x: Tensor) -> Any:
+    number = _scalar(x, ValueError)
+    if isinstance(number, complex) and number.imag:
+        raise RuntimeError(f"{number} cannot be converted to a real number without overflow")
+    return number.real
 
 
 def _check_exportable(x: Tensor, force: bool = False) -> None:
@@ -54,7 +62,8 @@ class Reading(TensorBase):
     def numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
         """An array that shares the tensor's memory, from any device. Where PyTorch needs `force`, it is a copy."""
         _check_exportable(self, force)
-        return read(self) if settings.as_torch and not self.is_cpu else array_of(self)
+        is_copy = (settings.as_torch and not self.is_cpu) or (force and is_flipped(self))
+        return read(self) if is_copy else array_of(self)
 
     def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy:
@@ -69,13 +78,16 @@ class Reading(TensorBase):
         return bool(self.item())
 
     def __float__(self: Tensor) -> float:
-        return float(_scalar(self, ValueError))
+        return float(_real_scalar(self))
+
+    def __complex__(self: Tensor) -> complex:
+        return complex(_scalar(self, ValueError))
 
     def __int__(self: Tensor) -> int:
-        return int(_scalar(self, ValueError))
+        return int(_real_scalar(self))
 
     def __index__(self: Tensor) -> int:
-        if self.dtype.is_floating_point or self.shape.numel() != 1:
+        if self.dtype.is_inexact or self.shape.numel() != 1:
             raise TypeError("only integer tensors of a single element can be converted to an index")
         return int(self.item())
 

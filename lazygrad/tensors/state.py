@@ -16,7 +16,7 @@ from lazygrad.tensors.tensor import Tensor
 from lazygrad.trees import KeyPath, children, map_leaves, reachable
 
 
-def allocate(shape: Sequence[int], fill: float, dtype: DType, device: str) -> Tensor:
+def allocate(shape: Sequence[int], fill: complex, dtype: DType, device: str) -> Tensor:
     """A filled tensor with a buffer of its own, so that the first step has the same plan as the later ones."""
     array = np.full(shape, fill, dtype.numpy) if fill else np.zeros(shape, dtype.numpy)
     return wrap(recorder.upload(array, dtype, device))

@@ -55,7 +55,7 @@ class Storing(TensorBase):
     def data(self: Tensor, new: Tensor) -> None:
         if not isinstance(new, TensorBase):
             raise TypeError(f"data must be a tensor, not {type(new).__name__}")
-        if self._requires_grad and not new.dtype.is_floating_point:
+        if self._requires_grad and not new.dtype.is_inexact:
             raise RuntimeError(f"the data of a tensor that requires grad must be floating point, not {new.dtype.name}")
         if self._storage.is_state or self._requires_grad:
             keep_as_state(new)

@@ -14,7 +14,7 @@ from lazygrad.core.overriding.members import wrap_overrides
 from lazygrad.core.overriding.protocol import default_handler, note_class
 from lazygrad.core.sharing.dlpack import Exchanging
 from lazygrad.graph.dtypes import Defaults
-from lazygrad.ops import creation, indexing, matrices, neural, pointwise, products, random, reductions, shapes
+from lazygrad.ops import creation, fourier, indexing, matrices, neural, pointwise, products, random, reductions, shapes
 from lazygrad.ops.creation.legacy import construct
 from lazygrad.tensors.attributes import Attributes, replace_attributes
 from lazygrad.tensors.describing import Describing
@@ -35,6 +35,7 @@ class Tensor(
     Aliasing,
     # These come after `TensorBase` in the MRO, so that `isinstance` finds it quickly.
     creation._Methods,
+    fourier._Methods,
     indexing._Methods,
     matrices._Methods,
     neural._Methods,

@@ -29,6 +29,8 @@ def same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(same, a, b))
     if issubclass(kind, int | float | np.number):
         return same_number(a, b)
+    if kind is complex:
+        return same_number(a.real, b.real) and same_number(a.imag, b.imag)
     return kind in (str, bytes, range, device, types.MethodType) and a == b
 
 

@@ -268,7 +268,7 @@ class Forward(Level):
     def dual(self, primal: Tensor, tangent: Tensor) -> Tensor:
         """A tensor that shares the storage of `primal` and has that tangent. This is the innermost level."""
         for x in (primal, tangent):
-            if not x.dtype.is_floating_point:
+            if not x.dtype.is_inexact:
                 raise ValueError(f"a dual tensor and its tangent must be floating point, not {x.dtype.name}")
         if self.owns(primal._value()) or self.owns(tangent._value()):
             raise RuntimeError("make_dual: the tensor and its tangent must not have a tangent at this level already")

@@ -83,7 +83,7 @@ class _Ruled(Opaque):
             return [None] * len(outputs)
         if self.tangent_rule is not None:
             return self.tangent_rule(tangents[0], *outputs)
-        places = [i for i, y in enumerate(outputs) if y.dtype.is_floating_point]
+        places = [i for i, y in enumerate(outputs) if y.dtype.is_inexact]
 
         def pull(gradients: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             given = dict(zip(places, gradients, strict=True))

@@ -54,7 +54,7 @@ class _Nested(Pullback):
         with level.opened():
             self._variables = [*map(level.enter, primals)]
         for x in self._variables:
-            if not x.dtype.is_floating_point:
+            if not x.dtype.is_inexact:
                 raise RuntimeError(f"only Tensors of floating point dtype can require gradients, not {x.dtype.name}")
             x._requires_grad, x._cut_from = True, None
         with level.opened(), ModeSwitch(True):

@@ -114,7 +114,7 @@ class Reverse(Level):
             if not is_tracked:
                 return plain, plain
             operands = [*map(self._constant, given)]
-            outputs = [self.lifted(y) if isinstance(y, TensorBase) and y.dtype.is_floating_point else y for y in plain]
+            outputs = [self.lifted(y) if isinstance(y, TensorBase) and y.dtype.is_inexact else y for y in plain]
         edges = [x._edge() if isinstance(x, TensorBase) else None for x in operands]
         written = {id(x): y for x, y in zip(plain, outputs, strict=True)}
         operands = [written.get(id(low), x) for low, x in zip(lowered, operands, strict=True)]

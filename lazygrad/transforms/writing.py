@@ -28,7 +28,7 @@ def _has_derivative(x: Tensor) -> bool:
 
 def detached(x: Tensor) -> Tensor:
     """From an alias that has no history of its own, one that has no derivative at any level."""
-    if not x._spec.dtype.is_floating_point or not _is_differentiated(x._value(), mode.levels):
+    if not x._spec.dtype.is_inexact or not _is_differentiated(x._value(), mode.levels):
         return x
     with ModeSwitch(False):
         return steps.detach(x)

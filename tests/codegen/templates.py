@@ -34,5 +34,6 @@ def templates(device, dtype):
         ),
         "rows": (make(3, 700).softmax(1), make(600, 9).amax(0), make(44, 52).T.contiguous()),
         "scan": (make(3, 1100).cumsum(1), make(20, 130).cumsum(0)),
+        "fft": (lazygrad.fft.irfft2(lazygrad.fft.rfft2(make(3, 6, 150).float())),),
         "norm": with_gradients(F.layer_norm(rows, (64,), weight), rows, weight),
     }

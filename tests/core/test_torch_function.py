@@ -370,7 +370,7 @@ def test_torch_dispatch_is_refused():
             call()
 
 
-@pytest.mark.parametrize("path", ["", "nn.functional", "linalg", "special", "Tensor"])
+@pytest.mark.parametrize("path", ["", "nn.functional", "fft", "linalg", "special", "Tensor"])
 def test_all_that_pytorch_lets_a_handler_take_is_offered(path):
     ours, theirs = (operator.attrgetter(path)(T) if path else T for T in (lazygrad, torch))
     overridable = {id(x) for x in torch.overrides.get_testing_overrides()}

@@ -51,6 +51,14 @@ def test_spiral_is_learnt_and_plotted(run_example, tmp_path):
     assert min(np.bincount(tinted.argmax(1), minlength=3)) > len(pixels) / 8  # a region of each colour
 
 
+def test_neural_operator_learns_and_plots(run_example, tmp_path):
+    output = run_example("neural_operator", "--steps", "120")
+    coarse, fine = map(float, re.findall(r"test error on \d+ points: (\d\.\d{4})", output))
+    assert coarse < 0.1 and fine < 0.1  # the initial state, taken as the answer, is off by over 1
+    with Image.open(tmp_path / "neural_operator.png") as plot:
+        assert (np.ptp(np.asarray(plot.convert("RGB"), int), axis=2) > 100).sum() > 2000  # pixels of coloured curves
+
+
 @pytest.fixture(scope="module")
 def weights():
     try:

@@ -105,12 +105,12 @@ def test_gradients_of_the_inputs(tmp_path):
 
 
 def test_all_dtypes(tmp_path):
-    others = [(torch.rand(7) * 3).to(dtype) for dtype in dtypes.ALL]
+    others = [(torch.rand(7) * 3).to(dtype) for dtype in dtypes.REAL]
 
     def fn(*tensors):
         return [x * other for x, other in zip(tensors, others, strict=True)]
 
-    given = [(torch.rand(3, 7) * 6).to(dtype) for dtype in dtypes.ALL]
+    given = [(torch.rand(3, 7) * 6).to(dtype) for dtype in dtypes.REAL]
     linked = exported(fn, list(map(torch.zeros_like, given)), tmp_path)
     assert_same(linked(*given), fn(*given), 0)
     types = "bool uint8_t int8_t int16_t int32_t int64_t uint16_t uint16_t float double"

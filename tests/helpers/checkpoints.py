@@ -10,7 +10,7 @@ import torch
 from oracle import assert_same, noise
 
 import lazygrad as lg
-from lazygrad.graph.dtypes import ALL
+from lazygrad.graph.dtypes import REAL
 
 # The framework that writes, and the one that reads.
 DIRECTIONS = [(lg, lg), (torch, lg), (lg, torch)]
@@ -21,7 +21,7 @@ def state(T):
     """Everything that both frameworks can save."""
     x = noise(T, "cpu", 3, 4)
     return {
-        "dtypes": OrderedDict((dtype.name, (x.abs() * 9).to(getattr(T, dtype.name))) for dtype in ALL),
+        "dtypes": OrderedDict((dtype.name, (x.abs() * 9).to(getattr(T, dtype.name))) for dtype in REAL),
         "views": [x.t(), x[1:, ::2], x[2, 1], x[0].expand(2, 4), x[:0]],
         "parameter": T.nn.Parameter(x.clone()),
         "plain": (None, True, 2**70, -0.5, float("nan"), float("inf"), "naïve", b"\x00\xff", b"", {1, 2}, []),

@@ -6,11 +6,15 @@ import torch
 import lazygrad
 
 _TOLERANCES = {"float16": (2e-3, 1e-3), "bfloat16": (1.6e-2, 1e-2), "float64": (1e-9, 1e-10)}
+_TOLERANCES["complex128"] = _TOLERANCES["float64"]
 
 
 def noise(T, device, *shape, dtype=None, grad=False, seed=0):
     """Normal values that are the same in both frameworks. `dtype` is one of T's, or its name."""
-    values = np.asarray(np.random.default_rng(seed).standard_normal(shape), np.float32)
+    draw = np.random.default_rng(seed).standard_normal
+    values = np.asarray(draw(shape), np.float32)
+    if "complex" in str(dtype):
+        values = np.asarray(values + 1j * np.asarray(draw(shape)), np.complex64)
     x = T.tensor(values, device=device)
     return x.to(getattr(T, dtype) if isinstance(dtype, str) else dtype or T.float32).requires_grad_(grad)
 
@@ -26,7 +30,8 @@ def _dtype_name(dtype):
 
 
 def _array(x):
-    return np.array(x.tolist(), np.float64 if x.dtype.is_floating_point else np.int64).reshape(tuple(x.shape))
+    kind = np.complex128 if x.dtype.is_complex else np.float64 if x.dtype.is_floating_point else np.int64
+    return np.array(x.tolist(), kind).reshape(tuple(x.shape))
 
 
 def assert_same(got, want, rtol=None, atol=None, where="result"):
@@ -37,7 +42,7 @@ def assert_same(got, want, rtol=None, atol=None, where="result"):
         assert (tuple(got.shape), _dtype_name(got.dtype)) == (tuple(want.shape), name), (
             f"{where}: {got.dtype}{list(got.shape)}, but PyTorch gives {want.dtype}{list(want.shape)}"
         )
-        if want.dtype.is_floating_point:
+        if want.dtype.is_floating_point or want.dtype.is_complex:
             _assert_close(_array(got), _array(want), name, rtol, atol, where)
         else:
             np.testing.assert_array_equal(_array(got), _array(want), where)
@@ -51,7 +56,7 @@ def assert_same(got, want, rtol=None, atol=None, where="result"):
             assert_same(a, b, rtol, atol, f"{where}[{i}]")
     elif isinstance(want, torch.dtype):
         assert _dtype_name(got) == _dtype_name(want), f"{where}: {got}, but PyTorch gives {want}"
-    elif isinstance(want, float | np.ndarray):
+    elif isinstance(want, float | complex | np.ndarray):
         _assert_close(got, want, "float32", rtol, atol, where)
     else:
         assert not isinstance(got, lazygrad.Tensor) and got == want, f"{where}: {got!r}, but PyTorch gives {want!r}"

@@ -124,7 +124,7 @@ def test_refusals(device):
         (BufferError, "detach", lambda: from_dlpack(x.clone().requires_grad_())),
         (BufferError, "copy=False", lambda: from_dlpack(CUBE[::-1], copy=False)),
         (BufferError, "device type 8", lambda: x.__dlpack__(dl_device=(8, 0))),
-        (BufferError, "complex64", lambda: from_dlpack(CUBE.astype(np.complex64))),
+        (BufferError, "uint16", lambda: from_dlpack(CUBE.astype(np.uint16))),
         (BufferError, "DLPack 2", lambda: from_dlpack(future)),
         (TypeError, "stream", lambda: x.__dlpack__(stream="default")),
         (RuntimeError, "capsule or an object", lambda: from_dlpack([1])),

@@ -52,22 +52,15 @@ def samples(name, dtype):
     for op in database()[name]:
         if op.supports_dtype(dtype, "cpu"):
             torch.manual_seed(0)
-            found += op.sample_inputs("cpu", dtype, requires_grad=dtype is torch.float32 and op.supports_autograd)
+            has_gradient = dtype is torch.float32 or (dtype.is_complex and dtype in op.supported_backward_dtypes("cpu"))
+            found += op.sample_inputs("cpu", dtype, requires_grad=has_gradient and op.supports_autograd)
     return [sample for sample in found if not sample.kwargs.get("dropout_p")]
 
 
 def bad_samples(name):
-    """Those that PyTorch refuses, but for those with complex numbers or with an `out`, which lazygrad casts to."""
+    """Those that PyTorch refuses, but for those with an `out`, which lazygrad casts to."""
     found = [case.sample_input for op in database()[name] if op.error_inputs_func for case in op.error_inputs("cpu")]
-    return [
-        sample
-        for sample in found
-        if "out" not in sample.kwargs and not any(map(_is_complex, _flat((sample.input, *sample.args))))
-    ]
-
-
-def _is_complex(x):
-    return isinstance(x, complex) or (isinstance(x, torch.Tensor) and x.is_complex())
+    return [sample for sample in found if "out" not in sample.kwargs]
 
 
 def function(T, name):
@@ -98,7 +91,7 @@ class Arguments:
     def _tensor(self, x):
         values = x.detach().float() if x.dtype is torch.bfloat16 else x.detach()
         dtype = self._copy(values.dtype if self.widen else x.dtype)
-        copy = self.T.tensor(np.array(values.numpy(), order="C"), dtype=dtype, device=self.device)
+        copy = self.T.tensor(np.array(values.numpy(force=True), order="C"), dtype=dtype, device=self.device)
         if x.requires_grad:
             self.leaves.append(copy.requires_grad_())
         return copy
@@ -126,7 +119,7 @@ def _assert_close(got, want, where, elementwise):
     lazygrad.realize(*(x for x in got if isinstance(x, lazygrad.Tensor)))
     for i, (a, b) in enumerate(zip(got, want, strict=True)):
         rtol, atol = _TOLERANCES.get(getattr(b, "dtype", None), (1e-4, 1e-5))
-        if not elementwise and isinstance(b, torch.Tensor) and b.is_floating_point() and b.numel():
+        if not elementwise and isinstance(b, torch.Tensor) and (b.is_floating_point() or b.is_complex()) and b.numel():
             atol *= max(1.0, b.detach().nan_to_num(0, 0, 0).abs().max().item())
         assert_same(a, b, rtol, atol, f"{where} {i}")
 

@@ -32,11 +32,12 @@ class _Case:
         return [y for y in replay._flat(self.operation(*args, **kwargs)) if isinstance(y, self.T.Tensor)]
 
     def of_tracked(self, tensors):
-        """The results that are floats, as a function of the tensors that take gradients, and those."""
+        """The results that are floats or complex, as a function of the tensors that take gradients, and those."""
 
         def function(*tracked):
             given = dict(zip(self.tracked, tracked, strict=True))
-            return [y for y in self(*(given.get(i, x) for i, x in enumerate(tensors))) if y.is_floating_point()]
+            results = self(*(given.get(i, x) for i, x in enumerate(tensors)))
+            return [y for y in results if y.is_floating_point() or y.is_complex()]
 
         return function, tuple(tensors[i] for i in self.tracked)
 
@@ -64,7 +65,7 @@ class _Case:
         return [*pull([(y.detach() * 0 + self._weights(y)).nan_to_num(1, 1, 1) for y in results])]
 
     def _weights(self, y):
-        return self.T.arange(y.numel(), dtype=y.dtype).view(y.shape).cos()
+        return self.T.arange(y.numel(), dtype=y.dtype.to_real()).view(y.shape).cos()
 
 
 def _jvp(case):

@@ -231,7 +231,7 @@ def test_numpy_numbers_and_arrays_load_by_default(T, path):
 @pytest.mark.filterwarnings("ignore")
 def test_dtypes_and_layouts_that_lazygrad_lacks_are_named(path):
     x = torch.ones(2)
-    for other, name in (x.cfloat(), "ComplexFloat"), (x.to_sparse(), "sparse"), (x.to(torch.uint16), "uint16"):
+    for other, name in (x.chalf(), "complex32"), (x.to_sparse(), "sparse"), (x.to(torch.uint16), "uint16"):
         torch.save(other, path)
         for trusted in False, True:
             with pytest.raises(RuntimeError, match=f"a dtype or a layout.*{name}"):

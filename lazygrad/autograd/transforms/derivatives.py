@@ -83,7 +83,7 @@ class Differentiated:
 
     def check_outputs_are_floats(self, name: str) -> None:
         for y in self.outputs:
-            if not y.dtype.is_floating_point:
+            if not y.dtype.is_inexact:
                 raise RuntimeError(f"{name}: the function's outputs must be floating point, not {y.dtype.name}")
 
 

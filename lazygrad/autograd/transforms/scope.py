@@ -64,4 +64,4 @@ class _Undifferentiable(Function):
 def guarded(results: Sequence[Tensor], stopped: Sequence[Tensor]) -> list[Tensor]:
     """The results of a transform, made to raise at an outer derivative that PyTorch passes through a `.data`."""
     live = [x for x in stopped if has_tangent(x, mode.levels) or (mode.grad and has_history(x, mode.levels))]
-    return [_Undifferentiable.apply(y, *live) if live and y.dtype.is_floating_point else y for y in results]
+    return [_Undifferentiable.apply(y, *live) if live and y.dtype.is_inexact else y for y in results]

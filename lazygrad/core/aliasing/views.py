@@ -19,6 +19,7 @@ from lazygrad.core.layout.strides import Forwarding, geometry_of, root_storage, 
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph import build
+from lazygrad.graph import complex as cx
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
@@ -26,6 +27,8 @@ from lazygrad.graph.value import Value
 
 class View(Composite):
     """A composite whose result shares its operand's storage. It takes one tensor, and applies only views to it."""
+
+    only_moves = True
 
     def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Tensor:
         (source,) = tensors
@@ -61,6 +64,8 @@ def view(formula: Callable[..., Value]) -> View:
 
 _as_strided = View(storage_formulas.as_strided)
 _view_dtype = View(storage_formulas.view_dtype)
+_reshaped = View(build.reshape, "view")
+as_real, as_complex = View(cx.as_real, "view_as_real"), View(cx.as_complex, "view_as_complex")
 
 
 def _copy(x: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
@@ -140,7 +145,20 @@ def strided_view(x: Tensor, part: Geometry, start: int) -> Tensor:
 
 def dtype_view(x: Tensor, dtype: DType) -> Tensor:
     """The same bytes, with no history. `x` has the dtype of its storage, and no two of its elements share a place."""
-    return alias(x if dtype is x.dtype else _view_dtype(alias(x), dtype=dtype))
+    if dtype is x.dtype:
+        return alias(x)
+    is_complex = dtype.is_complex or x.dtype.is_complex
+    return alias(_through_parts(alias(x), dtype) if is_complex else _view_dtype(alias(x), dtype=dtype))
+
+
+def _through_parts(x: Tensor, dtype: DType) -> Tensor:
+    """As `dtype_view`, to or from a complex dtype. On the way, a last axis runs over each element of the wider one."""
+    old, new = x.dtype.itemsize, dtype.itemsize
+    shape = tuple(x.shape) if old == new else (*x.shape[:-1], x.shape[-1] * old // new)
+    parts = as_real(x) if x.dtype.is_complex else x
+    parts = _reshaped(parts, shape=(*(x.shape if old >= new else shape), max(old, new) // parts.dtype.itemsize))
+    parts = dtype_view(parts, dtype.to_real())
+    return as_complex(_reshaped(parts, shape=(*shape, 2))) if dtype.is_complex else _reshaped(parts, shape=shape)
 
 
 def whole(storage: Storage) -> Tensor:

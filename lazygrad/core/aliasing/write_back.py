@@ -13,16 +13,23 @@ from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout.rules.views import view_nodes
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import build, dtypes
+from lazygrad.graph import complex as cx
 from lazygrad.graph.dtypes import DType, int64
 from lazygrad.graph.graph import Graph, rewrite
-from lazygrad.graph.ops import Op
+from lazygrad.graph.ops import COMPLEX_VIEWS, Op
 from lazygrad.graph.value import Value, placeholder
 
 _UNDO: dict[Op, Callable[[Value, Value], Value]] = {
     Op.RESHAPE: lambda node, new: build.reshape(new, node.inputs[0].shape),
     Op.PERMUTE: lambda node, new: build.permute(new, build.inverse(node.attrs[0])),
     Op.SLICE: lambda node, new: build.update_axis(node.inputs[0], new, node.attrs[0], node.inputs[1], node.attrs[1]),
+    Op.REAL: lambda node, new: cx.from_parts(new, cx.imag(node.inputs[0])),
+    Op.IMAG: lambda node, new: cx.from_parts(cx.real(node.inputs[0]), new),
+    Op.CONJ: lambda node, new: cx.conj(new),
+    Op.AS_REAL: lambda node, new: cx.as_complex(new),
+    Op.AS_COMPLEX: lambda node, new: cx.as_real(new),
 }
+_DROPPING = (Op.SLICE, Op.REAL, Op.IMAG)
 
 
 def follow(start: Tensor, steps: Sequence[ViewStep]) -> list[Tensor]:
@@ -49,7 +56,7 @@ def _inverse(traced_op: TracedOp) -> TracedOp | None:
 @derived
 def reverse(traced_op: TracedOp) -> TracedOp | None:
     """The view that leads back from a view's result to its operand. None if it drops or repeats elements."""
-    if any(node.op is Op.SLICE for node in view_nodes(traced_op)) or (write := _inverse(traced_op)) is None:
+    if any(node.op in _DROPPING for node in view_nodes(traced_op)) or (write := _inverse(traced_op)) is None:
         return None
     graph = Graph(write.graph.inputs[1:], write.graph.outputs)  # nothing of the old operand is left
     return TracedOp(traced_op.name, graph, traced_op.device, traced_op.changing, True)
@@ -57,6 +64,8 @@ def reverse(traced_op: TracedOp) -> TracedOp | None:
 
 @derived
 def _retyped_view(traced_op: TracedOp, dtype: DType) -> TracedOp:
+    if not COMPLEX_VIEWS.isdisjoint(traced_op.structure.ops):
+        raise NotImplementedError(f"a write to elements that share places is not supported through {traced_op.name}")
     old, *numbers = traced_op.body.inputs
     result = given = placeholder(old.shape, dtype)
     for node in view_nodes(traced_op):
@@ -91,6 +100,9 @@ def written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
     """`old`, with `new` where the steps lead."""
     if not steps:
         return new
+    for at, (traced_op, _) in enumerate(steps):
+        if not COMPLEX_VIEWS.isdisjoint(traced_op.structure.ops):
+            return _written_through_parts(old, steps, at, new)
     if old._spec.dtype is not new._spec.dtype:
         return _written_as_bits(old, steps, new)
     inverses = [inverse for traced_op, _ in steps if (inverse := _inverse(traced_op))]
@@ -103,6 +115,23 @@ def written(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:
         back = reverse(traced_op) if may_drop else None
         (new,) = apply(inverse, [before, new], numbers) if back is None else apply(back, [new], numbers)
     return new
+
+
+def _written_through_parts(old: Tensor, steps: Sequence[ViewStep], at: int, new: Tensor) -> Tensor:
+    """For steps of which that one takes complex numbers apart, joins them or conjugates them."""
+    before, (traced_op, numbers), after = steps[:at], steps[at], steps[at + 1 :]
+    if after and any(_may_repeat(step) for step, _ in before):
+        raise NotImplementedError(
+            f"a write to a part of {traced_op.name} of elements that share places is not supported"
+        )
+    *_, operand, result = follow(old, steps[: at + 1])
+    inverse = _inverse(traced_op)
+    assert inverse
+    return written(old, before, apply(inverse, [operand, written(result, after, new)], numbers)[0])
+
+
+def _may_repeat(view: TracedOp) -> bool:
+    return any(node.op in (Op.BROADCAST, Op.WINDOW) for node in view_nodes(view))
 
 
 def _written_as_bits(old: Tensor, steps: Sequence[ViewStep], new: Tensor) -> Tensor:

@@ -144,7 +144,7 @@ class GradNode(Node):
     def _with_history(self, i: int) -> Tensor:
         value = self._restore(i)
         edge = self.edges[i] if i < len(self.edges) else (self, i - len(self.edges))
-        return wrap(value, edge if value.spec.dtype.is_floating_point else None)  # type: ignore[arg-type]
+        return wrap(value, edge if value.spec.dtype.is_inexact else None)  # type: ignore[arg-type]
 
     def release(self) -> None:
         if self.saved:

@@ -21,6 +21,7 @@ from lazygrad.core.physical import physical
 from lazygrad.core.tracer import current_tracer
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph.ops import Op
 
 Kind = TypeVar("Kind", bound=TensorBase)
 
@@ -69,7 +70,28 @@ def _fill_in(known: ViewChain, of_storage: Strides | None) -> None:
         link.strides = steps = placement(link.traced_op, steps).strides
 
 
+def is_flipped(x: TensorBase) -> bool:
+    """Whether its values differ in sign from its storage's: it is a conjugate, or the imaginary part of one."""
+    flipped = False
+    for view, _ in x._chain:
+        if Op.CONJ in view.structure.ops:
+            flipped = not flipped
+        elif flipped and Op.REAL in view.structure.ops:
+            flipped = False
+    return flipped
+
+
 def storage_offset(x: TensorBase) -> int:
+    """The `plain_offset`, for code that goes on to find the tensor's values in its storage."""
+    if x._chain and is_flipped(x):
+        raise NotImplementedError(
+            "this is not supported on a tensor whose conjugate bit or negative bit is set: call resolve_conj() or "
+            "resolve_neg() first"
+        )
+    return plain_offset(x)
+
+
+def plain_offset(x: TensorBase) -> int:
     """Where the tensor starts in its root storage, in elements of its own dtype."""
     storage, total = x._storage, _bytes_before(x)
     while isinstance(storage, Forwarding):

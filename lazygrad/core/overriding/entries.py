@@ -106,7 +106,7 @@ def publish_package(top: dict[str, Any]) -> None:
     """Publish the operations of the package, given its namespace. `nn.functional` has published its own."""
     publish_functions(vars(top["nn"].init), "nn.init", ["constant_", "kaiming_uniform_", "normal_", "uniform_"])
     publish_functions(vars(top["autograd"]), "autograd", ["backward", "grad"])
-    for module in ("linalg", "special"):
+    for module in ("fft", "linalg", "special"):
         publish_functions(vars(top[module]), module)
     # These come last, so that an implementation with several names reports itself by the shortest.
     operations = [name for name, x in top.items() if getattr(x, "__module__", "").startswith(conventions.PACKAGES)]

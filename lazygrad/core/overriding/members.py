@@ -13,7 +13,7 @@ from typing import Any
 from lazygrad.core.base import TensorBase
 from lazygrad.core.overriding import conventions
 
-_INSIDE = (*conventions.PACKAGES, "lazygrad.linalg", "lazygrad.special")
+_INSIDE = (*conventions.PACKAGES, "lazygrad.fft", "lazygrad.linalg", "lazygrad.special")
 _FOR_THE_PROGRAM = ("lazygrad.core.overriding.", "lazygrad.tensors.printing")
 _IN_PYTHON = ("__deepcopy__", "__reduce_ex__", "__iter__", "__array__")  # in PyTorch too, so they reach overrides
 _OPERATORS = conventions.OPERATORS | {f"Tensor.__{x}__" for x in ("getitem", "setitem", "len", "neg", "invert", "abs")}

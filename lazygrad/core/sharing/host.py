@@ -14,7 +14,7 @@ from lazygrad.core.aliasing.views import whole
 from lazygrad.core.aliasing.writes import lock
 from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.layout.geometry import Geometry, row_major
-from lazygrad.core.layout.strides import root_storage, storage_offset, strides
+from lazygrad.core.layout.strides import is_flipped, root_storage, storage_offset, strides
 from lazygrad.core.sharing.shared_storage import SharedStorage, Sharing
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
@@ -65,11 +65,11 @@ class HostSharing(Sharing):
             return origin
         return self.load(storage)
 
-    def read(self, x: Tensor) -> np.ndarray:
-        return self.window(x).copy()
+    def read(self, x: Tensor) -> np.ndarray | None:
+        return None if is_flipped(x) else self.window(x).copy()
 
     def snapshot(self, x: Tensor) -> Lazy:
-        return recorder.upload(self.window(x), x.dtype, self.spec.device)
+        return super().snapshot(x) if is_flipped(x) else recorder.upload(self.window(x), x.dtype, self.spec.device)
 
     def save(self, storage: Storage, new: Lazy) -> None:
         values = deferred_checks.read(wrap(new))
@@ -79,7 +79,7 @@ class HostSharing(Sharing):
             storage.value = new
 
     def put(self, x: Tensor, new: Tensor, old: Tensor | None) -> bool:
-        if self.end_if_exclusive(x._storage, x._spec.nbytes) or not self._is_writable(x._storage):
+        if self.end_if_exclusive(x._storage, x._spec.nbytes) or not self._is_writable(x._storage) or is_flipped(x):
             return False
         values = deferred_checks.read(new)
         if old is not None:  # a process or a thread may have written other elements
@@ -109,6 +109,7 @@ class HostSharing(Sharing):
             or self.spec.device == "cpu"
             or settings.as_torch
             or x._edge() is not None
+            or is_flipped(x)
             or self.is_exclusive(x._storage)
         ):
             return None
@@ -222,7 +223,7 @@ def scatter(x: Tensor, indices: list[Tensor | None], values: Tensor) -> bool:
 def _key_on_host(x: Tensor, indices: list[Tensor | None]) -> tuple[Any, ...] | None:
     """The indices as a NumPy key. None unless `x` has no history and is worth keeping in shared host memory."""
     shared = x._storage.shared
-    if not isinstance(shared, HostSharing) or mode.levels or is_tracing():
+    if not isinstance(shared, HostSharing) or mode.levels or is_tracing() or is_flipped(x):
         return None
     kept = [extent for extent, index in itertools.zip_longest(x.shape, indices) if index is None]
     picked = math.prod(kept) * max(index.shape.numel() for index in indices if index is not None)

@@ -40,7 +40,7 @@ class Extremes(NamedTuple):
 
 
 def is_worth_keeping(array: np.ndarray, dtype: dtypes.DType) -> bool:
-    return array.nbytes <= (MAX_FLOAT_BYTES if dtype.is_floating_point else MAX_INTEGER_BYTES)
+    return array.nbytes <= (MAX_FLOAT_BYTES if dtype.is_inexact else MAX_INTEGER_BYTES)
 
 
 def contents(value: Lazy) -> np.ndarray | None:
@@ -129,7 +129,7 @@ def _moved(traced_op: TracedOp) -> _Moved | None:
     moved, places = _Moved([], []), {x: place for place, x in enumerate(traced_op.body.inputs[: traced_op.arity])}
     nodes = [traced_op.body.outputs[0]]
     for node in nodes:  # which grows
-        if node.dtype.is_floating_point:
+        if node.dtype.is_inexact:
             return None
         if node in places:
             moved.operands.append(places[node])
@@ -176,5 +176,6 @@ def _cost(traced_op: TracedOp, is_condition: bool) -> int:
     """The call's share of `MAX_NODES`. An index may not come from floats, which the device could round otherwise."""
     nodes = [x for x in traced_op.body.nodes if x.op is not Op.INPUT]
     is_cheap = traced_op.single and all(x.op in _EVALUATED and x.numel <= MAX_ELEMENTS for x in nodes)
-    is_exact = is_condition or not any(x.dtype.is_floating_point for x in traced_op.body.nodes)
+    is_exact = is_condition or not any(x.dtype.is_inexact for x in traced_op.body.nodes)
+    is_exact &= not any(x.dtype.is_complex for x in traced_op.body.nodes)
     return max(len(nodes), 1) if is_cheap and is_exact else MAX_NODES + 1

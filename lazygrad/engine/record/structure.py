@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.graph import Graph
-from lazygrad.graph.ops import ELEMENTWISE, HEAVY, VIEWS, Op
+from lazygrad.graph.ops import COMPLEX_VIEWS, ELEMENTWISE, HEAVY, VIEWS, Op
 from lazygrad.graph.value import Value
 from lazygrad.weak import Interned
 
-_FREE = VIEWS | {Op.INPUT, Op.CONST}
-_POINTWISE = _FREE | ELEMENTWISE | {Op.IOTA}
+_FREE = VIEWS | COMPLEX_VIEWS | {Op.INPUT, Op.CONST}
+_POINTWISE = _FREE | ELEMENTWISE | {Op.IOTA, Op.COMPLEX}
 _letters = itertools.cycle(range(0x100, 0xD800))
 
 

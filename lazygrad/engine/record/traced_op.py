@@ -62,7 +62,7 @@ class TracedOp:
         else:
             self.specs, self.parts, input_count = graph.specs, graph.parts, graph.input_count
         self.structure, _, self.constants = self.parts
-        self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_floating_point]  # results' positions
+        self.floating = [i for i, spec in enumerate(self.specs) if spec.dtype.is_inexact]  # results' positions
         self.arity = input_count - len(self.changing)  # the number of tensor operands
         self.state_updates: dict[int, int] = {}  # by result: the operand whose next state it is
         self.writable_rank = math.inf  # saved tensors of at least this rank skip the version check

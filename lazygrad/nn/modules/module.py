@@ -165,13 +165,13 @@ class Module(Hooked, Stateful):
         """Takes the arguments of `Tensor.to`. A dtype applies to floating-point tensors only."""
         for x in (*args, *kwargs.values()):
             dtype = x.dtype if isinstance(x, Tensor) else x
-            if isinstance(dtype, dtypes.DType) and not dtype.is_floating_point:
+            if isinstance(dtype, dtypes.DType) and not dtype.is_inexact:
                 raise TypeError(f"Module.to takes only floating-point dtypes, but got {dtype}")
 
         def convert(x: Tensor) -> Tensor:
             options = kwargs if x.ndim in (4, 5) else {**kwargs, "memory_format": None}
             moved = x.to(*args, **options)
-            if x.dtype.is_floating_point or moved.dtype is x.dtype:
+            if x.dtype.is_inexact or moved.dtype is x.dtype:
                 return moved
             return x.to(moved.device, memory_format=options.get("memory_format"))
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from lazygrad.core.composite import composite
 from lazygrad.core.gradients.shards import is_shard, whole_shapes
 from lazygrad.graph import build, dtypes
+from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, elementwise
@@ -28,7 +29,7 @@ def _combined(parts: Iterable[Value], combine: Op) -> Value:
 
 @composite
 def _total_norm(*tensors: Value, order: float) -> Value:
-    sizes = [abs(x.wide()) for x in tensors]
+    sizes = [cx.magnitude(x.wide()) for x in tensors]
     if math.isinf(order):
         norm = _combined(sizes, Op.MAX if order > 0 else Op.MIN)
     elif order == 0:
@@ -39,7 +40,7 @@ def _total_norm(*tensors: Value, order: float) -> Value:
         norm = m.sqrt(_combined((x * x for x in sizes), Op.ADD))
     else:
         norm = m.power(_combined((m.power(x, order) for x in sizes), Op.ADD), 1 / order)
-    return norm.to(functools.reduce(dtypes.promote_types, (x.dtype for x in tensors)))
+    return norm.to(functools.reduce(dtypes.promote_types, (x.dtype.to_real() for x in tensors)))
 
 
 @composite

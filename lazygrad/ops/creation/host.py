@@ -30,7 +30,7 @@ from lazygrad.settings import settings
 __all__ = ["as_tensor", "asarray", "from_numpy", "frombuffer", "scalar_tensor", "tensor", "_HostMethods"]
 
 _OF_NUMPY = {dtype.numpy: dtype for dtype in dtypes.ALL}
-_NUMBERS = frozenset({bool, int, float})
+_NUMBERS = frozenset({bool, int, float, complex})
 
 
 def plain_number(x: Any) -> Any:
@@ -41,9 +41,9 @@ def plain_number(x: Any) -> Any:
 def _familiar(data: Any, dtype: DType | None) -> Any:
     """Another library's array or sequence as one that NumPy or lazygrad knows. `dtype` is the one that is asked for."""
     if isinstance(data, np.ndarray | np.generic):
-        needs_cast = dtype is not None and data.dtype not in _OF_NUMPY and data.dtype.kind in "uf"
+        needs_cast = dtype is not None and data.dtype not in _OF_NUMPY and data.dtype.kind in "ufc"
         return data.astype(as_dtype(dtype).numpy) if needs_cast else data
-    if isinstance(data, TensorBase | int | float | Sequence | Mapping):
+    if isinstance(data, TensorBase | int | float | complex | Sequence | Mapping):
         return data
     if hasattr(data, "__dlpack__"):
         return from_dlpack(data)
@@ -60,8 +60,8 @@ def inferred_dtype(data: Any) -> DType:
         if data.dtype not in _OF_NUMPY:
             raise TypeError(f"can't convert an array of {data.dtype}: the dtypes are {', '.join(map(str, _OF_NUMPY))}")
         return _OF_NUMPY[data.dtype]
-    if isinstance(data, int | float):
-        return dtypes.Defaults.floating if isinstance(data, float) else dtypes.of_number(data)
+    if isinstance(data, int | float | complex):
+        return dtypes.default_for(dtypes.of_number(data))
     if isinstance(data, str | bytes):
         raise TypeError(f"a tensor cannot be made of {type(data).__name__}")
     if not isinstance(data, Sequence):
@@ -74,7 +74,7 @@ def inferred_dtype(data: Any) -> DType:
 def _without_tensors(data: Any) -> Any:
     """Nested lists with each tensor in them, which must have one element, read as a Python number."""
     if isinstance(data, TensorBase):
-        return float(data) if data.dtype.is_floating_point else int(data)  # type: ignore[call-overload, arg-type]
+        return (int, int, float, complex)[data.dtype.rank](data)  # type: ignore[call-overload, arg-type]
     if isinstance(data, list | tuple) and not _NUMBERS.issuperset(map(type, data)):
         return list(map(_without_tensors, data))
     return data
@@ -87,6 +87,8 @@ def _array(data: Any, dtype: DType) -> np.ndarray:
         array = np.asarray(data := _without_tensors(data))
     except ValueError as error:
         raise ValueError(f"tensor: the nested sequences must have equal lengths and hold numbers: {error}") from None
+    if array.dtype.kind == "c" and dtype.rank in (1, 2):
+        raise TypeError(f"tensor: a complex number cannot be converted to {dtype.name}")
     if dtype.rank == 1 and array.size:
         if array.dtype == np.float64 and np.abs(array).max() >= 2**53:  # NumPy has rounded the integers among floats
             array = np.asarray(data, object)

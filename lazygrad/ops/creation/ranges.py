@@ -7,6 +7,7 @@ import operator
 from typing import Any, Unpack
 
 from lazygrad.core.base import Tensor
+from lazygrad.core.complex_support import has_complex
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType, Number
@@ -71,11 +72,24 @@ def _evenly(name: str, start: Any, end: Any, steps: int, base: float | None, opt
         raise RuntimeError(f"{name}: the number of steps must not be negative, but it is {count}")
     if getattr(start, "ndim", 0) or getattr(end, "ndim", 0):
         raise RuntimeError(f"{name}: start and end must be numbers, or tensors with no dimensions")
+    if to.dtype.is_complex or any(isinstance(x, complex) or has_complex([x]) for x in (start, end)):
+        return _evenly_complex(name, complex(start), complex(end), count, base, options)
     start, end = float(start), float(end if count > 1 else start)
     if base is None and not to.dtype.is_floating_point:
         start, end = float(int(start)), float(int(end))
     step = (end - start) / max(count - 1, 1)
     return to.finish(_linspace(start, end, step, base, count=count, dtype=to.dtype, device=to.device))
+
+
+def _evenly_complex(
+    name: str, start: complex, end: complex, count: int, base: float | None, options: Options
+) -> Tensor:
+    to = target(name, options, dtypes.default_for(dtypes.complex128))
+    if not to.dtype.is_complex:
+        raise RuntimeError(f"{name}: complex ends need a complex dtype, not {to.dtype.name}")
+    parts: Options = {"dtype": to.dtype.to_real(), "device": to.device}
+    line = linspace(start.real, end.real, count, **parts) + 1j * linspace(start.imag, end.imag, count, **parts)
+    return to.finish(line if base is None else base**line)
 
 
 def linspace(start: Number | Tensor, end: Number | Tensor, steps: int, **options: Unpack[Options]) -> Tensor:

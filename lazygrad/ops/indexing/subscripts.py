@@ -21,7 +21,7 @@ __all__ = ["_SubscriptsMethods"]
 # A pattern describes a key item by item: `:` is _KEEP, an int _PICK, None _NEW, and another slice its (length, step).
 _KEEP, _PICK, _NEW = "keep", "pick", "new"
 _WHOLE = slice(None)
-_ASSIGNABLE: Any = (TensorBase, int, float, np.number, np.bool_)
+_ASSIGNABLE: Any = (TensorBase, int, float, complex, np.number, np.bool_)
 _BASIC = {int, slice, type(None), type(...)}
 
 

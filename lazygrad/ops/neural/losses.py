@@ -10,6 +10,7 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
+from lazygrad.graph.complex import magnitude
 from lazygrad.graph.value import Value, result_type, where
 from lazygrad.ops.neural.activations import log_logistic
 from lazygrad.ops.neural.common import at_least, check_same_dtype
@@ -44,8 +45,8 @@ def _weighted_errors(errors: Value, x: Value, weight: Value | None) -> Value:
 @composite
 def _l1_loss(x: Value, target: Value, weight: Value | None, *, reduction: str) -> Value:
     """The absolute error. Unlike the other losses here, it keeps integers as integers."""
-    dtype = result_type(x, target, x if weight is None else weight)
-    errors = _weighted_errors(abs(x.wide() - target.wide()), x, weight)
+    dtype = result_type(x, target, x if weight is None else weight).to_real()
+    errors = _weighted_errors(magnitude(x.wide() - target.wide()), x, weight)
     if dtype.is_floating_point:
         return reduced(errors, reduction, weight).to(dtype)
     return errors if reduction == "none" else reduced(errors.to(dtypes.int64), reduction, weight)

@@ -3,6 +3,7 @@
 # ruff: noqa: F403, F405
 from lazygrad.ops.exports import export_all as _export_all
 from lazygrad.ops.pointwise.arithmetic import *
+from lazygrad.ops.pointwise.complex_parts import *
 from lazygrad.ops.pointwise.elementary import *
 from lazygrad.ops.pointwise.logic import *
 from lazygrad.ops.pointwise.powers import *
@@ -15,5 +16,5 @@ _export_all(globals())
 
 class _Methods(
     _ArithmeticMethods, _ElementaryMethods, _LogicMethods, _PowersMethods, _RoundingMethods, _SelectionMethods,
-    _SpecialMethods,
+    _SpecialMethods, _ComplexMethods,
 ): ...  # fmt: skip

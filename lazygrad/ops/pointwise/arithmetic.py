@@ -10,8 +10,10 @@ from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.aliasing.writes import inplace
 from lazygrad.core.base import Tensor, TensorBase
+from lazygrad.core.complex_support import has_complex
 from lazygrad.core.composite import Composite
 from lazygrad.graph import build, dtypes
+from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value, float_type, result_type, where
@@ -33,14 +35,14 @@ def _difference_type(a: Value, b: Value) -> DType:
 
 
 def _scaled_type(dtype: DType, factor: Value) -> DType:
-    if factor.dtype.is_floating_point and not dtype.is_floating_point:
+    if factor.dtype.is_floating_point and not dtype.is_inexact:
         raise RuntimeError(f"the factor of {dtype.name} tensors must not be a floating point number")
     return dtype
 
 
 def _floats_only(*operands: Value) -> DType:
     dtype = result_type(*operands)
-    if not dtype.is_floating_point:
+    if not dtype.is_inexact:
         raise RuntimeError(f"the operands must be floating point, not {dtype.name}")
     return dtype
 
@@ -53,7 +55,8 @@ _plus_scaled = pointwise(lambda a, b, k: _scaled_type(result_type(a, b), k), "ad
 _minus_scaled = pointwise(lambda a, b, k: _scaled_type(_difference_type(a, b), k), "sub")(lambda a, b, k: a - k * b)
 
 neg = negative = unary(pointwise(name="neg")(lambda x: -x))
-absolute = abs = unary(pointwise(name="abs")(builtins.abs))
+_real_abs = pointwise(name="abs")(builtins.abs).formula
+absolute = abs = unary(Composite(lambda x: cx.magnitude(x) if has_complex([x]) else _real_abs(x), "abs"))
 mul = multiply = binary(times)
 true_divide = binary(over, "true_divide")
 
@@ -96,7 +99,7 @@ def _floor_divide(a: Value, b: Value) -> Value:
 
 @pointwise(name="div")
 def _trunc_divide(a: Value, b: Value) -> Value:
-    return build.stop_gradient(m.trunc(a / b)) if a.dtype.is_floating_point else m.quotient(a, b)
+    return build.stop_gradient(m.trunc(a / b)) if a.dtype.is_inexact else m.quotient(a, b)
 
 
 @pointwise(round_scalars=True)
@@ -156,7 +159,7 @@ def _addcdiv(x: Value, a: Value, b: Value, value: Value) -> Value:
 
 def interpolated(start: Value, end: Value, weight: Value) -> Value:
     """Linear interpolation. It measures from the nearer end, so that weights of 0 and 1 are exact."""
-    result = where(builtins.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+    result = where(cx.magnitude(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
     return build.with_gradient(result, lambda g, _, a, b, w: [g * (1 - w), g * w, g * (b - a)], start, end, weight)
 
 

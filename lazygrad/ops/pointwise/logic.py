@@ -8,6 +8,7 @@ from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
+from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value, float_type, where
@@ -31,18 +32,22 @@ eq, ne, lt, le, gt, ge = map(binary, (equal_to, unequal_to, below, at_most, abov
 
 
 def finite(x: Value) -> Value:
-    return abs(x) < math.inf
+    return finite(cx.real(x)) & finite(cx.imag(x)) if x.dtype.is_complex else abs(x) < math.inf
+
+
+def _infinite(x: Value) -> Value:
+    return _infinite(cx.real(x)) | _infinite(cx.imag(x)) if x.dtype.is_complex else abs(x).eq(math.inf)
 
 
 def _float_test(name: str, formula: Formula, for_integers: bool = False) -> Function:
     def test(x: Value) -> Value:
-        return formula(x) if x.dtype.is_floating_point else build.full(x.shape, for_integers, dtypes.bool)
+        return formula(x) if x.dtype.is_inexact else build.full(x.shape, for_integers, dtypes.bool)
 
     return unary(predicate(name, test))
 
 
 isnan = _float_test("isnan", m.isnan)
-isinf = _float_test("isinf", lambda x: abs(x).eq(math.inf))
+isinf = _float_test("isinf", _infinite)
 isposinf = _float_test("isposinf", lambda x: x.eq(math.inf))
 isneginf = _float_test("isneginf", lambda x: x.eq(-math.inf))
 isfinite = _float_test("isfinite", finite, for_integers=True)
@@ -55,9 +60,9 @@ def _isclose(a: Value, b: Value, rtol: Value, atol: Value, *, equal_nan: bool) -
         raise RuntimeError(f"{a.dtype.name} did not match {b.dtype.name}")
     same = a.eq(b) | (m.isnan(a) & m.isnan(b)) if equal_nan else a.eq(b)
     a, b = a.to(float_type(a)).wide(), b.to(float_type(b)).wide()
-    error = abs(a - b)
+    error = cx.magnitude(a - b)
     has_tolerance = (rtol + atol).ne(0)  # unequal integers can round to one float
-    return same | (finite(error) & has_tolerance & (error <= atol + abs(rtol * b)))
+    return same | (finite(error) & has_tolerance & (error <= atol + cx.magnitude(rtol * b)))
 
 
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.base import Tensor, TensorBase
+from lazygrad.core.complex_support import has_complex
 from lazygrad.core.composite import Composite, allowing_writes
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -57,7 +58,7 @@ def _integer_power(base: Value, exponent: Value) -> Value:
 def _pow(base: Value, exponent: Value) -> Value:
     if base.dtype is dtypes.bool:
         raise RuntimeError("powers are not defined on bool")
-    return m.power(base, exponent) if base.dtype.is_floating_point else _integer_power(base, exponent)
+    return m.power(base, exponent) if base.dtype.is_inexact else _integer_power(base, exponent)
 
 
 _small_pow = Composite(_small_power, "pow")
@@ -65,7 +66,7 @@ _small_pow = Composite(_small_power, "pow")
 
 def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tensor:
     input, is_negative = full_precision(input), isinstance(exponent, _WHOLE) and exponent < 0
-    if is_negative and isinstance(input, TensorBase) and not input.dtype.is_floating_point:
+    if is_negative and isinstance(input, TensorBase) and not input.dtype.is_inexact:
         raise RuntimeError("pow: Integers to negative integer powers are not allowed")
     if type(exponent) in (int, float, bool) and exponent in _SMALL:
         result = _small_pow(input, exponent=exponent)
@@ -80,7 +81,9 @@ def square(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 @common_keywords
 def float_power(input: Operand, exponent: Operand) -> Tensor:
-    base, power = (x.double() if hasattr(x, "double") else x for x in (input, exponent))
+    is_complex = has_complex([input, exponent]) or complex in (type(input), type(exponent))
+    dtype = dtypes.complex128 if is_complex else dtypes.float64
+    base, power = (x.to(dtype) if hasattr(x, "to") else x for x in (input, exponent))
     return base**power  # type: ignore[return-value]
 
 

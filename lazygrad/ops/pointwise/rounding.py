@@ -11,7 +11,7 @@ from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import Formula, Function, pointwise, unary
 
-__all__ = ["ceil", "fix", "floor", "frac", "round", "sgn", "sign", "trunc", "_RoundingMethods"]
+__all__ = ["ceil", "fix", "floor", "frac", "round", "sign", "trunc", "_RoundingMethods"]
 
 
 def _rounding(name: str, formula: Formula) -> Function:
@@ -22,7 +22,7 @@ floor = _rounding("floor", m.floor)
 ceil = _rounding("ceil", m.ceil)
 trunc = fix = _rounding("trunc", m.trunc)
 frac = unary(pointwise(name="frac")(lambda x: x - m.trunc(x)))
-sign = sgn = unary(pointwise(name="sign")(lambda x: x if x.dtype is dtypes.bool else m.sign(x)))
+sign = unary(pointwise(name="sign")(lambda x: x if x.dtype is dtypes.bool else m.sign(x)))
 
 
 @pointwise()
@@ -45,5 +45,5 @@ class _RoundingMethods:
     floor, floor_ = with_inplace(floor, ELEMENTWISE)
     frac, frac_ = with_inplace(frac, ELEMENTWISE)
     round, round_ = with_inplace(round, ELEMENTWISE)
-    sign, sign_ = sgn, sgn_ = with_inplace(sign, ELEMENTWISE)
+    sign, sign_ = with_inplace(sign, ELEMENTWISE)
     trunc, trunc_ = fix, fix_ = with_inplace(trunc, ELEMENTWISE)

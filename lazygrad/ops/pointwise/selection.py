@@ -12,6 +12,7 @@ from lazygrad.core.arguments import check_fill
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes, value
+from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
 from lazygrad.graph.value import Value
 from lazygrad.ops.exports import with_inplace
@@ -120,6 +121,8 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
 
 @composite
 def _nan_to_num(x: Value, nan: Value | None, posinf: Value | None, neginf: Value | None) -> Value:
+    if x.dtype.is_complex:
+        return cx.by_parts(lambda part: _nan_to_num(part, nan, posinf, neginf), x)
     if not x.dtype.is_floating_point:
         return x
     largest = float(ml_dtypes.finfo(x.dtype.numpy).max)

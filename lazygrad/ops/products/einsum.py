@@ -113,7 +113,7 @@ def _result_dtype(terms: Sequence[Term], summed: set[Hashable]) -> DType:
         check_dtypes(*(term.value for term in terms))
     dtype = functools.reduce(dtypes.promote_types, (term.value.dtype for term in terms))
     sums_one_operand = len(terms) == 1 or any(len(found) == 1 for found in lengths)
-    return dtypes.int64 if sums_one_operand and not dtype.is_floating_point else dtype  # it widens, as `sum` does
+    return dtypes.int64 if sums_one_operand and not dtype.is_inexact else dtype  # it widens, as `sum` does
 
 
 @allowing_writes

@@ -15,7 +15,7 @@ from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.products.contraction import Term, check_dtypes, contract
 
-__all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "_MatricesMethods"]
+__all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "vdot", "_MatricesMethods"]
 
 
 def _wide_matmul(a: Value, b: Value) -> Value:
@@ -70,6 +70,12 @@ _dot, _mv, _mm, _bmm = _plain("dot", (1, 1)), _plain("mv", (2, 1)), _plain("mm",
 @common_keywords
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return _dot(*promoted(input, tensor))
+
+
+@common_keywords
+def vdot(input: Tensor, other: Tensor) -> Tensor:
+    """As `dot`, with the conjugate of the first vector."""
+    return dot(input.conj(), other)
 
 
 @common_keywords
@@ -142,6 +148,7 @@ def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, a
 class _MatricesMethods:
     matmul = matmul
     dot = dot
+    vdot = vdot
     mv = mv
     mm = mm
     bmm = bmm

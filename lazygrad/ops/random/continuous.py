@@ -11,6 +11,7 @@ from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.deferred_checks import check, depend
 from lazygrad.graph import build, dtypes
+from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value, broadcast_shapes, result_type, where
@@ -46,13 +47,16 @@ def _randn(key: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
 
 @composite
 def _uniform(key: Value, low: Value, high: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
-    x = (formulas.uniform(shape, key, dtypes.widened(dtype)) * (high - low) + low).to(dtype)
-    return where(x < high, x, low)  # rounding can reach the open end
+    def stretched(unit: Value) -> Value:
+        x = (unit * (high - low) + low).to(dtype.to_real())
+        return where(x < high, x, low)  # rounding can reach the open end
+
+    return cx.by_parts(stretched, formulas.uniform(shape, key, dtypes.widened(dtype)))
 
 
 @composite
 def _normal(key: Value, mean: Value, std: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
-    return (formulas.normal(shape, key, dtype) * std + mean).to(dtype)
+    return cx.by_parts(lambda part: part * std + mean, formulas.normal(shape, key, dtype)).to(dtype)
 
 
 @composite

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from lazygrad.graph import build, dtypes
+from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
@@ -28,6 +29,8 @@ def natural(shape: Shape, key: Value) -> Value:
 
 def uniform(shape: Shape, key: Value, dtype: DType, word: int = 0) -> Value:
     """Uniform draws in [0, 1), of only as many binary digits as the dtype has, so that none rounds up to 1."""
+    if dtype.is_complex:
+        return cx.from_parts(*(uniform(shape, key, dtype.to_real(), part) for part in (0, 1)))
     if not dtype.is_floating_point:
         raise NotImplementedError(f"the dtype must be floating point, not {dtype.name}")
     bits = natural(shape, _other(key) if word else key) if dtype.itemsize == 8 else build.random_bits(shape, key, word)
@@ -43,7 +46,10 @@ def exponential(shape: Shape, key: Value, dtype: DType) -> Value:
 
 def normal(shape: Shape, key: Value, dtype: DType) -> Value:
     """Standard normal, in the widened dtype, by the Box-Muller transform."""
-    radius, turn = (uniform(shape, key, dtypes.widened(dtype), word) for word in (0, 1))
+    radius, turn = (uniform(shape, key, dtypes.widened(dtype).to_real(), word) for word in (0, 1))
+    if dtype.is_complex:  # each part has half of the variance
+        radius = m.sqrt(-m.log(1 - radius))
+        return cx.from_parts(radius * m.cos(turn * math.tau), radius * m.sin(turn * math.tau))
     return m.sqrt(-2 * m.log(1 - radius)) * m.cos(turn * math.tau)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from lazygrad.core.aliasing.views import as_complex, as_real
 from lazygrad.core.arguments import axis, integers
 from lazygrad.core.base import Tensor
 
@@ -14,7 +15,7 @@ def _trapezoids(y: Tensor, x: Tensor | None, dx: float | None, dim: int) -> tupl
     """The area over each interval, and the dimension that counts them."""
     if x is not None and dx is not None:
         raise TypeError("trapezoid takes x or dx, not both")
-    y = y if y.dtype.is_floating_point else y.long()  # the sum of two neighbours must not wrap
+    y = y if y.dtype.is_inexact else y.long()  # the sum of two neighbours must not wrap
     along = axis(dim, y.ndim) - y.ndim
     count = max(y.shape[along] - 1, 0)
     heights = (y.narrow(along, 0, count) + y.narrow(along, y.shape[along] - count, count)) / 2
@@ -46,15 +47,16 @@ def cov(
         raise RuntimeError(f"cov: expected numbers in at most 2 dimensions, not {input.dtype.name}{list(input.shape)}")
     rows = input if input.ndim == 2 else input.reshape(1, -1)
     centred = rows - rows.sum(1, keepdim=True) / rows.shape[1]
-    return (centred @ centred.T / float(max(rows.shape[1] - correction, 0))).squeeze()
+    return (centred @ centred.T.conj() / float(max(rows.shape[1] - correction, 0))).squeeze()
 
 
 def corrcoef(input: Tensor) -> Tensor:
     covariance = cov(input)
     if not covariance.ndim:
         return covariance / covariance
-    deviation = covariance.diagonal().sqrt()
-    return (covariance / deviation[:, None] / deviation).clamp(-1, 1)
+    deviation = covariance.diagonal().real.sqrt()
+    ratio = covariance / deviation[:, None] / deviation
+    return as_complex(as_real(ratio).clamp(-1, 1)) if ratio.dtype.is_complex else ratio.clamp(-1, 1)
 
 
 def sum_to_size(self: Tensor, *size: Any) -> Tensor:

@@ -9,6 +9,7 @@ from lazygrad.core.arguments import Dims, axes, axis, hashable, integers
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build
+from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
@@ -43,7 +44,10 @@ def p_norm(x: Value, order: float, over: Sequence[int], keepdim: bool = False) -
 
 @composite
 def _vector_norm(x: Value, *, order: float, dim: Dims, keepdim: bool, dtype: DType | None) -> Value:
+    if dtype is not None and x.dtype.is_complex != floats(x, dtype).dtype.is_complex:
+        raise RuntimeError(f"the dtype must be complex just if the input is, but got {dtype} for {x.dtype}")
     x, over = floats(floats(x), dtype), axes(dim, x.ndim)
+    x = cx.magnitude(x) if x.dtype.is_complex else x
     if (order < 0 or order == math.inf) and not count(x, over):
         raise RuntimeError(f"the norm of order {order} has no identity, and shape {x.shape} has nothing to reduce")
     if order and count(x, over) == 1:

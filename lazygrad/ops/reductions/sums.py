@@ -31,12 +31,12 @@ def count(x: Value, over: Sequence[int]) -> int:
 
 def accumulated(x: Value, dtype: DType | None) -> Value:
     """`x` in the dtype of its sum."""
-    return x.to(as_dtype(dtype or (x.dtype if x.dtype.is_floating_point else dtypes.int64)))
+    return x.to(as_dtype(dtype or (x.dtype if x.dtype.is_inexact else dtypes.int64)))
 
 
 def floats(x: Value, dtype: DType | None = None) -> Value:
     x = x.to(as_dtype(dtype or x.dtype))
-    if not x.dtype.is_floating_point:
+    if not x.dtype.is_inexact:
         raise RuntimeError(f"the input must be floating point, not {x.dtype.name}")
     return x
 

@@ -9,6 +9,7 @@ from lazygrad.core.arguments import Dims, axes, hashable
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
 from lazygrad.graph import build
+from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
@@ -36,8 +37,10 @@ def _deviation(variance: Value) -> Value:
 def _statistic(name: str, root: bool, with_mean: bool) -> Callable[..., Any]:
     def formula(x: Value, correction: Value, *, dim: Dims, keepdim: bool) -> Value | tuple[Value, Value]:
         wide, over = floats(x).wide(), axes(dim, x.ndim)
-        variance = _variance(wide, correction, over, keepdim)
-        spread = (_deviation(variance) if root else variance).to(x.dtype)
+        variance = _variance(cx.real(wide), correction, over, keepdim)
+        if x.dtype.is_complex:
+            variance = variance + _variance(cx.imag(wide), correction, over, keepdim)
+        spread = (_deviation(variance) if root else variance).to(x.dtype.to_real())
         return (spread, average(wide, over, keepdim).to(x.dtype)) if with_mean else spread
 
     op = Composite(formula, name)

@@ -1,4 +1,4 @@
-"""Views that put the dimensions in another order, and conjugates, which change nothing."""
+"""Views that put the dimensions in another order."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lazygrad.graph.value import Value
 from lazygrad.ops.shapes.in_place import inplace_view
 
 __all__ = [
-    "adjoint", "conj", "moveaxis", "movedim", "permute", "real", "swapaxes", "swapdims", "t", "transpose",
+    "adjoint", "moveaxis", "movedim", "permute", "swapaxes", "swapdims", "t", "transpose",
     "_PermutingMethods",
 ]  # fmt: skip
 
@@ -59,6 +59,14 @@ def t(input: Tensor) -> Tensor:
 
 
 def adjoint(input: Tensor) -> Tensor:
+    return _matrix_transpose(input).conj()
+
+
+def _hermitian(input: Tensor) -> Tensor:
+    return t(input).conj()
+
+
+def _matrix_transpose(input: Tensor) -> Tensor:
     if input.ndim == 1:
         raise RuntimeError(f"mT: expected a matrix or a batch of matrices, but got shape {tuple(input.shape)}")
     return transpose(input, -2, -1) if input.ndim else _reverse_dims(input)
@@ -77,12 +85,12 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
     return _movedim(input, source=integers(source), destination=integers(destination))
 
 
-def real(input: Tensor) -> Tensor:
-    """The tensor itself: none is complex, so each is its own real part and conjugate."""
+def to_dense(input: Tensor) -> Tensor:
+    """The tensor itself, since none is sparse."""
     return input
 
 
-conj, moveaxis, swapdims = real, movedim, transpose
+moveaxis, swapdims = movedim, transpose
 
 
 class _PermutingMethods:
@@ -92,7 +100,6 @@ class _PermutingMethods:
     t, t_ = t, inplace_view(t)
     adjoint = adjoint
     movedim = moveaxis = movedim
-    T, H = property(reverse_dims), property(t)
-    mT = mH = property(adjoint)
-    conj = resolve_conj = resolve_neg = to_dense = real
-    real = property(real)
+    T, H = property(reverse_dims), property(_hermitian)
+    mT, mH = property(_matrix_transpose), property(adjoint)
+    to_dense = to_dense

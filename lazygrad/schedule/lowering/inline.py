@@ -123,7 +123,7 @@ def _update(node: Value, at: Coordinates, mask: Conditions) -> Steps:
     for axis, start in enumerate((yield from _each(starts, (), ()))):
         step, length = node.attrs[0][axis], value.shape[axis]
         coordinate, needs = views.landing(at[axis] - start_of(start, node.shape[axis], length, step), step, length)
-        source.append(coordinate)
+        source.append(0 if length == 1 else coordinate)  # so that interleaved pieces are read at plain offsets
         conditions += needs
     return (yield from _where_inside(value, tuple(source), mask, tuple(conditions), (yield base, at, mask)))
 

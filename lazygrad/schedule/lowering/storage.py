@@ -187,6 +187,8 @@ def _reads_more_than_it_holds(node: Value, cone: _Cone) -> bool:
     A float32 sum of a float32 and a half-precision matrix does not, even with a row's statistics beside them.
     """
     own = hint(node.numel)
+    if node.op is Op.BITCAST and len(cone.reads) == 1:  # one part of a complex number, whose other is read too
+        return False
     return own > 1 and sum(hint(x.numel) * x.dtype.itemsize for x in cone.reads) > 1.6 * own * node.dtype.itemsize
 
 

@@ -47,7 +47,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     first = batch[0]
     if isinstance(first, Tensor):
         return _stacked(batch)
-    if _is_numeric(first) or isinstance(first, int | float):
+    if _is_numeric(first) or isinstance(first, int | float | complex):
         if len(sizes := set(map(np.shape, batch))) > 1:
             raise RuntimeError(f"the samples of a batch must have one shape, but have {sorted(sizes)}")
         return creation.tensor(np.array(batch))

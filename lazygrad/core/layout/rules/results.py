@@ -19,6 +19,7 @@ from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph import dtypes
 from lazygrad.graph.build import replaced
 from lazygrad.graph.ops import ELEMENTWISE, Op
+from lazygrad.graph.routines.fourier import Signal
 
 
 def _promoted(y: Result) -> list[Geometry | None]:
@@ -123,6 +124,16 @@ def _quantile(y: Result) -> Strides | None:
     return geometry.dense(y.shape, [*range(1, len(y.shape)), 0]) if has_several else None
 
 
+def _fft(y: Result) -> Strides:
+    """The transformed axes lie innermost, and each group keeps the input's order. A halved axis is at one end."""
+    rank, sizes, dims = len(y.shape), y.static["sizes"], y.static["dims"]
+    axes = [dim % rank for dim in (range(rank)[0 if sizes is None else rank - len(sizes) :] if dims is None else dims)]
+    halved = [] if y.static["signal"] is Signal.COMPLEX else axes[-1:]
+    goes_first = y.static["signal"] is Signal.REAL and y.static["inverse"]
+    order = sorted(y.input.order, key=lambda axis: (axis in axes, (axis in halved) != goes_first))
+    return geometry.dense(y.shape, order)
+
+
 RULES: dict[str, Rule | None] = {
     **layers.RULES,
     **each("add sub mul div floor_divide remainder fmod eq ne lt le gt ge copysign xlogy xlog1py", _arithmetic),
@@ -139,6 +150,7 @@ RULES: dict[str, Rule | None] = {
     "nonzero": lambda y: (1, max(y.shape[0], 1)),
     "diff": _diff,
     "einsum": einsum,
+    "fft": _fft,
     "pow": lambda y: None if y.operands[0] is NUMBER else _elementwise(y),
     "gru": _gru,
     "kron": _kron,
@@ -147,13 +159,13 @@ RULES: dict[str, Rule | None] = {
 }
 
 # The rules that can give other strides than row-major to the result of row-major operands.
-REORDERING = frozenset({"einsum", "nonzero", "quantile", "rot90"})
+REORDERING = frozenset({"einsum", "fft", "nonzero", "quantile", "rot90"})
 REORDERING_ON_CUDA = REORDERING | {"attention"}
 DEPENDING_ON_HISTORY = frozenset({"attention", "max_pool1d"})
 
 KEEPING_ORDER = frozenset({_elementwise, _arithmetic, _where, like_input})  # these hold for a whole batch too
 
-_ELEMENTWISE = ELEMENTWISE | {Op.INPUT, Op.CONST, Op.BROADCAST}
+_ELEMENTWISE = ELEMENTWISE | {Op.INPUT, Op.CONST, Op.BROADCAST, Op.COMPLEX, Op.REAL, Op.IMAG, Op.CONJ}
 
 
 def rule_for(traced_op: TracedOp) -> Rule | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import build
-from lazygrad.graph.ops import Op
+from lazygrad.graph.ops import COMPLEX_VIEWS, Op
 from lazygrad.graph.value import Shape, Value
 
 
@@ -40,6 +40,11 @@ _BY_PRIMITIVE: dict[Op, Callable[[Value, Geometry], Strides]] = {
     Op.SLICE: _stepped,
     Op.DIAGONAL: lambda node, x: (*x.strides[:-2], x.strides[-2] + x.strides[-1]),
     Op.WINDOW: lambda node, x: (*_stepped(node, x), x.strides[node.attrs[0]] * node.attrs[2]),
+    Op.REAL: lambda node, x: tuple(2 * step for step in x.strides),
+    Op.IMAG: lambda node, x: tuple(2 * step for step in x.strides),
+    Op.CONJ: lambda node, x: x.strides,
+    Op.AS_REAL: lambda node, x: (*(2 * step for step in x.strides), 1),
+    Op.AS_COMPLEX: lambda node, x: tuple(step // 2 for step in x.strides[:-1]),
 }
 
 
@@ -93,7 +98,7 @@ def placement(view: TracedOp, steps: Strides | None) -> Placement:
 
 def _place(view: TracedOp, steps: Strides) -> Placement:
     operand, *numbers = view.body.inputs
-    if operand.dtype is not view.specs[0].dtype:
+    if operand.dtype is not view.specs[0].dtype and COMPLEX_VIEWS.isdisjoint(view.structure.ops):
         return Placement(_rescaled(view, steps), 0, ())
     x = first = Geometry(operand.shape, steps)
     offset, per_number = 0, [0] * len(numbers)
@@ -106,6 +111,8 @@ def _place(view: TracedOp, steps: Strides) -> Placement:
                 offset += start.attrs[0] * width
             else:
                 per_number[numbers.index(start)] += width
+        elif node.op is Op.IMAG:
+            offset += node.dtype.itemsize
         x = Geometry(node.shape, _BY_PRIMITIVE[node.op](node, x))
     item = view.unbatched  # the view of each item of a batch, which is the first axis
     if item is not None and view.name.rpartition("batched_")[2] in _BY_NAME:
