@@ -13,7 +13,8 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value, where
-from lazygrad.ops.neural.common import check_spatial, floating, frozen, named, per_axis, take, winner_of
+from lazygrad.ops.neural.common import check_spatial, floating, frozen, named, on_axis, per_axis, take
+from lazygrad.ops.neural.windows import intermediate, over_taps, winner_of
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
@@ -53,22 +54,32 @@ def averaged(x: Value, space: Shape) -> Value:
     for axis, (extent, count) in enumerate(pairs, lead):
         places, end = _windows(extent, count)
         inside = build.reshape(places < end, (*places.shape, *[1] * (x.ndim - axis - 1)))
-        total = build.reduce(where(inside, take(x, axis, places), 0), Op.ADD, [axis + 1])
-        x = total / build.reduce(inside.to(x.dtype), Op.ADD, [1])
+        total = build.reduce(
+            where(inside, take(intermediate(x) if axis > lead else x, axis, places), 0), Op.ADD, [axis + 1]
+        )
+        x = total / on_axis((end - build.narrow(places, 1, 0, 1)).to(x.dtype), axis, x.ndim)
     return x
 
 
 def _places_of_maxima(x: Value, space: Shape) -> Value:
-    """The row-major place of each window's maximum. A short window repeats its last element."""
-    lead = x.ndim - len(space)
-    place = build.full((), 0, dtypes.int64)
-    for extent, count in zip(x.shape[lead:], space, strict=True):
+    """The row-major place of each window's maximum, an axis at a time. A short window repeats its last element."""
+    lead, size = x.ndim - len(space), math.prod(x.shape[-len(space) :])
+    dtype = dtypes.int32 if size <= dtypes.int32.highest else dtypes.int64
+    if set(space) == {1}:
+        rows = build.reshape(x, (*x.shape[:lead], *space, size))
+        return winner_of(rows, build.reduce(rows, Op.MAX, [x.ndim]), build.iota(size).to(dtype), size, [x.ndim])
+    place = None
+    for axis, (extent, count) in enumerate(zip(x.shape[lead:], space, strict=True), lead):
         places, end = _windows(extent, count)
-        place = build.reshape(place, (*place.shape, 1, 1)) * extent + m.minimum(places, end - 1)
-    size = math.prod(x.shape[lead:])
-    patches = take(build.reshape(x, (*x.shape[:lead], size)), lead, place)
-    taps = range(lead + 1, patches.ndim, 2)
-    return winner_of(patches, build.reduce(patches, Op.MAX, taps), place, size, taps)
+        places = m.minimum(places, end - 1)
+        numbers = build.reshape(places, (*places.shape, *[1] * (x.ndim - axis - 1))).to(dtype)
+        if place is not None:
+            x, numbers = build.stored_anyhow(x), take(build.stored_anyhow(place), axis, places) * extent + numbers
+        patches = take(x, axis, places)
+        x = over_taps(patches, Op.MAX, [axis + 1])
+        place = winner_of(patches, x, numbers, size, [axis + 1], over_taps)
+    assert place is not None
+    return place
 
 
 def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
@@ -92,7 +103,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     def formula(x: Value, *, size: OutputSize) -> tuple[Value, Value]:
         space = _output_space(x, rank, size)
         check_spatial(x, rank)
-        place, lead = _places_of_maxima(floating(x), space), x.ndim - rank
+        place, lead = _places_of_maxima(floating(x), space).to(dtypes.int64), x.ndim - rank
         flat = build.reshape(x, (*x.shape[:lead], math.prod(x.shape[lead:])))
         return build.gather(flat, [*(build.positions(place.shape, axis) for axis in range(lead)), place]), place
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from lazygrad.graph import build, dtypes
-from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 
@@ -60,12 +59,6 @@ def on_axis(vector: Value, axis: int, ndim: int) -> Value:
 
 def sum_over(x: Value, axes: Sequence[int]) -> Value:
     return build.reduce(x, Op.ADD, axes, keepdim=True)
-
-
-def winner_of(patches: Value, peak: Value, numbers: Value, count: int, taps: Sequence[int]) -> Value:
-    """Which element (tap) of each window max pooling takes: the first maximum, or as in PyTorch the last NaN."""
-    ranks = where(patches.eq(build.reshape(peak, build.kept_shape(patches.shape, taps))), numbers, count)
-    return abs(build.reduce(where(m.isnan(patches), -numbers, ranks), Op.MIN, taps))
 
 
 def at_least(x: Value, low: Value | float) -> Value:

@@ -13,8 +13,19 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value, where
-from lazygrad.ops.neural.common import Sizes, check_spatial, frozen, named, winner_of
-from lazygrad.ops.neural.windows import Slide, first_tap_inside, folded, place_of_tap, slides, windows
+from lazygrad.ops.neural.common import Sizes, check_spatial, frozen, named
+from lazygrad.ops.neural.windows import (
+    Slide,
+    first_tap_inside,
+    folded,
+    in_passes,
+    intermediate,
+    place_of_tap,
+    reduction_for,
+    slides,
+    windows,
+    winner_of,
+)
 
 __all__ = ["avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d"]
 
@@ -41,25 +52,50 @@ def _max_and_winner(x: Value, slides: list[Slide]) -> tuple[Value, Value]:
     kernel = tuple(slide.length for slide in slides)
     size, taps = math.prod(kernel), range(x.ndim, x.ndim + len(kernel))
     patches = windows(x, slides, x.dtype.lowest)
-    peak = build.reduce(patches, Op.MAX, taps)
-    winner = winner_of(patches, peak, _tap_numbers(kernel), size, taps)
+    peak = reduction_for(slides)(patches, Op.MAX, taps)
+    winner = winner_of(patches, peak, _tap_numbers(kernel), size, taps, reduction_for(slides))
     if any(slide.before for slide in slides):
         winner = m.maximum(winner, first_tap_inside(slides))  # padding ties with a window that is all -inf
-    winner = winner.to(next(t for t in (dtypes.uint8, dtypes.int16, dtypes.int32) if size <= t.highest))
+    return peak, winner.to(next(t for t in (dtypes.uint8, dtypes.int16, dtypes.int32) if size <= t.highest))
 
-    def gradient(g: Value, _: Value, x: Value, winner: Value) -> list[Value]:
-        each = (*g.shape, *[1] * len(kernel))
-        chosen = _tap_numbers(kernel).eq(build.reshape(winner, each))
-        return [folded(where(chosen, build.reshape(g.wide(), each), 0), slides)]
 
-    return build.with_gradient(peak, gradient, x, winner), winner
+def _to_winners(g: Value, winner: Value, slides: list[Slide]) -> Value:
+    """Each window's gradient, added to the element that won it."""
+    each = (*g.shape, *[1] * len(slides))
+    chosen = _tap_numbers(tuple(slide.length for slide in slides)).eq(build.reshape(winner, each))
+    return folded(where(chosen, build.reshape(g.wide(), each), 0), slides)
+
+
+def _maxima(x: Value, passes: list[list[Slide]]) -> tuple[Value, list[Value]]:
+    """Each window's maximum, and the winners of each pass. The first axis goes last, so it settles ties first."""
+    peak, winners = x, list[Value]()
+    for found in passes:
+        peak, winner = _max_and_winner(build.stored_anyhow(peak) if winners else peak, found)
+        winners.append(winner)
+
+    def gradient(g: Value, _: Value, x: Value, *winners: Value) -> list[Value]:
+        for winner, found in zip(winners[:0:-1], passes[:0:-1], strict=True):
+            g = build.stored_anyhow(_to_winners(g, winner, found))
+        return [_to_winners(g, winners[0], passes[0])]
+
+    return build.with_gradient(peak, gradient, x, *winners), winners
+
+
+def _places(winners: list[Value], passes: list[list[Slide]]) -> Value:
+    """The row-major place of each maximum. A later pass gives a place among the results of the one before."""
+    place, *later = map(place_of_tap, winners, passes)
+    lead = place.ndim - len(passes[0])
+    for among in later:
+        flat = build.reshape(place, (*place.shape[:lead], math.prod(place.shape[lead:])))
+        place = build.gather(flat, [*(build.positions(among.shape, axis) for axis in range(lead)), among])
+    return place
 
 
 def _max_pool(rank: int) -> Callable[..., Any]:
     def formula(x: Value, *, sizes: tuple[Any, ...], ceil_mode: bool, indices: bool) -> tuple[Value, ...]:
-        found = _pool_slides(x, rank, sizes, ceil_mode)
-        peak, winner = _max_and_winner(x, found)
-        return (peak, place_of_tap(winner, found), winner) if indices else (peak, winner)
+        passes = in_passes(_pool_slides(x, rank, sizes, ceil_mode))
+        peak, winners = _maxima(x, passes)
+        return (peak, _places(winners, passes), *winners) if indices else (peak, *winners)
 
     operation = Composite(formula, f"max_pool{rank}d")
 
@@ -93,10 +129,22 @@ def _window_sizes(slides: list[Slide], with_padding: bool) -> Operand:
     return size
 
 
+def _window_sums(x: Value, slides: list[Slide]) -> Value:
+    kernel = [slide.length for slide in slides]
+    total = reduction_for(slides)(windows(x, slides, 0), Op.ADD, range(x.ndim, x.ndim + len(slides)))
+
+    def gradient(g: Value, *_: Value) -> list[Value]:
+        return [folded(build.reshape(g, (*g.shape, *[1] * len(kernel))).broadcast_to((*g.shape, *kernel)), slides)]
+
+    return build.with_gradient(total, gradient, x, tangent="formula")
+
+
 def _avg_pool(rank: int) -> Callable[..., Tensor]:
     def formula(x: Value, divisor: Value | None, *, sizes: tuple[Any, ...], ceil_mode: bool, padded: bool) -> Value:
         found = _pool_slides(x, rank, sizes, ceil_mode)
-        total = build.reduce(windows(x.wide(), found, 0), Op.ADD, range(x.ndim, x.ndim + rank))
+        total = x.wide()
+        for number, each in enumerate(in_passes(found)):
+            total = _window_sums(intermediate(total) if number else total, each)
         return m.quotient(total, _window_sizes(found, padded) if divisor is None else divisor).to(x.dtype)
 
     operation = Composite(formula, f"avg_pool{rank}d")

@@ -17,6 +17,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.neural.adaptive import averaged
 from lazygrad.ops.neural.common import floating, sum_over, take
+from lazygrad.ops.neural.windows import intermediate, over_taps
 
 __all__ = ["interpolate"]
 
@@ -99,7 +100,7 @@ def _smooth_taps(axis: _Axis, dtype: DType, cubic: bool, corners: bool) -> tuple
 
 def _blended(x: Value, axis: int, taps: Value, weights: Value) -> Value:
     weights = build.reshape(weights, (*weights.shape, *[1] * (x.ndim - axis - 1)))
-    return build.reduce(take(x, axis, taps) * weights, Op.ADD, [axis + 1])
+    return over_taps(take(x, axis, taps) * weights, Op.ADD, [axis + 1])
 
 
 @composite
@@ -122,7 +123,10 @@ def _interpolate(x: Value, *, axes: tuple[_Axis, ...], mode: str, corners: bool,
 
     def along(chosen: Sequence[_Axis]) -> Value:
         result = y
-        for axis in reversed(chosen):
+        # Only the last axis needs gathers, so it is resized while the others are at their shortest.
+        shrinking = [axis for axis in chosen if axis.new < axis.old]
+        for axis in [*shrinking, *(axis for axis in reversed(chosen) if axis not in shrinking)]:
+            result = result if result is y else intermediate(result)
             result = _blended(result, axis.number, *taps_of(axis, y.dtype, mode == "bicubic", corners))
         return result
 

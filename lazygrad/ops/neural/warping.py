@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -12,12 +11,15 @@ from lazygrad.core import autocast
 from lazygrad.core.arguments import integers
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
-from lazygrad.graph import build, heavy
+from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph import math as m
+from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
-from lazygrad.ops.neural.common import check_same_dtype, floating
+from lazygrad.ops.neural.common import check_same_dtype, floating, on_axis
 
 __all__ = ["affine_grid", "grid_sample"]
+
+_MANY_CHANNELS = 8  # enough to turn the image for, so that a pixel is read and added to as one vector
 
 
 def _reflected(place: Value, low: float, span: float) -> Value:
@@ -37,19 +39,27 @@ def _in_pixels(place: Value, extent: int, padding: str, corners: bool) -> Value:
     return where(place > 0, where(place >= extent - 1, extent - 1, place), 0)  # a NaN stands for the first pixel
 
 
-def _taps(place: Value, mode: str) -> list[tuple[Value, Value | int]]:
-    """The pixels along one axis that a place reads, each with its weight."""
+def _taps(place: Value, mode: str, axis: int) -> tuple[Value, Value | int]:
+    """The pixels that each place reads along one axis of the image, and their weights. They fill the given axis."""
     if mode == "nearest":
-        return [(m.rint(place), 1)]
-    before = m.floor(place)
-    return [(before, 1 - (place - before)), (before + 1, place - before)]
+        return m.rint(place), 1
+    before, side = m.floor(place), build.positions(build.replaced(place.shape, axis, 2), axis)
+    return before + side.to(place.dtype), where(side.eq(0), 1 - (place - before), place - before)
 
 
-def _pixels(x: Value, places: Sequence[Value]) -> Value:
+def _pixels(x: Value, places: Sequence[Value], channels_last: bool) -> Value:
     """For each image and channel, its elements at whole places, and zero outside."""
-    inside = functools.reduce(operator.and_, ((at >= 0) & (at < n) for at, n in zip(places, x.shape[2:], strict=True)))
-    coordinates = [build.positions(x.shape, 0), build.positions(x.shape, 1), *(where(inside, at, 0) for at in places)]
-    return where(inside, build.gather(x, coordinates), 0)
+    (batch, channels, *space), ndim = x.shape, places[0].ndim
+    inside = functools.reduce(operator.and_, ((at >= 0) & (at < n) for at, n in zip(places, space, strict=True)))
+    pixel = build.full((), 0, dtypes.int32 if math.prod(space) <= dtypes.int32.highest else dtypes.int64)
+    for at, extent in zip(places, space, strict=True):
+        pixel = pixel * extent + where(inside, at, 0).to(pixel.dtype)
+    x, image = build.reshape(x, (batch, channels, math.prod(space))), on_axis(build.iota(batch), 0, ndim)
+    if channels_last:
+        found = build.gather(_in_order(build.move_axis(x, 1, 2)).wide(), [image, pixel, build.iota(channels)])
+    else:
+        found = build.gather(x.wide(), [image, on_axis(build.iota(channels), len(space) + 1, ndim), pixel])
+    return where(inside, found, 0)
 
 
 @composite
@@ -60,17 +70,25 @@ def _grid_sample(x: Value, grid: Value, *, mode: str, padding: str, corners: boo
         raise RuntimeError(f"a grid of shape {grid.shape} does not fit a 4D or 5D input of shape {x.shape}")
     if 0 in x.shape[2:]:
         raise RuntimeError(f"there is nothing to read in an input of shape {x.shape}")
-    taps = []
+    channels_last = x.shape[1] >= _MANY_CHANNELS
+    # After the batch, a place has an axis for the taps along each axis of the image. It has one for the channels too.
+    each = (*grid.shape[1:-1], 1) if channels_last else (1, *grid.shape[1:-1])
+    shape, taps = (x.shape[0], *[1] * rank, *each), []
     for axis, extent in enumerate(x.shape[2:]):
-        place = build.move_axis(build.narrow(floating(grid), rank + 1, rank - 1 - axis, 1), rank + 1, 1)
+        place = build.reshape(build.narrow(floating(grid), rank + 1, rank - 1 - axis, 1), shape)
         if rank == 3 and padding == "zeros":  # PyTorch reads zero there in a volume, but NaN in an image
             place = where(abs(place) < math.inf, place, -4)
-        taps.append(_taps(_in_pixels(place, extent, padding, corners), mode))
-    terms = []
-    for corner in itertools.product(*taps):
-        places, weights = zip(*corner, strict=True)
-        terms.append(_pixels(x.wide(), places) * functools.reduce(operator.mul, weights))
-    return functools.reduce(operator.add, terms).to(x.dtype)
+        taps.append(_taps(_in_pixels(place, extent, padding, corners), mode, 1 + axis))
+    places, weights = zip(*taps, strict=True)
+    terms = _pixels(x, places, channels_last) * functools.reduce(operator.mul, weights)
+    y = build.reduce(terms, Op.ADD, range(1, 1 + rank))
+    y = _in_order(y.to(x.dtype))
+    return build.move_axis(y, rank + 1, 1) if channels_last else y
+
+
+def _in_order(x: Value) -> Value:
+    """`x` stored in row-major order, as its gradient is too."""
+    return build.with_gradient(build.stored(x), lambda g, *_: [build.stored(g)], x, tangent="linear")
 
 
 def grid_sample(

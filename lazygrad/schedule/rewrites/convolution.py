@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from lazygrad.graph import build
 from lazygrad.graph.decompose import channels_last, grouped, spatial_labels
 from lazygrad.graph.heavy import Geometry, contract
-from lazygrad.graph.index import ceildiv
+from lazygrad.graph.index import ceildiv, typical
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
@@ -106,6 +106,21 @@ def _by_phase(weight: Value, at: int, forward: _Axis, extent: Any) -> tuple[Valu
     return mirrored, _Axis(back, taps, 1, 1, ceildiv(extent, step))
 
 
+def _lead(forward: _Axis, extent: Any) -> int:
+    """How many places of the padding to compute too, so that the phases' kernels need one tap less.
+
+    With 4 taps, a stride of 2 and a padding of 1, the two phases read other pairs of the gradient, and so 3 taps
+    between them. Counted from one place earlier, they read the same pair.
+    """
+    before, length, step, dilation, _ = forward
+    if not isinstance(length, int):
+        return 0
+    reach, lead = (length - 1) * dilation, before % step
+    plain = ((reach - before) // step + ceildiv(before, step) + 1) * ceildiv(typical(extent), step)
+    led = (reach // step + 1) * ceildiv(typical(extent) + lead, step)
+    return lead if led < 0.9 * plain else 0  # cutting them off again takes a pass
+
+
 def conv_input(node: Value, target: Target) -> Value:
     """One product gives all phases, as more columns."""
     (g, weight), (geometry,), (batch, channels, *space) = node.inputs, node.attrs, node.shape
@@ -116,8 +131,9 @@ def conv_input(node: Value, target: Target) -> Value:
     shares_layout = not target.runs_threads and set(geometry.stride) == {1}
     if shares_layout:
         weight = _stored(weight, [*"goc", *taps], ["o", *taps, *"gc"])
-    for position, extent in enumerate(space):
-        weight, axis = _by_phase(weight, 3 + 2 * position, forward[position], extent)
+    leads = list(map(_lead, forward, space))
+    for position, (axis, extent, lead) in enumerate(zip(forward, space, leads, strict=True)):
+        weight, axis = _by_phase(weight, 3 + 2 * position, axis._replace(before=axis.before - lead), extent + lead)
         axes.append(axis)
     labels, result = [*"gco", *_interleaved(taps, phases)], ["n", *_interleaved(places, phases), *"go"]
     if not shares_layout:
@@ -125,8 +141,8 @@ def conv_input(node: Value, target: Target) -> Value:
         weight = _stored(weight, labels, order)
     out = contract(_patches(g, axes, geometry, target), [*"ngc", *places, *taps], weight, labels, result, _tf32(target))
     out = _as_image(out, batch, [x.windows * step for x, step in zip(axes, geometry.stride, strict=True)], channels)
-    for position, extent in enumerate(space, 2):
-        out = build.narrow(out, position, 0, extent)
+    for position, (lead, extent) in enumerate(zip(leads, space, strict=True), 2):
+        out = build.narrow(out, position, lead, extent)
     return out
 
 

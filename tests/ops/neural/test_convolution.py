@@ -9,6 +9,8 @@ CASES = {
     "dilated": ("conv1d", (2, 3, 11), (5, 3, 4), 5, {"dilation": 3, "padding": "same"}),
     "grouped": ("conv3d", (4, 4, 5, 3), (6, 2, 2, 3, 1), 6, {"groups": 2, "padding": [1, 0, 1]}),
     "depthwise": ("conv2d", (2, 5, 6, 6), (5, 1, 3, 3), 5, {"groups": 5, "padding": 1}),
+    "doubling": ("conv_transpose2d", (2, 3, 6, 7), (3, 5, 4, 4), 5, {"stride": 2, "padding": 1}),
+    "tripling": ("conv_transpose1d", (2, 3, 9), (3, 5, 6), 5, {"stride": 3, "padding": 5, "output_padding": 2}),
     "transposed": (
         "conv_transpose2d",
         (2, 4, 4, 5),

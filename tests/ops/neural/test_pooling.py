@@ -31,6 +31,25 @@ def test_the_first_of_equal_elements_wins_and_never_the_padding(fill):
     compare(program)
 
 
+@pytest.mark.parametrize(
+    "shape, options",
+    [
+        ((2, 3, 11, 19), (5, 1, 2)),
+        ((3, 14, 13), ((4, 3), (2, 3), (2, 1), (2, 1), True)),
+        ((1, 2, 9, 30), ((2, 13), (1, 4), (0, 6))),
+        ((1, 2, 5, 6, 7), (3, (1, 2, 2), 1)),
+    ],
+)
+def test_large_windows_that_overlap_pick_among_ties_and_nans_as_in_pytorch(shape, options):
+    def program(T, device):
+        x, pool = noise(T, device, *shape).round(), getattr(functional(T), f"max_pool{max(len(shape) - 2, 2)}d")
+        x = x.masked_fill(x > 1, math.nan).masked_fill(x < 1, -math.inf).requires_grad_()
+        y, indices = pool(x, *options, return_indices=True)
+        return y, indices, T.autograd.grad(y, x, noise(T, device, *y.shape, seed=1))
+
+    compare(program)
+
+
 def test_nan_wins():
     def program(T, device):
         x, F = T.tensor([[1.0, math.nan, 5.0, 2.0, 7.0, 3.0]]), functional(T)
@@ -65,6 +84,8 @@ def test_the_result_of_max_pool_may_be_changed_in_place():
     "call",
     [
         lambda T, F, x: F.max_pool3d(x, 2, 1),
+        lambda T, F, x: F.max_pool2d(x, 4, 1, 2),
+        lambda T, F, x: F.avg_pool2d(x, (4, 5), (1, 2), 2, True, False),
         lambda T, F, x: F.avg_pool3d(x, (2, 3, 2), 2, 1, ceil_mode=True),
         lambda T, F, x: F.avg_pool2d(x, [2], divisor_override=3),
         lambda T, F, x: F.adaptive_avg_pool2d(x, 1),

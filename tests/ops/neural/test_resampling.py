@@ -125,3 +125,9 @@ def test_a_volume_is_zero_at_places_that_are_not_finite():
         return y, T.autograd.grad(y.sum(), (x, grid))
 
     compare(program)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("shape, grid", [((2, 9, 5, 6), (2, 3, 7, 2)), ((1, 20, 3, 4, 2), (1, 2, 1, 5, 3))])
+def test_sampling_an_image_of_many_channels(mode, shape, grid):
+    check(lambda T, F, x, grid: F.grid_sample(x, grid, mode, align_corners=False), shape, grid)
