@@ -157,3 +157,15 @@ def test_rows_that_are_kept_in_shared_memory(device):
         return T.autograd.grad(T.nn.functional.group_norm(x, 2), x, g)
 
     compare(program, device)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "bfloat16", "float64"])
+def test_scattered_elements_that_collide_within_a_vector_land_in_order(cpu, dtype):
+    for length in 29, 8, 5, 43:
+
+        def program(T, device, length=length):
+            places, zeros = T.tensor([[n * n % 5 for n in range(length)]] * 2), T.zeros(2, 6, dtype=getattr(T, dtype))
+            values = T.tensor([[n % 3 for n in range(length)]] * 2).to(zeros.dtype)
+            return zeros.scatter(1, places, values), zeros.scatter_add(1, places, values), zeros.scatter(1, places, 1)
+
+        compare(program)

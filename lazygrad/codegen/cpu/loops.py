@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from lazygrad.codegen.builder import Val
 from lazygrad.codegen.cpu import registers
@@ -16,6 +17,7 @@ from lazygrad.schedule.terms import Conditions
 
 TASK_WORK = 1 << 17  # points times terms: some tens of microseconds, which hides the cost of handing a task out
 BLOCK = 64  # lines of a transposing task
+SCATTERED = 8  # elements of a scatter that are computed at once
 MAX_TRANSPOSING_TERMS = 24  # they are written out for each line of a square
 
 
@@ -122,10 +124,28 @@ def write_map(b: Writer, loop: Loop) -> None:
         point.store(loop.stores)
 
 
+def _write_scattered_lanes(b: Writer, loop: Loop) -> None:
+    """A scatter of single elements. Their places and values are computed as vectors, and written one by one."""
+    (store,), (*rows, last) = loop.stores, loop.inner
+    for row in (x for task in tasks(b, loop.outer, 1, task_points(loop)) for x in nest(task, rows, 1)):
+        with b.loop("j", ceildiv(last.extent, SCATTERED), last.extent // SCATTERED) as j:
+            point = row.at([last], j * SCATTERED + b.lane(SCATTERED))
+            found = [b.splat(x, SCATTERED) for x in (b.index(point.index(store.offset)), point.value(store.value))]
+            for lane in range(SCATTERED):
+                offset, value = (b.shuffle(x, x, [lane]) for x in found)
+                one = store._replace(offset=b.name(offset, store.buffer.numel))
+                ElementEmitter(b, given={store.value: value}).scatter(replace(loop, stores=(one,)))
+        if not index.divides(SCATTERED, last.extent):
+            with b.loop("j", SCATTERED, last.extent % SCATTERED) as j:
+                row.at([last], b.guarded(last.extent // SCATTERED * SCATTERED + j, last.extent)).scatter(loop)
+
+
 def write_scatter(b: Writer, loop: Loop) -> None:
     """Writes that may collide are made by one thread, in order."""
     along = [x for x in loop.outer if index.stride(loop.stores[0].offset, x) == 1][:1]
     others, lanes = [x for x in loop.outer if x not in along], choose_lanes(b, along, 1)
+    if loop.inner and not along and typical(loop.inner[-1].extent) >= SCATTERED:
+        return _write_scattered_lanes(b, loop)
     if not loop.inner:
         points = tasks(b, others + along, lanes, task_points(loop))
     else:

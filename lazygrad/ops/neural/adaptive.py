@@ -54,9 +54,8 @@ def averaged(x: Value, space: Shape) -> Value:
     for axis, (extent, count) in enumerate(pairs, lead):
         places, end = _windows(extent, count)
         inside = build.reshape(places < end, (*places.shape, *[1] * (x.ndim - axis - 1)))
-        total = build.reduce(
-            where(inside, take(intermediate(x) if axis > lead else x, axis, places), 0), Op.ADD, [axis + 1]
-        )
+        patches = take(intermediate(x) if axis > lead else x, axis, places)
+        total = over_taps(where(inside, patches, 0), Op.ADD, [axis + 1])
         x = total / on_axis((end - build.narrow(places, 1, 0, 1)).to(x.dtype), axis, x.ndim)
     return x
 
