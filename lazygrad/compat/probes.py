@@ -29,22 +29,19 @@ def is_probe(name: str) -> bool:
 def is_optional_import() -> bool:
     """Whether the code that is importing a module goes on without it if that fails."""
     frame = _asking()
-    if not frame.f_code.co_exceptiontable:
-        return False
-    path = _path(frame.f_code, frame.f_lasti)
-    return bool(path) and not isinstance(path[-1], ast.Attribute) and _catches(path, _names_of(ModuleNotFoundError))
+    code = frame.f_code
+    return bool(code.co_exceptiontable) and _is_optional_import(code, code.co_filename, frame.f_lasti)
 
 
 def recovers(frame: FrameType, error: type[Exception]) -> bool:
     """Whether the frame is in a `try` or a `suppress` that catches the error and goes on."""
-    return _catches(_path(frame.f_code, frame.f_lasti), _names_of(error))
+    return _recovers(frame.f_code, frame.f_code.co_filename, frame.f_lasti, error)
 
 
 def decorator() -> ast.expr | None:
     """The decorator that the calling code is evaluating or applying, if any."""
     frame = _asking()
-    path = _path(frame.f_code, frame.f_lasti)
-    return path[-1] if len(path) > 1 and path[-1] in getattr(path[-2], "decorator_list", ()) else None
+    return _decorator(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
 
 
 def _asking() -> FrameType:
@@ -54,9 +51,27 @@ def _asking() -> FrameType:
     return frame
 
 
+# Libraries probe in every forward pass, so each answer is kept. The file's name is in the keys, since equal code from
+# two files compares equal.
+@functools.lru_cache(4096)
+def _is_optional_import(code: CodeType, filename: str, offset: int) -> bool:
+    path = _path(code, offset)
+    return bool(path) and not isinstance(path[-1], ast.Attribute) and _catches(path, _names_of(ModuleNotFoundError))
+
+
+@functools.lru_cache(4096)
+def _recovers(code: CodeType, filename: str, offset: int, error: type[Exception]) -> bool:
+    return _catches(_path(code, offset), _names_of(error))
+
+
+@functools.lru_cache(4096)
+def _decorator(code: CodeType, filename: str, offset: int) -> ast.expr | None:
+    path = _path(code, offset)
+    return path[-1] if len(path) > 1 and path[-1] in getattr(path[-2], "decorator_list", ()) else None
+
+
 @functools.lru_cache(4096)
 def _is_probe(code: CodeType, filename: str, offset: int, name: str) -> bool:
-    """The file's name is in the key, since equal code from two files compares equal."""
     is_spelled = name in code.co_names or ("*",) in code.co_consts
     is_surely_use = is_spelled and _LOOKUPS.isdisjoint(code.co_names)
     if is_surely_use and not code.co_exceptiontable:  # most lookups end here, and parse nothing
