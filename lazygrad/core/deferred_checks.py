@@ -126,7 +126,12 @@ def check_nonzero(x: Tensor, message: str) -> Tensor | None:
 
 def depend(result: Tensor, *flags: Tensor | None) -> Tensor:
     """The result, as one that raises when it is read if a check behind one of the flags fails."""
-    given = [flag for flag in flags if flag is not None and checks.pruned(flag._value().checks)]
+    given = []
+    for flag in flags:
+        if flag is not None and (doubts := checks.pruned(flag._value().checks)):
+            own = not (mode.levels or result._chain or result._storage.shared) and result._storage.value.checks
+            if not (own and doubts <= own):
+                given.append(flag)
     return _depend(result, *given) if given else result
 
 

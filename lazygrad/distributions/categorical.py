@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lazygrad.core.base import mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import check_range, depend, within
 from lazygrad.core.overriding import redirection
@@ -17,14 +18,21 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.ops.random.defaults import next_key
 from lazygrad.ops.random.discrete import fastest
+from lazygrad.ops.reductions.exponential import softmax_formula
 from lazygrad.ops.shapes import broadcast_tensors
 from lazygrad.tensors.tensor import Tensor
 
 
-# Reinforcement learning makes a distribution for each action, so these two keep the usual path to a few calls.
+# Reinforcement learning makes a distribution for each action, so these three keep the usual path to a few calls.
 @composite
 def _has_finite_peak(logits: Value) -> Value:
     return abs(build.reduce(logits, Op.MAX, [logits.ndim - 1])) < math.inf
+
+
+@composite
+def _draw(key: Value, logits: Value, *flags: Value | None) -> Value:
+    """The flags are operands only to pass their checks on."""
+    return fastest(key, softmax_formula(logits, dim=-1), keepdim=False)
 
 
 @composite
@@ -36,6 +44,7 @@ def _log_prob(logits: Value, value: Value) -> Value:
 class Categorical(Distribution):
     arg_constraints = {"probs": constraints.simplex, "logits": constraints.real_vector}
     _checked: int | None = None  # the serial of the logits that the constructor has checked
+    _drawn_from: Tensor | None = None  # the logits at the first draw, which is when PyTorch fixes `probs`
 
     def __init__(
         self, probs: Tensor | None = None, logits: Tensor | None = None, validate_args: bool | None = None
@@ -58,7 +67,7 @@ class Categorical(Distribution):
 
     @lazy_property
     def probs(self) -> Tensor:
-        return logits_to_probs(self.logits)
+        return logits_to_probs(self.logits if self._drawn_from is None else self._drawn_from)
 
     @lazy_property
     def logits(self) -> Tensor:
@@ -73,10 +82,11 @@ class Categorical(Distribution):
         return self.probs.argmax(-1)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        if not sample_shape and self._has_valid_logits() and "probs" not in vars(self):
-            probs = self.probs
-            draw = fastest(next_key(None, probs._spec.device, 0 in probs.shape), probs, keepdim=False)
-            return within(draw, 0, self._num_events)
+        if not sample_shape and not mode.levels and self._has_valid_logits() and "probs" not in vars(self):
+            logits = self.logits
+            self._drawn_from = wrap(logits._value(), logits._edge())  # type: ignore[arg-type]
+            key = next_key(None, logits._spec.device, 0 in logits.shape)
+            return within(_draw(key, logits, *self._argument_checks), 0, self._num_events)
         draws = self.probs.reshape(-1, self._num_events).multinomial(math.prod(sample_shape), replacement=True)
         return draws.T.reshape(self._extended_shape(sample_shape))
 

@@ -5,6 +5,7 @@ from conftest import EVERYWHERE
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.core.gradients import history
 
 slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
 
@@ -35,6 +36,24 @@ def test_a_draw_without_gradients_takes_none_from_later_results(build):
         return T.autograd.grad((p.probs * p.logits).sum(), x)
 
     compare(program)
+
+
+def test_the_first_draw_fixes_the_probabilities():
+    def program(T, device):
+        p = T.distributions.Categorical(logits=noise(T, device, 2, 3))
+        p.sample()
+        p.logits.mul_(3)
+        return p.probs, p.logits
+
+    compare(program)
+
+
+def test_a_draw_and_its_log_probability_take_one_call_each(monkeypatch):
+    logits = lazygrad.nn.Linear(3, 4, device="cpu")(lazygrad.ones(3, device="cpu"))
+    p, names, record = lazygrad.distributions.Categorical(logits=logits), [], history.record
+    monkeypatch.setattr(history, "record", lambda op, *rest: (names.append(op.name), record(op, *rest))[1])
+    assert p.log_prob(p.sample()).item() < 0
+    assert names == ["draw", "log_prob"]
 
 
 @slow
