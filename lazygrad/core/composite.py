@@ -109,14 +109,17 @@ class Composite:
                 kinds.append(kind)
             else:
                 return self(*map(self._plain, operands), **static)
-        key = (*kinds, *static.items(), *map(type, static.values())) if static else tuple(kinds)
+        if static:
+            for name, x in static.items():
+                kinds += name, x, type(x)
+        key = tuple(kinds)
         traced_op = self.traced_ops.get(key)
         if traced_op is None:
             if len({x._spec.device for x in tensors}) > 1:
                 return self(*self._on_one_device(operands), **static)
             if any(map(_has_tensor, static.values())):
                 return self(*operands, **{name: self._read(name, x) for name, x in static.items()})
-            traced_op = self.traced_ops.put(key, self._trace(kinds, static))
+            traced_op = self.traced_ops.put(key, self._trace(kinds[: len(operands)], static))
         return self.finish(traced_op, tensors, numbers)
 
     def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Any:

@@ -118,6 +118,8 @@ class Pool:
 
     def size_to_take(self, nbytes: int) -> int:
         """The size of the block that `nbytes` get now: their own class, or a larger one that has an idle block."""
+        if nbytes <= SMALLEST_BLOCK:
+            return SMALLEST_BLOCK
         size = self.block_size(nbytes)
         reclaim()
         return size if self._idle.get(size) else min(self._idle_sizes(size, 2 * size), default=size)
@@ -130,7 +132,8 @@ class Pool:
 
     def allocate(self, nbytes: int, size: int | None = None) -> Buffer:
         size = size or self.size_to_take(nbytes)
-        reclaim()
+        if dropped_blocks:
+            reclaim()
         try:
             handle, _ = self._idle[size].popitem()
             self._idle_bytes -= size
@@ -240,14 +243,14 @@ class Allocation:
         return buffers
 
     def _complete(self, buffers: list[Any]) -> None:
+        pool = self._pool
         try:
             for place, x in enumerate(self._wanted):
                 if buffers[place] is None:
-                    size = self._pool.size_to_take(x.nbytes) if self._pool.is_flexible else x.size
-                    buffers[place] = buffer = self._pool.allocate(x.nbytes, size)
-                    self._wanted[place] = _Request(
-                        x.nbytes, size, self._pool._idle[size], buffer.handle, buffer._release
-                    )
+                    may_differ = pool.is_flexible and x.size >= SMALLEST_FLEXIBLE
+                    size = pool.size_to_take(x.nbytes) if may_differ else x.size
+                    buffers[place] = buffer = pool.allocate(x.nbytes, size)
+                    x.size, x.idle, x.handle, x.release = size, pool._idle[size], buffer.handle, buffer._release
         except OutOfMemoryError:
             buffers.clear()  # the traceback would keep them
             raise

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from operator import is_not
+from typing import Any, TypeAlias
 from weakref import ref
 
 from lazygrad.core.aliasing.view_chain import ViewChain
@@ -22,6 +23,7 @@ from lazygrad.weak import WeakKeys
 
 _serials = itertools.count()
 _value_of = TensorBase._value
+_NONES = itertools.repeat(None)
 
 # `(value, storage, version)`: a saved value, and what shows a later write to it. It is a plain tuple, as an `Edge` is.
 # Inside a checkpoint, the value is a `RematNode`.
@@ -93,7 +95,7 @@ class GradNode(Node):
         """`tensors` are the operands and the results. `values` spares a second snapshot of a shared operand."""
         self.edges, self.specs, self.serial = edges, traced_op.specs, next(_serials)
         self.traced_op, self.numbers, self.site = traced_op, numbers, site
-        self.needs = needs = tuple([edge is not None for edge in edges])
+        self.needs = needs = tuple(map(is_not, edges, _NONES))
         saved = {}
         for i in (traced_op.gradients.get((needs, None)) or derive(traced_op, needs, None)).saved:
             x = tensors[i]
@@ -107,7 +109,8 @@ class GradNode(Node):
         return f"{self.traced_op.name}_grad"
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        forward, seeds, given = self.traced_op, cast("Sequence[Tensor]", gradients), None
+        seeds: Sequence[Any] = gradients
+        forward, given = self.traced_op, None
         if not forward.single:
             given = tuple([i for i, g in enumerate(gradients) if g is not None])
             seeds = [seeds[i] for i in given]
@@ -201,7 +204,9 @@ def remember(
     site: Site | None,
     values: Sequence[Lazy] = (),
 ) -> None:
-    edges = [(x if x._result_of is None else x._result_of) if x._requires_grad else None for x in tensors]
+    edges: list[Edge] = []
+    for x in tensors:  # A comprehension would cost a call of its own, here and in the node.
+        edges.append((x if x._result_of is None else x._result_of) if x._requires_grad else None)
     node = GradNode(traced_op, edges, numbers, (*tensors, *results), site, values)
     for position in traced_op.floating:
         results[position]._result_of, results[position]._requires_grad = (node, position), True

@@ -43,7 +43,7 @@ def _walk(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy
         other = reference()
         if other is not None and other not in places:
             places[other] = len(places)
-    values = [*places]
+    values, count = [*places], len(places)
     wiring: list[Any] = []
     for value in values:  # which grows
         if value.buffer is not None:
@@ -52,14 +52,16 @@ def _walk(roots: Iterable[Lazy], others: Sequence[ref[Lazy]]) -> tuple[list[Lazy
                 shared.append(places[value])
             continue
         action: Any = value.action
-        wiring += action if type(action) is int else action.structure, value.deferred
+        wiring.append(action if type(action) is int else action.structure)
+        wiring.append(value.deferred)
         for x in value.inputs:
-            if x not in places:
-                places[x] = len(values)
+            place = places.setdefault(x, count)
+            wiring.append(place)
+            if place == count:
                 values.append(x)
                 if x.results:
                     _add_results(x, places, values)
-            wiring.append(places[x])
+                count = len(values)
     return values, tuple.__new__(LivenessKey, (root_count, tuple(wiring), tuple(shared)))  # its own `__new__` is slow
 
 

@@ -100,7 +100,7 @@ class Segmenter:
         if len(steps) < MIN_CALLS:
             return None
         # A view belongs to each segment that reads it.
-        calls = [x for x in steps if not x.is_result and (not x.traced_op.structure.is_free or x in roots)]
+        calls = [x for x in steps if type(x.action) is not int and (not x.traced_op.structure.is_free or x in roots)]
         structures = [x.traced_op.structure for x in calls]
         if any(x.is_effect for x in set(structures)):  # a plan moves its collectives, to overlap them with kernels
             return None

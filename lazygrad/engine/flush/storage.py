@@ -48,7 +48,7 @@ class PendingGraph:
         for x in reversed(self.pending):
             if x in seen:
                 seen.update(x.inputs)
-        return [x for x in self.pending if x in seen or (x.is_result and x.inputs[0] in seen)]
+        return [x for x in self.pending if x in seen or (type(x.action) is int and x.inputs[0] in seen)]
 
     def held(self, readers: Iterable[Lazy]) -> set[Lazy]:
         """The values that something other than these readers refers to."""

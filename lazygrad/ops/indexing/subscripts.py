@@ -137,6 +137,9 @@ def _split(x: Tensor, key: Sequence[Any]) -> tuple[Tensor, list[Any]]:
 
 
 def _parse(x: Tensor, key: Any) -> tuple[Tensor, Sequence[Any]]:
+    if type(key) is int and (shape := x._spec.shape):  # the commonest key needs no walk
+        extent, *_ = shape
+        return _slice(x, place(key, 0, extent), pattern=(_PICK,)), ()
     items = key if type(key) is tuple else (key,) if type(key) in _BASIC else _items(key)
     return (_basic(x, items), ()) if _BASIC.issuperset(map(type, items)) else _split(x, items)
 
