@@ -35,7 +35,7 @@ def is_optional_import() -> bool:
 
 def recovers(frame: FrameType, error: type[Exception]) -> bool:
     """Whether the frame is in a `try` or a `suppress` that catches the error and goes on."""
-    return _recovers(frame.f_code, frame.f_code.co_filename, frame.f_lasti, error)
+    return _recovers(frame.f_code, frame.f_code.co_filename, frame.f_lasti, _names_of(error))
 
 
 def decorator() -> ast.expr | None:
@@ -60,8 +60,8 @@ def _is_optional_import(code: CodeType, filename: str, offset: int) -> bool:
 
 
 @functools.lru_cache(4096)
-def _recovers(code: CodeType, filename: str, offset: int, error: type[Exception]) -> bool:
-    return _catches(_path(code, offset), _names_of(error))
+def _recovers(code: CodeType, filename: str, offset: int, errors: frozenset[str]) -> bool:
+    return _catches(_path(code, offset), errors)
 
 
 @functools.lru_cache(4096)
