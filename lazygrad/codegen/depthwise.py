@@ -39,7 +39,7 @@ class Strips:
         self.b, self.items, self.lanes = b, Items(loop), lanes
         self.routine, image = self.items.routine, self.items.operand_shapes[0]
         self.dtype = dtypes.widened(self.items.operands[0].dtype)
-        self.batch, self.channels, self.space = image[0], self.routine.channels(image), self.routine.space(image)
+        self.batch, self.channels, self.space = image[0], self.routine.filters, self.routine.space(image)
         self.counts = self.items.sizes or self.routine.space(self.items.operand_shapes[1])  # of windows
         self.axis = len(self.space) - (1 if self.routine.channels_last else 2)
         self.sweep = sweep = self.routine.sweeps[self.axis]
@@ -96,10 +96,12 @@ class Strips:
     ) -> Iterator[tuple[Val, int, int]]:
         """Each element under a strip, with a window and a tap that meet it. It skips a strip that lies in the padding.
 
-        Along the strip, the two are counted from `window` and `tap`, and there are so many taps.
+        Along the strip, the two are counted from `window` and `tap`, and there are so many taps. `channel` is that of
+        the result, and `tap` ends with a channel of its group.
         """
         b, sweep = self.b, self.sweep
-        axes = zip(window, tap, self.routine.sweeps, strict=True)
+        channel = channel // self.routine.fan_out * self.routine.fan_in + tap[-1]
+        axes = zip(window, tap[:-1], self.routine.sweeps, strict=True)
         corner = tuple(i * s.step + t * s.dilation - s.before for i, t, s in axes)
         place = tuple(at // s.spacing for at, s in zip(corner, self.routine.sweeps, strict=True))
         pairs = defaultdict(list)
@@ -123,6 +125,7 @@ class Strips:
                 0 if axis == self.axis else loops.enter_context(_taps_that_land(b, sweep, window[axis]))
                 for axis, sweep in enumerate(self.routine.sweeps)
             )
+            tap += (loops.enter_context(b.loop("member", self.routine.fan_in)),)
             for first, taps in self._pieces():
                 for value, n, t in self.meetings(batch, channel, window, replaced(tap, self.axis, first), taps, mask):
                     weight = self.read(1, (*replaced(tap, self.axis, first + t), channel), mask)
@@ -146,7 +149,7 @@ class Strips:
     @property
     def tap_grid(self) -> tuple[int, ...]:
         """How many sets of taps the weight's gradient has along each axis. One set is summed at a time."""
-        return replaced(tuple(x.taps for x in self.routine.sweeps), self.axis, ceildiv(self.sweep.taps, self.piece))
+        return replaced(self.routine.kernel, self.axis, ceildiv(self.sweep.taps, self.piece))
 
     def sum_share(self, share: Index, column: Index, channel: Index, taps: Sequence[Index], mask: Conditions) -> None:
         """Write one share's partial sums of the weight's gradient, for a place in `tap_grid`."""

@@ -21,6 +21,10 @@ CASES = {
     "a long filter": ((2, 8, 70), (8, 1, 27), {"padding": 26}),
     "a long strided filter": ((1, 8, 29, 31), (8, 1, 13, 14), {"stride": (3, 5), "padding": 2}),
     "two filters a channel": ((2, 5, 6, 9), (10, 1, 2, 3), {"padding": 1}),
+    "groups of 4": ((2, 24, 6, 9), (24, 4, 3, 3), {"padding": 1, "stride": (1, 2)}),
+    "groups of 8 with 2 filters": ((1, 72, 5, 7), (18, 8, 3, 2), {"padding": 1}),
+    "few filters": ((1, 5, 9, 37), (3, 5, 3, 3), {"padding": 1}),
+    "few channels": ((1, 3, 9, 37), (7, 3, 4, 4), {"padding": 1, "stride": 2}),
     "one column": ((2, 8, 9, 1), (8, 1, 3, 2), {"padding": (1, 5)}),
     "one window": ((1, 8, 3, 3), (8, 1, 3, 3), {}),
     "a volume": ((1, 8, 4, 5, 10), (8, 1, 3, 2, 3), {"stride": (2, 1, 1), "padding": 1}),
@@ -30,7 +34,7 @@ CASES = {
 
 @pytest.fixture(params=["channels last", "planes"])
 def order(request, monkeypatch):
-    monkeypatch.setattr(algorithms, "favours_channels_last", lambda _: request.param == "channels last")
+    monkeypatch.setattr(algorithms, "favours_channels_last", lambda *_: request.param == "channels last")
     monkeypatch.setattr("lazygrad.schedule.rewrites.depthwise.MIN_SIDE_BY_SIDE", 1)
 
 
@@ -41,7 +45,7 @@ def convolved(image, weight, options, dtype="float32"):
             return T.tensor(values, dtype=getattr(T, dtype), device=device).requires_grad_(grad)
 
         x, w = make(*image, grad=True), make(*weight, seed=1, grad=True)
-        y = getattr(T.nn.functional, f"conv{len(image) - 2}d")(x, w, groups=image[1], **options)
+        y = getattr(T.nn.functional, f"conv{len(image) - 2}d")(x, w, groups=image[1] // weight[1], **options)
         return with_gradients(T, make, y, x, w)
 
     return program
@@ -57,7 +61,7 @@ def test_other_dtypes_and_vectors(cpu, order, dtype):
     compare(convolved(*CASES["strided"], dtype))
 
 
-@pytest.mark.parametrize("name", ["strided and dilated", "a long filter"])
+@pytest.mark.parametrize("name", ["strided and dilated", "a long filter", "groups of 4"])
 def test_all_three_passes_with_a_gpus_schedules(device, gpu_schedules, order, name):
     compare(convolved(*CASES[name]), device)
 
@@ -82,7 +86,7 @@ def test_the_formulas_agree_with_the_templates(order, monkeypatch):
 
     for routine in Depthwise, DepthwiseWeight:
         monkeypatch.setattr(routine, "__call__", formula)
-    compare(convolved((2, 8, 7, 9), (8, 1, 3, 2), {"stride": (2, 3), "dilation": (1, 2), "padding": 1}))
+    compare(convolved((2, 8, 7, 9), (16, 2, 3, 2), {"stride": (2, 3), "dilation": (1, 2), "padding": 1}))
 
 
 def kinds(*results, backend):

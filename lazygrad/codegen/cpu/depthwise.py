@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from lazygrad.codegen.cpu.loops import tasks
@@ -28,7 +29,7 @@ def _lanes(strips: Strips, extent: Index, registers: int = 1) -> int:
 
 def write_depthwise(b: Writer, loop: Loop) -> None:
     strips = Strips(b, loop)
-    products = strips.length * typical(index.product(sweep.taps for sweep in strips.routine.sweeps))
+    products = strips.length * math.prod(strips.routine.kernel)
     if not strips.routine.channels_last:
         return _write_planes(b, strips, products)
     strips.lanes = _lanes(strips, strips.channels)

@@ -1,4 +1,7 @@
-"""Depthwise convolution and its weight's gradient, as routines. The scheduler makes them after differentiation."""
+"""Depthwise convolution and its weight's gradient, as routines. The scheduler makes them after differentiation.
+
+They also take groups of a few channels, which are as poor a fit for a product's tiles.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from lazygrad.graph import build, dtypes
+from lazygrad.graph.decompose import grouped
 from lazygrad.graph.heavy import contract
 from lazygrad.graph.routines.base import ItemType, Routine, RoutineCall
 from lazygrad.graph.value import Shape, Value
@@ -26,10 +30,25 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True)
 class _Windowed(Routine):
-    """A routine over the windows of an image, which is (batch, *space, channel) or else (batch, channel, *space)."""
+    """A routine over the windows of an image, which is (batch, *space, channel) or else (batch, channel, *space).
+
+    Each group of `fan_in` channels has `fan_out` filters. A weight is (*tap, channel in the group, filter).
+    """
 
     sweeps: tuple[Sweep, ...]
     channels_last: bool
+    groups: int
+    fan_in: int
+    fan_out: int
+
+    @property
+    def filters(self) -> int:
+        return self.groups * self.fan_out
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        """The shape of one filter."""
+        return (*(sweep.taps for sweep in self.sweeps), self.fan_in)
 
     def arranged(self, batch: T, channel: T, space: Sequence[T]) -> tuple[T, ...]:
         """The extents or coordinates of an image, in the order of its axes."""
@@ -38,48 +57,50 @@ class _Windowed(Routine):
     def space(self, shape: Shape) -> Shape:
         return shape[1:-1] if self.channels_last else shape[2:]
 
-    def channels(self, shape: Shape) -> int:
-        return shape[-1 if self.channels_last else 1]
+    def _labels(self, member: str) -> tuple[list[str], list[str]]:
+        """For `contract`: those of an image whose channels are split into groups, and those of the taps."""
+        places, taps = ([f"{name}{axis}" for axis in range(len(self.sweeps))] for name in ("place", "tap"))
+        return ["n", *places, "g", member] if self.channels_last else ["n", "g", member, *places], taps
 
-    def _labels(self) -> tuple[tuple[str, ...], list[str]]:
-        """For `contract`: those of an image, and those of the taps."""
-        axes = range(len(self.sweeps))
-        return self.arranged("n", "c", [f"place{axis}" for axis in axes]), [f"tap{axis}" for axis in axes]
+    def _grouped(self, x: Value) -> Value:
+        return grouped(x, len(self.sweeps) + 1 if self.channels_last else 1, self.groups)
 
     def _windows(self, x: Value, counts: Shape) -> Value:
-        """The image's windows, with the taps as new last axes."""
+        """The image's windows in groups, with the taps as new last axes."""
         pairs = list(zip(self.sweeps, counts, strict=True))
         space = [(count - 1) * s.step + (s.taps - 1) * s.dilation + 1 for s, count in pairs]
-        canvas = build.full(self.arranged(x.shape[0], self.channels(x.shape), space), 0, dtypes.widened(x.dtype))
+        canvas = build.full(self.arranged(x.shape[0], self.groups * self.fan_in, space), 0, dtypes.widened(x.dtype))
         starts, spacings = [s.before for s in self.sweeps], [s.spacing for s in self.sweeps]
         x = build.update(canvas, x, self.arranged(0, 0, starts), self.arranged(1, 1, spacings))
         for axis, (sweep, count) in enumerate(pairs, 1 if self.channels_last else 2):
             x = build.window(x, axis, sweep.taps, sweep.step, sweep.dilation, count)
-        return x
+        return self._grouped(x)
 
 
 @dataclass(frozen=True)
 class Depthwise(_Windowed):
-    """Each channel of an image, filtered by a weight of (*tap, channel). The sizes are the result's space."""
+    """An image filtered by a weight, which has the precision of the sums. The sizes are the result's space."""
 
     name = "depthwise"
     is_tiled = True
 
     def results(self, call: RoutineCall) -> list[ItemType]:
         x, weight = call.operands
-        return [ItemType(self.arranged(x.shape[0], self.channels(x.shape), call.sizes), weight.dtype)]
+        return [ItemType(self.arranged(x.shape[0], self.filters, call.sizes), weight.dtype)]
 
     def formula(self, call: RoutineCall) -> list[Value]:
-        (x, weight), (image, taps) = call.operands, self._labels()
-        return [contract(self._windows(x, call.sizes), [*image, *taps], weight, [*taps, "c"], image)]
+        (x, weight), (image, taps) = call.operands, self._labels("c")
+        windows, weight = self._windows(x, call.sizes), grouped(weight, weight.ndim - 1, self.groups)
+        y = contract(windows, [*image, *taps], weight, [*taps, *"cgo"], self._labels("o")[0])
+        return [build.reshape(y, self.results(call)[0].shape)]
 
 
 @dataclass(frozen=True)
 class DepthwiseWeight(_Windowed):
     """Partial sums of the weight's gradient, from the image and the result's gradient. Only their total is defined.
 
-    They are (share, *tap, channel) if channels are last. Otherwise neighbouring columns of the image have sums of
-    their own, so that they can be summed side by side, and the result is (channel, *tap, share, column).
+    They are (share, *kernel, filter) if channels are last. Otherwise neighbouring columns of the image have sums of
+    their own, so that they can be summed side by side, and the result is (filter, *kernel, share, column).
     """
 
     name = "depthwise_weight"
@@ -88,19 +109,21 @@ class DepthwiseWeight(_Windowed):
 
     @property
     def partial_axes(self) -> tuple[int, ...]:
-        return (0,) if self.channels_last else (len(self.sweeps) + 1, len(self.sweeps) + 2)
+        return (0,) if self.channels_last else (len(self.kernel) + 1, len(self.kernel) + 2)
 
-    def arranged_sums(self, share: T, column: T, channel: T, taps: Sequence[T]) -> tuple[T, ...]:
-        return (share, *taps, channel) if self.channels_last else (channel, *taps, share, column)
+    def arranged_sums(self, share: T, column: T, channel: T, tap: Sequence[T]) -> tuple[T, ...]:
+        return (share, *tap, channel) if self.channels_last else (channel, *tap, share, column)
 
     def results(self, call: RoutineCall) -> list[ItemType]:
-        x, taps = call.operands[0], [sweep.taps for sweep in self.sweeps]
-        shape = self.arranged_sums(self.shares, self.columns, self.channels(x.shape), taps)
-        return [ItemType(shape, dtypes.widened(x.dtype))]
+        shape = self.arranged_sums(self.shares, self.columns, self.filters, self.kernel)
+        return [ItemType(shape, dtypes.widened(call.operands[0].dtype))]
 
     def formula(self, call: RoutineCall) -> list[Value]:
-        (x, g), (image, taps), ((shape, dtype),) = call.operands, self._labels(), self.results(call)
-        labels = [*taps, "c"] if self.channels_last else ["c", *taps]
-        total = contract(self._windows(x, self.space(g.shape)), [*image, *taps], g.wide(), image, labels)
+        (x, g), (image, taps), ((shape, dtype),) = call.operands, self._labels("c"), self.results(call)
+        windows, labels = (
+            self._windows(x, self.space(g.shape)),
+            [*taps, *"cgo"] if self.channels_last else [*"go", *taps, "c"],
+        )
+        total = contract(windows, [*image, *taps], self._grouped(g.wide()), self._labels("o")[0], labels)
         first = build.reshape(total, build.kept_shape(shape, self.partial_axes))
         return [build.update(build.full(shape, 0, dtype), first, [0] * len(shape))]

@@ -16,7 +16,7 @@ MAX_SCORES = 2  # in one kernel. Only higher derivatives have more.
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     """The SCORES nodes that are left are read only by attention and by products, through elementwise nodes."""
-    channels_last = favours_channels_last(graph)
+    channels_last = favours_channels_last(graph, target)
     graph = graph.rewritten(lambda node: _as_products(node, target, channels_last))
     if not any(node.op in (Op.SCORES, Op.ATTENTION) for node in graph.nodes):
         return graph
@@ -26,7 +26,9 @@ def choose_algorithms(graph: Graph, target: Target) -> Graph:
 def _as_products(node: Value, target: Target, channels_last: bool) -> Value:
     if node.op in IMPLICIT_PRODUCTS:
         return (
-            depthwise(node, target, channels_last) if is_depthwise(node) else IMPLICIT_PRODUCTS[node.op](node, target)
+            depthwise(node, target, channels_last)
+            if is_depthwise(node, target)
+            else IMPLICIT_PRODUCTS[node.op](node, target)
         )
     if node.op is Op.CONTRACT:
         is_allowed = target.numerics.tf32_rnn if node.attrs[3] == "rnn" else target.numerics.tf32_matmul
