@@ -19,6 +19,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.collectives import exchange
 from lazygrad.optim.fused import FusedOptimizer
+from lazygrad.optim.hooks import step_hooks
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.runtime.backends import default_device_name
 from lazygrad.tensors.state import allocate, by_device, overwrite
@@ -49,8 +50,7 @@ def _is_observed(optimizer: Optimizer) -> bool:
 
     PyTorch calls the `step` of a fused optimizer whatever the gradients are.
     """
-    hooks = vars(optimizer).get("_hook_tables", {})
-    if not ("step" in vars(optimizer) or any(hooks.values())) or optimizer.defaults.get("fused"):
+    if not ("step" in vars(optimizer) or any(step_hooks(optimizer))) or optimizer.defaults.get("fused"):
         return False
     current_tracer().give_up("a hook or a wrapper must not hear of a step that is skipped")
     return True
@@ -146,11 +146,11 @@ class GradScaler(Watched):
         self._stepped.add(id(optimizer))
         if not isinstance(optimizer, FusedOptimizer) or not optimizer._skips_on_device() or _is_observed(optimizer):
             return None if overflow.item() else optimizer.step(*args, **kwargs)
-        optimizer._overflow = overflow
+        optimizer._scaler_overflow = overflow
         try:
             return optimizer.step(*args, **kwargs)
         finally:
-            optimizer._overflow = None
+            optimizer._scaler_overflow = None
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """End a step: lower the scale after an overflow, and raise it after `growth_interval` steps without one."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -81,6 +82,19 @@ def _group_tensors_by_device_and_dtype(tensorlistlist: Sequence[Sequence[Any]], 
         key: ([[items[i] for i in places] if items else [] for items in tensorlistlist], places * with_indices)
         for key, places in groups.items()
     }
+
+
+def _use_grad_for_differentiable(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def stepping(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with lazygrad.set_grad_enabled(self.defaults["differentiable"]):
+            return step(self, *args, **kwargs)
+
+    return stepping
+
+
+def _get_value(x: Any) -> Any:
+    return x.item() if isinstance(x, Tensor) else x
 
 
 def _softmax_backward_data(grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:

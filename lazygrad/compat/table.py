@@ -137,6 +137,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.onnx": [{"is_in_onnx_export": no, "register_custom_op_symbolic": hint}],
     "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
     "torch.ops": [only(extensions.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
+    "torch.optim.optimizer": [only(internals._use_grad_for_differentiable, internals._get_value)],
     "torch.profiler": [{"kineto_available": lambda: True}],
     "torch.storage": [only(rebuilding._load_from_bytes, untyped_storage.TypedStorage, untyped_storage.UntypedStorage)],
     "torch.torch_version": [{"TorchVersion": TorchVersion}],

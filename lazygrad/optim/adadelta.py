@@ -20,7 +20,7 @@ def _adadelta(p: Value, g: Value, state: State, lr: Value, rho: Value, eps: Valu
 
 
 class Adadelta(FusedOptimizer):
-    _update = _adadelta
+    _fused_update = _adadelta
 
     def __init__(
         self,
@@ -49,8 +49,8 @@ class Adadelta(FusedOptimizer):
             differentiable=differentiable,
         )
 
-    def _slots(self, group: Group) -> tuple[str, ...]:
+    def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "square_avg", "acc_delta")
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _rule_settings(self, group: Group) -> dict[str, Any]:
         return {"lr": changing(group["lr"]), "rho": group["rho"], "eps": group["eps"]}

@@ -18,7 +18,7 @@ def _adagrad(p: Value, g: Value, state: State, lr: Value, lr_decay: Value, eps: 
 
 
 class Adagrad(FusedOptimizer):
-    _update = _adagrad
+    _fused_update = _adagrad
 
     def __init__(
         self,
@@ -49,12 +49,12 @@ class Adagrad(FusedOptimizer):
         self._make_state(for_all=True)  # as in PyTorch, the state exists before the first step
         self._materialize_state()
 
-    def _slots(self, group: Group) -> tuple[str, ...]:
+    def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "sum")
 
-    def _initial(self, slot: str, state: dict[str, Any], group: Group) -> float:
+    def _initial_of_slot(self, slot: str, state: dict[str, Any], group: Group) -> float:
         """The sum starts from the optimizer's default. As in PyTorch, a group's own value is ignored."""
         return self.defaults["initial_accumulator_value"] if slot == "sum" else 0.0
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _rule_settings(self, group: Group) -> dict[str, Any]:
         return {"lr": changing(group["lr"]), "lr_decay": group["lr_decay"], "eps": group["eps"]}

@@ -49,7 +49,7 @@ def check_betas(betas: tuple[float, float]) -> None:
 
 
 class Adam(FusedOptimizer):
-    _update = _adam
+    _fused_update = _adam
 
     def __init__(
         self,
@@ -83,14 +83,14 @@ class Adam(FusedOptimizer):
             decoupled_weight_decay=decoupled_weight_decay,
         )
 
-    def _slots(self, group: Group) -> tuple[str, ...]:
+    def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
 
     def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
         if p.is_complex():
             raise NotImplementedError(f"Adam does not support a complex {type(p).__name__}")
         lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], map(float, group["betas"])
-        for slot in self._slots(group):
+        for slot in self._state_slots(group):
             if slot not in state:
                 state[slot] = zeros((), dtype=float32, device="cpu") if slot == "step" else zeros_like(p)
         state["step"] += 1
@@ -106,7 +106,7 @@ class Adam(FusedOptimizer):
         spread = (square.sqrt() / math.sqrt(1 - beta2**step)).add_(group["eps"])
         p.addcdiv_(mean, spread, value=-lr / (1 - beta1**step))
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _rule_settings(self, group: Group) -> dict[str, Any]:
         lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], map(float, group["betas"])
         decoupled = decay and group["decoupled_weight_decay"]
         return {

@@ -62,7 +62,7 @@ class _Variant(FusedOptimizer):
         check_betas(defaults["betas"])
         super().__init__(params, **defaults)
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _rule_settings(self, group: Group) -> dict[str, Any]:
         log1, log2 = (log_of(float(beta)) for beta in group["betas"])
         settings = {"lr": changing(group["lr"]), "log1": changing(log1), "log2": log2, "eps": group["eps"]}
         if group.get("decoupled_weight_decay"):
@@ -71,7 +71,7 @@ class _Variant(FusedOptimizer):
 
 
 class Adamax(_Variant):
-    _update = _adamax
+    _fused_update = _adamax
 
     def __init__(
         self,
@@ -98,15 +98,15 @@ class Adamax(_Variant):
             differentiable=differentiable,
         )
 
-    def _slots(self, group: Group) -> tuple[str, ...]:
+    def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_inf")
 
-    def _settings(self, group: Group) -> dict[str, Any]:
-        return super()._settings(group) | {"beta2": float(group["betas"][1])}
+    def _rule_settings(self, group: Group) -> dict[str, Any]:
+        return super()._rule_settings(group) | {"beta2": float(group["betas"][1])}
 
 
 class NAdam(_Variant):
-    _update = _nadam
+    _fused_update = _nadam
 
     def __init__(
         self,
@@ -137,18 +137,18 @@ class NAdam(_Variant):
             differentiable=differentiable,
         )
 
-    def _slots(self, group: Group) -> tuple[str, ...]:
+    def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "mu_product", "exp_avg", "exp_avg_sq")
 
-    def _initial(self, slot: str, state: dict[str, Any], group: Group) -> float:
+    def _initial_of_slot(self, slot: str, state: dict[str, Any], group: Group) -> float:
         return float(slot == "mu_product")
 
-    def _settings(self, group: Group) -> dict[str, Any]:
-        return super()._settings(group) | {"decay": group["momentum_decay"]}
+    def _rule_settings(self, group: Group) -> dict[str, Any]:
+        return super()._rule_settings(group) | {"decay": group["momentum_decay"]}
 
 
 class RAdam(_Variant):
-    _update = _radam
+    _fused_update = _radam
 
     def __init__(
         self,
@@ -177,5 +177,5 @@ class RAdam(_Variant):
             differentiable=differentiable,
         )
 
-    def _slots(self, group: Group) -> tuple[str, ...]:
+    def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq")

@@ -99,8 +99,8 @@ class _Arguments(NamedTuple):
 class FusedOptimizer(Optimizer):
     """An optimizer that updates a group in one call. The device skips it after a failed check or an overflow."""
 
-    _update: Composite
-    _overflow: Tensor | None = None  # GradScaler sets it for the length of a step
+    _fused_update: Composite
+    _scaler_overflow: Tensor | None = None  # GradScaler sets it for the length of a step
 
     def __init__(self, params: Params, **defaults: Any) -> None:
         if defaults["differentiable"]:
@@ -111,9 +111,9 @@ class FusedOptimizer(Optimizer):
         super().__init__(params, defaults)
 
     def _skips_on_device(self) -> bool:
-        return type(self).step is FusedOptimizer.step and not self._unfused()
+        return type(self).step is FusedOptimizer.step and not self._unfused_ids()
 
-    def _unfused(self) -> set[int]:
+    def _unfused_ids(self) -> set[int]:
         """The ids of the parameters that `_step_by_calls` updates, such as those with a `__torch_function__`."""
         return {id(p) for p in self._all_parameters() if has_own_handler(type(p))} if known_classes else set()
 
@@ -124,15 +124,15 @@ class FusedOptimizer(Optimizer):
             "SGD, Adam and AdamW call it. Use one of those, or give the optimizer plain parameters."
         )
 
-    def _slots(self, group: Group) -> tuple[str, ...]:
+    def _state_slots(self, group: Group) -> tuple[str, ...]:
         """The names of the state of each parameter."""
         raise NotImplementedError
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _rule_settings(self, group: Group) -> dict[str, Any]:
         """The operands of the rule. None batches a term off."""
         raise NotImplementedError
 
-    def _initial(self, slot: str, state: dict[str, Any], group: Group) -> float:
+    def _initial_of_slot(self, slot: str, state: dict[str, Any], group: Group) -> float:
         return 0.0
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -140,7 +140,7 @@ class FusedOptimizer(Optimizer):
         try:
             loss = None if closure is None else closure()
             mode.grad = False
-            unfused, found = self._unfused(), self._checks_of_gradients()
+            unfused, found = self._unfused_ids(), self._checks_of_gradients()
             if unfused:
                 self._step_unfused(unfused, found)
             for group in self.param_groups:
@@ -162,7 +162,7 @@ class FusedOptimizer(Optimizer):
                 if id(p) in unfused and p._grad is not None:
                     self._step_by_calls(p, -p._grad if group["maximize"] else p._grad, self.state[p], group)
 
-    def _operands(self, params: list[Tensor], slots: tuple[str, ...]) -> list[Any]:
+    def _update_operands(self, params: list[Tensor], slots: tuple[str, ...]) -> list[Any]:
         """The gradient, the parameter and the state, of each parameter in turn."""
         operands: list[Any] = []
         for p in params:
@@ -176,11 +176,13 @@ class FusedOptimizer(Optimizer):
     def _make_state(self, for_all: bool = False) -> None:
         """Create the missing state of parameters with gradients. Old checkpoints have None or numbers for some."""
         for group in map(untraced, self.param_groups):
-            slots = self._slots(group)
+            slots = self._state_slots(group)
             for p in (p for p in group["params"] if slots and (for_all or p._grad is not None)):
                 state = self.state[p]
                 missing = [slot for slot in slots if not isinstance(state.get(slot), Tensor)]
-                for slot, fill in [(slot, state.get(slot) or self._initial(slot, state, group)) for slot in missing]:
+                for slot, fill in [
+                    (slot, state.get(slot) or self._initial_of_slot(slot, state, group)) for slot in missing
+                ]:
                     spec = Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
                     fill = fill * (1 + 1j) if spec.dtype.is_complex else fill
                     state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
@@ -191,7 +193,7 @@ class FusedOptimizer(Optimizer):
 
         Each is flushed alone, since equal values that are computed together would share a buffer.
         """
-        for storage in self._storages():
+        for storage in self._stepped_storages():
             flush([storage.value], extra_outputs=False)
 
     def _update_arguments(self, group: Group) -> _Arguments:
@@ -199,10 +201,10 @@ class FusedOptimizer(Optimizer):
         arguments = self._cached_arguments.get(id(group))
         if arguments and len(group) == len(arguments.settings) and all(map(is_, group.values(), arguments.settings)):
             return arguments
-        settings = self._settings(group)
+        settings = self._rule_settings(group)
         settings.setdefault("weight_decay", group["weight_decay"] or None)
         operands = [x if x is None or isinstance(x, Tensor | ChangingFloat) else float(x) for x in settings.values()]
-        form = _Form(tuple(settings), self._slots(group), group["maximize"], tuple(map(type, operands)))
+        form = _Form(tuple(settings), self._state_slots(group), group["maximize"], tuple(map(type, operands)))
         arguments = _Arguments(_forms.setdefault(form, form), operands, list(group.values()))
         if len(self._cached_arguments) > len(self.param_groups):  # a checkpoint has replaced the groups
             self._cached_arguments.clear()
@@ -227,18 +229,18 @@ class FusedOptimizer(Optimizer):
     def _record_update(self, group: Group, device: str, params: list[Tensor], found: Checks) -> None:
         arguments = self._traced_arguments(group)
         settings, names, slots = arguments.operands, arguments.form.names, arguments.form.slots
-        operands = self._operands(params, slots)
+        operands = self._update_operands(params, slots)
         if not all(map(isinstance, operands, repeat(Tensor))):
             self._make_state()
             self._materialize_state()
-            operands = self._operands(params, slots)
-        overflow = None if self._overflow is None else self._overflow.to(device)
+            operands = self._update_operands(params, slots)
+        overflow = None if self._scaler_overflow is None else self._scaler_overflow.to(device)
         if checks.active:
             deferred_checks.verify(checks.inherited([x._value() for x in settings if isinstance(x, Tensor)]))
         failed = deferred_checks.flag_of(found) if found else None
         failed = None if failed is None else failed.to(device)
         static = {"names": names, "slots": slots, "maximize": arguments.form.maximize}
-        results = self._update(failed, overflow, *settings, *operands, **static)
+        results = self._fused_update(failed, overflow, *settings, *operands, **static)
         del operands[:: 2 + len(slots)]
         if failed is not None:
             for x, result in zip(operands, results, strict=True):

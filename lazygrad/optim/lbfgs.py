@@ -102,21 +102,21 @@ class LBFGS(Optimizer):
         if any(map(is_shard, self._all_parameters())):
             raise NotImplementedError("LBFGS needs whole parameters, but FullyShardedDataParallel has sharded these")
 
-    def _evaluate(self, closure: Callable[[], Any], state: dict[str, Any]) -> tuple[Any, Tensor]:
+    def _loss_and_gradient(self, closure: Callable[[], Any], state: dict[str, Any]) -> tuple[Any, Tensor]:
         with enable_grad():
             loss = closure()
         state["func_evals"] = state.get("func_evals", 0) + 1
         parts = [p.new_zeros(p.shape) if p.grad is None else p.grad for p in self._all_parameters()]
         return loss, cat([_as_real(x).reshape(-1) for x in parts]).realize()
 
-    def _place(self, origin: list[Tensor], direction: Tensor, t: float) -> None:
+    def _place_parameters(self, origin: list[Tensor], direction: Tensor, t: float) -> None:
         parts = (direction * ChangingFloat(t)).split([_as_real(x).numel() for x in origin])
         overwrite(self._all_parameters(), origin)
         for p, part in zip(map(_as_real, self._all_parameters()), parts, strict=True):
             p.add_(part.view_as(p))  # in place, so that parameters with one storage add up their moves
-        self._flush()
+        self._flush_step()
 
-    def _direction(self, state: dict[str, Any], gradient: Tensor) -> Tensor:
+    def _search_direction(self, state: dict[str, Any], gradient: Tensor) -> Tensor:
         """The search direction, by the two-loop recursion. Each iteration is realized, so that all share one plan."""
         history = changes, moves, weights = [state.setdefault(name, []) for name in ("old_dirs", "old_stps", "ro")]
         if "d" in state:
@@ -141,31 +141,31 @@ class LBFGS(Optimizer):
             raise RuntimeError(f"LBFGS: line_search_fn must be None or 'strong_wolfe', not {group['line_search_fn']!r}")
         state, least = self.state[group["params"][0]], group["tolerance_change"]
         budget = state.get("func_evals", 0) + group["max_eval"]
-        first, gradient = self._evaluate(closure, state)
+        first, gradient = self._loss_and_gradient(closure, state)
         here = _Point(0, float(first), 0, gradient)
         for left in reversed(range(group["max_iter"])):
             if here.gradient.abs().max() <= group["tolerance_grad"]:
                 break
             state["n_iter"] = state.get("n_iter", 0) + 1
-            direction = self._direction(state, here.gradient)
+            direction = self._search_direction(state, here.gradient)
             t = float(group["lr"]) * (min(1, 1 / float(here.gradient.abs().sum())) if state["n_iter"] == 1 else 1)
             state.update(d=direction, t=t, prev_flat_grad=here.gradient)
             start = here._replace(t=0, slope=float(here.gradient.dot(direction)))
             if start.slope > -least:
                 break
-            here = self._advance(closure, state, start, budget - state["func_evals"], is_last=not left)
+            here = self._advance_by_one(closure, state, start, budget - state["func_evals"], is_last=not left)
             state["t"], moved = here.t, float(direction.abs().max()) * here.t
             if state["func_evals"] >= budget or moved <= least or abs(here.loss - start.loss) < least:
                 break
         return first
 
-    def _advance(self, closure: Any, state: dict[str, Any], start: _Point, tries: int, is_last: bool) -> _Point:
+    def _advance_by_one(self, closure: Any, state: dict[str, Any], start: _Point, tries: int, is_last: bool) -> _Point:
         """Move the parameters along the direction, and give the point where they end."""
         origin, direction = [p.detach().clone() for p in self._all_parameters()], state["d"]
 
         def probe(t: float) -> _Point:
-            self._place(origin, direction, t)
-            loss, gradient = self._evaluate(closure, state)
+            self._place_parameters(origin, direction, t)
+            loss, gradient = self._loss_and_gradient(closure, state)
             return _Point(t, float(loss), float(gradient.dot(direction)), gradient)
 
         if self.param_groups[0]["line_search_fn"] is not None:
@@ -174,5 +174,5 @@ class LBFGS(Optimizer):
             end = start._replace(t=state["t"])  # nothing would use its loss
         else:
             return probe(state["t"])
-        self._place(origin, direction, end.t)
+        self._place_parameters(origin, direction, end.t)
         return end

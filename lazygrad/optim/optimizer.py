@@ -14,12 +14,16 @@ from weakref import ref
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.refusals import refusable
 from lazygrad.core.base import Storage
-from lazygrad.core.gradients.hooks import RemovableHandle, add_hook
+from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.core.tracer import Watched, is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
 from lazygrad.graph import dtypes
+from lazygrad.optim import hooks
+from lazygrad.optim.hooks import Hook
+from lazygrad.optim.hooks import register_optimizer_step_post_hook as register_optimizer_step_post_hook
+from lazygrad.optim.hooks import register_optimizer_step_pre_hook as register_optimizer_step_pre_hook
 from lazygrad.optim.traced import TracedGroup, untraced
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.tensors.state import clear_gradients, replace_tensors
@@ -42,18 +46,18 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
         if type(self).step is not whole_step:  # called through super()
             return step(self, *args, **kwargs)
         args = (self, *args)
-        hooks = vars(self).get("_hook_tables")
-        for hook in list(self._hooks("before step").values()) if hooks else ():
+        before, after = hooks.step_hooks(self)
+        for hook in before:
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
         if self._skips_on_device():
             result = step(*args, **kwargs)
-            self._flush()
+            self._flush_step()
         else:
             with self._undone_if_out_of_memory():
                 with self._stopped_by_failed_checks(has_closure=any(map(callable, [*args[1:], *kwargs.values()]))):
                     result = step(*args, **kwargs)
-                self._flush()
-        for hook in list(self._hooks("after step").values()) if hooks else ():
+                self._flush_step()
+        for hook in after:
             hook(self, args, kwargs)
         return result
 
@@ -61,12 +65,16 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Optimizer(Watched):
-    """Subclasses define `step`. When it returns, the parameters and the state are computed as one plan."""
+    """Subclasses define `step`. When it returns, the parameters and the state are computed as one plan.
+
+    Its private names have several words, so that they do not meet those of subclasses.
+    """
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of tensors or of dicts, not one tensor")
         self.defaults = defaults
+        hooks.add_tables(self)
         self.state: defaultdict[Tensor, Any] = defaultdict(dict)
         self.param_groups: list[Group] = []
         given: list[Any] = list(params)
@@ -85,6 +93,7 @@ class Optimizer(Watched):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        hooks.add_tables(self)
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
@@ -106,7 +115,7 @@ class Optimizer(Watched):
     def _all_parameters(self) -> Iterator[Tensor]:
         return (p for group in self.param_groups for p in group["params"])
 
-    def _storages(self) -> list[Storage]:
+    def _stepped_storages(self) -> list[Storage]:
         """The storages of the parameters and of their state."""
         storages = [p._storage for group in self.param_groups for p in group["params"]]
         for state in self.state.values():
@@ -124,7 +133,7 @@ class Optimizer(Watched):
     @contextlib.contextmanager
     def _stopped_by_failed_checks(self, has_closure: bool) -> Iterator[None]:
         """Raise before the step if a gradient's check has failed. Under `jit`, the device undoes the update instead."""
-        for storage in self._storages():
+        for storage in self._stepped_storages():
             storage.is_state = True
         if not is_tracing():
             found = self._checks_of_gradients()
@@ -133,7 +142,7 @@ class Optimizer(Watched):
             deferred_checks.verify(found)
             yield
             return
-        before = {storage: storage.value for storage in self._storages()}
+        before = {storage: storage.value for storage in self._stepped_storages()}
         yield
         found = self._checks_of_gradients()
         for storage, old in before.items():
@@ -146,7 +155,7 @@ class Optimizer(Watched):
 
         Strong references would keep the old values from being overwritten. A pending update keeps them alive anyway.
         """
-        before = [(storage, ref(storage.value)) for storage in self._storages()]
+        before = [(storage, ref(storage.value)) for storage in self._stepped_storages()]
         entries = {p: set(state) for p, state in self.state.items() if isinstance(state, dict)}
         try:
             yield
@@ -159,28 +168,43 @@ class Optimizer(Watched):
                     del state[name]
             raise
 
-    def _flush(self) -> None:
-        recorder.flush([storage.value for storage in self._storages() if storage.shared is None])
+    def _flush_step(self) -> None:
+        recorder.flush([storage.value for storage in self._stepped_storages() if storage.shared is None])
 
     def _guarded_tables(self) -> list[Any]:
         groups, states = vars(self).get("param_groups", []), vars(self).get("state", {})
         states = [states, *(state for state in states.values() if isinstance(state, dict))]
-        hooks = [self._hooks("before step"), self._hooks("after step")]
-        return [groups, *(group["params"] for group in groups), *states, *hooks]
+        around = [hooks.before_every_step, hooks.after_every_step, *(hooks.table(self, x) for x in hooks.STEP_TABLES)]
+        return [groups, *(group["params"] for group in groups), *states, *around]
 
     def _shown_to(self, trace: Any, name: str, attribute: Any) -> Any:
         return [TracedGroup(trace, untraced(group)) for group in attribute] if name == "param_groups" else attribute
 
-    def _hooks(self, moment: str) -> dict[Any, Callable[..., Any]]:
-        # Made on demand, because optimizers that wrap another often skip `__init__`.
-        return vars(self).setdefault("_hook_tables", {}).setdefault(moment, {})
-
-    def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+    def register_step_pre_hook(self, hook: Hook) -> RemovableHandle:
         """`hook(optimizer, args, kwargs)` may return other arguments."""
-        return add_hook(self._hooks("before step"), hook)
+        return hooks.add(self, "_optimizer_step_pre_hooks", hook)
 
-    def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        return add_hook(self._hooks("after step"), hook)
+    def register_step_post_hook(self, hook: Hook) -> RemovableHandle:
+        return hooks.add(self, "_optimizer_step_post_hooks", hook)
+
+    def register_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        return hooks.add(self, "_optimizer_state_dict_pre_hooks", hook, prepend)
+
+    def register_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """`hook(optimizer, state_dict)` may return another state dict."""
+        return hooks.add(self, "_optimizer_state_dict_post_hooks", hook, prepend)
+
+    def register_load_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """`hook(optimizer, state_dict)` may return another state dict."""
+        return hooks.add(self, "_optimizer_load_state_dict_pre_hooks", hook, prepend)
+
+    def register_load_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        return hooks.add(self, "_optimizer_load_state_dict_post_hooks", hook, prepend)
+
+    def _accelerator_graph_capture_health_check(self) -> None:
+        """Subclasses call it to learn whether a CUDA graph that the program captures can hold the step. None is."""
+
+    _cuda_graph_capture_health_check = _accelerator_graph_capture_health_check
 
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
@@ -198,15 +222,19 @@ class Optimizer(Watched):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, with each parameter replaced by its position."""
+        for hook in list(hooks.table(self, "_optimizer_state_dict_pre_hooks").values()):
+            hook(self)
         numbers = {id(p): number for number, p in enumerate(self._all_parameters())}
-        return {
+        state_dict = {
             "state": {numbers[id(k)] if isinstance(k, Tensor) else k: state for k, state in self.state.items()},
             "param_groups": [
                 group | {"params": [numbers[id(p)] for p in group["params"]]} for group in self.param_groups
             ],
         }
+        return hooks.passed_through(self, "_optimizer_state_dict_post_hooks", state_dict)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state_dict = hooks.passed_through(self, "_optimizer_load_state_dict_pre_hooks", dict(state_dict))
         saved = copy.deepcopy(state_dict["param_groups"])
         have, want = ([len(group["params"]) for group in groups] for groups in (saved, self.param_groups))
         if have != want:
@@ -219,6 +247,8 @@ class Optimizer(Watched):
             state[owners.get(key, key)] = _fitted_to(owners[key], entry) if key in owners else entry
         groups = [old | new | {"params": old["params"]} for old, new in zip(self.param_groups, saved, strict=True)]
         self.__setstate__({"state": state, "param_groups": groups})
+        for hook in list(hooks.table(self, "_optimizer_load_state_dict_post_hooks").values()):
+            hook(self)
 
 
 def _list_parameters(group: Group) -> None:

@@ -26,7 +26,7 @@ def _rmsprop(
 
 
 class RMSprop(FusedOptimizer):
-    _update = _rmsprop
+    _fused_update = _rmsprop
 
     def __init__(
         self,
@@ -56,11 +56,11 @@ class RMSprop(FusedOptimizer):
             differentiable=differentiable,
         )
 
-    def _slots(self, group: Group) -> tuple[str, ...]:
+    def _state_slots(self, group: Group) -> tuple[str, ...]:
         optional = {"momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
         return ("step", "square_avg", *(slot for slot, wanted in optional.items() if wanted))
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _rule_settings(self, group: Group) -> dict[str, Any]:
         return {
             "lr": changing(group["lr"]),
             "alpha": group["alpha"],

@@ -25,7 +25,7 @@ def _sgd(
 
 
 class SGD(FusedOptimizer):
-    _update = _sgd
+    _fused_update = _sgd
 
     def __init__(
         self,
@@ -56,16 +56,16 @@ class SGD(FusedOptimizer):
             fused=fused,
         )
 
-    def _slots(self, group: Group) -> tuple[str, ...]:
+    def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
-    def _unfused(self) -> set[int]:
+    def _unfused_ids(self) -> set[int]:
         """Also those at their first step with dampening, which is undampened: the host must know if it is skipped."""
         dampened = [group for group in map(untraced, self.param_groups) if group["momentum"] and group["dampening"]]
         new = [p for group in dampened for p in group["params"] if p._grad is not None and not self._has_momentum(p)]
         if new:
             current_tracer().give_up("it takes a first step with dampening")
-        return super()._unfused() | set(map(id, new))
+        return super()._unfused_ids() | set(map(id, new))
 
     def _has_momentum(self, p: Tensor) -> bool:
         return self.state.get(p, {}).get("momentum_buffer") is not None
@@ -91,7 +91,7 @@ class SGD(FusedOptimizer):
             gradient = gradient.add(velocity, alpha=momentum) if group["nesterov"] else velocity
         p.add_(gradient, alpha=-float(group["lr"]))
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _rule_settings(self, group: Group) -> dict[str, Any]:
         momentum = changing(group["momentum"])
         return {
             "lr": changing(group["lr"]),

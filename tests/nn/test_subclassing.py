@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import sys
 
 import pytest
 import torch
@@ -217,3 +218,37 @@ def test_another_vendors_device_can_be_named_but_not_used():
     assert lazygrad.device("mps") != lazygrad.device("cpu") and lazygrad.device("xpu", 1).index == 1
     with pytest.raises(RuntimeError, match="no 'mps' backend"):
         lazygrad.ones(1, device="cpu").to("mps")
+
+
+def test_an_optimizer_leaves_short_private_names_to_its_subclasses():
+    kinds = [x for x in vars(lazygrad.optim).values() if isinstance(x, type) and hasattr(x, "zero_grad")]
+    for kind in kinds:
+        added = private_names(kind) - private_names(getattr(torch.optim, kind.__name__))
+        assert len(kinds) > 5 and [name for name in sorted(added) if name.count("_") < 2] == [], kind
+
+
+def test_an_optimizers_hooks_run_in_pytorchs_order():
+    def program(T, device):
+        every, seen = sys.modules[f"{T.__name__}.optim.optimizer"], []
+        optimizer = T.optim.SGD([T.ones(1, requires_grad=True)], 0.1)
+
+        def noting(name, result=lambda *_: None):
+            return lambda _, *more: (seen.append(name), result(*more))[1]
+
+        optimizer.register_step_pre_hook(noting("before"))
+        optimizer._optimizer_step_post_hooks["key"] = noting("after")
+        optimizer.register_state_dict_pre_hook(noting("saving"))
+        optimizer.register_state_dict_pre_hook(noting("saving first"), prepend=True)
+        optimizer.register_state_dict_post_hook(noting("saved", lambda state: {"inner": state}))
+        optimizer.register_load_state_dict_pre_hook(noting("loading", lambda state: state["inner"]))
+        optimizer.register_load_state_dict_post_hook(noting("loaded"))
+        with (
+            every.register_optimizer_step_pre_hook(noting("all")),
+            every.register_optimizer_step_post_hook(noting("end")),
+        ):
+            optimizer.step()
+        optimizer.load_state_dict(saved := optimizer.state_dict())
+        optimizer.step()
+        return seen, list(saved), len(copy.deepcopy(optimizer)._optimizer_step_pre_hooks)
+
+    compare(program)

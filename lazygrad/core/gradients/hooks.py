@@ -23,7 +23,9 @@ class RemovableHandle:
         self.remove()
 
 
-def add_hook(hooks: dict[Any, Any], hook: Callable[..., Any]) -> RemovableHandle:
-    handle = RemovableHandle(hooks)
+def add_hook(hooks: dict[Any, Any], hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+    handle, later = RemovableHandle(hooks), list(hooks) if prepend else []
     hooks[handle.id] = hook
+    for key in later:
+        hooks[key] = hooks.pop(key)
     return handle

@@ -49,11 +49,7 @@ class Hooked(Members):
 
 
 def _add(module: Hooked, table: str, hook: Hook, prepend: bool, **options: bool) -> RemovableHandle:
-    hooks = getattr(module, table)
-    later = list(hooks) if prepend else []
-    handle = add_hook(hooks, hook)
-    for key in later:
-        hooks[key] = hooks.pop(key)
+    handle = add_hook(getattr(module, table), hook, prepend)
     for option, is_on in options.items():
         keys = getattr(module, f"{table}_{option}")
         keys.pop(handle.id, None)  # a module from a file may have an old entry
