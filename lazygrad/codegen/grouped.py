@@ -54,8 +54,8 @@ class _GroupedSums(_Grouped):
         self.length = self._length = index.loop("length", self.k + 1)
         self.a, self.b = (replace(x, stop=self.length) for x in (self.a, self.b))
 
-    def launch(self, b: Writer, rows: int, columns: int, threads: int = 1) -> Tile:
-        tile = super().launch(b, rows, columns, threads)
+    def tile(self, b: Writer, number: Index, rows: int, columns: int) -> Tile:
+        tile = super().tile(b, number, rows, columns)
         start, end = self.span(tile.batch, tile.batch.index(self.groups.group), self.k)
         length = index.maximum(end - start, 0)  # bad offsets raise later, and must do no harm here
         found = {self.groups.start: start, self._length: _named(b, length, self.k + 1)}
@@ -80,10 +80,11 @@ class _GroupedRows(_Grouped):
     def is_in_runs(self) -> bool:
         return super().is_in_runs and self.a.along_sum  # a tile may start in the middle of a run of rows
 
-    def launch(self, b: Writer, rows: int, columns: int, threads: int = 1) -> Tile:
-        grid = count(self.items), self.m // rows + self.count + 1, ceildiv(self.n, columns)
-        block, thread = b.launch(index.product(grid), threads)
-        which, down, across = index.unflatten(block, grid)
+    def grid(self, rows: int, columns: int) -> tuple[Index, Index, Index]:
+        return count(self.items), self.m // rows + self.count + 1, ceildiv(self.n, columns)
+
+    def tile(self, b: Writer, number: Index, rows: int, columns: int) -> Tile:
+        which, down, across = index.unflatten(number, self.grid(rows, columns))
         item = ElementEmitter(b).at(self.items, which)
         group = self._search(item, down, rows)
         start, end = self.span(item, group, self.m)
@@ -94,7 +95,7 @@ class _GroupedRows(_Grouped):
             self._bottom: end,
             self._is_busy: b.name(b.select(is_busy, *_wide(b, 1, 0)), 2),
         }
-        return Tile(ElementEmitter(b, item.values | found), top, across * columns, thread)
+        return Tile(ElementEmitter(b, item.values | found), top, across * columns)
 
     def _search(self, item: ElementEmitter, tile: Index, rows: int) -> Index:
         """The last group whose tiles start at or before this one, by bisection."""

@@ -15,7 +15,7 @@ from lazygrad.graph.index import Index, ceildiv
 from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.terms import ROW_SUM, Conditions
-from lazygrad.schedule.tuning.grouped import typical_sizes
+from lazygrad.schedule.tuning.grouped import ProductSizes, typical_sizes
 from lazygrad.schedule.tuning.operands import Operand, product_operands
 
 
@@ -32,7 +32,6 @@ class Tile(NamedTuple):
     batch: ElementEmitter
     top: Index
     left: Index
-    thread: Index
 
 
 class Product:
@@ -59,18 +58,29 @@ class Product:
         """Whether threads can copy the tiles of both operands 16 bytes at a time."""
         return self.a.is_in_runs and self.b.is_in_runs
 
-    def launch(self, b: Writer, rows: int, columns: int, threads: int = 1) -> Tile:
-        """Launch a block for each tile of that size."""
-        grid = self.batches, ceildiv(self.m, rows), ceildiv(self.n, columns)
-        block, thread = b.launch(index.product(grid), threads)
-        which, down, across = index.unflatten(block, grid)
-        return Tile(ElementEmitter(b).at(self.batch, which), down * rows, across * columns, thread)
+    def grid(self, rows: int, columns: int) -> tuple[Index, Index, Index]:
+        """How many tiles of that size there are: in the batch, down and across."""
+        return self.batches, ceildiv(self.m, rows), ceildiv(self.n, columns)
+
+    def tile(self, b: Writer, number: Index, rows: int, columns: int) -> Tile:
+        which, down, across = index.unflatten(number, self.grid(rows, columns))
+        return Tile(ElementEmitter(b).at(self.batch, which), down * rows, across * columns)
+
+    def launch(self, b: Writer, rows: int, columns: int, threads: int = 1) -> tuple[Tile, Index]:
+        """Launch a block for each tile, and give the tile and the number of the thread."""
+        block, thread = b.launch(index.product(self.grid(rows, columns)), threads)
+        return self.tile(b, block, rows, columns), thread
 
     def swapped(self) -> Product:
         """The same product, seen as its transpose."""
         other = copy.copy(self)
         other.a, other.b, other.m, other.n = self.b, self.a, self.n, self.m
         other.bottom, other.sizes = self.n, self.sizes._replace(m=self.sizes.n, n=self.sizes.m)
+        return other
+
+    def tuned_for(self, sizes: ProductSizes) -> Product:
+        other = copy.copy(self)
+        other.sizes = sizes
         return other
 
     def steps(self, depth: int) -> Index:

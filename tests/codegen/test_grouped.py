@@ -61,6 +61,10 @@ def test_groups_that_span_blocks_and_slabs(form, dtype):
     compare(lambda T, device: with_gradients(T, device, form, [1, 1, 902, 960], 960, 403, 48, dtype), rtol=0, atol=0)
 
 
+def test_a_few_rows_in_each_group(cpu):
+    compare(lambda T, device: with_gradients(T, device, "turned", [1, 1, 2, 2, 19, 20], 22, 601, 45), cpu, 0, 0)
+
+
 @pytest.mark.parametrize(
     "ends, length, k, n",
     [

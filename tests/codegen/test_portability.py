@@ -107,7 +107,7 @@ def test_bfloat16_is_multiplied_in_pairs(monkeypatch, orders):
         monkeypatch.setattr(
             cpu, "target", dataclasses.replace(cpu.target, features=cpu.target.features | {"avx512bf16"})
         )
-        monkeypatch.setattr(registers, "_multiply_add", in_software)
+        monkeypatch.setattr(registers, "_multiply_pairs", in_software)
 
     def program(T, device):
         shapes = (67, 803)[:: -1 if orders[0] == "t" else 1], (803, 45)[:: -1 if orders[1] == "t" else 1]

@@ -1,5 +1,6 @@
 """The matrix-product templates against float64, on sizes that do not fill their tiles."""
 
+import numpy as np
 import pytest
 import torch
 from codegen.accuracy import check_error
@@ -177,3 +178,69 @@ def test_a_bias_gradient_is_summed_in_the_weights_product(device, m, n, k):
     assert sum("row_sum" in kernel.source for kernel in kernels) == 1
     if device == "cuda":
         check_error(program, device, "bfloat16")
+
+
+def whole_numbers(T, device, *shape, dtype="float32", most=2):
+    """Small ones have exact sums in any order."""
+    values = np.random.default_rng(shape).integers(-most, most + 1, shape)
+    return T.tensor(values, device=device).to(getattr(T, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize("m, n, k", [(2, 301, 1057), (13, 67, 1024), (32, 129, 287)])
+def test_few_rows_and_few_columns(cpu, dtype, m, n, k):
+    def program(T, device):
+        x, w, columns = (whole_numbers(T, device, *s, dtype=dtype) for s in [(m, k), (n, k), (k, m)])
+        if T is lazygrad:
+            T.realize(x, w, columns)
+        return (x @ w.T).relu() + w[:, 0], w @ columns
+
+    compare(program, cpu, 0, 0)
+
+
+def test_a_nan_beside_few_rows_stays_out():
+    def program(T, device):
+        x, w = noise(T, device, 3, 300), noise(T, device, 40, 300, seed=1)
+        x[:, 277:], w[:, 277:], w[5, 276] = np.nan, np.inf, -np.inf
+        if T is lazygrad:
+            T.realize(x, w)
+        return x[:, :277] @ w[:, :277].T
+
+    compare(program, atol=1e-4)
+
+
+def test_one_plan_serves_few_rows_and_many(cpu):
+    w = whole_numbers(lazygrad, cpu, 133, 259).realize()
+    for turn, rows in enumerate([3, 5, 1, 32, 33, 700, 2]):
+        x = whole_numbers(lazygrad, cpu, rows, 259).realize()
+        before = lazygrad.stats().plans_built
+        np.testing.assert_array_equal((x @ w.T - 1).numpy(), x.numpy() @ w.numpy().T - 1)
+        assert turn < 2 or lazygrad.stats().plans_built == before
+
+
+def test_few_rows_with_a_sum_that_changes(cpu):
+    for k in 300, 517, 1, 16, 2049:
+        x, w = lazygrad.realize(*(whole_numbers(lazygrad, cpu, n, k, dtype="bfloat16", most=1) for n in (4, 37)))
+        np.testing.assert_array_equal((x @ w.T).float().numpy(), x.float().numpy() @ w.float().numpy().T)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(1501, 4, 4, 4), (999, 2, 7, 5), (333, 9, 3, 20), (1, 3, 2, 30011)], ids=str)
+def test_much_work_on_small_matrices(cpu, shape, dtype):
+    def program(T, device):
+        batch, m, n, k = shape
+        a, b, c = (whole_numbers(T, device, batch, *s, dtype=dtype, most=1) for s in [(m, k), (k, n), (n, k)])
+        if T is lazygrad:
+            T.realize(a, b, c)
+        return a @ b, a @ c.mT
+
+    compare(program, cpu, 0, 0)
+
+
+@pytest.mark.parametrize("dtype, most", [("int8", 127), ("int64", 1 << 40)])
+def test_integers_wrap_in_tiles(device, gpu_schedules, dtype, most):
+    def program(T, device):
+        a, b = (whole_numbers(T, device, *s, dtype=dtype, most=most) for s in [(37, 301), (45, 301)])
+        return a @ b.T, a[:7] @ b.T
+
+    compare(program, device)

@@ -11,9 +11,9 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lazygrad.codegen.cpu import registers
-from lazygrad.codegen.cpu.loops import vectors
+from lazygrad.codegen.cpu import dots, registers
 from lazygrad.codegen.cpu.packing import Slab
+from lazygrad.codegen.cpu.tiles import Block, Words, blocks
 from lazygrad.codegen.grouped import product_of
 from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.product import Product
@@ -21,10 +21,11 @@ from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv, minimum, power_of_two, round_up, typical
 from lazygrad.graph.target import Target
-from lazygrad.schedule.loop import Loop, pace, spread
+from lazygrad.schedule.loop import Loop, spread
 
 STRIP = 48  # rows of A that are packed at a time: a multiple of every tile height and vector width
 FEW_ROWS = 64
+SHORT_SUM = 32
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,10 @@ def choose_blocking(product: Product, words: Index, target: Target) -> Blocking:
     (batches, m, n, _), k = product.sizes, ceildiv(typical(words) * product.sizes.k, typical(product.k))
     batches *= product.loop.parts
     lanes = target.vector_bytes // product.dtype.itemsize
+    lanes = min(lanes, max(power_of_two(n), 2)) if k <= SHORT_SUM else lanes  # B is then packed with no mask
     vectors_wide = _tile_vectors(n, lanes, target)
     tile_rows = 6 if vectors_wide * 8 == target.vector_registers else 8 if vectors_wide == 1 else 12
+    tile_rows = min(x for x in (2, 3, 4, 6, tile_rows) if x >= min(m, tile_rows))
     panel, slabs = lanes * vectors_wide, ceildiv(k, 384)
     depth = k if slabs == 1 and k == words else round_up(ceildiv(k, slabs), 16)
     widest = min(max(target.l2_bytes // 2 // (depth * product.dtype.itemsize), panel), 384)
@@ -71,7 +74,34 @@ def choose_blocking(product: Product, words: Index, target: Target) -> Blocking:
 
 def write_gemm(b: Writer, loop: Loop) -> None:
     product = product_of(loop, b.target)
-    _Gemm(b, product.swapped() if _is_better_swapped(product, b.target) else product).write()
+    for side in [product] if product.is_grouped else [product, product.swapped()]:
+        if dots.applies(side, b.target):
+            return dots.write_dots(b, side)
+        if not side.is_grouped and index.hint(side.m) <= dots.MAX_ROWS < index.high(side.m):
+            few = side.tuned_for(side.sizes._replace(m=dots.MAX_ROWS))
+            if dots.applies(few, b.target):
+                return _write_either(b, few, product)
+    return _write_packed(b, product)
+
+
+def _write_either(b: Writer, few: Product, product: Product) -> None:
+    """Both templates, for a number of rows that changes and has been small so far. The launch decides."""
+    is_many, tasks, floor = minimum(index.maximum(few.m - dots.MAX_ROWS, 0), 1), [], b.floor
+    for write, side, is_taken in (dots.write_dots, few, 1 - is_many), (_write_packed, product, is_many):
+        with b.when(b.holds((is_taken - 1,))):
+            b.floor = len(b.blocks) - 1  # the task's number has other bounds in the other branch
+            write(b, side)
+            b.floor = floor
+        tasks.append(b.launch_size[0] * is_taken)
+    b.launch(index.total(tasks))
+
+
+def _write_packed(b: Writer, product: Product) -> None:
+    product = product.swapped() if _is_better_swapped(product, b.target) else product
+    t = choose_blocking(product, ceildiv(product.k, Words.of(product, b.target).elements), b.target)
+    with blocks(b, product, t.rows, t.columns) as block:
+        _Gemm(block, t).write()
+        block.finish(t.lanes)
 
 
 def _is_better_swapped(product: Product, target: Target) -> bool:
@@ -92,39 +122,30 @@ def _is_better_swapped(product: Product, target: Target) -> bool:
 
 
 class _Gemm:
-    def __init__(self, b: Writer, product: Product) -> None:
-        self.b, self.product = b, product
-        in_pairs = product.a.term.dtype is dtypes.bfloat16 and "avx512bf16" in b.target.features
-        self.word, per_word = (dtypes.int32, 2) if in_pairs else (product.dtype, 1)
-        self.most_words = ceildiv(product.k, per_word)
-        self.blocking = t = choose_blocking(product, self.most_words, b.target)
-        self.batch, self.top, self.left, _ = product.launch(b, t.rows, t.columns)
-        self.bottom, self.words = self.batch.index(product.bottom), ceildiv(self.batch.index(product.length), per_word)
-        self.height, self.width = minimum(self.bottom - self.top, t.rows), minimum(product.n - self.left, t.columns)
-        self.panel_length = (t.depth + t.lanes) * t.panel  # with room for a transposed square to run over
-        self.panels = b.array("panels", self.word, "scratch", t.columns // t.panel * self.panel_length)
-        self.sums = b.array("sums", product.dtype, "scratch", (t.rows + 1) * t.columns)
+    """The sums of one block."""
+
+    def __init__(self, block: Block, t: Blocking) -> None:
+        self.b, self.product, self.block, self.blocking = block.writer, block.product, block, t
+        self.word, self.lanes = block.word.dtype, self.b.target.vector_bytes // block.word.dtype.itemsize
+        self.panel_length = (t.depth + self.lanes) * t.panel  # with room for a transposed square to run over
+        self.panels = self.b.array("panels", self.word, "scratch", t.columns // t.panel * self.panel_length)
 
     def write(self) -> None:
-        b, t, product = self.b, self.blocking, self.product
+        b, t, block = self.b, self.blocking, self.block
         tiles, panels = STRIP // t.tile_rows, t.columns // t.panel
-        slabs = index.maximum(ceildiv(self.words, t.depth), 1)  # one with no depth clears the sums
-        with b.loop("slab", ceildiv(self.most_words, t.depth), slabs) as slab:
-            front, depth = slab * t.depth, minimum(self.words - slab * t.depth, t.depth)
-            first, second = (Slab(self.batch, x, self.word, front, depth, t.depth) for x in (product.a, product.b))
+        with block.slabs(t.depth) as (first, second):
             b.comment("pack B")
-            second.pack(self.panels, self.left, ceildiv(self.width, t.panel), panels, t.panel, self.panel_length)
-            in_place = self.a_in_place(front, depth)
-            with b.loop("strip", t.rows // STRIP, ceildiv(self.height, STRIP)) as strip:
+            second.pack(self.panels, block.left, ceildiv(block.width, t.panel), panels, t.panel, self.panel_length)
+            in_place = self.a_in_place(first.front, first.depth)
+            with b.loop("strip", t.rows // STRIP, ceildiv(block.height, STRIP)) as strip:
                 top = strip * STRIP
-                needed = ceildiv(minimum(self.height - top, STRIP), t.tile_rows)
+                needed = ceildiv(minimum(block.height - top, STRIP), t.tile_rows)
                 read_a = in_place or self.pack_a(first, top, needed)
                 with (
                     b.loop("tile", tiles, needed) as tile,
-                    b.loop("panel", panels, ceildiv(self.width, t.panel)) as panel,
+                    b.loop("panel", panels, ceildiv(block.width, t.panel)) as panel,
                 ):
-                    self.register_tile(read_a, top + tile * t.tile_rows, panel, slab, depth)
-        self.epilogue()
+                    self.register_tile(read_a, top + tile * t.tile_rows, panel, second)
 
     def a_in_place(self, front: Index, depth: Index) -> Callable[[Index, Index], Reg] | None:
         """A reader of A where it lies, if its offset is a part for the row plus a part for the summed position."""
@@ -147,24 +168,26 @@ class _Gemm:
         def read(row: Index, k: Index) -> Reg:
             if k not in steps:
                 steps[k] = b.name(b.load(table, k), array.length) if stride is None else (front + k) * stride
-            start = self.batch.at(operand.free, minimum(self.top + row, product.m - 1)).index(access.offset - along)
+            start = self.block.batch.at(operand.free, minimum(self.block.top + row, product.m - 1)).index(
+                access.offset - along
+            )
             return b.load(array, start + steps[k])
 
         return read
 
     def pack_a(self, slab: Slab, top: Index, tiles: Index) -> Callable[[Index, Index], Reg]:
         b, t = self.b, self.blocking
-        padded = round_up(t.depth, t.lanes) + t.lanes
+        padded = round_up(t.depth, self.lanes) + self.lanes
         strip = b.array("strip", self.word, "scratch", STRIP * padded)
         b.comment("pack A")
         if slab.operand.along_sum:
-            slab.copy_lines(strip, self.top + top, STRIP, padded)
+            slab.copy_lines(strip, self.block.top + top, STRIP, padded)
             return lambda row, k: b.load(strip, (row - top) * padded + k)
         height, pitch = t.tile_rows, t.tile_rows * padded
-        slab.pack(strip, self.top + top, tiles, STRIP // height, height, pitch)
+        slab.pack(strip, self.block.top + top, tiles, STRIP // height, height, pitch)
         return lambda row, k: b.load(strip, (row - top) // height * pitch + k * height + (row - top) % height)
 
-    def register_tile(self, read_a: Callable[..., Reg], top: Index, panel: Index, slab: Index, depth: Index) -> None:
+    def register_tile(self, read_a: Callable[..., Reg], top: Index, panel: Index, slab: Slab) -> None:
         b, t, lane = self.b, self.blocking, self.b.lane(self.blocking.lanes)
 
         def read_b(vector: int, k: Index) -> Reg:
@@ -172,35 +195,12 @@ class _Gemm:
 
         b.comment("multiply")
         zeros = [[b.const(0, self.product.dtype, t.lanes)] * t.tile_vectors] * t.tile_rows
-        unroll = registers.unrolling(t.depth, self.words)
-        tile = registers.multiply(
-            b, zeros, lambda row, k: read_a(top + row, k), read_b, depth // unroll * unroll, t.depth
-        )
+        unroll = registers.unrolling(t.depth, self.block.words)
+        depth = slab.depth // unroll * unroll
+        tile = registers.multiply(b, zeros, lambda row, k: read_a(top + row, k), read_b, depth, t.depth, slab.in_pairs)
         sums = {
-            (top + row) * t.columns + panel * t.panel + vector * t.lanes + lane: b.variable("total", value)
+            (top + row) * t.columns + panel * t.panel + vector * t.lanes + lane: value
             for row, line in enumerate(tile)
             for vector, value in enumerate(line)
         }
-        if slab != 0:
-            with b.when(b.holds((slab - 1,))):
-                for place, total in sums.items():
-                    b.assign(total, b.read(total) + b.load(self.sums, place))
-        for place, total in sums.items():
-            b.store(self.sums, place, b.read(total))
-
-    def epilogue(self) -> None:
-        """Vectors run along whichever axis the main result is contiguous in."""
-        b, t, product = self.b, self.blocking, self.product
-        offset = max(product.loop.stores, key=lambda store: store.buffer.dtype.itemsize).offset
-        down = product.n == 1 or 0 < pace(offset, product.a.free[-1]) < pace(offset, product.b.free[-1])
-        lanes = 1 if product.m == product.n == 1 else t.lanes
-        sides = [(t.rows, self.height), (t.columns, self.width)]
-        (most, stop), (inner_most, inner_stop) = sides[::-1] if down else sides
-        if index.divides(lanes, self.bottom if down else product.n):
-            inner_stop = inner_stop // lanes * lanes  # the same number, in a form that shows that there is no tail
-        b.comment("epilogue")
-        with b.loop("i", most, stop) as i:
-            for j, mask in vectors(b, "j", inner_most, lanes, inner_stop):
-                row, column = (j, i) if down else (i, j)
-                result = b.load(self.sums, row * t.columns + column)
-                product.finish(product.place(self.batch, self.top + row, self.left + column, mask), result)
+        self.block.add(slab, sums)

@@ -21,7 +21,7 @@ AHEAD = 8  # words that are asked for before they are packed
 
 @dataclass(frozen=True)
 class Slab:
-    """Part of an operand's summed axis, in words. A word is a float, or an int32 with two neighbouring bfloat16s."""
+    """Part of an operand's summed axis, in words. A word is an element, or an int32 with two neighbouring bfloat16s."""
 
     batch: ElementEmitter
     operand: Operand
@@ -30,9 +30,13 @@ class Slab:
     depth: Index
     most: int  # that the depth can be
 
+    @property
+    def in_pairs(self) -> bool:
+        return self.operand.term.dtype.is_floating_point and not self.word.is_floating_point
+
     def fetch(self, free: Index, k: Index) -> Reg:
         b, k = self.batch.writer, self.front + k
-        if self.word.is_floating_point:
+        if not self.in_pairs:
             return b.splat(fetch(self.operand, self.batch, free, k, self.word), b.width(free, k))
         lanes = b.width(free, k)
         if b.width(k) > 1:
@@ -88,10 +92,14 @@ class Slab:
 
     def request(self, free: Index, k: Index) -> None:
         """Bring a word into cache. Short runs lie too far apart for the hardware to foresee them."""
+        if not self.operand.along_sum:
+            self.prefetch(free, k)
+
+    def prefetch(self, free: Index, k: Index) -> None:
         b, operand, access = self.batch.writer, self.operand, self.operand.access
-        if access is None or operand.along_sum:
+        if access is None:
             return
-        k += self.front
-        for summed in [k] if self.word.is_floating_point else [2 * k, 2 * k + 1]:
+        k = (k + self.front) * (1 + self.in_pairs)
+        for summed in [k, k + 1] if self.in_pairs and not operand.along_sum else [k]:
             point = self.batch.at(operand.summed, summed).at(operand.free, free)
             b.prefetch(access.buffer, point.index(access.offset))

@@ -35,6 +35,7 @@ def multiply(
     right: Callable[[int, Index], Reg],
     depth: Index,
     most: int,
+    in_pairs: bool = False,
 ) -> Tile:
     """Add outer products to a tile, for each `k` below the depth: `left(row, k)` times `right(vector, k)`."""
     sums = [[b.variable("sum", x) for x in row] for row in start]
@@ -45,11 +46,16 @@ def multiply(
             for row, totals in enumerate(sums):
                 scalar = left(row, k)
                 for total, vector in zip(totals, vectors, strict=True):
-                    b.assign(total, _multiply_add(b, scalar, vector, b.read(total)))
+                    b.assign(total, multiply_add(b, scalar, vector, b.read(total), in_pairs))
     return [[b.read(x) for x in row] for row in sums]
 
 
-def _multiply_add(b: Writer, scalar: Reg, vector: Reg, total: Reg) -> Reg:
-    if vector.dtype.is_floating_point:
-        return b.op(Op.FMA, scalar, vector, total)
-    return b.let(ir.DOT, (b.splat(scalar, vector.lanes), vector, total), total.dtype, total.lanes)
+def multiply_add(b: Writer, x: Reg, vector: Reg, total: Reg, in_pairs: bool) -> Reg:
+    if in_pairs:
+        return _multiply_pairs(b, x, vector, total)
+    return b.op(Op.FMA, x, vector, total) if total.dtype.is_floating_point else x * vector + total
+
+
+def _multiply_pairs(b: Writer, x: Reg, vector: Reg, total: Reg) -> Reg:
+    """Each word of the factors is two bfloat16s."""
+    return b.let(ir.DOT, (b.splat(x, vector.lanes), vector, total), total.dtype, total.lanes)

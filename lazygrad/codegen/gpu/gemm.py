@@ -48,13 +48,14 @@ def _accumulate(b: Writer, sums: Array, left: Array, right: Array) -> None:
         place = i * right.length + j
         x, y, total = b.load(left, i), b.load(right, j), b.load(sums, place)
         # PoCL calls a function for each fma, which keeps the loop from vectorizing.
-        b.store(sums, place, x * y + total if b.target.emulates_threads else b.op(Op.FMA, x, y, total))
+        is_fused = total.dtype.is_floating_point and not b.target.emulates_threads
+        b.store(sums, place, b.op(Op.FMA, x, y, total) if is_fused else x * y + total)
 
 
 def write_gemm_without_barriers(b: Writer, product: Product) -> None:
     """Each thread reads the operands of its tile straight from memory. Past an edge it repeats the last row."""
     own = 8
-    batch, top, left, _ = product.launch(b, own, own)
+    (batch, top, left), _ = product.launch(b, own, own)
     length, totals = batch.index(product.length), zeros(b, product.dtype, own * own, "totals")
     held = [b.array(name, product.dtype, "private", own) for name in "ab"]
     with b.loop("stretch", ceildiv(product.k, STRETCH), ceildiv(length, STRETCH)) as stretch:
@@ -80,7 +81,7 @@ def _place(thread: Index, t: Tiling) -> tuple[Index, Index]:
 
 def write_gemm(b: Writer, product: Product, t: Tiling) -> None:
     b.resident = 2 if t.own_rows * t.own_columns * product.dtype.itemsize == 256 else 0
-    batch, top, left, thread = product.launch(b, t.rows, t.columns, t.threads)
+    (batch, top, left), thread = product.launch(b, t.rows, t.columns, t.threads)
     y, x = _place(thread, t)
     first = _Side(batch, product.a, "a", top, (t.rows, t.own_rows, t.depth))
     second = _Side(batch, product.b, "b", left, (t.columns, t.own_columns, t.depth))

@@ -88,7 +88,7 @@ def _sum_over_copies(product: Product, thread: Index, sides: Sequence[_Side]) ->
 
 
 def write_gemm(b: Writer, product: Product, t: Tiling) -> None:
-    batch, top, left, thread = product.launch(b, t.rows, t.columns, t.threads)
+    (batch, top, left), thread = product.launch(b, t.rows, t.columns, t.threads)
     b.resident = 2 if t.threads == 256 else 0
     y, x, member = index.unflatten(thread, (*t.owners, MMA_WARP))
     copies = product.a.term.dtype.is_half and product.is_in_runs

@@ -52,4 +52,7 @@ def contract(a: Term, b: Term, labels: Sequence[Hashable]) -> Value:
     a, b = a.summed_to([*b.labels, *labels]), b.summed_to([*a.labels, *labels])
     if all(label in labels for label in a.labels):
         return a.arranged(labels).wide() * b.arranged(labels).wide()
+    if not a.value.dtype.is_floating_point and a.value.dtype.itemsize < 4:  # tiles take no narrower integers
+        wide = heavy.contract(a.value.to(dtypes.int32), a.labels, b.value.to(dtypes.int32), b.labels, labels)
+        return wide.to(a.value.dtype)
     return heavy.contract(a.value, a.labels, b.value, b.labels, labels)

@@ -18,13 +18,14 @@ from lazygrad.schedule import terms
 from lazygrad.schedule.fusion.barriers import barrier_loop
 from lazygrad.schedule.fusion.collectives import collective_loop, packed
 from lazygrad.schedule.kinds import Kind
-from lazygrad.schedule.loop import Loop, Roles, Store, count, extents, footprint, in_memory_order, pace
+from lazygrad.schedule.loop import Loop, Roles, Store, extents, footprint, in_memory_order, pace
 from lazygrad.schedule.lowering.inline import Inliner, Layout, merged, offset, start_of
 from lazygrad.schedule.lowering.pieces import Slices, pasted_slices
 from lazygrad.schedule.lowering.storage import StorageChoice, is_unrolled
 from lazygrad.schedule.lowering.views import Coordinates
 from lazygrad.schedule.routines import RoutineResult, item_coordinates
 from lazygrad.schedule.terms import Buffer, Term
+from lazygrad.schedule.tuning.tiling import suits_tiles
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def lower(graph: Graph, storage: StorageChoice, target: Target) -> LoopProgram:
         elif node in storage.in_place:
             lowering.write_in_place(node)
         elif node.op is Op.CONTRACT:
-            lowering.contraction(node)
+            lowering.contraction(node, target)
         elif node.op is Op.ATTENTION:
             lowering.attention(node)
         elif node.op is Op.ROUTINE:
@@ -152,7 +153,7 @@ class _Lowering:
             self.loops.append(Loop(Kind.MAP, outer, (), (store,), _origins(inliner, node)))
         self.layouts[node], buffer.in_pieces = Layout(buffer, order), True
 
-    def contraction(self, node: Value) -> None:
+    def contraction(self, node: Value, target: Target) -> None:
         inliner, (*operand_labels, labels, tf32) = Inliner(self.layouts), node.attrs
         a, b = node.inputs
         extents = dict(zip(operand_labels[0] + operand_labels[1], a.shape + b.shape, strict=True))
@@ -171,7 +172,7 @@ class _Lowering:
         roles = Roles(batch, tuple(alone[0]), tuple(alone[1]))
         if any(term.op is Op.SCORES for term in terms.walk(operands)):
             kind, value = Kind.ATTENTION, Term.of(Op.CONTRACT, operands, None, node.dtype)
-        elif node.dtype.is_floating_point and inner and _fills_tiles(roles):
+        elif inner and suits_tiles(roles, inner, node.dtype, target):
             kind, value = Kind.CONTRACT, Term.of(Op.CONTRACT, operands, "tf32" if tf32 else None, node.dtype)
         else:
             kind, value = Kind.MAP, terms.operate(Op.MUL, [terms.cast(x, node.dtype) for x in operands], node.dtype)
@@ -263,9 +264,3 @@ def _as_queries(at: Coordinates, value: Term) -> tuple[int, ...]:
     offsets = _offsets(*(term for term in terms.walk([value]) if term.op is Op.SCORES))
     moving = [at.index(x) for x in in_memory_order(_variables(at[:-1]), offsets)]
     return (*(axis for axis in range(len(at) - 1) if axis not in moving), *moving, len(at) - 1)
-
-
-def _fills_tiles(roles: Roles) -> bool:
-    """Whether a tiled kernel pays. A product with a vector, or of very small matrices, reuses too little."""
-    rows, columns = count(roles.rows), count(roles.columns)
-    return rows != 1 and columns != 1 and index.high(rows * columns) > 16

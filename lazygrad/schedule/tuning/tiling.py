@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lazygrad.graph import dtypes
-from lazygrad.graph.index import ceildiv, typical, variables
+from lazygrad.graph.dtypes import DType
+from lazygrad.graph.index import Expr, ceildiv, high, hint, typical, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import MMA_WARP, Target
 from lazygrad.schedule import terms
 from lazygrad.schedule.kinds import Kind
-from lazygrad.schedule.loop import Loop, bulk, count, pace
+from lazygrad.schedule.loop import Loop, Roles, bulk, count, pace
 from lazygrad.schedule.tuning.grouped import ProductSizes, typical_sizes
 from lazygrad.schedule.tuning.operands import Operand, product_operands
 
@@ -22,6 +23,7 @@ PADDING = 4  # of a row in the plain template's shared memory, so that a transpo
 MIN_TF32_FLOPS = 1 << 27  # a smaller product gains nothing for the digits that it would lose
 MIN_SEPARATE_ELEMENTS = 1 << 20  # of a result whose fused work may be worth a launch of its own
 MIN_SPLIT_SUM = 2048  # a shorter one is not worth losing the fused epilogue for
+MIN_LARGE_PRODUCT = 1 << 16  # multiplications
 LAUNCH_CYCLES = 4000
 MEMORY_BYTES = 14  # that a multiprocessor moves in a cycle while all are busy
 
@@ -99,6 +101,19 @@ class _Problem(NamedTuple):
 
     def tiles(self, t: Tiling) -> int:
         return self.batches * ceildiv(self.m, t.rows) * ceildiv(self.n, t.columns)
+
+
+def suits_tiles(roles: Roles, summed: tuple[Expr, ...], dtype: DType, target: Target) -> bool:
+    """Whether a contraction should take a product's template, and not be a reduction.
+
+    One with a vector reuses too little. So do very small matrices, unless a CPU has much work to do on them: as a
+    reduction they would not fill its vectors.
+    """
+    rows, columns = count(roles.rows), count(roles.columns)
+    is_large = hint(count(roles.batch + summed) * rows * columns) >= MIN_LARGE_PRODUCT
+    if 1 in (rows, columns) or not (dtype.is_floating_point or (is_large and dtype.itemsize >= 4)):
+        return False
+    return high(rows * columns) > 16 or (is_large and not target.is_gpu and hint(count(summed)) > 3)
 
 
 def uses_tf32(loop: Loop) -> bool:
