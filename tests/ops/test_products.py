@@ -7,7 +7,8 @@ from oracle import compare, noise, raised
 
 import lazygrad
 from lazygrad.graph.ops import Op
-from lazygrad.ops.products import einsum, matrices
+from lazygrad.ops.products import matrices
+from lazygrad.ops.products.einsum import _einsum
 
 MATMULS = [
     ((4,), (4,)),
@@ -140,7 +141,7 @@ def test_a_shared_matrix_is_not_broadcast():
 
 def test_einsum_takes_the_cheap_order():
     big, vector = lazygrad.ones(50, 50), lazygrad.ones(50)
-    traced_op = only_signature(einsum._einsum, lambda: lazygrad.einsum("ij,jk,k->i", big, big, vector))
+    traced_op = only_signature(_einsum, lambda: lazygrad.einsum("ij,jk,k->i", big, big, vector))
     assert [x.shape for x in traced_op.body.nodes if x.op is Op.CONTRACT] == [(50,), (50,)]
 
 
