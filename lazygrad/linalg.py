@@ -12,6 +12,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.matrices.definite import cholesky, cholesky_ex
 from lazygrad.ops.matrices.factors import lu, lu_factor, lu_factor_ex, lu_solve
+from lazygrad.ops.matrices.general import eig, eigvals
 from lazygrad.ops.matrices.householder import householder_product, qr
 from lazygrad.ops.matrices.least_squares import lstsq
 from lazygrad.ops.matrices.powers import matrix_exp, matrix_power
@@ -25,10 +26,11 @@ from lazygrad.ops.shapes import cat
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
-    "LinAlgError", "cholesky", "cholesky_ex", "cond", "cross", "det", "diagonal", "eigh", "eigvalsh",
-    "householder_product", "inv", "inv_ex", "lstsq", "lu", "lu_factor", "lu_factor_ex", "lu_solve", "matmul",
-    "matrix_exp", "matrix_norm", "matrix_power", "matrix_rank", "multi_dot", "norm", "pinv", "qr", "slogdet", "solve",
-    "solve_ex", "solve_triangular", "svd", "svdvals", "tensorinv", "tensorsolve", "vander", "vecdot", "vector_norm",
+    "LinAlgError", "cholesky", "cholesky_ex", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals",
+    "eigvalsh", "householder_product", "inv", "inv_ex", "lstsq", "lu", "lu_factor", "lu_factor_ex", "lu_solve",
+    "matmul", "matrix_exp", "matrix_norm", "matrix_power", "matrix_rank", "multi_dot", "norm", "pinv", "qr", "slogdet",
+    "solve", "solve_ex", "solve_triangular", "svd", "svdvals", "tensorinv", "tensorsolve", "vander", "vecdot",
+    "vector_norm",
 ]  # fmt: skip
 
 
@@ -82,11 +84,11 @@ def matrix_norm(
 def cond(A: Tensor, p: float | str | None = None) -> Tensor:
     """The norm of the matrix times that of its inverse. By default it is the ratio of its extreme singular values."""
     by_values = p is None or p in (2, -2)
-    check_matrix("linalg.cond", A, square=not by_values)
+    check_matrix("linalg.cond", A, square=not by_values, takes_complex=True)
     if not by_values and p not in ("fro", "nuc", 1, -1, math.inf, -math.inf):
         raise RuntimeError(f"linalg.cond: p={p!r} is not a matrix norm")
     if not A.numel():
-        return A.new_zeros(A.shape[:-2])
+        return A.abs().new_zeros(A.shape[:-2])
     if p is None or by_values:
         sizes = svdvals(A)
         return sizes[..., -1] / sizes[..., 0] if p == -2 else sizes[..., 0] / sizes[..., -1]

@@ -23,7 +23,14 @@ def eigh(T, x):
     return vectors.square() * values[..., None, :]
 
 
+def eig(T, x):
+    values, vectors = T.linalg.eig(x)
+    return (vectors.abs().square() * (values.real + values.imag.square())).sum(-1) + T.linalg.eigvals(x).abs().sum()
+
+
 FUNCTIONS = {
+    "eig": ((4, 4), eig),
+    "lu": ((2, 4, 3), lambda T, x: T.linalg.lu_factor(x).LU + T.linalg.lu_factor(x.mT).LU.mT),
     "inv": ((2, 3, 3), lambda T, x: x.inverse() + x.det()[:, None, None] + x.slogdet()[1][:, None, None]),
     "cholesky": ((4, 4), lambda T, x: x.cholesky_solve(T.linalg.cholesky(symmetric(T, x)))),
     "qr": ((5, 3), lambda T, x: T.cat(T.linalg.qr(x))),
@@ -82,6 +89,72 @@ def test_matrices_without_an_answer():
         return flat.det(), flat.slogdet(), T.linalg.cholesky_ex(-flat).info, [raised(f).strip("_") for f in failures]
 
     compare(program)
+
+
+def test_one_matrix_takes_a_batch_of_right_hand_sides():
+    def program(T, device):
+        a, b = symmetric(T, noise(T, device, 1, 3, 3)).requires_grad_(), noise(T, device, 2, 4, 3, 2, grad=True)
+        (x, info), y = T.linalg.solve_ex(a, b), T.linalg.solve_triangular(a[0], b, upper=True)
+        crossed = T.linalg.solve_ex(T.stack([a, 0 * a]), b[0]).info
+        return x, info, y, crossed, T.autograd.grad((x * y).sum(), (a, b))
+
+    compare(program)
+
+
+def test_vmap_and_tangents():
+    def program(T, device):
+        def function(x):
+            return T.linalg.lu(x).U.sum(0) + T.linalg.solve(x, x[0]) + T.linalg.eigvals(x).abs().sum()
+
+        x, t = noise(T, device, 2, 3, 3), noise(T, device, 2, 3, 3, seed=1)
+        return T.vmap(lambda x, t: T.func.jvp(function, (x,), (t,)))(x, t)
+
+    compare(program, atol=1e-4, rtol=1e-4)
+
+
+def test_complex_matrices_and_their_gradients():
+    def program(T, device):
+        L, parts = T.linalg, noise(T, device, 2, 3, 3, dtype="float64", grad=True)
+        a = T.complex(parts[0], parts[1])
+        p = a @ a.mH + T.eye(3)
+        results = [L.solve(a, p), L.solve(a, p, left=False), L.inv(a), L.cholesky(p), L.cholesky(p, upper=True)]
+        results += [L.eigvalsh(p), L.eigvalsh(p, "U"), L.svdvals(a[:2]), L.matrix_exp(a), L.cond(a, 1)]
+        loss = sum((x * (1 + 2j)).real.sin().sum() for x in results)
+        return (
+            results,
+            L.matrix_rank(a[:, :1] @ a[:1]),
+            L.cholesky_ex(p - 9 * T.eye(3)).info,
+            T.autograd.grad(loss, parts),
+        )
+
+    compare(program)
+
+
+@pytest.mark.parametrize("name", ["det", "eig", "eigh", "lu", "pinv", "qr", "svd"])
+def test_other_complex_matrices_are_refused(name):
+    with pytest.raises(NotImplementedError, match="complex"):
+        getattr(lazygrad.linalg, name)(lazygrad.ones(2, 2, dtype=lazygrad.complex64, device="cpu"))
+
+
+def test_a_low_rank_is_found_in_a_random_subspace():
+    def program(T, device):
+        T.manual_seed(0)
+        x = noise(T, device, 8, 3, dtype="float64") @ noise(T, device, 3, 6, seed=1, dtype="float64")
+        found = T.svd_lowrank(x.mT, 3), T.pca_lowrank(x, 3)
+        return [(s, u * s @ v.mT) for u, s, v in found], raised(lambda: T.pca_lowrank(x, 7))
+
+    compare(program)
+
+
+def test_a_traced_function_factors_each_new_matrix():
+    @lazygrad.jit
+    def function(x):
+        p = symmetric(lazygrad, x)
+        return lazygrad.linalg.cholesky(p).diagonal().log().sum() * 2, lazygrad.linalg.eigvalsh(p).log().sum()
+
+    for seed in range(3):
+        x = noise(lazygrad, "cpu", 3, 3, seed=seed)
+        lazygrad.testing.assert_close(function(x), (symmetric(lazygrad, x).logdet(),) * 2)
 
 
 def test_autocast_leaves_a_solution_alone():

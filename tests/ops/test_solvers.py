@@ -30,6 +30,21 @@ def test_an_infinity_gives_singular_values_of_nan():
     compare(lambda T, device: T.linalg.svdvals(T.tensor([[1, math.inf], [2, 3]])))
 
 
+@pytest.mark.parametrize("size", [3, 20])
+def test_info_is_the_first_failure(size):
+    def program(T, device):
+        L, a = T.linalg, T.eye(size).double().repeat(5, 1, 1)
+        a[:, 1, 1] = T.tensor([4, 0, -1, math.nan, math.inf])
+        factor, info = L.cholesky_ex(a)
+        return info, factor[::4], L.inv_ex(a).info, L.lu_factor_ex(a)[1:], a.det(), error_of(lambda: L.lu_factor(a))
+
+    compare(program)
+
+
+def test_eigenvalues_of_what_is_not_finite_are_refused():
+    compare(lambda T, _: [error_of(lambda x=x: T.linalg.eig(T.full((2, 2), x))) for x in (math.nan, math.inf)])
+
+
 def test_a_repeated_row_or_column_is_singular_whatever_the_rounding():
     x = noise(lazygrad, "cpu", 50, 4, 4)
     x[:, 3] = x[:, 1]

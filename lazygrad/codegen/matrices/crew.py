@@ -69,8 +69,8 @@ def minus_product(x: Reg, left: Reg, right: Reg) -> Reg:
 class Crew:
     """One thread, which has vectors on a CPU.
 
-    The methods that loop yield positions, and the caller writes the work for one. A loop over rows may start up to a
-    panel too early. What one worker stores, the others may load only after `sync`, and the same goes for overwriting.
+    The methods that loop yield positions, and the caller writes the work for one. A loop over rows may cover whole
+    panels. Only after `sync` may a worker load what another has stored, or overwrite what another has loaded.
     """
 
     def __init__(self, items: Items, item: ElementEmitter) -> None:
@@ -113,9 +113,9 @@ class Crew:
         """Positions that are shared out exactly, without vectors."""
         return self.steps(span)
 
-    def rows(self, start: Index, extent: int) -> Iterator[Index]:
+    def rows(self, start: Index, extent: int, stop: Index | None = None) -> Iterator[Index]:
         lanes = self._lanes(extent)
-        for i in self.steps(Span.since(start // lanes * lanes, extent), lanes):
+        for i in self.steps(Span(start // lanes * lanes, extent if stop is None else stop, extent), lanes):
             yield i + self.b.lane(lanes)
 
     def wide_rows(self, extent: int) -> Iterator[Index]:
@@ -154,7 +154,7 @@ class Crew:
 
     def column_sums(self, out: Memory, start: Index, extent: int, columns: Span, element: MatrixElement) -> None:
         """Set `out[j]` to the sum of column `j`, and perhaps the same for a few columns before these. It syncs."""
-        together = 4 if self._lanes(columns.extent) > 1 else 1
+        together = 4 if self._lanes(extent) > 1 and columns.extent % 4 == 0 else 1
         for j in self.steps(Span.since(columns.start // together * together, columns.extent), together):
             totals = [self._accumulator(Op.ADD, self.const(0), extent, self._lanes(extent)) for _ in range(together)]
             for i in self.rows(start, extent):
@@ -198,9 +198,14 @@ class Crew:
             a[i, j] = self.items.read(self.item, 0, [j, i])
         self.sync()
 
-    def give_matrix(self, position: int, element: MatrixElement) -> None:
+    def set_identity(self, a: Memory) -> None:
         for i, j in self.grid(0, self.routine.rows, Span.since(0, self.routine.columns)):
-            self.items.write(self.item, [j, i], {position: element(i, j)})
+            a[i, j] = self.b.select(self.b.holds((i - j, j - i)), self.const(1), 0)
+
+    def give_matrix(self, position: int, a: Memory, lower: bool = False) -> None:
+        """Write a result, transposed. If it is `lower`, it has zeros above the diagonal."""
+        for i, j in self.grid(0, self.routine.rows, Span.since(0, self.routine.columns)):
+            self.items.write(self.item, [j, i], {position: self.where(i - j, a[i, j], 0) if lower else a[i, j]})
 
     def give(self, position: int, at: Index, value: Reg) -> None:
         self.items.write(self.item, [at], {position: value})
@@ -230,8 +235,8 @@ class BlockCrew(Crew):
     def singly(self, span: Span) -> Iterator[Index]:
         return self._strided(span, self.thread, self.threads)
 
-    def rows(self, start: Index, extent: int) -> Iterator[Index]:
-        return self.singly(Span.since(start, extent))
+    def rows(self, start: Index, extent: int, stop: Index | None = None) -> Iterator[Index]:
+        return self.singly(Span(start, extent if stop is None else stop, extent))
 
     def _shared_out(self, start: Index, extent: int, columns: Span, step: int) -> Iterator[tuple[Index, Index]]:
         groups = power_of_two(ceildiv(min(index.high(columns.stop - columns.start), columns.extent), step))
@@ -311,3 +316,13 @@ def crews(b: Writer, loop: Loop, slabs: Expr | None = None) -> Iterator[Crew]:
     threads = block_size(b, min(max(power_of_two(elements // 8), b.target.lockstep), 512))
     block, thread = b.launch(count(variables), threads)
     yield BlockCrew(items, ElementEmitter(b).at(variables, block), thread, threads)
+
+
+def template(work: Callable[[Crew], None]) -> Callable[[Writer, Loop], None]:
+    """A decorator that makes a template of the work that a crew does on its matrix."""
+
+    def write(b: Writer, loop: Loop) -> None:
+        for crew in crews(b, loop):
+            work(crew)
+
+    return write

@@ -30,16 +30,19 @@ def write_substitution(b: Writer, loop: Loop) -> None:
 
 
 def _substitute_slab(crew: Crew, first: Index, width: int, sides: Index) -> None:
-    """Solve for some right-hand sides. Each is a row of the crew's matrix."""
+    """Solve for some right-hand sides. Each is a row of the crew's matrix. An upper triangle is read backward."""
     b, x, size = crew.b, crew.memory["x"], crew.routine.rows
     panel = min(PANEL, size)
 
+    def place(i: Index) -> Index:
+        return size - 1 - i if crew.routine.upper else i
+
     def triangle(i: Index, k: Index) -> Reg:
-        return crew.items.read(crew.item, 0, [i, k])
+        return crew.items.read(crew.item, 0, [place(i), place(k)])
 
     for side, i in crew.grid(0, width, Span.since(0, size)):
         inside = (sides - 1 - first - side,)
-        x[side, i] = b.select(b.holds(inside), crew.items.read(crew.item, 1, [i, first + side], inside), 0)
+        x[side, i] = b.select(b.holds(inside), crew.items.read(crew.item, 1, [place(i), first + side], inside), 0)
     crew.sync()
     for top in crew.steps(Span.since(0, size), panel):
         if size > panel:
@@ -53,7 +56,7 @@ def _substitute_slab(crew: Crew, first: Index, width: int, sides: Index) -> None
                 x[side, top + i] = value
         crew.sync()
     for side, i in crew.grid(0, 1 if sides == 1 else width, Span.since(0, size)):
-        crew.items.write(crew.item, [i, first + side], {0: x[side, i]}, (sides - 1 - first - side,))
+        crew.items.write(crew.item, [place(i), first + side], {0: x[side, i]}, (sides - 1 - first - side,))
 
 
 def write_cholesky(b: Writer, loop: Loop) -> None:
@@ -81,7 +84,7 @@ def _factor_cholesky(crew: Crew) -> None:
             for i, j in crew.grid(top, size, Span(k + 1, top + PANEL, PANEL)):
                 a[i, j] = minus_product(a[i, j], a[i, k], a[j, k])
             crew.sync()
-    crew.give_matrix(0, lambda i, j: crew.where(i - j, a[i, j], 0))
+    crew.give_matrix(0, a, lower=True)
 
 
 def write_lu(b: Writer, loop: Loop) -> None:
@@ -109,7 +112,7 @@ def _factor_lu(crew: Crew) -> None:
             spans = Span.since(end, height), Span.since(end, width), Span(top, end, panel)
             crew.subtract_product(a, *spans, lambda i, k: a[i, k], lambda k, j: a[k, j])
             crew.sync()
-    crew.give_matrix(0, lambda i, j: a[i, j])
+    crew.give_matrix(0, a)
 
 
 def _eliminate_column(crew: Crew, a: Memory, k: Index, later: Span) -> None:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.ir import Reg
-from lazygrad.codegen.matrices.crew import Crew, Memory, Span, crews, minus_product
-from lazygrad.codegen.writer import Writer
+from lazygrad.codegen.matrices.crew import Crew, Memory, Span, minus_product, template
 from lazygrad.graph.index import Index
 from lazygrad.graph.ops import Op
-from lazygrad.schedule.loop import Loop
 
 
 def reflector(crew: Crew, x: Memory, v: Memory, k: Index, extent: int) -> Reg:
@@ -59,30 +57,27 @@ def _clear_column(crew: Crew, k: Index) -> None:
     reflect_columns(crew, a, v, w, tau, k, Span.since(k + 1, crew.routine.columns))
 
 
-def write_triangularization(b: Writer, loop: Loop) -> None:
-    for crew in crews(b, loop):
-        a = crew.memory["a"]
-        crew.load(a)
-        for k in crew.steps(Span.since(0, crew.routine.columns)):
-            _clear_column(crew, k)
-        crew.give_matrix(0, lambda i, j, a=a: a[i, j])  # type: ignore[misc]
+@template
+def write_triangularization(crew: Crew) -> None:
+    crew.load(crew.memory["a"])
+    for k in crew.steps(Span.since(0, crew.routine.columns)):
+        _clear_column(crew, k)
+    crew.give_matrix(0, crew.memory["a"])
 
 
-def write_tridiagonalization(b: Writer, loop: Loop) -> None:
-    for crew in crews(b, loop):
-        _tridiagonalize(crew)
-
-
-def _tridiagonalize(crew: Crew) -> None:
+@template
+def write_tridiagonalization(crew: Crew) -> None:
     """Reflecting both sides subtracts `outer(v, w)` and its transpose."""
     (a, v, w), size = (crew.memory[name] for name in "avw"), crew.routine.rows
+    for i in crew.rows(0, size):
+        w[i] = crew.const(0)
     crew.load(a)
     for k in crew.steps(Span(1, size, size)):
         tau, rest = reflector(crew, a.column(k - 1), v, k, size), Span.since(k, size)
         with crew.leader():
             crew.give(1, k - 1, tau)
         crew.column_sums(w, k, size, rest, lambda i, j: a[i, j] * v[i])
-        overlap = crew.reduce(Op.ADD, crew.const(0), k, size, lambda i, k=k: crew.where(i - k, w[i] * v[i], 0))  # type: ignore[misc]
+        overlap = crew.reduce(Op.ADD, crew.const(0), k, size, lambda i: w[i] * v[i])
         for i in crew.rows(k, size):
             w[i] = crew.where(i - k, minus_product(w[i], overlap * tau * 0.5, v[i]) * tau, 0)
         crew.sync()
@@ -91,15 +86,11 @@ def _tridiagonalize(crew: Crew) -> None:
         crew.sync()
     with crew.leader():
         crew.give(1, size - 1, crew.const(0))
-    crew.give_matrix(0, lambda i, j: a[i, j])
+    crew.give_matrix(0, a)
 
 
-def write_bidiagonalization(b: Writer, loop: Loop) -> None:
-    for crew in crews(b, loop):
-        _bidiagonalize(crew)
-
-
-def _bidiagonalize(crew: Crew) -> None:
+@template
+def write_bidiagonalization(crew: Crew) -> None:
     (a, u, v, w), b, width = (crew.memory[name] for name in "auvw"), crew.b, crew.routine.columns
     crew.load(a)
     for k in crew.steps(Span.since(0, width)):
@@ -117,4 +108,4 @@ def _bidiagonalize(crew: Crew) -> None:
             reflect_rows(crew, a, u, v, tau, k + 1, rest)
     with crew.leader():
         crew.give(2, width - 1, crew.const(0))
-    crew.give_matrix(0, lambda i, j: a[i, j])
+    crew.give_matrix(0, a)

@@ -14,7 +14,7 @@ from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.cpu.loops import choose_lanes
 from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.items import Items
-from lazygrad.codegen.matrices.crew import Crew, Memory, Span, crews, minus_product, points
+from lazygrad.codegen.matrices.crew import Crew, Memory, Span, minus_product, points, template
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.dtypes import DType, int32
@@ -89,20 +89,15 @@ def rotation(x: Reg, y: Reg) -> Rotation:
     return Rotation(cosine, sine, b.select(is_small, length * small**2.25, length))
 
 
-def write_diagonalization(b: Writer, loop: Loop) -> None:
-    for crew in crews(b, loop):
-        _diagonalize(crew)
-
-
-def _diagonalize(crew: Crew) -> None:
+@template
+def write_diagonalization(crew: Crew) -> None:
     """One worker sweeps the last block that is not diagonal yet, and then all apply its rotations to the vectors."""
     b, routine, size = crew.b, crew.routine, crew.routine.rows
     d, e, ends = (crew.memory[name] for name in ("d", "e", "ends"))
     for i in crew.rows(0, size):
         d[i], e[i] = (crew.items.read(crew.item, n, [i]) for n in (0, 1))
     for side in routine.sides:
-        for i, j in crew.grid(0, size, Span.since(0, size)):
-            crew.memory[side][i, j] = b.select(b.holds((i - j, j - i)), crew.const(1), 0)
+        crew.set_identity(crew.memory[side])
     crew.sync()
     end, stalls = b.variable("end", b.const(size - 1, int32)), b.variable("stalls", b.const(0, int32))
     with b.loop("sweep", SWEEPS * size), b.when(b.read(end) > 0):
@@ -123,7 +118,7 @@ def _diagonalize(crew: Crew) -> None:
     for i in crew.rows(0, size):
         crew.give(0, i, b.select(b.read(end) > 0, math.nan, d[i]))
     for position, side in enumerate(routine.sides, 1):
-        crew.give_matrix(position, lambda i, j, side=side: crew.memory[side][i, j])  # type: ignore[misc]
+        crew.give_matrix(position, crew.memory[side])
 
 
 def _last_block(crew: Crew, end: Index, stalls: Reg) -> tuple[Reg, Reg]:

@@ -49,6 +49,10 @@ def substituted(triangle: Sequence[Sequence[Reg]], rows: Rows, unit: bool) -> Ro
     return solved
 
 
+def _substituted_back(triangle: Sequence[Sequence[Reg]], rows: Rows, unit: bool) -> Rows:
+    return substituted([row[::-1] for row in triangle[::-1]], rows[::-1], unit)[::-1]
+
+
 def _eliminate(b: Writer, rows: Rows, steps: int, pivoting: bool) -> list[Reg]:
     """Turn the rows into L and U, and return the pivots' rows."""
     pivots = []
@@ -77,7 +81,7 @@ def _eliminate(b: Writer, rows: Rows, steps: int, pivoting: bool) -> list[Reg]:
 def write_substitution(b: Writer, loop: Loop) -> None:
     for items, item, (triangle, rows) in _matrices(b, loop):
         routine: Any = items.routine
-        _give(items, item, substituted(triangle, rows, routine.unit))
+        _give(items, item, (_substituted_back if routine.upper else substituted)(triangle, rows, routine.unit))
 
 
 def write_cholesky(b: Writer, loop: Loop) -> None:
@@ -103,7 +107,6 @@ def write_system(b: Writer, loop: Loop) -> None:
     for items, item, (matrix, sides) in _matrices(b, loop):
         size, rows = len(matrix), [left + right for left, right in zip(matrix, sides, strict=True)]
         _eliminate(b, rows, size, pivoting=True)
-        flipped = [row[:size][::-1] for row in rows[::-1]]
-        _give(items, item, substituted(flipped, [row[size:] for row in rows[::-1]], unit=False)[::-1])
+        _give(items, item, _substituted_back([row[:size] for row in rows], [row[size:] for row in rows], unit=False))
         for k in range(size):
             items.write(item, [k], {1: rows[k][k]})

@@ -21,16 +21,18 @@ from lazygrad.graph.routines.matrices import (
     above,
     beside,
     by_columns,
+    column_numbers,
     first_half,
     leading,
     padded,
     padded_size,
+    row_numbers,
     split_columns,
     split_rows,
     transposed,
 )
 from lazygrad.graph.target import Target
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Value, where
 
 
 def _most_columns(target: Target) -> int:
@@ -40,22 +42,24 @@ def _most_columns(target: Target) -> int:
 
 def substitute(a: Value, b: Value, upper: bool = False, unit: bool = False) -> Value:
     """The solution of `a @ x = b`. It reads one triangle of `a`, and takes ones for the diagonal if that is `unit`."""
-    if upper:
-        rows, both = [a.ndim - 2], [a.ndim - 2, a.ndim - 1]
-        return build.flip(substitute(build.flip(a, both), build.flip(b, rows), unit=unit), rows)
-    size = padded_size(a.shape[-1])
-    return leading(_substitute(padded(a, size, size), padded(b, size, b.shape[-1]), unit), *b.shape[-2:])
+    count, size = a.shape[-1], padded_size(a.shape[-1])
+    if size != count:  # the padding of an upper triangle is solved for first, and must give zeros
+        ones = build.full((*a.shape[:-2], size, size), 0, a.dtype)
+        a = build.update(where(row_numbers(ones).eq(column_numbers(ones)), 1, ones), a, [0] * a.ndim)
+    return leading(_substitute(a, padded(b, size, b.shape[-1]), upper, unit), *b.shape[-2:])
 
 
-def _substitute(a: Value, b: Value, unit: bool) -> Value:
+def _substitute(a: Value, b: Value, upper: bool = False, unit: bool = False) -> Value:
     size = a.shape[-1]
-    return Substitution(size, size, unit)(a if size <= TINY else build.stored(a), b, batch_axes=a.ndim - 2)[0]
+    triangle = a if size <= TINY else build.stored_anyhow(a)
+    return Substitution(size, size, upper, unit)(triangle, b, batch_axes=a.ndim - 2)[0]
 
 
 @dataclass(frozen=True)
 class Substitution(MatrixRoutine):
-    """Solves a lower triangular system. Neither operand is transposed: its kernel works along the solution's rows."""
+    """Solves a triangular system. Neither operand is transposed: its kernel works along the solution's rows."""
 
+    upper: bool
     unit: bool
 
     name = "substitute"
@@ -80,9 +84,12 @@ class Substitution(MatrixRoutine):
     def fallback(self, call: RoutineCall, target: Target) -> list[Value]:
         half = first_half(self.rows)
         (top, bottom), (early, late) = (split_rows(x, half) for x in call.operands)
-        left, corner = split_columns(bottom, half)
-        solved = _substitute(split_columns(top, half)[0], early, self.unit)
-        return [above(solved, _substitute(corner, late - matmul(left, solved), self.unit))]
+        (first, right), (left, second) = split_columns(top, half), split_columns(bottom, half)
+        if self.upper:
+            late = _substitute(second, late, True, self.unit)
+            return [above(_substitute(first, early - matmul(right, late), True, self.unit), late)]
+        early = _substitute(first, early, False, self.unit)
+        return [above(early, _substitute(second, late - matmul(left, early), False, self.unit))]
 
 
 def cholesky(a: Value) -> Value:
@@ -110,7 +117,7 @@ class Cholesky(MatrixRoutine):
         top, bottom = split_rows(transposed(call.operands[0]), half)
         left, corner = split_columns(bottom, half)
         first = _cholesky(split_columns(top, half)[0])
-        across = _substitute(first, transposed(left), unit=False)
+        across = _substitute(first, transposed(left))
         second = transposed(_cholesky(corner - matmul(across, across, "km,kn->mn")))
         return [above(beside(transposed(first), across), build.pad(second, [(half, 0)]))]
 

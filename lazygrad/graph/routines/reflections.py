@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 from lazygrad.graph import build
 from lazygrad.graph.heavy import matmul
+from lazygrad.graph.index import round_up
 from lazygrad.graph.routines.base import ItemType, RoutineCall
 from lazygrad.graph.routines.elimination import substitute
 from lazygrad.graph.routines.matrices import (
+    TINY,
     MatrixRoutine,
     WorkArray,
     above,
@@ -69,10 +71,14 @@ class Reflections(MatrixRoutine):
         dtype = call.operands[0].dtype
         return [ItemType(call.item_shape(0), dtype), ItemType((self.columns,), dtype)]
 
+    @staticmethod
+    def padded_width(columns: int) -> int:
+        return padded_size(columns)
+
     @classmethod
     def of(cls, a: Value) -> list[Value]:
         """Its results for a matrix of any size."""
-        packed, *taus = cls.of_padded(padded(a, *map(padded_size, a.shape[-2:])))
+        packed, *taus = cls.of_padded(padded(a, padded_size(a.shape[-2]), cls.padded_width(a.shape[-1])))
         return [leading(packed, *a.shape[-2:]), *(leading(tau, a.shape[-1]) for tau in taus)]
 
     @classmethod
@@ -86,6 +92,11 @@ class Triangularization(Reflections):
     """R of the QR decomposition."""
 
     name = "qr"
+
+    @staticmethod
+    def padded_width(columns: int) -> int:
+        """It has no panels, and padding would be much of a narrow matrix."""
+        return round_up(columns, 4) if TINY < columns < 64 else padded_size(columns)
 
     def has_template(self, call: RoutineCall, target: Target) -> bool:
         """Each reflection passes over all the columns, so many of them must fit in fast memory."""

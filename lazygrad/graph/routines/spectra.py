@@ -29,12 +29,12 @@ from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value, where
 
 # For each float, the integer of its size and the bits of its exponent.
-_EXPONENTS = {dtypes.float32: (dtypes.int32, 0xFF << 23), dtypes.float64: (dtypes.int64, 0x7FF << 52)}
+EXPONENTS = {dtypes.float32: (dtypes.int32, 0xFF << 23), dtypes.float64: (dtypes.int64, 0x7FF << 52)}
 
 
 def normalized(a: Value) -> tuple[Value, Value]:
     """The matrix over a power of two that brings its largest element near one, and that power, or NaN if infinite."""
-    integer, exponent = _EXPONENTS[a.dtype]
+    integer, exponent = EXPONENTS[a.dtype]
     largest = build.reduce(abs(a), Op.MAX, [a.ndim - 2, a.ndim - 1], keepdim=True)
     scale = m.bitcast(m.maximum(m.bitcast(largest, integer) & exponent, exponent & -exponent), a.dtype)
     scale = where(scale < math.inf, scale, math.nan)

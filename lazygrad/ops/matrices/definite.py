@@ -13,7 +13,7 @@ from lazygrad.graph import build
 from lazygrad.graph.routines import elimination
 from lazygrad.graph.value import Value
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import rules
+from lazygrad.ops.matrices import embedding, rules
 from lazygrad.ops.matrices.rules import LinAlgError, check_matrix, check_system, full_precision
 from lazygrad.ops.matrices.triangular import substitute
 
@@ -48,7 +48,11 @@ def _cholesky_tangent(upper: bool, t: Tensor, factor: Tensor) -> list[Tensor]:
 @full_precision
 def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> CheckedFactor:
     """Cholesky's factor, and `info`: 0, or the order of the first minor that is not positive definite."""
-    check_matrix("linalg.cholesky", A)
+    check_matrix("linalg.cholesky", A, takes_complex=True)
+    if A.dtype.is_complex:
+        factor, info = cholesky_ex(embedding.embedded(A, real_diagonal=True), upper=upper, check_errors=check_errors)
+        factor = embedding.from_paired_rows(factor[..., ::2], real_diagonal=True)
+        return CheckedFactor(in_columns(factor), embedding.halved_info(info))
     source = A.mT if upper else A
     lower, info = _cholesky(source.detach())
     if check_errors:

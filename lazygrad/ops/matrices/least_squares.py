@@ -24,15 +24,6 @@ class Fit(NamedTuple):
     singular_values: Tensor
 
 
-def _by_qr(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The solution for a matrix of full rank, and whether each column or row adds more than rounding to the rank."""
-    is_wide = a.shape[-2] < a.shape[-1]
-    q, r = qr(a.mT if is_wide else a)
-    x = q @ substitute(r.mT, b, upper=False) if is_wide else substitute(r, q.mT @ b, upper=True)
-    sizes = r.detach().abs()
-    return x, sizes.diagonal(0, -2, -1) > finfo(a.dtype).eps * sizes.sum(-2)
-
-
 @common_keywords
 @rules.full_precision
 def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Fit:
@@ -48,8 +39,12 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
         raise RuntimeError(f"linalg.lstsq: shapes {tuple(input.shape)} and {tuple(b.shape)} must have the same rows")
     rcond = finfo(input.dtype).eps / 2 if rcond is not None and rcond < 0 else rcond
     rank, sizes = input.new_empty(0).long(), input.new_empty(0)
+    rcond = finfo(input.dtype).eps * max(height, width) if rcond is None else rcond
+    q, r = qr(input.mT if height < width else input)
+    solution = q @ substitute(r.mT, columns, False) if height < width else substitute(r, q.mT @ columns, True)
     if chosen == "gels":
-        solution, is_independent = _by_qr(input, columns)
+        magnitudes = r.detach().abs()
+        is_independent = magnitudes.diagonal(0, -2, -1) > finfo(r.dtype).eps * magnitudes.sum(-2)
         if driver is not None:
             is_zero = (input == 0).all((-2, -1), keepdim=True)  # which LAPACK lets through
             doubt = check_now(is_independent | is_zero[..., 0], _DEFICIENT, rules.LinAlgError)
@@ -57,10 +52,10 @@ def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str |
         elif not rules.holds_everywhere(is_independent):  # on a GPU, PyTorch leaves this case undefined
             solution = pinv(input, rcond) @ columns
     else:
-        rank = matrix_rank(input, rtol=rcond)
-        is_full = rules.holds_everywhere(rank == min(height, width))
-        solution = _by_qr(input, columns)[0] if is_full else pinv(input, rcond) @ columns
-        sizes = sizes if chosen == "gelsy" else svdvals(input.detach())
+        rank = matrix_rank(r, rtol=rcond)
+        if not rules.holds_everywhere(rank == min(height, width)):
+            solution = pinv(input, rcond) @ columns
+        sizes = sizes if chosen == "gelsy" else svdvals(r.detach())
     has_residuals = chosen != "gelsy" and height > width and rules.holds_everywhere(rank == width)
     residuals = (input @ solution - columns).square().sum(-2) if has_residuals else solution.flatten()[:0].clone()
     return Fit(solution[..., 0] if is_vector else in_columns(solution), residuals, rank, sizes)

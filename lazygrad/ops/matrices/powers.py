@@ -9,7 +9,7 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.layout.layouts import contiguous_format
 from lazygrad.core.physical import physical, suspended
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import rules
+from lazygrad.ops.matrices import embedding, rules
 from lazygrad.ops.matrices.solve import inv
 
 __all__ = ["matrix_exp", "matrix_power", "_PowersMethods"]
@@ -33,7 +33,9 @@ def matrix_exp(input: Tensor) -> Tensor:
     """The matrix exponential, by scaling, Taylor's series and squaring. It reads the norm from the device."""
     if input.dtype.is_half:
         return matrix_exp(input.float()).to(input.dtype)
-    rules.check_matrix("matrix_exp", input)
+    rules.check_matrix("matrix_exp", input, takes_complex=True)
+    if input.dtype.is_complex:
+        return embedding.from_paired_rows(matrix_exp(embedding.embedded(input))[..., ::2]).contiguous()
     if not input.numel():
         return input.clone()
     norms = input.detach().abs().sum(-2, keepdim=True).amax(-1, keepdim=True)

@@ -17,7 +17,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.routines import elimination
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import rules
+from lazygrad.ops.matrices import embedding, rules
 from lazygrad.ops.matrices.rules import LinAlgError, check_matrix, check_system, full_precision
 from lazygrad.ops.matrices.spectra import svd
 from lazygrad.ops.shapes import cat
@@ -53,6 +53,9 @@ def _solve_grad(g_x: Any, g_a: Any, x: Tensor, a: Tensor) -> Tensor:
 
 def _solved(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The solution, and `info` for each matrix of `a`."""
+    if a.dtype.is_complex:
+        x, info = _solved(embedding.embedded(a), embedding.paired_rows(b))
+        return embedding.from_paired_rows(x), embedding.halved_info(info)
     infos = []
 
     @rules.over_batches
@@ -73,13 +76,13 @@ def _if_regular(name: str, x: Tensor, info: Tensor) -> Tensor:
 @full_precision
 def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> CheckedSolution:
     """The solution, and `info`: 0, or the place of the first zero on the diagonal of U."""
-    check_matrix("linalg.solve", A)
+    check_matrix("linalg.solve", A, takes_complex=True)
     check_tensors("linalg.solve", B)
     is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
     if is_vector and not left:
         raise RuntimeError("linalg.solve: left=False takes matrices, not vectors")
     B = B[..., None] if is_vector else B
-    check_system("linalg.solve", A, B, left)
+    check_system("linalg.solve", A, B, left, takes_complex=True)
     x, info = _solved(A, B) if left else _solved(A.mT, B.mT)
     x = in_columns(x[..., 0] if is_vector else x) if left else x.mT.contiguous()
     return CheckedSolution(_if_regular("linalg.solve", x, info) if check_errors else x, info)
@@ -97,9 +100,13 @@ def _inverse_grad(g: Tensor, inverse: Tensor) -> Tensor:
 @common_keywords
 @full_precision
 def inv_ex(A: Tensor, *, check_errors: bool = False) -> CheckedInverse:
-    check_matrix("linalg.inv", A)
-    inverse, info = _solve(A.detach(), rules.identity(A, A.shape[-1]))
-    inverse = in_columns(rules.with_rule(A, [inverse], _inverse_grad)[0])
+    check_matrix("linalg.inv", A, takes_complex=True)
+    if A.dtype.is_complex:
+        inverse, info = _solved(A, rules.identity(A, A.shape[-1]))
+    else:
+        inverse, info = _solve(A.detach(), rules.identity(A, A.shape[-1]))
+        (inverse,) = rules.with_rule(A, [inverse], _inverse_grad)
+    inverse = in_columns(inverse)
     return CheckedInverse(_if_regular("linalg.inv", inverse, info) if check_errors else inverse, info)
 
 

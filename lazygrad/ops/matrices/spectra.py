@@ -14,7 +14,7 @@ from lazygrad.core.typeinfo import finfo
 from lazygrad.graph.routines import spectra
 from lazygrad.graph.value import Value
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import rules
+from lazygrad.ops.matrices import embedding, rules
 from lazygrad.ops.shapes import cat
 
 
@@ -64,6 +64,11 @@ def _symmetric(a: Tensor, triangle: str) -> Tensor:
     return _without_nan("linalg.eigh", lower + lower.tril(-1).mT)
 
 
+def _once(values: Tensor) -> Tensor:
+    """The values of a complex matrix, from those of its real form."""
+    return values[..., ::2].contiguous()
+
+
 def _in_order(x: Tensor, order: Tensor) -> Tensor:
     return x.gather(-1, order[..., None, :].expand(x.shape))
 
@@ -100,7 +105,9 @@ def eigh(A: Tensor, UPLO: str = "L") -> Eigen:
 @common_keywords
 @rules.full_precision
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
-    rules.check_matrix("linalg.eigvalsh", A)
+    rules.check_matrix("linalg.eigvalsh", A, takes_complex=True)
+    if A.dtype.is_complex:
+        return _once(eigvalsh(embedding.embedded(A, real_diagonal=True), UPLO))
     return eigh(A, UPLO).eigenvalues if rules.is_differentiated(A) else _eigvalsh(_symmetric(A, UPLO))
 
 
@@ -132,7 +139,9 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
 @common_keywords
 @rules.full_precision
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
-    rules.check_matrix("linalg.svdvals", A, square=False)
+    rules.check_matrix("linalg.svdvals", A, square=False, takes_complex=True)
+    if A.dtype.is_complex:
+        return _once(svdvals(embedding.embedded(A)))
     if rules.is_differentiated(A):
         return svd(A, full_matrices=False).S
     return _svdvals(_without_nan("linalg.svdvals", A.mT if A.shape[-2] < A.shape[-1] else A))

@@ -1,0 +1,60 @@
+"""Eigenvalues and eigenvectors of real matrices that need not be symmetric."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from lazygrad.core.base import Tensor
+from lazygrad.core.composite import composite
+from lazygrad.core.conversion import in_columns
+from lazygrad.core.deferred_checks import check_now, depend
+from lazygrad.graph.routines.schur import eigensystem
+from lazygrad.graph.value import Value
+from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.matrices import rules
+from lazygrad.ops.matrices.solve import solve_ex
+from lazygrad.ops.pointwise.complex_parts import complex as from_parts
+
+
+class Eigen(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+@composite
+def _eig(a: Value, *, vectors: bool) -> tuple[Value, ...]:
+    return tuple(eigensystem(a, vectors))
+
+
+def _parts(name: str, a: Tensor, vectors: bool) -> tuple[Tensor, ...]:
+    rules.check_matrix(name, a)
+    doubt = check_now(a.isfinite(), f"{name}: the matrix must have no infinity and no NaN")
+    return _eig(depend(a.detach(), doubt), vectors=vectors)
+
+
+def _eig_grad(g_real: Any, g_imaginary: Any, g_x: Any, g_y: Any, *parts: Tensor) -> Tensor:
+    """An eigenvector's length is fixed and its phase is free, so neither gets a gradient."""
+    gradients = [rules.or_zeros(*pair) for pair in zip((g_real, g_imaginary, g_x, g_y), parts, strict=True)]
+    values, vectors, inner = from_parts(*parts[:2]), from_parts(*parts[2:]), from_parts(*gradients[:2]).diag_embed()
+    if g_x is not None or g_y is not None:
+        turn = vectors.mH @ from_parts(*gradients[2:])
+        turn = turn - vectors.mH @ (vectors * turn.diagonal(0, -2, -1).real[..., None, :])
+        diagonal = rules.identity(parts[2], vectors.shape[-1]) != 0
+        gaps = (values[..., None, :] - values[..., None]).conj().masked_fill(diagonal, 1)
+        inner = inner + (turn / gaps).masked_fill(diagonal, 0)
+    return solve_ex(vectors.mH, inner @ vectors.mH).result.real
+
+
+@common_keywords
+@rules.full_precision
+def eig(A: Tensor) -> Eigen:
+    """Complex eigenvalues in no order, and eigenvectors of length one. Conjugates are neighbours."""
+    parts = rules.with_rule(A, _parts("linalg.eig", A, vectors=True), _eig_grad)
+    return Eigen(from_parts(*parts[:2]), in_columns(from_parts(*parts[2:])))
+
+
+@common_keywords
+@rules.full_precision
+def eigvals(A: Tensor) -> Tensor:
+    rules.check_matrix("linalg.eigvals", A)
+    return eig(A).eigenvalues if rules.is_differentiated(A) else from_parts(*_parts("linalg.eigvals", A, False))
