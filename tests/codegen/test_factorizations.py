@@ -113,6 +113,8 @@ def test_a_large_matrix_is_halved(function):
 
 @pytest.mark.parametrize("function", [cholesky, solve, svd, eigh, eig])
 def test_blocks_of_threads(device, gpu_schedules, function):
+    if device == "opencl" and function in (eigh, eig):
+        pytest.skip("these compile slowly, and run under Oclgrind")
     check(function, normal(2, 35, 19), device)
 
 
@@ -146,7 +148,7 @@ def test_blocks_of_threads_are_clean_under_oclgrind(tmp_path):
 
 
 def hard_matrices(n, rising_rows=True):
-    """Ill-conditioned, deficient, badly scaled and degenerate ones. Balancing spoils `eig` of rising rows, as in LAPACK."""
+    """Ill-conditioned, deficient, badly scaled and degenerate ones. Balancing fails `eig` on rising rows."""
     q, _ = np.linalg.qr(normal(n, n))
     places, grades, x = np.arange(n), np.logspace(0, -15, n), normal(n, n, seed=1)
     beside = np.eye(n, k=1)

@@ -118,7 +118,7 @@ def test_complex_matrices_and_their_gradients():
         a = T.complex(parts[0], parts[1])
         p = a @ a.mH + T.eye(3)
         results = [L.solve(a, p), L.solve(a, p, left=False), L.inv(a), L.cholesky(p), L.cholesky(p, upper=True)]
-        results += [L.eigvalsh(p), L.eigvalsh(p, "U"), L.svdvals(a[:2]), L.matrix_exp(a), L.cond(a, 1)]
+        results += [L.eigvalsh(p), L.eigvalsh(p, "U"), L.svdvals(a[:2]), L.matrix_exp(a), L.cond(a)]
         loss = sum((x * (1 + 2j)).real.sin().sum() for x in results)
         return (
             results,
