@@ -75,3 +75,24 @@ def test_tf32_is_used_under_pytorchs_flag(device, monkeypatch):
     assert "tf32" in source()
     if device == "cuda" and torch.cuda.is_available():
         check_error(MORE["large"], device, "float32", peer="cuda")
+
+
+@pytest.mark.parametrize(
+    "image, weight, options, products",
+    [
+        ((2, 5, 9, 8), (80, 5, 3, 3), {"stride": 2, "padding": 1}, 4),
+        ((2, 5, 9, 8), (80, 5, 1, 1), {"stride": 2}, 1),
+        ((2, 6, 23), (300, 3, 4), {"stride": 3, "dilation": 2, "padding": 4, "groups": 2}, 3),
+        ((1, 5, 7, 13), (80, 5, 2, 5), {"stride": (1, 4), "padding": (1, 2)}, 3),
+    ],
+)
+def test_a_cpu_multiplies_no_empty_taps_in_a_strided_gradient(image, weight, options, products):
+    def program(T, device):
+        x, w = noise(T, device, *image, grad=True), noise(T, device, *weight, seed=1)
+        y = getattr(T.nn.functional, f"conv{len(image) - 2}d")(x, w, **options)
+        (gradient,) = T.autograd.grad(y, x, noise(T, device, *y.shape, seed=2) / 30)
+        if T is lazygrad:
+            assert sum(kernel.name.startswith("gemm") for kernel in T.kernels(gradient)) == products
+        return gradient
+
+    compare(program)

@@ -8,18 +8,22 @@ Among the labels of axes, "n" is the batch and "g" the group. "c" is a channel o
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lazygrad.graph import build
 from lazygrad.graph.decompose import channels_last, grouped, spatial_labels
 from lazygrad.graph.heavy import Geometry, contract
-from lazygrad.graph.index import ceildiv, typical
+from lazygrad.graph.index import ceildiv, hint, typical
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
 
 RUN = 8  # half-precision channels that tensor cores' copies move at once
+MIN_SPARED = 48  # multiplications for each element, which repay the pass that joins several products
+MAX_PRODUCTS = 9
 
 
 class _Axis(NamedTuple):
@@ -121,8 +125,40 @@ def _lead(forward: _Axis, extent: Any) -> int:
     return lead if led < 0.9 * plain else 0  # cutting them off again takes a pass
 
 
+class _Run(NamedTuple):
+    """Neighbouring phases along one axis, and the taps that they need."""
+
+    first_phase: int
+    phases: int
+    first_tap: int
+    taps: Any
+
+
+def _runs(forward: _Axis, backward: _Axis) -> list[_Run]:
+    """The phases that `_by_phase` gives, grouped by which of their taps are not just padding."""
+    needed: list[list[int]] = [[] for _ in range(forward.step)]
+    for tap in range(forward.taps):
+        distance, phase = divmod(tap * forward.dilation - forward.before, forward.step)
+        needed[phase].append(backward.before - distance)
+    spans, runs = [(min(x), max(x) + 1 - min(x)) if x else (0, 0) for x in needed], list[_Run]()
+    for span, phases in itertools.groupby(spans):
+        runs.append(_Run(sum(run.phases for run in runs), len(list(phases)), *span))
+    return runs
+
+
+def _choose_runs(forward: Sequence[_Axis], backward: Sequence[_Axis], depth: Any, target: Target) -> list[list[_Run]]:
+    """For each axis, the runs that get products of their own. On a CPU that pays if it spares enough empty taps."""
+    whole = [[_Run(0, a.step, 0, b.taps)] for a, b in zip(forward, backward, strict=True)]
+    if target.is_gpu or not all(isinstance(axis.taps, int) for axis in forward):
+        return whole
+    apart = [_runs(a, b) if a.step > 1 else one for a, b, one in zip(forward, backward, whole, strict=True)]
+    before, after = (math.prod(sum(run.phases * run.taps for run in runs) for runs in x) for x in (whole, apart))
+    spared = (before - after) * hint(depth) / math.prod(axis.step for axis in forward)
+    return apart if spared >= MIN_SPARED and math.prod(map(len, apart)) <= MAX_PRODUCTS else whole
+
+
 def conv_input(node: Value, target: Target) -> Value:
-    """One product gives all phases, as more columns."""
+    """One product gives all phases, as more columns, or else one gives each run of them."""
     (g, weight), (geometry,), (batch, channels, *space) = node.inputs, node.attrs, node.shape
     places, taps, phases = (spatial_labels(name, geometry) for name in ("place", "tap", "phase"))
     forward, axes = _forward_axes(weight.shape[2:], g.shape[2:], geometry), []
@@ -132,14 +168,30 @@ def conv_input(node: Value, target: Target) -> Value:
     if shares_layout:
         weight = _stored(weight, [*"goc", *taps], ["o", *taps, *"gc"])
     leads = list(map(_lead, forward, space))
-    for position, (axis, extent, lead) in enumerate(zip(forward, space, leads, strict=True)):
-        weight, axis = _by_phase(weight, 3 + 2 * position, axis._replace(before=axis.before - lead), extent + lead)
+    forward = [axis._replace(before=axis.before - lead) for axis, lead in zip(forward, leads, strict=True)]
+    for position, extent in enumerate(space):
+        weight, axis = _by_phase(weight, 3 + 2 * position, forward[position], extent + leads[position])
         axes.append(axis)
     labels, result = [*"gco", *_interleaved(taps, phases)], ["n", *_interleaved(places, phases), *"go"]
-    if not shares_layout:
-        order = [*phases, "o", *taps, *"gc"] if target.runs_threads else ["c", *taps, *phases, *"go"]
-        weight = _stored(weight, labels, order)
-    out = contract(_patches(g, axes, geometry, target), [*"ngc", *places, *taps], weight, labels, result, _tf32(target))
+    order = [*phases, "o", *taps, *"gc"] if target.runs_threads else ["c", *taps, *phases, *"go"]
+    choices, rank = _choose_runs(forward, axes, weight.shape[1], target), len(space)
+
+    def product(patches: Value, weight: Value, position: int) -> Value:
+        """The phases of the runs that have been picked on the axes before that position."""
+        if position == rank:
+            weight = weight if shares_layout else _stored(weight, labels, order)
+            return contract(patches, [*"ngc", *places, *taps], weight, labels, result, _tf32(target))
+        parts = []
+        for run in choices[position]:
+            own = build.narrow(weight, 3 + 2 * position, run.first_tap, run.taps)
+            own = build.narrow(own, 4 + 2 * position, run.first_phase, run.phases)
+            parts.append(
+                product(build.narrow(patches, 3 + rank + position, run.first_tap, run.taps), own, position + 1)
+            )
+        return build.concat(parts, 2 + 2 * position) if len(parts) > 1 else parts[0]
+
+    out = product(_patches(g, axes, geometry, target), weight, 0)
+    out = out if out.op is Op.CONTRACT else build.stored(out)  # or each reader would pick among the products
     out = _as_image(out, batch, [x.windows * step for x, step in zip(axes, geometry.stride, strict=True)], channels)
     for position, (lead, extent) in enumerate(zip(leads, space, strict=True), 2):
         out = build.narrow(out, position, lead, extent)
