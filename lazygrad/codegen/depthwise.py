@@ -67,7 +67,9 @@ class Strips:
 
     def add_product(self, total: Val, x: Val, y: Val) -> None:
         b = self.b
-        b.each(lambda total, x, y: b.assign(total, b.op(Op.FMA, x, y, b.read(total))), total, x, y)
+        grown = b.op(Op.FMA, x, y, b.each(b.read, total))
+        for variable, value in zip(total, grown, strict=True) if isinstance(total, Lanes) else [(total, grown)]:
+            b.assign(variable, value)
 
     def read(self, operand: int, at: Sequence[Index], mask: Conditions, padding: Conditions = ()) -> Val:
         """An element in the precision of the sums. It is zero where `padding` fails. `mask` guards memory."""
