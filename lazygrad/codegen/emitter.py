@@ -83,9 +83,9 @@ class ElementEmitter:
         loaded = b.load(b.buffer(buffer), offset, own + mask)
         return b.op(Op.NE, loaded, 0) if buffer.dtype is dtypes.bool else loaded
 
-    def write(self, store: Store, value: Val, atomic_add: bool = False) -> None:
+    def write(self, store: Store, value: Val, atomic: Op | None = None) -> None:
         array = self.writer.buffer(store.buffer)
-        self.writer.store(array, self.index(store.offset), self.writer.cast(value, array.dtype), self.mask, atomic_add)
+        self.writer.store(array, self.index(store.offset), self.writer.cast(value, array.dtype), self.mask, atomic)
 
     def store(self, stores: Sequence[Store]) -> None:
         """Evaluate and write the stores. All loads come first, since an output may share its memory with an input."""

@@ -114,7 +114,7 @@ class Store:
     index: Reg
     value: Reg
     mask: Reg | None = None  # a vector
-    atomic_add: bool = False
+    atomic: Op | None = None  # ADD, MUL, MAX or MIN, which combines the value with what is there
 
 
 @dataclass

@@ -19,7 +19,7 @@ from lazygrad.graph.routines.base import Routine
 from lazygrad.graph.routines.depthwise import Depthwise, DepthwiseWeight
 from lazygrad.graph.routines.fourier import Fourier
 from lazygrad.graph.routines.grouped import GroupedRows, GroupedSums
-from lazygrad.graph.routines.scan import RunningSum
+from lazygrad.graph.routines.scan import Scan
 from lazygrad.schedule.loop import Loop
 
 
@@ -37,5 +37,5 @@ ROUTINES: dict[type[Routine], Templates] = {
     GroupedSums: Templates(cpu_gemm.write_gemm, gpu_products.write_gemm),
     Fourier: Templates(cpu_fourier.write_fourier, gpu_fourier.write_fourier),
     **{routine: Templates(write, write) for routine, write in MATRIX_WRITERS.items()},
-    RunningSum: Templates(cpu_scan.write_scan, gpu_scan.write_scan),
+    Scan: Templates(cpu_scan.write_scan, gpu_scan.write_scan),
 }

@@ -269,7 +269,7 @@ class Writer(Builder):
             (array, place, test, width), depth, array.dtype, width, lambda r: ir.Load(r, array, place, test)
         )
 
-    def store(self, array: Array, offset: Index, value: Val, mask: Conditions = (), atomic_add: bool = False) -> None:
+    def store(self, array: Array, offset: Index, value: Val, mask: Conditions = (), atomic: Op | None = None) -> None:
         mask, width = self.simplest(mask), self.width(offset)
         varying = tuple(x for x in mask if self.width(x) > 1)
         with self.when(self.holds(tuple(x for x in mask if x not in varying))):
@@ -277,11 +277,11 @@ class Writer(Builder):
                 self.add(ir.Store(array, self._place(offset, width), self.splat(value, width), self.holds(varying)))
                 return
             parts = value if isinstance(value, Lanes) else [value] * width
-            piece = 1 if atomic_add else self._piece(array, offset, varying, width)
+            piece = 1 if atomic else self._piece(array, offset, varying, width)
             for lane in range(0, width, piece):
                 packed = self._packed(parts[lane : lane + piece])
                 with self.when(self.holds(tuple(self.at_lane(x, lane) for x in varying))):
-                    self.add(ir.Store(array, self.index(self.at_lane(offset, lane)), packed, None, atomic_add))
+                    self.add(ir.Store(array, self.index(self.at_lane(offset, lane)), packed, None, atomic))
 
     def _packed(self, parts: Sequence[Reg]) -> Reg:
         """The scalars as a vector. If they are all the lanes of one vector, in order, it is that one."""

@@ -1,4 +1,4 @@
-"""Running sums, on shapes that reach each schedule and each tail."""
+"""Scans, on shapes that reach each schedule and each tail."""
 
 import numpy as np
 import pytest
@@ -88,3 +88,69 @@ def test_transforms():
 def test_the_host_checks_an_index_that_it_can_sum():
     with pytest.raises(IndexError):
         lazygrad.ones(10, device="cpu")[lazygrad.tensor([1] * 20, device="cpu").cumsum(0)]
+
+
+OTHERS = {
+    "cumprod": lambda x, dim: (1 + x / 200).cumprod(dim),
+    "logcumsumexp": lambda x, dim: (x * 3).logcumsumexp(dim),
+    "cummax": lambda x, dim: x.cummax(dim).values,
+    "cumsum": lambda x, dim: x.cumsum(dim),
+}
+
+
+def scanned_with_gradient(T, device, name, shape, dim):
+    x = whole_numbers(T, device, *shape).requires_grad_()
+    y = OTHERS[name](x, dim)
+    return y, T.autograd.grad(y, x, x.detach().abs())
+
+
+@pytest.mark.parametrize("shape, dim", [((1,), 0), ((4, 2), 1), ((3, 5), 1), ((67, 45), 0), ((2, 9001), 1)], ids=str)
+@pytest.mark.parametrize("name", OTHERS)
+def test_each_monoid_and_its_gradient(name, shape, dim):
+    compare(lambda T, device: scanned_with_gradient(T, device, name, shape, dim), rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["cumprod", "logcumsumexp"])
+def test_pairs_are_scanned_in_both_directions(device, gpu_schedules, name):
+    compare(lambda T, device: scanned_with_gradient(T, device, name, (3, 1031), 1), device, rtol=5e-4)
+
+
+def test_the_latest_record_wins_and_a_nan_stays(device, gpu_schedules):
+    x = np.random.default_rng(0).integers(-3, 4, (3, 1100)).astype(np.float32)
+    x[0, :9], x[1, 700], x[1, 1050], x[2, :40] = -np.inf, np.nan, np.nan, np.inf
+    compare(lambda T, _: (T.tensor(x).cummax(1), T.tensor(x).cummin(1)), device)
+
+
+@pytest.mark.parametrize("name", ["cumprod", "logcumsumexp"])
+def test_second_gradients_and_tangents_of_other_monoids(name):
+    def program(T, device):
+        x, t = (noise(T, device, 3, 21, seed=seed, dtype="float64") for seed in (0, 1))
+        x[0, 4] = x[1, 2] = x[1, 9] = 0
+        gradient = T.func.grad(lambda x: getattr(x, name)(-1).sin().sum())
+        x.requires_grad_()
+        (first,) = T.autograd.grad(getattr(x, name)(-1).sin().sum(), x, create_graph=True)
+        tangent = T.func.jvp(lambda x: getattr(x, name)(-1), (x.detach()[2],), (t[2],))
+        return T.vmap(gradient)(x.detach()), T.autograd.grad(first, x, t), tangent
+
+    compare(program, atol=1e-8)
+
+
+def test_factors_that_overflow_after_a_zero_get_no_gradient():
+    def program(T, device):
+        x = T.tensor([2.0, 3, 0] + [1e30] * 30, requires_grad=True)
+        return T.autograd.grad(x.cumprod(0).sum(), x)[0][T.arange(33) != 2]
+
+    compare(program)
+
+
+@pytest.mark.parametrize("reduce, dtype", [("amax", "float32"), ("amin", "float64"), ("prod", "int64")])
+def test_colliding_scatters_are_atomic(device, reduce, dtype):
+    def program(T, device):
+        x, at = whole_numbers(T, device, 300, 5, dtype=dtype), whole_numbers(T, device, 300, 5, dtype="int64").flip(0)
+        if reduce != "prod":
+            x[7, 1] = x[290, 2] = np.nan
+        return x[:19].scatter_reduce(0, at + 9, x, reduce)
+
+    compare(program, device, rtol=0, atol=0)
+    (*_, kernel) = lazygrad.kernels(program(lazygrad, "cpu"), backend="cuda")
+    assert "atomicCAS" in kernel.source

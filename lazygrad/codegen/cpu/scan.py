@@ -1,12 +1,13 @@
-"""Running sums on a CPU. Vectors run along the rows if those are contiguous, and otherwise across them."""
+"""Scans on a CPU. Vectors run along the rows if those are contiguous, and otherwise across them."""
 
 from __future__ import annotations
 
 from lazygrad.codegen.cpu.loops import choose_lanes, task_points, tasks, vectors
-from lazygrad.codegen.ir import Reg
 from lazygrad.codegen.items import Items
-from lazygrad.codegen.scan import RunningTotal, sum_in_order
+from lazygrad.codegen.scan import Carry, Combiner, read_state, scan_in_order
 from lazygrad.codegen.writer import Writer
+from lazygrad.graph.index import high, power_of_two
+from lazygrad.graph.routines.monoids import State
 from lazygrad.schedule.loop import Loop, runs_along_rows
 
 
@@ -15,21 +16,28 @@ def write_scan(b: Writer, loop: Loop) -> None:
     if loop.outer and not runs_along_rows(loop):
         lanes = choose_lanes(b, loop.outer, 2)
         for rows in tasks(b, loop.outer, lanes, task_points(loop)):
-            sum_in_order(items, rows, lanes)
+            scan_in_order(items, rows, lanes)
         return
-    dtype, ((length,),) = items.operands[0].dtype, items.operand_shapes
-    lanes = b.target.vector_bytes // max(dtype.itemsize, 4)
+    (length,), reverse = items.operand_shapes[0], items.routine.reverse
+    lanes = min(b.target.vector_bytes // max(items.operands[0].dtype.itemsize, 4), power_of_two(high(length)))
     for row in tasks(b, loop.outer, 1, task_points(loop)):
-        total = RunningTotal(b, dtype, lanes)
+        carry = Carry(b, items, lanes)
         for at, mask in vectors(b, "j", length, lanes):
-            sums = _along_lanes(b, b.splat(items.read(row, 0, [at], mask), lanes))
-            items.write(row, [at], {0: total.plus(sums)}, mask)
-            total.add(b.shuffle(sums, sums, [lanes - 1] * lanes))
+            if reverse:  # whole vectors count from the end, so the masked one is at the start
+                at = b.lane(lanes) + (0 if mask else length - lanes - b.at_lane(at, 0))
+            state = [b.splat(x, lanes) for x in read_state(items, row, at, mask)]
+            # Going forward, lanes past the end of a row reach only later lanes.
+            own = carry.combine.only_where(b.holds(mask) if reverse else None, state)
+            own = _along_lanes(b, carry.combine, own, reverse)
+            items.write(row, [at], dict(enumerate(carry.joined(own))), mask)
+            if not mask:
+                carry.advance([b.shuffle(x, x, [0 if reverse else lanes - 1] * lanes) for x in own])
 
 
-def _along_lanes(b: Writer, x: Reg) -> Reg:
-    """The running sum of a vector. Lanes past the end of a row reach only later lanes, so they need no mask."""
-    zeros = b.const(0, x.dtype, x.lanes)
-    for distance in (1 << bit for bit in range(x.lanes.bit_length() - 1)):
-        x = x + b.shuffle(zeros, x, [x.lanes + lane - distance for lane in range(x.lanes)])
-    return x
+def _along_lanes(b: Writer, combine: Combiner, state: State, reverse: bool) -> State:
+    """The scan of one vector."""
+    lanes = state[0].lanes
+    for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        picks = [(lane + distance if reverse else lane - distance) % (2 * lanes) for lane in range(lanes)]
+        state = combine([b.shuffle(x, fill, picks) for x, fill in zip(state, combine.nothing, strict=True)], state)
+    return state

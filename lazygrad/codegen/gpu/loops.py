@@ -11,7 +11,6 @@ from lazygrad.codegen.transposing import directions, write_square
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import index
 from lazygrad.graph.index import Expr, Index, ceildiv, power_of_two, typical
-from lazygrad.graph.ops import Op
 from lazygrad.schedule.loop import Loop, bulk, count, extents
 from lazygrad.schedule.tuning.operands import run_length
 
@@ -120,11 +119,12 @@ def _transposed(square: list[Val], length: int) -> list[Val]:
 
 
 def write_scatter(b: Writer, loop: Loop) -> None:
-    """Colliding additions are atomic. Where they cannot be, or their order must be fixed, one thread makes them."""
+    """Colliding writes are combined atomically. Where they cannot be, or need a fixed order, one thread makes them."""
     (store,) = loop.stores
-    itemsize = store.buffer.dtype.itemsize
-    atomic = loop.combine is Op.ADD and (itemsize == 4 or (itemsize == 8 and b.target.atomics64))
-    if loop.inner and (b.target.numerics.deterministic or not (atomic or loop.combine is None)):
+    dtype = store.buffer.dtype
+    atomic = loop.combine if dtype.itemsize == 4 or (dtype.itemsize == 8 and b.target.atomics64) else None
+    order_shows = atomic is None or dtype.is_floating_point  # even in a maximum, as the sign of a zero
+    if loop.inner and ((b.target.numerics.deterministic and order_shows) or atomic is not loop.combine):
         for point in threads_over(b, loop.outer, 1):
             with b.loop("j", count(loop.inner)) as j:
                 point.at(loop.inner, j).scatter(loop)
@@ -132,6 +132,6 @@ def write_scatter(b: Writer, loop: Loop) -> None:
     variables = sorted(loop.inner + loop.outer, key=lambda x: index.stride(store.offset, x) == 1)
     for point in threads_over(b, variables, 1 if loop.inner else choose_lanes(loop, variables)):
         if loop.inner and atomic:
-            point.write(store, point.value(store.value), atomic_add=True)
+            point.write(store, point.value(store.value), atomic)
         else:
             point.scatter(loop)

@@ -196,8 +196,8 @@ class _Printer:
 
     def simple(self, statement: ir.Statement) -> str:
         match statement:
-            case ir.Store(array, place, value, atomic_add=True):
-                return f"add_{array.dtype.name}(&{self.element(array, place, value)}, {self.of(value).text});"
+            case ir.Store(array, place, value, atomic=Op() as combine):
+                return f"{combine}_{array.dtype.name}(&{self.element(array, place, value)}, {self.of(value).text});"
             case ir.Store(array, place, value):
                 return f"{self.element(array, place, value)} = {self.of(value).text};"
             case ir.Declare(target, value):

@@ -65,6 +65,41 @@ _PTX = dict(
     )
 )
 
+# What an atomic update makes of `old` and `x`. An extremum passes a NaN on.
+_COMBINED = {
+    "add": "old + x",
+    "mul": "old * x",
+    "max": "old < x || x != x ? x : old",
+    "min": "x < old || x != x ? x : old",
+}
+
+
+def _atomics_by_exchange(text: str, long: str, words: dict[int, dict[str, str]]) -> dict[str, str]:
+    """Each atomic update, such as `max_float32`, as a loop of compare-and-swap. One that changes nothing only reads."""
+    helpers = {}
+    for dtype in (dtypes.int32, dtypes.int64, dtypes.float32, dtypes.float64):
+        word = words[dtype.itemsize]
+        for op, combined in _COMBINED.items():
+            if op == "mul" and not dtype.is_floating_point:  # which must wrap
+                combined = f"({word['bits']})old * ({word['bits']})x"
+            name = f"{op}_{dtype.name}"
+            helpers[name] = text.format(name=name, type=_COMMON.get(dtype, long), combined=combined, **word)
+    return helpers
+
+
+_CUDA_EXCHANGE = """__device__ void {name}({type} *to, {type} x) {{
+  union {{ {type} value; {bits} bits; }} seen, wanted;
+  {bits} expected;
+  seen.bits = *(volatile {bits} *)to;
+  do {{
+    const {type} old = seen.value;
+    expected = seen.bits;
+    wanted.value = {combined};
+    if (wanted.bits != expected) seen.bits = atomicCAS(({bits} *)to, expected, wanted.bits);
+  }} while (seen.bits != expected);
+}}"""
+_CUDA_WORDS = {4: {"bits": "unsigned int"}, 8: {"bits": "unsigned long long"}}
+
 CUDA = Dialect(
     types=_COMMON
     | {dtypes.uint8: "uchar", dtypes.int8: "signed char", dtypes.int64: "long long", dtypes.uint64: "u64"},
@@ -102,6 +137,7 @@ CUDA = Dialect(
         "bit_cast": "template <class To, class From> __device__ To bit_cast(From x) "
         "{ union { From from; To to; } both = {x}; return both.to; }",
         **{word: f"__device__ {text}" for word, text in _PTX.items()},
+        **_atomics_by_exchange(_CUDA_EXCHANGE, "long long", _CUDA_WORDS),
         "add_float32": "#define add_float32 atomicAdd",
         "add_float64": "#define add_float64 atomicAdd",
         "add_int32": "#define add_int32 atomicAdd",
@@ -111,13 +147,18 @@ CUDA = Dialect(
 )
 
 _ATOMICS_64 = "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable\n"
-_ADD_BY_EXCHANGE = """void add_{name}(volatile __global {real} *to, {real} x) {{
-  {bits} seen = 0, expected;
+_OPENCL_EXCHANGE = """{pragma}void {name}(volatile __global {type} *to, {type} x) {{
+  {bits} seen = {exchange}((volatile __global {bits} *)to, 0, 0), expected;
   do {{
-    expected = seen;
-    seen = {exchange}((volatile __global {bits} *)to, expected, as_{bits}(as_{real}(expected) + x));
+    const {type} old = as_{type}(expected = seen);
+    const {bits} wanted = as_{bits}({combined});
+    if (wanted != expected) seen = {exchange}((volatile __global {bits} *)to, expected, wanted);
   }} while (seen != expected);
 }}"""
+_OPENCL_WORDS = {
+    4: {"bits": "uint", "exchange": "atomic_cmpxchg", "pragma": ""},
+    8: {"bits": "ulong", "exchange": "atom_cmpxchg", "pragma": _ATOMICS_64},
+}
 
 OPENCL = Dialect(
     types=_COMMON | {dtypes.uint8: "uchar", dtypes.int8: "char", dtypes.int64: "long", dtypes.uint64: "ulong"},
@@ -150,9 +191,7 @@ OPENCL = Dialect(
         "double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
         "from_float16": "float from_float16(ushort x) { return vload_half(0, (half *)&x); }",
         "to_float16": "ushort to_float16(float x) { ushort y; vstore_half_rte(x, 0, (half *)&y); return y; }",
-        "add_float32": _ADD_BY_EXCHANGE.format(name="float32", real="float", bits="int", exchange="atomic_cmpxchg"),
-        "add_float64": _ATOMICS_64
-        + _ADD_BY_EXCHANGE.format(name="float64", real="double", bits="long", exchange="atom_cmpxchg"),
+        **_atomics_by_exchange(_OPENCL_EXCHANGE, "long", _OPENCL_WORDS),
         "add_int32": "#define add_int32 atomic_add",
         "add_int64": _ATOMICS_64 + "#define add_int64 atom_add",
     },

@@ -176,6 +176,7 @@ def _cost(traced_op: TracedOp, is_condition: bool) -> int:
     """The call's share of `MAX_NODES`. An index may not come from floats, which the device could round otherwise."""
     nodes = [x for x in traced_op.body.nodes if x.op is not Op.INPUT]
     is_cheap = traced_op.single and all(x.op in _EVALUATED and x.numel <= MAX_ELEMENTS for x in nodes)
+    is_cheap &= all(x.attrs[0].suits_host for x in nodes if x.op is Op.ROUTINE)
     is_exact = is_condition or not any(x.dtype.is_inexact for x in traced_op.body.nodes)
     is_exact &= not any(x.dtype.is_complex for x in traced_op.body.nodes)
     return max(len(nodes), 1) if is_cheap and is_exact else MAX_NODES + 1

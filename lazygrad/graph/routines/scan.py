@@ -1,73 +1,163 @@
-"""Running reductions along the last axis: a formula for any of them, and a routine for sums."""
+"""Running reductions along the last axis, and their gradients. No operand here is in half precision."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from lazygrad.graph import build, dtypes
-from lazygrad.graph.index import high, hint, product
+from lazygrad.graph import math as m
+from lazygrad.graph.dtypes import DType, Number
+from lazygrad.graph.index import Index, high, hint, product
 from lazygrad.graph.ops import Op
 from lazygrad.graph.routines.base import ItemType, Routine, RoutineCall
+from lazygrad.graph.routines.monoids import Affine, ExponentialSum, Monoid, Product, Record, Sum
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value, elementwise, where
 
-BLOCK = 16  # elements that the formula scans at once
+SHORT = 16  # elements of a row whose running sum is one masked reduction
 CHUNK = 4096  # elements of each piece of a long row
 
 
-def scan(rows: Value, combine: Op) -> Value:
-    """The running reduction along the last axis.
-
-    A short row takes one masked reduction for each element. A long one is scanned in blocks, and each block is
-    combined with the scan of the totals before it, so that depth and rounding error grow with the logarithm.
-    """
-    last, length, nothing = rows.ndim - 1, rows.shape[-1], build.identity(combine, rows.dtype)
-    if high(length) <= BLOCK:
-        earlier = build.iota(length) <= build.unsqueeze(build.iota(length), 1)
-        return build.reduce(where(earlier, build.unsqueeze(rows, last), nothing), combine, [last + 1])
-    blocks = build.in_blocks(rows, BLOCK, nothing)
-    before = _before_each_block(scan(build.reduce(blocks, combine, [last + 1]), combine), nothing)
-    return build.joined_blocks(elementwise(combine, before, scan(blocks, combine)), length)
-
-
-def _before_each_block(totals: Value, nothing: dtypes.Number) -> Value:
-    """The running totals of the blocks, moved on by one, in a shape that broadcasts along each block."""
-    moved = build.narrow(build.pad(totals, [(1, 0)], nothing), totals.ndim - 1, 0, totals.shape[-1])
-    return build.unsqueeze(moved, totals.ndim)
-
-
-def running_sum(rows: Value) -> Value:
-    """Along the last axis, in the rows' dtype, which is not half precision."""
-    return scan(rows, Op.ADD) if rows.dtype is dtypes.bool else RunningSum()(rows, batch_axes=rows.ndim - 1)[0]
-
-
 @dataclass(frozen=True)
-class RunningSum(Routine):
-    """The sum of each element of a row and all before it."""
+class Scan(Routine):
+    """The combination of each state of a row with all before it, or in `reverse` with all after it.
+
+    It has an operand and a result for each component of the monoid's state.
+    """
+
+    monoid: Monoid
+    reverse: bool = False
 
     name = "scan"
+    writes_together = True
+    suits_host = True
+
+    def along_rows(self, *state: Value) -> tuple[Value, ...]:
+        return self(*state, batch_axes=state[0].ndim - 1)
 
     def results(self, call: RoutineCall) -> list[ItemType]:
-        return [ItemType(call.item_shape(0), call.operands[0].dtype)]
+        return [ItemType(call.item_shape(0), x.dtype) for x in call.operands]
 
-    def formula(self, call: RoutineCall) -> list[Value]:
-        return [scan(call.operands[0], Op.ADD)]
+    def formula(self, call: RoutineCall) -> Sequence[Value]:
+        """Each step doubles the stretch that a state covers."""
+        state: Sequence[Value] = call.operands
+        (length,), last = call.item_shape(0), len(call.batch)
+        if self._is_short_sum(call):
+            own, other = build.unsqueeze(build.iota(length), 1), build.iota(length)
+            terms = where(other >= own if self.reverse else other <= own, build.unsqueeze(state[0], last), 0)
+            return [build.reduce(terms, Op.ADD, [last + 1])]
+        for bit in range(max(high(length) - 1, 0).bit_length()):
+            state = self.monoid.combine(_apply, self._moved_on(state, 1 << bit), state)
+        return state
 
     def has_template(self, call: RoutineCall, target: Target) -> bool:
-        """The formula of a very short row fuses better. A few long rows would leave cores idle."""
-        (length,), fills_cores = call.item_shape(0), hint(product(call.batch)) >= 4 * target.cores
-        return high(length) > BLOCK and (fills_cores or hint(length) <= 2 * CHUNK)
+        return not (self._fuses_better(call) or self._needs_range(call, target) or self._is_long(call, target))
 
-    def fallback(self, call: RoutineCall, target: Target) -> list[Value]:
-        """The pieces of a long row are summed side by side, and then each gets the total of those before it."""
-        (rows,), (length,) = call.operands, call.item_shape(0)
-        if high(length) <= BLOCK:
+    def fallback(self, call: RoutineCall, target: Target) -> Sequence[Value]:
+        """The pieces of a long row are scanned side by side, and then each is combined with all before it."""
+        state, (length,), last = call.operands, call.item_shape(0), len(call.batch)
+        if self._fuses_better(call):
             return self.formula(call)
-        pieces = running_sum(build.in_blocks(rows, CHUNK, 0))
-        totals = build.reshape(build.narrow(pieces, rows.ndim, CHUNK - 1, 1), pieces.shape[:-1])
-        return [build.joined_blocks(_before_each_block(running_sum(totals), 0) + pieces, length)]
+        if self._needs_range(call, target):
+            return [x.to(dtypes.float32) for x in self.along_rows(*(x.to(dtypes.float64) for x in state))]
+        nothing = self.monoid.identity([x.dtype for x in state])
+        pieces = self.along_rows(*(build.in_blocks(x, CHUNK, fill) for x, fill in zip(state, nothing, strict=True)))
+        ends = (build.narrow(x, last + 1, 0 if self.reverse else CHUNK - 1, 1) for x in pieces)
+        totals = self.along_rows(*(build.reshape(x, x.shape[:-1]) for x in ends))
+        before = [build.unsqueeze(x, last + 1) for x in self._moved_on(totals, 1)]
+        return [build.joined_blocks(x, length) for x in self.monoid.combine(_apply, before, pieces)]
 
-    def gradient(self, call: RoutineCall, results: Sequence[Value], position: int, g: Value) -> list[Value]:
-        last = [g.ndim - 1]
-        return [build.flip(running_sum(build.flip(g, last)), last)]
+    def gradient(self, call: RoutineCall, results: Sequence[Value], position: int, g: Value) -> list[Value] | None:
+        """The other monoids have their rules in the functions below, which know what a state stands for."""
+        return [running_sum(g, not self.reverse)] if isinstance(self.monoid, Sum) else None
+
+    def _moved_on(self, state: Sequence[Value], distance: int) -> list[Value]:
+        nothing = self.monoid.identity([x.dtype for x in state])
+        return [_shifted(x, fill, self.reverse, distance) for x, fill in zip(state, nothing, strict=True)]
+
+    def _is_short_sum(self, call: RoutineCall) -> bool:
+        return isinstance(self.monoid, Sum) and high(call.item_shape(0)[0]) <= SHORT
+
+    def _fuses_better(self, call: RoutineCall) -> bool:
+        return self._is_short_sum(call) or high(call.item_shape(0)[0]) <= 2
+
+    def _needs_range(self, call: RoutineCall, target: Target) -> bool:
+        return self.monoid.multiplies and not target.is_gpu and call.operands[0].dtype is dtypes.float32
+
+    def _is_long(self, call: RoutineCall, target: Target) -> bool:
+        leaves_cores_idle = hint(product(call.batch)) < 4 * target.cores
+        return hint(call.item_shape(0)[0]) > 2 * CHUNK and (leaves_cores_idle or self.monoid.drifts)
+
+
+def _apply(op: Op, *operands: Any) -> Value:
+    return where(*operands) if op is Op.WHERE else elementwise(op, *operands)
+
+
+def _shifted(rows: Value, fill: Number, reverse: bool = False, distance: int = 1) -> Value:
+    """At each place the element `distance` before it, or in `reverse` after it."""
+    padded = build.pad(rows, [(0, distance) if reverse else (distance, 0)], fill)
+    return build.narrow(padded, rows.ndim - 1, distance * reverse, rows.shape[-1])
+
+
+def _is_infinite(x: Value) -> Value:
+    return abs(x).eq(math.inf)
+
+
+def position_type(length: Index) -> DType:
+    """The narrowest integer that can count the elements of a row."""
+    return dtypes.int32 if high(length) < 1 << 31 else dtypes.int64
+
+
+def row_positions(rows: Value) -> Value:
+    return build.iota(rows.shape[-1]).to(position_type(rows.shape[-1])).broadcast_to(rows.shape)
+
+
+def running_sum(rows: Value, reverse: bool = False) -> Value:
+    if rows.dtype is dtypes.bool:
+        return running_sum(rows.to(dtypes.int64), reverse) > 0
+    return Scan(Sum(), reverse).along_rows(rows)[0]
+
+
+def running_record(rows: Value, is_greatest: bool) -> Value:
+    """The position of the greatest or least element so far. Of equal elements the latest wins."""
+    rows = rows.to(dtypes.int32) if rows.dtype.itemsize < 4 else rows
+    return Scan(Record(is_greatest)).along_rows(rows, row_positions(rows))[1].to(dtypes.int64)
+
+
+def recurrence(factors: Value, terms: Value, reverse: bool) -> Value:
+    """`h[i] = factors[i] * h[i - 1] + terms[i]`, or with `h[i + 1]` in `reverse`. It starts from zero."""
+
+    def gradient(g: Value, h: Value, factors: Value, terms: Value) -> list[Value]:
+        pull = recurrence(_shifted(factors, 0, not reverse), g, not reverse)
+        return [pull * _shifted(h, 0, reverse), pull]
+
+    return build.with_gradient(Scan(Affine(), reverse).along_rows(factors, terms)[1], gradient, factors, terms)
+
+
+def running_product(rows: Value) -> Value:
+    if not rows.dtype.is_floating_point:
+        return Scan(Product()).along_rows(rows.to(dtypes.promote_types(rows.dtype, dtypes.int32)))[0].to(rows.dtype)
+
+    def gradient(g: Value, products: Value, rows: Value) -> list[Value]:
+        """The factors before each element, times a sum over those after it. Nothing is divided, so zeros are fine."""
+        before, after = _shifted(products, 1), recurrence(_shifted(rows, 0, reverse=True), g, reverse=True)
+        return [before * where(before.eq(0) & _is_infinite(after), 0, after)]
+
+    # A stretch that comes after a zero can overflow by itself, and zero times infinity is NaN.
+    products, are_finite = Scan(Product()).along_rows(rows, (abs(rows) < math.inf).to(rows.dtype))
+    return build.with_gradient(where(are_finite.ne(0) & m.isnan(products), 0, products), gradient, rows)
+
+
+def running_log_total(rows: Value) -> Value:
+    """`logcumsumexp`. Where all terms so far are -inf, the gradient is zero and not NaN."""
+
+    def gradient(g: Value, totals: Value, rows: Value) -> list[Value]:
+        """Each element's share of its own total, times each total's share of the next. None is over 1."""
+        of_next = m.exp(where(_is_infinite(totals), -math.inf, totals - _shifted(totals, math.inf, reverse=True)))
+        return [m.exp(where(totals.eq(-math.inf), -math.inf, rows - totals)) * recurrence(of_next, g, reverse=True)]
+
+    top, rest = Scan(ExponentialSum()).along_rows(rows, build.zeros_like(rows))
+    return build.with_gradient(top + m.log1p(rest), gradient, rows)

@@ -10,7 +10,7 @@ from lazygrad.core.deferred_checks import check, depend
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
-from lazygrad.graph.routines.scan import scan
+from lazygrad.graph.routines.scan import running_sum
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.pointwise.special import log_gamma
 from lazygrad.ops.random import formulas
@@ -63,7 +63,7 @@ def _log_chance(k: Value, excess: Value, rate: Value) -> Value:
 def _poisson(rates: Value, key: Value, second: Value) -> Value:
     """Poisson draws. Rates below 10 count exponential arrivals, and others use Hoermann's transformed rejection."""
     rate, last = build.unsqueeze(rates.wide(), rates.ndim), rates.ndim
-    times = scan(formulas.exponential((*rates.shape, _ARRIVALS), key, rates.dtype), Op.ADD)
+    times = running_sum(formulas.exponential((*rates.shape, _ARRIVALS), key, rates.dtype).wide())
     few = build.reduce((times < rate).to(rate.dtype), Op.ADD, [last], keepdim=True)
     u, v = (formulas.uniform((*rates.shape, _TRIES), second, rate.dtype, word) for word in (0, 1))
     b, whole = 0.931 + 2.53 * m.sqrt(rate), m.floor(rate)

@@ -8,29 +8,18 @@ from lazygrad.core.arguments import axis
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, composite
 from lazygrad.graph import build, dtypes
-from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
-from lazygrad.graph.routines.scan import BLOCK, running_sum, scan
+from lazygrad.graph.routines.scan import running_log_total, running_product, running_record, running_sum
 from lazygrad.graph.value import Value, result_type, where
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import accumulating_keywords, common_keywords
 from lazygrad.ops.pointwise.define import full_precision
-from lazygrad.ops.pointwise.logic import finite
-from lazygrad.ops.reductions.extrema import Cummax, Cummin, Selected, matches
+from lazygrad.ops.reductions.extrema import Cummax, Cummin, Selected
 from lazygrad.ops.reductions.rows import from_rows, take, to_rows
 from lazygrad.ops.reductions.sums import accumulated, floats
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "diff", "logcumsumexp", "_ScansMethods"]
-
-
-def _running_product(rows: Value) -> Value:
-    product = scan(rows, Op.MUL)
-    if not rows.dtype.is_floating_point:
-        return product
-    # A block that comes after a zero can overflow by itself, and zero times infinity is NaN.
-    worst = scan(where(finite(rows), rows.eq(0).to(dtypes.int32), 2), Op.MAX)
-    return where(worst.eq(1) & m.isnan(product), 0, product)
 
 
 @composite
@@ -42,39 +31,17 @@ def _cumsum(x: Value, *, dim: int, dtype: DType | None) -> Value:
 @composite
 def _cumprod(x: Value, *, dim: int, dtype: DType | None) -> Value:
     x = accumulated(x, dtype)
-    return from_rows(_running_product(to_rows(x.wide(), dim)), dim, x.ndim).to(x.dtype)
-
-
-def _log_total(terms: Value) -> Value:
-    """`logsumexp` along the last axis. Where all terms are -inf, the gradient is zero and not NaN."""
-    last = [terms.ndim - 1]
-    top = build.stop_gradient(build.reduce(terms, Op.MAX, last, keepdim=True))
-    total = build.reduce(m.exp(where(finite(top), terms - top, 0)), Op.ADD, last, keepdim=True)
-    return build.reshape(m.log(total) + top, terms.shape[:-1])
-
-
-def _running_log_total(rows: Value) -> Value:
-    """`logcumsumexp` along the last axis, in blocks as in `scan`. Each sum subtracts its own maximum."""
-    last, length = rows.ndim - 1, rows.shape[-1]
-    if length <= BLOCK:
-        earlier = build.iota(length) <= build.unsqueeze(build.iota(length), 1)
-        return _log_total(where(earlier, build.unsqueeze(rows, last), -math.inf))
-    blocks = build.in_blocks(rows, BLOCK, -math.inf)
-    totals = _running_log_total(_log_total(blocks))
-    before = build.narrow(build.pad(totals, [(1, 0)], -math.inf), last, 0, totals.shape[-1])
-    within = build.unsqueeze(_running_log_total(blocks), last + 2)
-    pairs = where(build.iota(2).eq(0), build.reshape(before, (*before.shape, 1, 1)), within)
-    return build.joined_blocks(_log_total(pairs), length)
+    return from_rows(running_product(to_rows(x.wide(), dim)), dim, x.ndim).to(x.dtype)
 
 
 @composite
 def _logcumsumexp(x: Value, *, dim: int) -> Value:
     def undefined_where_empty(g: Value, _: Value, rows: Value) -> list[Value]:
-        return [g * where(scan(rows, Op.MAX).eq(-math.inf), math.nan, 1).to(g.dtype)]
+        return [g * where(running_sum(rows.ne(-math.inf).to(dtypes.int64)).eq(0), math.nan, 1).to(g.dtype)]
 
     rows = to_rows(floats(x).wide(), dim)
     rows = build.with_gradient(rows, undefined_where_empty, rows, tangent="formula")  # as in PyTorch
-    return from_rows(_running_log_total(rows), dim, x.ndim).to(x.dtype)
+    return from_rows(running_log_total(rows), dim, x.ndim).to(x.dtype)
 
 
 @common_keywords
@@ -85,9 +52,7 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
 def _running_extreme(x: Value, *, combine: Op, dim: int) -> tuple[Value, Value]:
     """The values and indices of `cummax` or `cummin`. Of equal elements the latest wins."""
     dim = dim if x.numel else 0  # as in PyTorch, the dimension of an empty tensor is not checked
-    rows = to_rows(x.wide(), dim)
-    records = where(matches(rows, scan(rows, combine)), build.iota(rows.shape[-1]), 0)
-    index = from_rows(scan(records, Op.MAX), dim, x.ndim)
+    index = from_rows(running_record(to_rows(x.wide(), dim), combine is Op.MAX), dim, x.ndim)
     return take(x, index, dim), index
 
 
