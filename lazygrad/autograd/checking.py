@@ -18,22 +18,29 @@ class GradcheckError(RuntimeError):
     """A gradient differs from the finite differences of its function."""
 
 
+def _reals(x: Tensor) -> Tensor:
+    """The elements as a vector. Those of a complex tensor are its real parts, and then its imaginary ones."""
+    return cat([x.real.flatten(), x.imag.flatten()]) if x.is_complex() else x.flatten()
+
+
 def _results(func: Callable[..., Any], inputs: Sequence[Any]) -> Tensor:
-    """The function's differentiable results, as one vector."""
+    """The function's differentiable results, as one real vector."""
     results = func(*inputs)
     listed = results if isinstance(results, tuple | list) else [results]
-    return cat([y.flatten() for y in listed if y.requires_grad] or [y.flatten() for y in listed])
+    return cat([_reals(y) for y in listed if y.requires_grad] or [_reals(y) for y in listed])
 
 
 def _units(x: Tensor) -> Tensor:
-    return eye(x.numel(), dtype=x.dtype, device=x.device).view(x.numel(), *x.shape)
+    """A step of 1 in each of its `_reals`."""
+    units = eye(x.numel(), dtype=x.dtype, device=x.device).view(x.numel(), *x.shape)
+    return cat([units, units * 1j]) if x.is_complex() else units
 
 
 def _derived(y: Tensor, x: Tensor) -> Tensor:
     """The Jacobian, with a column for each result."""
     if not y.requires_grad:
-        return stack([zeros_like(x).flatten()] * len(y), 1)
-    return stack([grad(y, x, unit, retain_graph=True, materialize_grads=True)[0].flatten() for unit in _units(y)], 1)
+        return stack([_reals(zeros_like(x))] * len(y), 1)
+    return stack([_reals(grad(y, x, unit, retain_graph=True, materialize_grads=True)[0]) for unit in _units(y)], 1)
 
 
 def _pushed(func: Callable[..., Any], inputs: Sequence[Any], position: int) -> Tensor:

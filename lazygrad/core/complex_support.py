@@ -26,7 +26,7 @@ _ELEMENTWISE = """
 """
 _REDUCING = """
     all any any_nan count_nonzero cumprod cumsum diff mean nanmean nansum prod std std_mean sum trace var var_mean
-    vector_norm
+    normalize vector_norm
 """
 _PRODUCTS = """
     addmm addmv baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d cross dot einsum fft

@@ -168,6 +168,8 @@ def along(index: Value, axis: int) -> list[Value]:
 
 def scatter(base: Value, coordinates: Sequence[Value], value: Value, combine: Op | None = None) -> Value:
     """`base` with `value` written at the coordinates, or combined with what is there."""
+    if base.dtype.is_complex and combine not in (None, Op.ADD):
+        raise NotImplementedError(f"complex numbers cannot be scattered with {combine}")
     if combine and base.dtype.is_half:
         return scatter(base.wide(), coordinates, value.wide(), combine).to(base.dtype)
     if combine and base.dtype is dtypes.bool:

@@ -17,7 +17,7 @@ from lazygrad.core.base import Tensor, TensorBase, wrap
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import device_name
 from lazygrad.core.layout.geometry import Geometry
-from lazygrad.core.layout.strides import geometry_of, laid_out, root_storage, storage_offset
+from lazygrad.core.layout.strides import geometry_of, laid_out, plain_offset, root_storage, storage_offset
 from lazygrad.core.sharing.addresses import caller_may_keep_address
 from lazygrad.core.sharing.host import HostSharing, address_of_storage, share
 from lazygrad.engine import recorder
@@ -95,7 +95,7 @@ class Addressing(TensorBase):
     def data_ptr(self: Tensor) -> int:
         """The address of the first element, in memory on the host that the tensor shares from then on."""
         address = _address(self) if self.shape.numel() else 0
-        return address and address + storage_offset(self) * self.dtype.itemsize
+        return address and address + plain_offset(self) * self.dtype.itemsize
 
     def share_memory_(self: Tensor) -> Tensor:
         """Move the storage into memory that child processes share."""

@@ -19,12 +19,12 @@ ELEMENTWISE = """
     mul ne neg pow real reciprocal rsqrt sgn sigmoid sin sinh sqrt square sub tan tanh view_as_real where
 """.split()  # noqa: SIM905
 OTHERS = """
-    __getitem__ addmm addmv all any baddbmm block_diag bmm cat corrcoef count_nonzero cross cumprod cumsum
-    diag diag_embed diff dist dot einsum eye flip full gather index_add index_copy index_fill index_put index_select
-    inner istft kron linalg.vecdot linalg.vector_norm linspace logspace masked_scatter
-    masked_select matmul mean mm mv nn.functional.conv1d nn.functional.conv_transpose2d nn.functional.l1_loss
-    nn.functional.linear nn.functional.pad nn.functional.unfold nonzero outer prod repeat repeat_interleave roll rot90
-    scatter scatter_add stack std_mean sum take take_along_dim tensordot trace trapezoid tril unfold var vdot
+    __getitem__ addmm addmv all any baddbmm block_diag bmm cat corrcoef count_nonzero cross cumprod cumsum diag
+    diag_embed diff dist dot einsum eye flip full gather index_add index_copy index_fill index_put index_select inner
+    istft kron linalg.vecdot linalg.vector_norm linspace logspace masked_scatter masked_select matmul mean mm mv
+    nn.functional.conv1d nn.functional.conv_transpose2d nn.functional.l1_loss nn.functional.linear
+    nn.functional.normalize nn.functional.pad nn.functional.unfold nonzero outer prod repeat repeat_interleave roll
+    rot90 scatter scatter_add stack std_mean sum take take_along_dim tensordot trace trapezoid tril unfold var vdot
 """.split()  # noqa: SIM905
 TAKING = [
     *ELEMENTWISE,

@@ -65,7 +65,8 @@ def test_what_is_refused():
             lambda: x.add_(z), lambda: x.fill_(1j), lambda: x.imag, lambda: T.view_as_complex(x.T),
             lambda: T.view_as_real(z.conj()), lambda: z.clone().requires_grad_().sum().backward(),
             lambda: T.tensor([1j], dtype=T.float32), lambda: T.addcmul(x, x, x, value=1j),
-            lambda: T.complex(x, x.double()),
+            lambda: T.complex(x, x.double()), lambda: T.func.jacrev(T.abs)(z), lambda: T.func.jacfwd(T.abs)(z),
+            lambda: T.func.grad(T.sum)(z),
         ]  # fmt: skip
         return [*map(raised, actions)]
 
@@ -159,6 +160,24 @@ def test_second_gradients_and_tangents():
         return T.autograd.grad(slope, z, v), T.func.jvp(loss, (z.detach(),), (v,)), mapped
 
     compare(program, rtol=1e-3, atol=1e-4)
+
+
+def test_gradcheck_looks_at_both_parts():
+    def program(T, device):
+        z = waves(T, device, 2, dtype="complex128", grad=True)
+        functions = [lambda z: z * z.conj() + z, lambda z: z.real + z.detach().imag, lambda z: z + 1j * z.detach().real]
+        return [T.autograd.gradcheck(f, z, raise_exception=False) for f in functions]
+
+    compare(program)
+
+
+def test_autocast_widens_on_the_cpu():
+    def program(T, device):
+        with T.autocast("cpu"):
+            x = T.ones(2, 2) @ T.ones(2, 2)
+            return x.dtype, T.fft.rfft(x), T.polar(x, x), T.view_as_complex(x)
+
+    compare(program)
 
 
 def test_changing_numbers_and_sizes():

@@ -127,6 +127,8 @@ def grad_and_value(func: Function, argnums: Positions = 0, has_aux: bool = False
         run = Differentiated("grad", *with_some(func, argnums, args, kwargs), has_aux)
         if not isinstance(run.result, Tensor) or run.result.ndim:
             raise RuntimeError("grad: the function must return a tensor of no dimensions. For others, use jacrev.")
+        if run.result.is_complex():
+            raise RuntimeError(f"grad: the function must return a real scalar, not {run.result.dtype}")
         with _outside_inference():  # since a gradient may be a view of this seed
             found = run.input_tree.unflatten(run.pull([ones_like(run.result)]))
         return found[0] if isinstance(argnums, int) else found, (run.result, *run.aux) if has_aux else run.result

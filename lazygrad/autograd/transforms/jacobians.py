@@ -38,6 +38,12 @@ def rows_of(
     return [*zip(*(blocks(column, outputs, 0) for column in columns), strict=True)]
 
 
+def _check_real(name: str, tensors: Sequence[Tensor]) -> None:
+    """Only a holomorphic function has a complex Jacobian."""
+    if any(x.is_complex() for x in tensors):
+        raise RuntimeError(f"{name}: expected real tensors, but got a complex one. Pass its view_as_real")
+
+
 def jacrev(func: Function, argnums: Positions = 0, *, has_aux: bool = False, chunk_size: int | None = None) -> Function:
     """A function that gives the Jacobian, from one backward pass for all rows, or for `chunk_size` at a time."""
     if chunk_size is not None and chunk_size <= 0:
@@ -47,6 +53,7 @@ def jacrev(func: Function, argnums: Positions = 0, *, has_aux: bool = False, chu
     def transformed(*args: Any, **kwargs: Any) -> Any:
         run = Differentiated("jacrev", *with_some(func, argnums, args, kwargs), has_aux)
         run.check_outputs_are_floats("jacrev")
+        _check_real("jacrev", [*run.inputs, *run.outputs])
         rows = [*map(run.input_tree.unflatten, rows_of(run.pull, run.outputs, chunk_size))]
         jacobian = run.output_tree.unflatten(row[0] if isinstance(argnums, int) else row for row in rows)
         return (jacobian, *run.aux) if has_aux else jacobian
@@ -61,6 +68,7 @@ def jacfwd(func: Function, argnums: Positions = 0, has_aux: bool = False, *, ran
     def transformed(*args: Any, **kwargs: Any) -> Any:
         partly, primals = with_some(func, argnums, args, kwargs)
         inputs, structure = tensors_of(primals, "jacfwd: the differentiated arguments")
+        _check_real("jacfwd", inputs)
 
         def push(units: list[Tensor]) -> Any:
             return jvp(partly, primals, structure.unflatten(units), has_aux=has_aux)[1:]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from lazygrad.core import autocast
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
 from lazygrad.graph import build
 from lazygrad.graph.routines.fourier import Signal
@@ -11,9 +11,6 @@ from lazygrad.graph.value import Value
 from lazygrad.ops.fourier.transforms import transform
 from lazygrad.ops.neural.padding import pad
 from lazygrad.ops.pointwise.complex_parts import view_as_real
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["istft", "stft", "_ShortTimeMethods"]
 
@@ -49,6 +46,7 @@ def stft(
     align_to_window: bool | None = None,
 ) -> Tensor:
     """The spectra of a signal's overlapping frames, as (batch, frequency, frame). The batch is optional."""
+    input, window = autocast.widened(input, window, on="cpu")
     is_complex = input.dtype.is_complex or (window is not None and window.dtype.is_complex)
     if return_complex is None and not is_complex:
         raise RuntimeError("stft requires the return_complex parameter be given for real inputs")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
+from lazygrad.core import autocast
 from lazygrad.core.arguments import check_tensors, distinct_axes, integers
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import complex as cx
@@ -15,9 +16,6 @@ from lazygrad.graph.pairs import Pair
 from lazygrad.graph.routines import fourier
 from lazygrad.graph.routines.fourier import Signal
 from lazygrad.graph.value import Value, float_type, where
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 Sizes = int | Sequence[int] | None
 
@@ -120,4 +118,4 @@ def _fft(
 def transform(x: Tensor, sizes: Sizes, dims: Sizes, norm: str | None, signal: Signal, inverse: bool) -> Tensor:
     check_tensors("fft", x)
     sizes, dims = (None if given is None else integers(given) for given in (sizes, dims))
-    return _fft(x, sizes=sizes, dims=dims, norm=norm, signal=signal, inverse=inverse)
+    return _fft(*autocast.widened(x, on="cpu"), sizes=sizes, dims=dims, norm=norm, signal=signal, inverse=inverse)

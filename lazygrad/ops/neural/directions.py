@@ -8,6 +8,7 @@ from lazygrad.core.arguments import axes
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build
+from lazygrad.graph.complex import magnitude
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, broadcast_shapes, float_type, result_type
 from lazygrad.ops.keywords import write_out
@@ -20,8 +21,9 @@ __all__ = ["cosine_similarity", "normalize", "pairwise_distance"]
 
 @composite
 def _normalize(x: Value, eps: Value, *, p: float, dim: int | Sequence[int]) -> Value:
-    wide = floating(x)
-    return (wide / at_least(p_norm(wide, p, axes(dim, x.ndim), keepdim=True), eps)).to(x.dtype)
+    wide = x if x.dtype.is_complex else floating(x)
+    sizes = magnitude(x) if x.dtype.is_complex else wide
+    return (wide / at_least(p_norm(sizes, p, axes(dim, x.ndim), keepdim=True), eps)).to(x.dtype)
 
 
 def normalize(

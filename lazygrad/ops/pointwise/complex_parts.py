@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
+from lazygrad.core import autocast
 from lazygrad.core.aliasing import views
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.arguments import check_tensors
+from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.conversion import clone
 from lazygrad.core.layout import strides
@@ -19,9 +20,6 @@ from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.define import Operand, unary
 from lazygrad.ops.pointwise.rounding import sign
-
-if TYPE_CHECKING:
-    from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "angle", "complex", "conj", "conj_physical", "imag", "is_conj", "is_neg", "isreal", "polar", "real", "resolve_conj",
@@ -79,6 +77,7 @@ def view_as_real(input: Tensor) -> Tensor:
 def view_as_complex(input: Tensor) -> Tensor:
     """A view of a tensor whose last dimension has the two parts."""
     check_tensors("view_as_complex", input)
+    (input,) = autocast.widened(input, on="cpu")
     if not input.dtype.is_floating_point or input.dtype is dtypes.bfloat16:
         raise RuntimeError(f"view_as_complex is only supported for float32 and float64 tensors, not {input.dtype.name}")
     if input.shape[-1:] != (2,):
@@ -121,7 +120,7 @@ def _polar(size: Value, turn: Value) -> Value:
 
 @common_keywords
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
-    return _polar(abs, angle)
+    return _polar(*autocast.widened(abs, angle, on="cpu"))
 
 
 @composite
