@@ -52,7 +52,7 @@ class Mirror(ModuleType):
             names.update(vars(source) if isinstance(source, ModuleType) else source if isinstance(source, dict) else {})
         for name, x in names.items():
             hidden = name.startswith("__") and name != "__version__" or name == "annotations"
-            if not (hidden or isinstance(x, ModuleType) or f"{self.__name__}.{name}" in table.ADDED):
+            if not (hidden or isinstance(x, ModuleType) or table.hides(self.__name__, name)):
                 vars(self)[name] = x
 
     def __getattr__(self, name: str) -> Any:

@@ -34,6 +34,15 @@ def is_torchelastic_launched() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def _is_nccl_available() -> bool:
+    return lazygrad.distributed.is_available() and lazygrad.cuda.is_available()
+
+
+# "gloo" names MPI, and so does "nccl" where the GPU is not CUDA's.
+TRANSPORTS = dict.fromkeys(["is_gloo_available", "is_mpi_available"], lazygrad.distributed.is_available)
+TRANSPORTS["is_nccl_available"] = _is_nccl_available
+
+
 def get_device_states(*args: Any) -> tuple[list[int], list[Tensor]]:
     devices = sorted({x.get_device() for x in tensors_in(args) if x.is_cuda})
     return devices, [lazygrad.cuda.get_rng_state(index) for index in devices]

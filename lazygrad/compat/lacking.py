@@ -7,14 +7,17 @@ import ast
 import functools
 import importlib
 import re
+import sys
 from typing import Any, NoReturn
 
 from lazygrad.compat import catalog, probes
-from lazygrad.compat.inert import no
+from lazygrad.compat.inert import hint, no
 from lazygrad.tensors.tensor import Tensor
 
 # The decorators of these packages only instruct a compiler or an exporter, so they can leave a function as it is.
 _COMPILERS = re.compile(r"torch\.(_decomp|_dynamo|_export|_inductor|compiler|export|fx|jit|onnx)\.")
+# Hints to TorchScript's optimizer, which packages give when they are imported.
+_JIT_SWITCH = re.compile(r"torch\._C\.(_jit_(set|override)_\w+|_set_graph_executor_optimize)")
 # Functions that ask whether a feature is there. In a module that is missing as a whole, nothing is switched on either.
 _IS_AVAILABLE = re.compile(r"is_(\w+_)?(available|built)|is_fx_\w*tracing")
 _IS_ON = re.compile(
@@ -40,12 +43,18 @@ class Unusable(abc.ABCMeta):
     def _refuse(cls, *args: Any) -> NoReturn:
         raise NotImplementedError(lacks(next(repr(x) for x in cls.__mro__ if "_full_name" in vars(x))))
 
-    __iter__ = __contains__ = __setitem__ = __enter__ = __exit__ = __int__ = __float__ = __lt__ = __gt__ = _refuse
+    __iter__ = __contains__ = __setitem__ = __enter__ = __exit__ = __index__ = __float__ = __lt__ = __gt__ = _refuse
 
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("__") or probes.is_probe(name):
             raise AttributeError(lacks(f"{cls!r}.{name}"))
-        return stand_in(repr(cls), name)
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("lazygrad."):  # it was passed to an operation
+            cls._refuse()
+        return stand_in(repr(cls), name, "members")
+
+    def __bool__(cls) -> bool:
+        """A member may be a flag, as `torch.uint16.is_floating_point` is."""
+        return vars(cls).get("_kind") != "members" or cls._refuse()
 
     def __getitem__(cls, _: Any) -> Unusable:
         return cls
@@ -87,6 +96,8 @@ def in_place_of(entry: catalog.Entry, has_module: bool) -> Any:
     """What a program gets for one of PyTorch's names that lazygrad lacks. Flags and tests for features say no."""
     if entry.kind == "flags":
         return False
+    if _JIT_SWITCH.fullmatch(f"{entry.module}.{entry.name}"):
+        return hint
     if (_IS_AVAILABLE if has_module else _IS_ON).fullmatch(entry.name):
         return no
     return stand_in(entry.module, entry.name, entry.kind)

@@ -25,6 +25,7 @@ from lazygrad.compat.version import VERSION, TorchVersion
 from lazygrad.distributed.groups import DEFAULT_TIMEOUT
 from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.nn.modules import state_dict
+from lazygrad.nn.utils import normalized_weights
 from lazygrad.serialization import rebuilding
 from lazygrad.tensors import untyped_storage
 
@@ -107,7 +108,7 @@ ADDED: dict[str, list[Any]] = {
     "torch.cpu.amp": [{"autocast": accelerators.cpu_autocast}],
     "torch.cuda": [accelerators.CUDA],
     "torch.cuda.nvtx": [accelerators.NVTX],
-    "torch.distributed": [only(internals.is_torchelastic_launched)],
+    "torch.distributed": [only(internals.is_torchelastic_launched), internals.TRANSPORTS],
     "torch.distributed.constants": [{"default_pg_timeout": DEFAULT_TIMEOUT}],
     "torch.distributed.rpc": [{"is_available": no}],
     "torch.distributed.rpc.api": [{"_require_initialized": unchanged}],
@@ -134,6 +135,8 @@ ADDED: dict[str, list[Any]] = {
         {"_WrappedHook": state_dict.WrappedHook},
     ],
     "torch.nn.modules.transformer": [only(internals._get_activation_fn, internals._get_clones)],
+    "torch.nn.utils.spectral_norm": [{"SpectralNorm": normalized_weights._SpectralNorm}],
+    "torch.nn.utils.weight_norm": [{"WeightNorm": normalized_weights._WeightNorm}],
     "torch.onnx": [{"is_in_onnx_export": no, "register_custom_op_symbolic": hint}],
     "torch.onnx.symbolic_helper": [{"parse_args": decorator_with_no_effect}],
     "torch.ops": [only(extensions.load_library), {"aten": Operators("torch.ops.aten")}, library.namespaces],
@@ -162,6 +165,11 @@ ADDED: dict[str, list[Any]] = {
         accelerators.Toolkit(),
     ],
 }
+
+
+def hides(package: str, name: str) -> bool:
+    """Whether a submodule takes the place of a source's name, as `torch.jit` does. One of `FILES` does not."""
+    return f"{package}.{name}" in ADDED and name not in FILES.get(package, "").split()
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from lazygrad.trees import tree_flatten
 pytestmark = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
 PROGRAM = Path(__file__).with_name("programs") / "libraries.py"
 RESUMABLE = ["lora", "lightning", "accelerate"]
-OTHERS = ["diffusers", "sentences", "picture"]
+OTHERS = ["diffusers", "sentences", "picture", "whisper"]
 SETTINGS = {
     "HF_HUB_OFFLINE": "1",
     "CUDA_VISIBLE_DEVICES": "",

@@ -20,6 +20,7 @@ from torch.fx._compatibility import compatibility
 from torch.nn.modules.linear import F, math
 from torch.nn.modules.padding import _ReflectionPadNd
 from torch.nn.modules.loss import Callable
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.package import *
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import functional_datapipe
@@ -33,6 +34,7 @@ x = torch.ones(2)
 assert Tensor is torch.Tensor and F.relu is nn.functional.relu and math.pi and Callable is collections.abc.Callable
 assert torch.nn.quantized.Linear is not nn.Linear
 assert isinstance(nn.ReflectionPad1d(1), _ReflectionPadNd) and not isinstance(nn.ZeroPad1d(1), _ReflectionPadNd)
+assert isinstance(*nn.utils.weight_norm(nn.Linear(1, 1))._forward_pre_hooks.values(), WeightNorm)
 
 # What packages do while they are imported.
 SIZES = {torch.qint8: 1, getattr(torch, "quint8"): 1, torch.Tensor.q_scale: 0, torch.Tag.pointwise: 0}
@@ -57,6 +59,7 @@ def compiled():
 
 
 assert compiled() == 2
+torch._C._jit_set_profiling_mode(False)
 with contextlib.suppress(KeyError):
     try:
         raise KeyError
@@ -72,6 +75,7 @@ for use, name in [
     (lambda: list(torch.fx.node.base_types), "torch.fx.node.base_types"),
     (lambda: isinstance(1, torch.types.py_sym_types), "torch.types.py_sym_types"),
     (lambda: eval("torch.fx.Graph()"), "torch.fx.Graph"),
+    (lambda: not torch.qint8.is_floating_point, "torch.qint8.is_floating_point"),
     (Counting, "torch.utils._python_dispatch.TorchDispatchMode"),
     (piped, "torch.utils.data.functional_datapipe"),
 ]:
@@ -83,6 +87,7 @@ assert not hasattr(torch, "quantize_per_tensor") and getattr(torch, "qint8", Non
 assert not hasattr(torch, "package") and not hasattr(torch.Tensor, "q_scale") and not hasattr(x, "q_scale")
 assert not hasattr(torch.fx.Graph, "lint") and importlib.util.find_spec("torch.masked") is None
 assert not torch.backends.nnpack.is_available() and not torch.is_vulkan_available() and not torch._C._has_mkldnn
+assert torch.distributed.is_gloo_available() == torch.distributed.is_available()
 found = []
 try:
     import torch.masked
