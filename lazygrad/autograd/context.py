@@ -13,10 +13,10 @@ from lazygrad.core.aliasing.writes import assign, check_writable
 from lazygrad.core.base import Storage, mode, note_history, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import convert
-from lazygrad.core.gradients.history import Node, Saved, was_shared_since
+from lazygrad.core.gradients.history import Node, Saved, check_original, was_shared_since
 from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.core.physical import Batched
-from lazygrad.core.sharing.saved_values import current_value
+from lazygrad.core.sharing.saved_values import current_value, original_of
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
@@ -94,11 +94,13 @@ class FunctionCtx:
                 f"a saved tensor of shape {tuple(value.spec.shape)} has been modified by an inplace operation: "
                 f"it is at version {storage.version}, and was at {version}"
             )
+        if (node := self._node()) is not None:
+            check_original(node, original_of(storage))
         if isinstance(source, Tensor):
             return source
         if not isinstance(value, Batched):
             value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a RematNode
-        if (node := self._node()) is not None and was_shared_since(node, storage):
+        if node is not None and was_shared_since(node, storage):
             value = current_value(value, storage, chain)
         edge: Any = (node, source) if isinstance(source, int) else source
         return laid_out(wrap(value, edge), strides)

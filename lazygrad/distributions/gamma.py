@@ -39,7 +39,7 @@ def _slope(alpha: Tensor, x: Tensor) -> Tensor:
 
 def _draw_gamma(alpha: Tensor) -> Tensor:
     x = standard_gamma(alpha).clamp_min(finfo(alpha.dtype).tiny)
-    is_tracked = mode.levels or (mode.grad and alpha.requires_grad)
+    is_tracked = mode.levels or (mode.grad and alpha._is_tracked)
     return x + (alpha - alpha.detach()) * _slope(alpha.detach(), x) if is_tracked else x
 
 

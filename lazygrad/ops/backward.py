@@ -73,6 +73,6 @@ def backward(
     retain = create_graph if retain_graph is None else retain_graph
     seeds = seeds_of(tensors, grad_tensors)
     for x in targets or ():
-        if not x.is_leaf:
+        if x._node is not None:
             x.retain_grad()
     backpropagate(seeds, targets, retain, create_graph)

@@ -31,23 +31,28 @@ def _hooks_of(x: Tensor) -> dict[Any, Any]:
 
 class Differentiating(TensorBase):
     @property
-    def requires_grad(self) -> bool:
+    def _is_tracked(self) -> bool:
+        """`requires_grad`, counting the history that a running `func` transform hides from the program."""
         if self._base is not None:
             return self._edge() is not None or self._base._requires_grad
         if self._cut_from is not None and self._result_of is None and (base := self._cut_from()) is not None:
             return base._requires_grad and (mode.scope is None or mode.scope.tracks(base))
         return self._requires_grad
 
+    @property
+    def requires_grad(self) -> bool:
+        return self._is_tracked and (mode.scope is None or not mode.scope.hides(self._edge()))
+
     @requires_grad.setter
     def requires_grad(self: Tensor, wanted: bool) -> None:
-        if not self.is_leaf:
+        if self._node is not None:
             raise RuntimeError("you can only change requires_grad flags of leaf variables: use detach()")
         self.requires_grad_(wanted)
 
     def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
         if not isinstance(requires_grad, bool):
             raise TypeError(f"requires_grad must be a bool, not {type(requires_grad).__name__}")
-        if not self.is_leaf:
+        if self._node is not None:
             if not requires_grad:
                 raise RuntimeError("you can only change requires_grad flags of leaf variables: use detach()")
         elif not requires_grad:
@@ -56,6 +61,8 @@ class Differentiating(TensorBase):
             raise RuntimeError("requires_grad_() cannot be called on a batched tensor inside vmap. Use func.grad.")
         elif self.dtype.is_inexact:
             self._requires_grad, self._base, self._cut_from = True, None, None  # history starts here, even for a view
+            if mode.scope is not None:
+                mode.scope.note_leaf(self)
         else:
             raise RuntimeError(f"only Tensors of floating point dtype can require gradients, not {self.dtype.name}")
         return self
@@ -80,6 +87,11 @@ class Differentiating(TensorBase):
 
     @property
     def grad_fn(self) -> Node | None:
+        return self._node if mode.scope is None or mode.scope.shows_node(self._edge()) else None
+
+    @property
+    def _node(self) -> Node | None:
+        """`grad_fn`, counting the history that a running `func` transform hides from the program."""
         edge = self._edge()
         return edge[0] if isinstance(edge, tuple) else None
 
@@ -116,7 +128,7 @@ class Differentiating(TensorBase):
 
     def register_post_accumulate_grad_hook(self: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
         """Call `hook` with this leaf once its `grad` has been updated."""
-        if not (self.requires_grad and self.is_leaf):
+        if not self._is_tracked or self._node is not None:
             raise RuntimeError("only a leaf that requires grad accumulates a gradient")
         self._after_hooks = {} if self._after_hooks is None else self._after_hooks
         return add_hook(self._after_hooks, hook)

@@ -38,7 +38,7 @@ def _real_scalar(x: Tensor) -> Any:
 
 
 def _check_exportable(x: Tensor, force: bool = False) -> None:
-    if mode.grad and not force and x.requires_grad:
+    if mode.grad and not force and x._is_tracked:
         raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
     if x.dtype is dtypes.bfloat16:
         raise TypeError("NumPy has no bfloat16: use tensor.float().numpy()")

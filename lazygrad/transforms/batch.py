@@ -13,6 +13,7 @@ from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import Batched
+from lazygrad.core.sharing.saved_values import note_copy, pass_original_on
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph.dtypes import Number
@@ -90,7 +91,7 @@ class Batch(Level):
     def call(
         self, traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, ...], site: Site | None
     ) -> list[Tensor]:
-        operands = [*map(self.items, tensors)]
+        operands = [pass_original_on(x, self.items(x)) for x in tensors]
         are_batched = tuple([items is not x for items, x in zip(operands, tensors, strict=True)])
         draws_differ = not self._keys.isdisjoint(numbers)
         if not (draws_differ or True in are_batched):
@@ -175,5 +176,7 @@ class Batch(Level):
         return batched
 
     def _storage(self, storage: Storage) -> Tensor:
-        result = self.lowered(wrap(storage.value))
+        items = self.items(wrap(storage.value))
+        result = snapshot(items)
+        note_copy(result, items._storage, result._value())  # a gradient may have saved `items`
         return strides.laid_out(result, (self._batch_stride(storage), *_strides_of(storage)))

@@ -121,9 +121,7 @@ class Forward(Level):
         for x in tensors:
             if isinstance(storage := x._storage, _Dual) and storage.level is self:
                 is_apart = any(is_tie(step) or step.name == steps.detach.name for step, _ in x._chain)
-                storage.release(
-                    x, storage.has_base and not is_apart and x._requires_grad == storage.source.requires_grad
-                )
+                storage.release(x, storage.has_base and not is_apart and x._requires_grad == storage.source._is_tracked)
 
     @contextlib.contextmanager
     def opened_for_all_threads(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import restore, running
+from lazygrad.core.sharing.saved_values import pass_original_on
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp
@@ -108,7 +109,7 @@ class Level:
         if not owned:
             with self.below():
                 return operation.run(arguments)
-        lowered = [self.lowered(x) if i in owned else x for i, x in enumerate(arguments)]
+        lowered = [pass_original_on(x, self.lowered(x)) if i in owned else x for i, x in enumerate(arguments)]
         versions = [lowered[i]._storage.version for i in owned]
         plain, outputs = self.call_opaque(operation, arguments, lowered)
         for i, version in zip(owned, versions, strict=True):

@@ -9,6 +9,7 @@ from lazygrad.core.aliasing.view_chain import chain_of
 from lazygrad.core.base import Storage, Tensor, TensorBase, mode
 from lazygrad.core.layout.strides import root_storage
 from lazygrad.core.physical import running
+from lazygrad.core.sharing.saved_values import note_copy
 from lazygrad.transforms.steps import same_view, step_of, with_strides
 
 
@@ -37,6 +38,7 @@ class Proxy(Storage):
             with running(self._levels):
                 self._made = self._read()
             self._seen = self._state()  # only now, since reading may end the sharing of its memory
+            note_copy(self.source, self, self._made)
         return self._made
 
     @value.setter
@@ -44,6 +46,7 @@ class Proxy(Storage):
         with running(self._levels):
             self._write(self._made, new)
         self._seen, self._made = self._state(), new
+        note_copy(self.source, self, new)
 
     def keep_value(self) -> None:
         """Keep the present value, after a write to the source that changed none of its elements."""

@@ -19,6 +19,7 @@ from lazygrad.core.gradients.second_gradients import keep_operands, leads_to_zer
 from lazygrad.core.layout import strides
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import running
+from lazygrad.core.sharing.saved_values import note_copy, pass_original_on
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
@@ -76,9 +77,11 @@ class Reverse(Level):
 
     def _constant(self, x: Any) -> Any:
         """An operand as a constant of this gradient, which can be saved and still lead to its history outside."""
-        return (
-            self.lifted(x) if isinstance(x, TensorBase) and x._edge() is not None and not self.owns(x._value()) else x
-        )
+        if not isinstance(x, TensorBase) or x._edge() is None or self.owns(value := x._value()):
+            return x
+        constant = self.lifted(x)
+        note_copy(x, constant._storage, value)  # type: ignore[arg-type]
+        return constant
 
     @contextlib.contextmanager
     def below(self) -> Iterator[None]:
@@ -92,7 +95,10 @@ class Reverse(Level):
         is_tracked = mode.grad and True in owned and bool(traced_op.floating)
         enabled, mode.grad = mode.grad, mode.grad and self.records_outside
         try:
-            lowered = [with_gaps_of(x, self.lowered(x)) if own else x for x, own in zip(tensors, owned, strict=True)]
+            lowered = [
+                pass_original_on(x, with_gaps_of(x, self.lowered(x))) if own else x
+                for x, own in zip(tensors, owned, strict=True)
+            ]
             results = apply(traced_op, lowered, numbers, site)
             if not is_tracked:
                 return results
@@ -104,7 +110,7 @@ class Reverse(Level):
         if any(x._requires_grad for x in operands):
             remember(traced_op, operands, numbers, results, site)
             if leads_to_zeros(traced_op, numbers) and any(has_history(x, mode.levels) for x in lowered):
-                keep_operands(results[traced_op.floating[0]].grad_fn, operands)  # type: ignore[arg-type]
+                keep_operands(results[traced_op.floating[0]]._node, operands)  # type: ignore[arg-type]
         return results
 
     def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:

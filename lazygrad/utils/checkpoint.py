@@ -53,7 +53,7 @@ def checkpoint(
     if not mode.grad:
         return function(*args, **kwargs)
     is_reentrant = (use_reentrant or use_reentrant is None) and not mode.levels
-    if is_reentrant and not any(isinstance(x, Tensor) and x.requires_grad for x in args):
+    if is_reentrant and not any(isinstance(x, Tensor) and x._is_tracked for x in args):
         warnings.warn(_NO_GRADIENTS, stacklevel=2)
         mode.grad = False
         try:
@@ -118,7 +118,7 @@ def _with_reentrant_history(result: Any, inputs: Sequence[Tensor], tracked: list
             hidden += [] if id(x) in nested else [(reference, x._result_of)]
             x._result_of, x._requires_grad, x._base = None, False, None
     for x in outputs if hidden else ():
-        if x.grad_fn is not None:
+        if x._node is not None:
             x.register_hook(functools.partial(_restore_history, hidden))
     return _together(result) if isinstance(result, tuple) and len(result) > 1 else result
 

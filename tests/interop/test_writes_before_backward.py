@@ -5,6 +5,8 @@ import pytest
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.func import grad, jvp, vmap
+from lazygrad.utils.checkpoint import checkpoint
 
 FOLLOWING = {
     "mul": lambda T, x, w: x * w,
@@ -81,3 +83,78 @@ def test_it_raises_where_pytorch_may_have_saved_something_else(function):
     array[0] = 0
     with pytest.raises(NotImplementedError, match="modified through shared memory"):
         y.backward()
+
+
+class _Product(lazygrad.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x, w: x * w)
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]))
+    backward = staticmethod(lambda ctx, g: (None, g * ctx.saved_tensors[0]))
+
+
+def _checkpoint(function, *arguments):
+    return checkpoint(function, *arguments, use_reentrant=False)
+
+
+def _recurrent(kind, state):
+    lazygrad.manual_seed(0)
+    return lambda x, w: kind(2, 2, device="cpu")(w.expand(3, 2, 2), state(x[None]))[0]
+
+
+READING_COPIES = {
+    "vmap": lambda x, w: vmap(lambda u: u * w)(x),
+    "vmap of a view": lambda x, w: vmap(lambda u: u[:1] * w, in_dims=1)(x),
+    "vmap of vmap": lambda x, w: vmap(vmap(lambda u: u * w))(x),
+    "vmap of a Function": lambda x, w: vmap(_Product.apply, in_dims=(0, None))(x, w),
+    "vmap of grad": lambda x, w: vmap(grad(lambda u: (u * w).sin().sum()))(x),
+    "jvp": lambda x, w: jvp(lambda u: u * w, (x,), (lazygrad.ones_like(x),))[0],
+    "jvp of grad": lambda x, w: jvp(grad(lambda u: (u * w).sin().sum()), (x,), (lazygrad.ones_like(x),))[1],
+    "checkpoint": lambda x, w: _checkpoint(lambda u: (u + w).tanh(), x),
+    "checkpoint of checkpoint": lambda x, w: _checkpoint(lambda u: _checkpoint(lambda v: (v + w).tanh(), u + 1), x),
+    "vmap of checkpoint": lambda x, w: vmap(lambda u: _checkpoint(lambda v: (v + w).tanh(), u))(x),
+    "GRU": lambda x, w: _recurrent(lazygrad.nn.GRU, lambda h: h)(x, w),
+    "LSTM": lambda x, w: _recurrent(lazygrad.nn.LSTM, lambda c: (c * 0, c))(x, w),
+}
+
+
+@pytest.mark.parametrize("name", READING_COPIES)
+@pytest.mark.parametrize("is_shared_first", [False, True])
+def test_it_raises_where_the_gradient_reads_a_copy(name, is_shared_first):
+    x, w = lazygrad.tensor([[0.1, 0.2], [0.3, 0.4]], device="cpu"), lazygrad.ones(2, device="cpu", requires_grad=True)
+    array = x.numpy() if is_shared_first else None
+    y, of_clone = (READING_COPIES[name](given, w).sum() for given in (x, x.clone()))
+    array = x.numpy() if array is None else array
+    first = lazygrad.autograd.grad(y, w, retain_graph=True)[0].tolist()
+    array += 1
+    assert lazygrad.autograd.grad(of_clone, w)[0].tolist() == pytest.approx(first, abs=1e-6)
+    with pytest.raises(NotImplementedError, match="modified through shared memory"):
+        y.backward()
+
+
+def test_an_argument_of_vmap_that_no_gradient_reads_may_change():
+    def program(T, device):
+        x, w = T.ones(2, 2), T.ones(2, requires_grad=True)
+        y = T.vmap(lambda u: (u + w).tanh())(x).sum()
+        x.numpy()[:] = 5
+        return T.autograd.grad(y, w)
+
+    compare(program)
+
+
+def test_it_raises_for_a_result_of_vmap_and_for_recurrent_weights():
+    x, layer = lazygrad.ones(3, 2, device="cpu", requires_grad=True), lazygrad.nn.GRU(2, 2, device="cpu")
+    mapped = vmap(lazygrad.tanh)(x)
+    for y, changed in (mapped, mapped), (layer(x)[0], layer.weight_hh_l0):
+        loss = y.sum()
+        changed.detach().numpy()[:] = 7
+        with pytest.raises(NotImplementedError, match="modified through shared memory"):
+            loss.backward()
+
+
+def test_it_raises_for_a_write_before_a_second_gradient():
+    array, w = np.ones(2, np.float32), lazygrad.ones(2, device="cpu", requires_grad=True)
+    seed = lazygrad.ones(2, device="cpu", requires_grad=True)
+    (slope,) = lazygrad.autograd.grad(lazygrad.from_dlpack(array) * w, w, seed, create_graph=True)
+    array += 1
+    with pytest.raises(NotImplementedError, match="modified through shared memory"):
+        slope.sum().backward()

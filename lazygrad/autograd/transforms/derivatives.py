@@ -15,6 +15,7 @@ from lazygrad.ops.random.defaults import rewinder
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.transforms.forward import Forward
 from lazygrad.transforms.pullback import pullback
+from lazygrad.transforms.steps import same_view
 from lazygrad.trees import TreeSpec, tree_flatten, tree_map
 
 Function = Callable[..., Any]
@@ -101,8 +102,19 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     return run.result, pull, *run.aux
 
 
-def with_some(func: Function, argnums: Positions, args: Sequence[Any], kwargs: Any) -> tuple[Function, tuple[Any, ...]]:
-    """The function of the arguments at some positions, and those arguments."""
+def _as_constants(tree: Any) -> Any:
+    """The tree with a view in place of each tensor that has history. The running `Scope` hides that of a view."""
+    leaves, structure = tree_flatten(tree)
+    tracked = [isinstance(x, Tensor) and x._edge() is not None for x in leaves]
+    if not any(tracked):
+        return tree
+    return structure.unflatten(same_view(x) if is_tracked else x for x, is_tracked in zip(leaves, tracked, strict=True))
+
+
+def with_some(
+    func: Function, argnums: Positions, args: Sequence[Any], kwargs: Any, other: Function = lambda x: x
+) -> tuple[Function, tuple[Any, ...]]:
+    """The function of the arguments at some positions, and those arguments. The rest pass through `other`."""
     given = (argnums,) if isinstance(argnums, int) else argnums
     if not (isinstance(given, tuple) and given and all(isinstance(i, int) for i in given)):
         raise RuntimeError(f"argnums must be an int or a tuple of some, not {argnums!r}")
@@ -114,7 +126,7 @@ def with_some(func: Function, argnums: Positions, args: Sequence[Any], kwargs: A
 
     def partly(*chosen: Any) -> Any:
         replaced = dict(zip(positions, chosen, strict=True))
-        return func(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
+        return func(*(replaced[i] if i in replaced else other(x) for i, x in enumerate(args)), **other(kwargs))
 
     return partly, tuple(args[i] for i in positions)
 
@@ -124,7 +136,7 @@ def grad_and_value(func: Function, argnums: Positions = 0, has_aux: bool = False
 
     @functools.wraps(func)
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        run = Differentiated("grad", *with_some(func, argnums, args, kwargs), has_aux)
+        run = Differentiated("grad", *with_some(func, argnums, args, kwargs, _as_constants), has_aux)
         if not isinstance(run.result, Tensor) or run.result.ndim:
             raise RuntimeError("grad: the function must return a tensor of no dimensions. For others, use jacrev.")
         if run.result.is_complex():
@@ -157,7 +169,8 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
     level = Forward()
     with _outside_inference():
         with level.opened():
-            duals, scope = [*map(level.dual, inputs, seeds)], Scope()
+            scope = Scope()  # first, so that it hides the duals' history from outside
+            duals = [*map(level.dual, inputs, seeds)]
             outputs, output_tree, aux, aux_tree = _split(scope.run(func, structure.unflatten(duals)), has_aux, "jvp")
             storages: dict[Storage, Tensor] = {}
             pushed = [level.placed_tangent(y, storages) for y in outputs]

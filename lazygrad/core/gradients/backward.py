@@ -38,7 +38,7 @@ def _accumulate(a: Value, b: Value) -> Value:
 _by_age = attrgetter("serial")
 
 
-def _key(edge: Edge) -> Any:
+def edge_key(edge: Edge) -> Any:
     """An edge as a dictionary key. A leaf is known by its id, since tensors compare elementwise."""
     return edge if edge is None or type(edge) is tuple else id(edge)
 
@@ -68,10 +68,10 @@ def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
 
 
 def leads_to(roots: Sequence[Edge], edges: Iterable[Edge]) -> bool:
-    targets = set(map(_key, edges))
+    targets = set(map(edge_key, edges))
     enabled, mode.grad = mode.grad, False  # or a bypass would prepare for a second gradient
     try:
-        return not targets.isdisjoint(map(_key, roots)) or bool(_leading_to(roots, targets))
+        return not targets.isdisjoint(map(edge_key, roots)) or bool(_leading_to(roots, targets))
     finally:
         mode.grad = enabled
 
@@ -192,7 +192,7 @@ def add_to_grad(x: Tensor, gradient: Tensor) -> None:
 
 def _target_keys(seeds: Seeds, inputs: Sequence[Tensor]) -> list[Any]:
     """The keys of the inputs of a pass that is about to start, of which a trace is told."""
-    keys = [_key(x._edge()) for x in inputs]
+    keys = [edge_key(x._edge()) for x in inputs]
     current_tracer(even_suspended=True).on_gradient([x._edge() for x, _ in seeds], inputs)
     return keys
 

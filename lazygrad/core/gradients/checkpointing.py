@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from weakref import ref
 
-from lazygrad.core.base import Tensor, mode
-from lazygrad.core.gradients.history import UNWATCHED, Node, Saved
+from lazygrad.core.base import Storage, Tensor, mode
+from lazygrad.core.gradients.history import UNWATCHED, Node, Saved, check_original
 from lazygrad.core.physical import physical
+from lazygrad.core.sharing.saved_values import Original, original_of
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.memory.remat import Region, RematRecorder
 from lazygrad.engine.recorder import thread
@@ -16,8 +17,9 @@ from lazygrad.engine.recorder import thread
 class _Checkpoint(Region):
     """One call of a checkpointed function. Only its `RematNode`s refer to it, so its inputs die with them."""
 
-    inputs: Sequence[Saved] = ()  # for the version check. Each has its spec in place of its value.
-    outer: _Checkpoint | None = None
+    inputs: Sequence[Original] = ()  # its arguments, which must not change before they are computed from again
+    outer: _Checkpoint | None = None  # the checkpoint that it was called in
+    _compared_in: ref[Recomputation] | None = None  # the last backward pass that compared the inputs' elements
 
     def and_outer_ones(self) -> Iterator[_Checkpoint]:
         checkpoint: _Checkpoint | None = self
@@ -25,15 +27,20 @@ class _Checkpoint(Region):
             yield checkpoint
             checkpoint = checkpoint.outer
 
-    def check_inputs(self) -> None:
-        for spec, storage, version in self.inputs:
+    def check_inputs(self, node: Node, recomputation: Recomputation) -> None:
+        """Raise if an input has been written to. Those in shared memory are compared once in each backward pass."""
+        for value, storage, version, _ in self.inputs:
             if storage.version != version:
                 raise RuntimeError(
-                    f"an input of shape {tuple(spec.shape)} to a checkpointed function has been modified by an "
+                    f"an input of shape {tuple(value.spec.shape)} to a checkpointed function has been modified by an "
                     f"inplace operation: it is at version {storage.version}, and was at {version}"
                 )
+        if self._compared_in != ref(recomputation):
+            for x in self.inputs:
+                check_original(node, original_of(x.storage) or x, "a checkpointed function")
+            self._compared_in = ref(recomputation)
         if self.outer is not None:
-            self.outer.check_inputs()
+            self.outer.check_inputs(node, recomputation)
 
 
 def pull_recomputed(
@@ -44,7 +51,7 @@ def pull_recomputed(
     if not remat_saved:
         return node.pull(gradients)
     if checkpoint := getattr(remat_saved[0][0], "region", None):  # or else it only has weights to be refilled
-        checkpoint.check_inputs()
+        checkpoint.check_inputs(node, recomputation)
         recomputation.leave_regions_after(checkpoint)
     recomputation.leave_stores_after(node.serial)
     after = next(physical(x)._value() for x in gradients if x is not None)
@@ -79,26 +86,28 @@ class Checkpointing:
                     inner.update(saved[0][0].region.and_outer_ones())
                 else:
                     saved = [(node_for(value), storage, version) for value, storage, version in saved]
-                node.replace_saved(self._without_own_storages(saved))
+                node.replace_saved(self._without_activations(saved))
                 node.is_rematerialized = True
-        self._checkpoint.inputs = self._without_own_storages(
-            [(x._spec, x._storage, x._storage.version) for x in inputs]
-        )
+        self._checkpoint.inputs = self._from_outside([Original.of(x, x._value()) for x in inputs])
         self._checkpoint.results = [ref(x._storage.value) for x in outputs]
         for checkpoint in inner:
-            checkpoint.inputs = self._without_own_storages(checkpoint.inputs)
+            checkpoint.inputs = self._from_outside(checkpoint.inputs)
             checkpoint.outer = checkpoint.outer or self._checkpoint
             self._recorder.enclose(checkpoint)
 
-    def _without_own_storages(self, saved: Iterable[Saved]) -> list[Saved]:
-        """Drop each storage that would keep an activation alive. One that was written to stays, to raise its error."""
-        computes = self._recorder.computes
+    def _is_activation(self, storage: Storage, version: int) -> bool:
+        """Whether it holds a value that is recomputed, and so must not be kept. One that was written to is kept."""
+        return storage is not UNWATCHED and storage.version == version and self._recorder.computes(storage.value)
+
+    def _without_activations(self, saved: Iterable[Saved]) -> list[Saved]:
+        """The entries, less the storages that would keep activations alive. The others stay for the version check."""
         return [
-            (x, UNWATCHED, 0)
-            if storage is UNWATCHED or (storage.version == version and computes(storage.value))
-            else (x, storage, version)
+            (x, UNWATCHED, 0) if self._is_activation(storage, version) else (x, storage, version)
             for x, storage, version in saved
         ]
+
+    def _from_outside(self, inputs: Iterable[Original]) -> list[Original]:
+        return [x for x in inputs if not self._is_activation(x.storage, x.version)]
 
 
 def nodes_since(serial: int, tensors: Iterable[Tensor]) -> Iterator[Node]:

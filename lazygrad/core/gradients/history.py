@@ -12,7 +12,7 @@ from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Edge, Storage, Tensor, TensorBase, mode, tracking, wrap
 from lazygrad.core.gradients.derivation import derive
 from lazygrad.core.layout import strides
-from lazygrad.core.sharing.saved_values import value_for_gradient
+from lazygrad.core.sharing.saved_values import Original, original_of, originals, set_original, value_for_gradient
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import Site, here
 from lazygrad.engine.record.spec import Spec
@@ -41,6 +41,12 @@ def note_end_of_sharing(storage: Storage) -> None:
 def was_shared_since(node: Node, storage: Storage) -> bool:
     """Whether something else, such as an array, may have written to the storage since the node was made."""
     return storage.shared is not None or (_latest_end > node.serial and _shared_until.get(storage, 0) > node.serial)
+
+
+def check_original(node: Node, original: Original | None, reader: str = "a gradient") -> None:
+    """Raise if an array has changed the tensor of which the node saved a copy."""
+    if original is not None and was_shared_since(node, original.storage):
+        original.check_unchanged(reader)
 
 
 class Node:
@@ -140,6 +146,8 @@ class GradNode(Node):
                 f"a tensor of shape {tuple(value.spec.shape)} that the gradient of {self.traced_op.name} needs has "
                 f"been modified by an inplace operation: it is at version {storage.version}, and was at {version}"
             )
+        if originals:
+            check_original(self, original_of(storage))
         if was_shared_since(self, storage) and storage.version == version:
             return value_for_gradient(self, value, storage, self.chains.get(i, ()))
         return value
@@ -147,7 +155,13 @@ class GradNode(Node):
     def _with_history(self, i: int) -> Tensor:
         value = self._restore(i)
         edge = self.edges[i] if i < len(self.edges) else (self, i - len(self.edges))
-        return wrap(value, edge if value.spec.dtype.is_inexact else None)  # type: ignore[arg-type]
+        x = wrap(value, edge if value.spec.dtype.is_inexact else None)  # type: ignore[arg-type]
+        _, storage, version = self.saved[i]  # type: ignore[index]
+        if storage.shared is not None:  # the second gradient may save `x`, and an array may change it until then
+            set_original(x._storage, Original(value, storage, version, self.chains.get(i, ())))
+        elif originals and (original := original_of(storage)) is not None:
+            set_original(x._storage, original)
+        return x
 
     def release(self) -> None:
         if self.saved:

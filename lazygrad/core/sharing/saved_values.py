@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
 
-from lazygrad.core.base import Storage, TensorBase
-from lazygrad.core.physical import suspended
+from lazygrad.core.base import Storage, Tensor, TensorBase
+from lazygrad.core.physical import Batched, suspended
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record import known
@@ -42,16 +43,73 @@ def has_changed(saved: Lazy, storage: Storage, chain: ViewChain) -> bool:
 
 def value_for_gradient(node: GradNode, saved: Lazy, storage: Storage, chain: ViewChain) -> Lazy:
     """The values as they are now, as in PyTorch. It raises if they have changed and PyTorch may not see that."""
-    operation, shared = node.traced_op, storage.shared
+    operation = node.traced_op
     reads_operand = operation.name in _READING_OPERANDS or (operation.name == "pow" and node.needs == (True,))
     may_be_copied = node.is_rematerialized or len(saved.spec.shape) >= operation.writable_rank
-    is_racing = storage.is_state and shared is not None and isinstance(shared.memory, Segment)  # as in Hogwild
-    if ((reads_operand and not may_be_copied) or is_racing) and not is_tracing():
+    if ((reads_operand and not may_be_copied) or _is_racing(storage)) and not is_tracing():
         return current_value(saved, storage, chain)
     if not has_changed(saved, storage, chain):
         return saved
-    raise NotImplementedError(
-        f"a tensor of shape {tuple(saved.spec.shape)} that the gradient of {operation.name} needs has been modified "
-        "through shared memory, such as a NumPy array, since the forward pass. Pass a clone to the operation, or "
-        "write after backward."
+    raise _modified(saved, f"the gradient of {operation.name}")
+
+
+def _is_racing(storage: Storage) -> bool:
+    """Whether it is a parameter that other processes may update at any time, as in Hogwild."""
+    return storage.is_state and storage.shared is not None and isinstance(storage.shared.memory, Segment)
+
+
+def _modified(saved: Lazy, reader: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"a tensor of shape {tuple(saved.spec.shape)} that {reader} needs has been modified through shared memory, "
+        "such as a NumPy array, since the forward pass. Pass a clone of it, or write after backward."
     )
+
+
+class Original(NamedTuple):
+    """A tensor as the forward pass saw it, where PyTorch's gradient reads its memory and lazygrad's reads a copy."""
+
+    value: Lazy
+    storage: Storage
+    version: int
+    chain: ViewChain
+
+    @staticmethod
+    def of(x: Tensor, value: Lazy) -> Original:
+        """`value` has the present elements of `x`. It is given, since reading shared memory again would copy it."""
+        return Original(value, x._storage, x._storage.version, x._chain)
+
+    def check_unchanged(self, reader: str) -> None:
+        """Raise if its elements have changed with no new version."""
+        value, storage, version, chain = self
+        if storage.version == version and not _is_racing(storage) and has_changed(value, storage, chain):
+            raise _modified(value, reader)
+
+
+# By the storage of each such copy. It is a plain dictionary so that the backward pass can quickly see that it is empty.
+originals: dict[ref[Storage], Original] = {}
+
+
+def original_of(storage: Storage) -> Original | None:
+    return originals.get(ref(storage))
+
+
+def set_original(copy: Storage, original: Original) -> None:
+    originals[ref(copy, originals.pop)] = original
+
+
+def pass_original_on(x: Tensor, copy: Tensor) -> Tensor:
+    """`copy`, which now has the original of `x` if that is a copy itself."""
+    if copy is not x and (original := originals.get(ref(x._storage))) is not None:
+        set_original(copy._storage, original)
+    return copy
+
+
+def note_copy(x: Tensor, copy: Storage, value: Any) -> None:
+    """Note that a storage, whose value is given, stands for `x` in calls that may save it."""
+    if (original := original_of(x._storage)) is None:
+        if type(value) is Batched and value.items._spec is x._spec:  # `x` is the whole batch
+            value = value.items._value()
+        if type(value) is Batched:  # computed inside a `vmap`, where no array can reach it
+            return
+        original = Original.of(x, value)
+    set_original(copy, original)

@@ -172,7 +172,7 @@ def _add_older_hook(module: Hooked, hook: Hook, output: Any) -> None:
             unknown.refuse()
 
     for x in tensors_in(output)[:1]:
-        if x.grad_fn is not None:
+        if x._node is not None:
             x.register_hook(run)
 
 

@@ -18,7 +18,8 @@ from lazygrad.core.autocast import without_autocast
 from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.gradients.backward import differentiate
-from lazygrad.core.gradients.history import Node
+from lazygrad.core.gradients.history import Node, check_original
+from lazygrad.core.sharing.saved_values import Original
 from lazygrad.engine import recorder
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import here
@@ -232,7 +233,10 @@ def looped(layer: StepOperands, state: Sequence[Tensor], config: StepConfig) -> 
     carry = _forward.run(carry, *fixed, input_gates, config=config)
     series = _present(carry.h_series, carry.c_series)
     if has_history:
-        kept = _Kept(values, carry.hidden_gates._value(), [x._value() for x in series], _versions(layer, state))
+        read = set(map(id, _present(layer.weight, layer.projection, *state)))
+        originals = [Original.of(x, value) for x, value in zip(operands, values, strict=True) if id(x) in read]  # type: ignore[arg-type]
+        hidden_gates, versions = carry.hidden_gates._value(), _versions(layer, state)
+        kept = _Kept(values, hidden_gates, [x._value() for x in series], versions, originals)
         node = _LoopGrad(edges, kept, config)
         series = [wrap(x, (node, n)) for n, x in enumerate(kept.series)]
     return _outputs(series[0], reverse=config.reverse), [_final(x, length * (not config.reverse)) for x in series]
@@ -254,6 +258,7 @@ class _Kept(NamedTuple):
     hidden_gates: Lazy
     series: Sequence[Lazy]
     versions: dict[Storage, int]
+    originals: Sequence[Original]  # the hidden weights and the first state, which an array must not change
 
 
 class _LoopGrad(Node):
@@ -279,6 +284,8 @@ class _LoopGrad(Node):
                 "a weight or a first state that the gradient of a recurrent layer needs has been modified by an "
                 "inplace operation"
             )
+        for original in kept.originals:
+            check_original(self, original, "the gradient of a recurrent layer")
         if mode.grad or not _may_loop(self.specs[0].device):
             return self._pull_unrolled(kept, gradients)
         layer, config = StepOperands._make(map(_wrapped, kept.operands[: len(StepOperands._fields)])), self.config

@@ -111,7 +111,7 @@ def first_failure(is_good: Value) -> Value:
 
 def is_differentiated(x: Tensor) -> bool:
     """Whether a gradient or a tangent may pass through it."""
-    return bool(mode.levels) or mode.as_if_recorded or (mode.grad and x.requires_grad)
+    return bool(mode.levels) or mode.as_if_recorded or (mode.grad and x._is_tracked)
 
 
 class _Decomposition(Node):

@@ -89,7 +89,7 @@ def resize_(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, memory
     shape = integers(*sizes) if size is None else integers(size)
     if shape == self.shape and memory_format is None:
         return self
-    if self.requires_grad and shape != self.shape:
+    if self._is_tracked and shape != self.shape:
         raise RuntimeError("cannot resize variables that require grad")
     if min(shape, default=0) < 0:
         raise RuntimeError(f"resize_: Trying to create tensor with negative dimension {min(shape)}")
@@ -116,7 +116,7 @@ def set_(
     is_tensor = isinstance(source, TensorBase)
     if not hasattr(source, "_storage") or (size is None) != (storage_offset is None) or (stride and size is None):
         raise TypeError("set_ takes a tensor or a storage, and then either nothing or a storage offset and a size")
-    if mode.grad and (self.requires_grad or (is_tensor and source.requires_grad)):
+    if mode.grad and (self._is_tracked or (is_tensor and source._is_tracked)):
         raise RuntimeError("set_ cannot be differentiated: call it under no_grad")
     dtype = getattr(source, "dtype", self.dtype)
     if (dtype, source.device) != (self.dtype, self.device):
