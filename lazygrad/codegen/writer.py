@@ -232,7 +232,18 @@ class Writer(Builder):
             return Lanes(parts)
         if width > 1 and self.width(*mask) == 1 and (distances := self._distances(offset, width)):
             return self._load_pattern(array, self.at_lane(offset, 0), distances, mask)
+        if width > 1 and self._distances(offset, width) == list(range(0, -width, -1)):
+            return self._load_mirrored(array, offset, mask, width)
         return self._load(array, offset, mask, width)
+
+    def _load_mirrored(self, array: Array, offset: Index, mask: Conditions, width: int) -> Reg:
+        """Load lanes that run backwards, as neighbours under the mirrored mask. That beats a gather."""
+        (lane,) = index.variables(self.lane(width))
+        if any((self.per_lane.keys() & index.variables(x)) - {lane} for x in mask):
+            return self._load(array, offset, mask, width)
+        offset, *mirrored = (index.substitute(x, {lane: width - 1 - lane}) for x in (offset, *mask))
+        loaded = self._load(array, offset, tuple(mirrored), width)
+        return self.shuffle(loaded, loaded, range(width - 1, -1, -1))
 
     def _distances(self, offset: Index, width: int) -> list[int] | None:
         """How far each lane lies from the first, if that is fixed and they are not simply neighbours."""

@@ -169,3 +169,14 @@ def test_scattered_elements_that_collide_within_a_vector_land_in_order(cpu, dtyp
             return zeros.scatter(1, places, values), zeros.scatter_add(1, places, values), zeros.scatter(1, places, 1)
 
         compare(program)
+
+
+def test_a_row_read_backwards_under_a_mask_needs_no_gather(cpu):
+    def program(T, device):
+        x = noise(T, device, 2, 3, 37, grad=True)
+        y = T.nn.functional.pad(x, (19, 3), "reflect")
+        return y, x.flip(2), T.autograd.grad(y, x, noise(T, device, *y.shape, seed=1))
+
+    compare(program)
+    (kernel,) = lazygrad.kernels(lazygrad.nn.functional.pad(noise(lazygrad, cpu, 3, 37).realize(), (19, 3), "reflect"))
+    assert "gather" not in kernel.source
