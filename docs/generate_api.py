@@ -32,6 +32,7 @@ MODULES = [
     "lazygrad.distributed.nn",
     "lazygrad.distributions",
     "lazygrad.func",
+    "lazygrad.fft",
     "lazygrad.linalg",
     "lazygrad.models",
     "lazygrad.nn",
