@@ -129,7 +129,7 @@ EXPANDED = ROWS["data.pkl"][2:-1]  # the opcodes that make that tensor
         (b"ccollections\nOrderedDict\n]" + EXPANDED + b"a\x85R", "OrderedDict of a list"),
         (b"ccollections\nOrderedDict\n)R}Vappend\ncbuiltins\nbytearray\nsbJ\xff\xff\xff\x7fa", "no list"),
         (b"ctorch._tensor\n_rebuild_from_type_v2\n(cbuiltins\nset\nctorch\nTensor\n)NtR", "not for tensors"),
-        (b"ctorch._utils\n_rebuild_parameter_with_state\n(" + EXPANDED + b"\x89N}V_cell\nNstR", "uses itself"),
+        (b"ctorch._utils\n_rebuild_parameter_with_state\n(" + EXPANDED + b"\x89N}V_storage\nNstR", "uses itself"),
         (b"ctorch\nload\n", "no code is run"),
         (b"\x8e" + struct.pack("<Q", 2**60), "damaged"),
     ],
