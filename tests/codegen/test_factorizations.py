@@ -1,5 +1,6 @@
 """The kernels that factor matrices, judged in float64 by what their results must satisfy."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 from runtime.handwritten import run_python
 
 import lazygrad
+from lazygrad.engine import inspect
+from lazygrad.graph.target import OPENCL_GPU
 
 L = lazygrad.linalg
 
@@ -209,3 +212,9 @@ def test_a_batch_of_tiny_systems_is_one_kernel(backend):
 def test_a_launch_takes_many_columns(backend, most):
     a = lazygrad.ones(256, 256, device="cpu").realize()
     assert len(lazygrad.kernels(L.cholesky_ex(a).L, backend=backend)) <= most
+
+
+def test_opencl_declares_no_more_shared_memory_than_it_can(monkeypatch):
+    monkeypatch.setattr(inspect, "target_for", lambda _: dataclasses.replace(OPENCL_GPU, shared_bytes=1 << 20))
+    factor = L.cholesky_ex(lazygrad.ones(128, 128, device="cpu").realize()).L
+    assert not any("__shared__" in kernel.source for kernel in lazygrad.kernels(factor, backend="opencl"))

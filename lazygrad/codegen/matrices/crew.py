@@ -29,7 +29,7 @@ MatrixElement = Callable[[Index, Index], Reg]
 
 @dataclass(frozen=True)
 class Span:
-    """The positions from `start` up to `stop`, all of which lie below `extent`."""
+    """The positions from `start` up to `stop`. There are at most `extent`, which is also the end for `since`."""
 
     start: Index
     stop: Index

@@ -72,7 +72,7 @@ class MatrixRoutine(Factorization):
     def spilled(self, target: Target, itemsize: int) -> list[str]:
         """The arrays that do not fit in scratch, shared or private memory, and so lie in the workspace."""
         room = _PRIVATE_BYTES if target.is_gpu else SCRATCH_BYTES // 2
-        room, names = target.shared_bytes - _COMBINING_BYTES if self.takes_block(target) else room, []
+        room, names = shared_room(target) if self.takes_block(target) else room, []
         for name, array in self.arrays(target).items():
             nbytes = round_up(array.length(target) * itemsize, 64)
             if nbytes > room:
@@ -84,6 +84,12 @@ class MatrixRoutine(Factorization):
     def workspace(self, call: RoutineCall, target: Target) -> list[ItemType]:
         arrays, dtype = self.arrays(target), call.operands[0].dtype
         return [ItemType((arrays[name].length(target),), dtype) for name in self.spilled(target, dtype.itemsize)]
+
+
+def shared_room(target: Target) -> int:
+    """The bytes of shared memory for a block's arrays. Only CUDA's printer can declare over 48 KiB."""
+    most = target.shared_bytes if target.backend == "cuda" else min(target.shared_bytes, 48 << 10)
+    return most - _COMBINING_BYTES
 
 
 def padded_size(size: int) -> int:

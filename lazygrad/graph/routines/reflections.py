@@ -26,6 +26,7 @@ from lazygrad.graph.routines.matrices import (
     padded,
     padded_size,
     row_numbers,
+    shared_room,
     split_columns,
     split_rows,
     transposed,
@@ -102,7 +103,7 @@ class Triangularization(Reflections):
         """Each reflection passes over all the columns, so many of them must fit in fast memory."""
         nbytes = self.rows * self.columns * call.operands[0].dtype.itemsize
         if target.runs_threads:
-            return self.columns <= 32 or nbytes <= target.shared_bytes * 3 // 4
+            return self.columns <= 32 or nbytes <= shared_room(target) * 7 // 8
         return self.columns <= 64 or nbytes <= 1 << 20
 
     def fallback(self, call: RoutineCall, target: Target) -> list[Value]:
