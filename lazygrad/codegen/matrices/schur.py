@@ -238,7 +238,8 @@ class Complex:
         return Complex(b.select(condition, self.real, other.real), b.select(condition, self.imaginary, other.imaginary))
 
 
-class _SchurForm(NamedTuple):
+@dataclass(frozen=True)
+class _SchurForm:
     """The first operand, indexed as a matrix."""
 
     crew: Crew
