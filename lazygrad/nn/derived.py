@@ -16,9 +16,8 @@ from lazygrad.ops.neural.directions import pairwise_distance
 from lazygrad.ops.neural.dropouts import check_probability
 from lazygrad.ops.neural.reduction import chosen
 from lazygrad.ops.neural.resampling import interpolate
-from lazygrad.ops.products.distances import row_norms
+from lazygrad.ops.products.distances import pair_distances
 from lazygrad.ops.random import rand
-from lazygrad.ops.shapes import triu_indices
 from lazygrad.tensors.tensor import Tensor
 
 _SELU_FLOOR = -1.7580993408473766
@@ -89,9 +88,8 @@ def channel_shuffle(input: Tensor, groups: int) -> Tensor:
 def pdist(input: Tensor, p: float = 2) -> Tensor:
     if input.ndim != 2 or p < 0:
         raise RuntimeError(f"pdist: expected a matrix and p >= 0, but got shape {tuple(input.shape)} and p={p}")
-    first, second = triu_indices(len(input), len(input), 1, device=input.device)
     (input,) = autocast.widened(input, on="gpu")
-    return row_norms(input[first] - input[second], p=float(p))
+    return pair_distances(input, p=float(p))
 
 
 def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:

@@ -179,3 +179,9 @@ def test_pairwise_distances_at_ties_and_zeros(p):
         return y, T.autograd.grad(y.sum(), x)
 
     compare(program)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 7, 2100])
+def test_pdist_lists_pairs_in_order(rows):
+    """From 2,049 rows on, float32 rounds the number whose root gives a pair's first row."""
+    compare(lambda T, _: T.nn.functional.pdist(T.arange(float(rows))[:, None].square(), 1).numpy(), rtol=0, atol=0)

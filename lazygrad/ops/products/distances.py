@@ -7,7 +7,7 @@ import math
 from lazygrad.core.autocast import widened
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import allowing_writes, composite
-from lazygrad.graph import build
+from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, broadcast_shapes, where
@@ -78,9 +78,22 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
     return _cdist(*widened(x1, x2), p=float(p), mode=compute_mode)
 
 
+def _pairs(count: int) -> tuple[Value, Value]:
+    """Each `i < j` below the count, in order. Counted from the end, the pairs of one `i` follow a triangular number."""
+    total = count * (count - 1) // 2
+    back = total - 1 - build.iota(total)
+    rank = ((m.sqrt(8 * back.to(dtypes.float32) + 1) - 1) * 0.5).to(dtypes.int64)  # which may be off by one
+    rank = where(rank * (rank + 1) > 2 * back, rank - 1, where((rank + 1) * (rank + 2) <= 2 * back, rank + 1, rank))
+    return count - 2 - rank, count - 1 - back + (rank * (rank + 1) >> 1)
+
+
+@allowing_writes
 @composite
-def row_norms(gaps: Value, *, p: float) -> Value:
-    """The p-norm of each row of differences, with the gradients of `cdist`."""
-    if not gaps.dtype.is_floating_point:
-        raise RuntimeError(f"expected floats, but got {gaps.dtype.name}")
-    return _norm(gaps.wide(), p).to(gaps.dtype)
+def pair_distances(x: Value, *, p: float) -> Value:
+    """The p-norm of the difference of each pair of rows, with the gradients of `cdist`."""
+    if not x.dtype.is_floating_point:
+        raise RuntimeError(f"expected floats, but got {x.dtype.name}")
+    # One table of both rows is made with vectors. Apart, they would be fused into the sums, and found one at a time.
+    table = build.stored(build.concat([build.unsqueeze(rows, 1) for rows in _pairs(x.shape[0])], 1), (1, 0))
+    first, second = (build.gather(x.wide(), [build.narrow(table, 1, n, 1), build.iota(x.shape[1])]) for n in (0, 1))
+    return _norm(first - second, p).to(x.dtype)
