@@ -158,3 +158,14 @@ def test_it_raises_for_a_write_before_a_second_gradient():
     array += 1
     with pytest.raises(NotImplementedError, match="modified through shared memory"):
         slope.sum().backward()
+
+
+@pytest.mark.parametrize("write", [lambda x: x.detach().add_(1), lambda x: x.detach().numpy().fill(3)])
+def test_a_checkpoint_raises_for_a_changed_parameter_only_if_it_computes_from_it_again(write):
+    x, inner, last = (lazygrad.ones(2, device="cpu", requires_grad=True) for _ in range(3))
+    y = _checkpoint(lambda u: (u + inner).tanh() + last, x).sum()
+    write(last)
+    assert lazygrad.autograd.grad(y, x, retain_graph=True)[0].tolist() == pytest.approx([np.cosh(2) ** -2] * 2, 1e-4)
+    write(inner)
+    with pytest.raises(RuntimeError, match="has been modified"):
+        y.backward()

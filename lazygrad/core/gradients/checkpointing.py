@@ -9,6 +9,7 @@ from lazygrad.core.base import Storage, Tensor, mode
 from lazygrad.core.gradients.history import UNWATCHED, Node, Saved, check_original
 from lazygrad.core.physical import physical
 from lazygrad.core.sharing.saved_values import Original, original_of
+from lazygrad.core.sharing.shared_storage import SharedStorage
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.memory.remat import Region, RematRecorder
 from lazygrad.engine.recorder import thread
@@ -18,8 +19,9 @@ class _Checkpoint(Region):
     """One call of a checkpointed function. Only its `RematNode`s refer to it, so its inputs die with them."""
 
     inputs: Sequence[Original] = ()  # its arguments, which must not change before they are computed from again
+    parameters: Sequence[Original] = ()  # the leaves that the recomputation reads, such as a bias, which no node saves
     outer: _Checkpoint | None = None  # the checkpoint that it was called in
-    _compared_in: ref[Recomputation] | None = None  # the last backward pass that compared the inputs' elements
+    _entered_in: ref[Recomputation] | None = None  # the last backward pass that has entered it
 
     def and_outer_ones(self) -> Iterator[_Checkpoint]:
         checkpoint: _Checkpoint | None = self
@@ -28,17 +30,22 @@ class _Checkpoint(Region):
             checkpoint = checkpoint.outer
 
     def check_inputs(self, node: Node, recomputation: Recomputation) -> None:
-        """Raise if an input has been written to. Those in shared memory are compared once in each backward pass."""
-        for value, storage, version, _ in self.inputs:
+        """Raise if what the function read has changed, since PyTorch would recompute from the new values.
+
+        Parameters, and elements in shared memory, are looked at only when a pass enters. A hook may update them later.
+        """
+        is_entering = self._entered_in != ref(recomputation)
+        watched = [*self.inputs, *self.parameters] if is_entering else self.inputs
+        for value, storage, version, _ in watched:
             if storage.version != version:
                 raise RuntimeError(
                     f"an input of shape {tuple(value.spec.shape)} to a checkpointed function has been modified by an "
                     f"inplace operation: it is at version {storage.version}, and was at {version}"
                 )
-        if self._compared_in != ref(recomputation):
-            for x in self.inputs:
+        if is_entering:
+            for x in watched:
                 check_original(node, original_of(x.storage) or x, "a checkpointed function")
-            self._compared_in = ref(recomputation)
+            self._entered_in = ref(recomputation)
         if self.outer is not None:
             self.outer.check_inputs(node, recomputation)
 
@@ -79,8 +86,9 @@ class Checkpointing:
         if any(level.keeps_derivatives for level in mode.levels):
             return  # a transform attaches its derivatives to values, and recomputed ones would have none
         inputs, outputs = [*map(physical, inputs)], [*map(physical, outputs)]
-        node_for, inner = self._recorder.node_for, set[_Checkpoint]()
+        node_for, inner, leaves = self._recorder.node_for, set[_Checkpoint](), dict[int, Tensor]()
         for node in nodes_since(self._first_node, [*outputs, *inputs]):  # the function may have written to an input
+            leaves |= {id(x): x for x in node.edges if x is not None and not isinstance(x, tuple)}
             if saved := node.saved_values():
                 if node.is_rematerialized:
                     inner.update(saved[0][0].region.and_outer_ones())
@@ -94,6 +102,13 @@ class Checkpointing:
             checkpoint.inputs = self._from_outside(checkpoint.inputs)
             checkpoint.outer = checkpoint.outer or self._checkpoint
             self._recorder.enclose(checkpoint)
+        self._checkpoint.parameters = self._read_again(leaves.values())
+
+    def _read_again(self, leaves: Iterable[Tensor]) -> list[Original]:
+        """The storages of those leaves whose values the recomputation starts from."""
+        storages = [x._storage for x in leaves if type(x._storage) in (Storage, SharedStorage)]
+        has_copied = self._recorder.has_copied
+        return [Original(value, x, x.version, ()) for x in storages if has_copied(value := x.value)]
 
     def _is_activation(self, storage: Storage, version: int) -> bool:
         """Whether it holds a value that is recomputed, and so must not be kept. One that was written to is kept."""

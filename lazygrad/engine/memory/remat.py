@@ -86,6 +86,10 @@ class RematRecorder:
             return False
         return value.buffer is None or type(self._nodes.get(value.serial)) is RematCall
 
+    def has_copied(self, value: Lazy) -> bool:
+        """Whether the copy so far reads the value or makes it."""
+        return value.serial in self._nodes
+
     def node_for(self, value: Lazy) -> RematNode:
         """The copy of a value, and of the calls back to the region's inputs."""
         nodes, stack = self._nodes, [value]
