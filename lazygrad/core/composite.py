@@ -79,7 +79,8 @@ class Composite:
 
     role = Role.OTHER
     only_moves = False  # so it takes elements of any dtype. Otherwise complex ones need a place in `TAKING_COMPLEX`.
-    everyone: WeakSet[Composite] = WeakSet()
+    everyone: WeakSet[Composite] = WeakSet()  # all composites, for `forget_traced_ops`
+    # From the operands: saved tensors of at least this rank skip the version check.
     writable_rank: Callable[[Sequence[Value]], float] = staticmethod(lambda operands: math.inf)
 
     def __init__(self, formula: Callable[..., Any], name: str | None = None) -> None:
@@ -90,7 +91,7 @@ class Composite:
         self.everyone.add(self)
 
     def __call__(self, *operands: Any, **static: Any) -> Any:
-        kinds: list[Any] = []
+        kinds: list[Any] = []  # for each operand, a tensor's `Spec`, a number's type, or None
         tensors: list[Any] = []
         numbers: tuple[Any, ...] = ()
         for x in operands:
@@ -123,6 +124,7 @@ class Composite:
         return self.finish(traced_op, tensors, numbers)
 
     def finish(self, traced_op: TracedOp, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Any:
+        """Record the call, once its `TracedOp` is found. A subclass may do otherwise, as `View` does."""
         results = apply(traced_op, tensors, numbers)
         return results[0] if traced_op.single else tuple(results)
 

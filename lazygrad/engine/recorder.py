@@ -35,7 +35,7 @@ META = "meta"  # a device whose values stay pending for ever, so that tensors th
 # Past either limit, pending work runs when the outermost module call ends. Past twice the limit it runs at once.
 MAX_PENDING_CALLS = 8192
 MAX_PINNED_BYTES = 256 << 20
-INFERENCE_SHARE = 8  # of the bytes, after a module call without history: no backward pass could join that work
+INFERENCE_SHARE = 8  # divides the bytes' limit after a module call with no history, which no backward pass could join
 
 
 executor = Executor()
@@ -92,7 +92,7 @@ def with_effect_token(values: Iterable[Lazy]) -> list[Lazy]:
 
 
 def flush(values: Iterable[Lazy], extra_outputs: bool = True) -> None:
-    """`compute`, unless a function is being traced."""
+    """Give the values buffers, as `compute` does. Inside a function under `jit` or `export` it does nothing."""
     if thread.tape.trace is None:
         compute(values, extra_outputs)
 

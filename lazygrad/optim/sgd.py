@@ -60,7 +60,10 @@ class SGD(FusedOptimizer):
         return ("momentum_buffer",) if group["momentum"] else ()
 
     def _unfused_ids(self) -> set[int]:
-        """Also those at their first step with dampening, which is undampened: the host must know if it is skipped."""
+        """The ids of the parameters that are updated by ordinary calls, with those at a first step with dampening.
+
+        That step ignores the dampening, so the host must know whether it was taken or skipped.
+        """
         dampened = [group for group in map(untraced, self.param_groups) if group["momentum"] and group["dampening"]]
         new = [p for group in dampened for p in group["params"] if p._grad is not None and not self._has_momentum(p)]
         if new:

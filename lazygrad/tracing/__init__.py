@@ -1,5 +1,5 @@
 """`jit`: runs a function once while watching what it touches, and from then on replays its plan alone.
 
-A replay is used only while its guards hold. Whatever cannot be replayed is traced again, which gives the same
-results as the plain function.
+A replay is used only while its guards hold. A call that no replay fits is traced, or runs as plain Python
+once traces have stopped paying. Both give the plain function's results. Start reading at `jitted` in `function.py`.
 """

@@ -33,8 +33,8 @@ class Conditions:
     guards: Guards
     fixed: dict[int, Any]  # the number arguments that must keep their values
     comparisons: dict[int, list[Comparison]]  # what Python has asked of the others
-    captured: list[Any]
-    under: list[int]  # the views whose bases come next in the list
+    captured: list[Any]  # the tensors that the function reaches other than as arguments, such as weights
+    under: list[int]  # the places of views, whose bases follow the captured tensors in the list
     gradients: dict[int, bool]  # the tensors whose `grad` is read, and whether they have one
     bases: dict[int, int | None]  # the base of each view
     also_captured: dict[int, Any]  # the arguments and bases that the function also reaches by another route

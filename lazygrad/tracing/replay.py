@@ -36,7 +36,7 @@ class Numbers(NamedTuple):
     """Numbers as they were traced, some of which each replay replaces."""
 
     traced: Sequence[Number]
-    picks: dict[int, int]  # for each of those, its place among the number arguments and the feeds' numbers
+    picks: dict[int, int]  # from a replaced number's place to its place among the number arguments and feeds' numbers
 
     def given(self, fed: list[Any]) -> list[Number]:
         numbers = list(self.traced)
@@ -46,7 +46,7 @@ class Numbers(NamedTuple):
 
 
 class Job:
-    """The recorded calls for one device, in the form by which the plan cache finds their plan."""
+    """A replay's work on one device. Like a `Flush`, it finds its plan in the plan cache, but it holds no values."""
 
     def __init__(self, device: Device, work: Flush, numbers: Numbers, leaves: list[int]) -> None:
         self.device, self.key, self.traced_ops, self.numbers = device, work.key, work.traced_ops, list(numbers.traced)
@@ -71,7 +71,9 @@ class Writes:
 
 
 class NewStorage(NamedTuple):
-    buffer: int
+    """A storage that the function makes, and that outlives the call."""
+
+    buffer: int  # its place among the buffers
     spec: Spec
     strides: Strides | None
     version: int
@@ -93,7 +95,7 @@ class TensorState(NamedTuple):
     spec: Spec
     chain: list[tuple[TracedOp, Numbers]]
     requires_grad: bool
-    is_cut: bool
+    is_cut: bool  # whether it is a view taken under `no_grad`
 
 
 def _no_tensor() -> None:
@@ -112,8 +114,8 @@ class Replay:
     feeds: list[Feed]
     rebuild_result: Rebuild
     result_numbers: Numbers
-    tracked: Picker  # of the tensors that require grad
-    past: list[Edge] | None  # their edges, if those are the same for every call
+    tracked: Picker  # selects the sources that require grad
+    past: list[Edge] | None  # their history from before the call, or None if that differs between calls
     outputs: OutputHistory = field(init=False)
     checks: ReplayedChecks = field(init=False)
     writes_state: bool = False  # whether it writes to a parameter or a buffer
@@ -133,7 +135,7 @@ class Replay:
         fed, count = [*numbers], len(storages)
         for feed in self.feeds:
             fed += feed(tensors, numbers)
-        for owner, name, switch in self.conditions.guards.switches:
+        for owner, name, switch in self.conditions.guards.switches:  # flags that the function sets, as `train()` does
             setattr(owner, name, switch)
         try:
             with lock, recorder.lock:  # another thread may be writing to other elements of a storage
@@ -226,6 +228,7 @@ class Replay:
         return buffers
 
     def _choose_donations(self, references: list[int]) -> None:
+        """Let the plans overwrite each written storage's old buffer, if by these counts nothing else holds it."""
         owned = zip(self.writes.spent, sole_owners(references), strict=True)
         free = {place for place, is_owned in owned if is_owned and place is not None}
         for job in self.jobs:
@@ -233,6 +236,7 @@ class Replay:
         self.writes.references = references
 
     def _finish_tensors(self, tensors: list[Any], storages: list[Storage], fed: list[Any]) -> None:
+        """Make the function's new tensors, and give those and the ones that it changed their views and history."""
         past = self.past or [x._result_of or x for x in self.tracked(tensors)]
         for target, storage, spec, chain, requires_grad, is_cut in self.states:
             if type(target) is int:

@@ -124,8 +124,8 @@ def _propagate(
 ) -> dict[Any, tuple[Any, Tensor]]:
     """The edge and the gradient of each target that was reached. With no targets given, they are all leaves."""
     useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
-    observer, creates_graph, again = mode.observer, mode.grad, Recomputation()
-    waiting: dict[Node, list[Any]] = {}
+    observer, creates_graph, recomputation = mode.observer, mode.grad, Recomputation()
+    waiting: dict[Node, list[Any]] = {}  # for each queued node, the gradient so far of each result
     queue: list[tuple[int, Node]] = []
     found: dict[Any, tuple[Any, Tensor]] = {}
 
@@ -160,7 +160,7 @@ def _propagate(
         if useful is None and node.is_bypass:
             node.choose_route(())
         if useful is None or node in useful:
-            parts = pull_recomputed(node, gradients, again) if node.is_rematerialized else node.pull(gradients)
+            parts = pull_recomputed(node, gradients, recomputation) if node.is_rematerialized else node.pull(gradients)
             if creates_graph:
                 parts = with_pytorchs_history(node, parts, gradients)
             if shared is not None:

@@ -28,8 +28,9 @@ _NONES = itertools.repeat(None)
 # `(value, storage, version)`: a saved value, and what shows a later write to it. It is a plain tuple, as an `Edge` is.
 # Inside a checkpoint, the value is a `RematNode`.
 Saved: TypeAlias = tuple[Any, Storage, int]
+# Stands in a `Saved` for a storage whose writes need no check. Its version stays 0.
 UNWATCHED = Storage(None)  # type: ignore[arg-type]
-_shared_until: WeakKeys[Storage, int] = WeakKeys()  # a serial from when its memory was last shared
+_shared_until: WeakKeys[Storage, int] = WeakKeys()  # by storage, the node serial at which its sharing last ended
 _latest_end = 0  # the greatest of those, which spares later nodes the lookup
 
 
@@ -135,6 +136,7 @@ class GradNode(Node):
         return pulled
 
     def _restore(self, i: int) -> Lazy:
+        """The saved value at that place among the operands and results. It raises if that is freed or changed."""
         if self.saved is None:
             raise RuntimeError(
                 f"Trying to backward through the graph a second time: what {self.traced_op.name} saved has been "
@@ -218,6 +220,7 @@ def remember(
     site: Site | None,
     values: Sequence[Lazy] = (),
 ) -> None:
+    """Make the `GradNode` of a call, and give it to the floating results as their history."""
     edges: list[Edge] = []
     for x in tensors:  # A comprehension would cost a call of its own, here and in the node.
         edges.append((x if x._result_of is None else x._result_of) if x._requires_grad else None)

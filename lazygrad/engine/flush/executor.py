@@ -92,6 +92,7 @@ class Executor:
             self._launch(gather([value]), value.spec.device)
 
     def _launch(self, job: Flush, device: str, whole: object = None) -> None:
+        """Find the plan, run it, and store its outputs. `whole` is one token for all the segments of a flush."""
         bound = self.plans.find(job, open_device(device), whole)
         inputs: list[Any] = [x.buffer for x in job.leaves]
         if bound.plan.holds_ctrl_c:

@@ -25,7 +25,7 @@ _traced_op = attrgetter("traced_op")
 
 
 class Flush:
-    """The work of one plan: its `Calls`, the stored values that it reads, and the values that it stores."""
+    """The work of one plan: its calls, the stored values that it reads, and the values that it stores."""
 
     __slots__ = ("key", "traced_ops", "leaves", "outputs", "deferred", "numbers", "provenance")
 
@@ -82,16 +82,18 @@ class FlushCache:
     """The policy for each liveness key that has been seen, and what is known of the program's loops."""
 
     def __init__(self) -> None:
-        self.whole, self.of_segments = _Policies(), _Policies()
+        self.whole, self.of_segments = _Policies(), _Policies()  # for flushes that are one plan, and for segments
         self.segmenter = Segmenter()
-        self.initialized: BoundedCache[int, None] = BoundedCache(
-            MAX_KEYS
-        )  # by hash, the keys that had initializers once
+        # The hashes of the keys whose `Initializers` have been run apart. That is done only at a key's first flush.
+        self.initialized: BoundedCache[int, None] = BoundedCache(MAX_KEYS)
 
     def find(
         self, roots: Sequence[Lazy], recent: Sequence[ref[Lazy]], state: Sequence[ref[Lazy]]
     ) -> Flush | Initializers | list[Segment]:
-        """As `gather`, unless some of the `state` should be computed first, or the work is cut into segments."""
+        """The work that computes the roots: one plan's, or initial values that must run first, or segments.
+
+        `recent` has the values that may join as extra outputs, and `state` those of parameters and buffers.
+        """
         values, key, counts = liveness.take(roots, recent)
         policy = self.whole.find(key, counts)
         if policy is None:

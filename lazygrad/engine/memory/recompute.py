@@ -92,6 +92,7 @@ class Recomputation:
             del self._regions[later]
 
     def leave_stores_after(self, node: int) -> None:
+        """Drop the fetched weights that no gradient node with that serial, or an older one, can need."""
         for later in [x for x in self._fetched if x.first_node > node]:
             del self._fetched[later]
 
