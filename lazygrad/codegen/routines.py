@@ -5,21 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lazygrad.codegen.cpu import counting as cpu_counting
 from lazygrad.codegen.cpu import depthwise as cpu_depthwise
 from lazygrad.codegen.cpu import fourier as cpu_fourier
 from lazygrad.codegen.cpu import gemm as cpu_gemm
 from lazygrad.codegen.cpu import scan as cpu_scan
+from lazygrad.codegen.gpu import counting as gpu_counting
 from lazygrad.codegen.gpu import depthwise as gpu_depthwise
 from lazygrad.codegen.gpu import fourier as gpu_fourier
 from lazygrad.codegen.gpu import products as gpu_products
 from lazygrad.codegen.gpu import scan as gpu_scan
+from lazygrad.codegen.gpu import sort as gpu_sort
 from lazygrad.codegen.matrices.templates import WRITERS as MATRIX_WRITERS
+from lazygrad.codegen.sort import write_serial_select, write_serial_sort
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph.routines.base import Routine
+from lazygrad.graph.routines.counting import Compaction, Histogram
 from lazygrad.graph.routines.depthwise import Depthwise, DepthwiseWeight
 from lazygrad.graph.routines.fourier import Fourier
 from lazygrad.graph.routines.grouped import GroupedRows, GroupedSums
 from lazygrad.graph.routines.scan import Scan
+from lazygrad.graph.routines.sort import RadixPass, Select, Sort
 from lazygrad.schedule.loop import Loop
 
 
@@ -38,4 +44,9 @@ ROUTINES: dict[type[Routine], Templates] = {
     Fourier: Templates(cpu_fourier.write_fourier, gpu_fourier.write_fourier),
     **{routine: Templates(write, write) for routine, write in MATRIX_WRITERS.items()},
     Scan: Templates(cpu_scan.write_scan, gpu_scan.write_scan),
+    Sort: Templates(write_serial_sort, gpu_sort.write_sort),
+    RadixPass: Templates(gpu_sort.write_radix_pass, gpu_sort.write_radix_pass),  # only a GPU's sort calls it
+    Select: Templates(write_serial_select, write_serial_select),
+    Histogram: Templates(cpu_counting.write_histogram, gpu_counting.write_histogram),
+    Compaction: Templates(cpu_counting.write_compaction, gpu_counting.write_compaction),
 }

@@ -96,13 +96,14 @@ def fold(x: Value, axis: int, extent: Any, step: int, dilation: int = 1) -> Valu
     return with_gradient(result, lambda g, *_: [window(g, axis, length, step, dilation, count)], x, tangent="linear")
 
 
-def _start(x: Operand | Expr) -> Value:
+def size(x: Operand | Expr) -> Value:
+    """An extent or a position as an int64 scalar."""
     return Value(Op.SIZE, (), (x,), (), dtypes.int64) if isinstance(x, Expr) else constant(x, dtypes.int64)
 
 
 def update(base: Value, value: Value, starts: Sequence[Operand | Expr], steps: Sequence[int] | None = None) -> Value:
     """`base` with `value` written from `starts` on. The caller makes sure that it fits."""
-    inputs = (base, value.to(base.dtype), *map(_start, starts))
+    inputs = (base, value.to(base.dtype), *map(size, starts))
     return Value(Op.UPDATE, inputs, (tuple(steps or (1,) * base.ndim),), base.shape, base.dtype)
 
 

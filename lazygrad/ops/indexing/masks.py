@@ -8,9 +8,10 @@ from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.overlap import REPLACING
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
-from lazygrad.core.layout.geometry import row_major
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
+from lazygrad.graph.routines.counting import counts_by_piece, true_positions
+from lazygrad.graph.routines.scan import position_type
 from lazygrad.graph.value import Shape, Value, broadcast_shapes, where
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
@@ -33,32 +34,33 @@ def _marks(x: Value, *, shape: Shape) -> Value:
     return flat(x.to(dtypes.bool).broadcast_to(shape))
 
 
-def _ranked(x: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-    """The flat mask of the nonzero elements of `x` broadcast to `shape`, and the running count of them."""
+@composite
+def _count(marks: Value) -> Value:
+    return counts_by_piece(marks)
+
+
+def _counted(x: Tensor, shape: Shape) -> tuple[Tensor, Tensor, int]:
+    """The flat mask of the nonzero elements of `x` broadcast to `shape`, its counts by piece, and their total."""
     marks = _marks(x, shape=shape)
-    return marks, marks.cumsum(0)
-
-
-def _count(ranks: Tensor) -> int:
-    return int(deferred_checks.read(ranks[-1])) if ranks.shape[0] else 0
-
-
-def _places(marks: Value, ranks: Value, count: int) -> Value:
-    """The flat positions at which `marks` is true. The others are scattered into a spare slot, which is cut off."""
-    slots = build.full([count + 1], 0, dtypes.int64)
-    return build.narrow(build.scatter(slots, [where(marks, ranks - 1, count)], build.iota(marks.numel)), 0, 0, count)
+    ends = _count(marks)
+    return marks, ends, int(deferred_checks.read(ends[-1])) if ends.shape[0] else 0
 
 
 @composite
-def _nonzero(marks: Value, ranks: Value, *, shape: Shape, count: int) -> Value:
-    places = build.unsqueeze(_places(marks, ranks, count), 1)
-    columns = [m.fmod(m.quotient(places, step), max(n, 1)) for step, n in zip(row_major(shape), shape, strict=True)]
-    return build.concat(columns, 1) if columns else build.full([count, 0], 0, dtypes.int64)
+def _nonzero(marks: Value, ends: Value, *, shape: Shape, count: int) -> Value:
+    places, columns = true_positions(marks, ends, count), []
+    if len(shape) > 1:
+        places = places.to(position_type(marks.numel))  # narrow integers divide sooner
+    for extent in reversed(shape[1:]):
+        above = m.quotient(places, extent)
+        places, columns = above, [places - above * extent, *columns]
+    parts = [build.unsqueeze(x, 1) for x in (places, *columns)]
+    return build.concat(parts, 1).to(dtypes.int64) if shape else build.full([count, 0], 0, dtypes.int64)
 
 
 def argwhere(input: Tensor) -> Tensor:
-    marks, ranks = _ranked(input, tuple(input.shape))
-    return _nonzero(marks, ranks, shape=tuple(input.shape), count=_count(ranks))
+    marks, ends, count = _counted(input, tuple(input.shape))
+    return _nonzero(marks, ends, shape=tuple(input.shape), count=count)
 
 
 @common_keywords
@@ -73,15 +75,15 @@ def _common_shape(name: str, x: Tensor, mask: Tensor) -> Shape:
 
 
 @composite
-def _masked_select(x: Value, marks: Value, ranks: Value, *, shape: Shape, count: int) -> Value:
-    return build.gather(flat(x.broadcast_to(shape)), [_places(marks, ranks, count)])
+def _masked_select(x: Value, marks: Value, ends: Value, *, shape: Shape, count: int) -> Value:
+    return build.gather(flat(x.broadcast_to(shape)), [true_positions(marks, ends, count)])
 
 
 @common_keywords
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     shape = _common_shape("masked_select", input, mask)
-    marks, ranks = _ranked(mask, shape)
-    return _masked_select(input, marks, ranks, shape=shape, count=_count(ranks))
+    marks, ends, count = _counted(mask, shape)
+    return _masked_select(input, marks, ends, shape=shape, count=count)
 
 
 @composite
@@ -93,7 +95,8 @@ def _masked_scatter(x: Value, marks: Value, ranks: Value, source: Value, *, shap
 
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = _common_shape("masked_scatter", input, mask)
-    marks, ranks = _ranked(mask, shape)
+    marks = _marks(mask, shape=shape)
+    ranks = marks.cumsum(0)
     result = _masked_scatter(input, marks, ranks, source, shape=shape)
     message = "masked_scatter: the source has fewer elements than the mask selects"
     doubt = deferred_checks.check_range(ranks[-1:], 0, source.shape.numel() + 1, message, RuntimeError)

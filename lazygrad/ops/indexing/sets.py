@@ -13,15 +13,23 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, result_type
 from lazygrad.ops.indexing.masks import flat, nonzero
 from lazygrad.ops.keywords import common_keywords
+from lazygrad.ops.reductions.ordering import bisect, sort_keys, sorted_rows
 from lazygrad.ops.shapes.slicing import unbind
 
 __all__ = ["isin", "unique", "unique_consecutive", "_SetsMethods"]
+
+FEW = 64  # `isin` compares all pairs if either side has no more elements, and otherwise sorts and searches
 
 
 @composite
 def _isin(x: Value, members: Value, *, invert: bool) -> Value:
     dtype = result_type(x, members)
-    found = build.reduce(build.unsqueeze(x.to(dtype), x.ndim).eq(flat(members.to(dtype))), Op.MAX, [x.ndim])
+    x, members = x.to(dtype), flat(members.to(dtype))
+    if min(x.numel, members.numel) <= FEW:
+        found = build.reduce(build.unsqueeze(x, x.ndim).eq(members), Op.MAX, [x.ndim])
+    else:
+        keys = sort_keys(sorted_rows(members)[0])
+        found = build.gather(keys, [bisect(keys, sort_keys(x), right=False)]).eq(sort_keys(x)) & x.eq(x)
     return ~found if invert else found
 
 
@@ -39,15 +47,24 @@ def _run_starts(rows: Value) -> Value:
 
 
 @composite
+def _rows_at(rows: Value, starts: Value) -> Value:
+    return build.gather(rows, [build.unsqueeze(starts, 1), build.iota(rows.shape[1])])
+
+
+@composite
 def _run_lengths(starts: Value, *, total: int) -> Value:
     return build.narrow(build.pad(starts, [(0, 1)], total), 0, 1, starts.numel) - starts
 
 
-def _lexical_order(rows: Tensor) -> Tensor | None:
+def _in_lexical_order(rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The rows, sorted, and their indices."""
+    if rows.shape[1] == 1:
+        ordered, indices = rows.sort(0)
+        return ordered, indices[:, 0]
     order = None
     for column in reversed(unbind(rows, 1)):
         order = column.argsort(stable=True) if order is None else order[column[order].argsort(stable=True)]
-    return order
+    return rows if order is None else rows[order], order
 
 
 def _distinct(input: Tensor, dim: int | None, sort: bool, inverse: bool, counts: bool) -> Any:
@@ -55,10 +72,12 @@ def _distinct(input: Tensor, dim: int | None, sort: bool, inverse: bool, counts:
     rows = x.movedim(dim or 0, 0).unsqueeze(-1).flatten(1)
     if rows.shape[0] and not rows.shape[1]:
         raise RuntimeError(f"unique: the slices of shape {tuple(x.shape)} along dimension {dim} are empty")
-    order = _lexical_order(rows) if sort else None
-    marks = _run_starts(rows if order is None else rows[order])
+    rows, order = _in_lexical_order(rows) if sort else (rows, None)
+    order = order if inverse else None  # so that it is not stored
+    marks = _run_starts(rows)
     (starts,) = nonzero(marks, as_tuple=True)
-    results = [x.movedim(dim or 0, 0).index_select(0, starts if order is None else order[starts]).movedim(0, dim or 0)]
+    slices = _rows_at(rows, starts).reshape(len(starts), *x.movedim(dim or 0, 0).shape[1:])
+    results = [slices.movedim(0, dim or 0)]
     if inverse:
         runs = marks.cumsum(0) - 1
         runs = runs if order is None else runs.scatter(0, order, runs)

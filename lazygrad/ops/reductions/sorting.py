@@ -14,6 +14,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.ops import Op
+from lazygrad.graph.routines.counting import histogram
 from lazygrad.graph.value import Value, constant, result_type, where
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.reductions.extrema import (
@@ -26,7 +27,7 @@ from lazygrad.ops.reductions.extrema import (
     filled_axes,
     shared_among_ties,
 )
-from lazygrad.ops.reductions.ordering import bisect, sorted_order
+from lazygrad.ops.reductions.ordering import bisect, places_of_ranks, sorted_rows
 from lazygrad.ops.reductions.rows import from_rows, take, to_rows
 
 __all__ = [
@@ -37,33 +38,34 @@ __all__ = [
 
 @composite
 def _argsort(x: Value, *, dim: int, descending: bool) -> Value:
-    return from_rows(sorted_order(to_rows(x, dim), descending), dim, x.ndim)
+    return from_rows(sorted_rows(to_rows(x, dim), descending)[1], dim, x.ndim)
 
 
 @composite
-def _sort(x: Value, *, dim: int, descending: bool) -> tuple[Value, Value]:
-    index = _argsort(x, dim=dim, descending=descending)
-    return take(x, index, dim), index
+def _sort(x: Value, *, dim: int, descending: bool) -> tuple[Value, ...]:
+    return tuple(from_rows(y, dim, x.ndim) for y in sorted_rows(to_rows(x, dim), descending))
 
 
 @composite
-def _topk(x: Value, *, k: int, dim: int, largest: bool) -> tuple[Value, Value]:
+def _topk(x: Value, *, k: int, dim: int, largest: bool) -> tuple[Value, ...]:
     rows = to_rows(x, dim)
     if not 0 <= k <= rows.shape[-1]:
         raise RuntimeError(f"k={k} is out of range for a dimension of size {rows.shape[-1]}")
-    order = sorted_order(rows, descending=largest)
-    index = from_rows(build.narrow(order, rows.ndim - 1, 0, k if x.ndim else 1), dim, x.ndim)
-    return take(x, index, dim), index
+    return tuple(from_rows(y, dim, x.ndim) for y in sorted_rows(rows, largest, k if x.ndim else 1))
 
 
-def of_rank(x: Value, rank: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
-    """In each row, the element with `rank` elements before it in sorted order, and its index."""
-    order = sorted_order(to_rows(x, dim))
-    index = from_rows(take(order, rank.broadcast_to([*order.shape[:-1], 1]), -1), dim, x.ndim)
-    over = axes(dim, x.ndim)
+def at_places(x: Value, places: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    """One element of each row, and its index. `places` has those along a last axis of length 1."""
+    index, over = from_rows(places, dim, x.ndim), axes(dim, x.ndim)
     shape = index.shape if keepdim else [extent for axis, extent in enumerate(x.shape) if axis not in over]
     result = build.reshape(index, shape)
     return build.reshape(take(x, build.reshape(result, index.shape), dim), shape), result
+
+
+def _of_rank(x: Value, rank: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    """In each row, the element with `rank` elements before it in sorted order, and its index."""
+    rows = to_rows(x, dim)
+    return at_places(x, places_of_ranks(rows, rank.broadcast_to([*rows.shape[:-1], 1])), dim, keepdim)
 
 
 @composite
@@ -72,7 +74,7 @@ def _kthvalue(x: Value, *, k: int, dim: int, keepdim: bool) -> tuple[Value, Valu
     length = to_rows(x, dim).shape[-1]
     if not 1 <= k <= length:
         raise RuntimeError(f"k={k} is out of range for a dimension of size {length}")
-    return of_rank(x, constant(k - 1, dtypes.int64), dim, keepdim)
+    return _of_rank(x, constant(k - 1, dtypes.int64), dim, keepdim)
 
 
 @composite
@@ -82,7 +84,7 @@ def _median(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
     rows = to_rows(x, dim)
     length = rows.shape[-1]
     nans = build.reduce(m.isnan(rows).to(dtypes.int64), Op.ADD, [rows.ndim - 1], keepdim=True)
-    return of_rank(x, where(nans > 0, length - nans, (length - 1) // 2), dim, keepdim)
+    return _of_rank(x, where(nans > 0, length - nans, (length - 1) // 2), dim, keepdim)
 
 
 @composite
@@ -105,7 +107,8 @@ def msort(input: Tensor) -> Tensor:
 
 @common_keywords
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
-    return _argsort(input, dim=dim, descending=descending)
+    order = _argsort(input, dim=dim, descending=descending)
+    return deferred_checks.within(order, 0, order.shape[dim] if order.ndim else 1)
 
 
 @common_keywords
@@ -167,10 +170,10 @@ def bucketize(input: Tensor | Number, boundaries: Tensor, *, out_int32: bool = F
 @composite
 def _bincount(x: Value, weights: Value | None, *, bins: int) -> Value:
     if weights is None:
-        weights = build.full(x.shape, 1, dtypes.int64)
-    elif weights.shape != x.shape:
+        return histogram(x, bins)
+    if weights.shape != x.shape:
         raise RuntimeError(f"weights of shape {weights.shape} do not match the input's {x.shape}")
-    elif weights.dtype is not dtypes.float32:
+    if weights.dtype is not dtypes.float32:
         weights = weights.to(dtypes.float64)
     zeros = build.full([bins], 0, weights.dtype if x.numel else dtypes.int64)
     return build.scatter(zeros, [x], weights, Op.ADD)

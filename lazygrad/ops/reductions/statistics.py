@@ -12,14 +12,16 @@ from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
+from lazygrad.graph.routines.counting import histogram
+from lazygrad.graph.routines.scan import position_type, running_record
 from lazygrad.graph.value import Value, constant, where
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.pointwise.arithmetic import interpolated
 from lazygrad.ops.pointwise.logic import finite
 from lazygrad.ops.reductions.extrema import Mode, Selected, filled_axes, first_place
-from lazygrad.ops.reductions.ordering import count_before, sort_keys, sorted_order
+from lazygrad.ops.reductions.ordering import places_of_ranks, sorted_rows
 from lazygrad.ops.reductions.rows import take, to_rows
-from lazygrad.ops.reductions.sorting import of_rank
+from lazygrad.ops.reductions.sorting import at_places
 from lazygrad.ops.reductions.sums import floats
 
 __all__ = ["histc", "mode", "quantile", "_StatisticsMethods"]
@@ -36,13 +38,14 @@ def _quantile(x: Value, q: Value, *, dim: int | None, keepdim: bool, interpolati
         raise RuntimeError(f"needs some elements and a q of at most one dimension, but got {x.shape} and {q.shape}")
     over, rows = axes(dim, x.ndim), build.reshape(x, [x.numel]) if dim is None else to_rows(x, dim)
     last, top = rows.ndim - 1, rows.shape[-1] - 1
-    ordered = take(rows.wide(), sorted_order(rows), last)
-    has_nan = build.reduce(m.isnan(rows), Op.MAX, [last], keepdim=True)
-    rank = where(has_nan, top, build.reshape(q.to(ordered.dtype), [q.numel]) * top)  # a NaN is sorted last
+    wide, has_nan = rows.wide(), build.reduce(m.isnan(rows), Op.MAX, [last], keepdim=True)
+    rank = where(has_nan, top, build.reshape(q.to(wide.dtype), [q.numel]) * top)  # a NaN is sorted last
     if interpolation in _ROUNDINGS:
-        result = take(ordered, _ROUNDINGS[interpolation](rank), last)
+        result = take(wide, places_of_ranks(rows, _ROUNDINGS[interpolation](rank).to(dtypes.int64)), last)
     else:
-        below, above = take(ordered, m.floor(rank), last), take(ordered, m.ceil(rank), last)
+        ends = build.concat([rounded(rank).to(dtypes.int64) for rounded in (m.floor, m.ceil)], last)
+        both = take(wide, places_of_ranks(rows, ends), last)
+        below, above = (build.narrow(both, last, start, q.numel) for start in (0, q.numel))
         result = interpolated(
             below, above, constant(0.5, rank.dtype) if interpolation == "midpoint" else rank - m.floor(rank)
         )
@@ -65,20 +68,22 @@ def quantile(
 @composite
 def _mode(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
     filled_axes(x, dim)
-    rows = to_rows(x, dim)
-    last, length = rows.ndim - 1, rows.shape[-1]
-    ordered = take(rows, sorted_order(rows), last)
-    keys = sort_keys(ordered)
-    equal_so_far = build.iota(length) - count_before(keys, 0, length, length, keys, inclusive=constant(False))
-    equal_so_far = where(m.isnan(ordered), 0, equal_so_far)  # no NaN equals another
+    ordered, order = sorted_rows(to_rows(x, dim))
+    last, place = order.ndim - 1, build.iota(order.shape[-1])
+    differs = ordered.ne(take(ordered, (place - 1).broadcast_to(order.shape), last))  # no NaN equals another
+    equal_so_far = place - running_record(where(differs | place.eq(0), place, -1), is_greatest=True)
     rank = first_place(equal_so_far, build.reduce(equal_so_far, Op.MAX, [last]), [last], keepdim=True)
-    return of_rank(x, rank, dim, keepdim)
+    return at_places(x, take(order, rank, last), dim, keepdim)
 
 
 @common_keywords
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Selected:
     """The least of the most frequent values, and the index of its last occurrence."""
     return Mode(*_mode(input, dim=dim, keepdim=keepdim))
+
+
+def _counts(place: Value, inside: Value, bins: int) -> Value:
+    return histogram(build.reshape(where(inside, place.to(position_type(bins)), -1), [place.numel]), bins)
 
 
 @composite
@@ -88,7 +93,7 @@ def _histc(x: Value, low: Value, high: Value, *, bins: int) -> Value:
     inside = (wide >= first) & (wide <= last) & finite(wide)
     scaled = where(first.eq(last), bins // 2, (wide - low) * bins / (high - low))
     place = m.minimum(m.maximum(where(inside, scaled, 0), 0), bins - 1)
-    return build.scatter(build.full([bins], 0, dtypes.int32), [place], inside, Op.ADD).to(x.dtype)
+    return _counts(place, inside, bins).to(x.dtype)
 
 
 @composite
@@ -97,7 +102,7 @@ def _histc_of_integers(x: Value, low: Value, high: Value, *, bins: int) -> Value
     wide = x.to(dtypes.int64)
     inside = (wide >= low) & (wide <= high)
     place = m.minimum(m.quotient(where(inside, wide - low, 0) * bins, high - low), bins - 1)
-    return build.scatter(build.full([bins], 0, dtypes.int32), [place], inside, Op.ADD).to(x.dtype)
+    return _counts(place, inside, bins).to(x.dtype)
 
 
 @common_keywords

@@ -1,0 +1,192 @@
+"""Sorting and selection of a row by one thread: a CPU's, or one of OpenCL on a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import NamedTuple
+
+from lazygrad.codegen.arithmetic import compute
+from lazygrad.codegen.builder import Val
+from lazygrad.codegen.cpu.loops import TASK_WORK, tasks, vectors
+from lazygrad.codegen.emitter import ElementEmitter
+from lazygrad.codegen.gpu.loops import threads_over
+from lazygrad.codegen.ir import Array, Reg
+from lazygrad.codegen.items import Items
+from lazygrad.codegen.writer import Writer
+from lazygrad.graph import dtypes
+from lazygrad.graph.index import Index, ceildiv, high, low, power_of_two, typical
+from lazygrad.graph.ops import Op
+from lazygrad.graph.routines.sort import serial_arrays
+from lazygrad.schedule.loop import Loop
+from lazygrad.schedule.terms import Conditions
+
+
+class Region(NamedTuple):
+    """The part of an array that belongs to one row."""
+
+    writer: Writer
+    array: Array
+    start: Index
+
+    def load(self, at: Index, mask: Conditions = ()) -> Val:
+        return self.writer.load(self.array, self.start + at, mask)
+
+    def store(self, at: Index, value: Val, mask: Conditions = ()) -> None:
+        self.writer.store(self.array, self.start + at, self.writer.cast(value, self.array.dtype), mask)
+
+
+def lanes_for(b: Writer, extent: Index) -> int:
+    return 1 if b.target.is_gpu else min(b.target.vector_bytes // 4, power_of_two(high(extent)))
+
+
+class _Row:
+    """A copy of one row's keys and their positions. Digits are those of a key's distance from the least key."""
+
+    def __init__(self, items: Items, item: ElementEmitter, copies: int) -> None:
+        self.b, self.item, (self.length,) = item.writer, item, items.operand_shapes[0]
+        b, types = self.b, serial_arrays(self.length, items.operands[0].dtype, copies)
+        self.keys, self.places, self.counts = (
+            Region(b, *items.workspace(item, n))
+            if items.loop.workspace
+            else Region(b, b.array(name, x.dtype, "scratch", high(x.shape[0])), 0)
+            for n, (name, x) in enumerate(zip(("keys", "places", "counts"), types, strict=True))
+        )
+        self.radix, self.lanes = types[2].shape[0], lanes_for(b, self.length)
+        self.width = self.radix.bit_length() - 1
+        self.most_digits = ceildiv(8 * self.keys.array.dtype.itemsize, self.width)
+        for at, mask in vectors(b, "j", self.length, self.lanes):
+            self.keys.store(at, items.read(item, 0, [at], mask), mask)
+            self.places.store(at, b.index(at), mask)
+
+    def measure(self) -> Index:
+        """Find the least key, and give the number of digits in which keys differ."""
+        b, first = self.b, self.b.splat(self.keys.load(0), self.lanes)
+        extremes = {op: b.variable("extreme", first) for op in (Op.MIN, Op.MAX)}
+        for at, mask in vectors(b, "j", self.length, self.lanes):
+            keys = b.select(b.holds(mask), self.keys.load(at, mask), first)
+            for op, extreme in extremes.items():
+                b.assign(extreme, compute(b, op, (b.read(extreme), keys), keys.dtype))
+        self.least, greatest = (_across_lanes(b, op, b.read(x)) for op, x in extremes.items())
+        differs = (b.op(Op.NE, (greatest - self.least) >> n * self.width, 0) for n in range(self.most_digits))
+        return b.name(reduce(Reg.__add__, (b.cast(x, dtypes.int32) for x in differs)), self.most_digits + 1)
+
+    def digit(self, key: Reg, which: Index) -> Reg:
+        """The highest digit may have copies of the sign bit, which keep its order."""
+        shifted = (key - self.least) >> self.b.index(which * self.width, key.dtype)
+        return self.b.cast(shifted, dtypes.int32) & (self.radix - 1)
+
+    def clear_counts(self, extent: int) -> None:
+        for at, mask in vectors(self.b, "d", extent, lanes_for(self.b, extent)):
+            self.counts.store(at, self.b.const(0, dtypes.int32), mask)
+
+    def count(self, which: Index, first: Index, stop: Index) -> None:
+        """Count one digit of `stop` keys from `first` on."""
+        b = self.b
+        self.clear_counts(self.radix)
+        with b.loop("j", self.length, stop) as j:
+            digit = b.name(self.digit(self.keys.load(first + j), which), self.radix)
+            self.counts.store(digit, self.counts.load(digit) + 1)
+
+    def zero(self, name: str) -> Reg:
+        return self.b.variable(name, self.b.const(0, self.places.array.dtype))
+
+
+def _across_lanes(b: Writer, op: Op, x: Reg) -> Reg:
+    lanes = x.lanes
+    for bit in range(lanes.bit_length() - 1):
+        x = compute(b, op, (x, b.shuffle(x, x, [lane ^ 1 << bit for lane in range(lanes)])), x.dtype)
+    return x if lanes == 1 else b.shuffle(x, x, [0])
+
+
+def _rows(b: Writer, items: Items, copies: int) -> Iterator[_Row]:
+    outer, points = items.loop.outer, TASK_WORK // (8 * typical(items.operand_shapes[0][0]))
+    for item in threads_over(b, outer, 1) if b.target.is_gpu else tasks(b, outer, 1, points):
+        yield _Row(items, item, copies)
+
+
+def write_serial_sort(b: Writer, loop: Loop) -> None:
+    """The arrays have two halves, and each pass moves the row from one to the other."""
+    items = Items(loop)
+    (length,), (wanted,), dtype = items.operand_shapes[0], items.sizes, items.operands[0].dtype
+    short = max(32, lanes_for(b, 16) * 64 // max(dtype.itemsize, 4))  # at most 256, which the counters have room for
+    for row in _rows(b, items, copies=2):
+        half = b.variable("side", b.const(1, dtypes.int32))
+        if low(length) <= short:
+            with b.when(b.holds((short - length,))):
+                _sort_by_counting(b, row, min(short, high(length)))
+        if high(length) > short:
+            with b.when(b.holds((length - short - 1,))):
+                b.assign(half, b.index(_sort_by_digits(b, row) % 2, dtypes.int32))
+        first = b.name(b.read(half), 2) * length
+        for at, mask in vectors(b, "j", wanted, lanes_for(b, wanted)):
+            keys, places = row.keys.load(first + at, mask), row.places.load(first + at, mask)
+            items.write(row.item, [at], {0: b.cast(keys, dtype), 1: b.cast(places, dtypes.int64)}, mask)
+
+
+def _sort_by_counting(b: Writer, row: _Row, longest: int) -> None:
+    """Each key goes behind all lesser keys, which vectors count, and behind the equal ones that came before."""
+    length = row.length
+    for at, mask in vectors(b, "i", length, row.lanes):
+        own, lesser = row.keys.load(at, mask), b.variable("lesser", b.const(0, dtypes.int32, row.lanes))
+        with b.loop("j", length) as j:
+            count = b.read(lesser)
+            b.assign(lesser, b.select(row.keys.load(j) < own, count + 1, count))
+        row.places.store(at, b.read(lesser), mask)
+    row.clear_counts(longest)
+    with b.loop("j", length) as j:
+        rank = row.places.load(j)
+        equal = row.counts.load(b.name(rank, longest))
+        row.counts.store(b.name(rank, longest), equal + 1)
+        to = length + b.name(rank + equal, length)
+        row.keys.store(to, row.keys.load(j))
+        row.places.store(to, b.index(j))
+
+
+def _sort_by_digits(b: Writer, row: _Row) -> Index:
+    """A radix sort from the lowest digit on. It gives the number of its passes."""
+    length, passes = row.length, row.measure()
+    with b.loop("digit", row.most_digits, passes) as which:
+        source, destination = which % 2 * length, (which + 1) % 2 * length
+        row.count(which, source, length)
+        total = row.zero("total")
+        with b.loop("d", row.radix) as d:
+            before, own = b.read(total), row.counts.load(d)
+            row.counts.store(d, before)
+            b.assign(total, before + own)
+        with b.loop("j", length) as j:
+            key, place = row.keys.load(source + j), row.places.load(source + j)
+            digit = b.name(row.digit(key, which), row.radix)
+            to = row.counts.load(digit)
+            row.counts.store(digit, to + 1)
+            row.keys.store(destination + b.name(to, length), key)
+            row.places.store(destination + b.name(to, length), place)
+    return passes
+
+
+def write_serial_select(b: Writer, loop: Loop) -> None:
+    """Each pass keeps the keys whose digit is that of the wanted one. Those left at the end are equal, and in order."""
+    items = Items(loop)
+    for row in _rows(b, items, copies=1):
+        length, passes, dtype = row.length, row.measure(), row.places.array.dtype
+        asked, last = items.read(row.item, 1, []), b.index(length - 1, dtypes.int64)
+        rank = b.variable("rank", b.cast(b.select(asked < 0, 0, b.select(last < asked, last, asked)), dtype))
+        left = b.variable("left", b.index(length, dtype))
+        with b.loop("digit", row.most_digits, passes) as turn:
+            which, stop, wanted = passes - 1 - turn, b.name(b.read(left), length + 1), b.read(rank)
+            row.count(which, 0, stop)
+            total, chosen, kept = row.zero("total"), row.zero("chosen"), row.zero("kept")
+            with b.loop("d", row.radix) as d:
+                end = b.read(total) + row.counts.load(d)
+                is_passed = b.op(Op.LE, end, wanted)
+                b.assign(chosen, b.read(chosen) + b.cast(is_passed, dtype))
+                b.assign(rank, b.select(is_passed, wanted - end, b.read(rank)))
+                b.assign(total, end)
+            digit = b.cast(b.read(chosen), dtypes.int32)
+            with b.loop("j", length, stop) as j:
+                key, place, to = row.keys.load(j), row.places.load(j), b.read(kept)
+                row.keys.store(b.name(to, length), key)
+                row.places.store(b.name(to, length), place)
+                b.assign(kept, to + b.cast(b.op(Op.EQ, row.digit(key, which), digit), dtype))
+            b.assign(left, b.read(kept))
+        items.write(row.item, [], {0: b.cast(row.places.load(b.name(b.read(rank), length)), dtypes.int64)})
