@@ -204,5 +204,7 @@ def test_the_templates_are_clean_under_oclgrind(tmp_path):
         print(device.description, results("opencl") == results("cpu"))
     """
     log = tmp_path / "log"
-    assert run_python(code, ["oclgrind", "--data-races", "--log", str(log)]) == "Oclgrind Simulator True"
+    # The optimizer would bring in intrinsics that the simulator lacks, such as `llvm.abs`.
+    simulator = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable", "--log", str(log)]
+    assert run_python(code, simulator) == "Oclgrind Simulator True"
     assert log.read_text() == ""

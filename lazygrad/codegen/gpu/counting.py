@@ -27,14 +27,15 @@ def write_histogram(b: Writer, loop: Loop) -> None:
     ((length,),), (bins,) = items.operand_shapes, items.sizes
     (block, thread), room = b.launch(items.count, threads), min(high(bins), SHARED_BINS)
     row, counts = ElementEmitter(b).at(loop.outer, block), b.array("counts", int32, "shared", room)
+    loads = min(ceildiv(high(length), threads), LOADS)
     with b.loop("window", ceildiv(bins, room)) as window:
         with b.loop("i", ceildiv(room, threads)) as i:
             b.store(counts, i * threads + thread, b.const(0, int32), (room - 1 - i * threads - thread,))
         b.barrier()
-        with b.loop("j", ceildiv(length, threads * LOADS)) as j:
-            at = (j * LOADS + b.lane(LOADS)) * threads + thread
+        with b.loop("j", ceildiv(length, threads * loads)) as j:
+            at = (j * loads + b.lane(loads)) * threads + thread
             values = b.select(b.holds((length - 1 - at,)), items.read(row, 0, [at], (length - 1 - at,)), -1)
-            for value in each_lane(values, LOADS):
+            for value in each_lane(values, loads):
                 slot = value - b.index(window * room, value.dtype)
                 with b.when((slot > -1) & (slot < room)):
                     b.store(counts, b.name(b.cast(slot, int32), room), b.const(1, int32), atomic=Op.ADD)

@@ -54,7 +54,8 @@ def _sort_by_network(
     scope, most = "global" if keys.array.space == "global" else "block", (high(length) - 1).bit_length()
     end, one = b.index(length, int32), b.const(1, int32)
     levels: Index = most
-    turns = most_turns = ceildiv(1 << most >> 1, team)
+    most_turns = ceildiv(1 << most >> 1, team)
+    turns: Index = most_turns
     if not isinstance(length, int):
         bits = reduce(Reg.__add__, (b.cast(end > 1 << n, int32) for n in range(most)))
         levels, turns = b.name(bits, most + 1), ceildiv(b.name(one << bits >> 1, 1 << most), team)

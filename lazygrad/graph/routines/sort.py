@@ -190,9 +190,7 @@ def _selected_by_digits(keys: Value, rank: Value) -> Value:
     last, shifts, size = keys.ndim - 1, range(0, 8 * keys.dtype.itemsize, WIDE_DIGIT)[::-1], 1024
     rank = m.minimum(m.maximum(build.unsqueeze(rank, last), 0), build.size(keys.shape[-1] - 1))
     wide = keys.to(dtypes.promote_types(keys.dtype, dtypes.int32))
-    prefix = build.full(
-        rank.shape, keys.dtype.lowest >> shifts[0], wide.dtype
-    )  # the least that a candidate begins with
+    prefix = build.full(rank.shape, int(keys.dtype.lowest) >> shifts[0], wide.dtype)  # of the least candidate
     for shift in shifts:
         digit, rank = _locate(histogram((wide >> shift) - prefix, 1 << WIDE_DIGIT), rank)
         prefix = (prefix + digit.to(wide.dtype)) << (WIDE_DIGIT if shift else 0)

@@ -48,7 +48,7 @@ def _counted(x: Tensor, shape: Shape) -> tuple[Tensor, Tensor, int]:
 
 @composite
 def _nonzero(marks: Value, ends: Value, *, shape: Shape, count: int) -> Value:
-    places, columns = true_positions(marks, ends, count), []
+    places, columns = true_positions(marks, ends, count), list[Value]()
     if len(shape) > 1:
         places = places.to(position_type(marks.numel))  # narrow integers divide sooner
     for extent in reversed(shape[1:]):

@@ -21,7 +21,7 @@ def sort_keys(x: Value) -> Value:
     if not x.dtype.is_floating_point:
         return x.to(dtype)
     bits = m.bitcast(x, dtype)
-    return where(m.isnan(x), dtype.highest, where(bits < 0, -(bits & dtype.highest), bits))
+    return where(m.isnan(x), dtype.highest, where(bits < 0, dtype.lowest - bits, bits))
 
 
 def _row_keys(rows: Value) -> Value:
