@@ -152,10 +152,10 @@ def test_it_raises_for_a_result_of_vmap_and_for_recurrent_weights():
 
 
 def test_it_raises_for_a_write_before_a_second_gradient():
-    array, w = np.ones(2, np.float32), lazygrad.ones(2, device="cpu", requires_grad=True)
+    x, w = lazygrad.ones(2, device="cpu"), lazygrad.ones(2, device="cpu", requires_grad=True)
     seed = lazygrad.ones(2, device="cpu", requires_grad=True)
-    (slope,) = lazygrad.autograd.grad(lazygrad.from_dlpack(array) * w, w, seed, create_graph=True)
-    array += 1
+    (slope,) = lazygrad.autograd.grad(x * w, w, seed, create_graph=True)
+    x.numpy()[:] = 2
     with pytest.raises(NotImplementedError, match="modified through shared memory"):
         slope.sum().backward()
 

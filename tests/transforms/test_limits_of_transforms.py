@@ -74,3 +74,19 @@ def test_a_view_that_a_batch_cannot_follow_raises_after_a_write(view):
     x.zero_()
     with pytest.raises(NotImplementedError, match="cannot follow a write"):
         y.tolist()
+
+
+def test_an_array_taken_inside_a_transform_shares_memory_or_refuses_writes():
+    def program(T, device):
+        scale = T.ones(2)
+
+        def function(u):
+            scale.numpy()[:] = 5
+            return u * scale
+
+        return T.vmap(function)(T.ones(3, 2)), scale
+
+    compare(program)
+    x = lazygrad.ones(2, device="cpu")
+    with lazygrad.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="read-only"):
+        x.numpy()[:] = 5

@@ -159,10 +159,8 @@ class GradNode(Node):
         edge = self.edges[i] if i < len(self.edges) else (self, i - len(self.edges))
         x = wrap(value, edge if value.spec.dtype.is_inexact else None)  # type: ignore[arg-type]
         _, storage, version = self.saved[i]  # type: ignore[index]
-        if storage.shared is not None:  # the second gradient may save `x`, and an array may change it until then
-            set_original(x._storage, Original(value, storage, version, self.chains.get(i, ())))
-        elif originals and (original := original_of(storage)) is not None:
-            set_original(x._storage, original)
+        # The second gradient may save `x`, and an array may change the tensor that it stands for until then.
+        set_original(x._storage, original_of(storage) or Original(value, storage, version, self.chains.get(i, ())))
         return x
 
     def release(self) -> None:

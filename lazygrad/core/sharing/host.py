@@ -15,6 +15,7 @@ from lazygrad.core.aliasing.writes import lock
 from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.layout.strides import is_flipped, root_storage, storage_offset, strides
+from lazygrad.core.physical import is_batched
 from lazygrad.core.sharing.shared_storage import SharedStorage, Sharing
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
@@ -161,7 +162,9 @@ def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
         before = storage.shared
         if isinstance(before, HostSharing) and isinstance(before.memory, kind):
             return before
-        if mode.levels or type(storage) not in (Storage, SharedStorage) or not storage.spec.nbytes:
+        if type(storage) not in (Storage, SharedStorage) or not storage.spec.nbytes:
+            return None
+        if mode.levels and (any(level.keeps_derivatives for level in mode.levels) or is_batched(x)):
             return None
         if before is not None:
             if not before.is_on_host and not before.is_exclusive(storage):
@@ -179,10 +182,13 @@ def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
 
 
 def array_of(x: Tensor) -> np.ndarray:
-    """An array that shares the tensor's memory."""
+    """An array that shares the tensor's memory. In forward mode or a nested gradient it may be a read-only copy."""
     shared = share(x) if x.shape.numel() else None
     if shared is None:
-        return deferred_checks.read(x)
+        copy = deferred_checks.read(x)
+        if mode.levels and copy.size:  # a write to it would be lost
+            copy.flags.writeable = False
+        return copy
     shared.memory.make_writable()
     return shared.window(x)
 
