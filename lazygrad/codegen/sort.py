@@ -172,7 +172,7 @@ def write_serial_select(b: Writer, loop: Loop) -> None:
         asked, last = items.read(row.item, 1, []), b.index(length - 1, dtypes.int64)
         rank = b.variable("rank", b.cast(b.select(asked < 0, 0, b.select(last < asked, last, asked)), dtype))
         left = b.variable("left", b.index(length, dtype))
-        with b.loop("digit", row.most_digits, passes) as turn:
+        with b.loop("digit", row.most_digits, passes) as turn, b.when(b.read(left) > 1):
             which, stop, wanted = passes - 1 - turn, b.name(b.read(left), length + 1), b.read(rank)
             row.count(which, 0, stop)
             total, chosen, kept = row.zero("total"), row.zero("chosen"), row.zero("kept")

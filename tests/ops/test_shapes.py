@@ -247,3 +247,37 @@ def test_viewing_a_dtype_of_another_width(device):
         return x.view(T.uint8), x.view(T.int64), (x > 2).view(T.uint8), raised(lambda: x[:, :1].view(T.int32))
 
     compare(program, device)
+
+
+_STARTS = (7, 0, 3, 3, 11, 2, 9, 1, 5, 8)
+_JOINS_OF_SLICES = {
+    "chunks": lambda T, x: T.cat(x.split(2)[::-1]),
+    "columns": lambda T, x: T.cat([x[:, n : n + n % 3] for n in _STARTS], 1),
+    "windows": lambda T, x: T.stack([x[n : n + 4] for n in _STARTS], 1),
+    "side by side": lambda T, x: T.cat([x[n : n + 4] for n in _STARTS], -1),
+    "rows": lambda T, x: T.stack([x[n] for n in _STARTS]),
+    "rows end to end": lambda T, x: T.cat(x.unbind(1)),
+}
+
+
+@pytest.mark.parametrize("name", _JOINS_OF_SLICES)
+def test_many_slices_of_one_tensor_are_joined_by_one_kernel(name):
+    def program(T, device):
+        x = noise(T, device, 23, 15, grad=True)
+        y = _JOINS_OF_SLICES[name](T, x)
+        return y, y.is_contiguous(), T.autograd.grad(y.sin().sum(), x)
+
+    compare(program)
+    assert len(lazygrad.kernels(_JOINS_OF_SLICES[name](lazygrad, noise(lazygrad, "cpu", 23, 15).realize()))) == 1
+
+
+def test_joined_slices_show_earlier_writes_and_no_later_ones():
+    def program(T, device):
+        x = noise(T, device, 12, 3)
+        rows = [x[n] for n in _STARTS]
+        rows[1].add_(1)
+        joined, strided = T.stack(rows), T.cat([x[n::5] for n in _STARTS])
+        x.zero_()
+        return joined, strided
+
+    compare(program)

@@ -37,7 +37,7 @@ def position_of_rank(keys: Value, rank: Value) -> Value:
 def serial_arrays(length: Index, dtype: DType, copies: int) -> list[ItemType]:
     """What one thread needs to sort a row: room for its keys and their positions, and a counter for each digit."""
     keys, places = dtypes.promote_types(dtype, dtypes.int32), position_type(length)
-    digits = 1 << (WIDE_DIGIT if hint(length) >= 8192 else NARROW_DIGIT)
+    digits = min(1 << (WIDE_DIGIT if hint(length) >= 8192 else NARROW_DIGIT), power_of_two(high(length)))
     return [ItemType((copies * length,), keys), ItemType((copies * length,), places), ItemType((digits,), places)]
 
 

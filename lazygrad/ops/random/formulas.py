@@ -59,9 +59,10 @@ def permutation(count: int, key: Value) -> Value:
     A round pairs `x` with `pivot - x`, and a hash of the pair decides whether the two trade places.
     """
     size = max(count, 1)
-    pivots = build.stored(elementwise(Op.REM, natural((_SHUFFLE_ROUNDS,), key), size))
+    dtype = dtypes.int32 if count < 1 << 31 else dtypes.int64
+    pivots = build.stored(elementwise(Op.REM, natural((_SHUFFLE_ROUNDS,), key), size).to(dtype))
     salts = build.stored(build.random_bits((_SHUFFLE_ROUNDS,), _other(key)))
-    x = build.iota(count)
+    x = build.iota(count).to(dtype)
     for i in range(_SHUFFLE_ROUNDS):
         partner = build.narrow(pivots, 0, i, 1) - x
         partner = where(partner < 0, partner + size, partner)

@@ -16,6 +16,7 @@ from lazygrad.engine.record.traced_op import MAX_VARIETY
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Shape, Value
+from lazygrad.ops.shapes.joining_slices import join_slices
 from lazygrad.ops.shapes.slicing import narrow, select
 
 FEW = 8  # up to this many tensors are joined by one call
@@ -56,7 +57,7 @@ class _Joined(Node):
 
 
 def join_many(parts: Sequence[Tensor], dim: int, stacks: bool) -> Tensor | None:
-    """`stack` or `cat` as a loop of calls, or None to leave it to one call.
+    """`stack` or `cat` as a loop of calls or a gather, or None to leave it to one call.
 
     One call takes a few parts, a data loader's batch, and parts that need promotion, channels-last or an error.
     """
@@ -66,16 +67,17 @@ def join_many(parts: Sequence[Tensor], dim: int, stacks: bool) -> Tensor | None:
     rank = len(first.shape) + stacks
     if not -rank <= dim < rank or _may_be_channels_last(parts[0], dim := dim % rank, stacks):
         return None
-    if _is_batch(parts):
-        return None
     specs = {x._spec for x in parts}
     kinds = {(x.dtype, x.device, len(x.shape), *x.shape[:dim], *x.shape[dim + (not stacks) :]) for x in specs}
     if len(kinds) > 1:
         return None
     starts = list(range(len(parts) + 1) if stacks else accumulate((x.shape[dim] for x in parts), initial=0))
     shape = (*first.shape[:dim], starts[-1], *first.shape[dim + (not stacks) :])
+    if (whole := join_slices(parts, dim, shape)) is None:
+        if _is_batch(parts):
+            return None
+        whole = _place(parts, starts, dim, stacks, _zeros(shape=shape, dtype=first.dtype, device=first.device))
     edges = [x._edge() for x in parts] if mode.grad else []
-    whole = _place(parts, starts, dim, stacks, _zeros(shape=shape, dtype=first.dtype, device=first.device))
     if all(edge is None for edge in edges):
         return whole
     return wrap(whole._value(), (_Joined(edges, whole, dim, None if stacks else starts), 0))

@@ -1,0 +1,90 @@
+"""Joins many slices of one tensor by a single gather, as for a batch of windows or for chunks in another order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lazygrad.core.base import Tensor, wrap
+from lazygrad.core.composite import composite
+from lazygrad.core.tracer import is_tracing
+from lazygrad.engine import recorder
+from lazygrad.engine.record.traced_op import TracedOp, derived
+from lazygrad.graph import build, dtypes
+from lazygrad.graph.ops import Op
+from lazygrad.graph.value import Shape, Value
+
+MAX_PLACES = 1 << 16  # that the host lists, one for each step along the sliced axis
+
+
+class _Slice(NamedTuple):
+    """Neighbouring elements along one axis, from the place that a call's one number gives."""
+
+    axis: int
+    length: int
+    is_reshaped: bool
+
+
+@derived
+def _as_slice(traced_op: TracedOp) -> _Slice | None:
+    if not traced_op.single or traced_op.arity != 1 or len(traced_op.body.inputs) != 2:
+        return None
+    (source, start), (result,) = traced_op.body.inputs, traced_op.body.outputs
+    node = result.inputs[0] if result.op is Op.RESHAPE else result
+    if node.op is not Op.SLICE or node.inputs[0] is not source or node.attrs[1] != 1:
+        return None
+    if node.inputs[1].op is not Op.CAST or node.inputs[1].inputs[0] is not start:
+        return None
+    return _Slice(node.attrs[0], node.shape[node.attrs[0]], node.shape != result.shape)
+
+
+def _taken(source: Value, places: Value, axis: int) -> Value:
+    shape = build.replaced(source.shape, axis, places.numel)
+    coordinates = [build.positions(shape, n) for n in range(len(shape))]
+    coordinates[axis] = build.reshape(places, coordinates[axis].shape)
+    return build.gather(source, coordinates)
+
+
+@composite
+def _cat_slices(source: Value, places: Value, *, dim: int) -> Value:
+    return _taken(source, places, dim)
+
+
+@composite
+def _stack_slices(source: Value, places: Value, *, axis: int, part: Shape, dim: int, shape: Shape) -> Value:
+    """Equal slices, stacked along `dim`, and then given the result's shape. `places` has a row for each."""
+    apart = build.reshape(_taken(source, places, axis), build.replaced(source.shape, axis, *places.shape))
+    parts = build.reshape(build.move_axis(apart, axis, 0), (places.shape[0], *part))
+    return build.reshape(build.move_axis(parts, 0, dim), shape)
+
+
+def join_slices(parts: Sequence[Tensor], dim: int, shape: Shape) -> Tensor | None:
+    """The parts, stacked or concatenated into `shape` and without history, if all are pending slices of one value."""
+    if is_tracing() or not parts[0]._chain or parts[0]._storage.shared is not None:  # a traced start may change
+        return None
+    storage, source, starts, calls = parts[0]._storage, None, [], []
+    for part in parts:
+        if part._storage is not storage or not (value := part._value()).is_call or len(value.numbers) != 1:
+            return None
+        source = value.inputs[0] if source is None and value.inputs else source
+        if source is None or len(value.inputs) != 1 or value.inputs[0] is not source or value.checks != source.checks:
+            return None
+        starts += value.numbers
+        calls.append(value.traced_op)
+    slices = {call: found for call in dict.fromkeys(calls) if (found := _as_slice(call))}
+    if source is None or len(slices) < len(set(calls)):
+        return None
+    along_dim = len(shape) == parts[0].ndim and all(x.axis == dim and not x.is_reshaped for x in slices.values())
+    lengths = np.array([slices[call].length for call in calls])
+    if not (along_dim or len(slices) == 1) or not 0 < lengths.sum() <= MAX_PLACES:
+        return None
+    places = np.repeat(np.array(starts) + lengths - lengths.cumsum(), lengths) + np.arange(lengths.sum())
+    index = wrap(
+        recorder.upload(places if along_dim else places.reshape(len(parts), -1), dtypes.int64, source.spec.device)
+    )
+    if along_dim:
+        return _cat_slices(wrap(source), index, dim=dim)
+    axis, part_shape = slices[calls[0]].axis, tuple(parts[0].shape)
+    return _stack_slices(wrap(source), index, axis=axis, part=part_shape, dim=dim, shape=shape)
