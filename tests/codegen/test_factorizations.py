@@ -214,7 +214,7 @@ def test_a_launch_takes_many_columns(backend, most):
     assert len(lazygrad.kernels(L.cholesky_ex(a).L, backend=backend)) <= most
 
 
-def test_opencl_declares_no_more_shared_memory_than_it_can(monkeypatch):
+def test_opencl_declares_much_shared_memory_in_its_own_way(monkeypatch):
     monkeypatch.setattr(inspect, "target_for", lambda _: dataclasses.replace(OPENCL_GPU, shared_bytes=1 << 20))
     factor = L.cholesky_ex(lazygrad.ones(128, 128, device="cpu").realize()).L
     assert not any("__shared__" in kernel.source for kernel in lazygrad.kernels(factor, backend="opencl"))

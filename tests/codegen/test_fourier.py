@@ -30,6 +30,10 @@ def test_templates(device, gpu_schedules, name, shape, dim):
     check(device, name, shape, dim)
 
 
+def test_a_row_that_takes_over_48_kib_of_shared_memory(device, gpu_schedules):
+    check(device, "fft", (2, 4096))
+
+
 def test_there_and_back_with_the_devices_own_schedule(device):
     x = noise(lazygrad, device, 7, 60).realize()
     check(device, "rfft", (7, 60))

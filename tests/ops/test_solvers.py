@@ -6,6 +6,9 @@ import pytest
 from oracle import compare, noise, raised
 
 import lazygrad
+from lazygrad.cache import BoundedCache
+from lazygrad.codegen import generate
+from lazygrad.codegen.matrices import schur, spectra
 
 DRIVERS = ["gels", "gelsy", "gelsd", "gelss"]
 
@@ -24,6 +27,30 @@ def test_the_call_raises_so_that_a_program_can_retry(device):
         return errors, L.cholesky(flat + 0.01 * T.eye(2))
 
     compare(program, device)
+
+
+@pytest.mark.parametrize("name", ["eig", "eigvals", "eigh", "svd", "pinv"])
+def test_an_iteration_that_does_not_converge_raises(name, monkeypatch):
+    monkeypatch.setattr(generate, "_written", BoundedCache(100))  # so that no other test shares these kernels
+    monkeypatch.setattr(spectra, "SWEEPS", 0)
+    monkeypatch.setattr(schur, "SWEEPS", 0)
+    a = lazygrad.stack([lazygrad.eye(6, device="cpu"), noise(lazygrad, "cpu", 6, 6)])
+    with pytest.raises(lazygrad.linalg.LinAlgError, match="failed to converge"):
+        getattr(lazygrad.linalg, name)(a)
+
+
+@pytest.mark.parametrize("name", ["eigvalsh", "svdvals"])
+def test_the_second_gradient_of_a_complex_spectrum(name):
+    """The real form of a complex matrix has each value twice, and their gap must not be divided by."""
+
+    def program(T, device):
+        z, weights = (T.view_as_complex(noise(T, device, 3, 3, 2, seed=seed).double()) for seed in (0, 1))
+        z.requires_grad_()
+        values = getattr(T.linalg, name)(z + z.mH if name == "eigvalsh" else z)
+        (first,) = T.autograd.grad(values.pow(3).sum(), z, create_graph=True)
+        return T.view_as_real(T.autograd.grad(first, z, weights)[0])
+
+    compare(program)
 
 
 def test_an_infinity_gives_singular_values_of_nan():

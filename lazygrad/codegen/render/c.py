@@ -100,10 +100,10 @@ class _Printer:
         self.restrict = "" if waits else f"{dialect.restrict} "
 
     def kernel(self, kernel: ir.KernelIR) -> str:
-        d, dynamic = self.dialect, dynamic_shared_bytes(kernel)
+        d, dynamic = self.dialect, self.dialect.has_dynamic_shared and dynamic_shared_bytes(kernel) > 0
         if dynamic:
             self.lines.append("  extern __shared__ __align__(1024) char shared[];")
-        self.lines += [f"  {self.declare(array, dynamic > 0)}" for array in kernel.arrays]
+        self.lines += [f"  {self.declare(array, dynamic)}" for array in kernel.arrays]
         for x, source in ((kernel.block, d.block), (kernel.thread, d.thread)):
             self.lines += [f"  const int {x.name} = {source};"] * (x in self.uses)
         self.block(kernel.body, "  ")

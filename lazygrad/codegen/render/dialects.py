@@ -32,6 +32,7 @@ class Dialect:
     exchange: str
     helpers: dict[str, str]  # the definition of each word that needs one
     register_limit: str = ""  # where the entry cannot state it
+    has_dynamic_shared: bool = False  # it has a form of its own for much shared memory
 
 
 _COMMON = {dtypes.bool: "bool", dtypes.int16: "short", dtypes.int32: "int", dtypes.uint32: "uint"}
@@ -101,6 +102,7 @@ _CUDA_EXCHANGE = """__device__ void {name}({type} *to, {type} x) {{
 _CUDA_WORDS = {4: {"bits": "unsigned int"}, 8: {"bits": "unsigned long long"}}
 
 CUDA = Dialect(
+    has_dynamic_shared=True,
     types=_COMMON
     | {dtypes.uint8: "uchar", dtypes.int8: "signed char", dtypes.int64: "long long", dtypes.uint64: "u64"},
     long_suffix="LL",

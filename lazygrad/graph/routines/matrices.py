@@ -87,9 +87,8 @@ class MatrixRoutine(Factorization):
 
 
 def shared_room(target: Target) -> int:
-    """The bytes of shared memory for a block's arrays. Only CUDA's printer can declare over 48 KiB."""
-    most = target.shared_bytes if target.backend == "cuda" else min(target.shared_bytes, 48 << 10)
-    return most - _COMBINING_BYTES
+    """The bytes of shared memory for a block's arrays."""
+    return target.shared_bytes - _COMBINING_BYTES
 
 
 def padded_size(size: int) -> int:

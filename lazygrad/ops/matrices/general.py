@@ -13,6 +13,7 @@ from lazygrad.graph.value import Value
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.matrices import rules
 from lazygrad.ops.matrices.solve import solve_ex
+from lazygrad.ops.matrices.spectra import converged
 from lazygrad.ops.pointwise.complex_parts import complex as from_parts
 
 
@@ -26,10 +27,11 @@ def _eig(a: Value, *, vectors: bool) -> tuple[Value, ...]:
     return tuple(eigensystem(a, vectors))
 
 
-def _parts(name: str, a: Tensor, vectors: bool) -> tuple[Tensor, ...]:
+def _parts(name: str, a: Tensor, vectors: bool) -> list[Tensor]:
     rules.check_matrix(name, a)
     doubt = check_now(a.isfinite(), f"{name}: the matrix must have no infinity and no NaN")
-    return _eig(depend(a.detach(), doubt), vectors=vectors)
+    a = depend(a.detach(), doubt)
+    return converged(name, a, *_eig(a, vectors=vectors))
 
 
 def _eig_grad(g_real: Any, g_imaginary: Any, g_x: Any, g_y: Any, *parts: Tensor) -> Tensor:

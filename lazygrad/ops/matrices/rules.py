@@ -122,7 +122,7 @@ class _Decomposition(Node):
         self.values, self.rule = [x._value() for x in results], rule
 
     def name(self) -> str:
-        return self.rule.__name__.strip("_")
+        return (self.rule.func if isinstance(self.rule, functools.partial) else self.rule).__name__.strip("_")
 
     @without_autocast()
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:

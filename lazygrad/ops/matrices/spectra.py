@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 from lazygrad.core.autocast import narrowed, without_autocast
@@ -10,9 +11,13 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check_now, depend
+from lazygrad.core.layout.layouts import contiguous_format
 from lazygrad.core.typeinfo import finfo
+from lazygrad.graph import build
+from lazygrad.graph.ops import Op
 from lazygrad.graph.routines import spectra
 from lazygrad.graph.value import Value
+from lazygrad.ops.creation import arange
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.matrices import embedding, rules
 from lazygrad.ops.shapes import cat
@@ -49,10 +54,18 @@ def _svd(a: Value, *, complete: bool) -> tuple[Value, Value, Value]:
     return spectra.singular_triples(a, a.shape[-2 if complete else -1])
 
 
-def _without_nan(name: str, a: Tensor) -> Tensor:
-    """The matrix without its history, once it is known to have no NaN."""
-    message = f"{name}: the algorithm failed to converge, as the matrix has a NaN"
-    return depend(a.detach(), check_now(~a.isnan(), message, rules.LinAlgError))
+@composite
+def _has_converged(a: Value, values: Value) -> Value:
+    """As in LAPACK, an infinity in the matrix gives values of NaN and is no failure."""
+    largest = build.reduce(abs(a), Op.MAX, [a.ndim - 2, a.ndim - 1])
+    return values.eq(values) | build.unsqueeze(largest, largest.ndim).eq(math.inf)
+
+
+def converged(name: str, a: Tensor, values: Tensor, *others: Tensor) -> list[Tensor]:
+    """The results of an iteration on `a`. It raises if the values are NaN, which is how a routine reports a failure."""
+    message = f"{name}: the algorithm failed to converge, as the matrix has a NaN or is ill-conditioned"
+    doubt = check_now(_has_converged(a, values), message, rules.LinAlgError)
+    return [depend(x, doubt) for x in (values, *others)]
 
 
 def _symmetric(a: Tensor, triangle: str) -> Tensor:
@@ -61,90 +74,113 @@ def _symmetric(a: Tensor, triangle: str) -> Tensor:
     if triangle.upper() not in ("L", "U"):
         raise RuntimeError(f"linalg.eigh: UPLO must be 'L' or 'U', not {triangle!r}")
     lower = (a if triangle.upper() == "L" else a.mT).detach().tril()
-    return _without_nan("linalg.eigh", lower + lower.tril(-1).mT)
+    return lower + lower.tril(-1).mT
 
 
-def _once(values: Tensor) -> Tensor:
-    """The values of a complex matrix, from those of its real form."""
-    return values[..., ::2].contiguous()
+def _once(values: Tensor, copies: int) -> Tensor:
+    """The values without their copies."""
+    return values if copies == 1 else values[..., ::copies].clone(memory_format=contiguous_format)
 
 
 def _in_order(x: Tensor, order: Tensor) -> Tensor:
     return x.gather(-1, order[..., None, :].expand(x.shape))
 
 
-def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
-    """Element (i, j) over `values[j] - values[i]`, and zero on the diagonal."""
-    diagonal = rules.identity(x, x.shape[-1]).bool()
-    return x / (values[..., None, :] - values[..., None]).masked_fill(diagonal, math.inf)
+def _are_copies(values: Tensor, copies: int) -> Tensor:
+    """Whether values `i` and `j` are one by construction. A complex matrix's real form has two copies of each."""
+    run = arange(values.shape[-1], device=values.device) // copies
+    return run[:, None] == run
 
 
-def _eigh_grad(g_values: Any, g_vectors: Any, values: Tensor, vectors: Tensor) -> Tensor:
+def _over_gaps(x: Tensor, values: Tensor, copies: int) -> Tensor:
+    """Element (i, j) over `values[j] - values[i]`, and zero between a value and its copies, itself included."""
+    return x / (values[..., None, :] - values[..., None]).masked_fill(_are_copies(values, copies), math.inf)
+
+
+def _eigh_grad(copies: int, g_values: Any, g_vectors: Any, values: Tensor, vectors: Tensor) -> Tensor:
     inner = rules.or_zeros(g_values, values).diag_embed()
     if g_vectors is not None:
         turn = vectors.mT @ g_vectors
-        inner = inner + _over_gaps((turn - turn.mT) / 2, values)
+        inner = inner + _over_gaps((turn - turn.mT) / 2, values, copies)
     return vectors @ inner @ vectors.mT
 
 
-def _eigh_tangent(t: Tensor, values: Tensor, vectors: Tensor) -> list[Tensor]:
+def _eigh_tangent(copies: int, t: Tensor, values: Tensor, vectors: Tensor) -> list[Tensor]:
     """The tangents of the eigenvalues and eigenvectors. As in PyTorch, it assumes that `t` is symmetric."""
     inner = vectors.mT @ t @ vectors
-    return [inner.diagonal(0, -2, -1), vectors @ _over_gaps(inner, values)]
+    return [inner.diagonal(0, -2, -1), vectors @ _over_gaps(inner, values, copies)]
+
+
+def _eigenpairs(a: Tensor, triangle: str, copies: int) -> Eigen:
+    symmetric = _symmetric(a, triangle)
+    values, vectors = converged("linalg.eigh", symmetric, *_eigh(symmetric))
+    values, order = values.sort()
+    derivatives = partial(_eigh_grad, copies), partial(_eigh_tangent, copies)
+    values, vectors = rules.with_rule(a, [values, _in_order(vectors, order)], *derivatives)
+    return Eigen(values, in_columns(vectors))
 
 
 @common_keywords
 @rules.full_precision
 def eigh(A: Tensor, UPLO: str = "L") -> Eigen:
-    values, vectors = _eigh(_symmetric(A, UPLO))
-    values, order = values.sort()
-    values, vectors = rules.with_rule(A, [values, _in_order(vectors, order)], _eigh_grad, _eigh_tangent)
-    return Eigen(values, in_columns(vectors))
+    return _eigenpairs(A, UPLO, copies=1)
 
 
 @common_keywords
 @rules.full_precision
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     rules.check_matrix("linalg.eigvalsh", A, takes_complex=True)
-    if A.dtype.is_complex:
-        return _once(eigvalsh(embedding.embedded(A, real_diagonal=True), UPLO))
-    return eigh(A, UPLO).eigenvalues if rules.is_differentiated(A) else _eigvalsh(_symmetric(A, UPLO))
+    a, copies = (embedding.embedded(A, real_diagonal=True), 2) if A.dtype.is_complex else (A, 1)
+    if rules.is_differentiated(a):
+        return _once(_eigenpairs(a, UPLO, copies).eigenvalues, copies)
+    symmetric = _symmetric(a, UPLO)
+    return _once(converged("linalg.eigvalsh", symmetric, _eigvalsh(symmetric))[0], copies)
 
 
-def _svd_grad(g_u: Any, g_s: Any, g_v: Any, u: Tensor, s: Tensor, v: Tensor) -> Tensor:
+def _svd_grad(copies: int, g_u: Any, g_s: Any, g_v: Any, u: Tensor, s: Tensor, v: Tensor) -> Tensor:
     """The gradient of `svd`, for a matrix that is at least as tall as it is wide."""
     result = u * rules.or_zeros(g_s, s)[..., None, :]
     if g_u is not None or g_v is not None:
         g_u, g_v, across = rules.or_zeros(g_u, u), rules.or_zeros(g_v, v), s[..., None, :]
         left, right = u.mT @ g_u, v.mT @ g_v
-        result = result + u @ _over_gaps((left - left.mT) * across + s[..., None] * (right - right.mT), s * s)
+        left_turn, right_turn = left - left.mT, right - right.mT
+        inner = _over_gaps(left_turn * across + s[..., None] * right_turn, s * s, copies)
+        if copies > 1:  # a turn between two copies is a change of phase, which matters only if U's and V's differ
+            inner = inner + (left_turn - right_turn) / (4 * across).where(_are_copies(s, copies), math.inf)
+        result = result + u @ inner
         result = result + (g_u - u @ left) / across if u.shape[-2] > u.shape[-1] else result
     return result @ v.mT
+
+
+def _singular_triples(a: Tensor, complete: bool, copies: int) -> Singular:
+    *_, height, count = a.shape
+    if height < count:
+        u, s, vh = _singular_triples(a.mT, complete, copies)
+        return Singular(in_columns(vh.mT), s, in_columns(u.mT))
+    basis, s, v = _svd(a.detach(), complete=complete)
+    s, basis, v = converged("linalg.svd", a.detach(), s, basis, v)
+    s, order = s.sort(descending=True)
+    results = [_in_order(basis[..., :count], order), s, _in_order(v, order)]
+    u, s, v = rules.with_rule(a, results, partial(_svd_grad, copies))
+    return Singular(in_columns(cat([u, basis[..., count:]], -1)), s, in_columns(v.mT))
 
 
 @common_keywords
 @rules.full_precision
 def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Singular:
     rules.check_matrix("linalg.svd", A, square=False)
-    *_, height, count = A.shape
-    if height < count:
-        u, s, vh = svd(A.mT, full_matrices)
-        return Singular(in_columns(vh.mT), s, in_columns(u.mT))
-    basis, s, v = _svd(_without_nan("linalg.svd", A), complete=bool(full_matrices))
-    s, order = s.sort(descending=True)
-    u, s, v = rules.with_rule(A, [_in_order(basis[..., :count], order), s, _in_order(v, order)], _svd_grad)
-    return Singular(in_columns(cat([u, basis[..., count:]], -1)), s, in_columns(v.mT))
+    return _singular_triples(A, bool(full_matrices), copies=1)
 
 
 @common_keywords
 @rules.full_precision
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     rules.check_matrix("linalg.svdvals", A, square=False, takes_complex=True)
-    if A.dtype.is_complex:
-        return _once(svdvals(embedding.embedded(A)))
-    if rules.is_differentiated(A):
-        return svd(A, full_matrices=False).S
-    return _svdvals(_without_nan("linalg.svdvals", A.mT if A.shape[-2] < A.shape[-1] else A))
+    a, copies = (embedding.embedded(A), 2) if A.dtype.is_complex else (A, 1)
+    if rules.is_differentiated(a):
+        return _once(_singular_triples(a, False, copies).S, copies)
+    tall = (a.mT if a.shape[-2] < a.shape[-1] else a).detach()
+    return _once(converged("linalg.svdvals", tall, _svdvals(tall))[0], copies)
 
 
 def _cutoff(a: Tensor, sizes: Tensor, atol: Any, rtol: Any) -> Tensor:
