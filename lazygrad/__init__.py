@@ -52,6 +52,7 @@ from lazygrad.ops.shapes import *
 from lazygrad.reports import explain, reporting, to_networkx
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.serialization import load, save
+from lazygrad.tensors.foreach import *
 from lazygrad.tensors.printing import set_printoptions
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.tracing.function import jit

@@ -5,9 +5,14 @@ Flags that only tune PyTorch's own libraries are kept, so that they read back, a
 
 from __future__ import annotations
 
+import contextlib
+import enum
+import functools
 import sys
 import warnings
+from collections.abc import Iterator
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
 from lazygrad.core.tracer import Watched
 from lazygrad.engine import recorder
@@ -111,7 +116,7 @@ class _Precision(Watched):
 class _Cudnn(_Precision):
     def __init__(self, above: _Precision) -> None:
         super().__init__(above)
-        self.enabled, self.benchmark = True, False
+        self.enabled, self.benchmark, self.benchmark_limit = True, False, 10
         self.conv, self.rnn = _Precision(self, "tf32", "tf32_convolution"), _Precision(self, "tf32", "tf32_rnn")
 
     @property
@@ -131,6 +136,26 @@ class _Cudnn(_Precision):
         _asked.by_cudnn = bool(wanted)
         _update_determinism()
 
+    @contextlib.contextmanager
+    def flags(
+        self,
+        enabled: bool = False,
+        benchmark: bool = False,
+        benchmark_limit: int = 10,
+        deterministic: bool = False,
+        allow_tf32: bool = True,
+    ) -> Iterator[None]:
+        given = {"enabled": enabled, "benchmark": benchmark, "deterministic": deterministic, "allow_tf32": allow_tf32}
+        wanted = {name: value for name, value in given.items() if value is not None}
+        before = {name: getattr(self, name) for name in wanted}
+        try:
+            for name, value in wanted.items():
+                setattr(self, name, value)
+            yield
+        finally:
+            for name, value in before.items():
+                setattr(self, name, value)
+
     def is_available(self) -> bool:
         return False
 
@@ -142,6 +167,7 @@ class _Matmul(_Precision):
     def __init__(self, above: _Precision) -> None:
         super().__init__(above, switch="tf32_matmul")
         self.allow_fp16_reduced_precision_reduction = self.allow_bf16_reduced_precision_reduction = True
+        self.allow_fp16_accumulation = False
 
     @property
     def allow_tf32(self) -> bool:
@@ -150,6 +176,71 @@ class _Matmul(_Precision):
     @allow_tf32.setter
     def allow_tf32(self, allowed: bool) -> None:
         set_float32_matmul_precision("high" if allowed else "highest")
+
+
+_LinalgBackend = enum.Enum("_LinalgBackend", "Default Cusolver Magma", start=0)
+_BlasBackend = enum.Enum("_BlasBackend", "Default Cublas Cublaslt Ck", start=0)
+
+
+class _Cuda:
+    """`backends.cuda`. But for `matmul`, its switches choose among PyTorch's kernels, so here they only read back."""
+
+    def __init__(self, matmul: _Matmul) -> None:
+        self.matmul = matmul
+        self._attention = kernels = dict.fromkeys(["flash", "math", "mem_efficient", "cudnn"], True)
+        self._chosen: dict[Any, Any] = {kind: kind["Default"] for kind in (_LinalgBackend, _BlasBackend)}
+        self._narrow_sums = False
+        for name in kernels:
+            setattr(self, f"enable_{name}_sdp", functools.partial(self._enable, name))
+            setattr(self, f"{name}_sdp_enabled", functools.partial(kernels.get, name))
+
+    def _enable(self, name: str, enabled: bool) -> None:
+        self._attention[name] = enabled
+
+    @contextlib.contextmanager
+    def sdp_kernel(
+        self,
+        enable_flash: bool = True,
+        enable_math: bool = True,
+        enable_mem_efficient: bool = True,
+        enable_cudnn: bool = True,
+    ) -> Iterator[None]:
+        before = dict(self._attention)
+        self._attention.update(
+            flash=enable_flash, math=enable_math, mem_efficient=enable_mem_efficient, cudnn=enable_cudnn
+        )
+        try:
+            yield
+        finally:
+            self._attention.update(before)
+
+    def allow_fp16_bf16_reduction_math_sdp(self, enabled: bool) -> None:
+        self._narrow_sums = enabled
+
+    def fp16_bf16_reduction_math_sdp_allowed(self) -> bool:
+        return self._narrow_sums
+
+    def _preferred(self, kind: Any, backend: Any) -> Any:
+        if backend is not None:
+            name = backend.name if isinstance(backend, kind) else str(backend).capitalize()
+            if name not in kind.__members__:
+                raise RuntimeError(f"the library must be one of {[x.name.lower() for x in kind]}, not {backend!r}")
+            self._chosen[kind] = kind[name]
+        return self._chosen[kind]
+
+    def preferred_linalg_library(self, backend: Any = None) -> Any:
+        return self._preferred(_LinalgBackend, backend)
+
+    def preferred_blas_library(self, backend: Any = None) -> Any:
+        return self._preferred(_BlasBackend, backend)
+
+    def is_built(self) -> bool:
+        return True
+
+
+def _cpu_capability() -> str:
+    """The CPU's widest vectors. torchvision resizes bytes as floats unless it finds AVX2, which changes its results."""
+    return {32: "AVX2", 64: "AVX512"}.get(runtime.host_target().vector_bytes, "DEFAULT")
 
 
 class _MultiHeadAttention(Watched):
@@ -180,6 +271,7 @@ class _Module(ModuleType):
 sys.modules[__name__].__class__ = _Module
 _everywhere = _Precision()
 cudnn = _Cudnn(_everywhere)  # in PyTorch its level is that of all CUDA operations
-cuda = SimpleNamespace(matmul=_Matmul(cudnn), is_built=lambda: True)
+cuda = _Cuda(_Matmul(cudnn))
+cpu = SimpleNamespace(get_cpu_capability=_cpu_capability)
 mha = _MultiHeadAttention()
 mps = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)

@@ -1,6 +1,6 @@
 """Differentiation, as programs ask for it."""
 
-from lazygrad.autograd import forward_ad, profiler
+from lazygrad.autograd import forward_ad, graph, profiler
 from lazygrad.autograd.anomaly import detect_anomaly, set_detect_anomaly
 from lazygrad.autograd.checking import gradcheck
 from lazygrad.autograd.function import Function
@@ -19,6 +19,7 @@ __all__ = [
     "forward_ad",
     "grad",
     "gradcheck",
+    "graph",
     "inference_mode",
     "no_grad",
     "profiler",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.aliasing.views import alias, tied_view
@@ -14,6 +14,7 @@ from lazygrad.core.base import Storage, mode, note_history, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import convert
 from lazygrad.core.gradients.history import Node, Saved, check_original, was_shared_since
+from lazygrad.core.gradients.packing import Packed, active_hooks, hooked
 from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.core.physical import Batched
 from lazygrad.core.sharing.saved_values import current_value, original_of
@@ -40,6 +41,12 @@ class _Saved(NamedTuple):
         return _Saved(value, storage, version, None if lets_go else self.source, self.strides, self.chain)
 
 
+class _PackedSaved(NamedTuple):
+    packed: Packed
+    source: Any  # as in `_Saved`, or None for a constant
+    strides: tuple[int, ...] | None
+
+
 class FunctionCtx:
     """What `forward` leaves for `backward`. The program may set attributes of its own on it."""
 
@@ -53,6 +60,7 @@ class FunctionCtx:
         self._dirty: tuple[Tensor, ...] = ()
         self._constant: tuple[Tensor, ...] = ()
         self._saved: list[_Saved | None] | None = []
+        self._packed: list[_PackedSaved | None] = []  # in its place, under hooks for saved tensors
         self._materialize = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
@@ -77,6 +85,8 @@ class FunctionCtx:
             return self._shown
         if self._saved is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")
+        if self._packed:
+            return tuple(x and self._attached(x.packed.value(), x.source, x.strides) for x in self._packed)
         return tuple(None if saved is None else self._restore(saved) for saved in self._saved)
 
     @contextlib.contextmanager
@@ -102,7 +112,10 @@ class FunctionCtx:
             value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a RematNode
         if node is not None and was_shared_since(node, storage):
             value = current_value(value, storage, chain)
-        edge: Any = (node, source) if isinstance(source, int) else source
+        return self._attached(value, source, strides)
+
+    def _attached(self, value: Lazy, source: Any, strides: tuple[int, ...] | None) -> Tensor:
+        edge: Any = (self._node(), source) if isinstance(source, int) else source
         return laid_out(wrap(value, edge), strides)
 
 
@@ -160,8 +173,8 @@ class FunctionNode(Node):
         return convert(summed, spec.device, spec.dtype)
 
     def release(self) -> None:
-        if self.ctx._saved:
-            self.ctx._saved = None
+        if self.ctx._saved or self.ctx._packed:
+            self.ctx._saved, self.ctx._packed = None, []
 
     def saved_values(self) -> list[Saved]:
         return [(x.value, x.storage, x.version) for x in self.ctx._saved or () if x is not None]
@@ -180,6 +193,12 @@ class FunctionNode(Node):
                 raise RuntimeError(f"{self.function.__name__}: a tensor that is marked dirty must also be returned")
         results = tuple(self.adopt(position, x, arguments) for position, x in enumerate(outputs))
         ctx._saved = [None if x is None else self.keep(x) for x in ctx._to_save]
+        if hooked and (hooks := active_hooks()) is not None:
+            ctx._packed = [
+                kept and _PackedSaved(Packed(hooks, x), kept.source if x._requires_grad else None, kept.strides)
+                for x, kept in zip(cast(Any, ctx._to_save), ctx._saved, strict=True)
+            ]
+            ctx._saved = []
         ctx._to_save = ()
         if mode.observer is not None:
             mode.observer.recorded(self, results)

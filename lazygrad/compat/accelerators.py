@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 import lazygrad
 from lazygrad import cuda
 from lazygrad.compat.inert import hint, no, no_effect
-from lazygrad.nn.attention import SDPBackend
 from lazygrad.runtime.backends import open_devices
 
 
@@ -85,58 +82,3 @@ ACCELERATOR = {
     **{name: getattr(cuda, name) for name in ("is_available", "device_count", "synchronize", "empty_cache")},
     **{name: getattr(cuda, name) for name in ("memory_allocated", "max_memory_allocated", "reset_peak_memory_stats")},
 }
-# Attention has one kernel here, so the switches among PyTorch's are hints, which only read back.
-_attention_kernels = dict.fromkeys(["flash", "mem_efficient", "math", "cudnn"], True)
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]
-
-
-@contextlib.contextmanager
-def _sdp_kernel(
-    enable_flash: bool = True, enable_math: bool = True, enable_mem_efficient: bool = True, enable_cudnn: bool = True
-) -> Iterator[None]:
-    before = dict(_attention_kernels)
-    _attention_kernels.update(
-        flash=enable_flash, math=enable_math, mem_efficient=enable_mem_efficient, cudnn=enable_cudnn
-    )
-    try:
-        yield
-    finally:
-        _attention_kernels.update(before)
-
-
-def sdpa_kernel(backends: SDPBackend | list[SDPBackend], set_priority: bool = False) -> Any:
-    flash, efficient, math, cudnn = (
-        x is backends if isinstance(backends, SDPBackend) else x in backends for x in _BACKENDS
-    )
-    return _sdp_kernel(flash, math, efficient, cudnn)
-
-
-CUDA_BACKEND = {
-    "sdp_kernel": _sdp_kernel,
-    **{f"enable_{name}_sdp": functools.partial(_attention_kernels.__setitem__, name) for name in _attention_kernels},
-    **{f"{name}_sdp_enabled": functools.partial(_attention_kernels.get, name) for name in _attention_kernels},
-}
-
-
-@contextlib.contextmanager
-def _cudnn_flags(
-    enabled: bool = False,
-    benchmark: bool = False,
-    benchmark_limit: int = 10,
-    deterministic: bool = False,
-    allow_tf32: bool = True,
-) -> Iterator[None]:
-    cudnn = lazygrad.backends.cudnn
-    given = {"enabled": enabled, "benchmark": benchmark, "deterministic": deterministic, "allow_tf32": allow_tf32}
-    wanted = {name: value for name, value in given.items() if value is not None}
-    before = {name: getattr(cudnn, name) for name in wanted}
-    try:
-        for name, value in wanted.items():
-            setattr(cudnn, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(cudnn, name, value)
-
-
-CUDNN = {"flags": _cudnn_flags}

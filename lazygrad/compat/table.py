@@ -63,7 +63,7 @@ FILES = {
     """,
     "torch.nn.parallel": "data_parallel distributed",
     "torch.nn.utils": "clip_grad convert_parameters init spectral_norm weight_norm",
-    "torch.optim": "adadelta adagrad adam adamax adamw lbfgs nadam radam rmsprop sgd",
+    "torch.optim": "_adafactor _muon adadelta adagrad adam adamax adamw asgd lbfgs nadam radam rmsprop rprop sgd",
     "torch.utils.data": "dataloader dataset distributed sampler",
 }
 
@@ -74,7 +74,7 @@ _OVERRIDING = {name: getattr(overrides, name) for name in overrides.__all__ if n
 
 # What PyTorch has beyond lazygrad's modules. It comes before their names.
 ADDED: dict[str, list[Any]] = {
-    "torch": ["lazygrad.compat.root", "lazygrad.compat.foreach", "lazygrad.compat.spellings", "lazygrad"],
+    "torch": ["lazygrad.compat.root", "lazygrad.compat.spellings", "lazygrad"],
     "torch.__config__": [{"show": lambda: f"lazygrad {lazygrad.__version__}, in place of PyTorch {VERSION}"}],
     "torch._C": [
         only(internals._get_tracing_state, internals._are_functorch_transforms_active),
@@ -98,9 +98,9 @@ ADDED: dict[str, list[Any]] = {
     ],
     "torch._VF": ["lazygrad"],
     "torch.accelerator": [accelerators.ACCELERATOR],
-    "torch.backends.cpu": [{"get_cpu_capability": lambda: "DEFAULT"}],
-    "torch.backends.cuda": [accelerators.CUDA_BACKEND, lazygrad.backends.cuda],
-    "torch.backends.cudnn": [accelerators.CUDNN, lazygrad.backends.cudnn],
+    "torch.backends.cpu": [lazygrad.backends.cpu],
+    "torch.backends.cuda": [lazygrad.backends.cuda],
+    "torch.backends.cudnn": [lazygrad.backends.cudnn],
     "torch.backends.mha": [lazygrad.backends.mha],
     **{f"torch.backends.{name}": [accelerators.ABSENT] for name in ("mps", "mkl", "mkldnn", "openmp", "opt_einsum")},
     "torch.compiler": _COMPILING,
@@ -124,7 +124,6 @@ ADDED: dict[str, list[Any]] = {
     "torch.library": [library],
     **{f"torch.{name}": [accelerators.ABSENT] for name in ("mps", "mtia", "xpu")},
     "torch.multiprocessing": ["lazygrad.compat.processes", "multiprocessing"],
-    "torch.nn.attention": [only(accelerators.sdpa_kernel)],
     "torch.nn.attention.flex_attention": [{"_DEFAULT_SPARSE_BLOCK_SIZE": 128}],
     "torch.nn.common_types": [_SIZES],
     "torch.nn.functional": [_OVERRIDING],

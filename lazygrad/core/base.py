@@ -26,6 +26,7 @@ class _Mode(threading.local):
     grad = True
     inference = False
     observer: Any = None  # in anomaly mode, an object that is told of each node that is recorded or pulled
+    saved_hooks: Any = None  # the innermost `SavedHooks`, which pack what history saves
     tracked: list[ref[Tensor]] | None = None  # in a reentrant checkpoint, the tensors that have got a history
     as_if_recorded = False  # PyTorch would record this backward pass, so rules take their create_graph form
     scope: Any = None  # the `Scope` of the innermost `func` derivative whose function is running

@@ -33,7 +33,7 @@ _PRODUCTS = """
     istft inner kron linear matmul mm mv outer tensordot
 """
 _RANDOM = "normal rand randn uniform"
-_TRAINING = "adadelta adagrad adam adamax clip_norm l1_loss nadam radam rmsprop sgd shrink total_norm"
+_TRAINING = "adadelta adagrad adam adamax asgd clip_norm l1_loss nadam radam rmsprop rprop sgd shrink total_norm"
 
 TAKING_COMPLEX = frozenset(" ".join([_MOVING, _ELEMENTWISE, _REDUCING, _PRODUCTS, _RANDOM, _TRAINING]).split())
 

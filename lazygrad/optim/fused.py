@@ -28,7 +28,11 @@ from lazygrad.optim.traced import untraced
 from lazygrad.tensors.state import allocate, by_device
 from lazygrad.tensors.tensor import Tensor
 
-State = dict[str, Value]
+
+class State(dict[str, Value]):
+    """One parameter's state inside an update rule, by slot. Half precision has been widened."""
+
+    dtype: dtypes.DType  # of the parameter as it is stored
 
 
 def _unless(stops: list[Value], new: Value, old: Value) -> Value:
@@ -50,6 +54,7 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
         names: tuple[str, ...],
         slots: tuple[str, ...],
         maximize: bool,
+        options: tuple[tuple[str, Any], ...],
     ) -> tuple[StateUpdate, ...]:
         settings = dict(zip(names, operands, strict=False))
         weight_decay = settings.pop("weight_decay")
@@ -58,8 +63,9 @@ def update_rule(rule: Callable[..., Value]) -> Composite:
         def updated(gradient: Value, *old: Value) -> list[Value]:
             p, *kept = (x.wide() for x in old)
             g = -gradient.wide() if maximize else gradient.wide()
-            state = {slot: x + 1 if slot == "step" else x for slot, x in zip(slots, kept, strict=True)}
-            p = rule(p, g if weight_decay is None else g + weight_decay * p, state, **settings)
+            state = State({slot: x + 1 if slot == "step" else x for slot, x in zip(slots, kept, strict=True)})
+            state.dtype = gradient.dtype
+            p = rule(p, g if weight_decay is None else g + weight_decay * p, state, **settings, **dict(options))
             return [p, *state.values()]
 
         def updated_by_parts(*given: Value) -> list[Value]:
@@ -82,6 +88,7 @@ class _Form(NamedTuple):
     names: tuple[str, ...]  # of the operands
     slots: tuple[str, ...]
     maximize: bool
+    options: tuple[tuple[str, Any], ...]  # the rule's static arguments
     types: tuple[type, ...]  # of the operands
 
 
@@ -100,13 +107,14 @@ class FusedOptimizer(Optimizer):
     """An optimizer that updates a group in one call. The device skips it after a failed check or an overflow."""
 
     _fused_update: Composite
+    _signed_settings: tuple[str, ...] = ()  # those that may be negative
     _scaler_overflow: Tensor | None = None  # GradScaler sets it for the length of a step
 
     def __init__(self, params: Params, **defaults: Any) -> None:
-        if defaults["differentiable"]:
+        if defaults.get("differentiable"):
             raise NotImplementedError(f"{type(self).__name__}: differentiable=True is not supported")
         for name, value in defaults.items():
-            if isinstance(value, int | float) and not value >= 0:
+            if isinstance(value, int | float) and not value >= 0 and name not in self._signed_settings:
                 raise ValueError(f"Invalid {name} value: {value}")
         super().__init__(params, defaults)
 
@@ -128,6 +136,20 @@ class FusedOptimizer(Optimizer):
         """The names of the state of each parameter."""
         raise NotImplementedError
 
+    def _further_slots(self, p: Tensor) -> tuple[str, ...]:
+        """The slots that depend on the parameter. Those in one of `_update_batches` must have the same."""
+        return ()
+
+    def _update_batches(self, params: list[Tensor]) -> list[list[Tensor]]:
+        return _without_shared_storage(params)
+
+    def _spec_of_slot(self, slot: str, p: Tensor) -> Spec:
+        return Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        """The static arguments of the rule."""
+        return {}
+
     def _rule_settings(self, group: Group) -> dict[str, Any]:
         """The operands of the rule. None batches a term off."""
         raise NotImplementedError
@@ -148,7 +170,7 @@ class FusedOptimizer(Optimizer):
                 if unfused:
                     stepped = [p for p in stepped if id(p) not in unfused]
                 for device, params in by_device(stepped).items():
-                    for batch in _without_shared_storage(params):
+                    for batch in self._update_batches(params):
                         self._record_update(group, device, batch, found)
         finally:
             mode.grad = enabled
@@ -179,14 +201,14 @@ class FusedOptimizer(Optimizer):
             slots = self._state_slots(group)
             for p in (p for p in group["params"] if slots and (for_all or p._grad is not None)):
                 state = self.state[p]
-                missing = [slot for slot in slots if not isinstance(state.get(slot), Tensor)]
+                missing = [slot for slot in slots + self._further_slots(p) if not isinstance(state.get(slot), Tensor)]
                 for slot, fill in [
                     (slot, state.get(slot) or self._initial_of_slot(slot, state, group)) for slot in missing
                 ]:
-                    spec = Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
+                    spec = self._spec_of_slot(slot, p)
                     fill = fill * (1 + 1j) if spec.dtype.is_complex else fill
                     state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
-                    laid_out(state[slot], None if slot in SCALARS else preserved_strides(p))._storage.is_state = True
+                    laid_out(state[slot], preserved_strides(p) if spec is p._spec else None)._storage.is_state = True
 
     def _materialize_state(self) -> None:
         """Compute the initial parameters and state, so that the first step has the same plan as the later ones.
@@ -202,9 +224,10 @@ class FusedOptimizer(Optimizer):
         if arguments and len(group) == len(arguments.settings) and all(map(is_, group.values(), arguments.settings)):
             return arguments
         settings = self._rule_settings(group)
-        settings.setdefault("weight_decay", group["weight_decay"] or None)
+        settings.setdefault("weight_decay", group.get("weight_decay") or None)
         operands = [x if x is None or isinstance(x, Tensor | ChangingFloat) else float(x) for x in settings.values()]
-        form = _Form(tuple(settings), self._state_slots(group), group["maximize"], tuple(map(type, operands)))
+        maximize, options = group.get("maximize", False), tuple(self._rule_options(group).items())
+        form = _Form(tuple(settings), self._state_slots(group), maximize, options, tuple(map(type, operands)))
         arguments = _Arguments(_forms.setdefault(form, form), operands, list(group.values()))
         if len(self._cached_arguments) > len(self.param_groups):  # a checkpoint has replaced the groups
             self._cached_arguments.clear()
@@ -228,7 +251,8 @@ class FusedOptimizer(Optimizer):
 
     def _record_update(self, group: Group, device: str, params: list[Tensor], found: Checks) -> None:
         arguments = self._traced_arguments(group)
-        settings, names, slots = arguments.operands, arguments.form.names, arguments.form.slots
+        settings, form = arguments.operands, arguments.form
+        slots = form.slots + self._further_slots(params[0])
         operands = self._update_operands(params, slots)
         if not all(map(isinstance, operands, repeat(Tensor))):
             self._make_state()
@@ -239,7 +263,7 @@ class FusedOptimizer(Optimizer):
             deferred_checks.verify(checks.inherited([x._value() for x in settings if isinstance(x, Tensor)]))
         failed = deferred_checks.flag_of(found) if found else None
         failed = None if failed is None else failed.to(device)
-        static = {"names": names, "slots": slots, "maximize": arguments.form.maximize}
+        static = {"names": form.names, "slots": slots, "maximize": form.maximize, "options": form.options}
         results = self._fused_update(failed, overflow, *settings, *operands, **static)
         del operands[:: 2 + len(slots)]
         if failed is not None:

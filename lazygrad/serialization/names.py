@@ -40,7 +40,8 @@ _FILES = {
         "Cell$": "rnn",
         "^MultiheadAttention": "activation",
     },
-    "optim": {f"^{name}$": name.lower() for name in ("AdamW", "Adamax", "NAdam", "RAdam")},
+    "optim": {f"^{name}$": name.lower() for name in ("AdamW", "Adamax", "NAdam", "RAdam")}
+    | {f"^{name}$": f"_{name.lower()}" for name in ("Adafactor", "Muon")},
     "utils.data": {"DataLoader": "dataloader", "^Distributed": "distributed", "Sampler": "sampler", "": "dataset"},
 }
 

@@ -11,6 +11,7 @@ from weakref import ref
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Edge, Storage, Tensor, TensorBase, mode, tracking, wrap
 from lazygrad.core.gradients.derivation import derive
+from lazygrad.core.gradients.packing import Packed, SavedHooks, active_hooks, hooked
 from lazygrad.core.layout import strides
 from lazygrad.core.sharing.saved_values import Original, original_of, originals, set_original, value_for_gradient
 from lazygrad.engine.record.lazy import Lazy
@@ -154,10 +155,12 @@ class GradNode(Node):
             return value_for_gradient(self, value, storage, self.chains.get(i, ()))
         return value
 
-    def _with_history(self, i: int) -> Tensor:
-        value = self._restore(i)
+    def _attached(self, i: int, value: Lazy) -> Tensor:
         edge = self.edges[i] if i < len(self.edges) else (self, i - len(self.edges))
-        x = wrap(value, edge if value.spec.dtype.is_inexact else None)  # type: ignore[arg-type]
+        return wrap(value, edge if value.spec.dtype.is_inexact else None)  # type: ignore[arg-type]
+
+    def _with_history(self, i: int) -> Tensor:
+        x = self._attached(i, value := self._restore(i))
         _, storage, version = self.saved[i]  # type: ignore[index]
         # The second gradient may save `x`, and an array may change the tensor that it stands for until then.
         set_original(x._storage, original_of(storage) or Original(value, storage, version, self.chains.get(i, ())))
@@ -180,6 +183,26 @@ class GradNode(Node):
             if storage is old and self.saved:
                 self.saved[i] = (value, new._storage, new._storage.version)
                 self.chains = {**self.chains, i: new._chain}
+
+
+class PackedGradNode(GradNode):
+    """The history of a composite under hooks for saved tensors. As in PyTorch, no write to one of them is an error."""
+
+    def pack(self, hooks: SavedHooks, tensors: Sequence[Tensor]) -> None:
+        saved, self.saved, self.packed = self.saved or {}, {}, {}
+        for i, (value, _, _) in saved.items():
+            is_private = tensors[i].ndim >= self.traced_op.writable_rank  # so no later write may reach the gradient
+            self.packed[i] = Packed(hooks, wrap(value) if is_private else tensors[i])
+
+    def _restore(self, i: int) -> Lazy:
+        return super()._restore(i) if self.saved is None else self.packed[i].value()
+
+    def _with_history(self, i: int) -> Tensor:
+        return self._attached(i, self._restore(i))
+
+    def release(self) -> None:
+        if self.packed:
+            self.saved, self.packed = None, {}
 
 
 def apply(
@@ -222,7 +245,11 @@ def remember(
     edges: list[Edge] = []
     for x in tensors:  # A comprehension would cost a call of its own, here and in the node.
         edges.append((x if x._result_of is None else x._result_of) if x._requires_grad else None)
-    node = GradNode(traced_op, edges, numbers, (*tensors, *results), site, values)
+    if hooked and (hooks := active_hooks()) is not None:
+        node: GradNode = (packed := PackedGradNode(traced_op, edges, numbers, (*tensors, *results), site, values))
+        packed.pack(hooks, (*tensors, *results))
+    else:
+        node = GradNode(traced_op, edges, numbers, (*tensors, *results), site, values)
     for position in traced_op.floating:
         results[position]._result_of, results[position]._requires_grad = (node, position), True
     if mode.observer is not None:

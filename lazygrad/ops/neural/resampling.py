@@ -14,7 +14,7 @@ from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value, where
+from lazygrad.graph.value import Value, constant, where
 from lazygrad.ops.neural.adaptive import averaged
 from lazygrad.ops.neural.common import floating, sum_over, take
 from lazygrad.ops.neural.windows import intermediate, over_taps
@@ -23,6 +23,7 @@ __all__ = ["interpolate"]
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # of the modes that blend neighbours
 _ANY_RANK = ("nearest", "nearest-exact", "area")
+_MOST_BITS = 22  # of the fraction in a fixed-point weight
 _SMALL_IMAGE = 128  # the height plus the width of the result
 
 
@@ -103,6 +104,28 @@ def _blended(x: Value, axis: int, taps: Value, weights: Value) -> Value:
     return over_taps(take(x, axis, taps) * weights, Op.ADD, [axis + 1])
 
 
+def _merged_at_edges(taps: Value, weights: Value, extent: int) -> tuple[Value, Value]:
+    """The weights with those of a repeated edge pixel added up in its last tap, and the running sums on the way."""
+    count = taps.shape[1]
+    pixel, following = (m.minimum(m.maximum(x, 0), extent - 1) for x in (taps, taps + 1))
+    is_earlier = build.iota(count) <= build.unsqueeze(build.iota(count), 1)
+    joins = is_earlier & build.unsqueeze(pixel, 1).eq(build.unsqueeze(pixel, 2))
+    running = build.reduce(where(joins, build.unsqueeze(weights, 1), 0), Op.ADD, [2])
+    return where(pixel.ne(following) | build.iota(count).eq(count - 1), running, 0), running
+
+
+def _blended_bytes(x: Value, axis: _Axis, cubic: bool, corners: bool, antialias: bool) -> Value:
+    """One pass over uint8 in fixed point, as in Pillow. The largest weight just fits in 16 bits."""
+    taps, weights = (_smooth_taps if antialias else _sharp_taps)(axis, dtypes.float64, cubic, corners)
+    weights, running = (weights, weights) if antialias else _merged_at_edges(taps, weights, axis.old)
+    scaled = build.reduce(running, Op.MAX, [0, 1]) * (constant(2) << build.iota(_MOST_BITS))
+    bits = build.reduce((scaled + 0.5 < 1 << 15).to(dtypes.int32), Op.ADD, [0])
+    one = constant(1) << bits
+    weights = build.stored(m.trunc(weights * one + where(weights < 0, -0.5, 0.5).to(weights.dtype)).to(dtypes.int32))
+    total = _blended(x.to(dtypes.int32), axis.number, build.stored(taps.to(dtypes.int32)), weights)
+    return m.minimum(m.maximum((total + (one >> 1)) >> bits, 0), 255).to(dtypes.uint8)
+
+
 @composite
 def _interpolate(x: Value, *, axes: tuple[_Axis, ...], mode: str, corners: bool, antialias: bool) -> Value:
     if any(min(axis.old, axis.new) < 1 for axis in axes):
@@ -115,6 +138,10 @@ def _interpolate(x: Value, *, axes: tuple[_Axis, ...], mode: str, corners: bool,
                     resized, lambda g, *_: [g], _nearest(x, axis._replace(factor=None), False), tangent="formula"
                 )
             x = resized
+        return x
+    if x.dtype is dtypes.uint8 and mode in ("bilinear", "bicubic"):
+        for count, axis in enumerate(axis for axis in reversed(axes) if axis.new != axis.old):
+            x = _blended_bytes(intermediate(x) if count else x, axis, mode == "bicubic", corners, antialias)
         return x
     y = floating(x)
     if mode == "area":

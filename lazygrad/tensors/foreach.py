@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.core.overriding.entries import publish_functions
-from lazygrad.linalg import vector_norm
+from lazygrad.ops.reductions.norms import vector_norm
 from lazygrad.tensors.tensor import Tensor
 
 _METHODS = """
-    abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp log log10 log1p log2
-    mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc
+    abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp lgamma log log10
+    log1p log2 mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc
 """
 
 
@@ -53,7 +53,9 @@ _foreach_addcdiv, _foreach_addcdiv_ = _scaled(Tensor.addcdiv), _scaled(Tensor.ad
 _foreach_maximum, _foreach_maximum_ = _each(Tensor.clamp_min), _each(Tensor.clamp_min_, in_place=True)
 _foreach_minimum, _foreach_minimum_ = _each(Tensor.clamp_max), _each(Tensor.clamp_max_, in_place=True)
 _foreach_copy_, _foreach_zero_ = _each(Tensor.copy_, in_place=True), _each(Tensor.zero_, in_place=True)
-_foreach_max = _each(Tensor.max)
+_foreach_max, _foreach_clone, _foreach_mm = _each(Tensor.max), _each(Tensor.clone), _each(Tensor.mm)
+_foreach_powsum = _each(lambda x, ord=2, dtype=None: x.to(dtype or x.dtype).abs().pow(ord).sum())
 _foreach_norm = _each(lambda x, ord=2, dtype=None: vector_norm(x, ord, dtype=dtype))
 
-publish_functions(globals(), "", [name for name in globals() if name.startswith("_foreach_")], "torch")
+__all__ = [name for name in globals() if name.startswith("_foreach_")]
+publish_functions(globals(), "")

@@ -6,6 +6,8 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
+from lazygrad.backends import cuda
+
 __all__ = ["SDPBackend", "sdpa_kernel"]
 
 
@@ -18,6 +20,16 @@ class SDPBackend(enum.Enum):
     OVERRIDEABLE = 4
 
 
+_SWITCHES = {
+    "enable_flash": SDPBackend.FLASH_ATTENTION,
+    "enable_math": SDPBackend.MATH,
+    "enable_mem_efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "enable_cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+
+
 @contextlib.contextmanager
 def sdpa_kernel(backends: SDPBackend | list[SDPBackend], set_priority: bool = False) -> Iterator[None]:
-    yield
+    wanted = [backends] if isinstance(backends, SDPBackend) else backends
+    with cuda.sdp_kernel(**{switch: backend in wanted for switch, backend in _SWITCHES.items()}):
+        yield

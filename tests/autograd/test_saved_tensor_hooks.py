@@ -1,0 +1,76 @@
+"""Hooks for saved tensors replace what the backward pass reads."""
+
+import importlib
+import weakref
+
+import pytest
+from oracle import compare, noise, raised
+
+import lazygrad
+
+
+def test_the_gradient_reads_what_is_unpacked():
+    def program(T, device):
+        class Cube(T.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x, None)
+                return x**3
+
+            @staticmethod
+            def backward(ctx, g):
+                return 3 * g * ctx.saved_tensors[0] ** 2
+
+        x, calls, hooks = noise(T, device, 4, grad=True), [], T.autograd.graph.saved_tensors_hooks
+        with hooks(lambda t: calls.append(T.is_grad_enabled()) or t.round(), lambda t: t + 1):
+            y = x.sin() + x.exp() + Cube.apply(x)
+            with hooks(lambda t: t.tolist(), T.tensor):
+                y = y + x.cos()
+        (first,) = T.autograd.grad((y + x.tanh()).sum(), x, create_graph=True)
+        y.sum().backward(retain_graph=True)
+        return first, x.grad, calls
+
+    compare(program)
+
+
+def test_second_gradients_writes_and_errors():
+    def program(T, device):
+        x, graph = noise(T, device, 4, grad=True), T.autograd.graph
+        with graph.save_on_cpu():
+            y = (x.exp() * x).relu_().sum()
+        (first,) = T.autograd.grad(y, x, create_graph=True)
+        first.sum().backward()
+        with graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+            z = (scaled := x * 2).sin().sum()
+        scaled.detach().add_(1)
+        with graph.saved_tensors_hooks(lambda t: t, lambda t: 1):
+            bad = x.sin().sum()
+        with graph.disable_saved_tensors_hooks("no hooks"):
+            refusal = raised(graph.save_on_cpu().__enter__)
+        return x.grad, T.autograd.grad(z, x), raised(z.backward), raised(bad.backward), refusal
+
+    compare(program)
+
+
+def test_a_checkpoint_inside_hooks():
+    def program(T, device):
+        checkpoint, x = importlib.import_module(f"{T.__name__}.utils.checkpoint").checkpoint, noise(T, device, 4)
+        with T.autograd.graph.save_on_cpu():
+            y = checkpoint(lambda x: x.sin().exp(), x.requires_grad_().cos(), use_reentrant=False).square()
+        return T.autograd.grad(y.sum(), x)
+
+    compare(program)
+
+
+def test_history_lets_go_of_a_packed_tensor():
+    with lazygrad.autograd.graph.saved_tensors_hooks(lambda t: t.tolist(), lazygrad.tensor):
+        hidden = lazygrad.ones(3, requires_grad=True) * 2
+        y = hidden.sin()
+    storage = weakref.ref(hidden._storage)
+    del hidden
+    assert storage() is None and y.grad_fn is not None
+
+
+def test_a_transform_refuses_hooks():
+    with lazygrad.autograd.graph.save_on_cpu(), pytest.raises(RuntimeError, match="hooks for saved tensors"):
+        lazygrad.func.grad(lambda x: x.sin().sum())(lazygrad.ones(2))
