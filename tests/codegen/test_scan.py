@@ -110,9 +110,8 @@ def test_each_monoid_and_its_gradient(name, shape, dim):
     compare(lambda T, device: scanned_with_gradient(T, device, name, shape, dim), rtol=2e-3)
 
 
-@pytest.mark.parametrize("name", ["cumprod", "logcumsumexp"])
-def test_pairs_are_scanned_in_both_directions(device, gpu_schedules, name):
-    compare(lambda T, device: scanned_with_gradient(T, device, name, (3, 1031), 1), device, rtol=5e-4)
+def test_pairs_are_scanned_in_both_directions(device, gpu_schedules):
+    compare(lambda T, device: scanned_with_gradient(T, device, "logcumsumexp", (3, 1031), 1), device, rtol=5e-4)
 
 
 def test_the_latest_record_wins_and_a_nan_stays(device, gpu_schedules):

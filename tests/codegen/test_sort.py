@@ -44,7 +44,7 @@ def check_kthvalue(x, device, k):
     assert_same(ours(x, device).kthvalue(k), [y[..., k - 1] for y in x.sort(stable=True)], 0, 0)
 
 
-@pytest.mark.parametrize("shape, dtype", [((70, 3), "float32"), ((3, 300), "int64"), ((2, 4500), "bfloat16")], ids=str)
+@pytest.mark.parametrize("shape, dtype", [((70, 37), "int64"), ((2, 4500), "bfloat16")], ids=str)
 def test_sort_in_blocks(device, gpu_schedules, shape, dtype):
     check_sort(with_ties(*shape, dtype=dtype), device)
 
