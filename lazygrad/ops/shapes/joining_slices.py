@@ -13,6 +13,7 @@ from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import build, dtypes
+from lazygrad.graph.dtypes import Number
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Shape, Value
 
@@ -64,7 +65,7 @@ def join_slices(parts: Sequence[Tensor], dim: int, shape: Shape) -> Tensor | Non
     """The parts, stacked or concatenated into `shape` and without history, if all are pending slices of one value."""
     if is_tracing() or not parts[0]._chain or parts[0]._storage.shared is not None:  # a traced start may change
         return None
-    storage, source, starts, calls = parts[0]._storage, None, [], []
+    storage, source, starts, calls = parts[0]._storage, None, list[Number](), list[TracedOp]()
     for part in parts:
         if part._storage is not storage or not (value := part._value()).is_call or len(value.numbers) != 1:
             return None
