@@ -132,9 +132,9 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
     columns, rows = _calculate_fan_in_and_fan_out(tensor)[0], tensor.shape[0]
     dtype = dtypes.widened(tensor.dtype)
     x = normal_(creation.empty(sorted((rows, columns)), dtype=dtype, device=tensor.device), generator=generator)
-    x = x / x.square().sum().sqrt()
+    x = x / x.norm()
     for _ in range(60):  # small singular values grow by half each time, so this lifts even 1e-9 to 1
-        x = x.addmm(x @ x.t(), x, beta=1.5, alpha=-0.5).realize()
+        x = x.addmm(x @ x.mH, x, beta=1.5, alpha=-0.5).realize()
     overwrite([tensor], [(x if rows <= columns else x.t()).reshape(tensor.shape) * gain])
     return tensor
 

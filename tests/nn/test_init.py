@@ -48,8 +48,9 @@ def test_fixed_patterns():
     compare(lambda T, _: (T.nn.init.eye_(T.empty(2, 3)), T.nn.init.dirac_(T.empty(6, 2, 3, 2), 2)))
 
 
-@pytest.mark.parametrize("shape", [(24, 24), (30, 2, 3)])
-def test_orthogonal(shape):
+@pytest.mark.parametrize("shape, dtype", [((24, 24), "float32"), ((30, 2, 3), "float32"), ((6, 4), "complex64")])
+def test_orthogonal(shape, dtype):
     lazygrad.manual_seed(0)
-    x = lazygrad.nn.init.orthogonal_(lazygrad.empty(shape, device="cpu"), gain=2).numpy().reshape(shape[0], -1)
+    empty = lazygrad.empty(shape, dtype=getattr(lazygrad, dtype), device="cpu")
+    x = lazygrad.nn.init.orthogonal_(empty, gain=2).numpy().reshape(shape[0], -1)
     np.testing.assert_allclose(np.linalg.svd(x, compute_uv=False), 2, rtol=1e-5)

@@ -22,3 +22,18 @@ def test_applying_training_and_removing(name, settings):
         return trained, twice, evaluated, remove(layer)(x), layer.state_dict(), raised(lambda: remove(layer))
 
     compare(program)
+
+
+@pytest.mark.parametrize("is_parametrization", [False, True])
+def test_the_spectral_norm_of_a_complex_weight(is_parametrization):
+    def program(T, device):
+        def numbers(*shape):
+            return T.view_as_complex(noise(T, device, *shape, 2))
+
+        apply = (T.nn.utils.parametrizations if is_parametrization else T.nn.utils).spectral_norm
+        layer = apply(T.nn.Linear(3, 4, bias=False, dtype=T.complex64))
+        layer.load_state_dict({key: numbers(*x.shape) for key, x in layer.state_dict().items()})
+        y = T.view_as_real(layer(numbers(2, 3)))
+        return y, T.view_as_real(*T.autograd.grad(y.sum(), [*layer.parameters()]))
+
+    compare(program)

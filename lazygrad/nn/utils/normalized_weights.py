@@ -108,13 +108,15 @@ class _SpectralNorm(_Recomputed):
         weight, u, v = parts
         return self.divided(weight, u, v, module.training)
 
-    def divided(self, weight: Tensor, u: Tensor, v: Tensor, training: bool, left_first: bool = False) -> Tensor:
+    def divided(self, weight: Tensor, u: Tensor, v: Tensor, training: bool, is_newer: bool = False) -> Tensor:
+        """PyTorch's newer form, the parametrization, updates `u` first and conjugates. Its older one does neither."""
         matrix = self.matrix(weight)
-        updates = [(v, matrix.T, u), (u, matrix, v)][:: -1 if left_first else 1]
+        updates = [(u, matrix, v), (v, matrix.mH, u)] if is_newer else [(v, matrix.T, u), (u, matrix, v)]
         with no_grad():
             for target, factor, source in updates * (self.iterations if training else 0):
                 target.copy_(self.unit(factor @ source))
-        return weight / u.clone().dot(matrix @ v.clone())  # clones, as another call may write to u and v
+        u, v = u.clone(), v.clone()  # as another call may write to them
+        return weight / (u.conj() if is_newer else u).dot(matrix @ v)
 
 
 def spectral_norm(

@@ -50,7 +50,7 @@ class _SpectralNorm(Module):
     def forward(self, weight: Tensor) -> Tensor:
         if weight.ndim == 1:
             return self.formula.unit(weight)
-        return self.formula.divided(weight, self._u, self._v, self.training, left_first=True)
+        return self.formula.divided(weight, self._u, self._v, self.training, is_newer=True)
 
     def right_inverse(self, value: Tensor) -> Tensor:
         return value
