@@ -249,3 +249,12 @@ def test_random_parts_are_independent():
         parts = lazygrad.view_as_real(draw(40000, dtype=lazygrad.cfloat, device="cpu")).numpy()
         np.testing.assert_allclose(parts.mean(0), mean, atol=0.02)
         np.testing.assert_allclose(np.cov(parts.T), variance * np.eye(2), atol=0.03 * variance)
+
+
+def test_joining_many_slices():
+    def program(T, device):
+        z = waves(T, device, 5, 3, grad=True)
+        results = T.stack([z[i % 5] for i in range(12)]), T.cat([z[i % 4 :] for i in range(12)])
+        return results, T.autograd.grad(sum(y.abs().sum() for y in results), z)
+
+    compare(program)
