@@ -13,7 +13,7 @@ from lazygrad.core.base import Edge, Tensor, TensorBase, mode, note_history, wra
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import DeviceLike, cuda_name, device_name
-from lazygrad.core.gradients.history import Node
+from lazygrad.core.gradients.history import Node, note_reads, read_listeners
 from lazygrad.core.layout import layouts
 from lazygrad.core.layout.geometry import dense
 from lazygrad.core.layout.layouts import preserve_format
@@ -68,7 +68,7 @@ def _formatted(copy: Tensor, wanted: Any) -> Tensor:
 
 
 def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
-    if input._chain or mode.levels or (mode.grad and input._requires_grad):
+    if input._chain or mode.levels or read_listeners or (mode.grad and input._requires_grad):
         copy = _clone(input)
     else:
         copy = wrap(input._value())
@@ -92,6 +92,11 @@ def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
 def in_columns(x: Tensor) -> Tensor:
     """A copy in which each matrix lies column by column, as LAPACK's results do."""
     return in_order(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2] if x.ndim > 1 else range(x.ndim))
+
+
+def unchanged(x: Tensor) -> Tensor:
+    """The result of a call that has nothing to do: `x`, unless a running `func` derivative must hide its history."""
+    return x if mode.scope is None else mode.scope.as_computed(x)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -122,6 +127,8 @@ def move(x: Tensor, device: str) -> Tensor:
         return laid_out(mode.levels[-1].move(x, device), preserved_strides(x))
     empty = device == recorder.META and recorder.zeros(Spec.of(x.shape, x.dtype, device))
     result = laid_out(wrap(empty or recorder.upload(read(x), x.dtype, device)), preserved_strides(x))
+    if read_listeners:
+        note_reads([x], [result._value()])
     if mode.grad and x._edge() is not None:
         result._result_of, result._requires_grad = (MoveBack(x._edge(), x, result), 0), True
         note_history(result)
@@ -141,7 +148,7 @@ def convert(
     if copy or (device is not None and device != "cpu" and _is_on_host(x)):
         return clone(x, memory_format=memory_format)
     if memory_format is None or memory_format in (preserve_format, layouts.nearest_format(geometry_of(x))):
-        return x
+        return unchanged(x)
     return _formatted(_contiguous(x), memory_format)
 
 
@@ -152,7 +159,7 @@ def _is_on_host(x: Tensor) -> bool:
 
 
 def _cast_to(x: Tensor, dtype: DType, memory_format: Any) -> Tensor:
-    return cast(x, dtype) if memory_format is None else convert(x, None, dtype, False, memory_format)
+    return unchanged(cast(x, dtype)) if memory_format is None else convert(x, None, dtype, False, memory_format)
 
 
 def _destination(arguments: tuple[Any, ...], device: DeviceLike, dtype: DType | None) -> tuple[Any, ...]:
@@ -205,7 +212,7 @@ class Converting(TensorBase):
         if dtype is None:
             return f"{settings.package}.{'cuda.' * self.is_cuda}{(TYPE_NAMES | COMPLEX_TYPE_NAMES)[self.dtype]}"
         if isinstance(dtype, DType):
-            return cast(self, dtype)
+            return unchanged(cast(self, dtype))
         *packages, name = (dtype if isinstance(dtype, str) else dtype.full_name).split(".")
         for candidate, candidate_name in TYPE_NAMES.items():
             if name == candidate_name:

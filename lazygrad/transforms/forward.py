@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import ref
 
+import numpy as np
+
 from lazygrad.autodiff.forward import tangents
 from lazygrad.core.aliasing import write_back
 from lazygrad.core.aliasing.views import alias, share, whole
@@ -16,7 +18,9 @@ from lazygrad.core.conversion import convert
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
 from lazygrad.core.mode_switch import ModeSwitch
-from lazygrad.core.physical import is_batched
+from lazygrad.core.physical import is_batched, running
+from lazygrad.core.sharing.host import array_of
+from lazygrad.core.sharing.mirrors import Mirrors
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import build
@@ -105,6 +109,7 @@ class Forward(Level):
         self._primals: WeakKeys[Storage, Tensor] = WeakKeys()  # the reverse: by such a tangent, its primal
         self._given: WeakKeys[Storage, list[ref[Proxy]]] = WeakKeys()  # by tangent: the duals that were made with it
         self._compact: WeakKeys[Storage, Tensor] = WeakKeys()  # by dual: a copied tangent that has no gaps yet
+        self._mirrors = Mirrors()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -115,6 +120,7 @@ class Forward(Level):
             for table in self._tangents, self._shown, self._primals, self._given, self._compact:
                 table.clear()
             self.release(_alive(self._duals))
+            self._mirrors.share()
 
     def release(self, tensors: Iterable[Tensor]) -> None:
         """Turn this level's duals and their views into ordinary views of their primals, once the level has ended."""
@@ -126,7 +132,7 @@ class Forward(Level):
     @contextlib.contextmanager
     def opened_for_all_threads(self) -> Iterator[None]:
         """As `opened`, and also for each thread that runs no transform of its own, as PyTorch's dual level is."""
-        is_outermost = not mode.levels
+        is_outermost, self.runs_one_function = not mode.levels, False
         with self.opened():
             if is_outermost:
                 type(mode).levels = (self,)
@@ -138,6 +144,20 @@ class Forward(Level):
 
     def owns(self, value: Any) -> bool:
         return value in self._tangents
+
+    def holds_back(self, storage: Storage) -> bool:
+        """Tangents too, since this level must hear of each write to one."""
+        return super().holds_back(storage) or storage in self._primals or storage in self._given
+
+    def array_of(self, x: Tensor) -> np.ndarray:
+        if any(level.keeps_derivatives for level in mode.levels if level is not self):
+            return super().array_of(x)
+        if not isinstance(storage := x._storage, _Dual) or storage.level is not self:
+            return self._mirrors.array_of(x)
+        primal = alias(x)
+        storage.release(primal, has_base=False)
+        with running(mode.levels[: mode.levels.index(self) + 1]):
+            return array_of(primal)
 
     def tangent(self, x: Tensor) -> Tensor | None:
         return self._tangents.get(x._value())
@@ -205,6 +225,7 @@ class Forward(Level):
             dual._seen = None  # so that its views are taken again
             self._refresh_shown(dual)
         self._refresh_shown(storage)
+        self._mirrors.refresh()
 
     def _pass_history_on(self, dual: Tensor, storage: Proxy) -> None:
         """Give a dual's primal the history that a write has given the dual, which is a view of it."""

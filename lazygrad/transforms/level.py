@@ -16,8 +16,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import Tensor, TensorBase, mode
+from lazygrad.core.base import Storage, Tensor, TensorBase, mode
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import restore, running
@@ -28,12 +30,15 @@ from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
 from lazygrad.transforms import opaque, ties, writing
 from lazygrad.transforms.opaque import Opaque, Outputs
+from lazygrad.transforms.proxy import Proxy
 
 
 class Level:
     is_open = False
     has_tangents = False
     keeps_derivatives = True
+    runs_one_function = True  # unlike a `dual_level`, in which any part of a program may run
+    unchecked: tuple[Proxy, ...] = ()  # its large inputs in shared memory
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -44,11 +49,28 @@ class Level:
         finally:
             self.is_open = before
 
+    def check_inputs(self) -> None:
+        """Raise if an array has changed an input behind its `Proxy`. Call it once the function has returned."""
+        proxies, self.unchecked = self.unchecked, ()
+        for proxy in proxies:
+            proxy.check_current()
+
     # What each kind of level defines. It is off the stack while `call` runs.
 
     def owns(self, value: Any) -> bool:
         """Whether the value has a part of this level."""
         raise NotImplementedError
+
+    def holds_back(self, storage: Storage) -> bool:
+        """Whether it must not be shared now, since the new value that each read then makes would lose a derivative."""
+        return self.keeps_derivatives and storage.shared is None and self.owns(storage.value)
+
+    def array_of(self, x: Tensor) -> np.ndarray:
+        """What `numpy` gives for a tensor whose storage this level holds back."""
+        raise RuntimeError(
+            "Cannot access data pointer of a tensor that nested func transforms differentiate. Use tolist(), or "
+            "np.array(x.detach()) for a copy."
+        )
 
     def lowered(self, x: Tensor) -> Tensor:
         """A new tensor for the levels below, from one whose value this level owns."""
@@ -95,8 +117,8 @@ class Level:
         if ties.is_tie(traced_op):
             ties.check_taken_again(*tensors)
         for x in tensors:
-            if x._chain:
-                x._value()  # a stale view is taken again, which needs every level
+            if x._chain or isinstance(x._storage, Proxy):
+                x._value()  # a stale view or input is taken again, which needs every level
         before = vars(mode).get("levels")
         mode.levels = mode.levels[:-1]  # as `below` does, in a third of the time
         try:

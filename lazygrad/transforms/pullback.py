@@ -59,6 +59,7 @@ class _Nested(Pullback):
             x._requires_grad, x._cut_from = True, None
         with level.opened(), ModeSwitch(True):
             self._outputs, others = function([*self._variables])
+            level.check_inputs()
             self.outputs, self.others = ([*map(level.leave, xs)] for xs in (self._outputs, others))
 
     def pull(
@@ -70,7 +71,7 @@ class _Nested(Pullback):
         seeds = [None if seed is None else level.lifted(seed) for seed in seeds]
         with level.opened():
             found = self._differentiate(seeds, retain_graph, level.records_outside)
-            return [None if x is None else level.parts(x)[0] for x in found]
+            return [None if x is None else level.leave(x) for x in found]
 
 
 def pullback(function: Function, primals: Sequence[Tensor]) -> Pullback:

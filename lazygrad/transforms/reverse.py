@@ -13,7 +13,7 @@ from weakref import ref
 
 from lazygrad.core.aliasing.views import alias
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import Edge, Tensor, TensorBase, mode, wrap
+from lazygrad.core.base import Edge, Storage, Tensor, TensorBase, mode, wrap
 from lazygrad.core.gradients.history import apply, remember
 from lazygrad.core.gradients.second_gradients import keep_operands, leads_to_zeros
 from lazygrad.core.layout import strides
@@ -33,9 +33,11 @@ class Reverse(Level):
     def __init__(self) -> None:
         self.records_outside = mode.grad
         self._outside: dict[ref[Any], Edge] = {}  # by value. Callbacks would make a cycle that holds all history.
+        self._storages: dict[ref[Any], list[ref[Storage]]] = {}  # by value, those under which a node may have saved it
 
     def prune(self) -> None:
         self._outside = {value: edge for value, edge in self._outside.items() if value() is not None}
+        self._storages = {value: storages for value, storages in self._storages.items() if value() is not None}
 
     def owns(self, value: Any) -> bool:
         return ref(value) in self._outside
@@ -43,6 +45,7 @@ class Reverse(Level):
     def lowered(self, x: Tensor) -> Tensor:
         value = x._value()
         result = wrap(value, self._outside[ref(value)])  # type: ignore[arg-type]
+        self._storages[ref(value)].append(ref(result._storage))
         return strides.laid_out(result, strides.preserved_strides(x))
 
     def lifted(self, x: Any) -> Tensor:
@@ -66,14 +69,22 @@ class Reverse(Level):
 
     def leave(self, x: Tensor) -> Tensor:
         """A result of the function, as a tensor of the levels below."""
-        x = self.parts(x)[0]
-        return snapshot(x) if isinstance(x._storage, Proxy) and x._storage.level is self else x
+        result = self.parts(x)[0]
+        if isinstance(x._storage, Proxy) and x._storage.level is self:
+            return snapshot(x) if result is x else result
+        if result is not x:  # in PyTorch it has the memory that gradients read
+            for value in {x._value(), x._storage.value}:
+                for storage in [reference() for reference in self._storages.get(ref(value), ())]:
+                    if storage is not None and storage is not result._storage:
+                        note_copy(result, storage, result._value())
+        return result
 
     def _adopted(self, x: Tensor) -> Tensor:
         """Move the history of `x`, whose value is new, into this level's table, and give a tensor with none."""
         value = x._value()
-        self._outside[ref(value)] = x._edge()
-        return strides.laid_out(wrap(value), strides.preserved_strides(x))
+        result = wrap(value)
+        self._outside[ref(value)], self._storages[ref(value)] = x._edge(), [ref(x._storage), ref(result._storage)]
+        return strides.laid_out(result, strides.preserved_strides(x))
 
     def _constant(self, x: Any) -> Any:
         """An operand as a constant of this gradient, which can be saved and still lead to its history outside."""

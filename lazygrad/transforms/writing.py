@@ -109,7 +109,8 @@ def prepared(target: Tensor, source: Any) -> tuple[Tensor, Any]:
         )
     is_tensor = isinstance(source, TensorBase)
     is_stopped = _is_stopped(target)
-    if is_tensor and (is_stopped or target._storage.shared is not None):
+    shared = target._storage.shared
+    if is_tensor and (is_stopped or (shared is not None and not shared.end_if_exclusive(target._storage))):
         _check_has_no_derivative(source, is_stopped)
     new = steps.renewed(source) if is_tensor and given == have else _spread(wrap(target._value()), source)
     keeps_history = not mode.grad and _is_differentiated(target._storage.value, mode.levels)

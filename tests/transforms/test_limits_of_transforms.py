@@ -76,7 +76,7 @@ def test_a_view_that_a_batch_cannot_follow_raises_after_a_write(view):
         y.tolist()
 
 
-def test_an_array_taken_inside_a_transform_shares_memory_or_refuses_writes():
+def test_an_array_taken_inside_a_transform_shares_memory():
     def program(T, device):
         scale = T.ones(2)
 
@@ -87,6 +87,3 @@ def test_an_array_taken_inside_a_transform_shares_memory_or_refuses_writes():
         return T.vmap(function)(T.ones(3, 2)), scale
 
     compare(program)
-    x = lazygrad.ones(2, device="cpu")
-    with lazygrad.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="read-only"):
-        x.numpy()[:] = 5

@@ -48,3 +48,23 @@ def test_the_hidden_history_still_carries_gradients():
         return seen, slope.requires_grad, T.autograd.grad(slope.sum(), w)
 
     compare(program)
+
+
+@pytest.mark.parametrize("name", NESTINGS)
+def test_a_call_with_nothing_to_do_hides_history_too(name):
+    def program(T, device):
+        w, seen = T.ones(2, requires_grad=True), []
+        hidden = w * 2
+
+        def function(x, *outer):
+            for y in w, hidden, x, *outer:
+                casts = [y.to(y.dtype), y.float(), y.cpu(), y.type_as(x), y.type(y.dtype), T.as_tensor(y)]
+                parts = [+y, y.real, y.resolve_conj(), y.resolve_neg(), y.conj_physical(), y.contiguous(), y.conj()]
+                shapes = [y.flatten(-1), T.atleast_1d(y), T.broadcast_tensors(y, y)[0], y.sum_to_size(y.shape)]
+                seen.append([z.requires_grad for z in (*casts, *parts, *shapes)])
+            return (x * x * w.float()).sum()
+
+        result = NESTINGS[name](T.func, function, T.ones(2, 2))
+        return seen, T.autograd.grad(result[0].sum(), w)
+
+    compare(program)

@@ -172,6 +172,7 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
             scope = Scope()  # first, so that it hides the duals' history from outside
             duals = [*map(level.dual, inputs, seeds)]
             outputs, output_tree, aux, aux_tree = _split(scope.run(func, structure.unflatten(duals)), has_aux, "jvp")
+            level.check_inputs()
             storages: dict[Storage, Tensor] = {}
             pushed = [level.placed_tangent(y, storages) for y in outputs]
         level.release([*outputs, *aux])

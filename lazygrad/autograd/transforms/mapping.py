@@ -70,6 +70,7 @@ def _call(level: Batch, function: Callable[[], Any], out_dims: Any) -> tuple[lis
     """The leaves of the result, the axis at which each has the batch, and their structure."""
     with level.opened():
         result = function()
+        level.check_inputs()
         leaves, structure = tree_flatten(result)
         are_batched = [isinstance(y, Tensor) and level.owns(y._value()) for y in leaves]
     if isinstance(result, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1:

@@ -11,7 +11,7 @@ from lazygrad.core.gradients.backward import edge_key, leads_to
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.transforms.steps import has_history, has_tangent, snapshot
+from lazygrad.transforms.steps import has_history, has_tangent, same_view, snapshot
 
 _MESSAGE = (
     "a second derivative through a func transform whose function uses `.data` is not supported, since in PyTorch "
@@ -57,6 +57,16 @@ class Scope:
         if edge[0].serial < self._first_serial:
             return self._outer is not None and self._outer.hides(edge)
         return not self._leads_to_start(edge[0])
+
+    def as_computed(self, x: Tensor) -> Tensor:
+        """`x` as the result of a call. One from outside becomes a view, whose history `hides` covers."""
+        edge = x._edge()
+        if edge is None or edge_key(edge) in self._starts:
+            return x
+        if type(edge) is tuple and edge[0].serial > self._first_serial:
+            return x
+        with ModeSwitch(True):
+            return same_view(x)
 
     def shows_node(self, edge: Edge) -> bool:
         """Whether a tensor with that history has a `grad_fn`. A variable has none, whatever it was computed from."""

@@ -6,20 +6,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from weakref import ref
 
 from lazygrad.core.base import Storage, Tensor, mode
-from lazygrad.core.gradients.history import UNWATCHED, Node, Saved, check_original
+from lazygrad.core.gradients import outside_reads
+from lazygrad.core.gradients.history import UNWATCHED, Node, Saved, check_original, read_listeners
 from lazygrad.core.physical import physical
 from lazygrad.core.sharing.saved_values import Original, original_of
-from lazygrad.core.sharing.shared_storage import SharedStorage
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.memory.remat import Region, RematRecorder
 from lazygrad.engine.recorder import thread
+from lazygrad.weak import WeakKeys
 
 
 class _Checkpoint(Region):
     """One call of a checkpointed function. Only its `RematNode`s refer to it, so its inputs die with them."""
 
     inputs: Sequence[Original] = ()  # its arguments, which must not change before they are computed from again
-    parameters: Sequence[Original] = ()  # the leaves that the recomputation reads, such as a bias, which no node saves
+    reads: outside_reads.Reads = WeakKeys()  # all that the recomputation starts from, such as a bias or a mask
     outer: _Checkpoint | None = None  # the checkpoint that it was called in
     _entered_in: ref[Recomputation] | None = None  # the last backward pass that has entered it
 
@@ -32,19 +33,19 @@ class _Checkpoint(Region):
     def check_inputs(self, node: Node, recomputation: Recomputation) -> None:
         """Raise if what the function read has changed, since PyTorch would recompute from the new values.
 
-        Parameters, and elements in shared memory, are looked at only when a pass enters. A hook may update them later.
+        Elements are looked at only when a pass enters, since a hook may update a parameter later.
         """
-        is_entering = self._entered_in != ref(recomputation)
-        watched = [*self.inputs, *self.parameters] if is_entering else self.inputs
-        for value, storage, version, _ in watched:
+        for value, storage, version, _ in self.inputs:
             if storage.version != version:
                 raise RuntimeError(
                     f"an input of shape {tuple(value.spec.shape)} to a checkpointed function has been modified by an "
                     f"inplace operation: it is at version {storage.version}, and was at {version}"
                 )
-        if is_entering:
-            for x in watched:
+        if self._entered_in != ref(recomputation):
+            for x in self.inputs:
                 check_original(node, original_of(x.storage) or x, "a checkpointed function")
+            for read in outside_reads.distinct(self.reads):
+                read.check_unchanged(node)
             self._entered_in = ref(recomputation)
         if self.outer is not None:
             self.outer.check_inputs(node, recomputation)
@@ -73,13 +74,16 @@ class Checkpointing:
     """The context in which a checkpointed function runs. Call `drop_saved` at the end of it."""
 
     def __enter__(self) -> Checkpointing:
-        self._checkpoint, self._first_node = _Checkpoint(), Node((), ()).serial
+        self._checkpoint = _Checkpoint()
         self._recorder = RematRecorder(self._checkpoint)
+        self._reads = outside_reads.OutsideReads(self._recorder)
         thread.tape.remat_recorders.append(self._recorder)
+        read_listeners.append(self._reads)
         return self
 
     def __exit__(self, *exception: object) -> None:
         thread.tape.remat_recorders.pop()
+        read_listeners.remove(self._reads)
 
     def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Replace what the function's gradient nodes have saved with the calls that computed it."""
@@ -87,7 +91,7 @@ class Checkpointing:
             return  # a transform attaches its derivatives to values, and recomputed ones would have none
         inputs, outputs = [*map(physical, inputs)], [*map(physical, outputs)]
         node_for, inner, leaves = self._recorder.node_for, set[_Checkpoint](), dict[int, Tensor]()
-        for node in nodes_since(self._first_node, [*outputs, *inputs]):  # the function may have written to an input
+        for node in nodes_since(self._reads.first_node.serial, [*outputs, *inputs]):  # an input may be written to
             leaves |= {id(x): x for x in node.edges if x is not None and not isinstance(x, tuple)}
             if saved := node.saved_values():
                 if node.is_rematerialized:
@@ -100,15 +104,14 @@ class Checkpointing:
         self._checkpoint.results = [ref(x._storage.value) for x in outputs]
         for checkpoint in inner:
             checkpoint.inputs = self._from_outside(checkpoint.inputs)
+            outside_reads.drop(checkpoint.reads, self._reads_activation)
             checkpoint.outer = checkpoint.outer or self._checkpoint
             self._recorder.enclose(checkpoint)
-        self._checkpoint.parameters = self._read_again(leaves.values())
+        self._reads.note_leaves(leaves.values())
+        self._checkpoint.reads = self._reads.finish()
 
-    def _read_again(self, leaves: Iterable[Tensor]) -> list[Original]:
-        """The storages of those leaves whose values the recomputation starts from."""
-        storages = [x._storage for x in leaves if type(x._storage) in (Storage, SharedStorage)]
-        has_copied = self._recorder.has_copied
-        return [Original(value, x, x.version, ()) for x in storages if has_copied(value := x.value)]
+    def _reads_activation(self, read: outside_reads.Read) -> bool:
+        return read.storage.shared is None and self._is_activation(read.storage, read.version)
 
     def _is_activation(self, storage: Storage, version: int) -> bool:
         """Whether it holds a value that is recomputed, and so must not be kept. One that was written to is kept."""

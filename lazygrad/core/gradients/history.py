@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from operator import is_not
 from typing import Any, TypeAlias
 from weakref import ref
@@ -33,11 +33,22 @@ Saved: TypeAlias = tuple[Any, Storage, int]
 UNWATCHED = Storage(None)  # type: ignore[arg-type]
 _shared_until: WeakKeys[Storage, int] = WeakKeys()  # by storage, the node serial at which its sharing last ended
 _latest_end = 0  # the greatest of those, which spares later nodes the lookup
+# One for each running checkpoint of any thread. It gets the tensors that each call reads, and their values.
+read_listeners: list[Callable[[Sequence[Tensor], Sequence[Lazy]], None]] = []
 
 
 def note_end_of_sharing(storage: Storage) -> None:
     global _latest_end
     _shared_until[storage] = _latest_end = next(_serials)
+
+
+def note_reads(tensors: Sequence[Tensor], values: Sequence[Lazy]) -> None:
+    for listener in tuple(read_listeners):
+        listener(tensors, values)
+
+
+def was_shared(storage: Storage) -> bool:
+    return storage.shared is not None or storage in _shared_until
 
 
 def was_shared_since(node: Node, storage: Storage) -> bool:
@@ -223,6 +234,8 @@ def apply(
             values.append(storage.value)
             strided = strided or storage.strides is not None
         tracked = tracked or x._requires_grad
+    if read_listeners and traced_op.static is None:  # a view reads nothing, and its users read only their part
+        note_reads(tensors, values)
     results = []
     for value in record(traced_op, tuple(values), numbers, site):
         results.append(wrap(value))

@@ -55,6 +55,11 @@ class HostSharing(Sharing):
             self.last = last = recorder.upload(array, self.spec.dtype, self.spec.device)
         return last
 
+    def fill(self, storage: Storage, value: Lazy) -> None:
+        """Copy the storage's value into the memory, before the sharing begins."""
+        recorder.download(value, self._whole(storage))
+        self.last = value
+
     def final_value(self, storage: Storage) -> Lazy:
         """The value from before the sharing if the bytes are the same, since to older views a new one means a write."""
         origin = self.origin
@@ -164,7 +169,7 @@ def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
             return before
         if type(storage) not in (Storage, SharedStorage) or not storage.spec.nbytes:
             return None
-        if mode.levels and (any(level.keeps_derivatives for level in mode.levels) or is_batched(x)):
+        if mode.levels and (is_batched(x) or any(level.holds_back(storage) for level in mode.levels)):
             return None
         if before is not None:
             if not before.is_on_host and not before.is_exclusive(storage):
@@ -175,16 +180,18 @@ def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
         if not isinstance(memory, kind) or memory.bytes.nbytes != value.spec.nbytes:
             memory = kind.allocate(value.spec.nbytes)
         shared = HostSharing(value.spec, memory)
-        recorder.download(value, shared._whole(storage))
-        shared.last = value
+        shared.fill(storage, value)
         shared.begin(storage)
         return shared
 
 
 def array_of(x: Tensor) -> np.ndarray:
-    """An array that shares the tensor's memory. In forward mode or a nested gradient it may be a read-only copy."""
+    """An array that shares the tensor's memory. If a transform holds that back, its level gives an array or raises."""
     shared = share(x) if x.shape.numel() else None
     if shared is None:
+        holders = [level for level in mode.levels if level.holds_back(root_storage(x))]
+        if holders and x.shape.numel() and not is_batched(x):
+            return holders[-1].array_of(x)
         copy = deferred_checks.read(x)
         if mode.levels and copy.size:  # a write to it would be lost
             copy.flags.writeable = False

@@ -36,7 +36,7 @@ def has_changed(saved: Lazy, storage: Storage, chain: ViewChain) -> bool:
     """Whether that tensor holds other bits now. A traced function cannot write to arrays, and cannot read values."""
     if is_tracing() or (now := current_value(saved, storage, chain)) is saved:
         return False
-    return not same_bytes(
+    return now.spec.shape != saved.spec.shape or not same_bytes(
         *(recorder.download(x) if (array := known.contents(x)) is None else array for x in (saved, now))
     )
 
@@ -46,14 +46,14 @@ def value_for_gradient(node: GradNode, saved: Lazy, storage: Storage, chain: Vie
     operation = node.traced_op
     reads_operand = operation.name in _READING_OPERANDS or (operation.name == "pow" and node.needs == (True,))
     may_be_copied = node.is_rematerialized or len(saved.spec.shape) >= operation.writable_rank
-    if ((reads_operand and not may_be_copied) or _is_racing(storage)) and not is_tracing():
+    if ((reads_operand and not may_be_copied) or is_racing(storage)) and not is_tracing():
         return current_value(saved, storage, chain)
     if not has_changed(saved, storage, chain):
         return saved
     raise _modified(saved, f"the gradient of {operation.name}")
 
 
-def _is_racing(storage: Storage) -> bool:
+def is_racing(storage: Storage) -> bool:
     """Whether it is a parameter that other processes may update at any time, as in Hogwild."""
     return storage.is_state and storage.shared is not None and isinstance(storage.shared.memory, Segment)
 
@@ -78,11 +78,14 @@ class Original(NamedTuple):
         """`value` has the present elements of `x`. It is given, since reading shared memory again would copy it."""
         return Original(value, x._storage, x._storage.version, x._chain)
 
-    def check_unchanged(self, reader: str) -> None:
-        """Raise if its elements have changed with no new version."""
+    def is_modified(self) -> bool:
+        """Whether its elements have changed with no new version."""
         value, storage, version, chain = self
-        if storage.version == version and not _is_racing(storage) and has_changed(value, storage, chain):
-            raise _modified(value, reader)
+        return storage.version == version and not is_racing(storage) and has_changed(value, storage, chain)
+
+    def check_unchanged(self, reader: str) -> None:
+        if self.is_modified():
+            raise _modified(self.value, reader)
 
 
 # By the storage of each such copy. It is a plain dictionary so that the backward pass can quickly see that it is empty.

@@ -61,7 +61,7 @@ class RematInput:
 class RematCall:
     """The copy of a call, or of one result of a call. Unlike a `Lazy`, it keeps its inputs after a flush."""
 
-    __slots__ = ("region", "spec", "action", "inputs", "numbers", "serial", "site")
+    __slots__ = ("region", "spec", "action", "inputs", "numbers", "serial", "site", "__weakref__")
 
     def __init__(self, region: Region, value: Lazy, inputs: list[RematNode]) -> None:
         self.region, self.spec, self.inputs = region, value.spec, inputs
@@ -86,9 +86,9 @@ class RematRecorder:
             return False
         return value.buffer is None or type(self._nodes.get(value.serial)) is RematCall
 
-    def has_copied(self, value: Lazy) -> bool:
-        """Whether the copy so far reads the value or makes it."""
-        return value.serial in self._nodes
+    def copies_of(self, serials: Iterable[int]) -> list[RematNode]:
+        """The nodes that the copy so far has for the values with those serials."""
+        return [self._nodes[serial] for serial in serials if serial in self._nodes]
 
     def node_for(self, value: Lazy) -> RematNode:
         """The copy of a value, and of the calls back to the region's inputs."""

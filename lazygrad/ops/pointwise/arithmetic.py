@@ -12,6 +12,7 @@ from lazygrad.core.aliasing.writes import inplace
 from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.complex_support import has_complex
 from lazygrad.core.composite import Composite
+from lazygrad.core.conversion import unchanged
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
@@ -64,7 +65,7 @@ true_divide = binary(over, "true_divide")
 def positive(input: Tensor) -> Tensor:
     if input.dtype is dtypes.bool:
         raise RuntimeError("positive: + is not defined on bool")
-    return input
+    return unchanged(input)
 
 
 def add(input: Operand, other: Operand, *, alpha: Number | None = None, out: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.arguments import check_tensors
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, composite
-from lazygrad.core.conversion import clone
+from lazygrad.core.conversion import clone, unchanged
 from lazygrad.core.layout import strides
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import complex as cx
@@ -31,7 +31,7 @@ _real, _imag, _conj = map(views.view, (cx.real, cx.imag, cx.conj))
 
 def real(input: Tensor) -> Tensor:
     """A view of the real parts. A real tensor is its own."""
-    return _real(input) if input.dtype.is_complex else input
+    return _real(input) if input.dtype.is_complex else unchanged(input)
 
 
 def imag(input: Tensor) -> Tensor:
@@ -57,11 +57,11 @@ def is_neg(input: Tensor) -> bool:
 
 
 def resolve_conj(input: Tensor) -> Tensor:
-    return clone(input) if is_conj(input) else input
+    return clone(input) if is_conj(input) else unchanged(input)
 
 
 def resolve_neg(input: Tensor) -> Tensor:
-    return clone(input) if is_neg(input) else input
+    return clone(input) if is_neg(input) else unchanged(input)
 
 
 def view_as_real(input: Tensor) -> Tensor:
@@ -144,7 +144,7 @@ _conj_physical, _sgn = Composite(cx.conj, "conj_physical"), Composite(cx.directi
 @common_keywords
 def conj_physical(input: Tensor) -> Tensor:
     """The conjugates, as a new tensor. A real tensor is its own."""
-    return _conj_physical(input) if input.dtype.is_complex else input
+    return _conj_physical(input) if input.dtype.is_complex else unchanged(input)
 
 
 @common_keywords

@@ -7,6 +7,7 @@ from typing import Any
 from lazygrad.core.aliasing.views import as_complex, as_real
 from lazygrad.core.arguments import axis, integers
 from lazygrad.core.base import Tensor
+from lazygrad.core.conversion import unchanged
 
 __all__ = ["corrcoef", "cov", "cumulative_trapezoid", "trapezoid", "trapz", "_DerivedMethods"]
 
@@ -65,7 +66,7 @@ def sum_to_size(self: Tensor, *size: Any) -> Tensor:
     if lead < 0 or any(want not in (1, have) for want, have in zip(shape, self.shape[lead:], strict=True)):
         raise RuntimeError(f"sum_to_size: size {shape} is not expandable to size {tuple(self.shape)}")
     over = [d for d in range(self.ndim) if d < lead or shape[d - lead] != self.shape[d]]
-    return self.sum(over, keepdim=True).reshape(shape) if over or not shape else self
+    return self.sum(over, keepdim=True).reshape(shape) if over or not shape else unchanged(self)
 
 
 trapz = trapezoid

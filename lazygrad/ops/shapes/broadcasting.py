@@ -8,6 +8,7 @@ from typing import Any
 from lazygrad.core.aliasing.views import view
 from lazygrad.core.arguments import check_tensors, integers
 from lazygrad.core.base import Tensor
+from lazygrad.core.conversion import unchanged
 from lazygrad.engine.record.spec import Size
 from lazygrad.graph import build, value
 from lazygrad.graph.value import Shape, Value
@@ -41,7 +42,7 @@ def broadcast_shapes(*shapes: int | Sequence[int]) -> Size:
 
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     shape = value.broadcast_shapes(*(tuple(x.shape) for x in tensors))
-    return tuple(x if x.shape == shape else _expand(x, shape=shape) for x in tensors)
+    return tuple(unchanged(x) if x.shape == shape else _expand(x, shape=shape) for x in tensors)
 
 
 @view

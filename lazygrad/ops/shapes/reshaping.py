@@ -11,6 +11,7 @@ from lazygrad.core.aliasing import views
 from lazygrad.core.arguments import as_dtype, axes, axis, check_tensors, integers
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
+from lazygrad.core.conversion import unchanged
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.graph import build
@@ -91,7 +92,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     if first > last:
         raise RuntimeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
     if shape and first == last:
-        return input
+        return unchanged(input)
     return _reshaped(input, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
@@ -138,7 +139,7 @@ def _at_least(rank: int, given: tuple[Any, ...]) -> Any:
         check_tensors(f"atleast_{rank}d", x)
         while x.ndim < rank:
             x = _unsqueeze(x, dim=2 if x.ndim == 2 else 0)
-        return x
+        return unchanged(x)
 
     if len(given) == 1 and not isinstance(given[0], list | tuple):
         return raised(given[0])

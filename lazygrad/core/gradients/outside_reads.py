@@ -1,0 +1,132 @@
+"""The tensors from outside that a checkpointed function reads, such as its parameters or a mask in its closure.
+
+PyTorch runs the function again, and so reads what they hold by then. A recomputation here starts from their old values,
+and must raise if the two differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from lazygrad.core.aliasing.view_chain import ViewChain
+from lazygrad.core.base import Storage, Tensor, TensorBase, wrap
+from lazygrad.core.gradients.history import Node, was_shared_since
+from lazygrad.core.physical import suspended
+from lazygrad.core.sharing.saved_values import Original, has_changed, original_of, originals
+from lazygrad.core.sharing.shared_storage import SharedStorage
+from lazygrad.core.tracer import is_tracing
+from lazygrad.engine.memory.remat import RematNode, RematRecorder, refills
+from lazygrad.engine.record.lazy import Lazy
+from lazygrad.engine.recorder import thread
+from lazygrad.weak import WeakKeys
+
+
+class Read(NamedTuple):
+    """A tensor from outside, as the function saw it."""
+
+    before: Tensor  # its elements then, in a storage of their own
+    storage: Storage
+    version: int
+    chain: ViewChain
+
+    def check_unchanged(self, node: Node) -> None:
+        """Raise if it has other elements now. A write of the same ones, or to the rest of its storage, does no harm."""
+        before, storage, version, chain = self
+        if storage.version == version and not was_shared_since(node, storage):
+            return
+        with suspended():
+            value = before._value()
+        if storage.version == version:
+            Original(value, storage, version, chain).check_unchanged("a checkpointed function")
+        elif is_tracing() or has_changed(value, storage, chain):
+            raise RuntimeError(
+                f"a tensor of shape {tuple(before.shape)} that a checkpointed function has read has been modified by "
+                f"an inplace operation: it is at version {storage.version}, and was at {version}. Let the function "
+                "read a clone of it, or write after backward."
+            )
+
+
+# By the node through which a recomputation reads them. An entry dies with it, so what no gradient needs may change.
+Reads = WeakKeys[RematNode, list[Read]]
+
+
+class _Seen(NamedTuple):
+    read: Read
+    stamp: object  # the storage's, to tell whether the function writes to it afterwards
+    serials: set[int]  # of the values that stood for it in calls
+
+
+def _stamp(storage: Storage) -> object:
+    """An object that each write replaces, even one that counts no version."""
+    return storage.value if storage.shared is None else storage.shared.stamp
+
+
+class OutsideReads:
+    """Collects the reads of one running checkpoint. It is in `history.read_listeners` meanwhile."""
+
+    def __init__(self, recorder: RematRecorder) -> None:
+        self._recorder, self._tape, self.first_node = recorder, thread.tape, Node((), ())
+        self._seen: dict[tuple[Storage, ViewChain], _Seen] = {}
+
+    def __call__(self, tensors: Iterable[Tensor], values: Iterable[Lazy]) -> None:
+        """Note that a call reads these values in place of the tensors."""
+        if thread.tape is not self._tape:
+            return
+        for x, value in zip(tensors, values, strict=True):
+            if originals and (original := original_of(x._storage)) is not None:
+                self._note(original, value.serial)
+            if (storage := x._storage).shared is not None or self._is_outside(storage):
+                self._note(Original.of(x, value), value.serial)
+
+    def _is_outside(self, storage: Storage) -> bool:
+        if type(storage) is SharedStorage:
+            return True
+        if type(storage) is not Storage or type(value := storage.value) is not Lazy:
+            return False
+        if value.serial < self._recorder.region.start:
+            return value not in refills  # which must not be kept alive
+        return was_shared_since(self.first_node, storage) and not self._recorder.computes(value)
+
+    def _note(self, original: Original, serial: int) -> None:
+        value, storage, version, chain = original
+        if (seen := self._seen.get((storage, chain))) is None:
+            if not self._is_outside(storage):
+                return
+            if (
+                storage.shared is None
+            ):  # The view is taken only when needed, since a flush stores each value that is held.
+                before = object.__new__(TensorBase.tensor_type)
+                before._storage, before._spec, before._chain = Storage(storage.value), value.spec, chain
+                serials = {storage.value.serial}
+            else:
+                before, serials = wrap(value), set()
+            seen = self._seen[storage, chain] = _Seen(Read(before, storage, version, chain), _stamp(storage), serials)
+        seen.serials.add(serial)
+
+    def note_leaves(self, leaves: Iterable[Tensor]) -> None:
+        """Note the leaves of the function's history, which a fused layer may read without a call of its own."""
+        whole = [x for x in leaves if not x._chain and x._storage.shared is None and self._is_outside(x._storage)]
+        self(whole, [x._storage.value for x in whole])
+
+    def finish(self) -> Reads:
+        """The reads that the recomputation repeats, less those of what the function itself has written to.
+
+        Such state, like batch norm's statistics, changes again in the next forward pass.
+        """
+        reads: Reads = WeakKeys()
+        for read, stamp, serials in self._seen.values():
+            has_ended = type(stamp) is not Lazy and read.storage.shared is None
+            if read.storage.version == read.version and (has_ended or _stamp(read.storage) is stamp):
+                for node in self._recorder.copies_of(serials):
+                    reads.setdefault(node, []).append(read)
+        return reads
+
+
+def distinct(reads: Reads) -> Sequence[Read]:
+    return [*{id(read): read for some in reads.values() for read in some}.values()]
+
+
+def drop(reads: Reads, is_dropped: Callable[[Read], bool]) -> None:
+    for some in reads.values():
+        some[:] = [read for read in some if not is_dropped(read)]
