@@ -21,6 +21,7 @@ from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import is_batched, running
 from lazygrad.core.sharing.host import array_of
 from lazygrad.core.sharing.mirrors import Mirrors
+from lazygrad.core.sharing.saved_values import note_copy
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import build
@@ -97,6 +98,9 @@ class _Dual(Proxy):
 
     tangent: Callable[[], Tensor]  # the one that writes go to
     has_base: bool  # whether it was made with history on
+
+    def _sources(self) -> tuple[Tensor, ...]:
+        return self.source, self.tangent()
 
 
 class Forward(Level):
@@ -181,6 +185,12 @@ class Forward(Level):
                 return copy_like(x, tangent)
             with ModeSwitch(steps.has_history(tangent, mode.levels)):
                 return viewed(wholes[storage], path)
+
+    def note_results(self, wholes: dict[Storage, Tensor]) -> None:
+        """Note that the `wholes` that a function returns stand for the tangents that gradients may have saved."""
+        for storage, result in wholes.items():
+            if not isinstance(storage, _Dual) and not (tangent := self._tangents[storage.value])._chain:
+                note_copy(result, tangent._storage, result._value())
 
     def _whole_tangent(self, storage: Storage) -> Tensor | None:
         """The tangent of a storage's whole value, in the same layout. None if it cannot have that."""

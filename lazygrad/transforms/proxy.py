@@ -21,6 +21,19 @@ from lazygrad.runtime.host_memory import same_bytes
 from lazygrad.transforms.steps import same_view, step_of, with_strides
 
 
+def _may_change_unseen(x: Tensor) -> bool:
+    """Whether an array may write to it. Another process may as well have written later."""
+    storage = root_storage(x)
+    return storage.shared is not None and not is_racing(storage) and not is_tracing()
+
+
+def _elements_of(x: Tensor) -> np.ndarray:
+    if isinstance(shared := root_storage(x).shared, HostSharing):
+        return shared.window(x)
+    with suspended():
+        return recorder.download(x._value())
+
+
 class Proxy(Storage):
     """A storage whose value is made from that of `source`, and which passes writes on to it.
 
@@ -37,27 +50,20 @@ class Proxy(Storage):
         self.level, self._levels = mode.levels[-1], mode.levels[:-1]
         self.version, self.strides, self.shared, self.is_state = source._storage.version, None, None, False
         self._seen = self._made = None
-        self._elements: np.ndarray | None = None  # a copy of a shared source, from when the value was made
+        self._elements: list[tuple[Tensor, np.ndarray]] = []  # copies of shared sources, from when the value was made
 
     def _state(self) -> Any:
         """A key that changes with the source. Shared memory has a new value at each read, so it gives its stamp."""
         source, storage, shared = self.source, self.source._storage, root_storage(self.source).shared
         return (storage, source._chain, storage.value if shared is None else (storage.version, shared.stamp))
 
-    def _shared_elements(self) -> np.ndarray | None:
-        """The source's elements, if an array may write to them. Another process may as well have written later."""
-        storage = root_storage(self.source)
-        if storage.shared is None or is_racing(storage) or is_tracing():
-            return None
-        if isinstance(storage.shared, HostSharing):
-            return storage.shared.window(self.source)
-        with suspended():
-            return recorder.download(self.source._value())
+    def _sources(self) -> tuple[Tensor, ...]:
+        """The tensors that the value and its derivatives are made from."""
+        return (self.source,)
 
     def _is_outdated(self) -> bool:
-        """Whether an array has written to the source, whose state is as it was seen."""
-        before = self._elements
-        return before is not None and (now := self._shared_elements()) is not None and not same_bytes(now, before)
+        """Whether an array has written to one of them."""
+        return not is_tracing() and not all(same_bytes(_elements_of(x), before) for x, before in self._elements)
 
     def _is_compared_at_reads(self) -> bool:
         return self.source._spec.nbytes <= SMALL_BYTES or not self.level.runs_one_function
@@ -71,7 +77,7 @@ class Proxy(Storage):
 
     @property
     def value(self) -> Any:
-        is_compared = self._elements is not None and self.level in mode.levels and self._is_compared_at_reads()
+        is_compared = self._elements and self.level in mode.levels and self._is_compared_at_reads()
         if self._state() != self._seen or (is_compared and self._is_outdated()):
             with running(self._levels):
                 self._made = self._read()
@@ -100,9 +106,9 @@ class Proxy(Storage):
 
     def keep_value(self) -> None:
         """Take the present value to be that of the source as it is now."""
-        elements = self._shared_elements()
-        self._seen, self._elements = self._state(), None if elements is None else elements.copy()
-        if elements is not None and not self._is_compared_at_reads() and self not in self.level.unchecked:
+        self._seen = self._state()
+        self._elements = [(x, _elements_of(x).copy()) for x in self._sources() if _may_change_unseen(x)]
+        if self._elements and not self._is_compared_at_reads() and self not in self.level.unchecked:
             self.level.unchecked += (self,)
 
     def release(self, x: Tensor, has_base: bool) -> None:

@@ -7,6 +7,7 @@ from oracle import compare
 import lazygrad
 from lazygrad.autograd import forward_ad
 from lazygrad.func import grad, jvp, vjp, vmap
+from lazygrad.trees import tree_leaves
 
 TRANSFORMS = {
     "vmap": lambda T, f, x: T.vmap(f)(x),
@@ -86,6 +87,20 @@ def test_an_array_of_a_computed_dual_follows_it():
         (forward_ad.make_dual(*lazygrad.ones(2, 2, device="cpu")) * 2).numpy()[0] = 5
 
 
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_view_of_a_dual_sees_a_write_to_its_tangent(is_dropped):
+    def program(T, device):
+        mode, array = T.autograd.forward_ad, np.ones(2, np.float32)
+        with mode.dual_level():
+            dual = mode.make_dual(T.ones(2), T.from_numpy(array))
+            view, array[0] = dual[:1], 5
+            if is_dropped:
+                del array
+            return [mode.unpack_dual(x * 2).tangent for x in (dual, view)]
+
+    compare(program)
+
+
 def test_a_gradient_raises_for_what_it_read_before_the_write():
     x, w = lazygrad.ones(2, device="cpu"), lazygrad.ones(2, device="cpu", requires_grad=True)
     array = x.numpy()
@@ -116,14 +131,15 @@ RESULTS = {
     "jvp of vjp": lambda x: jvp(lambda u: vjp(lazygrad.exp, u)[0], (x,), (x.detach(),))[0],
     "jvp of grad": lambda x: jvp(lambda u: grad(_exponentials, has_aux=True)(u)[1], (x,), (x.detach(),))[0],
     "a view": lambda x: jvp(lambda u: vjp(lambda v: v.exp()[:1], u)[0], (x,), (x.detach(),))[0],
+    "a tangent": lambda x: jvp(lambda u: (y := u * x, y * x), (x.detach(),), (x.detach(),))[1],
     "vmap of grad": lambda x: vmap(grad(_exponentials, has_aux=True))(x)[1],
 }
 
 
 @pytest.mark.parametrize("name", RESULTS)
 def test_a_write_to_the_result_of_a_nested_gradient_raises(name):
-    result = RESULTS[name](lazygrad.ones(2, 2, device="cpu", requires_grad=True))
-    loss, array = result.sum(), result.detach().numpy()
+    results = tree_leaves(RESULTS[name](lazygrad.ones(2, 2, device="cpu", requires_grad=True)))
+    loss, array = results[-1].sum(), results[0].detach().numpy()
     loss.backward(retain_graph=True)
     array[:] = 7
     with pytest.raises(NotImplementedError, match="modified through shared memory"):

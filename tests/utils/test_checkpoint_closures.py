@@ -26,6 +26,7 @@ READERS = {
     "copy of a view": lambda u, mask: (u + mask.T.contiguous()).tanh(),
     "clone": lambda u, mask: u * mask.clone(),
     "computed from it": lambda u, mask: u.masked_fill(mask > 0.5, 0),
+    "indexed": lambda u, mask: (u + mask[lazygrad.tensor([0], device="cpu")]).tanh(),
     "before a read": lambda u, mask: (y := (u + mask).tanh()) * y.sum().item(),
     "attention": _attend,
     "attention by hand": lambda u, mask: (u @ u.T + mask).softmax(-1) @ u,
@@ -48,6 +49,17 @@ def test_a_changed_closure_raises(name, writer):
     with pytest.raises(RuntimeError, match="has been modified"):
         y.backward()
     assert not read_listeners
+
+
+def test_a_changed_closure_raises_in_forward_mode():
+    x, mask, last = noise(lazygrad, "cpu", 2, grad=True), *(lazygrad.zeros(2, device="cpu") for _ in range(2))
+    with lazygrad.autograd.forward_ad.dual_level():
+        y = _checkpoint(lazygrad, lambda u: (u + mask).tanh() + last, x).sum()
+        last += 1
+        y.backward(retain_graph=True)
+        mask += 1
+        with pytest.raises(RuntimeError, match="has been modified"):
+            y.backward()
 
 
 def test_a_shared_parameter_that_is_read_through_a_view_raises():

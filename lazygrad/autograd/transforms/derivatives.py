@@ -175,6 +175,7 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
             level.check_inputs()
             storages: dict[Storage, Tensor] = {}
             pushed = [level.placed_tangent(y, storages) for y in outputs]
+            level.note_results(storages)
         level.release([*outputs, *aux])
         if strict and any(tangent is None for tangent in pushed):
             raise RuntimeError("jvp: an output does not depend on the inputs, which strict=True does not allow")

@@ -11,7 +11,8 @@ from lazygrad.core.gradients.history import UNWATCHED, Node, Saved, check_origin
 from lazygrad.core.physical import physical
 from lazygrad.core.sharing.saved_values import Original, original_of
 from lazygrad.engine.memory.recompute import Recomputation
-from lazygrad.engine.memory.remat import Region, RematRecorder
+from lazygrad.engine.memory.remat import Region, RematNode, RematRecorder
+from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.recorder import thread
 from lazygrad.weak import WeakKeys
 
@@ -30,6 +31,10 @@ class _Checkpoint(Region):
             yield checkpoint
             checkpoint = checkpoint.outer
 
+    def check_reads(self, node: Node) -> None:
+        for read in outside_reads.distinct(self.reads):
+            read.check_unchanged(node)
+
     def check_inputs(self, node: Node, recomputation: Recomputation) -> None:
         """Raise if what the function read has changed, since PyTorch would recompute from the new values.
 
@@ -44,8 +49,7 @@ class _Checkpoint(Region):
         if self._entered_in != ref(recomputation):
             for x in self.inputs:
                 check_original(node, original_of(x.storage) or x, "a checkpointed function")
-            for read in outside_reads.distinct(self.reads):
-                read.check_unchanged(node)
+            self.check_reads(node)
             self._entered_in = ref(recomputation)
         if self.outer is not None:
             self.outer.check_inputs(node, recomputation)
@@ -88,7 +92,10 @@ class Checkpointing:
     def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Replace what the function's gradient nodes have saved with the calls that computed it."""
         if any(level.keeps_derivatives for level in mode.levels):
-            return  # a transform attaches its derivatives to values, and recomputed ones would have none
+            # A transform attaches its derivatives to values, and recomputed ones would have none.
+            if all(level.has_tangents for level in mode.levels):  # PyTorch refuses a checkpoint inside `func.grad`
+                self._only_watch(outputs)
+            return
         inputs, outputs = [*map(physical, inputs)], [*map(physical, outputs)]
         node_for, inner, leaves = self._recorder.node_for, set[_Checkpoint](), dict[int, Tensor]()
         for node in nodes_since(self._reads.first_node.serial, [*outputs, *inputs]):  # an input may be written to
@@ -109,6 +116,21 @@ class Checkpointing:
             self._recorder.enclose(checkpoint)
         self._reads.note_leaves(leaves.values())
         self._checkpoint.reads = self._reads.finish()
+
+    def _only_watch(self, outputs: Sequence[Tensor]) -> None:
+        """Keep what the nodes have saved, and raise as a recomputation would once a gradient reaches an output."""
+        first, checkpoint = self._reads.first_node, self._checkpoint
+        saved = [value for node in nodes_since(first.serial, outputs) for value, _, _ in node.saved_values()]
+        copies = [self._recorder.node_for(value) for value in saved if type(value) is Lazy]
+        checkpoint.reads = self._reads.finish()
+
+        def check(gradient: Tensor, copies: Sequence[RematNode] = copies) -> None:  # they keep the reads alive
+            checkpoint.check_reads(first)
+
+        for edge in [x._edge() for x in outputs]:
+            if type(edge) is tuple and (node := edge[0]).serial > first.serial:
+                node.hooks = node.hooks or {}
+                node.hooks.setdefault(edge[1], {})[check] = check
 
     def _reads_activation(self, read: outside_reads.Read) -> bool:
         return read.storage.shared is None and self._is_activation(read.storage, read.version)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
 from operator import is_not
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from weakref import ref
+
+import numpy as np
 
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Edge, Storage, Tensor, TensorBase, mode, tracking, wrap
@@ -33,8 +35,19 @@ Saved: TypeAlias = tuple[Any, Storage, int]
 UNWATCHED = Storage(None)  # type: ignore[arg-type]
 _shared_until: WeakKeys[Storage, int] = WeakKeys()  # by storage, the node serial at which its sharing last ended
 _latest_end = 0  # the greatest of those, which spares later nodes the lookup
-# One for each running checkpoint of any thread. It gets the tensors that each call reads, and their values.
-read_listeners: list[Callable[[Sequence[Tensor], Sequence[Lazy]], None]] = []
+
+
+class ReadListener(Protocol):
+    """A running checkpoint, which must know what its function reads."""
+
+    def note(self, tensors: Sequence[Tensor], values: Sequence[Lazy]) -> None:
+        """A call reads these values in place of the tensors."""
+
+    def note_picked(self, x: Tensor, value: Lazy, pick: Callable[[], np.ndarray]) -> None:
+        """The value has some elements of `x`, which is shared. `pick` gives what they are when it is called."""
+
+
+read_listeners: list[ReadListener] = []  # of all threads
 
 
 def note_end_of_sharing(storage: Storage) -> None:
@@ -44,7 +57,7 @@ def note_end_of_sharing(storage: Storage) -> None:
 
 def note_reads(tensors: Sequence[Tensor], values: Sequence[Lazy]) -> None:
     for listener in tuple(read_listeners):
-        listener(tensors, values)
+        listener.note(tensors, values)
 
 
 def was_shared(storage: Storage) -> bool:

@@ -9,16 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Storage, Tensor, TensorBase, wrap
 from lazygrad.core.gradients.history import Node, was_shared_since
 from lazygrad.core.physical import suspended
-from lazygrad.core.sharing.saved_values import Original, has_changed, original_of, originals
+from lazygrad.core.sharing.saved_values import Original, has_changed, is_racing, modified_error, original_of, originals
 from lazygrad.core.sharing.shared_storage import SharedStorage
 from lazygrad.core.tracer import is_tracing
+from lazygrad.engine import recorder
 from lazygrad.engine.memory.remat import RematNode, RematRecorder, refills
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.recorder import thread
+from lazygrad.runtime.host_memory import same_bytes
 from lazygrad.weak import WeakKeys
 
 
@@ -29,17 +33,22 @@ class Read(NamedTuple):
     storage: Storage
     version: int
     chain: ViewChain
+    pick: Callable[[], np.ndarray] | None = None  # where it was indexed on the host: gives those elements now
+
+    def _has_changed(self) -> bool:
+        with suspended():
+            value = self.before._value()
+        if self.pick is None:
+            return has_changed(value, self.storage, self.chain)
+        return not same_bytes(recorder.download(value), np.asarray(self.pick()))
 
     def check_unchanged(self, node: Node) -> None:
         """Raise if it has other elements now. A write of the same ones, or to the rest of its storage, does no harm."""
-        before, storage, version, chain = self
-        if storage.version == version and not was_shared_since(node, storage):
-            return
-        with suspended():
-            value = before._value()
+        before, storage, version = self.before, self.storage, self.version
         if storage.version == version:
-            Original(value, storage, version, chain).check_unchanged("a checkpointed function")
-        elif is_tracing() or has_changed(value, storage, chain):
+            if was_shared_since(node, storage) and not (is_racing(storage) or is_tracing()) and self._has_changed():
+                raise modified_error(before._value(), "a checkpointed function")
+        elif is_tracing() or self._has_changed():
             raise RuntimeError(
                 f"a tensor of shape {tuple(before.shape)} that a checkpointed function has read has been modified by "
                 f"an inplace operation: it is at version {storage.version}, and was at {version}. Let the function "
@@ -65,12 +74,11 @@ def _stamp(storage: Storage) -> object:
 class OutsideReads:
     """Collects the reads of one running checkpoint. It is in `history.read_listeners` meanwhile."""
 
-    def __init__(self, recorder: RematRecorder) -> None:
-        self._recorder, self._tape, self.first_node = recorder, thread.tape, Node((), ())
-        self._seen: dict[tuple[Storage, ViewChain], _Seen] = {}
+    def __init__(self, copier: RematRecorder) -> None:
+        self._recorder, self._tape, self.first_node = copier, thread.tape, Node((), ())
+        self._seen: dict[tuple[Storage, ViewChain | Lazy], _Seen] = {}
 
-    def __call__(self, tensors: Iterable[Tensor], values: Iterable[Lazy]) -> None:
-        """Note that a call reads these values in place of the tensors."""
+    def note(self, tensors: Sequence[Tensor], values: Sequence[Lazy]) -> None:
         if thread.tape is not self._tape:
             return
         for x, value in zip(tensors, values, strict=True):
@@ -78,6 +86,11 @@ class OutsideReads:
                 self._note(original, value.serial)
             if (storage := x._storage).shared is not None or self._is_outside(storage):
                 self._note(Original.of(x, value), value.serial)
+
+    def note_picked(self, x: Tensor, value: Lazy, pick: Callable[[], np.ndarray]) -> None:
+        if thread.tape is self._tape:
+            read = Read(wrap(value), x._storage, x._storage.version, x._chain, pick)
+            self._seen[x._storage, value] = _Seen(read, _stamp(x._storage), {value.serial})
 
     def _is_outside(self, storage: Storage) -> bool:
         if type(storage) is SharedStorage:
@@ -107,7 +120,7 @@ class OutsideReads:
     def note_leaves(self, leaves: Iterable[Tensor]) -> None:
         """Note the leaves of the function's history, which a fused layer may read without a call of its own."""
         whole = [x for x in leaves if not x._chain and x._storage.shared is None and self._is_outside(x._storage)]
-        self(whole, [x._storage.value for x in whole])
+        self.note(whole, [x._storage.value for x in whole])
 
     def finish(self) -> Reads:
         """The reads that the recomputation repeats, less those of what the function itself has written to.

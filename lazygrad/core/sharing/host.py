@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from lazygrad.core import deferred_checks
-from lazygrad.core.aliasing.views import whole
+from lazygrad.core.aliasing.views import alias, whole
 from lazygrad.core.aliasing.writes import lock
 from lazygrad.core.base import Storage, Tensor, mode, wrap
+from lazygrad.core.gradients.history import read_listeners
 from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.layout.strides import is_flipped, root_storage, storage_offset, strides
 from lazygrad.core.physical import is_batched
@@ -219,7 +220,15 @@ def gathered(x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     """`x[indices]` as a copy of those elements alone, or None if `x` is better taken whole. None skips an axis."""
     if (key := _key_on_host(x, indices)) is None:
         return None
-    return wrap(recorder.upload(x._storage.shared.window(x)[key], x.dtype, x._spec.device))
+    value = recorder.upload(_picked(x, key), x.dtype, x._spec.device)
+    for listener in tuple(read_listeners):
+        listener.note_picked(x, value, functools.partial(_picked, alias(x), key))
+    return wrap(value)
+
+
+def _picked(x: Tensor, key: tuple[Any, ...]) -> np.ndarray:
+    shared = x._storage.shared
+    return (shared.window(x) if isinstance(shared, HostSharing) else deferred_checks.read(x))[key]
 
 
 def scatter(x: Tensor, indices: list[Tensor | None], values: Tensor) -> bool:

@@ -50,7 +50,7 @@ def value_for_gradient(node: GradNode, saved: Lazy, storage: Storage, chain: Vie
         return current_value(saved, storage, chain)
     if not has_changed(saved, storage, chain):
         return saved
-    raise _modified(saved, f"the gradient of {operation.name}")
+    raise modified_error(saved, f"the gradient of {operation.name}")
 
 
 def is_racing(storage: Storage) -> bool:
@@ -58,7 +58,7 @@ def is_racing(storage: Storage) -> bool:
     return storage.is_state and storage.shared is not None and isinstance(storage.shared.memory, Segment)
 
 
-def _modified(saved: Lazy, reader: str) -> NotImplementedError:
+def modified_error(saved: Lazy, reader: str) -> NotImplementedError:
     return NotImplementedError(
         f"a tensor of shape {tuple(saved.spec.shape)} that {reader} needs has been modified through shared memory, "
         "such as a NumPy array, since the forward pass. Pass a clone of it, or write after backward."
@@ -85,7 +85,7 @@ class Original(NamedTuple):
 
     def check_unchanged(self, reader: str) -> None:
         if self.is_modified():
-            raise _modified(self.value, reader)
+            raise modified_error(self.value, reader)
 
 
 # By the storage of each such copy. It is a plain dictionary so that the backward pass can quickly see that it is empty.
