@@ -56,7 +56,7 @@ def cpu_autocast(enabled: bool = True, dtype: Any = lazygrad.bfloat16, cache_ena
 
 ABSENT: dict[str, Any] = {"is_available": no, "is_built": no, "device_count": lambda: 0, "is_bf16_supported": no}
 ABSENT |= dict.fromkeys(["manual_seed", "manual_seed_all", "empty_cache"], hint)
-CPU = {"is_available": lambda: True, "device_count": lambda: 1, "synchronize": cuda.synchronize}
+CPU = {"is_available": lambda: True, "device_count": lambda: 1, "set_device": hint, "synchronize": cuda.synchronize}
 CUDA = {
     "Stream": Stream,
     "stream": no_effect,

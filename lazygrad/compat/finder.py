@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
+import importlib.util
 import itertools
 import os
 import sys
@@ -16,9 +17,11 @@ from typing import Any
 
 import lazygrad
 from lazygrad.compat import catalog, probes, table
+from lazygrad.compat.distributed import find_mpi
 from lazygrad.compat.extensions import ExtensionFinder
 from lazygrad.compat.lacking import explain_missing_methods, in_place_of, lacks
 from lazygrad.compat.version import VERSION
+from lazygrad.runtime.distributed import joining
 from lazygrad.settings import settings
 
 ORIGIN = str(Path(__file__).with_name("__init__.py"))
@@ -101,8 +104,12 @@ class Finder:
     """A finder of modules and of distributions, and the loader of those modules."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name == joining.MODULE:
+            return find_mpi(self, path)
         if name.partition(".")[0] != "torch":
             return None
+        if name in table.PROGRAMS:
+            return importlib.util.find_spec(table.PROGRAMS[name])
         if not table.sources(name):
             callers = _importing_functions()
             if "_find_and_load_unlocked" not in callers:  # `find_spec`

@@ -5,11 +5,14 @@ from __future__ import annotations
 import multiprocessing
 import multiprocessing.connection
 import sys
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.core import deferred_checks
+from lazygrad.distributed.run.workers import GRACE_SECONDS
+from lazygrad.runtime.distributed.group import job
 
 
 class ProcessException(Exception):
@@ -32,6 +35,8 @@ def _call(function: Callable[..., Any], index: int, args: Sequence[Any], errors:
         deferred_checks.raise_unseen()
     except Exception:
         errors.put(traceback.format_exc()[-20_000:])  # so that it fits the pipe, which is read after the exit
+        if job.world is not None:  # this rank must not wait at its exit for the others
+            job.world.is_broken = True
         sys.exit(1)
 
 
@@ -48,14 +53,18 @@ class ProcessContext:
             for sentinel in multiprocessing.connection.wait(list(running), timeout):
                 running[sentinel].join()
         statuses = [process.exitcode for process in self.processes]
-        for index, status in enumerate(statuses):
-            if status:
-                self._fail(index)
+        if failed := [index for index, status in enumerate(statuses) if status]:
+            # Ranks end with status 1 when they lose another, so one that was killed or has raised is the cause.
+            self._fail(min(failed, key=lambda index: (statuses[index] > 0, self._errors[index].empty())))
         return None not in statuses
 
     def _fail(self, index: int) -> None:
         for process in self.processes:
             process.terminate()
+        deadline = time.monotonic() + GRACE_SECONDS
+        for process in self.processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()
             process.join()
         failed, errors = self.processes[index], self._errors[index]
         if errors.empty():

@@ -17,12 +17,13 @@ from typing import Any
 
 import lazygrad
 from lazygrad import overrides
-from lazygrad.compat import accelerators, compiling, extensions, internals, library
+from lazygrad.compat import accelerators, compiling, distributed, extensions, internals, library
 from lazygrad.compat.inert import decorator_with_no_effect, hint, no, unchanged
 from lazygrad.compat.internals import only
 from lazygrad.compat.lacking import Operators
 from lazygrad.compat.version import VERSION, TorchVersion
 from lazygrad.distributed.groups import DEFAULT_TIMEOUT
+from lazygrad.distributed.run import ChildFailedError, SignalException
 from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.nn.modules import state_dict
 from lazygrad.nn.utils import normalized_weights
@@ -67,6 +68,9 @@ FILES = {
     "torch.utils.data": "dataloader dataset distributed sampler",
 }
 
+# What `python -m` runs.
+PROGRAMS = {"torch.distributed.run.__main__": "lazygrad.distributed.run.__main__"}
+
 _COMPILING = ["lazygrad.compat.compiling"]
 _SIZES = {f"_{kind}_{n}_t": int | tuple[int, ...] for kind in ("size", "ratio") for n in (*"123456", "any")}
 _SIZES |= {f"_size_{n}_opt_t": int | None | tuple[int | None, ...] for n in (*"23", "any")}
@@ -110,10 +114,14 @@ ADDED: dict[str, list[Any]] = {
     "torch.cuda.nvtx": [accelerators.NVTX],
     "torch.distributed": [only(internals.is_torchelastic_launched), internals.TRANSPORTS],
     "torch.distributed.constants": [{"default_pg_timeout": DEFAULT_TIMEOUT}],
+    "torch.distributed.distributed_c10d": [only(distributed._get_default_group)],
+    "torch.distributed.elastic.multiprocessing.api": [only(SignalException)],
+    "torch.distributed.elastic.multiprocessing.errors": [only(ChildFailedError), {"record": unchanged}],
     "torch.distributed.rpc": [{"is_available": no}],
     "torch.distributed.rpc.api": [{"_require_initialized": unchanged}],
     "torch.distributed.tensor": [internals.PLACEMENTS],
     "torch.distributed.tensor.placement_types": [internals.PLACEMENTS],
+    "torch.distributed.utils": [only(distributed._sync_module_states)],
     "torch.distributions.utils": ["lazygrad.distributions.parameters", {"_sum_rightmost": sum_rightmost}],
     "torch.export": [{}],  # not `lazygrad.export`
     "torch.functional": ["lazygrad"],

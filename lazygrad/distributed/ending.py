@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -48,7 +49,19 @@ def guard_the_end(world: World) -> None:
 
     if world.size > 1:
         sys.excepthook = on_error
-    atexit.register(_at_exit, world)
+    if multiprocessing.parent_process() is None:
+        atexit.register(_at_exit, world)
+    else:  # such a child calls no `excepthook`, and if it was forked, nothing of `atexit`
+        multiprocessing.util.Finalize(None, _at_end_of_child, (world,), exitpriority=0)
+
+
+def _at_end_of_child(world: World) -> None:
+    """After an error, the child goes on to report it. Its end then ends the other ranks."""
+    error = sys.exception()
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        _at_exit(world)
+    elif world.size > 1:
+        atexit.register(world.abort)
 
 
 def _at_exit(world: World) -> None:
@@ -58,6 +71,8 @@ def _at_exit(world: World) -> None:
         return world.abort() if world.size > 1 else None
     try:
         _finish(world)
+        if world.meeting is not None:
+            world.meeting.say_goodbye()
     except BaseException:
         with contextlib.suppress(OSError, ValueError):
             traceback.print_exc()
@@ -67,7 +82,7 @@ def _at_exit(world: World) -> None:
 def _finish(world: World) -> None:
     if world.mpi.Is_finalized():
         return
-    if job.groups and job.groups[-1]._failure is None:
+    if job.groups and job.groups[-1]._root._failure is None:
         effects.launch_pending()
         deferred_checks.raise_unseen()  # or a job whose updates were skipped would end as a success
     world.leave()

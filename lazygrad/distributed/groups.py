@@ -6,22 +6,25 @@ import importlib.util
 import os
 import sys
 from datetime import timedelta
-from enum import StrEnum
+from enum import StrEnum, nonmember
 from typing import Any
 
 from lazygrad import cuda
 from lazygrad.core import deferred_checks
 from lazygrad.core.device import DeviceLike, device_name, runtime_type
+from lazygrad.distributed import addresses
 from lazygrad.distributed.ending import guard_the_end
 from lazygrad.engine.record import effects
 from lazygrad.ops.collectives import refuse_arguments
 from lazygrad.runtime.backends import backend_device_name
 from lazygrad.runtime.distributed import nccl
 from lazygrad.runtime.distributed.group import ProcessGroup, job
+from lazygrad.runtime.distributed.joining import Invitation, is_managed
 from lazygrad.runtime.distributed.world import World, launch_command
 from lazygrad.settings import settings
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
+NON_MEMBER = -100  # what `new_group` gives the ranks that it leaves out
 
 
 class Backend(StrEnum):
@@ -31,14 +34,18 @@ class Backend(StrEnum):
     MPI = "mpi"
     GLOO = "gloo"
 
+    default_device_backend_map = nonmember({"cpu": "gloo", "cuda": "nccl"})
+
 
 class _Groups:
+    NON_GROUP_MEMBER = NON_MEMBER
+
     @property
     def WORLD(self) -> ProcessGroup | None:
         return job.current
 
 
-group = _Groups()
+group = GroupMember = _Groups()
 
 
 def is_available() -> bool:
@@ -51,11 +58,11 @@ def is_initialized() -> bool:
 
 
 def get_rank(group: ProcessGroup | None = None) -> int:
-    return job.group(group).rank()
+    return -1 if group == NON_MEMBER else job.group(group).rank()
 
 
 def get_world_size(group: ProcessGroup | None = None) -> int:
-    return job.group(group).size()
+    return -1 if group == NON_MEMBER else job.group(group).size()
 
 
 def get_backend(group: ProcessGroup | None = None) -> Backend:
@@ -73,15 +80,15 @@ def init_process_group(
     pg_options: Any = None,
     device_id: DeviceLike = None,
 ) -> None:
-    """Join the processes that `lazygrad launch` or `mpiexec` started. A process started alone is a group of one."""
+    """Join the other ranks: those of mpiexec, or those that come to the same address. Alone, it is a group of one."""
     if job.current is not None:
         raise ValueError("init_process_group: there is a process group already")
-    method = None if init_method == "env://" else init_method
-    refuse_arguments(
-        "init_process_group", init_method=method, store=store, pg_options=pg_options, group_name=group_name
-    )
-    seconds, chosen = _seconds(timeout), _backend(backend)
-    world = job.world = job.world or _join()
+    refuse_arguments("init_process_group", store=store, pg_options=pg_options, group_name=group_name)
+    addresses.check_method(init_method)
+    seconds, chosen = seconds_of(timeout), backend_named(backend)
+    if job.world is None:
+        job.world = _join(None if is_managed() else addresses.invitation(init_method, rank, world_size, seconds))
+    world = job.world
     if world_size not in (-1, world.size) or rank not in (-1, world.rank):
         raise RuntimeError(
             f"init_process_group was given rank={rank} and world_size={world_size}, but this is rank {world.rank} of "
@@ -90,15 +97,19 @@ def init_process_group(
     if device_id is not None and device_name(device_id).startswith("cuda"):
         cuda.set_device(device_id)
     effects.launch_pending()
-    made = ProcessGroup(world, chosen, seconds, len(job.groups))
+    made = ProcessGroup(world.teams[0], chosen, seconds)
     made._agree(f"init_process_group with {'NCCL' if chosen == Backend.NCCL else 'MPI'}")
-    job.groups.append(made)
     job.current = made
 
 
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
-    """Launch the pending collectives, and end the group. Another can be started afterwards."""
-    ended, job.current = job.group(group), None
+    """Launch the pending collectives, and end the group with its subgroups. Another can be started afterwards."""
+    if group == NON_MEMBER:
+        return
+    ended = job.group(group)
+    ended._is_destroyed = True
+    if ended is job.current:
+        job.current = None
     if ended._failure is not None:
         effects.abandon_pending()
         deferred_checks.forget()
@@ -106,20 +117,17 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
         effects.launch_pending()
 
 
-def _join() -> World:
-    world = World()
-    places = {
-        "RANK": world.rank,
-        "WORLD_SIZE": world.size,
-        "LOCAL_RANK": world.local_rank,
-        "LOCAL_WORLD_SIZE": world.local_size,
-    }
-    os.environ.update({name: str(value) for name, value in places.items()})  # plain mpiexec sets none of them
+def _join(invitation: Invitation | None) -> World:
+    world = World(invitation)
+    if invitation is None:  # plain mpiexec sets none of these
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+        places = world.rank, world.size, world.local_rank, world.local_size
+        os.environ.update(zip(names, map(str, places), strict=True))
     guard_the_end(world)
     return world
 
 
-def _seconds(timeout: timedelta | None) -> float:
+def seconds_of(timeout: timedelta | None) -> float:
     if not isinstance(timeout, timedelta | None):
         raise TypeError(f"init_process_group: timeout must be a datetime.timedelta, not {type(timeout).__name__}")
     if timeout is not None and timeout <= timedelta(0):
@@ -131,9 +139,9 @@ def _main_device() -> str:
     return backend_device_name() if settings.as_torch else device_name()
 
 
-def _backend(given: str | None) -> Backend:
+def backend_named(given: str | None) -> Backend:
     if given is None:
-        return _backend("nccl" if _main_device().startswith("cuda") else "mpi")
+        return backend_named("nccl" if _main_device().startswith("cuda") else "mpi")
     name = str(given).lower()
     if set(name.split(",")) in ({"cpu:gloo", "cuda:nccl"}, {"cpu:mpi", "cuda:nccl"}, {"cuda:nccl"}):
         name = "nccl"

@@ -20,7 +20,7 @@ from lazygrad.nn.modules.data_parallel import DataParallel, moved
 from lazygrad.nn.modules.module import Module
 from lazygrad.ops.collectives import exchange, messages, refuse_arguments, share_faults
 from lazygrad.ops.creation import zeros_like
-from lazygrad.ops.replicas import check_same_model, copy_from_first_rank
+from lazygrad.ops.replicas import check_same_model, copy_from_rank
 from lazygrad.runtime.distributed.group import ProcessGroup, job
 from lazygrad.tensors.tensor import Tensor
 
@@ -68,17 +68,33 @@ class DistributedDataParallel(Module):
         self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
         self.bucket_bytes_cap = int((25 if bucket_cap_mb is None else bucket_cap_mb) * MEBIBYTE)
         self.require_backward_grad_sync = self.require_forward_param_sync = True
+        self._subgroup = None if group is job.current else group
         self._averages = False  # whether a forward pass is waiting for a backward pass to average
         self._label = f"DistributedDataParallel {group._count_model()}"
         if init_sync:
             members = [*module.named_parameters(), *(module.named_buffers() if broadcast_buffers else ())]
-            check_same_model("DistributedDataParallel", members)
-            copy_from_first_rank([x for _, x in members], f"the start of {self._label}", 0)
+            check_same_model("DistributedDataParallel", members, group)
+            copy_from_rank([x for _, x in members], f"the start of {self._label}", 0, group)
             effects.launch_pending()
+
+    @property
+    def process_group(self) -> ProcessGroup:
+        return job.group(self._subgroup)
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        """The settings, which training libraries read to suggest better ones."""
+        return {
+            "rank": self.process_group.rank(),
+            "world_size": self.process_group.size(),
+            "bucket_cap_bytes": self.bucket_bytes_cap,
+            "find_unused_parameters": self.find_unused_parameters,
+            "static_graph": self.static_graph,
+        }
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.broadcast_buffers and self.require_forward_param_sync:
-            copy_from_first_rank(list(self.module.buffers()), f"the buffers of {self._label}", self.bucket_bytes_cap)
+            buffers = list(self.module.buffers())
+            copy_from_rank(buffers, f"the buffers of {self._label}", self.bucket_bytes_cap, self._subgroup)
         self.require_forward_param_sync = mode.grad and self.require_backward_grad_sync
         if self.require_forward_param_sync:
             self._averages = True
@@ -110,20 +126,22 @@ class DistributedDataParallel(Module):
             x._grad = zeros_like(x)
         self._average([x._grad for x in parameters if x._grad is not None])
         for device in dict.fromkeys(x._spec.device for x in parameters):
-            share_faults(device, [x._grad for x in parameters if x._grad is not None])
+            share_faults(device, [x._grad for x in parameters if x._grad is not None], self._subgroup)
         if self.find_unused_parameters or self.static_graph:
             self._drop_unused(parameters, has_gradient)
 
     def _average(self, gradients: list[Tensor]) -> None:
         for number, positions in enumerate(messages(gradients, self.bucket_bytes_cap)):
             bucket = [gradients[n] for n in positions]
-            averages = exchange("all_reduce", bucket, combine="AVG", purpose=f"bucket {number} of {self._label}")
+            purpose = f"bucket {number} of {self._label}"
+            averages = exchange("all_reduce", bucket, group=self._subgroup, combine="AVG", purpose=purpose)
             store(bucket, [x._value() for x in averages])
 
     def _drop_unused(self, parameters: Sequence[Tensor], has_gradient: list[bool]) -> None:
         """Reset to None the gradients of parameters that no rank used. A rank that used them all reads nothing."""
         own = wrap(recorder.upload(np.array(has_gradient), dtypes.uint8, parameters[0]._spec.device))
-        (anywhere,) = exchange("all_reduce", [own], combine="MAX", purpose=f"the unused parameters of {self._label}")
+        purpose = f"the unused parameters of {self._label}"
+        (anywhere,) = exchange("all_reduce", [own], group=self._subgroup, combine="MAX", purpose=purpose)
         if all(has_gradient):
             return
         if is_tracing():

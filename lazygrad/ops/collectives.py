@@ -25,7 +25,7 @@ from lazygrad.graph.collective import Collective, collective
 from lazygrad.graph.dtypes import int32
 from lazygrad.graph.index import ceildiv
 from lazygrad.graph.value import Value, where
-from lazygrad.runtime.distributed.group import job
+from lazygrad.runtime.distributed.group import ProcessGroup, job
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -64,14 +64,18 @@ _OPERATIONS = {kind: Update(_formula, kind) for kind in _KINDS}
 
 
 def exchange(
-    kind: str, tensors: Sequence[Tensor], shapes: Iterable[Sequence[int]] | None = None, **details: Any
+    kind: str,
+    tensors: Sequence[Tensor],
+    shapes: Iterable[Sequence[int]] | None = None,
+    group: ProcessGroup | None = None,
+    **details: Any,
 ) -> list[Tensor]:
     """Record a collective, and give a result for each tensor, of its shape or one of `shapes`.
 
     `details` are fields of `Collective`. A reduce_scatter pads each tensor with zeros to a multiple of the ranks, and
     an all_gather drops what the shape has no room for. So the two undo each other for any size.
     """
-    group, spec = job.group(), tensors[0]._spec
+    group, spec = job.group(group), tensors[0]._spec
     group._check()
     what = Collective(kind, spec.dtype, group._serial, group.size(), **details)
     wanted = tuple(map(tuple, (x.shape for x in tensors) if shapes is None else shapes))
@@ -96,16 +100,22 @@ def messages(tensors: Sequence[Tensor], most_bytes: float = math.inf) -> Iterato
 
 
 @contextlib.contextmanager
-def blocking(intent: str, first: Callable[[], None] = effects.launch_pending) -> Iterator[Any]:
+def blocking(
+    intent: str, group: ProcessGroup | None = None, first: Callable[[], None] = effects.launch_pending
+) -> Iterator[Any]:
     """A context for a collective that runs at once on the host. It waits for all ranks, and gives the communicator."""
-    group = job.group()
-    if is_tracing():
-        raise RuntimeError(f"jit: {intent} blocks, so a replay could not repeat it. Call it outside the function.")
+    group = job.group(group)
+    refuse_tracing(intent)
     with recorder.lock:
         first()
         group._agree(intent)
         with group._world.exchanging():
-            yield group._world.comm
+            yield group._team.comm
+
+
+def refuse_tracing(intent: str) -> None:
+    if is_tracing():
+        raise RuntimeError(f"jit: {intent} blocks, so a replay could not repeat it. Call it outside the function.")
 
 
 def refuse_arguments(name: str, **arguments: Any) -> None:
@@ -120,7 +130,7 @@ def _blame(flag: Value | None, rank: Value) -> Value:
     return build.full((), 0, int32) if flag is None else where(flag.eq(0), 0, rank + 1).to(int32)
 
 
-def share_faults(device: str, gradients: Sequence[Tensor]) -> None:
+def share_faults(device: str, gradients: Sequence[Tensor], group: ProcessGroup | None = None) -> None:
     """Make all-reduced gradients depend on every rank's deferred checks, so that all ranks skip an update, or none."""
     storages = [x._storage for x in gradients if x._spec.device == device]
     found = checks.oldest_first(checks.inherited([storage.value for storage in storages]))
@@ -129,7 +139,7 @@ def share_faults(device: str, gradients: Sequence[Tensor]) -> None:
         wrap(recorder.upload(np.ones(()), int32, device)) if has_failed else deferred_checks.flag_of(frozenset(found))
     )
     own = _blame(flag, job.group().rank(), device=device)
-    (blamed,) = exchange("all_reduce", [own], combine="MAX", purpose="the errors of a step")
+    (blamed,) = exchange("all_reduce", [own], group=group, combine="MAX", purpose="the errors of a step")
     complaint = Complaint(IndexError, "an index or a value was out of range", *user_line(), is_remote=True)
     shared = frozenset([deferred_checks.defer(blamed._value(), complaint)])
     for storage in storages:

@@ -8,13 +8,14 @@ from itertools import zip_longest
 from lazygrad.core.aliasing.writes import store
 from lazygrad.core.base import Tensor
 from lazygrad.ops.collectives import blocking, exchange, messages
-from lazygrad.runtime.distributed.world import DistError
+from lazygrad.runtime.distributed.errors import DistError
+from lazygrad.runtime.distributed.group import ProcessGroup
 
 
-def check_same_model(wrapper: str, members: Sequence[tuple[str, Tensor]]) -> None:
+def check_same_model(wrapper: str, members: Sequence[tuple[str, Tensor]], group: ProcessGroup | None = None) -> None:
     """Raise unless all ranks have the same dtypes and shapes. A collective would compare only numbers of elements."""
     kinds = [f"{x.dtype.name}{list(x.shape)}" + ", trained" * x.requires_grad for _, x in members]
-    with blocking(f"the start of {wrapper}") as comm:
+    with blocking(f"the start of {wrapper}", group) as comm:
         expected = comm.bcast(kinds, 0)
         pairs = zip_longest(
             [f"{name} is {kind}" for (name, _), kind in zip(members, kinds, strict=True)], kinds, expected
@@ -29,8 +30,10 @@ def check_same_model(wrapper: str, members: Sequence[tuple[str, Tensor]]) -> Non
         raise DistError(f"{wrapper} needs the same model on every rank, but {found[0]}")
 
 
-def copy_from_first_rank(tensors: Sequence[Tensor], purpose: str, most_bytes: float) -> None:
-    """Broadcast rank 0's values. No version counter sees it, so an earlier forward pass can still run backward."""
+def copy_from_rank(
+    tensors: Sequence[Tensor], purpose: str, most_bytes: float, group: ProcessGroup | None = None, root: int = 0
+) -> None:
+    """Broadcast one rank's values. No version counter sees it, so an earlier forward pass can still run backward."""
     for positions in messages(tensors, most_bytes):
         members = [tensors[n].data for n in positions]
-        store(members, [x._value() for x in exchange("broadcast", members, root=0, purpose=purpose)])
+        store(members, [x._value() for x in exchange("broadcast", members, group=group, root=root, purpose=purpose)])

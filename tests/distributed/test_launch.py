@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import lazygrad.distributed as dist
+from lazygrad.distributed.run import agent
+from lazygrad.distributed.run.options import job_spec, parse_args
 from lazygrad.tools import launch as launcher
 from lazygrad.tools.command import main
 
@@ -30,6 +32,9 @@ def mpiexec(run):
         ("raises before it joins", "ValueError: the odd rank's own error"),
         ("is killed", "signal 9"),
         ("exits", "rank 0 is at all_reduce (SUM) of 3 float32 elements\n  rank 1 is at the end of its program"),
+        ("leaves a subgroup", "rank 0 is at barrier\n  rank 1 is at the end of its program"),
+        ("never sends", "rank 0 found the other side at the end of its program in a recv with rank 1"),
+        ("sends too much", "rank 0 got too many bytes for a tensor of 4 in a recv with rank 1"),
         ("is late", "rank 0 waited 1 s for the other ranks to reach"),
     ],
 )
@@ -56,10 +61,10 @@ def test_each_rank_gets_its_place_and_the_arguments(launch, tmp_path):
 
 @pytest.mark.parametrize(("cores", "given", "shares"), [(8, None, [3, 3, 2]), (2, None, [1, 1, 1]), (8, 5, [5, 5, 5])])
 def test_the_cores_are_shared_out(monkeypatch, cores, given, shares):
-    monkeypatch.setattr(launcher, "usable_cores", lambda: cores)
+    monkeypatch.setattr(agent, "usable_cores", lambda: cores)
     monkeypatch.setattr(launcher, "_is_open_mpi", lambda path: True)
-    monkeypatch.setattr(launcher.settings, "threads", given)
-    line = launcher.command_line("mpiexec", 3, ["script.py"])
+    monkeypatch.setattr(agent.settings, "threads", given)
+    line = launcher.command_line("mpiexec", job_spec(parse_args(["--nproc-per-node=3", __file__])))
     assert [x for x in line if x.startswith("LAZYGRAD_THREADS")] == [f"LAZYGRAD_THREADS={n}" for n in shares]
     assert "--oversubscribe" in line
 
@@ -70,20 +75,13 @@ def test_the_cores_are_shared_out(monkeypatch, cores, given, shares):
         ([], "required: COMMAND"),
         (["launch", "--nproc-per-node", "0", __file__], "1 or more, not '0'"),
         (["launch", "missing.py"], "there is no file missing.py"),
-        (["launch", __file__, ":"], 'takes the argument ":"'),
+        (["launch", "--nnodes", "1:2", __file__], "is not supported"),
     ],
 )
 def test_bad_command_lines(arguments, shown, capsys):
     with pytest.raises(SystemExit) as ending:
         main(arguments)
     assert ending.value.code and shown in f"{ending.value.code} {capsys.readouterr().err}"
-
-
-def test_torchrun_is_refused_with_the_command_to_use(run):
-    pytest.importorskip("mpi4py")
-    result = run([sys.executable, FAILING, "nothing"], timeout=30, RANK="0", WORLD_SIZE="4")
-    assert result.returncode == 1
-    assert f"torchrun cannot start them. Use: lazygrad launch --nproc-per-node 4 {FAILING}" in result.stdout
 
 
 def test_mpi4py_is_imported_only_to_join(run):

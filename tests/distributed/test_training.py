@@ -29,6 +29,11 @@ def test_collectives_disagreements_and_the_sharded_wrapper(run_checks):
     run_checks(2, "collectives", "disagreements", "sharded")
 
 
+@pytest.mark.parametrize("backend", ["gloo", "simulated"])
+def test_subgroups_and_messages(run_checks, backend):
+    run_checks(3, "subgroups", backend=backend)
+
+
 def test_four_ranks_hold_a_quarter_each(run_checks):
     run_checks(4, "memory")
 

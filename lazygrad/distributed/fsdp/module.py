@@ -26,7 +26,7 @@ from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.state_dict import IncompatibleKeys, new_state_dict, run_hooks
 from lazygrad.nn.utils.clip_grad import clip_grad_norm_
 from lazygrad.ops.collectives import refuse_arguments
-from lazygrad.ops.replicas import check_same_model, copy_from_first_rank
+from lazygrad.ops.replicas import check_same_model, copy_from_rank
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.runtime.distributed.group import ProcessGroup, job
 from lazygrad.settings import settings
@@ -79,7 +79,7 @@ class FullyShardedDataParallel(Module):
             ignored_states=ignored_states,
             device_mesh=device_mesh,
         )
-        group = job.group(process_group)
+        group = job.whole(NAME, process_group)
         if not isinstance(module, Module):
             raise TypeError(f"{NAME} takes a Module, not {type(module).__name__}")
         if not (auto_wrap_policy is None or callable(auto_wrap_policy)):
@@ -90,7 +90,7 @@ class FullyShardedDataParallel(Module):
         members = [(name, x) for name, x in (*module.named_parameters(), *module.named_buffers()) if not is_shard(x)]
         check_same_model(NAME, members)
         if sync_module_states:
-            copy_from_first_rank([x for _, x in members], f"the start of {label}", 0)
+            copy_from_rank([x for _, x in members], f"the start of {label}", 0)
         self._sharding = _joined(_wrappers(module))
         # Programs choose what gets weight decay by the number of dimensions, and PyTorch's shards have one.
         divide(module, auto_wrap_policy, self._sharding, label, flattens=use_orig_params or settings.as_torch)
@@ -192,7 +192,7 @@ class FullyShardedDataParallel(Module):
         group: ProcessGroup | None = None,
     ) -> dict[str, Any]:
         """The optimizer's whole state, by the names of the parameters. Every rank must call it."""
-        job.group(group)
+        job.whole(NAME, group)
         config = next((x._configs.optimizer for x in _wrappers(model)), FullOptimStateDictConfig())
         return state.export_optimizer(model, optim, optim_state_dict or optim.state_dict(), config)
 
@@ -206,7 +206,7 @@ class FullyShardedDataParallel(Module):
         group: ProcessGroup | None = None,
     ) -> dict[str, Any]:
         """This rank's share of a whole state, from any number of ranks or one process, for `optim.load_state_dict`."""
-        job.group(group)
+        job.whole(NAME, group)
         refuse_arguments(f"{NAME}.optim_state_dict_to_load", is_named_optimizer=is_named_optimizer)
         own = state.import_optimizer(model, optim, optim_state_dict)
         if load_directly:

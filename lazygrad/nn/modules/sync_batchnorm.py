@@ -17,12 +17,13 @@ __all__ = ["SyncBatchNorm"]
 
 class _SumOverRanks(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return exchange("all_reduce", [x], combine="SUM")[0]
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return exchange("all_reduce", [x], group=group, combine="SUM")[0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return _SumOverRanks.apply(*gradients)
+        return _SumOverRanks.apply(*gradients, ctx.group), None
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -50,9 +51,9 @@ class SyncBatchNorm(_BatchNorm):
         self._check_input_dim(input)
         x = (input.float() if input.dtype.is_half else input).movedim(1, -1)
         rows = x.flatten(0, -2)
-        totals = _SumOverRanks.apply(cat([rows.sum(0), x.new_full((1,), len(rows))]))
+        totals = _SumOverRanks.apply(cat([rows.sum(0), x.new_full((1,), len(rows))]), self.process_group)
         mean, count = totals[:-1] / totals[-1], totals[-1]
-        squares = _SumOverRanks.apply((rows - mean).square().sum(0))
+        squares = _SumOverRanks.apply((rows - mean).square().sum(0), self.process_group)
         if self.track_running_stats:
             self._track(mean, squares / (count - 1))
         y = (x - mean) * (squares / count + self.eps).rsqrt() * (1 if self.weight is None else self.weight)

@@ -36,14 +36,16 @@ class SplitExecutable(Executable):
 
     def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
         self._device, self._launches = device, launches
-        self._group = job.groups[next(filter(is_collective, launches)).program.group]
+        self._group = job.groups[next(filter(is_collective, launches)).program.group]._root
         self._steps = [step for step in self._split(launches) if step is not None]
 
     def _split(self, launches: Sequence[Launch]) -> Iterator[Step | None]:
         kernels: list[Launch] = []
         flying: list[Access] = []
         for launch in launches:
-            overlaps = is_collective(launch) and self._group._uses_nccl(launch.program, self._device)
+            overlaps = is_collective(launch) and job.groups[launch.program.group]._uses_nccl(
+                launch.program, self._device
+            )
             if not overlaps and any(x.conflicts_with(y) for x in launch.accesses() for y in flying):
                 yield from (self._stretch(kernels), _join)
                 kernels, flying = [], []
@@ -88,13 +90,14 @@ class SplitExecutable(Executable):
         buffers: Sequence[Buffer],
         words: bytes,
     ) -> None:
-        self._group._agree(intent)
-        with self._group._world.exchanging():
+        group = job.groups[what.group]
+        group._agree(intent)
+        with group._world.exchanging():
             if on_nccl:
                 addresses = (buffers[x.slot].handle + x.offset for x in (sent, received))
                 job.communicator(self._device).start(what, *addresses, nbytes=sent.nbytes)  # type: ignore[misc]
             else:
-                mpi.run(self._group._world, what, self._device, buffers, sent, received)
+                mpi.run(group._team, what, self._device, buffers, sent, received)
 
     def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
         self._group._check()

@@ -13,9 +13,10 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.collective import Collective
 from lazygrad.runtime.cuda.side_stream import SideStream
 from lazygrad.runtime.device import Device
+from lazygrad.runtime.distributed.errors import DistError
 from lazygrad.runtime.distributed.mpi import combination
 from lazygrad.runtime.distributed.watchdog import Watchdog
-from lazygrad.runtime.distributed.world import DistError, World
+from lazygrad.runtime.distributed.world import World
 
 LIBRARY = "libnccl.so.2"
 

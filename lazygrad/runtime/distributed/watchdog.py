@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from lazygrad.runtime.cuda.side_stream import Event, SideStream
-from lazygrad.runtime.distributed.world import DistError, World
+from lazygrad.runtime.distributed.errors import DistError
+from lazygrad.runtime.distributed.world import World
 
 POLL_SECONDS = 0.1
 

@@ -188,7 +188,7 @@ def check_bad_arguments():
         (ValueError, "tensor_list has 1 tensors", lambda: dist.all_gather([x], x)),
         (ValueError, f"needs one of {4 * SIZE} elements", lambda: dist.all_gather_into_tensor(x, x)),
         (TypeError, "one dtype", lambda: dist.reduce_scatter_tensor(x.double(), x.repeat(SIZE))),
-        (NotImplementedError, "group='other'", lambda: dist.all_reduce(x, group="other")),
+        (ValueError, "group='other'", lambda: dist.all_reduce(x, group="other")),
         (ValueError, "a place for each", lambda: dist.all_gather_object([], 1)),
         (ValueError, "a process group already", dist.init_process_group),
     ]:

@@ -8,6 +8,7 @@ import time
 
 import lazygrad as torch
 import lazygrad.distributed as dist
+from lazygrad.distributed import messages
 
 how = sys.argv[1]
 is_odd = "1" in (os.environ.get(name) for name in ("PMI_RANK", "OMPI_COMM_WORLD_RANK"))
@@ -16,6 +17,11 @@ if is_odd and how == "raises before it joins":
 if is_odd and how == "exits before it joins":
     sys.exit()
 dist.init_process_group(timeout=datetime.timedelta(seconds=1) if how == "is late" else None)
+if how in ("leaves a subgroup", "never sends", "sends too much"):
+    group, messages.LATE_SECONDS = dist.new_group(), 0.1 if how == "never sends" else 20
+    if is_odd:
+        sys.exit(dist.send(torch.ones(2), 0) if how == "sends too much" else None)
+    dist.barrier(group) if how == "leaves a subgroup" else dist.recv(torch.ones(1), 1)
 try:
     dist.all_reduce(torch.tensor([1.0, 2.0]))  # which no rank reads
     if is_odd and how == "raises":

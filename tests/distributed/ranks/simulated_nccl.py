@@ -16,8 +16,7 @@ from mpi4py import MPI
 
 import lazygrad as torch
 from lazygrad.runtime.cuda import libcuda
-from lazygrad.runtime.distributed import nccl
-from lazygrad.runtime.distributed.group import ProcessGroup
+from lazygrad.runtime.distributed import group, nccl
 from lazygrad.runtime.llvm.device import LLVMDevice, LLVMExecutable
 
 TYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ml_dtypes.bfloat16]
@@ -172,7 +171,7 @@ def install():
     loaded = library()
     nccl.library, libcuda.call, torch.cuda.is_available = lambda: loaded, driver_call, lambda: True
     LLVMDevice.driver, LLVMExecutable.run = Driver(), run_kernels
-    ProcessGroup._uses_nccl = lambda self, what, device: nccl.supports(what)
+    group._is_cuda = lambda device: True
     return "nccl"
 
 
