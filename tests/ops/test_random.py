@@ -83,9 +83,21 @@ def test_choices():
     assert_frequencies(list(map(tuple, weights.expand(N, 6).multinomial(2).tolist())), pairs)
 
 
-@pytest.mark.parametrize("n", [0, 1, 2, 1000])
+@pytest.mark.parametrize("n", [0, 1, 2, 1000, 1 << 16, (1 << 18) - 1])
 def test_a_permutation_has_each_number_once(n):
     assert sorted(lg.randperm(n).tolist()) == list(range(n))
+
+
+def test_a_long_permutation_shows_no_pattern():
+    n, bins = 100_003, 32
+    order = lg.randperm(n).numpy()
+    coarse, fine, place = order * bins // n, order % bins, np.arange(n)
+    pairs = [(x, y) for x in (coarse, fine) for y in (place * bins // n, place % bins)]
+    pairs += [(x[gap:], x[:-gap]) for x in (coarse, fine) for gap in (1, 256)]
+    for x, y in pairs:
+        counts = np.bincount(x * bins + y, minlength=bins**2)
+        assert abs(counts.var() / counts.mean() - 1) < 0.3  # as for independent draws, within five deviations
+    assert (order == place).sum() < 8
 
 
 def test_permutations_are_equally_likely():

@@ -13,7 +13,8 @@ from lazygrad.graph.value import Shape, Value, elementwise, where
 
 LARGEST = (1 << 63) - 1
 DIGITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
-_SHUFFLE_ROUNDS = 48
+_SHUFFLE_ROUNDS, _FEISTEL_ROUNDS = 48, 8
+_MIN_FEISTEL = 1 << 16  # elements. The halves of a shorter range's numbers are too narrow for so few rounds.
 
 
 def _other(key: Value) -> Value:
@@ -54,18 +55,42 @@ def normal(shape: Shape, key: Value, dtype: DType) -> Value:
 
 
 def permutation(count: int, key: Value) -> Value:
-    """A swap-or-not shuffle, in which each element finds its place alone, so that nothing is sorted.
-
-    A round pairs `x` with `pivot - x`, and a hash of the pair decides whether the two trade places.
-    """
+    """A shuffle in rounds, in which each element finds its place alone, so that nothing is sorted."""
     size = max(count, 1)
     dtype = dtypes.int32 if count < 1 << 31 else dtypes.int64
-    pivots = build.stored(elementwise(Op.REM, natural((_SHUFFLE_ROUNDS,), key), size).to(dtype))
-    salts = build.stored(build.random_bits((_SHUFFLE_ROUNDS,), _other(key)))
+    step, rounds = (_swap_or_not, _SHUFFLE_ROUNDS) if count < _MIN_FEISTEL else (_feistel, _FEISTEL_ROUNDS)
+    pivots = build.stored(elementwise(Op.REM, natural((rounds,), key), size).to(dtype))
+    salts = build.stored(build.random_bits((rounds,), _other(key)))
     x = build.iota(count).to(dtype)
-    for i in range(_SHUFFLE_ROUNDS):
-        partner = build.narrow(pivots, 0, i, 1) - x
-        partner = where(partner < 0, partner + size, partner)
-        mixed = (elementwise(Op.MAX, x, partner).to(dtypes.int32) ^ build.narrow(salts, 0, i, 1)) * 0x7FEB352D
-        x = where((mixed ^ mixed >> 15) * 0x2C1B3C6D < 0, partner, x)
+    for i in range(rounds):
+        x = step(x, size, build.narrow(pivots, 0, i, 1), build.narrow(salts, 0, i, 1))
     return x
+
+
+def _hashed(x: Value, salt: Value) -> Value:
+    """An int32 whose high bits are the best mixed."""
+    mixed = (x.to(dtypes.int32) ^ salt) * 0x7FEB352D
+    return (mixed ^ mixed >> 15) * 0x2C1B3C6D
+
+
+def _mirrored(x: Value, size: int, pivot: Value) -> Value:
+    """`pivot - x`, modulo the size."""
+    partner = pivot - x
+    return where(partner < 0, partner + size, partner)
+
+
+def _swap_or_not(x: Value, size: int, pivot: Value, salt: Value) -> Value:
+    """Pairs each number with its mirror image, and a hash of the pair decides whether the two trade places."""
+    partner = _mirrored(x, size, pivot)
+    return where(_hashed(elementwise(Op.MAX, x, partner), salt) < 0, partner, x)
+
+
+def _feistel(x: Value, size: int, pivot: Value, salt: Value) -> Value:
+    """Lays the numbers out as a nearly square table, shuffles each row by its hash, and transposes the table.
+
+    Numbers past the last whole row stay. The mirror at the end makes those other ones in each round.
+    """
+    bits = next(n for n in range(8, 32) if size < 4 ** (n + 1))
+    row, rows = x >> bits, size // (1 << bits)
+    column = (x ^ (_hashed(row, salt) >> 32 - bits)) & (1 << bits) - 1
+    return _mirrored(where(row < rows, column * rows + row, x), size, pivot)
