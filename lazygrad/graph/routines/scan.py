@@ -121,10 +121,16 @@ def running_sum(rows: Value, reverse: bool = False) -> Value:
     return Scan(Sum(), reverse).along_rows(rows)[0]
 
 
-def running_record(rows: Value, is_greatest: bool) -> Value:
-    """The position of the greatest or least element so far. Of equal elements the latest wins."""
+def running_record(rows: Value, is_greatest: bool) -> tuple[Value, Value]:
+    """The greatest or least element so far, and its position. Of equal elements the latest wins."""
+
+    def gradient(g: Value, _: Value, rows: Value, places: Value) -> list[Value]:
+        return [build.scatter(build.zeros_like(rows), build.along(places, rows.ndim - 1), g, Op.ADD)]
+
     rows = rows.to(dtypes.int32) if rows.dtype.itemsize < 4 else rows
-    return Scan(Record(is_greatest)).along_rows(rows, row_positions(rows))[1].to(dtypes.int64)
+    records, places = Scan(Record(is_greatest)).along_rows(rows, row_positions(rows))
+    places = places.to(dtypes.int64)
+    return build.with_gradient(records, gradient, rows, places), places
 
 
 def recurrence(factors: Value, terms: Value, reverse: bool) -> Value:

@@ -16,7 +16,7 @@ from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import accumulating_keywords, common_keywords
 from lazygrad.ops.pointwise.define import full_precision
 from lazygrad.ops.reductions.extrema import Cummax, Cummin, Selected
-from lazygrad.ops.reductions.rows import from_rows, take, to_rows
+from lazygrad.ops.reductions.rows import from_rows, to_rows
 from lazygrad.ops.reductions.sums import accumulated, floats
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "diff", "logcumsumexp", "_ScansMethods"]
@@ -52,8 +52,8 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
 def _running_extreme(x: Value, *, combine: Op, dim: int) -> tuple[Value, Value]:
     """The values and indices of `cummax` or `cummin`. Of equal elements the latest wins."""
     dim = dim if x.numel else 0  # as in PyTorch, the dimension of an empty tensor is not checked
-    index = from_rows(running_record(to_rows(x.wide(), dim), combine is Op.MAX), dim, x.ndim)
-    return take(x, index, dim), index
+    values, index = (from_rows(y, dim, x.ndim) for y in running_record(to_rows(x.wide(), dim), combine is Op.MAX))
+    return values.to(x.dtype), index
 
 
 _cummax, _cummin = Composite(_running_extreme, "cummax"), Composite(_running_extreme, "cummin")

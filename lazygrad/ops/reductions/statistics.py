@@ -71,7 +71,7 @@ def _mode(x: Value, *, dim: int, keepdim: bool) -> tuple[Value, Value]:
     ordered, order = sorted_rows(to_rows(x, dim))
     last, place = order.ndim - 1, build.iota(order.shape[-1])
     differs = ordered.ne(take(ordered, (place - 1).broadcast_to(order.shape), last))  # no NaN equals another
-    equal_so_far = place - running_record(where(differs | place.eq(0), place, -1), is_greatest=True)
+    equal_so_far = place - running_record(where(differs | place.eq(0), place, -1), is_greatest=True)[1]
     rank = first_place(equal_so_far, build.reduce(equal_so_far, Op.MAX, [last]), [last], keepdim=True)
     return at_places(x, take(order, rank, last), dim, keepdim)
 
