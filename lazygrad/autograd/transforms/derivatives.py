@@ -150,10 +150,11 @@ def grad_and_value(func: Function, argnums: Positions = 0, has_aux: bool = False
 
 def grad(func: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
     """A function that gives the gradient of a scalar function for some of its arguments."""
+    both = grad_and_value(func, argnums, has_aux)
 
     @functools.wraps(func)
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        gradient, value = grad_and_value(func, argnums, has_aux)(*args, **kwargs)
+        gradient, value = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
     return transformed
