@@ -79,7 +79,7 @@ def _slice(node: Value, batch: Batch, x: Value, start: Value) -> Value:
 
 def _update(node: Value, batch: Batch, base: Value, value: Value, *starts: Value) -> Value:
     _check_shared(*starts)
-    (base, value), (steps,) = _all_batched(node, batch, (base, value)), node.attrs
+    (base, value), steps = _all_batched(node, batch, (base, value)), node.attrs[0]
     return build.update(base, value, (0, *starts), (1, *steps))
 
 

@@ -63,7 +63,7 @@ def _diagonal(g: Value, y: Value, x: Value) -> list[Value]:
 
 
 def _update(g: Value, y: Value, base: Value, value: Value, *starts: Value) -> list[Value]:
-    (steps,) = y.attrs
+    steps = y.attrs[0]
     return [build.update(g, build.zeros_like(value), starts, steps), build.updated_part(g, value.shape, starts, steps)]
 
 

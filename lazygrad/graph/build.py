@@ -11,6 +11,9 @@ from lazygrad.graph.index import Expr, ceildiv, product
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Operand, Shape, Value, broadcast_shapes, constant
 
+MAX_SELECTED_PARTS = 16  # of a `concat`. With more, none is chosen by a selection, which visits the whole result.
+FILLS_PART = "part"  # a second attribute of an UPDATE, from `fill_part`
+
 
 def replaced(shape: Shape, axis: int, *extents: Any) -> Shape:
     """The shape with any number of extents in place of one axis."""
@@ -118,6 +121,12 @@ def update_axis(base: Value, value: Value, axis: int, start: Operand, step: int 
     return update(base, value, replaced((0,) * base.ndim, axis, start), replaced((1,) * base.ndim, axis, step))
 
 
+def fill_part(base: Value, value: Value, axis: int, start: Operand) -> Value:
+    """As `update_axis`, for one of a chain of these whose places do not overlap, so that they can run together."""
+    plain = update_axis(base, value, axis, start)
+    return Value(Op.UPDATE, plain.inputs, (*plain.attrs, FILLS_PART), plain.shape, plain.dtype)
+
+
 def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Operand = 0) -> Value:
     """Pad the last `len(widths)` axes, before and after. No width is negative."""
     widths = [(0, 0)] * (x.ndim - len(widths)) + list(widths)
@@ -147,8 +156,10 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     for part in parts:
         starts.append(starts[-1] + part.shape[axis])
     result = full(replaced(parts[0].shape, axis, starts.pop()), 0, parts[0].dtype)
+    if len(parts) > MAX_SELECTED_PARTS:
+        result = stored(result)
     for part, start in zip(parts, starts, strict=True):
-        result = update_axis(result, part, axis, start)
+        result = (fill_part if len(parts) > MAX_SELECTED_PARTS else update_axis)(result, part, axis, start)
 
     def gradient(g: Value, _: Value, *parts: Value) -> list[Value]:
         return [narrow(g, axis, start, part.shape[axis]) for part, start in zip(parts, starts, strict=True)]

@@ -91,7 +91,7 @@ class Op(StrEnum):
     AS_REAL = auto()  # the two parts along a new last axis
     AS_COMPLEX = auto()
 
-    UPDATE = auto()  # base, value, *starts; steps. The base, with a slice replaced.
+    UPDATE = auto()  # base, value, *starts; steps, maybe `build.FILLS_PART`. The base, with a slice replaced.
     GATHER = auto()  # x, *coordinates. A coordinate outside its axis is clamped.
     SCATTER = auto()  # base, value, *coordinates; combine (ADD, MUL, MAX, MIN, or None to replace)
     REDUCE = auto()  # x; combine, axes

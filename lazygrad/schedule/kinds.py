@@ -18,7 +18,7 @@ class Kind(StrEnum):
     SCATTER = auto()  # points that differ only in them may write to one place, in the memory of the loop's `base`
     ROUTINE = auto()  # they run over an item of the first operand. See `routines.py`.
     # The rest have no variables of their own.
-    BUNDLE = auto()  # its members are independent maps, and it lists all their stores
+    BUNDLE = auto()  # its members are independent maps or parts of one result, and it lists all their stores
     BARRIER = auto()  # it only orders the others until fusion ends. See `fusion/barriers.py`.
     COLLECTIVE = auto()  # a library runs it, and no kernel. See `fusion/collectives.py`.
 

@@ -57,6 +57,7 @@ class Loop:
     roles: Roles = Roles((), (), ())
     base: Buffer | None = None
     combine: Op | None = None  # of a scatter
+    fills_part: bool = False  # of a scatter: no other such one into the same memory writes to its places
     part: Expr | None = None
     members: tuple[Loop, ...] = ()
     splits: tuple[Split, ...] = ()

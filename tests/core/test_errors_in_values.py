@@ -28,6 +28,7 @@ KNOWN = {
     "array": lambda T: T.from_numpy(np.array([1, 7])),
     "column": lambda T: T.tensor([[1, 0], [7, 0]])[:, 0].contiguous(),
     "stack": lambda T: T.stack([T.tensor(i % 2) for i in range(70)] + [T.tensor(7)]),
+    "cat that promotes": lambda T: T.cat([T.tensor([1], dtype=T.int32)] * 20 + [T.tensor([7])]),
     "cast": lambda T: T.tensor([1, 7], dtype=T.int32).long(),
     "range": lambda T: T.arange(3) + 1,
     "lookup": lambda T: T.tensor([7, 1])[T.tensor([0])],

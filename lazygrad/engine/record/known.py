@@ -27,7 +27,7 @@ MAX_INTEGER_BYTES, MAX_FLOAT_BYTES = 16 << 20, 4 << 10
 MAX_NODES, MAX_ELEMENTS = 48, 1 << 16  # that the host evaluates for one check
 MAX_MOVES = 4096  # calls that it follows back to the sources of an index
 
-_EVALUATED = ELEMENTWISE | VIEWS | {Op.INPUT, Op.CONST, Op.IOTA, Op.REDUCE, Op.UPDATE, Op.GATHER}
+_EVALUATED = ELEMENTWISE | VIEWS | {Op.INPUT, Op.CONST, Op.IOTA, Op.REDUCE, Op.UPDATE, Op.GATHER, Op.COPY}
 _EVALUATED |= {Op.ROUTINE, Op.RESULT}
 
 
@@ -137,7 +137,7 @@ def _moved(traced_op: TracedOp) -> _Moved | None:
             moved.constants.append(node.attrs[0])
         elif node.op is Op.UPDATE:
             nodes += node.inputs[:2]
-        elif node.op in VIEWS or node.op is Op.GATHER or _widens(node):
+        elif node.op in VIEWS or node.op in (Op.GATHER, Op.COPY) or _widens(node):
             nodes.append(node.inputs[0])
         else:
             return None

@@ -34,7 +34,7 @@ def _zeros(*, shape: Shape, dtype: DType) -> Value:
 
 @composite
 def _join(whole: Value, part: Value, start: Value, *, dim: int) -> Value:
-    return build.update_axis(whole, part if part.ndim == whole.ndim else build.unsqueeze(part, dim), dim, start)
+    return build.fill_part(whole, part if part.ndim == whole.ndim else build.unsqueeze(part, dim), dim, start)
 
 
 class _Joined(Node):
@@ -61,17 +61,19 @@ def join_many(parts: Sequence[Tensor], dim: int, stacks: bool) -> Tensor | None:
 
     One call takes a few parts, a data loader's batch, and parts that need promotion, channels-last or an error.
     """
-    if len(parts) <= FEW or mode.levels or type(dim) is not int or not all(isinstance(x, TensorBase) for x in parts):
+    if len(parts) <= FEW or mode.levels or type(dim) is not int:
+        return None
+    if not all(issubclass(kind, TensorBase) for kind in set(map(type, parts))):
         return None
     first = parts[0]._spec
     rank = len(first.shape) + stacks
     if not -rank <= dim < rank or _may_be_channels_last(parts[0], dim := dim % rank, stacks):
         return None
-    specs = {x._spec for x in parts}
-    kinds = {(x.dtype, x.device, len(x.shape), *x.shape[:dim], *x.shape[dim + (not stacks) :]) for x in specs}
+    specs = [x._spec for x in parts]
+    kinds = {(x.dtype, x.device, len(x.shape), *x.shape[:dim], *x.shape[dim + (not stacks) :]) for x in set(specs)}
     if len(kinds) > 1:
         return None
-    starts = list(range(len(parts) + 1) if stacks else accumulate((x.shape[dim] for x in parts), initial=0))
+    starts = list(range(len(parts) + 1) if stacks else accumulate([x.shape[dim] for x in specs], initial=0))
     shape = (*first.shape[:dim], starts[-1], *first.shape[dim + (not stacks) :])
     if (whole := join_slices(parts, dim, shape)) is None:
         if _is_batch(parts):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lazygrad.graph import index
-from lazygrad.graph.build import replaced
+from lazygrad.graph.build import FILLS_PART, replaced
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.index import Expr, Index
 from lazygrad.graph.ops import Op
@@ -256,7 +256,8 @@ class _Lowering:
         written = inliner.element(value, at)
         inner, origins = tuple(x for x in _variables(at) if x not in outer), _origins(inliner, node)
         stores, combine = self.store(node, order, target, written), node.attrs[0] if node.op is Op.SCATTER else None
-        self.loops.append(Loop(Kind.SCATTER, outer, inner, stores, origins, base=copy, combine=combine))
+        loop = Loop(Kind.SCATTER, outer, inner, stores, origins, base=copy, combine=combine)
+        self.loops.append(replace(loop, fills_part=FILLS_PART in node.attrs))
 
 
 def _as_queries(at: Coordinates, value: Term) -> tuple[int, ...]:

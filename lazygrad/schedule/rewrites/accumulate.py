@@ -27,7 +27,7 @@ def accumulate_in_place(graph: Graph) -> Graph:
         count = pieces.get(total, 0) + _is_small_piece(padded)
         if count > MAX_SELECTED and _is_small_piece(padded):
             _, piece, *starts = padded.inputs
-            (steps,) = padded.attrs
+            steps = padded.attrs[0]
             node = build.update(total, build.updated_part(total, piece.shape, starts, steps) + piece, starts, steps)
         pieces[node] = count
         return node

@@ -1,0 +1,39 @@
+"""On a GPU, the copies of a `cat` or `stack` of many separate tensors share their launches."""
+
+import pytest
+from oracle import compare, noise
+
+import lazygrad
+
+
+def parts_of(T, device, count):
+    return [noise(T, device, 5, 1 + n % 3, seed=n) for n in range(count)]
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_many_separate_tensors_are_joined(device, is_stored):
+    def program(T, device):
+        parts = [x if is_stored else x * 2 for x in parts_of(T, device, 18)]
+        return T.cat(parts, 1)
+
+    compare(program, device)
+
+
+def test_many_parts_have_gradients_batches_and_tangents():
+    def program(T, device):
+        parts = parts_of(T, device, 18)
+
+        def joined(x):
+            return T.cat([x, *parts, x.sin()], 1)
+
+        x = noise(T, device, 3, 5, 2)
+        return T.vmap(joined)(x), T.func.jvp(joined, (x[0],), (x[1],)), T.func.vjp(joined, x[0])[1](joined(x[1]))
+
+    compare(program)
+
+
+def test_the_parts_of_a_stack_share_launches(device):
+    if device == "cpu":
+        pytest.skip("a CPU runs all of a plan's kernels in one call")
+    parts = [noise(lazygrad, device, 7, seed=n).realize() for n in range(300)]
+    assert len(lazygrad.kernels(lazygrad.stack(parts))) <= 16
