@@ -24,6 +24,7 @@ MODULES = [
     "lazygrad.autograd.profiler",
     "lazygrad.autograd.functional",
     "lazygrad.autograd.forward_ad",
+    "lazygrad.autograd.graph",
     "lazygrad.cuda",
     "lazygrad.cuda.amp",
     "lazygrad.distributed",
@@ -42,6 +43,7 @@ MODULES = [
     "lazygrad.nn.utils",
     "lazygrad.nn.utils.parametrizations",
     "lazygrad.nn.utils.parametrize",
+    "lazygrad.nn.utils.prune",
     "lazygrad.nn.utils.rnn",
     "lazygrad.optim",
     "lazygrad.optim.lr_scheduler",
@@ -50,6 +52,7 @@ MODULES = [
     "lazygrad.optim.swa_utils",
     "lazygrad.random",
     "lazygrad.serialization",
+    "lazygrad.sparse",
     "lazygrad.special",
     "lazygrad.testing",
     "lazygrad.utils.checkpoint",
@@ -58,7 +61,7 @@ MODULES = [
 ]
 TENSOR_TYPE = type(lazygrad.FloatTensor)
 STATIC_FIRST = {"ctx", "model", "module"}  # first parameters that show a member to be a static method
-INTERNAL = {"tensor_type"}  # shared between the package's own modules
+INTERNAL = {"tensor_type", "sparse_type"}  # shared between the package's own modules
 WITH_MEMBERS = [
     lazygrad.Tensor,
     lazygrad.Generator,

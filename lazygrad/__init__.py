@@ -5,7 +5,7 @@ from math import e, inf, nan, pi
 
 from lazygrad import (
     _C, amp, autograd, backends, cuda, distributed, distributions, fft, func, linalg, nn, optim, overrides, profiler,
-    random, special, testing, utils,
+    random, sparse, special, testing, utils,
 )  # fmt: skip
 from lazygrad.amp import GradScaler, autocast
 from lazygrad.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled
@@ -23,7 +23,8 @@ from lazygrad.core.aliasing.views import detach
 from lazygrad.core.conversion import clone
 from lazygrad.core.device import device, get_default_device, set_default_device
 from lazygrad.core.layout.layouts import (
-    channels_last, channels_last_3d, contiguous_format, layout, memory_format, preserve_format, strided,
+    channels_last, channels_last_3d, contiguous_format, layout, memory_format, preserve_format, sparse_coo, sparse_csc,
+    sparse_csr, strided,
 )  # fmt: skip
 from lazygrad.core.overriding.entries import publish_package as _publish_package
 from lazygrad.core.sharing.dlpack import from_dlpack
@@ -52,6 +53,7 @@ from lazygrad.ops.shapes import *
 from lazygrad.reports import explain, reporting, to_networkx
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.serialization import load, save
+from lazygrad.sparse.formats import sparse_compressed_tensor, sparse_coo_tensor, sparse_csc_tensor, sparse_csr_tensor
 from lazygrad.tensors.foreach import *
 from lazygrad.tensors.printing import set_printoptions
 from lazygrad.tensors.tensor import Tensor
@@ -63,5 +65,6 @@ half, float, double = float16, float32, float64
 cfloat, cdouble = complex64, complex128
 short, int, long = int16, int32, int64
 newaxis = None
+spmm = sparse.mm
 
 _publish_package(globals())

@@ -82,6 +82,7 @@ class TensorBase:
     """The state of `Tensor`. The defaults stand on the class, so that making a tensor sets two attributes."""
 
     tensor_type: type[Tensor]
+    sparse_type: Any
     _instance_dict: dict[str, Any]  # what `__dict__` would be, had `Tensor` not hidden these fields from it
 
     _storage: Storage
@@ -100,6 +101,7 @@ class TensorBase:
     _hooks: dict[Any, Any] | None = None  # of a leaf, on its gradient
     _after_hooks: dict[Any, Any] | None = None  # of a leaf, called once its `grad` is updated
     _retains_grad = False
+    _entries: Any = None  # of a sparse tensor, which has no storage: its values, as a dense tensor
 
     @property
     def shape(self) -> Size:
@@ -142,6 +144,11 @@ TensorBase._instance_dict = vars(TensorBase)["__dict__"]
 if not TYPE_CHECKING:
     # The layers below `tensors/` import this name for their annotations. Type checkers see the full class.
     Tensor = TensorBase
+
+
+def stored_part(x: Tensor) -> Tensor:
+    """`x`, or its values if it is sparse."""
+    return x if x._entries is None else x._entries
 
 
 def note_history(x: Tensor) -> None:

@@ -13,8 +13,9 @@ from lazygrad.optim.optimizer import Optimizer
 from lazygrad.optim.rmsprop import RMSprop
 from lazygrad.optim.rprop import Rprop
 from lazygrad.optim.sgd import SGD
+from lazygrad.optim.sparse_adam import SparseAdam
 
 __all__ = [
     "ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "LBFGS", "Muon", "NAdam", "Optimizer",
-    "RAdam", "RMSprop", "Rprop", "SGD", "lr_scheduler", "swa_utils",
+    "RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam", "lr_scheduler", "swa_utils",
 ]  # fmt: skip

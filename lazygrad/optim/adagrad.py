@@ -9,6 +9,7 @@ from lazygrad.graph.value import Value
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
 from lazygrad.tensors.state import changing
+from lazygrad.tensors.tensor import Tensor
 
 
 @update_rule
@@ -19,6 +20,7 @@ def _adagrad(p: Value, g: Value, state: State, lr: Value, lr_decay: Value, eps: 
 
 class Adagrad(FusedOptimizer):
     _fused_update = _adagrad
+    _takes_sparse = True
 
     def __init__(
         self,
@@ -48,6 +50,17 @@ class Adagrad(FusedOptimizer):
         )
         self._make_state(for_all=True)  # as in PyTorch, the state exists before the first step
         self._materialize_state()
+
+    def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
+        if not gradient.is_sparse:
+            return super()._step_by_calls(p, gradient, state, group)
+        self._make_state()
+        gradient = gradient.coalesce()
+        places, g = tuple(gradient._indices()), gradient._values()
+        state["sum"][places] = total = state["sum"][places] + g * g
+        rate = changing(group["lr"]) / (1 + state["step"].to(p.dtype) * group["lr_decay"])
+        p[places] -= rate * g / (total.sqrt() + group["eps"])
+        state["step"] += 1
 
     def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "sum")

@@ -14,7 +14,7 @@ from lazygrad.core.aliasing.writes import Update, store
 from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.composite import ChangingFloat, Composite, StateUpdate
 from lazygrad.core.layout.strides import laid_out, preserved_strides
-from lazygrad.core.overriding.protocol import has_own_handler, known_classes
+from lazygrad.core.overriding.protocol import has_own_handler, known_classes, noted_instances
 from lazygrad.core.tracer import current_tracer, is_tracing
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
@@ -108,6 +108,7 @@ class FusedOptimizer(Optimizer):
 
     _fused_update: Composite
     _signed_settings: tuple[str, ...] = ()  # those that may be negative
+    _takes_sparse = False  # whether `_step_by_calls` takes sparse gradients
     _scaler_overflow: Tensor | None = None  # GradScaler sets it for the length of a step
 
     def __init__(self, params: Params, **defaults: Any) -> None:
@@ -122,8 +123,10 @@ class FusedOptimizer(Optimizer):
         return type(self).step is FusedOptimizer.step and not self._unfused_ids()
 
     def _unfused_ids(self) -> set[int]:
-        """The ids of the parameters that `_step_by_calls` updates, such as those with a `__torch_function__`."""
-        return {id(p) for p in self._all_parameters() if has_own_handler(type(p))} if known_classes else set()
+        """The ids of the parameters that `_step_by_calls` updates, for a `__torch_function__` or a sparse gradient."""
+        if not (known_classes or noted_instances):
+            return set()
+        return {id(p) for p in self._all_parameters() if has_own_handler(type(p)) or has_sparse_gradient(p)}
 
     def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
         """Update one parameter with the public calls that PyTorch makes."""
@@ -182,6 +185,8 @@ class FusedOptimizer(Optimizer):
         for group in self.param_groups:
             for p in group["params"]:
                 if id(p) in unfused and p._grad is not None:
+                    if has_sparse_gradient(p) and (not self._takes_sparse or group["weight_decay"]):
+                        raise RuntimeError("sparse gradients need SparseAdam, or SGD or Adagrad without weight_decay")
                     self._step_by_calls(p, -p._grad if group["maximize"] else p._grad, self.state[p], group)
 
     def _update_operands(self, params: list[Tensor], slots: tuple[str, ...]) -> list[Any]:
@@ -270,6 +275,10 @@ class FusedOptimizer(Optimizer):
             for x, result in zip(operands, results, strict=True):
                 result.checks = None if x._storage.shared else x._storage.value.checks
         store(operands, results)
+
+
+def has_sparse_gradient(p: Tensor) -> bool:
+    return p._grad is not None and p._grad._entries is not None
 
 
 def _without_shared_storage(params: list[Tensor]) -> list[list[Tensor]]:

@@ -13,7 +13,7 @@ from weakref import ref
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.refusals import refusable
-from lazygrad.core.base import Storage
+from lazygrad.core.base import Storage, stored_part
 from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.core.tracer import Watched, is_tracing
 from lazygrad.engine import recorder
@@ -121,14 +121,15 @@ class Optimizer(Watched):
         for state in self.state.values():
             for x in state.values() if isinstance(state, dict) else ():
                 if isinstance(x, Tensor):
-                    storages.append(x._storage)
+                    storages.append(stored_part(x)._storage)
         return storages
 
     def _checks_of_gradients(self) -> Checks:
         """The deferred checks that the gradients depend on. If one fails, the whole step is skipped."""
         if not checks.active:
             return None
-        return checks.inherited([p._grad._storage.value for p in self._all_parameters() if p._grad is not None])
+        gradients = [stored_part(p._grad) for p in self._all_parameters() if p._grad is not None]
+        return checks.inherited([g._storage.value for g in gradients])
 
     @contextlib.contextmanager
     def _stopped_by_failed_checks(self, has_closure: bool) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from lazygrad.core.base import stored_part
 from lazygrad.core.tracer import current_tracer
 from lazygrad.graph.value import Value
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
@@ -26,6 +27,7 @@ def _sgd(
 
 class SGD(FusedOptimizer):
     _fused_update = _sgd
+    _takes_sparse = True
 
     def __init__(
         self,
@@ -88,7 +90,7 @@ class SGD(FusedOptimizer):
         if momentum:
             if (velocity := state.get("momentum_buffer")) is None:
                 velocity = state["momentum_buffer"] = gradient.detach().clone()
-                velocity._storage.is_state = True
+                stored_part(velocity)._storage.is_state = True
             else:
                 velocity.mul_(momentum).add_(gradient, alpha=1 - group["dampening"])
             gradient = gradient.add(velocity, alpha=momentum) if group["nesterov"] else velocity

@@ -48,6 +48,8 @@ def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     for x in parameters:
         if set_to_none:
             x._grad = None
+        elif x._grad is not None and x._grad._entries is not None:
+            x._grad.zero_()
         elif x._grad is not None:
             x._grad._result_of, x._grad._requires_grad = None, False
             overwrite([x._grad], [0])

@@ -20,6 +20,7 @@ from lazygrad.tensors.attributes import Attributes, replace_attributes
 from lazygrad.tensors.describing import Describing
 from lazygrad.tensors.gradients import Differentiating
 from lazygrad.tensors.reading import Reading
+from lazygrad.tensors.sparse_methods import Sparsifying
 from lazygrad.tensors.storage import Storing
 from lazygrad.tensors.untyped_storage import Addressing, reduce_for_process
 
@@ -30,6 +31,7 @@ class Tensor(
     Reading,
     Exchanging,
     Converting,
+    Sparsifying,
     Storing,
     Differentiating,
     Aliasing,

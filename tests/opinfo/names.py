@@ -73,8 +73,8 @@ if EVERYWHERE:
 # The names of which some samples may raise NotImplementedError, and what those samples ask for.
 PARTLY_SUPPORTED = {
     "cov": "weights",
-    "nn.functional.embedding": "sparse gradients",
-    "nn.functional.embedding_bag": "sparse gradients, and gradients scaled by frequency",
+    "nn.functional.embedding": "sparse gradients under a transform",
+    "nn.functional.embedding_bag": "sparse gradients under a transform, and gradients scaled by frequency",
     "nn.functional.grid_sample": "bicubic sampling",
     "nn.functional.local_response_norm": "integers",
 }

@@ -106,7 +106,7 @@ class Arguments:
         T = self.T
         seeds = [noise(T, self.device, *y.shape, dtype=y.dtype, seed=i) for i, y in enumerate(results)]
         found = T.autograd.grad(results, self.leaves, seeds, allow_unused=True)
-        return [T.zeros_like(x) if g is None else g for x, g in zip(self.leaves, found, strict=True)]
+        return [T.zeros_like(x) if g is None else g.to_dense() for x, g in zip(self.leaves, found, strict=True)]
 
 
 def _flat(results):

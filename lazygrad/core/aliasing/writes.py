@@ -117,6 +117,8 @@ def _refusable(target: Tensor, new: Tensor) -> Tensor:
 
 def keep_as_state(x: Tensor) -> None:
     """Mark a tensor as a parameter or a buffer, which never holds a result that has failed a check."""
+    if x._entries is not None:
+        return
     if checks.active and x._storage.shared is None and not is_tracing():
         deferred_checks.verify(physical(x)._value().checks)
     x._storage.is_state = True

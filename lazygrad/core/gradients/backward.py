@@ -11,7 +11,7 @@ from weakref import ref
 
 from lazygrad.core.aliasing.refusals import withdrawn
 from lazygrad.core.aliasing.writes import assign, lock
-from lazygrad.core.base import Edge, Tensor, mode, wrap
+from lazygrad.core.base import Edge, Tensor, mode, stored_part, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import clone
 from lazygrad.core.gradients.after_backward import run_watched, watchers
@@ -33,6 +33,10 @@ Seeds = Sequence[tuple["Tensor", "Tensor"]]
 @composite
 def _accumulate(a: Value, b: Value) -> Value:
     return a + b
+
+
+def _sum(a: Tensor, b: Tensor) -> Tensor:
+    return _accumulate(a, b) if a._entries is None is b._entries else a + b
 
 
 _by_age = attrgetter("serial")
@@ -138,7 +142,7 @@ def _propagate(
             earlier = waiting[node][position]
             waiting[node][position] = gradient if earlier is None else _accumulate(earlier, gradient)
         elif (targets is None or id(edge) in targets) and edge._cut_from is None:
-            found[id(edge)] = (edge, _accumulate(found[id(edge)][1], gradient) if id(edge) in found else gradient)
+            found[id(edge)] = (edge, _sum(found[id(edge)][1], gradient) if id(edge) in found else gradient)
 
     for x, gradient in seeds:
         send(x._edge(), gradient)
@@ -177,11 +181,14 @@ def _propagate(
 
 def _own(gradient: Tensor) -> Tensor:
     """A copy of a gradient, since one can reach several tensors and each may be written to."""
-    return clone(gradient) if mode.grad else wrap(gradient._value())
+    return clone(gradient) if mode.grad or gradient._entries is not None else wrap(gradient._value())
 
 
 def add_to_grad(x: Tensor, gradient: Tensor) -> None:
     with lock:  # threads may add to one gradient
+        if gradient._entries is not None or (x._grad is not None and x._grad._entries is not None):
+            x._grad = _own(gradient) if x._grad is None else x._grad + gradient
+            return
         if x._grad is not None and not mode.grad:
             assign(x._grad, _accumulate(x._grad, gradient))
             return
@@ -208,8 +215,12 @@ def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_g
             if type(edge) is not tuple and edge._hooks:
                 found[key] = (edge, _hooked(gradient, edge._hooks))
         gradients = [found[key][1] if key in found else None for key in keys]
-        pairs = zip(gradients, inputs, strict=True)
-        results = [None if g is None else laid_out(_own(g), gradient_strides(x)) for g, x in pairs]
+        results = [None if g is None else _own(g) for g in gradients]
+        for position, (result, x) in enumerate(zip(results, inputs, strict=True)):
+            if result is None or result._entries is not None:
+                gradients[position] = None  # a sparse one shares with nothing
+            else:
+                laid_out(result, gradient_strides(x))
         if shared is not None:
             shared.share(results, gradients, [seed for _, seed in seeds])
         return results
@@ -231,7 +242,7 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
         reached = run_watched(_add_gradients, *arguments) if watchers else _add_gradients(*arguments)
     finally:
         collector.resume()
-    recorder.end_backward([x._grad._value() for x in reached if x._grad is not None])
+    recorder.end_backward([stored_part(x._grad)._value() for x in reached if x._grad is not None])
     if not is_tracing():
         tape.doubtful = list(map(ref, reached)) if checks.active else []
 
@@ -241,7 +252,11 @@ def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
     with lock:
         for reference in leaves:
             x = reference()
-            if x is not None and x._grad is not None and not x._grad._chain and x._grad._storage.shared is None:
+            if x is None or x._grad is None:
+                continue
+            if x._grad._entries is not None:
+                x._grad = None if withdrawn(x._grad._entries._value()) is None else x._grad
+            elif not x._grad._chain and x._grad._storage.shared is None:
                 if (value := withdrawn(x._grad._storage.value)) is None:
                     x._grad = None
                 else:

@@ -16,6 +16,7 @@ from lazygrad.graph.dtypes import DType
 # Types that are known to have no handler, so that most operands need no attribute lookup.
 PLAIN_TYPES: set[type] = {type(None), bool, int, float, str, slice, type(...), Size, DType}
 known_classes: weakref.WeakSet[type] = weakref.WeakSet()  # the classes known to have a handler
+noted_instances: set[int] = set()  # the ids of the living ones that `note_instance` was given
 
 
 class _State(threading.local):
@@ -103,10 +104,22 @@ def _has_dispatch(kind: type) -> bool:
 
 def note_class(cls: type) -> None:
     """If a class has a handler, make operations look for handlers until the class is collected."""
-    if cls not in known_classes and has_handler(cls):
+    if cls not in known_classes and has_handler(cls) and not hasattr(cls, "_is_noted_by_instance"):
         redirection.hold()
         weakref.finalize(cls, redirection.release).atexit = False
         known_classes.add(cls)
+
+
+def note_instance(x: Any) -> None:
+    """Make operations look for handlers while `x` lives. It is for a class that always exists, and is seldom used."""
+    redirection.hold()
+    noted_instances.add(id(x))
+    weakref.finalize(x, _forget_instance, id(x)).atexit = False
+
+
+def _forget_instance(key: int) -> None:
+    noted_instances.discard(key)
+    redirection.release()
 
 
 def active_modes() -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from lazygrad.core.aliasing.views import share
 from lazygrad.core.aliasing.writes import keep_as_state
@@ -151,7 +151,9 @@ class Module(Hooked, Stateful):
             child._apply(fn)
         for parameter in self._parameters.values():
             for x in () if parameter is None else (parameter, parameter._grad):
-                if x is not None and (converted := _converted(fn, x))._storage is not x._storage:
+                if x is not None and x is not parameter and x._entries is not None:
+                    cast(Tensor, parameter)._grad = fn(x)
+                elif x is not None and (converted := _converted(fn, x))._storage is not x._storage:
                     share(x, converted)
                     x._storage.is_state = False
                     if x is parameter:

@@ -52,14 +52,14 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    if sparse or scale_grad_by_freq:
-        raise NotImplementedError(
-            f"embedding_bag: {'sparse' if sparse else 'scale_grad_by_freq'}=True is not supported"
-        )
+    if scale_grad_by_freq:
+        raise NotImplementedError("embedding_bag: scale_grad_by_freq=True is not supported")
+    if sparse and mode == "max":
+        raise ValueError("embedding_bag: mode='max' does not take sparse=True")
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"embedding_bag: mode must be 'sum', 'mean' or 'max', not {mode!r}")
     bag, count = _bags(input, offsets, include_last_offset)
-    rows = embedding(input.flatten(), weight, padding_idx, max_norm, norm_type)
+    rows = embedding(input.flatten(), weight, padding_idx, max_norm, norm_type, sparse=sparse)
     if per_sample_weights is not None:
         if per_sample_weights.shape != input.shape:
             raise ValueError(f"embedding_bag: per_sample_weights must have the input's shape {tuple(input.shape)}")

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from lazygrad.core import autocast, deferred_checks
 from lazygrad.core.aliasing.views import alias
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import Tensor
+from lazygrad.core.base import Tensor, TensorBase, mode, wrap
 from lazygrad.core.composite import Composite, allowing_writes_to_batches, composite
+from lazygrad.core.gradients.history import Node
 from lazygrad.core.sharing.host import gathered
+from lazygrad.core.tracer import current_tracer
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
@@ -88,6 +93,25 @@ def _embedding_renorm(index: Value, table: Value, limit: Value, order: Value) ->
     return where(shrinks, (table.wide() * (limit / (norm + 1e-7))).to(table.dtype), table)
 
 
+class _SparseLookup(Node):
+    """The history of a lookup whose gradient is a sparse tensor, with an entry for each row that was read."""
+
+    def __init__(self, table: Tensor, index: Tensor, padding: int | None, rows: Tensor) -> None:
+        super().__init__([table._edge()], [rows._spec])
+        self.index, self.padding, self.shape = index, padding, table.shape
+
+    def name(self) -> str:
+        return "embedding_grad"
+
+    def pull(self, gradients: Sequence[Any]) -> Sequence[Tensor | None]:
+        index = self.index.flatten().long()
+        rows = gradients[0].reshape(len(index), self.shape[1])
+        if self.padding is not None:
+            kept = (index != self.padding).nonzero()[:, 0]
+            index, rows = index[kept], rows[kept]
+        return [TensorBase.sparse_type.of(index[None], deferred_checks.inheriting(rows, index), self.shape)]
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -97,8 +121,6 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    if sparse:
-        raise NotImplementedError("embedding: sparse=True is not supported")
     if weight.ndim != 2:
         raise RuntimeError(f"embedding: the weight must be a matrix, but has shape {tuple(weight.shape)}")
     count = weight.shape[0]
@@ -112,6 +134,15 @@ def embedding(
             raise NotImplementedError(f"embedding: norm_type={norm_type} is not supported")
         table = alias(weight)
         assign(table, deferred_checks.depend(_embedding_renorm(input, table, max_norm, norm_type), doubt))
+    if sparse and mode.grad and weight.requires_grad:
+        if scale_grad_by_freq or mode.levels or mode.scope is not None or not weight.is_leaf:
+            raise NotImplementedError(
+                "embedding: sparse=True needs a weight that is a leaf, no scale_grad_by_freq, and no running transform"
+            )
+        current_tracer().give_up("it has a sparse gradient")
+        index = deferred_checks.depend(input.clone(), doubt)
+        rows = embedding(index, alias(weight))
+        return wrap(rows._value(), (_SparseLookup(weight, index, padding_idx, rows), 0))
     if weight._storage.shared is not None and input.dtype in (dtypes.int32, dtypes.int64):
         batch = gathered(weight, [deferred_checks.depend(input, doubt)])  # a table that NumPy holds is not copied whole
         if batch is not None:

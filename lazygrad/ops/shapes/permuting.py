@@ -86,7 +86,7 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
 
 
 def to_dense(input: Tensor) -> Tensor:
-    """The tensor itself, since none is sparse."""
+    """A dense tensor itself, and a sparse one with its zeros filled in."""
     return input
 
 
