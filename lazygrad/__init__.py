@@ -4,8 +4,8 @@
 from math import e, inf, nan, pi
 
 from lazygrad import (
-    _C, amp, autograd, backends, cuda, distributed, distributions, fft, func, linalg, nn, optim, overrides, profiler,
-    random, sparse, special, testing, utils,
+    _C, amp, autograd, backends, cuda, distributed, distributions, fft, func, linalg, masked, nn, optim, overrides,
+    profiler, random, signal, sparse, special, testing, utils,
 )  # fmt: skip
 from lazygrad.amp import GradScaler, autocast
 from lazygrad.amp.autocast_mode import get_autocast_dtype, is_autocast_enabled

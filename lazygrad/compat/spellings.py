@@ -7,7 +7,6 @@ from typing import Any
 
 import lazygrad
 from lazygrad.core.overriding.entries import publish_functions
-from lazygrad.linalg import cholesky as _cholesky
 from lazygrad.nn import functional as F
 from lazygrad.nn.functional import channel_shuffle, pdist
 from lazygrad.ops.products import dot as vdot
@@ -44,14 +43,6 @@ def embedding(weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad
     return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx, scale_grad_by_freq=scale_grad_by_freq)
 
 
-def constant_pad_nd(input: Tensor, pad: Any, value: float = 0) -> Tensor:
-    return F.pad(input, pad, value=value)
-
-
-def cholesky(input: Tensor, upper: bool = False) -> Tensor:
-    return _cholesky(input, upper=upper)
-
-
 def range(start: float, end: float, step: float = 1, *, dtype: Any = None, **options: Any) -> Tensor:
     """As `arange`, with the end."""
     beyond = start + (int((end - start) / step) + 0.5) * step
@@ -60,6 +51,4 @@ def range(start: float, end: float, step: float = 1, *, dtype: Any = None, **opt
     )
 
 
-publish_functions(
-    globals(), "", [*_METHODS.split(), "batch_norm", "cholesky", "constant_pad_nd", "embedding", "vdot"], "torch"
-)
+publish_functions(globals(), "", [*_METHODS.split(), "batch_norm", "embedding", "vdot"], "torch")

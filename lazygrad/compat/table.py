@@ -32,7 +32,7 @@ from lazygrad.tensors import untyped_storage
 
 # These, and the modules inside them, are lazygrad's modules of the same names.
 SHARED = """
-    _C amp autograd backends cuda distributed distributions fft func linalg nn optim overrides profiler random
+    _C amp autograd backends cuda distributed distributions fft func linalg masked nn optim overrides profiler random
     serialization signal sparse special testing utils
 """.split()  # noqa: SIM905
 

@@ -7,11 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from lazygrad.core import autocast
+from lazygrad.core.deferred_checks import check_range, depend
 from lazygrad.core.layout.layouts import nearest_format
 from lazygrad.core.layout.strides import geometry_of
+from lazygrad.graph import dtypes
 from lazygrad.ops.neural import pooling
 from lazygrad.ops.neural.activations import leaky_relu, logsigmoid
+from lazygrad.ops.neural.class_losses import cross_entropy
 from lazygrad.ops.neural.common import named, per_axis
+from lazygrad.ops.neural.dense import linear
 from lazygrad.ops.neural.directions import pairwise_distance
 from lazygrad.ops.neural.dropouts import check_probability
 from lazygrad.ops.neural.reduction import chosen
@@ -137,3 +141,40 @@ def triplet_margin_with_distance_loss(
     distance = distance_function or pairwise_distance
     apart = distance(anchor, negative).minimum(distance(positive, negative)) if swap else distance(anchor, negative)
     return reduced((distance(anchor, positive) - apart + margin).clamp_min(0), chosen(None, None, reduction))
+
+
+def multilabel_margin_loss(
+    input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+) -> Tensor:
+    """Each row of `target` lists classes, up to its first negative element."""
+    (input,) = autocast.widened(input)
+    scores, labels = (x.reshape(1, -1) if x.ndim < 2 else x for x in (input, target))
+    if input.ndim > 2 or labels.shape != scores.shape or not scores.shape[1] or target.dtype is not dtypes.int64:
+        raise RuntimeError(f"multilabel_margin_loss: scores of shape {tuple(input.shape)} need int64 classes of it too")
+    doubt = check_range(labels, -1, scores.shape[1], "multilabel_margin_loss: a class is out of range", RuntimeError)
+    is_listed, labels = (labels < 0).cumsum(1) == 0, depend(labels, doubt).clamp(0, scores.shape[1] - 1)
+    is_other = labels.new_zeros(labels.shape).scatter_add(1, labels, is_listed.long()) == 0
+    margins = (1 - scores.gather(1, labels)[:, :, None] + scores[:, None]).relu()
+    losses = margins.where(is_listed[:, :, None] & is_other[:, None], 0).sum((1, 2)) / scores.shape[1]
+    return reduced(losses.view(input.shape[:-1]), chosen(size_average, reduce, reduction))
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+) -> Tensor:
+    """The cross entropy of a linear layer's output. `options` only tunes PyTorch's use of memory."""
+    if input.ndim not in (1, 2) or linear_weight.ndim < 2:
+        raise RuntimeError("linear_cross_entropy needs an input of 1 or 2 dimensions, and a weight of at least 2")
+    bias = None if linear_bias is None else linear_bias.flatten()
+    logits = linear(input, linear_weight.flatten(0, -2), bias).unflatten(-1, linear_weight.shape[:-1])
+    ignored = -100 if ignore_index is None else ignore_index
+    return cross_entropy(logits, target, weight, None, ignored, None, reduction, label_smoothing)

@@ -12,8 +12,9 @@ from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.nn.ctc import ctc_loss
 from lazygrad.nn.derived import (
-    alpha_dropout, channel_shuffle, feature_alpha_dropout, lp_pool1d, lp_pool2d, lp_pool3d, multilabel_soft_margin_loss,
-    pdist, rrelu, soft_margin_loss, triplet_margin_with_distance_loss, upsample_bilinear, upsample_nearest,
+    alpha_dropout, channel_shuffle, feature_alpha_dropout, lp_pool1d, lp_pool2d, lp_pool3d, linear_cross_entropy,
+    multilabel_margin_loss, multilabel_soft_margin_loss, pdist, rrelu, soft_margin_loss,
+    triplet_margin_with_distance_loss, upsample_bilinear, upsample_nearest,
 )  # fmt: skip
 from lazygrad.nn.multi_head_attention import multi_head_attention_forward
 from lazygrad.ops import creation, exports, reductions
@@ -26,6 +27,7 @@ from lazygrad.ops.neural.convolution import *
 from lazygrad.ops.neural.dense import *
 from lazygrad.ops.neural.directions import *
 from lazygrad.ops.neural.dropouts import *
+from lazygrad.ops.neural.fractional import *
 from lazygrad.ops.neural.losses import *
 from lazygrad.ops.neural.margin_losses import *
 from lazygrad.ops.neural.norms import *

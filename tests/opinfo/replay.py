@@ -19,11 +19,36 @@ def _stable(name):
     return call
 
 
+def _at_fixed_steps(rank):
+    def call(T, x, *args, **options):
+        steps = noise(T, "cpu", *(1, *x.shape[:-rank])[-2:], rank, dtype=x.dtype).sigmoid()
+        return getattr(T.nn.functional, f"fractional_max_pool{rank}d")(x, *args, **{"_random_samples": steps} | options)
+
+    return call
+
+
 # The operations that are not called with a sample's arguments as they stand.
 _CALLS = {
     "sort": _stable("sort"),
     "argsort": _stable("argsort"),
     "where": lambda T, x, condition, other: T.where(condition, x, other),
+    **{name: lambda T, x, name=name: getattr(x, name) for name in ("H", "T", "mH", "mT")},
+    **{
+        name: lambda T, x, *args, name=name, **options: getattr(x.detach(), f"{name}_")(*args, **options)
+        for name in ("cauchy", "exponential", "geometric", "log_normal", "uniform")
+    },
+    "zero_": lambda T, x: x.clone().zero_(),
+    "resize_as_": lambda T, x, other: x.clone().resize_as_(other),
+    "nn.functional.fractional_max_pool2d": _at_fixed_steps(2),
+    "nn.functional.fractional_max_pool3d": _at_fixed_steps(3),
+    "nn.functional.triplet_margin_with_distance_loss": lambda T, *args, distance_function=None, **options: (
+        T.nn.functional.triplet_margin_with_distance_loss(
+            *args, distance_function=distance_function and T.nn.PairwiseDistance(), **options
+        )
+    ),
+    "randn": lambda T, size, **options: T.randn(size, **options),
+    "polygamma": lambda T, x, n: T.polygamma(n, x),
+    "special.polygamma": lambda T, x, n: T.special.polygamma(n, x),
     "einsum": lambda T, operands, equation: T.einsum(equation, *operands),
     "nn.functional.embedding": lambda T, weight, index, **options: T.nn.functional.embedding(index, weight, **options),
     "nn.functional.embedding_bag": lambda T, weight, index, **options: T.nn.functional.embedding_bag(
@@ -89,6 +114,10 @@ class Arguments:
         return x
 
     def _tensor(self, x):
+        if x.layout is not torch.strided:  # its values take the gradient
+            coo = x.detach().to_sparse_coo().coalesce()
+            parts = self._tensor(coo.indices()), self._tensor(coo.values().clone().requires_grad_(x.requires_grad))
+            return self.T.sparse_coo_tensor(*parts, tuple(x.shape)).to_sparse(layout=self._copy(x.layout))
         values = x.detach().float() if x.dtype is torch.bfloat16 else x.detach()
         dtype = self._copy(values.dtype if self.widen else x.dtype)
         copy = self.T.tensor(np.array(values.numpy(force=True), order="C"), dtype=dtype, device=self.device)
@@ -106,11 +135,16 @@ class Arguments:
         T = self.T
         seeds = [noise(T, self.device, *y.shape, dtype=y.dtype, seed=i) for i, y in enumerate(results)]
         found = T.autograd.grad(results, self.leaves, seeds, allow_unused=True)
+        found = [None if T is torch and g is not None and g._is_zerotensor() else g for g in found]
         return [T.zeros_like(x) if g is None else g.to_dense() for x, g in zip(self.leaves, found, strict=True)]
 
 
 def _flat(results):
     return [y for part in results for y in _flat(part)] if isinstance(results, list | tuple) else [results]
+
+
+def _dense(results):
+    return [y.to_dense() if hasattr(y, "to_dense") else y for y in results]
 
 
 def _assert_close(got, want, where, elementwise):
@@ -144,9 +178,9 @@ def refuses_after_a_write(T, name, sample, place):
 def check(name, sample, dtype, device, elementwise):
     theirs, ours = Arguments(torch, "cpu", sample), Arguments(lazygrad, device, sample)
     kept = slice(1 if name in _ANY_TIED_INDEX and dtype is not torch.float32 else None)
-    want = _flat(theirs.call(function(torch, name)))[kept]
+    want = _dense(_flat(theirs.call(function(torch, name))))[kept]
     with lazygrad.device(device):
-        got = _flat(ours.call(function(lazygrad, name)))[kept]
+        got = _dense(_flat(ours.call(function(lazygrad, name))))[kept]
     try:
         _assert_close(got, want, "result", elementwise)
     except AssertionError:

@@ -11,7 +11,7 @@ from lazygrad.graph import dtypes
 from lazygrad.ops.creation.options import Options, target
 from lazygrad.ops.creation.ranges import arange
 
-__all__ = ["bartlett_window", "blackman_window", "hamming_window", "hann_window"]
+__all__ = ["bartlett_window", "blackman_window", "hamming_window", "hann_window", "kaiser_window"]
 
 
 def _window(name: str, length: int, periodic: bool, options: Options, curve: Callable[[Tensor], Tensor]) -> Tensor:
@@ -43,3 +43,10 @@ def blackman_window(window_length: int, periodic: bool = True, **options: Unpack
 
 def bartlett_window(window_length: int, periodic: bool = True, **options: Unpack[Options]) -> Tensor:
     return _window("bartlett_window", window_length, periodic, options, lambda x: 1 - (x / math.pi - 1).abs())
+
+
+def kaiser_window(window_length: int, periodic: bool = True, beta: float = 12.0, **options: Unpack[Options]) -> Tensor:
+    def curve(x: Tensor) -> Tensor:
+        return (beta * (1 - (x / math.pi - 1).square()).clamp_min(0).sqrt()).i0() / x.new_full((), beta).i0()
+
+    return _window("kaiser_window", window_length, periodic, options, curve)

@@ -3,6 +3,7 @@
 # ruff: noqa: F403, F405
 from lazygrad.ops.exports import export_all as _export_all
 from lazygrad.ops.indexing.advanced import *
+from lazygrad.ops.indexing.derived import *
 from lazygrad.ops.indexing.gathering import *
 from lazygrad.ops.indexing.masks import *
 from lazygrad.ops.indexing.scattering import *
@@ -14,4 +15,5 @@ _export_all(globals())
 
 class _Methods(
     _AdvancedMethods, _GatheringMethods, _MasksMethods, _ScatteringMethods, _SetsMethods, _SubscriptsMethods,
+    _DerivedIndexingMethods,
 ): ...  # fmt: skip

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from lazygrad.core.base import Tensor
 from lazygrad.core.conversion import in_columns
 from lazygrad.ops.keywords import common_keywords
-from lazygrad.ops.matrices import factors, householder, spectra
+from lazygrad.ops.matrices import definite, factors, householder, spectra
 from lazygrad.ops.matrices.rules import full_precision
 from lazygrad.ops.matrices.solve import inv
 from lazygrad.ops.matrices.triangular import solve_triangular
 
-__all__ = ["inverse", "lu", "lu_solve", "pinverse", "qr", "svd", "triangular_solve", "_OlderMethods"]
+__all__ = ["cholesky", "inverse", "lu", "lu_solve", "pinverse", "qr", "svd", "triangular_solve", "_OlderMethods"]
 
 
 class Singular(NamedTuple):
@@ -24,6 +24,11 @@ class Singular(NamedTuple):
 class Solution(NamedTuple):
     solution: Tensor
     cloned_coefficient: Tensor
+
+
+@common_keywords
+def cholesky(input: Tensor, upper: bool = False) -> Tensor:
+    return definite.cholesky(input, upper=upper)
 
 
 @common_keywords
@@ -67,6 +72,7 @@ def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
 
 
 class _OlderMethods:
+    cholesky = cholesky
     inverse = inverse
     lu = lu
     lu_solve = lu_solve

@@ -69,7 +69,7 @@ def _triangle(distance: Value) -> Value:
     return m.maximum(1 - distance, 0)
 
 
-def _cubic(distance: Value, a: float) -> Value:
+def cubic_weight(distance: Value, a: float) -> Value:
     """Keys' cubic convolution kernel, whose slope at a distance of 1 is `a`."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
@@ -84,7 +84,7 @@ def _sharp_taps(axis: _Axis, dtype: DType, cubic: bool, corners: bool) -> tuple[
         source = m.maximum(source, 0)
     taps = m.floor(source) + (build.iota(4) - 1 if cubic else build.iota(2))
     distance = abs(source - taps)
-    return taps, _cubic(distance, -0.75) if cubic else _triangle(distance)
+    return taps, cubic_weight(distance, -0.75) if cubic else _triangle(distance)
 
 
 def _smooth_taps(axis: _Axis, dtype: DType, cubic: bool, corners: bool) -> tuple[Value, Value]:
@@ -95,7 +95,7 @@ def _smooth_taps(axis: _Axis, dtype: DType, cubic: bool, corners: bool) -> tuple
     center = (build.unsqueeze(build.iota(axis.new).to(dtype), 1) + 0.5) * pitch
     taps = m.maximum(m.floor(center - support + 0.5), 0) + build.iota(math.ceil(2 * support) + 1)
     distance = abs(taps + 0.5 - center) / stretch
-    weights = where(taps < axis.old, _cubic(distance, -0.5) if cubic else _triangle(distance), 0)
+    weights = where(taps < axis.old, cubic_weight(distance, -0.5) if cubic else _triangle(distance), 0)
     return taps, weights / sum_over(weights, [1])
 
 

@@ -16,6 +16,7 @@ from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value, where
 from lazygrad.ops.neural.common import check_same_dtype, floating, on_axis
+from lazygrad.ops.neural.resampling import cubic_weight
 
 __all__ = ["affine_grid", "grid_sample"]
 
@@ -31,7 +32,11 @@ def _reflected(place: Value, low: float, span: float) -> Value:
 
 def _in_pixels(place: Value, extent: int, padding: str, corners: bool) -> Value:
     low, span = (0.0, extent - 1) if corners else (-0.5, extent)
-    place = (place + 1) * (span / 2) + low
+    return _padded((place + 1) * (span / 2) + low, extent, padding, corners)
+
+
+def _padded(place: Value, extent: int, padding: str, corners: bool) -> Value:
+    low, span = (0.0, extent - 1) if corners else (-0.5, extent)
     if padding == "reflection":
         place = _reflected(place, low, span)
     if padding == "zeros":
@@ -45,6 +50,15 @@ def _taps(place: Value, mode: str, axis: int) -> tuple[Value, Value | int]:
         return m.rint(place), 1
     before, side = m.floor(place), build.positions(build.replaced(place.shape, axis, 2), axis)
     return before + side.to(place.dtype), where(side.eq(0), 1 - (place - before), place - before)
+
+
+def _cubic_taps(place: Value, extent: int, padding: str, corners: bool, axis: int) -> tuple[Value, Value]:
+    """As `_taps`, for four pixels. The padding applies to each of them, and not to the place."""
+    place = _in_pixels(place, extent, "zeros", corners)
+    side = build.positions(build.replaced(place.shape, axis, 4), axis) - 1
+    pixels = m.floor(place) + side.to(place.dtype)
+    distance = where(side > 0, pixels - place, place - pixels)
+    return _padded(pixels, extent, padding, corners), cubic_weight(distance, -0.75)
 
 
 def _pixels(x: Value, places: Sequence[Value], channels_last: bool) -> Value:
@@ -73,12 +87,16 @@ def _grid_sample(x: Value, grid: Value, *, mode: str, padding: str, corners: boo
     channels_last = x.shape[1] >= _MANY_CHANNELS
     # After the batch, a place has an axis for the taps along each axis of the image. It has one for the channels too.
     each = (*grid.shape[1:-1], 1) if channels_last else (1, *grid.shape[1:-1])
-    shape, taps = (x.shape[0], *[1] * rank, *each), []
+    shape = (x.shape[0], *[1] * rank, *each)
+    taps: list[tuple[Value, Value | int]] = []
     for axis, extent in enumerate(x.shape[2:]):
         place = build.reshape(build.narrow(floating(grid), rank + 1, rank - 1 - axis, 1), shape)
         if rank == 3 and padding == "zeros":  # PyTorch reads zero there in a volume, but NaN in an image
             place = where(abs(place) < math.inf, place, -4)
-        taps.append(_taps(_in_pixels(place, extent, padding, corners), mode, 1 + axis))
+        if mode == "bicubic":
+            taps.append(_cubic_taps(place, extent, padding, corners, 1 + axis))
+        else:
+            taps.append(_taps(_in_pixels(place, extent, padding, corners), mode, 1 + axis))
     places, weights = zip(*taps, strict=True)
     terms = _pixels(x, places, channels_last) * functools.reduce(operator.mul, weights)
     y = build.reduce(terms, Op.ADD, range(1, 1 + rank))
@@ -94,10 +112,10 @@ def _in_order(x: Value) -> Value:
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:
-    if mode == "bicubic":
-        raise NotImplementedError("grid_sample: mode='bicubic' is not supported")
-    if mode not in ("bilinear", "nearest"):
-        raise ValueError(f"grid_sample: mode must be 'bilinear' or 'nearest', not {mode!r}")
+    if mode not in ("bilinear", "nearest", "bicubic"):
+        raise ValueError(f"grid_sample: mode must be 'bilinear', 'nearest' or 'bicubic', not {mode!r}")
+    if mode == "bicubic" and input.ndim != 4:
+        raise RuntimeError("grid_sample: mode='bicubic' needs a 4D input")
     if padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"grid_sample: padding_mode must be 'zeros', 'border' or 'reflection', not {padding_mode!r}")
     operands = autocast.promoted(*autocast.widened(input, grid, on="cpu"))

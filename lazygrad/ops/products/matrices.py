@@ -15,7 +15,7 @@ from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.products.contraction import Term, check_dtypes, contract
 
-__all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "vdot", "_MatricesMethods"]
+__all__ = ["addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "vdot", "_MatricesMethods"]
 
 
 def _wide_matmul(a: Value, b: Value) -> Value:
@@ -145,7 +145,21 @@ def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, a
     return _accumulated(_baddbmm, narrowed(input, batch1, batch2), beta, alpha)
 
 
+@common_keywords
+def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """One `addmm`, whose sums run over the batch too."""
+    if (batch1.ndim, batch2.ndim) != (3, 3) or batch1.shape[::2] != batch2.shape[:2]:
+        raise RuntimeError(f"addbmm: shapes {tuple(batch1.shape)} and {tuple(batch2.shape)} cannot be multiplied")
+    return addmm(input, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+def _reflected_matmul(self: Tensor, other: Any) -> Tensor:
+    return matmul(other, self) if isinstance(other, TensorBase) else NotImplemented  # type: ignore[arg-type]
+
+
 class _MatricesMethods:
+    addbmm, addbmm_ = with_inplace(addbmm)
+    __rmatmul__ = _reflected_matmul
     matmul = matmul
     dot = dot
     vdot = vdot

@@ -172,7 +172,32 @@ def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | Non
     return redraw(_exponential, self, generator, float(lambd))
 
 
+@composite
+def _cauchy(key: Value, median: Value, sigma: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    return (m.tan((formulas.uniform(shape, key, dtypes.widened(dtype)) - 0.5) * math.pi) * sigma + median).to(dtype)
+
+
+def cauchy_(self: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    if not (sigma > 0 and self.dtype.is_floating_point):
+        raise RuntimeError(f"cauchy_ expects floats and sigma > 0.0, but found {self.dtype.name} and sigma {sigma}")
+    return redraw(_cauchy, self, generator, float(median), float(sigma))
+
+
+@composite
+def _geometric(key: Value, rate: Value, *, shape: tuple[int, ...], dtype: DType) -> Value:
+    wide = dtype if dtype is dtypes.float64 else dtypes.float32
+    return (m.floor(formulas.exponential(shape, key, wide) / rate) + 1).to(dtype)
+
+
+def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
+    if not 0 < p < 1:
+        raise RuntimeError(f"geometric_ expects p to be in (0, 1), but got p={p}")
+    return redraw(_geometric, self, generator, -math.log1p(-p))
+
+
 class _ContinuousMethods:
+    cauchy_ = cauchy_
+    geometric_ = geometric_
     exponential_ = exponential_
     log_normal_ = log_normal_
     normal_ = normal_

@@ -3,6 +3,7 @@
 # ruff: noqa: F403, F405
 from lazygrad.ops.exports import export_all as _export_all
 from lazygrad.ops.shapes.broadcasting import *
+from lazygrad.ops.shapes.copies import *
 from lazygrad.ops.shapes.joining import *
 from lazygrad.ops.shapes.matrices import *
 from lazygrad.ops.shapes.permuting import *
@@ -17,5 +18,5 @@ _export_all(globals())
 
 class _Methods(
     _BroadcastingMethods, _MatricesMethods, _PermutingMethods, _RearrangingMethods, _ReplacingMethods,
-    _ReshapingMethods, _SlicingMethods, _StridedMethods,
+    _ReshapingMethods, _SlicingMethods, _StridedMethods, _CopiesMethods,
 ): ...  # fmt: skip

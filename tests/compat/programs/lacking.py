@@ -85,12 +85,12 @@ for use, name in [
 # Probes get a true answer, even about what other code has imported.
 assert not hasattr(torch, "quantize_per_tensor") and getattr(torch, "qint8", None) is None
 assert not hasattr(torch, "package") and not hasattr(torch.Tensor, "q_scale") and not hasattr(x, "q_scale")
-assert not hasattr(torch.fx.Graph, "lint") and importlib.util.find_spec("torch.masked") is None
+assert not hasattr(torch.fx.Graph, "lint") and importlib.util.find_spec("torch.nested") is None
 assert not torch.backends.nnpack.is_available() and not torch.is_vulkan_available() and not torch._C._has_mkldnn
 assert torch.distributed.is_gloo_available() == torch.distributed.is_available()
 found = []
 try:
-    import torch.masked
+    import torch.nested
 
     found.append("a module")
 except ImportError:
@@ -102,9 +102,9 @@ try:
 except ImportError:
     pass
 try:
-    found.append(importlib.import_module("torch.masked"))
+    found.append(importlib.import_module("torch.nested"))
 except Exception as error:
-    assert "lazygrad lacks torch.masked" in str(error)
+    assert "lazygrad lacks torch.nested" in str(error)
 with contextlib.suppress(AttributeError):
     found.append(torch.qint8)
 with contextlib.suppress(Exception):

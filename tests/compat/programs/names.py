@@ -34,7 +34,7 @@ assert torch.nn.functional is F is sys.modules["torch.nn.functional"]
 assert importlib.metadata.version("torch") == torch.__version__ != lazygrad.__version__
 assert torch.__version__ >= "2.9" and torch.__version__ > (1, 13) and torch.__version__.split(".")[:2] == ["2", "13"]
 assert importlib.util.find_spec("torch") and importlib.util.find_spec("torch.nn.init")
-assert importlib.util.find_spec("torch.masked") is None
+assert importlib.util.find_spec("torch.nested") is None
 
 x = torch.ones(2, dtype=torch.long)
 assert (str(x.dtype), x.type(), repr(x.shape)) == ("torch.int64", "torch.LongTensor", "torch.Size([2])")

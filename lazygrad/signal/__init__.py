@@ -1,0 +1,5 @@
+"""Signal processing, as in SciPy."""
+
+from lazygrad.signal import windows
+
+__all__ = ["windows"]
