@@ -12,6 +12,7 @@ import lazygrad
 from lazygrad.autograd import Function
 from lazygrad.compat.extensions import Compiled, Namespace, caller_lacks_extension, compiled
 from lazygrad.core.overriding import protocol
+from lazygrad.ops.neural import boxes
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.trees import tree_flatten, tree_leaves, tree_map_only
 
@@ -231,7 +232,8 @@ def _find(op: CustomOpDef | str) -> CustomOpDef | None:
     if not isinstance(op, str):
         return op if isinstance(op, CustomOpDef) else None
     namespace, _, name = op.partition("::")
-    return vars(vars(namespaces)[namespace]).get(name) if namespace in vars(namespaces) else None
+    found = vars(vars(namespaces)[namespace]).get(name) if namespace in vars(namespaces) else None
+    return found if isinstance(found, CustomOpDef) else None
 
 
 def _defined(op: CustomOpDef | str) -> CustomOpDef:
@@ -270,3 +272,8 @@ def register_fake(op: CustomOpDef | str, func: Any = None, /, **options: Any) ->
 
 
 impl_abstract = register_fake
+
+# lazygrad's own forms of operators that a package compiles against PyTorch.
+vars(vars(namespaces).setdefault("torchvision", Namespace("torch.ops.torchvision"))).update(
+    nms=boxes.nms, roi_align=boxes.roi_align
+)

@@ -56,7 +56,8 @@ FILES = {
     "torch.distributions": """
         beta categorical cauchy dirichlet distribution exponential gamma gumbel independent laplace log_normal
         mixture_same_family negative_binomial one_hot_categorical poisson relaxed_bernoulli relaxed_categorical studentT
-        transformed_distribution
+        transformed_distribution binomial chi2 fishersnedecor geometric half_cauchy half_normal inverse_gamma
+        kumaraswamy lkj_cholesky logistic_normal lowrank_multivariate_normal multinomial pareto weibull wishart
     """,
     "torch.nn.modules": """
         activation batchnorm channelshuffle container conv distance dropout flatten fold instancenorm linear loss module
@@ -132,7 +133,6 @@ ADDED: dict[str, list[Any]] = {
     "torch.library": [library],
     **{f"torch.{name}": [accelerators.ABSENT] for name in ("mps", "mtia", "xpu")},
     "torch.multiprocessing": ["lazygrad.compat.processes", "multiprocessing"],
-    "torch.nn.attention.flex_attention": [{"_DEFAULT_SPARSE_BLOCK_SIZE": 128}],
     "torch.nn.common_types": [_SIZES],
     "torch.nn.functional": [_OVERRIDING],
     "torch.nn.modules.instancenorm": ["lazygrad.nn.modules.batchnorm"],

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from lazygrad.core.typeinfo import finfo
+from lazygrad.ops import shapes
 from lazygrad.ops.matrices.definite import cholesky_ex
 from lazygrad.tensors.tensor import Tensor
 
@@ -105,12 +107,48 @@ class _PositiveDefinite(Constraint):
         return value.isclose(value.mT, atol=1e-6).flatten(-2).all(-1) & (cholesky_ex(value).info == 0)
 
 
+class _CorrCholesky(_LowerCholesky):
+    def check(self, value: Tensor) -> Tensor:
+        slack = 10 * finfo(value.dtype).eps * value.shape[-1]
+        return super().check(value) & ((value.detach().norm(dim=-1) - 1).abs() <= slack).all(-1)
+
+
+@dataclass(eq=False)
+class multinomial(Constraint):
+    upper_bound: int
+    is_discrete, event_dim = True, 1
+
+    def check(self, value: Tensor) -> Tensor:
+        return (value >= 0).all(-1) & (value.sum(-1) <= self.upper_bound)
+
+
+class cat(Constraint):
+    def __init__(self, cseq: Any, dim: int = 0, lengths: Any = None) -> None:
+        self.cseq, self.dim, self.lengths = list(cseq), dim, list(lengths or [1] * len(cseq))
+        self.is_discrete, self.event_dim = any(x.is_discrete for x in cseq), max(x.event_dim for x in cseq)
+
+    def check(self, value: Tensor) -> Tensor:
+        parts = zip(self.cseq, value.split(self.lengths, self.dim), strict=True)
+        return shapes.cat([x.check(part) for x, part in parts], self.dim)
+
+
+class stack(Constraint):
+    def __init__(self, cseq: Any, dim: int = 0) -> None:
+        self.cseq, self.dim, rank = list(cseq), dim, max(x.event_dim for x in cseq)
+        self.is_discrete, self.event_dim = any(x.is_discrete for x in cseq), rank + (dim + rank < 0)
+
+    def check(self, value: Tensor) -> Tensor:
+        return shapes.stack(
+            [x.check(part) for x, part in zip(self.cseq, value.unbind(self.dim), strict=True)], self.dim
+        )
+
+
 def dependent_property(fn: Any = None, **description: Any) -> Any:
     """A support that depends on the parameters."""
     return property if fn is None else property(fn)
 
 
-real = _Real()
+real, corr_cholesky = _Real(), _CorrCholesky()
 real_vector = independent(real, 1)
 positive = greater_than(0.0)
 nonnegative = greater_than_eq(0.0)

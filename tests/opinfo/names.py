@@ -116,8 +116,9 @@ UNREPEATABLE = """
     nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d nn.functional.feature_alpha_dropout
     nn.functional.rrelu rand_like randint randint_like randn randn_like svd uniform
 """.split()  # noqa: SIM905
-# The samples of these are not replayed. `chalf`, `hash_tensor` and `ldl_*` are missing. Two gradients, of `ctc_loss` and
-# `logcumsumexp`, are just outside the tolerance, and PyTorch's of `as_strided_scatter` is wrong. The rest need wrappers.
+# The samples of these are not replayed. `chalf`, `hash_tensor` and `ldl_*` are missing. Two gradients, of `ctc_loss`
+# and `logcumsumexp`, are just outside the tolerance, and PyTorch's of `as_strided_scatter` is wrong.
+# The rest need wrappers.
 UNSUPPORTED = """
     as_strided_scatter chalf hash_tensor linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve linalg.pinv
     logcumsumexp nn.functional.ctc_loss nn.functional.multi_head_attention_forward normal pca_lowrank svd_lowrank

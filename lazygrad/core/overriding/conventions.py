@@ -23,7 +23,7 @@ HIDDEN |= _paths("Tensor", "__new__ _make_subclass as_subclass realize set_")
 # These take a tensor only as data or as a number, so its class's handler is not asked.
 OPAQUE = _paths("", "arange as_tensor asarray full scalar_tensor tensor")
 OPAQUE |= _paths("Tensor", "data.__set__ grad.__set__ new_tensor")
-UNDERSCORED = _paths("Tensor", "_make_subclass _version")  # private members that get an entry all the same
+UNDERSCORED = _paths("Tensor", "_indices _make_subclass _nnz _values _version")  # private, but with an entry
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
 OPERATORS = frozenset(f"Tensor.__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i"))

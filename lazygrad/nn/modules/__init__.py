@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from lazygrad.nn.modules.activation import *
+from lazygrad.nn.modules.adaptive import *
 from lazygrad.nn.modules.attention import *
 from lazygrad.nn.modules.batchnorm import *
 from lazygrad.nn.modules.container import *

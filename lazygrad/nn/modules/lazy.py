@@ -14,7 +14,8 @@ from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
     "LazyBatchNorm1d", "LazyBatchNorm2d", "LazyBatchNorm3d", "LazyConv1d", "LazyConv2d", "LazyConv3d",
-    "LazyConvTranspose1d", "LazyConvTranspose2d", "LazyConvTranspose3d", "LazyLinear",
+    "LazyConvTranspose1d", "LazyConvTranspose2d", "LazyConvTranspose3d", "LazyInstanceNorm1d", "LazyInstanceNorm2d",
+    "LazyInstanceNorm3d", "LazyLinear",
 ]  # fmt: skip
 
 
@@ -100,6 +101,23 @@ class _LazyNorm(_LazyLayer):
         return (self.num_features,)
 
 
+class _LazyInstanceNorm(_LazyNorm, batchnorm._InstanceNorm):
+    """Unlike a plain instance norm, it has weights and running statistics by default."""
+
+    _plain: Any = _LazyNorm
+
+    def __init__(
+        self,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(eps, momentum, affine, track_running_stats, device, dtype)
+
+
 class LazyConv1d(_LazyConv, conv.Conv1d):
     pass
 
@@ -134,3 +152,15 @@ class LazyConvTranspose3d(_LazyConv, conv.ConvTranspose3d):
 
 class LazyBatchNorm3d(_LazyNorm, batchnorm._BatchNorm):
     _plain, _ranks = batchnorm.BatchNorm3d, batchnorm.BatchNorm3d._ranks
+
+
+class LazyInstanceNorm1d(_LazyInstanceNorm):
+    _plain, _ranks = batchnorm.InstanceNorm1d, batchnorm.InstanceNorm1d._ranks
+
+
+class LazyInstanceNorm2d(_LazyInstanceNorm):
+    _plain, _ranks = batchnorm.InstanceNorm2d, batchnorm.InstanceNorm2d._ranks
+
+
+class LazyInstanceNorm3d(_LazyInstanceNorm):
+    _plain, _ranks = batchnorm.InstanceNorm3d, batchnorm.InstanceNorm3d._ranks

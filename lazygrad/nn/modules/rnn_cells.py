@@ -17,7 +17,9 @@ from lazygrad.nn.modules.utils import new_parameter, reset_uniform
 from lazygrad.ops.neural.activations import logistic
 from lazygrad.tensors.tensor import Tensor
 
-__all__ = ["GRUCell", "LSTMCell", "RNNCell"]
+__all__ = [
+    "GRUCell", "LSTMCell", "RNNCell", "RNNCellBase",
+]  # fmt: skip
 
 
 def _gates(x: Value, count: int) -> list[Value]:

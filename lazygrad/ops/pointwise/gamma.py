@@ -49,7 +49,7 @@ def _zeta_of_positive(s: Value, q: Value) -> Value:
         tail = tail + rising * (bernoulli / math.factorial(2 * k))
         rising = rising * ((s + 2 * k - 1) / end) * ((s + 2 * k) / end)
     scale = m.power(end, -s)
-    return build.reduce(terms, Op.ADD, [last]) + where(scale.eq(0), 0, scale * tail)
+    return build.reduce(terms, Op.ADD, [last]) + where(scale.eq(0) & (q < math.inf), 0, scale * tail)
 
 
 def _zeta(s: Value, q: Value) -> Value:
