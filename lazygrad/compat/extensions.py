@@ -11,14 +11,20 @@ import sys
 import traceback
 from collections.abc import Iterator
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
 from lazygrad.compat.lacking import Unusable, lacks
 from lazygrad.compat.probes import recovers
+from lazygrad.ops.neural import boxes
 
 # How the dynamic linker names one of PyTorch's libraries, or a symbol of theirs.
 _NEEDS_PYTORCH = re.compile(r"\blib(torch(_\w+)?|c10\w*)\.(so|dylib)|symbol.*(_Z[A-Z]+(2at|3c10|5torch)|aoti_torch_)")
+# lazygrad's own forms of a package's operators. Its library `_C` counts as loaded, and its other operators raise.
+REPLACED: dict[str, dict[str, Any]] = {
+    "torchvision": {"nms": boxes.nms, "roi_align": boxes.roi_align, "_cuda_version": lambda: -1}
+}
 _left_out: set[str] = set()  # the packages that go without their extensions
 
 
@@ -28,6 +34,11 @@ def _package(frame: FrameType) -> str:
 
 def _callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _package(frame) != "lazygrad")
+
+
+def caller_package() -> str:
+    """The package of the nearest code outside lazygrad."""
+    return _package(next(_callers()))
 
 
 def _is_importing() -> bool:
@@ -48,12 +59,15 @@ def _leave_out(error: Exception) -> None:
 
 
 def load_library(path: str) -> None:
+    package = caller_package()
+    if package in REPLACED and Path(path).name.startswith("_C"):
+        return _left_out.add(package)
     _leave_out(OSError(lacks(f"PyTorch's C++ library, which {path} needs")))
 
 
 def caller_lacks_extension() -> bool:
     """Whether the nearest code outside lazygrad is of a package whose extension was left out."""
-    return bool(_left_out) and _package(next(_callers())) in _left_out
+    return bool(_left_out) and caller_package() in _left_out
 
 
 class Compiled(Unusable):

@@ -10,9 +10,10 @@ from typing import Any
 
 import lazygrad
 from lazygrad.autograd import Function
-from lazygrad.compat.extensions import Compiled, Namespace, caller_lacks_extension, compiled
+from lazygrad.compat.extensions import REPLACED, Compiled, Namespace, caller_lacks_extension, caller_package, compiled
+from lazygrad.compat.inert import hint
+from lazygrad.compat.lacking import lacks
 from lazygrad.core.overriding import protocol
-from lazygrad.ops.neural import boxes
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.trees import tree_flatten, tree_leaves, tree_map_only
 
@@ -243,6 +244,7 @@ def _defined(op: CustomOpDef | str) -> CustomOpDef:
         raise NotImplementedError(f"lazygrad can register only for operators that custom_op made, and {op} is none")
     namespace, name = repr(op).split(".")[2:4] if isinstance(op, Compiled) else str(op).split("::")
     kernel = compiled(f"torch.ops.{namespace}", name)
+    namespace = f"{namespace}_unused" if name in REPLACED.get(namespace, ()) else namespace  # ours must stay
     return _find(f"{namespace}::{name}") or CustomOpDef(f"{namespace}::{name}", lambda *a, **k: kernel(a, k), (), None)
 
 
@@ -273,7 +275,33 @@ def register_fake(op: CustomOpDef | str, func: Any = None, /, **options: Any) ->
 
 impl_abstract = register_fake
 
-# lazygrad's own forms of operators that a package compiles against PyTorch.
-vars(vars(namespaces).setdefault("torchvision", Namespace("torch.ops.torchvision"))).update(
-    nms=boxes.nms, roi_align=boxes.roi_align
-)
+
+class _BuiltIn:
+    """An operator of `REPLACED`. It has its own gradient, so what a package registers for it is not used."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self.default = function, self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+class _FurtherKernels:
+    """`Library`, for a package whose extension is left out. No kernel that it adds to a compiled operator can run."""
+
+    def __init__(self, ns: str, kind: str, dispatch_key: str = "") -> None:
+        if kind != "IMPL" or ns not in REPLACED:
+            raise NotImplementedError(lacks("torch.library.Library"))
+
+    impl = hint
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Library" and caller_package() in REPLACED:
+        return _FurtherKernels
+    raise AttributeError(name)
+
+
+for _package, _operators in REPLACED.items():
+    vars(namespaces)[_package] = Namespace(f"torch.ops.{_package}")
+    vars(vars(namespaces)[_package]).update({name: _BuiltIn(x) for name, x in _operators.items()})

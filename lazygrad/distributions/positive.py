@@ -89,7 +89,7 @@ class FisherSnedecor(Distribution):
 class _Folded(TransformedDistribution):
     """The size of a draw from a distribution that is symmetric about zero."""
 
-    support, arg_constraints = constraints.nonnegative, _positive("scale")  # type: ignore[assignment]
+    support, arg_constraints = constraints.nonnegative, _positive("scale")
     _whole: Any
 
     def __init__(self, scale: Any, validate_args: bool | None = None) -> None:
@@ -136,7 +136,7 @@ class HalfCauchy(_Folded):
 
 
 class Weibull(TransformedDistribution):
-    support, arg_constraints = constraints.positive, _positive("scale", "concentration")  # type: ignore[assignment]
+    support, arg_constraints = constraints.positive, _positive("scale", "concentration")
 
     def __init__(self, scale: Any, concentration: Any, validate_args: bool | None = None) -> None:
         self.scale, self.concentration = broadcast_all(scale, concentration)

@@ -88,7 +88,7 @@ def _subtract(a: Any, b: Any, *, alpha: Any = 1) -> Tensor:
 @rule("mul")
 def _multiply(a: Any, b: Any) -> SparseTensor:
     a, b = (a, b) if _is_sparse(a) else (b, a)
-    if not getattr(b, "ndim", 0):
+    if not getattr(b, "ndim", None):
         return a._with(a._entries * b)
     _check_untracked("mul", a, b)
     if not _is_sparse(b):
@@ -105,7 +105,7 @@ def _multiply(a: Any, b: Any) -> SparseTensor:
 
 @rule("div", "true_divide")
 def _divide(a: Any, b: Any) -> SparseTensor:
-    if _is_sparse(b) or getattr(b, "ndim", 0):
+    if _is_sparse(b) or getattr(b, "ndim", None):
         raise RuntimeError("div: a sparse tensor can only be divided by a number")
     return a._with(a._entries / b)
 

@@ -89,11 +89,13 @@ def sparse_compressed_tensor(
 
 
 def sparse_csr_tensor(crow_indices: Any, col_indices: Any, values: Any, size: Any = None, **options: Any) -> Tensor:
-    return sparse_compressed_tensor(crow_indices, col_indices, values, size, **{"layout": sparse_csr} | options)
+    options.setdefault("layout", sparse_csr)
+    return sparse_compressed_tensor(crow_indices, col_indices, values, size, **options)
 
 
 def sparse_csc_tensor(ccol_indices: Any, row_indices: Any, values: Any, size: Any = None, **options: Any) -> Tensor:
-    return sparse_compressed_tensor(ccol_indices, row_indices, values, size, **{"layout": sparse_csc} | options)
+    options.setdefault("layout", sparse_csc)
+    return sparse_compressed_tensor(ccol_indices, row_indices, values, size, **options)
 
 
 @rule("t", "T")

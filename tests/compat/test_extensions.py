@@ -104,3 +104,28 @@ import broken
     result = run(write("main.py", FAILS + program), status=1)
     expected = ["fallback", "lazygrad lacks PyTorch's C++ library, which boxes._C.overlap needs"]
     assert result.stdout.splitlines() == expected and "undefined symbol: unrelated" in result.stderr
+
+
+def test_torchvision_finds_its_library_loaded_and_gets_our_operators(run, write):
+    write(
+        "torchvision/__init__.py",
+        """
+        import torch
+
+        try:
+            torch.ops.load_library("_C.so")
+        except OSError:
+            raise SystemExit("no operators")
+        torch.library.Library("torchvision", "IMPL", "Meta").impl(torch.ops.torchvision.roi_align.default, print)
+        torch.library.register_autograd("torchvision::nms", print)
+        torch.library.register_fake("torchvision::nms")(print)
+        pool = lambda x: torch.ops.torchvision.roi_pool(x)
+        """,
+    )
+    program = """
+import torch, torchvision
+boxes = torch.tensor([[0, 0, 4, 4], [1, 0, 4, 4], [5, 5, 7, 8.0]])
+print(torch.ops.torchvision.nms(boxes, boxes[:, 0], 0.5).tolist(), hasattr(torch.library, "Library"))
+assert "roi_pool" in fails(lambda: torchvision.pool(boxes))
+"""
+    assert run(write("main.py", FAILS + program)).stdout == "[2, 1] False\n"

@@ -122,7 +122,7 @@ class CorrCholeskyTransform(Transform):
     bijective, domain, codomain = True, constraints.real_vector, constraints.corr_cholesky
 
     def _below(self, matrix: Tensor) -> Any:
-        return (..., *tril_indices(*matrix.shape[-2:], -1, device=matrix.device))
+        return (..., *tril_indices(matrix.shape[-2], matrix.shape[-1], -1, device=matrix.device))
 
     def _room(self, y: Tensor) -> Tensor:
         """For each element, the squared length of its row from there on."""

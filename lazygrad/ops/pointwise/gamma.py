@@ -117,9 +117,9 @@ def _incomplete_gamma(a: Value, x: Value, *, upper: bool) -> Value:
     height = m.exp(build.unsqueeze(a - x, last) * step - build.unsqueeze(x, last) * (m.expm1(step) - step))
     area = build.reduce(height * abs(step) * (1 + m.exp(-s)), Op.ADD, [last]) / per_unit
     side = _weight(a, x) * where(x < 2, series / a, area)
-    is_full, is_empty = a.eq(0) | x.eq(math.inf), x.eq(0) | a.eq(math.inf)
+    is_full, is_empty = (a.eq(0) & (x > 0)) | x.eq(math.inf), x.eq(0) | a.eq(math.inf)
     result = where(is_full, 0 if upper else 1, where(is_empty, int(upper), where(is_above.eq(upper), side, 1 - side)))
-    result = where((a >= 0) & (x >= 0) & ~(a.eq(x) & is_full), result, math.nan)
+    result = where((a < 0) | (x < 0) | (a.eq(x) & is_empty), math.nan, result)
 
     def gradient(g: Value, _: Value, a: Value, x: Value) -> list[Value | None]:
         return [None, (-g if upper else g) * m.exp((a - 1) * m.log(x) - x - log_gamma(a))]

@@ -64,7 +64,7 @@ def nanquantile(
     shape = input.detach().quantile(q, dim, keepdim, interpolation=interpolation).shape  # which checks the arguments
     rows = input.flatten() if dim is None or not input.ndim else input.movedim(dim, -1)
     if isinstance(q, TensorBase):
-        valid = (q >= 0) & (q <= 1)  # type: ignore[operator]
+        valid: Any = (q >= 0) & (q <= 1)  # type: ignore[operator]
         rows = deferred_checks.depend(rows, deferred_checks.check(valid, "nanquantile: q must be between 0 and 1"))
     top = ((rows == rows).sum(-1, keepdim=True) - 1).clamp_min(0).to(rows.dtype)
     ordered, rank = rows.sort(-1).values, top * q
