@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import ref
 
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Size, Spec
-from lazygrad.engine.recorder import thread
+from lazygrad.engine.recorder import record, thread
 from lazygrad.graph.dtypes import DType
 
 if TYPE_CHECKING:
@@ -78,6 +78,14 @@ class OwnVersion:
         return version
 
 
+class Unrecorded(NamedTuple):
+    """The `_viewed` that the pieces of one `split` share. Each records its last step when its value is first needed."""
+
+    seen: Lazy  # the storage's value
+    value: None
+    source: Lazy  # the value that was split
+
+
 class TensorBase:
     """The state of `Tensor`. The defaults stand on the class, so that making a tensor sets two attributes."""
 
@@ -88,7 +96,7 @@ class TensorBase:
     _storage: Storage
     _spec: Spec
     _chain: ViewChain = ()
-    _viewed: tuple[Lazy, Lazy] | None = None  # the storage's value, and this view of it
+    _viewed: tuple[Lazy, Lazy] | Unrecorded | None = None  # the storage's value, and this view of it
     _base: Tensor | None = None  # the tensor whose history a write to this view changes
     # A view taken with history off has a weak reference in place of `_base`. It requires grad if that tensor does, and
     # a gradient that reaches it is dropped.
@@ -121,14 +129,22 @@ class TensorBase:
             return storage.value
         if (shared := storage.shared) is not None:
             return shared.take(self)
-        return self._replay() if viewed is None or viewed[0] is not storage.value else viewed[1]
+        if viewed is None or viewed[0] is not storage.value:
+            return self._replay()
+        return viewed[1] or self._record_piece(viewed)  # type: ignore[arg-type]
+
+    def _record_piece(self, unrecorded: Unrecorded) -> Lazy:
+        assert self._chain
+        (value,) = record(self._chain.traced_op, (unrecorded.source,), self._chain.numbers, thread.tape.site)
+        self._viewed = (unrecorded.seen, value)
+        return value
 
     def _edge(self) -> Edge:
         if self._base is not None:  # a write to the base gives its views a new history
-            if (shared := self._storage.shared) is None:
-                self._value()
-            else:
+            if (shared := self._storage.shared) is not None:
                 shared.renew_history(self)
+            elif (viewed := self._viewed) is None or viewed[0] is not self._storage.value:
+                self._value()
         elif self._tied_version is not None:
             self._value()
         if not self._requires_grad:

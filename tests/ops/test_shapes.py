@@ -5,6 +5,7 @@ from conftest import EVERYWHERE
 from oracle import compare, noise, raised
 
 import lazygrad
+from lazygrad.engine.record.lazy import next_serial
 
 
 def block(T, *shape):
@@ -269,6 +270,31 @@ def test_many_slices_of_one_tensor_are_joined_by_one_kernel(name):
 
     compare(program)
     assert len(lazygrad.kernels(_JOINS_OF_SLICES[name](lazygrad, noise(lazygrad, "cpu", 23, 15).realize()))) == 1
+
+
+@pytest.mark.parametrize("cut", [lambda x: x.split(2), lambda x: x.mT.unbind(1)], ids=["split", "unbind"])
+def test_many_pieces_are_views_like_any_other(cut):
+    def program(T, device):
+        x, w = noise(T, device, 23, 3), noise(T, device, 3, seed=1, grad=True)
+        pieces = cut(x)
+        before, layouts = T.cat(pieces[::-1]), [(y.shape, y.stride(), y.storage_offset()) for y in pieces]
+        mapped = T.vmap(lambda row: row * pieces[3])(x)
+        pieces[1].add_(1)
+        after = T.cat(pieces[::-1])
+        leaf = cut(x.clone())[2].requires_grad_()
+        own = T.autograd.grad(leaf.square().sum(), leaf)
+        with T.no_grad():
+            untracked = [(y.requires_grad, y + 1) for y in cut(w.expand(20, 3))]
+        return before, layouts, mapped, after, own, untracked
+
+    compare(program)
+
+
+def test_many_pieces_record_no_call_until_they_are_used():
+    x = lazygrad.ones(400, 2).realize()
+    before = next_serial()
+    lazygrad.cat(x.split(2)[::-1]), lazygrad.stack(x.unbind())
+    assert next_serial() - before < 12
 
 
 def test_joined_slices_show_earlier_writes_and_no_later_ones():

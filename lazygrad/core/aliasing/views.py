@@ -11,11 +11,12 @@ from weakref import ref
 from lazygrad.core.aliasing import storage_formulas
 from lazygrad.core.aliasing.view_chain import Link, ViewStep, chain_of
 from lazygrad.core.aliasing.write_back import follow, places, reverse, written
-from lazygrad.core.base import Storage, Tensor, TensorBase, mode, note_history, wrap
+from lazygrad.core.base import Storage, Tensor, TensorBase, Unrecorded, mode, note_history, wrap
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.gradients.history import Node, apply
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import Forwarding, geometry_of, root_storage, storage_offset
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph import build
@@ -56,6 +57,33 @@ class View(Composite):
         traced_op = super()._trace(kinds, static)
         traced_op.layout, traced_op.has_layout, traced_op.static = None, False, static
         return traced_op
+
+
+def can_defer_pieces(source: Tensor) -> bool:
+    """Whether views of it need no history, and no transform, tracer or shared memory has to see them being taken."""
+    if mode.levels or is_tracing() or type(source._storage) is not Storage or source._storage.shared is not None:
+        return False
+    return source._edge() is None or not mode.grad
+
+
+def deferred_pieces(source: Tensor, models: Sequence[Tensor], starts: Iterable[int]) -> tuple[Tensor, ...]:
+    """Views of `source` that record no call until they are used. Each is like its model, but for where it starts."""
+    storage, before, first = source._storage, source._chain, models[0]
+    seen = storage.value  # first, so that a write by another thread makes the pieces stale
+    viewed, new, kind = Unrecorded(seen, None, source._value()), object.__new__, TensorBase.tensor_type
+    base, counts_writes, pieces = first._base, first._counts_writes, []
+    for model, start in zip(models, starts, strict=False):
+        piece = new(kind)
+        piece._storage, piece._spec, piece._viewed = storage, model._spec, viewed
+        piece._chain = Link(before, model._chain.traced_op, (start,))  # type: ignore[union-attr]
+        if base is None:
+            piece._cut_from, piece._requires_grad = first._cut_from, first._requires_grad
+        else:
+            piece._base = base
+        if counts_writes is not True:
+            piece._counts_writes = counts_writes
+        pieces.append(piece)
+    return tuple(pieces)
 
 
 def view(formula: Callable[..., Value]) -> View:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazygrad.core.base import Tensor, wrap
+from lazygrad.core.base import Tensor, Unrecorded, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
+from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import Number
@@ -61,11 +62,14 @@ def _stack_slices(source: Value, places: Value, *, axis: int, part: Shape, dim: 
     return build.reshape(build.move_axis(parts, 0, dim), shape)
 
 
-def join_slices(parts: Sequence[Tensor], dim: int, shape: Shape) -> Tensor | None:
-    """The parts, stacked or concatenated into `shape` and without history, if all are pending slices of one value."""
-    if is_tracing() or not parts[0]._chain or parts[0]._storage.shared is not None:  # a traced start may change
-        return None
-    storage, source, starts, calls = parts[0]._storage, None, list[Number](), list[TracedOp]()
+def _last_calls(parts: Sequence[Tensor]) -> tuple[Lazy, list[TracedOp], list[Number]] | None:
+    """The value that all parts are taken from, and each one's pending call and its one number, if they have such."""
+    storage, viewed = parts[0]._storage, parts[0]._viewed
+    is_unrecorded = type(viewed) is Unrecorded and viewed.seen is storage.value
+    links: list[Any] = [x._chain for x in parts if x._viewed is viewed and x._storage is storage]
+    if is_unrecorded and len(links) == len(parts):
+        return viewed.source, [x.traced_op for x in links], [x.numbers[0] for x in links]  # type: ignore[union-attr]
+    source, starts, calls = None, list[Number](), list[TracedOp]()
     for part in parts:
         if part._storage is not storage or not (value := part._value()).is_call or len(value.numbers) != 1:
             return None
@@ -74,8 +78,18 @@ def join_slices(parts: Sequence[Tensor], dim: int, shape: Shape) -> Tensor | Non
             return None
         starts += value.numbers
         calls.append(value.traced_op)
+    return None if source is None else (source, calls, starts)
+
+
+def join_slices(parts: Sequence[Tensor], dim: int, shape: Shape) -> Tensor | None:
+    """The parts, stacked or concatenated into `shape` and without history, if all are pending slices of one value."""
+    if is_tracing() or not parts[0]._chain or parts[0]._storage.shared is not None:  # a traced start may change
+        return None
+    if (last := _last_calls(parts)) is None:
+        return None
+    source, calls, starts = last
     slices = {call: found for call in dict.fromkeys(calls) if (found := _as_slice(call))}
-    if source is None or len(slices) < len(set(calls)):
+    if len(slices) < len(set(calls)):
         return None
     along_dim = len(shape) == parts[0].ndim and all(x.axis == dim and not x.is_reshaped for x in slices.values())
     lengths = np.array([slices[call].length for call in calls])

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from lazygrad.core.aliasing.views import view
+from lazygrad.core.aliasing.views import can_defer_pieces, deferred_pieces, view
 from lazygrad.core.arguments import axis, integers
 from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.graph import build, dtypes
@@ -18,6 +18,8 @@ __all__ = [
     "chunk", "dsplit", "hsplit", "narrow", "select", "split", "split_with_sizes", "tensor_split", "unbind", "vsplit",
     "_SlicingMethods",
 ]  # fmt: skip
+
+FEW_PIECES = 8  # more than this many are recorded only when they are used
 
 
 def _locate(name: str, x: Tensor, dim: int, error: type[Exception] = RuntimeError) -> tuple[int, int]:
@@ -69,6 +71,8 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     at, extent = _locate("unbind", input, dim, IndexError)
     _check_count("unbind", extent)
+    if extent > FEW_PIECES and can_defer_pieces(input):
+        return deferred_pieces(input, [_select(input, 0, dim=at)] * extent, range(extent))
     return tuple([_select(input, index, dim=at) for index in range(extent)])
 
 
@@ -79,6 +83,9 @@ def _check_count(name: str, pieces: int) -> None:
 
 def _pieces(x: Tensor, dim: int, lengths: Sequence[int]) -> tuple[Tensor, ...]:
     starts = itertools.accumulate(lengths, initial=0)
+    if len(lengths) > FEW_PIECES and can_defer_pieces(x):
+        models = {length: _narrow(x, 0, dim=dim, length=length) for length in set(lengths)}
+        return deferred_pieces(x, [*map(models.__getitem__, lengths)], starts)
     return tuple([_narrow(x, start, dim=dim, length=length) for start, length in zip(starts, lengths, strict=False)])
 
 
@@ -98,7 +105,8 @@ def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Te
     if size < 0 or (size == 0 and extent):
         raise RuntimeError(f"split: a dimension of size {extent} cannot be cut into pieces of size {size}")
     _check_count("split", extent // (size or 1))
-    return _pieces(tensor, at, [min(size, extent - start) for start in range(0, extent, size or 1)] or [0])
+    whole, rest = divmod(extent, size or 1)
+    return _pieces(tensor, at, [size] * whole + [rest] * (rest > 0 or not whole))
 
 
 @common_keywords
