@@ -6,6 +6,7 @@ from oracle import compare, noise
 
 import lazygrad
 from lazygrad.core.gradients import history
+from lazygrad.core.overriding import redirection
 
 slow = pytest.mark.skipif(not EVERYWHERE, reason="LAZYGRAD_TEST_ALL=1 runs it")
 
@@ -49,6 +50,7 @@ def test_the_first_draw_fixes_the_probabilities():
 
 
 def test_a_draw_and_its_log_probability_take_one_call_each(monkeypatch):
+    monkeypatch.setattr(redirection, "is_active", lambda: False)  # other tests' subclasses may still be alive
     logits = lazygrad.nn.Linear(3, 4, device="cpu")(lazygrad.ones(3, device="cpu"))
     p, names, record = lazygrad.distributions.Categorical(logits=logits), [], history.record
     monkeypatch.setattr(history, "record", lambda op, *rest: (names.append(op.name), record(op, *rest))[1])

@@ -44,7 +44,7 @@ FUNCTIONAL = """
     softplus softshrink softsign tanhshrink threshold triplet_margin_loss unfold
 """
 
-RARER = """
+DERIVED = """
     addr corrcoef cov cumulative_trapezoid diagonal_scatter digamma fill float_power heaviside ldexp lgamma
     logaddexp2 msort nextafter renorm select_scatter sinc slice_scatter special.entr special.log_ndtr
     special.ndtr special.xlog1py sum_to_size trapezoid
@@ -68,7 +68,7 @@ FAMILIES = {
     "functional": [f"nn.functional.{name}" for name in FUNCTIONAL.split()],
 }
 if EVERYWHERE:
-    FAMILIES |= {"rarer": RARER.split(), "matrices": MATRICES.split()}
+    FAMILIES |= {"derived": DERIVED.split(), "matrices": MATRICES.split()}
 
 # The names of which some samples may raise NotImplementedError, and what those samples ask for.
 PARTLY_SUPPORTED = {

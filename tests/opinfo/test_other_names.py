@@ -10,7 +10,7 @@ import random
 import pytest
 import torch
 from opinfo import replay
-from opinfo.names import FAMILIES, MATRICES, OTHERS, RARER, UNREPEATABLE, UNSUPPORTED
+from opinfo.names import DERIVED, FAMILIES, MATRICES, OTHERS, UNREPEATABLE, UNSUPPORTED
 
 import lazygrad
 
@@ -55,5 +55,5 @@ def test_every_public_name_is_listed():
             if functools.reduce(lambda x, part: getattr(x, part, None), path.split("."), torch) is not None:
                 return not name.startswith(("_", "torch."))
 
-    listed = {name for family in FAMILIES.values() for name in family} | {*RARER.split(), *MATRICES.split()}
+    listed = {name for family in FAMILIES.values() for name in family} | {*DERIVED.split(), *MATRICES.split()}
     assert sorted(set(filter(is_public, replay.database())) - listed - {*OTHERS, *UNREPEATABLE, *UNSUPPORTED}) == []

@@ -15,7 +15,7 @@ import lazygrad
 
 EVERYTHING = os.environ.get("LAZYGRAD_OPINFO") == "all"
 FAMILY = {name: family for family, names in FAMILIES.items() for name in names}
-COMMON = [name for name, family in FAMILY.items() if family not in ("rarer", "matrices")]
+COMMON = [name for name, family in FAMILY.items() if family not in ("derived", "matrices")]
 CPU_SAMPLES = {"float32": 2, "integer": 1, "bfloat16": 1}  # of each name
 OTHER_NAMES = {"float32": 70, "integer": 20, "bfloat16": 20}  # with one sample each, since their kernels compile slowly
 # Where one key has all the weight, attention's gradient is a difference of two equal sums that are rounded apart.

@@ -275,7 +275,7 @@ def test_tensors_from_devices_that_lazygrad_lacks():
 
 
 @pytest.mark.filterwarnings("ignore:TypedStorage")
-def test_the_rarer_ways_to_make_a_tensor():
+def test_the_other_ways_to_rebuild_a_tensor():
     x = torch.arange(6.0)
     old = Calls(torch.FloatTensor, (), (x.storage(), 1, (2,), (2,)))
     recipes = [

@@ -36,6 +36,12 @@ __all__ = [
 ]  # fmt: skip
 
 
+def _in_order(x: Value, dim: int, descending: bool, count: int | None = None) -> tuple[Value, Value]:
+    """Sorted values and their indices. Floats are taken by those very indices, so a gradient needs no second sort."""
+    values, index = (from_rows(y, dim, x.ndim) for y in sorted_rows(to_rows(x, dim), descending, count))
+    return take(x, index, dim) if x.dtype.is_floating_point else values, index
+
+
 @composite
 def _argsort(x: Value, *, dim: int, descending: bool) -> Value:
     return from_rows(sorted_rows(to_rows(x, dim), descending)[1], dim, x.ndim)
@@ -43,7 +49,7 @@ def _argsort(x: Value, *, dim: int, descending: bool) -> Value:
 
 @composite
 def _sort(x: Value, *, dim: int, descending: bool) -> tuple[Value, ...]:
-    return tuple(from_rows(y, dim, x.ndim) for y in sorted_rows(to_rows(x, dim), descending))
+    return _in_order(x, dim, descending)
 
 
 @composite
@@ -51,7 +57,7 @@ def _topk(x: Value, *, k: int, dim: int, largest: bool) -> tuple[Value, ...]:
     rows = to_rows(x, dim)
     if not 0 <= k <= rows.shape[-1]:
         raise RuntimeError(f"k={k} is out of range for a dimension of size {rows.shape[-1]}")
-    return tuple(from_rows(y, dim, x.ndim) for y in sorted_rows(rows, largest, k if x.ndim else 1))
+    return _in_order(x, dim, largest, k if x.ndim else 1)
 
 
 def at_places(x: Value, places: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:

@@ -1,4 +1,4 @@
-"""The rarer distributions and transforms have PyTorch's formulas, and draw what their moments say."""
+"""Distributions and transforms have PyTorch's formulas, and draw what their moments say."""
 
 import pytest
 from oracle import compare, noise
