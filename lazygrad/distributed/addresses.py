@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from lazygrad.runtime.distributed.joining import Invitation
 from lazygrad.runtime.distributed.rendezvous import Address
+from lazygrad.runtime.distributed.world import launch_command
 
 
 def check_method(init_method: str | None) -> None:
@@ -22,6 +23,8 @@ def invitation(init_method: str | None, rank: int, size: int, timeout: float) ->
         size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or 1)
     if size == 1:
         return None
+    if url.scheme == "env" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        raise RuntimeError(f"PyTorch's own torchrun holds the port where ranks would meet. Use: {launch_command(size)}")
     if rank == -1:
         rank = int(query.get("rank") or _variable("RANK"))
     if rank not in range(size):

@@ -81,6 +81,10 @@ class DistributedDataParallel(Module):
     def process_group(self) -> ProcessGroup:
         return job.group(self._subgroup)
 
+    @property
+    def reducer(self) -> _Reducer:
+        return _Reducer(self)
+
     def _get_ddp_logging_data(self) -> dict[str, Any]:
         """The settings, which training libraries read to suggest better ones."""
         return {
@@ -97,8 +101,7 @@ class DistributedDataParallel(Module):
             copy_from_rank(buffers, f"the buffers of {self._label}", self.bucket_bytes_cap, self._subgroup)
         self.require_forward_param_sync = mode.grad and self.require_backward_grad_sync
         if self.require_forward_param_sync:
-            self._averages = True
-            watch(self)
+            self.reducer.prepare_for_backward()
         if self.device_ids:
             inputs, kwargs = moved((inputs, kwargs), self.device_ids[0])
         return self.module(*inputs, **kwargs)
@@ -149,6 +152,21 @@ class DistributedDataParallel(Module):
         for x, is_used in zip(parameters, recorder.download(anywhere._value()), strict=True):
             if not is_used:
                 x._grad = None
+
+
+class _Reducer:
+    """Asks for the next backward pass to be averaged. Libraries do so when they run one inside the forward pass."""
+
+    def __init__(self, model: DistributedDataParallel) -> None:
+        self._model = model
+
+    def prepare_for_backward(self, outputs: Sequence[Tensor] = ()) -> None:
+        self._model._averages = True
+        watch(self._model)
+
+    def _rebuild_buckets(self) -> bool:
+        """Nothing is rebuilt, since each backward pass fills its buckets anew."""
+        return False
 
 
 def _check_placement(module: Module, device_ids: Sequence[DeviceLike] | None, output_device: DeviceLike) -> None:

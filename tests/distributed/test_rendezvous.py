@@ -89,3 +89,6 @@ def test_the_address_comes_from_the_program(monkeypatch):
         addresses.invitation("tcp://:99", 0, 2, 5)
     with pytest.raises(ValueError, match="rank 2 is not one of 2"):
         addresses.invitation(None, 2, 2, 5)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    with pytest.raises(RuntimeError, match="own torchrun .* Use: lazygrad launch --nproc-per-node 2"):
+        addresses.invitation(None, 0, 2, 5)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,7 +26,7 @@ def run(args: Any) -> None:
     """Run the job that parsed options describe. Raises `ChildFailedError` if it fails with no restart left."""
     spec = job_spec(args)
     logs = _log_folder(spec)
-    with _raising_on_signals():
+    with _handling_signals(_raise_signal):
         for attempt in range(spec.restarts + 1):
             with contextlib.closing(_meet(spec)) as meeting:
                 try:
@@ -69,8 +69,9 @@ def _meet(spec: JobSpec) -> Meeting:
 def _attempt(spec: JobSpec, meeting: Meeting, attempt: int, workers: Workers) -> None:
     counts, how = list(map(int, meeting.notes)), signal.SIGTERM
     try:
-        for local_rank in range(spec.ranks):
-            workers.start(local_rank, rank_variables(spec, counts, meeting.place, local_rank, attempt))
+        with _signals_postponed():
+            for local_rank in range(spec.ranks):
+                workers.start(local_rank, rank_variables(spec, counts, meeting.place, local_rank, attempt))
         while not workers.have_finished():
             meeting.poll(0)
             time.sleep(spec.interval)
@@ -105,11 +106,22 @@ def _log_folder(spec: JobSpec) -> Path:
     return Path(folder)
 
 
-@contextlib.contextmanager
-def _raising_on_signals() -> Iterator[None]:
-    def handler(number: int, frame: Any) -> NoReturn:
-        raise SignalException(f"the launcher got signal {number}", signal.Signals(number))
+def _raise_signal(number: int, frame: Any = None) -> NoReturn:
+    raise SignalException(f"the launcher got signal {number}", signal.Signals(number))
 
+
+@contextlib.contextmanager
+def _signals_postponed() -> Iterator[None]:
+    """An exception between a process's start and its registration would leave it running."""
+    arrived: list[int] = []
+    with _handling_signals(lambda number, frame: arrived.append(number)):
+        yield
+    if arrived:
+        _raise_signal(arrived[0])
+
+
+@contextlib.contextmanager
+def _handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     handled = [x for x in SIGNALS if is_main and signal.getsignal(x) is not signal.SIG_IGN]  # as under nohup
     before = {x: signal.signal(x, handler) for x in handled}

@@ -88,13 +88,27 @@ def free_port(host: str) -> int:
 
 def meet(address: Address, hello: Hello, timeout: float) -> Meeting:
     """Wait for all processes. The host is the one of place 0, or if places are free, the first that can listen."""
-    if hello.place is None:
+    if hello.place == 0:
+        return _Reception(listen(address), hello).hold(timeout)
+    problem, deadline = None, time.monotonic() + timeout
+    while (left := deadline - time.monotonic()) > 0:  # the host may not have started yet
+        if hello.place is None and (listener := _listener_if_first(address)) is not None:
+            return _Reception(listener, hello).hold(timeout)
         try:
-            listener = listen(address)
-        except DistError:
-            return _visit(address, hello, timeout)
-        return _Reception(listener, hello).hold(timeout)
-    return _visit(address, hello, timeout) if hello.place else _Reception(listen(address), hello).hold(timeout)
+            connection = _connect(address, min(left, 10))
+        except OSError as error:
+            problem = error
+            time.sleep(RETRY_SECONDS)
+        else:
+            return _visit(connection, address, hello, timeout)
+    raise DistError(f"nothing has answered at {address} in {timeout:g} s: {problem}")
+
+
+def _listener_if_first(address: Address) -> socket.socket | None:
+    try:
+        return listen(address)
+    except DistError:
+        return None
 
 
 class _Reception:
@@ -168,11 +182,9 @@ def _parse_hello(text: bytes) -> Hello | None:
     return hello if isinstance(hello.note, str) and isinstance(hello.place, int | None) else None
 
 
-def _visit(address: Address, hello: Hello, timeout: float) -> Meeting:
-    deadline = time.monotonic() + timeout
-    connection = _connect(address, deadline, timeout)
+def _visit(connection: socket.socket, address: Address, hello: Hello, timeout: float) -> Meeting:
     try:
-        connection.settimeout(max(deadline - time.monotonic(), RETRY_SECONDS))
+        connection.settimeout(timeout)
         connection.sendall(json.dumps(hello._asdict()).encode() + b"\n")
         match json.loads(_read_line(connection, NOTE_BYTES * hello.size)):
             case {"place": int(place), "notes": list(notes)} if len(notes) == hello.size:
@@ -190,19 +202,12 @@ def _visit(address: Address, hello: Hello, timeout: float) -> Meeting:
     raise DistError(f"the {hello.role}s could not meet at {address}: {problem}")
 
 
-def _connect(address: Address, deadline: float, timeout: float) -> socket.socket:
-    """Connect to the host, which may not have started yet."""
-    problem = None
-    while (left := deadline - time.monotonic()) > 0:
-        try:
-            connection = socket.create_connection(address, min(left, 10))
-            if connection.getsockname() != connection.getpeername():  # TCP connects an unused local port to itself
-                return _prepared(connection)
-            connection.close()
-        except OSError as error:
-            problem = error
-        time.sleep(RETRY_SECONDS)
-    raise DistError(f"nothing has answered at {address} in {timeout:g} s: {problem}")
+def _connect(address: Address, timeout: float) -> socket.socket:
+    connection = socket.create_connection(address, timeout)
+    if connection.getsockname() == connection.getpeername():  # TCP can connect an unused local port to itself
+        connection.close()
+        raise ConnectionRefusedError("nothing listens there")
+    return _prepared(connection)
 
 
 def _prepared(connection: socket.socket) -> socket.socket:

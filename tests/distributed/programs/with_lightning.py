@@ -10,7 +10,12 @@ class Model(lightning.LightningModule):
         self.network = regression.network()
 
     def training_step(self, batch):
-        return torch.nn.functional.mse_loss(self.network(batch[0]), batch[1])
+        loss = torch.nn.functional.mse_loss(self.network(batch[0]), batch[1])
+        if self.automatic_optimization:
+            return loss
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
 
     def validation_step(self, batch):
         self.log("rank", float(self.global_rank), sync_dist=True)
@@ -20,9 +25,14 @@ class Model(lightning.LightningModule):
 
 
 options = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **options)
+options |= {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_epochs": 1}
+trainer = lightning.Trainer(**options)
 model, data = Model(), regression.dataset()
 loader = DataLoader(data, regression.BATCH // 2, sampler=DistributedSampler(data, 2, trainer.global_rank, False))
 trainer.fit(model, loader)
 assert trainer.validate(model, loader, verbose=False) == [{"rank": 0.5}]
+manual = Model()
+manual.automatic_optimization = False
+lightning.Trainer(**options).fit(manual, loader)
+torch.testing.assert_close(manual.state_dict(), model.state_dict())
 regression.report(model)
