@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.gradients.shards import refuse_shards
 from lazygrad.core.typeinfo import finfo
 from lazygrad.engine.record.spec import Spec
 from lazygrad.graph import build
@@ -93,6 +94,7 @@ class Adafactor(FusedOptimizer):
         return tuple(_AVERAGED_AXIS) if p.ndim > 1 else ("variance",)
 
     def _update_batches(self, params: list[Tensor]) -> list[list[Tensor]]:
+        refuse_shards("Adafactor", params)
         kinds = [p for p in params if p.ndim > 1], [p for p in params if p.ndim <= 1]
         batches_of = super()._update_batches
         return [batch for kind in kinds if kind for batch in batches_of(kind)]

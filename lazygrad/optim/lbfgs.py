@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lazygrad.autograd.grad_mode import enable_grad, no_grad
 from lazygrad.core.composite import ChangingFloat
-from lazygrad.core.gradients.shards import is_shard
+from lazygrad.core.gradients.shards import refuse_shards
 from lazygrad.ops.pointwise import view_as_real
 from lazygrad.ops.shapes import cat
 from lazygrad.optim.optimizer import Optimizer, Params
@@ -99,8 +99,7 @@ class LBFGS(Optimizer):
         super().__init__(params, {"lr": lr, **limits, **tolerances, "line_search_fn": line_search_fn})
         if len(self.param_groups) != 1:
             raise ValueError("LBFGS takes one group of parameters")
-        if any(map(is_shard, self._all_parameters())):
-            raise NotImplementedError("LBFGS needs whole parameters, but FullyShardedDataParallel has sharded these")
+        refuse_shards("LBFGS", self._all_parameters())
 
     def _loss_and_gradient(self, closure: Callable[[], Any], state: dict[str, Any]) -> tuple[Any, Tensor]:
         with enable_grad():

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from lazygrad.core.gradients.shards import refuse_shards
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
@@ -13,6 +14,7 @@ from lazygrad.graph.value import Value
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
 from lazygrad.optim.optimizer import Group, Params
 from lazygrad.tensors.state import changing
+from lazygrad.tensors.tensor import Tensor
 
 # The factor of the learning rate, from a matrix's rows and columns.
 _ADJUSTMENTS: dict[str | None, Callable[[int, int], float]] = {
@@ -96,6 +98,10 @@ class Muon(FusedOptimizer):
         if group["ns_steps"] >= 100:
             raise ValueError(f"ns_steps must be below 100, not {group['ns_steps']}")
         return {"nesterov": bool(group["nesterov"]), "steps": group["ns_steps"], "adjustment": group["adjust_lr_fn"]}
+
+    def _update_batches(self, params: list[Tensor]) -> list[list[Tensor]]:
+        refuse_shards("Muon", params)
+        return super()._update_batches(params)
 
     def _rule_settings(self, group: Group) -> dict[str, Any]:
         return dict(zip("abc", group["ns_coefficients"], strict=True)) | {

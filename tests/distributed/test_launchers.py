@@ -146,6 +146,7 @@ def namespaces():
         try:
             for name in names:
                 ip("netns", "add", name)
+                ip("netns", "exec", name, "true")
             ip("-n", names[0], "link", "add", "name", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
         except subprocess.CalledProcessError as error:
             pytest.skip(f"network namespaces cannot be made here: {error.stderr.strip()}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 
 from lazygrad.core.base import Tensor
 
@@ -16,3 +17,9 @@ def note_shard(x: Tensor, whole_shape: tuple[int, ...]) -> None:
 
 def is_shard(x: object) -> bool:
     return id(x) in whole_shapes
+
+
+def refuse_shards(name: str, parameters: Iterable[Tensor]) -> None:
+    """Raise for an optimizer whose update of an element depends on other elements, which other ranks hold."""
+    if any(map(is_shard, parameters)):
+        raise NotImplementedError(f"{name} needs whole parameters, but these are sharded among the ranks")

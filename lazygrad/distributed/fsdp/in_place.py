@@ -77,7 +77,7 @@ def fully_shard(
         divide(x, lambda **_: False, sharding, f"{NAME} {job.group()._count_model()}", flattens=False)
         for owner in {slot.module for unit in sharding.units for slot in unit.slots} - known:
             _keep_checkpoints_whole(owner)
-        x.__class__ = _sharded_class(type(x))
+        x.__class__ = _sharded_class(x.__class__)
         x._sharding, holders[x] = sharding, None
     return module
 

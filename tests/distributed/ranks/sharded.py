@@ -177,6 +177,11 @@ def check_errors():
         FSDP(Model(), sharding_strategy=ShardingStrategy.NO_SHARD)
     with raises(NotImplementedError, "LBFGS needs whole parameters"):
         torch.optim.LBFGS(model.parameters())
+    layer = FSDP(nn.Linear(4, 4, bias=False))
+    layer(torch.ones(4)).sum().backward()
+    for kind in (torch.optim.Adafactor, torch.optim.Muon):
+        with raises(NotImplementedError, f"{kind.__name__} needs whole parameters"):
+            kind(layer.parameters()).step()
     with raises(NotImplementedError, "cpu_offload"):
         FSDP(Model(), cpu_offload=True)
     with raises(ValueError, "another model has sharded gain"):
