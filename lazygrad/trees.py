@@ -112,7 +112,7 @@ class TreeSpec:
 
     @property
     def num_leaves(self) -> int:
-        return 1 if self.is_leaf() else sum(child.num_leaves for child in self.children_specs)
+        return 1 if self.is_leaf() else sum([child.num_leaves for child in self.children_specs])
 
     def unflatten(self, leaves: Iterable[Any]) -> PyTree:
         leaves = list(leaves)
@@ -142,13 +142,16 @@ class LeafSpec(TreeSpec):
     """The spec of a single leaf."""
 
 
+_LEAF = LeafSpec()
+
+
 def _take_apart(tree: PyTree, leaves: list[Any], is_leaf: IsLeaf) -> TreeSpec:
     node = _definition(type(tree))
     if node is None or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
-        return LeafSpec()
+        return _LEAF
     items, context = node.flatten_fn(tree)
-    return TreeSpec(type(tree), context, tuple(_take_apart(x, leaves, is_leaf) for x in items))
+    return TreeSpec(type(tree), context, tuple([_take_apart(x, leaves, is_leaf) for x in items]))
 
 
 def tree_flatten(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeSpec]:

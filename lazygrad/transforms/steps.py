@@ -46,7 +46,7 @@ def renewed(x: Tensor) -> Tensor:
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x`, which is new and has no views, with strides that may leave gaps."""
     laid_out(x, strides)
-    if not Geometry(tuple(x.shape), strides).is_dense:
+    if x._storage.strides is not None and not Geometry(tuple(x.shape), strides).is_dense:
         value = x._value()  # A copy takes a storage's strides as they are, but closes the gaps of a view's.
         x._chain, x._viewed = Link((), *step_of(same_view, x._spec)), (value, value)
     return x

@@ -97,7 +97,9 @@ def original_of(storage: Storage) -> Original | None:
 
 
 def set_original(copy: Storage, original: Original) -> None:
-    originals[ref(copy, originals.pop)] = original
+    """No array can reach what a `vmap` has computed. Its entry would also hold its items, which become keys here."""
+    if type(original.value) is not Batched:
+        originals[ref(copy, originals.pop)] = original
 
 
 def pass_original_on(x: Tensor, copy: Tensor) -> Tensor:
@@ -112,7 +114,5 @@ def note_copy(x: Tensor, copy: Storage, value: Any) -> None:
     if (original := original_of(x._storage)) is None:
         if type(value) is Batched and value.items._spec is x._spec:  # `x` is the whole batch
             value = value.items._value()
-        if type(value) is Batched:  # computed inside a `vmap`, where no array can reach it
-            return
         original = Original.of(x, value)
     set_original(copy, original)
