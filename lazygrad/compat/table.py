@@ -58,6 +58,7 @@ FILES = {
         mixture_same_family negative_binomial one_hot_categorical poisson relaxed_bernoulli relaxed_categorical studentT
         transformed_distribution binomial chi2 fishersnedecor geometric half_cauchy half_normal inverse_gamma
         kumaraswamy lkj_cholesky logistic_normal lowrank_multivariate_normal multinomial pareto weibull wishart
+        continuous_bernoulli generalized_pareto von_mises
     """,
     "torch.nn.modules": """
         activation batchnorm channelshuffle container conv distance dropout flatten fold instancenorm linear loss module

@@ -15,6 +15,9 @@ def spread(T):
 MAKERS = {
     "Binomial": lambda T, D: D.Binomial(70, T.tensor([0.2, 0.7])),
     "Chi2": lambda T, D: D.Chi2(T.tensor([1.5, 4.0])),
+    "ContinuousBernoulli": lambda T, D: D.ContinuousBernoulli(T.tensor([0.1, 0.5, 0.8])),
+    "GeneralizedPareto": lambda T, D: D.GeneralizedPareto(1.0, 2.0, T.tensor([-0.5, 0.0, 0.05])),
+    "VonMises": lambda T, D: D.VonMises(3.0, T.tensor([0.01, 2.0, 50.0])),
     "FisherSnedecor": lambda T, D: D.FisherSnedecor(T.tensor([3.0, 8.0]), 30.0),
     "Geometric": lambda T, D: D.Geometric(logits=T.tensor([-1.0, 1.0])),
     "HalfCauchy": lambda T, D: D.HalfCauchy(T.tensor([0.5, 2.0])),
@@ -51,6 +54,8 @@ def test_formulas_and_draws(name):
     compare(program)
     if name == "LKJCholesky":  # each correlation has the variance 1 / (2 concentration + dim - 1)
         assert (draws @ draws.mT)[..., 2, 1].var(0).tolist() == pytest.approx([1 / 4, 1 / 7], rel=0.08)
+    elif name == "VonMises":
+        assert (1 - (draws - 3).cos().mean(0)).tolist() == pytest.approx(ours.variance.tolist(), rel=0.08)
     elif name not in ("HalfCauchy", "LogisticNormal"):
         assert ((draws.mean(0) - ours.mean).abs() < 0.07 * ours.stddev).all()
         assert ((draws.var(0) / ours.variance - 1).abs() < 0.25).all()

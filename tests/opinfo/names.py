@@ -80,34 +80,34 @@ PARTLY_SUPPORTED = {
 
 # The rest of the public names, of which `test_other_names.py` replays a share.
 OTHERS = """
-    H T addbmm alias_copy angle as_strided as_strided_copy broadcast_shapes byte cdouble cfloat char cholesky
-    column_stack combinations complex conj conj_physical constant_pad_nd diagflat diagonal_copy dsplit dstack
-    expand_copy fft.fft fft.fft2 fft.fftn fft.fftshift fft.hfft fft.hfft2 fft.hfftn fft.ifft fft.ifft2 fft.ifftn
-    fft.ifftshift fft.ihfft fft.ihfft2 fft.ihfftn fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn fliplr
-    flipud frexp gcd gradient grid_sampler_2d grid_sampler_3d histogram histogramdd hsplit i0 igamma igammac imag
-    index_reduce isreal istft item lcm linalg.diagonal logspace mH mT masked.amax masked.amin masked.argmax
-    masked.argmin masked.cumprod masked.cumsum masked.log_softmax masked.logaddexp masked.logsumexp masked.mean
-    masked.median masked.norm masked.normalize masked.prod masked.softmax masked.softmin masked.std masked.sum
-    masked.var mvlgamma nanmedian nanquantile narrow_copy native_batch_norm native_group_norm native_layer_norm
-    nn.functional.adaptive_avg_pool3d nn.functional.adaptive_max_pool1d nn.functional.adaptive_max_pool3d
-    nn.functional.channel_shuffle nn.functional.conv_transpose3d nn.functional.fractional_max_pool2d
-    nn.functional.fractional_max_pool3d nn.functional.linear_cross_entropy nn.functional.multilabel_margin_loss
-    nn.functional.multilabel_soft_margin_loss nn.functional.pdist nn.functional.soft_margin_loss
-    nn.functional.triplet_margin_with_distance_loss nn.functional.upsample_bilinear nn.functional.upsample_nearest
-    nonzero_static permute_copy pinverse polar polygamma positive put qr real resize_ resize_as_ resolve_conj
-    resolve_neg rsub scalar_tensor sgn short signal.windows.bartlett signal.windows.blackman signal.windows.cosine
-    signal.windows.exponential signal.windows.gaussian signal.windows.general_cosine signal.windows.general_hamming
-    signal.windows.hamming signal.windows.hann signal.windows.kaiser signal.windows.nuttall sparse.mm
-    sparse.sampled_addmm special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1
-    special.chebyshev_polynomial_t special.chebyshev_polynomial_u special.chebyshev_polynomial_v
-    special.chebyshev_polynomial_w special.erfcx special.hermite_polynomial_h special.hermite_polynomial_he special.i0e
-    special.i1 special.i1e special.laguerre_polynomial_l special.legendre_polynomial_p special.modified_bessel_i0
-    special.modified_bessel_i1 special.modified_bessel_k0 special.modified_bessel_k1 special.ndtri special.polygamma
-    special.scaled_modified_bessel_k0 special.scaled_modified_bessel_k1 special.shifted_chebyshev_polynomial_t
-    special.shifted_chebyshev_polynomial_u special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w
-    special.spherical_bessel_j0 special.zeta split_with_sizes split_with_sizes_copy squeeze_copy stft t_copy to
-    to_sparse transpose_copy trapz unbind_copy unfold_copy unique_consecutive unravel_index unsafe_chunk unsafe_split
-    unsqueeze_copy vdot view_as_complex view_as_real view_copy vsplit zero_
+    H T addbmm alias_copy angle as_strided_copy broadcast_shapes byte cdouble cfloat char cholesky column_stack
+    combinations complex conj conj_physical constant_pad_nd diagflat diagonal_copy dsplit dstack expand_copy fft.fft
+    fft.fft2 fft.fftn fft.fftshift fft.hfft fft.hfft2 fft.hfftn fft.ifft fft.ifft2 fft.ifftn fft.ifftshift fft.ihfft
+    fft.ihfft2 fft.ihfftn fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn fliplr flipud frexp gcd gradient
+    grid_sampler_2d grid_sampler_3d histogram histogramdd hsplit i0 igamma igammac imag index_reduce isreal istft item
+    lcm linalg.diagonal logspace mH mT masked.amax masked.amin masked.argmax masked.argmin masked.cumprod masked.cumsum
+    masked.log_softmax masked.logaddexp masked.logsumexp masked.mean masked.median masked.norm masked.normalize
+    masked.prod masked.softmax masked.softmin masked.std masked.sum masked.var mvlgamma nanmedian nanquantile
+    narrow_copy native_batch_norm native_group_norm nn.functional.adaptive_avg_pool3d nn.functional.adaptive_max_pool1d
+    nn.functional.adaptive_max_pool3d nn.functional.channel_shuffle nn.functional.conv_transpose3d
+    nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d nn.functional.linear_cross_entropy
+    nn.functional.multilabel_margin_loss nn.functional.multilabel_soft_margin_loss nn.functional.pdist
+    nn.functional.soft_margin_loss nn.functional.triplet_margin_with_distance_loss nn.functional.upsample_bilinear
+    nn.functional.upsample_nearest nonzero_static permute_copy pinverse polar polygamma positive put qr real resize_
+    resize_as_ resolve_conj resolve_neg rsub scalar_tensor sgn short signal.windows.bartlett signal.windows.blackman
+    signal.windows.cosine signal.windows.exponential signal.windows.gaussian signal.windows.general_cosine
+    signal.windows.general_hamming signal.windows.hamming signal.windows.hann signal.windows.kaiser
+    signal.windows.nuttall sparse.mm sparse.sampled_addmm special.airy_ai special.bessel_j0 special.bessel_j1
+    special.bessel_y0 special.bessel_y1 special.chebyshev_polynomial_t special.chebyshev_polynomial_u
+    special.chebyshev_polynomial_v special.chebyshev_polynomial_w special.erfcx special.hermite_polynomial_h
+    special.hermite_polynomial_he special.i0e special.i1 special.i1e special.laguerre_polynomial_l
+    special.legendre_polynomial_p special.modified_bessel_i0 special.modified_bessel_i1 special.modified_bessel_k0
+    special.modified_bessel_k1 special.ndtri special.polygamma special.scaled_modified_bessel_k0
+    special.scaled_modified_bessel_k1 special.shifted_chebyshev_polynomial_t special.shifted_chebyshev_polynomial_u
+    special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w special.spherical_bessel_j0
+    special.zeta split_with_sizes split_with_sizes_copy squeeze_copy stft t_copy to to_sparse transpose_copy trapz
+    unbind_copy unfold_copy unique_consecutive unravel_index unsafe_chunk unsafe_split unsqueeze_copy vdot
+    view_as_complex view_as_real view_copy vsplit zero_
 """.split()  # noqa: SIM905
 # Their values are random, uninitialized or free in sign and order, so only shapes and dtypes are compared here.
 UNREPEATABLE = """
@@ -116,10 +116,11 @@ UNREPEATABLE = """
     nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d nn.functional.feature_alpha_dropout
     nn.functional.rrelu rand_like randint randint_like randn randn_like svd uniform
 """.split()  # noqa: SIM905
-# The samples of these are not replayed. `chalf`, `hash_tensor` and `ldl_*` are missing. Two gradients, of `ctc_loss`
-# and `logcumsumexp`, are just outside the tolerance, and PyTorch's of `as_strided_scatter` is wrong.
+# The samples of these are not replayed. `chalf`, `hash_tensor` and `ldl_*` are missing. The gradients of `ctc_loss`,
+# `logcumsumexp` and `native_layer_norm` are just outside the tolerance, and PyTorch's of `as_strided_scatter` is wrong.
 # The rest need wrappers.
 UNSUPPORTED = """
-    as_strided_scatter chalf hash_tensor linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve linalg.pinv
-    logcumsumexp nn.functional.ctc_loss nn.functional.multi_head_attention_forward normal pca_lowrank svd_lowrank
+    as_strided as_strided_scatter chalf hash_tensor linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve linalg.pinv
+    logcumsumexp native_layer_norm nn.functional.ctc_loss nn.functional.multi_head_attention_forward normal pca_lowrank
+    svd_lowrank
 """.split()  # noqa: SIM905

@@ -24,7 +24,7 @@ __all__ = [
 def _starts(sample: Value, extent: int, window: int, count: int) -> Value:
     """Where each window begins. The first is at the start, and the last at the end."""
     pitch, place = sample.dtype.convert((extent - window) / max(count - 1, 1)), build.iota(count)
-    starts = (m.floor((place + sample) * pitch) - m.floor(sample * pitch)).to(dtypes.int64)
+    starts = (m.trunc((place + sample) * pitch) - m.trunc(sample * pitch)).to(dtypes.int64)
     return where(place.eq(count - 1), extent - window, starts)
 
 
