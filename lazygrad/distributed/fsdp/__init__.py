@@ -1,7 +1,6 @@
 """Data parallelism with the parameters, gradients and optimizer state shared out among the ranks."""
 
 from lazygrad.distributed.fsdp import wrap as wrap
-from lazygrad.distributed.fsdp.in_place import FSDPModule, fully_shard
 from lazygrad.distributed.fsdp.module import FullyShardedDataParallel
 from lazygrad.distributed.fsdp.options import (
     BackwardPrefetch,
@@ -12,6 +11,6 @@ from lazygrad.distributed.fsdp.options import (
 )
 
 __all__ = [
-    "BackwardPrefetch", "FSDPModule", "FullOptimStateDictConfig", "FullStateDictConfig", "FullyShardedDataParallel",
-    "ShardingStrategy", "StateDictType", "fully_shard",
+    "BackwardPrefetch", "FullOptimStateDictConfig", "FullStateDictConfig", "FullyShardedDataParallel",
+    "ShardingStrategy", "StateDictType",
 ]  # fmt: skip

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 from lazygrad.core.device import DeviceLike
 from lazygrad.core.gradients.shards import is_shard
@@ -18,7 +19,7 @@ from lazygrad.distributed.fsdp.options import (
     StateDictType,
 )
 from lazygrad.distributed.fsdp.summon import summoned
-from lazygrad.distributed.fsdp.units import Sharding, holders, joined
+from lazygrad.distributed.fsdp.units import Sharding
 from lazygrad.engine import recorder
 from lazygrad.nn.modules.data_parallel import moved
 from lazygrad.nn.modules.module import Module
@@ -33,6 +34,7 @@ from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
 
 NAME = "FullyShardedDataParallel"
+_all_wrappers: WeakKeyDictionary[FullyShardedDataParallel, None] = WeakKeyDictionary()  # as an ordered set
 
 
 class _Configs(NamedTuple):
@@ -89,10 +91,10 @@ class FullyShardedDataParallel(Module):
         check_same_model(NAME, members)
         if sync_module_states:
             copy_from_rank([x for _, x in members], f"the start of {label}", 0)
-        self._sharding = joined([module])
+        self._sharding = _joined(_wrappers(module))
         # Programs choose what gets weight decay by the number of dimensions, and PyTorch's shards have one.
         divide(module, auto_wrap_policy, self._sharding, label, flattens=use_orig_params or settings.as_torch)
-        holders[self] = None
+        _all_wrappers[self] = None
 
     @property
     def module(self) -> Module:
@@ -219,5 +221,16 @@ def _wrappers(module: Module) -> list[FullyShardedDataParallel]:
 def _shardings(module: Module) -> list[Sharding]:
     """The shardings that own any of the module's parameters, in an order that all ranks share."""
     own = set(module.modules())
-    found = (holder._sharding for holder in holders)
+    found = (wrapper._sharding for wrapper in _all_wrappers)
     return [x for x in found if any(slot.module in own for unit in x.units for slot in unit.slots)]
+
+
+def _joined(inner: list[FullyShardedDataParallel]) -> Sharding:
+    """One sharding with the units of all inner wrappers, so that layers wrapped by hand join the model around them."""
+    sharding = Sharding()
+    sharding.units = list(dict.fromkeys(unit for wrapper in inner for unit in wrapper._sharding.units))
+    for unit in sharding.units:
+        unit.sharding = sharding
+    for wrapper in inner:
+        wrapper._sharding = sharding
+    return sharding

@@ -45,9 +45,9 @@ def export_model(state: dict[str, Any], keys: Iterable[str], config: Config, kee
     effects.launch_pending()
 
 
-def import_model(model: Module, state: dict[str, Any], prefix: str, errors: list[str], recurse: bool = True) -> None:
+def import_model(model: Module, state: dict[str, Any], prefix: str, errors: list[str]) -> None:
     """Replace the whole weights in `state` by this rank's pieces."""
-    for name, x in model.named_parameters(recurse=recurse, remove_duplicate=False):
+    for name, x in model.named_parameters(remove_duplicate=False):
         whole = state.get(prefix + name)
         if is_shard(x) and isinstance(whole, Tensor):
             have, want = tuple(whole.shape), whole_shapes[id(x)]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple, NoReturn, cast
-from weakref import WeakKeyDictionary
 
 from lazygrad.core.base import mode
 from lazygrad.core.gradients.after_backward import identities, watch
@@ -18,8 +17,6 @@ from lazygrad.nn.modules.tables import Registry
 from lazygrad.ops.collectives import share_faults
 from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
-
-holders: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # an ordered set of the modules that have a `_sharding`
 
 
 class Slot(NamedTuple):
@@ -76,18 +73,6 @@ class Sharding:
         if any(identity in reached for identity in identities(shards)):
             for device in dict.fromkeys(x._spec.device for x in shards):
                 share_faults(device, [x._grad for x in shards if x._grad is not None])
-
-
-def joined(modules: Sequence[Module]) -> Sharding:
-    """One sharding with the units of all inside these modules, so that layers join the model around them."""
-    inner: list[Any] = [x for module in modules for x in module.modules() if x in holders]
-    sharding = Sharding()
-    sharding.units = list(dict.fromkeys(unit for holder in inner for unit in holder._sharding.units))
-    for unit in sharding.units:
-        unit.sharding = sharding
-    for holder in inner:
-        holder._sharding = sharding
-    return sharding
 
 
 class Unit:

@@ -6,7 +6,6 @@ from common import (
     Model,
     arrays,
     assert_close,
-    raises,
     sgd,
     train,
     trained_alone,
@@ -16,7 +15,6 @@ import lazygrad as torch
 import lazygrad.distributed as dist
 from lazygrad import nn
 from lazygrad.distributed import DistributedDataParallel, FullyShardedDataParallel
-from lazygrad.distributed.fsdp import FSDPModule, fully_shard
 
 
 def reads(step):
@@ -35,31 +33,6 @@ def follows_one_process(model):
     if dist.get_rank() == len(states) - 1:
         worst, apart = (max(assert_close(x, want) for x in states) for want in (trained_alone(), states[0]))
         print(f"{type(model).__name__}: {len(states)} ranks within {worst:.1e} of one process, {apart:.1e} apart")
-
-
-def check_sharded_in_place():
-    model = Model()
-    for block in model.blocks:
-        fully_shard(block)
-    assert fully_shard(model) is model and isinstance(model, FSDPModule) and isinstance(model, Model)
-    assert model.blocks[0].up.weight.numel() == -(-17 * 7 // dist.get_world_size())
-    figures = follows_one_process(model)
-    other = Model(seed=5)
-    fully_shard([other.embedding, other.head])
-    fully_shard(other).load_state_dict(model.state_dict())
-    assert_close(arrays(other.state_dict()), arrays(model.state_dict()), 0)
-    with FullyShardedDataParallel.summon_full_params(other):
-        assert other.head.weight.shape == (11, 7)
-    for kind, pattern, call in [
-        (RuntimeError, "size mismatch for gain", lambda: other.load_state_dict({"gain": torch.ones(3)}, False)),
-        (ValueError, "sharded already", lambda: fully_shard(model)),
-        (ValueError, "has no forward", lambda: fully_shard(Model().blocks)),
-        (NotImplementedError, "mp_policy", lambda: fully_shard(Block(), mp_policy=object())),
-        (NotImplementedError, "meta device", lambda: fully_shard(nn.Linear(2, 2, device="meta"))),
-    ]:
-        with raises(kind, pattern):
-            call()
-    return figures
 
 
 def check_replicated():
