@@ -40,8 +40,7 @@ _FILES = {
         "Cell$": "rnn",
         "^MultiheadAttention": "activation",
     },
-    "optim": {f"^{name}$": name.lower() for name in ("AdamW", "Adamax", "NAdam", "RAdam")}
-    | {f"^{name}$": f"_{name.lower()}" for name in ("Adafactor", "Muon")},
+    "optim": {f"^{name}$": name.lower() for name in ("AdamW", "Adamax", "NAdam", "RAdam")},
     "utils.data": {"DataLoader": "dataloader", "^Distributed": "distributed", "Sampler": "sampler", "": "dataset"},
 }
 
@@ -73,6 +72,7 @@ def _listed() -> dict[Name, Any]:
         ("torch._C", "_VariableFunctionsClass"): lazygrad,
         ("torch._C._nn", "gelu"): lazygrad.nn.functional.gelu,
         ("torch._C._nn", "log_sigmoid"): lazygrad.nn.functional.logsigmoid,
+        **{("torch.optim", name): getattr(lazygrad.optim, name) for name in ("Adafactor", "Muon")},
         ("torch.nn.modules.linear", "Linear"): lazygrad.nn.Linear,
         ("torch.nn.modules.linear", "NonDynamicallyQuantizableLinear"): lazygrad.nn.Linear,
         ("torch.nn.modules.linear", "_LinearWithBias"): lazygrad.nn.Linear,

@@ -36,6 +36,9 @@ SPECIAL = {
     "TransformerEncoderLayer": lambda nn: nn.TransformerEncoderLayer(4, 2, 8, activation="gelu", batch_first=True),
     "TransformerEncoder": lambda nn: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2),
     "TransformerDecoder": lambda nn: nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 8), 1),
+    "AdaptiveLogSoftmaxWithLoss": lambda nn: nn.AdaptiveLogSoftmaxWithLoss(4, 4, [2]),
+    "FractionalMaxPool2d": lambda nn: nn.FractionalMaxPool2d(2, output_ratio=0.5),  # two windows lie at the ends
+    "FractionalMaxPool3d": lambda nn: nn.FractionalMaxPool3d(2, 2),
     "DataParallel": lambda nn: nn.DataParallel(nn.ReLU()),
     "Sequential": lambda nn: nn.Sequential(*[nn.Linear(4, 4)] * 2),
     "weight_norm": lambda nn: nn.utils.weight_norm(nn.Linear(4, 4)),

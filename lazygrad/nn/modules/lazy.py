@@ -114,8 +114,10 @@ class _LazyInstanceNorm(_LazyNorm, batchnorm._InstanceNorm):
         track_running_stats: bool = True,
         device: Any = None,
         dtype: Any = None,
+        *,
+        bias: bool = True,
     ) -> None:
-        super().__init__(eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
 
 
 class LazyConv1d(_LazyConv, conv.Conv1d):
@@ -155,12 +157,12 @@ class LazyBatchNorm3d(_LazyNorm, batchnorm._BatchNorm):
 
 
 class LazyInstanceNorm1d(_LazyInstanceNorm):
-    _plain, _ranks = batchnorm.InstanceNorm1d, batchnorm.InstanceNorm1d._ranks
+    cls_to_become, _ranks = batchnorm.InstanceNorm1d, batchnorm.InstanceNorm1d._ranks
 
 
 class LazyInstanceNorm2d(_LazyInstanceNorm):
-    _plain, _ranks = batchnorm.InstanceNorm2d, batchnorm.InstanceNorm2d._ranks
+    cls_to_become, _ranks = batchnorm.InstanceNorm2d, batchnorm.InstanceNorm2d._ranks
 
 
 class LazyInstanceNorm3d(_LazyInstanceNorm):
-    _plain, _ranks = batchnorm.InstanceNorm3d, batchnorm.InstanceNorm3d._ranks
+    cls_to_become, _ranks = batchnorm.InstanceNorm3d, batchnorm.InstanceNorm3d._ranks

@@ -209,7 +209,10 @@ class _FractionalMaxPool(Module):
         ratios = output_ratio if isinstance(output_ratio, Sequence) else [output_ratio or 0.5]
         if (output_size is None) == (output_ratio is None) or not all(0 < ratio < 1 for ratio in ratios):
             raise ValueError(f"{type(self).__name__} needs either an output_size, or an output_ratio between 0 and 1")
-        self.kernel_size, self.output_size, self.output_ratio = kernel_size, output_size, output_ratio
+        self.kernel_size, self.output_size, self.output_ratio = (
+            x if x is None or isinstance(x, Sequence) else (x,) * self._dims
+            for x in (kernel_size, output_size, output_ratio)
+        )
         self.return_indices = return_indices
         self.register_buffer("_random_samples", _random_samples)
 
@@ -219,8 +222,8 @@ class _FractionalMaxPool(Module):
 
 
 class FractionalMaxPool2d(_FractionalMaxPool):
-    _function = staticmethod(F.fractional_max_pool2d)
+    _function, _dims = staticmethod(F.fractional_max_pool2d), 2
 
 
 class FractionalMaxPool3d(_FractionalMaxPool):
-    _function = staticmethod(F.fractional_max_pool3d)
+    _function, _dims = staticmethod(F.fractional_max_pool3d), 3

@@ -17,9 +17,7 @@ from lazygrad.nn.modules.utils import new_parameter, reset_uniform
 from lazygrad.ops.neural.activations import logistic
 from lazygrad.tensors.tensor import Tensor
 
-__all__ = [
-    "GRUCell", "LSTMCell", "RNNCell", "RNNCellBase",
-]  # fmt: skip
+__all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 
 
 def _gates(x: Value, count: int) -> list[Value]:
