@@ -11,7 +11,7 @@ def parts_of(T, device, count):
 
 
 @pytest.mark.parametrize("is_stored", [True, False])
-def test_many_separate_tensors_are_joined(device, is_stored):
+def test_many_separate_tensors_are_joined(device, gpu_schedules, is_stored):
     def program(T, device):
         parts = [x if is_stored else x * 2 for x in parts_of(T, device, 18)]
         return T.cat(parts, 1)
@@ -32,7 +32,7 @@ def test_many_parts_have_gradients_batches_and_tangents():
     compare(program)
 
 
-def test_the_parts_of_a_stack_share_launches(device):
+def test_the_parts_of_a_stack_share_launches(device, gpu_schedules):
     if device == "cpu":
         pytest.skip("a CPU runs all of a plan's kernels in one call")
     parts = [noise(lazygrad, device, 7, seed=n).realize() for n in range(300)]

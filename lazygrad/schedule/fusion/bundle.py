@@ -36,7 +36,9 @@ def bundle(schedule: Schedule, target: Target) -> Schedule:
                 loops += (loop for members in _fitting(level, schedule, target) for loop in _bundled(members))
             else:
                 loops += level
-    return replace(schedule, loops=tuple(_with_parts_bundled(loops, schedule, target) if target.is_gpu else loops))
+    if target.runs_threads:
+        loops = list(_with_parts_bundled(loops, schedule, target))
+    return replace(schedule, loops=tuple(loops))
 
 
 def _with_parts_bundled(loops: list[Loop], schedule: Schedule, target: Target) -> Iterator[Loop]:
