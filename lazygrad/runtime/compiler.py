@@ -10,6 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lazygrad.cache import BoundedCache
@@ -26,6 +27,8 @@ Starter = Callable[[Source], Callable[[], bytes]]  # starts to compile, and give
 
 class CompileError(RuntimeError):
     """A compiler refused a kernel."""
+
+    saved: Path | None = None  # the file in the cache that holds its source
 
 
 class Fetched(NamedTuple):
@@ -128,4 +131,6 @@ def compile_error(source: Source, suffix: str, log: str) -> CompileError:
         with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:
             file.write(text)
             where = file.name
-    return CompileError(f"Kernel {source.name} failed to compile. Its source is in {where}\n{log.strip()}")
+    error = CompileError(f"Kernel {source.name} failed to compile. Its source is in {where}\n{log.strip()}")
+    error.saved = path
+    return error

@@ -94,13 +94,14 @@ def test_a_gpu_that_builds_nothing_is_passed_over_with_one_warning(start):
 
 
 @pytest.mark.parametrize("machine", ["opencl"], indirect=True)
-def test_a_real_driver_that_builds_nothing_is_reported(machine):
+def test_a_real_driver_that_builds_nothing_is_reported(machine, tmp_path):
     if "PoCL" not in opencl._usable()[0].platform.version:
         pytest.skip("only PoCL can be told to fail")
-    broken = os.environ | {"POCL_EXTRA_BUILD_FLAGS": "-D__kernel=nonsense"}
+    broken = os.environ | {"POCL_EXTRA_BUILD_FLAGS": "-D__kernel=nonsense", "LAZYGRAD_CACHE": str(tmp_path)}
     shown = subprocess.check_output([sys.executable, "-m", "lazygrad", "devices"], env=broken, text=True)
     assert "cannot build a kernel" in shown and "OCL_ICD_VENDORS" in shown
     assert f"opencl:0  {machine.description}" not in shown
+    assert not list(tmp_path.rglob("*.cl"))
 
 
 @pytest.mark.parametrize("machine", ["opencl"], indirect=True)

@@ -94,6 +94,8 @@ def _build_failure(device: Any) -> UnavailableError | None:
     except cl.Error as error:
         return _problem(device, f"cannot be opened ({error})", "Check its driver.")
     except CompileError as error:
+        if error.saved is not None:  # the driver is at fault, so the source helps nobody
+            error.saved.unlink(missing_ok=True)
         log = [line.strip() for line in str(error).splitlines()[1:] if line.strip()]
         cause = next((line for line in log if "error:" in line), log[-1])
         remedy = _NEWER_POCL if "PoCL" in device.platform.version else "Update its driver."
