@@ -198,6 +198,16 @@ def test_few_rows_and_few_columns(cpu, dtype, m, n, k):
     compare(program, cpu, 0, 0)
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3])
+def test_bfloat16_results_narrower_than_a_vector(cpu, channels):
+    def program(T, device):
+        shapes = [(2, 3, 9, 9), (channels, 3, 1, 1), (2, 3, 5, 2), (2, channels)]
+        x, w, rows, columns = (whole_numbers(T, device, *s, dtype="bfloat16") for s in shapes)
+        return T.nn.functional.conv2d(x, w, stride=2), rows @ columns
+
+    compare(program, cpu, 0, 0)
+
+
 def test_a_nan_beside_few_rows_stays_out():
     def program(T, device):
         x, w = noise(T, device, 3, 300), noise(T, device, 40, 300, seed=1)

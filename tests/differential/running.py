@@ -120,7 +120,12 @@ class Runner(Inputs):
         """`second` tells the bounds that `y` may have come from a derivative."""
         with self._derivative(1 + second):
             found = self.T.autograd.grad(y, inputs, self.new(seed, y.shape, y.dtype), True, create_graph)
-            return [self.unshared(x) for x in found]
+            # Which results share memory with each other is open, and tests/autograd compares the usual cases.
+            storages = [] if self.is_oracle else [x._storage for x in found]
+            is_shared = [not self.is_oracle and storages.count(x._storage) > 1 for x in found]
+            return [
+                self.row_major(x) if shared else self.unshared(x) for x, shared in zip(found, is_shared, strict=True)
+            ]
 
     @helper
     def backward(self, seed, y, second=False):

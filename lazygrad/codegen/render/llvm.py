@@ -175,10 +175,7 @@ class _Printer:
             case ir.OPAQUE:
                 return self.emit(f'call {_type(x)} asm "", "=r,0"({self.typed(x)})')
             case ir.DOT:
-                pairs = _vector("bfloat", 2 * result.lanes)
-                args = [(pairs, self.emit(f"bitcast {self.typed(y)} to {pairs}")) for y in let.args[:2]]
-                name, total = f"llvm.x86.avx512bf16.dpbf16ps.{32 * result.lanes}", let.args[2]
-                return self.emit(self.call(_type(result), name, [(_type(total), self.value(total)), *args]))
+                return self.dot(let.args, result)
             case ir.PACK:
                 vector = "poison"
                 for lane, part in enumerate(let.args):
@@ -190,6 +187,26 @@ class _Printer:
                 picks = x.builder.const(let.attr, dtypes.int32, result.lanes)
                 return self.emit(f"shufflevector {', '.join(map(self.typed, (*let.args, picks)))}")
         return self.library_call(let)
+
+    def dot(self, args: Sequence[ir.Reg], result: ir.Reg) -> str:
+        """Adds products of pairs of bfloat16s. The instruction has at least four lanes, so fewer are repeated."""
+        lanes = max(result.lanes, 4)
+        pairs, floats = _vector("bfloat", 2 * lanes), _vector("float", lanes)
+
+        def resized(value: str, kind: str, have: int, want: int, to: str) -> str:
+            if have != want:
+                picks = ", ".join(f"i32 {lane % have}" for lane in range(want))
+                vector = f"<{have} x i32> " + self.emit(f"bitcast {kind} {value} to <{have} x i32>")
+                value = self.emit(f"shufflevector {vector}, <{have} x i32> poison, <{want} x i32> <{picks}>")
+                kind = f"<{want} x i32>"
+            return value if kind == to else self.emit(f"bitcast {kind} {value} to {to}")
+
+        x, y, total = (
+            (to, resized(self.value(arg), _type(arg), arg.lanes, lanes, to))
+            for arg, to in zip(args, (pairs, pairs, floats), strict=True)
+        )
+        summed = self.emit(self.call(floats, f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", [total, x, y]))
+        return resized(summed, floats, lanes, result.lanes, _type(result))
 
     def splat(self, x: Reg, lanes: int) -> str:
         if x.lanes == lanes:
