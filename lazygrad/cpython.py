@@ -48,9 +48,9 @@ class Collector:
 
     def resume(self) -> None:
         if self._paused:
-            self._paused = False
             self._allow(min(2 * gc.get_count()[0], MAX_ALLOWANCE))
             gc.enable()
+            self._paused = False  # last, or Ctrl-C before this line would leave the collector off for good
 
     def after_flush(self, bytes_in_use: int) -> None:
         """End the pause, and the allowance too unless a gradient history is still growing."""
@@ -63,8 +63,8 @@ class Collector:
         self._reads = 0
         self._allow(0)
         if self._paused:
-            self._paused = False
             gc.enable()
+            self._paused = False
 
     def _allow(self, objects: int) -> None:
         if (threshold := gc.get_threshold()[0]) != self._raised_threshold:
