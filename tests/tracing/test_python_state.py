@@ -444,6 +444,7 @@ def test_a_clock_that_the_cycle_collector_reads_is_not_the_functions(traces):
 
     f = torch.jit(f)
     gc.enable()  # an earlier test may have left it off
+    gc.collect()  # and its garbage must not die between two calls
     gc.callbacks.append(timed)
     try:
         assert [f(one()).item() for _ in range(8)] == [5000] * 8
