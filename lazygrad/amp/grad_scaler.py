@@ -61,7 +61,7 @@ def _any(flags: Iterable[Tensor], device: Any) -> Tensor:
 
 
 class GradScaler(Watched):
-    """The scale lives on the device of the first loss. With lazygrad's own optimizers, no step reads from it."""
+    """The scale lives on the device of the first loss. lazygrad's optimizers wait for it only to make their state."""
 
     def __init__(
         self,
@@ -148,11 +148,7 @@ class GradScaler(Watched):
         self._stepped.add(id(optimizer))
         if not isinstance(optimizer, FusedOptimizer) or not optimizer._skips_on_device() or _is_observed(optimizer):
             return None if overflow.item() else optimizer.step(*args, **kwargs)
-        optimizer._scaler_overflow = overflow
-        try:
-            return optimizer.step(*args, **kwargs)
-        finally:
-            optimizer._scaler_overflow = None
+        return optimizer._step_unless(overflow, *args, **kwargs)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """End a step: lower the scale after an overflow, and raise it after `growth_interval` steps without one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import Counter
 from collections.abc import Callable
@@ -111,7 +112,8 @@ class FusedOptimizer(Optimizer):
     _fused_update: Composite
     _signed_settings: tuple[str, ...] = ()  # those that may be negative
     _takes_sparse = False  # whether `_step_by_calls` takes sparse gradients
-    _scaler_overflow: Tensor | None = None  # GradScaler sets it for the length of a step
+    _scaler_overflow: Tensor | None = None  # for the length of a step that GradScaler takes
+    _entries_before: dict[int, Any] | None = None  # if that step has made state: copies of the old entries, by id
 
     def __init__(self, params: Params, **defaults: Any) -> None:
         if defaults.get("differentiable"):
@@ -123,6 +125,29 @@ class FusedOptimizer(Optimizer):
 
     def _skips_on_device(self) -> bool:
         return type(self).step is FusedOptimizer.step and not self._unfused_ids()
+
+    def _step_unless(self, overflow: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A step that the device skips if the flag is set. Only one that makes state waits, to learn if it stays."""
+        self._scaler_overflow = overflow
+        try:
+            result = self.step(*args, **kwargs)
+        finally:
+            self._scaler_overflow, before = None, vars(self).pop("_entries_before", None)
+        if before is not None and overflow.item():
+            for p, entry in list(self.state.items()):
+                if not (old := before.get(id(entry))):
+                    del self.state[p]
+                elif isinstance(entry, dict):
+                    kept = {slot: entry[slot] if isinstance(x, Tensor) else x for slot, x in old.items()}
+                    entry.clear()
+                    entry.update(kept)
+        return result
+
+    def _note_new_state(self) -> None:
+        """PyTorch makes no state in a step that is skipped, unless the optimizer is `fused`."""
+        if self._scaler_overflow is not None and self._entries_before is None and not self.defaults.get("fused"):
+            current_tracer().give_up("it makes an optimizer's state in a step that may be skipped")
+            self._entries_before = {id(entry): copy.copy(entry) for entry in self.state.values()}
 
     def _unfused_ids(self) -> set[int]:
         """The ids of the parameters that `_step_by_calls` updates, for a `__torch_function__` or a sparse gradient."""
@@ -265,6 +290,7 @@ class FusedOptimizer(Optimizer):
         slots = form.slots + self._further_slots(params[0])
         operands = self._update_operands(params, slots)
         if not all(map(isinstance, operands, repeat(Tensor))):
+            self._note_new_state()
             with lasting_memory():
                 self._make_state()
                 self._materialize_state()

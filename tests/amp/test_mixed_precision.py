@@ -1,5 +1,7 @@
 """Autocast chooses PyTorch's dtypes, and the scaler skips its steps."""
 
+import copy
+
 import pytest
 from jitted import jitted
 from oracle import compare, noise, raised
@@ -49,7 +51,7 @@ def test_a_gradient_reads_the_cast_of_a_weight_that_has_since_been_written(kind)
     compare(program)
 
 
-def scaled_steps(T, device, make_optimizer, read=True):
+def scaled_steps(T, device, make_optimizer):
     layer, x = seeded(T, T.nn.Linear(4, 3), device), noise(T, device, 6, 4)
     optimizer = make_optimizer(layer.parameters())
     scaler, history = T.amp.GradScaler(device, 2.0**19, backoff_factor=0.125, growth_interval=3), []
@@ -62,7 +64,7 @@ def scaled_steps(T, device, make_optimizer, read=True):
         T.nn.utils.clip_grad_norm_(layer.parameters(), 0.5)
         scaler.step(optimizer)
         scaler.update()
-        history.append((scaler.get_scale(), layer.weight.detach().clone()) if read else None)
+        history.append((scaler.get_scale(), layer.weight.detach().clone()))
     return history, scaler, optimizer.state_dict()["state"]
 
 
@@ -119,9 +121,46 @@ def test_own_optimizers_are_skipped_too():
     compare(program, atol=2e-3)
 
 
-def test_a_scaled_step_reads_nothing(monkeypatch):
-    monkeypatch.setattr(recorder, "download", lambda value: pytest.fail("a value was read"))
-    scaled_steps(lazygrad, "cpu", lazygrad.optim.AdamW, read=False)
+def test_a_scaled_step_reads_nothing_once_the_optimizer_has_state(monkeypatch):
+    w = lazygrad.ones(2, requires_grad=True, device="cpu")
+    optimizer, scaler = lazygrad.optim.AdamW([w]), lazygrad.amp.GradScaler("cpu")
+    for value in 1.0, float("inf"), 1.0:
+        scaler.scale(w.sum() * value).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        monkeypatch.setattr(recorder, "download", lambda value: pytest.fail("a value was read"))
+    monkeypatch.undo()
+    assert optimizer.state[w]["step"].item() == 2
+
+
+OPTIMIZERS = {
+    "adam": lambda T, groups: T.optim.Adam(groups, 0.5),
+    "fused": lambda T, groups: T.optim.Adam(groups, 0.5, fused=True),
+    "momentum": lambda T, groups: T.optim.SGD(groups, 0.5, 0.9),
+}
+
+
+@pytest.mark.parametrize("kind, is_jitted", [*((kind, False) for kind in OPTIMIZERS), ("adam", True)])
+def test_a_skipped_step_makes_no_state(kind, is_jitted):
+    def program(T, device):
+        early, late, states = T.ones(2, requires_grad=True), T.ones(2), []
+        optimizer, scaler = OPTIMIZERS[kind](T, [{"params": [early]}, {"params": [late]}]), T.amp.GradScaler(device)
+
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale((early * late * x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        run = jitted(T, step) if is_jitted else step
+        for n, value in enumerate([float("inf"), 1.0, float("inf"), 2.0, float("inf"), 1.0]):
+            late.requires_grad_(n >= 2)
+            run(T.tensor(value))
+            states.append(copy.deepcopy(optimizer.state_dict()["state"]))
+        return states, early, late
+
+    compare(program)
 
 
 def test_order_of_calls_and_state():
