@@ -1,19 +1,24 @@
-"""What lazygrad takes from CPython's memory management: reference counts, and control of the cycle collector.
+"""What lazygrad takes from CPython's internals: reference counts, dict versions, and the cycle collector.
 
 Reference counts tell whether the program still holds a value, and so whether it must be stored and whether its memory
 may be overwritten. A debugger or a traceback can only raise a count, which makes lazygrad keep too much, and is safe.
 A stray local variable does the same, which is why callers `del` theirs before they count.
 
-Signal handlers, the third thing that lazygrad borrows from the interpreter, are in `runtime/process.py`.
+Signal handlers, the other thing that lazygrad borrows from the interpreter, are in `runtime/process.py`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 # `reference_count(holder.attribute) == ALONE` if nothing else refers to the object, and each other reference adds one.
 # The same holds for `map(reference_count, a_list)`. Never pass a local variable: Python versions count those unequally.
@@ -27,6 +32,43 @@ MAX_FLUSHES, MAX_FLUSHES_OF_HISTORY = 32, 1024
 MAX_GROWTH_BYTES, MAX_FLUSHES_GROWN = 64 << 20, 3
 PATIENCE = 10  # while memory does not grow, full collections are this many times rarer. One can cost ten steps.
 MIN_SWEPT = 20_000  # objects, which take a few milliseconds to visit
+
+
+# Each change to a dict gives it a new version (PEP 509), which is the word after its size. From 3.13 on, some do not.
+HAS_DICT_VERSIONS = sys.implementation.name == "cpython" and sys.version_info < (3, 13)
+_VERSION_OFFSET = object.__basicsize__ + 8
+
+
+class DictMemo:
+    """Remembers that a test has passed, until one of the dicts that it reads is changed.
+
+    Reading the versions of a thousand dicts takes about as long as looking up fifty items. Where Python has none,
+    the test runs every time.
+    """
+
+    def __init__(self, dicts: Iterable[dict[Any, Any]]) -> None:
+        self._dicts = list(dicts)  # which keeps their addresses valid
+        self._passed: bytes | None = None  # the versions at the start of the last test that passed
+        self._read = _word_reader([id(x) + _VERSION_OFFSET for x in self._dicts]) if self._has_versions() else None
+
+    def _has_versions(self) -> bool:
+        return HAS_DICT_VERSIONS and {dict} == set(map(type, self._dicts))  # a subclass may have further state
+
+    def passes(self, test: Callable[..., bool], *arguments: Any) -> bool:
+        if self._read is None:
+            return test(*arguments)
+        if (versions := self._read().tobytes()) != self._passed:
+            if not test(*arguments):
+                return False
+            self._passed = versions
+        return True
+
+
+def _word_reader(addresses: list[int]) -> Callable[[], np.ndarray]:
+    """A function that reads the 8 bytes at each address, and none of the memory between them."""
+    places = (np.array(addresses) - min(addresses)) // 8
+    span = (ctypes.c_uint64 * (int(places.max()) + 1)).from_address(min(addresses))
+    return partial(np.frombuffer(span, np.uint64).take, places)
 
 
 class Collector:
@@ -73,19 +115,20 @@ class Collector:
         self._flushes += 1
         self._flushes_grown = self._flushes_grown + 1 if bytes_in_use > self._fewest_bytes + MAX_GROWTH_BYTES else 0
         most = MAX_FLUSHES_OF_HISTORY if expects_backward else MAX_FLUSHES
-        if self._flushes < most and self._flushes_grown < MAX_FLUSHES_GROWN:
-            self.resume()
-            return
+        if self._flushes >= most or self._flushes_grown >= MAX_FLUSHES_GROWN:
+            self._review_allowance()
+        self.resume()
+
+    def _review_allowance(self) -> None:
+        """Collect the young objects and go on, or else leave the collector to itself."""
         self._flushes, (young, middle, old), (_, most_middle, most_old) = 0, gc.get_count(), gc.get_threshold()
-        if self._flushes_grown < MAX_FLUSHES_GROWN and old < PATIENCE * most_old:
-            if young > self._program_threshold:  # an automatic collection might be a full one
-                self._collect(int(middle > most_middle))
-            self.resume()
-            return
-        self._allow(0)
-        if self._paused:
-            gc.enable()
-            self._paused = False
+        if self._flushes_grown >= MAX_FLUSHES_GROWN or old >= PATIENCE * most_old:
+            self._allow(0)
+            if self._paused:  # `resume` would grant a new allowance
+                gc.enable()
+                self._paused = False
+        elif young > self._program_threshold:  # an automatic collection might be a full one
+            self._collect(int(middle > most_middle))
 
     def _allow(self, objects: int) -> None:
         self._allowance = objects

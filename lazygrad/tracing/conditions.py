@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from lazygrad.core.aliasing.views import whole
 from lazygrad.core.base import Storage
 from lazygrad.core.gradients.backward import leads_to
+from lazygrad.core.layout.geometry import Strides
 from lazygrad.core.layout.strides import Forwarding
+from lazygrad.cpython import DictMemo
 from lazygrad.tracing.guards import Guards
 from lazygrad.tracing.numbers import Comparison, same_number
 from lazygrad.tracing.snapshots import is_shared, snapshot
 from lazygrad.tracing.sources import Metadata, base_of, hooks_on, metadata_of, past_of
 
-_ORDINARY = frozenset({Storage})
+_attributes = attrgetter("_instance_dict")
 
 
 def sharing(storages: list[Storage]) -> list[int]:
     """For each storage, the first place that has it."""
     first: dict[Storage, int] = {}
     return [first.setdefault(storage, place) for place, storage in enumerate(storages)]
+
+
+def _are_plain(tensors: list[Any], expected: dict[int, Metadata]) -> bool:
+    """Whether the tensors at these places have their specs and `requires_grad`, and neither views nor history."""
+    for place, known in expected.items():
+        x = tensors[place]
+        if x._spec is not known.spec or x._wants_gradient is not known.requires_grad or x._chain or x._result_of:
+            return False
+    return True
 
 
 @dataclass
@@ -34,18 +47,25 @@ class Conditions:
     fixed: dict[int, Any]  # the number arguments that must keep their values
     comparisons: dict[int, list[Comparison]]  # what Python has asked of the others
     captured: list[Any]  # the tensors that the function reaches other than as arguments, such as weights
+    captured_places: set[int]
     under: list[int]  # the places of views, whose bases follow the captured tensors in the list
     gradients: dict[int, bool]  # the tensors whose `grad` is read, and whether they have one
     bases: dict[int, int | None]  # the base of each view
     also_captured: dict[int, Any]  # the arguments and bases that the function also reaches by another route
     plain: dict[int, Metadata]  # the tensors that are `Source.is_plain`
     unusual: dict[int, Metadata]  # the others
+    strides: list[Strides | None]  # of each tensor's storage
     aliases: list[int]  # the tensors that share a storage with another
     sharing: list[int]  # `sharing` of their storages
     storage_count: int
     unhooked: list[int]  # the tensors with history whose gradients are asked for, which must have no hooks
     unrelated: dict[int, list[int]]  # for a tensor with history, those that it must not be computed from
     own_storage: set[int]  # tensors for which no snapshot will do: they are written or viewed, or their offset is read
+
+    def __post_init__(self) -> None:
+        self._plain_captured = {place: x for place, x in self.plain.items() if place in self.captured_places}
+        self._plain_given = {place: x for place, x in self.plain.items() if place not in self.captured_places}
+        self._memo = DictMemo(map(_attributes, self.captured))
 
     def match(self, arguments: list[Any], numbers: list[Any]) -> tuple[list[Any], list[Storage]] | None:
         """The list of tensors and their storages, or None if the call fails a test."""
@@ -56,9 +76,8 @@ class Conditions:
             for compare, other, answer in comparisons:
                 if compare(numbers[place], other) != answer:
                     return None
-        for x in arguments:
-            if not x._instance_dict.keys().isdisjoint(self.guards.unexpected):
-                return None
+        if arguments and not self.guards.unexpected.isdisjoint(chain.from_iterable(map(_attributes, arguments))):
+            return None
         tensors = arguments + self.captured
         for place in self.under:
             if (base := base_of(tensors[place])) is None:
@@ -74,12 +93,13 @@ class Conditions:
             if is_present:
                 tensors.append(gradient)
         storages = [x._storage for x in tensors]
-        for place, known in self.plain.items():
-            x = tensors[place]
-            if x._spec is not known.spec or x._wants_gradient is not known.requires_grad:
-                return None
-            if x._chain or x._result_of or storages[place].strides is not None:
-                return None
+        if not (
+            _are_plain(tensors, self._plain_given) and self._memo.passes(_are_plain, tensors, self._plain_captured)
+        ):
+            return None
+        are_ordinary = [storage.strides for storage in storages if type(storage) is Storage] == self.strides
+        if not are_ordinary and [storage.strides for storage in storages] != self.strides:
+            return None
         for place, known in self.unusual.items():
             if metadata_of(x := tensors[place], known.has_offsets) != known:
                 return None
@@ -91,8 +111,7 @@ class Conditions:
             return None
         if ((self.unhooked or self.unrelated) and self._needs_history(tensors)) or not self.guards.hold():
             return None
-        is_usable = _ORDINARY.issuperset(map(type, storages)) or self._take_snapshots(storages)
-        return (tensors, storages) if is_usable else None
+        return (tensors, storages) if are_ordinary or self._take_snapshots(storages) else None
 
     def allow_snapshots(self, tensors: list[Any], arguments: list[Any]) -> bool:
         """Whether the replay can run on `tensors`, in which snapshots stand for some of the arguments."""

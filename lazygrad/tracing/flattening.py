@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from lazygrad.trees import children
 Rebuild = Callable[[Sequence[Any], Sequence[Any]], Any]  # a tree of one structure, from its tensors and its numbers
 _FLOATS = (float, np.float32, np.float64, TracedNumber)
 _INTEGERS = (int, np.int32, np.int64)
+_NEVER_RECORDS = (TensorBase, Watched, tuple, list, Mapping)  # even if they are dataclasses
 
 
 class Leaves:
@@ -31,22 +32,36 @@ class Leaves:
 
     def take(self, tree: Any) -> Hashable:
         """Add the tree's leaves, and return a key for everything but their values. Each jitted call runs this."""
-        kind: Any = type(tree)
-        if isinstance(tree, TensorBase):
-            place = self._places.setdefault(id(tree), len(self.tensors))
-            if place == len(self.tensors):
-                self.tensors.append(tree)
-            return place, kind, tree._spec
-        if kind is tuple or kind is list:
-            return kind, *map(self.take, tree)
-        if kind in _FLOATS or (kind in _INTEGERS and -(1 << 63) <= tree < 1 << 63):
-            self.numbers.append(tree)
-            return tree.__class__
-        if (items := tree if kind is dict else _copied_items(tree)) is not None:
-            return kind, tuple(items), *map(self.take, items.values())
-        if kind.__hash__ is object.__hash__ or (kind.__hash__ and not (kind.__dictoffset__ and _is_programs(kind))):
-            return None, kind, tree
-        return None, kind, _ByIdentity(tree)  # an equal object may have other attributes
+        key: list[Any] = []
+        self._take_each((tree,), key)
+        return tuple(key)
+
+    def _take_each(self, trees: Iterable[Any], key: list[Any]) -> None:
+        """The key is flat, so that it hashes quickly. The first item that a node adds to it says what follows."""
+        tensors, places = self.tensors, self._places
+        for tree in trees:
+            kind: Any = type(tree)
+            if kind is tuple or kind is list:
+                key += kind, len(tree)
+                self._take_each(tree, key)
+            elif isinstance(tree, TensorBase):
+                if (place := places.setdefault(id(tree), count := len(tensors))) == count:
+                    tensors.append(tree)
+                key += place, kind, tree._spec
+            elif tree is None:
+                key += None, kind, tree
+            elif kind in _FLOATS or (kind in _INTEGERS and -(1 << 63) <= tree < 1 << 63):
+                self.numbers.append(tree)
+                key.append(tree.__class__)
+            elif (items := tree if kind is dict else _copied_items(tree)) is not None:
+                key += kind, tuple(items)
+                self._take_each(items.values(), key)
+            elif kind.__hash__ is object.__hash__ or (
+                kind.__hash__ and not (kind.__dictoffset__ and _is_programs(kind))
+            ):
+                key += None, kind, tree
+            else:
+                key += None, kind, _ByIdentity(tree)  # an equal object may have other attributes
 
 
 class Flattened(Leaves):
@@ -79,7 +94,7 @@ def _copied_items(tree: Any) -> Mapping[Any, Any] | None:
     kind = type(tree)
     if kind in (tuple, list, dict, OrderedDict) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         return children(tree)
-    if not dataclasses.is_dataclass(kind) or issubclass(kind, TensorBase | Watched | Mapping | tuple | list):
+    if issubclass(kind, _NEVER_RECORDS) or not dataclasses.is_dataclass(kind):
         return None
     items = children(tree) or {}
     has_just_fields = items.keys() >= set(getattr(tree, "__dict__", ())) and all(hasattr(tree, x) for x in items)

@@ -14,6 +14,7 @@ import numpy as np
 
 from lazygrad.core.device import device
 from lazygrad.core.tracer import Watched
+from lazygrad.cpython import DictMemo
 from lazygrad.tracing.numbers import same_number
 
 Reader = Callable[[], Any]
@@ -44,8 +45,80 @@ class _Watch(NamedTuple):
     before: dict[str, Any]  # its attributes
 
 
+class _Tests:
+    """Some guards. Each kind is a few parallel lists, so that trying them all runs no loop in Python."""
+
+    def __init__(self) -> None:
+        self.sized: list[Sized] = []
+        self.sizes: list[int] = []
+        self.objects: list[Any] = []
+        self.classes: list[type] = []  # of the objects
+        self.namespaces: list[Any] = []
+        self.last_names: list[Any] = []  # of the namespaces
+        self.tables: list[Mapping[str, Any]] = []
+        self.keys: list[str] = []
+        self.items: list[Any] = []
+        self.views: list[Iterable[Any]] = []  # of containers
+        self.contents: list[Any] = []  # of all views, joined
+        self.readers: list[Reader] = []
+        self.readings: list[Any] = []
+        self.expected: list[Any] = []  # the items, the contents and the readings
+
+    def __len__(self) -> int:
+        return len(self.sizes) + len(self.items) + len(self.contents) + len(self.readings)
+
+    def close(self) -> None:
+        self.expected = self.items + self.contents + self.readings
+
+    def hold(self) -> bool:
+        if [*map(len, self.sized)] != self.sizes or [*map(type, self.objects)] != self.classes:
+            return False
+        try:
+            if [*map(next, map(reversed, self.namespaces))] != self.last_names:
+                return False
+            items, contents = map(getitem, self.tables, self.keys), chain.from_iterable(self.views)
+            found, expected = [*items, *contents, *map(call, self.readers)], self.expected
+        except (LookupError, ValueError, AttributeError, RuntimeError):  # deleted, or resized by another thread
+            return False
+        if all(map(is_, found, expected)):
+            return True
+        differ = [*map(is_not, found, expected)]
+        return all(map(same, compress(found, differ), compress(expected, differ)))
+
+    def first_changed(self, names: Mapping[int, str]) -> str | None:
+        """The name of what keeps the tests from holding. `names` has those of what is sized or read, by id."""
+        for table, size in zip(self.sized, self.sizes, strict=True):
+            if len(table) != size:
+                return names[id(table)]
+        for x, kind in zip(self.objects, self.classes, strict=True):
+            if type(x) is not kind:
+                return f"the class of a {kind.__name__}"
+        for table, last in zip(self.namespaces, self.last_names, strict=True):
+            if next(reversed(table)) != last:
+                return names[id(table)]
+        for table, key, value in zip(self.tables, self.keys, self.items, strict=True):
+            if not same(table.get(key, _ABSENT), value):
+                return key
+        contents = iter(self.contents)
+        for view in self.views:
+            if not all(map(same, view, contents)):
+                return names[id(view)]
+        for reader, value in zip(self.readers, self.readings, strict=True):
+            try:
+                if same(reader(), value):
+                    continue
+            except (LookupError, ValueError, AttributeError):
+                pass
+            return names[id(reader)]
+        return None
+
+
 class Guards:
-    """Each kind of guard is a few parallel lists, so that trying them all runs no loop in Python."""
+    """All the guards of one trace.
+
+    Most of a model's are on the attributes of its modules and tensors, which seldom change. Such tables are *steady*:
+    their guards are tried only after one of them has been written to.
+    """
 
     def __init__(self) -> None:
         self.switches: list[tuple[Any, str, bool]] = []  # owner, name and value of each flag that the function sets
@@ -54,44 +127,33 @@ class Guards:
         self.whole: set[int] = set()  # the ids of those that have every attribute guarded
         self.tallies: set[tuple[int, str]] = set()  # a table and a key, for counts that the function never reads
         self.unexpected: frozenset[str] = frozenset()  # attributes that no tensor among the arguments may have
-        self._sized: list[Sized] = []
-        self._sizes: list[int] = []
-        self._objects: list[Any] = []
-        self._classes: list[type] = []  # of the objects
-        self._namespaces: list[Any] = []
-        self._last_names: list[Any] = []  # of the namespaces
-        self._tables: list[Mapping[str, Any]] = []
-        self._keys: list[str] = []
-        self._items: list[Any] = []
-        self._views: list[Iterable[Any]] = []  # of containers
-        self._contents: list[Any] = []  # of all views, joined
-        self._readers: list[Reader] = []
-        self._readings: list[Any] = []
-        self._expected: list[Any] = []  # the items, the contents and the readings
+        self._steady_tables: dict[int, dict[str, Any]] = {}  # by id
+        self._steady, self._others = _Tests(), _Tests()
+        self._memo = DictMemo(())  # of the steady tests
         self._names: dict[int, str] = {}  # of what is sized or read, for messages
         self._required: set[tuple[int, str]] = set()
 
     def __len__(self) -> int:
-        return len(self._sizes) + len(self._items) + len(self._contents) + len(self._readings)
+        return len(self._steady) + len(self._others)
 
     def hold(self) -> bool:
-        if [*map(len, self._sized)] != self._sizes or [*map(type, self._objects)] != self._classes:
-            return False
-        try:
-            if [*map(next, map(reversed, self._namespaces))] != self._last_names:
-                return False
-            items, contents = map(getitem, self._tables, self._keys), chain.from_iterable(self._views)
-            found, expected = [*items, *contents, *map(call, self._readers)], self._expected
-        except (LookupError, ValueError, AttributeError, RuntimeError):  # deleted, or resized by another thread
-            return False
-        if all(map(is_, found, expected)):
-            return True
-        differ = [*map(is_not, found, expected)]
-        return all(map(same, compress(found, differ), compress(expected, differ)))
+        return self._others.hold() and self._memo.passes(self._steady.hold)
 
-    def require(self, reader: Reader, value: Any, name: str = "a setting") -> None:
-        self._readers.append(reader)
-        self._readings.append(value)
+    def first_changed(self) -> str:
+        """The name of what keeps the guards from holding."""
+        return self._steady.first_changed(self._names) or self._others.first_changed(self._names) or "Python's state"
+
+    def note_steady(self, table: dict[str, Any]) -> None:
+        self._steady_tables[id(table)] = table
+
+    def _tests_on(self, table: Any) -> _Tests:
+        return self._steady if id(table) in self._steady_tables else self._others
+
+    def require(self, reader: Reader, value: Any, name: str = "a setting", table: Any = None) -> None:
+        """Require that the reader gives the value. It may come with a `table` if it reads nothing else."""
+        tests = self._tests_on(table)
+        tests.readers.append(reader)
+        tests.readings.append(value)
         self._names[id(reader)] = name
 
     def require_item(self, table: Mapping[str, Any], name: str) -> None:
@@ -104,29 +166,32 @@ class Guards:
     def require_value(self, table: Mapping[str, Any], name: str, value: Any) -> None:
         if (id(table), name) not in self._required:
             self._required.add((id(table), name))
-            self._tables.append(table)
-            self._keys.append(name)
-            self._items.append(value)
+            tests = self._tests_on(table)
+            tests.tables.append(table)
+            tests.keys.append(name)
+            tests.items.append(value)
 
     def require_absent(self, table: Mapping[str, Any], names: Iterable[str]) -> None:
         if absent := frozenset(names):
-            self.require(functools.partial(table.keys().isdisjoint, absent), True, "a name that was not set")
+            self.require(functools.partial(table.keys().isdisjoint, absent), True, "a name that was not set", table)
 
     def require_size(self, table: Sized, name: str) -> None:
-        self._sized.append(table)
-        self._sizes.append(len(table))
+        tests = self._tests_on(table)
+        tests.sized.append(table)
+        tests.sizes.append(len(table))
         self._names[id(table)] = name
 
     def require_class(self, x: Any) -> None:
-        self._objects.append(x)
-        self._classes.append(type(x))
+        self._others.objects.append(x)
+        self._others.classes.append(type(x))
 
     def require_names(self, table: Any, name: str) -> None:
         """Require that the table gains no key. One that replaces a deleted key keeps the size, but comes last."""
         self.require_size(table, name)
         if table:
-            self._namespaces.append(table)
-            self._last_names.append(next(reversed(table)))
+            tests = self._tests_on(table)
+            tests.namespaces.append(table)
+            tests.last_names.append(next(reversed(table)))
 
     def require_contents(self, container: Collection[Any], name: str) -> list[Any]:
         """Require the same items in the same order. Returns them, and a mapping's keys too."""
@@ -139,8 +204,8 @@ class Guards:
         self.require_size(views[0], name)
         contents = [*chain.from_iterable(views)]
         if contents:
-            self._views += views
-            self._contents += contents
+            self._others.views += views
+            self._others.contents += contents
             self._names |= dict.fromkeys(map(id, views), name)
         return contents
 
@@ -148,6 +213,8 @@ class Guards:
         """Note the object's attributes at its first use. Returns whether it is older than the trace."""
         if id(owner) not in self.watched:
             self.watched[id(owner)] = _Watch(owner, dict(vars(owner))) if vars(owner) else None
+            if vars(owner):
+                self.note_steady(vars(owner))
         return self.watched[id(owner)] is not None
 
     def close(self) -> str | None:
@@ -156,7 +223,7 @@ class Guards:
         for owner, before in filter(None, self.watched.values()):
             if (name := self._close_attributes(owner, before)) is not None:
                 reasons.append(f"it changed {type(owner).__name__}.{name}")
-        self._expected = self._items + self._contents + self._readings
+        self._close_tests()
         if not self.hold():
             reasons.append(f"it changed {self.first_changed()}")
         for owner, name, switch in self.switches:
@@ -171,13 +238,20 @@ class Guards:
         Guards go by name, so code that reads `output.loss` also guards `self.loss`, which may change in every step.
         The new tensor must be no other guarded one, since the function may have compared their identities.
         """
-        known = Counter([*map(id, self._expected), *used])
-        for place in reversed(range(len(self._items))):
-            if id(x := self._items[place]) in unused and known[id(x)] == 1:
-                table, key = self._tables.pop(place), self._keys.pop(place)
-                del self._items[place], known[id(x)]
-                self.require(functools.partial(_holds_another, table, key, type(x), known, self.unexpected), True, key)
-        self._expected = self._items + self._contents + self._readings
+        known = Counter([*map(id, self._steady.expected + self._others.expected), *used])
+        for tests in self._steady, self._others:
+            for place in reversed(range(len(tests.items))):
+                if id(x := tests.items[place]) in unused and known[id(x)] == 1:
+                    table, key = tests.tables.pop(place), tests.keys.pop(place)
+                    del tests.items[place], known[id(x)]
+                    reader = functools.partial(_holds_another, table, key, type(x), known, self.unexpected)
+                    self.require(reader, True, key)
+        self._close_tests()
+
+    def _close_tests(self) -> None:
+        self._steady.close()
+        self._others.close()
+        self._memo = DictMemo(self._steady_tables.values())
 
     def _close_attributes(self, owner: Watched, before: dict[str, Any]) -> str | None:
         """Guard a watched object. Returns the name of an attribute whose change no replay can repeat, if any."""
@@ -196,30 +270,3 @@ class Guards:
                 self.require_item(after, name)
         self.require_names(after, type(owner).__name__)
         return None
-
-    def first_changed(self) -> str:
-        """The name of what keeps the guards from holding."""
-        for table, size in zip(self._sized, self._sizes, strict=True):
-            if len(table) != size:
-                return self._names[id(table)]
-        for x, kind in zip(self._objects, self._classes, strict=True):
-            if type(x) is not kind:
-                return f"the class of a {kind.__name__}"
-        for names, last in zip(self._namespaces, self._last_names, strict=True):
-            if next(reversed(names)) != last:
-                return self._names[id(names)]
-        for table, key, value in zip(self._tables, self._keys, self._items, strict=True):
-            if not same(table.get(key, _ABSENT), value):
-                return key
-        contents = iter(self._contents)
-        for view in self._views:
-            if not all(map(same, view, contents)):
-                return self._names[id(view)]
-        for reader, value in zip(self._readers, self._readings, strict=True):
-            try:
-                if same(reader(), value):
-                    continue
-            except (LookupError, ValueError, AttributeError):
-                pass
-            return self._names[id(reader)]
-        return "Python's state"

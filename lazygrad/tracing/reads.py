@@ -170,6 +170,7 @@ class Reads:
 
     def watch_hooks(self, x: TensorBase) -> None:
         """Guard the gradient hooks of a captured leaf, such as a parameter."""
+        self.guards.note_steady(x._instance_dict)
         for name in HOOKS & x._instance_dict.keys():
             self.use(Slot(x._instance_dict, name, x._instance_dict[name]), Use.READ)
         self.guards.require_absent(x._instance_dict, HOOKS - x._instance_dict.keys())

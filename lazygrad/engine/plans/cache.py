@@ -102,26 +102,29 @@ class PlanCache:
         self.entries: BoundedCache[Any, _Entry] = BoundedCache(MAX_ENTRIES)
         self.families: BoundedCache[Any, _Family] = BoundedCache(MAX_FAMILIES)
         self.precedents: deque[Precedent] = deque(maxlen=MAX_PRECEDENTS)  # newest first
+        self._latest: tuple[Any, _Entry | None] = None, None  # the newest of the entries, with its key
         self.winners: dict[str, int] = {}  # of all that has been tuned
 
     def find(self, work: Calls, device: Device, flush: object = None) -> BoundPlan:
         """The bound plan for the work. For a segment, `flush` is an object that its sibling segments share."""
         key = (work.key, work.traced_ops, settings.numerics)
-        entry = self.entries.get(key)
+        latest_key, entry = self._latest
+        if key != latest_key and (entry := self.entries.get(key)) is not None:  # to compare costs less than to hash
+            self.entries.move_to_end(key)
         if entry is None or (
             entry.mask and int.from_bytes(entry.family.pack(*work.numbers), "little") & entry.mask != entry.expected
         ):
             entry = self.entries.put(key, self._resolve(work, device, flush, exact=False))
-        self.entries.move_to_end(key)
         family = entry.family
         if entry.specialize_after is None:
             family.last = None
-            return entry.bound
-        is_new_flush, family.flush = flush is None or flush is not family.flush, flush
-        family.streak = family.streak + is_new_flush if family.last == id(entry) else 1
-        if family.streak > entry.specialize_after:
-            entry = self.entries[key] = self._resolve(work, device, flush, exact=True)
-        family.last = id(entry)
+        else:
+            is_new_flush, family.flush = flush is None or flush is not family.flush, flush
+            family.streak = family.streak + is_new_flush if family.last == id(entry) else 1
+            if family.streak > entry.specialize_after:
+                entry = self.entries[key] = self._resolve(work, device, flush, exact=True)
+            family.last = id(entry)
+        self._latest = key, entry
         return entry.bound
 
     @interrupt.insisting()
@@ -134,13 +137,14 @@ class PlanCache:
             if bits & variant.mask == variant.expected and (values := variant.sizes.match(sizes)) is not None:
                 break
         else:
-            variant = self._build(family, work, device, sizes, exact)
-            values = variant.sizes.match(sizes)
-            assert values is not None
+            variant, values = self._build(family, work, device, sizes, exact)
         constants = list(chain.from_iterable([x.constants for x in work.traced_ops]))
         return _Entry(family, variant, BoundPlan(variant.plan, values, constants))
 
-    def _build(self, family: _Family, work: Calls, device: Device, sizes: np.ndarray, exact: bool) -> _Variant:
+    def _build(
+        self, family: _Family, work: Calls, device: Device, sizes: np.ndarray, exact: bool
+    ) -> tuple[_Variant, Sequence[int]]:
+        """A new plan of the family, and the values that its variables have for these sizes."""
         others = [x for x in family.examples if not np.array_equal(sizes, x)]
         if not family.variants:
             reason = "these calls are new"
@@ -169,7 +173,7 @@ class PlanCache:
         diagnostics.built(found, len(work.traced_ops), reason, start, was_on_disk)
         variant = _Variant(found, dynamic, *(int.from_bytes(x.tobytes(), "little") for x in (mask, bits & mask)))
         family.variants = [*family.variants[1 - MAX_VARIANTS :], variant]
-        return variant
+        return variant, values
 
     def _dynamic_sizes(self, work: Calls, examples: list[np.ndarray]) -> DynamicSizes:
         """Variables for the sizes that have changed in this work. New work goes by similar work, to spare a build."""
