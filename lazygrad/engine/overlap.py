@@ -24,7 +24,6 @@ from lazygrad.engine.record.structure import OpStructure
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.runtime.backends import open_device
-from lazygrad.runtime.device import MAX_DOWNLOAD_BYTES
 from lazygrad.runtime.process import is_lost
 
 # A forward pass is worth a plan of its own from about half a millisecond, which is this much in results.
@@ -33,6 +32,7 @@ CALL_BYTES = 2 << 20  # what a call counts for, beside its result
 HEAVY_WEIGHT = 4  # of a product's result, which takes longer to compute than to store
 HYSTERESIS = 4  # a shorter batch is split like the one before it, or it would need other plans
 MAX_DOWNLOADS = 16  # beside the flags
+MAX_LOSS_BYTES = 64  # of a value that the program is likely to read
 MAX_CPU_VALUES, MAX_CPU_BYTES = 32, 4 << 20  # of a read that the CPU answers. The bytes are those of each value.
 
 _EXACT_ON_FLOATS = VIEWS | {Op.INPUT, Op.CONST, Op.CAST, Op.WHERE, Op.ABS, Op.NEG}
@@ -66,7 +66,7 @@ def launch_forward(losses: Sequence[Lazy]) -> None:
     with recorder.lock:  # or another thread could offload them meanwhile
         newest = chain(flags, (reference() for reference in reversed(recent)))
         stored = (x for x in newest if x is not None and x.buffer is not None and x.host is None)
-        small = (x for x in stored if 0 < x.spec.nbytes <= MAX_DOWNLOAD_BYTES and x.spec.device == device)
+        small = (x for x in stored if 0 < x.spec.nbytes <= MAX_LOSS_BYTES and x.spec.device == device)
         for x in islice(small, MAX_DOWNLOADS + len(flags)):
             if x.buffer is not None and x.buffer.saved is None:
                 x.host = open_device(device).start_download(x.buffer, x.spec.nbytes)

@@ -61,19 +61,23 @@ class LanguageModel(nn.Module):
         cache: Cache | None = None,
         start: Tensor | None = None,
         last_only: bool = False,
+        column: Tensor | None = None,
     ) -> Tensor:
         """From ids of shape [batch, length] to logits of shape [batch, length, vocab_size].
 
         `left_padding` counts the filler tokens at the start of each row. With a `cache`, the ids begin a text, or go
-        on from column `start`. `last_only` gives the logits of the last column alone.
+        on from column `start`. `last_only` gives the logits of the last column alone, and `column` those of that one.
         """
-        self._check_arguments(ids, left_padding, cache, start)
+        self._check_arguments(ids, left_padding, cache, start, column)
         attention = CausalAttention(ids, left_padding, cache, start)
         hidden = getattr(self, self._body)(ids, attention, self.training and cache is None)
+        hidden = hidden if column is None else hidden.index_select(1, column[None])
         hidden = hidden[:, -1:] if last_only else hidden
         return F.linear(hidden, self._embeddings.weight) if self.lm_head is None else self.lm_head(hidden)
 
-    def _check_arguments(self, ids: Tensor, padding: Tensor | None, cache: Cache | None, start: Tensor | None) -> None:
+    def _check_arguments(
+        self, ids: Tensor, padding: Tensor | None, cache: Cache | None, start: Tensor | None, column: Tensor | None
+    ) -> None:
         if not isinstance(ids, Tensor):
             raise TypeError(f"ids must be a tensor, not {type(ids).__name__}")
         if ids.ndim != 2 or not ids.numel():
@@ -81,7 +85,7 @@ class LanguageModel(nn.Module):
         batch, length = ids.shape
         if length > self.context_length:
             raise ValueError(f"{length} tokens are more than the model's context of {self.context_length}")
-        for name, x, shape in ("left_padding", padding, (batch,)), ("start", start, ()):
+        for name, x, shape in ("left_padding", padding, (batch,)), ("start", start, ()), ("column", column, ()):
             if x is not None and not (isinstance(x, Tensor) and x.shape == shape and x.dtype.rank == 1):
                 raise ValueError(f"{name} must be a tensor of integers with the shape {list(shape)}")
         if cache is None and start is not None:

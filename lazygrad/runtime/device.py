@@ -19,7 +19,7 @@ from lazygrad.runtime.memory import Buffer, Pool, format_bytes
 if TYPE_CHECKING:
     from lazygrad.runtime.offload import Offloader
 
-MAX_DOWNLOAD_BYTES, DOWNLOAD_SLOTS = 64, 32
+MAX_DOWNLOAD_BYTES, DOWNLOAD_SLOTS = 2048, 32
 
 
 class UnavailableError(RuntimeError):

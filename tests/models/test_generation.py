@@ -2,6 +2,7 @@
 
 import gc
 import math
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from seeds import seed_as_the_cpu
 
 import lazygrad
 from lazygrad import models
+from lazygrad.models import generation
 from lazygrad.models.sampling import Sampler
 
 PROMPTS = [[5, 80, 17, 200, 9, 33, 61], [300, 2, 44]]
@@ -37,6 +39,18 @@ def test_a_padded_batch_gives_each_prompts_own_tokens(family, load):
 def test_each_device_generates_up_to_the_end_of_the_context(load, device):
     ours, theirs = load("llama", layers=1, device=device)
     assert models.generate(ours, [[5]]) == [greedy(theirs, [5], CONTEXT - 1)]  # one token shares the step's kernels
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_short_prompts_share_a_trace_as_on_a_gpu(family, load, monkeypatch):
+    monkeypatch.setattr(generation, "runs_beside_host", lambda _: True)
+    (ours, theirs), calls = load(family, layers=1), []
+    ours.register_forward_hook(lambda *_: calls.append(1))
+    for prompts in PROMPTS, [PROMPTS[1], [7] * 9], [[3], [9] * 11]:
+        assert models.generate(ours, prompts, max_new_tokens=12) == [greedy(theirs, x, 12) for x in prompts]
+    assert len(calls) == 2
+    long = list(range(CONTEXT - 3))  # its filler ends with the context
+    assert models.generate(ours, [long]) == [greedy(theirs, long, 3)]
 
 
 def test_rows_stop_one_by_one(load):
@@ -99,7 +113,13 @@ def test_steps_that_a_gpu_takes_after_the_end_use_up_no_random_numbers(load, dev
     if device == "cpu":
         pytest.skip("it is the reference")
     want = answer_and_next_draw("cpu")
-    assert len(want[0]) % 8 and answer_and_next_draw(device) == want
+    assert len(want[0]) % generation._BURST and answer_and_next_draw(device) == want
+
+    model, _ = load("llama", layers=1, device=device)
+    seed_as_the_cpu(device, 0)
+    steps = models.stream(model, [[5]], temperature=1.0, stop_tokens=range(0, VOCABULARY, 6))
+    draws = [lazygrad.randint(1 << 30, (), device=device).item() for _ in chain(steps, range(12))]
+    assert len(set(draws)) == len(draws)  # the end of the stream takes back none of the caller's
 
 
 def test_a_model_that_has_generated_is_freed(load):
@@ -156,3 +176,13 @@ def test_tokens_are_drawn_with_their_chances():
 def test_bad_input_is_refused_by_the_call(function, prompts, options, error, message):
     with pytest.raises(error, match=message):
         function(models.from_config(CONFIGS["llama"]), prompts, **options)
+
+
+def test_logits_that_cannot_be_sampled_raise(load, device):
+    model, _ = load("llama", layers=1, device=device)
+    steps = models.stream(model, [[5]], temperature=1.0, stop_tokens=[])
+    next(steps)
+    with lazygrad.no_grad():
+        model.model.norm.weight.fill_(math.nan).realize()
+    with pytest.raises(RuntimeError, match="multinomial"):
+        list(steps)
