@@ -139,6 +139,12 @@ class Composite:
         """The traced operation of a call that has only tensors, on one device."""
         return self.traced_ops.get(specs) or self.traced_ops.put(specs, self._trace(specs, {}))
 
+    def known_for(self, kinds: list[Any], static: dict[str, Any]) -> TracedOp | None:
+        """The traced operation of an earlier call with such operands, as `__call__` lists them."""
+        for name, x in static.items():
+            kinds += name, x, type(x)
+        return self.traced_ops.get(tuple(kinds))
+
     def _plain(self, x: Any) -> Any:
         if isinstance(x, StandIn):
             return x.operand

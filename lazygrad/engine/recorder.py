@@ -139,15 +139,38 @@ def _compute_until_signal(roots: Sequence[Lazy], extra_outputs: bool, segments: 
             segments += executor.run_or_split(device, own, tape.recent if extra_outputs else (), tape.state)
         if segments:
             executor.run_segments(segments)
-        if extra_outputs:
-            tape.older += _still_pending(tape.recent)
-            tape.recent = []
-        if tape.new_bytes > MAX_PINNED_BYTES and not tape.recent:
-            tape.older = _still_pending(tape.older)
-            if not tape.older:  # so no buffer is pinned, and `limit_growth` need not look
-                tape.new_bytes = 0
+        if extra_outputs or not tape.recent:
+            _start_anew(tape)
     finally:
         collector.after_flush(counters.bytes_in_use, tape.expects_backward)
+
+
+def run_update(calls: list[Lazy]) -> bool:
+    """Run an update's bare calls in place, and empty the list. False if that work is new.
+
+    The caller holds the lock and the signals.
+    """
+    tape = thread.tape
+    if tape.effect_token is not None and tape.effect_token.buffer is None:
+        return False
+    try:
+        collector.pause()
+        if has_run := executor.run_update(calls, tape.recent):
+            calls.clear()
+            _start_anew(tape)
+        return has_run
+    finally:
+        collector.after_flush(counters.bytes_in_use, tape.expects_backward)
+
+
+def _start_anew(tape: Tape) -> None:
+    """After a flush, what it has left pending is no longer recent."""
+    tape.older += _still_pending(tape.recent)
+    tape.recent = []
+    if tape.new_bytes > MAX_PINNED_BYTES:
+        tape.older = _still_pending(tape.older)
+        if not tape.older:  # so no buffer is pinned, and `limit_growth` need not look
+            tape.new_bytes = 0
 
 
 def run(job: Flush, device: str) -> None:

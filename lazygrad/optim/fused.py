@@ -5,15 +5,16 @@ from __future__ import annotations
 import copy
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from operator import is_, or_
 from typing import Any, NamedTuple
 
 from lazygrad.core import deferred_checks
-from lazygrad.core.aliasing.writes import Update, store
+from lazygrad.core.aliasing.updates import UpdateCall, can_update_in_place, record_all, update_in_place
+from lazygrad.core.aliasing.writes import Update
 from lazygrad.core.base import Storage, mode, wrap
-from lazygrad.core.composite import ChangingFloat, Composite, StateUpdate
+from lazygrad.core.composite import ChangingFloat, StateUpdate
 from lazygrad.core.gradients.shards import Distributed
 from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.core.overriding.protocol import has_own_handler, known_classes, noted_instances
@@ -42,7 +43,7 @@ def _unless(stops: list[Value], new: Value, old: Value) -> Value:
     return where(functools.reduce(or_, stops), old, new) if stops else new.broadcast_to(old.shape)
 
 
-def update_rule(rule: Callable[..., Value]) -> Composite:
+def update_rule(rule: Callable[..., Value]) -> Update:
     """From `rule(parameter, gradient, state, **settings)` for one parameter, the update of many.
 
     The rule returns the new parameter and puts new values into `state`, whose "step" has been counted already.
@@ -109,7 +110,7 @@ class _Arguments(NamedTuple):
 class FusedOptimizer(Optimizer):
     """An optimizer that updates a group in one call. The device skips it after a failed check or an overflow."""
 
-    _fused_update: Composite
+    _fused_update: Update
     _signed_settings: tuple[str, ...] = ()  # those that may be negative
     _takes_sparse = False  # whether `_step_by_calls` takes sparse gradients
     _scaler_overflow: Tensor | None = None  # for the length of a step that GradScaler takes
@@ -197,16 +198,25 @@ class FusedOptimizer(Optimizer):
             unfused, found = self._unfused_ids(), self._checks_of_gradients()
             if unfused:
                 self._step_unfused(unfused, found)
-            for group in self.param_groups:
-                stepped = [p for p in group["params"] if p._grad is not None]
-                if unfused:
-                    stepped = [p for p in stepped if id(p) not in unfused]
-                for device, params in by_device(stepped).items():
-                    for batch in self._update_batches(params):
-                        self._record_update(group, device, batch, found)
+            is_whole = type(self).step is FusedOptimizer.step  # so no subclass has more to do
+            updates = functools.partial(self._update_calls, unfused, found)
+            if is_whole and not unfused and can_update_in_place() and update_in_place(updates):
+                return loss
+            record_all(updates())
         finally:
             mode.grad = enabled
+        if is_whole:
+            self._flush_step()
         return loss
+
+    def _update_calls(self, unfused: set[int], found: Checks) -> Iterator[UpdateCall]:
+        for group in self.param_groups:
+            stepped = [p for p in group["params"] if p._grad is not None]
+            if unfused:
+                stepped = [p for p in stepped if id(p) not in unfused]
+            for device, params in by_device(stepped).items():
+                for batch in self._update_batches(params):
+                    yield self._update_call(group, device, batch, found)
 
     def _step_unfused(self, unfused: set[int], found: Checks) -> None:
         if not is_tracing():
@@ -222,11 +232,7 @@ class FusedOptimizer(Optimizer):
         """The gradient, the parameter and the state, of each parameter in turn."""
         operands: list[Any] = []
         for p in params:
-            operands += (p._grad, p)
-            if slots:
-                state = self.state[p]
-                for slot in slots:
-                    operands.append(state.get(slot))
+            operands += (p._grad, p, *map(self.state[p].get, slots)) if slots else (p._grad, p)
         return operands
 
     @on_local_tensors
@@ -284,7 +290,7 @@ class FusedOptimizer(Optimizer):
         tracer.guard(lambda: self._update_arguments(original).form, arguments.form)
         return arguments._replace(operands=list(tracer.draw(lambda: self._update_arguments(original).operands)))
 
-    def _record_update(self, group: Group, device: str, params: list[Tensor], found: Checks) -> None:
+    def _update_call(self, group: Group, device: str, params: list[Tensor], found: Checks) -> UpdateCall:
         arguments = self._traced_arguments(group)
         settings, form = arguments.operands, arguments.form
         slots = form.slots + self._further_slots(params[0])
@@ -301,12 +307,10 @@ class FusedOptimizer(Optimizer):
         failed = deferred_checks.flag_of(found) if found else None
         failed = None if failed is None else failed.to(device)
         static = {"names": form.names, "slots": slots, "maximize": form.maximize, "options": form.options}
-        results = self._fused_update(failed, overflow, *settings, *operands, **static)
-        del operands[:: 2 + len(slots)]
-        if failed is not None:
-            for x, result in zip(operands, results, strict=True):
-                result.checks = None if x._storage.shared else x._storage.value.checks
-        store(operands, results)
+        targets = operands.copy()
+        del targets[:: 2 + len(slots)]
+        leading = [failed, overflow, *settings]
+        return UpdateCall(self._fused_update, leading, operands, static, targets, is_guarded=failed is not None)
 
 
 def has_sparse_gradient(p: Tensor) -> bool:

@@ -51,7 +51,6 @@ def _flushing(step: Callable[..., Any]) -> Callable[..., Any]:
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
         if self._skips_on_device():
             result = step(*args, **kwargs)
-            self._flush_step()
         else:
             with self._undone_if_out_of_memory():
                 with self._stopped_by_failed_checks(has_closure=any(map(callable, [*args[1:], *kwargs.values()]))):
@@ -109,7 +108,7 @@ class Optimizer(Watched):
             clear_gradients(group["params"], set_to_none)
 
     def _skips_on_device(self) -> bool:
-        """Whether `step` skips its update on the device after a failed check or an overflow. If not, the host must."""
+        """Whether `step` flushes, and skips its update on the device after a failed check or an overflow."""
         return False
 
     def _all_parameters(self) -> Iterator[Tensor]:

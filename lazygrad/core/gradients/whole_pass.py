@@ -17,6 +17,7 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
 from lazygrad.core.gradients.history import GradNode
 from lazygrad.engine import recorder
+from lazygrad.engine.backoff import Backoff
 from lazygrad.engine.picking import picker
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy
@@ -26,7 +27,6 @@ from lazygrad.engine.record.traced_op import Gradient
 
 MIN_NODES = 32  # of a history that is worth a lookup
 MAX_ROUTES = 16
-FREE_MISSES, MAX_WAIT = 4, 64  # After more misses in a row, each doubles the passes that go by without a lookup.
 
 _structure = attrgetter("structure")
 
@@ -171,7 +171,7 @@ class WholePasses:
     def __init__(self, accumulate: Composite) -> None:
         self._accumulate = accumulate
         self._routes: BoundedCache[Hashable, _Route] = BoundedCache(MAX_ROUTES)
-        self._misses = self._wait = self._last_serial = 0
+        self._backoff, self._last_serial = Backoff(), 0
 
     def record(self, x: Tensor, seed: Tensor, retain: bool, site: Site | None) -> list[Any] | None:
         """Each leaf behind `x` with its gradient, as a bare value. None if the pass must go node by node."""
@@ -180,8 +180,7 @@ class WholePasses:
         made, self._last_serial = edge[0].serial - self._last_serial, edge[0].serial
         if 0 < made < MIN_NODES:  # so few nodes since the last pass's root need no walk to be found too few
             return None
-        if self._wait > 0:
-            self._wait -= 1
+        if self._backoff.skips():
             return None
         found, is_hit = None, False
         if (history := _describe(*edge)) is not None:
@@ -190,7 +189,5 @@ class WholePasses:
             is_hit = (route := self._routes.get(history.key)) is not None
             route = route or self._routes.put(history.key, _Route(history, edge[1], self._accumulate))
             found = route.record(history, seed._value(), retain, site) if route.is_complete else None
-        self._misses = 0 if is_hit and found else self._misses + 1
-        if self._misses > FREE_MISSES:
-            self._wait = min(1 << min(self._misses - FREE_MISSES, MAX_WAIT), MAX_WAIT)
+        self._backoff.note(is_hit and found is not None)
         return found

@@ -80,14 +80,20 @@ class Executor:
             roll_back([x for segment in segments for x in segment.roots], self._compute_alone)
             raise
 
-    def run(self, job: Flush, device: str) -> None:
+    def run_update(self, calls: Sequence[Lazy], recent: Sequence[ref[Lazy]]) -> bool:
+        """Run an update's bare calls in place, if that work has been seen before."""
+        if (job := self.flushes.find_update(calls, recent)) is not None:
+            self.run(job, calls[0].spec.device, calls)
+        return job is not None
+
+    def run(self, job: Flush, device: str, bare_calls: Sequence[Lazy] = ()) -> None:
         """Run one plan. If it does not fit in memory, its updates of state are rolled back."""
         try:
             self._launch(job, device)
         except OutOfMemoryError as error:
             if any(x.structure.is_effect for x in job.traced_ops):  # the other ranks roll nothing back
                 group.job.note_failure(error)
-            roll_back(job.outputs, self._compute_alone)
+            roll_back([*job.outputs, *bare_calls], self._compute_alone)
             raise
 
     def _compute_alone(self, value: Lazy) -> None:

@@ -8,13 +8,15 @@ from typing import NamedTuple, cast
 from weakref import ref
 
 from lazygrad.cache import BoundedCache
-from lazygrad.engine.flush import liveness, storage
+from lazygrad.engine.backoff import Backoff
+from lazygrad.engine.flush import liveness, storage, updates
 from lazygrad.engine.flush.liveness import LivenessKey
 from lazygrad.engine.flush.macros import Expansion
 from lazygrad.engine.flush.segments import Segment, Segmenter
 from lazygrad.engine.flush.storage import PendingGraph, StoragePolicy
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.macro import MacroOp, is_macro
+from lazygrad.engine.record.structure import OpStructure
 from lazygrad.engine.record.tape import thread
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.engine.watching import Provenance, watchers
@@ -23,6 +25,7 @@ from lazygrad.settings import settings
 
 MAX_KEYS = 512
 MAX_HELD = 16  # policies for one key
+MAX_UPDATES = 16
 
 _traced_op = attrgetter("traced_op")
 
@@ -94,6 +97,9 @@ class FlushCache:
     def __init__(self) -> None:
         self.whole, self.of_segments = _Policies(), _Policies()  # for flushes that are one plan, and for segments
         self.forward = _Policies()  # for a loss whose backward pass is still to come
+        self.updates = _Policies()  # for the bare calls of an update
+        self._backoffs: BoundedCache[OpStructure, Backoff] = BoundedCache(MAX_UPDATES)  # by an update's first call
+        self._has_missed_update = False  # so the next flush is likely to be that update, made the ordinary way
         self.segmenter = Segmenter()
         # The hashes of the keys whose `Initializers` have been run apart. That is done only at a key's first flush.
         self.initialized: BoundedCache[int, None] = BoundedCache(MAX_KEYS)
@@ -110,6 +116,8 @@ class FlushCache:
         policies = self.forward if is_forward else self.whole
         policy = policies.find(key, counts)
         if policy is not None and not watchers:
+            if self._has_missed_update:
+                self._restate_update(PendingGraph(values, key, counts), policy, recent)
             return Flush(values, policy)
         if not any(map(is_macro, values)):
             found = policy or self._decide(PendingGraph(values, key, counts), state, is_forward)
@@ -134,6 +142,23 @@ class FlushCache:
             return Initializers(initializers)
         policies = self.forward if is_forward else self.whole
         return self.segmenter.split(steps, stored) or policies.decide(graph, steps, stored, is_forward)
+
+    def find_update(self, calls: Sequence[Lazy], recent: Sequence[ref[Lazy]]) -> Flush | None:
+        """The work of an update's bare calls, if it has run before with results (`updates.py`)."""
+        structure = calls[0].traced_op.structure
+        backoff = self._backoffs.get(structure) or self._backoffs.put(structure, Backoff())
+        if backoff.skips():
+            return None
+        values, key, counts = liveness.take(calls, recent)
+        policy = self.updates.find(key, counts)
+        backoff.note(is_hit=policy is not None)
+        self._has_missed_update = policy is None
+        return policy and Flush(values, policy)
+
+    def _restate_update(self, graph: PendingGraph, policy: StoragePolicy, recent: Sequence[ref[Lazy]]) -> None:
+        self._has_missed_update = False
+        if (found := updates.restated(graph, policy, recent)) is not None:
+            self.updates.put(*found)
 
     def find_segment(self, segment: Segment) -> Flush:
         """The work of a segment, once those before it have run. Later ones hold what they read, so that is stored."""

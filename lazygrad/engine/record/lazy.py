@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
-from weakref import ref
+from weakref import getweakrefcount, ref
 
 from lazygrad.engine.record.checks import Checks
 from lazygrad.engine.record.permutation import Permutation
@@ -106,22 +106,32 @@ def stored_on(device: str) -> list[Lazy]:
     return sorted(values, key=lambda x: x.serial)
 
 
+def has_weak_references(values: Sequence[Lazy]) -> bool:
+    """Whether anything outside this module refers weakly to one of some stored values, all on one device."""
+    return max(map(getweakrefcount, values)) > (values[0].spec.device != "cpu")
+
+
 def materialize(values: Sequence[Lazy], buffers: Sequence[Buffer], views: Mapping[int, Permutation]) -> None:
     """Give values their buffers, in place of the calls that computed them.
 
     A buffer is always row-major. So a value whose axes lie in another order, by `views`, becomes a view of one.
+    A value that is stored already has been donated to its own update, and starts again as a new one.
     """
     try:
         for position, value in enumerate(values):
+            if value.buffer is not None:
+                value.buffer, value.serial = buffers[position], next(_serials)
+                value.host = value.extremes = None
+                continue
             if position in views:
                 spec, back = views[position]
                 value.action, value.inputs = back, (Lazy.holding(spec, buffers[position]),)
                 value.numbers, value.site = (), None
                 continue
-            value.buffer, value.action = buffers[position], None
-            value.inputs = value.numbers = ()
             if value.spec.device != "cpu":
                 _stored_on_gpus.add(ref(value, _forget))
+            value.buffer, value.action = buffers[position], None
+            value.inputs = value.numbers = ()
     except BaseException:  # from a signal. The results of one call are stored together or not at all.
         materialize(values, buffers, views)
         raise
