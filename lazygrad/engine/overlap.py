@@ -25,6 +25,7 @@ from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.process import is_lost
+from lazygrad.schedule.rewrites import chunks
 
 # A forward pass is worth a plan of its own from about half a millisecond, which is this much in results.
 MIN_FORWARD_BYTES = 256 << 20
@@ -54,6 +55,8 @@ def launch_forward(losses: Sequence[Lazy]) -> None:
     tape.had_read, tape.has_read, tape.is_ahead = tape.has_read, False, False
     # One plan needs less memory, and keeps every rank's collectives beside the same kernels.
     stays_whole = not keeps_reading or tape.effect_token is not None or open_device(device).offloader is not None
+    # The first step only guesses that the loop reads. That is not worth logits that one plan would never have whole.
+    stays_whole = stays_whole or (tape.was_split is None and _has_huge_product(tape))
     least = MIN_FORWARD_BYTES // (HYSTERESIS if tape.was_split else 1)
     tape.was_split = not stays_whole and losses[0].buffer is None and _is_long(tape, least)
     if not tape.was_split:
@@ -83,6 +86,11 @@ def _is_long(tape: recorder.Tape, least: int) -> bool:
             if total >= least:
                 return True
     return False
+
+
+def _has_huge_product(tape: recorder.Tape) -> bool:
+    calls = (x for reference in tape.recent if (x := reference()) is not None and x.buffer is None and x.is_call)
+    return any(x.traced_op.structure.is_heavy and x.spec.nbytes >= chunks.MIN_BYTES for x in calls)
 
 
 def read_on_cpu(value: Lazy) -> np.ndarray | None:

@@ -112,6 +112,15 @@ def test_a_short_forward_pass_stays_in_the_steps_plan(device, events, monkeypatc
     assert events[-1] == "wait" and events.count("wait") == 1
 
 
+def test_the_first_step_is_not_split_if_it_has_huge_logits(device, events, monkeypatch):
+    monkeypatch.setattr(overlap.chunks, "MIN_BYTES", 4 * 6 * 4)
+    step, splits = training(lg, device), []
+    for _ in range(3):
+        step().item()
+        splits.append(recorder.thread.tape.was_split)
+    assert splits == [False, True, True]
+
+
 def test_losses_are_right_whenever_they_are_read(device, events):
     def program(T, device):
         step, kept, read = training(T, device), [], []

@@ -27,7 +27,7 @@ class Tape:
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked
         # For `overlap.py`: whether a GPU's value was read since the last backward pass, and in the step before it.
         self.has_read = self.had_read = True
-        self.was_split = False  # whether the last step's forward pass was launched alone
+        self.was_split: bool | None = None  # whether the last step's forward pass was launched alone, if there was one
         self.is_ahead = False  # whether the GPU may still be running the last step
         self.expects_backward = False  # a module has been called with gradients on, since the last backward pass
         self.module_depth = 0  # how many module calls are running
