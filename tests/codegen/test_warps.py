@@ -77,3 +77,20 @@ def test_a_few_rows_stream_the_other_operand(device, warps, m, n, k):
     a, b = (noise(lazygrad, "cpu", rows, k).realize() for rows in (m, n))
     assert "__shared__" not in lazygrad.kernels(a @ b.T, backend="cuda")[0].source
     check_error(lambda T, make: (make(m, k) @ make(n, k, seed=1).T + make(n, seed=2)).relu(), device, "float32")
+
+
+@pytest.mark.parametrize("share", [0.8, 1.4])
+def test_a_row_that_takes_all_shared_memory_or_more(device, warps, share, monkeypatch):
+    opened = open_device(device)
+    room = opened.target.shared_bytes if device == "cuda" else 192 << 10
+    monkeypatch.setattr(opened, "target", dataclasses.replace(opened.target, cores=2, shared_bytes=room))
+
+    def program(T, device):
+        x = noise(T, device, 3, int(share * room) // 16 * 4)
+        y = (x.realize() if T is lazygrad else x).log_softmax(1)
+        if T is lazygrad and opened.target.is_gpu and room >= 192 << 10:
+            (kernel,) = T.kernels(y)
+            assert "row[" in kernel.source
+        return y
+
+    compare(program, device)

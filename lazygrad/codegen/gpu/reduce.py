@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 
 from lazygrad.codegen import ir
@@ -10,7 +11,8 @@ from lazygrad.codegen.arithmetic import compute
 from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.compensated_sum import CompensatedSum
 from lazygrad.codegen.emitter import ElementEmitter
-from lazygrad.codegen.gpu.teams import Team, across_team, choose_team, scratch, team_in_block
+from lazygrad.codegen.gpu.loops import block_size
+from lazygrad.codegen.gpu.teams import BATCH, Team, across_team, choose_team, scratch, team_in_block
 from lazygrad.codegen.row_passes import RowPass, row_passes
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
@@ -23,10 +25,19 @@ from lazygrad.schedule.terms import Term
 
 MAX_HELD = 32  # elements of a row that one thread keeps in registers between passes
 MAX_WRITTEN_OUT = 9  # steps
+SPARE_BYTES = 2048  # of shared memory, for a team's partial results
+MIN_KEPT_SHARE = 3  # a block takes all shared memory only to keep at least one in so many of a row's elements
 
 
 def write_reduce(b: Writer, loop: Loop) -> None:
     _Reduction(b, loop, choose_team(b, loop)).write()
+
+
+def reduce_beside_maps(b: Writer, loop: Loop) -> None:
+    """Write a sum down columns for blocks of a map's size. It adds in the same order as it would alone."""
+    team, threads = choose_team(b, loop), block_size(b)
+    spacing = threads // team.size if team.spacing > 1 else 1
+    _Reduction(b, loop, replace(team, threads=threads, spacing=spacing), may_keep=False).write()
 
 
 def reduce_in_block(b: Writer, loop: Loop, team: Team, threads: int) -> None:
@@ -46,6 +57,7 @@ class _Reduction:
         self.loads = [x for x in loop.find(terms.LOAD) if x.attr.place in places and not x.sources]
         self.is_held = bool(self.column_sums) or self.fits_registers()
         self.kept: dict[Term, ir.Array] = {}
+        self.kept_steps = self.steps  # how many of a row's first steps those arrays have
         self.held: dict[tuple[Term, Index], Val] = {}  # each load of the row at hand, for each step
 
     def fits_registers(self) -> bool:
@@ -131,15 +143,26 @@ class _Reduction:
     def element(self, row: ElementEmitter, step: Index) -> ElementEmitter:
         return row.at(self.loop.inner, self.column(step), (self.width - 1 - self.column(step),))
 
-    def batches(self) -> Iterator[list[Index]]:
-        """Groups of steps, whose loads are all started before any is used."""
+    def batches(self) -> Iterator[tuple[list[Index], bool]]:
+        """Groups of steps, whose loads are all started before any is used, each with whether it can be kept."""
         if self.is_held:
-            yield list(range(index.high(self.steps)))
+            yield list(range(index.high(self.steps))), False
             return
-        size = 4 if len(self.loads) < (4 if self.team.spacing > 1 else 2) else 2
+        size = BATCH if len(self.loads) < (4 if self.team.spacing > 1 else 2) else 2
         size = 1 if self.b.target.emulates_threads or len(self.loop.terms) > 64 else size
-        with self.b.loop("j", ceildiv(self.steps, size)) as j:
-            yield [j * size + n for n in range(size)]
+        if not self.kept:
+            with self.b.loop("j", ceildiv(self.steps, size)) as j:
+                yield [j * size + n for n in range(size)], False
+            return
+        # Such rows have few steps, so none is added to fill a batch.
+        steps, kept = index.high(self.steps), index.high(self.kept_steps)
+        for first, end in ((0, kept), (kept, steps)):
+            turns, rest = divmod(end - first, size)
+            if turns:
+                with self.b.loop("j", turns) as j:
+                    yield [first + j * size + n for n in range(size)], first == 0
+            if rest:
+                yield list(range(end - rest, end)), first == 0
 
     def write_pass(self, row: ElementEmitter, row_pass: RowPass, is_real: Index) -> None:
         b, team = self.b, self.team
@@ -147,17 +170,17 @@ class _Reduction:
         compensated, needed = CompensatedSum(b, totals, self.steps), self.needed(row_pass)
         at_hand = {x: array for x, array in self.kept.items() if x in needed}
         to_keep = self.keep(needed, self.row_passes[self.row_passes.index(row_pass) + 1 :])
-        for steps in self.batches():
+        for steps, is_kept in self.batches():
             points = [self.element(row, step) for step in steps]
             for step, point in zip(steps, points, strict=True):
                 for load in needed:
                     if (load, step) in self.held:
                         point.give(load, self.held[load, step])
-                    elif load in at_hand:
+                    elif is_kept and load in at_hand:
                         point.give(load, b.load(at_hand[load], self.column(step), point.mask))
                     point.value(load)
             for step, point in zip(steps, points, strict=True):
-                for load in to_keep:
+                for load in to_keep if is_kept else ():
                     b.store(self.kept[load], self.column(step), point.value(load), point.mask)
                 self.visit(point, step, row_pass, totals, is_real)
             compensated.count(len(steps))
@@ -171,17 +194,26 @@ class _Reduction:
         return [x for x in self.loads if x in reached]
 
     def keep(self, loads: list[Term], later: list[RowPass]) -> list[Term]:
-        """Choose the loads to keep in shared memory for later passes. A second block must still fit beside this one."""
+        """Choose the loads to keep in shared memory for later passes.
+
+        A second block should still fit beside this one. But the rows of two such blocks on each multiprocessor may
+        overflow L2, so a longer row takes all the memory, for as many of its first elements as fit.
+        """
         is_alone = self.may_keep and self.team.teams == 1
         if self.is_held or not is_alone or not self.b.target.warp or not isinstance(self.width, int):
             return []
-        chosen = []
-        for load in loads:
-            nbytes = self.width * sum(x.dtype.itemsize for x in (*self.kept, load))
-            fits = load not in self.kept and nbytes <= self.b.target.shared_bytes // 2 - 2048
-            if fits and load.dtype is not dtypes.bool and any(load in self.needed(row_pass) for row_pass in later):
-                self.kept[load] = self.b.array("row", load.dtype, "shared", self.width)
-                chosen.append(load)
+        chosen, room, each = [], self.b.target.shared_bytes, self.team.size * self.team.lanes
+        for load in (x for x in loads if x not in self.kept and x.dtype is not dtypes.bool):
+            if not any(load in self.needed(row_pass) for row_pass in later):
+                continue
+            length = self.width
+            if length * sum(x.dtype.itemsize for x in (*self.kept, load)) > room // 2 - SPARE_BYTES:
+                length = min(length, (room - SPARE_BYTES) // (each * load.dtype.itemsize) * each)
+                if self.team.threads <= 512 or self.kept or self.parts > 1 or MIN_KEPT_SHARE * length < self.width:
+                    continue
+                self.kept_steps, self.b.resident = ceildiv(length, each), 0
+            self.kept[load] = self.b.array("row", load.dtype, "shared", length)
+            chosen.append(load)
         return chosen
 
     def visit(

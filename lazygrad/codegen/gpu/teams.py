@@ -17,6 +17,7 @@ from lazygrad.schedule import terms
 from lazygrad.schedule.fusion.chains import MAX_REPEATED, MAX_REPEATING, streamed_matrix
 from lazygrad.schedule.loop import Loop, bulk, count, runs_along_rows
 
+BATCH = 4  # loads along a long row that a thread starts before it uses any
 STREAMING_THREADS = 128  # of a block that multiplies a vector
 STREAMING_STEPS = 5  # loads of a line that each of them has under way
 CROWDED = 1024  # such threads of a multiprocessor. More would not all find registers.
@@ -70,6 +71,8 @@ def choose_team(b: Writer, loop: Loop) -> Team:
         if isinstance(points := count(loop.outer + loop.inner), int) and points <= MAX_REPEATED:
             most = block_size(b, STREAMING_THREADS)  # a product's block may have to repeat it
         size = min(round_up(ceildiv(width, max(each, lanes)), lockstep), most)
+        if size > 512:  # fewer threads may take as many batches of loads, with none to spare
+            size = round_up(ceildiv(runs, round_up(ceildiv(runs, size), BATCH)), lockstep)
     return Team(size, max(block_size(b, 384 if sums_columns else 128) // size, 1) * size, lanes=lanes)
 
 

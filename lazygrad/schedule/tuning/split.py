@@ -19,6 +19,7 @@ from lazygrad.schedule.terms import Buffer, Conditions, Term
 from lazygrad.schedule.tuning.candidates import Contest, Judge, is_worth_measuring
 from lazygrad.schedule.tuning.tiling import choose_parts, rank_parts, split_key
 
+MIN_ROWS_OF_PART = 12  # of a sum down columns on a GPU
 MAX_ADDED_IN_LINE = 16  # partial results that a map adds up, where more take a reduction
 
 
@@ -61,7 +62,7 @@ def _parts_for_threads(loop: Loop, target: Target) -> int:
     # Each multiprocessor gets the same number, since a block of a kernel that reduces rows may take on a part.
     each = 8 if rows <= 64 else 4 if rows <= 256 else 2
     wanted = each * target.cores if rows <= 8192 else 8192 * target.cores // rows
-    return max(min(width // 32, wanted), for_length)
+    return max(min(width // MIN_ROWS_OF_PART, wanted), for_length)
 
 
 def _parts_for_cores(loop: Loop, target: Target) -> int:
