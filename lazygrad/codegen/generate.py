@@ -50,8 +50,13 @@ def _write_loop(b: Writer, loop: Loop) -> None:
 
 
 def _write_bundle(b: Writer, loop: Loop) -> None:
-    write_map = (gpu_loops if b.target.is_gpu else cpu_loops).write_map
-    write_bundle(b, loop, _write_loop if multiplies_vectors(loop) else write_map)
+    write_bundle(b, loop, _write_loop if multiplies_vectors(loop) else _write_beside_maps)
+
+
+def _write_beside_maps(b: Writer, loop: Loop) -> None:
+    if loop.kind is Kind.REDUCE:  # only on a GPU
+        return gpu_reduce.reduce_beside_maps(b, loop)
+    return (gpu_loops if b.target.is_gpu else cpu_loops).write_map(b, loop)
 
 
 def _write_chain(b: Writer, loop: Loop) -> None:

@@ -19,7 +19,7 @@ from lazygrad.schedule.fusion.score_gradients import store_score_gradients
 from lazygrad.schedule.fusion.updates import fuse_updates
 from lazygrad.schedule.lowering.lower import lower
 from lazygrad.schedule.lowering.storage import choose_storage
-from lazygrad.schedule.rewrites.accumulate import accumulate_in_place
+from lazygrad.schedule.rewrites.accumulate import accumulate_in_place, scatter_into_sums
 from lazygrad.schedule.rewrites.algorithms import choose_algorithms
 from lazygrad.schedule.rewrites.chunks import chunk_wide_products
 from lazygrad.schedule.rewrites.complex import split_complex
@@ -45,6 +45,7 @@ def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target, judge:
     graph = accumulate_in_place(graph)
     graph = narrow_numbers(graph, target)
     graph = simplify(graph)
+    graph = scatter_into_sums(graph)
     graph = join_projections(graph, target)
     graph = pair_packed_products(graph)
     graph = chunk_wide_products(graph, target)

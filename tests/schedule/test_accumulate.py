@@ -1,4 +1,4 @@
-"""The gradients of many slices of one tensor."""
+"""The gradients of many slices of one tensor, and of lookups in it."""
 
 import pytest
 from oracle import compare, noise
@@ -37,3 +37,18 @@ def test_more_pieces_do_not_go_through_the_whole_tensor_more_often():
         return sum("select_grad" in k.name for k in lazygrad.kernels(gradient(lazygrad, x, PIECES["unbind"])))
 
     assert 0 < passes(128) <= passes(40)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_lookups_gradient_is_added_into_that_of_a_tied_layer(keeps, device, monkeypatch):
+    monkeypatch.setattr(accumulate, "MIN_SKIPPED", 0)
+
+    def program(T, device):
+        table, ids = noise(T, device, 50, 16, grad=True), T.tensor([[3, 0, 3], [49, 7, 3]], device=device)
+        view = table.view(50, 16)
+        loss = (T.nn.functional.embedding(ids, view, padding_idx=0) @ table.T).tanh().sum()
+        found = T.autograd.grad(loss, [table, view][: 1 + keeps])
+        assert T is not lazygrad or any("accumulate" in k.name for k in T.kernels(*found)) == keeps
+        return found
+
+    compare(program, device)

@@ -10,8 +10,8 @@ import lazygrad
 from lazygrad.engine import recorder
 from lazygrad.engine.flush.executor import Executor
 from lazygrad.runtime.counters import counters
-from lazygrad.schedule.fusion import activations
-from lazygrad.schedule.lowering import storage
+from lazygrad.schedule.fusion import activations, profit
+from lazygrad.schedule.lowering import pieces, storage
 from lazygrad.schedule.rewrites import chunks, projections
 
 
@@ -77,6 +77,57 @@ def test_layers_share_the_cast_of_their_input_after_the_forward_pass_has_run(joi
     assert products(*lazygrad.autograd.grad(loss, weights)) == 1
 
 
+def headed(T, device, length=12, biased=(True, False, True), turns=1):
+    """Attention whose queries, keys and values come from three layers under autocast, and its gradients."""
+    x, *parameters = leaves(T, device, (2, length, 32), (32, 32), (16, 32), (16, 32), (32,), (16,), (16,))
+    weights, biases = parameters[:3], [b if has else None for b, has in zip(parameters[3:], biased, strict=True)]
+    F, y = T.nn.functional, x
+    with T.autocast(x.device.type, T.bfloat16):
+        for _ in range(turns):
+            q, k, v = (
+                F.linear(y, *x).unflatten(-1, (-1, 16)).transpose(1, 2) for x in zip(weights, biases, strict=True)
+            )
+            y = y + F.scaled_dot_product_attention(q + q.flip(-1), k, v, enable_gqa=True).transpose(1, 2).flatten(2)
+    gradients = T.autograd.grad(y.square().mean(), [x, *weights, *(b for b in biases if b is not None)])
+    return [x / x.abs().max() for x in (y.detach(), *gradients)]  # rounding errors scale with the largest
+
+
+def test_layers_that_are_split_into_heads_share_their_forward_product(device, gpu_schedules, request, monkeypatch):
+    apart = products(*headed(lazygrad, device))
+    request.getfixturevalue("joining")
+    monkeypatch.setattr(pieces, "MIN_PIECE", 0)
+    monkeypatch.setattr(recorder, "executor", Executor(on_disk=None))
+    assert products(*headed(lazygrad, device)) <= apart - 2
+    compare(headed, device, rtol=0, atol=2e-2)
+
+
+@pytest.mark.parametrize("options", [{"biased": (False,) * 3}, {"turns": 3}], ids=str)
+def test_joined_forward_products_take_changing_sizes(options, request, monkeypatch):
+    apart = {length: lazygrad.realize(*headed(lazygrad, "cpu", length, **options)) for length in (5, 9, 14)}
+    request.getfixturevalue("joining")
+    monkeypatch.setattr(recorder, "executor", Executor(on_disk=None))
+    for length, wanted in apart.items():
+        joined = lazygrad.realize(*headed(lazygrad, "cpu", length, **options))
+        assert all((a - b).abs().max() < 1e-2 for a, b in zip(joined, wanted, strict=True))
+
+
+def test_a_layer_whose_result_is_kept_stays_apart(joining):
+    def results(kept):
+        x, *weights = leaves(lazygrad, "cpu", (20, 24), (32, 24), (32, 24), (32, 24))
+        with lazygrad.no_grad(), lazygrad.autocast("cpu", lazygrad.bfloat16):
+            hidden = x.sin()
+            q, k, v = (lazygrad.nn.functional.linear(hidden, w).view(20, 2, 16) for w in weights)
+        return (q * k, v) if kept else (q * k * v,)
+
+    assert [products(*results(kept)) for kept in (False, True)] == [1, 2]
+
+
+def test_a_gpu_writes_each_piece_of_a_large_operand_without_selecting():
+    a, b, w = lazygrad.realize(*(lazygrad.empty(*x) for x in ((2048, 64), (2048, 128), (192, 64))))
+    copy, _ = lazygrad.kernels(lazygrad.cat([a.flip(1) + a, b.exp()], 1) @ w, backend="cuda")
+    assert copy.name.startswith("bundle")
+
+
 # Chunks
 
 
@@ -119,6 +170,21 @@ def test_logits_are_never_whole(device, request, monkeypatch):
 def test_only_work_on_single_rows_is_cut(options, count, chunking):
     assert products(*classified(lazygrad, "cpu", **options)) == 3 * count
     compare(lambda T, device: classified(T, device, **options), atol=1e-4)
+
+
+def test_the_weights_gradient_is_summed_in_place_by_the_chunks_products():
+    x, weight, labels = lazygrad.realize(
+        *(lazygrad.empty(*shape, dtype=lazygrad.bfloat16) for shape in ((8192, 64), (65536, 64))),
+        lazygrad.zeros(8192, dtype=lazygrad.int64),
+    )
+    loss = lazygrad.nn.functional.cross_entropy(lazygrad.nn.functional.linear(x, weight.requires_grad_()), labels)
+    names = [x.name for x in lazygrad.kernels(*lazygrad.autograd.grad(loss, weight), backend="cuda")]
+    assert [x for x in names if "linear_grad" in x] == ["gemm_linear_grad"] * 4
+
+
+def test_a_running_sum_of_products_is_right_in_place(device, gpu_schedules, chunking, monkeypatch):
+    monkeypatch.setattr(profit, "MIN_CONTINUED_SUM", 0)
+    compare(lambda T, device: classified(T, device, (4, 32)), device)
 
 
 def test_chunks_give_way_to_changing_sizes(chunking):

@@ -9,6 +9,7 @@ from lazygrad.graph.index import hint, variables
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.fusion.collectives import in_flight, is_collective
+from lazygrad.schedule.fusion.profit import continues_long_sum
 from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store, count, runs_along_rows
 from lazygrad.schedule.lowering.lower import LoopProgram, Orders
@@ -94,7 +95,7 @@ def assign_memory(program: LoopProgram, donated: Collection[Buffer]) -> Schedule
         ]
         wanted += [
             (store, old)
-            for store, old in _row_takeovers(loop, dying)
+            for store, old in (_takeovers if continues_long_sum(loop) else _row_takeovers)(loop, dying)
             if store.buffer not in outputs and homes.get(old, old) not in donated
         ]
         for store, old in wanted:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections import Counter
 
 from lazygrad.graph.index import hint, product, variables
+from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.schedule.kinds import TRAITS, Kind
-from lazygrad.schedule.loop import Loop, bulk, footprint, pace
+from lazygrad.schedule.loop import Loop, bulk, count, footprint, pace
 from lazygrad.schedule.routines import item_coordinates, results_behind
-from lazygrad.schedule.terms import Buffer
+from lazygrad.schedule.terms import LOAD, Buffer
 from lazygrad.schedule.tuning.tiling import why_no_epilogue
 
 MAX_WINDOW = 9  # overlapping loads of one buffer that a reduction takes on
+MIN_CONTINUED_SUM = 2048
 FEW_ELEMENTS = 1 << 14  # for which a launch costs more than any order of memory does
 
 
@@ -22,7 +24,16 @@ def why_slower(first: Loop, second: Loop, merged: Loop, target: Target) -> str |
         return "a reduction would load each of its windows anew in every pass, and with too few threads"
     if merged.kind is Kind.ROUTINE:
         return _why_not_after_tiles(merged)
-    return why_no_epilogue(merged, target)
+    return None if continues_long_sum(merged) else why_no_epilogue(merged, target)
+
+
+def continues_long_sum(loop: Loop) -> bool:
+    """Whether a product is added to an earlier one, and is long enough for the wait for that to be a small part."""
+    if loop.kind is not Kind.CONTRACT or hint(count(loop.inner)) < MIN_CONTINUED_SUM or len(loop.loads) != 3:
+        return False
+    offsets = {store.offset for store in loop.stores}
+    sums = (x.args for x in loop.find(Op.ADD) if x.args[0].op == LOAD)
+    return any(b.op is Op.CONTRACT and offsets == {a.attr.offset} for a, b in sums)
 
 
 def _has_wide_window(loop: Loop) -> bool:

@@ -20,8 +20,8 @@ from lazygrad.schedule.fusion.collectives import collective_loop, packed
 from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Roles, Store, extents, footprint, in_memory_order, pace
 from lazygrad.schedule.lowering.inline import Inliner, Layout, merged, offset, start_of
-from lazygrad.schedule.lowering.pieces import Slices, pasted_slices
-from lazygrad.schedule.lowering.storage import StorageChoice, is_unrolled
+from lazygrad.schedule.lowering.pieces import Slices, pasted_slices, suits_loops_apart
+from lazygrad.schedule.lowering.storage import StorageChoice, is_unrolled, viewed
 from lazygrad.schedule.lowering.views import Coordinates
 from lazygrad.schedule.routines import RoutineResult, item_coordinates
 from lazygrad.schedule.terms import Buffer, Term
@@ -60,7 +60,7 @@ def lower(graph: Graph, storage: StorageChoice, target: Target, any_order: Colle
             lowering.barrier(node)
         elif node.op is Op.COLLECTIVE:
             lowering.collective(node)
-        elif node in storage.stored and (pieces := lowering.pieces(node)):
+        elif node in storage.stored and (pieces := lowering.pieces(node, target)):
             lowering.concatenation(node, pieces)
         elif node in storage.stored and node.op not in (Op.INPUT, Op.RESULT):
             lowering.map_or_reduce(node)
@@ -101,6 +101,8 @@ class _Lowering:
     def __init__(self, graph: Graph, row_major: set[Value]) -> None:
         self.row_major, self.numbers = row_major, itertools.count()
         self.results = {(x.inputs[0], x.attrs[0]): x for x in graph.nodes if x.op is Op.RESULT}
+        products = (x for x in graph.nodes if x.op in (Op.CONTRACT, Op.SCORES, Op.ATTENTION))
+        self.multiplied = {viewed(x) for node in products for x in node.inputs[:2]}
         self.loops: list[Loop] = []
         self.after_products: set[Buffer] = set()  # results of products, and of what is likely to be their epilogues
         self.layouts = {
@@ -151,11 +153,17 @@ class _Lowering:
         stores[0].buffer.in_pieces = True
         self.loops.append(Loop(Kind.MAP, (), (), stores, _own_origin(node)))
 
-    def pieces(self, node: Value) -> Slices | None:
-        """The pieces of a concatenation, if the kernel of a product could write each in its place."""
+    def pieces(self, node: Value, target: Target) -> Slices | None:
+        """The pieces of a concatenation, if each is best written by a loop of its own.
+
+        That is so if the kernel of a product could write it. On a GPU it is also so for a large operand of a product:
+        no reader could fuse with that, and one loop that selects among the pieces waits for each masked load in turn.
+        """
         found = pasted_slices(node)
         if found is None or not found.cover(node.shape[found.axis]):
             return None
+        if target.runs_threads and node in self.multiplied and suits_loops_apart(found):
+            return found
         values = (Inliner(self.layouts).element(x, _point("i", x.shape)) for _, x in found.slices)
         return found if all(self.follows_product(value) for value in values) else None
 

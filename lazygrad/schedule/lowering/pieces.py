@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from lazygrad.graph.index import divides, hint
 from lazygrad.graph.ops import VIEWS, Op
 from lazygrad.graph.value import Value
 
 MAX_PIECES = 8
+MIN_PIECE = 1 << 16  # elements that are worth a loop of their own
+MIN_RUN = 16  # elements. A shorter piece of a row would share its sectors of memory with the next.
 
 
 class Slices(NamedTuple):
@@ -18,6 +21,10 @@ class Slices(NamedTuple):
         """Whether they fill the axis exactly, in order."""
         ends = [0, *(start + x.shape[self.axis] for start, x in self.slices)]
         return [*(start for start, _ in self.slices), extent] == ends
+
+
+def suits_loops_apart(pieces: Slices) -> bool:
+    return all(hint(x.numel) >= MIN_PIECE and divides(MIN_RUN, x.shape[pieces.axis]) for _, x in pieces.slices)
 
 
 def is_zero(x: Value) -> bool:

@@ -73,7 +73,8 @@ def choose_storage(graph: Graph) -> StorageChoice:
     return storage
 
 
-def _viewed(node: Value) -> Value:
+def viewed(node: Value) -> Value:
+    """The node behind any views."""
     while node.op in VIEWS:
         node = node.inputs[0]
     return node
@@ -81,8 +82,8 @@ def _viewed(node: Value) -> Value:
 
 def _to_read_often(operand: Value) -> Value:
     """The node to store for an operand that is read many times. Views and the padding of a stored image are free."""
-    base = _viewed(operand)
-    if base.op is Op.UPDATE and base.inputs[1].op is Op.COPY and _viewed(base.inputs[0]).op is Op.CONST:
+    base = viewed(operand)
+    if base.op is Op.UPDATE and base.inputs[1].op is Op.COPY and viewed(base.inputs[0]).op is Op.CONST:
         return base.inputs[1]
     return operand if base.numel == 1 else base
 
@@ -188,7 +189,7 @@ def _cone(node: Value, operands: list[_Cone]) -> _Cone:
 def _is_pasted(update: Value, cones: dict[Value, _Cone]) -> bool:
     """Whether an update is computed by selection. Padding and short concatenations have no base worth keeping."""
     base = update.inputs[0]
-    return 0 < cones[base].pasted < MAX_PASTED or _viewed(base).shape == ()
+    return 0 < cones[base].pasted < MAX_PASTED or viewed(base).shape == ()
 
 
 def _picks_few(node: Value, cone: _Cone) -> bool:
@@ -227,7 +228,7 @@ def _store_where_needed(graph: Graph, stored: set[Value], dear: set[Value], inli
             here = {(node, 0)}
         for root, _ in here:
             sizes[root] += node.op not in VIEWS and node.op is not Op.CONST
-            reads[root].update(y for y in map(_viewed, node.inputs) if y in stored or y.op is Op.PARAM)
+            reads[root].update(y for y in map(viewed, node.inputs) if y in stored or y.op is Op.PARAM)
         if node.op not in ELEMENTWISE:
             here = {(root, routes.setdefault((route, node), len(routes) + 1)) for root, route in here}
         for x in node.inputs:
