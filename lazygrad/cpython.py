@@ -26,6 +26,7 @@ reference_count = sys.getrefcount
 (ALONE,) = map(reference_count, [object()])
 
 MAX_ALLOWANCE = 400_000  # objects
+SPARE_ALLOWANCE = 256  # so that a count which creeps up does not set the threshold at every flush
 # Cycles may hold arrays and tensors. So an allowance lasts only so many flushes, or more while a history grows,
 MAX_FLUSHES, MAX_FLUSHES_OF_HISTORY = 32, 1024
 # and it ends once the memory in use has stayed this far above its lowest for several flushes, unlike a step's own.
@@ -94,8 +95,8 @@ class Collector:
 
     def resume(self) -> None:
         if self._paused:
-            if (wanted := 2 * gc.get_count()[0]) > self._allowance:
-                self._allow(min(wanted, MAX_ALLOWANCE))
+            if 2 * (young := gc.get_count()[0]) > self._allowance:
+                self._allow(min(2 * young + SPARE_ALLOWANCE, MAX_ALLOWANCE))
             gc.enable()
             self._paused = False  # last, or Ctrl-C before this line would leave the collector off for good
 

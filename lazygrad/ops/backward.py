@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from lazygrad.core.base import Tensor, TensorBase
+from lazygrad.core.base import Tensor, TensorBase, mode
+from lazygrad.core.composite import Composite
 from lazygrad.core.conversion import convert
 from lazygrad.core.deferred_checks import inheriting
 from lazygrad.core.gradients.backward import Seeds, backpropagate
+from lazygrad.graph import build
 from lazygrad.ops.creation import ones_like
 
 Tensors: TypeAlias = "Tensor | Iterable[Tensor]"
 Gradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
+
+_one = Composite(lambda *, dtype: build.full((), 1, dtype), "constant")  # `ones_like` takes three times as long
 
 
 def listed(tensors: Any) -> list[Any]:
@@ -28,11 +32,11 @@ def _seed(position: int, x: Tensor, gradient: Tensor | None) -> Tensor:
     if not takes_gradient(x):
         raise RuntimeError(f"element {position} of tensors does not require grad and does not have a grad_fn")
     if gradient is None:
-        if x.shape.numel() != 1:
+        if x._spec.nbytes != x._spec.dtype.itemsize:
             raise RuntimeError(f"grad can be implicitly created only for scalar outputs, not for {tuple(x.shape)}")
-        if x.dtype.is_complex:
+        if x._spec.dtype.is_complex:
             raise RuntimeError(f"grad can be implicitly created only for real scalar outputs but got {x.dtype}")
-        return ones_like(x)
+        return ones_like(x) if x._spec.shape or mode.levels else _one(dtype=x._spec.dtype, device=x._spec.device)
     if not isinstance(gradient, TensorBase):
         raise TypeError(f"a gradient must be a tensor or None, not {type(gradient).__name__}")
     if gradient._spec is x._spec:
@@ -48,15 +52,16 @@ def seeds_of(outputs: Tensors, gradients: Gradients) -> Seeds:
     given = [None] * len(results) if gradients is None else listed(gradients)
     if len(given) != len(results):
         raise RuntimeError(f"got {len(results)} tensors and {len(given)} gradients")
-    return [(x, inheriting(_seed(i, x, g), x)) for i, (x, g) in enumerate(zip(results, given, strict=True))]
+    return [(x, inheriting(_seed(i, x, given[i]), x)) for i, x in enumerate(results)]
 
 
 def checked_inputs(inputs: Tensors) -> list[Tensor]:
     tensors = listed(inputs)
     if not tensors:
         raise RuntimeError("`inputs` cannot be empty")
-    if any(x._edge() is None for x in tensors):
-        raise RuntimeError("One of the differentiated Tensors does not require grad")
+    for x in tensors:
+        if x._edge() is None:
+            raise RuntimeError("One of the differentiated Tensors does not require grad")
     return tensors
 
 

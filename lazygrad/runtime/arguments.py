@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, compress, count
 from operator import ne
-from typing import Any
 
 from lazygrad.runtime.launch import Launch, Word
 from lazygrad.runtime.memory import Buffer
-
-_STRETCH = 64
 
 
 class ArgumentTable:
@@ -47,19 +44,12 @@ class ArgumentTable:
             self._write(self._addresses, addresses)
 
     def _write(self, inputs: _Inputs, new: list[int]) -> None:
-        for source in _differences(inputs.known, new):
+        for source in compress(count(), map(ne, inputs.known, new)):
             inputs.known[source] = None  # in case Ctrl-C lands in the loop
             for argument, offset in inputs.uses[source]:
                 self.values[argument] = new[source] + offset
                 self.changed.add(argument)
             inputs.known[source] = new[source]
-
-
-def _differences(known: list[Any], new: list[int]) -> Iterator[int]:
-    """The places at which the lists differ. Those are few, so equal stretches are skipped whole."""
-    for start in range(0, len(known), _STRETCH):
-        if (part := known[start : start + _STRETCH]) != (other := new[start : start + _STRETCH]):
-            yield from compress(count(start), map(ne, part, other))
 
 
 class _Inputs:

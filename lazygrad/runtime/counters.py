@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 
@@ -33,10 +34,12 @@ dropped_blocks: deque[tuple[Any, dict[Any, Any], Any, int, int]] = deque()
 
 def reclaim() -> None:
     """Give the dropped blocks back to their pools. The body makes no call, so no signal or thread can split it."""
+    if not dropped_blocks:
+        return
     try:
-        for pool, idle, handle, size, nbytes in iter(dropped_blocks.popleft, None) if dropped_blocks else ():
+        for pool, idle, handle, size, nbytes in map(deque.popleft, repeat(dropped_blocks, len(dropped_blocks))):
             idle[handle] = handle
             pool._idle_bytes += size
             counters.taken_bytes -= nbytes
-    except IndexError:  # there are no more
+    except IndexError:  # another thread has taken the rest
         pass

@@ -7,6 +7,7 @@ all three: its plan is looked up from the bare calls, and the storages keep thei
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy, has_weak_references, pending
 from lazygrad.runtime.process import interrupt
 
-_spec_of = attrgetter("spec")
+_spec_of, _targets_of = attrgetter("spec"), attrgetter("targets")
 
 
 class UpdateCall(NamedTuple):
@@ -71,7 +72,7 @@ def record_all(updates: Iterable[UpdateCall]) -> None:
 def update_in_place(describe: Callable[[], Iterable[UpdateCall]]) -> bool:
     """Run the updates now, if the same work has run before. Otherwise change nothing, and return False."""
     updates, serial = [*describe()], None
-    targets = [x for update in updates for x in update.targets]
+    targets = [*chain.from_iterable(map(_targets_of, updates))]
     try:
         with lock, recorder.lock:  # no other thread may replace a target's value meanwhile
             interrupt.hold(may_raise=True)

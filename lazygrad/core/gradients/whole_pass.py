@@ -23,12 +23,13 @@ from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.macro import Macro, MacroOp
 from lazygrad.engine.record.sites import Site
-from lazygrad.engine.record.traced_op import Gradient
+from lazygrad.engine.record.spec import Spec
+from lazygrad.engine.record.traced_op import Gradient, TracedOp
 
 MIN_NODES = 32  # of a history that is worth a lookup
 MAX_ROUTES = 16
 
-_structure = attrgetter("structure")
+_structure, _serial = attrgetter("structure"), attrgetter("serial")
 
 
 class _History(NamedTuple):
@@ -46,19 +47,21 @@ def _describe(root: Any, position: int) -> _History | None:
     for node in nodes:  # which grows
         if type(node) is not GradNode or node.hooks or node.is_rematerialized:
             return None
-        wiring += (node.gradient.traced_op.structure, node.gradient.form)
+        wiring.append(node.gradient.traced_op.structure)
+        wiring.append(node.gradient.form)
         for edge in node.edges:
             if type(edge) is tuple:
-                if edge[0] not in places:
-                    places[edge[0]] = len(nodes)
-                    nodes.append(edge[0])
-                wiring += (places[edge[0]], edge[1])
+                older, result = edge
+                if older not in places:
+                    places[older] = len(nodes)
+                    nodes.append(older)
+                wiring.append(places[older])
+                wiring.append(result)
             elif edge is None or edge._cut_from is not None:
                 wiring.append(None)
             else:
                 wiring.append(leaves.setdefault(id(edge), (~len(leaves), edge))[0])
-    serials = [node.serial for node in nodes]
-    order = sorted(range(len(nodes)), key=serials.__getitem__)
+    order = map(places.__getitem__, sorted(nodes, key=_serial))
     return _History(nodes, [x for _, x in leaves.values()], (*wiring, *order))
 
 
@@ -68,6 +71,14 @@ class _Carried(NamedTuple):
     value: int  # its number among the values that the macro makes, or `~n` for input `n`
     source: int  # what gives its spec: a node's place, or after those the seed and then each sum
     position: int  # among the results of that
+
+
+class _Calls(NamedTuple):
+    """A macro at some sizes. The fields are the first of a `MacroOp`."""
+
+    macro: Macro
+    specs: tuple[Spec, ...]
+    traced_ops: tuple[TracedOp, ...]
 
 
 class _Route:
@@ -85,7 +96,7 @@ class _Route:
         waiting: dict[int, dict[int, _Carried]] = defaultdict(dict, {0: {position: _Carried(~0, len(nodes), 0)}})
         found: dict[int, _Carried] = {}
         pulled = []
-        for node in sorted(nodes, key=attrgetter("serial"), reverse=True):
+        for node in sorted(nodes, key=_serial, reverse=True):
             if seeds := waiting.pop(places[node], None):
                 pulled.append(places[node])
                 for edge, part in self._pull(node, places[node], seeds):
@@ -99,6 +110,7 @@ class _Route:
         self._pick_pulled, self._pick_calls = picker(pulled), picker([source for source, _ in self._calls])
         self._pick_leaves, self._pick_gradients = picker([*found]), picker([order[x] for x in found.values()])
         self.macro: Macro | None = None  # made at the first use, which finds the structures
+        self._latest: tuple[list[Any], _Calls | None] = [], None  # the last seed's spec and operations, and their calls
 
     def _pull(self, node: GradNode, place: int, seeds: dict[int, _Carried]) -> list[tuple[Any, _Carried]]:
         gradient, given = node.gradient, tuple(sorted(seeds))
@@ -126,33 +138,40 @@ class _Route:
         operands = [[~n if n < 0 else inputs + n for n in values] for _, values in self._calls]
         return Macro(structures, operands, [inputs + x.value for x in self._results], inputs + self._made)
 
-    def record(self, history: _History, seed: Lazy, retain: bool, site: Site | None) -> list[Any] | None:
-        """Each leaf with its gradient. None, with no change made, if this history needs other calls after all."""
-        nodes = history.nodes
+    def _calls_for(self, nodes: list[GradNode], seed: Spec) -> _Calls | None:
+        """The macro's calls at the sizes of this history. None if it needs other calls after all."""
         gradients: list[Gradient] = [node.gradient for node in nodes]
         for place, given, form in self._partial:
             gradients[place] = nodes[place].gradient_for(given)
             if gradients[place].form != form:
                 return None
         sources: list[Any] = [gradient.traced_op for gradient in gradients]
-        specs = [x.specs for x in sources] + [(seed.spec,)]
+        specs = [x.specs for x in sources] + [(seed,)]
         sources.append(None)
         for a, b in self._sums:
             sources.append(self._accumulate.traced_for(specs[a.source][a.position], specs[b.source][b.position]))
             specs.append(sources[-1].specs)
         traced_ops = tuple(self._pick_calls(sources))
         structures = tuple(map(_structure, traced_ops))
-        macro = self.macro = self.macro or self._make_macro(structures)
-        if structures != macro.structures or not macro.pays or not recorder.has_room_for(macro.size):
+        self.macro = self.macro or self._make_macro(structures)
+        if structures != self.macro.structures:
+            return None
+        return _Calls(self.macro, tuple([specs[x.source][x.position] for x in self._results]), traced_ops)
+
+    def record(self, history: _History, seed: Lazy, retain: bool, site: Site | None) -> list[Any] | None:
+        """Each leaf with its gradient. None, with no change made, if this history needs other calls after all."""
+        nodes, sizes = history.nodes, [seed.spec, *[node.traced_op for node in history.nodes]]
+        if (latest := self._latest)[0] != sizes:
+            latest = self._latest = sizes, self._calls_for(nodes, seed.spec)
+        if (calls := latest[1]) is None or not calls.macro.pays or not recorder.has_room_for(calls.macro.size):
             return None
         inputs = (seed, *[nodes[place].restore(i) for place, i in self._saved])
         if checks.active and not _has_all_checks(seed, inputs):
             return None
-        others = len(sources) - len(nodes)
+        others = 1 + len(self._sums)
         numbers = self._pick_calls([node.numbers for node in nodes] + [()] * others)
         sites = self._pick_calls([node.site for node in nodes] + [site] * others)
-        op = MacroOp(macro, tuple([specs[x.source][x.position] for x in self._results]), traced_ops, numbers, sites)
-        results = recorder.record(op, inputs, tuple(chain.from_iterable(numbers)), site)
+        results = recorder.record(MacroOp(*calls, numbers, sites), inputs, tuple(chain.from_iterable(numbers)), site)
         for node in () if retain else self._pick_pulled(nodes):
             if node.saved:
                 node.saved = None

@@ -92,11 +92,13 @@ def sources(value: Lazy) -> Sources | None:
         elif len(reached) > MAX_MOVES or not (moved := x.is_call and _moved(x.traced_op.structure, x.traced_op.arity)):
             return None
         else:
-            constants: list[Any] = [x.traced_op.constants[place] for place in moved.constants]
-            low, high = min([low, *constants]), max([high, *constants])
-            fresh = {x.inputs[place] for place in moved.operands} - seen
-            seen |= fresh
-            reached += fresh
+            for place in moved.constants:
+                constant: Any = x.traced_op.constants[place]
+                low, high = min(low, constant), max(high, constant)
+            for place in moved.operands:
+                if (operand := x.inputs[place]) not in seen:
+                    seen.add(operand)
+                    reached.append(operand)
     return Sources(stored, low, high)
 
 
