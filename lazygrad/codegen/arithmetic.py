@@ -92,6 +92,8 @@ def _cast(b: Builder, x: Reg, dtype: DType) -> Reg:
         return b.cast(b.cast(x, int64), dtype)  # so that it wraps, as it does in PyTorch
     if x.dtype in (float32, float64) and dtype in (int32, int64) and target.emulates_threads:
         return b.select(x < -float(dtype.lowest), b.cast(x, dtype), dtype.lowest)  # as x86 does, where GPUs saturate
+    if x.dtype is bfloat16 and (wide := b.before_rounding(x)) is not None:  # a pair with zero below it is the float
+        return b.bitcast(b.let(ir.PAIR, [b.const(0, float32), wide], int32, attr=bfloat16), float32)
     if x.dtype is bfloat16:
         return b.bitcast(_bits_of_half(x) << 16, float32)
     if dtype is bfloat16 and not target.converts_bfloat16:

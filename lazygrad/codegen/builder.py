@@ -139,6 +139,13 @@ class Builder:
             return self.const(x.constant, dtype, x.lanes)
         return self.op(Op.CAST, x, dtype=dtype)
 
+    def before_rounding(self, x: Reg) -> Any:
+        """The float32 that a half-precision value was rounded from, if CUDA can round two at once. Otherwise None."""
+        made = x.definition
+        if not (made and made.op is Op.CAST and x.dtype.is_half and made.args[0].dtype is dtypes.float32):
+            return None
+        return made.args[0] if self.target.backend == "cuda" and self.target.converts_bfloat16 else None
+
     def bitcast(self, x: Val, dtype: DType) -> Val:
         return self.op(Op.BITCAST, x, dtype=dtype)
 

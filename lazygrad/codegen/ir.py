@@ -136,6 +136,7 @@ class For:
     stop: Reg
     unrolled: bool
     body: list[Statement] = field(default_factory=list)
+    rolled: bool = False  # a GPU's compiler must not unroll it
 
 
 @dataclass
@@ -279,6 +280,13 @@ def verify(kernel: KernelIR) -> None:
     _verify(kernel, kernel.body, {kernel.block, kernel.thread, *kernel.parameters.values()})
 
 
+def _may_hold(array: Array, value: Reg) -> bool:
+    """Half precision may also be stored as a vector of pairs."""
+    made = value.definition
+    first = made.args[0].definition if made and made.op == PACK else None
+    return array.dtype is (first.attr if first and first.op == PAIR and array.dtype.is_half else value.dtype)
+
+
 def _verify(kernel: KernelIR, body: Sequence[Statement], visible: set[Any]) -> None:
     for statement in body:
         for x in operands(statement):
@@ -287,7 +295,7 @@ def _verify(kernel: KernelIR, body: Sequence[Statement], visible: set[Any]) -> N
         if type(statement) is Let:
             visible.add(statement.result)
             continue
-        if isinstance(statement, Store) and statement.value.dtype is not statement.array.dtype:
+        if isinstance(statement, Store) and not _may_hold(statement.array, statement.value):
             raise AssertionError(f"{kernel.name}: a store of another type to {statement.array.name}")
         for block in blocks_of(statement):
             _verify(kernel, block, visible | {getattr(statement, "result", None)})

@@ -134,14 +134,19 @@ class Writer(Builder):
         return index.substitute(x, {v: self.per_lane[v][lane] for v in index.variables(x) if v in self.per_lane})
 
     @contextmanager
-    def loop(self, name: str, extent: Index, stop: Index | None = None, unrolled: bool = False) -> Iterator[Index]:
-        """A loop over `range(extent)`, or over less if it has a `stop`."""
+    def loop(
+        self, name: str, extent: Index, stop: Index | None = None, unrolled: bool = False, rolled: bool = False
+    ) -> Iterator[Index]:
+        """A loop over `range(extent)`, or over less if it has a `stop`.
+
+        A `rolled` one stays a loop on a GPU, where copies of a large body are slow to compile and can spill registers.
+        """
         stop = extent if stop is None else stop
         if stop == 1:
             yield 0
             return
         dtype = self.index_type(extent)
-        statement = ir.For(self.register(dtype, name=name), self.index(stop, dtype), unrolled)
+        statement = ir.For(self.register(dtype, name=name), self.index(stop, dtype), unrolled, rolled=rolled)
         statement.result.depth += 1
         floor = self.floor
         with self.inside(statement.body):
@@ -327,12 +332,19 @@ class Writer(Builder):
                     self.add(ir.Store(array, self.index(self.at_lane(offset, lane)), packed, None, atomic))
 
     def _packed(self, parts: Sequence[Reg]) -> Reg:
-        """The scalars as a vector. If they are all the lanes of one vector, in order, it is that one."""
+        """The scalars as a vector. If they are all the lanes of one vector, in order, it is that one.
+
+        Those that are rounded to half precision for it are rounded in pairs, and it is a vector of words.
+        """
         lets = [x.definition for x in parts]
         if all(x and x.op == ir.EXTRACT and x.attr == n for n, x in enumerate(lets)):
             whole = {x.args[0] for x in lets if x}
             if len(whole) == 1 and (vector := whole.pop()).lanes == len(parts):
                 return vector
+        if len(parts) >= 4 and None not in (wide := [self.before_rounding(x) for x in parts]):
+            twos = zip(wide[::2], wide[1::2], strict=True)
+            pairs = [self.let(ir.PAIR, two, dtypes.int32, attr=parts[0].dtype) for two in twos]
+            return self.let(ir.PACK, pairs, dtypes.int32, len(pairs))
         return self.let(ir.PACK, parts, parts[0].dtype, len(parts)) if len(parts) > 1 else parts[0]
 
     def span(self, array: Array, first: Index, count: int) -> ir.Span:

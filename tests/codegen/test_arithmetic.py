@@ -65,3 +65,10 @@ def test_the_lowest_integer_over_minus_one_does_not_trap(device):
 
 def test_products_on_narrow_vectors(cpu):
     compare(lambda T, device: (noise(T, device, 50, 70) @ noise(T, device, 31, 70).T).softmax(-1), cpu, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_cuda_rounds_a_stored_run_in_pairs(dtype):
+    x = lazygrad.ones(1 << 20, dtype=getattr(lazygrad, dtype), device="cpu").realize()
+    (kernel,) = lazygrad.kernels(x * 3, backend="cuda")
+    assert f"pair_of_{dtype}" in kernel.source and f"to_{dtype}" not in kernel.source

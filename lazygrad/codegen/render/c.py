@@ -196,6 +196,7 @@ class _Printer:
         if isinstance(statement, ir.For):
             i = statement.result
             self.lines += [f"{indent}#pragma unroll"] * statement.unrolled
+            self.lines += [f"{indent}#pragma unroll 1"] * statement.rolled
             head = f"for ({self.type(i)} {i.name} = 0; {i.name} < {self.of(statement.stop).within(5)}; {i.name}++)"
         else:
             head = f"if ({self.of(statement.condition).text})"

@@ -87,7 +87,7 @@ class _Gemm:
             with b.loop("round", self.most_rounds, self.rounds) as done:
                 batch, top, left = self.place(done)
                 turns = self.turns(batch, done)
-                with b.loop("step", self.steps, turns.steps) as step:
+                with b.loop("step", self.steps, turns.steps, rolled=True) as step:
                     self.fill(batch, turns.before + step, (top, left), (turns.first_step + step) * depth, thread)
             if b.cluster > 1:  # the other block still has to reach this one's barriers
                 with b.loop("stage", ring.stages) as stage:
@@ -155,7 +155,7 @@ class _Gemm:
         def descriptor(tile: Tile, start: Index, free: Index, k: Index) -> ir.Reg:
             return tile.descriptor(b, start, *((free, k) if tile.along_sum else (k, free)), not tile.along_sum)
 
-        with b.loop("step", self.steps, turns.steps) as step:
+        with b.loop("step", self.steps, turns.steps, rolled=True) as step:
             turn, held = turns.before + step, t.columns // 2
             ring.wait_until_full(turn)
             if self.gathers:  # threads have written what the tensor cores will read
