@@ -22,6 +22,7 @@ from lazygrad.codegen.gpu import reduce as gpu_reduce
 from lazygrad.codegen.gpu.chain import write_chain
 from lazygrad.codegen.gpu.hopper import attention as hopper_attention
 from lazygrad.codegen.gpu.overlap import start_early, starts_early
+from lazygrad.codegen.gpu.single_query import write_single_query
 from lazygrad.codegen.items import Items
 from lazygrad.codegen.render import c
 from lazygrad.codegen.reuse import Pattern, pattern
@@ -33,6 +34,7 @@ from lazygrad.graph.registry import BACKENDS
 from lazygrad.graph.target import SCRATCH_BYTES, Target
 from lazygrad.schedule.fusion.chains import multiplies_vectors
 from lazygrad.schedule.fusion.collectives import is_collective
+from lazygrad.schedule.fusion.forwarding import has_single_query
 from lazygrad.schedule.kinds import TRAITS, Kind
 from lazygrad.schedule.loop import Loop, count, extents
 from lazygrad.schedule.terms import Buffer
@@ -45,6 +47,9 @@ def _write_attention(b: Writer, loop: Loop) -> None:
 
 
 def _write_loop(b: Writer, loop: Loop) -> None:
+    if has_single_query(loop):  # only on a GPU
+        write_single_query(b, loop)
+        return
     templates = ROUTINES[type(Items(loop).routine)] if loop.kind is Kind.ROUTINE else TEMPLATES[loop.kind]
     (templates.gpu if b.target.is_gpu else templates.cpu)(b, loop)
 
@@ -110,7 +115,7 @@ def _write(loop: Loop, home: Callable[[Buffer], Buffer], target: Target) -> Gene
     if target.emulates_threads and any(isinstance(x, ir.For) for x in ir.statements(writer.blocks[0])):
         writer.add_idle_thread()  # PoCL 7.1 puts barriers in a loop that every thread enters, and then miscompiles it
     kernel = writer.finish(_name(loop), _heading(loop, writer))
-    kernel = start_early(kernel, loop) if starts_early(loop, target) else kernel
+    kernel = start_early(kernel, loop, target) if starts_early(loop, target) else kernel
     ir.verify(kernel)
     assert kernel.nbytes("scratch") <= SCRATCH_BYTES
     source = pkgutil.resolve_name(BACKENDS[target.backend].printer)(kernel, target)
@@ -128,10 +133,10 @@ def _words(loop: Loop) -> list[str]:
 def _name(loop: Loop) -> str:
     """The kernel's name: its kind and its first few calls, without saying a word such as attention twice."""
     main = loop
-    while main.kind is Kind.CHAIN or (main.members and multiplies_vectors(main)):
+    while main.kind is Kind.CHAIN or (main.members and (multiplies_vectors(main) or has_single_query(main))):
         main = main.members[-1]
     kind = Items(main).routine.name if main.kind is Kind.ROUTINE else main.traits.label
-    kind = TRAITS[Kind.SCATTER].label if loop.bases else kind
+    kind = TRAITS[Kind.SCATTER].label if main.bases else kind
     calls = "_".join(_words(loop)[:4])
     return (calls if calls.partition("_")[0] == kind else f"{kind}_{calls}")[:64]
 

@@ -91,3 +91,15 @@ class Visibility:
             corner = batch.at([self.row], top + (rows - 1) * (by_row < 0))
             found.append(corner.at([self.key], left + (keys - 1) * (by_key < 0)).index(x))
         return tuple(found)
+
+
+def last_keys(weights: Sequence[Term], nothing: float, key: Expr) -> list[Term]:
+    """Positions that a kernel computes from data, such as how far a cache is filled, beyond which no key counts."""
+    order, found = terms.walk(weights), []
+    for test in (x for x in order if x.op in (Op.LE, Op.LT) and terms.of_index(key) in x.args):
+        is_first = test.args[0] is terms.of_index(key)  # which makes the test fail for later keys, and else hold
+        bound, known = test.args[is_first], _constants(order, test, not is_first)
+        is_fixed = key not in terms.variables([bound]) and not any(x.op in terms.SUMS for x in terms.walk([bound]))
+        if is_fixed and all(known.get(x) == nothing for x in weights):
+            found.append(bound)
+    return found

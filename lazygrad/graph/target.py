@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from lazygrad.settings import Numerics
 
 MMA_WARP = 32  # the threads among which `mma.sync` and `wgmma` spread a matrix
+MAX_CLUSTER = 8  # blocks
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Target:
     has_mma: bool = False  # matrix instructions for a warp, and asynchronous copies into shared memory
     float64_mma_rows: int = 0  # of the largest such instruction for float64, if it beats plain arithmetic
     has_wgmma: bool = False  # matrix instructions for four warps, and a copy engine that fetches their tiles
+    has_clusters: bool = False  # a few blocks can run together, and write to each other's shared memory
     overlaps_kernels: bool = False  # a kernel can start before the one that it reads from has ended
     capability: int = 0  # for NVIDIA's compiler, and never for a pass. Set it through `with_capability`.
 
@@ -72,6 +74,7 @@ def with_capability(target: Target, capability: int) -> Target:
         has_mma=capability >= 80,
         float64_mma_rows={80: 8, 90: 16, 100: 8}.get(capability, 0) * is_cuda,
         has_wgmma=is_cuda and capability == 90,
+        has_clusters=is_cuda and capability >= 90,
         overlaps_kernels=is_cuda and capability >= 90,
     )
 

@@ -42,7 +42,7 @@ def templates(device, dtype):
         "fft": (lazygrad.fft.irfft2(lazygrad.fft.rfft2(make(3, 6, 150).float())),),
         "packed": (quantized(make(3, 70), "int4"), quantized(make(600), "int8")),
         "norm": with_gradients(F.layer_norm(rows, (64,), weight), rows, weight),
-        "decoder": (decoder_layer(lazygrad, device, dtype=dtype),),
+        "decoder": (decoder_layer(lazygrad, device, dtype=dtype), *cached_step(lazygrad, device, dtype=dtype)),
     }
 
 
@@ -61,3 +61,17 @@ def decoder_layer(T, device, batch=1, dtype=None):
     x = x + F.linear(mixed, out) + a.repeat(1, 1, 3) * b.flip(-1).repeat(1, 1, 3)
     normed = F.rms_norm(x, (width,))
     return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+
+
+def cached_step(T, device, shape=(1, 6, 2, 300, 20), position=270, dtype=None):
+    """Attention for one token, and the caches that it has been written to. `shape` has the batch, the heads of queries
+    and of keys, the keys and their features."""
+    (batch, heads, shared, keys, head), random = shape, np.random.default_rng(0)
+    shapes = [(batch, heads, 1, head), *[(batch, shared, n, head) for n in (1, 1, keys, keys)]]
+    tensors = [T.tensor(random.integers(-32, 32, x) / 16, dtype=dtype or T.float32, device=device) for x in shapes]
+    tensors.append(T.tensor([position], device=device))
+    q, new_k, new_v, k, v, slot = T.realize(*tensors) if T is lazygrad else tensors
+    k.index_copy_(2, slot, new_k - new_k.flip(-1))
+    v.index_copy_(2, slot, new_v)
+    mask = T.arange(keys, device=device) <= slot[:, None]
+    return T.nn.functional.scaled_dot_product_attention(q - q.flip(-1), k, v, mask, enable_gqa=True), k, v

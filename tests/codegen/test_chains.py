@@ -52,7 +52,7 @@ def test_a_product_that_needs_its_sibling_comes_after_it():
     assert len(names(b @ x + (a @ x)[3])) == 2
 
 
-def test_a_long_cache_is_shared_among_more_blocks_than_heads():
+def test_a_long_cache_of_few_heads_is_shared_among_all_multiprocessors():
     q, k = torch.realize(torch.randn(1, 4, 1, 64), torch.randn(1, 4, 4096, 64))
     assert len(names(torch.nn.functional.scaled_dot_product_attention(q, k, k))) > 1
 

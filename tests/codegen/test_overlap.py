@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from oracle import noise
 
 import lazygrad as torch
@@ -44,3 +45,14 @@ def test_a_replayed_plan_gives_the_bits_of_its_first_run(device):
     results = [step(starts[turn % 2]) for turn in range(200 if device == "cuda" else 4)]
     assert not torch.equal(*results[:2])
     assert all(torch.equal(x, results[turn % 2]) for turn, x in enumerate(results))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32"])
+def test_a_matrix_that_fits_in_registers_is_loaded_a_little_at_a_time(device, dtype):
+    width = 1792 // getattr(torch, dtype).itemsize
+    x, w = torch.realize(
+        *(noise(torch, device, *shape).sign().to(getattr(torch, dtype)) for shape in ((width,), (4800, width)))
+    )
+    (kernel,) = torch.kernels(w @ x, backend="cuda")
+    assert "blockIdx.z" in kernel.source.partition("  wait_for_earlier_kernels();")[0]
+    assert (w @ x).tolist() == torch.tensor(w.cpu().float().numpy() @ x.cpu().float().numpy()).to(x.dtype).tolist()

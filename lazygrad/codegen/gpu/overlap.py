@@ -6,18 +6,30 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lazygrad.codegen import ir
+from lazygrad.codegen.gpu.pacing import paced, registers
+from lazygrad.codegen.writer import Writer
 from lazygrad.graph.index import hint
 from lazygrad.graph.target import Target
 from lazygrad.schedule.fusion.chains import multiplies_vectors
+from lazygrad.schedule.fusion.forwarding import has_single_query
 from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, footprint
 from lazygrad.schedule.terms import Buffer
 
 MAX_BYTES = 24 << 20  # a longer kernel gains nothing that can be measured, and loses its read-only loads
 MAX_AHEAD = 64  # registers of a thread that loads may fill before their turn
+_WAIT = ir.Instruction("wait_for_earlier_kernels", "griddepcontrol.wait;", ())
+
+
+def wait_for_earlier_kernels(b: Writer) -> None:
+    """For a template that places the wait itself. Until then it may touch only `Loop.steady` buffers."""
+    if b.target.overlaps_kernels:
+        b.add(_WAIT)
 
 
 def starts_early(loop: Loop, target: Target) -> bool:
+    if has_single_query(loop):
+        return target.overlaps_kernels
     if not target.overlaps_kernels or loop.traits.is_product:
         return False
     if loop.bases:  # it touches only slices of its buffers
@@ -25,31 +37,35 @@ def starts_early(loop: Loop, target: Target) -> bool:
     return hint(loop.nbytes) <= MAX_BYTES or multiplies_vectors(loop)
 
 
-def start_early(kernel: ir.KernelIR, loop: Loop) -> ir.KernelIR:
+def start_early(kernel: ir.KernelIR, loop: Loop, target: Target) -> ir.KernelIR:
     """Every thread waits for the earlier kernels before it touches memory that any kernel of the plan writes.
 
     So a kernel never ends before those that it waits for, and its own followers need not wait for them too.
     """
     steady = {array for x, array in kernel.parameters.items() if isinstance(x, Buffer) and x in loop.steady}
     room = MAX_AHEAD if multiplies_vectors(loop) or loop.kind is Kind.CHAIN else 0
+    resident = [kernel.resident]
 
     def with_wait(body: list[ir.Statement]) -> list[ir.Statement]:
         before, body = _loads_first(body, steady.__contains__, room)
-        after, body = _loads_first(body, lambda x: not x.written, room - sum(map(_registers, before)))
+        before, blocks = paced(before, kernel, target)
+        resident.append(blocks)
+        after, body = _loads_first(body, lambda x: not x.written, room - sum(map(registers, before)))
         if loop.kind is Kind.CHAIN and loop.outer:  # its few blocks would all wait for device memory
             before += [y for x in after for y in _prefetched(x)]
             after = [x for x in after if isinstance(x, ir.Load)]
         body = after + body
         first = next((n for n, x in enumerate(body) if any(map(_touches_memory, ir.statements([x])))), 0)
-        wait = ir.Instruction("wait_for_earlier_kernels", "griddepcontrol.wait;", ())
-        return [*before, *body[:first], wait, *body[first:]]
+        return [*before, *body[:first], _WAIT, *body[first:]]
 
-    if loop.kind is Kind.BUNDLE and room:  # each block takes one branch
+    if any(x is _WAIT for x in ir.statements(kernel.body)):
+        body = kernel.body
+    elif loop.kind is Kind.BUNDLE and room:  # each block takes one branch
         body = [replace(x, body=with_wait(x.body)) if isinstance(x, ir.If) else x for x in kernel.body]
     else:
         body = with_wait(kernel.body)
     allow = ir.Instruction("let_later_kernels_start", "griddepcontrol.launch_dependents;", ())
-    return replace(kernel, body=[allow, *body], starts_early=True)
+    return replace(kernel, body=[allow, *body], starts_early=True, resident=max(resident))
 
 
 def _loads_first(
@@ -59,9 +75,9 @@ def _loads_first(
     late: set[ir.Reg] = set()
     needed: set[ir.Reg] = set()
     for x in body if room > 0 else ():
-        if isinstance(x, ir.Load) and is_wanted(x.array) and late.isdisjoint(ir.operands(x)) and _registers(x) <= room:
+        if isinstance(x, ir.Load) and is_wanted(x.array) and late.isdisjoint(ir.operands(x)) and registers(x) <= room:
             needed.add(x.result)
-            room -= _registers(x)
+            room -= registers(x)
         if isinstance(x, ir.Load | ir.Declare) or (isinstance(x, ir.Let) and not late.isdisjoint(x.args)):
             late.add(x.result)
     first: list[ir.Statement] = []
@@ -81,10 +97,6 @@ def _prefetched(x: ir.Statement) -> list[ir.Statement]:
         return [x]
     request = ir.Instruction("prefetch", "prefetch.global.L2 [%0];", [ir.Element(x.array, x.index)])
     return [request] if x.mask is None and x.result.lanes > 1 else []
-
-
-def _registers(x: ir.Statement) -> int:
-    return max(x.result.lanes * x.result.dtype.itemsize // 4, 1) if isinstance(x, ir.Load) else 0
 
 
 def _touches_memory(statement: ir.Statement) -> bool:

@@ -23,8 +23,11 @@ from lazygrad.schedule.loop import Loop
 RUN = 4  # words
 MAX_LINES = 4  # of a team
 MAX_STEPS = 2  # runs of each line that a thread loads before it uses any
+MAX_WHOLE_STEPS = 4  # likewise, if that is the whole line
 MAX_TEAM = 128
 RESIDENT = 640  # threads of a multiprocessor. That leaves each the registers for all its loads.
+FEW_BLOCKS = 2  # of a multiprocessor
+MAX_HELD_WORDS = 3 << 20  # of matrices that fit in the registers of a GPU, beside other kernels
 FILLING = 256  # threads for each multiprocessor. With fewer, each gets less to do.
 
 
@@ -41,6 +44,8 @@ def _choose_share(b: Writer, operands: PackedOperands) -> _Share:
     if target.emulates_threads:
         return _Share(Team(1, 16 if n >= 64 else 1), 1, 1)
     lines = (MAX_LINES if operands.height <= 2 else 2) // operands.matrices
+    if share := _whole_lines(b, operands, lines):
+        return share
     steps = MAX_STEPS if operands.height == 1 else 1
     while lines * steps > 1 and n * runs < FILLING * target.cores * lines * steps:
         lines, steps = (lines, steps // 2) if steps > 1 else (lines // 2, 1)
@@ -50,6 +55,21 @@ def _choose_share(b: Writer, operands: PackedOperands) -> _Share:
         turns = ceildiv(runs, steps * block_size(b, MAX_TEAM))
         size = round_up(ceildiv(runs, turns * steps), target.lockstep)
     return _Share(Team(size, max(block_size(b, 128) // size, 1) * size), lines, steps)
+
+
+def _whole_lines(b: Writer, operands: PackedOperands, lines: int) -> _Share | None:
+    """For one row and a small matrix, a share that spares long lines a loop. All loads can then precede any wait."""
+    n, words, threads = operands.n, operands.words, block_size(b, MAX_TEAM)
+    if not (operands.height == 1 and isinstance(n, int) and isinstance(words, int)):
+        return None
+    steps = ceildiv(words, RUN * threads)
+    if not 1 < steps <= MAX_WHOLE_STEPS or operands.matrices * n * words > MAX_HELD_WORDS:
+        return None
+    lines = min(lines, MAX_LINES * MAX_STEPS // (steps * operands.matrices))
+    while lines > 1 and n < FEW_BLOCKS * b.target.cores * lines:
+        lines //= 2
+    size = min(round_up(ceildiv(words, RUN * steps), b.target.lockstep), threads)
+    return _Share(Team(size, threads // size * size), lines, steps)
 
 
 def write_packed_product(b: Writer, loop: Loop) -> None:

@@ -19,6 +19,7 @@ from lazygrad.graph.target import Target
 from lazygrad.schedule import terms
 from lazygrad.schedule.allocation.assign import Schedule
 from lazygrad.schedule.fusion.bundle import MAX_SIZES
+from lazygrad.schedule.fusion.forwarding import forwarded, has_single_query
 from lazygrad.schedule.fusion.fuse import MAX_ARGUMENTS
 from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store, arguments, count, footprint, runs_along_rows, spread
@@ -36,12 +37,19 @@ MAX_TERMS = 96
 
 
 def shorten_chains(schedule: Schedule, target: Target) -> Schedule:
-    if not target.runs_threads or not any(multiplies_vectors(x) or _is_batch_of_products(x) for x in schedule.loops):
+    tests = multiplies_vectors, _is_batch_of_products, has_single_query
+    if not target.runs_threads or not any(test(x) for x in schedule.loops for test in tests):
         return schedule
-    loops = _Chaining(schedule, target).run()
-    steady = set(schedule.inputs).difference(schedule.home(x) for loop in loops for x in loop.writes)
-    marked = (x.changed(steady=frozenset(steady.intersection(x.reads))) if multiplies_vectors(x) else x for x in loops)
-    return replace(schedule, loops=tuple(marked))
+    loops, home = _Chaining(schedule, target).run(), schedule.home
+    unchanged = set(schedule.inputs)  # so far
+    steady = unchanged.difference(home(x) for loop in loops for x in loop.writes)
+    for n, loop in enumerate(loops):
+        if multiplies_vectors(loop):
+            loops[n] = loop.changed(steady=frozenset(steady.intersection(loop.reads)))
+        elif has_single_query(loop):  # it reads nothing that it writes itself
+            loops[n] = loop.changed(steady=frozenset(x for x in loop.reads if home(x) in unchanged))
+        unchanged.difference_update(map(home, loop.writes))
+    return replace(schedule, loops=tuple(loops))
 
 
 def multiplies_vectors(loop: Loop) -> bool:
@@ -142,6 +150,8 @@ class _Chaining:
                 loop = _together(Kind.BUNDLE, products) if len(products) > 1 else products[0]
             elif _is_batch_of_products(loop):
                 loop = self._in_slices(loop)
+            elif has_single_query(loop):
+                loop = self._with_forwarding(loop)
             self.done.append(loop)
         return self.done
 
@@ -180,6 +190,29 @@ class _Chaining:
             self._take(loop)
             members = _steps(loop) + members
         return _together(Kind.CHAIN, members, (number,)) if len(members) > 1 else last
+
+    def _with_forwarding(self, attention: Loop) -> Loop:
+        """Attention without the small loops just before it. Those whose results are still needed run beside it."""
+        beside: list[Loop] = []
+        passed: list[Loop] = []
+        for loop in self.done[: -NEARBY - 1 : -1]:
+            if loop.kind is Kind.COLLECTIVE:
+                break
+            others = passed + beside
+            can_move = not self._overwrite([*others, attention], loop) and self._has_room(loop, attention, *beside)
+            can_move = can_move and not any(self._overwrite([loop], x) for x in others)
+            if can_move and (both := forwarded(attention, loop, self.schedule.home)):
+                self._take(loop)
+                self.readers.subtract(attention.reads + loop.reads)
+                if stores := tuple(x for x in loop.stores if self.readers[x.buffer] or x.buffer in self.lasting):
+                    beside.insert(0, loop.changed(stores=stores))
+                self.readers.update(both.reads + (beside[0].reads if stores else []))
+                attention = both
+            else:
+                passed.append(loop)
+        if not beside:
+            return attention
+        return _together(Kind.BUNDLE, [*beside, attention]).changed(bases=tuple(x for y in beside for x in y.updated))
 
     def _producers(self, readers: Sequence[Loop]) -> Iterable[Loop]:
         """The recent loops whose results only those read, and whose operands last until those have ended."""

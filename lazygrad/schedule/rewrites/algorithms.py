@@ -5,13 +5,15 @@ from __future__ import annotations
 from lazygrad.graph import dtypes
 from lazygrad.graph.graph import Graph, decomposed
 from lazygrad.graph.heavy import MAX_HEAD, keeps_matrices
+from lazygrad.graph.index import hint, product
 from lazygrad.graph.ops import ELEMENTWISE, Op
-from lazygrad.graph.target import Target
+from lazygrad.graph.target import MAX_CLUSTER, Target
 from lazygrad.graph.value import Value
 from lazygrad.schedule.rewrites.convolution import IMPLICIT_PRODUCTS
 from lazygrad.schedule.rewrites.depthwise import depthwise, favours_channels_last, is_depthwise
 
 MAX_SCORES = 2  # in one kernel. Only higher derivatives have more.
+MAX_UNSHARED = 1 << 16  # elements of a head's keys that one block soon gets through
 
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
@@ -20,7 +22,7 @@ def choose_algorithms(graph: Graph, target: Target) -> Graph:
     graph = graph.rewritten(lambda node: _as_products(node, target, channels_last))
     if not any(node.op in (Op.SCORES, Op.ATTENTION) for node in graph.nodes):
         return graph
-    return graph.rewritten(decomposed) if target.emulates_threads else _keep_scores_in_registers(graph)
+    return graph.rewritten(decomposed) if target.emulates_threads else _keep_scores_in_registers(graph, target)
 
 
 def _as_products(node: Value, target: Target, channels_last: bool) -> Value:
@@ -36,11 +38,24 @@ def _as_products(node: Value, target: Target, channels_last: bool) -> Value:
     return node
 
 
-def _is_head(x: Value) -> bool:
-    """Whether it is a batch of matrices that attention's templates take. A single query has few scores to store."""
+def _is_head(x: Value, may_be_one_row: bool = False) -> bool:
+    """Whether it is a batch of matrices that attention's templates take."""
     length, size = x.shape[-2:]
     fits = isinstance(size, int) and 1 < size <= MAX_HEAD
-    return fits and length != 1 and 0 not in x.shape and x.dtype.is_floating_point and x.dtype is not dtypes.float64
+    fits = fits and (may_be_one_row or length != 1)
+    return fits and 0 not in x.shape and x.dtype.is_floating_point and x.dtype is not dtypes.float64
+
+
+def _takes_heads(scores: Value, target: Target) -> bool:
+    """Whether a template takes those queries and keys. A single query has few scores, so they may also be stored.
+
+    That shares its keys among all multiprocessors, where the template would have a block or a cluster for each head.
+    """
+    queries, keys = scores.inputs
+    heads, length = hint(product(keys.shape[:-2])), keys.shape[-2]
+    is_short = isinstance(length, int) and length * hint(keys.shape[-1]) <= MAX_UNSHARED
+    has_blocks = heads * (MAX_CLUSTER if target.has_clusters else 1) * 4 >= target.cores
+    return _is_head(keys) and _is_head(queries, target.runs_threads and (is_short or has_blocks))
 
 
 def _mixes_rows(node: Value) -> bool:
@@ -48,11 +63,12 @@ def _mixes_rows(node: Value) -> bool:
     if node.op is Op.CONTRACT:
         a, b, result, _ = node.attrs
         is_batched = len(a) == len(b) == len(result) >= 2 and a[:-2] == b[:-2] == result[:-2]
+        is_batched = is_batched and 1 not in node.inputs[0].shape[-2:]  # only the forward pass takes a single query
         return is_batched and {b[-2], result[-2]} == set(a[-2:]) and b[-1] == result[-1] and _is_head(node.inputs[1])
     return node.op is Op.ATTENTION and _is_head(node.inputs[1])
 
 
-def _keep_scores_in_registers(graph: Graph) -> Graph:
+def _keep_scores_in_registers(graph: Graph, target: Target) -> Graph:
     """A reader that cannot compute scores for itself, such as the gradient of a bias, gets a stored twin of them."""
     sources: dict[Value, frozenset[Value]] = {}
     twins: dict[Value, Value] = {}
@@ -62,7 +78,7 @@ def _keep_scores_in_registers(graph: Graph) -> Graph:
 
     def rule(node: Value) -> Value | tuple[Value, ...]:
         found = frozenset[Value]().union(*(sources[x] for x in node.inputs if x in sources))
-        if node.op is Op.SCORES and not found and all(map(_is_head, node.inputs)):
+        if node.op is Op.SCORES and not found and _takes_heads(node, target):
             sources[node], twins[node] = frozenset({node}), decomposed(node)  # type: ignore[assignment]
         elif found and (node.op in ELEMENTWISE or keeps_matrices(node)):
             sources[node], twins[node] = found, twin(node)
@@ -77,7 +93,8 @@ def _keep_scores_in_registers(graph: Graph) -> Graph:
 def _fits_one_kernel(node: Value, sources: dict[Value, frozenset[Value]], found: frozenset[Value]) -> bool:
     weights, values = node.inputs[:2]
     one_type = all(x.inputs[0].dtype is values.dtype for x in found)
-    return weights in sources and values not in sources and len(found) <= MAX_SCORES and one_type
+    most = 1 if weights.shape[-2] == 1 else MAX_SCORES
+    return weights in sources and values not in sources and len(found) <= most and one_type
 
 
 def functions_of_scores(graph: Graph) -> set[Value]:

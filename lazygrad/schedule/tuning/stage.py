@@ -13,6 +13,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Origin
 from lazygrad.schedule import terms
+from lazygrad.schedule.fusion.forwarding import has_single_query
 from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store, count, extents, spread
 from lazygrad.schedule.lowering.lower import LoopProgram
@@ -28,7 +29,7 @@ def stage_operands(program: LoopProgram, target: Target) -> LoopProgram:
         return program
     staging = _Staging()
     for loop in program.loops:
-        is_large = loop.traits.is_product and hint(loop.flops) >= MIN_FLOPS
+        is_large = loop.traits.is_product and not has_single_query(loop) and hint(loop.flops) >= MIN_FLOPS
         staging.loops.append(staging.staged(loop) if is_large else loop)
     return replace(program, loops=tuple(staging.loops))
 
