@@ -26,7 +26,7 @@ from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import Gradient, TracedOp
 
-MIN_NODES = 32  # of a history that is worth a lookup
+MIN_NODES = 10  # of a history that is worth a lookup. At 6 the two ways cost the same.
 MAX_ROUTES = 16
 
 _structure, _serial = attrgetter("structure"), attrgetter("serial")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from operator import attrgetter, gt
 from typing import NamedTuple, cast
 from weakref import ref
@@ -65,9 +66,11 @@ class Initializers(NamedTuple):
     values: list[Lazy]
 
 
-class _KeyPolicies(NamedTuple):
+@dataclass(slots=True)
+class _KeyPolicies:
     unheld: list[int]  # the reference count of each value, if the program does not hold it
     by_held: BoundedCache[bytes, StoragePolicy]  # by a flag for each value: whether its count is higher
+    latest: tuple[list[int], StoragePolicy | None] = [], None  # the counts of the last lookup, and its answer
 
 
 class _Policies:
@@ -77,8 +80,11 @@ class _Policies:
         self.known: BoundedCache[LivenessKey, _KeyPolicies] = BoundedCache(MAX_KEYS)
 
     def find(self, key: LivenessKey, counts: list[int]) -> StoragePolicy | None:
-        found = self.known.get(key)
-        return None if found is None else found.by_held.get(bytes(map(gt, counts, found.unheld)))
+        if (found := self.known.get(key)) is None:
+            return None
+        if counts != found.latest[0]:
+            found.latest = counts, found.by_held.get(bytes(map(gt, counts, found.unheld)))
+        return found.latest[1]
 
     def decide(
         self, graph: PendingGraph, steps: list[Lazy], roots: set[Lazy], is_forward: bool = False
@@ -88,6 +94,7 @@ class _Policies:
 
     def put(self, key: LivenessKey, counts: list[int], unheld: list[int], policy: StoragePolicy) -> StoragePolicy:
         found = self.known.put(key, self.known.get(key) or _KeyPolicies(unheld, BoundedCache(MAX_HELD)))
+        found.latest = counts, policy
         return found.by_held.put(bytes(map(gt, counts, unheld)), policy)
 
 
