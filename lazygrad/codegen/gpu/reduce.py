@@ -64,7 +64,8 @@ class _Reduction:
         steps, team = self.steps, self.team
         if not isinstance(steps, int) or steps > MAX_WRITTEN_OUT or steps * len(self.loop.terms) > 1024:
             return False
-        return len(self.row_passes) == 1 or steps * team.lanes * team.rows <= MAX_HELD
+        most = MAX_HELD // 2 if team.threads > 512 else MAX_HELD  # two such blocks leave a thread few registers
+        return len(self.row_passes) == 1 or steps * team.lanes * team.rows <= most
 
     def write(self) -> None:
         b, team, parts = self.b, self.team, self.loop.parts
@@ -82,7 +83,6 @@ class _Reduction:
         for store, totals in self.column_sums.items():
             totals += [self.variables("column", Op.ADD, store.value, team.lanes) for _ in range(index.high(self.steps))]
         with b.loop("row", ceildiv(groups, parts), ceildiv(groups - block, parts)) as turn:
-            self.prefetch(((turn + 1) * parts + block) * team.teams + number)
             self.reduce_row((turn * parts + block) * team.teams + number, 0)
             if team.size > b.target.warp > 0 and sum(bool(x.reductions) for x in self.row_passes) == 1:
                 b.barrier()  # two passes' barriers would each have kept the other's shared memory safe
@@ -102,17 +102,6 @@ class _Reduction:
             self.reduce_row(later * teams + number, 0)
             if team.size > b.target.warp > 0:
                 b.barrier()
-
-    def prefetch(self, place: Index) -> None:
-        """Bring a row into L2. The sums take too many registers for other blocks to hide the way from memory."""
-        b = self.b
-        row = ElementEmitter(b).at(self.loop.outer, b.clamped(place, self.rows))
-        for buffer, offset, _ in (load.attr for load in self.loads if b.target.has_ptx and not load.attr.mask):
-            each = 128 // buffer.dtype.itemsize
-            for first in range(0, index.high(self.width), each * self.team.size):
-                column = first + self.member * each
-                with b.when(b.holds((self.width - 1 - column,))):
-                    b.prefetch(buffer, row.at(self.loop.inner, column).index(offset))
 
     def variables(self, name: str, op: Op, term: Term, lanes: int) -> Val:
         start = self.b.const(identity(op, term.dtype), term.dtype)

@@ -66,14 +66,14 @@ def choose_team(b: Writer, loop: Loop) -> Team:
     if runs <= lockstep or (are_many and width <= 1024 and b.target.warp and not sums_columns):
         size = min(power_of_two(runs), lockstep)  # which needs no barrier
     else:
-        each = 8 if sums_columns and width < 2048 else 16 if are_many else 4
+        each = 16 if are_many and not sums_columns else 4
         most = block_size(b, 1024 if width > 16384 and b.target.warp and len(bulk(loop)) <= 2 else 512)
         if isinstance(points := count(loop.outer + loop.inner), int) and points <= MAX_REPEATED:
             most = block_size(b, STREAMING_THREADS)  # a product's block may have to repeat it
         size = min(round_up(ceildiv(width, max(each, lanes)), lockstep), most)
-        if size > 512:  # fewer threads may take as many batches of loads, with none to spare
+        if size > 512 and runs <= 2 * BATCH * size:  # fewer threads may do, with no batch left half empty
             size = round_up(ceildiv(runs, round_up(ceildiv(runs, size), BATCH)), lockstep)
-    return Team(size, max(block_size(b, 384 if sums_columns else 128) // size, 1) * size, lanes=lanes)
+    return Team(size, max(block_size(b, 512 if sums_columns else 128) // size, 1) * size, lanes=lanes)
 
 
 def _streaming(b: Writer, loop: Loop, rows: int, width: int) -> Team:
