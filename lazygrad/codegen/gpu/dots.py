@@ -16,15 +16,16 @@ from lazygrad.graph.index import Index, ceildiv, high, power_of_two, typical
 from lazygrad.graph.ops import Op
 
 WARPS = 4  # of a block
-LOADS = 8  # of 16 bytes of the long operand, which a thread has under way at once
+UNDER_WAY = 32  # elements of the long operand that a thread loads at once
 
 
 def write_dots(b: Writer, product: Product) -> None:
     product = product if product.sizes.m <= product.sizes.n else product.swapped()
-    warp, lanes, rows = b.target.warp, 16 // product.dtype.itemsize, high(product.m)
-    columns = 4 if typical(product.batches * product.n) >= 32 * b.target.cores else 2
+    warp, lanes, rows = b.target.warp, 4 if product.is_in_runs else 1, high(product.m)
+    columns = 4 if rows > 4 and typical(product.batches * product.n) >= 16 * b.target.cores else 2
+    b.resident = 3  # with no such bound, NVIDIA's assembler saves registers by putting loads off
     (batch, _, left), thread = product.launch(b, rows, WARPS * columns, WARPS * warp)
-    left, member, turns = left + thread // warp * columns, thread % warp, LOADS // columns
+    left, member, turns = left + thread // warp * columns, thread % warp, UNDER_WAY // (lanes * columns)
     sums = zeros(b, product.dtype, power_of_two(rows) * columns)
     with b.loop("step", ceildiv(product.k, turns * warp * lanes)) as step:
         runs = [((step * turns + turn) * warp + member) * lanes + b.lane(lanes) for turn in range(turns)]

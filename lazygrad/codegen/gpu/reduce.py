@@ -55,6 +55,7 @@ class _Reduction:
         self.column_sums: dict[Store, list[Val]] = {x: [] for x in loop.stores if x.value.op == terms.COLUMN_SUM}
         places = bulk(loop)
         self.loads = [x for x in loop.find(terms.LOAD) if x.attr.place in places and not x.sources]
+        self.weighs_rows = team.spacing > 1 and not loop.roles.batch and any(loop.roles[1:])  # a vector times a matrix
         self.is_held = bool(self.column_sums) or self.fits_registers()
         self.kept: dict[Term, ir.Array] = {}
         self.kept_steps = self.steps  # how many of a row's first steps those arrays have
@@ -74,6 +75,8 @@ class _Reduction:
         self.member, number = team.member(self.thread), team.number(self.thread)
         if not self.column_sums:
             b.resident = 2 if team.threads > 512 and len(self.row_passes) > 1 else 0  # one loads while the other sums
+            if self.weighs_rows:  # with no such bound, NVIDIA's assembler saves registers by putting loads off
+                b.resident = 2
             self.part, group = index.unflatten(block, (self.parts, groups))
             self.reduce_row(group * team.teams + number, self.part)
             return
@@ -138,6 +141,7 @@ class _Reduction:
             yield list(range(index.high(self.steps))), False
             return
         size = BATCH if len(self.loads) < (4 if self.team.spacing > 1 else 2) else 2
+        size *= 2 if self.weighs_rows else 1
         size = 1 if self.b.target.emulates_threads or len(self.loop.terms) > 64 else size
         if not self.kept:
             with self.b.loop("j", ceildiv(self.steps, size)) as j:

@@ -20,6 +20,7 @@ from lazygrad.schedule.loop import Loop, bulk, count, runs_along_rows
 BATCH = 4  # loads along a long row that a thread starts before it uses any
 STREAMING_THREADS = 128  # of a block that multiplies a vector
 STREAMING_STEPS = 5  # loads of a line that each of them has under way
+MIN_OF_BLOCK = 1024  # elements. Many blocks with fewer would take longer to start than to read their lines.
 CROWDED = 1024  # such threads of a multiprocessor. More would not all find registers.
 
 
@@ -81,6 +82,8 @@ def _streaming(b: Writer, loop: Loop, rows: int, width: int) -> Team:
     lanes, threads, lockstep = choose_lanes(loop, loop.inner), block_size(b, STREAMING_THREADS), b.target.lockstep
     runs = ceildiv(width, lanes)
     size = min(max(power_of_two(ceildiv(runs, STREAMING_STEPS)), min(power_of_two(runs), lockstep)), threads)
+    if rows * size > 4 * CROWDED * b.target.cores and threads // size * width < MIN_OF_BLOCK:
+        return Team(power_of_two(threads * width // MIN_OF_BLOCK // 2 + 1), threads, lanes=lanes)
     is_crowded = rows * size > CROWDED * b.target.cores and rows * width <= MAX_REPEATING
     return Team(size // 2 if is_crowded and lockstep <= size and runs <= 4 * size else size, threads, lanes=lanes)
 
@@ -113,7 +116,7 @@ def scratch(b: Writer, dtype: DType, length: int) -> ir.Array:
 
 def across_team(b: Writer, team: Team, thread: Index, values: list[tuple[Op, Val]]) -> list[Val]:
     """Combine each value by its operation, and give every member the results."""
-    together = min(team.size, b.target.warp) if team.spacing == 1 and b.target.warp else 1
+    together = min(team.size, b.target.warp) if team.spacing == team.rows == 1 and b.target.warp else 1
     for distance in (1 << bit for bit in range(together.bit_length() - 1)):
         values = [(op, _combined(b, op, x, b.each(exchanged, b, x, distance))) for op, x in values]
     if team.size == together or not values:
