@@ -123,6 +123,31 @@ def test_float64_on_tensor_cores(device, each_path, monkeypatch, chosen, m, n, k
     compare(program, device, rtol=0, atol=1e-11)
 
 
+@pytest.mark.parametrize("chosen", tiling.SLICED, ids=lambda t: f"{t.rows}-{t.columns}")
+def test_slices_of_a_block_share_a_sum(device, gpu_schedules, monkeypatch, chosen):
+    needed = 8 * chosen.depth * (chosen.rows + chosen.columns + 2 * tiling.PADDING)
+    if device != "cpu" and open_device(device).target.shared_bytes < needed:
+        pytest.skip("this device has too little shared memory")
+    monkeypatch.setattr(products, "choose_tiling", lambda *_: chosen)
+    monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
+    orders, sizes = ("nt", (67, 45, 283)) if chosen.rows == chosen.columns else ("tn", (72, 44, 260))
+    check_error(lambda T, make: in_order(orders, *sizes)(T, make).relu() + make(sizes[1]), device, "float32")
+
+
+@pytest.mark.parametrize("m, n, k", [(3, 1061, 516), (7, 2117, 643)])
+def test_few_rows_stream_the_weights(device, m, n, k):
+    check_error(lambda T, make: (make(m, k) @ make(n, k, seed=1).T).relu(), device, "float32")
+
+
+@pytest.mark.parametrize("columns", [8, 67])
+def test_a_very_long_and_narrow_matrix_with_a_vector(device, columns):
+    def program(T, make):
+        a = make(140_003, columns)
+        return a @ make(columns, seed=1), make(140_003, seed=2) @ a
+
+    check_error(program, device, "bfloat16")
+
+
 def test_integers_wrap(device):
     def program(T, device):
         a = (noise(T, device, 9, 40) * 50).to(T.int16)

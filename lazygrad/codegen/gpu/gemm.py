@@ -1,6 +1,11 @@
-"""A matrix product on plain arithmetic units, for any operands: tiles in shared memory, sums in registers."""
+"""A matrix product on plain arithmetic units, for any operands: tiles in shared memory, sums in registers.
+
+A small tile has too few sums to keep a block busy. Then *slices* of the block share out the terms, and add up last.
+"""
 
 from __future__ import annotations
+
+from functools import partial, reduce
 
 from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.tiles import Tiles, sum_over_tiles, zeros
@@ -25,6 +30,7 @@ class _Side(Tiles):
         (extent, self.own, depth), b = size, batch.writer
         super().__init__(batch, operand, widened(operand.term.dtype), start, extent, depth, 4)
         self.run = min(self.own, 4)
+        self.strip = 16 * self.along_sum  # it is stored transposed, and more of a line would meet in the same banks
         self.shared = b.array(f"tile_{name}", self.dtype, "shared", 2 * depth * (extent + PADDING))
         self.held = b.array(name, self.dtype, "private", self.own)
 
@@ -72,27 +78,40 @@ def write_gemm_without_barriers(b: Writer, product: Product) -> None:
         product.finish(product.place(batch, top + i, left + j), b.load(totals, i * own + j))
 
 
-def _place(thread: Index, t: Tiling) -> tuple[Index, Index]:
-    """A warp covers 4 by 8 threads' tiles, so that its loads from shared memory are few and short."""
-    down, across = t.owners
-    high_y, high_x, y, x = index.unflatten(thread, (down // 4, across // 8, 4, 8))
-    return high_y * 4 + y, high_x * 8 + x
+def _place(thread: Index, t: Tiling) -> tuple[Index, Index, Index]:
+    """A thread's slice, row and column. A warp covers 4 by 8, so its loads from shared memory are few and short."""
+    (down, across), (high, wide) = t.owners, map(min, t.owners, (4, 8))
+    number, high_y, high_x, y, x = index.unflatten(thread, (t.slices, down // high, across // wide, high, wide))
+    return number, high_y * high + y, high_x * wide + x
 
 
 def write_gemm(b: Writer, product: Product, t: Tiling) -> None:
-    b.resident = 2 if t.own_rows * t.own_columns * product.dtype.itemsize == 256 else 0
+    # With no such bound, NVIDIA's assembler saves registers by putting off the loads of the next tiles.
+    b.resident = 2 if t.own_rows * t.own_columns * product.dtype.itemsize == 256 else 1
     (batch, top, left), thread = product.launch(b, t.rows, t.columns, t.threads)
-    y, x = _place(thread, t)
+    number, y, x = _place(thread, t)
+    area = t.rows * t.columns
     first = _Side(batch, product.a, "a", top, (t.rows, t.own_rows, t.depth))
     second = _Side(batch, product.b, "b", left, (t.columns, t.own_columns, t.depth))
     sums = zeros(b, product.dtype, t.own_rows * t.own_columns)
     for step in sum_over_tiles(product, thread, (first, second)):
-        with b.loop("k", t.depth, unrolled=True) as k:
-            first.hold(step, k, y)
-            second.hold(step, k, x)
+        with b.loop("k", t.depth // t.slices, unrolled=True) as k:
+            first.hold(step, k * t.slices + number, y)
+            second.hold(step, k * t.slices + number, x)
             _accumulate(b, sums, first.held, second.held)
     b.comment("epilogue")
     with b.loop("i", t.own_rows, unrolled=True) as i, b.loop("j", t.own_columns // second.run, unrolled=True) as j:
         own = j * second.run + b.lane(second.run)
-        result = b.load(sums, i * t.own_columns + own)
-        product.finish(product.place(batch, top + first.position(y, i), left + second.position(x, own)), result)
+        row, column, result = first.position(y, i), second.position(x, own), b.load(sums, i * t.own_columns + own)
+        if t.slices == 1:
+            product.finish(product.place(batch, top + row, left + column), result)
+        else:  # the slices' sums meet where the tiles were
+            assert t.slices * area <= index.high(first.shared.length)
+            b.store(first.shared, number * area + row * t.columns + column, result)
+    if t.slices > 1:
+        b.barrier()
+        lanes = min(area // t.threads, 4)
+        with b.loop("i", area // (lanes * t.threads), unrolled=True) as i:
+            place = (i * t.threads + thread) * lanes + b.lane(lanes)
+            total = reduce(partial(b.op, Op.ADD), (b.load(first.shared, n * area + place) for n in range(t.slices)))
+            product.finish(product.place(batch, top + place // t.columns, left + place % t.columns), total)

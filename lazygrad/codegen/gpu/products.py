@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lazygrad.codegen.gpu import dots, gemm, mma
 from lazygrad.codegen.gpu.hopper import gemm as hopper_gemm
+from lazygrad.codegen.gpu.hopper import limbs
 from lazygrad.codegen.grouped import product_of
 from lazygrad.codegen.writer import Writer
 from lazygrad.schedule.loop import Loop
@@ -20,6 +21,8 @@ def write_gemm(b: Writer, loop: Loop) -> None:
         return dots.write_dots(b, product)
     else:
         tiling = b.choose(loop, choose_tiling(loop, b.target), lambda: rank_tilings(loop, b.target))
+    if tiling.template == "limbs":
+        return limbs.write_gemm(b, product, tiling)
     if tiling.template == "wgmma":
         return hopper_gemm.write_gemm(b, product, tiling)
     return (mma if tiling.template == "mma" else gemm).write_gemm(b, product, tiling)

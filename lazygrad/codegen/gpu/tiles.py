@@ -20,6 +20,7 @@ class Tiles(ABC):
     """Two tiles of one operand, each `extent` by `depth`, which a block fills in turn."""
 
     shared: Array
+    strip = 0  # how much of a line neighbouring threads take, if not all of it
 
     def __init__(
         self, batch: ElementEmitter, operand: Operand, dtype: DType, start: Index, extent: int, depth: int, lanes: int
@@ -41,10 +42,12 @@ class Tiles(ABC):
         threads = b.launch_size[1]
         each = self.extent * self.depth // threads
         lanes = min(each, self.lanes)
-        shape = (self.extent, self.depth) if self.along_sum else (self.depth, self.extent)
+        lines, length = (self.extent, self.depth) if self.along_sum else (self.depth, self.extent)
+        strip = min(length, self.strip or length)
         for turn in range(each // lanes):
             item = (turn * threads + thread) * lanes + b.lane(lanes)
-            line, along = index.unflatten(item, shape)
+            strips, line, along = index.unflatten(item, (length // strip, lines, strip))
+            along += strips * strip
             yield (line, along) if self.along_sum else (along, line)
 
     def fetch(self, thread: Index, step: Index, front: Index) -> Iterator[tuple[Tiles, Index, Val]]:

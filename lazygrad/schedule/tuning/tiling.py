@@ -23,6 +23,8 @@ PADDING = 4  # of a row in the plain template's shared memory, so that a transpo
 MIN_TF32_FLOPS = 1 << 27  # a smaller product gains nothing for the digits that it would lose
 MIN_SEPARATE_ELEMENTS = 1 << 20  # of a result whose fused work may be worth a launch of its own
 MIN_SPLIT_SUM = 2048  # a shorter one is not worth losing the fused epilogue for
+MIN_LIMBS_FLOPS = 1 << 27  # a smaller float32 product would not repay the longer compile
+MIN_SPLIT_LIMBS = 256  # terms. That template has only large tiles, so it splits shorter sums.
 MIN_LARGE_PRODUCT = 1 << 16  # multiplications
 MAX_DOT_ROWS = 16
 LAUNCH_CYCLES = 4000
@@ -33,7 +35,8 @@ MEASURED_TILES, MEASURED_SPLITS = 8, 4
 class Tiling(NamedTuple):
     """A GPU's template for a product, and the sizes of its tiles.
 
-    `own` is the share of a thread in the "plain" template, of a warp in "mma" and of a warpgroup in "wgmma".
+    `own` is the share of a thread in the "plain" template, of a warp in "mma" and of a warpgroup in "wgmma" and
+    "limbs".
     """
 
     template: str
@@ -44,6 +47,7 @@ class Tiling(NamedTuple):
     own_columns: int
     paired: bool = False  # two blocks with the same columns each load half of them for both
     stages: int = 4  # the most that "mma" takes, if two blocks still fit on a multiprocessor
+    slices: int = 1  # sets of threads that share out each step's terms, in the "plain" template
 
     @property
     def owners(self) -> tuple[int, int]:
@@ -52,7 +56,16 @@ class Tiling(NamedTuple):
     @property
     def threads(self) -> int:
         down, across = self.owners
-        return 384 if self.template == "wgmma" else down * across * (MMA_WARP if self.template == "mma" else 1)
+        if self.template == "limbs":
+            return 512
+        return (
+            384 if self.template == "wgmma" else down * across * (MMA_WARP if self.template == "mma" else self.slices)
+        )
+
+    @property
+    def order(self) -> tuple[str, int]:
+        """Tilings that agree in this add up a sum's terms in the same order, and so give the same bits."""
+        return self.template, self.slices
 
     @property
     def alternates(self) -> bool:
@@ -76,6 +89,12 @@ PLAIN = _tilings(
     (16, 16, 64, 2, 2),
     (16, 16, 16, 2, 2),
 )
+SLICED = [
+    Tiling("plain", 64, 32, 64, 8, 4, slices=4),
+    Tiling("plain", 32, 32, 64, 4, 4, slices=4),
+    Tiling("plain", 16, 32, 128, 4, 4, slices=8),
+    Tiling("plain", 16, 16, 128, 4, 4, slices=16),
+]
 MMA = _tilings(
     "mma",
     (128, 128, 32, 64, 64),
@@ -93,6 +112,7 @@ WGMMA = _tilings(
     *((rows, columns, 64, rows, columns) for rows, columns in ((128, 128), (128, 64), (64, 256), (64, 192), (64, 64))),
 )
 PAIRED = [Tiling("wgmma", 128, 256, 64, 64, 256, True), Tiling("wgmma", 128, 128, 64, 128, 128, True)]
+LIMBS = _tilings("limbs", (128, 128, 64, 64, 128), (128, 64, 64, 64, 64), (64, 128, 64, 64, 64))
 
 
 class _Problem(NamedTuple):
@@ -103,6 +123,7 @@ class _Problem(NamedTuple):
     epilogue: float  # cycles for each element of the result
     gathered: tuple[bool, bool]  # for each operand: threads copy it, and not the copy engine
     is_double: bool
+    unaligned: tuple[bool, bool]  # for each operand: it cannot be loaded 16 bytes at a time
 
     def tiles(self, t: Tiling) -> int:
         return self.batches * ceildiv(self.m, t.rows) * ceildiv(self.n, t.columns)
@@ -158,9 +179,20 @@ def _candidates(loop: Loop, target: Target, operands: tuple[Operand, Operand] | 
         may_pair = a.matrix and b.matrix and isinstance(m, int) and ceildiv(m, 128) % 2 == 0
         tilings = (t for t in WGMMA + PAIRED * bool(may_pair) if t.rows <= 128 or not loop.find(terms.ROW_SUM))
         return [t._replace(depth=128 // a.term.dtype.itemsize) for t in tilings]
-    itemsize, room = dtypes.widened(a.term.dtype).itemsize, min(target.shared_bytes, 48 << 10)
-    fitting = (t for t in PLAIN if 2 * t.depth * (t.rows + t.columns + 2 * PADDING) * itemsize <= room)
-    return [t for t in fitting if t.threads <= target.max_threads]
+    itemsize = dtypes.widened(a.term.dtype).itemsize
+
+    def fits(t: Tiling) -> bool:
+        room = target.shared_bytes if t.slices > 1 else min(target.shared_bytes, 48 << 10)
+        return 2 * t.depth * (t.rows + t.columns + 2 * PADDING) * itemsize <= room and t.threads <= target.max_threads
+
+    return [*filter(fits, PLAIN + SLICED * (itemsize == 4)), *LIMBS * _suits_limbs(loop, target)]
+
+
+def _suits_limbs(loop: Loop, target: Target) -> bool:
+    """Whether a float32 product may take tensor cores with all its digits. Few rows count as a whole tile."""
+    batches, m, n, k = typical_sizes(loop)
+    is_large = 2 * batches * max(m, 64) * max(n, 64) * k >= MIN_LIMBS_FLOPS
+    return target.has_wgmma and is_large and product_operands(loop)[0].term.dtype is dtypes.float32
 
 
 def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
@@ -175,12 +207,19 @@ def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
         main *= 0.7 + 0.3 * busy  # idle multiprocessors leave their power to the others
         exposed = waves * 0.55 + 1 if t.alternates else waves
         return waves * (main + 200) + exposed * epilogue + 600 * t.paired
-    if t.template == "mma" and p.is_double:  # it waits for the tensor cores, or for L2
+    if t.template == "limbs":  # it waits for shared memory
+        step = (2100 + area / 6.3) * (1 + 0.07 * sum(p.unaligned))
+        return waves * (steps * step + epilogue + 500) + 2500
+    if t.template == "plain":
+        own = t.own_rows * t.own_columns
+        summing = area / own / 128 * max(own, 0.3 * own + 1.8 * (t.own_rows + t.own_columns))
+        filling = 0.18 * (t.rows + t.columns + (t.rows * p.unaligned[0] + t.columns * p.unaligned[1]) / 2)
+        ending = epilogue + 0.09 * area * (t.slices - 1)
+        return steps * (waves * (t.depth * (summing + filling) + 150) + 100) + waves * ending
+    if p.is_double:  # it waits for the tensor cores, or for L2
         step = t.depth * max(area / 120, (t.rows + t.columns) / 2.5)
-    elif t.template == "mma":
+    else:
         step = t.depth * (area + 64 * (t.rows + t.columns)) / 1500 * (1 + 4 / t.own_columns)
-    else:  # a thread pays for its multiplications and its loads
-        step = t.depth * t.threads / 128 * (t.own_rows * t.own_columns + 2 * (t.own_rows + t.own_columns))
     waiting = ceildiv(waves, 4) * (step + 900)  # each step waits for memory, which four blocks can do at once
     return steps * max(waves * (step + 40), waiting) + waves * epilogue
 
@@ -191,18 +230,26 @@ def _problem(loop: Loop) -> _Problem:
     outside = len(loop.terms) - len(terms.walk([a.term, b.term]))
     moved = sum(buffer.dtype.itemsize for buffer, offset in bulk(loop) if variables(offset).isdisjoint(loop.inner))
     epilogue = max((outside + 4) / 128, (moved - 2) / MEMORY_BYTES)
-    return _Problem(*typical_sizes(loop), epilogue, gathered, a.term.dtype is dtypes.float64)
+    unaligned = not a.is_in_runs, not b.is_in_runs
+    return _Problem(*typical_sizes(loop), epilogue, gathered, a.term.dtype is dtypes.float64, unaligned)
+
+
+def _ranked(tilings: list[Tiling], problem: _Problem, parts: int, target: Target) -> list[Tiling]:
+    """The tilings of one order, best first. That order ignores the epilogue, in which a recomputation may differ."""
+    if len({t.order for t in tilings}) > 1:
+        bare = problem._replace(epilogue=2 / MEMORY_BYTES)
+        order = min(tilings, key=lambda t: _cycles(t, bare, parts, target)).order
+        tilings = [t for t in tilings if t.order == order]
+    return sorted(tilings, key=lambda t: _cycles(t, problem, parts, target))
 
 
 def choose_tiling(loop: Loop, target: Target) -> Tiling:
-    problem = _problem(loop)
-    return min(_candidates(loop, target), key=lambda t: _cycles(t, problem, loop.parts, target))
+    return _ranked(_candidates(loop, target), _problem(loop), loop.parts, target)[0]
 
 
 def rank_tilings(loop: Loop, target: Target) -> list[Tiling]:
     """The tilings that are worth measuring, the model's best first. They all sum in the same order."""
-    problem = _problem(loop)
-    ranked = sorted(_candidates(loop, target), key=lambda t: _cycles(t, problem, loop.parts, target))
+    ranked = _ranked(_candidates(loop, target), _problem(loop), loop.parts, target)
     best, (a, b) = ranked[0], product_operands(loop)
     ranked = [t for t in ranked if loop.parts == 1 or t.depth == best.depth]  # the depth decides where parts end
     has_stages = best.template == "mma" and a.term.dtype is not dtypes.float32 and a.is_in_runs and b.is_in_runs
@@ -220,7 +267,7 @@ def choose_grouped_tiling(loop: Loop, operands: tuple[Operand, Operand], sizes: 
     problem = problem._replace(m=problem.m + cuts_rows)  # real groups do not end where tiles do
     starts_on_run = not cuts_rows or (a.matrix.along_sum if a.matrix else a.along_sum)
     tilings = _candidates(loop, target if starts_on_run else replace(target, has_wgmma=False), operands)
-    return min((t for t in tilings if not (t.paired or t.alternates)), key=lambda t: _cycles(t, problem, 1, target))
+    return _ranked([t for t in tilings if not (t.paired or t.alternates)], problem, 1, target)[0]
 
 
 def choose_parts(loop: Loop, target: Target) -> int:
@@ -237,7 +284,8 @@ def rank_parts(loop: Loop, target: Target) -> list[int]:
     """The numbers of parts that are worth measuring, the model's best first. 1 is always among them."""
     problem = _problem(loop)
     elements = problem.batches * problem.m * problem.n
-    if problem.k < MIN_SPLIT_SUM or elements > 4 * 128 * 256 * target.cores or suits_dots(loop, target):
+    shortest = MIN_SPLIT_LIMBS if _suits_limbs(loop, target) and not uses_tf32(loop) else MIN_SPLIT_SUM
+    if problem.k < shortest or elements > 4 * 128 * 256 * target.cores or suits_dots(loop, target):
         return [1]
 
     def cycles(t: Tiling, parts: int) -> float:
@@ -246,7 +294,7 @@ def rank_parts(loop: Loop, target: Target) -> list[int]:
 
     options = []
     for t in _candidates(loop, target):
-        tiles, most = problem.tiles(t), problem.k // 64
+        tiles, most = problem.tiles(t), problem.k // 64 if problem.k >= MIN_SPLIT_SUM or t.template == "limbs" else 1
         counts = {1} | {min(max(waves * target.cores // tiles, 1), most) for waves in (1, 2, 3, 4)}
         options += [(cycles(t, parts), parts) for parts in counts]
     ranked = list(dict.fromkeys(parts for _, parts in sorted(options)))
