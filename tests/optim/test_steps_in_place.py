@@ -1,5 +1,7 @@
 """A step that repeats updates its tensors in place, with the same plan, and nothing that a program holds changes."""
 
+import threading
+
 import pytest
 from oracle import assert_same, noise, raised
 
@@ -152,6 +154,24 @@ def test_a_step_that_runs_out_of_memory_changes_nothing(in_place, monkeypatch):
         patch.setattr(BoundPlan, "run", no_room)
         model.step()
     assert len(in_place) == steps and [x.tolist() for x in model.state()] == before
+
+
+def test_another_thread_reads_whole_steps_and_keeps_its_copies():
+    w, seen = lazygrad.zeros(1000, device="cpu", requires_grad=True), []
+    optimizer = lazygrad.optim.SGD([w], 1.0)
+
+    def read():
+        for _ in range(100):
+            copy = w.detach().clone()
+            seen.append({*copy.tolist(), *(copy + 0).tolist(), *copy.tolist()})
+
+    (reader := threading.Thread(target=read)).start()
+    for _ in range(300):
+        optimizer.zero_grad()
+        w.sum().backward()
+        optimizer.step()
+    reader.join()
+    assert [len(x) for x in seen] == [1] * 100 and set(w.tolist()) == {-300}
 
 
 def test_a_step_that_never_runs_in_place_is_seldom_looked_up(monkeypatch):

@@ -698,3 +698,27 @@ def test_settings_of_libraries_and_a_list_inside_a_slice(monkeypatch):
         return seen
 
     compare(program)
+
+
+LATE_CHANGES = {
+    "attribute": lambda layer: vars(layer).update(eps=3.0),
+    "hiding a method": lambda layer: vars(layer).update(forward=torch.neg),
+    "weight": lambda layer: setattr(layer, "weight", torch.nn.Parameter(layer.weight.detach() * 2)),
+    "shape of a weight": lambda layer: setattr(layer.scale, "data", torch.full((1,), 2.0, device="cpu")),
+    "view for a weight": lambda layer: setattr(layer.weight, "data", torch.arange(6.0, device="cpu")[::2]),
+}
+
+
+@pytest.mark.parametrize("change", LATE_CHANGES)
+def test_a_change_in_a_module_is_noticed_after_many_replays(change):
+    layer, x = torch.nn.LayerNorm(3, device="cpu"), torch.tensor([1.0, 2.0, 4.0], device="cpu")
+    layer.scale = torch.nn.Parameter(torch.ones(3, device="cpu"))
+
+    def function(x):
+        return layer(x) * layer.scale
+
+    replayed = torch.jit(function)
+    for _ in range(4):
+        before = replayed(x).tolist()
+    LATE_CHANGES[change](layer)
+    assert before != replayed(x).tolist() == pytest.approx(function(x).tolist())

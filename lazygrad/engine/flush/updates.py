@@ -53,7 +53,7 @@ def restated(graph: PendingGraph, policy: StoragePolicy, recent: Sequence[ref[La
     unheld[: len(calls)] = [sys.maxsize] * len(calls)  # whoever holds a bare call has no use for it afterwards
 
     def moved(part: Picker) -> Picker:
-        return picker([places[old_of.get(x, x)] for x in part(graph.values)])
+        return picker([places[old_of.get(x) or x] for x in part(graph.values)])
 
     parts = {name: moved(getattr(policy, name)) for name in ("leaves", "outputs", "deferred", "calls", "with_numbers")}
     counts = [count + (x in held and x not in calls) for x, count in zip(values, unheld, strict=True)]

@@ -143,7 +143,7 @@ class PlanCache:
 
     def _build(
         self, family: _Family, work: Calls, device: Device, sizes: np.ndarray, exact: bool
-    ) -> tuple[_Variant, Sequence[int]]:
+    ) -> tuple[_Variant, list[int]]:
         """A new plan of the family, and the values that its variables have for these sizes."""
         others = [x for x in family.examples if not np.array_equal(sizes, x)]
         if not family.variants:
