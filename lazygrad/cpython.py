@@ -65,8 +65,8 @@ class DictMemo:
         return True
 
 
-def _word_reader(addresses: list[int]) -> Callable[[], np.ndarray]:
-    """A function that reads the 8 bytes at each address, and none of the memory between them."""
+def _word_reader(addresses: list[int]) -> Callable[[], Any]:
+    """A function that gives an array of the 8 bytes at each address, and reads none of the memory between them."""
     places = (np.array(addresses) - min(addresses)) // 8
     span = (ctypes.c_uint64 * (int(places.max()) + 1)).from_address(min(addresses))
     return partial(np.frombuffer(memoryview(span), np.uint64).take, places)
