@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lazygrad.core.base import mode
+from lazygrad.core.aliasing.views import as_real
+from lazygrad.core.base import mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import check, depend
 from lazygrad.core.gradients.packing import packing_with
 from lazygrad.graph import build, dtypes
+from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
-from lazygrad.graph.value import Value
+from lazygrad.graph.value import Value, where
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["disable_saved_tensors_hooks", "save_on_cpu", "saved_tensors_hooks"]
@@ -29,31 +34,56 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-_ROUNDING = 2.0**-6  # the share by which hooks may change a tensor's sums, as compression to 8 bits does
 _CHANGED = (
     "hooks for saved tensors have changed the values of one by more than rounding, which is not supported for an "
-    "operation that may save other tensors than PyTorch's. The unpack hook must give back what the pack hook got."
+    "operation that may save other tensors than PyTorch's. The unpack hook must give back what the pack hook got, "
+    "or that rounded to a narrower floating-point dtype."
 )
+_ROUNDINGS = (dtypes.float32, dtypes.float16, dtypes.bfloat16)
+_ODD = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9)  # multipliers with well-spread bits
+
+
+def _hash(x: Value) -> Value:
+    """64 bits that depend on each element and its position. All NaNs count as one, and so do both zeros."""
+    if x.dtype.is_floating_point:
+        x = x if x.dtype is dtypes.float64 else x.to(dtypes.float32)
+        bits = m.bitcast(x, dtypes.int64 if x.dtype is dtypes.float64 else dtypes.int32)
+        x = where(m.isnan(x), -1, where(x.eq(0), 0, bits))
+    words = build.reshape(x.to(dtypes.int64), [math.prod(x.shape)])
+    words = words + build.iota(words.shape[0]).to(dtypes.int64) * _ODD[0]
+    for odd in _ODD:
+        words = (words ^ (words >> 31)) * odd
+    return build.reduce(words ^ (words >> 31), Op.ADD, [0])
 
 
 @composite
-def _sums(x: Value) -> tuple[Value, Value]:
-    x = x.to(dtypes.float32)
-    return build.reduce(x, Op.ADD, range(x.ndim)), build.reduce(abs(x), Op.ADD, range(x.ndim))
+def _hashes(x: Value) -> tuple[Value, ...]:
+    """That of the tensor, and of each way to round it."""
+    narrower = [y for y in _ROUNDINGS if x.dtype.is_floating_point and y.itemsize <= x.dtype.itemsize]
+    return _hash(x), *(_hash(x.to(dtype).to(x.dtype)) for dtype in narrower if dtype is not x.dtype)
 
 
 @composite
-def _agree(total: Value, magnitude: Value, new_total: Value, new_magnitude: Value) -> Value:
-    """True of NaNs too."""
-    return ~(abs(new_total - total) + abs(new_magnitude - magnitude) > magnitude * _ROUNDING + 2.0**-14)
+def _is_among(x: Value, *hashes: Value) -> Value:
+    return functools.reduce(operator.or_, map(_hash(x).eq, hashes))
 
 
-def _guard(x: Tensor) -> Callable[[Tensor], Tensor]:
-    """Two sums stand for the tensor, which the hooks are there to let go of."""
-    if not x.dtype.is_floating_point:
-        return lambda unpacked: unpacked
-    sums = _sums(x)
-    return lambda unpacked: depend(unpacked, check(_agree(*sums, *_sums(unpacked)), _CHANGED, NotImplementedError))
+class _Guard:
+    """Hashes stand for the tensor, which the hooks are there to let go of."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._hashes = _hashes(_real(x))
+        self._flag: Tensor | None = None
+
+    def check(self, unpacked: Tensor) -> None:
+        self._flag = check(_is_among(_real(unpacked), *self._hashes), _CHANGED, NotImplementedError)
+
+    def passed(self, x: Tensor) -> Tensor:
+        return depend(x, self._flag)
+
+
+def _real(x: Tensor) -> Tensor:
+    return as_real(wrap(x._value())) if x.dtype.is_complex else x
 
 
 class saved_tensors_hooks:
@@ -66,7 +96,7 @@ class saved_tensors_hooks:
         if _thread.refusal is not None:
             raise RuntimeError(_thread.refusal)
         _thread.blocks.append(
-            packing_with(self.pack_hook, self.unpack_hook, None if type(self) is save_on_cpu else _guard)
+            packing_with(self.pack_hook, self.unpack_hook, None if type(self) is save_on_cpu else _Guard)
         )
         _thread.blocks[-1].__enter__()
 

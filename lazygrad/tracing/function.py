@@ -15,6 +15,7 @@ from lazygrad.core import autocast
 from lazygrad.core.aliasing import writes
 from lazygrad.core.base import mode
 from lazygrad.core.device import device, device_name
+from lazygrad.core.gradients.packing import hooked
 from lazygrad.core.layout import layouts
 from lazygrad.core.layout.strides import Forwarding
 from lazygrad.core.overriding import protocol
@@ -71,7 +72,7 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
         tape, handlers = recorder.thread.tape, protocol.state
         if tape.trace is not None or settings.eager or mode.observer is not None or mode.levels:
             return fn(*args, **kwargs)
-        if handlers.modes or handlers.tracer is not None:
+        if handlers.modes or handlers.tracer is not None or (hooked and mode.saved_hooks is not None):
             return fn(*args, **kwargs)
         if effects.tapes:
             effects.launch_pending()  # they come before the function's own, and are no part of its replay

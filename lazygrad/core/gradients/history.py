@@ -12,7 +12,7 @@ import numpy as np
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Edge, Storage, Tensor, TensorBase, mode, tracking, wrap
 from lazygrad.core.gradients.derivation import derive
-from lazygrad.core.gradients.packing import Packed, SavedHooks, active_hooks, hooked
+from lazygrad.core.gradients.packing import Packed, SavedHooks, active_hooks, hooked, probe_hooks
 from lazygrad.core.layout import strides
 from lazygrad.core.sharing.saved_values import (
     Original,
@@ -28,6 +28,7 @@ from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import Gradient, TracedOp
 from lazygrad.engine.recorder import record, thread
 from lazygrad.graph.dtypes import Number
+from lazygrad.graph.ops import Op
 from lazygrad.weak import WeakKeys
 
 _serials = itertools.count()
@@ -241,6 +242,8 @@ class PackedGradNode(GradNode):
         for i, (value, _, _) in saved.items():
             is_private = tensors[i].ndim >= self.traced_op.writable_rank  # so no later write may reach the gradient
             self.packed[i] = Packed(hooks, wrap(value) if is_private else tensors[i], is_as_in_pytorch)
+        if not saved and Op.RANDOM in self.traced_op.structure.ops:  # PyTorch saves the mask that is drawn again here
+            probe_hooks(tensors[-1:], [(self, position) for position in self.traced_op.floating])
 
     def restore(self, i: int) -> Lazy:
         return super().restore(i) if self.saved is None else self.packed[i].value()

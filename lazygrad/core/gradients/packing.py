@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.mode_switch import ModeSwitch
@@ -13,11 +13,19 @@ from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.recorder import thread
 
 
+class Guard(Protocol):
+    """It remembers enough of a tensor to tell whether the hooks have changed it."""
+
+    def check(self, unpacked: Tensor) -> None: ...
+
+    def passed(self, x: Tensor) -> Tensor:
+        """`x`, as a tensor that raises when it is read if the last check has failed."""
+
+
 class SavedHooks(NamedTuple):
     pack: Callable[[Any], Any]
     unpack: Callable[[Any], Any]
-    # From a tensor, a function that checks its unpacked form. None if the hooks are known to keep values.
-    guard: Callable[[Tensor], Callable[[Tensor], Tensor]] | None
+    guard: Callable[[Tensor], Guard] | None  # None if the hooks are known to keep values
     checkpoints: int  # how many were open at the start. One that opens later decides for itself what is saved.
 
 
@@ -63,7 +71,7 @@ class Packed:
         with _innermost(None), ModeSwitch(False):
             self._packed = hooks.pack(x)
             is_kept = isinstance(self._packed, TensorBase) and self._packed._storage is x._storage
-            self._check = None if is_as_in_pytorch or hooks.guard is None else hooks.guard(x)
+            self.guard = None if is_as_in_pytorch or hooks.guard is None else hooks.guard(x)
             self._kept = self._packed if is_kept and self._packed._chain == x._chain else None
 
     def value(self) -> Lazy:
@@ -75,4 +83,31 @@ class Packed:
                 raise RuntimeError(f"an unpack hook gave shape {tuple(x.shape)} for {tuple(self._spec.shape)}")
             is_checked = x is not self._kept
             x = x.to(self._spec.device, self._spec.dtype)  # type: ignore[attr-defined]
-            return (self._check(x) if self._check and is_checked else x)._value()
+            if self.guard is None or not is_checked:
+                return x._value()
+            self.guard.check(x)
+            return self.guard.passed(x)._value()
+
+
+def probe_hooks(tensors: Sequence[Tensor], edges: Sequence[Any]) -> None:
+    """For work that keeps what it needs for itself, where PyTorch would pack these tensors.
+
+    A gradient that reaches one of the edges raises if the hooks change any of them.
+    """
+    hooks = active_hooks() if hooked and mode.grad else None
+    edges = [edge for edge in edges if type(edge) is tuple]
+    if hooks is None or hooks.guard is None or not edges:
+        return
+    waiting = [Packed(hooks, x, is_as_in_pytorch=False) for x in tensors]
+    guards = [x.guard for x in waiting if x.guard is not None]
+
+    def check(gradient: Tensor) -> Tensor:
+        while waiting:
+            waiting.pop().value()
+        for guard in guards:
+            gradient = guard.passed(gradient)
+        return gradient
+
+    for node, position in edges:
+        node.hooks = node.hooks or {}
+        node.hooks.setdefault(position, {})[check] = check

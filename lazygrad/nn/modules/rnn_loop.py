@@ -230,12 +230,13 @@ def suits_loop(layer: StepOperands, state: Sequence[Tensor]) -> bool:
     """Whether the steps run as a loop. Otherwise they are unrolled.
 
     A single step is unrolled so that it fuses with its neighbours, and mixed dtypes or devices so that the call that
-    meets them raises.
+    meets them raises. Hooks for saved tensors get those of unrolled steps.
     """
     gates = layer.input_gates._spec
     tensors = _present(layer.input_gates, layer.weight, layer.bias, layer.projection, *state)
     is_uniform = len({(x.dtype, x._spec.device) for x in tensors}) == 1
-    return gates.shape[0] > 1 and gates.nbytes > 0 and is_uniform and _may_loop(gates.device)
+    is_plain = is_uniform and mode.saved_hooks is None
+    return gates.shape[0] > 1 and gates.nbytes > 0 and is_plain and _may_loop(gates.device)
 
 
 def looped(layer: StepOperands, state: Sequence[Tensor], config: StepConfig) -> tuple[Tensor, Sequence[Tensor]]:

@@ -35,6 +35,8 @@ def _recover(result: Any, weights: int) -> bool:
     """Give a product the value and the history of one attention call, if that operand is attention's weights."""
     if mode.observer is not None:
         return False  # anomaly mode names the very call that made a NaN
+    if mode.saved_hooks is not None:
+        return False  # the gradient must read what they unpack
     chain = collect(result._storage.value, result._result_of and result._result_of[0], weights)
     if not chain.hides_scores():
         return False

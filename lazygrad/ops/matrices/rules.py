@@ -12,6 +12,7 @@ from lazygrad.core.arguments import check_tensors
 from lazygrad.core.autocast import without_autocast
 from lazygrad.core.base import Tensor, mode, wrap
 from lazygrad.core.gradients.history import Node
+from lazygrad.core.gradients.packing import probe_hooks
 from lazygrad.core.physical import physical, suspended
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
@@ -135,6 +136,8 @@ def with_rule(source: Tensor, results: Sequence[Tensor], rule: Rule, tangent_rul
     if mode.levels:
         return mode.levels[-1].with_rule(source, results, rule, tangent_rule)
     node = _Decomposition(source, results, rule) if mode.grad and source._edge() is not None else None
+    if node is not None:
+        probe_hooks([source, *results], [(node, i) for i in range(len(results))])
     return [wrap(x._value(), None if node is None else (node, i)) for i, x in enumerate(results)]
 
 
