@@ -136,7 +136,7 @@ def _overall(uses: set[Use]) -> Use:
 @functools.lru_cache(maxsize=4096)
 def uses_of(code: CodeType) -> Uses:
     names, reads_any_global = {*code.co_names, *code.co_freevars}, not _EVALUATORS.isdisjoint(code.co_names)
-    nodes = _definitions(_source(code.co_filename)).get((code.co_name, code.co_firstlineno))
+    nodes = definitions_of(code)
     if not nodes:
         strings = [x for x in code.co_consts if isinstance(x, str) and x.isidentifier()]
         attributes, is_reflective = dict.fromkeys([*code.co_names, *strings], Use.READ), bool(_REFLECTION & names)
@@ -155,6 +155,11 @@ def uses_of(code: CodeType) -> Uses:
         reads_any_global,
         frozenset(name for name, uses in survey.variables.items() if name not in outer and _overall(uses) is Use.TALLY),
     )
+
+
+def definitions_of(code: CodeType) -> list[ast.AST]:
+    """The statements of a function, or the lambdas on its line. It is empty if there is no source."""
+    return _definitions(_source(code.co_filename)).get((code.co_name, code.co_firstlineno), [])
 
 
 def _source(filename: str) -> str:

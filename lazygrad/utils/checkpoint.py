@@ -12,11 +12,12 @@ from weakref import ref
 from lazygrad.core.base import mode, note_history, tracking
 from lazygrad.core.gradients.checkpointing import Checkpointing
 from lazygrad.core.gradients.history import Node
+from lazygrad.core.gradients.packing import hooked, probe_hooks
 from lazygrad.nn import Sequential
 from lazygrad.ops.creation import zeros
 from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
-from lazygrad.utils.named_variables import NamedVariables
+from lazygrad.utils.python_state.state import PythonState
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
 
@@ -61,14 +62,17 @@ def checkpoint(
             return function(*args)
         finally:
             mode.grad = True
-    inputs, variables = tensors_in([args, kwargs]), NamedVariables(function)
+    inputs = tensors_in([args, kwargs])
     with (
+        PythonState(function, args, kwargs) as variables,
         Checkpointing(variables) as checkpointing,
         _tracking() if is_reentrant else contextlib.nullcontext() as tracked,
     ):
         result = function(*args, **kwargs)
         variables.drop_side_effects()
         checkpointing.drop_saved(inputs, tensors_in(result))
+    if hooked:
+        probe_hooks([x for x in inputs if x._entries is None], [x._edge() for x in tensors_in(result)])
     return result if tracked is None else _with_reentrant_history(result, inputs, tracked)
 
 

@@ -1,10 +1,13 @@
 """Hooks for saved tensors replace what the backward pass reads."""
 
+import functools
 import importlib
 import weakref
 
 import pytest
+from jitted import jitted
 from oracle import compare, noise, raised
+from weights import seeded
 
 import lazygrad
 
@@ -69,6 +72,63 @@ def test_otherwise_they_may_only_round(function):
     compare(lambda T, device: _hooked_gradient(T, function, lambda t: t.half(), lambda t: t.float()), atol=5e-3)
     with pytest.raises(NotImplementedError, match="by more than rounding"):
         _hooked_gradient(lazygrad, function, lambda t: t * 0.5, lambda t: t + 1).tolist()
+
+
+def _checkpointed(T, x):
+    return importlib.import_module(f"{T.__name__}.utils.checkpoint").checkpoint(T.sin, x, use_reentrant=False)
+
+
+def _recurrent(T, x):
+    return seeded(T, T.nn.GRU(4, 4))(x)[0]
+
+
+# Each may save other tensors than PyTorch's, or keep them for itself.
+KEEPERS = {
+    "softmax": lambda T, x: x.softmax(1),
+    "attention by hand": lambda T, x: (x @ x.T).softmax(1) @ x,
+    "decomposition": lambda T, x: T.linalg.cholesky(x + x.T + 16 * T.eye(4)),
+    "recurrent": _recurrent,
+    "checkpoint": _checkpointed,
+    "dropout": lambda T, x: T.nn.functional.dropout(x, 1e-9),
+}
+CHANGES = {
+    "permuted": lambda t: t.flatten().roll(1).view(t.shape),
+    "slightly": lambda t: (t * 512).round() / 512,
+}
+
+
+@pytest.mark.parametrize("name", KEEPERS)
+def test_a_change_that_pytorch_would_see_elsewhere_raises(name):
+    def gradient(T, pack):
+        return _hooked_gradient(T, functools.partial(KEEPERS[name], T), pack, lambda t: t)
+
+    compare(lambda T, device: gradient(T, T.clone), atol=1e-5)
+    for change in CHANGES.values():
+        with pytest.raises(NotImplementedError, match="by more than rounding"):
+            gradient(lazygrad, change).tolist()
+
+
+def test_a_changed_index_raises_and_special_values_pass(device):
+    def gradient(pack):
+        x = lazygrad.tensor([float("nan"), -0.0, float("inf"), 2.0], device=device, requires_grad=True)
+        with lazygrad.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+            y = x.relu().gather(0, lazygrad.tensor([3, 1], device=device))
+        return lazygrad.autograd.grad(y, x, lazygrad.tensor([1.0, 2.0], device=device))[0].tolist()
+
+    assert gradient(lambda t: t + 0) == [0, 0, 0, 1]
+    with pytest.raises(NotImplementedError, match="by more than rounding"):
+        gradient(lambda t: t if t.is_floating_point() else t.flip(0))
+
+
+def test_a_jitted_function_calls_the_hooks_around_it():
+    def program(T, device):
+        x = noise(T, device, 4, grad=True)
+        step = jitted(T, lambda: T.autograd.grad(x.sin().sum(), x)[0])
+        plain = [step() for _ in range(3)]
+        with T.autograd.graph.saved_tensors_hooks(lambda t: t * 2, lambda t: t):
+            return plain, step()
+
+    compare(program)
 
 
 def test_a_checkpoint_inside_hooks():

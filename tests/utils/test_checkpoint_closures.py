@@ -124,7 +124,7 @@ def test_a_changed_python_variable_raises(name, monkeypatch):
     block.options["shift"] += name == "shift"
     block.mask = block.mask + (name == "mask")
     monkeypatch.setitem(globals(), "SCALE", SCALE + (name == "SCALE"))
-    with pytest.raises(RuntimeError, match=f"`{name}`, which a checkpointed function reads, has changed"):
+    with pytest.raises(RuntimeError, match=f"{name}.*`, which a checkpointed function reads, has changed"):
         y.backward()
 
 

@@ -29,6 +29,7 @@ from lazygrad.nn.modules.hooks import (  # noqa: F401
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+from lazygrad.nn.modules.listeners import announce_forward, call_listeners
 from lazygrad.nn.modules.quantized import FORMATS
 from lazygrad.nn.modules.state_dict import Stateful
 from lazygrad.ops import creation
@@ -102,6 +103,8 @@ class Module(Hooked, Stateful):
                 output = call_with_hooks(self, args, kwargs)
             else:
                 tape.site = (outer or here(2)) if self._lazygrad_is_built_in else None
+                if call_listeners:
+                    announce_forward(self, args, kwargs)
                 output = self.forward(*args, **kwargs)
         finally:
             tape.site = outer

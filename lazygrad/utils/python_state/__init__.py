@@ -1,0 +1,14 @@
+"""The Python state that a checkpointed function can read, which must not change before the backward pass.
+
+PyTorch runs the function again, with the later state. After `for layer in layers: checkpoint(lambda x: layer(x), x)`
+each recomputation there uses the last layer. lazygrad repeats the recorded calls, so it raises instead.
+
+`jit` learns what a function reads by watching it run, which costs several times the call. A checkpoint would pay that
+in every step, so it goes by the source, and runs none of the program's code:
+
+    syntax.py      the names that one function reads, and how it uses what they hold
+    scopes.py      those of all the code that a function can reach, with its globals and classes. This is cached.
+    search.py      follows the names from a function and its arguments to objects, in each call
+    snapshots.py   what those objects held, and whether another value would do the same
+    state.py       collects the snapshots of one checkpoint, and decides which changes count
+"""

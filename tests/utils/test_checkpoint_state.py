@@ -1,0 +1,401 @@
+"""Python state that a checkpointed function reads changes before the backward pass: PyTorch's result, or an error."""
+
+import collections
+import contextvars
+import dataclasses
+import functools
+import importlib
+import operator
+import os
+import sys
+import threading
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from oracle import assert_same, noise
+
+import lazygrad
+
+SETTINGS = {"scale": [2.0]}
+CASES = {}
+
+
+def case(function):
+    """From `T`, it gives a function, a change to make before `backward`, and any further arguments."""
+    CASES[function.__name__] = function
+    return function
+
+
+def gradient(T, build, changes):
+    function, change, *args = build(T)
+    x = noise(T, "cpu", 2, grad=True)
+    y = importlib.import_module(f"{T.__name__}.utils.checkpoint").checkpoint(function, x, *args, use_reentrant=False)
+    if changes:
+        change()
+    return T.autograd.grad(y.sum(), x)[0]
+
+
+def _global_scale():
+    return SETTINGS["scale"][0]
+
+
+class Box:
+    shared = [2.0]
+
+    def __init__(self, k=2.0):
+        self.k, self.__private = k, [k]
+
+    @property
+    def doubled(self):
+        return 2 * self.k
+
+    def private(self):
+        return self.__private[0]
+
+    def set_private(self):
+        self.__private[0] = 3.0
+
+    def __rmul__(self, x):
+        return x * self.k
+
+
+class Slotted:
+    __slots__ = ("k",)
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@dataclasses.dataclass
+class Options:
+    k: float = 2.0
+
+
+def _item(x, key=0):
+    return lambda: operator.setitem(x, key, 3.0)
+
+
+def _attribute(x):
+    return lambda: setattr(x, "k", 3.0)
+
+
+def _filled(x):
+    x.k = 2.0
+    return x
+
+
+def _look_up(x, name):
+    return getattr(x, name)
+
+
+def _memoized(box):
+    return functools.cache(lambda: box)
+
+
+# Each has what makes the state, what reads a number from it, and what changes that.
+ROUTES = {
+    "list": (lambda: [2.0], lambda s: s[0], _item),
+    "whole list": (lambda: [2.0], lambda s: sum(s), lambda s: lambda: s.append(1.0)),
+    "end of a list": (lambda: [2.0], lambda s: s[-1], lambda s: lambda: s.append(3.0)),
+    "negative index": (lambda: [2.0], lambda s, i=-1: s[i], lambda s: lambda: s.append(3.0)),
+    "deque": (lambda: collections.deque([2.0]), lambda s: s[0], _item),
+    "nested": (lambda: {"a": [(Box(),)]}, lambda s: s["a"][0][0].k, lambda s: _attribute(s["a"][0][0])),
+    "computed key": (lambda: {0: 2.0}, lambda s, key=0: s[key], _item),
+    "missing key": (dict, lambda s: s.get("k", 2.0), lambda s: _item(s, "k")),
+    "values": (lambda: {"a": 2.0}, lambda s: max(s.values()), _item),
+    "user dict": (lambda: collections.UserDict(k=2.0), lambda s: s["k"], lambda s: _item(s, "k")),
+    "attribute dict": (lambda: Attributes(k=2.0), lambda s: s.k, lambda s: _item(s, "k")),
+    "set": (set, lambda s: 3.0 if "a" in s else 2.0, lambda s: lambda: s.add("a")),
+    "array": (lambda: np.full(2, 2.0), lambda s: float(s[0]), _item),
+    "property": (Box, lambda s: s.doubled, _attribute),
+    "private": (Box, lambda s: s.private(), lambda s: s.set_private),
+    "operator": (Box, lambda s: 1.0 * s, _attribute),
+    "slots": (lambda: _filled(Slotted()), lambda s: s.k, _attribute),
+    "class": (lambda: type("Local", (), {"k": 2.0}), lambda s: s.k, _attribute),
+    "new instance": (lambda: type("Local", (), {"k": 2.0}), lambda s: s().k, _attribute),
+    "hidden class attribute": (lambda: type("Local", (), {"k": 2.0})(), lambda s: s.k, _attribute),
+    "missing attribute": (types.SimpleNamespace, lambda s: getattr(s, "k", 2.0), _attribute),
+    "computed attribute": (Box, lambda s: _look_up(s, "K".lower()), _attribute),
+    "format": (Box, lambda s: float("{0.k}".format(s)), _attribute),  # noqa: UP030, UP032
+    "attrgetter": (Box, operator.attrgetter("k"), _attribute),
+    "asdict": (Options, lambda s: sum(dataclasses.asdict(s).values()), _attribute),
+    "wrapper": (lambda: Wrapper(Box()), lambda s: s.k, lambda s: _attribute(s.inner)),
+    "thread local": (lambda: _filled(threading.local()), lambda s: s.k, _attribute),
+    "Python module": (lambda: _filled(types.ModuleType("local")), lambda s: s.k, _attribute),
+    "function attribute": (lambda: _filled(lambda: None), lambda s: s.k, _attribute),
+    "context variable": (lambda: contextvars.ContextVar("k"), lambda s: s.get(2.0), lambda s: lambda: s.set(3.0)),
+    "memoized": (lambda: _memoized(Box()), lambda s: s().k, lambda s: _attribute(s())),
+    "weak reference": (lambda: (x := Box(), weakref.ref(x)), lambda s: s[1]().k, lambda s: _attribute(s[0])),
+    "no source": (lambda: [2.0], eval("lambda s: s[0]"), _item),
+}
+
+
+@pytest.mark.parametrize("name", ROUTES)
+@pytest.mark.parametrize("way", ["closure", "argument", "layer"])
+def test_a_change_on_any_route_raises(name, way):
+    make, read, changer = ROUTES[name]
+
+    def build(T):
+        state = make()
+
+        class Layer(T.nn.Module):
+            def forward(self, x):
+                return (x * read(self.state)).sin()
+
+        if way == "argument":
+            return (lambda x, given: (x * read(given)).sin()), changer(state), state
+        if way == "closure":
+            return (lambda x: (x * read(state)).sin()), changer(state)
+        layers = T.nn.Sequential(Layer())
+        layers[0].state = state
+        return layers, changer(state)
+
+    check_raises(build)
+
+
+def check_raises(build):
+    """PyTorch's gradient must be seen to follow the change, or else the case shows nothing."""
+    unchanged = gradient(torch, build, changes=False)
+    assert not torch.equal(gradient(torch, build, changes=True), unchanged)
+    assert_same(gradient(lazygrad, build, changes=False), unchanged)
+    with pytest.raises(RuntimeError, match="changed since the function ran"):
+        gradient(lazygrad, build, changes=True)
+
+
+@case
+def a_global_behind_a_helper(T):
+    SETTINGS["scale"] = [2.0]
+    return lambda x: (x * _global_scale()).sin(), _item(SETTINGS["scale"])
+
+
+@case
+def a_list_of_the_class(T):
+    Box.shared, box = [2.0], Box()
+    return lambda x: (x * box.shared[0]).sin(), _item(Box.shared)
+
+
+@case
+def a_replaced_method(T):
+    box = (kind := type("Local", (), {"k": lambda self: 2.0}))()
+    return lambda x: (x * box.k()).sin(), lambda: setattr(kind, "k", lambda self: 3.0)
+
+
+@case
+def an_import_inside(T):
+    sys.modules["checkpointed_settings"].k = 2.0
+
+    def function(x):
+        from checkpointed_settings import k
+
+        return (x * k).sin()
+
+    return function, _attribute(sys.modules["checkpointed_settings"])
+
+
+@case
+def the_environment(T):
+    os.environ["CHECKPOINTED_K"] = "2"
+    return lambda x: (x * int(os.environ["CHECKPOINTED_K"])).sin(), lambda: os.environ.update(CHECKPOINTED_K="3")
+
+
+@case
+def a_decorated_helper(T):
+    k = [2.0]
+    helper = T.no_grad()(lambda: k[0])
+    return functools.partial(lambda x, f: (x * f()).sin(), f=helper), _item(k)
+
+
+@case
+def a_custom_function(T):
+    k = [2.0]
+
+    class Scaled(T.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * k[0])
+        backward = staticmethod(lambda ctx, g: g)
+
+    return lambda x: Scaled.apply(x).sin(), _item(k)
+
+
+@case
+def a_tensor_in_a_list(T):
+    masks = [T.ones(2)]
+    return lambda x: (x + masks[0]).sin(), lambda: masks.insert(0, T.zeros(2))
+
+
+@case
+def the_shape_of_a_tensor(T):
+    held = types.SimpleNamespace(batch=T.ones(2))
+    return lambda x: (x * held.batch.shape[0]).sin(), lambda: setattr(held, "batch", T.ones(3))
+
+
+@case
+def an_attribute_of_a_tensor(T):
+    w = _filled(T.ones(2))
+    return lambda x: (x * w.k).sin(), _attribute(w)
+
+
+@case
+def a_layer_among_many(T):
+    layers = T.nn.ModuleList(T.nn.LeakyReLU(0.5) for _ in range(200))
+    return lambda x, n=199: layers[n](-x.abs()).sin(), lambda: setattr(layers[199], "negative_slope", 3.0)
+
+
+@case
+def a_lazy_default(T):
+    box = Box()
+
+    def function(x):
+        if box.k is None:
+            box.k = 2.0
+        return (x * box.k).sin()
+
+    return function, _attribute(box)
+
+
+@case
+def an_object_that_a_layer_returns(T):
+    class Provider(T.nn.Module):
+        def forward(self):
+            return self.box
+
+    provider = Provider()
+    provider.box = Box()
+    return lambda x: (x * provider().k).sin(), _attribute(provider.box)
+
+
+@case
+def a_schedulers_rate(T):
+    optimizer = T.optim.SGD([T.ones(1, requires_grad=True)], 2.0)
+    schedule = T.optim.lr_scheduler.ExponentialLR(optimizer, 1.5)
+    return lambda x: (x * schedule.get_last_lr()[0]).sin(), lambda: (optimizer.step(), schedule.step())
+
+
+@case
+def a_new_hook(T):
+    layer = T.nn.Tanh()
+    return layer, lambda: layer.register_forward_pre_hook(lambda module, args: args[0] + 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_change_raises(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "checkpointed_settings", types.ModuleType("checkpointed_settings"))
+    monkeypatch.setenv("CHECKPOINTED_K", "2")
+    check_raises(CASES[name])
+
+
+def other_keys_and_attributes(T):
+    batch, box, skips = {"k": 2.0}, Box(), [T.ones(2)]
+
+    def change():
+        batch["loss"], box.other = 1, 1
+        skips.append(T.zeros(2))
+
+    return lambda x, n=0: (x * batch["k"] * box.k + skips[n]).sin(), change
+
+
+def equal_copies(T):
+    box = Box([2.0])
+    return lambda x: (x * sum(box.k)).sin(), lambda: setattr(box, "k", [2.0])
+
+
+def logs_and_their_switches(T):
+    log, run = [], types.SimpleNamespace(step=0, is_recording=True, calls=0)
+
+    def function(x):
+        run.calls += 1
+        if run.is_recording:
+            mean = x.detach().mean()
+            log.append((run.step, len(log), mean))
+            print(run.step)
+        return x.sin()
+
+    return function, lambda: (log.clear(), vars(run).update(step=1, is_recording=False, calls=0))
+
+
+def a_cache_that_grows_in_a_plain_call(T):
+    class Positions(T.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length, self.table, self.scales = 2, T.arange(2.0), {2: 0.5}
+
+        def forward(self, x):
+            if (n := len(x)) > self.length:
+                self.length, self.table = n, T.arange(float(n))
+            if n not in self.scales:
+                self.scales[n] = 1 / n
+            return (x * self.scales[n] + self.table[:n]).sin()
+
+    layer = Positions()
+    return layer, lambda: layer(T.ones(4))
+
+
+def hooks_that_observe(T):
+    layer, seen, collector = T.nn.Tanh(), {}, contextvars.ContextVar("collector", default=[])  # noqa: B039
+
+    def keep(name, y):
+        seen[name] = y.detach()
+
+    def hook(module, args, y):
+        if collector.get() is not None:
+            keep(len(seen), y)
+        return y
+
+    handles = [layer.register_forward_hook(x) for x in (hook, lambda module, args, y: keep("last", y))]
+
+    def change():
+        collector.set(None)
+        seen.clear()
+        for handle in handles:
+            handle.remove()
+        layer.register_forward_hook(lambda module, args, y: seen.update(later=y))
+
+    return layer, change
+
+
+def a_layer_that_is_not_called(T):
+    layers = T.nn.ModuleList([T.nn.Tanh(), T.nn.Dropout()])
+    return lambda x, n=0: layers[n](x), layers[1].eval
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        other_keys_and_attributes,
+        equal_copies,
+        logs_and_their_switches,
+        a_cache_that_grows_in_a_plain_call,
+        hooks_that_observe,
+        a_layer_that_is_not_called,
+    ],
+)
+def test_a_harmless_change_passes(build):
+    assert_same(gradient(lazygrad, build, changes=True), gradient(torch, build, changes=True))
+
+
+def test_snapshots_keep_no_activation_and_no_model_alive():
+    class Joined(lazygrad.nn.Module):
+        def forward(self, parts):
+            return lazygrad.cat(parts).sin()
+
+    def function(x):
+        hidden.append(weakref.ref((h := x.exp())._storage))
+        return layer([h, x])
+
+    layer, hidden, x = Joined(), [], noise(lazygrad, "cpu", 2, grad=True)
+    y, model = lazygrad.utils.checkpoint.checkpoint(function, x, use_reentrant=False), weakref.ref(layer)
+    assert hidden[0]() is None
+    y.sum().backward()
+    layer = y = None
+    assert model() is None
