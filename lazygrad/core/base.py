@@ -193,6 +193,7 @@ def note_history(x: Tensor) -> None:
 
 
 _new = object.__new__
+set_field = object.__setattr__  # for hot loops over parameters, whose class checks other assignments
 
 
 def wrap(value: Lazy, edge: tuple[Node, int] | None = None) -> Tensor:

@@ -124,6 +124,8 @@ class Composite:
         key = tuple(kinds)
         traced_op = self.traced_ops.get(key)
         if traced_op is None:
+            if any(type(x._spec) is not Spec for x in tensors):
+                raise NotImplementedError("a Tensor cannot have its own attribute _spec: lazygrad uses that name")
             if len({x._spec.device for x in tensors}) > 1:
                 return self(*self._on_one_device(operands), **static)
             if any(map(_has_tensor, static.values())):

@@ -8,6 +8,7 @@ from lazygrad.core.aliasing.views import alias
 from lazygrad.core.conversion import clone
 from lazygrad.core.overriding.protocol import PLAIN_TYPES, disabled_handler, has_handler
 from lazygrad.ops import creation
+from lazygrad.tensors.attributes import RESERVED, check_reserved
 from lazygrad.tensors.storage import make_subclass
 from lazygrad.tensors.tensor import Tensor
 
@@ -50,6 +51,11 @@ class Parameter(Tensor, metaclass=_Marking):
             )
         marked._is_param = True
         return marked
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in RESERVED:
+            check_reserved(self, name)
+        super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         """As in PyTorch, the copy of a plain parameter has none of the attributes that the program has set."""

@@ -3,8 +3,9 @@
 Libraries pass a parameter's `__dict__` to a constructor as keywords, or copy it into another tensor. lazygrad's own
 code reads the whole dictionary as `_instance_dict`.
 
-Operations read a tensor's private names directly, so a subclass that used one for something else would corrupt them.
-Such a subclass gets an error. A plain tensor has no such check, which would slow every call.
+Operations read a tensor's private names directly, so a program that used one for something else would corrupt them.
+On a parameter or a subclass that is an error at once. A plain tensor cannot check assignments, which would slow every
+call, so the error comes from the next operation.
 """
 
 from __future__ import annotations
@@ -41,13 +42,18 @@ def protect_reserved_names(cls: type) -> None:
         cls.__setattr__ = _set_unless_reserved  # type: ignore[assignment]
 
 
+def check_reserved(x: TensorBase, name: str) -> None:
+    """For a `__setattr__` that is given a reserved name: raise unless lazygrad makes the assignment."""
+    caller: Any = sys._getframe(2)
+    while caller.f_code.co_name == "__setattr__":  # that of a further subclass, which passes ours on
+        caller = caller.f_back
+    if not str(caller.f_globals.get("__name__")).startswith("lazygrad."):
+        _refuse(type(x), name)
+
+
 def _set_unless_reserved(x: TensorBase, name: str, value: Any) -> None:
     if name in RESERVED:
-        caller: Any = sys._getframe(1)
-        while caller.f_code.co_name == "__setattr__":  # that of a further subclass, which passes ours on
-            caller = caller.f_back
-        if not str(caller.f_globals.get("__name__")).startswith("lazygrad."):
-            _refuse(type(x), name)
+        check_reserved(x, name)
     object.__setattr__(x, name, value)
 
 

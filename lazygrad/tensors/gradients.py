@@ -11,6 +11,7 @@ from lazygrad.core.base import Tensor, TensorBase, mode, stored_part
 from lazygrad.core.gradients.backward import add_to_grad
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.hooks import RemovableHandle, add_hook, tensor_hooks_used
+from lazygrad.core.gradients.leaf_order import leaf_hooks_used
 from lazygrad.core.physical import is_batched
 from lazygrad.ops.backward import Tensors, backward
 
@@ -22,6 +23,7 @@ def _hooks_of(x: Tensor) -> dict[Any, Any]:
     if edge is None:
         raise RuntimeError("a tensor that does not require grad has no gradient to hook or to retain")
     if not isinstance(edge, tuple):
+        leaf_hooks_used.add(True)
         x._leaf_hooks = {} if x._leaf_hooks is None else x._leaf_hooks
         return x._leaf_hooks
     node, position = edge
@@ -138,6 +140,7 @@ class Differentiating(TensorBase):
         """Call `hook` with this leaf once its `grad` has been updated."""
         if not self._is_tracked or self._node is not None:
             raise RuntimeError("only a leaf that requires grad accumulates a gradient")
+        leaf_hooks_used.add(True)
         self._after_hooks = {} if self._after_hooks is None else self._after_hooks
         return add_hook(self._after_hooks, hook)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import TensorBase, mode, wrap
+from lazygrad.core.base import TensorBase, mode, set_field, wrap
 from lazygrad.core.composite import ChangingFloat
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType
@@ -47,7 +47,7 @@ def changing(number: Any) -> Any:
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     for x in parameters:
         if set_to_none:
-            x._grad = None
+            set_field(x, "_grad", None)
         elif x._grad is not None and x._grad._entries is not None:
             x._grad.zero_()
         elif x._grad is not None:

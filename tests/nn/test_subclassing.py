@@ -242,6 +242,17 @@ def test_a_subclass_that_takes_a_reserved_name_raises(name):
             call()
 
 
+def test_a_parameter_refuses_a_reserved_name_and_stays_usable():
+    p, x = lazygrad.nn.Parameter(lazygrad.ones(2, device="cpu")), lazygrad.ones(2, device="cpu")
+    for name in sorted(RESERVED):
+        with pytest.raises(NotImplementedError, match=f"its own attribute {name}"):
+            setattr(p, name, "the program's")
+    assert (p * 2).tolist() == [2, 2]
+    x._spec = "the program's"
+    with pytest.raises(NotImplementedError, match="its own attribute _spec"):
+        x * 2
+
+
 def test_another_vendors_device_can_be_named_but_not_used():
     assert lazygrad.device("mps") != lazygrad.device("cpu") and lazygrad.device("xpu", 1).index == 1
     with pytest.raises(RuntimeError, match="no 'mps' backend"):

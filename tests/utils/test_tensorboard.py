@@ -104,6 +104,17 @@ def test_a_batch_of_videos_plays_side_by_side(tmp_path):
     assert np.array(film.convert("L")).tolist() == [[40, 100], [160, 220]]
 
 
+@pytest.mark.parametrize("count", [1, 3, 5, 9])
+def test_videos_lie_in_pytorchs_grid(count):
+    from torch.utils.tensorboard._utils import _prepare_video
+
+    from lazygrad.utils.tensorboard.summary import video
+
+    videos = np.arange(1, count + 1, dtype=np.uint8).reshape(count, 1, 1, 1, 1) * 20
+    film = Image.open(io.BytesIO(video("v", videos).value[0].image.encoded_image_string))
+    assert np.array(film.convert("L")).tolist() == (_prepare_video(videos)[0, ..., 0] * 255).round().tolist()
+
+
 def test_bad_values_are_refused(tmp_path):
     with lazygrad.utils.tensorboard.SummaryWriter(tmp_path) as writer:
         for error, call in [

@@ -11,7 +11,7 @@ from weakref import ref
 
 from lazygrad.core.aliasing.refusals import withdrawn
 from lazygrad.core.aliasing.writes import assign, lock
-from lazygrad.core.base import Edge, Storage, Tensor, mode, stored_part, wrap
+from lazygrad.core.base import Edge, Storage, Tensor, mode, set_field, stored_part, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import clone
 from lazygrad.core.gradients.after_backward import run_watched, watchers
@@ -19,6 +19,7 @@ from lazygrad.core.gradients.checkpointing import pull_recomputed
 from lazygrad.core.gradients.history import GradNode, Node
 from lazygrad.core.gradients.hooks import tensor_hooks_used
 from lazygrad.core.gradients.layouts import as_results, pull_placed
+from lazygrad.core.gradients.leaf_order import leaf_hooks_used, leaf_ranks
 from lazygrad.core.gradients.second_gradients import with_pytorchs_history
 from lazygrad.core.gradients.whole_pass import WholePasses
 from lazygrad.core.layout.strides import gradient_strides
@@ -106,6 +107,11 @@ def _has_hooks(seeds: Seeds) -> bool:
     return any(type(key) is int for table in tables for key in table)
 
 
+def _ranks_if_hooked(seeds: Seeds) -> dict[int, int] | None:
+    """The order of the leaves, if the program may have a hook on one."""
+    return leaf_ranks(nodes_behind([x._edge() for x, _ in seeds])) if leaf_hooks_used else None
+
+
 def _hooked(
     gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Any]] | None, shown: list[ref[Storage]] | None
 ) -> Tensor:
@@ -129,10 +135,13 @@ class _Leaves:
 
     def __init__(self, has_layouts: bool) -> None:
         self.has_layouts = has_layouts
+        self.ranks: dict[int, int] | None = None  # their order, if hooks can see it
         self.reached: list[Tensor] = []
         self._last_use: dict[int, int] | None = None  # for each leaf, the serial of the oldest node that leads to it
 
     def deliver(self, gradients: Iterable[tuple[Any, Any]]) -> None:
+        if (ranks := self.ranks) is not None:
+            gradients = sorted(gradients, key=lambda pair: ranks.get(id(pair[0]), -1))
         for x, gradient in gradients:
             if type(x) is tuple:  # one of the `inputs` that is no leaf, and retains its gradient by a hook
                 continue
@@ -238,7 +247,8 @@ def add_to_grad(x: Tensor, gradient: Any) -> None:
     with lock:  # threads may add to one gradient
         if type(gradient) is Lazy and x._grad is None and not x._chain:
             total = wrap(gradient)
-            total._storage.strides, x._grad = x._storage.strides, total
+            total._storage.strides = x._storage.strides
+            set_field(x, "_grad", total)
             return
         gradient = _as_tensor(gradient)
         if gradient._entries is not None or (x._grad is not None and x._grad._entries is not None):
@@ -266,7 +276,8 @@ def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_g
         keys = _target_keys(seeds, inputs)
         shown = [ref(stored_part(seed)._storage) for _, seed in seeds]
         found = _propagate(seeds, set(keys), retain, shown=shown)
-        for key, (edge, gradient) in found.items():
+        ranks = _ranks_if_hooked(seeds) or {}
+        for key, (edge, gradient) in sorted(found.items(), key=lambda item: ranks.get(item[0], -1)):
             if type(edge) is not tuple and edge._leaf_hooks:
                 found[key] = (edge, _hooked(gradient, edge._leaf_hooks, shown))
         return as_results([found[key][1] if key in found else None for key in keys], shown)
@@ -313,6 +324,7 @@ def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, 
     enabled, mode.grad = mode.grad, create_graph
     try:
         leaves = _Leaves(bool(tensor_hooks_used) and _has_hooks(seeds))
+        leaves.ranks = _ranks_if_hooked(seeds)
         targets = None if inputs is None else set(_target_keys(seeds, inputs))
         leaves.deliver(_propagate(seeds, targets, retain, leaves, [] if leaves.has_layouts else None).values())
     finally:

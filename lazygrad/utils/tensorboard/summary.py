@@ -105,9 +105,11 @@ def image_boxes(
 
 
 def video(tag: str, tensor: Any, fps: float = 4) -> Any:
-    """The videos of an NTCHW batch play side by side."""
+    """The videos of an NTCHW batch play side by side, in a grid whose sides are powers of two."""
     videos = as_array(tensor)
-    frames = [media.as_picture(x, "NCHW", int(np.ceil(len(videos) ** 0.5))) for x in videos.swapaxes(0, 1)]
+    rows, places = 1 << (len(videos).bit_length() - 1) // 2, 1 << (len(videos) - 1).bit_length()
+    videos = np.pad(videos, [(0, places - len(videos))] + [(0, 0)] * (videos.ndim - 1))
+    frames = [media.as_picture(x, "NCHW", places // rows) for x in videos.swapaxes(0, 1)]
     return _picture(tag, frames[0], media.gif(frames, fps))
 
 
