@@ -208,7 +208,7 @@ def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
         exposed = waves * 0.55 + 1 if t.alternates else waves
         return waves * (main + 200) + exposed * epilogue + 600 * t.paired
     if t.template == "limbs":  # it waits for shared memory
-        step = (2100 + area / 6.3) * (1 + 0.07 * sum(p.unaligned))
+        step = (1400 + area / 5.2) * (1 + 0.07 * sum(p.unaligned))
         return waves * (steps * step + epilogue + 500) + 2500
     if t.template == "plain":
         own = t.own_rows * t.own_columns

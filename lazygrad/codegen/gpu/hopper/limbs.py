@@ -20,6 +20,7 @@ from typing import NamedTuple
 from lazygrad.codegen import ir
 from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.emitter import ElementEmitter
+from lazygrad.codegen.gpu import warps
 from lazygrad.codegen.gpu.hopper import pipeline, tiles
 from lazygrad.codegen.gpu.hopper.epilogue import Epilogue
 from lazygrad.codegen.gpu.hopper.pipeline import GROUP, Ring
@@ -95,6 +96,15 @@ class _Side:
         text = "st.shared.v2.b32 [%0], {%1, %2};" if len(pairs) == 2 else "st.shared.b32 [%0], %1;"
         for limb, words in enumerate(zip(*pairs, strict=True)):
             b.ptx("store_limbs", text, address + limb * self.tile.nbytes, *words)
+
+    def hold(self, b: Writer, fragments: ir.Array, stage: Index, limb: int, top: Index, member: Index) -> None:
+        """Load a warp's 16 rows of a limb into registers."""
+        tile, square, line = self.tile, member // 8, member % 8
+        for k in range(0, tile.depth, 16):
+            free, summed = top + square % 2 * 8, k + square // 2 * 8
+            place = tile.place(b, free + line, summed) if tile.along_sum else tile.place(b, summed + line, free)
+            address = stage + self.start + limb * tile.nbytes + place * bfloat16.itemsize
+            warps.load_matrices(b, fragments, k // 4, address, not tile.along_sum)
 
     def descriptor(self, b: Writer, stage: Index, limb: int, free: Index, k: int) -> Reg:
         tile = self.tile
@@ -174,7 +184,7 @@ class _Gemm:
         for batch, top, left in self.tiles():
             totals = zeros(b, float32, t.own_columns // 2, "totals")
             for turn, _ in self.steps(batch):
-                self.multiply(sums, turn, corner)
+                self.multiply(sums, turn, corner, thread)
                 self.ring.release(turn, thread)
                 with b.loop("i", sums.length, unrolled=True) as i:
                     b.store(totals, i, b.op(Op.FMA, b.load(sums, i), SCALE**-2, b.load(totals, i)))
@@ -183,18 +193,25 @@ class _Gemm:
             epilogue.load_early(batch, top, left, 0)
             epilogue.write(totals, batch, top, left)
 
-    def multiply(self, sums: ir.Array, turn: Index, corner: tuple[Index, Index]) -> None:
-        """Replace the sums by a stage's product."""
-        b, stage, (first, second) = self.b, self.ring.stage(turn), self.sides
+    def multiply(self, sums: ir.Array, turn: Index, corner: tuple[Index, Index], thread: Index) -> None:
+        """Replace the sums by a stage's product.
+
+        Shared memory sets the pace. So the first operand's most used limbs go to registers, as far as those reach.
+        """
+        b, t, stage, (first, second) = self.b, self.tiling, self.ring.stage(turn), self.sides
         self.ring.wait_until_full(turn)
         b.ptx("show_to_async_units", "fence.proxy.async.shared::cta;")  # threads wrote what tensor cores will read
+        held = [b.array("fragments", int32, "private", t.depth // 4) for _ in range(128 // t.own_columns)]
+        for limb, fragments in enumerate(held):
+            first.hold(b, fragments, stage, limb, corner[0] + thread // MMA_WARP * 16, thread % MMA_WARP)
         tiles.begin(b)
-        transposed = not first.tile.along_sum, not second.tile.along_sum
-        for n, ((i, j), k) in enumerate(itertools.product(PRODUCTS, range(0, self.tiling.depth, 16))):
-            left, right = first.descriptor(b, stage, i, corner[0], k), second.descriptor(b, stage, j, corner[1], k)
-            tiles.multiply(b, bfloat16, b.span(sums, 0, index.high(sums.length)), [left], right, transposed, min(n, 1))
+        transposed, total = [not x.tile.along_sum for x in self.sides], b.span(sums, 0, index.high(sums.length))
+        for n, ((i, j), k) in enumerate(itertools.product(PRODUCTS, range(0, t.depth, 16))):
+            is_held, right = i < len(held), second.descriptor(b, stage, j, corner[1], k)
+            left = warps.registers(b, held[i], k // 4, 4) if is_held else [first.descriptor(b, stage, i, corner[0], k)]
+            tiles.multiply(b, bfloat16, total, left, right, transposed[is_held:], min(n, 1))
         tiles.commit(b)
-        tiles.wait(b, sums)
+        tiles.wait(b, sums, *held)
 
     def mend(self, totals: ir.Array, batch: ElementEmitter, row: Index, column: Index) -> None:
         """Sum each total that is not finite again, in plain float32. An infinity has limbs that are NaN."""
