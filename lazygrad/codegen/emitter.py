@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.arithmetic import compute, random_word
-from lazygrad.codegen.builder import Val
+from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Expr, Index
@@ -77,7 +77,23 @@ class ElementEmitter:
         if term.op is Op.RANDOM:
             wide = index.high(terms.as_index(term.args[1]) or 0) >= 1 << 32
             return b.cast(b.each(random_word, *args, term.attr, wide), term.dtype)
+        if (
+            term.op is Op.EQ
+            and term.args[0].op == terms.INDEX
+            and type(args[0]) is Lanes
+            and type(args[1]) is not Lanes
+        ):
+            return self._is_position(term.args[0].attr, *args)
         return compute(b, term.op, args, term.dtype)
+
+    def _is_position(self, x: Index, positions: Lanes, label: Val) -> Val:
+        """Where some positions equal one label, as in a one-hot row. A GPU does that far sooner in 32 bits."""
+        b = self.writer
+        if index.low(x) < 0 or index.high(x) >= 1 << 31:
+            return compute(b, Op.EQ, (positions, label), dtypes.bool)
+        short = b.cast(label, dtypes.int32)
+        short = b.select(b.op(Op.EQ, b.cast(short, dtypes.int64), label), short, -1)
+        return b.op(Op.EQ, b.cast(positions, dtypes.int32), short)
 
     def load(self, buffer: terms.Buffer, offset: Index, mask: Conditions = ()) -> Val:
         b, offset, mask = self.writer, self.index(offset), tuple(map(self.index, mask))

@@ -209,3 +209,11 @@ def test_a_large_scatter_with_nans_and_both_signs(device, gpu_schedules, how):
         return into.scatter_reduce(0, at, source, how)
 
     compare(program, device, 0, 0)
+
+
+def test_positions_equal_only_a_label_that_fits_in_all_its_bits(device, gpu_schedules):
+    def program(T, device):
+        labels = T.tensor([5, -1, (1 << 32) + 5, 4095, 1 << 31, -(1 << 32)] * 4, device=device)
+        return (T.arange(4096, device=device) == labels[:, None]).float()
+
+    compare(program, device, 0, 0)
