@@ -8,6 +8,7 @@ of the keys and values the rows are the keys.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.arithmetic import compute
@@ -15,7 +16,7 @@ from lazygrad.codegen.builder import Builder, Val
 from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.visibility import Visibility
 from lazygrad.graph import index
-from lazygrad.graph.dtypes import float32
+from lazygrad.graph.dtypes import DType, float32
 from lazygrad.graph.index import round_up
 from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
@@ -24,6 +25,14 @@ from lazygrad.schedule.terms import Term
 from lazygrad.schedule.tuning.operands import score_operands, value_operand
 
 LOG2_E = math.log2(math.e)
+MODERATE = 256  # an exponent's offset below this may be rounded: the error is far below that of half precision
+
+
+class Weights(NamedTuple):
+    """What is computed from each score."""
+
+    mixed: list[Term]  # for each product that sums
+    stored: list[Term]
 
 
 def _unrounded(weight: Term) -> Term:
@@ -31,13 +40,13 @@ def _unrounded(weight: Term) -> Term:
     return weight.args[0] if weight.op is Op.CAST and weight.args[0].dtype is float32 else terms.cast(weight, float32)
 
 
-def _unscaled(logits: Term) -> tuple[Term, float]:
+def unscaled(logits: Term) -> tuple[Term, float]:
     """The logits without a last positive factor, and that factor, which the softmax applies at no cost."""
     if logits.op in (Op.MUL, Op.DIV) and logits.args[1].op is Op.CONST and 2**-20 < logits.args[1].attr < 2**20:
         return logits.args[0], logits.args[1].attr ** (1 if logits.op is Op.MUL else -1)
     if logits.op is Op.WHERE and (hidden := terms.constant(-math.inf, float32)) in logits.args[1:]:
         test, *branches = logits.args
-        inner, scale = _unscaled(branches[1] if branches[0] is hidden else branches[0])
+        inner, scale = unscaled(branches[1] if branches[0] is hidden else branches[0])
         return terms.select(test, *(x if x is hidden else inner for x in branches)), scale
     return logits, 1.0
 
@@ -79,9 +88,10 @@ class Attention:
         self.weights, self.scale = [_unrounded(mix.args[0]) for mix in self.mixes], 1.0
         self.factor = self.softmax[0].args[2:] if self.softmax else ()
         if self.softmax:
-            self.weights[0], self.scale = _unscaled(self.weights[0])
+            self.weights[0], self.scale = unscaled(self.weights[0])
         self.per_score = loop.score_stores
         self.stores = [x for x in loop.stores if x.value.op != terms.CROSS_SUM and x not in self.per_score]
+        self.exact = Weights(self.weights, [x.value for x in self.per_score])
         self.nothing = -math.inf if self.softmax else 0.0
         # No tile can be skipped if each score has something to store.
         self.visibility = Visibility([] if self.per_score else self.weights, self.nothing, self.row, self.key)
@@ -91,19 +101,17 @@ class Attention:
         """What the weights read beside the scores' operands."""
         return [x for x in terms.walk([*self.weights, *self.factor], self.scores) if x.op == terms.LOAD]
 
-    @property
-    def key_loads(self) -> list[Term]:
-        """What the weights read that is the same for all rows, such as the statistics in the keys' gradient."""
-        return [x for x in self.weight_loads if terms.variables([x]) & {self.row, self.key} == {self.key}]
-
     def registers(self, keys: int) -> int:
         """How many registers a thread needs for its sums and its scores."""
         return (len(self.mixes) * self.width + len(self.scores) * keys) // 2
 
     def start(self, batch: ElementEmitter) -> ElementEmitter:
         """The emitter that evaluates the weights of one batch item."""
-        is_rough = self.dtype.is_half and batch.writer.target.has_mma
-        return (_RoughWeightEmitter if is_rough else _WeightEmitter)(batch.writer, batch.values)
+        return (_RoughWeightEmitter if self.is_rough(batch.writer) else _WeightEmitter)(batch.writer, batch.values)
+
+    def is_rough(self, b: Builder) -> bool:
+        """Whether the weights are rounded to half precision."""
+        return self.dtype.is_half and b.target.has_mma
 
     def exp(self, b: Builder, x: Val) -> Val:
         """The exponential of a difference of logits, with their scale applied."""
@@ -123,9 +131,18 @@ class Attention:
             row.give(term, peak * self.scale if term.attr[0] == 1 else compute(b, Op.LOG, [total], float32))
         return b.op(Op.DIV, 1, total)
 
-    def finish(self, point: ElementEmitter, sums: list[Val]) -> None:
-        """Do the fused work on these elements of each result, and store."""
-        results = [x for x in self.softmax if x.attr[0] == 0] if self.softmax else self.mixes
-        for term, value in zip(results, sums, strict=False):
-            point.give(term, value)
+    @property
+    def results(self) -> list[Term]:
+        return [x for x in self.softmax if x.attr[0] == 0] if self.softmax else self.mixes
+
+    @property
+    def are_results_rounded(self) -> bool:
+        """Whether the fused work reads the results only after their cast to the operands' type."""
+        rounded = {terms.cast(x, self.dtype) for x in self.results}
+        return self.dtype.is_half and set(self.results).isdisjoint(terms.walk([x.value for x in self.stores], rounded))
+
+    def finish(self, point: ElementEmitter, sums: list[Val], dtype: DType = float32) -> None:
+        """Do the fused work on these elements of each result, which have been cast to `dtype`, and store."""
+        for term, value in zip(self.results, sums, strict=False):
+            point.give(terms.cast(term, dtype), value)
         point.store([x for x in self.stores if x not in self.per_row])

@@ -68,6 +68,11 @@ class Visibility:
     def _slopes(self, x: Index) -> tuple[int, int]:
         return index.stride(x, self.row), index.stride(x, self.key)  # type: ignore[return-value]
 
+    @property
+    def hides_first_keys(self) -> bool:
+        """Whether later rows start at later keys, while all go on to the last one."""
+        return bool(self.conditions) and all(self._slopes(x)[1] > 0 for x in self.conditions)
+
     def tiles(self, batch: ElementEmitter, top: Index, rows: int, keys: int) -> tuple[Index, Index]:
         """The first tile of keys that the rows can see, and how many there are. That is at least one."""
         b, tiles = batch.writer, ceildiv(self.key.extent, keys)

@@ -143,6 +143,33 @@ def test_rows_that_see_nothing(device, dtype):
     compare(program, device, **({"atol": 3e-2} if dtype == "bfloat16" else {}))
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_large_logits_cancel_exactly(device, size):
+    """Tensor cores' templates fold a row's peak into an FMA, but only where its rounding cannot show."""
+    if not open_device(device).target.runs_threads:
+        pytest.skip("only a GPU's templates fold it")
+
+    def run(raised):
+        q, k, v, g = (noise(lazygrad, device, 2, 200, size, seed=n, dtype="bfloat16").realize() for n in range(4))
+        q[:, 70:90] = 0  # so that the logits of these rows are exactly their bias
+        bias = lazygrad.zeros(200, 200, device=device)
+        bias[70:90] = raised
+        operands = [x.realize().requires_grad_() for x in (q, k, v)]
+        output = sdpa(*operands, bias.realize())
+        return [x.cpu().float() for x in lazygrad.realize(output, *lazygrad.autograd.grad(output, operands, g))]
+
+    for raised in 3e7, -1e30:
+        for found, expected in zip(run(raised), run(0.0), strict=True):
+            assert (found - expected).norm() < 2e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("operand", range(3))
+def test_float32_keeps_a_nan_whose_bits_are_all_set(device, operand):
+    operands = [noise(lazygrad, "cpu", 2, 40, 16, seed=n).numpy().copy() for n in range(3)]
+    operands[operand].view("int32")[:, 5, 3] = 0x7FFFFFFF, -1
+    assert sdpa(*(lazygrad.tensor(x, device=device) for x in operands))[:, 5, 3].isnan().all()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_dropout_draws_the_same_mask_as_on_the_cpu(device, dtype):
     def run(device):
@@ -225,7 +252,9 @@ def test_a_learned_bias_needs_no_more_products(monkeypatch, target):
     gradients = lazygrad.autograd.grad(sdpa(*operands), operands, operands[0].detach())
     kernels = lazygrad.kernels(*gradients, backend=target.backend)
     assert not any(x.name.startswith("gemm") for x in kernels)
-    assert sum(f"[{20 * 200 * 304}]" in x.source for x in kernels) == 2  # one writes the gradient, and one sums it
+    assert (
+        sum(f"bfloat16[{20 * 200 * 304}]" in x.source for x in kernels) == 2
+    )  # one writes the gradient, and one sums it
 
 
 @pytest.mark.parametrize("capability", [75, 80, 89, 100, 120])

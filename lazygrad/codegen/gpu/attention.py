@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from lazygrad.codegen import ir
 from lazygrad.codegen.attention import Attention
+from lazygrad.codegen.builder import Val
 from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu import warps
 from lazygrad.codegen.gpu.flash import Rows
@@ -78,7 +81,11 @@ class _Template(ABC):
             with b.when(b.holds((runs - 1 - run,))):
                 value = fetch(operand, self.batch, first + line, along, self.dtype)
                 value = b.select(b.holds((count(operand.free) - 1 - first - line,)), value, 0)
-                b.store(self.tiles[operand], line * self.pitch(operand) + along, value)
+                b.store(self.tiles[operand], line * self.pitch(operand) + along, self.staged(value))
+
+    def staged(self, value: Val) -> Val:
+        """What a tile holds for an element."""
+        return value
 
     def write(self) -> None:
         b, attention, visibility = self.b, self.attention, self.attention.visibility
@@ -95,6 +102,7 @@ class _Template(ABC):
                     b.store(scores, i, b.const(0, scores.dtype))
                 self.score(rows, scores, *attention.scores[term])
             weights = rows.weigh(left, visibility.sees_all(self.batch, self.top, self.rows, left, self.keys))
+            rows.fade()
             for mix in zip(rows.sums, weights, attention.values, strict=True):
                 self.mix(rows, *mix)
             b.barrier()
@@ -109,7 +117,7 @@ class _OnTensorCores(_Template):
         def fits(keys: int) -> bool:
             return attention.registers(keys) <= 160 and _shared_bytes(attention, keys) <= b.target.shared_bytes
 
-        self.keys = next(filter(fits, (64, 32) if self.dtype.is_half else (32,)), 16)
+        self.keys = next(filter(fits, (64, 32)), 16)
         self.left, self.right = (b.array(name, dtypes.int32, "private", 4) for name in "ab")
         for operand in attention.own:
             self.load(operand, self.top, self.rows)
@@ -144,47 +152,72 @@ class _InHalves(_OnTensorCores):
             self.multiply(sums, warps.registers(b, fragments, k * 4, 4), j)
 
 
+class _Parts(NamedTuple):
+    """The bits of float32 numbers, each as the sum of two TF32 numbers."""
+
+    high: list[ir.Reg]
+    low: list[ir.Reg]
+
+
 class _InThreeParts(_OnTensorCores):
     """float32 as the sum of two TF32 numbers. Three products of the parts keep all but its last bit or two."""
 
-    def parts(self, numbers: list[ir.Reg]) -> tuple[list[ir.Reg], list[ir.Reg]]:
-        b = self.b
-        whole = [x if x.dtype is self.dtype else b.bitcast(x, self.dtype) for x in numbers]
-        high = [b.op(ir.TF32, x) for x in whole]
-        low = [b.op(ir.TF32, x - y) for x, y in zip(whole, high, strict=True)]
-        return [b.bitcast(x, dtypes.int32) for x in high], [b.bitcast(x, dtypes.int32) for x in low]
+    def __init__(self, b: Writer, attention: Attention) -> None:
+        super().__init__(b, attention)
+        b.resident = 2  # or the compiler saves registers for blocks that shared memory has no room for
 
-    def multiply(
-        self, left: tuple[list[ir.Reg], list[ir.Reg]], right: list[ir.Reg], sums: ir.Array, first: Index
-    ) -> None:
+    def staged(self, value: Val) -> Val:
+        """A NaN gets bits that `parts` cannot carry into the sign."""
+        return self.b.select(self.b.op(Op.NE, value, value), math.nan, value)
+
+    def parts(self, numbers: list[ir.Reg], are_staged: bool = True) -> _Parts:
+        """The low part has at most one bit more than tensor cores read, and either sign, so it needs no rounding."""
+        b, words = self.b, dtypes.int32
+        whole = [x if x.dtype is self.dtype else b.bitcast(x, self.dtype) for x in numbers]
+        if are_staged:  # in half the instructions of a conversion
+            high = [b.bitcast((b.bitcast(x, words) + 0x1000) & -0x2000, self.dtype) for x in whole]
+        else:
+            high = [b.op(ir.TF32, x) for x in whole]
+        low = [x - y for x, y in zip(whole, high, strict=True)]
+        return _Parts([b.bitcast(x, words) for x in high], [b.bitcast(x, words) for x in low])
+
+    def multiply(self, lefts: list[_Parts], rights: list[_Parts], sums: ir.Array, first: Index) -> None:
         """Tensor cores round toward zero, which a long sum would show. So ordinary additions keep the total."""
-        b, (high, low), piece = self.b, self.parts(right), zeros(self.b, self.dtype, 4, "piece")
-        for x, y in ((left[1], high), (left[0], low)):
-            warps.multiply(b, self.dtype, x, y, b.span(piece, 0, 4))
+        b, piece = self.b, zeros(self.b, self.dtype, 4, "piece")
+        for left, right in zip(lefts, rights, strict=True):
+            for x, y in ((left.low, right.high), (left.high, right.low)):
+                warps.multiply(b, self.dtype, x, y, b.span(piece, 0, 4))
         # An infinity's low part is NaN. Any finite number will do in its place, since the high parts then decide.
         small = b.load(piece, b.lane(4))
         b.store(piece, b.lane(4), b.select(b.op(Op.LT, _VERY_LOW, small), small, _VERY_LOW))
-        warps.multiply(b, self.dtype, left[0], high, b.span(piece, 0, 4))
+        for left, right in zip(lefts, rights, strict=True):
+            warps.multiply(b, self.dtype, left.high, right.high, b.span(piece, 0, 4))
         b.store(sums, first + b.lane(4), b.op(Op.ADD, b.load(sums, first + b.lane(4)), b.load(piece, b.lane(4))))
 
+    def held(self, operand: Operand, line: Index, along: Index, order: str) -> list[ir.Reg]:
+        self.hold(self.right, operand, line, along, order)
+        return warps.registers(self.b, self.right, 0, 4)
+
     def score(self, rows: Rows, scores: ir.Array, own: Operand, other: Operand) -> None:
-        b = self.b
-        with b.loop("k", _depth(own) // 8) as k:
-            self.hold(self.left, own, self.thread // MMA_WARP * 16, k * 8, "below")
-            left = self.parts(warps.registers(b, self.left, 0, 4))
+        b, top = self.b, self.thread // MMA_WARP * 16
+        with b.loop("k", _depth(own) // 16, rolled=True) as k:
+            places = k * 16, k * 16 + 8
+            lefts = [self.parts(self.held(own, top, x, "below")) for x in places]
             with b.loop("j", self.keys // 16, unrolled=True) as j:
-                self.hold(self.right, other, j * 16, k * 8, "beside")
-                for half in range(2):
-                    self.multiply(left, warps.registers(b, self.right, half * 2, 2), scores, j * 8 + half * 4)
+                rights = [self.held(other, j * 16, x, "beside") for x in places]
+                for n in (0, 2):
+                    self.multiply(lefts, [self.parts(x[n : n + 2]) for x in rights], scores, j * 8 + n * 2)
 
     def mix(self, rows: Rows, sums: ir.Array, weights: ir.Array, values: Operand) -> None:
         """A thread's two neighbouring keys stand in for the two, 4 apart, that the instruction expects of it."""
         b, member, pitch = self.b, self.thread % MMA_WARP, self.pitch(values)
-        lefts = [self.parts([b.load(weights, k * 4 + n) for n in (0, 2, 1, 3)]) for k in range(self.keys // 8)]
-        with b.loop("j", _depth(values) // 8, unrolled=True) as j:
-            for k, left in enumerate(lefts):
-                first = (k * 8 + member % 4 * 2) * pitch + j * 8 + member // 4
-                self.multiply(left, [b.load(self.tiles[values], first + n * pitch) for n in range(2)], sums, j * 4)
+        for first in range(0, self.keys // 8, 4):
+            groups = range(self.keys // 8)[first : first + 4]
+            lefts = [self.parts([b.load(weights, k * 4 + n) for n in (0, 2, 1, 3)], are_staged=False) for k in groups]
+            with b.loop("j", _depth(values) // 8, unrolled=True) as j:
+                places = [(k * 8 + member % 4 * 2) * pitch + j * 8 + member // 4 for k in groups]
+                rights = [self.parts([b.load(self.tiles[values], x + n * pitch) for n in range(2)]) for x in places]
+                self.multiply(lefts, rights, sums, j * 4)
 
 
 class _Plain(_Template):

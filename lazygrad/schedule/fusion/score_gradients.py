@@ -33,9 +33,24 @@ def store_score_gradients(program: LoopProgram, target: Target) -> LoopProgram:
     for reader in (x for x in program.loops if x.traits.is_plain_nest):
         loads = {x: products[x.attr.buffer] for x in reader.find(terms.LOAD) if x.attr.buffer in products}
         operands = frozenset(buffer for product in loads.values() for buffer in product.reads)
-        if operands in hosts and _share(loops, hosts[operands], reader, loads):
+        if operands in hosts and _share(loops, hosts[operands], reader, loads, _is_rounded(reader, program)):
             del hosts[operands]
     return replace(program, loops=tuple(loops))
+
+
+def _is_rounded(loop: Loop, program: LoopProgram, reach: int = 3) -> bool:
+    """Whether all that follows from the loop's result passes through half precision, within a few loops."""
+    result = loop.writes[0]
+    if result.dtype.is_half or result in program.outputs or not reach:
+        return result.dtype.is_half
+
+    def rounds(reader: Loop) -> bool:
+        casts = {x for x in reader.terms if x.op is Op.CAST and x.dtype.is_half}
+        unrounded = terms.walk([x.value for x in reader.stores], casts)
+        is_used = result in reader.updated or any(x.op == terms.LOAD and x.attr.buffer is result for x in unrounded)
+        return not is_used or _is_rounded(reader, program, reach - 1)
+
+    return all(rounds(x) for x in program.loops if result in x.reads)
 
 
 def _axes(host: Loop, scores: Term) -> tuple[Expr, Expr]:
@@ -59,8 +74,11 @@ def _position(host: Loop, scores: Term, load: Term, product: Loop) -> dict[Expr,
     return spread(axes, offset)
 
 
-def _share(loops: list[Loop], host: Loop, reader: Loop, loads: dict[Term, Loop]) -> bool:
-    """Let the host store what the reader computes from the loads of both products, if it has that at hand."""
+def _share(loops: list[Loop], host: Loop, reader: Loop, loads: dict[Term, Loop], may_round: bool) -> bool:
+    """Let the host store what the reader computes from the loads of both products, if it has that at hand.
+
+    If it may, it rounds that as it does the weights for its own sums, which halves the traffic.
+    """
     scores = host.find(Op.SCORES)
     twins = {
         x: (load, at) for x in scores for load, product in loads.items() if (at := _position(host, x, load, product))
@@ -77,12 +95,13 @@ def _share(loops: list[Loop], host: Loop, reader: Loop, loads: dict[Term, Loop])
     points = (*host.roles.batch, *host.roles.rows, *host.inner)
     place = index.flatten(points, extents(points))
     for value in (y for x in of_both for y in (terms.cast(x, values.dtype), x) if in_reader.term(y) in reader.terms):
-        buffer, rewriter = Buffer(f"{host.writes[0]}_scores", value.dtype, count(points)), terms.Rewriter({})
-        rewriter.copies[in_reader.term(value)] = terms.load(buffer, in_reader.index(place))
+        stored = terms.cast(value, values.dtype) if may_round else value
+        buffer, rewriter = Buffer(f"{host.writes[0]}_scores", stored.dtype, count(points)), terms.Rewriter({})
+        rewriter.copies[in_reader.term(value)] = terms.cast(terms.load(buffer, in_reader.index(place)), value.dtype)
         relieved = replace(reader, stores=tuple(x._replace(value=rewriter.term(x.value)) for x in reader.stores))
         if loads.keys().isdisjoint(relieved.terms):
             loops[first] = relieved
             loops.remove(host)
-            loops.insert(min(first, last), replace(host, stores=(*host.stores, Store(buffer, place, value))))
+            loops.insert(min(first, last), replace(host, stores=(*host.stores, Store(buffer, place, stored))))
             return True
     return False
