@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from lazygrad.core.arguments import Dims, axis, integers
 from lazygrad.core.autocast import narrowed
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.ops.keywords import common_keywords
@@ -125,6 +126,7 @@ def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
 
 
 @common_keywords
+@unknown_gradient_strides
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     """The product of a chain of matrices, grouped so that it takes the fewest multiplications."""
     if len(tensors) < 2 or any(x.ndim != 2 for x in tensors[1:-1]) or any(x.ndim not in (1, 2) for x in tensors):

@@ -17,7 +17,7 @@ __all__ = [
 
 
 def _filled(x: Tensor, mask: Tensor | None, neutral: Any) -> Tensor:
-    return x if mask is None else x.masked_fill(~mask.bool().expand(x.shape), neutral)
+    return x if mask is None else x.where(mask.bool().expand(x.shape), x.new_full((), neutral))
 
 
 def _count(x: Tensor, dim: Any, keepdim: bool, mask: Tensor | None) -> Tensor:
@@ -32,7 +32,7 @@ def prod(input: Tensor, dim: Any = None, *, keepdim: bool = False, dtype: Any = 
     result = _filled(input, mask, 1).to(dtype or (input.dtype if input.dtype.is_inexact else dtypes.int64))
     for at in reversed(axes(dim, input.ndim)):
         result = result.prod(at, keepdim)
-    return result
+    return result.clone() if result is input and isinstance(dim, int) else result
 
 
 def _extreme(name: str, neutral: str) -> Any:

@@ -14,6 +14,7 @@ from lazygrad.core.base import Storage, mode, note_history, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import convert
 from lazygrad.core.gradients.history import Node, Saved, check_original, was_shared_since
+from lazygrad.core.gradients.hooks import showing_nodes
 from lazygrad.core.gradients.packing import Packed, active_hooks, hooked
 from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.core.physical import Batched
@@ -140,22 +141,23 @@ class FunctionNode(Node):
         self.function, self.ctx, ctx._node = function, ctx, weakref.ref(self)
         self.operands: list[Spec | None] = _specs(operands)
         self.hooks = {-1: {0: function}}  # at no result's position: as for a hook, leaves first get their gradients
+        showing_nodes[self] = True
 
     def name(self) -> str:
         return f"{self.function.__name__}Backward"
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        given = [self._own(gradient, spec) for gradient, spec in zip(gradients, self.specs, strict=True)]
+        given = [self._given(gradient, spec) for gradient, spec in zip(gradients, self.specs, strict=True)]
         pulled, count = as_tuple(self.function.backward(self.ctx, *given)), len(self.edges)
         if len(pulled) < count or any(extra is not None for extra in pulled[count:]):
             raise RuntimeError(f"{self.name()} returned {len(pulled)} gradients for {count} arguments")
         return [self._fitted(position, gradient) for position, gradient in enumerate(pulled[:count])]
 
-    def _own(self, gradient: Tensor | None, spec: Spec | None) -> Tensor | None:
-        """The gradient to pass to `backward`. It is a copy, since that may write to it and other nodes may hold it."""
+    def _given(self, gradient: Tensor | None, spec: Spec | None) -> Tensor | None:
+        """The gradient to pass to `backward`. As in PyTorch, a write to it reaches the gradients that share it."""
         if gradient is None and spec is not None and self.ctx._materialize:
             return zeros(spec.shape, dtype=spec.dtype, device=spec.device)
-        return None if gradient is None else gradient.clone()
+        return gradient
 
     def _fitted(self, position: int, gradient: Any) -> Tensor | None:
         spec = self.operands[position]

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.aliasing.twins import twinned
 from lazygrad.core.arguments import as_dtype
 from lazygrad.core.base import Edge, Tensor, TensorBase, mode, note_history, wrap
 from lazygrad.core.composite import composite
@@ -18,6 +19,7 @@ from lazygrad.core.layout import layouts
 from lazygrad.core.layout.geometry import dense
 from lazygrad.core.layout.layouts import preserve_format
 from lazygrad.core.layout.strides import geometry_of, is_contiguous, laid_out, preserved_strides
+from lazygrad.core.layout.unknown import forget_strides, is_unknown
 from lazygrad.engine import recorder
 from lazygrad.engine.record.spec import Spec
 from lazygrad.graph import build, dtypes
@@ -77,6 +79,11 @@ def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
 
 
 def contiguous(input: Tensor, memory_format: Any = None) -> Tensor:
+    if input._storage.strides is not None and is_unknown(input) and input._spec.shape.numel() > 1:
+        copy = _formatted(_contiguous(input), memory_format)
+        if copy._storage.strides and 1 in copy.shape:  # a view would keep the strides that decide the format of results
+            forget_strides(copy)
+        return twinned(copy, input)
     if memory_format is None:
         return input if is_contiguous(input) else _contiguous(input)
     if input.is_contiguous(memory_format):
@@ -147,6 +154,8 @@ def convert(
         return _formatted(result, memory_format)
     if copy or (device is not None and device != "cpu" and _is_on_host(x)):
         return clone(x, memory_format=memory_format)
+    if memory_format not in (None, preserve_format) and is_unknown(x):
+        return twinned(forget_strides(_formatted(_contiguous(x), memory_format)), x)
     if memory_format is None or memory_format in (preserve_format, layouts.nearest_format(geometry_of(x))):
         return unchanged(x)
     return _formatted(_contiguous(x), memory_format)

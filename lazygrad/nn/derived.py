@@ -10,6 +10,7 @@ from lazygrad.core import autocast
 from lazygrad.core.deferred_checks import check_range, depend
 from lazygrad.core.layout.layouts import nearest_format
 from lazygrad.core.layout.strides import geometry_of
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.graph import dtypes
 from lazygrad.ops.neural import pooling
 from lazygrad.ops.neural.activations import leaky_relu, logsigmoid
@@ -31,6 +32,7 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
 
 
+@unknown_gradient_strides
 def _alpha_dropout(x: Tensor, p: float, training: bool, inplace: bool, shape: tuple[int, ...]) -> Tensor:
     """A dropped element takes SELU's lowest value, and then the mean and variance are restored."""
     check_probability(p)
@@ -80,6 +82,7 @@ lp_pool2d = _lp_pool(2, pooling.avg_pool2d, pooling.max_pool2d)
 lp_pool3d = _lp_pool(3, pooling.avg_pool3d, pooling.max_pool3d)
 
 
+@unknown_gradient_strides
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     if input.ndim < 3 or groups < 1 or input.shape[1] % groups:
         raise RuntimeError(f"channel_shuffle: shape {tuple(input.shape)} has no channels in {groups} equal groups")
@@ -104,6 +107,7 @@ def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None)
     return interpolate(input, size, scale_factor, "bilinear", True)
 
 
+@unknown_gradient_strides
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -111,6 +115,7 @@ def soft_margin_loss(
     return reduced(-logsigmoid(input * target), chosen(size_average, reduce, reduction)).to(input.dtype)
 
 
+@unknown_gradient_strides
 def multilabel_soft_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -159,6 +164,7 @@ def multilabel_margin_loss(
     return reduced(losses.view(input.shape[:-1]), chosen(size_average, reduce, reduction))
 
 
+@unknown_gradient_strides
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,

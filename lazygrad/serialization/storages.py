@@ -13,7 +13,7 @@ from lazygrad.core.aliasing.views import flat_storage
 from lazygrad.core.base import Storage, wrap
 from lazygrad.core.conversion import COMPLEX_TYPE_NAMES, TYPE_NAMES
 from lazygrad.core.deferred_checks import read
-from lazygrad.core.layout.strides import laid_out, root_storage
+from lazygrad.core.layout.strides import is_contiguous, laid_out, root_storage
 from lazygrad.engine import recorder
 from lazygrad.engine.record.spec import Spec
 from lazygrad.graph import build, dtypes
@@ -65,7 +65,7 @@ class SavedStorage:
 
     def chunks(self) -> Iterator[memoryview]:
         x, step = self.tensor, CHUNK_BYTES // self.dtype.itemsize
-        if x.numel() == self.length <= step and x.is_contiguous():  # the usual case needs no kernel
+        if x.numel() == self.length <= step and is_contiguous(x):  # the usual case needs no kernel
             yield host_bytes(read(x)).data
             return
         flat = flat_storage(x)

@@ -9,6 +9,7 @@ from lazygrad.core.arguments import axis
 from lazygrad.core.base import TensorBase
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.layouts import checked_format, contiguous_format, is_dense_in, memory_format, strided
+from lazygrad.core.layout.unknown import check_known
 from lazygrad.engine import recorder
 from lazygrad.engine.record.spec import Size
 
@@ -85,11 +86,15 @@ class Describing(TensorBase):
 
     def stride(self, dim: int | None = None) -> Any:
         """The strides that PyTorch would report. The compiler chooses the real layout."""
+        check_known(self, "stride()")
         return strides.strides(self) if dim is None else _along(strides.strides(self), dim)
 
-    storage_offset = strides.plain_offset
+    def storage_offset(self) -> int:
+        check_known(self, "storage_offset()")
+        return strides.plain_offset(self)
 
     def is_contiguous(self, memory_format: memory_format = contiguous_format) -> bool:
+        check_known(self, "is_contiguous()")
         if memory_format is contiguous_format:
             return strides.is_contiguous(self)
         return is_dense_in(checked_format(memory_format, contiguous_format), strides.geometry_of(self))

@@ -119,4 +119,5 @@ class Storing(TensorBase):
     def __reduce_ex__(self: Tensor, protocol: Any) -> tuple[Any, ...]:
         raw = read(self).reshape(-1).view(np.uint8)
         state = (type(self), raw, tuple(self.shape), self.dtype, self._spec.device, self.requires_grad)
-        return _unpickle, (*state, preserved_strides(self)), attributes_of(self) or None
+        steps = preserved_strides(self)
+        return _unpickle, (*state, steps and tuple(steps)), attributes_of(self) or None

@@ -12,16 +12,19 @@ from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
+from lazygrad.core.layout.rules.doubts import is_batch_known
+from lazygrad.core.layout.unknown import Unknown, forget_strides, is_unknown
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import Batched
 from lazygrad.core.sharing.saved_values import note_copy, pass_original_on
+from lazygrad.core.unknown_layouts import unknown_gradient_sharing
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp, derived
 from lazygrad.graph.dtypes import Number
 from lazygrad.graph.graph import Graph
-from lazygrad.graph.ops import VIEWS, Op
+from lazygrad.graph.ops import COMPLEX_VIEWS, VIEWS, Op
 from lazygrad.graph.value import placeholder
-from lazygrad.transforms.interleaving import folded_strides, is_interleaved, whole_strides
+from lazygrad.transforms.interleaving import Operand, folded_strides, is_interleaved, order_of, whole_strides
 from lazygrad.transforms.level import Level
 from lazygrad.transforms.opaque import Opaque, Outputs
 from lazygrad.transforms.proxy import Proxy
@@ -35,6 +38,7 @@ class _Derived(NamedTuple):
     traced_op: TracedOp
     is_batched: tuple[bool, ...]  # for each result
     folded: Strides | None  # what `folded_strides` gives for the first, if that is batched
+    is_known: bool  # whether the strides of the results are, if the operands are in order
 
 
 @derived
@@ -49,7 +53,9 @@ def _derive(single: TracedOp, operands: tuple[bool, ...], batch: batching.Batch)
     traced_op.floating, traced_op.writable_rank = single.floating, single.writable_rank
     is_batched = tuple(y.ndim > x.ndim for x, y in zip(graph.outputs, outputs, strict=True))
     folded = folded_strides(single, batch.size, operands, [x.ndim for x in graph.inputs[: len(operands)]])
-    return _Derived(traced_op, is_batched, folded if is_batched[0] else None)
+    if single.static is not None or single.unbatched is not None:
+        traced_op.unbatched = single  # which gives its strides
+    return _Derived(traced_op, is_batched, folded if is_batched[0] else None, is_batch_known(single, True, True))
 
 
 def _strides_of(storage: Storage) -> Strides:
@@ -57,6 +63,7 @@ def _strides_of(storage: Storage) -> Strides:
 
 
 class Batch(Level):
+    has_items = True
     keeps_derivatives = False
 
     def __init__(self, size: int, randomness: str = "error") -> None:
@@ -100,34 +107,48 @@ class Batch(Level):
         if not (draws_differ or True in are_batched):
             return apply(traced_op, tensors, numbers, site)
         derived = _derive(traced_op, are_batched, batching.Batch(self.size, draws_differ))
+        layouts: tuple[Operand, ...] = ()
+        is_known = derived.is_known
+        if [x for x in tensors if x._chain or x._storage.strides is not None or x._storage in self.interleaved]:
+            layouts = tuple(map(self._operand, tensors))
+            in_order, is_known = order_of(traced_op, self.size, layouts, tuple(map(is_unknown, tensors)))
+            for x, items, is_in_order in zip(tensors, operands, in_order, strict=True):
+                if not is_in_order and items is not x and items._storage.strides is None:
+                    forget_strides(items)  # which its gradient would take to be row-major
         results = apply(derived.traced_op, operands, numbers, site)
         for n, is_batched in enumerate(derived.is_batched):
             if is_batched:
                 results[n] = self.raised(results[n])
         if traced_op.layout is not None:
             strides.lay_out(traced_op, tensors, results)
-            self._interleave(traced_op, tensors, results)
+            if layouts:
+                self._interleave(traced_op, layouts, results)
         if derived.folded is not None and results[0]._storage.strides is None:
             self.interleaved[results[0]._storage] = derived.folded
             with_strides(results[0], derived.folded[1:])
+        for y, is_batched in () if is_known else zip(results, derived.is_batched, strict=True):
+            if is_batched:
+                forget_strides(y)
         return results
+
+    def _operand(self, x: Tensor) -> Operand:
+        return self._batch_stride(x._storage) if self.owns(x._value()) else None, strides.strides(x)
 
     def _batch_stride(self, storage: Storage) -> int:
         steps = self.interleaved.get(storage)
         return steps[0] if steps and steps[1:] == _strides_of(storage) else storage.spec.shape.numel()
 
-    def _interleave(self, traced_op: TracedOp, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        if [x for x in tensors if x._chain or x._storage.strides or x._storage in self.interleaved]:
-            steps = [self._batch_stride(x._storage) if self.owns(x._value()) else None for x in tensors]
-            operands = tuple(zip(steps, map(strides.strides, tensors), strict=True))
-            for y, whole in zip(results, whole_strides(traced_op, self.size, operands), strict=True):
-                if whole is not None and self.owns(y._value()):
-                    self.interleaved[y._storage] = whole
-                    with_strides(y, whole[1:])
+    def _interleave(self, traced_op: TracedOp, operands: tuple[Operand, ...], results: Sequence[Tensor]) -> None:
+        for y, whole in zip(results, whole_strides(traced_op, self.size, operands), strict=True):
+            if whole is not None and self.owns(y._value()):
+                self.interleaved[y._storage] = whole
+                with_strides(y, whole[1:])
 
     def lay_out_like(self, model: Tensor, x: Tensor) -> None:
         if model._storage in self.interleaved and self.owns(x._value()):
             shape = (self.size, *model.shape)
+            if strides.geometry_of(model).is_expanded:
+                forget_strides(x)
             whole = Geometry(shape, (self._batch_stride(model._storage), *strides.strides(model))).preserved
             if is_interleaved(Geometry(shape, whole)):
                 self.interleaved[x._storage] = whole
@@ -156,7 +177,9 @@ class Batch(Level):
         storage = Proxy(source, lambda: Batched(self, snapshot(source)), write)
         if is_interleaved(whole := strides.geometry_of(source)):
             self.interleaved[storage] = whole.strides
-        return storage.tensor(strides.strides(source)[1:])
+        item = storage.tensor(strides.strides(source)[1:])
+        is_inside = any(source._storage in level.interleaved for level in mode.levels[:-1])  # an outer batch's place
+        return forget_strides(item) if is_inside else item
 
     def leave(self, x: Tensor, storages: dict[Storage, Tensor]) -> Tensor:
         """All items of a batched tensor whose view is not stale. Views of one storage stay so, through `storages`."""
@@ -169,7 +192,10 @@ class Batch(Level):
             storages[storage] = storage.source if isinstance(storage, Proxy) else self._storage(storage)
         path = []
         for traced_op, numbers in x._chain:
-            if not all(node.op in VIEWS or not node.ndim or node.op is Op.INPUT for node in traced_op.body.nodes):
+            if not all(
+                node.op in VIEWS | COMPLEX_VIEWS or not node.ndim or node.op is Op.INPUT
+                for node in traced_op.body.nodes
+            ):
                 # A view as another dtype has no batched form that is a view.
                 return unlinked(items, storage) if isinstance(storage, Proxy) else snapshot(items)
             path.append((self._view_of_all(traced_op), numbers))
@@ -178,15 +204,17 @@ class Batch(Level):
         if any(is_tie(traced_op) for traced_op, _ in path):
             return tied(storages[storage], path, snapshot(items))
         with ModeSwitch(mode.grad and has_history(items, mode.levels)):
-            return viewed(storages[storage], path)
+            take = unknown_gradient_sharing(viewed) if storage.version else viewed  # as in `Aliasing._replay`
+            return take(storages[storage], path)
 
     def _view_of_all(self, view: TracedOp) -> TracedOp:
         batched = _derive(view, (True,), batching.Batch(self.size, False)).traced_op
-        batched.unbatched = view  # which gives its strides
+        batched.unbatched = view  # also for the inverse of a view, which has no static arguments
         return batched
 
     def _storage(self, storage: Storage) -> Tensor:
         items = self.items(wrap(storage.value))
         result = snapshot(items)
         note_copy(result, items._storage, result._value())  # a gradient may have saved `items`
-        return strides.laid_out(result, (self._batch_stride(storage), *_strides_of(storage)))
+        strides.laid_out(result, (self._batch_stride(storage), *_strides_of(storage)))
+        return forget_strides(result) if type(storage.strides) is Unknown else result

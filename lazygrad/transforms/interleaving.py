@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygrad.core.layout.geometry import Geometry, Strides, dense, row_major
 from lazygrad.core.layout.rules.common import NUMBER, Result
+from lazygrad.core.layout.rules.doubts import CONVOLUTIONS, is_batch_known
 from lazygrad.core.layout.rules.results import KEEPING_ORDER
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
@@ -27,13 +29,15 @@ _FLATTENING = frozenset({"huber_loss", "mse_loss", "smooth_l1_loss"})  # element
 _Folding = Callable[[Sequence[bool], Sequence[int], int], int]
 _FOLDINGS: dict[str, _Folding] = {
     **dict.fromkeys(
-        [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)],
+        CONVOLUTIONS.split(),
         lambda batched, ranks, rank: batched[1] and ranks[0] == ranks[1],
     ),
     **dict.fromkeys(["batch_norm", "batch_norm_eval"], lambda batched, ranks, rank: batched[0]),
     **dict.fromkeys(["matmul", "mv"], lambda batched, ranks, rank: rank * (ranks[1] == 1 and not batched[0])),
     "embedding": lambda batched, ranks, rank: (rank - 1) * (batched[1] and not batched[0]),
 }
+# By operation, how many of the first tensors PyTorch copies as it folds them, wherever their batch lies.
+_FOLDED_OPERANDS = {**dict.fromkeys(CONVOLUTIONS.split(), 2), "batch_norm": 1, "matmul": 2}
 
 
 def folded_strides(traced_op: TracedOp, size: int, batched: Sequence[bool], ranks: Sequence[int]) -> Strides | None:
@@ -57,6 +61,16 @@ def _shifted(static: Mapping[str, Any]) -> Mapping[str, Any]:
     return {name: shift(x) if name in ("dim", "dims") else x for name, x in static.items()}
 
 
+def _rule_holds(traced_op: TracedOp, operands: tuple[Operand, ...]) -> bool:
+    """Whether the rule for the strides of an item holds for the whole batch too."""
+    if traced_op.name in _FLATTENING:
+        return len(set(operands)) == 1 and operands[0][0] == 1
+    if traced_op.name == "diff" and len(operands) > 1:  # it joins them first
+        return False
+    rule = traced_op.layout and traced_op.layout.rule
+    return rule in KEEPING_ORDER or (traced_op.name in _ON_THE_WHOLE and operands[0][0] is not None)
+
+
 @functools.lru_cache(maxsize=1024)
 def whole_strides(traced_op: TracedOp, size: int, operands: tuple[Operand, ...]) -> list[Strides | None]:
     """For each result, the stride of the batch and then those of an item. None if the batch is outermost."""
@@ -73,13 +87,31 @@ def whole_strides(traced_op: TracedOp, size: int, operands: tuple[Operand, ...])
             for kind, part in zip(layout.kinds, parts, strict=True)
         ]
         whole = Spec.of((size, *spec.shape), spec.dtype, spec.device)
-        result, name = Result(whole, parts, _shifted(layout.static), (), kinds), traced_op.name
-        holds = layout.rule in KEEPING_ORDER or (name in _ON_THE_WHOLE and operands[0][0] is not None)
-        if name in _FLATTENING:
-            holds = len(set(operands)) == 1 and operands[0][0] == 1
-        steps = layout.rule(result) if holds else None
+        result = Result(whole, parts, _shifted(layout.static), (), kinds)
+        steps = layout.rule(result) if _rule_holds(traced_op, operands) else None
         found.append(steps if steps is not None and is_interleaved(Geometry(result.shape, steps)) else None)
     return found
+
+
+class Order(NamedTuple):
+    in_order: tuple[bool, ...]  # for each operand, with its batch in front
+    is_known: bool  # whether the strides of the results are
+
+
+@functools.lru_cache(maxsize=1024)
+def order_of(traced_op: TracedOp, size: int, operands: tuple[Operand, ...], unknown: tuple[bool, ...]) -> Order:
+    """For a call whose operands have those strides, of which some may be `unknown`."""
+    is_sure, in_order, are_copied = [], [], []
+    for place, (x, (step, steps)) in enumerate(zip(traced_op.graph.inputs, operands, strict=False)):
+        item = Geometry(tuple(x.shape), steps)
+        is_sure.append(not unknown[place] and (step is None or not item.is_expanded))  # for which PyTorch has no rule
+        in_order.append(is_sure[-1] and Geometry((size, *item.shape), (step or 0, *steps)).is_in_order)
+        is_flattened = traced_op.name in _FLATTENING and item.reshaped((x.numel,)) is None
+        is_folded = place < _FOLDED_OPERANDS.get(traced_op.name, 0)
+        are_copied.append(is_sure[-1] and item.is_in_order and (is_flattened or is_folded))
+    holds = all(is_sure) and _rule_holds(traced_op, operands)
+    is_known = is_batch_known(traced_op, all(map(operator.or_, in_order, are_copied)), holds)
+    return Order(tuple(in_order), is_known or traced_op.static is not None)
 
 
 def _whole(item: Spec, size: int, rank: int, step: int | None, steps: Strides) -> Geometry:

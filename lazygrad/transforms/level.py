@@ -23,8 +23,9 @@ from lazygrad.core.aliasing.writes import assign
 from lazygrad.core.base import Storage, Tensor, TensorBase, mode
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout.geometry import Strides
+from lazygrad.core.layout.unknown import forget_strides
 from lazygrad.core.mode_switch import ModeSwitch
-from lazygrad.core.physical import restore, running
+from lazygrad.core.physical import is_batched, restore, running
 from lazygrad.core.sharing.saved_values import pass_original_on
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import Site
@@ -37,6 +38,7 @@ from lazygrad.transforms.proxy import Proxy
 
 class Level:
     is_open = False
+    has_items = False
     has_tangents = False
     keeps_derivatives = True
     runs_one_function = True  # unlike a `dual_level`, in which any part of a program may run
@@ -112,6 +114,14 @@ class Level:
 
     def lay_out_like(self, model: Tensor, x: Tensor) -> None:
         """Called for a new tensor `x` that is to keep the order of `model`'s axes, as from `zeros_like`."""
+
+    def hide_layout(self, operands: Sequence[Tensor], y: Tensor) -> Tensor:
+        """The result of an operation on those, with an item for each that they have, and unknown strides if so."""
+        if any(y._storage is x._storage for x in operands):
+            return y
+        for x in operands:
+            y = writing.batched_like(x, y)
+        return forget_strides(y) if is_batched(y) else y
 
     def keep_gaps(self, model: Tensor, x: Tensor) -> None:
         """Called for a new tensor `x` that an inner level uses in place of `model`, and that needs its strides."""

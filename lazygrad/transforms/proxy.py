@@ -9,9 +9,10 @@ import numpy as np
 
 from lazygrad.core.aliasing.view_chain import chain_of
 from lazygrad.core.base import Storage, Tensor, TensorBase, mode
-from lazygrad.core.gradients.history import was_shared
+from lazygrad.core.gradients.history import Doubt, next_serial, was_shared
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import geometry_of, plain_offset, root_storage
+from lazygrad.core.layout.unknown import forget_strides, is_unknown
 from lazygrad.core.physical import restore, running, suspended
 from lazygrad.core.sharing.host import HostSharing
 from lazygrad.core.sharing.saved_values import is_racing, note_copy, original_of
@@ -51,13 +52,14 @@ class Proxy(Storage):
     reads, and the level checks all at the end.
     """
 
-    __slots__ = ("source", "level", "_read", "_write", "_levels", "_seen", "_made", "_elements")
+    __slots__ = ("source", "level", "_read", "_write", "_levels", "_seen", "_made", "_elements", "_first_serial")
 
     def __init__(self, source: Tensor, read: Callable[[], Any], write: Callable[[Any, Any], None]) -> None:
         self.source, self._read, self._write = source, read, write
         self.level, self._levels = mode.levels[-1], mode.levels[:-1]
         self.version, self.strides, self.shared, self.is_state = source._storage.version, None, None, False
         self._seen = self._made = None
+        self._first_serial = next_serial()
         self._elements: list[tuple[Tensor, np.ndarray]] = []  # copies of shared sources, from when the value was made
 
     def _state(self) -> Any:
@@ -129,6 +131,8 @@ class Proxy(Storage):
             self.check_current()
         with running(self._levels):
             self._write(self._made, new)
+            if (edge := self.source._result_of) is not None and edge[0].serial > self._first_serial:
+                edge[0].doubt = Doubt.SHARING  # in PyTorch the write may have gone through a view
         self._made = new
         self.keep_value()
         note_copy(self.source, self, new)
@@ -159,4 +163,4 @@ class Proxy(Storage):
         """A tensor over this storage."""
         x = object.__new__(TensorBase.tensor_type)
         x._storage, x._spec = self, self.spec
-        return with_strides(x, strides)
+        return forget_strides(with_strides(x, strides)) if is_unknown(self.source) else with_strides(x, strides)

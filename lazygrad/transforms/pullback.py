@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.core.aliasing.twins import keep_twins
 from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.gradients.backward import differentiate
 from lazygrad.core.layout.strides import strides
@@ -78,7 +79,11 @@ class _Nested(Pullback):
             if level.records_outside or not has_history(seed, mode.levels)
         }
         with level.opened():
-            return level.leave_together(self._differentiate(lifted, retain_graph, level.records_outside), given)
+            inner = self._differentiate(lifted, retain_graph, level.records_outside)
+            results = level.leave_together(inner, given)
+        pairs = zip((*lifted, *inner), (*seeds, *results), strict=True)
+        keep_twins({x._storage: y for x, y in pairs if x is not None and y is not None and x._entries is None})
+        return results
 
 
 def pullback(function: Function, primals: Sequence[Tensor]) -> Pullback:

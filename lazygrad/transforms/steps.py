@@ -11,6 +11,7 @@ from lazygrad.core.base import Tensor, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import is_dense
 from lazygrad.core.layout.strides import laid_like, laid_out
+from lazygrad.core.layout.unknown import guessed, is_unknown
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.value import Value
@@ -44,8 +45,8 @@ def renewed(x: Tensor) -> Tensor:
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """`x`, which is new and has no views, with strides that may leave gaps."""
-    laid_out(x, strides)
+    """`x`, which is new and has no views, with strides that may leave gaps. Unknown ones stay so."""
+    laid_out(x, guessed(strides) if is_unknown(x) else strides)
     if x._storage.strides is not None and not is_dense(x._spec.shape, strides):
         value = x._value()  # A copy takes a storage's strides as they are, but closes the gaps of a view's.
         x._chain, x._viewed = Link((), *step_of(same_view, x._spec)), (value, value)

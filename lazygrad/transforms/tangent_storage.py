@@ -6,6 +6,7 @@ from lazygrad.core.aliasing.writes import assign
 from lazygrad.core.base import Storage, Tensor, mode
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, row_major
+from lazygrad.core.layout.unknown import is_unknown
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.ops.creation import zeros
 from lazygrad.transforms.proxy import Proxy
@@ -24,6 +25,8 @@ def _place(x: Tensor) -> tuple[int, int]:
 
 def lie_alike(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors of one shape have the same places in storages of one size."""
+    if is_unknown(a) or is_unknown(b):
+        return False
     pairs = zip(a.shape, strides.strides(a), strides.strides(b), strict=True)
     return all(size == 1 or first == second for size, first, second in pairs) and _place(a) == _place(b)
 

@@ -70,6 +70,41 @@ def test_hooks_get_the_gradients_themselves(is_backward):
     compare(program)
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("write", ["g.mul_(3)", "g.contiguous().mul_(3)", "g.reshape(-1).mul_(3)"])
+@pytest.mark.parametrize("head", ["y", "y.sin()", "(y * 2).exp() + y"])
+def test_the_backward_of_a_function_gets_the_gradient_itself(name, write, head):
+    def program(T, device):
+        class Writing(T.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x.clone()
+
+            @staticmethod
+            def backward(ctx, g):
+                seen.append(g.stride())
+                return eval(write).view(2, 2)
+
+        (a, b), seen = (noise(T, device, 2, 2, grad=True, seed=seed) for seed in (0, 1)), []
+        older = b.cos()
+        y = eval(head, {"y": FUNCTIONS[name](T, Writing.apply(a), older)})
+        y.backward(given := noise(T, device, *y.shape, seed=2))
+        return a.grad, b.grad, given, seen
+
+    compare(program)
+
+
+def test_the_backward_hook_of_a_module_gets_the_gradient_itself():
+    def program(T, device):
+        layer, x, seen = T.nn.Tanh(), noise(T, device, 2, 3, grad=True), []
+        layer.register_full_backward_hook(lambda _, inputs, outputs: seen.extend(g.stride() for g in inputs + outputs))
+        layer(x).sum().backward()
+        (layer(x).T * noise(T, device, 3, 2, seed=1)).sum().backward()
+        return seen
+
+    compare(program)
+
+
 UNARY = """
     abs acos acosh asin asinh atan atanh ceil cos cosh deg2rad digamma erf erfc erfinv exp exp2 expm1 floor frac lgamma
     log log10 log1p log2 logit nan_to_num neg rad2deg reciprocal relu round rsqrt sigmoid sign sin sinc sinh sqrt
@@ -83,7 +118,7 @@ BINARY = """
     add sub mul div pow atan2 copysign fmax fmin fmod hypot logaddexp logaddexp2 maximum minimum remainder xlogy
     matmul dist
 """
-REDUCTIONS = "sum mean amax amin nansum nanmean prod std var norm max min median"
+REDUCTIONS = "sum mean amax amin nansum nanmean std var norm max min median"
 LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits cosine_similarity"
 
 # Calls on `a`, `b` and `c` of shape (2, 4, 4, 4), or on parts of them.

@@ -17,7 +17,8 @@ import torch
 
 import lazygrad
 from differential.bounding import BoundingRunner
-from differential.running import LOW_THRESHOLDS, Runner
+from differential.running import LOW_THRESHOLDS, UNKNOWN, Runner
+from lazygrad.core.layout.rules import layers
 from lazygrad.core.layout.rules.common import Result
 from lazygrad.engine import recorder
 from lazygrad.engine.flush.executor import Executor
@@ -35,7 +36,7 @@ _INVALID = re.compile("floating.point|operands are not supported|have the same d
 # The gaps that programs can reach, of those for which docs/differences.md lists a `NotImplementedError`.
 _UNSUPPORTED = re.compile(
     "a value that has a derivative cannot be written|not supported through a result of `as_strided`"
-    "|this view of an argument cannot follow a write"
+    "|this view of an argument cannot follow a write|does not know the strides that PyTorch would give"
 )
 
 
@@ -67,6 +68,7 @@ def _fresh_lazygrad(device, gpu_schedules):
         mock.patch.object(opened, "target", target),
         mock.patch.object(host, "default_device_name", lambda: opened.name),  # where `from_numpy` goes
         mock.patch.object(Result, "is_cuda", False),  # the oracle runs on the CPU. test_cuda_strides.py has the others.
+        mock.patch.object(layers, "is_fused_attention", lambda call: False),  # as in `plain_pytorch`
         warnings.catch_warnings(action="ignore"),
         lazygrad.device(device),
     ):
@@ -112,7 +114,8 @@ def check(source, device="cpu", gpu_schedules=False):
             raise
     counts, bounds = Counter(), None
     for place, ((where, facts, got, error), reading) in enumerate(zip(results, expected, strict=True)):
-        assert facts in (reading.facts, None), f"{where}: {facts}, but PyTorch gives {reading.facts}"
+        without_strides = re.sub("(?<= with strides ).*", UNKNOWN, reading.facts or "")
+        assert facts in (reading.facts, without_strides, None), f"{where}: {facts}, but PyTorch gives {reading.facts}"
         assert error is None or issubclass(error, reading.error), f"{where}: {error}, but PyTorch has {reading.error}"
         want = reading.values
         differs = ~_equal(got, want) | ((want == 0) & (np.signbit(got) != np.signbit(want)))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from differential.formulas import DTYPES
-from lazygrad.core.layout.geometry import row_major
+from lazygrad.core.layout.unknown import check_known
 from lazygrad.engine.record import known
 
 MAX_ELEMENTS = 1 << 19
@@ -88,6 +88,8 @@ class Inputs:
         """PyTorch would let the storage grow after DLPack has taken it, and leave the consumer freed memory."""
         if self.is_oracle:
             torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).numpy()  # which forbids that
+        else:
+            check_known(x, "comparing the strides of an array")  # which has lazygrad's guess
         return x.detach() if x.requires_grad else x
 
     @helper
@@ -111,12 +113,6 @@ class Inputs:
     @helper
     def row_major(self, x):
         return x.clone(memory_format=self.T.contiguous_format)
-
-    @helper
-    def unshared(self, x):
-        """For a new result whose strides are open. Only the oracle's is copied, so a write shows what ours shares."""
-        is_plain = not self.is_oracle and x.stride() == row_major(tuple(x.shape)) and not x.storage_offset()
-        return x if is_plain else self.row_major(x)
 
     @helper
     def copied_if_thin(self, x):

@@ -13,6 +13,7 @@ import lazygrad
 from differential.composites import PlainNorms
 from differential.inputs import HELPERS, Inputs, dtype_name, helper
 from lazygrad.core import deferred_checks
+from lazygrad.core.layout.unknown import is_unknown
 from lazygrad.engine import overlap, recorder
 from lazygrad.engine.flush import segments
 from lazygrad.engine.flush.executor import Executor
@@ -23,6 +24,7 @@ from lazygrad.schedule.rewrites import chunks, projections
 _ABOUT_VALUES = re.compile(
     "out of (range|bounds|DATA bounds)|ZeroDivisionError|Class values|one_hot: a class", re.IGNORECASE
 )
+UNKNOWN = "unknown"  # stands for the strides that lazygrad refuses to tell
 _NO_VALUES = np.zeros(0)
 LOW_THRESHOLDS = (
     (overlap, "MIN_FORWARD_BYTES", 0),
@@ -126,11 +128,7 @@ class Runner(Inputs):
         """`second` tells the bounds that `y` may have come from a derivative."""
         with self._derivative(1 + second):
             found = self.T.autograd.grad(y, inputs, self.new(seed, y.shape, y.dtype), True, create_graph)
-            storages = [x.untyped_storage()._cdata if self.is_oracle else id(x._storage) for x in found]
-            return [
-                self.copied_if_thin(x) if storages.count(storage) > 1 else self.unshared(x)
-                for x, storage in zip(found, storages, strict=True)
-            ]
+            return [*map(self.copied_if_thin, found)]
 
     @helper
     def backward(self, seed, y, second=False):
@@ -205,7 +203,7 @@ class Runner(Inputs):
         def call(*args):
             with self._derivative(1):
                 y, pull_back = self.T.func.vjp(function, *args)
-                return self.unshared(pull_back(*self._directions(seed, [y]))[0])
+                return self.copied_if_thin(pull_back(*self._directions(seed, [y]))[0])
 
         return call
 
@@ -285,14 +283,20 @@ class Runner(Inputs):
     @helper
     def layout(self, x):
         """A read compares strides too. This compares all that a program can ask."""
+        if self._is_unknown(x):
+            return self._note(None)
         formats = {4: self.T.channels_last, 5: self.T.channels_last_3d}
         is_packed = x.ndim in formats and x.is_contiguous(memory_format=formats[x.ndim])
         place = f"strides {x.stride()} from {x.storage_offset()}"
         self._note(f"{place}, contiguous {x.is_contiguous()}, channels last {is_packed}")
 
+    def _is_unknown(self, x):
+        """Whether lazygrad raises at a question about its strides, or has only one element to give them for."""
+        return not self.is_oracle and is_unknown(x)
+
     def _read(self, x):
         is_array = isinstance(x, np.ndarray)
-        name, steps = dtype_name(x.dtype), x.strides if is_array else x.stride()
+        name, steps = dtype_name(x.dtype), x.strides if is_array else UNKNOWN if self._is_unknown(x) else x.stride()
         values = np.array(x if is_array else self._values(x), "float64" if "float" in name else "int64")
         facts = f"{name}{list(x.shape)} with strides {steps}"
         self._note(facts, self._observed(x, values.reshape(tuple(x.shape))))

@@ -20,15 +20,6 @@ def ramp(*shape):
 # Strides
 
 
-def test_the_strides_of_a_gradient_depend_on_the_kernel():
-    """`unshared`, in `gradients` and `vjp`. Only those of `grad` are documented, and they are compared."""
-    q, kv, found = ramp(2, 3, 4, 8).requires_grad_(), ramp(2, 3, 4, 8), set()
-    for kernel in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):
-        with sdpa_kernel(kernel):
-            found.add(torch.autograd.grad(F.scaled_dot_product_attention(q, kv, kv), q, kv)[0].stride())
-    assert len(found) == 2
-
-
 def test_grad_has_the_strides_of_its_leaf_only_where_they_address_something():
     """`copied_if_thin`, in `add_backward`."""
     x = ramp(1, 5).requires_grad_()
@@ -37,23 +28,12 @@ def test_grad_has_the_strides_of_its_leaf_only_where_they_address_something():
 
 
 def test_the_strides_of_attention_depend_on_the_kernel():
-    """`row_major`, in `Writer.add_formula`."""
+    """`checking` has both frameworks use the plain formula."""
     q, found = ramp(2, 3, 4, 8).transpose(1, 2), set()
     for kernel in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):
         with sdpa_kernel(kernel):
             found.add(F.scaled_dot_product_attention(q, q, q).stride())
     assert len(found) == 2
-
-
-def test_the_strides_of_a_batch_depend_on_how_it_is_run():
-    """`_has_settled_strides`. PyTorch documents the loop as what `vmap` means, and chunks as a way to save memory."""
-
-    def convolve(weight):
-        return F.conv1d(ramp(2, 3, 5), weight)
-
-    weights = ramp(4, 2, 3, 2)
-    looped, chunked = torch.stack([*map(convolve, weights)]), vmap(convolve, chunk_size=4)(weights)
-    assert looped.stride() == chunked.stride() != vmap(convolve)(weights).stride()
 
 
 @pytest.mark.parametrize("rows", [0, 1])
@@ -62,12 +42,6 @@ def test_a_tangent_has_the_strides_of_its_tensor_only_where_they_address_somethi
     x, direction = torch.empty_strided((rows, 2), (7, 1)).zero_(), torch.ones(rows, 2)
     y, tangent = jvp(lambda u: u, (x,), (direction,))
     assert y.stride() != tangent.stride()
-
-
-def test_equal_pointwise_calls_lay_out_a_batch_of_expanded_items_differently():
-    """`_has_settled_strides`."""
-    x = ramp(2).expand(3, 2)
-    assert vmap(lambda u: u.clamp(0, 9), 1)(x).stride() != vmap(lambda u: u * 1, 1)(x).stride()
 
 
 def test_the_stride_of_an_axis_of_one_element_differs_between_a_batch_and_its_items():

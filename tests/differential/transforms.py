@@ -4,7 +4,6 @@ import math
 import re
 
 from differential.derivatives import is_curved
-from differential.formulas import FAMILIES
 from differential.functions import as_function, write_body, writes, written_outside
 from differential.inputs import MAX_ELEMENTS
 from differential.trials import Unfit, overlaps_itself
@@ -61,21 +60,11 @@ def add_transform(writer, x):
     if nest[0] in ("jvp", "dual"):
         call, count = f"{function[:-1]}, apart=True)({', '.join(arguments)})", 2
     names = writer.define(call, *sorted(features), "transform", count=count, after=text)
-    repeats = any(overlaps_itself(value) for name in arguments + captured for value in writer.values(name))
-    is_settled = _has_settled_strides(nest, body, repeats or bool(re.search("expand|unfold", text)))
     for name in names if "vmap" in nest else ():
-        copy = "unshared" if writer.sharing(name) == [name] else "row_major"
-        writer.emit(f"{name} = {'copied_if_thin' if is_settled else copy}({name})")
+        writer.emit(f"{name} = copied_if_thin({name})")
     for name in names if "derivative with a history" in features else ():
         is_curved(writer, name)
     writer.unread = [y for y in writer.unread if y != x] + [*names, *written]
-
-
-def _has_settled_strides(nest, body, repeats_elements):
-    """Where a batch lies in memory is otherwise the choice of each of PyTorch's batching rules."""
-    kinds = {feature for line in body for feature in line.features if feature in FAMILIES}
-    keeps_order = nest == ["vmap"] and not repeats_elements  # whose strides give no order to keep
-    return kinds <= ({"view", "reshape", "pointwise", "write"} if keeps_order else {"view"})
 
 
 def _axes(writer, nest, x):

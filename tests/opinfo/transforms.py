@@ -9,7 +9,7 @@ from oracle import noise
 import lazygrad
 
 
-class _Case:
+class Case:
     """A sample's operation, as a function of the tensors among its arguments."""
 
     def __init__(self, T, device, name, sample):
@@ -100,7 +100,7 @@ KINDS = {
 
 def check(kind, name, sample, device):
     """Whether there was something to compare, which there is not if PyTorch refuses."""
-    theirs = _Case(torch, "cpu", name, sample)
+    theirs = Case(torch, "cpu", name, sample)
     if not (theirs.tensors if kind == "vmap" else theirs.tracked):
         return False
     try:
@@ -108,5 +108,5 @@ def check(kind, name, sample, device):
     except (RuntimeError, ValueError):
         return False
     with lazygrad.device(device):
-        replay._assert_close(KINDS[kind](_Case(lazygrad, device, name, sample)), want, kind, elementwise=False)
+        replay._assert_close(KINDS[kind](Case(lazygrad, device, name, sample)), want, kind, elementwise=False)
     return True

@@ -6,13 +6,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.core.aliasing.twins import keep_twins, twins_of
 from lazygrad.core.arguments import axis
 from lazygrad.core.base import Storage
 from lazygrad.core.layout.strides import geometry_of
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.ops.random.defaults import rewinder
 from lazygrad.ops.shapes import cat
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.transforms.batch import Batch
+from lazygrad.transforms.proxy import Proxy
 from lazygrad.trees import TreeSpec, tree_flatten, tree_leaves
 
 Function = Callable[..., Any]
@@ -58,12 +61,17 @@ def vmap(
         rewind, chunks = rewinder() if randomness == "same" else lambda: None, []
         for start in range(0, max(size, 1), chunk_size):
             rewind()
-            parts = [x if d is None else x[start : start + chunk_size] for x, d in zip(leaves, dims, strict=True)]
+            parts = [x if d is None else _chunk(x, start, chunk_size) for x, d in zip(leaves, dims, strict=True)]
             results, places, shape = run(min(chunk_size, size - start), parts)
             chunks.append(results)
         return shape.unflatten(ys[0] if dim is None else cat(ys, dim) for dim, *ys in zip(places, *chunks, strict=True))
 
     return mapped
+
+
+@unknown_gradient_strides
+def _chunk(x: Tensor, start: int, size: int) -> Tensor:
+    return x[start : start + size]
 
 
 def _call(level: Batch, function: Callable[[], Any], out_dims: Any) -> tuple[list[Any], list[int | None], TreeSpec]:
@@ -87,6 +95,8 @@ def _call(level: Batch, function: Callable[[], Any], out_dims: Any) -> tuple[lis
             dims[i] = dim = axis(dim, y.ndim + 1)
             items = level.leave(y, storages) if is_batched else y.expand(level.size, *y.shape)
             leaves[i] = items.movedim(0, dim) if dim else items
+    storages.update([(x, x.source) for storage in storages for x in twins_of(storage) if isinstance(x, Proxy)])
+    keep_twins(storages)
     return leaves, dims, structure
 
 

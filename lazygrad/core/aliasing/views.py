@@ -13,7 +13,7 @@ from lazygrad.core.aliasing.view_chain import Link, ViewStep, chain_of
 from lazygrad.core.aliasing.write_back import follow, places, reverse, written
 from lazygrad.core.base import OwnVersion, Storage, Tensor, TensorBase, Unrecorded, mode, note_history, wrap
 from lazygrad.core.composite import Composite, composite
-from lazygrad.core.gradients.history import Node, call
+from lazygrad.core.gradients.history import Doubt, Node, call, cast_doubt, next_serial
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import Forwarding, geometry_of, root_storage, storage_offset
 from lazygrad.core.tracer import is_tracing
@@ -158,7 +158,7 @@ class Aliasing(TensorBase):
 
     def _replay(self) -> Lazy:
         """Take the view again, of what the storage holds now."""
-        base, seen = live_base(self), self._storage.value
+        base, seen, start = live_base(self), self._storage.value, next_serial()
         enabled, mode.grad = mode.grad, True
         try:
             fresh = follow(wrap(seen), [*self._chain])[-1] if base is None else _taken_from(base, self)
@@ -166,6 +166,8 @@ class Aliasing(TensorBase):
             mode.grad = enabled
         if base is not None:
             self._result_of, self._wants_gradient = fresh._result_of, fresh._wants_gradient
+            if fresh._wants_gradient:  # PyTorch's new history is one `as_strided`, whatever the view was
+                cast_doubt([fresh._result_of], start, Doubt.STRIDES)
         elif self._tied_version not in (None, self._storage.version) and self._result_of is not None:
             # Without the edge, `autograd.grad` would skip the node as one that leads to none of its inputs.
             self._result_of = (_Outdated([self._result_of], [self._spec]), 0)

@@ -17,8 +17,8 @@ from lazygrad.core.conversion import clone
 from lazygrad.core.gradients.after_backward import run_watched, watchers
 from lazygrad.core.gradients.checkpointing import pull_recomputed
 from lazygrad.core.gradients.history import GradNode, Node
-from lazygrad.core.gradients.hooks import tensor_hooks_used
-from lazygrad.core.gradients.layouts import as_results, pull_placed
+from lazygrad.core.gradients.hooks import showing_nodes, tensor_hooks_used
+from lazygrad.core.gradients.layouts import as_bare, as_results, can_pull_bare, nodes_to_place, placed_sum, pull_placed
 from lazygrad.core.gradients.leaf_order import leaf_hooks_used, leaf_ranks
 from lazygrad.core.gradients.second_gradients import with_pytorchs_history
 from lazygrad.core.gradients.whole_pass import WholePasses
@@ -33,7 +33,8 @@ from lazygrad.engine.record.sites import Site, here
 from lazygrad.graph.value import Value
 
 Seeds = Sequence[tuple["Tensor", "Tensor"]]
-# A gradient on its way. Between the nodes of composites it is a bare value, unless the pass must do more than pull.
+# A gradient on its way. Between the nodes of composites it is a bare value, unless the pass must do more than pull,
+# or it has other strides than row-major, or shares its memory.
 Carried: TypeAlias = "Tensor | Lazy"
 
 
@@ -53,7 +54,7 @@ def _sum(a: Any, b: Any, site: Site | None) -> Carried:
     if type(a) is Lazy is type(b):
         return _accumulate.on_values(a, b, site=site)
     a, b = _as_tensor(a), _as_tensor(b)
-    return _accumulate(a, b) if a._entries is None is b._entries else a + b
+    return placed_sum(_accumulate(a, b), a, b) if a._entries is None is b._entries else a + b
 
 
 _by_age = attrgetter("serial")
@@ -97,10 +98,18 @@ def leads_to(roots: Sequence[Edge], edges: Iterable[Edge]) -> bool:
         mode.grad = enabled
 
 
-def _has_hooks(seeds: Seeds) -> bool:
-    """Whether a pass would call a hook that the program has put on a tensor. Only those have integers as keys."""
+def _placed_nodes(seeds: Seeds) -> set[Node] | None:
+    """The nodes that must lay out their gradients as PyTorch does, or None if the program will see no gradient."""
     roots = [x._edge() for x, _ in seeds]
     nodes = nodes_behind(roots)
+    if tensor_hooks_used and _has_hooks(roots, nodes):
+        return set(nodes)
+    showing = [node for node in nodes if node.hooks and node in showing_nodes]
+    return nodes_to_place(sorted(nodes, key=_by_age), showing) if showing else None
+
+
+def _has_hooks(roots: Sequence[Edge], nodes: Sequence[Node]) -> bool:
+    """Whether a pass would call a hook that the program has put on a tensor. Only those have integers as keys."""
     tables = [table for node in nodes if node.hooks for position, table in node.hooks.items() if position >= 0]
     edges = [*roots, *(edge for node in nodes for edge in node.edges)]
     tables += [x._leaf_hooks for x in edges if x is not None and not isinstance(x, tuple) and x._leaf_hooks]
@@ -167,17 +176,20 @@ def _propagate(
     retain: bool,
     leaves: _Leaves | None = None,
     shown: list[ref[Storage]] | None = None,
+    placed: Container[Node] = (),
 ) -> dict[Any, tuple[Any, Tensor]]:
     """The edge and the gradient of each target that was reached. With no targets given, they are all leaves.
 
-    Given `shown`, the gradients have PyTorch's strides and share memory as they do there.
+    Given `shown`, the gradients have PyTorch's strides and share memory as they do there. With no targets, that
+    may be so only for those of the `placed` nodes.
     """
     useful = None if targets is None else _leading_to([x._edge() for x, _ in seeds], targets)
     observer, creates_graph, recomputation = mode.observer, mode.grad, Recomputation()
     waiting: dict[Node, list[Any]] = {}  # for each queued node, the gradient so far of each result
     queue: list[tuple[int, Node]] = []
     found: dict[Any, tuple[Any, Any]] = {}
-    is_bare = targets is None and observer is None and shown is None and not (creates_graph or mode.levels)
+    may_be_bare = targets is None and observer is None and not (creates_graph or mode.levels)
+    is_bare = may_be_bare and shown is None
     site = here(2)
     parts: Sequence[Any]
     if is_bare and len(seeds) == 1 and (whole := whole_passes.record(*seeds[0], retain, site)) is not None:
@@ -202,7 +214,12 @@ def _propagate(
         send(x._edge(), gradient)
     while queue:
         node = heappop(queue)[1]
-        if is_bare and type(node) is GradNode and not (node.hooks or node.is_rematerialized):
+        if (
+            may_be_bare
+            and type(node) is GradNode
+            and not (node.hooks or node.is_rematerialized)
+            and (is_bare or can_pull_bare(node, waiting[node], node in placed))
+        ):
             places, parts = node.pull_values(waiting.pop(node))
             for place, part in zip(places, parts):  # noqa: B905 (a keyword would double the cost of `zip`)
                 send(node.edges[place], part)
@@ -225,8 +242,9 @@ def _propagate(
         if useful is None and node.is_bypass:
             node.choose_route(())
         if useful is None or node in useful:
-            is_placed = shown is not None and isinstance(node, GradNode)
-            parts = pull_placed(node, gradients, pull) if is_placed else pull(node, gradients)  # type: ignore[arg-type]
+            parts = pull(node, gradients) if shown is None else pull_placed(node, gradients, pull)
+            if may_be_bare and not is_bare and type(node) is GradNode:
+                parts = [as_bare(x, gradients[0]) for x in parts]
             if observer is not None:
                 observer.pulled(node, parts)
             for position, edge in enumerate(node.edges):
@@ -323,10 +341,12 @@ def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
 def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> list[Tensor]:
     enabled, mode.grad = mode.grad, create_graph
     try:
-        leaves = _Leaves(bool(tensor_hooks_used) and _has_hooks(seeds))
+        placed = _placed_nodes(seeds) if tensor_hooks_used or showing_nodes else None
+        leaves = _Leaves(placed is not None)
         leaves.ranks = _ranks_if_hooked(seeds)
         targets = None if inputs is None else set(_target_keys(seeds, inputs))
-        leaves.deliver(_propagate(seeds, targets, retain, leaves, [] if leaves.has_layouts else None).values())
+        found = _propagate(seeds, targets, retain, leaves, None if placed is None else [], placed or ())
+        leaves.deliver(found.values())
     finally:
         mode.grad = enabled
     return leaves.reached

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, Protocol, TypeAlias
 from weakref import ref
 
@@ -32,6 +33,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.weak import WeakKeys
 
 _serials = itertools.count()
+next_serial = _serials.__next__  # which is greater than that of every node so far
 _value_of = TensorBase._value
 _new = object.__new__
 
@@ -88,11 +90,19 @@ def check_original(node: Node, original: Original | None, reader: str = "a gradi
         original.check_unchanged(reader)
 
 
+class Doubt(Enum):
+    """What is unknown of the gradients that PyTorch would have in place of a node's."""
+
+    STRIDES = auto()
+    SHARING = auto()  # also whether they are views of the result's gradient
+
+
 class Node:
     """One step of history. Later nodes have greater serials, which gives the backward pass its order."""
 
     hooks: dict[int, dict[Any, Any]] | None = None  # on the gradient of each result
     is_rematerialized = False  # whether its saved values are dropped, and must be recomputed or fetched again
+    doubt: Doubt | None = None
     is_bypass = False  # whether its edges skip older nodes, as those of a fused operation do. See `choose_route`.
 
     def __init__(self, edges: Sequence[Edge], specs: Sequence[Spec]) -> None:
@@ -121,6 +131,16 @@ class Node:
 
     def replace_saved(self, saved: Sequence[Saved]) -> None:
         """Swap what was saved for these entries, one for each of `saved_values`."""
+
+
+def cast_doubt(edges: list[Edge], since: int, doubt: Doubt) -> None:
+    """Give the doubt to the nodes behind those edges whose serials are greater than `since`."""
+    seen = set()
+    while edges:
+        if type(edge := edges.pop()) is tuple and (node := edge[0]).serial > since and node not in seen:
+            seen.add(node)
+            node.doubt = doubt
+            edges += node.edges
 
 
 class GradNode(Node):

@@ -6,8 +6,12 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from lazygrad.weak import WeakKeys
+
 _ids = itertools.count()
 tensor_hooks_used: set[bool] = set()  # empty until a tensor gets its first hook, so that no pass has to look for one
+# The living nodes that hand their gradients to the program, as that of a `Function` does.
+showing_nodes: WeakKeys[Any, bool] = WeakKeys()
 
 
 class RemovableHandle:

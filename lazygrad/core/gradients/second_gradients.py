@@ -10,7 +10,7 @@ from typing import Any
 
 from lazygrad.core.base import Tensor, mode, wrap
 from lazygrad.core.composite import composite
-from lazygrad.core.gradients.history import GradNode, Node
+from lazygrad.core.gradients.history import Doubt, GradNode, Node
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType, Number
@@ -37,6 +37,8 @@ def _zeros(*, shape: tuple[int, ...], dtype: DType) -> Value:
 
 class _AlsoZeros(Node):
     """Passes a gradient on, and sends zeros to the operands of the call that it came from."""
+
+    doubt = Doubt.STRIDES
 
     def __init__(self, gradient: Tensor, call: GradNode) -> None:
         super().__init__([gradient._edge(), *call.edges], [gradient._spec])

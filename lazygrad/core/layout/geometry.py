@@ -58,6 +58,12 @@ class Geometry(NamedTuple):
         return 0 in self.shape or self.follows(range(len(self.shape)))
 
     @property
+    def is_in_order(self) -> bool:
+        """Whether the strides fall from the first axis to the last, gaps or not. Repeated elements fit anywhere."""
+        steps = [step for n, step in zip(*self, strict=True) if n > 1 and step]
+        return steps == sorted(steps, reverse=True)
+
+    @property
     def is_dense(self) -> bool:
         """Whether the elements fill a stretch of storage, each with a place of its own."""
         return is_dense(*map(tuple, self))

@@ -17,6 +17,15 @@ from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.core.layout.rules.common import NUMBER, Result, Rule
 from lazygrad.core.layout.rules.results import DEPENDING_ON_HISTORY, REORDERING, REORDERING_ON_CUDA, rule_for
 from lazygrad.core.layout.rules.views import placement
+from lazygrad.core.layout.unknown import (
+    KINDS_OF_LAYOUT,
+    Unknown,
+    address_alike,
+    alternatives,
+    any_unknown,
+    guessed,
+    is_unknown,
+)
 from lazygrad.core.physical import physical
 from lazygrad.core.tracer import current_tracer
 from lazygrad.engine.record.spec import Spec
@@ -51,7 +60,7 @@ def root_storage(x: TensorBase) -> Storage:
 def strides(x: TensorBase) -> Strides:
     link = x._chain
     if not link:
-        return x._storage.strides or row_major(x._spec.shape)
+        return tuple(x._storage.strides or row_major(x._spec.shape))  # and never an `Unknown`
     if link.strides is None:
         if link.before and link.before.strides is None:
             _fill_in(link.before, x._storage.strides)
@@ -150,7 +159,9 @@ def _may_overlap(shape: tuple[int, ...], steps: Strides) -> bool:
 
 def preserved_strides(x: TensorBase) -> Strides | None:
     """The strides of a copy under `preserve_format`. None is row-major."""
-    return geometry_of(x).preserved if x._chain else x._storage.strides
+    if not x._chain:
+        return x._storage.strides
+    return guessed(geometry_of(x).preserved) if is_unknown(x) else geometry_of(x).preserved
 
 
 def gradient_strides(x: TensorBase) -> Strides | None:
@@ -158,19 +169,22 @@ def gradient_strides(x: TensorBase) -> Strides | None:
     if not (x._chain or x._storage.strides):
         return None
     part = geometry_of(x)
+    if is_unknown(x):
+        return guessed(part.strides if part.is_dense else row_major(part.shape))
     return part.strides if part.is_dense and part.strides != row_major(part.shape) else None
 
 
 def laid_out(x: Kind, steps: Strides | None) -> Kind:
     """`x`, which is new and has no views, with these dense strides. None is row-major. Its values stay as they are."""
-    x._storage.strides = None if steps is None or steps == row_major(x._spec.shape) else steps
+    is_plain = steps is None or (steps == row_major(x._spec.shape) and type(steps) is not Unknown)
+    x._storage.strides = None if is_plain else steps
     return x
 
 
 def laid_like(x: Kind, model: TensorBase) -> Kind:
     """`x`, which is new and has no views, with the strides of a copy of `model`."""
     x._storage.strides = model._storage.strides
-    return laid_out(x, geometry_of(model).preserved) if model._chain else x
+    return laid_out(x, preserved_strides(model)) if model._chain else x
 
 
 class ResultLayout:
@@ -195,8 +209,23 @@ class ResultLayout:
         for place, spec in enumerate(traced_op.specs):
             steps = self.rule(Result(spec, operands, self.static, tracked, self.kinds)) if spec.shape else None
             if steps is not None and steps != row_major(spec.shape):
-                found.append((place, steps))
+                found.append((place, tuple(steps)))  # a rule may hand on an operand's `Unknown`
         return self.known.put(key, found)
+
+    def guess(self, traced_op: TracedOp, key: tuple[Any, ...], unknown: tuple[bool, ...]) -> list[tuple[int, Strides]]:
+        """As `work_out`, where those tensors have unknown strides. So has each result that depends on them."""
+        if (found := self.known.get((key, unknown))) is not None:
+            return found
+        shapes = [tuple(kind.shape) for kind in self.kinds if isinstance(kind, Spec)]
+        best, others = dict(self.work_out(traced_op, key)), []
+        for kind in range(KINDS_OF_LAYOUT):
+            operands = zip(shapes, key, unknown, strict=False)
+            varied = [alternatives(shape)[kind] if is_free else steps for shape, steps, is_free in operands]
+            others.append(dict(self.work_out(traced_op, (*varied, *key[len(shapes) :]))))
+        for place, spec in enumerate(traced_op.specs):
+            if not all(address_alike(spec.shape, best.get(place), other.get(place)) for other in others):
+                best[place] = guessed(best.get(place) or row_major(spec.shape))
+        return self.known.put((key, unknown), [*best.items()])
 
 
 def attach_layout(traced_op: TracedOp, kinds: Sequence[Any], static: Mapping[str, Any]) -> None:
@@ -215,6 +244,9 @@ def lay_out(traced_op: TracedOp, tensors: Sequence[TensorBase], results: Sequenc
     )
     if layout.minds_history:
         key += tuple([mode.grad and x._wants_gradient for x in tensors])
-    found = layout.known.get(key)
+    if any_unknown and True in (unknown := tuple(map(is_unknown, tensors))):
+        found = layout.guess(traced_op, key, unknown)
+    else:
+        found = layout.known.get(key)
     for place, steps in layout.work_out(traced_op, key) if found is None else found:
         results[place]._storage.strides = steps

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.twins import Twin
 from lazygrad.core.aliasing.views import alias, whole
 from lazygrad.core.aliasing.writes import lock
 from lazygrad.core.base import Storage, Tensor, mode, wrap
@@ -168,7 +169,7 @@ def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
         before = storage.shared
         if isinstance(before, HostSharing) and isinstance(before.memory, kind):
             return before
-        if type(storage) not in (Storage, SharedStorage) or not storage.spec.nbytes:
+        if type(storage) not in (Storage, SharedStorage, Twin) or not storage.spec.nbytes:
             return None
         if mode.levels and (is_batched(x) or any(level.holds_back(storage) for level in mode.levels)):
             return None

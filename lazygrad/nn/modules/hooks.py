@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from lazygrad.core.aliasing.views import tied_view
 from lazygrad.core.base import mode
 from lazygrad.core.gradients.history import Node
-from lazygrad.core.gradients.hooks import RemovableHandle, add_hook
+from lazygrad.core.gradients.hooks import RemovableHandle, add_hook, showing_nodes
 from lazygrad.nn.modules.members import Members, registration_hooks
 from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
@@ -184,6 +184,7 @@ class _Tap(Node):
         self.count, self.places, self.function = len(items), places, function
         # Having a hook makes `backward` store leaves' gradients first. Position -1 keeps it from calling the hook.
         self.hooks = {-1: {0: function}}
+        showing_nodes[self] = True
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         given = dict(zip(self.places, gradients, strict=True))

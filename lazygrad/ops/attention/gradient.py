@@ -9,6 +9,7 @@ from weakref import ref
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Edge, Storage, Tensor, mode, wrap
 from lazygrad.core.gradients.history import UNWATCHED, GradNode, Node, Saved, apply, was_shared_since
+from lazygrad.core.layout.unknown import forget_strides
 from lazygrad.core.sharing.saved_values import has_changed
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.plans.key import Step
@@ -109,7 +110,7 @@ class AttentionGrad(Node):
     def _record_plain_calls(self) -> None:
         again = Recomputation()  # inside a checkpoint, the saved values have to be recomputed
         self.replace_saved([(again.value(x), storage, version) for x, storage, version in self.saved_values()])
-        leaves = [wrap(value, edge) for value, edge in self.leaves]  # type: ignore[arg-type]
+        leaves = [forget_strides(wrap(value, edge)) for value, edge in self.leaves]  # type: ignore[arg-type]
         results: list[Any] = []
         enabled = mode.grad
         try:

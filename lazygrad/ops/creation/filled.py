@@ -11,6 +11,7 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import Geometry, dense
 from lazygrad.core.layout.strides import laid_out
+from lazygrad.core.unknown_layouts import unknown_batch_strides
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.value import Value
@@ -92,6 +93,7 @@ def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Unpack[
     return _strided_zeros("empty_strided", size, stride, target("empty_strided", options))
 
 
+@unknown_batch_strides
 def new_empty_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
     return _strided_zeros(
         "new_empty_strided", size, stride, like("new_empty_strided", self, options, keeps_order=False)

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from lazygrad.core.base import Tensor
 from lazygrad.core.complex_support import has_complex
 from lazygrad.core.composite import composite
+from lazygrad.core.unknown_layouts import unknown_batch_strides
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.dtypes import DType, Number
 from lazygrad.graph.ops import Op
@@ -96,6 +97,7 @@ def linspace(start: Number | Tensor, end: Number | Tensor, steps: int, **options
     return _evenly("linspace", start, end, steps, None, options)
 
 
+@unknown_batch_strides
 def logspace(
     start: Number | Tensor, end: Number | Tensor, steps: int, base: float = 10.0, **options: Unpack[Options]
 ) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from lazygrad.core import autocast
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_strides
 from lazygrad.graph import build
 from lazygrad.graph.routines.fourier import Signal
 from lazygrad.graph.value import Value
@@ -32,6 +33,8 @@ def _framing(
     return hop, window if width == n_fft else pad(window, (before, n_fft - width - before))
 
 
+@unknown_gradient_strides
+@unknown_batch_strides
 def stft(
     input: Tensor,
     n_fft: int,
@@ -76,6 +79,7 @@ def _overlapped(frames: Value, *, hop: int) -> Value:
 _overlap_add = Composite(_overlapped, "istft")
 
 
+@unknown_gradient_strides
 def istft(
     input: Tensor,
     n_fft: int,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lazygrad.core.arguments import axis
 from lazygrad.core.base import Tensor
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_sharing, unknown_gradient_strides
 from lazygrad.graph import dtypes
 from lazygrad.ops.creation import arange
 from lazygrad.ops.exports import with_inplace
@@ -12,6 +13,8 @@ from lazygrad.ops.keywords import common_keywords
 __all__ = ["index_reduce", "nonzero_static", "put", "_DerivedIndexingMethods"]
 
 
+@unknown_gradient_sharing
+@unknown_batch_strides
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     if index.dtype is not dtypes.int64 or source.dtype is not input.dtype:
         raise RuntimeError(f"put: expected int64 indices and a source of {input.dtype.name}")
@@ -21,6 +24,7 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
 
 
 @common_keywords
+@unknown_gradient_strides
 def index_reduce(
     input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:

@@ -8,6 +8,7 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check_now, depend
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.graph import build
 from lazygrad.graph.routines import elimination
 from lazygrad.graph.routines.matrices import transposed
@@ -74,6 +75,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
 
 @common_keywords
 @full_precision
+@unknown_gradient_strides
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     check_system("cholesky_solve", input2, input)
     lower = input2.mH if upper else input2
@@ -82,6 +84,7 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor
 
 @common_keywords
 @full_precision
+@unknown_gradient_strides
 def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     check_matrix("cholesky_inverse", input)
     doubt = check_now(input.diagonal(0, -2, -1) != 0, "cholesky_inverse: the factor is singular", LinAlgError)

@@ -9,6 +9,7 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check, check_now, depend
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_strides
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.routines import elimination
 from lazygrad.graph.value import Value
@@ -102,6 +103,8 @@ def _checked_pivots(name: str, packed: Tensor, pivots: Tensor) -> Tensor:
 
 
 @common_keywords
+@unknown_batch_strides
+@unknown_gradient_strides
 def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True) -> Unpacked:
     check_matrix("lu_unpack", LU_data, square=False)
     height, count = LU_data.shape[-2], min(LU_data.shape[-2:])
@@ -121,6 +124,7 @@ def lu(A: Tensor, *, pivot: bool = True) -> Unpacked:
 
 @common_keywords
 @full_precision
+@unknown_gradient_strides
 def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
     check_system("linalg.lu_solve", LU, B, left)
     pivots, x = _checked_pivots("linalg.lu_solve", LU, pivots), B if left else B.mH

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_strides
 from lazygrad.graph.routines.matrices import column_numbers, leading, row_numbers
 from lazygrad.graph.routines.reflections import Triangularization, orthonormal
 from lazygrad.graph.value import Value, where
@@ -63,6 +64,7 @@ def _qr_grad(g_q: Any, g_r: Any, q: Tensor, r: Tensor) -> Tensor:
 
 @common_keywords
 @full_precision
+@unknown_gradient_strides
 def qr(A: Tensor, mode: str = "reduced") -> Factors:
     check_matrix("linalg.qr", A, square=False)
     if mode not in ("reduced", "complete", "r"):
@@ -111,6 +113,7 @@ def _check_reflections(name: str, packed: Tensor, tau: Tensor) -> None:
 
 @common_keywords
 @full_precision
+@unknown_gradient_strides
 def householder_product(input: Tensor, tau: Tensor) -> Tensor:
     """The first columns of the product of the reflections."""
     _check_reflections("linalg.householder_product", input, tau)
@@ -126,6 +129,8 @@ def orgqr(input: Tensor, input2: Tensor) -> Tensor:
 
 @common_keywords
 @full_precision
+@unknown_gradient_strides
+@unknown_batch_strides
 def ormqr(input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, transpose: bool = False) -> Tensor:
     """`input3` times the product of the reflections, or its adjoint, which stands on the `left` or the right."""
     _check_reflections("ormqr", input, input2)

@@ -8,6 +8,7 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check_now, depend
 from lazygrad.core.typeinfo import finfo
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_strides
 from lazygrad.graph import dtypes
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.matrices import rules
@@ -27,6 +28,8 @@ class Fit(NamedTuple):
 
 @common_keywords
 @rules.full_precision
+@unknown_gradient_strides
+@unknown_batch_strides
 def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Fit:
     """The least-squares solution of least norm. Every driver but "gels" zeroes singular values below `rcond`."""
     chosen = ("gelsy" if input.is_cpu else "gels") if driver is None else driver.lower()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lazygrad.core.base import Tensor
 from lazygrad.core.conversion import in_columns
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_strides
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.matrices import definite, factors, householder, spectra
 from lazygrad.ops.matrices.rules import full_precision
@@ -54,6 +55,8 @@ def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> Singular:
 
 @common_keywords
 @full_precision
+@unknown_gradient_strides
+@unknown_batch_strides
 def triangular_solve(
     input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> Solution:
@@ -67,6 +70,7 @@ def lu(A: Tensor, pivot: bool = True, get_infos: bool = False) -> tuple[Tensor, 
 
 
 @common_keywords
+@unknown_batch_strides
 def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
     return factors.lu_solve(LU_data, LU_pivots, input)
 

@@ -8,6 +8,7 @@ from lazygrad.core.autocast import without_autocast
 from lazygrad.core.base import Tensor
 from lazygrad.core.layout.layouts import contiguous_format
 from lazygrad.core.physical import physical, suspended
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.ops.keywords import common_keywords
 from lazygrad.ops.matrices import embedding, rules
 from lazygrad.ops.matrices.solve import inv
@@ -29,6 +30,7 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
 
 
 @without_autocast()
+@unknown_gradient_strides
 def matrix_exp(input: Tensor) -> Tensor:
     """The matrix exponential, by scaling, Taylor's series and squaring. It reads the norm from the device."""
     if input.dtype.is_half:

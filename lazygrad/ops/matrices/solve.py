@@ -11,6 +11,7 @@ from lazygrad.core.base import Tensor, mode
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check_now, depend
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_sharing, unknown_gradient_strides
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
@@ -75,6 +76,8 @@ def _if_regular(name: str, x: Tensor, info: Tensor) -> Tensor:
 
 @common_keywords
 @full_precision
+@unknown_gradient_strides
+@unknown_batch_strides
 def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> CheckedSolution:
     """The solution, and `info`: 0, or the place of the first zero on the diagonal of U."""
     check_matrix("linalg.solve", A)
@@ -167,10 +170,13 @@ def _determinants(name: str, a: Tensor) -> list[Tensor]:
 
 @common_keywords
 def det(A: Tensor) -> Tensor:
-    return _determinants("det", A)[0]
+    check_matrix("det", A)
+    in_doubt = unknown_gradient_sharing if A.shape[-1] == 1 else unknown_gradient_strides
+    return in_doubt(_determinants)("det", A)[0]
 
 
 @common_keywords
+@unknown_gradient_strides
 def slogdet(A: Tensor) -> SignedLog:
     _, logarithm, sign = _determinants("slogdet", A)
     return SignedLog(sign, logarithm)

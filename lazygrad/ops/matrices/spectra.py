@@ -13,6 +13,7 @@ from lazygrad.core.conversion import in_columns
 from lazygrad.core.deferred_checks import check_now, depend
 from lazygrad.core.layout.layouts import contiguous_format
 from lazygrad.core.typeinfo import finfo
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.graph import build
 from lazygrad.graph.ops import Op
 from lazygrad.graph.routines import spectra
@@ -194,6 +195,7 @@ def _singular_triples(a: Tensor, complete: bool, copies: int) -> Singular:
 
 @common_keywords
 @rules.full_precision
+@unknown_gradient_strides
 def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Singular:
     rules.check_matrix("linalg.svd", A, square=False)
     return _singular_triples(A, bool(full_matrices), copies=1)
@@ -201,6 +203,7 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
 
 @common_keywords
 @rules.full_precision
+@unknown_gradient_strides
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     rules.check_matrix("linalg.svdvals", A, square=False)
     a, copies = (embedding.embedded(A), 2) if A.dtype.is_complex else (A, 1)
@@ -228,6 +231,7 @@ def matrix_rank(A: Tensor, tol: Any = None, hermitian: bool = False, *, atol: An
 
 
 @common_keywords
+@unknown_gradient_strides
 def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
     if hermitian:
         s, u = eigh(A.detach())

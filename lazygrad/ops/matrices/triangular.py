@@ -7,6 +7,7 @@ from typing import Any
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_columns
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.graph.routines import elimination
 from lazygrad.graph.value import Value
 from lazygrad.ops.keywords import common_keywords
@@ -53,6 +54,7 @@ def upper_inverse(upper: Tensor) -> Tensor:
 
 
 @common_keywords
+@unknown_gradient_strides
 def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     check_system("linalg.solve_triangular", A, B, left)
     if left:

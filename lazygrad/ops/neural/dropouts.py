@@ -6,6 +6,7 @@ from lazygrad.core.aliasing import writes
 from lazygrad.core.aliasing.overlap import ELEMENTWISE
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.engine.record.traced_op import Role
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.hashes import QUICK
@@ -49,7 +50,8 @@ def _drop(x: Tensor, p: float, training: bool, inplace: bool, shared: int) -> Te
     check_probability(p)
     if not training or p == 0:
         return x
-    return _drawn_(x, p, shared) if inplace else _drawn(x, p, shared)
+    drop = _drawn_ if inplace else _drawn
+    return (unknown_gradient_strides(drop) if p == 1 else drop)(x, p, shared)  # PyTorch then draws no mask
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

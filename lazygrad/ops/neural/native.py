@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.core.base import Tensor
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_strides
 from lazygrad.graph import dtypes
 from lazygrad.ops.neural import norms
 from lazygrad.ops.neural.padding import pad as padded
@@ -39,12 +40,15 @@ def _statistics(x: Tensor, over: Sequence[int], eps: float, *parameters: Tensor 
     return mean.to(dtype), ((x - mean).square().mean(over, keepdim=True) + eps).rsqrt().to(dtype)
 
 
+@unknown_batch_strides
 def native_layer_norm(input: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     result = norms.layer_norm(input, normalized_shape, weight, bias, eps)
     mean, scale = _statistics(input.detach(), tuple(range(-len(normalized_shape), 0)), eps, weight, bias)
     return result, mean if input.numel() else mean.nan_to_num(), scale
 
 
+@unknown_gradient_strides
+@unknown_batch_strides
 def native_group_norm(
     input: Tensor, weight: Any, bias: Any, N: int, C: int, HxW: int, group: int, eps: float
 ) -> tuple[Tensor, ...]:
@@ -53,6 +57,7 @@ def native_group_norm(
     return result, *(x.view(N, group) for x in statistics)
 
 
+@unknown_batch_strides
 def native_batch_norm(
     input: Tensor,
     weight: Any,

@@ -9,7 +9,7 @@ import numpy as np
 
 from lazygrad.core.aliasing.views import alias
 from lazygrad.core.aliasing.writes import assign
-from lazygrad.core.base import Tensor
+from lazygrad.core.base import Tensor, mode
 from lazygrad.core.composite import Composite, StateUpdate, allowing_writes, composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -241,7 +241,10 @@ def instance_norm(
     if not use_input_stats:
         return _batch_norm_eval(input, running_mean, running_var, weight, bias, eps).contiguous()
     results = _instance_norm(input, running_mean, running_var, weight, bias, momentum, eps, per_instance=True)
-    return _keep_running(results, running_mean, running_var)
+    y = _keep_running(results, running_mean, running_var)
+    if mode.levels and running_mean is not None and running_var is not None:
+        return mode.levels[-1].hide_layout([running_mean, running_var], y)  # PyTorch's has items if they have
+    return y
 
 
 @allowing_writes

@@ -12,6 +12,7 @@ from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.conversion import clone, unchanged
 from lazygrad.core.layout import strides
+from lazygrad.core.unknown_layouts import unknown_batch_strides
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
@@ -153,6 +154,7 @@ def sgn(input: Tensor) -> Tensor:
     return _sgn(input) if input.dtype.is_complex else sign(input)
 
 
+@unknown_batch_strides
 def isreal(input: Tensor) -> Tensor:
     return imag(input) == 0 if input.dtype.is_complex else input.new_ones(input.shape, dtype=dtypes.bool)
 

@@ -9,6 +9,7 @@ from lazygrad.core.arguments import axis, distinct_axes, integers
 from lazygrad.core.autocast import narrowed, promoted
 from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import allowing_writes, composite
+from lazygrad.core.unknown_layouts import unknown_batch_sharing
 from lazygrad.graph import build
 from lazygrad.graph.value import Value, broadcast_shapes
 from lazygrad.ops.exports import with_inplace
@@ -116,10 +117,11 @@ def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: f
     return _addr(input, vec1, vec2, beta, alpha)
 
 
+@unknown_batch_sharing
 def _addr(input: Tensor, vec1: Tensor, vec2: Tensor, beta: float, alpha: float) -> Tensor:
     product = outer(vec1, vec2)
     start = input.expand(product.shape)
-    return (start * beta if beta else start.clone().zero_()).add(product, alpha=alpha)
+    return (start if beta == 1 else start * beta if beta else start.clone().zero_()).add(product, alpha=alpha)
 
 
 ger = outer

@@ -5,6 +5,7 @@ from __future__ import annotations
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import check, depend
+from lazygrad.core.layout.strides import strides
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.routines.grouped import grouped_rows, grouped_sums
@@ -71,7 +72,7 @@ def grouped_mm(
         raise RuntimeError("grouped_mm: as in PyTorch, bias is not supported. Add it to the result.")
     if out_dtype not in (None, mat_a.dtype):
         raise RuntimeError(f"grouped_mm: out_dtype must be that of mat_a, {mat_a.dtype}, but is {out_dtype}")
-    turned = mat_b.ndim == 3 and mat_b.stride(1) == 1  # so that its gradient is computed in its own layout
+    turned = mat_b.ndim == 3 and strides(mat_b)[1] == 1  # so that its gradient is computed in its own layout
     result = _grouped_mm(mat_a, mat_b.mT if turned else mat_b, offs, turned=turned)
     if offs is None:
         return result

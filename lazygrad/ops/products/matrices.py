@@ -8,6 +8,7 @@ from lazygrad.core.autocast import narrowed, promoted
 from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import Composite, allowing_writes_to_batches
 from lazygrad.core.overriding.entries import foreign_operand
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.engine.record.traced_op import Role
 from lazygrad.graph.value import Value, constant, where
 from lazygrad.ops.attention.matcher import Product
@@ -150,7 +151,12 @@ def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, al
     """One `addmm`, whose sums run over the batch too."""
     if (batch1.ndim, batch2.ndim) != (3, 3) or batch1.shape[::2] != batch2.shape[:2]:
         raise RuntimeError(f"addbmm: shapes {tuple(batch1.shape)} and {tuple(batch2.shape)} cannot be multiplied")
-    return addmm(input, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha)
+    return addmm(input, *_as_matrices(batch1, batch2), beta=beta, alpha=alpha)
+
+
+@unknown_gradient_strides
+def _as_matrices(batch1: Tensor, batch2: Tensor) -> tuple[Tensor, Tensor]:
+    return batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1)
 
 
 def _reflected_matmul(self: Tensor, other: Any) -> Tensor:

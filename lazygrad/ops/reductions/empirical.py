@@ -10,6 +10,7 @@ from lazygrad.core import deferred_checks
 from lazygrad.core.arguments import distinct_axes, integers
 from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import allowing_writes, composite
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_strides
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
@@ -58,6 +59,7 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
 
 
 @common_keywords
+@unknown_batch_strides
 def nanquantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
@@ -112,6 +114,7 @@ def histogramdd(
 
 
 @common_keywords
+@unknown_batch_strides
 def histogram(
     input: Tensor, bins: Any = 100, *, range: Sequence[float] | None = None, weight: Any = None, density: bool = False
 ) -> Histogram:
@@ -140,6 +143,8 @@ def _slopes(y: Tensor, spacing: Any, edge_order: int) -> Tensor:
     return cat([first, inner, last], -1)
 
 
+@unknown_gradient_strides
+@unknown_batch_strides
 def gradient(input: Tensor, *, spacing: Any = None, dim: Any = None, edge_order: int = 1) -> tuple[Tensor, ...]:
     over = distinct_axes(integers(dim), input.ndim) if dim is not None else list(range(input.ndim))
     spacings = spacing if isinstance(spacing, list | tuple) else [1 if spacing is None else spacing] * len(over)

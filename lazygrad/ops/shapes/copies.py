@@ -7,6 +7,7 @@ from typing import Any
 
 from lazygrad.core.base import Tensor
 from lazygrad.core.layout.layouts import contiguous_format
+from lazygrad.core.unknown_layouts import unknown_batch_sharing, unknown_gradient_sharing
 from lazygrad.ops.keywords import common_keywords
 
 __all__ = [
@@ -25,7 +26,7 @@ def _copying(name: str, view: Callable[..., Any] | None = None) -> Callable[...,
         return views.clone(memory_format=contiguous_format)
 
     copy.__name__ = copy.__qualname__ = f"{name}_copy"
-    return common_keywords(copy)
+    return common_keywords(unknown_batch_sharing(copy))
 
 
 def _slice(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
@@ -51,6 +52,7 @@ def unsafe_split(input: Tensor, split_size: int, dim: int = 0) -> Sequence[Tenso
     return input.split(split_size, dim)
 
 
+@unknown_gradient_sharing
 def as_strided_scatter(
     input: Tensor, src: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:

@@ -6,10 +6,13 @@ from collections.abc import Callable
 
 from lazygrad.core.arguments import axis
 from lazygrad.core.base import Tensor
+from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_sharing
 
 __all__ = ["diagonal_scatter", "fill", "select_scatter", "slice_scatter", "_ReplacingMethods"]
 
 
+@unknown_gradient_sharing
+@unknown_batch_strides
 def _replaced(name: str, input: Tensor, src: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
     part = part_of(result := input.clone())
     if part.shape != src.shape:
@@ -33,6 +36,7 @@ def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0,
     return _replaced("diagonal_scatter", input, src, lambda x: x.diagonal(offset, dim1, dim2))
 
 
+@unknown_batch_strides
 def fill(input: Tensor, value: Tensor | float) -> Tensor:
     return input.clone().fill_(value)
 

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.core.aliasing import views
+from lazygrad.core.aliasing.twins import twinned
 from lazygrad.core.arguments import as_dtype, axes, axis, check_tensors, integers
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
 from lazygrad.core.conversion import unchanged
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry
+from lazygrad.core.layout.unknown import alternatives, check_known, forget_strides, is_unknown
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Shape, Value
@@ -54,9 +56,12 @@ def _can_view(old: Shape, steps: Shape, new: Shape) -> bool:
 
 
 def _reshaped(x: Tensor, shape: Shape) -> Tensor:
-    if not (x._chain or x._storage.strides) or _can_view(x._spec.shape, strides.strides(x), shape):
+    if not (x._chain or x._storage.strides):
         return _reshape(x, shape=shape)
-    return _reshaped_copy(x, shape=shape)
+    old = x._spec.shape
+    if is_unknown(x) and not all(_can_view(old, steps, shape) for steps in alternatives(tuple(old))):
+        return twinned(forget_strides(_reshaped_copy(x, shape=shape)), x)
+    return (_reshape if _can_view(old, strides.strides(x), shape) else _reshaped_copy)(x, shape=shape)
 
 
 def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
@@ -74,6 +79,7 @@ def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: D
         return view_dtype(input, as_dtype(dtype or sizes[0]))
     shape = integers(*sizes) if size is None else integers(size)
     if (input._chain or input._storage.strides) and not _can_view(input._spec.shape, strides.strides(input), shape):
+        check_known(input, "this view")
         raise RuntimeError(
             "view size is not compatible with input tensor's size and stride: there is no view of shape "
             f"{shape} for shape {tuple(input.shape)} and strides {strides.strides(input)}. Use .reshape(...) instead."
@@ -98,6 +104,8 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 def ravel(input: Tensor) -> Tensor:
     check_tensors("ravel", input)
+    if is_unknown(input):
+        return twinned(_reshaped_copy(input, shape=(-1,)), input)
     return (_reshape if input.is_contiguous() else _reshaped_copy)(input, shape=(-1,))
 
 

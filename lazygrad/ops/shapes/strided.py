@@ -15,6 +15,8 @@ from lazygrad.core.base import OwnVersion, Tensor, TensorBase, mode
 from lazygrad.core.layout import layouts, strides
 from lazygrad.core.layout.geometry import Geometry, row_major
 from lazygrad.core.layout.strides import geometry_of, root_storage
+from lazygrad.core.layout.unknown import check_known
+from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.graph.dtypes import DType
 from lazygrad.ops.shapes.in_place import inplace_view
 
@@ -33,6 +35,12 @@ def _described(name: str, size: Sequence[int], stride: Sequence[int], offset: in
 def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
     """A view of the storage of `input`. Gradients reach the elements of `input` alone."""
     check_tensors("as_strided", input)
+    check_known(input, "as_strided")
+    take = _as_strided if strides.is_contiguous(input) else unknown_gradient_strides(_as_strided)
+    return take(input, size, stride, storage_offset)
+
+
+def _as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None) -> Tensor:
     given = None if storage_offset is None else operator.index(storage_offset)
     part = _described("as_strided", size, stride, given or 0)
     start = 0 if given is None else given - strides.storage_offset(input)
@@ -89,6 +97,7 @@ def resize_(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, memory
     shape = integers(*sizes) if size is None else integers(size)
     if shape == self.shape and memory_format is None:
         return self
+    check_known(self, "resize_")
     if self._is_tracked and shape != self.shape:
         raise RuntimeError("cannot resize variables that require grad")
     if min(shape, default=0) < 0:

@@ -75,6 +75,12 @@ def gradient_order(y: Result, place: int) -> list[int] | None:
     return [own.index(order[axis]) for axis in orders[place > 0] if order[axis] in own]
 
 
+def sums_an_axis_alone(equation: str) -> bool:
+    """Whether an axis of one of several operands is summed by itself, which expands that operand's gradient."""
+    left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
+    return bool(arrow) and "," in left and any(c not in right and left.count(c) == 1 for c in left.replace(",", ""))
+
+
 def _plan(y: Result) -> _Plan:
     left, arrow, right = y.static["equation"].replace(" ", "").partition("->")
     labels = [_labels(subscripts, len(x.shape)) for subscripts, x in zip(left.split(","), y.tensors, strict=True)]

@@ -1,8 +1,8 @@
 """The strides that PyTorch gives the gradient of each operand, from those of the operands and of the result's gradient.
 
 They follow from the calls that PyTorch's formula makes. An operation that is not in the table follows `_chained` if
-it is elementwise. Any other gives row-major gradients. `tests/autograd/test_gradient_layouts.py` compares the table
-with PyTorch on the CPU.
+it is elementwise. Any other gives row-major gradients. `doubts.py` says where the table does not hold, and
+`tests/opinfo/test_layouts.py` compares the rest with PyTorch on the CPU.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from lazygrad.core.layout.geometry import Geometry, Strides, dense
 from lazygrad.core.layout.rules import einsum, layers
 from lazygrad.core.layout.rules.common import NUMBER, Result, channels_last_if, combined, fresh
 from lazygrad.core.layout.rules.results import is_elementwise
+from lazygrad.core.layout.unknown import guessed
+from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
-from lazygrad.graph.dtypes import Number
 from lazygrad.graph.ops import Op
 
 
@@ -63,6 +64,7 @@ class Pull(NamedTuple):
 
 
 # A geometry of another shape than the operand's is summed to that, which makes it row-major. So is None.
+# Its strides may be `Unknown`.
 Rule: TypeAlias = Callable[[Pull], Geometry | None]
 
 
@@ -195,8 +197,15 @@ def _einsum(p: Pull) -> Geometry | None:
 
 def _convolution(p: Pull) -> Geometry | None:
     x, weight = p.tensors[:2]
-    if p.place == 2 or len(x.shape) != len(weight.shape):
+    if p.place == 2:
         return None
+    if len(x.shape) < len(weight.shape):  # PyTorch adds a batch of one
+        batch = p.call._replace(
+            spec=Spec.of((1, *p.call.shape), p.call.spec.dtype, p.call.spec.device),
+            operands=(x.unsqueezed(0), *p.call.operands[1:]),
+        )
+        found = _convolution(p._replace(call=batch))
+        return found.picked(range(1, len(weight.shape))) if found and p.place == 0 else found
     if len(x.shape) == 3:
         image = _format_of(weight.unsqueezed(2), shape=p.x.unsqueezed(2).shape)
         return image.picked([0, 1, 3])
@@ -225,16 +234,29 @@ def _attention(p: Pull) -> Geometry | None:
     return _turned(fresh(_turned(p.x).shape)) if p.place == 1 else None
 
 
-def _fft(p: Pull) -> Geometry | None:
-    """The transformed axes lie innermost."""
-    static, rank = p.call.static, len(p.x.shape)
-    if p.x.shape != p.g.shape:
-        return None
-    axes = [dim % rank for dim in static["dims"] or range(rank)[rank - len(static["sizes"] or range(rank)) :]]
-    return Geometry(p.x.shape, dense(p.x.shape, sorted(p.g.order, key=lambda axis: axis in axes)))
+def _unknown(p: Pull) -> Geometry:
+    return Geometry(p.x.shape, guessed(fresh(p.x.shape).strides))
+
+
+def _picked_out(p: Pull) -> Geometry | None:
+    """What indexing gives keeps some of the order of `g`, unless it is then summed over one index."""
+    is_summed = [len(x.shape) for x in p.tensors[2:]] == [1] and len(p.x.shape) < len(p.g.shape)
+    return None if is_summed or p.g.is_in_order else _unknown(p)
+
+
+def _dropout(p: Pull) -> Geometry:
+    kept = len(p.x.shape) - p.call.static["shared"]
+    return combined(p.g, fresh(p.x.shape[:kept] + (1,) * p.call.static["shared"]) if p.x.shape[kept:] else _copied(p.x))
+
+
+def _interpolate(p: Pull) -> Geometry | None:
+    mode, rank = p.call.static["mode"], len(p.x.shape)
+    return None if rank == 5 and mode.startswith("nearest") else _gradients_format(p)
 
 
 def _rot90(p: Pull) -> Geometry | None:
+    if not p.call.static["turns"]:
+        return None
     first, second = (dim % len(p.g.shape) for dim in p.call.static["dims"])
     swap = {first: second, second: first} if p.call.static["turns"] % 2 else {}
     return _copied(p.g).picked(swap.get(axis, axis) for axis in range(len(p.g.shape)))
@@ -247,6 +269,8 @@ def _power(p: Pull) -> Geometry:
 
 
 def _quotient(p: Pull) -> Geometry:
+    if Op.TRUNC in p.forward.structure.ops:
+        return _like_gradient(p)
     is_divisor = p.place == 1 or p.call.operands[0] is NUMBER
     return combined(_scaled(p), combined(*p.tensors)) if is_divisor else _times_other(p)
 
@@ -282,7 +306,7 @@ def _batch_norm(p: Pull) -> Geometry | None:
 
 RULES: dict[str, Rule | None] = {
     **_each("add sub neg deg2rad rad2deg to cast clone flip index_fill fill_masked", _scaled),
-    **_each("ceil floor round sign trunc floor_divide logsigmoid", _like_gradient),
+    **_each("ceil floor round sign trunc floor_divide logsigmoid bernoulli", _like_gradient),
     **_each("atanh logaddexp2 fmod remainder local_response_norm normalize renorm", _scaled),
     **_each("erf erfc erfinv leaky_relu relu threshold angle sinc binary_cross_entropy_with_logits", _derivative_first),
     **_each("clamp clamp_max clamp_min maximum minimum", _derivative_first),
@@ -292,10 +316,11 @@ RULES: dict[str, Rule | None] = {
     **_each("amax amin aminmax", _extreme),
     **_each("var std var_mean std_mean", lambda p: combined(combined(p.kept), combined(p.x, p.totals))),
     **_each("logsumexp nansum", lambda p: combined(p.kept, p.x)),
-    **_each("index_put index_copy diagonal_scatter", _by_place(_like_gradient, None)),
+    **_each("index_copy diagonal_scatter", _by_place(_like_gradient, None)),
+    "index_put": _by_place(_like_gradient, _picked_out),
     **_each("avg_pool2d max_pool2d adaptive_max_pool2d max_pool3d", _operands_format),
     **_each("avg_pool1d max_pool1d adaptive_avg_pool1d adaptive_max_pool1d", _pool1d),
-    **_each("pixel_shuffle pixel_unshuffle interpolate", _gradients_format),
+    **_each("pixel_shuffle pixel_unshuffle", _gradients_format),
     **_each("batch_norm batch_norm_eval", _batch_norm),
     **{f"conv{kind}{rank}d": _convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
     "prelu": _by_place(lambda p: combined(combined(p.x), p.g), None),
@@ -318,10 +343,12 @@ RULES: dict[str, Rule | None] = {
     "pow": _power,
     "mean": lambda p: combined(_spread(p), NUMBER),
     "vector_norm": lambda p: combined(p.kept, combined(p.x, p.totals)),
-    "dropout": lambda p: combined(p.g, _copied(p.x)),
+    "dropout": _dropout,
+    "interpolate": _interpolate,
     "group_norm": _by_place(_operands_format, None),
     "rms_norm": lambda p: combined(p.g, fresh((*p.g.shape[:-1], 1))),
-    "take": _like_operand,
+    **_each("take masked_select binary_cross_entropy", _like_operand),
+    "polygamma": _chained,
     "write": _by_place(lambda p: p.x if p.x.is_dense else None, None),
     "mm": lambda p: _of_matrix(p.x),
     "addmm": _by_place(_scaled, lambda p: _of_matrix(p.x)),
@@ -332,24 +359,9 @@ RULES: dict[str, Rule | None] = {
     "einsum": _einsum,
     "attention": _attention,
     "pad": _pad,
-    "fft": _fft,
+    "roll": lambda p: _unknown(p) if p.g.looks_channels_last else None,
     "rot90": _rot90,
 }
-
-# The rules that can give other strides than row-major where all that they are given is row-major.
-REORDERING = frozenset({"attention", "einsum", "fft", "matmul", "rot90", "tensordot"})
-
-# Where a gradient here only rearranges the result's, PyTorch's is a view of that for views and for these operations.
-# It copies for the rest, even if there is nothing to compute, as for a mean over one element.
-_MOVING = frozenset(["cat", "einsum", "reshape", "stack", "sum"])
-# Those that pass the gradient on as it is. For an operand that was broadcast, even by an axis of one element, they sum.
-_PASSING_ON = frozenset(
-    ["add", "addcdiv", "addcmul", "addmm", "addmv", "baddbmm", "clone", "complex", "contiguous", "copy", "depend"]
-    + ["diff", "expand", "fmod", "identity", "index_add", "index_put", "overwrite", "remainder", "repeat", "scatter"]
-    + ["sub", "to"]
-)
-# The views whose gradient PyTorch writes into zeros, even if they show all of their operand.
-_PICKING = frozenset(["as_strided", "diagonal", "narrow", "select", "unfold"])
 
 
 def rule_for(forward: TracedOp) -> Rule | None:
@@ -361,22 +373,6 @@ def rule_for(forward: TracedOp) -> Rule | None:
     shape, operands = forward.specs[0].shape[::-1], forward.graph.inputs[: forward.arity]
     pairs = (pair for x in operands for pair in zip_longest(x.shape[::-1], shape, fillvalue=1))
     return _chained if all(own in (1, whole) for own, whole in pairs) else None
-
-
-def may_be_view(forward: TracedOp, shape: tuple[int, ...]) -> bool:
-    """Whether PyTorch's gradient for an operand of that shape is a view of the result's, if it can be one."""
-    name = forward.name.rpartition("batched_")[2]
-    if name in _PASSING_ON:
-        return shape == tuple(forward.specs[0].shape)
-    if name == "slice" and forward.static is not None:
-        pattern = forward.static["pattern"]  # PyTorch skips each `:` but that of `x[:]`
-        return pattern != ("keep",) and all(item in ("new", "keep") for item in pattern)
-    return name in _MOVING or name.endswith("_grad") or (forward.static is not None and name not in _PICKING)
-
-
-def passes_on(forward: TracedOp, numbers: Sequence[Number]) -> bool:
-    """Whether PyTorch's gradient is the result's own, though lazygrad's multiplies it by one or adds zeros."""
-    return forward.name == "frac" or (forward.name == "add" and forward.arity == 2 and numbers == (1,))
 
 
 def strides_for(rule: Rule, pull: Pull) -> Strides | None:

@@ -50,6 +50,10 @@ def _arithmetic(y: Result) -> Strides:
     return geometry.elementwise(y.shape, [x for x in _promoted(y)[:2] if x is not None])
 
 
+def row_major_result(y: Result) -> None:
+    """As no rule, but the call keeps its static arguments, which the rules for its gradients read."""
+
+
 def _power(y: Result) -> Strides | None:
     return None if y.operands[0] is NUMBER else _elementwise(y)
 
@@ -147,7 +151,7 @@ RULES: dict[str, Rule | None] = {
     **each("to cast clone flip sort argsort index_put index_fill fill_masked", like_input),
     **each("deg2rad rad2deg nan_to_num depend", like_input),
     **each("masked_fill contiguous copy overwrite view_dtype", None),
-    "tensordot": lambda y: None,  # the rule for its gradients needs its arguments
+    **each("cumprod cumsum diag diag_embed scatter_reduce tensordot", row_major_result),
     "where": _where,
     "cat": lambda y: _joined(y.tensors, y.shape).strides,
     "stack": _stack,

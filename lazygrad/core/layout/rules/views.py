@@ -93,7 +93,7 @@ def _rescaled(view: TracedOp, steps: Strides) -> Strides:
 @derived
 def placement(view: TracedOp, steps: Strides | None) -> Placement:
     """Where a view lies, for an operand with those strides. None is row-major."""
-    return _place(view, row_major(view.graph.inputs[0].shape) if steps is None else steps)
+    return _place(view, row_major(view.graph.inputs[0].shape) if steps is None else tuple(steps))
 
 
 @derived
@@ -103,7 +103,7 @@ def is_view_for(view: TracedOp, steps: Strides) -> bool:
     for node in view_nodes(view):
         if node.op is Op.RESHAPE and x.reshaped(node.shape) is None:
             return False
-        if node.op is Op.AS_COMPLEX and not x.is_contiguous:
+        if node.op in (Op.AS_COMPLEX, Op.AS_REAL) and not x.is_contiguous:
             return False
         x = Geometry(node.shape, _BY_PRIMITIVE[node.op](node, x))
     return True

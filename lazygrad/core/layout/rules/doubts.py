@@ -1,0 +1,122 @@
+"""Where no rule gives PyTorch's strides for a gradient or for a result of `vmap`, so that they count as unknown.
+
+A tensor is *in order* if its strides fall from the first axis to the last, as those of a slice of a row-major tensor
+do. `tests/opinfo/test_layouts.py` checks that all strides which these tables leave known are PyTorch's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from lazygrad.core.layout.rules.einsum import sums_an_axis_alone
+from lazygrad.core.layout.rules.results import row_major_result
+from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph.ops import Op
+
+Table: TypeAlias = Mapping[str, Callable[[TracedOp], bool]]  # by operation, which of its calls are meant
+
+CONVOLUTIONS = " ".join(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
+
+
+class Origin(NamedTuple):
+    """The operation that a traced one is derived from, and how."""
+
+    name: str
+    is_batched: bool
+    is_gradient: bool
+
+
+def origin(traced_op: TracedOp) -> Origin:
+    name = traced_op.name.rpartition("batched_")[2]
+    return Origin(name.partition("_grad")[0], name != traced_op.name, "_grad" in name)
+
+
+def _all_calls(names: str) -> dict[str, Callable[[TracedOp], bool]]:
+    return dict.fromkeys(names.split(), lambda _: True)
+
+
+def _has(table: Table, traced_op: TracedOp) -> bool:
+    """A derived operation has lost the arguments that a test would read, and counts as meant."""
+    name = origin(traced_op).name
+    return name in table and (name != traced_op.name or table[name](traced_op))
+
+
+def _has_thin_axis(traced_op: TracedOp) -> bool:
+    return any(1 in x.shape for x in traced_op.graph.inputs[: traced_op.arity])
+
+
+def _has_indices_apart(traced_op: TracedOp) -> bool:
+    indexed = [axis for axis, kind in enumerate(traced_op.layout.kinds[1:]) if kind is not None]
+    return indexed[-1] - indexed[0] >= len(indexed)
+
+
+_GRADIENTS: Table = {
+    **_all_calls("fft polar quantile"),
+    "attention": lambda call: any(x.ndim < 3 for x in call.graph.inputs[:3]),
+    "einsum": lambda call: sums_an_axis_alone(call.layout.static["equation"]),
+    "tensordot": _has_thin_axis,
+}
+_GRADIENTS_OUT_OF_ORDER: Table = {
+    **_all_calls("""
+        adaptive_avg_pool1d aminmax binary_cross_entropy cdist conv_transpose3d
+        cosine_embedding_loss hinge_embedding_loss inner kl_div ldexp margin_ranking_loss masked_select mvlgamma
+        nextafter pairwise_distance poisson_nll_loss prod scatter_reduce soft_cross_entropy triplet_margin_loss
+    """),
+    "binary_cross_entropy_with_logits": lambda call: call.arity > 2,
+    "rms_norm": lambda call: call.arity > 1 or len(call.layout.static["shape"]) > 1,
+    "interpolate": lambda call: call.layout.static["mode"] in ("area", "bicubic"),
+    "vector_norm": lambda call: Op.SQRT not in call.structure.ops,  # all but the Euclidean norm
+}
+_RECORDED_GRADIENTS_OUT_OF_ORDER = _all_calls("group_norm logit")  # PyTorch has other formulas for `create_graph`
+
+# Second gradients, gradients under `vmap` and those of its results are unknown out of order, and these always.
+# So is the gradient of any tangent.
+_SECOND_GRADIENTS = _all_calls(f"{CONVOLUTIONS} addmm addmv attention baddbmm bmm einsum linear matmul mm mv tensordot")
+_GRADIENTS_UNDER_VMAP: Table = {
+    **_all_calls(f"""
+        {CONVOLUTIONS} addmv attention batch_norm batch_norm_eval einsum embedding grid_sample index_copy index_fill
+        matmul mv tensordot
+    """),
+    "repeat": lambda call: 0 in call.specs[0].shape,
+}
+_GRADIENTS_OF_BATCHES: Table = {**_GRADIENTS_UNDER_VMAP, **_all_calls("addmm as_strided linear mm rot90")}
+
+# The results of calls under `vmap`. Out of order, so is each whose rule does not hold for a whole batch.
+_BATCHES: Table = {
+    **_all_calls("addmv fft grid_sample index_fill quantile"),
+    **{f"conv_transpose{rank}d": lambda call: call.layout.static["groups"] > 1 for rank in (1, 2, 3)},
+    "batch_norm_eval": lambda call: call.specs[0].shape[1] == 1,
+    "index": _has_indices_apart,
+}
+_BATCHES_OUT_OF_ORDER = _all_calls("""
+    addmm airy_ai baddbmm binary_cross_entropy cosine_embedding_loss cross_entropy igamma isclose layer_norm linear
+    log_ndtr matmul nll_loss outer polygamma polynomial zeta
+""")
+
+
+def is_gradient_known(forward: TracedOp, in_order: bool, under_vmap: bool, is_recorded: bool) -> bool:
+    """`in_order` is about the operands and the gradients of the results."""
+    _, is_batched, is_gradient = origin(forward)
+    if "_tangent" in forward.name or (not in_order and (is_batched or is_gradient or under_vmap)):
+        return False
+    tables = (
+        (_GRADIENTS, True),
+        (_GRADIENTS_OUT_OF_ORDER, not in_order),
+        (_RECORDED_GRADIENTS_OUT_OF_ORDER, is_recorded and not in_order),
+        (_SECOND_GRADIENTS, is_gradient),
+        (_GRADIENTS_UNDER_VMAP, under_vmap),
+        (_GRADIENTS_OF_BATCHES, is_batched),
+    )
+    return not any(applies and _has(table, forward) for table, applies in tables)
+
+
+def is_batch_known(traced_op: TracedOp, in_order: bool, rule_holds: bool) -> bool:
+    """`rule_holds` says whether the rule for its strides holds for a whole batch. Gradients answer for themselves."""
+    _, is_batched, is_gradient = origin(traced_op)
+    if is_gradient or is_batched:  # the latter comes from an inner `vmap`, which has answered
+        return True
+    if _has(_BATCHES, traced_op):
+        return False
+    has_rule = traced_op.layout is not None and traced_op.layout.rule is not row_major_result
+    return in_order or not (_has(_BATCHES_OUT_OF_ORDER, traced_op) or (has_rule and not rule_holds))

@@ -1,0 +1,121 @@
+"""Where strides are unknown, a program gets the values of PyTorch, or an error if they depend on them."""
+
+import copy
+import io
+import pickle
+
+import pytest
+from oracle import compare, noise
+
+import lazygrad
+
+
+def gradient(T, device):
+    """PyTorch's has gaps, since it is the real part of a complex tensor."""
+    x = noise(T, device, 3, 4, grad=True)
+    return T.autograd.grad(T.fft.fft(x).abs().sum(), x)[0]
+
+
+def mapped(T, device):
+    """PyTorch's has its batch innermost."""
+    a, b, vectors = noise(T, device, 4), noise(T, device, 4, 5, seed=1), noise(T, device, 3, 5, seed=2)
+    return T.vmap(lambda v: T.addmv(a, b, v))(vectors)
+
+
+SOURCES = pytest.mark.parametrize("source", [gradient, mapped])
+
+
+def reloaded(T, g):
+    T.save(g, file := io.BytesIO())
+    return T.load(io.BytesIO(file.getvalue()))
+
+
+USES = {
+    "contiguous": lambda T, g: (h := g.contiguous(), h.stride(), h.is_contiguous(), g),
+    "reshape": lambda T, g: (g.reshape(2, 6), g.flatten(), g.ravel(), g),
+    "view": lambda T, g: (g.view(3, 2, 2).mul_(2), g),
+    "reshape that never copies": lambda T, g: (g.reshape(3, 1, 2, 2).mul_(2), g),
+    "cat": lambda T, g: (h := T.cat([g.flatten(), g[0]]), h.stride()),
+    "update": lambda T, g: (h := T.ones_like(g, memory_format=T.contiguous_format) - 0.1 * g, h.stride()),
+    "in place": lambda T, g: (g.mul_(2).add_(1), g[0].zero_(), g),
+    "write to the copy alone": lambda T, g: g.contiguous().mul_(2).view(-1),
+    "write to the source alone": lambda T, g: (g.reshape(-1).sum(), g.mul_(2)),
+    "numpy": lambda T, g: (g.numpy().tolist(), g.flatten().numpy().tolist()),
+    "saved": lambda T, g: (reloaded(T, g), reloaded(T, g.flatten()), pickle.loads(pickle.dumps(g)), copy.deepcopy(g)),
+    "mapped": lambda T, g: T.vmap(lambda row: row.reshape(2, 2).contiguous().sin())(g),
+    "differentiated": lambda T, g: T.func.grad(lambda x: x.flatten().square().sum())(g),
+}
+
+
+@SOURCES
+@pytest.mark.parametrize("use", USES)
+def test_what_does_not_depend_on_strides_works(source, use):
+    compare(lambda T, device: USES[use](T, source(T, device)), rtol=1e-4, atol=1e-5)
+
+
+@SOURCES
+@pytest.mark.parametrize(
+    "question",
+    ["g.stride()", "g.is_contiguous()", "g[1].storage_offset()", "g.as_strided((2,), (1,))", "g.resize_(2)"]
+    + ["g.T.view(-1)", "(g * 2).stride()", "g.clone().stride()", "T.zeros_like(g.T).stride()", "g.flatten().stride()"]
+    + ["T.vmap(T.sin)(g).stride()", "T.autograd.grad(x.sin(), x, g)[0].stride()"],
+)
+def test_a_question_about_them_raises(source, question):
+    names = {"T": lazygrad, "g": source(lazygrad, "cpu"), "x": noise(lazygrad, "cpu", 3, 4, grad=True)}
+    with pytest.raises(NotImplementedError, match="does not know the strides"):
+        eval(question, names)
+
+
+@SOURCES
+@pytest.mark.parametrize("second", ["g.contiguous()", "g.reshape(-1)", "g.ravel()", "g.flatten().contiguous()"])
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_read_raises_if_a_write_may_have_reached_it(source, second, written):
+    g = source(lazygrad, "cpu")
+    pair = g, eval(second)
+    total = pair[written].sum().item()
+    assert pair[written].data.mul_(2).sum().item() == pytest.approx(2 * total, abs=1e-4)
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        pair[1 - written].sum()
+
+
+def test_so_it_does_after_vmap():
+    g = gradient(lazygrad, "cpu")
+    lazygrad.vmap(lambda row: row.contiguous())(g).zero_()
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        g.sum()
+
+
+def test_a_write_raises_if_an_array_may_see_it():
+    g = gradient(lazygrad, "cpu")
+    flat, array = g.flatten(), g.numpy()
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        flat.zero_()
+    assert array.any()
+
+
+def test_a_gradient_that_may_be_a_view_of_the_given_one_is_its_twin():
+    x, part, given = (noise(lazygrad, "cpu", *shape, grad=len(shape) == 1) for shape in ((2, 3), (3,), (2, 3)))
+    (g,) = lazygrad.autograd.grad(x.select_scatter(part, 0, 1), part, given)
+    g.zero_()
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        given.sum()
+
+
+def test_grad_has_the_strides_of_its_leaf_all_the_same():
+    def program(T, device):
+        x = noise(T, device, 3, 4, grad=True)
+        x.register_hook(lambda g: g.contiguous())
+        T.fft.fft(x).abs().sum().backward()
+        return x.grad, x.grad.stride()
+
+    compare(program, rtol=1e-4, atol=1e-5)
+
+
+def test_a_jitted_function_takes_and_gives_them():
+    def step(x, g):
+        return gradient(lazygrad, "cpu").flatten() + g.mul_(2).flatten() + x
+
+    jitted, x = lazygrad.jit(step), lazygrad.ones(12, device="cpu")
+    for _ in range(4):
+        got, want = (f(x, gradient(lazygrad, "cpu").reshape(6, 2)) for f in (jitted, step))
+        assert lazygrad.allclose(got, want)
