@@ -20,6 +20,7 @@ from lazygrad.core.layout.geometry import dense
 from lazygrad.core.layout.layouts import preserve_format
 from lazygrad.core.layout.strides import geometry_of, is_contiguous, laid_out, preserved_strides
 from lazygrad.core.layout.unknown import forget_strides, is_unknown
+from lazygrad.core.physical import is_batched
 from lazygrad.engine import recorder
 from lazygrad.engine.record.spec import Spec
 from lazygrad.graph import build, dtypes
@@ -81,7 +82,8 @@ def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
 def contiguous(input: Tensor, memory_format: Any = None) -> Tensor:
     if input._storage.strides is not None and is_unknown(input) and input._spec.shape.numel() > 1:
         copy = _formatted(_contiguous(input), memory_format)
-        if copy._storage.strides and 1 in copy.shape:  # a view would keep the strides that decide the format of results
+        # A view would keep the stride of its batch, and those that decide the format of results.
+        if is_batched(copy) or (copy._storage.strides and 1 in copy.shape):
             forget_strides(copy)
         return twinned(copy, input)
     if memory_format is None:

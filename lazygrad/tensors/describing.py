@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, overload
 
 from lazygrad.core import device as devices
+from lazygrad.core.aliasing.twins import check_own
 from lazygrad.core.arguments import axis
 from lazygrad.core.base import TensorBase
 from lazygrad.core.layout import strides
@@ -90,6 +91,7 @@ class Describing(TensorBase):
         return strides.strides(self) if dim is None else _along(strides.strides(self), dim)
 
     def storage_offset(self) -> int:
+        check_own(self, "storage_offset()")
         check_known(self, "storage_offset()")
         return strides.plain_offset(self)
 

@@ -139,7 +139,8 @@ CALLS = {
     """.replace("\n", ";").split(";"),
     "shapes": """
         a.mT; a.permute(2, 0, 3, 1); a.movedim(0, 2); a.reshape(8, 16); a.unflatten(1, (2, 2)); a[None]; a[...]; a[:]
-        a[:, :]; a[0]; a[:1][0]; a[1:]; a[:, None, ::2]; a.unsqueeze(2); a[:1].squeeze(); a.narrow(0, 0, 2)
+        a[:, :]; a[:, 0:]; a[0:, None, :9]; a[0:]; a[0]; a[:1][0]; a[1:]
+        a[:, None, ::2]; a.unsqueeze(2); a[:1].squeeze(); a.narrow(0, 0, 2)
         a.expand(2, 4, 4, 4); a.expand(1, 2, 4, 4, 4); a[:1].expand(3, 4, 4, 4); a.diagonal(0, 1, 2); a.unfold(1, 2, 2)
         a.chunk(2, 1); a.unbind(); T.cat([a, b], 1); T.stack([a, b], 2); T.cat([a]); T.stack([a, b] * 5, 1)
         a.flip(1); a.roll(1, 1); a.rot90(1, (1, 2)); a.repeat(1, 2, 1, 1); a[[0, 1]]; a.index_select(1, i)

@@ -43,6 +43,7 @@ USES = {
     "numpy": lambda T, g: (g.numpy().tolist(), g.flatten().numpy().tolist()),
     "saved": lambda T, g: (reloaded(T, g), reloaded(T, g.flatten()), pickle.loads(pickle.dumps(g)), copy.deepcopy(g)),
     "mapped": lambda T, g: T.vmap(lambda row: row.reshape(2, 2).contiguous().sin())(g),
+    "written under vmap": lambda T, g: T.vmap(lambda row: (row.view(2, 2) * 2).flatten().relu_())(g),
     "differentiated": lambda T, g: T.func.grad(lambda x: x.flatten().square().sum())(g),
 }
 
@@ -58,7 +59,7 @@ def test_what_does_not_depend_on_strides_works(source, use):
     "question",
     ["g.stride()", "g.is_contiguous()", "g[1].storage_offset()", "g.as_strided((2,), (1,))", "g.resize_(2)"]
     + ["g.T.view(-1)", "(g * 2).stride()", "g.clone().stride()", "T.zeros_like(g.T).stride()", "g.flatten().stride()"]
-    + ["T.vmap(T.sin)(g).stride()", "T.autograd.grad(x.sin(), x, g)[0].stride()"],
+    + ["g.contiguous().storage_offset()", "T.vmap(T.sin)(g).stride()", "T.autograd.grad(x.sin(), x, g)[0].stride()"],
 )
 def test_a_question_about_them_raises(source, question):
     names = {"T": lazygrad, "g": source(lazygrad, "cpu"), "x": noise(lazygrad, "cpu", 3, 4, grad=True)}

@@ -13,6 +13,7 @@ import lazygrad
 from differential.composites import PlainNorms
 from differential.inputs import HELPERS, Inputs, dtype_name, helper
 from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.twins import Twin
 from lazygrad.core.layout.unknown import is_unknown
 from lazygrad.engine import overlap, recorder
 from lazygrad.engine.flush import segments
@@ -283,7 +284,7 @@ class Runner(Inputs):
     @helper
     def layout(self, x):
         """A read compares strides too. This compares all that a program can ask."""
-        if self._is_unknown(x):
+        if self._is_unknown(x) or (not self.is_oracle and type(x._storage) is Twin):
             return self._note(None)
         formats = {4: self.T.channels_last, 5: self.T.channels_last_3d}
         is_packed = x.ndim in formats and x.is_contiguous(memory_format=formats[x.ndim])

@@ -180,6 +180,8 @@ class Writer(Trials):
             return self.write(text, x, kind)
         if "scaled_dot_product" in formula:
             self.check_scores(x, named_in(text)[1] if "{y}" not in formula else y)
+            if not all(query.numel() and 1 not in query.shape for query in self.values(x)):
+                text = f"row_major({text})"  # the strides that address nothing depend on PyTorch's formula
         features = ["view of a view"] * (kind in ("view", "reshape") and self.values(x)[0]._is_view())
         features += [name for name in ("as_strided", "memory_format") if name in formula]
         features += ["view(dtype)"] * (kind == "storage" and "view(" in formula)

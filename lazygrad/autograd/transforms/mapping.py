@@ -9,7 +9,9 @@ from typing import Any
 from lazygrad.core.aliasing.twins import keep_twins, twins_of
 from lazygrad.core.arguments import axis
 from lazygrad.core.base import Storage
+from lazygrad.core.conversion import in_order
 from lazygrad.core.layout.strides import geometry_of
+from lazygrad.core.layout.unknown import forget_strides, is_unknown
 from lazygrad.core.unknown_layouts import unknown_gradient_strides
 from lazygrad.ops.random.defaults import rewinder
 from lazygrad.ops.shapes import cat
@@ -93,11 +95,17 @@ def _call(level: Batch, function: Callable[[], Any], out_dims: Any) -> tuple[lis
             raise ValueError(f"vmap: the function must return tensors, not {type(y).__name__}, unless out_dim is None")
         else:
             dims[i] = dim = axis(dim, y.ndim + 1)
-            items = level.leave(y, storages) if is_batched else y.expand(level.size, *y.shape)
+            items = level.leave(y, storages) if is_batched else _repeated(y, level.size)
             leaves[i] = items.movedim(0, dim) if dim else items
     storages.update([(x, x.source) for storage in storages for x in twins_of(storage) if isinstance(x, Proxy)])
     keep_twins(storages)
     return leaves, dims, structure
+
+
+def _repeated(y: Tensor, size: int) -> Tensor:
+    """A result that is the same for all items. One with unknown strides may have had items in PyTorch."""
+    items = y.expand(size, *y.shape)
+    return forget_strides(in_order(items, range(items.ndim))) if is_unknown(y) else items
 
 
 def _input_dims(in_dims: Any, structure: TreeSpec, args: tuple[Any, ...], leaves: Sequence[Any]) -> list[int | None]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from weakref import ref
 
-from lazygrad.core.base import Storage, Tensor, value_slot
+from lazygrad.core.base import Storage, Tensor, TensorBase, value_slot
 from lazygrad.core.layout.unknown import REASON
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
@@ -56,7 +56,8 @@ class Twin(Storage):
     @value.setter
     def value(self, new: Lazy) -> None:
         group, old = self.owner, self.value
-        if new.buffer is None or new.buffer is not old.buffer:
+        is_same = type(new) is Lazy is type(old) and new.buffer is not None and new.buffer is old.buffer
+        if not is_same:
             if any(type(x) is not Twin for x, _ in group.others(self)):
                 raise NotImplementedError(_MESSAGE)  # its reads cannot be made to raise
             group.is_written, self.__class__ = True, Storage  # type: ignore[assignment]
@@ -73,6 +74,11 @@ def twinned(copy: Tensor, source: Tensor) -> Tensor:
         group.add(source._storage)
     group.add(copy._storage)
     return copy
+
+
+def check_own(x: TensorBase, what: str) -> None:
+    if type(x._storage) is Twin:
+        raise NotImplementedError(f"{what} is not supported here: {REASON}, and so whether it is a view. Call clone().")
 
 
 def twins_of(storage: Storage) -> list[Storage]:

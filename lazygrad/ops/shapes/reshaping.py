@@ -105,7 +105,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 def ravel(input: Tensor) -> Tensor:
     check_tensors("ravel", input)
     if is_unknown(input):
-        return twinned(_reshaped_copy(input, shape=(-1,)), input)
+        return _reshape(input.contiguous(), shape=(-1,))
     return (_reshape if input.is_contiguous() else _reshaped_copy)(input, shape=(-1,))
 
 

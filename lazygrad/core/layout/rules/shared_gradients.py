@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -80,6 +81,16 @@ def _block(forward: TracedOp, place: int) -> Formula | None:
     return (lambda g: g[top : top + rows, left : left + columns]) if is_view else None
 
 
+def _whole_slice(forward: TracedOp, place: int) -> Formula | None:
+    """Among several subscripts, PyTorch skips one such as `0:` as it does `:`."""
+    item = forward
+    while item.unbatched is not None:
+        item = item.unbatched
+    pattern, shape = item.static["pattern"] if item.static else (), forward.graph.inputs[0].shape
+    is_whole = len(pattern) > 1 and "pick" not in pattern and forward.specs[0].shape.numel() == math.prod(shape) > 0
+    return (lambda g: g.view(shape)) if is_whole and not may_be_view(forward, shape) else None
+
+
 def _real_part(forward: TracedOp, place: int) -> Formula | None:
     old, new = forward.graph.inputs[0].dtype, forward.specs[0].dtype
     return (lambda g: g.real) if new.is_complex and new.to_real() is old else None
@@ -97,13 +108,15 @@ _FORMULAS: dict[str, Callable[[TracedOp, int], Formula | None]] = {
     **dict.fromkeys(["diag", "diag_embed"], _diagonal),
     "block_diag": _block,
     "scatter_reduce": _scatter_reduce,
+    "slice": _whole_slice,
     "to": _real_part,
 }
 
 
 def formula_for(forward: TracedOp, place: int) -> Formula | None:
-    name = "to" if forward.name.endswith("batched_to") else forward.name  # the one that holds for a batch too
-    return _FORMULAS[name](forward, place) if name in _FORMULAS else None
+    name = forward.name.rpartition("batched_")[2]
+    holds = name == forward.name or name in ("slice", "to")  # those two do for a batch too
+    return _FORMULAS[name](forward, place) if holds and name in _FORMULAS else None
 
 
 def _is_addend(at: int) -> Callable[[TracedOp, int], bool]:
