@@ -10,7 +10,7 @@ from typing import Any
 
 from lazygrad.core.aliasing.twins import twinned
 from lazygrad.core.arguments import as_dtype
-from lazygrad.core.base import Edge, Tensor, TensorBase, mode, note_history, wrap
+from lazygrad.core.base import Edge, Storage, Tensor, TensorBase, mode, note_history, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import DeviceLike, cuda_name, device_name
@@ -28,6 +28,7 @@ from lazygrad.graph.dtypes import DType
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
 from lazygrad.settings import settings
+from lazygrad.weak import WeakKeys
 
 TYPE_NAMES = {
     dtypes.bool: "BoolTensor",
@@ -68,6 +69,9 @@ def _formatted(copy: Tensor, wanted: Any) -> Tensor:
     if wanted is None or layouts.checked_format(wanted, preserve_format) == preserve_format:
         return copy
     return laid_out(copy, layouts.strides_in(wanted, copy.shape))
+
+
+_pinned: WeakKeys[Storage, None] = WeakKeys()  # what `pin_memory` has made
 
 
 def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
@@ -219,7 +223,14 @@ class Converting(TensorBase):
         return convert(self, cuda_name(device), None, False, memory_format)
 
     def pin_memory(self: Tensor) -> Tensor:
-        return self
+        """A copy, as in PyTorch, unless it is pinned already. It is ordinary memory."""
+        if self._storage in _pinned:
+            return self
+        _pinned[(copy := clone(self))._storage] = None
+        return copy
+
+    def is_pinned(self) -> builtins.bool:
+        return self._entries is None and self._storage in _pinned
 
     def type_as(self: Tensor, other: Tensor) -> Tensor:
         return convert(self, None if other._spec.device == self._spec.device else other._spec.device, other.dtype)

@@ -79,9 +79,6 @@ class Describing(TensorBase):
     def is_complex(self) -> bool:
         return self.dtype.is_complex
 
-    def is_pinned(self) -> bool:
-        return False
-
     def is_inference(self) -> bool:
         return self._storage.version < 0
 

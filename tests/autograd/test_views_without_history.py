@@ -156,6 +156,21 @@ def test_the_base_of_a_view_without_history():
     compare(program)
 
 
+@pytest.mark.parametrize("has_history", [False, True])
+def test_the_base_of_a_linear_layers_result(has_history):
+    def program(T, device):
+        w, b, x = T.ones(5, 4, requires_grad=has_history), T.ones(5), T.ones(2, 3, 4)
+        inputs = x, x[0], x[0, 0], x[None], x.transpose(0, 1)
+        results = [T.nn.functional.linear(given, w, bias) for given in inputs for bias in (b, None)] + [x @ w.T]
+        shapes, y = [None if y._base is None else y._base.shape for y in results], results[0]
+        base = y._base
+        with T.no_grad():
+            base[4] = 7
+        return shapes, y, base._base, y._base is base, y[0]._base is base, base.requires_grad
+
+    compare(program)
+
+
 def test_a_tensor_keeps_its_version_when_it_gets_other_data():
     def program(T, device):
         x, y, layer = T.ones(2).add_(1), T.ones(2).add_(1).add_(1).add_(1), T.nn.Linear(1, 1)

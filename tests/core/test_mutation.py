@@ -8,6 +8,8 @@ import torch.utils.checkpoint  # noqa: F401
 from oracle import compare, noise, raised
 from weights import seeded
 
+import lazygrad
+
 VIEWS = [
     lambda x: x,
     lambda x: x.t(),
@@ -165,3 +167,11 @@ def test_a_row_that_is_assigned_reaches_views_arrays_and_version_checks():
         return x, column, seen, x._version, raised(y.backward), raised(lambda: x.__setitem__(3, x[0] + 1))
 
     compare(program)
+
+
+def test_pin_memory_copies_once():
+    """PyTorch pins memory only on a machine with a GPU, so it cannot be the oracle."""
+    x = lazygrad.zeros(2, device="cpu")
+    pinned = x.pin_memory().add_(1)
+    assert x.tolist() == [0, 0] and not x.is_pinned()
+    assert pinned.pin_memory() is pinned and pinned[1:].is_pinned() and not pinned.clone().is_pinned()

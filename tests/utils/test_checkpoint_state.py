@@ -283,6 +283,19 @@ def a_schedulers_rate(T):
 
 
 @case
+def state_of_a_hook(T):
+    k, layers = [2.0], T.nn.Sequential(T.nn.Identity(), T.nn.Tanh())
+    layers[0].register_forward_hook(lambda module, args, y: y * k[0])
+    return layers, _item(k)
+
+
+@case
+def a_removed_hook(T):
+    layer = T.nn.Tanh()
+    return layer, layer.register_forward_pre_hook(lambda module, args: args[0] + 1).remove
+
+
+@case
 def a_new_hook(T):
     layer = T.nn.Tanh()
     return layer, lambda: layer.register_forward_pre_hook(lambda module, args: args[0] + 1)

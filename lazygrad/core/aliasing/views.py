@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -143,6 +144,25 @@ def detach(input: Tensor) -> Tensor:
 _remade_bases: WeakKeys[Storage, ref[Tensor]] = WeakKeys()
 
 
+def _is_base(x: Tensor) -> Tensor:
+    return x
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A `_base_of`: the matrix whose rows lie along the last axis."""
+    return _reshaped(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _hidden_base(x: Any) -> Tensor:
+    """The intermediate result of which PyTorch's is a view. Here it is the other way round, and made on demand."""
+    known = _remade_bases.get(x._storage)
+    if (base := known and known()) is None:
+        base = x._base_of(x)
+        base._base_of = _is_base
+        _remade_bases[x._storage] = ref(base)
+    return base
+
+
 class Aliasing(TensorBase):
     @property
     def _base(self) -> Tensor | None:
@@ -150,6 +170,8 @@ class Aliasing(TensorBase):
         base, weak = self._history_base, self._cut_from or self._cut_base
         if self._storage.version < 0:
             return None  # inference mode notes no views
+        if self._base_of is not None:
+            return None if self._base_of is _is_base else _hidden_base(self)
         if base is None and weak is not None and (base := weak()) is None and self._chain:
             known = _remade_bases.get(self._storage)
             if (base := known and known()) is None:

@@ -9,6 +9,7 @@ from lazygrad.core.aliasing.views import tied_view
 from lazygrad.core.base import mode
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.hooks import RemovableHandle, add_hook, showing_nodes
+from lazygrad.nn.modules.listeners import announce_forward, announced
 from lazygrad.nn.modules.members import Members, registration_hooks
 from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
@@ -118,6 +119,7 @@ def call_with_hooks(module: Hooked, args: tuple[Any, ...], kwargs: dict[str, Any
         before = [hook for *_, hook in _listed(module, "_backward_pre_hooks")] if mode.grad else []
         watch = _BackwardWatch(module, before, full) if before or full else None
         args = watch.inputs(args) if watch else args
+        announce_forward(module, args, kwargs)
         output = module.forward(*args, **kwargs)
         waiting = _listed(module, "_forward_hooks")
         while waiting:
@@ -137,7 +139,7 @@ def call_with_hooks(module: Hooked, args: tuple[Any, ...], kwargs: dict[str, Any
 def _before_forward(module: Hooked, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     for holder, key, hook in _listed(module, "_forward_pre_hooks"):
         with_kwargs = key in holder._forward_pre_hooks_with_kwargs
-        result = hook(module, args, kwargs) if with_kwargs else hook(module, args)
+        result = announced(hook)(module, args, *[kwargs] * with_kwargs)
         if result is None:
             continue
         if not with_kwargs:
@@ -151,7 +153,7 @@ def _before_forward(module: Hooked, args: Any, kwargs: dict[str, Any]) -> tuple[
 
 def _after_forward(module: Hooked, holder: Hooked, key: Any, hook: Hook, args: Any, kwargs: Any, output: Any) -> Any:
     with_kwargs = key in holder._forward_hooks_with_kwargs
-    result = hook(module, args, kwargs, output) if with_kwargs else hook(module, args, output)
+    result = announced(hook)(module, args, *[kwargs] * with_kwargs, output)
     return output if result is None else result
 
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.core import autocast, deferred_checks
-from lazygrad.core.aliasing.views import alias
+from lazygrad.core.aliasing.views import alias, as_rows
 from lazygrad.core.aliasing.writes import assign
 from lazygrad.core.base import Tensor, TensorBase, mode, wrap
 from lazygrad.core.composite import Composite, allowing_writes_to_batches, composite
 from lazygrad.core.gradients.history import Node
+from lazygrad.core.layout.strides import is_contiguous
 from lazygrad.core.sharing.host import gathered
 from lazygrad.core.tracer import current_tracer
 from lazygrad.graph import build, dtypes, heavy
@@ -37,7 +38,10 @@ _linear = autocast.narrowing_layer(allowing_writes_to_batches(Composite(affine, 
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _linear(input, weight, bias)
+    y = _linear(input, weight, bias)
+    if bias is not None and len(y._spec.shape) != 2 and (is_contiguous(input) or input.ndim == 1):
+        y._base_of = as_rows  # PyTorch computes a matrix, and returns a view of it
+    return y
 
 
 @composite
