@@ -79,6 +79,15 @@ def test_a_read_raises_if_a_write_may_have_reached_it(source, second, written):
         pair[1 - written].sum()
 
 
+def test_so_does_a_gradient_whose_history_the_write_may_have_changed():
+    x = noise(lazygrad, "cpu", 3, 4, grad=True)
+    y = gradient(lazygrad, "cpu") * x
+    flat = y.flatten()
+    y.mul_(2)
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        lazygrad.autograd.grad(flat, x, lazygrad.ones(12, device="cpu"))
+
+
 def test_so_it_does_after_vmap():
     g = gradient(lazygrad, "cpu")
     lazygrad.vmap(lambda row: row.contiguous())(g).zero_()

@@ -76,6 +76,12 @@ def twinned(copy: Tensor, source: Tensor) -> Tensor:
     return copy
 
 
+def check_current(x: TensorBase) -> None:
+    """Raises as a read would. A write to a twin may have changed its history too."""
+    if type(x._storage) is Twin:
+        x._storage.owner.check_unwritten(x._storage)
+
+
 def check_own(x: TensorBase, what: str) -> None:
     if type(x._storage) is Twin:
         raise NotImplementedError(f"{what} is not supported here: {REASON}, and so whether it is a view. Call clone().")

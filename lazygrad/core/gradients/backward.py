@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from weakref import ref
 
 from lazygrad.core.aliasing.refusals import withdrawn
+from lazygrad.core.aliasing.twins import check_current
 from lazygrad.core.aliasing.writes import assign, lock
 from lazygrad.core.base import Edge, Storage, Tensor, mode, set_field, stored_part, wrap
 from lazygrad.core.composite import composite
@@ -292,6 +293,8 @@ def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_g
     enabled, mode.grad = mode.grad, create_graph
     try:
         keys = _target_keys(seeds, inputs)
+        for x, _ in seeds:
+            check_current(stored_part(x))
         shown = [ref(stored_part(seed)._storage) for _, seed in seeds]
         found = _propagate(seeds, set(keys), retain, shown=shown)
         ranks = _ranks_if_hooked(seeds) or {}
