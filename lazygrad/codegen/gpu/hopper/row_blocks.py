@@ -28,7 +28,8 @@ class Item(NamedTuple):
 class RowBlocks:
     """Under a causal mask, the work evens out if a block takes a long item and then a short one.
 
-    All begin with the tile that they have in common, so that they read the same memory at about the same time.
+    All begin with the tile that they have in common, so that they read the same memory at about the same time. The
+    batch runs from its end, which the kernel before has left in L2, to its start, where the next kernel begins.
     """
 
     def __init__(self, b: Writer, attention: Attention, keys: int) -> None:
@@ -48,7 +49,7 @@ class RowBlocks:
                 which, n = index.unflatten(b.guarded(item, self.items), (self.attention.batches, down))
                 # From the longest to the shortest, or in pairs: the longest, the shortest, the next longest, and so on.
                 rank = n // together + n % together * (down - 1 - n // 2 * 2)
-                batch = ElementEmitter(b).at(self.attention.loop.roles.batch, which)
+                batch = ElementEmitter(b).at(self.attention.loop.roles.batch, self.attention.batches - 1 - which)
                 top = b.name(b.index(rank if self.runs_backward else down - 1 - rank), down) * ROWS
                 first, steps = self.attention.visibility.tiles(batch, top, ROWS, self.keys)
                 turn = b.name(b.read(turns), 1 << 30)
