@@ -327,11 +327,11 @@ class Writer(Builder):
             parts = value if isinstance(value, Lanes) else [value] * width
             piece = 1 if atomic else self._piece(array, offset, varying, width)
             for lane in range(0, width, piece):
-                packed = self._packed(parts[lane : lane + piece])
+                packed = self.vector(parts[lane : lane + piece])
                 with self.when(self.holds(tuple(self.at_lane(x, lane) for x in varying))):
                     self.add(ir.Store(array, self.index(self.at_lane(offset, lane)), packed, None, atomic))
 
-    def _packed(self, parts: Sequence[Reg]) -> Reg:
+    def vector(self, parts: Sequence[Reg]) -> Reg:
         """The scalars as a vector. If they are all the lanes of one vector, in order, it is that one.
 
         Those that are rounded to half precision for it are rounded in pairs, and it is a vector of words.

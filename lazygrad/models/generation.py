@@ -243,6 +243,7 @@ def _decode(model: LanguageModel, state: _State) -> None:
 def _choose(logits: Tensor, state: _State) -> None:
     # A row that has stopped keeps its token. So `latest` is written in place, and a step's launches never change.
     tokens = state.latest.copy_(torch.where(state.finished[:, None], state.latest, state.sampler(logits[:, -1])))[:, 0]
-    state.finished.logical_or_(state.is_stop[tokens])
+    with deferred_checks.trusting():
+        state.finished.logical_or_(state.is_stop[tokens])
     is_next = torch.arange(_BURST, device=tokens.device)[:, None] == state.start % _BURST
     state.chosen.copy_(torch.where(is_next, tokens.masked_fill(state.finished, _FINISHED), state.chosen))

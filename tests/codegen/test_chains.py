@@ -70,3 +70,23 @@ def test_packed_products_share_a_kernel_with_their_norm(device, gpu_schedules):
     del normed
     assert len(names(*found)) == 1
     assert all(torch.equal(x, y) for x, y in zip(torch.realize(*found), expected, strict=True))
+
+
+@pytest.mark.parametrize(("lines", "width", "dtype"), [(333, 1000, "float16"), (70, 40, "bfloat16")])
+def test_a_half_precision_matrix_times_a_vector(device, lines, width, dtype):
+    """On Hopper that takes tensor cores. An infinity stays in its own line."""
+    x, w = (noise(torch, device, *shape, dtype=dtype) for shape in ((width,), (lines, width)))
+    w[5, -1] = float("inf")
+    torch.realize(x, w)
+    assert "mma.sync" in torch.kernels(w @ x, backend="cuda")[0].source
+    found, a, b = (pytorch.tensor(y.tolist(), dtype=pytorch.float64) for y in (w @ x, w, x))
+    pytorch.testing.assert_close(found, a @ b, rtol=pytorch.finfo(getattr(pytorch, dtype)).eps / 2, atol=1e-4)
+
+
+def test_a_table_that_many_layers_read_is_computed_once():
+    x, angles, w = torch.realize(torch.randn(64), torch.randn(64), torch.randn(64, 64))
+    table = angles.cos()
+    for _ in range(16):
+        x = w @ (x.flip(0) * table)
+    del table
+    assert sum("cosf(" in kernel.source for kernel in torch.kernels(x, backend="cuda")) == 1

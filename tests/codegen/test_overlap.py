@@ -27,7 +27,7 @@ def sizes_touched_early(kernel):
 def test_only_what_no_kernel_writes_is_touched_before_the_wait():
     x, w = torch.realize(noise(torch, "cpu", 512), noise(torch, "cpu", 512, 512, seed=1))
     early = [sizes_touched_early(x) for x in torch.kernels(layers(x, w, 2), backend="cuda")]
-    assert [x for x in early if x] == [[512, 512 * 512], [512 * 512]]
+    assert [x for x in early if x] == [[512, 512 * 512], [512], [512 * 512]]  # only the first layer reads an input x
 
 
 def test_a_matrix_that_the_plan_makes_is_read_after_the_wait():

@@ -43,7 +43,7 @@ def start_early(kernel: ir.KernelIR, loop: Loop, target: Target) -> ir.KernelIR:
     So a kernel never ends before those that it waits for, and its own followers need not wait for them too.
     """
     steady = {array for x, array in kernel.parameters.items() if isinstance(x, Buffer) and x in loop.steady}
-    room = MAX_AHEAD if multiplies_vectors(loop) or loop.kind is Kind.CHAIN else 0
+    room = MAX_AHEAD if multiplies_vectors(loop) or loop.kind is Kind.CHAIN or loop.steady else 0
     resident = [kernel.resident]
 
     def with_wait(body: list[ir.Statement]) -> list[ir.Statement]:

@@ -20,7 +20,7 @@ MIN_WINDOW = 2  # loads of a thread
 REGISTERS = 1 << 16  # of a multiprocessor
 WORKING_REGISTERS = 20  # of a thread, beside those that its loads fill
 MANY_REGISTERS = 104  # of a thread. A higher limit would only invite the compiler to take more.
-MIN_HELD = 32  # registers that loads fill, from which on the compiler needs a limit
+MIN_HELD = 16  # registers that loads fill, from which on the compiler needs a limit
 
 _INTEGERS = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
 
@@ -41,7 +41,8 @@ def paced(loads: list[ir.Statement], kernel: ir.KernelIR, target: Target) -> tup
     if held + WORKING_REGISTERS > each:
         return loads, 0
     window = max(IN_FLIGHT_BYTES * target.cores // (16 * max(blocks, 1) * kernel.threads), MIN_WINDOW)
-    return _in_windows(loads, window), resident if each <= MANY_REGISTERS and held >= MIN_HELD else 0
+    least = MIN_HELD * (2 if kernel.resident else 1)  # a template that has set a limit needs registers for its work
+    return _in_windows(loads, window), resident if each <= MANY_REGISTERS and held >= least else 0
 
 
 def _in_windows(loads: list[ir.Statement], window: int) -> list[ir.Statement]:

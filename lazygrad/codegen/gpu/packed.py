@@ -6,6 +6,7 @@ all its lines, and spends three instructions on each code.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from lazygrad.codegen.builder import Lanes, Val
@@ -83,7 +84,7 @@ def write_packed_product(b: Writer, loop: Loop) -> None:
     lines, runs = operands.lines_at([left + n for n in range(count)]), operands.words // RUN
     places = [(row, n) for row in range(operands.height) for n in range(len(lines))]
     totals = {place: b.variable("sum", b.const(0, float32)) for place in places}
-    with b.loop("j", ceildiv(runs, steps * team.size)) as turn:
+    for turn in _turns(b, ceildiv(runs, steps * team.size)):
         wanted = [(turn * steps + step) * team.size + member for step in range(steps)]
         loaded = [_load(operands, lines, b.clamped(run, runs)) for run in wanted]
         if b.target.backend == "cuda":
@@ -98,6 +99,15 @@ def write_packed_product(b: Writer, loop: Loop) -> None:
         [x for (_, n), x in zip(places, sums, strict=True) if n // count == m] for m in range(operands.matrices)
     ]
     _give(operands, team.size, member, (top, left), by_matrix)
+
+
+def _turns(b: Writer, count: Index) -> Iterator[Index]:
+    """The first turn is written out if the kernel starts early, since only then can its loads precede the wait."""
+    first = min(count, 1) if b.target.overlaps_kernels and isinstance(count, int) else 0
+    yield from range(first)
+    if count != first:
+        with b.loop("j", count - first) as turn:
+            yield first + turn
 
 
 class _Runs(NamedTuple):

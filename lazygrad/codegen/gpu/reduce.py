@@ -12,6 +12,7 @@ from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.compensated_sum import CompensatedSum
 from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.loops import block_size
+from lazygrad.codegen.gpu.quad_dots import quad_dots
 from lazygrad.codegen.gpu.teams import BATCH, Team, across_team, choose_team, scratch, team_in_block
 from lazygrad.codegen.row_passes import RowPass, row_passes
 from lazygrad.codegen.writer import Writer
@@ -161,6 +162,7 @@ class _Reduction:
         b, team = self.b, self.team
         totals = {x: self.variables("total", x.attr, x, team.rows) for x in row_pass.reductions}
         compensated, needed = CompensatedSum(b, totals, self.steps), self.needed(row_pass)
+        dots = quad_dots(b, self.loop, team, list(totals))
         at_hand = {x: array for x, array in self.kept.items() if x in needed}
         to_keep = self.keep(needed, self.row_passes[self.row_passes.index(row_pass) + 1 :])
         for steps, is_kept in self.batches():
@@ -175,9 +177,12 @@ class _Reduction:
             for step, point in zip(steps, points, strict=True):
                 for load in to_keep if is_kept else ():
                     b.store(self.kept[load], self.column(step), point.value(load), point.mask)
-                self.visit(point, step, row_pass, totals, is_real)
+                for dot in dots.values():
+                    dot.add(point)
+                self.visit(point, step, row_pass, {x: totals[x] for x in totals if x not in dots}, is_real)
             compensated.count(len(steps))
-        results = across_team(b, team, self.thread, [(x.attr, compensated.result(x)) for x in totals])
+        own = [(x.attr, dots[x].result(self.thread) if x in dots else compensated.result(x)) for x in totals]
+        results = across_team(b, team, self.thread, own)
         for term, result in zip(totals, results, strict=True):
             row.give(term, result)
 

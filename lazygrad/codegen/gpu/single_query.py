@@ -154,6 +154,7 @@ class _Head:
             wait_for_earlier_kernels(b)
         loaded = self.load(0)
         if is_early:
+            self.prefetch([self.query.term, *(x.row.new for x in streams if x.row)])
             wait_for_earlier_kernels(b)
         turns = self.later_turns()
         query = self.stage(self.query, 0)
@@ -172,6 +173,14 @@ class _Head:
                     b.assign(variable, x)
             softmax = _Softmax(b.read(peak), b.read(total), list(map(b.read, sums)))
         self.finish(softmax)
+
+    def prefetch(self, rows: list[terms.Term]) -> None:
+        """Bring into L2 what the staged rows read of the plan's inputs, such as a norm's weights."""
+        for buffer, offset, mask in terms.accesses(rows) if self.b.target.overlaps_kernels else ():
+            features = [x for x in index.variables(offset) if x.kind == "loop" and x not in self.batch.values]
+            if buffer in self.steady and len(features) == 1 and not mask and not index.data_in(offset):
+                point = self.batch.at(features, self.b.clamped(self.thread, features[0].extent))
+                self.b.prefetch(buffer, point.index(offset))
 
     def later_turns(self) -> Index:
         attention = self.attention

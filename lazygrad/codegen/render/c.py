@@ -273,7 +273,7 @@ class _Printer:
             case Op.CAST if (let.args[0].dtype, dtype) in d.truncations:
                 return _Text(f"{d.truncations[let.args[0].dtype, dtype]}({listed})")
             case Op.BITCAST if dtype.itemsize > 2:
-                return _Text(d.bitcast.format(type=d.types[dtype], value=listed))
+                return _Text(d.bitcast.format(type=self.type(let.result), value=listed))
             case Op.CAST | Op.BITCAST:
                 return self.converted(args[0], dtype)
             case ir.PACK:

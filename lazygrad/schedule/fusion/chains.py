@@ -44,7 +44,8 @@ def shorten_chains(schedule: Schedule, target: Target) -> Schedule:
     unchanged = set(schedule.inputs)  # so far
     steady = unchanged.difference(home(x) for loop in loops for x in loop.writes)
     for n, loop in enumerate(loops):
-        if multiplies_vectors(loop):
+        is_small = loop.kind is Kind.REDUCE and index.hint(count(loop.outer + loop.inner)) <= MAX_SLICE  # as a norm is
+        if is_small or multiplies_vectors(loop):
             loops[n] = loop.changed(steady=frozenset(steady.intersection(loop.reads)))
         elif has_single_query(loop):  # it reads nothing that it writes itself
             loops[n] = loop.changed(steady=frozenset(x for x in loop.reads if home(x) in unchanged))

@@ -21,6 +21,8 @@ MAX_SHARED_COST = 20  # of a value that is computed again for each of its reader
 MAX_BROADCAST_COST = 4  # of a value that is computed again for each element that it is broadcast to
 MAX_REPEATED_COST = 24  # of all the repeats of an element, where they are few, as under overlapping windows
 FEW_REPEATS = 1 << 14  # of all elements together, which cost less than a kernel to store them would
+MANY_READERS = 16  # of a small value, such as the rotation that all layers share. It is then a table.
+MAX_TABLE_COST = 7  # of a table that is computed again for each of its readers
 MAX_PASTED = 8  # slices that are pasted together by selection, and not by writing each in its place
 MIN_RELEASED = 1 << 22  # elements of a temporary that is worth a kernel to let go of sooner
 MAX_STAGE_NODES = 256
@@ -140,11 +142,20 @@ def _how_read(graph: Graph) -> tuple[set[Value], dict[Value, float], set[Value]]
     return shared, repeats, ends
 
 
+def _small_tables(graph: Graph) -> set[Value]:
+    """The small nodes that have many readers, through any views."""
+    readers = Counter(graph.uses)
+    for node in filter(_is_free, reversed(graph.nodes)):
+        readers[node.inputs[0]] += readers[node] - 1
+    return {x for x, count in readers.items() if count >= MANY_READERS and x.shape and hint(x.numel) <= FEW_REPEATS}
+
+
 def _too_dear_to_repeat(graph: Graph, storage: StorageChoice, inlined: set[Value]) -> set[Value]:
     """Add the nodes that must be stored, and return those that should be if they are read in several ways."""
     shared, repeats, ends = _how_read(graph)
     cones: dict[Value, _Cone] = {}
     dear: set[Value] = set()
+    tables = _small_tables(graph)
     for node in graph.nodes:
         cone = _cone(node, [cones[x] for x in node.inputs])
         if node.op is Op.SCATTER or (node.op is Op.UPDATE and not _is_pasted(node, cones)):
@@ -156,10 +167,11 @@ def _too_dear_to_repeat(graph: Graph, storage: StorageChoice, inlined: set[Value
             again = repeats.get(node, 1) - 1
             limit = MAX_BROADCAST_COST if hint(node.numel) * again > FEW_REPEATS else MAX_SHARED_COST
             limit = limit if node.shape else MAX_STAGE_NODES
+            most_shared = MAX_TABLE_COST if node in tables else MAX_SHARED_COST
             is_wasteful = cone.cost > limit and cone.cost * again > MAX_REPEATED_COST
             if (cone.fresh and (node in shared or node in ends)) or is_wasteful or _picks_few(node, cone):
                 storage.stored.add(node)
-            elif node in shared and (cone.cost > MAX_SHARED_COST or _reads_more_than_it_holds(node, cone)):
+            elif node in shared and (cone.cost > most_shared or _reads_more_than_it_holds(node, cone)):
                 dear.add(node)
         cones[node] = _Cone(0, frozenset({node}), _takes_epilogue(node)) if node in storage.stored else cone
         if node in dear:
