@@ -36,8 +36,15 @@ def test_each_operand_order(device, gpu_schedules, dtype, orders, m, n, k):
     check_error(in_order(orders, m, n, k), device, dtype)
 
 
+FOR_COPY_ENGINE = tiling.WIDE + tiling.HANDING_OVER + tiling.PAIRED
+
+
+def name_of(chosen):
+    return "-".join(map(str, chosen))
+
+
 @pytest.mark.parametrize(
-    "chosen", tiling.PLAIN + tiling.MMA + tiling.WGMMA + tiling.PAIRED, ids=lambda t: "-".join(map(str, t))
+    "chosen", [t for t in tiling.PLAIN + tiling.MMA + tiling.WGMMA + FOR_COPY_ENGINE if not t.hands_over], ids=name_of
 )
 def test_each_tiling_with_a_split_sum(device, monkeypatch, chosen):
     if not open_device(device).target.has_wgmma:
@@ -46,6 +53,64 @@ def test_each_tiling_with_a_split_sum(device, monkeypatch, chosen):
     monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
     monkeypatch.setattr(split, "choose_parts", lambda *_: 3)
     check_error(lambda *args: tuple(in_order(x, 2040, 1096, 424)(*args) for x in ("nt", "tn")), device, "bfloat16")
+
+
+def with_two_results(T, make):
+    hidden = T.nn.functional.linear(make(5001, 200), make(1336, 200, seed=1), make(1336, seed=2))
+    return hidden, hidden.relu()
+
+
+# Each has several tiles for a block, and ragged edges.
+EPILOGUES = {
+    "a bias and two results": with_two_results,
+    "two matrices": lambda T, make: make(4900, 1336, seed=2).add_(
+        (make(4900, 72) @ make(72, 1336, seed=1)) * make(4900, 1336, seed=3)
+    ),
+    "float32 down columns": lambda T, make: (
+        (make(3, 2040, 72) @ make(3, 72, 1000, seed=1)).mT.contiguous().float() * make(3, 1000, 2040, seed=2).float()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize("chosen", FOR_COPY_ENGINE, ids=name_of)
+def test_each_tiling_with_an_epilogue(device, monkeypatch, chosen, name):
+    if not open_device(device).target.has_wgmma:
+        pytest.skip("only a Hopper has these tilings")
+    monkeypatch.setattr(products, "choose_tiling", lambda *_: chosen)
+    monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
+    check_error(EPILOGUES[name], device, "float16" if chosen.columns == 224 else "bfloat16")
+
+
+def products_on_hopper(program):
+    """The sources of a program's products, whose operands are never read."""
+
+    def make(*shape, seed=0):
+        return lazygrad.empty(shape, dtype=lazygrad.bfloat16, device="cpu").realize()
+
+    found = program(lazygrad, make)
+    kernels = lazygrad.kernels(*(found if isinstance(found, tuple) else [found]), backend="cuda")
+    return [Source(x.name, x.source) for x in kernels if "wgmma" in x.source]
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize("chosen", tiling.WIDE + tiling.PAIRED[-2:], ids=name_of)
+def test_wide_and_handed_over_tiles_compile(monkeypatch, chosen, name):
+    monkeypatch.setattr(inspect, "target_for", lambda _: H100)
+    monkeypatch.setattr(products, "choose_tiling", lambda *_: chosen)
+    monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
+    (source,) = products_on_hopper(EPILOGUES[name])
+    assert ("stmatrix" in source.text) == chosen.hands_over
+    assert compile_cubin(source, 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    "columns, added, is_handed_over", [(3072, (3072,), True), (3072, (16384, 1), False), (3073, (3073,), False)]
+)
+def test_a_tile_is_handed_over_if_only_a_bias_comes_before_its_rounding(monkeypatch, columns, added, is_handed_over):
+    monkeypatch.setattr(inspect, "target_for", lambda _: H100)
+    (source,) = products_on_hopper(lambda T, make: T.addmm(make(*added), make(16384, 512), make(columns, 512).T).relu())
+    assert ("stmatrix" in source.text) == is_handed_over
 
 
 @pytest.fixture

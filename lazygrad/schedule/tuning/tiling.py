@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
-from lazygrad.graph.index import Expr, ceildiv, high, hint, typical, variables
+from lazygrad.graph.index import Expr, ceildiv, high, hint, round_up, typical, variables
 from lazygrad.graph.ops import Op
 from lazygrad.graph.target import MMA_WARP, Target
 from lazygrad.schedule import terms
@@ -18,6 +18,7 @@ from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Roles, bulk, count, pace
 from lazygrad.schedule.tuning.grouped import ProductSizes, typical_sizes
 from lazygrad.schedule.tuning.operands import Operand, product_operands
+from lazygrad.schedule.tuning.results import result_runs, rounding
 
 PADDING = 4  # of a row in the plain template's shared memory, so that a transposing store spreads over the banks
 MIN_TF32_FLOPS = 1 << 27  # a smaller product gains nothing for the digits that it would lose
@@ -48,6 +49,7 @@ class Tiling(NamedTuple):
     paired: bool = False  # two blocks with the same columns each load half of them for both
     stages: int = 4  # the most that "mma" takes, if two blocks still fit on a multiprocessor
     slices: int = 1  # sets of threads that share out each step's terms, in the "plain" template
+    hands_over: bool = False  # other warps do the epilogue, from the rounded tile in shared memory
 
     @property
     def owners(self) -> tuple[int, int]:
@@ -58,9 +60,19 @@ class Tiling(NamedTuple):
         down, across = self.owners
         if self.template == "limbs":
             return 512
-        return (
-            384 if self.template == "wgmma" else down * across * (MMA_WARP if self.template == "mma" else self.slices)
-        )
+        if self.template == "wgmma":
+            return (1 + self.consumers + self.has_epilogue_group) * 4 * MMA_WARP
+        return down * across * (MMA_WARP if self.template == "mma" else self.slices)
+
+    @property
+    def consumers(self) -> int:
+        """The warpgroups that multiply, under "wgmma"."""
+        return 2 if self.alternates else self.owners[0]
+
+    @property
+    def has_epilogue_group(self) -> bool:
+        """Whether a fourth warpgroup takes the tiles. The assembler refuses a wider product in a block of that size."""
+        return self.hands_over and self.columns <= 192
 
     @property
     def order(self) -> tuple[str, int]:
@@ -111,7 +123,11 @@ WGMMA = _tilings(
     *((256, columns, 64, 128, columns) for columns in (128, 64)),
     *((rows, columns, 64, rows, columns) for rows, columns in ((128, 128), (128, 64), (64, 256), (64, 192), (64, 64))),
 )
-PAIRED = [Tiling("wgmma", 128, 256, 64, 64, 256, True), Tiling("wgmma", 128, 128, 64, 128, 128, True)]
+# Wide tiles, those that are handed over and pairs need operands that the copy engine reads.
+WIDE = _tilings("wgmma", (128, 224, 64, 64, 224), (192, 192, 64, 64, 192))
+HANDING_OVER = [Tiling("wgmma", 128, columns, 64, 64, columns, hands_over=True) for columns in (256, 224, 192)]
+_ALSO_PAIRED = (128, 256, 64, 64, 256), (128, 192, 64, 64, 192), (128, 128, 64, 128, 128), (64, 256, 64, 64, 256)
+PAIRED = [t._replace(paired=True) for t in _tilings("wgmma", *_ALSO_PAIRED) + WIDE + HANDING_OVER]
 LIMBS = _tilings("limbs", (128, 128, 64, 64, 128), (128, 64, 64, 64, 64), (64, 128, 64, 64, 64))
 
 
@@ -124,9 +140,10 @@ class _Problem(NamedTuple):
     gathered: tuple[bool, bool]  # for each operand: threads copy it, and not the copy engine
     is_double: bool
     unaligned: tuple[bool, bool]  # for each operand: it cannot be loaded 16 bytes at a time
+    reads_matrices: bool  # its epilogue does
 
     def tiles(self, t: Tiling) -> int:
-        return self.batches * ceildiv(self.m, t.rows) * ceildiv(self.n, t.columns)
+        return self.batches * round_up(ceildiv(self.m, t.rows), 1 + t.paired) * ceildiv(self.n, t.columns)
 
 
 def suits_tiles(roles: Roles, summed: tuple[Expr, ...], dtype: DType, target: Target) -> bool:
@@ -175,9 +192,7 @@ def _candidates(loop: Loop, target: Target, operands: tuple[Operand, Operand] | 
     if target.has_mma and (a.term.dtype.is_half or uses_tf32(loop)):
         if not (target.has_wgmma and suits_wgmma(a) and suits_wgmma(b)):
             return MMA if a.term.dtype.is_half else TF32
-        m = count(loop.roles.rows)
-        may_pair = a.matrix and b.matrix and isinstance(m, int) and ceildiv(m, 128) % 2 == 0
-        tilings = (t for t in WGMMA + PAIRED * bool(may_pair) if t.rows <= 128 or not loop.find(terms.ROW_SUM))
+        tilings = _wgmma_tilings(loop, for_copy_engine=bool(a.matrix and b.matrix) and operands is None)
         return [t._replace(depth=128 // a.term.dtype.itemsize) for t in tilings]
     itemsize = dtypes.widened(a.term.dtype).itemsize
 
@@ -186,6 +201,14 @@ def _candidates(loop: Loop, target: Target, operands: tuple[Operand, Operand] | 
         return 2 * t.depth * (t.rows + t.columns + 2 * PADDING) * itemsize <= room and t.threads <= target.max_threads
 
     return [*filter(fits, PLAIN + SLICED * (itemsize == 4)), *LIMBS * _suits_limbs(loop, target)]
+
+
+def _wgmma_tilings(loop: Loop, for_copy_engine: bool) -> list[Tiling]:
+    tilings = WGMMA + (WIDE + HANDING_OVER + PAIRED) * for_copy_engine
+    if loop.find(terms.ROW_SUM):  # each of the producer's idle warps sums 64 rows
+        return [t for t in tilings if t.rows <= 192 and not t.hands_over]
+    can_hand_over = for_copy_engine and rounding(loop) and result_runs(loop, *loop.roles[1:]).length >= 4
+    return [t for t in tilings if can_hand_over or not t.hands_over]
 
 
 def _suits_limbs(loop: Loop, target: Target) -> bool:
@@ -203,9 +226,13 @@ def _cycles(t: Tiling, p: _Problem, parts: int, target: Target) -> float:
         multiplying = t.rows / 16 * max(t.columns / 2, 40 + t.columns / 4)  # narrow products wait for shared memory
         gathering = 3.6 * (t.rows * p.gathered[0] + t.columns * p.gathered[1])
         busy, lines = tiles / (waves * target.cores), t.rows + t.columns / (1 + t.paired)
-        main = steps * (max(multiplying, gathering, 1.7 * lines * busy) + lines / 6)  # all share L2
+        filling = 1.7 * (t.rows + t.columns) * t.paired  # a pair spares L2, but not shared memory
+        main = steps * (max(multiplying, gathering, filling, 1.7 * lines * busy) + lines / 6)  # all share L2
         main *= 0.7 + 0.3 * busy  # idle multiprocessors leave their power to the others
         exposed = waves * 0.55 + 1 if t.alternates else waves
+        if t.hands_over:  # the ring loses a stage, and few warps have few loads under way
+            main *= 1.02
+            exposed = 1 + (waves - 1) * (0.5 + 0.3 * p.reads_matrices) * (1 if t.has_epilogue_group else 1.25)
         return waves * (main + 200) + exposed * epilogue + 600 * t.paired
     if t.template == "limbs":  # it waits for shared memory
         step = (1400 + area / 5.2) * (1 + 0.07 * sum(p.unaligned))
@@ -228,10 +255,11 @@ def _problem(loop: Loop) -> _Problem:
     a, b = product_operands(loop)
     gathered = not a.matrix, not b.matrix
     outside = len(loop.terms) - len(terms.walk([a.term, b.term]))
-    moved = sum(buffer.dtype.itemsize for buffer, offset in bulk(loop) if variables(offset).isdisjoint(loop.inner))
+    places = [(buffer, offset) for buffer, offset in bulk(loop) if variables(offset).isdisjoint(loop.inner)]
+    moved, reads = sum(buffer.dtype.itemsize for buffer, _ in places), any(x.place in places for x in loop.loads)
     epilogue = max((outside + 4) / 128, (moved - 2) / MEMORY_BYTES)
     unaligned = not a.is_in_runs, not b.is_in_runs
-    return _Problem(*typical_sizes(loop), epilogue, gathered, a.term.dtype is dtypes.float64, unaligned)
+    return _Problem(*typical_sizes(loop), epilogue, gathered, a.term.dtype is dtypes.float64, unaligned, reads)
 
 
 def _ranked(tilings: list[Tiling], problem: _Problem, parts: int, target: Target) -> list[Tiling]:

@@ -12,25 +12,23 @@ from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index
 from lazygrad.graph.target import MMA_WARP
 from lazygrad.schedule import terms
-from lazygrad.schedule.loop import bulk, pace
+from lazygrad.schedule.loop import bulk
 from lazygrad.schedule.tuning.operands import run_length
+from lazygrad.schedule.tuning.results import result_runs
 
 BOX = 64  # columns of a warp's 16 rows that are finished together, in two halves
 STAGING = 640  # floats of a warp: half a box, padded so that its lines fall in different banks
 MAX_EARLY_LOADS = 2
-STAGING_BYTES = 8 * STAGING * 4
+WARP_BYTES = STAGING * 4  # of shared memory
 
 
 class Epilogue:
-    def __init__(self, b: Writer, product: Product, warp: Index, member: Index, columns: int) -> None:
+    def __init__(self, b: Writer, product: Product, warp: Index, member: Index, columns: int, warps: int = 8) -> None:
         self.b, self.product, self.member, self.first = b, product, member, warp * STAGING
         self.columns = columns
-        self.staging = b.array("staging", dtypes.float32, "shared", 8 * STAGING)
+        self.staging = b.array("staging", dtypes.float32, "shared", warps * STAGING)
         loop, places = product.loop, bulk(product.loop)
-        offset = max(product.stores, key=lambda store: store.buffer.dtype.itemsize).offset
-        self.down = pace(offset, product.a.free[-1]) < pace(offset, product.b.free[-1])
-        most = min(max(16 // max((buffer.dtype.itemsize for buffer, _ in places), default=4), 4), 8)
-        self.lanes = run_length(offset, product.a.free if self.down else product.b.free, most)
+        self.down, self.lanes = result_runs(loop, product.a.free, product.b.free)
         outside = set(terms.walk((store.value for store in product.stores), {product.term}))
         self.loads = [x for x in loop.find(terms.LOAD) if x in outside and not x.sources and x.attr.place in places]
         wide = (x for x in self.loads if self.lanes == 8 and x.dtype.is_half and not x.attr.mask and not self.down)
@@ -38,7 +36,7 @@ class Epilogue:
         self.early = {x: b.array("early", dtypes.int32, "private", 16) for x in early}
 
     def corner(self, top: Index, left: Index, box: Index) -> tuple[Index, Index]:
-        across = self.columns // BOX
+        across = index.ceildiv(self.columns, BOX)
         return top + box // across * 64, left + box % across * BOX
 
     def load_early(self, batch: ElementEmitter, top: Index, left: Index, box: Index) -> None:
@@ -64,12 +62,13 @@ class Epilogue:
 
     def write(self, sums: ir.Array, batch: ElementEmitter, top: Index, left: Index) -> None:
         """The warp has 16 rows from `top` on of each 64. The boxes take a loop, so the fused work stands once."""
-        b, boxes = self.b, index.high(sums.length) // 32
+        b, boxes = self.b, index.ceildiv(index.high(sums.length), 32)
         held = b.array("held", dtypes.float32, "private", 32)
         b.comment("epilogue")
         with b.loop("box", boxes) as box:
             corner = self.corner(top, left, box)
-            halves = [self.points(batch, *corner, half) for half in range(2)]
+            room = self.columns - (corner[1] - left)  # the last box may reach into the next tile
+            halves = [self.points(batch, *corner, room, half) for half in range(2)]
             self.give_early(halves[0] + halves[1])
             if self.early and boxes > 1:
                 with b.when(b.holds((boxes - 2 - box,))):
@@ -83,7 +82,8 @@ class Epilogue:
                     self.product.finish(point, self.unstage(*self.run(item)))
                 if not points:
                     with b.loop("item", 16 // self.lanes) as turn:
-                        self.product.finish(self.point(batch, *corner, half, turn), self.unstage(*self.run(turn)))
+                        point = self.point(batch, *corner, room, half, turn)
+                        self.product.finish(point, self.unstage(*self.run(turn)))
                 b.barrier("warp")
 
     def pick(self, held: ir.Array, sums: ir.Array, box: Index, boxes: range) -> None:
@@ -93,7 +93,7 @@ class Epilogue:
             for is_early in b.branches(b.holds((boxes[middle] - 1 - box,))):
                 self.pick(held, sums, box, boxes[:middle] if is_early else boxes[middle:])
             return
-        with b.loop("i", 32, unrolled=True) as i:
+        with b.loop("i", min(index.high(sums.length) - boxes[0] * 32, 32), unrolled=True) as i:
             b.store(held, i, b.load(sums, boxes[0] * 32 + i))
 
     def run(self, item: Index) -> tuple[Index, Index]:
@@ -101,17 +101,19 @@ class Epilogue:
         line, along = index.unflatten((item * MMA_WARP + self.member) * self.lanes, (32, 16) if self.down else (8, BOX))
         return line, along
 
-    def point(self, batch: ElementEmitter, top: Index, left: Index, half: int, item: Index) -> ElementEmitter:
+    def point(
+        self, batch: ElementEmitter, top: Index, left: Index, room: Index, half: int, item: Index
+    ) -> ElementEmitter:
         line, along = self.run(item)
         along += self.b.lane(self.lanes)
         row, column = (along, half * 32 + line) if self.down else (half * 8 + line, along)
-        return self.product.place(batch, top + row, left + column)
+        return self.product.place(batch.at((), 0, (room - 1 - column,)), top + row, left + column)
 
-    def points(self, batch: ElementEmitter, top: Index, left: Index, half: int) -> list[ElementEmitter]:
+    def points(self, batch: ElementEmitter, top: Index, left: Index, room: Index, half: int) -> list[ElementEmitter]:
         """The emitters for half a box, or none if they are too many to write out."""
         if self.lanes < 4:
             return []
-        return [self.point(batch, top, left, half, item) for item in range(16 // self.lanes)]
+        return [self.point(batch, top, left, room, half, item) for item in range(16 // self.lanes)]
 
     def request(self, points: list[ElementEmitter]) -> None:
         """Start all loads before the first is needed."""

@@ -1,7 +1,8 @@
 """A matrix product or a convolution, in half precision or TF32.
 
 A block stays on its multiprocessor and takes tile after tile. The producer feeds a ring of stages, through the copy
-engine where an operand is a plain matrix. The two consumers share each tile's rows, or take whole tiles in turn.
+engine where an operand is a plain matrix. The consumers share each tile's rows, or take whole tiles in turn. They do
+the epilogue themselves, or hand the tile over to other warps.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ from typing import NamedTuple
 from lazygrad.codegen import ir
 from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.hopper import pipeline, tiles
-from lazygrad.codegen.gpu.hopper.epilogue import STAGING_BYTES, Epilogue
-from lazygrad.codegen.gpu.hopper.pipeline import GROUP, Ring
+from lazygrad.codegen.gpu.hopper.epilogue import WARP_BYTES, Epilogue
+from lazygrad.codegen.gpu.hopper.handover import Handover
+from lazygrad.codegen.gpu.hopper.pipeline import GROUP, Ring, Role
 from lazygrad.codegen.gpu.hopper.row_sums import RowSums
 from lazygrad.codegen.gpu.hopper.tiles import Tile
 from lazygrad.codegen.product import Product
+from lazygrad.codegen.product import Tile as ResultTile
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
 from lazygrad.graph.index import Index, ceildiv
@@ -25,6 +28,8 @@ from lazygrad.schedule.tuning.tiling import Tiling
 
 MAX_STAGES = 8
 BAND = 16  # rows of tiles that run together, and so share their operands in L2
+RESIDENT_BYTES = 8 << 20  # of an operand that stays in L2 while the other and the result pass through
+EPILOGUE_REGISTERS = 168
 
 
 def write_gemm(b: Writer, product: Product, tiling: Tiling) -> None:
@@ -47,24 +52,40 @@ class _Gemm:
         self.copied_bytes = sum(tile.nbytes for tile in self.tiles if tile.operand.matrix)
         b.cluster = 1 + t.paired
         batches, down, across = product.grid(t.rows, t.columns)
-        band = next(n for n in range(BAND, 0, -b.cluster) if index.divides(n, down))
+        down = ceildiv(down, b.cluster) * b.cluster  # a pair's second tile may lie below the result
+        band = next(n for n in range(self.widest_band(), 0, -b.cluster) if index.divides(n, down))
         self.grid = batches, down // band, across, band
         self.blocks = b.target.cores // b.cluster * b.cluster
-        self.block, self.thread = b.launch(index.minimum(index.product(self.grid), self.blocks), pipeline.THREADS)
+        self.block, self.thread = b.launch(index.minimum(index.product(self.grid), self.blocks), t.threads)
         self.most_rounds = ceildiv(index.product(self.grid), self.blocks)
         self.rounds = ceildiv(index.product(self.grid) - self.block, self.blocks)
         stage_bytes = sum(tile.nbytes for tile in self.tiles)
-        stages = min((b.target.shared_bytes - STAGING_BYTES - 1024) // stage_bytes, MAX_STAGES)
+        self.handover = Handover(b, product, t) if t.hands_over else None
+        for_results = self.handover.nbytes if self.handover else 4 * t.consumers * WARP_BYTES
+        stages = min((b.target.shared_bytes - index.round_up(for_results, 1024) - 1024) // stage_bytes, MAX_STAGES)
         self.ring = Ring(b, "ring", stages, stage_bytes)
+
+    def widest_band(self) -> int:
+        """If the second operand stays in L2, pairs go along whole rows, which suits the first and the result.
+
+        Single blocks would lose more, since neighbours should load the same tile of the second operand.
+        """
+        _, _, n, k = self.product.sizes
+        nbytes = n * k // self.product.loop.parts * self.product.b.term.dtype.itemsize
+        return 2 if self.tiling.paired and nbytes <= RESIDENT_BYTES else BAND
 
     def write(self) -> None:
         fillers = GROUP * self.gathers + (self.copied_bytes > 0)
-        readers = (1 if self.tiling.alternates else 2) + self.tiles[0].boxes * len(self.product.row_sums)
+        readers = self.tiling.owners[0] + self.tiles[0].boxes * len(self.product.row_sums)
         self.ring.open(fillers, readers * self.b.cluster)
         registers = 88 if self.gathers or self.product.is_grouped else 40
-        pipeline.specialize(self.b, self.thread, registers, self.produce, self.consume)
+        others = [Role(1, EPILOGUE_REGISTERS, self.finish)] * self.tiling.has_epilogue_group
+        if self.handover:
+            self.handover.open()
+            registers = registers if others else EPILOGUE_REGISTERS
+        pipeline.specialize(self.b, self.thread, registers, self.produce, self.consume, others)
 
-    def place(self, done: Index) -> tuple[ElementEmitter, Index, Index]:
+    def place(self, done: Index) -> ResultTile:
         """The batch, the top and the left of the tile that follows so many of this block's."""
         b = self.b
         tile = b.name(b.index(done * self.blocks + self.block), index.product(self.grid))
@@ -72,7 +93,7 @@ class _Gemm:
             b.name(b.index(x), extent) for x, extent in zip(index.unflatten(tile, self.grid), self.grid, strict=True)
         )
         top = b.name(b.index(band * self.grid[3] + row), self.grid[1] * self.grid[3]) * self.tiling.rows
-        return ElementEmitter(b).at(self.product.batch, batch), top, across * self.tiling.columns
+        return ResultTile(ElementEmitter(b).at(self.product.batch, batch), top, across * self.tiling.columns)
 
     def start_counting(self) -> None:
         """It comes before a warpgroup's loop over its tiles."""
@@ -98,6 +119,13 @@ class _Gemm:
             threads = MMA_WARP * self.tiles[0].boxes
             with b.when(b.holds((thread - MMA_WARP, threads + MMA_WARP - 1 - thread))):
                 self.sum_rows(b.guarded(thread - MMA_WARP, threads))
+        if self.handover and not self.tiling.has_epilogue_group:
+            with b.when(b.holds((thread - MMA_WARP,))):
+                self.finish(b.guarded(thread - MMA_WARP, GROUP - MMA_WARP))
+
+    def finish(self, thread: Index) -> None:
+        assert self.handover
+        self.handover.take(self.place, self.most_rounds, self.rounds, thread)
 
     def sum_rows(self, thread: Index) -> None:
         b = self.b
@@ -131,7 +159,14 @@ class _Gemm:
     def consume(self, consumer: Index, thread: Index) -> None:
         b, t = self.b, self.tiling
         sums = b.array("sums", dtypes.float32, "private", t.own_rows * t.columns // GROUP)
-        epilogue = Epilogue(b, self.product, consumer * 4 + thread // MMA_WARP, thread % MMA_WARP, t.columns)
+        if self.handover:
+            with b.loop("round", self.most_rounds, self.rounds) as done:
+                self.multiply(sums, _Turns(done * self.steps, self.steps, 0), consumer * t.own_rows, thread, pending=0)
+                tiles.wait(b, sums)
+                self.handover.give(sums, done, consumer, thread)
+            return
+        warp = consumer * 4 + thread // MMA_WARP
+        epilogue = Epilogue(b, self.product, warp, thread % MMA_WARP, t.columns, 4 * t.consumers)
         stride, first, above = (2, consumer, 0) if t.alternates else (1, 0, consumer * t.own_rows)
         self.start_counting()
         with b.loop("round", ceildiv(self.most_rounds, stride), ceildiv(self.rounds - first, stride)) as own:
@@ -141,15 +176,19 @@ class _Gemm:
             epilogue.load_early(batch, top, left, 0)
             if t.alternates:
                 pipeline.wait_for_turn(b, consumer, [done - 1])
-            last = self.multiply(sums, self.turns(batch, done), above, thread)
+            turns = self.turns(batch, done)
+            self.multiply(sums, turns, above, thread, pending=1)
             if t.alternates:
                 pipeline.pass_turn(b, consumer, [self.rounds - 2 - done])
             tiles.wait(b, sums)
-            self.ring.release(last, thread)
+            self.ring.release(turns.before + turns.steps - 1, thread)
             epilogue.write(sums, batch, top, left)
 
-    def multiply(self, sums: ir.Array, turns: _Turns, above: Index, thread: Index) -> Index:
-        """Start all products of a tile. It returns the last one's turn, whose stage is still being read."""
+    def multiply(self, sums: ir.Array, turns: _Turns, above: Index, thread: Index, pending: int) -> None:
+        """Start all products of a tile. The last `pending` steps are still running then, and hold their stages.
+
+        With none pending a stage is free a step sooner, but only another consumer can keep the tensor cores busy.
+        """
         b, t, ring, (first, second) = self.b, self.tiling, self.ring, self.tiles
 
         def descriptor(tile: Tile, start: Index, free: Index, k: Index) -> ir.Reg:
@@ -168,16 +207,15 @@ class _Gemm:
                 total = b.span(sums, i * held, held)
                 tiles.multiply(b, first.operand.term.dtype, total, [left], right, transposed, 1 if k else step)
             tiles.commit(b)
-            tiles.wait(b, pending=1)
-            with b.when(b.holds((step - 1,))):
-                ring.release(turn - 1, thread)
-        return turns.before + turns.steps - 1
+            tiles.wait(b, pending=pending)
+            with b.when(b.holds((step - pending,))):
+                ring.release(turn - pending, thread)
 
 
 class _GroupedGemm(_Gemm):
     """Each tile looks up its group, and has its own number of steps. So every warpgroup counts the ring's turns."""
 
-    def place(self, done: Index) -> tuple[ElementEmitter, Index, Index]:
+    def place(self, done: Index) -> ResultTile:
         tile = self.b.name(self.b.index(done * self.blocks + self.block), index.product(self.grid))
         return self.product.tile(self.b, tile, self.tiling.rows, self.tiling.columns)
 

@@ -69,7 +69,7 @@ class Tile:
         b, boxes, lines = batch.writer, self.boxes, self.lines
         first_box: Index = 0
         first_line: Index = 0
-        if share is not None and boxes > 1:
+        if share is not None and boxes % 2 == 0:
             boxes, first_box = boxes // 2, share * (boxes // 2)
         elif share is not None:
             lines, first_line = lines // 2, share * (lines // 2)
