@@ -139,7 +139,8 @@ CALLS = {
     """.replace("\n", ";").split(";"),
     "shapes": """
         a.mT; a.permute(2, 0, 3, 1); a.movedim(0, 2); a.reshape(8, 16); a.unflatten(1, (2, 2)); a[None]; a[...]; a[:]
-        a[:, :]; a[:, 0:]; a[0:, None, :9]; a[0:]; a[0]; a[:1][0]; a[1:]
+        a[:, :]; a[:, 0:]; a[0:, None, :9]; a[0:]; a[0:,]; a[:,]; a.flatten()[..., :999]
+        a.flatten()[:,]; a[0]; a[:1][0]; a[1:]
         a[:, None, ::2]; a.unsqueeze(2); a[:1].squeeze(); a.narrow(0, 0, 2)
         a.expand(2, 4, 4, 4); a.expand(1, 2, 4, 4, 4); a[:1].expand(3, 4, 4, 4); a.diagonal(0, 1, 2); a.unfold(1, 2, 2)
         a.chunk(2, 1); a.unbind(); T.cat([a, b], 1); T.stack([a, b], 2); T.cat([a]); T.stack([a, b] * 5, 1)
@@ -228,6 +229,18 @@ def test_half_precision_gradients_share_as_in_pytorch(formula, dtype):
         return [(x.dtype.itemsize, x.float().tolist()) for x in (*gradients, seed)]
 
     assert after_a_write(lazygrad) == after_a_write(torch)
+
+
+def test_each_scalar_that_vmap_sorts_has_a_gradient_of_its_own():
+    def program(T, device):
+        def gradient(x):
+            return T.func.vjp(lambda x: x.sort(0).values, x)[1](T.ones((), device=device))[0] * 2
+
+        found = T.vmap(gradient)(noise(T, device, 3))
+        found[0].zero_()
+        return found
+
+    compare(program)
 
 
 def test_a_weight_for_each_channel_does_not_broadcast_from_the_last_axis():

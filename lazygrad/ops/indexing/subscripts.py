@@ -70,6 +70,8 @@ def _basic(x: Tensor, key: Sequence[Any]) -> Tensor:
             pattern.append((len(span), span.step))
             starts.append(span.start)
         at += 1
+    if len(pattern) == 1 < len(key) and pattern[0] in (_KEEP, (shape[0] if shape else 0, 1)):
+        return _slice(x, pattern=())  # as for `x[...]`
     return _slice(x, *starts, pattern=tuple(pattern))
 
 
@@ -143,7 +145,10 @@ def _parse(x: Tensor, key: Any) -> tuple[Tensor, Sequence[Any]]:
         return _slice(x, key if 0 <= key < extent else place(key, 0, extent), pattern=(_PICK,)), ()
     if type(key) is TensorBase.tensor_type and key._spec.shape and x._spec.shape:  # nor does one mask or list of rows
         return x, (key,)
-    items = key if type(key) is tuple else (key,) if type(key) in _BASIC else _items(key)
+    if type(key) is not tuple:
+        items = (key,) if type(key) in _BASIC else _items(key)
+    else:  # PyTorch's gradient of `x[0:,]` is that of `x[0:, ...]`, and not of `x[0:]`
+        items = (*key, ...) if len(key) == 1 and type(key[0]) is slice else key
     return (_basic(x, items), ()) if _BASIC.issuperset(map(type, items)) else _split(x, items)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.arguments import axes
-from lazygrad.core.base import Tensor
+from lazygrad.core.base import Tensor, mode
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
@@ -104,6 +104,8 @@ def _median_of_all(x: Value) -> Value:
 @common_keywords
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> Selected:
     """The sorted values and their indices. The sort is always stable, and NaN is the greatest value."""
+    if mode.levels and not input.ndim:  # as a vector, whose gradient reads the indices and so has their batch
+        return Sort(*(y[0].clone() for y in _sort(input[None], dim=dim, descending=descending)))
     return Sort(*_sort(input, dim=dim, descending=descending))
 
 
