@@ -145,7 +145,9 @@ class Batch(Level):
                 with_strides(y, whole[1:])
 
     def lay_out_like(self, model: Tensor, x: Tensor) -> None:
-        if model._storage in self.interleaved and self.owns(x._value()):
+        if is_unknown(model):
+            forget_strides(x)
+        elif model._storage in self.interleaved and self.owns(x._value()):
             shape = (self.size, *model.shape)
             if strides.geometry_of(model).is_expanded:
                 forget_strides(x)

@@ -88,6 +88,14 @@ def test_so_does_a_gradient_whose_history_the_write_may_have_changed():
         lazygrad.autograd.grad(flat, x, lazygrad.ones(12, device="cpu"))
 
 
+def test_so_it_does_after_a_reshaping_in_place():
+    g = gradient(lazygrad, "cpu")
+    maybe_the_same = g.contiguous()
+    assert g.t_().sum(0).shape == (3,)
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        maybe_the_same.sum()
+
+
 def test_so_it_does_after_vmap():
     g = gradient(lazygrad, "cpu")
     lazygrad.vmap(lambda row: row.contiguous())(g).zero_()

@@ -55,14 +55,21 @@ class Twin(Storage):
 
     @value.setter
     def value(self, new: Lazy) -> None:
-        group, old = self.owner, self.value
+        old = self.value
         is_same = type(new) is Lazy is type(old) and new.buffer is not None and new.buffer is old.buffer
         if not is_same:
-            if any(type(x) is not Twin for x, _ in group.others(self)):
-                raise NotImplementedError(_MESSAGE)  # its reads cannot be made to raise
-            group.is_written, self.__class__ = True, Storage  # type: ignore[assignment]
-            del self.owner
+            note_change(self)
         value_slot.__set__(self, new)
+
+
+def note_change(storage: Storage) -> None:
+    """It is about to be written to, or one of its tensors to be reshaped in place, which a twin's may be too."""
+    if type(storage) is Twin:
+        group = storage.owner
+        if any(type(x) is not Twin for x, _ in group.others(storage)):
+            raise NotImplementedError(_MESSAGE)  # its reads cannot be made to raise
+        group.is_written, storage.__class__ = True, Storage  # type: ignore[assignment]
+        del storage.owner
 
 
 def twinned(copy: Tensor, source: Tensor) -> Tensor:

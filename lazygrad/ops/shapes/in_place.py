@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
+from lazygrad.core.aliasing.twins import note_change
 from lazygrad.core.aliasing.views import alias, leads_to, share
 from lazygrad.core.aliasing.writes import check_writable, renew_history
 from lazygrad.core.base import Tensor, mode
@@ -25,6 +26,7 @@ def inplace_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable
         former = alias(self)
         _take_history(former, self)
         result = function(former, *args, **kwargs)
+        note_change(self._storage)
         share(self, result)
         _take_history(self, result if mode.grad else former)
         if self._history_base is former and leads_to(self, former):
