@@ -51,6 +51,11 @@ def unscaled(logits: Term) -> tuple[Term, float]:
     return logits, 1.0
 
 
+def _is_exact_scaling(x: Term) -> bool:
+    """Whether it divides by a power of two, so that an FMA in its place rounds alike."""
+    return x.op is Op.MUL and x.args[1].op is Op.CONST and x.args[1].attr < 1 and math.frexp(x.args[1].attr)[0] == 0.5
+
+
 class _WeightEmitter(ElementEmitter):
     """Evaluates weights with the fast exponential. One that is tiny beside its row's largest may as well be zero."""
 
@@ -66,6 +71,8 @@ class _RoughWeightEmitter(_WeightEmitter):
 
     def _evaluate(self, term: Term) -> Val:
         b = self.writer
+        if term.dtype is float32 and term.op is Op.ADD and _is_exact_scaling(term.args[0]):
+            return b.op(Op.FMA, *map(self.value, (*term.args[0].args, term.args[1])))
         if term.dtype is float32 and term.op is Op.TANH:
             return b.op(ir.FAST_TANH, self.found[term.args[0]])
         if term.dtype is float32 and term.op is Op.DIV:  # the divisor seldom differs between scores

@@ -46,6 +46,7 @@ class Rows:
     def __init__(self, attention: Attention, batch: ElementEmitter, top: Index, thread: Index, keys: int) -> None:
         self.attention, self.batch, self.thread, self.keys = attention, batch, thread, keys
         self.b = b = batch.writer
+        self.top = top
         self.places = [top + thread % MMA_WARP // 4 + half * 8 for half in range(2)]
         start = attention.start(batch)
         self.points = [start.at([attention.row], b.clamped(x, attention.row.extent)) for x in self.places]

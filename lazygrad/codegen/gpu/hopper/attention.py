@@ -244,8 +244,9 @@ class _PipelinedAttention:
         turn, left = item.turn + step, self.work.left(item, step)
 
         def at_hand(column: Index) -> list[dict[Term, Val]]:
-            by_key, lines = self.columns.pair(turn, column), [x - item.top for x in rows.places]
-            return [by_key | {bias.term: bias.pair(turn, x, column) for bias in self.biases} for x in lines]
+            by_key = self.columns.pair(turn, column)
+            pairs = {x.term: x.pairs(turn, rows.top - item.top, column, rows.thread) for x in self.biases}
+            return [by_key | {term: both[half] for term, both in pairs.items()} for half in range(2)]
 
         is_plain = self.attention.visibility.sees_all(item.batch, item.top + consumer * 64, 64, left, self.keys)
         weights = how(left, is_plain, at_hand)
