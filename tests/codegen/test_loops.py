@@ -5,6 +5,9 @@ import pytest
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.cache import BoundedCache
+from lazygrad.codegen import generate
+from lazygrad.codegen.gpu import reduce
 
 REDUCTIONS = [
     ((5, 10), 1),
@@ -217,3 +220,17 @@ def test_positions_equal_only_a_label_that_fits_in_all_its_bits(device, gpu_sche
         return (T.arange(4096, device=device) == labels[:, None]).float()
 
     compare(program, device, 0, 0)
+
+
+def test_rows_that_are_taken_last_first_have_changing_sizes(device, gpu_schedules, monkeypatch):
+    monkeypatch.setattr(reduce, "MIN_REVERSED", 0)
+    monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
+
+    def program(T, device, rows):
+        x, weight = noise(T, device, rows, 72, grad=True), noise(T, device, 72, grad=True, seed=1)
+        y = T.nn.functional.layer_norm(x, (72,), weight)
+        found = y.detach(), *T.autograd.grad(y, [x, weight], noise(T, device, rows, 72, seed=2))
+        return T.realize(*found) if T is lazygrad else found
+
+    for rows in (1303, 1511, 9):
+        compare(lambda T, device: program(T, device, rows), device, rtol=1e-4, atol=1e-4)  # noqa: B023

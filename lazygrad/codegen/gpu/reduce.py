@@ -26,6 +26,7 @@ from lazygrad.schedule.terms import Term
 
 MAX_HELD = 32  # elements of a row that one thread keeps in registers between passes
 MAX_WRITTEN_OUT = 9  # steps
+MIN_REVERSED = 1 << 22  # points
 SPARE_BYTES = 2048  # of shared memory, for a team's partial results
 MIN_KEPT_SHARE = 3  # a block takes all shared memory only to keep at least one in so many of a row's elements
 
@@ -79,7 +80,7 @@ class _Reduction:
             if self.weighs_rows:  # with no such bound, NVIDIA's assembler saves registers by putting loads off
                 b.resident = 2
             self.part, group = index.unflatten(block, (self.parts, groups))
-            self.reduce_row(group * team.teams + number, self.part)
+            self.reduce_row(self.in_order(group, groups) * team.teams + number, self.part)
             return
         self.part = 0
         held = len(self.column_sums) * index.high(self.steps) * team.lanes
@@ -87,10 +88,21 @@ class _Reduction:
         for store, totals in self.column_sums.items():
             totals += [self.variables("column", Op.ADD, store.value, team.lanes) for _ in range(index.high(self.steps))]
         with b.loop("row", ceildiv(groups, parts), ceildiv(groups - block, parts)) as turn:
-            self.reduce_row((turn * parts + block) * team.teams + number, 0)
+            self.reduce_row(self.in_order(turn * parts + block, groups) * team.teams + number, 0)
             if team.size > b.target.warp > 0 and sum(bool(x.reductions) for x in self.row_passes) == 1:
                 b.barrier()  # two passes' barriers would each have kept the other's shared memory safe
         self.store_column_sums(block, number)
+
+    def in_order(self, group: Index, groups: Index) -> Index:
+        """The rows for a block's turn. Those of a large matrix are taken last first.
+
+        Other kernels go the other way. So this one starts where the last ended, and ends where the next will start,
+        and each finds some of its operands in L2.
+        """
+        is_large = index.typical(self.rows * self.width) >= MIN_REVERSED
+        if not is_large or self.team.spacing > 1 or any(self.loop.roles):
+            return group
+        return self.b.guarded(groups - 1 - group, groups)
 
     def write_in_block(self, threads: int) -> None:
         b, team, teams = self.b, self.team, threads // self.team.size
