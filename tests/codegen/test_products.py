@@ -213,6 +213,42 @@ def test_a_very_long_and_narrow_matrix_with_a_vector(device, columns):
     check_error(program, device, "bfloat16")
 
 
+def for_hopper(monkeypatch, program, dtype):
+    """The kernels that an H100 runs for a program."""
+
+    def make(*shape, seed=0):
+        return lazygrad.empty(shape, dtype=getattr(lazygrad, dtype), device="cpu").realize()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(inspect, "target_for", lambda _: H100)
+        return lazygrad.kernels(program(lazygrad, make), backend="cuda")
+
+
+@pytest.mark.parametrize("dtype, columns", [("float32", 3076), ("bfloat16", 3080)])
+def test_a_vector_times_a_wide_matrix_is_one_kernel(device, gpu_schedules, monkeypatch, dtype, columns):
+    def program(T, make):
+        return (make(601) @ make(601, columns, seed=1)).relu()
+
+    assert len(for_hopper(monkeypatch, program, dtype)) == 1
+    check_error(program, device, dtype)
+
+
+def test_an_operand_with_no_contiguous_axis_is_copied(device, monkeypatch):
+    def program(T, make):
+        return make(70, 49, 64).mT.flatten(1) @ make(90, 3136, seed=1).T
+
+    assert "align" in for_hopper(monkeypatch, program, "float32")[0].name
+    check_error(program, device, "float32")
+
+
+def test_unaligned_operands_of_a_long_sum_are_copied(device, monkeypatch):
+    def is_on_wgmma(*sizes):
+        return any("wgmma" in x.source for x in for_hopper(monkeypatch, in_order("nt", *sizes), "bfloat16"))
+
+    assert is_on_wgmma(129, 257, 785) and not is_on_wgmma(7, 4099, 785) and not is_on_wgmma(785, 257, 129)
+    check_error(in_order("nt", 129, 257, 785), device, "bfloat16")
+
+
 def test_integers_wrap(device):
     def program(T, device):
         a = (noise(T, device, 9, 40) * 50).to(T.int16)

@@ -16,6 +16,7 @@ from lazygrad.graph.ops import Op
 from lazygrad.schedule import terms
 from lazygrad.schedule.fusion.chains import MAX_REPEATED, MAX_REPEATING, streamed_matrix
 from lazygrad.schedule.loop import Loop, bulk, count, runs_along_rows
+from lazygrad.schedule.tuning.split import column_strip
 
 BATCH = 4  # loads along a long row that a thread starts before it uses any
 STREAMING_THREADS = 128  # of a block that multiplies a vector
@@ -99,6 +100,9 @@ def team_in_block(team: Team, loop: Loop, threads: int) -> Team:
 
 
 def _down_columns(b: Writer, loop: Loop, rows: int, width: int, parts: int) -> Team:
+    if parts == 1 and (strip := column_strip(loop, b.target)):
+        threads = block_size(b, 512)
+        return Team(threads // strip, threads, spacing=strip, rows=choose_lanes(loop, loop.outer))
     threads, lockstep, is_large = block_size(b), b.target.lockstep, rows * width * parts >= 1 << 20
     lanes = choose_lanes(loop, loop.outer) if is_large and rows * parts >= 64 * b.target.cores else 1
     teams = min(power_of_two(rows // lanes), lockstep if is_large else 8, threads)

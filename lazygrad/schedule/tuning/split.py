@@ -17,9 +17,11 @@ from lazygrad.schedule.loop import Loop, Store, count, extents, runs_along_rows
 from lazygrad.schedule.lowering.lower import LoopProgram
 from lazygrad.schedule.terms import Buffer, Conditions, Term
 from lazygrad.schedule.tuning.candidates import Contest, Judge, is_worth_measuring
+from lazygrad.schedule.tuning.operands import COPY_BYTES, run_length
 from lazygrad.schedule.tuning.tiling import choose_parts, rank_parts, split_key
 
 MIN_ROWS_OF_PART = 12  # of a sum down columns on a GPU
+MAX_BYTES_IN_STRIPS = 88 << 20  # beyond this, reading whole rows gains more than a second kernel costs
 MAX_ADDED_IN_LINE = 16  # partial results that a map adds up, where more take a reduction
 
 
@@ -57,12 +59,28 @@ def _parts_for_threads(loop: Loop, target: Target) -> int:
     if runs_along_rows(loop):
         for_cores = min(width // 4096, 8 * target.cores // rows) if width > 16384 and rows < target.cores else 1
         return max(for_cores, for_length)
-    if width <= 512 or (width <= 8 * target.cores and rows * width < 1 << 20):
+    if width <= 512 or (width <= 8 * target.cores and rows * width < 1 << 20) or column_strip(loop, target):
         return 1
     # Each multiprocessor gets the same number, since a block of a kernel that reduces rows may take on a part.
     each = 8 if rows <= 64 else 4 if rows <= 256 else 2
     wanted = each * target.cores if rows <= 8192 else 8192 * target.cores // rows
     return max(min(width // MIN_ROWS_OF_PART, wanted), for_length)
+
+
+def column_strip(loop: Loop, target: Target) -> int:
+    """For a vector times a wide matrix: how many runs of 16 bytes of each row a block takes. Otherwise 0.
+
+    Such strips are enough to fill the GPU, so the sum needs no parts and no second kernel.
+    """
+    rows, columns = hint(count(loop.inner)), hint(count(loop.outer))
+    if loop.roles.batch or not any(loop.roles[1:]) or rows <= 512 or columns > 16384 or runs_along_rows(loop):
+        return 0
+    matrix, offset = loop.places[0]
+    lanes = COPY_BYTES // matrix.dtype.itemsize
+    is_in_runs = lanes in (4, 8) and run_length(offset, loop.outer, lanes) == lanes
+    if not is_in_runs or rows * columns * matrix.dtype.itemsize > MAX_BYTES_IN_STRIPS:
+        return 0
+    return next((n for n in (8, 4) if columns // (n * lanes) >= 0.7 * target.cores), 0)
 
 
 def _parts_for_cores(loop: Loop, target: Target) -> int:

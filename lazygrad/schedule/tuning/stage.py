@@ -1,5 +1,6 @@
 """Copies an operand of a large product into aligned rows, where Hopper's copy engine could not read it as it lies.
 
+So it does where neither axis of an operand is contiguous, as when a layer reads a flattened channels-last image.
 Fusion usually folds the copy into the kernel that makes the operand.
 """
 
@@ -18,10 +19,15 @@ from lazygrad.schedule.kinds import Kind
 from lazygrad.schedule.loop import Loop, Store, count, extents, spread
 from lazygrad.schedule.lowering.lower import LoopProgram
 from lazygrad.schedule.terms import Buffer, Term
+from lazygrad.schedule.tuning.grouped import typical_sizes
 from lazygrad.schedule.tuning.operands import COPY_BYTES, Operand, attention_operands, product_operands
 from lazygrad.schedule.tuning.tiling import suits_wgmma, uses_tf32
 
 MIN_FLOPS = 1 << 29  # below this, the copy's launch costs more than the faster product saves
+MIN_REREAD_FLOPS = 1 << 25  # but a smaller product gains too, if it fetches an operand often and slowly
+MIN_REREADING = 64  # rows or columns of the other operand
+MIN_LONG_SUM = 256
+SECTOR_BYTES = 32  # the least that a load fetches
 
 
 def stage_operands(program: LoopProgram, target: Target) -> LoopProgram:
@@ -30,7 +36,12 @@ def stage_operands(program: LoopProgram, target: Target) -> LoopProgram:
     staging = _Staging()
     for loop in program.loops:
         is_large = loop.traits.is_product and not has_single_query(loop) and hint(loop.flops) >= MIN_FLOPS
-        staging.loops.append(staging.staged(loop) if is_large else loop)
+        if loop.kind is Kind.CONTRACT:
+            unsuited = _unsuited(loop) if is_large or _has_long_sum(loop) else []
+            loop = staging.with_copies(loop, unsuited + _scattered(loop))
+        elif is_large:
+            loop = staging.attention(loop)
+        staging.loops.append(loop)
     return replace(program, loops=tuple(staging.loops))
 
 
@@ -42,10 +53,30 @@ def _unsuited(loop: Loop) -> list[Operand]:
     return unsuited if on_tensor_cores and all(map(_is_worth_copying, unsuited)) else []
 
 
+def _has_long_sum(loop: Loop) -> bool:
+    """Whether a product in half precision would spend many steps on loading single elements."""
+    _, m, n, k = typical_sizes(loop)
+    is_large = hint(loop.flops) >= MIN_REREAD_FLOPS and min(m, n) >= MIN_REREADING and k >= MIN_LONG_SUM
+    return is_large and product_operands(loop)[0].term.dtype.is_half
+
+
+def _scattered(loop: Loop) -> list[Operand]:
+    """The operands of which several tiles would each fetch a sector for every element."""
+    if hint(loop.flops) < MIN_REREAD_FLOPS:
+        return []
+    a, b = product_operands(loop)
+    reread = (x for x, other in ((a, b), (b, a)) if hint(count(other.free)) >= MIN_REREADING)
+    return [x for x in reread if min(x.paces()) * x.term.dtype.itemsize >= SECTOR_BYTES and _is_worth_copying(x)]
+
+
 def _is_worth_copying(operand: Operand) -> bool:
     """Whether a copy is no larger than its sources. One of an image's windows would hold each element many times."""
     elements = hint(count(operand.free + operand.summed))
     return elements <= sum(hint(x.buffer.numel) for x in terms.accesses([operand.term]))
+
+
+def _rewritten(loop: Loop, rewriter: terms.Rewriter) -> Loop:
+    return replace(loop, stores=tuple(x._replace(value=rewriter.term(x.value)) for x in loop.stores))
 
 
 class _Staging:
@@ -53,18 +84,21 @@ class _Staging:
         self.loops: list[Loop] = []
         self.copies: dict[tuple[Term, tuple[Expr, ...]], Buffer] = {}
 
-    def staged(self, loop: Loop) -> Loop:
+    def with_copies(self, loop: Loop, operands: list[Operand]) -> Loop:
         rewriter = terms.Rewriter({})
-        if loop.kind is Kind.CONTRACT:
-            for x in _unsuited(loop):
-                lines, line = (x.free, x.summed) if x.along_sum or not x.term.dtype.is_half else (x.summed, x.free)
-                rewriter.copies[x.term] = self.copy(loop, x.term, lines, line)
-        else:
-            for x in attention_operands(loop):
-                if not (x.matrix and x.matrix.along_sum) and x.term.dtype.is_half:
-                    rewriter.copies[x.term] = self.copy(loop, x.term, x.free, x.summed)
-            self.stage_values(loop, rewriter)
-        return replace(loop, stores=tuple(x._replace(value=rewriter.term(x.value)) for x in loop.stores))
+        for x in dict.fromkeys(operands):
+            along_sum = x.along_sum or (uses_tf32(loop) and hint(loop.flops) >= MIN_FLOPS)  # as wgmma needs then
+            lines, line = (x.free, x.summed) if along_sum else (x.summed, x.free)
+            rewriter.copies[x.term] = self.copy(loop, x.term, lines, line)
+        return _rewritten(loop, rewriter) if rewriter.copies else loop
+
+    def attention(self, loop: Loop) -> Loop:
+        rewriter = terms.Rewriter({})
+        for x in attention_operands(loop):
+            if not (x.matrix and x.matrix.along_sum) and x.term.dtype.is_half:
+                rewriter.copies[x.term] = self.copy(loop, x.term, x.free, x.summed)
+        self.stage_values(loop, rewriter)
+        return _rewritten(loop, rewriter)
 
     def stage_values(self, loop: Loop, rewriter: terms.Rewriter) -> None:
         """Make the loop read the copies of its values, which were noted under the scores' variable for a feature."""
