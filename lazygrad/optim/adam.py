@@ -10,7 +10,8 @@ from lazygrad.graph.dtypes import float32
 from lazygrad.graph.value import Value
 from lazygrad.ops.creation import zeros, zeros_like
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
-from lazygrad.optim.optimizer import Group, Params
+from lazygrad.optim.optimizer import Group, Params, counts_with_parameters
+from lazygrad.settings import settings
 from lazygrad.tensors.state import changing
 from lazygrad.tensors.tensor import Tensor
 
@@ -85,6 +86,10 @@ class Adam(FusedOptimizer):
 
     def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []))
+
+    def _counts_on_cpu(self, group: Group) -> bool:
+        """Unlike PyTorch's other optimizers, its Adam ignores `set_default_device` for them."""
+        return not counts_with_parameters(group) if settings.as_torch else super()._counts_on_cpu(group)
 
     def _step_by_calls(self, p: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
         if p.is_complex():

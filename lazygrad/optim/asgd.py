@@ -55,6 +55,9 @@ class ASGD(FusedOptimizer):
     def _state_slots(self, group: Group) -> tuple[str, ...]:
         return ("step", "eta", "mu", "ax")
 
+    def _counts_on_cpu(self, group: Group) -> bool:
+        return False
+
     def _spec_of_slot(self, slot: str, p: Tensor) -> Spec:
         return super()._spec_of_slot(slot if slot == "ax" else "step", p)
 

@@ -22,13 +22,15 @@ from lazygrad.core.tracer import current_tracer, is_tracing
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
 from lazygrad.engine.record.spec import Spec
-from lazygrad.engine.recorder import flush, lasting_memory, zeros
+from lazygrad.engine.recorder import META, flush, lasting_memory, zeros
 from lazygrad.graph import complex as cx
 from lazygrad.graph import dtypes
 from lazygrad.graph.value import Value, where
+from lazygrad.optim import counts
 from lazygrad.optim.distributed import on_local_tensors
-from lazygrad.optim.optimizer import SCALARS, Group, Optimizer, Params
+from lazygrad.optim.optimizer import SCALARS, Group, Optimizer, Params, counts_with_parameters
 from lazygrad.optim.traced import untraced
+from lazygrad.runtime.backends import default_device_name
 from lazygrad.tensors.state import allocate, by_device
 from lazygrad.tensors.tensor import Tensor
 
@@ -178,6 +180,10 @@ class FusedOptimizer(Optimizer):
     def _spec_of_slot(self, slot: str, p: Tensor) -> Spec:
         return Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
 
+    def _counts_on_cpu(self, group: Group) -> bool:
+        """Whether PyTorch makes the `SCALARS` on the CPU, wherever the parameters are."""
+        return not counts_with_parameters(group) and default_device_name() == "cpu"
+
     def _rule_options(self, group: Group) -> dict[str, Any]:
         """The static arguments of the rule."""
         return {}
@@ -250,6 +256,8 @@ class FusedOptimizer(Optimizer):
                     fill = fill * (1 + 1j) if spec.dtype.is_complex else fill
                     state[slot] = allocate(spec.shape, fill, spec.dtype, spec.device) if fill else wrap(zeros(spec))
                     laid_out(state[slot], preserved_strides(p) if spec is p._spec else None)._storage.is_state = True
+                    if slot in SCALARS and spec.device not in ("cpu", META) and self._counts_on_cpu(group):
+                        state[slot] = counts.on_cpu(state[slot])
 
     def _materialize_state(self) -> None:
         """Compute the initial parameters and state, so that the first step has the same plan as the later ones.
@@ -301,6 +309,9 @@ class FusedOptimizer(Optimizer):
                 self._make_state()
                 self._materialize_state()
             operands = self._update_operands(params, slots)
+        for place, slot in enumerate(slots, 2):
+            if slot in SCALARS:
+                operands[place :: 2 + len(slots)] = counts.counters(operands[place :: 2 + len(slots)], device)
         overflow = None if self._scaler_overflow is None else self._scaler_overflow.to(device)
         if checks.active:
             deferred_checks.verify(checks.inherited([x._value() for x in settings if isinstance(x, Tensor)]))

@@ -20,7 +20,7 @@ from lazygrad.engine import recorder
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
 from lazygrad.graph import dtypes
-from lazygrad.optim import hooks
+from lazygrad.optim import counts, hooks
 from lazygrad.optim.hooks import Hook
 from lazygrad.optim.hooks import register_optimizer_step_post_hook as register_optimizer_step_post_hook
 from lazygrad.optim.hooks import register_optimizer_step_pre_hook as register_optimizer_step_pre_hook
@@ -118,8 +118,9 @@ class Optimizer(Watched):
         """The storages of the parameters and of their state."""
         storages = [stored_part(p)._storage for group in self.param_groups for p in group["params"]]
         for state in self.state.values():
-            for x in state.values() if isinstance(state, dict) else ():
+            for slot, x in state.items() if isinstance(state, dict) else ():
                 if isinstance(x, Tensor):
+                    x = counts.behind(x) if slot in SCALARS else x
                     storages.append((x if x._entries is None else x._entries)._storage)
         return storages
 
@@ -242,9 +243,10 @@ class Optimizer(Watched):
         owners = dict(
             zip((number for group in saved for number in group["params"]), self._all_parameters(), strict=True)
         )
+        moves_step = {number: counts_with_parameters(group) for group in saved for number in group["params"]}
         state: defaultdict[Any, Any] = defaultdict(dict)
         for key, entry in state_dict["state"].items():
-            state[owners.get(key, key)] = _fitted_to(owners[key], entry) if key in owners else entry
+            state[owners.get(key, key)] = _fitted_to(owners[key], entry, moves_step[key]) if key in owners else entry
         groups = [old | new | {"params": old["params"]} for old, new in zip(self.param_groups, saved, strict=True)]
         self.__setstate__({"state": state, "param_groups": groups})
         for hook in list(hooks.table(self, "_optimizer_load_state_dict_post_hooks").values()):
@@ -267,10 +269,17 @@ def _list_parameters(group: Group) -> None:
     group["params"] = params
 
 
-def _fitted_to(parameter: Tensor, entry: Any) -> Any:
+def counts_with_parameters(group: Group) -> bool:
+    """Whether the group asks for its step counts to be on the device of its parameters."""
+    return bool(group.get("capturable") or group.get("fused"))
+
+
+def _fitted_to(parameter: Tensor, entry: Any, moves_step: bool) -> Any:
     """Saved state, on the device of its parameter and in its dtype. A tensor that is so already is not copied."""
 
     def fitted(path: KeyPath, x: Tensor) -> Tensor:
+        if path[-1:] == ("step",) and not moves_step:
+            return x
         dtype = parameter.dtype if x.dtype.is_inexact and parameter.dtype.is_floating_point else x.dtype
         return x.detach().to(parameter.device, dtypes.float32 if path and path[-1] in SCALARS else dtype)
 
