@@ -18,6 +18,7 @@ import torch
 from oracle import assert_same, noise
 
 import lazygrad
+from lazygrad.utils.python_state import scopes
 
 SETTINGS = {"scale": [2.0]}
 CASES = {}
@@ -412,3 +413,34 @@ def test_snapshots_keep_no_activation_and_no_model_alive():
     y.sum().backward()
     layer = y = None
     assert model() is None
+
+
+def test_installed_code_past_the_limit_is_followed_once_it_runs(monkeypatch):
+    monkeypatch.setattr(scopes, "MAX_INSTALLED", 0)
+    monkeypatch.setattr(scopes, "is_installed", lambda code: True)
+    settings = {"is_scaled": False, "factor": 2}
+
+    class Inner:
+        def scaled(self, x):
+            return x * settings["factor"]
+
+    class Outer:
+        def __init__(self):
+            self.inner = Inner()
+
+        def choose(self, x):
+            return self.inner.scaled(x) if settings["is_scaled"] else x + 1
+
+    outer, x = Outer(), lazygrad.ones(2, requires_grad=True)
+
+    def run():
+        return lazygrad.utils.checkpoint.checkpoint(lambda h: outer.choose(h).sin(), x, use_reentrant=False).sum()
+
+    hook = sys.gettrace()
+    run().backward()
+    settings["is_scaled"] = True
+    loss = run()
+    settings["factor"] = 3
+    with pytest.raises(RuntimeError, match="factor"):
+        loss.backward()
+    assert sys.gettrace() is hook

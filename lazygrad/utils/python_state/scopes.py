@@ -36,7 +36,8 @@ from lazygrad.utils.python_state.syntax import (
     reads_of,
 )
 
-MAX_INSTALLED = 128  # functions of installed packages in one scope. Their branches for errors lead to thousands.
+# Functions of installed packages that one scope reads before they have run. Branches for errors lead to thousands.
+MAX_INSTALLED = 128
 
 ANYWHERE, FORWARD = object(), object()  # the names of an object that has escaped, and of a module that is being called
 ATOMS = frozenset({bool, int, float, complex, str, bytes, types.NoneType, object})  # `object` is the type of `ABSENT`
@@ -139,6 +140,7 @@ class Scope:
         self._holds_code: list[bool] = []
         self._kept: list[Any] = []  # so that the ids in `_codes` stay theirs
         self._installed = 0
+        self.unread: dict[int, list[tuple[Any, type | None]]] = {}  # those past the limit, by the id of their code
         self._functions: dict[Hashable, tuple[Any, type | None]] = {}  # in slots, each with its class
         self._waiting: list[tuple[Any, type | None]] = []  # those of them that are not read yet, nearest first
         self._count = 0  # grows with each discovery
@@ -158,7 +160,7 @@ class Scope:
             for x, name in [*self._included.values()]:
                 self._look_into(x, name)
             for function, owner in [*self._waiting]:
-                self._read_function(function, owner)
+                self._read_within_limit(function, owner)
                 del self._waiting[0]
         slots = [*self._slots.values()]
         self._columns = slots, [slot.get for slot in slots], [slot.key for slot in slots]
@@ -293,11 +295,22 @@ class Scope:
         if key in self._code_in:
             self._follow(self._code_in[key], slot.name, owner)
 
-    def _read_function(self, function: Any, owner: type | None) -> None:
-        if is_installed(function.__code__):
+    def _read_within_limit(self, function: Any, owner: type | None) -> None:
+        if is_installed(function.__code__) and is_searched(function.__globals__.get("__name__")):
             if self._installed == MAX_INSTALLED:
+                self.unread.setdefault(id(function.__code__), []).append((function, owner))
                 return
             self._installed += 1
+        self._read_function(function, owner)
+
+    def read_those_run(self, codes: set[int]) -> bool:
+        """Read the `unread` functions whose code has run. Returns whether there were any."""
+        found = [x for code in codes & self.unread.keys() for x in self.unread.pop(code)]
+        for function, owner in found:
+            self._read_function(function, owner)
+        return bool(found)
+
+    def _read_function(self, function: Any, owner: type | None) -> None:
         reads = self.add_code(function, owner)
         for slot in slots_of_function(function, reads):
             if reads or callable(slot.get(slot.key, None)):  # what a decorator such as `no_grad` has wrapped

@@ -100,6 +100,12 @@ def search_again(key: Hashable, x: Any, outside: dict[int, Any]) -> Search:
     return _in_scope(key, (x, ANYWHERE), [], outside)
 
 
+def widen(scope: Scope, codes: set[int]) -> bool:
+    """Add to a scope the functions that it has left out and that have run. Returns whether there were any."""
+    with _lock:
+        return scope.read_those_run(codes)
+
+
 def _in_scope(key: Any, root: tuple[Any, Name], arguments: list[tuple[Any, Name]], outside: dict[int, Any]) -> Search:
     with _lock:
         scope = _scopes.get(key) or _scopes.put(key, Scope())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from lazygrad.nn.modules.hooks import Hooked, every_module
 from lazygrad.nn.modules.listeners import call_listeners
 from lazygrad.tensors.state import tensors_in
 from lazygrad.utils.python_state.scopes import ATOMS, Scope, is_searched
-from lazygrad.utils.python_state.search import search, search_again, snapshot_of_layer, unwrapped
+from lazygrad.utils.python_state.search import search, search_again, snapshot_of_layer, unwrapped, widen
 from lazygrad.utils.python_state.snapshots import (
     ABSENT,
     IGNORED,
@@ -27,9 +28,10 @@ from lazygrad.utils.python_state.snapshots import (
     is_dense,
 )
 from lazygrad.utils.python_state.syntax import Name, Reads, reads_of
+from lazygrad.utils.python_state.watching import Watch
 from lazygrad.weak import WeakKeys
 
-_NO_CODE = Scope()
+_NO_CODE, _UNWATCHED = Scope(), contextlib.nullcontext()
 _METADATA = frozenset({"shape", "size", "ndim", "dim", "numel", "dtype", "device"})
 
 
@@ -47,12 +49,17 @@ class PythonState:
         self._changed_by_others: set[tuple[int, Name]] = set()  # by later checkpointed functions
         self._searched: set[Hashable] = set()  # the keys of the scopes so far
         self._own: set[tuple[int, Name]] = set()
+        self._partial: dict[Scope, list[tuple[Any, ...]]] = {}  # the arguments of the searches that left code out
+        self._watch: Watch | None = None
         self._search(function, args, kwargs)
 
     def _search(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_forward: bool = False) -> None:
-        with current_tracer().suspended():
+        with current_tracer().suspended(), _UNWATCHED if self._watch is None else self._watch.paused():
             found = search(function, args, kwargs, self._outside, is_forward)
             more = [search_again(key, x, self._outside) for x in found.returned for key in self._searched]
+        if found.scope.unread:
+            self._partial.setdefault(found.scope, []).append((function, args, kwargs, is_forward))
+            self._watch = self._watch or Watch()
         self._searched.add(found.key)
         for each in found, *more:
             self._snapshots += [(x, each.scope) for x in each.snapshots]
@@ -63,6 +70,9 @@ class PythonState:
 
     def __exit__(self, *exception: object) -> None:
         call_listeners.remove(self)
+        if self._watch is not None:
+            self._watch.stop()
+        self._partial.clear()
         self._outside.clear()
 
     def before_forward(self, module: Hooked, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -93,7 +103,15 @@ class PythonState:
         self._acting_hooks += [(module, hook)] * has_acted
         return result
 
+    def _follow_what_ran(self, watch: Watch) -> None:
+        watch.stop()
+        while widened := [scope for scope in self._partial if widen(scope, watch.codes)]:
+            for arguments in [x for scope in widened for x in self._partial.pop(scope)]:
+                self._search(*arguments)
+
     def drop_side_effects(self) -> None:
+        if self._watch is not None:
+            self._follow_what_ran(self._watch)
         with current_tracer().suspended():
             for snapshot, _ in self._snapshots:
                 for change in snapshot.changes():
