@@ -77,14 +77,14 @@ def end_block() -> None:
 
 def _cast_all(operands: tuple[Any, ...], to: DType | None, on: Place) -> tuple[Any, ...]:
     halves, results = state.dtypes, []
-    for x in operands:
+    for x in operands[::-1]:  # PyTorch's order, which decides that of the leaves' hooks
         if (spec := getattr(x, "_spec", None)) is not None and spec.dtype.is_floating_point:
             half, dtype = halves.get(spec.device_type), spec.dtype
             is_other = half is not None and dtype is not (to or half) and dtype is not dtypes.float64
             if is_other and (on is None or (on == "cpu") == (spec.device == "cpu")):
                 x = _cast(x, to or half)  # type: ignore[arg-type]
         results.append(x)
-    return tuple(results)
+    return tuple(results[::-1])
 
 
 def _cast(x: Any, dtype: DType) -> Any:
@@ -136,6 +136,8 @@ def narrowing_layer(operation: Composite) -> Callable[..., Any]:
             return operation(*_cast_all((input, weight, bias), None, None), **static)
         half: Any = state.dtypes.get(weight._spec.device_type)
         if isinstance(input, TensorBase) and input._spec.dtype is not half:
+            if input._wants_gradient and input._result_of is None:  # its hooks come first, so its cast comes last
+                return operation(*_cast_all((input, weight, bias), None, None), **static)
             input = _cast_input(input)
         if isinstance(input, TensorBase) and input._spec.dtype is half:
             if mode.grad:

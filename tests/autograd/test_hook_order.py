@@ -35,10 +35,11 @@ def test_backward(name, register):
     compare(lambda T, device: order(T, name, register, lambda y, leaves: y.backward()))
 
 
-def test_autocast():
+@pytest.mark.parametrize("name", ["linear", "linear of batches", "linear without bias", "convolution", "shared layer"])
+def test_autocast(name):
     def program(T, device):
         with T.autocast("cpu"):
-            return [key for key, _ in order(T, "linear", "register_hook", lambda y, _: y.backward()) if key != "x"]
+            return order(T, name, "register_hook", lambda y, _: y.backward())
 
     compare(program)
 
