@@ -291,3 +291,17 @@ def test_an_optimizers_hooks_run_in_pytorchs_order():
         return seen, list(saved), len(copy.deepcopy(optimizer)._optimizer_step_pre_hooks)
 
     compare(program)
+
+
+@pytest.mark.parametrize("take", [lambda a, b: vars(a).update(vars(b)), lambda a, b: setattr(a, "__dict__", vars(b))])
+def test_a_module_that_takes_the_attributes_of_another(take):
+    def program(T, device):
+        old, new = T.nn.BatchNorm1d(2), T.nn.BatchNorm1d(2)
+        take(new, old)
+        new.weight = T.nn.Parameter(T.full((2,), 3.0))
+        seen = [old.weight.clone()]
+        old.bias = T.nn.Parameter(T.full((2,), 5.0))
+        del old
+        return seen, new.double()(T.eye(2).double()), new.running_mean, new.state_dict()
+
+    compare(program)

@@ -13,7 +13,15 @@ from typing import TYPE_CHECKING, Any, cast
 
 from lazygrad.core.tracer import Watched
 from lazygrad.nn.modules import quantized
-from lazygrad.nn.modules.tables import CALL_HOOKS, HAS_HOOKS, REGISTRIES, Registry, claim_tables, note_hooks
+from lazygrad.nn.modules.tables import (
+    CALL_HOOKS,
+    HAS_HOOKS,
+    REGISTRIES,
+    Registry,
+    claim_tables,
+    join_tables,
+    note_hooks,
+)
 from lazygrad.nn.parameter import Buffer, Parameter
 from lazygrad.tensors.tensor import Tensor
 
@@ -78,6 +86,8 @@ class Members(Watched):
             object.__setattr__(self, name, value)
             if name in CALL_HOOKS:
                 note_hooks(self)
+            elif name in ("__dict__", "training"):
+                join_tables(self)
 
     def __delattr__(self, name: str) -> None:
         if not _remove_member(self, name):
@@ -215,6 +225,7 @@ def _claiming(set_state: Callable[..., Any]) -> Callable[..., None]:
 
 def _remove_member(module: Members, name: str) -> bool:
     own = vars(module)
+    join_tables(module)
     for registry in REGISTRIES:
         if name in own.get(registry, ()):
             del own[registry][name]
@@ -253,4 +264,5 @@ def _store(module: Members, registry: str, name: str, value: Any) -> None:
     if value is not None or registry != "_parameters":
         for hook in list(registration_hooks[registry].values()):
             value = value if (other := hook(module, name, value)) is None else other
+    join_tables(module)
     vars(module)[registry][name] = value

@@ -30,6 +30,8 @@ HAS_HOOKS = "_lazygrad_has_hooks"
 class Registry(dict[str, Any]):
     """Members by name. Each is also a plain attribute of the owner, so that reading it runs no Python."""
 
+    _sharers: tuple[weakref.ref[Any], ...] = ()  # other modules that hold it, since they took the owner's `__dict__`
+
     def __init__(self, owner: Any, members: Any = ()) -> None:
         self._owner = weakref.ref(owner)
         self.update(members)
@@ -42,13 +44,15 @@ class Registry(dict[str, Any]):
     def show(self, name: str, member: Any) -> None:
         """Set a member without marking its storage as state. FSDP does so for its temporary whole weights."""
         super().__setitem__(name, member)
-        if (owner := self._owner()) is not None and not hasattr(type(owner), name):
-            vars(owner)[name] = member
+        for holder in self._owner, *self._sharers:
+            if (owner := holder()) is not None and not hasattr(type(owner), name):
+                vars(owner)[name] = member
 
     def __delitem__(self, name: str) -> None:
         super().__delitem__(name)
-        if (owner := self._owner()) is not None:
-            vars(owner).pop(name, None)
+        for holder in self._owner, *self._sharers:
+            if (owner := holder()) is not None:
+                vars(owner).pop(name, None)
 
     def update(self, *members: Any, **named: Any) -> None:
         for name, member in dict(*members, **named).items():
@@ -115,6 +119,17 @@ def note_hooks(module: Any) -> None:
             table.owner = weakref.ref(module)
         found = found or bool(table) or not isinstance(table, HookTable) or table.owner() is not module  # type: ignore[misc]
     own[HAS_HOOKS] = found
+
+
+def join_tables(module: Any) -> None:
+    """Before a change to a module: if it has taken another's tables, have them keep it up to date as well."""
+    own = vars(module)
+    for table in map(own.get, REGISTRIES):
+        if type(table) is Registry and table._owner() is not module and all(x() is not module for x in table._sharers):
+            table._sharers = (*(x for x in table._sharers if x() is not None), weakref.ref(module))
+            for name, member in [*table.items()]:
+                table.show(name, member)
+            note_hooks(module)
 
 
 def claim_tables(module: Any) -> None:
