@@ -71,7 +71,14 @@ def _formatted(copy: Tensor, wanted: Any) -> Tensor:
     return laid_out(copy, layouts.strides_in(wanted, copy.shape))
 
 
-_pinned: WeakKeys[Storage, None] = WeakKeys()  # what `pin_memory` has made
+_pinned: WeakKeys[Storage, None] = WeakKeys()
+
+
+def pinned(x: Tensor) -> Tensor:
+    """A new tensor, marked as one that PyTorch would pin. It is ordinary memory."""
+    if x._entries is None and x._spec.device != recorder.META:
+        _pinned[x._storage] = None
+    return x
 
 
 def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
@@ -207,12 +214,14 @@ class Converting(TensorBase):
             (only,) = arguments
             if type(only) is DType:
                 return unchanged(self) if self._spec.dtype is only else _to(self, dtype=only)
-            if type(only) is str:
+            if type(only) is str and not (non_blocking and self._spec.device != "cpu"):
                 return convert(self, device_name(only), None)
         device, dtype, flags = _destination(arguments, device, dtype)
         dtype = None if dtype is None else as_dtype(dtype)
         place = None if device is None else device_name(device)
-        return convert(self, place, dtype, copy or any(flags[1:]), memory_format)
+        result = convert(self, place, dtype, copy or any(flags[1:]), memory_format)
+        is_download = place == "cpu" != self._spec.device
+        return pinned(result) if is_download and (non_blocking or any(flags[:1])) else result
 
     def cpu(self: Tensor, memory_format: Any = None) -> Tensor:
         return convert(self, "cpu", None, False, memory_format)
@@ -223,11 +232,8 @@ class Converting(TensorBase):
         return convert(self, cuda_name(device), None, False, memory_format)
 
     def pin_memory(self: Tensor) -> Tensor:
-        """A copy, as in PyTorch, unless it is pinned already. It is ordinary memory."""
-        if self._storage in _pinned:
-            return self
-        _pinned[(copy := clone(self))._storage] = None
-        return copy
+        """A copy, as in PyTorch, unless it is pinned already."""
+        return self if self._storage in _pinned else pinned(clone(self))
 
     def is_pinned(self) -> builtins.bool:
         return self._entries is None and self._storage in _pinned

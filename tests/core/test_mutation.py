@@ -175,3 +175,16 @@ def test_pin_memory_copies_once():
     pinned = x.pin_memory().add_(1)
     assert x.tolist() == [0, 0] and not x.is_pinned()
     assert pinned.pin_memory() is pinned and pinned[1:].is_pinned() and not pinned.clone().is_pinned()
+
+
+def test_what_pytorch_pins_is_pinned(device, monkeypatch):
+    """PyTorch pins only beside a GPU, so it cannot be asked here."""
+    T, options = lazygrad, {"pin_memory": True, "device": "cpu"}
+    made = [T.empty(2, **options), T.tensor([1], **options), T.arange(2, **options), T.rand(2, **options)]
+    made += [T.full((2,), 1, **options), T.randperm(2, **options), T.ones_like(made[0], **options)]
+    assert all(x.is_pinned() for x in made) and not T.zeros(2, pin_memory=True, device="meta").is_pinned()
+    assert T.ones(2, device=device).to("cpu", non_blocking=True).is_pinned() == (device != "cpu")
+    for gpus in 0, 1:
+        monkeypatch.setattr(T.utils.data.dataloader, "cuda_count", lambda gpus=gpus: gpus)
+        (batch,) = T.utils.data.DataLoader([{"x": (1.0, "name")}], pin_memory=True)
+        assert batch["x"][0].is_pinned() == bool(gpus) and batch["x"][1] == ("name",)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from lazygrad.core.arguments import as_dtype, check_tensors, integers
 from lazygrad.core.base import Tensor, mode
+from lazygrad.core.conversion import pinned
 from lazygrad.core.device import DeviceLike, device_name
 from lazygrad.core.layout import layouts
 from lazygrad.core.layout.geometry import Strides
@@ -36,6 +37,7 @@ class Target(NamedTuple):
     requires_grad: bool = False
     out: Tensor | None = None
     memory_format: layouts.memory_format | None = None
+    pin_memory: bool = False
     strides: Strides | None = None  # for `zeros_like` and the like, those of the input
     model: Tensor | None = None  # under `vmap`, the input whose batch dimensions the new tensor gets too
     keeps_order: bool = False  # whether those dimensions also get the model's order in memory
@@ -48,6 +50,8 @@ class Target(NamedTuple):
         if self.model is not None and self.keeps_order:
             mode.levels[-1].lay_out_like(self.model, x)
         x = x if self.out is None else write_out(self.out, x)
+        if self.pin_memory:
+            pinned(x)
         return x.requires_grad_() if self.requires_grad else x
 
 
@@ -64,7 +68,7 @@ def target(name: str, options: Options, dtype: DType | None = None, device: str 
     place = device if device and place is None else device_name(place)
     if (wanted := options.get("memory_format")) is not None:
         layouts.checked_format(wanted, layouts.contiguous_format)
-    return Target(chosen, place, options.get("requires_grad", False), out, wanted)
+    return Target(chosen, place, options.get("requires_grad", False), out, wanted, options.get("pin_memory", False))
 
 
 def like(name: str, x: Tensor, options: Options, keeps_order: bool = True) -> Target:

@@ -67,3 +67,13 @@ def default_convert(data: Any) -> Any:
     if isinstance(data, Mapping) or _is_sequence(data):
         return _rebuilt(data, list(map(default_convert, data.values() if isinstance(data, Mapping) else data)))
     return creation.as_tensor(np.asarray(data)) if _is_numeric(data) else data
+
+
+def pin_batch(data: Any) -> Any:
+    """The batch after `pin_memory` of each tensor in it, and of each other object that has such a method."""
+    if hasattr(data, "pin_memory"):
+        return data.pin_memory()
+    if not (isinstance(data, Mapping) or _is_sequence(data)):
+        return data
+    rebuilt = _rebuilt(data, list(map(pin_batch, data.values() if isinstance(data, Mapping) else data)))
+    return tuple(rebuilt) if type(data) is tuple else rebuilt

@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from lazygrad.core.device import cuda_count
 from lazygrad.ops.random import Generator
-from lazygrad.utils.data.collate import default_collate, default_convert
+from lazygrad.utils.data.collate import default_collate, default_convert, pin_batch
 from lazygrad.utils.data.dataset import IterableDataset
 from lazygrad.utils.data.fetch import Exhausted, Fetcher
 from lazygrad.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler, count_batches, draw_seed
@@ -19,7 +20,7 @@ T = TypeVar("T", covariant=True)
 
 
 class DataLoader(Generic[T]):
-    """Batches come in the sampler's order, whatever the number of workers. `pin_memory` and `in_order` are hints."""
+    """Batches come in the sampler's order, whatever the number of workers. `in_order` is a hint."""
 
     def __init__(
         self,
@@ -113,6 +114,7 @@ class DataLoader(Generic[T]):
 class _Epoch(Iterator[Any]):
     def __init__(self, loader: DataLoader[Any], batches: Iterator[Any]) -> None:
         self._loader, self._batches = loader, batches
+        self._pins = loader.pin_memory and cuda_count() > 0
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -121,7 +123,7 @@ class _Epoch(Iterator[Any]):
         batch = next(self._batches)
         if batch is Exhausted:
             raise StopIteration
-        return batch
+        return pin_batch(batch) if self._pins else batch
 
 
 class _Prefetched(Iterator[Any]):
