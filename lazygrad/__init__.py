@@ -41,6 +41,7 @@ from lazygrad.graph.dtypes import (
     bfloat16, bool, complex64, complex128, float8_e4m3fn, float8_e5m2, float16, float32, float64, int8, int16, int32,
     int64, promote_types, uint8,
 )  # fmt: skip
+from lazygrad.nn.modules.rnn_functions import *
 from lazygrad.ops.creation import *
 from lazygrad.ops.fourier import *
 from lazygrad.ops.indexing import *

@@ -120,7 +120,7 @@ class TensorBase:
     # a gradient that reaches it is dropped.
     _cut_from: Callable[[], Tensor | None] | None = None
     _cut_base: ref[Tensor] | None = None  # for `_base` alone: the base of a view that has a history of its own
-    _base_of: Callable[[Tensor], Tensor] | None = None  # for `_base` too: takes what PyTorch's result is a view of
+    _base_of: Callable[[Tensor], Tensor | None] | None = None  # for `_base` too: see `aliasing/hidden_bases.py`
     _wants_gradient = False
     _result_of: tuple[Node, int] | None = None
     _counts_writes: bool | OwnVersion = True  # each write adds it to the storage's version

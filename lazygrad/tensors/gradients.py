@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from lazygrad.core.aliasing.views import viewed_tensor
 from lazygrad.core.base import Tensor, TensorBase, mode, stored_part
 from lazygrad.core.gradients.backward import add_to_grad
 from lazygrad.core.gradients.history import Node
@@ -63,7 +64,7 @@ class Differentiating(TensorBase):
             raise RuntimeError("requires_grad_() cannot be called on a batched tensor inside vmap. Use func.grad.")
         elif self.dtype.is_inexact:
             stored_part(self)._storage.check_changeable()
-            if self._chain and (base := self._base) is not None:
+            if self._chain and (base := viewed_tensor(self)) is not None:
                 self._cut_base = weakref.ref(base)
             self._wants_gradient, self._history_base, self._cut_from = (
                 True,

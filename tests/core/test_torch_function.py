@@ -474,8 +474,29 @@ def test_functions_keep_their_parameters_while_a_handler_exists():
         lazygrad.add,
         lazygrad.nn.functional.relu_,
         lazygrad.Tensor.softmax,
-        lazygrad.nn.LSTM.forward,
+        lazygrad.gru_cell,
     )
     with lazygrad.overrides.BaseTorchFunctionMode():
         names = [list(inspect.signature(function).parameters)[1:2] for function in functions]
-    assert names == [["alpha"], ["other"], ["inplace"], ["dim"], ["input"]]
+    assert names == [["alpha"], ["other"], ["inplace"], ["dim"], ["hx"]]
+
+
+@pytest.mark.parametrize("name", ["RNN", "LSTM", "GRU", "RNNCell", "LSTMCell", "GRUCell"])
+def test_a_recurrent_layer_reports_its_operation(name):
+    def program(T):
+        calls, operation = [], getattr(T, name.lower().replace("rnn", "rnn_tanh").replace("cell", "_cell"))
+
+        class Noting(T.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                calls.extend([args] * (func is operation))
+                return func(*args, **(kwargs or {}))
+
+        layer, x = getattr(T.nn, name)(2, 3), T.arange(8.0).reshape(2, 2, 2) / 8
+        for place, weight in enumerate(layer.parameters()):
+            T.nn.init.constant_(weight, place / 8)
+        inputs = [x[0]] if "Cell" in name else [x, x[0], T.nn.utils.rnn.pack_sequence([x[0, :1], x[1]], False)]
+        with Noting():
+            results = [layer(given) for given in inputs]
+        return len(calls), calls, results
+
+    agree(program)

@@ -57,7 +57,7 @@ class _Slot:
 
 @dataclass
 class _Layer:
-    """A module whose `forward` is one step, with its attributes as they were."""
+    """A module that is an argument of a step, with its attributes as they were."""
 
     kind: type
     attributes: dict[str, Any]

@@ -127,7 +127,7 @@ def tied_view(x: Tensor, edge: tuple[Node, int]) -> Tensor:
     result = same_view(alias(x))
     result._result_of, result._wants_gradient, result._history_base = edge, True, None
     result._tied_version, result._counts_writes = x._storage.version, x._counts_writes
-    result._cut_base = ref(x if (base := x._base) is None else base)
+    result._cut_base = ref(x if (base := viewed_tensor(x)) is None else base)
     note_history(result)
     return result
 
@@ -144,8 +144,8 @@ def detach(input: Tensor) -> Tensor:
 _remade_bases: WeakKeys[Storage, ref[Tensor]] = WeakKeys()
 
 
-def _is_base(x: Tensor) -> Tensor:
-    return x
+def no_base(x: Tensor) -> None:
+    """The `_base_of` a tensor that PyTorch would make with a storage of its own."""
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -153,29 +153,39 @@ def as_rows(x: Tensor) -> Tensor:
     return _reshaped(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _hidden_base(x: Any) -> Tensor:
+def _hidden_base(x: Any) -> Tensor | None:
     """The intermediate result of which PyTorch's is a view. Here it is the other way round, and made on demand."""
-    known = _remade_bases.get(x._storage)
+    known = None if x._base_of is no_base else _remade_bases.get(x._storage)
     if (base := known and known()) is None:
-        base = x._base_of(x)
-        base._base_of = _is_base
-        _remade_bases[x._storage] = ref(base)
+        enabled, mode.grad = mode.grad, True
+        try:
+            base = x._base_of(x)
+        finally:
+            mode.grad = enabled
+        if base is not None:
+            base._base_of, _remade_bases[x._storage] = no_base, ref(base)
+    return base
+
+
+def viewed_tensor(x: TensorBase) -> Tensor | None:
+    """The tensor that `x` was taken from. A view without its history does not keep it alive, so it may be remade."""
+    base, weak = x._history_base, x._cut_from or x._cut_base
+    if base is None and weak is not None and (base := weak()) is None and x._chain:
+        known = _remade_bases.get(x._storage)
+        if (base := known and known()) is None:
+            _remade_bases[x._storage] = ref(base := whole(x._storage))
     return base
 
 
 class Aliasing(TensorBase):
     @property
     def _base(self) -> Tensor | None:
-        """The tensor that this is a view of. A view without its history does not keep it alive, so it may be remade."""
-        base, weak = self._history_base, self._cut_from or self._cut_base
+        """The tensor that this is a view of."""
         if self._storage.version < 0:
             return None  # inference mode notes no views
         if self._base_of is not None:
-            return None if self._base_of is _is_base else _hidden_base(self)
-        if base is None and weak is not None and (base := weak()) is None and self._chain:
-            known = _remade_bases.get(self._storage)
-            if (base := known and known()) is None:
-                _remade_bases[self._storage] = ref(base := whole(self._storage))
+            return _hidden_base(self)
+        base = viewed_tensor(self)
         return base if base is None or (further := base._base) is None else further
 
     def _replay(self) -> Lazy:

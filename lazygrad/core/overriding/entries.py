@@ -8,16 +8,15 @@ redirected too, so a layer or a distribution that imports it directly reports th
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
+from lazygrad.core.aliasing.hidden_bases import with_hidden_bases
 from lazygrad.core.base import TensorBase
 from lazygrad.core.overriding import conventions, redirection
 from lazygrad.core.overriding.protocol import PLAIN_TYPES, has_handler, overriders, state
-from lazygrad.core.overriding.routes import Hidden, Layer, Opaque, Route, route_for
-
-F = TypeVar("F", bound=Callable[..., Any])
+from lazygrad.core.overriding.routes import Hidden, Opaque, Route, route_for
 
 _OPERAND_NAMES = frozenset({"other", "exponent", "src", "source", "mask", "condition", "values", "weight"})
 _OPERAND_TYPES = frozenset({"Tensor", "Tensor | None", "Tensor | float", "Operand", "Operand | None"})
@@ -55,7 +54,8 @@ def foreign_operand(operator: Any, x: TensorBase, other: Any) -> Any:
 
 def entry_for(function: Any, name: str, *, guard: bool = False, package: str = "lazygrad") -> Any:
     """A public function that does what `function` does. `name` is its path from the package, as in `linalg.inv`."""
-    route = route_for(name)(name, _routes[function].run if function in _routes else redirection.copy_of(function))
+    run = _routes[function].run if function in _routes else redirection.copy_of(function)
+    route = route_for(name)(name, with_hidden_bases(name.rpartition(".")[2], run))
     entry = _guarded(route) if guard and not isinstance(route, Opaque | Hidden) else redirection.copy_of(route.run)
     module, _, entry.__name__ = name.rpartition(".")
     is_method = module.startswith("Tensor")
@@ -76,12 +76,6 @@ def register_in_place(function: Any, kind: type[Route]) -> None:
     route = _routes[function] = kind(function.__qualname__, redirection.copy_of(function))
     route.entry = route.func = function
     redirection.register(function, route.take)
-
-
-def one_operation(forward: F) -> F:
-    """A decorator for the `forward` of a layer that PyTorch runs as one operation, whose steps no handler sees."""
-    register_in_place(forward, Layer)
-    return forward
 
 
 def publish_functions(

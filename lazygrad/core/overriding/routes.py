@@ -95,16 +95,6 @@ class Unreported(Route):
         return self.run(*args, **kwargs)
 
 
-class Layer(Route):
-    """For a method of a module, whose parameters count as operands."""
-
-    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        operands = overriders((*args[1:], *kwargs.values(), *args[0].parameters()))
-        if operands or active_modes():
-            return self.report(operands, args, kwargs)
-        return self.run(*args, **kwargs)
-
-
 def route_for(name: str) -> type[Route]:
     if name in conventions.HIDDEN:
         return Hidden

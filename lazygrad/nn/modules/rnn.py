@@ -1,19 +1,13 @@
-"""Recurrent layers over whole sequences. The input is projected at once, and the steps follow."""
+"""Recurrent layers over whole sequences."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from lazygrad.core.autocast import narrowed
-from lazygrad.core.overriding.entries import one_operation
-from lazygrad.nn import functional as F
 from lazygrad.nn.modules.rnn_cells import Recurrent, plain_mode
-from lazygrad.nn.modules.rnn_loop import looped, suits_loop
-from lazygrad.nn.modules.rnn_steps import StepConfig, StepOperands, linear, precision, unrolled
+from lazygrad.nn.modules.rnn_functions import OVER_SEQUENCES
 from lazygrad.nn.modules.utils import new_parameter
-from lazygrad.nn.utils.rnn import PackedSequence, filled_places, packed_like, pad_packed_sequence
-from lazygrad.ops import shapes
+from lazygrad.nn.utils.rnn import PackedSequence
 from lazygrad.ops.neural.dropouts import check_probability
 from lazygrad.tensors.tensor import Tensor
 
@@ -59,46 +53,44 @@ class RNNBase(Recurrent):
     def flatten_parameters(self) -> None:
         """Accepted for PyTorch scripts: the compiler chooses layouts."""
 
-    @one_operation
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
-        x, filled = input, None
-        if isinstance(input, PackedSequence):
-            x, filled = pad_packed_sequence(input)[0], filled_places(input).unsqueeze(2)
-        self._check_input(x, (2, 3))
-        transposed = self.batch_first and x.ndim == 3 and filled is None
-        x = x.transpose(0, 1) if transposed else x
-        if not x.shape[0]:
-            raise RuntimeError(f"{type(self).__name__}: a sequence must have at least one step")
-        leading = (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1])
-        state = self._state(hx, x, [(*leading, self.proj_size or self.hidden_size), (*leading, self.hidden_size)])
-        x, final = self._run_layers(x, state, filled)
-        output = packed_like(input, x) if filled is not None else x.transpose(0, 1) if transposed else x
-        return output, final if len(final) > 1 else final[0]
+        output, final = self._run_packed(input, hx) if isinstance(input, PackedSequence) else self._run(input, hx)
+        return output, tuple(final) if len(final) > 1 else final[0]
 
-    def _run_layers(self, x: Tensor, state: list[Tensor], filled: Tensor | None) -> tuple[Tensor, tuple[Tensor, ...]]:
-        finals: list[Sequence[Tensor]] = []
-        for layer in range(self.num_layers):
-            x = F.dropout(x, self.dropout, self.training) if layer and self.dropout else x
-            outputs = []
-            for suffix in self._suffixes(layer):
-                output, final = self._run(suffix, x, [part[len(finals)] for part in state], filled)
-                outputs.append(output)
-                finals.append(final)
-            x = shapes.cat(outputs, -1) if self.bidirectional else outputs[0]
-        return x, tuple(shapes.stack(parts) for parts in zip(*finals, strict=True))
+    def _run(self, input: Tensor, hx: Any) -> tuple[Tensor, list[Tensor]]:
+        self._check_input(input, (2, 3))
+        axis = 0 if self.batch_first else 1
+        if input.ndim == 2:
+            state = [part.unsqueeze(1) for part in self._first_state(hx, input)]
+            output, final = self._run(input.unsqueeze(axis), state)
+            return output.squeeze(axis), [part.squeeze(1) for part in final]
+        arguments = self._arguments(self._first_state(hx, input, input.shape[axis]))
+        output, *final = OVER_SEQUENCES[self.mode](input, *arguments, self.batch_first)
+        return output, final
 
-    def _run(
-        self, suffix: str, x: Tensor, state: Sequence[Tensor], filled: Tensor | None
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        """Run one direction of one layer, and return its outputs and its last state."""
-        w_ih, b_ih, w_hh, b_hh = (getattr(self, x + suffix) for x in ("weight_ih", "bias_ih", "weight_hh", "bias_hh"))
-        w_hh, b_hh, w_hr = narrowed(w_hh, b_hh, getattr(self, f"weight_hr{suffix}") if self.proj_size else None)
-        config = StepConfig(self.mode, suffix.endswith("reverse"), precision())
-        layer = StepOperands(linear(x, w_ih, b_ih, config.tf32), w_hh, b_hh, w_hr, filled)
-        if suits_loop(layer, state):
-            return looped(layer, state, config)
-        states = unrolled(layer, state, config)
-        return shapes.stack([parts[0] for parts in states]), states[0 if config.reverse else -1]
+    def _run_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, list[Tensor]]:
+        data, batch_sizes, sorted_indices, unsorted_indices = input
+        self._check_input(data, (2, 2))
+        state = self._first_state(hx, data, batch_sizes.tolist()[0])
+        state = state if hx is None else _in_order(state, sorted_indices)
+        output, *final = OVER_SEQUENCES[self.mode](data, batch_sizes, *self._arguments(state))
+        return input._replace(data=output), _in_order(final, unsorted_indices)
+
+    def _first_state(self, hx: Any, input: Tensor, *batch: int) -> list[Tensor]:
+        leading = (self.num_layers * (1 + self.bidirectional), *batch)
+        return self._state(hx, input, [(*leading, self.proj_size or self.hidden_size), (*leading, self.hidden_size)])
+
+    def _arguments(self, state: list[Tensor]) -> tuple[Any, ...]:
+        """Those that the operation takes after the sequences."""
+        names = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * self.bias, *["weight_hr"] * bool(self.proj_size)]
+        suffixes = [suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer)]
+        weights = [getattr(self, name + suffix) for suffix in suffixes for name in names]
+        hx = tuple(state) if len(state) > 1 else state[0]
+        return hx, weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
+
+
+def _in_order(state: list[Tensor], order: Tensor | None) -> list[Tensor]:
+    return state if order is None else [part.index_select(1, order) for part in state]
 
 
 class RNN(RNNBase):

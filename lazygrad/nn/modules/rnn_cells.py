@@ -1,76 +1,18 @@
-"""One step of each kind of recurrent network, and the layers that take a single step."""
+"""The recurrent layers that take a single step, and the base class of all."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from lazygrad.core.autocast import narrowed
-from lazygrad.core.composite import Composite, composite
-from lazygrad.core.overriding.entries import one_operation
-from lazygrad.graph import build
-from lazygrad.graph import math as m
-from lazygrad.graph.value import Value, result_type, where
-from lazygrad.nn import functional as F
 from lazygrad.nn.modules.module import Module
+from lazygrad.nn.modules.rnn_formulas import CELLS
+from lazygrad.nn.modules.rnn_functions import ONE_STEP
 from lazygrad.nn.modules.utils import new_parameter, reset_uniform
-from lazygrad.ops.neural.activations import logistic
+from lazygrad.ops.creation import zeros
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
-
-
-def by_gate(x: Value, count: int) -> Value:
-    """With an axis for the gates before the last. A gate's place on that does not depend on the layer's width."""
-    return build.reshape(x, (*x.shape[:-1], count, x.shape[-1] // count))
-
-
-def _gates(x: Value, count: int) -> list[Value]:
-    x = by_gate(x, count)
-    return [build.reshape(build.narrow(x, x.ndim - 2, n, 1), (*x.shape[:-2], x.shape[-1])) for n in range(count)]
-
-
-# A step takes the gates from the input (x W_ih + b_ih), those from the hidden state (h W_hh + b_hh), and the state.
-# It returns the new state.
-@composite
-def _rnn_tanh(input_gates: Value, hidden_gates: Value, h: Value) -> tuple[Value]:
-    return (m.tanh(input_gates.wide() + hidden_gates.wide()).to(input_gates.dtype),)
-
-
-@composite
-def _rnn_relu(input_gates: Value, hidden_gates: Value, h: Value) -> tuple[Value]:
-    total = input_gates + hidden_gates
-    return (where(total <= 0, 0, total),)
-
-
-@composite
-def _lstm(input_gates: Value, hidden_gates: Value, h: Value, c: Value) -> tuple[Value, Value]:
-    admit, keep, candidate, emit = _gates(input_gates.wide() + hidden_gates.wide(), 4)
-    cell = logistic(keep) * c.wide() + logistic(admit) * m.tanh(candidate)
-    dtype = result_type(input_gates, c)
-    return (logistic(emit) * m.tanh(cell)).to(dtype), cell.to(dtype)
-
-
-@composite
-def _gru(input_gates: Value, hidden_gates: Value, h: Value) -> tuple[Value]:
-    reset, keep, new = _gates(input_gates.wide(), 3)
-    old_reset, old_keep, old = _gates(hidden_gates.wide(), 3)
-    candidate = m.tanh(new + logistic(reset + old_reset) * old)
-    return ((candidate + logistic(keep + old_keep) * (h.wide() - candidate)).to(result_type(input_gates, h)),)
-
-
-class _Cell(NamedTuple):
-    step: Composite
-    gates: int
-    state_parts: int
-
-
-CELLS = {
-    "RNN_TANH": _Cell(_rnn_tanh, gates=1, state_parts=1),
-    "RNN_RELU": _Cell(_rnn_relu, gates=1, state_parts=1),
-    "LSTM": _Cell(_lstm, gates=4, state_parts=2),
-    "GRU": _Cell(_gru, gates=3, state_parts=1),
-}
 
 
 def plain_mode(nonlinearity: str) -> str:
@@ -106,11 +48,11 @@ class Recurrent(Module):
         """The state as a list. `shapes` are those of h and of c, which only an LSTM has."""
         shapes = shapes[: CELLS[self.mode].state_parts]
         if hx is None:
-            return list(narrowed(*(input.new_zeros(shape) for shape in shapes), on="gpu"))
+            return [zeros(shape, dtype=input.dtype, device=input.device) for shape in shapes]
         state = [hx] if isinstance(hx, Tensor) else list(hx)
         if [x.shape for x in state] != list(shapes):
             raise RuntimeError(f"Expected a hidden state of sizes {shapes}, but got {[tuple(x.shape) for x in state]}")
-        return list(narrowed(*state, on="gpu"))
+        return state
 
 
 class RNNCellBase(Recurrent):
@@ -121,14 +63,11 @@ class RNNCellBase(Recurrent):
         self._add_weights("", input_size, hidden_size, device, dtype)
         self.reset_parameters()
 
-    @one_operation
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         self._check_input(input, (1, 2))
         state = self._state(hx, input, [(*input.shape[:-1], self.hidden_size)] * 2)
-        input_gates = F.linear(input, self.weight_ih, self.bias_ih)
-        hidden_gates = F.linear(state[0], self.weight_hh, self.bias_hh)
-        new = CELLS[self.mode].step(input_gates, hidden_gates, *state)
-        return new if len(new) > 1 else new[0]
+        hx = tuple(state) if len(state) > 1 else state[0]
+        return ONE_STEP[self.mode](input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
 
 
 class RNNCell(RNNCellBase):

@@ -31,7 +31,7 @@ from lazygrad.engine.repeat import can_repeat, repeat
 from lazygrad.graph import build, dtypes, heavy
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
-from lazygrad.nn.modules.rnn_cells import CELLS, by_gate
+from lazygrad.nn.modules.rnn_formulas import CELLS, by_gate
 from lazygrad.nn.modules.rnn_steps import StepConfig, StepOperands, advance, unrolled
 from lazygrad.ops import shapes
 from lazygrad.ops.neural import dense

@@ -13,7 +13,7 @@ from lazygrad.core.composite import Composite, allowing_writes_to_batches
 from lazygrad.core.gradients.history import Node
 from lazygrad.graph import heavy
 from lazygrad.graph.value import Value, where
-from lazygrad.nn.modules.rnn_cells import CELLS
+from lazygrad.nn.modules.rnn_formulas import CELLS
 from lazygrad.ops import creation, shapes
 from lazygrad.ops.neural import dense
 from lazygrad.tensors.tensor import Tensor

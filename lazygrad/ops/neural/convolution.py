@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 
 from lazygrad.core import autocast
+from lazygrad.core.aliasing.hidden_bases import as_batch
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite, allowing_writes
 from lazygrad.graph import build, dtypes, heavy
@@ -104,7 +105,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         dilation: Sizes = 1,
         groups: int = 1,
     ) -> Tensor:
-        return (same_size if padding == "same" else operation)(
+        y = (same_size if padding == "same" else operation)(
             input,
             weight,
             bias,
@@ -113,6 +114,9 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
             dilation=frozen(dilation),
             groups=groups,
         )
+        if len(y._spec.shape) == rank + 1:
+            y._base_of = as_batch
+        return y
 
     return named(conv, name)
 
@@ -146,7 +150,10 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
         dilation: Sizes = 1,
     ) -> Tensor:
         sizes = (frozen(stride), frozen(dilation), frozen(padding), frozen(output_padding))
-        return operation(*autocast.narrowed(input, weight, bias), sizes=sizes, groups=groups)
+        y = operation(*autocast.narrowed(input, weight, bias), sizes=sizes, groups=groups)
+        if len(y._spec.shape) == rank + 1:
+            y._base_of = as_batch
+        return y
 
     return named(conv_transpose, operation.name)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lazygrad.core import autocast
+from lazygrad.core.aliasing.hidden_bases import as_image
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
 from lazygrad.graph import build, dtypes
@@ -237,4 +238,7 @@ def interpolate(
     axes = tuple(map(_Axis, range(2, input.ndim), space, sizes, factors))
     if mode != "area" or len(space) == 3:
         (input,) = autocast.widened(input, on="cpu" if mode == "area" else "gpu")
-    return _interpolate(input, axes=axes, mode=mode, corners=bool(align_corners), antialias=antialias)
+    y = _interpolate(input, axes=axes, mode=mode, corners=bool(align_corners), antialias=antialias)
+    if mode == "area" and len(space) == 1:
+        y._base_of = as_image
+    return y

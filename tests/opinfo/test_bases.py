@@ -1,0 +1,41 @@
+"""A result's `_base` is PyTorch's, or raises, where either library makes it as a view of a temporary."""
+
+import pytest
+import torch
+from opinfo import replay
+
+import lazygrad
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+FUNCTIONALS = """
+    adaptive_avg_pool1d adaptive_max_pool1d avg_pool1d conv1d conv2d conv_transpose1d instance_norm interpolate
+    max_unpool1d
+"""
+
+
+def bases(T, name, sample):
+    with lazygrad.device("cpu"):
+        results = replay.Arguments(T, "cpu", sample).call(replay.function(T, name))
+    results = results if isinstance(results, tuple | list) else [results]
+    return [y._base if y._base is None else (tuple(y._base.shape), y._base.requires_grad) for y in results]
+
+
+@pytest.mark.parametrize("name", [*(f"nn.functional.{x}" for x in FUNCTIONALS.split()), "unsafe_chunk", "unsafe_split"])
+def test_the_base_is_pytorchs(name):
+    samples = replay.samples(name, torch.float32)
+    for sample in samples[:: 1 + len(samples) // 16]:
+        assert bases(lazygrad, name, sample) == bases(torch, name, sample)
+
+
+@pytest.mark.parametrize("name", ["tensordot", "fft.ifft", "repeat_interleave", "nn.functional.bilinear", "put"])
+def test_an_irregular_base_raises(name):
+    with pytest.raises(NotImplementedError, match=name.rpartition(".")[2]):
+        bases(lazygrad, name, replay.samples(name, torch.float32)[0])
+
+
+def test_only_asking_for_an_irregular_base_raises():
+    x = lazygrad.ones(2, 3)
+    y = lazygrad.einsum("ij,kj->ik", x, x)
+    with pytest.raises(NotImplementedError, match="einsum"):
+        y[0]._base  # noqa: B018
+    assert y[0].requires_grad_().tolist() == [3, 3] and y.clone()._base is None and x.ravel()._base is x
