@@ -494,7 +494,7 @@ def test_a_recurrent_layer_reports_its_operation(name):
         layer, x = getattr(T.nn, name)(2, 3), T.arange(8.0).reshape(2, 2, 2) / 8
         for place, weight in enumerate(layer.parameters()):
             T.nn.init.constant_(weight, place / 8)
-        inputs = [x[0]] if "Cell" in name else [x, x[0], T.nn.utils.rnn.pack_sequence([x[0, :1], x[1]], False)]
+        inputs = [x[0], x[0, 0]] if "Cell" in name else [x, x[0], T.nn.utils.rnn.pack_sequence([x[0, :1], x[1]], False)]
         with Noting():
             results = [layer(given) for given in inputs]
         return len(calls), calls, results

@@ -39,3 +39,10 @@ def test_only_asking_for_an_irregular_base_raises():
     with pytest.raises(NotImplementedError, match="einsum"):
         y[0]._base  # noqa: B018
     assert y[0].requires_grad_().tolist() == [3, 3] and y.clone()._base is None and x.ravel()._base is x
+
+
+def test_the_base_of_a_layer_with_several_kernels_raises():
+    x, nn = lazygrad.ones(2, 3, 4), lazygrad.nn
+    for y, _ in nn.GRU(4, 2, batch_first=True)(x), nn.MultiheadAttention(4, 2, batch_first=True)(x, x, x):
+        with pytest.raises(NotImplementedError, match="_base"):
+            y._base  # noqa: B018

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from lazygrad.core.aliasing.hidden_bases import unknown_base
 from lazygrad.core.overriding.protocol import is_overridden
 from lazygrad.nn import functional as F
 from lazygrad.nn import init
@@ -14,6 +15,8 @@ from lazygrad.nn.multi_head_attention import Attending
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = ["MultiheadAttention"]
+
+_UNKNOWN_BASE = unknown_base("MultiheadAttention with batch_first")
 
 
 class MultiheadAttention(Attending, Module):
@@ -72,7 +75,10 @@ class MultiheadAttention(Attending, Module):
         """If a tensor has a `__torch_function__`, it sees one call of `multi_head_attention_forward`."""
         masking, reporting = (key_padding_mask, need_weights, attn_mask), (average_attn_weights, is_causal)
         if not is_overridden((query, key, value, *self._parameters.values(), *self.out_proj._parameters.values())):
-            return super().forward(query, key, value, *masking, *reporting)
+            results = super().forward(query, key, value, *masking, *reporting)
+            if self.batch_first:
+                results[0]._base_of = _UNKNOWN_BASE
+            return results
         is_transposed = self.batch_first and query.ndim == 3
         if is_transposed:
             transposed = {id(x): x.transpose(0, 1) for x in {id(x): x for x in (query, key, value)}.values()}

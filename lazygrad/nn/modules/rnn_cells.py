@@ -66,6 +66,9 @@ class RNNCellBase(Recurrent):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         self._check_input(input, (1, 2))
         state = self._state(hx, input, [(*input.shape[:-1], self.hidden_size)] * 2)
+        if input.ndim == 1:
+            new = RNNCellBase.forward(self, input.unsqueeze(0), [part.unsqueeze(0) for part in state])
+            return tuple(part.squeeze(0) for part in new) if len(state) > 1 else new.squeeze(0)
         hx = tuple(state) if len(state) > 1 else state[0]
         return ONE_STEP[self.mode](input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
 
