@@ -4,7 +4,9 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import gc
 import importlib
+import io
 import operator
 import os
 import sys
@@ -302,11 +304,90 @@ def a_new_hook(T):
     return layer, lambda: layer.register_forward_pre_hook(lambda module, args: args[0] + 1)
 
 
+@case
+def a_setting_that_a_context_keeps_under_its_name(T):
+    class Scaled(T.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, k):
+            ctx.k = k
+            return x * k
+
+        backward = staticmethod(lambda ctx, g: (g, None))
+
+    box = Box()
+    return lambda x: Scaled.apply(x, box.k).sin(), _attribute(box)
+
+
+@case
+def a_property_with_a_setter(T):
+    class Scales:
+        _all = [2.0]
+
+        @property
+        def k(self):
+            return self._all[0]
+
+        @k.setter
+        def k(self, value):
+            self._all = [value]
+
+    scales = _filled(Scales())
+    return lambda x: (x * scales.k).sin(), _attribute(scales)
+
+
+@case
+def a_setting_that_another_branch_resets(T):
+    class Layer(T.nn.Module):
+        def reset(self):
+            self.k = 1.0
+
+        def forward(self, x):
+            if not len(x):
+                self.reset()
+            return (x * self.k).sin()
+
+    layer = _filled(Layer())
+    return layer, _attribute(layer)
+
+
+@case
+def a_list_that_is_filled_under_another_name(T):
+    def function(x):
+        groups = [[x], [x]]
+        for group in groups:
+            group.append(x * box.k)
+        return sum(groups[0]).sin()
+
+    box = Box()
+    return function, _attribute(box)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_change_raises(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "checkpointed_settings", types.ModuleType("checkpointed_settings"))
     monkeypatch.setenv("CHECKPOINTED_K", "2")
     check_raises(CASES[name])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda nn: nn.Sequential(nn.Dropout(), nn.Tanh()),
+        lambda nn: nn.RReLU(),
+        lambda nn: nn.BatchNorm1d(2),
+        lambda nn: nn.InstanceNorm1d(2, track_running_stats=True),
+        lambda nn: nn.GRU(2, 2, 2, dropout=0.5),
+        lambda nn: nn.TransformerEncoderLayer(2, 1, 2),
+        lambda nn: nn.utils.spectral_norm(nn.Linear(2, 2)),
+        lambda nn: nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)),
+    ],
+)
+def test_eval_raises_for_a_layer_that_has_modes(make):
+    layer = make(lazygrad.nn).cpu()
+    y = lazygrad.utils.checkpoint.checkpoint(layer, noise(lazygrad, "cpu", 2, 2, 2, grad=True), use_reentrant=False)
+    layer.eval()
+    with pytest.raises(RuntimeError, match="`training`"):
+        (y[0] if isinstance(y, tuple) else y).sum().backward()
 
 
 def other_keys_and_attributes(T):
@@ -383,6 +464,48 @@ def a_layer_that_is_not_called(T):
     return lambda x, n=0: layers[n](x), layers[1].eval
 
 
+def eval_of_layers_that_have_no_modes(T):
+    layers = T.nn.Sequential(T.nn.LayerNorm(2, eps=1.0), T.nn.Tanh()).cpu()
+    return layers, layers.eval
+
+
+def a_size_that_a_helper_notes_in_each_call(T):
+    class Layer(T.nn.Module):
+        def measure(self, x):
+            self.k = float(len(x))
+
+        def forward(self, x):
+            self.measure(x)
+            return (x * self.k).sin()
+
+    layer = _filled(Layer())
+    return layer, lambda: layer(T.ones(3))
+
+
+def an_attribute_with_the_name_of_a_variable(T):
+    def function(x):
+        loss = x * _k_of(box)
+        return loss.sin()
+
+    box = Box()
+    return function, lambda: setattr(box, "loss", 1.0)
+
+
+def _k_of(box):
+    return box.k
+
+
+def a_progress_bar(T):
+    bar = pytest.importorskip("tqdm").tqdm(file=io.StringIO(), mininterval=0)
+
+    def function(x):
+        bar.set_postfix(layer=1)
+        bar.refresh()
+        return x.sin()
+
+    return function, bar.update
+
+
 @pytest.mark.parametrize(
     "build",
     [
@@ -392,6 +515,10 @@ def a_layer_that_is_not_called(T):
         a_cache_that_grows_in_a_plain_call,
         hooks_that_observe,
         a_layer_that_is_not_called,
+        eval_of_layers_that_have_no_modes,
+        a_size_that_a_helper_notes_in_each_call,
+        an_attribute_with_the_name_of_a_variable,
+        a_progress_bar,
     ],
 )
 def test_a_harmless_change_passes(build):
@@ -444,3 +571,17 @@ def test_installed_code_past_the_limit_is_followed_once_it_runs(monkeypatch):
     with pytest.raises(RuntimeError, match="factor"):
         loss.backward()
     assert sys.gettrace() is hook
+
+
+def test_what_a_layer_keeps_of_one_step_does_not_hold_the_steps_before():
+    class Keeping(lazygrad.nn.Module):
+        def forward(self, x):
+            self.latest = (x.exp().sin(),)
+            return x.tanh(), *self.latest
+
+    layer, x, kept = Keeping(), noise(lazygrad, "cpu", 2, grad=True), []
+    for _ in range(4):
+        lazygrad.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)[0].sum().backward()
+        kept.append(weakref.ref(layer.latest[0]))
+    gc.collect()
+    assert [reference() is not None for reference in kept] == [False, False, False, True]

@@ -10,6 +10,7 @@ in every step, so it goes by the source, and runs none of the program's code:
     scopes.py      those of all the code that a function can reach, with its globals and classes. This is cached.
     search.py      follows the names from a function and its arguments to objects, in each call
     watching.py    which functions run, where a scope has met too many to read them all
+    layers.py      what lazygrad's own layers read, which needs no search
     snapshots.py   what those objects held, and whether another value would do the same
     state.py       collects the snapshots of one checkpoint, and decides which changes count
 """

@@ -67,6 +67,8 @@ _IMPLICIT = {
     ESCAPES: {f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")}
     | {f"__{name}__" for name in (*_OTHERS, "call", "getitem", "missing", "contains")},
 }
+# Packages of progress bars and logs. Their counters and clocks move all the time, and reach no result.
+_REPORTERS = frozenset({"tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboardX"})
 _ALWAYS = frozenset({"__getattr__", "__getattribute__", "__get__", "__torch_function__"})
 _CONSTRUCTING = frozenset({"__new__", "__init__", "__post_init__"})
 _INSIDE = {  # the functions in a class's attribute
@@ -87,9 +89,13 @@ class Plan(NamedTuple):
     direct: frozenset[Name]  # those of them that are read from that very name, or by its methods
 
 
+def _only_reports(module: str) -> bool:
+    return module.partition(".")[0] in _REPORTERS
+
+
 @functools.cache
 def _is_searched(module: str) -> bool:
-    return is_programs(module) and not is_dependency(module)
+    return is_programs(module) and not (is_dependency(module) or _only_reports(module))
 
 
 def is_searched(module: Any) -> bool:
@@ -123,14 +129,15 @@ class Scope:
         self.probed: set[Name] = set()
         self.probed_owners: set[Name] = set()
         self.written: set[Name] = set()
-        self.overwritten: set[Name] = set()
+        self.attributes: set[Name] = set()  # the names that are read as members, and not just as variables
+        self.entries = {"forward"}  # the names of the functions at which a call starts
         self.indices: set[Name] = {ANYWHERE}
         self.returned: set[Name] = set()
         self.flows: list[Flow] = []
         self.reflects = False
         self.is_settled = False  # whether the slots and the plans account for all of the names
         self.data: list[tuple[int, Name]] = []  # the place and the name of each slot that holds no code
-        self._codes: dict[Hashable, Reads] = {}
+        self._codes: dict[tuple[int, int, type | None], Reads] = {}  # by the ids of code and globals, and the class
         self._included: dict[Hashable, tuple[Any, Name]] = {}  # classes, Python modules and functions, by id and name
         self._plans: dict[tuple[type, Name], Plan] = {}
         self._kinds: set[tuple[type, Name]] = set()  # of the instances
@@ -169,6 +176,13 @@ class Scope:
         self.probed_owners = {name for name, members in self.members.items() if not self.probed.isdisjoint(members)}
         self.is_settled = True
 
+    def overwritten(self, kind: type | None) -> set[Name]:
+        """The attributes of an instance that its methods set in every call, so that later values do not matter."""
+        codes, running = [(owner, reads) for (*_, owner), reads in self._codes.items()], {*self.entries}
+        while more := {name for _, x in codes if x.name in running for name in x.always_called} - running:
+            running |= more
+        return {name for owner, x in codes if kind and owner is kind and x.name in running for name in x.overwritten}
+
     def _discovered(self) -> None:
         self._count, self.is_settled = self._count + 1, False
 
@@ -184,7 +198,7 @@ class Scope:
         use = self.uses.get(name, 0) | self.uses.get(kind, 0)
         direct = self._direct(name) | self.members.get(kind, set())
         use |= 0 if issubclass(kind, TensorBase) else self._use_by_bases(kind, direct)
-        wanted = direct | self.uses.keys() if use & ESCAPES else direct
+        wanted = direct | self.attributes if use & ESCAPES else direct
         self._add_methods(kind, use, wanted | _ALWAYS)
         return Plan(use | (REFLECTED if self.reflects and use & ESCAPES else 0), frozenset(wanted), frozenset(direct))
 
@@ -197,7 +211,7 @@ class Scope:
         One of an optimizer or a scheduler may read any attribute.
         """
         bases = [x for x in kind.__mro__[:-1] if not (is_searched(x.__module__) or is_immutable(x))]
-        if all((names - {"forward"}).isdisjoint(vars(x)) for x in bases):
+        if all(_only_reports(x.__module__) or (names - {"forward"}).isdisjoint(vars(x)) for x in bases):
             return 0
         return ESCAPES | (REFLECTED if issubclass(kind, Watched) and not issubclass(kind, Module) else 0)
 
@@ -261,7 +275,7 @@ class Scope:
             self.members[own.get(name, name)] |= members
         self.probed |= reads.probed
         self.written |= reads.written
-        self.overwritten |= reads.overwritten
+        self.attributes |= reads.attributes
         self.indices |= reads.indices
         self.returned |= reads.returned
         self.flows += reads.flows

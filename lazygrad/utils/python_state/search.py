@@ -19,10 +19,19 @@ import numpy as np
 
 from lazygrad.cache import BoundedCache
 from lazygrad.core.base import TensorBase
-from lazygrad.nn import Module, Parameter
+from lazygrad.nn import Module
 from lazygrad.tensors.attributes import OWN_STATE
 from lazygrad.tracing.namespaces import table_of
 from lazygrad.tracing.origins import Origin, origin_of
+from lazygrad.utils.python_state.layers import (
+    PLAIN_TENSORS,
+    cached,
+    layer_methods,
+    listed_registries,
+    mode_of,
+    reads_training,
+    settings_of,
+)
 from lazygrad.utils.python_state.scopes import (
     ANYWHERE,
     ATOMS,
@@ -39,13 +48,7 @@ from lazygrad.utils.python_state.syntax import ESCAPES, GROWING, INDEXED, KEYED,
 MAX_SCOPES = 512
 
 _scopes: BoundedCache[Hashable, Scope] = BoundedCache(MAX_SCOPES)
-_cached: Callable[[Callable[..., Any]], Callable[..., Any]] = functools.lru_cache(maxsize=4096)
 _lock = threading.RLock()
-_LISTING = {
-    "_modules": ["children", "named_children", "modules", "named_modules", "get_submodule"],
-    "_parameters": ["parameters", "named_parameters", "get_parameter"],
-    "_buffers": ["buffers", "named_buffers", "get_buffer"],
-}
 
 
 def unwrapped(function: Any, args: Sequence[Any] = ()) -> tuple[Any, Sequence[Any]]:
@@ -58,20 +61,6 @@ def unwrapped(function: Any, args: Sequence[Any] = ()) -> tuple[Any, Sequence[An
     if not issubclass(kind, Module | type) and type(method := kind.__dict__.get("__call__")) is types.FunctionType:
         return method, (function, *args)
     return function, args
-
-
-def snapshot_of_layer(module: Any) -> Snapshot | None:
-    """A shortcut for one of lazygrad's layers, if it has only numbers and tensors."""
-    if not type(module)._lazygrad_is_built_in:
-        return None
-    items = _settings(vars(module))
-    return items if _FLAT.issuperset(map(type, items.values)) else None
-
-
-def _settings(table: Mapping[str, Any]) -> Items:
-    items = Items(table, table.keys() - _BOOKKEEPING, None)
-    items.is_whole = True
-    return items
 
 
 def search(
@@ -92,7 +81,10 @@ def search(
     names = first.__code__.co_varnames[: first.__code__.co_argcount] if type(first) is types.FunctionType else ()
     arguments = [(x, names[n] if n < len(names) else ANYWHERE) for n, x in enumerate(given) if n or not is_forward]
     arguments += [(x, name if name in names else ANYWHERE) for name, x in kwargs.items()]
-    return _in_scope(key, (function, FORWARD if is_forward else ANYWHERE), arguments, outside)
+    found = _in_scope(key, (function, FORWARD if is_forward else ANYWHERE), arguments, outside)
+    if type(first) is types.FunctionType:
+        found.scope.entries.add(first.__code__.co_name)
+    return found
 
 
 def search_again(key: Hashable, x: Any, outside: dict[int, Any]) -> Search:
@@ -131,6 +123,7 @@ class Search:
         self._counts_back = False  # whether an index may be negative, so that a list must not grow
         self._label: Name = "args"  # the nearest name in the source that leads to the object being searched
         self._is_new = False  # whether the checkpointed function may have made that object
+        self._kind: type | None = None  # its class
 
     def run(self, root: tuple[Any, Name], arguments: Iterable[tuple[Any, Name]], shared: Slots) -> None:
         self.snapshots += [shared] if shared.values else []
@@ -152,7 +145,7 @@ class Search:
 
     def _work_through_queue(self) -> None:
         for x, name, label, is_new in self._queue:  # which grows
-            self._label, self._is_new = label, is_new and id(x) not in self._outside
+            self._label, self._is_new, self._kind = label, is_new and id(x) not in self._outside, type(x)
             if not self._is_new:
                 self._outside[id(x)] = x
                 self.returned += [x] if name in self.scope.returned else []
@@ -167,7 +160,11 @@ class Search:
                     self._strings.add(x)
                 elif kind is int and x < 0:
                     self._counts_back |= name in self.scope.indices
-            elif kind in _TENSORS and OWN_STATE.issuperset(x._instance_dict) and name not in self.scope.probed_owners:
+            elif (
+                kind in PLAIN_TENSORS
+                and OWN_STATE.issuperset(x._instance_dict)
+                and name not in self.scope.probed_owners
+            ):
                 continue
             elif (id(x), name) not in self._seen:
                 self._seen.add((id(x), name))
@@ -178,6 +175,7 @@ class Search:
 
     def _keep(self, snapshot: Snapshot) -> None:
         if not self._is_new:
+            snapshot.kind = self._kind
             self.snapshots.append(snapshot)
 
     def _slot(self, slot: Slot, name: Name | None = None) -> None:
@@ -234,15 +232,18 @@ class Search:
         """lazygrad's own methods may read any public attribute, and a container's items are in its registries."""
         kind, table = type(module), vars(module)
         plan = self.scope.plan(kind, name)
-        if plan.use & REFLECTED or not _layer_methods(kind).isdisjoint(plan.direct):
-            self._keep(items := _settings(table))
+        if plan.use & REFLECTED or not layer_methods(kind).isdisjoint(plan.direct):
+            self._keep(items := settings_of(module, table if plan.use & REFLECTED else plan.wanted))
             for key, x in zip(items.keys, items.values, strict=True):
                 if plan.use & REFLECTED or key in plan.wanted or not issubclass(type(x), Module | TensorBase):
                     self._reach_all([(x, ANYWHERE if plan.use & REFLECTED or key not in plan.wanted else key)])
+        elif "forward" in plan.direct and reads_training(kind):
+            self._keep(mode_of(module))
+            self._attributes(table, plan)
         elif plan.wanted:
             self._attributes(table, plan)
         if plan.use & (KEYED | INDEXED | ESCAPES) or name is FORWARD:
-            for registry in filter(None, map(table.get, _listed_registries(kind, plan.direct))):
+            for registry in filter(None, map(table.get, listed_registries(kind, plan.direct))):
                 self._keep(items := Items(registry, None, self._label))
                 items.is_whole = False
                 if name is not FORWARD:
@@ -317,11 +318,6 @@ class Search:
                 self.scope.add_member(None, part)
 
 
-_TENSORS = frozenset({TensorBase.tensor_type, Parameter})
-_FLAT = ATOMS | _TENSORS | {tuple}
-_BOOKKEEPING = frozenset(vars(Module())) - {"training"}
-
-
 def _is_installed_function(x: Any) -> bool:
     return type(x) is types.FunctionType and is_installed(x.__code__)
 
@@ -342,23 +338,10 @@ def _digest(x: Any, default: Any) -> tuple[Any, ...]:
     return values.shape, hash(values.tobytes())
 
 
-@_cached
+@cached
 def _declared_slots(kind: type) -> list[tuple[str, Any]]:
     tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
     return [(key, x) for table in tables for key, x in table.items() if type(x) is types.MemberDescriptorType]
-
-
-@_cached
-def _layer_methods(kind: type) -> frozenset[str]:
-    """The methods that a module has from lazygrad's layers, other than those that all modules have."""
-    layers = [x for x in kind.__mro__ if issubclass(x, Module) and x is not Module and x._lazygrad_is_built_in]
-    return frozenset(key for x in layers for key, value in vars(x).items() if key[:2] != "__" and callable(value))
-
-
-@_cached
-def _listed_registries(kind: type, names: frozenset[Name]) -> list[str]:
-    """The tables of a module whose members can be reached without their names."""
-    return [key for key, methods in _LISTING.items() if hasattr(kind, "__getitem__") or not names.isdisjoint(methods)]
 
 
 @functools.cache
@@ -397,7 +380,7 @@ _RULES: dict[type, Callable[..., None]] = {
 _COMPLETE = (type, types.ModuleType, Module, TensorBase)  # their rules cover their attributes
 
 
-@_cached
+@cached
 def _rules_for(kind: type) -> list[Callable[..., None]]:
     """How to search an instance: for what its base class holds, and for attributes."""
     rules = [_RULES[base] for base in kind.__mro__ if base in _RULES][:1]

@@ -61,6 +61,7 @@ class Snapshot:
 
     values: list[Any]
     is_whole = False  # whether the code may read places that it does not name
+    kind: type | None = None  # the class of the object that has them
 
     def changes(self) -> list[Change]:
         raise NotImplementedError
@@ -72,6 +73,10 @@ class Snapshot:
     def is_empty(self) -> bool:
         """Whether no change can count."""
         return False
+
+    def forget(self, names: Collection[Name]) -> None:
+        """Let these places change, and let go of what they held."""
+        self.values = [IGNORED if name in names else x for name, x in zip(self.names(), self.values, strict=True)]
 
 
 class Slots(Snapshot):

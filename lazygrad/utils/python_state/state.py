@@ -15,8 +15,9 @@ from lazygrad.engine.recorder import thread
 from lazygrad.nn.modules.hooks import Hooked, every_module
 from lazygrad.nn.modules.listeners import call_listeners
 from lazygrad.tensors.state import tensors_in
+from lazygrad.utils.python_state.layers import snapshot_of_layer
 from lazygrad.utils.python_state.scopes import ATOMS, Scope, is_searched
-from lazygrad.utils.python_state.search import search, search_again, snapshot_of_layer, unwrapped, widen
+from lazygrad.utils.python_state.search import search, search_again, unwrapped, widen
 from lazygrad.utils.python_state.snapshots import (
     ABSENT,
     IGNORED,
@@ -114,8 +115,11 @@ class PythonState:
             self._follow_what_ran(self._watch)
         with current_tracer().suspended():
             for snapshot, _ in self._snapshots:
-                for change in snapshot.changes():
-                    self._own.add((change.owner, None) if type(snapshot) is Elements else change.place)
+                if changes := snapshot.changes():
+                    is_list = type(snapshot) is Elements
+                    self._own.update((x.owner, None) if is_list else x.place for x in changes)
+                    # An old value may have the last step's history, whose checkpoint would hold the step before it.
+                    snapshot.forget({*snapshot.names()} if is_list else {x.name for x in changes})
             self._hooks = {(id(module), id(hook)) for module, hook in self._present_hooks()}
             self._acting_hooks = [x for x in self._acting_hooks if (id(x[0]), id(x[1])) in self._hooks]
         for other in self._living if self._own else ():
@@ -160,8 +164,11 @@ class PythonState:
         changes = [x for x in changes if x.place not in self._own and (x.owner, None) not in self._own]
         written = [x for x in changes if x.name in scope.written or x.container in scope.written]
         has_new_cache = any(type(x.new) not in ATOMS or x.new is None for x in written)
+        overwritten = scope.overwritten(snapshot.kind)
         for change in changes:
-            if any(change is x for x in written) and self._is_upkeep(change, scope, has_new_cache):
+            if any(change is x for x in written) and self._is_upkeep(change, has_new_cache):
+                continue
+            if change.name in overwritten:
                 continue
             if change.new is ABSENT and not (snapshot.is_whole or change.container or change.name in scope.probed):
                 continue  # PyTorch raises for one that is gone
@@ -171,9 +178,9 @@ class PythonState:
             if not are_alike(change.old, change.new, set()):
                 yield change
 
-    def _is_upkeep(self, change: Change, scope: Scope, has_new_cache: bool) -> bool:
+    def _is_upkeep(self, change: Change, has_new_cache: bool) -> bool:
         """Whether a change to a place that the function writes to is that of another call, as when a cache grows."""
-        if change.name in scope.overwritten or {change.place, (change.owner, None)} & self._changed_by_others:
+        if {change.place, (change.owner, None)} & self._changed_by_others:
             return True
         old, new = change.old, change.new
         if is_dense(old) and is_dense(new):

@@ -26,7 +26,9 @@ REFLECTED, DISPATCHED = 16, 32  # any of its own attributes may be read; and, as
 GROWING = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "setdefault"})
 _CHANGING = GROWING | {"pop", "popleft", "popitem", "remove", "discard", "clear", "__setitem__"}
 _LOGGING = frozenset(
-    {"print", "debug", "info", "warn", "warning", "warning_once", "error", "log", "log_dict", "add_scalar"}
+    {"print", "debug", "info", "warn", "warning", "warning_once", "error", "log", "log_dict"}
+    | {f"add_{kind}" for kind in ("scalar", "scalars", "histogram", "image", "images", "text")}
+    | {"set_description", "set_postfix"}
 )
 _REFLECTING = frozenset({"getattr", "hasattr", "vars", "asdict", "astuple"})
 _FORWARDING = frozenset({"__getattr__", "__getattribute__"})  # they look up a name that other code has spelled out
@@ -51,11 +53,14 @@ class Reads:
     def __init__(self, code: types.CodeType) -> None:
         self.uses: defaultdict[Name, int] = defaultdict(int)
         self.members: defaultdict[Name, set[Name]] = defaultdict(set)  # under None, those of any object
+        self.name = code.co_name
         self.variables: set[str] = set()
+        self.attributes: set[Name] = set()  # and constant keys, of whatever owner
         self.imports: set[tuple[str, str]] = set()  # a module, and the name that holds it
         self.probed: set[Name] = set()  # those whose absence matters
         self.written: set[Name] = set()
-        self.overwritten: set[Name] = set()  # attributes that each call sets
+        self.overwritten: set[Name] = set()  # the attributes of `first` that each call sets
+        self.always_called: set[Name] = set()  # by statements that are under no test
         self.indices: set[Name] = set()
         self.returned: set[Name] = set()  # by a `forward`, to code whose reads are not among these
         self.flows: list[Flow] = []
@@ -64,14 +69,14 @@ class Reads:
         self.sets_attributes = False
         self.parameters = code.co_varnames[: code.co_argcount]
         self.first = self.parameters[0] if self.parameters else None
-        self.outer_names = frozenset(name for inner in _codes(code) for name in inner.co_names)  # globals among them
+        self.outer_names = frozenset(name for inner in codes_in(code) for name in inner.co_names)  # with the globals
         spelled: set[Any] = {*self.outer_names, *code.co_freevars} - {"__class__"}
         self.evaluates = not spelled.isdisjoint(["globals", "eval", "exec"])
         if nodes := definitions_of(code):
             spelled -= _Reader(self, code, nodes).spelled
         else:
             self.has_effect, self.reflects = True, not spelled.isdisjoint(_REFLECTING)
-            spelled |= {x for inner in _codes(code) for x in inner.co_consts if type(x) is str}
+            spelled |= {x for inner in codes_in(code) for x in inner.co_consts if type(x) is str}
             spelled |= {*self.parameters}
             self.imports |= {(name, name) for name in code.co_names}
             self.probed |= spelled
@@ -90,11 +95,11 @@ class Reads:
 reads_of = functools.lru_cache(maxsize=4096)(Reads)
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for inner in code.co_consts:
         if type(inner) is types.CodeType:
-            yield from _codes(inner)
+            yield from codes_in(inner)
 
 
 def _last_name(node: ast.AST) -> str | None:
@@ -132,6 +137,9 @@ class _Reader:
         self.spelled = {_last_name(node) for node in everything if isinstance(node, ast.Name | ast.Attribute)}
         self._catches = any(isinstance(node, ast.Try) for node in everything)
         self._assigned = {x.id for x in everything if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+        # A constructor or a property's setter is reached by its name alone, so its writes are no sign of a cache.
+        decorators = [_last_name(x) for node in nodes for x in getattr(node, "decorator_list", ())]
+        self._keeps_up = code.co_name != "__init__" and "setter" not in decorators
         self._block(nodes, ())
         known: dict[ast.AST, set[Name]] = {}
         for target, parts in self._statements:
@@ -172,6 +180,8 @@ class _Reader:
 
     def _statement(self, node: ast.AST, tests: tuple[ast.AST, ...]) -> None:
         reads = self._reads
+        if not (tests or self._exits):
+            reads.always_called |= {_last_name(x.func) for x in ast.walk(node) if isinstance(x, ast.Call)}
         if any(map(_writes_in_place, ast.walk(node))):
             reads.has_effect = True
             self._statements.append((None, [*tests, node]))
@@ -192,8 +202,8 @@ class _Reader:
             case ast.Expr(ast.Call(callee)) if _last_name(callee) in _LOGGING:
                 pass
             case ast.Expr(ast.Call(ast.Attribute(container, method))) if method in _CHANGING:
-                is_given = _last_name(container) in reads.parameters
-                self._statements.append((None if is_given else _last_name(container), [*tests, node]))
+                may_be_alias = _last_name(container) in self._locals
+                self._statements.append((None if may_be_alias else _last_name(container), [*tests, node]))
             case ast.Import(aliases):
                 for x in aliases:
                     module = x.name if x.asname else x.name.partition(".")[0]
@@ -224,10 +234,12 @@ class _Reader:
         is_local = isinstance(base, ast.Name) and name in self._locals
         may_be_tensor = name == "data" or (is_local and (is_in_place or base is not node))
         reads.has_effect |= may_be_tensor
-        if not is_local and self._code_name != "__init__":
+        if not is_local and self._keeps_up:
             reads.written.add(name)
-            reads.sets_attributes |= isinstance(node, ast.Attribute)
-            reads.overwritten.update([name] if isinstance(node, ast.Attribute) and not tests else [])
+            if isinstance(node, ast.Attribute):
+                reads.sets_attributes = True
+                if isinstance(node.value, ast.Name) and node.value.id == reads.first and not tests:
+                    reads.overwritten.add(name)
         self._statements.append((None if may_be_tensor else name, [*tests, *values, node]))
 
     def _name(self, name: Name, use: int) -> Name:
@@ -236,6 +248,7 @@ class _Reader:
         return name
 
     def _member(self, owner: Name | None, name: Name, use: int) -> Name:
+        self._reads.attributes.add(name)
         if owner is not None:
             self._reads.members[owner].add(name)
         return self._name(name, use)
