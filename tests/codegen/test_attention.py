@@ -63,6 +63,12 @@ def learned_bias(T, make, length=70, size=16):
     return with_gradients(T, make, output, q, bias)
 
 
+def fused_after(T, make):
+    q, k, v, residual = (make(2, 3, 203, 40, seed=seed, grad=True) for seed in range(4))
+    output = T.nn.functional.scaled_dot_product_attention(q, k, v) * make(40, seed=5) + residual
+    return with_gradients(T, make, output.transpose(1, 2).contiguous(), q, k, v)
+
+
 PROGRAMS = {
     "causal": attend(300, 300, 64, is_causal=True),
     "odd sizes": attend(37, 53, 20, 7),
@@ -85,6 +91,7 @@ MORE = {
     "a learned bias": learned_bias,
     "a large learned bias": lambda T, make: learned_bias(T, make, 264, 64),
     "one operand": one_operand,
+    "work that follows": fused_after,
     "a wide window": written_out(lambda T, s, i, j: s.masked_fill((j > i) | (j < i - 150), -math.inf), 700, 96),
     "capped": written_out(lambda T, s, i, j: (5 * T.tanh(s / 5)).masked_fill(i < j, -math.inf), 260, 128),
     "slopes": written_out(lambda T, s, i, j: s - (i - j).abs().to(s.dtype) / 16),
@@ -234,6 +241,11 @@ def test_when_the_backward_pass_is_one_kernel(monkeypatch, size, deterministic, 
     assert (len(kernels) == 1) == any("cp.reduce.async" in x.source for x in kernels) == is_one
     if is_one:
         assert compile_cubin(Source(kernels[0].name, kernels[0].source), 90).startswith(b"\x7fELF")
+
+
+def test_the_copy_engine_stores_the_results_of_narrow_heads(monkeypatch):
+    kernels = [x for x in gradient_kernels(monkeypatch, H100, is_causal=True) if "wgmma" in x.source]
+    assert len(kernels) == 2 and all("cp.async.bulk.tensor.3d.global.shared" in x.source for x in kernels)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "bfloat16", "float32"])

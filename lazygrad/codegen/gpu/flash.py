@@ -189,15 +189,22 @@ class Rows:
             for half, fade in enumerate(fades):
                 b.store(self.sums[0], self.slot(j, half), b.op(Op.MUL, b.load(self.sums[0], self.slot(j, half)), fade))
 
-    def finish(self) -> None:
-        b, attention, features = self.b, self.attention, self.attention.feature.extent
+    def each_finished(self) -> Iterator[tuple[int, ElementEmitter, Val | None]]:
+        """Yield each row, or the last if it is past the end, and the factor of its sums. Then store its statistics."""
+        b, attention = self.b, self.attention
         totals = self.across_row(Op.ADD, [b.read(x) for x in self.totals])
-        in_runs = attention.is_rough(b) and attention.are_results_rounded and index.divides(8, features)
         b.comment("epilogue")
         for half, place in enumerate(self.places):
             row = self.batch.at([attention.row], b.clamped(place, attention.row.extent))
-            share = attention.give_statistics(row, b.read(self.peaks[half]), totals[half]) if totals else None
-            is_inside = attention.row.extent - 1 - place
+            yield half, row, attention.give_statistics(row, b.read(self.peaks[half]), totals[half]) if totals else None
+            with b.when(b.holds((attention.row.extent - 1 - place, -(self.thread % 4))) if attention.per_row else None):
+                row.store(attention.per_row)
+
+    def finish(self) -> None:
+        b, attention, features = self.b, self.attention, self.attention.feature.extent
+        in_runs = attention.is_rough(b) and attention.are_results_rounded and index.divides(8, features)
+        for half, row, share in self.each_finished():
+            is_inside = attention.row.extent - 1 - self.places[half]
             if in_runs:
                 for first in range(0, attention.width // 8, 4):
                     groups = [min(first + n, attention.width // 8 - 1) for n in range(4)]
@@ -210,8 +217,6 @@ class Rows:
                 with b.when(b.holds((is_inside,))), b.loop("j", index.ceildiv(features, 8), unrolled=True) as j:
                     point = row.at([attention.feature], self.column(j), (features - 1 - self.column(j),))
                     attention.finish(point, [self.pair(x, j, half, share) for x in self.sums])
-            with b.when(b.holds((is_inside, -(self.thread % 4))) if attention.per_row else None):
-                row.store(attention.per_row)
 
     def pair(self, sums: ir.Array, group: Index, half: int, share: Val | None) -> Val:
         found = self.b.load(sums, self.slot(group, half))

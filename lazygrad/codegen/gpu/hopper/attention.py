@@ -19,6 +19,7 @@ from lazygrad.codegen.gpu.hopper.biases import Bias, bias_tiles
 from lazygrad.codegen.gpu.hopper.columns import Columns, ColumnTerms
 from lazygrad.codegen.gpu.hopper.cross_sum import SumApart, SumInTurns
 from lazygrad.codegen.gpu.hopper.operand_ring import OperandRing, stage_bytes
+from lazygrad.codegen.gpu.hopper.outbox import Outbox, result_tiles
 from lazygrad.codegen.gpu.hopper.row_blocks import ROWS, Item, RowBlocks
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
@@ -62,10 +63,15 @@ class _PipelinedAttention:
         self.ring = OperandRing(b, "keys", stages, attention.streamed, self.keys)
         self.cross = self.cross_term and (SumInTurns if is_wide else SumApart)(self.work, self.own, self.cross_term)
         self.biases = [Bias(b, tile, self.ring) for tile in biases]
+        room = b.target.shared_bytes - SPARE_BYTES - stages * self.by_key.nbytes(self.keys)
+        room -= max(x.end for x in b.arrays if x.space == "shared")
+        results = {} if isinstance(self.cross, SumInTurns) else result_tiles(attention, room)
+        self.outbox = Outbox(b, attention, results) if results else None
         self.columns = Columns(b, self.by_key, self.ring, self.keys)
         # Whether a tile's sum and the next one's scores run together. That takes registers, and holds a stage longer.
+        # In the gradients, ptxas may answer it by making every product wait.
         has_room = attention.registers(self.keys) + self.keys // 4 <= MAX_REGISTERS and (not biases or stages > 2)
-        self.overlaps = has_room and (bool(attention.softmax) or isinstance(self.cross, SumApart))
+        self.overlaps = has_room and bool(attention.softmax)
 
     def stages(self, keys: int, own_stages: int, more_bytes: int = 0) -> int:
         each = stage_bytes(self.attention.streamed, keys) + self.by_key.nbytes(keys)
@@ -119,13 +125,15 @@ class _PipelinedAttention:
             self.own.wait_until_full(item.number)
             if isinstance(self.cross, SumInTurns):
                 self.sum_in_turns(self.cross, item, rows, consumer)
-            elif self.overlaps and self.attention.softmax:
+            elif self.overlaps:
                 self.score_ahead(item, rows, consumer)
             else:
                 self.sum_in_order(item, rows, consumer)
         pipeline.wait_for_turn(b, consumer, [-consumer])
         if isinstance(self.cross, SumInTurns):
             self.cross.finish()
+        if self.outbox:
+            self.outbox.finish()
 
     def score_ahead(self, item: Item, rows: Rows, consumer: Index) -> None:
         """A tile's scores go before the sum of the tile before, which then runs beside their softmax."""
@@ -158,7 +166,7 @@ class _PipelinedAttention:
         self.mix(rows, [fragments], item.turn + item.steps - 1)
         tiles.wait(b, *rows.sums)
         self.ring.release(item.turn + item.steps - 1, member)
-        rows.finish()
+        self.finish(rows, consumer)
 
     def sum_in_order(self, item: Item, rows: Rows, consumer: Index) -> None:
         """A turn at the tensor cores has a tile's sum and the next tile's scores."""
@@ -172,10 +180,6 @@ class _PipelinedAttention:
             pipeline.pass_turn(b, consumer)
             if apart:
                 apart.traded.wait_until_free(turn)
-            if self.overlaps:
-                tiles.wait(b, *rows.sums, pending=1)
-                with b.when(b.holds((step - 1,))):
-                    self.ring.release(turn - 1, member)
             folded = self.columns.folded(turn)
             tiles.wait(b, *rows.scores.values())
             self.release_own(item, step, member)
@@ -188,14 +192,11 @@ class _PipelinedAttention:
             self.mix(rows, fragments, turn)
             if apart:
                 apart.announce(turn, member)
-            if not self.overlaps:
-                tiles.wait(b, *rows.sums)
-                self.ring.release(turn, member)
+            tiles.wait(b, *rows.sums)
+            self.ring.release(turn, member)
         pipeline.pass_turn(b, consumer)
         tiles.wait(b, *rows.sums)
-        if self.overlaps:
-            self.ring.release(item.turn + item.steps - 1, member)
-        rows.finish()
+        self.finish(rows, consumer)
 
     def sum_in_turns(self, cross: SumInTurns, item: Item, rows: Rows, consumer: Index) -> None:
         """A turn lasts only until its piece of the cross sum is made, so the other consumer can fill any gap."""
@@ -220,6 +221,11 @@ class _PipelinedAttention:
             self.ring.release(turn, rows.thread % MMA_WARP)
         tiles.wait(b, *rows.sums)
         cross.end_item(item, rows, consumer)
+
+    def finish(self, rows: Rows, consumer: Index) -> None:
+        if self.outbox:
+            return self.outbox.send(rows, consumer * 4 + rows.thread // MMA_WARP)
+        return rows.finish()
 
     def release_own(self, item: Item, step: Index, member: Index) -> None:
         with self.b.when(self.b.holds((step + 1 - item.steps,))):

@@ -84,14 +84,20 @@ class Tile:
 
     def add(self, batch: ElementEmitter, source: Index, free: Index, summed: Index) -> None:
         """The copy engine adds the tile to the operand atomically, and leaves out what lies past an edge."""
+        self._send("cp.reduce.async.bulk.tensor.{}d.global.shared::cta.add", batch, source, free, summed)
+
+    def store(self, batch: ElementEmitter, source: Index, free: Index, summed: Index) -> None:
+        """The copy engine writes the tile over the operand, and leaves out what lies past an edge."""
+        self._send("cp.async.bulk.tensor.{}d.global.shared::cta", batch, source, free, summed)
+
+    def _send(self, instruction: str, batch: ElementEmitter, source: Index, free: Index, summed: Index) -> None:
         b, (tensor_map, depth) = batch.writer, self._tensor_map(batch, self.lines)
-        text = f"cp.reduce.async.bulk.tensor.{2 + len(depth)}d.global.shared::cta.add.tile.bulk_group"
-        text += f" [%1, {{%2, %3{', %4' * len(depth)}}}], [%0];"
+        text = f"{instruction.format(2 + len(depth))}.tile.bulk_group [%1, {{%2, %3{', %4' * len(depth)}}}], [%0];"
         along, across = (summed, free) if self.along_sum else (free, summed)
         for box in range(self.boxes):
             start = source + box * self.lines * LINE_BYTES
-            b.ptx("add_box", text, start, tensor_map, along + box * self.line, across, *depth)
-        b.ptx("commit_additions", "cp.async.bulk.commit_group;")
+            b.ptx("send_box", text, start, tensor_map, along + box * self.line, across, *depth)
+        b.ptx("commit_boxes", "cp.async.bulk.commit_group;")
 
     def _tensor_map(self, batch: ElementEmitter, lines: int) -> tuple[ir.Array, list[Index]]:
         """A third axis with a step of one run reaches a matrix wherever in its buffer it starts."""
