@@ -115,15 +115,25 @@ def _selu(x: Value) -> Value:
     return _SELU_SCALE * _exponential_below_zero(x, _SELU_ALPHA)
 
 
-def _fast_logistic(x: Value, argument: Value, slope: Callable[[Value], Operand]) -> Value:
-    """The logistic function of `argument * ln(2)`, whose derivative by `x` is `slope(x)`."""
-    y = m.fast_reciprocal(1 + m.fast_exp2(-argument))
+def _fast_gated(x: Value, argument: Callable[[Value], Value], slope: Callable[[Value], Operand]) -> Value:
+    """`x` times the logistic function of `argument(x) * ln(2)`. `slope(x)` is the derivative of that argument."""
 
-    def gradient(g: Value, y: Value, x: Value) -> list[Value]:
-        """The reciprocal of 1 may be off by a unit in the last place, which a large slope would magnify."""
-        return [g * where(y > 1 - 2**-22, 0, m.fma(-y, y, y)) * slope(x)]
+    def gate_and_rest(x: Value) -> tuple[Value, Value]:
+        """They add up to 1. A subtraction would keep the reciprocal's error, which a large slope would magnify."""
+        power = m.fast_exp2(-argument(x))
+        gate = m.fast_reciprocal(1 + power)
+        rest = m.minimum(power, 2.0**126) * gate
+        return build.with_gradient(gate, rising, x), build.with_gradient(rest, lambda g, y, x: rising(-g, y, x), x)
 
-    return build.with_gradient(y, gradient, x)
+    def rising(g: Value, _: Value, x: Value) -> list[Value]:
+        gate, rest = gate_and_rest(x)
+        return [g * (gate * rest) * slope(x)]
+
+    def gradient(g: Value, _: Value, x: Value) -> list[Value]:
+        gate, rest = gate_and_rest(x)
+        return [g * m.fma(x * gate, rest * slope(x), gate)]
+
+    return build.with_gradient(x * gate_and_rest(x)[0], gradient, x)
 
 
 def _fast_normal_cdf(x: Value) -> Value:
@@ -145,8 +155,11 @@ def _gelu(x: Value, *, approximate: str) -> Value:
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
     if x.dtype.is_half and approximate == "tanh":
-        argument = wide * m.fma(wide * wide, 2 * scale * cubic * _LOG2_E, 2 * scale * _LOG2_E)
-        return (wide * _fast_logistic(wide, argument, lambda x: m.fma(x * x, 6 * scale * cubic, 2 * scale))).to(x.dtype)
+        return _fast_gated(
+            wide,
+            lambda x: x * m.fma(x * x, 2 * scale * cubic * _LOG2_E, 2 * scale * _LOG2_E),
+            lambda x: m.fma(x * x, 6 * scale * cubic, 2 * scale),
+        ).to(x.dtype)
     if x.dtype.is_half:
         return (wide * _fast_normal_cdf(wide)).to(x.dtype)
     if approximate == "tanh":
@@ -157,7 +170,9 @@ def _gelu(x: Value, *, approximate: str) -> Value:
 @composite
 def _silu(x: Value) -> Value:
     wide = floating(x)
-    return (wide * (_fast_logistic(wide, wide * _LOG2_E, lambda _: 1) if x.dtype.is_half else logistic(x))).to(x.dtype)
+    return (_fast_gated(wide, lambda x: x * _LOG2_E, lambda _: 1) if x.dtype.is_half else wide * logistic(x)).to(
+        x.dtype
+    )
 
 
 @_activation

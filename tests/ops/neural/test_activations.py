@@ -6,6 +6,8 @@ import pytest
 from layer_checks import check, check_refused, check_twice, functional
 from oracle import compare, noise, raised, with_gradient
 
+import lazygrad
+
 IN_PLACE = ["relu", "relu6", "hardtanh", "leaky_relu", "elu", "celu", "selu", "silu", "mish", "hardswish"]
 NAMES = [*IN_PLACE, "hardsigmoid", "gelu", "logsigmoid", "softplus", "softsign"]
 
@@ -104,3 +106,18 @@ def test_relu6_and_pairwise_distance_have_pytorchs_attributes():
         return seen, clip(x), distance(x, -x)
 
     compare(program)
+
+
+@pytest.mark.parametrize("name, options", [("silu", {}), ("gelu", {"approximate": "tanh"})])
+def test_gated_activations_in_half_precision_have_the_derivatives_of_float64(device, name, options):
+    """PyTorch's own second derivatives in bfloat16 round after every step."""
+    sizes = [0.0, 2.0**-10, 0.5, 1.0, 3.0, 6.0, 10.0, 20.0, 88.0, 100.0, 2.0**14, 2.0**40]
+
+    def program(T, device):
+        dtype = T.bfloat16 if T is lazygrad else T.float64
+        x = T.tensor(sizes + [-size for size in sizes], dtype=dtype, device=device, requires_grad=True)
+        y = getattr(T.nn.functional, name)(x, **options)
+        (slope,) = T.autograd.grad(y.sum(), x, create_graph=True)
+        return [found.detach().float() for found in (y, slope, *T.autograd.grad(slope.sum(), x))]
+
+    compare(program, device, rtol=2.0**-8, atol=1e-6)
