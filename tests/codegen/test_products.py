@@ -100,7 +100,7 @@ def test_wide_and_handed_over_tiles_compile(monkeypatch, chosen, name):
     monkeypatch.setattr(products, "choose_tiling", lambda *_: chosen)
     monkeypatch.setattr(generate, "_written", BoundedCache(generate.MAX_REMEMBERED))
     (source,) = products_on_hopper(EPILOGUES[name])
-    assert ("stmatrix" in source.text) == chosen.hands_over
+    assert ("results_barriers" in source.text) == chosen.hands_over
     assert compile_cubin(source, 90).startswith(b"\x7fELF")
 
 
@@ -110,7 +110,7 @@ def test_wide_and_handed_over_tiles_compile(monkeypatch, chosen, name):
 def test_a_tile_is_handed_over_if_only_a_bias_comes_before_its_rounding(monkeypatch, columns, added, is_handed_over):
     monkeypatch.setattr(inspect, "target_for", lambda _: H100)
     (source,) = products_on_hopper(lambda T, make: T.addmm(make(*added), make(16384, 512), make(columns, 512).T).relu())
-    assert ("stmatrix" in source.text) == is_handed_over
+    assert ("results_barriers" in source.text) == is_handed_over
 
 
 @pytest.fixture

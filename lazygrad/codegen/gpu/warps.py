@@ -42,6 +42,12 @@ def load_matrices(b: Writer, fragments: ir.Array, first: Index, address: Index, 
     b.ptx("load_matrices", text, address, results=b.span(fragments, first, 4))
 
 
+def store_matrices(b: Writer, address: Index, words: Sequence[Val], transposed: bool) -> None:
+    """The reverse of `load_matrices`, on sm_90 and later."""
+    text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 [%0], {{%1, %2, %3, %4}};"
+    b.ptx("store_matrices", text, address, *words)
+
+
 def multiply(b: Writer, dtype: DType, left: Sequence[Val], right: Sequence[Val], sums: ir.Span) -> None:
     """Add to one piece the product over 32 bytes of the summed axis."""
     name = f"mma.sync.aligned.m16n8k{32 // dtype.itemsize}.row.col.f32.{KINDS[dtype]}.{KINDS[dtype]}.f32"

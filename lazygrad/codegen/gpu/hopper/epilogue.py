@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from lazygrad.codegen import ir
 from lazygrad.codegen.builder import Lanes, Val
 from lazygrad.codegen.emitter import ElementEmitter
-from lazygrad.codegen.gpu.warps import unpacked
+from lazygrad.codegen.gpu.warps import store_matrices, unpacked
 from lazygrad.codegen.product import Product
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
@@ -13,20 +15,27 @@ from lazygrad.graph.index import Index
 from lazygrad.graph.target import MMA_WARP
 from lazygrad.schedule import terms
 from lazygrad.schedule.loop import bulk
+from lazygrad.schedule.terms import Term
 from lazygrad.schedule.tuning.operands import run_length
-from lazygrad.schedule.tuning.results import result_runs
+from lazygrad.schedule.tuning.results import result_runs, rounding
 
 BOX = 64  # columns of a warp's 16 rows that are finished together, in two halves
-STAGING = 640  # floats of a warp: half a box, padded so that its lines fall in different banks
+WARP_BYTES = 2560  # for half a box of floats or a rounded box, padded so that its lines fall in different banks
+ROUNDED_PITCH = BOX + 8
 MAX_EARLY_LOADS = 2
-WARP_BYTES = STAGING * 4  # of shared memory
+
+
+def rounded_pair(product: Product, rounded: Term, point: ElementEmitter, sums: ir.Array, first: int) -> ir.Reg:
+    """Two neighbouring sums, rounded into one word. `point` is given all else that goes into them."""
+    b = point.writer
+    point = ElementEmitter(b, given=point.given | {product.term: b.load(sums, first + b.lane(2))})
+    return b.let(ir.PAIR, point.value(rounded.args[0]), dtypes.int32, attr=rounded.dtype)
 
 
 class Epilogue:
     def __init__(self, b: Writer, product: Product, warp: Index, member: Index, columns: int, warps: int = 8) -> None:
-        self.b, self.product, self.member, self.first = b, product, member, warp * STAGING
+        self.b, self.product, self.member = b, product, member
         self.columns = columns
-        self.staging = b.array("staging", dtypes.float32, "shared", warps * STAGING)
         loop, places = product.loop, bulk(product.loop)
         self.down, self.lanes = result_runs(loop, product.a.free, product.b.free)
         outside = set(terms.walk((store.value for store in product.stores), {product.term}))
@@ -34,6 +43,13 @@ class Epilogue:
         wide = (x for x in self.loads if self.lanes == 8 and x.dtype.is_half and not x.attr.mask and not self.down)
         early = [x for x in wide if run_length(x.attr.offset, product.b.free, 8) == 8][:MAX_EARLY_LOADS]
         self.early = {x: b.array("early", dtypes.int32, "private", 16) for x in early}
+        # Rounding first spares instructions and registers. Beside exactly one early load it was measured to be slower.
+        may_round = self.lanes == 8 and len(early) != 1 and not (self.down or product.is_grouped)
+        found = rounding(loop) if may_round else None
+        self.rounded = found.term if found and not found.column_terms else None
+        dtype = self.rounded.dtype if self.rounded else dtypes.float32
+        self.first = warp * (WARP_BYTES // dtype.itemsize)
+        self.staging = b.array("staging", dtype, "shared", warps * WARP_BYTES // dtype.itemsize)
 
     def corner(self, top: Index, left: Index, box: Index) -> tuple[Index, Index]:
         across = index.ceildiv(self.columns, BOX)
@@ -63,7 +79,6 @@ class Epilogue:
     def write(self, sums: ir.Array, batch: ElementEmitter, top: Index, left: Index) -> None:
         """The warp has 16 rows from `top` on of each 64. The boxes take a loop, so the fused work stands once."""
         b, boxes = self.b, index.ceildiv(index.high(sums.length), 32)
-        held = b.array("held", dtypes.float32, "private", 32)
         b.comment("epilogue")
         with b.loop("box", boxes) as box:
             corner = self.corner(top, left, box)
@@ -73,7 +88,13 @@ class Epilogue:
             if self.early and boxes > 1:
                 with b.when(b.holds((boxes - 2 - box,))):
                     self.load_early(batch, top, left, b.guarded(box + 1, boxes))
-            self.pick(held, sums, box, range(boxes))
+            if self.rounded:
+                self.finish_rounded(self.rounded, sums, self.pick(box, range(boxes)), halves[0] + halves[1])
+                return
+            held = b.array("held", dtypes.float32, "private", 32)
+            for picked in self.pick(box, range(boxes)):
+                with b.loop("i", min(index.high(sums.length) - picked * 32, 32), unrolled=True) as i:
+                    b.store(held, i, b.load(sums, picked * 32 + i))
             for half, points in enumerate(halves):
                 self.request(points)
                 self.stage(held, half)
@@ -86,15 +107,32 @@ class Epilogue:
                         self.product.finish(point, self.unstage(*self.run(turn)))
                 b.barrier("warp")
 
-    def pick(self, held: ir.Array, sums: ir.Array, box: Index, boxes: range) -> None:
-        """Copy one box of the sums to `held`. It branches, since registers cannot be indexed at run time."""
+    def pick(self, box: Index, boxes: range) -> Iterator[int]:
+        """Give each box in a branch of its own, since registers cannot be indexed at run time."""
         b, middle = self.b, len(boxes) // 2
-        if middle:
-            for is_early in b.branches(b.holds((boxes[middle] - 1 - box,))):
-                self.pick(held, sums, box, boxes[:middle] if is_early else boxes[middle:])
+        if not middle:
+            yield boxes[0]
             return
-        with b.loop("i", min(index.high(sums.length) - boxes[0] * 32, 32), unrolled=True) as i:
-            b.store(held, i, b.load(sums, boxes[0] * 32 + i))
+        for is_early in b.branches(b.holds((boxes[middle] - 1 - box,))):
+            yield from self.pick(box, boxes[:middle] if is_early else boxes[middle:])
+
+    def finish_rounded(self, rounded: Term, sums: ir.Array, boxes: Iterator[int], points: list[ElementEmitter]) -> None:
+        """Trade a whole box at once, in half precision. That takes fewer registers and instructions."""
+        b, nothing = self.b, ElementEmitter(self.b)
+        start = self.first + self.member % 16 * ROUNDED_PITCH + self.member // 16 * 8
+        self.request(points)
+        for box in boxes:
+            for first in range(box * 32, min(box * 32 + 32, index.high(sums.length)), 8):
+                words = [rounded_pair(self.product, rounded, nothing, sums, first + n * 2) for n in range(4)]
+                store_matrices(b, b.shared_address(self.staging) + (start + first % 32 * 2) * 2, words, False)
+        b.barrier("warp")
+        for item, point in enumerate(points):
+            line, along = self.run(item % 2)
+            slot = self.first + (item // 2 * 8 + line) * ROUNDED_PITCH + along + b.lane(8)
+            point.give(rounded, b.load(self.staging, slot))
+        b.barrier("warp")
+        for point in points:
+            point.store(self.product.stores)
 
     def run(self, item: Index) -> tuple[Index, Index]:
         """The line in half a box, and the place along it, at which one of this thread's runs starts."""

@@ -28,7 +28,7 @@ from lazygrad.schedule.tuning.tiling import Tiling
 
 MAX_STAGES = 8
 BAND = 16  # rows of tiles that run together, and so share their operands in L2
-RESIDENT_BYTES = 8 << 20  # of an operand that stays in L2 while the other and the result pass through
+RESIDENT_BYTES = 10 << 20  # of an operand that stays in L2 while the other and the result pass through
 EPILOGUE_REGISTERS = 168
 
 

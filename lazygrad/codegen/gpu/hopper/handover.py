@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from lazygrad.codegen import ir
+from lazygrad.codegen.builder import Val
 from lazygrad.codegen.emitter import ElementEmitter
+from lazygrad.codegen.gpu.hopper.epilogue import rounded_pair
 from lazygrad.codegen.gpu.hopper.pipeline import GROUP, Barriers
-from lazygrad.codegen.gpu.warps import unpacked
+from lazygrad.codegen.gpu.warps import store_matrices, unpacked
 from lazygrad.codegen.product import Product, Tile
 from lazygrad.codegen.writer import Writer
 from lazygrad.graph import dtypes, index
@@ -89,27 +91,21 @@ class Handover:
         self.barriers.wait(self.barriers.free(consumer), done)
         member, start = thread % MMA_WARP, b.shared_address(self.results) + consumer * self.lines * self.pitch * 2
         row, column = thread // MMA_WARP * 16 + member // 8 % 2 * 8, member // 16 * 8  # of the square that it addresses
-        text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * self.down}.shared.b16 [%0], {{%1, %2, %3, %4}};"
         for strip in range(0, t.columns, STRIP):
             lefts = range(strip, min(strip + STRIP, t.columns), 16)
             points = {n: self.with_column_terms(done, n + member % 4 * 2) for x in lefts for n in (x, x + 8)}
             for top in range(0, t.own_rows, 64):
                 for left in lefts:
                     first = (top // 64 * t.columns + left) // 2
-                    words = [self.pair(points[left + n // 2 * 8], sums, first + n * 2) for n in range(4)]
+                    pairs = ((points[left + n // 2 * 8], sums, first + n * 2) for n in range(4))
+                    words = [rounded_pair(self.product, self.rounded, *pair) for pair in pairs]
                     line, along = (left + column, top + row) if self.down else (top + row, left + column)
-                    b.ptx("store_matrices", text, start + ((line + member % 8) * self.pitch + along) * 2, *words)
+                    store_matrices(b, start + ((line + member % 8) * self.pitch + along) * 2, words, self.down)
         self.arrive(self.barriers.full(consumer), thread)
 
     def with_column_terms(self, done: Index, column: Index) -> ElementEmitter:
         b, place = self.b, done % 2 * self.tiling.columns + column + self.b.lane(2)
         return ElementEmitter(b, given={term: b.load(array, place) for term, array in self.columns.items()})
-
-    def pair(self, columns: ElementEmitter, sums: ir.Array, first: int) -> ir.Reg:
-        """Two neighbouring sums, rounded into one word."""
-        b = self.b
-        point = ElementEmitter(b, given=columns.given | {self.product.term: b.load(sums, first + b.lane(2))})
-        return b.let(ir.PAIR, point.value(self.rounded.args[0]), dtypes.int32, attr=self.rounded.dtype)
 
     def take(self, place: Place, most_rounds: Index, rounds: Index, thread: Index) -> None:
         """The epilogue's part, for all of a block's tiles. Every warp has a piece of every stage."""
@@ -179,25 +175,38 @@ class Handover:
             for item, address in enumerate(self.addresses(load, tile, piece, member)):
                 self.b.ptx("load_words", text, address, results=self.b.span(array, item * words, words))
 
+    def take_early(self, load: Term, item: int) -> Val:
+        b, length = self.b, self.words(load)
+        words = b.load(self.early[load], item * length + b.lane(length))
+        return unpacked(b, words, load.dtype) if load.dtype.is_half else b.bitcast(words, load.dtype)
+
     def finish(self, tile: Tile, done: Index, piece: Index, member: Index) -> None:
+        """The next piece's loads come before a branch, and another follows the stores.
+
+        The assembler would otherwise start those loads, or wait for them, in the middle of this piece's arithmetic.
+        """
         b, product, runs, points = self.b, self.product, self.runs(piece, member), []
+        early = [{load: self.take_early(load, item) for load in self.early} for item in range(ITEMS)]
+        self.look_ahead(self.load_early, tile, piece, 1, member)
         self.barriers.wait(self.barriers.full(runs[0][0]), done)
-        for item, (stage, line, start) in enumerate(runs):
+        for given, (stage, line, start) in zip(early, runs, strict=True):
             inside, along = (self.length - 1 - start,), start + b.lane(self.lanes)
-            point = product.place(tile.batch, *self.position(tile, stage, line, along)).at((), 0, inside)
-            point.give(self.rounded, b.load(self.results, (stage * self.lines + line) * self.pitch + along, inside))
-            for load, array in self.early.items():
-                words = b.load(array, item * self.words(load) + b.lane(self.words(load)))
-                is_half = load.dtype.is_half
-                point.give(load, unpacked(b, words, load.dtype) if is_half else b.bitcast(words, load.dtype))
-            points.append(point)
+            given[self.rounded] = b.load(self.results, (stage * self.lines + line) * self.pitch + along, inside)
+            batch = ElementEmitter(b, tile.batch.values, tile.batch.mask + inside, given)
+            points.append(product.place(batch, *self.position(tile, stage, line, along)))
         self.arrive(self.barriers.free(runs[0][0]), member)
-        for turns, begin in ((1, self.load_early), (1 + AHEAD, self.prefetch)):
-            if self.early and (distance := turns * self.warps) < self.pieces:
-                with b.when(b.holds((self.pieces - 1 - distance - piece,))):
-                    begin(tile, b.guarded(piece + distance, self.pieces), member)
         for point in points:  # all loads start before the first is needed
             for load in self.loads:
                 point.value(load)
         for point in points:
             point.store(product.stores)
+        self.look_ahead(self.prefetch, tile, piece, 1 + AHEAD, member)
+
+    def look_ahead(
+        self, start: Callable[[Tile, Index, Index], None], tile: Tile, piece: Index, turns: int, member: Index
+    ) -> None:
+        """Start on the piece that this warp takes so many turns later, if the tile has one."""
+        b, distance = self.b, turns * self.warps
+        if self.early and distance < self.pieces:
+            with b.when(b.holds((self.pieces - 1 - distance - piece,))):
+                start(tile, b.guarded(piece + distance, self.pieces), member)
