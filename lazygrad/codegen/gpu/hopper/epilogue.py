@@ -1,4 +1,7 @@
-"""The end of a product's tile. A thread holds pairs of columns, and its warp trades them for 16-byte runs."""
+"""The end of a product's tile. A thread holds pairs of columns, and its warp trades them for 16-byte runs.
+
+They go through shared memory as floats, or already rounded if the fused work reads them only in that form.
+"""
 
 from __future__ import annotations
 
@@ -43,9 +46,7 @@ class Epilogue:
         wide = (x for x in self.loads if self.lanes == 8 and x.dtype.is_half and not x.attr.mask and not self.down)
         early = [x for x in wide if run_length(x.attr.offset, product.b.free, 8) == 8][:MAX_EARLY_LOADS]
         self.early = {x: b.array("early", dtypes.int32, "private", 16) for x in early}
-        # Rounding first spares instructions and registers. Beside exactly one early load it was measured to be slower.
-        may_round = self.lanes == 8 and len(early) != 1 and not (self.down or product.is_grouped)
-        found = rounding(loop) if may_round else None
+        found = rounding(loop) if self.lanes == 8 and not (self.down or product.is_grouped) else None
         self.rounded = found.term if found and not found.column_terms else None
         dtype = self.rounded.dtype if self.rounded else dtypes.float32
         self.first = warp * (WARP_BYTES // dtype.itemsize)
@@ -130,9 +131,8 @@ class Epilogue:
             line, along = self.run(item % 2)
             slot = self.first + (item // 2 * 8 + line) * ROUNDED_PITCH + along + b.lane(8)
             point.give(rounded, b.load(self.staging, slot))
-        b.barrier("warp")
-        for point in points:
             point.store(self.product.stores)
+            b.barrier("warp")  # after each run, or the assembler leaves all four loads and stores for the end
 
     def run(self, item: Index) -> tuple[Index, Index]:
         """The line in half a box, and the place along it, at which one of this thread's runs starts."""
