@@ -36,7 +36,7 @@ from lazygrad.schedule.tuning.operands import Operand
 
 STEPS = 4  # keys that a team loads before it uses any
 MIN_THREADS, MAX_THREADS = 128, 512
-SHARED_FROM = 512  # threads that a head's keys would keep busy. With more, they are shared among a cluster.
+CLUSTER_THREADS = 256  # of each block in a cluster. More would leave the next products no registers for their loads.
 GROWN = 1024  # keys to be ready for, if their number changes
 
 
@@ -70,15 +70,13 @@ def _choose_share(b: Writer, loop: Loop) -> _Share:
     width = power_of_two(index.high(index.maximum(scores.attr.extent, count(loop.roles.columns))))
     lanes = min(max(16 // scores.args[0].dtype.itemsize, width // b.target.lockstep), width)
     keys = keys if isinstance(keys, int) else max(index.hint(keys), GROWN)
-    busy, parts = power_of_two(keys * width // (lanes * STEPS)), 1
-    while (
-        b.target.has_clusters
-        and parts < MAX_CLUSTER
-        and busy > parts * SHARED_FROM
-        and 2 * parts * heads <= b.target.cores
-    ):
+    busy, parts = power_of_two(keys * width // (lanes * STEPS)), 1  # the threads that could all take keys at once
+    most_parts = (
+        min(MAX_CLUSTER, b.target.cores // max(heads, 1)) if b.target.has_clusters and busy > MAX_THREADS else 1
+    )
+    while 2 * parts <= most_parts and busy > parts * CLUSTER_THREADS:
         parts *= 2
-    most = MAX_THREADS if heads <= b.target.cores else MIN_THREADS
+    most = CLUSTER_THREADS if parts > 1 else MAX_THREADS if heads <= b.target.cores else MIN_THREADS
     return _Share(Team(width // lanes, block_size(b, min(max(busy // parts, MIN_THREADS), most)), lanes=lanes), parts)
 
 
