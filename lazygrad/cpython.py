@@ -40,6 +40,12 @@ HAS_DICT_VERSIONS = sys.implementation.name == "cpython" and sys.version_info < 
 _VERSION_OFFSET = object.__basicsize__ + 8
 
 
+def instances_holding(value: Any, kind: type) -> list[Any]:
+    """The objects of that class that have the value as an attribute. It visits all objects, so it is slow."""
+    direct = gc.get_referrers(value)  # an object with a `__dict__` may still refer to its attributes itself
+    return [x for x in direct + gc.get_referrers(*(x for x in direct if type(x) is dict)) if issubclass(type(x), kind)]
+
+
 class DictMemo:
     """Remembers that a test has passed, until one of the dicts that it reads is changed.
 

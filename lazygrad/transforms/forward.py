@@ -16,7 +16,9 @@ from lazygrad.core.aliasing.writes import assign
 from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.conversion import convert
 from lazygrad.core.gradients.history import apply
+from lazygrad.core.gradients.second_gradients import also_zeros
 from lazygrad.core.layout import strides
+from lazygrad.core.layout.unknown import forget_strides
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import is_batched, running
 from lazygrad.core.sharing.host import array_of
@@ -65,7 +67,7 @@ def _derive(primal: TracedOp, operands: tuple[bool, ...]) -> _Derived | None:
     if not outputs:
         return None
     used = set(reachable(outputs.values())) | set(tensors if _reads_operands(primal) else ())
-    if primal.name in _OVERWRITING:
+    if primal.name in _OVERWRITING or primal.name == also_zeros.name:
         used.update(given.values())
     read = {i: x for i, x in enumerate((*tensors, *seeds)) if x in used}
     graph = Graph((*read.values(), *numbers), tuple(outputs.values()))
@@ -74,12 +76,32 @@ def _derive(primal: TracedOp, operands: tuple[bool, ...]) -> _Derived | None:
     return _Derived(traced_op, tuple(read), tuple(outputs))
 
 
+@derived
 def _reads_operands(primal: TracedOp) -> bool:
     """Whether PyTorch's tangent has a history to all operands, even to those that it multiplies by missing tangents."""
     return primal.name.endswith("_grad") or any(
         node.op in _PRODUCTS and all(any(x.op is Op.INPUT for x in reachable([factor])) for factor in node.inputs)
         for node in primal.body.nodes
     )
+
+
+def _as_in_pytorch(tangent: Tensor, result: Tensor, primal: TracedOp) -> Tensor:
+    """The tangent of a result, with the history and the items that PyTorch's formula would give it."""
+    if primal.name == "relu" and steps.has_history(result, mode.levels):
+        tangent = also_zeros(tangent, result)  # PyTorch's reads the result, and so has derivatives of any order
+    if not is_batched(result) or (batched := batched_like(result, tangent)) is tangent:
+        return tangent
+    if primal.name.endswith("_grad") or primal.name == also_zeros.name:
+        forget_strides(result)  # whether PyTorch's tangent ignores the batch too depends on its formula
+        return batched
+    return batched if primal.name == "beside" or _reads_operands(primal) else tangent
+
+
+def _is_whole_subscript(traced_op: TracedOp) -> bool:
+    """Whether it is such as `x[...]` or `x[:, :]`, to which PyTorch gives the very tangent that `x` has."""
+    if traced_op.name != "slice" or traced_op.static is None:
+        return False
+    return len(traced_op.static["pattern"]) != 1 and traced_op.specs[0].shape == traced_op.graph.inputs[0].shape
 
 
 def _alive(references: Iterable[ref[Any]]) -> list[Any]:
@@ -113,6 +135,7 @@ class Forward(Level):
         self._primals: WeakKeys[Storage, Tensor] = WeakKeys()  # the reverse: by such a tangent, its primal
         self._given: WeakKeys[Storage, list[ref[Proxy]]] = WeakKeys()  # by tangent: the duals that were made with it
         self._compact: WeakKeys[Storage, Tensor] = WeakKeys()  # by dual: a copied tangent that has no gaps yet
+        self._with_one_tangent: WeakKeys[Storage, bool] = WeakKeys()  # see `_is_whole_subscript`
         self._mirrors = Mirrors()
 
     @contextlib.contextmanager
@@ -219,6 +242,13 @@ class Forward(Level):
         self._shown[x._storage] = [*map(ref, [*_alive(self._shown.get(x._storage, ())), shown])]
         return shown
 
+    def check_reshaping(self, x: Tensor) -> None:
+        if x._storage in self._with_one_tangent:
+            raise NotImplementedError(
+                "forward mode: reshaping a tensor in place is not supported after a subscript such as x[...], where "
+                "PyTorch reshapes the tangent of both. Use the form that returns a view, such as transpose."
+            )
+
     def written(self, owner: Tensor) -> None:
         storage = owner._storage
         if (
@@ -280,7 +310,10 @@ class Forward(Level):
             candidates = [*tensors, *given]
             pushed = apply(derived.traced_op, [candidates[i] for i in derived.read], numbers, site)
             for i, tangent in zip(derived.results, pushed, strict=True):
+                tangent = _as_in_pytorch(tangent, results[i], traced_op)
                 self._tangents[results[i]._value()] = _laid_out_as(tangent, results[i])
+            if _is_whole_subscript(traced_op):
+                self._with_one_tangent[tensors[0]._storage] = True
         return results
 
     def call_opaque(self, operation: Opaque, given: Sequence[Any], lowered: Sequence[Any]) -> tuple[Outputs, Outputs]:

@@ -108,7 +108,8 @@ def order_of(traced_op: TracedOp, size: int, operands: tuple[Operand, ...], unkn
         in_order.append(is_sure[-1] and Geometry((size, *item.shape), (step or 0, *steps)).is_in_order)
         is_flattened = traced_op.name in _FLATTENING and item.reshaped((x.numel,)) is None
         is_folded = place < _FOLDED_OPERANDS.get(traced_op.name, 0)
-        are_copied.append(is_sure[-1] and item.is_in_order and (is_flattened or is_folded))
+        is_factor = traced_op.name == "linear" and place == 0 and traced_op.graph.inputs[1].ndim == 2
+        are_copied.append(is_factor or (is_sure[-1] and item.is_in_order and (is_flattened or is_folded)))
     holds = all(is_sure) and _rule_holds(traced_op, operands)
     is_known = is_batch_known(traced_op, all(map(operator.or_, in_order, are_copied)), holds)
     return Order(tuple(in_order), is_known or traced_op.static is not None)

@@ -126,6 +126,9 @@ class Level:
     def keep_gaps(self, model: Tensor, x: Tensor) -> None:
         """Called for a new tensor `x` that an inner level uses in place of `model`, and that needs its strides."""
 
+    def check_reshaping(self, x: Tensor) -> None:
+        """Called before an in-place view, such as `t_`, changes the shape or the strides of `x`."""
+
     def written(self, owner: Tensor) -> None:
         """Called after each write, if this level has tangents. It is the innermost level meanwhile."""
 

@@ -18,7 +18,7 @@ from lazygrad.core.gradients.history import apply, remember
 from lazygrad.core.gradients.second_gradients import keep_operands, leads_to_zeros
 from lazygrad.core.layout import strides
 from lazygrad.core.mode_switch import ModeSwitch
-from lazygrad.core.physical import running
+from lazygrad.core.physical import is_batched, running
 from lazygrad.core.sharing.saved_values import note_copy, pass_original_on
 from lazygrad.engine.record.sites import Site
 from lazygrad.engine.record.traced_op import TracedOp
@@ -136,7 +136,9 @@ class Reverse(Level):
             node = remember(traced_op, operands, numbers, results, site)
             if [x for x in tensors if x._chain or x._storage.strides]:
                 node.operand_layouts = [(x._chain, x._storage.strides) for x in tensors]
-            if leads_to_zeros(traced_op, numbers) and any(has_history(x, mode.levels) for x in lowered):
+            if leads_to_zeros(traced_op, numbers) and any(
+                is_batched(x) or has_history(x, mode.levels) for x in lowered
+            ):
                 keep_operands(node, operands)
         return results
 

@@ -58,7 +58,7 @@ def test_what_does_not_depend_on_strides_works(source, use):
 @pytest.mark.parametrize(
     "question",
     ["g.stride()", "g.is_contiguous()", "g[1].storage_offset()", "g.as_strided((2,), (1,))", "g.resize_(2)"]
-    + ["g.T.view(-1)", "(g * 2).stride()", "g.clone().stride()", "T.zeros_like(g.T).stride()", "g.flatten().stride()"]
+    + ["(g * 2).stride()", "g.clone().stride()", "T.zeros_like(g.T).stride()", "g.flatten().stride()"]
     + ["g.contiguous().storage_offset()", "T.vmap(T.sin)(g).stride()", "T.autograd.grad(x.sin(), x, g)[0].stride()"],
 )
 def test_a_question_about_them_raises(source, question):
@@ -68,7 +68,9 @@ def test_a_question_about_them_raises(source, question):
 
 
 @SOURCES
-@pytest.mark.parametrize("second", ["g.contiguous()", "g.reshape(-1)", "g.ravel()", "g.flatten().contiguous()"])
+@pytest.mark.parametrize(
+    "second", ["g.contiguous()", "g.reshape(-1)", "g.ravel()", "g.flatten().contiguous()", "g.T.view(-1)"]
+)
 @pytest.mark.parametrize("written", [0, 1])
 def test_a_read_raises_if_a_write_may_have_reached_it(source, second, written):
     g = source(lazygrad, "cpu")
@@ -137,3 +139,52 @@ def test_a_jitted_function_takes_and_gives_them():
     for _ in range(4):
         got, want = (f(x, gradient(lazygrad, "cpu").reshape(6, 2)) for f in (jitted, step))
         assert lazygrad.allclose(got, want)
+
+
+def test_a_view_that_the_guess_does_not_allow_has_pytorchs_values():
+    def program(T, device):
+        a = noise(T, device, 4, 4)
+        return T.func.jacrev(lambda x: a @ x)(noise(T, device, 4, seed=1)).T.view(-1)
+
+    compare(program)
+
+
+def layers(T, device, kind):
+    """A small model, and a batch for it."""
+    nn = T.nn
+    first, x = {
+        "convolution": (nn.Conv2d(2, 4, 3, groups=2), noise(T, device, 5, 2, 4, 4)),
+        "embedding": (nn.Embedding(7, 4), T.arange(20, device=device).view(5, 4) % 7),
+        "linear": (nn.Linear(3, 16), noise(T, device, 5, 3, grad=True)),
+    }[kind]
+    model = nn.Sequential(first, nn.Tanh(), nn.Flatten(), nn.Linear(16, 2)).to(device)
+    model.load_state_dict({k: noise(T, device, *p.shape, seed=2) / 4 for k, p in model.state_dict().items()})
+    return model, x
+
+
+def clipped(gradients):
+    """What needs their strides to be known."""
+    rows = [g.detach().reshape(len(g), -1) for g in gradients]
+    return [(row.clamp_(-0.1, 0.1), g.detach(), g.stride()) for row, g in zip(rows, gradients, strict=True)]
+
+
+@pytest.mark.parametrize("kind", ["convolution", "embedding", "linear"])
+def test_those_of_the_gradients_for_each_sample_are_known(kind):
+    def program(T, device):
+        model, x = layers(T, device, kind)
+        gradient = T.func.grad(lambda p, x: T.func.functional_call(model, p, x[None]).square().sum())
+        return clipped([*T.vmap(gradient, (None, 0))(dict(model.named_parameters()), x).values()])
+
+    compare(program, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("order", [2, 3])
+def test_those_of_the_higher_gradients_of_linear_layers_are_known(order):
+    def program(T, device):
+        model, x = layers(T, device, "linear")
+        gradients, weights = [model(x)], [*model.parameters()]
+        for _ in range(order):
+            gradients = T.autograd.grad(sum((g * g).mean() for g in gradients), weights, create_graph=True)
+        return clipped(gradients)
+
+    compare(program, rtol=1e-3, atol=1e-5)

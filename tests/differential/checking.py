@@ -37,6 +37,7 @@ _INVALID = re.compile("floating.point|operands are not supported|have the same d
 _UNSUPPORTED = re.compile(
     "a value that has a derivative cannot be written|not supported through a result of `as_strided`"
     "|this view of an argument cannot follow a write|does not know the strides that PyTorch would give"
+    "|reshaping a tensor in place is not supported after a subscript"
 )
 
 

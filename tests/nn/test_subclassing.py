@@ -305,3 +305,20 @@ def test_a_module_that_takes_the_attributes_of_another(take):
         return seen, new.double()(T.eye(2).double()), new.running_mean, new.state_dict()
 
     compare(program)
+
+
+@pytest.mark.parametrize("is_shallow_copy", [False, True])
+def test_a_copy_of_a_module_sees_changes_to_the_original(is_shallow_copy):
+    def program(T, device):
+        old = T.nn.BatchNorm1d(2)
+        new = copy.copy(old) if is_shallow_copy else T.nn.BatchNorm1d(2)
+        vars(new).update({} if is_shallow_copy else vars(old))
+        old.weight = T.nn.Parameter(T.full((2,), 3.0))
+        old.child = T.nn.ReLU()
+        del old.num_batches_tracked
+        seen = [new.weight, new._parameters is old._parameters, hasattr(new, "num_batches_tracked"), [*new._modules]]
+        new._parameters = new._parameters.copy()
+        old.bias = T.nn.Parameter(T.full((2,), 5.0))
+        return seen, new.bias, old.double().bias, new.running_mean
+
+    compare(program)

@@ -46,3 +46,20 @@ def test_the_base_of_a_layer_with_several_kernels_raises():
     for y, _ in nn.GRU(4, 2, batch_first=True)(x), nn.MultiheadAttention(4, 2, batch_first=True)(x, x, x):
         with pytest.raises(NotImplementedError, match="_base"):
             y._base  # noqa: B018
+
+
+@pytest.mark.parametrize("left", [(2, 3), (1, 3), (1, 1, 3), (4, 1, 3), (3,)])
+@pytest.mark.parametrize("right", [(4, 3, 2), (4, 3, 1), (4, 3, 0)])
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_the_base_of_a_product_with_a_batch(left, right, is_tracked):
+    def base(T):
+        y = T.ones(left, device="cpu", requires_grad=is_tracked) @ T.ones(right, device="cpu")
+        return None if y._base is None else tuple(y._base.shape)
+
+    assert base(lazygrad) == base(torch)
+
+
+@pytest.mark.parametrize("T", [lazygrad, torch])
+def test_local_response_norm_returns_an_empty_input_itself(T):
+    x = T.ones(2, 3, 0, 4, device="cpu")[1:]
+    assert T.nn.functional.local_response_norm(x, 2) is x

@@ -12,10 +12,12 @@ from lazygrad.core.base import Storage, mode
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.ops.creation import ones_like, zeros_like
 from lazygrad.ops.random.defaults import rewinder
+from lazygrad.ops.shapes.in_place import inplace_view
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.transforms.forward import Forward
 from lazygrad.transforms.pullback import pullback
-from lazygrad.transforms.steps import same_view
+from lazygrad.transforms.steps import same_view, viewed
+from lazygrad.transforms.tangent_storage import lie_alike
 from lazygrad.trees import TreeSpec, tree_flatten, tree_map
 
 Function = Callable[..., Any]
@@ -158,6 +160,9 @@ def grad(func: Function, argnums: Positions = 0, has_aux: bool = False) -> Funct
     return transformed
 
 
+_reshape_in_place = inplace_view(viewed)
+
+
 def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False) -> tuple[Any, ...]:
     """The result, and its derivative along the tangents, from one pass in forward mode."""
     if not isinstance(primals, tuple):
@@ -170,12 +175,17 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
         with level.opened():
             scope = Scope()  # first, so that it hides the duals' history from outside
             duals = [*map(level.dual, inputs, seeds)]
+            chains = [x._chain for x in duals]
             outputs, output_tree, aux, aux_tree = _split(scope.run(func, structure.unflatten(duals)), has_aux, "jvp")
             level.check_inputs()
             storages: dict[Storage, Tensor] = {}
             pushed = [level.placed_tangent(y, storages) for y in outputs]
             level.note_results(storages)
+            reshapings = [[*x._chain][len([*old]) :] for x, old in zip(duals, chains, strict=True)]
         level.release([*outputs, *aux])
+        for x, seed, path in zip(inputs, seeds, reshapings, strict=True):
+            if path and (seed.dtype, seed.shape) == (x.dtype, x.shape) and lie_alike(x, seed):
+                _reshape_in_place(seed, path)  # PyTorch's dual has that very tensor as its tangent
         if strict and any(tangent is None for tangent in pushed):
             raise RuntimeError("jvp: an output does not depend on the inputs, which strict=True does not allow")
         filled = [zeros_like(y) if tangent is None else tangent for y, tangent in zip(outputs, pushed, strict=True)]

@@ -8,8 +8,11 @@ from typing import Any
 
 from lazygrad.autograd.transforms.derivatives import Differentiated, Function, Positions, jvp, tensors_of, with_some
 from lazygrad.autograd.transforms.mapping import vmap
+from lazygrad.core.aliasing.views import alias
+from lazygrad.core.base import mode
 from lazygrad.ops.creation import arange
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.transforms.writing import batched_like
 from lazygrad.trees import tree_flatten, tree_map
 
 
@@ -35,7 +38,14 @@ def rows_of(
 ) -> list[tuple[Tensor, ...]]:
     """For each output, its Jacobian by each input."""
     columns = vmap(pull, chunk_size=chunk_size)(unit_vectors(outputs))
-    return [*zip(*(blocks(column, outputs, 0) for column in columns), strict=True)]
+    return [*zip(*(blocks(_with_items_of(outputs, column), outputs, 0) for column in columns), strict=True)]
+
+
+def _with_items_of(tensors: Sequence[Tensor], y: Tensor) -> Tensor:
+    """Under `vmap`, PyTorch's unit vectors have the items of their tensors. So even a constant Jacobian has."""
+    if not mode.levels or all(batched_like(x, y) is y for x in tensors):
+        return y
+    return mode.levels[-1].hide_layout(tensors, y)
 
 
 def _check_real(name: str, tensors: Sequence[Tensor]) -> None:
@@ -71,10 +81,11 @@ def jacfwd(func: Function, argnums: Positions = 0, has_aux: bool = False, *, ran
         _check_real("jacfwd", inputs)
 
         def push(units: list[Tensor]) -> Any:
-            return jvp(partly, primals, structure.unflatten(units), has_aux=has_aux)[1:]
+            return jvp(partly, primals, structure.unflatten([*map(alias, units)]), has_aux=has_aux)[1:]
 
         columns, *aux = vmap(push, randomness=randomness)(unit_vectors(inputs))
         leaves, output_tree = tree_flatten(columns)
+        leaves = [_with_items_of(inputs, y) for y in leaves]
         rows = [structure.unflatten(blocks(y.movedim(0, -1), inputs, -1)) for y in leaves]
         jacobian = output_tree.unflatten(row[0] if isinstance(argnums, int) else row for row in rows)
         return (jacobian, tree_map(lambda x: x[0], *aux)) if has_aux else jacobian

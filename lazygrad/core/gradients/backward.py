@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import partial
 from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -85,9 +86,22 @@ def _leading_to(roots: Iterable[Edge], targets: set[Any]) -> set[Node]:
     useful: set[Node] = set()
     for node in sorted(nodes_behind(roots, targets), key=_by_age):
         for edge in node.edges:
-            if (edge in targets or edge[0] in useful) if type(edge) is tuple else id(edge) in targets:
+            if _is_on_the_way(targets, useful, edge):
                 useful.add(node)
     return useful
+
+
+def _is_on_the_way(targets: Container[Any], useful: Container[Node], edge: Edge) -> bool:
+    return (edge in targets or edge[0] in useful) if type(edge) is tuple else id(edge) in targets
+
+
+def _pull_wanted(node: GradNode, gradients: Sequence[Tensor | None], is_wanted: Callable[[Edge], bool]) -> Any:
+    """One node may be several in PyTorch, which checks the saved tensors of only those that lead to a target."""
+    saved, node.saved = node.saved, node.saved_for(is_wanted)
+    try:
+        return node.pull(gradients)
+    finally:
+        node.saved = saved
 
 
 def leads_to(roots: Sequence[Edge], edges: Iterable[Edge]) -> bool:
@@ -208,7 +222,12 @@ def _propagate(
             found[id(edge)] = (edge, gradient if earlier is None else _sum(earlier[1], gradient, site))
 
     def pull(node: Node, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        parts = pull_recomputed(node, gradients, recomputation) if node.is_rematerialized else node.pull(gradients)
+        if node.is_rematerialized:
+            parts = pull_recomputed(node, gradients, recomputation)
+        elif targets and useful and type(node) is GradNode:
+            parts = _pull_wanted(node, gradients, partial(_is_on_the_way, targets, useful))
+        else:
+            parts = node.pull(gradients)
         return with_pytorchs_history(node, parts, gradients) if creates_graph else parts
 
     for x, gradient in seeds:

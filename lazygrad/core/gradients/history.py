@@ -220,6 +220,16 @@ class GradNode(Node):
             return value_for_gradient(self, value, storage, self.chains.get(i, ()))
         return value
 
+    def saved_for(self, is_wanted: Callable[[Edge], bool]) -> dict[int, Saved] | None:
+        """`saved`, where a write is no error if only the gradients of unwanted edges read that value."""
+        saved = self.saved
+        if not saved or all(storage.version == version for _, storage, version in saved.values()):
+            return saved
+        needs = sum(is_wanted(edge) << bit for bit, edge in enumerate(reversed(self.edges)))
+        read = (self.traced_op.gradients.get(needs) or derive(self.traced_op, needs, None)).saved
+        spare = {i: wrap(value)._storage for i, (value, _, _) in saved.items() if i not in read}
+        return saved | {i: (saved[i][0], storage, storage.version) for i, storage in spare.items()}
+
     def _attached(self, i: int, value: Lazy) -> Tensor:
         edge = self.edges[i] if i < len(self.edges) else (self, i - len(self.edges))
         return wrap(value, edge if value.spec.dtype.is_inexact else None)  # type: ignore[arg-type]

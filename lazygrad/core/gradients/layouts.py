@@ -18,6 +18,7 @@ from lazygrad.core.aliasing.views import same_view
 from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.conversion import in_order
 from lazygrad.core.gradients.history import Doubt, GradNode, Node, cast_doubt, next_serial
+from lazygrad.core.gradients.second_gradients import kept_operands
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.core.layout.rules import doubts, shared_gradients
@@ -34,7 +35,7 @@ from lazygrad.core.layout.unknown import (
     guessed,
     is_unknown,
 )
-from lazygrad.core.physical import is_batched
+from lazygrad.core.physical import is_batched, physical
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp, derived
@@ -133,15 +134,16 @@ def _by_rule(forward: TracedOp, needs: int, parts: Sequence[Geometry]) -> list[S
 
 @derived
 def _strides(
-    forward: TracedOp, needs: int, layouts: tuple[_Layout, ...], under_vmap: bool, is_recorded: bool
+    forward: TracedOp, needs: int, layouts: tuple[_Layout, ...], under_vmap: bool, is_recorded: bool, is_usual: bool
 ) -> list[tuple[int, Strides]]:
-    """The place and strides of each operand's gradient that is not known to be row-major."""
+    """The place and strides of each operand's gradient that is not known to be row-major. See `_is_usual`."""
     shapes = [tuple(x.shape) for x in forward.graph.inputs[: forward.arity]] + [tuple(x.shape) for x in forward.specs]
     parts = [Geometry(shape, tuple(x.strides or row_major(shape))) for shape, x in zip(shapes, layouts, strict=True)]
     in_order = all(x.is_in_order for x in parts) and not any(
         x.is_unknown or (under_vmap and x.has_gaps) for x in layouts
     )
     is_known = doubts.is_gradient_known(forward, in_order, under_vmap, is_recorded)
+    is_known = is_known or (is_usual and in_order and all(x.is_contiguous for x in parts))
     outcomes = [_by_rule(forward, needs, parts)]
     for kind in range(KINDS_OF_LAYOUT) if any(x.is_unknown for x in layouts) else ():
         others = [alternative(part, kind) if x.is_unknown else part for part, x in zip(parts, layouts, strict=True)]
@@ -175,7 +177,8 @@ def _plan(forward: TracedOp, needs: int) -> _Plan:
     }
     layouts = (_PLAIN,) * (forward.arity + len(forward.specs))
     shares = bool(views or formulas or twins[True]) or shared_gradients.passes_on(forward, (1,))
-    return _Plan(views, formulas, twins, shares, not shares and not _strides(forward, needs, layouts, False, False))
+    strided = _strides(forward, needs, layouts, False, False, False)
+    return _Plan(views, formulas, twins, shares, not shares and not strided)
 
 
 def _hands_layout_on(node: Node) -> bool:
@@ -189,7 +192,7 @@ def _hands_layout_on(node: Node) -> bool:
 @derived
 def _follows_seeds(forward: TracedOp, needs: int, operands: tuple[_Layout, ...]) -> bool:
     layouts = (*(operands or [_PLAIN] * forward.arity), *[_Layout(None, True)] * len(forward.specs))
-    return any(type(steps) is Unknown for _, steps in _strides(forward, needs, layouts, False, False))
+    return any(type(steps) is Unknown for _, steps in _strides(forward, needs, layouts, False, False, False))
 
 
 def nodes_to_place(nodes: Sequence[Node], showing: Iterable[Node]) -> set[Node]:
@@ -272,16 +275,31 @@ def _with_strides(
     if is_plain and not (under_vmap or node.operand_layouts) and given.count(_PLAIN) == len(given):
         return parts
     operands = [_layout(*x) for x in node.operand_layouts] or [_PLAIN] * forward.arity
-    for place, steps in _strides(forward, node.gradient.needs, (*operands, *given), under_vmap, mode.grad):
+    layouts, is_usual = (*operands, *given), _is_usual(node, seeds)
+    for place, steps in _strides(forward, node.gradient.needs, layouts, under_vmap, mode.grad, is_usual):
         if parts[place] is not None:
             parts[place]._storage.strides = steps
     if under_vmap:  # PyTorch's may have items though it does not depend on them, as a gradient of zeros has
-        hide = partial(mode.levels[-1].hide_layout, [x for x in seeds if x is not None])
+        hide = partial(mode.levels[-1].hide_layout, [x for x in (*seeds, *kept_operands(node)) if x is not None])
         parts = [x if x is None or is_batched(x) else _as_guess(hide(x)) for x in parts]
     if mode.grad and not all(map(partial(_is_in_order, forward), range(forward.arity), operands)):
         cast_doubt([x._result_of for x in parts if x is not None], start, Doubt.STRIDES)  # it saved them as row-major
     _doubt_order_of_sums(node, parts)
     return parts
+
+
+def _is_usual(node: GradNode, seeds: Sequence[Tensor | None]) -> bool:
+    """Whether the gradient is one of `doubts.USUAL_GRADIENTS`."""
+    if (test := doubts.USUAL_GRADIENTS.get(node.traced_op.name)) is None or type(node) is not GradNode:
+        return False
+    saved, vmaps = node.saved or {}, sum(level.has_items for level in mode.levels)
+    operands = tuple([_vmaps_of(wrap(saved[i][0])) if vmaps and i in saved else 0 for i in range(len(node.edges))])
+    is_for_bias, of_seed = all(x is None for x in seeds[:-1] or seeds), 0 if seeds[0] is None else _vmaps_of(seeds[0])
+    return test(node.traced_op, doubts.Seeding(is_for_bias, vmaps, of_seed, operands))
+
+
+def _vmaps_of(x: Tensor) -> int:
+    return physical(x).ndim - x.ndim if mode.levels else 0
 
 
 def _as_guess(x: Tensor) -> Tensor:

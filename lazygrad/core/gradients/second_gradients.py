@@ -20,7 +20,8 @@ from lazygrad.weak import WeakKeys
 # The gradient has a history to operands that it does not read.
 _ZEROS = frozenset(
     [f"{kind}_pool{n}d" for kind in ("avg", "max", "adaptive_avg", "adaptive_max") for n in (1, 2, 3)]
-    + ["interpolate", "nll_loss", "pad", "prelu", "scatter_reduce"]
+    + [f"{kind}_pool{n}d_tangent" for kind in ("avg", "adaptive_avg") for n in (1, 2, 3)]
+    + ["interpolate", "nll_loss", "nll_loss_tangent", "pad", "prelu", "scatter_reduce"]
 )
 # The gradient only compares its operands, and has no history to them.
 _NONE = frozenset(
@@ -50,7 +51,7 @@ class _AlsoZeros(Node):
 
 
 @composite
-def _also_zeros(gradient: Value, *operands: Value) -> Value:
+def also_zeros(gradient: Value, *operands: Value) -> Value:
     """As `_AlsoZeros`, for every transform that is running."""
     return gradient
 
@@ -61,8 +62,12 @@ def leads_to_zeros(traced_op: TracedOp, numbers: Sequence[Number]) -> bool:
 
 
 def keep_operands(node: Node, operands: Sequence[Tensor]) -> None:
-    """Keep the operands of a `leads_to_zeros` call inside nested transforms, as their values carry outer history."""
+    """Keep the operands of a `leads_to_zeros` call inside nested transforms, for their outer history and items."""
     _operands[node] = [wrap(x._value(), x._edge()) for x in operands]  # type: ignore[arg-type]
+
+
+def kept_operands(node: Node) -> Sequence[Tensor]:
+    return _operands.get(node) or ()
 
 
 def with_pytorchs_history(node: Node, parts: Sequence[Any], seeds: Sequence[Tensor | None]) -> Sequence[Any]:
@@ -70,7 +75,7 @@ def with_pytorchs_history(node: Node, parts: Sequence[Any], seeds: Sequence[Tens
     if not isinstance(node, GradNode):
         return parts
     if (operands := _operands.get(node)) is not None:
-        return [None if x is None else _also_zeros(x, *operands) for x in parts]
+        return [None if x is None else also_zeros(x, *operands) for x in parts]
     if leads_to_zeros(node.traced_op, node.numbers) and all(level.has_tangents for level in mode.levels):
         return [None if x is None else wrap(x._value(), (_AlsoZeros(x, node), 0)) for x in parts]
     if (

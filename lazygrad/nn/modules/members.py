@@ -19,6 +19,7 @@ from lazygrad.nn.modules.tables import (
     REGISTRIES,
     Registry,
     claim_tables,
+    find_sharers,
     join_tables,
     note_hooks,
 )
@@ -225,9 +226,9 @@ def _claiming(set_state: Callable[..., Any]) -> Callable[..., None]:
 
 def _remove_member(module: Members, name: str) -> bool:
     own = vars(module)
-    join_tables(module)
     for registry in REGISTRIES:
         if name in own.get(registry, ()):
+            find_sharers(module)
             del own[registry][name]
             module._non_persistent_buffers_set.discard(name)
             return True
@@ -264,5 +265,6 @@ def _store(module: Members, registry: str, name: str, value: Any) -> None:
     if value is not None or registry != "_parameters":
         for hook in list(registration_hooks[registry].values()):
             value = value if (other := hook(module, name, value)) is None else other
-    join_tables(module)
-    vars(module)[registry][name] = value
+    table = vars(module)[registry]
+    (find_sharers if name in table else join_tables)(module)
+    table[name] = value

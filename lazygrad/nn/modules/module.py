@@ -32,7 +32,7 @@ from lazygrad.nn.modules.hooks import (  # noqa: F401
 from lazygrad.nn.modules.listeners import announce_forward, call_listeners
 from lazygrad.nn.modules.quantized import FORMATS
 from lazygrad.nn.modules.state_dict import Stateful
-from lazygrad.nn.modules.tables import join_tables
+from lazygrad.nn.modules.tables import find_sharers
 from lazygrad.ops import creation
 from lazygrad.tensors.state import clear_gradients
 from lazygrad.tensors.tensor import Tensor
@@ -168,7 +168,8 @@ class Module(Hooked, Stateful):
                     x._storage.is_state = False
                     if x is parameter:
                         keep_as_state(x)
-        join_tables(self)
+        if self._buffers:
+            find_sharers(self)
         for name, buffer in self._buffers.items():
             if buffer is not None:
                 self._buffers[name] = fn(buffer)

@@ -9,9 +9,12 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 from lazygrad.core.aliasing.writes import keep_as_state
+from lazygrad.core.tracer import Watched
+from lazygrad.cpython import ALONE, instances_holding, reference_count
 from lazygrad.tensors.tensor import Tensor
 
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -31,6 +34,7 @@ class Registry(dict[str, Any]):
     """Members by name. Each is also a plain attribute of the owner, so that reading it runs no Python."""
 
     _sharers: tuple[weakref.ref[Any], ...] = ()  # other modules that hold it, since they took the owner's `__dict__`
+    _copies_sought = 0  # see `find_sharers`
 
     def __init__(self, owner: Any, members: Any = ()) -> None:
         self._owner = weakref.ref(owner)
@@ -44,15 +48,22 @@ class Registry(dict[str, Any]):
     def show(self, name: str, member: Any) -> None:
         """Set a member without marking its storage as state. FSDP does so for its temporary whole weights."""
         super().__setitem__(name, member)
-        for holder in self._owner, *self._sharers:
-            if (owner := holder()) is not None and not hasattr(type(owner), name):
+        for owner in self._holders():
+            if not hasattr(type(owner), name):
                 vars(owner)[name] = member
 
     def __delitem__(self, name: str) -> None:
         super().__delitem__(name)
-        for holder in self._owner, *self._sharers:
-            if (owner := holder()) is not None:
-                vars(owner).pop(name, None)
+        for owner in self._holders():
+            vars(owner).pop(name, None)
+
+    def _holders(self) -> Iterator[Any]:
+        """Of several modules, any may since have been given a table of its own."""
+        for reference in self._owner, *self._sharers:
+            if (module := reference()) is None:
+                continue
+            if not self._sharers or any(vars(module).get(name) is self for name in REGISTRIES):
+                yield module
 
     def update(self, *members: Any, **named: Any) -> None:
         for name, member in dict(*members, **named).items():
@@ -132,12 +143,31 @@ def join_tables(module: Any) -> None:
             note_hooks(module)
 
 
+def find_sharers(module: Any) -> None:
+    """Before a member is replaced or removed: `join_tables` for this module and any that has copied its `__dict__`.
+
+    Such a copy runs none of our code. It shows in the references to a set that little else holds.
+    """
+    join_tables(module)
+    own = vars(module)
+    if type(table := own.get("_parameters")) is Registry and "_non_persistent_buffers_set" in own:
+        copies = reference_count(own["_non_persistent_buffers_set"]) - ALONE
+        if copies > max(table._copies_sought, len(table._sharers)):
+            table._copies_sought = copies
+            for other in instances_holding(own["_non_persistent_buffers_set"], Watched):
+                join_tables(other)
+
+
 def claim_tables(module: Any) -> None:
-    """Tie to the module the tables that were put into its `__dict__`, and add those that are missing."""
+    """Tie to the module the tables that were put into its `__dict__`, and add those that are missing.
+
+    Those of another module, as `copy.copy` gives, stay shared.
+    """
     own = vars(module)
     for name in REGISTRIES:
-        if not (isinstance(table := own.get(name, {}), Registry) and table._owner() is module):
+        if not isinstance(table := own.get(name, {}), Registry):
             own[name] = Registry(module, table)
+    join_tables(module)
     own.update({name: HookTable() for name in CALL_HOOKS if name not in own})
     own.update({name: OrderedDict() for name in (*HOOK_OPTIONS, *STATE_HOOKS) if name not in own})
     own.setdefault("_non_persistent_buffers_set", set())

@@ -11,6 +11,7 @@ from lazygrad.core.aliasing.views import alias
 from lazygrad.core.aliasing.writes import assign
 from lazygrad.core.base import Tensor, mode
 from lazygrad.core.composite import Composite, StateUpdate, allowing_writes, composite
+from lazygrad.core.conversion import unchanged
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
@@ -259,4 +260,5 @@ def _local_response_norm(x: Value, alpha: Value, beta: Value, k: Value, *, size:
 
 
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
-    return _local_response_norm(full_precision(input), alpha, beta, k, size=size)
+    y = _local_response_norm(full_precision(input), alpha, beta, k, size=size)
+    return y if input.numel() else unchanged(input)

@@ -41,14 +41,27 @@ def _matmul(a: Value, b: Value) -> Value:
     return _wide_matmul(a, b).to(a.dtype)
 
 
+def _with_base(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`y`, which is `a @ b` for a batch `b`.
+
+    For one matrix `a` that requires grad, PyTorch computes the transpose, and copies that only if it has to.
+    """
+    is_matrix = a.ndim == 2 or (a.ndim == b.ndim == 3 and a.shape[0] == 1 != b.shape[0])
+    if is_matrix and (1 in y.shape[-2:] or 0 in y.shape):
+        y._base_of = lambda x: x.mT
+    return y
+
+
 @common_keywords
 def matmul(input: Tensor, other: Tensor) -> Tensor:
-    return _matmul(*narrowed(input, other))
+    y = _matmul(*narrowed(input, other))
+    return _with_base(y, input, other) if len(other._spec.shape) > 2 and input._wants_gradient else y
 
 
 def matmul_operator(self: Tensor, other: Any) -> Tensor:
     if isinstance(other, TensorBase):
-        return _matmul(*narrowed(self, other))
+        y = _matmul(*narrowed(self, other))
+        return _with_base(y, self, other) if len(other._spec.shape) > 2 and self._wants_gradient else y
     return foreign_operand(matmul_operator, self, other)
 
 

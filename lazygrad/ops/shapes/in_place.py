@@ -10,6 +10,7 @@ from lazygrad.core.aliasing.twins import note_change
 from lazygrad.core.aliasing.views import alias, leads_to, share
 from lazygrad.core.aliasing.writes import check_writable, renew_history
 from lazygrad.core.base import Tensor, mode
+from lazygrad.core.layout.strides import geometry_of
 
 P = ParamSpec("P")
 
@@ -26,6 +27,8 @@ def inplace_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable
         former = alias(self)
         _take_history(former, self)
         result = function(former, *args, **kwargs)
+        for level in mode.levels if mode.levels and geometry_of(result) != geometry_of(self) else ():
+            level.check_reshaping(self)
         note_change(self._storage)
         share(self, result)
         _take_history(self, result if mode.grad else former)

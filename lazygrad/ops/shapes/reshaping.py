@@ -15,7 +15,7 @@ from lazygrad.core.composite import Composite
 from lazygrad.core.conversion import unchanged
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry
-from lazygrad.core.layout.unknown import alternatives, check_known, forget_strides, is_unknown
+from lazygrad.core.layout.unknown import alternatives, forget_strides, is_unknown
 from lazygrad.graph import build
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Shape, Value
@@ -58,10 +58,10 @@ def _can_view(old: Shape, steps: Shape, new: Shape) -> bool:
 def _reshaped(x: Tensor, shape: Shape) -> Tensor:
     if not (x._chain or x._storage.strides):
         return _reshape(x, shape=shape)
-    old = x._spec.shape
-    if is_unknown(x) and not all(_can_view(old, steps, shape) for steps in alternatives(tuple(old))):
+    old, guess = x._spec.shape, strides.strides(x)
+    if is_unknown(x) and not all(_can_view(old, steps, shape) for steps in (guess, *alternatives(tuple(old)))):
         return twinned(forget_strides(_reshaped_copy(x, shape=shape)), x)
-    return (_reshape if _can_view(old, strides.strides(x), shape) else _reshaped_copy)(x, shape=shape)
+    return (_reshape if _can_view(old, guess, shape) else _reshaped_copy)(x, shape=shape)
 
 
 def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
@@ -79,7 +79,8 @@ def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: D
         return view_dtype(input, as_dtype(dtype or sizes[0]))
     shape = integers(*sizes) if size is None else integers(size)
     if (input._chain or input._storage.strides) and not _can_view(input._spec.shape, strides.strides(input), shape):
-        check_known(input, "this view")
+        if is_unknown(input):  # PyTorch's strides may allow it
+            return _reshaped(input, shape)
         raise RuntimeError(
             "view size is not compatible with input tensor's size and stride: there is no view of shape "
             f"{shape} for shape {tuple(input.shape)} and strides {strides.strides(input)}. Use .reshape(...) instead."

@@ -82,6 +82,37 @@ _GRADIENTS_UNDER_VMAP: Table = {
 }
 _GRADIENTS_OF_BATCHES: Table = {**_GRADIENTS_UNDER_VMAP, **_all_calls("addmm as_strided linear mm rot90")}
 
+
+class Seeding(NamedTuple):
+    """How a gradient is asked for."""
+
+    is_for_bias: bool  # whether, of several results, only the last has a gradient
+    vmaps: int  # how many are running
+    of_seed: int  # how many of those give the first result's gradient items
+    of_operands: tuple[int, ...]  # the same for each operand, or 0 if the gradient does not read it
+
+
+def _of_samples(call: TracedOp, how: Seeding) -> bool:
+    """PyTorch folds the items into the outermost axis of each gradient, unless the weight has some."""
+    of_input, of_weight = how.of_operands[:2]
+    x, weight = call.graph.inputs[:2]
+    has_groups = x.shape[1 - weight.ndim] != weight.shape[1]
+    return how.of_seed == how.vmaps > 0 == of_weight and (of_input == how.vmaps or not has_groups)
+
+
+def _of_products(call: TracedOp, how: Seeding) -> bool:
+    """Each is a product of matrices or a sum, unless only the gradient of the bias is differentiated."""
+    is_spread = how.is_for_bias and call.name == "linear_grad"
+    return not (is_spread or how.vmaps) and Op.CONTRACT in call.structure.ops
+
+
+# The usual cases among those above, which are known if the operands and the results' gradients are all row-major.
+USUAL_GRADIENTS: Mapping[str, Callable[[TracedOp, Seeding], bool]] = {
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _of_samples),
+    **dict.fromkeys(["linear_grad", "linear_grad_grad"], _of_products),
+    "embedding": lambda call, how: how.of_seed == how.of_operands[0] == how.vmaps > 0,
+}
+
 # The results of calls under `vmap`. Out of order, so is each whose rule does not hold for a whole batch.
 _BATCHES: Table = {
     **_all_calls("addmv fft grid_sample index_fill quantile"),

@@ -141,8 +141,8 @@ _MAY_SHARE_IN_BATCHES: dict[str, Callable[[TracedOp, int], bool]] = {
 
 def may_share(forward: TracedOp, place: int, is_strided: bool) -> bool:
     """`is_strided` says whether any operand is a view, or not row-major."""
-    if forward.name == "linear" and not is_strided:  # PyTorch makes a matrix of one row, and sums over that
-        return False
+    if forward.name == "linear" and not (is_strided and _is_like_result(forward, place)):
+        return False  # PyTorch has a matrix of one row, or makes one, and sums over that
     name, is_batched, is_gradient = origin(forward)
     table = _MAY_SHARE_IN_BATCHES if is_batched else _MAY_SHARE
     return not is_gradient and name in table and table[name](forward, place)
