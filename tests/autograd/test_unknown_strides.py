@@ -188,3 +188,12 @@ def test_those_of_the_higher_gradients_of_linear_layers_are_known(order):
         return clipped(gradients)
 
     compare(program, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("equation", ["iij->ij", "iji->ji", "ijk->kij"])
+def test_the_gradient_of_an_einsum_that_is_a_view(equation):
+    def program(T, device):
+        x = noise(T, device, 3, 3, 3, grad=True)
+        return T.autograd.grad(T.einsum(equation, x).sin().sum(), x)
+
+    compare(program)

@@ -177,8 +177,8 @@ def _plan(forward: TracedOp, needs: int) -> _Plan:
     }
     layouts = (_PLAIN,) * (forward.arity + len(forward.specs))
     shares = bool(views or formulas or twins[True]) or shared_gradients.passes_on(forward, (1,))
-    strided = _strides(forward, needs, layouts, False, False, False)
-    return _Plan(views, formulas, twins, shares, not shares and not strided)
+    is_plain = not shares and not _strides(forward, needs, layouts, False, False, False)
+    return _Plan(views, formulas, twins, shares, is_plain)
 
 
 def _hands_layout_on(node: Node) -> bool:

@@ -41,7 +41,7 @@ def _matmul(a: Value, b: Value) -> Value:
     return _wide_matmul(a, b).to(a.dtype)
 
 
-def _with_base(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _with_base(y: Tensor, a: Tensor, b: TensorBase) -> Tensor:
     """`y`, which is `a @ b` for a batch `b`.
 
     For one matrix `a` that requires grad, PyTorch computes the transpose, and copies that only if it has to.

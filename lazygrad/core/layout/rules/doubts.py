@@ -54,7 +54,7 @@ def _has_indices_apart(traced_op: TracedOp) -> bool:
 _GRADIENTS: Table = {
     **_all_calls("fft polar quantile"),
     "attention": lambda call: any(x.ndim < 3 for x in call.graph.inputs[:3]),
-    "einsum": lambda call: sums_an_axis_alone(call.layout.static["equation"]),
+    "einsum": lambda call: call.static is None and sums_an_axis_alone(call.layout.static["equation"]),
     "tensordot": _has_thin_axis,
 }
 _GRADIENTS_OUT_OF_ORDER: Table = {

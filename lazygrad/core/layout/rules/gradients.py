@@ -191,6 +191,8 @@ def _tensordot(p: Pull) -> Geometry:
 
 
 def _einsum(p: Pull) -> Geometry | None:
+    if p.forward.static is not None:  # a view, such as a diagonal
+        return _unknown(p)
     order = einsum.gradient_order(p.call, p.place)
     return None if order is None else Geometry(p.x.shape, dense(p.x.shape, order))
 
