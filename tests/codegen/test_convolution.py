@@ -6,7 +6,10 @@ from codegen.accuracy import check_error, with_gradients
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.engine import recorder
+from lazygrad.engine.flush.executor import Executor
 from lazygrad.runtime.backends import open_device
+from lazygrad.schedule.rewrites import convolution
 
 
 def convolve(image, weight, name=None, **options):
@@ -53,6 +56,25 @@ def test_more_cases_on_a_gpu(device, each_path, name):
 def test_the_implicit_products_on_any_opencl_device(device, gpu_schedules):
     check_error(convolve((2, 3, 9, 8), (5, 3, 3, 2), stride=(2, 1), padding=1), device, "bfloat16")
     check_error(convolve((2, 3, 9), (3, 1, 3), stride=2, padding=1, dilation=2, groups=3), device, "bfloat16")
+
+
+FEW_CHANNELS = {
+    "a stride of 2": convolve((2, 3, 21, 18), (10, 3, 7, 7), stride=2, padding=3),
+    "patches with a rest": convolve((2, 3, 14, 13), (9, 3, 4, 4), stride=4),
+    "gaps between windows": convolve((2, 2, 14, 13), (9, 2, 2, 3), stride=(3, 4), padding=1),
+    "a short row": convolve((2, 1, 9, 8), (9, 1, 3, 3), padding=1),
+    "a long row": convolve((2, 3, 12, 11), (9, 3, 2, 7), stride=(2, 1), dilation=(3, 1), padding=(4, 2)),
+    "transposed": convolve((2, 9, 7), (9, 3, 5), "conv_transpose1d", stride=3, padding=2, output_padding=1),
+}
+
+
+@pytest.mark.parametrize("name", FEW_CHANNELS)
+def test_neighbouring_taps_as_channels(device, name, monkeypatch):
+    if open_device(device).target.emulates_threads:
+        pytest.skip("the CPU checks the same indices sooner")
+    monkeypatch.setattr(recorder, "executor", Executor(on_disk=None))
+    monkeypatch.setattr(convolution, "_is_copied_in_runs", lambda x, axis, *_: axis == 1 and x.shape[1] < 8)
+    check_error(FEW_CHANNELS[name], device, "bfloat16")
 
 
 def test_kernel_sizes_that_change_between_runs(device):

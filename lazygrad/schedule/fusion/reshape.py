@@ -21,7 +21,8 @@ def reshape_loop(loop: Loop) -> Loop:
     if not loop.traits.is_plain_nest:
         return loop
     loop = split_digits(loop)
-    offsets = [offset for _, offset in loop.places]
+    divided = {x.offset for x in loop.loads if loop.kind is Kind.MAP and list(_divisions(x.offset))}
+    offsets = sorted((offset for _, offset in loop.places), key=divided.__contains__)  # those have no one order
     loop = loop.changed(outer=in_memory_order(loop.outer, offsets), inner=in_memory_order(loop.inner, offsets))
     return _merge_neighbours(_merge_neighbours(loop, "outer"), "inner")
 

@@ -40,12 +40,15 @@ class _Axis(NamedTuple):
     windows: Any
 
 
+def _is_copied_in_runs(x: Value, axis: int, geometry: Geometry, target: Target) -> bool:
+    return x.dtype.is_half and target.has_mma and geometry.groups == 1 and isinstance(x.shape[axis], int)
+
+
 def _in_whole_runs(x: Value, axis: int, geometry: Geometry, target: Target) -> Value:
     """`x` with channels of zeros added up to a multiple of `RUN`, as for the three of a photograph."""
-    channels = x.shape[axis]
-    if not (x.dtype.is_half and target.has_mma) or geometry.groups > 1 or not isinstance(channels, int):
+    if not _is_copied_in_runs(x, axis, geometry, target):
         return x
-    return build.pad(x, [(0, -channels % RUN)] + [(0, 0)] * (x.ndim - 1 - axis))
+    return build.pad(x, [(0, -x.shape[axis] % RUN)] + [(0, 0)] * (x.ndim - 1 - axis))
 
 
 def _patches(x: Value, axes: Sequence[_Axis], geometry: Geometry, target: Target) -> Value:
@@ -86,6 +89,76 @@ def _as_image(x: Value, batch: Any, space: Sequence[Any], channels: Any) -> Valu
     return build.move_axis(build.reshape(x, (batch, *space, channels)), len(space) + 1, 1)
 
 
+def _joined_taps(x: Value, axes: Sequence[_Axis], geometry: Geometry, target: Target) -> list[int] | None:
+    """For each axis, how many neighbouring taps to store as channels of one pixel, if the channels fill no run.
+
+    Those within a stride are stored once each. With a stride of 1, the last axis repeats some.
+    """
+    channels, last = x.shape[1], axes[-1]
+    is_fixed = all(isinstance(axis.taps, int) for axis in axes)
+    if not (_is_copied_in_runs(x, 1, geometry, target) and is_fixed and 0 < channels < RUN):
+        return None
+    joined = [min(axis.step, axis.taps) if axis.dilation == 1 else 1 for axis in axes]
+    if last.step == last.dilation == 1:
+        joined[-1] = last.taps if last.taps * channels <= 2 * RUN else RUN // channels
+    taps = math.prod(ceildiv(axis.taps, n) for axis, n in zip(axes, joined, strict=True))
+    return joined if taps * ceildiv(math.prod(joined) * channels, RUN) < math.prod(x.taps for x in axes) else None
+
+
+def _joined_axis(axis: _Axis, joined: int) -> _Axis:
+    """How the windows slide over pixels that each hold so many taps, and have their padding stored."""
+    if joined == 1:
+        return axis._replace(before=0)
+    return _Axis(0, ceildiv(axis.taps, joined), 1, ceildiv(joined, axis.step), axis.windows)
+
+
+def _flat_channels(x: Value, labels: Sequence[str], outer: Sequence[str], inner: Sequence[str]) -> Value:
+    """`x` with the axes `outer`, and then one of whole runs for all of `inner`."""
+    x = _permuted(x, labels, [*outer, *inner])
+    x = build.reshape(x, (*x.shape[: len(outer)], math.prod(x.shape[len(outer) :])))
+    return build.pad(x, [(0, -x.shape[-1] % RUN)])
+
+
+def _joined_patches(x: Value, axes: Sequence[_Axis], joined: Sequence[int], geometry: Geometry) -> Value:
+    """As `_patches`, from a padded copy of the image whose pixels also hold their neighbours."""
+    places, taps = spatial_labels("place", geometry), spatial_labels("tap", geometry)
+    new = list(map(_joined_axis, axes, joined))
+    pixels = [(axis.windows - 1) * axis.step + (axis.taps - 1) * axis.dilation + 1 for axis in new]
+    steps = [axis.step if n > 1 else 1 for axis, n in zip(axes, joined, strict=True)]
+    space = [(extent - 1) * step + n for extent, step, n in zip(pixels, steps, joined, strict=True)]
+    x = build.update(build.full((*x.shape[:2], *space), 0, x.dtype), x, (0, 0, *(axis.before for axis in axes)))
+    for position, (n, step, extent) in enumerate(zip(joined, steps, pixels, strict=True), 2):
+        x = build.window(x, position, n, step, 1, extent)
+    x = build.stored(_flat_channels(x, [*"nc", *places, *taps], ["n", *places], [*taps, "c"]))
+    x = grouped(build.move_axis(x, x.ndim - 1, 1), 1, 1)
+    for position, axis in enumerate(new, 3):
+        x = build.window(x, position, axis.taps, axis.step, axis.dilation, axis.windows)
+    return x
+
+
+def _joined_weight(weight: Value, joined: Sequence[int], geometry: Geometry) -> Value:
+    """The weight for `_joined_patches`, with zeros for the taps and channels that were added."""
+    taps, within = spatial_labels("tap", geometry), spatial_labels("within", geometry)
+    weight = build.pad(weight, [(0, -extent % n) for extent, n in zip(weight.shape[2:], joined, strict=True)])
+    split = (x for extent, n in zip(weight.shape[2:], joined, strict=True) for x in (extent // n, n))
+    weight = build.reshape(weight, (*weight.shape[:2], *split))
+    weight = _flat_channels(weight, [*"oc", *_interleaved(taps, within)], ["o", *taps], [*within, "c"])
+    return build.move_axis(weight, weight.ndim - 1, 1)
+
+
+def _parted_weight(weight: Value, joined: Sequence[int], shape: Sequence[Any], geometry: Geometry) -> Value:
+    """The inverse of `_joined_weight`, from (filter, *tap, channel)."""
+    taps, within = spatial_labels("tap", geometry), spatial_labels("within", geometry)
+    weight = build.narrow(weight, weight.ndim - 1, 0, math.prod(joined) * shape[1])
+    padded = list(map(operator.mul, weight.shape[1:-1], joined))
+    weight = build.reshape(weight, (*weight.shape[:-1], *joined, shape[1]))
+    weight = _permuted(weight, ["o", *taps, *within, "c"], [*"oc", *_interleaved(taps, within)])
+    weight = build.reshape(weight, (*shape[:2], *padded))
+    for position, extent in enumerate(shape[2:], 2):
+        weight = build.narrow(weight, position, 0, extent)
+    return weight
+
+
 def conv(node: Value, target: Target) -> Value:
     (x, weight), (geometry,), (batch, channels, *space) = node.inputs, node.attrs, node.shape
     places, taps = spatial_labels("place", geometry), spatial_labels("tap", geometry)
@@ -93,7 +166,10 @@ def conv(node: Value, target: Target) -> Value:
     if tiling := _tiling(x, channels, axes, geometry, target):
         weight = _permuted(grouped(weight, 0, geometry.groups), [*"goc", *taps], ["g", *taps, *"co"])
         return _as_image(winograd.convolve(x, weight, tiling, tuple(space), target), batch, space, channels)
-    patches = _patches(x, axes, geometry, target)
+    if joined := _joined_taps(x, axes, geometry, target):
+        patches, weight = _joined_patches(x, axes, joined, geometry), _joined_weight(weight, joined, geometry)
+    else:
+        patches = _patches(x, axes, geometry, target)
     weight, labels = grouped(_in_whole_runs(weight, 1, geometry, target), 0, geometry.groups), [*"goc", *taps]
     weight = _stored(weight, labels, ["o", *taps, *"gc"])
     out = contract(patches, [*"ngc", *places, *taps], weight, labels, ["n", *places, *"go"], _tf32(target))
@@ -106,9 +182,12 @@ def conv_weight(node: Value, target: Target) -> Value:
     axes = _forward_axes(node.shape[2:], g.shape[2:], geometry)
     if tiling := _tiling(x, node.shape[0], axes, geometry, target):
         return winograd.weight_gradient(x, g, tiling, target)
-    patches = _patches(x, axes, geometry, target)
+    joined = _joined_taps(x, axes, geometry, target)
+    patches = _joined_patches(x, axes, joined, geometry) if joined else _patches(x, axes, geometry, target)
     g = grouped(channels_last(g), 1, geometry.groups)
     out = contract(g, [*"ngo", *places], patches, [*"ngc", *places, *taps], [*"go", *taps, "c"], _tf32(target))
+    if joined:
+        return _parted_weight(build.reshape(out, out.shape[1:]), joined, node.shape, geometry)
     out = build.narrow(build.move_axis(out, out.ndim - 1, 2), 2, 0, node.shape[1])
     return build.reshape(out, node.shape)
 
