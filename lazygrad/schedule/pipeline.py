@@ -17,6 +17,7 @@ from lazygrad.schedule.fusion.reshape import reshape_loop
 from lazygrad.schedule.fusion.row_sums import sum_rows_in_products
 from lazygrad.schedule.fusion.score_gradients import store_score_gradients
 from lazygrad.schedule.fusion.updates import fuse_updates
+from lazygrad.schedule.fusion.variance import sum_variances_with_means
 from lazygrad.schedule.lowering.lower import lower
 from lazygrad.schedule.lowering.storage import choose_storage
 from lazygrad.schedule.rewrites.accumulate import accumulate_in_place, scatter_into_sums
@@ -54,6 +55,7 @@ def schedule(graph: Graph, may_overwrite: Sequence[bool], target: Target, judge:
     program = store_score_gradients(program, target)
     program = stage_operands(program, target)
     program = split_reductions(program, target, judge)
+    program = sum_variances_with_means(program, target)
     program = fuse(program, donated, target)
     program = recompute_activations(program, target)
     program = sum_rows_in_products(program, target)

@@ -13,6 +13,7 @@ from lazygrad.codegen.compensated_sum import CompensatedSum
 from lazygrad.codegen.emitter import ElementEmitter
 from lazygrad.codegen.gpu.loops import block_size
 from lazygrad.codegen.gpu.quad_dots import quad_dots
+from lazygrad.codegen.gpu.spread import Spread, without_deviations
 from lazygrad.codegen.gpu.teams import BATCH, Team, across_team, choose_team, scratch, team_in_block
 from lazygrad.codegen.row_passes import RowPass, row_passes
 from lazygrad.codegen.writer import Writer
@@ -51,6 +52,7 @@ class _Reduction:
     def __init__(self, b: Writer, loop: Loop, team: Team, may_keep: bool = True) -> None:
         self.b, self.loop, self.team, self.may_keep = b, loop, team, may_keep
         self.row_passes, self.per_row = row_passes(loop)
+        self.row_passes, self.deviations = without_deviations(loop, self.row_passes)
         self.rows, self.width = count(loop.outer) // self.team.rows, count(loop.inner)
         self.parts = loop.parts if loop.is_partial else 1
         self.steps = ceildiv(self.width // self.team.lanes, self.team.size * self.parts)
@@ -59,6 +61,7 @@ class _Reduction:
         self.loads = [x for x in loop.find(terms.LOAD) if x.attr.place in places and not x.sources]
         self.weighs_rows = team.spacing > 1 and not loop.roles.batch and any(loop.roles[1:])  # a vector times a matrix
         self.is_held = bool(self.column_sums) or self.fits_registers()
+        self.is_large = index.typical(count(loop.outer) * self.width) >= MIN_REVERSED and not any(loop.roles)
         self.kept: dict[Term, ir.Array] = {}
         self.kept_steps = self.steps  # how many of a row's first steps those arrays have
         self.held: dict[tuple[Term, Index], Val] = {}  # each load of the row at hand, for each step
@@ -99,8 +102,7 @@ class _Reduction:
         Other kernels go the other way. So this one starts where the last ended, and ends where the next will start,
         and each finds some of its operands in L2.
         """
-        is_large = index.typical(self.rows * self.width) >= MIN_REVERSED
-        if not is_large or self.team.spacing > 1 or any(self.loop.roles):
+        if not self.is_large or self.team.spacing > 1:
             return group
         return self.b.guarded(groups - 1 - group, groups)
 
@@ -146,6 +148,11 @@ class _Reduction:
         return ((step * self.parts + self.part) * team.size + self.member) * team.lanes + self.b.lane(team.lanes)
 
     def element(self, row: ElementEmitter, step: Index) -> ElementEmitter:
+        if self.parts > 1 and self.is_large and not self.kept:  # each part is one stretch, and they too go last first
+            b, team, runs = self.b, self.team, self.width // self.team.lanes
+            run = (self.part * self.steps + step) * team.size + self.member
+            place = (runs - 1 - b.clamped(run, runs)) * team.lanes + b.lane(team.lanes)
+            return row.at(self.loop.inner, place, (runs - 1 - run, self.steps - 1 - step))
         return row.at(self.loop.inner, self.column(step), (self.width - 1 - self.column(step),))
 
     def batches(self) -> Iterator[tuple[list[Index], bool]]:
@@ -175,6 +182,7 @@ class _Reduction:
         totals = {x: self.variables("total", x.attr, x, team.rows) for x in row_pass.reductions}
         compensated, needed = CompensatedSum(b, totals, self.steps), self.needed(row_pass)
         dots = quad_dots(b, self.loop, team, list(totals))
+        spreads = [Spread(b, x, team, self.steps) for x in self.deviations]
         at_hand = {x: array for x, array in self.kept.items() if x in needed}
         to_keep = self.keep(needed, self.row_passes[self.row_passes.index(row_pass) + 1 :])
         for steps, is_kept in self.batches():
@@ -191,11 +199,16 @@ class _Reduction:
                     b.store(self.kept[load], self.column(step), point.value(load), point.mask)
                 for dot in dots.values():
                     dot.add(point)
+                for spread in spreads:
+                    spread.add(point)
                 self.visit(point, step, row_pass, {x: totals[x] for x in totals if x not in dots}, is_real)
             compensated.count(len(steps))
         own = [(x.attr, dots[x].result(self.thread) if x in dots else compensated.result(x)) for x in totals]
         results = across_team(b, team, self.thread, own)
         for term, result in zip(totals, results, strict=True):
+            row.give(term, result)
+        results = across_team(b, team, self.thread, [(Op.ADD, x.result(row)) for x in spreads])
+        for term, result in zip(self.deviations, results, strict=True):
             row.give(term, result)
 
     def needed(self, row_pass: RowPass) -> list[Term]:

@@ -19,6 +19,7 @@ from lazygrad.schedule.loop import Loop, bulk, count, runs_along_rows
 from lazygrad.schedule.tuning.split import column_strip
 
 BATCH = 4  # loads along a long row that a thread starts before it uses any
+MAX_SMALL_STEPS = 9  # of a thread down a small matrix, such as one of partial sums
 STREAMING_THREADS = 128  # of a block that multiplies a vector
 STREAMING_STEPS = 5  # loads of a line that each of them has under way
 MIN_OF_BLOCK = 1024  # elements. Many blocks with fewer would take longer to start than to read their lines.
@@ -106,6 +107,9 @@ def _down_columns(b: Writer, loop: Loop, rows: int, width: int, parts: int) -> T
     threads, lockstep, is_large = block_size(b), b.target.lockstep, rows * width * parts >= 1 << 20
     lanes = choose_lanes(loop, loop.outer) if is_large and rows * parts >= 64 * b.target.cores else 1
     teams = min(power_of_two(rows // lanes), lockstep if is_large else 8, threads)
+    if not is_large and not any(loop.roles):  # a few blocks would each wait for one load after another
+        while teams > 2 and width * teams > MAX_SMALL_STEPS * threads and rows * parts < teams * b.target.cores:
+            teams //= 2
     filling = power_of_two(640 * b.target.cores * lanes // (rows * parts))  # enough threads for the whole GPU
     size = min(threads // teams, power_of_two(width // 2), filling)
     threads = min(threads, max(size * teams, 128 if rows // lanes >= 128 else lockstep))
@@ -178,6 +182,12 @@ def _through_memory(b: Writer, team: Team, thread: Index, op: Op, value: Val) ->
         with b.when(b.holds((7 - member,))):
             b.store(shared, slot(0), _combined(b, op, *(b.load(shared, slot(n)) for n in range(0, team.size, 8))))
         b.barrier()
-    value = _combined(b, op, *(b.load(shared, slot(n - member)) for n in range(min(team.size, 8))))
+    left = min(team.size, 8)
+    if team.rows > 1 and left > 2:  # if all members read so many vectors, shared memory would set the pace
+        with b.when(b.holds((-member,))):
+            b.store(shared, slot(0), _combined(b, op, *(b.load(shared, slot(n)) for n in range(left))))
+        b.barrier()
+        left = 1
+    value = _combined(b, op, *(b.load(shared, slot(n - member)) for n in range(left)))
     b.barrier()
     return value

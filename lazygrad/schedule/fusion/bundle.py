@@ -84,7 +84,7 @@ def _with_totals_bundled(schedule: Schedule, target: Target) -> Iterator[Loop]:
             or not written.isdisjoint(schedule.homes_of(loop))
             or not read.isdisjoint(map(schedule.home, loop.writes))
         ):
-            yield from _bundles(waiting, schedule, target)
+            yield from _bundles(waiting, schedule, target, least=2)
             waiting, read, written, held = [], set(), set(), 0
         if loop.kind is Kind.REDUCE and not partials.isdisjoint(loop.reads) and _is_short_sum_of_columns(loop):
             waiting.append(loop)
@@ -93,7 +93,7 @@ def _with_totals_bundled(schedule: Schedule, target: Target) -> Iterator[Loop]:
             held += hint(loop.nbytes)
         else:
             yield loop
-    yield from _bundles(waiting, schedule, target)
+    yield from _bundles(waiting, schedule, target, least=2)
 
 
 def _with_operands_bundled(schedule: Schedule, target: Target) -> Iterator[Loop]:
