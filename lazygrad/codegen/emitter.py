@@ -77,13 +77,10 @@ class ElementEmitter:
         if term.op is Op.RANDOM:
             wide = index.high(terms.as_index(term.args[1]) or 0) >= 1 << 32
             return b.cast(b.each(random_word, *args, term.attr, wide), term.dtype)
-        if (
-            term.op is Op.EQ
-            and term.args[0].op == terms.INDEX
-            and type(args[0]) is Lanes
-            and type(args[1]) is not Lanes
-        ):
-            return self._is_position(term.args[0].attr, *args)
+        if term.op is Op.EQ and term.args[0].op == terms.INDEX:
+            positions, label = args
+            if isinstance(positions, Lanes) and not isinstance(label, Lanes):
+                return self._is_position(term.args[0].attr, positions, label)
         return compute(b, term.op, args, term.dtype)
 
     def _is_position(self, x: Index, positions: Lanes, label: Val) -> Val:

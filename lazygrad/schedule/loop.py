@@ -73,9 +73,7 @@ class Loop:
     splits: tuple[Split, ...] = ()
     workspace: tuple[Place, ...] = ()  # a routine's own buffers, each with the start of an item's part
     local: tuple[Buffer, ...] = ()  # what its members hand on in a block's shared memory, and so have no other
-    steady: frozenset[Buffer] = (
-        frozenset()
-    )  # what it may load before the earlier loops have ended, since none writes it
+    steady: frozenset[Buffer] = frozenset()  # what no earlier loop writes, so it may be loaded before they end
     candidate: int = 0  # which of those that its template offers. The first is the cost model's choice.
 
     def changed(self, **fields: Any) -> Loop:

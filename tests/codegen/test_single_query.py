@@ -59,6 +59,34 @@ def test_other_writes_into_the_cache_are_seen(device, gpu_schedules, where):
     assert_close(torch.realize(*step(torch, device)), step(pytorch, "cpu"))
 
 
+VIEWS = {  # the keys and the values, of a cache with 20 rows of 8
+    "windows": lambda x: (x[:, 2:15], x.flip(1)[:, 1:14]),
+    "every other row": lambda x: (x[:, ::2], x[:, 1::2]),
+    "rows that overlap": lambda x: (x.flatten(1).unfold(1, 8, 4),) * 2,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_new_row_is_seen_through_any_view_of_the_cache(device, gpu_schedules, view):
+    def step(T, device):
+        tensors = [noise(T, device, 2, rows, 8, seed=n) for n, rows in enumerate((1, 1, 20))]
+        tensors.append(T.tensor([7], device=device))
+        q, new, cache, slot = T.realize(*tensors) if T is torch else tensors
+        cache.index_copy_(1, slot, new * 2)
+        return T.nn.functional.scaled_dot_product_attention(q, *VIEWS[view](cache)), cache
+
+    assert_close(torch.realize(*step(torch, device)), step(pytorch, "cpu"))
+
+
+def test_a_bound_beyond_32_bits_hides_no_key(device, gpu_schedules):
+    def result(T, device):
+        q, k, bound = noise(T, device, 8, 1, 64), noise(T, device, 8, 300, 64, seed=1), T.tensor([2**32], device=device)
+        q, k, bound = T.realize(q, k, bound) if T is torch else (q, k, bound)
+        return [T.nn.functional.scaled_dot_product_attention(q, k, k, T.arange(300, device=device)[None] <= bound)]
+
+    assert_close(result(torch, device), result(pytorch, "cpu"))
+
+
 def test_a_bias_a_blind_head_and_gradients(device, gpu_schedules):
     def results(T, device):
         shapes = (3, 1, 12), (3, 70, 12), (3, 70, 5)

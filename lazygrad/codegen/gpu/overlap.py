@@ -38,7 +38,7 @@ def starts_early(loop: Loop, target: Target) -> bool:
 
 
 def start_early(kernel: ir.KernelIR, loop: Loop, target: Target) -> ir.KernelIR:
-    """Every thread waits for the earlier kernels before it touches memory that any kernel of the plan writes.
+    """Every thread waits for the earlier kernels before it touches any buffer that is not in `Loop.steady`.
 
     So a kernel never ends before those that it waits for, and its own followers need not wait for them too.
     """

@@ -71,9 +71,8 @@ def _choose_share(b: Writer, loop: Loop) -> _Share:
     lanes = min(max(16 // scores.args[0].dtype.itemsize, width // b.target.lockstep), width)
     keys = keys if isinstance(keys, int) else max(index.hint(keys), GROWN)
     busy, parts = power_of_two(keys * width // (lanes * STEPS)), 1  # the threads that could all take keys at once
-    most_parts = (
-        min(MAX_CLUSTER, b.target.cores // max(heads, 1)) if b.target.has_clusters and busy > MAX_THREADS else 1
-    )
+    wants_cluster = b.target.has_clusters and busy > MAX_THREADS
+    most_parts = min(MAX_CLUSTER, b.target.cores // max(heads, 1)) if wants_cluster else 1
     while 2 * parts <= most_parts and busy > parts * CLUSTER_THREADS:
         parts *= 2
     most = CLUSTER_THREADS if parts > 1 else MAX_THREADS if heads <= b.target.cores else MIN_THREADS

@@ -40,7 +40,12 @@ def shorten_chains(schedule: Schedule, target: Target) -> Schedule:
     tests = multiplies_vectors, _is_batch_of_products, has_single_query
     if not target.runs_threads or not any(test(x) for x in schedule.loops for test in tests):
         return schedule
-    loops, home = _Chaining(schedule, target).run(), schedule.home
+    return _with_steady_buffers(replace(schedule, loops=tuple(_Chaining(schedule, target).run())))
+
+
+def _with_steady_buffers(schedule: Schedule) -> Schedule:
+    """Tell the loops that can load ahead of their turn which of the plan's inputs they may load so."""
+    loops, home = list(schedule.loops), schedule.home
     unchanged = set(schedule.inputs)  # so far
     steady = unchanged.difference(home(x) for loop in loops for x in loop.writes)
     for n, loop in enumerate(loops):

@@ -68,10 +68,9 @@ def newest_row(operand: Term, key: Expr) -> NewestRow | None:
     if operand.op is not Op.WHERE or (test := operand.args[0]).op != terms.INSIDE or len(test.attr) != 2:
         return None
     position = key - test.attr[0]
+    _, new, old = operand.args
     is_one_row = test.attr[0] + test.attr[1] == 0 and key not in index.variables(position)
-    return (
-        NewestRow(position, *operand.args[1:]) if is_one_row and key not in terms.variables(operand.args[1:2]) else None
-    )
+    return NewestRow(position, new, old) if is_one_row and key not in terms.variables([new]) else None
 
 
 def _query(attention: Loop, load: Term, writer: Loop, store: Store) -> Term | None:
