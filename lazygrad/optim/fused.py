@@ -15,6 +15,7 @@ from lazygrad.core.aliasing.updates import UpdateCall, can_update_in_place, reco
 from lazygrad.core.aliasing.writes import Update
 from lazygrad.core.base import Storage, mode, wrap
 from lazygrad.core.composite import ChangingFloat, StateUpdate
+from lazygrad.core.device import device_name
 from lazygrad.core.gradients.shards import Distributed
 from lazygrad.core.layout.strides import laid_out, preserved_strides
 from lazygrad.core.overriding.protocol import has_own_handler, known_classes, noted_instances
@@ -30,7 +31,6 @@ from lazygrad.optim import counts
 from lazygrad.optim.distributed import on_local_tensors
 from lazygrad.optim.optimizer import SCALARS, Group, Optimizer, Params, counts_with_parameters
 from lazygrad.optim.traced import untraced
-from lazygrad.runtime.backends import default_device_name
 from lazygrad.tensors.state import allocate, by_device
 from lazygrad.tensors.tensor import Tensor
 
@@ -182,7 +182,7 @@ class FusedOptimizer(Optimizer):
 
     def _counts_on_cpu(self, group: Group) -> bool:
         """Whether PyTorch makes the `SCALARS` on the CPU, wherever the parameters are."""
-        return not counts_with_parameters(group) and default_device_name() == "cpu"
+        return not counts_with_parameters(group) and device_name() == "cpu"
 
     def _rule_options(self, group: Group) -> dict[str, Any]:
         """The static arguments of the rule."""
