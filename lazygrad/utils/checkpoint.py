@@ -41,7 +41,8 @@ def checkpoint(
 ) -> R:
     """Call `function(*args, **kwargs)`, and keep its inputs for the backward pass but not its activations.
 
-    The calls that it records are repeated, with their random numbers and dtypes. Its Python runs only once.
+    The calls that it records are repeated, with their random numbers and dtypes. Its Python runs only once,
+    unless state that it reads changes before the backward pass.
     Unless `use_reentrant` is False, there are gradients only if one of `args` itself requires one, and only for a
     result that is a tensor, or an item of a tuple.
     """
@@ -65,15 +66,32 @@ def checkpoint(
     inputs = tensors_in([args, kwargs])
     with (
         PythonState(function, args, kwargs) as variables,
+        variables.draws,
         Checkpointing(variables) as checkpointing,
         _tracking() if is_reentrant else contextlib.nullcontext() as tracked,
     ):
         result = function(*args, **kwargs)
         variables.drop_side_effects()
-        checkpointing.drop_saved(inputs, tensors_in(result))
+        variables.summaries = checkpointing.drop_saved(inputs, tensors_in(result))
+    if variables.draws.starts and variables.summaries and not any(x.saved for x in variables.summaries):
+        _check_at_outputs(variables, tensors_in(result))
     if hooked:
         probe_hooks([x for x in inputs if x._entries is None], [x._edge() for x in tensors_in(result)])
     return result if tracked is None else _with_reentrant_history(result, inputs, tracked)
+
+
+def _check_at_outputs(variables: PythonState, outputs: Sequence[Tensor]) -> None:
+    """For a function with nothing to recompute but random numbers, such as a dropout, whose mask PyTorch saves."""
+    waiting = [variables]  # emptied by the check, since a hook outlives the backward pass
+
+    def check(gradient: Tensor) -> None:
+        if waiting:
+            waiting[0].check_unchanged()
+            waiting.clear()
+
+    for x in outputs:
+        if x._node is not None:
+            x.register_hook(check)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from oracle import assert_same, noise
+from oracle import assert_same, compare, noise
 
 import lazygrad
 from lazygrad.utils.python_state import scopes
@@ -32,10 +32,15 @@ def case(function):
     return function
 
 
+def _checkpoint(T, function, *args, reentrant=False):
+    module = importlib.import_module(f"{T.__name__}.utils.checkpoint")
+    return module.checkpoint(function, *args, use_reentrant=reentrant)
+
+
 def gradient(T, build, changes):
     function, change, *args = build(T)
     x = noise(T, "cpu", 2, grad=True)
-    y = importlib.import_module(f"{T.__name__}.utils.checkpoint").checkpoint(function, x, *args, use_reentrant=False)
+    y = _checkpoint(T, function, x, *args)
     if changes:
         change()
     return T.autograd.grad(y.sum(), x)[0]
@@ -362,6 +367,71 @@ def a_list_that_is_filled_under_another_name(T):
     return function, _attribute(box)
 
 
+@case
+def an_update_that_is_read_under_another_name(T):
+    class Mean:
+        k = 2.0
+
+        def update(self, value):
+            self.k = value
+
+    mean = alias = Mean()
+    box = Box()
+
+    def function(x):
+        mean.update(box.k)
+        return (x * alias.k).sin()
+
+    return function, _attribute(box)
+
+
+@case
+def a_cache_that_is_reset(T):
+    box = Box()
+
+    def function(x):
+        if box.k is None:
+            box.k = 3.0
+        return (x * box.k).sin()
+
+    return function, lambda: setattr(box, "k", None)
+
+
+@case
+def a_cache_that_the_call_fills_and_that_is_reset(T):
+    box, factors = Box(None), iter([2.0, 3.0])
+
+    def function(x):
+        if box.k is None:
+            box.k = next(factors)
+        return (x * box.k).sin()
+
+    return function, lambda: setattr(box, "k", None)
+
+
+@case
+def a_lambda_on_the_same_line(T):
+    k = [2.0]
+    return lambda x: (x * sum(k)).sin(), lambda: k.append(1.0)
+
+
+@case
+def a_setting_that_another_checkpoint_changes(T):
+    box = Box()
+
+    def other(x):
+        box.k = 3.0
+        return x.sin()
+
+    return lambda x: (x * box.k).sin(), lambda: _checkpoint(T, other, T.ones(2, requires_grad=True))
+
+
+@case
+def state_of_an_inner_checkpoint(T):
+    box = Box()
+    return lambda x: _checkpoint(T, lambda h: (h * box.k).sin(), x.exp()).cos(), _attribute(box)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_change_raises(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "checkpointed_settings", types.ModuleType("checkpointed_settings"))
@@ -373,13 +443,12 @@ def test_a_change_raises(name, monkeypatch):
     "make",
     [
         lambda nn: nn.Sequential(nn.Dropout(), nn.Tanh()),
+        lambda nn: nn.Dropout(),
         lambda nn: nn.RReLU(),
         lambda nn: nn.BatchNorm1d(2),
         lambda nn: nn.InstanceNorm1d(2, track_running_stats=True),
         lambda nn: nn.GRU(2, 2, 2, dropout=0.5),
         lambda nn: nn.TransformerEncoderLayer(2, 1, 2),
-        lambda nn: nn.utils.spectral_norm(nn.Linear(2, 2)),
-        lambda nn: nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)),
     ],
 )
 def test_eval_raises_for_a_layer_that_has_modes(make):
@@ -388,6 +457,20 @@ def test_eval_raises_for_a_layer_that_has_modes(make):
     layer.eval()
     with pytest.raises(RuntimeError, match="`training`"):
         (y[0] if isinstance(y, tuple) else y).sum().backward()
+
+
+@pytest.mark.parametrize("is_parametrized", [False, True])
+def test_eval_of_spectral_norm_passes_since_it_then_reads_the_vectors_that_it_left(is_parametrized):
+    def program(T, device):
+        layer = T.nn.Linear(2, 2)
+        layer = (T.nn.utils.parametrizations if is_parametrized else T.nn.utils).spectral_norm(layer)
+        layer.load_state_dict({k: noise(T, device, *v.shape) for k, v in layer.state_dict().items()}, strict=False)
+        y = _checkpoint(T, layer, x := noise(T, device, 2, 2, grad=True))
+        layer.eval()
+        y.sum().backward()
+        return x.grad
+
+    compare(program)
 
 
 def other_keys_and_attributes(T):
@@ -506,6 +589,42 @@ def a_progress_bar(T):
     return function, bar.update
 
 
+def a_batch_that_gains_a_key(T):
+    class Layer(T.nn.Module):
+        def forward(self, x, batch):
+            return (x * sum(v for k, v in batch.items() if k != "pred")).sin()
+
+    layer, batch = Layer(), {"scale": T.full((2,), 2.0)}
+    return lambda x: layer(x, batch), _item(batch, "pred")
+
+
+def a_new_hook_that_adds_up(T):
+    layer, totals = T.nn.Tanh(), [0]
+
+    def hook(module, args, y):
+        total = totals[0]
+        total += y.detach().sum()
+        totals[0] = total
+
+    return layer, lambda: layer.register_forward_hook(hook)
+
+
+def a_cache_that_is_filled_again_alike(T):
+    box = Box(None)
+
+    def function(x):
+        if box.k is None:
+            box.k = T.tensor([2.0, 3.0]).sqrt()
+        return (x * box.k).sin()
+
+    return function, lambda: setattr(box, "k", None)
+
+
+def a_log_of_an_inner_checkpoint(T):
+    log, box = [], Box()
+    return lambda x: _checkpoint(T, lambda h: log.append(box.k) or h.sin(), x.exp()).cos(), _attribute(box)
+
+
 @pytest.mark.parametrize(
     "build",
     [
@@ -519,10 +638,88 @@ def a_progress_bar(T):
         a_size_that_a_helper_notes_in_each_call,
         an_attribute_with_the_name_of_a_variable,
         a_progress_bar,
+        a_batch_that_gains_a_key,
+        a_new_hook_that_adds_up,
+        a_cache_that_is_filled_again_alike,
+        a_log_of_an_inner_checkpoint,
     ],
 )
 def test_a_harmless_change_passes(build):
     assert_same(gradient(lazygrad, build, changes=True), gradient(torch, build, changes=True))
+
+
+@pytest.mark.parametrize("way", ["plain", "reentrant", "autocast", "jit"])
+def test_a_second_run_leaves_tensors_and_generators_as_they_were(way):
+    def program(changes):
+        lazygrad.manual_seed(0)
+        nn, generator, box, log = lazygrad.nn, lazygrad.Generator().manual_seed(1), Box(), []
+        layers = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout()).cpu()
+        count = lazygrad.zeros(2, device="cpu")
+
+        def function(x):
+            log.append(box.k)
+            count[0] += 1
+            return (layers(x) * lazygrad.rand(2, generator=generator, device="cpu")).sin()
+
+        def step(x):
+            with lazygrad.autocast("cpu", enabled=way == "autocast"):
+                y = _checkpoint(lazygrad, function, x, reentrant=way == "reentrant")
+            lazygrad.rand(2, device="cpu")
+            box.k += changes
+            y.sum().backward()
+
+        (lazygrad.jit(step) if way == "jit" else step)(noise(lazygrad, "cpu", 4, 2, grad=True))
+        draws = [lazygrad.rand(2, generator=x, device="cpu") for x in (None, generator)]
+        return len(log), [layers[0].weight.grad, count, *layers.buffers(), *draws]
+
+    (once, want), (twice, got) = program(changes=False), program(changes=True)
+    assert (once, twice) == (1, 2)
+    for a, b in zip(got, want, strict=True):
+        assert lazygrad.allclose(a, b, atol=1e-4)
+
+
+def test_ordinary_training_runs_the_function_once():
+    class Layer(lazygrad.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.table, self.sizes = 0, None, {}
+
+        def forward(self, x):
+            self.calls += 1
+            self.sizes[len(x)] = self.sizes.get(len(x), 0) + 1
+            if self.table is None or len(self.table) < len(x):
+                self.table = lazygrad.arange(len(x), device="cpu")
+            return (x + self.table[: len(x)]).sin()
+
+    layer, head, log = Layer(), lazygrad.nn.Tanh(), []
+    for module in layer, head:
+        module.register_forward_hook(lambda module, args, y: log.append(y.detach()))
+    for sizes in (2, 3, 2), (3, 4):
+        sum(head(_checkpoint(lazygrad, layer, noise(lazygrad, "cpu", n, grad=True))).sum() for n in sizes).backward()
+    assert (layer.calls, len(log)) == (5, 10)
+
+
+def test_a_change_raises_where_no_second_run_is_possible():
+    log, box, x = [], Box(), noise(lazygrad, "cpu", 2, 2, grad=True)
+    shared = lazygrad.from_numpy(array := np.zeros(1, np.float32))
+    mapped = lazygrad.vmap(lambda row: _checkpoint(lazygrad, lambda h: log.append(box.k) or h.sin(), row))(x)
+    writing = _checkpoint(lazygrad, lambda h: (log.append(box.k), shared.add_(1), h.sin())[-1], x)
+    box.k = 3.0
+    for y in mapped, writing:
+        with pytest.raises(RuntimeError, match="`k`"):
+            y.sum().backward()
+    assert array[0] == 1
+
+
+def test_the_closure_of_the_function_is_freed_by_backward():
+    def run(mask):
+        return _checkpoint(lazygrad, lambda h: (h + mask).sin(), noise(lazygrad, "cpu", 2, grad=True)), weakref.ref(
+            mask
+        )
+
+    y, mask = run(lazygrad.ones(2, device="cpu"))
+    y.sum().backward()
+    assert mask() is None
 
 
 def test_snapshots_keep_no_activation_and_no_model_alive():

@@ -9,6 +9,7 @@ from weakref import ref
 from lazygrad.core.base import Storage, Tensor, mode
 from lazygrad.core.gradients import outside_reads
 from lazygrad.core.gradients.history import UNWATCHED, Node, Saved, check_original, read_listeners
+from lazygrad.core.gradients.summaries import NodeSummary, summary_of
 from lazygrad.core.physical import physical
 from lazygrad.core.sharing.saved_values import Original, original_of
 from lazygrad.engine.memory.recompute import Recomputation
@@ -23,6 +24,9 @@ class Variables(Protocol):
 
     def keep_tensors(self, storages: Container[Storage]) -> None:
         """Stop watching the variables that hold any other tensor."""
+
+    def defer_to(self, outer: Variables) -> None:
+        """The call turns out to be part of another checkpoint, which has now returned."""
 
     def check_unchanged(self) -> None: ...
 
@@ -109,16 +113,17 @@ class Checkpointing:
         thread.tape.remat_recorders.pop()
         read_listeners.remove(self._reads)
 
-    def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Replace what the function's gradient nodes have saved with the calls that computed it."""
+    def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[NodeSummary]:
+        """Replace what the function's gradient nodes have saved with the calls that computed it, and list the nodes."""
         if any(level.keeps_derivatives for level in mode.levels):
             # A transform attaches its derivatives to values, and recomputed ones would have none.
             # PyTorch refuses a checkpoint inside `func.grad`.
             if all(level.has_tangents or not level.keeps_derivatives for level in mode.levels):
                 self._only_watch(_parts(outputs, mode.levels))
-            return
+            return []
         inputs, outputs = [*map(physical, inputs)], [*map(physical, outputs)]
         node_for, inner, leaves = self._recorder.node_for, set[_Checkpoint](), dict[int, Tensor]()
+        summaries = []
         for node in nodes_since(self._reads.first_node.serial, [*outputs, *inputs]):  # an input may be written to
             leaves |= {id(x): x for x in node.edges if x is not None and not isinstance(x, tuple)}
             if saved := node.saved_values():
@@ -128,16 +133,19 @@ class Checkpointing:
                     saved = [(node_for(value), storage, version) for value, storage, version in saved]
                 node.replace_saved(self._without_activations(saved))
                 node.is_rematerialized = True
+            summaries.append(summary_of(node, saved))
         self._checkpoint.inputs = self._from_outside([Original.of(x, x._value()) for x in inputs])
         self._checkpoint.results = [ref(x._storage.value) for x in outputs]
         for checkpoint in inner:
             checkpoint.inputs = self._from_outside(checkpoint.inputs)
             outside_reads.drop(checkpoint.reads, self._reads_activation)
             checkpoint.watch(checkpoint.reads)
+            checkpoint.variables.defer_to(self._variables)
             checkpoint.outer = checkpoint.outer or self._checkpoint
             self._recorder.enclose(checkpoint)
         self._reads.note_leaves(leaves.values())
         self._checkpoint.watch(self._reads.finish())
+        return summaries
 
     def _only_watch(self, outputs: Sequence[Tensor]) -> None:
         """Keep what the nodes have saved, and raise as a recomputation would once a gradient reaches an output."""

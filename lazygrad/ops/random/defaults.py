@@ -115,6 +115,9 @@ def _first_use(device: str) -> Generator:
         return default_generator.others.setdefault(device, new)
 
 
+draw_listeners: list[Callable[[Generator], None]] = []  # of all threads. Each is told of a generator before a draw.
+
+
 def next_key(generator: Generator | None = None, device: str = "cpu", is_unused: bool = False) -> ChangingInt:
     """Reserve the random numbers of one call on a device.
 
@@ -123,6 +126,8 @@ def next_key(generator: Generator | None = None, device: str = "cpu", is_unused:
     if is_unused:
         device = "meta"
     source = generator_of(device) if generator is None or device == "meta" else generator
+    for listener in tuple(draw_listeners):
+        listener(source)
     key: ChangingInt = current_tracer().draw(source._reserve)[0]
     for level in mode.levels:  # `vmap` decides whether its items share the draw
         level.drew(key)

@@ -1,7 +1,8 @@
-"""The Python state that a checkpointed function can read, which must not change before the backward pass.
+"""The Python state that a checkpointed function can read, which may have changed by the backward pass.
 
 PyTorch runs the function again, with the later state. After `for layer in layers: checkpoint(lambda x: layer(x), x)`
-each recomputation there uses the last layer. lazygrad repeats the recorded calls, so it raises instead.
+each recomputation there uses the last layer. lazygrad repeats the recorded calls. So if any of that state has
+changed, it runs the function again too, and raises unless that run does the same work.
 
 `jit` learns what a function reads by watching it run, which costs several times the call. A checkpoint would pay that
 in every step, so it goes by the source, and runs none of the program's code:
@@ -11,6 +12,7 @@ in every step, so it goes by the source, and runs none of the program's code:
     search.py      follows the names from a function and its arguments to objects, in each call
     watching.py    which functions run, where a scope has met too many to read them all
     layers.py      what lazygrad's own layers read, which needs no search
-    snapshots.py   what those objects held, and whether another value would do the same
-    state.py       collects the snapshots of one checkpoint, and decides which changes count
+    snapshots.py   what those objects held
+    state.py       collects the snapshots of one checkpoint, and finds the changes
+    second_run.py  judges those by running the function again
 """

@@ -39,17 +39,7 @@ def settings_of(module: Any, named: Container[Name] = ()) -> Items:
     keys = vars(module).keys() - _BOOKKEEPING
     if "training" in named or module._lazygrad_has_hooks or reads_training(type(module)):
         keys.add("training")
-    return _read_unnamed(module, keys)
-
-
-def mode_of(module: Any) -> Items:
-    return _read_unnamed(module, {"training"})
-
-
-def _read_unnamed(module: Any, keys: set[str]) -> Items:
-    items = Items(vars(module), keys, None)
-    items.is_whole = True
-    return items
+    return Items(vars(module), keys, None)
 
 
 @cached

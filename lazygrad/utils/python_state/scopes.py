@@ -30,7 +30,6 @@ from lazygrad.utils.python_state.syntax import (
     INDEXED,
     KEYED,
     REFLECTED,
-    Flow,
     Name,
     Reads,
     reads_of,
@@ -67,8 +66,6 @@ _IMPLICIT = {
     ESCAPES: {f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")}
     | {f"__{name}__" for name in (*_OTHERS, "call", "getitem", "missing", "contains")},
 }
-# Packages of progress bars and logs. Their counters and clocks move all the time, and reach no result.
-_REPORTERS = frozenset({"tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboardX"})
 _ALWAYS = frozenset({"__getattr__", "__getattribute__", "__get__", "__torch_function__"})
 _CONSTRUCTING = frozenset({"__new__", "__init__", "__post_init__"})
 _INSIDE = {  # the functions in a class's attribute
@@ -89,13 +86,9 @@ class Plan(NamedTuple):
     direct: frozenset[Name]  # those of them that are read from that very name, or by its methods
 
 
-def _only_reports(module: str) -> bool:
-    return module.partition(".")[0] in _REPORTERS
-
-
 @functools.cache
 def _is_searched(module: str) -> bool:
-    return is_programs(module) and not (is_dependency(module) or _only_reports(module))
+    return is_programs(module) and not is_dependency(module)
 
 
 def is_searched(module: Any) -> bool:
@@ -128,12 +121,9 @@ class Scope:
         self.members: defaultdict[Name, set[Name]] = defaultdict(set, {FORWARD: {"forward"}})
         self.probed: set[Name] = set()
         self.probed_owners: set[Name] = set()
-        self.written: set[Name] = set()
+        self.assigned: set[Name] = set()
         self.attributes: set[Name] = set()  # the names that are read as members, and not just as variables
-        self.entries = {"forward"}  # the names of the functions at which a call starts
-        self.indices: set[Name] = {ANYWHERE}
         self.returned: set[Name] = set()
-        self.flows: list[Flow] = []
         self.reflects = False
         self.is_settled = False  # whether the slots and the plans account for all of the names
         self.data: list[tuple[int, Name]] = []  # the place and the name of each slot that holds no code
@@ -176,13 +166,6 @@ class Scope:
         self.probed_owners = {name for name, members in self.members.items() if not self.probed.isdisjoint(members)}
         self.is_settled = True
 
-    def overwritten(self, kind: type | None) -> set[Name]:
-        """The attributes of an instance that its methods set in every call, so that later values do not matter."""
-        codes, running = [(owner, reads) for (*_, owner), reads in self._codes.items()], {*self.entries}
-        while more := {name for _, x in codes if x.name in running for name in x.always_called} - running:
-            running |= more
-        return {name for owner, x in codes if kind and owner is kind and x.name in running for name in x.overwritten}
-
     def _discovered(self) -> None:
         self._count, self.is_settled = self._count + 1, False
 
@@ -211,7 +194,7 @@ class Scope:
         One of an optimizer or a scheduler may read any attribute.
         """
         bases = [x for x in kind.__mro__[:-1] if not (is_searched(x.__module__) or is_immutable(x))]
-        if all(_only_reports(x.__module__) or (names - {"forward"}).isdisjoint(vars(x)) for x in bases):
+        if all((names - {"forward"}).isdisjoint(vars(x)) for x in bases):
             return 0
         return ESCAPES | (REFLECTED if issubclass(kind, Watched) and not issubclass(kind, Module) else 0)
 
@@ -274,11 +257,9 @@ class Scope:
         for name, members in reads.members.items():
             self.members[own.get(name, name)] |= members
         self.probed |= reads.probed
-        self.written |= reads.written
+        self.assigned |= reads.assigned
         self.attributes |= reads.attributes
-        self.indices |= reads.indices
         self.returned |= reads.returned
-        self.flows += reads.flows
         self.reflects |= reads.reflects
         self._add_globals(reads, code, table)
         return reads
@@ -332,8 +313,6 @@ class Scope:
 
     def _follow(self, x: Any, name: Name, owner: type | None) -> None:
         kind = type(x)
-        if issubclass(kind, functools.cached_property):
-            self.written.add(name)
         if issubclass(kind, type | types.ModuleType):
             self.include(x, name)
         elif kind is types.FunctionType and (id(x), owner) not in self._functions:
@@ -342,5 +321,5 @@ class Scope:
         if kind is types.FunctionType and name in self.members:
             self.include(x, name)
         for part in next((parts for base, parts in _INSIDE.items() if issubclass(kind, base)), ()):
-            if part != "fset" or name in self.written:
+            if part != "fset" or name in self.assigned:
                 self._follow(getattr(x, part), name, None if kind is staticmethod else owner)

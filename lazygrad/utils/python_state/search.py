@@ -28,7 +28,6 @@ from lazygrad.utils.python_state.layers import (
     cached,
     layer_methods,
     listed_registries,
-    mode_of,
     reads_training,
     settings_of,
 )
@@ -81,10 +80,7 @@ def search(
     names = first.__code__.co_varnames[: first.__code__.co_argcount] if type(first) is types.FunctionType else ()
     arguments = [(x, names[n] if n < len(names) else ANYWHERE) for n, x in enumerate(given) if n or not is_forward]
     arguments += [(x, name if name in names else ANYWHERE) for name, x in kwargs.items()]
-    found = _in_scope(key, (function, FORWARD if is_forward else ANYWHERE), arguments, outside)
-    if type(first) is types.FunctionType:
-        found.scope.entries.add(first.__code__.co_name)
-    return found
+    return _in_scope(key, (function, FORWARD if is_forward else ANYWHERE), arguments, outside)
 
 
 def search_again(key: Hashable, x: Any, outside: dict[int, Any]) -> Search:
@@ -120,10 +116,8 @@ class Search:
         self._seen: set[tuple[int, Name]] = set()
         self._strings: set[str] = set()
         self._registries: list[dict[Any, Any]] = []
-        self._counts_back = False  # whether an index may be negative, so that a list must not grow
         self._label: Name = "args"  # the nearest name in the source that leads to the object being searched
         self._is_new = False  # whether the checkpointed function may have made that object
-        self._kind: type | None = None  # its class
 
     def run(self, root: tuple[Any, Name], arguments: Iterable[tuple[Any, Name]], shared: Slots) -> None:
         self.snapshots += [shared] if shared.values else []
@@ -135,9 +129,6 @@ class Search:
             self._is_new = False
             for table in self._registries:
                 self._let_escape(self._selected(table))
-        for snapshot in self.snapshots if self._counts_back else ():
-            if type(snapshot) is Elements:
-                snapshot.may_grow = False
 
     def _selected(self, registry: dict[Any, Any]) -> Iterable[Any]:
         """A package's table of functions, as for attention, leads only to those that the state or the code names."""
@@ -145,7 +136,7 @@ class Search:
 
     def _work_through_queue(self) -> None:
         for x, name, label, is_new in self._queue:  # which grows
-            self._label, self._is_new, self._kind = label, is_new and id(x) not in self._outside, type(x)
+            self._label, self._is_new = label, is_new and id(x) not in self._outside
             if not self._is_new:
                 self._outside[id(x)] = x
                 self.returned += [x] if name in self.scope.returned else []
@@ -158,8 +149,6 @@ class Search:
             if (kind := type(x)) in ATOMS:
                 if kind is str:
                     self._strings.add(x)
-                elif kind is int and x < 0:
-                    self._counts_back |= name in self.scope.indices
             elif (
                 kind in PLAIN_TENSORS
                 and OWN_STATE.issuperset(x._instance_dict)
@@ -175,7 +164,6 @@ class Search:
 
     def _keep(self, snapshot: Snapshot) -> None:
         if not self._is_new:
-            snapshot.kind = self._kind
             self.snapshots.append(snapshot)
 
     def _slot(self, slot: Slot, name: Name | None = None) -> None:
@@ -238,14 +226,13 @@ class Search:
                 if plan.use & REFLECTED or key in plan.wanted or not issubclass(type(x), Module | TensorBase):
                     self._reach_all([(x, ANYWHERE if plan.use & REFLECTED or key not in plan.wanted else key)])
         elif "forward" in plan.direct and reads_training(kind):
-            self._keep(mode_of(module))
+            self._keep(Items(table, {"training"}, None))
             self._attributes(table, plan)
         elif plan.wanted:
             self._attributes(table, plan)
         if plan.use & (KEYED | INDEXED | ESCAPES) or name is FORWARD:
             for registry in filter(None, map(table.get, listed_registries(kind, plan.direct))):
                 self._keep(items := Items(registry, None, self._label))
-                items.is_whole = False
                 if name is not FORWARD:
                     self._reach_items([(int(k) if k.isdigit() else k) for k in items.keys], items.values, name, plan)
 
@@ -277,9 +264,7 @@ class Search:
         plan = self._container_plan(x, name, dict)
         if plan.use & (INDEXED | ESCAPES) or plan.direct:
             is_whole = plan.use & (INDEXED | ESCAPES)
-            may_grow = is_whole == INDEXED and plan.direct.isdisjoint(self.scope.probed)
-            self._keep(items := Items(x, None if is_whole else plan.direct, self._label, may_grow))
-            items.is_whole = False
+            self._keep(items := Items(x, None if is_whole else plan.direct, self._label))
             if len(items.keys) > 1 and all(map(_is_installed_function, items.values)):
                 self._registries.append(dict(zip(items.keys, items.values, strict=True)))
             else:
@@ -289,8 +274,7 @@ class Search:
         plan = self._container_plan(x, name, list)
         indices = [i for i in plan.direct if type(i) is int] if plan.use & KEYED else []
         if plan.use & (INDEXED | ESCAPES):
-            may_grow = not plan.use & ESCAPES and min(indices, default=0) >= 0
-            self._keep(elements := Elements(x, None, self._label, may_grow))
+            self._keep(elements := Elements(x, None, self._label))
             self._reach_items(range(len(elements.values)), elements.values, name, plan)
         elif indices:
             self._keep(elements := Elements(x, indices, self._label))

@@ -24,12 +24,6 @@ CALLED, KEYED, INDEXED, ESCAPES = 1, 2, 4, 8
 REFLECTED, DISPATCHED = 16, 32  # any of its own attributes may be read; and, as by `getattr`, any of its class's
 
 GROWING = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "setdefault"})
-_CHANGING = GROWING | {"pop", "popleft", "popitem", "remove", "discard", "clear", "__setitem__"}
-_LOGGING = frozenset(
-    {"print", "debug", "info", "warn", "warning", "warning_once", "error", "log", "log_dict"}
-    | {f"add_{kind}" for kind in ("scalar", "scalars", "histogram", "image", "images", "text")}
-    | {"set_description", "set_postfix"}
-)
 _REFLECTING = frozenset({"getattr", "hasattr", "vars", "asdict", "astuple"})
 _FORWARDING = frozenset({"__getattr__", "__getattribute__"})  # they look up a name that other code has spelled out
 
@@ -40,33 +34,19 @@ class ItemOf(NamedTuple):
     container: Name
 
 
-class Flow(NamedTuple):
-    """What a statement reads, with the tests that it is under."""
-
-    target: Name | None  # None if it may change the result. Otherwise it does only if this name is read.
-    sources: frozenset[Name]
-
-
 class Reads:
     """The reads of one code object, with those of the functions that are defined in it."""
 
     def __init__(self, code: types.CodeType) -> None:
         self.uses: defaultdict[Name, int] = defaultdict(int)
         self.members: defaultdict[Name, set[Name]] = defaultdict(set)  # under None, those of any object
-        self.name = code.co_name
         self.variables: set[str] = set()
         self.attributes: set[Name] = set()  # and constant keys, of whatever owner
         self.imports: set[tuple[str, str]] = set()  # a module, and the name that holds it
         self.probed: set[Name] = set()  # those whose absence matters
-        self.written: set[Name] = set()
-        self.overwritten: set[Name] = set()  # the attributes of `first` that each call sets
-        self.always_called: set[Name] = set()  # by statements that are under no test
-        self.indices: set[Name] = set()
+        self.assigned: set[Name] = set()  # the attributes that it sets, perhaps through a property
         self.returned: set[Name] = set()  # by a `forward`, to code whose reads are not among these
-        self.flows: list[Flow] = []
         self.reflects = False  # whether it computes names, and looks them up on objects that have no name here
-        self.has_effect = False  # whether it returns something new, or writes to a tensor
-        self.sets_attributes = False
         self.parameters = code.co_varnames[: code.co_argcount]
         self.first = self.parameters[0] if self.parameters else None
         self.outer_names = frozenset(name for inner in codes_in(code) for name in inner.co_names)  # with the globals
@@ -75,7 +55,7 @@ class Reads:
         if nodes := definitions_of(code):
             spelled -= _Reader(self, code, nodes).spelled
         else:
-            self.has_effect, self.reflects = True, not spelled.isdisjoint(_REFLECTING)
+            self.reflects = not spelled.isdisjoint(_REFLECTING)
             spelled |= {x for inner in codes_in(code) for x in inner.co_consts if type(x) is str}
             spelled |= {*self.parameters}
             self.imports |= {(name, name) for name in code.co_names}
@@ -89,7 +69,6 @@ class Reads:
         self.uses.update(dict.fromkeys(names, ESCAPES))
         self.members[None] |= names
         self.variables |= names
-        self.flows.append(Flow(None, frozenset(names)))
 
 
 reads_of = functools.lru_cache(maxsize=4096)(Reads)
@@ -117,93 +96,37 @@ def _constant(node: ast.AST) -> Name | None:
     return None
 
 
-def _writes_in_place(node: ast.AST) -> bool:
-    match node:
-        case ast.Call(ast.Attribute(_, name) | ast.Name(name), _, keywords):
-            return (name[-1] == "_" and name[0] != "_") or any(x.arg in ("out", "inplace") for x in keywords)
-    return False
-
-
 class _Reader:
-    """Fills in a `Reads` from statements. Those that only log, assert or raise are left out."""
+    """Fills in a `Reads` from syntax trees. Errors that nothing catches are left out, since they lead to much code."""
 
     def __init__(self, reads: Reads, code: types.CodeType, nodes: Sequence[ast.AST]) -> None:
         self._reads, self._code_name = reads, code.co_name
         self._locals = {*code.co_varnames, *code.co_cellvars}
-        self._sources: set[Name] = set()  # of the expression that is being read
-        self._statements: list[tuple[Name | None, Sequence[ast.AST]]] = []
-        self._exits: list[ast.AST] = []  # the tests under which it leaves early, on which all else depends
         everything = [node for root in nodes for node in ast.walk(root)]
         self.spelled = {_last_name(node) for node in everything if isinstance(node, ast.Name | ast.Attribute)}
         self._catches = any(isinstance(node, ast.Try) for node in everything)
         self._assigned = {x.id for x in everything if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-        # A constructor or a property's setter is reached by its name alone, so its writes are no sign of a cache.
-        decorators = [_last_name(x) for node in nodes for x in getattr(node, "decorator_list", ())]
-        self._keeps_up = code.co_name != "__init__" and "setter" not in decorators
-        self._block(nodes, ())
-        known: dict[ast.AST, set[Name]] = {}
-        for target, parts in self._statements:
-            for part in (parts := [*parts, *self._exits]):
-                if part not in known:
-                    self._sources = known[part] = set()
-                    self._read(part, 0 if isinstance(getattr(part, "ctx", None), ast.Store) else ESCAPES)
-            reads.flows.append(Flow(target, frozenset().union(*map(known.__getitem__, parts))))
+        if code.co_name != "__init__":
+            reads.assigned = {x.attr for x in everything if isinstance(x, ast.Attribute) and type(x.ctx) is ast.Store}
+        self._read_all(nodes)
 
-    def _block(self, nodes: Iterable[ast.AST], tests: tuple[ast.AST, ...]) -> None:
-        for node in nodes:
-            match node:
-                case ast.If(test, body, others) | ast.While(test, body, others):
-                    self._block([*body, *others], (*tests, test))
-                case ast.For(target, items, body, others):
-                    self._assign(target, [items], tests)
-                    self._block([*body, *others], (*tests, items))
-                case ast.With(items, body):
-                    self._statements.append((None, [*tests, *items]))
-                    self._block(body, tests)
-                case ast.Try(body, handlers, others, last):
-                    self._reads.probed |= {x.attr for y in body for x in ast.walk(y) if isinstance(x, ast.Attribute)}
-                    self._block([*body, *(x for handler in handlers for x in handler.body), *others, *last], tests)
-                case ast.FunctionDef(_, parameters, body, decorators):
-                    self._statements.append(
-                        (None, [*parameters.defaults, *filter(None, parameters.kw_defaults), *decorators])
-                    )
-                    self._block(body, tests)
-                case ast.Lambda(_, body):
-                    is_void = isinstance(body, ast.Call) and _last_name(body.func) in _CHANGING - {"add"} | {"print"}
-                    self._block([ast.Expr(body) if is_void else ast.Return(body)], tests)
-                case ast.Return(None | ast.Constant(None)) | ast.Break() | ast.Continue():
-                    self._exits += tests
-                case ast.Raise() | ast.Assert():
-                    self._exits += [*tests, node] if self._catches else []
-                case _:
-                    self._statement(node, tests)
-
-    def _statement(self, node: ast.AST, tests: tuple[ast.AST, ...]) -> None:
+    def _statement(self, node: ast.stmt) -> None:
         reads = self._reads
-        if not (tests or self._exits):
-            reads.always_called |= {_last_name(x.func) for x in ast.walk(node) if isinstance(x, ast.Call)}
-        if any(map(_writes_in_place, ast.walk(node))):
-            reads.has_effect = True
-            self._statements.append((None, [*tests, node]))
         match node:
-            case ast.Return(value):
-                if self._code_name == "forward":
-                    reads.returned |= {_last_name(x) for x in getattr(value, "elts", [value])} - self._locals
-                name = getattr(value, "id", None)
-                reads.has_effect |= name not in reads.parameters[-1:] or name in self._assigned
-                self._statements.append((None, [*tests, node]))
-            case ast.Assign(targets, value):
-                for target in targets:
-                    self._assign(target, [value], tests)
+            case ast.Raise() | ast.Assert() if not self._catches:
+                return
+            case ast.FunctionDef(_, parameters, body, decorators):
+                return self._read_all([*parameters.defaults, *filter(None, parameters.kw_defaults), *decorators, *body])
             case ast.AnnAssign(target, _, value):
-                self._assign(target, [value] if value else [], tests)
-            case ast.AugAssign(target, _, value):
-                self._assign(target, [value, ast.Tuple([target], ast.Load())], (*tests, value), is_in_place=True)
-            case ast.Expr(ast.Call(callee)) if _last_name(callee) in _LOGGING:
-                pass
-            case ast.Expr(ast.Call(ast.Attribute(container, method))) if method in _CHANGING:
-                may_be_alias = _last_name(container) in self._locals
-                self._statements.append((None if may_be_alias else _last_name(container), [*tests, node]))
+                return self._read_all(filter(None, [target, value]))
+            case ast.AugAssign(target):
+                self._read(target, ESCAPES)
+                if isinstance(target, ast.Subscript):
+                    self._read(ast.Subscript(target.value, target.slice, ast.Load()), ESCAPES)
+            case ast.Try(body):
+                reads.probed |= {x.attr for y in body for x in ast.walk(y) if isinstance(x, ast.Attribute)}
+            case ast.Return(ast.expr() as value) if self._code_name == "forward":
+                reads.returned |= {_last_name(x) for x in getattr(value, "elts", [value])} - self._locals
             case ast.Import(aliases):
                 for x in aliases:
                     module = x.name if x.asname else x.name.partition(".")[0]
@@ -214,37 +137,10 @@ class _Reader:
                 reads.members[path] |= {x.name for x in aliases}
                 reads.uses.update({x.name: ESCAPES for x in aliases if x.asname})
                 self.spelled |= {module or "", *(x.name for x in aliases)}
-            case ast.Pass() | ast.Global() | ast.Nonlocal() | ast.Expr(ast.Constant()):
-                pass
-            case _:
-                reads.sets_attributes |= any(_last_name(x) == "setattr" for x in ast.walk(node))
-                self._statements.append((None, [*tests, node]))
-
-    def _assign(
-        self, node: ast.AST, values: list[ast.AST], tests: Sequence[ast.AST], is_in_place: bool = False
-    ) -> None:
-        reads, name = self._reads, _last_name(node)
-        if isinstance(node, ast.Tuple | ast.List | ast.Starred):
-            for part in getattr(node, "elts", None) or [getattr(node, "value", ast.Pass())]:
-                self._assign(part, values, tests)
-            return
-        base = node
-        while isinstance(base, ast.Subscript):
-            base = base.value
-        is_local = isinstance(base, ast.Name) and name in self._locals
-        may_be_tensor = name == "data" or (is_local and (is_in_place or base is not node))
-        reads.has_effect |= may_be_tensor
-        if not is_local and self._keeps_up:
-            reads.written.add(name)
-            if isinstance(node, ast.Attribute):
-                reads.sets_attributes = True
-                if isinstance(node.value, ast.Name) and node.value.id == reads.first and not tests:
-                    reads.overwritten.add(name)
-        self._statements.append((None if may_be_tensor else name, [*tests, *values, node]))
+        self._read_all(ast.iter_child_nodes(node))
 
     def _name(self, name: Name, use: int) -> Name:
         self._reads.uses[name] |= use
-        self._sources.add(name)
         return name
 
     def _member(self, owner: Name | None, name: Name, use: int) -> Name:
@@ -271,7 +167,7 @@ class _Reader:
             case ast.Subscript(owner, index) if (key := _constant(index)) is not None:
                 return self._member(self._read(owner, KEYED), key, use)
             case ast.Subscript(owner, ast.Name() | ast.Attribute() as index) if _last_name(index) not in self._assigned:
-                self._reads.indices.add(self._read(index, ESCAPES))
+                self._read(index, ESCAPES)
                 return self._name(ItemOf(self._read(owner, INDEXED)), use)
             case ast.Compare(left, [ast.Is() | ast.IsNot()], [right]):
                 self._read(left, 0)
@@ -280,6 +176,8 @@ class _Reader:
                 self._reads.probed.add(self._member(self._read(owner, KEYED), key, 0))
             case ast.Call():
                 return self._call(node, use)
+            case ast.stmt():
+                self._statement(node)
             case ast.MatchClass():
                 self._reads.reflects = True
                 self._read_all(ast.iter_child_nodes(node))
@@ -289,7 +187,7 @@ class _Reader:
 
     def _read_all(self, nodes: Iterable[ast.AST]) -> None:
         for node in nodes:
-            self._read(node, ESCAPES)
+            self._read(node, 0 if isinstance(getattr(node, "ctx", None), ast.Store) else ESCAPES)
 
     def _call(self, node: ast.Call, use: int) -> Name | None:
         match node.func, node.args:
@@ -310,9 +208,7 @@ class _Reader:
                 return None
             case callee, arguments:
                 self._read(callee, CALLED)
-                if isinstance(callee, ast.Attribute) and callee.attr in _CHANGING:
-                    self._reads.written.add(_last_name(callee.value))
-                elif isinstance(callee, ast.Attribute) and callee.attr == "get":
+                if isinstance(callee, ast.Attribute) and callee.attr == "get":
                     self._read(callee.value, ESCAPES)
                 self._read_all([*arguments, *node.keywords])
                 return None
