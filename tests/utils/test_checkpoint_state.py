@@ -21,6 +21,7 @@ from oracle import assert_same, compare, noise
 
 import lazygrad
 from lazygrad.utils.python_state import scopes
+from lazygrad.utils.python_state import state as python_state
 
 SETTINGS = {"scale": [2.0]}
 CASES = {}
@@ -697,6 +698,19 @@ def test_ordinary_training_runs_the_function_once():
     for sizes in (2, 3, 2), (3, 4):
         sum(head(_checkpoint(lazygrad, layer, noise(lazygrad, "cpu", n, grad=True))).sum() for n in sizes).backward()
     assert (layer.calls, len(log)) == (5, 10)
+
+
+def test_an_installed_hook_counts_only_if_it_acts(monkeypatch):
+    monkeypatch.setattr(python_state, "is_installed", lambda code: True)
+    layer, box, log, x = lazygrad.nn.Identity(), Box(), [], noise(lazygrad, "cpu", 2, grad=True)
+    layer.register_forward_hook(lambda module, args, y: log.append(box.k))
+    y, box.k = _checkpoint(lazygrad, lambda h: layer(h).sin(), x), 3.0
+    y.sum().backward()
+    assert log == [2.0]
+    layer.register_forward_hook(lambda module, args, y: y * box.k)
+    y, box.k = _checkpoint(lazygrad, lambda h: layer(h).sin(), x), 4.0
+    with pytest.raises(RuntimeError, match="`k`"):
+        y.sum().backward()
 
 
 def test_a_change_raises_where_no_second_run_is_possible():

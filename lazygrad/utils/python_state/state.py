@@ -12,6 +12,7 @@ from typing import Any
 from lazygrad.core.base import Storage, TensorBase
 from lazygrad.core.gradients.summaries import NodeSummary
 from lazygrad.core.tracer import current_tracer, is_tracing
+from lazygrad.engine.memory.remat import refills
 from lazygrad.engine.recorder import thread
 from lazygrad.nn.modules.hooks import Hooked, every_module
 from lazygrad.nn.modules.listeners import call_listeners
@@ -134,7 +135,7 @@ class PythonState:
             for snapshot, _ in self._snapshots:
                 values = snapshot.values
                 for n in compress(count(), map(issubclass, map(type, values), repeat(TensorBase))):
-                    if not is_dense(x := values[n]):
+                    if not is_dense(x := values[n]) or _is_gathered(x._storage):
                         values[n] = IGNORED
                     elif x._storage not in storages:
                         values[n] = OfSpec(x._spec)
@@ -172,6 +173,11 @@ class PythonState:
         except Exception as cause:
             raise error from cause
         raise error
+
+
+def _is_gathered(storage: Storage) -> bool:
+    """Whether it is a whole weight of a sharded model, whose place its shard will take."""
+    return bool(refills) and type(storage) is Storage and storage.value in refills
 
 
 def _marks(arguments: Sequence[Any]) -> list[int]:
