@@ -28,6 +28,7 @@ STATE_HOOKS = (
     "_load_state_dict_post_hooks",
 )
 HAS_HOOKS = "_lazygrad_has_hooks"
+_WITNESS = "_load_state_dict_post_hooks"  # a table that only a module's `__dict__` holds, even under `jit`
 
 
 class Registry(dict[str, Any]):
@@ -146,15 +147,15 @@ def join_tables(module: Any) -> None:
 def find_sharers(module: Any) -> None:
     """Before a member is replaced or removed: `join_tables` for this module and any that has copied its `__dict__`.
 
-    Such a copy runs none of our code. It shows in the references to a set that little else holds.
+    Such a copy runs none of our code. It shows in the number of references to `_WITNESS`.
     """
     join_tables(module)
     own = vars(module)
-    if type(table := own.get("_parameters")) is Registry and "_non_persistent_buffers_set" in own:
-        copies = reference_count(own["_non_persistent_buffers_set"]) - ALONE
+    if type(table := own.get("_parameters")) is Registry and _WITNESS in own:
+        copies = reference_count(own[_WITNESS]) - ALONE
         if copies > max(table._copies_sought, len(table._sharers)):
             table._copies_sought = copies
-            for other in instances_holding(own["_non_persistent_buffers_set"], Watched):
+            for other in instances_holding(own[_WITNESS], Watched):
                 join_tables(other)
 
 
