@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lazygrad.core.aliasing.writes import keep_as_state
-from lazygrad.core.tracer import Watched
+from lazygrad.core.tracer import Watched, is_tracing
 from lazygrad.cpython import ALONE, instances_holding, reference_count
 from lazygrad.tensors.tensor import Tensor
 
@@ -28,7 +28,7 @@ STATE_HOOKS = (
     "_load_state_dict_post_hooks",
 )
 HAS_HOOKS = "_lazygrad_has_hooks"
-_WITNESS = "_load_state_dict_post_hooks"  # a table that only a module's `__dict__` holds, even under `jit`
+_WITNESS = "_load_state_dict_post_hooks"  # a table that only a module's `__dict__` holds
 
 
 class Registry(dict[str, Any]):
@@ -153,7 +153,7 @@ def find_sharers(module: Any) -> None:
     own = vars(module)
     if type(table := own.get("_parameters")) is Registry and _WITNESS in own:
         copies = reference_count(own[_WITNESS]) - ALONE
-        if copies > max(table._copies_sought, len(table._sharers)):
+        if copies > max(table._copies_sought, len(table._sharers)) and not is_tracing():  # a trace has copies too
             table._copies_sought = copies
             for other in instances_holding(own[_WITNESS], Watched):
                 join_tables(other)
