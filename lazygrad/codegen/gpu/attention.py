@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ from lazygrad.graph.target import MMA_WARP
 from lazygrad.schedule.loop import Loop, count
 from lazygrad.schedule.tuning.operands import Operand
 
+_PLAIN_NAN = 0x7FC00000  # as a float32's bits
 _VERY_LOW = -(2.0**127)
 
 
@@ -167,8 +167,9 @@ class _InThreeParts(_OnTensorCores):
         b.resident = 2  # or the compiler saves registers for blocks that shared memory has no room for
 
     def staged(self, value: Val) -> Val:
-        """A NaN gets bits that `parts` cannot carry into the sign."""
-        return self.b.select(self.b.op(Op.NE, value, value), math.nan, value)
+        """A NaN gets bits that `parts` cannot carry into the sign. Those of a compiler's own NaN may all be set."""
+        b = self.b
+        return b.bitcast(b.select(b.op(Op.NE, value, value), _PLAIN_NAN, b.bitcast(value, dtypes.int32)), self.dtype)
 
     def parts(self, numbers: list[ir.Reg], are_staged: bool = True) -> _Parts:
         """The low part has at most one bit more than tensor cores read, and either sign, so it needs no rounding."""
