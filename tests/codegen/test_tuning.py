@@ -96,15 +96,16 @@ def gradients(m, n, k):
     return program
 
 
-def convolution(T, make):
-    return T.nn.functional.conv2d(make(3, 24, 19, 21), make(72, 24, 3, 3, seed=1), stride=2, padding=1)
+def convolution(m, n, k):
+    images = 3 if m < 1000 else 37  # a large GPU has only one tile for so few
+    return lambda T, make: T.nn.functional.conv2d(make(images, 24, 19, 21), make(72, 24, 3, 3, seed=1), None, 2, 1)
 
 
 PROGRAMS = {
     "layer": layer,
     "gradients": gradients,
     "transposed": lambda m, n, k: lambda T, make: make(k, m).T @ make(k, n, seed=1),
-    "convolution": lambda *_: convolution,
+    "convolution": convolution,
 }
 CASES = [("layer", "float32"), ("transposed", "bfloat16"), ("convolution", "float32"), ("layer", "bfloat16")]
 
