@@ -91,6 +91,7 @@ class Collector:
         self._program_threshold = self._raised_threshold = self._allowance = 0
         self._flushes = self._fewest_bytes = 0  # since the allowance began
         self._flushes_grown = 0  # in a row
+        self._older_counts: tuple[int, ...] | None = None  # at the last flush, if a history was growing
         self._stoppers: set[object] = set()  # one for each open `stopped` block
 
     def pause(self) -> None:
@@ -117,6 +118,9 @@ class Collector:
 
     def after_flush(self, bytes_in_use: int, expects_backward: bool) -> None:
         """End the pause. After many flushes collect the young objects, and end the allowance if memory has grown."""
+        if expects_backward and self._older_counts not in (None, gc.get_count()[1:]):
+            # A collection between two flushes of one history has hidden its size from `resume`.
+            self._allow(min(2 * gc.get_threshold()[0], MAX_ALLOWANCE))
         if not self._flushes or bytes_in_use < self._fewest_bytes:
             self._fewest_bytes = bytes_in_use
         self._flushes += 1
@@ -124,6 +128,7 @@ class Collector:
         most = MAX_FLUSHES_OF_HISTORY if expects_backward else MAX_FLUSHES
         if self._flushes >= most or self._flushes_grown >= MAX_FLUSHES_GROWN:
             self._review_allowance()
+        self._older_counts = gc.get_count()[1:] if expects_backward else None
         self.resume()
 
     def _review_allowance(self) -> None:

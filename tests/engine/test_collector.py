@@ -54,6 +54,30 @@ def test_a_history_over_many_reads_starts_few_collections():
     assert collections.count("start") <= 2
 
 
+def test_a_history_that_outgrows_the_threshold_between_reads_soon_starts_no_collection():
+    model, ones, collections = torch.nn.Linear(4, 1, device="cpu"), torch.ones(4, device="cpu"), []
+
+    def step():
+        x = model(ones)
+        x.tolist()
+        for _ in range(THRESHOLD[0]):
+            x = x.tanh()
+        (ones + 1).tolist()
+
+    for _ in range(3):
+        step()
+    cpython.collector._allow(0)
+    for _ in range(8):
+        step()
+    gc.callbacks.append(note := lambda phase, _: collections.append(phase))
+    try:
+        for _ in range(5):
+            step()
+    finally:
+        gc.callbacks.remove(note)
+    assert collections.count("start") <= 1
+
+
 def test_a_steady_loop_collects_its_young_cycles_and_nothing_old():
     class Cycle:
         def __init__(self):
