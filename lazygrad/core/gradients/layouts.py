@@ -111,24 +111,24 @@ def _layout(chain: Any, of_storage: Strides | None) -> _Layout:
 
 
 def _is_in_order(forward: TracedOp, place: int, x: _Layout) -> bool:
-    return not x.is_unknown and (not x.strides or Geometry(forward.graph.inputs[place].shape, x.strides).is_in_order)
+    return not x.is_unknown and (not x.strides or Geometry(tuple(forward.operands[place].shape), x.strides).is_in_order)
 
 
 def _by_rule(forward: TracedOp, needs: int, parts: Sequence[Geometry]) -> list[Strides | None]:
     """The strides of each operand's gradient, from the geometries of the operands and then the results' gradients."""
-    rule, layout, inputs = rules.rule_for(forward), forward.layout, forward.graph.inputs[: forward.arity]
+    rule, layout = rules.rule_for(forward), forward.layout
     if rule is None:
         return [None] * forward.arity
-    kinds = [Spec.of(x.shape, x.dtype, forward.device) for x in inputs] if layout is None else layout.kinds
+    kinds = [*forward.operands] if layout is None else layout.kinds
     given = iter(parts)
     operands = tuple(next(given) if isinstance(kind, Spec) else kind and NUMBER for kind in kinds)
     tracked = tuple(bool(needs >> bit & 1) for bit in reversed(range(forward.arity)))
     call = Result(forward.specs[0], operands, {} if layout is None else layout.static, tracked, kinds)
     return [
         rules.strides_for(rule, rules.Pull(forward, call, place, parts[forward.arity]))
-        if tracked[place] and x.ndim and x.numel
+        if tracked[place] and x.shape and x.shape.numel()
         else None
-        for place, x in enumerate(inputs)
+        for place, x in enumerate(forward.operands)
     ]
 
 
@@ -137,7 +137,7 @@ def _strides(
     forward: TracedOp, needs: int, layouts: tuple[_Layout, ...], under_vmap: bool, is_recorded: bool, is_usual: bool
 ) -> list[tuple[int, Strides]]:
     """The place and strides of each operand's gradient that is not known to be row-major. See `_is_usual`."""
-    shapes = [tuple(x.shape) for x in forward.graph.inputs[: forward.arity]] + [tuple(x.shape) for x in forward.specs]
+    shapes = [tuple(x.shape) for x in (*forward.operands, *forward.specs)]
     parts = [Geometry(shape, tuple(x.strides or row_major(shape))) for shape, x in zip(shapes, layouts, strict=True)]
     in_order = all(x.is_in_order for x in parts) and not any(
         x.is_unknown or (under_vmap and x.has_gaps) for x in layouts

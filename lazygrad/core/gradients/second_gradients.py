@@ -46,7 +46,7 @@ class _AlsoZeros(Node):
         self.traced_op = call.traced_op
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        operands, device = self.traced_op.graph.inputs[: self.traced_op.arity], self.traced_op.device
+        operands, device = self.traced_op.operands, self.traced_op.device
         return [*gradients, *(_zeros(shape=tuple(x.shape), dtype=x.dtype, device=device) for x in operands)]
 
 

@@ -101,6 +101,12 @@ class TracedOp:
         return BoundedCache(MAX_DERIVED)
 
     @cached_property
+    def operands(self) -> tuple[Spec, ...]:
+        """The specs of the tensor operands. Unlike `graph`, this never runs a formula."""
+        sizes, inputs = iter(self.parts.sizes), self.structure.nodes[: self.arity]
+        return tuple([Spec.of([next(sizes) for _ in x.axes], x.dtype, self.device) for x in inputs])
+
+    @cached_property
     def body(self) -> Graph:
         """The graph without its rules for gradients."""
         return self.graph.rewritten(without_rules) if any(x.op is Op.CUSTOM for x in self.graph.nodes) else self.graph

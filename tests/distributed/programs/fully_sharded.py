@@ -1,6 +1,8 @@
 """A PyTorch program that trains with `fully_shard`, and prints what each step of the usual script gives on rank 0."""
 
 import json
+import os
+import sys
 
 import numpy as np
 import torch
@@ -106,5 +108,7 @@ note("row.grad", row.grad)
 note("joined", DTensor.from_local(numbers(rank, 2, 3), mesh, [Shard(0)]))
 note("local", x.redistribute(mesh, [Replicate()]).to_local())
 if rank == 0:
-    print("found:", json.dumps(found))
+    print("found:", json.dumps(found), flush=True)
 dist.destroy_process_group()
+if "lazygrad" not in sys.modules:
+    os._exit(0)  # PyTorch can abort at exit, while a thread of Gloo is still running

@@ -43,7 +43,7 @@ def _has(table: Table, traced_op: TracedOp) -> bool:
 
 
 def _has_thin_axis(traced_op: TracedOp) -> bool:
-    return any(1 in x.shape for x in traced_op.graph.inputs[: traced_op.arity])
+    return any(1 in x.shape for x in traced_op.operands)
 
 
 def _has_indices_apart(traced_op: TracedOp) -> bool:
@@ -53,7 +53,7 @@ def _has_indices_apart(traced_op: TracedOp) -> bool:
 
 _GRADIENTS: Table = {
     **_all_calls("fft polar quantile"),
-    "attention": lambda call: any(x.ndim < 3 for x in call.graph.inputs[:3]),
+    "attention": lambda call: any(len(x.shape) < 3 for x in call.operands[:3]),
     "einsum": lambda call: call.static is None and sums_an_axis_alone(call.layout.static["equation"]),
     "tensordot": _has_thin_axis,
 }
@@ -95,8 +95,8 @@ class Seeding(NamedTuple):
 def _of_samples(call: TracedOp, how: Seeding) -> bool:
     """PyTorch folds the items into the outermost axis of each gradient, unless the weight has some."""
     of_input, of_weight = how.of_operands[:2]
-    x, weight = call.graph.inputs[:2]
-    has_groups = x.shape[1 - weight.ndim] != weight.shape[1]
+    x, weight = call.operands[:2]
+    has_groups = x.shape[1 - len(weight.shape)] != weight.shape[1]
     return how.of_seed == how.vmaps > 0 == of_weight and (of_input == how.vmaps or not has_groups)
 
 

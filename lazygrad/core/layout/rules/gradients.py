@@ -372,7 +372,7 @@ def rule_for(forward: TracedOp) -> Rule | None:
     if forward.static is not None or not is_elementwise(forward):
         return None
     # An operand that only the rule for a gradient reads may have any shape.
-    shape, operands = forward.specs[0].shape[::-1], forward.graph.inputs[: forward.arity]
+    shape, operands = forward.specs[0].shape[::-1], forward.operands
     pairs = (pair for x in operands for pair in zip_longest(x.shape[::-1], shape, fillvalue=1))
     return _chained if all(own in (1, whole) for own, whole in pairs) else None
 

@@ -63,20 +63,19 @@ def _of_scan(forward: TracedOp, place: int) -> Formula | None:
 
 
 def _is_like_result(forward: TracedOp, place: int) -> bool:
-    x, y = forward.graph.inputs[place], forward.specs[0]
-    return x.shape == tuple(y.shape) and x.dtype is y.dtype
+    return forward.operands[place] is forward.specs[0]
 
 
 def _diagonal(forward: TracedOp, place: int) -> Formula | None:
     static = forward.layout.static
-    is_embedding = len(forward.specs[0].shape) > forward.graph.inputs[0].ndim
+    is_embedding = len(forward.specs[0].shape) > len(forward.operands[0].shape)
     return (lambda g: g.diagonal(static["offset"], *static.get("dims", (0, 1)))) if is_embedding else None
 
 
 def _block(forward: TracedOp, place: int) -> Formula | None:
-    *before, x = forward.graph.inputs[: place + 1]
+    *before, x = forward.operands[: place + 1]
     top, left = (sum((1, 1, *y.shape)[axis] for y in before) for axis in (-2, -1))
-    is_view = x.ndim == 2 and x.dtype is forward.specs[0].dtype
+    is_view = len(x.shape) == 2 and x.dtype is forward.specs[0].dtype
     rows, columns = (1, 1, *x.shape)[-2:]
     return (lambda g: g[top : top + rows, left : left + columns]) if is_view else None
 
@@ -86,13 +85,13 @@ def _whole_slice(forward: TracedOp, place: int) -> Formula | None:
     item = forward
     while item.unbatched is not None:
         item = item.unbatched
-    pattern, shape = item.static["pattern"] if item.static else (), forward.graph.inputs[0].shape
+    pattern, shape = item.static["pattern"] if item.static else (), tuple(forward.operands[0].shape)
     is_whole = len(pattern) > 1 and "pick" not in pattern and forward.specs[0].shape.numel() == math.prod(shape) > 0
     return (lambda g: g.view(shape)) if is_whole and not may_be_view(forward, shape) else None
 
 
 def _real_part(forward: TracedOp, place: int) -> Formula | None:
-    old, new = forward.graph.inputs[0].dtype, forward.specs[0].dtype
+    old, new = forward.operands[0].dtype, forward.specs[0].dtype
     return (lambda g: g.real) if new.is_complex and new.to_real() is old else None
 
 
@@ -121,13 +120,13 @@ def formula_for(forward: TracedOp, place: int) -> Formula | None:
 
 def _is_addend(at: int) -> Callable[[TracedOp, int], bool]:
     """For a term at that place, such as a bias: whether it is as large as the result, so that nothing is summed."""
-    return lambda call, place: place == at and call.graph.inputs[at].numel == call.specs[0].shape.numel()
+    return lambda call, place: place == at and call.operands[at].shape.numel() == call.specs[0].shape.numel()
 
 
 # By operand: whether PyTorch's gradient may or may not share memory, for all that the shapes tell.
 _MAY_SHARE: dict[str, Callable[[TracedOp, int], bool]] = {
     "bilinear": _is_addend(3),
-    "block_diag": lambda call, place: call.graph.inputs[place].ndim < 2 and call.graph.inputs[place].numel == 1,
+    "block_diag": lambda call, place: call.operands[place].shape in ((), (1,)),
     "diff": lambda call, place: call.arity > 1,
     "linear": _is_addend(2),
 }
