@@ -45,6 +45,7 @@ class Storage:
     __slots__ = ("value", "version", "strides", "shared", "is_state", "owner", "__weakref__")
 
     owner: Any  # only a subclass sets it
+    yields_to_sharing = False  # whether a subclass may be turned into a shared storage, and so lose its own behaviour
 
     def __init__(self, value: Lazy) -> None:
         self.value = value

@@ -29,6 +29,7 @@ class _Remote(Storage):
     """A storage whose value is on another device. Its `owner` is a `_Link`."""
 
     __slots__ = ()
+    yields_to_sharing = True
 
     @property
     def spec(self) -> Spec:
@@ -49,7 +50,7 @@ class _Remote(Storage):
 
 
 def _link(shown: Tensor, counter: Tensor) -> None:
-    if shown._chain or type(shown._storage) is not Storage:  # such as one over the memory of a file
+    if shown._chain or type(shown._storage) is not Storage:
         share(shown, wrap(shown._value()))
     storage = shown._storage
     storage.__class__, storage.owner = _Remote, _Link(counter, shown._spec)
@@ -69,8 +70,12 @@ def behind(x: Tensor) -> Tensor:
     return storage.owner.counter if type(storage) is _Remote else x
 
 
-def counters(counts: list[Tensor], device: str) -> list[Tensor]:
-    """For each count, the tensor on that device which holds it from now on."""
+def counters(counts: list[Tensor], device: str, borrowed: dict[int, tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """For each count, the tensor on that device which holds it from now on.
+
+    A count that an array or a process shares must stay in that memory. It goes into `borrowed` with its copy, which the
+    caller writes back after the update.
+    """
     found, tracer, tape = [*map(behind, counts)], current_tracer(), thread.tape
     for place, x in enumerate(found):
         if x._instance_dict["_spec"].device != device:  # as one from a file is
@@ -78,9 +83,14 @@ def counters(counts: list[Tensor], device: str) -> list[Tensor]:
                 trace, tape.trace = tape.trace, None  # no replay repeats this move
                 try:
                     found[place] = wrap(move(x, device)._value())
-                    _link(counts[place], found[place])
+                    if x._storage.shared is None:
+                        _link(counts[place], found[place])
+                    else:
+                        borrowed[id(x)] = x, found[place]
                 finally:
                     tape.trace = trace
+    if borrowed:
+        tracer.give_up("an array or a process shares an optimizer's step count")
     if tracer.is_listening:
         storages = [x._instance_dict["_storage"] for x, y in zip(counts, found, strict=True) if x is not y]
         if storages:  # `numpy` gives a storage another class

@@ -206,12 +206,14 @@ class FusedOptimizer(Optimizer):
                 self._step_unfused(unfused, found)
             is_whole = type(self).step is FusedOptimizer.step  # so no subclass has more to do
             updates = functools.partial(self._update_calls, unfused, found)
-            if is_whole and not unfused and can_update_in_place() and update_in_place(updates):
-                return loss
-            record_all(updates())
+            has_run = is_whole and not unfused and can_update_in_place() and update_in_place(updates)
+            if not has_run:
+                record_all(updates())
+            while self._borrowed_counts:
+                Tensor.copy_(*self._borrowed_counts.popitem()[1])
         finally:
             mode.grad = enabled
-        if is_whole:
+        if is_whole and not has_run:
             self._flush_step()
         return loss
 
@@ -288,6 +290,10 @@ class FusedOptimizer(Optimizer):
     def _cached_arguments(self) -> dict[int, _Arguments]:
         return {}
 
+    @functools.cached_property
+    def _borrowed_counts(self) -> dict[int, tuple[Tensor, Tensor]]:
+        return {}
+
     def _traced_arguments(self, group: Group) -> _Arguments:
         """The group's arguments. Under `jit`, each replay takes the operands from its settings at that time."""
         tracer, original = current_tracer(), untraced(group)
@@ -311,7 +317,8 @@ class FusedOptimizer(Optimizer):
             operands = self._update_operands(params, slots)
         for place, slot in enumerate(slots, 2):
             if slot in SCALARS:
-                operands[place :: 2 + len(slots)] = counts.counters(operands[place :: 2 + len(slots)], device)
+                own = slice(place, None, 2 + len(slots))
+                operands[own] = counts.counters(operands[own], device, self._borrowed_counts)
         overflow = None if self._scaler_overflow is None else self._scaler_overflow.to(device)
         if checks.active:
             deferred_checks.verify(checks.inherited([x._value() for x in settings if isinstance(x, Tensor)]))

@@ -66,6 +66,32 @@ def test_a_count_is_read_written_saved_and_loaded(device, is_jitted):
 
 
 @pytest.mark.parametrize("is_jitted", [False, True])
+def test_an_array_follows_its_count(device, is_jitted):
+    def program(T, device):
+        w, optimizer, step = trainer(T, device)
+        step = lazygrad.jit(step) if is_jitted and T is lazygrad else step
+        step(), step(), step()
+        array, seen = optimizer.state[w]["step"].numpy(), []
+        for n in range(5):
+            step()
+            seen.append(float(array))
+            array[...] += n
+        return w, seen
+
+    assert_same(program(lazygrad, device), program(torch, "cpu"))
+
+
+def test_a_loaded_count_is_moved_once(device, monkeypatch, tmp_path):
+    _, optimizer, step = trainer(lazygrad, device)
+    step()
+    lazygrad.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    optimizer.load_state_dict(lazygrad.load(tmp_path / "optimizer.pt", mmap=True))
+    step()
+    monkeypatch.setattr(counts, "move", None)
+    step()
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
 def test_a_step_moves_no_count(device, is_jitted, monkeypatch):
     monkeypatch.setattr(counts, "move", None)
     _, _, step = trainer(lazygrad, device)

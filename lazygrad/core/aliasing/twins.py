@@ -43,6 +43,7 @@ class Twin(Storage):
     """A member of the `_Group` that is its `owner`."""
 
     __slots__ = ()
+    yields_to_sharing = True
 
     @property
     def spec(self) -> Spec:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from lazygrad.core import deferred_checks
-from lazygrad.core.aliasing.twins import Twin
 from lazygrad.core.aliasing.views import alias, whole
 from lazygrad.core.aliasing.writes import lock
 from lazygrad.core.base import Storage, Tensor, mode, wrap
@@ -169,7 +168,7 @@ def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
         before = storage.shared
         if isinstance(before, HostSharing) and isinstance(before.memory, kind):
             return before
-        if type(storage) not in (Storage, SharedStorage, Twin) or not storage.spec.nbytes:
+        if not (type(storage) in (Storage, SharedStorage) or storage.yields_to_sharing) or not storage.spec.nbytes:
             return None
         if mode.levels and (is_batched(x) or any(level.holds_back(storage) for level in mode.levels)):
             return None
