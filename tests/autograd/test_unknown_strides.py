@@ -197,3 +197,18 @@ def test_the_gradient_of_an_einsum_that_is_a_view(equation):
         return T.autograd.grad(T.einsum(equation, x).sin().sum(), x)
 
     compare(program)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.repeat_interleave(1, 0),
+        lambda x: lazygrad.nn.functional.scaled_dot_product_attention(x.detach()[:, :0], x, x.detach()),
+    ],
+    ids=["one repeat", "no queries"],
+)
+def test_a_gradient_that_pytorch_expands_does_not_claim_to_be_row_major(function):
+    x = noise(lazygrad, "cpu", 2, 3, 4, grad=True)
+    (g,) = lazygrad.autograd.grad(function(x).sum(), x)
+    with pytest.raises(NotImplementedError, match="stride"):
+        g.stride()

@@ -53,7 +53,7 @@ def _has_indices_apart(traced_op: TracedOp) -> bool:
 
 _GRADIENTS: Table = {
     **_all_calls("fft polar quantile"),
-    "attention": lambda call: any(len(x.shape) < 3 for x in call.operands[:3]),
+    "attention": lambda call: any(len(x.shape) < 3 or 0 in x.shape for x in call.operands[:3]),
     "einsum": lambda call: call.static is None and sums_an_axis_alone(call.layout.static["equation"]),
     "tensordot": _has_thin_axis,
 }

@@ -129,6 +129,7 @@ _MAY_SHARE: dict[str, Callable[[TracedOp, int], bool]] = {
     "block_diag": lambda call, place: call.operands[place].shape in ((), (1,)),
     "diff": lambda call, place: call.arity > 1,
     "linear": _is_addend(2),
+    "repeat_interleave": lambda call, place: call.operands[0].shape.numel() == call.specs[0].shape.numel(),
 }
 _MAY_SHARE_IN_BATCHES: dict[str, Callable[[TracedOp, int], bool]] = {
     **_MAY_SHARE,
