@@ -113,10 +113,8 @@ def leads_to(roots: Sequence[Edge], edges: Iterable[Edge]) -> bool:
         mode.grad = enabled
 
 
-def _placed_nodes(seeds: Seeds) -> set[Node] | None:
+def _placed_nodes(roots: Sequence[Edge], nodes: Sequence[Node]) -> set[Node] | None:
     """The nodes that must lay out their gradients as PyTorch does, or None if the program will see no gradient."""
-    roots = [x._edge() for x, _ in seeds]
-    nodes = nodes_behind(roots)
     if tensor_hooks_used and _has_hooks(roots, nodes):
         return set(nodes)
     showing = [node for node in nodes if node.hooks and node in showing_nodes]
@@ -129,11 +127,6 @@ def _has_hooks(roots: Sequence[Edge], nodes: Sequence[Node]) -> bool:
     edges = [*roots, *(edge for node in nodes for edge in node.edges)]
     tables += [x._leaf_hooks for x in edges if x is not None and not isinstance(x, tuple) and x._leaf_hooks]
     return any(type(key) is int for table in tables for key in table)
-
-
-def _ranks_if_hooked(seeds: Seeds) -> dict[int, int] | None:
-    """The order of the leaves, if the program may have a hook on one."""
-    return leaf_ranks(nodes_behind([x._edge() for x, _ in seeds])) if leaf_hooks_used else None
 
 
 def _hooked(
@@ -157,9 +150,9 @@ def _hooked(
 class _Leaves:
     """Gives leaves their gradients. A hook finds those that the pass has finished with in `grad`, as in PyTorch."""
 
-    def __init__(self, has_layouts: bool) -> None:
+    def __init__(self, has_layouts: bool, ranks: dict[int, int] | None) -> None:
         self.has_layouts = has_layouts
-        self.ranks: dict[int, int] | None = None  # their order, if hooks can see it
+        self.ranks = ranks  # their order, if hooks can see it
         self.reached: list[Tensor] = []
         self._last_use: dict[int, int] | None = None  # for each leaf, the serial of the oldest node that leads to it
 
@@ -316,7 +309,7 @@ def differentiate(seeds: Seeds, inputs: Sequence[Tensor], retain: bool, create_g
             check_current(stored_part(x))
         shown = [ref(stored_part(seed)._storage) for _, seed in seeds]
         found = _propagate(seeds, set(keys), retain, shown=shown)
-        ranks = _ranks_if_hooked(seeds) or {}
+        ranks = leaf_ranks(nodes_behind([x._edge() for x, _ in seeds])) if leaf_hooks_used else {}
         for key, (edge, gradient) in sorted(found.items(), key=lambda item: ranks.get(item[0], -1)):
             if type(edge) is not tuple and edge._leaf_hooks:
                 found[key] = (edge, _hooked(gradient, edge._leaf_hooks, shown))
@@ -363,9 +356,12 @@ def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
 def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> list[Tensor]:
     enabled, mode.grad = mode.grad, create_graph
     try:
-        placed = _placed_nodes(seeds) if tensor_hooks_used or showing_nodes else None
-        leaves = _Leaves(placed is not None)
-        leaves.ranks = _ranks_if_hooked(seeds)
+        placed = ranks = None
+        if tensor_hooks_used or showing_nodes or leaf_hooks_used:
+            nodes = nodes_behind(roots := [x._edge() for x, _ in seeds])
+            placed, ranks = _placed_nodes(roots, nodes), leaf_ranks(nodes) if leaf_hooks_used else None
+            del roots, nodes  # or they would keep every node alive during the pass
+        leaves = _Leaves(placed is not None, ranks)
         targets = None if inputs is None else set(_target_keys(seeds, inputs))
         found = _propagate(seeds, targets, retain, leaves, None if placed is None else [], placed or ())
         leaves.deliver(found.values())
