@@ -30,16 +30,18 @@ class OptimizedModule(Module):
 
     @training.setter
     def training(self, training: bool) -> None:
-        if _INNER in vars(self):  # `Module.__init__` must not put the module into training
+        if self._is_wrapping():  # `Module.__init__` must not put the module into training
             self._orig_mod.training = training
 
+    def _is_wrapping(self) -> bool:
+        return _INNER in vars(self).get("_modules", ())
+
     def _owns(self, name: str) -> bool:
-        return _INNER not in vars(self) or name in vars(self) or hasattr(type(self), name)
+        return not self._is_wrapping() or name == _INNER or name in vars(self) or hasattr(type(self), name)
 
     def __getattr__(self, name: str) -> Any:
-        if _INNER not in vars(self):
-            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
-        return getattr(self._orig_mod, name)
+        inner = super().__getattr__(_INNER)
+        return inner if name == _INNER else getattr(inner, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._owns(name):

@@ -14,6 +14,7 @@ import ctypes
 import gc
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -40,12 +41,6 @@ HAS_DICT_VERSIONS = sys.implementation.name == "cpython" and sys.version_info < 
 _VERSION_OFFSET = object.__basicsize__ + 8
 
 
-def instances_holding(value: Any, kind: type) -> list[Any]:
-    """The objects of that class that have the value as an attribute. It visits all objects, so it is slow."""
-    direct = gc.get_referrers(value)  # an object with a `__dict__` may still refer to its attributes itself
-    return [x for x in direct + gc.get_referrers(*(x for x in direct if type(x) is dict)) if issubclass(type(x), kind)]
-
-
 class DictMemo:
     """Remembers that a test has passed, until one of the dicts that it reads is changed.
 
@@ -53,13 +48,13 @@ class DictMemo:
     the test runs every time.
     """
 
-    def __init__(self, dicts: Iterable[dict[Any, Any]]) -> None:
+    def __init__(self, dicts: Iterable[dict[Any, Any]], reads_order: bool = True) -> None:
+        """`reads_order` says whether the test may depend on the order of an `OrderedDict`, which has no version."""
         self._dicts = list(dicts)  # which keeps their addresses valid
         self._passed: bytes | None = None  # the versions at the start of the last test that passed
-        self._read = _word_reader([id(x) + _VERSION_OFFSET for x in self._dicts]) if self._has_versions() else None
-
-    def _has_versions(self) -> bool:
-        return HAS_DICT_VERSIONS and {dict} == set(map(type, self._dicts))  # a subclass may have further state
+        kinds = {dict} if reads_order else {dict, OrderedDict}  # another subclass may have further state
+        has_versions = HAS_DICT_VERSIONS and self._dicts and kinds.issuperset(map(type, self._dicts))
+        self._read = _word_reader([id(x) + _VERSION_OFFSET for x in self._dicts]) if has_versions else None
 
     def passes(self, test: Callable[..., bool], *arguments: Any) -> bool:
         if self._read is None:

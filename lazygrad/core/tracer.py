@@ -64,6 +64,9 @@ class Tracer:
         """`frame` looks up an attribute of `owner` or of its class. Returns whether to pass it through `_shown_to`."""
         return False
 
+    def on_member(self, owner: Watched, name: str) -> None:
+        """A name is about to be sought in the registries of `owner`, such as a module's `_parameters`."""
+
     def on_offset_read(self, x: TensorBase) -> None:
         """Python is learning where a view starts in its storage."""
 
@@ -84,6 +87,7 @@ class Tracer:
 
 
 _UNTRACED = Tracer()
+tracing: list[None] = []  # an item for each trace of any thread. To test it is quicker than to call `is_tracing`.
 
 
 def current_tracer(even_suspended: bool = False) -> Tracer:
@@ -105,6 +109,8 @@ class Watched:
 
     # Whether reading one attribute guards them all, and `_guarded_tables`. A module guards only those read.
     _is_guarded_whole = True
+    # The attributes that are dicts of further attributes. The `__getattr__` that reads them calls `report_member`.
+    _lazygrad_registries: tuple[str, ...] = ()
 
     def _is_scratch(self, name: str, value: Any) -> bool:
         """Whether the attribute is a private table, which is guarded only if `_guarded_tables` lists it."""
@@ -117,3 +123,16 @@ class Watched:
     def _shown_to(self, tracer: Tracer, name: str, attribute: Any) -> Any:
         """What a traced function gets in place of an attribute."""
         return attribute
+
+
+def report_member(owner: Watched, name: str) -> dict[str, Any]:
+    """Report that a member is looked up. Returns the owner's `__dict__`, a plain read of which would guard it whole."""
+    if (tracer := current_tracer()).is_listening:
+        with tracer.suspended():
+            tracer.on_member(owner, name)
+    return object.__getattribute__(owner, "__dict__")
+
+
+def registries_of(owner: Watched) -> dict[str, dict[str, Any]]:
+    own = vars(owner)
+    return {key: own[key] for key in type(owner)._lazygrad_registries if key in own}

@@ -32,7 +32,7 @@ class LanguageModel(nn.Module):
         self._jitted: dict[Callable[..., Any], Callable[..., Any]] = {}  # traces live as long as their model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_jitted": {}}
+        return {**super().__getstate__(), "_jitted": {}}
 
     def _add_output_layer(self, width: int, tied: bool, dtype: torch.dtype | None) -> None:
         self.lm_head = None if tied else nn.Linear(width, self.vocab_size, bias=False, dtype=dtype)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lazygrad import nn
 from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.nn.modules.state_dict import WrappedHook
-from lazygrad.nn.modules.tables import CALL_HOOKS, HAS_HOOKS, REGISTRIES, STATE_HOOKS, HookTable, claim_tables
+from lazygrad.nn.modules.tables import CALL_HOOKS, OWN_FORM, REGISTRIES, STATE_HOOKS, complete_tables
 from lazygrad.nn.utils.normalized_weights import _Recomputed
 from lazygrad.nn.utils.parametrize import is_parametrized
 
@@ -51,20 +51,18 @@ def export_module(module: nn.Module, state: State, tables: Tables) -> None:
     if is_parametrized(module):
         raise RuntimeError(f"save: a {type(module).__name__} cannot be pickled. Save its state_dict() instead")
     for registry in REGISTRIES:
-        for name in state[registry]:
-            state.pop(name, None)
         state[registry] = dict(state[registry])
     for hook in state["_forward_pre_hooks"].values():
         if isinstance(hook, _Recomputed):
             state.pop(f"_{hook.name}_hook", None)
     state.update({name: exported_table(state[name], tables) for name in (*CALL_HOOKS, *STATE_HOOKS) if name in state})
-    state.pop(HAS_HOOKS, None)
+    state.pop(OWN_FORM, None)
 
 
 def adopt_module(module: nn.Module, own: State) -> None:
     if "_parameters" not in own:
         return
-    claim_tables(module)
+    complete_tables(module)
     if "_state_hooks" in own:
         _adopt_format_1(module, own)
     for key, hook in own["_forward_pre_hooks"].items():
@@ -76,20 +74,10 @@ def adopt_module(module: nn.Module, own: State) -> None:
                 del own[name][key]
 
 
-def drop_empty_tables(module: nn.Module) -> None:
-    """Give a loaded module tables of its own where it has no hooks, so that its calls need not look for any.
-
-    The whole file must have been read, since a table that a hook's handle has led to is filled after its module.
-    """
-    own = vars(module)
-    if "_parameters" in own:
-        own.update({name: HookTable() for name in CALL_HOOKS if not own.get(name)})
-        claim_tables(module)
-
-
 def _adopt_format_1(module: nn.Module, own: State) -> None:
     """The tables are changed in place, since handles refer to them."""
-    own.pop("_has_hooks", None)
+    for name in ("_has_hooks", *(name for registry in REGISTRIES for name in own[registry])):
+        own.pop(name, None)
     own["_is_full_backward_hook"] = True if own["_backward_hooks"] else None
     for name in CALL_HOOKS:
         for key, hook in own[name].items():

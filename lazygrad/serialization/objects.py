@@ -35,10 +35,10 @@ def _export_recurrent(layer: nn.RNNBase, state: State, _: Tables) -> None:
 
 
 def _adopt_recurrent(layer: nn.RNNBase, own: State) -> None:
-    """Give a layer without biases attributes of None for them, which PyTorch's lacks."""
+    """Give a layer without biases parameters of None for them, which PyTorch's lacks."""
     for number in range(0 if own.get("bias", True) else layer.num_layers):
         for end in layer._suffixes(number):
-            own.update({f"bias_ih{end}": None, f"bias_hh{end}": None})
+            own["_parameters"].update({f"bias_ih{end}": None, f"bias_hh{end}": None})
 
 
 def _export_parallel(wrapper: nn.DataParallel, state: State, _: Tables) -> None:
@@ -120,7 +120,11 @@ def _adding(**makers: Callable[[Any], Any]) -> Callable[[Any, State, Tables], No
 
 
 def _defaults(**values: Any) -> Callable[..., None]:
-    return lambda x, state, *_: state.update({name: value for name, value in values.items() if name not in state})
+    def add(x: Any, state: State, *_: Any) -> None:
+        taken = {*state, *(name for registry in REGISTRIES for name in state.get(registry, ()))}
+        state.update({name: value for name, value in values.items() if name not in taken})
+
+    return add
 
 
 def _dropping(*names: str) -> Callable[..., Any]:

@@ -10,11 +10,9 @@ from typing import Any, ClassVar, NoReturn
 
 from lazygrad.core.device import TYPES, device
 from lazygrad.core.gradients.hooks import RemovableHandle
-from lazygrad.nn import Module
 from lazygrad.ops.creation.legacy import TensorType
 from lazygrad.ops.random.generator import Generator
 from lazygrad.serialization import migration, names, objects, rebuilding
-from lazygrad.serialization.modules import drop_empty_tables
 from lazygrad.settings import settings
 from lazygrad.tensors.tensor import Tensor
 
@@ -49,14 +47,7 @@ class Unpickler(pickle._Unpickler):
         options = {"encoding": "utf-8", **options}
         super().__init__(io.BytesIO(data), **options)
         self.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
-        self._modules: list[Module] = []
         self._finder = None if pickle_module is None else pickle_module.Unpickler(io.BytesIO(), **options)
-
-    def load(self) -> Any:
-        loaded = super().load()
-        for module in self._modules:
-            drop_empty_tables(module)
-        return loaded
 
     def find_class(self, module: str, name: str) -> Any:
         if (found := migration.moved(module, name)) is not None:
@@ -82,8 +73,6 @@ class Unpickler(pickle._Unpickler):
             return objects.restore_generator(owner, state)
         self.stack.append(objects.handle_state(state) if isinstance(owner, RemovableHandle) else state)
         _LOAD[pickle.BUILD[0]](self)
-        if isinstance(owner, Module):
-            self._modules.append(owner)
         return objects.adopt(owner)
 
     def _reduce(self) -> None:

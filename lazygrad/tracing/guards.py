@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazygrad.core.device import device
-from lazygrad.core.tracer import Watched
+from lazygrad.core.tracer import Watched, registries_of
 from lazygrad.cpython import DictMemo
 from lazygrad.tracing.numbers import same_number
 
@@ -40,9 +40,16 @@ def _holds_another(table: Any, key: str, kind: Any, known: Container[int], unexp
     return type(x) is kind and id(x) not in known and unexpected.isdisjoint(x._instance_dict)
 
 
+class _Registry(NamedTuple):
+    key: str  # such as "_parameters"
+    table: dict[str, Any]
+    before: dict[str, Any]  # its items
+
+
 class _Watch(NamedTuple):
     owner: Watched
     before: dict[str, Any]  # its attributes
+    registries: list[_Registry]
 
 
 class _Tests:
@@ -53,6 +60,8 @@ class _Tests:
         self.sizes: list[int] = []
         self.objects: list[Any] = []
         self.classes: list[type] = []  # of the objects
+        self.owners: list[Any] = []
+        self.dicts: list[Any] = []  # the `__dict__` of each owner
         self.namespaces: list[Any] = []
         self.last_names: list[Any] = []  # of the namespaces
         self.tables: list[Mapping[str, Any]] = []
@@ -72,6 +81,8 @@ class _Tests:
 
     def hold(self) -> bool:
         if [*map(len, self.sized)] != self.sizes or [*map(type, self.objects)] != self.classes:
+            return False
+        if not all(map(is_, map(vars, self.owners), self.dicts)):
             return False
         try:
             if [*map(next, map(reversed, self.namespaces))] != self.last_names:
@@ -93,6 +104,9 @@ class _Tests:
         for x, kind in zip(self.objects, self.classes, strict=True):
             if type(x) is not kind:
                 return f"the class of a {kind.__name__}"
+        for x, table in zip(self.owners, self.dicts, strict=True):
+            if vars(x) is not table:
+                return f"the __dict__ of a {type(x).__name__}"
         for table, last in zip(self.namespaces, self.last_names, strict=True):
             if next(reversed(table)) != last:
                 return names[id(table)]
@@ -144,7 +158,8 @@ class Guards:
         return self._steady.first_changed(self._names) or self._others.first_changed(self._names) or "Python's state"
 
     def note_steady(self, table: dict[str, Any]) -> None:
-        self._steady_tables[id(table)] = table
+        if type(table) in (dict, OrderedDict):
+            self._steady_tables[id(table)] = table
 
     def _tests_on(self, table: Any) -> _Tests:
         return self._steady if id(table) in self._steady_tables else self._others
@@ -185,6 +200,11 @@ class Guards:
         self._others.objects.append(x)
         self._others.classes.append(type(x))
 
+    def require_dict(self, x: Any) -> None:
+        """Require that the object keeps its `__dict__`, since the guards of its attributes are on that dict."""
+        self._others.owners.append(x)
+        self._others.dicts.append(vars(x))
+
     def require_names(self, table: Any, name: str) -> None:
         """Require that the table gains no key. One that replaces a deleted key keeps the size, but comes last."""
         self.require_size(table, name)
@@ -201,7 +221,7 @@ class Guards:
             views = [base.keys(container), base.values(container)]
         elif isinstance(container, types.MappingProxyType):
             views = [container.keys(), container.values()]
-        self.require_size(views[0], name)
+        self.require_size(container if id(container) in self._steady_tables else views[0], name)
         contents = [*chain.from_iterable(views)]
         if contents:
             self._others.views += views
@@ -212,16 +232,19 @@ class Guards:
     def watch(self, owner: Watched) -> bool:
         """Note the object's attributes at its first use. Returns whether it is older than the trace."""
         if id(owner) not in self.watched:
-            self.watched[id(owner)] = _Watch(owner, dict(vars(owner))) if vars(owner) else None
+            self.watched[id(owner)] = None
             if vars(owner):
+                registries = [_Registry(key, table, dict(table)) for key, table in registries_of(owner).items()]
+                self.watched[id(owner)] = _Watch(owner, dict(vars(owner)), registries)
                 self.note_steady(vars(owner))
+                self.require_dict(owner)
         return self.watched[id(owner)] is not None
 
     def close(self) -> str | None:
         """End the trace. Returns a refusal if the function has itself changed the state that it read."""
         reasons = [f"it read a {type(x).__name__} that it steps" for x in self.stepped if id(x) in self.watched]
-        for owner, before in filter(None, self.watched.values()):
-            if (name := self._close_attributes(owner, before)) is not None:
+        for owner, before, registries in filter(None, self.watched.values()):
+            if (name := self._close_attributes(owner, before) or self._close_members(owner, registries)) is not None:
                 reasons.append(f"it changed {type(owner).__name__}.{name}")
         self._close_tests()
         if not self.hold():
@@ -251,7 +274,7 @@ class Guards:
     def _close_tests(self) -> None:
         self._steady.close()
         self._others.close()
-        self._memo = DictMemo(self._steady_tables.values())
+        self._memo = DictMemo(self._steady_tables.values(), reads_order=False)
 
     def _close_attributes(self, owner: Watched, before: dict[str, Any]) -> str | None:
         """Guard a watched object. Returns the name of an attribute whose change no replay can repeat, if any."""
@@ -269,4 +292,17 @@ class Guards:
             elif id(owner) in self.whole:
                 self.require_item(after, name)
         self.require_names(after, type(owner).__name__)
+        return None
+
+    def _close_members(self, owner: Watched, registries: list[_Registry]) -> str | None:
+        """The same for a module's members. Those that were read have their guards already."""
+        for _, table, before in registries:
+            for name in (*before, *table):
+                if before.get(name, _ABSENT) is not table.get(name, _ABSENT):
+                    return name
+            if id(owner) in self.whole:
+                self.note_steady(table)
+                self.require_names(table, type(owner).__name__)
+                for name in table:
+                    self.require_item(table, name)
         return None

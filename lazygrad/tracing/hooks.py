@@ -14,14 +14,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from lazygrad.core.base import TensorBase
-from lazygrad.core.tracer import Watched, current_tracer
+from lazygrad.core.tracer import Watched, current_tracer, tracing
 from lazygrad.engine.recorder import thread
 
 _DEFAULTS = {
     name: getattr(TensorBase, name) for name in ("_chain", "_history_base", "_wants_gradient", "_result_of", "_grad")
 }
 _lock = threading.Lock()
-_users = 0  # threads inside `installed`
 
 
 def _get_attribute(self: Watched, name: str) -> Any:
@@ -58,10 +57,9 @@ class _TensorField:
 
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
-    global _users
     with _lock:
-        _users += 1
-        if _users == 1:
+        tracing.append(None)
+        if len(tracing) == 1:
             Watched.__getattribute__ = _get_attribute  # type: ignore[method-assign, assignment]
             for name in ("_storage", "_spec", *_DEFAULTS):
                 setattr(TensorBase, name, _TensorField(name))
@@ -69,8 +67,8 @@ def installed() -> Iterator[None]:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if not _users:
+            tracing.pop()
+            if not tracing:
                 del Watched.__getattribute__, TensorBase._storage, TensorBase._spec
                 for name, default in _DEFAULTS.items():
                     setattr(TensorBase, name, default)

@@ -235,6 +235,10 @@ class Reads:
     def _instance(self, x: Any, name: str) -> None:
         if (table := table_of(x)) is not None:
             self.guards.require_names(table, name)  # a new attribute may hide one of its class, or answer `hasattr`
+            if type(x).__getattribute__ is object.__getattribute__ and vars(x) is table:
+                self.guards.require_dict(x)
+            elif table_of(x) is table:  # which takes longer, but runs none of the program's code
+                self.guards.require(partial(table_of, x), table, name)
         self._add_slots(x, slots_of(x, table))
 
     def _growing_table(self, x: Any, table: Mapping[str, Any], slots: Iterable[Slot]) -> None:

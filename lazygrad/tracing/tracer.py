@@ -94,6 +94,10 @@ class JitTracer(Tracer):
             self.monitor.on_lookup(owner, name, is_own and is_older, frame)
         return is_own and is_older
 
+    def on_member(self, owner: Watched, name: str) -> None:
+        if self.guards.watch(owner) and self.monitor is not None:
+            self.monitor.on_member(owner, name)
+
     def on_setting_read(self, group: dict[str, Any], name: str) -> None:
         changed = self.changed_settings
         if (id(group), name) in changed or ((id(group), None) in changed and name != "params"):

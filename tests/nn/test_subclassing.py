@@ -26,7 +26,7 @@ def private_names(x):
 def test_a_module_takes_no_private_name_that_pytorch_leaves_free(name):
     ours, theirs = getattr(lazygrad.nn, name)(), getattr(torch.nn, name)()
     assert private_names(ours) - SHARED_WITH_OTHER_LAYERS <= private_names(theirs)
-    assert vars(theirs).keys() <= vars(ours).keys()
+    assert list(vars(theirs)) == list(vars(ours))
 
 
 @pytest.mark.parametrize("name", CLASSES[1:])
@@ -320,5 +320,54 @@ def test_a_copy_of_a_module_sees_changes_to_the_original(is_shallow_copy):
         new._parameters = new._parameters.copy()
         old.bias = T.nn.Parameter(T.full((2,), 5.0))
         return seen, new.bias, old.double().bias, new.running_mean
+
+    compare(program)
+
+
+def test_a_modules_dict_has_none_of_its_members():
+    def program(T, device):
+        model = T.nn.Module()
+        model.norm, model.gain, model.rate = T.nn.BatchNorm1d(2), T.nn.Parameter(T.ones(1)), 0.5
+        model.count, model.scratch = T.nn.Buffer(T.ones(1)), T.ones(1)
+        model.add_module("0", T.nn.ReLU())
+        copies = model, copy.copy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        listed = [name for name in ("norm", "gain", "rate", "count", "0") if name in dir(model)]
+        return [list(vars(x)) for x in copies], listed, sorted(vars(model.norm)), type(model._parameters).__name__
+
+    compare(program)
+
+
+def test_a_module_uses_the_very_table_that_it_is_given():
+    def program(T, device):
+        first, second, table = T.nn.Module(), T.nn.Module(), {}
+        first._buffers = second._buffers = table
+        table["count"] = T.ones(1)
+        seen = [first.count, second.double().count, first.count]
+        vars(first)["count"] = "hides it"
+        return seen, first.count, first.state_dict()
+
+    compare(program)
+
+
+def test_an_override_of_getattr_sees_the_members():
+    def program(T, device):
+        class Doubled(T.nn.Linear):
+            def __getattr__(self, name):
+                return super().__getattr__(name) * 2 if name == "weight" and self.doubles else super().__getattr__(name)
+
+        Doubled.doubles = False
+        layer = seeded(T, Doubled(3, 2))
+        layer.doubles = True
+        return layer(noise(T, device, 3))
+
+    compare(program)
+
+
+def test_a_hook_reaches_a_module_that_has_copied_the_attributes():
+    def program(T, device):
+        old, new = T.nn.Identity(), T.nn.Identity()
+        vars(new).update(vars(old))
+        old.register_forward_hook(lambda module, args, y: y + 1)
+        return new(1)
 
     compare(program)

@@ -700,10 +700,38 @@ def test_settings_of_libraries_and_a_list_inside_a_slice(monkeypatch):
     compare(program)
 
 
+def test_a_member_that_getattr_gives_under_another_name_is_guarded():
+    class Renaming(torch.nn.Module):
+        def __getattr__(self, name):
+            return super().__getattr__(name.lower())
+
+    holder = Renaming()
+    holder.gain = torch.nn.Buffer(one())
+    replayed = torch.jit(lambda x: x * holder.GAIN)
+    seen = [replayed(one()).item() for _ in range(3)]
+    holder.gain = one() * 2
+    assert [*seen, replayed(one()).item()] == [1, 1, 1, 2]
+
+
+def with_bias(layer):
+    return layer._parameters | {"bias": layer.weight}
+
+
 LATE_CHANGES = {
     "attribute": lambda layer: vars(layer).update(eps=3.0),
     "hiding a method": lambda layer: vars(layer).update(forward=torch.neg),
     "weight": lambda layer: setattr(layer, "weight", torch.nn.Parameter(layer.weight.detach() * 2)),
+    "__dict__": lambda layer: setattr(layer, "__dict__", vars(layer) | {"eps": 3.0}),
+    "__class__": lambda layer: setattr(layer, "__class__", torch.nn.Tanh),
+    "__setstate__": lambda layer: layer.__setstate__(vars(layer) | {"_parameters": with_bias(layer)}),
+    "table of parameters": lambda layer: setattr(layer, "_parameters", with_bias(layer)),
+    "item of that table": lambda layer: layer._parameters.update(with_bias(layer)),
+    "hiding a weight": lambda layer: vars(layer).update(bias=layer.weight),
+    "hiding a buffer": lambda layer: layer._parameters.update(shift=layer.weight),
+    "submodule": lambda layer: layer._modules.update(last=torch.nn.Tanh()),
+    "item of the hooks": lambda layer: layer._forward_hooks.update({0: lambda module, args, y: -y}),
+    "table of hooks": lambda layer: vars(layer).update(_forward_hooks={0: lambda module, args, y: -y}),
+    "__dict__ of a plain object": lambda layer: setattr(layer.config, "__dict__", {"gain": 2.0}),
     "shape of a weight": lambda layer: setattr(layer.scale, "data", torch.full((1,), 2.0, device="cpu")),
     "view for a weight": lambda layer: setattr(layer.weight, "data", torch.arange(6.0, device="cpu")[::2]),
 }
@@ -713,9 +741,10 @@ LATE_CHANGES = {
 def test_a_change_in_a_module_is_noticed_after_many_replays(change):
     layer, x = torch.nn.LayerNorm(3, device="cpu"), torch.tensor([1.0, 2.0, 4.0], device="cpu")
     layer.scale = torch.nn.Parameter(torch.ones(3, device="cpu"))
+    layer.shift, layer.last, layer.config = torch.nn.Buffer(x * 2), torch.nn.Identity(), Box(gain=1.0)
 
     def function(x):
-        return layer(x) * layer.scale
+        return layer.last(layer(x) * layer.scale) * layer.config.gain + layer.shift
 
     replayed = torch.jit(function)
     for _ in range(4):

@@ -13,7 +13,7 @@ from lazygrad.compat.scripting.containers import mapped
 from lazygrad.compat.scripting.functions import is_scripting, run_scripted
 from lazygrad.core.overriding import protocol
 from lazygrad.nn.modules.batchnorm import _BatchNorm
-from lazygrad.nn.modules.tables import CALL_HOOKS, HOOK_OPTIONS, note_hooks
+from lazygrad.nn.modules.tables import CALL_HOOKS, HOOK_OPTIONS
 
 
 class Attribute(NamedTuple):
@@ -64,6 +64,8 @@ class RecursiveScriptModule(ScriptModule):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_original_class" not in vars(self):
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        if any(name in table for table in (self._parameters, self._buffers, self._modules)):
+            return super().__getattr__(name)
         found = getattr(self._as_original(), name)
         return functools.partial(self._run, name) if inspect.ismethod(found) else found
 
@@ -99,16 +101,16 @@ class TracedModule(RecursiveScriptModule):
 def copy_of(module: Any, kind: type[RecursiveScriptModule], child: Callable[[Any], Any]) -> Any:
     """A scripted module with the same tensors. `child` gives what takes the place of each submodule."""
     copy = kind()
-    own, members = set(vars(copy)), {*module._parameters, *module._buffers, *module._modules}
+    own = set(vars(copy))
     unsaved = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
     vars(copy).update(_original_class=type(module), _traces={}, _not_saved_by_original=unsaved)
     for name, x in vars(module).items():
-        if name not in members and (name not in own or name in ("training", "_is_full_backward_hook")):
+        if name not in own or name in ("training", "_is_full_backward_hook"):
             plain = x.value if isinstance(x, Attribute) else x
             vars(copy)[name] = mapped(lambda leaf: leaf, plain) if type(plain) in (list, dict) else plain
     for name in (*CALL_HOOKS, *HOOK_OPTIONS):
         getattr(copy, name).update(getattr(module, name))
-    copy._parameters, copy._buffers = module._parameters, module._buffers
+    copy._parameters, copy._buffers = dict(module._parameters), dict(module._buffers)
     copy._modules = {name: x if x is None else child(x) for name, x in module._modules.items()}
     return copy
 
@@ -125,7 +127,6 @@ def without_hooks(module: Any) -> Any:
     copy = copy_of(module, TracedModule, without_hooks)
     for name in CALL_HOOKS:
         getattr(copy, name).clear()
-    note_hooks(copy)
     return copy
 
 
@@ -156,7 +157,7 @@ def _with_constants(module: Any) -> Any:
     """A copy with frozen parameters. As in PyTorch they share memory, except where a batch norm would be folded."""
     copy = copy_of(module, RecursiveScriptModule, _with_constants)
     for name, x in copy._parameters.items():
-        copy._parameters[name] = x if x is None else nn.Parameter(x, requires_grad=False)
+        copy.register_parameter(name, x if x is None else nn.Parameter(x, requires_grad=False))
     for pair in itertools.pairwise(copy.children()):
         first, second = (x._original_class for x in pair)
         if issubclass(first, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d) and issubclass(second, _BatchNorm):

@@ -105,8 +105,11 @@ class FullyShardedDataParallel(Module):
 
     def __getattr__(self, name: str) -> Any:
         """The attributes of the module show through."""
-        if name.startswith("__") or state.INNER not in vars(self):
-            raise AttributeError(f"'{NAME}' object has no attribute '{name}'")
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__") or name in ("module", state.INNER):
+                raise
         return getattr(self.module, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn
 
 from lazygrad.core.base import mode
 from lazygrad.core.gradients.after_backward import identities, watch
@@ -15,7 +15,6 @@ from lazygrad.distributed.fsdp.visit import Visit, note_derived
 from lazygrad.engine import recorder
 from lazygrad.engine.record.spec import Spec
 from lazygrad.nn.modules.module import Module
-from lazygrad.nn.modules.tables import Registry
 from lazygrad.ops.collectives import share_faults
 from lazygrad.ops.creation import zeros
 from lazygrad.runtime.distributed.group import job
@@ -144,7 +143,7 @@ class Unit:
 
     def show(self, tensors: list[Tensor]) -> None:
         for module, name, position in self.slots:
-            cast(Registry, module._parameters).show(name, tensors[position])
+            module._parameters[name] = tensors[position]  # not by `setattr`, which would mark a whole weight as state
 
     def open(self) -> list[Tensor]:
         """The whole weights, which are gathered and put into the modules unless they are there."""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from lazygrad.core.aliasing.views import tied_view
 from lazygrad.core.base import mode
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.hooks import RemovableHandle, add_hook, showing_nodes
+from lazygrad.core.tracer import Watched
 from lazygrad.nn.modules.listeners import announce_forward, announced
-from lazygrad.nn.modules.members import Members, registration_hooks
+from lazygrad.nn.modules.members import registration_hooks
+from lazygrad.nn.modules.tables import new_tables
 from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
 
@@ -18,11 +20,19 @@ Gradients = tuple[Tensor | None, ...]
 Hook = Callable[..., Any]
 
 
-class Hooked(Members):
-    """The part of `Module` that keeps hooks, in PyTorch's tables. A module without any pays a test of a flag."""
+class Hooked(Watched):
+    """The part of `Module` that keeps hooks, in PyTorch's tables."""
 
-    _lazygrad_has_hooks = False
+    _is_guarded_whole = False
     _is_full_backward_hook: bool | None
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property
+    def _lazygrad_has_hooks(self) -> bool:
+        return bool(self._forward_pre_hooks or self._forward_hooks or self._backward_pre_hooks or self._backward_hooks)
 
     def register_forward_pre_hook(
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
@@ -55,7 +65,6 @@ def _add(module: Hooked, table: str, hook: Hook, prepend: bool, **options: bool)
         keys = getattr(module, f"{table}_{option}")
         keys.pop(handle.id, None)  # a module from a file may have an old entry
         keys.update({handle.id: True} if is_on else {})
-    object.__setattr__(module, "_lazygrad_has_hooks", True)
     return handle
 
 
@@ -67,6 +76,7 @@ def _add_backward(module: Hooked, hook: Hook, prepend: bool, is_full: bool) -> R
 
 
 every_module = Hooked()  # its hooks run for all modules, before their own
+vars(every_module).update(new_tables())
 
 
 def register_module_forward_pre_hook(hook: Hook) -> RemovableHandle:
@@ -106,8 +116,7 @@ def register_module_module_registration_hook(hook: Hook) -> RemovableHandle:
 
 def _listed(module: Hooked, table: str) -> list[tuple[Hooked, Any, Hook]]:
     """The hooks of one kind that apply to the module, each with its holder and its key."""
-    holders = (every_module, module) if every_module._lazygrad_has_hooks else (module,)
-    return [(holder, key, hook) for holder in holders for key, hook in getattr(holder, table).items()]
+    return [(holder, key, hook) for holder in (every_module, module) for key, hook in getattr(holder, table).items()]
 
 
 def call_with_hooks(module: Hooked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

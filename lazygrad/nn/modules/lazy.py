@@ -9,6 +9,7 @@ from lazygrad.autograd.grad_mode import no_grad
 from lazygrad.nn.modules import batchnorm, conv
 from lazygrad.nn.modules.linear import Linear
 from lazygrad.nn.modules.module import Module
+from lazygrad.nn.modules.tables import mark_as_state
 from lazygrad.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 from lazygrad.tensors.tensor import Tensor
 
@@ -65,6 +66,7 @@ class _LazyLayer(LazyModuleMixin):
             for name, x in table.items():
                 if x is not None and x.ndim:
                     table[name] = kind(device=x.device, dtype=x.dtype)
+                    mark_as_state(table[name])
 
     def _sized(self, input: Tensor) -> tuple[int, ...]:
         """Set the layer's input size from `input`, and return the weight's shape."""

@@ -11,18 +11,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
-from lazygrad.core.tracer import Watched
+from lazygrad.core.tracer import Watched, report_member, tracing
 from lazygrad.nn.modules import quantized
-from lazygrad.nn.modules.tables import (
-    CALL_HOOKS,
-    HAS_HOOKS,
-    REGISTRIES,
-    Registry,
-    claim_tables,
-    find_sharers,
-    join_tables,
-    note_hooks,
-)
+from lazygrad.nn.modules.tables import OWN_FORM, REGISTRIES, complete_tables, mark_as_state, new_tables
 from lazygrad.nn.parameter import Buffer, Parameter
 from lazygrad.tensors.tensor import Tensor
 
@@ -43,34 +34,42 @@ class Members(Watched):
     _modules: dict[str, Any]
     _non_persistent_buffers_set: set[str]
     _is_guarded_whole = False
+    _lazygrad_registries = REGISTRIES
 
     def __init__(self) -> None:
-        own = vars(self)
-        for name in [name for registry in REGISTRIES for name in own.pop(registry, ())]:  # if it is called again
-            own.pop(name, None)
-        claim_tables(self)
+        vars(self).update(new_tables())
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "__setstate__" in vars(cls):
-            cls.__setstate__ = _claiming(cls.__setstate__)  # type: ignore[method-assign]
+            cls.__setstate__ = _restoring(cls.__setstate__)  # type: ignore[method-assign]
 
     def __getattr__(self, name: str) -> Any:
-        """A quantized weight, or a member. Members are plain attributes too, but some programs call this for them."""
-        own = object.__getattribute__(self, "__dict__")
+        """A member, or a quantized weight. It runs for every weight in every step, so it has no loop."""
+        own = report_member(self, name) if tracing else self.__dict__
+        try:
+            if name in (table := own["_parameters"]):
+                return table[name]
+            if name in (table := own["_buffers"]):
+                return table[name]
+            if name in (table := own["_modules"]):
+                return table[name]
+        except KeyError:  # before `__init__`
+            pass
         if name in own.get(quantized.FORMATS, ()):
             return quantized.read(self, name)
-        for registry in REGISTRIES:
-            if name in own.get(registry, ()):
-                return getattr(self, registry)[name]
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def __dir__(self) -> list[str]:
+        own = vars(self)
+        members = [name for table in (*REGISTRIES, quantized.FORMATS) for name in own.get(table, ())]
+        return [name for name in (*super().__dir__(), *members) if not name[:1].isdigit()]
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = vars(self)
         if name in REGISTRIES:
-            for old in own.get(name, ()):
-                own.pop(old, None)
-            own[name] = Registry(self, value)
+            mark_as_state(*value.values())
+            object.__setattr__(self, name, value)
         elif name in own.get(quantized.FORMATS, ()):
             quantized.check_assignment(self, name, value)
         elif isinstance(value, Parameter) or name in own.get("_parameters", ()):
@@ -85,21 +84,17 @@ class Members(Watched):
             self.register_buffer(name, value, persistent)
         else:
             object.__setattr__(self, name, value)
-            if name in CALL_HOOKS:
-                note_hooks(self)
-            elif name in ("__dict__", "training"):
-                join_tables(self)
 
     def __delattr__(self, name: str) -> None:
         if not _remove_member(self, name):
             object.__delattr__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {**vars(self), OWN_FORM: True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _restore(self)
+        _restore(self, state)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         if isinstance(param, Parameter) and param._result_of is not None:
@@ -205,30 +200,29 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def _restore(module: Members) -> None:
-    is_foreign = HAS_HOOKS not in vars(module)
-    claim_tables(module)
-    for convert in converters if is_foreign else ():
+def _restore(module: Members, state: Any) -> None:
+    vars(module).pop(OWN_FORM, None)
+    complete_tables(module)
+    for convert in () if isinstance(state, dict) and OWN_FORM in state else converters:
         convert(module)
 
 
-def _claiming(set_state: Callable[..., Any]) -> Callable[..., None]:
+def _restoring(set_state: Callable[..., Any]) -> Callable[..., None]:
     """Wrap a subclass's `__setstate__`, which may fill `__dict__` without calling that of `Module`."""
 
     @functools.wraps(set_state)
-    def set_and_claim(self: Members, state: Any) -> None:
+    def set_and_restore(self: Members, state: Any) -> None:
         set_state(self, state)
         if "_parameters" in vars(self):
-            _restore(self)
+            _restore(self, state)
 
-    return set_and_claim
+    return set_and_restore
 
 
 def _remove_member(module: Members, name: str) -> bool:
     own = vars(module)
     for registry in REGISTRIES:
         if name in own.get(registry, ()):
-            find_sharers(module)
             del own[registry][name]
             module._non_persistent_buffers_set.discard(name)
             return True
@@ -238,8 +232,9 @@ def _remove_member(module: Members, name: str) -> bool:
 def _make_room(module: Members, name: str, value: Any, kind: type, registry: str) -> None:
     """Remove whatever else has the name of a new member."""
     _check_member(module, name, value, kind)
-    if name not in vars(module)[registry] and not _remove_member(module, name):
-        vars(module).pop(name, None)
+    vars(module).pop(name, None)
+    if name not in vars(module)[registry]:
+        _remove_member(module, name)
 
 
 def _check_member(module: Members, name: str, value: Any, kind: type) -> None:
@@ -265,6 +260,5 @@ def _store(module: Members, registry: str, name: str, value: Any) -> None:
     if value is not None or registry != "_parameters":
         for hook in list(registration_hooks[registry].values()):
             value = value if (other := hook(module, name, value)) is None else other
-    table = vars(module)[registry]
-    (find_sharers if name in table else join_tables)(module)
-    table[name] = value
+    mark_as_state(value)
+    vars(module)[registry][name] = value

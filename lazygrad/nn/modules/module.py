@@ -32,7 +32,7 @@ from lazygrad.nn.modules.hooks import (  # noqa: F401
 from lazygrad.nn.modules.listeners import announce_forward, call_listeners
 from lazygrad.nn.modules.quantized import FORMATS
 from lazygrad.nn.modules.state_dict import Stateful
-from lazygrad.nn.modules.tables import find_sharers
+from lazygrad.nn.modules.tables import mark_as_state
 from lazygrad.ops import creation
 from lazygrad.tensors.state import clear_gradients
 from lazygrad.tensors.tensor import Tensor
@@ -86,8 +86,8 @@ class Module(Hooked, Stateful):
         """It bypasses a subclass's `__setattr__`. With `call_super_init`, the arguments go to the next base class."""
         if (args or kwargs) and not self.call_super_init:
             raise TypeError(f"{type(self).__name__}.__init__() got arguments, but Module.__init__() takes none")
-        super().__init__()
         object.__setattr__(self, "training", True)
+        super().__init__()
         if self.call_super_init:
             super(Watched, self).__init__(*args, **kwargs)
 
@@ -99,7 +99,11 @@ class Module(Hooked, Stateful):
         outer = tape.site
         tape.module_depth += 1
         try:
-            if self._lazygrad_has_hooks or every_module._lazygrad_has_hooks:
+            if (  # `_lazygrad_has_hooks` of both, without the cost of two calls
+                self._forward_pre_hooks or self._forward_hooks or self._backward_pre_hooks or self._backward_hooks
+                or every_module._forward_pre_hooks or every_module._forward_hooks
+                or every_module._backward_pre_hooks or every_module._backward_hooks
+            ):  # fmt: skip
                 tape.site = None
                 output = call_with_hooks(self, args, kwargs)
             else:
@@ -168,11 +172,10 @@ class Module(Hooked, Stateful):
                     x._storage.is_state = False
                     if x is parameter:
                         keep_as_state(x)
-        if self._buffers:
-            find_sharers(self)
         for name, buffer in self._buffers.items():
             if buffer is not None:
                 self._buffers[name] = fn(buffer)
+                mark_as_state(self._buffers[name])
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Self:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from lazygrad.nn.modules.tables import mark_as_state
 from lazygrad.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ def functional_call(
         raise RuntimeError(f"functional_call: missing or unexpected keys: {', '.join(sorted(odd))}")
     places = [(*_table_of(module, path), x) for path, x in given.items()]
     before = [(table, name, name in table, table.get(name)) for table, name, _ in places]
+    mark_as_state(*(x for path, x in given.items() if path in own))
     try:
         for table, name, x in places:
             table[name] = x

@@ -11,7 +11,7 @@ from typing import Any
 from lazygrad.core.base import TensorBase
 from lazygrad.nn import Module, Parameter
 from lazygrad.utils.python_state.scopes import ATOMS, is_searched
-from lazygrad.utils.python_state.snapshots import Items, Snapshot
+from lazygrad.utils.python_state.snapshots import Items, ModuleItems, Snapshot
 from lazygrad.utils.python_state.syntax import Name, codes_in
 
 cached: Callable[[Callable[..., Any]], Callable[..., Any]] = functools.lru_cache(maxsize=4096)  # by class
@@ -36,10 +36,10 @@ def snapshot_of_layer(module: Any) -> Snapshot | None:
 
 def settings_of(module: Any, named: Container[Name] = ()) -> Items:
     """Its public attributes. `training` counts only if it may be read: by name, by a method, or by a hook."""
-    keys = vars(module).keys() - _BOOKKEEPING
+    keys = {*vars(module), *module._parameters, *module._buffers, *module._modules} - _BOOKKEEPING
     if "training" in named or module._lazygrad_has_hooks or reads_training(type(module)):
         keys.add("training")
-    return Items(vars(module), keys, None)
+    return ModuleItems(module, keys)
 
 
 @cached

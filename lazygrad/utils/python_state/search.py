@@ -41,7 +41,7 @@ from lazygrad.utils.python_state.scopes import (
     is_searched,
     slots_of_function,
 )
-from lazygrad.utils.python_state.snapshots import Elements, Items, Slot, Slots, Snapshot
+from lazygrad.utils.python_state.snapshots import Elements, Items, ModuleItems, Slot, Slots, Snapshot
 from lazygrad.utils.python_state.syntax import ESCAPES, GROWING, INDEXED, KEYED, REFLECTED, ItemOf, Name
 
 MAX_SCOPES = 512
@@ -201,8 +201,11 @@ class Search:
             self._keep(items := Items(table, None, None))
             self._let_escape(items.values)
         else:
-            self._keep(items := Items(table, plan.wanted, None))
-            self._reach_all(zip(items.values, items.keys, strict=True))
+            self._named(Items(table, plan.wanted, None))
+
+    def _named(self, items: Items) -> None:
+        self._keep(items)
+        self._reach_all(zip(items.values, items.keys, strict=True))
 
     def _instance(self, x: Any, name: Name) -> None:
         plan = self.scope.plan(kind := type(x), name)
@@ -227,9 +230,9 @@ class Search:
                     self._reach_all([(x, ANYWHERE if plan.use & REFLECTED or key not in plan.wanted else key)])
         elif "forward" in plan.direct and reads_training(kind):
             self._keep(Items(table, {"training"}, None))
-            self._attributes(table, plan)
+            self._named(ModuleItems(module, plan.wanted))
         elif plan.wanted:
-            self._attributes(table, plan)
+            self._named(ModuleItems(module, plan.wanted))
         if plan.use & (KEYED | INDEXED | ESCAPES) or name is FORWARD:
             for registry in filter(None, map(table.get, listed_registries(kind, plan.direct))):
                 self._keep(items := Items(registry, None, self._label))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from lazygrad.core.base import TensorBase
 from lazygrad.engine.record.spec import Spec
+from lazygrad.nn.modules.tables import attributes_of
 from lazygrad.tracing.guards import same
 from lazygrad.utils.python_state.syntax import Name
 
@@ -105,6 +106,7 @@ class Items(Snapshot):
     def __init__(self, table: Mapping[Any, Any], wanted: Collection[Name] | None, container: Name | None) -> None:
         base: Any = dict if isinstance(table, dict) else type(table)  # a subclass's methods are the program's code
         self._table, self._wanted, self._container = table, wanted, container
+        self._owner = id(table)
         self._get, self._present = base.get.__get__(table), base.keys(table)
         self._size = len(self._present)
         self.keys = [*self._present] if wanted is None else [*self._present & wanted]
@@ -120,7 +122,7 @@ class Items(Snapshot):
         found = [x for x in zip(self.keys, self.values, now, strict=True) if _differs(*x[1:])]
         present = self._present if self._wanted is None else self._present & self._wanted
         found += [(key, ABSENT, self._get(key)) for key in present - {*self.keys}]
-        return [Change(id(self._table), key, self._container, new) for key, _, new in found]
+        return [Change(self._owner, key, self._container, new) for key, _, new in found]
 
     def forget(self, changes: Sequence[Change]) -> None:
         added = {x.name for x in changes}.difference(self.keys)
@@ -128,6 +130,21 @@ class Items(Snapshot):
         self.values += [ABSENT] * len(added)
         self._size = -1  # a key may come as another goes
         super().forget(changes)
+
+
+class ModuleItems(Items):
+    """The attributes of a module, with its members among them."""
+
+    def __init__(self, module: Any, wanted: Collection[Name] | None) -> None:
+        super().__init__(table := attributes_of(module), wanted, None)
+        self._module, self._owner, self._merged = module, id(vars(module)), table
+        table.clear()  # or it would keep alive what `forget` lets go of
+
+    def changes(self) -> list[Change]:
+        self._merged.update(attributes_of(self._module))
+        found = super().changes()
+        self._merged.clear()
+        return found
 
 
 class Elements(Snapshot):

@@ -16,6 +16,7 @@ from lazygrad.engine.memory.remat import refills
 from lazygrad.engine.recorder import thread
 from lazygrad.nn.modules.hooks import Hooked, every_module
 from lazygrad.nn.modules.listeners import call_listeners
+from lazygrad.nn.modules.tables import attributes_of
 from lazygrad.tensors.state import tensors_in
 from lazygrad.utils.python_state.layers import snapshot_of_layer
 from lazygrad.utils.python_state.scopes import Scope, is_installed, is_searched
@@ -184,4 +185,4 @@ def _marks(arguments: Sequence[Any]) -> list[int]:
     """Numbers that change if a hook writes to one of its tensors, or sets an attribute of its module."""
     with current_tracer().suspended():
         versions = [x._storage.version for x in tensors_in(arguments[1:]) if is_dense(x)]
-        return [*versions, *map(id, vars(arguments[0]).values())]
+        return [*versions, *map(id, attributes_of(arguments[0]).values())]
