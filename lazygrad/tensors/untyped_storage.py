@@ -12,13 +12,14 @@ from typing import Any, Self
 import numpy as np
 
 from lazygrad.core.aliasing.growth import over_storage
+from lazygrad.core.aliasing.twins import check_own, twins_of
 from lazygrad.core.aliasing.views import whole
 from lazygrad.core.base import Tensor, TensorBase, wrap
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import device_name
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import geometry_of, laid_out, plain_offset, root_storage, storage_offset
-from lazygrad.core.sharing.addresses import caller_may_keep_address
+from lazygrad.core.sharing.addresses import caller_compares_address, caller_may_keep_address
 from lazygrad.core.sharing.host import HostSharing, address_of_storage, share
 from lazygrad.engine import recorder
 from lazygrad.engine.record.spec import Spec
@@ -117,6 +118,8 @@ def _is_gpu_of_pytorch(x: Tensor) -> bool:
 
 def _address(x: Tensor) -> int:
     """The storage's address. A PyTorch program cannot read through a GPU tensor's, so that one needs no sharing."""
+    if twins_of(x._storage) and caller_compares_address():
+        check_own(x, "a comparison of data_ptr()")
     return address_of_storage(x, not _is_gpu_of_pytorch(x) and caller_may_keep_address())
 
 

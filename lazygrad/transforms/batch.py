@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lazygrad.autodiff import batching
+from lazygrad.core.aliasing.repeats import doubt_repeats, repeating_axes
 from lazygrad.core.aliasing.writes import assign
 from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout import strides
 from lazygrad.core.layout.geometry import Geometry, Strides, row_major
 from lazygrad.core.layout.rules.doubts import is_batch_known
-from lazygrad.core.layout.unknown import Unknown, forget_strides, is_unknown
+from lazygrad.core.layout.unknown import Unknown, any_unknown, forget_strides, is_unknown
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import Batched
 from lazygrad.core.sharing.saved_values import note_copy, pass_original_on
@@ -65,6 +66,7 @@ def _strides_of(storage: Storage) -> Strides:
 class Batch(Level):
     has_items = True
     keeps_derivatives = False
+    has_guessed_items = False  # whether `hide_layout` has given items to a tensor that may have none in PyTorch
 
     def __init__(self, size: int, randomness: str = "error") -> None:
         self.size, self.randomness = size, randomness
@@ -105,7 +107,10 @@ class Batch(Level):
         are_batched = tuple(map(operator.is_not, operands, tensors))
         draws_differ = not self._keys.isdisjoint(numbers)
         if not (draws_differ or True in are_batched):
-            return apply(traced_op, tensors, numbers, site)
+            results = apply(traced_op, tensors, numbers, site)
+            if any_unknown and any(map(is_unknown, tensors)):  # which may have items in PyTorch, as these then have
+                return [*map(strides.as_guess, results)]
+            return results
         derived = _derive(traced_op, are_batched, batching.Batch(self.size, draws_differ))
         layouts: tuple[Operand, ...] = ()
         is_known = derived.is_known
@@ -219,4 +224,7 @@ class Batch(Level):
         result = snapshot(items)
         note_copy(result, items._storage, result._value())  # a gradient may have saved `items`
         strides.laid_out(result, (self._batch_stride(storage), *_strides_of(storage)))
-        return forget_strides(result) if type(storage.strides) is Unknown else result
+        if type(storage.strides) is Unknown:
+            batch_axis = [-result.ndim] if self.has_guessed_items else []
+            doubt_repeats(forget_strides(result), [*batch_axis, *repeating_axes(storage)])
+        return result

@@ -119,8 +119,11 @@ class Level:
         """The result of an operation on those, with an item for each that they have, and unknown strides if so."""
         if any(y._storage is x._storage for x in operands):
             return y
+        before = writing.batches_of(y)
         for x in operands:
             y = writing.batched_like(x, y)
+        for level in writing.batches_of(y) - before:
+            level.has_guessed_items = True
         return forget_strides(y) if is_batched(y) else y
 
     def keep_gaps(self, model: Tensor, x: Tensor) -> None:

@@ -47,10 +47,10 @@ def _is_differentiated(value: Any, levels: tuple[Any, ...]) -> bool:
     return type(value) is Batched and _is_differentiated(value.items._value(), levels)
 
 
-def _batches(x: object) -> set[Any]:
+def batches_of(x: object) -> set[Any]:
     """The levels that it is batched by."""
     value: object = x._value() if isinstance(x, TensorBase) else None
-    return {value.level, *_batches(value.items)} if type(value) is Batched else set()
+    return {value.level, *batches_of(value.items)} if type(value) is Batched else set()
 
 
 @composite
@@ -74,7 +74,7 @@ def _beside(x: Value, other: Value) -> Value:
 
 def batched_like(model: Tensor, x: Tensor) -> Tensor:
     """A new tensor, with an item for each that `model` has, so that values computed from that can be written to it."""
-    for level in _batches(model) - _batches(x):
+    for level in batches_of(model) - batches_of(x):
         with suspended():
             items = zeros(level.size, dtype=dtypes.bool, device=x._spec.device)
         x = _beside(x, level.raised(items)) if level in mode.levels else x
@@ -100,7 +100,7 @@ def hides_write(target: Tensor, source: Any) -> bool:
 
 def prepared(target: Tensor, source: Any) -> tuple[Tensor, Any]:
     """The target and source that `assign` must use under a transform, to keep batches and derivatives right."""
-    have, given = _batches(target), _batches(source)
+    have, given = batches_of(target), batches_of(source)
     if not given <= have:
         raise RuntimeError(
             "vmap: inplace arithmetic is not possible here, since it would write a batched value into a tensor that is "

@@ -1,10 +1,14 @@
 """Where strides are unknown, a program gets the values of PyTorch, or an error if they depend on them."""
 
 import copy
+import ctypes
+import functools
 import io
 import pickle
 
+import numpy as np
 import pytest
+import torch
 from oracle import compare, noise
 
 import lazygrad
@@ -111,6 +115,164 @@ def test_a_write_raises_if_an_array_may_see_it():
     with pytest.raises(NotImplementedError, match="may share memory"):
         flat.zero_()
     assert array.any()
+
+
+EXPOSURES = {
+    "numpy": lambda x: x.numpy(),
+    "asarray": np.asarray,
+    "dlpack": np.from_dlpack,
+    "address": lambda x: np.ctypeslib.as_array((ctypes.c_float * 1).from_address(x.data_ptr())),
+}
+
+
+@pytest.mark.parametrize("expose", EXPOSURES)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "h = g.reshape(-1); expose(h)[0] = 7; result = g",
+        "h = g.reshape(-1); expose(g)[0] = 7; result = h",
+        "a = expose(g); h = g.reshape(-1); a[0] = 7; result = h",
+        "h = g.reshape(-1); a = expose(h); g.sum(); a[0] = 7; h.sum(); result = g",
+        "h = g.reshape(-1); expose(h)[0] = 7; h.sum(); del h; result = g",
+        "a = expose(g); h, k = g.reshape(-1), g.reshape(2, 6); a[0] = 7; h = g.reshape(-1); result = k",
+        "h = g.reshape(-1); expose(g); g.sum(); g.data.zero_(); result = h",
+        "h = g.reshape(-1); a = expose(h); h.data.zero_(); result = g",
+        "h = g.reshape(-1); a = expose(h); g.zero_(); result = a",
+        "a = expose(g); g.reshape(-1).zero_(); result = a",
+        "h = g.reshape(-1); a = expose(g); g.t_(); a[0] = 7; result = h",
+    ],
+)
+def test_a_write_that_may_cross_between_an_array_and_a_twin_raises(steps, expose):
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        exec(f"{steps}; result.sum()", {"g": gradient(lazygrad, "cpu"), "expose": EXPOSURES[expose]})
+
+
+def test_so_does_one_through_the_array_of_a_twin_that_has_died():
+    g = gradient(lazygrad, "cpu")
+    array = g.reshape(-1).numpy()
+    assert g.sum().item() == pytest.approx(array.sum(), abs=1e-4)
+    array[0] = 7
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        g.sum()
+
+
+@SOURCES
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "all = g.numpy(), g.reshape(-1).numpy(), g.contiguous().numpy(); result = [a.tolist() for a in all], g",
+        "a = g.reshape(-1).numpy(); a -= a.min(); result = a.tolist()",
+        "a = g.numpy(); a /= g.reshape(-1).numpy().max(); result = g, g.reshape(-1)",
+        "h = g.reshape(-1); g.numpy().sum(); result = h.mul_(2)",
+        "h = g.reshape(-1); g.numpy().sum(); h.numpy()[0] = 7; result = h",
+        "g.reshape(-1).numpy().sum(); result = g.mul_(2)",
+    ],
+)
+def test_arrays_work_if_no_write_may_cross(source, steps):
+    def program(T, device):
+        exec(steps, names := {"g": source(T, device)})
+        return names["result"]
+
+    compare(program, rtol=1e-4, atol=1e-5)
+
+
+def test_the_array_of_a_second_twin_is_read_only_and_warns_if_it_has_missed_a_write():
+    g = gradient(lazygrad, "cpu")
+    first, second = g.numpy(), g.reshape(-1).numpy()
+    assert not second.flags.writeable
+    first[0] = 7
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        g.zero_()
+    with pytest.warns(UserWarning, match="has missed a write"):
+        del second
+
+
+def test_two_twins_cannot_show_whether_they_share_memory():
+    g = gradient(lazygrad, "cpu")
+    with pytest.raises(NotImplementedError, match="whether it is a view"):
+        assert g.data_ptr() == g.reshape(-1).data_ptr()
+    with pytest.raises(NotImplementedError, match="cannot both lend"):
+        g.share_memory_().reshape(-1).share_memory_()
+
+
+def of_a_sum(T, device):
+    x, part = noise(T, device, 2, 3, 4), noise(T, device, 3, 4, grad=True)
+    return T.autograd.grad(x.select_scatter(part, 0, 1).sum(), part)[0]
+
+
+def for_each_item(function, *shape):
+    """A gradient that is the same for all items."""
+
+    def gradient(T, x):
+        y, pull = T.func.vjp(functools.partial(function, T), x)
+        return pull(T.ones(y.shape))[0]
+
+    return lambda T, device: T.vmap(functools.partial(gradient, T))(noise(T, device, 3, *shape))
+
+
+MAYBE_EXPANDED = {
+    "sum": of_a_sum,
+    "reshaped": lambda T, device: of_a_sum(T, device).reshape(2, 6),
+    "one repeat": lambda T, device: T.func.grad(lambda x: x.repeat_interleave(1, 0).sum())(noise(T, device, 3, 4)),
+    "no items": for_each_item(lambda T, x: x.repeat(2, 1), 2, 2),
+    "zeros": for_each_item(lambda T, x: T.ones(4).copysign(x), 4),
+}
+PARTIAL_WRITES = {
+    "row": lambda T, g: g.__setitem__((0, 0), 7),
+    "from a tensor": lambda T, g: g.__setitem__(0, T.full_like(g[0], 7)),
+    "mask": lambda T, g: g.masked_fill_(T.arange(g.numel()).view(g.shape) == 0, 7),
+    "indices": lambda T, g: g.__setitem__([0], 7),
+}
+
+
+@pytest.mark.parametrize("source", MAYBE_EXPANDED)
+@pytest.mark.parametrize("write", PARTIAL_WRITES)
+def test_a_write_to_a_part_raises_if_it_may_be_expanded(source, write):
+    with lazygrad.device("cpu"):
+        g = MAYBE_EXPANDED[source](lazygrad, "cpu")
+        with pytest.raises(NotImplementedError, match="whether it is expanded"):
+            PARTIAL_WRITES[write](lazygrad, g)
+
+
+@pytest.mark.parametrize("source", MAYBE_EXPANDED)
+def test_its_array_is_read_only_and_other_uses_work(source):
+    def program(T, device):
+        g = MAYBE_EXPANDED[source](T, device)
+        assert 0 in g.stride() if T is torch else not g.numpy().flags.writeable
+        copies = g.clone(), g * 2, T.zeros_like(g), g.contiguous()
+        for x in copies:
+            x[0] = 7
+        return copies
+
+    compare(program)
+
+
+@SOURCES
+@pytest.mark.parametrize("write", PARTIAL_WRITES)
+def test_a_write_to_a_part_works_if_the_values_do_not_repeat(source, write):
+    compare(lambda T, device: (g := source(T, device), PARTIAL_WRITES[write](T, g))[0], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda T, x: T.combinations(x, 2),
+        lambda T, x: T.nn.functional.cosine_embedding_loss(T.ones(4, 2), T.ones(4, 2), x),
+    ],
+    ids=["combinations", "target"],
+)
+@pytest.mark.parametrize("use", ["g.clone()", "g + 1", "g.sum()"])
+def test_what_comes_from_a_gradient_that_may_have_items_does_not_claim_to_be_expanded(function, use):
+    def program(T, device):
+        def item(x):
+            y, pull = T.func.vjp(functools.partial(function, T), x)
+            return eval(use, {"g": pull(T.ones(y.shape))[0]})
+
+        return T.vmap(item)(noise(T, device, 3, 4))
+
+    compare(lambda T, device: program(T, device).mul_(2))
+    with lazygrad.device("cpu"), pytest.raises(NotImplementedError, match="does not know the strides"):
+        program(lazygrad, "cpu").stride()
 
 
 def test_a_gradient_that_may_be_a_view_of_the_given_one_is_its_twin():

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.core.aliasing.repeats import doubt_repeats
 from lazygrad.core.aliasing.twins import keep_twins, twins_of
 from lazygrad.core.arguments import axis
 from lazygrad.core.base import Storage
@@ -105,7 +106,7 @@ def _call(level: Batch, function: Callable[[], Any], out_dims: Any) -> tuple[lis
 def _repeated(y: Tensor, size: int) -> Tensor:
     """A result that is the same for all items. One with unknown strides may have had items in PyTorch."""
     items = y.expand(size, *y.shape)
-    return forget_strides(in_order(items, range(items.ndim))) if is_unknown(y) else items
+    return doubt_repeats(forget_strides(in_order(items, range(items.ndim)))) if is_unknown(y) else items
 
 
 def _input_dims(in_dims: Any, structure: TreeSpec, args: tuple[Any, ...], leaves: Sequence[Any]) -> list[int | None]:

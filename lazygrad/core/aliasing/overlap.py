@@ -16,6 +16,7 @@ class WriteEffect(Enum):
     """What an in-place operation does to the elements, which decides how it runs on a view that overlaps."""
 
     ELEMENTWISE = auto()  # each new element follows from the old one at its position, as in `add_`
+    MASKED = auto()  # as `ELEMENTWISE`, but only some elements are written, as in `masked_fill_`
     REPLACING = auto()  # some elements get values that do not depend on the old ones, as in `index_fill_`
     COMBINING = auto()  # any other, as in `cumsum_`. It is refused on such a view.
 

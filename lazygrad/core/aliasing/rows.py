@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing import refusals
+from lazygrad.core.aliasing.repeats import repeating_axes
 from lazygrad.core.aliasing.writes import Update, lock
 from lazygrad.core.base import Storage, Tensor, mode
 from lazygrad.core.gradients.history import read_listeners
@@ -37,7 +38,7 @@ def write_row(x: Tensor, index: int, row: Tensor) -> bool:
         storage = x._storage
         if storage.shared is not None:
             storage.shared.end_if_exclusive(storage, spec.nbytes)
-        if type(storage) is not Storage or storage.is_state:
+        if type(storage) is not Storage or storage.is_state or (storage.strides and repeating_axes(storage)):
             return False
         old, gained = storage.value, refusals.gained_checks(row._value(), storage.value)
         flag = deferred_checks.flag_of(gained) if gained else None

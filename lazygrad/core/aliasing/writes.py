@@ -8,8 +8,9 @@ from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec
 
 from lazygrad.core import deferred_checks
-from lazygrad.core.aliasing.overlap import COMBINING, EffectRule, slice_by_slice
+from lazygrad.core.aliasing.overlap import COMBINING, ELEMENTWISE, EffectRule, slice_by_slice
 from lazygrad.core.aliasing.refusals import refusable
+from lazygrad.core.aliasing.repeats import check_partial_write
 from lazygrad.core.aliasing.views import TIED, fitted, live_base, prepare_write, written_base, written_storage
 from lazygrad.core.base import Tensor, TensorBase, mode, note_history, wrap
 from lazygrad.core.composite import Composite, composite
@@ -70,6 +71,8 @@ def assign(target: Tensor, source: Tensor | bool | int | float, old: Tensor | No
         if mode.levels:
             target, source = mode.levels[-1].prepare_write(target, source)
         spec, storage, base = target._spec, target._storage, live_base(target)
+        if storage.strides is not None and spec.nbytes < storage.spec.nbytes:
+            check_partial_write(storage)
         if storage.shared is not None:
             current_tracer(even_suspended=True).on_shared_write(storage)
         if read_listeners:
@@ -188,6 +191,8 @@ def inplace(
                 _check_fits(method.__name__, self, result)
             if self._chain and may_overlap(self):
                 return slice_by_slice(method, effect, self, result, args, kwargs)
+            if self._storage.strides is not None and effect is not ELEMENTWISE:
+                check_partial_write(self._storage)
             assign(self, result, old)
         if (
             type(result._result_of) is tuple

@@ -13,6 +13,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 from weakref import ref
 
+from lazygrad.core.aliasing.repeats import doubt_repeats, inherit_repeats
 from lazygrad.core.aliasing.twins import twinned, twins_of
 from lazygrad.core.aliasing.views import same_view
 from lazygrad.core.base import Storage, Tensor, mode, wrap
@@ -271,7 +272,7 @@ def _with_strides(
     """What `pull` gives, as new tensors with the strides that the rules give."""
     forward, start, parts = node.traced_op, next_serial(), [*pull(node, seeds)]
     given = [_PLAIN if x is None or x._entries is not None else _layout(x._chain, x._storage.strides) for x in seeds]
-    under_vmap = bool(mode.levels) and any(level.has_items for level in mode.levels)
+    under_vmap = bool(mode.levels) and _is_under_vmap()
     if is_plain and not (under_vmap or node.operand_layouts) and given.count(_PLAIN) == len(given):
         return parts
     operands = [_layout(*x) for x in node.operand_layouts] or [_PLAIN] * forward.arity
@@ -279,9 +280,11 @@ def _with_strides(
     for place, steps in _strides(forward, node.gradient.needs, layouts, under_vmap, mode.grad, is_usual):
         if parts[place] is not None:
             parts[place]._storage.strides = steps
+            if doubts.may_be_expanded(forward):
+                doubt_repeats(parts[place])
     if under_vmap:  # PyTorch's may have items though it does not depend on them, as a gradient of zeros has
         hide = partial(mode.levels[-1].hide_layout, [x for x in (*seeds, *kept_operands(node)) if x is not None])
-        parts = [x if x is None or is_batched(x) else _as_guess(hide(x)) for x in parts]
+        parts = [x if x is None or is_batched(x) else strides.as_guess(hide(x)) for x in parts]
     if mode.grad and not all(map(partial(_is_in_order, forward), range(forward.arity), operands)):
         cast_doubt([x._result_of for x in parts if x is not None], start, Doubt.STRIDES)  # it saved them as row-major
     _doubt_order_of_sums(node, parts)
@@ -302,11 +305,6 @@ def _vmaps_of(x: Tensor) -> int:
     return physical(x).ndim - x.ndim if mode.levels else 0
 
 
-def _as_guess(x: Tensor) -> Tensor:
-    """As `forget_strides`, also for a lone element, which `vmap` will repeat for each item."""
-    return strides.laid_out(x, guessed(strides.strides(x)))
-
-
 def placed_sum(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """The sum of two gradients. What has made the strides of one unknown may change which comes first, too."""
     return forget_strides(total) if is_unknown(a) or is_unknown(b) else total
@@ -324,8 +322,14 @@ def _doubt_order_of_sums(node: Node, parts: Sequence[Tensor | None]) -> None:
 def _in_doubt(part: Tensor, doubt: Doubt, seed: Tensor) -> Tensor:
     if part._entries is not None:
         return part
-    part = forget_strides(in_order(part, range(part.ndim)))
-    return twinned(part, seed) if doubt is Doubt.SHARING else part
+    copy = (strides.as_guess if _is_under_vmap() else forget_strides)(in_order(part, range(part.ndim)))
+    if doubt is Doubt.SHARING:
+        inherit_repeats(twinned(copy, seed), part)
+    return copy
+
+
+def _is_under_vmap() -> bool:
+    return any(level.has_items for level in mode.levels)
 
 
 def as_results(gradients: Sequence[Tensor | None], shown: Sequence[ref[Storage]]) -> list[Tensor | None]:

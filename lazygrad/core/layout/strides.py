@@ -181,6 +181,11 @@ def laid_out(x: Kind, steps: Strides | None) -> Kind:
     return x
 
 
+def as_guess(x: Kind) -> Kind:
+    """As `forget_strides`, also for a lone element, which `vmap` will repeat for each item."""
+    return laid_out(x, guessed(strides(x)))
+
+
 def laid_like(x: Kind, model: TensorBase) -> Kind:
     """`x`, which is new and has no views, with the strides of a copy of `model`."""
     x._storage.strides = model._storage.strides

@@ -12,7 +12,7 @@ import itertools
 import linecache
 import sys
 import warnings
-from types import CodeType
+from types import CodeType, FrameType
 
 # They ask every weight for its address, to compare it or to copy the bytes there into a file.
 _SAVERS = frozenset({"accelerate", "diffusers", "huggingface_hub", "peft", "safetensors", "transformers"})
@@ -20,10 +20,20 @@ _SAVERS = frozenset({"accelerate", "diffusers", "huggingface_hub", "peft", "safe
 
 def caller_may_keep_address() -> bool:
     """Whether the code that has called into lazygrad may use the address after its next use of the tensor."""
+    return _caller()[0] not in _SAVERS and not caller_compares_address()
+
+
+def caller_compares_address() -> bool:
+    package, frame = _caller()
+    return package not in _SAVERS and _is_compared(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+def _caller() -> tuple[str, FrameType]:
+    """The innermost frame outside lazygrad, after the name of its package."""
     frame = sys._getframe(1)
     while (package := str(frame.f_globals.get("__name__")).partition(".")[0]) == "lazygrad" and frame.f_back:
         frame = frame.f_back
-    return package not in _SAVERS and not _is_compared(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+    return package, frame
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.views import flat_storage, strided_view
 from lazygrad.core.aliasing.writes import lock
@@ -28,14 +30,17 @@ class GpuSharing(Sharing):
 
     def load(self, storage: Storage) -> Lazy:
         """A copy of the memory. Kernels cannot read it in place, since it may be unaligned and may change."""
-        spec = self.spec
-        in_order = spec if storage.strides is None else Spec.of((spec.shape.numel(),), spec.dtype, spec.device)
-        value = recorder.stored(in_order, lambda device: exchange.fetch(device, self.memory.address, spec.nbytes))  # type: ignore[arg-type]
-        return (
-            value
-            if storage.strides is None
-            else strided_view(wrap(value), Geometry(spec.shape, storage.strides), 0)._value()
-        )
+        shape = self.spec.shape
+        if storage.strides is None:
+            return self._fetched(shape)
+        return strided_view(wrap(self._fetched((shape.numel(),))), Geometry(shape, storage.strides), 0)._value()
+
+    def contents(self) -> np.ndarray:
+        return recorder.download(self._fetched((self.spec.shape.numel(),)))
+
+    def _fetched(self, shape: tuple[int, ...]) -> Lazy:
+        spec = Spec.of(shape, self.spec.dtype, self.spec.device)
+        return recorder.stored(spec, lambda device: exchange.fetch(device, self.memory.address, spec.nbytes))  # type: ignore[arg-type]
 
     def save(self, storage: Storage, new: Lazy) -> None:
         recorder.check_readable()

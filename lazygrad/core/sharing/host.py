@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.repeats import check_partial_write, may_repeat
+from lazygrad.core.aliasing.twins import can_expose, lent_copy
 from lazygrad.core.aliasing.views import alias, whole
 from lazygrad.core.aliasing.writes import lock
 from lazygrad.core.base import Storage, Tensor, mode, wrap
@@ -55,6 +57,9 @@ class HostSharing(Sharing):
             self.last = last = before = None  # its memory can take the new one
             self.last = last = recorder.upload(array, self.spec.dtype, self.spec.device)
         return last
+
+    def contents(self) -> np.ndarray:
+        return self.memory.bytes
 
     def fill(self, storage: Storage, value: Lazy) -> None:
         """Copy the storage's value into the memory, before the sharing begins."""
@@ -188,6 +193,9 @@ def share(x: Tensor, kind: type[HostMemory] = HostMemory) -> HostSharing | None:
 
 def array_of(x: Tensor) -> np.ndarray:
     """An array that shares the tensor's memory. If a transform holds that back, its level gives an array or raises."""
+    if not can_expose(x._storage):
+        return lent_copy(x._storage, deferred_checks.read(x))
+    is_read_only = x._storage.strides is not None and may_repeat(x._storage)
     shared = share(x) if x.shape.numel() else None
     if shared is None:
         holders = [level for level in mode.levels if level.holds_back(root_storage(x))]
@@ -198,7 +206,10 @@ def array_of(x: Tensor) -> np.ndarray:
             copy.flags.writeable = False
         return copy
     shared.memory.make_writable()
-    return shared.window(x)
+    array = shared.window(x)
+    if is_read_only:
+        array.flags.writeable = False
+    return array
 
 
 def address_of_storage(x: Tensor, may_be_kept: bool) -> int:
@@ -234,6 +245,7 @@ def _picked(x: Tensor, key: tuple[Any, ...]) -> np.ndarray:
 def scatter(x: Tensor, indices: list[Tensor | None], values: Tensor) -> bool:
     """`x[indices] = values` as a write to those elements alone. False if `x` is better written whole."""
     with lock:
+        check_partial_write(x._storage)
         if (key := _key_on_host(x, indices)) is None or not x._storage.shared.memory.make_writable():
             return False
         x._storage.shared.window(x)[key] = deferred_checks.read(values)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lazygrad.core.aliasing import twins
 from lazygrad.core.aliasing.views import alias, live_base, strided_view, whole
 from lazygrad.core.aliasing.write_back import follow
 from lazygrad.core.aliasing.writes import lock
@@ -58,6 +59,7 @@ class Sharing(ABC):
     """What a shared storage knows of its memory. It does not refer to the storage, so that there is no cycle."""
 
     is_on_host = False
+    copies: Any = ()  # of a twin: the read-only arrays of the others, which no write would reach
 
     def __init__(self, spec: Spec, memory: Any) -> None:
         self.spec, self.memory = spec, memory
@@ -72,6 +74,10 @@ class Sharing(ABC):
     @abstractmethod
     def save(self, storage: Storage, new: Lazy) -> None:
         """Write the whole."""
+
+    @abstractmethod
+    def contents(self) -> np.ndarray:
+        """The whole memory as a vector, which may be a copy."""
 
     @abstractmethod
     def is_exclusive(self, storage: Storage) -> bool:
@@ -102,9 +108,11 @@ class Sharing(ABC):
 
     def begin(self, storage: Storage) -> None:
         """Turn an ordinary storage into a shared one. The memory already has its values."""
+        twins.check_exposable(storage)
         self.origin = storage.value
         storage.__class__, storage.shared = SharedStorage, self
         value_slot.__set__(storage, None)
+        twins.note_exposure(storage)
 
     @classmethod
     def tensor(cls, memory: Any, dtype: DType, part: Geometry, device: str) -> Tensor:
@@ -126,6 +134,7 @@ class Sharing(ABC):
                 value_slot.__set__(storage, self.final_value(storage))
                 storage.__class__, storage.shared = Storage, None
                 note_end_of_sharing(storage)
+                twins.note_end_of_exposure(storage)
 
     def end_if_exclusive(self, storage: Storage, nbytes: int | None = None) -> bool:
         """End the sharing if nobody else has the memory, unless only a few `nbytes` of it are used, as for a batch."""
@@ -136,6 +145,8 @@ class Sharing(ABC):
 
     def note_write(self) -> None:
         self.stamp, self.origin = object(), None
+        if self.copies:
+            twins.check_no_copies(self.copies)
 
     def take(self, x: Tensor) -> Lazy:
         """The value of a view."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import ml_dtypes
 
-from lazygrad.core.aliasing.overlap import ELEMENTWISE
+from lazygrad.core.aliasing.overlap import ELEMENTWISE, WriteEffect
 from lazygrad.core.arguments import check_fill
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
@@ -148,7 +148,7 @@ class _SelectionMethods:
     clamp_min, clamp_min_ = with_inplace(clamp_min, ELEMENTWISE)
     fmax = fmax
     fmin = fmin
-    masked_fill, masked_fill_ = with_inplace(masked_fill, ELEMENTWISE)
+    masked_fill, masked_fill_ = with_inplace(masked_fill, WriteEffect.MASKED)
     maximum = maximum
     minimum = minimum
     nan_to_num, nan_to_num_ = with_inplace(nan_to_num, ELEMENTWISE)

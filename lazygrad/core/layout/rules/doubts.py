@@ -142,6 +142,13 @@ def is_gradient_known(forward: TracedOp, in_order: bool, under_vmap: bool, is_re
     return not any(applies and _has(table, forward) for table, applies in tables)
 
 
+def may_be_expanded(forward: TracedOp) -> bool:
+    """Whether a gradient with unknown strides and no twin may be a broadcast, as that of a sum is."""
+    name, is_batched, is_gradient = origin(forward)
+    is_derived = is_batched or is_gradient or "_tangent" in forward.name
+    return is_derived or name in ("einsum", "tensordot") or any(0 in x.shape for x in forward.operands)
+
+
 def is_batch_known(traced_op: TracedOp, in_order: bool, rule_holds: bool) -> bool:
     """`rule_holds` says whether the rule for its strides holds for a whole batch. Gradients answer for themselves."""
     _, is_batched, is_gradient = origin(traced_op)
