@@ -58,8 +58,8 @@ def _set_unless_reserved(x: TensorBase, name: str, value: Any) -> None:
 
 
 def attributes_of(x: TensorBase) -> dict[str, Any]:
-    """The instance attributes that the program or a subclass has set."""
-    return {name: value for name, value in x._instance_dict.items() if name not in OWN_STATE}
+    """The instance attributes that the program or a subclass has set. Another thread may be adding to the others."""
+    return {name: value for name, value in x._instance_dict.copy().items() if name not in OWN_STATE}
 
 
 class Attributes(dict[str, Any]):

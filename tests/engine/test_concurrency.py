@@ -1,15 +1,20 @@
 """Threads that train models of their own, forked workers, and a compiler that fails."""
 
+import copy
+import itertools
 import multiprocessing
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import lazygrad as lg
 from lazygrad import nn
+from lazygrad.core.aliasing import writes
+from lazygrad.engine import recorder
 from lazygrad.runtime.backends import open_device
 from lazygrad.runtime.compiler import CompileError
 from lazygrad.tracing import function
@@ -123,6 +128,44 @@ def test_threads_that_write_their_own_rows_lose_none(write, is_shared, device, f
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda i: write(x, i), range(len(x))))
     assert x.tolist() == [[1, 1]] * len(x) and (array is None or array.all())
+
+
+def preempted(work, other, at):
+    """Run `work`, and all of `other` in a thread at its `at`th unlocked call or return. False if it has fewer."""
+    events = itertools.count(1)
+
+    def switch(frame, event, argument):
+        is_locked = writes.lock._is_owned() or recorder.lock._is_owned()
+        if event in ("call", "c_return") and not is_locked and next(events) == at:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(other).result()
+
+    before = sys.getprofile()
+    sys.setprofile(switch)
+    try:
+        work()
+    finally:
+        sys.setprofile(before)
+    return next(events) > at
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.numpy()[0].fill(1),
+        lambda x: x[0].numpy().fill(1),
+        lambda x: np.from_dlpack(x)[0].fill(1),
+        lambda x: x[0].copy_(copy.deepcopy(x)[0] + 1),
+    ],
+    ids=["numpy", "view", "dlpack", "deepcopy"],
+)
+def test_no_write_is_lost_wherever_another_thread_takes_over(write):
+    for at in itertools.count(1):
+        x = lg.from_numpy(np.zeros((2, 2), np.float32)).cpu()
+        if not preempted(partial(write, x), partial(x.index_fill_, 0, lg.tensor([1], device="cpu"), 1), at):
+            break
+        assert x.tolist() == [[1, 1], [1, 1]], at
+    assert at > 10
 
 
 def test_threads_that_add_to_one_gradient_lose_nothing(device, frequent_switches):

@@ -6,6 +6,7 @@ from __future__ import annotations
 from typing import Any
 
 from lazygrad.core.aliasing.views import alias
+from lazygrad.core.aliasing.writes import lock
 from lazygrad.core.arguments import check_tensors
 from lazygrad.core.base import Tensor, TensorBase, mode, wrap
 from lazygrad.core.conversion import convert
@@ -107,7 +108,8 @@ def _export(x: Tensor, versioned: bool, is_copy: bool) -> Any:
         return dlpack.pack(memory, array, versioned, is_copy)
     from lazygrad.core.sharing.gpu import lend
 
-    owner = lend(x).memory
+    with lock:  # as in `array_of`
+        owner = lend(x).memory
     memory = Memory(owner.address + storage_offset(x) * size, place, x.dtype, x.shape, strides(x))
     return dlpack.pack(memory, owner, versioned, is_copy)
 

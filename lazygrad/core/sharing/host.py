@@ -196,20 +196,20 @@ def array_of(x: Tensor) -> np.ndarray:
     if not can_expose(x._storage):
         return lent_copy(x._storage, deferred_checks.read(x))
     is_read_only = x._storage.strides is not None and may_repeat(x._storage)
-    shared = share(x) if x.shape.numel() else None
-    if shared is None:
-        holders = [level for level in mode.levels if level.holds_back(root_storage(x))]
-        if holders and x.shape.numel() and not is_batched(x):
-            return holders[-1].array_of(x)
-        copy = deferred_checks.read(x)
-        if mode.levels and copy.size:  # a write to it would be lost
-            copy.flags.writeable = False
-        return copy
-    shared.memory.make_writable()
-    array = shared.window(x)
-    if is_read_only:
-        array.flags.writeable = False
-    return array
+    with lock:  # until the array exists, another thread would find the memory unused, and end the sharing
+        if x.shape.numel() and (shared := share(x)) is not None:
+            shared.memory.make_writable()
+            array = shared.window(x)
+            if is_read_only:
+                array.flags.writeable = False
+            return array
+    holders = [level for level in mode.levels if level.holds_back(root_storage(x))]
+    if holders and x.shape.numel() and not is_batched(x):
+        return holders[-1].array_of(x)
+    copy = deferred_checks.read(x)
+    if mode.levels and copy.size:  # a write to it would be lost
+        copy.flags.writeable = False
+    return copy
 
 
 def address_of_storage(x: Tensor, may_be_kept: bool) -> int:

@@ -31,7 +31,7 @@ class SharedStorage(Storage):
 
     @property
     def spec(self) -> Spec:
-        return self.shared.spec
+        return self.spec if (shared := self.shared) is None else shared.spec  # another thread may have just ended it
 
     @property
     def value(self) -> Lazy:
