@@ -183,3 +183,14 @@ def test_a_step_that_never_runs_in_place_is_seldom_looked_up(monkeypatch):
         model.step()
         del copy
     assert 0 < len(lookups) < 10
+
+
+def test_state_that_two_parameters_share_is_refused():
+    """PyTorch would update it twice in a step, each time from the last result."""
+    a, b = (lazygrad.ones(2, requires_grad=True) for _ in range(2))
+    optimizer = lazygrad.optim.Adam([a, b])
+    (a * b).sum().backward()
+    optimizer.step()
+    optimizer.state[a]["exp_avg"] = optimizer.state[b]["exp_avg"]
+    with pytest.raises(NotImplementedError, match="two places"):
+        optimizer.step()

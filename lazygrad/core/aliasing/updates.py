@@ -32,6 +32,9 @@ class UpdateCall(NamedTuple):
     is_guarded: bool  # whether it keeps the old values if a check fails, so that the new ones depend on none
 
     def record(self) -> None:
+        whole = [x._storage for x in self.targets if not x._chain]
+        if len(set(whole)) < len(whole):  # each would start from the old values, and the last would undo the others
+            raise NotImplementedError("an optimizer's state has one tensor in two places: give each a clone of it")
         results = self.operation(*self.settings, *self.tensors, **self.static)
         for x, result in zip(self.targets, results, strict=True) if self.is_guarded else ():
             result.checks = None if x._storage.shared else x._storage.value.checks
