@@ -9,10 +9,14 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from lazygrad.core.aliasing.refusals import refusable
+from lazygrad.core.base import wrap
 from lazygrad.core.composite import composite
+from lazygrad.core.deferred_checks import open_checks
 from lazygrad.core.device import cuda_count
 from lazygrad.core.gradients.shards import Distributed, is_shard, local_part, whole_shapes
 from lazygrad.core.tracer import Watched, current_tracer
+from lazygrad.engine.record import checks
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
@@ -54,6 +58,11 @@ def _is_observed(optimizer: Optimizer) -> bool:
         return False
     current_tracer().give_up("a hook or a wrapper must not hear of a step that is skipped")
     return True
+
+
+def _unless_failed(new: Tensor, old: Tensor) -> Tensor:
+    """The scaler's next state. As a buffer does, it stays readable after a bad batch, so later steps go on."""
+    return wrap(refusable(new._value(), old._value(), is_state=True))
 
 
 def _any(flags: Iterable[Tensor], device: Any) -> Tensor:
@@ -104,6 +113,8 @@ class GradScaler(Watched):
         """A tensor, or each tensor of an iterable, times the scale."""
         if not self._enabled:
             return outputs
+        if self._overflows and checks.active:
+            self._forget_failed_batch()
         if isinstance(outputs, Tensor):
             device = outputs._spec.device
             return outputs * (self._state or self._start(device))[0].to(device)
@@ -111,6 +122,13 @@ class GradScaler(Watched):
             raise ValueError(f"scale takes a tensor or an iterable of tensors, not {type(outputs).__name__}")
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+
+    def _forget_failed_batch(self) -> None:
+        """Forget the step of a batch whose error the program has caught. PyTorch raises before such a step begins."""
+        for key, flag in [*self._overflows.items()]:
+            if flag is not None and any(x.check.is_seen for x in open_checks(flag) or ()):
+                del self._overflows[key]
+                self._stepped.discard(key)
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, so that they can be clipped or inspected before `step`."""
@@ -159,7 +177,8 @@ class GradScaler(Watched):
             overwrite([scale], [new_scale.to(scale.device).reshape(()) if isinstance(new_scale, Tensor) else new_scale])
         elif flags := [flag for flag in self._overflows.values() if flag is not None]:
             settings = (self._growth_factor, self._backoff_factor, self._growth_interval)
-            overwrite([scale, streak], _update_scale(scale, streak, _any(flags, scale.device), *settings))
+            new = _update_scale(scale, streak, _any(flags, scale.device), *settings)
+            overwrite([scale, streak], map(_unless_failed, new, (scale, streak)) if checks.active else new)
         else:
             raise AssertionError("GradScaler.update was called with no step since the last update")
         self._overflows.clear()

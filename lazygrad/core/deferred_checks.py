@@ -137,9 +137,14 @@ def depend(result: Tensor, *flags: Tensor | None) -> Tensor:
     return _depend(result, *given) if given else result
 
 
+def open_checks(x: Tensor) -> Checks:
+    """The checks that a read of the tensor could raise for."""
+    return checks.pruned(physical(x)._value().checks) if checks.active else None
+
+
 def inheriting(result: Tensor, source: Tensor) -> Tensor:
     """The result, as one that depends on the checks of a tensor that it was not computed from."""
-    if not checks.active or not (found := checks.pruned(physical(source)._value().checks)):
+    if (found := open_checks(source)) is None or found <= (open_checks(result) or frozenset()):
         return result
     result = _depend(result)
     value = physical(result)._value()

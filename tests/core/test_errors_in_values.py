@@ -1,6 +1,7 @@
 """Errors in values: raised by the call where the host knows them, and else by what depends on them."""
 
 import gc
+import importlib
 import io
 import multiprocessing
 import subprocess
@@ -226,6 +227,99 @@ def test_a_bad_batch_that_skips_zero_grad_leaves_no_gradient(bad, reads_at_once,
         return errors, w, rare
 
     compare(program, device)
+
+
+def _batches(T, w, bad=2):
+    """Six losses, one of which has a bad index. Each is computed when it is called for."""
+    return [lambda i=9 if n == bad else n % 3: w[computed(T, [i])].exp().sum() for n in range(6)]
+
+
+@pytest.mark.parametrize("bad", [0, 2])
+@pytest.mark.parametrize("read_after", ["unscale_", "step", "update", "the loop"])
+def test_a_scaler_goes_on_after_a_bad_batch(read_after, bad, device):
+    def program(T, _):
+        w = T.arange(3.0, requires_grad=True)
+        optimizer, scaler = T.optim.Adam([w], 0.1), T.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
+        stages = {"unscale_": lambda: scaler.unscale_(optimizer), "step": lambda: scaler.step(optimizer)}
+        unread = []
+
+        def step(forward):
+            optimizer.zero_grad()
+            scaler.scale(loss := forward()).backward()
+            for name, stage in (stages | {"update": scaler.update}).items():
+                stage()
+                if name == read_after:
+                    loss.item()
+            unread.append(loss)
+
+        outcomes = [raised(lambda x=x: step(x)) for x in _batches(T, w, bad)] + [raised(x.item) for x in unread]
+        return list(filter(None, outcomes)), w, scaler.get_scale()
+
+    compare(program, device)
+
+
+def _with_reading_hook(T, w, other):
+    def read(leaf):
+        leaf.grad.tolist()
+
+    w.register_post_accumulate_grad_hook(read)
+    return lambda forward: forward() * other.sum()
+
+
+def _with_constant_hook(T, w, other):
+    for x in (w, other):
+        x.register_hook(T.ones_like)
+    return lambda forward: forward() * other.sum()
+
+
+def _with_constant_function(T, w, other):
+    class Constant(T.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, g: T.ones_like(g))
+
+    return lambda forward: Constant.apply(forward().detach() * other).sum()
+
+
+def _with_inner_pass(T, w, other):
+    checkpoint = importlib.import_module(f"{T.__name__}.utils.checkpoint").checkpoint
+    return lambda forward: forward() * checkpoint(lambda x: x @ other, T.ones(1).requires_grad_(), use_reentrant=True)
+
+
+@pytest.mark.parametrize("setup", [_with_reading_hook, _with_constant_hook, _with_constant_function, _with_inner_pass])
+def test_the_program_s_own_code_in_a_failed_pass_leaves_no_gradient(setup, device):
+    def program(T, _):
+        w, other = T.arange(3.0, requires_grad=True), T.ones(1, requires_grad=True)
+        optimizer, loss_of = T.optim.SGD([w, other], 0.01), setup(T, w, other)
+
+        def step(forward):
+            (loss := loss_of(forward)).backward()
+            optimizer.step()
+            loss.item()
+            optimizer.zero_grad()
+
+        return [raised(lambda x=x: step(x)) for x in _batches(T, w)], w, other
+
+    compare(program, device)
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_batch_norm_does_not_count_a_bad_batch(momentum, device):
+    def program(T, _):
+        norm, table = T.nn.BatchNorm1d(2, momentum=momentum), T.arange(6.0).view(3, 2)
+        outcomes = [raised(lambda i=i: norm(table[computed(T, [i, 2])]).tolist()) for i in (9, 0, 9, 1)]
+        return outcomes, *norm.buffers()
+
+    compare(program, device)
+
+
+def test_a_tensor_that_is_overwritten_is_not_blamed_for_an_earlier_refusal():
+    table, batch, total = torch.arange(3.0), torch.zeros(1), torch.zeros(1)
+    for index in (9, 2):
+        batch.copy_(table[computed(torch, [index])])
+        total += table[computed(torch, [index])]
+    assert batch.tolist() == [2]
+    assert raised(total.tolist) == "IndexError" and total.tolist() == [2]
+    raised(deferred_checks.raise_unseen)
 
 
 def test_a_closure_goes_on_after_a_bad_batch(device):

@@ -32,8 +32,13 @@ def refusable(new: Lazy, old: Lazy, is_state: bool, also: Checks = None) -> Lazy
     if (flag := deferred_checks.flag_of(open_checks)) is None:
         return new
     result = _in_few_places(new, old, flag._value()) or _unless_failed(flag, wrap(new), wrap(old))._value()
-    mark(result, old, open_checks, is_state)
+    mark(result, _outlasting(old, new), open_checks, is_state)
     return result
+
+
+def _outlasting(old: Lazy, new: Lazy) -> Checks:
+    """The old value's checks, without the marks of refused writes that the new value does not depend on."""
+    return frozenset([x for x in old.checks or () if x is x.check or x in (new.checks or ())]) or None
 
 
 def gained_checks(new: Lazy, old: Lazy) -> Checks:
@@ -41,10 +46,10 @@ def gained_checks(new: Lazy, old: Lazy) -> Checks:
     return checks.pruned(new.checks - old.checks if new.checks and old.checks else new.checks)
 
 
-def mark(result: Lazy, old: Lazy, open_checks: Checks, is_state: bool) -> None:
-    """Set the checks of a result that keeps the old values if one of the open checks fails."""
+def mark(result: Lazy, kept: Checks, open_checks: Checks, is_state: bool) -> None:
+    """Set the checks of a result that keeps the old values if one of the open checks fails. `kept` are theirs."""
     marks = None if is_state else frozenset([x.refusal for x in checks.oldest_first(open_checks)])
-    result.checks = checks.union(old.checks, marks or None)
+    result.checks = checks.union(kept, marks or None)
 
 
 def withdrawn(gradient: Lazy) -> Lazy | None:

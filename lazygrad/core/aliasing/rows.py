@@ -44,7 +44,7 @@ def write_row(x: Tensor, index: int, row: Tensor) -> bool:
         flag = deferred_checks.flag_of(gained) if gained else None
         (new,) = _with_row(x, row, flag, index)
         if flag is not None:
-            refusals.mark(new, old, gained, is_state=False)
+            refusals.mark(new, old.checks, gained, is_state=False)
         storage.value = new
         storage.version += x._counts_writes
     return True

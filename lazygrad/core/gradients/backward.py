@@ -16,6 +16,7 @@ from lazygrad.core.aliasing.writes import assign, lock
 from lazygrad.core.base import Edge, Storage, Tensor, mode, set_field, stored_part, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import clone
+from lazygrad.core.deferred_checks import inheriting
 from lazygrad.core.gradients.after_backward import run_watched, watchers
 from lazygrad.core.gradients.checkpointing import pull_recomputed
 from lazygrad.core.gradients.history import GradNode, Node
@@ -150,8 +151,9 @@ def _hooked(
 class _Leaves:
     """Gives leaves their gradients. A hook finds those that the pass has finished with in `grad`, as in PyTorch."""
 
-    def __init__(self, has_layouts: bool, ranks: dict[int, int] | None) -> None:
+    def __init__(self, has_layouts: bool, ranks: dict[int, int] | None, seed: Tensor | None) -> None:
         self.has_layouts = has_layouts
+        self.seed = seed  # whose checks they inherit, if a hook or a `Function` may give gradients that ignore it
         self.ranks = ranks  # their order, if hooks can see it
         self.reached: list[Tensor] = []
         self._last_use: dict[int, int] | None = None  # for each leaf, the serial of the oldest node that leads to it
@@ -164,6 +166,8 @@ class _Leaves:
                 continue
             if x._leaf_hooks:
                 gradient = _hooked(_as_tensor(gradient), x._leaf_hooks, [] if self.has_layouts else None)
+            if self.seed is not None and (gradient := _as_tensor(gradient))._entries is None:
+                gradient = inheriting(gradient, self.seed)
             if x._wants_gradient:  # or it was frozen after the forward pass
                 add_to_grad(x, gradient)
                 self.reached.append(x)
@@ -326,6 +330,7 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
     tape = recorder.thread.tape
     if tape.doubtful and not is_tracing():
         _withdraw_failed_gradients(tape.doubtful)
+        tape.doubtful = []
     arguments = seeds, inputs, retain, create_graph
     collector.pause()
     try:
@@ -333,8 +338,6 @@ def backpropagate(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, c
     finally:
         collector.resume()
     recorder.end_backward([stored_part(x._grad)._value() for x in reached if x._grad is not None])
-    if not is_tracing():
-        tape.doubtful = list(map(ref, reached)) if checks.active else []
 
 
 def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
@@ -354,17 +357,20 @@ def _withdraw_failed_gradients(leaves: Iterable[ref[Tensor]]) -> None:
 
 
 def _add_gradients(seeds: Seeds, inputs: Sequence[Tensor] | None, retain: bool, create_graph: bool) -> list[Tensor]:
-    enabled, mode.grad = mode.grad, create_graph
+    enabled, mode.grad, leaves = mode.grad, create_graph, None
     try:
-        placed = ranks = None
+        placed = ranks = seed = None
         if tensor_hooks_used or showing_nodes or leaf_hooks_used:
             nodes = nodes_behind(roots := [x._edge() for x, _ in seeds])
             placed, ranks = _placed_nodes(roots, nodes), leaf_ranks(nodes) if leaf_hooks_used else None
             del roots, nodes  # or they would keep every node alive during the pass
-        leaves = _Leaves(placed is not None, ranks)
+            seed = seeds[0][1] if checks.active and len(seeds) == 1 and seeds[0][1]._entries is None else None
+        leaves = _Leaves(placed is not None, ranks, seed)
         targets = None if inputs is None else set(_target_keys(seeds, inputs))
         found = _propagate(seeds, targets, retain, leaves, None if placed is None else [], placed or ())
         leaves.deliver(found.values())
     finally:
         mode.grad = enabled
+        if checks.active and leaves is not None and not is_tracing():  # also if a hook has read a failed gradient
+            recorder.thread.tape.doubtful += map(ref, leaves.reached)
     return leaves.reached

@@ -21,7 +21,7 @@ class Tape:
         self.recent: list[ref[Lazy]] = []  # recorded since the last flush
         self.older: list[ref[Lazy]] = []  # recorded before it, and left pending
         self.gradients: list[ref[Lazy]] = []  # of the last backward pass
-        self.doubtful: list[ref[Any]] = []  # the leaves of that pass, if it may have depended on a deferred check
+        self.doubtful: list[ref[Any]] = []  # the leaves of that pass and of those inside it, if a check was open
         self.state: list[ref[Lazy]] = []  # the pending values of parameters and buffers
         self.state_limit = 0  # the length at which to prune that list
         self.new_bytes = 0  # in buffers made since the size of the pending work was last checked

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from lazygrad.core.deferred_checks import inheriting, open_checks
 from lazygrad.graph import dtypes
 from lazygrad.nn import functional as F
 from lazygrad.nn import init
@@ -77,11 +78,16 @@ class _BatchNorm(_NormBase):
         if self.training and not self.track_running_stats:
             mean = var = None
         elif self.training and self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
+            count = self._count_batch(input)
             if momentum is None:
-                momentum = 1 / self.num_batches_tracked.item()
+                momentum = 1 / max(count.item(), 1)
         training = self.training or mean is None
         return F.batch_norm(input, mean, var, self.weight, self.bias, training, momentum or 0.0, self.eps)
+
+    def _count_batch(self, batch: Tensor) -> Tensor:
+        """The new count. Like the statistics, it leaves out a batch that fails a deferred check."""
+        count = self.num_batches_tracked
+        return count.add_(inheriting(creation.ones_like(count), batch) if open_checks(batch) else 1)
 
 
 class BatchNorm1d(_BatchNorm):

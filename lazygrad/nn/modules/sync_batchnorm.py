@@ -61,7 +61,7 @@ class SyncBatchNorm(_BatchNorm):
 
     @no_grad()
     def _track(self, mean: Tensor, variance: Tensor) -> None:
-        steps = self.num_batches_tracked.add_(1)
+        steps = self._count_batch(mean)
         for kept, new in ((self.running_mean, mean), (self.running_var, variance)):
             kept.add_((new - kept) * (1 / steps if self.momentum is None else self.momentum))
 
