@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from lazygrad.graph import math as m
-from lazygrad.graph.dtypes import float32
 from lazygrad.graph.value import Value
 from lazygrad.ops.creation import zeros, zeros_like
 from lazygrad.optim.fused import FusedOptimizer, State, update_rule
@@ -72,7 +71,7 @@ class Adam(FusedOptimizer):
         super().__init__(
             params,
             lr=lr,
-            betas=betas,
+            betas=tuple(betas),
             eps=eps,
             weight_decay=weight_decay,
             amsgrad=amsgrad,
@@ -97,7 +96,7 @@ class Adam(FusedOptimizer):
         lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], map(float, group["betas"])
         for slot in self._state_slots(group):
             if slot not in state:
-                state[slot] = zeros((), dtype=float32, device="cpu") if slot == "step" else zeros_like(p)
+                state[slot] = zeros((), dtype=self._scalar_dtype(), device="cpu") if slot == "step" else zeros_like(p)
         state["step"] += 1
         step, mean, square = float(state["step"]), state["exp_avg"], state["exp_avg_sq"]
         if decay and group["decoupled_weight_decay"]:

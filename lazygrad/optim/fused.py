@@ -34,6 +34,11 @@ from lazygrad.optim.traced import untraced
 from lazygrad.tensors.state import allocate, by_device
 from lazygrad.tensors.tensor import Tensor
 
+# What a state dict means by lacking a setting: it was saved before PyTorch had that one.
+_LATER_SETTINGS = {"foreach": None, "fused": None, "momentum": 0} | dict.fromkeys(
+    ["amsgrad", "capturable", "centered", "decoupled_weight_decay", "differentiable", "maximize", "nesterov"], False
+)
+
 
 class State(dict[str, Value]):
     """One parameter's state inside an update rule, by slot. Half precision has been widened."""
@@ -126,6 +131,13 @@ class FusedOptimizer(Optimizer):
                 raise ValueError(f"Invalid {name} value: {value}")
         super().__init__(params, defaults)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group.update(
+                {name: x for name, x in _LATER_SETTINGS.items() if name in self.defaults and name not in group}
+            )
+
     def _skips_on_device(self) -> bool:
         return type(self).step is FusedOptimizer.step and not self._unfused_ids()
 
@@ -178,7 +190,11 @@ class FusedOptimizer(Optimizer):
         return _without_shared_storage(params)
 
     def _spec_of_slot(self, slot: str, p: Tensor) -> Spec:
-        return Spec.of((), dtypes.float32, p._spec.device) if slot in SCALARS else p._spec
+        return Spec.of((), self._scalar_dtype(), p._spec.device) if slot in SCALARS else p._spec
+
+    def _scalar_dtype(self) -> dtypes.DType:
+        is_double = dtypes.Defaults.floating is dtypes.float64 and not self.defaults.get("fused")
+        return dtypes.float64 if is_double else dtypes.float32
 
     def _counts_on_cpu(self, group: Group) -> bool:
         """Whether PyTorch makes the `SCALARS` on the CPU, wherever the parameters are."""

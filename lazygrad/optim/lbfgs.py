@@ -148,7 +148,7 @@ class LBFGS(Optimizer):
             state["n_iter"] = state.get("n_iter", 0) + 1
             direction = self._search_direction(state, here.gradient)
             t = float(group["lr"]) * (min(1, 1 / float(here.gradient.abs().sum())) if state["n_iter"] == 1 else 1)
-            state.update(d=direction, t=t, prev_flat_grad=here.gradient)
+            state.update(d=direction, t=t, prev_flat_grad=here.gradient, prev_loss=here.loss)
             start = here._replace(t=0, slope=float(here.gradient.dot(direction)))
             if start.slope > -least:
                 break

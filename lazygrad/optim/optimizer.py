@@ -34,7 +34,7 @@ Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 ParamsT = Params
-SCALARS = ("step", "mu_product")  # the state that is one float32, whatever its parameter is
+SCALARS = ("step", "mu_product")  # the state that is one float, whatever its parameter is
 required = object()  # as a default: every group must give this setting
 
 
@@ -247,7 +247,7 @@ class Optimizer(Watched):
         state: defaultdict[Any, Any] = defaultdict(dict)
         for key, entry in state_dict["state"].items():
             state[owners.get(key, key)] = _fitted_to(owners[key], entry, moves_step[key]) if key in owners else entry
-        groups = [old | new | {"params": old["params"]} for old, new in zip(self.param_groups, saved, strict=True)]
+        groups = [_with_members_of(old, new) for old, new in zip(self.param_groups, saved, strict=True)]
         self.__setstate__({"state": state, "param_groups": groups})
         for hook in list(hooks.table(self, "_optimizer_load_state_dict_post_hooks").values()):
             hook(self)
@@ -264,7 +264,7 @@ def _list_parameters(group: Group) -> None:
     for p in params:
         if not isinstance(p, Tensor):
             raise TypeError(f"optimizer can only optimize Tensors, but one of the params is {type(p).__name__}")
-        if not p.is_leaf:
+        if not (p.is_leaf or p.retains_grad):
             raise ValueError("can't optimize a non-leaf Tensor")
     group["params"] = params
 
@@ -274,13 +274,19 @@ def counts_with_parameters(group: Group) -> bool:
     return bool(group.get("capturable") or group.get("fused"))
 
 
+def _with_members_of(group: Group, saved: Group) -> Group:
+    """A saved group with this one's parameters. Settings that it lacks, such as `initial_lr`, are gone."""
+    names = {"param_names": group["param_names"]} if "param_names" in group else {}
+    return names | saved | {"params": group["params"]}
+
+
 def _fitted_to(parameter: Tensor, entry: Any, moves_step: bool) -> Any:
     """Saved state, on the device of its parameter and in its dtype. A tensor that is so already is not copied."""
 
     def fitted(path: KeyPath, x: Tensor) -> Tensor:
         if path[-1:] == ("step",) and not moves_step:
             return x
-        dtype = parameter.dtype if x.dtype.is_inexact and parameter.dtype.is_floating_point else x.dtype
+        dtype = parameter.dtype if parameter.dtype.is_floating_point else x.dtype
         return x.detach().to(parameter.device, dtypes.float32 if path and path[-1] in SCALARS else dtype)
 
     return replace_tensors(fitted, entry)

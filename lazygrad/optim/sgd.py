@@ -27,6 +27,7 @@ def _sgd(
 
 class SGD(FusedOptimizer):
     _fused_update = _sgd
+    _signed_settings = ("dampening",)
     _takes_sparse = True
 
     def __init__(

@@ -237,3 +237,54 @@ def test_the_state_dict_of_dampened_momentum(device):
         return w, saved["state"]
 
     compare(program, device)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop"])
+def test_loading_replaces_all_settings(name):
+    """Those that an old state dict lacks get their defaults, and not the values that the optimizer had."""
+
+    def program(T, device):
+        kind, named = getattr(T.optim, name), [("weight", T.zeros(1, requires_grad=True))]
+        saved, optimizer = kind([named[0][1]], lr=0.5).state_dict(), kind(named, lr=0.1, maximize=True)
+        del saved["param_groups"][0]["maximize"]
+        T.optim.lr_scheduler.StepLR(optimizer, 1)
+        optimizer.load_state_dict(saved)
+        bases = T.optim.lr_scheduler.StepLR(optimizer, 1).base_lrs
+        return bases, dict(sorted(optimizer.state_dict()["param_groups"][0].items()))
+
+    compare(program)
+
+
+def test_loaded_state_of_any_dtype_takes_its_parameters():
+    def program(T, device):
+        optimizer = T.optim.Optimizer([p := T.zeros(2, dtype=T.float64)], {})
+        state = {"step": T.tensor(3), "signs": T.tensor([1, -1]), "history": [T.ones(2)]}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: state}})
+        return dict(optimizer.state[p])
+
+    compare(program)
+
+
+@pytest.mark.parametrize("name", ["Adam", "NAdam", "ASGD"])
+def test_scalar_state_follows_a_default_of_float64(name):
+    def program(T, device):
+        T.set_default_dtype(T.float64)
+        try:
+            optimizer = getattr(T.optim, name)([p := T.ones(2, requires_grad=True)])
+            p.grad = T.ones(2)
+            optimizer.step()
+            optimizer.step()
+        finally:
+            T.set_default_dtype(T.float32)
+        return p, dict(sorted(optimizer.state[p].items()))
+
+    compare(program, rtol=1e-12, atol=0)
+
+
+def test_unusual_arguments_that_pytorch_takes():
+    def program(T, device):
+        (inner := T.ones(1, requires_grad=True) * 2).retain_grad()
+        dampening = T.optim.SGD([inner], 0.1, 0.9, dampening=-0.5).defaults["dampening"]
+        return dampening, type(T.optim.AdamW([inner], betas=[0.5, 0.6]).defaults["betas"])
+
+    compare(program)

@@ -28,6 +28,7 @@ SCHEDULES = {
     "continued": lambda S, o: S.SequentialLR(
         o, [S.ExponentialLR(o, 0.9), S.MultiplicativeLR(o, lambda n: 0.8), S.PolynomialLR(o, 9)], [3, 6]
     ),
+    "warm_cycle": lambda S, o: S.SequentialLR(o, [S.LinearLR(o, 0.1, 1, 4), S.CyclicLR(o, 0.01, 0.3, 3)], [4]),
     "chained": lambda S, o: S.ChainedScheduler([S.ConstantLR(o, 0.5, 4), S.CosineAnnealingLR(o, 20)]),
     "plateau": lambda S, o: S.ReduceLROnPlateau(o, factor=0.5, patience=1, cooldown=1, min_lr=0.03),
 }

@@ -187,8 +187,9 @@ class CyclicLR(LRScheduler):
             raise ValueError(f"mode must be 'triangular', 'triangular2' or 'exp_range', not {mode!r}")
         if cycle_momentum and not {"momentum", "betas"} & set(optimizer.defaults):
             raise ValueError(f"cycle_momentum needs momentum or betas, which {type(optimizer).__name__} does not have")
+        base_lrs = per_group("base_lr", base_lr, optimizer)
         if last_epoch == -1:
-            self._set_rates(per_group("base_lr", base_lr, optimizer))
+            self._set_rates(base_lrs)
         self.max_lrs, self.cycle_momentum = per_group("max_lr", max_lr, optimizer), cycle_momentum
         self.base_momentums = per_group("base_momentum", base_momentum, optimizer)
         self.max_momentums = per_group("max_momentum", max_momentum, optimizer)
@@ -200,6 +201,7 @@ class CyclicLR(LRScheduler):
         for number, group in enumerate(optimizer.param_groups if cycle_momentum and last_epoch == -1 else ()):
             group.update(max_momentum=self.max_momentums[number], base_momentum=self.base_momentums[number])
         super().__init__(optimizer, last_epoch)
+        self.base_lrs = base_lrs  # not the `initial_lr` that an earlier scheduler may have set
 
     # A pickled schedule refers to these three by their names in PyTorch.
     @staticmethod
