@@ -177,3 +177,63 @@ def test_bad_arguments():
         )
 
     compare(program)
+
+
+class Tagged(list):
+    tag = None
+
+
+def test_collating_keeps_containers_and_promotes_as_pytorch_does():
+    (tagged := Tagged([1, 2])).tag = "kept"
+    containers = [tagged, collections.deque([1]), collections.UserDict(a=1), types.MappingProxyType({"a": 1}), range(2)]
+    mixed = [[1, 2.5], [1.0, 2], [np.float32(1), 2.0], [np.ones(2, np.float32), np.ones(2, np.int64)]]
+
+    def program(T, device):
+        collate, convert = T.utils.data.default_collate, T.utils.data.default_convert
+        kinds = [(type(collate([x, x])), type(convert(x))) for x in containers]
+        return kinds, collate([tagged]).tag, [*map(collate, mixed)]
+
+    compare(program)
+
+
+def test_a_stream_starts_with_its_epoch_outlives_an_error_and_ends_once():
+    def program(T, device):
+        class Stream(T.utils.data.IterableDataset):
+            start = 0
+
+            def __iter__(self):
+                self.count = self.start
+                return self
+
+            def __next__(self):
+                self.count += 1
+                if self.count in (3, 7):
+                    raise OSError if self.count == 3 else StopIteration
+                return self.count
+
+        batches = iter(T.utils.data.DataLoader(stream := Stream(), 2))
+        stream.start = 4
+        return [next(batches), raised(batches.__next__), next(batches), next(batches), raised(batches.__next__)]
+
+    compare(program)
+
+
+def test_a_tensor_dataset_takes_lists_of_rows_and_a_worker_init_fn():
+    def program(T, device):
+        def replace(number):
+            T.utils.data.get_worker_info().dataset.tensors = (T.ones(4),)
+
+        rows, Loader = T.utils.data.TensorDataset(T.arange(4)), T.utils.data.DataLoader
+        nested = [list(Loader(rows, 2, sampler=sampler)) for sampler in ([[0, 1], [3, 2]], T.tensor([[1], [2]]))]
+        return nested, list(Loader(rows, 2, num_workers=1, worker_init_fn=replace))
+
+    compare(program)
+
+
+def test_a_weighted_sampler_follows_its_weights():
+    def program(T, device):
+        sampler = T.utils.data.WeightedRandomSampler(weights := np.array([1.0, 0.0]), 3)
+        first, weights[:] = list(sampler), [0, 1]
+        return first, list(sampler), sampler.weights
+
+    compare(program)

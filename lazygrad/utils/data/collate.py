@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from lazygrad.core.base import wrap
 from lazygrad.core.deferred_checks import read
 from lazygrad.engine import recorder
+from lazygrad.graph.dtypes import float64
 from lazygrad.ops import creation, shapes
 from lazygrad.tensors.tensor import Tensor
 
@@ -25,11 +26,23 @@ def _is_sequence(x: Any) -> bool:
 
 def _rebuilt(model: Any, items: list[Any]) -> Any:
     """A container like the model with other items. As in PyTorch, a plain tuple becomes a list."""
-    if isinstance(model, Mapping):
-        result = copy.copy(model) if isinstance(model, MutableMapping) else {}
-        result.update(zip(model, items, strict=True))
-        return result
-    return model._make(items) if hasattr(model, "_make") else items
+    contents: Any = dict(zip(model, items, strict=True)) if isinstance(model, Mapping) else items
+    if isinstance(model, tuple):
+        return model._make(items) if hasattr(model, "_make") else items
+    if type(model) in (dict, list):
+        return contents
+    try:
+        if not isinstance(model, MutableMapping | MutableSequence):
+            return type(model)(contents)
+        result: Any = copy.copy(model)  # which keeps its attributes
+        if isinstance(model, Mapping):
+            result.update(contents)
+        else:
+            for place, item in enumerate(items):
+                result[place] = item
+    except TypeError:  # a `range`, for one, cannot hold tensors
+        return contents
+    return result
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
@@ -42,6 +55,15 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     return wrap(recorder.upload(np.stack([read(x) for x in tensors]), spec.dtype, "cpu"))
 
 
+def _of_numbers(batch: Sequence[Any]) -> Tensor:
+    """Stack arrays or numbers. Those of several types follow PyTorch's promotion, not NumPy's."""
+    if len({getattr(x, "dtype", type(x)) for x in batch}) == 1:
+        return creation.tensor(np.array(batch))
+    if isinstance(batch[0], np.ndarray):
+        return shapes.stack([creation.tensor(x) for x in batch])
+    return creation.tensor(list(batch), dtype=float64 if type(batch[0]) is float else None)
+
+
 def default_collate(batch: Sequence[Any]) -> Any:
     """Stack samples along a new first axis. Arrays and numbers become tensors on the default device."""
     first = batch[0]
@@ -50,7 +72,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if _is_numeric(first) or isinstance(first, int | float | complex):
         if len(sizes := set(map(np.shape, batch))) > 1:
             raise RuntimeError(f"the samples of a batch must have one shape, but have {sorted(sizes)}")
-        return creation.tensor(np.array(batch))
+        return _of_numbers(batch)
     if isinstance(first, str | bytes):
         return batch
     if isinstance(first, Mapping):

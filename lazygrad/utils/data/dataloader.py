@@ -79,7 +79,7 @@ class DataLoader(Generic[T]):
         self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
         self.prefetch_factor = (prefetch_factor or 2) if num_workers else None
         self.persistent_workers, self.multiprocessing_context = persistent_workers, multiprocessing_context
-        self.pin_memory = pin_memory
+        self.pin_memory, self.pin_memory_device, self.in_order = pin_memory, pin_memory_device, in_order
         self._kept_workers: list[Worker] = []
 
     @property
@@ -96,8 +96,9 @@ class DataLoader(Generic[T]):
             self.dataset, self.collate_fn, self.batch_sampler is not None, self.batch_size, self.drop_last
         )
         seed, indices = draw_seed(self.generator), iter(self._indices)
-        if self.num_workers and not fetcher.gathers:
+        if self.num_workers and (self.worker_init_fn is not None or not fetcher.gathers):
             return _Epoch(self, _Prefetched(self, self._workers(fetcher, seed), indices))
+        fetcher.begin_epoch()
         return _Epoch(self, map(fetcher.fetch, indices))
 
     def _workers(self, fetcher: Fetcher, seed: int) -> list[Worker]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from lazygrad.ops import creation
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.utils.data.collate import default_collate
 from lazygrad.utils.data.dataset import IterableDataset, Subset, TensorDataset, samples_at
-from lazygrad.utils.data.sampler import batches
+from lazygrad.utils.data.sampler import started
 
 
 class Exhausted:
@@ -40,17 +41,23 @@ class Fetcher:
     def fetch(self, index: Any) -> Any:
         if isinstance(self.dataset, IterableDataset):
             return self._next_of_stream()
-        if self.gathers:
+        if self.gathers and all(type(i) is int or getattr(i, "ndim", None) == 0 for i in index):
             return self._gather(index)
         return self.collate(samples_at(self.dataset, index) if self.batched else self.dataset[index])
 
+    def begin_epoch(self) -> None:
+        self.stream = started(self.dataset) if isinstance(self.dataset, IterableDataset) else None
+
     def _next_of_stream(self) -> Any:
         if self.stream is None:
-            self.stream = (
-                batches(self.dataset, self.batch_size, self.drop_last) if self.batch_size else iter(self.dataset)
-            )
-        samples = next(self.stream, Exhausted)
-        return samples if samples is Exhausted else self.collate(samples)
+            self.begin_epoch()
+        assert self.stream is not None
+        samples = list(itertools.islice(self.stream, self.batch_size or 1))
+        if len(samples) < (self.batch_size or 1):
+            self.stream = iter(())  # the dataset's iterator may start again if it is asked
+            if self.drop_last or not samples:
+                return Exhausted
+        return self.collate(samples if self.batch_size else samples[0])
 
     def _gather(self, indices: Any) -> list[Tensor]:
         dataset = self.dataset

@@ -8,7 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from lazygrad.graph.dtypes import float64
 from lazygrad.graph.index import ceildiv
+from lazygrad.ops.creation import as_tensor
 from lazygrad.ops.random import Generator
 from lazygrad.ops.random.defaults import next_key
 from lazygrad.tensors.tensor import Tensor
@@ -30,10 +32,9 @@ def _check_count(name: str, count: Any) -> None:
         raise ValueError(f"{name} should be a positive integer, but got {name}={count!r}")
 
 
-def batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    source = iter(items)
-    while len(batch := list(itertools.islice(source, size))) >= (size if drop_last else 1):
-        yield batch
+def started(source: Iterable[Any]) -> Iterator[Any]:
+    """An iterator that outlives an error in the source, and never calls its `__iter__` again, which may rewind it."""
+    return map(next, itertools.repeat(iter(source)))
 
 
 def count_batches(items: int, size: int, drop_last: bool) -> int:
@@ -99,18 +100,23 @@ class SubsetRandomSampler(Sampler[int]):
         return len(self.indices)
 
 
+def _on_host(weights: Any) -> Tensor:
+    """The weights in float64. Those that are so already are shared, and a program may change them between epochs."""
+    return as_tensor(weights.cpu() if isinstance(weights, Tensor) else weights, dtype=float64, device="cpu")
+
+
 class WeightedRandomSampler(Sampler[int]):
     def __init__(
         self, weights: Any, num_samples: int, replacement: bool = True, generator: Generator | None = None
     ) -> None:
         _check_count("num_samples", num_samples)
-        self.weights = np.array(weights.tolist() if isinstance(weights, Tensor) else weights, np.float64)
+        self.weights = _on_host(weights)
         if self.weights.ndim != 1:
-            raise ValueError(f"weights should have one dimension, but have shape {self.weights.shape}")
+            raise ValueError(f"weights should have one dimension, but have shape {tuple(self.weights.shape)}")
         self.num_samples, self.replacement, self.generator = num_samples, replacement, generator
 
     def __iter__(self) -> Iterator[int]:
-        weights = np.asarray(self.weights)
+        weights = _on_host(self.weights).numpy(force=True)
         if not (weights >= 0).all() or not 0 < weights.sum() < np.inf:
             raise RuntimeError("weights must be finite and not negative, and not all zero")
         if not self.replacement and self.num_samples > np.count_nonzero(weights):
@@ -133,7 +139,9 @@ class BatchSampler(Sampler[list[int]]):
         self.batch_size, self.drop_last = batch_size, drop_last
 
     def __iter__(self) -> Iterator[list[int]]:
-        return batches(self.sampler, self.batch_size, self.drop_last)
+        indices, least = started(self.sampler), self.batch_size if self.drop_last else 1
+        while len(batch := list(itertools.islice(indices, self.batch_size))) >= least:
+            yield batch
 
     def __len__(self) -> int:
         return count_batches(len(self.sampler), self.batch_size, self.drop_last)
