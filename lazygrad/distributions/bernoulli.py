@@ -13,7 +13,7 @@ from lazygrad.tensors.tensor import Tensor
 
 
 class Bernoulli(Distribution):
-    support = constraints.boolean
+    has_enumerate_support, support = True, constraints.boolean
     arg_constraints = {"probs": constraints.unit_interval, "logits": constraints.real}
 
     def __init__(
@@ -52,6 +52,9 @@ class Bernoulli(Distribution):
         value = self._validate_sample(value)
         logits, value = broadcast_tensors(self.logits, value)
         return -binary_cross_entropy_with_logits(logits, value, reduction="none")
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        return self._for_batch(self.probs.new_tensor([0, 1]), expand)
 
     def entropy(self) -> Tensor:
         return binary_cross_entropy_with_logits(self.logits, self.probs, reduction="none")

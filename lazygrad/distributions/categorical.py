@@ -16,6 +16,7 @@ from lazygrad.distributions.parameters import lazy_property, logits_to_probs, pr
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
 from lazygrad.graph.value import Value
+from lazygrad.ops.creation import arange
 from lazygrad.ops.random.defaults import next_key
 from lazygrad.ops.random.discrete import fastest
 from lazygrad.ops.reductions.exponential import softmax_formula
@@ -42,6 +43,7 @@ def _log_prob(logits: Value, value: Value) -> Value:
 
 
 class Categorical(Distribution):
+    has_enumerate_support = True
     arg_constraints = {"probs": constraints.simplex, "logits": constraints.real_vector}
     _checked: int | None = None  # the serial of the logits that the constructor has checked
     _drawn_from: Tensor | None = None  # the logits at the first draw, which is when PyTorch fixes `probs`
@@ -108,6 +110,9 @@ class Categorical(Distribution):
             return _log_prob(self.logits, value)
         index, logits = broadcast_tensors(value.long().unsqueeze(-1), self.logits)
         return logits.gather(-1, index[..., :1]).squeeze(-1)
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        return self._for_batch(arange(self._num_events, device=self.logits.device), expand)
 
     def entropy(self) -> Tensor:
         return -(self.logits.clamp(min=finfo(self.logits.dtype).min) * self.probs).sum(-1)

@@ -37,7 +37,7 @@ class Distribution:
 
     batch_shape: Size
     event_shape: Size
-    has_rsample = False
+    has_rsample = has_enumerate_support = False
     arg_constraints: Any = {}  # a constraint for each attribute that the constructor checks
     support: Any = None
     _validate_args = True
@@ -117,6 +117,15 @@ class Distribution:
     def icdf(self, value: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} has no icdf")
 
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        """All values, along a new first axis."""
+        raise NotImplementedError(f"{type(self).__name__} has no enumerate_support")
+
+    def _for_batch(self, values: Tensor, expand: bool) -> Tensor:
+        """A list of events, with the batch's dimensions after its first: expanded, or else of size 1."""
+        values = values.view(-1, *[1] * len(self.batch_shape), *self.event_shape)
+        return values.expand(-1, *self._extended_shape()) if expand else values
+
     def perplexity(self) -> Tensor:
         return self.entropy().exp()
 
@@ -156,6 +165,15 @@ class Independent(Distribution):
     def support(self) -> constraints.Constraint | None:
         each = self.base_dist.support
         return None if each is None else constraints.independent(each, self.reinterpreted_batch_ndims)
+
+    @property
+    def has_enumerate_support(self) -> bool:  # type: ignore[override]
+        return not self.reinterpreted_batch_ndims and self.base_dist.has_enumerate_support
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        if self.reinterpreted_batch_ndims:
+            raise NotImplementedError("Independent cannot list the combinations of its base's values")
+        return self.base_dist.enumerate_support(expand)
 
     def _summed(self, x: Tensor) -> Tensor:
         return sum_rightmost(x, self.reinterpreted_batch_ndims)

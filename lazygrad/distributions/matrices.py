@@ -44,7 +44,11 @@ class LowRankMultivariateNormal(Distribution):
     """A normal distribution whose covariance is `cov_factor @ cov_factor.mT` plus a diagonal."""
 
     has_rsample, support = True, constraints.real_vector
-    arg_constraints = {"loc": constraints.real_vector, "cov_diag": constraints.independent(constraints.positive, 1)}
+    arg_constraints = {
+        "loc": constraints.real_vector,
+        "cov_factor": constraints.independent(constraints.real, 2),
+        "cov_diag": constraints.independent(constraints.positive, 1),
+    }
 
     def __init__(self, loc: Tensor, cov_factor: Tensor, cov_diag: Tensor, validate_args: bool | None = None) -> None:
         if not loc.ndim or cov_factor.shape[-2:-1] != loc.shape[-1:] or cov_diag.shape[-1:] != loc.shape[-1:]:

@@ -33,7 +33,7 @@ class _OfChoice(Distribution):
 
 
 class OneHotCategorical(_OfChoice):
-    support, arg_constraints = constraints.one_hot, Categorical.arg_constraints
+    has_enumerate_support, support, arg_constraints = True, constraints.one_hot, Categorical.arg_constraints
 
     def __init__(
         self, probs: Tensor | None = None, logits: Tensor | None = None, validate_args: bool | None = None
@@ -61,6 +61,9 @@ class OneHotCategorical(_OfChoice):
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._validate_sample(value)
         return self._categorical.log_prob(value.argmax(-1))
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        return self._for_batch(self._vectors(self._categorical.enumerate_support(False).flatten()), expand)
 
     def entropy(self) -> Tensor:
         return self._categorical.entropy()

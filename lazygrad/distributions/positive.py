@@ -27,10 +27,11 @@ def _beyond(x: Tensor, bound: float, finite: Any, otherwise: float = math.inf) -
 
 
 class Chi2(Gamma):
-    arg_constraints = _positive("df", "concentration")
+    arg_constraints = _positive("df")
 
     def __init__(self, df: Any, validate_args: bool | None = None) -> None:
         super().__init__(df / 2, 0.5, validate_args)
+        self._require(self.concentration > 0, "`df` is outside its range")
 
     @property
     def df(self) -> Tensor:

@@ -100,8 +100,7 @@ class Binomial(Distribution):
         least, most = map(int, self.total_count.aminmax())
         if least != most:
             raise NotImplementedError("enumerate_support needs one total_count for the whole batch")
-        values = arange(most + 1, device=self.probs.device).type_as(self.probs).view(-1, *[1] * len(self.batch_shape))
-        return values.expand(-1, *self.batch_shape) if expand else values
+        return self._for_batch(arange(most + 1, device=self.probs.device).type_as(self.probs), expand)
 
     def entropy(self) -> Tensor:
         logs = self.log_prob(self.enumerate_support(False))

@@ -83,3 +83,20 @@ def test_a_subclass_with_shapes_of_its_own():
         return own.batch_shape, own._event_shape
 
     compare(program)
+
+
+def test_supports_and_what_lists_them():
+    def program(T, device):
+        D, p = T.distributions, T.full((2, 3), 0.25)
+        listed = [D.Bernoulli(p), D.Categorical(p), D.OneHotCategorical(p), D.Binomial(2, p)]
+        listed.append(D.Independent(listed[0], 0))
+        others = [D.Chi2(p), D.LowRankMultivariateNormal(p[0], p.T, p[0]), D.Independent(listed[0], 1)]
+        return [
+            [(d.enumerate_support(), d.enumerate_support(False)) for d in listed],
+            [(d.has_enumerate_support, list(d.arg_constraints)) for d in [*listed[:3], *others]],
+            [raised(d.enumerate_support) for d in others],
+            raised(lambda: D.Chi2(-p).entropy().tolist()),
+            D.LogNormal(p, p).support.lower_bound,
+        ]
+
+    compare(program)

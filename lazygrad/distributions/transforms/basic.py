@@ -94,6 +94,11 @@ class _InverseTransform(Transform):
         return self._inv.forward_shape(shape)
 
 
+def _of_rank(constraint: constraints.Constraint, event_dim: int) -> constraints.Constraint:
+    added = event_dim - constraint.event_dim
+    return constraints.independent(constraint, added) if added else constraint
+
+
 class ComposeTransform(Transform):
     def __init__(self, parts: Sequence[Transform], cache_size: int = 0) -> None:
         super().__init__(cache_size)
@@ -103,8 +108,8 @@ class ComposeTransform(Transform):
             rank, change = max(rank, part.event_dim - change), change + part._rank_change
         if parts:
             first, last = parts[0].domain, parts[-1].codomain
-            self.domain = constraints.independent(first, rank - first.event_dim)
-            self.codomain = constraints.independent(last, rank + change - last.event_dim)
+            self.domain = _of_rank(first, rank)
+            self.codomain = _of_rank(last, rank + change)
 
     def _call(self, x: Tensor) -> Tensor:
         for part in self.parts:
