@@ -34,13 +34,6 @@ def _export_recurrent(layer: nn.RNNBase, state: State, _: Tables) -> None:
     state.update(_all_weights=groups, _flat_weights_names=flat, _flat_weights=[getattr(layer, x, None) for x in flat])
 
 
-def _adopt_recurrent(layer: nn.RNNBase, own: State) -> None:
-    """Give a layer without biases parameters of None for them, which PyTorch's lacks."""
-    for number in range(0 if own.get("bias", True) else layer.num_layers):
-        for end in layer._suffixes(number):
-            own["_parameters"].update({f"bias_ih{end}": None, f"bias_hh{end}": None})
-
-
 def _export_parallel(wrapper: nn.DataParallel, state: State, _: Tables) -> None:
     if wrapper.device_ids:
         first = device(state["device_ids"][0])
@@ -160,7 +153,6 @@ _ADOPTIONS: list[tuple[Any, Callable[[Any, State], Any]]] = [
     (nn.Module, adopt_module),
     (nn.RNNBase, _dropping("_all_weights", "_flat_weights", "_flat_weights_names")),
     (nn.RNNBase, _defaults(proj_size=0)),
-    (nn.RNNBase, _adopt_recurrent),
     (nn.RNNCell, lambda cell, own: own.setdefault("mode", f"RNN_{own.get('nonlinearity', 'tanh').upper()}")),
     (nn.LSTMCell, _defaults(mode="LSTM")),
     (nn.GRUCell, _defaults(mode="GRU")),

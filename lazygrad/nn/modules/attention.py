@@ -57,9 +57,15 @@ class MultiheadAttention(Attending, Module):
         self._reset_parameters()
 
     def _reset_parameters(self) -> None:
-        for x in (*self.parameters(recurse=False), self.out_proj.bias):
-            if x is not None:
-                {1: init.zeros_, 2: init.xavier_uniform_, 3: init.xavier_normal_}[x.ndim](x)
+        projections = ["in_proj_weight"] if self._qkv_same_embed_dim else [f"{x}_proj_weight" for x in "qkv"]
+        for fill, tensors in (
+            (init.xavier_uniform_, [getattr(self, name) for name in projections]),
+            (init.zeros_, [self.in_proj_bias, self.out_proj.bias]),
+            (init.xavier_normal_, [self.bias_k, self.bias_v]),
+        ):
+            for x in tensors:
+                if x is not None:
+                    fill(x)
 
     def forward(
         self,

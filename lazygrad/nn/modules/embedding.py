@@ -51,10 +51,11 @@ class _Table(Module):
             init.zeros_(self.weight.detach()[self.padding_idx])
 
 
-def _rows_and_width(embeddings: Tensor) -> tuple[int, int]:
+def _table_of(embeddings: Tensor) -> dict[str, Any]:
+    """The constructor's arguments for a given table. They go by name, since a subclass may have others before them."""
     if embeddings.ndim != 2:
         raise AssertionError(f"embeddings must have 2 dimensions, but the shape is {tuple(embeddings.shape)}")
-    return embeddings.shape[0], embeddings.shape[1]
+    return {"num_embeddings": embeddings.shape[0], "embedding_dim": embeddings.shape[1], "_weight": embeddings}
 
 
 class Embedding(_Table):
@@ -69,8 +70,15 @@ class Embedding(_Table):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> Self:
-        rows, width = _rows_and_width(embeddings)
-        return cls(rows, width, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, embeddings, freeze)
+        return cls(
+            **_table_of(embeddings),
+            _freeze=freeze,
+            padding_idx=padding_idx,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            sparse=sparse,
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(
@@ -113,10 +121,18 @@ class EmbeddingBag(_Table):
         include_last_offset: bool = False,
         padding_idx: int | None = None,
     ) -> Self:
-        lookup = (max_norm, norm_type, scale_grad_by_freq, mode, sparse)
-        rows, width = _rows_and_width(embeddings)
-        bag = cls(rows, width, *lookup, embeddings, include_last_offset, padding_idx)
-        return bag.requires_grad_(not freeze)
+        bag = cls(
+            **_table_of(embeddings),
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            mode=mode,
+            sparse=sparse,
+            include_last_offset=include_last_offset,
+            padding_idx=padding_idx,
+        )
+        bag.weight.requires_grad_(not freeze)
+        return bag
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         lookup = (self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse)

@@ -33,7 +33,7 @@ class Linear(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        reset_uniform(self.in_features, self.weight, self.bias)
+        reset_uniform(self.weight.shape[-1], self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)
@@ -62,7 +62,7 @@ class Bilinear(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        reset_uniform(self.in1_features, self.weight, self.bias)
+        reset_uniform(self.weight.shape[1], self.weight, self.bias)
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         return F.bilinear(input1, input2, self.weight, self.bias)

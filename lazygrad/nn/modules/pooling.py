@@ -7,7 +7,7 @@ from typing import Any
 
 from lazygrad.nn import functional as F
 from lazygrad.nn.modules.module import Module
-from lazygrad.nn.modules.utils import Sizes
+from lazygrad.nn.modules.utils import Sizes, repeated
 from lazygrad.tensors.tensor import Tensor
 
 __all__ = [
@@ -65,7 +65,7 @@ class AvgPool1d(Module):
     ) -> None:
         super().__init__()
         stride = kernel_size if stride is None else stride
-        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
+        self.kernel_size, self.stride, self.padding = (repeated(x, 1) for x in (kernel_size, stride, padding))
         self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
 
     def forward(self, input: Tensor) -> Tensor:
@@ -153,22 +153,23 @@ class _MaxUnpoolNd(Module):
 
     def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> None:
         super().__init__()
-        self.kernel_size, self.stride, self.padding = kernel_size, kernel_size if stride is None else stride, padding
+        window = kernel_size, kernel_size if stride is None else stride, padding
+        self.kernel_size, self.stride, self.padding = (repeated(x, self._dims) for x in window)
 
     def forward(self, input: Tensor, indices: Tensor, output_size: list[int] | None = None) -> Tensor:
         return self._function(input, indices, self.kernel_size, self.stride, self.padding, output_size)
 
 
 class MaxUnpool1d(_MaxUnpoolNd):
-    _function = staticmethod(F.max_unpool1d)
+    _function, _dims = staticmethod(F.max_unpool1d), 1
 
 
 class MaxUnpool2d(_MaxUnpoolNd):
-    _function = staticmethod(F.max_unpool2d)
+    _function, _dims = staticmethod(F.max_unpool2d), 2
 
 
 class MaxUnpool3d(_MaxUnpoolNd):
-    _function = staticmethod(F.max_unpool3d)
+    _function, _dims = staticmethod(F.max_unpool3d), 3
 
 
 class _LPPoolNd(Module):

@@ -32,8 +32,8 @@ class Recurrent(Module):
         rows = CELLS[self.mode].gates * self.hidden_size
         self.register_parameter(f"weight_ih{suffix}", new_parameter((rows, inputs), device, dtype))
         self.register_parameter(f"weight_hh{suffix}", new_parameter((rows, outputs), device, dtype))
-        for name in (f"bias_ih{suffix}", f"bias_hh{suffix}"):
-            self.register_parameter(name, new_parameter((rows,), device, dtype) if self.bias else None)
+        for name in (f"bias_ih{suffix}", f"bias_hh{suffix}") if self.bias else ():
+            self.register_parameter(name, new_parameter((rows,), device, dtype))
 
     def reset_parameters(self) -> None:
         reset_uniform(self.hidden_size, *self.parameters())
@@ -61,6 +61,8 @@ class RNNCellBase(Recurrent):
     def __init__(self, mode: str, input_size: int, hidden_size: int, bias: bool, device: Any, dtype: Any) -> None:
         super().__init__(mode, input_size, hidden_size, bias)
         self._add_weights("", input_size, hidden_size, device, dtype)
+        for name in () if bias else ("bias_ih", "bias_hh"):
+            self.register_parameter(name, None)
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:

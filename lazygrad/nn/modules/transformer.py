@@ -112,12 +112,18 @@ class TransformerEncoderLayer(_Layer):
         x = self._residual(src, self.norm1, self._sa_block, src_mask, src_key_padding_mask, is_causal)
         return self._residual(x, self.norm2, self._ff_block)
 
-    def _allows_fast_path(self, x: Tensor) -> bool:
-        if not (self.activation_relu_or_gelu and fast_path.suits(attention := self.self_attn)):
+    def _suits_fast_path(self) -> bool:
+        if not (self.activation_relu_or_gelu and fast_path.suits(self.self_attn)):
             return False
+        return getattr(self.norm1, "eps", None) == getattr(self.norm2, "eps", None)
+
+    def _allows_fast_path(self, x: Tensor) -> bool:
+        if not self._suits_fast_path():
+            return False
+        attention = self.self_attn
         parts = attention.out_proj, self.norm1, self.norm2, self.linear1, self.linear2
         weights = [getattr(part, name, None) for part in parts for name in ("weight", "bias")]
-        is_whole = type(None) not in map(type, weights) and self.norm1.eps == self.norm2.eps
+        is_whole = type(None) not in map(type, weights)
         return is_whole and fast_path.is_open(x, [attention.in_proj_weight, attention.in_proj_bias, *weights])
 
     def _infer(self, x: Tensor, mask: Mask, padding: Mask, is_causal: bool) -> Tensor:
@@ -211,7 +217,7 @@ class TransformerEncoder(_Stack):
         super().__init__(encoder_layer, num_layers, norm)
         self.enable_nested_tensor, self.mask_check = enable_nested_tensor, mask_check
         is_suitable = isinstance(encoder_layer, TransformerEncoderLayer) and not encoder_layer.norm_first
-        self.use_nested_tensor = enable_nested_tensor and is_suitable
+        self.use_nested_tensor = enable_nested_tensor and is_suitable and encoder_layer._suits_fast_path()
 
     def forward(
         self, src: Tensor, mask: Mask = None, src_key_padding_mask: Mask = None, is_causal: bool | None = None
@@ -287,8 +293,14 @@ class Transformer(Module):
             norm = LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype)
             return kind(layer(*settings, bias, device, dtype), count, norm)
 
-        self.encoder = custom_encoder or stack(TransformerEncoder, TransformerEncoderLayer, num_encoder_layers)
-        self.decoder = custom_decoder or stack(TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
+        if custom_encoder is None:
+            custom_encoder = stack(TransformerEncoder, TransformerEncoderLayer, num_encoder_layers)
+        if custom_decoder is None:
+            custom_decoder = stack(TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
+        self.encoder, self.decoder = custom_encoder, custom_decoder
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
         for x in self.parameters():
             if x.ndim > 1:
                 init.xavier_uniform_(x)

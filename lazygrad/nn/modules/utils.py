@@ -58,3 +58,6 @@ def _reverse_repeat_tuple(t: Sequence[Any], n: int) -> tuple[Any, ...]:
 def consume_prefix_in_state_dict_if_present(state_dict: dict[str, Any], prefix: str) -> None:
     for key in [key for key in state_dict if key.startswith(prefix)]:
         state_dict[key.removeprefix(prefix)] = state_dict.pop(key)
+    metadata = getattr(state_dict, "_metadata", {})  # by the path of each module, which has no dot at its end
+    for path in [path for path in metadata if path and f"{path}.".startswith(prefix)]:
+        metadata[path[len(prefix) :]] = metadata.pop(path)

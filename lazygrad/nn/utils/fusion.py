@@ -17,7 +17,8 @@ def fuse_conv_bn_eval(conv: Any, bn: Any, transpose: bool = False) -> Any:
     shift = ((0 if conv.bias is None else conv.bias) - bn.running_mean) * scale + (0 if bn.bias is None else bn.bias)
     fused, weight = copy.deepcopy(conv), conv.weight
     scaled = weight * scale.view(-1, *[1] * (weight.ndim - 1 - transpose))
-    fused.weight, fused.bias = (Parameter(x.to(weight.dtype), weight.requires_grad) for x in (scaled, shift))
+    fused.weight = Parameter(scaled.to(weight.dtype), weight.requires_grad)
+    fused.bias = Parameter(shift.to(weight.dtype), conv.bias is not None and conv.bias.requires_grad)
     return fused
 
 

@@ -111,9 +111,10 @@ def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> P
 
 
 def unpad_sequence(padded_sequences: Tensor, lengths: Tensor, batch_first: bool = False) -> list[Tensor]:
-    rows = padded_sequences.unbind(0 if batch_first else 1)
-    return [row[:length] for row, length in zip(rows, lengths.tolist(), strict=True)]
+    """A copy of each sequence. As in PyTorch, a batch whose time comes first is transposed in place."""
+    rows = padded_sequences if batch_first else padded_sequences.transpose_(0, 1)
+    return [row[:length].clone() for row, length in zip(rows, lengths.tolist(), strict=True)]
 
 
 def unpack_sequence(packed_sequences: PackedSequence) -> list[Tensor]:
-    return unpad_sequence(*pad_packed_sequence(packed_sequences))
+    return unpad_sequence(*pad_packed_sequence(packed_sequences, batch_first=True), batch_first=True)
