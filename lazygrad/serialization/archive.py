@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import struct
 import zipfile
 from collections.abc import Iterable
@@ -40,8 +41,7 @@ class _Counting:
         return self.count
 
     def flush(self) -> None:
-        if hasattr(self.file, "flush"):
-            self.file.flush()
+        """`ZipFile` calls it. `save` flushes the file itself."""
 
 
 def write(content: Pickled, file: IO[bytes]) -> None:
@@ -73,10 +73,17 @@ class Archive:
     """An open checkpoint, whose sizes have been checked against the file's."""
 
     def __init__(self, file: IO[bytes], nbytes: int) -> None:
+        file.seek(0, os.SEEK_END)
+        start = file.tell() - nbytes
         if not zipfile.is_zipfile(file):
             raise ValueError("it starts as a zip archive, but its end is missing, so it is truncated")
         self._zip = _Zip(file)
         entries = self._zip.infolist()
+        if entries and min(entry.header_offset for entry in entries) > start:
+            raise ValueError(
+                "it is damaged, or holds several zip archives. Give each checkpoint a file of its own, or save them "
+                "with _use_new_zipfile_serialization=False"
+            )
         pickles = [x.filename for x in entries if x.filename.partition("/")[2] == "data.pkl"]
         if len(pickles) != 1:
             raise ValueError("it is a zip archive, but not a PyTorch checkpoint: it has no data.pkl")

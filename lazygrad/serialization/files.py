@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import io
 import os
@@ -58,7 +59,8 @@ def save(
 ) -> None:
     """Store an object in PyTorch's format, or as safetensors if the name ends in `.safetensors`.
 
-    A file at a path is replaced in one step: whatever happens, it holds either the old state or the new.
+    A file at a path is replaced in one step: whatever happens, it holds either the old state or the new. One that
+    has a hard link, or that the program has open for writing, is overwritten instead.
     """
     if not (isinstance(f, str | os.PathLike) or hasattr(f, "write")):
         raise AttributeError(f"save: expected a path or a file as the second argument, not {type(f).__name__}")
@@ -73,6 +75,8 @@ def save(
         _write_to(Path(f), write)
     else:
         write(f)
+        if hasattr(f, "flush"):
+            f.flush()
 
 
 def _opening(write: Callable[[IO[bytes]], None]) -> Callable[[Path | IO[bytes]], None]:
@@ -88,6 +92,12 @@ def _write_to(path: Path, write: Callable[[Path], None]) -> None:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             write(path)
             return
+        if path.exists() and _has_other_users(path.stat()):
+            with tempfile.TemporaryDirectory(dir=path.resolve().parent) as name:
+                (draft := Path(name, path.name)).touch()
+                write(draft)
+                shutil.copyfile(draft, path)
+            return
         path = path.resolve()
         if not path.parent.is_dir():
             raise RuntimeError(f"Cannot save {path}: Parent directory {path.parent} does not exist.")
@@ -98,6 +108,18 @@ def _write_to(path: Path, write: Callable[[Path], None]) -> None:
             draft.chmod(permissions)
     except (OSError, safetensors.SafetensorError) as error:
         raise RuntimeError(f"Cannot save {path}: {error}") from error
+
+
+def _has_other_users(file: os.stat_result) -> bool:
+    """Whether a file has a hard link, or is open for writing, as a `NamedTemporaryFile` is.
+
+    They would go on showing the old contents if the file were replaced.
+    """
+    for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
+        with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
+            if os.path.samestat(os.fstat(descriptor), file) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE:
+                return True
+    return file.st_nlink > 1
 
 
 def load(
@@ -164,7 +186,7 @@ def get_unsafe_globals_in_checkpoint(f: File) -> list[str]:
             raise ValueError(f"{_name_of(f)} is not a checkpoint in PyTorch's format")
         with _explained(f, trusted=False):
             if start.startswith(archive.MAGIC):
-                used = scan(io.BytesIO(archive.Archive(part.file, part.end).read("data.pkl"))).globals
+                used = scan(io.BytesIO(archive.Archive(part.file, part.end - part.position).read("data.pkl"))).globals
             else:
                 used = legacy.scan_globals(part)
     allowlist = Allowlist()

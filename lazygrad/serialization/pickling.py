@@ -94,17 +94,19 @@ class _Pickler(pickle._Pickler):
         """How to rebuild a tensor. As in PyTorch, a subclass of `Parameter` becomes a plain one, which loads safely."""
         if is_lazy(x):
             return type(x), (x._wants_gradient,)
-        plain, state, requires_grad = alias(x).resolve_conj().resolve_neg(), _state_of(x), x._edge() is not None
+        plain, state, requires_grad = alias(x).resolve_neg(), _state_of(x), x._edge() is not None
         if issubclass(type(x), Parameter):
             if not state:
                 return rebuilding._rebuild_parameter, (plain, requires_grad, OrderedDict())
             return rebuilding._rebuild_parameter_with_state, (plain, requires_grad, OrderedDict(), state)
+        plain, flags = (plain.conj(), [{"conj": True}]) if plain.is_conj() else (plain, [])
         window = Window.of(plain)
         reduction: Reduction
         if plain.is_meta:
             reduction = rebuilding._rebuild_meta_tensor_no_storage, (plain.dtype, *window[1:], requires_grad)
         else:
-            reduction = rebuilding._rebuild_tensor_v2, (self._storage(plain), *window, requires_grad, OrderedDict())
+            arguments = self._storage(plain), *window, requires_grad, OrderedDict(), *flags
+            reduction = rebuilding._rebuild_tensor_v2, arguments
         if type(x) is Tensor and not state:
             return reduction
         return rebuilding._rebuild_from_type_v2, (reduction[0], type(x), reduction[1], state)

@@ -54,6 +54,14 @@ def test_views_stay_views(writer, reader, is_zip, device):
     assert layout(got) == layout(want)
 
 
+@both_ways
+def test_a_conjugate_stays_a_view(writer, reader):
+    x = writer.tensor([1j, 2j, 3j], device="cpu")
+    conjugate, whole = reader.load(saved(writer, [x[1:].conj(), x]), "cpu")
+    whole.mul_(2)
+    assert conjugate.is_conj() and conjugate.tolist() == [-4j, -6j]
+
+
 def test_a_tensor_that_fills_its_storage_is_loaded_as_a_plain_stored_one(device):
     x = torch.ones(2, 3, 4, 5)
     for loaded in lg.load(saved(torch, [x, x.detach(), x.to(memory_format=torch.channels_last)]), device):

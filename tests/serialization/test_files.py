@@ -7,6 +7,7 @@ import pickle
 import struct
 import subprocess
 import sys
+import tempfile
 import zipfile
 from collections import OrderedDict
 
@@ -81,6 +82,38 @@ def test_saving_keeps_links_and_permissions(path):
     path.chmod(0o640)
     lg.save(2, link)
     assert (lg.load(path), link.is_symlink(), path.stat().st_mode & 0o777) == (2, True, 0o640)
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
+def test_other_ways_to_a_file_see_what_is_saved(tmp_path, suffix):
+    with tempfile.NamedTemporaryFile(dir=tmp_path, suffix=suffix) as file:
+        for value in 1, 2:
+            lg.save(value, file.name)
+            assert lg.load(io.BytesIO(os.pread(file.fileno(), 1 << 20, 0))) == value
+        os.link(file.name, first := tmp_path / f"first{suffix}")
+    os.link(first, second := tmp_path / f"second{suffix}")
+    lg.save(3, first)
+    with pytest.raises(IndexError):
+        lg.save([lg.ones(2), lg.ones(2)[lg.ones(1).long() * 5]], first)
+    assert lg.load(second) == 3 and sorted(tmp_path.iterdir()) == [first, second]
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_an_open_file_is_flushed(path, is_zip):
+    with path.open("wb") as file:
+        lg.save(1, file, _use_new_zipfile_serialization=is_zip)
+        assert lg.load(path) == 1
+
+
+def test_the_last_of_several_archives_is_not_taken_for_the_first(path):
+    with path.open("wb") as file:
+        lg.save(1, file)
+        start = file.tell()
+        lg.save(2, file)
+    refused(path, "several zip archives")
+    with path.open("rb") as file:
+        file.seek(start)
+        assert lg.load(file) == 2
 
 
 def test_missing_paths(path):
