@@ -210,7 +210,8 @@ def set_optimizer_state_dict(
 
         state = {name: given["state"][name] for name in owners if name in given["state"]}
         groups = [
-            next((saved_groups[x] for x in group if x in saved_groups), {}) | {"params": group} for group in names
+            next((saved_groups[x] for x in group if x in saved_groups), own) | {"params": group}
+            for group, own in zip(names, optimizer.param_groups, strict=True)
         ]
         if options.full_state_dict:
             state = replace_tensors(imported, state)
