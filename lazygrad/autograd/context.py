@@ -146,6 +146,11 @@ class FunctionNode(Node):
     def name(self) -> str:
         return f"{self.function.__name__}Backward"
 
+    @property
+    def settings(self) -> list[Any]:
+        """The attributes of its context, by which a checkpoint compares two runs."""
+        return [*vars(self.ctx).values()]
+
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         given = [self._given(gradient, spec) for gradient, spec in zip(gradients, self.specs, strict=True)]
         pulled, count = as_tuple(self.function.backward(self.ctx, *given)), len(self.edges)

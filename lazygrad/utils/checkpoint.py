@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 from weakref import ref
 
-from lazygrad.core.base import mode, note_history, tracking
-from lazygrad.core.gradients.checkpointing import Checkpointing
+from lazygrad.core.base import mode, note_history
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.packing import hooked, probe_hooks
 from lazygrad.nn import Sequential
 from lazygrad.ops.creation import zeros
 from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.utils.python_state.second_run import Call
 from lazygrad.utils.python_state.state import PythonState
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
@@ -63,50 +62,11 @@ def checkpoint(
             return function(*args)
         finally:
             mode.grad = True
-    inputs = tensors_in([args, kwargs])
-    with (
-        PythonState(function, args, kwargs) as variables,
-        variables.draws,
-        Checkpointing(variables) as checkpointing,
-        _tracking() if is_reentrant else contextlib.nullcontext() as tracked,
-    ):
-        result = function(*args, **kwargs)
-        variables.drop_side_effects()
-        variables.summaries = checkpointing.drop_saved(inputs, tensors_in(result))
-    if variables.draws.starts and variables.summaries and not any(x.saved for x in variables.summaries):
-        _check_at_outputs(variables, tensors_in(result))
+    result, checkpointing = PythonState(is_reentrant).run(Call(function, args, kwargs))
     if hooked:
-        probe_hooks([x for x in inputs if x._entries is None], [x._edge() for x in tensors_in(result)])
-    return result if tracked is None else _with_reentrant_history(result, inputs, tracked)
-
-
-def _check_at_outputs(variables: PythonState, outputs: Sequence[Tensor]) -> None:
-    """For a function with nothing to recompute but random numbers, such as a dropout, whose mask PyTorch saves."""
-    waiting = [variables]  # emptied by the check, since a hook outlives the backward pass
-
-    def check(gradient: Tensor) -> None:
-        if waiting:
-            waiting[0].check_unchanged()
-            waiting.clear()
-
-    for x in outputs:
-        if x._node is not None:
-            x.register_hook(check)
-
-
-@contextlib.contextmanager
-def _tracking() -> Iterator[list[ref[Tensor]]]:
-    """Lists the tensors that get a history in the block."""
-    outer, tracked = mode.tracked, list[ref[Tensor]]()
-    tracking.append(0)
-    try:
-        mode.tracked = tracked
-        yield tracked
-    finally:
-        mode.tracked = outer
-        tracking.pop()
-        if outer is not None:
-            outer += tracked
+        inputs = [x for x in tensors_in([args, kwargs]) if x._entries is None]
+        probe_hooks(inputs, [x._edge() for x in tensors_in(result)])
+    return _with_reentrant_history(result, tensors_in(args), checkpointing.tracked) if is_reentrant else result
 
 
 class _Together(Node):

@@ -26,7 +26,7 @@ def test_two_and_three_ranks_follow_one_process_and_take_over_its_checkpoint(run
 
 
 def test_collectives_disagreements_and_the_sharded_wrapper(run_checks):
-    run_checks(2, "collectives", "disagreements", "sharded")
+    run_checks(2, "collectives", "disagreements", "sharded", "second_runs")
 
 
 def test_dtensors_and_fully_shard(run_checks):

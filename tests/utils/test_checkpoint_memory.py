@@ -1,5 +1,6 @@
 """Checkpoints free the memory that they promise to, and recompute only what gradients need."""
 
+import functools
 import gc
 
 import pytest
@@ -110,6 +111,16 @@ def test_a_step_holds_the_activations_of_one_block(way):
 def test_reading_the_loss_stores_only_the_inputs_of_blocks(block):
     model = Model(block)
     kept, _ = kept_by(lambda: model.loss().realize())
+    assert kept < (DEPTH + 1) * INPUT
+
+
+def test_a_loss_that_is_stored_outside_keeps_no_activations():
+    def block(x, up, down):
+        penalties.append((x @ up).sin().square().mean())
+        return feed_forward(x, up, down)
+
+    model, penalties = Model(block, functools.partial(checkpoint, use_reentrant=False)), []
+    kept, _ = kept_by(lambda: (model.loss() + sum(penalties)).realize())
     assert kept < (DEPTH + 1) * INPUT
 
 

@@ -1,6 +1,7 @@
 """Python state that a checkpointed function reads changes before the backward pass: PyTorch's result, or an error."""
 
 import collections
+import concurrent.futures
 import contextvars
 import dataclasses
 import functools
@@ -433,6 +434,69 @@ def state_of_an_inner_checkpoint(T):
     return lambda x: _checkpoint(T, lambda h: (h * box.k).sin(), x.exp()).cos(), _attribute(box)
 
 
+@case
+def a_default_that_the_call_fills(T):
+    box = Box(None)
+
+    def function(x):
+        if box.k is None:
+            box.k = 2.0
+        return (x * box.k).sin()
+
+    return function, _attribute(box)
+
+
+@case
+def a_tensor_that_the_call_caches(T):
+    cache = {}
+    return lambda x: (x * cache.setdefault("k", T.ones(2))).sin(), lambda: cache.update(k=T.zeros(2))
+
+
+@case
+def a_list_that_the_call_fills(T):
+    ks = []
+    return lambda x: (x * (ks or ks.append(2.0) or ks)[0]).sin(), _item(ks)
+
+
+@case
+def an_attribute_that_comes_as_another_goes(T):
+    box = types.SimpleNamespace(other=1)
+    return lambda x: (x * getattr(box, "k", 2.0)).sin(), lambda: (delattr(box, "other"), setattr(box, "k", 3.0))
+
+
+@case
+def a_default_of_the_class_of_a_derived_layer(T):
+    class Layer(T.nn.LayerNorm):
+        k = 2.0
+
+        def forward(self, x):
+            return (x * self.k).sin()
+
+    return (layer := Layer(2)), _attribute(layer)
+
+
+@case
+def a_sparse_tensor(T):
+    box = Box(T.eye(2).to_sparse())
+    return lambda x: (x * box.k.to_dense()[0]).sin(), lambda: setattr(box, "k", T.ones(2, 2).to_sparse())
+
+
+@case
+def a_replaced_forward(T):
+    layer = T.nn.Tanh()
+    return layer, lambda: setattr(layer, "forward", lambda x: (x * 2).tanh())
+
+
+@case
+def a_value_from_an_assertion(T):
+    def function(x):
+        assert (k := box.k) > 0
+        return (x * k).sin()
+
+    box = Box()
+    return function, _attribute(box)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_change_raises(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "checkpointed_settings", types.ModuleType("checkpointed_settings"))
@@ -472,6 +536,61 @@ def test_eval_of_spectral_norm_passes_since_it_then_reads_the_vectors_that_it_le
         return x.grad
 
     compare(program)
+
+
+@pytest.mark.parametrize("way", ["state", "tensor"])
+def test_a_change_raises_if_it_alters_only_a_loss_that_is_stored_outside(way):
+    def program(T, changes):
+        x, box, mask, losses = noise(T, "cpu", 2, grad=True), Box(), T.ones(2, device="cpu"), []
+        y = _checkpoint(T, lambda h: losses.append((h * box.k + mask).sin()) or h.cos(), x)
+        if changes:
+            mask.add_(1) if way == "tensor" else _attribute(box)()
+        return T.autograd.grad((y + losses[0]).sum(), x)[0]
+
+    assert not torch.equal(program(torch, True), program(torch, False))
+    assert_same(program(lazygrad, False), program(torch, False))
+    with pytest.raises(RuntimeError, match="a checkpointed function"):
+        program(lazygrad, True)
+
+
+def test_a_backward_pass_in_another_thread_sees_that_threads_state():
+    local, x = _filled(threading.local()), noise(lazygrad, "cpu", 2, grad=True)
+    y = _checkpoint(lazygrad, lambda h: (h * getattr(local, "k", 3.0)).sin(), x)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="`k`"):
+        pool.submit(y.sum().backward).result()
+
+
+def test_a_function_mode_that_has_ended_raises():
+    def program(T):
+        class Doubling(T.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                return func(*args) * 2 if func is T.sin else func(*args, **(kwargs or {}))
+
+        x = noise(T, "cpu", 2, grad=True)
+        with Doubling():
+            ys = _checkpoint(T, lambda h: T.sin(h).cos(), x), T.sin(x).cos()
+        return [T.autograd.grad(y.sum(), x)[0] for y in ys]
+
+    assert not torch.equal(*program(torch))
+    with pytest.raises(RuntimeError, match="TorchFunctionMode"):
+        program(lazygrad)
+
+
+def a_number_that_is_added_last(T):
+    box = Box()
+    return lambda x: x.sin() + box.k, _attribute(box)
+
+
+def a_penalty_that_is_switched_on(T):
+    box, penalties = Box(0), []
+
+    def function(x):
+        y = x.sin()
+        if box.k:
+            penalties.append(y.square())
+        return y
+
+    return function, _attribute(box)
 
 
 def other_keys_and_attributes(T):
@@ -629,6 +748,8 @@ def a_log_of_an_inner_checkpoint(T):
 @pytest.mark.parametrize(
     "build",
     [
+        a_number_that_is_added_last,
+        a_penalty_that_is_switched_on,
         other_keys_and_attributes,
         equal_copies,
         logs_and_their_switches,
@@ -698,6 +819,49 @@ def test_ordinary_training_runs_the_function_once():
     for sizes in (2, 3, 2), (3, 4):
         sum(head(_checkpoint(lazygrad, layer, noise(lazygrad, "cpu", n, grad=True))).sum() for n in sizes).backward()
     assert (layer.calls, len(log)) == (5, 10)
+
+
+def test_what_is_only_written_or_is_replaced_by_its_equal_causes_no_second_run():
+    class Layer(lazygrad.nn.Module):
+        def forward(self, x):
+            self.calls += 1
+            self.penalty = x.square().sum()
+            return (x * len(self.adapters)).sin()
+
+    layer, x = Layer(), noise(lazygrad, "cpu", 2, grad=True)
+    layer.calls, layer.penalty, layer.adapters = 0, None, ["default"]
+    loss = _checkpoint(lazygrad, layer, x).sum() + layer.penalty
+    layer(x)
+    layer.penalty, layer.adapters = None, ["default"]
+    loss.backward()
+    assert (layer.calls, layer.penalty) == (2, None)
+
+
+def test_a_setting_that_each_call_hands_to_a_layer_causes_no_second_run():
+    class Layer(lazygrad.nn.Module):
+        def forward(self, x):
+            return (x * self.k).sin()
+
+    def function(x, k):
+        layer.k = k
+        calls.append(k)
+        return layer(x)
+
+    layer, x, calls = _filled(Layer()), noise(lazygrad, "cpu", 2, grad=True), []
+    sum(_checkpoint(lazygrad, function, x, k) for k in (3.0, 4.0)).sum().backward()
+    assert calls == [3.0, 4.0]
+
+
+def test_a_checkpoint_runs_again_once_for_all_those_inside_it():
+    def inner(x):
+        log.append(box.k)
+        return x.sin()
+
+    box, log, x = Box(), [], noise(lazygrad, "cpu", 2, grad=True)
+    y = _checkpoint(lazygrad, lambda h: _checkpoint(lazygrad, inner, _checkpoint(lazygrad, inner, h)), x)
+    box.k = 3.0
+    y.sum().backward()
+    assert log == [2.0, 2.0, 3.0, 3.0]
 
 
 def test_an_installed_hook_counts_only_if_it_acts(monkeypatch):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 from weakref import ref
 
-from lazygrad.core.base import Storage, Tensor, mode
+from lazygrad.core.base import Edge, Storage, Tensor, mode, tracking
 from lazygrad.core.gradients import outside_reads
 from lazygrad.core.gradients.history import UNWATCHED, Node, Saved, check_original, read_listeners
-from lazygrad.core.gradients.summaries import NodeSummary, summary_of
+from lazygrad.core.gradients.summaries import draws_again
 from lazygrad.core.physical import physical
 from lazygrad.core.sharing.saved_values import Original, original_of
 from lazygrad.engine.memory.recompute import Recomputation
@@ -17,6 +18,9 @@ from lazygrad.engine.memory.remat import Region, RematNode, RematRecorder
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.recorder import thread
 from lazygrad.weak import WeakKeys
+
+# What a second run of a function that starts now would have to enter, such as the running units of a sharded model.
+surroundings: list[Callable[[], AbstractContextManager[Any]]] = []
 
 
 class Variables(Protocol):
@@ -97,34 +101,46 @@ def pull_recomputed(
 class Checkpointing:
     """The context in which a checkpointed function runs. Call `drop_saved` at the end of it."""
 
-    def __init__(self, variables: Variables) -> None:
-        self._variables = variables
+    def __init__(self, variables: Variables, is_reentrant: bool) -> None:
+        self._variables, self._is_reentrant = variables, is_reentrant
+        self.tracked: list[ref[Tensor]] = []  # the tensors that have got a history in it
+        self.ends: list[Edge] = []  # of the function's results
+        self.nodes: dict[Node, list[Saved]] = {}  # the function's, with what they now save
 
     def __enter__(self) -> Checkpointing:
         self._checkpoint = _Checkpoint()
-        self._checkpoint.variables = self._variables
+        self._checkpoint.variables, self.start = self._variables, self._checkpoint.start
         self._recorder = RematRecorder(self._checkpoint)
         self._reads = outside_reads.OutsideReads(self._recorder)
         thread.tape.remat_recorders.append(self._recorder)
         read_listeners.append(self._reads)
+        tracking.append(0)
+        self._outer_tracked, mode.tracked = mode.tracked, self.tracked
         return self
 
     def __exit__(self, *exception: object) -> None:
         thread.tape.remat_recorders.pop()
         read_listeners.remove(self._reads)
+        tracking.pop()
+        mode.tracked = self._outer_tracked
+        if mode.tracked is not None:
+            mode.tracked += self.tracked
 
-    def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[NodeSummary]:
-        """Replace what the function's gradient nodes have saved with the calls that computed it, and list the nodes."""
+    def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Replace what the function's gradient nodes have saved with the calls that computed it."""
         if any(level.keeps_derivatives for level in mode.levels):
             # A transform attaches its derivatives to values, and recomputed ones would have none.
             # PyTorch refuses a checkpoint inside `func.grad`.
             if all(level.has_tangents or not level.keeps_derivatives for level in mode.levels):
                 self._only_watch(_parts(outputs, mode.levels))
-            return []
+            return
         inputs, outputs = [*map(physical, inputs)], [*map(physical, outputs)]
         node_for, inner, leaves = self._recorder.node_for, set[_Checkpoint](), dict[int, Tensor]()
-        summaries = []
-        for node in nodes_since(self._reads.first_node.serial, [*outputs, *inputs]):  # an input may be written to
+        self.ends = [x._edge() for x in outputs]
+        others = [x._edge() for x in inputs]  # which may be written to
+        if not self._is_reentrant:  # an auxiliary loss on a module, say
+            others += [x._result_of for reference in self.tracked if (x := reference()) is not None]
+        for node in _nodes_behind(self._reads.first_node.serial, [*self.ends, *others]):
             leaves |= {id(x): x for x in node.edges if x is not None and not isinstance(x, tuple)}
             if saved := node.saved_values():
                 if node.is_rematerialized:
@@ -133,7 +149,7 @@ class Checkpointing:
                     saved = [(node_for(value), storage, version) for value, storage, version in saved]
                 node.replace_saved(self._without_activations(saved))
                 node.is_rematerialized = True
-            summaries.append(summary_of(node, saved))
+            self.nodes[node] = saved
         self._checkpoint.inputs = self._from_outside([Original.of(x, x._value()) for x in inputs])
         self._checkpoint.results = [ref(x._storage.value) for x in outputs]
         for checkpoint in inner:
@@ -145,19 +161,28 @@ class Checkpointing:
             self._recorder.enclose(checkpoint)
         self._reads.note_leaves(leaves.values())
         self._checkpoint.watch(self._reads.finish())
-        return summaries
+        if not any(self.nodes.values()) and (self._is_reentrant or any(map(draws_again, self.nodes))):
+            self._check_at(self.ends, (), is_once=True)  # nothing is recomputed here, but PyTorch runs the function
 
     def _only_watch(self, outputs: Sequence[Tensor]) -> None:
         """Keep what the nodes have saved, and raise as a recomputation would once a gradient reaches an output."""
-        first, checkpoint = self._reads.first_node, self._checkpoint
-        saved = [value for node in nodes_since(first.serial, outputs) for value, _, _ in node.saved_values()]
+        nodes = nodes_since(self._reads.first_node.serial, outputs)
+        saved = [value for node in nodes for value, _, _ in node.saved_values()]
         copies = [self._recorder.node_for(value) for value in saved if type(value) is Lazy]
-        checkpoint.watch(self._reads.finish())
+        self._checkpoint.watch(self._reads.finish())
+        self._check_at([x._edge() for x in outputs], copies, is_once=False)
 
-        def check(gradient: Tensor, copies: Sequence[RematNode] = copies) -> None:  # they keep the reads alive
-            checkpoint.check_reads(first)
+    def _check_at(self, edges: Sequence[Edge], copies: Sequence[RematNode], is_once: bool) -> None:
+        """The copies keep the reads alive. A hook outlives the backward pass, so one that checks once lets go."""
+        first, waiting = self._reads.first_node, [(self._checkpoint, copies)]
 
-        for edge in [x._edge() for x in outputs]:
+        def check(gradient: Tensor) -> None:
+            for checkpoint, _ in waiting:
+                checkpoint.check_reads(first)
+            if is_once:
+                waiting.clear()
+
+        for edge in edges:
             if type(edge) is tuple and (node := edge[0]).serial > first.serial:
                 node.hooks = node.hooks or {}
                 node.hooks.setdefault(edge[1], {})[check] = check
@@ -187,8 +212,11 @@ def _parts(tensors: Sequence[Tensor], levels: Sequence[Any]) -> Sequence[Tensor]
 
 def nodes_since(serial: int, tensors: Iterable[Tensor]) -> Iterator[Node]:
     """The gradient nodes behind these tensors that are newer than the node with that serial."""
+    return _nodes_behind(serial, [x._edge() for x in tensors])
+
+
+def _nodes_behind(serial: int, edges: list[Edge]) -> Iterator[Node]:
     seen: set[Node] = set()
-    edges = [x._edge() for x in tensors]
     for edge in edges:  # which grows
         if type(edge) is tuple and (node := edge[0]).serial > serial and node not in seen:
             seen.add(node)

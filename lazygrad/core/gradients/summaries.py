@@ -1,46 +1,83 @@
 """Summaries of a checkpoint's gradient nodes, by which two runs of its function are compared.
 
 PyTorch keeps the nodes of the first run, and takes what they saved from the second. So the gradient is the one that
-lazygrad gives if both runs make the same nodes and save the same values.
+lazygrad gives if the nodes that save anything are the same in both runs, and save the same values. A reentrant
+checkpoint takes the *whole* history from the second run, so there all nodes count, and where their edges lead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import ref
 
+from lazygrad.core.base import Edge, Storage, TensorBase
 from lazygrad.core.gradients.history import GradNode, Node, Saved
 from lazygrad.engine import recorder
-from lazygrad.engine.memory.remat import RematCall, RematInput
+from lazygrad.engine.memory.recompute import Recomputation
+from lazygrad.engine.memory.remat import Refill, RematCall, RematInput
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.traced_op import TracedOp
+from lazygrad.graph.ops import Op
 from lazygrad.runtime.host_memory import same_bytes
 
 
 class NodeSummary(NamedTuple):
-    action: TracedOp | type
+    action: TracedOp | str
     numbers: tuple[Any, ...]
     saved: list[ref[Any]]  # its `RematNode`s. One that has died is no part of any gradient.
+    edges: Sequence[Any] = ()
 
 
-def summary_of(node: Node, saved: Sequence[Saved]) -> NodeSummary:
+def draws_again(node: Node) -> bool:
+    """Whether its gradient may repeat random numbers, such as the mask of a dropout, which PyTorch saves."""
+    return isinstance(node, GradNode) and Op.RANDOM in node.traced_op.structure.ops
+
+
+def summaries_of(
+    nodes: Mapping[Node, Sequence[Saved]], ends: Sequence[Edge], start: int, is_whole: bool
+) -> list[NodeSummary]:
+    """From a run's nodes with what they have saved, the edges of its results, and the serial of its first value."""
+    ordered = sorted(nodes, key=attrgetter("serial"))
+    if not is_whole:
+        return [_summary(x, nodes[x]) for x in ordered if nodes[x] or draws_again(x)]
+    # Others only pass gradients on, and a sharded model's may fall before or after the start of a run.
+    ordered = [x for x in ordered if nodes[x] or isinstance(x, GradNode) or hasattr(x, "settings")]
+    places = {x: -n for n, x in enumerate(ordered)}
+
+    def target(edge: Edge) -> Any:
+        if not isinstance(edge, tuple):  # each run has its own of a leaf that the function makes
+            is_new = edge is not None and type(edge._storage) is Storage and edge._storage.value.serial >= start
+            return None if is_new else id(edge)
+        node, position = edge
+        return places.get(node, node.serial if isinstance(node, GradNode) else type(node)), position
+
+    summaries = [_summary(x, nodes[x], getattr(x, "settings", ()), [*map(target, x.edges)]) for x in ordered]
+    return [*summaries, NodeSummary("results", (), [], [*map(target, ends)])]
+
+
+def _summary(node: Node, saved: Sequence[Saved], settings: Sequence[Any] = (), edges: Any = ()) -> NodeSummary:
     references = [ref(x[0]) for x in saved]
     if isinstance(node, GradNode):
-        return NodeSummary(node.traced_op, node.numbers, references)
-    return NodeSummary(type(node), (), references)
+        return NodeSummary(node.traced_op, node.numbers, references, edges)
+    references += [ref(x._storage.value) for x in settings if isinstance(x, TensorBase) and x._entries is None]
+    return NodeSummary(node.name(), tuple(x for x in settings if isinstance(x, int | float | str)), references, edges)
 
 
-def are_equivalent(first: Sequence[NodeSummary], second: Sequence[NodeSummary]) -> bool:
+def are_equivalent(first: Sequence[NodeSummary], second: Sequence[NodeSummary], is_whole: bool) -> bool:
     """Values that the runs compute in different ways, as with a cache, are computed here and compared bit by bit."""
+    if not is_whole:
+        second = second[: len(first)]  # PyTorch stops once it has all that was saved
     if len(first) != len(second):
         return False
-    pairs = []
+    pairs: list[tuple[Any, Any]] = []
     for a, b in zip(first, second, strict=True):
-        if not _same_call(a, b) or len(a.saved) != len(b.saved):
+        if not _same_call(a, b) or len(a.saved) != len(b.saved) or a.edges != b.edges:
             return False
         pairs += [(x(), y()) for x, y in zip(a.saved, b.saved, strict=True) if x() is not None]
-    return all(_same_values(*x) for x in _where_they_part(pairs)) or all(_same_values(*x) for x in pairs)
+    again = Recomputation()
+    return any(all(_same_values(*map(again.value, x)) for x in some) for some in (_where_they_part(pairs), pairs))
 
 
 def _same_call(a: NodeSummary | RematCall, b: NodeSummary | RematCall) -> bool:
@@ -65,30 +102,14 @@ def _where_they_part(pairs: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
             seen.add((id(a), id(b)))
             if type(a) is type(b) is RematCall and _same_call(a, b):
                 queue += zip(a.inputs, b.inputs, strict=True)
-            else:
+            elif not (type(a) is type(b) is Refill and a.store.unit is b.store.unit and a[1:] == b[1:]):
                 found.append((a, b))
     return found
 
 
-def _same_values(a: Any, b: Any) -> bool:
-    first, second = _recorded(a), _recorded(b)
+def _same_values(a: Lazy | Sequence[Lazy], b: Lazy | Sequence[Lazy]) -> bool:
+    """Each is a value, or the results of a call."""
+    first, second = ([x] if isinstance(x, Lazy) else x for x in (a, b))
     return [x.spec for x in first] == [x.spec for x in second] and all(
         same_bytes(recorder.download(x), recorder.download(y)) for x, y in zip(first, second, strict=True)
     )
-
-
-def _recorded(node: Any) -> Sequence[Lazy]:
-    """The results of a copied call, recorded again."""
-    results: dict[Any, Sequence[Lazy]] = {}
-    stack = [root := _source(node)]
-    while stack:
-        x = stack.pop()
-        if type(x) is not RematCall:
-            results[x] = [x]
-        elif missing := [y for y in map(_source, x.inputs) if y not in results]:
-            stack += [x, *missing]
-        elif isinstance(x.action, int):
-            results[x] = [results[x.inputs[0]][x.action]]
-        elif x not in results:
-            results[x] = recorder.record(x.action, tuple(results[_source(y)][0] for y in x.inputs), x.numbers, x.site)
-    return results[root]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from lazygrad.core.base import mode
 from lazygrad.core.gradients.after_backward import identities, watch
+from lazygrad.core.gradients.checkpointing import surroundings
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.shards import whole_shapes
 from lazygrad.core.overriding.protocol import disabled_handler
@@ -154,16 +156,18 @@ class Unit:
                 self.sharding.delay_reduction(self.visit)
         return self.visit.weights
 
-    def before(self, module: Module, args: Any) -> None:
+    def before(self, module: Module | None, args: Any) -> None:
         self.sharding.enter()
         self._opened.append(self.visit is None)
+        surroundings.append(self._running)
         self.open()
 
-    def after(self, module: Module, args: Any, output: Any) -> None:
+    def after(self, module: Module | None, args: Any, output: Any) -> None:
         """Release the whole weights. By default the outermost unit keeps them, as the backward pass starts there."""
         if not self._opened:  # `before`, or a hook before it, has raised
             return
         try:
+            surroundings.remove(self._running)
             if self._opened.pop() and self.visit is not None:
                 visit, self.visit = self.visit, None
                 self.show(self.stand_ins)
@@ -171,6 +175,15 @@ class Unit:
                 visit.end(tensors_in(output) if reshards else ())
         finally:
             self.sharding.leave()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """As in a call of its module, for a checkpointed function from inside it that runs a second time."""
+        try:
+            self.before(None, ())
+            yield
+        finally:
+            self.after(None, (), ())
 
     def __reduce__(self) -> NoReturn:
         raise RuntimeError("a sharded model cannot be copied or pickled: take its state_dict")

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 from weakref import ref
 
 from lazygrad.engine.record.lazy import Lazy, next_serial
@@ -23,6 +23,7 @@ class Store(Protocol):
     """A source of values that are fetched again and not recomputed, as sharded weights are from the other ranks."""
 
     first_node: int  # the serial of the first gradient node that can need them
+    unit: Any  # two stores of one unit have the same values
 
     def fetch(self) -> Sequence[Lazy]: ...
 

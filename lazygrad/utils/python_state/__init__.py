@@ -13,6 +13,6 @@ in every step, so it goes by the source, and runs none of the program's code:
     watching.py    which functions run, where a scope has met too many to read them all
     layers.py      what lazygrad's own layers read, which needs no search
     snapshots.py   what those objects held
-    state.py       collects the snapshots of one checkpoint, and finds the changes
-    second_run.py  judges those by running the function again
+    state.py       runs the function, collects its snapshots, and judges the changes
+    second_run.py  the modes of a second run, and how its writes are undone
 """

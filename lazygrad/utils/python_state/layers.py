@@ -6,19 +6,22 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Container
+from itertools import filterfalse
 from typing import Any
 
 from lazygrad.core.base import TensorBase
 from lazygrad.nn import Module, Parameter
-from lazygrad.utils.python_state.scopes import ATOMS, is_searched
-from lazygrad.utils.python_state.snapshots import Items, ModuleItems, Snapshot
+from lazygrad.nn.modules.tables import attributes_of
+from lazygrad.utils.python_state.scopes import is_searched
+from lazygrad.utils.python_state.snapshots import ATOMS, Reading, Snapshot
 from lazygrad.utils.python_state.syntax import Name, codes_in
 
 cached: Callable[[Callable[..., Any]], Callable[..., Any]] = functools.lru_cache(maxsize=4096)  # by class
 
 PLAIN_TENSORS = frozenset({TensorBase.tensor_type, Parameter})
 _FLAT = ATOMS | PLAIN_TENSORS | {tuple}
-_BOOKKEEPING = frozenset(vars(Module()))
+_BOOKKEEPING_AND_MODE = frozenset(vars(Module()))
+_BOOKKEEPING = _BOOKKEEPING_AND_MODE - {"training"}
 _LISTING = {
     "_modules": ["children", "named_children", "modules", "named_modules", "get_submodule"],
     "_parameters": ["parameters", "named_parameters", "get_parameter"],
@@ -30,16 +33,21 @@ def snapshot_of_layer(module: Any) -> Snapshot | None:
     """A shortcut for one of lazygrad's layers, if it has only numbers and tensors."""
     if not type(module)._lazygrad_is_built_in:
         return None
-    items = settings_of(module)
+    items = Settings(module)
     return items if _FLAT.issuperset(map(type, items.values)) else None
 
 
-def settings_of(module: Any, named: Container[Name] = ()) -> Items:
-    """Its public attributes. `training` counts only if it may be read: by name, by a method, or by a hook."""
-    keys = {*vars(module), *module._parameters, *module._buffers, *module._modules} - _BOOKKEEPING
-    if "training" in named or module._lazygrad_has_hooks or reads_training(type(module)):
-        keys.add("training")
-    return ModuleItems(module, keys)
+class Settings(Snapshot):
+    """A layer's public attributes. `training` counts only if it may be read: by name, by a method, or by a hook."""
+
+    def __init__(self, module: Any, named: Container[Name] = ()) -> None:
+        has_modes = "training" in named or module._lazygrad_has_hooks or reads_training(type(module))
+        self._is_left_out = (_BOOKKEEPING if has_modes else _BOOKKEEPING_AND_MODE).__contains__
+        super().__init__(module, None)
+
+    def _read(self) -> Reading:
+        keys = [*filterfalse(self._is_left_out, table := attributes_of(self._owner))]
+        return keys, [*map(table.get, keys)]
 
 
 @cached

@@ -22,7 +22,7 @@ from lazygrad.core.overriding.members import Override
 from lazygrad.core.tracer import Watched
 from lazygrad.nn import Module
 from lazygrad.tracing.origins import is_dependency, is_immutable, is_programs
-from lazygrad.utils.python_state.snapshots import ABSENT, IGNORED, Slot, Slots, cell_contents
+from lazygrad.utils.python_state.snapshots import ABSENT, IGNORED, Slot, Slots, cell_contents, columns_of
 from lazygrad.utils.python_state.syntax import (
     CALLED,
     DISPATCHED,
@@ -39,32 +39,16 @@ from lazygrad.utils.python_state.syntax import (
 MAX_INSTALLED = 128
 
 ANYWHERE, FORWARD = object(), object()  # the names of an object that has escaped, and of a module that is being called
-ATOMS = frozenset({bool, int, float, complex, str, bytes, types.NoneType, object})  # `object` is the type of `ABSENT`
 
 # The methods that Python calls for each use, though no code names them.
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
-_OTHERS = [
-    "neg",
-    "abs",
-    "bool",
-    "int",
-    "float",
-    "index",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "len",
-    "iter",
-    "next",
-    "enter",
-    "exit",
-]
+_CONVERSIONS = ["neg", "abs", "bool", "int", "float", "index", "len", "iter", "next"]
+_OTHERS = ["lt", "le", "gt", "ge", "enter", "exit", "call", "getitem", "missing", "contains"]
 _IMPLICIT = {
     CALLED: {"__call__"},
     KEYED | INDEXED: {"__getitem__", "__missing__", "__contains__"},
     ESCAPES: {f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")}
-    | {f"__{name}__" for name in (*_OTHERS, "call", "getitem", "missing", "contains")},
+    | {f"__{name}__" for name in (*_CONVERSIONS, *_OTHERS)},
 }
 _ALWAYS = frozenset({"__getattr__", "__getattribute__", "__get__", "__torch_function__"})
 _CONSTRUCTING = frozenset({"__new__", "__init__", "__post_init__"})
@@ -84,6 +68,7 @@ class Plan(NamedTuple):
     use: int
     wanted: frozenset[Name]  # its attributes and constant keys that may be read
     direct: frozenset[Name]  # those of them that are read from that very name, or by its methods
+    written: frozenset[Name]  # the attributes that may be set, and are not read
 
 
 @functools.cache
@@ -100,7 +85,7 @@ def is_installed(code: types.CodeType) -> bool:
     return "site-packages" in code.co_filename or "dist-packages" in code.co_filename
 
 
-def slots_of_function(function: Any, reads: Reads | None) -> Iterator[Slot]:
+def slots_of_code(function: Any, reads: Reads | None) -> Iterator[Slot]:
     """Its closure's cells and its defaults. For a function whose source is not read, all of its cells."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if reads is None or name in reads.variables:
@@ -146,7 +131,7 @@ class Scope:
         """The present values of its slots. None if one has other code now, which makes the scope useless."""
         if not self.is_settled:
             self._settle()
-        found = Slots(*self._columns)
+        found = Slots(self._columns, None)
         return found if all(map(is_, compress(found.values, self._holds_code), self._code_in.values())) else None
 
     def _settle(self) -> None:
@@ -160,7 +145,7 @@ class Scope:
                 self._read_within_limit(function, owner)
                 del self._waiting[0]
         slots = [*self._slots.values()]
-        self._columns = slots, [slot.get for slot in slots], [slot.key for slot in slots]
+        self._columns = columns_of(slots)
         self._holds_code = [key in self._code_in for key in self._slots]
         self.data = [(n, slot.name) for n, slot in enumerate(slots) if not self._holds_code[n]]
         self.probed_owners = {name for name, members in self.members.items() if not self.probed.isdisjoint(members)}
@@ -183,7 +168,8 @@ class Scope:
         use |= 0 if issubclass(kind, TensorBase) else self._use_by_bases(kind, direct)
         wanted = direct | self.attributes if use & ESCAPES else direct
         self._add_methods(kind, use, wanted | _ALWAYS)
-        return Plan(use | (REFLECTED if self.reflects and use & ESCAPES else 0), frozenset(wanted), frozenset(direct))
+        use |= REFLECTED if self.reflects and use & ESCAPES else 0
+        return Plan(use, frozenset(wanted), frozenset(direct), frozenset(self.assigned - wanted))
 
     def _direct(self, name: Name) -> set[Name]:
         return self.members.get(name, set()) | self.members[None]
@@ -203,7 +189,8 @@ class Scope:
         bases = [x for x in kind.__mro__ if is_searched(x.__module__) and not is_immutable(x)]
         for base in bases:
             table = vars(base)
-            for key in [x for x in table if x in names or (use & DISPATCHED and x[:2] != "__")]:
+            setters = {x for x in self.assigned & table.keys() if issubclass(type(table[x]), property)}
+            for key in [x for x in table if x in names or x in setters or (use & DISPATCHED and x[:2] != "__")]:
                 for heir in bases[0], base:  # the first may gain the name
                     self._add_slot(Slot(vars(heir).get, key, id(heir), key), kind)
 
@@ -307,7 +294,7 @@ class Scope:
 
     def _read_function(self, function: Any, owner: type | None) -> None:
         reads = self.add_code(function, owner)
-        for slot in slots_of_function(function, reads):
+        for slot in slots_of_code(function, reads):
             if reads or callable(slot.get(slot.key, None)):  # what a decorator such as `no_grad` has wrapped
                 self._add_slot(slot, owner)
 

@@ -21,27 +21,21 @@ from lazygrad.cache import BoundedCache
 from lazygrad.core.base import TensorBase
 from lazygrad.nn import Module
 from lazygrad.tensors.attributes import OWN_STATE
-from lazygrad.tracing.namespaces import table_of
 from lazygrad.tracing.origins import Origin, origin_of
-from lazygrad.utils.python_state.layers import (
-    PLAIN_TENSORS,
-    cached,
-    layer_methods,
-    listed_registries,
-    reads_training,
-    settings_of,
-)
-from lazygrad.utils.python_state.scopes import (
-    ANYWHERE,
+from lazygrad.utils.python_state import layers
+from lazygrad.utils.python_state.layers import PLAIN_TENSORS, Settings, cached
+from lazygrad.utils.python_state.scopes import ANYWHERE, FORWARD, Plan, Scope, is_installed, is_searched, slots_of_code
+from lazygrad.utils.python_state.snapshots import (
+    ABSENT,
     ATOMS,
-    FORWARD,
-    Plan,
-    Scope,
-    is_installed,
-    is_searched,
-    slots_of_function,
+    Attributes,
+    Elements,
+    Items,
+    Slot,
+    Slots,
+    Snapshot,
+    columns_of,
 )
-from lazygrad.utils.python_state.snapshots import Elements, Items, ModuleItems, Slot, Slots, Snapshot
 from lazygrad.utils.python_state.syntax import ESCAPES, GROWING, INDEXED, KEYED, REFLECTED, ItemOf, Name
 
 MAX_SCOPES = 512
@@ -112,7 +106,9 @@ class Search:
         self.key, self.scope, self._outside = key, scope, outside
         self.returned: list[Any] = []  # the objects that a `forward` may hand to its caller
         self.snapshots: list[Snapshot] = []
+        self.written: list[Snapshot] = []  # of the attributes that the code may set
         self._queue: list[tuple[Any, Name, Name, bool]] = []
+        self._slots: list[Slot] = []
         self._seen: set[tuple[int, Name]] = set()
         self._strings: set[str] = set()
         self._registries: list[dict[Any, Any]] = []
@@ -129,6 +125,7 @@ class Search:
             self._is_new = False
             for table in self._registries:
                 self._let_escape(self._selected(table))
+        self.snapshots += [Slots(columns_of(self._slots), None)] if self._slots else []
 
     def _selected(self, registry: dict[Any, Any]) -> Iterable[Any]:
         """A package's table of functions, as for attention, leads only to those that the state or the code names."""
@@ -167,18 +164,19 @@ class Search:
             self.snapshots.append(snapshot)
 
     def _slot(self, slot: Slot, name: Name | None = None) -> None:
-        self._keep(snapshot := Slots([slot], [slot.get], [slot.key]))
-        self._reach_all([(snapshot.values[0], slot.name if name is None else name)])
+        self._slots += [] if self._is_new else [slot]
+        if slot.get is not _digest:
+            self._reach_all([(slot.get(slot.key, ABSENT), slot.name if name is None else name)])
 
     def _function(self, function: Any, name: Name, owner: type | None = None) -> None:
         reads = self.scope.add_code(function, owner)
-        for slot in slots_of_function(function, reads):
+        for slot in slots_of_code(function, reads):
             if reads:
                 self._slot(slot)
             elif callable(wrapped := slot.get(slot.key, None)):  # by a decorator such as `no_grad`
                 self._let_escape([wrapped])
         if reads and vars(function):
-            self._attributes(vars(function), self.scope.plan(types.FunctionType, name))
+            self._attributes(function, self.scope.plan(types.FunctionType, name))
 
     def _method(self, method: Any, name: Name) -> None:
         instance, function = method.__self__, method.__func__
@@ -196,25 +194,20 @@ class Search:
     def _partial(self, x: Any, name: Name) -> None:
         self._let_escape([x.func, *x.args, *x.keywords.values()])
 
-    def _attributes(self, table: Mapping[str, Any], plan: Plan) -> None:
+    def _attributes(self, x: Any, plan: Plan) -> None:
+        if plan.written and not self._is_new and (written := Attributes(x, plan.written)).keys:
+            self.written.append(written)
         if plan.use & REFLECTED:
-            self._keep(items := Items(table, None, None))
+            self._keep(items := Attributes(x, None))
             self._let_escape(items.values)
-        else:
-            self._named(Items(table, plan.wanted, None))
-
-    def _named(self, items: Items) -> None:
-        self._keep(items)
-        self._reach_all(zip(items.values, items.keys, strict=True))
+        elif plan.wanted:
+            self._keep(items := Attributes(x, plan.wanted))
+            self._reach_all(zip(items.values, items.keys, strict=True))
 
     def _instance(self, x: Any, name: Name) -> None:
         plan = self.scope.plan(kind := type(x), name)
-        if (
-            plan.wanted
-            and kind.__dictoffset__ | issubclass(kind, threading.local)
-            and (table := table_of(x)) is not None
-        ):
-            self._attributes(table, plan)
+        if kind.__dictoffset__ or issubclass(kind, threading.local):
+            self._attributes(x, plan)
         for key, member in _declared_slots(kind):
             if key in plan.wanted or plan.use & REFLECTED:
                 self._slot(Slot(functools.partial(_slot_value, x), member, id(x), key))
@@ -223,18 +216,17 @@ class Search:
         """lazygrad's own methods may read any public attribute, and a container's items are in its registries."""
         kind, table = type(module), vars(module)
         plan = self.scope.plan(kind, name)
-        if plan.use & REFLECTED or not layer_methods(kind).isdisjoint(plan.direct):
-            self._keep(items := settings_of(module, table if plan.use & REFLECTED else plan.wanted))
-            for key, x in zip(items.keys, items.values, strict=True):
+        if plan.use & REFLECTED or not layers.layer_methods(kind).isdisjoint(plan.direct):
+            self._keep(settings := Settings(module, table if plan.use & REFLECTED else plan.wanted))
+            for key, x in zip(settings.keys, settings.values, strict=True):
                 if plan.use & REFLECTED or key in plan.wanted or not issubclass(type(x), Module | TensorBase):
                     self._reach_all([(x, ANYWHERE if plan.use & REFLECTED or key not in plan.wanted else key)])
-        elif "forward" in plan.direct and reads_training(kind):
-            self._keep(Items(table, {"training"}, None))
-            self._named(ModuleItems(module, plan.wanted))
-        elif plan.wanted:
-            self._named(ModuleItems(module, plan.wanted))
+        else:
+            if "forward" in plan.direct and layers.reads_training(kind):
+                self._keep(Attributes(module, {"training"}))
+            self._attributes(module, plan)
         if plan.use & (KEYED | INDEXED | ESCAPES) or name is FORWARD:
-            for registry in filter(None, map(table.get, listed_registries(kind, plan.direct))):
+            for registry in filter(None, map(table.get, layers.listed_registries(kind, plan.direct))):
                 self._keep(items := Items(registry, None, self._label))
                 if name is not FORWARD:
                     self._reach_items([(int(k) if k.isdigit() else k) for k in items.keys], items.values, name, plan)

@@ -1,24 +1,21 @@
-"""Runs a checkpointed function again, as PyTorch does, to learn whether a change of Python's state alters its work."""
+"""What it takes to run a checkpointed function again, as PyTorch does, and to leave no trace in any tensor."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lazygrad.core import autocast, kept_casts
 from lazygrad.core.base import Storage, Tensor, mode
-from lazygrad.core.gradients.checkpointing import Checkpointing
+from lazygrad.core.gradients.checkpointing import surroundings
 from lazygrad.core.gradients.history import read_listeners
-from lazygrad.core.gradients.summaries import NodeSummary, are_equivalent
-from lazygrad.core.tracer import current_tracer, is_tracing
 from lazygrad.engine.memory.remat import refills
 from lazygrad.engine.record.lazy import Lazy, next_serial
 from lazygrad.engine.recorder import thread
 from lazygrad.ops.random.defaults import draw_listeners
 from lazygrad.ops.random.generator import Generator
 from lazygrad.ops.random.state import Position
-from lazygrad.tensors.state import tensors_in
 
 
 class Draws:
@@ -46,69 +43,40 @@ class Call:
     """A call of a checkpointed function, with the modes that it ran in. Make it before the first run."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._function, self._args, self._kwargs, self.draws = function, args, kwargs, Draws()
-        casts, self._saved_hooks = autocast.state, mode.saved_hooks
+        self.function, self.args, self.kwargs, self.draws = function, args, kwargs, Draws()
+        casts, self._surroundings, self._effects = autocast.state, [*surroundings], _effect_serial()
         self._casts = {"dtypes": {**casts.dtypes}, "chosen": {**casts.chosen}, "caches": casts.caches}
-        self._effects = _effect_serial()
 
     def is_repeatable(self) -> bool:
-        """Ask after the first run. A transform will have ended, and other ranks would not join a collective."""
-        return not (mode.levels or refills) and self._effects == _effect_serial()
+        """Ask after the first run. A transform will have ended, and other ranks would not join a collective.
 
-    def does_the_same(self, first: Sequence[NodeSummary]) -> bool:
-        """Run it again, and compare its gradient nodes with those. Tensors and generators are left as they were."""
-        current_tracer().give_up("Python state that a checkpointed function reads changed before the backward pass")
-        if is_tracing() or mode.levels:
-            return False
-        with (
-            _set(mode, grad=True, inference=False, tracked=None, saved_hooks=self._saved_hooks),
-            _set(autocast.state, **self._casts, first_values={}, block=kept_casts.Block()),
-            self._rewound(),
-            _Writes(),
-            Checkpointing(_Unwatched()) as checkpointing,
-        ):
-            inputs = tensors_in([self._args, self._kwargs])
-            outputs = tensors_in(self._function(*self._args, **self._kwargs))
-            second = checkpointing.drop_saved(inputs, outputs)
-            nodes = [x._edge() for x in (*inputs, *outputs)]  # they keep what `second` refers to alive
-        is_same = are_equivalent(first, second)
-        del nodes
-        return is_same
+        In a sharded model a second run starts with a gather, which raises unless all ranks join it.
+        """
+        return not mode.levels and bool(self._surroundings or (not refills and self._effects == _effect_serial()))
 
     @contextlib.contextmanager
-    def _rewound(self) -> Iterator[None]:
+    def again(self) -> Iterator[None]:
+        """The modes and the random numbers of the first run. Tensors and generators are then left as they were."""
         present = Draws()
         present.starts = {generator: generator._position() for generator in self.draws.starts}
-        try:
+        with contextlib.ExitStack() as stack:
+            _set(stack, mode, grad=True, inference=False, tracked=None, saved_hooks=None)
+            _set(stack, autocast.state, **self._casts, first_values={}, block=kept_casts.Block())
+            for surrounding in self._surroundings:
+                stack.enter_context(surrounding())
+            stack.callback(present.rewind)
             self.draws.rewind()
-            with present:
+            with present, _Writes():
                 yield
-        finally:
-            present.rewind()
 
 
 def _effect_serial() -> int | None:
     return None if (token := thread.tape.effect_token) is None else token.serial
 
 
-@contextlib.contextmanager
-def _set(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    try:
-        vars(owner).update(values)
-        yield
-    finally:
-        vars(owner).update(before)
-
-
-class _Unwatched:
-    """The `Variables` of a second run, which has no backward pass."""
-
-    def keep_tensors(self, storages: Container[Storage]) -> None: ...
-
-    def defer_to(self, outer: Any) -> None: ...
-
-    def check_unchanged(self) -> None: ...
+def _set(stack: contextlib.ExitStack, owner: Any, **values: Any) -> None:
+    stack.callback(vars(owner).update, {name: getattr(owner, name) for name in values})
+    vars(owner).update(values)
 
 
 class _Writes:

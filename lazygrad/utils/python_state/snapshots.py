@@ -4,27 +4,39 @@ from __future__ import annotations
 
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import repeat
 from operator import call, is_
 from typing import Any, NamedTuple, TypeAlias
+from weakref import ref
 
 from lazygrad.core.base import TensorBase
 from lazygrad.engine.record.spec import Spec
+from lazygrad.nn import Module
 from lazygrad.nn.modules.tables import attributes_of
 from lazygrad.tracing.guards import same
+from lazygrad.tracing.namespaces import table_of
 from lazygrad.utils.python_state.syntax import Name
 
-ABSENT, IGNORED = object(), object()
-FILLED = object()  # stands for a value that the function has set, which may be replaced but not removed
+ATOMS = frozenset({bool, int, float, complex, str, bytes, types.NoneType, object})  # `object` is for the markers
+ABSENT, IGNORED, STALE = object(), object(), object()  # no value; one that may change; one that differs from all
 
 Place: TypeAlias = tuple[int, Name]  # the id of a table, a cell or an object, and a name in it
+Names: TypeAlias = set[Name] | frozenset[Name]
+Reading: TypeAlias = tuple[Sequence[Name], list[Any]]  # keys, and a value for each
 
 
 class OfSpec(NamedTuple):
     """Stands in a snapshot for a tensor of which only the shape, the dtype or the device counts."""
 
     spec: Spec
+
+
+class Identity(NamedTuple):
+    """Stands for an object that a snapshot must not keep alive."""
+
+    address: int
+    reference: ref[Any] | None  # where it can have one, since another object may get the address
 
 
 class Slot(NamedTuple):
@@ -36,25 +48,90 @@ class Slot(NamedTuple):
     name: Name
 
 
-class Change(NamedTuple):
-    owner: int
-    name: Name
-    container: Name | None  # the name under which the owner was found, if it is a container
-    new: Any
+class Snapshot:
+    """The values that the places of one owner held. `container` is the name under which a container was found."""
 
-    @property
-    def place(self) -> Place:
-        return self.owner, self.name
+    def __init__(self, owner: Any, container: Name | None) -> None:
+        self._owner, self._container = owner, container
+        self.keys, self.values = self._read()
 
-    @property
-    def is_reset(self) -> bool:
-        return self.new is None or self.new is ABSENT
+    def _read(self) -> Reading:
+        raise NotImplementedError
 
-    @property
-    def label(self) -> str:
-        if self.container is None or self.name is None:
-            return f"{self.container or self.name}"
-        return f"{self.container}[{self.name!r}]"
+    def place(self, key: Name) -> Place:
+        return id(self._owner), key
+
+    def label(self, key: Name) -> str:
+        return f"{self.place(key)[1]}" if self._container is None else f"{self._container}[{key!r}]"
+
+    def changes(self) -> dict[Name, Any]:
+        """The new values, by key. If there are none, it runs no loop in Python."""
+        keys, values = self._read()
+        is_same = len(values) == len(self.values) and all(map(is_, values, self.values))
+        if is_same and (keys is self.keys or type(keys) is range or all(map(is_, keys, self.keys))):
+            return {}
+        old = dict(zip(self.keys, self.values, strict=True))
+        new = dict.fromkeys(old, ABSENT) | dict(zip(keys, values, strict=True))
+        return {key: x for key, x in new.items() if (y := old.get(key, ABSENT)) is not x and differs(y, x)}
+
+    def forget(self, keys: Collection[Name]) -> None:
+        """Let go of what these places held. They count as changed from now on."""
+        kept = dict(zip(self.keys, self.values, strict=True)) | dict.fromkeys(keys, STALE)
+        self.keys, self.values = [*kept], [*kept.values()]
+
+
+class Slots(Snapshot):
+    """Its owner is the `columns_of` some slots."""
+
+    def _read(self) -> Reading:
+        places, getters, keys = self._owner
+        return places, [*map(call, getters, keys, repeat(ABSENT))]
+
+    def place(self, key: Name) -> Place:
+        return key
+
+
+class Items(Snapshot):
+    """The items of a dictionary. If `wanted` is None, all of them."""
+
+    def __init__(self, owner: Any, wanted: Names | None, container: Name | None = None) -> None:
+        self._wanted = wanted
+        super().__init__(owner, container)
+
+    def _read(self) -> Reading:
+        table = self._owner
+        base: Any = dict if isinstance(table, dict) else type(table)  # a subclass's methods are the program's code
+        keys = [*(base.keys(table) if self._wanted is None else self._wanted.intersection(base.keys(table)))]
+        return keys, [*map(base.get, repeat(table), keys)]
+
+
+class Attributes(Items):
+    """The attributes of an object. A module's members are among them."""
+
+    def _read(self) -> Reading:
+        table = attributes_of(x) if issubclass(type(x := self._owner), Module) else table_of(x) or {}
+        keys = [*(table if self._wanted is None else self._wanted.intersection(table))]
+        return keys, [*map(table.get, keys)]
+
+
+class Elements(Snapshot):
+    """The elements of a list or a deque at these indices. If they are None, all of them."""
+
+    def __init__(self, items: Any, indices: Sequence[int] | None, container: Name) -> None:
+        self._indices = indices
+        super().__init__(items, container)
+
+    def _read(self) -> Reading:
+        items: Any = self._owner
+        base: Any = list if isinstance(items, list) else deque
+        count = base.__len__(items)
+        if self._indices is None:
+            return range(count), [*base.__iter__(items)]
+        return self._indices, [base.__getitem__(items, i) if -count <= i < count else ABSENT for i in self._indices]
+
+
+def columns_of(slots: Sequence[Slot]) -> tuple[list[Any], ...]:
+    return [(x.owner, x.name) for x in slots], [x.get for x in slots], [x.key for x in slots]
 
 
 def cell_contents(cell: types.CellType, default: Any) -> Any:
@@ -64,121 +141,22 @@ def cell_contents(cell: types.CellType, default: Any) -> Any:
         return default
 
 
-class Snapshot:
-    """The values that some places held. One that is replaced with `IGNORED` may change."""
-
-    values: list[Any]
-
-    def changes(self) -> list[Change]:
-        raise NotImplementedError
-
-    def names(self) -> Sequence[Name]:
-        """That of each value."""
-        raise NotImplementedError
-
-    def forget(self, changes: Sequence[Change]) -> None:
-        """Let these places change again, and let go of what they held."""
-        marks = {x.name: IGNORED if x.is_reset else FILLED for x in changes}
-        self.values = [marks.get(name, x) for name, x in zip(self.names(), self.values, strict=True)]
+def weakly(x: Any) -> Any:
+    """What to keep of a value, to recognize it later without keeping any object in it alive."""
+    kind = type(x)
+    if kind is tuple:
+        return tuple(map(weakly, x))
+    return x if kind in ATOMS else Identity(id(x), ref(x) if kind.__weakrefoffset__ else None)
 
 
-class Slots(Snapshot):
-    """The parallel sequences let a check run no loop in Python."""
-
-    def __init__(self, slots: Sequence[Slot], getters: Sequence[Any], keys: Sequence[Any]) -> None:
-        self._slots, self._getters, self._keys = slots, getters, keys
-        self.values = [*map(call, getters, keys, repeat(ABSENT))]
-
-    def names(self) -> Sequence[Name]:
-        return [slot.name for slot in self._slots]
-
-    def changes(self) -> list[Change]:
-        now = [*map(call, self._getters, self._keys, repeat(ABSENT))]
-        if all(map(is_, now, self.values)):
-            return []
-        pairs = zip(self._slots, self.values, now, strict=True)
-        return [Change(slot.owner, slot.name, None, new) for slot, old, new in pairs if _differs(old, new)]
-
-
-class Items(Snapshot):
-    """The items of a dictionary, or the attributes of an object. If `wanted` is None, all of them."""
-
-    def __init__(self, table: Mapping[Any, Any], wanted: Collection[Name] | None, container: Name | None) -> None:
-        base: Any = dict if isinstance(table, dict) else type(table)  # a subclass's methods are the program's code
-        self._table, self._wanted, self._container = table, wanted, container
-        self._owner = id(table)
-        self._get, self._present = base.get.__get__(table), base.keys(table)
-        self._size = len(self._present)
-        self.keys = [*self._present] if wanted is None else [*self._present & wanted]
-        self.values = [*map(self._get, self.keys)]
-
-    def names(self) -> Sequence[Name]:
-        return self.keys
-
-    def changes(self) -> list[Change]:
-        now = [*map(self._get, self.keys, repeat(ABSENT))]
-        if len(self._present) == self._size and all(map(is_, now, self.values)):
-            return []
-        found = [x for x in zip(self.keys, self.values, now, strict=True) if _differs(*x[1:])]
-        present = self._present if self._wanted is None else self._present & self._wanted
-        found += [(key, ABSENT, self._get(key)) for key in present - {*self.keys}]
-        return [Change(self._owner, key, self._container, new) for key, _, new in found]
-
-    def forget(self, changes: Sequence[Change]) -> None:
-        added = {x.name for x in changes}.difference(self.keys)
-        self.keys += added
-        self.values += [ABSENT] * len(added)
-        self._size = -1  # a key may come as another goes
-        super().forget(changes)
-
-
-class ModuleItems(Items):
-    """The attributes of a module, with its members among them."""
-
-    def __init__(self, module: Any, wanted: Collection[Name] | None) -> None:
-        super().__init__(table := attributes_of(module), wanted, None)
-        self._module, self._owner, self._merged = module, id(vars(module)), table
-        table.clear()  # or it would keep alive what `forget` lets go of
-
-    def changes(self) -> list[Change]:
-        self._merged.update(attributes_of(self._module))
-        found = super().changes()
-        self._merged.clear()
-        return found
-
-
-class Elements(Snapshot):
-    """The elements of a list or a deque at these indices. If they are None, all of them and the length."""
-
-    def __init__(self, items: Any, indices: Sequence[int] | None, container: Name) -> None:
-        self._items, self._indices, self._container = items, indices, container
-        self._base: Any = list if isinstance(items, list) else deque
-        self.values = self._now()
-
-    def _now(self) -> list[Any]:
-        if self._indices is None:
-            return [*self._base.__iter__(self._items)]
-        count = self._base.__len__(self._items)
-        return [self._base.__getitem__(self._items, i) if -count <= i < count else ABSENT for i in self._indices]
-
-    def changes(self) -> list[Change]:
-        """A list is one place, since its elements move."""
-        now = self._now()
-        if len(now) == len(self.values) and (
-            all(map(is_, now, self.values)) or not any(map(_differs, self.values, now))
-        ):
-            return []
-        return [Change(id(self._items), None, self._container, self._items)]
-
-    def forget(self, changes: Sequence[Change]) -> None:
-        self._indices, self.values = (), []
-
-
-def _differs(old: Any, new: Any) -> bool:
-    if type(old) is OfSpec:
+def differs(old: Any, new: Any) -> bool:
+    kind = type(old)
+    if kind is OfSpec:
         return not issubclass(type(new), TensorBase) or (is_dense(new) and new._spec is not old.spec)
-    if old is FILLED:
-        return new is None or new is ABSENT
+    if kind is Identity:
+        return id(new) != old.address or (old.reference is not None and old.reference() is not new)
+    if (kind is tuple or kind is list) and kind is type(new) and old is not new:
+        return len(old) != len(new) or any(map(differs, old, new))
     return old is not IGNORED and not same(old, new)
 
 

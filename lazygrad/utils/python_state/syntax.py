@@ -47,8 +47,7 @@ class Reads:
         self.assigned: set[Name] = set()  # the attributes that it sets, perhaps through a property
         self.returned: set[Name] = set()  # by a `forward`, to code whose reads are not among these
         self.reflects = False  # whether it computes names, and looks them up on objects that have no name here
-        self.parameters = code.co_varnames[: code.co_argcount]
-        self.first = self.parameters[0] if self.parameters else None
+        self.first = code.co_varnames[0] if code.co_argcount else None
         self.outer_names = frozenset(name for inner in codes_in(code) for name in inner.co_names)  # with the globals
         spelled: set[Any] = {*self.outer_names, *code.co_freevars} - {"__class__"}
         self.evaluates = not spelled.isdisjoint(["globals", "eval", "exec"])
@@ -57,7 +56,7 @@ class Reads:
         else:
             self.reflects = not spelled.isdisjoint(_REFLECTING)
             spelled |= {x for inner in codes_in(code) for x in inner.co_consts if type(x) is str}
-            spelled |= {*self.parameters}
+            spelled |= {*code.co_varnames[: code.co_argcount]}
             self.imports |= {(name, name) for name in code.co_names}
             self.probed |= spelled
         if nodes and code.co_name in _FORWARDING:
@@ -106,23 +105,19 @@ class _Reader:
         self.spelled = {_last_name(node) for node in everything if isinstance(node, ast.Name | ast.Attribute)}
         self._catches = any(isinstance(node, ast.Try) for node in everything)
         self._assigned = {x.id for x in everything if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-        if code.co_name != "__init__":
-            reads.assigned = {x.attr for x in everything if isinstance(x, ast.Attribute) and type(x.ctx) is ast.Store}
         self._read_all(nodes)
 
     def _statement(self, node: ast.stmt) -> None:
         reads = self._reads
         match node:
-            case ast.Raise() | ast.Assert() if not self._catches:
+            case ast.Raise() if not self._catches:
                 return
+            case ast.Assert(test) if not self._catches:
+                return self._read_all([test])
             case ast.FunctionDef(_, parameters, body, decorators):
                 return self._read_all([*parameters.defaults, *filter(None, parameters.kw_defaults), *decorators, *body])
             case ast.AnnAssign(target, _, value):
                 return self._read_all(filter(None, [target, value]))
-            case ast.AugAssign(target):
-                self._read(target, ESCAPES)
-                if isinstance(target, ast.Subscript):
-                    self._read(ast.Subscript(target.value, target.slice, ast.Load()), ESCAPES)
             case ast.Try(body):
                 reads.probed |= {x.attr for y in body for x in ast.walk(y) if isinstance(x, ast.Attribute)}
             case ast.Return(ast.expr() as value) if self._code_name == "forward":
@@ -159,6 +154,9 @@ class _Reader:
                 self._reads.reflects |= re.search(r"\{\w*\.", template) is not None
             case ast.Attribute(owner, "__dict__"):
                 self._reflect(owner, REFLECTED)
+            case ast.Attribute(owner, name, ast.Store()):  # what `+=` reads goes back to the same place
+                self._read(owner, 0)
+                self._reads.assigned |= set() if self._code_name == "__init__" else {name}
             case ast.Attribute(owner, name):
                 return self._member(self._read(owner, 0), name, use)
             case ast.Subscript(owner, index, ast.Store()):
