@@ -187,3 +187,13 @@ def test_a_failed_check_skips_the_update(macros):
         assert (model.weights[0].tolist() == before) == (label == 7)
         assert raised(deferred_checks.raise_unseen) == ("IndexError" if label == 7 else None)
     assert macros()[0].uses == 5
+
+
+def test_the_same_branches_in_another_order():
+    w = lazygrad.ones(3, device="cpu", requires_grad=True)
+    for step in range(8):
+        sums = {k: (w * k).sum() for k in ([0.5, 3.0] if step % 2 else [3.0, 0.5])}
+        (loss := sums[0.5] * 2 + sums[3.0] * 10).item()
+        loss.backward()
+        assert w.grad.tolist() == [31] * 3
+        w.grad = None

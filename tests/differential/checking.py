@@ -55,7 +55,7 @@ def plain_pytorch():
 
 
 @contextlib.contextmanager
-def _fresh_lazygrad(device, gpu_schedules):
+def fresh_lazygrad(device, gpu_schedules):
     """No plan, check or pending work is left from another program, so a failure can be repeated on its own."""
     opened = open_device(device)
     target = dataclasses.replace(opened.target, emulates_threads=False) if gpu_schedules else opened.target
@@ -106,7 +106,7 @@ def check(source, device="cpu", gpu_schedules=False):
             expected = Runner(torch, device).execute(source)
         except Exception as error:
             raise Refused(str(error)) from error
-    with _fresh_lazygrad(device, gpu_schedules):
+    with fresh_lazygrad(device, gpu_schedules):
         try:
             results = Runner(lazygrad, device).execute(source)
         except RuntimeError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import cast
 from weakref import ref
 
@@ -28,7 +29,7 @@ class Expansion:
     def restated(self, values: Sequence[Lazy], policy: StoragePolicy) -> StoragePolicy | None:
         """A policy for the expanded `values`, as one for those from before.
 
-        There is none unless it runs all or none of the macro's calls, and leaves no need for the values inside.
+        There is none unless it runs all or none of the macro's calls, in order, and needs no value inside later.
         """
         serials, places = self._op.serials, {reference(): place for place, reference in enumerate(self._before)}
         calls, outputs = policy.calls(values), policy.outputs(values)
@@ -36,6 +37,8 @@ class Expansion:
         inner = sum(x.serial in serials for x in calls)
         if not self._is_whole or inner not in (0, len(self._op.traced_ops)):
             return None
+        if any(a.serial > b.serial for a, b in pairwise(calls)):
+            return None  # the policy is from the same work in another order, and the macro lists its calls in its own
         if any(x not in places for x in outputs) or any(x.serial in serials for x in policy.waiting(values)):
             return None
 
