@@ -81,6 +81,10 @@ class OwnVersion:
         self._count, self.is_checked = count, is_checked
 
     @property
+    def known_count(self) -> int | None:
+        return None if self._is_replayed else self._count
+
+    @property
     def count(self) -> int:
         if self._is_replayed:
             raise NotImplementedError(
@@ -117,11 +121,12 @@ class TensorBase:
     _chain: ViewChain = ()
     _viewed: tuple[Lazy, Lazy] | Unrecorded | None = None  # the storage's value, and this view of it
     _history_base: Tensor | None = None  # the tensor whose history a write to this view changes
+    _history_version: int | None = None  # of a view taken with history on: the `_version` for which that history holds
     # A view taken with history off has a weak reference in its place. It requires grad if that tensor does, and
     # a gradient that reaches it is dropped.
     _cut_from: Callable[[], Tensor | None] | None = None
-    _cut_base: ref[Tensor] | None = None  # for `_base` alone: the base of a view that has a history of its own
-    _base_of: Callable[[Tensor], Tensor | None] | None = None  # for `_base` too: see `aliasing/hidden_bases.py`
+    _cut_base: ref[Tensor] | None = None  # the base of a view that is a leaf, or has a history of its own
+    _base_of: Callable[[Tensor], Tensor | None] | None = None  # for `_base`: see `aliasing/hidden_bases.py`
     _wants_gradient = False
     _result_of: tuple[Node, int] | None = None
     _counts_writes: bool | OwnVersion = True  # each write adds it to the storage's version
@@ -166,14 +171,21 @@ class TensorBase:
                 shared.renew_history(self)
             elif (viewed := self._viewed) is None or viewed[0] is not self._storage.value:
                 self._value()
+            if self._result_of is None and self._history_base._wants_gradient:
+                self._catch_up()
         elif self._tied_version is not None:
             self._value()
+        elif self._cut_base is not None:
+            self._catch_up()
         if not self._wants_gradient:
             return None
         return self if self._result_of is None else self._result_of  # type: ignore[return-value]
 
     def _replay(self) -> Lazy:
         raise NotImplementedError  # views.Aliasing has it
+
+    def _catch_up(self) -> None:
+        raise NotImplementedError  # and this
 
 
 TensorBase._instance_dict = vars(TensorBase)["__dict__"]

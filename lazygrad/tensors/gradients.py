@@ -60,6 +60,8 @@ class Differentiating(TensorBase):
                 raise RuntimeError("you can only change requires_grad flags of leaf variables: use detach()")
         elif not requires_grad:
             self._wants_gradient &= self._cut_from is not None
+            if self._history_version is not None and self._cut_base is not None:  # it is a plain view again
+                self._history_base, self._cut_base = viewed_tensor(self), None
         elif mode.levels and not self._wants_gradient and is_batched(self):
             raise RuntimeError("requires_grad_() cannot be called on a batched tensor inside vmap. Use func.grad.")
         elif self.dtype.is_inexact:

@@ -47,7 +47,7 @@ class Call:
             # Beside an item of no dimensions, `vmap` rounds a number to the item's dtype. A plain call does not.
             return _distance(result.double(), torch.tensor(self.args[0], dtype=torch.float64)), True
         if not self.operands or not (self.errors or self.numbers or result.is_floating_point()):
-            return None, True
+            return None, not self.bounds.in_gradient  # `jvp` fills in zeros for a tangent that is missing
         if self.name not in RULES:
             raise NotImplementedError(f"rules.py has no rule for {self.name}")
         rule = RULES[self.name]

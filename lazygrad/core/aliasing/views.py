@@ -14,7 +14,7 @@ from lazygrad.core.aliasing.view_chain import Link, ViewStep, chain_of
 from lazygrad.core.aliasing.write_back import follow, places, reverse, written
 from lazygrad.core.base import OwnVersion, Storage, Tensor, TensorBase, Unrecorded, mode, note_history, wrap
 from lazygrad.core.composite import Composite, composite
-from lazygrad.core.gradients.history import Doubt, Node, call, cast_doubt, next_serial
+from lazygrad.core.gradients.history import Doubt, Node, as_operand, call, cast_doubt, next_serial
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import Forwarding, geometry_of, root_storage, storage_offset
 from lazygrad.core.tracer import is_tracing
@@ -37,7 +37,7 @@ class View(Composite):
         (source,) = tensors
         storage = source._storage
         if (shared := storage.shared) is not None:
-            result = call(traced_op, [shared.stand_in(source)], numbers)
+            result = call(traced_op, [shared.stand_in(as_operand(source))], numbers)
             result._viewed = (shared.stamp, None)
         else:
             seen = storage.value  # first, so that a write by another thread makes the view stale
@@ -46,11 +46,12 @@ class View(Composite):
         if source._storage is not storage:  # to take its value has moved it to storage that has grown
             return self.finish(traced_op, tensors, numbers)
         result._storage, result._chain = storage, Link(source._chain, traced_op, numbers)
-        if source._counts_writes is not True:
-            result._counts_writes = source._counts_writes
+        if (counter := source._counts_writes) is not True:
+            result._counts_writes = counter
         if mode.grad:
             base = source._history_base
             result._history_base = source if base is None else base
+            result._history_version = storage.version if counter is True else version_of(source)
         else:
             result._cut_from = source._cut_from or ref(source if source._history_base is None else source._history_base)
             if source._wants_gradient and not mode.levels:
@@ -77,13 +78,13 @@ def deferred_pieces(source: Tensor, models: Sequence[Tensor], starts: Iterable[i
     seen = storage.value  # first, so that a write by another thread makes the pieces stale
     viewed, new, kind = Unrecorded(seen, None, source._value()), object.__new__, TensorBase.tensor_type
     base, counts_writes, pieces = first._history_base, first._counts_writes, []
-    cut_from, requires_grad = first._cut_from, first._wants_gradient
+    cut_from, requires_grad, version = first._cut_from, first._wants_gradient, first._history_version
     for model, start in zip(models, starts, strict=False):
         piece = new(kind)
         piece._storage, piece._spec, piece._viewed = storage, model._spec, viewed
         piece._chain = Link(before, model._chain.traced_op, (start,))  # type: ignore[union-attr]
         if base is not None:
-            piece._history_base = base
+            piece._history_base, piece._history_version = base, version
         elif cut_from is not None or requires_grad:
             piece._cut_from, piece._wants_gradient = cut_from, requires_grad
         if counts_writes is not True:
@@ -120,6 +121,13 @@ class _Outdated(Node):
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         raise RuntimeError(f"a gradient has reached {TIED}")
+
+
+class _DeadEnd(Node):
+    """The history of a view after a write, if its base does not require grad."""
+
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return []
 
 
 def tied_view(x: Tensor, edge: tuple[Node, int]) -> Tensor:
@@ -177,6 +185,25 @@ def viewed_tensor(x: TensorBase) -> Tensor | None:
     return base
 
 
+def version_of(x: TensorBase) -> int | None:
+    """`_version`, or None if that is unknown."""
+    return x._counts_writes.known_count if isinstance(x._counts_writes, OwnVersion) else x._storage.version
+
+
+def _is_outdated(x: TensorBase) -> bool:
+    """Whether a write has counted since a view got its history. One through `.data` or an array does not."""
+    return x._history_version is not None and x._history_version != version_of(x)
+
+
+def _skip_leaf(x: TensorBase) -> None:
+    """If the base of an outdated view is itself a view that was made a leaf, go past it, as PyTorch does."""
+    leaf: Any = x._history_base
+    was_view = leaf._history_version is not None or leaf._base_of is not None
+    if was_view and leaf._wants_gradient and leaf._result_of is None and leaf._base is not None:
+        base = viewed_tensor(leaf)
+        x._history_base = base if base is not None and base._storage is x._storage else whole(x._storage)
+
+
 class Aliasing(TensorBase):
     @property
     def _base(self) -> Tensor | None:
@@ -190,6 +217,8 @@ class Aliasing(TensorBase):
 
     def _replay(self) -> Lazy:
         """Take the view again, of what the storage holds now."""
+        if (is_outdated := _is_outdated(self)) and self._history_base is not None:
+            _skip_leaf(self)
         base, seen, start = live_base(self), self._storage.value, next_serial()
         enabled, mode.grad = mode.grad, True
         try:
@@ -197,15 +226,38 @@ class Aliasing(TensorBase):
         finally:
             mode.grad = enabled
         if base is not None:
-            self._result_of, self._wants_gradient = fresh._result_of, fresh._wants_gradient
-            if fresh._wants_gradient:  # PyTorch's new history is one `as_strided`, whatever the view was
-                cast_doubt([fresh._result_of], start, Doubt.STRIDES)
+            self._renew_history(fresh, start, is_outdated)
         elif self._tied_version not in (None, self._storage.version) and self._result_of is not None:
             # Without the edge, `autograd.grad` would skip the node as one that leads to none of its inputs.
             self._result_of = (_Outdated([self._result_of], [self._spec]), 0)
         value = fresh._value()
         self._viewed = (seen, value)
         return value
+
+    def _renew_history(self, fresh: Tensor, start: int, is_outdated: bool) -> None:
+        """Take the history of the same view, `fresh`, if PyTorch would. Its nodes have serials after `start`."""
+        is_plain = not (mode.levels or is_tracing())  # both change histories, and count no write for it
+        if is_plain and not is_outdated and self._history_version is not None and self._viewed is not None:
+            return
+        if fresh._wants_gradient:
+            self._result_of, self._wants_gradient = fresh._result_of, True
+            cast_doubt([fresh._result_of], start, Doubt.STRIDES)  # PyTorch's is one `as_strided`, whatever the view was
+        elif self._result_of is None:
+            return  # it stays outdated, in case the base comes to require grad
+        elif is_outdated and not mode.levels:
+            self._result_of = (_DeadEnd([], [self._spec]), 0)
+        else:
+            self._result_of, self._wants_gradient = None, False
+        self._history_version = version_of(self)
+
+    def _catch_up(self) -> None:
+        """Give a view with no history that of its base, if the base requires grad and there has been a write."""
+        base = self._history_base if self._cut_base is None else self._cut_base()
+        if base is None or not base._wants_gradient or self._result_of is not None or not _is_outdated(self):
+            return
+        if base._storage is self._storage:
+            self._history_base, self._cut_base = base, None
+            self._replay()
 
 
 def share(target: TensorBase, source: TensorBase) -> None:

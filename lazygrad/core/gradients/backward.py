@@ -168,7 +168,7 @@ class _Leaves:
                 gradient = _hooked(_as_tensor(gradient), x._leaf_hooks, [] if self.has_layouts else None)
             if self.seed is not None and (gradient := _as_tensor(gradient))._entries is None:
                 gradient = inheriting(gradient, self.seed)
-            if x._wants_gradient:  # or it was frozen after the forward pass
+            if x._wants_gradient or x._is_tracked:  # or it was frozen after the forward pass
                 add_to_grad(x, gradient)
                 self.reached.append(x)
                 for hook in list(x._after_hooks.values()) if x._after_hooks else ():

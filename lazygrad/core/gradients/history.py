@@ -292,8 +292,10 @@ def _precedes_leaf(x: Tensor) -> bool:
     return base is not None and base._wants_gradient and base._result_of is None and x._edge() is None
 
 
-def _cut(view: Tensor) -> Tensor:
+def as_operand(view: Tensor) -> Tensor:
     """Such a view as one taken under `no_grad`. In PyTorch work on either requires grad, and the base gets none."""
+    if not _precedes_leaf(view):
+        return view
     x = object.__new__(TensorBase.tensor_type)
     x._storage, x._spec, x._chain, x._viewed = view._storage, view._spec, view._chain, view._viewed
     x._wants_gradient, x._cut_from = True, ref(view._history_base)
@@ -313,8 +315,10 @@ def call(traced_op: TracedOp, tensors: Sequence[Tensor], numbers: tuple[Number, 
         if x._chain:
             values.append(x._value())
             strided = True
-            if not x._wants_gradient and x._history_base is not None and _precedes_leaf(x):
-                return call(traced_op, [_cut(y) if _precedes_leaf(y) else y for y in tensors], numbers, site)
+            if x._cut_base is not None:
+                x._edge()  # a write may have made it a view of its base again
+            elif not x._wants_gradient and x._history_base is not None and _precedes_leaf(x):
+                return call(traced_op, [*map(as_operand, tensors)], numbers, site)
         else:
             values.append(storage.value)
             if storage.strides is not None:

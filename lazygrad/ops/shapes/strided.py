@@ -56,6 +56,7 @@ def _as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], stora
     result._counts_writes = input._counts_writes
     if mode.grad:
         result._history_base = input if input._history_base is None else input._history_base
+        result._history_version = views.version_of(input)
         if input._edge() is not None:
             result._result_of, result._wants_gradient = views.through_storage(input, result)._result_of, True
     else:
