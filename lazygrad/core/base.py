@@ -46,6 +46,7 @@ class Storage:
 
     owner: Any  # only a subclass sets it
     yields_to_sharing = False  # whether a subclass may be turned into a shared storage, and so lose its own behaviour
+    is_indirect = False  # whether its value follows from another storage's, so that a trace cannot stand in for it
 
     def __init__(self, value: Lazy) -> None:
         self.value = value

@@ -29,7 +29,7 @@ class _Remote(Storage):
     """A storage whose value is on another device. Its `owner` is a `_Link`."""
 
     __slots__ = ()
-    yields_to_sharing = True
+    yields_to_sharing = is_indirect = True
 
     @property
     def spec(self) -> Spec:

@@ -11,7 +11,6 @@ from lazygrad.core.aliasing.views import whole
 from lazygrad.core.base import Storage
 from lazygrad.core.gradients.backward import leads_to
 from lazygrad.core.layout.geometry import Strides
-from lazygrad.core.layout.strides import Forwarding
 from lazygrad.cpython import DictMemo
 from lazygrad.tracing.guards import Guards
 from lazygrad.tracing.numbers import Comparison, same_number
@@ -120,7 +119,7 @@ class Conditions:
     def _take_snapshots(self, storages: list[Storage]) -> bool:
         """Put ordinary storages in place of the shared ones, if the replay only reads those."""
         shared = {place: storage for place, storage in enumerate(storages) if is_shared(storage)}
-        if not self.own_storage.isdisjoint(shared) or any(isinstance(storage, Forwarding) for storage in storages):
+        if not self.own_storage.isdisjoint(shared) or any(storage.is_indirect for storage in storages):
             return False
         snapshots = {storage: snapshot(whole(storage)) for storage in set(shared.values())}
         for place, storage in shared.items():

@@ -17,7 +17,6 @@ from lazygrad.core.base import mode
 from lazygrad.core.device import device, device_name
 from lazygrad.core.gradients.packing import hooked
 from lazygrad.core.layout import layouts
-from lazygrad.core.layout.strides import Forwarding
 from lazygrad.core.overriding import protocol
 from lazygrad.engine import diagnostics, recorder
 from lazygrad.engine.record import effects
@@ -114,7 +113,7 @@ _NO_ARGUMENTS = _NO_LEAVES.take(((), {}))
 def _are_traceable(tensors: list[Any]) -> bool:
     return not (
         protocol.is_overridden(tensors)
-        or any(isinstance(x._storage, Forwarding) or x._spec.device == recorder.META for x in tensors)
+        or any(x._storage.is_indirect or x._spec.device == recorder.META for x in tensors)
     )
 
 

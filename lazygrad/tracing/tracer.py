@@ -12,7 +12,6 @@ from lazygrad.core.aliasing import writes
 from lazygrad.core.aliasing.views import whole
 from lazygrad.core.base import Edge, Storage, TensorBase
 from lazygrad.core.gradients.backward import leads_to, nodes_behind
-from lazygrad.core.layout.strides import Forwarding
 from lazygrad.core.overriding.protocol import has_handler
 from lazygrad.core.tracer import Tracer, Watched
 from lazygrad.engine import recorder
@@ -154,8 +153,8 @@ class JitTracer(Tracer):
             is_data_set = is_shared(storage := x._storage) and storage.spec.nbytes > MAX_BYTES and not storage.is_state
         if is_data_set:
             self.give_up("it reads a large tensor over shared memory, which is no argument")
-        elif isinstance(storage, Forwarding):
-            self.give_up("it uses a tensor whose storage has grown")
+        elif storage.is_indirect:
+            self.give_up("it uses a tensor that stands for another, as after `resize_` or a transform")
         elif x._instance_dict["_spec"].device == recorder.META:
             self.give_up("it uses a tensor on the meta device")
         return None if self.has_given_up else self._join_base(self._add(x, x))

@@ -53,6 +53,7 @@ class Proxy(Storage):
     """
 
     __slots__ = ("source", "level", "_read", "_write", "_levels", "_seen", "_made", "_elements", "_first_serial")
+    is_indirect = True
 
     def __init__(self, source: Tensor, read: Callable[[], Any], write: Callable[[Any, Any], None]) -> None:
         self.source, self._read, self._write = source, read, write

@@ -18,6 +18,7 @@ class Unlinked(Storage):
     """Refuses writes, and refuses reads once the storage that it should share has been written to."""
 
     __slots__ = ("source", "_source_version", "_copy")
+    is_indirect = True
 
     def __init__(self, copy: Storage, source: Storage) -> None:
         while isinstance(source, Proxy):

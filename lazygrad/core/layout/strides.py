@@ -42,6 +42,7 @@ class Forwarding(Storage):
 
     __slots__ = ()
 
+    is_indirect = True
     is_for_good = False  # whether it always will, so that its tensors may move to the larger one
 
     @property

@@ -14,7 +14,8 @@ from lazygrad.core.arguments import check_fill
 from lazygrad.core.autocast import promoting
 from lazygrad.core.base import Tensor, TensorBase, mode, wrap
 from lazygrad.core.composite import composite
-from lazygrad.core.layout.strides import is_contiguous, lay_out
+from lazygrad.core.layout.geometry import row_major
+from lazygrad.core.layout.strides import lay_out, strides
 from lazygrad.core.sharing.host import gathered, scatter
 from lazygrad.engine import recorder
 from lazygrad.graph import build, dtypes
@@ -139,7 +140,7 @@ def index(x: Tensor, indices: Sequence[Any]) -> Tensor:
     if batch is None:
         return _index(x, *given)
     tensors = [x, *(index for index in given if index is not None)]
-    if not all(map(is_contiguous, tensors)):
+    if any(strides(y) != row_major(y.shape) for y in tensors):  # which also tells those along an axis of one element
         lay_out(_index(shared.stand_in(x), *given)._value().traced_op, tensors, [batch])
     return batch
 

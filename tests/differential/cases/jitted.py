@@ -25,6 +25,16 @@ PROGRAMS = {
 
         RUNS = [dict(c0=1), dict(c0=0)]
     """,
+    "jit takes a view that has outlived a dual level anew in each call": """
+        @jit
+        def step(v0, v1):
+            return [v0 + v1]
+
+        def program():
+            read(*step(*dual(48, lambda u0: u0.data.reshape(-1), apart=True)(new(62, [2, 2]))))
+
+        RUNS = [{}, {}, {}]
+    """,
     "under jit, a write to a view gives its base a history": """
         @jit
         def step(v0, v1):

@@ -60,6 +60,13 @@ PROGRAMS = {
 
         RUNS = [{}]
     """,
+    "a batch from an array has PyTorch's stride along an axis of one element": """
+        def program():
+            a0 = array(61, [1, 2, 1], 'float64').T
+            read(T.from_numpy(a0)[places(34, [1, 2], 1)])
+
+        RUNS = [{}]
+    """,
     "an empty tensor keeps its strides through DLPack": """
         def program():
             v0 = new(68, [1], 'float32')
