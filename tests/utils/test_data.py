@@ -196,6 +196,15 @@ def test_collating_keeps_containers_and_promotes_as_pytorch_does():
     compare(program)
 
 
+def test_a_batch_of_channels_last_samples_has_their_format():
+    def program(T, device):
+        frames = np.arange(48.0).reshape(2, 2, 4, 3).transpose(0, 3, 1, 2)
+        batches = [T.utils.data.default_collate([x, x]) for x in (frames, T.from_numpy(frames), frames[0])]
+        return batches, [x.stride() for x in batches]
+
+    compare(program)
+
+
 def test_a_stream_starts_with_its_epoch_outlives_an_error_and_ends_once():
     def program(T, device):
         class Stream(T.utils.data.IterableDataset):

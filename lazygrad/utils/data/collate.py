@@ -15,6 +15,8 @@ from lazygrad.graph.dtypes import float64
 from lazygrad.ops import creation, shapes
 from lazygrad.tensors.tensor import Tensor
 
+_FORMAT_RANK = 4  # from which samples may be channels-last, as a video's frames are, and their batch then is too
+
 
 def _is_numeric(x: Any) -> bool:
     return isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
@@ -48,8 +50,13 @@ def _rebuilt(model: Any, items: list[Any]) -> Any:
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     """Stack samples. Those in host memory are copied by the host, so that no kernel has an operand for each."""
     spec = tensors[0]._spec
-    if spec.device != "cpu" or any(
-        x._spec is not spec or x._wants_gradient or not (x._storage.shared or x._value().buffer) for x in tensors
+    keeps_format = len(spec.shape) >= _FORMAT_RANK and not tensors[0].is_contiguous()
+    if (
+        spec.device != "cpu"
+        or keeps_format
+        or any(
+            x._spec is not spec or x._wants_gradient or not (x._storage.shared or x._value().buffer) for x in tensors
+        )
     ):
         return shapes.stack(list(tensors))
     return wrap(recorder.upload(np.stack([read(x) for x in tensors]), spec.dtype, "cpu"))
@@ -57,7 +64,8 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 def _of_numbers(batch: Sequence[Any]) -> Tensor:
     """Stack arrays or numbers. Those of several types follow PyTorch's promotion, not NumPy's."""
-    if len({getattr(x, "dtype", type(x)) for x in batch}) == 1:
+    keeps_format = np.ndim(batch[0]) >= _FORMAT_RANK and not batch[0].flags.c_contiguous
+    if not keeps_format and len({getattr(x, "dtype", type(x)) for x in batch}) == 1:
         return creation.tensor(np.array(batch))
     if isinstance(batch[0], np.ndarray):
         return shapes.stack([creation.tensor(x) for x in batch])
