@@ -10,6 +10,8 @@ from itertools import repeat
 from operator import is_, or_
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.updates import UpdateCall, can_update_in_place, record_all, update_in_place
 from lazygrad.core.aliasing.writes import Update
@@ -367,7 +369,7 @@ def _without_shared_storage(params: list[Tensor]) -> list[list[Tensor]]:
 
 
 def _is_plain(group: Group) -> bool:
-    """Whether none of the group's settings is a tensor or a list, which could change in place."""
+    """Whether none of the group's settings is a tensor, an array or a list, which could change in place."""
     settings = [x for name, x in group.items() if name not in ("params", "param_names")]
     parts = [part for x in settings for part in (x if type(x) is tuple else [x])]
-    return not any(isinstance(part, Tensor | list) for part in parts)
+    return not any(isinstance(part, Tensor | np.ndarray | list) for part in parts)

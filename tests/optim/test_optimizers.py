@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import numpy as np
 import pytest
 from jitted import jitted
 from oracle import compare, computed, noise, raised
@@ -224,6 +225,18 @@ def test_an_optimizer_shares_the_state_that_it_has_loaded(make, device):
         return w, saved["state"]
 
     compare(program, device)
+
+
+def test_a_rate_in_an_array_may_change_in_place():
+    def program(T, device):
+        w = T.ones(2, requires_grad=True)
+        optimizer, w.grad = T.optim.SGD([w], np.array(0.5)), T.ones(2)
+        for _ in range(3):
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] *= 0.5
+        return w
+
+    compare(program)
 
 
 def test_the_state_dict_of_dampened_momentum(device):
