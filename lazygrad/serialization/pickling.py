@@ -127,7 +127,7 @@ def _state_of(x: Tensor) -> Any:
 def _without_own_state(state: Any) -> Any:
     if type(state) is tuple and len(state) == 2:
         return _without_own_state(state[0]), state[1]
-    return {name: x for name, x in state.items() if name not in OWN_STATE} if type(state) is dict else state
+    return {name: x for name, x in state.copy().items() if name not in OWN_STATE} if type(state) is dict else state
 
 
 def pickled(obj: Any, pickle_module: Any, protocol: int, id_suffix: tuple[Any, ...] = ()) -> Pickled:
