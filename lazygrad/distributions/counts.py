@@ -45,6 +45,7 @@ class NegativeBinomial(Distribution):
         "probs": constraints.half_open_interval(0.0, 1.0),
         "logits": constraints.real,
     }
+    probs, logits = Bernoulli.probs, Bernoulli.logits
 
     def __init__(
         self,
@@ -55,10 +56,9 @@ class NegativeBinomial(Distribution):
     ) -> None:
         beside = [total_count] if isinstance(total_count, Tensor) and total_count.is_floating_point() else []
         count, given = broadcast_all(total_count, probs_or_logits(probs, logits, *beside))
-        trial = Bernoulli(None if probs is None else given, given if probs is None else None, validate_args)
+        setattr(self, "logits" if probs is None else "probs", given)
         self.total_count = count.type_as(given)
         super().__init__(given.shape, validate_args=validate_args)
-        self.probs, self.logits = trial.probs, trial.logits
 
     @property
     def mean(self) -> Tensor:

@@ -121,7 +121,14 @@ class Beta(Distribution):
         both = broadcast_all(concentration1, concentration0)
         self._dirichlet = Dirichlet(stack(both, -1), validate_args)
         super().__init__(both[0].shape, validate_args=validate_args)
-        self.concentration1, self.concentration0 = both
+
+    @property
+    def concentration1(self) -> Tensor:
+        return self._dirichlet.concentration[..., 0]
+
+    @property
+    def concentration0(self) -> Tensor:
+        return self._dirichlet.concentration[..., 1]
 
     @property
     def mean(self) -> Tensor:

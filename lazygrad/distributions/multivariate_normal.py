@@ -48,6 +48,8 @@ class MultivariateNormal(Distribution):
         self.loc = loc.expand(*batch, -1)
         super().__init__(batch, loc.shape[-1:], validate_args)
         if scale_tril is None:
+            given = "covariance_matrix" if precision_matrix is None else "precision_matrix"
+            setattr(self, given, self._for_each(matrix))  # made again from the factor, its gradient would be symmetric
             # The factor of a precision that is taken from the last row up is the transposed inverse of the scale.
             factor, failure = cholesky_ex(matrix if precision_matrix is None else matrix.flip(-2, -1))
             is_valid = (failure == 0).all() & (matrix.isclose(matrix.mT, atol=1e-6) if self._validate_args else True)
@@ -74,11 +76,11 @@ class MultivariateNormal(Distribution):
     def scale_tril(self) -> Tensor:
         return self._for_each(self._factor)
 
-    @property
+    @lazy_property
     def covariance_matrix(self) -> Tensor:
         return self._for_each(self._factor @ self._factor.mT)
 
-    @property
+    @lazy_property
     def precision_matrix(self) -> Tensor:
         return self._for_each(self._whitening.mT @ self._whitening)
 

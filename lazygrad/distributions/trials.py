@@ -53,16 +53,16 @@ class Geometric(_OfChoice):
 class Binomial(Distribution):
     has_enumerate_support = True
     arg_constraints = {"total_count": constraints.nonnegative_integer, **Bernoulli.arg_constraints}
+    probs, logits = Bernoulli.probs, Bernoulli.logits
 
     def __init__(
         self, total_count: Any = 1, probs: Any = None, logits: Any = None, validate_args: bool | None = None
     ) -> None:
         beside = [total_count] if isinstance(total_count, Tensor) and total_count.is_floating_point() else []
         count, given = broadcast_all(total_count, probs_or_logits(probs, logits, *beside))
-        trial = Bernoulli(None if probs is None else given, given if probs is None else None, validate_args)
+        setattr(self, "logits" if probs is None else "probs", given)
         self.total_count = count.type_as(given)
         super().__init__(given.shape, validate_args=validate_args)
-        self.probs, self.logits = trial.probs, trial.logits
 
     @property
     def support(self) -> constraints.Constraint:

@@ -95,8 +95,6 @@ def _adopt_distribution(distribution: distributions.Distribution, own: State) ->
         own["has_rsample"] = own["base_dist"].has_rsample
     if isinstance(distribution, distributions.LogNormal):
         own.update(loc=own["base_dist"].loc, scale=own["base_dist"].scale)
-    if isinstance(distribution, distributions.Beta):
-        own["concentration1"], own["concentration0"] = own["_dirichlet"].concentration.unbind(-1)
 
 
 def _adopt_transform(transform: distributions.Transform, own: State) -> None:

@@ -100,3 +100,19 @@ def test_supports_and_what_lists_them():
         ]
 
     compare(program)
+
+
+def test_an_argument_is_kept_as_given_and_others_are_derived_on_first_use():
+    def program(T, device):
+        D, p, matrix = T.distributions, T.tensor([0.25, 0.5]), (T.eye(2) + 0.25).requires_grad_()
+        beta, trials, failures = D.Beta(p, p), D.Binomial(3, p), D.NegativeBinomial(3, logits=p)
+        p.mul_(0.5)
+        matrices = [
+            D.MultivariateNormal(p, matrix).expand([3]).covariance_matrix,
+            D.MultivariateNormal(p, precision_matrix=matrix).precision_matrix,
+            D.Wishart(T.tensor(3.0), matrix).mean,
+        ]
+        gradients = [T.autograd.grad(x[..., 0, 1].sum(), matrix) for x in matrices]
+        return beta.concentration1, trials.logits, failures.probs, gradients
+
+    compare(program)

@@ -21,6 +21,15 @@ def test_attributes():
     compare(program)
 
 
+def test_a_cell_follows_its_nonlinearity():
+    def program(T, device):
+        (cell := T.nn.RNNCell(1, 1, bias=False)).nonlinearity = "relu"
+        T.nn.init.ones_(cell.weight_ih)
+        return cell(T.full((1,), 3.0))
+
+    compare(program)
+
+
 def test_initialization_follows_a_subclass():
     def program(T, device):
         class Ones(T.nn.Transformer):

@@ -141,3 +141,12 @@ def test_cyclic_and_averaging_schedulers(build):
         return [(group["lr"], group["momentum"], scheduler.step()) for _ in range(12)]
 
     compare(program)
+
+
+def test_a_plateau_keeps_floors_that_the_program_sets():
+    def program(T, device):
+        scheduler = start(T, "plateau")[1]
+        scheduler.min_lrs = [0.08, 0.4]
+        return [scheduler.step(1) or scheduler.get_last_lr() for _ in range(3)]
+
+    compare(program)

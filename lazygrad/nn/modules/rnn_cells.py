@@ -65,6 +65,9 @@ class RNNCellBase(Recurrent):
             self.register_parameter(name, None)
         self.reset_parameters()
 
+    def _step_mode(self) -> str:
+        return self.mode
+
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         self._check_input(input, (1, 2))
         state = self._state(hx, input, [(*input.shape[:-1], self.hidden_size)] * 2)
@@ -72,7 +75,7 @@ class RNNCellBase(Recurrent):
             new = RNNCellBase.forward(self, input.unsqueeze(0), [part.unsqueeze(0) for part in state])
             return tuple(part.squeeze(0) for part in new) if len(state) > 1 else new.squeeze(0)
         hx = tuple(state) if len(state) > 1 else state[0]
-        return ONE_STEP[self.mode](input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        return ONE_STEP[self._step_mode()](input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
 
 
 class RNNCell(RNNCellBase):
@@ -87,6 +90,9 @@ class RNNCell(RNNCellBase):
     ) -> None:
         super().__init__(plain_mode(nonlinearity), input_size, hidden_size, bias, device, dtype)
         self.nonlinearity = nonlinearity
+
+    def _step_mode(self) -> str:
+        return plain_mode(self.nonlinearity)
 
 
 class LSTMCell(RNNCellBase):

@@ -50,7 +50,7 @@ class ReduceLROnPlateau(LRScheduler):
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
         if self.num_bad_epochs > self.patience:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-            if self.default_min_lr is not None:  # groups may have been added
+            if self.default_min_lr is not None and len(self.min_lrs) != len(rates):  # groups have been added
                 self.min_lrs = [self.default_min_lr] * len(rates)
             lowered = [max(rate * self.factor, low) for rate, low in zip(rates, self.min_lrs, strict=True)]
             rates = [new if old - new > self.eps else old for old, new in zip(rates, lowered, strict=True)]
