@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from lazygrad.backends import _apply_compile_mode
@@ -55,8 +55,8 @@ class OptimizedModule(Module):
         else:
             delattr(self._orig_mod, name)
 
-    def __dir__(self) -> Iterable[str]:
-        return {*super().__dir__(), *dir(self._orig_mod)}
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *dir(self._orig_mod)})
 
     def __bool__(self) -> bool:
         return bool(self._orig_mod)

@@ -30,6 +30,14 @@ def test_a_cell_follows_its_nonlinearity():
     compare(program)
 
 
+def test_resetting_a_lazy_layer_leaves_it_waiting():
+    def program(T, device):
+        layers = [T.nn.LazyLinear(2), T.nn.LazyConv1d(2, 1), T.nn.LazyBatchNorm1d()]
+        return [layer.reset_parameters() or layer.has_uninitialized_params() for layer in layers]
+
+    compare(program)
+
+
 def test_initialization_follows_a_subclass():
     def program(T, device):
         class Ones(T.nn.Transformer):

@@ -68,6 +68,10 @@ class _LazyLayer(LazyModuleMixin):
                     table[name] = kind(device=x.device, dtype=x.dtype)
                     mark_as_state(table[name])
 
+    def reset_parameters(self) -> None:
+        if not self.has_uninitialized_params():
+            super().reset_parameters()  # type: ignore[misc]
+
     def _sized(self, input: Tensor) -> tuple[int, ...]:
         """Set the layer's input size from `input`, and return the weight's shape."""
         raise NotImplementedError
