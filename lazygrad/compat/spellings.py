@@ -9,14 +9,13 @@ import lazygrad
 from lazygrad.core.overriding.entries import publish_functions
 from lazygrad.nn import functional as F
 from lazygrad.nn.functional import channel_shuffle, pdist
-from lazygrad.ops.products import dot as vdot
 from lazygrad.tensors.tensor import Tensor
 
 # Methods that PyTorch has as functions too.
 _METHODS = """
     abs_ acos_ asin_ atan_ ceil_ clamp_ clamp_max_ clamp_min_ clip_ cos_ cosh_ detach_ erf_ erfc_ exp_ exp2_ expm1_
-    fill_ floor_ frac_ get_device index_put_ is_conj is_signed log_ log10_ log1p_ log2_ nan_to_num_ neg_
-    reciprocal_ resolve_conj round_ rsqrt_ sigmoid_ sin_ sinh_ sqrt_ square_ tan_ tanh_ trunc_ zero_
+    fill_ floor_ frac_ get_device index_put_ is_signed log_ log10_ log1p_ log2_ nan_to_num_ neg_
+    reciprocal_ round_ rsqrt_ sigmoid_ sin_ sinh_ sqrt_ square_ tan_ tanh_ trunc_ zero_
 """
 globals().update({name: getattr(Tensor, name) for name in _METHODS.split()})
 
@@ -51,4 +50,4 @@ def range(start: float, end: float, step: float = 1, *, dtype: Any = None, **opt
     )
 
 
-publish_functions(globals(), "", [*_METHODS.split(), "batch_norm", "embedding", "vdot"], "torch")
+publish_functions(globals(), "", [*_METHODS.split(), "batch_norm", "embedding"], "torch")

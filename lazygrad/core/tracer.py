@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -64,8 +65,8 @@ class Tracer:
         """`frame` looks up an attribute of `owner` or of its class. Returns whether to pass it through `_shown_to`."""
         return False
 
-    def on_member(self, owner: Watched, name: str) -> None:
-        """A name is about to be sought in the registries of `owner`, such as a module's `_parameters`."""
+    def on_member(self, owner: Watched, name: str, frame: FrameType) -> None:
+        """`frame` looks up a name in the registries of `owner`, such as a module's `_parameters`."""
 
     def on_offset_read(self, x: TensorBase) -> None:
         """Python is learning where a view starts in its storage."""
@@ -129,7 +130,7 @@ def report_member(owner: Watched, name: str) -> dict[str, Any]:
     """Report that a member is looked up. Returns the owner's `__dict__`, a plain read of which would guard it whole."""
     if (tracer := current_tracer()).is_listening:
         with tracer.suspended():
-            tracer.on_member(owner, name)
+            tracer.on_member(owner, name, sys._getframe(1).f_back or sys._getframe(1))
     return object.__getattribute__(owner, "__dict__")
 
 

@@ -58,10 +58,13 @@ class Parameter(Tensor, metaclass=_Marking):
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
-        """As in PyTorch, the copy of a plain parameter has none of the attributes that the program has set."""
-        if type(self) is not Parameter:
-            return super().__deepcopy__(memo)
-        return make_subclass(Parameter, clone(alias(self)), self._wants_gradient)
+        """As in PyTorch, its class makes the copy anew, without the attributes that the program has set."""
+        return type(self)(clone(alias(self)), self._wants_gradient)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """As in PyTorch, one of a subclass comes back as a plain parameter."""
+        rebuild, (_, *arguments), state = super().__reduce_ex__(protocol)
+        return rebuild, (Parameter, *arguments), state
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
@@ -91,6 +94,7 @@ class _Uninitialized(Tensor):
     """A tensor with no elements, until `materialize` gives it a shape and turns it into `cls_to_become`."""
 
     __torch_function__ = disabled_handler
+    __deepcopy__, __reduce_ex__ = Tensor.__deepcopy__, Tensor.__reduce_ex__
     cls_to_become: type
 
     def materialize(self, shape: Any, device: Any = None, dtype: Any = None) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lazygrad import nn
-from lazygrad.core.gradients.hooks import RemovableHandle
 from lazygrad.nn.modules.state_dict import WrappedHook
 from lazygrad.nn.modules.tables import CALL_HOOKS, OWN_FORM, REGISTRIES, STATE_HOOKS, complete_tables
 from lazygrad.nn.utils.normalized_weights import _Recomputed
@@ -52,9 +51,6 @@ def export_module(module: nn.Module, state: State, tables: Tables) -> None:
         raise RuntimeError(f"save: a {type(module).__name__} cannot be pickled. Save its state_dict() instead")
     for registry in REGISTRIES:
         state[registry] = dict(state[registry])
-    for hook in state["_forward_pre_hooks"].values():
-        if isinstance(hook, _Recomputed):
-            state.pop(f"_{hook.name}_hook", None)
     state.update({name: exported_table(state[name], tables) for name in (*CALL_HOOKS, *STATE_HOOKS) if name in state})
     state.pop(OWN_FORM, None)
 
@@ -65,9 +61,6 @@ def adopt_module(module: nn.Module, own: State) -> None:
     complete_tables(module)
     if "_state_hooks" in own:
         _adopt_format_1(module, own)
-    for key, hook in own["_forward_pre_hooks"].items():
-        if isinstance(hook, _Recomputed):
-            own[f"_{hook.name}_hook"] = hook, _handle(own["_forward_pre_hooks"], key)
     for name in STATE_HOOKS:
         for key, hook in list(own[name].items()):
             if isinstance(vars(hook).get("hook") if isinstance(hook, WrappedHook) else hook, Unneeded):
@@ -85,15 +78,12 @@ def _adopt_format_1(module: nn.Module, own: State) -> None:
             for option, is_on in (("with_kwargs", hook.with_kwargs), ("always_called", hook.always_call)):
                 if is_on:
                     own[f"{name}_{option}"][key] = True
+    for hook in own["_forward_pre_hooks"].values():
+        if isinstance(hook, _Recomputed):
+            own.pop(f"_{hook.name}_hook", None)
     by_moment = own.pop("_state_hooks")
     for name, moment in zip(STATE_HOOKS, ("before save", "after save", "before load", "after load"), strict=True):
         own[name] = by_moment.get(moment, own[name])
     for key, hook in (loading := own["_load_state_dict_pre_hooks"]).items():
         is_bare = isinstance(hook, functools.partial) and hook.func is without_module
         loading[key] = WrappedHook(hook.args[0]) if is_bare else WrappedHook(hook, module)
-
-
-def _handle(table: dict[Any, Any], key: int) -> RemovableHandle:
-    handle = RemovableHandle(table)
-    handle.id = key
-    return handle

@@ -73,7 +73,8 @@ class _Pickler(pickle._Pickler):
 
     def reducer_override(self, x: Any) -> Any:
         if isinstance(x, Tensor):
-            return self._tensor(x) if type(x).__reduce_ex__ is Tensor.__reduce_ex__ else NotImplemented
+            is_usual = type(x).__reduce_ex__ in (Tensor.__reduce_ex__, Parameter.__reduce_ex__)
+            return self._tensor(x) if is_usual else NotImplemented
         if name := names.name_of(x):
             return name[1]
         if type(x) in _REDUCERS:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lazygrad.core.tracer import Watched, registries_of
+from lazygrad.core.tracer import Watched
 from lazygrad.cpython import collector
 from lazygrad.tracing.namespaces import Slot, slots_of, table_of
 from lazygrad.tracing.origins import Origin, asks_outside, is_dependency, is_programs, origin_of
@@ -139,8 +139,6 @@ class CallMonitor:
                             self.reads.use(slot, Use.READ)
             if id(x) in self.reads.namespaces or is_programs(kind.__module__) or issubclass(kind, Watched):
                 objects += [slot.value for slot in slots_of(x, table_of(x)) if slot.name in names]
-            for table in registries_of(x).values() if issubclass(kind, Watched) else ():
-                objects += [member for name, member in table.items() if name in names]
 
     def on_lookup(self, owner: Watched, name: str, is_own: bool, frame: types.FrameType) -> None:
         """Guard an attribute that `frame` looks up on a module, an optimizer or the like, or else on its class."""
@@ -164,9 +162,9 @@ class CallMonitor:
                 if type(before[key]) is OrderedDict and not before[key]:  # each call of a module reads four such
                     self.trace.guards.note_steady(before[key])
                 if key != "param_groups" or not owner._is_guarded_whole:  # it is shown as `TracedGroup`s
-                    reads.use(Slot(vars(owner), key, before[key]), Use.TALLY if is_tally else Use.READ)
+                    self._use(Slot(vars(owner), key, before[key]), Use.TALLY if is_tally else Use.READ, frame)
 
-    def on_member(self, owner: Watched, name: str) -> None:
+    def on_member(self, owner: Watched, name: str, frame: types.FrameType) -> None:
         """Guard a module's member, and that no registry which is searched earlier gains its name."""
         if self.trace.refusal is not None or self._ignoring is not None:
             return
@@ -176,9 +174,14 @@ class CallMonitor:
             guards.note_steady(table)
             guards.require_value(vars(owner), key, table)
             if name in before:
-                self.reads.use(Slot(table, name, before[name]), Use.READ)
+                self._use(Slot(table, name, before[name]), Use.READ, frame)
                 return
             guards.require_absent(table, [name])
+
+    def _use(self, slot: Slot, use: Use, frame: types.FrameType) -> None:
+        """What a module holds is reached only now, so it was not yet there to open when a reflective frame began."""
+        if self.reads.use(slot, use) and self._frames.get(frame):
+            self._open([slot.value], frame.f_code)
 
     def _guard_whole(self, owner: Watched) -> None:
         guards = self.trace.guards

@@ -93,9 +93,9 @@ class JitTracer(Tracer):
             self.monitor.on_lookup(owner, name, is_own and is_older, frame)
         return is_own and is_older
 
-    def on_member(self, owner: Watched, name: str) -> None:
+    def on_member(self, owner: Watched, name: str, frame: FrameType) -> None:
         if self.guards.watch(owner) and self.monitor is not None:
-            self.monitor.on_member(owner, name)
+            self.monitor.on_member(owner, name, frame)
 
     def on_setting_read(self, group: dict[str, Any], name: str) -> None:
         changed = self.changed_settings

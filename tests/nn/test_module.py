@@ -8,6 +8,7 @@ import weakref
 from collections import OrderedDict
 
 import pytest
+import torch
 from oracle import compare, noise, raised
 from weights import seeded
 
@@ -252,5 +253,91 @@ def test_a_parameter_that_is_an_attribute_of_a_container_is_no_item():
         seen = list(listed), listed[-1], list(keyed), "scale" in keyed, len(copy.deepcopy(keyed))
         keyed.clear()
         return seen, dict(listed.state_dict()), dict(keyed.state_dict())
+
+    compare(program)
+
+
+def test_a_move_to_or_from_the_meta_device_makes_new_parameters():
+    def program(T, device):
+        model = seeded(T, T.nn.Sequential(T.nn.Linear(2, 2), T.nn.Linear(2, 2)))
+        model[1].weight = kept = model[0].weight
+        model[0].bias.grad = T.ones(2)
+        model.to("meta")
+        seen = [kept, model[0].bias.grad.is_meta, [name for name, _ in model.named_parameters()]]
+        model[1].weight = on_meta = model[0].weight.requires_grad_(False)
+        model.to_empty(device="cpu")
+        return seen, on_meta.is_meta, model[1].weight is model[0].weight, model[0].weight.requires_grad
+
+    compare(program)
+
+
+def test_pythons_integer_types_are_no_dtypes_for_a_module():
+    compare(lambda T, device: [raised(lambda: T.nn.Linear(2, 2).to(kind)) for kind in (int, bool)])  # noqa: B023
+
+
+@pytest.mark.filterwarnings("ignore:.*always_call")
+def test_a_hook_that_is_always_called_does_not_hide_the_error_of_the_call():
+    def program(T, device):
+        layer, seen = T.nn.Linear(2, 2), []
+        layer.register_forward_hook(lambda module, args, output: output.shape, always_call=True)
+        layer.register_forward_hook(lambda module, args, output: seen.append(output), always_call=True)
+        return raised(lambda: layer(T.ones(3))), seen
+
+    compare(program)
+
+
+def test_an_insertion_keeps_the_names_before_it():
+    def program(T, device):
+        model, listed = T.nn.Sequential(OrderedDict(first=T.nn.Linear(2, 2))), T.nn.ModuleList([T.nn.ReLU()])
+        table = model._modules
+        model.insert(1, T.nn.PReLU()).insert(-1, T.nn.LayerNorm(2))
+        listed.insert(0, None)
+        merged = {"z": T.ones(1)} | T.nn.ParameterDict({"a": T.ones(1)})
+        return list(model.state_dict()), table is model._modules, [x is None for x in listed], list(merged)
+
+    compare(program)
+
+
+def test_functional_call_assigns_to_a_parametrized_weight():
+    def program(T, device):
+        layer = T.nn.utils.parametrizations.weight_norm(seeded(T, T.nn.Linear(2, 2)))
+        return T.func.functional_call(layer, {"weight": noise(T, device, 2, 2)}, T.ones(2)), layer.weight
+
+    compare(program)
+
+
+class Tagging:
+    def __init__(self, data, requires_grad=True):
+        self.tag = "new"
+
+
+class TaggedParameter(lazygrad.nn.Parameter, Tagging):
+    pass
+
+
+class TaggedByPyTorch(torch.nn.Parameter, Tagging):
+    pass
+
+
+def test_copies_of_a_parameters_subclass():
+    def program(T, device):
+        x = (TaggedParameter if T is lazygrad else TaggedByPyTorch)(T.ones(2))
+        x.tag, x.more = "changed", 1
+        return [
+            (y.tolist(), type(y) is type(x), dict(vars(y))) for y in (copy.deepcopy(x), pickle.loads(pickle.dumps(x)))
+        ]
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_layers_keep_their_settings_as_pytorchs_do():
+    def program(T, device):
+        recurrent = seeded(T, T.nn.LSTM(1, 2, bias=False, bidirectional=True, proj_size=1))
+        return (
+            repr([T.nn.Upsample(scale_factor=x).scale_factor for x in (2, (2, 3), None)]),
+            recurrent.all_weights,
+            list(vars(T.nn.utils.weight_norm(T.nn.Linear(1, 1))).keys() - vars(T.nn.Linear(1, 1))),
+        )
 
     compare(program)

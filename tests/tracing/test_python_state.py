@@ -67,6 +67,12 @@ class Scaling(torch.nn.Module):
         return x * self.factor
 
 
+def holding(x):
+    module = torch.nn.Module()
+    module.inner = x
+    return module
+
+
 def global_scale():
     return SCALE
 
@@ -117,6 +123,12 @@ CHANGED |= {
     "a property": lambda: through(type("C", (), {"m": property(lambda s: s.n)})(), lambda s: s.m, attribute),
     "an operator": lambda: through(type("C", (), {"__neg__": lambda s: s.n})(), lambda s: -s, attribute),
     "a computed name": lambda: through(Box(), lambda s: getattr(s, "N".lower()), attribute),
+    "a computed name behind modules": lambda: through(
+        holding(holding(Box())), lambda s: getattr(s.inner.inner, "N".lower()), lambda s: attribute(s.inner.inner)
+    ),
+    "a computed name of a weight": lambda: through(
+        holding(torch.nn.Parameter(one())), lambda s: getattr(s.inner, "N".lower()), lambda s: attribute(s.inner)
+    ),
     "an attrgetter": lambda: through(Box(), operator.attrgetter("n"), attribute),
     "a copy": lambda: through(Box(), lambda s: copy.deepcopy(s).n, attribute),
     "a deep path": lambda: through(

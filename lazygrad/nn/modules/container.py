@@ -56,10 +56,12 @@ class _ModuleSequence(Module):
         return self
 
     def insert(self, index: int, module: Module) -> Self:
-        if not isinstance(module, Module):
+        """The modules from `index` on are named by their positions. Those before it keep their names."""
+        if not isinstance(module, Module | None):
             raise TypeError(f"a {type(self).__name__} holds modules, not a {type(module).__name__}")
-        modules = list(self._modules.values())
-        self._modules = _numbered([*modules[:index], module, *modules[index:]])
+        start = len(list(self._modules)[:index])
+        later = [self._modules.pop(name) for name in list(self._modules)[start:]]
+        self._modules.update({str(n): x for n, x in enumerate([module, *later], start)})
         return self
 
     def pop(self, key: int | slice) -> Any:
@@ -276,6 +278,9 @@ class ParameterDict(Module):
 
     def __or__(self, other: Any) -> ParameterDict:
         return self.copy().__ior__(other)
+
+    def __ror__(self, other: Any) -> ParameterDict:
+        return ParameterDict(list(other.items())).__ior__(self)
 
     def __ior__(self, other: Any) -> Self:
         self.update(other)

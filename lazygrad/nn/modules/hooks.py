@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -136,7 +137,10 @@ def call_with_hooks(module: Hooked, args: tuple[Any, ...], kwargs: dict[str, Any
     except BaseException:  # Ctrl-C too, or a sharded model would keep its gathered weights for good
         for holder, key, hook in _listed(module, "_forward_hooks") if waiting is None else waiting:
             if key in holder._forward_hooks_always_called:
-                _after_forward(module, holder, key, hook, args, kwargs, output)
+                try:
+                    _after_forward(module, holder, key, hook, args, kwargs, output)
+                except Exception as error:  # the program must get the first error, and the other hooks must run
+                    warnings.warn(f"a forward hook with always_call raised {error!r} after an error", stacklevel=3)
         raise
     output = watch.outputs(output) if watch else output
     for holder, _, hook in backward:

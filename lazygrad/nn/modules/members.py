@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 from lazygrad.core.tracer import Watched, report_member, tracing
@@ -60,7 +60,7 @@ class Members(Watched):
             return quantized.read(self, name)
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
 
-    def __dir__(self) -> list[str]:
+    def __dir__(self) -> Iterable[str]:
         own = vars(self)
         members = [name for table in (*REGISTRIES, quantized.FORMATS) for name in own.get(table, ())]
         return [name for name in (*super().__dir__(), *members) if not name[:1].isdigit()]

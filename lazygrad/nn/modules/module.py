@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from lazygrad.backends import _apply_compile_mode
 from lazygrad.core.aliasing.views import share
@@ -33,6 +33,7 @@ from lazygrad.nn.modules.listeners import announce_forward, call_listeners
 from lazygrad.nn.modules.quantized import FORMATS
 from lazygrad.nn.modules.state_dict import Stateful
 from lazygrad.nn.modules.tables import mark_as_state
+from lazygrad.nn.parameter import Parameter, is_lazy
 from lazygrad.ops import creation
 from lazygrad.tensors.state import clear_gradients
 from lazygrad.tensors.tensor import Tensor
@@ -63,6 +64,34 @@ def _converted(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return fn(x)
     finally:
         mode.grad = enabled
+
+
+def _convert_parameter(fn: Callable[[Tensor], Tensor], parameter: Tensor) -> Tensor:
+    x = local_part(parameter)
+    converted, gradient = _converted(fn, x), x._grad
+    if converted.is_meta != x.is_meta and x is parameter and not is_lazy(x):
+        x = Parameter(converted, x.requires_grad)
+        x._grad = None if gradient is None else _converted(fn, gradient)
+        keep_as_state(x)
+        return x
+    if _take_data(x, converted):
+        keep_as_state(x)
+    if gradient is not None and gradient._entries is not None:
+        x._grad = fn(gradient)
+    elif gradient is not None:
+        _take_data(gradient, _converted(fn, gradient))
+    return parameter
+
+
+def _take_data(x: Tensor, converted: Tensor) -> bool:
+    """Point `x` at the converted storage. Returns whether that is another."""
+    if converted._storage is x._storage:
+        return False
+    if converted._storage.version == 0 < x._storage.version:
+        converted._storage.version = x._storage.version  # so its `_version` goes on
+    share(x, converted)
+    x._storage.is_state = False
+    return True
 
 
 class Module(Hooked, Stateful):
@@ -158,20 +187,15 @@ class Module(Hooked, Stateful):
         return self._apply(Tensor.share_memory_)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Convert every tensor. Parameters keep their identity, so ties and optimizers stay valid."""
+        """Convert every tensor. Parameters keep their identity, so ties and optimizers stay valid.
+
+        As in PyTorch, a move to or from the meta device makes new parameters, and leaves the old ones as they are.
+        """
         for child in self.children() if recurse else ():
             child._apply(fn)
-        for parameter in map(local_part, self._parameters.values()):
-            for x in () if parameter is None else (parameter, parameter._grad):
-                if x is not None and x is not parameter and x._entries is not None:
-                    cast(Tensor, parameter)._grad = fn(x)
-                elif x is not None and (converted := _converted(fn, x))._storage is not x._storage:
-                    if converted._storage.version == 0 < x._storage.version:
-                        converted._storage.version = x._storage.version  # so its `_version` goes on
-                    share(x, converted)
-                    x._storage.is_state = False
-                    if x is parameter:
-                        keep_as_state(x)
+        for name, parameter in self._parameters.items():
+            if parameter is not None:
+                self._parameters[name] = _convert_parameter(fn, parameter)
         for name, buffer in self._buffers.items():
             if buffer is not None:
                 self._buffers[name] = fn(buffer)
@@ -182,7 +206,7 @@ class Module(Hooked, Stateful):
         """Takes the arguments of `Tensor.to`. A dtype applies to floating-point tensors only."""
         for x in (*args, *kwargs.values()):
             dtype = x.dtype if isinstance(x, Tensor) else x
-            if isinstance(dtype, dtypes.DType) and not dtype.is_inexact:
+            if dtype is int or dtype is bool or (isinstance(dtype, dtypes.DType) and not dtype.is_inexact):
                 raise TypeError(f"Module.to takes only floating-point dtypes, but got {dtype}")
 
         def convert(x: Tensor) -> Tensor:

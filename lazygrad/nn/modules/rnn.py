@@ -50,6 +50,15 @@ class RNNBase(Recurrent):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
+    def _weight_names(self) -> list[list[str]]:
+        """The names of the weights of each layer and direction."""
+        kinds = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * self.bias, *["weight_hr"] * bool(self.proj_size)]
+        return [[kind + end for kind in kinds] for layer in range(self.num_layers) for end in self._suffixes(layer)]
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        return [[getattr(self, name) for name in names] for names in self._weight_names()]
+
     def flatten_parameters(self) -> None:
         """Accepted for PyTorch scripts: the compiler chooses layouts."""
 
@@ -82,9 +91,7 @@ class RNNBase(Recurrent):
 
     def _arguments(self, state: list[Tensor]) -> tuple[Any, ...]:
         """Those that the operation takes after the sequences."""
-        names = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * self.bias, *["weight_hr"] * bool(self.proj_size)]
-        suffixes = [suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer)]
-        weights = [getattr(self, name + suffix) for suffix in suffixes for name in names]
+        weights = [x for group in self.all_weights for x in group]
         hx = tuple(state) if len(state) > 1 else state[0]
         return hx, weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
 

@@ -37,19 +37,18 @@ class _Recomputed:
         for suffix, part in zip(self.suffixes, parts, strict=True):
             register = module.register_parameter if isinstance(part, Parameter) else module.register_buffer
             register(self.name + suffix, part)  # type: ignore[arg-type]
-        setattr(module, f"_{self.name}_hook", (self, module.register_forward_pre_hook(self)))
+        module.register_forward_pre_hook(self)
 
     @classmethod
     def remove(cls, module: Module, name: str) -> None:
-        installed: tuple[Any, Any] = getattr(module, f"_{name}_hook", (None, None))
-        hook, handle = installed
-        if not isinstance(hook, cls):
+        hooks = module._forward_pre_hooks
+        key = next((key for key, x in hooks.items() if isinstance(x, cls) and x.name == name), None)
+        if key is None:
             raise ValueError(f"'{name}' of {type(module).__name__} has no {cls.__name__.strip('_')}")
-        training, module.training = module.training, False
+        hook, training, module.training = hooks.pop(key), module.training, False
         hook(module)
         module.training, weight = training, getattr(module, name)
-        handle.remove()
-        for attribute in (name, f"_{name}_hook", *(name + suffix for suffix in hook.suffixes)):
+        for attribute in (name, *(name + suffix for suffix in hook.suffixes)):
             delattr(module, attribute)
         module.register_parameter(name, Parameter(weight.detach()))
 

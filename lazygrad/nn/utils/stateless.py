@@ -11,6 +11,8 @@ from lazygrad.tensors.tensor import Tensor
 if TYPE_CHECKING:
     from lazygrad.nn.modules.module import Module
 
+_ABSENT = object()
+
 
 def _with_ties(own: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, Tensor]:
     """`given`, extended so that all names of a tied tensor get the value that any of them was given."""
@@ -21,10 +23,18 @@ def _with_ties(own: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, Te
     return given | {name: chosen[id(x)] for name, x in own.items() if id(x) in chosen}
 
 
-def _table_of(module: Module, path: str) -> tuple[dict[str, Any], str]:
-    prefix, _, name = path.rpartition(".")
-    owner = module.get_submodule(prefix)
-    return next((table for table in (owner._parameters, owner._buffers) if name in table), vars(owner)), name
+def _swap(owner: Module, name: str, new: Any) -> Any:
+    """Set an attribute with no check of its kind, and return what it was. `_ABSENT` stands for none."""
+    for table in owner._parameters, owner._buffers:
+        if name in table:
+            old, table[name] = table[name], new
+            return old
+    old = getattr(owner, name, _ABSENT)
+    if new is not _ABSENT:
+        object.__setattr__(owner, name, new)  # which may be a property, such as a parametrized weight
+    elif old is not _ABSENT:
+        object.__delattr__(owner, name)
+    return old
 
 
 def functional_call(
@@ -45,18 +55,16 @@ def functional_call(
     given = _with_ties(own, given) if tie_weights else given
     if strict and (odd := own.keys() ^ given.keys()):
         raise RuntimeError(f"functional_call: missing or unexpected keys: {', '.join(sorted(odd))}")
-    places = [(*_table_of(module, path), x) for path, x in given.items()]
-    before = [(table, name, name in table, table.get(name)) for table, name, _ in places]
     mark_as_state(*(x for path, x in given.items() if path in own))
+    swapped = []
     try:
-        for table, name, x in places:
-            table[name] = x
+        for path, x in given.items():
+            prefix, _, name = path.rpartition(".")
+            owner = module.get_submodule(prefix)
+            swapped.append((path, owner, name, _swap(owner, name, x)))
         return module(*(() if args is None else args if isinstance(args, tuple) else (args,)), **kwargs or {})
     finally:
-        for path, (table, name, x) in zip(given, places, strict=True):
-            if isinstance(parts, dict) and path in parts and table.get(name, x) is not x:
-                parts[path] = table[name]  # the call has assigned it anew
-        for table, name, was_there, old in before:
-            table[name] = old
-            if not was_there:
-                del table[name]
+        for path, owner, name, old in reversed(swapped):
+            last = _swap(owner, name, old)
+            if isinstance(parts, dict) and path in parts and last is not given[path] and last is not _ABSENT:
+                parts[path] = last  # the call has assigned it anew

@@ -21,7 +21,7 @@ from torch.optim.adamw import AdamW
 from torch.utils.data.dataloader import default_collate
 
 import lazygrad
-from lazygrad.compat import table
+from lazygrad.compat import spellings, table
 
 raises = TestCase().assertRaisesRegex
 
@@ -87,6 +87,10 @@ scale.register_autograd(
     lambda ctx, g: (g * ctx.factor, None), setup_context=lambda ctx, inputs, _: setattr(ctx, "factor", inputs[1])
 )
 assert torch.func.grad(torch.ops.own.scale)(torch.tensor(1.0)).item() == 3
+
+# A second spelling must not hide an operation that lazygrad has.
+assert [name for name, x in vars(spellings).items() if name[0] != "_" and vars(lazygrad).get(name, x) is not x] == []
+assert torch.vdot(torch.tensor([1j]), torch.tensor([1j])).item() == 1
 
 cudnn.deterministic = True
 assert lazygrad.backends.cudnn.deterministic
