@@ -371,3 +371,11 @@ def test_a_hook_reaches_a_module_that_has_copied_the_attributes():
         return new(1)
 
     compare(program)
+
+
+def test_children_that_are_equal_count_once():
+    def program(T, device):
+        same = type("Same", (T.nn.ReLU,), {"__eq__": lambda self, other: True, "__hash__": lambda self: 0})
+        return [name for name, _ in T.nn.Sequential(T.nn.Tanh(), same(), same()).named_children()]
+
+    compare(program)

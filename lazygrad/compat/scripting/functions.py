@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import inspect
 import threading
+import types
+import typing
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from lazygrad.compat.scripting.containers import mapped
 from lazygrad.core.overriding import protocol
 from lazygrad.engine.record.spec import Size
+from lazygrad.tensors.tensor import Tensor
 
 
 class _State(threading.local):
@@ -19,6 +25,7 @@ class _State(threading.local):
 
 
 _state = _State()
+_CONVERTED_FROM: dict[Any, Any] = {float: (int, np.number, Tensor), int: (np.integer, Tensor), bool: (int, Tensor)}
 
 
 class Error(Exception):
@@ -38,15 +45,38 @@ def _scripting(wanted: bool) -> Iterator[None]:
         _state.is_scripting = before
 
 
+@functools.lru_cache(1024)
+def _parameter_types(function: Callable[..., Any]) -> dict[str, Any]:
+    """The annotations that may call for a conversion."""
+    try:
+        kinds = typing.get_type_hints(function)
+    except (NameError, TypeError):  # an annotation names something local, or it is no function
+        given = getattr(function, "__annotations__", {})
+        kinds = {name: getattr(builtins, x, None) if isinstance(x, str) else x for name, x in given.items()}
+    return {name: x for name, x in kinds.items() if x in _CONVERTED_FROM or typing.get_args(x)}
+
+
+def _as_type(x: Any, kind: Any) -> Any:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType) and len(parts) == 2 and types.NoneType in parts:
+        return _as_type(x, parts[parts[0] is types.NoneType])
+    if origin is list and parts and isinstance(x, list | tuple):
+        return [_as_type(item, parts[0]) for item in x]
+    if origin is tuple and type(x) is tuple and len(parts) == len(x) and ... not in parts:
+        return tuple(map(_as_type, x, parts))
+    if origin is dict and parts and type(x) is dict:
+        return {key: _as_type(item, parts[1]) for key, item in x.items()}
+    return kind(x) if isinstance(x, _CONVERTED_FROM.get(kind, ())) else x
+
+
 def run_scripted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call scripted code. A call from Python copies lists and dicts, and converts an int that is given for a float."""
+    """Call scripted code. A call from Python copies lists and dicts, and converts numbers to the annotated types."""
     if _state.is_scripting:
         return function(*args, **kwargs)
     args, kwargs = mapped(lambda x: x, (args, kwargs))
-    annotations = getattr(function, "__annotations__", {})
-    if floats := [name for name, kind in annotations.items() if kind in (float, "float")]:
+    if kinds := _parameter_types(getattr(function, "__func__", function)):
         bound = inspect.signature(function).bind(*args, **kwargs)
-        bound.arguments.update({name: float(bound.arguments[name]) for name in floats if name in bound.arguments})
+        bound.arguments.update({name: _as_type(x, kinds[name]) for name, x in bound.arguments.items() if name in kinds})
         args, kwargs = bound.args, bound.kwargs
     with _scripting(True):
         result = function(*args, **kwargs)

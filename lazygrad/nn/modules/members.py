@@ -180,7 +180,11 @@ class Members(Watched):
         return self._named_members(lambda x: x._buffers.items(), prefix, recurse, remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return Members._named_members(self, lambda x: x._modules.items(), recurse=False)
+        seen: set[Any] = {None}  # as in PyTorch, a child that equals an earlier one is left out
+        for name, child in self._modules.items():
+            if child not in seen:
+                seen.add(child)
+                yield name, child
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         return (x for _, x in self.named_parameters(recurse=recurse))

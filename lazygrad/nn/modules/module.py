@@ -219,7 +219,7 @@ class Module(Hooked, Stateful):
         return self._apply(convert)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
-        return self._apply(lambda x: creation.empty_like(x, device=device), recurse)
+        return self._apply(lambda x: creation.empty_like(x, device=device), recurse=recurse)
 
     def cpu(self) -> Self:
         return self._apply(lambda x: x.cpu())

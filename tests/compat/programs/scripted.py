@@ -231,3 +231,13 @@ def layers_take_other_lengths():
     traced = jit.trace_module(module, {"forward": counting(2, 1, 2), "last": counting(2, 1, 2)}, check_trace=False)
     module.train()
     return traced(counting(3, 2, 2)), traced.last(counting(3, 2, 2))
+
+
+def typed(x, gain: float | None, on: bool, count: int, more: List[float]):
+    return x * (1.0 if gain is None else gain), x * on, x * count, x * more[0]
+
+
+@case
+def numbers_become_the_annotated_types():
+    results = jit.script(typed)(torch.tensor([1]), 2, 2, torch.tensor(3), [4])
+    return [(str(y.dtype), y) for y in results]
