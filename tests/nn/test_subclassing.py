@@ -379,3 +379,15 @@ def test_children_that_are_equal_count_once():
         return [name for name, _ in T.nn.Sequential(T.nn.Tanh(), same(), same()).named_children()]
 
     compare(program)
+
+
+def test_a_norm_layer_starts_with_the_values_of_its_subclass():
+    def program(T, device):
+        class Silent(T.nn.BatchNorm1d):
+            def reset_parameters(self):
+                super().reset_parameters()
+                T.nn.init.zeros_(self.weight)
+
+        return Silent(2).state_dict()
+
+    compare(program)

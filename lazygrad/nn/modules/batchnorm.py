@@ -47,6 +47,8 @@ class _NormBase(Module):
             ("num_batches_tracked", (), 0, dtypes.int64),
         ):
             self.register_buffer(name, allocate(shape, fill, kind, spec.device) if track_running_stats else None)
+        if not self._lazygrad_is_built_in:  # a subclass may have first values of its own
+            self.reset_parameters()
 
     def reset_running_stats(self) -> None:
         if self.track_running_stats:
