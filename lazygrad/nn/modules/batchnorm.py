@@ -8,6 +8,7 @@ from lazygrad.core.deferred_checks import inheriting, open_checks
 from lazygrad.graph import dtypes
 from lazygrad.nn import functional as F
 from lazygrad.nn import init
+from lazygrad.nn.modules.members import weight_and_bias
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter, reset_affine
 from lazygrad.ops import creation
@@ -84,7 +85,7 @@ class _BatchNorm(_NormBase):
             if momentum is None:
                 momentum = 1 / max(count.item(), 1)
         training = self.training or mean is None
-        return F.batch_norm(input, mean, var, self.weight, self.bias, training, momentum or 0.0, self.eps)
+        return F.batch_norm(input, mean, var, *weight_and_bias(self), training, momentum or 0.0, self.eps)
 
     def _count_batch(self, batch: Tensor) -> Tensor:
         """The new count. Like the statistics, it leaves out a batch that fails a deferred check."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.nn import functional as F
+from lazygrad.nn.modules.members import weight_and_bias
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import Sizes, new_parameter, repeated, reset_uniform
 from lazygrad.tensors.tensor import Tensor
@@ -102,7 +103,7 @@ class _Conv(_ConvNd):
         return self._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self.weight, self.bias)
+        return self._conv_forward(input, *weight_and_bias(self))
 
 
 class Conv1d(_Conv):

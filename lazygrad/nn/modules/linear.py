@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lazygrad.nn import functional as F
+from lazygrad.nn.modules.members import weight_and_bias
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import new_parameter, reset_uniform
 from lazygrad.tensors.tensor import Tensor
@@ -36,7 +37,8 @@ class Linear(Module):
         reset_uniform(self.weight.shape[-1], self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight, self.bias)
+        weight, bias = weight_and_bias(self)
+        return F.linear(input, weight, bias)
 
 
 class NonDynamicallyQuantizableLinear(Linear):

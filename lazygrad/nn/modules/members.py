@@ -200,6 +200,15 @@ class Members(Watched):
         return (x for _, x in named)
 
 
+def weight_and_bias(layer: Module) -> tuple[Any, Any]:
+    """`layer.weight, layer.bias`, in a quarter of the time: `__getattr__` runs only after Python has made an error."""
+    if layer._lazygrad_is_built_in and not tracing:  # a subclass may have a property, or its own `__getattr__`
+        table = (own := layer.__dict__)["_parameters"]
+        if "weight" in table and "bias" in table and "weight" not in own and "bias" not in own:
+            return table["weight"], table["bias"]
+    return layer.weight, layer.bias
+
+
 def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lazygrad.nn import functional as F
+from lazygrad.nn.modules.members import weight_and_bias
 from lazygrad.nn.modules.module import Module
 from lazygrad.nn.modules.utils import Sizes, new_parameter, repeated, reset_affine
 from lazygrad.tensors.tensor import Tensor
@@ -42,7 +43,8 @@ class LayerNorm(_Affine):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        weight, bias = weight_and_bias(self)
+        return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class RMSNorm(_Affine):
@@ -86,7 +88,7 @@ class GroupNorm(_Affine):
         self._add_parameters((num_channels,), device, dtype, weight=affine, bias=affine and bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        return F.group_norm(input, self.num_groups, *weight_and_bias(self), self.eps)
 
 
 class LocalResponseNorm(Module):
