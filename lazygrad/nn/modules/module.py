@@ -122,11 +122,11 @@ class Module(Hooked, Stateful):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tape = thread.tape
-        if not tape.module_depth:
+        outer, depth = tape.site, tape.module_depth
+        if not depth:
             collector.pause()
             tape.expects_backward |= mode.grad
-        outer = tape.site
-        tape.module_depth += 1
+        tape.module_depth = depth + 1
         try:
             if (  # `_lazygrad_has_hooks` of both, without the cost of two calls
                 self._forward_pre_hooks or self._forward_hooks or self._backward_pre_hooks or self._backward_hooks
@@ -141,11 +141,10 @@ class Module(Hooked, Stateful):
                     announce_forward(self, args, kwargs)
                 output = self.forward(*args, **kwargs)
         finally:
-            tape.site = outer
-            tape.module_depth -= 1
-            if not tape.module_depth:
+            tape.site, tape.module_depth = outer, depth
+            if not depth:
                 collector.resume()
-        if not tape.module_depth:
+        if not depth:
             for note in tape.after_module:
                 note(output)
             limit_growth(is_inference=not mode.grad)
