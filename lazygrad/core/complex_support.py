@@ -13,7 +13,8 @@ from typing import Any
 from lazygrad.graph.dtypes import DType
 
 _MOVING = """
-    accumulate also_zeros beside blank block_diag carry cast cat cat_slices clone constant contiguous copy depend detach
+    also_zero_tangents also_zeros
+    accumulate beside blank block_diag carry cast cat cat_slices clone constant contiguous copy depend detach
     diag diag_embed eye fill_masked flip full gather identity index index_add index_copy index_fill index_put
     index_select join marks masked_fill masked_scatter masked_select overwrite pad pixel_shuffle pixel_unshuffle fold
     unfold repeat repeat_interleave repeat_runs reshape resize roll rot90 scatter sharing_gradient spread stack

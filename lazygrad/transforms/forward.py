@@ -4,97 +4,36 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 import numpy as np
 
-from lazygrad.autodiff.forward import tangents
 from lazygrad.core.aliasing import write_back
 from lazygrad.core.aliasing.views import alias, share, whole
 from lazygrad.core.aliasing.writes import assign
 from lazygrad.core.base import Storage, Tensor, mode, wrap
 from lazygrad.core.conversion import convert
 from lazygrad.core.gradients.history import apply
-from lazygrad.core.gradients.second_gradients import also_zeros
 from lazygrad.core.layout import strides
-from lazygrad.core.layout.unknown import forget_strides
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import is_batched, running
 from lazygrad.core.sharing.host import array_of
 from lazygrad.core.sharing.mirrors import Mirrors
 from lazygrad.core.sharing.saved_values import note_copy
 from lazygrad.engine.record.sites import Site
-from lazygrad.engine.record.traced_op import TracedOp, derived
-from lazygrad.graph import build
+from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
-from lazygrad.graph.graph import Graph, reachable
-from lazygrad.graph.ops import Op
-from lazygrad.graph.value import placeholder
 from lazygrad.transforms import steps
 from lazygrad.transforms.level import Level
 from lazygrad.transforms.opaque import Opaque, Outputs
 from lazygrad.transforms.proxy import Proxy
 from lazygrad.transforms.steps import renewed, snapshot, viewed
+from lazygrad.transforms.tangent_ops import as_in_pytorch, tangent_op
 from lazygrad.transforms.tangent_storage import copy_like, has_dense_storage, lie_alike, spread_like
 from lazygrad.transforms.ties import is_tie
 from lazygrad.transforms.writing import batched_like
 from lazygrad.weak import WeakKeys
-
-_PRODUCTS = (Op.MUL, Op.DIV, Op.CONTRACT, Op.CONV, Op.CONV_INPUT)
-_OVERWRITING = ("overwrite", "spread")  # in PyTorch these write into the old tangent, which stays in the history
-
-
-class _Derived(NamedTuple):
-    traced_op: TracedOp
-    read: tuple[int, ...]  # what it takes of the operands, and then of their tangents
-    results: tuple[int, ...]  # those whose tangents it gives
-
-
-@derived
-def _derive(primal: TracedOp, operands: tuple[bool, ...]) -> _Derived | None:
-    """The tangent as a `TracedOp` of its own, unless no result has one. `operands` says which tensors have tangents.
-
-    It reads no result, which its entry in the table would then keep alive. A plan merges the work that it repeats.
-    """
-    tensors, numbers = primal.graph.inputs[: primal.arity], primal.graph.inputs[primal.arity :]
-    seeds = [placeholder(x.shape, x.dtype) for x in tensors]
-    given = {x: seed for x, seed, has_tangent in zip(tensors, seeds, operands, strict=True) if has_tangent}
-    found = tangents([primal.graph.outputs[i] for i in primal.floating], given)
-    if primal.single and found and found[0] is None:  # PyTorch's zeros, which make a NaN with an infinity
-        found = [build.zeros_like(primal.graph.outputs[0])]
-    outputs = {i: tangent for i, tangent in zip(primal.floating, found, strict=True) if tangent is not None}
-    if not outputs:
-        return None
-    used = set(reachable(outputs.values())) | set(tensors if _reads_operands(primal) else ())
-    if primal.name in _OVERWRITING or primal.name == also_zeros.name:
-        used.update(given.values())
-    read = {i: x for i, x in enumerate((*tensors, *seeds)) if x in used}
-    graph = Graph((*read.values(), *numbers), tuple(outputs.values()))
-    traced_op = TracedOp(f"{primal.name}_tangent", graph, primal.device, primal.changing, len(outputs) == 1)
-    traced_op.writable_rank = 0
-    return _Derived(traced_op, tuple(read), tuple(outputs))
-
-
-@derived
-def _reads_operands(primal: TracedOp) -> bool:
-    """Whether PyTorch's tangent has a history to all operands, even to those that it multiplies by missing tangents."""
-    return primal.name.endswith("_grad") or any(
-        node.op in _PRODUCTS and all(any(x.op is Op.INPUT for x in reachable([factor])) for factor in node.inputs)
-        for node in primal.body.nodes
-    )
-
-
-def _as_in_pytorch(tangent: Tensor, result: Tensor, primal: TracedOp) -> Tensor:
-    """The tangent of a result, with the history and the items that PyTorch's formula would give it."""
-    if primal.name == "relu" and steps.has_history(result, mode.levels):
-        tangent = also_zeros(tangent, result)  # PyTorch's reads the result, and so has derivatives of any order
-    if not is_batched(result) or (batched := batched_like(result, tangent)) is tangent:
-        return tangent
-    if primal.name.endswith("_grad") or primal.name == also_zeros.name:
-        forget_strides(result)  # whether PyTorch's tangent ignores the batch too depends on its formula
-        return batched
-    return batched if primal.name == "beside" or _reads_operands(primal) else tangent
 
 
 def _is_whole_subscript(traced_op: TracedOp) -> bool:
@@ -306,11 +245,13 @@ class Forward(Level):
         results = apply(traced_op, tensors, numbers, site)
         given: list[Any] = [*map(self.tangent, tensors)]
         operands = tuple([tangent is not None for tangent in given])
-        if True in operands and not mode.inference and (derived := _derive(traced_op, operands)):
+        if True in operands and not mode.inference and (derived := tangent_op(traced_op, operands)):
             candidates = [*tensors, *given]
+            for i in derived.detached:
+                candidates[i] = candidates[i].detach()
             pushed = apply(derived.traced_op, [candidates[i] for i in derived.read], numbers, site)
             for i, tangent in zip(derived.results, pushed, strict=True):
-                tangent = _as_in_pytorch(tangent, results[i], traced_op)
+                tangent = as_in_pytorch(tangent, results[i], traced_op)
                 self._tangents[results[i]._value()] = _laid_out_as(tangent, results[i])
             if _is_whole_subscript(traced_op):
                 self._with_one_tangent[tensors[0]._storage] = True

@@ -26,3 +26,50 @@ def test_history_of_a_gradient(name):
         return g, g.requires_grad and T.autograd.grad(g.sum(), (x, y), allow_unused=True)
 
     compare(program)
+
+
+LAYERS = {
+    "layer_norm": lambda F, x, w, b: F.layer_norm(x, (4,), w, b),
+    "group_norm": lambda F, x, w, b: F.group_norm(x, 2, w, b),
+    "linear": lambda F, x, w, b: F.linear(x, w.expand(4, 4), b),
+    "addcmul": lambda F, x, w, b: b.addcmul(x, w, value=2),
+    "sub": lambda F, x, w, b: x.sub(b, alpha=2),
+    "scaled": lambda F, x, w, b: (x + b) * 2,
+    "dropout": lambda F, x, w, b: F.dropout(x + b),
+    "maximum": lambda F, x, w, b: x.maximum(b),
+    "max": lambda F, x, w, b: (x + b).max(1).values,
+    "sort": lambda F, x, w, b: (x + b).sort().values,
+    "max_pool1d": lambda F, x, w, b: F.max_pool1d(x + b, 2),
+    "abs": lambda F, x, w, b: (x + b).abs(),
+    "leaky_relu": lambda F, x, w, b: F.leaky_relu(x + b),
+    "hardtanh": lambda F, x, w, b: F.hardtanh(x + b),
+}
+DERIVATIVES = {
+    "gradient": lambda T, f, x, v: T.autograd.grad(y := f(x), x, v.sum().expand(y.shape), create_graph=True)[0],
+    "vjp": lambda T, f, x, v: T.func.vjp(lambda x: f(x).sum(), x)[1](v.sum())[0],
+    "tangent": lambda T, f, x, v: T.func.jvp(f, (x,), (v,))[1],
+}
+
+
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+def test_which_parameters_a_derivative_reaches(derivative):
+    def program(T, device):
+        x, v, w, b = (T.ones(shape, requires_grad=True) for shape in [(2, 4), (2, 4), 4, 4])
+        reached = {}
+        for name, layer in LAYERS.items():
+            found = DERIVATIVES[derivative](T, lambda x, layer=layer: layer(T.nn.functional, x, w, b), x, v)
+            reached[name] = [g is None for g in T.autograd.grad(found.sum(), (x, w, b), allow_unused=True)]
+        return reached
+
+    compare(program)
+
+
+@pytest.mark.parametrize("pool", ["avg_pool2d", "adaptive_avg_pool2d", "interpolate"])
+def test_the_tangent_of_a_constant_gradient_is_a_constant(pool):
+    def program(T, device):
+        x, t = noise(T, device, 1, 1, 4, 4), noise(T, device, 1, 1, 4, 4, grad=True)
+        return T.func.jvp(T.func.grad(lambda x: getattr(T.nn.functional, pool)(x, 2).sum()), (x,), (t,))[
+            1
+        ].requires_grad
+
+    compare(program)

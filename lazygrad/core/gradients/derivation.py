@@ -52,12 +52,12 @@ class _Outline:
     """
 
     def __init__(self, forward: TracedOp) -> None:
-        self.arity, self.floating, self.is_gradient = forward.arity, forward.floating, forward.name.endswith("_grad")
+        self.arity, self.floating = forward.arity, forward.floating
 
     def derived(self, forward: Graph, needs: int, given: tuple[int, ...] | None) -> Traced:
         """The gradient's graph. Its facts are the `wanted` and `saved` of a `Gradient`."""
         wanted = tuple(i for i in range(self.arity) if needs >> (self.arity - 1 - i) & 1)
-        if given is not None and self.is_gradient:  # so the gradient of `a * b` for `b` has none for `b`
+        if given is not None:  # so a norm's mean gives its bias None, as the gradient of `a * b` for `b` does `b`
             read = set(reachable(forward.outputs[i] for i in given))
             wanted = tuple(i for i in wanted if forward.inputs[i] in read) or wanted
         whole = gradient_graph(forward, wanted, self.floating if given is None else given)

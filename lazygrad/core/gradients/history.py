@@ -12,6 +12,7 @@ import numpy as np
 
 from lazygrad.core.aliasing.view_chain import ViewChain
 from lazygrad.core.base import Edge, Storage, Tensor, TensorBase, mode, tracking, wrap
+from lazygrad.core.gradients.compared import compared
 from lazygrad.core.gradients.derivation import derive
 from lazygrad.core.gradients.packing import Packed, SavedHooks, active_hooks, hooked, probe_hooks
 from lazygrad.core.layout import strides
@@ -103,6 +104,7 @@ class Node:
     hooks: dict[int, dict[Any, Any]] | None = None  # on the gradient of each result
     is_rematerialized = False  # whether its saved values are dropped, and must be recomputed or fetched again
     doubt: Doubt | None = None
+    runs_without_gradients = False  # whether a pass pulls it even if the nodes on the way have given it None
     is_bypass = False  # whether its edges skip older nodes, as those of a fused operation do. See `choose_route`.
 
     def __init__(self, edges: Sequence[Edge], specs: Sequence[Spec]) -> None:
@@ -173,7 +175,9 @@ class GradNode(Node):
         gradient, seeds = (self.gradient, gradients) if self.traced_op.single else self._for_some(gradients)
         traced_op, wanted, saved = gradient.traced_op, gradient.wanted, gradient.saved
         if mode.grad or mode.levels:
-            kept = map(self._with_history, saved) if mode.grad else map(wrap, map(self.restore, saved))
+            kept = [self._with_history(i) if mode.grad else wrap(self.restore(i)) for i in saved]
+            if mode.grad and kept and (places := compared(traced_op)):
+                kept = [x.detach() if place in places else x for place, x in enumerate(kept)]
             results = apply(traced_op, [*kept, *seeds], self.numbers, self.site)
         else:
             values = (*map(self.restore, saved), *map(_value_of, seeds))  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """Where a second gradient is zero, PyTorch gives zeros for some operations, and for others None or an error.
 
-A gradient here has a history to the operands that it reads. These are the operations for which PyTorch's differs.
+A gradient here has a history to what it reads, except the `compared`. For these operations PyTorch's has more.
 """
 
 from __future__ import annotations
@@ -22,11 +22,6 @@ _ZEROS = frozenset(
     [f"{kind}_pool{n}d" for kind in ("avg", "max", "adaptive_avg", "adaptive_max") for n in (1, 2, 3)]
     + [f"{kind}_pool{n}d_tangent" for kind in ("avg", "adaptive_avg") for n in (1, 2, 3)]
     + ["interpolate", "nll_loss", "nll_loss_tangent", "pad", "prelu", "scatter_reduce"]
-)
-# The gradient only compares its operands, and has no history to them.
-_NONE = frozenset(
-    ["amax", "amin", "aminmax", "clamp", "clamp_max", "clamp_min", "fmax", "fmin", "maximum", "minimum"]
-    + ["hinge_embedding_loss", "margin_ranking_loss", "median_of_all", "nan_to_num", "nanmean", "nansum", "nextafter"]
 )
 _operands: WeakKeys[Node, list[Tensor]] = WeakKeys()
 
@@ -56,6 +51,12 @@ def also_zeros(gradient: Value, *operands: Value) -> Value:
     return gradient
 
 
+@composite
+def also_zero_tangents(gradient: Value, *operands: Value) -> Value:
+    """As `also_zeros`, and its tangent has such a history to those of the operands."""
+    return gradient
+
+
 def leads_to_zeros(traced_op: TracedOp, numbers: Sequence[Number]) -> bool:
     name = traced_op.name.rpartition("batched_")[2]
     return name in _ZEROS and not (name == "pad" and numbers)  # padding with a constant does not
@@ -75,16 +76,8 @@ def with_pytorchs_history(node: Node, parts: Sequence[Any], seeds: Sequence[Tens
     if not isinstance(node, GradNode):
         return parts
     if (operands := _operands.get(node)) is not None:
-        return [None if x is None else also_zeros(x, *operands) for x in parts]
+        linked = also_zero_tangents if "max_pool" in node.traced_op.name else also_zeros
+        return [None if x is None else linked(x, *operands) for x in parts]
     if leads_to_zeros(node.traced_op, node.numbers) and all(level.has_tangents for level in mode.levels):
         return [None if x is None else wrap(x._value(), (_AlsoZeros(x, node), 0)) for x in parts]
-    if (
-        not mode.levels
-        and node.traced_op.name in _NONE
-        and (edge := next(x for x in parts if x is not None)._result_of)
-    ):
-        gradient, count = edge[0], sum(seed is not None for seed in seeds)
-        gradient.edges[:-count] = [None] * (len(gradient.edges) - count)
-        if all(edge is None for edge in gradient.edges):
-            return [None if x is None else x.detach() for x in parts]
     return parts
