@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.autograd.transforms.jacobians import jacfwd, rows_of, unit_vectors
+from lazygrad.core.base import mode
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.ops.creation import ones_like, zeros_like
 from lazygrad.ops.shapes import stack
@@ -40,6 +41,11 @@ def _vector(v: Any, like: Sequence[Tensor]) -> list[Tensor]:
     return parts
 
 
+def _prepared(x: Tensor) -> Tensor:
+    """As in PyTorch, an input keeps its history only under `create_graph`, where one without any becomes a leaf."""
+    return x if mode.grad and x._is_tracked else x.detach().requires_grad_(mode.grad)
+
+
 class _Run:
     """One run of a function, ready for gradients to be pulled back through."""
 
@@ -50,7 +56,7 @@ class _Run:
             self._returned = func(*variables)
             return _listed(self._returned, "the function's result"), []
 
-        self._pullback = pullback(flat, self.inputs)
+        self._pullback = pullback(flat, self.inputs if mode.levels else [*map(_prepared, self.inputs)])
         self.outputs = self._pullback.outputs
 
     def shaped(self, items: Sequence[Any]) -> Any:

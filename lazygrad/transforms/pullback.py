@@ -8,6 +8,9 @@ from typing import Any
 from lazygrad.core.aliasing.twins import keep_twins
 from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.gradients.backward import differentiate
+from lazygrad.core.gradients.checkpointing import nodes_since
+from lazygrad.core.gradients.history import GradNode, Node, next_serial
+from lazygrad.core.gradients.hooks import tensor_hooks_used, without_tensor_hooks
 from lazygrad.core.layout.strides import strides
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.ops.backward import seeds_of, takes_gradient
@@ -19,18 +22,31 @@ Function = Callable[[list["Tensor"]], tuple[Sequence["Tensor"], Sequence["Tensor
 
 
 class Pullback:
-    """One run of a function outside all levels. Each primal gets an alias, so its other uses are not counted."""
+    """One run of a function outside all levels. Each primal gets an alias, so its other uses are not counted.
 
-    def __init__(self, function: Function, primals: Sequence[Tensor]) -> None:
+    PyTorch has one history for this gradient and another for the passes outside. Here they share their nodes, so each
+    `pull` puts back the hooks that the function has registered, and what a pass outside has freed. It `is_kept` if the
+    program gets the outputs before the last `pull`.
+    """
+
+    def __init__(self, function: Function, primals: Sequence[Tensor], is_kept: bool = False) -> None:
+        first = next_serial()
         with ModeSwitch(True):
-            self._variables = [same_view(x) if takes_gradient(x) else x.detach().requires_grad_() for x in primals]
-            for x in self._variables:
-                x._history_base = None  # or after a write, its views would take a history that goes around it
+            self._variables = [_apart(x) if takes_gradient(x) else x.detach().requires_grad_() for x in primals]
             self._outputs, others = function([*self._variables])
-        self._is_inner = mode.grad and _reaches_beyond([*self._outputs, *others], self._variables)
-        self.outputs, self.others = (
-            [x if self._is_inner else x.detach() for x in xs] for xs in (self._outputs, others)
-        )
+        results, count = [*self._outputs, *others], len(self._outputs)
+        are_tracked = _reach_beyond(results, self._variables) if mode.grad else [False] * len(results)
+        self._is_inner, self._is_shared = any(are_tracked[:count]), any(are_tracked)
+        self._own: list[tuple[Node, str, Any]] = []  # the fields of nodes that have other values outside
+        for node in nodes_since(first, results) if self._is_shared and (is_kept or tensor_hooks_used) else ():
+            if is_kept and type(node) is GradNode:
+                self._own.append((node, "saved", node.saved))
+            if node.hooks:
+                self._own.append((node, "hooks", node.hooks))
+                node.hooks = without_tensor_hooks(node.hooks)
+        for i, x in enumerate(results):
+            results[i] = x.detach() if not are_tracked[i] else _apart(x) if is_kept else x
+        self.outputs, self.others = results[:count], results[count:]
 
     def pull(
         self, seeds: Sequence[Tensor | None], retain_graph: bool = True, create_graph: bool | None = None
@@ -39,7 +55,18 @@ class Pullback:
         if create_graph is None:
             has_seed_history = any(seed is not None and has_history(seed, mode.levels) for seed in seeds)
             create_graph = mode.grad and (self._is_inner or has_seed_history)
-        return self._differentiate(seeds, retain_graph, create_graph)
+        outside = [(node, name, getattr(node, name)) for node, name, _ in self._own]
+        try:
+            for field in self._own:
+                setattr(*field)
+            found = self._differentiate(seeds, retain_graph or self._is_shared, create_graph)
+        finally:
+            for field in outside:
+                setattr(*field)
+        if not create_graph or mode.levels:
+            return found
+        pairs = zip(found, _reach_beyond(found, self._variables), strict=True)
+        return [x if is_tracked or x is None or x._edge() is None else x.detach() for x, is_tracked in pairs]
 
     def _differentiate(self, seeds: Sequence[Tensor | None], retain: bool, create_graph: bool) -> list[Tensor | None]:
         pairs = [(y, g) for y, g in zip(self._outputs, seeds, strict=True) if g is not None and takes_gradient(y)]
@@ -86,20 +113,32 @@ class _Nested(Pullback):
         return results
 
 
-def pullback(function: Function, primals: Sequence[Tensor]) -> Pullback:
-    return (_Nested if mode.levels else Pullback)(function, primals)
+def pullback(function: Function, primals: Sequence[Tensor], is_kept: bool = False) -> Pullback:
+    return _Nested(function, primals) if mode.levels else Pullback(function, primals, is_kept)
 
 
-def _reaches_beyond(tensors: Sequence[Tensor], own: Sequence[Tensor]) -> bool:
-    """Whether their history has a leaf other than these."""
-    seen = set(map(id, own))
-    edges: list[Any] = [x._edge() for x in tensors]
-    while edges:
-        source = edges.pop()
-        source = source[0] if isinstance(source, tuple) else source
-        if source is not None and id(source) not in seen:
-            if isinstance(source, TensorBase):
-                return True
-            seen.add(id(source))
-            edges += source.edges
-    return False
+def _apart(x: Tensor) -> Tensor:
+    """A view whose history goes on from that of `x`. Its hooks and its writes leave that history alone."""
+    view = same_view(x)
+    view._history_base = None  # or after a write, its views would take a history that goes around it
+    return view
+
+
+def _reach_beyond(tensors: Sequence[Tensor | None], own: Sequence[Tensor]) -> list[bool]:
+    """For each tensor, whether its history has a leaf other than these."""
+    inside = set(map(id, own))  # and the nodes that lead only to those
+
+    def reaches(edges: list[Any]) -> bool:
+        seen = set()
+        while edges:
+            source = edges.pop()
+            source = source[0] if isinstance(source, tuple) else source
+            if source is not None and id(source) not in seen and id(source) not in inside:
+                if isinstance(source, TensorBase):
+                    return True
+                seen.add(id(source))
+                edges += source.edges
+        inside.update(seen)
+        return False
+
+    return [x is not None and reaches([x._edge()]) for x in tensors]

@@ -34,3 +34,11 @@ def add_hook(hooks: dict[Any, Any], hook: Callable[..., Any], prepend: bool = Fa
     for key in later:
         hooks[key] = hooks.pop(key)
     return handle
+
+
+def without_tensor_hooks(hooks: dict[int, dict[Any, Any]]) -> dict[int, dict[Any, Any]]:
+    """A node's hooks, less those that the program has put on its results. Only those have integers as keys."""
+    return {
+        position: {key: hook for key, hook in table.items() if position < 0 or type(key) is not int}
+        for position, table in hooks.items()
+    }

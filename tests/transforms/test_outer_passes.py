@@ -1,0 +1,71 @@
+"""A transform's gradient and the backward passes outside it leave each other alone, as in PyTorch."""
+
+import pytest
+from oracle import compare, noise
+
+
+@pytest.mark.parametrize("on_argument", [False, True])
+def test_a_hook_that_the_function_registers_serves_only_its_gradient(on_argument):
+    def program(T, device):
+        def function(x):
+            hidden = x * x
+            (x if on_argument else hidden).register_hook(lambda g: g * 10)
+            return (hidden * hidden).sum()
+
+        gradient, value = T.func.grad_and_value(function)(x := noise(T, device, 3, grad=True))
+        return gradient, T.autograd.grad(gradient.sum() + value, x)
+
+    compare(program)
+
+
+USES = {
+    "write": lambda y: y.mul_(3),
+    "hook": lambda y: y.register_hook(lambda g: g * 10),
+    "detach_": lambda y: y.detach_(),
+    "backward": lambda y: y.sum().backward(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_what_happens_to_the_result_of_vjp_does_not_change_its_function(use):
+    def program(T, device):
+        x, w = (noise(T, device, 3, grad=True, seed=seed) for seed in range(2))
+        y, pull = T.func.vjp(lambda x: x.exp() * w, x)
+        USES[use](y)
+        return pull(T.ones(3)), y, x.grad
+
+    compare(program)
+
+
+def test_the_last_pull_frees_nothing_that_backward_needs():
+    def program(T, device):
+        y, pull = T.func.vjp(T.exp, x := noise(T, device, 3, grad=True))
+        return pull(T.ones(3), retain_graph=False, create_graph=False), T.autograd.grad(y.sum(), x)
+
+    compare(program)
+
+
+def test_only_results_that_lead_outside_require_grad():
+    def program(T, device):
+        x, w = noise(T, device, 3), noise(T, device, 3, grad=True, seed=1)
+        first, aux = T.func.grad(lambda x: ((x * x).sum(), (x * 2, x * w)), has_aux=True)(x)
+        second = T.func.grad(lambda a, b: (a * a + b * w).sum(), (0, 1))(x, x)
+        return [y.requires_grad for y in (first, *aux, *second)]
+
+    compare(program)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_the_inputs_of_autograd_functional(create_graph, requires_grad):
+    def program(T, device):
+        x = noise(T, device, 3, grad=requires_grad)
+
+        def function(x):
+            x.sum().backward()
+            return x * x
+
+        jacobian = T.autograd.functional.jacobian(function, x, create_graph)
+        return jacobian, jacobian.requires_grad, x.grad
+
+    compare(program)
