@@ -184,14 +184,15 @@ def _edges(arguments: Sequence[Any]) -> list[Edge]:
 
 def _without_history(y: Any, arguments: Sequence[Any], ctx: FunctionCtx) -> Any:
     """An output of a call that records none. An argument must keep its own, so it is returned as another tensor."""
-    return alias(y) if isinstance(y, Tensor) and among(y, arguments) and not among(y, ctx._dirty) else y
+    is_argument = isinstance(y, Tensor) and among(y, arguments)
+    return alias(y) if is_argument and (y._wants_gradient or not among(y, ctx._dirty)) else y
 
 
 def _own_tangent(x: Any, tangent: Tensor | None, materialize: bool) -> Tensor | None:
     """The tangent to pass to `jvp` for an argument. It is a copy, since `jvp` may write to it."""
     if tangent is not None:
         return renewed(tangent)
-    return zeros_like(x) if materialize and isinstance(x, Tensor) else None
+    return zeros_like(x) if materialize and isinstance(x, Tensor) and x.dtype.is_inexact else None
 
 
 def _renewed(ctx: FunctionCtx, arguments: Sequence[Any], outputs: Outputs) -> Outputs:
@@ -203,6 +204,7 @@ def _renewed(ctx: FunctionCtx, arguments: Sequence[Any], outputs: Outputs) -> Ou
     ctx._constant = tuple(new.get(id(x), x) for x in ctx._constant)
     new = {key: result for key, result in new.items() if key not in map(id, arguments)}
     ctx._to_save, ctx._for_forward = (tuple(new.get(id(x), x) for x in xs) for xs in (ctx._to_save, ctx._for_forward))
+    vars(ctx).update({name: new[id(x)] for name, x in vars(ctx).items() if isinstance(x, Tensor) and id(x) in new})
     return results
 
 

@@ -35,11 +35,13 @@ class _Saved(NamedTuple):
     source: Any  # a leaf, an edge, or the position of a result of this node, which as an edge would be a cycle
     strides: tuple[int, ...] | None
     chain: ViewChain
+    tensor: Tensor | None  # the one that was saved, or for a result an alias. None where it must not be held.
 
     def replaced(self, value: Lazy, storage: Storage, version: int) -> _Saved:
         """This entry with a checkpoint's replacements. It drops a constant tensor that would hold the old value."""
         lets_go = storage is not self.storage and isinstance(self.source, Tensor) and not self.source._wants_gradient
-        return _Saved(value, storage, version, None if lets_go else self.source, self.strides, self.chain)
+        source, tensor = None if lets_go else self.source, self.tensor if storage is self.storage else None
+        return _Saved(value, storage, version, source, self.strides, self.chain, tensor)
 
 
 class _PackedSaved(NamedTuple):
@@ -99,7 +101,7 @@ class FunctionCtx:
             self._shown = None
 
     def _restore(self, saved: _Saved) -> Tensor:
-        value, storage, version, source, strides, chain = saved
+        value, storage, version, source, strides, chain, tensor = saved
         if storage.version != version:
             raise RuntimeError(
                 f"a saved tensor of shape {tuple(value.spec.shape)} has been modified by an inplace operation: "
@@ -109,11 +111,17 @@ class FunctionCtx:
             check_original(node, original_of(storage))
         if isinstance(source, Tensor):
             return source
+        if tensor is not None:  # as in PyTorch, `backward` may write to its memory
+            return self._as_result(alias(tensor), source) if isinstance(source, int) else tensor
         if not isinstance(value, Batched):
             value = Recomputation().value(value)  # outside its `backward`, a checkpointed context has only a RematNode
         if node is not None and was_shared_since(node, storage):
             value = current_value(value, storage, chain)
         return self._attached(value, source, strides)
+
+    def _as_result(self, x: Tensor, position: int) -> Tensor:
+        x._result_of, x._wants_gradient = (self._node(), position), True  # type: ignore[assignment]
+        return x
 
     def _attached(self, value: Lazy, source: Any, strides: tuple[int, ...] | None) -> Tensor:
         edge: Any = (self._node(), source) if isinstance(source, int) else source
@@ -133,8 +141,13 @@ def summed_to(g: Value, *, shape: tuple[int, ...]) -> Value:
     return build.sum_to(g, shape)
 
 
+_FIELDS = frozenset(["edges", "specs", "serial", "function", "ctx", "operands", *vars(Node)])
+
+
 class FunctionNode(Node):
     """The history of a `Function`: an edge for each argument and a spec for each result, or None for no tensor."""
+
+    runs_without_gradients = True
 
     def __init__(self, function: Any, ctx: FunctionCtx, edges: Any, operands: Any, results: Any) -> None:
         super().__init__(edges, _specs(results))
@@ -142,6 +155,15 @@ class FunctionNode(Node):
         self.operands: list[Spec | None] = _specs(operands)
         self.hooks = {-1: {0: function}}  # at no result's position: as for a hook, leaves first get their gradients
         showing_nodes[self] = True
+
+    def __getattr__(self, name: str) -> Any:
+        """In PyTorch a result's `grad_fn` is the context, so programs reach that one's attributes here."""
+        if name.startswith("_") or name in _FIELDS:
+            raise AttributeError(name)
+        return getattr(self.ctx, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self if name in _FIELDS else self.ctx, name, value)
 
     def name(self) -> str:
         return f"{self.function.__name__}Backward"
@@ -223,7 +245,7 @@ class FunctionNode(Node):
         is_detached = not among(result, sources) and any(result._chain is x._chain for x in sources)
         if sources and edge is not None and not is_detached:
             return tied_view(result, edge)
-        if sources or result._wants_gradient:  # whose own history must stay
+        if sources or (result._wants_gradient and result._result_of is None):  # which must stay what they are
             result = alias(result)
         result._result_of, result._wants_gradient, result._history_base = edge, not constant, None
         note_history(result)
@@ -232,7 +254,9 @@ class FunctionNode(Node):
     def keep(self, x: Tensor) -> _Saved:
         edge = x._edge()
         source = x if edge is None else edge[1] if isinstance(edge, tuple) and edge[0] is self else edge
-        return _Saved(x._value(), x._storage, x._storage.version, source, preserved_strides(x), x._chain)
+        value = x._value()
+        tensor = None if mode.levels or type(value) is not Lazy else alias(x) if isinstance(source, int) else x
+        return _Saved(value, x._storage, x._storage.version, source, preserved_strides(x), x._chain, tensor)
 
 
 def _specs(items: Sequence[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ from lazygrad.autograd.context import FunctionCtx, as_tuple
 from lazygrad.autograd.grad_mode import no_grad
 from lazygrad.core.base import mode
 from lazygrad.tensors.tensor import Tensor
+from lazygrad.transforms.steps import has_history
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
@@ -100,7 +101,7 @@ class _Refusal(Function):
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """For a `backward` that records no history. Differentiating what it returns is an error."""
+    """For a `backward` that records no history. Differentiating it is an error, unless it has got only constants."""
 
     def guard(gradient: Any, given: tuple[Any, ...]) -> Any:
         if not (mode.grad and isinstance(gradient, Tensor)):
@@ -108,9 +109,11 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
         return _Refusal.apply(gradient, *given) if mode.levels else _Refusal.apply(gradient.detach().requires_grad_())
 
     @functools.wraps(backward)
-    def guarded(ctx: Any, *given: Any) -> tuple[Any, ...]:
+    def guarded(ctx: Any, *given: Any) -> Any:
         with no_grad():
             gradients = backward(ctx, *given)
+        if not any(isinstance(x, Tensor) and has_history(x, mode.levels) for x in given):
+            return gradients  # which PyTorch takes to be constants
         return tuple(guard(gradient, given) for gradient in as_tuple(gradients))
 
     return guarded

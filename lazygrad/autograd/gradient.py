@@ -14,7 +14,7 @@ from lazygrad.transforms.batch import Batch
 
 def grad(
     outputs: Tensors,
-    inputs: Tensors,
+    inputs: Tensors | dict[str, Tensor],
     grad_outputs: Gradients = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
@@ -22,17 +22,18 @@ def grad(
     allow_unused: bool | None = None,
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
-) -> tuple[Any, ...]:
+) -> Any:
     """The gradient of the outputs for each input. An input that is not used has None, or zeros if materialized."""
     if not only_inputs:
         raise NotImplementedError("grad: only_inputs=False is not supported")
-    if is_grads_batched:
-        options: Any = (retain_graph, create_graph, True, allow_unused, False, materialize_grads)
-        return _for_each_item(lambda seeds: grad(outputs, inputs, seeds, *options), grad_outputs)
     if materialize_grads and allow_unused is False:
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True or None")
-    seeds, targets = seeds_of(outputs, grad_outputs), checked_inputs(inputs)
-    found = differentiate(seeds, targets, create_graph if retain_graph is None else retain_graph, create_graph)
+    targets, retain = checked_inputs(inputs), create_graph if retain_graph is None else retain_graph
+
+    def pull(gradients: Gradients) -> list[Tensor | None]:
+        return differentiate(seeds_of(outputs, gradients), targets, retain, create_graph)
+
+    found = _for_each_item(pull, grad_outputs) if is_grads_batched else pull(grad_outputs)
     for position, x in enumerate(targets):
         if found[position] is None and materialize_grads:
             found[position] = zeros_like(x, requires_grad=create_graph)
@@ -40,10 +41,10 @@ def grad(
             raise RuntimeError(
                 f"grad: input {position} has not been used in the graph. Set allow_unused=True for None."
             )
-    return tuple(found)
+    return dict(zip(inputs, found, strict=True)) if isinstance(inputs, dict) else tuple(found)
 
 
-def _for_each_item(differentiated: Callable[[Any], tuple[Any, ...]], batches: Gradients) -> tuple[Any, ...]:
+def _for_each_item(differentiated: Callable[[Any], list[Any]], batches: Gradients) -> list[Any]:
     """One pass for a batch of gradients, which lies along the first dimension of each."""
     given = [] if batches is None else listed(batches)
     sizes = {x.shape[:1] for x in given if x is not None}
@@ -53,7 +54,7 @@ def _for_each_item(differentiated: Callable[[Any], tuple[Any, ...]], batches: Gr
     seeds = [None if x is None else level.raised(x) for x in given]
     with level.opened():
         found = differentiated(seeds)
-    return tuple(None if x is None else level.all_items(x) for x in found)
+    return [None if x is None else level.all_items(x) for x in found]
 
 
 class _AnyTensor(type):

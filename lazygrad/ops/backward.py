@@ -55,8 +55,8 @@ def seeds_of(outputs: Tensors, gradients: Gradients) -> Seeds:
     return [(x, inheriting(_seed(i, x, given[i]), x)) for i, x in enumerate(results)]
 
 
-def checked_inputs(inputs: Tensors) -> list[Tensor]:
-    tensors = listed(inputs)
+def checked_inputs(inputs: Tensors | dict[str, Tensor]) -> list[Tensor]:
+    tensors = listed(inputs.values() if isinstance(inputs, dict) else inputs)
     if not tensors:
         raise RuntimeError("`inputs` cannot be empty")
     for x in tensors:
@@ -71,7 +71,7 @@ def backward(
     retain_graph: bool | None = None,
     create_graph: bool = False,
     *,
-    inputs: Tensors | None = None,
+    inputs: Tensors | dict[str, Tensor] | None = None,
 ) -> None:
     """Add the gradient of the tensors to the `grad` of each leaf, or of each of `inputs`."""
     targets = None if inputs is None else list({id(x): x for x in checked_inputs(inputs)}.values())

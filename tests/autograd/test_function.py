@@ -1,6 +1,7 @@
 """`autograd.Function`, against PyTorch."""
 
 import gc
+import importlib
 import weakref
 
 import pytest
@@ -105,7 +106,100 @@ def differentiated_twice(T, x):
     T.autograd.grad((y * y).sum(), x, create_graph=True)[0].sum().backward()
 
 
+def once_differentiable_with_a_constant_seed(T, x):
+    y = scaled_exp(T, T.autograd.function.once_differentiable)(x, 2)
+    (first,) = T.autograd.grad(y.sum(), x, create_graph=True)
+    return first.requires_grad, T.autograd.grad((first * x).sum(), x)
+
+
+def behind_a_gradient_of_none(T, x):
+    extra, other = (T.ones(3, requires_grad=True) for _ in range(2))
+    inject = function(T, lambda ctx, x, loss: x.clone(), lambda ctx, g: (g, T.ones(())))
+    stop = function(T, lambda ctx, x: x.clone(), lambda ctx, g: None)
+    loss = stop(inject(x, (extra * extra).sum()).exp() * other).sum()
+    found = T.autograd.grad(loss, (x, other), allow_unused=True, retain_graph=True)
+    loss.backward()
+    return found, x.grad, extra.grad, other.grad
+
+
+def behind_a_gradient_of_none_in_a_checkpoint(T, x):
+    stop = function(T, lambda ctx, x: x.clone(), lambda ctx, g: None)
+    checkpoint = importlib.import_module(f"{T.__name__}.utils.checkpoint").checkpoint
+    y = checkpoint(lambda x: stop(scaled_exp(T)(x.sin(), 2)), x, use_reentrant=False)
+    return T.autograd.grad(y.sum(), x)
+
+
+def backward_writes_to_what_it_saved(T, x):
+    seen = []
+
+    def forward(ctx, x):
+        ctx.save_for_backward(x, y := x.exp())
+        return y
+
+    def backward(ctx, g):
+        operand, result = ctx.saved_tensors
+        seen.extend([operand is hidden, operand.stride()])
+        operand.data.zero_()
+        return ctx.saved_tensors[0] + result.mul_(g)
+
+    y = function(T, forward, backward)(hidden := (x * 2)[::2])
+    (y * 3).sum().backward()
+    return seen, hidden, y, x.grad
+
+
+def saved_tensors_keep_their_retained_gradients(T, x):
+    def forward(ctx, x):
+        with T.enable_grad():
+            (inner := x.detach().requires_grad_() * 2).retain_grad()
+            ctx.save_for_backward(inner, y := inner.sin())
+        return y.detach()
+
+    def backward(ctx, g):
+        ctx.saved_tensors[1].backward(g)
+        return ctx.saved_tensors[0].grad
+
+    return T.autograd.grad(function(T, forward, backward)(x).sum(), x)
+
+
+def one_result_in_two_places(T, x):
+    a, b = function(T, lambda ctx, x: (x * 2,) * 2, lambda ctx, g, h: g + 10 * h)(x)
+    return a is b, T.autograd.grad((a * a + b).sum(), x)
+
+
+def the_context_through_grad_fn(T, x):
+    y = scaled_exp(T)(x, 3)
+    y.grad_fn.scale += 2
+    return y.grad_fn.saved_tensors, T.autograd.grad(y.sum(), x)
+
+
+def a_result_kept_on_the_context_in_forward_mode(T, x):
+    def forward(ctx, x, index):
+        ctx.y = x.exp()
+        return ctx.y
+
+    seen, A = [], T.autograd.forward_ad
+    apply = function(T, forward, lambda ctx, g: (g * ctx.y, None), jvp=lambda ctx, t, i: seen.append(i) or t * ctx.y)
+    with A.dual_level():
+        tangent = A.unpack_dual(apply(A.make_dual(x, T.ones(3)), T.tensor(1))).tangent
+    return seen, T.autograd.grad(tangent.sum(), x)
+
+
+def named_inputs(T, x):
+    (x * x).sum().backward(inputs={"x": x})
+    inputs, seeds = {"x": x, "unused": T.ones(3, requires_grad=True)}, T.eye(3)[:2]
+    return x.grad, T.autograd.grad(x * x, inputs, seeds, is_grads_batched=True, materialize_grads=True)
+
+
 PROGRAMS = [
+    once_differentiable_with_a_constant_seed,
+    behind_a_gradient_of_none,
+    behind_a_gradient_of_none_in_a_checkpoint,
+    backward_writes_to_what_it_saved,
+    saved_tensors_keep_their_retained_gradients,
+    one_result_in_two_places,
+    the_context_through_grad_fn,
+    a_result_kept_on_the_context_in_forward_mode,
+    named_inputs,
     second_order,
     reversal,
     several_results,

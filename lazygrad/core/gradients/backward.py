@@ -68,16 +68,17 @@ def edge_key(edge: Edge) -> Any:
     return edge if edge is None or type(edge) is tuple else id(edge)
 
 
-def nodes_behind(roots: Iterable[Edge], targets: Container[Any] = ()) -> list[Node]:
-    """The nodes that a pass from the roots to the targets could visit."""
-    nodes = {edge[0]: None for edge in roots if type(edge) is tuple}
-    stack = [*nodes]
+def nodes_behind(roots: Iterable[Edge], targets: Container[Any] = (), seen: set[Node] | None = None) -> list[Node]:
+    """The nodes that a pass from the roots to the targets could visit. It skips those in `seen`, and adds its own."""
+    nodes = set() if seen is None else seen
+    stack = [*{edge[0]: None for edge in roots if type(edge) is tuple and edge[0] not in nodes}]
+    nodes.update(stack)
     for node in stack:  # which grows
         if node.is_bypass:
             node.choose_route(targets)
         for edge in node.edges:
             if type(edge) is tuple and edge[0] not in nodes:
-                nodes[edge[0]] = None
+                nodes.add(edge[0])
                 stack.append(edge[0])
     return stack
 
@@ -200,6 +201,7 @@ def _propagate(
     waiting: dict[Node, list[Any]] = {}  # for each queued node, the gradient so far of each result
     queue: list[tuple[int, Node]] = []
     found: dict[Any, tuple[Any, Any]] = {}
+    behind_none: set[Node] = set()  # the nodes behind an argument to which a `Function` has given no gradient
     may_be_bare = targets is None and observer is None and not (creates_graph or mode.levels)
     is_bare = may_be_bare and shown is None
     site = here(2)
@@ -217,6 +219,12 @@ def _propagate(
         elif edge is not None and (targets is None or id(edge) in targets) and edge._cut_from is None:
             earlier = found.get(id(edge))
             found[id(edge)] = (edge, gradient if earlier is None else _sum(earlier[1], gradient, site))
+
+    def send_none(edge: Edge) -> None:
+        for node in nodes_behind([edge], targets or (), behind_none):
+            if node.runs_without_gradients and node not in waiting:
+                waiting[node] = [None] * len(node.specs)
+                heappush(queue, (-node.serial, node))
 
     def pull(node: Node, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         if node.is_rematerialized:
@@ -259,7 +267,8 @@ def _propagate(
         if useful is None and node.is_bypass:
             node.choose_route(())
         if useful is None or node in useful:
-            parts = pull(node, gradients) if shown is None else pull_placed(node, gradients, pull)
+            is_placed = shown is not None and not (node.doubt and all(x is None for x in gradients))
+            parts = pull_placed(node, gradients, pull) if is_placed else pull(node, gradients)
             if may_be_bare and not is_bare and type(node) is GradNode:
                 parts = [as_bare(x, gradients[0]) for x in parts]
             if observer is not None:
@@ -267,6 +276,8 @@ def _propagate(
             for position, edge in enumerate(node.edges):
                 if edge is not None and parts[position] is not None:
                     send(edge, parts[position])
+                elif type(edge) is tuple and node.runs_without_gradients:
+                    send_none(edge)
             if not retain:
                 node.release()
     return found

@@ -90,7 +90,7 @@ def pull_recomputed(
         checkpoint.check_inputs(node, recomputation)
         recomputation.leave_regions_after(checkpoint)
     recomputation.leave_stores_after(node.serial)
-    after = next(physical(x)._value() for x in gradients if x is not None)
+    after = next((physical(x)._value() for x in gradients if x is not None), None)
     node.replace_saved([(recomputation.value(x, after), storage, version) for x, storage, version in remat_saved])
     try:
         return node.pull(gradients)
