@@ -115,14 +115,17 @@ class Level:
     def lay_out_like(self, model: Tensor, x: Tensor) -> None:
         """Called for a new tensor `x` that is to keep the order of `model`'s axes, as from `zeros_like`."""
 
-    def hide_layout(self, operands: Sequence[Tensor], y: Tensor) -> Tensor:
-        """The result of an operation on those, with an item for each that they have, and unknown strides if so."""
+    def hide_layout(self, operands: Sequence[Tensor], y: Tensor, is_guess: bool = False) -> Tensor:
+        """The result of an operation on those, with an item for each that they have, and unknown strides if so.
+
+        With `is_guess`, PyTorch's may lack those items.
+        """
         if any(y._storage is x._storage for x in operands):
             return y
         before = writing.batches_of(y)
         for x in operands:
             y = writing.batched_like(x, y)
-        for level in writing.batches_of(y) - before:
+        for level in writing.batches_of(y) - before if is_guess else ():
             level.has_guessed_items = True
         return forget_strides(y) if is_batched(y) else y
 

@@ -283,7 +283,8 @@ def _with_strides(
             if doubts.may_be_expanded(forward):
                 doubt_repeats(parts[place])
     if under_vmap:  # PyTorch's may have items though it does not depend on them, as a gradient of zeros has
-        hide = partial(mode.levels[-1].hide_layout, [x for x in (*seeds, *kept_operands(node)) if x is not None])
+        sources = [x for x in (*seeds, *kept_operands(node)) if x is not None]
+        hide = partial(mode.levels[-1].hide_layout, sources, is_guess=True)
         parts = [x if x is None or is_batched(x) else strides.as_guess(hide(x)) for x in parts]
     if mode.grad and not all(map(partial(_is_in_order, forward), range(forward.arity), operands)):
         cast_doubt([x._result_of for x in parts if x is not None], start, Doubt.STRIDES)  # it saved them as row-major
