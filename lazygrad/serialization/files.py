@@ -8,6 +8,7 @@ import functools
 import io
 import os
 import pickle
+import secrets
 import shutil
 import tarfile
 import tempfile
@@ -20,6 +21,7 @@ import safetensors
 
 from lazygrad import drafts
 from lazygrad.runtime.memory import OutOfMemoryError
+from lazygrad.runtime.process import interrupt
 from lazygrad.serialization import archive, legacy, native, rebuilding
 from lazygrad.serialization.allowlist import Allowlist
 from lazygrad.serialization.pickling import pickled
@@ -60,7 +62,7 @@ def save(
     """Store an object in PyTorch's format, or as safetensors if the name ends in `.safetensors`.
 
     A file at a path is replaced in one step: whatever happens, it holds either the old state or the new. One that
-    has a hard link, or that the program has open for writing, is overwritten instead.
+    the program has open for writing is overwritten instead, from a complete draft.
     """
     if not (isinstance(f, str | os.PathLike) or hasattr(f, "write")):
         raise AttributeError(f"save: expected a path or a file as the second argument, not {type(f).__name__}")
@@ -92,13 +94,10 @@ def _write_to(path: Path, write: Callable[[Path], None]) -> None:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             write(path)
             return
-        if path.exists() and _has_other_users(path.stat()):
-            with tempfile.TemporaryDirectory(dir=path.resolve().parent) as name:
-                (draft := Path(name, path.name)).touch()
-                write(draft)
-                shutil.copyfile(draft, path)
-            return
         path = path.resolve()
+        if path.exists() and _is_open_for_writing(path.stat()):
+            _overwrite(path, write)
+            return
         if not path.parent.is_dir():
             raise RuntimeError(f"Cannot save {path}: Parent directory {path.parent} does not exist.")
         with drafts.drafting(path.parent) as folder:
@@ -110,16 +109,29 @@ def _write_to(path: Path, write: Callable[[Path], None]) -> None:
         raise RuntimeError(f"Cannot save {path}: {error}") from error
 
 
-def _has_other_users(file: os.stat_result) -> bool:
-    """Whether a file has a hard link, or is open for writing, as a `NamedTemporaryFile` is.
+def _overwrite(path: Path, write: Callable[[Path], None]) -> None:
+    """Write a draft, and copy it into the file with signals held back. If that copy fails, the draft stays."""
+    with drafts.drafting(path.parent) as folder:
+        (draft := folder / f"{path.stem}.{secrets.token_hex(4)}{path.suffix}").touch()
+        write(draft)
+    draft = path.with_name(draft.name)
+    try:
+        interrupt.hold()
+        shutil.copyfile(draft, path)
+        draft.unlink()
+    except OSError as error:
+        raise OSError(f"{error}. What was to be saved is whole in {draft}") from error
+    finally:
+        interrupt.resume()
 
-    They would go on showing the old contents if the file were replaced.
-    """
+
+def _is_open_for_writing(file: os.stat_result) -> bool:
+    """As a `NamedTemporaryFile` is. That handle would go on showing the old contents if the file were replaced."""
     for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
         with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
             if os.path.samestat(os.fstat(descriptor), file) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE:
                 return True
-    return file.st_nlink > 1
+    return False
 
 
 def load(

@@ -357,6 +357,15 @@ def test_a_buffer_is_not_replaced_by_a_failed_result():
     assert module.total.item() == 0
 
 
+def test_a_buffer_that_was_put_into_the_table_keeps_its_values():
+    module = torch.nn.Module()
+    module._buffers["total"] = torch.zeros(1)
+    module.total.add_(torch.ones(3)[computed(torch, [7])])
+    assert module.total.item() == 0
+    with pytest.raises(IndexError):
+        deferred_checks.raise_unseen()
+
+
 def test_checks_do_not_pile_up_in_a_loop_that_reads_nothing():
     table, total = torch.ones(3), torch.zeros(1)
     for _ in range(300):

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import zipfile
 from collections import OrderedDict
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -85,17 +86,21 @@ def test_saving_keeps_links_and_permissions(path):
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
-def test_other_ways_to_a_file_see_what_is_saved(tmp_path, suffix):
+def test_an_open_handle_sees_what_is_saved(tmp_path, suffix):
     with tempfile.NamedTemporaryFile(dir=tmp_path, suffix=suffix) as file:
         for value in 1, 2:
             lg.save(value, file.name)
             assert lg.load(io.BytesIO(os.pread(file.fileno(), 1 << 20, 0))) == value
-        os.link(file.name, first := tmp_path / f"first{suffix}")
-    os.link(first, second := tmp_path / f"second{suffix}")
-    lg.save(3, first)
-    with pytest.raises(IndexError):
-        lg.save([lg.ones(2), lg.ones(2)[lg.ones(1).long() * 5]], first)
-    assert lg.load(second) == 3 and sorted(tmp_path.iterdir()) == [first, second]
+        with pytest.raises(IndexError):
+            lg.save([lg.ones(2), lg.ones(2)[lg.ones(1).long() * 5]], file.name)
+        assert lg.load(file.name) == 2 and [*map(str, tmp_path.iterdir())] == [file.name]
+
+
+def test_a_failed_copy_into_an_open_file_leaves_the_draft(path, monkeypatch):
+    monkeypatch.setattr("shutil.copyfile", mock.Mock(side_effect=OSError("No space left on device")))
+    with path.open("wb"), pytest.raises(RuntimeError, match="No space left.* is whole in ") as caught:
+        lg.save(1, path)
+    assert lg.load(str(caught.value).rpartition(" is whole in ")[2]) == 1
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -51,7 +51,9 @@ class Members(Watched):
             if name in (table := own["_parameters"]):
                 return table[name]
             if name in (table := own["_buffers"]):
-                return table[name]
+                if type(x := table[name]) is Tensor and not tracing and not x._storage.is_state:
+                    x._storage.is_state = True  # libraries put buffers straight into the table
+                return x
             if name in (table := own["_modules"]):
                 return table[name]
         except KeyError:  # before `__init__`
