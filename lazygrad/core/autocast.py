@@ -157,7 +157,7 @@ def _cast_input(x: Any) -> Any:
     if cast is x or not mode.grad or mode.levels or is_tracing() or not (value := cast._storage.value).is_call:
         return cast
     last = None if state.last_input is None else state.last_input()
-    if last is not None and last.action is value.action and last.inputs == value.inputs:
+    if last is not None and last.action is value.action and last.inputs == value.inputs != ():
         cast._storage.value = last
     else:
         state.last_input = weakref.ref(value)

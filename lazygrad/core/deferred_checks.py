@@ -28,6 +28,7 @@ from lazygrad.core.composite import composite
 from lazygrad.core.physical import physical, suspended
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import overlap, recorder
+from lazygrad.engine.flush.executor import walking
 from lazygrad.engine.record import checks, known
 from lazygrad.engine.record.checks import Check, Checks, Complaint, Range
 from lazygrad.engine.record.lazy import Lazy
@@ -51,6 +52,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _failure = attrgetter("failure")
+_bounds = walking(known.bounds)
 _next_sweep = 0  # the number of undecided checks at which to look for finished ones
 
 
@@ -84,7 +86,8 @@ def check_range(
             return check_range(physical(x), low, high, message, error, exempt)
     value, is_traced = x._value(), is_tracing()
     limits = _as_range(value, low, high, exempt) if is_traced else None
-    verdict = None if is_traced else _verdict_of_host(value, low, high, exempt)
+    judge = _verdict_on_pending if value.buffer is None else _verdict_of_host
+    verdict = None if is_traced else judge(value, low, high, exempt)
     if verdict or (limits is not None and not limits.serials):
         return None
     complaint = Complaint(error, message, *user_line())
@@ -119,8 +122,7 @@ def check_nonzero(x: Tensor, message: str) -> Tensor | None:
     """As `check`, for integers. It waits if the host has too many to compare, and their range has a zero."""
     flag = check(x != 0, message)
     if flag is not None and not mode.levels and not is_tracing():
-        with recorder.lock:
-            bounds = known.bounds(x._value(), None)
+        bounds = _bounds(x._value(), None)
         if bounds is not None and bounds[0] <= 0 <= bounds[1]:
             verify(flag._value().checks)
     return flag
@@ -164,19 +166,21 @@ def trusting() -> Iterator[None]:
 
 def _verdict_of_host(value: Lazy, low: int, high: int, exempt: int | None) -> bool | None:
     """True if all is in range, False if it may not be, and None if the host cannot tell."""
-    with recorder.lock:  # or a flush in another thread could overwrite what the walk has reached
-        bounds = None if value.spec.dtype.is_inexact else known.bounds(value, exempt)
-        if bounds is not None and low <= bounds[0] and bounds[1] < high:
-            return True
-        if (array := known.evaluated(value)) is not None:
-            bounds = known.extremes_of(array, exempt)[:2]
+    bounds = None if value.spec.dtype.is_inexact else known.bounds(value, exempt)
+    if bounds is not None and low <= bounds[0] and bounds[1] < high:
+        return True
+    if (array := known.evaluated(value)) is not None:
+        bounds = known.extremes_of(array, exempt)[:2]
     return bounds and low <= bounds[0] and bounds[1] < high
 
 
+_verdict_on_pending = walking(_verdict_of_host)
+
+
+@walking
 def _as_range(value: Lazy, low: int, high: int, exempt: int | None) -> Range | None:
     """A traced check as a range for the inputs that the value comes from, which each replay tests on the host."""
-    with recorder.lock:
-        found = None if value.spec.dtype.is_inexact else known.sources(value)
+    found = None if value.spec.dtype.is_inexact else known.sources(value)
     if found is None or found.low < low or found.high >= high:
         return None
     return Range([x.serial for x in found.stored], low, high, exempt)

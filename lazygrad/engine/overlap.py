@@ -18,6 +18,7 @@ from itertools import chain, islice
 import numpy as np
 
 from lazygrad.engine import recorder
+from lazygrad.engine.flush.executor import walking
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.structure import OpStructure
@@ -76,6 +77,7 @@ def launch_forward(losses: Sequence[Lazy]) -> None:
     tape.is_ahead = True
 
 
+@walking
 def _is_long(tape: recorder.Tape, least: int) -> bool:
     """Whether the pending work counts for that many bytes."""
     total = 0
@@ -88,6 +90,7 @@ def _is_long(tape: recorder.Tape, least: int) -> bool:
     return False
 
 
+@walking
 def _has_huge_product(tape: recorder.Tape) -> bool:
     calls = (x for reference in tape.recent if (x := reference()) is not None and x.buffer is None and x.is_call)
     return any(x.traced_op.structure.is_heavy and x.spec.nbytes >= chunks.MIN_BYTES for x in calls)
@@ -97,19 +100,23 @@ def read_on_cpu(value: Lazy) -> np.ndarray | None:
     """The integers or bools of a GPU's pending value, if they follow exactly from what the host has in a few calls."""
     if value.buffer is not None or value.spec.dtype.is_inexact or not runs_beside_host(value.spec.device):
         return None
-    with recorder.lock:  # a flush drops the operands, so all are noted before anything is recorded
-        if (reached := _known_to_host(value)) is None:
-            return None
-        calls = [(x, _on_cpu(x.traced_op), x.inputs, x.numbers) for x in reached if x.buffer is None]
-        arrays = {x: x.host if isinstance(x.host, np.ndarray) else recorder.fetch(x) for x in reached if x.buffer}
-    copies = {x: recorder.upload(array, x.spec.dtype, "cpu") for x, array in arrays.items()}
-    for x, traced_op, inputs, numbers in calls:
-        (copies[x],) = recorder.record(traced_op, tuple([copies[y] for y in inputs]), numbers, x.site)
-    result = copies[value]
-    copies.clear()  # or they would all be stored
+    if (result := _copied_to_cpu(value)) is None:
+        return None
     recorder.compute([result], extra_outputs=False)
     recorder.thread.tape.has_read = True
     return recorder.fetch(result)
+
+
+@walking
+def _copied_to_cpu(value: Lazy) -> Lazy | None:
+    """The same calls on the CPU, unless some of them need the GPU."""
+    if (reached := _known_to_host(value)) is None:
+        return None
+    arrays = {x: x.host if isinstance(x.host, np.ndarray) else recorder.fetch(x) for x in reached if x.buffer}
+    copies = {x: recorder.upload(array, x.spec.dtype, "cpu") for x, array in arrays.items()}
+    for x in (x for x in reached if x.buffer is None):
+        (copies[x],) = recorder.record(_on_cpu(x.traced_op), tuple([copies[y] for y in x.inputs]), x.numbers, x.site)
+    return copies[value]
 
 
 def _known_to_host(value: Lazy) -> list[Lazy] | None:

@@ -199,7 +199,7 @@ def flush_held() -> None:
 def limit_growth(is_inference: bool = False) -> None:
     """Run the pending work if it has grown large. Inside a module call it waits longer, to cut each step alike."""
     tape = thread.tape
-    if tape.trace is not None:
+    if tape.trace is not None or tape.is_walking:
         return
     slack = 2 if tape.module_depth else 1
     if len(tape.recent) + len(tape.older) > MAX_PENDING_CALLS * slack:

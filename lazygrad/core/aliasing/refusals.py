@@ -5,11 +5,12 @@ from __future__ import annotations
 from lazygrad.core import deferred_checks
 from lazygrad.core.base import wrap
 from lazygrad.core.composite import composite
+from lazygrad.engine.flush.executor import walking
 from lazygrad.engine.record import checks
 from lazygrad.engine.record.checks import Checks
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.traced_op import TracedOp, derived
-from lazygrad.engine.recorder import lock, record
+from lazygrad.engine.recorder import record
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.graph import Graph
 from lazygrad.graph.ops import Op
@@ -70,12 +71,12 @@ def withdrawn(gradient: Lazy) -> Lazy | None:
     return result
 
 
+@walking
 def _in_few_places(new: Lazy, old: Lazy, flag: Lazy) -> Lazy | None:
     """A scatter into `old` again, with the choice made for each element that it writes, so that it stays in place."""
-    with lock:  # a flush in another thread drops the operands
-        while new.is_call and new.traced_op.is_identity:
-            new = new.inputs[0]
-        traced_op, operands, numbers = new.action, new.inputs, new.numbers
+    while new.is_call and new.traced_op.is_identity:
+        new = new.inputs[0]
+    traced_op, operands, numbers = new.action, new.inputs, new.numbers
     if not (isinstance(traced_op, TracedOp) and operands and operands[0] is old):
         return None
     guarded = _refusable_scatter(traced_op)

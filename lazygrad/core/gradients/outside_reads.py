@@ -152,7 +152,7 @@ class OutsideReads:
         """
         reads: Reads = WeakKeys()
         behind_results = _behind(self._read_results)
-        for read, stamp, serials in self._seen.values():
+        for read, stamp, serials in [*self._seen.values()]:  # to which a signal handler may add
             has_ended = type(stamp) is not Lazy and read.storage.shared is None
             nodes = self._recorder.copies_of(serials)
             if nodes and read.storage.version != read.version and read.pick is None:

@@ -22,6 +22,7 @@ from lazygrad.core.physical import is_batched
 from lazygrad.core.sharing.shared_storage import SharedStorage, Sharing
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
+from lazygrad.engine.flush.executor import walking
 from lazygrad.engine.record import known
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.spec import Spec
@@ -269,7 +270,9 @@ def _key_on_host(x: Tensor, indices: list[Tensor | None]) -> tuple[Any, ...] | N
 def _on_host(index: Tensor) -> np.ndarray:
     """An index as an array, with no wait for the device if the host knows its values."""
     value = index._value()
-    with recorder.lock:
-        if not value.checks and (array := known.evaluated(value)) is not None:
-            return array.copy()
-    return deferred_checks.read(wrap(value))
+    return deferred_checks.read(wrap(value)) if (array := _known_copy(value)) is None else array
+
+
+@walking
+def _known_copy(value: Lazy) -> np.ndarray | None:
+    return None if value.checks or (array := known.evaluated(value)) is None else array.copy()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 from weakref import ref
 
 from lazygrad.engine.flush.gather import Flush, FlushCache, Initializers, gather
@@ -21,6 +22,7 @@ from lazygrad.runtime.distributed import group
 from lazygrad.runtime.memory import OutOfMemoryError
 from lazygrad.runtime.process import interrupt
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _NO_VIEWS: dict[int, Permutation] = {}
@@ -40,6 +42,27 @@ def with_signals_held(work: Callable[..., T], *arguments: Any) -> T:
             return work(*arguments)
     finally:
         interrupt.resume()  # without the lock, since a handler may wait for a thread that needs it
+
+
+def walking(walk: Callable[P, T]) -> Callable[P, T]:
+    """Marks a function that follows pending calls, which a flush would replace, and whose operands it may overwrite.
+
+    Meanwhile no other thread and no signal handler starts a flush, nor does the growth of the pending work.
+    """
+
+    def without_growth(arguments: Any, keywords: Any) -> T:
+        tape = thread.tape
+        before, tape.is_walking = tape.is_walking, True
+        try:
+            return walk(*arguments, **keywords)
+        finally:
+            tape.is_walking = before
+
+    @functools.wraps(walk)
+    def undisturbed(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return with_signals_held(without_growth, arguments, keywords)
+
+    return undisturbed
 
 
 class Executor:

@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeAlias
 from weakref import ref
 
+from lazygrad.engine.flush.executor import walking
 from lazygrad.engine.record.lazy import Lazy, next_serial
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.dtypes import Number
@@ -91,8 +92,12 @@ class RematRecorder:
         """The nodes that the copy so far has for the values with those serials."""
         return [self._nodes[serial] for serial in serials if serial in self._nodes]
 
+    @walking
     def node_for(self, value: Lazy) -> RematNode:
         """The copy of a value, and of the calls back to the region's inputs."""
+        return self._copy(value)
+
+    def _copy(self, value: Lazy) -> RematNode:
         nodes, stack = self._nodes, [value]
         while stack:
             x = stack[-1]
@@ -115,7 +120,7 @@ class RematRecorder:
     def note_pending(self, recent: list[ref[Lazy]], older: list[ref[Lazy]]) -> None:
         """Copy the region's pending calls now, because a flush is about to replace them with buffers."""
         for value in reversed(list(self._unknown(chain(reversed(recent), reversed(older))))):
-            self.node_for(value)
+            self._copy(value)
 
     def _unknown(self, newest_first: Iterable[ref[Lazy]]) -> Iterator[Lazy]:
         for reference in newest_first:

@@ -21,6 +21,7 @@ class Tape:
         self.recent: list[ref[Lazy]] = []  # recorded since the last flush
         self.older: list[ref[Lazy]] = []  # recorded before it, and left pending
         self.gradients: list[ref[Lazy]] = []  # of the last backward pass
+        self.is_walking = False  # whether code that follows pending calls is running, so that no flush may start
         self.doubtful: list[ref[Any]] = []  # the leaves of that pass and of those inside it, if a check was open
         self.state: list[ref[Lazy]] = []  # the pending values of parameters and buffers
         self.state_limit = 0  # the length at which to prune that list

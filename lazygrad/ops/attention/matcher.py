@@ -8,6 +8,7 @@ from typing import Any
 from lazygrad.core.base import Tensor, mode, wrap
 from lazygrad.core.composite import Composite
 from lazygrad.core.gradients.history import apply
+from lazygrad.engine.flush.executor import walking
 from lazygrad.engine.plans.key import Step
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import Role, TracedOp, derived
@@ -31,8 +32,11 @@ class Product(Composite):
         return result
 
 
+@walking
 def _recover(result: Any, weights: int) -> bool:
     """Give a product the value and the history of one attention call, if that operand is attention's weights."""
+    if result._storage.value.buffer is not None:
+        return False  # a signal handler has just computed it
     if mode.observer is not None:
         return False  # anomaly mode names the very call that made a NaN
     if mode.saved_hooks is not None:
