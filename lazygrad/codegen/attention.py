@@ -35,20 +35,31 @@ class Weights(NamedTuple):
     stored: list[Term]
 
 
+class Scale(NamedTuple):
+    """A multiplication or a division by a positive number."""
+
+    op: Op = Op.MUL
+    number: float = 1.0
+
+    @property
+    def factor(self) -> float:
+        return self.number if self.op is Op.MUL else 1 / self.number
+
+
 def _unrounded(weight: Term) -> Term:
     """A weight in float32, before its cast to half precision. Templates round the weights themselves."""
     return weight.args[0] if weight.op is Op.CAST and weight.args[0].dtype is float32 else terms.cast(weight, float32)
 
 
-def unscaled(logits: Term) -> tuple[Term, float]:
-    """The logits without a last positive factor, and that factor, which the softmax applies at no cost."""
+def unscaled(logits: Term) -> tuple[Term, Scale]:
+    """The logits without a last positive scale, and that scale, which the softmax applies at no cost."""
     if logits.op in (Op.MUL, Op.DIV) and logits.args[1].op is Op.CONST and 2**-20 < logits.args[1].attr < 2**20:
-        return logits.args[0], logits.args[1].attr ** (1 if logits.op is Op.MUL else -1)
+        return logits.args[0], Scale(Op(logits.op), logits.args[1].attr)
     if logits.op is Op.WHERE and (hidden := terms.constant(-math.inf, float32)) in logits.args[1:]:
         test, *branches = logits.args
         inner, scale = unscaled(branches[1] if branches[0] is hidden else branches[0])
         return terms.select(test, *(x if x is hidden else inner for x in branches)), scale
-    return logits, 1.0
+    return logits, Scale()
 
 
 def _is_exact_scaling(x: Term) -> bool:
@@ -92,7 +103,7 @@ class Attention:
         self.own = list(dict.fromkeys(own for own, _ in self.scores.values()))
         self.streamed = list(dict.fromkeys([*(other for _, other in self.scores.values()), *self.values]))
         self.dtype, self.width = self.values[0].term.dtype, round_up(index.high(self.feature.extent), 16)
-        self.weights, self.scale = [_unrounded(mix.args[0]) for mix in self.mixes], 1.0
+        self.weights, self.scale = [_unrounded(mix.args[0]) for mix in self.mixes], Scale()
         self.factor = self.softmax[0].args[2:] if self.softmax else ()
         if self.softmax:
             self.weights[0], self.scale = unscaled(self.weights[0])
@@ -122,7 +133,7 @@ class Attention:
 
     def exp(self, b: Builder, x: Val) -> Val:
         """The exponential of a difference of logits, with their scale applied."""
-        return compute(b, Op.FAST_EXP2, [b.op(Op.MUL, x, self.scale * LOG2_E)], float32)
+        return compute(b, Op.FAST_EXP2, [b.op(Op.MUL, x, self.scale.factor * LOG2_E)], float32)
 
     @property
     def per_row(self) -> list[Store]:
@@ -135,8 +146,17 @@ class Attention:
             is_blind = b.op(Op.EQ, total, 0)
             peak, total = b.select(is_blind, 0, peak), b.select(is_blind, 1, total)
         for term in (x for x in self.softmax if x.attr[0]):
-            row.give(term, peak * self.scale if term.attr[0] == 1 else compute(b, Op.LOG, [total], float32))
+            row.give(term, self._scaled(b, peak) if term.attr[0] == 1 else compute(b, Op.LOG, [total], float32))
         return b.op(Op.DIV, 1, total)
+
+    def _scaled(self, b: Builder, peak: Val) -> Val:
+        """The peak with the very bits that the gradient's logits have.
+
+        Where a large number masks a whole row, a difference in its last bit would make every weight 0 or infinite.
+        """
+        if self.scale.op is Op.MUL or self.is_rough(b):
+            return peak * self.scale.factor
+        return compute(b, Op.DIV, [peak, b.const(self.scale.number, float32)], float32)
 
     @property
     def results(self) -> list[Term]:

@@ -164,7 +164,7 @@ class Rows:
             for half, total in enumerate(self.totals):
                 pair = b.load(logits, self.slot(j, half))
                 if offsets:
-                    pair = b.op(Op.FAST_EXP2, b.op(Op.FMA, pair, self.attention.scale * LOG2_E, offsets[half]))
+                    pair = b.op(Op.FAST_EXP2, b.op(Op.FMA, pair, self.attention.scale.factor * LOG2_E, offsets[half]))
                 else:
                     pair = self.attention.exp(b, b.op(Op.SUB, pair, shifts[half]))
                 b.store(logits, self.slot(j, half), pair)
@@ -173,7 +173,7 @@ class Rows:
     def offsets(self, logits: ir.Array, shifts: list[Val]) -> list[Val]:
         """What an FMA adds to each row's scaled logits. A large shift must cancel exactly, so it is subtracted here."""
         b = self.b
-        scaled = [x * (-self.attention.scale * LOG2_E) for x in shifts]
+        scaled = [x * (-self.attention.scale.factor * LOG2_E) for x in shifts]
         is_large = (b.op(Op.ABS, scaled[0]) > MODERATE) | (b.op(Op.ABS, scaled[1]) > MODERATE)
         with b.when(is_large), b.loop("j", self.keys // 8, unrolled=True) as j:
             for half, shift in enumerate(shifts):

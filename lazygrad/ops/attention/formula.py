@@ -116,7 +116,7 @@ class _Inliner:
         """The primitive's results, and the permutation that gives the first of them the product's order of axes."""
         (node,) = product.body.outputs
         node = node.inputs[0] if node.op is Op.CAST else node
-        _require(node.op is Op.CONTRACT)
+        _require(node.op is Op.CONTRACT and role_of(product) is Role.PRODUCT)  # another would be taken for scores
         terms = map(Term, rewrite(node.inputs, operands, self._copy), node.attrs[:2])
         p, v = sorted(terms, key=lambda term: term.value not in self.weights)
         _require(p.value in self.weights and len(p.labels) > 1)

@@ -187,6 +187,24 @@ def test_a_fully_masked_row_is_nan_unless_the_program_mends_it(mended):
     check(attend, SQUARE, fused=not mended)
 
 
+def test_a_row_that_is_masked_before_a_division_has_even_weights_in_the_gradient_too(device, gpu_schedules):
+    def attend(T, q, k, v):
+        scores = (q @ k.mT).masked_fill(~future(T, 5, 5), -1e9)
+        return (scores / math.sqrt(128)).softmax(-1) @ v  # times the reciprocal, -1e9 has another last bit
+
+    check(attend, SQUARE, device=device)
+
+
+def test_values_that_an_einsum_projects_keep_their_dtype():
+    def program(T, device):
+        q, k, v, w = inputs(T, device, (*QKV, (4, 2)), "bfloat16")
+        out = T.einsum("bhqk,bhkd,de->bhqe", (q @ k.mT / 3).softmax(-1), v, w)
+        out.tolist()
+        return out + 1
+
+    compare(program, rtol=0.04, atol=0.04)
+
+
 @pytest.mark.parametrize("drop", ["dropout", "dropout2d"])
 def test_dropout_draws_the_mask_that_the_weights_show(device, drop):
     q, k, v = operands = inputs(lazygrad, device)

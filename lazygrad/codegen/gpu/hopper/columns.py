@@ -68,7 +68,7 @@ class ColumnTerms:
                 self.offsets.append(_times(total, -LOG2_E))
                 logits, scale = unscaled(logits)
                 rewriter.copies[term] = Term.of(
-                    Op.FAST_EXP2, [_fma(logits, scale * LOG2_E, *self.offsets)], None, float32
+                    Op.FAST_EXP2, [_fma(logits, scale.factor * LOG2_E, *self.offsets)], None, float32
                 )
         if not self.offsets:
             return None
