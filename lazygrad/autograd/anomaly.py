@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lazygrad.core.base import mode
+from lazygrad.core.base import mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.gradients.history import Node
+from lazygrad.core.physical import physical, suspended
 from lazygrad.engine.record.sites import user_line
 from lazygrad.graph import build
 from lazygrad.graph import math as m
@@ -37,7 +38,11 @@ class _Observer:
         self.check_nan = check_nan
 
     def _has_nan(self, x: Any) -> bool:
-        return self.check_nan and isinstance(x, Tensor) and x.dtype.is_inexact and bool(_any_nan(x))
+        if not (self.check_nan and isinstance(x, Tensor) and x.dtype.is_inexact):
+            return False
+        items = wrap(physical(x)._value())
+        with suspended():
+            return bool(_any_nan(items))
 
     def recorded(self, node: Node, results: Sequence[Any]) -> None:
         _notes[node] = _Note("{}:{}".format(*user_line()), list(map(self._has_nan, results)))

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from lazygrad.core.aliasing.views import viewed_tensor
+from lazygrad.core.aliasing.views import detach, share, viewed_tensor
 from lazygrad.core.base import Tensor, TensorBase, mode, stored_part
-from lazygrad.core.gradients.backward import add_to_grad
+from lazygrad.core.conversion import clone, in_order
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.hooks import RemovableHandle, add_hook, tensor_hooks_used
 from lazygrad.core.gradients.leaf_order import leaf_hooks_used
 from lazygrad.core.physical import is_batched
+from lazygrad.graph.dtypes import DType
 from lazygrad.ops.backward import Tensors, backward
 
 _RETAIN = "retain"  # the key of the hook that keeps a gradient
@@ -98,6 +99,15 @@ class Differentiating(TensorBase):
         self._grad = None
 
     @property
+    def grad_dtype(self) -> DType:
+        return self.dtype
+
+    @grad_dtype.setter
+    def grad_dtype(self, dtype: DType | None) -> None:
+        if dtype is not self.dtype:
+            raise NotImplementedError("a grad_dtype other than the tensor's own dtype is not supported")
+
+    @property
     def grad_fn(self) -> Node | None:
         return self._node if mode.scope is None or mode.scope.shows_node(self._edge()) else None
 
@@ -118,6 +128,10 @@ class Differentiating(TensorBase):
     def detach_(self: Tensor) -> Tensor:
         if self._history_base is not None:
             raise RuntimeError("Can't detach views in-place. Use detach() instead.")
+        if mode.scope is not None:
+            mode.scope.note_data(self)  # in PyTorch it too stops only the innermost derivative
+        if mode.levels:
+            share(self, detach(self))
         self._result_of, self._wants_gradient, self._cut_from = None, False, None
         return self
 
@@ -156,6 +170,8 @@ class Differentiating(TensorBase):
         def keep(gradient: Tensor) -> None:
             x = owner()
             if x is not None and x._result_of and (x._result_of[0].serial, x._result_of[1]) == place:
-                add_to_grad(x, gradient)
+                # Unlike a leaf's, it is always row-major, and each pass makes a new one.
+                total = gradient if x._grad is None else x._grad + gradient
+                x._grad = clone(total) if total._entries is not None else in_order(total, range(total.ndim))
 
         hooks[_RETAIN], self._retains_grad = keep, True

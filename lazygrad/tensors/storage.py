@@ -27,7 +27,7 @@ Kind = TypeVar("Kind", bound=TensorBase)
 def make_subclass(cls: type[Kind], data: Tensor, require_grad: bool = False) -> Kind:
     """A leaf of the class, with the storage of `data`."""
     result: Any = object.__new__(cls)
-    share(result, data)
+    share(result, detach(data) if mode.levels else data)
     if isinstance(counter := data._counts_writes, OwnVersion):
         result._counts_writes, counter.is_checked = counter, True
     return result.requires_grad_(require_grad)

@@ -229,3 +229,24 @@ def test_hooks_off_the_way_to_the_inputs_do_not_run():
         return T.autograd.grad((x * aside).sum(), x), x.grad, aside.grad, seen
 
     compare(program)
+
+
+def test_each_pass_retains_a_new_row_major_gradient():
+    def program(T, device):
+        (hidden := (noise(T, device, 2, 3, grad=True) * 2).t()).retain_grad()
+        seen = []
+        for row in hidden * hidden:
+            row.sum().backward(retain_graph=True)
+            seen += [hidden.grad, hidden.grad.stride()]
+        return seen
+
+    compare(program)
+
+
+def test_what_history_cannot_show_or_do_raises():
+    x = lazygrad.ones(2, requires_grad=True)
+    x.grad_dtype = x.grad_dtype
+    with pytest.raises(NotImplementedError, match="grad_dtype"):
+        x.grad_dtype = lazygrad.float64
+    with pytest.raises(NotImplementedError, match="next_functions"):
+        hasattr((x * 2).grad_fn, "next_functions")

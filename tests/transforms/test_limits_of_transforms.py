@@ -1,5 +1,7 @@
 """Where a transform cannot give PyTorch's result it raises, and only there."""
 
+import copy
+
 import pytest
 from oracle import compare
 
@@ -87,3 +89,29 @@ def test_an_array_taken_inside_a_transform_shares_memory():
         return T.vmap(function)(T.ones(3, 2)), scale
 
     compare(program)
+
+
+def test_detaching_in_place_stops_a_tangent_and_refuses_a_second_derivative():
+    def function(x):
+        return ((x * 2).detach_() * x * x).sum()
+
+    compare(lambda T, device: T.func.jvp(function, (T.ones(3),), (T.ones(3),)))
+    with pytest.raises(NotImplementedError, match="innermost"):
+        lazygrad.func.hessian(function)(lazygrad.ones(3))
+
+
+def test_a_copy_of_a_dual_tensor_has_no_tangent():
+    def program(T, device):
+        with (A := T.autograd.forward_ad).dual_level():
+            x = A.make_dual(T.ones(3), T.ones(3))
+            return [A.unpack_dual(make(x) * 2).tangent for make in (copy.copy, copy.deepcopy, T.nn.Parameter)]
+
+    compare(program)
+
+
+def test_anomaly_mode_looks_at_all_items():
+    slopes = lazygrad.vmap(lazygrad.func.grad(lambda x: x.sqrt()))
+    with lazygrad.autograd.detect_anomaly():
+        assert slopes(lazygrad.tensor([1.0, 4.0])).tolist() == [0.5, 0.25]
+        with pytest.raises(RuntimeError, match="returned nan"):
+            slopes(lazygrad.tensor([1.0, -1.0]))

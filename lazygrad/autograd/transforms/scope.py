@@ -15,7 +15,7 @@ from lazygrad.transforms.steps import has_history, has_tangent, same_view, snaps
 
 _MESSAGE = (
     "a second derivative through a func transform whose function uses `.data` is not supported, since in PyTorch "
-    "`.data` stops only the innermost one. Use detach(), which stops them all."
+    "`.data` stops only the innermost one, as detach_() does. Use detach(), which stops them all."
 )
 
 

@@ -118,6 +118,11 @@ class Node:
     def __repr__(self) -> str:
         return f"<{self.name()}>"
 
+    @property
+    def next_functions(self) -> Any:
+        """Not an `AttributeError`, or a walk that tests for it would find an empty history."""
+        raise NotImplementedError("grad_fn.next_functions is not supported: history has other nodes than PyTorch's")
+
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """From a gradient or None for each result, the same for each edge."""
         raise NotImplementedError
