@@ -7,7 +7,7 @@ from typing import Any
 
 from lazygrad.core.aliasing.twins import keep_twins
 from lazygrad.core.base import Tensor, TensorBase, mode
-from lazygrad.core.gradients.backward import differentiate
+from lazygrad.core.gradients.backward import differentiate, nodes_behind
 from lazygrad.core.gradients.checkpointing import nodes_since
 from lazygrad.core.gradients.history import GradNode, Node, next_serial
 from lazygrad.core.gradients.hooks import tensor_hooks_used, without_tensor_hooks
@@ -24,12 +24,12 @@ Function = Callable[[list["Tensor"]], tuple[Sequence["Tensor"], Sequence["Tensor
 class Pullback:
     """One run of a function outside all levels. Each primal gets an alias, so its other uses are not counted.
 
-    PyTorch has one history for this gradient and another for the passes outside. Here they share their nodes, so each
-    `pull` puts back the hooks that the function has registered, and what a pass outside has freed. It `is_kept` if the
-    program gets the outputs before the last `pull`.
+    PyTorch's `func` has one history for this gradient and another for the passes outside. Here they share their nodes.
+    So if it `hides_hooks`, those that the function registers are in place only during `pull`. If it `is_kept`, the
+    program gets the outputs before the last `pull`, which puts back what a pass outside has freed.
     """
 
-    def __init__(self, function: Function, primals: Sequence[Tensor], is_kept: bool = False) -> None:
+    def __init__(self, function: Function, primals: Sequence[Tensor], hides_hooks: bool, is_kept: bool) -> None:
         first = next_serial()
         with ModeSwitch(True):
             self._variables = [_apart(x) if takes_gradient(x) else x.detach().requires_grad_() for x in primals]
@@ -38,15 +38,21 @@ class Pullback:
         are_tracked = _reach_beyond(results, self._variables) if mode.grad else [False] * len(results)
         self._is_inner, self._is_shared = any(are_tracked[:count]), any(are_tracked)
         self._own: list[tuple[Node, str, Any]] = []  # the fields of nodes that have other values outside
-        for node in nodes_since(first, results) if self._is_shared and (is_kept or tensor_hooks_used) else ():
-            if is_kept and type(node) is GradNode:
-                self._own.append((node, "saved", node.saved))
-            if node.hooks:
-                self._own.append((node, "hooks", node.hooks))
-                node.hooks = without_tensor_hooks(node.hooks)
+        if self._is_shared and is_kept:
+            self._own += [(x, "saved", x.saved) for x in nodes_since(first, results) if type(x) is GradNode]
+        if self._is_shared and hides_hooks and tensor_hooks_used:
+            self._hide_hooks(first, results)
         for i, x in enumerate(results):
             results[i] = x.detach() if not are_tracked[i] else _apart(x) if is_kept else x
         self.outputs, self.others = results[:count], results[count:]
+
+    def _hide_hooks(self, first: int, results: Sequence[Tensor]) -> None:
+        with ModeSwitch(False):  # or a bypass would prepare for a second gradient
+            nodes = nodes_behind([x._edge() for x in results])
+        for node in nodes:
+            if node.hooks and node.serial > first:
+                self._own.append((node, "hooks", node.hooks))
+                node.hooks = without_tensor_hooks(node.hooks)
 
     def pull(
         self, seeds: Sequence[Tensor | None], retain_graph: bool = True, create_graph: bool | None = None
@@ -113,8 +119,10 @@ class _Nested(Pullback):
         return results
 
 
-def pullback(function: Function, primals: Sequence[Tensor], is_kept: bool = False) -> Pullback:
-    return _Nested(function, primals) if mode.levels else Pullback(function, primals, is_kept)
+def pullback(
+    function: Function, primals: Sequence[Tensor], hides_hooks: bool = False, is_kept: bool = False
+) -> Pullback:
+    return _Nested(function, primals) if mode.levels else Pullback(function, primals, hides_hooks, is_kept)
 
 
 def _apart(x: Tensor) -> Tensor:

@@ -69,3 +69,27 @@ def test_the_inputs_of_autograd_functional(create_graph, requires_grad):
         return jacobian, jacobian.requires_grad, x.grad
 
     compare(program)
+
+
+def test_a_hook_inside_autograd_functional_serves_every_pass():
+    def program(T, device):
+        def function(x):
+            (hidden := x * x).register_hook(lambda g: g * 10)
+            return (hidden * hidden).sum()
+
+        return T.autograd.functional.hessian(function, noise(T, device, 3))
+
+    compare(program)
+
+
+def test_a_hook_inside_attention_serves_only_the_function_s_gradient():
+    def program(T, device):
+        q, k, v = (noise(T, device, 1, 2, 16, 16, grad=True, seed=seed) for seed in range(3))
+
+        def function(q):
+            (weights := (q @ k.mT).softmax(-1)).register_hook(lambda g: g * 2)
+            return (weights @ v).square().sum()
+
+        return T.autograd.grad(T.func.grad_and_value(function)(q)[1], q)
+
+    compare(program, atol=1e-4)

@@ -63,7 +63,7 @@ class Differentiated:
             return outputs, aux + scope.stopped
 
         with _outside_inference():
-            self._pullback = pullback(flat, self.inputs, is_kept=name == "vjp")
+            self._pullback = pullback(flat, self.inputs, hides_hooks=True, is_kept=name == "vjp")
         aux, self._stopped = self._pullback.others[: self._aux_count], self._pullback.others[self._aux_count :]
         self.outputs = guarded(self._pullback.outputs, self._stopped)
         self.result = self.output_tree.unflatten(self.outputs)
