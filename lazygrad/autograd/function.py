@@ -69,10 +69,11 @@ class Function:
 
 
 def _positional(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, separate: bool) -> tuple[Any, ...]:
-    """All arguments in order, defaults included, since gradients are returned by position."""
+    """The arguments in order, since gradients are returned by position. `setup_context` gets defaults too."""
     context = () if separate else (None,)
     bound = inspect.signature(forward).bind(*context, *args, **kwargs)
-    bound.apply_defaults()
+    if separate or bound.kwargs:
+        bound.apply_defaults()
     if bound.kwargs:
         raise TypeError(f"apply: forward cannot have keyword-only arguments, such as {min(bound.kwargs)!r}")
     return bound.args[len(context) :]

@@ -184,6 +184,10 @@ def a_result_kept_on_the_context_in_forward_mode(T, x):
     return seen, T.autograd.grad(tangent.sum(), x)
 
 
+def keywords_without_defaults(T, x):
+    return T.autograd.grad(function(T, lambda ctx, x, a=2, b=3: x * a, lambda ctx, g: (g, None))(x, a=4).sum(), x)
+
+
 def named_inputs(T, x):
     (x * x).sum().backward(inputs={"x": x})
     inputs, seeds = {"x": x, "unused": T.ones(3, requires_grad=True)}, T.eye(3)[:2]
@@ -199,6 +203,7 @@ PROGRAMS = [
     one_result_in_two_places,
     the_context_through_grad_fn,
     a_result_kept_on_the_context_in_forward_mode,
+    keywords_without_defaults,
     named_inputs,
     second_order,
     reversal,
@@ -279,3 +284,17 @@ def test_a_module_with_a_backward_hook_passes_views(device):
         return y, w.grad, raised(lambda: writing(w * 2))
 
     compare(program, device)
+
+
+def test_a_module_with_a_backward_hook_gives_zeros_for_an_unused_result():
+    def program(T, device):
+        class Pair(T.nn.Module):
+            def forward(self, a, b, c):
+                return a * 2, b * 2
+
+        module, seen, leaves = Pair(), [], [T.ones(3, requires_grad=True) for _ in range(3)]
+        module.register_full_backward_hook(lambda module, inward, outward: seen.extend([inward, outward]))
+        module(*leaves)[0].sum().backward()
+        return seen, [x.grad for x in leaves]
+
+    compare(program)

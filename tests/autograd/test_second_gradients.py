@@ -6,6 +6,11 @@ from oracle import compare, noise
 FUNCTIONS = {
     "reflection": lambda F, x, y: F.pad(x, (1, 1), "reflect"),
     "constant": lambda F, x, y: F.pad(x, (1, 1), value=2),
+    "circular": lambda F, x, y: F.pad(x, (1, 1), "circular"),
+    "nearest": lambda F, x, y: F.interpolate(x, 3),
+    "area": lambda F, x, y: F.interpolate(x, 3, mode="area"),
+    "global pool": lambda F, x, y: F.adaptive_avg_pool1d(x, 1),
+    "scatter_reduce": lambda F, x, y: x.scatter_reduce(2, y.argsort(), y, "sum"),
     "pool": lambda F, x, y: F.max_pool1d(x, 2),
     "nll_loss": lambda F, x, y: F.nll_loss(x[0], y[0].argmax(1)),
     "prelu": lambda F, x, y: F.prelu(x, y[0, 0, :1]),
@@ -71,5 +76,14 @@ def test_the_tangent_of_a_constant_gradient_is_a_constant(pool):
         return T.func.jvp(T.func.grad(lambda x: getattr(T.nn.functional, pool)(x, 2).sum()), (x,), (t,))[
             1
         ].requires_grad
+
+    compare(program)
+
+
+def test_the_gradient_of_a_recurrent_relu_reaches_its_biases():
+    def program(T, device):
+        layer, x = T.nn.RNN(2, 2, nonlinearity="relu"), T.ones(2, 1, 2, requires_grad=True)
+        (g,) = T.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
+        return T.autograd.grad(g.sum(), (x, layer.bias_ih_l0), allow_unused=True)
 
     compare(program)

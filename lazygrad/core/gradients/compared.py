@@ -16,7 +16,7 @@ from lazygrad.graph.value import Value
 # The exceptions: each derivative of these gives zeros.
 _GIVING_ZEROS = """
     abs copysign fractional_max_pool grid_sample hardshrink hardsigmoid hardtanh l1_loss leaky_relu normalize relu relu6
-    smooth_l1_loss softshrink threshold vector_norm
+    rnn rnn_relu smooth_l1_loss softshrink threshold vector_norm
 """
 
 

@@ -21,8 +21,9 @@ from lazygrad.weak import WeakKeys
 _ZEROS = frozenset(
     [f"{kind}_pool{n}d" for kind in ("avg", "max", "adaptive_avg", "adaptive_max") for n in (1, 2, 3)]
     + [f"{kind}_pool{n}d_tangent" for kind in ("avg", "adaptive_avg") for n in (1, 2, 3)]
-    + ["interpolate", "nll_loss", "nll_loss_tangent", "pad", "prelu", "scatter_reduce"]
+    + ["interpolate", "nll_loss", "nll_loss_tangent", "pad", "prelu"]
 )
+_OTHER_MODES = frozenset(["circular", "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"])
 _operands: WeakKeys[Node, list[Tensor]] = WeakKeys()
 
 
@@ -59,7 +60,11 @@ def also_zero_tangents(gradient: Value, *operands: Value) -> Value:
 
 def leads_to_zeros(traced_op: TracedOp, numbers: Sequence[Number]) -> bool:
     name = traced_op.name.rpartition("batched_")[2]
-    return name in _ZEROS and not (name == "pad" and numbers)  # padding with a constant does not
+    if name not in _ZEROS or (traced_op.layout and traced_op.layout.static.get("mode") in _OTHER_MODES):
+        return False
+    if name.startswith("adaptive_avg") and name.endswith("d"):  # to one element, PyTorch takes a mean
+        return set(traced_op.specs[0].shape[-int(name[-2]) :]) != {1}
+    return not (name == "pad" and numbers)  # padding with a constant does not
 
 
 def keep_operands(node: Node, operands: Sequence[Tensor]) -> None:

@@ -11,13 +11,16 @@ from lazygrad.core.base import mode
 from lazygrad.core.gradients.history import Node
 from lazygrad.core.gradients.hooks import RemovableHandle, add_hook, showing_nodes
 from lazygrad.core.tracer import Watched
+from lazygrad.engine.record.spec import Spec
 from lazygrad.nn.modules.listeners import announce_forward, announced
 from lazygrad.nn.modules.members import registration_hooks
 from lazygrad.nn.modules.tables import new_tables
+from lazygrad.ops.creation import zeros
 from lazygrad.tensors.state import tensors_in
 from lazygrad.tensors.tensor import Tensor
 
 Gradients = tuple[Tensor | None, ...]
+Filter = Callable[[Gradients], Gradients]
 Hook = Callable[..., Any]
 
 
@@ -192,27 +195,37 @@ def _add_older_hook(module: Hooked, hook: Hook, output: Any) -> None:
 
 
 class _Tap(Node):
-    """An autograd node that passes the gradients of some arguments or results through a function."""
+    """An autograd node that passes the gradients of some arguments or results through a function.
 
-    def __init__(self, items: Sequence[Any], places: list[int], function: Callable[[Gradients], Gradients]) -> None:
+    If it `shows_zeros`, they stand for a missing gradient, as they do in PyTorch for a module's arguments.
+    """
+
+    runs_without_gradients = True
+
+    def __init__(self, items: Sequence[Any], places: list[int], function: Filter, shows_zeros: bool) -> None:
         super().__init__([items[i]._edge() for i in places], [items[i]._spec for i in places])
-        self.count, self.places, self.function = len(items), places, function
+        self.count, self.places, self.function, self.shows_zeros = len(items), places, function, shows_zeros
         # Having a hook makes `backward` store leaves' gradients first. Position -1 keeps it from calling the hook.
         self.hooks = {-1: {0: function}}
         showing_nodes[self] = True
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        given = dict(zip(self.places, gradients, strict=True))
+        shown = map(_or_zeros, gradients, self.specs) if self.shows_zeros else gradients
+        given = dict(zip(self.places, shown, strict=True))
         result = self.function(tuple(given.get(i) for i in range(self.count)))
         return [result[i] for i in self.places]
 
 
-def _tapped(items: tuple[Any, ...], function: Callable[[Gradients], Gradients]) -> tuple[Any, ...] | None:
+def _or_zeros(gradient: Tensor | None, spec: Spec) -> Tensor:
+    return zeros(spec.shape, dtype=spec.dtype, device=spec.device) if gradient is None else gradient
+
+
+def _tapped(items: tuple[Any, ...], function: Filter, shows_zeros: bool = False) -> tuple[Any, ...] | None:
     """Views of the items whose gradients pass through `function`, or None if no item requires a gradient."""
     places = [i for i, x in enumerate(items) if isinstance(x, Tensor) and x._edge() is not None]
     if not places:
         return None
-    node, result = _Tap(items, places, function), list(items)
+    node, result = _Tap(items, places, function, shows_zeros), list(items)
     for position, i in enumerate(places):
         result[i] = tied_view(items[i], (node, position))
     return tuple(result)
@@ -227,7 +240,7 @@ class _BackwardWatch:
         self.no_input_gradients: Gradients | None = None  # set if the backward pass will not reach the inputs
 
     def inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        tapped = _tapped(args, self._at_inputs)
+        tapped = _tapped(args, self._at_inputs, shows_zeros=True)
         if tapped is None:
             self.no_input_gradients = (None,) * len(args)
         return tapped or args
