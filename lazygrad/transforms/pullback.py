@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.core.aliasing.repeats import inherit_repeats
 from lazygrad.core.aliasing.twins import keep_twins
 from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.gradients.backward import differentiate, nodes_behind
@@ -12,7 +13,9 @@ from lazygrad.core.gradients.checkpointing import nodes_since
 from lazygrad.core.gradients.history import GradNode, Node, next_serial
 from lazygrad.core.gradients.hooks import tensor_hooks_used, without_tensor_hooks
 from lazygrad.core.layout.strides import strides
+from lazygrad.core.layout.unknown import forget_strides
 from lazygrad.core.mode_switch import ModeSwitch
+from lazygrad.core.physical import is_batched
 from lazygrad.ops.backward import seeds_of, takes_gradient
 from lazygrad.transforms.reverse import Reverse
 from lazygrad.transforms.steps import has_history, same_view
@@ -104,6 +107,9 @@ class _Nested(Pullback):
         level.prune()
         level.records_outside = mode.grad if create_graph is None else create_graph
         lifted = [None if seed is None else level.lifted(seed) for seed in seeds]
+        for x, seed in zip(lifted, seeds, strict=True):
+            if x is not None and seed is not None and is_batched(x) and strides(x) != strides(seed):
+                forget_strides(x)  # it has lost the gaps that the batch leaves
         # A gradient may be a view of a seed, unless that has gaps, or a history which the gradient must not get.
         given = {
             x._storage: seed
@@ -115,7 +121,10 @@ class _Nested(Pullback):
             inner = self._differentiate(lifted, retain_graph, level.records_outside)
             results = level.leave_together(inner, given)
         pairs = zip((*lifted, *inner), (*seeds, *results), strict=True)
-        keep_twins({x._storage: y for x, y in pairs if x is not None and y is not None and x._entries is None})
+        dense = [(x, y) for x, y in pairs if x is not None and y is not None and x._entries is None]
+        keep_twins({x._storage: y for x, y in dense})
+        for x, y in dense:
+            inherit_repeats(y, x)
         return results
 
 

@@ -17,7 +17,7 @@ import lazygrad
 def gradient(T, device):
     """PyTorch's has gaps, since it is the real part of a complex tensor."""
     x = noise(T, device, 3, 4, grad=True)
-    return T.autograd.grad(T.fft.fft(x).abs().sum(), x)[0]
+    return T.autograd.grad(T.polar(x, noise(T, device, 3, 4, seed=1)).imag.sum(), x)[0]
 
 
 def mapped(T, device):
@@ -214,6 +214,9 @@ MAYBE_EXPANDED = {
     "sum": of_a_sum,
     "reshaped": lambda T, device: of_a_sum(T, device).reshape(2, 6),
     "one repeat": lambda T, device: T.func.grad(lambda x: x.repeat_interleave(1, 0).sum())(noise(T, device, 3, 4)),
+    "for each item": lambda T, device: T.vmap(T.func.grad(lambda x: x.repeat_interleave(1, 0).sum()))(
+        noise(T, device, 2, 3, 4)
+    ),
     "no items": for_each_item(lambda T, x: x.repeat(2, 1), 2, 2),
     "zeros": for_each_item(lambda T, x: T.ones(4).copysign(x), 4),
 }
@@ -283,11 +286,27 @@ def test_a_gradient_that_may_be_a_view_of_the_given_one_is_its_twin():
         given.sum()
 
 
+def test_so_may_that_of_a_real_operand_of_a_complex_difference():
+    x, z = noise(lazygrad, "cpu", 3, grad=True), noise(lazygrad, "cpu", 3, dtype="complex64")
+    lazygrad.autograd.grad(x - z, x, z)[0].zero_()
+    with pytest.raises(NotImplementedError, match="may share memory"):
+        z.sum()
+
+
+def test_a_gradient_does_not_forget_that_the_given_one_has_gaps():
+    def pulled(g, v):
+        return lazygrad.func.vjp(lazygrad.sin, v)[1](g)[0]
+
+    g = lazygrad.vmap(pulled)(noise(lazygrad, "cpu", 4, 3).T, noise(lazygrad, "cpu", 3, 4))
+    with pytest.raises(NotImplementedError, match="does not know the strides"):
+        g.stride()
+
+
 def test_grad_has_the_strides_of_its_leaf_all_the_same():
     def program(T, device):
         x = noise(T, device, 3, 4, grad=True)
         x.register_hook(lambda g: g.contiguous())
-        T.fft.fft(x).abs().sum().backward()
+        T.polar(x, x.detach()).imag.sum().backward()
         return x.grad, x.grad.stride()
 
     compare(program, rtol=1e-4, atol=1e-5)
@@ -309,47 +328,6 @@ def test_a_view_that_the_guess_does_not_allow_has_pytorchs_values():
         return T.func.jacrev(lambda x: a @ x)(noise(T, device, 4, seed=1)).T.view(-1)
 
     compare(program)
-
-
-def layers(T, device, kind):
-    """A small model, and a batch for it."""
-    nn = T.nn
-    first, x = {
-        "convolution": (nn.Conv2d(2, 4, 3, groups=2), noise(T, device, 5, 2, 4, 4)),
-        "embedding": (nn.Embedding(7, 4), T.arange(20, device=device).view(5, 4) % 7),
-        "linear": (nn.Linear(3, 16), noise(T, device, 5, 3, grad=True)),
-    }[kind]
-    model = nn.Sequential(first, nn.Tanh(), nn.Flatten(), nn.Linear(16, 2)).to(device)
-    model.load_state_dict({k: noise(T, device, *p.shape, seed=2) / 4 for k, p in model.state_dict().items()})
-    return model, x
-
-
-def clipped(gradients):
-    """What needs their strides to be known."""
-    rows = [g.detach().reshape(len(g), -1) for g in gradients]
-    return [(row.clamp_(-0.1, 0.1), g.detach(), g.stride()) for row, g in zip(rows, gradients, strict=True)]
-
-
-@pytest.mark.parametrize("kind", ["convolution", "embedding", "linear"])
-def test_those_of_the_gradients_for_each_sample_are_known(kind):
-    def program(T, device):
-        model, x = layers(T, device, kind)
-        gradient = T.func.grad(lambda p, x: T.func.functional_call(model, p, x[None]).square().sum())
-        return clipped([*T.vmap(gradient, (None, 0))(dict(model.named_parameters()), x).values()])
-
-    compare(program, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("order", [2, 3])
-def test_those_of_the_higher_gradients_of_linear_layers_are_known(order):
-    def program(T, device):
-        model, x = layers(T, device, "linear")
-        gradients, weights = [model(x)], [*model.parameters()]
-        for _ in range(order):
-            gradients = T.autograd.grad(sum((g * g).mean() for g in gradients), weights, create_graph=True)
-        return clipped(gradients)
-
-    compare(program, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("equation", ["iij->ij", "iji->ji", "ijk->kij"])

@@ -17,11 +17,11 @@ from lazygrad.core.aliasing.repeats import doubt_repeats, inherit_repeats
 from lazygrad.core.aliasing.twins import twinned, twins_of
 from lazygrad.core.aliasing.views import same_view
 from lazygrad.core.base import Storage, Tensor, mode, wrap
-from lazygrad.core.conversion import in_order
+from lazygrad.core.conversion import cast, in_order
 from lazygrad.core.gradients.history import Doubt, GradNode, Node, cast_doubt, next_serial
 from lazygrad.core.gradients.second_gradients import kept_operands
 from lazygrad.core.layout import strides
-from lazygrad.core.layout.geometry import Geometry, Strides, row_major
+from lazygrad.core.layout.geometry import Geometry, Strides, is_dense, row_major
 from lazygrad.core.layout.rules import doubts, shared_gradients
 from lazygrad.core.layout.rules import gradients as rules
 from lazygrad.core.layout.rules.common import NUMBER, Result
@@ -111,8 +111,13 @@ def _layout(chain: Any, of_storage: Strides | None) -> _Layout:
     return _Layout(strides.strides_along(chain, of_storage), type(of_storage) is Unknown, of_storage is not None)
 
 
-def _is_in_order(forward: TracedOp, place: int, x: _Layout) -> bool:
-    return not x.is_unknown and (not x.strides or Geometry(tuple(forward.operands[place].shape), x.strides).is_in_order)
+def _passes_for_row_major(node: GradNode, place: int, x: _Layout) -> bool:
+    """Whether higher gradients lie as they would for a row-major operand, which is how the node has saved this one."""
+    if x.is_unknown or not x.strides:
+        return not x.is_unknown
+    part = Geometry(tuple(node.traced_op.operands[place].shape), x.strides)
+    is_factor = node.edges[place] is not None and node.traced_op.name.startswith("linear")
+    return part.is_contiguous if is_factor else part.is_in_order
 
 
 def _by_rule(forward: TracedOp, needs: int, parts: Sequence[Geometry]) -> list[Strides | None]:
@@ -135,23 +140,36 @@ def _by_rule(forward: TracedOp, needs: int, parts: Sequence[Geometry]) -> list[S
 
 @derived
 def _strides(
-    forward: TracedOp, needs: int, layouts: tuple[_Layout, ...], under_vmap: bool, is_recorded: bool, is_usual: bool
+    forward: TracedOp,
+    needs: int,
+    layouts: tuple[_Layout, ...],
+    under_vmap: bool,
+    is_recorded: bool,
+    how: doubts.Seeding | None,
 ) -> list[tuple[int, Strides]]:
-    """The place and strides of each operand's gradient that is not known to be row-major. See `_is_usual`."""
+    """The place and strides of each operand's gradient that is not known to be row-major."""
     shapes = [tuple(x.shape) for x in (*forward.operands, *forward.specs)]
     parts = [Geometry(shape, tuple(x.strides or row_major(shape))) for shape, x in zip(shapes, layouts, strict=True)]
     in_order = all(x.is_in_order for x in parts) and not any(
         x.is_unknown or (under_vmap and x.has_gaps) for x in layouts
     )
     is_known = doubts.is_gradient_known(forward, in_order, under_vmap, is_recorded)
-    is_known = is_known or (is_usual and in_order and all(x.is_contiguous for x in parts))
+    is_row_major = tuple(
+        part.is_contiguous and not (x.is_unknown or (under_vmap and x.has_gaps))
+        for part, x in zip(parts, layouts, strict=True)
+    )
     outcomes = [_by_rule(forward, needs, parts)]
     for kind in range(KINDS_OF_LAYOUT) if any(x.is_unknown for x in layouts) else ():
         others = [alternative(part, kind) if x.is_unknown else part for part, x in zip(parts, layouts, strict=True)]
         outcomes.append(_by_rule(forward, needs, others))
     found: list[tuple[int, Strides]] = []
     for place, (shape, steps, *rest) in enumerate(zip(shapes, *outcomes, strict=False)):
-        is_settled = is_known and all(type(x) is not Unknown and address_alike(shape, steps, x) for x in (steps, *rest))
+        is_usual = how and doubts.USUAL_GRADIENTS[forward.name](
+            doubts.Asked(forward, place, how, is_row_major, in_order)
+        )
+        is_settled = (is_known or is_usual) and all(
+            type(x) is not Unknown and address_alike(shape, steps, x) for x in (steps, *rest)
+        )
         if not is_settled and (under_vmap or max(shape, default=0) > 1):
             found.append((place, guessed(steps or row_major(shape))))
         elif steps and steps != row_major(shape):
@@ -172,13 +190,14 @@ class _Plan(NamedTuple):
 def _plan(forward: TracedOp, needs: int) -> _Plan:
     views, wanted = _views(forward, needs), forward.gradients[needs].wanted
     formulas = {place: view for place in wanted if (view := shared_gradients.formula_for(forward, place))}
+    others = [i for i in wanted if i not in views and i not in formulas]
     twins = {
-        is_strided: [i for i in wanted if i not in views and shared_gradients.may_share(forward, i, is_strided)]
+        is_strided: [i for i in others if shared_gradients.may_share(forward, i, is_strided)]
         for is_strided in (False, True)
     }
     layouts = (_PLAIN,) * (forward.arity + len(forward.specs))
     shares = bool(views or formulas or twins[True]) or shared_gradients.passes_on(forward, (1,))
-    is_plain = not shares and not _strides(forward, needs, layouts, False, False, False)
+    is_plain = not shares and not _strides(forward, needs, layouts, False, False, None)
     return _Plan(views, formulas, twins, shares, is_plain)
 
 
@@ -193,7 +212,7 @@ def _hands_layout_on(node: Node) -> bool:
 @derived
 def _follows_seeds(forward: TracedOp, needs: int, operands: tuple[_Layout, ...]) -> bool:
     layouts = (*(operands or [_PLAIN] * forward.arity), *[_Layout(None, True)] * len(forward.specs))
-    return any(type(steps) is Unknown for _, steps in _strides(forward, needs, layouts, False, False, False))
+    return any(type(steps) is Unknown for _, steps in _strides(forward, needs, layouts, False, False, None))
 
 
 def nodes_to_place(nodes: Sequence[Node], showing: Iterable[Node]) -> set[Node]:
@@ -276,30 +295,38 @@ def _with_strides(
     if is_plain and not (under_vmap or node.operand_layouts) and given.count(_PLAIN) == len(given):
         return parts
     operands = [_layout(*x) for x in node.operand_layouts] or [_PLAIN] * forward.arity
-    layouts, is_usual = (*operands, *given), _is_usual(node, seeds)
-    for place, steps in _strides(forward, node.gradient.needs, layouts, under_vmap, mode.grad, is_usual):
+    layouts, how = (*operands, *given), _seeding(node, seeds)
+    for place, steps in _strides(forward, node.gradient.needs, layouts, under_vmap, mode.grad, how):
         if parts[place] is not None:
-            parts[place]._storage.strides = steps
+            parts[place] = _laid_out(parts[place], steps)
             if doubts.may_be_expanded(forward):
                 doubt_repeats(parts[place])
     if under_vmap:  # PyTorch's may have items though it does not depend on them, as a gradient of zeros has
         sources = [x for x in (*seeds, *kept_operands(node)) if x is not None]
         hide = partial(mode.levels[-1].hide_layout, sources, is_guess=True)
         parts = [x if x is None or is_batched(x) else strides.as_guess(hide(x)) for x in parts]
-    if mode.grad and not all(map(partial(_is_in_order, forward), range(forward.arity), operands)):
-        cast_doubt([x._result_of for x in parts if x is not None], start, Doubt.STRIDES)  # it saved them as row-major
+    if mode.grad and not all(map(partial(_passes_for_row_major, node), range(forward.arity), operands)):
+        cast_doubt([x._result_of for x in parts if x is not None], start, Doubt.STRIDES)
     _doubt_order_of_sums(node, parts)
     return parts
 
 
-def _is_usual(node: GradNode, seeds: Sequence[Tensor | None]) -> bool:
-    """Whether the gradient is one of `doubts.USUAL_GRADIENTS`."""
-    if (test := doubts.USUAL_GRADIENTS.get(node.traced_op.name)) is None or type(node) is not GradNode:
-        return False
+def _laid_out(x: Tensor, steps: Strides) -> Tensor:
+    """`x`, which is new, with those strides. The only gaps that rules give are those between real parts."""
+    if is_dense(tuple(x.shape), tuple(steps)):
+        x._storage.strides = steps
+        return x
+    return strides.laid_out(cast(x, dtypes.complex_of(x.dtype)), type(steps)(step // 2 for step in steps)).real
+
+
+def _seeding(node: GradNode, seeds: Sequence[Tensor | None]) -> doubts.Seeding | None:
+    """None unless the gradient may be one of `doubts.USUAL_GRADIENTS`."""
+    if node.traced_op.name not in doubts.USUAL_GRADIENTS or type(node) is not GradNode:
+        return None
     saved, vmaps = node.saved or {}, sum(level.has_items for level in mode.levels)
     operands = tuple([_vmaps_of(wrap(saved[i][0])) if vmaps and i in saved else 0 for i in range(len(node.edges))])
     is_for_bias, of_seed = all(x is None for x in seeds[:-1] or seeds), 0 if seeds[0] is None else _vmaps_of(seeds[0])
-    return test(node.traced_op, doubts.Seeding(is_for_bias, vmaps, of_seed, operands))
+    return doubts.Seeding(is_for_bias, vmaps, of_seed, operands)
 
 
 def _vmaps_of(x: Tensor) -> int:

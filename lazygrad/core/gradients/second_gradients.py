@@ -35,11 +35,11 @@ def _zeros(*, shape: tuple[int, ...], dtype: DType) -> Value:
 class _AlsoZeros(Node):
     """Passes a gradient on, and sends zeros to the operands of the call that it came from."""
 
-    doubt = Doubt.STRIDES
-
     def __init__(self, gradient: Tensor, call: GradNode) -> None:
         super().__init__([gradient._edge(), *call.edges], [gradient._spec])
         self.traced_op = call.traced_op
+        if call.operand_layouts or mode.levels:  # PyTorch's zeros lie as the operands do
+            self.doubt = Doubt.STRIDES
 
     def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         operands, device = self.traced_op.operands, self.traced_op.device

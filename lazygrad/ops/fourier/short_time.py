@@ -5,6 +5,8 @@ from __future__ import annotations
 from lazygrad.core import autocast
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import Composite
+from lazygrad.core.layout.strides import is_contiguous
+from lazygrad.core.layout.unknown import is_unknown
 from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_strides
 from lazygrad.graph import build
 from lazygrad.graph.routines.fourier import Signal
@@ -33,7 +35,6 @@ def _framing(
     return hop, window if width == n_fft else pad(window, (before, n_fft - width - before))
 
 
-@unknown_gradient_strides
 @unknown_batch_strides
 def stft(
     input: Tensor,
@@ -66,7 +67,9 @@ def stft(
     if n_fft > signal.shape[-1]:
         raise RuntimeError(f"stft: expected 0 < n_fft <= {signal.shape[-1]}, but got n_fft={n_fft}")
     kind = Signal.COMPLEX if is_complex or (onesided is not None and not onesided) else Signal.REAL
-    frames = signal.unfold(-1, n_fft, hop) * window
+    # PyTorch takes the frames with `as_strided`, whose gradient has the signal's strides.
+    is_row_major = is_contiguous(signal) and not is_unknown(signal)
+    frames = (signal.unfold if is_row_major else unknown_gradient_strides(signal.unfold))(-1, n_fft, hop) * window
     spectra = transform(frames, None, -1, "ortho" if normalized else None, kind, False).transpose(-2, -1)
     return spectra if return_complex is None or return_complex else view_as_real(spectra)
 

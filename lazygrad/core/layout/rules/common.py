@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from lazygrad.core.layout import geometry
 from lazygrad.core.layout.geometry import CHANNELS_LAST, Geometry, Strides
 from lazygrad.engine.record.spec import Spec
 from lazygrad.graph.value import broadcast_shapes
+
+T = TypeVar("T")
 
 NUMBER = Geometry((), ())
 
@@ -42,7 +44,7 @@ class Result(NamedTuple):
 Rule: TypeAlias = Callable[[Result], Strides | None]  # None is row-major
 
 
-def each(names: str, rule: Rule | None) -> dict[str, Rule | None]:
+def each(names: str, rule: T) -> dict[str, T]:
     return dict.fromkeys(names.split(), rule)
 
 

@@ -52,7 +52,7 @@ def _has_indices_apart(traced_op: TracedOp) -> bool:
 
 
 _GRADIENTS: Table = {
-    **_all_calls("fft polar quantile"),
+    **_all_calls("polar quantile"),
     "attention": lambda call: any(len(x.shape) < 3 or 0 in x.shape for x in call.operands[:3]),
     "einsum": lambda call: call.static is None and sums_an_axis_alone(call.layout.static["equation"]),
     "tensordot": _has_thin_axis,
@@ -72,11 +72,13 @@ _RECORDED_GRADIENTS_OUT_OF_ORDER = _all_calls("group_norm logit")  # PyTorch has
 
 # Second gradients, gradients under `vmap` and those of its results are unknown out of order, and these always.
 # So is the gradient of any tangent.
-_SECOND_GRADIENTS = _all_calls(f"{CONVOLUTIONS} addmm addmv attention baddbmm bmm einsum linear matmul mm mv tensordot")
+_SECOND_GRADIENTS = _all_calls(f"""
+    {CONVOLUTIONS} addmm addmv attention baddbmm bmm einsum fft linear matmul mm mv tensordot
+""")
 _GRADIENTS_UNDER_VMAP: Table = {
     **_all_calls(f"""
-        {CONVOLUTIONS} addmv attention batch_norm batch_norm_eval einsum embedding grid_sample index_copy index_fill
-        matmul mv tensordot
+        {CONVOLUTIONS} addmv attention batch_norm batch_norm_eval einsum embedding fft grid_sample index_copy
+        index_fill matmul mv tensordot
     """),
     "repeat": lambda call: 0 in call.specs[0].shape,
 }
@@ -92,25 +94,62 @@ class Seeding(NamedTuple):
     of_operands: tuple[int, ...]  # the same for each operand, or 0 if the gradient does not read it
 
 
-def _of_samples(call: TracedOp, how: Seeding) -> bool:
+class Asked(NamedTuple):
+    """The gradient of one operand, and the layouts that it comes from."""
+
+    call: TracedOp
+    place: int
+    how: Seeding
+    is_row_major: tuple[bool, ...]  # for each operand and then for each result's gradient
+    in_order: bool  # whether all of those are
+
+
+def _of_samples(asked: Asked) -> bool:
     """PyTorch folds the items into the outermost axis of each gradient, unless the weight has some."""
+    how, (x, weight) = asked.how, asked.call.operands[:2]
     of_input, of_weight = how.of_operands[:2]
-    x, weight = call.operands[:2]
     has_groups = x.shape[1 - len(weight.shape)] != weight.shape[1]
-    return how.of_seed == how.vmaps > 0 == of_weight and (of_input == how.vmaps or not has_groups)
+    is_folded = how.of_seed == how.vmaps > 0 == of_weight and (of_input == how.vmaps or not has_groups)
+    return is_folded and all(asked.is_row_major)
 
 
-def _of_products(call: TracedOp, how: Seeding) -> bool:
-    """Each is a product of matrices or a sum, unless only the gradient of the bias is differentiated."""
-    is_spread = how.is_for_bias and call.name == "linear_grad"
-    return not (is_spread or how.vmaps) and Op.CONTRACT in call.structure.ops
+def _of_rows(asked: Asked) -> bool:
+    return asked.how.of_seed == asked.how.of_operands[0] == asked.how.vmaps > 0 and all(asked.is_row_major)
 
 
-# The usual cases among those above, which are known if the operands and the results' gradients are all row-major.
-USUAL_GRADIENTS: Mapping[str, Callable[[TracedOp, Seeding], bool]] = {
+def _of_products(asked: Asked) -> bool:
+    """Each is a product that lies as its operand does, unless only the gradient of the bias is differentiated."""
+    call, how = asked.call, asked.how
+    is_spread = how.is_for_bias and call.name.count("_grad") == 1
+    has_products = not {Op.CONTRACT, Op.CONV, Op.CONV_INPUT, Op.CONV_WEIGHT}.isdisjoint(call.structure.ops)
+    return has_products and not (is_spread or how.vmaps) and asked.in_order and asked.is_row_major[asked.place]
+
+
+def _of_factors(asked: Asked) -> bool:
+    """The items lie outermost, except in the product of a matrix and a batch of vectors."""
+    how, ranks = asked.how, [len(x.shape) for x in asked.call.operands]
+    if ranks == [2, 2] and not any(how.of_operands):
+        return how.of_seed == how.vmaps > 0 and asked.is_row_major[-1]
+    is_of_vectors = ranks[asked.place] == 1 and ranks not in ([1, 1], [1, 2])
+    return how.of_seed == how.vmaps == 1 and all(asked.is_row_major) and not is_of_vectors
+
+
+def _of_parameters(asked: Asked) -> bool:
+    """Those of a layer's parameters for each sample are sums or products, however the samples lie."""
+    how = asked.how
+    is_per_sample = how.of_seed == how.vmaps == 1 and how.of_operands[0] == 1 > how.of_operands[1]
+    is_new = asked.place == 1 or (asked.place == 2 and len(asked.call.operands[0].shape) > 1)
+    return is_new and is_per_sample and asked.is_row_major[asked.place]
+
+
+# The usual cases among those above, which are known all the same.
+USUAL_GRADIENTS: Mapping[str, Callable[[Asked], bool]] = {
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _of_samples),
-    **dict.fromkeys(["linear_grad", "linear_grad_grad"], _of_products),
-    "embedding": lambda call, how: how.of_seed == how.of_operands[0] == how.vmaps > 0,
+    **{f"{name}_grad": _of_products for name in CONVOLUTIONS.split()},
+    **{"linear" + order * "_grad": _of_products for order in range(1, 6)},
+    "embedding": _of_rows,
+    "linear": _of_parameters,
+    "matmul": _of_factors,
 }
 
 # The results of calls under `vmap`. Out of order, so is each whose rule does not hold for a whole batch.

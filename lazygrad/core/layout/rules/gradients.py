@@ -8,68 +8,27 @@ it is elementwise. Any other gives row-major gradients. `doubts.py` says where t
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from lazygrad.core.layout.geometry import Geometry, Strides, dense
 from lazygrad.core.layout.rules import einsum, layers
-from lazygrad.core.layout.rules.common import NUMBER, Result, channels_last_if, combined, fresh
-from lazygrad.core.layout.rules.results import is_elementwise
+from lazygrad.core.layout.rules.common import NUMBER, channels_last_if, combined, each, fresh
+from lazygrad.core.layout.rules.pull import Pull
+from lazygrad.core.layout.rules.results import fft_axes, fft_order, is_elementwise
+from lazygrad.core.layout.rules.shared_gradients import is_made_complex
 from lazygrad.core.layout.unknown import guessed
 from lazygrad.engine.record.spec import Spec
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph.ops import Op
-
-
-class Pull(NamedTuple):
-    """The gradient of one operand of a call."""
-
-    forward: TracedOp
-    call: Result  # its first result. It has no static arguments unless the operation has a rule for its results.
-    place: int  # among the tensors
-    g: Geometry  # of the first result's gradient
-
-    @property
-    def tensors(self) -> list[Geometry]:
-        return self.call.tensors
-
-    @property
-    def x(self) -> Geometry:
-        return self.tensors[self.place]
-
-    @property
-    def other(self) -> Geometry:
-        return self.tensors[1 - self.place] if len(self.tensors) > 1 else NUMBER
-
-    @property
-    def y(self) -> Geometry:
-        layout = self.forward.layout
-        steps = layout.rule(self.call) if layout is not None and self.call.shape else None
-        return fresh(self.call.shape) if steps is None else Geometry(self.call.shape, steps)
-
-    @property
-    def kept(self) -> Geometry:
-        """For a reduction: `g`, with an axis of one element for each that was reduced."""
-        reduced = (x for x in self.forward.body.nodes if x.op is Op.REDUCE and x.inputs[0].shape == self.x.shape)
-        g = self.g
-        for axis in sorted(next((x.attrs[1] for x in reduced), ())) if 0 < len(g.shape) < len(self.x.shape) else ():
-            g = g.unsqueezed(axis)
-        return g
-
-    @property
-    def totals(self) -> Geometry:
-        """For a reduction: a new tensor with the shape of `kept`, such as a mean that the formula subtracts."""
-        return fresh(self.kept.shape)
-
+from lazygrad.graph.routines.fourier import Signal
+from lazygrad.graph.value import Value
 
 # A geometry of another shape than the operand's is summed to that, which makes it row-major. So is None.
 # Its strides may be `Unknown`.
 Rule: TypeAlias = Callable[[Pull], Geometry | None]
-
-
-def _each(names: str, rule: Rule | None) -> dict[str, Rule | None]:
-    return dict.fromkeys(names.split(), rule)
 
 
 def _by_place(*rules: Rule | None) -> Rule:
@@ -119,6 +78,10 @@ def _gradients_format(p: Pull) -> Geometry:
 
 def _spread(p: Pull) -> Geometry:
     return Geometry(p.x.shape, p.kept.broadcast(p.x.shape))
+
+
+def _real_parts(x: Geometry) -> Geometry:
+    return Geometry(x.shape, tuple(2 * step for step in x.strides))
 
 
 def _turned(x: Geometry) -> Geometry:
@@ -192,7 +155,7 @@ def _tensordot(p: Pull) -> Geometry:
 
 def _einsum(p: Pull) -> Geometry | None:
     if p.forward.static is not None:  # a view, such as a diagonal
-        return _unknown(p)
+        return p.unknown()
     order = einsum.gradient_order(p.call, p.place)
     return None if order is None else Geometry(p.x.shape, dense(p.x.shape, order))
 
@@ -212,6 +175,45 @@ def _convolution(p: Pull) -> Geometry | None:
         image = _format_of(weight.unsqueezed(2), shape=p.x.unsqueezed(2).shape)
         return image.picked([0, 1, 3])
     return _format_of(x, weight, shape=p.x.shape) if p.y.looks_channels_last else None
+
+
+def _source(x: Value) -> Value:
+    return x if x.op is Op.INPUT or not x.inputs else _source(x.inputs[0])
+
+
+def _second_convolution(p: Pull) -> Geometry | None:
+    """The weight's is a convolution over the batch, transposed. It has gaps if the last window leaves some input."""
+    body = p.forward.body
+    is_weight = [x.op in (Op.CONV, Op.CONV_INPUT) and _source(x.inputs[1]) is body.inputs[p.place] for x in body.nodes]
+    if True not in is_weight:
+        return None
+    node = body.nodes[is_weight.index(True)]
+    image, (stride, padding, dilation, *_) = node if node.op is Op.CONV_INPUT else node.inputs[0], node.attrs[0]
+    axes = zip(image.shape[2:], p.x.shape[2:], stride, padding, dilation, strict=True)
+    has_gaps = any((n + sum(pads) - gap * (taps - 1) - 1) % step >= gap for n, taps, step, pads, gap in axes)
+    found = Geometry(p.x.shape, dense(p.x.shape, [1, 0, *range(2, len(p.x.shape))]))
+    return p.unknown(found) if has_gaps else found
+
+
+def _fft(p: Pull) -> Geometry | None:
+    """The opposite transform, cut or padded to the operand's shape. A real operand gets the real parts of that."""
+    signal, inverse, axes = p.call.static["signal"], p.call.static["inverse"], fft_axes(p.call)
+    shape, is_real, read = p.x.shape, not p.forward.operands[0].dtype.is_complex, [*p.g.shape]
+    if signal is Signal.REAL:
+        sizes = p.call.static["sizes"]
+        read[axes[-1]] = shape[axes[-1]] if sizes is None or sizes[-1] == -1 else sizes[-1]
+    elif signal is Signal.HERMITIAN:
+        read[axes[-1]] = read[axes[-1]] // 2 + 1
+    g = fresh(p.g.shape) if signal is Signal.REAL and tuple(read) != p.g.shape else p.g  # filled up with zeros
+    order = fft_order(g, axes, axes[-1:] if signal is Signal.HERMITIAN else [], False)
+    is_cut, is_resized = any(map(operator.lt, read, shape)), tuple(read) != shape
+    found = fresh(shape) if is_cut else Geometry(shape, dense(shape, order))
+    found = _real_parts(found) if is_real and not (is_resized and signal is Signal.REAL) else found
+    if g.is_expanded:  # whose axes have no order
+        return p.unknown(found)
+    if signal is Signal.COMPLEX:  # `fft` makes its operand complex after it has resized it, and `fftn` before
+        return p.unknown(found) if is_real and is_resized and len(axes) < 2 else found
+    return found if inverse == (signal is Signal.HERMITIAN) else p.unknown(found)  # the others end in a conjugate
 
 
 def _pool1d(p: Pull) -> Geometry:
@@ -236,14 +238,10 @@ def _attention(p: Pull) -> Geometry | None:
     return _turned(fresh(_turned(p.x).shape)) if p.place == 1 else None
 
 
-def _unknown(p: Pull) -> Geometry:
-    return Geometry(p.x.shape, guessed(fresh(p.x.shape).strides))
-
-
 def _picked_out(p: Pull) -> Geometry | None:
     """What indexing gives keeps some of the order of `g`, unless it is then summed over one index."""
     is_summed = [len(x.shape) for x in p.tensors[2:]] == [1] and len(p.x.shape) < len(p.g.shape)
-    return None if is_summed or p.g.is_in_order else _unknown(p)
+    return None if is_summed or p.g.is_in_order else p.unknown()
 
 
 def _dropout(p: Pull) -> Geometry:
@@ -307,24 +305,26 @@ def _batch_norm(p: Pull) -> Geometry | None:
 
 
 RULES: dict[str, Rule | None] = {
-    **_each("add sub neg deg2rad rad2deg to cast clone flip index_fill fill_masked", _scaled),
-    **_each("ceil floor round sign trunc floor_divide logsigmoid bernoulli", _like_gradient),
-    **_each("atanh logaddexp2 fmod remainder local_response_norm normalize renorm", _scaled),
-    **_each("erf erfc erfinv leaky_relu relu threshold angle sinc binary_cross_entropy_with_logits", _derivative_first),
-    **_each("clamp clamp_max clamp_min maximum minimum", _derivative_first),
-    **_each("masked_fill fmax fmin huber_loss mse_loss smooth_l1_loss gaussian_nll_loss", None),
-    **_each("reciprocal rsqrt", _negated_first),
-    **_each("xlogy xlog1py", _by_place(None, _times_other)),
-    **_each("amax amin aminmax", _extreme),
-    **_each("var std var_mean std_mean", lambda p: combined(combined(p.kept), combined(p.x, p.totals))),
-    **_each("logsumexp nansum", lambda p: combined(p.kept, p.x)),
-    **_each("index_copy diagonal_scatter", _by_place(_like_gradient, None)),
+    **each("add sub neg deg2rad rad2deg to cast clone flip index_fill fill_masked", _scaled),
+    **each("ceil floor round sign trunc floor_divide logsigmoid bernoulli", _like_gradient),
+    **each("atanh logaddexp2 fmod remainder local_response_norm normalize renorm", _scaled),
+    **each("erf erfc erfinv leaky_relu relu threshold angle sinc binary_cross_entropy_with_logits", _derivative_first),
+    **each("clamp clamp_max clamp_min maximum minimum", _derivative_first),
+    **each("masked_fill fmax fmin huber_loss mse_loss smooth_l1_loss gaussian_nll_loss", None),
+    **each("reciprocal rsqrt", _negated_first),
+    **each("xlogy xlog1py", _by_place(None, _times_other)),
+    **each("amax amin aminmax", _extreme),
+    **each("var std var_mean std_mean", lambda p: combined(combined(p.kept), combined(p.x, p.totals))),
+    **each("logsumexp nansum", lambda p: combined(p.kept, p.x)),
+    **each("index_copy diagonal_scatter", _by_place(_like_gradient, None)),
     "index_put": _by_place(_like_gradient, _picked_out),
-    **_each("avg_pool2d max_pool2d adaptive_max_pool2d max_pool3d", _operands_format),
-    **_each("avg_pool1d max_pool1d adaptive_avg_pool1d adaptive_max_pool1d", _pool1d),
-    **_each("pixel_shuffle pixel_unshuffle", _gradients_format),
-    **_each("batch_norm batch_norm_eval", _batch_norm),
+    **each("avg_pool2d max_pool2d adaptive_max_pool2d max_pool3d", _operands_format),
+    **each("avg_pool1d max_pool1d adaptive_avg_pool1d adaptive_max_pool1d", _pool1d),
+    **each("pixel_shuffle pixel_unshuffle", _gradients_format),
+    **each("batch_norm batch_norm_eval", _batch_norm),
     **{f"conv{kind}{rank}d": _convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    **{f"conv{kind}{rank}d_grad": _second_convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    "fft": _fft,
     "prelu": _by_place(lambda p: combined(combined(p.x), p.g), None),
     "where": lambda p: combined(p.tensors[0], p.g),
     "mul": _times_other,
@@ -349,19 +349,19 @@ RULES: dict[str, Rule | None] = {
     "interpolate": _interpolate,
     "group_norm": _by_place(_operands_format, None),
     "rms_norm": lambda p: combined(p.g, fresh((*p.g.shape[:-1], 1))),
-    **_each("take masked_select binary_cross_entropy", _like_operand),
+    **each("take masked_select binary_cross_entropy", _like_operand),
     "polygamma": _chained,
     "write": _by_place(lambda p: p.x if p.x.is_dense else None, None),
     "mm": lambda p: _of_matrix(p.x),
     "addmm": _by_place(_scaled, lambda p: _of_matrix(p.x)),
-    **_each("baddbmm addmv", _by_place(_scaled, None)),
+    **each("baddbmm addmv", _by_place(_scaled, None)),
     "matmul": _matmul,
     "linear": _linear,
     "tensordot": _tensordot,
     "einsum": _einsum,
     "attention": _attention,
     "pad": _pad,
-    "roll": lambda p: _unknown(p) if p.g.looks_channels_last else None,
+    "roll": lambda p: p.unknown() if p.g.looks_channels_last else None,
     "rot90": _rot90,
 }
 
@@ -378,5 +378,11 @@ def rule_for(forward: TracedOp) -> Rule | None:
 
 
 def strides_for(rule: Rule, pull: Pull) -> Strides | None:
+    """A real operand of a complex operation gets the real parts of what the rule gives."""
     found = rule(pull)
+    is_reciprocal = pull.forward.name == "div" and pull.call.operands[0] is NUMBER  # which is real, and then multiplied
+    if found is not None and is_made_complex(pull.forward, pull.place) and not (rule is _fft or is_reciprocal):
+        found = _real_parts(found)
+        if pull.forward.name not in ("mul", "div"):
+            found = found._replace(strides=guessed(found.strides))
     return found.strides if found is not None and found.shape == pull.x.shape else None

@@ -134,14 +134,20 @@ def _quantile(y: Result) -> Strides | None:
     return geometry.dense(y.shape, [*range(1, len(y.shape)), 0]) if has_several else None
 
 
-def _fft(y: Result) -> Strides:
-    """The transformed axes lie innermost, and each group keeps the input's order. A halved axis is at one end."""
+def fft_axes(y: Result) -> list[int]:
     rank, sizes, dims = len(y.shape), y.static["sizes"], y.static["dims"]
-    axes = [dim % rank for dim in (range(rank)[0 if sizes is None else rank - len(sizes) :] if dims is None else dims)]
-    halved = [] if y.static["signal"] is Signal.COMPLEX else axes[-1:]
-    goes_first = y.static["signal"] is Signal.REAL and y.static["inverse"]
-    order = sorted(y.input.order, key=lambda axis: (axis in axes, (axis in halved) != goes_first))
-    return geometry.dense(y.shape, order)
+    return [dim % rank for dim in (range(rank)[0 if sizes is None else rank - len(sizes) :] if dims is None else dims)]
+
+
+def fft_order(x: Geometry, axes: Sequence[int], halved: Sequence[int], goes_first: bool) -> list[int]:
+    """The transformed axes lie innermost, and each group keeps the input's order. A halved axis is at one end."""
+    return sorted(x.order, key=lambda axis: (axis in axes, (axis in halved) != goes_first))
+
+
+def _fft(y: Result) -> Strides:
+    axes, signal = fft_axes(y), y.static["signal"]
+    halved, goes_first = [] if signal is Signal.COMPLEX else axes[-1:], signal is Signal.REAL and y.static["inverse"]
+    return geometry.dense(y.shape, fft_order(y.input, axes, halved, goes_first))
 
 
 RULES: dict[str, Rule | None] = {

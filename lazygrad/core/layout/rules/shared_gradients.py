@@ -90,9 +90,19 @@ def _whole_slice(forward: TracedOp, place: int) -> Formula | None:
     return (lambda g: g.view(shape)) if is_whole and not may_be_view(forward, shape) else None
 
 
+def is_made_complex(forward: TracedOp, place: int) -> bool:
+    """Whether the operand has the dtype of the parts of a complex result."""
+    old, new = forward.operands[place].dtype, forward.specs[0].dtype
+    return new.is_complex and new.to_real() is old
+
+
 def _real_part(forward: TracedOp, place: int) -> Formula | None:
-    old, new = forward.operands[0].dtype, forward.specs[0].dtype
-    return (lambda g: g.real) if new.is_complex and new.to_real() is old else None
+    return (lambda g: g.real) if is_made_complex(forward, place) else None
+
+
+def _of_term(forward: TracedOp, place: int) -> Formula | None:
+    has_alpha = forward.arity + len(forward.changing) > 2
+    return None if has_alpha or forward.operands[place].shape != forward.specs[0].shape else _real_part(forward, place)
 
 
 def _scatter_reduce(forward: TracedOp, place: int) -> Formula | None:
@@ -105,6 +115,7 @@ _FORMULAS: dict[str, Callable[[TracedOp, int], Formula | None]] = {
     **dict.fromkeys(["logcumsumexp", "prod"], _of_scalar),
     **dict.fromkeys(["cumprod", "cumsum"], _of_scan),
     **dict.fromkeys(["diag", "diag_embed"], _diagonal),
+    "add": _of_term,
     "block_diag": _block,
     "scatter_reduce": _scatter_reduce,
     "slice": _whole_slice,
@@ -144,5 +155,7 @@ def may_share(forward: TracedOp, place: int, is_strided: bool) -> bool:
     if forward.name == "linear" and not (is_strided and _is_like_result(forward, place)):
         return False  # PyTorch has a matrix of one row, or makes one, and sums over that
     name, is_batched, is_gradient = origin(forward)
+    if name in ("add", "sub", "cat", "stack") and not is_gradient and is_made_complex(forward, place):
+        return name in ("cat", "stack") or _is_addend(place)(forward, place)  # it may get the real parts as a view
     table = _MAY_SHARE_IN_BATCHES if is_batched else _MAY_SHARE
     return not is_gradient and name in table and table[name](forward, place)
