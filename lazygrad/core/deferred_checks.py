@@ -91,7 +91,7 @@ def check_range(
     if verdict or (limits is not None and not limits.serials):
         return None
     complaint = Complaint(error, message, *user_line())
-    subject = (value.serial, low, high, exempt, complaint)
+    subject = (value.serial, known.overwrites, low, high, exempt, complaint)
     if _thread.last_check and _thread.last_check[0] == subject and (same := _thread.last_check[1].flag):
         return wrap(same)
     flag = _outside(wrap(value), low, high, exempt)

@@ -209,7 +209,7 @@ class Replay:
         for storage in written if kept_casts.copies else ():
             kept_casts.forget(storage.value)
         if written or spare:
-            known.forget_evaluations()
+            known.note_overwrite()
         buffers += self.constants
         for job in self.jobs:
             numbers = job.numbers

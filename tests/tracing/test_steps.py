@@ -8,6 +8,7 @@ from jitted import Counted, jitted
 from oracle import assert_same, compare, noise
 
 import lazygrad as torch
+from lazygrad.engine.record import known
 
 
 def network(T, device, *middle):
@@ -229,6 +230,18 @@ def test_a_bad_index_is_raised_by_its_loss_and_updates_nothing(device, is_own):
         step(x, y + 1).item()
     assert model[0].weight.tolist() == before and step(x, y).item() < losses[-1]
     assert model[0].weight.tolist() != before
+
+
+def test_an_index_that_a_replay_has_overwritten_is_checked_again(device, monkeypatch):
+    monkeypatch.setattr(known, "contents", lambda value: None)  # as on a GPU, so that the checks are deferred
+    table, position, rows = torch.arange(4.0, device=device), torch.tensor([0], device=device), []
+    advance = Counted(lambda: position.add_(1), most=1)
+    for _ in range(4):
+        advance()
+        rows.append(table.index_select(0, position).realize())
+    assert [x.item() for x in rows[:3]] == [1, 2, 3]
+    with pytest.raises(IndexError):
+        rows[3].item()
 
 
 def test_a_scaler_skips_overflows_and_moves_its_scale():

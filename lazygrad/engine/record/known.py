@@ -36,6 +36,7 @@ _EVALUATED |= {Op.ROUTINE, Op.RESULT}
 
 # By the calls and the stored values that they read. Each step checks the same positions, masks and offsets again.
 _evaluations: BoundedCache[Hashable, np.ndarray] = BoundedCache(MAX_EVALUATIONS)
+overwrites = 0  # a serial stands for the same elements only while this count stays the same
 
 
 class Extremes(NamedTuple):
@@ -189,8 +190,10 @@ def evaluated(value: Lazy) -> np.ndarray | None:
     return result
 
 
-def forget_evaluations() -> None:
+def note_overwrite() -> None:
     """For one who overwrites the buffer of a living value, whose serial then no longer stands for its elements."""
+    global overwrites
+    overwrites += 1
     _evaluations.clear()
 
 
