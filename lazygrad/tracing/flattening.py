@@ -55,7 +55,9 @@ class Leaves:
                 key.append(tree.__class__)
             elif (items := tree if kind is dict else _copied_items(tree)) is not None:
                 key += kind, tuple(items)
-                self._take_each(items.values(), key)
+                if items:
+                    key += map(type, items)  # since 1 equals 1.0
+                    self._take_each(items.values(), key)
             elif kind.__hash__ is object.__hash__ or (
                 kind.__hash__ and not (kind.__dictoffset__ and _is_programs(kind))
             ):

@@ -38,6 +38,14 @@ def test_each_shape_and_dtype_is_traced_once(device):
     compare(program, device)
 
 
+def test_equal_keys_of_other_types_are_other_arguments():
+    def program(T, device):
+        f, x = jitted(T, lambda terms: sum(k * v for k, v in terms.items()), most=2), T.arange(3, device=device)
+        return [f({k: x}) for k in (2, 2, 2.0, 2, 2.0)]
+
+    compare(program)
+
+
 Pair = namedtuple("Pair", "first second")
 
 
