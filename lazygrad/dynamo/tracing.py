@@ -36,6 +36,7 @@ from lazygrad.engine.record.checks import Complaint
 from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.sites import line_of
 from lazygrad.engine.record.tape import Tape, thread
+from lazygrad.graph.dtypes import Defaults
 from lazygrad.tensors.tensor import Tensor
 
 _ABOUT_MEMORY = {"layout", "memory_format", "non_blocking", "pin_memory", "implicit"}  # keywords that change no value
@@ -130,9 +131,20 @@ def refusal(node: fx.Node) -> str | None:
     found = list(result) if isinstance(result, tuple | list) else [result]
     if [getattr(x, "_spec", x) for x in found] != [getattr(x, "_spec", x) for x in wanted]:
         return "its lowering gives another shape or dtype"
+    if _takes_another_default_dtype(node):
+        return "integers meet a float in PyTorch's default dtype, which is not lazygrad's"
     if not is_view(node) and _is_read_by_strides(node) and not all(map(_fills_storage, tree_leaves(example(node)))):
         return "as_strided reads the storage around its result"
     return None
+
+
+def _takes_another_default_dtype(node: fx.Node) -> bool:
+    """Whether lazygrad would promote its integers to another float than PyTorch. A comparison's dtype hides that."""
+    if DTYPES.get(torch.get_default_dtype()) is Defaults.floating:
+        return False
+    operands = tree_leaves(fx.node.map_arg((node.args, node.kwargs), example))
+    kinds = {x.is_floating_point() for x in operands if isinstance(x, torch.Tensor)}
+    return kinds == {False} and any(isinstance(x, float | torch.SymFloat) for x in operands)
 
 
 def _stand_in(value: Any) -> Any:

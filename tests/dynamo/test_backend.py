@@ -154,6 +154,19 @@ def test_what_we_lack_runs_in_pytorch_and_is_named(compiled, fallbacks, device):
     assert "aten.cummax.default (1 of them), because it has no lowering" in fallbacks()
 
 
+def test_integers_meet_a_float_in_pytorchs_default_dtype(compiled):
+    def function(x):
+        return x < 3.0000001, x + 1 == 16777216.0
+
+    x = torch.tensor([3, 16777216])
+    for dtype in torch.float64, torch.float32:
+        torch.set_default_dtype(dtype)
+        try:
+            assert_close(compiled(function)(x), function(x))
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
 def test_a_shape_may_depend_on_data(compiled):
     def function(x):
         return (x[x.sin() > 0] * 2).sum() + x.exp()
