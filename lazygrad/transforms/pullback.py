@@ -18,7 +18,7 @@ from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.physical import is_batched
 from lazygrad.ops.backward import seeds_of, takes_gradient
 from lazygrad.transforms.reverse import Reverse
-from lazygrad.transforms.steps import has_history, same_view
+from lazygrad.transforms.steps import has_history, same_view, snapshot
 
 # From the variables to the outputs, and to other tensors that it returns beside them.
 Function = Callable[[list["Tensor"]], tuple[Sequence["Tensor"], Sequence["Tensor"]]]
@@ -35,7 +35,9 @@ class Pullback:
     def __init__(self, function: Function, primals: Sequence[Tensor], hides_hooks: bool, is_kept: bool) -> None:
         first = next_serial()
         with ModeSwitch(True):
-            self._variables = [_apart(x) if takes_gradient(x) else x.detach().requires_grad_() for x in primals]
+            self._variables = [same_view(x) if takes_gradient(x) else x.detach().requires_grad_() for x in primals]
+            for x in self._variables:
+                x._history_base = None  # or after a write, its views would take a history that goes around it
             self._outputs, others = function([*self._variables])
         results, count = [*self._outputs, *others], len(self._outputs)
         are_tracked = _reach_beyond(results, self._variables) if mode.grad else [False] * len(results)
@@ -43,19 +45,22 @@ class Pullback:
         self._own: list[tuple[Node, str, Any]] = []  # the fields of nodes that have other values outside
         if self._is_shared and is_kept:
             self._own += [(x, "saved", x.saved) for x in nodes_since(first, results) if type(x) is GradNode]
-        if self._is_shared and hides_hooks and tensor_hooks_used:
+            self._outputs = [x if x._entries is not None else snapshot(x) for x in self._outputs]
+        if self._is_shared and hides_hooks and (is_kept or tensor_hooks_used):
             self._hide_hooks(first, results)
-        for i, x in enumerate(results):
-            results[i] = x.detach() if not are_tracked[i] else _apart(x) if is_kept else x
+        results = [x if is_tracked else x.detach() for x, is_tracked in zip(results, are_tracked, strict=True)]
         self.outputs, self.others = results[:count], results[count:]
 
     def _hide_hooks(self, first: int, results: Sequence[Tensor]) -> None:
+        """The program's later hooks on the results are not this gradient's, and the function's are its alone."""
+        edges = [x._edge() for x in results]
+        nodes = {edge[0] for edge in edges if type(edge) is tuple}
         with ModeSwitch(False):  # or a bypass would prepare for a second gradient
-            nodes = nodes_behind([x._edge() for x in results])
+            nodes.update(node for node in (nodes_behind(edges) if tensor_hooks_used else ()) if node.hooks)
         for node in nodes:
-            if node.hooks and node.serial > first:
+            if node.serial > first:
                 self._own.append((node, "hooks", node.hooks))
-                node.hooks = without_tensor_hooks(node.hooks)
+                node.hooks = without_tensor_hooks(node.hooks) if node.hooks else None
 
     def pull(
         self, seeds: Sequence[Tensor | None], retain_graph: bool = True, create_graph: bool | None = None
@@ -132,13 +137,6 @@ def pullback(
     function: Function, primals: Sequence[Tensor], hides_hooks: bool = False, is_kept: bool = False
 ) -> Pullback:
     return _Nested(function, primals) if mode.levels else Pullback(function, primals, hides_hooks, is_kept)
-
-
-def _apart(x: Tensor) -> Tensor:
-    """A view whose history goes on from that of `x`. Its hooks and its writes leave that history alone."""
-    view = same_view(x)
-    view._history_base = None  # or after a write, its views would take a history that goes around it
-    return view
 
 
 def _reach_beyond(tensors: Sequence[Tensor | None], own: Sequence[Tensor]) -> list[bool]:

@@ -30,9 +30,9 @@ USES = {
 def test_what_happens_to_the_result_of_vjp_does_not_change_its_function(use):
     def program(T, device):
         x, w = (noise(T, device, 3, grad=True, seed=seed) for seed in range(2))
-        y, pull = T.func.vjp(lambda x: x.exp() * w, x)
+        y, pull, part = T.func.vjp(lambda x: (y := x.exp() * w, y[1:]), x, has_aux=True)
         USES[use](y)
-        return pull(T.ones(3)), y, x.grad
+        return pull(T.ones(3)), y, x.grad, use == "write" and T.autograd.grad(part.sum(), x)
 
     compare(program)
 
