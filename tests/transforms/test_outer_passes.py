@@ -93,3 +93,18 @@ def test_a_hook_inside_attention_serves_only_the_function_s_gradient():
         return T.autograd.grad(T.func.grad_and_value(function)(q)[1], q)
 
     compare(program, atol=1e-4)
+
+
+def test_training_inside_a_dual_level_gives_the_parameters_no_tangent():
+    def program(T, device):
+        w, x, found = noise(T, device, 3, grad=True), noise(T, device, 3, seed=1), []
+        optimizer = T.optim.SGD([w], 0.1)
+        with (A := T.autograd.forward_ad).dual_level():
+            for _ in range(2):
+                optimizer.zero_grad()
+                (y := A.make_dual(x, x) * w).square().sum().backward()
+                found += [A.unpack_dual(y).tangent, A.unpack_dual(w.grad).tangent]
+                optimizer.step()
+        return found
+
+    compare(program)

@@ -303,6 +303,8 @@ def add_to_grad(x: Tensor, gradient: Any) -> None:
         if x._grad is not None and not mode.grad:
             assign(x._grad, _accumulate(x._grad, gradient))
             return
+        if mode.levels and not mode.grad:
+            gradient = gradient.detach()  # as in PyTorch, or an optimizer would give the parameter its tangent
         total = _own(gradient) if x._grad is None else _accumulate(x._grad, gradient)
         total._storage.strides = gradient_strides(x) if x._chain else x._storage.strides
         x._grad = total
