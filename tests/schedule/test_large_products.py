@@ -68,6 +68,17 @@ def test_a_layer_whose_results_gradient_is_read_stays_apart(joining):
     compare(lambda T, device: projected(T, device, keeps=True), rtol=2e-2, atol=1e-2)
 
 
+def test_the_gradients_of_attention_without_a_batch_are_not_taken_for_layers(joining):
+    def gradients(T, device):
+        q, *others = leaves(T, device, *[(16, 8)] * 5, dtype="bfloat16")
+        first, second = ((q @ k.T * 8).softmax(-1) @ v for k, v in (others[:2], others[2:]))
+        return T.autograd.grad((first + second).float().sin().sum(), others)
+
+    names = [x.name for x in lazygrad.kernels(*gradients(lazygrad, "cpu"))]
+    compare(gradients, rtol=2e-2, atol=2e-2)
+    assert sum(x.startswith("attention") for x in names) == 4
+
+
 def test_layers_share_the_cast_of_their_input_after_the_forward_pass_has_run(joining):
     x, *weights = leaves(lazygrad, "cpu", (20, 24), (16, 24), (16, 24), (16, 24))
     with lazygrad.autocast("cpu", lazygrad.bfloat16):

@@ -20,6 +20,7 @@ from lazygrad.graph.ops import ELEMENTWISE, VIEWS, Op
 from lazygrad.graph.target import Target
 from lazygrad.graph.value import Value
 from lazygrad.schedule.lowering.pieces import MAX_PIECES
+from lazygrad.schedule.rewrites.algorithms import functions_of_scores
 from lazygrad.schedule.rewrites.copier import Copier, is_gradient, readers_of, resized, side_by_side
 
 MIN_ROWS = 2048
@@ -142,10 +143,11 @@ def _with_gradients_joined(graph: Graph, target: Target) -> Graph:
     shared = _siblings(graph, 1, lambda x: _is_weight_gradient(x) and pays(x.inputs[0], x, target))
     if not shared:
         return graph
-    readers = readers_of(graph)
+    readers, scores = readers_of(graph), functions_of_scores(graph)
     edits: dict[Value, Callable[[Copier], None]] = {}
     for products in shared:
-        for layers in _ready_together([x for node in products if (x := _layer(node, graph, readers))]):
+        plain = (x for x in products if x.inputs[0] not in scores)  # attention's own weights are never written
+        for layers in _ready_together([x for node in plain if (x := _layer(node, graph, readers))]):
             edits[layers[0].first] = functools.partial(_join_gradients, layers)
     return Copier(graph).run(edits) if edits else graph
 
