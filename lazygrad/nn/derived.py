@@ -58,7 +58,8 @@ def rrelu(
     if not lower <= upper:
         raise RuntimeError(f"rrelu: lower ({lower}) must not be above upper ({upper})")
     if not training:
-        return leaky_relu(input, (lower + upper) / 2, inplace)
+        result = leaky_relu(input, (lower + upper) / 2, inplace)
+        return result if inplace else result.contiguous()
     slopes = input.new_empty(input.shape).uniform_(lower, upper).masked_fill(input > 0, 1)
     return input.mul_(slopes) if inplace else (input * slopes).contiguous()
 

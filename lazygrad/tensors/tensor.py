@@ -5,7 +5,7 @@ from __future__ import annotations
 from multiprocessing import reduction
 from typing import Any, Self
 
-from lazygrad.core.aliasing.views import Aliasing
+from lazygrad.core.aliasing.renewal import Aliasing
 from lazygrad.core.base import TensorBase
 from lazygrad.core.conversion import Converting
 from lazygrad.core.device import DeviceLike

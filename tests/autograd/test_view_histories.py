@@ -34,6 +34,7 @@ class Views:
 
     def hook_part(self):
         if not self.part.is_leaf:  # PyTorch crashes on a view that requires grad only through its base
+            self.part.retain_grad()
             self.part.register_hook(lambda g: self.seen.append(g.tolist()))
 
     def write(self):
@@ -54,7 +55,8 @@ class Views:
             action(self)
         if (loss := (self.part * 3).sum() + (self.whole * 5).sum()).requires_grad:
             loss.backward()
-        gradients = [x.grad if x.grad is None else x.grad.tolist() for x in (self.base, self.whole, self.addend)]
+        tensors = self.base, self.whole, self.part, self.addend
+        gradients = [x.grad if x.grad is None else x.grad.tolist() for x in tensors]
         return gradients, [(x.requires_grad, x.is_leaf) for x in (self.whole, self.part)], self.seen
 
 

@@ -169,3 +169,14 @@ def test_a_checkpoint_raises_for_a_changed_parameter_only_if_it_computes_from_it
     write(inner)
     with pytest.raises(RuntimeError, match="has been modified"):
         y.backward()
+
+
+def test_it_raises_for_an_array_of_indices_that_has_been_refilled():
+    w, places = lazygrad.zeros(4, device="cpu", requires_grad=True), np.array([0, 1])
+    w[places].sum().backward()
+    places[:] = 1, 2
+    total = w[places].sum()
+    places[:] = 2, 3
+    with pytest.raises(NotImplementedError, match="modified through shared memory"):
+        total.backward()
+    assert w.grad.tolist() == [1, 1, 0, 0]

@@ -14,11 +14,10 @@ from lazygrad.core.aliasing.view_chain import Link, ViewStep, chain_of
 from lazygrad.core.aliasing.write_back import follow, places, reverse, written
 from lazygrad.core.base import OwnVersion, Storage, Tensor, TensorBase, Unrecorded, mode, note_history, wrap
 from lazygrad.core.composite import Composite, composite
-from lazygrad.core.gradients.history import Doubt, Node, as_operand, call, cast_doubt, next_serial
+from lazygrad.core.gradients.history import Node, as_operand, call
 from lazygrad.core.layout.geometry import Geometry
 from lazygrad.core.layout.strides import Forwarding, geometry_of, root_storage, storage_offset
 from lazygrad.core.tracer import is_tracing
-from lazygrad.engine.record.lazy import Lazy
 from lazygrad.engine.record.traced_op import TracedOp
 from lazygrad.graph import build
 from lazygrad.graph import complex as cx
@@ -116,20 +115,6 @@ TIED = (
 )
 
 
-class _Outdated(Node):
-    """The history of a `tied_view` whose storage has been written to."""
-
-    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        raise RuntimeError(f"a gradient has reached {TIED}")
-
-
-class _DeadEnd(Node):
-    """The history of a view after a write, if its base does not require grad."""
-
-    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        return []
-
-
 def tied_view(x: Tensor, edge: tuple[Node, int]) -> Tensor:
     """A view of all of `x` with that history, which holds only until the storage is written to."""
     result = same_view(alias(x))
@@ -161,7 +146,7 @@ def as_rows(x: Tensor) -> Tensor:
     return _reshaped(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _hidden_base(x: Any) -> Tensor | None:
+def hidden_base(x: Any) -> Tensor | None:
     """The intermediate result of which PyTorch's is a view. Here it is the other way round, and made on demand."""
     known = None if x._base_of is no_base else _remade_bases.get(x._storage)
     if (base := known and known()) is None:
@@ -188,76 +173,6 @@ def viewed_tensor(x: TensorBase) -> Tensor | None:
 def version_of(x: TensorBase) -> int | None:
     """`_version`, or None if that is unknown."""
     return x._counts_writes.known_count if isinstance(x._counts_writes, OwnVersion) else x._storage.version
-
-
-def _is_outdated(x: TensorBase) -> bool:
-    """Whether a write has counted since a view got its history. One through `.data` or an array does not."""
-    return x._history_version is not None and x._history_version != version_of(x)
-
-
-def _skip_leaf(x: TensorBase) -> None:
-    """If the base of an outdated view is itself a view that was made a leaf, go past it, as PyTorch does."""
-    leaf: Any = x._history_base
-    was_view = leaf._history_version is not None or leaf._base_of is not None
-    if was_view and leaf._wants_gradient and leaf._result_of is None and leaf._base is not None:
-        base = viewed_tensor(leaf)
-        x._history_base = base if base is not None and base._storage is x._storage else whole(x._storage)
-
-
-class Aliasing(TensorBase):
-    @property
-    def _base(self) -> Tensor | None:
-        """The tensor that this is a view of."""
-        if self._storage.version < 0:
-            return None  # inference mode notes no views
-        if self._base_of is not None:
-            return _hidden_base(self)
-        base = viewed_tensor(self)
-        return base if base is None or (further := base._base) is None else further
-
-    def _replay(self) -> Lazy:
-        """Take the view again, of what the storage holds now."""
-        if (is_outdated := _is_outdated(self)) and self._history_base is not None:
-            _skip_leaf(self)
-        base, seen, start = live_base(self), self._storage.value, next_serial()
-        enabled, mode.grad = mode.grad, True
-        try:
-            fresh = follow(wrap(seen), [*self._chain])[-1] if base is None else _taken_from(base, self)
-        finally:
-            mode.grad = enabled
-        if base is not None:
-            self._renew_history(fresh, start, is_outdated)
-        elif self._tied_version not in (None, self._storage.version) and self._result_of is not None:
-            # Without the edge, `autograd.grad` would skip the node as one that leads to none of its inputs.
-            self._result_of = (_Outdated([self._result_of], [self._spec]), 0)
-        value = fresh._value()
-        self._viewed = (seen, value)
-        return value
-
-    def _renew_history(self, fresh: Tensor, start: int, is_outdated: bool) -> None:
-        """Take the history of the same view, `fresh`, if PyTorch would. Its nodes have serials after `start`."""
-        is_plain = not (mode.levels or is_tracing())  # both change histories, and count no write for it
-        if is_plain and not is_outdated and self._history_version is not None and self._viewed is not None:
-            return
-        if fresh._wants_gradient:
-            self._result_of, self._wants_gradient = fresh._result_of, True
-            cast_doubt([fresh._result_of], start, Doubt.STRIDES)  # PyTorch's is one `as_strided`, whatever the view was
-        elif self._result_of is None:
-            return  # it stays outdated, in case the base comes to require grad
-        elif is_outdated and not mode.levels:
-            self._result_of = (_DeadEnd([], [self._spec]), 0)
-        else:
-            self._result_of, self._wants_gradient = None, False
-        self._history_version = version_of(self)
-
-    def _catch_up(self) -> None:
-        """Give a view with no history that of its base, if the base requires grad and there has been a write."""
-        base = self._history_base if self._cut_base is None else self._cut_base()
-        if base is None or not base._wants_gradient or self._result_of is not None or not _is_outdated(self):
-            return
-        if base._storage is self._storage:
-            self._history_base, self._cut_base = base, None
-            self._replay()
 
 
 def share(target: TensorBase, source: TensorBase) -> None:
@@ -374,7 +289,7 @@ def _steps(base: TensorBase, x: TensorBase) -> list[ViewStep] | None:
     return back + own if len(back) == len(since) else None
 
 
-def _taken_from(base: Tensor, x: TensorBase) -> Tensor:
+def taken_from(base: Tensor, x: TensorBase) -> Tensor:
     steps = _steps(base, x)
     if steps is None:
         return through_storage(base, x)

@@ -16,7 +16,8 @@ from lazygrad.core.base import Tensor, TensorBase, mode, wrap
 from lazygrad.core.composite import composite
 from lazygrad.core.layout.geometry import row_major
 from lazygrad.core.layout.strides import lay_out, strides
-from lazygrad.core.sharing.host import gathered, scatter
+from lazygrad.core.sharing.host import gathered, over_array, scatter
+from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.graph import build, dtypes
 from lazygrad.graph.ops import Op
@@ -94,6 +95,14 @@ def _beside(x: Tensor, index: Any) -> Tensor:
     """An array or a tensor, as a tensor on the device of `x`."""
     device = x._spec.device
     if isinstance(index, np.ndarray):
+        # PyTorch's gradient reads such an array itself, so a write to it before then must not go unnoticed.
+        is_saved = x._wants_gradient and mode.grad and device == "cpu" and index.dtype == np.int64
+        if (
+            is_saved
+            and not (mode.levels or is_tracing())
+            and (y := over_array(index, dtypes.int64, device)) is not None
+        ):
+            return y
         return wrap(recorder.upload(index, dtypes.bool if is_mask(index) else dtypes.int64, device))
     return index if index._spec.device == device else index.to(device)
 

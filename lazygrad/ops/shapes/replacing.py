@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lazygrad.core.arguments import axis
-from lazygrad.core.base import Tensor
+from lazygrad.core.base import Tensor, mode
+from lazygrad.core.layout.strides import geometry_of
+from lazygrad.core.layout.unknown import is_unknown
 from lazygrad.core.unknown_layouts import unknown_batch_strides, unknown_gradient_sharing
 
 __all__ = ["diagonal_scatter", "fill", "select_scatter", "slice_scatter", "_ReplacingMethods"]
@@ -14,7 +16,10 @@ __all__ = ["diagonal_scatter", "fill", "select_scatter", "slice_scatter", "_Repl
 @unknown_gradient_sharing
 @unknown_batch_strides
 def _replaced(name: str, input: Tensor, src: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
-    part = part_of(result := input.clone())
+    layout = geometry_of(input)
+    has_gaps = not (layout.is_dense or layout.may_overlap or mode.levels or is_unknown(input))  # PyTorch keeps them
+    result = input.new_empty_strided(*layout).copy_(input) if has_gaps else input.clone()
+    part = part_of(result)
     if part.shape != src.shape:
         raise RuntimeError(f"{name}: src has shape {tuple(src.shape)}, and its place has {tuple(part.shape)}")
     part.copy_(src)
