@@ -27,9 +27,8 @@ _lost_drivers: set[str] = set()
 
 
 # The signals on which programs save a checkpoint or give up, and their handlers in a program that sets none.
-_SIGNALS = tuple(
-    map(int, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM))
-)
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGTSTP", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGVTALRM", "SIGXCPU"
+_SIGNALS = tuple(int(signal.Signals[name]) for name in _NAMES)
 _UNHANDLED = (signal.default_int_handler, *[_signal.SIG_DFL] * (len(_SIGNALS) - 1))
 
 

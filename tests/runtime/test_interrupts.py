@@ -206,21 +206,22 @@ def test_a_program_that_catches_ctrl_c_while_a_plan_is_built_ends_with_status_0(
     assert run_python(code) == "caught"
 
 
-def test_a_handler_of_another_signal_waits_for_the_results(monkeypatch):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGQUIT", "SIGTSTP", "SIGXCPU", "SIGVTALRM"])
+def test_a_handler_of_another_signal_waits_for_the_results(monkeypatch, name):
     x, seen, cpu = lazygrad.tensor([1.0, 2.0], device="cpu"), [], open_device("cpu")
-    run = cpu._threads.run
+    run, sent = cpu._threads.run, signal.Signals[name]
 
     def run_and_signal(*arguments):
         monkeypatch.undo()
         run(*arguments)
-        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(sent)
 
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(x.tolist()))
+    previous = signal.signal(sent, lambda number, frame: seen.append(x.tolist()))
     try:
         monkeypatch.setattr(cpu._threads, "run", run_and_signal)
         x.mul_(3).realize()
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(sent, previous)
     assert (x.tolist(), seen) == ([3, 6], [[3, 6]])
 
 
