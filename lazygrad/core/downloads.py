@@ -31,7 +31,10 @@ def read_later(x: Tensor) -> Callable[[], np.ndarray]:
     def finish() -> np.ndarray:
         if found is not None:
             deferred_checks.verify(found)
-        return source.wait().view(dtype).reshape(shape) if isinstance(source, Download) else source
+        if not isinstance(source, Download):
+            return source
+        with recorder.lock:  # or another thread could take its slot meanwhile
+            return source.wait().view(dtype).reshape(shape)
 
     return finish
 

@@ -66,7 +66,7 @@ class Mark:
 
 
 class Download:
-    """Bytes on their way to the host. `finish` waits for them, and is called once."""
+    """Bytes on their way to the host. `finish` waits for them, and is called once. Threads must take turns."""
 
     def __init__(self, finish: Callable[[], np.ndarray]) -> None:
         self._finish = finish

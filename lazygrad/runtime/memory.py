@@ -11,6 +11,7 @@ from typing import Any
 
 from lazygrad.graph.index import round_up
 from lazygrad.runtime.counters import counters, dropped_blocks, reclaim
+from lazygrad.runtime.launch import Launch
 
 SMALLEST_BLOCK = 256
 SMALLEST_FLEXIBLE = 256 << 10  # smaller blocks serve only their own size class, since all of those take little room
@@ -47,6 +48,26 @@ class Buffer:
 
     def __reduce__(self) -> str:
         raise TypeError("A Buffer cannot be copied or pickled, since its memory has one owner.")
+
+
+class LostBuffer(Buffer):
+    """What a buffer becomes when a plan fails after it has overwritten it. Any use of it raises."""
+
+    __slots__ = ()
+
+    @property
+    def handle(self) -> Any:
+        raise RuntimeError(
+            "A tensor's values were lost, because a launch failed in a plan that had begun to update it in place. "
+            "Load them again from a checkpoint."
+        )
+
+
+def abandon(started: Sequence[Launch], buffers: Sequence[Buffer]) -> None:
+    """Give up a plan after these of its launches. If they have overwritten inputs, it must never run on them again."""
+    if started and not started[-1].undoable:
+        for slot in {x.start[0] for launch in started for x in launch.accesses() if x.writes}:
+            buffers[slot].__class__ = LostBuffer  # so that no other use of a buffer pays for a test
 
 
 class Pool:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from lazygrad.runtime.device import Device
-from lazygrad.runtime.memory import Buffer, OutOfMemoryError
+from lazygrad.runtime.memory import Buffer, LostBuffer, OutOfMemoryError
 from lazygrad.weak import WeakKeys
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Offloader:
     def _move_away(self, nbytes: int, needed: Collection[Buffer]) -> bool:
         """Offload about `nbytes` of the least recently used buffers, and tell whether there were any."""
         chosen, kept = [], set(needed)
-        for buffer in (x for x in self._present if x not in kept):
+        for buffer in (x for x in self._present if x not in kept and type(x) is not LostBuffer):
             chosen.append(buffer)
             if (nbytes := nbytes - buffer.nbytes) <= 0:
                 break

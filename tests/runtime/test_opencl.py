@@ -112,6 +112,16 @@ def test_a_refused_launch_names_its_kernel(machine):
         machine.prepare([too_wide]).run([machine.allocate(NBYTES)], words(1, 0))
 
 
+@pytest.mark.parametrize("machine", ["opencl"], indirect=True)
+def test_an_input_that_was_overwritten_before_a_refused_launch_is_lost(machine):
+    [program] = machine.build([affine(machine)])
+    in_place, x = launch(machine, program, (0, 0), (0, 0)), machine.allocate(NBYTES)
+    with pytest.raises(RuntimeError, match="refused affine"):
+        machine.prepare([in_place, replace(in_place, threads=2 * machine.target.max_threads)]).run([x], words(1, 0))
+    with pytest.raises(RuntimeError, match="values were lost"):
+        machine.prepare([in_place]).run([x], words(1, 0))
+
+
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
 def test_launches_are_clean_under_oclgrind(tmp_path):
     code = """

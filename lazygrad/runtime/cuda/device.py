@@ -95,6 +95,7 @@ class CudaDevice(Device):
         return super().build(sources)
 
     def prepare(self, launches: Sequence[Launch]) -> Executable:
+        self.release_dropped()  # such as the graphs of the launches that these replace
         return CudaExecutable(CudaLaunches(self._stopwatch, launches))
 
     def mark(self) -> Mark:

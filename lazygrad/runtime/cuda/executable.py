@@ -19,7 +19,7 @@ from lazygrad.runtime.cuda.libcuda import TENSOR_MAP_BYTES, CudaError, is_out_of
 from lazygrad.runtime.cuda.timing import Stopwatch
 from lazygrad.runtime.device import Executable, Timing
 from lazygrad.runtime.launch import Launch, TensorMap, Tiles
-from lazygrad.runtime.memory import Buffer
+from lazygrad.runtime.memory import Buffer, abandon
 
 RUNS_BEFORE_GRAPH = 2  # building a graph costs several runs, and many plans run only once
 MAX_GRAPH_LAUNCHES = 1 << 15  # the memory for finding their dependencies grows as the square
@@ -40,7 +40,7 @@ class CudaExecutable(Executable):
     def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
         with self.launches.driver:
             self.launches.bind(buffers, words, self._sizes)
-            self.launches.launch()
+            self.launches.launch(buffers)
 
     def run_timed(self, buffers: Sequence[Buffer], words: bytes) -> Timing:
         with self.launches.driver:
@@ -87,12 +87,16 @@ class CudaLaunches:
             self.graph = self._build_graph()
         self._runs += 1
 
-    def launch(self) -> None:
+    def launch(self, buffers: Sequence[Buffer]) -> None:
         if self.graph is not None:
             self.driver.with_room(self.graph.launch)
-        else:
+            return
+        try:
             for start in self._launchers:
                 self.driver.with_room(start)
+        except Exception:
+            abandon([call.launch for call in self._calls[: self._launchers.index(start)]], buffers)
+            raise
 
     def time(self) -> Timing:
         return self._stopwatch.time(self._launchers)

@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from lazygrad.runtime.device import Executable, Span, Timing
 from lazygrad.runtime.launch import Launch, Pointer, Tiles, Word
-from lazygrad.runtime.memory import Buffer
+from lazygrad.runtime.memory import Buffer, abandon
 from lazygrad.runtime.process import ForkGuard, fork_safe_lock
 
 guard = ForkGuard("OpenCL")
@@ -44,7 +44,7 @@ def _launch(queue: Any, kernel: Any, items: tuple[int], group: tuple[int]) -> An
 
 class OpenCLExecutable(Executable):
     def __init__(self, queue: Any, timed_queue: Any, launches: Sequence[Launch]) -> None:
-        self._queue, self._timed_queue = queue, timed_queue
+        self._queue, self._timed_queue, self._launches = queue, timed_queue, launches
         self._calls = []
         self._buffers: dict[int, _Input] = defaultdict(_Input)  # by slot
         words: dict[Word, _Input] = defaultdict(_Input)
@@ -90,6 +90,12 @@ class OpenCLExecutable(Executable):
             for place, word in self._words:
                 if words[place] != word.value:
                     word.bind(words[place])
-            events = [_launch(queue, *call) for call in self._calls]
+            events: list[Any] = []
+            try:
+                for call in self._calls:
+                    events.append(_launch(queue, *call))
+            except RuntimeError:
+                abandon(self._launches[: len(events)], buffers)
+                raise
             queue.flush()
         return events
