@@ -59,6 +59,11 @@ class Storage:
     def spec(self) -> Spec:
         return self.value.spec
 
+    @property
+    def backing(self) -> Storage:
+        """Itself, or for the input of a transform the storage that its reads and writes go to."""
+        return self
+
     def check_resizable(self) -> None:
         """Raises if others can see the memory."""
 

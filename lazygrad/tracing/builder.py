@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from lazygrad.core import deferred_checks
+from lazygrad.core.aliasing.twins import twins_of
 from lazygrad.core.base import Storage, TensorBase
 from lazygrad.core.layout.strides import Forwarding
 from lazygrad.engine import recorder
@@ -95,6 +96,8 @@ class ReplayBuilder:
             trace.refuse("it gave out a view of shared memory, or asked where one starts")
         if any(isinstance(storage, Forwarding) and type(storage) is not SnapshotStorage for storage in trace.storages):
             trace.refuse("it made the storage of an older tensor grow")
+        if any(twin in self._storage_places for storage in made for twin in twins_of(storage)):
+            trace.refuse("it gave out a tensor that may be a view of another in PyTorch, whose strides are unknown")
 
     def _describe_tensors(self, results: list[Any]) -> None:
         for source in self.sources:

@@ -63,6 +63,10 @@ class Proxy(Storage):
         self._first_serial = next_serial()
         self._elements: list[tuple[Tensor, np.ndarray]] = []  # copies of shared sources, from when the value was made
 
+    @property
+    def backing(self) -> Storage:
+        return self.source._storage.backing
+
     def _state(self) -> Any:
         """A key that changes with the source. Shared memory has a new value at each read, so it gives its stamp."""
         storage = (source := self.source)._storage

@@ -104,6 +104,8 @@ class _Nested(Pullback):
             self._outputs, others = function([*self._variables])
             level.check_inputs()
             self.outputs, self.others = ([*map(level.leave, xs)] for xs in (self._outputs, others))
+        pairs = zip((*self._outputs, *others), (*self.outputs, *self.others), strict=True)
+        keep_twins({x._storage: y for x, y in pairs if x._entries is None})
 
     def pull(
         self, seeds: Sequence[Tensor | None], retain_graph: bool = True, create_graph: bool | None = None

@@ -48,6 +48,8 @@ USES = {
     "saved": lambda T, g: (reloaded(T, g), reloaded(T, g.flatten()), pickle.loads(pickle.dumps(g)), copy.deepcopy(g)),
     "mapped": lambda T, g: T.vmap(lambda row: row.reshape(2, 2).contiguous().sin())(g),
     "written under vmap": lambda T, g: T.vmap(lambda row: (row.view(2, 2) * 2).flatten().relu_())(g),
+    "item written under vmap": lambda T, g: T.vmap(lambda row: row.contiguous().mul_(2))(g),
+    "grown": lambda T, g: g.contiguous().resize_(20)[:12],
     "differentiated": lambda T, g: T.func.grad(lambda x: x.flatten().square().sum())(g),
 }
 
@@ -102,11 +104,28 @@ def test_so_it_does_after_a_reshaping_in_place():
         maybe_the_same.sum()
 
 
-def test_so_it_does_after_vmap():
-    g = gradient(lazygrad, "cpu")
-    lazygrad.vmap(lambda row: row.contiguous())(g).zero_()
+@pytest.mark.parametrize(
+    "write",
+    [
+        "T.vmap(lambda row: row.contiguous())(g).zero_()",
+        "T.vmap(lambda row: row.contiguous().zero_())(g)",
+        "T.func.jvp(T.flatten, (g,), (g + 1,))[0].zero_()",
+        "T.vmap(lambda row: T.func.vjp(lambda x: x.contiguous(), row)[0])(g).zero_()",
+        "g.contiguous().resize_(100)",
+    ],
+)
+def test_so_it_does_after_a_transform_or_growth(write):
+    eval(write, {"T": lazygrad, "g": (g := gradient(lazygrad, "cpu"))})
     with pytest.raises(NotImplementedError, match="may share memory"):
         g.sum()
+
+
+def test_so_it_does_after_each_call_of_a_jitted_function():
+    flatten = lazygrad.jit(lambda x: x.flatten())
+    for _ in range(4):
+        flatten(g := gradient(lazygrad, "cpu")).zero_()
+        with pytest.raises(NotImplementedError, match="may share memory"):
+            g.sum()
 
 
 def test_a_write_raises_if_an_array_may_see_it():
@@ -191,6 +210,8 @@ def test_two_twins_cannot_show_whether_they_share_memory():
     g = gradient(lazygrad, "cpu")
     with pytest.raises(NotImplementedError, match="whether it is a view"):
         assert g.data_ptr() == g.reshape(-1).data_ptr()
+    with pytest.raises(NotImplementedError, match="whether it is a view"):
+        g.contiguous().is_set_to(g)
     with pytest.raises(NotImplementedError, match="cannot both lend"):
         g.share_memory_().reshape(-1).share_memory_()
 

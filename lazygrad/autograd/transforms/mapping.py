@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazygrad.core.aliasing.repeats import doubt_repeats
-from lazygrad.core.aliasing.twins import keep_twins, twins_of
+from lazygrad.core.aliasing.twins import keep_twins
 from lazygrad.core.arguments import axis
 from lazygrad.core.base import Storage
 from lazygrad.core.conversion import in_order
@@ -18,7 +18,6 @@ from lazygrad.ops.random.defaults import rewinder
 from lazygrad.ops.shapes import cat
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.transforms.batch import Batch
-from lazygrad.transforms.proxy import Proxy
 from lazygrad.trees import TreeSpec, tree_flatten, tree_leaves
 
 Function = Callable[..., Any]
@@ -98,7 +97,6 @@ def _call(level: Batch, function: Callable[[], Any], out_dims: Any) -> tuple[lis
             dims[i] = dim = axis(dim, y.ndim + 1)
             items = level.leave(y, storages) if is_batched else _repeated(y, level.size)
             leaves[i] = items.movedim(0, dim) if dim else items
-    storages.update([(x, x.source) for storage in storages for x in twins_of(storage) if isinstance(x, Proxy)])
     keep_twins(storages)
     return leaves, dims, structure
 

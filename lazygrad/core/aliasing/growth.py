@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lazygrad.core.aliasing.twins import note_change
 from lazygrad.core.aliasing.views import alias, flat_storage, share, strided_view, whole, written_storage
 from lazygrad.core.base import Storage, Tensor, TensorBase, wrap
 from lazygrad.core.composite import composite
@@ -84,6 +85,7 @@ def _grow(old: Storage, part: Geometry) -> Storage:
     after = laid_out(_resize(flat_storage(before), shape=part.shape, order=part.order), part.strides)
     after._storage.version, after._storage.is_state = old.version, old.is_state
     old.owner = alias(strided_view(after, geometry_of(before), 0))
+    note_change(old)
     del old.value
     old.__class__ = Outgrown
     return after._storage

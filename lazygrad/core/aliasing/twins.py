@@ -91,7 +91,7 @@ class _Group:
 
 
 class Twin(Storage):
-    """A member of a `_Group` that notices its own reads and writes. An exposed one or a transform's input does not."""
+    """A member of a `_Group` that notices its own reads and writes. An exposed one does not."""
 
     __slots__ = ()
     yields_to_sharing = True
@@ -122,23 +122,27 @@ def _check_unwritten(storage: Storage) -> None:
 
 def note_change(storage: Storage) -> None:
     """It is about to be written to, or one of its tensors to be reshaped in place, which a twin's may be too."""
-    if (group := _groups.get(storage)) is not None:
+    if (group := _groups.get(storage := storage.backing)) is not None:
         if group.is_exposed_beside(storage) or any(type(x) is not Twin for x in twins_of(storage)):
             raise NotImplementedError(_WRITTEN)  # since reads of that one cannot be made to raise
         group.note_written(storage)
 
 
 def twinned(copy: Tensor, source: Tensor) -> Tensor:
-    """`copy`, which in PyTorch may be a view of `source`."""
-    if (group := _groups.get(source._storage)) is not None:
-        group.update()
-    if (group := _groups.get(source._storage)) is None:
-        (group := _Group()).add(source._storage)
-    if (former := _groups.get(copy._storage)) is not group:
-        for storage in (copy._storage,) if former is None else former.versions:
-            group.add(storage)
+    """`copy`, which is new, and which in PyTorch may be a view of `source`."""
+    _join(copy._storage, source._storage.backing)
     inherit_repeats(copy, source)
     return copy
+
+
+def _join(new: Storage, old: Storage) -> None:
+    if (group := _groups.get(old)) is not None:
+        group.update()  # after which it may have left
+    if (group := _groups.get(old)) is None:
+        (group := _Group()).add(old)
+    if (former := _groups.get(new)) is not group:
+        for storage in (new,) if former is None else former.versions:
+            group.add(storage)
 
 
 def twins_of(storage: Storage) -> list[Storage]:
@@ -147,11 +151,10 @@ def twins_of(storage: Storage) -> list[Storage]:
 
 
 def keep_twins(outside: Mapping[Storage, Tensor]) -> None:
-    """Make twins of the tensors that stand, outside a transform, for storages that were twins inside it."""
+    """Give the twins of each storage inside a transform to the tensor that stands for it outside."""
     for storage, x in outside.items():
-        for other in twins_of(storage):
-            if other in outside and outside[other]._storage is not x._storage:
-                twinned(outside[other], x)
+        if twins_of(storage):
+            _join(x._storage.backing, storage)
 
 
 def check_current(x: TensorBase) -> None:

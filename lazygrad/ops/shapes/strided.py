@@ -9,6 +9,7 @@ from typing import Any
 
 from lazygrad.core.aliasing import views
 from lazygrad.core.aliasing.growth import over_storage, restride
+from lazygrad.core.aliasing.twins import check_own, twins_of
 from lazygrad.core.aliasing.views import flat_storage, replace_data, strided_view
 from lazygrad.core.arguments import check_tensors, integers
 from lazygrad.core.base import OwnVersion, Tensor, TensorBase, mode
@@ -152,6 +153,8 @@ def _set(x: Tensor, source: Tensor) -> Tensor:
 
 def is_set_to(self: Tensor, tensor: Tensor) -> bool:
     """Whether both are the same elements of one storage, in the same order."""
+    if tensor._storage in twins_of(self._storage):
+        check_own(self, "is_set_to()")
     first, second = ((root_storage(x), strides.storage_offset(x), geometry_of(x)) for x in (self, tensor))
     return first == second
 
