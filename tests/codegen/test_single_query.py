@@ -59,6 +59,18 @@ def test_other_writes_into_the_cache_are_seen(device, gpu_schedules, where):
     assert_close(torch.realize(*step(torch, device)), step(pytorch, "cpu"))
 
 
+def test_two_rows_of_one_cache_are_written_before_they_are_read(device, gpu_schedules):
+    def step(T, device):
+        shapes = (2, 1, 8), (2, 8), (2, 8), (2, 12, 8)
+        tensors = [noise(T, device, *x, seed=n) for n, x in enumerate(shapes)]
+        q, first, second, cache = T.realize(*tensors) if T is torch else tensors
+        cache[:, 5], cache[:, 6] = first, second
+        return T.nn.functional.scaled_dot_product_attention(q, cache, cache), cache
+
+    assert_close(torch.realize(*step(torch, device)), step(pytorch, "cpu"))
+    assert len(names(*step(torch, "cpu"))) == 2  # in one kernel, the write of the first would race with its load
+
+
 VIEWS = {  # the keys and the values, of a cache with 20 rows of 8
     "windows": lambda x: (x[:, 2:15], x.flip(1)[:, 1:14]),
     "every other row": lambda x: (x[:, ::2], x[:, 1::2]),

@@ -41,9 +41,11 @@ def forwarded(attention: Loop, writer: Loop, home: Callable[[Buffer], Buffer]) -
     stores = {x.buffer: x for x in writer.stores}
     if writer.kind not in (Kind.MAP, Kind.SCATTER) or writer.inner or writer.combine or writer.fills_part:
         return None
-    if len(writer.terms) > MAX_TERMS or len(stores) < len(writer.stores) or any(x.in_pieces for x in stores):
+    if len(writer.terms) > MAX_TERMS or any(x.in_pieces for x in stores):
         return None
     written, bases = set(map(home, stores)), {home(x): x for x in writer.updated}
+    if len(written) < len(writer.stores):  # of two writes into one cache, only the later would be forwarded
+        return None
     if any(home(x.buffer) in written for x in writer.loads):  # attention would read those while they are written
         return None
     rewriter = terms.Rewriter({})
