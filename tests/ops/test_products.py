@@ -185,3 +185,12 @@ def test_pairwise_distances_at_ties_and_zeros(p):
 def test_pdist_lists_pairs_in_order(rows):
     """From 2,049 rows on, float32 rounds the number whose root gives a pair's first row."""
     compare(lambda T, _: T.nn.functional.pdist(T.arange(float(rows))[:, None].square(), 1).numpy(), rtol=0, atol=0)
+
+
+def test_addr_and_distances_keep_narrow_integers():
+    def program(T, device):
+        flags, pixels = T.tensor([True, False]), T.tensor([[1, 200], [3, 4]], dtype=T.uint8)
+        distances = T.nn.functional.pairwise_distance(pixels, pixels.flip(0).short()), T.pairwise_distance(*pixels)
+        return flags.addr(flags, flags, beta=2), flags.repeat(2, 1).addr_(flags, ~flags, beta=3), distances
+
+    compare(program)

@@ -56,7 +56,8 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 @composite
 def _pairwise_distance(a: Value, b: Value, eps: Value, *, p: float, keepdim: bool) -> Value:
     dtype = float_type(a, b)
-    gap = a.to(dtype).wide() - b.to(dtype).wide() + eps
+    is_inexact = a.dtype.is_inexact or b.dtype.is_inexact  # the difference of integers wraps
+    gap = (a.to(dtype).wide() - b.to(dtype).wide() if is_inexact else (a - b).to(dtype).wide()) + eps
     return p_norm(gap, p, axes(-1, gap.ndim), keepdim).to(dtype)
 
 

@@ -10,7 +10,7 @@ from lazygrad.core.autocast import narrowed, promoted
 from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import allowing_writes, composite
 from lazygrad.core.unknown_layouts import unknown_batch_sharing
-from lazygrad.graph import build
+from lazygrad.graph import build, dtypes
 from lazygrad.graph.value import Value, broadcast_shapes
 from lazygrad.ops.exports import with_inplace
 from lazygrad.ops.keywords import common_keywords
@@ -121,6 +121,8 @@ def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: f
 def _addr(input: Tensor, vec1: Tensor, vec2: Tensor, beta: float, alpha: float) -> Tensor:
     product = outer(vec1, vec2)
     start = input.expand(product.shape)
+    if start.dtype is product.dtype is dtypes.bool:
+        beta = bool(beta)
     return (start if beta == 1 else start * beta if beta else start.clone().zero_()).add(product, alpha=alpha)
 
 
