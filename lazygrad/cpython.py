@@ -36,6 +36,13 @@ PATIENCE = 10  # while memory does not grow, full collections are this many time
 MIN_SWEPT = 20_000  # objects, which take a few milliseconds to visit
 
 
+def define_dict(cls: type, descriptor: Any) -> None:
+    """Give a new class its own `__dict__` descriptor, which `setattr` refuses and only a metaclass could do."""
+    (namespace,) = gc.get_referents(vars(cls))
+    namespace["__dict__"] = descriptor
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+
 # Each change to a dict gives it a new version (PEP 509), which is the word after its size. From 3.13 on, some do not.
 HAS_DICT_VERSIONS = sys.implementation.name == "cpython" and sys.version_info < (3, 13)
 _VERSION_OFFSET = object.__basicsize__ + 8

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from lazygrad.core.aliasing.growth import over_storage
 from lazygrad.core.aliasing.views import flat_storage
 from lazygrad.core.device import device, device_name
+from lazygrad.core.layout.strides import geometry_of, root_storage
 from lazygrad.engine.recorder import META
 from lazygrad.ops.creation import tensor
 from lazygrad.runtime.backends import default_device_name
@@ -31,6 +33,15 @@ def check_bools(data: np.ndarray) -> None:
         raise ValueError("a tensor of bools holds a byte that is neither 0 nor 1")
 
 
+def _over_result(x: Tensor, placed: Any) -> Tensor:
+    """A tensor that is laid out as `x`, with the bytes of what a `map_location` function has returned for it."""
+    if root_storage(placed) is root_storage(x):
+        return x
+    if (size := root_storage(placed).spec.nbytes) != x.nbytes:
+        raise ValueError(f"map_location returned a storage of {size} bytes for one of {x.nbytes}")
+    return over_storage(placed, x.dtype, geometry_of(x), 0).clone()
+
+
 class Placement:
     """The devices for one file. What was on `home`, the writer's default device, goes to the reader's default."""
 
@@ -51,7 +62,7 @@ class Placement:
         if callable(wanted):
             x = make("cpu")
             placed = wanted(flat_storage(x), location)
-            return x.to(self._restored(location) if placed is None else placed.device)
+            return x.to(self._restored(location)) if placed is None else _over_result(x, placed)
         if isinstance(wanted, dict):
             wanted = wanted.get(location)
         return make(self._restored(location) if wanted is None else device_name(wanted))

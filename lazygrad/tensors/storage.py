@@ -8,14 +8,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lazygrad.core.aliasing.views import alias, detach, follow_growth, replace_data, share
+from lazygrad.core.aliasing.growth import over_storage
+from lazygrad.core.aliasing.views import alias, detach, flat_storage, follow_growth, replace_data, share
 from lazygrad.core.aliasing.writes import keep_as_state, overwrite
 from lazygrad.core.arguments import check_fits
 from lazygrad.core.base import OwnVersion, Tensor, TensorBase, mode, wrap
 from lazygrad.core.conversion import clone, move
 from lazygrad.core.deferred_checks import read
 from lazygrad.core.device import device_name
-from lazygrad.core.layout.strides import laid_out, preserved_strides, repeats_elements
+from lazygrad.core.layout.geometry import Geometry
+from lazygrad.core.layout.strides import (
+    geometry_of,
+    is_flipped,
+    is_unknown,
+    laid_out,
+    preserved_strides,
+    repeats_elements,
+    storage_offset,
+)
 from lazygrad.core.tracer import current_tracer
 from lazygrad.engine import recorder
 from lazygrad.graph.dtypes import DType, Number
@@ -38,6 +48,10 @@ def _unpickle(
 ) -> Kind:
     value = recorder.upload(raw.view(dtype.numpy).reshape(shape), dtype, device_name(device))
     return make_subclass(cls, laid_out(wrap(value), strides), requires_grad)
+
+
+def _unpickle_view(cls: type[Kind], flat: Tensor, shape: Any, strides: Any, offset: int, requires_grad: bool) -> Kind:
+    return make_subclass(cls, over_storage(flat, flat.dtype, Geometry(shape, strides), offset), requires_grad)
 
 
 class Storing(TensorBase):
@@ -102,11 +116,12 @@ class Storing(TensorBase):
         if not self.is_leaf:
             raise RuntimeError("Only leaves of the gradient history support deepcopy: detach the tensor first")
         follow_growth(self)
-        is_parameter = getattr(self, "_is_param", False)
+        # As in PyTorch, the copy of a parameter or of a conjugate shares storage with no other copy.
+        is_apart = getattr(self, "_is_param", False) or is_flipped(self)
         result = memo[id(self)] = make_subclass(
-            type(self), clone(alias(self)) if is_parameter else self, self.requires_grad
+            type(self), clone(alias(self)) if is_apart else self, self.requires_grad
         )
-        if not is_parameter:  # as in PyTorch, the copy of a parameter shares storage with no other copy
+        if not is_apart:
             storage = self._storage
             if storage not in memo:
                 memo[storage] = laid_out(wrap(storage.value), storage.strides)._storage
@@ -117,6 +132,9 @@ class Storing(TensorBase):
         return result
 
     def __reduce_ex__(self: Tensor, protocol: Any) -> tuple[Any, ...]:
+        if self._chain and not (is_unknown(self) or is_flipped(self) or (part := geometry_of(self)).is_dense):
+            place = flat_storage(self), part.shape, part.strides, storage_offset(self)  # with its gaps and repeats
+            return _unpickle_view, (type(self), *place, self.requires_grad), attributes_of(self) or None
         raw = read(self).reshape(-1).view(np.uint8)
         state = (type(self), raw, tuple(self.shape), self.dtype, self._spec.device, self.requires_grad)
         steps = preserved_strides(self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from multiprocessing import reduction
+from types import GetSetDescriptorType
 from typing import Any, Self
 
 from lazygrad.core.aliasing.renewal import Aliasing
@@ -13,6 +14,7 @@ from lazygrad.core.overriding.entries import publish_members
 from lazygrad.core.overriding.members import wrap_overrides
 from lazygrad.core.overriding.protocol import default_handler, note_class
 from lazygrad.core.sharing.dlpack import Exchanging
+from lazygrad.cpython import define_dict
 from lazygrad.graph.dtypes import Defaults
 from lazygrad.ops import creation, fourier, indexing, matrices, neural, pointwise, products, random, reductions, shapes
 from lazygrad.ops.creation.legacy import DefaultType, construct
@@ -58,6 +60,8 @@ class Tensor(
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if isinstance(next(vars(x)["__dict__"] for x in cls.__mro__ if "__dict__" in vars(x)), GetSetDescriptorType):
+            define_dict(cls, vars(Tensor)["__dict__"])  # that of a mixin would show lazygrad's fields
         wrap_overrides(cls)
         protect_reserved_names(cls)
         note_class(cls)
