@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
+
+from lazygrad.engine.record.spec import Size
 
 
 def mapped(function: Callable[[Any], Any], x: Any) -> Any:
@@ -17,6 +20,15 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     if isinstance(x, slice):
         return slice(*mapped(function, (x.start, x.stop, x.step)))
     return function(x)
+
+
+def exported(x: Any, size_type: type = list) -> Any:
+    """A value as it passes between scripted code and Python: in new, plain containers."""
+    if type(x) in (dict, OrderedDict):
+        return {key: exported(item, size_type) for key, item in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(exported(item, size_type) for item in x)
+    return size_type(x) if isinstance(x, Size) else x
 
 
 def leaves(x: Any) -> list[Any]:

@@ -14,9 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.compat.scripting.containers import mapped
+from lazygrad.compat.scripting.containers import exported, mapped
 from lazygrad.core.overriding import protocol
-from lazygrad.engine.record.spec import Size
 from lazygrad.tensors.tensor import Tensor
 
 
@@ -69,18 +68,33 @@ def _as_type(x: Any, kind: Any) -> Any:
     return kind(x) if isinstance(x, _CONVERTED_FROM.get(kind, ())) else x
 
 
+def _round(x: Any, *digits: int) -> Any:
+    return float(round(x)) if isinstance(x, int | float) and not digits else round(x, *digits)
+
+
+def _with_float_round(function: Any) -> Callable[..., Any]:
+    """The function, or a copy of it in which `round` gives a float, as TorchScript's does."""
+    plain = getattr(function, "__func__", function)
+    if not inspect.isfunction(plain) or "round" not in plain.__code__.co_names:
+        return function
+    scope = {"round": _round} | plain.__globals__
+    copy = types.FunctionType(plain.__code__, scope, None, plain.__defaults__, plain.__closure__)
+    copy.__kwdefaults__ = plain.__kwdefaults__
+    return copy if plain is function else types.MethodType(copy, function.__self__)
+
+
 def run_scripted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call scripted code. A call from Python copies lists and dicts, and converts numbers to the annotated types."""
+    """Call scripted code. A call from Python copies lists and dicts both ways, and gives the annotated types."""
     if _state.is_scripting:
-        return function(*args, **kwargs)
+        return _with_float_round(function)(*args, **kwargs)
     args, kwargs = mapped(lambda x: x, (args, kwargs))
     if kinds := _parameter_types(getattr(function, "__func__", function)):
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.arguments.update({name: _as_type(x, kinds[name]) for name, x in bound.arguments.items() if name in kinds})
         args, kwargs = bound.args, bound.kwargs
     with _scripting(True):
-        result = function(*args, **kwargs)
-    return list(result) if isinstance(result, Size) else result
+        result = _with_float_round(function)(*args, **kwargs)
+    return exported(_as_type(result, kinds.get("return")))
 
 
 class ScriptFunction:

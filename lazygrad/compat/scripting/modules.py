@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from lazygrad import nn
-from lazygrad.compat.scripting.containers import mapped
+from lazygrad.compat.scripting.containers import exported, mapped
 from lazygrad.compat.scripting.functions import is_scripting, run_scripted
 from lazygrad.core.overriding import protocol
 from lazygrad.nn.modules.batchnorm import _BatchNorm
@@ -60,6 +60,17 @@ class RecursiveScriptModule(ScriptModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._run("forward", *args, **kwargs)
+
+    def __getattribute__(self, name: str) -> Any:
+        """Python gets a copy of a list or a dict, so only scripted code can change one in place."""
+        found = super().__getattribute__(name)
+        return found if name.startswith("_") or is_scripting() else exported(found, tuple)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name.startswith("_") or is_scripting()):
+            is_widened = type(value) is int and type(vars(self).get(name)) is float
+            value = float(value) if is_widened else exported(value, tuple)
+        super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_original_class" not in vars(self):

@@ -241,3 +241,38 @@ def typed(x, gain: float | None, on: bool, count: int, more: List[float]):
 def numbers_become_the_annotated_types():
     results = jit.script(typed)(torch.tensor([1]), 2, 2, torch.tensor(3), [4])
     return [(str(y.dtype), y) for y in results]
+
+
+def rounded(x, gain: float):
+    return x * round(gain), x.shape, [x.size()]
+
+
+def pieces(x) -> tuple[List[torch.Tensor], float]:
+    return x.split(1), x.sum().item()
+
+
+@case
+def results_have_the_types_of_scripted_code():
+    x = torch.tensor([1, 2])
+    product, shape, shapes = jit.script(rounded)(x, 2.5)
+    return str(product.dtype), product, [type(y).__name__ for y in (shape, shapes[0], *jit.script(pieces)(x))]
+
+
+class Listing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.gain = [1.0], 1.5
+
+    def forward(self):
+        self.seen.append(round(self.gain))
+        return self.seen
+
+
+@case
+def only_scripted_code_changes_a_list_in_place():
+    module, given = jit.script(Listing()), [7.0]
+    module.seen.append(3.0)
+    module().append(4.0)
+    before, module.seen, module.gain = module.seen, given, 3
+    given.append(8.0)
+    return repr((before, module(), given, module.gain))
