@@ -15,6 +15,7 @@ from lazygrad.core.composite import composite
 from lazygrad.core.deferred_checks import open_checks
 from lazygrad.core.device import cuda_count
 from lazygrad.core.gradients.shards import Distributed, is_shard, local_part, whole_shapes
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.core.tracer import Watched, current_tracer
 from lazygrad.engine.record import checks
 from lazygrad.graph import build, dtypes
@@ -134,6 +135,7 @@ class GradScaler(Watched):
         """Divide the optimizer's gradients by the scale, so that they can be clipped or inspected before `step`."""
         if not self._enabled:
             return
+        refuse_overrides(self, "_unscale_grads_", "_get_scale_async", "_lazy_init_scale_growth_tracker")
         scale = self._started("unscale_")[0]
         if id(optimizer) in self._overflows:
             earlier = "step" if id(optimizer) in self._stepped else "unscale_"
@@ -156,6 +158,7 @@ class GradScaler(Watched):
         """`optimizer.step()`, unless a gradient is infinite or NaN."""
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
+        refuse_overrides(self, "_maybe_opt_step")
         if "closure" in kwargs:
             raise RuntimeError("GradScaler.step does not take a closure")
         if id(optimizer) in self._stepped or id(optimizer) not in self._overflows:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.autograd import no_grad
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.distributions import constraints
 from lazygrad.distributions.bernoulli import Bernoulli
 from lazygrad.distributions.distribution import Distribution
@@ -63,6 +64,7 @@ class ContinuousBernoulli(_OfChoice):
     def __init__(
         self, probs: Any = None, logits: Any = None, lims: Any = (0.499, 0.501), validate_args: bool | None = None
     ) -> None:
+        refuse_overrides(self, "_outside_unstable_region", "_cut_probs", "_cont_bern_log_norm")
         super().__init__(Bernoulli(probs, logits, validate_args), validate_args)
 
     def _by_rate(self, near: Any, far: Any, edge: float = 0.2) -> Tensor:
@@ -109,6 +111,7 @@ class GeneralizedPareto(Distribution):
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive, "concentration": constraints.real}
 
     def __init__(self, loc: Any, scale: Any, concentration: Any, validate_args: bool | None = None) -> None:
+        refuse_overrides(self, "_z")
         self.loc, self.scale, self.concentration = broadcast_all(loc, scale, concentration)
         super().__init__(self.loc.shape, validate_args=validate_args)
 
@@ -131,6 +134,7 @@ class GeneralizedPareto(Distribution):
         return (1 + self.concentration) * self.log_survival_function(value) - self.scale.log()
 
     def cdf(self, value: Tensor) -> Tensor:
+        refuse_overrides(self, "log_cdf")
         return -self.log_survival_function(value).expm1()
 
     def icdf(self, value: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazygrad.autograd import no_grad
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.distributions import constraints
 from lazygrad.distributions.categorical import Categorical
 from lazygrad.distributions.distribution import Distribution, Independent
@@ -77,6 +78,7 @@ class MixtureSameFamily(Distribution):
     def __init__(
         self, mixture_distribution: Categorical, component_distribution: Any, validate_args: bool | None = None
     ) -> None:
+        refuse_overrides(self, "_pad", "_pad_mixture_dimensions")
         batch = component_distribution.batch_shape
         if not isinstance(mixture_distribution, Categorical) or batch[-1:] != (mixture_distribution._num_events,):
             raise ValueError(f"MixtureSameFamily needs a Categorical over the last of the batch {tuple(batch)}")

@@ -32,6 +32,16 @@ def _depending_on_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def _returning_value(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Adapt a subclass's `_validate_sample`, which in PyTorch returns nothing."""
+
+    @functools.wraps(method)
+    def validate(self: Distribution, value: Tensor) -> Tensor:
+        return result if isinstance(result := method(self, value), Tensor) else value
+
+    return validate
+
+
 class Distribution:
     """The base class. An invalid argument raises `ValueError`: at once if the host knows it, or else at a read."""
 
@@ -46,6 +56,8 @@ class Distribution:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if "_validate_sample" in vars(cls):
+            cls._validate_sample = _returning_value(cls._validate_sample)  # type: ignore[method-assign]
         for name in _RESULTS.intersection(vars(cls)):
             member = vars(cls)[name]
             if type(member) is property and member.fget is not None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.distributions import constraints
 from lazygrad.distributions.combined import TransformedDistribution
 from lazygrad.distributions.distribution import Distribution
@@ -122,8 +123,13 @@ class Wishart(Distribution):
         centre = matrix.new_zeros(*self.df.shape, matrix.shape[-1])
         self._normal = MultivariateNormal(centre, covariance_matrix, precision_matrix, scale_tril, validate_args)
         super().__init__(self.df.shape, matrix.shape[-2:], validate_args)
-        self._require(self.df > centre.shape[-1] - 1, "`df` must exceed the matrix's size less 1")
         self.scale_tril, self.covariance_matrix = self._normal.scale_tril, self._normal.covariance_matrix
+
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        matrices = dict.fromkeys(["covariance_matrix", "precision_matrix"], constraints.positive_definite)
+        freedoms = constraints.greater_than(self.event_shape[0] - 1)
+        return {**matrices, "scale_tril": constraints.lower_cholesky, "df": freedoms}
 
     @property
     def precision_matrix(self) -> Tensor:
@@ -146,6 +152,7 @@ class Wishart(Distribution):
         return self.df * (size * math.log(2) / 2 + _half_log_det(self.scale_tril)) + (self.df / 2).mvlgamma(size)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        refuse_overrides(self, "_bartlett_sampling")
         factor = self.scale_tril @ _bartlett_factor(self._freedoms().expand(self._extended_shape(sample_shape)[:-1]))
         return factor @ factor.mT
 

@@ -35,7 +35,7 @@ class Normal(Distribution):
 
     @property
     def variance(self) -> Tensor:
-        return self.scale**2
+        return self.stddev**2
 
     def _deviations(self, sample_shape: Sequence[int]) -> Tensor:
         return randn(self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device) * self.scale
@@ -49,7 +49,7 @@ class Normal(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._validate_sample(value)
-        return -((value - self.loc) ** 2) / (2 * self.variance) - self.scale.log() - _LOG_ROOT_TWO_PI
+        return -((value - self.loc) ** 2) / (2 * self.scale**2) - self.scale.log() - _LOG_ROOT_TWO_PI
 
     def cdf(self, value: Tensor) -> Tensor:
         return 0.5 * (1 + ((value - self.loc) / (self.scale * math.sqrt(2))).erf())

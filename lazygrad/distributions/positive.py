@@ -14,6 +14,7 @@ from lazygrad.distributions.location import _EULER, Cauchy, Exponential
 from lazygrad.distributions.normal import Normal
 from lazygrad.distributions.parameters import broadcast_all, open_uniform
 from lazygrad.distributions.transforms import AbsTransform, AffineTransform, ExpTransform, PowerTransform
+from lazygrad.distributions.uniform import Uniform
 from lazygrad.tensors.tensor import Tensor
 
 
@@ -137,15 +138,18 @@ class HalfCauchy(_Folded):
 
 
 class Weibull(TransformedDistribution):
+    """As in PyTorch, it keeps the reciprocal of its concentration, which a later write to that does not change."""
+
     support, arg_constraints = constraints.positive, _positive("scale", "concentration")
 
     def __init__(self, scale: Any, concentration: Any, validate_args: bool | None = None) -> None:
         self.scale, self.concentration = broadcast_all(scale, concentration)
-        steps = [PowerTransform(1 / self.concentration), AffineTransform(0, self.scale)]
+        self.concentration_reciprocal = 1 / self.concentration
+        steps = [PowerTransform(self.concentration_reciprocal), AffineTransform(0, self.scale)]
         super().__init__(Exponential(self.scale.new_ones(self.scale.shape), False), steps, validate_args)
 
     def _moment(self, order: int) -> Tensor:
-        return self.scale**order * (1 + order / self.concentration).lgamma().exp()
+        return self.scale**order * (1 + order * self.concentration_reciprocal).lgamma().exp()
 
     @property
     def mean(self) -> Tensor:
@@ -156,13 +160,13 @@ class Weibull(TransformedDistribution):
         return self._moment(2) - self._moment(1) ** 2
 
     def cdf(self, value: Tensor) -> Tensor:
-        return -(-((self._validate_sample(value) / self.scale) ** self.concentration)).expm1()
+        return -(-((self._validate_sample(value) / self.scale) ** (1 / self.concentration_reciprocal))).expm1()
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self.scale * (-(-value).log1p()) ** (1 / self.concentration)
+        return self.scale * (-(-value).log1p()) ** self.concentration_reciprocal
 
     def entropy(self) -> Tensor:
-        return 1 + _EULER * (1 - 1 / self.concentration) + (self.scale / self.concentration).log()
+        return 1 + _EULER * (1 - self.concentration_reciprocal) + (self.scale * self.concentration_reciprocal).log()
 
 
 class Pareto(TransformedDistribution):
@@ -196,13 +200,20 @@ class Pareto(TransformedDistribution):
         return 1 + 1 / self.alpha + (self.scale / self.alpha).log()
 
 
-class Kumaraswamy(Distribution):
+class Kumaraswamy(TransformedDistribution):
     has_rsample, support = True, constraints.unit_interval
     arg_constraints = _positive("concentration1", "concentration0")
 
     def __init__(self, concentration1: Any, concentration0: Any, validate_args: bool | None = None) -> None:
         self.concentration1, self.concentration0 = broadcast_all(concentration1, concentration0)
-        super().__init__(self.concentration1.shape, validate_args=validate_args)
+        ones = self.concentration0.new_ones(self.concentration0.shape)
+        steps = PowerTransform(1 / self.concentration0), AffineTransform(1, -1), PowerTransform(1 / self.concentration1)
+        super().__init__(Uniform(ones * 0, ones, False), steps, validate_args)
+
+    def _exponents(self) -> tuple[Tensor, Tensor]:
+        """The two concentrations as the transforms have them. A later write to an argument does not change those."""
+        steps: Any = self.transforms
+        return 1 / steps[2].exponent.expand(self.batch_shape), 1 / steps[0].exponent
 
     def _moment(self, order: int) -> Tensor:
         a, b = 1 + order / self.concentration1, self.concentration0
@@ -214,20 +225,24 @@ class Kumaraswamy(Distribution):
 
     @property
     def variance(self) -> Tensor:
-        return self._moment(2) - self._moment(1) ** 2
+        return self._moment(2) - self.mean**2
+
+    sample = Distribution.sample
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.icdf(open_uniform(self._extended_shape(sample_shape), self.concentration1))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value, a, b = self._validate_sample(value), self.concentration1, self.concentration0
+        value, (a, b) = self._validate_sample(value), self._exponents()
         return (a * b).log() + (a - 1).xlogy(value) + (b - 1).xlogy(1 - value**a)
 
     def cdf(self, value: Tensor) -> Tensor:
-        return 1 - (1 - self._validate_sample(value) ** self.concentration1) ** self.concentration0
+        a, b = self._exponents()
+        return 1 - (1 - self._validate_sample(value) ** a) ** b
 
     def icdf(self, value: Tensor) -> Tensor:
-        return (-((-value).log1p() / self.concentration0).expm1()) ** (1 / self.concentration1)
+        a, b = self._exponents()
+        return (-((-value).log1p() / b).expm1()) ** (1 / a)
 
     def entropy(self) -> Tensor:
         a, b = self.concentration1, self.concentration0

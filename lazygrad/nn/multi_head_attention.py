@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazygrad.core.composite import composite
 from lazygrad.core.conversion import in_order
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.graph import dtypes
 from lazygrad.graph.dtypes import DType
 from lazygrad.graph.value import Value, constant, where
@@ -95,6 +96,8 @@ class Attending:
         """`is_causal` promises that `attn_mask` is the causal mask. Weights that nothing reads are never computed."""
         masks = attn_mask, key_padding_mask
         is_fast = not self.training and query is key is value and self._takes_fast_path(query, *masks)
+        if is_fast:
+            refuse_overrides(self, "merge_masks")
         if is_causal and attn_mask is None and not is_fast:
             raise RuntimeError("is_causal is a hint about attn_mask, which must be given too")
         return self._attend(query, key, value, *masks, is_causal, is_fast, need_weights, average_attn_weights)

@@ -12,6 +12,7 @@ from lazygrad.core.aliasing.writes import store
 from lazygrad.core.base import mode, wrap
 from lazygrad.core.device import DeviceLike, device_name
 from lazygrad.core.gradients.after_backward import identities, watch
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine import recorder
 from lazygrad.engine.record import effects
@@ -96,6 +97,7 @@ class DistributedDataParallel(Module):
         }
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        refuse_overrides(self, "_pre_forward", "_post_forward", "_sync_buffers")
         if self.broadcast_buffers and self.require_forward_param_sync:
             buffers = list(self.module.buffers())
             copy_from_rank(buffers, f"the buffers of {self._label}", self.bucket_bytes_cap, self._subgroup)
@@ -104,6 +106,9 @@ class DistributedDataParallel(Module):
             self.reducer.prepare_for_backward()
         if self.device_ids:
             inputs, kwargs = moved((inputs, kwargs), self.device_ids[0])
+        return self._run_ddp_forward(*inputs, **kwargs)
+
+    def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         return self.module(*inputs, **kwargs)
 
     @contextlib.contextmanager

@@ -20,6 +20,7 @@ from lazygrad.core.composite import ChangingFloat, StateUpdate
 from lazygrad.core.device import device_name
 from lazygrad.core.gradients.shards import Distributed
 from lazygrad.core.layout.strides import laid_out, preserved_strides
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.core.overriding.protocol import has_own_handler, known_classes, noted_instances
 from lazygrad.core.tracer import current_tracer, is_tracing
 from lazygrad.engine.record import checks
@@ -139,6 +140,16 @@ class FusedOptimizer(Optimizer):
             group.update(
                 {name: x for name, x in _LATER_SETTINGS.items() if name in self.defaults and name not in group}
             )
+            for p in group["params"]:
+                self._make_counts_tensors(p, group)
+
+    def _make_counts_tensors(self, p: Tensor, group: Group) -> None:
+        """Replace the plain numbers that an old checkpoint has in a parameter's state."""
+        state = self.state.get(p)
+        for slot in self._state_slots(group) if isinstance(state, dict) else ():
+            if isinstance(number := self.state[p].get(slot), int | float):
+                device = "cpu" if self._counts_on_cpu(group) else p._spec.device
+                self.state[p][slot] = allocate((), number, self._scalar_dtype(), device)
 
     def _skips_on_device(self) -> bool:
         return type(self).step is FusedOptimizer.step and not self._unfused_ids()
@@ -215,6 +226,7 @@ class FusedOptimizer(Optimizer):
 
     @on_local_tensors
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        refuse_overrides(self, "_init_group")
         enabled, mode.grad = mode.grad, True
         try:
             loss = None if closure is None else closure()
@@ -248,11 +260,14 @@ class FusedOptimizer(Optimizer):
         if not is_tracing():
             deferred_checks.verify(found)  # a closure may have made these gradients
         for group in self.param_groups:
-            for p in group["params"]:
-                if id(p) in unfused and p._grad is not None:
-                    if has_sparse_gradient(p) and (not self._takes_sparse or group["weight_decay"]):
-                        raise RuntimeError("sparse gradients need SparseAdam, or SGD or Adagrad without weight_decay")
-                    self._step_by_calls(p, -p._grad if group["maximize"] else p._grad, self.state[p], group)
+            for p in self._in_step_order([p for p in group["params"] if id(p) in unfused and p._grad is not None]):
+                if has_sparse_gradient(p) and (not self._takes_sparse or group["weight_decay"]):
+                    raise RuntimeError("sparse gradients need SparseAdam, or SGD or Adagrad without weight_decay")
+                self._step_by_calls(p, -p._grad if group["maximize"] else p._grad, self.state[p], group)
+
+    def _in_step_order(self, params: list[Tensor]) -> Iterator[Any]:
+        """Each parameter, just before `_step_by_calls` updates it."""
+        return iter(params)
 
     def _update_operands(self, params: list[Tensor], slots: tuple[str, ...]) -> list[Any]:
         """The gradient, the parameter and the state, of each parameter in turn."""
@@ -263,7 +278,7 @@ class FusedOptimizer(Optimizer):
 
     @on_local_tensors
     def _make_state(self, for_all: bool = False) -> None:
-        """Create the missing state of parameters with gradients. Old checkpoints have None or numbers for some."""
+        """Create the missing state of parameters with gradients. A program may have put None or a number for some."""
         for group in map(untraced, self.param_groups):
             slots = self._state_slots(group)
             for p in (p for p in group["params"] if slots and (for_all or p._grad is not None)):

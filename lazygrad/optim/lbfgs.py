@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lazygrad.autograd.grad_mode import enable_grad, no_grad
 from lazygrad.core.composite import ChangingFloat
 from lazygrad.core.gradients.shards import refuse_shards
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.ops.pointwise import view_as_real
 from lazygrad.ops.shapes import cat
 from lazygrad.optim.optimizer import Optimizer, Params
@@ -128,6 +129,8 @@ class LBFGS(Optimizer):
         for change, move, weight in reversed(pairs):
             shares.append(move.dot(q) * weight)
             q = (q - shares[-1] * change).realize()
+        if "d" in state:
+            state.setdefault("al", [None] * self.param_groups[0]["history_size"])[: len(shares)] = shares[::-1]
         q = q * state.setdefault("H_diag", 1)
         for change, move, weight in pairs:
             q = (q + (shares.pop() - change.dot(q) * weight) * move).realize()
@@ -135,17 +138,19 @@ class LBFGS(Optimizer):
 
     @no_grad()
     def step(self, closure: Any = None) -> Any:
+        refuse_overrides(self, "_gather_flat_grad", "_add_grad", "_clone_param", "_set_param", "_directional_evaluate")
         (group,) = self.param_groups
         if group["line_search_fn"] not in (None, "strong_wolfe"):
             raise RuntimeError(f"LBFGS: line_search_fn must be None or 'strong_wolfe', not {group['line_search_fn']!r}")
         state, least = self.state[group["params"][0]], group["tolerance_change"]
+        state.setdefault("n_iter", 0)
         budget = state.get("func_evals", 0) + group["max_eval"]
         first, gradient = self._loss_and_gradient(closure, state)
         here = _Point(0, float(first), 0, gradient)
         for left in reversed(range(group["max_iter"])):
             if here.gradient.abs().max() <= group["tolerance_grad"]:
                 break
-            state["n_iter"] = state.get("n_iter", 0) + 1
+            state["n_iter"] += 1
             direction = self._search_direction(state, here.gradient)
             t = float(group["lr"]) * (min(1, 1 / float(here.gradient.abs().sum())) if state["n_iter"] == 1 else 1)
             state.update(d=direction, t=t, prev_flat_grad=here.gradient, prev_loss=here.loss)

@@ -284,9 +284,9 @@ def _fitted_to(parameter: Tensor, entry: Any, moves_step: bool) -> Any:
     """Saved state, on the device of its parameter and in its dtype. A tensor that is so already is not copied."""
 
     def fitted(path: KeyPath, x: Tensor) -> Tensor:
-        if path[-1:] == ("step",) and not moves_step:
-            return x
+        if path[-1:] == ("step",):
+            return x.detach().to(parameter.device, dtypes.float32) if moves_step else x
         dtype = parameter.dtype if parameter.dtype.is_floating_point else x.dtype
-        return x.detach().to(parameter.device, dtypes.float32 if path and path[-1] in SCALARS else dtype)
+        return x.detach().to(parameter.device, dtype)
 
     return replace_tensors(fitted, entry)

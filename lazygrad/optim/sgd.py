@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from lazygrad.core.base import stored_part
@@ -23,6 +24,12 @@ def _sgd(
         state["momentum_buffer"] = velocity = momentum * state["momentum_buffer"] + push
         g = velocity if lookahead is None else g + lookahead * velocity
     return p - lr * g
+
+
+def _has_special_first_step(group: Group) -> bool:
+    """Whether it differs from a step with a momentum of zeros. It ignores dampening, and repeats of a parameter."""
+    params = group["params"]
+    return bool(group["momentum"] and (group["dampening"] or len(set(map(id, params))) < len(params)))
 
 
 class SGD(FusedOptimizer):
@@ -63,15 +70,22 @@ class SGD(FusedOptimizer):
         return ("momentum_buffer",) if group["momentum"] else ()
 
     def _unfused_ids(self) -> set[int]:
-        """The ids of the parameters that are updated by ordinary calls, with those at a first step with dampening.
+        """The ids of the parameters that are updated by ordinary calls, with those at a first step that is special.
 
-        That step ignores the dampening, so the host must know whether it was taken or skipped.
+        The host must know whether such a step was taken or skipped.
         """
-        dampened = [group for group in map(untraced, self.param_groups) if group["momentum"] and group["dampening"]]
-        new = [p for group in dampened for p in group["params"] if p._grad is not None and not self._has_momentum(p)]
+        groups = filter(_has_special_first_step, map(untraced, self.param_groups))
+        new = [p for group in groups for p in group["params"] if p._grad is not None and not self._has_momentum(p)]
         if new:
-            current_tracer().give_up("it takes a first step with dampening")
+            current_tracer().give_up("it takes a first step with dampening, or with a parameter that is listed twice")
         return super()._unfused_ids() | set(map(id, new))
+
+    def _in_step_order(self, params: list[Tensor]) -> Iterator[Any]:
+        """At its first step, a parameter starts its momentum anew each time that it is listed."""
+        for p, is_new in [(p, not self._has_momentum(p)) for p in params]:
+            if is_new:
+                self.state[p].pop("momentum_buffer", None)
+            yield p
 
     def _has_momentum(self, p: Tensor) -> bool:
         return self.state.get(p, {}).get("momentum_buffer") is not None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from lazygrad.autograd.grad_mode import no_grad
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.execution import realize
 from lazygrad.nn.modules.batchnorm import _BatchNorm
 from lazygrad.nn.modules.module import Module
@@ -151,6 +152,7 @@ class SWALR(LRScheduler):
         return 1 - self.anneal_func(min(max(step / self.anneal_epochs, 0), 1) if self.anneal_epochs else 1)
 
     def get_lr(self) -> list[Any]:
+        refuse_overrides(self, "_get_initial_lr", "_set_anneal_func")
         before, now = self._left(self._step_count - 2), self._left(self._step_count - 1)
         share = now / before if before else 0
         return [group["swa_lr"] + (group["lr"] - group["swa_lr"]) * share for group in self.optimizer.param_groups]

@@ -62,7 +62,7 @@ def _adopt_cycle(schedule: optim.lr_scheduler.CyclicLR, own: State) -> None:
     """Restore the scale function from a file of format 1, which names a custom one differently, and lacks others."""
     if "_scale_fn" in own:
         own["_scale_fn_custom"] = own.pop("_scale_fn")
-        schedule._choose_scale()
+        schedule._init_scale_fn()
 
 
 def _export_scaler(scaler: GradScaler, state: State, _: Tables) -> None:

@@ -116,3 +116,36 @@ def test_an_argument_is_kept_as_given_and_others_are_derived_on_first_use():
         return beta.concentration1, trials.logits, failures.probs, gradients
 
     compare(program)
+
+
+@pytest.mark.parametrize("name", ["Weibull", "Kumaraswamy"])
+def test_a_write_to_an_argument_leaves_the_exponents_as_they_were(name):
+    def program(T, device):
+        a, b, x = T.tensor([1.5, 2.0]), T.tensor([3.0, 0.7]), T.tensor([0.3, 0.6])
+        d = getattr(T.distributions, name)(a, b)
+        a.add_(1), b.mul_(2)
+        is_transformed = isinstance(d, T.distributions.TransformedDistribution)
+        return d.log_prob(x), d.cdf(x), d.icdf(x), d.mean, d.variance, d.entropy(), is_transformed, d.transforms[0](x)
+
+    compare(program)
+
+
+def test_wishart_lists_its_constraints():
+    def program(T, device):
+        listed = T.distributions.Wishart(T.tensor(3.0), T.eye(2)).arg_constraints
+        return list(listed), listed["df"].check(T.tensor([1.0, 1.5]))
+
+    compare(program)
+
+
+@pytest.mark.parametrize("cache_size", [0, 1])
+def test_the_cache_of_a_transform_reaches_its_parts(cache_size):
+    def program(T, device):
+        D, x = T.distributions, T.tensor([[30.0], [-30.0]])
+        tanh = D.TanhTransform()
+        composed = D.ComposeTransform([tanh, D.AffineTransform(1, 2)], cache_size)
+        inner = D.IndependentTransform(D.TanhTransform(1), 1, cache_size).base_transform
+        stacked = D.StackTransform([D.ComposeTransform([tanh])] * 2, 0, cache_size).transforms[0].parts[0]
+        return [part.inv(part(x)) is x for part in (composed.parts[0], inner, stacked, tanh, tanh.with_cache())]
+
+    compare(program)

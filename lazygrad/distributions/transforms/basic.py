@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +41,19 @@ class Transform:
     def inv(self) -> Transform:
         return _InverseTransform(self)
 
+    def with_cache(self, cache_size: int = 1) -> Transform:
+        """This transform with a cache of that size, which the transforms that it is made of get too."""
+        if cache_size == self._cache_size:
+            return self
+        result = copy.copy(self)
+        Transform.__init__(result, cache_size)
+        for name, x in vars(self).items():
+            if isinstance(x, Transform):
+                vars(result)[name] = x.with_cache(cache_size)
+            elif isinstance(x, list) and all(isinstance(part, Transform) for part in x):
+                vars(result)[name] = cached(x, cache_size)
+        return result
+
     @property
     def _rank_change(self) -> int:
         """How many more dimensions an event has afterwards."""
@@ -69,6 +83,11 @@ class Transform:
         return shape
 
     inverse_shape = forward_shape
+
+
+def cached(parts: Sequence[Transform], cache_size: int) -> list[Transform]:
+    """The parts of a transform with that cache. If it has none, they keep their own."""
+    return [part.with_cache(cache_size) if cache_size else part for part in parts]
 
 
 class _InverseTransform(Transform):
@@ -102,7 +121,7 @@ def _of_rank(constraint: constraints.Constraint, event_dim: int) -> constraints.
 class ComposeTransform(Transform):
     def __init__(self, parts: Sequence[Transform], cache_size: int = 0) -> None:
         super().__init__(cache_size)
-        self.parts, self.bijective = list(parts), all(part.bijective for part in parts)
+        self.parts, self.bijective = cached(parts, cache_size), all(part.bijective for part in parts)
         rank = change = 0
         for part in parts:
             rank, change = max(rank, part.event_dim - change), change + part._rank_change

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.distributions import constraints
 from lazygrad.distributions.parameters import sum_rightmost
 from lazygrad.distributions.transforms.basic import (
@@ -13,6 +14,7 @@ from lazygrad.distributions.transforms.basic import (
     ComposeTransform,
     SigmoidTransform,
     Transform,
+    cached,
 )
 from lazygrad.linalg import cholesky
 from lazygrad.nn.functional import logsigmoid, pad
@@ -153,7 +155,8 @@ class CorrCholeskyTransform(Transform):
 class IndependentTransform(Transform):
     def __init__(self, base_transform: Transform, reinterpreted_batch_ndims: int, cache_size: int = 0) -> None:
         super().__init__(cache_size)
-        self.base_transform, self.reinterpreted_batch_ndims = base_transform, reinterpreted_batch_ndims
+        self.base_transform = base_transform.with_cache(cache_size)
+        self.reinterpreted_batch_ndims = reinterpreted_batch_ndims
         self.domain = constraints.independent(base_transform.domain, reinterpreted_batch_ndims)
         self.codomain = constraints.independent(base_transform.codomain, reinterpreted_batch_ndims)
         self.bijective = base_transform.bijective
@@ -205,7 +208,7 @@ class CatTransform(Transform):
 
     def __init__(self, tseq: Sequence[Transform], dim: int = 0, lengths: Any = None, cache_size: int = 0) -> None:
         super().__init__(cache_size)
-        self.transforms, self.dim, self.lengths = list(tseq), dim, list(lengths or [1] * len(tseq))
+        self.transforms, self.dim, self.lengths = cached(tseq, cache_size), dim, list(lengths or [1] * len(tseq))
         self.bijective = all(part.bijective for part in tseq)
         self.domain = constraints.cat([part.domain for part in tseq], dim, self.lengths)
         self.codomain = constraints.cat([part.codomain for part in tseq], dim, self.lengths)
@@ -230,7 +233,9 @@ class StackTransform(Transform):
 
     def __init__(self, tseq: Sequence[Transform], dim: int = 0, cache_size: int = 0) -> None:
         super().__init__(cache_size)
-        self.transforms, self.dim, self.bijective = list(tseq), dim, all(part.bijective for part in tseq)
+        refuse_overrides(self, "_slice")
+        self.transforms, self.dim = cached(tseq, cache_size), dim
+        self.bijective = all(part.bijective for part in tseq)
         self.domain = constraints.stack([part.domain for part in tseq], dim)
         self.codomain = constraints.stack([part.codomain for part in tseq], dim)
 

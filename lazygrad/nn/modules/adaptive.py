@@ -71,11 +71,15 @@ class AdaptiveLogSoftmaxWithLoss(Module):
         output = within - F.cross_entropy(self.head(x), choice, reduction="none")
         return _Likelihoods(output.view(target_.shape), -output.mean())
 
-    def log_prob(self, input: Tensor) -> Tensor:
-        frequent, *clusters = self.head(input).log_softmax(1).split([self.shortlist_size] + [1] * self.n_clusters, 1)
+    def _get_full_log_prob(self, input: Tensor, head_output: Tensor) -> Tensor:
+        frequent, *clusters = head_output.log_softmax(1).split([self.shortlist_size] + [1] * self.n_clusters, 1)
         return cat(
             [frequent, *(tail(input).log_softmax(1) + x for tail, x in zip(self.tail, clusters, strict=True))], 1
         )
 
+    def log_prob(self, input: Tensor) -> Tensor:
+        return self._get_full_log_prob(input, self.head(input))
+
     def predict(self, input: Tensor) -> Tensor:
-        return self.log_prob(input).argmax(1)
+        best = (scores := self.head(input)).argmax(1)
+        return best.where(best < self.shortlist_size, self._get_full_log_prob(input, scores).argmax(1))

@@ -122,10 +122,18 @@ class _InstanceNorm(_NormBase):
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
-        if input.ndim == self._ranks[0]:
-            return _InstanceNorm.forward(self, input.unsqueeze(0)).squeeze(0)
-        if self.affine and input.shape[1] != self.num_features:
+        rank = self._get_no_batch_dim()
+        if self.affine and input.shape[-rank] != self.num_features:
             raise ValueError(f"expected {self.num_features} channels, but got shape {tuple(input.shape)}")
+        return self._handle_no_batch_input(input) if input.ndim == rank else self._apply_instance_norm(input)
+
+    def _get_no_batch_dim(self) -> int:
+        return self._ranks[0]
+
+    def _handle_no_batch_input(self, input: Tensor) -> Tensor:
+        return self._apply_instance_norm(input.unsqueeze(0)).squeeze(0)
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
         tensors = (self.running_mean, self.running_var, self.weight, self.bias)
         own_statistics = self.training or not self.track_running_stats
         return F.instance_norm(input, *tensors, own_statistics, self.momentum or 0.0, self.eps)

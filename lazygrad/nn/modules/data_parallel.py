@@ -40,6 +40,13 @@ class DataParallel(Module):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """As in PyTorch, the output of a single device stays there, whatever `output_device` is."""
-        first = next(self.module.parameters(), None)
-        device = self.device_ids[0] if self.device_ids else None if first is None else first.device
+        if self.device_ids:
+            arguments, keywords = self.scatter(inputs, kwargs, self.device_ids)
+            return self.module(*arguments[0], **keywords[0]) if arguments or keywords else self.module()
+        device = next((p.device for p in self.module.parameters()), None)
         return self.module(*moved(inputs, device), **moved(kwargs, device))
+
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[DeviceLike]) -> tuple[Any, Any]:
+        """The arguments for each device, and the keywords for each."""
+        (device,) = device_ids
+        return (moved(inputs, device),), (moved(kwargs or {}, device),)

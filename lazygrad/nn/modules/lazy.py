@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 from lazygrad.autograd.grad_mode import no_grad
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.nn.modules import batchnorm, conv
 from lazygrad.nn.modules.linear import Linear
 from lazygrad.nn.modules.module import Module
@@ -27,6 +28,7 @@ class LazyModuleMixin(Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        refuse_overrides(self, "_infer_parameters", "_lazy_load_hook")
         self._load_hook = self.register_load_state_dict_pre_hook(LazyModuleMixin._take_saved_shapes)
         self._initialize_hook = self.register_forward_pre_hook(LazyModuleMixin._initialize, with_kwargs=True)
 
@@ -93,6 +95,7 @@ class LazyLinear(_LazyLayer, Linear):
 
 class _LazyConv(_LazyLayer):
     def _sized(self, input: Tensor) -> tuple[int, ...]:
+        refuse_overrides(self, "_get_in_channels", "_get_num_spatial_dims")
         self.in_channels = input.shape[-self._dims - 1]
         self._check_settings()
         outer, inner = (self.out_channels, self.in_channels)[:: -1 if self.transposed else 1]

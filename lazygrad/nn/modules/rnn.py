@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.nn.modules.rnn_cells import Recurrent, plain_mode
+from lazygrad.nn.modules.rnn_formulas import CELLS
 from lazygrad.nn.modules.rnn_functions import OVER_SEQUENCES
 from lazygrad.nn.modules.utils import new_parameter
 from lazygrad.nn.utils.rnn import PackedSequence
@@ -62,42 +65,84 @@ class RNNBase(Recurrent):
     def flatten_parameters(self) -> None:
         """Accepted for PyTorch scripts: the compiler chooses layouts."""
 
+    # Subclasses call and override the next six methods, as in PyTorch.
+    def check_input(self, input: Tensor, batch_sizes: Tensor | None) -> None:
+        rank = 3 if batch_sizes is None else 2
+        if input.ndim != rank or input.shape[-1] != self.input_size:
+            raise RuntimeError(
+                f"an input of shape {tuple(input.shape)} must have {rank} dimensions, and end in "
+                f"input_size={self.input_size}"
+            )
+
+    def get_expected_hidden_size(self, input: Tensor, batch_sizes: Tensor | None) -> tuple[int, ...]:
+        return self._state_shapes(input, batch_sizes)[0]
+
+    def get_expected_cell_size(self, input: Tensor, batch_sizes: Tensor | None) -> tuple[int, ...]:
+        return self._state_shapes(input, batch_sizes)[1]
+
+    def check_hidden_size(
+        self, hx: Tensor, expected_hidden_size: tuple[int, ...], msg: str = "Expected hidden size {}, got {}"
+    ) -> None:
+        if hx.shape != expected_hidden_size:
+            raise RuntimeError(msg.format(expected_hidden_size, list(hx.shape)))
+
+    def check_forward_args(self, input: Tensor, hidden: Any, batch_sizes: Tensor | None) -> None:
+        self.check_input(input, batch_sizes)
+        parts = [hidden] if isinstance(hidden, Tensor) else hidden
+        expected = [self.get_expected_hidden_size, self.get_expected_cell_size][: CELLS[self.mode].state_parts]
+        if len(parts) != len(expected):
+            raise RuntimeError(f"Expected a hidden state of {len(expected)} tensors, but got {len(parts)}")
+        for part, size_of in zip(parts, expected, strict=True):
+            self.check_hidden_size(part, size_of(input, batch_sizes))
+
+    def permute_hidden(self, hx: Any, permutation: Tensor | None) -> Any:
+        return hx if permutation is None else _mapped(lambda part: part.index_select(1, permutation), hx)
+
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
-        output, final = self._run_packed(input, hx) if isinstance(input, PackedSequence) else self._run(input, hx)
-        return output, tuple(final) if len(final) > 1 else final[0]
+        refuse_overrides(self, "_update_flat_weights", "_init_flat_weights")
+        if isinstance(input, PackedSequence):
+            output, final = self._run(input.data, hx, input.batch_sizes, input.sorted_indices)
+            return input._replace(data=output), self.permute_hidden(final, input.unsorted_indices)
+        if input.ndim not in (2, 3):
+            raise ValueError(f"{type(self).__name__}: expected 2D or 3D input, not {input.ndim}D")
+        if input.ndim == 3:
+            output, final = self._run(input, hx)
+        else:
+            axis, hx = 0 if self.batch_first else 1, hx if hx is None else _mapped(lambda part: part.unsqueeze(1), hx)
+            output, final = self._run(input.unsqueeze(axis), hx)
+            output, final = output.squeeze(axis), _mapped(lambda part: part.squeeze(1), final)
+        return output, self.permute_hidden(final, None)
 
-    def _run(self, input: Tensor, hx: Any) -> tuple[Tensor, list[Tensor]]:
-        self._check_input(input, (2, 3))
-        axis = 0 if self.batch_first else 1
-        if input.ndim == 2:
-            state = [part.unsqueeze(1) for part in self._first_state(hx, input)]
-            output, final = self._run(input.unsqueeze(axis), state)
-            return output.squeeze(axis), [part.squeeze(1) for part in final]
-        arguments = self._arguments(self._first_state(hx, input, input.shape[axis]))
-        output, *final = OVER_SEQUENCES[self.mode](input, *arguments, self.batch_first)
-        return output, final
+    def _run(
+        self, input: Tensor, hx: Any, batch_sizes: Tensor | None = None, order: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """The output and the final state of a batch. `order` is that of packed sequences."""
+        if hx is None:
+            hx = _as_state(self._state(None, input, self._state_shapes(input, batch_sizes)))
+            self.check_forward_args(input, hx, batch_sizes)
+        else:
+            self.check_forward_args(input, hx, batch_sizes)
+            hx = self.permute_hidden(hx, order)
+        weights = [getattr(self, name) for names in self._weight_names() for name in names]
+        rest = hx, weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
+        arguments = (*rest, self.batch_first) if batch_sizes is None else (batch_sizes, *rest)
+        output, *final = OVER_SEQUENCES[self.mode](input, *arguments)
+        return output, _as_state(final)
 
-    def _run_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, list[Tensor]]:
-        data, batch_sizes, sorted_indices, unsorted_indices = input
-        self._check_input(data, (2, 2))
-        state = self._first_state(hx, data, batch_sizes.tolist()[0])
-        state = state if hx is None else _in_order(state, sorted_indices)
-        output, *final = OVER_SEQUENCES[self.mode](data, batch_sizes, *self._arguments(state))
-        return input._replace(data=output), _in_order(final, unsorted_indices)
-
-    def _first_state(self, hx: Any, input: Tensor, *batch: int) -> list[Tensor]:
-        leading = (self.num_layers * (1 + self.bidirectional), *batch)
-        return self._state(hx, input, [(*leading, self.proj_size or self.hidden_size), (*leading, self.hidden_size)])
-
-    def _arguments(self, state: list[Tensor]) -> tuple[Any, ...]:
-        """Those that the operation takes after the sequences."""
-        weights = [x for group in self.all_weights for x in group]
-        hx = tuple(state) if len(state) > 1 else state[0]
-        return hx, weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
+    def _state_shapes(self, input: Tensor, batch_sizes: Tensor | None) -> list[tuple[int, ...]]:
+        """The shapes of h and of c."""
+        batch = input.shape[0 if self.batch_first else 1] if batch_sizes is None else batch_sizes.tolist()[0]
+        leading = self.num_layers * (1 + self.bidirectional), batch
+        return [(*leading, self.proj_size or self.hidden_size), (*leading, self.hidden_size)]
 
 
-def _in_order(state: list[Tensor], order: Tensor | None) -> list[Tensor]:
-    return state if order is None else [part.index_select(1, order) for part in state]
+def _as_state(parts: Sequence[Tensor]) -> Any:
+    """A state as the program sees it: one tensor, or an LSTM's pair."""
+    return tuple(parts) if len(parts) > 1 else parts[0]
+
+
+def _mapped(function: Callable[[Tensor], Tensor], state: Any) -> Any:
+    return function(state) if isinstance(state, Tensor) else tuple(map(function, state))
 
 
 class RNN(RNNBase):

@@ -38,12 +38,6 @@ class Recurrent(Module):
     def reset_parameters(self) -> None:
         reset_uniform(self.hidden_size, *self.parameters())
 
-    def _check_input(self, input: Tensor, ranks: tuple[int, int]) -> None:
-        if input.ndim not in ranks:
-            raise ValueError(f"{type(self).__name__}: expected {ranks[0]}D or {ranks[1]}D input, not {input.ndim}D")
-        if input.shape[-1] != self.input_size:
-            raise RuntimeError(f"an input of shape {tuple(input.shape)} must end in input_size={self.input_size}")
-
     def _state(self, hx: Any, input: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
         """The state as a list. `shapes` are those of h and of c, which only an LSTM has."""
         shapes = shapes[: CELLS[self.mode].state_parts]
@@ -69,7 +63,10 @@ class RNNCellBase(Recurrent):
         return self.mode
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
-        self._check_input(input, (1, 2))
+        if input.ndim not in (1, 2):
+            raise ValueError(f"{type(self).__name__}: expected 1D or 2D input, not {input.ndim}D")
+        if input.shape[-1] != self.input_size:
+            raise RuntimeError(f"an input of shape {tuple(input.shape)} must end in input_size={self.input_size}")
         state = self._state(hx, input, [(*input.shape[:-1], self.hidden_size)] * 2)
         if input.ndim == 1:
             new = RNNCellBase.forward(self, input.unsqueeze(0), [part.unsqueeze(0) for part in state])

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lazygrad.core.autocast import narrowed
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.graph import dtypes
 from lazygrad.nn import fast_path, init
 from lazygrad.nn import functional as F
@@ -108,6 +109,7 @@ class TransformerEncoderLayer(_Layer):
         self, src: Tensor, src_mask: Mask = None, src_key_padding_mask: Mask = None, is_causal: bool = False
     ) -> Tensor:
         if not self.training and self._allows_fast_path(src) and not _has_forward_hooks(self):
+            refuse_overrides(self.self_attn, "merge_masks")
             return self._infer(src, fast_path.as_bool(src_mask), fast_path.as_bool(src_key_padding_mask), is_causal)
         x = self._residual(src, self.norm1, self._sa_block, src_mask, src_key_padding_mask, is_causal)
         return self._residual(x, self.norm2, self._ff_block)

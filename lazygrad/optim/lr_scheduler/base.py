@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazygrad.core.overriding.helpers import refuse_overrides
 from lazygrad.core.tracer import Watched
 from lazygrad.optim.optimizer import Optimizer
 from lazygrad.optim.traced import repeated
@@ -59,8 +60,7 @@ class LRScheduler(Watched):
 
     def _take_over(self) -> None:
         """Begin at step 0, after another scheduler has set the rates."""
-        self.last_epoch = 0
-        self._update_rates(self._get_closed_form_lr)
+        self._update_lr(0)
 
     def _rewind(self) -> None:
         """Undo the count of the constructor's step, for a scheduler that has not started yet."""
@@ -87,6 +87,9 @@ class LRScheduler(Watched):
     def step(self, epoch: Any = None) -> None:
         """Advance by one step, or jump to `epoch`, which PyTorch has deprecated."""
         self._step_count += 1
+        self._update_lr(epoch)
+
+    def _update_lr(self, epoch: Any = None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._update_rates(self.get_lr if epoch is None else self._get_closed_form_lr)
 
@@ -141,6 +144,7 @@ class SequentialLR(_Combination):
         self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
     ) -> None:
         super().__init__(schedulers, optimizer)
+        refuse_overrides(self, "recursive_undo")
         if len(milestones) != len(schedulers) - 1:
             raise ValueError(
                 f"{len(schedulers)} schedulers need {len(schedulers) - 1} milestones, not {len(milestones)}"

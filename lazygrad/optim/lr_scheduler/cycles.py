@@ -132,17 +132,27 @@ class OneCycleLR(LRScheduler):
             group["min_lr"] = group["initial_lr"] / final_div_factor
         super().__init__(optimizer, last_epoch)
 
+    # Subclasses override these three by their names in PyTorch.
+    @staticmethod
+    def _annealing_cos(start: Any, end: Any, pct: float) -> Any:
+        return end + (start - end) * _fall(pct)
+
+    @staticmethod
+    def _annealing_linear(start: Any, end: Any, pct: float) -> Any:
+        return end + (start - end) * (1 - pct)
+
+    def _anneal_func(self, start: Any, end: Any, pct: float) -> Any:
+        return (self._annealing_cos if self._anneal_func_type == "cos" else self._annealing_linear)(start, end, pct)
+
     def _advance(self, group: Group) -> Any:
         """Set the group's momentum, and return its rate."""
         *earlier, _ = ends = [phase["end_step"] for phase in self._schedule_phases]
         number = sum(self.last_epoch > end for end in earlier)
         phase, first = self._schedule_phases[number], [0, *ends][number]
         progress = (self.last_epoch - first) / (phase["end_step"] - first)
-        left = _fall(progress) if self._anneal_func_type == "cos" else 1 - progress
 
         def between(setting: str) -> Any:
-            start, end = group[phase[f"start_{setting}"]], group[phase[f"end_{setting}"]]
-            return end + (start - end) * left
+            return self._anneal_func(group[phase[f"start_{setting}"]], group[phase[f"end_{setting}"]], progress)
 
         if self.cycle_momentum:
             _set_momentum(group, between("momentum"))
@@ -196,7 +206,7 @@ class CyclicLR(LRScheduler):
         self.total_size = step_size_up + (step_size_up if step_size_down is None else step_size_down)
         self.step_ratio = step_size_up / self.total_size
         self.mode, self.gamma, self._scale_fn_custom, self.scale_mode = mode, gamma, scale_fn, scale_mode
-        self._choose_scale()
+        self._init_scale_fn()
         self.use_beta1 = "betas" in optimizer.defaults
         for number, group in enumerate(optimizer.param_groups if cycle_momentum and last_epoch == -1 else ()):
             group.update(max_momentum=self.max_momentums[number], base_momentum=self.base_momentums[number])
@@ -216,7 +226,7 @@ class CyclicLR(LRScheduler):
     def _exp_range_scale_fn(gamma: float, step: float) -> float:
         return gamma**step
 
-    def _choose_scale(self) -> None:
+    def _init_scale_fn(self) -> None:
         if self._scale_fn_custom is None:
             scale, by_step = getattr(self, f"_{self.mode}_scale_fn"), self.mode == "exp_range"
             self._scale_fn_ref = functools.partial(scale, self.gamma) if by_step else scale
@@ -249,7 +259,7 @@ class CyclicLR(LRScheduler):
         super().load_state_dict(state_dict | {"_scale_fn_custom": self._scale_fn_custom})
         if attributes := state_dict.get("_scale_fn_custom"):
             vars(self._scale_fn_custom).update(attributes)
-        self._choose_scale()
+        self._init_scale_fn()
 
 
 def _set_momentum(group: Group, momentum: float) -> None:

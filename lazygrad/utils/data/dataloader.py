@@ -74,7 +74,7 @@ class DataLoader(Generic[T]):
         self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
         self.batch_size, self.drop_last, self.generator = batch_size, drop_last, generator
         self.collate_fn: Callable[[Any], Any] = collate_fn or (
-            default_convert if batch_sampler is None else default_collate
+            default_collate if self._auto_collation else default_convert
         )
         self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
         self.prefetch_factor = (prefetch_factor or 2) if num_workers else None
@@ -83,19 +83,24 @@ class DataLoader(Generic[T]):
         self._kept_workers: list[Worker] = []
 
     @property
-    def _indices(self) -> Any:
-        return self.sampler if self.batch_sampler is None else self.batch_sampler
+    def _auto_collation(self) -> bool:
+        return self.batch_sampler is not None
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self.batch_sampler if self._auto_collation else self.sampler
 
     def __len__(self) -> int:
         if self._streams:
             return count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)
-        return len(self._indices)
+        return len(self._index_sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        fetcher = Fetcher(
-            self.dataset, self.collate_fn, self.batch_sampler is not None, self.batch_size, self.drop_last
-        )
-        seed, indices = draw_seed(self.generator), iter(self._indices)
+        return self._get_iterator()
+
+    def _get_iterator(self) -> Iterator[Any]:
+        fetcher = Fetcher(self.dataset, self.collate_fn, self._auto_collation, self.batch_size, self.drop_last)
+        seed, indices = draw_seed(self.generator), iter(self._index_sampler)
         if self.num_workers and (self.worker_init_fn is not None or not fetcher.gathers):
             return _Epoch(self, _Prefetched(self, self._workers(fetcher, seed), indices))
         fetcher.begin_epoch()

@@ -71,7 +71,11 @@ class ConcatDataset(Dataset[T]):
         self.datasets = list(datasets)
         if not self.datasets or any(isinstance(x, IterableDataset) for x in self.datasets):
             raise AssertionError("ConcatDataset needs at least one dataset, and takes no IterableDataset")
-        self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
+        self.cumulative_sizes = self.cumsum(self.datasets)
+
+    @staticmethod
+    def cumsum(sequence: Iterable[Any]) -> list[int]:
+        return list(itertools.accumulate(map(len, sequence)))
 
     def __getitem__(self, index: int) -> T:
         if index < -len(self):
