@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import repeat
 from operator import is_, or_
@@ -15,7 +14,7 @@ import numpy as np
 from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.updates import UpdateCall, can_update_in_place, record_all, update_in_place
 from lazygrad.core.aliasing.writes import Update
-from lazygrad.core.base import Storage, mode, wrap
+from lazygrad.core.base import mode, wrap
 from lazygrad.core.composite import ChangingFloat, StateUpdate
 from lazygrad.core.device import device_name
 from lazygrad.core.gradients.shards import Distributed
@@ -31,6 +30,7 @@ from lazygrad.graph import complex as cx
 from lazygrad.graph import dtypes
 from lazygrad.graph.value import Value, where
 from lazygrad.optim import counts
+from lazygrad.optim.batches import without_shared_memory
 from lazygrad.optim.distributed import on_local_tensors
 from lazygrad.optim.optimizer import SCALARS, Group, Optimizer, Params, counts_with_parameters
 from lazygrad.optim.traced import untraced
@@ -200,7 +200,7 @@ class FusedOptimizer(Optimizer):
         return ()
 
     def _update_batches(self, params: list[Tensor]) -> list[list[Tensor]]:
-        return _without_shared_storage(params)
+        return without_shared_memory(params)
 
     def _spec_of_slot(self, slot: str, p: Tensor) -> Spec:
         return Spec.of((), self._scalar_dtype(), p._spec.device) if slot in SCALARS else p._spec
@@ -366,21 +366,6 @@ class FusedOptimizer(Optimizer):
 
 def has_sparse_gradient(p: Tensor) -> bool:
     return p._grad is not None and p._grad._entries is not None
-
-
-def _without_shared_storage(params: list[Tensor]) -> list[list[Tensor]]:
-    """Divide the parameters into batches in which no two share storage, as `Parameter(w.t())` does with `w`.
-
-    In one call each would start from the old values, and the last write would undo the others.
-    """
-    if len({p._storage for p in params}) == len(params):
-        return [params]
-    batches: dict[int, list[Tensor]] = {}
-    earlier: Counter[Storage] = Counter()
-    for p in params:
-        batches.setdefault(earlier[p._storage], []).append(p)
-        earlier[p._storage] += 1
-    return list(batches.values())
 
 
 def _is_plain(group: Group) -> bool:

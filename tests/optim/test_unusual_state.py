@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 from oracle import compare, noise
 
@@ -32,6 +33,21 @@ def stepped(T, name, settings, repeats=1, dtype="float32"):
 )
 def test_a_parameter_that_is_listed_twice(name, settings):
     compare(lambda T, device: stepped(T, name, settings, repeats=2)[2])
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_parameters_over_overlapping_arrays_are_updated_in_turn(name):
+    def program(T, device):
+        memory = np.arange(8, dtype=np.float32)
+        params = [T.nn.Parameter(T.from_numpy(memory[start : start + 3])) for start in (1, 5, 0, 1)]
+        optimizer = getattr(T.optim, name)(params, lr=0.1, weight_decay=0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            sum((p * n).sum() for n, p in enumerate(params, 1)).backward()
+            optimizer.step()
+        return T.tensor(memory)
+
+    compare(program)
 
 
 @pytest.mark.parametrize("as_numbers", [False, True])
