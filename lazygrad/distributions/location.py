@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -76,6 +77,15 @@ class Gumbel(_Located, TransformedDistribution):
     _moments = _Moments(_EULER, math.pi**2 / 6, 1 + _EULER)
     sample = Distribution.sample
 
+    def __init__(self, loc: Tensor | float, scale: Tensor | float, validate_args: bool | None = None) -> None:
+        super().__init__(loc, scale, validate_args)
+        self._negated_scale = -self.scale
+
+    @functools.cached_property
+    def _negated_scale(self) -> Tensor:
+        """What the transforms use, which a later write to `scale` does not change. A file may lack it."""
+        return -self.scale
+
     @property
     def base_dist(self) -> Uniform:
         limits, ones = finfo(self.loc.dtype), self.loc.new_ones(self.batch_shape)
@@ -83,18 +93,19 @@ class Gumbel(_Located, TransformedDistribution):
 
     @property
     def transforms(self) -> list[Transform]:  # type: ignore[override]
-        return [ExpTransform().inv, AffineTransform(0, -1), ExpTransform().inv, AffineTransform(self.loc, -self.scale)]
+        last = AffineTransform(self.loc, self._negated_scale)
+        return [ExpTransform().inv, AffineTransform(0, -1), ExpTransform().inv, last]
 
     def log_prob(self, value: Tensor) -> Tensor:
         z = self._standard(value)
         return -z - (-z).exp() - self.scale.log()
 
     def cdf(self, value: Tensor) -> Tensor:
-        return (-(-self._standard(value)).exp()).exp()
+        return (-((self._validate_sample(value) - self.loc) / self._negated_scale).exp()).exp()
 
     def icdf(self, value: Tensor) -> Tensor:
         limits = finfo(self.loc.dtype)  # which keep the ends finite, as in PyTorch
-        return self.loc - self.scale * (-(value * (1 - limits.eps) + limits.tiny).log()).log()
+        return self.loc + self._negated_scale * (-(value * (1 - limits.eps) + limits.tiny).log()).log()
 
 
 class Cauchy(_Located):

@@ -118,8 +118,8 @@ def test_an_argument_is_kept_as_given_and_others_are_derived_on_first_use():
     compare(program)
 
 
-@pytest.mark.parametrize("name", ["Weibull", "Kumaraswamy"])
-def test_a_write_to_an_argument_leaves_the_exponents_as_they_were(name):
+@pytest.mark.parametrize("name", ["Weibull", "Kumaraswamy", "Gumbel"])
+def test_a_write_to_an_argument_leaves_the_transforms_as_they_were(name):
     def program(T, device):
         a, b, x = T.tensor([1.5, 2.0]), T.tensor([3.0, 0.7]), T.tensor([0.3, 0.6])
         d = getattr(T.distributions, name)(a, b)
