@@ -8,6 +8,7 @@ results. That part hangs on the *value* in a tensor's storage, so views, writes 
 | `Batch`   | a tensor of all items, in its place     | the batched operation                    |
 | `Forward` | a tangent, in a table                   | the call, and then its tangent operation |
 | `Reverse` | the history from outside, in a table    | the call                                 |
+| `Linear`  | its place in a record of calls          | the call                                 |
 """
 
 from __future__ import annotations

@@ -150,6 +150,40 @@ def test_linearize():
     assert lazygrad.equal(push(x), 2 * y) and lazygrad.equal(push(3 * x), 6 * y)
 
 
+def test_linearize_keeps_the_point_and_runs_no_python_again():
+    def program(T, device):
+        w, x, scales = noise(T, device, 3, 3, grad=True), noise(T, device, 2, 3, seed=1), [2.0]
+
+        def function(x, named):
+            scales.append(scales[-1])
+            y = (x @ w.t()).relu() * scales[-1] + named["b"]
+            return y.softmax(1), {"view": x[1], "max": y.max(1).values}
+
+        y, push = T.func.linearize(function, x, {"b": x[0] * 2})
+        first = push(x * 3, {"b": x[1]})
+        scales.append(3.0)
+        with T.no_grad():
+            w.mul_(2), x.add_(1)
+        push(x, {"b": x[0]})[0].square().sum().backward()
+        batch = T.vmap(lambda t: push(t, {"b": t[0]}))(T.stack([x, x * x]))
+        return y, first, push(x, {"b": x[0]}), batch, scales, w.grad, raised(lambda: push(x[0], {"b": x[0]}))
+
+    compare(program)
+
+
+def test_linearize_agrees_with_jvp_through_writes_and_decompositions():
+    def function(x):
+        y = (x @ x.mT).relu_()
+        y[0] += x[1]
+        with lazygrad.no_grad():
+            z = y.exp()
+        return lazygrad.linalg.inv(y), y.diagonal(), z.split(2), x.detach()
+
+    x, tangent = noise(lazygrad, None, 3, 3), noise(lazygrad, None, 3, 3, seed=1)
+    found, wanted = lazygrad.func.linearize(function, x)[1](tangent), lazygrad.func.jvp(function, (x,), (tangent,))[1]
+    lazygrad.testing.assert_close(found, wanted)
+
+
 def test_jit_outside_and_inside():
     func, w = lazygrad.func, lazygrad.nn.Parameter(noise(lazygrad, None, 3, 3))
 

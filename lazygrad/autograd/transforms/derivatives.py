@@ -15,8 +15,9 @@ from lazygrad.ops.random.defaults import rewinder
 from lazygrad.ops.shapes.in_place import inplace_view
 from lazygrad.tensors.tensor import Tensor
 from lazygrad.transforms.forward import Forward
+from lazygrad.transforms.linear import Linear
 from lazygrad.transforms.pullback import pullback
-from lazygrad.transforms.steps import same_view, viewed
+from lazygrad.transforms.steps import renewed, same_view, viewed
 from lazygrad.transforms.tangent_storage import lie_alike
 from lazygrad.trees import TreeSpec, tree_flatten, tree_map
 
@@ -194,15 +195,22 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
 
 
 def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
-    """The result, and a function from tangents to its derivative along them. That runs `func` again, as it ran now."""
-    point, rewind = tree_map(Tensor.clone, primals), rewinder()
+    """The result, and a function from tangents to its derivative along them. As in PyTorch, `func` runs twice."""
+    point, structure = tensors_of(tree_map(Tensor.clone, primals), "linearize: primals")
+    rewind, result = rewinder(), func(*primals)
+    rewind()
+    seeds = [renewed(zeros_like(x)) for x in point]
+    level, specs = Linear(seeds), [x._spec for x in point]
+    with level.opened():
+        pushed, output_tree = tree_flatten(jvp(func, structure.unflatten(point), structure.unflatten(seeds))[1])
+        pushed = [*map(level.operand, pushed)]
 
     def push(*tangents: Any) -> Any:
-        resume = rewinder()
-        rewind()
-        try:
-            return jvp(func, tree_map(Tensor.clone, point), tangents)[1]
-        finally:
-            resume()
+        given, other = tensors_of(tangents, "linearize: tangents")
+        if other != structure or [x._spec for x in given] != specs:
+            raise RuntimeError(
+                "linearize: the tangents must have the structure, shapes, dtypes and devices of the primals"
+            )
+        return output_tree.unflatten(level.replay(given, pushed))
 
-    return func(*primals), push
+    return result, push
