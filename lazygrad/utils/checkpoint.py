@@ -10,6 +10,7 @@ from weakref import ref
 
 from lazygrad.core.base import mode, note_history
 from lazygrad.core.gradients.history import Node
+from lazygrad.core.gradients.hooks import add_own_hook
 from lazygrad.core.gradients.packing import hooked, probe_hooks
 from lazygrad.nn import Sequential
 from lazygrad.ops.creation import zeros
@@ -104,9 +105,8 @@ def _with_reentrant_history(result: Any, inputs: Sequence[Tensor], tracked: list
         if (x := reference()) is not None and type(x._result_of) is tuple and id(x) not in kept:
             hidden += [] if id(x) in nested else [(reference, x._result_of)]
             x._result_of, x._wants_gradient, x._history_base = None, False, None
-    for x in outputs if hidden else ():
-        if x._node is not None:
-            x.register_hook(functools.partial(_restore_history, hidden))
+    if hidden:
+        add_own_hook([x._edge() for x in outputs], functools.partial(_restore_history, hidden))
     return _together(result) if isinstance(result, tuple) and len(result) > 1 else result
 
 

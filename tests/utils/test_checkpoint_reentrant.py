@@ -1,5 +1,6 @@
 """PyTorch's reentrant checkpoint takes its whole history from the second run, so more changes reach its gradients."""
 
+import functools
 import importlib
 import types
 
@@ -91,6 +92,25 @@ def a_weight_that_is_thawed(T, state, weights):
     return lambda x: x.sin() + state.weight, state.weight.requires_grad_
 
 
+def _hooking(hook_for):
+    def function(x):
+        if (h := x * 2).requires_grad:
+            h.register_hook(hook_for(h))
+        return h.sin()
+
+    return function
+
+
+@case
+def a_number_in_a_hook(T, state, weights):
+    return _hooking(lambda h: lambda g, k=state.k: g * k), _setting(state, k=3.0)
+
+
+@case
+def a_tensor_in_a_hook(T, state, weights):
+    return _hooking(lambda h: functools.partial(T.mul, T.full_like(h, state.k))), _setting(state, k=3.0)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_change_raises_only_if_the_checkpoint_is_reentrant(name):
     build = CASES[name]
@@ -118,6 +138,7 @@ def test_a_harmless_change_passes():
 
         def function(x):
             state.log.append(state.k)
+            x = _hooking(lambda h: functools.partial(T.mul, h.detach()))(x)
             return reverse(x * state.weight, 2.0).sin() + outside + T.zeros_like(x, requires_grad=True)
 
         return function, _setting(state, k=3.0)

@@ -497,6 +497,28 @@ def a_value_from_an_assertion(T):
     return function, _attribute(box)
 
 
+def _in_turn(steps):
+    return lambda x: functools.reduce(lambda h, step: step(h), steps.values(), x)
+
+
+@case
+def the_order_of_a_dictionary(T):
+    steps = {"a": T.sin, "b": T.exp}
+    return _in_turn(steps), lambda: steps.update(a=steps.pop("a"))
+
+
+@case
+def the_order_of_an_ordered_dictionary(T):
+    steps = collections.OrderedDict(a=T.sin, b=T.exp)
+    return _in_turn(steps), lambda: steps.move_to_end("a")
+
+
+@case
+def a_weight_that_is_unfrozen(T):
+    weight = noise(T, "cpu", 2, seed=1)
+    return lambda x: (x * weight).sin(), weight.requires_grad_
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_change_raises(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "checkpointed_settings", types.ModuleType("checkpointed_settings"))

@@ -10,6 +10,7 @@ from weakref import ref
 from lazygrad.core.base import Edge, Storage, Tensor, mode, tracking
 from lazygrad.core.gradients import outside_reads
 from lazygrad.core.gradients.history import UNWATCHED, Node, Saved, check_original, read_listeners
+from lazygrad.core.gradients.hooks import add_own_hook
 from lazygrad.core.gradients.summaries import draws_again
 from lazygrad.core.physical import physical
 from lazygrad.core.sharing.saved_values import Original, original_of
@@ -182,10 +183,7 @@ class Checkpointing:
             if is_once:
                 waiting.clear()
 
-        for edge in edges:
-            if type(edge) is tuple and (node := edge[0]).serial > first.serial:
-                node.hooks = node.hooks or {}
-                node.hooks.setdefault(edge[1], {})[check] = check
+        add_own_hook([edge for edge in edges if type(edge) is tuple and edge[0].serial > first.serial], check)
 
     def _reads_activation(self, read: outside_reads.Read) -> bool:
         return read.storage.shared is None and self._is_activation(read.storage, read.version)

@@ -1,9 +1,9 @@
-"""The handle that takes a hook away again."""
+"""Tables of hooks, and the handle that takes one away again."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lazygrad.weak import WeakKeys
@@ -36,8 +36,22 @@ def add_hook(hooks: dict[Any, Any], hook: Callable[..., Any], prepend: bool = Fa
     return handle
 
 
+def add_own_hook(edges: Iterable[Any], hook: Callable[..., None]) -> None:
+    """Give the results among the edges a hook that ignores its gradient, and so needs no strides for that."""
+    for edge in edges:
+        if type(edge) is tuple:
+            node, position = edge
+            node.hooks = node.hooks or {}
+            node.hooks.setdefault(position, {})[hook] = hook
+
+
+def tensor_hooks(hooks: dict[int, dict[Any, Any]]) -> list[Callable[..., Any]]:
+    """Of a node's hooks, those that the program has put on its results. Only those have integers as keys."""
+    return [hook for place, table in hooks.items() if place >= 0 for key, hook in table.items() if type(key) is int]
+
+
 def without_tensor_hooks(hooks: dict[int, dict[Any, Any]]) -> dict[int, dict[Any, Any]]:
-    """A node's hooks, less those that the program has put on its results. Only those have integers as keys."""
+    """A node's hooks, less its `tensor_hooks`."""
     return {
         position: {key: hook for key, hook in table.items() if position < 0 or type(key) is not int}
         for position, table in hooks.items()

@@ -8,12 +8,16 @@ checkpoint takes the *whole* history from the second run, so there all nodes cou
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import repeat
 from operator import attrgetter
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import ref
 
-from lazygrad.core.base import Edge, Storage, TensorBase
+from lazygrad.core.base import Edge, Storage, TensorBase, stored_part
 from lazygrad.core.gradients.history import GradNode, Node, Saved
+from lazygrad.core.gradients.hooks import tensor_hooks
 from lazygrad.engine import recorder
 from lazygrad.engine.memory.recompute import Recomputation
 from lazygrad.engine.memory.remat import Refill, RematCall, RematInput
@@ -28,6 +32,7 @@ class NodeSummary(NamedTuple):
     numbers: tuple[Any, ...]
     saved: list[ref[Any]]  # its `RematNode`s. One that has died is no part of any gradient.
     edges: Sequence[Any] = ()
+    hooks: Sequence[Any] = ()  # those that the function has put on its results
 
 
 def draws_again(node: Node) -> bool:
@@ -54,7 +59,8 @@ def summaries_of(
         return places.get(node, node.serial if isinstance(node, GradNode) else type(node)), position
 
     summaries = [_summary(x, nodes[x], getattr(x, "settings", ()), [*map(target, x.edges)]) for x in ordered]
-    return [*summaries, NodeSummary("results", (), [], [*map(target, ends)])]
+    hooks = [hook for x in ordered if x.hooks for hook in tensor_hooks(x.hooks)]
+    return [*summaries, NodeSummary("results", (), [], [*map(target, ends)], hooks)]
 
 
 def _summary(node: Node, saved: Sequence[Saved], settings: Sequence[Any] = (), edges: Any = ()) -> NodeSummary:
@@ -75,9 +81,36 @@ def are_equivalent(first: Sequence[NodeSummary], second: Sequence[NodeSummary], 
     for a, b in zip(first, second, strict=True):
         if not _same_call(a, b) or len(a.saved) != len(b.saved) or a.edges != b.edges:
             return False
+        if not _same_captures(a.hooks, b.hooks, set()):
+            return False
         pairs += [(x(), y()) for x, y in zip(a.saved, b.saved, strict=True) if x() is not None]
     again = Recomputation()
     return any(all(_same_values(*map(again.value, x)) for x in some) for some in (_where_they_part(pairs), pairs))
+
+
+def _same_captures(a: Any, b: Any, seen: set[int]) -> bool:
+    """Whether the hooks of two runs have the same code, numbers and tensors. Each run has its own of other objects."""
+    if a is b or id(a) in seen:
+        return True
+    if isinstance(a, TensorBase) and isinstance(b, TensorBase):
+        return _same_values(stored_part(a)._value(), stored_part(b)._value())
+    if isinstance(a, int | float | str | CodeType) or type(a) is not type(b):
+        return type(a) is type(b) and a == b
+    first, second = _captured(a), _captured(b)
+    return len(first) == len(second) and all(map(_same_captures, first, second, repeat(seen | {id(a)})))
+
+
+def _captured(x: Any) -> Sequence[Any]:
+    if isinstance(x, FunctionType):
+        cells = [cell.cell_contents for cell in x.__closure__ or ()]
+        return [x.__code__, *cells, x.__defaults__, x.__kwdefaults__]
+    if isinstance(x, partial):
+        return [x.func, x.args, x.keywords]
+    if isinstance(x, MethodType):
+        return [x.__func__, x.__self__]
+    if isinstance(x, dict | list | tuple):
+        return [*x.values()] if isinstance(x, dict) else x
+    return [getattr(x, "__dict__", None)] if callable(x) else ()
 
 
 def _same_call(a: NodeSummary | RematCall, b: NodeSummary | RematCall) -> bool:

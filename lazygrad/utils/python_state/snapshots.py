@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Sequence
 from itertools import repeat
 from operator import call, is_
@@ -51,6 +51,8 @@ class Slot(NamedTuple):
 class Snapshot:
     """The values that the places of one owner held. `container` is the name under which a container was found."""
 
+    _is_ordered = False  # whether a key that has moved counts as changed
+
     def __init__(self, owner: Any, container: Name | None) -> None:
         self._owner, self._container = owner, container
         self.keys, self.values = self._read()
@@ -72,7 +74,11 @@ class Snapshot:
             return {}
         old = dict(zip(self.keys, self.values, strict=True))
         new = dict.fromkeys(old, ABSENT) | dict(zip(keys, values, strict=True))
-        return {key: x for key, x in new.items() if (y := old.get(key, ABSENT)) is not x and differs(y, x)}
+        changed = {key: x for key, x in new.items() if (y := old.get(key, ABSENT)) is not x and differs(y, x)}
+        if self._is_ordered:
+            before, after = ([key for key in order if key not in changed] for order in (old, keys))
+            changed |= {key: new[key] for key, other in zip(before, after, strict=False) if key != other}
+        return changed
 
     def forget(self, keys: Collection[Name]) -> None:
         """Let go of what these places held. They count as changed from now on."""
@@ -95,12 +101,13 @@ class Items(Snapshot):
     """The items of a dictionary. If `wanted` is None, all of them."""
 
     def __init__(self, owner: Any, wanted: Names | None, container: Name | None = None) -> None:
-        self._wanted = wanted
+        self._wanted, self._is_ordered = wanted, wanted is None
         super().__init__(owner, container)
 
     def _read(self) -> Reading:
         table = self._owner
         base: Any = dict if isinstance(table, dict) else type(table)  # a subclass's methods are the program's code
+        base = OrderedDict if isinstance(table, OrderedDict) else base  # which keeps an order of its own
         keys = [*(base.keys(table) if self._wanted is None else self._wanted.intersection(base.keys(table)))]
         return keys, [*map(base.get, repeat(table), keys)]
 

@@ -46,7 +46,7 @@ class PythonState:
         self._tape, self._start, self._outside = thread.tape, history.next_serial(), dict[int, Any]()
         self._snapshots: list[tuple[Snapshot, Scope]] = []
         self._written: list[Snapshot] = []  # of attributes that it may set, whether or not it reads them
-        self._frozen: list[ref[Tensor]] = []  # what a reentrant one could read that required no gradient
+        self._frozen: list[ref[Tensor]] = []  # what it could read that required no gradient
         self._modules: dict[int, Hooked] = {}  # that it has called
         self._searched: set[Hashable] = set()  # the keys of the scopes so far
         self._left: dict[Place, Any] = {}  # what this call, or a later checkpointed one, has left where it wrote
@@ -153,7 +153,7 @@ class PythonState:
                     if _is_swapped(x := values[n]) or not is_dense(x):
                         values[n] = IGNORED if _is_swapped(x) else weakly(x)
                         continue
-                    if self._is_reentrant and not x._wants_gradient:
+                    if not x._wants_gradient:
                         self._frozen.append(ref(x))
                     if x._storage not in storages:
                         values[n] = weakly(x) if self._sends_gradient_to(x) else OfSpec(x._spec)
@@ -184,7 +184,11 @@ class PythonState:
             ]
             present = self._present_settings()
             names += [name for name, x in self._settings.items() if differs(x, present[name])]
-            return names + ["requires_grad" for r in self._frozen if (x := r()) is not None and x._wants_gradient]
+            return names + ["requires_grad" for r in self._frozen if (x := r()) is not None and self._is_unfrozen(x)]
+
+    def _is_unfrozen(self, x: Tensor) -> bool:
+        """Whether a second run may give it a gradient, or save more for it. A write with history is checked apart."""
+        return x._wants_gradient and (self._is_whole or x._result_of is None)
 
     def _is_side_effect(self, place: Place, scope: Scope, x: Any) -> bool:
         is_written = (place, None) in self._writers or (place, scope) in self._writers
