@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from oracle import compare, noise
 
 import lazygrad
 from lazygrad.cache import BoundedCache
@@ -50,6 +51,16 @@ def test_an_infinity_is_infinitely_far_from_another_centre(device, gpu_schedules
     x[7, 1] = np.inf
     distance = x - y.mean(0)
     assert (distance * distance).sum(0).tolist() == [0, np.inf, 0]
+
+
+def test_each_row_may_take_the_mean_of_another_column(device, gpu_schedules):
+    def squares(T, device):
+        x = noise(T, device, 20000, 3) + T.arange(3, device=device)
+        x = x.realize() if T is lazygrad else x
+        distance = x - x.mean(0)[(T.arange(20000, device=device)[:, None] + T.arange(3, device=device)).fmod(3)]
+        return (distance * distance).sum(0)
+
+    compare(squares, device)
 
 
 @pytest.mark.parametrize("shape, order", [((256, 64, 56, 56), (0, 1, 2, 3)), ((128, 56, 56, 64), (0, 3, 1, 2))])

@@ -73,6 +73,8 @@ def _sum_behind(found: Deviations, loop: Loop, loops: list[Loop], writers: dict[
         _, offset, value = writer.stores[0]
         return rewriter.term(value) if (writer.stores[0].buffer, rewriter.index(offset)) == term.attr.place else None
 
+    if not terms.variables([found.centre]).isdisjoint(loop.inner):
+        return None
     mean = stored(found.centre) or found.centre
     if mean.op is not Op.DIV or mean.args[1] is not terms.cast(terms.of_index(count(loop.inner)), mean.dtype):
         return None
