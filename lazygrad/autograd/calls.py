@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lazygrad.autograd.context import FunctionCtx, FunctionNode, among, as_tuple, summed_to
@@ -22,6 +22,7 @@ from lazygrad.transforms.batch import Batch
 from lazygrad.transforms.opaque import Dims, Opaque, Outputs
 from lazygrad.transforms.steps import detach, has_history, has_tangent, renewed, same_view, step_of, tie, viewed
 from lazygrad.transforms.unlinked import unlinked
+from lazygrad.trees import TreeSpec, tree_flatten, tree_map
 
 
 class VmapInfo(NamedTuple):
@@ -59,6 +60,12 @@ class FunctionCall(Opaque):
         finally:
             for ctx in self._contexts:  # an output that its own context held would be a cycle
                 ctx._for_forward = ctx._dirty = ctx._constant = ()
+
+    def run(self, arguments: Sequence[Any]) -> Outputs:
+        if not (mode.levels and mode.levels[-1].has_items):
+            return super().run(arguments)
+        leaves, structure = tree_flatten(tuple(arguments))
+        return mode.levels[-1].apply_opaque(_ByLeaves(self, arguments, structure), leaves)
 
     def note_views(self, arguments: Sequence[Any], outputs: Outputs) -> None:
         """Remember the outputs that are views of arguments, before the levels give each storage of its own."""
@@ -165,6 +172,31 @@ class FunctionCall(Opaque):
         return outputs, [dim if isinstance(y, Tensor) else None for y, dim in zip(outputs, places, strict=True)]
 
 
+class _ByLeaves(Opaque):
+    """A call as `vmap` sees it, which also maps the tensors inside lists and other containers."""
+
+    def __init__(self, call: FunctionCall, arguments: Sequence[Any], structure: TreeSpec) -> None:
+        self._call, self._arguments, self._structure = call, arguments, structure
+
+    def run(self, leaves: Sequence[Any]) -> Outputs:
+        """The call below a level that maps none of the leaves."""
+        return self._call.run(self._arguments)
+
+    def map(self, level: Batch, leaves: Sequence[Any], dims: Dims) -> tuple[Outputs, Dims]:
+        return self._call.map(level, self._structure.unflatten(leaves), self._structure.unflatten(dims))
+
+
+def _where_batched(function: Callable[[Tensor], Tensor], items: Sequence[Any], dims: Sequence[Any]) -> list[Any]:
+    """The items, with the function of each tensor that has a dimension. A container has a container of those."""
+
+    def each(x: Any, dim: Any) -> Any:
+        if x is None or dim is None:
+            return x
+        return tree_map(each, x, dim) if not isinstance(dim, int) else function(x) if isinstance(x, Tensor) else x
+
+    return [each(x, dim) for x, dim in zip(items, dims, strict=True)]
+
+
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
     return a._storage is b._storage and geometry_of(a) == geometry_of(b) and storage_offset(a) == storage_offset(b)
 
@@ -218,8 +250,7 @@ class _ForBatch:
         self._call = weakref.ref(call)  # a history holds this function, and must not hold the call's contexts
 
     def _raised(self, items: Sequence[Any], dims: Dims | None = None) -> list[Any]:
-        pairs = zip(items, [0] * len(items) if dims is None else dims, strict=True)
-        return [self._level.raised(x) if isinstance(x, Tensor) and dim is not None else x for x, dim in pairs]
+        return _where_batched(self._level.raised, items, [0] * len(items) if dims is None else dims)
 
     def _lowered(self, items: Sequence[Any]) -> Outputs:
         return tuple(self._level.all_items(x) if isinstance(x, Tensor) else x for x in items)
@@ -227,11 +258,11 @@ class _ForBatch:
     def forward(self, *arguments: Any) -> Any:
         level = self._level
         with level.opened():
-            items = [x if dim is None else level.enter(x) for x, dim in zip(arguments, self._dims, strict=True)]
+            items = _where_batched(level.enter, arguments, self._dims)
             output = self._function.forward(*items)
             if (call := self._call()) is not None:
                 call.note_views(items, as_tuple(output))
-            given = {id(item): x for item, x, dim in zip(items, arguments, self._dims, strict=True) if dim is not None}
+            given = {id(item): x for item, x, dim in zip(items, arguments, self._dims, strict=True) if dim == 0}
             values = [renewed(y) if isinstance(y, Tensor) else y for y in as_tuple(output)]
         outputs = tuple(
             given.get(id(y), whole) for y, whole in zip(as_tuple(output), self._lowered(values), strict=True)

@@ -256,3 +256,41 @@ def test_a_write_that_would_lose_the_gradient_of_such_a_function_raises(transfor
 
     with pytest.raises(RuntimeError, match="Function"):
         transform(lazygrad.func.grad(function))(lazygrad.ones(2, 3))
+
+
+@pytest.mark.parametrize("rule", ["generated", "written"])
+def test_vmap_maps_the_tensors_inside_containers(rule):
+    def program(T, device):
+        seen = []
+
+        class Scale(T.autograd.Function):
+            generate_vmap_rule = rule == "generated"
+
+            @staticmethod
+            def forward(x, others, shape):
+                return x * others["scales"][0] + others["scales"][1] * len(shape)
+
+            @staticmethod
+            def setup_context(ctx, inputs, output):
+                ctx.save_for_backward(inputs[1]["scales"][0])
+
+            @staticmethod
+            def backward(ctx, g):
+                return g * ctx.saved_tensors[0] * 2, None, None
+
+        def batched(info, in_dims, x, others, shape):
+            seen.append(in_dims[:2])
+            return Scale.apply(x, others, shape), 0
+
+        if rule == "written":
+            Scale.vmap = staticmethod(batched)
+        xs, ws = noise(T, device, 2, 3, grad=True), noise(T, device, 2, 3, seed=1)
+
+        def function(x, w):
+            return Scale.apply(x, {"scales": [w, ws[0]], "name": "a"}, x.shape)
+
+        both, only_inside = T.vmap(function)(xs, ws), T.vmap(function, (None, 0))(ws[1], ws)
+        each = T.vmap(T.func.grad(lambda x, w: function(x, w).sum()))(xs.detach(), ws)
+        return both, only_inside, each, T.autograd.grad(both.sum(), xs), seen
+
+    compare(program)
