@@ -298,3 +298,29 @@ def test_a_module_with_a_backward_hook_gives_zeros_for_an_unused_result():
         return seen, [x.grad for x in leaves]
 
     compare(program)
+
+
+@pytest.mark.parametrize("way", ["backward", "grad"])
+def test_hooks_get_none_where_a_function_gives_or_gets_no_gradient(way):
+    def program(T, device):
+        class Stop(T.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 2, x * 3
+
+            @staticmethod
+            def backward(ctx, g, _):
+                return None
+
+        x, y, z, seen = *(T.ones(2, requires_grad=True) for _ in range(3)), {}
+        hidden = x * y
+        used, unused = Stop.apply(hidden.sin())
+        for name, tensor in {"x": x, "y": y, "z": z, "hidden": hidden, "unused": unused}.items():
+            tensor.register_hook(lambda g, name=name: seen.update({name: g}))
+        x.register_post_accumulate_grad_hook(lambda x: seen.update(after=x.grad))
+        loss = (used + y + Stop.apply(z)[0]).sum()
+        found = loss.backward() if way == "backward" else T.autograd.grad(loss, (x, y, z), allow_unused=True)
+        z.register_hook(lambda g: T.ones(2))
+        return found, sorted(seen.items()), x.grad, y.grad, raised(Stop.apply(z)[0].sum().backward)
+
+    compare(program)

@@ -20,7 +20,7 @@ from lazygrad.core.deferred_checks import inheriting
 from lazygrad.core.gradients.after_backward import run_watched, watchers
 from lazygrad.core.gradients.checkpointing import pull_recomputed
 from lazygrad.core.gradients.history import GradNode, Node
-from lazygrad.core.gradients.hooks import showing_nodes, tensor_hooks_used
+from lazygrad.core.gradients.hooks import show_none, showing_nodes, tensor_hooks, tensor_hooks_used
 from lazygrad.core.gradients.layouts import as_bare, as_results, can_pull_bare, nodes_to_place, placed_sum, pull_placed
 from lazygrad.core.gradients.leaf_order import leaf_hooks_used, leaf_ranks
 from lazygrad.core.gradients.second_gradients import with_pytorchs_history
@@ -56,6 +56,8 @@ def _as_tensor(gradient: Any) -> Any:
 def _sum(a: Any, b: Any, site: Site | None) -> Carried:
     if type(a) is Lazy is type(b):
         return _accumulate.on_values(a, b, site=site)
+    if a is None or b is None:
+        return b if a is None else a
     a, b = _as_tensor(a), _as_tensor(b)
     return placed_sum(_accumulate(a, b), a, b) if a._entries is None is b._entries else a + b
 
@@ -124,19 +126,18 @@ def _placed_nodes(roots: Sequence[Edge], nodes: Sequence[Node]) -> set[Node] | N
 
 
 def _has_hooks(roots: Sequence[Edge], nodes: Sequence[Node]) -> bool:
-    """Whether a pass would call a hook that the program has put on a tensor. Only those have integers as keys."""
-    tables = [table for node in nodes if node.hooks for position, table in node.hooks.items() if position >= 0]
+    """Whether a pass would call a hook that the program has put on a tensor."""
     edges = [*roots, *(edge for node in nodes for edge in node.edges)]
-    tables += [x._leaf_hooks for x in edges if x is not None and not isinstance(x, tuple) and x._leaf_hooks]
-    return any(type(key) is int for table in tables for key in table)
+    tables = [{0: x._leaf_hooks} for x in edges if x is not None and not isinstance(x, tuple) and x._leaf_hooks]
+    return any(map(tensor_hooks, [*tables, *(node.hooks for node in nodes if node.hooks)]))
 
 
-def _hooked(
-    gradient: Tensor, hooks: dict[Any, Callable[[Tensor], Any]] | None, shown: list[ref[Storage]] | None
-) -> Tensor:
+def _hooked(gradient: Any, hooks: dict[Any, Callable[[Any], Any]] | None, shown: list[ref[Storage]] | None) -> Any:
     """The gradient after the hooks. In a pass with PyTorch's layouts, `shown` collects what they see."""
     if not hooks:
         return gradient
+    if gradient is None:
+        return show_none(hooks)
     if shown is None:
         gradient = _own(gradient)  # a hook may write to it
     for hook in list(hooks.values()):
@@ -167,11 +168,12 @@ class _Leaves:
                 continue
             if x._leaf_hooks:
                 gradient = _hooked(_as_tensor(gradient), x._leaf_hooks, [] if self.has_layouts else None)
-            if self.seed is not None and (gradient := _as_tensor(gradient))._entries is None:
+            if self.seed is not None and gradient is not None and (gradient := _as_tensor(gradient))._entries is None:
                 gradient = inheriting(gradient, self.seed)
             if x._wants_gradient or x._is_tracked:  # or it was frozen after the forward pass
-                add_to_grad(x, gradient)
-                self.reached.append(x)
+                if gradient is not None:
+                    add_to_grad(x, gradient)
+                    self.reached.append(x)
                 for hook in list(x._after_hooks.values()) if x._after_hooks else ():
                     hook(x)
 
@@ -221,10 +223,13 @@ def _propagate(
             found[id(edge)] = (edge, gradient if earlier is None else _sum(earlier[1], gradient, site))
 
     def send_none(edge: Edge) -> None:
-        for node in nodes_behind([edge], targets or (), behind_none):
-            if node.runs_without_gradients and node not in waiting:
-                waiting[node] = [None] * len(node.specs)
-                heappush(queue, (-node.serial, node))
+        nodes = nodes_behind([edge], targets or (), behind_none)
+        for node in nodes:
+            if node.runs_without_gradients or (node.hooks and tensor_hooks(node.hooks)):
+                send((node, 0), None)
+        for x in (edge, *(x for node in nodes for x in node.edges)) if tensor_hooks_used or leaf_hooks_used else ():
+            if x is not None and not isinstance(x, tuple) and (x._leaf_hooks or x._after_hooks):
+                send(x, None)
 
     def pull(node: Node, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         if node.is_rematerialized:
@@ -264,6 +269,10 @@ def _propagate(
                     # PyTorch's `autograd.grad` takes it before the hooks, if the pass goes on through the node.
                     is_early = useful is not None and node in useful
                     found[node, position] = ((node, position), gradient if is_early else gradients[position])
+            elif hooks and (node.runs_without_gradients or node in behind_none):
+                show_none(hooks.get(position, {}))
+        if behind_none and not node.runs_without_gradients and all(x is None for x in gradients):
+            continue
         if useful is None and node.is_bypass:
             node.choose_route(())
         if useful is None or node in useful:
@@ -276,7 +285,7 @@ def _propagate(
             for position, edge in enumerate(node.edges):
                 if edge is not None and parts[position] is not None:
                     send(edge, parts[position])
-                elif type(edge) is tuple and node.runs_without_gradients:
+                elif edge is not None and node.runs_without_gradients:
                     send_none(edge)
             if not retain:
                 node.release()

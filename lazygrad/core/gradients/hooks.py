@@ -50,6 +50,13 @@ def tensor_hooks(hooks: dict[int, dict[Any, Any]]) -> list[Callable[..., Any]]:
     return [hook for place, table in hooks.items() if place >= 0 for key, hook in table.items() if type(key) is int]
 
 
+def show_none(table: dict[Any, Any]) -> None:
+    """Call the program's hooks on a tensor that a pass has reached with no gradient."""
+    for hook in tensor_hooks({0: table}):
+        if hook(None) is not None:
+            raise RuntimeError("a hook can't replace a None gradient with a non-None value")
+
+
 def without_tensor_hooks(hooks: dict[int, dict[Any, Any]]) -> dict[int, dict[Any, Any]]:
     """A node's hooks, less its `tensor_hooks`."""
     return {
