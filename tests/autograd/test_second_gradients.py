@@ -87,3 +87,13 @@ def test_the_gradient_of_a_recurrent_relu_reaches_its_biases():
         return T.autograd.grad(g.sum(), (x, layer.bias_ih_l0), allow_unused=True)
 
     compare(program)
+
+
+def test_an_operand_that_is_only_compared_gets_no_first_gradient():
+    def program(T, device):
+        F, x, y = T.nn.functional, noise(T, device, 2, 2, grad=True), T.ones(2, requires_grad=True)
+        results = [F.hinge_embedding_loss(x[0], y), F.cosine_embedding_loss(x, x.t(), y), y.norm(0)]
+        results += [f(x, y, interpolation=way) for f in (T.quantile, T.nanquantile) for way in ("lower", "midpoint")]
+        return [T.autograd.grad(result.sum(), y, allow_unused=True) for result in results]
+
+    compare(program)

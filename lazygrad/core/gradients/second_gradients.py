@@ -1,4 +1,4 @@
-"""Where a second gradient is zero, PyTorch gives zeros for some operations, and for others None or an error.
+"""Where a gradient is zero, as second ones often are, PyTorch gives zeros, None or an error.
 
 A gradient here has a history to what it reads, except the `compared`. For these operations PyTorch's has more.
 """
@@ -56,6 +56,23 @@ def also_zeros(gradient: Value, *operands: Value) -> Value:
 def also_zero_tangents(gradient: Value, *operands: Value) -> Value:
     """As `also_zeros`, and its tangent has such a history to those of the operands."""
     return gradient
+
+
+class _GivesNone(Node):
+    def pull(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return [None] * len(self.edges)
+
+
+def giving_none(y: Tensor) -> Tensor:
+    """A new result, with a history that gives its operands None in place of zeros."""
+    if y._result_of is not None:
+        y._result_of = _GivesNone(y._result_of[0].edges, [y._spec]), 0
+    return y
+
+
+def as_constant(operand: Any) -> Any:
+    """An operand that is only compared, and to which PyTorch's result has no history."""
+    return operand.detach() if getattr(operand, "_wants_gradient", False) else operand
 
 
 def leads_to_zeros(traced_op: TracedOp, numbers: Sequence[Number]) -> bool:

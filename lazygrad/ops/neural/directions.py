@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from lazygrad.core.arguments import axes
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import allowing_writes, composite
+from lazygrad.core.gradients.second_gradients import giving_none
 from lazygrad.graph import build
 from lazygrad.graph.complex import magnitude
 from lazygrad.graph.ops import Op
@@ -62,4 +63,5 @@ def _pairwise_distance(a: Value, b: Value, eps: Value, *, p: float, keepdim: boo
 
 
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
-    return _pairwise_distance(full_precision(x1), full_precision(x2), eps, p=float(p), keepdim=keepdim)
+    distance = _pairwise_distance(full_precision(x1), full_precision(x2), eps, p=float(p), keepdim=keepdim)
+    return distance if p else giving_none(distance)

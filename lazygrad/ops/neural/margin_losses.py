@@ -6,6 +6,7 @@ from lazygrad.core import autocast
 from lazygrad.core.arguments import axes
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import allowing_writes, composite
+from lazygrad.core.gradients.second_gradients import as_constant
 from lazygrad.graph import build
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
@@ -39,7 +40,7 @@ def hinge_embedding_loss(
     reduction: str = "mean",
 ) -> Tensor:
     reduction = chosen(size_average, reduce, reduction)
-    return _hinge_embedding_loss(*autocast.widened(input, target), margin, reduction=reduction)
+    return _hinge_embedding_loss(*autocast.widened(input, as_constant(target)), margin, reduction=reduction)
 
 
 @allowing_writes
@@ -83,7 +84,7 @@ def cosine_embedding_loss(
     reduction: str = "mean",
 ) -> Tensor:
     reduction = chosen(size_average, reduce, reduction)
-    return _cosine_embedding_loss(*autocast.widened(input1, input2, target), margin, reduction=reduction)
+    return _cosine_embedding_loss(*autocast.widened(input1, input2, as_constant(target)), margin, reduction=reduction)
 
 
 @allowing_writes

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from lazygrad.core.arguments import Dims, axes, axis, hashable, integers
 from lazygrad.core.base import Tensor
 from lazygrad.core.composite import composite
+from lazygrad.core.gradients.second_gradients import giving_none
 from lazygrad.graph import build
 from lazygrad.graph import complex as cx
 from lazygrad.graph import math as m
@@ -59,7 +60,8 @@ def _vector_norm(x: Value, *, order: float, dim: Dims, keepdim: bool, dtype: DTy
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    return _vector_norm(full_precision(x), order=float(ord), dim=hashable(dim), keepdim=keepdim, dtype=dtype)
+    y = _vector_norm(full_precision(x), order=float(ord), dim=hashable(dim), keepdim=keepdim, dtype=dtype)
+    return y if ord else giving_none(y)
 
 
 def _nuclear_norm(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:

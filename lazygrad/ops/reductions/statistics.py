@@ -9,6 +9,7 @@ from lazygrad.core import autocast, deferred_checks
 from lazygrad.core.arguments import axes
 from lazygrad.core.base import Tensor, TensorBase
 from lazygrad.core.composite import allowing_writes, composite
+from lazygrad.core.gradients.second_gradients import as_constant
 from lazygrad.graph import build, dtypes
 from lazygrad.graph import math as m
 from lazygrad.graph.ops import Op
@@ -62,6 +63,7 @@ def quantile(
         input = deferred_checks.depend(input, deferred_checks.check(valid, message))
     elif not valid:
         raise RuntimeError(f"{message}, but is {q}")
+    q = q if interpolation == "linear" else as_constant(q)
     return _quantile(*autocast.widened(input, on="cpu"), q, dim=dim, keepdim=keepdim, interpolation=interpolation)
 
 
