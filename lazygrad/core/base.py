@@ -27,7 +27,7 @@ class _Mode(threading.local):
     inference = False
     observer: Any = None  # in anomaly mode, an object that is told of each node that is recorded or pulled
     saved_hooks: Any = None  # the innermost `SavedHooks`, which pack what history saves
-    tracked: list[ref[Tensor]] | None = None  # in a checkpoint, the tensors that have got a history
+    tracked: list[ref[Tensor]] | None = None  # in a checkpoint or `func.grad`, the tensors that have got a history
     as_if_recorded = False  # PyTorch would record this backward pass, so rules take their create_graph form
     scope: Any = None  # the `Scope` of the innermost `func` derivative whose function is running
     levels: tuple[Any, ...] = ()  # the transforms that are running, such as `vmap`, outermost first
@@ -206,7 +206,7 @@ def stored_part(x: Tensor) -> Tensor:
     return x if x._entries is None else x._entries
 
 
-def note_history(x: Tensor) -> None:
+def note_history(x: Any) -> None:
     """Tell a checkpoint of a tensor that has got a history other than from a composite."""
     if mode.tracked is not None:
         mode.tracked.append(ref(x))

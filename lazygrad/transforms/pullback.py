@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import ref
 
 from lazygrad.core.aliasing.repeats import inherit_repeats
 from lazygrad.core.aliasing.twins import keep_twins
 from lazygrad.core.base import Tensor, TensorBase, mode
 from lazygrad.core.gradients.backward import differentiate, nodes_behind
-from lazygrad.core.gradients.checkpointing import nodes_since
+from lazygrad.core.gradients.checkpointing import NewHistories, nodes_since
 from lazygrad.core.gradients.history import GradNode, Node, next_serial
 from lazygrad.core.gradients.hooks import tensor_hooks_used, without_tensor_hooks
 from lazygrad.core.layout.strides import strides
@@ -33,8 +34,8 @@ class Pullback:
     """
 
     def __init__(self, function: Function, primals: Sequence[Tensor], hides_hooks: bool, is_kept: bool) -> None:
-        first = next_serial()
-        with ModeSwitch(True):
+        first, self._tracked = next_serial(), list[ref[Tensor]]()
+        with ModeSwitch(True), NewHistories(self._tracked):
             self._variables = [same_view(x) if takes_gradient(x) else x.detach().requires_grad_() for x in primals]
             for x in self._variables:
                 x._history_base = None  # or after a write, its views would take a history that goes around it
@@ -82,6 +83,15 @@ class Pullback:
         pairs = zip(found, _reach_beyond(found, self._variables), strict=True)
         return [x if is_tracked or x is None or x._edge() is None else x.detach() for x, is_tracked in pairs]
 
+    def end(self) -> None:
+        """After the last `pull`, drop each history that serves only this gradient, as that of a written argument."""
+        self._outputs = ()
+        kept = [x for reference in self._tracked if (x := reference()) is not None and type(x._result_of) is tuple]
+        kept += self._variables
+        for x, is_tracked in zip(kept, _reach_beyond(kept, self._variables), strict=True):
+            if not is_tracked:
+                x._result_of, x._wants_gradient = None, False
+
     def _differentiate(self, seeds: Sequence[Tensor | None], retain: bool, create_graph: bool) -> list[Tensor | None]:
         pairs = [(y, g) for y, g in zip(self._outputs, seeds, strict=True) if g is not None and takes_gradient(y)]
         if not pairs:
@@ -106,6 +116,9 @@ class _Nested(Pullback):
             self.outputs, self.others = ([*map(level.leave, xs)] for xs in (self._outputs, others))
         pairs = zip((*self._outputs, *others), (*self.outputs, *self.others), strict=True)
         keep_twins({x._storage: y for x, y in pairs if x._entries is None})
+
+    def end(self) -> None:
+        """Does nothing, since the history from outside is in the level's table and not on the tensors."""
 
     def pull(
         self, seeds: Sequence[Tensor | None], retain_graph: bool = True, create_graph: bool | None = None

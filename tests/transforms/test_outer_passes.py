@@ -108,3 +108,24 @@ def test_training_inside_a_dual_level_gives_the_parameters_no_tangent():
         return found
 
     compare(program)
+
+
+def test_what_grad_stores_or_writes_keeps_only_the_history_from_outside():
+    def program(T, device):
+        w, x, kept = noise(T, device, 3, grad=True), noise(T, device, 3, seed=1), []
+        whole, total, weighted = T.zeros(4), T.zeros(3), T.zeros(3)
+        part, other = whole[1:], whole[:2]
+
+        def function(x, part, total, weighted):
+            part.add_(x), total.add_(x), weighted.add_(x * w)
+            kept.extend([x, x * 2, x[1:], x * w])
+            return (x * part * total).sum()
+
+        found = T.func.grad(function)(x, part, total, weighted)
+        T.func.jacrev(lambda x: kept.append(y := x.sin()) or y)(x)
+        used = [y * 1 for y in (*kept, whole, part, other, total, weighted)]
+        are_tracked = [y.requires_grad for y in (*used, whole, part, total)]
+        part.add_(w)
+        return found, used, are_tracked, T.autograd.grad(whole.square().sum() + weighted.sum(), w)
+
+    compare(program)

@@ -1,5 +1,6 @@
 """`vmap`, against PyTorch's."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -322,5 +323,34 @@ def test_the_batch_of_a_result_lies_where_pytorchs_does(call):
             return [step for step, extent in zip(y.stride(), y.shape, strict=True) if extent > 1]
 
         return [strides(*dims) for dims in [(0, 0), (0, None), (None, 0), (1, None), (4, 4), (2, 0)]]
+
+    compare(program)
+
+
+def _mapped_or_looped(T, function, *batches):
+    """PyTorch's loop over the items, where its own batch gives another answer."""
+    if T is lazygrad:
+        return T.vmap(function)(*batches)
+    return T.stack([function(*items) for items in zip(*batches, strict=True)])
+
+
+def test_autocast_gives_a_batch_the_dtypes_of_its_items():
+    def program(T, device):
+        xs, w = T.ones(2, 3), T.ones(3, 3)
+        functions = [lambda x: T.nn.functional.linear(x, w, w[0]), w.mv, w[0].dot]
+        with T.autocast("cpu"):
+            return [_mapped_or_looped(T, function, xs) for function in functions]
+
+    compare(program)
+
+
+@pytest.mark.parametrize("option", [{"padding_idx": 1}, {"scale_grad_by_freq": True}], ids=str)
+def test_the_options_of_embedding_apply_to_each_item(option):
+    def program(T, device):
+        weights, indices = T.ones(2, 4, 1, requires_grad=True), T.tensor([[0, 1, 1], [1, 1, 2]])
+        embed = functools.partial(T.nn.functional.embedding, **option)
+        own = _mapped_or_looped(T, embed, indices, weights)
+        shared = _mapped_or_looped(T, lambda i: embed(i, weights[0]), indices)
+        return [T.autograd.grad(y.sum(), weights) for y in (own, shared)]
 
     compare(program)

@@ -81,6 +81,9 @@ class Differentiated:
         finally:
             mode.as_if_recorded = before
 
+    def end(self) -> None:
+        self._pullback.end()
+
     def check_outputs_are_floats(self, name: str) -> None:
         for y in self.outputs:
             if not y.dtype.is_inexact:
@@ -144,6 +147,7 @@ def grad_and_value(func: Function, argnums: Positions = 0, has_aux: bool = False
             raise RuntimeError(f"grad: the function must return a real scalar, not {run.result.dtype}")
         with _outside_inference() if mode.inference else contextlib.nullcontext():  # a gradient may view this seed
             found = run.input_tree.unflatten(run.pull([ones_like(run.result)]))
+        run.end()
         return found[0] if isinstance(argnums, int) else found, (run.result, *run.aux) if has_aux else run.result
 
     return transformed

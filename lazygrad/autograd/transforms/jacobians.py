@@ -65,6 +65,7 @@ def jacrev(func: Function, argnums: Positions = 0, *, has_aux: bool = False, chu
         run.check_outputs_are_floats("jacrev")
         _check_real("jacrev", [*run.inputs, *run.outputs])
         rows = [*map(run.input_tree.unflatten, rows_of(run.pull, run.outputs, chunk_size))]
+        run.end()
         jacobian = run.output_tree.unflatten(row[0] if isinstance(argnums, int) else row for row in rows)
         return (jacobian, *run.aux) if has_aux else jacobian
 

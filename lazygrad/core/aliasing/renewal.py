@@ -7,7 +7,7 @@ from typing import Any
 
 from lazygrad.core.aliasing.views import TIED, hidden_base, live_base, taken_from, version_of, viewed_tensor, whole
 from lazygrad.core.aliasing.write_back import follow
-from lazygrad.core.base import Tensor, TensorBase, mode, wrap
+from lazygrad.core.base import Tensor, TensorBase, mode, note_history, wrap
 from lazygrad.core.gradients.history import Doubt, Node, cast_doubt, next_serial
 from lazygrad.core.tracer import is_tracing
 from lazygrad.engine.record.lazy import Lazy
@@ -49,6 +49,8 @@ def _renew_history(x: TensorBase, fresh: Tensor, start: int, is_outdated: bool) 
     if fresh._wants_gradient:
         x._result_of, x._wants_gradient = fresh._result_of, True
         cast_doubt([fresh._result_of], start, Doubt.STRIDES)  # PyTorch's is one `as_strided`, whatever the view was
+        if mode.scope is not None:  # `func.grad` takes back the histories that its function's writes have given
+            note_history(x)
     elif x._result_of is None:
         return  # it stays outdated, in case the base comes to require grad
     elif is_outdated and not mode.levels:

@@ -99,6 +99,23 @@ def pull_recomputed(
         node.replace_saved(remat_saved)
 
 
+class NewHistories:
+    """A context that adds to a list each tensor to which this thread gives a history."""
+
+    def __init__(self, tracked: list[ref[Tensor]]) -> None:
+        self._tracked = tracked
+
+    def __enter__(self) -> None:
+        tracking.append(0)
+        self._outer, mode.tracked = mode.tracked, self._tracked
+
+    def __exit__(self, *exception: object) -> None:
+        tracking.pop()
+        mode.tracked = self._outer
+        if mode.tracked is not None:
+            mode.tracked += self._tracked
+
+
 class Checkpointing:
     """The context in which a checkpointed function runs. Call `drop_saved` at the end of it."""
 
@@ -115,17 +132,14 @@ class Checkpointing:
         self._reads = outside_reads.OutsideReads(self._recorder)
         thread.tape.remat_recorders.append(self._recorder)
         read_listeners.append(self._reads)
-        tracking.append(0)
-        self._outer_tracked, mode.tracked = mode.tracked, self.tracked
+        self._noting = NewHistories(self.tracked)
+        self._noting.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
         thread.tape.remat_recorders.pop()
         read_listeners.remove(self._reads)
-        tracking.pop()
-        mode.tracked = self._outer_tracked
-        if mode.tracked is not None:
-            mode.tracked += self.tracked
+        self._noting.__exit__()
 
     def drop_saved(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Replace what the function's gradient nodes have saved with the calls that computed it."""

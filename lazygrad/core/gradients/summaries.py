@@ -12,7 +12,7 @@ from functools import partial
 from itertools import repeat
 from operator import attrgetter
 from types import CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import ref
 
 from lazygrad.core.base import Edge, Storage, TensorBase, stored_part
@@ -93,7 +93,7 @@ def _same_captures(a: Any, b: Any, seen: set[int]) -> bool:
     if a is b or id(a) in seen:
         return True
     if isinstance(a, TensorBase) and isinstance(b, TensorBase):
-        return _same_values(stored_part(a)._value(), stored_part(b)._value())
+        return _same_values(*(stored_part(x)._value() for x in cast(Any, (a, b))))
     if isinstance(a, int | float | str | CodeType) or type(a) is not type(b):
         return type(a) is type(b) and a == b
     first, second = _captured(a), _captured(b)
