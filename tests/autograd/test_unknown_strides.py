@@ -277,26 +277,34 @@ def test_a_write_to_a_part_works_if_the_values_do_not_repeat(source, write):
     compare(lambda T, device: (g := source(T, device), PARTIAL_WRITES[write](T, g))[0], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda T, x: T.combinations(x, 2),
-        lambda T, x: T.nn.functional.cosine_embedding_loss(T.ones(4, 2), T.ones(4, 2), x),
-    ],
-    ids=["combinations", "target"],
-)
-@pytest.mark.parametrize("use", ["g.clone()", "g + 1", "g.sum()"])
-def test_what_comes_from_a_gradient_that_may_have_items_does_not_claim_to_be_expanded(function, use):
-    def program(T, device):
-        def item(x):
-            y, pull = T.func.vjp(functools.partial(function, T), x)
-            return eval(use, {"g": pull(T.ones(y.shape))[0]})
+USES = pytest.mark.parametrize("use", ["g.clone()", "g + 1", "g.sum()"])
 
-        return T.vmap(item)(noise(T, device, 3, 4))
+
+def _used_for_each_item(T, device, function, use):
+    def item(x):
+        y, pull = T.func.vjp(function, x)
+        return eval(use, {"g": pull(T.ones(y.shape))[0]})
+
+    return T.vmap(item)(noise(T, device, 3, 4))
+
+
+@USES
+def test_what_comes_from_a_gradient_that_may_have_items_does_not_claim_to_be_expanded(use):
+    def program(T, device):
+        return _used_for_each_item(T, device, lambda x: T.combinations(x, 2), use)
 
     compare(lambda T, device: program(T, device).mul_(2))
     with lazygrad.device("cpu"), pytest.raises(NotImplementedError, match="does not know the strides"):
         program(lazygrad, "cpu").stride()
+
+
+@USES
+def test_the_zeros_for_a_target_have_items_and_known_strides(use):
+    def program(T, device):
+        loss = functools.partial(T.nn.functional.cosine_embedding_loss, T.ones(4, 2), T.ones(4, 2))
+        return (found := _used_for_each_item(T, device, loss, use)).mul_(2), found.stride()
+
+    compare(program)
 
 
 def test_a_gradient_that_may_be_a_view_of_the_given_one_is_its_twin():
