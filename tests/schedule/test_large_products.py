@@ -139,6 +139,24 @@ def test_a_gpu_writes_each_piece_of_a_large_operand_without_selecting():
     assert copy.name.startswith("bundle")
 
 
+# Aligned copies
+
+
+@pytest.mark.parametrize("roles", ["both operands", "keys and values", "keys and a bias"])
+def test_a_broadcast_value_is_copied_for_each_of_its_roles(roles):
+    q, x, square = lazygrad.realize(
+        *(lazygrad.empty(*shape, dtype=lazygrad.bfloat16) for shape in ((2048, 64), (2048, 64), (1024, 1024)))
+    )
+    rows, k = square[:1].expand_as(square), x[:, :1].expand_as(x)
+    result = {
+        "both operands": lambda: rows @ rows.T,
+        "keys and values": lambda: (q @ k.T).softmax(-1) @ k,
+        "keys and a bias": lambda: (q @ k.T + x[:, 0]).softmax(-1) @ q,
+    }[roles]()
+    copy, product = lazygrad.kernels(result, backend="cuda")
+    assert copy.name == "map_align" and "wgmma" in product.source
+
+
 # Chunks
 
 

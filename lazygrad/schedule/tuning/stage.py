@@ -20,7 +20,14 @@ from lazygrad.schedule.loop import Loop, Store, count, extents, spread
 from lazygrad.schedule.lowering.lower import LoopProgram
 from lazygrad.schedule.terms import Buffer, Term
 from lazygrad.schedule.tuning.grouped import typical_sizes
-from lazygrad.schedule.tuning.operands import COPY_BYTES, Operand, attention_operands, product_operands
+from lazygrad.schedule.tuning.operands import (
+    COPY_BYTES,
+    Operand,
+    attention_operands,
+    product_operands,
+    score_operands,
+    value_operand,
+)
 from lazygrad.schedule.tuning.tiling import suits_wgmma, uses_tf32
 
 MIN_FLOPS = 1 << 29  # below this, the copy's launch costs more than the faster product saves
@@ -79,34 +86,43 @@ def _rewritten(loop: Loop, rewriter: terms.Rewriter) -> Loop:
     return replace(loop, stores=tuple(x._replace(value=rewriter.term(x.value)) for x in loop.stores))
 
 
+def _with_args(term: Term, args: list[Term]) -> Term:
+    return Term.of(term.op, args, term.attr, term.dtype)
+
+
 class _Staging:
+    """A copy replaces a term only as that one operand. A broadcast term may also be the other operand, or a bias."""
+
     def __init__(self) -> None:
         self.loops: list[Loop] = []
         self.copies: dict[tuple[Term, tuple[Expr, ...]], Buffer] = {}
 
     def with_copies(self, loop: Loop, operands: list[Operand]) -> Loop:
-        rewriter = terms.Rewriter({})
+        copies = {}
         for x in dict.fromkeys(operands):
             along_sum = x.along_sum or (uses_tf32(loop) and hint(loop.flops) >= MIN_FLOPS)  # as wgmma needs then
             lines, line = (x.free, x.summed) if along_sum else (x.summed, x.free)
-            rewriter.copies[x.term] = self.copy(loop, x.term, lines, line)
-        return _rewritten(loop, rewriter) if rewriter.copies else loop
-
-    def attention(self, loop: Loop) -> Loop:
-        rewriter = terms.Rewriter({})
-        for x in attention_operands(loop):
-            if not (x.matrix and x.matrix.along_sum) and x.term.dtype.is_half:
-                rewriter.copies[x.term] = self.copy(loop, x.term, x.free, x.summed)
-        self.stage_values(loop, rewriter)
+            copies[x] = self.copy(loop, x.term, lines, line)
+        if not copies:
+            return loop
+        (product,), rewriter = loop.find(Op.CONTRACT), terms.Rewriter({})
+        rewriter.copies[product] = _with_args(product, [copies.get(x, x.term) for x in product_operands(loop)])
         return _rewritten(loop, rewriter)
 
-    def stage_values(self, loop: Loop, rewriter: terms.Rewriter) -> None:
-        """Make the loop read the copies of its values, which were noted under the scores' variable for a feature."""
-        (feature,) = loop.roles.columns
-        shared = terms.feature_variable(feature.extent)
+    def attention(self, loop: Loop) -> Loop:
+        unsuited = (x for x in attention_operands(loop) if not (x.matrix and x.matrix.along_sum))
+        copies = {x: self.copy(loop, x.term, x.free, x.summed) for x in unsuited if x.term.dtype.is_half}
+        rewriter = terms.Rewriter({})
+        for scores in loop.find(Op.SCORES):
+            own, other = score_operands(loop, scores)
+            operands = (own, other) if own.term is scores.args[0] else (other, own)
+            rewriter.copies[scores] = _with_args(scores, [copies.get(x, x.term) for x in operands])
         for mix in loop.find(Op.CONTRACT, Op.ATTENTION):
-            if copy := rewriter.copies.get(terms.Rewriter({feature: shared}).term(mix.args[1])):
-                rewriter.copies[mix.args[1]] = terms.Rewriter({shared: feature}).term(copy)
+            args, values = list(map(rewriter.term, mix.args)), value_operand(loop, mix)
+            if values in copies:
+                args[1] = terms.Rewriter({values.summed[0]: loop.roles.columns[0]}).term(copies[values])
+            rewriter.copies[mix] = _with_args(mix, args)
+        return _rewritten(loop, rewriter)
 
     def copy(self, loop: Loop, term: Term, lines: tuple[Expr, ...], line: tuple[Expr, ...]) -> Term:
         """A load from an aligned copy of the term. `lines` count its rows, and `line` runs along each."""
