@@ -132,6 +132,8 @@ class Differentiating(TensorBase):
             mode.scope.note_data(self)  # in PyTorch it too stops only the innermost derivative
         if mode.levels:
             share(self, detach(self))
+        if (edge := self._result_of) is not None and edge[0].hooks and edge[1] in edge[0].hooks:
+            self._leaf_hooks = edge[0].hooks[edge[1]]  # as in PyTorch, they serve it again if it comes to require grad
         self._result_of, self._wants_gradient, self._cut_from = None, False, None
         return self
 

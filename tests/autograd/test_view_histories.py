@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from oracle import compare
 
 import lazygrad
 
@@ -75,3 +76,30 @@ def test_every_short_sequence(is_shared):
         assert Views(lazygrad, is_shared).outcome(actions) == expected, [x.__name__ for x in actions]
         compared += 1
     assert compared > 3000
+
+
+@pytest.mark.parametrize(
+    "write", ["view.mul_(3)", "view[:1].exp_()", "view.copy_(x[1:])", "view[0] = 2", "view.zero_()"]
+)
+def test_the_gradient_of_a_write_passes_by_the_earlier_hooks_of_a_view(write):
+    def program(T, device):
+        x, seen = T.ones(3, requires_grad=True), []
+        view = (base := x * 2)[:2]
+        view.register_hook(lambda g: seen.append(g.clone()) or g * 10)
+        before = view * 5
+        exec(write, {"view": view, "x": x})
+        (before.sum() + view.sum() + base.sum()).backward()
+        return x.grad, seen
+
+    compare(program)
+
+
+def test_a_tensor_keeps_its_hooks_when_it_is_detached_in_place():
+    def program(T, device):
+        state = T.ones(2, requires_grad=True) * 2
+        state.register_hook(lambda g: g * 10)
+        state.register_hook(lambda g: g * 0).remove()
+        state.detach_().requires_grad_().sum().backward()
+        return state.grad
+
+    compare(program)

@@ -11,10 +11,19 @@ from lazygrad.core import deferred_checks
 from lazygrad.core.aliasing.overlap import COMBINING, ELEMENTWISE, EffectRule, slice_by_slice
 from lazygrad.core.aliasing.refusals import refusable
 from lazygrad.core.aliasing.repeats import check_partial_write
-from lazygrad.core.aliasing.views import TIED, fitted, live_base, prepare_write, written_base, written_storage
+from lazygrad.core.aliasing.views import (
+    TIED,
+    fitted,
+    live_base,
+    prepare_write,
+    taken_from,
+    written_base,
+    written_storage,
+)
 from lazygrad.core.base import Tensor, TensorBase, mode, note_history, wrap
 from lazygrad.core.composite import Composite, composite
 from lazygrad.core.gradients.history import GradNode, read_listeners
+from lazygrad.core.gradients.hooks import tensor_hooks, tensor_hooks_used
 from lazygrad.core.layout.strides import may_overlap
 from lazygrad.core.physical import physical
 from lazygrad.core.tracer import current_tracer, is_tracing
@@ -163,7 +172,20 @@ def _overwrite(old: Value, new: Value) -> Value:
 
 def _snapshot(x: Tensor) -> Tensor:
     """The value and history of `x` now, which a later write to `x` leaves alone."""
-    return wrap(x._value(), x._edge())  # type: ignore[arg-type]
+    edge = x._edge()
+    if tensor_hooks_used and mode.grad and (base := live_base(x)) is not None and _has_hook_before(base, edge):
+        edge = taken_from(base, x)._edge()  # in PyTorch the gradient of a write goes straight to the base
+    return wrap(x._value(), edge)  # type: ignore[arg-type]
+
+
+def _has_hook_before(base: Tensor, edge: Any) -> bool:
+    """Whether the way from a view's history to that of its base passes a hook of the program."""
+    end = base._result_of
+    while end is not None and type(edge) is tuple and (node := edge[0]).serial > end[0].serial and node.edges:
+        if node.hooks and tensor_hooks(node.hooks):
+            return True
+        edge = node.edges[0]
+    return False
 
 
 def overwrite(target: Tensor, source: Tensor | bool | int | float) -> Tensor:
