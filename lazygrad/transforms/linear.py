@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-from lazygrad.core.base import Tensor, TensorBase, wrap
+from lazygrad.core.base import Storage, Tensor, TensorBase, wrap
 from lazygrad.core.gradients.history import apply
 from lazygrad.core.layout.strides import laid_like
 from lazygrad.engine.record.sites import Site
@@ -31,6 +31,8 @@ class _Step(NamedTuple):
 
 
 class Linear(Level):
+    keeps_derivatives = False
+
     def __init__(self, seeds: Sequence[Tensor]) -> None:
         """The seeds have new values, and hold the places of the tangents."""
         self._variables: WeakKeys[Any, _Variable] = WeakKeys()  # by value
@@ -39,6 +41,10 @@ class Linear(Level):
 
     def owns(self, value: Any) -> bool:
         return value in self._variables
+
+    def holds_back(self, storage: Storage) -> bool:
+        """Work on an array of a tangent would be missing from the record."""
+        return storage.shared is None and self.owns(storage.value)
 
     def lowered(self, x: Tensor) -> Tensor:
         return snapshot(x)

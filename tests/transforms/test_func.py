@@ -177,7 +177,7 @@ def test_linearize_agrees_with_jvp_through_writes_and_decompositions():
         y[0] += x[1]
         with lazygrad.no_grad():
             z = y.exp()
-        return lazygrad.linalg.inv(y), y.diagonal(), z.split(2), x.detach()
+        return lazygrad.linalg.inv(y), y.diagonal(), z.split(2), x * lazygrad.from_numpy(x.detach().numpy())
 
     x, tangent = noise(lazygrad, None, 3, 3), noise(lazygrad, None, 3, 3, seed=1)
     found, wanted = lazygrad.func.linearize(function, x)[1](tangent), lazygrad.func.jvp(function, (x,), (tangent,))[1]
