@@ -3,6 +3,7 @@
 from oracle import compare, noise
 
 import lazygrad
+from lazygrad.engine.record.macro import expand, is_macro
 from lazygrad.graph.ops import Op
 
 QKV = (2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 4)
@@ -15,6 +16,8 @@ def pending_nodes(*tensors):
         value = stack.pop()
         if value not in seen:
             seen.add(value)
+            for macro in filter(is_macro, value.inputs):  # a backward pass that was recorded whole
+                expand(macro)
             stack += value.inputs
     return [node for value in seen if value.is_call for node in value.action.body.nodes]
 
