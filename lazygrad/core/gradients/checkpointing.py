@@ -150,18 +150,21 @@ class Checkpointing:
                 self._only_watch(_parts(outputs, mode.levels))
             return
         inputs, outputs = [*map(physical, inputs)], [*map(physical, outputs)]
-        node_for, inner, leaves = self._recorder.node_for, set[_Checkpoint](), dict[int, Tensor]()
+        inner, leaves = set[_Checkpoint](), dict[int, Tensor]()
         self.ends = [x._edge() for x in outputs]
         others = [x._edge() for x in inputs]  # which may be written to
         if not self._is_reentrant:  # an auxiliary loss on a module, say
             others += [x._result_of for reference in self.tracked if (x := reference()) is not None]
-        for node in _nodes_behind(self._reads.first_node.serial, [*self.ends, *others]):
+        found = {node: node.saved_values() for node in _nodes_behind(self._reads.first_node.serial, self.ends + others)}
+        values = [x[0] for node, saved in found.items() if not node.is_rematerialized for x in saved]
+        copies = iter(self._recorder.nodes_for(values))
+        for node, saved in found.items():
             leaves |= {id(x): x for x in node.edges if x is not None and not isinstance(x, tuple)}
-            if saved := node.saved_values():
+            if saved:
                 if node.is_rematerialized:
                     inner.update(saved[0][0].region.and_outer_ones())
                 else:
-                    saved = [(node_for(value), storage, version) for value, storage, version in saved]
+                    saved = [(next(copies), storage, version) for _, storage, version in saved]
                 node.replace_saved(self._without_activations(saved))
                 node.is_rematerialized = True
             self.nodes[node] = saved
@@ -183,7 +186,7 @@ class Checkpointing:
         """Keep what the nodes have saved, and raise as a recomputation would once a gradient reaches an output."""
         nodes = nodes_since(self._reads.first_node.serial, outputs)
         saved = [value for node in nodes for value, _, _ in node.saved_values()]
-        copies = [self._recorder.node_for(value) for value in saved if type(value) is Lazy]
+        copies = self._recorder.nodes_for([value for value in saved if type(value) is Lazy])
         self._checkpoint.watch(self._reads.finish())
         self._check_at([x._edge() for x in outputs], copies, is_once=False)
 

@@ -106,7 +106,7 @@ class OutsideReads:
     def note_result_read(self, x: Tensor) -> None:
         if thread.tape is self._tape and type(value := x._value()) is Lazy:
             self.note([x], [value])
-            self._read_results.append(self._recorder.node_for(value))
+            self._read_results += self._recorder.nodes_for([value])
 
     def note_write(self, x: Tensor) -> None:
         if thread.tape is not self._tape:

@@ -93,9 +93,9 @@ class RematRecorder:
         return [self._nodes[serial] for serial in serials if serial in self._nodes]
 
     @walking
-    def node_for(self, value: Lazy) -> RematNode:
-        """The copy of a value, and of the calls back to the region's inputs."""
-        return self._copy(value)
+    def nodes_for(self, values: Sequence[Lazy]) -> list[RematNode]:
+        """The copies of values, and of the calls back to the region's inputs. Each call has a cost, so pass many."""
+        return [*map(self._copy, values)]
 
     def _copy(self, value: Lazy) -> RematNode:
         nodes, stack = self._nodes, [value]
@@ -132,6 +132,6 @@ class RematRecorder:
 
     def enclose(self, inner: Region) -> None:
         """Let the inputs of a nested region be recomputed by this one, so that they are not kept either."""
-        for reference in inner.entries:
-            if (entry := reference()) is not None and type(entry.source) is Lazy:
-                entry.source = self.node_for(entry.source)
+        found = [(x, x.source) for entry in inner.entries if (x := entry()) is not None and type(x.source) is Lazy]
+        for (x, _), node in zip(found, self.nodes_for([source for _, source in found]), strict=True):
+            x.source = node

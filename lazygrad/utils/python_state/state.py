@@ -139,7 +139,8 @@ class PythonState:
 
     def _present_settings(self) -> dict[str, Any]:
         """What lazygrad itself reads in the function."""
-        hooked = [x for x in self._modules.values() if x._lazygrad_has_hooks or every_module._lazygrad_has_hooks]
+        are_all_hooked = every_module._lazygrad_has_hooks
+        hooked = [x for x in self._modules.values() if are_all_hooked or x._lazygrad_has_hooks]
         tables = [y for x in hooked for z in (every_module, x) for y in (z._forward_pre_hooks, z._forward_hooks)]
         hooks = [item for table in tables for item in table.items()]
         return {"_forward_hooks": hooks, "TorchFunctionMode": protocol.state.modes, "default_dtype": Defaults.floating}
