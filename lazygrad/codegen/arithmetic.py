@@ -99,6 +99,9 @@ def _cast(b: Builder, x: Reg, dtype: DType) -> Reg:
     if dtype is bfloat16 and not target.converts_bfloat16:
         bits = b.bitcast(x, uint32)
         return _half_of_bits(b.select(b.op(Op.NE, x, x), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16), dtype)
+    is_recast = x.lanes >= 8 and x.definition and x.definition.op in (Op.BITCAST, ir.SHUFFLE)
+    if is_recast and x.dtype is int32 and dtype is int64 and "avx512f" in target.features:
+        x = x ^ b.op(ir.OPAQUE, b.const(0, int32))  # LLVM 22 aborts if it widens only some lanes of a float's bits
     native = target.is_gpu or not target.features.isdisjoint({"f16c", "neon"})
     if float16 in (x.dtype, dtype) and not native:
         return _from_float16(b, x) if x.dtype is float16 else _to_float16(b, x)

@@ -40,11 +40,13 @@ class Composites(TorchFunctionMode):
         if function not in self.replaced or _is_empty_batch_of_scalars(args[0]):
             return function(*args, **kwargs)
         with _disable_current_modes():
-            steps = function(*args, **kwargs).stride()  # which decide what later lines share. It checks, too.
+            real = function(*args, **kwargs)  # whose strides decide what later lines share. It checks, too.
         result = getattr(self, function.__name__)(*args, **kwargs)
-        levels = torch._C._functorch.get_interpreter_stack() or ()
-        is_laid_out = result.stride() == steps or any(level.key().name == "Vmap" for level in levels)
-        return result if is_laid_out else result.new_empty_strided(result.shape, steps).copy_(result)
+        if result.stride() == real.stride():
+            return result
+        if any(level.key().name == "Vmap" for level in torch._C._functorch.get_interpreter_stack() or ()):
+            return torch.empty_like(real).copy_(result)  # which keeps the place of the batch
+        return result.new_empty_strided(result.shape, real.stride()).copy_(result)
 
     def allow_underflow(self, dtype):
         self.bounds.underflow = max(self.bounds.underflow, least(dtype))

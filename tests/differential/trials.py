@@ -98,6 +98,12 @@ class Trials:
     def is_tracked(self, name):
         return any(getattr(x, "requires_grad", False) for x in self.values(name))
 
+    def is_leaf(self, name):
+        try:
+            return all(x.is_leaf for x in self.values(name))
+        except RuntimeError:  # PyTorch cannot give a piece of a split a history after a write to its base
+            return False
+
     def sharing(self, name):
         """The tensors and arrays that lie in the same allocation in some run, the oldest first."""
         own, names = self.values(name), named_in(" ".join(line.text for line in self.lines + self.draft))

@@ -89,7 +89,7 @@ class Writer(Trials):
         """Gradients do not pass into or out of a jitted function."""
         inside = " ".join(line.text.rpartition(" = ")[0] for line in self.lines if line.is_jitted)
         tracked = [x for x in self.operands if self.is_tracked(x)]
-        gone = [x for x in tracked if x in re.findall(r"v\d+", inside) or not all(y.is_leaf for y in self.values(x))]
+        gone = [x for x in tracked if x in re.findall(r"v\d+", inside) or not self.is_leaf(x)]
         self.operands, self.is_jitted = [x for x in self.operands if x not in gone], not self.is_jitted
 
     def add(self, step):

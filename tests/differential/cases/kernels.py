@@ -126,6 +126,14 @@ PROGRAMS = {
 
         RUNS = [dict(n0=7), dict(n0=128), dict(n0=300)]
     """,
+    "floats that are seen as int64 and fill half of a vector, on which LLVM 22 aborted": """
+        def program():
+            v0, v1 = new(1, [8], 'float32').view(T.int64), new(2, [4], 'int64')
+            read(T.stack([v0, v1]))
+            read(T.stack([v0, v1, v1, v1]))
+
+        RUNS = [{}]
+    """,
     "the logarithms of rows that follow a row of NaN, which PoCL 7.1 skipped": """
         def program(n0):
             v0 = new(1, [64, n0], 'float32')
