@@ -150,6 +150,28 @@ def test_rows_that_see_nothing(device, dtype):
     compare(program, device, **({"atol": 3e-2} if dtype == "bfloat16" else {}))
 
 
+def masked_before_a_division(device, queries):
+    """The gradients of a bias and the values. -1e9 / √128 and -1e9 * (1 / √128) are 8 apart in float32."""
+    shapes = (2, queries, 16), (2, 24, 16), (2, 24, 16), (queries, 24)
+    q, k, v, bias = (noise(lazygrad, device, *x, seed=n, dtype="bfloat16", grad=n > 1) for n, x in enumerate(shapes))
+    hidden = lazygrad.ones(24, dtype=lazygrad.bool, device=device).realize()
+    logits = (q @ k.mT + bias).float().masked_fill(hidden, -1e9) / math.sqrt(128)
+    return lazygrad.autograd.grad((logits.softmax(-1).bfloat16() @ v).sum(), (bias, v))
+
+
+@pytest.mark.parametrize("queries", [1, 48])
+def test_a_row_that_is_masked_before_a_division_gives_a_mean(device, queries):
+    by_bias, by_values = lazygrad.realize(*masked_before_a_division(device, queries))
+    assert not by_bias.any() and (by_values.float() * 24 / queries - 1).abs().max() < 2**-7
+
+
+@pytest.mark.parametrize("queries", [1, 48])
+def test_stored_scores_are_scaled_as_on_tensor_cores(monkeypatch, queries):
+    monkeypatch.setattr(inspect, "target_for", lambda _: H100)
+    sources = "".join(x.source for x in lazygrad.kernels(*masked_before_a_division("cpu", queries), backend="cuda"))
+    assert "0.0883883" in sources and "11.3137" not in sources
+
+
 @pytest.mark.parametrize("size", [64, 128])
 def test_large_logits_cancel_exactly(device, size):
     """Tensor cores' templates fold a row's peak into an FMA, but only where its rounding cannot show."""

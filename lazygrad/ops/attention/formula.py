@@ -73,6 +73,7 @@ class _Inliner:
     def __init__(self) -> None:
         self.scored: set[Value] = set()
         self.weights: dict[Value, _Weights] = {}
+        self.is_half = False  # whether the queries and keys are
 
     def inline(self, traced_op: TracedOp, operands: dict[Value, Value]) -> Value:
         (result,) = traced_op.graph.outputs
@@ -90,8 +91,13 @@ class _Inliner:
         if any(x in self.weights for x in node.inputs):
             self.weights[node] = self._reweighted(node)
         elif not self.scored.isdisjoint(node.inputs):
-            self.scored.add(node := _unrounded(node))
+            node = _unrounded(node)
+            if self.is_half and node.op is Op.DIV and node.dtype.is_floating_point:
+                # Tensor cores' templates divide so. Stored scores must too, or a row that -1e9 masks misses its peak.
+                node = node.inputs[0] * _reciprocal(node.inputs[1])
+            self.scored.add(node)
         elif node.op is Op.CONTRACT:
+            self.is_half = node.inputs[0].dtype.is_half
             self.scored.add(node := _scores(node))
         return node
 
@@ -169,6 +175,11 @@ def _unrounded(node: Value) -> Value:
     if node.op is Op.CAST:
         return node.inputs[0].to(dtype)
     return Value(node.op, list(map(_wide, node.inputs)), node.attrs, node.shape, dtype)
+
+
+def _reciprocal(x: Value) -> Value:
+    """`1 / x`, taken before any broadcast."""
+    return _reciprocal(x.inputs[0]).broadcast_to(x.shape) if x.op is Op.BROADCAST else 1 / x
 
 
 def _wide(x: Value) -> Value:
