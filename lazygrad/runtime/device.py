@@ -66,16 +66,18 @@ class Mark:
 
 
 class Download:
-    """Bytes on their way to the host. `finish` waits for them, and is called once. Threads must take turns."""
+    """Bytes on their way to the host. `finish` waits for them. Threads must take turns."""
 
     def __init__(self, finish: Callable[[], np.ndarray]) -> None:
-        self._finish = finish
+        self._finish: Callable[[], np.ndarray] | None = finish
         self._bytes: np.ndarray | None = None
 
     def wait(self) -> np.ndarray:
-        if self._bytes is None:
-            self._bytes = self._finish()
-            del self._finish  # with the driver's objects that it holds
+        if (finish := self._finish) is not None:
+            data = finish()
+            if self._finish is not None:  # or a signal handler has waited meanwhile, and may have reused the slot
+                self._bytes, self._finish = data, None  # which frees the driver's objects
+        assert self._bytes is not None
         return self._bytes
 
 

@@ -277,7 +277,7 @@ def test_a_write_to_a_part_works_if_the_values_do_not_repeat(source, write):
     compare(lambda T, device: (g := source(T, device), PARTIAL_WRITES[write](T, g))[0], rtol=1e-4, atol=1e-5)
 
 
-USES = pytest.mark.parametrize("use", ["g.clone()", "g + 1", "g.sum()"])
+LATER_USES = pytest.mark.parametrize("use", ["g.clone()", "g + 1", "g.sum()"])
 
 
 def _used_for_each_item(T, device, function, use):
@@ -288,7 +288,7 @@ def _used_for_each_item(T, device, function, use):
     return T.vmap(item)(noise(T, device, 3, 4))
 
 
-@USES
+@LATER_USES
 def test_what_comes_from_a_gradient_that_may_have_items_does_not_claim_to_be_expanded(use):
     def program(T, device):
         return _used_for_each_item(T, device, lambda x: T.combinations(x, 2), use)
@@ -298,7 +298,7 @@ def test_what_comes_from_a_gradient_that_may_have_items_does_not_claim_to_be_exp
         program(lazygrad, "cpu").stride()
 
 
-@USES
+@LATER_USES
 def test_the_zeros_for_a_target_have_items_and_known_strides(use):
     def program(T, device):
         loss = functools.partial(T.nn.functional.cosine_embedding_loss, T.ones(4, 2), T.ones(4, 2))

@@ -49,6 +49,34 @@ class Model:
         self.total += 1
 
 
+def before_first_call(monkeypatch, owner, name, handler):
+    """Run `handler` there, as Python may run a signal's."""
+    method, waiting = getattr(owner, name), [handler]
+
+    def interrupted(*arguments):
+        if waiting:
+            waiting.pop()()
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupted)
+
+
+def test_a_signal_handler_may_upload_during_an_upload(card, monkeypatch):
+    monkeypatch.setattr(staging, "SEGMENT_BYTES", 1024)
+    inner = []
+    before_first_call(
+        monkeypatch, card.driver, "copy_in", lambda: inner.append(torch.tensor([2.0] * 4000, device=CARD))
+    )
+    assert torch.tensor([1.0] * 200, device=CARD).tolist() == [1] * 200 and inner[0].tolist() == [2] * 4000
+
+
+def test_a_signal_handler_may_read_during_a_read(card, monkeypatch):
+    one, two = (torch.tensor([n], device=CARD).mul(1).realize() for n in (1.0, 2.0))
+    finish = read_later(one)
+    before_first_call(monkeypatch, card.driver, "wait", lambda: [read_later(two * 1)() for _ in range(DOWNLOAD_SLOTS)])
+    assert finish().tolist() == [1]
+
+
 def test_an_array_may_be_refilled_at_once(card, monkeypatch):
     monkeypatch.setattr(staging, "SEGMENT_BYTES", 1024)
     array, sent = np.empty(1000, np.float32), []

@@ -52,14 +52,16 @@ def walking(walk: Callable[P, T]) -> Callable[P, T]:
 
     def without_growth(arguments: Any, keywords: Any) -> T:
         tape = thread.tape
-        before, tape.is_walking = tape.is_walking, True
         try:
+            tape.is_walking = True
             return walk(*arguments, **keywords)
         finally:
-            tape.is_walking = before
+            tape.is_walking = False
 
     @functools.wraps(walk)
     def undisturbed(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if thread.tape.is_walking:  # the end of an inner walk must not let the signals through
+            return walk(*arguments, **keywords)
         return with_signals_held(without_growth, arguments, keywords)
 
     return undisturbed

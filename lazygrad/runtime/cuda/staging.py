@@ -19,14 +19,22 @@ class StagingRing:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._segments: deque[tuple[np.ndarray, Any]] = deque()  # memory and event; the last is being filled
-        self._used = SEGMENT_BYTES
+        self._used, self._is_busy = SEGMENT_BYTES, False
 
     def upload(self, address: int, data: np.ndarray) -> None:
-        for start in range(0, data.size, SEGMENT_BYTES):
-            piece = data[start : start + SEGMENT_BYTES]
-            staged = self._take(piece.size)
-            staged[:] = piece
-            self._driver.copy_in(address + start, staged)
+        if self._is_busy:  # so this is a signal handler, which must leave the ring as the upload below it has it
+            self._driver.copy_in(address, data)
+            self._driver.synchronize()
+            return
+        try:
+            self._is_busy = True
+            for start in range(0, data.size, SEGMENT_BYTES):
+                piece = data[start : start + SEGMENT_BYTES]
+                staged = self._take(piece.size)
+                staged[:] = piece
+                self._driver.copy_in(address + start, staged)
+        finally:
+            self._is_busy = False
 
     def _take(self, nbytes: int) -> np.ndarray:
         if self._used + nbytes > SEGMENT_BYTES:

@@ -104,10 +104,10 @@ class OpenCLDevice(Device):
     def _retire_copies(self, keep: int) -> None:
         """Drop the copies that have finished, and wait for others until at most `keep` bytes are staged."""
         while self._copies:
-            event, nbytes = self._copies[0]
+            event, nbytes = self._copies.popleft()  # first, since a signal handler may retire copies meanwhile
             if self._staged_bytes <= keep and event.command_execution_status > cl.command_execution_status.COMPLETE:
+                self._copies.appendleft((event, nbytes))
                 break
-            self._copies.popleft()
             self._staged_bytes -= nbytes
             event.wait()
 
