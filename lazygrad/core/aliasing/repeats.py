@@ -12,6 +12,7 @@ from lazygrad.core.base import Storage, Tensor, wrap
 from lazygrad.core.layout.strides import repeats_elements
 from lazygrad.core.layout.unknown import REASON, is_unknown
 from lazygrad.core.physical import physical, suspended
+from lazygrad.core.tracer import current_tracer
 from lazygrad.engine.recorder import META
 from lazygrad.runtime.host_memory import differing
 from lazygrad.weak import WeakKeys
@@ -40,6 +41,7 @@ def inherit_repeats(copy: Tensor, source: Tensor) -> None:
 def may_repeat(storage: Storage) -> bool:
     if not (axes := repeating_axes(storage)) or storage.spec.device == META:
         return False
+    current_tracer(even_suspended=True).give_up("it writes to a part of a tensor that may be expanded in PyTorch")
     items = physical(wrap(storage.value))
     with suspended():
         values = deferred_checks.read(items)

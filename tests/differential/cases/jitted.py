@@ -25,6 +25,20 @@ PROGRAMS = {
 
         RUNS = [dict(c0=1), dict(c0=0)]
     """,
+    "a jitted function writes to a part of a gradient whose values show that it is not expanded": """
+        @jit
+        def step(v0):
+            def f(u0):
+                return F.scaled_dot_product_attention(u0 + 2, new(62, [2, 2, 7, 8]), new(39, [2, 2, 7, 8]))
+            v1 = vmap(vjp(46, f), 2, 0)(v0).reshape(1, -1)
+            v1[:, 1:4].fill_(1)
+            return [v1.clone()]
+
+        def program():
+            read(*step(new(86, [2, 2, 3, 5, 8])))
+
+        RUNS = [{}, {}, {}]
+    """,
     "jit takes a view that has outlived a dual level anew in each call": """
         @jit
         def step(v0, v1):
