@@ -111,7 +111,7 @@ class Runner(Inputs):
             before = x.clone() if self.is_oracle else None
             made = attempt(write)
             if made.error is not None and self.is_oracle:
-                x.copy_(before)
+                (x.data if attempt == self.at_once else x).copy_(before)  # only a deferred write counts in `_version`
         if made.error is None and not self.is_oracle:
             made = self.attempt(x.tolist)
             if made.error is None and (x._storage.is_state or x.requires_grad):
