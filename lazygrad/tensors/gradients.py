@@ -11,7 +11,7 @@ from lazygrad.core.aliasing.views import detach, share, viewed_tensor
 from lazygrad.core.base import Tensor, TensorBase, mode, stored_part
 from lazygrad.core.conversion import clone, in_order
 from lazygrad.core.gradients.history import Node
-from lazygrad.core.gradients.hooks import RemovableHandle, add_hook, tensor_hooks_used
+from lazygrad.core.gradients.hooks import RemovableHandle, add_hook, hooks_at, tensor_hooks_used
 from lazygrad.core.gradients.leaf_order import leaf_hooks_used
 from lazygrad.core.physical import is_batched
 from lazygrad.graph.dtypes import DType
@@ -28,9 +28,7 @@ def _hooks_of(x: Tensor) -> dict[Any, Any]:
         leaf_hooks_used.add(True)
         x._leaf_hooks = {} if x._leaf_hooks is None else x._leaf_hooks
         return x._leaf_hooks
-    node, position = edge
-    node.hooks = node.hooks or {}
-    return node.hooks.setdefault(position, {})
+    return hooks_at(edge)
 
 
 class Differentiating(TensorBase):

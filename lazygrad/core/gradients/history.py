@@ -302,7 +302,10 @@ def _precedes_leaf(x: Tensor) -> bool:
 
 
 def as_operand(view: Tensor) -> Tensor:
-    """Such a view as one taken under `no_grad`. In PyTorch work on either requires grad, and the base gets none."""
+    """The tensor, or if it `_precedes_leaf`, the same view as one taken under `no_grad`.
+
+    In PyTorch work on either requires grad, and the base gets none.
+    """
     if not _precedes_leaf(view):
         return view
     x = object.__new__(TensorBase.tensor_type)

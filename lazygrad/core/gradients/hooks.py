@@ -36,13 +36,18 @@ def add_hook(hooks: dict[Any, Any], hook: Callable[..., Any], prepend: bool = Fa
     return handle
 
 
+def hooks_at(edge: tuple[Any, int]) -> dict[Any, Any]:
+    """The table of hooks on one result of a node, which is made if there is none."""
+    node, position = edge
+    node.hooks = node.hooks or {}
+    return node.hooks.setdefault(position, {})
+
+
 def add_own_hook(edges: Iterable[Any], hook: Callable[..., None]) -> None:
     """Give the results among the edges a hook that ignores its gradient, and so needs no strides for that."""
     for edge in edges:
         if type(edge) is tuple:
-            node, position = edge
-            node.hooks = node.hooks or {}
-            node.hooks.setdefault(position, {})[hook] = hook
+            hooks_at(edge)[hook] = hook
 
 
 def tensor_hooks(hooks: dict[int, dict[Any, Any]]) -> list[Callable[..., Any]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from lazygrad.core.base import Tensor, TensorBase, mode
+from lazygrad.core.gradients.hooks import hooks_at
 from lazygrad.core.mode_switch import ModeSwitch
 from lazygrad.core.tracer import current_tracer
 from lazygrad.engine.record.lazy import Lazy
@@ -108,6 +109,5 @@ def probe_hooks(tensors: Sequence[Tensor], edges: Sequence[Any]) -> None:
             gradient = guard.passed(gradient)
         return gradient
 
-    for node, position in edges:
-        node.hooks = node.hooks or {}
-        node.hooks.setdefault(position, {})[check] = check
+    for edge in edges:
+        hooks_at(edge)[check] = check
